@@ -1,0 +1,62 @@
+# One library, shardkit::shardkit; formats/ adds its sources to it.
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB s3_sources CONFIGURE_DEPENDS io/s3/*.cpp)
+list(REMOVE_ITEM sources ${s3_sources})
+add_library(shardkit STATIC ${sources})
+add_library(shardkit::shardkit ALIAS shardkit)
+set_target_properties(shardkit PROPERTIES POSITION_INDEPENDENT_CODE ON)
+target_compile_features(shardkit PUBLIC cxx_std_20)
+target_compile_options(shardkit PRIVATE -fno-semantic-interposition)
+target_include_directories(
+  shardkit PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
+                  $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+
+if(SHARDKIT_PORTABLE)
+  set(CMAKE_FIND_LIBRARY_SUFFIXES .a)
+  set(OPENSSL_USE_STATIC_LIBS ON)
+  set(ZLIB_USE_STATIC_LIBS ON)
+  set(fmt_library fmt::fmt-header-only)
+else()
+  set(fmt_library fmt::fmt)
+endif()
+find_package(fmt 9 REQUIRED)
+find_package(nlohmann_json 3.11 REQUIRED)
+find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+find_package(Threads REQUIRED)
+find_package(ZLIB REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(shardkit_codecs REQUIRED IMPORTED_TARGET libzstd libdeflate)
+
+# What code needs that includes the library's own headers: the library, the programs and the tests.
+add_library(shardkit_internals INTERFACE)
+target_include_directories(shardkit_internals INTERFACE ${PROJECT_SOURCE_DIR})
+target_compile_definitions(shardkit_internals INTERFACE SHARDKIT_VERSION="${PROJECT_VERSION}")
+target_link_libraries(shardkit_internals INTERFACE ${fmt_library} nlohmann_json::nlohmann_json Threads::Threads)
+target_link_libraries(
+  shardkit PRIVATE $<BUILD_INTERFACE:shardkit_internals> ${fmt_library} OpenSSL::Crypto
+                   PkgConfig::shardkit_codecs Threads::Threads ZLIB::ZLIB)
+
+set(SHARDKIT_WITH_S3 OFF)
+if(SHARDKIT_S3 AND NOT SHARDKIT_PORTABLE)
+  find_package(CURL 7.84)
+  find_package(pugixml QUIET)
+  if(CURL_FOUND AND pugixml_FOUND)
+    set(SHARDKIT_WITH_S3 ON)
+    target_sources(shardkit PRIVATE ${s3_sources})
+    target_compile_definitions(shardkit_internals INTERFACE SHARDKIT_WITH_S3)
+    target_link_libraries(shardkit PRIVATE CURL::libcurl pugixml::pugixml)
+  endif()
+endif()
+message(STATUS "shardkit: S3 support is ${SHARDKIT_WITH_S3}")
+
+if(NOT SHARDKIT_PORTABLE)
+  include(CMakePackageConfigHelpers)
+  set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/shardkit)
+  configure_file(shardkit-config.cmake.in shardkit-config.cmake @ONLY)
+  write_basic_package_version_file(shardkit-config-version.cmake COMPATIBILITY AnyNewerVersion)
+  install(TARGETS shardkit EXPORT shardkit-targets)
+  install(EXPORT shardkit-targets NAMESPACE shardkit:: DESTINATION ${package_dir})
+  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/shardkit-config.cmake
+                ${CMAKE_CURRENT_BINARY_DIR}/shardkit-config-version.cmake DESTINATION ${package_dir})
+  install(DIRECTORY include/shardkit TYPE INCLUDE)
+endif()

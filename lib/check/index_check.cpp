@@ -1,0 +1,155 @@
+#include "lib/check/index_check.hpp"
+
+#include <algorithm>
+
+#include "lib/geometry/coverage.hpp"
+#include "lib/text/format.hpp"
+
+namespace shardkit {
+namespace {
+
+std::span<const Entry> entries_in_scope(const Checkpoint& checkpoint, const Entry* only) {
+  return only != nullptr ? std::span(only, 1) : std::span(checkpoint.entries);
+}
+
+/// The records of one file that share one fault, which is one finding however many they are.
+struct FileTrouble {
+  ChunkRef first;
+  const Entry* latest = nullptr;
+  int64_t keys = 0;
+  int64_t needed_bytes = 0;
+
+  void add(ChunkRef chunk, ByteRange record) {
+    if (keys == 0) first = chunk;
+    if (std::exchange(latest, chunk.entry) != chunk.entry) ++keys;
+    needed_bytes = std::max(needed_bytes, record.offset + record.length);
+  }
+};
+
+Finding file_finding(const DataFile& file, const FileTrouble& trouble) {
+  const std::string lost =
+      trouble.keys == 1 ? quote(trouble.first.entry->key)
+                        : fmt::format("{}, the first being {}", count_of(trouble.keys, "key"),
+                                      quote(trouble.first.entry->key));
+  if (!is_safe_path(file.name)) {
+    return {.code = "unsafe-path",
+            .file = file.name,
+            .message = "the path leads outside the checkpoint; it is given for " + lost};
+  }
+  if (!file.content)
+    return {.code = "missing-file",
+            .file = file.name,
+            .message = "the file is missing; it holds data of " + lost};
+  const int64_t size = file.content->size();
+  return {.code = "truncated-file",
+          .file = file.name,
+          .message = fmt::format(
+              "the index needs {} bytes, but the file has {}{}; that cuts off data of {}",
+              trouble.needed_bytes, size,
+              size > 0 && size < 200 ? " (is it a Git LFS pointer?)" : "", lost),
+          .bytes = ByteRange{size, trouble.needed_bytes - size}};
+}
+
+void check_storage(const Checkpoint& checkpoint, std::span<const Entry> entries,
+                   Findings& findings) {
+  std::map<uint32_t, FileTrouble> unreachable;
+  for (const Entry& entry : entries) {
+    if (entry.unusable) continue;
+    bool transform_reported = false;
+    for_each_copy(entry, [&](ChunkRef chunk) {
+      const uint32_t number = chunk.chunk().record;
+      if (checkpoint.can_read(number) || (number == kNone && chunk.box().empty())) return;
+      if (number == kNone) {
+        Finding finding{.code = "missing-storage",
+                        .key = entry.key,
+                        .message = "the index does not say where it is stored"};
+        if (chunk.box().ndim() > 0) {
+          finding.region = chunk.box().copy();
+          finding.message = fmt::format("the index does not say where chunk {} is stored",
+                                        to_string(chunk.box()));
+        }
+        findings.add(std::move(finding));
+      } else if (const Record& record = checkpoint.records[number];
+                 record.codec != Codec::unknown) {
+        unreachable[record.file].add(chunk, record.stored);
+      } else if (!std::exchange(transform_reported, true)) {
+        findings.add(record_finding(
+            checkpoint, chunk,
+            Fault("unknown-transform", "it went through a stream transform other than zstd")));
+      }
+    });
+  }
+  for (const auto& [file, trouble] : unreachable)
+    findings.add(file_finding(checkpoint.files[file], trouble));
+}
+
+}  // namespace
+
+void check_geometry(const Entry& entry, bool report_gaps, Findings& findings) {
+  Coverage coverage;
+  try {
+    coverage = find_coverage(entry.shape, entry.boxes);
+  } catch (const Fault& fault) {
+    return findings.add(
+        {.code = fault.code_or("limit"), .key = entry.key, .message = fault.what()});
+  }
+  const auto named = [&](uint32_t chunk) {
+    return fmt::format("{} of rank {}", to_string(entry.boxes[chunk]), entry.chunks[chunk].rank);
+  };
+  const auto add = [&](const char* code, Box region, std::string message) {
+    findings.add({.code = code,
+                  .key = entry.key,
+                  .message = std::move(message),
+                  .region = std::move(region)});
+  };
+  for (const uint32_t chunk : coverage.out_of_bounds) {
+    add("out-of-bounds", entry.boxes[chunk].copy(),
+        fmt::format("chunk {} lies outside the shape {}", named(chunk), format_shape(entry.shape)));
+  }
+  for (const auto& [first, second] : coverage.overlaps) {
+    const Box shared = intersection(entry.boxes[first], entry.boxes[second]);
+    add("overlap", shared,
+        fmt::format("chunks {} and {} both hold {}", named(first), named(second),
+                    to_string(shared)));
+  }
+  if (!report_gaps) return;
+  for (const Box& gap : coverage.gaps) {
+    add("gap", gap,
+        fmt::format("no chunk holds {} of the shape {}", to_string(gap),
+                    format_shape(entry.shape)));
+  }
+}
+
+Findings check_structure(const Checkpoint& checkpoint, const Entry* only) {
+  Findings findings;
+  for (const IndexFinding& found : checkpoint.findings) {
+    if (only == nullptr || found.keys.empty() ||
+        std::count(found.keys.begin(), found.keys.end(), only->stored_key) > 0) {
+      findings.add(found.finding);
+    }
+  }
+  // What a lost file explains is no news; but it may have been excluded, and the gap remain.
+  const bool gaps_are_explained = checkpoint.incomplete && findings.has_errors();
+  for (const Entry& entry : entries_in_scope(checkpoint, only)) {
+    if (entry.is_tensor && !entry.unusable) check_geometry(entry, !gaps_are_explained, findings);
+  }
+  return findings;
+}
+
+Findings check_index(const Checkpoint& checkpoint, const Entry* only) {
+  Findings findings = check_structure(checkpoint, only);
+  if (checkpoint.has_data) check_storage(checkpoint, entries_in_scope(checkpoint, only), findings);
+  return findings;
+}
+
+std::vector<Finding> opening_warnings(const Checkpoint& checkpoint) {
+  std::vector<Finding> warnings;
+  for (const IndexFinding& found : checkpoint.findings) {
+    const std::string& code = found.finding.code;
+    if (code == "unmatched" || code == "newer-version" || code == "suspect-callable")
+      warnings.push_back(found.finding);
+  }
+  return warnings;
+}
+
+}  // namespace shardkit

@@ -1,0 +1,176 @@
+#include "lib/compare/comparison.hpp"
+
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include "lib/check/index_check.hpp"
+#include "lib/compare/values.hpp"
+#include "lib/geometry/box_index.hpp"
+#include "lib/model/assembler.hpp"
+#include "lib/numeric/dtype.hpp"
+#include "lib/plan/plan_cache.hpp"
+#include "lib/text/format.hpp"
+#include "lib/text/keys.hpp"
+
+namespace shardkit {
+namespace {
+
+/// The non-empty chunks in the order of their boxes, which no two writers need agree on.
+std::vector<uint32_t> sorted_chunks(const Entry& entry) {
+  std::vector<uint32_t> order;
+  for (uint32_t i = 0; entry.is_tensor && i < entry.chunks.size(); ++i) {
+    if (!entry.boxes[i].empty()) order.push_back(i);
+  }
+  std::sort(order.begin(), order.end(),
+            [&](uint32_t a, uint32_t b) { return box_less(entry.boxes[a], entry.boxes[b]); });
+  return order;
+}
+
+std::vector<RankPlan> stored_plans(const Checkpoint& checkpoint, int world_size) {
+  std::vector<const Entry*> entries;
+  for (const Entry& entry : checkpoint.entries) entries.push_back(&entry);
+  std::sort(entries.begin(), entries.end(),
+            [](const Entry* a, const Entry* b) { return a->key < b->key; });
+  std::vector<RankPlan> plans(world_size);
+  for (const Entry* entry : entries) {
+    for (const uint32_t chunk : sorted_chunks(*entry))
+      plans[entry->chunks[chunk].rank].push_back({entry, entry->boxes[chunk]});
+  }
+  return plans;
+}
+
+int64_t bytes_changing_owner(const Entry& a, const Entry& b) {
+  const BoxIndex index(a.boxes);
+  int64_t moved = 0;
+  for (const uint32_t chunk : sorted_chunks(b)) {
+    for (const uint32_t old : index.find(b.boxes[chunk])) {
+      if (a.chunks[old].rank != b.chunks[chunk].rank)
+        moved += b.box_bytes(intersection(a.boxes[old], b.boxes[chunk]));
+    }
+  }
+  return moved;
+}
+
+void compare_layouts(const Entry& a, const Entry& b, Comparison& result) {
+  const std::vector<uint32_t> of_a = sorted_chunks(a);
+  const std::vector<uint32_t> of_b = sorted_chunks(b);
+  const auto all_agree = [&](const auto& agree) {
+    return std::equal(of_a.begin(), of_a.end(), of_b.begin(), of_b.end(), agree);
+  };
+  const bool same_boxes =
+      all_agree([&](uint32_t i, uint32_t k) { return same_box(a.boxes[i], b.boxes[k]); });
+  if (same_boxes &&
+      all_agree([&](uint32_t i, uint32_t k) { return a.chunks[i].rank == b.chunks[k].rank; }))
+    return;
+  result.moved_bytes += bytes_changing_owner(a, b);
+  const std::string before = describe_sharding(a);
+  const std::string after = describe_sharding(b);
+  const std::string message = same_boxes        ? before + ", on other ranks"
+                              : before == after ? before + ", cut elsewhere"
+                                                : before + " -> " + after;
+  result.differences.push_back({{a.key, DifferenceKind::layout, message}, &b});
+}
+
+/// Reports what keys, shapes and dtypes tell, and returns the pairs that are left to look into.
+std::vector<EntryPair> match_entries(const Checkpoint& a, const Checkpoint& b,
+                                     const CompareOptions& options, Comparison& result) {
+  std::vector<EntryPair> pairs;
+  EntriesByKey unmatched = entries_by_key(b.entries);
+  for (const Entry& entry : a.entries) {
+    const auto node = unmatched.extract(entry.key);
+    const Entry* other = node.empty() ? nullptr : node.mapped();
+    const auto differs = [&](DifferenceKind kind) {
+      result.differences.push_back(
+          {{entry.key, kind,
+            describe_entry(entry) + (other != nullptr ? " -> " + describe_entry(*other) : "")},
+           other});
+    };
+    if (other == nullptr) {
+      differs(DifferenceKind::removed);
+    } else if (entry.is_tensor != other->is_tensor) {
+      differs(DifferenceKind::dtype);
+    } else if (entry.shape != other->shape) {
+      differs(DifferenceKind::shape);
+    } else {
+      const bool comparable =
+          entry.dtype == other->dtype ||
+          (options.values && options.tolerance &&
+           traits_of(entry.dtype).components == traits_of(other->dtype).components);
+      if (!comparable) differs(DifferenceKind::dtype);
+      if (comparable || !options.values) pairs.push_back({&entry, other});
+    }
+  }
+  for (const auto& [key, entry] : unmatched)
+    result.differences.push_back(
+        {{entry->key, DifferenceKind::added, describe_entry(*entry)}, entry});
+  result.compared_keys = std::ssize(a.entries) + std::ssize(unmatched);
+  return pairs;
+}
+
+/// Says which of the two is at fault, which a finding's relative file name does not.
+void require_sound(const Checkpoint& checkpoint, bool with_data) {
+  naming_checkpoint(checkpoint, [&] {
+    (with_data ? check_index(checkpoint) : check_structure(checkpoint)).require_no_errors();
+  });
+}
+
+}  // namespace
+
+std::string_view to_string(DifferenceKind kind) {
+  constexpr std::array<std::string_view, 6> kNames = {"added", "removed", "dtype",
+                                                      "shape", "layout",  "values"};
+  return kNames.at(static_cast<size_t>(kind));
+}
+
+std::string describe_sharding(const Entry& entry) {
+  int64_t chunks = 0;
+  for (size_t i = 0; i < entry.boxes.size(); ++i) chunks += entry.boxes[i].empty() ? 0 : 1;
+  const std::vector<size_t> dims = split_dims(entry);
+  if (chunks <= 1 || dims.empty()) return chunks <= 1 ? "whole" : count_of(chunks, "chunk");
+  if (dims.size() == 1) return fmt::format("dim {} in {}", dims[0], chunks);
+  std::vector<std::string> names;
+  std::vector<std::string> counts;
+  double cells = 1;
+  for (const size_t dim : dims) {
+    std::set<int64_t> cuts;
+    for (size_t i = 0; i < entry.boxes.size(); ++i) {
+      if (!entry.boxes[i].empty()) cuts.insert(entry.boxes[i].begin(dim));
+    }
+    names.push_back(std::to_string(dim));
+    counts.push_back(std::to_string(cuts.size()));
+    cells *= static_cast<double>(cuts.size());
+  }
+  if (cells != static_cast<double>(chunks)) return fmt::format("irregular in {}", chunks);
+  return fmt::format("dims {} in {}", join(names, ","), join(counts, "x"));
+}
+
+Comparison run_comparison(const Checkpoint& a, const Checkpoint& b, const CompareOptions& options,
+                          const Runtime& runtime) {
+  require_sound(a, options.values);
+  require_sound(b, options.values);
+  Comparison result;
+  const std::vector<EntryPair> pairs = match_entries(a, b, options, result);
+  if (options.values) {
+    compare_values(a, b, pairs, options.tolerance, runtime, result);
+  } else {
+    for (const EntryPair& pair : pairs) compare_layouts(*pair.a, *pair.b, result);
+    const int world_size = std::max(ranks_of(a), ranks_of(b));
+    const PlanDelta delta = make_delta(stored_plans(a, world_size), stored_plans(b, world_size));
+    for (int rank = 0; rank < world_size; ++rank) {
+      if (delta[rank]) result.changed_ranks.push_back(rank);
+    }
+  }
+  std::stable_sort(
+      result.differences.begin(), result.differences.end(),
+      [](const Difference& x, const Difference& y) { return natural_less(x.key, y.key); });
+  return result;
+}
+
+std::vector<Difference> compare(const Checkpoint& a, const Checkpoint& b,
+                                const CompareOptions& options, const Resources& resources) {
+  const Comparison comparison = run_comparison(a, b, options, Runtime{resources});
+  return {comparison.differences.begin(), comparison.differences.end()};
+}
+
+}  // namespace shardkit

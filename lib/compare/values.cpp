@@ -1,0 +1,317 @@
+#include "lib/compare/values.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <deque>
+#include <map>
+
+#include "lib/numeric/decode.hpp"
+#include "lib/read/box_reader.hpp"
+#include "lib/read/scan.hpp"
+#include "lib/read/walk.hpp"
+#include "lib/text/format.hpp"
+
+namespace shardkit {
+namespace {
+
+class NamedDamage : public DamagedError {
+ public:
+  using DamagedError::DamagedError;
+};
+
+/// One thread's comparison of A's tiles with the same boxes of B.
+class TileComparer {
+ public:
+  TileComparer(Source& b, std::optional<Tolerance> tolerance)
+      : b_(b), reader_(b), tolerance_(tolerance) {}
+
+  /// Marks in `changed` the chunks of B in which something differs.
+  ValueErrors compare(const EntryPair& pair, const Tile& tile, std::vector<uint32_t>& changed) {
+    const std::span<char> other =
+        buffer_.get(b_.budget().band_bytes).first(pair.b->box_bytes(tile.box));
+    naming_checkpoint(b_.checkpoint(), [&] {
+      std::vector<uint32_t> small_records;
+      reader_.list_small_records(*pair.b, tile.box, small_records);
+      reader_.records().read_ahead(std::move(small_records));
+      reader_.known_crcs().clear();
+      reader_.read(*pair.b, tile.box, other.data());
+    });
+    ValueErrors errors;
+    if (pair.a->dtype == pair.b->dtype && tile.elements == view_of(other)) return errors;
+
+    const Shape tile_strides = row_major_strides(tile.box.sizes());
+    for (const uint32_t chunk : reader_.chunks_crossing(*pair.b, tile.box)) {
+      const Box part = intersection(pair.b->boxes[chunk], tile.box);
+      const int64_t before = errors.differing;
+      const int64_t run = run_length(part, tile.box);
+      for (int64_t done = 0, count = volume(part.sizes); done < count; done += run) {
+        const int64_t first = offset_in(tile.box, tile_strides, position_in(part, done));
+        for (int64_t at = first; at < first + run; at += kDecodeBlock) {
+          compare_block(pair, tile, other.data(), {at, std::min(kDecodeBlock, first + run - at)},
+                        errors);
+        }
+      }
+      if (errors.differing > before) changed.push_back(chunk);
+    }
+    // So far positions count within the tile.
+    for (LargestError* error : {&errors.absolute, &errors.relative}) {
+      error->position = offset_in(whole_box(pair.a->shape), row_major_strides(pair.a->shape),
+                                  position_in(tile.box, error->position));
+    }
+    return errors;
+  }
+
+  void finish_task() {
+    naming_checkpoint(b_.checkpoint(), [&] { reader_.finish(); });
+  }
+
+ private:
+  /// `elements` counts elements of the tile, not bytes.
+  void compare_block(const EntryPair& pair, const Tile& tile, const char* other, ByteRange elements,
+                     ValueErrors& errors) {
+    const DTypeTraits& traits = traits_of(pair.a->dtype);
+    const int64_t b_width = element_bytes(pair.b->dtype);
+    const std::string_view a_bytes =
+        tile.elements.substr(elements.offset * traits.bytes, elements.length * traits.bytes);
+    const std::string_view b_bytes(other + elements.offset * b_width, elements.length * b_width);
+    const bool same_dtype = pair.a->dtype == pair.b->dtype;
+    if (same_dtype && a_bytes == b_bytes) return;
+    decode_numbers(pair.a->dtype, a_bytes, a_numbers_);
+    decode_numbers(pair.b->dtype, b_bytes, b_numbers_);
+    // Two 64-bit integers can differ and still round to one double.
+    const double least_error = same_dtype && !is_floating(traits.dtype) ? 1 : 0;
+    for (int64_t i = 0; i < elements.length; ++i) {
+      if (same_dtype && std::memcmp(&a_bytes[i * b_width], &b_bytes[i * b_width], b_width) == 0)
+        continue;
+      const auto [distance, size] = measure(i, traits.components);
+      const double error = std::max(distance, least_error);
+      if (tolerance_ && std::isfinite(error) &&
+          error <= tolerance_->absolute + tolerance_->relative * size)
+        continue;
+      ++errors.differing;
+      errors.absolute.consider({error, elements.offset + i});
+      errors.relative.consider({error == 0 ? 0 : error / size, elements.offset + i});
+    }
+  }
+
+  /// |a - b| and |b| of one element, counting only B's finite numbers in the latter.
+  [[nodiscard]] std::pair<double, double> measure(int64_t element, int components) const {
+    std::pair<double, double> result;
+    for (int64_t i = element * components; i < (element + 1) * components; ++i) {
+      const double a = a_numbers_[i];
+      const double b = b_numbers_[i];
+      const bool alike = a == b || (std::isnan(a) && std::isnan(b));
+      const double distance = alike               ? 0
+                              : std::isnan(a - b) ? std::numeric_limits<double>::infinity()
+                                                  : std::abs(a - b);
+      const double size = std::isfinite(b) ? std::abs(b) : 0;
+      result = components == 1
+                   ? std::pair(distance, size)
+                   : std::pair(std::hypot(result.first, distance), std::hypot(result.second, size));
+    }
+    return result;
+  }
+
+  Source& b_;
+  BoxReader reader_;
+  std::optional<Tolerance> tolerance_;
+  Buffer buffer_;
+  std::vector<double> a_numbers_;
+  std::vector<double> b_numbers_;
+};
+
+std::string describe_errors(const Entry& entry, const ValueErrors& errors) {
+  const auto where = [&](const LargestError& error) {
+    return fmt::format("{:.3g} at {}", error.size,
+                       format_shape(position_in(whole_box(entry.shape), error.position)));
+  };
+  return fmt::format("{} of {} differ; largest error {}, relative {}",
+                     format_count(errors.differing), format_count(volume(entry.shape)),
+                     where(errors.absolute), where(errors.relative));
+}
+
+class ValueComparison {
+ public:
+  ValueComparison(const Checkpoint& a, const Checkpoint& b, const Runtime& runtime,
+                  Comparison& result)
+      : runtime_(halved(runtime)), a_(a, runtime_), b_(b, runtime_), result_(result) {
+    const Budget shared = common_budget(a_.budget(), b_.budget());
+    a_.set_budget(shared);
+    b_.set_budget(shared);
+  }
+
+  void run(std::span<const EntryPair> pairs, std::optional<Tolerance> tolerance) {
+    std::vector<TensorHeader> a_headers;
+    std::vector<TensorHeader> b_headers;
+    naming_checkpoint(a_.checkpoint(), [&] { a_headers = peek_first_headers(a_); });
+    naming_checkpoint(b_.checkpoint(), [&] { b_headers = peek_first_headers(b_); });
+    RecordReader a_reader(a_);
+    RecordReader b_reader(b_);
+    std::vector<EntryPair> walked;
+    std::vector<WalkItem> items;
+    for (const EntryPair& pair : pairs) {
+      const TensorHeader& a_header = a_headers[pair.a - a_.checkpoint().entries.data()];
+      const TensorHeader& b_header = b_headers[pair.b - b_.checkpoint().entries.data()];
+      if (!pair.a->is_tensor || !a_header.foreign_type.empty() || !b_header.foreign_type.empty()) {
+        if (!same_records(pair, a_reader, b_reader)) differs(pair, "the values differ");
+      } else if (scales_of(*pair.a, a_header, a_reader) != scales_of(*pair.b, b_header, b_reader)) {
+        differs(pair, "the scales or zero points differ");
+      } else {
+        walked.push_back(pair);
+        items.push_back({.entry = pair.a,
+                         .strides = a_header.view.strides,
+                         .targets = &pair.b->boxes,
+                         .widest_element_bytes = element_bytes(pair.b->dtype),
+                         .in_order = is_compressed(b_.checkpoint(), *pair.b)});
+      }
+    }
+    naming_checkpoint(a_.checkpoint(), [&] {
+      compare_tensors(walked, items, tolerance);
+      verify_rest(a_);
+    });
+    naming_checkpoint(b_.checkpoint(), [&] { verify_rest(b_); });
+  }
+
+ private:
+  static Runtime halved(Runtime runtime) {
+    runtime.memory_bytes =
+        std::max(runtime.memory_bytes / 2, std::min(runtime.memory_bytes, int64_t{1} << 20));
+    return runtime;
+  }
+
+  /// Tiles must fit the buffers of both sides.
+  static Budget common_budget(const Budget& a, const Budget& b) {
+    const int workers = std::min(a.workers, b.workers);
+    const int64_t band_bytes = std::min(a.band_bytes, b.band_bytes);
+    return {
+        .workers = workers,
+        .band_bytes = band_bytes,
+        .tile_bytes = std::min(std::max(a.tile_bytes, b.tile_bytes), band_bytes),
+        .request_bytes = std::min(std::max(a.request_bytes, b.request_bytes), band_bytes),
+        .stream_bytes = std::max(a.stream_bytes * a.workers, b.stream_bytes * b.workers) / workers};
+  }
+
+  void differs(const EntryPair& pair, std::string message, std::optional<ValueErrors> errors = {}) {
+    result_.differences.push_back(
+        {{pair.a->key, DifferenceKind::values, std::move(message)}, pair.b, std::move(errors)});
+  }
+
+  /// The scale of each chunk of a quantized tensor, without repeats.
+  static std::vector<Quantization> scales_of(const Entry& entry, const TensorHeader& first,
+                                             RecordReader& reader) {
+    std::vector<Quantization> scales;
+    for (uint32_t i = 0; first.quantization && i < entry.chunks.size(); ++i) {
+      const ChunkRef chunk{&entry, i};
+      if (chunk.box().empty()) continue;
+      const TensorHeader header =
+          blaming(reader.source().checkpoint(), chunk, [&] { return reader.peek_header(chunk); });
+      if (scales.empty() || scales.back() != header.quantization)
+        scales.push_back(header.quantization.value_or(Quantization()));
+    }
+    return scales;
+  }
+
+  /// Objects, and foreign tensors, which can be compared only chunk by chunk.
+  bool same_records(const EntryPair& pair, RecordReader& a_reader, RecordReader& b_reader) {
+    const BoxIndex index(pair.b->boxes);
+    bool same = true;
+    for (uint32_t i = 0; same && i < pair.a->chunks.size(); ++i) {
+      if (pair.a->boxes[i].empty()) continue;
+      const std::vector<uint32_t> found = index.find(pair.a->boxes[i]);
+      if (found.size() != 1 || !same_box(pair.a->boxes[i], pair.b->boxes[found[0]]) ||
+          is_bare(a_, {pair.a, i}) || is_bare(b_, {pair.b, found[0]})) {
+        fail(
+            "{} is a tensor subclass that is stored differently in the two, and cannot be "
+            "compared; leave it out with --exclude",
+            quote(pair.a->key));
+      }
+      std::unique_ptr<Readable> a_bytes;
+      std::unique_ptr<Readable> b_bytes;
+      naming_checkpoint(a_.checkpoint(), [&] {
+        a_bytes = read_whole_record(a_reader, {pair.a, i});
+      });
+      naming_checkpoint(b_.checkpoint(), [&] {
+        b_bytes = read_whole_record(b_reader, {pair.b, found[0]});
+      });
+      same = blaming(a_.checkpoint(), {pair.a, i},
+                     [&] { return a_reader.parser().same_value(*a_bytes, *b_bytes); });
+      a_reader.drop_scratch();
+      b_reader.drop_scratch();
+    }
+    return same;
+  }
+
+  static bool is_bare(const Source& source, ChunkRef chunk) {
+    return source.checkpoint().records[chunk.chunk().record].bare;
+  }
+
+  void compare_tensors(std::span<const EntryPair> pairs, std::span<const WalkItem> items,
+                       std::optional<Tolerance> tolerance) {
+    std::vector<ValueErrors> errors(pairs.size());
+    std::vector<std::vector<bool>> changed(pairs.size());
+    std::deque<TileComparer> comparers;
+    for (int worker = 0; worker < a_.budget().workers; ++worker)
+      comparers.emplace_back(b_, tolerance);
+    std::mutex mutex;
+    const auto take = [&](int worker, const Tile& tile) {
+      std::vector<uint32_t> chunks;
+      const ValueErrors found = comparers[worker].compare(pairs[tile.item], tile, chunks);
+      const std::lock_guard lock(mutex);
+      errors[tile.item].differing += found.differing;
+      errors[tile.item].absolute.consider(found.absolute);
+      errors[tile.item].relative.consider(found.relative);
+      changed[tile.item].resize(pairs[tile.item].b->chunks.size());
+      for (const uint32_t chunk : chunks) changed[tile.item][chunk] = true;
+    };
+    ProgressMeter progress(runtime_, walk_bytes(a_, items));
+    walk_tensors(
+        a_, items,
+        {.take = take, .finish_task = [&](int worker) { comparers[worker].finish_task(); }},
+        progress);
+
+    std::map<uint32_t, bool> file_changed;
+    for (size_t i = 0; i < pairs.size(); ++i) {
+      if (errors[i].differing == 0) continue;
+      const Entry& entry = *pairs[i].b;
+      for (uint32_t chunk = 0; chunk < entry.chunks.size(); ++chunk) {
+        if (entry.boxes[chunk].empty()) continue;
+        if (!changed[i][chunk]) errors[i].unchanged_chunks.push_back(chunk);
+        file_changed[b_.checkpoint().records[entry.chunks[chunk].record].file] |= changed[i][chunk];
+      }
+      differs(pairs[i], describe_errors(entry, errors[i]), errors[i]);
+    }
+    // A stale file is the exception; where most files are unchanged, the change is.
+    for (const auto& [file, has_changed] : file_changed) {
+      if (!has_changed) result_.stale_files.push_back(b_.checkpoint().files[file].name);
+    }
+    if (2 * result_.stale_files.size() > file_changed.size()) result_.stale_files.clear();
+  }
+
+  Runtime runtime_;
+  Source a_;
+  Source b_;
+  Comparison& result_;
+};
+
+}  // namespace
+
+void naming_checkpoint(const Checkpoint& checkpoint, const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const NamedDamage&) {
+    throw;
+  } catch (const DamagedError& damage) {
+    std::vector<Finding> findings = damage.findings();
+    for (Finding& finding : findings)
+      finding.message += fmt::format(" (in {})", printable(checkpoint.path));
+    throw NamedDamage(std::move(findings));
+  }
+}
+
+void compare_values(const Checkpoint& a, const Checkpoint& b, std::span<const EntryPair> pairs,
+                    std::optional<Tolerance> tolerance, const Runtime& runtime,
+                    Comparison& result) {
+  ValueComparison(a, b, runtime, result).run(pairs, tolerance);
+}
+
+}  // namespace shardkit

@@ -1,0 +1,114 @@
+/// Which bytes go where. A format's writer settles all of it before any byte moves.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "lib/io/output_files.hpp"
+#include "lib/model/checkpoint.hpp"
+
+namespace shardkit {
+
+/// A range of an output file that gets data from the source.
+struct Slot {
+  uint32_t file = 0;
+  ByteRange data;
+  /// The frame around the data: bytes that depend on its CRC.
+  uint32_t head_bytes = 0;
+  uint32_t tail_bytes = 0;
+
+  [[nodiscard]] ByteRange framed() const {
+    return {data.offset - head_bytes, head_bytes + data.length + tail_bytes};
+  }
+};
+
+/// Plain bytes of a source record that are copied as they are.
+struct Excerpt {
+  uint32_t chunk = 0;
+  int64_t offset = 0;
+};
+
+/// What the output takes from one entry: a slot for each of its boxes, or for each excerpt.
+struct CopyItem {
+  const Entry* entry = nullptr;
+  DType dtype = DType::uint8;
+  BoxList boxes;
+  std::vector<Excerpt> excerpts;
+  size_t first_slot = 0;
+
+  [[nodiscard]] size_t slot_count() const { return boxes.size() + excerpts.size(); }
+};
+
+/// Bytes from outside the entries: a side file, or text that the writer made.
+struct Attachment {
+  uint32_t file = 0;
+  int64_t offset = 0;
+  std::shared_ptr<const Readable> content;
+};
+
+struct Frame {
+  std::string head;
+  std::string tail;
+};
+
+struct CopyResult {
+  /// By slot. Only those of boxes are set, and only if the plan has frames.
+  std::vector<uint32_t> crcs;
+  /// By slot: where it lies with its frame, which compression changes.
+  std::vector<ByteRange> stored;
+};
+
+struct CopyPlan {
+  std::vector<OutputFile> files;
+  std::vector<CopyItem> items;
+  std::vector<Slot> slots;
+  std::vector<Attachment> attachments;
+  /// Frames the `index`th box of an item. Unset if the format has no CRCs. Called from any thread.
+  std::function<Frame(const CopyItem& item, size_t index, uint32_t crc)> frame;
+  /// Writes what depends on the result, such as an index.
+  std::function<void(const CopyResult&, Writable&)> finish;
+  /// Compresses each framed slot by itself. A file's slots must then lie end to end, in order.
+  std::optional<int> zstd_level;
+
+  uint32_t add_file(std::string name) {
+    files.push_back({.name = std::move(name)});
+    return static_cast<uint32_t>(files.size() - 1);
+  }
+
+  /// Starts an item; the slots that are added next are its own.
+  CopyItem& add_item(const Entry& entry, DType dtype) {
+    items.push_back({.entry = &entry,
+                     .dtype = dtype,
+                     .boxes = BoxList(entry.shape.size()),
+                     .first_slot = slots.size()});
+    return items.back();
+  }
+
+  /// Makes room for a slot at the end of `file`.
+  Slot place_slot(uint32_t file, int64_t length, size_t head_bytes = 0, size_t tail_bytes = 0) {
+    const Slot slot{file,
+                    {files[file].size + static_cast<int64_t>(head_bytes), length},
+                    static_cast<uint32_t>(head_bytes),
+                    static_cast<uint32_t>(tail_bytes)};
+    files[file].size += slot.framed().length;
+    return slot;
+  }
+
+  /// The same, and gives it to the latest item.
+  void append_slot(uint32_t file, int64_t length, size_t head_bytes = 0, size_t tail_bytes = 0) {
+    slots.push_back(place_slot(file, length, head_bytes, tail_bytes));
+  }
+
+  /// Adds bytes at the end of `file`.
+  void append(uint32_t file, std::shared_ptr<const Readable> content) {
+    attachments.push_back({file, files[file].size, std::move(content)});
+    files[file].size += attachments.back().content->size();
+  }
+
+  void append(uint32_t file, std::string bytes) {
+    append(file, std::make_shared<MemoryBytes>(std::move(bytes)));
+  }
+};
+
+}  // namespace shardkit

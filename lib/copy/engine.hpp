@@ -1,0 +1,23 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "lib/copy/copy_plan.hpp"
+#include "lib/numeric/cast.hpp"
+#include "lib/read/source.hpp"
+
+namespace shardkit {
+
+struct CopyOutcome {
+  int64_t written_bytes = 0;
+  std::vector<CastLosses> losses;  ///< By item.
+};
+
+/// Collective. Carries out `plan` at `root`, which must not exist yet, checks every record of the
+/// source, and syncs. The outcome is whole only on the leader. `shown_root` is for messages.
+CopyOutcome run_copy_plan(Source& source, const CopyPlan& plan,
+                          std::span<const TensorHeader> first_headers, const std::string& root,
+                          const std::string& shown_root);
+
+}  // namespace shardkit

@@ -1,0 +1,162 @@
+#include "lib/geometry/box.hpp"
+
+#include <algorithm>
+
+namespace shardkit {
+
+bool same_dims(Dims a, Dims b) {
+  if (a.size() != b.size()) return false;
+  for (size_t dim = 0; dim < a.size(); ++dim) {
+    if (a[dim] != b[dim]) return false;
+  }
+  return true;
+}
+
+bool same_box(BoxView a, BoxView b) {
+  return same_dims(a.offsets(), b.offsets()) && same_dims(a.sizes(), b.sizes());
+}
+
+bool box_less(BoxView a, BoxView b) {
+  const bool tied = same_dims(a.offsets(), b.offsets());
+  const Dims left = tied ? a.sizes() : a.offsets();
+  const Dims right = tied ? b.sizes() : b.offsets();
+  return std::lexicographical_compare(left.begin(), left.end(), right.begin(), right.end());
+}
+
+size_t hash_dims(Dims dims) {
+  return std::hash<std::string_view>()(
+      {reinterpret_cast<const char*>(dims.data()), dims.size_bytes()});
+}
+
+Box whole_box(Dims shape) { return {Shape(shape.size(), 0), Shape(shape.begin(), shape.end())}; }
+
+BoxList whole_box_list(Dims shape) {
+  BoxList list(shape.size());
+  list.push_back(whole_box(shape));
+  return list;
+}
+
+int64_t volume(Dims sizes) {
+  // Unsigned, since the other sizes of an empty box are not bounded.
+  std::uint64_t product = 1;
+  for (const int64_t size : sizes) product *= static_cast<std::uint64_t>(size);
+  return static_cast<int64_t>(product);
+}
+
+std::optional<int64_t> checked_volume(Dims sizes) {
+  int64_t product = 1;
+  for (const int64_t size : sizes) {
+    if (size < 0 || __builtin_mul_overflow(product, std::max<int64_t>(size, 1), &product)) {
+      return std::nullopt;
+    }
+  }
+  return volume(sizes);
+}
+
+bool contains(BoxView outer, BoxView inner) {
+  for (size_t dim = 0; dim < outer.ndim(); ++dim) {
+    if (inner.begin(dim) < outer.begin(dim) || inner.end(dim) > outer.end(dim)) return false;
+  }
+  return true;
+}
+
+bool within_bounds(BoxView box, Dims shape) {
+  bool inside = true;
+  for (size_t dim = 0; dim < box.ndim(); ++dim) {
+    if (box.size(dim) < 0) return false;
+    inside = inside && box.begin(dim) >= 0 && box.begin(dim) <= shape[dim] &&
+             box.size(dim) <= shape[dim] - box.begin(dim);
+  }
+  return inside || box.empty();
+}
+
+Box intersection(BoxView a, BoxView b) {
+  Box shared{Shape(a.ndim()), Shape(a.ndim())};
+  for (size_t dim = 0; dim < a.ndim(); ++dim) {
+    shared.offsets[dim] = std::max(a.begin(dim), b.begin(dim));
+    shared.sizes[dim] =
+        std::max<int64_t>(0, std::min(a.end(dim), b.end(dim)) - shared.offsets[dim]);
+  }
+  return shared;
+}
+
+bool absorb(Box& box, BoxView next) {
+  std::optional<size_t> along;
+  for (size_t dim = 0; dim < next.ndim(); ++dim) {
+    if (box.offsets[dim] == next.begin(dim) && box.sizes[dim] == next.size(dim)) continue;
+    const bool touch =
+        box.offsets[dim] + box.sizes[dim] == next.begin(dim) || next.end(dim) == box.offsets[dim];
+    if (along || !touch) return false;
+    along = dim;
+  }
+  if (!along) return false;
+  box.offsets[*along] = std::min(box.offsets[*along], next.begin(*along));
+  box.sizes[*along] += next.size(*along);
+  return true;
+}
+
+Shape row_major_strides(Dims sizes) {
+  Shape strides(sizes.size(), 1);
+  for (size_t dim = sizes.size(); dim-- > 1;) {
+    strides[dim - 1] = strides[dim] * std::max<int64_t>(sizes[dim], 1);
+  }
+  return strides;
+}
+
+int64_t offset_in(BoxView frame, Dims strides, Dims position) {
+  int64_t offset = 0;
+  for (size_t dim = 0; dim < frame.ndim(); ++dim) {
+    offset += (position[dim] - frame.begin(dim)) * strides[dim];
+  }
+  return offset;
+}
+
+Shape position_in(BoxView box, int64_t index) {
+  Shape position(box.ndim());
+  for (size_t dim = box.ndim(); dim-- > 0;) {
+    position[dim] = box.begin(dim) + index % box.size(dim);
+    index /= box.size(dim);
+  }
+  return position;
+}
+
+int64_t run_length(BoxView part, BoxView frame) {
+  int64_t length = 1;
+  for (size_t dim = part.ndim(); dim-- > 0;) {
+    length *= part.size(dim);
+    if (part.size(dim) != frame.size(dim)) break;
+  }
+  return length;
+}
+
+std::vector<Box> boxes_of_flat_range(Dims shape, int64_t begin, int64_t end) {
+  if (begin >= end) return {};
+  if (shape.empty()) return {Box{}};
+  const Box whole = whole_box(shape);
+  const Shape strides = row_major_strides(shape);
+  std::vector<Box> boxes;
+  while (begin < end) {
+    // The outermost dim on which `begin` starts a whole step that still fits.
+    size_t dim = 0;
+    while (begin % strides[dim] != 0 || end - begin < strides[dim]) ++dim;
+    Box box{position_in(whole, begin), whole.sizes};
+    std::fill_n(box.sizes.begin(), dim, 1);
+    box.sizes[dim] = std::min((end - begin) / strides[dim], shape[dim] - box.offsets[dim]);
+    begin += box.sizes[dim] * strides[dim];
+    boxes.push_back(std::move(box));
+  }
+  return boxes;
+}
+
+std::string to_string(BoxView box) {
+  std::string out = "[";
+  for (size_t dim = 0; dim < box.ndim(); ++dim) {
+    int64_t end = 0;
+    const bool overflows = __builtin_add_overflow(box.begin(dim), box.size(dim), &end);
+    out += fmt::format("{}{}:{}{}", dim > 0 ? ", " : "", box.begin(dim), overflows ? "+" : "",
+                       overflows ? box.size(dim) : end);
+  }
+  return out + "]";
+}
+
+}  // namespace shardkit

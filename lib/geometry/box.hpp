@@ -1,0 +1,132 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "lib/support/errors.hpp"
+#include "shardkit/types.hpp"
+
+namespace shardkit {
+
+using Dims = std::span<const int64_t>;
+
+/// A box whose numbers live elsewhere: in a Box or a BoxList.
+class BoxView {
+ public:
+  BoxView() = default;
+  BoxView(const int64_t* offsets, const int64_t* sizes, size_t ndim)
+      : offsets_(offsets), sizes_(sizes), ndim_(ndim) {}
+  BoxView(const Box& box) : BoxView(box.offsets.data(), box.sizes.data(), box.sizes.size()) {}
+
+  [[nodiscard]] size_t ndim() const { return ndim_; }
+  [[nodiscard]] Dims offsets() const { return {offsets_, ndim_}; }
+  [[nodiscard]] Dims sizes() const { return {sizes_, ndim_}; }
+  [[nodiscard]] int64_t begin(size_t dim) const { return offsets_[dim]; }
+  [[nodiscard]] int64_t size(size_t dim) const { return sizes_[dim]; }
+  /// The first index past the box.
+  [[nodiscard]] int64_t end(size_t dim) const { return offsets_[dim] + sizes_[dim]; }
+
+  [[nodiscard]] bool empty() const {
+    for (size_t dim = 0; dim < ndim_; ++dim) {
+      if (sizes_[dim] <= 0) return true;
+    }
+    return false;
+  }
+
+  [[nodiscard]] Box copy() const {
+    return {Shape(offsets_, offsets_ + ndim_), Shape(sizes_, sizes_ + ndim_)};
+  }
+
+ private:
+  const int64_t* offsets_ = nullptr;
+  const int64_t* sizes_ = nullptr;
+  size_t ndim_ = 0;
+};
+
+/// Boxes of one ndim in one flat array, since a checkpoint can have millions.
+class BoxList {
+ public:
+  explicit BoxList(size_t ndim = 0) : ndim_(ndim) {}
+
+  [[nodiscard]] size_t ndim() const { return ndim_; }
+  [[nodiscard]] size_t size() const { return count_; }
+  [[nodiscard]] bool empty() const { return count_ == 0; }
+
+  /// Valid until the next push_back().
+  BoxView operator[](size_t index) const {
+    const int64_t* at = numbers_.data() + 2 * ndim_ * index;
+    return {at, at + ndim_, ndim_};
+  }
+
+  void reserve(size_t count) { numbers_.reserve(2 * ndim_ * count); }
+
+  /// `box` has this list's ndim and does not point into it.
+  void push_back(BoxView box) {
+    for (const int64_t offset : box.offsets()) numbers_.push_back(offset);
+    for (const int64_t size : box.sizes()) numbers_.push_back(size);
+    ++count_;
+  }
+
+ private:
+  std::vector<int64_t> numbers_;
+  size_t ndim_;
+  size_t count_ = 0;
+};
+
+[[nodiscard]] bool same_dims(Dims a, Dims b);
+[[nodiscard]] bool same_box(BoxView a, BoxView b);
+/// Orders by offsets, then by sizes.
+[[nodiscard]] bool box_less(BoxView a, BoxView b);
+[[nodiscard]] size_t hash_dims(Dims dims);
+
+/// The box of a whole tensor, and a list of just that box.
+[[nodiscard]] Box whole_box(Dims shape);
+[[nodiscard]] BoxList whole_box_list(Dims shape);
+
+/// The product of `sizes`, which checked_volume() has accepted.
+[[nodiscard]] int64_t volume(Dims sizes);
+
+/// The product of `sizes`; nothing if one is negative or the non-zero ones overflow.
+[[nodiscard]] std::optional<int64_t> checked_volume(Dims sizes);
+
+/// PyTorch's test: on every dim, each box begins before the other ends. An empty box strictly
+/// inside another one passes it.
+[[nodiscard]] inline bool crosses(BoxView a, BoxView b) {
+  for (size_t dim = 0; dim < a.ndim(); ++dim) {
+    if (a.begin(dim) >= b.end(dim) || b.begin(dim) >= a.end(dim)) return false;
+  }
+  return true;
+}
+
+[[nodiscard]] bool contains(BoxView outer, BoxView inner);
+
+/// Whether `box` lies in a tensor of `shape`. Safe for any numbers. An empty box may lie anywhere.
+[[nodiscard]] bool within_bounds(BoxView box, Dims shape);
+
+/// Has a size of 0 where the boxes do not meet.
+[[nodiscard]] Box intersection(BoxView a, BoxView b);
+
+/// Grows `box` by `next` if the two together are a box, and says whether it did.
+bool absorb(Box& box, BoxView next);
+
+/// In elements, for a tensor stored row by row.
+[[nodiscard]] Shape row_major_strides(Dims sizes);
+
+/// Where the element at `position` lies in memory that holds `frame` with `strides`.
+[[nodiscard]] int64_t offset_in(BoxView frame, Dims strides, Dims position);
+
+/// The coordinates of the element that is `index`th in `box`, row by row.
+[[nodiscard]] Shape position_in(BoxView box, int64_t index);
+
+/// The elements in each contiguous run that `part` makes in row-major `frame`.
+[[nodiscard]] int64_t run_length(BoxView part, BoxView frame);
+
+/// The fewest boxes that hold elements [begin, end) of a row-major tensor, in order.
+[[nodiscard]] std::vector<Box> boxes_of_flat_range(Dims shape, int64_t begin, int64_t end);
+
+/// "[0:4, 2:6]"
+[[nodiscard]] std::string to_string(BoxView box);
+
+}  // namespace shardkit

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <vector>
+
+#include "lib/geometry/box.hpp"
+
+namespace shardkit {
+
+/// Finds the boxes that cross a region in logarithmic time, for rows, columns and grids alike.
+/// It is a tree of bounding boxes, halved at each level.
+class BoxIndex {
+ public:
+  /// `boxes` must outlive the index and stay unchanged.
+  explicit BoxIndex(const BoxList& boxes);
+
+  /// The positions, ascending, of the boxes for which crosses() holds.
+  [[nodiscard]] std::vector<uint32_t> find(BoxView region) const;
+
+ private:
+  struct Branch {
+    uint32_t begin = 0;
+    uint32_t end = 0;
+    uint32_t after = 0;  ///< The first branch that is not beneath this one.
+  };
+
+  void build(uint32_t begin, uint32_t end);
+
+  const BoxList& boxes_;
+  std::vector<uint32_t> order_;
+  std::vector<Branch> branches_;
+  BoxList bounds_;
+};
+
+}  // namespace shardkit

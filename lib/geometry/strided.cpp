@@ -1,0 +1,116 @@
+#include "lib/geometry/strided.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <numeric>
+
+#include "lib/support/limits.hpp"
+
+namespace shardkit {
+namespace {
+
+struct CopyAxis {
+  int64_t count;
+  int64_t to_step;
+  int64_t from_step;
+};
+
+/// Copies `outer` x `inner` runs. A constant `kRunBytes` turns each memcpy into a single move.
+template <int64_t kRunBytes>
+void copy_plane(char* to, const char* from, CopyAxis outer, CopyAxis inner, int64_t run_bytes) {
+  // In a transposition, short blocks keep the cache lines of both sides alive until they are used.
+  const int64_t block = outer.count > 1 ? 32 : inner.count;
+  for (int64_t first = 0; first < inner.count; first += block) {
+    const int64_t last = std::min(first + block, inner.count);
+    for (int64_t i = 0; i < outer.count; ++i) {
+      for (int64_t j = first; j < last; ++j) {
+        std::memcpy(to + i * outer.to_step + j * inner.to_step,
+                    from + i * outer.from_step + j * inner.from_step,
+                    kRunBytes > 0 ? kRunBytes : run_bytes);
+      }
+    }
+  }
+}
+
+/// `axes` lists at least two, innermost first.
+void copy_axes(char* to, const char* from, std::span<const CopyAxis> axes, int64_t run_bytes) {
+  if (axes.size() > 2) {
+    const CopyAxis outer = axes.back();
+    for (int64_t i = 0; i < outer.count; ++i) {
+      copy_axes(to + i * outer.to_step, from + i * outer.from_step, axes.first(axes.size() - 1),
+                run_bytes);
+    }
+    return;
+  }
+  switch (run_bytes) {
+    case 1: return copy_plane<1>(to, from, axes[1], axes[0], run_bytes);
+    case 2: return copy_plane<2>(to, from, axes[1], axes[0], run_bytes);
+    case 4: return copy_plane<4>(to, from, axes[1], axes[0], run_bytes);
+    case 8: return copy_plane<8>(to, from, axes[1], axes[0], run_bytes);
+    case 16: return copy_plane<16>(to, from, axes[1], axes[0], run_bytes);
+    default: return copy_plane<0>(to, from, axes[1], axes[0], run_bytes);
+  }
+}
+
+}  // namespace
+
+std::optional<int64_t> strided_span(Dims sizes, Dims strides) {
+  int64_t span = 1;
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    int64_t reach = 0;
+    if (strides[dim] < 0 || __builtin_mul_overflow(sizes[dim] - 1, strides[dim], &reach) ||
+        __builtin_add_overflow(span, reach, &span)) {
+      return std::nullopt;
+    }
+  }
+  return span;
+}
+
+bool is_row_major(Dims sizes, Dims strides) {
+  int64_t expected = 1;
+  for (size_t dim = sizes.size(); dim-- > 0;) {
+    if (sizes[dim] != 1 && strides[dim] != expected) return false;
+    expected *= sizes[dim];
+  }
+  return true;
+}
+
+bool is_dense(Dims sizes, Dims strides) {
+  if (is_row_major(sizes, strides)) return true;
+  int64_t expected = 1;
+  for (const size_t dim : dims_by_stride(strides)) {
+    if (sizes[dim] != 1 && strides[dim] != expected) return false;
+    expected *= sizes[dim];
+  }
+  return true;
+}
+
+std::vector<size_t> dims_by_stride(Dims strides) {
+  std::vector<size_t> dims(strides.size());
+  std::iota(dims.rbegin(), dims.rend(), 0);
+  std::stable_sort(dims.begin(), dims.end(),
+                   [&](size_t a, size_t b) { return strides[a] < strides[b]; });
+  return dims;
+}
+
+void copy_strided(char* to, Dims to_strides, const char* from, Dims from_strides, Dims sizes,
+                  int64_t element_bytes) {
+  std::array<CopyAxis, limits::kDims + 2> axes;
+  size_t count = 0;
+  int64_t run_bytes = element_bytes;
+  for (size_t dim = sizes.size(); dim-- > 0;) {
+    if (sizes[dim] == 1) continue;
+    const CopyAxis axis{sizes[dim], to_strides[dim] * element_bytes,
+                        from_strides[dim] * element_bytes};
+    if (count == 0 && axis.to_step == run_bytes && axis.from_step == run_bytes) {
+      run_bytes *= axis.count;
+    } else {
+      axes[count++] = axis;
+    }
+  }
+  while (count < 2) axes[count++] = {1, 0, 0};
+  copy_axes(to, from, {axes.data(), count}, run_bytes);
+}
+
+}  // namespace shardkit

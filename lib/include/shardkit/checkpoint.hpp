@@ -1,0 +1,47 @@
+/// Opening a checkpoint, listing it and reading from it.
+///
+/// Every function of the library throws Error when the work cannot be done, and DamagedError when
+/// the checkpoint is the reason. None ever changes a checkpoint that it reads.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "shardkit/error.hpp"
+#include "shardkit/resources.hpp"
+#include "shardkit/types.hpp"
+
+namespace shardkit {
+
+/// An open checkpoint's index. It never changes, so any number of threads may use it at once.
+struct Checkpoint;
+
+/// The steps are taken in this order.
+struct OpenOptions {
+  /// A file that names the parameters in FSDP1's flat ones, which then appear under those names.
+  std::string flat_params;
+  /// Globs of the keys to keep (all, if there are none) and to leave out. `*` crosses dots.
+  std::vector<std::string> include;
+  std::vector<std::string> exclude;
+  /// Each is REGEX=TEXT.
+  std::vector<std::string> rename;
+};
+
+/// Reads the index at a local path or an s3:// URL, in any supported format. A damaged checkpoint
+/// opens too, as far as it can be read, so that validate() can say what is wrong with it.
+[[nodiscard]] std::shared_ptr<const Checkpoint> open_checkpoint(const std::string& path,
+                                                                const OpenOptions& options = {});
+
+/// In the checkpoint's own order. Throws DamagedError if a part of the index could not be read.
+[[nodiscard]] std::vector<EntryInfo> list_entries(const Checkpoint& checkpoint);
+
+/// Fills `out` with the elements of `box`, row by row, whatever the tensor's sharding. `out` has
+/// exactly their size. CRCs cover whole records, so only a read of the whole tensor checks them
+/// all.
+void read_box(const Checkpoint& checkpoint, const std::string& key, const Box& box,
+              std::span<std::byte> out, const Resources& resources = {});
+
+}  // namespace shardkit

@@ -1,0 +1,39 @@
+/// Is a checkpoint sound?
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "shardkit/checkpoint.hpp"
+
+namespace shardkit {
+
+/// Each level includes those before it.
+enum class ValidationLevel : std::uint8_t {
+  metadata,  ///< The index and the sizes of the files.
+  headers,   ///< The header of each record.
+  deep,      ///< Every byte, against its CRC and its replicas.
+  finite,    ///< Every value, for NaN and infinity.
+};
+
+struct ValidateOptions {
+  ValidationLevel level = ValidationLevel::headers;
+  /// If set, also checks that the checkpoint would load where this one loads.
+  const Checkpoint* against = nullptr;
+  /// With `against`: a missing key is only a warning.
+  bool allow_partial = false;
+};
+
+struct ValidationReport {
+  bool ok = true;                              ///< No finding is an error.
+  std::vector<Finding> findings;               ///< Errors first; at most 100 of each code.
+  std::map<std::string, std::int64_t> totals;  ///< By code, listed or not.
+};
+
+/// Damage is reported, not thrown. Throws Error if the checkpoint could not be judged.
+[[nodiscard]] ValidationReport validate(const Checkpoint& checkpoint,
+                                        const ValidateOptions& options = {},
+                                        const Resources& resources = {});
+
+}  // namespace shardkit

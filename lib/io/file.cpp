@@ -1,0 +1,157 @@
+#include "lib/io/file.hpp"
+
+#include <fcntl.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <climits>
+#include <cstdlib>
+#include <random>
+#include <utility>
+
+#include "lib/support/limits.hpp"
+#include "lib/text/format.hpp"
+
+namespace shardkit {
+namespace {
+
+std::atomic<int64_t> kept_descriptors = 0;
+
+/// Half of the process's descriptors may stay open; the rest serve threads, sockets and the caller.
+bool reserve_descriptor() {
+  static const int64_t most = [] {
+    rlimit limit{};
+    getrlimit(RLIMIT_NOFILE, &limit);
+    return static_cast<int64_t>(std::min<rlim_t>(limit.rlim_cur, 1 << 20)) / 2 - 16;
+  }();
+  if (kept_descriptors++ < most) return true;
+  --kept_descriptors;
+  return false;
+}
+
+}  // namespace
+
+File::File(const Posix& posix, const std::string& path, int flags, std::string shown_as)
+    : posix_(posix), name_(shown_as.empty() ? path : std::move(shown_as)) {
+  do {
+    fd_ = posix.open(path.c_str(), flags);
+  } while (fd_ < 0 && errno == EINTR);
+  if (fd_ < 0) fail_errno((flags & O_CREAT) != 0 ? "create" : "open", name_);
+}
+
+File::~File() {
+  if (fd_ >= 0) ::close(fd_);
+}
+
+void File::read(int64_t offset, std::span<char> into) const {
+  while (!into.empty()) {
+    const ssize_t count = posix_.pread(fd_, into.data(), into.size(), offset);
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) fail_errno("read", name_);
+    if (count == 0)
+      fail("{} shrank while it was read: it has no byte {}", printable(name_), offset);
+    into = into.subspan(count);
+    offset += count;
+  }
+}
+
+void File::write(int64_t offset, std::span<const std::string_view> parts) const {
+  std::array<iovec, IOV_MAX> vectors;
+  size_t done_in_first = 0;
+  while (true) {
+    while (!parts.empty() && done_in_first >= parts[0].size()) {
+      done_in_first -= parts[0].size();
+      parts = parts.subspan(1);
+    }
+    if (parts.empty()) return;
+    const size_t count = std::min(parts.size(), vectors.size());
+    for (size_t i = 0; i < count; ++i) {
+      const std::string_view part = parts[i].substr(i == 0 ? done_in_first : 0);
+      vectors[i] = {const_cast<char*>(part.data()), part.size()};
+    }
+    const ssize_t written = posix_.pwritev(fd_, vectors.data(), static_cast<int>(count), offset);
+    if (written < 0 && errno == EINTR) continue;
+    if (written == 0) errno = ENOSPC;
+    if (written <= 0) fail_errno("write", name_);
+    done_in_first += written;
+    offset += written;
+  }
+}
+
+void File::sync() const {
+  if (posix_.fsync(fd_) != 0) fail_errno("sync", name_);
+}
+
+void File::close() {
+  if (posix_.close(std::exchange(fd_, -1)) != 0 && errno != EINTR) fail_errno("close", name_);
+}
+
+void LazyFile::use(const std::function<void(const File&)>& work) const {
+  if (const File* kept = kept_.load()) return work(*kept);
+  auto file = std::make_unique<File>(posix_, path_, flags_, shown_as_);
+  if (reserve_descriptor()) {
+    File* none = nullptr;
+    if (kept_.compare_exchange_strong(none, file.get())) return work(*file.release());
+    --kept_descriptors;
+  }
+  work(*file);
+  file->close();
+}
+
+std::unique_ptr<File> LazyFile::release() {
+  std::unique_ptr<File> file(kept_.exchange(nullptr));
+  if (file) --kept_descriptors;
+  return file;
+}
+
+void LazyFile::close() {
+  if (const std::unique_ptr<File> file = release()) file->close();
+}
+
+void ScratchFile::resize(int64_t size) {
+  if (!file_ && size > 0) {
+    const char* from_environment = std::getenv("TMPDIR");
+    if (folder_.empty()) folder_ = from_environment != nullptr ? from_environment : "/tmp";
+    std::random_device random;
+    const std::string path =
+        fmt::format("{}/.shardkit-scratch-{:x}{:x}", folder_, random(), random());
+    file_ = std::make_unique<File>(posix_, path, O_RDWR | O_CREAT | O_EXCL,
+                                   "a scratch file in " + folder_);
+    ::unlink(path.c_str());
+  }
+  size_ = size;
+}
+
+void ScratchFile::write(int64_t offset, std::span<const std::string_view> parts) const {
+  if (file_) file_->write(offset, parts);
+}
+
+void ScratchFile::read_within(int64_t offset, std::span<char> into) const {
+  file_->read(offset, into);
+}
+
+void sync_folder(const Posix& posix, const std::string& folder) {
+  const File file(posix, folder, O_RDONLY | O_DIRECTORY);
+  // EINVAL: this file system has no way to sync a folder.
+  if (posix.fsync(file.fd()) != 0 && errno != EINVAL) fail_errno("sync", folder);
+}
+
+std::string read_text_file(const std::string& path) {
+  const File file(system_posix(), path, O_RDONLY);
+  std::string text;
+  std::array<char, 16 * kKiB> block;
+  while (const ssize_t count = ::read(file.fd(), block.data(), block.size())) {
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) fail_errno("read", path);
+    text.append(block.data(), count);
+    if (std::ssize(text) > limits::kJsonBytes) {
+      fail("{} is past the limit of {}", printable(path), format_bytes(limits::kJsonBytes));
+    }
+  }
+  return text;
+}
+
+}  // namespace shardkit

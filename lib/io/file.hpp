@@ -1,0 +1,92 @@
+/// Local files. Every failure throws an Error that names the path and the cause.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <span>
+#include <string>
+
+#include "lib/io/readable.hpp"
+#include "lib/support/posix.hpp"
+
+namespace shardkit {
+
+class File {
+ public:
+  /// `shown_as` is the name in messages, where the real path is a temporary one.
+  File(const Posix& posix, const std::string& path, int flags, std::string shown_as = {});
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+  ~File();
+
+  [[nodiscard]] int fd() const { return fd_; }
+  [[nodiscard]] const std::string& name() const { return name_; }
+
+  void read(int64_t offset, std::span<char> into) const;
+  /// Writes `parts` end to end.
+  void write(int64_t offset, std::span<const std::string_view> parts) const;
+  void sync() const;
+  /// Reports what the destructor cannot: on NFS, a failed write may show only now.
+  void close();
+
+ private:
+  const Posix& posix_;
+  std::string name_;
+  int fd_;
+};
+
+/// A file that is opened when it is first used. It stays open while the process has descriptors to
+/// spare and is otherwise opened for each use, so that any number of files fit any `ulimit -n`.
+class LazyFile {
+ public:
+  LazyFile(const Posix& posix, std::string path, int flags, std::string shown_as = {})
+      : posix_(posix), path_(std::move(path)), shown_as_(std::move(shown_as)), flags_(flags) {}
+  LazyFile(const LazyFile&) = delete;
+  LazyFile& operator=(const LazyFile&) = delete;
+  ~LazyFile() { release(); }
+
+  /// May be called from several threads at once.
+  void use(const std::function<void(const File&)>& work) const;
+
+  /// No use() may be running.
+  void close();
+
+ private:
+  std::unique_ptr<File> release();
+
+  const Posix& posix_;
+  std::string path_;
+  std::string shown_as_;
+  int flags_;
+  mutable std::atomic<File*> kept_ = nullptr;
+};
+
+/// A nameless temporary file, made when it is first written.
+class ScratchFile final : public Readable {
+ public:
+  /// An empty `folder` means the system's temporary folder.
+  ScratchFile(const Posix& posix, std::string folder) : posix_(posix), folder_(std::move(folder)) {}
+
+  /// Sets size(), and makes the file if need be. Not safe beside other calls.
+  void resize(int64_t size);
+  /// Within size(); safe from several threads.
+  void write(int64_t offset, std::span<const std::string_view> parts) const;
+
+  [[nodiscard]] int64_t size() const override { return size_; }
+
+ private:
+  void read_within(int64_t offset, std::span<char> into) const override;
+
+  const Posix& posix_;
+  std::string folder_;
+  std::unique_ptr<File> file_;
+  int64_t size_ = 0;
+};
+
+/// Makes the names in `folder` durable.
+void sync_folder(const Posix& posix, const std::string& folder);
+
+/// The whole of a file that the user named. It may be a pipe.
+[[nodiscard]] std::string read_text_file(const std::string& path);
+
+}  // namespace shardkit

@@ -1,0 +1,112 @@
+#include "lib/io/local_store.hpp"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <map>
+#include <mutex>
+
+#include "lib/io/file.hpp"
+#include "lib/text/format.hpp"
+
+namespace shardkit {
+namespace {
+
+/// What tells one version of a file from another.
+struct FileVersion {
+  int64_t size = 0;
+  int64_t modified_seconds = 0;
+  int64_t modified_nanoseconds = 0;
+  bool is_folder = false;
+
+  friend bool operator==(const FileVersion&, const FileVersion&) = default;
+};
+
+/// Pipes and devices count as absent: reading one could block for ever.
+std::optional<FileVersion> version_of(const std::string& path) {
+  struct stat status {};
+  if (::stat(path.c_str(), &status) != 0) {
+    if (errno == ENOENT || errno == ENOTDIR || errno == ENAMETOOLONG) return std::nullopt;
+    fail_errno("look at", path);
+  }
+  if (!S_ISREG(status.st_mode) && !S_ISDIR(status.st_mode)) return std::nullopt;
+  return FileVersion{status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec,
+                     S_ISDIR(status.st_mode)};
+}
+
+class LocalFile final : public Readable {
+ public:
+  LocalFile(const Posix& posix, const std::string& path, int64_t size)
+      : file_(posix, path, O_RDONLY), size_(size) {}
+
+  [[nodiscard]] int64_t size() const override { return size_; }
+
+ private:
+  void read_within(int64_t offset, std::span<char> into) const override {
+    file_.use([&](const File& file) { file.read(offset, into); });
+  }
+
+  LazyFile file_;
+  int64_t size_;
+};
+
+class LocalStore final : public Store {
+ public:
+  explicit LocalStore(const Posix& posix) : posix_(posix) {}
+
+  [[nodiscard]] bool is_remote() const override { return false; }
+
+  [[nodiscard]] std::optional<FileInfo> stat(const std::string& path) const override {
+    const std::optional<FileVersion> version = version_of(path);
+    if (!version) return std::nullopt;
+    return FileInfo{name_of(path), version->is_folder ? 0 : version->size, version->is_folder};
+  }
+
+  [[nodiscard]] std::vector<FileInfo> list(const std::string& folder) const override {
+    const std::unique_ptr<DIR, int (*)(DIR*)> stream(opendir(folder.c_str()), closedir);
+    if (!stream) fail_errno("list", folder);
+    std::vector<FileInfo> files;
+    for (errno = 0; const dirent* item = readdir(stream.get()); errno = 0) {
+      const std::string_view name = item->d_name;
+      if (name == "." || name == "..") continue;
+      if (auto info = stat(fmt::format("{}/{}", folder, name))) files.push_back(std::move(*info));
+    }
+    if (errno != 0) fail_errno("list", folder);
+    std::sort(files.begin(), files.end(),
+              [](const FileInfo& a, const FileInfo& b) { return a.name < b.name; });
+    return files;
+  }
+
+  [[nodiscard]] std::shared_ptr<const Readable> open(const std::string& path) const override {
+    const std::optional<FileVersion> version = version_of(path);
+    if (!version || version->is_folder) return nullptr;
+    const std::lock_guard lock(mutex_);
+    opened_.emplace(path, *version);
+    return std::make_shared<LocalFile>(posix_, path, version->size);
+  }
+
+  void require_unchanged() const override {
+    const std::lock_guard lock(mutex_);
+    for (const auto& [path, version] : opened_) {
+      if (version_of(path) != version) {
+        fail("{} changed while it was read; is a job still saving it?", printable(path));
+      }
+    }
+  }
+
+ private:
+  const Posix& posix_;
+  mutable std::mutex mutex_;
+  mutable std::map<std::string, FileVersion> opened_;
+};
+
+}  // namespace
+
+std::shared_ptr<const Store> make_local_store(const Posix& posix) {
+  return std::make_shared<LocalStore>(posix);
+}
+
+}  // namespace shardkit

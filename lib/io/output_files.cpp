@@ -1,0 +1,108 @@
+#include "lib/io/output_files.hpp"
+
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
+
+#include <cerrno>
+#include <set>
+
+#include "lib/io/store.hpp"
+#include "lib/support/limits.hpp"
+
+namespace shardkit {
+namespace {
+
+/// Starting write-back this often keeps the disk busy during the copy, not only after it.
+constexpr int64_t kWriteBackBytes = 8 * kMiB;
+
+bool is_in_memory(const std::string& folder) {
+  struct statfs status {};
+  return statfs(folder.c_str(), &status) == 0 && status.f_type == TMPFS_MAGIC;
+}
+
+std::string beneath(const std::string& root, const std::string& name) {
+  return name.empty() ? root : root + "/" + name;
+}
+
+}  // namespace
+
+OutputFiles::Target::Target(const Posix& posix, const OutputFile& planned, std::string real_path,
+                            std::string shown)
+    : path(std::move(real_path)),
+      shown_as(std::move(shown)),
+      size(planned.size),
+      file(posix, path, O_WRONLY, shown_as) {}
+
+OutputFiles::OutputFiles(const Posix& posix, std::string root, const std::string& shown_root,
+                         std::span<const OutputFile> files)
+    : posix_(posix), root_(std::move(root)), in_memory_(is_in_memory(parent_of(root_))) {
+  for (const OutputFile& file : files) {
+    targets_.emplace_back(posix, file, beneath(root_, file.name), beneath(shown_root, file.name));
+  }
+}
+
+void OutputFiles::create(const Runtime& runtime) {
+  std::set<std::string> folders;
+  for (const Target& target : targets_) {
+    for (std::string path = target.path; path != root_;) {
+      path = parent_of(path);
+      folders.insert(path);
+    }
+  }
+  for (const std::string& folder : folders) {
+    if (posix_.mkdir(folder.c_str()) != 0) fail_errno("create", folder);
+  }
+  folders_.assign(folders.begin(), folders.end());
+  for (Target& target : targets_) {
+    runtime.check_cancelled();
+    File file(posix_, target.path, O_WRONLY | O_CREAT | O_EXCL, target.shown_as);
+    // On tmpfs, reserving would allocate every page on this one thread.
+    if (target.size > 0 && !in_memory_ && posix_.fallocate(file.fd(), target.size) != 0 &&
+        errno != EOPNOTSUPP && errno != ENOSYS && errno != EINVAL && errno != EINTR) {
+      fail_errno("reserve space for", target.shown_as);
+    }
+    file.close();
+    target.needs_sync = true;
+  }
+}
+
+void OutputFiles::write(uint32_t file, int64_t offset, std::span<const std::string_view> parts) {
+  Target& target = targets_[file];
+  int64_t length = 0;
+  for (const std::string_view part : parts) length += std::ssize(part);
+  const int64_t before = target.written_bytes.fetch_add(length);
+  target.needs_sync = true;
+  target.file.use([&](const File& open) {
+    open.write(offset, parts);
+    if (!in_memory_ && before / kWriteBackBytes != (before + length) / kWriteBackBytes) {
+      // Only a hint: a failure of the write-back itself is reported by sync().
+      sync_file_range(open.fd(), 0, 0, SYNC_FILE_RANGE_WRITE);
+    }
+  });
+}
+
+int64_t OutputFiles::total_bytes() const {
+  int64_t total = 0;
+  for (const Target& target : targets_) {
+    struct stat status {};
+    if (::stat(target.path.c_str(), &status) != 0) fail_errno("look at", target.shown_as);
+    total += status.st_size;
+  }
+  return total;
+}
+
+void OutputFiles::sync(const Runtime& runtime) {
+  // Threads that wait for a disk cost nothing, and their syncs share journal commits.
+  constexpr int kSyncThreads = 8;
+  parallel_for(targets_.size(), runtime.threads == 1 ? 1 : kSyncThreads, [&](int, size_t index) {
+    runtime.check_cancelled();
+    Target& target = targets_[index];
+    if (target.needs_sync.exchange(false)) target.file.use([](const File& open) { open.sync(); });
+    target.file.close();
+  });
+  for (const std::string& folder : folders_) sync_folder(posix_, folder);
+}
+
+}  // namespace shardkit

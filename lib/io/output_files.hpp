@@ -1,0 +1,70 @@
+#pragma once
+
+#include <deque>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "lib/io/file.hpp"
+#include "lib/support/runtime.hpp"
+
+namespace shardkit {
+
+/// Numbered files that take writes at offsets, from several threads at once.
+class Writable {
+ public:
+  virtual ~Writable() = default;
+
+  /// Writes `parts` end to end. No byte is written twice.
+  virtual void write(uint32_t file, int64_t offset, std::span<const std::string_view> parts) = 0;
+
+  void write_bytes(uint32_t file, int64_t offset, std::string_view bytes) {
+    write(file, offset, {&bytes, 1});
+  }
+};
+
+struct OutputFile {
+  /// Relative to the output's folder; empty if the output is this one file.
+  std::string name;
+  /// What is reserved up front. The file may grow beyond it.
+  int64_t size = 0;
+};
+
+/// The files of one output, under its staging name.
+class OutputFiles final : public Writable {
+ public:
+  /// `root` is where they go, and `shown_root` what messages call it.
+  OutputFiles(const Posix& posix, std::string root, const std::string& shown_root,
+              std::span<const OutputFile> files);
+
+  /// Makes the files and their folders. One member of a team does this.
+  void create(const Runtime& runtime);
+
+  void write(uint32_t file, int64_t offset, std::span<const std::string_view> parts) override;
+
+  /// Makes what this process wrote or made durable, and closes the files.
+  void sync(const Runtime& runtime);
+
+  /// The sizes of the files as they are now, added up.
+  [[nodiscard]] int64_t total_bytes() const;
+
+ private:
+  struct Target {
+    Target(const Posix& posix, const OutputFile& planned, std::string real_path, std::string shown);
+
+    std::string path;
+    std::string shown_as;
+    int64_t size;
+    LazyFile file;
+    std::atomic<int64_t> written_bytes = 0;
+    std::atomic<bool> needs_sync = false;
+  };
+
+  const Posix& posix_;
+  std::string root_;
+  std::deque<Target> targets_;
+  std::vector<std::string> folders_;
+  bool in_memory_;
+};
+
+}  // namespace shardkit

@@ -1,0 +1,102 @@
+#include "lib/io/readable.hpp"
+
+#include <algorithm>
+
+#include "lib/support/bytes.hpp"
+#include "lib/support/limits.hpp"
+#include "lib/text/format.hpp"
+
+namespace shardkit {
+
+void Readable::require_within(ByteRange range) const {
+  if (!range_within(range, size())) {
+    malformed("it points to {} bytes at byte {}, but has only {}", range.length, range.offset,
+              size());
+  }
+}
+
+void Readable::read(int64_t offset, std::span<char> into) const {
+  require_within({offset, std::ssize(into)});
+  if (!into.empty()) read_within(offset, into);
+}
+
+std::string Readable::read(ByteRange range) const {
+  require_within(range);
+  std::string bytes(range.length, '\0');
+  read(range.offset, bytes);
+  return bytes;
+}
+
+std::string_view Readable::peek(int64_t offset, std::span<char> spare) const {
+  if (const char* all = memory()) {
+    require_within({offset, std::ssize(spare)});
+    return {all + offset, spare.size()};
+  }
+  read(offset, spare);
+  return view_of(spare);
+}
+
+void MemoryBytes::read_within(int64_t offset, std::span<char> into) const {
+  bytes_.copy(into.data(), into.size(), offset);
+}
+
+Slice::Slice(const Readable& whole, ByteRange range) : whole_(&whole), range_(range) {
+  whole.require_within(range);
+  if (const char* all = whole.memory()) memory_ = all + range.offset;
+}
+
+void Slice::read_within(int64_t offset, std::span<char> into) const {
+  if (memory_ != nullptr) {
+    std::memcpy(into.data(), memory_ + offset, into.size());
+  } else {
+    whole_->read(range_.offset + offset, into);
+  }
+}
+
+void Splice::append(std::shared_ptr<const Readable> from, ByteRange range) {
+  from->require_within(range);
+  size_ += range.length;
+  if (range.length > 0) pieces_.push_back({size_, std::move(from), range});
+}
+
+void Splice::append(std::string bytes) {
+  const ByteRange all{0, std::ssize(bytes)};
+  append(std::make_shared<MemoryBytes>(std::move(bytes)), all);
+}
+
+void Splice::read_within(int64_t offset, std::span<char> into) const {
+  auto piece = std::partition_point(pieces_.begin(), pieces_.end(), [&](const Piece& candidate) {
+    return candidate.end <= offset;
+  });
+  for (; !into.empty(); ++piece) {
+    const int64_t left = piece->end - offset;
+    const int64_t count = std::min(left, std::ssize(into));
+    piece->from->read(piece->range.offset + piece->range.length - left, into.first(count));
+    into = into.subspan(count);
+    offset += count;
+  }
+}
+
+std::string read_head(const Readable& bytes, int64_t count) {
+  return bytes.read({0, std::min(count, bytes.size())});
+}
+
+std::string read_all(const Readable& bytes, int64_t limit_bytes) {
+  if (bytes.size() > limit_bytes) {
+    fault("limit", "its {} are past the limit of {}", format_bytes(bytes.size()),
+          format_bytes(limit_bytes));
+  }
+  return bytes.read({0, bytes.size()});
+}
+
+bool same_bytes(const Readable& a, const Readable& b) {
+  constexpr int64_t kBlock = 64 * kKiB;
+  if (a.size() != b.size()) return false;
+  for (int64_t offset = 0; offset < a.size(); offset += kBlock) {
+    const ByteRange block{offset, std::min(kBlock, a.size() - offset)};
+    if (a.read(block) != b.read(block)) return false;
+  }
+  return true;
+}
+
+}  // namespace shardkit

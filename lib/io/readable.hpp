@@ -1,0 +1,104 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "lib/support/errors.hpp"
+
+namespace shardkit {
+
+/// Bytes that any number of threads can read at any offset.
+class Readable {
+ public:
+  virtual ~Readable() = default;
+
+  [[nodiscard]] virtual int64_t size() const = 0;
+
+  /// Fills `into`, or throws: Fault if the range is not within size(), Error if the read fails.
+  void read(int64_t offset, std::span<char> into) const;
+
+  /// As read(); the range is checked before anything is allocated.
+  [[nodiscard]] std::string read(ByteRange range) const;
+
+  /// As read(), but bytes that are in memory already are returned in place, without `spare`.
+  [[nodiscard]] std::string_view peek(int64_t offset, std::span<char> spare) const;
+
+  /// All the bytes if they are in memory, else null.
+  [[nodiscard]] virtual const char* memory() const { return nullptr; }
+
+  void require_within(ByteRange range) const;
+
+ protected:
+  /// The range is within size() and not empty.
+  virtual void read_within(int64_t offset, std::span<char> into) const = 0;
+};
+
+class MemoryBytes final : public Readable {
+ public:
+  explicit MemoryBytes(std::string bytes) : bytes_(std::move(bytes)) {}
+
+  [[nodiscard]] int64_t size() const override { return std::ssize(bytes_); }
+  [[nodiscard]] const char* memory() const override { return bytes_.data(); }
+
+ private:
+  void read_within(int64_t offset, std::span<char> into) const override;
+
+  std::string bytes_;
+};
+
+/// A part of another Readable or of memory, which must outlive it.
+class Slice final : public Readable {
+ public:
+  Slice(const Readable& whole, ByteRange range);
+  explicit Slice(std::string_view bytes) : memory_(bytes.data()), range_{0, std::ssize(bytes)} {}
+
+  [[nodiscard]] int64_t size() const override { return range_.length; }
+  [[nodiscard]] const char* memory() const override { return memory_; }
+
+ private:
+  void read_within(int64_t offset, std::span<char> into) const override;
+
+  const Readable* whole_ = nullptr;
+  const char* memory_ = nullptr;
+  ByteRange range_;
+};
+
+/// Pieces of other Readables, end to end.
+class Splice final : public Readable {
+ public:
+  void append(std::shared_ptr<const Readable> from, ByteRange range);
+  void append(std::string bytes);
+
+  [[nodiscard]] int64_t size() const override { return size_; }
+
+ private:
+  struct Piece {
+    int64_t end = 0;
+    std::shared_ptr<const Readable> from;
+    ByteRange range;
+  };
+
+  void read_within(int64_t offset, std::span<char> into) const override;
+
+  std::vector<Piece> pieces_;
+  int64_t size_ = 0;
+};
+
+/// Whether `range` lies within `size` bytes. Safe for any numbers.
+[[nodiscard]] constexpr bool range_within(ByteRange range, int64_t size) {
+  return range.offset >= 0 && range.length >= 0 && range.offset <= size &&
+         range.length <= size - range.offset;
+}
+
+/// Up to `count` bytes from the start.
+[[nodiscard]] std::string read_head(const Readable& bytes, int64_t count);
+
+/// Everything; a `limit` Fault if that is more than `limit_bytes`.
+[[nodiscard]] std::string read_all(const Readable& bytes, int64_t limit_bytes);
+
+[[nodiscard]] bool same_bytes(const Readable& a, const Readable& b);
+
+}  // namespace shardkit

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "lib/io/file.hpp"
+
+namespace shardkit {
+
+/// A hidden, locked folder beside a target, in which its output is built.
+/// The target appears whole, by commit(), or not at all.
+class Staging {
+ public:
+  /// `target` has passed resolve_target(). Clears what a dead run left, restores its backup, and
+  /// throws if a live run holds the lock.
+  Staging(const Posix& posix, std::string target);
+  Staging(const Staging&) = delete;
+  Staging& operator=(const Staging&) = delete;
+  ~Staging();
+
+  /// The hidden folder, which also takes scratch files.
+  [[nodiscard]] static std::string folder_for(const std::string& target);
+  /// Where the output, a file or a folder, is to be made.
+  [[nodiscard]] static std::string output_for(const std::string& target);
+  /// Where an earlier output waits while it is replaced without an atomic exchange.
+  [[nodiscard]] static std::string backup_for(const std::string& target);
+
+  /// Publishes the output, which is synced. If this throws, the target is as it was.
+  /// Without `replace`, the target must be absent or an empty folder.
+  void commit(bool replace);
+
+ private:
+  void lock();
+  bool lock_once();
+  void clear() const;
+  void release() const;
+  void restore_backup() const;
+  void move(const std::string& from, const std::string& to) const;
+  void publish_new() const;
+  void publish_by_backup() const;
+  void sync_or_undo(const std::function<void()>& undo) const;
+
+  const Posix& posix_;
+  std::string target_;
+  std::string folder_;
+  std::string output_;
+  std::unique_ptr<File> lock_;
+};
+
+/// The absolute path of `target` with links resolved. Throws if its folder does not exist.
+[[nodiscard]] std::string resolve_target(const std::string& target);
+
+/// Whether `inner` is `outer` or lies beneath it, by whatever links either is reached.
+[[nodiscard]] bool path_contains(const std::string& outer, const std::string& inner);
+
+/// Writes a small file whole or not at all, replacing any file there. Devices are written in place.
+void write_file_atomically(const std::string& path, std::string_view contents);
+
+}  // namespace shardkit

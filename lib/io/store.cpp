@@ -1,0 +1,70 @@
+#include "lib/io/store.hpp"
+
+#include <algorithm>
+
+#include "lib/io/local_store.hpp"
+#include "lib/io/s3/s3_store.hpp"
+
+namespace shardkit {
+namespace {
+
+std::string_view without_trailing_slashes(std::string_view path) {
+  while (path.size() > 1 && path.ends_with('/')) path.remove_suffix(1);
+  return path;
+}
+
+}  // namespace
+
+Folder::Folder(std::shared_ptr<const Store> store, std::string path)
+    : store_(std::move(store)), path_(std::move(path)), listing_(store_->list(path_)) {
+  path_.resize(without_trailing_slashes(path_).size());
+}
+
+Folder::Folder(std::shared_ptr<const Store> store, std::string path, FileInfo only)
+    : store_(std::move(store)), path_(std::move(path)), listing_{std::move(only)} {}
+
+std::string Folder::path_of(std::string_view name) const {
+  return fmt::format("{}{}{}", path_, path_.ends_with('/') ? "" : "/", name);
+}
+
+bool Folder::has_file(std::string_view name) const {
+  const auto found = std::partition_point(listing_.begin(), listing_.end(),
+                                          [&](const FileInfo& file) { return file.name < name; });
+  return found != listing_.end() && found->name == name && !found->is_folder;
+}
+
+std::shared_ptr<const Readable> Folder::open(std::string_view name) const {
+  const bool listed_here = name.find('/') == std::string_view::npos;
+  return listed_here && !has_file(name) ? nullptr : store_->open(path_of(name));
+}
+
+bool is_s3_url(std::string_view path) { return path.starts_with("s3://"); }
+
+std::shared_ptr<const Store> store_for(const std::string& path, const Runtime& runtime) {
+  if (!is_s3_url(path)) return make_local_store(*runtime.posix);
+#ifdef SHARDKIT_WITH_S3
+  return make_s3_store(s3_settings_from_environment(), runtime.cancel);
+#else
+  fail("{}: this build of shardkit has no S3 support; build it with libcurl installed", path);
+#endif
+}
+
+bool is_safe_path(std::string_view relative) {
+  return !relative.empty() && !relative.starts_with('/') &&
+         relative.find('\0') == std::string_view::npos &&
+         fmt::format("/{}/", relative).find("/../") == std::string::npos;
+}
+
+std::string parent_of(std::string_view path) {
+  path = without_trailing_slashes(path);
+  const size_t slash = path.rfind('/');
+  if (slash == std::string_view::npos) return ".";
+  return std::string(path.substr(0, std::max<size_t>(slash, 1)));
+}
+
+std::string name_of(std::string_view path) {
+  path = without_trailing_slashes(path);
+  return std::string(path.substr(path.rfind('/') + 1));
+}
+
+}  // namespace shardkit

@@ -1,0 +1,80 @@
+/// Where checkpoints are read from.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "lib/io/readable.hpp"
+#include "lib/support/runtime.hpp"
+
+namespace shardkit {
+
+struct FileInfo {
+  std::string name;
+  int64_t size = 0;
+  bool is_folder = false;
+};
+
+/// Files under slash-separated paths. Every method may be called from any thread, and throws Error
+/// when it cannot get an answer.
+class Store {
+ public:
+  virtual ~Store() = default;
+
+  /// Whether each request has a delay that is worth hiding with size and concurrency.
+  [[nodiscard]] virtual bool is_remote() const = 0;
+
+  /// Nothing if there is neither a file nor a folder at `path`. Links are followed.
+  [[nodiscard]] virtual std::optional<FileInfo> stat(const std::string& path) const = 0;
+
+  /// The files and folders directly in `folder`, by name.
+  [[nodiscard]] virtual std::vector<FileInfo> list(const std::string& folder) const = 0;
+
+  /// The file as stat() or list() first saw it; null if there is none. Opening costs nothing.
+  [[nodiscard]] virtual std::shared_ptr<const Readable> open(const std::string& path) const = 0;
+
+  /// Throws if a file that was opened has changed since.
+  virtual void require_unchanged() const = 0;
+};
+
+/// A listed folder of a store.
+class Folder {
+ public:
+  Folder() = default;
+  Folder(std::shared_ptr<const Store> store, std::string path);
+  /// A view of a folder that shows only one of its files, and so needs no listing.
+  Folder(std::shared_ptr<const Store> store, std::string path, FileInfo only);
+
+  [[nodiscard]] const Store& store() const { return *store_; }
+  [[nodiscard]] const std::string& path() const { return path_; }
+  [[nodiscard]] const std::vector<FileInfo>& listing() const { return listing_; }
+
+  [[nodiscard]] std::string path_of(std::string_view name) const;
+  [[nodiscard]] bool has_file(std::string_view name) const;
+  [[nodiscard]] Folder subfolder(std::string_view name) const { return {store_, path_of(name)}; }
+
+  /// Null if there is no such file. `name` may hold slashes, and has passed is_safe_path().
+  [[nodiscard]] std::shared_ptr<const Readable> open(std::string_view name) const;
+
+ private:
+  std::shared_ptr<const Store> store_;
+  std::string path_;
+  std::vector<FileInfo> listing_;
+};
+
+[[nodiscard]] bool is_s3_url(std::string_view path);
+
+/// The store that serves `path`: S3 for an s3:// URL, else the local file system.
+[[nodiscard]] std::shared_ptr<const Store> store_for(const std::string& path,
+                                                     const Runtime& runtime);
+
+/// Whether a path from an index stays inside the checkpoint.
+[[nodiscard]] bool is_safe_path(std::string_view relative);
+
+/// The parts of `path` before and after its last slash. Trailing slashes are ignored.
+[[nodiscard]] std::string parent_of(std::string_view path);
+[[nodiscard]] std::string name_of(std::string_view path);
+
+}  // namespace shardkit

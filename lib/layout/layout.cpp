@@ -1,0 +1,183 @@
+#include "lib/layout/layout.hpp"
+
+#include <algorithm>
+
+#include "lib/model/assembler.hpp"
+#include "lib/text/format.hpp"
+#include "lib/text/keys.hpp"
+
+namespace shardkit {
+namespace {
+
+size_t longest_of(const std::vector<size_t>& dims, const Shape& shape) {
+  return *std::max_element(dims.begin(), dims.end(),
+                           [&](size_t a, size_t b) { return shape[a] < shape[b]; });
+}
+
+/// Chooses the dim that --world-size cuts each tensor on.
+class DimChooser {
+ public:
+  DimChooser(const Checkpoint& checkpoint, const LayoutOptions& options)
+      : options_(options),
+        nothing_is_split_(
+            std::all_of(checkpoint.entries.begin(), checkpoint.entries.end(),
+                        [](const Entry& entry) { return entry.chunks.size() <= 1; })) {}
+
+  /// None if it stays whole.
+  std::optional<size_t> choose(const Entry& entry) {
+    const Shape& shape = entry.shape;
+    if (shape.empty() || volume(shape) == 0) return std::nullopt;
+    if (options_.shard_largest_dim)
+      return std::max_element(shape.begin(), shape.end()) - shape.begin();
+    if (const std::optional<int64_t> dim = options_.shard_dim) {
+      return std::clamp<int64_t>(*dim < 0 ? *dim + std::ssize(shape) : *dim, 0,
+                                 std::ssize(shape) - 1);
+    }
+    if (entry.split_dim) return entry.split_dim;
+    if (nothing_is_split_) return 0;
+    const std::vector<size_t> dims = split_dims(entry);
+    if (dims.empty()) return std::nullopt;
+    if (dims.size() > 1) split_on_several.push_back(entry.key);
+    const auto long_enough = std::find_if(
+        dims.begin(), dims.end(), [&](size_t dim) { return shape[dim] >= options_.world_size; });
+    return long_enough != dims.end() ? *long_enough : longest_of(dims, shape);
+  }
+
+  std::vector<std::string> split_on_several;
+
+ private:
+  const LayoutOptions& options_;
+  bool nothing_is_split_;
+};
+
+Holding hold_chunked(const Shape& shape, size_t dim, int world_size) {
+  Holding holding{.boxes = BoxList(shape.size())};
+  Box box = whole_box(shape);
+  for (int rank = 0; rank < world_size; ++rank) {
+    const Interval piece = torch_chunk(shape[dim], world_size, rank);
+    if (piece.size == 0) break;
+    box.offsets[dim] = piece.begin;
+    box.sizes[dim] = piece.size;
+    holding.add(box, rank);
+  }
+  return holding;
+}
+
+}  // namespace
+
+Holding hold_everywhere(const EntryInfo& entry) {
+  return {.boxes = whole_box_list(entry.shape), .everywhere = true};
+}
+
+Holding hold_as_stored(const Entry& entry, int world_size) {
+  Holding holding{.boxes = BoxList(entry.shape.size())};
+  for (size_t i = 0; i < entry.chunks.size(); ++i) {
+    if (!entry.boxes[i].empty()) holding.add(entry.boxes[i], entry.chunks[i].rank % world_size);
+  }
+  if (holding.boxes.empty()) {
+    holding.add(whole_box(entry.shape),
+                entry.chunks.empty() ? 0 : entry.chunks[0].rank % world_size);
+  }
+  holding.everywhere = holding.boxes.size() == 1;
+  return holding;
+}
+
+std::vector<size_t> split_dims(const Entry& entry) {
+  // Empty chunks tell only where the others do not: one row on four ranks is still split by rows.
+  for (const bool of_empty : {false, true}) {
+    std::vector<size_t> dims;
+    for (size_t dim = 0; dim < entry.boxes.ndim(); ++dim) {
+      for (size_t i = 0; i < entry.boxes.size(); ++i) {
+        if (entry.boxes[i].begin(dim) == 0 || entry.boxes[i].empty() != of_empty) continue;
+        dims.push_back(dim);
+        break;
+      }
+    }
+    if (!dims.empty()) return dims;
+  }
+  return {};
+}
+
+int ranks_of(const Checkpoint& checkpoint) {
+  int ranks = checkpoint.world_size.value_or(1);
+  for (const Entry& entry : checkpoint.entries) {
+    for_each_copy(entry, [&](ChunkRef chunk) { ranks = std::max(ranks, chunk.chunk().rank + 1); });
+  }
+  return ranks;
+}
+
+std::vector<RankLoad> loads_by_rank(std::span<const Entry> entries, int world_size) {
+  std::vector<RankLoad> loads(world_size);
+  for (const Entry& entry : entries) {
+    for_each_copy(entry, [&](ChunkRef chunk) {
+      loads[chunk.chunk().rank].bytes += entry.box_bytes(chunk.box());
+      ++loads[chunk.chunk().rank].items;
+    });
+  }
+  return loads;
+}
+
+Layout layout_as_stored(const Checkpoint& checkpoint) {
+  return layout_like(checkpoint, checkpoint, true);
+}
+
+void warn_of_uneven_splits(std::span<const std::string> keys, Findings& warnings) {
+  if (keys.empty()) return;
+  warnings.add(
+      make_warning("uneven-split", fmt::format("fully_shard would refuse this layout, since it "
+                                               "splits unevenly on a dim other than 0: {}",
+                                               summarize_keys(keys))));
+}
+
+Layout layout_for_world_size(const Checkpoint& checkpoint, const LayoutOptions& options,
+                             Findings& warnings) {
+  Layout layout{.world_size = options.world_size};
+  DimChooser chooser(checkpoint, options);
+  std::vector<std::string> uneven;
+  for (const Entry& entry : checkpoint.entries) {
+    const std::optional<size_t> dim = chooser.choose(entry);
+    layout.holdings.push_back(dim ? hold_chunked(entry.shape, *dim, layout.world_size)
+                                  : hold_everywhere(entry));
+    if (dim && fully_shard_refuses(entry.shape, Shape{layout.world_size},
+                                   std::vector<Placement>{{.dim = *dim}}, 0)) {
+      uneven.push_back(entry.key);
+    }
+  }
+  if (!chooser.split_on_several.empty() && layout.world_size > 1) {
+    warnings.add(
+        make_warning("mesh-lost", fmt::format("tensors that were split on several dims are now "
+                                              "split on one; use --layout to keep a mesh: {}",
+                                              summarize_keys(chooser.split_on_several))));
+  }
+  warn_of_uneven_splits(uneven, warnings);
+  return layout;
+}
+
+Layout layout_like(const Checkpoint& checkpoint, const Checkpoint& model, bool exact) {
+  const std::string misfit =
+      fmt::format("{} does not fit {}", printable(model.path), printable(checkpoint.path));
+  Layout layout{.world_size = ranks_of(model)};
+  EntriesByKey unmatched = entries_by_key(model.entries);
+  for (const Entry& entry : checkpoint.entries) {
+    const auto node = unmatched.extract(entry.key);
+    if (node.empty()) {
+      if (exact || entry.is_tensor) fail("{}: it has no {}", misfit, quote(entry.key));
+      layout.holdings.push_back(hold_everywhere(entry));
+      continue;
+    }
+    const Entry& other = *node.mapped();
+    if (other.is_tensor != entry.is_tensor || other.shape != entry.shape ||
+        (exact && other.dtype != entry.dtype)) {
+      fail("{}: it has {} as {}, not {}", misfit, quote(entry.key), describe_entry(other),
+           describe_entry(entry));
+    }
+    layout.holdings.push_back(hold_as_stored(other, layout.world_size));
+  }
+  for (const Entry& other : model.entries) {
+    if (exact && unmatched.contains(other.key))
+      fail("{}: only it has {}", misfit, quote(other.key));
+  }
+  return layout;
+}
+
+}  // namespace shardkit

@@ -1,0 +1,68 @@
+/// Which rank of a job holds which box of each entry.
+#pragma once
+
+#include <vector>
+
+#include "lib/layout/mesh.hpp"
+#include "lib/model/findings.hpp"
+#include "shardkit/plan.hpp"
+
+namespace shardkit {
+
+struct Holding {
+  /// A box is listed once for each rank that holds it. None is empty, unless the tensor is.
+  BoxList boxes;
+  std::vector<int> ranks;
+  /// Every rank holds the one box. `ranks` then names its writer, or is empty to leave that open.
+  bool everywhere = false;
+  /// Those that gave the boxes, normalized, if a layout file's rule did.
+  std::vector<Placement> placements;
+
+  void add(BoxView box, int rank) {
+    boxes.push_back(box);
+    ranks.push_back(rank);
+  }
+};
+
+struct Layout {
+  int world_size = 1;
+  /// That of a layout file.
+  std::optional<Mesh> mesh;
+  /// One for each of the checkpoint's entries.
+  std::vector<Holding> holdings;
+};
+
+/// The whole entry, on every rank.
+[[nodiscard]] Holding hold_everywhere(const EntryInfo& entry);
+
+/// The entry's own non-empty chunks, each on its rank modulo `world_size`.
+[[nodiscard]] Holding hold_as_stored(const Entry& entry, int world_size);
+
+/// The dims on which an entry's chunks are cut, ascending.
+[[nodiscard]] std::vector<size_t> split_dims(const Entry& entry);
+
+/// The number of ranks, where the checkpoint does not tell it: as many as own chunks.
+[[nodiscard]] int ranks_of(const Checkpoint& checkpoint);
+
+struct RankLoad {
+  int64_t bytes = 0;  ///< Of tensor data.
+  int64_t items = 0;
+};
+
+/// What each rank stores, replicas included.
+[[nodiscard]] std::vector<RankLoad> loads_by_rank(std::span<const Entry> entries, int world_size);
+
+[[nodiscard]] Layout layout_as_stored(const Checkpoint& checkpoint);
+
+/// The layout of --world-size, with or without --shard-dim.
+[[nodiscard]] Layout layout_for_world_size(const Checkpoint& checkpoint,
+                                           const LayoutOptions& options, Findings& warnings);
+
+/// The boxes and owners of `model`. With `exact` the two must have the same keys and dtypes too.
+/// Throws Error with the first difference.
+[[nodiscard]] Layout layout_like(const Checkpoint& checkpoint, const Checkpoint& model, bool exact);
+
+/// Warns that fully_shard would refuse to shard these tensors so, if there are any.
+void warn_of_uneven_splits(std::span<const std::string> keys, Findings& warnings);
+
+}  // namespace shardkit

@@ -1,0 +1,30 @@
+/// Layout files: a mesh, and rules that place the tensors on it. docs/layouts.md describes them.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "lib/layout/layout.hpp"
+
+namespace shardkit {
+
+struct LayoutRule {
+  std::string match;
+  /// One for each axis of the mesh; or none, and `chunks` lists the boxes with their ranks.
+  std::vector<Placement> placements;
+  std::vector<std::pair<int, Box>> chunks;
+};
+
+struct LayoutFile {
+  std::string name;
+  Mesh mesh;
+  std::vector<LayoutRule> rules;
+};
+
+/// Throws an Error that names the file, the rule and the cause, as apply_layout_file() does.
+[[nodiscard]] LayoutFile parse_layout_file(std::string name, std::string_view text);
+
+[[nodiscard]] Layout apply_layout_file(const LayoutFile& file, const Checkpoint& checkpoint,
+                                       Findings& warnings);
+
+}  // namespace shardkit

@@ -1,0 +1,154 @@
+#include "lib/model/checkpoint.hpp"
+
+#include "lib/geometry/strided.hpp"
+#include "lib/support/limits.hpp"
+#include "lib/text/format.hpp"
+#include "lib/text/keys.hpp"
+
+namespace shardkit {
+namespace {
+
+void collect_side_files(const Checkpoint& checkpoint, const Folder& folder,
+                        const std::string& prefix, int depth, std::vector<DataFile>& found) {
+  constexpr int kDeepest = 16;
+  if (depth > kDeepest) {
+    fail("{} is nested past the limit of {} folders", printable(folder.path()), kDeepest);
+  }
+  for (const FileInfo& file : folder.listing()) {
+    const std::string name = prefix + file.name;
+    // A clone's history and a downloader's cache hold the weights once more.
+    if (name == ".git" || name == ".cache" || !is_safe_path(name)) continue;
+    if (file.is_folder) {
+      collect_side_files(checkpoint, folder.subfolder(file.name), name + "/", depth + 1, found);
+    } else if (checkpoint.is_side_file(name)) {
+      found.push_back({.name = name, .content = folder.open(file.name)});
+      if (!found.back().content) fail("{} has vanished", printable(folder.path_of(file.name)));
+    }
+  }
+}
+
+}  // namespace
+
+void require_view_fits(const View& view, Dims sizes, DType dtype, int64_t data_bytes) {
+  const std::optional<int64_t> count = checked_volume(sizes);
+  if (!count || view.strides.size() != sizes.size()) {
+    malformed("its sizes {} and strides {} make no tensor", format_shape(sizes),
+              format_shape(view.strides));
+  }
+  if (*count == 0) return;
+  const std::optional<int64_t> span = strided_span(sizes, view.strides);
+  if (!span || !range_within({view.offset, *span}, data_bytes / element_bytes(dtype))) {
+    malformed("its sizes {}, strides {} and offset {} reach past its {} bytes of data",
+              format_shape(sizes), format_shape(view.strides), view.offset, data_bytes);
+  }
+}
+
+int64_t Entry::tensor_bytes() const {
+  return is_tensor && !unusable ? volume(shape) * element_bytes(dtype) : 0;
+}
+
+int64_t Entry::box_bytes(BoxView box) const {
+  const bool counts = is_tensor && !unusable && within_bounds(box, shape);
+  return counts ? volume(box.sizes()) * element_bytes(dtype) : 0;
+}
+
+Entry make_entry(EntryInfo info) {
+  Entry entry;
+  entry.boxes = BoxList(info.shape.size());
+  entry.stored_key = info.key;
+  static_cast<EntryInfo&>(entry) = std::move(info);
+  return entry;
+}
+
+uint32_t Checkpoint::add_file(DataFile file) {
+  files.push_back(std::move(file));
+  return static_cast<uint32_t>(files.size() - 1);
+}
+
+uint32_t Checkpoint::add_record(const Record& record) {
+  if (std::ssize(records) >= limits::kChunks) {
+    fault("limit", "it has more records than the limit of {}", format_count(limits::kChunks));
+  }
+  records.push_back(record);
+  return static_cast<uint32_t>(records.size() - 1);
+}
+
+uint32_t Checkpoint::add_view(View view) {
+  views.push_back(std::move(view));
+  return static_cast<uint32_t>(views.size() - 1);
+}
+
+void Checkpoint::report(Finding finding) {
+  std::vector<std::string> keys;
+  if (finding.key) keys.push_back(*finding.key);
+  findings.push_back({std::move(finding), std::move(keys)});
+}
+
+Entry& Checkpoint::add_entry(Entry entry) {
+  Shape solid = entry.shape;
+  std::erase(solid, 0);
+  const std::optional<int64_t> count = checked_volume(solid);
+  if (entry.is_tensor && (!count || *count > limits::kTensorBytes / element_bytes(entry.dtype))) {
+    entry.unusable = true;
+    report({.code = "limit",
+            .key = entry.key,
+            .message = fmt::format("the shape {} is negative or past the limit of {} a tensor",
+                                   format_shape(entry.shape), format_bytes(limits::kTensorBytes))});
+  }
+  return entries.emplace_back(std::move(entry));
+}
+
+bool Checkpoint::can_read(uint32_t record) const {
+  if (record == kNone || records[record].codec == Codec::unknown) return false;
+  const DataFile& file = files[records[record].file];
+  return file.content && range_within(records[record].stored, file.content->size());
+}
+
+int64_t Checkpoint::stored_bytes(const Chunk& chunk) const {
+  return chunk.record == kNone ? 0 : records[chunk.record].stored.length;
+}
+
+const Entry& Checkpoint::entry(const std::string& key) const {
+  std::vector<std::string_view> keys;
+  for (const Entry& candidate : entries) {
+    if (candidate.key == key) return candidate;
+    keys.push_back(candidate.key);
+  }
+  fail("{} has no key {}{}", printable(path), quote(key), did_you_mean(key, keys));
+}
+
+EntriesByKey entries_by_key(const std::vector<Entry>& entries) {
+  EntriesByKey found(entries.size());
+  for (const Entry& entry : entries) found.emplace(entry.key, &entry);
+  return found;
+}
+
+std::vector<std::string> keys_where(const Checkpoint& checkpoint,
+                                    const std::function<bool(const Entry&)>& matches) {
+  std::vector<std::string> keys;
+  for (const Entry& entry : checkpoint.entries) {
+    if (matches(entry)) keys.push_back(entry.key);
+  }
+  return keys;
+}
+
+std::string join_path(const NestingPath& path) {
+  std::vector<std::string> steps;
+  for (const PathStep& step : path) {
+    const auto* name = std::get_if<std::string>(&step);
+    steps.push_back(name != nullptr ? *name : std::to_string(std::get<int64_t>(step)));
+  }
+  return join(steps, ".");
+}
+
+NestingPath path_or_key(const Entry& entry) {
+  return entry.path.empty() ? NestingPath{entry.key} : entry.path;
+}
+
+std::vector<DataFile> list_side_files(const Checkpoint& checkpoint) {
+  std::vector<DataFile> found;
+  if (checkpoint.is_side_file) collect_side_files(checkpoint, checkpoint.folder, "", 0, found);
+  return found;
+}
+
+}  // namespace shardkit

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "lib/model/checkpoint.hpp"
+#include "lib/support/runtime.hpp"
+
+namespace shardkit {
+
+/// Collects findings. It lists only the first of each code and counts the rest, so that a million
+/// faults cost no more than a few.
+class Findings {
+ public:
+  static constexpr int64_t kListedPerCode = 100;
+
+  void add(Finding finding);
+  void add(const Findings& other);
+
+  /// Collective. Gives every member all the members' findings.
+  void pool(Team& team);
+
+  [[nodiscard]] const std::vector<Finding>& listed() const { return listed_; }
+  /// By code, listed or not.
+  [[nodiscard]] const std::map<std::string, int64_t>& totals() const { return totals_; }
+  [[nodiscard]] bool has_errors() const;
+
+  /// Throws DamagedError with the errors, if there are any.
+  void require_no_errors() const;
+
+ private:
+  [[nodiscard]] std::string serialize() const;
+  static Findings deserialize(std::string_view bytes);
+
+  std::vector<Finding> listed_;
+  std::map<std::string, int64_t> totals_;
+};
+
+[[nodiscard]] Finding make_warning(std::string code, std::string message);
+
+[[nodiscard]] Finding wrong_ndim_finding(const EntryInfo& entry, Dims offsets, Dims sizes);
+
+[[nodiscard]] Finding suspect_callable_warning(const std::string& file,
+                                               std::span<const std::string> names);
+
+/// A finding about the record of one chunk: it names the key, the file, the box and the bytes.
+[[nodiscard]] Finding record_finding(const Checkpoint& checkpoint, ChunkRef chunk,
+                                     const Fault& fault);
+
+/// Runs `work`, and turns a Fault in it into a DamagedError about the record of `chunk`.
+template <class Work>
+auto blaming(const Checkpoint& checkpoint, ChunkRef chunk, const Work& work) {
+  try {
+    return work();
+  } catch (const Fault& fault) {
+    throw DamagedError({record_finding(checkpoint, chunk, fault)});
+  }
+}
+
+/// What to do about a finding, or nothing if its message says it all.
+[[nodiscard]] std::string_view next_step(std::string_view code);
+
+}  // namespace shardkit

@@ -1,0 +1,124 @@
+#include "lib/model/rank_keys.hpp"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "lib/support/limits.hpp"
+#include "lib/text/format.hpp"
+#include "lib/text/keys.hpp"
+
+namespace shardkit {
+namespace {
+
+struct RankInKey {
+  std::string family;  ///< The key with `*` for the number.
+  int64_t rank = 0;
+};
+
+std::optional<RankInKey> find_rank_in_key(std::string_view key) {
+  // Megatron names its per-rank objects by their position: shard_<rank>_<world size>.
+  for (const std::string_view word : {"rank", "rerun_state_machine_state/shard"}) {
+    for (size_t at = key.find(word); at != std::string_view::npos; at = key.find(word, at + 1)) {
+      size_t begin = at + word.size();
+      if (begin < key.size() && std::string_view("_-.").find(key[begin]) != std::string_view::npos)
+        ++begin;
+      size_t end = begin;
+      while (end < key.size() && is_digit(key[end])) ++end;
+      const std::optional<int64_t> rank = parse_integer(key.substr(begin, end - begin));
+      const bool starts_word =
+          at == 0 || std::isalpha(static_cast<unsigned char>(key[at - 1])) == 0;
+      if (rank && *rank < limits::kRanks && starts_word) {
+        return RankInKey{fmt::format("{}*{}", key.substr(0, begin), key.substr(end)), *rank};
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+/// Each family with its ranks and their entries.
+using Families = std::map<std::string, std::map<int64_t, size_t>>;
+
+Families find_families(std::span<const Entry> entries) {
+  Families families;
+  for (size_t i = 0; i < entries.size(); ++i) {
+    if (auto found = find_rank_in_key(entries[i].key))
+      families[std::move(found->family)].emplace(found->rank, i);
+  }
+  // LoRA has a rank too, and a lone "rank_8" is more likely that.
+  std::erase_if(families, [](const auto& family) {
+    const bool lone = family.second.size() == 1 && !family.second.contains(0) &&
+                      family.first.find("dp_rank") == std::string::npos;
+    return lone || family.first.find("lora_rank") != std::string::npos;
+  });
+  return families;
+}
+
+std::vector<std::string> per_rank_side_files(const Checkpoint& checkpoint) {
+  std::vector<std::string> names;
+  for (const DataFile& file : list_side_files(checkpoint)) {
+    if (find_rank_in_key(file.name) ||
+        !match_numbers("random_states_#.pkl", name_of(file.name)).empty())
+      names.push_back(file.name);
+  }
+  return names;
+}
+
+}  // namespace
+
+std::vector<std::optional<int64_t>> ranks_in_keys(std::span<const Entry> entries) {
+  std::vector<std::optional<int64_t>> ranks(entries.size());
+  for (const auto& [family, members] : find_families(entries)) {
+    for (const auto& [rank, entry] : members) ranks[entry] = rank;
+  }
+  return ranks;
+}
+
+void warn_of_rank_holes(const Checkpoint& checkpoint, Findings& warnings) {
+  for (const auto& [family, members] : find_families(checkpoint.entries)) {
+    if (members.rbegin()->first + 1 == std::ssize(members)) continue;
+    std::vector<int64_t> present;
+    for (const auto& [rank, entry] : members) present.push_back(rank);
+    int64_t first_missing = 0;
+    while (members.contains(first_missing)) ++first_missing;
+    warnings.add(make_warning(
+        "rank-hole", fmt::format("{} is there for ranks {}, but not for rank {}", printable(family),
+                                 shorten(format_runs(present), 80), first_missing)));
+  }
+}
+
+void warn_of_resume_blockers(const Checkpoint& checkpoint, int world_size, Findings& warnings) {
+  const auto warn = [&](const char* code, std::span<const std::string> names,
+                        std::string_view what) {
+    if (!names.empty())
+      warnings.add(make_warning(code, fmt::format("{}: {}", what, summarize_keys(names))));
+  };
+  const std::vector<std::optional<int64_t>> tied = ranks_in_keys(checkpoint.entries);
+  warn("per-rank-state",
+       keys_where(checkpoint,
+                  [&](const Entry& entry) {
+                    return tied[&entry - checkpoint.entries.data()].has_value();
+                  }),
+       "state that belongs to one rank is kept as it is, and a job with other ranks must skip it "
+       "on load");
+  if (checkpoint.world_size != world_size) {
+    warn("per-rank-state", per_rank_side_files(checkpoint),
+         "files that belong to one rank are kept as they are, and a job with other ranks cannot "
+         "use them");
+  }
+  warn("per-rank-state",
+       keys_where(checkpoint,
+                  [](const Entry& entry) { return entry.key.starts_with("rng_state/shard_"); }),
+       "Megatron's RNG state loads only with the same TP and PP; otherwise pass --no-load-rng");
+  warn("megatron-optimizer",
+       keys_where(checkpoint,
+                  [](const Entry& entry) {
+                    return entry.is_tensor &&
+                           entry.key.find("optimizer.distributed.dp_group_idx_") !=
+                               std::string::npos;
+                  }),
+       "Megatron's dp_reshardable optimizer loads only with the same TP and PP, however it is cut; "
+       "save it as fully_reshardable to change them");
+}
+
+}  // namespace shardkit

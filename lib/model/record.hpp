@@ -1,0 +1,87 @@
+/// Records: the byte ranges that hold chunks and objects.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "lib/io/readable.hpp"
+
+namespace shardkit {
+
+enum class Codec : std::uint8_t { none, zstd, unknown };
+
+struct Record {
+  ByteRange stored;  ///< Compressed bytes, if there is a codec.
+  uint32_t file = 0;
+  uint32_t crc = 0;  ///< Of a bare record; 0 if none was recorded.
+  Codec codec = Codec::none;
+  /// A bare record is tensor data alone. Any other has headers, which RecordParser reads.
+  bool bare = false;
+};
+
+/// Where a chunk's elements lie in a record's tensor data, counted in elements.
+struct View {
+  int64_t offset = 0;
+  Shape strides;
+  bool conjugate = false;
+  bool negate = false;
+
+  friend bool operator==(const View&, const View&) = default;
+};
+
+struct Quantization {
+  double scale = 1;
+  int64_t zero_point = 0;
+
+  friend bool operator==(const Quantization&, const Quantization&) = default;
+};
+
+/// A range of a record's plain bytes that one CRC covers.
+struct Checksummed {
+  ByteRange bytes;
+  uint32_t crc = 0;  ///< 0 if none was recorded.
+};
+
+/// What a record's headers say of the tensor in it.
+struct TensorHeader {
+  Checksummed data;
+  DType dtype = DType::uint8;
+  Shape shape;
+  View view;
+  std::optional<Quantization> quantization;
+  /// Names a kind of tensor whose values we cannot read. The other fields then mean nothing.
+  std::string foreign_type;
+};
+
+/// What a record holds when it is taken as a whole: an object, or a foreign tensor.
+struct RecordContents {
+  std::vector<Checksummed> members;
+  std::vector<std::string> suspect_callables;
+};
+
+/// Reads the headers of records from their plain bytes; a format supplies it. One thread uses one
+/// parser. Damage throws Fault.
+class RecordParser {
+ public:
+  virtual ~RecordParser() = default;
+
+  /// Reads little more than the record's two ends.
+  virtual TensorHeader read_tensor(const Readable& record) = 0;
+
+  /// From the record's first bytes alone, which do not hold the CRC; nothing if they do not
+  /// suffice.
+  virtual std::optional<TensorHeader> read_tensor_head(std::string_view head) = 0;
+
+  virtual RecordContents read_contents(const Readable& record) = 0;
+
+  /// Whether two records hold equal values, however each is spelled.
+  virtual bool same_value(const Readable& a, const Readable& b) = 0;
+};
+
+/// Throws a Fault unless all that `view` shows of `sizes` lies within `data_bytes`.
+void require_view_fits(const View& view, std::span<const int64_t> sizes, DType dtype,
+                       int64_t data_bytes);
+
+}  // namespace shardkit

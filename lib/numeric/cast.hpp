@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string_view>
+
+#include "lib/numeric/dtype.hpp"
+
+namespace shardkit {
+
+/// float64, float32, float16 and bfloat16.
+[[nodiscard]] bool is_castable(DType dtype);
+
+struct CastLosses {
+  int64_t overflows = 0;   ///< Finite values that became infinite.
+  int64_t underflows = 0;  ///< Non-zero values that became zero.
+
+  CastLosses& operator+=(const CastLosses& other) {
+    overflows += other.overflows;
+    underflows += other.underflows;
+    return *this;
+  }
+};
+
+/// Converts between two castable types as PyTorch does: through float32, to the nearest even.
+CastLosses cast_elements(DType from, std::string_view elements, DType to, char* out);
+
+}  // namespace shardkit

@@ -1,0 +1,57 @@
+/// Save plans, in the steps of PyTorch's planner: each rank's write items, their de-duplication,
+/// and the global plan.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "lib/layout/layout.hpp"
+
+namespace shardkit {
+
+enum class ItemType : std::uint8_t { shard, tensor, bytes };
+
+/// Its entry and its box belong to whoever made the item.
+struct WriteItem {
+  const EntryInfo* entry = nullptr;
+  BoxView box;
+  ItemType type = ItemType::shard;
+  /// Stands for the same item in every rank's plan, which would take a million to spell out.
+  bool everywhere = false;
+  /// The chunk's position in the global plan's list, once there is one.
+  int hint = -1;
+};
+
+using RankPlan = std::vector<WriteItem>;
+
+/// A checkpoint's index before anything is written: each entry's boxes and their owners.
+struct SavePlan {
+  int world_size = 1;
+  std::vector<Entry> entries;
+};
+
+enum class Balance : std::uint8_t {
+  lowest_rank,
+  /// PyTorch's: in order of first appearance, each item weighing as much as its whole tensor.
+  as_pytorch,
+  /// Shared items go last, each to the rank with the fewest bytes.
+  by_bytes,
+};
+
+/// Each rank's items, with the copies that several ranks hold. They point into the arguments.
+[[nodiscard]] std::vector<RankPlan> local_plans(std::span<const Entry> entries,
+                                                const Layout& layout);
+
+/// Leaves each item with one rank; ties go to the lowest. As in PyTorch an item is known by its key
+/// and offsets, but an empty one never displaces another, and two that differ in size throw Error.
+void deduplicate(std::vector<RankPlan>& plans, Balance balance);
+
+/// Sets the items' hints and lists their chunks, in rank order. Throws Error if the ranks disagree
+/// on an entry's dtype or shape, or if one that is not sharded comes twice.
+[[nodiscard]] SavePlan make_global_plan(std::vector<RankPlan>& plans);
+
+/// All three steps. The result has `entries` in their own order.
+[[nodiscard]] SavePlan make_save_plan(std::span<const Entry> entries, const Layout& layout,
+                                      Balance balance);
+
+}  // namespace shardkit

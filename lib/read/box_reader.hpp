@@ -1,0 +1,63 @@
+#pragma once
+
+#include <optional>
+#include <unordered_map>
+
+#include "lib/geometry/box_index.hpp"
+#include "lib/read/known_crcs.hpp"
+#include "lib/read/open_tensor.hpp"
+
+namespace shardkit {
+
+/// Gathers any box of a tensor from its chunks, whatever their strides, flags and codecs, and
+/// reports what it read to the Source. One thread uses one reader. Damage throws DamagedError.
+class BoxReader {
+ public:
+  explicit BoxReader(Source& source) : source_(source), records_(source) {}
+
+  /// Adds to `records` those that are best read in one piece for `box`: small ones, wholly in it.
+  void list_small_records(const Entry& entry, BoxView box, std::vector<uint32_t>& records);
+
+  /// Quick when it is asked about one entry many times in a row.
+  [[nodiscard]] std::vector<uint32_t> chunks_crossing(const Entry& entry, BoxView box);
+
+  [[nodiscard]] RecordReader& records() { return records_; }
+
+  /// The CRCs of bytes that read() has delivered. Clear it before their buffer is used again.
+  [[nodiscard]] KnownCrcs& known_crcs() { return known_crcs_; }
+
+  /// Fills `out` with the elements of `box`, row by row. The entry's chunks tile it.
+  void read(const Entry& entry, BoxView box, char* out);
+
+  /// The same, for the part of `box` that one stored copy holds.
+  void read(ChunkRef chunk, BoxView box, char* out);
+
+  /// Checks and closes the records that are still open.
+  void finish();
+
+ private:
+  struct Open {
+    Open(RecordReader& reader, ChunkRef ref, int64_t memory_bytes)
+        : chunk(ref), tensor(reader, ref, memory_bytes), charged_bytes(tensor.memory_bytes()) {}
+
+    ChunkRef chunk;
+    OpenTensor tensor;
+    int64_t charged_bytes;
+  };
+  struct Gather;
+
+  Open& open(ChunkRef chunk);
+  void gather(Gather& job, int64_t from_element, char* to);
+  void fetch(Gather& job, int64_t from_element, std::span<char> into, bool exact, bool in_place);
+
+  Source& source_;
+  RecordReader records_;
+  KnownCrcs known_crcs_;
+  Buffer strided_;
+  const Entry* indexed_entry_ = nullptr;
+  std::optional<BoxIndex> index_;
+  std::unordered_map<uint32_t, Open> open_;
+  int64_t open_bytes_ = 0;
+};
+
+}  // namespace shardkit

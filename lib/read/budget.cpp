@@ -1,0 +1,39 @@
+#include "lib/read/budget.hpp"
+
+#include <algorithm>
+
+#include "lib/support/limits.hpp"
+#include "lib/text/format.hpp"
+
+namespace shardkit {
+
+Budget make_budget(const Checkpoint& checkpoint, const Resources& resources) {
+  // A band, the records read ahead for it, its cast and repacked forms, and one for small change.
+  constexpr int64_t kBuffersPerWorker = 5;
+  constexpr int kRemoteThreads = 32;
+  const bool remote = checkpoint.folder.store().is_remote();
+  const bool compressed =
+      std::any_of(checkpoint.records.begin(), checkpoint.records.end(),
+                  [](const Record& record) { return record.codec == Codec::zstd; });
+  // PyTorch's zstd streams each need a window of 2 MiB.
+  const int64_t least_share = compressed ? 8 * kMiB : kMiB;
+  if (resources.memory_bytes < least_share) {
+    fail("--memory is too small: reading {} needs at least {}", printable(checkpoint.path),
+         format_bytes(least_share));
+  }
+  const int wanted = resources.threads > 0 ? resources.threads
+                     : remote              ? kRemoteThreads
+                                           : default_threads();
+
+  Budget budget;
+  budget.workers =
+      static_cast<int>(std::min<int64_t>(wanted, resources.memory_bytes / least_share));
+  const int64_t share = resources.memory_bytes / budget.workers;
+  budget.stream_bytes = compressed ? share / 2 : 0;
+  budget.band_bytes = (share - budget.stream_bytes) / kBuffersPerWorker / kKiB * kKiB;
+  budget.tile_bytes = std::min(remote ? 8 * kMiB : 512 * kKiB, budget.band_bytes);
+  budget.request_bytes = std::min(remote ? kMiB : 64 * kKiB, budget.band_bytes);
+  return budget;
+}
+
+}  // namespace shardkit

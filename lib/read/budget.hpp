@@ -1,0 +1,24 @@
+#pragma once
+
+#include "lib/model/checkpoint.hpp"
+#include "lib/support/runtime.hpp"
+
+namespace shardkit {
+
+/// How a pass over a checkpoint divides Resources among its threads. Sizes are for one thread.
+struct Budget {
+  int workers = 1;
+  /// The most that any one buffer may hold.
+  int64_t band_bytes = 0;
+  /// The usual size of a band: one that stays in the cache, or that hides a remote store's delay.
+  int64_t tile_bytes = 0;
+  /// Below this, a read or write costs more as a request than for its bytes.
+  int64_t request_bytes = 0;
+  /// For open zstd streams and decompressed records.
+  int64_t stream_bytes = 0;
+};
+
+/// Throws if the memory is too little for even one thread.
+[[nodiscard]] Budget make_budget(const Checkpoint& checkpoint, const Resources& resources);
+
+}  // namespace shardkit

@@ -1,0 +1,211 @@
+#include "lib/read/record_reader.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "lib/support/limits.hpp"
+#include "lib/text/format.hpp"
+
+namespace shardkit {
+
+RecordReader::RecordReader(Source& source)
+    : source_(source),
+      checkpoint_(source.checkpoint()),
+      parser_(checkpoint_.make_parser()),
+      scratch_(*source.runtime().posix, source.runtime().scratch_folder) {}
+
+void RecordReader::read_ahead(std::vector<uint32_t> records) {
+  held_.clear();
+  const std::vector<Record>& all = checkpoint_.records;
+  std::sort(records.begin(), records.end(), [&](uint32_t a, uint32_t b) {
+    return std::tie(all[a].file, all[a].stored.offset, a) <
+           std::tie(all[b].file, all[b].stored.offset, b);
+  });
+  records.erase(std::unique(records.begin(), records.end()), records.end());
+  if (records.empty()) return;
+
+  // Taken whole, since only the pages that get used cost memory.
+  std::span<char> room = ahead_.get(source_.budget().band_bytes);
+  for (size_t next = 0; next < records.size();) {
+    const Record& first = all[records[next]];
+    int64_t length = 0;
+    for (; next < records.size(); ++next) {
+      const Record& record = all[records[next]];
+      if (record.file != first.file || record.stored.offset != first.stored.offset + length ||
+          record.stored.length > std::ssize(room) - length) {
+        break;
+      }
+      held_.push_back({records[next], room.data() + length});
+      length += record.stored.length;
+    }
+    if (length == 0 && first.stored.length > 0) break;
+    checkpoint_.files[first.file].content->read(first.stored.offset, room.first(length));
+    room = room.subspan(length);
+  }
+  std::sort(held_.begin(), held_.end(),
+            [](const Held& a, const Held& b) { return a.record < b.record; });
+}
+
+Slice RecordReader::in_file(uint32_t record) const {
+  const Record& where = checkpoint_.records[record];
+  return {*checkpoint_.files[where.file].content, where.stored};
+}
+
+Slice RecordReader::stored(uint32_t record) const {
+  const auto held = std::partition_point(held_.begin(), held_.end(),
+                                         [&](const Held& other) { return other.record < record; });
+  if (held == held_.end() || held->record != record) return in_file(record);
+  return Slice({held->bytes, static_cast<size_t>(checkpoint_.records[record].stored.length)});
+}
+
+std::span<char> RecordReader::block(int64_t most_bytes) {
+  const int64_t usual = source_.budget().tile_bytes / 2;
+  return block_.get(usual).first(std::min(usual, most_bytes));
+}
+
+std::unique_ptr<ZstdStream> RecordReader::open_stream(uint32_t record) {
+  std::unique_ptr<ZstdStream> stream = std::move(spare_stream_);
+  if (!stream) {
+    stream = std::make_unique<ZstdStream>(source_.budget().stream_bytes / 2,
+                                          source_.budget().request_bytes);
+  }
+  stream->start(stored(record));
+  return stream;
+}
+
+std::unique_ptr<Readable> RecordReader::plain(ChunkRef chunk, int64_t memory_bytes) {
+  const uint32_t record = chunk.chunk().record;
+  if (checkpoint_.records[record].codec == Codec::none) {
+    const Slice bytes = stored(record);
+    if (bytes.size() > memory_bytes) return std::make_unique<Slice>(in_file(record));
+    return std::make_unique<MemoryBytes>(bytes.read({0, bytes.size()}));
+  }
+  // A chunk with a view of its own is only a part of the record's tensor.
+  const int64_t limit = chunk.chunk().view != kNone
+                            ? limits::kTensorBytes
+                            : limits::kObjectBytes + chunk.entry->box_bytes(chunk.box());
+  std::unique_ptr<ZstdStream> stream = open_stream(record);
+  const int64_t scratch_begin = scratch_.size();
+  const std::span<char> room = block(limit);
+  std::string kept;
+  while (const int64_t count = stream->pull(room)) {
+    source_.runtime().check_cancelled();
+    if (stream->position() > limit) {
+      fault("limit", "it decompresses past the limit of {}", format_bytes(limit));
+    }
+    const std::string_view pulled = view_of(room.first(count));
+    // A string that grows holds up to twice its length, and more while it moves.
+    if (stream->position() <= memory_bytes / 3) {
+      kept += pulled;
+      continue;
+    }
+    const int64_t offset = scratch_.size();
+    scratch_.resize(scratch_begin + stream->position());
+    scratch_.write(offset, std::array{std::string_view(kept), pulled});
+    kept = {};
+  }
+  give_back(std::move(stream));
+  if (scratch_.size() == scratch_begin) return std::make_unique<MemoryBytes>(std::move(kept));
+  return std::make_unique<Slice>(scratch_,
+                                 ByteRange{scratch_begin, scratch_.size() - scratch_begin});
+}
+
+void require_match(ChunkRef chunk, const TensorHeader& header) {
+  if (!header.foreign_type.empty() || chunk.chunk().view != kNone) return;
+  // fully_shard can keep an empty shard in another empty shape than its box.
+  const bool both_empty = chunk.box().empty() && volume(header.shape) == 0;
+  if (header.dtype != chunk.entry->dtype ||
+      (!both_empty && !same_dims(header.shape, chunk.box().sizes()))) {
+    fault("record-mismatch", "it holds {} {}, but the index says {} {}", dtype_name(header.dtype),
+          format_shape(header.shape), dtype_name(chunk.entry->dtype),
+          format_shape(chunk.box().sizes()));
+  }
+}
+
+TensorHeader RecordReader::read_header(ChunkRef chunk, const Readable& plain) {
+  const Record& record = checkpoint_.records[chunk.chunk().record];
+  TensorHeader header = record.bare ? TensorHeader{.data = {{0, plain.size()}, record.crc},
+                                                   .dtype = chunk.entry->dtype,
+                                                   .quantization = chunk.entry->quantization}
+                                    : parser_->read_tensor(plain);
+  require_match(chunk, header);
+  return header;
+}
+
+TensorHeader RecordReader::peek_header(ChunkRef chunk) {
+  const uint32_t record = chunk.chunk().record;
+  if (checkpoint_.records[record].codec == Codec::none) return read_header(chunk, stored(record));
+  std::unique_ptr<ZstdStream> stream = open_stream(record);
+  const std::span<char> room = block(kHeadBytes);
+  const std::string_view head = view_of(room.first(stream->pull(room)));
+  give_back(std::move(stream));
+  if (head.size() < room.size()) return read_header(chunk, Slice(head));
+  if (std::optional<TensorHeader> header = parser_->read_tensor_head(head)) {
+    require_match(chunk, *header);
+    return std::move(*header);
+  }
+  const int64_t scratch_before = scratch_.size();
+  TensorHeader header = read_header(chunk, *plain(chunk, source_.budget().band_bytes));
+  scratch_.resize(scratch_before);
+  return header;
+}
+
+uint32_t RecordReader::crc_of_range(const Readable& bytes, ByteRange range) {
+  uint32_t crc = 0;
+  for (int64_t done = 0; done < range.length;) {
+    source_.runtime().check_cancelled();
+    const std::string_view part = bytes.peek(range.offset + done, block(range.length - done));
+    crc = crc_of(part, crc);
+    done += std::ssize(part);
+  }
+  return crc;
+}
+
+void RecordReader::verify(uint32_t record, const Readable& plain,
+                          std::span<const Checksummed> members) {
+  bool all_checked = true;
+  for (const Checksummed& member : members) {
+    const uint32_t crc = crc_of_range(plain, member.bytes);
+    if (member.crc != 0) require_crc(crc, member.crc);
+    all_checked = all_checked && crc == member.crc;
+  }
+  source_.set_state(record, all_checked ? RecordState::sound : RecordState::no_checksum);
+}
+
+Finding unreadable_warning(const Entry& entry, const TensorHeader& header) {
+  Finding warning = make_warning(
+      "unreadable",
+      fmt::format("it is a {}, so its values were not looked at", printable(header.foreign_type)));
+  warning.key = entry.key;
+  return warning;
+}
+
+std::vector<TensorHeader> peek_first_headers(Source& source,
+                                             const std::set<const Entry*>& skipped) {
+  const Checkpoint& checkpoint = source.checkpoint();
+  std::vector<TensorHeader> headers(checkpoint.entries.size());
+  std::vector<std::optional<RecordReader>> readers(source.budget().workers);
+  parallel_for(headers.size(), source.budget().workers, [&](int worker, size_t index) {
+    source.runtime().check_cancelled();
+    const Entry& entry = checkpoint.entries[index];
+    if (!entry.is_tensor || entry.unusable || entry.chunks.empty() || skipped.contains(&entry))
+      return;
+    ChunkRef first{&entry, 0};
+    while (first.box().empty() && first.copy + 1 < entry.chunks.size()) ++first.copy;
+    if (!checkpoint.can_read(first.chunk().record)) return;
+    RecordReader& reader = readers[worker] ? *readers[worker] : readers[worker].emplace(source);
+    headers[index] = blaming(checkpoint, first, [&] { return reader.peek_header(first); });
+    if (first.chunk().view != kNone) headers[index].view = checkpoint.views[first.chunk().view];
+  });
+  return headers;
+}
+
+std::unique_ptr<Readable> read_whole_record(RecordReader& reader, ChunkRef chunk) {
+  return blaming(reader.source().checkpoint(), chunk, [&] {
+    std::unique_ptr<Readable> bytes = reader.plain(chunk, reader.source().budget().band_bytes);
+    reader.verify(chunk.chunk().record, *bytes, reader.parser().read_contents(*bytes).members);
+    return bytes;
+  });
+}
+
+}  // namespace shardkit

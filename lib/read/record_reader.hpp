@@ -1,0 +1,88 @@
+#pragma once
+
+#include <memory>
+#include <set>
+#include <span>
+#include <vector>
+
+#include "lib/io/file.hpp"
+#include "lib/read/source.hpp"
+#include "lib/read/zstd_stream.hpp"
+
+namespace shardkit {
+
+/// One thread's access to the bytes and headers of records. Damage throws Fault.
+class RecordReader {
+ public:
+  explicit RecordReader(Source& source);
+
+  [[nodiscard]] Source& source() const { return source_; }
+  [[nodiscard]] RecordParser& parser() const { return *parser_; }
+
+  /// Reads as many of `records` as fit a band, with one request for each run of neighbours.
+  /// This ends the life of every Slice that stored() gave before.
+  void read_ahead(std::vector<uint32_t> records);
+
+  /// A record's stored bytes, from memory if it was read ahead.
+  [[nodiscard]] Slice stored(uint32_t record) const;
+
+  /// A record's plain bytes, which outlive read_ahead(). They are in memory if they fit
+  /// `memory_bytes`; else a compressed record is unpacked into scratch space, until drop_scratch().
+  [[nodiscard]] std::unique_ptr<Readable> plain(ChunkRef chunk, int64_t memory_bytes);
+  void drop_scratch() { scratch_.resize(0); }
+
+  /// A stream at the start of a compressed record. Give it back when done, to be used again.
+  [[nodiscard]] std::unique_ptr<ZstdStream> open_stream(uint32_t record);
+  void give_back(std::unique_ptr<ZstdStream> stream) { spare_stream_ = std::move(stream); }
+
+  /// The header of a tensor chunk's record, checked against the index. Reads as little as it can,
+  /// so the CRC of a large compressed record is left out.
+  [[nodiscard]] TensorHeader peek_header(ChunkRef chunk);
+
+  /// The same, in full, from the record's plain bytes.
+  [[nodiscard]] TensorHeader read_header(ChunkRef chunk, const Readable& plain);
+
+  /// Checks every CRC of a record that is taken as a whole, and notes the result in the source.
+  void verify(uint32_t record, const Readable& plain, std::span<const Checksummed> members);
+
+  [[nodiscard]] uint32_t crc_of_range(const Readable& bytes, ByteRange range);
+
+  /// Room for one request; each call reuses it.
+  [[nodiscard]] std::span<char> block(int64_t most_bytes);
+
+ private:
+  struct Held {
+    uint32_t record = 0;
+    const char* bytes = nullptr;
+  };
+
+  [[nodiscard]] Slice in_file(uint32_t record) const;
+
+  Source& source_;
+  const Checkpoint& checkpoint_;
+  std::unique_ptr<RecordParser> parser_;
+  Buffer ahead_;
+  std::vector<Held> held_;
+  Buffer block_;
+  ScratchFile scratch_;
+  std::unique_ptr<ZstdStream> spare_stream_;
+};
+
+/// Enough of a compressed record to hold its headers, and all of a small one.
+constexpr int64_t kHeadBytes = 8192;
+
+/// Throws a `record-mismatch` Fault unless the header agrees with the index.
+void require_match(ChunkRef chunk, const TensorHeader& header);
+
+/// The header of each tensor's first non-empty chunk, by entry; an empty one for the others
+/// and for those in `skipped`. Throws DamagedError.
+[[nodiscard]] std::vector<TensorHeader> peek_first_headers(
+    Source& source, const std::set<const Entry*>& skipped = {});
+
+/// Says that the values of a foreign tensor were passed over.
+[[nodiscard]] Finding unreadable_warning(const Entry& entry, const TensorHeader& header);
+
+/// The plain bytes of an object, with its CRCs checked. Throws DamagedError.
+[[nodiscard]] std::unique_ptr<Readable> read_whole_record(RecordReader& reader, ChunkRef chunk);
+
+}  // namespace shardkit

@@ -1,0 +1,202 @@
+#include "lib/read/scan.hpp"
+
+#include <algorithm>
+
+#include "lib/read/open_tensor.hpp"
+#include "lib/support/limits.hpp"
+#include "lib/text/format.hpp"
+
+namespace shardkit {
+namespace {
+
+/// Some neighbouring records, or one of the `parts` that a large record is shared out in.
+struct ScanTask {
+  size_t begin = 0;
+  size_t end = 0;
+  int64_t part = 0;
+  int64_t parts = 1;
+};
+
+class Scan {
+ public:
+  Scan(Source& source, ScanDepth depth)
+      : source_(source),
+        checkpoint_(source.checkpoint()),
+        deep_(depth == ScanDepth::every_byte),
+        // A record that is smaller than a request is read whole even for its headers.
+        whole_bytes_(!deep_                                   ? source.budget().request_bytes / 4
+                     : checkpoint_.folder.store().is_remote() ? source.budget().tile_bytes
+                                                              : source.budget().tile_bytes / 2) {
+    list_chunks();
+    make_tasks();
+  }
+
+  Findings run() {
+    const TaskRange mine = share_of(task_bytes_, *source_.runtime().team);
+    ProgressMeter progress(source_.runtime(), mine.bytes);
+    std::vector<std::optional<RecordReader>> readers(source_.budget().workers);
+    std::vector<Findings> by_task(mine.end - mine.begin);
+    parallel_for(by_task.size(), source_.budget().workers, [&](int worker, size_t index) {
+      if (!readers[worker]) readers[worker].emplace(source_);
+      run_task(tasks_[mine.begin + index], *readers[worker], by_task[index]);
+      progress.advance(task_bytes_[mine.begin + index]);
+    });
+    Findings findings;
+    for (const Findings& some : by_task) findings.add(some);
+    findings.pool(*source_.runtime().team);
+    return findings;
+  }
+
+  /// Leaves only the split records whose parts did not prove them sound, each as one task.
+  void keep_unproven_split_records() {
+    std::erase_if(tasks_, [&](const ScanTask& task) {
+      return task.parts == 1 || task.part > 0 ||
+             source_.state(chunks_[task.begin].chunk().record) != RecordState::unchecked;
+    });
+    task_bytes_.clear();
+    for (ScanTask& task : tasks_) {
+      task.parts = 1;
+      task_bytes_.push_back(cost(chunks_[task.begin]));
+    }
+  }
+
+ private:
+  [[nodiscard]] const Record& record_of(ChunkRef chunk) const {
+    return checkpoint_.records[chunk.chunk().record];
+  }
+
+  [[nodiscard]] int64_t cost(ChunkRef chunk) const {
+    const int64_t length = record_of(chunk).stored.length;
+    return deep_ || length <= whole_bytes_ ? length : 2 * kKiB;
+  }
+
+  void list_chunks() {
+    std::vector<bool> listed(checkpoint_.records.size());
+    for (const Entry& entry : checkpoint_.entries) {
+      if (entry.unusable) continue;
+      for_each_copy(entry, [&](ChunkRef chunk) {
+        const uint32_t record = chunk.chunk().record;
+        if (!checkpoint_.can_read(record) || source_.state(record) != RecordState::unchecked ||
+            listed[record] || (!deep_ && record_of(chunk).bare)) {
+          return;
+        }
+        listed[record] = true;
+        chunks_.push_back(chunk);
+      });
+    }
+    std::stable_sort(chunks_.begin(), chunks_.end(), [&](ChunkRef a, ChunkRef b) {
+      return std::tie(record_of(a).file, record_of(a).stored.offset) <
+             std::tie(record_of(b).file, record_of(b).stored.offset);
+    });
+  }
+
+  void make_tasks() {
+    constexpr int64_t kPartBytes = 32 * kMiB;
+    const bool remote = checkpoint_.folder.store().is_remote();
+    for (size_t begin = 0, end = 0; begin < chunks_.size(); begin = end) {
+      int64_t bytes = cost(chunks_[end++]);
+      // Each header that is fetched by itself waits for a remote store, so those get a task each.
+      while (end < chunks_.size() && bytes + cost(chunks_[end]) <= source_.budget().tile_bytes &&
+             (!remote || record_of(chunks_[end]).stored.length <= whole_bytes_)) {
+        bytes += cost(chunks_[end++]);
+      }
+      const bool splits =
+          chunks_[begin].entry->is_tensor && record_of(chunks_[begin]).codec == Codec::none;
+      const int64_t parts = splits ? std::max<int64_t>(1, bytes / kPartBytes) : 1;
+      for (int64_t part = 0; part < parts; ++part) {
+        tasks_.push_back({begin, end, part, parts});
+        task_bytes_.push_back(bytes / parts);
+      }
+    }
+  }
+
+  void run_task(const ScanTask& task, RecordReader& reader, Findings& findings) {
+    std::vector<uint32_t> small;
+    for (size_t i = task.begin; i < task.end; ++i) {
+      if (record_of(chunks_[i]).stored.length <= whole_bytes_)
+        small.push_back(chunks_[i].chunk().record);
+    }
+    reader.read_ahead(std::move(small));
+    for (size_t i = task.begin; i < task.end; ++i) {
+      try {
+        if (task.parts > 1) {
+          check_part(chunks_[i], task, reader);
+        } else if (!chunks_[i].entry->is_tensor || !check_tensor(chunks_[i], reader)) {
+          check_whole(chunks_[i], reader, findings);
+        }
+      } catch (const Fault& fault) {
+        // A split record that fails stays unproven, and is read again whole to be reported once.
+        if (task.parts == 1) findings.add(record_finding(checkpoint_, chunks_[i], fault));
+      }
+      reader.drop_scratch();
+    }
+  }
+
+  /// False if the record holds a foreign tensor, which only check_whole() can judge.
+  bool check_tensor(ChunkRef chunk, RecordReader& reader) const {
+    if (!deep_) return reader.peek_header(chunk).foreign_type.empty();
+    OpenTensor tensor(reader, chunk, source_.budget().stream_bytes);
+    if (!tensor.header().foreign_type.empty()) return false;
+    if (record_of(chunk).codec == Codec::none) {
+      const uint32_t record = chunk.chunk().record;
+      reader.verify(record, reader.stored(record), {&tensor.header().data, 1});
+    }
+    tensor.finish();
+    return true;
+  }
+
+  void check_part(ChunkRef chunk, const ScanTask& task, RecordReader& reader) const {
+    const uint32_t record = chunk.chunk().record;
+    const OpenTensor tensor(reader, chunk, 0);
+    if (!tensor.header().foreign_type.empty()) return;
+    const Checksummed& data = tensor.header().data;
+    const int64_t step = ceil_div(data.bytes.length, task.parts);
+    const int64_t begin = std::min(task.part * step, data.bytes.length);
+    const int64_t length = std::min(step, data.bytes.length - begin);
+    const uint32_t crc =
+        reader.crc_of_range(reader.stored(record), {data.bytes.offset + begin, length});
+    if (tensor.checked_by_caller()) source_.note_read(record, data, {begin, length}, crc);
+  }
+
+  void check_whole(ChunkRef chunk, RecordReader& reader, Findings& findings) const {
+    const std::unique_ptr<Readable> plain = reader.plain(chunk, source_.budget().tile_bytes);
+    const RecordContents contents = reader.parser().read_contents(*plain);
+    if (!contents.suspect_callables.empty()) {
+      Finding finding = suspect_callable_warning(checkpoint_.files[record_of(chunk).file].name,
+                                                 contents.suspect_callables);
+      finding.key = chunk.entry->key;
+      findings.add(std::move(finding));
+    }
+    if (deep_) reader.verify(chunk.chunk().record, *plain, contents.members);
+  }
+
+  Source& source_;
+  const Checkpoint& checkpoint_;
+  bool deep_;
+  int64_t whole_bytes_;
+  std::vector<ChunkRef> chunks_;
+  std::vector<ScanTask> tasks_;
+  std::vector<int64_t> task_bytes_;
+};
+
+}  // namespace
+
+Findings scan_records(Source& source, ScanDepth depth) {
+  source.settle();
+  Scan scan(source, depth);
+  Findings findings = scan.run();
+  source.settle();
+  scan.keep_unproven_split_records();
+  findings.add(scan.run());
+  source.settle();
+  return findings;
+}
+
+void verify_rest(Source& source) {
+  const Findings findings = scan_records(source, ScanDepth::every_byte);
+  // First, since a file that is being rewritten also looks damaged.
+  source.checkpoint().folder.store().require_unchanged();
+  findings.require_no_errors();
+}
+
+}  // namespace shardkit

@@ -1,0 +1,64 @@
+#include "lib/read/source.hpp"
+
+#include "lib/text/format.hpp"
+
+namespace shardkit {
+
+Source::Source(const Checkpoint& checkpoint, const Runtime& runtime)
+    : checkpoint_(checkpoint),
+      runtime_(runtime),
+      budget_(make_budget(checkpoint, runtime)),
+      states_(checkpoint.records.size()),
+      users_(checkpoint.records.size()) {
+  if (!checkpoint.has_data) fail("{} is a plan: it holds no values", printable(checkpoint.path));
+  for (const Entry& entry : checkpoint.entries) {
+    for_each_copy(entry, [&](ChunkRef ref) {
+      const uint32_t record = ref.chunk().record;
+      if (record != kNone && users_[record] < 2) ++users_[record];
+    });
+  }
+}
+
+void require_crc(uint32_t found, uint32_t recorded) {
+  if (found != recorded) {
+    fault("checksum", "its data has CRC {:08x}, but {:08x} was recorded", found, recorded);
+  }
+}
+
+void Source::note_read(uint32_t record, const Checksummed& data, ByteRange part, uint32_t crc) {
+  if (const auto whole = ledger_.add({record, data.bytes.length, data.crc}, part, crc)) {
+    require_crc(*whole, data.crc);
+    set_state(record, RecordState::sound);
+  }
+}
+
+void Source::settle() {
+  Team& team = *runtime_.team;
+  for (const CrcLedger::Sum& sum : ledger_.pool(team)) {
+    // A mismatch leaves the record unchecked, and so to a whole read that can name it.
+    if (sum.crc == sum.range.expected) states_[sum.range.id] = RecordState::sound;
+  }
+  if (team.size() == 1) return;
+  const auto pack = [&] {
+    std::string states;
+    for (const RecordState state : states_) states += static_cast<char>(state);
+    return states;
+  };
+  const auto learn = [&](std::string_view states) {
+    for (size_t record = 0; record < states.size(); ++record) {
+      if (states[record] != 0) states_[record] = static_cast<RecordState>(states[record]);
+    }
+  };
+  team.collect(pack(), learn);
+  learn(team.broadcast(pack()));
+}
+
+std::optional<Finding> Source::no_checksum_warning(std::string_view consequence) const {
+  int64_t count = 0;
+  for (const RecordState state : states_) count += state == RecordState::no_checksum ? 1 : 0;
+  if (count == 0) return std::nullopt;
+  return make_warning("no-checksum", fmt::format("there is no CRC for {}, {}",
+                                                 count_of(count, "record"), consequence));
+}
+
+}  // namespace shardkit

@@ -1,0 +1,50 @@
+#include "lib/support/crc.hpp"
+
+#include <libdeflate.h>
+#include <zlib.h>
+
+#include "lib/support/bytes.hpp"
+
+namespace shardkit {
+
+uint32_t crc_of(std::string_view bytes, uint32_t crc) {
+  return bytes.empty() ? crc : libdeflate_crc32(crc, bytes.data(), bytes.size());
+}
+
+uint32_t join_crcs(uint32_t first, uint32_t second, int64_t second_bytes) {
+  if (first == 0) return second;
+  return static_cast<uint32_t>(crc32_combine64(first, second, second_bytes));
+}
+
+std::optional<uint32_t> CrcLedger::add(const Range& range, ByteRange part, uint32_t crc) {
+  if (part.length == range.length) return crc;
+  const uint32_t term = join_crcs(crc, 0, range.length - part.offset - part.length);
+  const std::optional<Sum> whole = merge({.range = range, .covered = part.length, .crc = term});
+  return whole ? std::optional(whole->crc) : std::nullopt;
+}
+
+std::optional<CrcLedger::Sum> CrcLedger::merge(const Sum& part) {
+  const std::lock_guard lock(mutex_);
+  Sum& sum = open_[part.range.id];
+  sum = {.range = part.range, .covered = sum.covered + part.covered, .crc = sum.crc ^ part.crc};
+  if (sum.covered != sum.range.length) return std::nullopt;
+  const Sum whole = sum;
+  open_.erase(part.range.id);
+  return whole;
+}
+
+std::vector<CrcLedger::Sum> CrcLedger::pool(Team& team) {
+  std::string mine;
+  for (const auto& [id, sum] : open_) append(mine, sum);
+  open_.clear();
+  std::vector<Sum> completed;
+  team.collect(mine, [&](std::string_view message) {
+    for (ByteReader reader(message, "a message"); !reader.done();) {
+      if (const auto whole = merge(reader.take<Sum>())) completed.push_back(*whole);
+    }
+  });
+  open_.clear();
+  return completed;
+}
+
+}  // namespace shardkit

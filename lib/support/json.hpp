@@ -1,0 +1,37 @@
+/// A heavy header: include it only in files that read or build JSON.
+#pragma once
+
+#include <initializer_list>
+#include <nlohmann/json.hpp>
+#include <string>
+#include <string_view>
+
+#include "lib/support/errors.hpp"
+
+namespace shardkit {
+
+using Json = nlohmann::ordered_json;
+
+/// Accepts a byte-order mark and comments. Throws Fault on bad syntax, a repeated name or
+/// excessive nesting.
+[[nodiscard]] Json parse_json(std::string_view text);
+
+/// Invalid UTF-8 becomes U+FFFD. A negative `indent` gives one line.
+[[nodiscard]] std::string dump_json(const Json& value, int indent = -1);
+
+/// Adds a member that is known to be new, without the search that operator[] makes.
+void append_member(Json& object, std::string name, Json value);
+
+// Each of these throws a Fault that names `what` when the value is of another kind.
+[[nodiscard]] const Json& json_member(const Json& object, const char* name);
+[[nodiscard]] const Json::object_t& json_object(const Json& value, std::string_view what);
+[[nodiscard]] const Json::array_t& json_array(const Json& value, std::string_view what);
+[[nodiscard]] const std::string& json_string(const Json& value, std::string_view what);
+[[nodiscard]] bool json_boolean(const Json& value, std::string_view what);
+[[nodiscard]] int64_t json_count(const Json& value, std::string_view what);
+[[nodiscard]] Shape json_counts(const Json& value, std::string_view what);
+
+/// Throws a Fault, with a suggestion, if `object` has a member that is not in `known`.
+void require_known_members(const Json& object, std::initializer_list<std::string_view> known);
+
+}  // namespace shardkit

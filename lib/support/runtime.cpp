@@ -1,0 +1,91 @@
+#include "lib/support/runtime.hpp"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <exception>
+#include <numeric>
+#include <system_error>
+#include <thread>
+#include <vector>
+
+namespace shardkit {
+
+Team& solo_team() {
+  static Team team;
+  return team;
+}
+
+void Runtime::check_cancelled() const {
+  if (cancel != nullptr && cancel->load(std::memory_order_relaxed)) fail("interrupted");
+}
+
+int default_threads() {
+  constexpr int kMostUseful = 16;
+  // A batch job is often confined to fewer cores than the machine has.
+  cpu_set_t allowed;
+  const int cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0
+                        ? CPU_COUNT(&allowed)
+                        : static_cast<int>(std::thread::hardware_concurrency());
+  return std::clamp(cores, 1, kMostUseful);
+}
+
+void parallel_for(size_t count, int workers, const std::function<void(int, size_t)>& work) {
+  std::atomic<size_t> next = 0;
+  std::mutex mutex;
+  std::exception_ptr failure;
+  size_t failed_task = count;
+  const auto run = [&](int worker) {
+    for (size_t task = next++; task < count; task = next++) {
+      try {
+        work(worker, task);
+      } catch (...) {
+        next = count;
+        const std::lock_guard lock(mutex);
+        if (task < failed_task) {
+          failed_task = task;
+          failure = std::current_exception();
+        }
+      }
+    }
+  };
+  std::vector<std::jthread> threads;
+  try {
+    for (int worker = 1; worker < workers && static_cast<size_t>(worker) < count; ++worker) {
+      threads.emplace_back(run, worker);
+    }
+  } catch (const std::system_error&) {
+    // A limit on threads only slows the work: those that did start take all the tasks.
+  }
+  run(0);
+  threads.clear();
+  if (failure) std::rethrow_exception(failure);
+}
+
+TaskRange share_of(std::span<const int64_t> task_bytes, const Team& team) {
+  const int64_t total = std::accumulate(task_bytes.begin(), task_bytes.end(), int64_t{0});
+  const int64_t share = total / team.size() + 1;
+  TaskRange mine;
+  int64_t before = 0;
+  for (size_t task = 0; task < task_bytes.size(); before += task_bytes[task++]) {
+    const int64_t owner = (before + task_bytes[task] / 2) / share;
+    if (owner > team.member()) break;
+    mine.end = task + 1;
+    if (owner < team.member()) {
+      mine.begin = mine.end;
+    } else {
+      mine.bytes += task_bytes[task];
+    }
+  }
+  return mine;
+}
+
+void ProgressMeter::advance(int64_t bytes) {
+  runtime_.check_cancelled();
+  if (!runtime_.progress) return;
+  const std::lock_guard lock(mutex_);
+  done_bytes_ = std::min(done_bytes_ + bytes, total_bytes_);
+  runtime_.progress(done_bytes_, total_bytes_);
+}
+
+}  // namespace shardkit

@@ -1,0 +1,78 @@
+/// Who does the work: the threads of this process, and the processes of its team.
+#pragma once
+
+#include <functional>
+#include <mutex>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "lib/support/errors.hpp"
+#include "lib/support/posix.hpp"
+#include "shardkit/resources.hpp"
+
+namespace shardkit {
+
+/// Processes that do one job together on a shared file system. This base is a team of one.
+/// Every member makes the collective calls in the same order, from its main thread.
+class Team {
+ public:
+  virtual ~Team() = default;
+
+  [[nodiscard]] virtual int member() const { return 0; }
+  [[nodiscard]] virtual int size() const { return 1; }
+  [[nodiscard]] bool leads() const { return member() == 0; }
+
+  /// Collective. The leader's `receive` gets each member's message in order, its own first.
+  virtual void collect(std::string_view message,
+                       const std::function<void(std::string_view)>& receive) {
+    receive(message);
+  }
+
+  /// Collective. Returns the leader's message.
+  virtual std::string broadcast(std::string message) { return message; }
+};
+
+[[nodiscard]] Team& solo_team();
+
+struct Runtime : Resources {
+  Team* team = &solo_team();
+  const Posix* posix = &system_posix();
+  /// Where data that does not fit the memory may go; empty for the system's temporary folder.
+  std::string scratch_folder;
+
+  void check_cancelled() const;
+};
+
+/// The cores that this process may use, up to the number that a copy can keep busy.
+[[nodiscard]] int default_threads();
+
+/// Runs `work(worker, task)` for each task below `count`, starting them in order. After a failure
+/// no task starts, and the failure of the earliest task is rethrown.
+void parallel_for(size_t count, int workers, const std::function<void(int, size_t)>& work);
+
+struct TaskRange {
+  size_t begin = 0;
+  size_t end = 0;
+  int64_t bytes = 0;
+};
+
+/// The run of tasks that falls to this member when they are dealt out evenly by bytes.
+[[nodiscard]] TaskRange share_of(std::span<const int64_t> task_bytes, const Team& team);
+
+/// Reports one pass to Resources::progress, and is where a cancelled pass stops.
+class ProgressMeter {
+ public:
+  ProgressMeter(const Runtime& runtime, int64_t total_bytes)
+      : runtime_(runtime), total_bytes_(total_bytes) {}
+
+  void advance(int64_t bytes);
+
+ private:
+  const Runtime& runtime_;
+  int64_t total_bytes_;
+  int64_t done_bytes_ = 0;
+  std::mutex mutex_;
+};
+
+}  // namespace shardkit

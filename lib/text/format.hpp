@@ -1,0 +1,64 @@
+/// Numbers and names as people read and type them.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "lib/support/errors.hpp"
+
+namespace shardkit {
+
+/// The length of the valid UTF-8 character that `text` starts with, or 0.
+[[nodiscard]] size_t utf8_length(std::string_view text);
+
+[[nodiscard]] bool is_utf8(std::string_view text);
+
+/// Escapes control characters and invalid UTF-8, so that a name cannot drive a terminal.
+[[nodiscard]] std::string printable(std::string_view text);
+
+/// printable(), in single quotes.
+[[nodiscard]] std::string quote(std::string_view text);
+
+/// At most `most_bytes` of `text`, ending in "..." if any was cut.
+[[nodiscard]] std::string shorten(std::string_view text, size_t most_bytes);
+
+[[nodiscard]] std::string lower_case(std::string_view text);
+
+/// "1.50 GiB"
+[[nodiscard]] std::string format_bytes(int64_t bytes);
+
+/// "1,024,000"
+[[nodiscard]] std::string format_count(int64_t count);
+
+/// "1 key", "2 keys"
+[[nodiscard]] std::string count_of(int64_t count, std::string_view noun);
+
+/// "[4, 2]"
+[[nodiscard]] std::string format_shape(std::span<const int64_t> shape);
+
+/// "0..3,5" for sorted, distinct numbers.
+[[nodiscard]] std::string format_runs(std::span<const int64_t> numbers);
+
+/// "error[gap] key: message"
+[[nodiscard]] std::string to_string(const Finding& finding);
+
+/// All of `text` as a decimal integer.
+[[nodiscard]] std::optional<int64_t> parse_integer(std::string_view text);
+
+/// Reads "512MiB", "1.5 GB" or "4096". K, M, G and T alone are binary, as in coreutils.
+[[nodiscard]] std::optional<int64_t> parse_size(std::string_view text);
+
+template <class Strings>
+[[nodiscard]] std::string join(const Strings& parts, std::string_view separator) {
+  std::string out;
+  std::string_view before;
+  for (const auto& part : parts) {
+    out.append(before).append(part);
+    before = separator;
+  }
+  return out;
+}
+
+}  // namespace shardkit

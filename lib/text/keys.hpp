@@ -1,0 +1,45 @@
+/// Ordering, matching and abbreviating keys.
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "lib/support/errors.hpp"
+
+namespace shardkit {
+
+[[nodiscard]] constexpr bool is_digit(char letter) { return letter >= '0' && letter <= '9'; }
+
+/// Orders runs of digits by value: "step-9" comes before "step-10".
+[[nodiscard]] bool natural_less(std::string_view left, std::string_view right);
+
+/// A shell glob whose `*` crosses dots and slashes. A key always matches its own spelling.
+[[nodiscard]] bool glob_matches(const std::string& glob, const std::string& key);
+
+/// The numbers that `name` has where `pattern` has `#`; empty if it does not match.
+[[nodiscard]] std::vector<int64_t> match_numbers(std::string_view pattern, std::string_view name);
+
+/// "; did you mean 'a' or 'b'?", or nothing if no candidate is near.
+[[nodiscard]] std::string did_you_mean(std::string_view typed,
+                                       std::span<const std::string_view> candidates);
+
+struct LabelledKey {
+  std::string key;
+  std::string label;  ///< Only keys with equal labels fold together.
+};
+
+struct FoldedKeys {
+  std::string pattern;          ///< Printable, such as "layers.{0..31}.wq".
+  std::vector<size_t> members;  ///< Positions in the input.
+};
+
+/// Folds keys that differ only in their numbers. A pattern stands for exactly its members.
+/// The result is in natural order.
+[[nodiscard]] std::vector<FoldedKeys> fold_keys(std::span<const LabelledKey> keys);
+
+/// The first few folded patterns, for a message.
+[[nodiscard]] std::string summarize_keys(std::span<const std::string> keys);
+
+}  // namespace shardkit
