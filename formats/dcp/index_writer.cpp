@@ -1,0 +1,200 @@
+#include "formats/dcp/index_writer.hpp"
+
+#include <algorithm>
+#include <map>
+
+#include "formats/dcp/frameworks.hpp"
+#include "formats/pickle/access.hpp"
+#include "formats/pickle/decode.hpp"
+#include "formats/pickle/encode.hpp"
+
+namespace shardkit::dcp {
+namespace {
+
+using pickle::Kind;
+using pickle::Op;
+using pickle::Value;
+
+constexpr std::string_view kMetadataModule = "torch.distributed.checkpoint.metadata";
+
+class IndexEncoder {
+ public:
+  IndexEncoder(std::span<const IndexedEntry> entries, const IndexExtras* extras)
+      : entries_(entries),
+        from_dcp_(extras != nullptr),
+        budget_(from_dcp_ ? std::ssize(extras->attributes) : 0, "the index") {
+    if (!from_dcp_) return;
+    const Value carried = pickle::decode(extras->attributes, document_).root;
+    attributes_ = carried.items()[0].items();
+    const std::vector<Value>& by_key = carried.items()[1].items();
+    for (size_t i = 0; i < by_key.size(); i += 2)
+      entry_attributes_.emplace(by_key[i].text(), by_key[i + 1]);
+  }
+
+  std::string encode(std::span<const ByteRange> records, bool compressed) {
+    out_.protocol().global(kMetadataModule, "Metadata").op(Op::empty_dict);
+    for (const IndexedEntry& entry : entries_) write_entry(entry);
+    write_paths();
+    out_.op(Op::empty_dict);
+    for (size_t i = 0; i < entries_.size(); ++i) write_storage(i, records, compressed);
+    out_.op(Op::tuple3).op(Op::reduce);
+    write_attributes();
+    return out_.op(Op::stop).take();
+  }
+
+ private:
+  /// Writes a value the first time, and fetches it after that.
+  template <class Write>
+  void once(std::optional<uint32_t>& slot, const Write& write) {
+    if (slot) {
+      out_.fetch(*slot);
+    } else {
+      write();
+      slot = out_.memoize();
+    }
+  }
+
+  void write_class(std::string_view name, std::string_view module = kMetadataModule) {
+    once(class_slots_[name], [&] { out_.global(module, name); });
+  }
+
+  void write_size(Dims sizes) {
+    write_class("Size", "torch");
+    out_.integers(sizes).op(Op::tuple1).op(Op::reduce);
+  }
+
+  void write_properties(const IndexedEntry& entry) {
+    write_class("TensorProperties");
+    out_.op(Op::mark).global("torch", dtype_name(entry.dtype));
+    if (entry.source->requires_grad || entry.source->pin_memory) {
+      out_.global("torch", "strided").boolean(entry.source->requires_grad);
+      out_.global("torch", "contiguous_format").boolean(entry.source->pin_memory);
+    }
+    out_.op(Op::tuple).op(Op::reduce);
+  }
+
+  void write_entry(const IndexedEntry& entry) {
+    key_slots_.push_back(out_.text(entry.source->key).memoize());
+    if (entry.source->is_tensor) {
+      write_class("TensorStorageMetadata");
+      write_properties(entry);
+      write_size(entry.source->shape);
+      out_.op(Op::empty_list).op(Op::mark);
+      for (size_t i = 0; i < entry.planned->boxes.size(); ++i) {
+        write_class("ChunkStorageMetadata");
+        write_size(entry.planned->boxes[i].offsets());
+        write_size(entry.planned->boxes[i].sizes());
+        out_.op(Op::tuple2).op(Op::reduce);
+      }
+      out_.op(Op::appends).op(Op::tuple3).op(Op::reduce);
+    } else {
+      write_class("BytesStorageMetadata");
+      out_.op(Op::empty_tuple).op(Op::reduce);
+    }
+    const auto attributes = entry_attributes_.find(entry.source->stored_key);
+    if (attributes != entry_attributes_.end())
+      out_.value(attributes->second, budget_).op(Op::build);
+    out_.op(Op::setitem);
+  }
+
+  void write_paths() {
+    // A DCP source that recorded no nesting keeps none.
+    const auto has_path = [&](const IndexedEntry& entry) {
+      return !from_dcp_ || !entry.source->path.empty();
+    };
+    if (!entries_.empty() && std::none_of(entries_.begin(), entries_.end(), has_path)) {
+      out_.op(Op::none);
+      return;
+    }
+    out_.op(Op::empty_dict);
+    for (size_t i = 0; i < entries_.size(); ++i) {
+      if (!has_path(entries_[i])) continue;
+      out_.fetch(key_slots_[i]).op(Op::mark);
+      for (const PathStep& step : path_or_key(*entries_[i].source)) {
+        if (const auto* name = std::get_if<std::string>(&step)) {
+          out_.text(*name);
+        } else {
+          out_.integer(std::get<int64_t>(step));
+        }
+      }
+      out_.op(Op::tuple).op(Op::setitem);
+    }
+  }
+
+  void write_storage(size_t position, std::span<const ByteRange> records, bool compressed) {
+    const IndexedEntry& entry = entries_[position];
+    out_.op(Op::mark);
+    for (size_t i = 0; i < entry.planned->chunks.size(); ++i) {
+      write_class("MetadataIndex");
+      out_.op(Op::mark).fetch(key_slots_[position]);
+      if (entry.source->is_tensor) {
+        write_size(entry.planned->boxes[i].offsets());
+        out_.integer(static_cast<int64_t>(i));
+      }
+      out_.op(Op::tuple).op(Op::reduce);
+
+      const int rank = entry.planned->chunks[i].rank;
+      const ByteRange record = records[entry.first_record + i];
+      write_class("_StorageInfo", "torch.distributed.checkpoint.filesystem");
+      out_.op(Op::mark);
+      once(file_slots_[rank], [&] { out_.text(data_file_name(rank)); });
+      out_.integer(record.offset).integer(record.length);
+      if (compressed)
+        once(transforms_slot_,
+             [&] { out_.op(Op::empty_list).text("stream.zstd/1").op(Op::append); });
+      out_.op(Op::tuple).op(Op::reduce);
+    }
+    out_.op(Op::setitems);
+  }
+
+  /// Megatron looks a tensor's true shape up under its key, so those keys follow any renaming.
+  void rename_keys_of(Value mapping) {
+    std::vector<Value>* items = pickle::mapping_items(mapping);
+    std::unordered_map<std::string_view, std::string_view> new_keys;
+    for (const IndexedEntry& entry : entries_)
+      new_keys.emplace(entry.source->stored_key, entry.source->key);
+    for (size_t i = 0; items != nullptr && i < items->size(); i += 2) {
+      const auto found =
+          (*items)[i].is(Kind::text) ? new_keys.find((*items)[i].text()) : new_keys.end();
+      if (found != new_keys.end()) (*items)[i] = document_.text(found->second);
+    }
+  }
+
+  /// These are set after the call, since older versions of Metadata do not take them.
+  void write_attributes() {
+    out_.op(Op::empty_dict)
+        .op(Op::mark)
+        .text("storage_meta")
+        .op(Op::none)
+        .text("version")
+        .text(kVersion);
+    for (size_t i = 0; i < attributes_.size(); i += 2) {
+      if (attributes_[i].text() == "mcore_data") rename_keys_of(attributes_[i + 1]);
+      out_.value(attributes_[i], budget_).value(attributes_[i + 1], budget_);
+    }
+    out_.op(Op::setitems).op(Op::build);
+  }
+
+  std::span<const IndexedEntry> entries_;
+  bool from_dcp_;
+  WorkBudget budget_;
+  pickle::Document document_;
+  std::vector<Value> attributes_;
+  std::map<std::string_view, Value> entry_attributes_;
+  pickle::Encoder out_;
+  std::vector<uint32_t> key_slots_;
+  std::map<std::string_view, std::optional<uint32_t>> class_slots_;
+  std::unordered_map<int, std::optional<uint32_t>> file_slots_;
+  std::optional<uint32_t> transforms_slot_;
+};
+
+}  // namespace
+
+std::string data_file_name(int rank) { return fmt::format("__{}_0.distcp", rank); }
+
+std::string encode_index(std::span<const IndexedEntry> entries, std::span<const ByteRange> records,
+                         bool compressed, const IndexExtras* extras) {
+  return IndexEncoder(entries, extras).encode(records, compressed);
+}
+
+}  // namespace shardkit::dcp

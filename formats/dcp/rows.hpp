@@ -1,0 +1,70 @@
+#pragma once
+
+#include <deque>
+
+#include "formats/pickle/decode.hpp"
+#include "lib/geometry/box.hpp"
+#include "lib/model/record.hpp"
+#include "lib/support/limits.hpp"
+
+namespace shardkit::dcp {
+
+/// The three kinds of object that an index has one of for each chunk, as rows of flat tables.
+/// Objects are recognised by their fields, so a framework's own classes do as well as PyTorch's.
+class IndexRows final : public pickle::Condenser {
+ public:
+  struct Numbers {
+    uint32_t begin = 0;
+    uint32_t count = 0;
+  };
+  /// A ChunkStorageMetadata.
+  struct ChunkRow {
+    Numbers offsets;
+    Numbers sizes;
+  };
+  /// A MetadataIndex.
+  struct KeyRow {
+    std::string_view key;
+    Numbers offsets;
+    int64_t hint = -1;
+  };
+  /// A _StorageInfo.
+  struct StorageRow {
+    std::string_view file;
+    ByteRange bytes;
+    Codec codec = Codec::none;
+  };
+
+  explicit IndexRows(int64_t pickle_bytes) : budget_(pickle_bytes / 64, "the index") {}
+
+  std::optional<int64_t> condense(pickle::Value object) override;
+
+  // Each takes a token or a whole object, and throws Fault on anything else.
+  [[nodiscard]] ChunkRow chunk(pickle::Value value);
+  [[nodiscard]] KeyRow key(pickle::Value value);
+  [[nodiscard]] StorageRow storage(pickle::Value value);
+
+  /// Valid until the next row is read.
+  [[nodiscard]] Dims numbers(Numbers range) const {
+    return Dims(numbers_).subspan(range.begin, range.count);
+  }
+
+ private:
+  enum Table : int64_t { kChunks, kKeys, kStorages, kTableCount };
+
+  Numbers add_numbers(pickle::Value shape);
+
+  template <class Row>
+  static const Row& look_up(pickle::Value token, Table table, const std::deque<Row>& rows);
+  template <class Row>
+  static int64_t store_row(Row row, Table table, std::deque<Row>& rows);
+
+  std::vector<int64_t> numbers_;
+  std::deque<ChunkRow> chunks_;
+  std::deque<KeyRow> keys_;
+  std::deque<StorageRow> storages_;
+  WorkBudget budget_;
+  bool gave_up_ = false;
+};
+
+}  // namespace shardkit::dcp

@@ -1,0 +1,115 @@
+#include "formats/latest.hpp"
+
+#include <algorithm>
+#include <map>
+
+#include "formats/open.hpp"
+#include "lib/check/validate.hpp"
+#include "lib/text/format.hpp"
+#include "lib/text/keys.hpp"
+
+namespace shardkit {
+namespace {
+
+std::string without_digits(std::string name) {
+  std::erase_if(name, is_digit);
+  return name;
+}
+
+bool holds_no_files(const Folder& folder, int levels_left) {
+  return std::all_of(folder.listing().begin(), folder.listing().end(), [&](const FileInfo& item) {
+    return item.is_folder && levels_left > 0 &&
+           holds_no_files(folder.subfolder(item.name), levels_left - 1);
+  });
+}
+
+class Run {
+ public:
+  Run(const std::string& path, const Runtime& runtime)
+      : runtime_(runtime), store_(store_for(path, runtime)) {
+    const std::optional<FileInfo> info = store_->stat(path);
+    if (!info || !info->is_folder) fail("{}: no such folder", printable(path));
+    folder_ = Folder(store_, path);
+    for (const FileInfo& item : folder_.listing()) {
+      if (is_checkpoint_part(item.name))
+        fail("{} is a checkpoint; name the folder that holds the steps", printable(path));
+      if (!item.name.starts_with('.') && without_digits(item.name) != item.name &&
+          (item.is_folder || is_checkpoint_file_name(item.name))) {
+        steps_.push_back(item);
+      }
+    }
+    std::sort(steps_.begin(), steps_.end(),
+              [](const FileInfo& a, const FileInfo& b) { return natural_less(b.name, a.name); });
+  }
+
+  std::optional<std::string> find(ValidationLevel level,
+                                  const std::function<void(const PassedOver&)>& pass_over) {
+    for (const FileInfo& step : steps_) {
+      // A folder of logs may have a number in its name too.
+      if (checkpoints_of(step).empty() && !named_like_a_step(step)) continue;
+      const std::string path = folder_.path_of(step.name);
+      const std::optional<Finding> damage = judge(step, level);
+      if (!damage) return path;
+      pass_over({path, *damage});
+    }
+    return std::nullopt;
+  }
+
+ private:
+  const std::vector<Found>& checkpoints_of(const FileInfo& step) {
+    const auto [known, is_new] = found_.try_emplace(step.name);
+    if (is_new) {
+      known->second = step.is_folder
+                          ? find_checkpoints(folder_.subfolder(step.name))
+                          : std::vector{recognize_file(store_, folder_.path_of(step.name), step)};
+    }
+    return known->second;
+  }
+
+  bool named_like_a_step(const FileInfo& step) {
+    return std::any_of(steps_.begin(), steps_.end(), [&](const FileInfo& other) {
+      return without_digits(other.name) == without_digits(step.name) &&
+             !checkpoints_of(other).empty();
+    });
+  }
+
+  /// The proof that the step is damaged, or nothing if it is sound.
+  std::optional<Finding> judge(const FileInfo& step, ValidationLevel level) {
+    const std::string path = printable(folder_.path_of(step.name));
+    if (checkpoints_of(step).empty()) {
+      if (holds_no_files(folder_.subfolder(step.name), 3))
+        return Finding{.code = "missing-metadata", .message = "the folder holds no files"};
+      fail("cannot judge {}: it holds files, but no checkpoint in a format that shardkit knows",
+           path);
+    }
+    std::optional<Finding> doubt;
+    for (const Found& found : checkpoints_of(step)) {
+      for (const Finding& finding :
+           run_validation(open_found(found, {}), {.level = level}, runtime_).findings) {
+        if (finding.severity != Severity::error) continue;
+        if (finding.code != "limit" && finding.code != "unknown-transform" &&
+            finding.code != "unsafe-path")
+          return finding;
+        doubt = finding;
+      }
+    }
+    if (doubt) fail("cannot judge {}: {}", path, to_string(*doubt));
+    return std::nullopt;
+  }
+
+  const Runtime& runtime_;
+  std::shared_ptr<const Store> store_;
+  Folder folder_;
+  std::vector<FileInfo> steps_;  ///< Newest first.
+  std::map<std::string, std::vector<Found>> found_;
+};
+
+}  // namespace
+
+std::optional<std::string> find_latest(const std::string& run_folder, ValidationLevel level,
+                                       const Runtime& runtime,
+                                       const std::function<void(const PassedOver&)>& pass_over) {
+  return Run(run_folder, runtime).find(level, pass_over);
+}
+
+}  // namespace shardkit

@@ -1,0 +1,175 @@
+#include "formats/pickle/access.hpp"
+
+#include <algorithm>
+#include <array>
+#include <set>
+#include <unordered_set>
+
+#include "lib/text/format.hpp"
+
+namespace shardkit::pickle {
+namespace {
+
+[[noreturn]] void lacks(Value value, std::string_view name) {
+  malformed("its pickle has {} with no {}", describe_kind(value), quote(name));
+}
+
+}  // namespace
+
+std::vector<Value>* mapping_items(Value value) {
+  if (value.is(Kind::dict)) return &value.items();
+  if (!value.is_object()) return nullptr;
+  const Value filled = value.part(ObjectPart::dict_items);
+  return filled.is(Kind::dict) ? &filled.items() : nullptr;
+}
+
+Value* find_item(Value mapping, std::string_view key) {
+  std::vector<Value>* items = mapping_items(mapping);
+  // Lookups are for records with a few fields; bounding them keeps a shared, huge dict cheap.
+  constexpr size_t kMostSearched = 2 * 1024;
+  for (size_t i = 0; items != nullptr && i < std::min(items->size(), kMostSearched); i += 2) {
+    if ((*items)[i].is(Kind::text) && (*items)[i].text() == key) return &(*items)[i + 1];
+  }
+  return nullptr;
+}
+
+Value get_item(Value mapping, std::string_view key) {
+  const Value* found = find_item(mapping, key);
+  if (found == nullptr) lacks(mapping, key);
+  return *found;
+}
+
+std::array<Value, 2> state_dicts(Value state) {
+  if (state.is(Kind::tuple) && state.items().size() == 2)
+    return {state.items()[0], state.items()[1]};
+  return {state, Value()};
+}
+
+Value* find_attribute(Value object, std::string_view name) {
+  if (!object.is_object()) return nullptr;
+  for (const Value& dict : state_dicts(object.part(ObjectPart::state))) {
+    if (Value* found = find_item(dict, name)) return found;
+  }
+  return nullptr;
+}
+
+Value get_attribute(Value object, std::string_view name) {
+  const Value* found = find_attribute(object, name);
+  if (found == nullptr) lacks(object, name);
+  return *found;
+}
+
+std::optional<Value> find_field(Value object, std::string_view name, size_t position) {
+  if (const Value* found = find_attribute(object, name)) return *found;
+  if (object.is_object() && position < object.arguments().size())
+    return object.arguments()[position];
+  return std::nullopt;
+}
+
+Value get_field(Value object, std::string_view name, size_t position) {
+  const std::optional<Value> found = find_field(object, name, position);
+  if (!found) lacks(object, name);
+  return *found;
+}
+
+Value state_with(Document& document, Value state, std::string_view name, Value value) {
+  const Value changed = document.copy(state);
+  if (state.is(Kind::tuple)) {
+    for (Value& dict : changed.items()) dict = document.copy(dict);
+  }
+  for (const Value& dict : state_dicts(changed)) {
+    if (Value* found = find_item(dict, name)) {
+      *found = value;
+      return changed;
+    }
+  }
+  lacks(state, name);
+}
+
+Value object_with(Document& document, Value object, std::string_view name, Value value) {
+  const Value changed = document.copy(object);
+  changed.set_part(ObjectPart::state,
+                   state_with(document, object.part(ObjectPart::state), name, value));
+  return changed;
+}
+
+std::span<const Value> shape_items(Value value) {
+  if (value.is_object() && value.name() == "Size") {
+    if (value.arguments().empty()) return {};
+    value = value.arguments()[0];
+  }
+  require_ndim(value.sequence().size());
+  return value.items();
+}
+
+Shape to_shape(Value value) {
+  Shape shape;
+  for (const Value& size : shape_items(value)) shape.push_back(size.integer());
+  return shape;
+}
+
+void for_each_persistent(Value root, WorkBudget& budget,
+                         const std::function<void(Value id)>& visit) {
+  std::unordered_set<const Node*> seen;
+  for (std::vector<Value> pending{root}; !pending.empty();) {
+    const Value value = pending.back();
+    pending.pop_back();
+    if (!value.has_node() || !seen.insert(&value.node()).second) continue;
+    budget.spend(value.items().size() + 1);
+    if (!value.is(Kind::persistent)) {
+      pending.insert(pending.end(), value.items().rbegin(), value.items().rend());
+    } else if (const Value id = value.items()[0];
+               !id.has_node() || seen.insert(&id.node()).second) {
+      visit(id);
+    }
+  }
+}
+
+std::string full_name(Value value) {
+  if (value.name().empty()) return "object";
+  return fmt::format("{}.{}", value.module() == "__builtin__" ? "builtins" : value.module(),
+                     value.name());
+}
+
+std::string describe_kind(Value value) {
+  constexpr std::array kNames = {"None",    "a bool",   "an int",      "a float",    "an object",
+                                 "a str",   "bytes",    "a bytearray", "a huge int", "an object",
+                                 "a tuple", "a list",   "a dict",      "a set",      "a frozenset",
+                                 "a class", "a storage"};
+  if (value.is_object()) return "a " + printable(shorten(full_name(value), 100));
+  return kNames.at(static_cast<size_t>(value.kind()));
+}
+
+std::vector<std::string> suspect_callables(std::span<const Value> globals) {
+  static const std::set<std::string_view> modules = {
+      "asyncio",    "bdb", "code",   "commands", "cProfile",  "ctypes",  "http",   "importlib",
+      "marshal",    "nt",  "os",     "pdb",      "pickle",    "_pickle", "pip",    "posix",
+      "profile",    "pty", "pydoc",  "requests", "runpy",     "shutil",  "socket", "_socket",
+      "subprocess", "sys", "timeit", "urllib",   "webbrowser"};
+  static const std::set<std::string_view> names = {"builtins.__import__",
+                                                   "builtins.breakpoint",
+                                                   "builtins.compile",
+                                                   "builtins.eval",
+                                                   "builtins.exec",
+                                                   "builtins.execfile",
+                                                   "builtins.globals",
+                                                   "builtins.open",
+                                                   "_io.open",
+                                                   "io.open",
+                                                   "operator.attrgetter",
+                                                   "operator.methodcaller",
+                                                   "torch.hub.load",
+                                                   "types.CodeType"};
+  constexpr size_t kMostNamed = 8;
+  std::set<std::string> found;
+  for (const Value& global : globals) {
+    std::string name = full_name(global);
+    const std::string_view package = global.module().substr(0, global.module().find('.'));
+    if (found.size() < kMostNamed && (modules.contains(package) || names.contains(name))) {
+      found.insert(std::move(name));
+    }
+  }
+  return {found.begin(), found.end()};
+}
+
+}  // namespace shardkit::pickle

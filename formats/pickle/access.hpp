@@ -1,0 +1,55 @@
+/// Reading and changing decoded values in Python's terms.
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "formats/pickle/value.hpp"
+#include "lib/support/limits.hpp"
+
+namespace shardkit::pickle {
+
+/// The keys and values, in turn, of a dict or of an object that was filled like one; else null.
+[[nodiscard]] std::vector<Value>* mapping_items(Value value);
+
+/// The value of a mapping under a string key; null if there is none or it is no mapping.
+[[nodiscard]] Value* find_item(Value mapping, std::string_view key);
+/// Throws Fault if there is none.
+[[nodiscard]] Value get_item(Value mapping, std::string_view key);
+
+/// The dicts in an object's state: one, or for a class with slots, two. Absent ones are None.
+[[nodiscard]] std::array<Value, 2> state_dicts(Value state);
+
+/// Null if `object` is no object or has no such attribute.
+[[nodiscard]] Value* find_attribute(Value object, std::string_view name);
+/// Throws Fault if there is none.
+[[nodiscard]] Value get_attribute(Value object, std::string_view name);
+
+/// A dataclass field, whether it was pickled as an attribute or as the call's `position`th
+/// argument.
+[[nodiscard]] std::optional<Value> find_field(Value object, std::string_view name, size_t position);
+[[nodiscard]] Value get_field(Value object, std::string_view name, size_t position);
+
+/// A copy of a state, or of an object, in which an existing attribute has another value.
+[[nodiscard]] Value state_with(Document& document, Value state, std::string_view name, Value value);
+[[nodiscard]] Value object_with(Document& document, Value object, std::string_view name,
+                                Value value);
+
+/// The integers of a tuple, a list or a torch.Size; no more than a tensor may have dims.
+[[nodiscard]] std::span<const Value> shape_items(Value value);
+[[nodiscard]] Shape to_shape(Value value);
+
+/// Visits each persistent id that `root` reaches, once. Spends one for each value on the way.
+void for_each_persistent(Value root, WorkBudget& budget,
+                         const std::function<void(Value id)>& visit);
+
+/// "module.name" of a global or of an object's class, with Python 3's name for the builtins.
+[[nodiscard]] std::string full_name(Value value);
+
+/// "a dict", "a torch.Size", for messages.
+[[nodiscard]] std::string describe_kind(Value value);
+
+/// The names of those `globals` that run programs or code, or touch files or the network.
+[[nodiscard]] std::vector<std::string> suspect_callables(std::span<const Value> globals);
+
+}  // namespace shardkit::pickle

@@ -1,0 +1,319 @@
+#include "formats/pickle/decode.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "formats/pickle/access.hpp"
+#include "formats/pickle/opcodes.hpp"
+#include "lib/support/bytes.hpp"
+
+namespace shardkit::pickle {
+namespace {
+
+/// Python memoizes nearly every value and fetches very few. This memo keeps only the slots that
+/// may be fetched, which also tells the decoder which values stay unshared.
+class Memo {
+ public:
+  /// Any byte that looks like LONG_BINGET counts as one: a false match only keeps a slot in vain.
+  explicit Memo(std::string_view bytes) : wanted_((kShortSlots + bytes.size()) / 64 + 1) {
+    std::fill_n(wanted_.begin(), kShortSlots / 64, ~std::uint64_t{0});
+    const char opcode = static_cast<char>(Op::long_binget);
+    for (size_t at = bytes.find(opcode); at != std::string_view::npos && at + 4 < bytes.size();
+         at = bytes.find(opcode, at + 1)) {
+      const auto slot = load<uint32_t>(&bytes[at + 1]);
+      if (slot / 64 < wanted_.size()) wanted_[slot / 64] |= std::uint64_t{1} << (slot % 64);
+    }
+    uint32_t count = 0;
+    for (const std::uint64_t word : wanted_) {
+      kept_before_.push_back(count);
+      if (word != 0) count += std::popcount(word);
+    }
+    values_.resize(count);
+  }
+
+  /// Null if the slot is never fetched.
+  std::optional<Value>* find(uint32_t slot) {
+    if (slot < kShortSlots) return &values_[slot];
+    const size_t word = slot / 64;
+    const std::uint64_t bit = std::uint64_t{1} << (slot % 64);
+    if (word >= wanted_.size() || (wanted_[word] & bit) == 0) return nullptr;
+    return &values_[kept_before_[word] + std::popcount(wanted_[word] & (bit - 1))];
+  }
+
+ private:
+  static constexpr size_t kShortSlots = 256;
+
+  std::vector<std::uint64_t> wanted_;
+  std::vector<uint32_t> kept_before_;
+  std::vector<std::optional<Value>> values_;
+};
+
+class Decoder {
+ public:
+  Decoder(std::string_view bytes, Document& document, Condenser* condenser)
+      : size_(bytes.size()),
+        input_(bytes, "the pickle"),
+        document_(document),
+        condenser_(condenser),
+        memo_(bytes) {}
+
+  Decoded run() {
+    if (input_.take<Op>() != Op::proto) malformed("it is not a pickle of protocol 2 or later");
+    if (const int protocol = input_.take<std::uint8_t>(); protocol > 5) {
+      malformed("it claims pickle protocol {}; the newest is 5", protocol);
+    }
+    for (Op op = input_.take<Op>(); op != Op::stop; op = input_.take<Op>()) step(op);
+    return {pop(), std::move(globals_)};
+  }
+
+ private:
+  struct Slot {
+    Value value;
+    /// The document's node count before any part of the value was made.
+    size_t first_node;
+  };
+
+  [[gnu::always_inline]] void step(Op op) {
+    switch (op) {
+      case Op::frame: input_.take<std::uint64_t>(); return;
+      case Op::mark: return mark();
+      case Op::pop: return discard();
+      case Op::pop_mark: return stack_.resize(close_mark());
+      case Op::dup: return push(share(top().value));
+
+      case Op::none: return push({});
+      case Op::newtrue: return push({Kind::boolean, int64_t{1}});
+      case Op::newfalse: return push({Kind::boolean, int64_t{0}});
+      case Op::binint1: return push(integer(input_.take<std::uint8_t>()));
+      case Op::binint2: return push(integer(input_.take<std::uint16_t>()));
+      case Op::binint: return push(integer(input_.take<std::int32_t>()));
+      case Op::long1: return push_long(sized<std::uint8_t>());
+      case Op::long4: return push_long(sized<uint32_t>());
+      case Op::binfloat:
+        return push(Value(std::bit_cast<double>(__builtin_bswap64(input_.take<std::uint64_t>()))));
+
+      case Op::short_binstring:
+      case Op::short_binunicode: return push({Kind::text, sized<std::uint8_t>()});
+      case Op::binstring:
+      case Op::binunicode: return push({Kind::text, sized<uint32_t>()});
+      case Op::binunicode8: return push({Kind::text, sized<std::uint64_t>()});
+      case Op::short_binbytes: return push({Kind::bytes, sized<std::uint8_t>()});
+      case Op::binbytes: return push({Kind::bytes, sized<uint32_t>()});
+      case Op::binbytes8: return push({Kind::bytes, sized<std::uint64_t>()});
+      case Op::bytearray8: return push({Kind::bytearray, sized<std::uint64_t>()});
+
+      case Op::empty_tuple: return wrap(Kind::tuple, stack_.size());
+      case Op::empty_list: return wrap(Kind::list, stack_.size());
+      case Op::empty_dict: return wrap(Kind::dict, stack_.size());
+      case Op::empty_set: return wrap(Kind::set, stack_.size());
+      case Op::tuple1: return wrap(Kind::tuple, last(1));
+      case Op::tuple2: return wrap(Kind::tuple, last(2));
+      case Op::tuple3: return wrap(Kind::tuple, last(3));
+      case Op::tuple: return wrap(Kind::tuple, close_mark());
+      case Op::frozenset: return wrap(Kind::frozenset, close_mark());
+      case Op::binpersid: return wrap(Kind::persistent, last(1));
+      case Op::append: return fill(Kind::list, last(1));
+      case Op::appends: return fill(Kind::list, close_mark());
+      case Op::setitem: return fill(Kind::dict, last(2));
+      case Op::setitems: return fill(Kind::dict, close_mark());
+      case Op::additems: return fill(Kind::set, close_mark());
+
+      case Op::global: return inline_global();
+      case Op::stack_global: return make_global();
+      case Op::reduce: return call();
+      case Op::newobj: return make_object(Kind::instance);
+      case Op::newobj_ex: return make_instance_with_keywords();
+      case Op::build: return build();
+
+      case Op::memoize: return put(next_slot_);
+      case Op::binput: return put(input_.take<std::uint8_t>());
+      case Op::long_binput: return put(input_.take<uint32_t>());
+      case Op::binget: return get(input_.take<std::uint8_t>());
+      case Op::long_binget: return get(input_.take<uint32_t>());
+      default:
+        broken(fmt::format("the opcode 0x{:02x}, which no checkpoint uses", static_cast<int>(op)));
+    }
+  }
+
+  [[noreturn]] void broken(std::string_view what) const {
+    malformed("the pickle has {}, before byte {}", what, size_ - input_.rest().size());
+  }
+
+  template <class Length>
+  std::string_view sized() {
+    return input_.take(input_.take<Length>());
+  }
+
+  /// The position of the first of the top `count` values.
+  [[nodiscard]] size_t last(size_t count) const {
+    if (stack_.size() - floor_ < count) [[unlikely]]
+      broken("an opcode with too few operands");
+    return stack_.size() - count;
+  }
+
+  Slot& top() { return stack_[last(1)]; }
+
+  void push(Value value) { stack_.push_back({value, document_.node_count()}); }
+
+  Value pop() {
+    const Value value = top().value;
+    stack_.pop_back();
+    return value;
+  }
+
+  void discard() {
+    if (stack_.size() == floor_) {
+      close_mark();
+    } else {
+      stack_.pop_back();
+    }
+  }
+
+  void mark() {
+    marks_.push_back(floor_);
+    floor_ = stack_.size();
+  }
+
+  /// The position of the first value above the mark.
+  size_t close_mark() {
+    if (marks_.empty()) [[unlikely]]
+      broken("an opcode with no mark");
+    const size_t first = std::exchange(floor_, marks_.back());
+    marks_.pop_back();
+    return first;
+  }
+
+  void push_long(std::string_view bytes) {
+    if (bytes.size() > sizeof(int64_t)) return push({Kind::big_integer, bytes});
+    int64_t value = !bytes.empty() && (bytes.back() & 0x80) != 0 ? -1 : 0;
+    std::memcpy(&value, bytes.data(), bytes.size());
+    push(integer(value));
+  }
+
+  void move_items(size_t first, std::vector<Value>& items) {
+    for (size_t i = first; i < stack_.size(); ++i) items.push_back(stack_[i].value);
+    stack_.erase(stack_.begin() + static_cast<int64_t>(first), stack_.end());
+  }
+
+  /// Replaces the values from `first` up by a node that holds them.
+  void wrap(Kind kind, size_t first) {
+    const size_t first_node =
+        first < stack_.size() ? stack_[first].first_node : document_.node_count();
+    const Value value = document_.make(kind);
+    move_items(first, value.items());
+    stack_.push_back({value, first_node});
+  }
+
+  /// Moves the values from `first` up into the container beneath them.
+  void fill(Kind kind, size_t first) {
+    if (first == floor_) broken("items with no container");
+    if (kind == Kind::dict && (stack_.size() - first) % 2 != 0) broken("a key with no value");
+    const Value target = stack_[first - 1].value;
+    Value container = target;
+    if (target.is_object() && kind != Kind::set) {
+      const ObjectPart part = kind == Kind::dict ? ObjectPart::dict_items : ObjectPart::list_items;
+      if (target.part(part).is(Kind::none)) target.set_part(part, document_.make(kind));
+      container = target.part(part);
+    }
+    if (!container.is(kind)) broken("items for " + describe_kind(target));
+    move_items(first, container.items());
+    if (target.node().shared) share(target);
+  }
+
+  void inline_global() {
+    for (int line = 0; line < 2; ++line) {
+      push({Kind::text, input_.take(input_.rest().find('\n'))});
+      input_.take(1);
+    }
+    make_global();
+  }
+
+  void make_global() {
+    wrap(Kind::global, last(2));
+    for (const Value& part : top().value.items()) {
+      require_key_length(part.text().size());
+      if (part.text().find('\n') != std::string_view::npos)
+        broken("a class name with a line break");
+    }
+    globals_.push_back(share(top().value));
+  }
+
+  void make_object(Kind kind) {
+    if (!top().value.is(Kind::tuple)) broken("a call whose arguments are no tuple");
+    wrap(kind, last(2));
+  }
+
+  void call() {
+    make_object(Kind::call);
+    offer();
+  }
+
+  void make_instance_with_keywords() {
+    const Value keywords = pop();
+    make_object(Kind::instance);
+    top().value.set_part(ObjectPart::keywords, keywords);
+  }
+
+  void build() {
+    const Value state = pop();
+    const Value object = top().value;
+    if (!object.is_object()) broken("a state for " + describe_kind(object));
+    object.set_part(ObjectPart::state, state);
+    if (object.node().shared) share(object);
+    offer();
+  }
+
+  void offer() {
+    Slot& slot = stack_.back();
+    if (condenser_ == nullptr || slot.first_node < shared_below_ || slot.value.node().shared)
+      return;
+    if (const std::optional<int64_t> token = condenser_->condense(slot.value)) {
+      slot.value = {Kind::token, *token};
+      document_.rewind(slot.first_node);
+    }
+  }
+
+  /// Notes that all the nodes made so far may now be reached other than through the stack.
+  Value share(Value value) {
+    if (value.has_node()) {
+      value.node().shared = true;
+      shared_below_ = document_.node_count();
+    }
+    return value;
+  }
+
+  void put(uint32_t slot) {
+    const Value value = top().value;
+    next_slot_ = std::max(next_slot_, slot + 1);
+    if (std::optional<Value>* kept = memo_.find(slot)) *kept = share(value);
+  }
+
+  void get(uint32_t slot) {
+    const std::optional<Value>* kept = memo_.find(slot);
+    if (kept == nullptr || !*kept) [[unlikely]]
+      broken("a reference to nothing");
+    push(**kept);
+  }
+
+  size_t size_;
+  ByteReader input_;
+  Document& document_;
+  Condenser* condenser_;
+  Memo memo_;
+  uint32_t next_slot_ = 0;
+  std::vector<Slot> stack_;
+  size_t floor_ = 0;  ///< The innermost mark.
+  std::vector<size_t> marks_;
+  size_t shared_below_ = 0;
+  std::vector<Value> globals_;
+};
+
+}  // namespace
+
+Decoded decode(std::string_view bytes, Document& document, Condenser* condenser) {
+  if (std::ssize(bytes) > limits::kIndexBytes)
+    fault("limit", "the pickle is past the limit of 4 GiB");
+  return Decoder(bytes, document, condenser).run();
+}
+
+}  // namespace shardkit::pickle

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <optional>
+
+#include "formats/pickle/value.hpp"
+
+namespace shardkit::pickle {
+
+/// Lets a reader take the objects that come by the million into its own flat arrays while they are
+/// decoded. Their nodes are then used again, so an index never exists as a whole graph.
+class Condenser {
+ public:
+  virtual ~Condenser() = default;
+
+  /// Offered each finished object that nothing else can point into. A number makes the object a
+  /// Kind::token with that number.
+  virtual std::optional<int64_t> condense(Value object) = 0;
+};
+
+struct Decoded {
+  Value root;
+  std::vector<Value> globals;  ///< Every class and function that the pickle names.
+};
+
+/// Decodes protocols 2 to 5 in linear time and space, calling nothing. `bytes` must outlive the
+/// values. Throws Fault.
+Decoded decode(std::string_view bytes, Document& document, Condenser* condenser = nullptr);
+
+}  // namespace shardkit::pickle

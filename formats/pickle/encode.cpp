@@ -1,0 +1,210 @@
+#include "formats/pickle/encode.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+
+#include "lib/support/bytes.hpp"
+
+namespace shardkit::pickle {
+namespace {
+
+/// Protocol 2 has no bytes: Python spells them as text to be encoded in Latin-1.
+std::string latin1_as_utf8(std::string_view bytes) {
+  std::string text;
+  for (const char letter : bytes) {
+    const auto byte = static_cast<unsigned char>(letter);
+    if (byte >= 0x80) text += static_cast<char>(0xc0 | (byte >> 6));
+    text += static_cast<char>(byte >= 0x80 ? 0x80 | (byte & 0x3f) : byte);
+  }
+  return text;
+}
+
+}  // namespace
+
+Encoder& Encoder::protocol() {
+  op(Op::proto).out_ += '\x02';
+  return *this;
+}
+
+Encoder& Encoder::integer(int64_t number) {
+  if (number >= 0 && number <= 0xff) {
+    append(op(Op::binint1).out_, static_cast<std::uint8_t>(number));
+  } else if (number >= 0 && number <= 0xffff) {
+    append(op(Op::binint2).out_, static_cast<std::uint16_t>(number));
+  } else if (number == static_cast<std::int32_t>(number)) {
+    append(op(Op::binint).out_, static_cast<std::int32_t>(number));
+  } else {
+    op(Op::long1).out_ += '\x08';
+    append(out_, number);
+  }
+  return *this;
+}
+
+Encoder& Encoder::real(double number) {
+  append(op(Op::binfloat).out_, __builtin_bswap64(std::bit_cast<std::uint64_t>(number)));
+  return *this;
+}
+
+Encoder& Encoder::text(std::string_view content) {
+  if (content.size() > std::numeric_limits<uint32_t>::max())
+    fault("limit", "a string is past the limit of 4 GiB");
+  append(op(Op::binunicode).out_, static_cast<uint32_t>(content.size()));
+  out_ += content;
+  return *this;
+}
+
+Encoder& Encoder::global(std::string_view module, std::string_view name) {
+  // Protocol 2 reaches a nested class through getattr.
+  const auto steps = std::count(name.begin(), name.end(), '.');
+  for (int64_t step = 0; step < steps; ++step) global("__builtin__", "getattr");
+  size_t dot = name.find('.');
+  op(Op::global).out_.append(module).append("\n").append(name.substr(0, dot)).append("\n");
+  while (dot != std::string_view::npos) {
+    name.remove_prefix(dot + 1);
+    dot = name.find('.');
+    text(name.substr(0, dot)).op(Op::tuple2).op(Op::reduce);
+  }
+  return *this;
+}
+
+Encoder& Encoder::integers(std::span<const int64_t> numbers) {
+  op(Op::mark);
+  for (const int64_t number : numbers) integer(number);
+  return op(Op::tuple);
+}
+
+uint32_t Encoder::memoize() {
+  if (next_slot_ <= 0xff) {
+    append(op(Op::binput).out_, static_cast<std::uint8_t>(next_slot_));
+  } else {
+    append(op(Op::long_binput).out_, next_slot_);
+  }
+  return next_slot_++;
+}
+
+Encoder& Encoder::fetch(uint32_t slot) {
+  if (slot <= 0xff) {
+    append(op(Op::binget).out_, static_cast<std::uint8_t>(slot));
+  } else {
+    append(op(Op::long_binget).out_, slot);
+  }
+  return *this;
+}
+
+Encoder& Encoder::value(Value root, WorkBudget& budget) {
+  budget_ = &budget;
+  write(root, 0);
+  return *this;
+}
+
+bool Encoder::fetch_known(const void* identity) {
+  const auto known = slots_.find(identity);
+  if (known != slots_.end()) fetch(known->second);
+  return known != slots_.end();
+}
+
+/// Memoizes what was just made. If a cycle made it meanwhile, takes that one instead: false.
+bool Encoder::settle(const void* identity) {
+  if (slots_.contains(identity)) return !op(Op::pop).fetch_known(identity);
+  slots_.emplace(identity, memoize());
+  return true;
+}
+
+void Encoder::write(Value value, int depth) {
+  require_nesting(depth);
+  budget_->spend(1);
+  if (value.has_node() && fetch_known(&value.node())) return;
+  switch (value.kind()) {
+    case Kind::none: op(Op::none); return;
+    case Kind::boolean: boolean(value.integer() != 0); return;
+    case Kind::integer: integer(value.integer()); return;
+    case Kind::real: real(value.real()); return;
+    case Kind::token: throw CondensedValue();
+    case Kind::opcodes: out_ += value.bytes(); return;
+    case Kind::list:
+    case Kind::dict:
+      op(value.is(Kind::list) ? Op::empty_list : Op::empty_dict).settle(&value.node());
+      return write_items(value, value.is(Kind::list) ? Op::appends : Op::setitems, depth);
+    case Kind::call:
+    case Kind::instance: return write_object(value, depth);
+    default: return value.has_bytes() ? write_string(value) : write_fixed(value, depth);
+  }
+}
+
+void Encoder::write_all(std::span<const Value> values, int depth) {
+  for (const Value& value : values) write(value, depth + 1);
+}
+
+void Encoder::write_string(Value value) {
+  constexpr size_t kWorthMemoizing = 32;
+  const std::string_view bytes = value.bytes();
+  const bool memoized =
+      bytes.size() >= kWorthMemoizing || (value.is(Kind::bytearray) && !bytes.empty());
+  if (memoized && fetch_known(bytes.data())) return;
+  budget_->spend(bytes.size());
+  if (value.is(Kind::text)) {
+    text(bytes);
+  } else if (value.is(Kind::big_integer)) {
+    if (bytes.size() <= 0xff) {
+      append(op(Op::long1).out_, static_cast<std::uint8_t>(bytes.size()));
+    } else {
+      append(op(Op::long4).out_, static_cast<uint32_t>(bytes.size()));
+    }
+    out_ += bytes;
+  } else {
+    if (value.is(Kind::bytearray)) global("__builtin__", "bytearray");
+    global("_codecs", "encode")
+        .text(latin1_as_utf8(bytes))
+        .text("latin1")
+        .op(Op::tuple2)
+        .op(Op::reduce);
+    if (value.is(Kind::bytearray)) op(Op::tuple1).op(Op::reduce);
+  }
+  if (memoized) settle(bytes.data());
+}
+
+/// A node that is made from all of its items at once.
+void Encoder::write_fixed(Value value, int depth) {
+  if (value.is(Kind::global)) {
+    budget_->spend(value.module().size() + value.name().size());
+    global(value.module(), value.name());
+  } else if (value.is(Kind::persistent)) {
+    write_all(value.items(), depth);
+    op(Op::binpersid);
+  } else if (value.is(Kind::tuple)) {
+    op(Op::mark).write_all(value.items(), depth);
+    op(Op::tuple);
+  } else {
+    global("__builtin__", value.is(Kind::set) ? "set" : "frozenset").op(Op::empty_list);
+    write_items(value, Op::appends, depth);
+    op(Op::tuple1).op(Op::reduce);
+  }
+  settle(&value.node());
+}
+
+void Encoder::write_items(Value container, Op opcode, int depth) {
+  if (container.is(Kind::none) || container.items().empty()) return;
+  op(Op::mark).write_all(container.items(), depth);
+  op(opcode);
+}
+
+void Encoder::write_object(Value object, int depth) {
+  write_all(std::span(object.items()).first(2), depth);
+  const Value keywords = object.part(ObjectPart::keywords);
+  if (!keywords.is(Kind::none)) write(keywords, depth + 1);
+  op(object.is(Kind::call) ? Op::reduce : keywords.is(Kind::none) ? Op::newobj : Op::newobj_ex);
+  if (!settle(&object.node())) return;
+  write_items(object.part(ObjectPart::list_items), Op::appends, depth);
+  write_items(object.part(ObjectPart::dict_items), Op::setitems, depth);
+  if (const Value state = object.part(ObjectPart::state); !state.is(Kind::none)) {
+    write(state, depth + 1);
+    op(Op::build);
+  }
+}
+
+std::string encode(Value root, WorkBudget& budget) {
+  return Encoder().protocol().value(root, budget).op(Op::stop).take();
+}
+
+}  // namespace shardkit::pickle

@@ -1,0 +1,59 @@
+/// Writing pickles. Always protocol 2, the only one that torch.load takes with weights_only.
+#pragma once
+
+#include <span>
+#include <string>
+#include <unordered_map>
+
+#include "formats/pickle/opcodes.hpp"
+#include "formats/pickle/value.hpp"
+#include "lib/support/limits.hpp"
+
+namespace shardkit::pickle {
+
+/// Thrown on a Kind::token, which only the graph that it stands for could be written from.
+class CondensedValue : public std::exception {};
+
+class Encoder {
+ public:
+  Encoder& op(Op opcode) {
+    out_ += static_cast<char>(opcode);
+    return *this;
+  }
+  Encoder& protocol();
+  Encoder& boolean(bool value) { return op(value ? Op::newtrue : Op::newfalse); }
+  Encoder& integer(int64_t number);
+  Encoder& real(double number);
+  Encoder& text(std::string_view content);
+  Encoder& global(std::string_view module, std::string_view name);
+  Encoder& integers(std::span<const int64_t> numbers);  ///< As a tuple.
+
+  /// Memoizes the value on top of the stack, and returns the slot for fetch().
+  uint32_t memoize();
+  Encoder& fetch(uint32_t slot);
+
+  /// Any graph, with its sharing and cycles. Throws a `limit` Fault if it is too deep or costly.
+  Encoder& value(Value root, WorkBudget& budget);
+
+  [[nodiscard]] std::string take() { return std::move(out_); }
+
+ private:
+  void write(Value value, int depth);
+  void write_all(std::span<const Value> values, int depth);
+  void write_string(Value value);
+  void write_fixed(Value value, int depth);
+  void write_items(Value container, Op opcode, int depth);
+  void write_object(Value object, int depth);
+  bool fetch_known(const void* identity);
+  bool settle(const void* identity);
+
+  std::string out_;
+  uint32_t next_slot_ = 0;
+  std::unordered_map<const void*, uint32_t> slots_;
+  WorkBudget* budget_ = nullptr;
+};
+
+/// A whole pickle of `root`.
+[[nodiscard]] std::string encode(Value root, WorkBudget& budget);
+
+}  // namespace shardkit::pickle

@@ -1,0 +1,222 @@
+#include "formats/pickle/show.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "formats/pickle/access.hpp"
+#include "lib/numeric/decode.hpp"
+#include "lib/support/json.hpp"
+#include "lib/text/format.hpp"
+
+namespace shardkit::pickle {
+namespace {
+
+/// The bytes that `value` stands for, which protocol 2 spells as a call; at most `most_bytes`.
+std::optional<std::string> as_bytes(Value value, size_t most_bytes) {
+  if (value.is(Kind::bytes) || value.is(Kind::bytearray))
+    return std::string(value.bytes().substr(0, most_bytes));
+  if (!value.is(Kind::call) || value.module() != "_codecs" || value.name() != "encode" ||
+      value.arguments().empty() || !value.arguments()[0].is(Kind::text)) {
+    return std::nullopt;
+  }
+  const std::string_view text = value.arguments()[0].text();
+  std::string bytes;
+  for (size_t i = 0; i < text.size() && bytes.size() < most_bytes; ++i) {
+    const auto lead = static_cast<unsigned char>(text[i]);
+    bytes += lead < 0x80 || ++i == text.size() ? static_cast<char>(lead)
+                                               : static_cast<char>((lead << 6) | (text[i] & 0x3f));
+  }
+  return bytes;
+}
+
+/// The node that holds the elements of a set or a torch.Size, however it was spelled.
+std::optional<Value> as_collection(Value value) {
+  if (value.is(Kind::set) || value.is(Kind::frozenset)) return value;
+  if (!value.is(Kind::call) || value.arguments().size() != 1 ||
+      !value.arguments()[0].is_sequence()) {
+    return std::nullopt;
+  }
+  const bool known = value.name() == "set" || value.name() == "frozenset" || value.name() == "Size";
+  return known ? std::optional(value.arguments()[0]) : std::nullopt;
+}
+
+std::string big_integer_text(std::string_view bytes) {
+  constexpr size_t kMostBytes = 128;
+  if (bytes.size() > kMostBytes) return fmt::format("<an int of {} bytes>", bytes.size());
+  const bool negative = (bytes.back() & 0x80) != 0;
+  std::vector<int> digits{0};
+  const auto scale_and_add = [&](int factor, int carry) {
+    for (size_t i = 0; i < digits.size() || carry > 0; ++i) {
+      if (i == digits.size()) digits.push_back(0);
+      carry += digits[i] * factor;
+      digits[i] = carry % 10;
+      carry /= 10;
+    }
+  };
+  for (size_t i = bytes.size(); i-- > 0;) {
+    scale_and_add(256, static_cast<unsigned char>(negative ? ~bytes[i] : bytes[i]));
+  }
+  scale_and_add(1, negative ? 1 : 0);
+  std::string text = negative ? "-" : "";
+  for (size_t i = digits.size(); i-- > 0;) text += static_cast<char>('0' + digits[i]);
+  return text;
+}
+
+std::string real_text(double number) {
+  return format_element(DType::float64, reinterpret_cast<const char*>(&number));
+}
+
+class ReprWriter {
+ public:
+  ReprWriter(size_t most_bytes, const Abbreviate& abbreviate)
+      : most_bytes_(most_bytes), abbreviate_(abbreviate) {}
+
+  std::string run(Value value) {
+    write(value, 0);
+    return shorten(out_, most_bytes_);
+  }
+
+ private:
+  void write(Value value, int depth) {
+    if (out_.size() > most_bytes_ || depth > limits::kNesting) return;
+    const std::optional<std::string> brief = abbreviate_ ? abbreviate_(value) : std::nullopt;
+    if (brief) {
+      out_ += *brief;
+    } else if (const auto bytes = as_bytes(value, most_bytes_)) {
+      out_ += "b" + quote(*bytes);
+    } else if (const auto collection = as_collection(value); collection && value.name() != "Size") {
+      write_items("{", collection->items(), "}", depth);
+    } else if (const std::vector<Value>* items = mapping_items(value)) {
+      write_items("{", *items, "}", depth, /*pairs=*/true);
+    } else {
+      write_plain(value, depth);
+    }
+  }
+
+  void write_plain(Value value, int depth) {
+    switch (value.kind()) {
+      case Kind::none: out_ += "None"; return;
+      case Kind::boolean: out_ += value.integer() != 0 ? "True" : "False"; return;
+      case Kind::integer: out_ += std::to_string(value.integer()); return;
+      case Kind::big_integer: out_ += big_integer_text(value.bytes()); return;
+      case Kind::real: out_ += real_text(value.real()); return;
+      case Kind::text: out_ += quote(value.text().substr(0, most_bytes_)); return;
+      case Kind::list: return write_items("[", value.items(), "]", depth);
+      case Kind::tuple:
+        return write_items("(", value.items(), value.items().size() == 1 ? ",)" : ")", depth);
+      case Kind::global: out_ += printable(full_name(value)); return;
+      case Kind::call:
+      case Kind::instance: return write_object(value, depth);
+      default: out_ += "<" + describe_kind(value) + ">";
+    }
+  }
+
+  void write_object(Value object, int depth) {
+    out_ += printable(full_name(object));
+    write_items("(", object.arguments(), ")", depth);
+    for (const ObjectPart part : {ObjectPart::list_items, ObjectPart::state}) {
+      if (!object.part(part).is(Kind::none)) write(object.part(part), depth + 1);
+    }
+  }
+
+  void write_items(const char* open, std::span<const Value> items, const char* close, int depth,
+                   bool pairs = false) {
+    out_ += open;
+    for (size_t i = 0; i < items.size() && out_.size() <= most_bytes_; ++i) {
+      if (i > 0) out_ += pairs && i % 2 == 1 ? ": " : ", ";
+      write(items[i], depth + 1);
+    }
+    out_ += close;
+  }
+
+  size_t most_bytes_;
+  const Abbreviate& abbreviate_;
+  std::string out_;
+};
+
+class JsonMaker {
+ public:
+  JsonMaker(WorkBudget& budget, const Abbreviate& abbreviate)
+      : budget_(budget), abbreviate_(abbreviate) {}
+
+  Json make(Value value, int depth) {
+    require_nesting(depth);
+    budget_.spend(4);
+    if (const auto brief = abbreviate_ ? abbreviate_(value) : std::nullopt) return text(*brief);
+    if (const auto bytes = as_bytes(value, std::string::npos))
+      return {{"bytes", text(hex(*bytes))}};
+    if (const auto collection = as_collection(value)) return array(collection->items(), depth);
+    if (const std::vector<Value>* items = mapping_items(value)) return mapping(*items, depth);
+    switch (value.kind()) {
+      case Kind::none: return nullptr;
+      case Kind::boolean: return value.integer() != 0;
+      case Kind::integer: return value.integer();
+      case Kind::real:
+        return std::isfinite(value.real()) ? Json(value.real()) : text(real_text(value.real()));
+      case Kind::text: return text(value.text());
+      case Kind::list:
+      case Kind::tuple: return array(value.items(), depth);
+      case Kind::call:
+      case Kind::instance: return object(value, depth);
+      default: return text(to_repr(value, limits::kKeyBytes));
+    }
+  }
+
+ private:
+  static std::string hex(std::string_view bytes) {
+    std::string out;
+    for (const char byte : bytes) out += fmt::format("{:02x}", static_cast<unsigned char>(byte));
+    return out;
+  }
+
+  Json text(std::string_view content) {
+    budget_.spend(content.size());
+    return content;
+  }
+
+  Json array(std::span<const Value> items, int depth) {
+    Json out = Json::array();
+    for (const Value& item : items) out.push_back(make(item, depth + 1));
+    return out;
+  }
+
+  Json mapping(std::span<const Value> items, int depth) {
+    Json out = Json::object();
+    // Growing would copy every member with all that is in it.
+    out.get_ref<Json::object_t&>().reserve(items.size() / 2);
+    for (size_t i = 0; i < items.size(); i += 2) {
+      std::string key = items[i].is(Kind::text) ? std::string(items[i].text())
+                                                : to_repr(items[i], limits::kKeyBytes);
+      budget_.spend(key.size());
+      append_member(out, std::move(key), make(items[i + 1], depth + 1));
+    }
+    return out;
+  }
+
+  Json object(Value value, int depth) {
+    Json out = Json::object();
+    out.get_ref<Json::object_t&>().reserve(4);
+    out["class"] = text(full_name(value));
+    out["arguments"] = array(value.arguments(), depth);
+    for (const auto& [name, part] :
+         {std::pair("items", ObjectPart::list_items), std::pair("state", ObjectPart::state)}) {
+      if (!value.part(part).is(Kind::none)) out[name] = make(value.part(part), depth + 1);
+    }
+    return out;
+  }
+
+  WorkBudget& budget_;
+  const Abbreviate& abbreviate_;
+};
+
+}  // namespace
+
+std::string to_repr(Value value, size_t most_bytes, const Abbreviate& abbreviate) {
+  return ReprWriter(most_bytes, abbreviate).run(value);
+}
+
+std::string to_json_text(Value value, WorkBudget& budget, const Abbreviate& abbreviate) {
+  return dump_json(JsonMaker(budget, abbreviate).make(value, 0));
+}
+
+}  // namespace shardkit::pickle

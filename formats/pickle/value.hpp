@@ -1,0 +1,178 @@
+/// A pickle as data. Nothing in it is ever called: an object stays a note of how it would be made.
+#pragma once
+
+#include <deque>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "lib/support/errors.hpp"
+
+namespace shardkit::pickle {
+
+enum class Kind : std::uint8_t {
+  none,
+  boolean,
+  integer,
+  real,
+  token,  ///< A number that a Condenser put in place of an object.
+  // These point to bytes.
+  text,
+  bytes,
+  bytearray,
+  big_integer,  ///< Little-endian two's complement.
+  opcodes,      ///< Already encoded; only for writing.
+  // These point to a node.
+  tuple,
+  list,
+  dict,  ///< Its items are key, value, key, value, ...
+  set,
+  frozenset,
+  global,      ///< Module, name.
+  persistent,  ///< Its one item is the id.
+  call,        ///< Made by REDUCE; its items are ObjectPart's.
+  instance,    ///< Made by NEWOBJ, or by NEWOBJ_EX if it has keywords; likewise.
+};
+
+/// The items of a call or an instance. Those after `arguments` may be None or left out.
+enum class ObjectPart : std::uint8_t { callee, arguments, state, list_items, dict_items, keywords };
+
+class Value;
+
+struct Node {
+  std::vector<Value> items;
+  /// Reachable from more than one place, or it may become so.
+  bool shared = false;
+};
+
+/// A handle that is valid while its Document lives. An accessor throws Fault on another kind.
+class Value {
+ public:
+  Value() = default;
+  Value(Kind kind, int64_t number) : kind_(kind), integer_(number) {}
+  Value(Kind kind, std::string_view bytes)
+      : kind_(kind), size_(static_cast<uint32_t>(bytes.size())), bytes_(bytes.data()) {}
+  Value(Kind kind, Node* node) : kind_(kind), node_(node) {}
+  explicit Value(double number) : kind_(Kind::real), real_(number) {}
+
+  [[nodiscard]] Kind kind() const { return kind_; }
+  [[nodiscard]] bool is(Kind kind) const { return kind_ == kind; }
+  [[nodiscard]] bool has_bytes() const { return kind_ >= Kind::text && kind_ < Kind::tuple; }
+  [[nodiscard]] bool has_node() const { return kind_ >= Kind::tuple; }
+  [[nodiscard]] bool is_sequence() const { return is(Kind::tuple) || is(Kind::list); }
+  [[nodiscard]] bool is_object() const { return kind_ >= Kind::call; }
+
+  /// Of an integer, a boolean or a token.
+  [[nodiscard]] int64_t integer() const {
+    require(kind_ == Kind::integer || kind_ == Kind::boolean || kind_ == Kind::token, "an integer");
+    return integer_;
+  }
+  [[nodiscard]] double real() const {
+    require(is(Kind::real), "a float");
+    return real_;
+  }
+  [[nodiscard]] std::string_view text() const {
+    require(is(Kind::text), "a string");
+    return bytes();
+  }
+  [[nodiscard]] std::string_view bytes() const {
+    require(has_bytes(), "bytes");
+    return {bytes_, size_};
+  }
+  [[nodiscard]] Node& node() const {
+    require(has_node(), "a container");
+    return *node_;
+  }
+  [[nodiscard]] std::vector<Value>& items() const { return node().items; }
+
+  /// The items of a tuple or list, of which there are at least `least`.
+  [[nodiscard]] std::vector<Value>& sequence(size_t least = 0) const {
+    require(is_sequence(), "a tuple or list");
+    require(node_->items.size() >= least, "a longer tuple or list");
+    return node_->items;
+  }
+
+  /// Of an object; None if it is absent.
+  [[nodiscard]] Value part(ObjectPart which) const {
+    require(is_object(), "an object");
+    const auto index = static_cast<size_t>(which);
+    return index < node_->items.size() ? node_->items[index] : Value();
+  }
+  void set_part(ObjectPart which, Value value) const {
+    require(is_object(), "an object");
+    const auto index = static_cast<size_t>(which);
+    if (index >= node_->items.size()) node_->items.resize(index + 1);
+    node_->items[index] = value;
+  }
+  [[nodiscard]] std::vector<Value>& arguments(size_t least = 0) const {
+    return part(ObjectPart::arguments).sequence(least);
+  }
+
+  /// Of a global, or of the global that an object is made by; empty for anything else.
+  [[nodiscard]] std::string_view module() const { return global_part(0); }
+  [[nodiscard]] std::string_view name() const { return global_part(1); }
+
+ private:
+  void require(bool holds, const char* wanted) const {
+    if (!holds) [[unlikely]]
+      wrong_kind(wanted);
+  }
+  [[noreturn]] void wrong_kind(const char* wanted) const;
+
+  [[nodiscard]] std::string_view global_part(size_t index) const {
+    const Value& global = is_object() ? node_->items[0] : *this;
+    return global.is(Kind::global) ? global.node_->items[index].bytes() : std::string_view();
+  }
+
+  Kind kind_ = Kind::none;
+  uint32_t size_ = 0;
+  union {
+    int64_t integer_ = 0;
+    double real_;
+    const char* bytes_;
+    Node* node_;
+  };
+};
+
+[[nodiscard]] inline Value integer(int64_t number) { return {Kind::integer, number}; }
+
+/// Owns nodes. Decoded strings point into the pickle's bytes, which keep() can own too.
+/// Nodes are freed together, so cycles and depth cost nothing.
+class Document {
+ public:
+  Document() = default;
+  Document(const Document&) = delete;
+  Document& operator=(const Document&) = delete;
+
+  /// A node with no items.
+  Value make(Kind kind) {
+    if (used_ == nodes_.size()) grow();
+    Node* node = nodes_[used_++];
+    node->items.clear();
+    node->shared = false;
+    return {kind, node};
+  }
+  Value make(Kind kind, std::vector<Value> items);
+
+  std::string_view keep(std::string bytes) { return kept_.emplace_back(std::move(bytes)); }
+  Value text(std::string_view content) { return {Kind::text, keep(std::string(content))}; }
+  Value integers(Kind kind, std::span<const int64_t> numbers);
+
+  /// Another node with the same items; anything else as it is.
+  Value copy(Value value);
+
+  [[nodiscard]] size_t node_count() const { return used_; }
+  /// Takes back the nodes made since node_count() was `count`. Nothing may point to them.
+  void rewind(size_t count) { used_ = count; }
+
+ private:
+  void grow() { nodes_.push_back(&storage_.emplace_back()); }
+
+  std::deque<Node> storage_;
+  std::vector<Node*> nodes_;
+  size_t used_ = 0;
+  std::deque<std::string> kept_;
+};
+
+}  // namespace shardkit::pickle

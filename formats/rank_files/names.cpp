@@ -1,0 +1,23 @@
+#include "formats/rank_files/names.hpp"
+
+#include "lib/support/limits.hpp"
+#include "lib/text/keys.hpp"
+
+namespace shardkit::rank_files {
+
+std::string FileName::spelled() const {
+  return fmt::format("{}_world_size_{}_rank_{}.pt", kind, world_size, rank);
+}
+
+std::optional<FileName> parse_name(const std::string& name) {
+  for (const std::string_view kind : {kEntryKinds[0], kEntryKinds[1], kExtraKind}) {
+    const std::vector<int64_t> numbers =
+        match_numbers(fmt::format("{}_world_size_#_rank_#.pt", kind), name);
+    if (!numbers.empty() && numbers[1] < numbers[0] && numbers[0] <= limits::kRanks) {
+      return FileName{kind, static_cast<int>(numbers[0]), static_cast<int>(numbers[1])};
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace shardkit::rank_files

@@ -1,0 +1,163 @@
+#include "formats/rank_files/sharded.hpp"
+
+#include <algorithm>
+
+#include "formats/pickle/access.hpp"
+#include "lib/text/format.hpp"
+
+namespace shardkit::rank_files {
+namespace {
+
+using pickle::Value;
+using torch_save::ForeignTensor;
+using torch_save::PlainTensor;
+
+PlainTensor require_plain(Value value, const ForeignTensor& outer) {
+  std::optional<PlainTensor> tensor = torch_save::as_plain_tensor(value);
+  if (!tensor || tensor->quantization)
+    fail("a {} whose shards are not plain tensors is not supported", printable(outer.type));
+  if (tensor->dtype != outer.dtype) {
+    fault("record-mismatch", "it is {}, but its shard is {}", dtype_name(outer.dtype),
+          dtype_name(tensor->dtype));
+  }
+  return std::move(*tensor);
+}
+
+Value state_item(Value state, std::string_view name) {
+  const std::array<Value, 2> dicts = pickle::state_dicts(state);
+  return pickle::get_item(pickle::find_item(dicts[0], name) != nullptr ? dicts[0] : dicts[1], name);
+}
+
+Placement read_placement(Value value) {
+  if (value.name() == "Replicate") return {};
+  if (value.name() != "Shard" && value.name() != "_StridedShard") {
+    fail("a DTensor with the placement {} is not supported", printable(pickle::full_name(value)));
+  }
+  const Value* factor = pickle::find_attribute(value, "split_factor");
+  const Placement placement{pickle::get_field(value, "dim", 0).integer(),
+                            factor != nullptr ? factor->integer() : 1};
+  if (placement.split_factor < 1 || placement.split_factor > limits::kRanks)
+    malformed("it has the placement {}", to_string(placement));
+  return placement;
+}
+
+Shape read_mesh_sizes(Value mesh) {
+  if (const Value* ranks = pickle::find_attribute(mesh, "mesh")) {
+    const std::optional<PlainTensor> tensor = torch_save::as_plain_tensor(*ranks);
+    if (!tensor) malformed("its mesh has no ranks");
+    return tensor->shape;
+  }
+  // An axis that was flattened from several has a tuple of sizes.
+  const auto product = [](Value sizes) {
+    return sizes.is_sequence() ? checked_volume(pickle::to_shape(sizes)).value_or(0)
+                               : sizes.integer();
+  };
+  const bool part_for_each_axis =
+      pickle::find_attribute(pickle::get_attribute(mesh, "_layout"), "axes") != nullptr;
+  Shape sizes;
+  for (const Value& part : layout_parts(mesh)) {
+    const Value shape = pickle::get_attribute(part, "shape");
+    if (part_for_each_axis || !shape.is_sequence()) {
+      sizes.push_back(product(shape));
+    } else {
+      for (const Value& axis : pickle::shape_items(shape)) sizes.push_back(product(axis));
+    }
+  }
+  return sizes;
+}
+
+/// fully_shard shards what tensor parallelism has already cut, so its StridedShard comes last.
+/// On an uneven dim that is not what DTensor's own order gives.
+std::vector<Box> boxes_as_fully_shard_cuts(const Shape& shape, DTensorParts parts) {
+  for (Placement& placement : parts.placements) placement.split_factor = 1;
+  std::reverse(parts.placements.begin(), parts.placements.end());
+  std::reverse(parts.mesh_sizes.begin(), parts.mesh_sizes.end());
+  std::reverse(parts.coordinate.begin(), parts.coordinate.end());
+  return boxes_at(shape, parts.mesh_sizes, parts.placements, parts.coordinate);
+}
+
+bool is_fsdp_over_tp(const DTensorParts& parts) {
+  const size_t count = parts.placements.size();
+  return count >= 2 && parts.placements[count - 2].split_factor > 1 &&
+         parts.placements[count - 2] ==
+             Placement{parts.placements.back().dim, parts.mesh_sizes.back()} &&
+         std::none_of(parts.placements.begin(), parts.placements.end() - 2,
+                      [](const Placement& other) { return other.dim; });
+}
+
+std::vector<LocalShard> dtensor_shards(const ForeignTensor& tensor, DTensorParts parts) {
+  const std::vector<Box> boxes =
+      is_fsdp_over_tp(parts)
+          ? boxes_as_fully_shard_cuts(tensor.shape, parts)
+          : boxes_at(tensor.shape, parts.mesh_sizes, parts.placements, parts.coordinate);
+  if (boxes.size() > 1) fail("a DTensor whose strided shard is not contiguous is not supported");
+  if (BoxView(boxes[0]).empty() && volume(parts.local.shape) == 0) return {};
+  return {{boxes[0], std::move(parts.local)}};
+}
+
+}  // namespace
+
+std::vector<Value> layout_parts(Value mesh) {
+  const Value* layout = pickle::find_attribute(mesh, "_layout");
+  if (layout == nullptr) return {};
+  const Value* axes = pickle::find_attribute(*layout, "axes");
+  if (axes == nullptr) return {*layout};
+  require_ndim(axes->sequence().size());
+  return axes->items();
+}
+
+std::optional<DTensorParts> as_dtensor(const ForeignTensor& tensor) {
+  if (!tensor.type.starts_with("torch.distributed.") || !tensor.type.ends_with(".DTensor"))
+    return std::nullopt;
+  DTensorParts parts{.spec = state_item(tensor.state, "_spec"),
+                     .local = require_plain(state_item(tensor.state, "_local_tensor"), tensor)};
+  parts.mesh = pickle::get_attribute(parts.spec, "mesh");
+  parts.mesh_sizes = read_mesh_sizes(parts.mesh);
+  parts.coordinate = pickle::to_shape(pickle::get_attribute(parts.mesh, "_coordinate_on_dim"));
+  for (const Value& placement :
+       pickle::shape_items(pickle::get_attribute(parts.spec, "placements"))) {
+    parts.placements.push_back(read_placement(placement));
+  }
+  parts.placements = normalize(parts.placements, tensor.shape.size());
+  const size_t axes = parts.mesh_sizes.size();
+  if (parts.placements.size() != axes || parts.coordinate.size() != axes ||
+      !checked_volume(tensor.shape) || !checked_volume(parts.mesh_sizes) ||
+      !within_bounds(Box{parts.coordinate, Shape(axes, 1)}, parts.mesh_sizes)) {
+    malformed("its mesh {}, its coordinate {} and its placements do not agree",
+              format_shape(parts.mesh_sizes), format_shape(parts.coordinate));
+  }
+  return parts;
+}
+
+bool is_sharded_tensor(const ForeignTensor& tensor) {
+  return tensor.type.starts_with("torch.distributed.") && tensor.type.ends_with(".ShardedTensor");
+}
+
+std::optional<std::vector<LocalShard>> local_shards(const ForeignTensor& tensor) {
+  std::vector<LocalShard> shards;
+  if (std::optional<DTensorParts> parts = as_dtensor(tensor)) {
+    shards = dtensor_shards(tensor, std::move(*parts));
+  } else if (is_sharded_tensor(tensor)) {
+    for (const Value& shard : tensor.state.sequence(kShardedStateSize)[kLocalShards].sequence()) {
+      const Value metadata = pickle::get_attribute(shard, "metadata");
+      LocalShard local{{pickle::to_shape(pickle::get_attribute(metadata, "shard_offsets")),
+                        pickle::to_shape(pickle::get_attribute(metadata, "shard_sizes"))},
+                       require_plain(pickle::get_attribute(shard, "tensor"), tensor)};
+      if (volume(local.box.sizes) != 0 || volume(local.tensor.shape) != 0)
+        shards.push_back(std::move(local));
+    }
+  } else {
+    return std::nullopt;
+  }
+  for (const LocalShard& shard : shards) {
+    if (shard.box.offsets.size() != tensor.shape.size() ||
+        shard.box.sizes.size() != tensor.shape.size() || shard.box.sizes != shard.tensor.shape) {
+      fault("record-mismatch", "its shard has the shape {}, but should have {} of {}",
+            format_shape(shard.tensor.shape), format_shape(shard.box.sizes),
+            format_shape(tensor.shape));
+    }
+  }
+  return shards;
+}
+
+}  // namespace shardkit::rank_files

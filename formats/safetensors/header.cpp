@@ -1,0 +1,156 @@
+#include "formats/safetensors/header.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "lib/geometry/box.hpp"
+#include "lib/support/bytes.hpp"
+#include "lib/support/json.hpp"
+#include "lib/support/limits.hpp"
+#include "lib/text/format.hpp"
+
+namespace shardkit::safetensors {
+namespace {
+
+/// The safetensors library's own limit.
+constexpr int64_t kHeaderLimit = 100'000'000;
+constexpr const char* kMetadataKey = "__metadata__";
+
+constexpr std::array<std::pair<DType, std::string_view>, 18> kDTypeNames = {{
+    {DType::float64, "F64"},
+    {DType::float32, "F32"},
+    {DType::float16, "F16"},
+    {DType::bfloat16, "BF16"},
+    {DType::int64, "I64"},
+    {DType::int32, "I32"},
+    {DType::int16, "I16"},
+    {DType::int8, "I8"},
+    {DType::uint64, "U64"},
+    {DType::uint32, "U32"},
+    {DType::uint16, "U16"},
+    {DType::uint8, "U8"},
+    {DType::boolean, "BOOL"},
+    {DType::complex64, "C64"},
+    {DType::float8_e4m3fn, "F8_E4M3"},
+    {DType::float8_e5m2, "F8_E5M2"},
+    {DType::float8_e8m0fnu, "F8_E8M0"},
+    {DType::float4_e2m1fn_x2, "F4"},
+}};
+
+std::string_view name_in_header(DType dtype) {
+  for (const auto& [known, name] : kDTypeNames) {
+    if (known == dtype) return name;
+  }
+  return {};
+}
+
+DType dtype_named(const std::string& name) {
+  for (const auto& [dtype, known] : kDTypeNames) {
+    if (known == name) return dtype;
+  }
+  fail("the safetensors dtype {} is not supported", quote(shorten(name, 40)));
+}
+
+StoredTensor read_tensor(const std::string& key, const Json& fields, int64_t data_offset) {
+  require_key_length(key.size());
+  StoredTensor tensor;
+  tensor.key = key;
+  tensor.dtype = dtype_named(json_string(json_member(fields, "dtype"), "a dtype"));
+  tensor.shape = json_counts(json_member(fields, "shape"), "a shape");
+  // safetensors counts float4 values, and PyTorch pairs of them.
+  if (tensor.dtype == DType::float4_e2m1fn_x2) {
+    if (tensor.shape.empty() || tensor.shape.back() % 2 != 0) {
+      fail("{} has an odd number of float4 values a row, which is not supported", quote(key));
+    }
+    tensor.shape.back() /= 2;
+  }
+  const std::optional<int64_t> count = checked_volume(tensor.shape);
+  if (!count || *count > limits::kTensorBytes) {
+    fault("limit", "the shape {} of {} is past the limit of {} a tensor",
+          format_shape(tensor.shape), quote(key), format_bytes(limits::kTensorBytes));
+  }
+  const Shape offsets = json_counts(json_member(fields, "data_offsets"), "data_offsets");
+  const int64_t length = *count * element_bytes(tensor.dtype);
+  if (offsets.size() != 2 || offsets[1] - offsets[0] != length ||
+      offsets[1] > limits::kCheckpointBytes) {
+    fault("bad-record", "{} needs {} bytes, but its data_offsets are {}", quote(key), length,
+          format_shape(offsets));
+  }
+  tensor.bytes = {data_offset + offsets[0], length};
+  return tensor;
+}
+
+}  // namespace
+
+Header read_header(const Readable& file, int64_t offset) {
+  constexpr int64_t kLengthBytes = 8;
+  if (!range_within({offset, kLengthBytes + 1}, file.size()))
+    fault("truncated-file", "it ends before its header");
+  const std::string start = file.read({offset, kLengthBytes + 1});
+  const auto length = load<int64_t>(start.data());
+  if (start.back() != '{' || length < 0) malformed("it does not start with a safetensors header");
+  if (length > kHeaderLimit)
+    fault("limit", "its header of {} bytes is past the limit of {}", length, kHeaderLimit);
+  if (!range_within({offset + kLengthBytes, length}, file.size()))
+    fault("truncated-file", "it ends inside its header");
+
+  Header header{.end = offset + kLengthBytes + length};
+  const Json root = parse_json(file.read({offset + kLengthBytes, length}));
+  for (const auto& [key, fields] : json_object(root, "the header")) {
+    if (key != kMetadataKey) {
+      header.tensors.push_back(read_tensor(key, fields, header.end));
+    } else if (!fields.is_null()) {
+      for (const auto& [name, text] : json_object(fields, kMetadataKey))
+        header.metadata[name] = json_string(text, "metadata");
+    }
+  }
+  std::stable_sort(header.tensors.begin(), header.tensors.end(),
+                   [](const StoredTensor& a, const StoredTensor& b) {
+                     return std::tie(a.bytes.offset, a.bytes.length) <
+                            std::tie(b.bytes.offset, b.bytes.length);
+                   });
+  for (const StoredTensor& tensor : header.tensors) {
+    if (tensor.bytes.offset != header.end) {
+      fault("bad-record",
+            "the data of {} starts at byte {}, but what comes before it ends at byte {}",
+            quote(tensor.key), tensor.bytes.offset, header.end);
+    }
+    header.end += tensor.bytes.length;
+  }
+  return header;
+}
+
+std::string encode_header(std::span<const EntryInfo> tensors, const Metadata& metadata) {
+  Json root = Json::object();
+  root.get_ref<Json::object_t&>().reserve(tensors.size() + 1);
+  root[kMetadataKey] = metadata;
+  int64_t end = 0;
+  for (const EntryInfo& tensor : tensors) {
+    const int64_t begin =
+        std::exchange(end, end + volume(tensor.shape) * element_bytes(tensor.dtype));
+    Shape shape = tensor.shape;
+    if (tensor.dtype == DType::float4_e2m1fn_x2) shape.back() *= 2;
+    append_member(root, tensor.key,
+                  {{"dtype", name_in_header(tensor.dtype)},
+                   {"shape", shape},
+                   {"data_offsets", {begin, end}}});
+  }
+  std::string text = dump_json(root);
+  text.resize(round_up(std::ssize(text), 8), ' ');
+  if (std::ssize(text) > kHeaderLimit)
+    fail("the header would be past safetensors' limit of {} bytes; use --to hf", kHeaderLimit);
+  std::string header;
+  append_sized(header, text);
+  return header;
+}
+
+std::string obstacle(const EntryInfo& tensor) {
+  if (name_in_header(tensor.dtype).empty())
+    return fmt::format("it has no dtype {}", dtype_name(tensor.dtype));
+  if (tensor.dtype == DType::float4_e2m1fn_x2 && tensor.shape.empty())
+    return "it has no scalar of float4 pairs";
+  if (tensor.key == kMetadataKey) return "that key is reserved";
+  return is_utf8(tensor.key) ? "" : "its keys must be UTF-8";
+}
+
+}  // namespace shardkit::safetensors

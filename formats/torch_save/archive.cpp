@@ -1,0 +1,64 @@
+#include "formats/torch_save/archive.hpp"
+
+#include "formats/pickle/access.hpp"
+#include "lib/text/format.hpp"
+
+namespace shardkit::torch_save {
+
+void require_little_endian(std::string_view byteorder) {
+  if (byteorder == "big") {
+    fail("big-endian records are not supported; load and save it again on a little-endian machine");
+  }
+  if (byteorder != "little") malformed("its byte order is {}", quote(shorten(byteorder, 20)));
+}
+
+void check_bookkeeping(zip::Reader& zip) {
+  constexpr int64_t kSmallBytes = 256;
+  if (zip.find("version") == nullptr && zip.find(".data/version") == nullptr)
+    malformed("its zip has no version");
+  for (const zip::Member& member : zip.members()) {
+    if (member.name.starts_with("data") || member.size > kSmallBytes) continue;
+    const std::string_view data = zip.read(member);
+    if (member.name == "byteorder") require_little_endian(data);
+  }
+}
+
+Checksummed locate_storage(zip::Reader& zip, const StorageRef& storage) {
+  const zip::Member& member = zip.get(storage.member_name());
+  if (member.size != storage.bytes) {
+    malformed("its storage should have {} bytes, but has {}", storage.bytes, member.size);
+  }
+  return zip.locate(member);
+}
+
+void refuse_pre_zip(const Readable& bytes) {
+  constexpr std::string_view kMagic = "\x8a\x0a\x6c\xfc\x9c\x46";
+  const std::string head = read_head(bytes, 24);
+  if (head.starts_with('\x80') && head.find(kMagic) != std::string::npos) {
+    fail(
+        "torch.save's pre-zip format is not supported; load it and save it again with PyTorch 1.6 "
+        "or later");
+  }
+}
+
+Archive::Archive(const Readable& bytes) : budget_(0, "") {
+  zip_.open(bytes);
+  if (zip_.find("constants.pkl") != nullptr)
+    fail("TorchScript archives are not supported; save the module's state_dict");
+  check_bookkeeping(zip_);
+  const std::string_view pickled = document_.keep(std::string(zip_.read(zip_.get("data.pkl"))));
+  decoded_ = pickle::decode(pickled, document_);
+  budget_ = WorkBudget(std::ssize(pickled), "its pickle");
+}
+
+Checksummed Archive::storage(const StorageRef& storage) { return locate_storage(zip_, storage); }
+
+std::vector<Checksummed> Archive::members() {
+  pickle::for_each_persistent(
+      root(), budget_, [&](pickle::Value id) { static_cast<void>(storage(parse_storage(id))); });
+  std::vector<Checksummed> located;
+  for (const zip::Member& member : zip_.members()) located.push_back(zip_.locate(member));
+  return located;
+}
+
+}  // namespace shardkit::torch_save

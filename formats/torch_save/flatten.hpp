@@ -1,0 +1,25 @@
+#pragma once
+
+#include <vector>
+
+#include "formats/pickle/value.hpp"
+#include "lib/model/checkpoint.hpp"
+#include "lib/support/limits.hpp"
+
+namespace shardkit::torch_save {
+
+struct Leaf {
+  NestingPath path;
+  pickle::Value value;
+  /// The items of the dict or list that holds it, and its place among them. Null for the root.
+  std::vector<pickle::Value>* siblings = nullptr;
+  size_t position = 0;
+  bool in_list = false;
+};
+
+/// The leaves of a state dict as DCP 2.14 finds them: every dict is entered, and a list if it
+/// holds a tensor or a dict. Paths begin with `prefix`. Throws a `limit` Fault on a cycle.
+[[nodiscard]] std::vector<Leaf> flatten(pickle::Value root, const NestingPath& prefix,
+                                        WorkBudget& budget);
+
+}  // namespace shardkit::torch_save

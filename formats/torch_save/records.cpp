@@ -1,0 +1,139 @@
+#include "formats/torch_save/records.hpp"
+
+#include <algorithm>
+#include <map>
+
+#include "formats/pickle/access.hpp"
+#include "formats/pickle/encode.hpp"
+#include "formats/pickle/fingerprint.hpp"
+#include "formats/pickle/show.hpp"
+#include "formats/torch_save/archive.hpp"
+#include "lib/support/sha256.hpp"
+#include "lib/text/format.hpp"
+
+namespace shardkit::torch_save {
+namespace {
+
+std::string storage_digest(const Readable& record, ByteRange range) {
+  constexpr int64_t kBlock = 64 * kKiB;
+  Sha256 hash;
+  for (int64_t done = 0; done < range.length; done += kBlock) {
+    hash.add(record.read({range.offset + done, std::min(kBlock, range.length - done)}));
+  }
+  return hash.finish();
+}
+
+std::string value_fingerprint(const Readable& record) {
+  Archive archive(record);
+  std::map<std::string_view, std::string> digests;
+  // The device is left out: each rank names its own.
+  return pickle::fingerprint(archive.root(), [&](pickle::Value id) {
+    const StorageRef storage = parse_storage(id);
+    std::string& digest = digests[storage.key];
+    if (digest.empty()) digest = storage_digest(record, archive.storage(storage).bytes);
+    return digest + std::string(dtype_name(storage.dtype));
+  });
+}
+
+std::optional<std::string> abbreviate_tensor(pickle::Value value) {
+  const std::optional<PlainTensor> tensor = as_plain_tensor(value);
+  if (!tensor) return std::nullopt;
+  return fmt::format("tensor({} {})", dtype_name(tensor->dtype), format_shape(tensor->shape));
+}
+
+class ZipRecordParser final : public RecordParser {
+ public:
+  TensorHeader read_tensor(const Readable& record) override {
+    zip_.open(record);
+    check_bookkeeping(zip_);
+    learn(zip_.read(zip_.get("data.pkl")));
+    TensorHeader header = header_;
+    if (header.foreign_type.empty()) header.data = locate_storage(zip_, storage_);
+    return header;
+  }
+
+  std::optional<TensorHeader> read_tensor_head(std::string_view head) override {
+    const std::vector<zip::LeadingMember> members = zip::leading_members(head);
+    if (members.empty() || members[0].name != "data.pkl" || !members[0].data) return std::nullopt;
+    learn(*members[0].data);
+    for (const zip::LeadingMember& member : members) {
+      if (member.name == "byteorder" && member.data) require_little_endian(*member.data);
+      if (!header_.foreign_type.empty() || member.name != storage_.member_name()) continue;
+      TensorHeader header = header_;
+      header.data.bytes = {member.data_offset, storage_.bytes};
+      return header;
+    }
+    return std::nullopt;
+  }
+
+  RecordContents read_contents(const Readable& record) override {
+    refuse_pre_zip(record);
+    Archive archive(record);
+    return {archive.members(), pickle::suspect_callables(archive.globals())};
+  }
+
+  bool same_value(const Readable& a, const Readable& b) override {
+    return same_bytes(a, b) || value_fingerprint(a) == value_fingerprint(b);
+  }
+
+ private:
+  /// Chunks of one size have the same pickle, so most records need no decoding.
+  void learn(std::string_view pickled) {
+    if (known_ && pickled == pickled_) return;
+    known_ = false;
+    pickled_ = pickled;
+    document_.rewind(0);
+    const pickle::Value root = pickle::decode(pickled_, document_).root;
+    if (std::optional<PlainTensor> tensor = as_plain_tensor(root)) {
+      storage_ = tensor->storage;
+      header_ = {.dtype = tensor->dtype,
+                 .shape = std::move(tensor->shape),
+                 .view = std::move(tensor->view),
+                 .quantization = tensor->quantization};
+    } else if (const std::optional<ForeignTensor> foreign = as_foreign_tensor(root)) {
+      header_ = {.foreign_type = foreign->type};
+    } else if (root.is_object()) {
+      header_ = {.foreign_type = pickle::full_name(root)};
+    } else {
+      fault("record-mismatch", "it holds {}, but the index says a tensor",
+            pickle::describe_kind(root));
+    }
+    known_ = true;
+  }
+
+  zip::Reader zip_;
+  pickle::Document document_;
+  bool known_ = false;
+  std::string pickled_;
+  StorageRef storage_;
+  TensorHeader header_;
+};
+
+}  // namespace
+
+std::unique_ptr<RecordParser> make_record_parser() { return std::make_unique<ZipRecordParser>(); }
+
+Frame frame_tensor(DType dtype, Dims sizes, std::optional<Quantization> quantization,
+                   uint32_t crc) {
+  const PlainTensor tensor{.storage = {.key = "0", .location = "cpu"},
+                           .dtype = dtype,
+                           .shape = Shape(sizes.begin(), sizes.end()),
+                           .quantization = quantization};
+  zip::Layout zip;
+  std::string head = zip.add_preamble(pickle::Encoder().protocol().take() + tensor_opcodes(tensor) +
+                                      static_cast<char>(pickle::Op::stop));
+  head += zip.header(
+      zip.add(tensor.storage.member_name(), volume(sizes) * element_bytes(dtype), crc), crc);
+  return {std::move(head), zip.directory()};
+}
+
+std::string object_repr(const Readable& record, size_t most_bytes) {
+  return pickle::to_repr(Archive(record).root(), most_bytes, abbreviate_tensor);
+}
+
+std::string object_json(const Readable& record) {
+  Archive archive(record);
+  return pickle::to_json_text(archive.root(), archive.budget(), abbreviate_tensor);
+}
+
+}  // namespace shardkit::torch_save

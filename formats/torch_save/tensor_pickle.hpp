@@ -1,0 +1,55 @@
+/// How torch.save spells tensors in a pickle.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "formats/pickle/value.hpp"
+#include "lib/geometry/box.hpp"
+#include "lib/model/record.hpp"
+
+namespace shardkit::torch_save {
+
+struct StorageRef {
+  std::string_view key;  ///< Its bytes are the zip member data/<key>.
+  std::string_view location;
+  DType dtype = DType::uint8;
+  int64_t bytes = 0;
+
+  [[nodiscard]] std::string member_name() const { return std::string("data/").append(key); }
+};
+
+struct PlainTensor {
+  StorageRef storage;
+  DType dtype = DType::uint8;
+  Shape shape;
+  View view;
+  std::optional<Quantization> quantization;
+  bool requires_grad = false;
+};
+
+/// A subclass, such as DTensor, or a kind of tensor that is more than one strided array.
+struct ForeignTensor {
+  std::string type;
+  DType dtype = DType::uint8;
+  Shape shape;
+  pickle::Value state;
+  bool requires_grad = false;
+};
+
+[[nodiscard]] StorageRef parse_storage(pickle::Value persistent_id);
+
+/// From a global such as torch.float32. Throws Error for a dtype that we do not know.
+[[nodiscard]] DType parse_dtype(pickle::Value global);
+
+/// Sees through parameters, buffers and wrapper subclasses that hold one plain tensor.
+/// Nothing if `value` is anything else; throws Fault if it is a broken tensor.
+[[nodiscard]] std::optional<PlainTensor> as_plain_tensor(pickle::Value value);
+
+/// For a value that as_plain_tensor() passed over.
+[[nodiscard]] std::optional<ForeignTensor> as_foreign_tensor(pickle::Value value);
+
+/// The opcodes that make a row-major tensor whose storage is all its own. They use no memo.
+[[nodiscard]] std::string tensor_opcodes(const PlainTensor& tensor);
+
+}  // namespace shardkit::torch_save

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "lib/model/record.hpp"
+
+namespace shardkit::zip {
+
+struct Member {
+  std::string_view name;  ///< Without the folder that all members share.
+  int64_t header_offset = 0;
+  int64_t size = 0;
+  uint32_t crc = 0;
+};
+
+/// The Fault of a zip that starts well but has no end record.
+class CutShort : public Fault {
+ public:
+  CutShort() : Fault("", "its zip has no end: it is cut short, or other bytes follow it") {}
+};
+
+/// Reads the uncompressed zips that torch.save writes. Damage throws Fault.
+class Reader {
+ public:
+  /// Reads the directory of `bytes`, which must outlive its use. A reader can be used again.
+  void open(const Readable& bytes);
+
+  [[nodiscard]] const std::vector<Member>& members() const { return members_; }
+  [[nodiscard]] const Member* find(std::string_view name) const;
+  [[nodiscard]] const Member& get(std::string_view name) const;
+
+  /// Where the member's data is, which only its local header tells.
+  [[nodiscard]] Checksummed locate(const Member& member);
+
+  /// The member's data with its CRC checked, valid until the next call.
+  [[nodiscard]] std::string_view read(const Member& member);
+
+ private:
+  std::string_view view(ByteRange range, std::string& spare) const;
+  std::pair<ByteRange, int64_t> find_directory();
+  void read_directory(std::string_view directory, int64_t count);
+
+  const Readable* bytes_ = nullptr;
+  int64_t directory_offset_ = 0;
+  std::vector<Member> members_;  ///< Sorted by name if there are many.
+  // All but the tensor data lies in a record's two ends, which one read each brings in.
+  std::string head_;
+  std::string tail_;
+  std::string directory_;
+  std::string spare_;
+};
+
+/// A member that was found by walking a zip from its front.
+struct LeadingMember {
+  std::string_view name;
+  int64_t data_offset = 0;
+  /// Its checked data, unless that runs past the bytes that were given.
+  std::optional<std::string_view> data;
+};
+
+/// The members that begin in `head`, as far as they can be made out.
+[[nodiscard]] std::vector<LeadingMember> leading_members(std::string_view head);
+
+}  // namespace shardkit::zip
