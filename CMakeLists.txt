@@ -1,0 +1,74 @@
+cmake_minimum_required(VERSION 3.25)
+project(
+  shardkit
+  VERSION 0.1.0
+  DESCRIPTION "Inspect, validate, diff and reshard PyTorch distributed checkpoints"
+  LANGUAGES C CXX)
+set(SHARDKIT_DATE 2026-12-25) # of the version above, for the man pages
+
+option(SHARDKIT_TESTS "Build the tests" OFF)
+option(SHARDKIT_FUZZ "Build the fuzz targets with libFuzzer; needs clang" OFF)
+option(SHARDKIT_S3 "Read from S3, if libcurl and pugixml are found" ON)
+option(SHARDKIT_MPI "Build shardkit-mpi, if MPI is found" ON)
+option(SHARDKIT_PORTABLE "Link all but glibc statically, without S3 and MPI" OFF)
+set(SHARDKIT_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize")
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
+# Designated initializers leave fields to their defaults on purpose.
+add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wno-missing-field-initializers)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+  # GCC 12 reports these inside std::string and std::optional where there is no fault.
+  add_compile_options(-Wno-restrict -Wno-maybe-uninitialized)
+endif()
+if(SHARDKIT_SANITIZE)
+  add_compile_options(-fsanitize=${SHARDKIT_SANITIZE} -fno-sanitize-recover=all)
+  add_compile_definitions(_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=${SHARDKIT_SANITIZE})
+endif()
+if(SHARDKIT_FUZZ)
+  add_compile_options(-fsanitize=fuzzer-no-link)
+endif()
+
+include(GNUInstallDirs)
+add_subdirectory(lib)
+add_subdirectory(formats)
+add_subdirectory(cli)
+if(SHARDKIT_TESTS OR SHARDKIT_FUZZ)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
+
+install(DIRECTORY man/ DESTINATION ${CMAKE_INSTALL_MANDIR}/man1 FILES_MATCHING PATTERN "*.1")
+install(FILES man/shardkit-layout.5 DESTINATION ${CMAKE_INSTALL_MANDIR}/man5)
+set(data ${CMAKE_INSTALL_DATADIR})
+install(FILES completions/shardkit.bash DESTINATION ${data}/bash-completion/completions RENAME shardkit)
+install(FILES completions/shardkit.zsh DESTINATION ${data}/zsh/vendor-completions RENAME _shardkit)
+install(FILES completions/shardkit.fish DESTINATION ${data}/fish/vendor_completions.d)
+install(FILES README.md DESTINATION ${CMAKE_INSTALL_DOCDIR})
+install(DIRECTORY docs DESTINATION ${CMAKE_INSTALL_DOCDIR})
+
+set(CPACK_PACKAGE_CONTACT "shardkit maintainers")
+set(CPACK_PACKAGE_DESCRIPTION
+    "Reads DCP, safetensors, torch.save, rank files and DeepSpeed ZeRO checkpoints\nwith no Python, no GPU and little memory.")
+set(CPACK_STRIP_FILES ON)
+if(SHARDKIT_PORTABLE)
+  set(CPACK_GENERATOR TGZ)
+  set(CPACK_PACKAGE_FILE_NAME shardkit-${PROJECT_VERSION}-linux-${CMAKE_SYSTEM_PROCESSOR})
+else()
+  set(CPACK_GENERATOR DEB)
+  set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
+  set(CPACK_DEBIAN_PACKAGE_SECTION utils)
+  set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+  set(CPACK_DEBIAN_PACKAGE_RECOMMENDS ca-certificates)
+  # For shardkit-mpi, and for programs that link the library.
+  set(CPACK_DEBIAN_PACKAGE_SUGGESTS
+      "openmpi-bin, libcurl4-openssl-dev, libdeflate-dev, libfmt-dev, libpugixml-dev, libssl-dev, libzstd-dev, pkg-config, zlib1g-dev")
+endif()
+include(CPack)

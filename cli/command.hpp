@@ -1,0 +1,72 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "cli/console.hpp"
+#include "cli/flags.hpp"
+#include "shardkit/checkpoint.hpp"
+#include "shardkit/plan.hpp"
+
+namespace shardkit::cli {
+
+constexpr int kExitOk = 0;
+constexpr int kExitNegative = 1;  ///< The checkpoint is damaged, or the two differ.
+constexpr int kExitFailed = 2;    ///< The job could not be done.
+
+/// What the help and the man page say of a command.
+struct Manual {
+  struct Example {
+    std::string purpose;
+    std::string command;
+  };
+
+  std::string name;
+  std::string summary;
+  std::string description;
+  std::vector<Example> examples;
+  std::string exit_ok;
+  std::string exit_negative;
+  bool runs_under_mpi = false;
+};
+
+/// What a command runs with.
+struct Session {
+  Console console;
+  Runtime runtime;
+
+  /// Opens a checkpoint, and says where it was found and what the options did not match.
+  [[nodiscard]] Checkpoint open(const std::string& path, const OpenOptions& options);
+};
+
+class Command {
+ public:
+  virtual ~Command() = default;
+
+  [[nodiscard]] virtual Manual manual() const = 0;
+  virtual void add_flags(Flags& flags, Session& session) = 0;
+  /// Returns the exit status, or throws.
+  virtual int run(Session& session) = 0;
+};
+
+[[nodiscard]] std::unique_ptr<Command> make_inspect_command();
+[[nodiscard]] std::unique_ptr<Command> make_get_command();
+[[nodiscard]] std::unique_ptr<Command> make_validate_command();
+[[nodiscard]] std::unique_ptr<Command> make_latest_command();
+[[nodiscard]] std::unique_ptr<Command> make_plan_command();
+[[nodiscard]] std::unique_ptr<Command> make_diff_command();
+[[nodiscard]] std::unique_ptr<Command> make_reshard_command();
+[[nodiscard]] std::unique_ptr<Command> make_convert_command();
+
+// The flags that several commands share.
+void add_key_flags(Flags& flags, OpenOptions& options);
+void add_layout_flags(Flags& flags, LayoutOptions& options);
+void add_resource_flags(Flags& flags, Resources& resources);
+void add_output_flags(Flags& flags, Console& console);
+
+/// Checks, before the work, that a report can go to `path`. It may not land in a checkpoint's own
+/// files, and replaces only a file that starts with `magic`, as earlier reports of its kind do.
+void require_report_path(const std::string& path, std::string_view magic);
+
+}  // namespace shardkit::cli

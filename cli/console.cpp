@@ -1,0 +1,156 @@
+#include "cli/console.hpp"
+
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+
+#include "lib/text/format.hpp"
+
+namespace shardkit::cli {
+namespace {
+
+[[noreturn]] void stdout_failed() {
+  if (errno == EPIPE) {
+    std::signal(SIGPIPE, SIG_DFL);
+    std::raise(SIGPIPE);
+  }
+  fail_errno("write to", "standard output");
+}
+
+bool is_capable_terminal(int fd) {
+  const char* terminal = std::getenv("TERM");
+  return isatty(fd) != 0 && (terminal == nullptr || std::string_view(terminal) != "dumb");
+}
+
+std::string styled(bool enabled, Style style, std::string_view text) {
+  constexpr std::array kCodes = {"1", "2", "1;31", "32", "1;33"};
+  return enabled ? fmt::format("\x1b[{}m{}\x1b[0m", kCodes.at(static_cast<size_t>(style)), text)
+                 : std::string(text);
+}
+
+}  // namespace
+
+void Console::print(std::string_view text) {
+  if (silent) return;
+  clear_progress();
+  if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size()) stdout_failed();
+}
+
+void Console::line(std::string_view text) { print(std::string(text) + "\n"); }
+
+void Console::flush() {
+  clear_progress();
+  if (std::fflush(stdout) != 0) stdout_failed();
+}
+
+void Console::to_stderr(std::string_view text) {
+  clear_progress();
+  // So that the two streams keep their order in a log. A failure shows at the next flush().
+  std::fflush(stdout);
+  const std::string whole = std::string(text) + "\n";
+  std::fwrite(whole.data(), 1, whole.size(), stderr);
+}
+
+void Console::note(std::string_view text) {
+  if (!quiet && !silent) to_stderr(text);
+}
+
+void Console::detail(std::string_view text) {
+  if (verbose) note(text);
+}
+
+void Console::warn(const Finding& warning) {
+  warnings_.push_back(warning);
+  note(describe_for(STDERR_FILENO, warning));
+}
+
+void Console::warn(std::span<const Finding> warnings) {
+  for (const Finding& warning : warnings) warn(warning);
+}
+
+void Console::error(std::string_view message) {
+  to_stderr(fmt::format("{} {}", styled(colors(STDERR_FILENO), Style::red, "error:"), message));
+}
+
+void Console::report_damage(std::span<const Finding> findings) {
+  constexpr size_t kMostShown = 10;
+  for (const Finding& finding : findings.first(std::min(findings.size(), kMostShown)))
+    to_stderr(describe_for(STDERR_FILENO, finding));
+  if (findings.size() > kMostShown) to_stderr("... and more; `shardkit validate` lists them");
+  if (const std::string_view step = next_step(findings[0].code); !step.empty())
+    note(fmt::format("next: {}", step));
+}
+
+bool Console::colors(int fd) const {
+  const char* no_color = std::getenv("NO_COLOR");
+  return color == ColorMode::always || (color == ColorMode::automatic && is_capable_terminal(fd) &&
+                                        (no_color == nullptr || *no_color == '\0'));
+}
+
+std::string Console::paint(Style style, std::string_view text) const {
+  return styled(colors(STDOUT_FILENO), style, text);
+}
+
+std::string Console::describe(const Finding& finding) const {
+  return describe_for(STDOUT_FILENO, finding);
+}
+
+std::string Console::describe_for(int fd, const Finding& finding) const {
+  const std::string text = to_string(finding);
+  const size_t label = text.find(']') + 1;
+  return styled(colors(fd), finding.severity == Severity::error ? Style::red : Style::yellow,
+                text.substr(0, label)) +
+         text.substr(label);
+}
+
+bool Console::is_terminal() { return isatty(STDOUT_FILENO) != 0; }
+
+size_t Console::width() {
+  winsize size{};
+  return ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 1 << 20;
+}
+
+std::function<void(int64_t, int64_t)> Console::progress_callback() {
+  if (quiet || silent || !is_capable_terminal(STDERR_FILENO)) return {};
+  return [this](int64_t done, int64_t total) { draw_progress(done, total); };
+}
+
+void Console::draw_progress(int64_t done, int64_t total) {
+  constexpr std::chrono::milliseconds kInterval(200);
+  const Clock::time_point now = Clock::now();
+  if (total != progress_total_ || done < progress_done_) {
+    pass_started_ = now;
+    next_draw_ = now + kInterval;
+  }
+  progress_done_ = done;
+  progress_total_ = total;
+  if (now < next_draw_ || done == 0) return;
+  next_draw_ = now + kInterval;
+  const double rate =
+      static_cast<double>(done) / std::chrono::duration<double>(now - pass_started_).count();
+  const std::string text = fmt::format(
+      "\r{} of {} ({:.0f}%), {}/s, {} left\x1b[K", format_bytes(done), format_bytes(total),
+      100.0 * static_cast<double>(done) / static_cast<double>(total),
+      format_bytes(static_cast<int64_t>(rate)),
+      format_duration(static_cast<double>(total - done) / rate));
+  std::fputs(text.c_str(), stderr);
+  progress_shown_ = true;
+}
+
+void Console::clear_progress() {
+  if (std::exchange(progress_shown_, false)) std::fputs("\r\x1b[K", stderr);
+}
+
+std::string format_duration(double seconds) {
+  const auto whole = static_cast<int64_t>(seconds);
+  if (whole < 60) return fmt::format("{:.{}f} s", seconds, whole < 1 ? 2 : 1);
+  if (whole < 3600) return fmt::format("{} min {:02} s", whole / 60, whole % 60);
+  return fmt::format("{} h {:02} min", whole / 3600, whole / 60 % 60);
+}
+
+}  // namespace shardkit::cli

@@ -1,0 +1,73 @@
+/// Everything that the program prints goes through here.
+#pragma once
+
+#include <chrono>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "lib/model/findings.hpp"
+
+namespace shardkit::cli {
+
+enum class Style : std::uint8_t { bold, dim, red, green, yellow };
+enum class ColorMode : std::uint8_t { automatic, always, never };
+
+/// Results go to stdout; progress, warnings and errors to stderr.
+class Console {
+ public:
+  bool json = false;
+  bool quiet = false;
+  bool verbose = false;
+  ColorMode color = ColorMode::automatic;
+  /// For a team's other members, whose leader speaks for them. Errors are printed all the same.
+  bool silent = false;
+
+  /// Throws Error if the write fails, and ends the program quietly if the reader has gone.
+  void print(std::string_view text);
+  void line(std::string_view text = {});
+  void flush();
+
+  /// Something worth knowing, unless -q; a detail, only with -v.
+  void note(std::string_view text);
+  void detail(std::string_view text);
+  /// Also remembered, for the JSON document.
+  void warn(const Finding& warning);
+  void warn(std::span<const Finding> warnings);
+  void error(std::string_view message);
+  void report_damage(std::span<const Finding> findings);
+
+  [[nodiscard]] const std::vector<Finding>& warnings() const { return warnings_; }
+
+  /// A finding with its label in colour, for stdout.
+  [[nodiscard]] std::string describe(const Finding& finding) const;
+  [[nodiscard]] std::string paint(Style style, std::string_view text) const;
+
+  /// Of the terminal, or as good as endless if stdout is none.
+  [[nodiscard]] static size_t width();
+  [[nodiscard]] static bool is_terminal();
+
+  /// A Resources::progress that draws on stderr, if that is a terminal; else empty.
+  [[nodiscard]] std::function<void(int64_t, int64_t)> progress_callback();
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  [[nodiscard]] bool colors(int fd) const;
+  [[nodiscard]] std::string describe_for(int fd, const Finding& finding) const;
+  void to_stderr(std::string_view text);
+  void draw_progress(int64_t done, int64_t total);
+  void clear_progress();
+
+  std::vector<Finding> warnings_;
+  bool progress_shown_ = false;
+  int64_t progress_done_ = 0;
+  int64_t progress_total_ = -1;
+  Clock::time_point pass_started_;
+  Clock::time_point next_draw_;
+};
+
+/// "0.4 s", "3 min 05 s", "1 h 02 min".
+[[nodiscard]] std::string format_duration(double seconds);
+
+}  // namespace shardkit::cli

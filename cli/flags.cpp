@@ -1,0 +1,103 @@
+#include "cli/flags.hpp"
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <charconv>
+
+#include "lib/text/format.hpp"
+
+namespace shardkit::cli {
+
+void Flags::argument(const std::string& name, std::string& target, const std::string& help,
+                     bool required) {
+  app_.add_option(name, target, help)->required(required)->type_name("");
+}
+
+void Flags::flag(const std::string& names, bool& target, const std::string& help) {
+  app_.add_flag(names, target, help)->group(group_);
+}
+
+void Flags::option(const Option& option, std::function<void(const std::string&)> take) {
+  const std::string name = split(option.names, ',').back();
+  // Upper case stands for something to fill in, so such a value is no plain choice.
+  const std::vector<std::string> choices = option.value == lower_case(option.value)
+                                               ? split(option.value, '|')
+                                               : std::vector<std::string>();
+  const auto take_all = [name, choices, take = std::move(take)](const CLI::results_t& values) {
+    for (const std::string& value : values) {
+      try {
+        if (!choices.empty() && std::find(choices.begin(), choices.end(), value) == choices.end())
+          malformed("one of {}", join(choices, ", "));
+        take(value);
+      } catch (const Fault& fault) {
+        fail("{} takes {}, not {}", name, fault.what(), quote(value));
+      }
+    }
+    return true;
+  };
+  CLI::Option* added = app_.add_option(option.names, CLI::callback_t(take_all), option.help);
+  added->type_name(option.value)
+      ->default_str(option.fallback)
+      ->required(option.required)
+      ->group(group_);
+  added->multi_option_policy(option.repeats ? CLI::MultiOptionPolicy::TakeAll
+                                            : CLI::MultiOptionPolicy::Throw);
+}
+
+void Flags::option(const Option& option, std::string& target) {
+  this->option(option, [&target](const std::string& value) {
+    // An unset shell variable must not pass for "no such option".
+    if (value.empty()) malformed("a value");
+    target = value;
+  });
+}
+
+void Flags::option(Option option, std::vector<std::string>& target) {
+  option.repeats = true;
+  this->option(option, [&target](const std::string& value) { target.push_back(value); });
+}
+
+void Flags::exclusive(const std::vector<std::string>& names) {
+  for (size_t i = 0; i < names.size(); ++i) {
+    for (size_t k = 0; k < i; ++k) app_.get_option(names[i])->excludes(names[k]);
+  }
+}
+
+void Flags::needs(const std::string& name, const std::string& other) {
+  app_.get_option(name)->needs(other);
+}
+
+int to_int(const std::string& text, int least, int most) {
+  const std::optional<int64_t> number = parse_integer(text);
+  if (!number || *number < least || *number > most)
+    malformed("a whole number from {} to {}", least, most);
+  return static_cast<int>(*number);
+}
+
+int64_t to_size(const std::string& text) {
+  const std::optional<int64_t> bytes = parse_size(text);
+  if (!bytes || *bytes == 0) malformed("a size such as 512MiB or 5GB");
+  return *bytes;
+}
+
+double to_non_negative(const std::string& text) {
+  double number = -1;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  if (error != std::errc() || end != text.data() + text.size() || !(number >= 0))
+    malformed("a number from 0 up");
+  return number;
+}
+
+std::vector<std::string> split(std::string_view text, char separator) {
+  std::vector<std::string> parts(1);
+  for (const char letter : text) {
+    if (letter == separator) {
+      parts.emplace_back();
+    } else {
+      parts.back() += letter;
+    }
+  }
+  return parts;
+}
+
+}  // namespace shardkit::cli

@@ -1,0 +1,48 @@
+#include "cli/json_output.hpp"
+
+#include <cmath>
+
+#include "lib/support/json.hpp"
+
+namespace shardkit::cli {
+
+Json box_json(BoxView box) {
+  const Box copy = box.copy();
+  return {{"offsets", copy.offsets}, {"sizes", copy.sizes}};
+}
+
+Json findings_json(std::span<const Finding> findings) {
+  Json list = Json::array();
+  for (const Finding& finding : findings) {
+    Json item = {{"code", finding.code},
+                 {"severity", finding.severity == Severity::error ? "error" : "warning"},
+                 {"key", finding.key ? Json(*finding.key) : Json()},
+                 {"file", finding.file ? Json(*finding.file) : Json()},
+                 {"message", finding.message}};
+    if (finding.region) item["region"] = box_json(*finding.region);
+    if (finding.bytes)
+      item["bytes"] = {{"offset", finding.bytes->offset}, {"length", finding.bytes->length}};
+    if (const std::string_view step = next_step(finding.code); !step.empty()) item["next"] = step;
+    list.push_back(std::move(item));
+  }
+  return list;
+}
+
+Json number_json(double number) {
+  if (std::isfinite(number)) return number;
+  return std::isnan(number) ? "nan" : number > 0 ? "inf" : "-inf";
+}
+
+void print_json(Console& console, Json document) {
+  document["warnings"] = findings_json(console.warnings());
+  console.line(dump_json(document, Console::is_terminal() ? 2 : -1));
+}
+
+void print_json_error(Console& console, const std::string& message,
+                      std::span<const Finding> findings) {
+  Json error = {{"message", message}};
+  if (!findings.empty()) error["findings"] = findings_json(findings);
+  console.line(dump_json({{"error", std::move(error)}}));
+}
+
+}  // namespace shardkit::cli

@@ -1,0 +1,203 @@
+#include "cli/program.hpp"
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+
+#include "cli/json_output.hpp"
+#include "cli/signals.hpp"
+#include "cli/table.hpp"
+#include "lib/text/format.hpp"
+#include "lib/text/keys.hpp"
+
+namespace shardkit::cli {
+namespace {
+
+constexpr size_t kHelpWidth = 80;
+constexpr size_t kHelpColumn = 28;
+
+class HelpFormatter final : public CLI::Formatter {
+ public:
+  HelpFormatter() {
+    label("Positionals", "Arguments");
+    label("Subcommands", "Commands");
+    label("SUBCOMMAND", "COMMAND");
+  }
+
+  std::string make_description(const CLI::App* app) const override {
+    return wrap(app->get_description(), kHelpWidth, 0) + "\n\n";
+  }
+
+  std::string make_option(const CLI::Option* option, bool is_positional) const override {
+    return item(
+        fmt::format("{} {}", join(split(make_option_name(option, is_positional), ','), ", "),
+                    option->get_type_name()),
+        describe_option(*option));
+  }
+
+  std::string make_subcommand(const CLI::App* command) const override {
+    const std::string& description = command->get_description();
+    return fmt::format("  {:<10}{}\n", command->get_name(),
+                       description.substr(0, description.find('\n')));
+  }
+
+ private:
+  static std::string item(std::string term, const std::string& help) {
+    while (term.ends_with(' ')) term.pop_back();
+    const bool fits = term.size() + 4 <= kHelpColumn;
+    const std::string lead = fits ? fmt::format("  {:<{}}", term, kHelpColumn - 2)
+                                  : fmt::format("  {}\n{:{}}", term, "", kHelpColumn);
+    return lead + wrap(help, kHelpWidth, kHelpColumn) + "\n";
+  }
+};
+
+std::string make_footer(const Manual& manual) {
+  std::string text = "Examples:";
+  for (const Manual::Example& example : manual.examples)
+    text += fmt::format("\n  # {}\n  {}", example.purpose, example.command);
+  return text + "\n\n" +
+         wrap(fmt::format("Exit status: 0 if {}; 1 if {}; 2 if the job could not be done.",
+                          manual.exit_ok, manual.exit_negative),
+              kHelpWidth, 0);
+}
+
+}  // namespace
+
+std::string describe_option(const CLI::Option& option) {
+  std::string text = option.get_description();
+  if (option.get_items_expected_max() == 0) return text;
+  if (!option.get_default_str().empty())
+    text += fmt::format(" (default: {})", option.get_default_str());
+  if (option.get_multi_option_policy() == CLI::MultiOptionPolicy::TakeAll) text += " (repeatable)";
+  return option.get_required() && !option.get_positional() ? text + " (required)" : text;
+}
+
+Program::Program(bool under_mpi)
+    : app_(std::make_unique<CLI::App>(
+          under_mpi ? "Reshard, convert and validate checkpoints on several machines, under mpirun "
+                      "or srun."
+                    : "Inspect, validate, diff and reshard PyTorch distributed checkpoints.",
+          under_mpi ? "shardkit-mpi" : "shardkit")) {
+  app_->formatter(std::make_shared<HelpFormatter>());
+  app_->set_help_flag("-h,--help", "Print this help");
+  app_->set_version_flag("--version", app_->get_name() + " " SHARDKIT_VERSION, "Print the version");
+  app_->require_subcommand(1);
+  for (const auto make :
+       {make_inspect_command, make_get_command, make_validate_command, make_latest_command,
+        make_plan_command, make_diff_command, make_reshard_command, make_convert_command}) {
+    std::unique_ptr<Command> command = make();
+    const Manual manual = command->manual();
+    if (under_mpi && !manual.runs_under_mpi) continue;
+    CLI::App* parser =
+        app_->add_subcommand(manual.name, manual.summary + "\n\n" + manual.description);
+    parser->footer(make_footer(manual));
+    Flags flags(*parser);
+    command->add_flags(flags, session_);
+    add_output_flags(flags, session_.console);
+    commands_.push_back(std::move(command));
+  }
+  app_->footer(
+      fmt::format("Example:\n  {0}{1} reshard run/step-1000 run/step-1000-w6 --world-size "
+                  "6\n\n`{1} COMMAND --help` describes a command.",
+                  under_mpi ? "mpirun -n 4 " : "", app_->get_name()));
+}
+
+Program::~Program() = default;
+
+std::vector<Manual> Program::manuals() const {
+  std::vector<Manual> all;
+  for (const auto& command : commands_) all.push_back(command->manual());
+  return all;
+}
+
+Command* Program::parse(int argc, char** argv) {
+  try {
+    app_->parse(argc, argv);
+  } catch (const CLI::CallForVersion& version) {
+    session_.console.line(version.what());
+    return nullptr;
+  } catch (const CLI::Success&) {
+    session_.console.print(app_->help());
+    return nullptr;
+  } catch (const CLI::ParseError& error) {
+    explain_usage_error(error);
+  }
+  const std::string& name = app_->get_subcommands()[0]->get_name();
+  return std::find_if(commands_.begin(), commands_.end(),
+                      [&](const auto& command) { return command->manual().name == name; })
+      ->get();
+}
+
+void Program::explain_usage_error(const std::exception& error) const {
+  const std::vector<CLI::App*> chosen = app_->get_subcommands();
+  const CLI::App& parser = chosen.empty() ? *app_ : *chosen[0];
+  const std::string help = fmt::format("; see `{}{} --help`", app_->get_name(),
+                                       chosen.empty() ? "" : " " + parser.get_name());
+  std::vector<std::string> known;
+  for (const CLI::App* command : parser.get_subcommands({})) known.push_back(command->get_name());
+  const std::string commands = join(known, ", ");
+  for (const CLI::Option* option : parser.get_options()) {
+    for (const std::string& name : option->get_lnames()) known.push_back("--" + name);
+  }
+  const std::vector<std::string> extras = app_->remaining(/*recurse=*/true);
+  if (extras.empty() && chosen.empty()) fail("a command is needed: {}{}", commands, help);
+  if (extras.empty()) fail("{}{}", printable(error.what()), help);
+
+  const auto flag = std::find_if(extras.begin(), extras.end(),
+                                 [](const std::string& word) { return word.starts_with('-'); });
+  const bool is_flag = chosen.empty() ? flag == extras.begin() : flag != extras.end();
+  const std::string word = is_flag ? flag->substr(0, flag->find('=')) : extras[0];
+  if (std::find(known.begin(), known.end(), word) != known.end())
+    fail("{} goes after the command{}", word, help);
+  const std::string hint =
+      did_you_mean(word, std::vector<std::string_view>(known.begin(), known.end()));
+  fail("{} {}{}",
+       is_flag          ? "unknown flag"
+       : chosen.empty() ? "unknown command"
+                        : "unexpected argument",
+       quote(word), hint.empty() ? help : hint);
+}
+
+int Program::report_failure(const std::exception& error, bool wants_json) {
+  Console& console = session_.console;
+  const auto* damage = dynamic_cast<const DamagedError*>(&error);
+  const std::string message =
+      dynamic_cast<const std::bad_alloc*>(&error) != nullptr ? "out of memory" : error.what();
+  if (damage != nullptr) {
+    console.report_damage(damage->findings());
+  } else {
+    console.error(message);
+  }
+  try {
+    if (wants_json)
+      print_json_error(console, message,
+                       damage != nullptr ? damage->findings() : std::vector<Finding>());
+    console.flush();
+  } catch (const Error&) {
+    // Standard output is what failed, and that has been said.
+  }
+  return damage != nullptr ? kExitNegative : kExitFailed;
+}
+
+int Program::run(int argc, char** argv, Team& team) {
+  prepare_process();
+  session_.console.silent = !team.leads();
+  session_.runtime.team = &team;
+  session_.runtime.cancel = &cancel_flag();
+  Command* command = nullptr;
+  try {
+    command = parse(argc, argv);
+    session_.runtime.progress = session_.console.progress_callback();
+    const int status = command != nullptr ? command->run(session_) : kExitOk;
+    session_.console.flush();
+    return status;
+  } catch (const std::exception& error) {
+    // Every member has the same arguments, so one is enough to say what is wrong with them.
+    if (command == nullptr && !team.leads()) return kExitFailed;
+    const int status = report_failure(
+        error, std::find(argv, argv + argc, std::string_view("--json")) != argv + argc);
+    threw_ = command != nullptr;
+    return status;
+  }
+}
+
+}  // namespace shardkit::cli

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "cli/console.hpp"
+
+namespace shardkit::cli {
+
+/// The columns that `text` takes on a terminal.
+[[nodiscard]] size_t display_width(std::string_view text);
+
+/// Breaks lines at spaces. The text starts in column `indent`, as its further lines will.
+[[nodiscard]] std::string wrap(std::string_view text, size_t width, size_t indent);
+
+class Table {
+ public:
+  /// A heading that ends in a space is that of a column of numbers, which align to the right.
+  explicit Table(std::vector<std::string> headings) : rows_{std::move(headings)} {}
+
+  void add(std::vector<std::string> cells) { rows_.push_back(std::move(cells)); }
+
+  /// Prints nothing if there are no rows. Where the terminal is too narrow, a long first cell gets
+  /// a line to itself; nothing is ever cut.
+  void print(Console& console) const;
+
+ private:
+  std::vector<std::vector<std::string>> rows_;
+};
+
+}  // namespace shardkit::cli

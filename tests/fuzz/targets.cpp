@@ -1,0 +1,170 @@
+#include "tests/fuzz/targets.hpp"
+
+#include <stdexcept>
+
+#include "formats/open.hpp"
+#include "formats/pickle/decode.hpp"
+#include "formats/pickle/encode.hpp"
+#include "formats/pickle/fingerprint.hpp"
+#include "formats/pickle/show.hpp"
+#include "formats/planning.hpp"
+#include "formats/torch_save/flatten.hpp"
+#include "formats/torch_save/records.hpp"
+#include "formats/torch_save/zip_writer.hpp"
+#include "lib/check/validate.hpp"
+#include "lib/compare/comparison.hpp"
+#include "lib/compare/summary.hpp"
+#include "lib/layout/flat_params.hpp"
+#include "lib/layout/layout_file.hpp"
+#include "tests/support/memory_store.hpp"
+
+namespace shardkit::fuzz {
+namespace {
+
+template <class Work>
+bool accepts(const Work& work) {
+  try {
+    work();
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+void require_invariant(bool holds, const char* what) {
+  if (!holds) throw std::logic_error(what);
+}
+
+/// Opens the files as a checkpoint, and does with it what the commands would.
+bool exercise(std::map<std::string, std::string> files, const std::string& path,
+              ValidationLevel level) {
+  bool sound = false;
+  return accepts([&] {
+           const Checkpoint checkpoint = open_found(
+               locate(std::make_shared<testing::MemoryStore>(std::move(files)), path), {});
+           const Runtime runtime{{.threads = 1, .memory_bytes = 8 * kMiB}};
+           sound = run_validation(checkpoint, {.level = level}, runtime).ok;
+           if (!sound || ranks_of(checkpoint) > 64) return;
+           require_invariant(
+               run_comparison(checkpoint, checkpoint, {}, runtime).differences.empty(),
+               "a checkpoint differs from itself");
+           static_cast<void>(make_plan(checkpoint, {.world_size = 3}));
+           int64_t bytes = 0;
+           for (const Entry& entry : checkpoint.entries) bytes += entry.tensor_bytes();
+           Findings warnings;
+           // A stride of 0 lets a few bytes stand for a tensor that takes minutes to read.
+           if (level == ValidationLevel::deep && bytes < kMiB)
+             static_cast<void>(summarize_tensors(checkpoint, true, true, runtime, warnings));
+         }) &&
+         sound;
+}
+
+/// Also as the pickle of a zip with a true CRC, which no mutation of a whole zip would get past.
+std::string zip_around(std::string_view pickled) {
+  zip::Layout zip;
+  std::string bytes = zip.add_preamble(pickled);
+  bytes += zip.add_whole("data/0", std::string(24, '\1'));
+  bytes += zip.add_whole("data/1", std::string(4, '\2'));
+  return bytes + zip.directory();
+}
+
+bool fuzz_pickle(std::string_view bytes) {
+  exercise({{"a.pt", zip_around(bytes)}}, "in/a.pt", ValidationLevel::deep);
+  exercise({{"model_world_size_1_rank_0.pt", zip_around(bytes)}}, "in", ValidationLevel::deep);
+  exercise({{"zero_pp_rank_0_mp_rank_00_optim_states.pt", zip_around(bytes)},
+            {"mp_rank_00_model_states.pt", zip_around(bytes)}},
+           "in", ValidationLevel::headers);
+  return accepts([&] {
+    pickle::Document document;
+    const pickle::Value root = pickle::decode(bytes, document).root;
+    static_cast<void>(pickle::to_repr(root, 200));
+    WorkBudget budget(std::ssize(bytes), "the pickle");
+    const std::string written = pickle::encode(root, budget);
+    require_invariant(accepts([&] { pickle::decode(written, document); }),
+                      "we cannot read a pickle that we wrote");
+    static_cast<void>(pickle::fingerprint(root, [](pickle::Value) { return "id"; }));
+    accepts([&] { static_cast<void>(pickle::to_json_text(root, budget)); });
+  });
+}
+
+bool fuzz_record(std::string_view bytes) {
+  const Slice record(bytes);
+  const std::unique_ptr<RecordParser> parser = torch_save::make_record_parser();
+  accepts([&] { parser->read_tensor_head(bytes); });
+  accepts([&] {
+    const TensorHeader header = parser->read_tensor(record);
+    require_invariant(range_within(header.data.bytes, record.size()),
+                      "a tensor's data lies outside its record");
+  });
+  exercise({{"a.pt", std::string(bytes)}}, "in/a.pt", ValidationLevel::deep);
+  return accepts([&] {
+    parser->read_contents(record);
+    static_cast<void>(torch_save::object_repr(record, 200));
+  });
+}
+
+bool fuzz_index(std::string_view bytes) {
+  const std::string data(64 * kKiB, '\0');
+  exercise({{"__0.metadata", std::string(bytes)}, {"__1.metadata", std::string(bytes)}}, "in",
+           ValidationLevel::metadata);
+  return exercise({{".metadata", std::string(bytes)},
+                   {"__0_0.distcp", data},
+                   {"__1_0.distcp", data},
+                   {"__2_0.distcp", data},
+                   {"__3_0.distcp", data}},
+                  "in", ValidationLevel::metadata);
+}
+
+bool fuzz_safetensors(std::string_view bytes) {
+  return exercise({{"a.safetensors", std::string(bytes)}}, "in", ValidationLevel::deep);
+}
+
+bool fuzz_plan(std::string_view bytes) {
+  return exercise({{"plan.json", std::string(bytes)}}, "in/plan.json", ValidationLevel::metadata);
+}
+
+bool fuzz_layout(std::string_view bytes) {
+  return accepts([&] {
+    const LayoutFile file = parse_layout_file("layout.json", bytes);
+    if (file.mesh.world_size() > 64) return;
+    Checkpoint checkpoint;
+    checkpoint.entries = {make_entry({.key = "table", .shape = {8, 8}}),
+                          make_entry({.key = "a.attention.wq.weight", .shape = {9, 5}}),
+                          make_entry({.key = "empty", .shape = {0, 3}}),
+                          make_entry({.key = "step"})};
+    Findings warnings;
+    Checkpoint planned{
+        .entries = make_save_plan(checkpoint.entries, apply_layout_file(file, checkpoint, warnings),
+                                  Balance::as_pytorch)
+                       .entries,
+        .has_data = false};
+    require_invariant(run_validation(planned, {}, Runtime()).ok,
+                      "a layout gives a plan that does not validate");
+  });
+}
+
+bool fuzz_flat_params(std::string_view bytes) {
+  return accepts([&] {
+    for (const FlatUnit& unit : parse_flat_params("flat_params.json", bytes)) {
+      int64_t held = 0;
+      for (int rank = 0; rank < 3; ++rank) {
+        for (const FlatShard::Part& part : shard_of(unit, 3, rank).parts)
+          held += part.elements.size;
+      }
+      for (const FlatParam& param : unit.params) held -= volume(param.shape);
+      require_invariant(held == 0, "the ranks do not hold each element once");
+    }
+  });
+}
+
+}  // namespace
+
+const std::map<std::string, Target>& targets() {
+  static const std::map<std::string, Target> all = {
+      {"pickle", fuzz_pickle},           {"record", fuzz_record}, {"index", fuzz_index},
+      {"safetensors", fuzz_safetensors}, {"layout", fuzz_layout}, {"plan", fuzz_plan},
+      {"flat_params", fuzz_flat_params}};
+  return all;
+}
+
+}  // namespace shardkit::fuzz

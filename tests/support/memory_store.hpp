@@ -1,0 +1,40 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "lib/io/store.hpp"
+
+namespace shardkit::testing {
+
+/// One folder of files in memory, at any path.
+class MemoryStore final : public Store {
+ public:
+  explicit MemoryStore(std::map<std::string, std::string> files) : files_(std::move(files)) {}
+
+  [[nodiscard]] bool is_remote() const override { return false; }
+
+  [[nodiscard]] std::optional<FileInfo> stat(const std::string& path) const override {
+    const auto file = files_.find(name_of(path));
+    return file == files_.end() ? FileInfo{name_of(path), 0, true}
+                                : FileInfo{file->first, std::ssize(file->second)};
+  }
+
+  [[nodiscard]] std::vector<FileInfo> list(const std::string& /*folder*/) const override {
+    std::vector<FileInfo> listing;
+    for (const auto& [name, bytes] : files_) listing.push_back({name, std::ssize(bytes)});
+    return listing;
+  }
+
+  [[nodiscard]] std::shared_ptr<const Readable> open(const std::string& path) const override {
+    const auto file = files_.find(name_of(path));
+    return file == files_.end() ? nullptr : std::make_shared<MemoryBytes>(file->second);
+  }
+
+  void require_unchanged() const override {}
+
+ private:
+  std::map<std::string, std::string> files_;
+};
+
+}  // namespace shardkit::testing
