@@ -21,8 +21,7 @@ class PlanReport {
  public:
   PlanReport(const Checkpoint& checkpoint, const Layout& layout, const SavePlan& plan,
              std::optional<int> rank)
-      : checkpoint_(checkpoint),
-        plan_(plan),
+      : plan_(plan),
         rank_(rank),
         loads_(loads_by_rank(plan.entries, plan.world_size)),
         cost_(estimate_load(checkpoint, layout, plan)) {
@@ -133,7 +132,6 @@ class PlanReport {
     reads.print(console);
   }
 
-  const Checkpoint& checkpoint_;
   const SavePlan& plan_;
   std::optional<int> rank_;
   std::vector<RankLoad> loads_;

@@ -9,6 +9,7 @@
 #include "formats/pickle/encode.hpp"
 #include "formats/torch_save/tensor_pickle.hpp"
 #include "lib/model/findings.hpp"
+#include "lib/support/huge_pages.hpp"
 #include "lib/text/format.hpp"
 #include "lib/text/keys.hpp"
 
@@ -236,20 +237,25 @@ class IndexParser {
     const auto by_offsets = [&](size_t entry) -> const ChunksByOffsets& {
       return sorted.try_emplace(entry, index_.entries[entry].boxes).first->second;
     };
-    if (checkpoint_.records.empty()) checkpoint_.records.reserve(items.size() / 2);
+    if (checkpoint_.records.empty()) reserve_huge(checkpoint_.records, items.size() / 2);
+    size_t position = 0;
     for (size_t i = 0; i < items.size(); i += 2) {
       const IndexRows::KeyRow key = rows_.key(items[i]);
       const IndexRows::StorageRow storage = rows_.storage(items[i + 1]);
       budget_.spend((key.key.size() + storage.file.size()) / 16);
-      const auto found = by_key_.find(key.key);
-      if (found == by_key_.end()) continue;
-      Entry& entry = index_.entries[found->second];
+      // A rank's records mostly come in the order of the entries, which spares hashing the key.
+      if (++position >= index_.entries.size() || index_.entries[position].key != key.key) {
+        const auto found = by_key_.find(key.key);
+        if (found == by_key_.end()) continue;
+        position = found->second;
+      }
+      Entry& entry = index_.entries[position];
       const Dims offsets = rows_.numbers(key.offsets);
       const bool hint_holds = key.hint >= 0 && key.hint < std::ssize(entry.chunks) &&
                               same_dims(entry.boxes[key.hint].offsets(), offsets);
       const std::optional<uint32_t> chunk = !entry.is_tensor ? 0
                                             : hint_holds     ? static_cast<uint32_t>(key.hint)
-                                                         : by_offsets(found->second).find(offsets);
+                                                             : by_offsets(position).find(offsets);
       if (!chunk) continue;
       const FileTable::File file = files_.find(storage.file);
       entry.chunks[*chunk] = {

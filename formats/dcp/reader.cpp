@@ -9,6 +9,8 @@
 #include "formats/safetensors/header.hpp"
 #include "lib/model/assembler.hpp"
 #include "lib/model/findings.hpp"
+#include "lib/support/bytes.hpp"
+#include "lib/support/huge_pages.hpp"
 #include "lib/support/limits.hpp"
 #include "lib/text/format.hpp"
 #include "lib/text/keys.hpp"
@@ -26,7 +28,12 @@ std::optional<Index> read_index(Checkpoint& checkpoint, FileTable& files, const 
   std::optional<Index> index;
   const bool found =
       read_index_file(checkpoint, name, "missing-metadata", [&](const auto& content) {
-        index = parse_index(read_all(*content, limits::kIndexBytes), name, checkpoint, files);
+        require_size_within(*content, limits::kIndexBytes);
+        Buffer buffer;
+        const std::span<char> bytes = buffer.get(content->size());
+        prefer_huge_pages(bytes.data(), bytes.size());
+        content->read(0, bytes);
+        index = parse_index(view_of(bytes), name, checkpoint, files);
       });
   if (!found && !checkpoint.folder.has_file(name) && checkpoint.folder.has_file(name + ".tmp")) {
     checkpoint.findings.back().finding.message = fmt::format(

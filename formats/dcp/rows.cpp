@@ -1,6 +1,7 @@
 #include "formats/dcp/rows.hpp"
 
 #include "formats/pickle/access.hpp"
+#include "lib/support/huge_pages.hpp"
 
 namespace shardkit::dcp {
 
@@ -8,16 +9,27 @@ using pickle::Kind;
 using pickle::Value;
 
 template <class Row>
-const Row& IndexRows::look_up(Value token, Table table, const std::deque<Row>& rows) {
+const Row& IndexRows::look_up(Value token, Table table, const std::vector<Row>& rows) {
   if (token.integer() % kTableCount != table)
     malformed("its pickle has an object of the wrong class");
   return rows[token.integer() / kTableCount];
 }
 
 template <class Row>
-int64_t IndexRows::store_row(Row row, Table table, std::deque<Row>& rows) {
+int64_t IndexRows::store_row(Row row, Table table, std::vector<Row>& rows) {
   rows.push_back(row);
   return (std::ssize(rows) - 1) * kTableCount + table;
+}
+
+IndexRows::IndexRows(int64_t pickle_bytes) : budget_(pickle_bytes / 64, "the index") {
+  // A chunk takes more of a pickle than this, so the tables seldom move. Room that is not used
+  // costs nothing.
+  constexpr int64_t kLeastChunkBytes = 80;
+  const size_t rows = pickle_bytes / kLeastChunkBytes;
+  reserve_huge(numbers_, 6 * rows);
+  reserve_huge(chunks_, rows);
+  reserve_huge(keys_, rows);
+  reserve_huge(storages_, rows);
 }
 
 std::optional<int64_t> IndexRows::condense(Value object) {

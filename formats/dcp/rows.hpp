@@ -1,6 +1,6 @@
 #pragma once
 
-#include <deque>
+#include <vector>
 
 #include "formats/pickle/decode.hpp"
 #include "lib/geometry/box.hpp"
@@ -35,7 +35,7 @@ class IndexRows final : public pickle::Condenser {
     Codec codec = Codec::none;
   };
 
-  explicit IndexRows(int64_t pickle_bytes) : budget_(pickle_bytes / 64, "the index") {}
+  explicit IndexRows(int64_t pickle_bytes);
 
   std::optional<int64_t> condense(pickle::Value object) override;
 
@@ -55,14 +55,14 @@ class IndexRows final : public pickle::Condenser {
   Numbers add_numbers(pickle::Value shape);
 
   template <class Row>
-  static const Row& look_up(pickle::Value token, Table table, const std::deque<Row>& rows);
+  static const Row& look_up(pickle::Value token, Table table, const std::vector<Row>& rows);
   template <class Row>
-  static int64_t store_row(Row row, Table table, std::deque<Row>& rows);
+  static int64_t store_row(Row row, Table table, std::vector<Row>& rows);
 
   std::vector<int64_t> numbers_;
-  std::deque<ChunkRow> chunks_;
-  std::deque<KeyRow> keys_;
-  std::deque<StorageRow> storages_;
+  std::vector<ChunkRow> chunks_;
+  std::vector<KeyRow> keys_;
+  std::vector<StorageRow> storages_;
   WorkBudget budget_;
   bool gave_up_ = false;
 };

@@ -48,6 +48,34 @@ class Memo {
   std::vector<std::optional<Value>> values_;
 };
 
+struct Slot {
+  Value value;
+  /// The document's node count before any part of the value was made.
+  size_t first_node = 0;
+};
+
+/// std::vector's push_back is not inlined into the decoder's loop, and costs a fifth of its time.
+class Stack {
+ public:
+  [[nodiscard]] size_t size() const { return size_; }
+  Slot& operator[](size_t position) { return slots_[position]; }
+  void cut_to(size_t size) { size_ = size; }
+
+  [[gnu::always_inline]] void push(Value value, size_t first_node) {
+    if (size_ == capacity_) [[unlikely]]
+      grow();
+    slots_[size_].value = value;
+    slots_[size_++].first_node = first_node;
+  }
+
+ private:
+  [[gnu::noinline]] void grow() { slots_.resize(capacity_ = 2 * capacity_ + 16); }
+
+  std::vector<Slot> slots_;
+  size_t size_ = 0;
+  size_t capacity_ = 0;
+};
+
 class Decoder {
  public:
   Decoder(std::string_view bytes, Document& document, Condenser* condenser)
@@ -67,18 +95,12 @@ class Decoder {
   }
 
  private:
-  struct Slot {
-    Value value;
-    /// The document's node count before any part of the value was made.
-    size_t first_node;
-  };
-
   [[gnu::always_inline]] void step(Op op) {
     switch (op) {
       case Op::frame: input_.take<std::uint64_t>(); return;
       case Op::mark: return mark();
       case Op::pop: return discard();
-      case Op::pop_mark: return stack_.resize(close_mark());
+      case Op::pop_mark: return stack_.cut_to(close_mark());
       case Op::dup: return push(share(top().value));
 
       case Op::none: return push({});
@@ -153,11 +175,11 @@ class Decoder {
 
   Slot& top() { return stack_[last(1)]; }
 
-  void push(Value value) { stack_.push_back({value, document_.node_count()}); }
+  [[gnu::always_inline]] void push(Value value) { stack_.push(value, document_.node_count()); }
 
   Value pop() {
     const Value value = top().value;
-    stack_.pop_back();
+    stack_.cut_to(stack_.size() - 1);
     return value;
   }
 
@@ -165,7 +187,7 @@ class Decoder {
     if (stack_.size() == floor_) {
       close_mark();
     } else {
-      stack_.pop_back();
+      pop();
     }
   }
 
@@ -190,18 +212,18 @@ class Decoder {
     push(integer(value));
   }
 
-  void move_items(size_t first, std::vector<Value>& items) {
+  [[gnu::always_inline]] void move_items(size_t first, std::vector<Value>& items) {
     for (size_t i = first; i < stack_.size(); ++i) items.push_back(stack_[i].value);
-    stack_.erase(stack_.begin() + static_cast<int64_t>(first), stack_.end());
+    stack_.cut_to(first);
   }
 
   /// Replaces the values from `first` up by a node that holds them.
-  void wrap(Kind kind, size_t first) {
+  [[gnu::always_inline]] void wrap(Kind kind, size_t first) {
     const size_t first_node =
         first < stack_.size() ? stack_[first].first_node : document_.node_count();
     const Value value = document_.make(kind);
     move_items(first, value.items());
-    stack_.push_back({value, first_node});
+    stack_.push(value, first_node);
   }
 
   /// Moves the values from `first` up into the container beneath them.
@@ -264,7 +286,7 @@ class Decoder {
   }
 
   void offer() {
-    Slot& slot = stack_.back();
+    Slot& slot = top();
     if (condenser_ == nullptr || slot.first_node < shared_below_ || slot.value.node().shared)
       return;
     if (const std::optional<int64_t> token = condenser_->condense(slot.value)) {
@@ -282,13 +304,13 @@ class Decoder {
     return value;
   }
 
-  void put(uint32_t slot) {
-    const Value value = top().value;
+  [[gnu::always_inline]] void put(uint32_t slot) {
+    const Value& value = top().value;
     next_slot_ = std::max(next_slot_, slot + 1);
     if (std::optional<Value>* kept = memo_.find(slot)) *kept = share(value);
   }
 
-  void get(uint32_t slot) {
+  [[gnu::always_inline]] void get(uint32_t slot) {
     const std::optional<Value>* kept = memo_.find(slot);
     if (kept == nullptr || !*kept) [[unlikely]]
       broken("a reference to nothing");
@@ -301,7 +323,7 @@ class Decoder {
   Condenser* condenser_;
   Memo memo_;
   uint32_t next_slot_ = 0;
-  std::vector<Slot> stack_;
+  Stack stack_;
   size_t floor_ = 0;  ///< The innermost mark.
   std::vector<size_t> marks_;
   size_t shared_below_ = 0;

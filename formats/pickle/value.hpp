@@ -11,7 +11,7 @@
 
 namespace shardkit::pickle {
 
-enum class Kind : std::uint8_t {
+enum class Kind : std::uint32_t {
   none,
   boolean,
   integer,
@@ -146,7 +146,7 @@ class Document {
   Document& operator=(const Document&) = delete;
 
   /// A node with no items.
-  Value make(Kind kind) {
+  [[gnu::always_inline]] Value make(Kind kind) {
     if (used_ == nodes_.size()) grow();
     Node* node = nodes_[used_++];
     node->items.clear();
@@ -167,7 +167,7 @@ class Document {
   void rewind(size_t count) { used_ = count; }
 
  private:
-  void grow() { nodes_.push_back(&storage_.emplace_back()); }
+  [[gnu::noinline]] void grow() { nodes_.push_back(&storage_.emplace_back()); }
 
   std::deque<Node> storage_;
   std::vector<Node*> nodes_;

@@ -28,6 +28,10 @@ class WriteQueue {
     std::string_view bytes;
   };
 
+  /// Writes the run of neighbours that starts at `first`, unless `patient` and its file is busy.
+  /// Returns where the run ends, and whether it was written.
+  std::pair<size_t, bool> write_run(size_t first, bool patient);
+
   Writable& files_;
   int64_t memory_bytes_;
   int64_t used_bytes_ = 0;

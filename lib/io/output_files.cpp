@@ -17,9 +17,9 @@ namespace {
 /// Starting write-back this often keeps the disk busy during the copy, not only after it.
 constexpr int64_t kWriteBackBytes = 8 * kMiB;
 
-bool is_in_memory(const std::string& folder) {
+int64_t file_system_of(const std::string& folder) {
   struct statfs status {};
-  return statfs(folder.c_str(), &status) == 0 && status.f_type == TMPFS_MAGIC;
+  return statfs(folder.c_str(), &status) == 0 ? status.f_type : 0;
 }
 
 std::string beneath(const std::string& root, const std::string& name) {
@@ -37,7 +37,10 @@ OutputFiles::Target::Target(const Posix& posix, const OutputFile& planned, std::
 
 OutputFiles::OutputFiles(const Posix& posix, std::string root, const std::string& shown_root,
                          std::span<const OutputFile> files)
-    : posix_(posix), root_(std::move(root)), in_memory_(is_in_memory(parent_of(root_))) {
+    : posix_(posix), root_(std::move(root)) {
+  const int64_t type = file_system_of(parent_of(root_));
+  in_memory_ = type == TMPFS_MAGIC;
+  takes_turns_ = in_memory_ || type == EXT4_SUPER_MAGIC || type == XFS_SUPER_MAGIC;
   for (const OutputFile& file : files) {
     targets_.emplace_back(posix, file, beneath(root_, file.name), beneath(shown_root, file.name));
   }
@@ -75,7 +78,13 @@ void OutputFiles::write(uint32_t file, int64_t offset, std::span<const std::stri
   const int64_t before = target.written_bytes.fetch_add(length);
   target.needs_sync = true;
   target.file.use([&](const File& open) {
-    open.write(offset, parts);
+    ++target.writers;
+    {
+      const auto turn =
+          takes_turns_ ? std::unique_lock(target.turn) : std::unique_lock<std::mutex>();
+      open.write(offset, parts);
+    }
+    --target.writers;
     if (!in_memory_ && before / kWriteBackBytes != (before + length) / kWriteBackBytes) {
       // Only a hint: a failure of the write-back itself is reported by sync().
       sync_file_range(open.fd(), 0, 0, SYNC_FILE_RANGE_WRITE);

@@ -18,6 +18,9 @@ class Writable {
   /// Writes `parts` end to end. No byte is written twice.
   virtual void write(uint32_t file, int64_t offset, std::span<const std::string_view> parts) = 0;
 
+  /// Whether a write to `file` would have to wait for another thread's. Only a hint.
+  [[nodiscard]] virtual bool is_busy(uint32_t /*file*/) const { return false; }
+
   void write_bytes(uint32_t file, int64_t offset, std::string_view bytes) {
     write(file, offset, {&bytes, 1});
   }
@@ -42,6 +45,10 @@ class OutputFiles final : public Writable {
 
   void write(uint32_t file, int64_t offset, std::span<const std::string_view> parts) override;
 
+  [[nodiscard]] bool is_busy(uint32_t file) const override {
+    return takes_turns_ && targets_[file].writers > 0;
+  }
+
   /// Makes what this process wrote or made durable, and closes the files.
   void sync(const Runtime& runtime);
 
@@ -58,13 +65,17 @@ class OutputFiles final : public Writable {
     LazyFile file;
     std::atomic<int64_t> written_bytes = 0;
     std::atomic<bool> needs_sync = false;
+    std::atomic<int> writers = 0;
+    std::mutex turn;
   };
 
   const Posix& posix_;
   std::string root_;
   std::deque<Target> targets_;
   std::vector<std::string> folders_;
-  bool in_memory_;
+  bool in_memory_ = false;
+  /// The kernel lets one write into a file at a time, and those that wait for it slow it down.
+  bool takes_turns_ = false;
 };
 
 }  // namespace shardkit

@@ -81,11 +81,15 @@ std::string read_head(const Readable& bytes, int64_t count) {
   return bytes.read({0, std::min(count, bytes.size())});
 }
 
-std::string read_all(const Readable& bytes, int64_t limit_bytes) {
+void require_size_within(const Readable& bytes, int64_t limit_bytes) {
   if (bytes.size() > limit_bytes) {
     fault("limit", "its {} are past the limit of {}", format_bytes(bytes.size()),
           format_bytes(limit_bytes));
   }
+}
+
+std::string read_all(const Readable& bytes, int64_t limit_bytes) {
+  require_size_within(bytes, limit_bytes);
   return bytes.read({0, bytes.size()});
 }
 

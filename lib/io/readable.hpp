@@ -96,7 +96,10 @@ class Splice final : public Readable {
 /// Up to `count` bytes from the start.
 [[nodiscard]] std::string read_head(const Readable& bytes, int64_t count);
 
-/// Everything; a `limit` Fault if that is more than `limit_bytes`.
+/// Throws a `limit` Fault if there are more than `limit_bytes`.
+void require_size_within(const Readable& bytes, int64_t limit_bytes);
+
+/// Everything, after require_size_within().
 [[nodiscard]] std::string read_all(const Readable& bytes, int64_t limit_bytes);
 
 [[nodiscard]] bool same_bytes(const Readable& a, const Readable& b);

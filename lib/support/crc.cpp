@@ -4,10 +4,18 @@
 #include <zlib.h>
 
 #include "lib/support/bytes.hpp"
+#include "lib/support/crc_fold.hpp"
 
 namespace shardkit {
 
 uint32_t crc_of(std::string_view bytes, uint32_t crc) {
+  static const bool can_fold = can_fold_for_crc();
+  if (can_fold && bytes.size() >= 4 * kFoldBytes) {
+    const size_t whole = bytes.size() / kFoldBytes * kFoldBytes;
+    crc =
+        libdeflate_crc32(0xffffffff, fold_for_crc(bytes.substr(0, whole), crc).data(), kFoldBytes);
+    bytes.remove_prefix(whole);
+  }
   return bytes.empty() ? crc : libdeflate_crc32(crc, bytes.data(), bytes.size());
 }
 

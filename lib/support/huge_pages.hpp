@@ -1,0 +1,26 @@
+#pragma once
+
+#include <sys/mman.h>
+
+#include <cstdint>
+#include <vector>
+
+namespace shardkit {
+
+/// A hint for memory that is about to be filled from the front. With small pages, faults take a
+/// quarter of the time that a large index needs to open.
+inline void prefer_huge_pages(void* begin, std::size_t bytes) {
+  constexpr std::size_t kHugePage = 2 << 20;
+  const std::size_t skipped = kHugePage - reinterpret_cast<std::uintptr_t>(begin) % kHugePage;
+  if (bytes > skipped + kHugePage)
+    madvise(static_cast<char*>(begin) + skipped, (bytes - skipped) / kHugePage * kHugePage,
+            MADV_HUGEPAGE);
+}
+
+template <class T>
+void reserve_huge(std::vector<T>& items, std::size_t count) {
+  items.reserve(count);
+  prefer_huge_pages(items.data(), count * sizeof(T));
+}
+
+}  // namespace shardkit
