@@ -23,6 +23,14 @@ bool holds_no_files(const Folder& folder, int levels_left) {
   });
 }
 
+/// Trainers save under such a name, and rename the folder once the save is complete.
+bool is_temporary(const std::string& name) {
+  const std::string lower = lower_case(name);
+  const auto has = [&](const char* word) { return lower.find(word) != std::string::npos; };
+  return has("tmp") || lower.starts_with("temp") || has("unfinished") || has("incomplete") ||
+         has("partial");
+}
+
 class Run {
  public:
   Run(const std::string& path, const Runtime& runtime)
@@ -48,8 +56,15 @@ class Run {
       // A folder of logs may have a number in its name too.
       if (checkpoints_of(step).empty() && !named_like_a_step(step)) continue;
       const std::string path = folder_.path_of(step.name);
-      const std::optional<Finding> damage = judge(step, level);
-      if (!damage) return path;
+      const std::optional<Finding> damage =
+          is_temporary(step.name)
+              ? Finding{.code = "missing-metadata",
+                        .message = "its name marks a save that has not finished"}
+              : judge(step, level);
+      if (!damage) {
+        require_one_series(step);
+        return path;
+      }
       pass_over({path, *damage});
     }
     return std::nullopt;
@@ -64,6 +79,37 @@ class Run {
                           : std::vector{recognize_file(store_, folder_.path_of(step.name), step)};
     }
     return known->second;
+  }
+
+  /// Names tell which of step-9 and step-10 is newer, but not which of step-10 and warmup-9.
+  void require_one_series(const FileInfo& chosen) {
+    for (const FileInfo& other : steps_) {
+      if (without_digits(other.name) == without_digits(chosen.name) || is_temporary(other.name) ||
+          checkpoints_of(other).empty())
+        continue;
+      fail("cannot tell whether {} or {} is newer in {}: steps must be named alike",
+           quote(chosen.name), quote(other.name), printable(folder_.path()));
+    }
+  }
+
+  /// A part, such as the optimizer's folder, that an earlier step has and this one has left empty.
+  std::optional<Finding> find_empty_part(const FileInfo& step) {
+    const auto earlier = std::find_if(steps_.begin(), steps_.end(), [&](const FileInfo& other) {
+      return natural_less(other.name, step.name) && other.is_folder &&
+             !checkpoints_of(other).empty();
+    });
+    if (!step.is_folder || earlier == steps_.end()) return std::nullopt;
+    const Folder folder = folder_.subfolder(step.name);
+    for (const Found& part : checkpoints_of(*earlier)) {
+      const std::string name = name_of(part.path);
+      const bool is_there =
+          std::any_of(folder.listing().begin(), folder.listing().end(),
+                      [&](const FileInfo& item) { return item.is_folder && item.name == name; });
+      if (is_there && holds_no_files(folder.subfolder(name), 3))
+        return Finding{
+            .code = "missing-metadata", .file = name, .message = "the folder holds no files"};
+    }
+    return std::nullopt;
   }
 
   bool named_like_a_step(const FileInfo& step) {
@@ -94,7 +140,7 @@ class Run {
       }
     }
     if (doubt) fail("cannot judge {}: {}", path, to_string(*doubt));
-    return std::nullopt;
+    return find_empty_part(step);
   }
 
   const Runtime& runtime_;

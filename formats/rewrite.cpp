@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <filesystem>
+#include <set>
 
 #include "formats/dcp/writer.hpp"
 #include "formats/planning.hpp"
 #include "formats/rank_files/writer.hpp"
+#include "formats/safetensors/hugging_face.hpp"
 #include "formats/safetensors/writer.hpp"
 #include "formats/target.hpp"
 #include "formats/torch_save/writer.hpp"
@@ -74,6 +76,44 @@ void warn_of_narrowed_state(const WriteJob& job) {
                             summarize_keys(narrowed)));
 }
 
+/// Names what the output will lack, or will hold that no longer agrees with the rest.
+void warn_of_what_is_left_behind(const WriteJob& job, TargetFormat format) {
+  const Checkpoint& source = job.checkpoint();
+  const auto warn = [&](const char* code, std::string_view what,
+                        const std::vector<std::string>& names) {
+    if (!names.empty())
+      job.warnings.add(make_warning(code, fmt::format("{}: {}", what, summarize_keys(names))));
+  };
+  warn("unwrapped",
+       "wrapper subclasses become the plain tensors in them, without their other attributes",
+       keys_where(source, [&](const Entry& entry) { return job.header(entry).unwrapped; }));
+
+  const bool renames_state = !keys_where(source, [](const Entry& entry) {
+                                const auto name = [](const std::string& key) {
+                                  return key.substr(std::min(key.find("state."), key.size()));
+                                };
+                                return name(entry.key) != name(entry.stored_key);
+                              }).empty();
+  warn("stale-names",
+       "--rename changes no value, so these still list the old names, and the optimizer will not "
+       "load",
+       keys_where(source, [&](const Entry& entry) {
+         return renames_state && !entry.is_tensor &&
+                glob_matches("*param_groups.*params", entry.key);
+       }));
+
+  if (format != TargetFormat::dcp && format != TargetFormat::hugging_face) return;
+  std::set<std::string> own;
+  for (const DataFile& file : source.files) own.insert(file.name);
+  std::vector<std::string> weights;
+  for (const DataFile& file : list_files(source, safetensors::is_weights_file)) {
+    if (!source.is_side_file(file.name) && !own.contains(file.name) &&
+        !file.name.ends_with(".json"))
+      weights.push_back(file.name);
+  }
+  warn("dropped", "other weights in the source's folder are left out", weights);
+}
+
 void warn_of_cast_losses(const CopyPlan& plan, std::span<const CastLosses> losses,
                          Findings& warnings) {
   const auto warn = [&](const char* code, int64_t CastLosses::*field, std::string_view outcome) {
@@ -112,6 +152,7 @@ class Rewrite {
     const WriteJob job{source, headers, options_.dtype, warnings_};
     const CopyPlan plan = make_copy_plan(job);
     warn_of_narrowed_state(job);
+    warn_of_what_is_left_behind(job, options_.format);
     if (runtime_.team->leads())
       static_cast<void>(must_replace(target_, shown_, plan.files, options_.force));
     pass_on_warnings();

@@ -1,1 +1,24 @@
 add_subdirectory(fuzz)
+if(NOT SHARDKIT_TESTS)
+  return()
+endif()
+
+find_package(doctest REQUIRED)
+find_package(rapidcheck REQUIRED)
+find_package(ZLIB REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS unit/*.cpp support/*.cpp)
+add_executable(shardkit-tests ${sources})
+set_source_files_properties(unit/main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+target_link_libraries(shardkit-tests PRIVATE fuzz_targets doctest::doctest rapidcheck ZLIB::ZLIB)
+target_compile_definitions(shardkit-tests PRIVATE SHARDKIT_TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
+# The time goes into the library, and compiling these with optimization takes longer than running them.
+target_compile_options(shardkit-tests PRIVATE -O0)
+
+# The `store` suite needs files laid out for it: cli/test_s3.py runs it, on a folder and on S3.
+add_test(NAME unit COMMAND shardkit-tests --test-suite-exclude=store,engine)
+add_test(NAME engine COMMAND shardkit-tests --test-suite=engine)
+
+# cli/test_install.py builds this against the installed package; here it is only compiled and linted.
+add_library(example OBJECT ${PROJECT_SOURCE_DIR}/docs/example/main.cpp)
+target_link_libraries(example PRIVATE shardkit)

@@ -105,7 +105,7 @@ class IndexParser {
         name_(name),
         checkpoint_(checkpoint),
         files_(files),
-        rows_(std::ssize(bytes)),
+        rows_(bytes),
         budget_(std::ssize(bytes) / 4, "the index") {}
 
   /// Throws pickle::CondensedValue, having changed nothing, if `condense` was too hopeful.
@@ -242,10 +242,11 @@ class IndexParser {
     for (size_t i = 0; i < items.size(); i += 2) {
       const IndexRows::KeyRow key = rows_.key(items[i]);
       const IndexRows::StorageRow storage = rows_.storage(items[i + 1]);
-      budget_.spend((key.key.size() + storage.file.size()) / 16);
+      budget_.spend((key.key.count + storage.file.count) / 16);
       // A rank's records mostly come in the order of the entries, which spares hashing the key.
-      if (++position >= index_.entries.size() || index_.entries[position].key != key.key) {
-        const auto found = by_key_.find(key.key);
+      if (++position >= index_.entries.size() ||
+          index_.entries[position].key != rows_.text(key.key)) {
+        const auto found = by_key_.find(rows_.text(key.key));
         if (found == by_key_.end()) continue;
         position = found->second;
       }
@@ -257,7 +258,7 @@ class IndexParser {
                                             : hint_holds     ? static_cast<uint32_t>(key.hint)
                                                              : by_offsets(position).find(offsets);
       if (!chunk) continue;
-      const FileTable::File file = files_.find(storage.file);
+      const FileTable::File file = files_.find(rows_.text(storage.file));
       entry.chunks[*chunk] = {
           .rank = file.rank,
           .record = checkpoint_.add_record(

@@ -21,18 +21,19 @@ int64_t IndexRows::store_row(Row row, Table table, std::vector<Row>& rows) {
   return (std::ssize(rows) - 1) * kTableCount + table;
 }
 
-IndexRows::IndexRows(int64_t pickle_bytes) : budget_(pickle_bytes / 64, "the index") {
+IndexRows::IndexRows(std::string_view pickled)
+    : pickled_(pickled), budget_(std::ssize(pickled) / 64, "the index") {
   // A chunk takes more of a pickle than this, so the tables seldom move. Room that is not used
   // costs nothing.
   constexpr int64_t kLeastChunkBytes = 80;
-  const size_t rows = pickle_bytes / kLeastChunkBytes;
+  const size_t rows = pickled.size() / kLeastChunkBytes;
   reserve_huge(numbers_, 6 * rows);
   reserve_huge(chunks_, rows);
   reserve_huge(keys_, rows);
   reserve_huge(storages_, rows);
 }
 
-std::optional<int64_t> IndexRows::condense(Value object) {
+[[gnu::flatten]] std::optional<int64_t> IndexRows::condense(Value object) {
   const std::string_view name = object.name();
   if (gave_up_) return std::nullopt;
   try {
@@ -54,6 +55,12 @@ IndexRows::Numbers IndexRows::add_numbers(Value shape) {
   return range;
 }
 
+IndexRows::Name IndexRows::name_in_pickle(Value text) const {
+  require_key_length(text.text().size());
+  return {static_cast<uint32_t>(text.text().data() - pickled_.data()),
+          static_cast<uint32_t>(text.text().size())};
+}
+
 IndexRows::ChunkRow IndexRows::chunk(Value value) {
   if (value.is(Kind::token)) return look_up(value, kChunks, chunks_);
   return {add_numbers(pickle::get_field(value, "offsets", 0)),
@@ -62,21 +69,19 @@ IndexRows::ChunkRow IndexRows::chunk(Value value) {
 
 IndexRows::KeyRow IndexRows::key(Value value) {
   if (value.is(Kind::token)) return look_up(value, kKeys, keys_);
-  KeyRow row{.key = pickle::get_field(value, "fqn", 0).text()};
-  require_key_length(row.key.size());
+  KeyRow row{.key = name_in_pickle(pickle::get_field(value, "fqn", 0))};
   const Value offsets = pickle::find_field(value, "offset", 1).value_or(Value());
   if (!offsets.is(Kind::none)) row.offsets = add_numbers(offsets);
   const Value hint = pickle::find_field(value, "index", 2).value_or(Value());
-  if (hint.is(Kind::integer)) row.hint = hint.integer();
+  if (hint.is(Kind::integer)) row.hint = static_cast<int>(hint.integer());
   return row;
 }
 
 IndexRows::StorageRow IndexRows::storage(Value value) {
   if (value.is(Kind::token)) return look_up(value, kStorages, storages_);
-  StorageRow row{.file = pickle::get_field(value, "relative_path", 0).text(),
-                 .bytes = {pickle::get_field(value, "offset", 1).integer(),
-                           pickle::get_field(value, "length", 2).integer()}};
-  require_key_length(row.file.size());
+  StorageRow row{.bytes = {pickle::get_field(value, "offset", 1).integer(),
+                           pickle::get_field(value, "length", 2).integer()},
+                 .file = name_in_pickle(pickle::get_field(value, "relative_path", 0))};
   if (!range_within(row.bytes, limits::kCheckpointBytes)) {
     malformed("it places a record of {} bytes at byte {}", row.bytes.length, row.bytes.offset);
   }

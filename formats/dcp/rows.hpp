@@ -17,6 +17,8 @@ class IndexRows final : public pickle::Condenser {
     uint32_t begin = 0;
     uint32_t count = 0;
   };
+  /// A string of the pickle, in half the room of a string_view.
+  using Name = Numbers;
   /// A ChunkStorageMetadata.
   struct ChunkRow {
     Numbers offsets;
@@ -24,18 +26,18 @@ class IndexRows final : public pickle::Condenser {
   };
   /// A MetadataIndex.
   struct KeyRow {
-    std::string_view key;
+    Name key;
     Numbers offsets;
-    int64_t hint = -1;
+    int hint = -1;
   };
   /// A _StorageInfo.
   struct StorageRow {
-    std::string_view file;
     ByteRange bytes;
+    Name file;
     Codec codec = Codec::none;
   };
 
-  explicit IndexRows(int64_t pickle_bytes);
+  explicit IndexRows(std::string_view pickled);
 
   std::optional<int64_t> condense(pickle::Value object) override;
 
@@ -43,6 +45,10 @@ class IndexRows final : public pickle::Condenser {
   [[nodiscard]] ChunkRow chunk(pickle::Value value);
   [[nodiscard]] KeyRow key(pickle::Value value);
   [[nodiscard]] StorageRow storage(pickle::Value value);
+
+  [[nodiscard]] std::string_view text(Name name) const {
+    return pickled_.substr(name.begin, name.count);
+  }
 
   /// Valid until the next row is read.
   [[nodiscard]] Dims numbers(Numbers range) const {
@@ -53,12 +59,14 @@ class IndexRows final : public pickle::Condenser {
   enum Table : int64_t { kChunks, kKeys, kStorages, kTableCount };
 
   Numbers add_numbers(pickle::Value shape);
+  [[nodiscard]] Name name_in_pickle(pickle::Value text) const;
 
   template <class Row>
   static const Row& look_up(pickle::Value token, Table table, const std::vector<Row>& rows);
   template <class Row>
   static int64_t store_row(Row row, Table table, std::vector<Row>& rows);
 
+  std::string_view pickled_;
   std::vector<int64_t> numbers_;
   std::vector<ChunkRow> chunks_;
   std::vector<KeyRow> keys_;

@@ -61,7 +61,7 @@ class Stack {
   Slot& operator[](size_t position) { return slots_[position]; }
   void cut_to(size_t size) { size_ = size; }
 
-  [[gnu::always_inline]] void push(Value value, size_t first_node) {
+  void push(Value value, size_t first_node) {
     if (size_ == capacity_) [[unlikely]]
       grow();
     slots_[size_].value = value;
@@ -85,7 +85,7 @@ class Decoder {
         condenser_(condenser),
         memo_(bytes) {}
 
-  Decoded run() {
+  [[gnu::flatten]] Decoded run() {
     if (input_.take<Op>() != Op::proto) malformed("it is not a pickle of protocol 2 or later");
     if (const int protocol = input_.take<std::uint8_t>(); protocol > 5) {
       malformed("it claims pickle protocol {}; the newest is 5", protocol);
@@ -95,7 +95,7 @@ class Decoder {
   }
 
  private:
-  [[gnu::always_inline]] void step(Op op) {
+  void step(Op op) {
     switch (op) {
       case Op::frame: input_.take<std::uint64_t>(); return;
       case Op::mark: return mark();
@@ -157,7 +157,7 @@ class Decoder {
     }
   }
 
-  [[noreturn]] void broken(std::string_view what) const {
+  [[noreturn, gnu::noinline]] void broken(std::string_view what) const {
     malformed("the pickle has {}, before byte {}", what, size_ - input_.rest().size());
   }
 
@@ -175,7 +175,7 @@ class Decoder {
 
   Slot& top() { return stack_[last(1)]; }
 
-  [[gnu::always_inline]] void push(Value value) { stack_.push(value, document_.node_count()); }
+  void push(Value value) { stack_.push(value, document_.node_count()); }
 
   Value pop() {
     const Value value = top().value;
@@ -212,13 +212,13 @@ class Decoder {
     push(integer(value));
   }
 
-  [[gnu::always_inline]] void move_items(size_t first, std::vector<Value>& items) {
+  void move_items(size_t first, std::vector<Value>& items) {
     for (size_t i = first; i < stack_.size(); ++i) items.push_back(stack_[i].value);
     stack_.cut_to(first);
   }
 
   /// Replaces the values from `first` up by a node that holds them.
-  [[gnu::always_inline]] void wrap(Kind kind, size_t first) {
+  void wrap(Kind kind, size_t first) {
     const size_t first_node =
         first < stack_.size() ? stack_[first].first_node : document_.node_count();
     const Value value = document_.make(kind);
@@ -304,13 +304,13 @@ class Decoder {
     return value;
   }
 
-  [[gnu::always_inline]] void put(uint32_t slot) {
+  void put(uint32_t slot) {
     const Value& value = top().value;
     next_slot_ = std::max(next_slot_, slot + 1);
     if (std::optional<Value>* kept = memo_.find(slot)) *kept = share(value);
   }
 
-  [[gnu::always_inline]] void get(uint32_t slot) {
+  void get(uint32_t slot) {
     const std::optional<Value>* kept = memo_.find(slot);
     if (kept == nullptr || !*kept) [[unlikely]]
       broken("a reference to nothing");

@@ -118,7 +118,7 @@ class Value {
     if (!holds) [[unlikely]]
       wrong_kind(wanted);
   }
-  [[noreturn]] void wrong_kind(const char* wanted) const;
+  [[noreturn, gnu::noinline]] void wrong_kind(const char* wanted) const;
 
   [[nodiscard]] std::string_view global_part(size_t index) const {
     const Value& global = is_object() ? node_->items[0] : *this;
@@ -146,7 +146,7 @@ class Document {
   Document& operator=(const Document&) = delete;
 
   /// A node with no items.
-  [[gnu::always_inline]] Value make(Kind kind) {
+  Value make(Kind kind) {
     if (used_ == nodes_.size()) grow();
     Node* node = nodes_[used_++];
     node->items.clear();

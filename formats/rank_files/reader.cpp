@@ -17,6 +17,16 @@ namespace {
 using torch_save::Importer;
 using torch_save::Leaf;
 
+/// FSDP2's optimizer has DTensors, and DDP's has each parameter's shape; FSDP1's has neither.
+bool holds_only_flat_tensors(torch_save::Archive& archive) {
+  const std::vector<Leaf> leaves = torch_save::flatten(archive.root(), {}, archive.budget());
+  return std::all_of(leaves.begin(), leaves.end(), [](const Leaf& leaf) {
+    const std::optional<torch_save::PlainTensor> tensor = torch_save::as_plain_tensor(leaf.value);
+    return tensor ? tensor->shape.size() <= 1 && !tensor->unwrapped
+                  : !torch_save::as_foreign_tensor(leaf.value);
+  });
+}
+
 class RankFileReader {
  public:
   explicit RankFileReader(Checkpoint& checkpoint) : checkpoint_(checkpoint), entries_(checkpoint) {}
@@ -24,12 +34,7 @@ class RankFileReader {
   void read_file(const FileName& name) {
     torch_save::import_file(checkpoint_, name.spelled(), name.rank, [&](Importer& importer) {
       if (name.kind == kExtraKind) return verify(importer);
-      const auto& globals = importer.archive().globals();
-      const bool flat_state =
-          name.kind == "optim" &&
-          std::none_of(globals.begin(), globals.end(), [](pickle::Value global) {
-            return global.name() == "DTensor" || global.name() == "ShardedTensor";
-          });
+      const bool flat_state = name.kind == "optim" && holds_only_flat_tensors(importer.archive());
       importer.for_each_leaf({std::string(name.kind)}, [&](const Leaf& leaf) {
         if (!add_sharded(importer, leaf) && !(flat_state && add_flat(importer, leaf))) {
           importer.add_whole(entries_, leaf.path, leaf.value);

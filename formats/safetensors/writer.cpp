@@ -31,6 +31,8 @@ std::vector<const Entry*> writable_tensors(const WriteJob& job) {
     }
     tensors.push_back(&entry);
   }
+  if (tensors.empty())
+    fail("there is nothing to write: safetensors holds only tensors, and no key is one");
   if (!objects.empty()) {
     job.warnings.add(make_warning(
         "dropped",

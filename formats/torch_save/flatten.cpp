@@ -30,18 +30,25 @@ class Flattener {
  private:
   void visit(Leaf leaf) {
     require_nesting(static_cast<int>(path_.size()));
-    budget_.spend(1);
+    budget_.spend(1 + leaf.integer_steps.size());
     if (is_mapping(leaf.value)) {
       std::vector<Value>* items = pickle::mapping_items(leaf.value);
       for (size_t i = 0; items != nullptr && i < items->size(); i += 2) {
-        enter(key_text((*items)[i]),
-              {.value = (*items)[i + 1], .siblings = items, .position = i + 1});
+        Leaf item{.value = (*items)[i + 1],
+                  .siblings = items,
+                  .position = i + 1,
+                  .integer_steps = leaf.integer_steps};
+        if ((*items)[i].is(Kind::integer)) item.integer_steps.push_back(path_.size());
+        enter(key_text((*items)[i]), std::move(item));
       }
     } else if (is_entered_list(leaf.value, 0)) {
       std::vector<Value>& items = leaf.value.items();
       for (size_t i = 0; i < items.size(); ++i) {
-        enter(static_cast<int64_t>(i),
-              {.value = items[i], .siblings = &items, .position = i, .in_list = true});
+        enter(static_cast<int64_t>(i), {.value = items[i],
+                                        .siblings = &items,
+                                        .position = i,
+                                        .in_list = true,
+                                        .integer_steps = leaf.integer_steps});
       }
     } else {
       const size_t key_bytes = join_path(path_).size();

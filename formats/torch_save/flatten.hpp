@@ -15,6 +15,7 @@ struct Leaf {
   std::vector<pickle::Value>* siblings = nullptr;
   size_t position = 0;
   bool in_list = false;
+  std::vector<size_t> integer_steps;  ///< As Entry::integer_steps.
 };
 
 /// The leaves of a state dict as DCP 2.14 finds them: every dict is entered, and a list if it

@@ -61,6 +61,7 @@ void Importer::add_whole(EntryAssembler& entries, const NestingPath& path, pickl
     entry = make_entry({.key = entry.key, .dtype = tensor->dtype, .shape = tensor->shape});
     entry.quantization = tensor->quantization;
     entry.requires_grad = tensor->requires_grad;
+    entry.unwrapped = tensor->unwrapped;
     chunk = tensor_chunk(*tensor);
   } else {
     if (const std::optional<ForeignTensor> foreign = as_foreign_tensor(value)) {
@@ -80,7 +81,10 @@ void Importer::for_each_leaf(const NestingPath& prefix,
     const std::string key = join_path(leaf.path);
     if (!keys.insert(key).second) fail("two values flatten to the key {}", quote(key));
     try {
+      const size_t known = checkpoint_.entries.size();
       add(leaf);
+      if (checkpoint_.entries.size() > known)
+        checkpoint_.entries.back().integer_steps = leaf.integer_steps;
     } catch (const Fault& fault) {
       if (fault.code_or("") == "limit") throw;
       checkpoint_.report({.code = fault.code_or("bad-record"),

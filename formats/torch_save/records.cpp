@@ -89,7 +89,8 @@ class ZipRecordParser final : public RecordParser {
       header_ = {.dtype = tensor->dtype,
                  .shape = std::move(tensor->shape),
                  .view = std::move(tensor->view),
-                 .quantization = tensor->quantization};
+                 .quantization = tensor->quantization,
+                 .unwrapped = tensor->unwrapped};
     } else if (const std::optional<ForeignTensor> foreign = as_foreign_tensor(root)) {
       header_ = {.foreign_type = foreign->type};
     } else if (root.is_object()) {

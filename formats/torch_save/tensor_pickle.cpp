@@ -111,7 +111,9 @@ std::optional<PlainTensor> unwrap(const ForeignTensor& wrapper, int depth) {
     for (size_t i = 1; dict.is(Kind::dict) && i < dict.items().size(); i += 2) {
       if (left = 256; count_storages(dict.items()[i], left) == 0) continue;
       std::optional<PlainTensor> inner = plain_tensor(dict.items()[i], depth + 1);
-      if (inner && inner->dtype == wrapper.dtype && inner->shape == wrapper.shape) return inner;
+      if (!inner || inner->dtype != wrapper.dtype || inner->shape != wrapper.shape) continue;
+      inner->unwrapped = true;
+      return inner;
     }
   }
   return std::nullopt;

@@ -26,6 +26,7 @@ struct PlainTensor {
   View view;
   std::optional<Quantization> quantization;
   bool requires_grad = false;
+  bool unwrapped = false;
 };
 
 /// A subclass, such as DTensor, or a kind of tensor that is more than one strided array.

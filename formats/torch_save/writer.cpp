@@ -1,5 +1,6 @@
 #include "formats/torch_save/writer.hpp"
 
+#include <algorithm>
 #include <map>
 #include <set>
 
@@ -33,7 +34,9 @@ class Nest {
         clash(entry);
       const auto [place, is_new] = places_.try_emplace({&parent.node(), path[depth]});
       if (is_new) {
-        place->second = make_room(parent, path[depth]);
+        place->second = make_room(
+            parent, path[depth],
+            std::count(entry.integer_steps.begin(), entry.integer_steps.end(), depth) > 0);
         parent.items()[place->second] =
             depth + 1 == path.size()
                 ? value
@@ -59,10 +62,13 @@ class Nest {
   }
 
   /// A list's missing positions become None, as in PyTorch.
-  size_t make_room(Value parent, const PathStep& step) {
+  size_t make_room(Value parent, const PathStep& step, bool was_integer) {
     std::vector<Value>& items = parent.items();
     if (const auto* name = std::get_if<std::string>(&step)) {
-      items.insert(items.end(), {document_.text(*name), Value()});
+      // An optimizer would load state under "0" without a word, and never use it.
+      const std::optional<int64_t> number = was_integer ? parse_integer(*name) : std::nullopt;
+      items.insert(items.end(),
+                   {number ? pickle::integer(*number) : document_.text(*name), Value()});
       return items.size() - 1;
     }
     const auto position = static_cast<size_t>(std::get<int64_t>(step));

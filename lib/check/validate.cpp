@@ -118,6 +118,30 @@ void check_finite(Source& source, const std::set<const Entry*>& skipped, Finding
   }
 }
 
+/// Trainers keep their optimizer or scheduler in torch.save files beside the checkpoint.
+void check_side_files(Source& source, bool deep, Findings& findings) {
+  RecordReader reader(source);
+  for (const DataFile& file : list_side_files(source.checkpoint())) {
+    if (!file.name.ends_with(".pt") && !file.name.ends_with(".pth") && !file.name.ends_with(".bin"))
+      continue;
+    if (read_head(*file.content, 4) != "PK\3\4") continue;
+    try {
+      for (const Checksummed& member : reader.parser().read_contents(*file.content).members) {
+        if (deep && member.crc != 0)
+          require_crc(reader.crc_of_range(*file.content, member.bytes), member.crc);
+      }
+    } catch (const Fault& fault) {
+      findings.add(
+          {.code = fault.code_or("bad-record"), .file = file.name, .message = fault.what()});
+    } catch (const Error& error) {
+      findings.add({.severity = Severity::warning,
+                    .code = "unreadable",
+                    .file = file.name,
+                    .message = error.what()});
+    }
+  }
+}
+
 void check_data(const Checkpoint& checkpoint, ValidationLevel level, const Runtime& runtime,
                 Findings& findings) {
   Source source(checkpoint, runtime);
@@ -130,6 +154,7 @@ void check_data(const Checkpoint& checkpoint, ValidationLevel level, const Runti
     if (auto warning = source.no_checksum_warning("so that data is not verifiable"))
       findings.add(std::move(*warning));
   }
+  if (runtime.team->leads()) check_side_files(source, deep, findings);
   checkpoint.folder.store().require_unchanged();
 }
 

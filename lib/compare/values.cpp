@@ -19,6 +19,17 @@ class NamedDamage : public DamagedError {
   using DamagedError::DamagedError;
 };
 
+/// Two 64-bit integers can differ and still round to one double, so they are subtracted first.
+double integer_distance(const EntryPair& pair, const char* a, const char* b) {
+  const auto exact = [](DType dtype, const char* element) -> long double {
+    const int64_t value = decode_integer(dtype, element);
+    return dtype == DType::uint64 ? static_cast<long double>(static_cast<std::uint64_t>(value))
+                                  : static_cast<long double>(value);
+  };
+  static_assert(std::numeric_limits<long double>::digits >= 64);
+  return static_cast<double>(std::abs(exact(pair.a->dtype, a) - exact(pair.b->dtype, b)));
+}
+
 /// One thread's comparison of A's tiles with the same boxes of B.
 class TileComparer {
  public:
@@ -78,13 +89,14 @@ class TileComparer {
     if (same_dtype && a_bytes == b_bytes) return;
     decode_numbers(pair.a->dtype, a_bytes, a_numbers_);
     decode_numbers(pair.b->dtype, b_bytes, b_numbers_);
-    // Two 64-bit integers can differ and still round to one double.
-    const double least_error = same_dtype && !is_floating(traits.dtype) ? 1 : 0;
+    const bool integers = !is_floating(pair.a->dtype) && !is_floating(pair.b->dtype);
     for (int64_t i = 0; i < elements.length; ++i) {
       if (same_dtype && std::memcmp(&a_bytes[i * b_width], &b_bytes[i * b_width], b_width) == 0)
         continue;
       const auto [distance, size] = measure(i, traits.components);
-      const double error = std::max(distance, least_error);
+      const double error =
+          integers ? integer_distance(pair, &a_bytes[i * traits.bytes], &b_bytes[i * b_width])
+                   : distance;
       if (tolerance_ && std::isfinite(error) &&
           error <= tolerance_->absolute + tolerance_->relative * size)
         continue;
@@ -134,7 +146,10 @@ class ValueComparison {
  public:
   ValueComparison(const Checkpoint& a, const Checkpoint& b, const Runtime& runtime,
                   Comparison& result)
-      : runtime_(halved(runtime)), a_(a, runtime_), b_(b, runtime_), result_(result) {
+      : runtime_(halved(runtime, std::max(least_memory(a), least_memory(b)))),
+        a_(a, runtime_),
+        b_(b, runtime_),
+        result_(result) {
     const Budget shared = common_budget(a_.budget(), b_.budget());
     a_.set_budget(shared);
     b_.set_budget(shared);
@@ -173,9 +188,11 @@ class ValueComparison {
   }
 
  private:
-  static Runtime halved(Runtime runtime) {
-    runtime.memory_bytes =
-        std::max(runtime.memory_bytes / 2, std::min(runtime.memory_bytes, int64_t{1} << 20));
+  static Runtime halved(Runtime runtime, int64_t least_each) {
+    runtime.memory_bytes /= 2;
+    if (runtime.memory_bytes < least_each)
+      fail("--memory is too small: comparing these needs at least {}",
+           format_bytes(2 * least_each));
     return runtime;
   }
 

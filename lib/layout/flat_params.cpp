@@ -20,7 +20,7 @@ const Json* find_setting(const Json& unit, const Json& root, const char* name) {
   return nullptr;
 }
 
-DType read_compute_dtype(const Json& unit, const Json& root) {
+DType read_compute_dtype(const Json& unit, const Json& root, bool is_needed) {
   for (const char* field : {"mp_dtype", "dtype"}) {
     const Json* value = find_setting(unit, root, field);
     if (value == nullptr) continue;
@@ -29,6 +29,7 @@ DType read_compute_dtype(const Json& unit, const Json& root) {
     if (const std::optional<DType> dtype = find_dtype(name)) return *dtype;
     malformed("{} is no dtype", quote(shorten(name, 40)));
   }
+  if (!is_needed) return DType::float32;
   malformed(R"(with "use_orig_params" and no offsets, "dtype" is needed to tell the alignment)");
 }
 
@@ -76,8 +77,7 @@ void read_offsets(const Json& value, const Json& root, FlatUnit& unit) {
 
   const Json* setting = find_setting(value, root, "use_orig_params");
   unit.use_orig_params = setting != nullptr && json_boolean(*setting, "\"use_orig_params\"");
-  if (given == 0)
-    assign_offsets(unit, unit.use_orig_params ? read_compute_dtype(value, root) : DType::float32);
+  if (given == 0) assign_offsets(unit, read_compute_dtype(value, root, unit.use_orig_params));
   const bool inner_padding = has_inner_padding(unit);
   const int64_t numel =
       value.contains("numel") ? json_count(value["numel"], "\"numel\"") : unit.used_elements();

@@ -52,9 +52,7 @@ std::map<std::string, FlatEntry> find_flat_entries(const Checkpoint& checkpoint,
         key, FlatEntry{names.find(stem.substr(start))->second, std::string(stem.substr(0, start)),
                        std::string(key.substr(std::min(stem.size() + 1, key.size())))});
   }
-  if (found.empty() && !checkpoint.incomplete) {
-    fail("--flat-params does not apply: {} holds no flat parameter", printable(checkpoint.path));
-  }
+
   return found;
 }
 
@@ -194,6 +192,9 @@ bool is_flat(const Entry& entry) {
 
 void unflatten(Checkpoint& checkpoint, std::span<const FlatUnit> units) {
   const std::map<std::string, FlatEntry> roles = find_flat_entries(checkpoint, units);
+  if (roles.empty() && !checkpoint.incomplete) {
+    fail("--flat-params does not apply: {} holds no flat parameter", printable(checkpoint.path));
+  }
   const int world_size = ranks_of(checkpoint);
   Unflattener unflattener(checkpoint);
   std::vector<Entry> stored = std::exchange(checkpoint.entries, {});

@@ -40,13 +40,16 @@ struct Entry : EntryInfo {
   BoxList boxes;
   std::vector<Chunk> chunks;  ///< One for each box.
   std::vector<Replica> replicas;
-  NestingPath path;        ///< Empty if the source records no nesting.
+  NestingPath path;  ///< Empty if the source records no nesting.
+  /// The steps of `path` that name a dict's item by an integer, which a path spells as text.
+  std::vector<size_t> integer_steps;
   std::string stored_key;  ///< `key` before any renaming.
   /// The dim that the source is known to be split on, where its boxes would mislead.
   std::optional<size_t> split_dim;
   std::optional<Quantization> quantization;  ///< Of bare records.
   /// A flat piece from each rank, end to end, with whatever padding that job needed.
   bool joined_from_ranks = false;
+  bool unwrapped = false;  ///< Of bare records: as TensorHeader::unwrapped.
   bool requires_grad = false;
   bool pin_memory = false;
   /// Its index is at fault, as a finding says, so its boxes are not to be judged or used.
@@ -159,5 +162,9 @@ using EntriesByKey = std::unordered_map<std::string_view, const Entry*>;
 
 /// Every side file, at any depth, with its name relative to the checkpoint.
 [[nodiscard]] std::vector<DataFile> list_side_files(const Checkpoint& checkpoint);
+
+/// The same for the files that `wanted` accepts. None if the checkpoint is a single file.
+[[nodiscard]] std::vector<DataFile> list_files(
+    const Checkpoint& checkpoint, const std::function<bool(const std::string& name)>& wanted);
 
 }  // namespace shardkit

@@ -51,6 +51,8 @@ struct TensorHeader {
   Shape shape;
   View view;
   std::optional<Quantization> quantization;
+  /// It is the one plain tensor in a wrapper subclass, whose class and attributes a rewrite loses.
+  bool unwrapped = false;
   /// Names a kind of tensor whose values we cannot read. The other fields then mean nothing.
   std::string foreign_type;
 };

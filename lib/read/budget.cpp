@@ -7,16 +7,25 @@
 
 namespace shardkit {
 
+namespace {
+/// PyTorch's zstd streams each need a window of 2 MiB.
+constexpr int64_t kLeastWithStreams = 8 * kMiB;
+}  // namespace
+
+int64_t least_memory(const Checkpoint& checkpoint) {
+  const bool compressed =
+      std::any_of(checkpoint.records.begin(), checkpoint.records.end(),
+                  [](const Record& record) { return record.codec == Codec::zstd; });
+  return compressed ? kLeastWithStreams : kMiB;
+}
+
 Budget make_budget(const Checkpoint& checkpoint, const Resources& resources) {
   // A band, the records read ahead for it, its cast and repacked forms, and one for small change.
   constexpr int64_t kBuffersPerWorker = 5;
   constexpr int kRemoteThreads = 32;
   const bool remote = checkpoint.folder.store().is_remote();
-  const bool compressed =
-      std::any_of(checkpoint.records.begin(), checkpoint.records.end(),
-                  [](const Record& record) { return record.codec == Codec::zstd; });
-  // PyTorch's zstd streams each need a window of 2 MiB.
-  const int64_t least_share = compressed ? 8 * kMiB : kMiB;
+  const int64_t least_share = least_memory(checkpoint);
+  const bool compressed = least_share == kLeastWithStreams;
   if (resources.memory_bytes < least_share) {
     fail("--memory is too small: reading {} needs at least {}", printable(checkpoint.path),
          format_bytes(least_share));

@@ -18,6 +18,9 @@ struct Budget {
   int64_t stream_bytes = 0;
 };
 
+/// What one thread needs to read the checkpoint.
+[[nodiscard]] int64_t least_memory(const Checkpoint& checkpoint);
+
 /// Throws if the memory is too little for even one thread.
 [[nodiscard]] Budget make_budget(const Checkpoint& checkpoint, const Resources& resources);
 

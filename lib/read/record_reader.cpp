@@ -126,7 +126,8 @@ TensorHeader RecordReader::read_header(ChunkRef chunk, const Readable& plain) {
   const Record& record = checkpoint_.records[chunk.chunk().record];
   TensorHeader header = record.bare ? TensorHeader{.data = {{0, plain.size()}, record.crc},
                                                    .dtype = chunk.entry->dtype,
-                                                   .quantization = chunk.entry->quantization}
+                                                   .quantization = chunk.entry->quantization,
+                                                   .unwrapped = chunk.entry->unwrapped}
                                     : parser_->read_tensor(plain);
   require_match(chunk, header);
   return header;

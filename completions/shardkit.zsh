@@ -1,0 +1,217 @@
+#compdef shardkit
+# Made by `./dev reference` from the command line's definitions. Do not edit.
+
+if (( CURRENT == 2 )); then
+  local -a subcommands=(
+    'inspect:Show what a checkpoint or a plan file holds'
+    'get:Print a tensor, a slice of one, or another value'
+    'validate:Check that a checkpoint or a plan file is sound'
+    'latest:Print the newest step of a run that validates'
+    'plan:Show what each rank would write and read in a layout'
+    'diff:Compare two checkpoints or plans'
+    'reshard:Write a checkpoint for another number of ranks, or another layout'
+    'convert:Write a checkpoint in another format'
+    '--help:Print the help'
+    '--version:Print the version'
+  )
+  _describe command subcommands
+  return
+fi
+
+shift words
+(( CURRENT-- ))
+case $words[1] in
+  inspect)
+    _arguments \
+      ':CKPT:_files' \
+      '-h[Print this help]' \
+      '--help[Print this help]' \
+      '--chunks[List every chunk, with its rank, file and bytes]' \
+      '--files[List the data files]' \
+      '--map[Draw which rank holds which part, with gaps and overlaps]' \
+      '--stats[Give min, max, mean, standard deviation and counts of NaN, Inf and zeros]' \
+      '--digest[Give each tensor'\''s SHA-256, which no layout or format changes]' \
+      '*--include=[Use only the keys that match; * crosses dots]:GLOB: ' \
+      '*--exclude=[Leave out the keys that match]:GLOB: ' \
+      '*--rename=[Replace each match in the keys, after choosing them; $1 is a group]:REGEX=TEXT: ' \
+      '--flat-params=[The names and shapes of the parameters in FSDP1'\''s flat ones]:FILE:_files' \
+      '--threads=[Use at most N threads]:N: ' \
+      '--memory=[The bound on data buffers; most jobs use far less]:SIZE: ' \
+      '--json[Print one JSON document]' \
+      '--color=[When to use colour]:auto|always|never:(auto always never)' \
+      '-q[Print only results and errors]' \
+      '--quiet[Print only results and errors]' \
+      '-v[Say more, and abbreviate less]' \
+      '--verbose[Say more, and abbreviate less]'
+    ;;
+  get)
+    _arguments \
+      ':CKPT:_files' \
+      ':KEY: ' \
+      '-h[Print this help]' \
+      '--help[Print this help]' \
+      '--slice=[As in Python, without steps\: 0\:2,\:,-1]:SLICE: ' \
+      '-o+[Write a .npy file; the small floats that NumPy lacks become float32]:FILE:_files' \
+      '--output=[Write a .npy file; the small floats that NumPy lacks become float32]:FILE:_files' \
+      '*--include=[Use only the keys that match; * crosses dots]:GLOB: ' \
+      '*--exclude=[Leave out the keys that match]:GLOB: ' \
+      '*--rename=[Replace each match in the keys, after choosing them; $1 is a group]:REGEX=TEXT: ' \
+      '--flat-params=[The names and shapes of the parameters in FSDP1'\''s flat ones]:FILE:_files' \
+      '--threads=[Use at most N threads]:N: ' \
+      '--memory=[The bound on data buffers; most jobs use far less]:SIZE: ' \
+      '--json[Print one JSON document]' \
+      '--color=[When to use colour]:auto|always|never:(auto always never)' \
+      '-q[Print only results and errors]' \
+      '--quiet[Print only results and errors]' \
+      '-v[Say more, and abbreviate less]' \
+      '--verbose[Say more, and abbreviate less]'
+    ;;
+  validate)
+    _arguments \
+      ':CKPT:_files' \
+      '-h[Print this help]' \
+      '--help[Print this help]' \
+      '--metadata-only[Read only the index and the sizes of the files]' \
+      '--deep[Read every byte\: check CRCs, and compare replicas]' \
+      '--finite[As --deep, and look for NaN and Inf]' \
+      '--against=[Also check that it would load where this checkpoint loads]:CKPT:_files' \
+      '--allow-partial[With --against\: a missing key is only a warning]' \
+      '--strict[Exit 1 on a warning too]' \
+      '*--ignore=[Leave out the warnings of this code; errors stay]:CODE: ' \
+      '--junit=[Also write a JUnit XML report]:FILE:_files' \
+      '*--include=[Use only the keys that match; * crosses dots]:GLOB: ' \
+      '*--exclude=[Leave out the keys that match]:GLOB: ' \
+      '*--rename=[Replace each match in the keys, after choosing them; $1 is a group]:REGEX=TEXT: ' \
+      '--flat-params=[The names and shapes of the parameters in FSDP1'\''s flat ones]:FILE:_files' \
+      '--threads=[Use at most N threads]:N: ' \
+      '--memory=[The bound on data buffers; most jobs use far less]:SIZE: ' \
+      '--json[Print one JSON document]' \
+      '--color=[When to use colour]:auto|always|never:(auto always never)' \
+      '-q[Print only results and errors]' \
+      '--quiet[Print only results and errors]' \
+      '-v[Say more, and abbreviate less]' \
+      '--verbose[Say more, and abbreviate less]'
+    ;;
+  latest)
+    _arguments \
+      ':RUN_DIR:_files' \
+      '-h[Print this help]' \
+      '--help[Print this help]' \
+      '--deep[Read every byte of a step before accepting it]' \
+      '--threads=[Use at most N threads]:N: ' \
+      '--memory=[The bound on data buffers; most jobs use far less]:SIZE: ' \
+      '--json[Print one JSON document]' \
+      '--color=[When to use colour]:auto|always|never:(auto always never)' \
+      '-q[Print only results and errors]' \
+      '--quiet[Print only results and errors]' \
+      '-v[Say more, and abbreviate less]' \
+      '--verbose[Say more, and abbreviate less]'
+    ;;
+  plan)
+    _arguments \
+      ':CKPT:_files' \
+      '-h[Print this help]' \
+      '--help[Print this help]' \
+      '--rank=[List this rank'\''s write and read items]:R: ' \
+      '-o+[Write the plan as JSON, for --plan, diff and validate]:FILE:_files' \
+      '--output=[Write the plan as JSON, for --plan, diff and validate]:FILE:_files' \
+      '--world-size=[Split over N ranks, each tensor on the dim that it is split on now]:N: ' \
+      '--shard-dim=[With --world-size\: split every tensor on this dim]:D|largest:(largest)' \
+      '--layout=[A mesh and placement rules; see shardkit-layout(5)]:FILE:_files' \
+      '--like=[The boxes and owners of another checkpoint]:CKPT:_files' \
+      '--plan=[A plan that `shardkit plan -o` wrote]:FILE:_files' \
+      '--dedup=[Which rank writes an item that several hold]:balanced|lowest:(balanced lowest)' \
+      '*--include=[Use only the keys that match; * crosses dots]:GLOB: ' \
+      '*--exclude=[Leave out the keys that match]:GLOB: ' \
+      '*--rename=[Replace each match in the keys, after choosing them; $1 is a group]:REGEX=TEXT: ' \
+      '--flat-params=[The names and shapes of the parameters in FSDP1'\''s flat ones]:FILE:_files' \
+      '--json[Print one JSON document]' \
+      '--color=[When to use colour]:auto|always|never:(auto always never)' \
+      '-q[Print only results and errors]' \
+      '--quiet[Print only results and errors]' \
+      '-v[Say more, and abbreviate less]' \
+      '--verbose[Say more, and abbreviate less]'
+    ;;
+  diff)
+    _arguments \
+      ':A:_files' \
+      ':B:_files' \
+      '-h[Print this help]' \
+      '--help[Print this help]' \
+      '--values[Compare contents in place of layouts]' \
+      '--atol=[Allow |a - b| up to X + rtol * |b|, also across dtypes]:X: ' \
+      '--rtol=[Allow |a - b| up to atol + X * |b|, also across dtypes]:X: ' \
+      '*--include=[Use only the keys that match; * crosses dots]:GLOB: ' \
+      '*--exclude=[Leave out the keys that match]:GLOB: ' \
+      '*--rename=[Replace each match in the keys, after choosing them; $1 is a group]:REGEX=TEXT: ' \
+      '--flat-params=[The names and shapes of the parameters in FSDP1'\''s flat ones]:FILE:_files' \
+      '--threads=[Use at most N threads]:N: ' \
+      '--memory=[The bound on data buffers; most jobs use far less]:SIZE: ' \
+      '--json[Print one JSON document]' \
+      '--color=[When to use colour]:auto|always|never:(auto always never)' \
+      '-q[Print only results and errors]' \
+      '--quiet[Print only results and errors]' \
+      '-v[Say more, and abbreviate less]' \
+      '--verbose[Say more, and abbreviate less]'
+    ;;
+  reshard)
+    _arguments \
+      ':SRC:_files' \
+      ':DST:_files' \
+      '-h[Print this help]' \
+      '--help[Print this help]' \
+      '--world-size=[Split over N ranks, each tensor on the dim that it is split on now]:N: ' \
+      '--shard-dim=[With --world-size\: split every tensor on this dim]:D|largest:(largest)' \
+      '--layout=[A mesh and placement rules; see shardkit-layout(5)]:FILE:_files' \
+      '--like=[The boxes and owners of another checkpoint]:CKPT:_files' \
+      '--plan=[A plan that `shardkit plan -o` wrote]:FILE:_files' \
+      '--dedup=[Which rank writes an item that several hold]:balanced|lowest:(balanced lowest)' \
+      '*--include=[Use only the keys that match; * crosses dots]:GLOB: ' \
+      '*--exclude=[Leave out the keys that match]:GLOB: ' \
+      '*--rename=[Replace each match in the keys, after choosing them; $1 is a group]:REGEX=TEXT: ' \
+      '--flat-params=[The names and shapes of the parameters in FSDP1'\''s flat ones]:FILE:_files' \
+      '--dtype=[Cast the tensors of these four types, except scalars]:float32|bfloat16|float16|float64:(float32 bfloat16 float16 float64)' \
+      '--compress=[Compress DCP records, at level 3 unless told; loading them needs PyTorch 2.7]:zstd[\:LEVEL]:(zstd)' \
+      '--dry-run[Show what would be written, and write nothing]' \
+      '--force[Replace a checkpoint at DST, once the new one is complete]' \
+      '--threads=[Use at most N threads]:N: ' \
+      '--memory=[The bound on data buffers; most jobs use far less]:SIZE: ' \
+      '--json[Print one JSON document]' \
+      '--color=[When to use colour]:auto|always|never:(auto always never)' \
+      '-q[Print only results and errors]' \
+      '--quiet[Print only results and errors]' \
+      '-v[Say more, and abbreviate less]' \
+      '--verbose[Say more, and abbreviate less]'
+    ;;
+  convert)
+    _arguments \
+      ':SRC:_files' \
+      ':DST:_files' \
+      '-h[Print this help]' \
+      '--help[Print this help]' \
+      '--to=[The format to write]:dcp|safetensors|hf|torch:(dcp safetensors hf torch)' \
+      '--max-shard-size=[With --to hf\: the most tensor data in a file of several tensors]:SIZE: ' \
+      '--world-size=[Split over N ranks, each tensor on the dim that it is split on now]:N: ' \
+      '--shard-dim=[With --world-size\: split every tensor on this dim]:D|largest:(largest)' \
+      '--layout=[A mesh and placement rules; see shardkit-layout(5)]:FILE:_files' \
+      '--like=[The boxes and owners of another checkpoint]:CKPT:_files' \
+      '--plan=[A plan that `shardkit plan -o` wrote]:FILE:_files' \
+      '--dedup=[Which rank writes an item that several hold]:balanced|lowest:(balanced lowest)' \
+      '*--include=[Use only the keys that match; * crosses dots]:GLOB: ' \
+      '*--exclude=[Leave out the keys that match]:GLOB: ' \
+      '*--rename=[Replace each match in the keys, after choosing them; $1 is a group]:REGEX=TEXT: ' \
+      '--flat-params=[The names and shapes of the parameters in FSDP1'\''s flat ones]:FILE:_files' \
+      '--dtype=[Cast the tensors of these four types, except scalars]:float32|bfloat16|float16|float64:(float32 bfloat16 float16 float64)' \
+      '--compress=[Compress DCP records, at level 3 unless told; loading them needs PyTorch 2.7]:zstd[\:LEVEL]:(zstd)' \
+      '--dry-run[Show what would be written, and write nothing]' \
+      '--force[Replace a checkpoint at DST, once the new one is complete]' \
+      '--threads=[Use at most N threads]:N: ' \
+      '--memory=[The bound on data buffers; most jobs use far less]:SIZE: ' \
+      '--json[Print one JSON document]' \
+      '--color=[When to use colour]:auto|always|never:(auto always never)' \
+      '-q[Print only results and errors]' \
+      '--quiet[Print only results and errors]' \
+      '-v[Say more, and abbreviate less]' \
+      '--verbose[Say more, and abbreviate less]'
+    ;;
+esac

@@ -1,0 +1,92 @@
+"""The benchmark's checkpoints, which PyTorch writes, and PyTorch's side of each job.
+
+workloads.py make NAME PATH | workloads.py JOB SRC OUT [ARG...]; a job prints its seconds.
+"""
+
+import os
+import pickle
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch.distributed.checkpoint._extension import ZStandard
+from torch.distributed.checkpoint.default_planner import _validate_global_plan
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+sys.path.append(str(Path(__file__).resolve().parents[1] / "support"))
+import checkpoints  # noqa: E402
+
+
+def llama_state(layers):
+    """bfloat16 weights and float32 Adam moments: 2.0 GiB at 4 layers, 20 GiB at 47."""
+    width, hidden, vocabulary = 2048, 5632, 8000
+    block = {"wq": (width, width), "wk": (256, width), "wv": (256, width), "wo": (width, width)}
+    block |= {"w1": (hidden, width), "w2": (width, hidden), "w3": (hidden, width), "n1": (width,), "n2": (width,)}
+    shapes = {f"layers.{n}.{name}": shape for n in range(layers) for name, shape in block.items()}
+    shapes |= {"embedding": (vocabulary, width), "norm": (width,), "output": (vocabulary, width)}
+    noise = torch.randn(vocabulary * width) * 0.02
+    pools = {"model.{}": noise.bfloat16(), "optim.{}.exp_avg": noise, "optim.{}.exp_avg_sq": noise}
+    return {
+        key.format(name): pool[: torch.Size(shape).numel()].view(shape)
+        for name, shape in shapes.items()
+        for key, pool in pools.items()
+    }
+
+
+def index_only(path):
+    """1,000 tensors on 1,024 ranks, over data files that are holes."""
+    tensors = {f"layers.{n}.weight": torch.empty(8192, 4096, device="meta") for n in range(1000)}
+    plans, index = checkpoints.plan(tensors, 1024, 0)
+    length, index.storage_data = 132_649, {}
+    path.mkdir()
+    for rank, plan in enumerate(plans):
+        file = path / f"__{rank}_0.distcp"
+        name = file.name
+        for n, item in enumerate(plan.items):
+            index.storage_data[item.index] = _StorageInfo(name, n * length, length)
+        file.touch()
+        os.truncate(file, len(plan.items) * length)
+    (path / ".metadata").write_bytes(pickle.dumps(index))
+
+
+def awkward(path, **options):
+    """Three tensors of 256 MiB, each in one chunk."""
+    noise = torch.rand(2**26)
+    tensors = {"row": noise.view(1, -1), "experts": noise.view(8, 2048, -1), "transposed": noise.view(8192, -1).t()}
+    checkpoints.save(tensors, path, 1, **options)
+
+
+MAKERS = {
+    "llama": lambda path: checkpoints.save(llama_state(4), path, 8),
+    "llama10": lambda path: checkpoints.save(llama_state(47), path, 8),
+    "many": lambda path: checkpoints.save({f"w{n}": torch.rand(1024, 512) for n in range(200)}, path, 256),
+    "wide": index_only,
+    "awkward": awkward,
+    "awkward-zstd": lambda path: awkward(path, _extensions=[ZStandard()]),
+}
+
+
+def export(source, out):
+    save_file(checkpoints.load(source), out)
+    os.fsync(os.open(out, os.O_RDONLY))
+
+
+PEERS = {
+    "reshard": lambda source, out, dim, world: checkpoints.save(checkpoints.load(source), out, int(world), int(dim)),
+    "export": export,
+    "read": lambda source, out: checkpoints.load(source),
+    "index": lambda source, out: checkpoints.read_index(source),
+    "overlap": lambda source, out: _validate_global_plan([None, None], checkpoints.read_index(source)),
+}
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    torch.manual_seed(0)
+    job, first, second, *rest = sys.argv[1:]
+    started = time.perf_counter()
+    kept = MAKERS[first](Path(second)) if job == "make" else PEERS[job](Path(first), Path(second), *rest)
+    print(time.perf_counter() - started, flush=True)
+    os._exit(0)  # freeing `kept` is no part of the job

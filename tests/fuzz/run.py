@@ -1,0 +1,77 @@
+"""Fuzz each parser from the fixtures: run.py SHARDKIT_FUZZ WORK_DIR [SECONDS] [TARGET...].
+
+What a target finds lands in WORK_DIR/findings. Copy it to seeds/<target> with the fix; the unit
+tests run everything there.
+"""
+
+import hashlib
+import os
+import subprocess
+import sys
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+FIXTURES = HERE.parent / "fixtures"
+LARGEST_INPUT = 16384
+TARGETS = ["pickle", "record", "index", "safetensors", "layout", "plan", "flat_params"]
+
+
+def read(pattern):
+    return [path.read_bytes() for path in FIXTURES.rglob(pattern) if path.is_file()]
+
+
+def records():
+    starts = b"PK\x03\x04"
+    for data in read("*.distcp"):
+        while data.startswith(starts) and (end := data.find(b"PK\x05\x06")) > 0:
+            yield data[: end + 22]
+            data = data[end + 22 :]
+    yield from read("*.pt")
+
+
+def pickles():
+    for path in FIXTURES.rglob("*.pt"):
+        with zipfile.ZipFile(path) as archive:
+            yield from (archive.read(n) for n in archive.namelist() if n.endswith("data.pkl"))
+    yield from (record[64:] for record in records() if len(record) < 2000)
+
+
+def seeds(target):
+    from_fixtures = {
+        "pickle": pickles,
+        "record": records,
+        "index": lambda: read("*.metadata"),
+        "safetensors": lambda: read("*.safetensors"),
+        "flat_params": lambda: read("flat_params.json"),
+    }
+    yield from from_fixtures.get(target, list)()
+    yield from (path.read_bytes() for path in (HERE / "seeds" / target).glob("*"))
+
+
+def fuzz(program, work, seconds, target):
+    corpus = work / "corpus" / target
+    if not corpus.exists():
+        corpus.mkdir(parents=True)
+        for seed in seeds(target):
+            (corpus / hashlib.sha1(seed).hexdigest()).write_bytes(seed)
+    log = work / f"{target}.log"
+    with log.open("w") as output:
+        done = subprocess.run(
+            [program, corpus, f"-max_total_time={seconds}", f"-max_len={LARGEST_INPUT}"]
+            + ["-timeout=120", f"-artifact_prefix={work}/findings/{target}-"],
+            env=os.environ | {"SHARDKIT_FUZZ_TARGET": target},
+            stderr=output,
+        )
+    print(f"{target}: {log.read_text().splitlines()[-1]}", flush=True)
+    return done.returncode == 0
+
+
+if __name__ == "__main__":
+    program, work = sys.argv[1], Path(sys.argv[2])
+    seconds = int(sys.argv[3]) if len(sys.argv) > 3 else 600
+    (work / "findings").mkdir(parents=True, exist_ok=True)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        passed = list(pool.map(lambda t: fuzz(program, work, seconds, t), sys.argv[4:] or TARGETS))
+    sys.exit(0 if all(passed) else 1)

@@ -1,0 +1,51 @@
+"""Running the programs under test."""
+
+import hashlib
+import json
+import os
+import subprocess
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = Path(os.environ.get("SHARDKIT_BUILD", ROOT / "build/release"))
+SHARDKIT = BUILD / "shardkit"
+FIXTURES = ROOT / "tests/fixtures"
+DEMO = FIXTURES / "demo/step-1000"
+
+
+def run(*words, status=0, **options):
+    command = [SHARDKIT, *map(str, words)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    assert done.returncode == status, done.stdout[-2000:] + done.stderr[-2000:]
+    return done
+
+
+def report(*words, **options):
+    return json.loads(run(*words, "--json", **options).stdout)
+
+
+def codes(findings):
+    return {finding["code"] for finding in findings}
+
+
+def expected(case):
+    """What PyTorch held when it wrote a fixture such as "good/zstd"."""
+    return json.loads((FIXTURES / case / "expected.json").read_text())
+
+
+def fixture(case):
+    return FIXTURES / case / expected(case).get("path", "ckpt")
+
+
+def cases(kind):
+    return sorted(f"{kind}/{f.parent.name}" for f in (FIXTURES / kind).glob("*/expected.json"))
+
+
+def snapshot(path):
+    files = [path] if path.is_file() else [f for f in path.rglob("*") if f.is_file()]
+    return {str(f.relative_to(path)): hashlib.sha256(f.read_bytes()).hexdigest() for f in files}
+
+
+def digests(path, *flags, **options):
+    tensors = report("inspect", path, "--digest", *flags, **options)["tensors"]
+    return {tensor["key"]: tensor["sha256"] for tensor in tensors}

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <string>
+
+#include "formats/open.hpp"
+#include "formats/rewrite.hpp"
+
+namespace shardkit::testing {
+
+/// A folder that is removed with all that is in it.
+class TempFolder {
+ public:
+  TempFolder();
+  TempFolder(const TempFolder&) = delete;
+  TempFolder& operator=(const TempFolder&) = delete;
+  ~TempFolder();
+
+  [[nodiscard]] const std::string& path() const { return path_; }
+  [[nodiscard]] std::string operator/(const std::string& name) const { return path_ + "/" + name; }
+
+ private:
+  std::string path_;
+};
+
+/// The path of "good/zstd" and the like.
+[[nodiscard]] std::string fixture(const std::string& name);
+
+/// Everything at or beneath `path`, hidden or not: each relative name with its bytes.
+using Snapshot = std::map<std::string, std::string>;
+[[nodiscard]] Snapshot snapshot(const std::string& path);
+
+/// The message of the Error that `work` throws, or "no error".
+[[nodiscard]] std::string error_of(const std::function<void()>& work);
+
+[[nodiscard]] bool mentions(const std::string& text, std::string_view part);
+
+[[nodiscard]] BoxList box_list(size_t ndim, const std::vector<Box>& boxes);
+
+/// Calls `visit` with the coordinates of each element of `box`, row by row.
+void for_each_cell(BoxView box, const std::function<void(const Shape&)>& visit);
+
+/// Builds a checkpoint in memory whose int32 elements each hold their own row-major position.
+class CountingCheckpoint {
+ public:
+  CountingCheckpoint();
+
+  /// Box i goes to rank i. With `transposed`, each lies in memory with its dims reversed.
+  CountingCheckpoint& add(const std::string& key, const Shape& shape, const std::vector<Box>& boxes,
+                          bool transposed = false);
+
+  [[nodiscard]] const Checkpoint& get() const { return checkpoint_; }
+
+ private:
+  Checkpoint checkpoint_;
+};
+
+/// Whether each tensor of the checkpoint at `path` counts from 0 up, with its CRCs right.
+[[nodiscard]] bool counts_up(const std::string& path, const Resources& resources = {});
+
+}  // namespace shardkit::testing

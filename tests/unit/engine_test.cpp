@@ -1,0 +1,179 @@
+#include <doctest/doctest.h>
+
+#include <barrier>
+#include <set>
+#include <thread>
+
+#include "lib/io/shared_pages.hpp"
+#include "lib/layout/mesh.hpp"
+#include "lib/support/limits.hpp"
+#include "tests/support/faulty_posix.hpp"
+#include "tests/support/helpers.hpp"
+
+namespace shardkit::testing {
+namespace {
+
+std::vector<Box> cut(const Shape& shape, size_t dim, int count) {
+  std::vector<Box> boxes(count, whole_box(shape));
+  for (int i = 0; i < count; ++i) {
+    boxes[i].offsets[dim] = torch_chunk(shape[dim], count, i).begin;
+    boxes[i].sizes[dim] = torch_chunk(shape[dim], count, i).size;
+  }
+  return boxes;
+}
+
+/// About 7 MiB, in shapes that each need another way of tiling.
+const Checkpoint& awkward_tensors() {
+  static const Checkpoint made = CountingCheckpoint()
+                                     .add("rows", {700, 600}, cut({700, 600}, 0, 3))
+                                     .add("one_row", {1, 400'000}, cut({1, 400'000}, 1, 3))
+                                     .add("experts", {2, 500, 400}, cut({2, 500, 400}, 2, 3))
+                                     .add("transposed", {900, 500}, cut({900, 500}, 0, 1), true)
+                                     .add("tiny", {5, 3}, cut({5, 3}, 0, 3))
+                                     .add("scalar", {}, {Box{}})
+                                     .add("empty", {0, 4}, {whole_box(Shape{0, 4})})
+                                     .get();
+  return made;
+}
+
+/// Threads that stand in for the processes of an MPI job.
+class ThreadTeam final : public Team {
+ public:
+  struct Shared {
+    explicit Shared(int size) : barrier(size), messages(size) {}
+    std::barrier<> barrier;
+    std::vector<std::string> messages;
+  };
+
+  ThreadTeam(Shared& shared, int member) : shared_(shared), member_(member) {}
+  [[nodiscard]] int member() const override { return member_; }
+  [[nodiscard]] int size() const override { return static_cast<int>(shared_.messages.size()); }
+
+  void collect(std::string_view message,
+               const std::function<void(std::string_view)>& receive) override {
+    shared_.messages[member_] = message;
+    shared_.barrier.arrive_and_wait();
+    for (int from = 0; leads() && from < size(); ++from) receive(shared_.messages[from]);
+    shared_.barrier.arrive_and_wait();
+  }
+
+  std::string broadcast(std::string message) override {
+    if (leads()) shared_.messages[0] = message;
+    shared_.barrier.arrive_and_wait();
+    message = shared_.messages[0];
+    shared_.barrier.arrive_and_wait();
+    return message;
+  }
+
+  static void run(int size, const std::function<void(Team&)>& work) {
+    Shared shared(size);
+    std::vector<std::jthread> members;
+    for (int member = 0; member < size; ++member) {
+      members.emplace_back([&, member] {
+        ThreadTeam team(shared, member);
+        work(team);
+      });
+    }
+  }
+
+ private:
+  Shared& shared_;
+  int member_;
+};
+
+TEST_SUITE("engine") {
+  TEST_CASE("neither threads nor memory change a byte") {
+    for (const std::optional<int> level : {std::optional<int>(), std::optional<int>(1)}) {
+      const TempFolder work;
+      const RewriteOptions options{.layout = {.world_size = 4, .shard_dim = 1},
+                                   .zstd_level = level};
+      for (const int threads : {1, 2, 7}) {
+        rewrite(awkward_tensors(), work / std::to_string(threads), options,
+                {{.threads = threads, .memory_bytes = threads * threads * 4 * kMiB}});
+      }
+      CHECK(counts_up(work / "1"));
+      CHECK((snapshot(work / "1") == snapshot(work / "2")));
+      CHECK((snapshot(work / "1") == snapshot(work / "7")));
+    }
+  }
+
+  TEST_CASE("each source byte is read once, also across a change of axis and from zstd") {
+    for (const std::optional<int> level : {std::optional<int>(), std::optional<int>(1)}) {
+      const TempFolder work;
+      rewrite(awkward_tensors(), work / "in",
+              {.layout = {.world_size = 2, .shard_dim = 0}, .zstd_level = level}, Runtime());
+      int64_t stored = 0;
+      for (const auto& [name, bytes] : snapshot(work / "in")) stored += std::ssize(bytes);
+      FaultyPosix posix;
+      Runtime runtime;
+      runtime.posix = &posix;
+      rewrite(open_at(work / "in", {}, runtime), work / "out",
+              {.layout = {.world_size = 5, .shard_dim = -1}}, runtime);
+      CHECK(posix.read_bytes >= stored);
+      // Headers are read again, and with them the first block of a compressed tensor.
+      CHECK(posix.read_bytes < stored + 64 * kKiB + (level ? 4 * (128 * kKiB) : 0));
+      CHECK(counts_up(work / "out"));
+    }
+  }
+
+  TEST_CASE("more zstd streams than fit the memory are unpacked to scratch space") {
+    const TempFolder work;
+    const Shape shape{400, 2000};
+    rewrite(CountingCheckpoint().add("w", shape, cut(shape, 1, 10)).get(), work / "in",
+            {.zstd_level = 1}, Runtime());
+    FaultyPosix posix;
+    Runtime runtime{{.memory_bytes = 8 * kMiB}};
+    runtime.posix = &posix;
+    const RewriteReport report = rewrite(open_at(work / "in", {}, runtime), work / "out",
+                                         {.layout = {.world_size = 2, .shard_dim = 0}}, runtime);
+    CHECK(posix.written_bytes > report.written_bytes);
+    CHECK(counts_up(work / "out"));
+  }
+
+  TEST_CASE("a team writes the bytes that one process writes") {
+    const TempFolder work;
+    rewrite(awkward_tensors(), work / "in", {}, Runtime());
+    const Checkpoint source = open_at(work / "in", {}, Runtime());
+    for (const RewriteOptions& options :
+         {RewriteOptions{.layout = {.world_size = 2, .shard_dim = 1}},
+          RewriteOptions{.format = TargetFormat::torch}}) {
+      const TempFolder outputs;
+      rewrite(source, outputs / "alone", options, Runtime());
+      ThreadTeam::run(3, [&](Team& team) {
+        rewrite(source, outputs / "team", options, {{.threads = 2}, &team});
+      });
+      CHECK((snapshot(outputs / "alone") == snapshot(outputs / "team")));
+    }
+  }
+
+  TEST_CASE("no two members of a team write within one page") {
+    constexpr int64_t kPage = 16;
+    struct Recorder final : Writable {
+      std::string bytes = std::string(100, '.');
+      std::set<int64_t> pages;
+      void write(uint32_t /*file*/, int64_t offset,
+                 std::span<const std::string_view> parts) override {
+        for (const std::string_view part : parts) {
+          for (const char letter : part) {
+            pages.insert(offset / kPage);
+            bytes.at(offset++) = letter;
+          }
+        }
+      }
+    };
+    std::array<Recorder, 2> files;
+    ThreadTeam::run(2, [&](Team& team) {
+      SharedPageGuard guard(files.at(team.member()), kPage);
+      guard.write_bytes(0, team.leads() ? 0 : 40, std::string(10, team.leads() ? 'a' : 'c'));
+      guard.write_bytes(0, team.leads() ? 10 : 50,
+                        std::string(team.leads() ? 30 : 50, team.leads() ? 'b' : 'd'));
+      guard.hand_over(team);
+    });
+    CHECK(files[1].pages == std::set<int64_t>{3, 4, 5});
+    CHECK(files[0].bytes ==
+          std::string(10, 'a') + std::string(30, 'b') + "cccccccc" + std::string(48, '.') + "dddd");
+  }
+}
+
+}  // namespace
+}  // namespace shardkit::testing

@@ -1,0 +1,79 @@
+#include <doctest/doctest.h>
+#include <zlib.h>
+
+#include <random>
+
+#include "lib/io/s3/settings.hpp"
+#include "lib/io/store.hpp"
+#include "lib/support/crc.hpp"
+#include "lib/text/format.hpp"
+#include "lib/text/keys.hpp"
+
+namespace shardkit::testing {
+namespace {
+
+TEST_CASE("the CRC is zlib's at every length and alignment, and from parts in any order") {
+  std::mt19937 random(1);
+  std::string bytes(5000, '\0');
+  for (char& byte : bytes) byte = static_cast<char>(random());
+  for (size_t length = 1; length < 4900; length += 7) {
+    const std::string_view part = std::string_view(bytes).substr(length % 61, length);
+    REQUIRE(crc_of(part, 99) ==
+            crc32(99, reinterpret_cast<const Bytef*>(part.data()), part.size()));
+  }
+  CrcLedger ledger;
+  const auto add = [&](int64_t offset, int64_t length) {
+    return ledger.add({1, 5000}, {offset, length}, crc_of(bytes.substr(offset, length)));
+  };
+  CHECK_FALSE(add(3000, 2000));
+  CHECK_FALSE(add(0, 1));
+  CHECK(add(1, 2999) == crc_of(bytes));
+}
+
+TEST_CASE("sizes keep binary and decimal units apart") {
+  CHECK(parse_size("512MiB") == 512 << 20);
+  CHECK(parse_size("5GB") == 5'000'000'000);
+  CHECK(parse_size("1.5 kib") == 1536);
+  CHECK(parse_size("2G") == int64_t{2} << 30);
+  for (const char* text : {"", "-1", "GB", "5 apples", "1e99", "9999999PB", "nan"})
+    CHECK_FALSE(parse_size(text));
+  CHECK(format_bytes(1023) == "1023 B");
+  CHECK(format_bytes((1 << 20) - 1) == "1.00 MiB");
+}
+
+TEST_CASE("names cannot drive a terminal") {
+  CHECK(printable("a\n\x1b[2J\xff\xc2\x9b é") == R"(a\n\x1b[2J\xff\xc2\x9b é)");
+}
+
+TEST_CASE("keys sort by the value of their numbers") {
+  CHECK(natural_less("step-9", "step-10"));
+  CHECK(natural_less("iter_0000009", "iter_0000010"));
+  CHECK(natural_less("a01", "a1") != natural_less("a1", "a01"));
+}
+
+TEST_CASE("a folded pattern stands for exactly its keys") {
+  std::vector<LabelledKey> keys{{"l.0.e.0.w1"},  {"l.0.e.1.w1"}, {"l.1.e.0.w1"}, {"l.1.e.1.w1"},
+                                {"l.10.e.0.w1"}, {"l.0.e.0.w2"}, {"l.3.e.0.w2"}};
+  keys.push_back({"l.4.e.0.w2", "another shape"});
+  std::vector<std::string> patterns;
+  for (const FoldedKeys& row : fold_keys(keys)) patterns.push_back(row.pattern);
+  CHECK(join(patterns, " ") == "l.{0..1}.e.{0..1}.w1 l.{0,3}.e.0.w2 l.4.e.0.w2 l.10.e.0.w1");
+}
+
+TEST_CASE("no path in an index leads outside") {
+  for (const char* path : {"", "/a", "..", "../a", "a/../../b", "a/.."})
+    CHECK_FALSE(is_safe_path(path));
+  for (const char* path : {"a", "a/b", "..a", "a..b"}) CHECK(is_safe_path(path));
+}
+
+#ifdef SHARDKIT_WITH_S3
+TEST_CASE("S3 URLs are encoded for signing") {
+  CHECK(s3_url({.region = "eu-west-1"}, "runs", "a b/c+é") ==
+        "https://runs.s3.eu-west-1.amazonaws.com/a%20b/c%2B%C3%A9");
+  CHECK(s3_url({}, "my.runs", "k") == "https://s3.us-east-1.amazonaws.com/my.runs/k");
+  CHECK(s3_url({.endpoint = "http://localhost:9000"}, "runs", "") == "http://localhost:9000/runs/");
+}
+#endif
+
+}  // namespace
+}  // namespace shardkit::testing
