@@ -12,7 +12,11 @@ def write_flat_params(model: Any, path: str) -> None:
             continue
         flat = handle.flat_param
         prefix = f"{module_name}.".lstrip(".").replace("_fsdp_wrapped_module.", "")
-        starts = [sum(flat._numels_with_padding[:n]) for n, pad in enumerate(flat._is_padding_mask) if not pad]
+        starts = [
+            sum(flat._numels_with_padding[:n])
+            for n, pad in enumerate(flat._is_padding_mask)
+            if not pad
+        ]
         units[f"{prefix}_flat_param"] = {
             "use_orig_params": handle._use_orig_params,
             "numel": sum(flat._numels_with_padding),

@@ -20,7 +20,9 @@ sys.path.append(str(HERE.parent / "support"))
 import s3  # noqa: E402
 from harness import BUILD, SHARDKIT  # noqa: E402
 
-COPY = "mkdir {out} && ls -A {src} | xargs -P2 -I% cp --reflink=never {src}/% {out} && sync -f {out}"
+COPY = (
+    "mkdir {out} && ls -A {src} | xargs -P2 -I% cp --reflink=never {src}/% {out} && sync -f {out}"
+)
 JOIN = "cat {src}/*.distcp > {out} && sync -f {out}"
 READ = "ls -A {src} | xargs -P2 -I% dd if={src}/% of=/dev/null bs=256k status=none"
 RESHARD = f"{SHARDKIT} reshard {{src}} {{out}} -q --world-size"
@@ -30,7 +32,11 @@ def workload(name):
     path = args.data / name
     if not (path / ".metadata").exists():
         remove(path)
-        subprocess.run([sys.executable, HERE / "workloads.py", "make", name, path], check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(
+            [sys.executable, HERE / "workloads.py", "make", name, path],
+            check=True,
+            stdout=subprocess.DEVNULL,
+        )
     return path
 
 
@@ -45,7 +51,9 @@ def measure(command, source, env=None, keep=False):
     os.sync()
     line = command.format(src=source, out=out)
     started = time.perf_counter()
-    done = subprocess.run(["/usr/bin/time", "-f%M", "sh", "-c", line], capture_output=True, text=True, env=env)
+    done = subprocess.run(
+        ["/usr/bin/time", "-f%M", "sh", "-c", line], capture_output=True, text=True, env=env
+    )
     seconds = time.perf_counter() - started
     if done.returncode:
         sys.exit(f"{line}: {done.stderr}")
@@ -56,7 +64,9 @@ def measure(command, source, env=None, keep=False):
 
 def medians(*measures):
     rounds = [[one() for one in measures] for _ in range(args.runs)]
-    return [statistics.median(results[n][0] for results in rounds) for n in range(len(measures))], rounds
+    return [
+        statistics.median(results[n][0] for results in rounds) for n in range(len(measures))
+    ], rounds
 
 
 def race(name, command, peer, floor=None):
@@ -64,18 +74,26 @@ def race(name, command, peer, floor=None):
     job, _, rest = peer.partition(" ")
 
     def pytorch():
-        _, peak, printed = measure(f"{sys.executable} {HERE}/workloads.py {job} {{src}} {{out}} {rest}", source)
+        _, peak, printed = measure(
+            f"{sys.executable} {HERE}/workloads.py {job} {{src}} {{out}} {rest}", source
+        )
         return float(printed), peak
 
-    (ours, theirs, least), rounds = medians(partial(measure, command, source), pytorch, partial(measure, floor or "true", source))
+    (ours, theirs, least), rounds = medians(
+        partial(measure, command, source), pytorch, partial(measure, floor or "true", source)
+    )
     line = f"{ours:.2f} s in {max(r[0][1] for r in rounds):.0f} MiB; "
     line += f"PyTorch {theirs:.2f} s in {rounds[0][1][1]:.0f} MiB ({theirs / ours:.1f}x)"
-    return line + (f"; coreutils {least:.2f} s (shardkit takes {ours / least:.2f}x)" if floor else "")
+    return line + (
+        f"; coreutils {least:.2f} s (shardkit takes {ours / least:.2f}x)" if floor else ""
+    )
 
 
 def disk():
     source = workload("llama")
-    (ours, copy), _ = medians(partial(measure, f"{RESHARD} 6", source), partial(measure, COPY, source))
+    (ours, copy), _ = medians(
+        partial(measure, f"{RESHARD} 6", source), partial(measure, COPY, source)
+    )
     return f"{ours:.2f} s; cp and sync {copy:.2f} s"
 
 
@@ -96,13 +114,18 @@ def memory():
     lines = [f"the program alone takes {idle:.0f} MiB; with --memory 16MiB,"]
     for name in ("awkward", "awkward-zstd"):
         for flags in ("", "--compress zstd"):
-            seconds, peak, _ = measure(f"{RESHARD} 3 --shard-dim 1 --memory 16MiB {flags}", workload(name))
+            seconds, peak, _ = measure(
+                f"{RESHARD} 3 --shard-dim 1 --memory 16MiB {flags}", workload(name)
+            )
             lines.append(f"  {name} {flags}: {peak - idle:.0f} MiB more, {seconds:.1f} s")
     return "\n".join(lines)
 
 
 def compression():
-    runs = [partial(measure, f"{RESHARD} 3 --compress zstd --threads {n}", workload("awkward")) for n in (1, 2)]
+    runs = [
+        partial(measure, f"{RESHARD} 3 --compress zstd --threads {n}", workload("awkward"))
+        for n in (1, 2)
+    ]
     (one, two), _ = medians(*runs)
     return f"{one:.2f} s on one thread, {two:.2f} s on two"
 
@@ -110,8 +133,16 @@ def compression():
 def traced(command, source):
     """The bytes of each read and write of data, by process."""
     log = args.data / "trace"
-    measure(command.replace("TRACE", f"strace -f --seccomp-bpf -qq -s0 -A -o {log}.$$ -e pread64,pwritev"), source)
-    sizes = [[int(n) for n in re.findall(r"= (\d+)$", f.read_text(), re.M)] for f in args.data.glob("trace.*")]
+    measure(
+        command.replace(
+            "TRACE", f"strace -f --seccomp-bpf -qq -s0 -A -o {log}.$$ -e pread64,pwritev"
+        ),
+        source,
+    )
+    sizes = [
+        [int(n) for n in re.findall(r"= (\d+)$", f.read_text(), re.M)]
+        for f in args.data.glob("trace.*")
+    ]
     for file in args.data.glob("trace.*"):
         file.unlink()
     return sizes
@@ -119,11 +150,22 @@ def traced(command, source):
 
 def syscalls():
     columns = args.data / "columns"
-    measure(f"{SHARDKIT} reshard {{src}} {columns} --world-size 1024 --shard-dim 1 --force", workload("llama"))
-    jobs = {"8 to 1,024 ranks": (workload("llama"), "1024"), "1,024 columns to 8 rows": (columns, "8 --shard-dim 0")}
-    sizes = {name: traced(f"TRACE {RESHARD} {flags}", source)[0] for name, (source, flags) in jobs.items()}
+    measure(
+        f"{SHARDKIT} reshard {{src}} {columns} --world-size 1024 --shard-dim 1 --force",
+        workload("llama"),
+    )
+    jobs = {
+        "8 to 1,024 ranks": (workload("llama"), "1024"),
+        "1,024 columns to 8 rows": (columns, "8 --shard-dim 0"),
+    }
+    sizes = {
+        name: traced(f"TRACE {RESHARD} {flags}", source)[0]
+        for name, (source, flags) in jobs.items()
+    }
     remove(columns)
-    return "; ".join(f"{name}: {statistics.mean(s) / 1024:.0f} KiB a read or write" for name, s in sizes.items())
+    return "; ".join(
+        f"{name}: {statistics.mean(s) / 1024:.0f} KiB a read or write" for name, s in sizes.items()
+    )
 
 
 def planning():
@@ -133,13 +175,21 @@ def planning():
         for mesh in ({"a": 100, "b": 100}, {"a": 250, "b": 400}):
             entry = {"key": "w", "dtype": "int8", "shape": [10**6, 10**6]}
             entry["chunks"] = [{"rank": 0, "offsets": [0, 0], "sizes": entry["shape"]}]
-            whole, layout, cut = (args.data / f"{part}{mesh['a']}.json" for part in ("whole", "layout", "cut"))
-            whole.write_text(json.dumps({"format": "shardkit-plan", "version": 1, "world_size": 1, "entries": [entry]}))
+            whole, layout, cut = (
+                args.data / f"{part}{mesh['a']}.json" for part in ("whole", "layout", "cut")
+            )
+            whole.write_text(
+                json.dumps(
+                    {"format": "shardkit-plan", "version": 1, "world_size": 1, "entries": [entry]}
+                )
+            )
             rule = {"match": "*", "placements": [f"Shard({dim})" for dim in placements]}
             layout.write_text(json.dumps({"mesh": mesh, "rules": [rule]}))
             measure(f"{SHARDKIT} plan {whole} --layout {layout} -o {cut}", None)
             plan = json.loads(cut.read_text())
-            plan["entries"][0]["chunks"].sort(key=lambda chunk: hash(tuple(chunk["offsets"])))  # no order to lean on
+            plan["entries"][0]["chunks"].sort(
+                key=lambda chunk: hash(tuple(chunk["offsets"]))
+            )  # no order to lean on
             cut.write_text(json.dumps(plan))
             commands.append(partial(measure, f"{SHARDKIT} plan {cut} --layout {layout}", None))
         (few, many), _ = medians(*commands)
@@ -152,8 +202,13 @@ def mpi():
     job = f"{BUILD}/shardkit-mpi reshard {{src}} {{out}} --world-size 6"
     lines = []
     for ranks in (2, 3, 5):
-        moved = [sum(sizes) for sizes in traced(f"{launch} -n {ranks} sh -c 'TRACE {job}'", workload("llama"))]
-        lines.append(f"the busiest of {ranks} ranks moves {max(moved) / statistics.mean(moved):.2f}x its share")
+        moved = [
+            sum(sizes)
+            for sizes in traced(f"{launch} -n {ranks} sh -c 'TRACE {job}'", workload("llama"))
+        ]
+        lines.append(
+            f"the busiest of {ranks} ranks moves {max(moved) / statistics.mean(moved):.2f}x its share"
+        )
     (alone,), _ = medians(partial(measure, f"{launch} -n 1 {job} --threads 1", workload("llama")))
     return "; ".join(lines) + f"; one rank on one thread takes {alone:.2f} s"
 
@@ -165,7 +220,9 @@ def remote():
         url = s3.upload(port, workload("llama"), "llama")
         with s3.Proxy(port) as near, s3.Proxy(port, lambda request: time.sleep(0.02)) as far:
             command = f"{SHARDKIT} validate {{src}} --deep"
-            (quick, slow), _ = medians(*(partial(measure, command, url, s3.environment(p.port)) for p in (near, far)))
+            (quick, slow), _ = medians(
+                *(partial(measure, command, url, s3.environment(p.port)) for p in (near, far))
+            )
     remove(folder)
     return f"a deep check takes {quick:.1f} s, and {slow:.1f} s with 20 ms added to each request ({slow / quick:.2f}x)"
 
@@ -174,17 +231,26 @@ RACES = {
     "rows": partial(race, "llama", f"{RESHARD} 6", "reshard 0 6", COPY),
     "columns": partial(race, "llama", f"{RESHARD} 6 --shard-dim 1", "reshard 1 6", COPY),
     "small": partial(race, "many", f"{RESHARD} 8", "reshard 0 8", COPY),
-    "export": partial(race, "llama", f"{SHARDKIT} convert {{src}} {{out}} --to safetensors", "export", JOIN),
+    "export": partial(
+        race, "llama", f"{SHARDKIT} convert {{src}} {{out}} --to safetensors", "export", JOIN
+    ),
     "deep": partial(race, "llama", f"{SHARDKIT} validate {{src}} --deep", "read", READ),
     "inspect": partial(race, "wide", f"{SHARDKIT} inspect {{src}}", "index"),
     "overlap": partial(race, "wide", f"{SHARDKIT} validate {{src}} --metadata-only", "overlap"),
 }
-STUDIES = {job.__name__: job for job in (disk, scale, memory, compression, syscalls, planning, mpi, remote)}
+STUDIES = {
+    job.__name__: job for job in (disk, scale, memory, compression, syscalls, planning, mpi, remote)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", default=list(RACES), help=", ".join(RACES | STUDIES))
-    parser.add_argument("--data", type=Path, default=Path("/dev/shm/shardkit-bench"), help="on a disk, for disk and scale")
+    parser.add_argument(
+        "--data",
+        type=Path,
+        default=Path("/dev/shm/shardkit-bench"),
+        help="on a disk, for disk and scale",
+    )
     parser.add_argument("--runs", type=int, default=3)
     args = parser.parse_args()
     args.data.mkdir(parents=True, exist_ok=True)

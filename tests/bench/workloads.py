@@ -24,7 +24,13 @@ def llama_state(layers):
     """bfloat16 weights and float32 Adam moments: 2.0 GiB at 4 layers, 20 GiB at 47."""
     width, hidden, vocabulary = 2048, 5632, 8000
     block = {"wq": (width, width), "wk": (256, width), "wv": (256, width), "wo": (width, width)}
-    block |= {"w1": (hidden, width), "w2": (width, hidden), "w3": (hidden, width), "n1": (width,), "n2": (width,)}
+    block |= {
+        "w1": (hidden, width),
+        "w2": (width, hidden),
+        "w3": (hidden, width),
+        "n1": (width,),
+        "n2": (width,),
+    }
     shapes = {f"layers.{n}.{name}": shape for n in range(layers) for name, shape in block.items()}
     shapes |= {"embedding": (vocabulary, width), "norm": (width,), "output": (vocabulary, width)}
     noise = torch.randn(vocabulary * width) * 0.02
@@ -55,14 +61,20 @@ def index_only(path):
 def awkward(path, **options):
     """Three tensors of 256 MiB, each in one chunk."""
     noise = torch.rand(2**26)
-    tensors = {"row": noise.view(1, -1), "experts": noise.view(8, 2048, -1), "transposed": noise.view(8192, -1).t()}
+    tensors = {
+        "row": noise.view(1, -1),
+        "experts": noise.view(8, 2048, -1),
+        "transposed": noise.view(8192, -1).t(),
+    }
     checkpoints.save(tensors, path, 1, **options)
 
 
 MAKERS = {
     "llama": lambda path: checkpoints.save(llama_state(4), path, 8),
     "llama10": lambda path: checkpoints.save(llama_state(47), path, 8),
-    "many": lambda path: checkpoints.save({f"w{n}": torch.rand(1024, 512) for n in range(200)}, path, 256),
+    "many": lambda path: checkpoints.save(
+        {f"w{n}": torch.rand(1024, 512) for n in range(200)}, path, 256
+    ),
     "wide": index_only,
     "awkward": awkward,
     "awkward-zstd": lambda path: awkward(path, _extensions=[ZStandard()]),
@@ -75,11 +87,15 @@ def export(source, out):
 
 
 PEERS = {
-    "reshard": lambda source, out, dim, world: checkpoints.save(checkpoints.load(source), out, int(world), int(dim)),
+    "reshard": lambda source, out, dim, world: checkpoints.save(
+        checkpoints.load(source), out, int(world), int(dim)
+    ),
     "export": export,
     "read": lambda source, out: checkpoints.load(source),
     "index": lambda source, out: checkpoints.read_index(source),
-    "overlap": lambda source, out: _validate_global_plan([None, None], checkpoints.read_index(source)),
+    "overlap": lambda source, out: _validate_global_plan(
+        [None, None], checkpoints.read_index(source)
+    ),
 }
 
 if __name__ == "__main__":
@@ -87,6 +103,10 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     job, first, second, *rest = sys.argv[1:]
     started = time.perf_counter()
-    kept = MAKERS[first](Path(second)) if job == "make" else PEERS[job](Path(first), Path(second), *rest)
+    kept = (
+        MAKERS[first](Path(second))
+        if job == "make"
+        else PEERS[job](Path(first), Path(second), *rest)
+    )
     print(time.perf_counter() - started, flush=True)
     os._exit(0)  # freeing `kept` is no part of the job

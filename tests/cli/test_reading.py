@@ -32,7 +32,9 @@ def test_damage_gets_its_code_and_is_not_copied(tmp_path, case):
     found = report("validate", fixture(case), "--finite", status=int(wanted["finding"] is not None))
     named = {field: wanted[field] for field in ("key", "file") if wanted[field] is not None}
     if wanted["finding"] is not None:
-        assert any(f["code"] == wanted["finding"] and named.items() <= f.items() for f in found["findings"])
+        assert any(
+            f["code"] == wanted["finding"] and named.items() <= f.items() for f in found["findings"]
+        )
     if wanted["finding"] not in (None, "non-finite"):
         run("reshard", fixture(case), tmp_path / "out", "--world-size", 3, status=1)
         assert not list(tmp_path.iterdir())
@@ -69,7 +71,10 @@ class RunsAProgram:
 
 
 def test_warnings_fail_only_under_strict(tmp_path):
-    dcp.save({"loader": {"rank_0": 1, "rank_2": 1}, "hook": RunsAProgram()}, checkpoint_id=tmp_path / "in")
+    dcp.save(
+        {"loader": {"rank_0": 1, "rank_2": 1}, "hook": RunsAProgram()},
+        checkpoint_id=tmp_path / "in",
+    )
     found = codes(report("validate", tmp_path / "in")["findings"])
     assert found == {"rank-hole", "suspect-callable", "not-portable"}
     run("validate", tmp_path / "in", "--strict", status=1)
@@ -78,22 +83,31 @@ def test_warnings_fail_only_under_strict(tmp_path):
 
 def test_against_says_whether_it_would_load(tmp_path):
     reference = checkpoints.save({"a": torch.ones(4), "b": torch.ones(4)}, tmp_path / "ref", 2)
-    partial = checkpoints.save({"a": torch.ones(4).half(), "extra": torch.ones(1)}, tmp_path / "partial", 1)
+    partial = checkpoints.save(
+        {"a": torch.ones(4).half(), "extra": torch.ones(1)}, tmp_path / "partial", 1
+    )
     resized = checkpoints.save({"a": torch.ones(5), "b": torch.ones(4)}, tmp_path / "resized", 1)
     found = report("validate", partial, "--against", reference, status=1)["findings"]
     assert {("missing-key", "b"), ("dtype-change", "a")} <= {(f["code"], f["key"]) for f in found}
     run("validate", partial, "--against", reference, "--allow-partial")
-    assert "size-mismatch" in run("validate", resized, "--against", reference, "--allow-partial", status=1).stdout
+    assert (
+        "size-mismatch"
+        in run("validate", resized, "--against", reference, "--allow-partial", status=1).stdout
+    )
 
 
 def test_bad_keys_break_neither_json_nor_xml_nor_the_terminal(tmp_path):
     source = checkpoints.save({"<&\x1b XY": torch.ones(4)}, tmp_path / "in", 2)
-    (source / ".metadata").write_bytes((source / ".metadata").read_bytes().replace(b" XY", b" \xff\xfe"))
+    (source / ".metadata").write_bytes(
+        (source / ".metadata").read_bytes().replace(b" XY", b" \xff\xfe")
+    )
     assert report("inspect", source)["tensors"][0]["key"] == "<&\x1b \ufffd\ufffd"
     assert r"<&\x1b \xff\xfe" in run("inspect", source).stdout
     (source / "__1_0.distcp").unlink()
     run("validate", source, "--junit", tmp_path / "report.xml", status=1)
-    assert ElementTree.parse(tmp_path / "report.xml").find(".//failure").get("type") == "missing-file"
+    assert (
+        ElementTree.parse(tmp_path / "report.xml").find(".//failure").get("type") == "missing-file"
+    )
 
 
 def test_latest_passes_over_only_proven_damage(tmp_path):
@@ -114,7 +128,14 @@ def test_latest_passes_over_only_proven_damage(tmp_path):
 
 
 def test_latest_takes_no_unfinished_step_and_does_not_guess_an_order(tmp_path):
-    for name in ("step-1/model", "step-1/optim", "step-2/model", "step-3", "step-4.tmp", "tmp-step-5"):
+    for name in (
+        "step-1/model",
+        "step-1/optim",
+        "step-2/model",
+        "step-3",
+        "step-4.tmp",
+        "tmp-step-5",
+    ):
         shutil.copytree(DEMO, tmp_path / name)
     (tmp_path / "step-2/optim").mkdir()
     torch.save(torch.ones(1000), tmp_path / "step-3/optimizer.pt")
@@ -126,7 +147,9 @@ def test_latest_takes_no_unfinished_step_and_does_not_guess_an_order(tmp_path):
 
 
 def test_large_integers_are_compared_exactly(tmp_path):
-    a, b = (checkpoints.save({"i": torch.tensor([2**62 + n])}, tmp_path / str(n), 1) for n in (0, 400))
+    a, b = (
+        checkpoints.save({"i": torch.tensor([2**62 + n])}, tmp_path / str(n), 1) for n in (0, 400)
+    )
     run("diff", a, b, "--values", "--atol", 399, status=1)
     run("diff", a, b, "--values", "--atol", 400)
 
@@ -153,12 +176,23 @@ def test_every_way_of_naming_a_checkpoint_works(tmp_path):
 
 
 def test_get_prints_slices_and_objects(tmp_path):
-    source = checkpoints.save({"weight": torch.arange(12.0).view(2, 2, 3)}, tmp_path / "in", 2, dim=2)
-    assert run("get", source, "weight", "--slice", "-1,:,1:").stdout == "[[7.0, 8.0],\n [10.0, 11.0]]\n"
+    source = checkpoints.save(
+        {"weight": torch.arange(12.0).view(2, 2, 3)}, tmp_path / "in", 2, dim=2
+    )
+    assert (
+        run("get", source, "weight", "--slice", "-1,:,1:").stdout
+        == "[[7.0, 8.0],\n [10.0, 11.0]]\n"
+    )
     assert report("get", source, "weight")["value"] == torch.arange(12.0).view(2, 2, 3).tolist()
     assert "did you mean 'weight'" in run("get", source, "wieght", status=2).stderr
     run("get", source, "weight", "--slice", "::2", status=2)
-    values = {"tuple": [1, "a", 2.5], "bytes": {"bytes": "00ff"}, "big": str(2**80), "set": [3], "nan": "nan"}
+    values = {
+        "tuple": [1, "a", 2.5],
+        "bytes": {"bytes": "00ff"},
+        "big": str(2**80),
+        "set": [3],
+        "nan": "nan",
+    }
     for key, value in values.items():
         assert json.loads(run("get", fixture("good/objects"), key).stdout) == value
     run("get", fixture("damaged/flipped-bit"), "embed", status=1)
@@ -167,13 +201,21 @@ def test_get_prints_slices_and_objects(tmp_path):
 def test_a_plan_is_written_compared_validated_and_run(tmp_path):
     assert "would gain nothing" in run("plan", DEMO, "--world-size", 2).stdout
     assert report("plan", DEMO, "--world-size", 3, "-o", tmp_path / "plan.json")["gains"]
-    reads = report("plan", DEMO, "--world-size", 3, "--rank", 1, "--include", "model.output.weight")["reads"]
-    assert [(r["from_rank"], r["box"]["offsets"][0], r["box"]["sizes"][0]) for r in reads] == [(1, 13, 7), (2, 20, 6)]
+    reads = report(
+        "plan", DEMO, "--world-size", 3, "--rank", 1, "--include", "model.output.weight"
+    )["reads"]
+    assert [(r["from_rank"], r["box"]["offsets"][0], r["box"]["sizes"][0]) for r in reads] == [
+        (1, 13, 7),
+        (2, 20, 6),
+    ]
     run("validate", tmp_path / "plan.json", "--strict")
     run("reshard", DEMO, tmp_path / "out", "--plan", tmp_path / "plan.json")
     run("diff", tmp_path / "plan.json", tmp_path / "out")
     assert report("diff", DEMO, tmp_path / "plan.json", status=1)["changed_ranks"] == [0, 1, 2, 3]
-    assert "does not fit" in run("plan", fixture("good/zstd"), "--plan", tmp_path / "plan.json", status=2).stderr
+    assert (
+        "does not fit"
+        in run("plan", fixture("good/zstd"), "--plan", tmp_path / "plan.json", status=2).stderr
+    )
     plan = json.loads((tmp_path / "plan.json").read_text())
     plan["entries"][0]["chunks"].pop()
     (tmp_path / "plan.json").write_text(json.dumps(plan))
@@ -185,7 +227,15 @@ def test_a_plan_of_version_1_still_opens():
 
 
 def test_plan_shows_flat_parameters_without_a_checkpoint():
-    text = words(run("plan", "--flat-params", ROOT / "tests/fuzz/seeds/flat_params/computed.json", "--world-size", 2))
+    text = words(
+        run(
+            "plan",
+            "--flat-params",
+            ROOT / "tests/fuzz/seeds/flat_params/computed.json",
+            "--world-size",
+            2,
+        )
+    )
     assert "conv [2, 3, 2, 2] 0 0:8 8 conv [2, 3, 2, 2] 1 8:24 0" in text
 
 
@@ -196,17 +246,31 @@ def boxes(*spans):
 @pytest.mark.parametrize(
     ("rule", "cause"),
     [
-        ({"match": "*", "placement": []}, "rule 1 ('*'): unknown field 'placement'; did you mean 'placements'"),
+        (
+            {"match": "*", "placement": []},
+            "rule 1 ('*'): unknown field 'placement'; did you mean 'placements'",
+        ),
         ({"match": "*", "placements": ["Shard(0)", "R"]}, "rule 1 ('*'): it has 2 placements"),
         ({"match": "*", "placements": ["Shard(2)"]}, "Shard(2) needs a dim"),
-        ({"match": "x", "placements": ["Shard(0)"]}, "no rule matches the tensor 'model.output.weight'"),
+        (
+            {"match": "x", "placements": ["Shard(0)"]},
+            "no rule matches the tensor 'model.output.weight'",
+        ),
         ({"match": "*", "chunks": boxes((0, 20), (19, 19))}, "overlap"),
         ({"match": "*", "chunks": boxes((0, 20))}, "no chunk holds [20:38, 0:8]"),
     ],
 )
 def test_a_bad_layout_names_the_file_the_rule_and_the_cause(tmp_path, rule, cause):
     (tmp_path / "bad.json").write_text(json.dumps({"mesh": {"dp": 2}, "rules": [rule]}))
-    error = run("plan", DEMO, "--layout", tmp_path / "bad.json", "--include", "model.output.weight", status=2).stderr
+    error = run(
+        "plan",
+        DEMO,
+        "--layout",
+        tmp_path / "bad.json",
+        "--include",
+        "model.output.weight",
+        status=2,
+    ).stderr
     assert "bad.json" in error and cause in error
 
 
@@ -226,7 +290,11 @@ def test_diff_values_measures_errors_and_points_out_a_stale_file(tmp_path):
     b = checkpoints.save({"w": new}, tmp_path / "b", 4)
     found = report("diff", a, b, "--values", status=1)
     gone, changed = found["differences"]
-    assert (gone["kind"], changed["differing"], found["stale_files"]) == ("removed", 18, ["__2_0.distcp"])
+    assert (gone["kind"], changed["differing"], found["stale_files"]) == (
+        "removed",
+        18,
+        ["__2_0.distcp"],
+    )
     assert changed["max_absolute"] == {"error": 7, "at": [7, 1]}
     assert changed["max_relative"] == {"error": pytest.approx(1 / 3), "at": [0, 0]}
     run("diff", a, b, "--values", "--include", "w", "--atol", 7)
@@ -238,7 +306,9 @@ def test_diff_values_measures_errors_and_points_out_a_stale_file(tmp_path):
 
 def test_objects_are_compared_by_value(tmp_path):
     for name, value in (("a", ({1: 2, 3: 4},)), ("b", ({3: 4, 1: 2},)), ("c", ({3: 5, 1: 2},))):
-        torch.save({"config": value}, tmp_path / f"{name}.pt", pickle_protocol=pickle.DEFAULT_PROTOCOL)
+        torch.save(
+            {"config": value}, tmp_path / f"{name}.pt", pickle_protocol=pickle.DEFAULT_PROTOCOL
+        )
     run("diff", tmp_path / "a.pt", tmp_path / "b.pt", "--values")
     run("diff", tmp_path / "a.pt", tmp_path / "c.pt", "--values", status=1)
 
@@ -254,7 +324,15 @@ def test_mistakes_get_a_suggestion_and_json_gets_a_document():
 def test_a_closed_pipe_is_quiet_and_a_full_one_is_an_error():
     reader, writer = os.pipe()
     os.close(reader)
-    assert subprocess.run([SHARDKIT, "inspect", DEMO], stdout=writer, stderr=subprocess.PIPE).stderr == b""
+    assert (
+        subprocess.run([SHARDKIT, "inspect", DEMO], stdout=writer, stderr=subprocess.PIPE).stderr
+        == b""
+    )
     os.close(writer)
     with open("/dev/full", "w") as full:
-        assert subprocess.run([SHARDKIT, "inspect", DEMO], stdout=full, stderr=subprocess.PIPE).returncode == 2
+        assert (
+            subprocess.run(
+                [SHARDKIT, "inspect", DEMO], stdout=full, stderr=subprocess.PIPE
+            ).returncode
+            == 2
+        )

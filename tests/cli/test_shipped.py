@@ -22,7 +22,15 @@ def shell(*command, **options):
 
 def test_the_example_builds_against_the_installed_package(tmp_path):
     shell("cmake", "--install", BUILD, "--prefix", tmp_path / "usr")
-    shell("cmake", "-GNinja", "-S", ROOT / "docs/example", "-B", tmp_path / "b", f"-DCMAKE_PREFIX_PATH={tmp_path}/usr")
+    shell(
+        "cmake",
+        "-GNinja",
+        "-S",
+        ROOT / "docs/example",
+        "-B",
+        tmp_path / "b",
+        f"-DCMAKE_PREFIX_PATH={tmp_path}/usr",
+    )
     shell("cmake", "--build", tmp_path / "b")
     assert shell(tmp_path / "b/example", DEMO, tmp_path / "out").endswith("0 differences\n")
     assert "shardkit" in shell(tmp_path / "usr/bin/shardkit", "--version")
@@ -34,7 +42,9 @@ def test_man_pages_and_completions_are_current_and_clean(tmp_path):
         (tmp_path / folder).mkdir()
     shell(BUILD / "shardkit-reference", tmp_path)
     for folder in ("man", "completions"):
-        assert snapshot(tmp_path / folder).items() <= snapshot(ROOT / folder).items(), "run ./dev reference"
+        assert snapshot(tmp_path / folder).items() <= snapshot(ROOT / folder).items(), (
+            "run ./dev reference"
+        )
     assert shell("mandoc", "-T", "lint", *(ROOT / "man").iterdir()) == ""
 
 
@@ -43,7 +53,9 @@ def complete(name, typed, work):
     (work / "_shardkit").write_text((ROOT / "completions/shardkit.zsh").read_text())
     if name == "fish":
         script = f"source {ROOT}/completions/shardkit.fish; complete -C '{typed}'"
-        return shell("fish", "--no-config", "-c", script, cwd=work, env=os.environ | {"HOME": str(work)}).split()[0]
+        return shell(
+            "fish", "--no-config", "-c", script, cwd=work, env=os.environ | {"HOME": str(work)}
+        ).split()[0]
     command, setup = {
         "bash": (["bash", "--norc", "-i"], f"source {ROOT}/completions/shardkit.bash"),
         "zsh": (["zsh", "-f", "-i"], f"fpath=({work} $fpath); autoload compinit; compinit -u -D"),
@@ -83,7 +95,9 @@ def run_line(tmp_path):
     shutil.copy(ROOT / "docs/layouts/llama-hsdp.json", tmp_path / "hsdp.json")
     shutil.copytree(ROOT / "docs/layouts", tmp_path / "docs/layouts")
     shutil.copytree(fixture("ecosystem/verl-fsdp1-shardedtensor-w4"), tmp_path / "actor")
-    shutil.copy(fixture("ecosystem/verl-fsdp1-shardedtensor-w4").parent / "flat_params.json", tmp_path)
+    shutil.copy(
+        fixture("ecosystem/verl-fsdp1-shardedtensor-w4").parent / "flat_params.json", tmp_path
+    )
     env = os.environ | {"PATH": f"{BUILD}:{os.environ['PATH']}"}
     return lambda line: shell("bash", "-ec", line, cwd=tmp_path, env=env)
 
@@ -111,8 +125,14 @@ def test_the_docs_commands_run_and_their_links_lead_somewhere(run_line, page):
 
 
 def test_every_finding_code_is_documented():
-    sources = "".join(f.read_text() for part in ("lib", "formats") for f in (ROOT / part).rglob("*.cpp"))
-    used = set(re.findall(r'(?:make_warning|[fF]ault|warn|\badd)\(\s*"([a-z-]+)"|\.code = "([a-z-]+)"', sources))
+    sources = "".join(
+        f.read_text() for part in ("lib", "formats") for f in (ROOT / part).rglob("*.cpp")
+    )
+    used = set(
+        re.findall(
+            r'(?:make_warning|[fF]ault|warn|\badd)\(\s*"([a-z-]+)"|\.code = "([a-z-]+)"', sources
+        )
+    )
     listed = set(re.findall(r"^\| `([a-z-]+)`", (ROOT / "docs/findings.md").read_text(), re.M))
     assert len(used) > 25
     assert {"".join(code) for code in used} <= listed

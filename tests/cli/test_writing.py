@@ -56,20 +56,38 @@ def test_nothing_but_a_checkpoint_is_replaced_and_only_by_force(tmp_path):
 
 def test_damage_in_a_key_that_is_left_out_does_not_matter(tmp_path):
     for case in ("gap", "flipped-bit"):
-        run("reshard", fixture(f"damaged/{case}"), tmp_path / case, "--world-size", 2, "--exclude", "embed")
+        run(
+            "reshard",
+            fixture(f"damaged/{case}"),
+            tmp_path / case,
+            "--world-size",
+            2,
+            "--exclude",
+            "embed",
+        )
 
 
 def test_what_will_block_a_resume_is_named(tmp_path):
     done = run("reshard", fixture("good/per_rank_keys"), tmp_path / "out", "--world-size", 6)
     assert "dataloader.dp_rank_{0..3}" in done.stderr
     assert len(report("inspect", tmp_path / "out")["objects"]) == 5
-    assert "mesh-lost" in codes(report("plan", fixture("good/fsdp2_tp_2x2"), "--world-size", 3)["warnings"])
-    assert "no-checksum" in run("reshard", fixture("good/no_crc"), tmp_path / "b", "--world-size", 2).stderr
+    assert "mesh-lost" in codes(
+        report("plan", fixture("good/fsdp2_tp_2x2"), "--world-size", 3)["warnings"]
+    )
+    assert (
+        "no-checksum"
+        in run("reshard", fixture("good/no_crc"), tmp_path / "b", "--world-size", 2).stderr
+    )
 
 
 def test_what_a_rewrite_leaves_behind_is_named(tmp_path):
-    assert "stale-names" in run("convert", DEMO, tmp_path / "a", "--to", "dcp", "--rename", "output=head").stderr
-    assert not run("convert", DEMO, tmp_path / "b", "--to", "dcp", "--rename", "^optim=optimizer").stderr
+    assert (
+        "stale-names"
+        in run("convert", DEMO, tmp_path / "a", "--to", "dcp", "--rename", "output=head").stderr
+    )
+    assert not run(
+        "convert", DEMO, tmp_path / "b", "--to", "dcp", "--rename", "^optim=optimizer"
+    ).stderr
     source = shutil.copytree(fixture("good/hf_index"), tmp_path / "hf")
     (source / "adapter_model.safetensors").touch()
     assert "adapter_model" in run("reshard", source, tmp_path / "c", "--world-size", 2).stderr
@@ -92,7 +110,15 @@ def test_4096_files_work_with_256_descriptors(tmp_path):
 
 
 def test_a_file_size_limit_is_an_error_that_leaves_nothing(tmp_path, large):
-    done = run("reshard", large, tmp_path / "out", "--world-size", 3, status=2, **limit(resource.RLIMIT_FSIZE, 10**6))
+    done = run(
+        "reshard",
+        large,
+        tmp_path / "out",
+        "--world-size",
+        3,
+        status=2,
+        **limit(resource.RLIMIT_FSIZE, 10**6),
+    )
     assert "File too large" in done.stderr
     assert not list(tmp_path.iterdir())
 
@@ -108,7 +134,13 @@ def wait_for(condition):
 def test_a_signal_leaves_the_earlier_output(tmp_path, large, stop):
     run("reshard", DEMO, tmp_path / "out", "--world-size", 2)
     earlier = snapshot(tmp_path)
-    flags = ["--world-size", "3", "--force", "--compress", "zstd:19"]  # slow, so that it is caught running
+    flags = [
+        "--world-size",
+        "3",
+        "--force",
+        "--compress",
+        "zstd:19",
+    ]  # slow, so that it is caught running
     process = subprocess.Popen(
         [SHARDKIT, "reshard", large, tmp_path / "out", *flags],
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
@@ -118,7 +150,9 @@ def test_a_signal_leaves_the_earlier_output(tmp_path, large, stop):
     process.send_signal(stop)
     assert process.wait(timeout=30) == -stop
     if stop == signal.SIGKILL:
-        run("reshard", DEMO, tmp_path / "out", "--world-size", 2, status=2)  # clears the dead run's files
+        run(
+            "reshard", DEMO, tmp_path / "out", "--world-size", 2, status=2
+        )  # clears the dead run's files
     assert snapshot(tmp_path) == earlier
     assert os.listdir(tmp_path) == ["out"]
 
@@ -127,7 +161,9 @@ def mpirun(ranks, *words):
     options = "--allow-run-as-root --oversubscribe --mca pml ob1 --mca btl self,vader --mca oob_tcp_if_include lo"
     options += " --mca btl_vader_single_copy_mechanism none --mca plm isolated"
     command = ["mpirun", *options.split(), "-n", ranks, BUILD / "shardkit-mpi", *words]
-    return subprocess.Popen(map(str, command), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    return subprocess.Popen(
+        map(str, command), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    )
 
 
 def finish(process, status=0):
@@ -145,7 +181,10 @@ def test_mpi_writes_the_same_bytes(tmp_path, large, ranks):
     ]
     for n, (command, source, *flags) in enumerate(jobs):
         run(command, source, tmp_path / f"alone{n}", *flags)
-        assert finish(mpirun(ranks, command, source, tmp_path / f"team{n}", *flags)).count("wrote") == 1
+        assert (
+            finish(mpirun(ranks, command, source, tmp_path / f"team{n}", *flags)).count("wrote")
+            == 1
+        )
         assert snapshot(tmp_path / f"team{n}") == snapshot(tmp_path / f"alone{n}")
 
 
@@ -156,12 +195,25 @@ def test_mpi_finds_damage_in_a_record_that_ranks_share(tmp_path):
         file.seek(70_000_000)
         file.write(b"damage")
     assert finish(mpirun(3, "validate", source, "--deep"), status=1).count("error[checksum]") == 1
-    assert "checksum" in finish(mpirun(3, "reshard", source, tmp_path / "out", "--world-size", 2), status=1)
+    assert "checksum" in finish(
+        mpirun(3, "reshard", source, tmp_path / "out", "--world-size", 2), status=1
+    )
     assert not (tmp_path / "out").exists()
 
 
 def test_mpi_ends_with_nothing_published_when_a_rank_is_killed(tmp_path, large):
-    job = mpirun(3, "reshard", large, tmp_path / "out", "--world-size", 2000, "--shard-dim", 1, "--memory", "1MiB")
+    job = mpirun(
+        3,
+        "reshard",
+        large,
+        tmp_path / "out",
+        "--world-size",
+        2000,
+        "--shard-dim",
+        1,
+        "--memory",
+        "1MiB",
+    )
     wait_for((tmp_path / ".out.shardkit-staging/output").exists)
     ranks = Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()
     os.kill(int(ranks[-1]), signal.SIGKILL)

@@ -24,7 +24,17 @@ LOADABLE = [c for c in cases("good") + cases("ecosystem") if "quantized" not in 
 @pytest.mark.parametrize("case", LOADABLE)
 def test_dcp_output_loads_with_every_value(tmp_path, case):
     wanted = expected(case)
-    run("convert", fixture(case), tmp_path / "out", "--to", "dcp", "--world-size", 3, "--shard-dim", 1)
+    run(
+        "convert",
+        fixture(case),
+        tmp_path / "out",
+        "--to",
+        "dcp",
+        "--world-size",
+        3,
+        "--shard-dim",
+        1,
+    )
     assert_holds(checkpoints.load(tmp_path / "out"), wanted["tensors"])
     stored = {index.fqn: data for index, data in checkpoints.records(tmp_path / "out").items()}
     for key, facts in wanted["objects"].items():
@@ -47,7 +57,9 @@ def test_hugging_face_output_has_shards_an_index_and_the_config(tmp_path):
     run("convert", fixture(case), tmp_path / "hf", "--to", "hf", *flags)
     index = json.loads((tmp_path / "hf/model.safetensors.index.json").read_text())["weight_map"]
     found = {f"model.{key}": load_file(tmp_path / "hf" / name)[key] for key, name in index.items()}
-    assert_holds(found, {k: v for k, v in expected(case)["tensors"].items() if k.startswith("model.")})
+    assert_holds(
+        found, {k: v for k, v in expected(case)["tensors"].items() if k.startswith("model.")}
+    )
     assert len(set(index.values())) > 2
     assert (tmp_path / "hf/config.json").exists()
 
@@ -55,12 +67,18 @@ def test_hugging_face_output_has_shards_an_index_and_the_config(tmp_path):
 def test_safetensors_holds_all_its_dtypes_and_names_what_it_cannot(tmp_path):
     run("convert", fixture("good/safetensors_dtypes"), tmp_path / "a", "--to", "safetensors")
     assert_holds(load_file(tmp_path / "a"), expected("good/safetensors_dtypes")["tensors"])
-    refusal = run("convert", fixture("good/conj_neg"), tmp_path / "b", "--to", "safetensors", status=2)
+    refusal = run(
+        "convert", fixture("good/conj_neg"), tmp_path / "b", "--to", "safetensors", status=2
+    )
     assert "no dtype complex128" in refusal.stderr
-    assert "step" in run("convert", fixture("good/zstd"), tmp_path / "c", "--to", "safetensors").stderr
+    assert (
+        "step" in run("convert", fixture("good/zstd"), tmp_path / "c", "--to", "safetensors").stderr
+    )
 
 
-@pytest.mark.parametrize("case", ["ecosystem/fsdp1-local-dcp-origparams-w4", "ecosystem/verl-fsdp1-shardedtensor-w4"])
+@pytest.mark.parametrize(
+    "case", ["ecosystem/fsdp1-local-dcp-origparams-w4", "ecosystem/verl-fsdp1-shardedtensor-w4"]
+)
 def test_flat_parameters_unflatten_also_after_resharding(tmp_path, case):
     names = "--flat-params", fixture(case).parent / "flat_params.json"
     run("reshard", fixture(case), tmp_path / "w7", "--world-size", 7, *names)
@@ -107,7 +125,9 @@ def test_a_flipped_bit_in_a_large_zstd_record_is_found(tmp_path):
     (source / "__0_0.distcp").write_bytes(data)
     run("validate", source)
     assert "checksum" in codes(report("validate", source, "--deep", status=1)["findings"])
-    assert "checksum" in run("reshard", source, tmp_path / "out", "--world-size", 2, status=1).stderr
+    assert (
+        "checksum" in run("reshard", source, tmp_path / "out", "--world-size", 2, status=1).stderr
+    )
 
 
 class Tagged(torch.Tensor):
@@ -135,7 +155,10 @@ class Wrapper(torch.Tensor):
 def test_a_wrapper_of_one_plain_tensor_is_unwrapped(tmp_path):
     inner = torch.rand(6, 2)
     torch.save({"w": Wrapper(inner)}, tmp_path / "in.pt")
-    assert "unwrapped" in run("reshard", tmp_path / "in.pt", tmp_path / "out", "--world-size", 3).stderr
+    assert (
+        "unwrapped"
+        in run("reshard", tmp_path / "in.pt", tmp_path / "out", "--world-size", 3).stderr
+    )
     assert torch.equal(checkpoints.load(tmp_path / "out")["w"], inner)
 
 
@@ -145,7 +168,9 @@ def test_a_plain_optimizer_in_rank_files_is_replicated_and_keeps_its_integer_key
     for rank in range(2):
         torch.save({"state": state}, tmp_path / f"in/optim_world_size_2_rank_{rank}.pt")
     run("convert", tmp_path / "in", tmp_path / "out.pt", "--to", "torch")
-    torch.testing.assert_close(torch.load(tmp_path / "out.pt")["optim"]["state"], state, rtol=0, atol=0)
+    torch.testing.assert_close(
+        torch.load(tmp_path / "out.pt")["optim"]["state"], state, rtol=0, atol=0
+    )
 
 
 def test_unknown_attributes_side_files_and_nesting_survive_a_rename(tmp_path):
@@ -153,14 +178,24 @@ def test_unknown_attributes_side_files_and_nesting_survive_a_rename(tmp_path):
     dcp.save(state, checkpoint_id=tmp_path / "in")
     index = read_index(tmp_path / "in")
     chunk = dcp.metadata.ChunkStorageMetadata(torch.Size([1]), torch.Size([2]))
-    index.mcore_data, index.custom, index.all_local_plans = {"model._orig_mod.w": 7}, [chunk, {b"\xff"}], []
+    index.mcore_data, index.custom, index.all_local_plans = (
+        {"model._orig_mod.w": 7},
+        [chunk, {b"\xff"}],
+        [],
+    )
     (tmp_path / "in/.metadata").write_bytes(pickle.dumps(index))
     for name in ("notes.txt", "integrity.json"):
         (tmp_path / "in" / name).write_text(name)
-    done = report("reshard", tmp_path / "in", tmp_path / "out", "--world-size", 2, "--rename", r"_orig_mod\.=")
+    done = report(
+        "reshard", tmp_path / "in", tmp_path / "out", "--world-size", 2, "--rename", r"_orig_mod\.="
+    )
     written = read_index(tmp_path / "out")
     assert written.planner_data == {"model.w": ("model", "w"), "log.0.x": ("log", 0, "x")}
-    assert (written.mcore_data, written.custom, written.version) == ({"model.w": 7}, index.custom, "1.0.0")
+    assert (written.mcore_data, written.custom, written.version) == (
+        {"model.w": 7},
+        index.custom,
+        "1.0.0",
+    )
     assert not hasattr(written, "all_local_plans")
     assert [w["code"] for w in done["warnings"]] == ["dropped", "dropped"]
     assert sorted(f.name for f in (tmp_path / "out").glob("[a-z]*")) == ["notes.txt"]
@@ -169,12 +204,18 @@ def test_unknown_attributes_side_files_and_nesting_survive_a_rename(tmp_path):
 def test_copies_that_differ_between_ranks_are_refused(tmp_path):
     source = shutil.copytree(fixture("good/verl_small"), tmp_path / "in")
     for rank in range(2):
-        torch.save({"buffer": torch.full((3,), rank)}, source / f"model_world_size_2_rank_{rank}.pt")
+        torch.save(
+            {"buffer": torch.full((3,), rank)}, source / f"model_world_size_2_rank_{rank}.pt"
+        )
     assert "replica-mismatch" in codes(report("validate", source, "--deep")["findings"])
-    assert "model.buffer" in run("convert", source, tmp_path / "out", "--to", "dcp", status=1).stderr
+    assert (
+        "model.buffer" in run("convert", source, tmp_path / "out", "--to", "dcp", status=1).stderr
+    )
 
 
-@pytest.mark.parametrize("case", ["dtypes_classic_2_14", "dtypes_float8_2_14", "strided_2_14", "conj_neg"])
+@pytest.mark.parametrize(
+    "case", ["dtypes_classic_2_14", "dtypes_float8_2_14", "strided_2_14", "conj_neg"]
+)
 def test_npy_files_and_statistics_agree_with_pytorch(tmp_path, case):
     source = fixture(f"good/{case}")
     stats = {t["key"]: t["stats"] for t in report("inspect", source, "--stats")["tensors"]}
@@ -182,12 +223,23 @@ def test_npy_files_and_statistics_agree_with_pytorch(tmp_path, case):
         run("get", source, key, "--slice", "-2:", "-o", tmp_path / "out.npy")
         lacking = tensor.dtype == torch.bfloat16 or "float8" in key
         numpy.testing.assert_array_equal(
-            numpy.load(tmp_path / "out.npy"), (tensor.float() if lacking else tensor)[-2:].numpy(), strict=True
+            numpy.load(tmp_path / "out.npy"),
+            (tensor.float() if lacking else tensor)[-2:].numpy(),
+            strict=True,
         )
         numbers = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).double()
         finite = numbers[numbers.isfinite()]
-        wanted = {"min": finite.min(), "max": finite.max(), "mean": finite.mean(), "std": finite.std()}
-        wanted |= {"nan": numbers.isnan().sum(), "inf": numbers.isinf().sum(), "zeros": (numbers == 0).sum()}
+        wanted = {
+            "min": finite.min(),
+            "max": finite.max(),
+            "mean": finite.mean(),
+            "std": finite.std(),
+        }
+        wanted |= {
+            "nan": numbers.isnan().sum(),
+            "inf": numbers.isinf().sum(),
+            "zeros": (numbers == 0).sum(),
+        }
         assert stats[key] == pytest.approx({name: value.item() for name, value in wanted.items()})
 
 
@@ -202,7 +254,13 @@ def test_what_is_not_supported_is_named(tmp_path):
     for folder, name in (("paddle", "0_0.distcp"), ("orbax", "_CHECKPOINT_METADATA")):
         (tmp_path / folder).mkdir()
         (tmp_path / folder / name).write_text("x")
-    names = {"old.pt": "pre-zip", "big.pt": "big-endian", "m.gguf": "GGUF", "paddle": "PaddlePaddle", "orbax": "Orbax"}
+    names = {
+        "old.pt": "pre-zip",
+        "big.pt": "big-endian",
+        "m.gguf": "GGUF",
+        "paddle": "PaddlePaddle",
+        "orbax": "Orbax",
+    }
     for path, name in names.items():
         assert name in run("inspect", tmp_path / path, status=2).stderr
 
@@ -228,7 +286,9 @@ def test_a_pretrained_model_goes_to_dcp_and_back_with_identical_logits(tmp_path)
     from huggingface_hub import snapshot_download
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    original = snapshot_download("distilbert/distilgpt2", allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    original = snapshot_download(
+        "distilbert/distilgpt2", allow_patterns=["*.json", "*.txt", "model.safetensors"]
+    )
     run("reshard", original, tmp_path / "w4", "--world-size", 4)
     run("convert", tmp_path / "w4", tmp_path / "hf", "--to", "hf", "--max-shard-size", "100MB")
 

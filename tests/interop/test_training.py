@@ -15,7 +15,9 @@ THIS = pytest.param(sys.executable, id="this")
 
 def older(version):
     """`./dev test-slow` makes these environments."""
-    python = os.environ.get(f"SHARDKIT_PYTHON_{version.replace('.', '_')}", f"no Python for {version}")
+    python = os.environ.get(
+        f"SHARDKIT_PYTHON_{version.replace('.', '_')}", f"no Python for {version}"
+    )
     return pytest.param(python, id=version, marks=pytest.mark.slow)
 
 
@@ -35,7 +37,9 @@ def assert_identical(a, b):
     torch.testing.assert_close(a["state"], b["state"], rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("pretrained", [None, pytest.param("distilbert/distilgpt2", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "pretrained", [None, pytest.param("distilbert/distilgpt2", marks=pytest.mark.slow)]
+)
 def test_three_ranks_resume_what_four_saved(tmp_path, pretrained):
     (saved,) = jobs(sys.executable, tmp_path, ("w4", [4], False), pretrained=pretrained)
     run("reshard", tmp_path / "w4", tmp_path / "w3", "--world-size", 3)
@@ -48,7 +52,10 @@ def test_three_ranks_resume_what_four_saved(tmp_path, pretrained):
 
 
 LAYOUTS = {
-    "hsdp": {"mesh": {"replicate": 2, "dp": 2}, "rules": [{"match": "*", "placements": ["Replicate", "Shard(0)"]}]},
+    "hsdp": {
+        "mesh": {"replicate": 2, "dp": 2},
+        "rules": [{"match": "*", "placements": ["Replicate", "Shard(0)"]}],
+    },
     "tp": {
         "mesh": {"dp": 2, "tp": 2},
         "rules": [
@@ -67,7 +74,9 @@ def test_on_a_mesh_each_rank_reads_one_chunk_a_tensor_and_the_predicted_bytes(tm
         flags = "--layout", tmp_path / "layout.json"
         predicted = report("plan", tmp_path / "w3", *flags)
         run("reshard", tmp_path / "w3", tmp_path / style, *flags)
-        after, before = jobs(sys.executable, tmp_path, (style, [2, 2], True), ("w3", [2, 2], True), style=style)
+        after, before = jobs(
+            sys.executable, tmp_path, (style, [2, 2], True), ("w3", [2, 2], True), style=style
+        )
         assert_identical(after, saved)
         for reads in after["asked"]:
             assert len(reads) == len(dict(reads)) > 20
@@ -101,4 +110,6 @@ def test_older_pytorch_loads_what_only_a_newer_one_could(tmp_path, python):
         "torch.save(checkpoints.load(work / 'out'), work / 'seen.pt')"
     )
     subprocess.run([python, "-c", script, tmp_path], check=True, cwd=ROOT / "tests/support")
-    torch.testing.assert_close(torch.load(tmp_path / "seen.pt"), checkpoints.load(DEMO), rtol=0, atol=0)
+    torch.testing.assert_close(
+        torch.load(tmp_path / "seen.pt"), checkpoints.load(DEMO), rtol=0, atol=0
+    )

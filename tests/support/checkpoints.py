@@ -56,7 +56,9 @@ def load(path):
     """Every tensor, whole."""
     reader = dcp.FileSystemReader(path)
     entries = reader.read_metadata().state_dict_metadata.items()
-    tensors = {k: torch.empty(e.size, dtype=e.properties.dtype) for k, e in entries if hasattr(e, "size")}
+    tensors = {
+        k: torch.empty(e.size, dtype=e.properties.dtype) for k, e in entries if hasattr(e, "size")
+    }
     dcp.load_state_dict(tensors, reader, no_dist=True)
     return tensors
 
@@ -74,7 +76,9 @@ def records(path):
 
 def describe(tensor):
     """As a fixture's expected.json does."""
-    values = tensor.int_repr() if tensor.is_quantized else tensor.detach().resolve_conj().resolve_neg()
+    values = (
+        tensor.int_repr() if tensor.is_quantized else tensor.detach().resolve_conj().resolve_neg()
+    )
     storage = values.clone(memory_format=torch.contiguous_format).untyped_storage()
     digest = hashlib.sha256(torch.empty(0, dtype=torch.uint8).set_(storage).numpy()).hexdigest()
     return {"dtype": str(tensor.dtype)[6:], "shape": list(tensor.shape), "sha256": digest}
@@ -83,4 +87,6 @@ def describe(tensor):
 def assert_holds(tensors, wanted):
     fields = ("dtype", "shape", "sha256")
     found = {key: describe(tensors[key]) for key in wanted}
-    assert found == {key: {field: facts[field] for field in fields} for key, facts in wanted.items()}
+    assert found == {
+        key: {field: facts[field] for field in fields} for key, facts in wanted.items()
+    }

@@ -24,8 +24,12 @@ def server(folder):
         command = [MINIO, "server", "--quiet", "--address", f"127.0.0.1:{port}", folder]
     settings = {"ROOT_USER": ACCESS_KEY, "ROOT_PASSWORD": SECRET_KEY, "REGION": REGION}
     settings |= {"UPDATE": "off", "BROWSER": "off", "CALLHOME_ENABLE": "off", "CI_CD": "on"}
-    environment = {f"MINIO_{name}": value for name, value in settings.items()} | {"HOME": str(folder)}
-    with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+    environment = {f"MINIO_{name}": value for name, value in settings.items()} | {
+        "HOME": str(folder)
+    }
+    with subprocess.Popen(
+        command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ) as process:
         try:
             location = {"LocationConstraint": REGION}
             for attempts_left in reversed(range(200)):
@@ -44,21 +48,34 @@ def server(folder):
 def client(port):
     config = Config(retries={"total_max_attempts": 1}, proxies={}, defaults_mode="legacy")
     keys = {"aws_access_key_id": ACCESS_KEY, "aws_secret_access_key": SECRET_KEY}
-    return boto3.client("s3", REGION, endpoint_url=f"http://127.0.0.1:{port}", config=config, **keys)
+    return boto3.client(
+        "s3", REGION, endpoint_url=f"http://127.0.0.1:{port}", config=config, **keys
+    )
 
 
 def upload(port, folder, prefix):
     uploader = client(port)
     for file in folder.rglob("*"):
         if file.is_file():
-            uploader.put_object(Bucket="runs", Key=f"{prefix}/{file.relative_to(folder)}", Body=file.read_bytes())
+            uploader.put_object(
+                Bucket="runs", Key=f"{prefix}/{file.relative_to(folder)}", Body=file.read_bytes()
+            )
     return f"s3://runs/{prefix}"
 
 
 def environment(port, **changes):
     """Nothing of the user's own, so that no request can go anywhere else."""
-    variables = {"AWS_ACCESS_KEY_ID": ACCESS_KEY, "AWS_SECRET_ACCESS_KEY": SECRET_KEY, "AWS_REGION": REGION}
-    return variables | {"HOME": os.devnull} | changes | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}"}
+    variables = {
+        "AWS_ACCESS_KEY_ID": ACCESS_KEY,
+        "AWS_SECRET_ACCESS_KEY": SECRET_KEY,
+        "AWS_REGION": REGION,
+    }
+    return (
+        variables
+        | {"HOME": os.devnull}
+        | changes
+        | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}"}
+    )
 
 
 def reply(status, body=""):

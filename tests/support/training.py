@@ -21,7 +21,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 VOCABULARY = 38
-write_flat_params = runpy.run_path(f"{os.path.dirname(__file__)}/../../docs/flat_params.py")["write_flat_params"]
+write_flat_params = runpy.run_path(f"{os.path.dirname(__file__)}/../../docs/flat_params.py")[
+    "write_flat_params"
+]
 
 
 class Block(nn.Module):
@@ -99,7 +101,9 @@ def whole(value):
 
 class WatchedReader(dcp.FileSystemReader):
     def read_data(self, plan, planner):
-        self.asked = [(i.storage_index.fqn, self.storage_data[i.storage_index].length) for i in plan.items]
+        self.asked = [
+            (i.storage_index.fqn, self.storage_data[i.storage_index].length) for i in plan.items
+        ]
         return super().read_data(plan, planner)
 
 
@@ -129,7 +133,9 @@ def load(model, optimizer, path, rank_files):
         return torch.load(rank_file(path, "extra_state"))["rng"].numel()
     state, reader = dcp_state(model, optimizer, 0), WatchedReader(path)
     dcp.load(state, storage_reader=reader)
-    set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optim"])
+    set_state_dict(
+        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optim"]
+    )
     asked = [None] * dist.get_world_size()
     dist.all_gather_object(asked, reader.asked)
     return asked
@@ -155,7 +161,9 @@ def job(path, result, mesh, resume, style="fsdp", rank_files=False, layers=2, pr
 def run_rank(rank, world, meeting, arguments):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=f"file://{meeting}/store", rank=rank, world_size=world)
+    dist.init_process_group(
+        "gloo", init_method=f"file://{meeting}/store", rank=rank, world_size=world
+    )
     job(**arguments)
     dist.barrier()
     os._exit(0)
@@ -165,7 +173,9 @@ def launch(arguments):
     world = torch.Size(arguments["mesh"]).numel()
     with tempfile.TemporaryDirectory() as meeting:
         fork = multiprocessing.get_context("fork")
-        ranks = [fork.Process(target=run_rank, args=(r, world, meeting, arguments)) for r in range(world)]
+        ranks = [
+            fork.Process(target=run_rank, args=(r, world, meeting, arguments)) for r in range(world)
+        ]
         for rank in ranks:
             rank.start()
         for rank in ranks:
