@@ -17,7 +17,7 @@ void Flags::flag(const std::string& names, bool& target, const std::string& help
   app_.add_flag(names, target, help)->group(group_);
 }
 
-void Flags::option(const Option& option, std::function<void(const std::string&)> take) {
+void Flags::option(const FlagSpec& option, std::function<void(const std::string&)> take) {
   const std::string name = split(option.names, ',').back();
   // Upper case stands for something to fill in, so such a value is no plain choice.
   const std::vector<std::string> choices = option.value == lower_case(option.value)
@@ -44,7 +44,7 @@ void Flags::option(const Option& option, std::function<void(const std::string&)>
                                             : CLI::MultiOptionPolicy::Throw);
 }
 
-void Flags::option(const Option& option, std::string& target) {
+void Flags::option(const FlagSpec& option, std::string& target) {
   this->option(option, [&target](const std::string& value) {
     // An unset shell variable must not pass for "no such option".
     if (value.empty()) malformed("a value");
@@ -52,7 +52,7 @@ void Flags::option(const Option& option, std::string& target) {
   });
 }
 
-void Flags::option(Option option, std::vector<std::string>& target) {
+void Flags::option(FlagSpec option, std::vector<std::string>& target) {
   option.repeats = true;
   this->option(option, [&target](const std::string& value) { target.push_back(value); });
 }

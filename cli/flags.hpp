@@ -15,7 +15,7 @@ class Option;
 
 namespace shardkit::cli {
 
-struct Option {
+struct FlagSpec {
   std::string names;  ///< "-o,--output"
   /// "N"; or "a|b" for a choice, which is then checked; "FILE" and "CKPT" complete as paths.
   std::string value;
@@ -37,9 +37,9 @@ class Flags {
   void flag(const std::string& names, bool& target, const std::string& help);
 
   /// `take` gets each value, and throws Fault with what it should have been.
-  void option(const Option& option, std::function<void(const std::string&)> take);
-  void option(const Option& option, std::string& target);
-  void option(Option option, std::vector<std::string>& target);
+  void option(const FlagSpec& option, std::function<void(const std::string&)> take);
+  void option(const FlagSpec& option, std::string& target);
+  void option(FlagSpec option, std::vector<std::string>& target);
 
   /// At most one of these may be given.
   void exclusive(const std::vector<std::string>& names);

@@ -63,13 +63,13 @@ class PlanReport {
     console.line();
     const std::string after = format_bytes(cost_.after);
     if (!cost_.now)
-      return console.line(fmt::format(
-          "PyTorch cannot load it in this layout as it is; after resharding it reads {}.", after));
-    console.line(
-        fmt::format("To load it in this layout PyTorch reads {} now, and {} after resharding.",
-                    format_bytes(*cost_.now), after));
+      return console.line(
+          fmt::format("PyTorch cannot load it so as it is; after resharding it reads {}.", after));
+    console.line(fmt::format("To load it so, PyTorch reads {} now, and {} after resharding.",
+                             format_bytes(*cost_.now), after));
     if (!cost_.gains)
-      console.line("Resharding would gain nothing: each rank reads only what it needs already.");
+      console.line(
+          "Resharding would gain nothing: no rank reads an element that it does not need.");
   }
 
  private:

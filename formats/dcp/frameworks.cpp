@@ -61,7 +61,7 @@ std::vector<std::string> requirements(const IndexExtras& extras) {
 
 std::string guess_writer(const Checkpoint& checkpoint, const IndexExtras& extras) {
   const std::string framework = guess_framework(checkpoint, extras);
-  const std::string pytorch = guess_pytorch(extras);
+  std::string pytorch = guess_pytorch(extras);
   if (framework.empty()) return pytorch;
   return framework + (pytorch == "shardkit" ? ", rewritten by " : " on ") + pytorch;
 }

@@ -62,6 +62,24 @@ class Editor {
   Value object_;
 };
 
+/// The name of a rank's process group on one axis. PyTorch numbers groups as it makes them, axis by
+/// axis, so `first`, the name of rank 0's first, is the same at every size. With a stale name, a
+/// collective on a loaded tensor would run in another group.
+Value group_name(pickle::Document& document, Value first, Shape sizes, Shape coordinate,
+                 size_t axis) {
+  const std::optional<int64_t> base = parse_integer(first.text());
+  if (sizes.size() == 1) return first;
+  if (!base || *base > limits::kChunks)
+    fail("the process groups of a mesh have names that cannot be told for another size");
+  int64_t number = *base;
+  for (size_t earlier = 0; earlier < axis; ++earlier) number += volume(sizes) / sizes[earlier];
+  // The groups of an axis are the rows of the mesh once that axis is swapped with the last.
+  std::swap(sizes[axis], sizes.back());
+  std::swap(coordinate[axis], coordinate.back());
+  number += offset_in(whole_box(sizes), row_major_strides(sizes), coordinate) / sizes.back();
+  return document.text(std::to_string(number));
+}
+
 Value size_like(pickle::Document& document, Value like, Dims shape) {
   const Value numbers = document.integers(Kind::tuple, shape);
   if (!like.is_object()) return numbers;
@@ -172,6 +190,14 @@ Value Retargeter::retarget_mesh(Value old, const Shape& sizes) {
   mesh.set_integers("_coordinate_on_dim", coordinate).set("_rank", pickle::integer(rank_));
   // A slice that spans the whole job stands for itself; what it was cut from is of the old size.
   mesh.set("_root_mesh", {}).set("_flatten_mapping", document_.make(Kind::dict));
+  if (const Value* names = mesh.find("_dim_group_names");
+      names != nullptr && names->is_sequence()) {
+    const Value renamed = document_.copy(*names);
+    for (size_t axis = 0; axis < std::min(sizes.size(), renamed.items().size()); ++axis) {
+      renamed.items()[axis] = group_name(document_, names->items()[0], sizes, coordinate, axis);
+    }
+    mesh.set("_dim_group_names", renamed);
+  }
   if (const Value* infos = mesh.find("_dim_group_infos")) {
     const Value groups = document_.copy(*infos);
     const Shape strides = row_major_strides(sizes);
@@ -180,7 +206,9 @@ Value Retargeter::retarget_mesh(Value old, const Shape& sizes) {
       for (int64_t i = 0; i < sizes[axis]; ++i)
         peers.push_back(rank_ + (i - coordinate[axis]) * strides[axis]);
       groups.items()[axis] = document_.copy(groups.items()[axis]);
-      groups.items()[axis].sequence(2)[1] = document_.integers(Kind::list, peers);
+      groups.items()[axis].sequence(3)[1] = document_.integers(Kind::list, peers);
+      groups.items()[axis].items()[2] =
+          group_name(document_, infos->items()[0].items()[2], sizes, coordinate, axis);
     }
     mesh.set("_dim_group_infos", groups);
   }

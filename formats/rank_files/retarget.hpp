@@ -34,7 +34,7 @@ class Retargeter {
 
  private:
   Shape choose_mesh(const DTensorParts& parts, const Entry& entry);
-  pickle::Value retarget_mesh(pickle::Value mesh, const Shape& sizes);
+  pickle::Value retarget_mesh(pickle::Value old, const Shape& sizes);
   pickle::Value retarget_layout(pickle::Value mesh, const Shape& sizes);
   pickle::Value rank_tensor(pickle::Value like, const Shape& shape);
   pickle::Value with_wrapper(pickle::Value value, const Entry& entry, DType dtype,

@@ -59,21 +59,22 @@ class RankFileWriter {
     Retargeter retargeter(archive, archives_, *checkpoint_.world_size, layout_.world_size,
                           layout_.mesh ? std::optional(layout_.mesh->sizes) : std::nullopt,
                           name.rank);
-    const std::vector<Leaf> leaves =
+    std::vector<Leaf> leaves =
         torch_save::flatten(archive.root(), {std::string(name.kind)}, archive.budget());
     // Backwards, so that removing one leaves the positions of the others as they are.
-    for (auto leaf = leaves.rbegin(); leaf != leaves.rend(); ++leaf) {
-      if (leaf->siblings == nullptr) fail("{} holds no state dict", name.spelled());
-      const auto found = by_stored_key_.find(join_path(leaf->path));
+    std::reverse(leaves.begin(), leaves.end());
+    for (const Leaf& leaf : leaves) {
+      if (leaf.siblings == nullptr) fail("{} holds no state dict", name.spelled());
+      const auto found = by_stored_key_.find(join_path(leaf.path));
       if (found == by_stored_key_.end()) {
-        remove(*leaf);
+        remove(leaf);
         continue;
       }
       const Entry& entry = *found->second;
       written_.insert(&entry);
-      leaf->siblings->at(leaf->position) =
-          value_for(entry, leaf->value, name.rank, archive, retargeter);
-      if (entry.key != entry.stored_key) rename(*leaf, entry, archive);
+      leaf.siblings->at(leaf.position) =
+          value_for(entry, leaf.value, name.rank, archive, retargeter);
+      if (entry.key != entry.stored_key) rename(leaf, entry, archive);
     }
     lost_replicate_axis_ = lost_replicate_axis_ || retargeter.lost_replicate_axis();
     archives_.adopt_file(archive, pattern);

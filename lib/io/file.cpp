@@ -34,8 +34,8 @@ bool reserve_descriptor() {
 
 }  // namespace
 
-File::File(const Posix& posix, const std::string& path, int flags, std::string shown_as)
-    : posix_(posix), name_(shown_as.empty() ? path : std::move(shown_as)) {
+File::File(const Posix& posix, const std::string& path, int flags, const std::string& shown_as)
+    : posix_(posix), name_(shown_as.empty() ? path : shown_as) {
   do {
     fd_ = posix.open(path.c_str(), flags);
   } while (fd_ < 0 && errno == EINTR);

@@ -14,7 +14,7 @@ namespace shardkit {
 class File {
  public:
   /// `shown_as` is the name in messages, where the real path is a temporary one.
-  File(const Posix& posix, const std::string& path, int flags, std::string shown_as = {});
+  File(const Posix& posix, const std::string& path, int flags, const std::string& shown_as = {});
   File(const File&) = delete;
   File& operator=(const File&) = delete;
   ~File();

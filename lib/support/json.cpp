@@ -14,7 +14,7 @@ namespace {
 /// a safetensors header, and lets a repeated name replace the first in silence.
 class JsonBuilder final : public nlohmann::json_sax<Json> {
  public:
-  Json take() { return std::move(root_); }
+  explicit JsonBuilder(Json& root) : root_(root) {}
 
   bool null() override { return add(nullptr); }
   bool boolean(bool value) override { return add(value); }
@@ -83,7 +83,7 @@ class JsonBuilder final : public nlohmann::json_sax<Json> {
   }
 
   std::vector<Level> open_;
-  Json root_;
+  Json& root_;
 };
 
 [[noreturn]] void wrong_json_kind(const Json& value, std::string_view what, const char* wanted) {
@@ -96,10 +96,11 @@ Json parse_json(std::string_view text) {
   if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
     malformed("the text is UTF-16; save it as UTF-8");
   }
-  JsonBuilder builder;
+  Json root;
+  JsonBuilder builder(root);
   Json::sax_parse(text, &builder, Json::input_format_t::json, /*strict=*/true,
                   /*ignore_comments=*/true);
-  return builder.take();
+  return root;
 }
 
 std::string dump_json(const Json& value, int indent) {

@@ -44,7 +44,7 @@ def test_damage_gets_its_code_and_is_not_copied(tmp_path, case):
     ("case", "text"),
     [
         ("metadata-lfs-pointer", "Git LFS pointer"),
-        ("metadata-not-pickle", "HTML page"),
+        ("metadata-not-pickle", "error of a failed download"),
         ("metadata-truncated", "cut short"),
         ("metadata-tmp-only", "only .metadata.tmp"),
         ("missing-file", "damaged, 1 error"),
@@ -54,6 +54,11 @@ def test_damage_gets_its_code_and_is_not_copied(tmp_path, case):
 )
 def test_damage_is_called_what_it_is(case, text):
     assert text in run("validate", fixture(f"damaged/{case}"), status=1).stdout
+
+
+def test_an_html_page_is_called_one(tmp_path):
+    (tmp_path / ".metadata").write_text("\n<!DOCTYPE html><title>404</title>")
+    assert "HTML page" in run("validate", tmp_path, status=1).stdout
 
 
 def test_many_faults_make_a_capped_list_with_totals(tmp_path):
@@ -199,7 +204,7 @@ def test_get_prints_slices_and_objects(tmp_path):
 
 
 def test_a_plan_is_written_compared_validated_and_run(tmp_path):
-    assert "would gain nothing" in run("plan", DEMO, "--world-size", 2).stdout
+    assert "would gain nothing" in run("plan", DEMO, "--world-size", 4).stdout
     assert report("plan", DEMO, "--world-size", 3, "-o", tmp_path / "plan.json")["gains"]
     reads = report(
         "plan", DEMO, "--world-size", 3, "--rank", 1, "--include", "model.output.weight"

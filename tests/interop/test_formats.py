@@ -44,11 +44,11 @@ def test_dcp_output_loads_with_every_value(tmp_path, case):
 @pytest.mark.parametrize("case", cases("good"))
 def test_torch_output_loads_with_every_value(tmp_path, case):
     run("convert", fixture(case), tmp_path / "out.pt", "--to", "torch")
-    flat, _ = flatten_state_dict(torch.load(tmp_path / "out.pt", weights_only=False, mmap=True))
+    nested = torch.load(tmp_path / "out.pt", weights_only=False, mmap=True)
+    flat = nested | flatten_state_dict(nested)[0]  # an object may be a dict itself
     assert_holds(flat, expected(case)["tensors"])
     for key, facts in expected(case)["objects"].items():
-        if case != "good/no_flatten":  # its nested object has just been flattened further
-            assert repr(flat[key]).startswith(facts["repr"].removesuffix("..."))
+        assert repr(flat[key]).startswith(facts["repr"].removesuffix("..."))
 
 
 def test_hugging_face_output_has_shards_an_index_and_the_config(tmp_path):

@@ -70,7 +70,9 @@ def records(path):
         with open(path / where.relative_path, "rb") as file:
             file.seek(where.offset)
             found[index] = file.read(where.length)
-        assert zipfile.ZipFile(io.BytesIO(found[index])).testzip() is None
+        archive = zipfile.ZipFile(io.BytesIO(found[index]))
+        copied_without_crcs = index.offset is None and not any(m.CRC for m in archive.infolist())
+        assert copied_without_crcs or archive.testzip() is None
     return found
 
 

@@ -38,6 +38,6 @@ struct Plan {
 };
 
 /// Reads no tensor data.
-[[nodiscard]] Plan make_plan(const Checkpoint& checkpoint, const LayoutOptions& layout);
+[[nodiscard]] Plan make_plan(const Checkpoint& checkpoint, const LayoutOptions& options);
 
 }  // namespace shardkit
