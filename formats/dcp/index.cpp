@@ -123,6 +123,7 @@ class IndexParser {
     for (size_t i = 0; i < items.size(); i += 2)
       read_entry(items[i], items[i + 1], entry_attributes);
     read_extras(decoded, entry_attributes);
+    rows_.forget_chunks();
 
     report_suspect_callables(checkpoint_, name_, decoded.globals);
     for (Finding& finding : findings_) checkpoint_.report(std::move(finding));
@@ -233,10 +234,25 @@ class IndexParser {
   }
 
   void read_storage(const std::vector<Value>& items) {
-    std::unordered_map<size_t, ChunksByOffsets> sorted;
-    const auto by_offsets = [&](size_t entry) -> const ChunksByOffsets& {
-      return sorted.try_emplace(entry, index_.entries[entry].boxes).first->second;
-    };
+    const std::vector<std::vector<Placed>> by_entry = add_records(items);
+    // Entry by entry, since going rank by rank through all their chunks would miss the cache each
+    // time.
+    parallel_for(
+        by_entry.size(), items.size() > kManyItems ? default_threads() : 1,
+        [&](int, size_t entry) { attach_records(index_.entries[entry], by_entry[entry]); });
+  }
+
+  /// A record, and the index's word on which chunk it holds.
+  struct Placed {
+    IndexRows::Numbers offsets;
+    int hint = -1;
+    int rank = 0;
+    uint32_t record = 0;
+  };
+  static constexpr size_t kManyItems = 100'000;
+
+  std::vector<std::vector<Placed>> add_records(const std::vector<Value>& items) {
+    std::vector<std::vector<Placed>> by_entry(index_.entries.size());
     if (checkpoint_.records.empty()) reserve_huge(checkpoint_.records, items.size() / 2);
     size_t position = 0;
     for (size_t i = 0; i < items.size(); i += 2) {
@@ -250,26 +266,34 @@ class IndexParser {
         if (found == by_key_.end()) continue;
         position = found->second;
       }
-      Entry& entry = index_.entries[position];
-      const Dims offsets = rows_.numbers(key.offsets);
-      const bool hint_holds = key.hint >= 0 && key.hint < std::ssize(entry.chunks) &&
-                              same_dims(entry.boxes[key.hint].offsets(), offsets);
-      const std::optional<uint32_t> chunk = !entry.is_tensor ? 0
-                                            : hint_holds     ? static_cast<uint32_t>(key.hint)
-                                                             : by_offsets(position).find(offsets);
-      if (!chunk) continue;
       const FileTable::File file = files_.find(rows_.text(storage.file));
-      entry.chunks[*chunk] = {
-          .rank = file.rank,
-          .record = checkpoint_.add_record(
-              {.stored = storage.bytes, .file = file.number, .codec = storage.codec})};
+      if (by_entry[position].empty())
+        by_entry[position].reserve(index_.entries[position].chunks.size());
+      by_entry[position].push_back(
+          {key.offsets, key.hint, file.rank,
+           checkpoint_.add_record(
+               {.stored = storage.bytes, .file = file.number, .codec = storage.codec})});
     }
-    for (size_t entry = 0; entry < index_.entries.size(); ++entry) {
-      std::vector<Chunk>& chunks = index_.entries[entry].chunks;
-      if (std::any_of(chunks.begin(), chunks.end(),
-                      [](const Chunk& chunk) { return chunk.record == kNone; })) {
-        by_offsets(entry).share_records(chunks);
-      }
+    return by_entry;
+  }
+
+  void attach_records(Entry& entry, const std::vector<Placed>& records) const {
+    std::optional<ChunksByOffsets> sorted;
+    const auto by_offsets = [&]() -> const ChunksByOffsets& {
+      return sorted ? *sorted : sorted.emplace(entry.boxes);
+    };
+    for (const Placed& placed : records) {
+      const Dims offsets = rows_.numbers(placed.offsets);
+      const bool hint_holds = placed.hint >= 0 && placed.hint < std::ssize(entry.chunks) &&
+                              same_dims(entry.boxes[placed.hint].offsets(), offsets);
+      const std::optional<uint32_t> chunk = !entry.is_tensor ? 0
+                                            : hint_holds     ? static_cast<uint32_t>(placed.hint)
+                                                             : by_offsets().find(offsets);
+      if (chunk) entry.chunks[*chunk] = {.rank = placed.rank, .record = placed.record};
+    }
+    if (std::any_of(entry.chunks.begin(), entry.chunks.end(),
+                    [](const Chunk& chunk) { return chunk.record == kNone; })) {
+      by_offsets().share_records(entry.chunks);
     }
   }
 

@@ -32,7 +32,13 @@ std::optional<Index> read_index(Checkpoint& checkpoint, FileTable& files, const 
         Buffer buffer;
         const std::span<char> bytes = buffer.get(content->size());
         prefer_huge_pages(bytes.data(), bytes.size());
-        content->read(0, bytes);
+        constexpr int64_t kPartBytes = 16 * kMiB;
+        parallel_for(ceil_div(content->size(), kPartBytes), default_threads(),
+                     [&](int, size_t part) {
+                       const std::span<char> rest = bytes.subspan(part * kPartBytes);
+                       content->read(static_cast<int64_t>(part) * kPartBytes,
+                                     rest.first(std::min(kPartBytes, std::ssize(rest))));
+                     });
         index = parse_index(view_of(bytes), name, checkpoint, files);
       });
   if (!found && !checkpoint.folder.has_file(name) && checkpoint.folder.has_file(name + ".tmp")) {

@@ -1,5 +1,8 @@
 #include "formats/dcp/rows.hpp"
 
+#include <algorithm>
+#include <array>
+
 #include "formats/pickle/access.hpp"
 #include "lib/support/huge_pages.hpp"
 
@@ -7,6 +10,33 @@ namespace shardkit::dcp {
 
 using pickle::Kind;
 using pickle::Value;
+
+namespace {
+
+/// A dataclass's fields, in the order of its constructor; None for those that it lacks.
+template <class... Names>
+std::array<Value, sizeof...(Names)> fields_of(Value object, const Names&... names) {
+  constexpr size_t kFewItems = 16;
+  std::array<Value, sizeof...(Names)> fields;
+  const Value state = object.part(pickle::ObjectPart::state);
+  size_t position = 0;
+  if (state.is(Kind::none)) {
+    const std::vector<Value>& arguments = object.arguments();
+    std::copy_n(arguments.begin(), std::min(arguments.size(), fields.size()), fields.begin());
+  } else if (state.is(Kind::dict) && state.items().size() <= kFewItems) {
+    const std::vector<Value>& items = state.items();
+    for (size_t i = 0; i < items.size(); i += 2) {
+      position = 0;
+      if (((++position, items[i].is_text(names)) || ...)) fields[position - 1] = items[i + 1];
+    }
+  } else {
+    ((fields[position] = pickle::find_field(object, names, position).value_or(Value()), ++position),
+     ...);
+  }
+  return fields;
+}
+
+}  // namespace
 
 template <class Row>
 const Row& IndexRows::look_up(Value token, Table table, const std::vector<Row>& rows) {
@@ -34,12 +64,11 @@ IndexRows::IndexRows(std::string_view pickled)
 }
 
 [[gnu::flatten]] std::optional<int64_t> IndexRows::condense(Value object) {
-  const std::string_view name = object.name();
   if (gave_up_) return std::nullopt;
   try {
-    if (name == "ChunkStorageMetadata") return store_row(chunk(object), kChunks, chunks_);
-    if (name == "MetadataIndex") return store_row(key(object), kKeys, keys_);
-    if (name == "_StorageInfo") return store_row(storage(object), kStorages, storages_);
+    if (object.is_named("ChunkStorageMetadata")) return store_row(chunk(object), kChunks, chunks_);
+    if (object.is_named("MetadataIndex")) return store_row(key(object), kKeys, keys_);
+    if (object.is_named("_StorageInfo")) return store_row(storage(object), kStorages, storages_);
   } catch (const Fault&) {
     // It may be unfinished, or lie where it does no harm. If not, reading the index will say so.
     gave_up_ = true;
@@ -63,29 +92,29 @@ IndexRows::Name IndexRows::name_in_pickle(Value text) const {
 
 IndexRows::ChunkRow IndexRows::chunk(Value value) {
   if (value.is(Kind::token)) return look_up(value, kChunks, chunks_);
-  return {add_numbers(pickle::get_field(value, "offsets", 0)),
-          add_numbers(pickle::get_field(value, "sizes", 1))};
+  const auto [offsets, sizes] = fields_of(value, "offsets", "sizes");
+  return {add_numbers(offsets), add_numbers(sizes)};
 }
 
 IndexRows::KeyRow IndexRows::key(Value value) {
   if (value.is(Kind::token)) return look_up(value, kKeys, keys_);
-  KeyRow row{.key = name_in_pickle(pickle::get_field(value, "fqn", 0))};
-  const Value offsets = pickle::find_field(value, "offset", 1).value_or(Value());
+  const auto [name, offsets, hint] = fields_of(value, "fqn", "offset", "index");
+  KeyRow row{.key = name_in_pickle(name)};
   if (!offsets.is(Kind::none)) row.offsets = add_numbers(offsets);
-  const Value hint = pickle::find_field(value, "index", 2).value_or(Value());
+
   if (hint.is(Kind::integer)) row.hint = static_cast<int>(hint.integer());
   return row;
 }
 
 IndexRows::StorageRow IndexRows::storage(Value value) {
   if (value.is(Kind::token)) return look_up(value, kStorages, storages_);
-  StorageRow row{.bytes = {pickle::get_field(value, "offset", 1).integer(),
-                           pickle::get_field(value, "length", 2).integer()},
-                 .file = name_in_pickle(pickle::get_field(value, "relative_path", 0))};
+  const auto [file, offset, length, transforms] =
+      fields_of(value, "relative_path", "offset", "length", "transform_descriptors");
+  StorageRow row{.bytes = {offset.integer(), length.integer()}, .file = name_in_pickle(file)};
   if (!range_within(row.bytes, limits::kCheckpointBytes)) {
     malformed("it places a record of {} bytes at byte {}", row.bytes.length, row.bytes.offset);
   }
-  const Value transforms = pickle::find_field(value, "transform_descriptors", 3).value_or(Value());
+
   if (!transforms.is(Kind::none) && !transforms.sequence().empty()) {
     const bool is_zstd =
         transforms.items().size() == 1 && transforms.items()[0].text() == "stream.zstd/1";

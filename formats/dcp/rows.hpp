@@ -46,6 +46,9 @@ class IndexRows final : public pickle::Condenser {
   [[nodiscard]] KeyRow key(pickle::Value value);
   [[nodiscard]] StorageRow storage(pickle::Value value);
 
+  /// Frees the table of chunks; chunk() may not be called again.
+  void forget_chunks() { chunks_ = std::vector<ChunkRow>(); }
+
   [[nodiscard]] std::string_view text(Name name) const {
     return pickled_.substr(name.begin, name.count);
   }

@@ -93,15 +93,6 @@ Value object_with(Document& document, Value object, std::string_view name, Value
   return changed;
 }
 
-std::span<const Value> shape_items(Value value) {
-  if (value.is_object() && value.name() == "Size") {
-    if (value.arguments().empty()) return {};
-    value = value.arguments()[0];
-  }
-  require_ndim(value.sequence().size());
-  return value.items();
-}
-
 Shape to_shape(Value value) {
   Shape shape;
   for (const Value& size : shape_items(value)) shape.push_back(size.integer());

@@ -36,7 +36,14 @@ namespace shardkit::pickle {
                                 Value value);
 
 /// The integers of a tuple, a list or a torch.Size; no more than a tensor may have dims.
-[[nodiscard]] std::span<const Value> shape_items(Value value);
+[[nodiscard]] inline std::span<const Value> shape_items(Value value) {
+  if (value.is_object() && value.is_named("Size")) {
+    if (value.arguments().empty()) return {};
+    value = value.arguments()[0];
+  }
+  require_ndim(value.sequence().size());
+  return value.items();
+}
 [[nodiscard]] Shape to_shape(Value value);
 
 /// Visits each persistent id that `root` reaches, once. Spends one for each value on the way.

@@ -1,6 +1,7 @@
 #include "formats/pickle/decode.hpp"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 
 #include "formats/pickle/access.hpp"
@@ -15,15 +16,18 @@ namespace {
 class Memo {
  public:
   /// Any byte that looks like LONG_BINGET counts as one: a false match only keeps a slot in vain.
-  explicit Memo(std::string_view bytes) : wanted_((kShortSlots + bytes.size()) / 64 + 1) {
-    std::fill_n(wanted_.begin(), kShortSlots / 64, ~std::uint64_t{0});
+  explicit Memo(std::string_view bytes) : wanted_(kShortSlots / 64, ~std::uint64_t{0}) {
     const char opcode = static_cast<char>(Op::long_binget);
     for (size_t at = bytes.find(opcode); at != std::string_view::npos && at + 4 < bytes.size();
          at = bytes.find(opcode, at + 1)) {
       const auto slot = load<uint32_t>(&bytes[at + 1]);
-      if (slot / 64 < wanted_.size()) wanted_[slot / 64] |= std::uint64_t{1} << (slot % 64);
+      // Each slot takes an opcode to fill, so none that is fetched here can be past this byte.
+      if (slot > at + kShortSlots) continue;
+      if (slot / 64 >= wanted_.size()) wanted_.resize(slot / 64 + 1);
+      if (!is_wanted(slot)) wanted_[slot / 64] |= std::uint64_t{1} << (slot % 64);
     }
     uint32_t count = 0;
+    kept_before_.reserve(wanted_.size());
     for (const std::uint64_t word : wanted_) {
       kept_before_.push_back(count);
       if (word != 0) count += std::popcount(word);
@@ -34,15 +38,26 @@ class Memo {
   /// Null if the slot is never fetched.
   std::optional<Value>* find(uint32_t slot) {
     if (slot < kShortSlots) return &values_[slot];
-    const size_t word = slot / 64;
-    const std::uint64_t bit = std::uint64_t{1} << (slot % 64);
-    if (word >= wanted_.size() || (wanted_[word] & bit) == 0) return nullptr;
-    return &values_[kept_before_[word] + std::popcount(wanted_[word] & (bit - 1))];
+    if (!is_wanted(slot)) return nullptr;
+    // The few class and field names are fetched again and again.
+    auto& [recent_slot, recent] = recent_[slot % recent_.size()];
+    if (recent_slot != slot) {
+      recent_slot = slot;
+      recent =
+          &values_[kept_before_[slot / 64] +
+                   std::popcount(wanted_[slot / 64] & ((std::uint64_t{1} << (slot % 64)) - 1))];
+    }
+    return recent;
   }
 
  private:
   static constexpr size_t kShortSlots = 256;
 
+  [[nodiscard]] bool is_wanted(uint32_t slot) const {
+    return slot / 64 < wanted_.size() && ((wanted_[slot / 64] >> (slot % 64)) & 1) != 0;
+  }
+
+  std::array<std::pair<uint32_t, std::optional<Value>*>, 61> recent_{};
   std::vector<std::uint64_t> wanted_;
   std::vector<uint32_t> kept_before_;
   std::vector<std::optional<Value>> values_;

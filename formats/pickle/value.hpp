@@ -1,6 +1,7 @@
 /// A pickle as data. Nothing in it is ever called: an object stays a note of how it would be made.
 #pragma once
 
+#include <cstring>
 #include <deque>
 #include <span>
 #include <string>
@@ -112,6 +113,17 @@ class Value {
   /// Of a global, or of the global that an object is made by; empty for anything else.
   [[nodiscard]] std::string_view module() const { return global_part(0); }
   [[nodiscard]] std::string_view name() const { return global_part(1); }
+
+  // These compare with a literal without calling memcmp, which counts at a million objects.
+  template <size_t kSize>
+  [[nodiscard]] bool is_text(const char (&literal)[kSize]) const {
+    return is(Kind::text) && size_ == kSize - 1 && std::memcmp(bytes_, literal, kSize - 1) == 0;
+  }
+  template <size_t kSize>
+  [[nodiscard]] bool is_named(const char (&literal)[kSize]) const {
+    const Value& global = is_object() ? node_->items[0] : *this;
+    return global.is(Kind::global) && global.node_->items[1].is_text(literal);
+  }
 
  private:
   void require(bool holds, const char* wanted) const {

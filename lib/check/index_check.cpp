@@ -130,9 +130,17 @@ Findings check_structure(const Checkpoint& checkpoint, const Entry* only) {
   }
   // What a lost file explains is no news; but it may have been excluded, and the gap remain.
   const bool gaps_are_explained = checkpoint.incomplete && findings.has_errors();
-  for (const Entry& entry : entries_in_scope(checkpoint, only)) {
-    if (entry.is_tensor && !entry.unusable) check_geometry(entry, !gaps_are_explained, findings);
-  }
+  const std::span<const Entry> entries = entries_in_scope(checkpoint, only);
+  constexpr size_t kEntriesPerTask = 128;
+  std::vector<Findings> by_task(entries.size() / kEntriesPerTask + 1);
+  parallel_for(by_task.size(), default_threads(), [&](int, size_t task) {
+    const std::span<const Entry> rest = entries.subspan(task * kEntriesPerTask);
+    for (const Entry& entry : rest.first(std::min(rest.size(), kEntriesPerTask))) {
+      if (entry.is_tensor && !entry.unusable)
+        check_geometry(entry, !gaps_are_explained, by_task[task]);
+    }
+  });
+  for (const Findings& some : by_task) findings.add(some);
   return findings;
 }
 
