@@ -62,22 +62,34 @@ class Editor {
   Value object_;
 };
 
-/// The name of a rank's process group on one axis. PyTorch numbers groups as it makes them, axis by
-/// axis, so `first`, the name of rank 0's first, is the same at every size. With a stale name, a
-/// collective on a loaded tensor would run in another group.
-Value group_name(pickle::Document& document, Value first, Shape sizes, Shape coordinate,
-                 size_t axis) {
-  const std::optional<int64_t> base = parse_integer(first.text());
-  if (sizes.size() == 1) return first;
-  if (!base || *base > limits::kChunks)
+/// The names of a rank's process groups, by axis. PyTorch numbers groups as it makes them, so the
+/// first number in `old`, rank 0's names, is the same at every size. With a stale name, a
+/// collective on a loaded tensor would run in another group. Newer versions use the default group,
+/// "0", for an axis that spans the job.
+std::vector<Value> group_names(pickle::Document& document, std::vector<Value> old,
+                               const Shape& sizes, const Shape& coordinate, bool reuses_default) {
+  if (sizes.size() == 1 || old.size() != sizes.size()) return old;
+  const auto first =
+      std::find_if(old.begin(), old.end(), [](const Value& name) { return !name.is_text("0"); });
+  std::optional<int64_t> next = first == old.end() ? 1 : parse_integer(first->text());
+  if (!next || *next > limits::kChunks)
     fail("the process groups of a mesh have names that cannot be told for another size");
-  int64_t number = *base;
-  for (size_t earlier = 0; earlier < axis; ++earlier) number += volume(sizes) / sizes[earlier];
-  // The groups of an axis are the rows of the mesh once that axis is swapped with the last.
-  std::swap(sizes[axis], sizes.back());
-  std::swap(coordinate[axis], coordinate.back());
-  number += offset_in(whole_box(sizes), row_major_strides(sizes), coordinate) / sizes.back();
-  return document.text(std::to_string(number));
+  std::vector<Value> names;
+  for (size_t axis = 0; axis < sizes.size(); ++axis) {
+    if (reuses_default && sizes[axis] == volume(sizes)) {
+      names.push_back(document.text("0"));
+      continue;
+    }
+    // The groups of an axis are the rows of the mesh once that axis is swapped with the last.
+    Box mesh = whole_box(sizes);
+    Shape position = coordinate;
+    std::swap(mesh.sizes[axis], mesh.sizes.back());
+    std::swap(position[axis], position.back());
+    const int64_t row = offset_in(mesh, row_major_strides(mesh.sizes), position) / sizes[axis];
+    names.push_back(document.text(std::to_string(*next + row)));
+    *next += volume(sizes) / sizes[axis];
+  }
+  return names;
 }
 
 Value size_like(pickle::Document& document, Value like, Dims shape) {
@@ -192,14 +204,16 @@ Value Retargeter::retarget_mesh(Value old, const Shape& sizes) {
   mesh.set("_root_mesh", {}).set("_flatten_mapping", document_.make(Kind::dict));
   if (const Value* names = mesh.find("_dim_group_names");
       names != nullptr && names->is_sequence()) {
-    const Value renamed = document_.copy(*names);
-    for (size_t axis = 0; axis < std::min(sizes.size(), renamed.items().size()); ++axis) {
-      renamed.items()[axis] = group_name(document_, names->items()[0], sizes, coordinate, axis);
-    }
-    mesh.set("_dim_group_names", renamed);
+    const bool reuses_default = mesh.find("_layout") != nullptr;
+    mesh.set("_dim_group_names",
+             document_.make(names->kind(), group_names(document_, names->items(), sizes, coordinate,
+                                                       reuses_default)));
   }
   if (const Value* infos = mesh.find("_dim_group_infos")) {
     const Value groups = document_.copy(*infos);
+    std::vector<Value> names;
+    for (const Value& info : infos->sequence()) names.push_back(info.sequence(3)[2]);
+    names = group_names(document_, std::move(names), sizes, coordinate, /*reuses_default=*/false);
     const Shape strides = row_major_strides(sizes);
     for (size_t axis = 0; axis < std::min(sizes.size(), groups.sequence().size()); ++axis) {
       Shape peers;
@@ -207,8 +221,7 @@ Value Retargeter::retarget_mesh(Value old, const Shape& sizes) {
         peers.push_back(rank_ + (i - coordinate[axis]) * strides[axis]);
       groups.items()[axis] = document_.copy(groups.items()[axis]);
       groups.items()[axis].sequence(3)[1] = document_.integers(Kind::list, peers);
-      groups.items()[axis].items()[2] =
-          group_name(document_, infos->items()[0].items()[2], sizes, coordinate, axis);
+      groups.items()[axis].items()[2] = names[axis];
     }
     mesh.set("_dim_group_infos", groups);
   }

@@ -3,8 +3,10 @@
 import hashlib
 import io
 import json
+import pathlib
 import pickle
 import shutil
+import sys
 import zipfile
 
 import checkpoints
@@ -16,9 +18,24 @@ from checkpoints import assert_holds, describe, read_index
 from harness import cases, codes, digests, expected, fixture, report, run
 from safetensors.torch import load_file
 from torch.distributed.checkpoint._extension import ZStandard
-from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 
 LOADABLE = [c for c in cases("good") + cases("ecosystem") if "quantized" not in c]
+# Python 3.13 wrote the fixtures' indexes, and older ones know this module by another name.
+sys.modules.setdefault("pathlib._local", pathlib)
+
+
+def every_level(value, prefix=""):
+    """Each value inside, under its dotted path; an object may be a dict or a list itself."""
+    inside = (
+        value.items()
+        if isinstance(value, dict)
+        else enumerate(value)
+        if isinstance(value, list)
+        else ()
+    )
+    for name, inner in inside:
+        yield f"{prefix}{name}", inner
+        yield from every_level(inner, f"{prefix}{name}.")
 
 
 @pytest.mark.parametrize("case", LOADABLE)
@@ -45,7 +62,7 @@ def test_dcp_output_loads_with_every_value(tmp_path, case):
 def test_torch_output_loads_with_every_value(tmp_path, case):
     run("convert", fixture(case), tmp_path / "out.pt", "--to", "torch")
     nested = torch.load(tmp_path / "out.pt", weights_only=False, mmap=True)
-    flat = nested | flatten_state_dict(nested)[0]  # an object may be a dict itself
+    flat = dict(every_level(nested))
     assert_holds(flat, expected(case)["tensors"])
     for key, facts in expected(case)["objects"].items():
         assert repr(flat[key]).startswith(facts["repr"].removesuffix("..."))
