@@ -17,8 +17,7 @@ std::string describe_balance(const Checkpoint& checkpoint) {
   const auto [least, most] =
       std::minmax_element(loads.begin(), loads.end(),
                           [](const RankLoad& a, const RankLoad& b) { return a.bytes < b.bytes; });
-  const std::string count =
-      checkpoint.world_size ? format_count(*checkpoint.world_size) : "unknown";
+  std::string count = checkpoint.world_size ? format_count(*checkpoint.world_size) : "unknown";
   if (loads.size() == 1 || most->bytes == 0) return count;
   double total = 0;
   for (const RankLoad& load : loads) total += static_cast<double>(load.bytes);
