@@ -63,7 +63,7 @@ IndexRows::IndexRows(std::string_view pickled)
   reserve_huge(storages_, rows);
 }
 
-[[gnu::flatten]] std::optional<int64_t> IndexRows::condense(Value object) {
+SHARDKIT_INLINE_CALLS std::optional<int64_t> IndexRows::condense(Value object) {
   if (gave_up_) return std::nullopt;
   try {
     if (object.is_named("ChunkStorageMetadata")) return store_row(chunk(object), kChunks, chunks_);

@@ -100,7 +100,7 @@ class Decoder {
         condenser_(condenser),
         memo_(bytes) {}
 
-  [[gnu::flatten]] Decoded run() {
+  SHARDKIT_INLINE_CALLS Decoded run() {
     if (input_.take<Op>() != Op::proto) malformed("it is not a pickle of protocol 2 or later");
     if (const int protocol = input_.take<std::uint8_t>(); protocol > 5) {
       malformed("it claims pickle protocol {}; the newest is 5", protocol);

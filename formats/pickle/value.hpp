@@ -10,6 +10,14 @@
 
 #include "lib/support/errors.hpp"
 
+/// Inlines all that a hot function calls. With header-only fmt that would take in the whole of fmt
+/// at every error message, and the compiler would not finish.
+#ifdef FMT_HEADER_ONLY
+#define SHARDKIT_INLINE_CALLS
+#else
+#define SHARDKIT_INLINE_CALLS [[gnu::flatten]]
+#endif
+
 namespace shardkit::pickle {
 
 enum class Kind : std::uint32_t {
