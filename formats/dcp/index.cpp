@@ -25,6 +25,11 @@ const std::vector<Value>& require_mapping(Value value, std::string_view name) {
   return *items;
 }
 
+/// A string that the pickle fetches again is known by its address.
+bool same_text(std::string_view a, std::string_view b) {
+  return a.size() == b.size() && (a.data() == b.data() || a == b);
+}
+
 void read_properties(Value properties, Entry& entry) {
   const Value state = properties.part(pickle::ObjectPart::state);
   const auto field = [&](std::string_view name, size_t position) {
@@ -153,6 +158,7 @@ class IndexParser {
       entry.add_chunk({}, {});
     }
     index_.entries.push_back(std::move(entry));
+    keys_.push_back(key.text());
     const Value unknown = attributes_except(value, {"properties", "size", "chunks"});
     if (!unknown.items().empty())
       entry_attributes.items().insert(entry_attributes.items().end(), {key, unknown});
@@ -255,18 +261,21 @@ class IndexParser {
     std::vector<std::vector<Placed>> by_entry(index_.entries.size());
     if (checkpoint_.records.empty()) reserve_huge(checkpoint_.records, items.size() / 2);
     size_t position = 0;
+    std::optional<IndexRows::Name> file_name;
+    FileTable::File file;
     for (size_t i = 0; i < items.size(); i += 2) {
       const IndexRows::KeyRow key = rows_.key(items[i]);
       const IndexRows::StorageRow storage = rows_.storage(items[i + 1]);
       budget_.spend((key.key.count + storage.file.count) / 16);
-      // A rank's records mostly come in the order of the entries, which spares hashing the key.
-      if (++position >= index_.entries.size() ||
-          index_.entries[position].key != rows_.text(key.key)) {
+      // A rank's records mostly come in a row and in the order of the entries, which spares hashing
+      // the names.
+      if (++position >= keys_.size() || !same_text(keys_[position], rows_.text(key.key))) {
         const auto found = by_key_.find(rows_.text(key.key));
         if (found == by_key_.end()) continue;
         position = found->second;
       }
-      const FileTable::File file = files_.find(rows_.text(storage.file));
+      if (std::exchange(file_name, storage.file) != storage.file)
+        file = files_.find(rows_.text(storage.file));
       if (by_entry[position].empty())
         by_entry[position].reserve(index_.entries[position].chunks.size());
       by_entry[position].push_back(
@@ -306,6 +315,7 @@ class IndexParser {
   WorkBudget budget_;
   Index index_;
   std::vector<Finding> findings_;
+  std::vector<std::string_view> keys_;  ///< Of the entries, in the pickle.
   std::unordered_map<std::string_view, size_t> by_key_;
 };
 
@@ -318,8 +328,6 @@ std::optional<int> rank_of_data_file(std::string_view name) {
 }
 
 FileTable::File FileTable::find(std::string_view name) {
-  // A rank's records come in a row.
-  if (latest_ != nullptr && name == latest_->first) return latest_->second;
   auto found = by_name_.find(name);
   if (found == by_name_.end()) {
     const std::string& kept = *names_.emplace_back(std::make_unique<std::string>(name));
@@ -330,7 +338,7 @@ FileTable::File FileTable::find(std::string_view name) {
         rank_of_data_file(name_of(kept)).value_or(static_cast<int>(number % limits::kRanks));
     found = by_name_.emplace(kept, File{number, rank}).first;
   }
-  latest_ = &*found;
+
   return found->second;
 }
 

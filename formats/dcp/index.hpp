@@ -35,7 +35,6 @@ class FileTable {
   Checkpoint& checkpoint_;
   std::unordered_map<std::string_view, File> by_name_;
   std::vector<std::unique_ptr<std::string>> names_;
-  const std::pair<const std::string_view, File>* latest_ = nullptr;
 };
 
 struct Index {

@@ -63,8 +63,8 @@ IndexRows::IndexRows(std::string_view pickled)
   reserve_huge(storages_, rows);
 }
 
-SHARDKIT_INLINE_CALLS std::optional<int64_t> IndexRows::condense(Value object) {
-  if (gave_up_) return std::nullopt;
+SHARDKIT_INLINE_CALLS int64_t IndexRows::condense(Value object) {
+  if (gave_up_) return kDeclined;
   try {
     if (object.is_named("ChunkStorageMetadata")) return store_row(chunk(object), kChunks, chunks_);
     if (object.is_named("MetadataIndex")) return store_row(key(object), kKeys, keys_);
@@ -73,7 +73,7 @@ SHARDKIT_INLINE_CALLS std::optional<int64_t> IndexRows::condense(Value object) {
     // It may be unfinished, or lie where it does no harm. If not, reading the index will say so.
     gave_up_ = true;
   }
-  return std::nullopt;
+  return kDeclined;
 }
 
 IndexRows::Numbers IndexRows::add_numbers(Value shape) {

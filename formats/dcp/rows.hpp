@@ -16,6 +16,8 @@ class IndexRows final : public pickle::Condenser {
   struct Numbers {
     uint32_t begin = 0;
     uint32_t count = 0;
+
+    friend bool operator==(Numbers, Numbers) = default;
   };
   /// A string of the pickle, in half the room of a string_view.
   using Name = Numbers;
@@ -39,7 +41,7 @@ class IndexRows final : public pickle::Condenser {
 
   explicit IndexRows(std::string_view pickled);
 
-  std::optional<int64_t> condense(pickle::Value object) override;
+  int64_t condense(pickle::Value object) override;
 
   // Each takes a token or a whole object, and throws Fault on anything else.
   [[nodiscard]] ChunkRow chunk(pickle::Value value);

@@ -1,67 +1,16 @@
 #include "formats/pickle/decode.hpp"
 
-#include <algorithm>
-#include <array>
 #include <bit>
 
 #include "formats/pickle/access.hpp"
+#include "formats/pickle/memo.hpp"
 #include "formats/pickle/opcodes.hpp"
+#include "formats/pickle/skimmer.hpp"
 #include "lib/support/bytes.hpp"
+#include "lib/support/huge_pages.hpp"
 
 namespace shardkit::pickle {
 namespace {
-
-/// Python memoizes nearly every value and fetches very few. This memo keeps only the slots that
-/// may be fetched, which also tells the decoder which values stay unshared.
-class Memo {
- public:
-  /// Any byte that looks like LONG_BINGET counts as one: a false match only keeps a slot in vain.
-  explicit Memo(std::string_view bytes) : wanted_(kShortSlots / 64, ~std::uint64_t{0}) {
-    const char opcode = static_cast<char>(Op::long_binget);
-    for (size_t at = bytes.find(opcode); at != std::string_view::npos && at + 4 < bytes.size();
-         at = bytes.find(opcode, at + 1)) {
-      const auto slot = load<uint32_t>(&bytes[at + 1]);
-      // Each slot takes an opcode to fill, so none that is fetched here can be past this byte.
-      if (slot > at + kShortSlots) continue;
-      if (slot / 64 >= wanted_.size()) wanted_.resize(slot / 64 + 1);
-      if (!is_wanted(slot)) wanted_[slot / 64] |= std::uint64_t{1} << (slot % 64);
-    }
-    uint32_t count = 0;
-    kept_before_.reserve(wanted_.size());
-    for (const std::uint64_t word : wanted_) {
-      kept_before_.push_back(count);
-      if (word != 0) count += std::popcount(word);
-    }
-    values_.resize(count);
-  }
-
-  /// Null if the slot is never fetched.
-  std::optional<Value>* find(uint32_t slot) {
-    if (slot < kShortSlots) return &values_[slot];
-    if (!is_wanted(slot)) return nullptr;
-    // The few class and field names are fetched again and again.
-    auto& [recent_slot, recent] = recent_[slot % recent_.size()];
-    if (recent_slot != slot) {
-      recent_slot = slot;
-      recent =
-          &values_[kept_before_[slot / 64] +
-                   std::popcount(wanted_[slot / 64] & ((std::uint64_t{1} << (slot % 64)) - 1))];
-    }
-    return recent;
-  }
-
- private:
-  static constexpr size_t kShortSlots = 256;
-
-  [[nodiscard]] bool is_wanted(uint32_t slot) const {
-    return slot / 64 < wanted_.size() && ((wanted_[slot / 64] >> (slot % 64)) & 1) != 0;
-  }
-
-  std::array<std::pair<uint32_t, std::optional<Value>*>, 61> recent_{};
-  std::vector<std::uint64_t> wanted_;
-  std::vector<uint32_t> kept_before_;
-  std::vector<std::optional<Value>> values_;
-};
 
 struct Slot {
   Value value;
@@ -98,7 +47,9 @@ class Decoder {
         input_(bytes, "the pickle"),
         document_(document),
         condenser_(condenser),
-        memo_(bytes) {}
+        memo_(bytes) {
+    if (condenser != nullptr) skimmer_.emplace(memo_, *condenser);
+  }
 
   SHARDKIT_INLINE_CALLS Decoded run() {
     if (input_.take<Op>() != Op::proto) malformed("it is not a pickle of protocol 2 or later");
@@ -162,7 +113,7 @@ class Decoder {
       case Op::newobj_ex: return make_instance_with_keywords();
       case Op::build: return build();
 
-      case Op::memoize: return put(next_slot_);
+      case Op::memoize: return put(memo_.next_slot());
       case Op::binput: return put(input_.take<std::uint8_t>());
       case Op::long_binput: return put(input_.take<uint32_t>());
       case Op::binget: return get(input_.take<std::uint8_t>());
@@ -221,10 +172,8 @@ class Decoder {
   }
 
   void push_long(std::string_view bytes) {
-    if (bytes.size() > sizeof(int64_t)) return push({Kind::big_integer, bytes});
-    int64_t value = !bytes.empty() && (bytes.back() & 0x80) != 0 ? -1 : 0;
-    std::memcpy(&value, bytes.data(), bytes.size());
-    push(integer(value));
+    push(bytes.size() > sizeof(int64_t) ? Value(Kind::big_integer, bytes)
+                                        : integer(small_long(bytes)));
   }
 
   void move_items(size_t first, std::vector<Value>& items) {
@@ -253,6 +202,7 @@ class Decoder {
       container = target.part(part);
     }
     if (!container.is(kind)) broken("items for " + describe_kind(target));
+    make_room_huge(container.items(), stack_.size() - first);
     move_items(first, container.items());
     if (target.node().shared) share(target);
   }
@@ -304,8 +254,8 @@ class Decoder {
     Slot& slot = top();
     if (condenser_ == nullptr || slot.first_node < shared_below_ || slot.value.node().shared)
       return;
-    if (const std::optional<int64_t> token = condenser_->condense(slot.value)) {
-      slot.value = {Kind::token, *token};
+    if (const int64_t token = condenser_->condense(slot.value); token != Condenser::kDeclined) {
+      slot.value = {Kind::token, token};
       document_.rewind(slot.first_node);
     }
   }
@@ -321,15 +271,19 @@ class Decoder {
 
   void put(uint32_t slot) {
     const Value& value = top().value;
-    next_slot_ = std::max(next_slot_, slot + 1);
+    memo_.note_filled(slot);
     if (std::optional<Value>* kept = memo_.find(slot)) *kept = share(value);
   }
 
   void get(uint32_t slot) {
-    const std::optional<Value>* kept = memo_.find(slot);
-    if (kept == nullptr || !*kept) [[unlikely]]
+    const Value* kept = memo_.fetch(slot);
+    if (kept == nullptr) [[unlikely]]
       broken("a reference to nothing");
-    push(**kept);
+    if (skimmer_ && kept->is(Kind::global)) {
+      const int64_t token = skimmer_->condense_next(*kept, input_);
+      if (token != Condenser::kDeclined) return push({Kind::token, token});
+    }
+    push(*kept);
   }
 
   size_t size_;
@@ -337,7 +291,7 @@ class Decoder {
   Document& document_;
   Condenser* condenser_;
   Memo memo_;
-  uint32_t next_slot_ = 0;
+  std::optional<Skimmer> skimmer_;
   Stack stack_;
   size_t floor_ = 0;  ///< The innermost mark.
   std::vector<size_t> marks_;

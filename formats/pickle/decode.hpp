@@ -1,7 +1,5 @@
 #pragma once
 
-#include <optional>
-
 #include "formats/pickle/value.hpp"
 
 namespace shardkit::pickle {
@@ -12,9 +10,13 @@ class Condenser {
  public:
   virtual ~Condenser() = default;
 
-  /// Offered each finished object that nothing else can point into. A number makes the object a
-  /// Kind::token with that number.
-  virtual std::optional<int64_t> condense(Value object) = 0;
+  /// Offered each finished object that nothing else can point into. Returns the number of the
+  /// Kind::token that is to stand for it, or kDeclined. The object's nodes are valid only
+  /// meanwhile.
+  virtual int64_t condense(Value object) = 0;
+
+  /// An optional would come back through memory, and cost a tenth of the decoder's time.
+  static constexpr int64_t kDeclined = -1;
 };
 
 struct Decoded {

@@ -1,5 +1,9 @@
 #pragma once
 
+#include <cstdint>
+#include <cstring>
+#include <string_view>
+
 namespace shardkit::pickle {
 
 /// The opcodes of protocols 2 to 5, under the names that Python's pickletools gives them.
@@ -56,5 +60,12 @@ enum class Op : unsigned char {
   frame = 0x95,
   bytearray8 = 0x96,
 };
+
+/// The operand of a LONG1 or LONG4 that has at most 8 bytes.
+[[nodiscard]] inline std::int64_t small_long(std::string_view bytes) {
+  std::int64_t value = !bytes.empty() && (bytes.back() & 0x80) != 0 ? -1 : 0;
+  std::memcpy(&value, bytes.data(), bytes.size());
+  return value;
+}
 
 }  // namespace shardkit::pickle

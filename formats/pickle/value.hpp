@@ -1,14 +1,13 @@
 /// A pickle as data. Nothing in it is ever called: an object stays a note of how it would be made.
 #pragma once
 
-#include <cstring>
 #include <deque>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "lib/support/errors.hpp"
+#include "lib/support/bytes.hpp"
 
 /// Inlines all that a hot function calls. With header-only fmt that would take in the whole of fmt
 /// at every error message, and the compiler would not finish.
@@ -122,10 +121,9 @@ class Value {
   [[nodiscard]] std::string_view module() const { return global_part(0); }
   [[nodiscard]] std::string_view name() const { return global_part(1); }
 
-  // These compare with a literal without calling memcmp, which counts at a million objects.
   template <size_t kSize>
   [[nodiscard]] bool is_text(const char (&literal)[kSize]) const {
-    return is(Kind::text) && size_ == kSize - 1 && std::memcmp(bytes_, literal, kSize - 1) == 0;
+    return is(Kind::text) && size_ == kSize - 1 && same_bytes<kSize - 1>(bytes_, literal);
   }
   template <size_t kSize>
   [[nodiscard]] bool is_named(const char (&literal)[kSize]) const {

@@ -23,4 +23,14 @@ void reserve_huge(std::vector<T>& items, std::size_t count) {
   prefer_huge_pages(items.data(), count * sizeof(T));
 }
 
+/// Before `count` items are added. A vector that is already large grows in few, long steps, since
+/// room that is not used costs nothing.
+template <class T>
+void make_room_huge(std::vector<T>& items, std::size_t count) {
+  constexpr std::size_t kLargeBytes = 1 << 20;
+  const std::size_t needed = items.size() + count;
+  if (needed > items.capacity() && needed * sizeof(T) > kLargeBytes)
+    reserve_huge(items, 4 * needed);
+}
+
 }  // namespace shardkit

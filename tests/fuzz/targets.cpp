@@ -16,6 +16,7 @@
 #include "lib/compare/summary.hpp"
 #include "lib/layout/flat_params.hpp"
 #include "lib/layout/layout_file.hpp"
+#include "tests/fuzz/condensing.hpp"
 #include "tests/support/memory_store.hpp"
 
 namespace shardkit::fuzz {
@@ -69,6 +70,7 @@ std::string zip_around(std::string_view pickled) {
 }
 
 bool fuzz_pickle(std::string_view bytes) {
+  require_invariant(condensing_changes_nothing(bytes) != false, "condensing changes a value");
   exercise({{"a.pt", zip_around(bytes)}}, "in/a.pt", ValidationLevel::deep);
   exercise({{"model_world_size_1_rank_0.pt", zip_around(bytes)}}, "in", ValidationLevel::deep);
   exercise({{"zero_pp_rank_0_mp_rank_00_optim_states.pt", zip_around(bytes)},
@@ -105,8 +107,9 @@ bool fuzz_record(std::string_view bytes) {
 
 bool fuzz_index(std::string_view bytes) {
   const std::string data(64 * kKiB, '\0');
-  exercise({{"__0.metadata", std::string(bytes)}, {"__1.metadata", std::string(bytes)}}, "in",
-           ValidationLevel::metadata);
+  require_invariant(condensing_changes_nothing(bytes) != false, "condensing changes a value");
+  const std::string padded = std::string(bytes) + std::string(kSkimmerPadding, '\0');
+  exercise({{"__0.metadata", padded}, {"__1.metadata", padded}}, "in", ValidationLevel::metadata);
   return exercise({{".metadata", std::string(bytes)},
                    {"__0_0.distcp", data},
                    {"__1_0.distcp", data},

@@ -1,0 +1,75 @@
+#include "formats/pickle/memo.hpp"
+
+#include <algorithm>
+
+#include <bit>
+#include <limits>
+
+#include "formats/pickle/opcodes.hpp"
+#include "lib/support/bytes.hpp"
+#include "lib/support/limits.hpp"
+#include "lib/support/runtime.hpp"
+
+namespace shardkit::pickle {
+namespace {
+
+constexpr size_t kScannedPartBytes = 4 * kMiB;
+
+void sort_unique(std::vector<uint32_t>& slots) {
+  std::sort(slots.begin(), slots.end());
+  slots.erase(std::unique(slots.begin(), slots.end()), slots.end());
+}
+
+/// The operands, from `least` up, of the LONG_BINGETs that start in one part of the pickle. Any
+/// byte that looks like the opcode counts as one: a false match only keeps a slot in vain.
+std::vector<uint32_t> scan_part(std::string_view pickled, size_t part, uint32_t least) {
+  const size_t begin = part * kScannedPartBytes;
+  const std::string_view bytes = pickled.substr(begin, kScannedPartBytes + sizeof(uint32_t));
+  const char opcode = static_cast<char>(Op::long_binget);
+  std::vector<uint32_t> slots;
+  // Drops most repeats before the sort.
+  std::vector<uint32_t> seen(std::bit_ceil(bytes.size() / 512));
+  for (size_t at = bytes.find(opcode);
+       at != std::string_view::npos && at + sizeof(uint32_t) < bytes.size();
+       at = bytes.find(opcode, at + 1)) {
+    const auto slot = load<uint32_t>(&bytes[at + 1]);
+    if (std::exchange(seen[slot & (seen.size() - 1)], slot) == slot) continue;
+    // Each slot takes an opcode to fill, so none that is fetched here can be past this byte.
+    if (slot >= least && slot - least <= begin + at) slots.push_back(slot);
+  }
+  sort_unique(slots);
+  return slots;
+}
+
+std::vector<uint32_t> scan_fetched_slots(std::string_view pickled, uint32_t least) {
+  if (pickled.size() <= kScannedPartBytes) return scan_part(pickled, 0, least);
+  std::vector<std::vector<uint32_t>> by_part(ceil_div(std::ssize(pickled), kScannedPartBytes));
+  parallel_for(by_part.size(), default_threads(),
+               [&](int, size_t part) { by_part[part] = scan_part(pickled, part, least); });
+  std::vector<uint32_t> slots;
+  for (const std::vector<uint32_t>& some : by_part)
+    slots.insert(slots.end(), some.begin(), some.end());
+  sort_unique(slots);
+  return slots;
+}
+
+}  // namespace
+
+Memo::Memo(std::string_view pickled)
+    : long_slots_(scan_fetched_slots(pickled, kShortSlots)),
+      values_(kShortSlots + long_slots_.size()),
+      recent_(std::bit_ceil(std::min<size_t>(4 * long_slots_.size(), 1 << 18))) {}
+
+std::optional<Value>* Memo::search(uint32_t slot) {
+  const auto found = std::lower_bound(long_slots_.begin(), long_slots_.end(), slot);
+  if (found == long_slots_.end() || *found != slot) {
+    gap_begin_ = slot;
+    gap_end_ = found == long_slots_.end() ? std::numeric_limits<uint32_t>::max() : *found;
+    return nullptr;
+  }
+  const auto position = static_cast<uint32_t>(kShortSlots + (found - long_slots_.begin()));
+  recent_[hash(slot)] = {slot, position};
+  return &values_[position];
+}
+
+}  // namespace shardkit::pickle

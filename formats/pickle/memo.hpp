@@ -1,0 +1,67 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "formats/pickle/value.hpp"
+
+namespace shardkit::pickle {
+
+/// Python memoizes nearly every value and fetches very few. This memo keeps only the slots that
+/// may be fetched, which also tells the decoder which values stay unshared.
+class Memo {
+ public:
+  explicit Memo(std::string_view pickled);
+
+  /// Null if the slot is never fetched.
+  [[nodiscard]] std::optional<Value>* find(uint32_t slot) {
+    if (slot < kShortSlots) return &values_[slot];
+    if (is_in_gap(slot)) return nullptr;
+    const Recent recent = recent_[hash(slot)];
+    return recent.slot == slot ? &values_[recent.position] : search(slot);
+  }
+
+  /// Null if the slot holds nothing.
+  [[nodiscard]] const Value* fetch(uint32_t slot) {
+    const std::optional<Value>* kept = find(slot);
+    return kept != nullptr && kept->has_value() ? &**kept : nullptr;
+  }
+
+  /// The slot that MEMOIZE fills.
+  [[nodiscard]] uint32_t next_slot() const { return next_slot_; }
+  void note_filled(uint32_t slot) { next_slot_ = std::max(next_slot_, slot + 1); }
+
+  /// Whether the next `count` MEMOIZEs are all in vain, so that pass_over() can stand for them.
+  [[nodiscard]] bool can_pass_over(uint32_t count) {
+    return count == 0 || (find(next_slot_) == nullptr && count <= gap_end_ - next_slot_);
+  }
+  void pass_over(uint32_t count) { next_slot_ += count; }
+
+ private:
+  /// BINGET's one byte reaches these, and they are all kept.
+  static constexpr uint32_t kShortSlots = 256;
+
+  struct Recent {
+    uint32_t slot = 0;
+    uint32_t position = 0;
+  };
+
+  [[nodiscard]] bool is_in_gap(uint32_t slot) const {
+    return slot >= gap_begin_ && slot < gap_end_;
+  }
+  [[nodiscard]] size_t hash(uint32_t slot) const {
+    return ((slot * std::uint64_t{0x9e3779b97f4a7c15}) >> 40) & (recent_.size() - 1);
+  }
+  [[gnu::noinline]] std::optional<Value>* search(uint32_t slot);
+
+  std::vector<uint32_t> long_slots_;          ///< Those that may be fetched, sorted.
+  std::vector<std::optional<Value>> values_;  ///< Of the short slots, then of `long_slots_`.
+  uint32_t next_slot_ = 0;
+  // Two caches spare the search: a few names are fetched again and again, and slots are filled in
+  // order, so one that is never fetched mostly lies in the same gap as the last.
+  std::vector<Recent> recent_;
+  uint32_t gap_begin_ = 0;
+  uint32_t gap_end_ = 0;
+};
+
+}  // namespace shardkit::pickle
