@@ -1,6 +1,6 @@
 find_package(CLI11 2.1 REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp inspect/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp get/*.cpp inspect/*.cpp plan/*.cpp validate/*.cpp)
 list(FILTER sources EXCLUDE REGEX "main\\.cpp$")
 add_library(shardkit_commands STATIC ${sources})
 target_link_libraries(shardkit_commands PUBLIC shardkit shardkit_internals CLI11::CLI11)

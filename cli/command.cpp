@@ -1,10 +1,10 @@
 #include "cli/command.hpp"
 
 #include "formats/open.hpp"
-#include "lib/check/index_check.hpp"
 #include "lib/io/local_store.hpp"
-#include "lib/io/staging.hpp"
-#include "lib/support/limits.hpp"
+#include "lib/io/paths.hpp"
+#include "lib/io/whole_file.hpp"
+#include "lib/model/index_check.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit::cli {
@@ -18,67 +18,8 @@ Checkpoint Session::open(const std::string& path, const OpenOptions& options) {
   return checkpoint;
 }
 
-void add_key_flags(Flags& flags, OpenOptions& options) {
-  flags.group("Keys");
-  flags.option({"--include", "GLOB", "Use only the keys that match; * crosses dots"},
-               options.include);
-  flags.option({"--exclude", "GLOB", "Leave out the keys that match"}, options.exclude);
-  flags.option({"--rename", "REGEX=TEXT",
-                "Replace each match in the keys, after choosing them; $1 is a group"},
-               options.rename);
-  flags.option(
-      {"--flat-params", "FILE", "The names and shapes of the parameters in FSDP1's flat ones"},
-      options.flat_params);
-}
-
-void add_layout_flags(Flags& flags, LayoutOptions& options) {
-  flags.group("Layout");
-  flags.option(
-      {"--world-size", "N", "Split over N ranks, each tensor on the dim that it is split on now"},
-      [&](const std::string& text) { options.world_size = to_int(text, 1, limits::kRanks); });
-  flags.option({"--shard-dim", "D|largest", "With --world-size: split every tensor on this dim"},
-               [&](const std::string& text) {
-                 options.shard_largest_dim = text == "largest";
-                 options.shard_dim = parse_integer(text);
-                 if (!options.shard_largest_dim && !options.shard_dim)
-                   malformed("a dim or 'largest'");
-               });
-  flags.option({"--layout", "FILE", "A mesh and placement rules; see shardkit-layout(5)"},
-               options.layout_file);
-  flags.option({"--like", "CKPT", "The boxes and owners of another checkpoint"}, options.like);
-  flags.option({"--plan", "FILE", "A plan that `shardkit plan -o` wrote"}, options.plan_file);
-  flags.option(
-      {"--dedup", "balanced|lowest", "Which rank writes an item that several hold", "balanced"},
-      [&](const std::string& text) {
-        options.dedup = text == "lowest" ? Dedup::lowest : Dedup::balanced;
-      });
-  flags.exclusive({"--world-size", "--layout", "--like", "--plan"});
-  flags.needs("--shard-dim", "--world-size");
-}
-
-void add_resource_flags(Flags& flags, Resources& resources) {
-  flags.group("Resources");
-  flags.option({"--threads", "N", "Use at most N threads", "one a core, up to 16; 32 for S3"},
-               [&](const std::string& text) { resources.threads = to_int(text, 1, 1024); });
-  flags.option({"--memory", "SIZE", "The bound on data buffers; most jobs use far less", "512MiB"},
-               [&](const std::string& text) { resources.memory_bytes = to_size(text); });
-}
-
-void add_output_flags(Flags& flags, Console& console) {
-  flags.group("Output");
-  flags.flag("--json", console.json, "Print one JSON document");
-  flags.option({"--color", "auto|always|never", "When to use colour", "auto"},
-               [&](const std::string& text) {
-                 console.color = text == "auto"     ? ColorMode::automatic
-                                 : text == "always" ? ColorMode::always
-                                                    : ColorMode::never;
-               });
-  flags.flag("-q,--quiet", console.quiet, "Print only results and errors");
-  flags.flag("-v,--verbose", console.verbose, "Say more, and abbreviate less");
-}
-
 void require_report_path(const std::string& path, std::string_view magic) {
-  if (path.starts_with("/dev/")) return;
+  if (is_stream(path)) return;
   const std::shared_ptr<const Readable> existing =
       make_local_store(system_posix())->open(resolve_target(path));
   if (is_checkpoint_part(name_of(path)) ||

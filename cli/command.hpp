@@ -7,7 +7,6 @@
 #include "cli/console.hpp"
 #include "cli/flags.hpp"
 #include "shardkit/checkpoint.hpp"
-#include "shardkit/plan.hpp"
 
 namespace shardkit::cli {
 
@@ -58,12 +57,6 @@ class Command {
 [[nodiscard]] std::unique_ptr<Command> make_diff_command();
 [[nodiscard]] std::unique_ptr<Command> make_reshard_command();
 [[nodiscard]] std::unique_ptr<Command> make_convert_command();
-
-// The flags that several commands share.
-void add_key_flags(Flags& flags, OpenOptions& options);
-void add_layout_flags(Flags& flags, LayoutOptions& options);
-void add_resource_flags(Flags& flags, Resources& resources);
-void add_output_flags(Flags& flags, Console& console);
 
 /// Checks, before the work, that a report can go to `path`. It may not land in a checkpoint's own
 /// files, and replaces only a file that starts with `magic`, as earlier reports of its kind do.

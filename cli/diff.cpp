@@ -1,8 +1,10 @@
 #include "cli/command.hpp"
 #include "cli/json_output.hpp"
+#include "cli/shared_flags.hpp"
 #include "cli/table.hpp"
+#include "formats/open.hpp"
 #include "lib/compare/comparison.hpp"
-#include "lib/layout/layout.hpp"
+#include "lib/layout/mesh.hpp"
 #include "lib/support/json.hpp"
 #include "lib/text/format.hpp"
 #include "lib/text/keys.hpp"
@@ -49,10 +51,8 @@ class DiffCommand final : public Command {
             .summary = "Compare two checkpoints or plans",
             .description =
                 "Compares keys, dtypes, shapes, boxes and their owners, from the indexes alone. "
-                "With --values it reads "
-                "every byte of both and compares contents, whatever their sharding or format. The "
-                "key flags apply "
-                "to both sides.",
+                "With --values it reads every byte of both and compares contents, whatever their "
+                "sharding or format. The key flags apply to both sides.",
             .examples = {{"Is it laid out the same?", "shardkit diff run/step-500 run/step-1000"},
                          {"Does it hold the same, to the bit?",
                           "shardkit diff run/step-1000 copy --values"}},

@@ -55,6 +55,4 @@ class Flags {
 [[nodiscard]] int64_t to_size(const std::string& text);
 [[nodiscard]] double to_non_negative(const std::string& text);
 
-[[nodiscard]] std::vector<std::string> split(std::string_view text, char separator);
-
 }  // namespace shardkit::cli

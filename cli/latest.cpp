@@ -2,6 +2,7 @@
 
 #include "cli/command.hpp"
 #include "cli/json_output.hpp"
+#include "cli/shared_flags.hpp"
 #include "lib/support/json.hpp"
 #include "lib/text/format.hpp"
 
@@ -15,10 +16,8 @@ class LatestCommand final : public Command {
             .summary = "Print the newest step of a run that validates",
             .description =
                 "Steps are the checkpoints in RUN_DIR with a number in their name, in natural "
-                "order. Only a step that "
-                "is proven damaged is passed over, with a line on stderr. One that cannot be "
-                "judged is an error, so "
-                "that no job rolls back by accident.",
+                "order. Only a step that is proven damaged is passed over, with a line on stderr. "
+                "One that cannot be judged is an error, so that no job rolls back by accident.",
             .examples = {{"In a job script", "STEP=$(shardkit latest run)"}},
             .exit_ok = "a sound step was found",
             .exit_negative = "there is none"};

@@ -37,7 +37,4 @@ class Program {
   bool threw_ = false;
 };
 
-/// An option's help with its default and the like, as the help and the man pages give it.
-[[nodiscard]] std::string describe_option(const CLI::Option& option);
-
 }  // namespace shardkit::cli

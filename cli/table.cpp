@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "cli/flags.hpp"
+#include "lib/text/format.hpp"
 
 namespace shardkit::cli {
 

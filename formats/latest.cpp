@@ -131,7 +131,7 @@ class Run {
     std::optional<Finding> doubt;
     for (const Found& found : checkpoints_of(step)) {
       for (const Finding& finding :
-           run_validation(open_found(found, {}), {.level = level}, runtime_).findings) {
+           run_validation(open_found(found, {}, runtime_), {.level = level}, runtime_).findings) {
         if (finding.severity != Severity::error) continue;
         if (finding.code != "limit" && finding.code != "unknown-transform" &&
             finding.code != "unsafe-path")

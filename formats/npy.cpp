@@ -2,12 +2,11 @@
 
 #include <fcntl.h>
 
-#include "lib/io/staging.hpp"
+#include "lib/io/whole_file.hpp"
 #include "lib/numeric/decode.hpp"
 #include "lib/read/region.hpp"
 #include "lib/support/bytes.hpp"
 #include "lib/support/limits.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {
@@ -32,6 +31,17 @@ std::string npy_header(DType dtype, Dims shape) {
   return header + text + "\n";
 }
 
+void write_widened(DType dtype, std::string_view elements, const Append& write) {
+  constexpr size_t kBlockBytes = 16 * kKiB;
+  std::vector<double> numbers;
+  for (size_t done = 0; done < elements.size(); done += kBlockBytes) {
+    decode_numbers(dtype, elements.substr(done, kBlockBytes), numbers);
+    std::string widened;
+    for (const double number : numbers) append(widened, static_cast<float>(number));
+    write(widened);
+  }
+}
+
 }  // namespace
 
 bool npy_widens(DType dtype) {
@@ -43,27 +53,12 @@ bool npy_widens(DType dtype) {
 void write_npy(const Checkpoint& checkpoint, const Entry& entry, const Box& box, Shape shape,
                const std::string& path, const Runtime& runtime) {
   if (entry.dtype == DType::float4_e2m1fn_x2) shape.push_back(2);
-  const std::string target = resolve_target(path);
-  Staging staging(*runtime.posix, target);
-  File file(*runtime.posix, Staging::output_for(target), O_WRONLY | O_CREAT | O_EXCL, path);
-  int64_t end = 0;
-  const auto write = [&](std::string_view bytes) {
-    file.write(std::exchange(end, end + std::ssize(bytes)), {&bytes, 1});
-  };
-  write(npy_header(entry.dtype, shape));
-  std::vector<double> numbers;
-  read_region(checkpoint, entry, box, runtime, [&](std::string_view elements) {
-    if (!npy_widens(entry.dtype)) return write(elements);
-    for (size_t done = 0; done < elements.size(); done += 16 * kKiB) {
-      decode_numbers(entry.dtype, elements.substr(done, 16 * kKiB), numbers);
-      std::string widened;
-      for (const double number : numbers) append(widened, static_cast<float>(number));
-      write(widened);
-    }
+  write_whole_file(path, [&](const Append& write) {
+    write(npy_header(entry.dtype, shape));
+    read_region(checkpoint, entry, box, runtime, [&](std::string_view elements) {
+      npy_widens(entry.dtype) ? write_widened(entry.dtype, elements, write) : write(elements);
+    });
   });
-  file.sync();
-  file.close();
-  staging.commit(/*replace=*/true);
 }
 
 }  // namespace shardkit

@@ -3,9 +3,11 @@
 #include <algorithm>
 
 #include "formats/torch_save/records.hpp"
-#include "lib/check/index_check.hpp"
 #include "lib/io/file.hpp"
+#include "lib/layout/flat_params_file.hpp"
 #include "lib/layout/unflatten.hpp"
+#include "lib/model/index_check.hpp"
+#include "lib/model/rename.hpp"
 #include "lib/model/select.hpp"
 #include "lib/support/limits.hpp"
 #include "lib/text/format.hpp"
@@ -25,9 +27,11 @@ void limit_total_size(Checkpoint& checkpoint) {
                                 format_bytes(limits::kCheckpointBytes)});
 }
 
-Checkpoint read_found(const Found& found) {
-  Checkpoint checkpoint{
-      .path = found.path, .folder = found.folder, .make_parser = torch_save::make_record_parser};
+Checkpoint read_found(const Found& found, const Resources& resources) {
+  Checkpoint checkpoint{.path = found.path,
+                        .folder = found.folder,
+                        .index_threads = thread_count(resources),
+                        .make_parser = torch_save::make_record_parser};
   found.read(checkpoint);
   return checkpoint;
 }
@@ -45,14 +49,14 @@ Checkpoint apply_options(Checkpoint checkpoint, const OpenOptions& options, bool
 
 }  // namespace
 
-Checkpoint open_found(const Found& found, const OpenOptions& options) {
-  return apply_options(read_found(found), options, true);
+Checkpoint open_found(const Found& found, const OpenOptions& options, const Resources& resources) {
+  return apply_options(read_found(found, resources), options, true);
 }
 
 std::pair<Checkpoint, Checkpoint> open_pair(const std::string& a, const std::string& b,
                                             const OpenOptions& options, const Runtime& runtime) {
-  Checkpoint first = read_found(locate(store_for(a, runtime), a));
-  Checkpoint second = read_found(locate(store_for(b, runtime), b));
+  Checkpoint first = read_found(locate(store_for(a, runtime), a), runtime);
+  Checkpoint second = read_found(locate(store_for(b, runtime), b), runtime);
   const bool second_is_flat = !keys_where(second, is_flat).empty();
   const bool unflattens_first = !second_is_flat || !keys_where(first, is_flat).empty();
   return {apply_options(std::move(first), options, unflattens_first),
@@ -73,7 +77,7 @@ std::vector<Finding> warnings_of_pair(const Checkpoint& a, const Checkpoint& b) 
 }
 
 Checkpoint open_at(const std::string& path, const OpenOptions& options, const Runtime& runtime) {
-  return open_found(locate(store_for(path, runtime), path), options);
+  return open_found(locate(store_for(path, runtime), path), options, runtime);
 }
 
 std::shared_ptr<const Checkpoint> open_checkpoint(const std::string& path,

@@ -20,6 +20,7 @@ namespace shardkit {
 /// Their opening_warnings(), without those of options that did match something on one side.
 [[nodiscard]] std::vector<Finding> warnings_of_pair(const Checkpoint& a, const Checkpoint& b);
 
-[[nodiscard]] Checkpoint open_found(const Found& found, const OpenOptions& options);
+[[nodiscard]] Checkpoint open_found(const Found& found, const OpenOptions& options,
+                                    const Resources& resources);
 
 }  // namespace shardkit

@@ -1,18 +1,16 @@
 #include "formats/planning.hpp"
 
-#include <algorithm>
-
 #include "formats/dcp/writer.hpp"
 #include "formats/open.hpp"
-#include "lib/check/index_check.hpp"
 #include "lib/io/file.hpp"
 #include "lib/layout/layout_file.hpp"
+#include "lib/layout/rules.hpp"
+#include "lib/model/index_check.hpp"
 #include "lib/model/rank_keys.hpp"
 #include "lib/numeric/dtype.hpp"
 #include "lib/plan/load_plan.hpp"
 #include "lib/support/limits.hpp"
 #include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
 
 namespace shardkit {
 namespace {
@@ -63,7 +61,7 @@ Layout resolve_layout(const Checkpoint& checkpoint, const LayoutOptions& options
 }
 
 SavePlan plan_for_dcp(const Checkpoint& checkpoint, Layout layout, const LayoutOptions& options,
-                      const std::function<bool(const Entry&)>& is_foreign, Findings& warnings) {
+                      Findings& warnings, const std::function<bool(const Entry&)>& is_foreign) {
   std::vector<std::string> uncut;
   for (size_t i = 0; i < checkpoint.entries.size(); ++i) {
     const Entry& entry = checkpoint.entries[i];
@@ -72,12 +70,10 @@ SavePlan plan_for_dcp(const Checkpoint& checkpoint, Layout layout, const LayoutO
     uncut.push_back(entry.key);
   }
   if (names_a_layout(options)) {
-    if (!uncut.empty()) {
-      warnings.add(make_warning(
-          "uncut",
-          "quantized tensors and unknown subclasses cannot be cut safely, and keep their chunks: " +
-              summarize_keys(uncut)));
-    }
+    warnings.warn_of_keys(
+        "uncut",
+        "quantized tensors and unknown subclasses cannot be cut safely, and keep their chunks",
+        uncut);
     warn_of_resume_blockers(checkpoint, layout.world_size, warnings);
   }
   const Balance balance = options.dedup == Dedup::lowest ? Balance::lowest_rank
@@ -119,8 +115,7 @@ Plan make_plan(const Checkpoint& checkpoint, const LayoutOptions& options) {
   check_structure(checkpoint).require_no_errors();
   Findings warnings;
   const SavePlan plan = plan_for_dcp(
-      checkpoint, resolve_layout(checkpoint, options, Runtime(), warnings), options,
-      [](const Entry&) { return false; }, warnings);
+      checkpoint, resolve_layout(checkpoint, options, Runtime(), warnings), options, warnings);
   Plan result{.ranks = std::vector<std::vector<PlannedItem>>(plan.world_size),
               .warnings = warnings.listed()};
   for (const Entry& entry : plan.entries) {

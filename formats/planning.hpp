@@ -16,10 +16,9 @@ namespace shardkit {
 
 /// The plan for writing DCP. Quantized tensors, and those that `is_foreign`, keep their chunks.
 /// Warns of them, and of what will still block a resume.
-[[nodiscard]] SavePlan plan_for_dcp(const Checkpoint& checkpoint, Layout layout,
-                                    const LayoutOptions& options,
-                                    const std::function<bool(const Entry&)>& is_foreign,
-                                    Findings& warnings);
+[[nodiscard]] SavePlan plan_for_dcp(
+    const Checkpoint& checkpoint, Layout layout, const LayoutOptions& options, Findings& warnings,
+    const std::function<bool(const Entry&)>& is_foreign = [](const Entry&) { return false; });
 
 /// The bytes that dcp.load asks for, over all ranks, to load into a layout.
 struct LoadCost {

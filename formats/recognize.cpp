@@ -2,14 +2,15 @@
 
 #include <algorithm>
 
-#include "formats/dcp/frameworks.hpp"
+#include "formats/common/index_file.hpp"
 #include "formats/dcp/reader.hpp"
 #include "formats/deepspeed/reader.hpp"
-#include "formats/index_file.hpp"
 #include "formats/rank_files/names.hpp"
 #include "formats/rank_files/reader.hpp"
+#include "formats/safetensors/header.hpp"
 #include "formats/safetensors/hugging_face.hpp"
 #include "formats/safetensors/reader.hpp"
+#include "formats/torch_save/archive.hpp"
 #include "formats/torch_save/importer.hpp"
 #include "lib/plan/plan_file.hpp"
 #include "lib/text/format.hpp"
@@ -108,10 +109,8 @@ Reader file_reader(const std::string& name, const Readable& content) {
     safetensors::read_files(checkpoint, {name});
   };
   if (head.starts_with("GGUF")) return unsupported("a GGUF model");
-  if (head.size() > 8 && head[8] == '{' && head[7] == '\0') return read_safetensors;
-  if (head.starts_with("PK\3\4") ||
-      (head.starts_with('\x80') && head.find("\x6c\xfc\x9c\x46") != std::string::npos))
-    return read_torch;
+  if (safetensors::starts_like_header(head)) return read_safetensors;
+  if (head.starts_with(kZipMagic) || torch_save::is_pre_zip(head)) return read_torch;
   if (name.ends_with(".safetensors")) return read_safetensors;
   if (is_torch_file_name(name) && (head.size() < 4 || !describe_impostor(content).empty()))
     return read_torch;

@@ -1,23 +1,23 @@
 #include "formats/rewrite.hpp"
 
-#include <algorithm>
 #include <array>
 #include <filesystem>
-#include <set>
 
 #include "formats/dcp/writer.hpp"
+#include "formats/losses.hpp"
 #include "formats/planning.hpp"
 #include "formats/rank_files/writer.hpp"
-#include "formats/safetensors/hugging_face.hpp"
 #include "formats/safetensors/writer.hpp"
 #include "formats/target.hpp"
 #include "formats/torch_save/writer.hpp"
-#include "lib/check/index_check.hpp"
 #include "lib/check/replicas.hpp"
 #include "lib/copy/compress.hpp"
 #include "lib/copy/engine.hpp"
+#include "lib/io/paths.hpp"
 #include "lib/io/staging.hpp"
+#include "lib/layout/flat_params_file.hpp"
 #include "lib/layout/unflatten.hpp"
+#include "lib/model/index_check.hpp"
 #include "lib/read/record_reader.hpp"
 #include "lib/text/format.hpp"
 #include "lib/text/keys.hpp"
@@ -26,11 +26,13 @@
 namespace shardkit {
 namespace {
 
+bool has_ranks(TargetFormat format) {
+  return format == TargetFormat::dcp || format == TargetFormat::rank_files;
+}
+
 void require_sensible(const Checkpoint& source, const RewriteOptions& options,
                       const Runtime& runtime) {
-  const bool has_ranks =
-      options.format == TargetFormat::dcp || options.format == TargetFormat::rank_files;
-  if (!has_ranks && names_a_layout(options.layout))
+  if (!has_ranks(options.format) && names_a_layout(options.layout))
     fail("{} holds whole tensors, so a layout does not apply", to_string(options.format));
   if (options.dtype && !is_castable(*options.dtype))
     fail("nothing can be cast to {}", dtype_name(*options.dtype));
@@ -46,8 +48,7 @@ void require_sensible(const Checkpoint& source, const RewriteOptions& options,
        !layout.plan_file.empty())) {
     fail(
         "rank files keep the placements of the job that saved them, so they take only --world-size "
-        "or --layout; "
-        "`shardkit convert --to dcp` takes any layout");
+        "or --layout; `shardkit convert --to dcp` takes any layout");
   }
   check_index(source).require_no_errors();
   if (source.entries.empty())
@@ -60,75 +61,6 @@ bool is_split_evenly(const Entry& entry, int world_size) {
   for (size_t i = 0; even && i < entry.boxes.size(); ++i)
     even = entry.boxes[i].size(0) * world_size == entry.shape[0];
   return even;
-}
-
-void warn_of_narrowed_state(const WriteJob& job) {
-  const std::vector<std::string> narrowed = keys_where(job.checkpoint(), [&](const Entry& entry) {
-    const bool is_state = entry.key.find("optim") != std::string::npos ||
-                          entry.key.find("exp_avg") != std::string::npos ||
-                          entry.key.find("momentum_buffer") != std::string::npos;
-    return is_state && job.dtype(entry) != entry.dtype &&
-           element_bytes(job.dtype(entry)) <= element_bytes(entry.dtype);
-  });
-  if (narrowed.empty()) return;
-  job.warnings.add(make_warning(
-      "narrowed-state", "optimizer state loses precision, so training will not resume exactly: " +
-                            summarize_keys(narrowed)));
-}
-
-/// Names what the output will lack, or will hold that no longer agrees with the rest.
-void warn_of_what_is_left_behind(const WriteJob& job, TargetFormat format) {
-  const Checkpoint& source = job.checkpoint();
-  const auto warn = [&](const char* code, std::string_view what,
-                        const std::vector<std::string>& names) {
-    if (!names.empty())
-      job.warnings.add(make_warning(code, fmt::format("{}: {}", what, summarize_keys(names))));
-  };
-  warn("unwrapped",
-       "wrapper subclasses become the plain tensors in them, without their other attributes",
-       keys_where(source, [&](const Entry& entry) { return job.header(entry).unwrapped; }));
-
-  const bool renames_state = !keys_where(source, [](const Entry& entry) {
-                                const auto name = [](const std::string& key) {
-                                  return key.substr(std::min(key.find("state."), key.size()));
-                                };
-                                return name(entry.key) != name(entry.stored_key);
-                              }).empty();
-  warn("stale-names",
-       "--rename changes no value, so these still list the old names, and the optimizer will not "
-       "load",
-       keys_where(source, [&](const Entry& entry) {
-         return renames_state && !entry.is_tensor &&
-                glob_matches("*param_groups.*params", entry.key);
-       }));
-
-  if (format != TargetFormat::dcp && format != TargetFormat::hugging_face) return;
-  std::set<std::string> own;
-  for (const DataFile& file : source.files) own.insert(file.name);
-  std::vector<std::string> weights;
-  for (const DataFile& file : list_files(source, safetensors::is_weights_file)) {
-    if (!source.is_side_file(file.name) && !own.contains(file.name) &&
-        !file.name.ends_with(".json"))
-      weights.push_back(file.name);
-  }
-  warn("dropped", "other weights in the source's folder are left out", weights);
-}
-
-void warn_of_cast_losses(const CopyPlan& plan, std::span<const CastLosses> losses,
-                         Findings& warnings) {
-  const auto warn = [&](const char* code, int64_t CastLosses::*field, std::string_view outcome) {
-    int64_t total = 0;
-    std::vector<std::string> keys;
-    for (size_t i = 0; i < losses.size(); ++i) {
-      total += losses[i].*field;
-      if (losses[i].*field > 0) keys.push_back(plan.items[i].entry->key);
-    }
-    if (total > 0)
-      warnings.add(make_warning(code, fmt::format("{} became {}: {}", count_of(total, "value"),
-                                                  outcome, summarize_keys(keys))));
-  };
-  warn("overflow", &CastLosses::overflows, "infinite");
-  warn("underflow", &CastLosses::underflows, "zero");
 }
 
 class Rewrite {
@@ -151,8 +83,9 @@ class Rewrite {
     const std::vector<TensorHeader> headers = peek_first_headers(source);
     const WriteJob job{source, headers, options_.dtype, warnings_};
     const CopyPlan plan = make_copy_plan(job);
-    warn_of_narrowed_state(job);
-    warn_of_what_is_left_behind(job, options_.format);
+    warn_of_planned_losses(job);
+    if (options_.format == TargetFormat::dcp || options_.format == TargetFormat::hugging_face)
+      warn_of_other_weights(job);
     if (runtime_.team->leads())
       static_cast<void>(must_replace(target_, shown_, plan.files, options_.force));
     pass_on_warnings();
@@ -244,16 +177,14 @@ class Rewrite {
       case TargetFormat::torch: return torch_save::plan_torch_file(job);
       case TargetFormat::dcp: break;
     }
-    save_plan_ = plan_for_dcp(
-        *checkpoint_, layout_, options_.layout,
-        [&](const Entry& entry) { return job.is_foreign(entry); }, warnings_);
+    save_plan_ = plan_for_dcp(*checkpoint_, layout_, options_.layout, warnings_,
+                              [&](const Entry& entry) { return job.is_foreign(entry); });
     return dcp::plan_checkpoint(job, save_plan_, options_.zstd_level);
   }
 
   [[nodiscard]] RewriteReport describe(const CopyPlan& plan) const {
     RewriteReport report{.files = plan.files};
-    if (options_.format == TargetFormat::dcp || options_.format == TargetFormat::rank_files)
-      report.world_size = layout_.world_size;
+    if (has_ranks(options_.format)) report.world_size = layout_.world_size;
     const bool keeps_objects = options_.format != TargetFormat::safetensors &&
                                options_.format != TargetFormat::hugging_face;
     for (const Entry& entry : checkpoint_->entries) {

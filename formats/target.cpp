@@ -3,10 +3,11 @@
 #include <filesystem>
 #include <set>
 
-#include "formats/dcp/frameworks.hpp"
 #include "formats/recognize.hpp"
+#include "formats/safetensors/header.hpp"
 #include "lib/io/local_store.hpp"
-#include "lib/io/staging.hpp"
+#include "lib/io/paths.hpp"
+#include "lib/model/side_files.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit {
@@ -32,8 +33,8 @@ void require_only_checkpoint(const std::string& target, const std::string& shown
 bool looks_like_checkpoint(const std::string& file) {
   const std::shared_ptr<const Readable> content = make_local_store(system_posix())->open(file);
   const std::string head = content ? read_head(*content, 256) : "?";
-  const bool is_torch = head.starts_with("PK\3\4") && head.find("data.pkl") != std::string::npos;
-  return head.empty() || is_torch || (head.size() > 8 && head[7] == '\0' && head[8] == '{');
+  const bool is_torch = head.starts_with(kZipMagic) && head.find("data.pkl") != std::string::npos;
+  return head.empty() || is_torch || safetensors::starts_like_header(head);
 }
 
 }  // namespace

@@ -45,10 +45,10 @@ std::vector<std::optional<std::string>> preview_values(const Checkpoint& checkpo
   }
   if (small.empty()) return values;
   Source source(checkpoint, runtime);
-  std::vector<std::optional<BoxReader>> readers(source.budget().workers);
+  PerWorker<BoxReader> readers(source.budget().workers);
   parallel_for(small.size(), source.budget().workers, [&](int worker, size_t task) {
-    if (!readers[worker]) readers[worker].emplace(source);
-    values[small[task]] = preview(*readers[worker], checkpoint.entries[small[task]], most_bytes);
+    values[small[task]] =
+        preview(readers.get(worker, source), checkpoint.entries[small[task]], most_bytes);
   });
   return values;
 }

@@ -2,8 +2,8 @@
 
 #include "cli/inspect/inspection.hpp"
 #include "cli/json_output.hpp"
-#include "lib/compare/comparison.hpp"
 #include "lib/support/json.hpp"
+#include "shardkit/checkpoint.hpp"
 
 namespace shardkit::cli {
 namespace {

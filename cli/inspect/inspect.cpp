@@ -4,8 +4,9 @@
 
 #include "cli/command.hpp"
 #include "cli/inspect/inspection.hpp"
+#include "cli/shared_flags.hpp"
 #include "formats/values.hpp"
-#include "lib/check/index_check.hpp"
+#include "lib/model/index_check.hpp"
 #include "lib/text/keys.hpp"
 
 namespace shardkit::cli {
@@ -18,8 +19,8 @@ class InspectCommand final : public Command {
             .summary = "Show what a checkpoint or a plan file holds",
             .description =
                 "Reads the index and the small values, such as the step; on S3, those only with "
-                "-v. Keys that differ "
-                "only in a number share a line. Only --stats and --digest read every byte.",
+                "-v. Keys that differ only in a number share a line. Only --stats and --digest "
+                "read every byte.",
             .examples = {{"An overview", "shardkit inspect run/step-1000"},
                          {"Which rank holds what of some tensors",
                           "shardkit inspect run/step-1000 --map --include 'model.output.*'"}},

@@ -2,13 +2,13 @@
 #include <set>
 
 #include "cli/inspect/inspection.hpp"
-#include "cli/table.hpp"
 #include "lib/geometry/box_index.hpp"
 #include "lib/geometry/coverage.hpp"
-#include "lib/layout/layout.hpp"
-#include "lib/model/assembler.hpp"
+#include "lib/layout/mesh.hpp"
+#include "lib/model/sharding.hpp"
 #include "lib/text/format.hpp"
 #include "lib/text/keys.hpp"
+#include "shardkit/checkpoint.hpp"
 
 namespace shardkit::cli {
 namespace {
@@ -24,12 +24,7 @@ class TensorMap {
       : console_(console), entry_(entry), inside_(entry.shape.size()) {
     for (size_t i = 0; i < entry.chunks.size(); ++i) {
       const BoxView box = entry.boxes[i];
-      const auto is_tame = [](int64_t number) {
-        return number > -(int64_t{1} << 60) && number < (int64_t{1} << 60);
-      };
-      if (box.empty() || !std::all_of(box.offsets().begin(), box.offsets().end(), is_tame) ||
-          !std::all_of(box.sizes().begin(), box.sizes().end(), is_tame))
-        continue;
+      if (box.empty() || !has_tame_bounds(box)) continue;
       inside_.push_back(intersection(box, whole_box(entry.shape)));
       ranks_.push_back(entry.chunks[i].rank);
     }

@@ -5,7 +5,8 @@
 #include "cli/inspect/inspection.hpp"
 #include "cli/table.hpp"
 #include "lib/compare/comparison.hpp"
-#include "lib/layout/layout.hpp"
+#include "lib/layout/mesh.hpp"
+#include "lib/model/sharding.hpp"
 #include "lib/text/format.hpp"
 #include "lib/text/keys.hpp"
 

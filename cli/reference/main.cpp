@@ -1,10 +1,12 @@
 /// shardkit-reference DIR: writes the generated files of man/ and completions/ beneath DIR.
 #include <CLI/CLI.hpp>
+#include <algorithm>
 #include <cstdio>
 
+#include "cli/help.hpp"
 #include "cli/program.hpp"
 #include "cli/reference/reference.hpp"
-#include "lib/io/staging.hpp"
+#include "lib/io/whole_file.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit::cli {
@@ -54,8 +56,7 @@ void write_reference(const std::string& root) {
   GeneratedFiles files;
   add_man_pages(commands, files);
   add_completions(commands, files);
-  for (const auto& [name, text] : files)
-    write_file_atomically(fmt::format("{}/{}", root, name), text);
+  for (const auto& [name, text] : files) write_whole_file(fmt::format("{}/{}", root, name), text);
 }
 
 }  // namespace

@@ -91,10 +91,8 @@ std::string overview_page(const std::vector<CommandFacts>& commands) {
       ".BR reshard | convert | validate\n.RI [ ARGUMENTS ]\n.SH DESCRIPTION\n" +
       roff_prose(
           "shardkit reads DCP, safetensors, torch.save files, rank files and DeepSpeed ZeRO "
-          "checkpoints, from a "
-          "local path or an s3:// URL. It needs no Python, runs nothing from a pickle, and never "
-          "changes "
-          "what it reads. What it writes appears whole or not at all.") +
+          "checkpoints, from a local path or an s3:// URL. It needs no Python, runs nothing from a "
+          "pickle, and never changes what it reads. What it writes appears whole or not at all.") +
       ".SH COMMANDS\n";
   std::vector<Manual::Example> examples;
   for (const CommandFacts& command : commands) {

@@ -1,6 +1,7 @@
 #include "formats/dcp/frameworks.hpp"
 
 #include <algorithm>
+#include <set>
 
 #include "lib/model/findings.hpp"
 #include "lib/text/format.hpp"
@@ -78,13 +79,13 @@ void report_compatibility(Checkpoint& checkpoint, const IndexExtras& extras) {
                     quote(extras.version), kVersion)));
   }
   if (has_key_starting(checkpoint, "optimizer.state.fp32_param.")) {
-    checkpoint.report(make_warning("megatron-optimizer",
-                                   extras.attribute_names.contains("mcore_data")
-                                       ? "the optimizer is in Megatron's fully_sharded_model_space "
-                                         "layout, which Megatron-Core 0.19 cannot load"
-                                       : "the optimizer is in Megatron's fully_sharded_model_space "
-                                         "layout, but the index has no mcore_data, "
-                                         "without which Megatron cannot load it"));
+    checkpoint.report(
+        make_warning("megatron-optimizer",
+                     extras.attribute_names.contains("mcore_data")
+                         ? "the optimizer is in Megatron's fully_sharded_model_space layout, which "
+                           "Megatron-Core 0.19 cannot load"
+                         : "the optimizer is in Megatron's fully_sharded_model_space layout, but "
+                           "the index has no mcore_data, without which Megatron cannot load it"));
   }
 }
 

@@ -1,17 +1,16 @@
 #include "formats/dcp/index.hpp"
 
 #include <algorithm>
-#include <numeric>
 
+#include "formats/common/index_file.hpp"
+#include "formats/dcp/placed_records.hpp"
 #include "formats/dcp/rows.hpp"
-#include "formats/index_file.hpp"
 #include "formats/pickle/access.hpp"
 #include "formats/pickle/encode.hpp"
 #include "formats/torch_save/tensor_pickle.hpp"
 #include "lib/model/findings.hpp"
 #include "lib/support/huge_pages.hpp"
 #include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
 
 namespace shardkit::dcp {
 namespace {
@@ -61,47 +60,6 @@ std::optional<NestingPath> read_path(Value value, WorkBudget& budget) {
   return path;
 }
 
-/// The chunks of one entry by their offsets, for the records whose hints do not lead to theirs.
-class ChunksByOffsets {
- public:
-  explicit ChunksByOffsets(const BoxList& boxes) : boxes_(boxes), order_(boxes.size()) {
-    std::iota(order_.begin(), order_.end(), 0);
-    std::sort(order_.begin(), order_.end(),
-              [&](uint32_t a, uint32_t b) { return box_less(boxes[a], boxes[b]); });
-  }
-
-  /// The largest of the chunks at `offsets`.
-  [[nodiscard]] std::optional<uint32_t> find(Dims offsets) const {
-    const auto past = std::partition_point(order_.begin(), order_.end(), [&](uint32_t index) {
-      const Dims other = boxes_[index].offsets();
-      return !std::lexicographical_compare(offsets.begin(), offsets.end(), other.begin(),
-                                           other.end());
-    });
-    if (past == order_.begin() || !same_dims(boxes_[past[-1]].offsets(), offsets))
-      return std::nullopt;
-    return past[-1];
-  }
-
-  /// Chunks at the same offsets are one to PyTorch's reader, so they have the same record.
-  void share_records(std::vector<Chunk>& chunks) const {
-    for (size_t begin = 0, end = 0; begin < order_.size(); begin = end) {
-      Chunk stored;
-      for (; end < order_.size() &&
-             same_dims(boxes_[order_[end]].offsets(), boxes_[order_[begin]].offsets());
-           ++end) {
-        if (chunks[order_[end]].record != kNone) stored = chunks[order_[end]];
-      }
-      for (size_t i = begin; i < end && end - begin > 1; ++i) {
-        chunks[order_[i]] = boxes_[order_[i]].empty() ? Chunk{.rank = stored.rank} : stored;
-      }
-    }
-  }
-
- private:
-  const BoxList& boxes_;
-  std::vector<uint32_t> order_;
-};
-
 class IndexParser {
  public:
   IndexParser(std::string_view bytes, const std::string& name, Checkpoint& checkpoint,
@@ -115,7 +73,8 @@ class IndexParser {
 
   /// Throws pickle::CondensedValue, having changed nothing, if `condense` was too hopeful.
   Index parse(bool condense) {
-    const pickle::Decoded decoded = pickle::decode(bytes_, document_, condense ? &rows_ : nullptr);
+    const pickle::Decoded decoded =
+        pickle::decode(bytes_, document_, condense ? &rows_ : nullptr, checkpoint_.index_threads);
     const Value root = decoded.root;
     const std::optional<Value> entries = pickle::find_field(root, "state_dict_metadata", 0);
     if (!entries || (root.is(Kind::call) && !root.name().ends_with("Metadata"))) {
@@ -240,25 +199,17 @@ class IndexParser {
   }
 
   void read_storage(const std::vector<Value>& items) {
-    const std::vector<std::vector<Placed>> by_entry = add_records(items);
+    constexpr size_t kManyItems = 100'000;
+    const std::vector<std::vector<PlacedRecord>> by_entry = add_records(items);
     // Entry by entry, since going rank by rank through all their chunks would miss the cache each
     // time.
     parallel_for(
-        by_entry.size(), items.size() > kManyItems ? default_threads() : 1,
-        [&](int, size_t entry) { attach_records(index_.entries[entry], by_entry[entry]); });
+        by_entry.size(), items.size() > kManyItems ? checkpoint_.index_threads : 1,
+        [&](int, size_t entry) { attach_records(index_.entries[entry], by_entry[entry], rows_); });
   }
 
-  /// A record, and the index's word on which chunk it holds.
-  struct Placed {
-    IndexRows::Numbers offsets;
-    int hint = -1;
-    int rank = 0;
-    uint32_t record = 0;
-  };
-  static constexpr size_t kManyItems = 100'000;
-
-  std::vector<std::vector<Placed>> add_records(const std::vector<Value>& items) {
-    std::vector<std::vector<Placed>> by_entry(index_.entries.size());
+  std::vector<std::vector<PlacedRecord>> add_records(const std::vector<Value>& items) {
+    std::vector<std::vector<PlacedRecord>> by_entry(index_.entries.size());
     if (checkpoint_.records.empty()) reserve_huge(checkpoint_.records, items.size() / 2);
     size_t position = 0;
     std::optional<IndexRows::Name> file_name;
@@ -286,26 +237,6 @@ class IndexParser {
     return by_entry;
   }
 
-  void attach_records(Entry& entry, const std::vector<Placed>& records) const {
-    std::optional<ChunksByOffsets> sorted;
-    const auto by_offsets = [&]() -> const ChunksByOffsets& {
-      return sorted ? *sorted : sorted.emplace(entry.boxes);
-    };
-    for (const Placed& placed : records) {
-      const Dims offsets = rows_.numbers(placed.offsets);
-      const bool hint_holds = placed.hint >= 0 && placed.hint < std::ssize(entry.chunks) &&
-                              same_dims(entry.boxes[placed.hint].offsets(), offsets);
-      const std::optional<uint32_t> chunk = !entry.is_tensor ? 0
-                                            : hint_holds     ? static_cast<uint32_t>(placed.hint)
-                                                             : by_offsets().find(offsets);
-      if (chunk) entry.chunks[*chunk] = {.rank = placed.rank, .record = placed.record};
-    }
-    if (std::any_of(entry.chunks.begin(), entry.chunks.end(),
-                    [](const Chunk& chunk) { return chunk.record == kNone; })) {
-      by_offsets().share_records(entry.chunks);
-    }
-  }
-
   std::string_view bytes_;
   const std::string& name_;
   Checkpoint& checkpoint_;
@@ -320,27 +251,6 @@ class IndexParser {
 };
 
 }  // namespace
-
-std::optional<int> rank_of_data_file(std::string_view name) {
-  const std::vector<int64_t> numbers = match_numbers("__#_#.distcp", name);
-  if (numbers.empty() || numbers[0] >= limits::kRanks) return std::nullopt;
-  return static_cast<int>(numbers[0]);
-}
-
-FileTable::File FileTable::find(std::string_view name) {
-  auto found = by_name_.find(name);
-  if (found == by_name_.end()) {
-    const std::string& kept = *names_.emplace_back(std::make_unique<std::string>(name));
-    const uint32_t number = checkpoint_.add_file(
-        {.name = kept, .content = is_safe_path(kept) ? checkpoint_.folder.open(kept) : nullptr});
-    // Files with other names count as a rank each.
-    const int rank =
-        rank_of_data_file(name_of(kept)).value_or(static_cast<int>(number % limits::kRanks));
-    found = by_name_.emplace(kept, File{number, rank}).first;
-  }
-
-  return found->second;
-}
 
 Index parse_index(std::string_view bytes, const std::string& name, Checkpoint& checkpoint,
                   FileTable& files) {

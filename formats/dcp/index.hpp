@@ -4,6 +4,7 @@
 #include <set>
 #include <string>
 
+#include "formats/dcp/file_table.hpp"
 #include "lib/model/checkpoint.hpp"
 
 namespace shardkit::dcp {
@@ -18,25 +19,6 @@ struct IndexExtras final : Carried {
   bool has_save_modules = false;
 };
 
-/// The checkpoint's data files by name, which all of its indexes share.
-class FileTable {
- public:
-  struct File {
-    uint32_t number = 0;
-    int rank = 0;
-  };
-
-  explicit FileTable(Checkpoint& checkpoint) : checkpoint_(checkpoint) {}
-
-  /// Adds the file to the checkpoint when it is first named.
-  File find(std::string_view name);
-
- private:
-  Checkpoint& checkpoint_;
-  std::unordered_map<std::string_view, File> by_name_;
-  std::vector<std::unique_ptr<std::string>> names_;
-};
-
 struct Index {
   std::vector<Entry> entries;
   IndexExtras extras;
@@ -46,8 +28,5 @@ struct Index {
 /// `name` is the index's own. Throws Fault.
 [[nodiscard]] Index parse_index(std::string_view bytes, const std::string& name,
                                 Checkpoint& checkpoint, FileTable& files);
-
-/// The R of `__R_N.distcp`.
-[[nodiscard]] std::optional<int> rank_of_data_file(std::string_view name);
 
 }  // namespace shardkit::dcp

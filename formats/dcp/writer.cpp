@@ -4,8 +4,10 @@
 #include "formats/dcp/index_writer.hpp"
 #include "formats/torch_save/records.hpp"
 #include "lib/geometry/box_index.hpp"
+#include "lib/model/side_files.hpp"
 #include "lib/numeric/dtype.hpp"
 #include "lib/read/record_reader.hpp"
+#include "lib/text/format.hpp"
 
 namespace shardkit::dcp {
 namespace {
@@ -28,7 +30,7 @@ void add_whole_records(CopyPlan& plan, RecordReader& reader, const Entry& entry,
       if (same_box(entry.boxes[found], planned.boxes[i])) chunk.copy = found;
     }
     if (entry.chunks.empty() || chunk.chunk().record == kNone)
-      fail("'{}' has no record to copy", entry.key);
+      fail("{} has no record to copy", quote(entry.key));
     const Record& record = checkpoint.records[chunk.chunk().record];
     const int64_t length = record.codec == Codec::none ? record.stored.length
                                                        : read_whole_record(reader, chunk)->size();
@@ -88,7 +90,7 @@ CopyPlan plan_checkpoint(const WriteJob& job, const SavePlan& target,
       add_boxes(plan, entry, job.dtype(entry), target.entries[i]);
     }
   }
-  WriteJob::add_side_files(plan, list_side_files(checkpoint));
+  plan.add_side_files(list_side_files(checkpoint));
 
   const auto* extras = dynamic_cast<const IndexExtras*>(checkpoint.carried.get());
   if (extras != nullptr) warn_of_dropped(job, *extras);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "formats/write_job.hpp"
+#include "formats/common/write_job.hpp"
 #include "lib/plan/save_plan.hpp"
 
 namespace shardkit::dcp {

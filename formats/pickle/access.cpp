@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <set>
 #include <unordered_set>
 
 #include "lib/text/format.hpp"
@@ -129,38 +128,6 @@ std::string describe_kind(Value value) {
                                  "a class", "a storage"};
   if (value.is_object()) return "a " + printable(shorten(full_name(value), 100));
   return kNames.at(static_cast<size_t>(value.kind()));
-}
-
-std::vector<std::string> suspect_callables(std::span<const Value> globals) {
-  static const std::set<std::string_view> modules = {
-      "asyncio",    "bdb", "code",   "commands", "cProfile",  "ctypes",  "http",   "importlib",
-      "marshal",    "nt",  "os",     "pdb",      "pickle",    "_pickle", "pip",    "posix",
-      "profile",    "pty", "pydoc",  "requests", "runpy",     "shutil",  "socket", "_socket",
-      "subprocess", "sys", "timeit", "urllib",   "webbrowser"};
-  static const std::set<std::string_view> names = {"builtins.__import__",
-                                                   "builtins.breakpoint",
-                                                   "builtins.compile",
-                                                   "builtins.eval",
-                                                   "builtins.exec",
-                                                   "builtins.execfile",
-                                                   "builtins.globals",
-                                                   "builtins.open",
-                                                   "_io.open",
-                                                   "io.open",
-                                                   "operator.attrgetter",
-                                                   "operator.methodcaller",
-                                                   "torch.hub.load",
-                                                   "types.CodeType"};
-  constexpr size_t kMostNamed = 8;
-  std::set<std::string> found;
-  for (const Value& global : globals) {
-    std::string name = full_name(global);
-    const std::string_view package = global.module().substr(0, global.module().find('.'));
-    if (found.size() < kMostNamed && (modules.contains(package) || names.contains(name))) {
-      found.insert(std::move(name));
-    }
-  }
-  return {found.begin(), found.end()};
 }
 
 }  // namespace shardkit::pickle

@@ -56,7 +56,4 @@ void for_each_persistent(Value root, WorkBudget& budget,
 /// "a dict", "a torch.Size", for messages.
 [[nodiscard]] std::string describe_kind(Value value);
 
-/// The names of those `globals` that run programs or code, or touch files or the network.
-[[nodiscard]] std::vector<std::string> suspect_callables(std::span<const Value> globals);
-
 }  // namespace shardkit::pickle

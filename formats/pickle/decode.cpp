@@ -42,12 +42,12 @@ class Stack {
 
 class Decoder {
  public:
-  Decoder(std::string_view bytes, Document& document, Condenser* condenser)
+  Decoder(std::string_view bytes, Document& document, Condenser* condenser, int threads)
       : size_(bytes.size()),
         input_(bytes, "the pickle"),
         document_(document),
         condenser_(condenser),
-        memo_(bytes) {
+        memo_(bytes, threads) {
     if (condenser != nullptr) skimmer_.emplace(memo_, *condenser);
   }
 
@@ -301,10 +301,10 @@ class Decoder {
 
 }  // namespace
 
-Decoded decode(std::string_view bytes, Document& document, Condenser* condenser) {
+Decoded decode(std::string_view bytes, Document& document, Condenser* condenser, int threads) {
   if (std::ssize(bytes) > limits::kIndexBytes)
     fault("limit", "the pickle is past the limit of 4 GiB");
-  return Decoder(bytes, document, condenser).run();
+  return Decoder(bytes, document, condenser, threads).run();
 }
 
 }  // namespace shardkit::pickle

@@ -26,6 +26,7 @@ struct Decoded {
 
 /// Decodes protocols 2 to 5 in linear time and space, calling nothing. `bytes` must outlive the
 /// values. Throws Fault.
-Decoded decode(std::string_view bytes, Document& document, Condenser* condenser = nullptr);
+Decoded decode(std::string_view bytes, Document& document, Condenser* condenser = nullptr,
+               int threads = 1);
 
 }  // namespace shardkit::pickle

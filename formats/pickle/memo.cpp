@@ -41,10 +41,9 @@ std::vector<uint32_t> scan_part(std::string_view pickled, size_t part, uint32_t 
   return slots;
 }
 
-std::vector<uint32_t> scan_fetched_slots(std::string_view pickled, uint32_t least) {
-  if (pickled.size() <= kScannedPartBytes) return scan_part(pickled, 0, least);
+std::vector<uint32_t> scan_fetched_slots(std::string_view pickled, uint32_t least, int threads) {
   std::vector<std::vector<uint32_t>> by_part(ceil_div(std::ssize(pickled), kScannedPartBytes));
-  parallel_for(by_part.size(), default_threads(),
+  parallel_for(by_part.size(), threads,
                [&](int, size_t part) { by_part[part] = scan_part(pickled, part, least); });
   std::vector<uint32_t> slots;
   for (const std::vector<uint32_t>& some : by_part)
@@ -55,8 +54,8 @@ std::vector<uint32_t> scan_fetched_slots(std::string_view pickled, uint32_t leas
 
 }  // namespace
 
-Memo::Memo(std::string_view pickled)
-    : long_slots_(scan_fetched_slots(pickled, kShortSlots)),
+Memo::Memo(std::string_view pickled, int threads)
+    : long_slots_(scan_fetched_slots(pickled, kShortSlots, threads)),
       values_(kShortSlots + long_slots_.size()),
       recent_(std::bit_ceil(std::min<size_t>(4 * long_slots_.size(), 1 << 18))) {}
 

@@ -11,7 +11,8 @@ namespace shardkit::pickle {
 /// may be fetched, which also tells the decoder which values stay unshared.
 class Memo {
  public:
-  explicit Memo(std::string_view pickled);
+  /// Scans the pickle for the slots that it fetches.
+  Memo(std::string_view pickled, int threads);
 
   /// Null if the slot is never fetched.
   [[nodiscard]] std::optional<Value>* find(uint32_t slot) {

@@ -1,6 +1,5 @@
 #include "formats/pickle/show.hpp"
 
-#include <algorithm>
 #include <cmath>
 
 #include "formats/pickle/access.hpp"

@@ -1,7 +1,6 @@
 #include "formats/pickle/value.hpp"
 
 #include "formats/pickle/access.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit::pickle {
 

@@ -123,7 +123,7 @@ class Value {
 
   template <size_t kSize>
   [[nodiscard]] bool is_text(const char (&literal)[kSize]) const {
-    return is(Kind::text) && size_ == kSize - 1 && same_bytes<kSize - 1>(bytes_, literal);
+    return is(Kind::text) && size_ == kSize - 1 && same_chars<kSize - 1>(bytes_, literal);
   }
   template <size_t kSize>
   [[nodiscard]] bool is_named(const char (&literal)[kSize]) const {

@@ -1,7 +1,6 @@
 #pragma once
 
-#include <map>
-
+#include "formats/rank_files/device_mesh.hpp"
 #include "formats/rank_files/sharded.hpp"
 #include "formats/torch_save/archive_set.hpp"
 
@@ -20,7 +19,8 @@ class Retargeter {
         old_world_size_(old_world_size),
         world_size_(world_size),
         given_mesh_(std::move(mesh)),
-        rank_(rank) {}
+        rank_(rank),
+        meshes_(document_, archives, world_size, rank) {}
 
   /// `wanted` are the placements that a layout file gives the entry, if any.
   [[nodiscard]] pickle::Value dtensor(pickle::Value value, const DTensorParts& parts,
@@ -34,9 +34,7 @@ class Retargeter {
 
  private:
   Shape choose_mesh(const DTensorParts& parts, const Entry& entry);
-  pickle::Value retarget_mesh(pickle::Value old, const Shape& sizes);
-  pickle::Value retarget_layout(pickle::Value mesh, const Shape& sizes);
-  pickle::Value rank_tensor(pickle::Value like, const Shape& shape);
+
   pickle::Value with_wrapper(pickle::Value value, const Entry& entry, DType dtype,
                              pickle::Value state);
   pickle::Value with_dtype(pickle::Value holder, DType dtype);
@@ -49,7 +47,7 @@ class Retargeter {
   std::optional<Shape> given_mesh_;
   int rank_;
   bool lost_replicate_axis_ = false;
-  std::map<std::pair<const pickle::Node*, Shape>, pickle::Value> meshes_;
+  MeshRetargeter meshes_;
 };
 
 }  // namespace shardkit::rank_files

@@ -150,8 +150,7 @@ std::optional<std::vector<LocalShard>> local_shards(const ForeignTensor& tensor)
     return std::nullopt;
   }
   for (const LocalShard& shard : shards) {
-    if (shard.box.offsets.size() != tensor.shape.size() ||
-        shard.box.sizes.size() != tensor.shape.size() || shard.box.sizes != shard.tensor.shape) {
+    if (!has_ndim(shard.box, tensor.shape.size()) || shard.box.sizes != shard.tensor.shape) {
       fault("record-mismatch", "its shard has the shape {}, but should have {} of {}",
             format_shape(shard.tensor.shape), format_shape(shard.box.sizes),
             format_shape(tensor.shape));

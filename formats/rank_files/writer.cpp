@@ -6,6 +6,7 @@
 #include "formats/rank_files/names.hpp"
 #include "formats/rank_files/retarget.hpp"
 #include "formats/torch_save/flatten.hpp"
+#include "lib/model/side_files.hpp"
 #include "lib/support/json.hpp"
 #include "lib/text/format.hpp"
 
@@ -109,7 +110,7 @@ class RankFileWriter {
             torch_save::as_foreign_tensor(old)) {
       if (const std::optional<DTensorParts> parts = as_dtensor(*foreign)) {
         return retargeter.dtensor(old, *parts, entry, dtype,
-                                  layout_.holdings[&entry - checkpoint_.entries.data()].placements);
+                                  layout_.holdings[checkpoint_.position_of(entry)].placements);
       }
       if (is_sharded_tensor(*foreign)) return retargeter.sharded_tensor(old, entry, dtype);
     }
@@ -178,7 +179,7 @@ CopyPlan plan_rank_files(const WriteJob& job, const Layout& layout) {
   RankFileWriter writer(job, layout, plan);
   for (const std::string_view kind : kEntryKinds) writer.add_files(kind);
   writer.finish();
-  WriteJob::add_side_files(plan, side_files_for(job, layout.world_size));
+  plan.add_side_files(side_files_for(job, layout.world_size));
   return plan;
 }
 

@@ -32,4 +32,9 @@ struct Header {
 /// Why safetensors cannot hold this tensor; empty if it can.
 [[nodiscard]] std::string obstacle(const EntryInfo& tensor);
 
+/// Whether a file's first bytes are a header's length and its opening brace.
+[[nodiscard]] inline bool starts_like_header(std::string_view head) {
+  return head.size() > 8 && head[7] == '\0' && head[8] == '{';
+}
+
 }  // namespace shardkit::safetensors

@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <map>
 
-#include "formats/index_file.hpp"
+#include "formats/common/index_file.hpp"
+#include "lib/model/side_files.hpp"
 #include "lib/support/json.hpp"
 #include "lib/support/limits.hpp"
 #include "lib/text/format.hpp"

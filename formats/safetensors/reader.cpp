@@ -1,9 +1,9 @@
 #include "formats/safetensors/reader.hpp"
 
 #include <algorithm>
-#include <set>
+#include <map>
 
-#include "formats/index_file.hpp"
+#include "formats/common/index_file.hpp"
 #include "lib/model/assembler.hpp"
 #include "lib/support/json.hpp"
 #include "lib/support/limits.hpp"

@@ -5,7 +5,6 @@
 #include "formats/safetensors/hugging_face.hpp"
 #include "formats/safetensors/reader.hpp"
 #include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
 
 namespace shardkit::safetensors {
 namespace {
@@ -33,14 +32,11 @@ std::vector<const Entry*> writable_tensors(const WriteJob& job) {
   }
   if (tensors.empty())
     fail("there is nothing to write: safetensors holds only tensors, and no key is one");
-  if (!objects.empty()) {
-    job.warnings.add(make_warning(
-        "dropped",
-        fmt::format(
-            "safetensors holds only tensors, so {} left out: {}",
-            objects.size() == 1 ? "1 value is" : format_count(std::ssize(objects)) + " values are",
-            summarize_keys(objects))));
-  }
+  job.warnings.warn_of_keys(
+      "dropped",
+      fmt::format("safetensors holds only tensors, so {} {} left out",
+                  count_of(std::ssize(objects), "value"), objects.size() == 1 ? "is" : "are"),
+      objects);
   return tensors;
 }
 
@@ -98,7 +94,7 @@ CopyPlan plan_hugging_face(const WriteJob& job, int64_t max_shard_bytes) {
   }
   plan.append(plan.add_file("model.safetensors.index.json"),
               encode_weight_index(weight_map, total_bytes));
-  WriteJob::add_side_files(plan, model_files(job.checkpoint()));
+  plan.add_side_files(model_files(job.checkpoint()));
   return plan;
 }
 

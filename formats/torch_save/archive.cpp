@@ -31,10 +31,14 @@ Checksummed locate_storage(zip::Reader& zip, const StorageRef& storage) {
   return zip.locate(member);
 }
 
-void refuse_pre_zip(const Readable& bytes) {
+bool is_pre_zip(std::string_view head) {
   constexpr std::string_view kMagic = "\x8a\x0a\x6c\xfc\x9c\x46";
-  const std::string head = read_head(bytes, 24);
-  if (head.starts_with('\x80') && head.find(kMagic) != std::string::npos) {
+  return head.starts_with('\x80') &&
+         head.substr(0, kPreZipHeadBytes).find(kMagic) != std::string::npos;
+}
+
+void refuse_pre_zip(const Readable& bytes) {
+  if (is_pre_zip(read_head(bytes, kPreZipHeadBytes))) {
     fail(
         "torch.save's pre-zip format is not supported; load it and save it again with PyTorch 1.6 "
         "or later");

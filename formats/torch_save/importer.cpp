@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "formats/index_file.hpp"
+#include "formats/common/index_file.hpp"
 #include "formats/pickle/access.hpp"
 #include "formats/pickle/encode.hpp"
 #include "formats/torch_save/zip_writer.hpp"

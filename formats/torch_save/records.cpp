@@ -7,7 +7,9 @@
 #include "formats/pickle/encode.hpp"
 #include "formats/pickle/fingerprint.hpp"
 #include "formats/pickle/show.hpp"
+#include "formats/pickle/suspects.hpp"
 #include "formats/torch_save/archive.hpp"
+#include "formats/torch_save/zip_writer.hpp"
 #include "lib/support/sha256.hpp"
 #include "lib/text/format.hpp"
 

@@ -4,8 +4,6 @@
 #include <memory>
 #include <string>
 
-#include "formats/torch_save/tensor_pickle.hpp"
-#include "formats/torch_save/zip_writer.hpp"
 #include "lib/copy/copy_plan.hpp"
 
 namespace shardkit::torch_save {

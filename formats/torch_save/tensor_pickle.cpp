@@ -1,9 +1,11 @@
 #include "formats/torch_save/tensor_pickle.hpp"
 
+#include <algorithm>
 #include <array>
 
 #include "formats/pickle/access.hpp"
 #include "formats/pickle/encode.hpp"
+#include "lib/geometry/box.hpp"
 #include "lib/numeric/dtype.hpp"
 #include "lib/text/format.hpp"
 

@@ -5,7 +5,6 @@
 #include <string>
 
 #include "formats/pickle/value.hpp"
-#include "lib/geometry/box.hpp"
 #include "lib/model/record.hpp"
 
 namespace shardkit::torch_save {

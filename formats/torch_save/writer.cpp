@@ -1,6 +1,7 @@
 #include "formats/torch_save/writer.hpp"
 
 #include <algorithm>
+#include <deque>
 #include <map>
 #include <set>
 

@@ -93,11 +93,10 @@ Findings compare_replicas(Source& source, Severity severity,
   }
   const TaskRange mine = share_of(task_bytes, *source.runtime().team);
   ProgressMeter progress(source.runtime(), mine.bytes);
-  std::vector<std::optional<ReplicaComparer>> comparers(source.budget().workers);
+  PerWorker<ReplicaComparer> comparers(source.budget().workers);
   std::vector<std::optional<ChunkRef>> odd(tasks.size());
   parallel_for(mine.end - mine.begin, source.budget().workers, [&](int worker, size_t index) {
-    if (!comparers[worker]) comparers[worker].emplace(source);
-    odd[mine.begin + index] = comparers[worker]->find_odd_one(tasks[mine.begin + index]);
+    odd[mine.begin + index] = comparers.get(worker, source).find_odd_one(tasks[mine.begin + index]);
     progress.advance(task_bytes[mine.begin + index]);
   });
   source.settle();
@@ -106,8 +105,7 @@ Findings compare_replicas(Source& source, Severity severity,
   const Entry* reported = nullptr;
   for (size_t task = 0; task < tasks.size(); ++task) {
     if (!odd[task] || std::exchange(reported, odd[task]->entry) == odd[task]->entry) continue;
-    const std::string& first_file =
-        checkpoint.files[checkpoint.records[tasks[task][0].chunk().record].file].name;
+    const std::string& first_file = checkpoint.file_of(tasks[task][0].chunk()).name;
     Finding finding = record_finding(
         checkpoint, *odd[task],
         Fault("replica-mismatch", "it differs from the copy in " + printable(first_file)));

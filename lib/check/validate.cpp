@@ -1,17 +1,16 @@
 #include "lib/check/validate.hpp"
 
 #include <algorithm>
-#include <cmath>
+#include <set>
 
-#include "lib/check/index_check.hpp"
+#include "lib/check/finite.hpp"
 #include "lib/check/replicas.hpp"
-#include "lib/geometry/box_index.hpp"
+#include "lib/model/index_check.hpp"
 #include "lib/model/rank_keys.hpp"
-#include "lib/numeric/decode.hpp"
+#include "lib/model/side_files.hpp"
 #include "lib/plan/load_plan.hpp"
 #include "lib/read/record_reader.hpp"
 #include "lib/read/scan.hpp"
-#include "lib/read/walk.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit {
@@ -35,96 +34,13 @@ std::set<const Entry*> damaged_entries(const Source& source) {
   return damaged;
 }
 
-struct NonFinite {
-  int64_t nans = 0;
-  int64_t infinities = 0;
-  /// The row-major position of the first of them.
-  int64_t first = std::numeric_limits<int64_t>::max();
-
-  void merge(const NonFinite& other) {
-    nans += other.nans;
-    infinities += other.infinities;
-    first = std::min(first, other.first);
-  }
-};
-
-NonFinite count_non_finite(const Entry& entry, const Tile& tile, std::vector<double>& numbers) {
-  const DTypeTraits& traits = traits_of(entry.dtype);
-  NonFinite found;
-  for (int64_t done = 0; done * traits.bytes < std::ssize(tile.elements); done += kDecodeBlock) {
-    decode_numbers(entry.dtype,
-                   tile.elements.substr(done * traits.bytes, kDecodeBlock * traits.bytes), numbers);
-    for (int64_t i = 0; i < std::ssize(numbers); ++i) {
-      if (std::isfinite(numbers[i])) continue;
-      if (found.nans + found.infinities == 0) {
-        found.first = offset_in(whole_box(entry.shape), row_major_strides(entry.shape),
-                                position_in(tile.box, done + i / traits.components));
-      }
-      ++(std::isnan(numbers[i]) ? found.nans : found.infinities);
-    }
-  }
-  return found;
-}
-
-Finding non_finite_finding(const Checkpoint& checkpoint, const Entry& entry,
-                           const NonFinite& found) {
-  const Box element{position_in(whole_box(entry.shape), found.first), Shape(entry.shape.size(), 1)};
-  Finding finding{.code = "non-finite",
-                  .key = entry.key,
-                  .message = fmt::format("it holds {} NaN and {} Inf, the first at {}",
-                                         format_count(found.nans), format_count(found.infinities),
-                                         format_shape(element.offsets)),
-                  .region = element};
-  for (size_t i = 0; i < entry.chunks.size(); ++i) {
-    if (!entry.boxes[i].empty() && contains(entry.boxes[i], element))
-      finding.file = checkpoint.files[checkpoint.records[entry.chunks[i].record].file].name;
-  }
-  return finding;
-}
-
-void check_finite(Source& source, const std::set<const Entry*>& skipped, Findings& findings) {
-  const Checkpoint& checkpoint = source.checkpoint();
-  const std::vector<TensorHeader> headers = peek_first_headers(source, skipped);
-  std::vector<WalkItem> items;
-  for (size_t i = 0; i < headers.size(); ++i) {
-    const Entry& entry = checkpoint.entries[i];
-    if (!entry.is_tensor || !is_floating(entry.dtype) || skipped.contains(&entry)) continue;
-    if (headers[i].foreign_type.empty()) {
-      items.push_back({.entry = &entry, .strides = headers[i].view.strides});
-    } else {
-      findings.add(unreadable_warning(entry, headers[i]));
-    }
-  }
-  std::vector<NonFinite> found(items.size());
-  std::vector<std::vector<double>> numbers(source.budget().workers);
-  std::mutex mutex;
-  ProgressMeter progress(source.runtime(), walk_bytes(source, items));
-  const auto take = [&](int worker, const Tile& tile) {
-    const NonFinite in_tile = count_non_finite(*items[tile.item].entry, tile, numbers[worker]);
-    const std::lock_guard lock(mutex);
-    found[tile.item].merge(in_tile);
-  };
-  walk_tensors(source, items, {.take = take}, progress);
-
-  std::string mine;
-  for (NonFinite& counts : found) append(mine, std::exchange(counts, {}));
-  source.runtime().team->collect(mine, [&](std::string_view message) {
-    ByteReader reader(message, "a message");
-    for (NonFinite& counts : found) counts.merge(reader.take<NonFinite>());
-  });
-  for (size_t i = 0; i < items.size(); ++i) {
-    if (found[i].nans + found[i].infinities > 0)
-      findings.add(non_finite_finding(checkpoint, *items[i].entry, found[i]));
-  }
-}
-
 /// Trainers keep their optimizer or scheduler in torch.save files beside the checkpoint.
 void check_side_files(Source& source, bool deep, Findings& findings) {
   RecordReader reader(source);
   for (const DataFile& file : list_side_files(source.checkpoint())) {
     if (!file.name.ends_with(".pt") && !file.name.ends_with(".pth") && !file.name.ends_with(".bin"))
       continue;
-    if (read_head(*file.content, 4) != "PK\3\4") continue;
+    if (read_head(*file.content, 4) != kZipMagic) continue;
     try {
       for (const Checksummed& member : reader.parser().read_contents(*file.content).members) {
         if (deep && member.crc != 0)

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "lib/model/findings.hpp"
+#include "lib/model/checkpoint.hpp"
 #include "shardkit/validate.hpp"
 
 namespace shardkit {

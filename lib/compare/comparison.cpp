@@ -2,12 +2,11 @@
 
 #include <algorithm>
 #include <array>
-#include <set>
 
-#include "lib/check/index_check.hpp"
 #include "lib/compare/values.hpp"
 #include "lib/geometry/box_index.hpp"
-#include "lib/model/assembler.hpp"
+#include "lib/model/index_check.hpp"
+#include "lib/model/sharding.hpp"
 #include "lib/numeric/dtype.hpp"
 #include "lib/plan/plan_cache.hpp"
 #include "lib/text/format.hpp"
@@ -121,28 +120,6 @@ std::string_view to_string(DifferenceKind kind) {
   constexpr std::array<std::string_view, 6> kNames = {"added", "removed", "dtype",
                                                       "shape", "layout",  "values"};
   return kNames.at(static_cast<size_t>(kind));
-}
-
-std::string describe_sharding(const Entry& entry) {
-  int64_t chunks = 0;
-  for (size_t i = 0; i < entry.boxes.size(); ++i) chunks += entry.boxes[i].empty() ? 0 : 1;
-  const std::vector<size_t> dims = split_dims(entry);
-  if (chunks <= 1 || dims.empty()) return chunks <= 1 ? "whole" : count_of(chunks, "chunk");
-  if (dims.size() == 1) return fmt::format("dim {} in {}", dims[0], chunks);
-  std::vector<std::string> names;
-  std::vector<std::string> counts;
-  double cells = 1;
-  for (const size_t dim : dims) {
-    std::set<int64_t> cuts;
-    for (size_t i = 0; i < entry.boxes.size(); ++i) {
-      if (!entry.boxes[i].empty()) cuts.insert(entry.boxes[i].begin(dim));
-    }
-    names.push_back(std::to_string(dim));
-    counts.push_back(std::to_string(cuts.size()));
-    cells *= static_cast<double>(cuts.size());
-  }
-  if (cells != static_cast<double>(chunks)) return fmt::format("irregular in {}", chunks);
-  return fmt::format("dims {} in {}", join(names, ","), join(counts, "x"));
 }
 
 Comparison run_comparison(const Checkpoint& a, const Checkpoint& b, const CompareOptions& options,

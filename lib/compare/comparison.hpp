@@ -3,10 +3,16 @@
 
 #include <vector>
 
-#include "lib/model/findings.hpp"
+#include "lib/model/checkpoint.hpp"
 #include "shardkit/compare.hpp"
 
 namespace shardkit {
+
+/// Two objects, or two tensors of one shape whose dtypes can be compared.
+struct EntryPair {
+  const Entry* a = nullptr;
+  const Entry* b = nullptr;
+};
 
 struct LargestError {
   double size = 0;
@@ -46,8 +52,5 @@ struct Comparison {
                                         const CompareOptions& options, const Runtime& runtime);
 
 [[nodiscard]] std::string_view to_string(DifferenceKind kind);
-
-/// "whole", "dim 0 in 4", "dims 0,1 in 2x2".
-[[nodiscard]] std::string describe_sharding(const Entry& entry);
 
 }  // namespace shardkit

@@ -95,7 +95,7 @@ std::vector<TensorSummary> summarize_tensors(const Checkpoint& checkpoint, bool 
 
   std::vector<TensorSummary> summaries(checkpoint.entries.size());
   const auto summary_of = [&](size_t item) -> TensorSummary& {
-    return summaries[items[item].entry - checkpoint.entries.data()];
+    return summaries[checkpoint.position_of(*items[item].entry)];
   };
   for (size_t item = 0; item < items.size(); ++item) {
     if (digests) summary_of(item).sha256 = hashes[item].finish();

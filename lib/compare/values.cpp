@@ -1,136 +1,15 @@
 #include "lib/compare/values.hpp"
 
 #include <algorithm>
-#include <cmath>
-#include <deque>
 #include <map>
 
-#include "lib/numeric/decode.hpp"
-#include "lib/read/box_reader.hpp"
+#include "lib/compare/tile_comparer.hpp"
 #include "lib/read/scan.hpp"
 #include "lib/read/walk.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {
-
-class NamedDamage : public DamagedError {
- public:
-  using DamagedError::DamagedError;
-};
-
-/// Two 64-bit integers can differ and still round to one double, so they are subtracted first.
-double integer_distance(const EntryPair& pair, const char* a, const char* b) {
-  const auto exact = [](DType dtype, const char* element) -> long double {
-    const int64_t value = decode_integer(dtype, element);
-    return dtype == DType::uint64 ? static_cast<long double>(static_cast<std::uint64_t>(value))
-                                  : static_cast<long double>(value);
-  };
-  static_assert(std::numeric_limits<long double>::digits >= 64);
-  return static_cast<double>(std::abs(exact(pair.a->dtype, a) - exact(pair.b->dtype, b)));
-}
-
-/// One thread's comparison of A's tiles with the same boxes of B.
-class TileComparer {
- public:
-  TileComparer(Source& b, std::optional<Tolerance> tolerance)
-      : b_(b), reader_(b), tolerance_(tolerance) {}
-
-  /// Marks in `changed` the chunks of B in which something differs.
-  ValueErrors compare(const EntryPair& pair, const Tile& tile, std::vector<uint32_t>& changed) {
-    const std::span<char> other =
-        buffer_.get(b_.budget().band_bytes).first(pair.b->box_bytes(tile.box));
-    naming_checkpoint(b_.checkpoint(), [&] {
-      std::vector<uint32_t> small_records;
-      reader_.list_small_records(*pair.b, tile.box, small_records);
-      reader_.records().read_ahead(std::move(small_records));
-      reader_.known_crcs().clear();
-      reader_.read(*pair.b, tile.box, other.data());
-    });
-    ValueErrors errors;
-    if (pair.a->dtype == pair.b->dtype && tile.elements == view_of(other)) return errors;
-
-    const Shape tile_strides = row_major_strides(tile.box.sizes());
-    for (const uint32_t chunk : reader_.chunks_crossing(*pair.b, tile.box)) {
-      const Box part = intersection(pair.b->boxes[chunk], tile.box);
-      const int64_t before = errors.differing;
-      const int64_t run = run_length(part, tile.box);
-      for (int64_t done = 0, count = volume(part.sizes); done < count; done += run) {
-        const int64_t first = offset_in(tile.box, tile_strides, position_in(part, done));
-        for (int64_t at = first; at < first + run; at += kDecodeBlock) {
-          compare_block(pair, tile, other.data(), {at, std::min(kDecodeBlock, first + run - at)},
-                        errors);
-        }
-      }
-      if (errors.differing > before) changed.push_back(chunk);
-    }
-    // So far positions count within the tile.
-    for (LargestError* error : {&errors.absolute, &errors.relative}) {
-      error->position = offset_in(whole_box(pair.a->shape), row_major_strides(pair.a->shape),
-                                  position_in(tile.box, error->position));
-    }
-    return errors;
-  }
-
-  void finish_task() {
-    naming_checkpoint(b_.checkpoint(), [&] { reader_.finish(); });
-  }
-
- private:
-  /// `elements` counts elements of the tile, not bytes.
-  void compare_block(const EntryPair& pair, const Tile& tile, const char* other, ByteRange elements,
-                     ValueErrors& errors) {
-    const DTypeTraits& traits = traits_of(pair.a->dtype);
-    const int64_t b_width = element_bytes(pair.b->dtype);
-    const std::string_view a_bytes =
-        tile.elements.substr(elements.offset * traits.bytes, elements.length * traits.bytes);
-    const std::string_view b_bytes(other + elements.offset * b_width, elements.length * b_width);
-    const bool same_dtype = pair.a->dtype == pair.b->dtype;
-    if (same_dtype && a_bytes == b_bytes) return;
-    decode_numbers(pair.a->dtype, a_bytes, a_numbers_);
-    decode_numbers(pair.b->dtype, b_bytes, b_numbers_);
-    const bool integers = !is_floating(pair.a->dtype) && !is_floating(pair.b->dtype);
-    for (int64_t i = 0; i < elements.length; ++i) {
-      if (same_dtype && std::memcmp(&a_bytes[i * b_width], &b_bytes[i * b_width], b_width) == 0)
-        continue;
-      const auto [distance, size] = measure(i, traits.components);
-      const double error =
-          integers ? integer_distance(pair, &a_bytes[i * traits.bytes], &b_bytes[i * b_width])
-                   : distance;
-      if (tolerance_ && std::isfinite(error) &&
-          error <= tolerance_->absolute + tolerance_->relative * size)
-        continue;
-      ++errors.differing;
-      errors.absolute.consider({error, elements.offset + i});
-      errors.relative.consider({error == 0 ? 0 : error / size, elements.offset + i});
-    }
-  }
-
-  /// |a - b| and |b| of one element, counting only B's finite numbers in the latter.
-  [[nodiscard]] std::pair<double, double> measure(int64_t element, int components) const {
-    std::pair<double, double> result;
-    for (int64_t i = element * components; i < (element + 1) * components; ++i) {
-      const double a = a_numbers_[i];
-      const double b = b_numbers_[i];
-      const bool alike = a == b || (std::isnan(a) && std::isnan(b));
-      const double distance = alike               ? 0
-                              : std::isnan(a - b) ? std::numeric_limits<double>::infinity()
-                                                  : std::abs(a - b);
-      const double size = std::isfinite(b) ? std::abs(b) : 0;
-      result = components == 1
-                   ? std::pair(distance, size)
-                   : std::pair(std::hypot(result.first, distance), std::hypot(result.second, size));
-    }
-    return result;
-  }
-
-  Source& b_;
-  BoxReader reader_;
-  std::optional<Tolerance> tolerance_;
-  Buffer buffer_;
-  std::vector<double> a_numbers_;
-  std::vector<double> b_numbers_;
-};
 
 std::string describe_errors(const Entry& entry, const ValueErrors& errors) {
   const auto where = [&](const LargestError& error) {
@@ -165,8 +44,8 @@ class ValueComparison {
     std::vector<EntryPair> walked;
     std::vector<WalkItem> items;
     for (const EntryPair& pair : pairs) {
-      const TensorHeader& a_header = a_headers[pair.a - a_.checkpoint().entries.data()];
-      const TensorHeader& b_header = b_headers[pair.b - b_.checkpoint().entries.data()];
+      const TensorHeader& a_header = a_headers[a_.checkpoint().position_of(*pair.a)];
+      const TensorHeader& b_header = b_headers[b_.checkpoint().position_of(*pair.b)];
       if (!pair.a->is_tensor || !a_header.foreign_type.empty() || !b_header.foreign_type.empty()) {
         if (!same_records(pair, a_reader, b_reader)) differs(pair, "the values differ");
       } else if (scales_of(*pair.a, a_header, a_reader) != scales_of(*pair.b, b_header, b_reader)) {
@@ -177,7 +56,7 @@ class ValueComparison {
                          .strides = a_header.view.strides,
                          .targets = &pair.b->boxes,
                          .widest_element_bytes = element_bytes(pair.b->dtype),
-                         .in_order = is_compressed(b_.checkpoint(), *pair.b)});
+                         .in_order = b_.checkpoint().is_compressed(*pair.b)});
       }
     }
     naming_checkpoint(a_.checkpoint(), [&] {
@@ -266,13 +145,12 @@ class ValueComparison {
                        std::optional<Tolerance> tolerance) {
     std::vector<ValueErrors> errors(pairs.size());
     std::vector<std::vector<bool>> changed(pairs.size());
-    std::deque<TileComparer> comparers;
-    for (int worker = 0; worker < a_.budget().workers; ++worker)
-      comparers.emplace_back(b_, tolerance);
+    PerWorker<TileComparer> comparers(a_.budget().workers);
     std::mutex mutex;
     const auto take = [&](int worker, const Tile& tile) {
       std::vector<uint32_t> chunks;
-      const ValueErrors found = comparers[worker].compare(pairs[tile.item], tile, chunks);
+      const ValueErrors found =
+          comparers.get(worker, b_, tolerance).compare(pairs[tile.item], tile, chunks);
       const std::lock_guard lock(mutex);
       errors[tile.item].differing += found.differing;
       errors[tile.item].absolute.consider(found.absolute);
@@ -283,7 +161,8 @@ class ValueComparison {
     ProgressMeter progress(runtime_, walk_bytes(a_, items));
     walk_tensors(
         a_, items,
-        {.take = take, .finish_task = [&](int worker) { comparers[worker].finish_task(); }},
+        {.take = take,
+         .finish_task = [&](int worker) { comparers.get(worker, b_, tolerance).finish_task(); }},
         progress);
 
     std::map<uint32_t, bool> file_changed;
@@ -311,19 +190,6 @@ class ValueComparison {
 };
 
 }  // namespace
-
-void naming_checkpoint(const Checkpoint& checkpoint, const std::function<void()>& work) {
-  try {
-    work();
-  } catch (const NamedDamage&) {
-    throw;
-  } catch (const DamagedError& damage) {
-    std::vector<Finding> findings = damage.findings();
-    for (Finding& finding : findings)
-      finding.message += fmt::format(" (in {})", printable(checkpoint.path));
-    throw NamedDamage(std::move(findings));
-  }
-}
 
 void compare_values(const Checkpoint& a, const Checkpoint& b, std::span<const EntryPair> pairs,
                     std::optional<Tolerance> tolerance, const Runtime& runtime,

@@ -111,15 +111,15 @@ class Compression {
       }
     }
     Turnstile turnstile;
-    std::vector<std::optional<FrameCompressor>> compressors(threads_);
+    PerWorker<FrameCompressor> compressors(threads_);
     parallel_for(frames.size(), threads_, [&](int worker, size_t number) {
       const size_t slot = frames[number].first;
       const uint32_t file = plan_.slots[slot].file;
       std::string_view packed;
       try {
         runtime_.check_cancelled();
-        if (!compressors[worker]) compressors[worker].emplace(*plan_.zstd_level);
-        packed = compressors[worker]->compress(spool, file, frames[number].second);
+        packed =
+            compressors.get(worker, *plan_.zstd_level).compress(spool, file, frames[number].second);
       } catch (...) {
         // The frames behind this one are waiting for its turn.
         turnstile.pass(number, [] {});
@@ -162,8 +162,8 @@ int compression_threads(int level, const Resources& resources) {
     fail("--memory is too small: zstd level {} needs {}", level,
          format_bytes(round_up(each, kMiB)));
   }
-  const int wanted = resources.threads > 0 ? resources.threads : default_threads();
-  return static_cast<int>(std::min<int64_t>(wanted, resources.memory_bytes / each));
+  return static_cast<int>(
+      std::min<int64_t>(thread_count(resources), resources.memory_bytes / each));
 }
 
 std::vector<ByteRange> copy_compressed(Copier& copier, const CopyPlan& plan, const Runtime& runtime,

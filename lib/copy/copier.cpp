@@ -5,7 +5,7 @@
 #include "lib/geometry/box_index.hpp"
 #include "lib/geometry/strided.hpp"
 #include "lib/read/record_reader.hpp"
-#include "lib/support/limits.hpp"
+#include "lib/read/walk.hpp"
 
 namespace shardkit {
 namespace {
@@ -132,19 +132,16 @@ void Copier::copy_boxes(std::span<const CopyItem> items, Writable& files) {
     walked.push_back(&item);
     walk.push_back(
         {.entry = item.entry,
-         .strides = first_headers_[item.entry - source_.checkpoint().entries.data()].view.strides,
+         .strides = first_headers_[source_.checkpoint().position_of(*item.entry)].view.strides,
          .targets = &item.boxes,
          .widest_element_bytes = element_bytes(item.dtype)});
   }
-  std::deque<Scatterer> scatterers;
-  for (int worker = 0; worker < source_.budget().workers; ++worker)
-    scatterers.emplace_back(*this, files);
-  walk_tensors(
-      source_, walk,
-      {.take = [&](int worker,
-                   const Tile& tile) { scatterers[worker].take(*walked[tile.item], tile); },
-       .flush = [&](int worker) { scatterers[worker].flush(); }},
-      progress_);
+  PerWorker<Scatterer> scatterers(source_.budget().workers);
+  const auto take = [&](int worker, const Tile& tile) {
+    scatterers.get(worker, *this, files).take(*walked[tile.item], tile);
+  };
+  const auto flush = [&](int worker) { scatterers.get(worker, *this, files).flush(); };
+  walk_tensors(source_, walk, {.take = take, .flush = flush}, progress_);
 }
 
 void Copier::queue_frame(const CopyItem& item, size_t index, uint32_t crc, WriteQueue& queue) {
@@ -209,12 +206,12 @@ void Copier::copy_excerpts(std::span<const CopyItem> items, Writable& files) {
     }
   }
   const TaskRange mine = share_of(task_bytes, *source_.runtime().team);
-  std::vector<std::optional<RecordReader>> readers(source_.budget().workers);
-  std::vector<Buffer> buffers(readers.size());
+  PerWorker<RecordReader> readers(source_.budget().workers);
+  std::vector<Buffer> buffers(source_.budget().workers);
   parallel_for(mine.end - mine.begin, source_.budget().workers, [&](int worker, size_t index) {
     const Task& task = tasks[mine.begin + index];
     const CopyItem& item = *task.item;
-    RecordReader& reader = readers[worker] ? *readers[worker] : readers[worker].emplace(source_);
+    RecordReader& reader = readers.get(worker, source_);
     const auto record = read_whole_record(reader, {item.entry, item.excerpts[task.begin].chunk});
     for (size_t i = task.begin; i < task.end; ++i) {
       const Slot& slot = plan_.slots[item.first_slot + i];

@@ -6,7 +6,8 @@
 #include "lib/copy/copy_plan.hpp"
 #include "lib/copy/write_queue.hpp"
 #include "lib/numeric/cast.hpp"
-#include "lib/read/walk.hpp"
+#include "lib/read/source.hpp"
+#include "lib/support/bytes.hpp"
 
 namespace shardkit {
 

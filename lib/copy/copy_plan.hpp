@@ -109,6 +109,9 @@ struct CopyPlan {
   void append(uint32_t file, std::string bytes) {
     append(file, std::make_shared<MemoryBytes>(std::move(bytes)));
   }
+
+  /// Adds each as a file of its own. Throws if a name is taken.
+  void add_side_files(std::vector<DataFile> side_files);
 };
 
 }  // namespace shardkit

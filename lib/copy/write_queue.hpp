@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "lib/io/output_files.hpp"
-#include "lib/support/bytes.hpp"
 
 namespace shardkit {
 

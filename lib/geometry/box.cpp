@@ -159,4 +159,12 @@ std::string to_string(BoxView box) {
   return out + "]";
 }
 
+bool has_tame_bounds(BoxView box) {
+  constexpr int64_t kMost = int64_t{1} << 60;
+  for (size_t dim = 0; dim < box.ndim(); ++dim) {
+    if (box.begin(dim) < -kMost || box.begin(dim) > kMost || box.size(dim) > kMost) return false;
+  }
+  return true;
+}
+
 }  // namespace shardkit

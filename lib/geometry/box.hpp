@@ -105,6 +105,14 @@ class BoxList {
 /// Whether `box` lies in a tensor of `shape`. Safe for any numbers. An empty box may lie anywhere.
 [[nodiscard]] bool within_bounds(BoxView box, Dims shape);
 
+/// Whether sums and differences of the box's bounds are safe to take.
+[[nodiscard]] bool has_tame_bounds(BoxView box);
+
+/// Whether a box from outside has `ndim` offsets and as many sizes, as a BoxView takes for granted.
+[[nodiscard]] inline bool has_ndim(const Box& box, size_t ndim) {
+  return box.offsets.size() == ndim && box.sizes.size() == ndim;
+}
+
 /// Has a size of 0 where the boxes do not meet.
 [[nodiscard]] Box intersection(BoxView a, BoxView b);
 

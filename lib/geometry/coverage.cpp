@@ -23,15 +23,6 @@ bool tile_in_order(const Box& whole, const BoxList& boxes, std::span<const uint3
   return merged.size() == 1 && merged[0] == whole;
 }
 
-/// Whether sums and differences of the box's bounds are safe to take.
-bool has_tame_bounds(BoxView box) {
-  constexpr int64_t kMost = int64_t{1} << 60;
-  for (size_t dim = 0; dim < box.ndim(); ++dim) {
-    if (box.begin(dim) < -kMost || box.begin(dim) > kMost || box.size(dim) > kMost) return false;
-  }
-  return true;
-}
-
 /// Halves a region at the boxes' edges until each part is bare or lies in one box.
 class CoverageSearch {
  public:

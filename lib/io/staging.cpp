@@ -9,6 +9,7 @@
 #include <cstdio>
 #include <filesystem>
 
+#include "lib/io/paths.hpp"
 #include "lib/io/store.hpp"
 #include "lib/support/crc.hpp"
 #include "lib/text/format.hpp"
@@ -27,21 +28,7 @@ std::string hidden_sibling(const std::string& target, std::string_view role) {
   return fmt::format("{}/.{}.shardkit-{}", parent_of(target), name, role);
 }
 
-bool path_exists(const std::string& path) {
-  struct stat status {};
-  return lstat(path.c_str(), &status) == 0;
-}
-
 bool is_unsupported(int error) { return error == EINVAL || error == ENOSYS || error == EOPNOTSUPP; }
-
-void write_stream(const std::string& path, std::string_view contents) {
-  const File file(system_posix(), path, O_WRONLY | O_APPEND);
-  while (!contents.empty()) {
-    const ssize_t written = ::write(file.fd(), contents.data(), contents.size());
-    if (written < 0) fail_errno("write", path);
-    contents.remove_prefix(written);
-  }
-}
 
 }  // namespace
 
@@ -109,8 +96,8 @@ bool Staging::lock_once() {
     // Without locks, having made the folder is the only proof that no other run uses it.
     if (made_here) return true;
     fail(
-        "{} exists, and this file system has no locks to tell whether its run is alive; "
-        "remove it if no other run is writing {}",
+        "{} exists, and this file system has no locks to tell whether its run is alive; remove it "
+        "if no other run is writing {}",
         printable(folder_), printable(target_));
   }
   struct stat held {};
@@ -201,45 +188,6 @@ void Staging::publish_by_backup() const {
   }
   // In one step, so that a half-deleted backup is never taken for a whole one.
   posix_.rename(backup.c_str(), (folder_ + "/replaced").c_str(), 0);
-}
-
-std::string resolve_target(const std::string& target) {
-  if (is_s3_url(target)) {
-    fail("cannot write to {}: S3 is read-only for now; write to a local folder and upload it",
-         printable(target));
-  }
-  if (target.empty()) fail("the target path is empty");
-  std::error_code error;
-  if (fs::exists(target, error)) return fs::canonical(target);
-  const fs::path folder = fs::canonical(parent_of(target), error);
-  if (error) fail("cannot write in {}: {}", printable(parent_of(target)), error.message());
-  std::string resolved = folder / name_of(target);
-  if (path_exists(resolved)) fail("{} is a broken link", printable(target));
-  return resolved;
-}
-
-bool path_contains(const std::string& outer, const std::string& inner) {
-  std::error_code error;
-  // By identity rather than by name, which also sees through bind mounts.
-  for (fs::path path = fs::weakly_canonical(fs::absolute(inner), error);;
-       path = path.parent_path()) {
-    if (fs::equivalent(path, outer, error)) return true;
-    if (path == path.parent_path()) return false;
-  }
-}
-
-void write_file_atomically(const std::string& path, std::string_view contents) {
-  std::error_code error;
-  if (path.starts_with("/dev/std") || fs::is_other(path, error))
-    return write_stream(path, contents);
-  const std::string target = resolve_target(path);
-  if (fs::is_directory(target)) fail("cannot write {}: it is a folder", printable(path));
-  Staging staging(system_posix(), target);
-  File file(system_posix(), Staging::output_for(target), O_WRONLY | O_CREAT | O_EXCL, path);
-  file.write(0, {&contents, 1});
-  file.sync();
-  file.close();
-  staging.commit(/*replace=*/true);
 }
 
 }  // namespace shardkit

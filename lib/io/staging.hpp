@@ -47,13 +47,4 @@ class Staging {
   std::unique_ptr<File> lock_;
 };
 
-/// The absolute path of `target` with links resolved. Throws if its folder does not exist.
-[[nodiscard]] std::string resolve_target(const std::string& target);
-
-/// Whether `inner` is `outer` or lies beneath it, by whatever links either is reached.
-[[nodiscard]] bool path_contains(const std::string& outer, const std::string& inner);
-
-/// Writes a small file whole or not at all, replacing any file there. Devices are written in place.
-void write_file_atomically(const std::string& path, std::string_view contents);
-
 }  // namespace shardkit

@@ -55,8 +55,4 @@ struct FlatShard {
 
 [[nodiscard]] FlatShard shard_of(const FlatUnit& unit, int world_size, int rank);
 
-/// Reads a --flat-params file; docs/formats.md describes it. Throws an Error that names the file.
-[[nodiscard]] std::vector<FlatUnit> parse_flat_params(const std::string& name,
-                                                      std::string_view text);
-
 }  // namespace shardkit

@@ -2,9 +2,8 @@
 
 #include <algorithm>
 
-#include "lib/model/assembler.hpp"
+#include "lib/model/sharding.hpp"
 #include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
 
 namespace shardkit {
 namespace {
@@ -82,51 +81,14 @@ Holding hold_as_stored(const Entry& entry, int world_size) {
   return holding;
 }
 
-std::vector<size_t> split_dims(const Entry& entry) {
-  // Empty chunks tell only where the others do not: one row on four ranks is still split by rows.
-  for (const bool of_empty : {false, true}) {
-    std::vector<size_t> dims;
-    for (size_t dim = 0; dim < entry.boxes.ndim(); ++dim) {
-      for (size_t i = 0; i < entry.boxes.size(); ++i) {
-        if (entry.boxes[i].begin(dim) == 0 || entry.boxes[i].empty() != of_empty) continue;
-        dims.push_back(dim);
-        break;
-      }
-    }
-    if (!dims.empty()) return dims;
-  }
-  return {};
-}
-
-int ranks_of(const Checkpoint& checkpoint) {
-  int ranks = checkpoint.world_size.value_or(1);
-  for (const Entry& entry : checkpoint.entries) {
-    for_each_copy(entry, [&](ChunkRef chunk) { ranks = std::max(ranks, chunk.chunk().rank + 1); });
-  }
-  return ranks;
-}
-
-std::vector<RankLoad> loads_by_rank(std::span<const Entry> entries, int world_size) {
-  std::vector<RankLoad> loads(world_size);
-  for (const Entry& entry : entries) {
-    for_each_copy(entry, [&](ChunkRef chunk) {
-      loads[chunk.chunk().rank].bytes += entry.box_bytes(chunk.box());
-      ++loads[chunk.chunk().rank].items;
-    });
-  }
-  return loads;
-}
-
 Layout layout_as_stored(const Checkpoint& checkpoint) {
   return layout_like(checkpoint, checkpoint, true);
 }
 
 void warn_of_uneven_splits(std::span<const std::string> keys, Findings& warnings) {
-  if (keys.empty()) return;
-  warnings.add(
-      make_warning("uneven-split", fmt::format("fully_shard would refuse this layout, since it "
-                                               "splits unevenly on a dim other than 0: {}",
-                                               summarize_keys(keys))));
+  warnings.warn_of_keys(
+      "uneven-split",
+      "fully_shard would refuse this layout, since it splits unevenly on a dim other than 0", keys);
 }
 
 Layout layout_for_world_size(const Checkpoint& checkpoint, const LayoutOptions& options,
@@ -143,11 +105,11 @@ Layout layout_for_world_size(const Checkpoint& checkpoint, const LayoutOptions& 
       uneven.push_back(entry.key);
     }
   }
-  if (!chooser.split_on_several.empty() && layout.world_size > 1) {
-    warnings.add(
-        make_warning("mesh-lost", fmt::format("tensors that were split on several dims are now "
-                                              "split on one; use --layout to keep a mesh: {}",
-                                              summarize_keys(chooser.split_on_several))));
+  if (layout.world_size > 1) {
+    warnings.warn_of_keys(
+        "mesh-lost",
+        "tensors that were split on several dims are now split on one; use --layout to keep a mesh",
+        chooser.split_on_several);
   }
   warn_of_uneven_splits(uneven, warnings);
   return layout;

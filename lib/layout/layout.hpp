@@ -38,20 +38,6 @@ struct Layout {
 /// The entry's own non-empty chunks, each on its rank modulo `world_size`.
 [[nodiscard]] Holding hold_as_stored(const Entry& entry, int world_size);
 
-/// The dims on which an entry's chunks are cut, ascending.
-[[nodiscard]] std::vector<size_t> split_dims(const Entry& entry);
-
-/// The number of ranks, where the checkpoint does not tell it: as many as own chunks.
-[[nodiscard]] int ranks_of(const Checkpoint& checkpoint);
-
-struct RankLoad {
-  int64_t bytes = 0;  ///< Of tensor data.
-  int64_t items = 0;
-};
-
-/// What each rank stores, replicas included.
-[[nodiscard]] std::vector<RankLoad> loads_by_rank(std::span<const Entry> entries, int world_size);
-
 [[nodiscard]] Layout layout_as_stored(const Checkpoint& checkpoint);
 
 /// The layout of --world-size, with or without --shard-dim.

@@ -1,20 +1,11 @@
 #include "lib/layout/layout_file.hpp"
 
-#include <algorithm>
-
-#include "lib/geometry/coverage.hpp"
 #include "lib/support/json.hpp"
 #include "lib/support/limits.hpp"
 #include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
 
 namespace shardkit {
 namespace {
-
-std::string rule_label(size_t index, const std::string& match) {
-  return fmt::format("rule {}{}", index + 1,
-                     match.empty() ? "" : " (" + quote(shorten(match, 80)) + ")");
-}
 
 Mesh parse_mesh(const Json& value) {
   Mesh mesh;
@@ -61,128 +52,12 @@ void parse_rule(const Json& value, const Mesh& mesh, LayoutRule& rule) {
   }
 }
 
-void require_tiling(const Shape& shape, const BoxList& boxes) {
-  const Coverage coverage = find_coverage(shape, boxes);
-  if (!coverage.out_of_bounds.empty())
-    malformed("chunk {} lies outside it", to_string(boxes[coverage.out_of_bounds[0]]));
-  if (!coverage.overlaps.empty()) {
-    malformed("chunks {} and {} overlap", to_string(boxes[coverage.overlaps[0].first]),
-              to_string(boxes[coverage.overlaps[0].second]));
-  }
-  if (!coverage.gaps.empty()) malformed("no chunk holds {}", to_string(coverage.gaps[0]));
-}
-
-/// The same box on several ranks is replicated, not overlapping.
-Holding hold_listed(const LayoutRule& rule, const Entry& entry) {
-  std::vector<std::pair<int, Box>> chunks = rule.chunks;
-  for (const auto& [rank, box] : chunks) {
-    if (box.offsets.size() != entry.shape.size() || box.sizes.size() != entry.shape.size()) {
-      malformed("a chunk with offsets {} and sizes {} has another number of dims",
-                format_shape(box.offsets), format_shape(box.sizes));
-    }
-  }
-  std::stable_sort(chunks.begin(), chunks.end(),
-                   [](const auto& a, const auto& b) { return box_less(a.second, b.second); });
-  chunks.erase(std::unique(chunks.begin(), chunks.end()), chunks.end());
-  Holding holding{.boxes = BoxList(entry.shape.size())};
-  BoxList distinct(entry.shape.size());
-  for (size_t i = 0; i < chunks.size(); ++i) {
-    const auto& [rank, box] = chunks[i];
-    if (BoxView(box).empty()) continue;
-    if (i == 0 || box != chunks[i - 1].second) distinct.push_back(box);
-    holding.add(box, rank);
-  }
-  require_tiling(entry.shape, distinct);
-  return holding;
-}
-
-/// The axis that fully_shard would own: the first that shards, unless its name says otherwise.
-std::optional<size_t> fsdp_axis(const Mesh& mesh, const std::vector<Placement>& placements) {
-  for (size_t axis = 0; axis < placements.size(); ++axis) {
-    const std::string name = lower_case(mesh.names[axis]);
-    const bool other_parallelism = name == "tp" || name == "ep" || name == "etp" || name == "mp" ||
-                                   name.starts_with("tensor") || name.starts_with("expert") ||
-                                   name.starts_with("model");
-    if (placements[axis].dim && !other_parallelism) return axis;
-  }
-  return std::nullopt;
-}
-
-class RuleApplier {
- public:
-  explicit RuleApplier(const LayoutFile& file) : file_(file), used_(file.rules.size()) {}
-
-  Holding hold(const Entry& entry) {
-    if (!entry.is_tensor) return hold_everywhere(entry);
-    const auto rule = std::find_if(
-        file_.rules.begin(), file_.rules.end(),
-        [&](const LayoutRule& candidate) { return glob_matches(candidate.match, entry.key); });
-    if (rule == file_.rules.end()) {
-      if (entry.shape.empty()) return hold_everywhere(entry);
-      fail(R"({}: no rule matches the tensor {}; a last rule with "match": "*" takes all the rest)",
-           printable(file_.name), quote(entry.key));
-    }
-    const size_t index = rule - file_.rules.begin();
-    used_[index] = true;
-    try {
-      Holding holding =
-          rule->placements.empty() ? hold_listed(*rule, entry) : hold_placed(*rule, entry);
-      if (holding.boxes.empty()) holding.add(whole_box(entry.shape), 0);
-      return holding;
-    } catch (const Fault& fault) {
-      fail("{}: {}: for {} of shape {}, {}", printable(file_.name), rule_label(index, rule->match),
-           quote(entry.key), format_shape(entry.shape), fault.what());
-    }
-  }
-
-  void warn(Findings& warnings) const {
-    for (size_t i = 0; i < used_.size(); ++i) {
-      if (used_[i]) continue;
-      warnings.add(make_warning(
-          "unmatched", fmt::format("{}: {} matches no tensor that an earlier rule has not taken",
-                                   printable(file_.name), rule_label(i, file_.rules[i].match))));
-    }
-    warn_of_uneven_splits(uneven_, warnings);
-    if (scattered_.empty()) return;
-    warnings.add(make_warning("scattered-shard",
-                              fmt::format("some strided shards are not contiguous, and are stored "
-                                          "as several chunks; PyTorch takes each for one box, "
-                                          "so do not load them into DTensors of this layout: {}",
-                                          summarize_keys(scattered_))));
-  }
-
- private:
-  Holding hold_placed(const LayoutRule& rule, const Entry& entry) {
-    // A rule for a parameter also matches its optimizer's step.
-    if (entry.shape.empty()) return hold_everywhere(entry);
-    const Mesh& mesh = file_.mesh;
-    Holding holding{.boxes = BoxList(entry.shape.size()),
-                    .placements = normalize(rule.placements, entry.shape.size())};
-    const std::optional<size_t> axis = fsdp_axis(mesh, holding.placements);
-    if (axis && fully_shard_refuses(entry.shape, mesh.sizes, holding.placements, *axis))
-      uneven_.push_back(entry.key);
-    bool scattered = false;
-    for (int rank = 0; rank < mesh.world_size(); ++rank) {
-      const std::vector<Box> boxes =
-          boxes_at(entry.shape, mesh.sizes, holding.placements, mesh.coordinate_of(rank));
-      scattered = scattered || boxes.size() > 1;
-      for (const Box& box : boxes) {
-        if (!BoxView(box).empty()) holding.add(box, rank);
-      }
-      if (static_cast<int64_t>(holding.boxes.size()) > limits::kChunks)
-        malformed("the chunks are past the limit of {}", limits::kChunks);
-    }
-    if (scattered) scattered_.push_back(entry.key);
-    return holding;
-  }
-
-  const LayoutFile& file_;
-  std::vector<bool> used_;
-  std::vector<std::string> uneven_;
-  std::vector<std::string> scattered_;
-};
-
 }  // namespace
+
+std::string rule_label(size_t index, const std::string& match) {
+  return fmt::format("rule {}{}", index + 1,
+                     match.empty() ? "" : " (" + quote(shorten(match, 80)) + ")");
+}
 
 LayoutFile parse_layout_file(std::string name, std::string_view text) {
   LayoutFile file{.name = std::move(name)};
@@ -200,14 +75,6 @@ LayoutFile parse_layout_file(std::string name, std::string_view text) {
     fail("{}: {}{}", printable(file.name), where, fault.what());
   }
   return file;
-}
-
-Layout apply_layout_file(const LayoutFile& file, const Checkpoint& checkpoint, Findings& warnings) {
-  Layout layout{.world_size = file.mesh.world_size(), .mesh = file.mesh};
-  RuleApplier rules(file);
-  for (const Entry& entry : checkpoint.entries) layout.holdings.push_back(rules.hold(entry));
-  rules.warn(warnings);
-  return layout;
 }
 
 }  // namespace shardkit

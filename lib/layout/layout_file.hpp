@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "lib/layout/layout.hpp"
+#include "lib/layout/mesh.hpp"
 
 namespace shardkit {
 
@@ -21,10 +21,10 @@ struct LayoutFile {
   std::vector<LayoutRule> rules;
 };
 
-/// Throws an Error that names the file, the rule and the cause, as apply_layout_file() does.
+/// Throws an Error that names the file, the rule and the cause.
 [[nodiscard]] LayoutFile parse_layout_file(std::string name, std::string_view text);
 
-[[nodiscard]] Layout apply_layout_file(const LayoutFile& file, const Checkpoint& checkpoint,
-                                       Findings& warnings);
+/// "rule 2 ('*.wq')", for messages.
+[[nodiscard]] std::string rule_label(size_t index, const std::string& match);
 
 }  // namespace shardkit

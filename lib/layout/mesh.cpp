@@ -5,7 +5,6 @@
 
 #include "lib/support/limits.hpp"
 #include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
 
 namespace shardkit {
 namespace {

@@ -4,12 +4,13 @@
 #include <map>
 #include <set>
 
-#include "lib/check/index_check.hpp"
-#include "lib/layout/layout.hpp"
 #include "lib/model/flat_space.hpp"
+#include "lib/model/index_check.hpp"
+#include "lib/model/sharding.hpp"
 #include "lib/read/record_reader.hpp"
 #include "lib/support/crc.hpp"
 #include "lib/text/format.hpp"
+#include "shardkit/checkpoint.hpp"
 
 namespace shardkit {
 namespace {

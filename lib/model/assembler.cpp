@@ -1,13 +1,6 @@
 #include "lib/model/assembler.hpp"
 
-#include "lib/text/format.hpp"
-
 namespace shardkit {
-
-std::string describe_entry(const EntryInfo& entry) {
-  return entry.is_tensor ? fmt::format("{} {}", dtype_name(entry.dtype), format_shape(entry.shape))
-                         : "an object";
-}
 
 size_t EntryAssembler::declare(Entry entry, const std::string& file) {
   const auto [known, is_new] = by_key_.emplace(entry.key, checkpoint_.entries.size());
@@ -37,13 +30,13 @@ void EntryAssembler::add_chunk(size_t entry, BoxView box, Chunk chunk) {
   Entry& target = checkpoint_.entries[entry];
   if (target.unusable) return;
   const size_t hash = (hash_dims(box.offsets()) * 31 + hash_dims(box.sizes())) * 31 + entry;
-  for (auto [same, end] = by_offsets_.equal_range(hash); same != end; ++same) {
+  for (auto [same, end] = by_box_.equal_range(hash); same != end; ++same) {
     const auto [other_entry, index] = same->second;
     if (other_entry != entry || !same_box(target.boxes[index], box)) continue;
     if (!box.empty()) target.replicas.push_back({index, chunk});
     return;
   }
-  by_offsets_.emplace(hash, std::pair(entry, static_cast<uint32_t>(target.chunks.size())));
+  by_box_.emplace(hash, std::pair(entry, static_cast<uint32_t>(target.chunks.size())));
   target.add_chunk(box, chunk);
 }
 

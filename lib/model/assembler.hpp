@@ -21,11 +21,8 @@ class EntryAssembler {
  private:
   Checkpoint& checkpoint_;
   std::unordered_map<std::string, size_t> by_key_;
-  /// From a hash of entry and offsets to the entry and chunk.
-  std::unordered_multimap<size_t, std::pair<size_t, uint32_t>> by_offsets_;
+  /// From a hash of entry and box to the entry and chunk.
+  std::unordered_multimap<size_t, std::pair<size_t, uint32_t>> by_box_;
 };
-
-/// "float32 [4, 2]", or "an object".
-[[nodiscard]] std::string describe_entry(const EntryInfo& entry);
 
 }  // namespace shardkit

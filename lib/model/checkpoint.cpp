@@ -1,47 +1,12 @@
 #include "lib/model/checkpoint.hpp"
 
-#include "lib/geometry/strided.hpp"
+#include <algorithm>
+
 #include "lib/support/limits.hpp"
 #include "lib/text/format.hpp"
 #include "lib/text/keys.hpp"
 
 namespace shardkit {
-namespace {
-
-void collect_files(const std::function<bool(const std::string&)>& wanted, const Folder& folder,
-                   const std::string& prefix, int depth, std::vector<DataFile>& found) {
-  constexpr int kDeepest = 16;
-  if (depth > kDeepest) {
-    fail("{} is nested past the limit of {} folders", printable(folder.path()), kDeepest);
-  }
-  for (const FileInfo& file : folder.listing()) {
-    const std::string name = prefix + file.name;
-    // A clone's history and a downloader's cache hold the weights once more.
-    if (name == ".git" || name == ".cache" || !is_safe_path(name)) continue;
-    if (file.is_folder) {
-      collect_files(wanted, folder.subfolder(file.name), name + "/", depth + 1, found);
-    } else if (wanted(name)) {
-      found.push_back({.name = name, .content = folder.open(file.name)});
-      if (!found.back().content) fail("{} has vanished", printable(folder.path_of(file.name)));
-    }
-  }
-}
-
-}  // namespace
-
-void require_view_fits(const View& view, Dims sizes, DType dtype, int64_t data_bytes) {
-  const std::optional<int64_t> count = checked_volume(sizes);
-  if (!count || view.strides.size() != sizes.size()) {
-    malformed("its sizes {} and strides {} make no tensor", format_shape(sizes),
-              format_shape(view.strides));
-  }
-  if (*count == 0) return;
-  const std::optional<int64_t> span = strided_span(sizes, view.strides);
-  if (!span || !range_within({view.offset, *span}, data_bytes / element_bytes(dtype))) {
-    malformed("its sizes {}, strides {} and offset {} reach past its {} bytes of data",
-              format_shape(sizes), format_shape(view.strides), view.offset, data_bytes);
-  }
-}
 
 int64_t Entry::tensor_bytes() const {
   return is_tensor && !unusable ? volume(shape) * element_bytes(dtype) : 0;
@@ -108,6 +73,12 @@ int64_t Checkpoint::stored_bytes(const Chunk& chunk) const {
   return chunk.record == kNone ? 0 : records[chunk.record].stored.length;
 }
 
+bool Checkpoint::is_compressed(const Entry& entry) const {
+  return std::any_of(entry.chunks.begin(), entry.chunks.end(), [&](const Chunk& chunk) {
+    return chunk.record != kNone && records[chunk.record].codec != Codec::none;
+  });
+}
+
 const Entry& Checkpoint::entry(const std::string& key) const {
   std::vector<std::string_view> keys;
   for (const Entry& candidate : entries) {
@@ -145,15 +116,9 @@ NestingPath path_or_key(const Entry& entry) {
   return entry.path.empty() ? NestingPath{entry.key} : entry.path;
 }
 
-std::vector<DataFile> list_side_files(const Checkpoint& checkpoint) {
-  return list_files(checkpoint, checkpoint.is_side_file);
-}
-
-std::vector<DataFile> list_files(const Checkpoint& checkpoint,
-                                 const std::function<bool(const std::string& name)>& wanted) {
-  std::vector<DataFile> found;
-  if (checkpoint.is_side_file) collect_files(wanted, checkpoint.folder, "", 0, found);
-  return found;
+std::string describe_entry(const EntryInfo& entry) {
+  return entry.is_tensor ? fmt::format("{} {}", dtype_name(entry.dtype), format_shape(entry.shape))
+                         : "an object";
 }
 
 }  // namespace shardkit

@@ -67,6 +67,9 @@ struct Entry : EntryInfo {
 
 [[nodiscard]] Entry make_entry(EntryInfo info);
 
+/// "float32 [4, 2]", or "an object".
+[[nodiscard]] std::string describe_entry(const EntryInfo& entry);
+
 /// One stored copy of one chunk. An entry's chunks come first, then its replicas.
 struct ChunkRef {
   const Entry* entry = nullptr;
@@ -114,6 +117,8 @@ struct Checkpoint {
   std::string path;  ///< Of the folder, or of the one file.
   Folder folder;
   std::optional<int> world_size;
+  /// How many threads may read and check its index.
+  int index_threads = 1;
 
   std::vector<Entry> entries;
   std::vector<Record> records;
@@ -143,6 +148,14 @@ struct Checkpoint {
   [[nodiscard]] bool can_read(uint32_t record) const;
   /// The stored length of a chunk's record, or 0 if it has none.
   [[nodiscard]] int64_t stored_bytes(const Chunk& chunk) const;
+  /// Whether any chunk of the entry is.
+  [[nodiscard]] bool is_compressed(const Entry& entry) const;
+  /// The file of a chunk that has a record.
+  [[nodiscard]] const DataFile& file_of(const Chunk& chunk) const {
+    return files[records[chunk.record].file];
+  }
+  /// Of one of `entries`.
+  [[nodiscard]] size_t position_of(const Entry& entry) const { return &entry - entries.data(); }
   /// Throws, suggesting the nearest keys, if there is none.
   [[nodiscard]] const Entry& entry(const std::string& key) const;
 };
@@ -159,12 +172,5 @@ using EntriesByKey = std::unordered_map<std::string_view, const Entry*>;
 
 /// The entry's path, or just its key if the source records none.
 [[nodiscard]] NestingPath path_or_key(const Entry& entry);
-
-/// Every side file, at any depth, with its name relative to the checkpoint.
-[[nodiscard]] std::vector<DataFile> list_side_files(const Checkpoint& checkpoint);
-
-/// The same for the files that `wanted` accepts. None if the checkpoint is a single file.
-[[nodiscard]] std::vector<DataFile> list_files(
-    const Checkpoint& checkpoint, const std::function<bool(const std::string& name)>& wanted);
 
 }  // namespace shardkit

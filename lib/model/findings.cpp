@@ -4,9 +4,15 @@
 
 #include "lib/support/bytes.hpp"
 #include "lib/text/format.hpp"
+#include "lib/text/keys.hpp"
 
 namespace shardkit {
 namespace {
+
+class NamedDamage : public DamagedError {
+ public:
+  using DamagedError::DamagedError;
+};
 
 void append_optional(std::string& out, const std::optional<std::string>& text) {
   append(out, text.has_value());
@@ -59,6 +65,11 @@ void Findings::add(const Findings& other) {
   for (const auto& [code, total] : other.totals_) {
     totals_[code] += std::max<int64_t>(0, total - kListedPerCode);
   }
+}
+
+void Findings::warn_of_keys(const char* code, std::string_view what,
+                            std::span<const std::string> keys) {
+  if (!keys.empty()) add(make_warning(code, fmt::format("{}: {}", what, summarize_keys(keys))));
 }
 
 bool Findings::has_errors() const {
@@ -173,6 +184,19 @@ std::string_view next_step(std::string_view code) {
   };
   const auto found = steps.find(code);
   return found == steps.end() ? "" : found->second;
+}
+
+void naming_checkpoint(const Checkpoint& checkpoint, const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const NamedDamage&) {
+    throw;
+  } catch (const DamagedError& damage) {
+    std::vector<Finding> findings = damage.findings();
+    for (Finding& finding : findings)
+      finding.message += fmt::format(" (in {})", printable(checkpoint.path));
+    throw NamedDamage(std::move(findings));
+  }
 }
 
 }  // namespace shardkit

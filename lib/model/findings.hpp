@@ -18,6 +18,8 @@ class Findings {
 
   void add(Finding finding);
   void add(const Findings& other);
+  /// Adds the warning "`what`: `keys`", unless there are none.
+  void warn_of_keys(const char* code, std::string_view what, std::span<const std::string> keys);
 
   /// Collective. Gives every member all the members' findings.
   void pool(Team& team);
@@ -58,6 +60,10 @@ auto blaming(const Checkpoint& checkpoint, ChunkRef chunk, const Work& work) {
     throw DamagedError({record_finding(checkpoint, chunk, fault)});
   }
 }
+
+/// Runs `work`, and makes the findings of a DamagedError in it say which checkpoint they are about.
+/// Those that say so already are left alone, so the innermost call wins.
+void naming_checkpoint(const Checkpoint& checkpoint, const std::function<void()>& work);
 
 /// What to do about a finding, or nothing if its message says it all.
 [[nodiscard]] std::string_view next_step(std::string_view code);

@@ -1,9 +1,8 @@
 #include "lib/model/rank_keys.hpp"
 
-#include <algorithm>
 #include <map>
-#include <set>
 
+#include "lib/model/side_files.hpp"
 #include "lib/support/limits.hpp"
 #include "lib/text/format.hpp"
 #include "lib/text/keys.hpp"
@@ -54,6 +53,13 @@ Families find_families(std::span<const Entry> entries) {
   return families;
 }
 
+bool is_megatron_rng(const Entry& entry) { return entry.key.starts_with("rng_state/shard_"); }
+
+bool is_dp_reshardable(const Entry& entry) {
+  return entry.is_tensor &&
+         entry.key.find("optimizer.distributed.dp_group_idx_") != std::string::npos;
+}
+
 std::vector<std::string> per_rank_side_files(const Checkpoint& checkpoint) {
   std::vector<std::string> names;
   for (const DataFile& file : list_side_files(checkpoint)) {
@@ -88,37 +94,28 @@ void warn_of_rank_holes(const Checkpoint& checkpoint, Findings& warnings) {
 }
 
 void warn_of_resume_blockers(const Checkpoint& checkpoint, int world_size, Findings& warnings) {
-  const auto warn = [&](const char* code, std::span<const std::string> names,
-                        std::string_view what) {
-    if (!names.empty())
-      warnings.add(make_warning(code, fmt::format("{}: {}", what, summarize_keys(names))));
-  };
   const std::vector<std::optional<int64_t>> tied = ranks_in_keys(checkpoint.entries);
-  warn("per-rank-state",
-       keys_where(checkpoint,
-                  [&](const Entry& entry) {
-                    return tied[&entry - checkpoint.entries.data()].has_value();
-                  }),
-       "state that belongs to one rank is kept as it is, and a job with other ranks must skip it "
-       "on load");
+  const auto is_tied = [&](const Entry& entry) {
+    return tied[checkpoint.position_of(entry)].has_value();
+  };
+  warnings.warn_of_keys("per-rank-state",
+                        "state that belongs to one rank is kept as it is, and a job with other "
+                        "ranks must skip it on load",
+                        keys_where(checkpoint, is_tied));
   if (checkpoint.world_size != world_size) {
-    warn("per-rank-state", per_rank_side_files(checkpoint),
-         "files that belong to one rank are kept as they are, and a job with other ranks cannot "
-         "use them");
+    warnings.warn_of_keys("per-rank-state",
+                          "files that belong to one rank are kept as they are, and a job with "
+                          "other ranks cannot use them",
+                          per_rank_side_files(checkpoint));
   }
-  warn("per-rank-state",
-       keys_where(checkpoint,
-                  [](const Entry& entry) { return entry.key.starts_with("rng_state/shard_"); }),
-       "Megatron's RNG state loads only with the same TP and PP; otherwise pass --no-load-rng");
-  warn("megatron-optimizer",
-       keys_where(checkpoint,
-                  [](const Entry& entry) {
-                    return entry.is_tensor &&
-                           entry.key.find("optimizer.distributed.dp_group_idx_") !=
-                               std::string::npos;
-                  }),
-       "Megatron's dp_reshardable optimizer loads only with the same TP and PP, however it is cut; "
-       "save it as fully_reshardable to change them");
+  warnings.warn_of_keys(
+      "per-rank-state",
+      "Megatron's RNG state loads only with the same TP and PP; otherwise pass --no-load-rng",
+      keys_where(checkpoint, is_megatron_rng));
+  warnings.warn_of_keys("megatron-optimizer",
+                        "Megatron's dp_reshardable optimizer loads only with the same TP and PP, "
+                        "however it is cut; save it as fully_reshardable to change them",
+                        keys_where(checkpoint, is_dp_reshardable));
 }
 
 }  // namespace shardkit

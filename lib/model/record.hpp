@@ -10,6 +10,9 @@
 
 namespace shardkit {
 
+/// What every torch.save record and file starts with.
+constexpr std::string_view kZipMagic = "PK\3\4";
+
 enum class Codec : std::uint8_t { none, zstd, unknown };
 
 struct Record {

@@ -1,4 +1,3 @@
-/// Choosing and renaming entries.
 #pragma once
 
 #include <span>
@@ -12,8 +11,5 @@ namespace shardkit {
 /// with the findings that concern them. A glob that matches nothing gets a warning.
 void select_entries(Checkpoint& checkpoint, std::span<const std::string> include,
                     std::span<const std::string> exclude);
-
-/// Applies each `REGEX=TEXT` in turn to every key and nesting path. Throws if two keys would meet.
-void rename_entries(Checkpoint& checkpoint, std::span<const std::string> rules);
 
 }  // namespace shardkit

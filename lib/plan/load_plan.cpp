@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "lib/model/assembler.hpp"
+#include "lib/geometry/box_index.hpp"
 #include "lib/model/rank_keys.hpp"
 
 namespace shardkit {

@@ -5,7 +5,6 @@
 #include <span>
 #include <vector>
 
-#include "lib/geometry/box_index.hpp"
 #include "lib/layout/layout.hpp"
 
 namespace shardkit {

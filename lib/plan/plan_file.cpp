@@ -35,7 +35,7 @@ Entry read_planned_entry(const Json& value, Checkpoint& checkpoint) {
   for (const Json& chunk : json_array(value["chunks"], "\"chunks\"")) {
     const Box box{json_counts(json_member(chunk, "offsets"), "\"offsets\""),
                   json_counts(json_member(chunk, "sizes"), "\"sizes\"")};
-    if (box.offsets.size() == entry.shape.size() && box.sizes.size() == entry.shape.size()) {
+    if (has_ndim(box, entry.shape.size())) {
       entry.add_chunk(box, {.rank = read_owner(chunk, *checkpoint.world_size)});
     } else if (!std::exchange(entry.unusable, true)) {
       checkpoint.report(wrong_ndim_finding(entry, box.offsets, box.sizes));

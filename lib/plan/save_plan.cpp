@@ -4,7 +4,6 @@
 #include <numeric>
 #include <unordered_map>
 
-#include "lib/model/assembler.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit {

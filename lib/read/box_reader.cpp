@@ -1,7 +1,5 @@
 #include "lib/read/box_reader.hpp"
 
-#include <algorithm>
-
 #include "lib/geometry/strided.hpp"
 #include "lib/numeric/decode.hpp"
 #include "lib/text/format.hpp"

@@ -30,9 +30,7 @@ Budget make_budget(const Checkpoint& checkpoint, const Resources& resources) {
     fail("--memory is too small: reading {} needs at least {}", printable(checkpoint.path),
          format_bytes(least_share));
   }
-  const int wanted = resources.threads > 0 ? resources.threads
-                     : remote              ? kRemoteThreads
-                                           : default_threads();
+  const int wanted = remote && resources.threads <= 0 ? kRemoteThreads : thread_count(resources);
 
   Budget budget;
   budget.workers =

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "lib/model/checkpoint.hpp"
-#include "lib/support/runtime.hpp"
 
 namespace shardkit {
 

@@ -185,7 +185,7 @@ std::vector<TensorHeader> peek_first_headers(Source& source,
                                              const std::set<const Entry*>& skipped) {
   const Checkpoint& checkpoint = source.checkpoint();
   std::vector<TensorHeader> headers(checkpoint.entries.size());
-  std::vector<std::optional<RecordReader>> readers(source.budget().workers);
+  PerWorker<RecordReader> readers(source.budget().workers);
   parallel_for(headers.size(), source.budget().workers, [&](int worker, size_t index) {
     source.runtime().check_cancelled();
     const Entry& entry = checkpoint.entries[index];
@@ -194,7 +194,7 @@ std::vector<TensorHeader> peek_first_headers(Source& source,
     ChunkRef first{&entry, 0};
     while (first.box().empty() && first.copy + 1 < entry.chunks.size()) ++first.copy;
     if (!checkpoint.can_read(first.chunk().record)) return;
-    RecordReader& reader = readers[worker] ? *readers[worker] : readers[worker].emplace(source);
+    RecordReader& reader = readers.get(worker, source);
     headers[index] = blaming(checkpoint, first, [&] { return reader.peek_header(first); });
     if (first.chunk().view != kNone) headers[index].view = checkpoint.views[first.chunk().view];
   });

@@ -1,6 +1,6 @@
 #include "lib/read/region.hpp"
 
-#include "lib/check/index_check.hpp"
+#include "lib/model/index_check.hpp"
 #include "lib/read/scan.hpp"
 #include "lib/read/walk.hpp"
 #include "lib/text/format.hpp"
@@ -33,8 +33,7 @@ void read_region(const Checkpoint& checkpoint, const Entry& entry, const Box& bo
                  const Runtime& runtime, const std::function<void(std::string_view)>& take) {
   if (!entry.is_tensor) fail("{} is no tensor", quote(entry.key));
   const Checkpoint alone = isolate(checkpoint, entry);
-  if (box.offsets.size() != entry.shape.size() || box.sizes.size() != entry.shape.size() ||
-      !within_bounds(box, entry.shape)) {
+  if (!has_ndim(box, entry.shape.size()) || !within_bounds(box, entry.shape)) {
     fail("offsets {} and sizes {} are not within {} of shape {}", format_shape(box.offsets),
          format_shape(box.sizes), quote(entry.key), format_shape(entry.shape));
   }

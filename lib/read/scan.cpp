@@ -4,7 +4,6 @@
 
 #include "lib/read/open_tensor.hpp"
 #include "lib/support/limits.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {
@@ -34,11 +33,10 @@ class Scan {
   Findings run() {
     const TaskRange mine = share_of(task_bytes_, *source_.runtime().team);
     ProgressMeter progress(source_.runtime(), mine.bytes);
-    std::vector<std::optional<RecordReader>> readers(source_.budget().workers);
+    PerWorker<RecordReader> readers(source_.budget().workers);
     std::vector<Findings> by_task(mine.end - mine.begin);
     parallel_for(by_task.size(), source_.budget().workers, [&](int worker, size_t index) {
-      if (!readers[worker]) readers[worker].emplace(source_);
-      run_task(tasks_[mine.begin + index], *readers[worker], by_task[index]);
+      run_task(tasks_[mine.begin + index], readers.get(worker, source_), by_task[index]);
       progress.advance(task_bytes_[mine.begin + index]);
     });
     Findings findings;
@@ -162,7 +160,7 @@ class Scan {
     const std::unique_ptr<Readable> plain = reader.plain(chunk, source_.budget().tile_bytes);
     const RecordContents contents = reader.parser().read_contents(*plain);
     if (!contents.suspect_callables.empty()) {
-      Finding finding = suspect_callable_warning(checkpoint_.files[record_of(chunk).file].name,
+      Finding finding = suspect_callable_warning(checkpoint_.file_of(chunk.chunk()).name,
                                                  contents.suspect_callables);
       finding.key = chunk.entry->key;
       findings.add(std::move(finding));

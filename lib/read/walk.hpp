@@ -50,7 +50,4 @@ void walk_tensors(Source& source, std::span<const WalkItem> items, const TileCon
 /// What walk_tensors() will report to its meter.
 [[nodiscard]] int64_t walk_bytes(const Source& source, std::span<const WalkItem> items);
 
-/// Whether any chunk of `entry` is compressed.
-[[nodiscard]] bool is_compressed(const Checkpoint& checkpoint, const Entry& entry);
-
 }  // namespace shardkit

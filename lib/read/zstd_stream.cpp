@@ -43,8 +43,8 @@ int64_t ZstdStream::pull(std::span<char> into) {
     const size_t result = ZSTD_decompressStream(context_.get(), &out, &in);
     if (ZSTD_getErrorCode(result) == ZSTD_error_frameParameter_windowTooLarge) {
       fail(
-          "a zstd record needs a larger window than a thread's share of --memory; "
-          "raise --memory or lower --threads");
+          "a zstd record needs a larger window than a thread's share of --memory; raise --memory "
+          "or lower --threads");
     }
     if (ZSTD_getErrorCode(result) == ZSTD_error_memory_allocation) throw std::bad_alloc();
     if (ZSTD_isError(result) != 0)

@@ -33,14 +33,14 @@ void append(std::string& out, T value) {
 
 /// Compares in line, where memcmp would be a call. That counts at a million names.
 template <size_t kCount>
-bool same_bytes(const char* a, const char* b) {
+bool same_chars(const char* a, const char* b) {
   if constexpr (kCount == 0) {
     return true;
   } else {
     using Word = std::conditional_t<kCount >= 8, std::uint64_t,
                                     std::conditional_t<kCount >= 4, uint32_t, char>>;
     return load<Word>(a) == load<Word>(b) &&
-           same_bytes<kCount - sizeof(Word)>(a + sizeof(Word), b + sizeof(Word));
+           same_chars<kCount - sizeof(Word)>(a + sizeof(Word), b + sizeof(Word));
   }
 }
 

@@ -20,7 +20,8 @@ void Runtime::check_cancelled() const {
   if (cancel != nullptr && cancel->load(std::memory_order_relaxed)) fail("interrupted");
 }
 
-int default_threads() {
+int thread_count(const Resources& resources) {
+  if (resources.threads > 0) return resources.threads;
   constexpr int kMostUseful = 16;
   // A batch job is often confined to fewer cores than the machine has.
   cpu_set_t allowed;

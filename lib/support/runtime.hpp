@@ -3,9 +3,11 @@
 
 #include <functional>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "lib/support/errors.hpp"
 #include "lib/support/posix.hpp"
@@ -44,12 +46,29 @@ struct Runtime : Resources {
   void check_cancelled() const;
 };
 
-/// The cores that this process may use, up to the number that a copy can keep busy.
-[[nodiscard]] int default_threads();
+/// Resources::threads; or else the cores that this process may use, up to the number that a copy
+/// can keep busy.
+[[nodiscard]] int thread_count(const Resources& resources);
 
 /// Runs `work(worker, task)` for each task below `count`, starting them in order. After a failure
 /// no task starts, and the failure of the earliest task is rethrown.
 void parallel_for(size_t count, int workers, const std::function<void(int, size_t)>& work);
+
+/// A T for each worker, made when that worker first asks for it.
+template <class T>
+class PerWorker {
+ public:
+  explicit PerWorker(int workers) : states_(workers) {}
+
+  template <class... Args>
+  T& get(int worker, Args&&... args) {
+    std::optional<T>& state = states_[worker];
+    return state ? *state : state.emplace(std::forward<Args>(args)...);
+  }
+
+ private:
+  std::vector<std::optional<T>> states_;
+};
 
 struct TaskRange {
   size_t begin = 0;

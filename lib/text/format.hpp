@@ -1,12 +1,15 @@
 /// Numbers and names as people read and type them.
 #pragma once
 
+#include <fmt/format.h>
+
 #include <optional>
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
-#include "lib/support/errors.hpp"
+#include "shardkit/error.hpp"
 
 namespace shardkit {
 
@@ -49,6 +52,8 @@ namespace shardkit {
 
 /// Reads "512MiB", "1.5 GB" or "4096". K, M, G and T alone are binary, as in coreutils.
 [[nodiscard]] std::optional<int64_t> parse_size(std::string_view text);
+
+[[nodiscard]] std::vector<std::string> split(std::string_view text, char separator);
 
 template <class Strings>
 [[nodiscard]] std::string join(const Strings& parts, std::string_view separator) {

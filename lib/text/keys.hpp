@@ -1,12 +1,11 @@
 /// Ordering, matching and abbreviating keys.
 #pragma once
 
+#include <cstdint>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
-
-#include "lib/support/errors.hpp"
 
 namespace shardkit {
 

@@ -203,6 +203,50 @@ def test_get_prints_slices_and_objects(tmp_path):
     run("get", fixture("damaged/flipped-bit"), "embed", status=1)
 
 
+@pytest.mark.parametrize(
+    "words, start",
+    [
+        (["get", DEMO, "model.output.weight", "-o"], b"\x93NUMPY"),
+        (["plan", DEMO, "-o"], b'{"format"'),
+        (["validate", DEMO, "--junit"], b"<?xml"),
+    ],
+)
+def test_a_pipe_is_written_to_and_not_replaced(tmp_path, words, start):
+    os.mkfifo(tmp_path / "pipe")
+    with open(os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
+        run(*words, tmp_path / "pipe")
+        assert (tmp_path / "pipe").is_fifo()
+        assert pipe.read().startswith(start)
+
+
+def test_a_large_index_is_read_as_python_reads_it_in_every_protocol(tmp_path):
+    """Some MiB, so that the memo is scanned in parts and objects lie across pickle frames."""
+    tensors = {f"w{n}": torch.empty(3, 70_000, device="meta") for n in range(200)}
+    plans, index = checkpoints.plan(tensors, 200, 1)
+    # Each rank's items pass through a pickle of their own in a real job, and so share no strings.
+    items = [pickle.loads(pickle.dumps([item.index for item in plan.items])) for plan in plans]
+    index.storage_data = {
+        item: dcp.filesystem._StorageInfo(f"__{rank}_0.distcp", n * 2**25, 5000 + rank)
+        for rank, of_rank in enumerate(items)
+        for n, item in enumerate(of_rank)
+    }
+    wanted = {
+        (item.fqn, *item.offset): (where.relative_path, where.offset, where.length)
+        for item, where in index.storage_data.items()
+    }
+    for protocol, threads in [(2, 2), (4, 1), (5, 3)]:
+        (tmp_path / ".metadata").write_bytes(pickle.dumps(index, protocol))
+        assert (tmp_path / ".metadata").stat().st_size > 2**22
+        shown = report("inspect", tmp_path, "--chunks", "--threads", threads, status=1)
+        assert codes(shown["errors"]) == {"missing-file"}
+        found = {
+            (tensor["key"], *chunk["offsets"]): (chunk["file"], *chunk["bytes"].values())
+            for tensor in shown["tensors"]
+            for chunk in tensor["chunk_list"]
+        }
+        assert found == wanted
+
+
 def test_a_plan_is_written_compared_validated_and_run(tmp_path):
     assert "would gain nothing" in run("plan", DEMO, "--world-size", 4).stdout
     assert report("plan", DEMO, "--world-size", 3, "-o", tmp_path / "plan.json")["gains"]

@@ -130,7 +130,8 @@ def test_every_finding_code_is_documented():
     )
     used = set(
         re.findall(
-            r'(?:make_warning|[fF]ault|warn|\badd)\(\s*"([a-z-]+)"|\.code = "([a-z-]+)"', sources
+            r'(?:make_warning|[fF]ault|warn|warn_of_keys|\badd)\(\s*"([a-z-]+)"|\.code = "([a-z-]+)"',
+            sources,
         )
     )
     listed = set(re.findall(r"^\| `([a-z-]+)`", (ROOT / "docs/findings.md").read_text(), re.M))

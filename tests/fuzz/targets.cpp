@@ -7,15 +7,17 @@
 #include "formats/pickle/encode.hpp"
 #include "formats/pickle/fingerprint.hpp"
 #include "formats/pickle/show.hpp"
-#include "formats/planning.hpp"
-#include "formats/torch_save/flatten.hpp"
 #include "formats/torch_save/records.hpp"
 #include "formats/torch_save/zip_writer.hpp"
 #include "lib/check/validate.hpp"
 #include "lib/compare/comparison.hpp"
 #include "lib/compare/summary.hpp"
 #include "lib/layout/flat_params.hpp"
+#include "lib/layout/flat_params_file.hpp"
 #include "lib/layout/layout_file.hpp"
+#include "lib/layout/rules.hpp"
+#include "lib/model/sharding.hpp"
+#include "lib/plan/save_plan.hpp"
 #include "tests/fuzz/condensing.hpp"
 #include "tests/support/memory_store.hpp"
 
@@ -41,9 +43,9 @@ bool exercise(std::map<std::string, std::string> files, const std::string& path,
               ValidationLevel level) {
   bool sound = false;
   return accepts([&] {
-           const Checkpoint checkpoint = open_found(
-               locate(std::make_shared<testing::MemoryStore>(std::move(files)), path), {});
            const Runtime runtime{{.threads = 1, .memory_bytes = 8 * kMiB}};
+           const Checkpoint checkpoint = open_found(
+               locate(std::make_shared<testing::MemoryStore>(std::move(files)), path), {}, runtime);
            sound = run_validation(checkpoint, {.level = level}, runtime).ok;
            if (!sound || ranks_of(checkpoint) > 64) return;
            require_invariant(

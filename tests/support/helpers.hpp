@@ -4,8 +4,8 @@
 #include <map>
 #include <string>
 
-#include "formats/open.hpp"
-#include "formats/rewrite.hpp"
+#include "lib/model/checkpoint.hpp"
+#include "shardkit/checkpoint.hpp"
 
 namespace shardkit::testing {
 

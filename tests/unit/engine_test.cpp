@@ -4,6 +4,8 @@
 #include <set>
 #include <thread>
 
+#include "formats/open.hpp"
+#include "formats/rewrite.hpp"
 #include "lib/io/shared_pages.hpp"
 #include "lib/layout/mesh.hpp"
 #include "lib/support/limits.hpp"

@@ -4,6 +4,8 @@
 
 #include <filesystem>
 
+#include "formats/open.hpp"
+#include "formats/rewrite.hpp"
 #include "lib/io/staging.hpp"
 #include "tests/support/faulty_posix.hpp"
 #include "tests/support/helpers.hpp"

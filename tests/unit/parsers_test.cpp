@@ -1,5 +1,7 @@
 #include <doctest/doctest.h>
 
+#include <algorithm>
+
 #include "formats/pickle/decode.hpp"
 #include "formats/pickle/encode.hpp"
 #include "formats/pickle/fingerprint.hpp"

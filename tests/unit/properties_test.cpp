@@ -4,6 +4,8 @@
 
 #include <map>
 
+#include "formats/open.hpp"
+#include "formats/rewrite.hpp"
 #include "lib/geometry/coverage.hpp"
 #include "lib/plan/load_plan.hpp"
 #include "lib/read/tiling.hpp"

@@ -29,7 +29,7 @@ std::string skimmed(const std::string& object, const std::string& after = "") {
   const auto global = [&](const char* module, const char* name) {
     return document.make(pickle::Kind::global, {document.text(module), document.text(name)});
   };
-  pickle::Memo memo(std::string(100, '\0') + bytes);
+  pickle::Memo memo(std::string(100, '\0') + bytes, 1);
   *memo.find(1) = global("torch", "Size");
   *memo.find(2) = document.text("a");
   memo.note_filled(300);

@@ -2,6 +2,7 @@
 /// differ on purpose. SHARDKIT_VECTORS may name a folder with more of them.
 #include <doctest/doctest.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <deque>
 #include <set>
@@ -10,6 +11,7 @@
 #include "lib/geometry/strided.hpp"
 #include "lib/io/file.hpp"
 #include "lib/layout/flat_params.hpp"
+#include "lib/layout/flat_params_file.hpp"
 #include "lib/numeric/dtype.hpp"
 #include "lib/plan/load_plan.hpp"
 #include "lib/plan/plan_cache.hpp"

@@ -1,6 +1,7 @@
-#include "lib/check/index_check.hpp"
+#include "lib/model/index_check.hpp"
 
 #include <algorithm>
+#include <map>
 
 #include "lib/geometry/coverage.hpp"
 #include "lib/text/format.hpp"
@@ -133,7 +134,7 @@ Findings check_structure(const Checkpoint& checkpoint, const Entry* only) {
   const std::span<const Entry> entries = entries_in_scope(checkpoint, only);
   constexpr size_t kEntriesPerTask = 128;
   std::vector<Findings> by_task(entries.size() / kEntriesPerTask + 1);
-  parallel_for(by_task.size(), default_threads(), [&](int, size_t task) {
+  parallel_for(by_task.size(), checkpoint.index_threads, [&](int, size_t task) {
     const std::span<const Entry> rest = entries.subspan(task * kEntriesPerTask);
     for (const Entry& entry : rest.first(std::min(rest.size(), kEntriesPerTask))) {
       if (entry.is_tensor && !entry.unusable)

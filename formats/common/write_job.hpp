@@ -20,7 +20,7 @@ struct WriteJob {
   [[nodiscard]] const Checkpoint& checkpoint() const { return source.checkpoint(); }
 
   [[nodiscard]] const TensorHeader& header(const Entry& entry) const {
-    return first_headers[&entry - checkpoint().entries.data()];
+    return first_headers[checkpoint().position_of(entry)];
   }
 
   /// Whether the entry is a tensor that can only be copied record by record.
@@ -34,9 +34,6 @@ struct WriteJob {
                        !entry.shape.empty() && !is_foreign(entry);
     return casts ? *cast_to : entry.dtype;
   }
-
-  /// Adds side files to the plan as files of their own. Throws if a name is taken.
-  static void add_side_files(CopyPlan& plan, std::vector<DataFile> files);
 };
 
 }  // namespace shardkit

@@ -1,6 +1,6 @@
-#include "formats/index_file.hpp"
+#include "formats/common/index_file.hpp"
 
-#include "formats/pickle/access.hpp"
+#include "formats/pickle/suspects.hpp"
 #include "lib/model/findings.hpp"
 #include "lib/text/format.hpp"
 

@@ -6,40 +6,16 @@
 
 #include "cli/command.hpp"
 #include "cli/json_output.hpp"
+#include "cli/shared_flags.hpp"
 #include "cli/signals.hpp"
+#include "cli/validate/junit.hpp"
 #include "formats/open.hpp"
-#include "lib/io/staging.hpp"
+#include "lib/io/whole_file.hpp"
 #include "lib/support/json.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit::cli {
 namespace {
-
-constexpr std::string_view kXmlStart = "<?xml";
-
-std::string xml_text(std::string_view text) {
-  std::string out;
-  for (const char letter : printable(text)) {
-    out += std::string_view("<>&\"").find(letter) != std::string_view::npos
-               ? fmt::format("&#{};", int{letter})
-               : std::string(1, letter);
-  }
-  return out;
-}
-
-std::string junit_case(std::string_view suite, std::string_view name, std::string_view body) {
-  return fmt::format("    <testcase classname=\"{}\" name=\"{}\">{}</testcase>\n", xml_text(suite),
-                     xml_text(name), body);
-}
-
-std::string junit_document(std::string_view suite, int64_t tests, int64_t failures, int64_t errors,
-                           std::string_view cases) {
-  return fmt::format(
-      "{} version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites>\n  <testsuite name=\"shardkit "
-      "validate {}\" tests=\"{}\" "
-      "failures=\"{}\" errors=\"{}\">\n{}  </testsuite>\n</testsuites>\n",
-      kXmlStart, xml_text(suite), tests, failures, errors, cases);
-}
 
 class ValidateCommand final : public Command {
  public:
@@ -49,8 +25,7 @@ class ValidateCommand final : public Command {
         .summary = "Check that a checkpoint or a plan file is sound",
         .description =
             "Checks the index, the geometry of the chunks, the files and each record's header, and "
-            "reports all "
-            "faults in one run. Only --deep and --finite read every byte.",
+            "reports all faults in one run. Only --deep and --finite read every byte.",
         .examples = {{"Before a large job loads it", "shardkit validate run/step-1000 --deep"},
                      {"In CI: would it load where the last one did?",
                       "shardkit validate run/step-1000 --against run/step-500 --junit report.xml"}},
@@ -87,13 +62,11 @@ class ValidateCommand final : public Command {
       report = judge(session);
     } catch (const Error& error) {
       // CI must not go on showing the report of an earlier run.
-      write_junit(junit_document(
-          path_, 1, 0, 1,
-          junit_case(path_, "validate",
-                     fmt::format("<error message=\"{}\"/>", xml_text(error.what())))));
+      write_junit(junit_of_error(path_, error));
       throw;
     }
-    write_junit(junit_of(report));
+    write_junit(
+        junit_of_report(path_, report, [&](const Finding& finding) { return fails(finding); }));
     if (session.console.json) {
       print_json(session.console, {{"ok", report.ok},
                                    {"path", path_},
@@ -141,24 +114,7 @@ class ValidateCommand final : public Command {
   void write_junit(const std::string& document) const {
     if (junit_.empty()) return;
     catch_stop_signals();
-    write_file_atomically(junit_, document);
-  }
-
-  [[nodiscard]] std::string junit_of(const ValidationReport& report) const {
-    std::string cases = report.ok ? junit_case(path_, "validate", "") : "";
-    int64_t failures = 0;
-    for (const Finding& finding : report.findings) {
-      const std::string text = xml_text(to_string(finding));
-      failures += fails(finding) ? 1 : 0;
-      cases += junit_case(
-          path_,
-          fmt::format("{} {}", finding.code, finding.key.value_or(finding.file.value_or(""))),
-          fails(finding) ? fmt::format(R"(<failure type="{}" message="{}">{}</failure>)",
-                                       finding.code, text, xml_text(next_step(finding.code)))
-                         : fmt::format("<system-out>{}</system-out>", text));
-    }
-    return junit_document(path_, std::ssize(report.findings) + (report.ok ? 1 : 0), failures, 0,
-                          cases);
+    write_whole_file(junit_, document);
   }
 
   /// Findings come by code, each code with what to do about it.

@@ -1,4 +1,4 @@
-#include "cli/flat_report.hpp"
+#include "cli/plan/flat_report.hpp"
 
 #include "cli/table.hpp"
 #include "lib/support/json.hpp"

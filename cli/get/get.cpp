@@ -1,105 +1,20 @@
 #include <algorithm>
 
 #include "cli/command.hpp"
+#include "cli/get/list_writer.hpp"
+#include "cli/get/slice.hpp"
 #include "cli/json_output.hpp"
+#include "cli/shared_flags.hpp"
 #include "cli/signals.hpp"
 #include "formats/npy.hpp"
 #include "formats/values.hpp"
-#include "lib/check/index_check.hpp"
-#include "lib/numeric/decode.hpp"
+#include "lib/model/index_check.hpp"
 #include "lib/read/region.hpp"
 #include "lib/support/json.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit::cli {
 namespace {
-
-/// A box, and the dims of it that remain once those picked by a single index are dropped.
-struct Selection {
-  Box box;
-  std::vector<size_t> dims;
-
-  [[nodiscard]] Shape shape() const {
-    Shape sizes;
-    for (const size_t dim : dims) sizes.push_back(box.sizes[dim]);
-    return sizes;
-  }
-};
-
-/// As in Python, without steps: ranges are clipped, and negative numbers count from the end.
-Selection parse_slice(std::string text, const Shape& shape) {
-  const std::string typed = quote(text);
-  std::erase_if(text, [](char letter) { return letter == ' ' || letter == '[' || letter == ']'; });
-  std::vector<std::string> parts = text.empty() ? std::vector<std::string>() : split(text, ',');
-  if (parts.size() > shape.size())
-    fail("--slice {} has more dims than the shape {}", typed, format_shape(shape));
-  parts.resize(shape.size(), ":");
-  Selection selection{whole_box(shape)};
-  for (size_t dim = 0; dim < shape.size(); ++dim) {
-    const std::vector<std::string> bounds = split(parts[dim], ':');
-    const auto position = [&](const std::string& bound, std::optional<int64_t> fallback) {
-      const std::optional<int64_t> number = bound.empty() ? fallback : parse_integer(bound);
-      if (!number || bounds.size() > 2)
-        fail("--slice {} is not like 0:2,:,5; steps are not supported", typed);
-      return *number < 0 ? *number + shape[dim] : *number;
-    };
-    if (bounds.size() == 1) {
-      selection.box.offsets[dim] = position(bounds[0], std::nullopt);
-      selection.box.sizes[dim] = 1;
-      if (selection.box.offsets[dim] < 0 || selection.box.offsets[dim] >= shape[dim]) {
-        fail("--slice {}: dim {} of the shape {} has no index {}", typed, dim, format_shape(shape),
-             bounds[0]);
-      }
-      continue;
-    }
-    const int64_t begin = std::clamp<int64_t>(position(bounds[0], 0), 0, shape[dim]);
-    selection.box.offsets[dim] = begin;
-    selection.box.sizes[dim] =
-        std::clamp(position(bounds[1], shape[dim]), begin, shape[dim]) - begin;
-    selection.dims.push_back(dim);
-  }
-  return selection;
-}
-
-/// Spells elements as nested lists, as they stream by.
-class ListWriter {
- public:
-  ListWriter(DType dtype, Shape shape, bool json)
-      : dtype_(dtype), shape_(std::move(shape)), json_(json) {}
-
-  std::string add(std::string_view elements) {
-    std::string out;
-    for (size_t at = 0; at < elements.size(); at += element_bytes(dtype_)) {
-      if (written_ > 0)
-        out += json_ ? "," : depth_ == shape_.size() ? ", " : ",\n" + std::string(depth_, ' ');
-      out.append(shape_.size() - depth_, '[')
-          .append(json_ ? element_json(&elements[at]) : format_element(dtype_, &elements[at]));
-      ++written_;
-      depth_ = shape_.size();
-      for (int64_t run = 1; depth_ > 0 && written_ % (run *= shape_[depth_ - 1]) == 0; --depth_)
-        out += ']';
-    }
-    return out;
-  }
-
-  [[nodiscard]] std::string finish() const { return written_ == 0 ? "[]" : ""; }
-
- private:
-  std::string element_json(const char* element) {
-    if (!is_floating(dtype_)) return lower_case(format_element(dtype_, element));
-    decode_numbers(dtype_, {element, static_cast<size_t>(element_bytes(dtype_))}, numbers_);
-    return dump_json(numbers_.size() == 1
-                         ? number_json(numbers_[0])
-                         : Json::array({number_json(numbers_[0]), number_json(numbers_[1])}));
-  }
-
-  DType dtype_;
-  Shape shape_;
-  bool json_;
-  int64_t written_ = 0;
-  size_t depth_ = 0;  ///< The lists that are open.
-  std::vector<double> numbers_;
-};
 
 class GetCommand final : public Command {
  public:
@@ -109,10 +24,8 @@ class GetCommand final : public Command {
         .summary = "Print a tensor, a slice of one, or another value",
         .description =
             "Reads only what it needs. A CRC covers a whole record, so the data of a slice is not "
-            "checked; that "
-            "of a whole tensor is. A value that is no tensor is printed as JSON. On a terminal a "
-            "large tensor "
-            "shows only its first corner.",
+            "checked; that of a whole tensor is. A value that is no tensor is printed as JSON. On "
+            "a terminal a large tensor shows only its first corner.",
         .examples = {{"Two rows", "shardkit get run/step-1000 model.output.weight --slice 0:2,:"},
                      {"For NumPy", "shardkit get run/step-1000 model.output.weight -o output.npy"}},
         .exit_ok = "the value was read",

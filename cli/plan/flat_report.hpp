@@ -1,7 +1,9 @@
 /// Which part of which parameter each FSDP1 rank holds; for one rank, or for all.
 #pragma once
 
-#include "cli/json_output.hpp"
+#include <nlohmann/json_fwd.hpp>
+
+#include "cli/console.hpp"
 #include "lib/layout/flat_params.hpp"
 
 namespace shardkit::cli {

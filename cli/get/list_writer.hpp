@@ -1,0 +1,30 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "shardkit/types.hpp"
+
+namespace shardkit::cli {
+
+/// Spells elements as nested lists, as they stream by.
+class ListWriter {
+ public:
+  ListWriter(DType dtype, Shape shape, bool json);
+
+  /// The text of these elements, which goes on from that of the last.
+  [[nodiscard]] std::string add(std::string_view elements);
+  [[nodiscard]] std::string finish() const { return written_ == 0 ? "[]" : ""; }
+
+ private:
+  std::string element_json(const char* element);
+
+  DType dtype_;
+  Shape shape_;
+  bool json_;
+  int64_t written_ = 0;
+  size_t depth_ = 0;  ///< The lists that are open.
+  std::vector<double> numbers_;
+};
+
+}  // namespace shardkit::cli

@@ -1,0 +1,57 @@
+#include "cli/validate/junit.hpp"
+
+#include "lib/model/findings.hpp"
+#include "lib/text/format.hpp"
+
+namespace shardkit::cli {
+namespace {
+
+std::string xml_text(std::string_view text) {
+  std::string out;
+  for (const char letter : printable(text)) {
+    out += std::string_view("<>&\"").find(letter) != std::string_view::npos
+               ? fmt::format("&#{};", int{letter})
+               : std::string(1, letter);
+  }
+  return out;
+}
+
+std::string junit_case(std::string_view suite, std::string_view name, std::string_view body) {
+  return fmt::format("    <testcase classname=\"{}\" name=\"{}\">{}</testcase>\n", xml_text(suite),
+                     xml_text(name), body);
+}
+
+std::string junit_document(std::string_view suite, int64_t tests, int64_t failures, int64_t errors,
+                           std::string_view cases) {
+  return fmt::format(
+      "{} version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites>\n  <testsuite name=\"shardkit "
+      "validate {}\" tests=\"{}\" failures=\"{}\" errors=\"{}\">\n{}  "
+      "</testsuite>\n</testsuites>\n",
+      kXmlStart, xml_text(suite), tests, failures, errors, cases);
+}
+
+}  // namespace
+
+std::string junit_of_report(std::string_view path, const ValidationReport& report,
+                            const std::function<bool(const Finding&)>& fails) {
+  std::string cases = report.ok ? junit_case(path, "validate", "") : "";
+  int64_t failures = 0;
+  for (const Finding& finding : report.findings) {
+    const std::string text = xml_text(to_string(finding));
+    failures += fails(finding) ? 1 : 0;
+    cases += junit_case(
+        path, fmt::format("{} {}", finding.code, finding.key.value_or(finding.file.value_or(""))),
+        fails(finding) ? fmt::format(R"(<failure type="{}" message="{}">{}</failure>)",
+                                     finding.code, text, xml_text(next_step(finding.code)))
+                       : fmt::format("<system-out>{}</system-out>", text));
+  }
+  return junit_document(path, std::ssize(report.findings) + (report.ok ? 1 : 0), failures, 0,
+                        cases);
+}
+
+std::string junit_of_error(std::string_view path, const Error& error) {
+  const std::string body = fmt::format("<error message=\"{}\"/>", xml_text(error.what()));
+  return junit_document(path, 1, 0, 1, junit_case(path, "validate", body));
+}
+
+}  // namespace shardkit::cli

@@ -1,0 +1,20 @@
+/// A validation as JUnit XML.
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "shardkit/validate.hpp"
+
+namespace shardkit::cli {
+
+constexpr std::string_view kXmlStart = "<?xml";
+
+/// A test case for each finding, of which those that `fails` are failures.
+[[nodiscard]] std::string junit_of_report(std::string_view path, const ValidationReport& report,
+                                          const std::function<bool(const Finding&)>& fails);
+
+/// For a checkpoint that could not be judged.
+[[nodiscard]] std::string junit_of_error(std::string_view path, const Error& error);
+
+}  // namespace shardkit::cli

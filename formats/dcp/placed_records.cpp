@@ -1,0 +1,72 @@
+#include "formats/dcp/placed_records.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+namespace shardkit::dcp {
+namespace {
+
+/// The chunks of one entry by their offsets, for the records whose hints do not lead to theirs.
+class ChunksByOffsets {
+ public:
+  explicit ChunksByOffsets(const BoxList& boxes) : boxes_(boxes), order_(boxes.size()) {
+    std::iota(order_.begin(), order_.end(), 0);
+    std::sort(order_.begin(), order_.end(),
+              [&](uint32_t a, uint32_t b) { return box_less(boxes[a], boxes[b]); });
+  }
+
+  /// The largest of the chunks at `offsets`.
+  [[nodiscard]] std::optional<uint32_t> find(Dims offsets) const {
+    const auto past = std::partition_point(order_.begin(), order_.end(), [&](uint32_t index) {
+      const Dims other = boxes_[index].offsets();
+      return !std::lexicographical_compare(offsets.begin(), offsets.end(), other.begin(),
+                                           other.end());
+    });
+    if (past == order_.begin() || !same_dims(boxes_[past[-1]].offsets(), offsets))
+      return std::nullopt;
+    return past[-1];
+  }
+
+  /// Chunks at the same offsets are one to PyTorch's reader, so they have the same record.
+  void share_records(std::vector<Chunk>& chunks) const {
+    for (size_t begin = 0, end = 0; begin < order_.size(); begin = end) {
+      Chunk stored;
+      for (; end < order_.size() &&
+             same_dims(boxes_[order_[end]].offsets(), boxes_[order_[begin]].offsets());
+           ++end) {
+        if (chunks[order_[end]].record != kNone) stored = chunks[order_[end]];
+      }
+      for (size_t i = begin; i < end && end - begin > 1; ++i) {
+        chunks[order_[i]] = boxes_[order_[i]].empty() ? Chunk{.rank = stored.rank} : stored;
+      }
+    }
+  }
+
+ private:
+  const BoxList& boxes_;
+  std::vector<uint32_t> order_;
+};
+
+}  // namespace
+
+void attach_records(Entry& entry, const std::vector<PlacedRecord>& records, const IndexRows& rows) {
+  std::optional<ChunksByOffsets> sorted;
+  const auto by_offsets = [&]() -> const ChunksByOffsets& {
+    return sorted ? *sorted : sorted.emplace(entry.boxes);
+  };
+  for (const PlacedRecord& placed : records) {
+    const Dims offsets = rows.numbers(placed.offsets);
+    const bool hint_holds = placed.hint >= 0 && placed.hint < std::ssize(entry.chunks) &&
+                            same_dims(entry.boxes[placed.hint].offsets(), offsets);
+    const std::optional<uint32_t> chunk = !entry.is_tensor ? 0
+                                          : hint_holds     ? static_cast<uint32_t>(placed.hint)
+                                                           : by_offsets().find(offsets);
+    if (chunk) entry.chunks[*chunk] = {.rank = placed.rank, .record = placed.record};
+  }
+  if (std::any_of(entry.chunks.begin(), entry.chunks.end(),
+                  [](const Chunk& chunk) { return chunk.record == kNone; })) {
+    by_offsets().share_records(entry.chunks);
+  }
+}
+
+}  // namespace shardkit::dcp

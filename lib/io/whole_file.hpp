@@ -1,0 +1,19 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <string_view>
+
+namespace shardkit {
+
+using Append = std::function<void(std::string_view bytes)>;
+
+/// Writes what `produce` appends to one file, whole or not at all, replacing any file there.
+/// A pipe or a device is written in place.
+void write_whole_file(const std::string& path, const std::function<void(const Append&)>& produce);
+void write_whole_file(const std::string& path, std::string_view contents);
+
+/// Whether `path` is written in place.
+[[nodiscard]] bool is_stream(const std::string& path);
+
+}  // namespace shardkit

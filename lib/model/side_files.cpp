@@ -1,0 +1,41 @@
+#include "lib/model/side_files.hpp"
+
+#include "lib/model/checkpoint.hpp"
+#include "lib/text/format.hpp"
+
+namespace shardkit {
+namespace {
+
+void collect_files(const std::function<bool(const std::string&)>& wanted, const Folder& folder,
+                   const std::string& prefix, int depth, std::vector<DataFile>& found) {
+  constexpr int kDeepest = 16;
+  if (depth > kDeepest) {
+    fail("{} is nested past the limit of {} folders", printable(folder.path()), kDeepest);
+  }
+  for (const FileInfo& file : folder.listing()) {
+    const std::string name = prefix + file.name;
+    // A clone's history and a downloader's cache hold the weights once more.
+    if (name == ".git" || name == ".cache" || !is_safe_path(name)) continue;
+    if (file.is_folder) {
+      collect_files(wanted, folder.subfolder(file.name), name + "/", depth + 1, found);
+    } else if (wanted(name)) {
+      found.push_back({.name = name, .content = folder.open(file.name)});
+      if (!found.back().content) fail("{} has vanished", printable(folder.path_of(file.name)));
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<DataFile> list_side_files(const Checkpoint& checkpoint) {
+  return list_files(checkpoint, checkpoint.is_side_file);
+}
+
+std::vector<DataFile> list_files(const Checkpoint& checkpoint,
+                                 const std::function<bool(const std::string& name)>& wanted) {
+  std::vector<DataFile> found;
+  if (checkpoint.is_side_file) collect_files(wanted, checkpoint.folder, "", 0, found);
+  return found;
+}
+
+}  // namespace shardkit

@@ -1,0 +1,108 @@
+#include "lib/read/schedule.hpp"
+
+#include <algorithm>
+
+#include "lib/read/tiling.hpp"
+#include "lib/read/walk.hpp"
+#include "lib/support/limits.hpp"
+
+namespace shardkit {
+namespace {
+
+Box region_of(const WalkItem& item) { return item.region.value_or(whole_box(item.entry->shape)); }
+
+/// How many of `boxes` lie side by side in one row of the tensor, judging by the first.
+int64_t fan_out(Dims shape, const BoxList& boxes) {
+  for (size_t i = 0; i < boxes.size() && !shape.empty(); ++i) {
+    if (!boxes[i].empty())
+      return ceil_div(volume(shape.subspan(1)), volume(boxes[i].sizes().subspan(1)));
+  }
+  return 1;
+}
+
+bool is_transposed(const WalkItem& item) {
+  const Shape& shape = item.entry->shape;
+  if (item.in_order || item.strides.size() != shape.size()) return false;
+  int64_t inner_stride = 0;
+  for (size_t dim = shape.size(); dim-- > 0;) {
+    if (shape[dim] == 1 || item.strides[dim] == 0) continue;
+    if (item.strides[dim] < inner_stride) return true;
+    inner_stride = item.strides[dim];
+  }
+  return false;
+}
+
+Cutting choose_cutting(const WalkItem& item, const Budget& budget) {
+  // Square blocks of this size make runs of several pages in both directions.
+  constexpr int64_t kTransposedBytes = 16 * kMiB;
+  constexpr int64_t kLargestBatch = 4 * kMiB;
+  const Entry& entry = *item.entry;
+  int64_t fan = fan_out(entry.shape, entry.boxes);
+  auto pieces = static_cast<int64_t>(entry.boxes.size());
+  if (item.targets != nullptr) {
+    fan = std::max(fan, fan_out(entry.shape, *item.targets));
+    pieces = std::max(pieces, static_cast<int64_t>(item.targets->size()));
+  }
+  Cutting cutting{.width = std::max(element_bytes(entry.dtype), item.widest_element_bytes),
+                  .transposed = is_transposed(item)};
+  const int64_t wanted =
+      cutting.transposed ? kTransposedBytes : std::min(fan, kGiB) * budget.request_bytes;
+  cutting.tile_bytes = std::clamp(wanted, budget.tile_bytes, budget.band_bytes);
+  const bool tiny_pieces = entry.tensor_bytes() < pieces * budget.request_bytes / 16;
+  cutting.batch_bytes = tiny_pieces
+                            ? std::clamp(kLargestBatch, cutting.tile_bytes, budget.band_bytes)
+                            : cutting.tile_bytes;
+  return cutting;
+}
+
+}  // namespace
+
+int64_t total_bytes(std::span<const WalkItem> items) {
+  int64_t total = 0;
+  for (const WalkItem& item : items) total += item.entry->box_bytes(region_of(item));
+  return total;
+}
+
+Schedule make_schedule(const Source& source, std::span<const WalkItem> items) {
+  // Enough tasks to share out evenly, each long enough to be worth its record headers.
+  constexpr int64_t kTasksPerWorker = 16;
+  constexpr int64_t kMostTasks = 1 << 16;
+  const Budget& budget = source.budget();
+  const int64_t total = total_bytes(items);
+  const int64_t even = total / (kTasksPerWorker * budget.workers * source.runtime().team->size());
+  const int64_t task_bytes =
+      std::max({std::min(even, 32 * kMiB), total / kMostTasks, budget.tile_bytes});
+
+  Schedule schedule;
+  int64_t pending_bytes = 0;
+  const auto end_task = [&] {
+    schedule.task_ends.push_back(schedule.regions.size());
+    schedule.task_bytes.push_back(std::exchange(pending_bytes, 0));
+  };
+  for (size_t index = 0; index < items.size(); ++index) {
+    const WalkItem& item = items[index];
+    const Entry& entry = *item.entry;
+    const Cutting cutting = schedule.cuttings.emplace_back(choose_cutting(item, budget));
+    const auto add = [&](Box box) {
+      const int64_t bytes = entry.box_bytes(box);
+      if (pending_bytes > 0 && pending_bytes + bytes > task_bytes) end_task();
+      pending_bytes += bytes;
+      if (bytes > 0) schedule.regions.push_back({index, std::move(box)});
+    };
+    const int64_t elements = std::max(task_bytes, cutting.tile_bytes) / cutting.width;
+    if (item.in_order || item.region) {
+      add(region_of(item));
+    } else if (source.checkpoint().is_compressed(entry)) {
+      // A stream cannot be joined midway, so no two tasks may share a record.
+      for_each_uncut_slab(entry.shape, elements, entry.boxes, add);
+    } else if (cutting.transposed) {
+      for_each_block(region_of(item), elements, item.strides, add);
+    } else {
+      for_each_band(region_of(item), elements, entry.boxes, add);
+    }
+  }
+  if (pending_bytes > 0) end_task();
+  return schedule;
+}
+
+}  // namespace shardkit

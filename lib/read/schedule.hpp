@@ -1,0 +1,38 @@
+/// How a walk's work is cut into tasks and tiles.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "lib/read/walk.hpp"
+
+namespace shardkit {
+
+struct Region {
+  size_t item = 0;
+  Box box;
+};
+
+/// How one item is cut. Bytes are those of its widest form.
+struct Cutting {
+  int64_t width = 1;
+  int64_t tile_bytes = 0;
+  /// Tiles that are smaller than this wait for others, to share their reads and writes.
+  int64_t batch_bytes = 0;
+  bool transposed = false;
+};
+
+/// The regions of a walk, grouped into tasks of about equal size.
+struct Schedule {
+  std::vector<Cutting> cuttings;
+  std::vector<Region> regions;
+  std::vector<size_t> task_ends;
+  std::vector<int64_t> task_bytes;
+};
+
+[[nodiscard]] Schedule make_schedule(const Source& source, std::span<const WalkItem> items);
+
+/// The bytes of the items' regions.
+[[nodiscard]] int64_t total_bytes(std::span<const WalkItem> items);
+
+}  // namespace shardkit
