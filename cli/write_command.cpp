@@ -58,9 +58,7 @@ int WriteCommand::write(Session& session, std::optional<TargetFormat> format) {
 }
 
 int64_t WriteCommand::bytes_of(const RewriteReport& report) const {
-  int64_t planned = 0;
-  for (const OutputFile& file : report.files) planned += file.size;
-  return options_.dry_run ? planned : report.written_bytes;
+  return options_.dry_run ? planned_bytes(report.files) : report.written_bytes;
 }
 
 std::string WriteCommand::name_in_report(const OutputFile& file) const {

@@ -208,6 +208,16 @@ class IndexParser {
         [&](int, size_t entry) { attach_records(index_.entries[entry], by_entry[entry], rows_); });
   }
 
+  /// The count of entries if there is none. Records mostly go through the entries in order, or stay
+  /// with one, so trying those near the `latest` spares hashing the key.
+  [[nodiscard]] size_t find_entry(std::string_view key, size_t latest) const {
+    for (const size_t guess : {latest + 1, latest}) {
+      if (guess < keys_.size() && same_text(keys_[guess], key)) return guess;
+    }
+    const auto found = by_key_.find(key);
+    return found != by_key_.end() ? found->second : keys_.size();
+  }
+
   std::vector<std::vector<PlacedRecord>> add_records(const std::vector<Value>& items) {
     std::vector<std::vector<PlacedRecord>> by_entry(index_.entries.size());
     if (checkpoint_.records.empty()) reserve_huge(checkpoint_.records, items.size() / 2);
@@ -218,13 +228,9 @@ class IndexParser {
       const IndexRows::KeyRow key = rows_.key(items[i]);
       const IndexRows::StorageRow storage = rows_.storage(items[i + 1]);
       budget_.spend((key.key.count + storage.file.count) / 16);
-      // A rank's records mostly come in a row and in the order of the entries, which spares hashing
-      // the names.
-      if (++position >= keys_.size() || !same_text(keys_[position], rows_.text(key.key))) {
-        const auto found = by_key_.find(rows_.text(key.key));
-        if (found == by_key_.end()) continue;
-        position = found->second;
-      }
+      position = find_entry(rows_.text(key.key), position);
+      if (position == keys_.size()) continue;
+      // PyTorch lists a file's records in a row.
       if (std::exchange(file_name, storage.file) != storage.file)
         file = files_.find(rows_.text(storage.file));
       if (by_entry[position].empty())

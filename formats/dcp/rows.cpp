@@ -55,7 +55,7 @@ IndexRows::IndexRows(std::string_view pickled)
     : pickled_(pickled), budget_(std::ssize(pickled) / 64, "the index") {
   // A chunk takes more of a pickle than this, so the tables seldom move. Room that is not used
   // costs nothing.
-  constexpr int64_t kLeastChunkBytes = 80;
+  constexpr int64_t kLeastChunkBytes = 50;
   const size_t rows = pickled.size() / kLeastChunkBytes;
   reserve_huge(numbers_, 6 * rows);
   reserve_huge(chunks_, rows);

@@ -25,7 +25,8 @@ CopyOutcome run_copy_plan(Source& source, const CopyPlan& plan,
                           const std::string& shown_root) {
   const Runtime& runtime = source.runtime();
   Team& team = *runtime.team;
-  OutputFiles files(*runtime.posix, root, shown_root, files_to_create(plan));
+  OutputFiles files(*runtime.posix, root, shown_root, files_to_create(plan),
+                    planned_bytes(plan.files));
   if (team.leads()) files.create(runtime);
   team.broadcast("created");
 

@@ -10,6 +10,7 @@
 #include <mutex>
 
 #include "lib/io/file.hpp"
+#include "lib/io/page_cache.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit {
@@ -39,18 +40,23 @@ std::optional<FileVersion> version_of(const std::string& path) {
 
 class LocalFile final : public Readable {
  public:
-  LocalFile(const Posix& posix, const std::string& path, int64_t size)
-      : file_(posix, path, O_RDONLY), size_(size) {}
+  LocalFile(const Posix& posix, const std::string& path, int64_t size,
+            std::shared_ptr<const std::atomic<int64_t>> store_bytes)
+      : file_(posix, path, O_RDONLY), size_(size), store_bytes_(std::move(store_bytes)) {}
 
   [[nodiscard]] int64_t size() const override { return size_; }
 
  private:
   void read_within(int64_t offset, std::span<char> into) const override {
-    file_.use([&](const File& file) { file.read(offset, into); });
+    file_.use([&](const File& file) {
+      file.read(offset, into);
+      if (outgrows_page_cache(*store_bytes_)) forget_read_pages(file, {offset, std::ssize(into)});
+    });
   }
 
   LazyFile file_;
   int64_t size_;
+  std::shared_ptr<const std::atomic<int64_t>> store_bytes_;
 };
 
 class LocalStore final : public Store {
@@ -84,8 +90,8 @@ class LocalStore final : public Store {
     const std::optional<FileVersion> version = version_of(path);
     if (!version || version->is_folder) return nullptr;
     const std::lock_guard lock(mutex_);
-    opened_.emplace(path, *version);
-    return std::make_shared<LocalFile>(posix_, path, version->size);
+    if (opened_.emplace(path, *version).second) *opened_bytes_ += version->size;
+    return std::make_shared<LocalFile>(posix_, path, version->size, opened_bytes_);
   }
 
   void require_unchanged() const override {
@@ -101,6 +107,8 @@ class LocalStore final : public Store {
   const Posix& posix_;
   mutable std::mutex mutex_;
   mutable std::map<std::string, FileVersion> opened_;
+  /// Of all those files, which may outlive the store.
+  std::shared_ptr<std::atomic<int64_t>> opened_bytes_ = std::make_shared<std::atomic<int64_t>>();
 };
 
 }  // namespace

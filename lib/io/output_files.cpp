@@ -8,6 +8,7 @@
 #include <cerrno>
 #include <set>
 
+#include "lib/io/page_cache.hpp"
 #include "lib/io/store.hpp"
 #include "lib/support/limits.hpp"
 
@@ -36,8 +37,8 @@ OutputFiles::Target::Target(const Posix& posix, const OutputFile& planned, std::
       file(posix, path, O_WRONLY, shown_as) {}
 
 OutputFiles::OutputFiles(const Posix& posix, std::string root, const std::string& shown_root,
-                         std::span<const OutputFile> files)
-    : posix_(posix), root_(std::move(root)) {
+                         std::span<const OutputFile> files, int64_t expected_bytes)
+    : posix_(posix), root_(std::move(root)), forgets_pages_(outgrows_page_cache(expected_bytes)) {
   const int64_t type = file_system_of(parent_of(root_));
   in_memory_ = type == TMPFS_MAGIC;
   takes_turns_ = in_memory_ || type == EXT4_SUPER_MAGIC || type == XFS_SUPER_MAGIC;
@@ -86,8 +87,8 @@ void OutputFiles::write(uint32_t file, int64_t offset, std::span<const std::stri
     }
     --target.writers;
     if (!in_memory_ && before / kWriteBackBytes != (before + length) / kWriteBackBytes) {
-      // Only a hint: a failure of the write-back itself is reported by sync().
-      sync_file_range(open.fd(), 0, 0, SYNC_FILE_RANGE_WRITE);
+      // A failure of the write-back itself is reported by sync().
+      forgets_pages_ ? forget_written_pages(open) : start_write_back(open);
     }
   });
 }
@@ -112,6 +113,12 @@ void OutputFiles::sync(const Runtime& runtime) {
     target.file.close();
   });
   for (const std::string& folder : folders_) sync_folder(posix_, folder);
+}
+
+int64_t planned_bytes(std::span<const OutputFile> files) {
+  int64_t total = 0;
+  for (const OutputFile& file : files) total += file.size;
+  return total;
 }
 
 }  // namespace shardkit

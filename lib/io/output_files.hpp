@@ -36,9 +36,11 @@ struct OutputFile {
 /// The files of one output, under its staging name.
 class OutputFiles final : public Writable {
  public:
-  /// `root` is where they go, and `shown_root` what messages call it.
+  /// `root` is where they go, and `shown_root` what messages call it. `expected_bytes` is about how
+  /// much
+  /// they will hold.
   OutputFiles(const Posix& posix, std::string root, const std::string& shown_root,
-              std::span<const OutputFile> files);
+              std::span<const OutputFile> files, int64_t expected_bytes);
 
   /// Makes the files and their folders. One member of a team does this.
   void create(const Runtime& runtime);
@@ -71,11 +73,15 @@ class OutputFiles final : public Writable {
 
   const Posix& posix_;
   std::string root_;
+  bool forgets_pages_;
   std::deque<Target> targets_;
   std::vector<std::string> folders_;
   bool in_memory_ = false;
   /// The kernel lets one write into a file at a time, and those that wait for it slow it down.
   bool takes_turns_ = false;
 };
+
+/// The sizes of `files`, added up.
+[[nodiscard]] int64_t planned_bytes(std::span<const OutputFile> files);
 
 }  // namespace shardkit

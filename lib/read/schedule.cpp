@@ -55,6 +55,37 @@ Cutting choose_cutting(const WalkItem& item, const Budget& budget) {
   return cutting;
 }
 
+/// Whether the targets are large runs of whole rows that hold each row once.
+bool has_slab_targets(const WalkItem& item, int64_t least_bytes) {
+  if (item.targets == nullptr || item.targets->size() < 2 || item.entry->shape.empty())
+    return false;
+  const Shape& shape = item.entry->shape;
+  int64_t rows = 0;
+  for (size_t i = 0; i < item.targets->size(); ++i) {
+    const BoxView target = (*item.targets)[i];
+    if (target.begin(0) != rows || !same_dims(target.sizes().subspan(1), Dims(shape).subspan(1)))
+      return false;
+    rows = target.end(0);
+  }
+  return rows == shape[0] && item.entry->box_bytes((*item.targets)[0]) >= least_bytes;
+}
+
+/// Visits a band of each target in turn. Threads that take neighbouring tasks then write different
+/// files, and do not wait for each other's hold on one.
+void for_each_band_by_turns(const WalkItem& item, int64_t most_elements, const BoxVisitor& visit) {
+  std::vector<std::vector<Box>> by_turn;
+  for (size_t i = 0; i < item.targets->size(); ++i) {
+    size_t turn = 0;
+    for_each_band((*item.targets)[i], most_elements, BoxList(), [&](Box band) {
+      if (turn == by_turn.size()) by_turn.emplace_back();
+      by_turn[turn++].push_back(std::move(band));
+    });
+  }
+  for (std::vector<Box>& bands : by_turn) {
+    for (Box& band : bands) visit(std::move(band));
+  }
+}
+
 }  // namespace
 
 int64_t total_bytes(std::span<const WalkItem> items) {
@@ -70,8 +101,8 @@ Schedule make_schedule(const Source& source, std::span<const WalkItem> items) {
   const Budget& budget = source.budget();
   const int64_t total = total_bytes(items);
   const int64_t even = total / (kTasksPerWorker * budget.workers * source.runtime().team->size());
-  const int64_t task_bytes =
-      std::max({std::min(even, 32 * kMiB), total / kMostTasks, budget.tile_bytes});
+  const int64_t least_task_bytes = std::max(total / kMostTasks, budget.tile_bytes);
+  const int64_t task_bytes = std::max(std::min(even, 32 * kMiB), least_task_bytes);
 
   Schedule schedule;
   int64_t pending_bytes = 0;
@@ -97,6 +128,11 @@ Schedule make_schedule(const Source& source, std::span<const WalkItem> items) {
       for_each_uncut_slab(entry.shape, elements, entry.boxes, add);
     } else if (cutting.transposed) {
       for_each_block(region_of(item), elements, item.strides, add);
+    } else if (has_slab_targets(item, budget.tile_bytes)) {
+      for_each_band_by_turns(item, elements, [&](Box band) {
+        add(std::move(band));
+        if (pending_bytes >= least_task_bytes) end_task();
+      });
     } else {
       for_each_band(region_of(item), elements, entry.boxes, add);
     }

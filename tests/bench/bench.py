@@ -98,15 +98,32 @@ def disk():
 
 
 def scale():
-    def cold(name):
+    def cold(command, name):
         for file in workload(name).iterdir():
             with open(file) as opened:
                 os.fsync(opened.fileno())
                 os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        return measure(f"{RESHARD} 6", workload(name))
+        return measure(command, workload(name))
 
-    (small, large), rounds = medians(partial(cold, "llama"), partial(cold, "llama10"))
-    return f"2 GiB {small:.1f} s; 20 GiB {large:.1f} s ({large / small:.1f}x) in {rounds[0][1][1]:.0f} MiB"
+    runs = [partial(cold, c, name) for name in ("llama", "llama10") for c in (f"{RESHARD} 6", COPY)]
+    (small, small_copy, large, large_copy), rounds = medians(*runs)
+    return (
+        f"2 GiB {small:.1f} s; 20 GiB {large:.1f} s ({large / small:.1f}x) "
+        f"in {max(r[2][1] for r in rounds):.0f} MiB; cp {small_copy:.1f} s and {large_copy:.1f} s"
+    )
+
+
+def chunks():
+    """Ten million, which PyTorch would need about 20 GiB to write the index of."""
+    source, cut = workload("tiny"), args.data / "cut"
+    steps = {
+        "reshard": f"{SHARDKIT} reshard {source} {cut} --world-size 1000 --force",
+        "inspect": f"{SHARDKIT} inspect {cut} | grep 'in 10,000,000 chunks'",
+        "diff --values": f"{SHARDKIT} diff {cut} {source} --values",
+    }
+    results = {name: measure(command, None) for name, command in steps.items()}
+    remove(cut)
+    return "; ".join(f"{name} {r[0]:.1f} s in {r[1]:.0f} MiB" for name, r in results.items())
 
 
 def memory():
@@ -239,7 +256,8 @@ RACES = {
     "overlap": partial(race, "wide", f"{SHARDKIT} validate {{src}} --metadata-only", "overlap"),
 }
 STUDIES = {
-    job.__name__: job for job in (disk, scale, memory, compression, syscalls, planning, mpi, remote)
+    job.__name__: job
+    for job in (disk, scale, chunks, memory, compression, syscalls, planning, mpi, remote)
 }
 
 if __name__ == "__main__":
@@ -249,7 +267,7 @@ if __name__ == "__main__":
         "--data",
         type=Path,
         default=Path("/dev/shm/shardkit-bench"),
-        help="on a disk, for disk and scale",
+        help="on a disk, for disk, scale and chunks",
     )
     parser.add_argument("--runs", type=int, default=3)
     args = parser.parse_args()

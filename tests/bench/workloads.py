@@ -76,6 +76,9 @@ MAKERS = {
         {f"w{n}": torch.rand(1024, 512) for n in range(200)}, path, 256
     ),
     "wide": index_only,
+    "tiny": lambda path: checkpoints.save(
+        {f"w{n}": torch.rand(1000) for n in range(10_000)}, path, 1
+    ),
     "awkward": awkward,
     "awkward-zstd": lambda path: awkward(path, _extensions=[ZStandard()]),
 }

@@ -101,6 +101,14 @@ def test_flat_params_may_describe_keys_that_are_left_out(tmp_path):
     assert digests(tmp_path / "out") == digests(source, "--include", "model.*")
 
 
+def test_a_source_too_large_for_the_page_cache_gives_the_same_bytes(tmp_path, large):
+    source = shutil.copytree(large, tmp_path / "in")
+    os.truncate(source / "__0_0.distcp", os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE"))
+    run("reshard", source, tmp_path / "a", "--world-size", 3)
+    run("reshard", large, tmp_path / "b", "--world-size", 3)
+    assert snapshot(tmp_path / "a") == snapshot(tmp_path / "b")
+
+
 def test_4096_files_work_with_256_descriptors(tmp_path):
     source = checkpoints.save({"w": torch.rand(4096, 2)}, tmp_path / "in", 1)
     few = limit(resource.RLIMIT_NOFILE, 256)

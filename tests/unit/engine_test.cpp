@@ -6,8 +6,10 @@
 
 #include "formats/open.hpp"
 #include "formats/rewrite.hpp"
+#include "lib/geometry/coverage.hpp"
 #include "lib/io/shared_pages.hpp"
 #include "lib/layout/mesh.hpp"
+#include "lib/read/schedule.hpp"
 #include "lib/support/limits.hpp"
 #include "tests/support/faulty_posix.hpp"
 #include "tests/support/helpers.hpp"
@@ -130,6 +132,25 @@ TEST_SUITE("engine") {
                                          {.layout = {.world_size = 2, .shard_dim = 0}}, runtime);
     CHECK(posix.written_bytes > report.written_bytes);
     CHECK(counts_up(work / "out"));
+  }
+
+  TEST_CASE("neighbouring tasks fill different targets, and all of them fill the tensor") {
+    const Entry entry = make_entry({.key = "w", .shape = {1000, 1'000'000}});
+    const BoxList targets = box_list(2, cut(entry.shape, 0, 2));
+    const Runtime runtime;
+    const Source source(awkward_tensors(), runtime);
+    const Schedule schedule =
+        make_schedule(source, std::vector<WalkItem>{{.entry = &entry, .targets = &targets}});
+    REQUIRE(schedule.task_ends.size() > 10);
+    REQUIRE(schedule.task_ends.size() == schedule.regions.size());
+    BoxList bands(2);
+    for (const Region& region : schedule.regions) {
+      CHECK(contains(targets[bands.size() % 2], region.box));
+      bands.push_back(region.box);
+    }
+    const Coverage coverage = find_coverage(entry.shape, bands);
+    CHECK(coverage.gaps.empty());
+    CHECK(coverage.overlaps.empty());
   }
 
   TEST_CASE("a team writes the bytes that one process writes") {
