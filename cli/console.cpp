@@ -79,11 +79,13 @@ void Console::error(std::string_view message) {
 
 void Console::report_damage(std::span<const Finding> findings) {
   constexpr size_t kMostShown = 10;
-  for (const Finding& finding : findings.first(std::min(findings.size(), kMostShown)))
+  for (const Finding& finding : findings.first(std::min(findings.size(), kMostShown))) {
     to_stderr(describe_for(STDERR_FILENO, finding));
+  }
   if (findings.size() > kMostShown) to_stderr("... and more; `shardkit validate` lists them");
-  if (const std::string_view step = next_step(findings[0].code); !step.empty())
+  if (const std::string_view step = next_step(findings[0].code); !step.empty()) {
     note(fmt::format("next: {}", step));
+  }
 }
 
 bool Console::colors(int fd) const {

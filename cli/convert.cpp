@@ -43,8 +43,9 @@ class ConvertCommand final : public WriteCommand {
   }
 
   int run(Session& session) override {
-    if (max_shard_bytes_ && format_ != TargetFormat::hugging_face)
+    if (max_shard_bytes_ && format_ != TargetFormat::hugging_face) {
       fail("--max-shard-size needs --to hf");
+    }
     options_.max_shard_bytes = max_shard_bytes_.value_or(options_.max_shard_bytes);
     return write(session, format_);
   }

@@ -94,8 +94,9 @@ class DiffCommand final : public Command {
  private:
   void print_document(Console& console, const Comparison& result) const {
     Json document = {{"equal", result.differences.empty()}, {"differences", Json::array()}};
-    for (const DetailedDifference& difference : result.differences)
+    for (const DetailedDifference& difference : result.differences) {
       document["differences"].push_back(difference_json(difference));
+    }
     if (options_.values) {
       document["stale_files"] = result.stale_files;
     } else {
@@ -113,15 +114,17 @@ class DiffCommand final : public Command {
                                        unchanged_note(difference))});
     }
     Table table({"key", "difference"});
-    for (const FoldedKeys& row : fold_keys(lines))
+    for (const FoldedKeys& row : fold_keys(lines)) {
       table.add({row.pattern, lines[row.members[0]].label});
+    }
     table.print(console);
 
     const std::string keys = count_of(result.compared_keys, "key");
     if (result.differences.empty()) {
-      if (!console.quiet)
+      if (!console.quiet) {
         console.line(fmt::format("{}: {}, by {}", console.paint(Style::green, "equal"), keys,
                                  options_.values ? "value" : "layout"));
+      }
       return;
     }
     console.line(fmt::format("\n{}: {} in {}", console.paint(Style::red, "different"),

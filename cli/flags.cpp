@@ -26,8 +26,9 @@ void Flags::option(const FlagSpec& option, std::function<void(const std::string&
   const auto take_all = [name, choices, take = std::move(take)](const CLI::results_t& values) {
     for (const std::string& value : values) {
       try {
-        if (!choices.empty() && std::find(choices.begin(), choices.end(), value) == choices.end())
+        if (!choices.empty() && std::find(choices.begin(), choices.end(), value) == choices.end()) {
           malformed("one of {}", join(choices, ", "));
+        }
         take(value);
       } catch (const Fault& fault) {
         fail("{} takes {}, not {}", name, fault.what(), quote(value));
@@ -69,8 +70,9 @@ void Flags::needs(const std::string& name, const std::string& other) {
 
 int to_int(const std::string& text, int least, int most) {
   const std::optional<int64_t> number = parse_integer(text);
-  if (!number || *number < least || *number > most)
+  if (!number || *number < least || *number > most) {
     malformed("a whole number from {} to {}", least, most);
+  }
   return static_cast<int>(*number);
 }
 
@@ -83,8 +85,9 @@ int64_t to_size(const std::string& text) {
 double to_non_negative(const std::string& text) {
   double number = -1;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  if (error != std::errc() || end != text.data() + text.size() || !(number >= 0))
+  if (error != std::errc() || end != text.data() + text.size() || !(number >= 0)) {
     malformed("a number from 0 up");
+  }
   return number;
 }
 

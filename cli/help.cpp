@@ -52,8 +52,9 @@ void format_help_of(CLI::App& app) { app.formatter(std::make_shared<HelpFormatte
 
 std::string make_footer(const Manual& manual) {
   std::string text = "Examples:";
-  for (const Manual::Example& example : manual.examples)
+  for (const Manual::Example& example : manual.examples) {
     text += fmt::format("\n  # {}\n  {}", example.purpose, example.command);
+  }
   return text + "\n\n" +
          wrap(fmt::format("Exit status: 0 if {}; 1 if {}; 2 if the job could not be done.",
                           manual.exit_ok, manual.exit_negative),
@@ -63,8 +64,9 @@ std::string make_footer(const Manual& manual) {
 std::string describe_option(const CLI::Option& option) {
   std::string text = option.get_description();
   if (option.get_items_expected_max() == 0) return text;
-  if (!option.get_default_str().empty())
+  if (!option.get_default_str().empty()) {
     text += fmt::format(" (default: {})", option.get_default_str());
+  }
   if (option.get_multi_option_policy() == CLI::MultiOptionPolicy::TakeAll) text += " (repeatable)";
   return option.get_required() && !option.get_positional() ? text + " (required)" : text;
 }

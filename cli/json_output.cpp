@@ -20,8 +20,9 @@ Json findings_json(std::span<const Finding> findings) {
                  {"file", finding.file ? Json(*finding.file) : Json()},
                  {"message", finding.message}};
     if (finding.region) item["region"] = box_json(*finding.region);
-    if (finding.bytes)
+    if (finding.bytes) {
       item["bytes"] = {{"offset", finding.bytes->offset}, {"length", finding.bytes->length}};
+    }
     if (const std::string_view step = next_step(finding.code); !step.empty()) item["next"] = step;
     list.push_back(std::move(item));
   }

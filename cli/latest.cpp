@@ -40,9 +40,10 @@ class LatestCommand final : public Command {
                       passed.push_back({{"path", damaged.path},
                                         {"finding", findings_json({&damaged.reason, 1})[0]}});
                     });
-    if (!step)
+    if (!step) {
       console.error(fmt::format("{} holds no step{}", printable(path_),
                                 passed.empty() ? "" : " that is sound"));
+    }
     if (console.json) {
       print_json(console,
                  {{"path", step ? Json(*step) : Json()}, {"passed_over", std::move(passed)}});

@@ -56,8 +56,9 @@ class MpiTeam final : public Team {
     size_t length = message.size();
     wait(start, reinterpret_cast<char*>(&length), sizeof length);
     message.resize(length);
-    for (size_t done = 0; done < length; done += kPartBytes)
+    for (size_t done = 0; done < length; done += kPartBytes) {
       wait(start, &message[done], std::min(kPartBytes, length - done));
+    }
   }
 
   /// MPI's own wait spins on a core that a copying thread could use, and is deaf to signals.

@@ -87,8 +87,9 @@ void Program::explain_usage_error(const std::exception& error) const {
                                  [](const std::string& word) { return word.starts_with('-'); });
   const bool is_flag = chosen.empty() ? flag == extras.begin() : flag != extras.end();
   const std::string word = is_flag ? flag->substr(0, flag->find('=')) : extras[0];
-  if (std::find(known.begin(), known.end(), word) != known.end())
+  if (std::find(known.begin(), known.end(), word) != known.end()) {
     fail("{} goes after the command{}", word, help);
+  }
   const std::string hint =
       did_you_mean(word, std::vector<std::string_view>(known.begin(), known.end()));
   fail("{} {}{}",
@@ -109,9 +110,10 @@ int Program::report_failure(const std::exception& error, bool wants_json) {
     console.error(message);
   }
   try {
-    if (wants_json)
+    if (wants_json) {
       print_json_error(console, message,
                        damage != nullptr ? damage->findings() : std::vector<Finding>());
+    }
     console.flush();
   } catch (const Error&) {
     // Standard output is what failed, and that has been said.

@@ -6,13 +6,18 @@
 #include "lib/text/format.hpp"
 
 namespace shardkit::cli {
+namespace {
 
+/// The columns that `text` takes on a terminal.
 size_t display_width(std::string_view text) {
-  if (std::all_of(text.begin(), text.end(), [](char letter) { return (letter & 0x80) == 0; }))
+  if (std::all_of(text.begin(), text.end(), [](char letter) { return (letter & 0x80) == 0; })) {
     return text.size();
+  }
   // fmt knows which characters are wide, and shows it by how much it pads.
   return 2 * text.size() - fmt::formatted_size("{:{}}", text, text.size());
 }
+
+}  // namespace
 
 std::string wrap(std::string_view text, size_t width, size_t indent) {
   std::string out;

@@ -7,9 +7,6 @@
 
 namespace shardkit::cli {
 
-/// The columns that `text` takes on a terminal.
-[[nodiscard]] size_t display_width(std::string_view text);
-
 /// Breaks lines at spaces. The text starts in column `indent`, as its further lines will.
 [[nodiscard]] std::string wrap(std::string_view text, size_t width, size_t indent);
 

@@ -67,8 +67,9 @@ std::string WriteCommand::name_in_report(const OutputFile& file) const {
 
 void WriteCommand::print_document(Console& console, const RewriteReport& report) const {
   Json files = Json::array();
-  for (const OutputFile& file : report.files)
+  for (const OutputFile& file : report.files) {
     files.push_back({{"name", name_in_report(file)}, {"planned_bytes", file.size}});
+  }
   print_json(console, {{"path", target_},
                        {"format", to_string(options_.format)},
                        {"dry_run", options_.dry_run},
@@ -86,8 +87,9 @@ void WriteCommand::print_files(Console& console, const RewriteReport& report) co
                      file.name == ".metadata" ? "written last" : format_bytes(file.size)});
   }
   Table table({"file", "size "});
-  for (const FoldedKeys& row : fold_keys(names))
+  for (const FoldedKeys& row : fold_keys(names)) {
     table.add({row.pattern, names[row.members[0]].label});
+  }
   table.print(console);
 }
 

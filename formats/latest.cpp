@@ -39,8 +39,9 @@ class Run {
     if (!info || !info->is_folder) fail("{}: no such folder", printable(path));
     folder_ = Folder(store_, path);
     for (const FileInfo& item : folder_.listing()) {
-      if (is_checkpoint_part(item.name))
+      if (is_checkpoint_part(item.name)) {
         fail("{} is a checkpoint; name the folder that holds the steps", printable(path));
+      }
       if (!item.name.starts_with('.') && without_digits(item.name) != item.name &&
           (item.is_folder || is_checkpoint_file_name(item.name))) {
         steps_.push_back(item);
@@ -85,8 +86,9 @@ class Run {
   void require_one_series(const FileInfo& chosen) {
     for (const FileInfo& other : steps_) {
       if (without_digits(other.name) == without_digits(chosen.name) || is_temporary(other.name) ||
-          checkpoints_of(other).empty())
+          checkpoints_of(other).empty()) {
         continue;
+      }
       fail("cannot tell whether {} or {} is newer in {}: steps must be named alike",
            quote(chosen.name), quote(other.name), printable(folder_.path()));
     }
@@ -105,9 +107,10 @@ class Run {
       const bool is_there =
           std::any_of(folder.listing().begin(), folder.listing().end(),
                       [&](const FileInfo& item) { return item.is_folder && item.name == name; });
-      if (is_there && holds_no_files(folder.subfolder(name), 3))
+      if (is_there && holds_no_files(folder.subfolder(name), 3)) {
         return Finding{
             .code = "missing-metadata", .file = name, .message = "the folder holds no files"};
+      }
     }
     return std::nullopt;
   }
@@ -123,8 +126,9 @@ class Run {
   std::optional<Finding> judge(const FileInfo& step, ValidationLevel level) {
     const std::string path = printable(folder_.path_of(step.name));
     if (checkpoints_of(step).empty()) {
-      if (holds_no_files(folder_.subfolder(step.name), 3))
+      if (holds_no_files(folder_.subfolder(step.name), 3)) {
         return Finding{.code = "missing-metadata", .message = "the folder holds no files"};
+      }
       fail("cannot judge {}: it holds files, but no checkpoint in a format that shardkit knows",
            path);
     }
@@ -134,8 +138,9 @@ class Run {
            run_validation(open_found(found, {}, runtime_), {.level = level}, runtime_).findings) {
         if (finding.severity != Severity::error) continue;
         if (finding.code != "limit" && finding.code != "unknown-transform" &&
-            finding.code != "unsafe-path")
+            finding.code != "unsafe-path") {
           return finding;
+        }
         doubt = finding;
       }
     }

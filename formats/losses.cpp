@@ -59,8 +59,9 @@ void warn_of_other_weights(const WriteJob& job) {
   std::vector<std::string> weights;
   for (const DataFile& file : list_files(source, safetensors::is_weights_file)) {
     if (!source.is_side_file(file.name) && !own.contains(file.name) &&
-        !file.name.ends_with(".json"))
+        !file.name.ends_with(".json")) {
       weights.push_back(file.name);
+    }
   }
   job.warnings.warn_of_keys("dropped", "other weights in the source's folder are left out",
                             weights);

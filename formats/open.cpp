@@ -18,8 +18,9 @@ namespace {
 /// With this, no sum of tensors' sizes can overflow.
 void limit_total_size(Checkpoint& checkpoint) {
   int64_t total = 0;
-  for (const Entry& entry : checkpoint.entries)
+  for (const Entry& entry : checkpoint.entries) {
     total = std::min(total + entry.tensor_bytes(), limits::kCheckpointBytes + 1);
+  }
   if (total <= limits::kCheckpointBytes) return;
   for (Entry& entry : checkpoint.entries) entry.unusable = true;
   checkpoint.report({.code = "limit",

@@ -23,8 +23,9 @@ int count_layouts(const LayoutOptions& options) {
 Layout layout_from_model(const Checkpoint& checkpoint, const std::string& path, bool is_plan,
                          const Runtime& runtime) {
   const Checkpoint model = open_at(path, {}, runtime);
-  if (is_plan && model.has_data)
+  if (is_plan && model.has_data) {
     fail("{} is a checkpoint, not a plan file; pass it with --like", printable(path));
+  }
   // Exit status 1 is about the source, so this is no DamagedError.
   if (const Findings findings = check_structure(model); findings.has_errors()) {
     fail("{} gives no layout: {}", printable(path), DamagedError(findings.listed()).what());
@@ -43,10 +44,12 @@ bool names_a_layout(const LayoutOptions& options) { return count_layouts(options
 
 Layout resolve_layout(const Checkpoint& checkpoint, const LayoutOptions& options,
                       const Runtime& runtime, Findings& warnings) {
-  if (count_layouts(options) > 1)
+  if (count_layouts(options) > 1) {
     fail("give only one of --world-size, --layout, --like and --plan");
-  if (options.world_size < 0 || options.world_size > limits::kRanks)
+  }
+  if (options.world_size < 0 || options.world_size > limits::kRanks) {
     fail("the world size must be from 1 to {}", limits::kRanks);
+  }
   if (options.world_size > 0) return layout_for_world_size(checkpoint, options, warnings);
   if (options.shard_dim || options.shard_largest_dim) fail("--shard-dim needs --world-size");
   if (!options.layout_file.empty()) {
@@ -55,8 +58,9 @@ Layout resolve_layout(const Checkpoint& checkpoint, const LayoutOptions& options
         warnings);
   }
   if (!options.like.empty()) return layout_from_model(checkpoint, options.like, false, runtime);
-  if (!options.plan_file.empty())
+  if (!options.plan_file.empty()) {
     return layout_from_model(checkpoint, options.plan_file, true, runtime);
+  }
   return layout_as_stored(checkpoint);
 }
 
@@ -119,8 +123,9 @@ Plan make_plan(const Checkpoint& checkpoint, const LayoutOptions& options) {
   Plan result{.ranks = std::vector<std::vector<PlannedItem>>(plan.world_size),
               .warnings = warnings.listed()};
   for (const Entry& entry : plan.entries) {
-    for (size_t i = 0; i < entry.chunks.size(); ++i)
+    for (size_t i = 0; i < entry.chunks.size(); ++i) {
       result.ranks[entry.chunks[i].rank].push_back({entry.key, entry.boxes[i].copy()});
+    }
   }
   return result;
 }

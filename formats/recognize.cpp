@@ -70,8 +70,9 @@ Reader indexed_reader(const std::string& index) {
 Reader folder_reader(const Folder& folder) {
   const auto has = [&](const auto& matches) { return !files_where(folder, matches).empty(); };
   if (has(dcp::is_own_file)) return dcp::read;
-  if (has([](const std::string& name) { return !match_numbers("#_#.distcp", name).empty(); }))
+  if (has([](const std::string& name) { return !match_numbers("#_#.distcp", name).empty(); })) {
     return unsupported("a PaddlePaddle checkpoint");
+  }
   if (folder.has_file("_CHECKPOINT_METADATA") || folder.has_file("_METADATA") ||
       folder.has_file("manifest.ocdbt")) {
     return unsupported("an Orbax checkpoint");
@@ -87,15 +88,17 @@ Reader folder_reader(const Folder& folder) {
       safetensors::read_files(checkpoint, safetensors::files_without_index(checkpoint.folder));
     });
   }
-  if (folder.has_file("pytorch_model.bin.index.json"))
+  if (folder.has_file("pytorch_model.bin.index.json")) {
     return indexed_reader("pytorch_model.bin.index.json");
+  }
   if (folder.has_file("pytorch_model.bin")) {
     return in_model_folder([](Checkpoint& checkpoint) {
       torch_save::read_torch_files(checkpoint, {"pytorch_model.bin"});
     });
   }
-  if (has([](const std::string& name) { return name.ends_with(".gguf"); }))
+  if (has([](const std::string& name) { return name.ends_with(".gguf"); })) {
     return unsupported("a GGUF model");
+  }
   return nullptr;
 }
 
@@ -112,8 +115,9 @@ Reader file_reader(const std::string& name, const Readable& content) {
   if (safetensors::starts_like_header(head)) return read_safetensors;
   if (head.starts_with(kZipMagic) || torch_save::is_pre_zip(head)) return read_torch;
   if (name.ends_with(".safetensors")) return read_safetensors;
-  if (is_torch_file_name(name) && (head.size() < 4 || !describe_impostor(content).empty()))
+  if (is_torch_file_name(name) && (head.size() < 4 || !describe_impostor(content).empty())) {
     return read_torch;
+  }
   const size_t first = head.find_first_not_of(" \t\r\n\xef\xbb\xbf");
   if (first != std::string::npos && (head[first] == '{' || head[first] == '/')) {
     return [name](Checkpoint& checkpoint) {
@@ -155,8 +159,9 @@ void search_folder(const Folder& folder, int levels_left, std::vector<Found>& fo
     search_folder(*step, levels_left - 1, found);
   } else {
     for (const FileInfo& item : folder.listing()) {
-      if (item.is_folder && !item.name.starts_with('.'))
+      if (item.is_folder && !item.name.starts_with('.')) {
         search_folder(folder.subfolder(item.name), levels_left - 1, found);
+      }
     }
   }
 }
@@ -177,8 +182,9 @@ bool is_checkpoint_part(const std::string& name) {
 Found recognize_file(const std::shared_ptr<const Store>& store, const std::string& path,
                      const FileInfo& file) {
   const std::string& name = file.name;
-  if (is_weight_index(name))
+  if (is_weight_index(name)) {
     return {parent_of(path), Folder(store, parent_of(path)), indexed_reader(name)};
+  }
   const std::optional<rank_files::FileName> rank_file = rank_files::parse_name(name);
   if (dcp::is_own_file(name) || name.ends_with(".distcp") || deepspeed::is_optimizer_file(name) ||
       (rank_file && rank_file->kind != rank_files::kExtraKind)) {

@@ -32,14 +32,17 @@ bool has_ranks(TargetFormat format) {
 
 void require_sensible(const Checkpoint& source, const RewriteOptions& options,
                       const Runtime& runtime) {
-  if (!has_ranks(options.format) && names_a_layout(options.layout))
+  if (!has_ranks(options.format) && names_a_layout(options.layout)) {
     fail("{} holds whole tensors, so a layout does not apply", to_string(options.format));
-  if (options.dtype && !is_castable(*options.dtype))
+  }
+  if (options.dtype && !is_castable(*options.dtype)) {
     fail("nothing can be cast to {}", dtype_name(*options.dtype));
+  }
   if (options.zstd_level) {
     if (options.format != TargetFormat::dcp) fail("only DCP can be compressed");
-    if (runtime.team->size() > 1)
+    if (runtime.team->size() > 1) {
       fail("--compress does not work under MPI, since compressed records have no planned offsets");
+    }
     static_cast<void>(compression_threads(*options.zstd_level, runtime));
   }
   const LayoutOptions& layout = options.layout;
@@ -51,15 +54,17 @@ void require_sensible(const Checkpoint& source, const RewriteOptions& options,
         "or --layout; `shardkit convert --to dcp` takes any layout");
   }
   check_index(source).require_no_errors();
-  if (source.entries.empty())
+  if (source.entries.empty()) {
     fail("there is nothing to write: {} has no keys, or none was selected", printable(source.path));
+  }
 }
 
 /// Whether every rank of a job of `world_size` gets back just the piece that it stored.
 bool is_split_evenly(const Entry& entry, int world_size) {
   bool even = std::ssize(entry.chunks) == world_size;
-  for (size_t i = 0; even && i < entry.boxes.size(); ++i)
+  for (size_t i = 0; even && i < entry.boxes.size(); ++i) {
     even = entry.boxes[i].size(0) * world_size == entry.shape[0];
+  }
   return even;
 }
 
@@ -84,10 +89,12 @@ class Rewrite {
     const WriteJob job{source, headers, options_.dtype, warnings_};
     const CopyPlan plan = make_copy_plan(job);
     warn_of_planned_losses(job);
-    if (options_.format == TargetFormat::dcp || options_.format == TargetFormat::hugging_face)
+    if (options_.format == TargetFormat::dcp || options_.format == TargetFormat::hugging_face) {
       warn_of_other_weights(job);
-    if (runtime_.team->leads())
+    }
+    if (runtime_.team->leads()) {
       static_cast<void>(must_replace(target_, shown_, plan.files, options_.force));
+    }
     pass_on_warnings();
     RewriteReport report = describe(plan);
     if (options_.dry_run) return report;
@@ -98,8 +105,9 @@ class Rewrite {
     if (!runtime_.team->leads()) return report;
     warn_of_cast_losses(plan, outcome.losses, warnings_);
     if (auto warning = source.no_checksum_warning("so that data was copied unchecked");
-        warning && plan.frame)
+        warning && plan.frame) {
       warnings_.add(std::move(*warning));
+    }
     pass_on_warnings();
     runtime_.check_cancelled();
     // Asked again, since the target may have changed during a long copy.

@@ -53,9 +53,10 @@ void require_apart(const Checkpoint& source, const std::string& target, const st
                               path_contains(target, path));
     }
   }
-  if (overlaps)
+  if (overlaps) {
     fail("{} overlaps the source {}; write somewhere else", printable(shown),
          printable(source.path));
+  }
 }
 
 bool must_replace(const std::string& target, const std::string& shown,

@@ -17,8 +17,9 @@ constexpr int64_t kSmallRecord = 8 * kKiB;
 std::optional<std::string> preview(BoxReader& reader, const Entry& entry, size_t most_bytes) {
   const ChunkRef chunk{&entry, 0};
   try {
-    if (!entry.is_tensor)
+    if (!entry.is_tensor) {
       return torch_save::object_repr(*read_whole_record(reader.records(), chunk), most_bytes);
+    }
     std::array<char, 16> element{};
     reader.read(chunk, {}, element.data());
     reader.finish();
@@ -38,10 +39,12 @@ std::vector<std::optional<std::string>> preview_values(const Checkpoint& checkpo
   for (size_t i = 0; i < values.size(); ++i) {
     const Entry& entry = checkpoint.entries[i];
     if (entry.unusable || !entry.shape.empty() || entry.chunks.size() != 1 ||
-        !checkpoint.can_read(entry.chunks[0].record))
+        !checkpoint.can_read(entry.chunks[0].record)) {
       continue;
-    if (checkpoint.stored_bytes(entry.chunks[0]) <= kSmallRecord || entry.is_tensor)
+    }
+    if (checkpoint.stored_bytes(entry.chunks[0]) <= kSmallRecord || entry.is_tensor) {
       small.push_back(i);
+    }
   }
   if (small.empty()) return values;
   Source source(checkpoint, runtime);

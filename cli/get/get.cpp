@@ -53,8 +53,9 @@ class GetCommand final : public Command {
     const Entry& entry = checkpoint.entry(key_);
     check_index(checkpoint, &entry).require_no_errors();
     if (!entry.is_tensor) {
-      if (!slice_.empty() || !output_.empty())
+      if (!slice_.empty() || !output_.empty()) {
         fail("{} is no tensor, so --slice and -o do not apply", quote(key_));
+      }
       const std::string value = read_object_json(checkpoint, entry, session.runtime);
       session.console.line(session.console.json
                                ? fmt::format(R"({{"key":{},"value":{}}})", dump_json(key_), value)
@@ -72,9 +73,10 @@ class GetCommand final : public Command {
                    const Selection& selection) const {
     catch_stop_signals();
     write_npy(checkpoint, entry, selection.box, selection.shape(), output_, session.runtime);
-    if (npy_widens(entry.dtype))
+    if (npy_widens(entry.dtype)) {
       session.console.note(fmt::format("NumPy has no {}, so its numbers are written as float32",
                                        dtype_name(entry.dtype)));
+    }
     if (session.console.json) {
       print_json(session.console, {{"key", key_},
                                    {"dtype", dtype_name(entry.dtype)},
@@ -109,9 +111,10 @@ class GetCommand final : public Command {
                                : fmt::format(R"({{"key":{},"dtype":"{}","shape":{},"value":{}}})",
                                              dump_json(key_), dtype_name(entry.dtype),
                                              dump_json(selection.shape()), held));
-    if (abbreviates)
+    if (abbreviates) {
       console.note(fmt::format("this is {} of {}; use --slice, -o or -v for more",
                                to_string(selection.box), format_shape(entry.shape)));
+    }
   }
 
   std::string path_;

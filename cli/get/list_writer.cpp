@@ -13,14 +13,16 @@ ListWriter::ListWriter(DType dtype, Shape shape, bool json)
 std::string ListWriter::add(std::string_view elements) {
   std::string out;
   for (size_t at = 0; at < elements.size(); at += element_bytes(dtype_)) {
-    if (written_ > 0)
+    if (written_ > 0) {
       out += json_ ? "," : depth_ == shape_.size() ? ", " : ",\n" + std::string(depth_, ' ');
+    }
     out.append(shape_.size() - depth_, '[')
         .append(json_ ? element_json(&elements[at]) : format_element(dtype_, &elements[at]));
     ++written_;
     depth_ = shape_.size();
-    for (int64_t run = 1; depth_ > 0 && written_ % (run *= shape_[depth_ - 1]) == 0; --depth_)
+    for (int64_t run = 1; depth_ > 0 && written_ % (run *= shape_[depth_ - 1]) == 0; --depth_) {
       out += ']';
+    }
   }
   return out;
 }

@@ -11,16 +11,18 @@ Selection parse_slice(std::string text, const Shape& shape) {
   const std::string typed = quote(text);
   std::erase_if(text, [](char letter) { return letter == ' ' || letter == '[' || letter == ']'; });
   std::vector<std::string> parts = text.empty() ? std::vector<std::string>() : split(text, ',');
-  if (parts.size() > shape.size())
+  if (parts.size() > shape.size()) {
     fail("--slice {} has more dims than the shape {}", typed, format_shape(shape));
+  }
   parts.resize(shape.size(), ":");
   Selection selection{whole_box(shape)};
   for (size_t dim = 0; dim < shape.size(); ++dim) {
     const std::vector<std::string> bounds = split(parts[dim], ':');
     const auto position = [&](const std::string& bound, std::optional<int64_t> fallback) {
       const std::optional<int64_t> number = bound.empty() ? fallback : parse_integer(bound);
-      if (!number || bounds.size() > 2)
+      if (!number || bounds.size() > 2) {
         fail("--slice {} is not like 0:2,:,5; steps are not supported", typed);
+      }
       return *number < 0 ? *number + shape[dim] : *number;
     };
     if (bounds.size() == 1) {

@@ -17,8 +17,9 @@ Json chunks_json(const Inspection& inspection, const Entry& entry) {
     if (const Record* record = inspection.record_of(chunk.chunk())) {
       const DataFile& file = inspection.checkpoint.files[record->file];
       item["file"] = file.name;
-      if (!file.synthetic)
+      if (!file.synthetic) {
         item["bytes"] = {{"offset", record->stored.offset}, {"length", record->stored.length}};
+      }
     }
     list.push_back(std::move(item));
   });
@@ -46,8 +47,9 @@ Json entry_json(const Inspection& inspection, size_t position) {
   } else {
     item["bytes"] = entry.chunks.empty() ? 0 : inspection.checkpoint.stored_bytes(entry.chunks[0]);
   }
-  if (!inspection.values.empty() && inspection.values[position])
+  if (!inspection.values.empty() && inspection.values[position]) {
     item["repr"] = *inspection.values[position];
+  }
   if (!inspection.summaries.empty()) {
     const TensorSummary& summary = inspection.summaries[position];
     if (summary.sha256) item["sha256"] = *summary.sha256;

@@ -30,8 +30,9 @@ class TensorMap {
     }
     const Coverage coverage = find_coverage(entry.shape, inside_);
     faults_ = coverage.gaps;
-    for (const auto& [first, second] : coverage.overlaps)
+    for (const auto& [first, second] : coverage.overlaps) {
       faults_.push_back(intersection(inside_[first], inside_[second]));
+    }
     dims_ = split_dims(entry);
     for (size_t dim = 0; dim < entry.shape.size() && dims_.size() < 2; ++dim) {
       if (std::count(dims_.begin(), dims_.end(), dim) == 0) dims_.push_back(dim);
@@ -59,9 +60,10 @@ class TensorMap {
     const BoxIndex index(inside_);
     for (const Stripe& row : rows) {
       out += console_.paint(Style::dim, fmt::format("  {:>{}} ", label(row), label_width));
-      for (const Stripe& column : columns)
+      for (const Stripe& column : columns) {
         out += "|" + (row && column ? cell(index, *row, *column, cell_width)
                                     : fmt::format("{:^{}}", "...", cell_width));
+      }
       out += "|\n";
     }
     if (entry_.shape.size() > 2) {
@@ -92,8 +94,9 @@ class TensorMap {
       if (!inside_[i].empty()) cuts.insert({inside_[i].begin(dim), inside_[i].end(dim)});
     }
     std::set<int64_t> faulty;
-    for (size_t i = 0; i < faults_.size() && faulty.size() < std::max<size_t>(1, most / 4); ++i)
+    for (size_t i = 0; i < faults_.size() && faulty.size() < std::max<size_t>(1, most / 4); ++i) {
       faulty.insert(faults_[i].offsets[dim]);
+    }
     const std::vector<int64_t> edges(cuts.begin(), cuts.end());
     const size_t at_each_end =
         edges.size() - 1 <= most || console_.verbose ? edges.size() : std::max<size_t>(1, most / 6);

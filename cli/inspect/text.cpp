@@ -22,8 +22,9 @@ std::string describe_balance(const Checkpoint& checkpoint) {
   if (loads.size() == 1 || most->bytes == 0) return count;
   double total = 0;
   for (const RankLoad& load : loads) total += static_cast<double>(load.bytes);
-  if (format_bytes(least->bytes) == format_bytes(most->bytes))
+  if (format_bytes(least->bytes) == format_bytes(most->bytes)) {
     return fmt::format("{}, with {} each", count, format_bytes(most->bytes));
+  }
   return fmt::format("{}, with {} to {} each; the largest is {:.2f}x the mean", count,
                      format_bytes(least->bytes), format_bytes(most->bytes),
                      static_cast<double>(most->bytes) * static_cast<double>(loads.size()) / total);
@@ -54,9 +55,10 @@ void print_overview(Console& console, const Inspection& inspection) {
                                          ? ""
                                          : ", likely written by " + checkpoint.likely_writer));
   row("ranks", describe_balance(checkpoint));
-  if (checkpoint.has_data)
+  if (checkpoint.has_data) {
     row("files", fmt::format("{} of data, {}{}", format_count(std::ssize(files)),
                              format_bytes(file_bytes), compressed ? ", zstd" : ""));
+  }
   row("keys", fmt::format("{} of {} in {}, {}", count_of(tensors, "tensor"), format_bytes(bytes),
                           count_of(chunks, "chunk"),
                           count_of(std::ssize(checkpoint.entries) - tensors, "object")));

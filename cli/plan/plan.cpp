@@ -72,8 +72,9 @@ class PlanCommand final : public Command {
 
  private:
   void require_rank_below(int world_size) const {
-    if (rank_.value_or(0) >= world_size)
+    if (rank_.value_or(0) >= world_size) {
       fail("there is no rank {} in a world of {}", *rank_, world_size);
+    }
   }
 
   void plan_checkpoint(Session& session, Json& document) const {

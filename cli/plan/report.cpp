@@ -16,9 +16,10 @@ PlanReport::PlanReport(const Checkpoint& checkpoint, const Layout& layout, const
       rank_(rank),
       loads_(loads_by_rank(plan.entries, plan.world_size)),
       cost_(estimate_load(checkpoint, layout, plan)) {
-  if (rank)
+  if (rank) {
     reads_ = make_load_plan(checkpoint.entries, entries_held_by(checkpoint.entries, layout, *rank),
                             false);
+  }
 }
 
 Json PlanReport::document() const {
@@ -27,9 +28,10 @@ Json PlanReport::document() const {
               {"load_bytes_now", cost_.now ? Json(*cost_.now) : Json()},
               {"load_bytes_after", cost_.after},
               {"gains", cost_.gains}};
-  for (const RankLoad& load : loads_)
+  for (const RankLoad& load : loads_) {
     out["ranks"].push_back(
         {{"rank", &load - loads_.data()}, {"bytes", load.bytes}, {"items", load.items}});
+  }
   if (!rank_) return out;
   out["writes"] = Json::array();
   out["reads"] = Json::array();
@@ -53,13 +55,15 @@ void PlanReport::print(Console& console) const {
   }
   console.line();
   const std::string after = format_bytes(cost_.after);
-  if (!cost_.now)
+  if (!cost_.now) {
     return console.line(
         fmt::format("PyTorch cannot load it so as it is; after resharding it reads {}.", after));
+  }
   console.line(fmt::format("To load it so, PyTorch reads {} now, and {} after resharding.",
                            format_bytes(*cost_.now), after));
-  if (!cost_.gains)
+  if (!cost_.gains) {
     console.line("Resharding would gain nothing: no rank reads an element that it does not need.");
+  }
 }
 
 void PlanReport::print_ranks(Console& console) const {
@@ -77,8 +81,9 @@ void PlanReport::print_ranks(Console& console) const {
   for (size_t first = 0, last = 0; first < loads_.size(); first = ++last) {
     std::vector<std::string> row = cells(first);
     while (!console.verbose && loads_.size() > 16 && last + 1 < loads_.size() &&
-           cells(last + 1) == row)
+           cells(last + 1) == row) {
       ++last;
+    }
     row[0] = first == last ? std::to_string(first) : fmt::format("{}..{}", first, last);
     table.add(std::move(row));
   }

@@ -31,8 +31,9 @@ class PlanReport {
   template <class Visit>
   void for_each_read(const Visit& visit) const {
     for (const EntryReads& of_entry : reads_.entries) {
-      for (const ReadItem& read : of_entry.reads)
+      for (const ReadItem& read : of_entry.reads) {
         visit(ChunkRef{of_entry.stored, read.stored}, read.region);
+      }
     }
   }
 

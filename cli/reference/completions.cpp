@@ -92,8 +92,9 @@ std::string zsh_script(const std::vector<CommandFacts>& commands) {
         fmt::format("    {}\n", single_quoted(command.manual.name + ":" + command.manual.summary));
     cases += fmt::format("  {})\n    _arguments", command.manual.name);
     for (const OptionFacts& option : command.options) {
-      for (const std::string& name : option.names)
+      for (const std::string& name : option.names) {
         cases += " \\\n      " + single_quoted(zsh_spec(option, name));
+      }
     }
     cases += "\n    ;;\n";
   }
@@ -119,8 +120,9 @@ case $words[1] in
 std::string fish_line(const std::string& command, const OptionFacts& option) {
   std::string line =
       fmt::format("complete -c shardkit -n '__fish_seen_subcommand_from {}'", command);
-  for (const std::string& name : option.names)
+  for (const std::string& name : option.names) {
     line += name.starts_with("--") ? " -l " + name.substr(2) : " -s " + name.substr(1);
+  }
   if (!option.value.empty()) line += option.takes_path() ? " -r -F" : " -x";
   if (!option.choices().empty()) line += " -a " + single_quoted(join(option.choices(), " "));
   return line + " -d " + single_quoted(option.brief) + "\n";

@@ -23,8 +23,9 @@ std::vector<std::string> OptionFacts::choices() const {
 }
 
 std::string replace_all(std::string text, std::string_view from, std::string_view to) {
-  for (size_t at = text.find(from); at != std::string::npos; at = text.find(from, at + to.size()))
+  for (size_t at = text.find(from); at != std::string::npos; at = text.find(from, at + to.size())) {
     text.replace(at, from.size(), to);
+  }
   return text;
 }
 
@@ -51,8 +52,9 @@ CommandFacts gather_facts(const CLI::App& parser, Manual manual) {
 void write_reference(const std::string& root) {
   const Program program(/*under_mpi=*/false);
   std::vector<CommandFacts> commands;
-  for (const Manual& manual : program.manuals())
+  for (const Manual& manual : program.manuals()) {
     commands.push_back(gather_facts(*program.app().get_subcommand(manual.name), manual));
+  }
   GeneratedFiles files;
   add_man_pages(commands, files);
   add_completions(commands, files);

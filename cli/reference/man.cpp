@@ -57,17 +57,20 @@ std::string command_page(const CommandFacts& command) {
   std::string out = man_header("shardkit-" + manual.name, manual.summary) +
                     fmt::format(".SH SYNOPSIS\n.B shardkit {}\n", manual.name);
   for (const OptionFacts& option : command.options) {
-    if (option.is_argument)
+    if (option.is_argument) {
       out += fmt::format("{} {}{}\n", option.required ? ".I" : ".RI [", option.names[0],
                          option.required ? "" : " ]");
-    if (!option.is_argument && option.required)
+    }
+    if (!option.is_argument && option.required) {
       out += fmt::format(".BI {} \" {}\"\n", roff(option.names.back()), option.value);
+    }
   }
   out += ".RI [ OPTIONS ]\n.SH DESCRIPTION\n" + roff_prose(manual.description);
-  if (manual.runs_under_mpi)
+  if (manual.runs_under_mpi) {
     out +=
         ".PP\n" +
         roff_prose("shardkit-mpi takes this command too, and shares the work among its processes.");
+  }
   out += ".SH OPTIONS\n";
   std::string group;
   for (const OptionFacts& option : command.options) {
@@ -120,8 +123,9 @@ std::string overview_page(const std::vector<CommandFacts>& commands) {
 
 void add_man_pages(const std::vector<CommandFacts>& commands, GeneratedFiles& files) {
   files["man/shardkit.1"] = overview_page(commands);
-  for (const CommandFacts& command : commands)
+  for (const CommandFacts& command : commands) {
     files[fmt::format("man/shardkit-{}.1", command.manual.name)] = command_page(command);
+  }
 }
 
 }  // namespace shardkit::cli

@@ -95,9 +95,10 @@ class ValidateCommand final : public Command {
     path_ = checkpoint.path;
     is_plan_ = !checkpoint.has_data;
     std::optional<Checkpoint> reference;
-    if (!against_.empty())
+    if (!against_.empty()) {
       reference =
           open_at(against_, {.include = open_.include, .exclude = open_.exclude}, session.runtime);
+    }
     ValidationReport report = run_validation(
         checkpoint, {level(), reference ? &*reference : nullptr, allow_partial_}, session.runtime);
     std::erase_if(report.findings, [&](const Finding& finding) {
@@ -129,14 +130,17 @@ class ValidateCommand final : public Command {
       if (console.quiet && !fails(first)) continue;
       int64_t shown = 0;
       for (const Finding& finding : report.findings) {
-        if (finding.code == first.code && shown++ < most_shown)
+        if (finding.code == first.code && shown++ < most_shown) {
           console.line(console.describe(finding));
+        }
       }
-      if (total > most_shown)
+      if (total > most_shown) {
         console.line(
             fmt::format("  ... and {} more of this kind", format_count(total - most_shown)));
-      if (const std::string_view step = next_step(first.code); !step.empty())
+      }
+      if (const std::string_view step = next_step(first.code); !step.empty()) {
         console.line(console.paint(Style::dim, fmt::format("  next: {}", step)));
+      }
     }
     if (!console.quiet || !report.ok) print_verdict(console, report, counts[0], counts[1]);
   }

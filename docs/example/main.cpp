@@ -9,8 +9,9 @@ namespace {
 
 void print_first_elements(const shardkit::Checkpoint& checkpoint) {
   for (const shardkit::EntryInfo& entry : shardkit::list_entries(checkpoint)) {
-    if (!entry.is_tensor || entry.dtype != shardkit::DType::float32 || entry.shape.size() != 2)
+    if (!entry.is_tensor || entry.dtype != shardkit::DType::float32 || entry.shape.size() != 2) {
       continue;
+    }
     float first = 0;
     shardkit::read_box(checkpoint, entry.key, {.offsets = {0, 0}, .sizes = {1, 1}},
                        std::as_writable_bytes(std::span(&first, 1)));

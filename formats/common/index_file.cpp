@@ -17,8 +17,9 @@ std::string describe_impostor(const Readable& content) {
   if (text.starts_with("<!doctype") || text.starts_with("<html")) {
     return "it is an HTML page, probably the error page of a failed download";
   }
-  if (text.starts_with("<?xml"))
+  if (text.starts_with("<?xml")) {
     return "it is an XML document, probably the error of a failed download";
+  }
   return "";
 }
 

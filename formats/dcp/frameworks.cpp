@@ -26,8 +26,9 @@ std::string guess_pytorch(const IndexExtras& extras) {
   if (extras.classes.empty()) return "unknown";
   if (!extras.classes.contains(kStorageMeta)) {
     if (names_class(extras, "_shard.sharded_tensor")) return "PyTorch 2.0 to 2.2";
-    if (!names_class(extras, "MEM_FORMAT_ENCODING"))
+    if (!names_class(extras, "MEM_FORMAT_ENCODING")) {
       return extras.version.empty() ? "unknown" : "shardkit";
+    }
     if (extras.version.empty()) return "PyTorch 2.3";
   }
   if (!extras.version.empty()) return "PyTorch 2.8 or later";
@@ -50,8 +51,9 @@ std::vector<std::string> requirements(const IndexExtras& extras) {
   if (extras.classes.contains(kStorageMeta)) needs.emplace_back("PyTorch 2.4 or later");
   std::set<std::string> packages;
   for (const std::string& name : extras.classes) packages.insert(name.substr(0, name.find('.')));
-  for (const char* stock : {"torch", "pathlib", "builtins", "collections", "_codecs", "copyreg"})
+  for (const char* stock : {"torch", "pathlib", "builtins", "collections", "_codecs", "copyreg"}) {
     packages.erase(stock);
+  }
   for (const std::string& package : packages) {
     if (needs.size() < 8) needs.push_back("the package " + printable(package));
   }

@@ -43,8 +43,9 @@ void read_properties(Value properties, Entry& entry) {
 
 /// Nothing unless it is what PyTorch's own planner writes: a name, then names and positions.
 std::optional<NestingPath> read_path(Value value, WorkBudget& budget) {
-  if (!value.is(Kind::tuple) || value.items().empty() || !value.items()[0].is(Kind::text))
+  if (!value.is(Kind::tuple) || value.items().empty() || !value.items()[0].is(Kind::text)) {
     return std::nullopt;
+  }
   require_nesting(static_cast<int>(value.items().size()));
   NestingPath path;
   for (const Value& step : value.items()) {
@@ -84,8 +85,9 @@ class IndexParser {
     const std::vector<Value>& items = require_mapping(*entries, "state_dict_metadata");
     const Value entry_attributes = document_.make(Kind::dict);
     index_.entries.reserve(items.size() / 2);
-    for (size_t i = 0; i < items.size(); i += 2)
+    for (size_t i = 0; i < items.size(); i += 2) {
       read_entry(items[i], items[i + 1], entry_attributes);
+    }
     read_extras(decoded, entry_attributes);
     rows_.forget_chunks();
 
@@ -100,8 +102,9 @@ class IndexParser {
   void read_entry(Value key, Value value, Value entry_attributes) {
     require_key_length(key.text().size());
     budget_.spend(key.text().size());
-    if (!by_key_.emplace(key.text(), index_.entries.size()).second)
+    if (!by_key_.emplace(key.text(), index_.entries.size()).second) {
       malformed("it lists {} twice", quote(key.text()));
+    }
     const std::optional<Value> chunks = pickle::find_field(value, "chunks", 2);
     if (!chunks && !value.name().ends_with("BytesStorageMetadata")) {
       malformed("the entry of {} is {}", quote(key.text()), pickle::describe_kind(value));
@@ -119,8 +122,9 @@ class IndexParser {
     index_.entries.push_back(std::move(entry));
     keys_.push_back(key.text());
     const Value unknown = attributes_except(value, {"properties", "size", "chunks"});
-    if (!unknown.items().empty())
+    if (!unknown.items().empty()) {
       entry_attributes.items().insert(entry_attributes.items().end(), {key, unknown});
+    }
   }
 
   void read_chunks(const std::vector<Value>& chunks, Entry& entry) {
@@ -161,8 +165,9 @@ class IndexParser {
     const std::vector<Value>& items = planner_data.items();
     for (size_t i = 0; i < items.size(); i += 2) {
       std::optional<NestingPath> path = read_path(items[i + 1], budget_);
-      if (!path || !items[i].is(Kind::text) || items[i].text().size() > limits::kKeyBytes)
+      if (!path || !items[i].is(Kind::text) || items[i].text().size() > limits::kKeyBytes) {
         return false;
+      }
       const auto entry = by_key_.find(items[i].text());
       if (entry != by_key_.end()) paths.emplace_back(entry->second, std::move(*path));
     }
@@ -231,10 +236,12 @@ class IndexParser {
       position = find_entry(rows_.text(key.key), position);
       if (position == keys_.size()) continue;
       // PyTorch lists a file's records in a row.
-      if (std::exchange(file_name, storage.file) != storage.file)
+      if (std::exchange(file_name, storage.file) != storage.file) {
         file = files_.find(rows_.text(storage.file));
-      if (by_entry[position].empty())
+      }
+      if (by_entry[position].empty()) {
         by_entry[position].reserve(index_.entries[position].chunks.size());
+      }
       by_entry[position].push_back(
           {key.offsets, key.hint, file.rank,
            checkpoint_.add_record(

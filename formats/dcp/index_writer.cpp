@@ -27,8 +27,9 @@ class IndexEncoder {
     const Value carried = pickle::decode(extras->attributes, document_).root;
     attributes_ = carried.items()[0].items();
     const std::vector<Value>& by_key = carried.items()[1].items();
-    for (size_t i = 0; i < by_key.size(); i += 2)
+    for (size_t i = 0; i < by_key.size(); i += 2) {
       entry_attributes_.emplace(by_key[i].text(), by_key[i + 1]);
+    }
   }
 
   std::string encode(std::span<const ByteRange> records, bool compressed) {
@@ -92,8 +93,9 @@ class IndexEncoder {
       out_.op(Op::empty_tuple).op(Op::reduce);
     }
     const auto attributes = entry_attributes_.find(entry.source->stored_key);
-    if (attributes != entry_attributes_.end())
+    if (attributes != entry_attributes_.end()) {
       out_.value(attributes->second, budget_).op(Op::build);
+    }
     out_.op(Op::setitem);
   }
 
@@ -139,9 +141,10 @@ class IndexEncoder {
       out_.op(Op::mark);
       once(file_slots_[rank], [&] { out_.text(data_file_name(rank)); });
       out_.integer(record.offset).integer(record.length);
-      if (compressed)
+      if (compressed) {
         once(transforms_slot_,
              [&] { out_.op(Op::empty_list).text("stream.zstd/1").op(Op::append); });
+      }
       out_.op(Op::tuple).op(Op::reduce);
     }
     out_.op(Op::setitems);
@@ -151,8 +154,9 @@ class IndexEncoder {
   void rename_keys_of(Value mapping) {
     std::vector<Value>* items = pickle::mapping_items(mapping);
     std::unordered_map<std::string_view, std::string_view> new_keys;
-    for (const IndexedEntry& entry : entries_)
+    for (const IndexedEntry& entry : entries_) {
       new_keys.emplace(entry.source->stored_key, entry.source->key);
+    }
     for (size_t i = 0; items != nullptr && i < items->size(); i += 2) {
       const auto found =
           (*items)[i].is(Kind::text) ? new_keys.find((*items)[i].text()) : new_keys.end();

@@ -22,8 +22,9 @@ class ChunksByOffsets {
       return !std::lexicographical_compare(offsets.begin(), offsets.end(), other.begin(),
                                            other.end());
     });
-    if (past == order_.begin() || !same_dims(boxes_[past[-1]].offsets(), offsets))
+    if (past == order_.begin() || !same_dims(boxes_[past[-1]].offsets(), offsets)) {
       return std::nullopt;
+    }
     return past[-1];
   }
 

@@ -60,8 +60,9 @@ IndexExtras read_rank_indexes(Checkpoint& checkpoint, FileTable& files,
     if (!index) continue;
     for (const Entry& entry : index->entries) {
       const size_t merged = entries.declare(entry, name);
-      for (size_t i = 0; i < entry.chunks.size(); ++i)
+      for (size_t i = 0; i < entry.chunks.size(); ++i) {
         entries.add_chunk(merged, entry.boxes[i], entry.chunks[i]);
+      }
     }
     if (!extras) extras = std::move(index->extras);
   }

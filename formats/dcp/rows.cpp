@@ -40,8 +40,9 @@ std::array<Value, sizeof...(Names)> fields_of(Value object, const Names&... name
 
 template <class Row>
 const Row& IndexRows::look_up(Value token, Table table, const std::vector<Row>& rows) {
-  if (token.integer() % kTableCount != table)
+  if (token.integer() % kTableCount != table) {
     malformed("its pickle has an object of the wrong class");
+  }
   return rows[token.integer() / kTableCount];
 }
 

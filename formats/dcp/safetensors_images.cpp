@@ -14,8 +14,9 @@ bool holds_safetensors_images(const Checkpoint& checkpoint) {
     for (size_t i = 0; entry.is_tensor && i < entry.chunks.size(); ++i) {
       if (entry.chunks[i].record == kNone) continue;
       const Record& record = checkpoint.records[entry.chunks[i].record];
-      if (record.codec != Codec::none || record.stored.length != entry.box_bytes(entry.boxes[i]))
+      if (record.codec != Codec::none || record.stored.length != entry.box_bytes(entry.boxes[i])) {
         return false;
+      }
       any = true;
     }
   }
@@ -37,8 +38,9 @@ void locate_in_safetensors_images(Checkpoint& checkpoint) {
       }
     }
     const auto stored = image->second.find(entry.key);
-    if (stored == image->second.end())
+    if (stored == image->second.end()) {
       malformed("the safetensors image of {} does not hold it", printable(file.name));
+    }
     if (stored->second.dtype != entry.dtype || !same_dims(stored->second.shape, box.sizes())) {
       fault("record-mismatch", "{} holds {}, not chunk {}", printable(file.name),
             describe_entry(stored->second), to_string(box));

@@ -29,8 +29,9 @@ void add_whole_records(CopyPlan& plan, RecordReader& reader, const Entry& entry,
     for (const uint32_t found : index.find(planned.boxes[i])) {
       if (same_box(entry.boxes[found], planned.boxes[i])) chunk.copy = found;
     }
-    if (entry.chunks.empty() || chunk.chunk().record == kNone)
+    if (entry.chunks.empty() || chunk.chunk().record == kNone) {
       fail("{} has no record to copy", quote(entry.key));
+    }
     const Record& record = checkpoint.records[chunk.chunk().record];
     const int64_t length = record.codec == Codec::none ? record.stored.length
                                                        : read_whole_record(reader, chunk)->size();

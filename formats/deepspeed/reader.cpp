@@ -44,8 +44,9 @@ struct Piece {
 template <class Visit>
 void for_each_item(Value mapping, const Visit& visit) {
   const std::vector<Value>* items = pickle::mapping_items(mapping);
-  for (size_t i = 0; items != nullptr && i < items->size(); i += 2)
+  for (size_t i = 0; items != nullptr && i < items->size(); i += 2) {
     visit((*items)[i], (*items)[i + 1]);
+  }
 }
 
 Value item_or_none(Value mapping, std::string_view key) {
@@ -69,8 +70,9 @@ std::vector<Param> read_params(Value shapes, WorkBudget& budget) {
 
 PlainTensor require_tensor(Value value) {
   std::optional<PlainTensor> tensor = torch_save::as_plain_tensor(value);
-  if (!tensor || tensor->quantization)
+  if (!tensor || tensor->quantization) {
     malformed("it has {} where a tensor belongs", pickle::describe_kind(value));
+  }
   return std::move(*tensor);
 }
 
@@ -113,10 +115,12 @@ class ZeroReader {
       }
       const std::vector<int64_t> ranks = optimizer_file_ranks(file.name);
       if (ranks.empty()) continue;
-      if (ranks[1] != 0)
+      if (ranks[1] != 0) {
         fail("{}: DeepSpeed with model parallelism is not supported", printable(checkpoint_.path));
-      if (ranks[0] < limits::kRanks)
+      }
+      if (ranks[0] < limits::kRanks) {
         world_size_ = std::max(world_size_, static_cast<int>(ranks[0] + 1));
+      }
       prefix = file.name.starts_with("bf16_") ? "bf16_" : "";
     }
     return prefix;
@@ -146,12 +150,14 @@ class ZeroReader {
         item_or_none(state, stage_ == 3 ? "optimizer_state_dict" : "base_optimizer_state");
     const auto add_moments = [&](Value of_group) {
       for (size_t array = 1; array < kArrays.size(); ++array) {
-        if (const Value* moment = find_item(of_group, kArrays[array]))
+        if (const Value* moment = find_item(of_group, kArrays[array])) {
           add_piece(importer, array, rank, *moment);
+        }
       }
       const Value* step = find_item(of_group, "step");
-      if (step != nullptr && rank == 0 && !std::exchange(has_step_, true))
+      if (step != nullptr && rank == 0 && !std::exchange(has_step_, true)) {
         importer.add_whole(entries_, {"optim", "step"}, *step);
+      }
     };
     // An elastic checkpoint has a list of the groups' states in place of the optimizer's state
     // dict.
@@ -161,8 +167,9 @@ class ZeroReader {
                   [&](Value group, Value of_group) { by_group[group.integer()] = of_group; });
     for (const auto& [group, of_group] : by_group) add_moments(of_group);
     const Value* groups = find_item(inner, "param_groups");
-    if (groups != nullptr && rank == 0)
+    if (groups != nullptr && rank == 0) {
       importer.add_whole(entries_, {"optim", "param_groups"}, *groups);
+    }
   }
 
   void add_piece(Importer& importer, size_t array, int rank, Value value) {
@@ -183,14 +190,16 @@ class ZeroReader {
     for_each_item(item_or_none(root, "frozen_param_fragments"),
                   [&](Value name, Value value) { fragments[name.text()] = value; });
     for (const Param& param : read_params(item_or_none(root, "frozen_param_shapes"), budget)) {
-      if (!fragments.contains(param.name))
+      if (!fragments.contains(param.name)) {
         malformed("the frozen parameter {} has no data", quote(param.name));
+      }
       add_frozen(importer, param, fragments[param.name], rank);
     }
     if (rank > 0) return;
 
-    for (const Value& group : get_item(root, "param_shapes").sequence())
+    for (const Value& group : get_item(root, "param_shapes").sequence()) {
       groups_.push_back(read_params(group, budget));
+    }
     for_each_item(item_or_none(root, "shared_params"), [&](Value tied, Value stored) {
       budget.spend(tied.text().size() + stored.text().size());
       tied_.emplace_back(tied.text(), stored.text());
@@ -200,8 +209,9 @@ class ZeroReader {
       for (const Value& name : names.items()) buffers.insert(name.text());
     }
     for_each_item(item_or_none(root, "module"), [&](Value name, Value value) {
-      if (buffers.contains(name.text()))
+      if (buffers.contains(name.text())) {
         importer.add_whole(entries_, {"model", std::string(name.text())}, value);
+      }
     });
     // The rest is the training state, and whatever the user passed as client_state.
     static const std::set<std::string_view> described = {
@@ -209,8 +219,9 @@ class ZeroReader {
         "param_shapes", "frozen_param_shapes", "frozen_param_fragments",
         "shared_params"};
     for_each_item(root, [&](Value name, Value value) {
-      if (name.is(Kind::text) && !described.contains(name.text()))
+      if (name.is(Kind::text) && !described.contains(name.text())) {
         importer.add_whole(entries_, {std::string(name.text())}, value);
+      }
     });
   }
 
@@ -272,8 +283,9 @@ class ZeroReader {
       FlatSpace space;
       for (int rank = 0; rank < world_size_; ++rank) {
         const std::vector<Piece>& pieces = pieces_[array][rank];
-        if (pieces.size() == groups_.size())
+        if (pieces.size() == groups_.size()) {
           space.append(pieces[group].length, pieces[group].chunk);
+        }
       }
       int64_t at = 0;
       for (const Param& param : groups_[group]) {
@@ -282,8 +294,9 @@ class ZeroReader {
         at += volume(param.shape);
       }
       const int64_t alignment = 2 * int64_t{world_size_};
-      if (space.size() < at || round_up(space.size(), alignment) != round_up(at, alignment))
+      if (space.size() < at || round_up(space.size(), alignment) != round_up(at, alignment)) {
         misfit(array, space.size(), at);
+      }
     }
   }
 

@@ -39,8 +39,9 @@ Value get_item(Value mapping, std::string_view key) {
 }
 
 std::array<Value, 2> state_dicts(Value state) {
-  if (state.is(Kind::tuple) && state.items().size() == 2)
+  if (state.is(Kind::tuple) && state.items().size() == 2) {
     return {state.items()[0], state.items()[1]};
+  }
   return {state, Value()};
 }
 
@@ -60,8 +61,9 @@ Value get_attribute(Value object, std::string_view name) {
 
 std::optional<Value> find_field(Value object, std::string_view name, size_t position) {
   if (const Value* found = find_attribute(object, name)) return *found;
-  if (object.is_object() && position < object.arguments().size())
+  if (object.is_object() && position < object.arguments().size()) {
     return object.arguments()[position];
+  }
   return std::nullopt;
 }
 

@@ -26,8 +26,9 @@ class Stack {
   void cut_to(size_t size) { size_ = size; }
 
   void push(Value value, size_t first_node) {
-    if (size_ == capacity_) [[unlikely]]
+    if (size_ == capacity_) [[unlikely]] {
       grow();
+    }
     slots_[size_].value = value;
     slots_[size_++].first_node = first_node;
   }
@@ -134,8 +135,9 @@ class Decoder {
 
   /// The position of the first of the top `count` values.
   [[nodiscard]] size_t last(size_t count) const {
-    if (stack_.size() - floor_ < count) [[unlikely]]
+    if (stack_.size() - floor_ < count) [[unlikely]] {
       broken("an opcode with too few operands");
+    }
     return stack_.size() - count;
   }
 
@@ -164,8 +166,9 @@ class Decoder {
 
   /// The position of the first value above the mark.
   size_t close_mark() {
-    if (marks_.empty()) [[unlikely]]
+    if (marks_.empty()) [[unlikely]] {
       broken("an opcode with no mark");
+    }
     const size_t first = std::exchange(floor_, marks_.back());
     marks_.pop_back();
     return first;
@@ -219,8 +222,9 @@ class Decoder {
     wrap(Kind::global, last(2));
     for (const Value& part : top().value.items()) {
       require_key_length(part.text().size());
-      if (part.text().find('\n') != std::string_view::npos)
+      if (part.text().find('\n') != std::string_view::npos) {
         broken("a class name with a line break");
+      }
     }
     globals_.push_back(share(top().value));
   }
@@ -252,8 +256,9 @@ class Decoder {
 
   void offer() {
     Slot& slot = top();
-    if (condenser_ == nullptr || slot.first_node < shared_below_ || slot.value.node().shared)
+    if (condenser_ == nullptr || slot.first_node < shared_below_ || slot.value.node().shared) {
       return;
+    }
     if (const int64_t token = condenser_->condense(slot.value); token != Condenser::kDeclined) {
       slot.value = {Kind::token, token};
       document_.rewind(slot.first_node);
@@ -277,8 +282,9 @@ class Decoder {
 
   void get(uint32_t slot) {
     const Value* kept = memo_.fetch(slot);
-    if (kept == nullptr) [[unlikely]]
+    if (kept == nullptr) [[unlikely]] {
       broken("a reference to nothing");
+    }
     if (skimmer_ && kept->is(Kind::global)) {
       const int64_t token = skimmer_->condense_next(*kept, input_);
       if (token != Condenser::kDeclined) return push({Kind::token, token});
@@ -302,8 +308,9 @@ class Decoder {
 }  // namespace
 
 Decoded decode(std::string_view bytes, Document& document, Condenser* condenser, int threads) {
-  if (std::ssize(bytes) > limits::kIndexBytes)
+  if (std::ssize(bytes) > limits::kIndexBytes) {
     fault("limit", "the pickle is past the limit of 4 GiB");
+  }
   return Decoder(bytes, document, condenser, threads).run();
 }
 

@@ -46,8 +46,9 @@ std::vector<uint32_t> scan_fetched_slots(std::string_view pickled, uint32_t leas
   parallel_for(by_part.size(), threads,
                [&](int, size_t part) { by_part[part] = scan_part(pickled, part, least); });
   std::vector<uint32_t> slots;
-  for (const std::vector<uint32_t>& some : by_part)
+  for (const std::vector<uint32_t>& some : by_part) {
     slots.insert(slots.end(), some.begin(), some.end());
+  }
   sort_unique(slots);
   return slots;
 }

@@ -12,8 +12,9 @@ namespace {
 
 /// The bytes that `value` stands for, which protocol 2 spells as a call; at most `most_bytes`.
 std::optional<std::string> as_bytes(Value value, size_t most_bytes) {
-  if (value.is(Kind::bytes) || value.is(Kind::bytearray))
+  if (value.is(Kind::bytes) || value.is(Kind::bytearray)) {
     return std::string(value.bytes().substr(0, most_bytes));
+  }
   if (!value.is(Kind::call) || value.module() != "_codecs" || value.name() != "encode" ||
       value.arguments().empty() || !value.arguments()[0].is(Kind::text)) {
     return std::nullopt;
@@ -142,8 +143,9 @@ class JsonMaker {
     require_nesting(depth);
     budget_.spend(4);
     if (const auto brief = abbreviate_ ? abbreviate_(value) : std::nullopt) return text(*brief);
-    if (const auto bytes = as_bytes(value, std::string::npos))
+    if (const auto bytes = as_bytes(value, std::string::npos)) {
       return {{"bytes", text(hex(*bytes))}};
+    }
     if (const auto collection = as_collection(value)) return array(collection->items(), depth);
     if (const std::vector<Value>* items = mapping_items(value)) return mapping(*items, depth);
     switch (value.kind()) {

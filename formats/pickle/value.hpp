@@ -133,8 +133,9 @@ class Value {
 
  private:
   void require(bool holds, const char* wanted) const {
-    if (!holds) [[unlikely]]
+    if (!holds) [[unlikely]] {
       wrong_kind(wanted);
+    }
   }
   [[noreturn, gnu::noinline]] void wrong_kind(const char* wanted) const;
 

@@ -30,8 +30,9 @@ std::vector<Value> group_names(pickle::Document& document, std::vector<Value> ol
   const auto first =
       std::find_if(old.begin(), old.end(), [](const Value& name) { return !name.is_text("0"); });
   std::optional<int64_t> next = first == old.end() ? 1 : parse_integer(first->text());
-  if (!next || *next > limits::kChunks)
+  if (!next || *next > limits::kChunks) {
     fail("the process groups of a mesh have names that cannot be told for another size");
+  }
   std::vector<Value> names;
   for (size_t axis = 0; axis < sizes.size(); ++axis) {
     if (reuses_default && sizes[axis] == volume(sizes)) {
@@ -56,16 +57,18 @@ Value MeshRetargeter::rank_tensor(Value like, const Shape& shape) {
   const std::optional<torch_save::PlainTensor> old = torch_save::as_plain_tensor(like);
   const DType dtype = old && old->dtype == DType::int64 ? DType::int64 : DType::int32;
   std::string elements;
-  for (const int64_t rank : all_ranks(world_size_))
+  for (const int64_t rank : all_ranks(world_size_)) {
     elements.append(reinterpret_cast<const char*>(&rank), element_bytes(dtype));
+  }
   return archives_.literal_tensor(document_, {.dtype = dtype, .shape = shape}, std::move(elements));
 }
 
 Value MeshRetargeter::retarget_layout(Value mesh, const Shape& sizes) {
   const Shape strides = row_major_strides(sizes);
   Editor layout(document_, pickle::get_attribute(mesh, "_layout"));
-  if (layout.find("axes") == nullptr)
+  if (layout.find("axes") == nullptr) {
     return layout.set_integers("shape", sizes).set_integers("stride", strides).result();
+  }
   std::vector<Value> axes = layout_parts(mesh);
   for (size_t axis = 0; axis < axes.size(); ++axis) {
     // PyTorch keeps an axis of one rank in its shortest form, with no sizes at all.
@@ -85,8 +88,9 @@ Value MeshRetargeter::retarget(Value old, const Shape& sizes) {
   const Shape coordinate = target.coordinate_of(rank_);
   Editor mesh(document_, old);
   if (const Value* ranks = mesh.find("mesh")) mesh.set("mesh", rank_tensor(*ranks, sizes));
-  if (const Value* ranks = mesh.find("_rank_map"))
+  if (const Value* ranks = mesh.find("_rank_map")) {
     mesh.set("_rank_map", rank_tensor(*ranks, {world_size_}));
+  }
   if (mesh.find("_layout") != nullptr) mesh.set("_layout", retarget_layout(old, sizes));
   mesh.set_integers("_flatten_mesh_list", all_ranks(world_size_))
       .set_integers("_flatten_rank_map", all_ranks(world_size_));
@@ -108,8 +112,9 @@ Value MeshRetargeter::retarget(Value old, const Shape& sizes) {
     const Shape strides = row_major_strides(sizes);
     for (size_t axis = 0; axis < std::min(sizes.size(), groups.sequence().size()); ++axis) {
       Shape peers;
-      for (int64_t i = 0; i < sizes[axis]; ++i)
+      for (int64_t i = 0; i < sizes[axis]; ++i) {
         peers.push_back(rank_ + (i - coordinate[axis]) * strides[axis]);
+      }
       groups.items()[axis] = document_.copy(groups.items()[axis]);
       groups.items()[axis].sequence(3)[1] = document_.integers(Kind::list, peers);
       groups.items()[axis].items()[2] = names[axis];
@@ -117,8 +122,9 @@ Value MeshRetargeter::retarget(Value old, const Shape& sizes) {
     mesh.set("_dim_group_infos", groups);
   }
   // Some versions take a missing hash for "not computed yet", and the others None.
-  if (const Value* hash = mesh.find("_hash"); hash != nullptr && !hash->is(Kind::none))
+  if (const Value* hash = mesh.find("_hash"); hash != nullptr && !hash->is(Kind::none)) {
     mesh.drop("_hash");
+  }
   return known->second = mesh.result();
 }
 

@@ -50,8 +50,9 @@ class RankFileReader {
       for (const auto& [length, chunk] : pieces) {
         if (length > 0) entry.add_chunk(Box{{entry.shape[0]}, {length}}, chunk);
         entry.shape[0] += length;
-        if (entry.shape[0] > limits::kTensorBytes)
+        if (entry.shape[0] > limits::kTensorBytes) {
           fail("{} is past the limit of a tensor's size", quote(entry.key));
+        }
       }
     }
   }
@@ -93,25 +94,28 @@ class RankFileReader {
     }
     const size_t position = entries_.declare(std::move(entry), importer.file_name());
     importer.archive().budget().spend(256 * shards->size());
-    for (const LocalShard& shard : *shards)
+    for (const LocalShard& shard : *shards) {
       entries_.add_chunk(position, shard.box, importer.tensor_chunk(shard.tensor));
+    }
     return true;
   }
 
   bool add_flat(Importer& importer, const Leaf& leaf) {
     const std::optional<torch_save::PlainTensor> tensor = torch_save::as_plain_tensor(leaf.value);
     if (!tensor || tensor->shape.size() != 1 || tensor->quantization || leaf.path.size() < 2 ||
-        leaf.path[1] != PathStep("state"))
+        leaf.path[1] != PathStep("state")) {
       return false;
+    }
     Entry entry = make_entry({.key = join_path(leaf.path), .dtype = tensor->dtype, .shape = {0}});
     entry.path = leaf.path;
     entry.split_dim = 0;
     entry.joined_from_ranks = true;
     const size_t position = entries_.declare(std::move(entry), importer.file_name());
     const Chunk chunk = importer.tensor_chunk(*tensor);
-    if (!checkpoint_.entries[position].unusable)
+    if (!checkpoint_.entries[position].unusable) {
       flat_pieces_[position].emplace_back(std::min(tensor->shape[0], limits::kTensorBytes + 1),
                                           chunk);
+    }
     return true;
   }
 

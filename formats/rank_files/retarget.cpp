@@ -42,8 +42,9 @@ Value Retargeter::with_dtype(Value holder, DType dtype) {
     if (!holder.part(part).is(Kind::tuple)) continue;
     changed.set_part(part, document_.copy(holder.part(part)));
     for (Value& item : changed.part(part).items()) {
-      if (item.is(Kind::global) && item.module() == "torch" && find_dtype(item.name()))
+      if (item.is(Kind::global) && item.module() == "torch" && find_dtype(item.name())) {
         item = dtype_global(dtype);
+      }
     }
   }
   return changed;
@@ -67,17 +68,20 @@ Value Retargeter::with_wrapper(Value value, const Entry& entry, DType dtype, Val
 
 Shape Retargeter::choose_mesh(const DTensorParts& parts, const Entry& entry) {
   const Value* root = find_attribute(parts.mesh, "_root_mesh");
-  if (volume(parts.mesh_sizes) != old_world_size_)
+  if (volume(parts.mesh_sizes) != old_world_size_) {
     cannot_retarget(entry, "its mesh is only a part of the job's");
-  if (root != nullptr && !root->is(Kind::none) && given_mesh_)
+  }
+  if (root != nullptr && !root->is(Kind::none) && given_mesh_) {
     cannot_retarget(entry, "its mesh is a slice of another");
+  }
   const auto shards = [](const Placement& placement) { return placement.dim.has_value(); };
   if (std::count_if(parts.placements.begin(), parts.placements.end(), shards) > 1) {
     cannot_retarget(entry, "it is sharded on several mesh axes");
   }
   if (given_mesh_) {
-    if (given_mesh_->size() != parts.mesh_sizes.size())
+    if (given_mesh_->size() != parts.mesh_sizes.size()) {
       cannot_retarget(entry, "its mesh has another number of axes than the layout's");
+    }
     return *given_mesh_;
   }
   Shape sizes(parts.mesh_sizes.size(), 1);
@@ -162,8 +166,9 @@ Value Retargeter::sharded_tensor(Value value, const Entry& entry, DType dtype) {
           .result();
   Editor group(document_, parts[kProcessGroup]);
   for (const char* name : {"local_rank", "global_rank"}) group.set(name, pickle::integer(rank_));
-  for (const char* name : {"local_world_size", "global_world_size"})
+  for (const char* name : {"local_world_size", "global_world_size"}) {
     group.set(name, pickle::integer(world_size_));
+  }
   parts[kProcessGroup] = group.result();
   parts[kSpec] = Editor(document_, parts[kSpec])
                      .set("placements", devices)

@@ -14,8 +14,9 @@ using torch_save::PlainTensor;
 
 PlainTensor require_plain(Value value, const ForeignTensor& outer) {
   std::optional<PlainTensor> tensor = torch_save::as_plain_tensor(value);
-  if (!tensor || tensor->quantization)
+  if (!tensor || tensor->quantization) {
     fail("a {} whose shards are not plain tensors is not supported", printable(outer.type));
+  }
   if (tensor->dtype != outer.dtype) {
     fault("record-mismatch", "it is {}, but its shard is {}", dtype_name(outer.dtype),
           dtype_name(tensor->dtype));
@@ -36,8 +37,9 @@ Placement read_placement(Value value) {
   const Value* factor = pickle::find_attribute(value, "split_factor");
   const Placement placement{pickle::get_field(value, "dim", 0).integer(),
                             factor != nullptr ? factor->integer() : 1};
-  if (placement.split_factor < 1 || placement.split_factor > limits::kRanks)
+  if (placement.split_factor < 1 || placement.split_factor > limits::kRanks) {
     malformed("it has the placement {}", to_string(placement));
+  }
   return placement;
 }
 
@@ -107,8 +109,9 @@ std::vector<Value> layout_parts(Value mesh) {
 }
 
 std::optional<DTensorParts> as_dtensor(const ForeignTensor& tensor) {
-  if (!tensor.type.starts_with("torch.distributed.") || !tensor.type.ends_with(".DTensor"))
+  if (!tensor.type.starts_with("torch.distributed.") || !tensor.type.ends_with(".DTensor")) {
     return std::nullopt;
+  }
   DTensorParts parts{.spec = state_item(tensor.state, "_spec"),
                      .local = require_plain(state_item(tensor.state, "_local_tensor"), tensor)};
   parts.mesh = pickle::get_attribute(parts.spec, "mesh");
@@ -143,8 +146,9 @@ std::optional<std::vector<LocalShard>> local_shards(const ForeignTensor& tensor)
       LocalShard local{{pickle::to_shape(pickle::get_attribute(metadata, "shard_offsets")),
                         pickle::to_shape(pickle::get_attribute(metadata, "shard_sizes"))},
                        require_plain(pickle::get_attribute(shard, "tensor"), tensor)};
-      if (volume(local.box.sizes) != 0 || volume(local.tensor.shape) != 0)
+      if (volume(local.box.sizes) != 0 || volume(local.tensor.shape) != 0) {
         shards.push_back(std::move(local));
+      }
     }
   } else {
     return std::nullopt;

@@ -84,15 +84,18 @@ StoredTensor read_tensor(const std::string& key, const Json& fields, int64_t dat
 
 Header read_header(const Readable& file, int64_t offset) {
   constexpr int64_t kLengthBytes = 8;
-  if (!range_within({offset, kLengthBytes + 1}, file.size()))
+  if (!range_within({offset, kLengthBytes + 1}, file.size())) {
     fault("truncated-file", "it ends before its header");
+  }
   const std::string start = file.read({offset, kLengthBytes + 1});
   const auto length = load<int64_t>(start.data());
   if (start.back() != '{' || length < 0) malformed("it does not start with a safetensors header");
-  if (length > kHeaderLimit)
+  if (length > kHeaderLimit) {
     fault("limit", "its header of {} bytes is past the limit of {}", length, kHeaderLimit);
-  if (!range_within({offset + kLengthBytes, length}, file.size()))
+  }
+  if (!range_within({offset + kLengthBytes, length}, file.size())) {
     fault("truncated-file", "it ends inside its header");
+  }
 
   Header header{.end = offset + kLengthBytes + length};
   const Json root = parse_json(file.read({offset + kLengthBytes, length}));
@@ -100,8 +103,9 @@ Header read_header(const Readable& file, int64_t offset) {
     if (key != kMetadataKey) {
       header.tensors.push_back(read_tensor(key, fields, header.end));
     } else if (!fields.is_null()) {
-      for (const auto& [name, text] : json_object(fields, kMetadataKey))
+      for (const auto& [name, text] : json_object(fields, kMetadataKey)) {
         header.metadata[name] = json_string(text, "metadata");
+      }
     }
   }
   std::stable_sort(header.tensors.begin(), header.tensors.end(),
@@ -137,18 +141,21 @@ std::string encode_header(std::span<const EntryInfo> tensors, const Metadata& me
   }
   std::string text = dump_json(root);
   text.resize(round_up(std::ssize(text), 8), ' ');
-  if (std::ssize(text) > kHeaderLimit)
+  if (std::ssize(text) > kHeaderLimit) {
     fail("the header would be past safetensors' limit of {} bytes; use --to hf", kHeaderLimit);
+  }
   std::string header;
   append_sized(header, text);
   return header;
 }
 
 std::string obstacle(const EntryInfo& tensor) {
-  if (name_in_header(tensor.dtype).empty())
+  if (name_in_header(tensor.dtype).empty()) {
     return fmt::format("it has no dtype {}", dtype_name(tensor.dtype));
-  if (tensor.dtype == DType::float4_e2m1fn_x2 && tensor.shape.empty())
+  }
+  if (tensor.dtype == DType::float4_e2m1fn_x2 && tensor.shape.empty()) {
     return "it has no scalar of float4 pairs";
+  }
   if (tensor.key == kMetadataKey) return "that key is reserved";
   return is_utf8(tensor.key) ? "" : "its keys must be UTF-8";
 }

@@ -70,8 +70,9 @@ void assemble(Checkpoint& checkpoint, const std::vector<Piece>& pieces) {
   EntryAssembler entries(checkpoint);
   for (const Piece& piece : pieces) {
     EntryInfo info = piece.tensor;
-    if (const Shape& whole = shapes[info.key]; whole.size() == info.shape.size())
+    if (const Shape& whole = shapes[info.key]; whole.size() == info.shape.size()) {
       info.shape = whole;
+    }
     entries.add_chunk(
         entries.declare(make_entry(std::move(info)), checkpoint.files[piece.file].name),
         Box{piece.offsets, piece.tensor.shape},
@@ -96,11 +97,13 @@ void read_files(Checkpoint& checkpoint, const std::vector<std::string>& names) {
     read_index_file(
         checkpoint, name, "missing-file", [&](const std::shared_ptr<const Readable>& content) {
           Header header = read_header(*content, 0);
-          if (header.end < content->size())
+          if (header.end < content->size()) {
             fault("bad-record", "{} follow its last tensor",
                   count_of(content->size() - header.end, "byte"));
-          if (header.metadata.contains(kShardingInfo))
+          }
+          if (header.metadata.contains(kShardingInfo)) {
             checkpoint.likely_writer = "PyTorch's HuggingFaceStorageWriter";
+          }
           carried->metadata.insert(header.metadata.begin(), header.metadata.end());
           std::vector<Piece> some = read_pieces(
               std::move(header), checkpoint.add_file({.name = name, .content = content}), rank);

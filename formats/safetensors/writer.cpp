@@ -30,8 +30,9 @@ std::vector<const Entry*> writable_tensors(const WriteJob& job) {
     }
     tensors.push_back(&entry);
   }
-  if (tensors.empty())
+  if (tensors.empty()) {
     fail("there is nothing to write: safetensors holds only tensors, and no key is one");
+  }
   job.warnings.warn_of_keys(
       "dropped",
       fmt::format("safetensors holds only tensors, so {} {} left out",
@@ -47,8 +48,9 @@ void add_file(CopyPlan& plan, const WriteJob& job, std::string name,
     return element_bytes(job.dtype(*a)) > element_bytes(job.dtype(*b));
   });
   std::vector<EntryInfo> listed;
-  for (const Entry* entry : tensors)
+  for (const Entry* entry : tensors) {
     listed.push_back({.key = entry->key, .dtype = job.dtype(*entry), .shape = entry->shape});
+  }
   const auto* carried = dynamic_cast<const CarriedMetadata*>(job.checkpoint().carried.get());
   Metadata metadata = carried != nullptr ? carried->metadata : Metadata();
   metadata.emplace("format", "pt");

@@ -14,8 +14,9 @@ void require_little_endian(std::string_view byteorder) {
 
 void check_bookkeeping(zip::Reader& zip) {
   constexpr int64_t kSmallBytes = 256;
-  if (zip.find("version") == nullptr && zip.find(".data/version") == nullptr)
+  if (zip.find("version") == nullptr && zip.find(".data/version") == nullptr) {
     malformed("its zip has no version");
+  }
   for (const zip::Member& member : zip.members()) {
     if (member.name.starts_with("data") || member.size > kSmallBytes) continue;
     const std::string_view data = zip.read(member);
@@ -33,12 +34,11 @@ Checksummed locate_storage(zip::Reader& zip, const StorageRef& storage) {
 
 bool is_pre_zip(std::string_view head) {
   constexpr std::string_view kMagic = "\x8a\x0a\x6c\xfc\x9c\x46";
-  return head.starts_with('\x80') &&
-         head.substr(0, kPreZipHeadBytes).find(kMagic) != std::string::npos;
+  return head.starts_with('\x80') && head.find(kMagic) != std::string::npos;
 }
 
 void refuse_pre_zip(const Readable& bytes) {
-  if (is_pre_zip(read_head(bytes, kPreZipHeadBytes))) {
+  if (is_pre_zip(read_head(bytes, 24))) {
     fail(
         "torch.save's pre-zip format is not supported; load it and save it again with PyTorch 1.6 "
         "or later");
@@ -47,8 +47,9 @@ void refuse_pre_zip(const Readable& bytes) {
 
 Archive::Archive(const Readable& bytes) : budget_(0, "") {
   zip_.open(bytes);
-  if (zip_.find("constants.pkl") != nullptr)
+  if (zip_.find("constants.pkl") != nullptr) {
     fail("TorchScript archives are not supported; save the module's state_dict");
+  }
   check_bookkeeping(zip_);
   const std::string_view pickled = document_.keep(std::string(zip_.read(zip_.get("data.pkl"))));
   decoded_ = pickle::decode(pickled, document_);

@@ -39,8 +39,6 @@ void require_little_endian(std::string_view byteorder);
 
 [[nodiscard]] Checksummed locate_storage(zip::Reader& zip, const StorageRef& storage);
 
-constexpr int64_t kPreZipHeadBytes = 24;
-
 /// Whether a file's first bytes are of the format that torch.save wrote before PyTorch 1.6.
 [[nodiscard]] bool is_pre_zip(std::string_view head);
 

@@ -83,8 +83,9 @@ void Importer::for_each_leaf(const NestingPath& prefix,
     try {
       const size_t known = checkpoint_.entries.size();
       add(leaf);
-      if (checkpoint_.entries.size() > known)
+      if (checkpoint_.entries.size() > known) {
         checkpoint_.entries.back().integer_steps = leaf.integer_steps;
+      }
     } catch (const Fault& fault) {
       if (fault.code_or("") == "limit") throw;
       checkpoint_.report({.code = fault.code_or("bad-record"),

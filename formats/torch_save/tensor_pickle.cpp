@@ -86,8 +86,9 @@ std::optional<PlainTensor> rebuild(Value function, Value argument_tuple) {
   } else {
     return std::nullopt;
   }
-  if (is_quantized(tensor.dtype) != tensor.quantization.has_value())
+  if (is_quantized(tensor.dtype) != tensor.quantization.has_value()) {
     malformed("its tensor's scale does not suit its dtype");
+  }
   require_view_fits(tensor.view, tensor.shape, tensor.dtype, tensor.storage.bytes);
   return tensor;
 }
@@ -98,8 +99,9 @@ int count_storages(Value value, int& left) {
   if (--left < 0) return 2;
   int count = 0;
   if (value.has_node() && !value.is(Kind::global)) {
-    for (size_t i = 0; i < value.items().size() && count < 2; ++i)
+    for (size_t i = 0; i < value.items().size() && count < 2; ++i) {
       count += count_storages(value.items()[i], left);
+    }
   }
   return count;
 }
@@ -133,8 +135,9 @@ std::optional<PlainTensor> plain_tensor(Value value, int depth) {
                    value.part(pickle::ObjectPart::arguments));
   }
   const std::vector<Value>& arguments = value.arguments(4);
-  if (arguments[0].name() == "_rebuild_wrapper_subclass")
+  if (arguments[0].name() == "_rebuild_wrapper_subclass") {
     return unwrap(as_foreign_tensor(value).value(), depth);
+  }
   return is_stock_tensor_class(arguments[1]) ? rebuild(arguments[0], arguments[2]) : std::nullopt;
 }
 

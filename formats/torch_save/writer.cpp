@@ -31,8 +31,9 @@ class Nest {
     Value parent = root_;
     for (size_t depth = 0; depth < path.size(); ++depth) {
       const bool by_name = std::holds_alternative<std::string>(path[depth]);
-      if (!parent.is(by_name ? Kind::dict : Kind::list) || !containers_.contains(&parent.node()))
+      if (!parent.is(by_name ? Kind::dict : Kind::list) || !containers_.contains(&parent.node())) {
         clash(entry);
+      }
       const auto [place, is_new] = places_.try_emplace({&parent.node(), path[depth]});
       if (is_new) {
         place->second = make_room(

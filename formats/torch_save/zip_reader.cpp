@@ -43,8 +43,9 @@ void require_stored(uint16_t method) {
 /// The length of the data that `rest` starts with, by the descriptor that follows and repeats it.
 std::optional<uint32_t> find_descriptor(std::string_view rest) {
   for (uint32_t at = 0; at + kDescriptorBytes <= std::ssize(rest); ++at) {
-    if (load<uint32_t>(&rest[at]) == kDescriptorSignature && load<uint32_t>(&rest[at + 12]) == at)
+    if (load<uint32_t>(&rest[at]) == kDescriptorSignature && load<uint32_t>(&rest[at + 12]) == at) {
       return at;
+    }
   }
   return std::nullopt;
 }
@@ -57,8 +58,9 @@ void Reader::open(const Readable& bytes) {
   tail_.clear();
   if (bytes.memory() == nullptr) {
     head_ = read_head(bytes, bytes.size() <= 2 * kEdgeBytes ? bytes.size() : kEdgeBytes);
-    if (std::ssize(head_) < bytes.size())
+    if (std::ssize(head_) < bytes.size()) {
       tail_ = bytes.read({bytes.size() - kEdgeBytes, kEdgeBytes});
+    }
   }
   const std::string_view start = view({0, std::min(bytes.size(), kLocalBytes)}, spare_);
   if (start.size() < 4 || load<uint32_t>(start.data()) != kLocalSignature) {
@@ -73,10 +75,12 @@ void Reader::open(const Readable& bytes) {
 
 std::string_view Reader::view(ByteRange range, std::string& spare) const {
   bytes_->require_within(range);
-  if (const char* all = bytes_->memory())
+  if (const char* all = bytes_->memory()) {
     return {all + range.offset, static_cast<size_t>(range.length)};
-  if (range_within(range, std::ssize(head_)))
+  }
+  if (range_within(range, std::ssize(head_))) {
     return std::string_view(head_).substr(range.offset, range.length);
+  }
   const int64_t in_tail = range.offset - (bytes_->size() - std::ssize(tail_));
   if (in_tail >= 0) return std::string_view(tail_).substr(in_tail, range.length);
   if (range.length > limits::kIndexBytes) fault("limit", "a zip member is past the limit of 4 GiB");
@@ -94,8 +98,9 @@ std::pair<ByteRange, int64_t> Reader::find_directory() {
     const std::string_view locator = view({end_offset - kLocatorBytes, kLocatorBytes}, spare_);
     if (load<uint32_t>(locator.data()) == kLocatorSignature) {
       const std::string_view end64 = view({load<int64_t>(&locator[8]), kEnd64Bytes}, spare_);
-      if (load<uint32_t>(end64.data()) != kEnd64Signature)
+      if (load<uint32_t>(end64.data()) != kEnd64Signature) {
         malformed("its zip64 end record is not where it should be");
+      }
       count = load<int64_t>(&end64[32]);
       directory = {load<int64_t>(&end64[48]), load<int64_t>(&end64[40])};
     }
@@ -118,8 +123,9 @@ void Reader::read_directory(std::string_view directory, int64_t count) {
     apply_zip64(reader.take(load<uint16_t>(entry + 30)),
                 {&member.size, &stored_size, &member.header_offset});
     reader.take(load<uint16_t>(entry + 32));
-    if (stored_size != member.size)
+    if (stored_size != member.size) {
       malformed("its zip directory gives {} two sizes", quote(member.name));
+    }
     members_.push_back(member);
   }
   // Members that overlap could make a reader go over the same bytes without end.
@@ -163,8 +169,9 @@ Checksummed Reader::locate(const Member& member) {
 
 std::string_view Reader::read(const Member& member) {
   const std::string_view data = view(locate(member).bytes, spare_);
-  if (member.crc != 0 && crc_of(data) != member.crc)
+  if (member.crc != 0 && crc_of(data) != member.crc) {
     malformed("its {} fails its CRC", printable(member.name));
+  }
   return data;
 }
 

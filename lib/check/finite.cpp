@@ -54,8 +54,9 @@ Finding non_finite_finding(const Checkpoint& checkpoint, const Entry& entry,
                                          format_shape(element.offsets)),
                   .region = element};
   for (size_t i = 0; i < entry.chunks.size(); ++i) {
-    if (!entry.boxes[i].empty() && contains(entry.boxes[i], element))
+    if (!entry.boxes[i].empty() && contains(entry.boxes[i], element)) {
       finding.file = checkpoint.file_of(entry.chunks[i]).name;
+    }
   }
   return finding;
 }
@@ -93,8 +94,9 @@ void check_finite(Source& source, const std::set<const Entry*>& skipped, Finding
     for (NonFinite& counts : found) counts.merge(reader.take<NonFinite>());
   });
   for (size_t i = 0; i < items.size(); ++i) {
-    if (found[i].nans + found[i].infinities > 0)
+    if (found[i].nans + found[i].infinities > 0) {
       findings.add(non_finite_finding(checkpoint, *items[i].entry, found[i]));
+    }
   }
 }
 

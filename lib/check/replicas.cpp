@@ -82,9 +82,10 @@ Findings compare_replicas(Source& source, Severity severity,
     if (entry.unusable || skipped.contains(&entry)) continue;
     std::map<uint32_t, Copies> by_chunk;
     for_each_copy(entry, [&](ChunkRef copy) {
-      if (copy.is_replica())
+      if (copy.is_replica()) {
         by_chunk.try_emplace(copy.replica().of, Copies{{&entry, copy.replica().of}})
             .first->second.push_back(copy);
+      }
     });
     for (auto& [chunk, copies] : by_chunk) {
       task_bytes.push_back((entry.box_bytes(entry.boxes[chunk]) + 1) * std::ssize(copies));

@@ -38,13 +38,16 @@ std::set<const Entry*> damaged_entries(const Source& source) {
 void check_side_files(Source& source, bool deep, Findings& findings) {
   RecordReader reader(source);
   for (const DataFile& file : list_side_files(source.checkpoint())) {
-    if (!file.name.ends_with(".pt") && !file.name.ends_with(".pth") && !file.name.ends_with(".bin"))
+    if (!file.name.ends_with(".pt") && !file.name.ends_with(".pth") &&
+        !file.name.ends_with(".bin")) {
       continue;
+    }
     if (read_head(*file.content, 4) != kZipMagic) continue;
     try {
       for (const Checksummed& member : reader.parser().read_contents(*file.content).members) {
-        if (deep && member.crc != 0)
+        if (deep && member.crc != 0) {
           require_crc(reader.crc_of_range(*file.content, member.bytes), member.crc);
+        }
       }
     } catch (const Fault& fault) {
       findings.add(
@@ -67,8 +70,9 @@ void check_data(const Checkpoint& checkpoint, ValidationLevel level, const Runti
     const std::set<const Entry*> damaged = damaged_entries(source);
     findings.add(compare_replicas(source, Severity::warning, damaged));
     if (level == ValidationLevel::finite) check_finite(source, damaged, findings);
-    if (auto warning = source.no_checksum_warning("so that data is not verifiable"))
+    if (auto warning = source.no_checksum_warning("so that data is not verifiable")) {
       findings.add(std::move(*warning));
+    }
   }
   if (runtime.team->leads()) check_side_files(source, deep, findings);
   checkpoint.folder.store().require_unchanged();
@@ -95,8 +99,9 @@ ValidationReport run_validation(const Checkpoint& checkpoint, const ValidateOpti
   Findings findings = check_index(checkpoint);
   if (!checkpoint.incomplete) warn_of_rank_holes(checkpoint, findings);
   if (options.against != nullptr) check_against(checkpoint, options, findings);
-  if (options.level > ValidationLevel::metadata && checkpoint.has_data)
+  if (options.level > ValidationLevel::metadata && checkpoint.has_data) {
     check_data(checkpoint, options.level, runtime, findings);
+  }
 
   ValidationReport report{
       .ok = !findings.has_errors(), .findings = findings.listed(), .totals = findings.totals()};

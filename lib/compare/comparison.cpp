@@ -33,8 +33,9 @@ std::vector<RankPlan> stored_plans(const Checkpoint& checkpoint, int world_size)
             [](const Entry* a, const Entry* b) { return a->key < b->key; });
   std::vector<RankPlan> plans(world_size);
   for (const Entry* entry : entries) {
-    for (const uint32_t chunk : sorted_chunks(*entry))
+    for (const uint32_t chunk : sorted_chunks(*entry)) {
       plans[entry->chunks[chunk].rank].push_back({entry, entry->boxes[chunk]});
+    }
   }
   return plans;
 }
@@ -44,8 +45,9 @@ int64_t bytes_changing_owner(const Entry& a, const Entry& b) {
   int64_t moved = 0;
   for (const uint32_t chunk : sorted_chunks(b)) {
     for (const uint32_t old : index.find(b.boxes[chunk])) {
-      if (a.chunks[old].rank != b.chunks[chunk].rank)
+      if (a.chunks[old].rank != b.chunks[chunk].rank) {
         moved += b.box_bytes(intersection(a.boxes[old], b.boxes[chunk]));
+      }
     }
   }
   return moved;
@@ -60,8 +62,9 @@ void compare_layouts(const Entry& a, const Entry& b, Comparison& result) {
   const bool same_boxes =
       all_agree([&](uint32_t i, uint32_t k) { return same_box(a.boxes[i], b.boxes[k]); });
   if (same_boxes &&
-      all_agree([&](uint32_t i, uint32_t k) { return a.chunks[i].rank == b.chunks[k].rank; }))
+      all_agree([&](uint32_t i, uint32_t k) { return a.chunks[i].rank == b.chunks[k].rank; })) {
     return;
+  }
   result.moved_bytes += bytes_changing_owner(a, b);
   const std::string before = describe_sharding(a);
   const std::string after = describe_sharding(b);
@@ -100,9 +103,10 @@ std::vector<EntryPair> match_entries(const Checkpoint& a, const Checkpoint& b,
       if (comparable || !options.values) pairs.push_back({&entry, other});
     }
   }
-  for (const auto& [key, entry] : unmatched)
+  for (const auto& [key, entry] : unmatched) {
     result.differences.push_back(
         {{entry->key, DifferenceKind::added, describe_entry(*entry)}, entry});
+  }
   result.compared_keys = std::ssize(a.entries) + std::ssize(unmatched);
   return pairs;
 }

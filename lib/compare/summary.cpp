@@ -29,8 +29,9 @@ void Statistics::add(std::span<const double> numbers) {
   block.finite = std::ssize(numbers) - block.nans - block.infinities;
   block.mean = block.finite > 0 ? sum / static_cast<double>(block.finite) : 0;
   for (const double number : numbers) {
-    if (std::isfinite(number))
+    if (std::isfinite(number)) {
       block.squared_deviations += (number - block.mean) * (number - block.mean);
+    }
   }
   merge(block);
 }
@@ -101,8 +102,9 @@ std::vector<TensorSummary> summarize_tensors(const Checkpoint& checkpoint, bool 
     if (digests) summary_of(item).sha256 = hashes[item].finish();
     if (statistics) summary_of(item).statistics.emplace();
   }
-  for (const auto& [where, part] : by_item_and_task)
+  for (const auto& [where, part] : by_item_and_task) {
     summary_of(where.first).statistics->merge(part);
+  }
   return summaries;
 }
 

@@ -75,15 +75,17 @@ void TileComparer::compare_block(const EntryPair& pair, const Tile& tile, const 
   decode_numbers(pair.b->dtype, b_bytes, b_numbers_);
   const bool integers = !is_floating(pair.a->dtype) && !is_floating(pair.b->dtype);
   for (int64_t i = 0; i < elements.length; ++i) {
-    if (same_dtype && std::memcmp(&a_bytes[i * b_width], &b_bytes[i * b_width], b_width) == 0)
+    if (same_dtype && std::memcmp(&a_bytes[i * b_width], &b_bytes[i * b_width], b_width) == 0) {
       continue;
+    }
     const auto [distance, size] = measure(i, traits.components);
     const double error =
         integers ? integer_distance(pair, &a_bytes[i * traits.bytes], &b_bytes[i * b_width])
                  : distance;
     if (tolerance_ && std::isfinite(error) &&
-        error <= tolerance_->absolute + tolerance_->relative * size)
+        error <= tolerance_->absolute + tolerance_->relative * size) {
       continue;
+    }
     ++errors.differing;
     errors.absolute.consider({error, elements.offset + i});
     errors.relative.consider({error == 0 ? 0 : error / size, elements.offset + i});

@@ -69,9 +69,10 @@ class ValueComparison {
  private:
   static Runtime halved(Runtime runtime, int64_t least_each) {
     runtime.memory_bytes /= 2;
-    if (runtime.memory_bytes < least_each)
+    if (runtime.memory_bytes < least_each) {
       fail("--memory is too small: comparing these needs at least {}",
            format_bytes(2 * least_each));
+    }
     return runtime;
   }
 
@@ -101,8 +102,9 @@ class ValueComparison {
       if (chunk.box().empty()) continue;
       const TensorHeader header =
           blaming(reader.source().checkpoint(), chunk, [&] { return reader.peek_header(chunk); });
-      if (scales.empty() || scales.back() != header.quantization)
+      if (scales.empty() || scales.back() != header.quantization) {
         scales.push_back(header.quantization.value_or(Quantization()));
+      }
     }
     return scales;
   }

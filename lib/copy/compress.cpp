@@ -174,8 +174,9 @@ std::vector<ByteRange> copy_compressed(Copier& copier, const CopyPlan& plan, con
     const size_t first_slot = plan.items[begin].first_slot;
     size_t end_slot = first_slot;
     for (int64_t bytes = 0; end < plan.items.size() && bytes < kRoundBytes; ++end) {
-      for (size_t i = 0; i < plan.items[end].slot_count(); ++i)
+      for (size_t i = 0; i < plan.items[end].slot_count(); ++i) {
         bytes += plan.slots[end_slot++].framed().length;
+      }
     }
     spool.hold(std::span(plan.slots).subspan(first_slot, end_slot - first_slot));
     copier.copy_items(begin, end, spool);

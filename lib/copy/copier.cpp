@@ -14,8 +14,9 @@ int64_t bytes_to_move(const CopyPlan& plan) {
   int64_t total = 0;
   for (const CopyItem& item : plan.items) {
     if (!item.boxes.empty()) total += item.entry->tensor_bytes();
-    for (size_t i = 0; i < item.excerpts.size(); ++i)
+    for (size_t i = 0; i < item.excerpts.size(); ++i) {
       total += plan.slots[item.first_slot + i].data.length;
+    }
   }
   for (const Attachment& attachment : plan.attachments) total += attachment.content->size();
   return total;
@@ -224,8 +225,9 @@ void Copier::copy_excerpts(std::span<const CopyItem> items, Writable& files) {
 
 void Copier::copy_attachments(Writable& files) {
   std::vector<int64_t> sizes;
-  for (const Attachment& attachment : plan_.attachments)
+  for (const Attachment& attachment : plan_.attachments) {
     sizes.push_back(attachment.content->size());
+  }
   const TaskRange mine = share_of(sizes, *source_.runtime().team);
   std::vector<Buffer> buffers(source_.budget().workers);
   parallel_for(mine.end - mine.begin, source_.budget().workers, [&](int worker, size_t index) {

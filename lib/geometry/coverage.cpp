@@ -64,8 +64,9 @@ class CoverageSearch {
     region.sizes[dim] = end - begin;
     std::vector<uint32_t> inside;
     for (const uint32_t member : members) {
-      if (boxes_[member].begin(dim) < end && boxes_[member].end(dim) > begin)
+      if (boxes_[member].begin(dim) < end && boxes_[member].end(dim) > begin) {
         inside.push_back(member);
+      }
     }
     search(region, inside);
   }

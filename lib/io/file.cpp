@@ -51,8 +51,9 @@ void File::read(int64_t offset, std::span<char> into) const {
     const ssize_t count = posix_.pread(fd_, into.data(), into.size(), offset);
     if (count < 0 && errno == EINTR) continue;
     if (count < 0) fail_errno("read", name_);
-    if (count == 0)
+    if (count == 0) {
       fail("{} shrank while it was read: it has no byte {}", printable(name_), offset);
+    }
     into = into.subspan(count);
     offset += count;
   }

@@ -23,8 +23,9 @@ std::string hidden_sibling(const std::string& target, std::string_view role) {
   // The result must still fit the 255 bytes of a file name.
   constexpr size_t kLongestName = 200;
   std::string name = name_of(target);
-  if (name.size() > kLongestName)
+  if (name.size() > kLongestName) {
     name = fmt::format("{}{:x}", name.substr(0, kLongestName), crc_of(name));
+  }
   return fmt::format("{}/.{}.shardkit-{}", parent_of(target), name, role);
 }
 
@@ -81,8 +82,9 @@ bool Staging::lock_once() {
   const bool made_here = posix_.mkdir(folder_.c_str()) == 0;
   if (!made_here && errno != EEXIST) fail_errno("write in", parent_of(target_));
   // Clearing would follow a link, and remove files that are not ours.
-  if (fs::is_symlink(folder_))
+  if (fs::is_symlink(folder_)) {
     fail("{} is a link, not a staging folder; remove it", printable(folder_));
+  }
   const std::string path = folder_ + "/lock";
   try {
     lock_ = std::make_unique<File>(posix_, path, O_RDWR | O_CREAT | O_NOFOLLOW);

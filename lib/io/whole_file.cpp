@@ -36,8 +36,9 @@ void write_whole_file(const std::string& path, const std::function<void(const Ap
     return produce([&](std::string_view bytes) { append_to_stream(stream, bytes); });
   }
   const std::string target = resolve_target(path);
-  if (std::filesystem::is_directory(target))
+  if (std::filesystem::is_directory(target)) {
     fail("cannot write {}: it is a folder", printable(path));
+  }
   Staging staging(system_posix(), target);
   File file(system_posix(), Staging::output_for(target), O_WRONLY | O_CREAT | O_EXCL, path);
   int64_t end = 0;

@@ -39,8 +39,9 @@ int64_t FlatUnit::elements(int world_size) const {
 
 void assign_offsets(FlatUnit& unit, DType compute_dtype) {
   constexpr int64_t kAlignmentBytes = 16;
-  if (!is_floating(compute_dtype))
+  if (!is_floating(compute_dtype)) {
     malformed("FSDP flattens no {} parameters", dtype_name(compute_dtype));
+  }
   const int64_t alignment =
       unit.use_orig_params ? kAlignmentBytes / element_bytes(compute_dtype) : 1;
   int64_t end = 0;

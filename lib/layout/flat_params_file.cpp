@@ -58,8 +58,9 @@ bool has_inner_padding(const FlatUnit& unit) {
   bool padded = false;
   int64_t end = 0;
   for (const FlatParam& param : unit.params) {
-    if (param.offset < end)
+    if (param.offset < end) {
       malformed("{} starts at {}, inside the parameter before it", quote(param.name), param.offset);
+    }
     padded = padded || param.offset > end;
     end = param.offset + volume(param.shape);
   }
@@ -72,8 +73,9 @@ void read_offsets(const Json& value, const Json& root, FlatUnit& unit) {
   const auto given = std::count_if(params.begin(), params.end(),
                                    [](const Json& param) { return param.contains("offset"); });
   if (params.empty()) malformed("it has no parameters");
-  if (given != 0 && given != std::ssize(params))
+  if (given != 0 && given != std::ssize(params)) {
     malformed("give every parameter an offset, or none");
+  }
 
   const Json* setting = find_setting(value, root, "use_orig_params");
   unit.use_orig_params = setting != nullptr && json_boolean(*setting, "\"use_orig_params\"");
@@ -81,8 +83,9 @@ void read_offsets(const Json& value, const Json& root, FlatUnit& unit) {
   const bool inner_padding = has_inner_padding(unit);
   const int64_t numel =
       value.contains("numel") ? json_count(value["numel"], "\"numel\"") : unit.used_elements();
-  if (numel < unit.used_elements())
+  if (numel < unit.used_elements()) {
     malformed("its parameters take {} elements, but its numel is {}", unit.used_elements(), numel);
+  }
   if (numel > unit.used_elements() && given == 0 && !unit.use_orig_params) {
     malformed(
         R"(its parameters take {} elements, but its numel is {}; give their offsets, or "use_orig_params" and "dtype")",

@@ -26,8 +26,9 @@ class DimChooser {
   std::optional<size_t> choose(const Entry& entry) {
     const Shape& shape = entry.shape;
     if (shape.empty() || volume(shape) == 0) return std::nullopt;
-    if (options_.shard_largest_dim)
+    if (options_.shard_largest_dim) {
       return std::max_element(shape.begin(), shape.end()) - shape.begin();
+    }
     if (const std::optional<int64_t> dim = options_.shard_dim) {
       return std::clamp<int64_t>(*dim < 0 ? *dim + std::ssize(shape) : *dim, 0,
                                  std::ssize(shape) - 1);
@@ -136,8 +137,9 @@ Layout layout_like(const Checkpoint& checkpoint, const Checkpoint& model, bool e
     layout.holdings.push_back(hold_as_stored(other, layout.world_size));
   }
   for (const Entry& other : model.entries) {
-    if (exact && unmatched.contains(other.key))
+    if (exact && unmatched.contains(other.key)) {
       fail("{}: only it has {}", misfit, quote(other.key));
+    }
   }
   return layout;
 }

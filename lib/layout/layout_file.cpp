@@ -14,8 +14,9 @@ Mesh parse_mesh(const Json& value) {
     mesh.names.push_back(name);
     mesh.sizes.push_back(json_count(size, "the size of mesh axis " + quote(name)));
     if (mesh.sizes.back() == 0) malformed("mesh axis {} has no ranks", quote(name));
-    if (mesh.sizes.back() > limits::kRanks / ranks)
+    if (mesh.sizes.back() > limits::kRanks / ranks) {
       malformed("the mesh is past the limit of {} ranks", limits::kRanks);
+    }
     ranks *= mesh.sizes.back();
   }
   if (mesh.sizes.empty()) malformed("the mesh has no axis");
@@ -28,8 +29,9 @@ void parse_rule(const Json& value, const Mesh& mesh, LayoutRule& rule) {
   require_known_members(value, {"match", "placements", "chunks", "comment"});
   static_cast<void>(json_member(value, "match"));
   require_key_length(rule.match.size());
-  if (value.contains("placements") == value.contains("chunks"))
+  if (value.contains("placements") == value.contains("chunks")) {
     malformed(R"(it needs either "placements" or "chunks")");
+  }
   if (value.contains("placements")) {
     for (const Json& text : json_array(value["placements"], "\"placements\"")) {
       rule.placements.push_back(parse_placement(json_string(text, "a placement")));
@@ -44,8 +46,9 @@ void parse_rule(const Json& value, const Mesh& mesh, LayoutRule& rule) {
   for (const Json& chunk : json_array(value["chunks"], "\"chunks\"")) {
     require_known_members(chunk, {"rank", "offsets", "sizes", "comment"});
     const int64_t rank = json_count(json_member(chunk, "rank"), "\"rank\"");
-    if (rank >= mesh.world_size())
+    if (rank >= mesh.world_size()) {
       malformed("rank {} is not in a mesh of {}", rank, count_of(mesh.world_size(), "rank"));
+    }
     rule.chunks.emplace_back(static_cast<int>(rank),
                              Box{json_counts(json_member(chunk, "offsets"), "\"offsets\""),
                                  json_counts(json_member(chunk, "sizes"), "\"sizes\"")});

@@ -52,8 +52,9 @@ std::optional<std::vector<int64_t>> placement_arguments(std::string_view text) {
     std::string_view argument = text.substr(0, text.find_first_of(",)"));
     text.remove_prefix(argument.size() + 1);
     for (const std::string_view label : {"dim=", "split_factor=", "sf="}) {
-      if (argument.starts_with(label) && (label == "dim=") == numbers.empty())
+      if (argument.starts_with(label) && (label == "dim=") == numbers.empty()) {
         argument.remove_prefix(label.size());
+      }
     }
     const std::optional<int64_t> number = parse_integer(argument);
     if (!number) return std::nullopt;
@@ -116,8 +117,9 @@ std::vector<Box> boxes_at(Dims shape, Dims mesh_sizes, std::span<const Placement
   for (size_t dim = 0; dim < shape.size(); ++dim) {
     IndexSet held{{0, shape[dim]}};
     for (size_t axis = 0; axis < placements.size(); ++axis) {
-      if (placements[axis].dim == dim)
+      if (placements[axis].dim == dim) {
         held = apply_placement(held, placements[axis], mesh_sizes[axis], coordinate[axis]);
+      }
     }
     if (held.empty()) held.push_back({shape[dim], 0});
     if (boxes.size() * held.size() > kMostBoxes) {
@@ -146,8 +148,9 @@ bool fully_shard_refuses(Dims shape, Dims mesh_sizes, std::span<const Placement>
     if (placements[later].dim != dim) continue;
     std::set<int64_t> local;
     for (const int64_t length : lengths) {
-      for (int64_t rank = 0; rank < mesh_sizes[later]; ++rank)
+      for (int64_t rank = 0; rank < mesh_sizes[later]; ++rank) {
         local.insert(torch_chunk(length, mesh_sizes[later], rank).size);
+      }
     }
     lengths = std::move(local);
   }

@@ -13,8 +13,9 @@ namespace {
 
 void require_tiling(const Shape& shape, const BoxList& boxes) {
   const Coverage coverage = find_coverage(shape, boxes);
-  if (!coverage.out_of_bounds.empty())
+  if (!coverage.out_of_bounds.empty()) {
     malformed("chunk {} lies outside it", to_string(boxes[coverage.out_of_bounds[0]]));
+  }
   if (!coverage.overlaps.empty()) {
     malformed("chunks {} and {} overlap", to_string(boxes[coverage.overlaps[0].first]),
               to_string(boxes[coverage.overlaps[0].second]));
@@ -108,8 +109,9 @@ class RuleApplier {
     Holding holding{.boxes = BoxList(entry.shape.size()),
                     .placements = normalize(rule.placements, entry.shape.size())};
     const std::optional<size_t> axis = fsdp_axis(mesh, holding.placements);
-    if (axis && fully_shard_refuses(entry.shape, mesh.sizes, holding.placements, *axis))
+    if (axis && fully_shard_refuses(entry.shape, mesh.sizes, holding.placements, *axis)) {
       uneven_.push_back(entry.key);
+    }
     bool scattered = false;
     for (int rank = 0; rank < mesh.world_size(); ++rank) {
       const std::vector<Box> boxes =
@@ -118,8 +120,9 @@ class RuleApplier {
       for (const Box& box : boxes) {
         if (!BoxView(box).empty()) holding.add(box, rank);
       }
-      if (static_cast<int64_t>(holding.boxes.size()) > limits::kChunks)
+      if (static_cast<int64_t>(holding.boxes.size()) > limits::kChunks) {
         malformed("the chunks are past the limit of {}", limits::kChunks);
+      }
     }
     if (scattered) scattered_.push_back(entry.key);
     return holding;

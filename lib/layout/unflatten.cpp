@@ -43,12 +43,14 @@ std::map<std::string, FlatEntry> find_flat_entries(const Checkpoint& checkpoint,
     const auto& names = stem.ends_with("_flat_param") ? by_name : by_index;
     // The longest end of the key that names a unit; what is before it is the state dict's prefix.
     size_t start = 0;
-    while (start <= stem.size() && !names.contains(stem.substr(start)))
+    while (start <= stem.size() && !names.contains(stem.substr(start))) {
       start = std::min(stem.find('.', start), stem.size()) + 1;
+    }
     const bool is_root_by_default = start <= stem.size() && stem.substr(start) == "_flat_param" &&
                                     std::count(stem.begin(), stem.end(), '.') > (is_moment ? 2 : 1);
-    if (start > stem.size() || is_root_by_default)
+    if (start > stem.size() || is_root_by_default) {
       fail("--flat-params has no unit for {}", quote(key));
+    }
     found.emplace(
         key, FlatEntry{names.find(stem.substr(start))->second, std::string(stem.substr(0, start)),
                        std::string(key.substr(std::min(stem.size() + 1, key.size())))});
@@ -120,8 +122,9 @@ class Unflattener {
     resized.split_dim = 0;
     const size_t position = entries_.declare(std::move(resized), "");
     if (space) space->carve(checkpoint_, entries_, position, {.length = used});
-    if (length > used)
+    if (length > used) {
       entries_.add_chunk(position, Box{{used}, {length - used}}, add_zeros(checkpoint_));
+    }
   }
 
   /// Those of the parts that were added.
@@ -169,9 +172,10 @@ class Unflattener {
     if (!checkpoint_.can_read(chunk.chunk().record)) return {.strides = {1}};
     const TensorHeader header =
         blaming(checkpoint_, chunk, [&] { return reader_.peek_header(chunk); });
-    if (!header.foreign_type.empty())
+    if (!header.foreign_type.empty()) {
       fail("{} is a {}, and cannot be unflattened", quote(chunk.entry->key),
            printable(header.foreign_type));
+    }
     return header.view;
   }
 
@@ -207,8 +211,9 @@ void unflatten(Checkpoint& checkpoint, std::span<const FlatUnit> units) {
   }
   // Under use_orig_params FSDP also stores one rank's fragment under each parameter's name.
   for (Entry& entry : stored) {
-    if (!roles.contains(entry.stored_key) && !unflattener.keys.contains(entry.key))
+    if (!roles.contains(entry.stored_key) && !unflattener.keys.contains(entry.key)) {
       checkpoint.entries.push_back(std::move(entry));
+    }
   }
   for (IndexFinding& found : checkpoint.findings) {
     if (!found.keys.empty() && roles.contains(found.keys[0])) found.keys.clear();

@@ -193,8 +193,9 @@ void naming_checkpoint(const Checkpoint& checkpoint, const std::function<void()>
     throw;
   } catch (const DamagedError& damage) {
     std::vector<Finding> findings = damage.findings();
-    for (Finding& finding : findings)
+    for (Finding& finding : findings) {
       finding.message += fmt::format(" (in {})", printable(checkpoint.path));
+    }
     throw NamedDamage(std::move(findings));
   }
 }

@@ -37,10 +37,11 @@ Finding file_finding(const DataFile& file, const FileTrouble& trouble) {
             .file = file.name,
             .message = "the path leads outside the checkpoint; it is given for " + lost};
   }
-  if (!file.content)
+  if (!file.content) {
     return {.code = "missing-file",
             .file = file.name,
             .message = "the file is missing; it holds data of " + lost};
+  }
   const int64_t size = file.content->size();
   return {.code = "truncated-file",
           .file = file.name,
@@ -80,8 +81,9 @@ void check_storage(const Checkpoint& checkpoint, std::span<const Entry> entries,
       }
     });
   }
-  for (const auto& [file, trouble] : unreachable)
+  for (const auto& [file, trouble] : unreachable) {
     findings.add(file_finding(checkpoint.files[file], trouble));
+  }
 }
 
 }  // namespace
@@ -137,8 +139,9 @@ Findings check_structure(const Checkpoint& checkpoint, const Entry* only) {
   parallel_for(by_task.size(), checkpoint.index_threads, [&](int, size_t task) {
     const std::span<const Entry> rest = entries.subspan(task * kEntriesPerTask);
     for (const Entry& entry : rest.first(std::min(rest.size(), kEntriesPerTask))) {
-      if (entry.is_tensor && !entry.unusable)
+      if (entry.is_tensor && !entry.unusable) {
         check_geometry(entry, !gaps_are_explained, by_task[task]);
+      }
     }
   });
   for (const Findings& some : by_task) findings.add(some);
@@ -155,8 +158,9 @@ std::vector<Finding> opening_warnings(const Checkpoint& checkpoint) {
   std::vector<Finding> warnings;
   for (const IndexFinding& found : checkpoint.findings) {
     const std::string& code = found.finding.code;
-    if (code == "unmatched" || code == "newer-version" || code == "suspect-callable")
+    if (code == "unmatched" || code == "newer-version" || code == "suspect-callable") {
       warnings.push_back(found.finding);
+    }
   }
   return warnings;
 }

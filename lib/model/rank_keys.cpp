@@ -20,8 +20,10 @@ std::optional<RankInKey> find_rank_in_key(std::string_view key) {
   for (const std::string_view word : {"rank", "rerun_state_machine_state/shard"}) {
     for (size_t at = key.find(word); at != std::string_view::npos; at = key.find(word, at + 1)) {
       size_t begin = at + word.size();
-      if (begin < key.size() && std::string_view("_-.").find(key[begin]) != std::string_view::npos)
+      if (begin < key.size() &&
+          std::string_view("_-.").find(key[begin]) != std::string_view::npos) {
         ++begin;
+      }
       size_t end = begin;
       while (end < key.size() && is_digit(key[end])) ++end;
       const std::optional<int64_t> rank = parse_integer(key.substr(begin, end - begin));
@@ -41,8 +43,9 @@ using Families = std::map<std::string, std::map<int64_t, size_t>>;
 Families find_families(std::span<const Entry> entries) {
   Families families;
   for (size_t i = 0; i < entries.size(); ++i) {
-    if (auto found = find_rank_in_key(entries[i].key))
+    if (auto found = find_rank_in_key(entries[i].key)) {
       families[std::move(found->family)].emplace(found->rank, i);
+    }
   }
   // LoRA has a rank too, and a lone "rank_8" is more likely that.
   std::erase_if(families, [](const auto& family) {
@@ -64,8 +67,9 @@ std::vector<std::string> per_rank_side_files(const Checkpoint& checkpoint) {
   std::vector<std::string> names;
   for (const DataFile& file : list_side_files(checkpoint)) {
     if (find_rank_in_key(file.name) ||
-        !match_numbers("random_states_#.pkl", name_of(file.name)).empty())
+        !match_numbers("random_states_#.pkl", name_of(file.name)).empty()) {
       names.push_back(file.name);
+    }
   }
   return names;
 }

@@ -13,8 +13,9 @@ class Renamer {
  public:
   explicit Renamer(const std::string& rule) {
     const size_t equals = rule.rfind('=');
-    if (equals == std::string::npos || equals == 0)
+    if (equals == std::string::npos || equals == 0) {
       fail("--rename {} is not REGEX=TEXT", quote(rule));
+    }
     try {
       pattern_.assign(rule.substr(0, equals));
     } catch (const std::regex_error& error) {

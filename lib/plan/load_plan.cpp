@@ -49,8 +49,9 @@ std::vector<ReadItem> plan_reads(const BoxList& stored, const BoxList& wanted) {
   if (wanted.empty()) return reads;
   const BoxIndex index(stored);
   for (uint32_t box = 0; box < wanted.size(); ++box) {
-    for (const uint32_t chunk : index.find(wanted[box]))
+    for (const uint32_t chunk : index.find(wanted[box])) {
       reads.push_back({chunk, box, intersection(stored[chunk], wanted[box])});
+    }
   }
   if (stored.ndim() == 0) return reads;
   const size_t dim = sweep_dim(stored, wanted);
@@ -104,8 +105,9 @@ int64_t bytes_to_load(std::span<const Entry> stored, const Layout& layout,
     const int64_t readers = holding.everywhere && !tied[i] ? layout.world_size : 1;
     const BoxIndex index(stored[i].boxes);
     for (size_t k = 0; k < holding.boxes.size(); ++k) {
-      for (const uint32_t chunk : index.find(holding.boxes[k]))
+      for (const uint32_t chunk : index.find(holding.boxes[k])) {
         total += readers * record_bytes(i, chunk);
+      }
     }
   }
   return total;

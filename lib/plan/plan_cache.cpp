@@ -15,8 +15,9 @@ bool same_plan(const RankPlan& a, const RankPlan& b) {
 PlanDelta make_delta(std::span<const RankPlan> cached, std::span<const RankPlan> current) {
   PlanDelta delta(current.size());
   for (size_t rank = 0; rank < current.size(); ++rank) {
-    if (rank >= cached.size() || !same_plan(cached[rank], current[rank]))
+    if (rank >= cached.size() || !same_plan(cached[rank], current[rank])) {
       delta[rank] = current[rank];
+    }
   }
   return delta;
 }
@@ -24,8 +25,9 @@ PlanDelta make_delta(std::span<const RankPlan> cached, std::span<const RankPlan>
 std::vector<RankPlan> merge_delta(std::span<const RankPlan> cached, const PlanDelta& delta) {
   std::vector<RankPlan> merged;
   for (const std::optional<RankPlan>& change : delta) {
-    if (!change && merged.size() >= cached.size())
+    if (!change && merged.size() >= cached.size()) {
       fail("rank {} has no cached plan", merged.size());
+    }
     merged.push_back(change ? *change : cached[merged.size()]);
   }
   return merged;

@@ -84,8 +84,9 @@ void read_plan_file(std::string_view text, Checkpoint& checkpoint) {
     fail("it is a plan of version {}, and this shardkit reads version {}", version, kPlanVersion);
   }
   const int64_t world_size = json_count(json_member(root, "world_size"), "\"world_size\"");
-  if (world_size < 1 || world_size > limits::kRanks)
+  if (world_size < 1 || world_size > limits::kRanks) {
     malformed("\"world_size\" must be from 1 to {}", limits::kRanks);
+  }
   checkpoint.world_size = static_cast<int>(world_size);
   std::unordered_set<std::string> keys;
   for (const Json& value : json_array(json_member(root, "entries"), "\"entries\"")) {

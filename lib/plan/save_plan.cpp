@@ -74,10 +74,12 @@ std::vector<RankPlan> local_plans(std::span<const Entry> entries, const Layout& 
     const ItemType type = !entries[i].is_tensor ? ItemType::bytes
                           : holding.everywhere  ? ItemType::tensor
                                                 : ItemType::shard;
-    if (holding.ranks.empty())
+    if (holding.ranks.empty()) {
       plans[0].push_back({&entries[i], holding.boxes[0], type, /*everywhere=*/true});
-    for (size_t k = 0; k < holding.ranks.size(); ++k)
+    }
+    for (size_t k = 0; k < holding.ranks.size(); ++k) {
       plans[holding.ranks[k]].push_back({&entries[i], holding.boxes[k], type});
+    }
   }
   return plans;
 }

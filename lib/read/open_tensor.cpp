@@ -50,8 +50,9 @@ bool OpenTensor::start_streaming() {
   head_.resize(stream_->pull(head_));
   std::optional<TensorHeader> header;
   if (memory_bytes() <= allowed_bytes_) header = reader_.parser().read_tensor_head(head_);
-  if (!header || header->data.bytes.offset + header->data.bytes.length < std::ssize(head_))
+  if (!header || header->data.bytes.offset + header->data.bytes.length < std::ssize(head_)) {
     return false;
+  }
   require_match(chunk_, *header);
   header_ = std::move(*header);
   return true;

@@ -189,8 +189,9 @@ std::vector<TensorHeader> peek_first_headers(Source& source,
   parallel_for(headers.size(), source.budget().workers, [&](int worker, size_t index) {
     source.runtime().check_cancelled();
     const Entry& entry = checkpoint.entries[index];
-    if (!entry.is_tensor || entry.unusable || entry.chunks.empty() || skipped.contains(&entry))
+    if (!entry.is_tensor || entry.unusable || entry.chunks.empty() || skipped.contains(&entry)) {
       return;
+    }
     ChunkRef first{&entry, 0};
     while (first.box().empty() && first.copy + 1 < entry.chunks.size()) ++first.copy;
     if (!checkpoint.can_read(first.chunk().record)) return;

@@ -111,8 +111,9 @@ class Scan {
   void run_task(const ScanTask& task, RecordReader& reader, Findings& findings) {
     std::vector<uint32_t> small;
     for (size_t i = task.begin; i < task.end; ++i) {
-      if (record_of(chunks_[i]).stored.length <= whole_bytes_)
+      if (record_of(chunks_[i]).stored.length <= whole_bytes_) {
         small.push_back(chunks_[i].chunk().record);
+      }
     }
     reader.read_ahead(std::move(small));
     for (size_t i = task.begin; i < task.end; ++i) {

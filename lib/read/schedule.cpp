@@ -14,8 +14,9 @@ Box region_of(const WalkItem& item) { return item.region.value_or(whole_box(item
 /// How many of `boxes` lie side by side in one row of the tensor, judging by the first.
 int64_t fan_out(Dims shape, const BoxList& boxes) {
   for (size_t i = 0; i < boxes.size() && !shape.empty(); ++i) {
-    if (!boxes[i].empty())
+    if (!boxes[i].empty()) {
       return ceil_div(volume(shape.subspan(1)), volume(boxes[i].sizes().subspan(1)));
+    }
   }
   return 1;
 }
@@ -57,14 +58,16 @@ Cutting choose_cutting(const WalkItem& item, const Budget& budget) {
 
 /// Whether the targets are large runs of whole rows that hold each row once.
 bool has_slab_targets(const WalkItem& item, int64_t least_bytes) {
-  if (item.targets == nullptr || item.targets->size() < 2 || item.entry->shape.empty())
+  if (item.targets == nullptr || item.targets->size() < 2 || item.entry->shape.empty()) {
     return false;
+  }
   const Shape& shape = item.entry->shape;
   int64_t rows = 0;
   for (size_t i = 0; i < item.targets->size(); ++i) {
     const BoxView target = (*item.targets)[i];
-    if (target.begin(0) != rows || !same_dims(target.sizes().subspan(1), Dims(shape).subspan(1)))
+    if (target.begin(0) != rows || !same_dims(target.sizes().subspan(1), Dims(shape).subspan(1))) {
       return false;
+    }
     rows = target.end(0);
   }
   return rows == shape[0] && item.entry->box_bytes((*item.targets)[0]) >= least_bytes;

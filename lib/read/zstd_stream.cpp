@@ -47,8 +47,9 @@ int64_t ZstdStream::pull(std::span<char> into) {
           "or lower --threads");
     }
     if (ZSTD_getErrorCode(result) == ZSTD_error_memory_allocation) throw std::bad_alloc();
-    if (ZSTD_isError(result) != 0)
+    if (ZSTD_isError(result) != 0) {
       malformed("zstd cannot decompress it: {}", ZSTD_getErrorName(result));
+    }
     if (unread_.empty() && out.pos == before) malformed("its zstd frame is cut short");
     unread_.remove_prefix(in.pos);
     inside_frame_ = result != 0;

@@ -64,8 +64,9 @@ class ByteReader {
   [[nodiscard]] bool done() const { return at_ == end_; }
 
   std::string_view take(size_t count) {
-    if (count > static_cast<size_t>(end_ - at_)) [[unlikely]]
+    if (count > static_cast<size_t>(end_ - at_)) [[unlikely]] {
       malformed("{} is cut short", subject_);
+    }
     at_ += count;
     return {at_ - count, count};
   }

@@ -44,8 +44,9 @@ bool can_fold_for_crc() {
     }
   }
   std::array<char, kFoldBytes> folded;
-  for (size_t i = 0; i < kVectors; ++i)
+  for (size_t i = 0; i < kVectors; ++i) {
     _mm256_storeu_si256(reinterpret_cast<__m256i*>(folded.data()) + i, sums[i]);
+  }
   return folded;
 }
 

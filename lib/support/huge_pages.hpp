@@ -12,9 +12,10 @@ namespace shardkit {
 inline void prefer_huge_pages(void* begin, std::size_t bytes) {
   constexpr std::size_t kHugePage = 2 << 20;
   const std::size_t skipped = kHugePage - reinterpret_cast<std::uintptr_t>(begin) % kHugePage;
-  if (bytes > skipped + kHugePage)
+  if (bytes > skipped + kHugePage) {
     madvise(static_cast<char*>(begin) + skipped, (bytes - skipped) / kHugePage * kHugePage,
             MADV_HUGEPAGE);
+  }
 }
 
 template <class T>
@@ -29,8 +30,9 @@ template <class T>
 void make_room_huge(std::vector<T>& items, std::size_t count) {
   constexpr std::size_t kLargeBytes = 1 << 20;
   const std::size_t needed = items.size() + count;
-  if (needed > items.capacity() && needed * sizeof(T) > kLargeBytes)
+  if (needed > items.capacity() && needed * sizeof(T) > kLargeBytes) {
     reserve_huge(items, 4 * needed);
+  }
 }
 
 }  // namespace shardkit

@@ -112,8 +112,9 @@ void append_member(Json& object, std::string name, Json value) {
 }
 
 const Json& json_member(const Json& object, const char* name) {
-  if (!object.is_object())
+  if (!object.is_object()) {
     wrong_json_kind(object, fmt::format("what holds \"{}\"", name), "an object");
+  }
   const auto found = object.find(name);
   if (found == object.end()) malformed("\"{}\" is missing", name);
   return *found;

@@ -34,8 +34,9 @@ class WorkBudget {
 
   void spend(size_t amount) {
     left_ -= static_cast<int64_t>(amount);
-    if (left_ < 0)
+    if (left_ < 0) {
       fault("limit", "{} expands past the limit of {} times its size", subject_, +kFactor);
+    }
   }
 
  private:

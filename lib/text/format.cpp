@@ -5,7 +5,9 @@
 #include <cmath>
 
 namespace shardkit {
+namespace {
 
+/// The length of the valid UTF-8 character that `text` starts with, or 0.
 size_t utf8_length(std::string_view text) {
   const auto byte = [&](size_t i) {
     return i < text.size() ? static_cast<unsigned char>(text[i]) : 0;
@@ -21,6 +23,8 @@ size_t utf8_length(std::string_view text) {
   const bool no_character = (lead == 0xed && byte(1) > 0x9f) || (lead == 0xf4 && byte(1) > 0x8f);
   return overlong || no_character ? 0 : length;
 }
+
+}  // namespace
 
 bool is_utf8(std::string_view text) {
   while (const size_t length = utf8_length(text)) text.remove_prefix(length);
@@ -75,8 +79,9 @@ std::string format_bytes(int64_t bytes) {
 
 std::string format_count(int64_t count) {
   std::string digits = std::to_string(count);
-  for (auto at = std::ssize(digits) - 3; at > (count < 0 ? 1 : 0); at -= 3)
+  for (auto at = std::ssize(digits) - 3; at > (count < 0 ? 1 : 0); at -= 3) {
     digits.insert(at, 1, ',');
+  }
   return digits;
 }
 

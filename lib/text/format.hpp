@@ -13,9 +13,6 @@
 
 namespace shardkit {
 
-/// The length of the valid UTF-8 character that `text` starts with, or 0.
-[[nodiscard]] size_t utf8_length(std::string_view text);
-
 [[nodiscard]] bool is_utf8(std::string_view text);
 
 /// Escapes control characters and invalid UTF-8, so that a name cannot drive a terminal.

@@ -151,8 +151,9 @@ std::string did_you_mean(std::string_view typed, std::span<const std::string_vie
   std::sort(near.begin(), near.end());
   std::vector<std::string> best;
   for (const auto& [distance, candidate] : near) {
-    if (distance == near[0].first && best.size() < kMostSuggestions)
+    if (distance == near[0].first && best.size() < kMostSuggestions) {
       best.push_back(quote(candidate));
+    }
   }
   return best.empty() ? "" : fmt::format("; did you mean {}?", join(best, " or "));
 }

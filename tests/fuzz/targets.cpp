@@ -56,8 +56,9 @@ bool exercise(std::map<std::string, std::string> files, const std::string& path,
            for (const Entry& entry : checkpoint.entries) bytes += entry.tensor_bytes();
            Findings warnings;
            // A stride of 0 lets a few bytes stand for a tensor that takes minutes to read.
-           if (level == ValidationLevel::deep && bytes < kMiB)
+           if (level == ValidationLevel::deep && bytes < kMiB) {
              static_cast<void>(summarize_tensors(checkpoint, true, true, runtime, warnings));
+           }
          }) &&
          sound;
 }
@@ -153,8 +154,9 @@ bool fuzz_flat_params(std::string_view bytes) {
     for (const FlatUnit& unit : parse_flat_params("flat_params.json", bytes)) {
       int64_t held = 0;
       for (int rank = 0; rank < 3; ++rank) {
-        for (const FlatShard::Part& part : shard_of(unit, 3, rank).parts)
+        for (const FlatShard::Part& part : shard_of(unit, 3, rank).parts) {
           held += part.elements.size;
+        }
       }
       for (const FlatParam& param : unit.params) held -= volume(param.shape);
       require_invariant(held == 0, "the ranks do not hold each element once");

@@ -66,8 +66,9 @@ void for_each_cell(BoxView box, const std::function<void(const Shape&)>& visit) 
   Shape cell = box.copy().offsets;
   for (size_t dim = 1; dim > 0;) {
     visit(cell);
-    for (dim = box.ndim(); dim > 0 && ++cell[dim - 1] == box.end(dim - 1); --dim)
+    for (dim = box.ndim(); dim > 0 && ++cell[dim - 1] == box.end(dim - 1); --dim) {
       cell[dim - 1] = box.begin(dim - 1);
+    }
   }
 }
 

@@ -48,9 +48,10 @@ class Replacement {
   /// Without a backup, which a failure to clear it may leave beside a finished output.
   [[nodiscard]] Snapshot state() const {
     Snapshot files = snapshot(work_.path());
-    if (files.contains("out"))
+    if (files.contains("out")) {
       std::erase_if(
           files, [](const auto& file) { return file.first.starts_with(".out.shardkit-backup"); });
+    }
     return files;
   }
 

@@ -91,10 +91,12 @@ TEST_CASE("a record past 4 GiB gets zip64 fields that read back") {
 }
 
 TEST_CASE("placements are read as people and PyTorch spell them") {
-  for (const char* text : {"Shard(1)", " shard ( 1 ) ", "SHARD(dim=1)", "S(1)"})
+  for (const char* text : {"Shard(1)", " shard ( 1 ) ", "SHARD(dim=1)", "S(1)"}) {
     CHECK(to_string(parse_placement(text)) == "Shard(1)");
-  for (const char* text : {"Replicate", "replicate()", "R"})
+  }
+  for (const char* text : {"Replicate", "replicate()", "R"}) {
     CHECK(to_string(parse_placement(text)) == "Replicate");
+  }
   CHECK(to_string(parse_placement("_StridedShard(dim=-1, sf=2)")) == "StridedShard(-1,2)");
   for (const char* text :
        {"", "Shard", "Shard(0,1)", "Shard(x)", "Partial()", "StridedShard(0,0)", "Shard(0"}) {

@@ -68,7 +68,9 @@ TEST_CASE("overlap, gap and bounds verdicts equal cell counting") {
     RC_ASSERT(coverage.out_of_bounds.empty() != outside);
     RC_ASSERT(coverage.overlaps.empty() != twice);
     RC_ASSERT(count_cells(coverage.gaps) == missing);
-    for (const auto& [a, b] : coverage.overlaps) RC_ASSERT(crosses(boxes[a], boxes[b]));
+    for (const auto& [a, b] : coverage.overlaps) {
+      RC_ASSERT(crosses(boxes[a], boxes[b]));
+    }
   }));
 }
 
@@ -83,8 +85,9 @@ TEST_CASE("read items tile each target exactly once") {
       RC_ASSERT(contains(stored[read.stored], read.region));
       regions[read.wanted].push_back(read.region);
     }
-    for (size_t i = 0; i < wanted.size(); ++i)
+    for (size_t i = 0; i < wanted.size(); ++i) {
       RC_ASSERT(count_cells(regions[i]) == count_cells({wanted[i]}));
+    }
   }));
 }
 

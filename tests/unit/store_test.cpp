@@ -18,8 +18,9 @@ TEST_SUITE("store") {
   TEST_CASE("a listing has files and folders, in order") {
     const Folder root = store_under_test();
     std::string names;
-    for (const FileInfo& file : root.listing())
+    for (const FileInfo& file : root.listing()) {
       names += file.name + (file.is_folder ? "/ " : fmt::format(":{} ", file.size));
+    }
     CHECK(names == "a b+c&d=%20.bin:10 empty:0 large:3000000 many/ é重 dir/ ");
   }
 
@@ -52,8 +53,9 @@ TEST_SUITE("store") {
     parallel_for(parts.size(), 8, [&](int, size_t i) {
       parts[i] = large->read({static_cast<int64_t>(i) * 100'000, 100'000});
     });
-    for (size_t i = 0; i < parts.size(); ++i)
+    for (size_t i = 0; i < parts.size(); ++i) {
       CHECK((parts[i] == std::string(100'000, static_cast<char>(i))));
+    }
   }
 }
 

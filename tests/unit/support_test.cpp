@@ -35,8 +35,9 @@ TEST_CASE("sizes keep binary and decimal units apart") {
   CHECK(parse_size("5GB") == 5'000'000'000);
   CHECK(parse_size("1.5 kib") == 1536);
   CHECK(parse_size("2G") == int64_t{2} << 30);
-  for (const char* text : {"", "-1", "GB", "5 apples", "1e99", "9999999PB", "nan"})
+  for (const char* text : {"", "-1", "GB", "5 apples", "1e99", "9999999PB", "nan"}) {
     CHECK_FALSE(parse_size(text));
+  }
   CHECK(format_bytes(1023) == "1023 B");
   CHECK(format_bytes((1 << 20) - 1) == "1.00 MiB");
 }
@@ -61,8 +62,9 @@ TEST_CASE("a folded pattern stands for exactly its keys") {
 }
 
 TEST_CASE("no path in an index leads outside") {
-  for (const char* path : {"", "/a", "..", "../a", "a/../../b", "a/.."})
+  for (const char* path : {"", "/a", "..", "../a", "a/../../b", "a/.."}) {
     CHECK_FALSE(is_safe_path(path));
+  }
   for (const char* path : {"a", "a/b", "..a", "a..b"}) CHECK(is_safe_path(path));
 }
 

@@ -99,10 +99,11 @@ TEST_CASE("overlaps, gaps and bounds") {
 
 std::vector<Placement> to_placements(const Json& list) {
   std::vector<Placement> placements;
-  for (const Json& item : list)
+  for (const Json& item : list) {
     placements.push_back(
         item.is_null() ? Placement()
                        : Placement{item["dim"].get<int64_t>(), item.value("split_factor", 1)});
+  }
   return placements;
 }
 
@@ -114,8 +115,9 @@ bool is_refused(const Json& in) {
     placements.insert(placements.begin(), Placement{in["dim"].get<int64_t>()});
     placements.insert(placements.begin(), fsdp_axis, Placement());
   }
-  if (error_of([&] { placements = normalize(placements, shape.size()); }) != "no error")
+  if (error_of([&] { placements = normalize(placements, shape.size()); }) != "no error") {
     return true;
+  }
   return in["api"] == "fully_shard" &&
          fully_shard_refuses(shape, in["mesh"].get<Shape>(), placements, fsdp_axis);
 }
@@ -187,10 +189,12 @@ Json plan_globally(std::vector<RankPlan>& plans, bool lowest_rank) {
   Json result = {{"plans", Json::array()}, {"metadata", Json::array()}, {"valid", true}};
   for (const Entry& entry : make_global_plan(plans).entries) {
     Json listed = {{"key", entry.key}};
-    if (entry.is_tensor)
+    if (entry.is_tensor) {
       listed.update({{"dtype", dtype_name(entry.dtype)}, {"shape", entry.shape}});
-    for (size_t i = 0; entry.is_tensor && i < entry.boxes.size(); ++i)
+    }
+    for (size_t i = 0; entry.is_tensor && i < entry.boxes.size(); ++i) {
       listed["chunks"].push_back(from_box(entry.boxes[i]));
+    }
     if (!find_coverage(entry.shape, entry.boxes).tiles()) result["valid"] = false;
     result["metadata"].push_back(listed);
   }
@@ -323,8 +327,9 @@ void check_save_sequence(const Json& in, const Json& out) {
     Json found = plan_globally(planned, in["lowest_rank"]);
     found.erase("valid");
     for (const auto& plan : sent) found["sent"].push_back(plan.has_value());
-    for (const auto& plan : make_delta(global, planned))
+    for (const auto& plan : make_delta(global, planned)) {
       found["returned"].push_back(plan.has_value());
+    }
     global = planned;
     const bool only_dtype_changed =
         step > 0 && in["steps"][step] != in["steps"][step - 1] &&
@@ -362,17 +367,19 @@ TEST_CASE("plan caching") {
     }
     const std::vector<RankPlan> merged = merge_delta(cached, delta);
     REQUIRE(merged.size() == out["taken"].size());
-    for (size_t rank = 0; rank < merged.size(); ++rank)
+    for (size_t rank = 0; rank < merged.size(); ++rank) {
       CHECK(same_plan(merged[rank],
                       out["taken"][rank] == "cached" ? cached[rank] : delta[rank].value()));
+    }
   });
 }
 
 Json from_flat_shard(const FlatUnit& unit, const FlatShard& shard) {
   Json found = {{"padding", shard.padding}};
   for (const char* list :
-       {"names", "shapes", "strides", "contiguities", "numels", "offsets", "offsets_in_shard"})
+       {"names", "shapes", "strides", "contiguities", "numels", "offsets", "offsets_in_shard"}) {
     found[list] = Json::array();
+  }
   for (const FlatShard::Part& part : shard.parts) {
     const FlatParam& param = unit.params[part.param];
     found["names"].push_back(param.name);
@@ -410,8 +417,9 @@ TEST_CASE("flat parameters") {
          offset += out["numels_with_padding"][i++].get<int64_t>()) {
       if (!out["is_padding"][i]) CHECK(unit.params.at(param++).offset == offset);
     }
-    for (int rank = 0; rank < world_size; ++rank)
+    for (int rank = 0; rank < world_size; ++rank) {
       check_same(from_flat_shard(unit, shard_of(unit, world_size, rank)), out["ranks"][rank]);
+    }
   });
 }
 

@@ -60,8 +60,9 @@ struct S3Client::Attempt {
     curl_easy_getinfo(attempt.curl, CURLINFO_RESPONSE_CODE, &attempt.reply.status);
     if (!attempt.gets_range()) {
       if (attempt.reply.body.size() > kLargestListing ||
-          (!attempt.request.into.empty() && attempt.reply.status == 200))
+          (!attempt.request.into.empty() && attempt.reply.status == 200)) {
         return 0;
+      }
       attempt.reply.body.append(data, count);
     } else {
       if (count > attempt.request.into.size() - attempt.received) return 0;
@@ -125,8 +126,9 @@ S3Client::Handle S3Client::take_handle() const {
   curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, Attempt::on_data);
   curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, Attempt::on_progress);
   curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L);
-  if (!settings_.ca_bundle.empty())
+  if (!settings_.ca_bundle.empty()) {
     curl_easy_setopt(curl, CURLOPT_CAINFO, settings_.ca_bundle.c_str());
+  }
   if (!settings_.access_key.empty()) {
     curl_easy_setopt(curl, CURLOPT_AWS_SIGV4,
                      fmt::format("aws:amz:{}:s3", settings_.region).c_str());
@@ -145,11 +147,13 @@ void S3Client::perform(Attempt& attempt) const {
   // The hash of an empty body, which curl before 8 does not send by itself.
   add_header(
       "x-amz-content-sha256: e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855");
-  if (!settings_.session_token.empty())
+  if (!settings_.session_token.empty()) {
     add_header("x-amz-security-token: " + settings_.session_token);
-  if (!request.into.empty())
+  }
+  if (!request.into.empty()) {
     add_header(fmt::format("Range: bytes={}-{}", request.offset,
                            request.offset + std::ssize(request.into) - 1));
+  }
   if (!request.etag.empty()) add_header("If-Match: " + printable(request.etag));
 
   Handle handle = take_handle();
@@ -186,10 +190,12 @@ void S3Client::explain(const Attempt& attempt) const {
   const std::string path = printable(attempt.request.shown_as);
   const std::string tries =
       attempt.worth_repeating() ? " after " + count_of(settings_.attempts, "attempt") : "";
-  if (attempt.result == CURLE_WRITE_ERROR)
+  if (attempt.result == CURLE_WRITE_ERROR) {
     fail("cannot read {}: the server sent other bytes than were asked for", path);
-  if (attempt.result != CURLE_OK)
+  }
+  if (attempt.result != CURLE_OK) {
     fail("cannot read {}{}: {}", path, tries, curl_easy_strerror(attempt.result));
+  }
   pugi::xml_document document;
   document.load_string(attempt.reply.body.c_str());
   const std::string code = printable(shorten(document.child("Error").child_value("Code"), 60));
@@ -211,8 +217,9 @@ void S3Client::explain(const Attempt& attempt) const {
                "AWS_PROFILE"
              : "check the credentials, and that they allow s3:ListBucket and s3:GetObject");
   }
-  if (status == 412 || status == 416)
+  if (status == 412 || status == 416) {
     fail("{} changed while it was read; is a job still saving it?", path);
+  }
   if (status == 404) fail("{}: no such {}", path, code == "NoSuchBucket" ? "bucket" : "object");
   fail("cannot read {}{}: {}", path, tries, answer);
 }

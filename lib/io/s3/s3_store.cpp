@@ -77,19 +77,22 @@ class S3Store final : public Store {
     // Asking for the likelier first saves a request, and a file needs no right to list.
     const bool file_first =
         !where.key.empty() && !path.ends_with('/') && name.find('.') != std::string::npos;
-    if (const auto version = file_first ? find_object(where) : std::nullopt)
+    if (const auto version = file_first ? find_object(where) : std::nullopt) {
       return FileInfo{name, version->size};
+    }
     if (!list(path).empty() || where.key.empty()) return FileInfo{name, 0, true};
-    if (const auto version = file_first ? std::nullopt : find_object(where))
+    if (const auto version = file_first ? std::nullopt : find_object(where)) {
       return FileInfo{name, version->size};
+    }
     return std::nullopt;
   }
 
   [[nodiscard]] std::vector<FileInfo> list(const std::string& folder) const override {
     const S3Path where(folder);
     const std::lock_guard lock(mutex_);
-    if (const auto known = listings_.find(where.spelled()); known != listings_.end())
+    if (const auto known = listings_.find(where.spelled()); known != listings_.end()) {
       return known->second;
+    }
     std::vector<FileInfo> files;
     std::string token;
     do {
@@ -126,8 +129,9 @@ class S3Store final : public Store {
     pugi::xml_document document;
     const bool parsed = document.load_buffer(reply.body.data(), reply.body.size());
     const pugi::xml_node result = document.child("ListBucketResult");
-    if (!parsed || result.empty())
+    if (!parsed || result.empty()) {
       fail("cannot list {}: the server's answer is no S3 listing", printable(where.spelled()));
+    }
     const auto name_in_folder = [&](std::string_view key) {
       return std::string(key.substr(std::min(prefix.size(), key.size())));
     };
@@ -144,8 +148,9 @@ class S3Store final : public Store {
     }
     if (!result.child("IsTruncated").text().as_bool()) return "";
     std::string next = result.child_value("NextContinuationToken");
-    if (next.empty() || next == token)
+    if (next.empty() || next == token) {
       fail("cannot list {}: the server's listing does not go on", printable(where.spelled()));
+    }
     return next;
   }
 
