@@ -1,5 +1,7 @@
 #include "cli/command.hpp"
 
+#include <unistd.h>
+
 #include "formats/open.hpp"
 #include "lib/io/local_store.hpp"
 #include "lib/io/paths.hpp"
@@ -18,7 +20,11 @@ Checkpoint Session::open(const std::string& path, const OpenOptions& options) {
   return checkpoint;
 }
 
-void require_report_path(const std::string& path, std::string_view magic) {
+void Session::claim_report_path(const std::string& path, std::string_view magic) {
+  if (descriptor_named(path) == STDOUT_FILENO) {
+    if (console.json) fail("--json and {} cannot share standard output", printable(path));
+    console.stdout_taken = true;
+  }
   if (is_stream(path)) return;
   const std::shared_ptr<const Readable> existing =
       make_local_store(system_posix())->open(resolve_target(path));

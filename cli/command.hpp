@@ -37,6 +37,11 @@ struct Session {
 
   /// Opens a checkpoint, and says where it was found and what the options did not match.
   [[nodiscard]] Checkpoint open(const std::string& path, const OpenOptions& options);
+
+  /// Checks, before the work, that a report can go to `path`. It may not land in a checkpoint's own
+  /// files, and replaces only a file that starts with `magic`, as earlier reports of its kind do.
+  /// If `path` is standard output, nothing else is printed there.
+  void claim_report_path(const std::string& path, std::string_view magic);
 };
 
 class Command {
@@ -57,9 +62,5 @@ class Command {
 [[nodiscard]] std::unique_ptr<Command> make_diff_command();
 [[nodiscard]] std::unique_ptr<Command> make_reshard_command();
 [[nodiscard]] std::unique_ptr<Command> make_convert_command();
-
-/// Checks, before the work, that a report can go to `path`. It may not land in a checkpoint's own
-/// files, and replaces only a file that starts with `magic`, as earlier reports of its kind do.
-void require_report_path(const std::string& path, std::string_view magic);
 
 }  // namespace shardkit::cli

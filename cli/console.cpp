@@ -36,7 +36,7 @@ std::string styled(bool enabled, Style style, std::string_view text) {
 }  // namespace
 
 void Console::print(std::string_view text) {
-  if (silent) return;
+  if (silent || stdout_taken) return;
   clear_progress();
   if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size()) stdout_failed();
 }

@@ -22,6 +22,8 @@ class Console {
   ColorMode color = ColorMode::automatic;
   /// For a team's other members, whose leader speaks for them. Errors are printed all the same.
   bool silent = false;
+  /// A report goes to standard output, so print() drops its text.
+  bool stdout_taken = false;
 
   /// Throws Error if the write fails, and ends the program quietly if the reader has gone.
   void print(std::string_view text);

@@ -1,7 +1,5 @@
 #include "formats/npy.hpp"
 
-#include <fcntl.h>
-
 #include "lib/io/whole_file.hpp"
 #include "lib/numeric/decode.hpp"
 #include "lib/read/region.hpp"
@@ -53,7 +51,7 @@ bool npy_widens(DType dtype) {
 void write_npy(const Checkpoint& checkpoint, const Entry& entry, const Box& box, Shape shape,
                const std::string& path, const Runtime& runtime) {
   if (entry.dtype == DType::float4_e2m1fn_x2) shape.push_back(2);
-  write_whole_file(path, [&](const Append& write) {
+  write_whole_file(*runtime.posix, path, [&](const Append& write) {
     write(npy_header(entry.dtype, shape));
     read_region(checkpoint, entry, box, runtime, [&](std::string_view elements) {
       npy_widens(entry.dtype) ? write_widened(entry.dtype, elements, write) : write(elements);

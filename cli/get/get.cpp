@@ -44,7 +44,7 @@ class GetCommand final : public Command {
   }
 
   int run(Session& session) override {
-    if (!output_.empty()) require_report_path(output_, kNpyMagic);
+    if (!output_.empty()) session.claim_report_path(output_, kNpyMagic);
     const Checkpoint checkpoint = session.open(path_, open_);
     const bool listed = std::any_of(checkpoint.entries.begin(), checkpoint.entries.end(),
                                     [&](const Entry& entry) { return entry.key == key_; });

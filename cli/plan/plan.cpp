@@ -52,7 +52,7 @@ class PlanCommand final : public Command {
           "CKPT is required, except with --flat-params and --world-size alone; see `shardkit plan "
           "--help`");
     }
-    if (!output_.empty()) require_report_path(output_, kPlanFileStart);
+    if (!output_.empty()) session.claim_report_path(output_, kPlanFileStart);
     Json document = Json::object();
     if (!path_.empty()) plan_checkpoint(session, document);
     if (!open_.flat_params.empty() && layout_.world_size > 0) {

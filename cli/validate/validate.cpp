@@ -56,7 +56,7 @@ class ValidateCommand final : public Command {
 
   int run(Session& session) override {
     if (!session.runtime.team->leads()) junit_.clear();
-    if (!junit_.empty()) require_report_path(junit_, kXmlStart);
+    if (!junit_.empty()) session.claim_report_path(junit_, kXmlStart);
     ValidationReport report;
     try {
       report = judge(session);

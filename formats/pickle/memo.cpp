@@ -33,9 +33,9 @@ std::vector<uint32_t> scan_part(std::string_view pickled, size_t part, uint32_t 
        at != std::string_view::npos && at + sizeof(uint32_t) < bytes.size();
        at = bytes.find(opcode, at + 1)) {
     const auto slot = load<uint32_t>(&bytes[at + 1]);
-    if (std::exchange(seen[slot & (seen.size() - 1)], slot) == slot) continue;
     // Each slot takes an opcode to fill, so none that is fetched here can be past this byte.
-    if (slot >= least && slot - least <= begin + at) slots.push_back(slot);
+    if (slot < least || slot - least > begin + at) continue;
+    if (std::exchange(seen[slot & (seen.size() - 1)], slot) != slot) slots.push_back(slot);
   }
   sort_unique(slots);
   return slots;

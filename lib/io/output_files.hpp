@@ -36,9 +36,8 @@ struct OutputFile {
 /// The files of one output, under its staging name.
 class OutputFiles final : public Writable {
  public:
-  /// `root` is where they go, and `shown_root` what messages call it. `expected_bytes` is about how
-  /// much
-  /// they will hold.
+  /// `root` is where they go, and `shown_root` what messages call it. They will hold about
+  /// `expected_bytes`.
   OutputFiles(const Posix& posix, std::string root, const std::string& shown_root,
               std::span<const OutputFile> files, int64_t expected_bytes);
 

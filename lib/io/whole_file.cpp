@@ -9,38 +9,52 @@
 #include "lib/io/paths.hpp"
 #include "lib/io/staging.hpp"
 #include "lib/text/format.hpp"
+#include "lib/text/keys.hpp"
 
 namespace shardkit {
 namespace {
 
-void append_to_stream(const File& stream, std::string_view bytes) {
+void append_to_stream(int fd, const std::string& path, std::string_view bytes) {
   while (!bytes.empty()) {
-    const ssize_t written = ::write(stream.fd(), bytes.data(), bytes.size());
-    if (written < 0) fail_errno("write", stream.name());
+    const ssize_t written = ::write(fd, bytes.data(), bytes.size());
+    if (written < 0) fail_errno("write", path);
     bytes.remove_prefix(written);
   }
 }
 
 }  // namespace
 
-bool is_stream(const std::string& path) {
-  // A descriptor may lead to a plain file, which the shell has open and which must stay that file.
-  std::error_code error;
-  return path.starts_with("/dev/std") || path.starts_with("/dev/fd/") ||
-         std::filesystem::is_other(path, error);
+std::optional<int> descriptor_named(const std::string& path) {
+  if (path == "/dev/stdout") return STDOUT_FILENO;
+  if (path == "/dev/stderr") return STDERR_FILENO;
+  for (const char* pattern : {"/dev/fd/#", "/proc/self/fd/#"}) {
+    const std::vector<int64_t> numbers = match_numbers(pattern, path);
+    if (!numbers.empty() && std::in_range<int>(numbers[0])) return static_cast<int>(numbers[0]);
+  }
+  return std::nullopt;
 }
 
-void write_whole_file(const std::string& path, const std::function<void(const Append&)>& produce) {
+bool is_stream(const std::string& path) {
+  std::error_code error;
+  return descriptor_named(path) || std::filesystem::is_other(path, error);
+}
+
+void write_whole_file(const Posix& posix, const std::string& path,
+                      const std::function<void(const Append&)>& produce) {
+  // Opened anew, a plain file would get a second offset, and the two would write over each other.
+  if (const std::optional<int> fd = descriptor_named(path)) {
+    return produce([&](std::string_view bytes) { append_to_stream(*fd, path, bytes); });
+  }
   if (is_stream(path)) {
-    const File stream(system_posix(), path, O_WRONLY | O_APPEND);
-    return produce([&](std::string_view bytes) { append_to_stream(stream, bytes); });
+    const File stream(posix, path, O_WRONLY);
+    return produce([&](std::string_view bytes) { append_to_stream(stream.fd(), path, bytes); });
   }
   const std::string target = resolve_target(path);
   if (std::filesystem::is_directory(target)) {
     fail("cannot write {}: it is a folder", printable(path));
   }
-  Staging staging(system_posix(), target);
-  File file(system_posix(), Staging::output_for(target), O_WRONLY | O_CREAT | O_EXCL, path);
+  Staging staging(posix, target);
+  File file(posix, Staging::output_for(target), O_WRONLY | O_CREAT | O_EXCL, path);
   int64_t end = 0;
   produce([&](std::string_view bytes) {
     file.write(std::exchange(end, end + std::ssize(bytes)), {&bytes, 1});
@@ -51,7 +65,7 @@ void write_whole_file(const std::string& path, const std::function<void(const Ap
 }
 
 void write_whole_file(const std::string& path, std::string_view contents) {
-  write_whole_file(path, [&](const Append& append) { append(contents); });
+  write_whole_file(system_posix(), path, [&](const Append& append) { append(contents); });
 }
 
 }  // namespace shardkit

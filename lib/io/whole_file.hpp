@@ -1,8 +1,11 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <string_view>
+
+#include "lib/support/posix.hpp"
 
 namespace shardkit {
 
@@ -10,10 +13,14 @@ using Append = std::function<void(std::string_view bytes)>;
 
 /// Writes what `produce` appends to one file, whole or not at all, replacing any file there.
 /// A pipe or a device is written in place.
-void write_whole_file(const std::string& path, const std::function<void(const Append&)>& produce);
+void write_whole_file(const Posix& posix, const std::string& path,
+                      const std::function<void(const Append&)>& produce);
 void write_whole_file(const std::string& path, std::string_view contents);
 
 /// Whether `path` is written in place.
 [[nodiscard]] bool is_stream(const std::string& path);
+
+/// The open descriptor that a path such as /dev/stdout stands for.
+[[nodiscard]] std::optional<int> descriptor_named(const std::string& path);
 
 }  // namespace shardkit

@@ -56,7 +56,8 @@ Cutting choose_cutting(const WalkItem& item, const Budget& budget) {
   return cutting;
 }
 
-/// Whether the targets are large runs of whole rows that hold each row once.
+/// Whether the targets are runs of whole rows that hold each row once, of `least_bytes` on average.
+/// Cutting at thinner ones would shorten the reads.
 bool has_slab_targets(const WalkItem& item, int64_t least_bytes) {
   if (item.targets == nullptr || item.targets->size() < 2 || item.entry->shape.empty()) {
     return false;
@@ -70,7 +71,8 @@ bool has_slab_targets(const WalkItem& item, int64_t least_bytes) {
     }
     rows = target.end(0);
   }
-  return rows == shape[0] && item.entry->box_bytes((*item.targets)[0]) >= least_bytes;
+  return rows == shape[0] &&
+         item.entry->tensor_bytes() >= least_bytes * static_cast<int64_t>(item.targets->size());
 }
 
 /// Visits a band of each target in turn. Threads that take neighbouring tasks then write different
@@ -131,7 +133,7 @@ Schedule make_schedule(const Source& source, std::span<const WalkItem> items) {
       for_each_uncut_slab(entry.shape, elements, entry.boxes, add);
     } else if (cutting.transposed) {
       for_each_block(region_of(item), elements, item.strides, add);
-    } else if (has_slab_targets(item, budget.tile_bytes)) {
+    } else if (has_slab_targets(item, cutting.tile_bytes)) {
       for_each_band_by_turns(item, elements, [&](Box band) {
         add(std::move(band));
         if (pending_bytes >= least_task_bytes) end_task();

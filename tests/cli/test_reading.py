@@ -211,12 +211,19 @@ def test_get_prints_slices_and_objects(tmp_path):
         (["validate", DEMO, "--junit"], b"<?xml"),
     ],
 )
-def test_a_pipe_is_written_to_and_not_replaced(tmp_path, words, start):
+def test_a_pipe_or_standard_output_gets_just_what_a_file_would(tmp_path, words, start):
+    run(*words, tmp_path / "file")
+    wanted = (tmp_path / "file").read_bytes()
+    assert wanted.startswith(start)
+    with open(tmp_path / "redirected", "wb") as output:
+        subprocess.run([SHARDKIT, *words, "/dev/stdout"], stdout=output, check=True)
+    assert (tmp_path / "redirected").read_bytes() == wanted
+    assert "error" in report(*words, "/dev/stdout", status=2)
     os.mkfifo(tmp_path / "pipe")
     with open(os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
         run(*words, tmp_path / "pipe")
         assert (tmp_path / "pipe").is_fifo()
-        assert pipe.read().startswith(start)
+        assert pipe.read() == wanted
 
 
 def test_a_large_index_is_read_as_python_reads_it_in_every_protocol(tmp_path):

@@ -153,6 +153,19 @@ TEST_SUITE("engine") {
     CHECK(coverage.overlaps.empty());
   }
 
+  TEST_CASE("thin targets do not shorten the reads from many column shards") {
+    Entry entry = make_entry({.key = "w", .shape = {2048, 16384}});
+    for (const Box& box : cut(entry.shape, 1, 256)) entry.add_chunk(box, {});
+    const Runtime runtime{{.threads = 1}};
+    const Source source(awkward_tensors(), runtime);
+    const auto regions = [&](const BoxList* targets) {
+      return make_schedule(source, std::vector<WalkItem>{{.entry = &entry, .targets = targets}})
+          .regions.size();
+    };
+    const BoxList rows = box_list(2, cut(entry.shape, 0, 32));
+    CHECK(regions(&rows) == regions(nullptr));
+  }
+
   TEST_CASE("a team writes the bytes that one process writes") {
     const TempFolder work;
     rewrite(awkward_tensors(), work / "in", {}, Runtime());

@@ -70,6 +70,16 @@ TEST_CASE("no length in a pickle allocates more than the pickle holds") {
   }
 }
 
+TEST_CASE("bytes that look like an early fetch of a slot do not hide the real one") {
+  const std::string fetch_999 = "j\xe7\3\0\0"s;
+  const std::string pickled =
+      "\x80\x04"
+      "C\5" +
+      fetch_999 + repeat("K\7\x94", 1000) + fetch_999 + ".";
+  pickle::Document document;
+  CHECK(pickle::decode(pickled, document).root.integer() == 7);
+}
+
 TEST_CASE("a record past 4 GiB gets zip64 fields that read back") {
   /// Zeros that take no memory.
   struct Hole final : Readable {
