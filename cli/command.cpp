@@ -34,4 +34,10 @@ void Session::claim_report_path(const std::string& path, std::string_view magic)
   }
 }
 
+void require_selection(const OpenOptions& options, size_t selected_keys) {
+  if (selected_keys == 0 && (!options.include.empty() || !options.exclude.empty())) {
+    fail("--include and --exclude leave no key");
+  }
+}
+
 }  // namespace shardkit::cli

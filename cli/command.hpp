@@ -44,6 +44,9 @@ struct Session {
   void claim_report_path(const std::string& path, std::string_view magic);
 };
 
+/// Throws if the key flags left nothing to look at: a mistyped glob must not pass a check.
+void require_selection(const OpenOptions& options, size_t selected_keys);
+
 class Command {
  public:
   virtual ~Command() = default;

@@ -9,10 +9,13 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "cli/wrap.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit::cli {
 namespace {
+
+constexpr size_t kHangingIndent = 4;
 
 [[noreturn]] void stdout_failed() {
   if (errno == EPIPE) {
@@ -25,6 +28,11 @@ namespace {
 bool is_capable_terminal(int fd) {
   const char* terminal = std::getenv("TERM");
   return isatty(fd) != 0 && (terminal == nullptr || std::string_view(terminal) != "dumb");
+}
+
+size_t width_of(int fd) {
+  winsize size{};
+  return ioctl(fd, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 1 << 20;
 }
 
 std::string styled(bool enabled, Style style, std::string_view text) {
@@ -84,7 +92,7 @@ void Console::report_damage(std::span<const Finding> findings) {
   }
   if (findings.size() > kMostShown) to_stderr("... and more; `shardkit validate` lists them");
   if (const std::string_view step = next_step(findings[0].code); !step.empty()) {
-    note(fmt::format("next: {}", step));
+    note(wrap(fmt::format("next: {}", step), width_of(STDERR_FILENO), kHangingIndent));
   }
 }
 
@@ -103,7 +111,7 @@ std::string Console::describe(const Finding& finding) const {
 }
 
 std::string Console::describe_for(int fd, const Finding& finding) const {
-  const std::string text = to_string(finding);
+  const std::string text = wrap(to_string(finding), width_of(fd), kHangingIndent);
   const size_t label = text.find(']') + 1;
   return styled(colors(fd), finding.severity == Severity::error ? Style::red : Style::yellow,
                 text.substr(0, label)) +
@@ -112,10 +120,7 @@ std::string Console::describe_for(int fd, const Finding& finding) const {
 
 bool Console::is_terminal() { return isatty(STDOUT_FILENO) != 0; }
 
-size_t Console::width() {
-  winsize size{};
-  return ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 1 << 20;
-}
+size_t Console::width() { return width_of(STDOUT_FILENO); }
 
 std::function<void(int64_t, int64_t)> Console::progress_callback() {
   if (quiet || silent || !is_capable_terminal(STDERR_FILENO)) return {};

@@ -3,6 +3,7 @@
 #include "cli/shared_flags.hpp"
 #include "cli/table.hpp"
 #include "formats/open.hpp"
+#include "formats/values.hpp"
 #include "lib/compare/comparison.hpp"
 #include "lib/layout/mesh.hpp"
 #include "lib/support/json.hpp"
@@ -44,6 +45,22 @@ std::string unchanged_note(const DetailedDifference& difference) {
                      chunks.size() > 1 ? fmt::format(" and {} more", chunks.size() - 1) : "");
 }
 
+/// "500 -> 1000" says more of a step or a learning rate than a count of elements does.
+void show_small_values(const Checkpoint& a, const Checkpoint& b, const Runtime& runtime,
+                       Comparison& result) {
+  constexpr size_t kMostBytes = 40;
+  if (result.differences.empty()) return;
+  const std::vector<std::optional<std::string>> of_a = preview_values(a, kMostBytes, runtime);
+  const std::vector<std::optional<std::string>> of_b = preview_values(b, kMostBytes, runtime);
+  const EntriesByKey in_a = entries_by_key(a.entries);
+  for (DetailedDifference& difference : result.differences) {
+    if (difference.kind != DifferenceKind::values) continue;
+    const std::optional<std::string>& before = of_a[a.position_of(*in_a.at(difference.key))];
+    const std::optional<std::string>& after = of_b[b.position_of(*difference.in_b)];
+    if (before && after && before != after) difference.message = *before + " -> " + *after;
+  }
+}
+
 class DiffCommand final : public Command {
  public:
   [[nodiscard]] Manual manual() const override {
@@ -57,7 +74,7 @@ class DiffCommand final : public Command {
                          {"Does it hold the same, to the bit?",
                           "shardkit diff run/step-1000 copy --values"}},
             .exit_ok = "they are equal",
-            .exit_negative = "they differ, or one is damaged"};
+            .exit_negative = "they differ, or what was read of one is damaged"};
   }
 
   void add_flags(Flags& flags, Session& session) override {
@@ -82,7 +99,9 @@ class DiffCommand final : public Command {
   int run(Session& session) override {
     const auto [a, b] = open_pair(a_path_, b_path_, open_, session.runtime);
     session.console.warn(warnings_of_pair(a, b));
-    const Comparison result = run_comparison(a, b, options_, session.runtime);
+    Comparison result = run_comparison(a, b, options_, session.runtime);
+    require_selection(open_, a.entries.size() + b.entries.size());
+    if (options_.values) show_small_values(a, b, session.runtime, result);
     if (session.console.json) {
       print_document(session.console, result);
     } else {
@@ -113,7 +132,7 @@ class DiffCommand final : public Command {
           {difference.key, fmt::format("{:<8}{}{}", to_string(difference.kind), difference.message,
                                        unchanged_note(difference))});
     }
-    Table table({"key", "difference"});
+    Table table({"key", "difference"}, /*ends_in_prose=*/true);
     for (const FoldedKeys& row : fold_keys(lines)) {
       table.add({row.pattern, lines[row.members[0]].label});
     }

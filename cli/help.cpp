@@ -2,7 +2,7 @@
 
 #include <CLI/CLI.hpp>
 
-#include "cli/table.hpp"
+#include "cli/wrap.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit::cli {

@@ -3,38 +3,9 @@
 #include <algorithm>
 #include <numeric>
 
-#include "lib/text/format.hpp"
+#include "cli/wrap.hpp"
 
 namespace shardkit::cli {
-namespace {
-
-/// The columns that `text` takes on a terminal.
-size_t display_width(std::string_view text) {
-  if (std::all_of(text.begin(), text.end(), [](char letter) { return (letter & 0x80) == 0; })) {
-    return text.size();
-  }
-  // fmt knows which characters are wide, and shows it by how much it pads.
-  return 2 * text.size() - fmt::formatted_size("{:{}}", text, text.size());
-}
-
-}  // namespace
-
-std::string wrap(std::string_view text, size_t width, size_t indent) {
-  std::string out;
-  for (const std::string& paragraph : split(text, '\n')) {
-    if (!out.empty()) out += "\n";
-    size_t column = indent;
-    for (const std::string& word : split(paragraph, ' ')) {
-      if (column > indent && column + 1 + word.size() > width) {
-        out += "\n" + std::string(indent, ' ');
-        column = indent;
-      }
-      out += (column > indent ? " " : "") + word;
-      column += (column > indent ? 1 : 0) + word.size();
-    }
-  }
-  return out;
-}
 
 void Table::print(Console& console) const {
   constexpr size_t kGap = 2;
@@ -47,6 +18,12 @@ void Table::print(Console& console) const {
           widths[i], display_width(row[i]) - (&row == &headings && row[i].ends_with(' ') ? 1 : 0));
     }
   }
+  // A long last column of prose is wrapped, so that the keys keep their lines.
+  constexpr size_t kProseWidth = 44;
+  const size_t before_last =
+      std::accumulate(widths.begin(), widths.end() - 1, kGap * (widths.size() - 1));
+  const bool wraps = ends_in_prose_ && before_last + widths.back() > Console::width();
+  if (wraps) widths.back() = std::min(widths.back(), kProseWidth);
   const size_t others =
       std::accumulate(widths.begin() + 1, widths.end(), kGap * (widths.size() - 1));
   widths[0] = std::min(widths[0], std::max(Console::width(), others + kGap) - others);
@@ -57,6 +34,10 @@ void Table::print(Console& console) const {
       const bool is_number = headings[i].ends_with(' ');
       const std::string cell =
           &row == &headings && is_number ? row[i].substr(0, row[i].size() - 1) : row[i];
+      if (wraps && i + 1 == row.size()) {
+        text += wrap(cell, Console::width(), widths[0] + others - widths[i]);
+        break;
+      }
       const size_t width = display_width(cell);
       const std::string padding = width > widths[i] ? "\n" + std::string(widths[i], ' ')
                                                     : std::string(widths[i] - width, ' ');

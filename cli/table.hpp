@@ -7,13 +7,11 @@
 
 namespace shardkit::cli {
 
-/// Breaks lines at spaces. The text starts in column `indent`, as its further lines will.
-[[nodiscard]] std::string wrap(std::string_view text, size_t width, size_t indent);
-
 class Table {
  public:
   /// A heading that ends in a space is that of a column of numbers, which align to the right.
-  explicit Table(std::vector<std::string> headings) : rows_{std::move(headings)} {}
+  explicit Table(std::vector<std::string> headings, bool ends_in_prose = false)
+      : rows_{std::move(headings)}, ends_in_prose_(ends_in_prose) {}
 
   void add(std::vector<std::string> cells) { rows_.push_back(std::move(cells)); }
 
@@ -23,6 +21,7 @@ class Table {
 
  private:
   std::vector<std::vector<std::string>> rows_;
+  bool ends_in_prose_;
 };
 
 }  // namespace shardkit::cli

@@ -16,6 +16,21 @@ std::string without_digits(std::string name) {
   return name;
 }
 
+/// Whether a number such as a loss, and not a step, puts two names in their order.
+bool differ_first_in_a_decimal(const std::string& a, const std::string& b) {
+  if (a == b) return false;
+  const size_t at = std::mismatch(a.begin(), a.end(), b.begin(), b.end()).first - a.begin();
+  size_t begin = at;
+  size_t end = at;
+  while (begin > 0 && is_digit(a[begin - 1])) --begin;
+  while (end < a.size() && is_digit(a[end])) ++end;
+  const auto is_point = [&](size_t point) {
+    return point > 0 && point + 1 < a.size() && a[point] == '.' && is_digit(a[point - 1]) &&
+           is_digit(a[point + 1]);
+  };
+  return (begin > 0 && is_point(begin - 1)) || is_point(end);
+}
+
 bool holds_no_files(const Folder& folder, int levels_left) {
   return std::all_of(folder.listing().begin(), folder.listing().end(), [&](const FileInfo& item) {
     return item.is_folder && levels_left > 0 &&
@@ -63,7 +78,7 @@ class Run {
                         .message = "its name marks a save that has not finished"}
               : judge(step, level);
       if (!damage) {
-        require_one_series(step);
+        require_newest(step);
         return path;
       }
       pass_over({path, *damage});
@@ -83,14 +98,22 @@ class Run {
   }
 
   /// Names tell which of step-9 and step-10 is newer, but not which of step-10 and warmup-9.
-  void require_one_series(const FileInfo& chosen) {
+  void require_newest(const FileInfo& chosen) {
     for (const FileInfo& other : steps_) {
-      if (without_digits(other.name) == without_digits(chosen.name) || is_temporary(other.name) ||
-          checkpoints_of(other).empty()) {
+      const bool alike = without_digits(other.name) == without_digits(chosen.name);
+      if ((alike && !differ_first_in_a_decimal(chosen.name, other.name)) ||
+          is_temporary(other.name) || checkpoints_of(other).empty()) {
         continue;
       }
-      fail("cannot tell whether {} or {} is newer in {}: steps must be named alike",
-           quote(chosen.name), quote(other.name), printable(folder_.path()));
+      fail(
+          "cannot tell whether {} or {} is newer in {}: steps must be named alike, with their "
+          "number before any metric",
+          quote(chosen.name), quote(other.name), printable(folder_.path()));
+    }
+    for (const std::string& link : store_->broken_links(folder_.path())) {
+      if (without_digits(link) == without_digits(chosen.name) && natural_less(chosen.name, link)) {
+        fail("cannot judge {}: it is a broken link", printable(folder_.path_of(link)));
+      }
     }
   }
 

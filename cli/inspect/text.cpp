@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <set>
 
 #include "cli/inspect/inspection.hpp"
 #include "cli/table.hpp"
@@ -100,6 +101,7 @@ class FoldingTable {
   explicit FoldingTable(std::vector<std::string> headings) : headings_(std::move(headings)) {}
 
   void add(const std::string& key, std::vector<std::string> cells) {
+    if (!added_.insert(key).second) return;
     keys_.push_back({key, join(cells, "\n")});
     cells_.push_back(std::move(cells));
   }
@@ -117,20 +119,52 @@ class FoldingTable {
 
  private:
   std::vector<std::string> headings_;
+  std::set<std::string> added_;
   std::vector<LabelledKey> keys_;
   std::vector<std::vector<std::string>> cells_;
 };
 
+/// "param_groups.*.lr" for a key of a flattened optimizer, which repeats each setting, and the
+/// step, under the name of every parameter.
+std::optional<std::string> setting_pattern(const std::string& key) {
+  const std::string_view section = key.ends_with(".step") ? ".state." : "param_groups.";
+  const size_t found = key.find(section);
+  if (found == std::string::npos) return std::nullopt;
+  const size_t name = found + section.size();
+  const size_t setting = key.rfind('.');
+  if (setting <= name || is_digit(key[name])) return std::nullopt;
+  return key.substr(0, name) + "*" + key.substr(setting);
+}
+
+/// By entry: the pattern that stands for it, where all the keys of that pattern have one value.
+std::vector<std::optional<std::string>> shared_settings(const Inspection& inspection) {
+  std::vector<std::optional<std::string>> patterns(inspection.checkpoint.entries.size());
+  std::map<std::string, std::vector<size_t>> by_pattern;
+  for (size_t i = 0; i < inspection.values.size(); ++i) {
+    if (const auto pattern = setting_pattern(inspection.checkpoint.entries[i].key)) {
+      by_pattern[*pattern].push_back(i);
+    }
+  }
+  for (const auto& [pattern, members] : by_pattern) {
+    const std::optional<std::string>& first = inspection.values[members[0]];
+    const auto agrees = [&](size_t i) { return inspection.values[i] == first; };
+    if (members.size() < 2 || !std::all_of(members.begin(), members.end(), agrees)) continue;
+    for (const size_t i : members) patterns[i] = pattern;
+  }
+  return patterns;
+}
+
 void print_keys(Console& console, const Inspection& inspection) {
   FoldingTable tensors({"tensor", "dtype", "shape", "sharding"});
   FoldingTable values({"key", "value"});
+  const std::vector<std::optional<std::string>> patterns = shared_settings(inspection);
   for (size_t i = 0; i < inspection.checkpoint.entries.size(); ++i) {
     const Entry& entry = inspection.checkpoint.entries[i];
     const std::optional<std::string> value =
         inspection.values.empty() ? std::nullopt : inspection.values[i];
     if (value) {
       values.add(
-          entry.key,
+          patterns[i] && !console.verbose ? *patterns[i] : entry.key,
           {entry.is_tensor ? fmt::format("{} ({})", *value, dtype_name(entry.dtype)) : *value});
     } else if (entry.is_tensor) {
       tensors.add(entry.key, {std::string(dtype_name(entry.dtype)), format_shape(entry.shape),

@@ -32,7 +32,7 @@ class PlanCommand final : public Command {
                      {"Keep a plan, to review it or to run it later",
                       "shardkit plan run/step-1000 --layout hsdp.json -o plan.json"}},
         .exit_ok = "a plan was made",
-        .exit_negative = "the checkpoint is damaged"};
+        .exit_negative = "the index or its geometry is damaged"};
   }
 
   void add_flags(Flags& flags, Session& /*session*/) override {

@@ -2,6 +2,7 @@
 
 #include "cli/json_output.hpp"
 #include "cli/table.hpp"
+#include "cli/wrap.hpp"
 #include "formats/planning.hpp"
 #include "lib/model/sharding.hpp"
 #include "lib/plan/load_plan.hpp"
@@ -62,7 +63,11 @@ void PlanReport::print(Console& console) const {
   console.line(fmt::format("To load it so, PyTorch reads {} now, and {} after resharding.",
                            format_bytes(*cost_.now), after));
   if (!cost_.gains) {
-    console.line("Resharding would gain nothing: no rank reads an element that it does not need.");
+    console.line(
+        wrap(fmt::format(
+                 "Resharding would gain nothing{}: no rank reads an element that it does not need.",
+                 cost_.after < *cost_.now ? " but fewer bytes of record headers" : ""),
+             Console::width(), 0));
   }
 }
 

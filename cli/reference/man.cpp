@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "cli/reference/reference.hpp"
-#include "cli/table.hpp"
+#include "cli/wrap.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit::cli {

@@ -9,6 +9,7 @@
 #include "cli/shared_flags.hpp"
 #include "cli/signals.hpp"
 #include "cli/validate/junit.hpp"
+#include "cli/wrap.hpp"
 #include "formats/open.hpp"
 #include "lib/io/whole_file.hpp"
 #include "lib/support/json.hpp"
@@ -16,6 +17,14 @@
 
 namespace shardkit::cli {
 namespace {
+
+/// Whether all its errors come from --against.
+bool only_misfits(const ValidationReport& report) {
+  return std::all_of(report.findings.begin(), report.findings.end(), [](const Finding& finding) {
+    return finding.severity != Severity::error || finding.code == "missing-key" ||
+           finding.code == "size-mismatch";
+  });
+}
 
 class ValidateCommand final : public Command {
  public:
@@ -101,6 +110,7 @@ class ValidateCommand final : public Command {
     }
     ValidationReport report = run_validation(
         checkpoint, {level(), reference ? &*reference : nullptr, allow_partial_}, session.runtime);
+    if (report.ok) require_selection(open_, checkpoint.entries.size());
     std::erase_if(report.findings, [&](const Finding& finding) {
       const bool ignored = finding.severity == Severity::warning &&
                            std::count(ignored_.begin(), ignored_.end(), finding.code) > 0;
@@ -139,7 +149,8 @@ class ValidateCommand final : public Command {
             fmt::format("  ... and {} more of this kind", format_count(total - most_shown)));
       }
       if (const std::string_view step = next_step(first.code); !step.empty()) {
-        console.line(console.paint(Style::dim, fmt::format("  next: {}", step)));
+        console.line(console.paint(
+            Style::dim, "  " + wrap(fmt::format("next: {}", step), Console::width(), 2)));
       }
     }
     if (!console.quiet || !report.ok) print_verdict(console, report, counts[0], counts[1]);
@@ -152,13 +163,15 @@ class ValidateCommand final : public Command {
                                      "every byte", "every byte and value"};
     const bool unverifiable = report.totals.contains("no-checksum");
     const std::string verdict =
-        errors > 0   ? console.paint(Style::red, "damaged")
+        errors > 0 ? console.paint(Style::red, only_misfits(report) ? "would not load" : "damaged")
         : !report.ok ? console.paint(Style::red, "refused by --strict")
                      : console.paint(Style::green, unverifiable ? "no fault found" : "ok");
-    console.line(fmt::format("{}: {}{}{} (read {})", printable(path_), verdict,
-                             errors > 0 ? ", " + count_of(errors, "error") : "",
-                             warnings > 0 ? ", " + count_of(warnings, "warning") : "",
-                             is_plan_ ? "the plan" : kChecked.at(static_cast<size_t>(level()))));
+    const std::string text =
+        fmt::format("{}: {}{}{} (read {})", printable(path_), verdict,
+                    errors > 0 ? ", " + count_of(errors, "error") : "",
+                    warnings > 0 ? ", " + count_of(warnings, "warning") : "",
+                    is_plan_ ? "the plan" : kChecked.at(static_cast<size_t>(level())));
+    console.line(wrap(text, Console::width(), 0));
   }
 
   std::string path_;

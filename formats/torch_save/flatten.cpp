@@ -11,14 +11,29 @@ namespace {
 using pickle::Kind;
 using pickle::Value;
 
+/// The keys and values of a dict, or of a standard Mapping that pickles one inside it; else null.
+std::vector<Value>* items_of(Value value) {
+  if (!value.is_object()) return pickle::mapping_items(value);
+  if (value.module() == "collections" && value.is_named("Counter") && !value.arguments().empty()) {
+    return pickle::mapping_items(value.arguments()[0]);
+  }
+  // Protocol 2 gives UserDict its name in Python 2.
+  const bool is_user_dict = value.is_named("UserDict") || value.is_named("IterableUserDict");
+  const Value* data = is_user_dict ? pickle::find_attribute(value, "data") : nullptr;
+  return pickle::mapping_items(data != nullptr ? *data : value);
+}
+
 bool is_mapping(Value value) {
-  return pickle::mapping_items(value) != nullptr ||
-         (value.is_object() && value.name() == "OrderedDict" && value.arguments().empty());
+  // An empty one is never filled, and so is known only by its class.
+  return items_of(value) != nullptr ||
+         (value.is_object() && (value.is_named("defaultdict") ||
+                                (value.is_named("OrderedDict") && value.arguments().empty())));
 }
 
 class Flattener {
  public:
-  Flattener(NestingPath prefix, WorkBudget& budget) : path_(std::move(prefix)), budget_(budget) {}
+  Flattener(NestingPath prefix, WorkBudget& budget, std::vector<EmptyContainer>* empty_containers)
+      : path_(std::move(prefix)), budget_(budget), empty_containers_(empty_containers) {}
 
   std::vector<Leaf> run(Value root) {
     // A key needs a name, also where the file holds a bare tensor or list.
@@ -31,8 +46,9 @@ class Flattener {
   void visit(Leaf leaf) {
     require_nesting(static_cast<int>(path_.size()));
     budget_.spend(1 + leaf.integer_steps.size());
+    const size_t leaves_before = leaves_.size();
     if (is_mapping(leaf.value)) {
-      std::vector<Value>* items = pickle::mapping_items(leaf.value);
+      std::vector<Value>* items = items_of(leaf.value);
       for (size_t i = 0; items != nullptr && i < items->size(); i += 2) {
         Leaf item{.value = (*items)[i + 1],
                   .siblings = items,
@@ -57,6 +73,15 @@ class Flattener {
       budget_.spend(key_bytes + 64 + 32 * path_.size());
       leaf.path = path_;
       leaves_.push_back(std::move(leaf));
+      return;
+    }
+    if (empty_containers_ != nullptr && leaves_.size() == leaves_before && !path_.empty()) {
+      budget_.spend(join_path(path_).size() + 32 * path_.size());
+      empty_containers_->push_back(
+          {.path = path_,
+           .is_list = leaf.value.is(Kind::list),
+           .has_integer_key =
+               !leaf.integer_steps.empty() && leaf.integer_steps.back() + 1 == path_.size()});
     }
   }
 
@@ -86,13 +111,15 @@ class Flattener {
 
   NestingPath path_;
   WorkBudget& budget_;
+  std::vector<EmptyContainer>* empty_containers_;
   std::vector<Leaf> leaves_;
 };
 
 }  // namespace
 
-std::vector<Leaf> flatten(Value root, const NestingPath& prefix, WorkBudget& budget) {
-  return Flattener(prefix, budget).run(root);
+std::vector<Leaf> flatten(Value root, const NestingPath& prefix, WorkBudget& budget,
+                          std::vector<EmptyContainer>* empty_containers) {
+  return Flattener(prefix, budget, empty_containers).run(root);
 }
 
 }  // namespace shardkit::torch_save

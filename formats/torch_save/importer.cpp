@@ -77,7 +77,8 @@ void Importer::add_whole(EntryAssembler& entries, const NestingPath& path, pickl
 void Importer::for_each_leaf(const NestingPath& prefix,
                              const std::function<void(const Leaf&)>& add) {
   std::set<std::string> keys;
-  for (const Leaf& leaf : flatten(archive_.root(), prefix, archive_.budget())) {
+  for (const Leaf& leaf : flatten(archive_.root(), prefix, archive_.budget(),
+                                  rank_ == 0 ? &checkpoint_.empty_containers : nullptr)) {
     const std::string key = join_path(leaf.path);
     if (!keys.insert(key).second) fail("two values flatten to the key {}", quote(key));
     try {

@@ -71,7 +71,10 @@ class ZipRecordParser final : public RecordParser {
   RecordContents read_contents(const Readable& record) override {
     refuse_pre_zip(record);
     Archive archive(record);
-    return {archive.members(), pickle::suspect_callables(archive.globals())};
+    RecordContents contents{archive.members(), pickle::suspect_callables(archive.globals())};
+    contents.has_float_tensors =
+        std::any_of(archive.globals().begin(), archive.globals().end(), names_float_type);
+    return contents;
   }
 
   bool same_value(const Readable& a, const Readable& b) override {

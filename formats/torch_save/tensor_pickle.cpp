@@ -172,6 +172,17 @@ DType parse_dtype(Value global) {
   return *dtype;
 }
 
+bool names_float_type(Value global) {
+  if (global.module() != "torch") return false;
+  for (const auto& [dtype, storage] : kTypedStorages) {
+    if (global.name() == storage) return is_floating(dtype);
+    // A tensor of these types names its storage; the bare dtype is just a setting.
+    if (global.name() == dtype_name(dtype)) return false;
+  }
+  const std::optional<DType> dtype = find_dtype(global.name());
+  return dtype && is_floating(*dtype);
+}
+
 std::optional<PlainTensor> as_plain_tensor(Value value) { return plain_tensor(value, 0); }
 
 std::optional<ForeignTensor> as_foreign_tensor(Value value) {

@@ -42,6 +42,9 @@ struct ForeignTensor {
 /// From a global such as torch.float32. Throws Error for a dtype that we do not know.
 [[nodiscard]] DType parse_dtype(pickle::Value global);
 
+/// Whether a global is one by which a pickled tensor says that it holds floats.
+[[nodiscard]] bool names_float_type(pickle::Value global);
+
 /// Sees through parameters, buffers and wrapper subclasses that hold one plain tensor.
 /// Nothing if `value` is anything else; throws Fault if it is a broken tensor.
 [[nodiscard]] std::optional<PlainTensor> as_plain_tensor(pickle::Value value);

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "formats/torch_save/archive_set.hpp"
+#include "formats/torch_save/nest.hpp"
 #include "lib/numeric/dtype.hpp"
 #include "lib/read/record_reader.hpp"
 #include "lib/text/format.hpp"
@@ -13,80 +14,12 @@
 namespace shardkit::torch_save {
 namespace {
 
-using pickle::Kind;
-using pickle::Value;
-
-/// Builds nested dicts and lists from paths.
-class Nest {
- public:
-  Nest(pickle::Document& document, size_t entry_count)
-      : document_(document),
-        root_(container(Kind::dict)),
-        budget_(static_cast<int64_t>(entry_count), "the nesting") {}
-
-  [[nodiscard]] Value root() const { return root_; }
-
-  void put(const Entry& entry, Value value) {
-    const NestingPath path = path_or_key(entry);
-    Value parent = root_;
-    for (size_t depth = 0; depth < path.size(); ++depth) {
-      const bool by_name = std::holds_alternative<std::string>(path[depth]);
-      if (!parent.is(by_name ? Kind::dict : Kind::list) || !containers_.contains(&parent.node())) {
-        clash(entry);
-      }
-      const auto [place, is_new] = places_.try_emplace({&parent.node(), path[depth]});
-      if (is_new) {
-        place->second = make_room(
-            parent, path[depth],
-            std::count(entry.integer_steps.begin(), entry.integer_steps.end(), depth) > 0);
-        parent.items()[place->second] =
-            depth + 1 == path.size()
-                ? value
-                : container(std::holds_alternative<std::string>(path[depth + 1]) ? Kind::dict
-                                                                                 : Kind::list);
-      } else if (depth + 1 == path.size()) {
-        clash(entry);
-      }
-      parent = parent.items()[place->second];
-    }
-  }
-
- private:
-  [[noreturn]] static void clash(const Entry& entry) {
-    fail("the nesting of {} clashes with another key's; leave one out or rename it",
-         quote(entry.key));
-  }
-
-  Value container(Kind kind) {
-    const Value value = document_.make(kind);
-    containers_.insert(&value.node());
-    return value;
-  }
-
-  /// A list's missing positions become None, as in PyTorch.
-  size_t make_room(Value parent, const PathStep& step, bool was_integer) {
-    std::vector<Value>& items = parent.items();
-    if (const auto* name = std::get_if<std::string>(&step)) {
-      // An optimizer would load state under "0" without a word, and never use it.
-      const std::optional<int64_t> number = was_integer ? parse_integer(*name) : std::nullopt;
-      items.insert(items.end(),
-                   {number ? pickle::integer(*number) : document_.text(*name), Value()});
-      return items.size() - 1;
-    }
-    const auto position = static_cast<size_t>(std::get<int64_t>(step));
-    if (position >= items.size()) {
-      budget_.spend(position - items.size());
-      items.resize(position + 1);
-    }
-    return position;
-  }
-
-  pickle::Document& document_;
-  std::set<const pickle::Node*> containers_;
-  Value root_;
-  WorkBudget budget_;
-  std::map<std::pair<const pickle::Node*, PathStep>, size_t> places_;
-};
+bool has_number_as_name(const Entry& entry) {
+  return std::any_of(entry.path.begin(), entry.path.end(), [](const PathStep& step) {
+    const auto* name = std::get_if<std::string>(&step);
+    return name != nullptr && parse_integer(*name);
+  });
+}
 
 void require_one_scale(const WriteJob& job, RecordReader& reader, const Entry& entry) {
   for_each_copy(entry, [&](ChunkRef chunk) {
@@ -132,6 +65,14 @@ CopyPlan plan_torch_file(const WriteJob& job) {
     archives.adopt_record(objects.emplace_back(*record), chunk);
     nest.put(entry, objects.back().root());
     reader.drop_scratch();
+  }
+  const std::vector<EmptyContainer>& empty = job.checkpoint().empty_containers;
+  std::for_each(empty.rbegin(), empty.rend(), [&](const EmptyContainer& one) { nest.put(one); });
+  if (job.checkpoint().format == "dcp") {
+    job.warnings.warn_of_keys("text-keys",
+                              "DCP spells integer dict keys as text, so an optimizer or scheduler "
+                              "will ignore these until you make their keys integers",
+                              keys_where(job.checkpoint(), has_number_as_name));
   }
   archives.end_file("", nest.root());
   archives.finish();

@@ -61,6 +61,24 @@ Finding non_finite_finding(const Checkpoint& checkpoint, const Entry& entry,
   return finding;
 }
 
+/// A module or a tuple is one object, with whatever tensors are in it.
+void warn_of_tensors_in_objects(Source& source, const std::set<const Entry*>& skipped,
+                                Findings& findings) {
+  RecordReader reader(source);
+  const auto hides_floats = [&](const Entry& entry) {
+    if (entry.is_tensor || skipped.contains(&entry)) return false;
+    const ChunkRef chunk{&entry, 0};
+    reader.drop_scratch();
+    return blaming(source.checkpoint(), chunk, [&] {
+      return reader.parser()
+          .read_contents(*reader.plain(chunk, source.budget().tile_bytes))
+          .has_float_tensors;
+    });
+  };
+  findings.warn_of_keys("unreadable", "the values of tensors inside objects were not looked at",
+                        keys_where(source.checkpoint(), hides_floats));
+}
+
 }  // namespace
 
 void check_finite(Source& source, const std::set<const Entry*>& skipped, Findings& findings) {
@@ -76,6 +94,8 @@ void check_finite(Source& source, const std::set<const Entry*>& skipped, Finding
       findings.add(unreadable_warning(entry, headers[i]));
     }
   }
+  warn_of_tensors_in_objects(source, skipped, findings);
+
   std::vector<NonFinite> found(items.size());
   std::vector<std::vector<double>> numbers(source.budget().workers);
   std::mutex mutex;

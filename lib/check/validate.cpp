@@ -42,7 +42,19 @@ void check_side_files(Source& source, bool deep, Findings& findings) {
         !file.name.ends_with(".bin")) {
       continue;
     }
-    if (read_head(*file.content, 4) != kZipMagic) continue;
+    const std::string head = read_head(*file.content, std::ssize(kZipMagic));
+    if (head != kZipMagic) {
+      // Anything else may be the older format, or no torch.save file at all.
+      if (kZipMagic.starts_with(head)) {
+        findings.add({.code = "truncated-file",
+                      .file = file.name,
+                      .message = "it has only " + count_of(std::ssize(head), "byte")});
+      } else if (!file.name.ends_with(".bin") &&
+                 head.find_first_not_of('\0') == std::string::npos) {
+        findings.add({.code = "bad-record", .file = file.name, .message = "it starts with zeros"});
+      }
+      continue;
+    }
     try {
       for (const Checksummed& member : reader.parser().read_contents(*file.content).members) {
         if (deep && member.crc != 0) {

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <filesystem>
 #include <map>
 #include <mutex>
 
@@ -36,6 +37,20 @@ std::optional<FileVersion> version_of(const std::string& path) {
   if (!S_ISREG(status.st_mode) && !S_ISDIR(status.st_mode)) return std::nullopt;
   return FileVersion{status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec,
                      S_ISDIR(status.st_mode)};
+}
+
+/// Sorted.
+std::vector<std::string> names_in(const std::string& folder) {
+  const std::unique_ptr<DIR, int (*)(DIR*)> stream(opendir(folder.c_str()), closedir);
+  if (!stream) fail_errno("list", folder);
+  std::vector<std::string> names;
+  for (errno = 0; const dirent* item = readdir(stream.get()); errno = 0) {
+    const std::string_view name = item->d_name;
+    if (name != "." && name != "..") names.emplace_back(name);
+  }
+  if (errno != 0) fail_errno("list", folder);
+  std::sort(names.begin(), names.end());
+  return names;
 }
 
 class LocalFile final : public Readable {
@@ -72,18 +87,21 @@ class LocalStore final : public Store {
   }
 
   [[nodiscard]] std::vector<FileInfo> list(const std::string& folder) const override {
-    const std::unique_ptr<DIR, int (*)(DIR*)> stream(opendir(folder.c_str()), closedir);
-    if (!stream) fail_errno("list", folder);
     std::vector<FileInfo> files;
-    for (errno = 0; const dirent* item = readdir(stream.get()); errno = 0) {
-      const std::string_view name = item->d_name;
-      if (name == "." || name == "..") continue;
+    for (const std::string& name : names_in(folder)) {
       if (auto info = stat(fmt::format("{}/{}", folder, name))) files.push_back(std::move(*info));
     }
-    if (errno != 0) fail_errno("list", folder);
-    std::sort(files.begin(), files.end(),
-              [](const FileInfo& a, const FileInfo& b) { return a.name < b.name; });
     return files;
+  }
+
+  [[nodiscard]] std::vector<std::string> broken_links(const std::string& folder) const override {
+    std::vector<std::string> names = names_in(folder);
+    std::erase_if(names, [&](const std::string& name) {
+      const std::string path = fmt::format("{}/{}", folder, name);
+      std::error_code error;
+      return !std::filesystem::is_symlink(path, error) || version_of(path);
+    });
+    return names;
   }
 
   [[nodiscard]] std::shared_ptr<const Readable> open(const std::string& path) const override {

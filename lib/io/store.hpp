@@ -32,6 +32,11 @@ class Store {
   /// The files and folders directly in `folder`, by name.
   [[nodiscard]] virtual std::vector<FileInfo> list(const std::string& folder) const = 0;
 
+  /// The names in `folder` that list() leaves out because they are links to nothing.
+  [[nodiscard]] virtual std::vector<std::string> broken_links(const std::string& /*folder*/) const {
+    return {};
+  }
+
   /// The file as stat() or list() first saw it; null if there is none. Opening costs nothing.
   [[nodiscard]] virtual std::shared_ptr<const Readable> open(const std::string& path) const = 0;
 

@@ -35,6 +35,13 @@ struct Replica {
 using PathStep = std::variant<std::string, int64_t>;
 using NestingPath = std::vector<PathStep>;
 
+/// A dict or list of the source with no entry anywhere in it, such as the state of plain SGD.
+struct EmptyContainer {
+  NestingPath path;
+  bool is_list = false;
+  bool has_integer_key = false;  ///< As Entry::integer_steps, for its last step.
+};
+
 /// An object has one chunk, whose box has no dims.
 struct Entry : EntryInfo {
   BoxList boxes;
@@ -121,6 +128,7 @@ struct Checkpoint {
   int index_threads = 1;
 
   std::vector<Entry> entries;
+  std::vector<EmptyContainer> empty_containers;  ///< Each after those inside it.
   std::vector<Record> records;
   std::vector<View> views;
   std::vector<DataFile> files;

@@ -174,7 +174,7 @@ std::string_view next_step(std::string_view code) {
       {"unsafe-path", "do not load this checkpoint unless you trust where it came from"},
       {"suspect-callable", "do not load this checkpoint unless you trust where it came from"},
       {"unknown-transform", "load it with the extension that wrote it, and save it without"},
-      {"non-finite", "the run had diverged: use an earlier step"},
+      {"non-finite", "if the run diverged, use an earlier step; if it is a mask, pass --exclude"},
       {"missing-key", "map the names with --rename, or pass --allow-partial"},
       {"size-mismatch", "check that both come from the same model configuration"},
       {"dtype-change", "PyTorch casts without a word; check that this is meant"},

@@ -64,6 +64,7 @@ struct TensorHeader {
 struct RecordContents {
   std::vector<Checksummed> members;
   std::vector<std::string> suspect_callables;
+  bool has_float_tensors = false;
 };
 
 /// Reads the headers of records from their plain bytes; a format supplies it. One thread uses one

@@ -151,6 +151,66 @@ def test_latest_takes_no_unfinished_step_and_does_not_guess_an_order(tmp_path):
     assert "named alike" in run("latest", tmp_path, status=2).stderr
 
 
+@pytest.mark.parametrize(
+    "older, newer, status",
+    [
+        ("loss0.5-step-900", "loss0.4-step-1000", 2),
+        ("loss10.5-step-900", "loss9.5-step-1000", 2),
+        ("step-900-loss0.5", "step-1000-loss0.4", 0),
+        ("v1.5-step-900", "v1.5-step-1000", 0),
+        ("epoch-0-step-900", "epoch-1-step-100", 0),
+    ],
+)
+def test_latest_does_not_order_steps_by_a_metric(tmp_path, older, newer, status):
+    for name in (older, newer):
+        shutil.copytree(DEMO, tmp_path / name)
+    assert run("latest", tmp_path, status=status).stdout == (
+        "" if status else f"{tmp_path}/{newer}\n"
+    )
+
+
+def test_latest_cannot_judge_a_newer_step_that_is_a_broken_link(tmp_path):
+    shutil.copytree(DEMO, tmp_path / "step-9")
+    (tmp_path / "step-8").symlink_to("cleaned-up")
+    assert report("latest", tmp_path)["path"] == f"{tmp_path}/step-9"
+    (tmp_path / "step-10").symlink_to("not-mounted")
+    assert "step-10: it is a broken link" in run("latest", tmp_path, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    "content, code", [(b"", "truncated-file"), (bytes(900), "bad-record")], ids=["empty", "zeros"]
+)
+def test_a_side_file_that_was_never_filled_is_damage(tmp_path, content, code):
+    (shutil.copytree(DEMO, tmp_path / "in") / "optimizer.pt").write_bytes(content)
+    assert code in codes(report("validate", tmp_path / "in", status=1)["findings"])
+
+
+def test_finite_names_the_objects_whose_floats_it_did_not_look_at(tmp_path):
+    state = {"module": torch.nn.Linear(2, 2), "rng": (torch.get_rng_state(),), "dtype": torch.half}
+    torch.save(state, tmp_path / "a.pt")
+    [finding] = report("validate", tmp_path / "a.pt", "--finite")["findings"]
+    assert finding["code"] == "unreadable"
+    assert finding["message"].endswith(": module")
+
+
+def test_a_glob_that_leaves_no_key_passes_no_check():
+    assert "leave no key" in run("validate", DEMO, "--include", "modle.*", status=2).stderr
+    assert "leave no key" in run("diff", DEMO, DEMO, "--exclude", "*", status=2).stderr
+
+
+def test_diff_shows_small_values_and_inspect_folds_repeated_settings(tmp_path):
+    for name, step in (("a.pt", 1), ("b.pt", 2)):
+        groups = {"w.lr": 0.1, "b.lr": 0.1, "w.decay": 0.5, "b.decay": 0.0}
+        torch.save(
+            {"step": torch.tensor(step), "param_groups": groups, "tag": f"t{step}"}, tmp_path / name
+        )
+    shown = words(run("diff", tmp_path / "a.pt", tmp_path / "b.pt", "--values", status=1))
+    assert "step values 1 -> 2 tag values 't1' -> 't2'" in shown
+    shown = words(run("inspect", tmp_path / "a.pt"))
+    assert "param_groups.*.lr 0.1 param_groups.b.decay 0.0 param_groups.w.decay 0.5" in shown
+    assert "param_groups.w.lr 0.1" in words(run("inspect", tmp_path / "a.pt", "-v"))
+
+
 def test_large_integers_are_compared_exactly(tmp_path):
     a, b = (
         checkpoints.save({"i": torch.tensor([2**62 + n])}, tmp_path / str(n), 1) for n in (0, 400)

@@ -1,5 +1,6 @@
 """PyTorch, safetensors and NumPy judge what shardkit reads and writes."""
 
+import collections
 import hashlib
 import io
 import json
@@ -188,6 +189,30 @@ def test_a_plain_optimizer_in_rank_files_is_replicated_and_keeps_its_integer_key
     torch.testing.assert_close(
         torch.load(tmp_path / "out.pt")["optim"]["state"], state, rtol=0, atol=0
     )
+
+
+def test_every_standard_mapping_is_flattened_as_dcp_does(tmp_path):
+    state = {
+        "milestones": collections.Counter([3, 5]),
+        "batch": collections.UserDict(ids=torch.arange(3)),
+        "unused": [collections.defaultdict(list), collections.Counter(), collections.UserDict()],
+    }
+    torch.save(state, tmp_path / "a.pt")
+    dcp.save(state, checkpoint_id=tmp_path / "dcp", no_dist=True)
+    assert "equal: 3 keys" in run("diff", tmp_path / "a.pt", tmp_path / "dcp", "--values").stdout
+    converted = report("convert", tmp_path / "dcp", tmp_path / "b.pt", "--to", "torch")
+    [warning] = converted["warnings"]
+    assert warning["code"] == "text-keys"
+    assert warning["message"].endswith(": milestones.{3,5}")
+
+
+def test_empty_dicts_survive_from_torch_to_torch(tmp_path):
+    optimizer = torch.optim.SGD([torch.ones(2)], lr=0.1)
+    state = {"optim": optimizer.state_dict(), "more": {7: [{}, {"a": {}}]}}
+    torch.save(state, tmp_path / "a.pt")
+    run("convert", tmp_path / "a.pt", tmp_path / "b.pt", "--to", "torch")
+    assert torch.load(tmp_path / "b.pt") == state
+    optimizer.load_state_dict(torch.load(tmp_path / "b.pt")["optim"])
 
 
 def test_unknown_attributes_side_files_and_nesting_survive_a_rename(tmp_path):

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <map>
+#include <set>
+
+#include "formats/pickle/value.hpp"
+#include "lib/model/checkpoint.hpp"
+#include "lib/support/limits.hpp"
+
+namespace shardkit::torch_save {
+
+/// Builds nested dicts and lists from paths: the reverse of flatten().
+class Nest {
+ public:
+  Nest(pickle::Document& document, size_t entry_count)
+      : document_(document),
+        root_(container(pickle::Kind::dict)),
+        budget_(static_cast<int64_t>(entry_count), "the nesting") {}
+
+  [[nodiscard]] pickle::Value root() const { return root_; }
+
+  /// Throws Error if the entry's path clashes with another's.
+  void put(const Entry& entry, pickle::Value value);
+
+  /// Does nothing if its parent was left out or renamed, or its place is taken.
+  void put(const EmptyContainer& empty);
+
+ private:
+  pickle::Value container(pickle::Kind kind);
+  /// Whether `parent` is one of ours, and of the kind that `step` leads into.
+  [[nodiscard]] bool takes(pickle::Value parent, const PathStep& step) const;
+  /// A list's missing positions become None, as in PyTorch.
+  size_t make_room(pickle::Value parent, const PathStep& step, bool was_integer);
+
+  pickle::Document& document_;
+  std::set<const pickle::Node*> containers_;
+  pickle::Value root_;
+  WorkBudget budget_;
+  std::map<std::pair<const pickle::Node*, PathStep>, size_t> places_;
+};
+
+}  // namespace shardkit::torch_save
