@@ -77,12 +77,15 @@ SHARDKIT_INLINE_CALLS int64_t IndexRows::condense(Value object) {
   return kDeclined;
 }
 
-IndexRows::Numbers IndexRows::add_numbers(Value shape) {
+IndexRows::Numbers IndexRows::add_numbers(Value shape, Numbers& latest) {
   const std::span<const Value> items = pickle::shape_items(shape);
   budget_.spend(items.size());
+  const Dims before = numbers(latest);
+  const auto same = [](const Value& item, int64_t number) { return item.integer() == number; };
+  if (std::equal(items.begin(), items.end(), before.begin(), before.end(), same)) return latest;
   const Numbers range{static_cast<uint32_t>(numbers_.size()), static_cast<uint32_t>(items.size())};
   for (const Value& item : items) numbers_.push_back(item.integer());
-  return range;
+  return latest = range;
 }
 
 IndexRows::Name IndexRows::name_in_pickle(Value text) const {
@@ -94,14 +97,14 @@ IndexRows::Name IndexRows::name_in_pickle(Value text) const {
 IndexRows::ChunkRow IndexRows::chunk(Value value) {
   if (value.is(Kind::token)) return look_up(value, kChunks, chunks_);
   const auto [offsets, sizes] = fields_of(value, "offsets", "sizes");
-  return {add_numbers(offsets), add_numbers(sizes)};
+  return {add_numbers(offsets, latest_offsets_), add_numbers(sizes, latest_sizes_)};
 }
 
 IndexRows::KeyRow IndexRows::key(Value value) {
   if (value.is(Kind::token)) return look_up(value, kKeys, keys_);
   const auto [name, offsets, hint] = fields_of(value, "fqn", "offset", "index");
   KeyRow row{.key = name_in_pickle(name)};
-  if (!offsets.is(Kind::none)) row.offsets = add_numbers(offsets);
+  if (!offsets.is(Kind::none)) row.offsets = add_numbers(offsets, latest_offsets_);
 
   if (hint.is(Kind::integer)) row.hint = static_cast<int>(hint.integer());
   return row;

@@ -63,7 +63,10 @@ class IndexRows final : public pickle::Condenser {
  private:
   enum Table : int64_t { kChunks, kKeys, kStorages, kTableCount };
 
-  Numbers add_numbers(pickle::Value shape);
+  /// Neighbouring chunks mostly have one size, and a rank's records one offset: a repeat of
+  /// `latest`
+  /// takes no room.
+  Numbers add_numbers(pickle::Value shape, Numbers& latest);
   [[nodiscard]] Name name_in_pickle(pickle::Value text) const;
 
   template <class Row>
@@ -73,6 +76,8 @@ class IndexRows final : public pickle::Condenser {
 
   std::string_view pickled_;
   std::vector<int64_t> numbers_;
+  Numbers latest_offsets_;
+  Numbers latest_sizes_;
   std::vector<ChunkRow> chunks_;
   std::vector<KeyRow> keys_;
   std::vector<StorageRow> storages_;
