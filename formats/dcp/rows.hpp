@@ -64,8 +64,7 @@ class IndexRows final : public pickle::Condenser {
   enum Table : int64_t { kChunks, kKeys, kStorages, kTableCount };
 
   /// Neighbouring chunks mostly have one size, and a rank's records one offset: a repeat of
-  /// `latest`
-  /// takes no room.
+  /// `latest` takes no room.
   Numbers add_numbers(pickle::Value shape, Numbers& latest);
   [[nodiscard]] Name name_in_pickle(pickle::Value text) const;
 
