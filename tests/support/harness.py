@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import subprocess
+import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -11,6 +12,13 @@ BUILD = Path(os.environ.get("SHARDKIT_BUILD", ROOT / "build/release"))
 SHARDKIT = BUILD / "shardkit"
 FIXTURES = ROOT / "tests/fixtures"
 DEMO = FIXTURES / "demo/step-1000"
+# Between them, these hold the common dtypes and each way in which a record lays out its numbers.
+NUMERIC_CASES = [
+    "good/dtypes_classic_2_14",
+    "good/dtypes_float8_2_14",
+    "good/strided_2_14",
+    "good/conj_neg",
+]
 
 
 def run(*words, status=0, **options):
@@ -22,6 +30,25 @@ def run(*words, status=0, **options):
 
 def report(*words, **options):
     return json.loads(run(*words, "--json", **options).stdout)
+
+
+def refusal(*words, status=2, **options):
+    """The reason that a command gives for a job it does not do. It must print no result."""
+    done = run(*words, status=status, **options)
+    assert done.stdout == ""
+    return done.stderr
+
+
+def single_spaced(text):
+    """Lets a test compare a table's words without its column widths."""
+    return " ".join(text.split())
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
 
 
 def codes(findings):
@@ -39,6 +66,14 @@ def fixture(case):
 
 def cases(kind):
     return sorted(f"{kind}/{f.parent.name}" for f in (FIXTURES / kind).glob("*/expected.json"))
+
+
+def sound_cases():
+    return cases("good") + cases("ecosystem")
+
+
+def expected_digests(case):
+    return {key: facts["sha256"] for key, facts in expected(case)["tensors"].items()}
 
 
 def snapshot(path):
