@@ -9,7 +9,9 @@ import checkpoints
 import pytest
 import s3
 import torch
-from harness import BUILD, DEMO, digests, fixture, report, run, snapshot
+from harness import BUILD, DEMO, digests, fixture, refusal, report, run, snapshot
+
+DEMO_SUMMARY = "32 tensors of 14.8 KiB in 104 chunks, 13 objects"
 
 
 @pytest.fixture(scope="module")
@@ -38,33 +40,52 @@ def test_the_store_suite_passes_on_a_folder_and_on_s3(tmp_path, port):
         assert done.returncode == 0 and "5 passed" in done.stdout, done.stdout
 
 
-def test_every_command_reads_s3(tmp_path, port, demo):
-    env = s3.environment(port)
-    assert run("latest", "s3://runs/a run+é/", "--deep", env=env).stdout == demo + "\n"
-    assert run("get", demo, "step", env=env).stdout == "1000\n"
-    assert report("plan", demo, "--world-size", 3, env=env) == report(
-        "plan", DEMO, "--world-size", 3
-    )
-    run("diff", demo, DEMO, "--values", env=env)
-    for case in ("good/zstd", "good/hf_index", "good/verl_small"):
-        run(
-            "reshard",
-            s3.upload(port, fixture(case), case),
-            tmp_path / "a",
-            "--world-size",
-            3,
-            "--force",
-            env=env,
-        )
-        run("reshard", fixture(case), tmp_path / "b", "--world-size", 3, "--force")
-        assert snapshot(tmp_path / "a") == snapshot(tmp_path / "b")
-    single = s3.upload(port, fixture("good/torch_nested").parent, "single") + "/model.pt"
-    assert digests(single, env=env) == digests(fixture("good/torch_nested"))
+def test_latest_reads_s3(port, demo):
+    found = run("latest", "s3://runs/a run+é/", "--deep", env=s3.environment(port))
+    assert found.stdout == demo + "\n"
+
+
+def test_get_reads_s3(port, demo):
+    assert run("get", demo, "step", env=s3.environment(port)).stdout == "1000\n"
+
+
+def test_plan_reads_s3(port, demo):
+    remote = report("plan", demo, "--world-size", 3, env=s3.environment(port))
+    assert remote == report("plan", DEMO, "--world-size", 3)
+
+
+def test_diff_reads_s3(port, demo):
+    done = run("diff", demo, DEMO, "--values", env=s3.environment(port))
+    assert done.stdout == "equal: 45 keys, by value\n"
+
+
+@pytest.mark.parametrize("case", ["good/zstd", "good/hf_index", "good/verl_small"])
+def test_reshard_writes_the_same_bytes_from_s3_as_from_a_folder(tmp_path, port, case):
+    url = s3.upload(port, fixture(case), case)
+    run("reshard", url, tmp_path / "remote", "--world-size", 3, env=s3.environment(port))
+    run("reshard", fixture(case), tmp_path / "local", "--world-size", 3)
+    assert snapshot(tmp_path / "remote") == snapshot(tmp_path / "local")
+
+
+def test_inspect_reads_a_single_file_on_s3(port):
+    file = fixture("good/torch_nested")
+    url = s3.upload(port, file.parent, "single") + "/model.pt"
+    assert digests(url, env=s3.environment(port)) == digests(file)
+
+
+def test_a_target_on_s3_is_refused_before_any_request(tmp_path, port):
+    with s3.Proxy(port) as proxy:
+        words = "reshard", DEMO, "s3://runs/out", "--world-size", 3, "--force"
+        reason = refusal(*words, env=s3.environment(proxy.port), cwd=tmp_path)
+    assert "cannot write to s3://runs/out: S3 is read-only" in reason
+    assert proxy.requests == []
+    assert not list(tmp_path.iterdir())
 
 
 def test_inspect_fetches_a_listing_and_the_index_over_one_connection(port, demo):
     with s3.Proxy(port) as proxy:
-        run("inspect", demo, env=s3.environment(proxy.port))
+        shown = run("inspect", demo, env=s3.environment(proxy.port)).stdout
+    assert DEMO_SUMMARY in shown
     listing, index = proxy.requests
     assert "list-type=2" in listing and "/.metadata " in index
     assert proxy.connections == 1 or not s3.MINIO  # moto closes each connection
@@ -76,16 +97,9 @@ def test_include_fetches_little_more_than_its_records(tmp_path, port):
     )
     url = s3.upload(port, source, "five")
     with s3.Proxy(port) as proxy:
-        run(
-            "convert",
-            url,
-            tmp_path / "out",
-            "--to",
-            "safetensors",
-            "--include",
-            "w3",
-            env=s3.environment(proxy.port),
-        )
+        flags = "--to", "safetensors", "--include", "w3"
+        run("convert", url, tmp_path / "out", *flags, env=s3.environment(proxy.port))
+    assert digests(tmp_path / "out") == digests(source, "--include", "w3")
     assert 4_000_000 < sum(proxy.received) < 4_100_000
 
 
@@ -113,38 +127,34 @@ def test_an_object_that_changes_in_mid_read_is_an_error(port):
 
 
 def test_missing_things_and_a_redirect_get_their_own_messages(port):
-    assert (
-        "no such bucket"
-        in run("inspect", "s3://absent/x", status=2, env=s3.environment(port)).stderr
-    )
-    assert (
-        "no such file"
-        in run("inspect", "s3://runs/absent", status=2, env=s3.environment(port)).stderr
-    )
-    with s3.Proxy(
-        port, lambda request: s3.reply(301, "<Error><Region>us-west-2</Region></Error>")
-    ) as proxy:
-        assert (
-            "region us-west-2"
-            in run("inspect", "s3://runs/x", status=2, env=s3.environment(proxy.port)).stderr
-        )
+    assert "no such bucket" in refusal("inspect", "s3://absent/x", env=s3.environment(port))
+    assert "no such file" in refusal("inspect", "s3://runs/absent", env=s3.environment(port))
+    redirect = s3.reply(301, "<Error><Region>us-west-2</Region></Error>")
+    with s3.Proxy(port, lambda request: redirect) as proxy:
+        reason = refusal("inspect", "s3://runs/x", env=s3.environment(proxy.port))
+    assert "region us-west-2" in reason
 
 
 @pytest.mark.skipif(not s3.MINIO, reason="needs MinIO, which ./dev installs if micromamba is there")
 def test_credentials_are_checked_and_never_printed(tmp_path, port, demo):
-    def attempt(status, **changes):
-        return run("inspect", demo, "-v", status=status, env=s3.environment(port, **changes)).stderr
+    def refused(**changes):
+        return refusal("inspect", demo, "-v", env=s3.environment(port, **changes))
 
-    denied = attempt(2, AWS_SECRET_ACCESS_KEY="hunter2hunter2", AWS_SESSION_TOKEN="hunter2")
+    def shown(**changes):
+        done = run("inspect", demo, "-v", env=s3.environment(port, **changes))
+        return done.stdout + done.stderr
+
+    denied = refused(AWS_SECRET_ACCESS_KEY="hunter2hunter2", AWS_SESSION_TOKEN="hunter2")
     assert "denied" in denied and "hunter2" not in denied
-    assert "set AWS_REGION" in attempt(2, AWS_REGION="us-west-2")
+    assert "set AWS_REGION" in refused(AWS_REGION="us-west-2")
     nobody = {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}
-    assert "no credentials" in attempt(2, **nobody)
+    assert "no credentials" in refused(**nobody)
     file = tmp_path / "credentials"
     file.write_text(
         f"[ci]\r\naws_access_key_id = {s3.ACCESS_KEY}\r\naws_secret_access_key={s3.SECRET_KEY}\r\n"
     )
-    attempt(0, **nobody, AWS_PROFILE="ci", AWS_SHARED_CREDENTIALS_FILE=str(file))
+    with_profile = shown(**nobody, AWS_PROFILE="ci", AWS_SHARED_CREDENTIALS_FILE=str(file))
+    assert DEMO_SUMMARY in with_profile and s3.SECRET_KEY not in with_profile
     public = {
         "Effect": "Allow",
         "Principal": {"AWS": ["*"]},
@@ -153,4 +163,4 @@ def test_credentials_are_checked_and_never_printed(tmp_path, port, demo):
     public["Resource"] = ["arn:aws:s3:::runs", "arn:aws:s3:::runs/*"]
     policy = json.dumps({"Version": "2012-10-17", "Statement": [public]})
     s3.client(port).put_bucket_policy(Bucket="runs", Policy=policy)
-    attempt(0, **nobody)
+    assert DEMO_SUMMARY in shown(**nobody)

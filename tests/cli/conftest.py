@@ -1,0 +1,20 @@
+"""Fixtures that several files share."""
+
+import checkpoints
+import pytest
+import torch
+from harness import DEMO, run
+
+
+@pytest.fixture(scope="session")
+def large(tmp_path_factory):
+    """A checkpoint that takes long enough to copy for a test to interrupt it."""
+    tensors = {"huge": torch.rand(6000, 4000), "small": torch.rand(5, 3)}
+    return checkpoints.save(tensors, tmp_path_factory.mktemp("large") / "in", 2)
+
+
+@pytest.fixture
+def demo_plan(tmp_path):
+    """A plan file that takes the demo checkpoint from four ranks to three."""
+    run("plan", DEMO, "--world-size", 3, "-o", tmp_path / "plan.json")
+    return tmp_path / "plan.json"

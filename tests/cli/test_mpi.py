@@ -1,0 +1,70 @@
+"""shardkit-mpi gives the results of shardkit, with the work shared between ranks."""
+
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import checkpoints
+import pytest
+import torch
+from harness import BUILD, fixture, run, snapshot, wait_for
+
+
+def mpirun(ranks, *words):
+    options = "--allow-run-as-root --oversubscribe --mca pml ob1 --mca btl self,vader"
+    options += " --mca oob_tcp_if_include lo --mca btl_vader_single_copy_mechanism none"
+    options += " --mca plm isolated"
+    command = ["mpirun", *options.split(), "-n", ranks, BUILD / "shardkit-mpi", *words]
+    # mpirun gives its ranks a terminal, so they would print in colour.
+    command += ["--color", "never"]
+    return subprocess.Popen(
+        map(str, command), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    )
+
+
+def finish(process, status=0):
+    out, error = process.communicate(timeout=120)
+    assert process.returncode == status, error
+    return out + error
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 5])
+def test_mpi_writes_the_same_bytes(tmp_path, large, ranks):
+    jobs = [
+        ["reshard", large, "--world-size", 3, "--shard-dim", 1],
+        ["convert", fixture("good/objects"), "--to", "torch"],
+        ["reshard", fixture("good/verl_small"), "--world-size", 3],
+    ]
+    for n, (command, source, *flags) in enumerate(jobs):
+        alone, team = tmp_path / f"alone{n}", tmp_path / f"team{n}"
+        run(command, source, alone, *flags)
+        printed = finish(mpirun(ranks, command, source, team, *flags))
+        assert printed.count("wrote") == 1
+        assert snapshot(team) == snapshot(alone)
+
+
+def test_mpi_finds_damage_in_a_record_that_ranks_share(tmp_path):
+    source = checkpoints.save({"huge": torch.rand(20_000_000)}, tmp_path / "in", 1)
+    assert f"{source}: ok" in finish(mpirun(3, "validate", source, "--finite"))
+    with open(source / "__0_0.distcp", "r+b") as file:
+        file.seek(70_000_000)
+        file.write(b"damage")
+    printed = finish(mpirun(3, "validate", source, "--deep"), status=1)
+    assert printed.count("error[checksum]") == 1
+    printed = finish(mpirun(3, "reshard", source, tmp_path / "out", "--world-size", 2), status=1)
+    assert "error[checksum] huge" in printed
+    assert not (tmp_path / "out").exists()
+
+
+def test_mpi_ends_with_nothing_published_when_a_rank_is_killed(tmp_path, large):
+    flags = "--world-size", 2000, "--shard-dim", 1, "--memory", "1MiB"
+    job = mpirun(3, "reshard", large, tmp_path / "out", *flags)
+    wait_for((tmp_path / ".out.shardkit-staging/output").exists)
+    ranks = Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()
+    os.kill(int(ranks[-1]), signal.SIGKILL)
+    printed, _ = job.communicate(timeout=60)
+    # mpirun reports a rank's death by a signal as a shell does.
+    assert job.returncode == 128 + signal.SIGKILL
+    assert "wrote" not in printed
+    assert not (tmp_path / "out").exists()

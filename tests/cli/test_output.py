@@ -1,0 +1,82 @@
+"""How all commands treat pipes, standard output and keys that are unsafe to print."""
+
+import os
+import signal
+import subprocess
+from xml.etree import ElementTree
+
+import checkpoints
+import pytest
+import torch
+from harness import DEMO, SHARDKIT, report, run
+
+
+@pytest.mark.parametrize(
+    ("words", "start"),
+    [
+        (["get", DEMO, "model.output.weight", "-o"], b"\x93NUMPY"),
+        (["plan", DEMO, "-o"], b'{"format"'),
+        (["validate", DEMO, "--junit"], b"<?xml"),
+    ],
+    ids=["get", "plan", "validate"],
+)
+def test_a_pipe_or_standard_output_gets_just_what_a_file_would(tmp_path, words, start):
+    run(*words, tmp_path / "file")
+    wanted = (tmp_path / "file").read_bytes()
+    assert wanted.startswith(start)
+
+    with open(tmp_path / "redirected", "wb") as output:
+        subprocess.run([SHARDKIT, *words, "/dev/stdout"], stdout=output, check=True)
+    assert (tmp_path / "redirected").read_bytes() == wanted
+
+    error = report(*words, "/dev/stdout", status=2)["error"]
+    assert error["message"] == "--json and /dev/stdout cannot share standard output"
+
+    os.mkfifo(tmp_path / "pipe")
+    with open(os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
+        run(*words, tmp_path / "pipe")
+        assert (tmp_path / "pipe").is_fifo()
+        assert pipe.read() == wanted
+
+
+def inspect_into(output):
+    command = [SHARDKIT, "inspect", DEMO]
+    return subprocess.run(command, stdout=output, stderr=subprocess.PIPE, text=True)
+
+
+def test_a_closed_pipe_ends_the_program_quietly():
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = inspect_into(writer)
+    os.close(writer)
+    assert done.stderr == ""
+    assert done.returncode == -signal.SIGPIPE
+
+
+def test_a_full_device_is_an_error():
+    with open("/dev/full", "w") as full:
+        done = inspect_into(full)
+    assert done.returncode == 2
+    assert "No space left on device" in done.stderr
+
+
+@pytest.fixture
+def bad_key(tmp_path):
+    """A checkpoint whose key holds markup, an escape character and bytes that are not UTF-8."""
+    source = checkpoints.save({"<&\x1b XY": torch.ones(4)}, tmp_path / "in", 2)
+    index = source / ".metadata"
+    index.write_bytes(index.read_bytes().replace(b" XY", b" \xff\xfe"))
+    return source
+
+
+def test_a_bad_key_breaks_neither_json_nor_the_terminal(bad_key):
+    assert report("inspect", bad_key)["tensors"][0]["key"] == "<&\x1b \ufffd\ufffd"
+    assert r"<&\x1b \xff\xfe" in run("inspect", bad_key).stdout
+
+
+def test_a_bad_key_does_not_break_a_junit_report(tmp_path, bad_key):
+    (bad_key / "__1_0.distcp").unlink()
+    done = run("validate", bad_key, "--junit", tmp_path / "report.xml", status=1)
+    assert "error[missing-file] __1_0.distcp" in done.stdout
+    failure = ElementTree.parse(tmp_path / "report.xml").find(".//failure")
+    assert failure.get("type") == "missing-file"
