@@ -36,6 +36,25 @@ if(SHARDKIT_FUZZ)
   add_compile_options(-fsanitize=fuzzer-no-link)
 endif()
 
+# Adds every source beneath FOLDERS to `target`, apart from those that match an EXCLUDE
+# pattern. In a unity build each folder is one batch, so a change rebuilds just its own folder.
+function(shardkit_add_sources target)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "FOLDERS;EXCLUDE")
+  list(TRANSFORM arg_FOLDERS APPEND "/*.cpp" OUTPUT_VARIABLE patterns)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} ${patterns})
+  foreach(pattern IN LISTS arg_EXCLUDE)
+    list(FILTER sources EXCLUDE REGEX "${pattern}")
+  endforeach()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
+  foreach(source IN LISTS sources)
+    cmake_path(GET source PARENT_PATH folder)
+    string(MAKE_C_IDENTIFIER ${folder} batch)
+    target_sources(${target} PRIVATE ${PROJECT_SOURCE_DIR}/${source})
+    set_source_files_properties(${PROJECT_SOURCE_DIR}/${source} TARGET_DIRECTORY ${target}
+                                PROPERTIES UNITY_GROUP ${batch})
+  endforeach()
+endfunction()
+
 include(GNUInstallDirs)
 add_subdirectory(lib)
 add_subdirectory(formats)

@@ -1,8 +1,7 @@
 find_package(CLI11 2.1 REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp get/*.cpp inspect/*.cpp plan/*.cpp validate/*.cpp)
-list(FILTER sources EXCLUDE REGEX "main\\.cpp$")
-add_library(shardkit_commands STATIC ${sources})
+add_library(shardkit_commands STATIC)
+shardkit_add_sources(shardkit_commands FOLDERS . EXCLUDE "main\\.cpp$" /reference/)
 target_link_libraries(shardkit_commands PUBLIC shardkit shardkit_internals CLI11::CLI11)
 # Nothing here is on a hot path, and the headers are heavy.
 target_compile_options(shardkit_commands PRIVATE $<$<CONFIG:Release>:-O1>)
@@ -27,8 +26,8 @@ endif()
 
 # man/ and completions/ are kept in the repository, so only the tests and `./dev reference` need this.
 if(SHARDKIT_TESTS)
-  file(GLOB sources CONFIGURE_DEPENDS reference/*.cpp)
-  add_executable(shardkit-reference ${sources})
+  add_executable(shardkit-reference)
+  shardkit_add_sources(shardkit-reference FOLDERS reference)
   target_compile_definitions(shardkit-reference PRIVATE SHARDKIT_DATE="${SHARDKIT_DATE}")
   target_compile_options(shardkit-reference PRIVATE -O0)
   target_link_libraries(shardkit-reference PRIVATE shardkit_commands)

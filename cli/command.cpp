@@ -22,7 +22,8 @@ Checkpoint Session::open(const std::string& path, const OpenOptions& options) {
 
 void Session::claim_report_path(const std::string& path, std::string_view magic) {
   if (descriptor_named(path) == STDOUT_FILENO) {
-    if (console.json) fail("--json and {} cannot share standard output", printable(path));
+    if (console.json)
+      throw_cannot_run("--json and {} cannot share standard output", printable(path));
     console.stdout_taken = true;
   }
   if (is_stream(path)) return;
@@ -30,13 +31,13 @@ void Session::claim_report_path(const std::string& path, std::string_view magic)
       make_local_store(system_posix())->open(resolve_target(path));
   if (is_checkpoint_part(name_of(path)) ||
       (existing && existing->size() > 0 && read_head(*existing, std::ssize(magic)) != magic)) {
-    fail("{} is another kind of file, and will not be replaced", printable(path));
+    throw_cannot_run("{} is another kind of file, and will not be replaced", printable(path));
   }
 }
 
 void require_selection(const OpenOptions& options, size_t selected_keys) {
   if (selected_keys == 0 && (!options.include.empty() || !options.exclude.empty())) {
-    fail("--include and --exclude leave no key");
+    throw_cannot_run("--include and --exclude leave no key");
   }
 }
 

@@ -22,7 +22,7 @@ constexpr size_t kHangingIndent = 4;
     std::signal(SIGPIPE, SIG_DFL);
     std::raise(SIGPIPE);
   }
-  fail_errno("write to", "standard output");
+  throw_errno("write to", "standard output");
 }
 
 bool is_capable_terminal(int fd) {
@@ -91,7 +91,7 @@ void Console::report_damage(std::span<const Finding> findings) {
     to_stderr(describe_for(STDERR_FILENO, finding));
   }
   if (findings.size() > kMostShown) to_stderr("... and more; `shardkit validate` lists them");
-  if (const std::string_view step = next_step(findings[0].code); !step.empty()) {
+  if (const std::string_view step = code_of(findings[0]).next_step; !step.empty()) {
     note(wrap(fmt::format("next: {}", step), width_of(STDERR_FILENO), kHangingIndent));
   }
 }

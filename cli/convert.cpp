@@ -44,7 +44,7 @@ class ConvertCommand final : public WriteCommand {
 
   int run(Session& session) override {
     if (max_shard_bytes_ && format_ != TargetFormat::hugging_face) {
-      fail("--max-shard-size needs --to hf");
+      throw_cannot_run("--max-shard-size needs --to hf");
     }
     options_.max_shard_bytes = max_shard_bytes_.value_or(options_.max_shard_bytes);
     return write(session, format_);

@@ -27,11 +27,11 @@ void Flags::option(const FlagSpec& option, std::function<void(const std::string&
     for (const std::string& value : values) {
       try {
         if (!choices.empty() && std::find(choices.begin(), choices.end(), value) == choices.end()) {
-          malformed("one of {}", join(choices, ", "));
+          throw_invalid("one of {}", join(choices, ", "));
         }
         take(value);
       } catch (const Fault& fault) {
-        fail("{} takes {}, not {}", name, fault.what(), quote(value));
+        throw_cannot_run("{} takes {}, not {}", name, fault.what(), quote(value));
       }
     }
     return true;
@@ -48,7 +48,7 @@ void Flags::option(const FlagSpec& option, std::function<void(const std::string&
 void Flags::option(const FlagSpec& option, std::string& target) {
   this->option(option, [&target](const std::string& value) {
     // An unset shell variable must not pass for "no such option".
-    if (value.empty()) malformed("a value");
+    if (value.empty()) throw_invalid("a value");
     target = value;
   });
 }
@@ -71,14 +71,14 @@ void Flags::needs(const std::string& name, const std::string& other) {
 int to_int(const std::string& text, int least, int most) {
   const std::optional<int64_t> number = parse_integer(text);
   if (!number || *number < least || *number > most) {
-    malformed("a whole number from {} to {}", least, most);
+    throw_invalid("a whole number from {} to {}", least, most);
   }
   return static_cast<int>(*number);
 }
 
 int64_t to_size(const std::string& text) {
   const std::optional<int64_t> bytes = parse_size(text);
-  if (!bytes || *bytes == 0) malformed("a size such as 512MiB or 5GB");
+  if (!bytes || *bytes == 0) throw_invalid("a size such as 512MiB or 5GB");
   return *bytes;
 }
 
@@ -86,7 +86,7 @@ double to_non_negative(const std::string& text) {
   double number = -1;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
   if (error != std::errc() || end != text.data() + text.size() || !(number >= 0)) {
-    malformed("a number from 0 up");
+    throw_invalid("a number from 0 up");
   }
   return number;
 }

@@ -23,7 +23,8 @@ Json findings_json(std::span<const Finding> findings) {
     if (finding.bytes) {
       item["bytes"] = {{"offset", finding.bytes->offset}, {"length", finding.bytes->length}};
     }
-    if (const std::string_view step = next_step(finding.code); !step.empty()) item["next"] = step;
+    if (const std::string_view step = code_of(finding).next_step; !step.empty())
+      item["next"] = step;
     list.push_back(std::move(item));
   }
   return list;

@@ -66,7 +66,7 @@ class MpiTeam final : public Team {
     MPI_Request request = MPI_REQUEST_NULL;
     start(data, static_cast<int>(count), &request);
     for (int done = 0; MPI_Test(&request, &done, MPI_STATUS_IGNORE) == MPI_SUCCESS && done == 0;) {
-      if (cancel_flag()) fail("interrupted");
+      if (cancel_flag()) throw_cannot_run("interrupted");
       std::this_thread::sleep_for(std::chrono::microseconds(200));
     }
   }

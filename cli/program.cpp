@@ -80,23 +80,24 @@ void Program::explain_usage_error(const std::exception& error) const {
     for (const std::string& name : option->get_lnames()) known.push_back("--" + name);
   }
   const std::vector<std::string> extras = app_->remaining(/*recurse=*/true);
-  if (extras.empty() && chosen.empty()) fail("a command is needed: {}{}", commands, help);
-  if (extras.empty()) fail("{}{}", printable(error.what()), help);
+  if (extras.empty() && chosen.empty())
+    throw_cannot_run("a command is needed: {}{}", commands, help);
+  if (extras.empty()) throw_cannot_run("{}{}", printable(error.what()), help);
 
   const auto flag = std::find_if(extras.begin(), extras.end(),
                                  [](const std::string& word) { return word.starts_with('-'); });
   const bool is_flag = chosen.empty() ? flag == extras.begin() : flag != extras.end();
   const std::string word = is_flag ? flag->substr(0, flag->find('=')) : extras[0];
   if (std::find(known.begin(), known.end(), word) != known.end()) {
-    fail("{} goes after the command{}", word, help);
+    throw_cannot_run("{} goes after the command{}", word, help);
   }
   const std::string hint =
       did_you_mean(word, std::vector<std::string_view>(known.begin(), known.end()));
-  fail("{} {}{}",
-       is_flag          ? "unknown flag"
-       : chosen.empty() ? "unknown command"
-                        : "unexpected argument",
-       quote(word), hint.empty() ? help : hint);
+  throw_cannot_run("{} {}{}",
+                   is_flag          ? "unknown flag"
+                   : chosen.empty() ? "unknown command"
+                                    : "unexpected argument",
+                   quote(word), hint.empty() ? help : hint);
 }
 
 int Program::report_failure(const std::exception& error, bool wants_json) {

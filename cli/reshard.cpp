@@ -30,7 +30,7 @@ class ReshardCommand final : public WriteCommand {
 
   int run(Session& session) override {
     if (!names_a_layout(options_.layout)) {
-      fail("reshard needs a layout: --world-size, --layout, --like or --plan");
+      throw_cannot_run("reshard needs a layout: --world-size, --layout, --like or --plan");
     }
     options_.repad_with = std::exchange(open_.flat_params, "");
     return write(session, std::nullopt);

@@ -28,7 +28,7 @@ void add_layout_flags(Flags& flags, LayoutOptions& options) {
                  options.shard_largest_dim = text == "largest";
                  options.shard_dim = parse_integer(text);
                  if (!options.shard_largest_dim && !options.shard_dim) {
-                   malformed("a dim or 'largest'");
+                   throw_invalid("a dim or 'largest'");
                  }
                });
   flags.option({"--layout", "FILE", "A mesh and placement rules; see shardkit-layout(5)"},

@@ -31,7 +31,8 @@ void WriteCommand::add_shared_flags(Flags& flags, Session& session) {
   flags.option({"--compress", "zstd[:LEVEL]",
                 "Compress DCP records, at level 3 unless told; loading them needs PyTorch 2.7"},
                [&](const std::string& text) {
-                 if (text != "zstd" && !text.starts_with("zstd:")) malformed("zstd or zstd:LEVEL");
+                 if (text != "zstd" && !text.starts_with("zstd:"))
+                   throw_invalid("zstd or zstd:LEVEL");
                  options_.zstd_level = text == "zstd" ? 3 : to_int(text.substr(5), 1, 22);
                });
   flags.flag("--dry-run", options_.dry_run, "Show what would be written, and write nothing");

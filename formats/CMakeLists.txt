@@ -1,2 +1,1 @@
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
-target_sources(shardkit PRIVATE ${sources})
+shardkit_add_sources(shardkit FOLDERS .)

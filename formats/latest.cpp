@@ -51,11 +51,12 @@ class Run {
   Run(const std::string& path, const Runtime& runtime)
       : runtime_(runtime), store_(store_for(path, runtime)) {
     const std::optional<FileInfo> info = store_->stat(path);
-    if (!info || !info->is_folder) fail("{}: no such folder", printable(path));
+    if (!info || !info->is_folder) throw_cannot_run("{}: no such folder", printable(path));
     folder_ = Folder(store_, path);
     for (const FileInfo& item : folder_.listing()) {
       if (is_checkpoint_part(item.name)) {
-        fail("{} is a checkpoint; name the folder that holds the steps", printable(path));
+        throw_cannot_run("{} is a checkpoint; name the folder that holds the steps",
+                         printable(path));
       }
       if (!item.name.starts_with('.') && without_digits(item.name) != item.name &&
           (item.is_folder || is_checkpoint_file_name(item.name))) {
@@ -74,8 +75,8 @@ class Run {
       const std::string path = folder_.path_of(step.name);
       const std::optional<Finding> damage =
           is_temporary(step.name)
-              ? Finding{.code = "missing-metadata",
-                        .message = "its name marks a save that has not finished"}
+              ? make_finding(Code::missing_metadata,
+                             {.message = "its name marks a save that has not finished"})
               : judge(step, level);
       if (!damage) {
         require_newest(step);
@@ -105,14 +106,14 @@ class Run {
           is_temporary(other.name) || checkpoints_of(other).empty()) {
         continue;
       }
-      fail(
+      throw_cannot_run(
           "cannot tell whether {} or {} is newer in {}: steps must be named alike, with their "
           "number before any metric",
           quote(chosen.name), quote(other.name), printable(folder_.path()));
     }
     for (const std::string& link : store_->broken_links(folder_.path())) {
       if (without_digits(link) == without_digits(chosen.name) && natural_less(chosen.name, link)) {
-        fail("cannot judge {}: it is a broken link", printable(folder_.path_of(link)));
+        throw_cannot_run("cannot judge {}: it is a broken link", printable(folder_.path_of(link)));
       }
     }
   }
@@ -131,8 +132,8 @@ class Run {
           std::any_of(folder.listing().begin(), folder.listing().end(),
                       [&](const FileInfo& item) { return item.is_folder && item.name == name; });
       if (is_there && holds_no_files(folder.subfolder(name), 3)) {
-        return Finding{
-            .code = "missing-metadata", .file = name, .message = "the folder holds no files"};
+        return make_finding(Code::missing_metadata,
+                            {.file = name, .message = "the folder holds no files"});
       }
     }
     return std::nullopt;
@@ -150,10 +151,11 @@ class Run {
     const std::string path = printable(folder_.path_of(step.name));
     if (checkpoints_of(step).empty()) {
       if (holds_no_files(folder_.subfolder(step.name), 3)) {
-        return Finding{.code = "missing-metadata", .message = "the folder holds no files"};
+        return make_finding(Code::missing_metadata, {.message = "the folder holds no files"});
       }
-      fail("cannot judge {}: it holds files, but no checkpoint in a format that shardkit knows",
-           path);
+      throw_cannot_run(
+          "cannot judge {}: it holds files, but no checkpoint in a format that shardkit knows",
+          path);
     }
     std::optional<Finding> doubt;
     for (const Found& found : checkpoints_of(step)) {
@@ -167,7 +169,7 @@ class Run {
         doubt = finding;
       }
     }
-    if (doubt) fail("cannot judge {}: {}", path, to_string(*doubt));
+    if (doubt) throw_cannot_run("cannot judge {}: {}", path, to_string(*doubt));
     return find_empty_part(step);
   }
 

@@ -37,15 +37,15 @@ void warn_of_planned_losses(const WriteJob& job) {
            element_bytes(job.dtype(entry)) <= element_bytes(entry.dtype);
   };
   const auto is_unwrapped = [&](const Entry& entry) { return job.header(entry).unwrapped; };
-  job.warnings.warn_of_keys("narrowed-state",
+  job.warnings.warn_of_keys(Code::narrowed_state,
                             "optimizer state loses precision, so training will not resume exactly",
                             keys_where(source, is_narrowed));
   job.warnings.warn_of_keys(
-      "unwrapped",
+      Code::unwrapped,
       "wrapper subclasses become the plain tensors in them, without their other attributes",
       keys_where(source, is_unwrapped));
   if (std::any_of(source.entries.begin(), source.entries.end(), renames_parameter)) {
-    job.warnings.warn_of_keys("stale-names",
+    job.warnings.warn_of_keys(Code::stale_names,
                               "--rename changes no value, so these still list the old names, and "
                               "the optimizer will not load",
                               keys_where(source, lists_parameters));
@@ -63,13 +63,13 @@ void warn_of_other_weights(const WriteJob& job) {
       weights.push_back(file.name);
     }
   }
-  job.warnings.warn_of_keys("dropped", "other weights in the source's folder are left out",
+  job.warnings.warn_of_keys(Code::dropped, "other weights in the source's folder are left out",
                             weights);
 }
 
 void warn_of_cast_losses(const CopyPlan& plan, std::span<const CastLosses> losses,
                          Findings& warnings) {
-  const auto warn = [&](const char* code, int64_t CastLosses::*field, std::string_view outcome) {
+  const auto warn = [&](Code code, int64_t CastLosses::*field, std::string_view outcome) {
     int64_t total = 0;
     std::vector<std::string> keys;
     for (size_t i = 0; i < losses.size(); ++i) {
@@ -79,8 +79,8 @@ void warn_of_cast_losses(const CopyPlan& plan, std::span<const CastLosses> losse
     warnings.warn_of_keys(code, fmt::format("{} became {}", count_of(total, "value"), outcome),
                           keys);
   };
-  warn("overflow", &CastLosses::overflows, "infinite");
-  warn("underflow", &CastLosses::underflows, "zero");
+  warn(Code::overflow, &CastLosses::overflows, "infinite");
+  warn(Code::underflow, &CastLosses::underflows, "zero");
 }
 
 }  // namespace shardkit

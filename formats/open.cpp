@@ -23,9 +23,8 @@ void limit_total_size(Checkpoint& checkpoint) {
   }
   if (total <= limits::kCheckpointBytes) return;
   for (Entry& entry : checkpoint.entries) entry.unusable = true;
-  checkpoint.report({.code = "limit",
-                     .message = "its tensors add up past the limit of " +
-                                format_bytes(limits::kCheckpointBytes)});
+  checkpoint.report(make_finding(Code::limit, {.message = "its tensors add up past the limit of " +
+                                                          format_bytes(limits::kCheckpointBytes)}));
 }
 
 Checkpoint read_found(const Found& found, const Resources& resources) {

@@ -24,11 +24,12 @@ Layout layout_from_model(const Checkpoint& checkpoint, const std::string& path, 
                          const Runtime& runtime) {
   const Checkpoint model = open_at(path, {}, runtime);
   if (is_plan && model.has_data) {
-    fail("{} is a checkpoint, not a plan file; pass it with --like", printable(path));
+    throw_cannot_run("{} is a checkpoint, not a plan file; pass it with --like", printable(path));
   }
   // Exit status 1 is about the source, so this is no DamagedError.
   if (const Findings findings = check_structure(model); findings.has_errors()) {
-    fail("{} gives no layout: {}", printable(path), DamagedError(findings.listed()).what());
+    throw_cannot_run("{} gives no layout: {}", printable(path),
+                     DamagedError(findings.listed()).what());
   }
   return layout_like(checkpoint, model, is_plan);
 }
@@ -45,13 +46,14 @@ bool names_a_layout(const LayoutOptions& options) { return count_layouts(options
 Layout resolve_layout(const Checkpoint& checkpoint, const LayoutOptions& options,
                       const Runtime& runtime, Findings& warnings) {
   if (count_layouts(options) > 1) {
-    fail("give only one of --world-size, --layout, --like and --plan");
+    throw_cannot_run("give only one of --world-size, --layout, --like and --plan");
   }
   if (options.world_size < 0 || options.world_size > limits::kRanks) {
-    fail("the world size must be from 1 to {}", limits::kRanks);
+    throw_cannot_run("the world size must be from 1 to {}", limits::kRanks);
   }
   if (options.world_size > 0) return layout_for_world_size(checkpoint, options, warnings);
-  if (options.shard_dim || options.shard_largest_dim) fail("--shard-dim needs --world-size");
+  if (options.shard_dim || options.shard_largest_dim)
+    throw_cannot_run("--shard-dim needs --world-size");
   if (!options.layout_file.empty()) {
     return apply_layout_file(
         parse_layout_file(options.layout_file, read_text_file(options.layout_file)), checkpoint,
@@ -75,7 +77,7 @@ SavePlan plan_for_dcp(const Checkpoint& checkpoint, Layout layout, const LayoutO
   }
   if (names_a_layout(options)) {
     warnings.warn_of_keys(
-        "uncut",
+        Code::uncut,
         "quantized tensors and unknown subclasses cannot be cut safely, and keep their chunks",
         uncut);
     warn_of_resume_blockers(checkpoint, layout.world_size, warnings);

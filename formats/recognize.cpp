@@ -41,7 +41,7 @@ bool is_torch_file_name(const std::string& name) {
 
 Reader unsupported(std::string what) {
   return [what = std::move(what)](Checkpoint& checkpoint) {
-    fail("{} is {}, which is not supported", printable(checkpoint.path), what);
+    throw_cannot_run("{} is {}, which is not supported", printable(checkpoint.path), what);
   };
 }
 
@@ -121,7 +121,7 @@ Reader file_reader(const std::string& name, const Readable& content) {
   const size_t first = head.find_first_not_of(" \t\r\n\xef\xbb\xbf");
   if (first != std::string::npos && (head[first] == '{' || head[first] == '/')) {
     return [name](Checkpoint& checkpoint) {
-      read_index_file(checkpoint, name, "missing-file", [&](const auto& text) {
+      read_index_file(checkpoint, name, Code::missing_file, [&](const auto& text) {
         read_plan_file(read_all(*text, limits::kJsonBytes), checkpoint);
       });
     };
@@ -144,8 +144,8 @@ std::optional<Folder> follow_pointer(const Folder& folder) {
         return folder.subfolder(item.name);
       }
     }
-    fail("{} names the step {}, which is not there", printable(folder.path_of(pointer)),
-         quote(shorten(tag, 60)));
+    throw_cannot_run("{} names the step {}, which is not there", printable(folder.path_of(pointer)),
+                     quote(shorten(tag, 60)));
   }
   return std::nullopt;
 }
@@ -194,7 +194,8 @@ Found recognize_file(const std::shared_ptr<const Store>& store, const std::strin
   Folder folder(store, parent_of(path), file);
   const std::shared_ptr<const Readable> content = folder.open(name);
   Reader read = content ? file_reader(name, *content) : nullptr;
-  if (!read) fail("{} is no checkpoint in a format that shardkit knows", printable(path));
+  if (!read)
+    throw_cannot_run("{} is no checkpoint in a format that shardkit knows", printable(path));
   return {path, std::move(folder), std::move(read)};
 }
 
@@ -215,15 +216,15 @@ std::vector<Found> find_checkpoints(const Folder& folder) {
 
 Found locate(const std::shared_ptr<const Store>& store, const std::string& path) {
   const std::optional<FileInfo> info = store->stat(path);
-  if (!info) fail("{}: no such file or folder", path.empty() ? "''" : printable(path));
+  if (!info) throw_cannot_run("{}: no such file or folder", path.empty() ? "''" : printable(path));
   if (!info->is_folder) return recognize_file(store, path, *info);
   std::vector<Found> found = find_checkpoints(Folder(store, path));
-  if (found.empty()) fail("{} holds no checkpoint", printable(path));
+  if (found.empty()) throw_cannot_run("{} holds no checkpoint", printable(path));
   if (found.size() == 1) return std::move(found[0]);
   std::vector<std::string> paths;
   for (const Found& one : found) paths.push_back(one.path);
-  fail("{} holds {} checkpoints; name one of {}", printable(path), found.size(),
-       summarize_keys(paths));
+  throw_cannot_run("{} holds {} checkpoints; name one of {}", printable(path), found.size(),
+                   summarize_keys(paths));
 }
 
 }  // namespace shardkit

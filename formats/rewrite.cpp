@@ -33,15 +33,17 @@ bool has_ranks(TargetFormat format) {
 void require_sensible(const Checkpoint& source, const RewriteOptions& options,
                       const Runtime& runtime) {
   if (!has_ranks(options.format) && names_a_layout(options.layout)) {
-    fail("{} holds whole tensors, so a layout does not apply", to_string(options.format));
+    throw_cannot_run("{} holds whole tensors, so a layout does not apply",
+                     to_string(options.format));
   }
   if (options.dtype && !is_castable(*options.dtype)) {
-    fail("nothing can be cast to {}", dtype_name(*options.dtype));
+    throw_cannot_run("nothing can be cast to {}", dtype_name(*options.dtype));
   }
   if (options.zstd_level) {
-    if (options.format != TargetFormat::dcp) fail("only DCP can be compressed");
+    if (options.format != TargetFormat::dcp) throw_cannot_run("only DCP can be compressed");
     if (runtime.team->size() > 1) {
-      fail("--compress does not work under MPI, since compressed records have no planned offsets");
+      throw_cannot_run(
+          "--compress does not work under MPI, since compressed records have no planned offsets");
     }
     static_cast<void>(compression_threads(*options.zstd_level, runtime));
   }
@@ -49,13 +51,14 @@ void require_sensible(const Checkpoint& source, const RewriteOptions& options,
   if (options.format == TargetFormat::rank_files &&
       (layout.shard_dim || layout.shard_largest_dim || !layout.like.empty() ||
        !layout.plan_file.empty())) {
-    fail(
+    throw_cannot_run(
         "rank files keep the placements of the job that saved them, so they take only --world-size "
         "or --layout; `shardkit convert --to dcp` takes any layout");
   }
   check_index(source).require_no_errors();
   if (source.entries.empty()) {
-    fail("there is nothing to write: {} has no keys, or none was selected", printable(source.path));
+    throw_cannot_run("there is nothing to write: {} has no keys, or none was selected",
+                     printable(source.path));
   }
 }
 
@@ -123,11 +126,11 @@ class Rewrite {
       staging_.emplace(*runtime_.posix, target_);
       if (const std::string backup = Staging::backup_for(target_);
           std::filesystem::exists(backup)) {
-        warnings_.add(make_warning(
-            "backup",
-            fmt::format(
-                "a run that died left an earlier output at {}; remove it if it is not needed",
-                printable(backup))));
+        warnings_.add(make_finding(
+            Code::backup,
+            {.message = fmt::format(
+                 "a run that died left an earlier output at {}; remove it if it is not needed",
+                 printable(backup))}));
       }
     }
     runtime_.team->broadcast("staged");
@@ -157,22 +160,25 @@ class Rewrite {
     const std::vector<std::string> flat = keys_where(*checkpoint_, is_flat);
     if (options_.format != TargetFormat::rank_files) {
       if (flat.empty()) return;
-      return warnings_.add(make_warning(
-          "flat-params",
-          fmt::format("these stay flat, without their parameters' names and shapes: {}; {}",
-                      summarize_keys(flat), kFlatParamsHint)));
+      return warnings_.add(make_finding(
+          Code::flat_params,
+          {.message =
+               fmt::format("these stay flat, without their parameters' names and shapes: {}; {}",
+                           summarize_keys(flat), kFlatParamsHint)}));
     }
     const std::vector<std::string> padded = keys_where(*checkpoint_, [&](const Entry& entry) {
       return entry.joined_from_ranks && !is_split_evenly(entry, layout_.world_size);
     });
     if (!padded.empty()) {
-      fail("the files do not say how much of this flat optimizer state is padding: {}; {}",
-           summarize_keys(padded), kFlatParamsHint);
+      throw_cannot_run(
+          "the files do not say how much of this flat optimizer state is padding: {}; {}",
+          summarize_keys(padded), kFlatParamsHint);
     }
     if (!flat.empty() && layout_.world_size != checkpoint_->world_size) {
-      warnings_.add(make_warning("flat-params",
-                                 fmt::format("under use_orig_params these need new padding: {}; {}",
-                                             summarize_keys(flat), kFlatParamsHint)));
+      warnings_.add(make_finding(
+          Code::flat_params,
+          {.message = fmt::format("under use_orig_params these need new padding: {}; {}",
+                                  summarize_keys(flat), kFlatParamsHint)}));
     }
   }
 
@@ -240,7 +246,8 @@ RewriteReport rewrite(const Checkpoint& source, const std::string& target,
     source.folder.store().require_unchanged();
     throw;
   } catch (const std::filesystem::filesystem_error& error) {
-    fail("cannot look at {}: {}", printable(error.path1().string()), error.code().message());
+    throw_cannot_run("cannot look at {}: {}", printable(error.path1().string()),
+                     error.code().message());
   }
 }
 

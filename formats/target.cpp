@@ -24,8 +24,9 @@ void require_only_checkpoint(const std::string& target, const std::string& shown
   for (const fs::directory_entry& item : fs::recursive_directory_iterator(target)) {
     const std::string name = item.path().lexically_relative(target);
     if (!expected.contains(name) && (item.is_directory() || !is_checkpoint_part(name))) {
-      fail("{} holds {}, which is no checkpoint data; --force replaces only checkpoints",
-           printable(shown), quote(name));
+      throw_cannot_run(
+          "{} holds {}, which is no checkpoint data; --force replaces only checkpoints",
+          printable(shown), quote(name));
     }
   }
 }
@@ -54,8 +55,8 @@ void require_apart(const Checkpoint& source, const std::string& target, const st
     }
   }
   if (overlaps) {
-    fail("{} overlaps the source {}; write somewhere else", printable(shown),
-         printable(source.path));
+    throw_cannot_run("{} overlaps the source {}; write somewhere else", printable(shown),
+                     printable(source.path));
   }
 }
 
@@ -64,15 +65,15 @@ bool must_replace(const std::string& target, const std::string& shown,
   if (!fs::exists(target)) return false;
   const bool writes_folder = files.empty() || !files[0].name.empty();
   if (fs::is_directory(target) != writes_folder) {
-    fail("{} is {}, but the output is a {}", printable(shown),
-         writes_folder ? "no folder" : "a folder", writes_folder ? "folder" : "file");
+    throw_cannot_run("{} is {}, but the output is a {}", printable(shown),
+                     writes_folder ? "no folder" : "a folder", writes_folder ? "folder" : "file");
   }
   if (writes_folder && fs::is_empty(target)) return false;
-  if (!force) fail("{} exists; pass --force to replace it", printable(shown));
+  if (!force) throw_cannot_run("{} exists; pass --force to replace it", printable(shown));
   if (writes_folder) {
     require_only_checkpoint(target, shown, files);
   } else if (!looks_like_checkpoint(target)) {
-    fail("{} is no checkpoint; --force replaces only checkpoints", printable(shown));
+    throw_cannot_run("{} is no checkpoint; --force replaces only checkpoints", printable(shown));
   }
   return true;
 }

@@ -65,7 +65,7 @@ std::string read_object_json(const Checkpoint& checkpoint, const Entry& entry,
   try {
     return torch_save::object_json(*record);
   } catch (const Fault& fault) {
-    fail("{} cannot be shown as JSON: {}", quote(entry.key), fault.what());
+    throw_cannot_run("{} cannot be shown as JSON: {}", quote(entry.key), fault.what());
   }
 }
 

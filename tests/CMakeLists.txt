@@ -7,9 +7,9 @@ find_package(doctest REQUIRED)
 find_package(rapidcheck REQUIRED)
 find_package(ZLIB REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS unit/*.cpp support/*.cpp)
-add_executable(shardkit-tests ${sources})
-set_source_files_properties(unit/main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# doctest's implementation is in main.cpp, which must be compiled by itself.
+add_executable(shardkit-tests unit/main.cpp)
+shardkit_add_sources(shardkit-tests FOLDERS unit support EXCLUDE "main\\.cpp$")
 target_link_libraries(shardkit-tests PRIVATE fuzz_targets doctest::doctest rapidcheck ZLIB::ZLIB)
 target_compile_definitions(shardkit-tests PRIVATE SHARDKIT_TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
 # The time goes into the library, and compiling these with optimization takes longer than running them.

@@ -54,7 +54,7 @@ class GetCommand final : public Command {
     check_index(checkpoint, &entry).require_no_errors();
     if (!entry.is_tensor) {
       if (!slice_.empty() || !output_.empty()) {
-        fail("{} is no tensor, so --slice and -o do not apply", quote(key_));
+        throw_cannot_run("{} is no tensor, so --slice and -o do not apply", quote(key_));
       }
       const std::string value = read_object_json(checkpoint, entry, session.runtime);
       session.console.line(session.console.json

@@ -12,7 +12,7 @@ Selection parse_slice(std::string text, const Shape& shape) {
   std::erase_if(text, [](char letter) { return letter == ' ' || letter == '[' || letter == ']'; });
   std::vector<std::string> parts = text.empty() ? std::vector<std::string>() : split(text, ',');
   if (parts.size() > shape.size()) {
-    fail("--slice {} has more dims than the shape {}", typed, format_shape(shape));
+    throw_cannot_run("--slice {} has more dims than the shape {}", typed, format_shape(shape));
   }
   parts.resize(shape.size(), ":");
   Selection selection{whole_box(shape)};
@@ -21,7 +21,7 @@ Selection parse_slice(std::string text, const Shape& shape) {
     const auto position = [&](const std::string& bound, std::optional<int64_t> fallback) {
       const std::optional<int64_t> number = bound.empty() ? fallback : parse_integer(bound);
       if (!number || bounds.size() > 2) {
-        fail("--slice {} is not like 0:2,:,5; steps are not supported", typed);
+        throw_cannot_run("--slice {} is not like 0:2,:,5; steps are not supported", typed);
       }
       return *number < 0 ? *number + shape[dim] : *number;
     };
@@ -29,8 +29,8 @@ Selection parse_slice(std::string text, const Shape& shape) {
       selection.box.offsets[dim] = position(bounds[0], std::nullopt);
       selection.box.sizes[dim] = 1;
       if (selection.box.offsets[dim] < 0 || selection.box.offsets[dim] >= shape[dim]) {
-        fail("--slice {}: dim {} of the shape {} has no index {}", typed, dim, format_shape(shape),
-             bounds[0]);
+        throw_cannot_run("--slice {}: dim {} of the shape {} has no index {}", typed, dim,
+                         format_shape(shape), bounds[0]);
       }
       continue;
     }

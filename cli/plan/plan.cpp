@@ -48,7 +48,7 @@ class PlanCommand final : public Command {
   int run(Session& session) override {
     if (path_.empty() &&
         (open_.flat_params.empty() || layout_.world_size == 0 || !output_.empty())) {
-      fail(
+      throw_cannot_run(
           "CKPT is required, except with --flat-params and --world-size alone; see `shardkit plan "
           "--help`");
     }
@@ -73,7 +73,7 @@ class PlanCommand final : public Command {
  private:
   void require_rank_below(int world_size) const {
     if (rank_.value_or(0) >= world_size) {
-      fail("there is no rank {} in a world of {}", *rank_, world_size);
+      throw_cannot_run("there is no rank {} in a world of {}", *rank_, world_size);
     }
   }
 

@@ -66,7 +66,7 @@ void write_reference(const std::string& root) {
 
 int main(int argc, char** argv) {
   try {
-    if (argc != 2) shardkit::fail("usage: shardkit-reference DIR");
+    if (argc != 2) shardkit::throw_cannot_run("usage: shardkit-reference DIR");
     shardkit::cli::write_reference(argv[1]);
     return 0;
   } catch (const std::exception& error) {

@@ -42,7 +42,7 @@ std::string junit_of_report(std::string_view path, const ValidationReport& repor
     cases += junit_case(
         path, fmt::format("{} {}", finding.code, finding.key.value_or(finding.file.value_or(""))),
         fails(finding) ? fmt::format(R"(<failure type="{}" message="{}">{}</failure>)",
-                                     finding.code, text, xml_text(next_step(finding.code)))
+                                     finding.code, text, xml_text(code_of(finding).next_step))
                        : fmt::format("<system-out>{}</system-out>", text));
   }
   return junit_document(path, std::ssize(report.findings) + (report.ok ? 1 : 0), failures, 0,

@@ -130,7 +130,7 @@ class ValidateCommand final : public Command {
 
   /// Findings come by code, each code with what to do about it.
   void print_text(Console& console, const ValidationReport& report) const {
-    const int64_t most_shown = console.verbose ? Findings::kListedPerCode : 10;
+    const int64_t most_shown = console.verbose ? kListedPerCode : 10;
     std::array<int64_t, 2> counts{};
     std::set<std::string> done;
     for (const Finding& first : report.findings) {
@@ -148,7 +148,7 @@ class ValidateCommand final : public Command {
         console.line(
             fmt::format("  ... and {} more of this kind", format_count(total - most_shown)));
       }
-      if (const std::string_view step = next_step(first.code); !step.empty()) {
+      if (const std::string_view step = code_of(first).next_step; !step.empty()) {
         console.line(console.paint(
             Style::dim, "  " + wrap(fmt::format("next: {}", step), Console::width(), 2)));
       }

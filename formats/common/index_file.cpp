@@ -23,24 +23,26 @@ std::string describe_impostor(const Readable& content) {
   return "";
 }
 
-bool read_index_file(Checkpoint& checkpoint, const std::string& name, const char* missing_code,
+bool read_index_file(Checkpoint& checkpoint, const std::string& name, Code missing_code,
                      const std::function<void(const std::shared_ptr<const Readable>&)>& read) {
-  Finding finding{.code = missing_code, .file = name, .message = "the file is missing"};
+  Finding finding = make_finding(missing_code, {.file = name, .message = "the file is missing"});
   if (!is_safe_path(name)) {
-    finding = {
-        .code = "unsafe-path", .file = name, .message = "the path leads outside the checkpoint"};
+    finding = make_finding(Code::unsafe_path,
+                           {.file = name, .message = "the path leads outside the checkpoint"});
   } else if (const std::shared_ptr<const Readable> content = checkpoint.folder.open(name)) {
     try {
       read(content);
       return true;
     } catch (const Fault& fault) {
       const std::string impostor = describe_impostor(*content);
-      finding.code = impostor.empty() ? fault.code_or("bad-metadata") : "bad-metadata";
-      finding.message = impostor.empty() ? fault.what() : impostor;
+      finding = impostor.empty()
+                    ? make_finding(fault.code_or(Code::bad_metadata),
+                                   {.file = name, .message = fault.what()})
+                    : make_finding(Code::bad_metadata, {.file = name, .message = impostor});
     } catch (const Error& error) {
       const std::string path = printable(checkpoint.folder.path_of(name));
       if (std::string_view(error.what()).find(path) != std::string_view::npos) throw;
-      fail("{}: {}", path, error.what());
+      throw_cannot_run("{}: {}", path, error.what());
     }
   }
   checkpoint.report(std::move(finding));

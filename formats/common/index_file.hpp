@@ -16,7 +16,7 @@ namespace shardkit {
 /// Runs `read` on the file called `name` in the checkpoint's folder. If the file is absent
 /// (`missing_code`), an impostor or at Fault, that becomes a finding, the checkpoint is marked
 /// incomplete and the result is false.
-bool read_index_file(Checkpoint& checkpoint, const std::string& name, const char* missing_code,
+bool read_index_file(Checkpoint& checkpoint, const std::string& name, Code missing_code,
                      const std::function<void(const std::shared_ptr<const Readable>&)>& read);
 
 void report_suspect_callables(Checkpoint& checkpoint, const std::string& file,

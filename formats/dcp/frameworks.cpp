@@ -71,23 +71,23 @@ std::string guess_writer(const Checkpoint& checkpoint, const IndexExtras& extras
 
 void report_compatibility(Checkpoint& checkpoint, const IndexExtras& extras) {
   if (const std::vector<std::string> needs = requirements(extras); !needs.empty()) {
-    checkpoint.report(
-        make_warning("not-portable", "the index opens only with " + join(needs, " and ")));
+    checkpoint.report(make_finding(
+        Code::not_portable, {.message = "the index opens only with " + join(needs, " and ")}));
   }
   if (natural_less(kVersion, extras.version)) {
-    checkpoint.report(make_warning(
-        "newer-version",
-        fmt::format("the index has DCP version {}; it was read as {}, the newest known",
-                    quote(extras.version), kVersion)));
+    checkpoint.report(make_finding(
+        Code::newer_version,
+        {.message = fmt::format("the index has DCP version {}; it was read as {}, the newest known",
+                                quote(extras.version), kVersion)}));
   }
   if (has_key_starting(checkpoint, "optimizer.state.fp32_param.")) {
-    checkpoint.report(
-        make_warning("megatron-optimizer",
-                     extras.attribute_names.contains("mcore_data")
-                         ? "the optimizer is in Megatron's fully_sharded_model_space layout, which "
-                           "Megatron-Core 0.19 cannot load"
-                         : "the optimizer is in Megatron's fully_sharded_model_space layout, but "
-                           "the index has no mcore_data, without which Megatron cannot load it"));
+    checkpoint.report(make_finding(
+        Code::megatron_optimizer,
+        {.message = extras.attribute_names.contains("mcore_data")
+                        ? "the optimizer is in Megatron's fully_sharded_model_space layout, which "
+                          "Megatron-Core 0.19 cannot load"
+                        : "the optimizer is in Megatron's fully_sharded_model_space layout, but "
+                          "the index has no mcore_data, without which Megatron cannot load it"}));
   }
 }
 

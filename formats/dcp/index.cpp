@@ -20,7 +20,8 @@ using pickle::Value;
 
 const std::vector<Value>& require_mapping(Value value, std::string_view name) {
   const std::vector<Value>* items = pickle::mapping_items(value);
-  if (items == nullptr) malformed("its {} is {}, not a dict", name, pickle::describe_kind(value));
+  if (items == nullptr)
+    throw_damage("its {} is {}, not a dict", name, pickle::describe_kind(value));
   return *items;
 }
 
@@ -80,7 +81,7 @@ class IndexParser {
     const std::optional<Value> entries = pickle::find_field(root, "state_dict_metadata", 0);
     if (!entries || (root.is(Kind::call) && !root.name().ends_with("Metadata"))) {
       report_suspect_callables(checkpoint_, name_, decoded.globals);
-      malformed("it holds {}, not a Metadata object", pickle::describe_kind(root));
+      throw_damage("it holds {}, not a Metadata object", pickle::describe_kind(root));
     }
     const std::vector<Value>& items = require_mapping(*entries, "state_dict_metadata");
     const Value entry_attributes = document_.make(Kind::dict);
@@ -103,11 +104,11 @@ class IndexParser {
     require_key_length(key.text().size());
     budget_.spend(key.text().size());
     if (!by_key_.emplace(key.text(), index_.entries.size()).second) {
-      malformed("it lists {} twice", quote(key.text()));
+      throw_damage("it lists {} twice", quote(key.text()));
     }
     const std::optional<Value> chunks = pickle::find_field(value, "chunks", 2);
     if (!chunks && !value.name().ends_with("BytesStorageMetadata")) {
-      malformed("the entry of {} is {}", quote(key.text()), pickle::describe_kind(value));
+      throw_damage("the entry of {} is {}", quote(key.text()), pickle::describe_kind(value));
     }
     Entry entry = make_entry(
         {.key = std::string(key.text()),

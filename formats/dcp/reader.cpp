@@ -26,7 +26,7 @@ std::optional<int> rank_of_index(std::string_view name) {
 std::optional<Index> read_index(Checkpoint& checkpoint, FileTable& files, const std::string& name) {
   std::optional<Index> index;
   const bool found =
-      read_index_file(checkpoint, name, "missing-metadata", [&](const auto& content) {
+      read_index_file(checkpoint, name, Code::missing_metadata, [&](const auto& content) {
         require_size_within(*content, limits::kIndexBytes);
         Buffer buffer;
         const std::span<char> bytes = buffer.get(content->size());
@@ -52,8 +52,7 @@ IndexExtras read_rank_indexes(Checkpoint& checkpoint, FileTable& files,
                               const std::set<int>& ranks) {
   EntryAssembler entries(checkpoint);
   std::optional<IndexExtras> extras;
-  for (int rank = 0, missing = 0; rank <= *ranks.rbegin() && missing < Findings::kListedPerCode;
-       ++rank) {
+  for (int rank = 0, missing = 0; rank <= *ranks.rbegin() && missing < kListedPerCode; ++rank) {
     const std::string name = fmt::format("__{}.metadata", rank);
     std::optional<Index> index = read_index(checkpoint, files, name);
     missing += index ? 0 : 1;

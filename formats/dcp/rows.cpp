@@ -41,7 +41,7 @@ std::array<Value, sizeof...(Names)> fields_of(Value object, const Names&... name
 template <class Row>
 const Row& IndexRows::look_up(Value token, Table table, const std::vector<Row>& rows) {
   if (token.integer() % kTableCount != table) {
-    malformed("its pickle has an object of the wrong class");
+    throw_damage("its pickle has an object of the wrong class");
   }
   return rows[token.integer() / kTableCount];
 }
@@ -116,7 +116,7 @@ IndexRows::StorageRow IndexRows::storage(Value value) {
       fields_of(value, "relative_path", "offset", "length", "transform_descriptors");
   StorageRow row{.bytes = {offset.integer(), length.integer()}, .file = name_in_pickle(file)};
   if (!range_within(row.bytes, limits::kCheckpointBytes)) {
-    malformed("it places a record of {} bytes at byte {}", row.bytes.length, row.bytes.offset);
+    throw_damage("it places a record of {} bytes at byte {}", row.bytes.length, row.bytes.offset);
   }
 
   if (!transforms.is(Kind::none) && !transforms.sequence().empty()) {

@@ -39,11 +39,11 @@ void locate_in_safetensors_images(Checkpoint& checkpoint) {
     }
     const auto stored = image->second.find(entry.key);
     if (stored == image->second.end()) {
-      malformed("the safetensors image of {} does not hold it", printable(file.name));
+      throw_damage("the safetensors image of {} does not hold it", printable(file.name));
     }
     if (stored->second.dtype != entry.dtype || !same_dims(stored->second.shape, box.sizes())) {
-      fault("record-mismatch", "{} holds {}, not chunk {}", printable(file.name),
-            describe_entry(stored->second), to_string(box));
+      throw_damage(Code::record_mismatch, "{} holds {}, not chunk {}", printable(file.name),
+                   describe_entry(stored->second), to_string(box));
     }
     record = {.stored = stored->second.bytes, .file = record.file, .bare = true};
     chunk.view = checkpoint.add_view({.strides = row_major_strides(box.sizes())});
@@ -62,10 +62,9 @@ void locate_in_safetensors_images(Checkpoint& checkpoint) {
       }
     } catch (const Fault& fault) {
       entry.unusable = true;
-      checkpoint.report({.code = fault.code_or("bad-record"),
-                         .key = entry.key,
-                         .file = checkpoint.file_of(*current).name,
-                         .message = fault.what()});
+      checkpoint.report(make_finding(
+          fault.code_or(Code::bad_record),
+          {.key = entry.key, .file = checkpoint.file_of(*current).name, .message = fault.what()}));
     }
   }
 }

@@ -30,7 +30,7 @@ void add_whole_records(CopyPlan& plan, RecordReader& reader, const Entry& entry,
       if (same_box(entry.boxes[found], planned.boxes[i])) chunk.copy = found;
     }
     if (entry.chunks.empty() || chunk.chunk().record == kNone) {
-      fail("{} has no record to copy", quote(entry.key));
+      throw_cannot_run("{} has no record to copy", quote(entry.key));
     }
     const Record& record = checkpoint.records[chunk.chunk().record];
     const int64_t length = record.codec == Codec::none ? record.stored.length
@@ -56,13 +56,15 @@ void add_boxes(CopyPlan& plan, const Entry& entry, DType dtype, const Entry& pla
 
 void warn_of_dropped(const WriteJob& job, const IndexExtras& extras) {
   if (extras.attribute_names.contains("all_local_plans")) {
-    job.warnings.add(make_warning(
-        "dropped",
-        "the cached save plans (all_local_plans) describe the old files, and are left out"));
+    job.warnings.add(make_finding(
+        Code::dropped,
+        {.message =
+             "the cached save plans (all_local_plans) describe the old files, and are left out"}));
   }
   if (job.checkpoint().folder.has_file(kChecksumManifest)) {
-    job.warnings.add(make_warning(
-        "dropped", fmt::format("{} describes the old files, and is left out", kChecksumManifest)));
+    job.warnings.add(make_finding(
+        Code::dropped, {.message = fmt::format("{} describes the old files, and is left out",
+                                               kChecksumManifest)}));
   }
 }
 

@@ -62,7 +62,7 @@ std::vector<Param> read_params(Value shapes, WorkBudget& budget) {
     params.push_back({std::string(name.text()), pickle::to_shape(shape)});
     if (checked_volume(params.back().shape).value_or(limits::kTensorBytes) >=
         limits::kTensorBytes) {
-      fault("limit", "{} is past the limit of a tensor's size", quote(name.text()));
+      throw_damage(Code::limit, "{} is past the limit of a tensor's size", quote(name.text()));
     }
   });
   return params;
@@ -71,7 +71,7 @@ std::vector<Param> read_params(Value shapes, WorkBudget& budget) {
 PlainTensor require_tensor(Value value) {
   std::optional<PlainTensor> tensor = torch_save::as_plain_tensor(value);
   if (!tensor || tensor->quantization) {
-    malformed("it has {} where a tensor belongs", pickle::describe_kind(value));
+    throw_damage("it has {} where a tensor belongs", pickle::describe_kind(value));
   }
   return std::move(*tensor);
 }
@@ -110,13 +110,14 @@ class ZeroReader {
     std::string prefix;
     for (const FileInfo& file : checkpoint_.folder.listing()) {
       if (file.name.find("expert_") != std::string::npos || file.name.starts_with("layer_")) {
-        fail("{}: DeepSpeed with pipeline or expert parallelism is not supported",
-             printable(checkpoint_.path));
+        throw_cannot_run("{}: DeepSpeed with pipeline or expert parallelism is not supported",
+                         printable(checkpoint_.path));
       }
       const std::vector<int64_t> ranks = optimizer_file_ranks(file.name);
       if (ranks.empty()) continue;
       if (ranks[1] != 0) {
-        fail("{}: DeepSpeed with model parallelism is not supported", printable(checkpoint_.path));
+        throw_cannot_run("{}: DeepSpeed with model parallelism is not supported",
+                         printable(checkpoint_.path));
       }
       if (ranks[0] < limits::kRanks) {
         world_size_ = std::max(world_size_, static_cast<int>(ranks[0] + 1));
@@ -130,13 +131,13 @@ class ZeroReader {
     const Value state = get_item(importer.archive().root(), "optimizer_state_dict");
     const Value stage = get_item(state, "zero_stage");
     stage_ = (stage.is_object() ? stage.arguments(1)[0] : stage).integer();
-    if (stage_ < 1 || stage_ > 3) fail("ZeRO stage {} is not supported", stage_);
+    if (stage_ < 1 || stage_ > 3) throw_cannot_run("ZeRO stage {} is not supported", stage_);
     // Only this tells that the last ranks' files are missing.
     const Value counts = get_item(state, "partition_count");
     for (const Value& count : counts.is_sequence() ? counts.items() : std::vector{counts}) {
       if (count.integer() < world_size_ || count.integer() > limits::kRanks) {
-        fail("it is one of {} partitions, but the folder has {} ranks", count.integer(),
-             world_size_);
+        throw_cannot_run("it is one of {} partitions, but the folder has {} ranks", count.integer(),
+                         world_size_);
       }
       world_size_ = static_cast<int>(count.integer());
     }
@@ -176,7 +177,7 @@ class ZeroReader {
     const PlainTensor tensor = require_tensor(value);
     if (tensor.shape.size() != 1 || tensor.shape[0] > limits::kTensorBytes ||
         dtypes_[array].value_or(tensor.dtype) != tensor.dtype) {
-      fail("its partitions are not flat tensors of one dtype, which is not supported");
+      throw_cannot_run("its partitions are not flat tensors of one dtype, which is not supported");
     }
     importer.archive().budget().spend(256);
     dtypes_[array] = tensor.dtype;
@@ -191,7 +192,7 @@ class ZeroReader {
                   [&](Value name, Value value) { fragments[name.text()] = value; });
     for (const Param& param : read_params(item_or_none(root, "frozen_param_shapes"), budget)) {
       if (!fragments.contains(param.name)) {
-        malformed("the frozen parameter {} has no data", quote(param.name));
+        throw_damage("the frozen parameter {} has no data", quote(param.name));
       }
       add_frozen(importer, param, fragments[param.name], rank);
     }
@@ -228,7 +229,8 @@ class ZeroReader {
   void add_frozen(Importer& importer, const Param& param, Value value, int rank) {
     if (stage_ != 3) return importer.add_whole(entries_, {"model", param.name}, value);
     const PlainTensor fragment = require_tensor(value);
-    if (fragment.shape.size() != 1) malformed("the fragment of {} is not flat", quote(param.name));
+    if (fragment.shape.size() != 1)
+      throw_damage("the fragment of {} is not flat", quote(param.name));
     FlatSpace space;
     space.append(fragment.shape[0], importer.tensor_chunk(fragment));
     carve_partition(space, declare(param, 0, fragment.dtype), 0, rank);
@@ -255,7 +257,7 @@ class ZeroReader {
   }
 
   [[noreturn]] void misfit(size_t array, int64_t stored, int64_t needed) const {
-    fail(
+    throw_cannot_run(
         "{}: the partitions of {} hold {} elements where param_shapes needs {}; this ZeRO layout "
         "is not supported",
         printable(checkpoint_.path), array == 0 ? "the master weights" : kArrays[array], stored,

@@ -10,7 +10,7 @@ namespace shardkit::pickle {
 namespace {
 
 [[noreturn]] void lacks(Value value, std::string_view name) {
-  malformed("its pickle has {} with no {}", describe_kind(value), quote(name));
+  throw_damage("its pickle has {} with no {}", describe_kind(value), quote(name));
 }
 
 }  // namespace

@@ -53,9 +53,9 @@ class Decoder {
   }
 
   SHARDKIT_INLINE_CALLS Decoded run() {
-    if (input_.take<Op>() != Op::proto) malformed("it is not a pickle of protocol 2 or later");
+    if (input_.take<Op>() != Op::proto) throw_damage("it is not a pickle of protocol 2 or later");
     if (const int protocol = input_.take<std::uint8_t>(); protocol > 5) {
-      malformed("it claims pickle protocol {}; the newest is 5", protocol);
+      throw_damage("it claims pickle protocol {}; the newest is 5", protocol);
     }
     for (Op op = input_.take<Op>(); op != Op::stop; op = input_.take<Op>()) step(op);
     return {pop(), std::move(globals_)};
@@ -125,7 +125,7 @@ class Decoder {
   }
 
   [[noreturn, gnu::noinline]] void broken(std::string_view what) const {
-    malformed("the pickle has {}, before byte {}", what, size_ - input_.rest().size());
+    throw_damage("the pickle has {}, before byte {}", what, size_ - input_.rest().size());
   }
 
   template <class Length>
@@ -309,7 +309,7 @@ class Decoder {
 
 Decoded decode(std::string_view bytes, Document& document, Condenser* condenser, int threads) {
   if (std::ssize(bytes) > limits::kIndexBytes) {
-    fault("limit", "the pickle is past the limit of 4 GiB");
+    throw_damage(Code::limit, "the pickle is past the limit of 4 GiB");
   }
   return Decoder(bytes, document, condenser, threads).run();
 }

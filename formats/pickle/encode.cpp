@@ -48,7 +48,7 @@ Encoder& Encoder::real(double number) {
 
 Encoder& Encoder::text(std::string_view content) {
   if (content.size() > std::numeric_limits<uint32_t>::max()) {
-    fault("limit", "a string is past the limit of 4 GiB");
+    throw_damage(Code::limit, "a string is past the limit of 4 GiB");
   }
   append(op(Op::binunicode).out_, static_cast<uint32_t>(content.size()));
   out_ += content;

@@ -5,7 +5,7 @@
 namespace shardkit::pickle {
 
 void Value::wrong_kind(const char* wanted) const {
-  malformed("its pickle has {} where {} belongs", describe_kind(*this), wanted);
+  throw_damage("its pickle has {} where {} belongs", describe_kind(*this), wanted);
 }
 
 Value Document::make(Kind kind, std::vector<Value> items) {

@@ -31,7 +31,8 @@ std::vector<Value> group_names(pickle::Document& document, std::vector<Value> ol
       std::find_if(old.begin(), old.end(), [](const Value& name) { return !name.is_text("0"); });
   std::optional<int64_t> next = first == old.end() ? 1 : parse_integer(first->text());
   if (!next || *next > limits::kChunks) {
-    fail("the process groups of a mesh have names that cannot be told for another size");
+    throw_cannot_run(
+        "the process groups of a mesh have names that cannot be told for another size");
   }
   std::vector<Value> names;
   for (size_t axis = 0; axis < sizes.size(); ++axis) {

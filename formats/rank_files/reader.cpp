@@ -51,7 +51,7 @@ class RankFileReader {
         if (length > 0) entry.add_chunk(Box{{entry.shape[0]}, {length}}, chunk);
         entry.shape[0] += length;
         if (entry.shape[0] > limits::kTensorBytes) {
-          fail("{} is past the limit of a tensor's size", quote(entry.key));
+          throw_cannot_run("{} is past the limit of a tensor's size", quote(entry.key));
         }
       }
     }
@@ -64,8 +64,8 @@ class RankFileReader {
     for (const Checksummed& member : importer.archive().members()) {
       if (member.crc != 0 && member.bytes.length <= kMiB &&
           crc_of(content->read(member.bytes)) != member.crc) {
-        fault("checksum", "bytes {} to {} fail their CRC", member.bytes.offset,
-              member.bytes.offset + member.bytes.length);
+        throw_damage(Code::checksum, "bytes {} to {} fail their CRC", member.bytes.offset,
+                     member.bytes.offset + member.bytes.length);
       }
     }
   }
@@ -139,8 +139,8 @@ void read(Checkpoint& checkpoint) {
     const std::optional<FileName> name = parse_name(file.name);
     if (!name) continue;
     if (checkpoint.world_size.value_or(name->world_size) != name->world_size) {
-      fail("{} holds rank files of world sizes {} and {}; move one set away",
-           printable(checkpoint.path), *checkpoint.world_size, name->world_size);
+      throw_cannot_run("{} holds rank files of world sizes {} and {}; move one set away",
+                       printable(checkpoint.path), *checkpoint.world_size, name->world_size);
     }
     checkpoint.world_size = name->world_size;
     kinds.insert(name->kind);
@@ -158,7 +158,7 @@ void read(Checkpoint& checkpoint) {
       if (entry.path[0] == PathStep(std::string(kind))) keys.push_back(entry.key);
     }
     for (size_t i = findings_before;
-         i < checkpoint.findings.size() && i < findings_before + Findings::kListedPerCode; ++i) {
+         i < checkpoint.findings.size() && i < findings_before + kListedPerCode; ++i) {
       if (checkpoint.findings[i].keys.empty()) checkpoint.findings[i].keys = keys;
     }
   }

@@ -16,8 +16,9 @@ using pickle::ObjectPart;
 using pickle::Value;
 
 [[noreturn]] void cannot_retarget(const Entry& entry, std::string_view why) {
-  fail("{} cannot be written to rank files: {}; `shardkit convert --to dcp` can write it",
-       quote(entry.key), why);
+  throw_cannot_run(
+      "{} cannot be written to rank files: {}; `shardkit convert --to dcp` can write it",
+      quote(entry.key), why);
 }
 
 Value size_like(pickle::Document& document, Value like, Dims shape) {

@@ -15,11 +15,12 @@ using torch_save::PlainTensor;
 PlainTensor require_plain(Value value, const ForeignTensor& outer) {
   std::optional<PlainTensor> tensor = torch_save::as_plain_tensor(value);
   if (!tensor || tensor->quantization) {
-    fail("a {} whose shards are not plain tensors is not supported", printable(outer.type));
+    throw_cannot_run("a {} whose shards are not plain tensors is not supported",
+                     printable(outer.type));
   }
   if (tensor->dtype != outer.dtype) {
-    fault("record-mismatch", "it is {}, but its shard is {}", dtype_name(outer.dtype),
-          dtype_name(tensor->dtype));
+    throw_damage(Code::record_mismatch, "it is {}, but its shard is {}", dtype_name(outer.dtype),
+                 dtype_name(tensor->dtype));
   }
   return std::move(*tensor);
 }
@@ -32,13 +33,14 @@ Value state_item(Value state, std::string_view name) {
 Placement read_placement(Value value) {
   if (value.name() == "Replicate") return {};
   if (value.name() != "Shard" && value.name() != "_StridedShard") {
-    fail("a DTensor with the placement {} is not supported", printable(pickle::full_name(value)));
+    throw_cannot_run("a DTensor with the placement {} is not supported",
+                     printable(pickle::full_name(value)));
   }
   const Value* factor = pickle::find_attribute(value, "split_factor");
   const Placement placement{pickle::get_field(value, "dim", 0).integer(),
                             factor != nullptr ? factor->integer() : 1};
   if (placement.split_factor < 1 || placement.split_factor > limits::kRanks) {
-    malformed("it has the placement {}", to_string(placement));
+    throw_damage("it has the placement {}", to_string(placement));
   }
   return placement;
 }
@@ -46,7 +48,7 @@ Placement read_placement(Value value) {
 Shape read_mesh_sizes(Value mesh) {
   if (const Value* ranks = pickle::find_attribute(mesh, "mesh")) {
     const std::optional<PlainTensor> tensor = torch_save::as_plain_tensor(*ranks);
-    if (!tensor) malformed("its mesh has no ranks");
+    if (!tensor) throw_damage("its mesh has no ranks");
     return tensor->shape;
   }
   // An axis that was flattened from several has a tuple of sizes.
@@ -92,7 +94,8 @@ std::vector<LocalShard> dtensor_shards(const ForeignTensor& tensor, DTensorParts
       is_fsdp_over_tp(parts)
           ? boxes_as_fully_shard_cuts(tensor.shape, parts)
           : boxes_at(tensor.shape, parts.mesh_sizes, parts.placements, parts.coordinate);
-  if (boxes.size() > 1) fail("a DTensor whose strided shard is not contiguous is not supported");
+  if (boxes.size() > 1)
+    throw_cannot_run("a DTensor whose strided shard is not contiguous is not supported");
   if (BoxView(boxes[0]).empty() && volume(parts.local.shape) == 0) return {};
   return {{boxes[0], std::move(parts.local)}};
 }
@@ -126,8 +129,8 @@ std::optional<DTensorParts> as_dtensor(const ForeignTensor& tensor) {
   if (parts.placements.size() != axes || parts.coordinate.size() != axes ||
       !checked_volume(tensor.shape) || !checked_volume(parts.mesh_sizes) ||
       !within_bounds(Box{parts.coordinate, Shape(axes, 1)}, parts.mesh_sizes)) {
-    malformed("its mesh {}, its coordinate {} and its placements do not agree",
-              format_shape(parts.mesh_sizes), format_shape(parts.coordinate));
+    throw_damage("its mesh {}, its coordinate {} and its placements do not agree",
+                 format_shape(parts.mesh_sizes), format_shape(parts.coordinate));
   }
   return parts;
 }
@@ -155,9 +158,9 @@ std::optional<std::vector<LocalShard>> local_shards(const ForeignTensor& tensor)
   }
   for (const LocalShard& shard : shards) {
     if (!has_ndim(shard.box, tensor.shape.size()) || shard.box.sizes != shard.tensor.shape) {
-      fault("record-mismatch", "its shard has the shape {}, but should have {} of {}",
-            format_shape(shard.tensor.shape), format_shape(shard.box.sizes),
-            format_shape(tensor.shape));
+      throw_damage(Code::record_mismatch, "its shard has the shape {}, but should have {} of {}",
+                   format_shape(shard.tensor.shape), format_shape(shard.box.sizes),
+                   format_shape(tensor.shape));
     }
   }
   return shards;

@@ -39,7 +39,7 @@ class RankFileWriter {
   void finish() {
     for (const Entry& entry : checkpoint_.entries) {
       if (!written_.contains(&entry)) {
-        fail(
+        throw_cannot_run(
             "{} is not in rank 0's file, so its place in new rank files is unknown; `shardkit "
             "convert --to dcp` can write it",
             quote(entry.key));
@@ -47,10 +47,11 @@ class RankFileWriter {
     }
     archives_.finish();
     if (lost_replicate_axis_) {
-      job_.warnings.add(make_warning(
-          "mesh-lost",
-          fmt::format("the mesh had a replicate axis, and is now 1 x {}; use --layout to keep one",
-                      layout_.world_size)));
+      job_.warnings.add(make_finding(
+          Code::mesh_lost,
+          {.message = fmt::format(
+               "the mesh had a replicate axis, and is now 1 x {}; use --layout to keep one",
+               layout_.world_size)}));
     }
   }
 
@@ -65,7 +66,7 @@ class RankFileWriter {
     // Backwards, so that removing one leaves the positions of the others as they are.
     std::reverse(leaves.begin(), leaves.end());
     for (const Leaf& leaf : leaves) {
-      if (leaf.siblings == nullptr) fail("{} holds no state dict", name.spelled());
+      if (leaf.siblings == nullptr) throw_cannot_run("{} holds no state dict", name.spelled());
       const auto found = by_stored_key_.find(join_path(leaf.path));
       if (found == by_stored_key_.end()) {
         remove(leaf);
@@ -97,8 +98,9 @@ class RankFileWriter {
     if (leaf.in_list || name == nullptr ||
         !std::equal(leaf.path.begin(), leaf.path.end() - 1, entry.path.begin(),
                     entry.path.end() - 1)) {
-      fail("in rank files --rename can change only the innermost name, not make {} of {}",
-           quote(entry.key), quote(entry.stored_key));
+      throw_cannot_run(
+          "in rank files --rename can change only the innermost name, not make {} of {}",
+          quote(entry.key), quote(entry.stored_key));
     }
     leaf.siblings->at(leaf.position - 1) = archive.document().text(*name);
   }
@@ -141,7 +143,8 @@ std::shared_ptr<const Readable> config_for(const DataFile& file, int world_size)
     config["world_size"] = world_size;
     return std::make_shared<MemoryBytes>(dump_json(config, 4));
   } catch (const Fault& fault) {
-    throw DamagedError({{.code = "bad-metadata", .file = file.name, .message = fault.what()}});
+    throw DamagedError(
+        {make_finding(Code::bad_metadata, {.file = file.name, .message = fault.what()})});
   }
 }
 
@@ -162,12 +165,12 @@ std::vector<DataFile> side_files_for(const WriteJob& job, int world_size) {
     }
   }
   if (has_extra_state && world_size != old_world_size) {
-    job.warnings.add(make_warning(
-        "per-rank-state",
-        fmt::format("rank R gets the extra state of old rank R mod {}, so {}", old_world_size,
-                    world_size > old_world_size
-                        ? "random streams repeat between ranks; seed them anew"
-                        : "the random streams of the other ranks end here")));
+    job.warnings.add(make_finding(
+        Code::per_rank_state,
+        {.message = fmt::format(
+             "rank R gets the extra state of old rank R mod {}, so {}", old_world_size,
+             world_size > old_world_size ? "random streams repeat between ranks; seed them anew"
+                                         : "the random streams of the other ranks end here")}));
   }
   return files;
 }

@@ -48,7 +48,7 @@ DType dtype_named(const std::string& name) {
   for (const auto& [dtype, known] : kDTypeNames) {
     if (known == name) return dtype;
   }
-  fail("the safetensors dtype {} is not supported", quote(shorten(name, 40)));
+  throw_cannot_run("the safetensors dtype {} is not supported", quote(shorten(name, 40)));
 }
 
 StoredTensor read_tensor(const std::string& key, const Json& fields, int64_t data_offset) {
@@ -60,21 +60,22 @@ StoredTensor read_tensor(const std::string& key, const Json& fields, int64_t dat
   // safetensors counts float4 values, and PyTorch pairs of them.
   if (tensor.dtype == DType::float4_e2m1fn_x2) {
     if (tensor.shape.empty() || tensor.shape.back() % 2 != 0) {
-      fail("{} has an odd number of float4 values a row, which is not supported", quote(key));
+      throw_cannot_run("{} has an odd number of float4 values a row, which is not supported",
+                       quote(key));
     }
     tensor.shape.back() /= 2;
   }
   const std::optional<int64_t> count = checked_volume(tensor.shape);
   if (!count || *count > limits::kTensorBytes) {
-    fault("limit", "the shape {} of {} is past the limit of {} a tensor",
-          format_shape(tensor.shape), quote(key), format_bytes(limits::kTensorBytes));
+    throw_damage(Code::limit, "the shape {} of {} is past the limit of {} a tensor",
+                 format_shape(tensor.shape), quote(key), format_bytes(limits::kTensorBytes));
   }
   const Shape offsets = json_counts(json_member(fields, "data_offsets"), "data_offsets");
   const int64_t length = *count * element_bytes(tensor.dtype);
   if (offsets.size() != 2 || offsets[1] - offsets[0] != length ||
       offsets[1] > limits::kCheckpointBytes) {
-    fault("bad-record", "{} needs {} bytes, but its data_offsets are {}", quote(key), length,
-          format_shape(offsets));
+    throw_damage(Code::bad_record, "{} needs {} bytes, but its data_offsets are {}", quote(key),
+                 length, format_shape(offsets));
   }
   tensor.bytes = {data_offset + offsets[0], length};
   return tensor;
@@ -85,16 +86,18 @@ StoredTensor read_tensor(const std::string& key, const Json& fields, int64_t dat
 Header read_header(const Readable& file, int64_t offset) {
   constexpr int64_t kLengthBytes = 8;
   if (!range_within({offset, kLengthBytes + 1}, file.size())) {
-    fault("truncated-file", "it ends before its header");
+    throw_damage(Code::truncated_file, "it ends before its header");
   }
   const std::string start = file.read({offset, kLengthBytes + 1});
   const auto length = load<int64_t>(start.data());
-  if (start.back() != '{' || length < 0) malformed("it does not start with a safetensors header");
+  if (start.back() != '{' || length < 0)
+    throw_damage("it does not start with a safetensors header");
   if (length > kHeaderLimit) {
-    fault("limit", "its header of {} bytes is past the limit of {}", length, kHeaderLimit);
+    throw_damage(Code::limit, "its header of {} bytes is past the limit of {}", length,
+                 kHeaderLimit);
   }
   if (!range_within({offset + kLengthBytes, length}, file.size())) {
-    fault("truncated-file", "it ends inside its header");
+    throw_damage(Code::truncated_file, "it ends inside its header");
   }
 
   Header header{.end = offset + kLengthBytes + length};
@@ -115,9 +118,9 @@ Header read_header(const Readable& file, int64_t offset) {
                    });
   for (const StoredTensor& tensor : header.tensors) {
     if (tensor.bytes.offset != header.end) {
-      fault("bad-record",
-            "the data of {} starts at byte {}, but what comes before it ends at byte {}",
-            quote(tensor.key), tensor.bytes.offset, header.end);
+      throw_damage(Code::bad_record,
+                   "the data of {} starts at byte {}, but what comes before it ends at byte {}",
+                   quote(tensor.key), tensor.bytes.offset, header.end);
     }
     header.end += tensor.bytes.length;
   }
@@ -142,7 +145,8 @@ std::string encode_header(std::span<const EntryInfo> tensors, const Metadata& me
   std::string text = dump_json(root);
   text.resize(round_up(std::ssize(text), 8), ' ');
   if (std::ssize(text) > kHeaderLimit) {
-    fail("the header would be past safetensors' limit of {} bytes; use --to hf", kHeaderLimit);
+    throw_cannot_run("the header would be past safetensors' limit of {} bytes; use --to hf",
+                     kHeaderLimit);
   }
   std::string header;
   append_sized(header, text);

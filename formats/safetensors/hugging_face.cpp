@@ -23,7 +23,7 @@ bool matches_any(const std::string& name, std::initializer_list<const char*> glo
 void read_indexed(Checkpoint& checkpoint, const std::string& index_name,
                   const FileReader& read_files) {
   std::map<std::string, std::vector<std::string>> keys_by_file;
-  read_index_file(checkpoint, index_name, "missing-metadata", [&](const auto& content) {
+  read_index_file(checkpoint, index_name, Code::missing_metadata, [&](const auto& content) {
     const Json index = parse_json(read_all(*content, limits::kJsonBytes));
     for (const auto& [key, file] : json_object(json_member(index, "weight_map"), "weight_map")) {
       keys_by_file[json_string(file, "a file name")].push_back(key);
@@ -48,11 +48,12 @@ void read_indexed(Checkpoint& checkpoint, const std::string& index_name,
   for (const auto& [name, keys] : keys_by_file) {
     for (const std::string& key : keys) {
       if (entries.contains(key)) continue;
-      checkpoint.report({.code = "missing-storage",
-                         .key = key,
-                         .file = name,
-                         .message = fmt::format("{} lists it, but the file does not hold it",
-                                                printable(index_name))});
+      checkpoint.report(make_finding(
+          Code::missing_storage,
+          {.key = key,
+           .file = name,
+           .message =
+               fmt::format("{} lists it, but the file does not hold it", printable(index_name))}));
     }
   }
 }

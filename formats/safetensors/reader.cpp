@@ -50,8 +50,8 @@ std::vector<Piece> read_pieces(Header header, uint32_t file, int rank) {
                     [](int64_t offset) { return offset > limits::kTensorBytes; }) ||
         std::any_of(tensor.shape.begin(), tensor.shape.end(),
                     [](int64_t size) { return size > limits::kTensorBytes; })) {
-      malformed("{} is {} at the offsets {}", quote(tensor.key), describe_entry(tensor),
-                format_shape(offsets));
+      throw_damage("{} is {} at the offsets {}", quote(tensor.key), describe_entry(tensor),
+                   format_shape(offsets));
     }
     pieces.push_back({std::move(tensor), std::move(offsets), file, rank});
   }
@@ -95,11 +95,11 @@ void read_files(Checkpoint& checkpoint, const std::vector<std::string>& names) {
     const int rank = rank_of_shard(name).value_or(0);
     checkpoint.world_size = std::max(*checkpoint.world_size, rank + 1);
     read_index_file(
-        checkpoint, name, "missing-file", [&](const std::shared_ptr<const Readable>& content) {
+        checkpoint, name, Code::missing_file, [&](const std::shared_ptr<const Readable>& content) {
           Header header = read_header(*content, 0);
           if (header.end < content->size()) {
-            fault("bad-record", "{} follow its last tensor",
-                  count_of(content->size() - header.end, "byte"));
+            throw_damage(Code::bad_record, "{} follow its last tensor",
+                         count_of(content->size() - header.end, "byte"));
           }
           if (header.metadata.contains(kShardingInfo)) {
             checkpoint.likely_writer = "PyTorch's HuggingFaceStorageWriter";
@@ -134,8 +134,8 @@ std::vector<std::string> files_without_index(const Folder& folder) {
   }
   if (std::includes(series.begin(), series.end(), names.begin(), names.end())) return series;
   if (names.size() == 1) return names;
-  fail("{} holds several safetensors files and no index; name one of {}", printable(folder.path()),
-       summarize_keys(names));
+  throw_cannot_run("{} holds several safetensors files and no index; name one of {}",
+                   printable(folder.path()), summarize_keys(names));
 }
 
 }  // namespace shardkit::safetensors

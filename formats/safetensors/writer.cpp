@@ -25,16 +25,18 @@ std::vector<const Entry*> writable_tensors(const WriteJob& job) {
                                 ? "it is a " + printable(job.header(entry).foreign_type)
                                 : obstacle(entry);
     if (!why.empty()) {
-      fail("safetensors cannot hold {}: {}; leave it out with --exclude, or use --to torch",
-           quote(entry.key), why);
+      throw_cannot_run(
+          "safetensors cannot hold {}: {}; leave it out with --exclude, or use --to torch",
+          quote(entry.key), why);
     }
     tensors.push_back(&entry);
   }
   if (tensors.empty()) {
-    fail("there is nothing to write: safetensors holds only tensors, and no key is one");
+    throw_cannot_run(
+        "there is nothing to write: safetensors holds only tensors, and no key is one");
   }
   job.warnings.warn_of_keys(
-      "dropped",
+      Code::dropped,
       fmt::format("safetensors holds only tensors, so {} {} left out",
                   count_of(std::ssize(objects), "value"), objects.size() == 1 ? "is" : "are"),
       objects);

@@ -7,15 +7,16 @@ namespace shardkit::torch_save {
 
 void require_little_endian(std::string_view byteorder) {
   if (byteorder == "big") {
-    fail("big-endian records are not supported; load and save it again on a little-endian machine");
+    throw_cannot_run(
+        "big-endian records are not supported; load and save it again on a little-endian machine");
   }
-  if (byteorder != "little") malformed("its byte order is {}", quote(shorten(byteorder, 20)));
+  if (byteorder != "little") throw_damage("its byte order is {}", quote(shorten(byteorder, 20)));
 }
 
 void check_bookkeeping(zip::Reader& zip) {
   constexpr int64_t kSmallBytes = 256;
   if (zip.find("version") == nullptr && zip.find(".data/version") == nullptr) {
-    malformed("its zip has no version");
+    throw_damage("its zip has no version");
   }
   for (const zip::Member& member : zip.members()) {
     if (member.name.starts_with("data") || member.size > kSmallBytes) continue;
@@ -27,7 +28,7 @@ void check_bookkeeping(zip::Reader& zip) {
 Checksummed locate_storage(zip::Reader& zip, const StorageRef& storage) {
   const zip::Member& member = zip.get(storage.member_name());
   if (member.size != storage.bytes) {
-    malformed("its storage should have {} bytes, but has {}", storage.bytes, member.size);
+    throw_damage("its storage should have {} bytes, but has {}", storage.bytes, member.size);
   }
   return zip.locate(member);
 }
@@ -39,7 +40,7 @@ bool is_pre_zip(std::string_view head) {
 
 void refuse_pre_zip(const Readable& bytes) {
   if (is_pre_zip(read_head(bytes, 24))) {
-    fail(
+    throw_cannot_run(
         "torch.save's pre-zip format is not supported; load it and save it again with PyTorch 1.6 "
         "or later");
   }
@@ -48,7 +49,7 @@ void refuse_pre_zip(const Readable& bytes) {
 Archive::Archive(const Readable& bytes) : budget_(0, "") {
   zip_.open(bytes);
   if (zip_.find("constants.pkl") != nullptr) {
-    fail("TorchScript archives are not supported; save the module's state_dict");
+    throw_cannot_run("TorchScript archives are not supported; save the module's state_dict");
   }
   check_bookkeeping(zip_);
   const std::string_view pickled = document_.keep(std::string(zip_.read(zip_.get("data.pkl"))));

@@ -80,7 +80,7 @@ void Importer::for_each_leaf(const NestingPath& prefix,
   for (const Leaf& leaf : flatten(archive_.root(), prefix, archive_.budget(),
                                   rank_ == 0 ? &checkpoint_.empty_containers : nullptr)) {
     const std::string key = join_path(leaf.path);
-    if (!keys.insert(key).second) fail("two values flatten to the key {}", quote(key));
+    if (!keys.insert(key).second) throw_cannot_run("two values flatten to the key {}", quote(key));
     try {
       const size_t known = checkpoint_.entries.size();
       add(leaf);
@@ -88,11 +88,9 @@ void Importer::for_each_leaf(const NestingPath& prefix,
         checkpoint_.entries.back().integer_steps = leaf.integer_steps;
       }
     } catch (const Fault& fault) {
-      if (fault.code_or("") == "limit") throw;
-      checkpoint_.report({.code = fault.code_or("bad-record"),
-                          .key = key,
-                          .file = name_,
-                          .message = fault.what()});
+      if (fault.code() == Code::limit) throw;
+      checkpoint_.report(make_finding(fault.code_or(Code::bad_record),
+                                      {.key = key, .file = name_, .message = fault.what()}));
     }
   }
 }
@@ -100,14 +98,14 @@ void Importer::for_each_leaf(const NestingPath& prefix,
 bool import_file(Checkpoint& checkpoint, const std::string& name, int rank,
                  const std::function<void(Importer&)>& read) {
   return read_index_file(
-      checkpoint, name, "missing-file", [&](const std::shared_ptr<const Readable>& content) {
+      checkpoint, name, Code::missing_file, [&](const std::shared_ptr<const Readable>& content) {
         refuse_pre_zip(*content);
         std::optional<Importer> importer;
         try {
           importer.emplace(checkpoint, checkpoint.add_file({.name = name, .content = content}),
                            rank);
         } catch (const zip::CutShort& cut) {
-          throw Fault("truncated-file", cut.what());
+          throw Fault(Code::truncated_file, cut.what());
         }
         report_suspect_callables(checkpoint, name, importer->archive().globals());
         read(*importer);

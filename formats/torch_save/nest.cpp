@@ -15,8 +15,8 @@ Kind kind_entered_by(const PathStep& step) {
 }
 
 [[noreturn]] void clash(const Entry& entry) {
-  fail("the nesting of {} clashes with another key's; leave one out or rename it",
-       quote(entry.key));
+  throw_cannot_run("the nesting of {} clashes with another key's; leave one out or rename it",
+                   quote(entry.key));
 }
 
 }  // namespace

@@ -101,8 +101,8 @@ class ZipRecordParser final : public RecordParser {
     } else if (root.is_object()) {
       header_ = {.foreign_type = pickle::full_name(root)};
     } else {
-      fault("record-mismatch", "it holds {}, but the index says a tensor",
-            pickle::describe_kind(root));
+      throw_damage(Code::record_mismatch, "it holds {}, but the index says a tensor",
+                   pickle::describe_kind(root));
     }
     known_ = true;
   }

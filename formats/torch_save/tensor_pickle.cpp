@@ -58,7 +58,7 @@ bool is_parameter(Value value) {
 
 /// The arguments that all the rebuild functions of strided tensors begin with.
 PlainTensor read_strided(std::span<const Value> arguments) {
-  if (!arguments[0].is(Kind::persistent)) malformed("its tensor has no storage");
+  if (!arguments[0].is(Kind::persistent)) throw_damage("its tensor has no storage");
   PlainTensor tensor{
       .storage = parse_storage(arguments[0].items()[0]),
       .shape = pickle::to_shape(arguments[2]),
@@ -87,7 +87,7 @@ std::optional<PlainTensor> rebuild(Value function, Value argument_tuple) {
     return std::nullopt;
   }
   if (is_quantized(tensor.dtype) != tensor.quantization.has_value()) {
-    malformed("its tensor's scale does not suit its dtype");
+    throw_damage("its tensor's scale does not suit its dtype");
   }
   require_view_fits(tensor.view, tensor.shape, tensor.dtype, tensor.storage.bytes);
   return tensor;
@@ -153,22 +153,23 @@ StorageRef parse_storage(Value persistent_id) {
   if (typed != kTypedStorages.end()) {
     storage.dtype = typed->first;
   } else if (type.starts_with("QUInt")) {
-    fail("tensors of torch.{} are not supported", printable(type));
+    throw_cannot_run("tensors of torch.{} are not supported", printable(type));
   } else if (type != "UntypedStorage") {
-    malformed("its storage has the unknown class {}", quote(type));
+    throw_damage("its storage has the unknown class {}", quote(type));
   }
   const int64_t count = fields[4].integer();
-  if (count < 0 || count > limits::kTensorBytes) malformed("its storage claims {} elements", count);
+  if (count < 0 || count > limits::kTensorBytes)
+    throw_damage("its storage claims {} elements", count);
   storage.bytes = count * element_bytes(storage.dtype);
   return storage;
 }
 
 DType parse_dtype(Value global) {
   if (!global.is(Kind::global) || global.module() != "torch") {
-    malformed("its pickle has {} where a dtype belongs", pickle::describe_kind(global));
+    throw_damage("its pickle has {} where a dtype belongs", pickle::describe_kind(global));
   }
   const std::optional<DType> dtype = find_dtype(global.name());
-  if (!dtype) fail("the dtype torch.{} is not supported", printable(global.name()));
+  if (!dtype) throw_cannot_run("the dtype torch.{} is not supported", printable(global.name()));
   return *dtype;
 }
 

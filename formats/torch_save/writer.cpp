@@ -27,7 +27,7 @@ void require_one_scale(const WriteJob& job, RecordReader& reader, const Entry& e
     const TensorHeader header =
         blaming(job.checkpoint(), chunk, [&] { return reader.peek_header(chunk); });
     if (header.quantization != job.header(entry).quantization) {
-      fail(
+      throw_cannot_run(
           "the chunks of {} have different scales, so they make no one tensor; leave it out with "
           "--exclude",
           quote(entry.key));
@@ -39,8 +39,9 @@ ChunkRef only_chunk(const WriteJob& job, const Entry& entry) {
   for (uint32_t i = 0; i < entry.chunks.size(); ++i) {
     if (same_dims(entry.boxes[i].sizes(), entry.shape)) return {&entry, i};
   }
-  fail("{} is a {} in several chunks, which cannot be joined; leave it out with --exclude",
-       quote(entry.key), printable(job.header(entry).foreign_type));
+  throw_cannot_run(
+      "{} is a {} in several chunks, which cannot be joined; leave it out with --exclude",
+      quote(entry.key), printable(job.header(entry).foreign_type));
 }
 
 }  // namespace
@@ -69,7 +70,7 @@ CopyPlan plan_torch_file(const WriteJob& job) {
   const std::vector<EmptyContainer>& empty = job.checkpoint().empty_containers;
   std::for_each(empty.rbegin(), empty.rend(), [&](const EmptyContainer& one) { nest.put(one); });
   if (job.checkpoint().format == "dcp") {
-    job.warnings.warn_of_keys("text-keys",
+    job.warnings.warn_of_keys(Code::text_keys,
                               "DCP spells integer dict keys as text, so an optimizer or scheduler "
                               "will ignore these until you make their keys integers",
                               keys_where(job.checkpoint(), has_number_as_name));

@@ -33,11 +33,11 @@ void apply_zip64(std::string_view extra, std::initializer_list<int64_t*> fields)
 void require_stored(uint16_t method) {
   constexpr uint16_t kDeflate = 8;
   if (method == kDeflate) {
-    fail(
+    throw_cannot_run(
         "a zip with deflated members is not supported; torch.save writes none, so load it and save "
         "it again");
   }
-  if (method != 0) malformed("a zip member has the unknown method {}", method);
+  if (method != 0) throw_damage("a zip member has the unknown method {}", method);
 }
 
 /// The length of the data that `rest` starts with, by the descriptor that follows and repeats it.
@@ -65,8 +65,8 @@ void Reader::open(const Readable& bytes) {
   const std::string_view start = view({0, std::min(bytes.size(), kLocalBytes)}, spare_);
   if (start.size() < 4 || load<uint32_t>(start.data()) != kLocalSignature) {
     const bool zeros = !start.empty() && start.find_first_not_of('\0') == std::string_view::npos;
-    malformed("it is no torch.save record: it starts with {}",
-              zeros ? "zeros" : quote(start.substr(0, 8)));
+    throw_damage("it is no torch.save record: it starts with {}",
+                 zeros ? "zeros" : quote(start.substr(0, 8)));
   }
   const auto [directory, count] = find_directory();
   directory_offset_ = directory.offset;
@@ -83,7 +83,8 @@ std::string_view Reader::view(ByteRange range, std::string& spare) const {
   }
   const int64_t in_tail = range.offset - (bytes_->size() - std::ssize(tail_));
   if (in_tail >= 0) return std::string_view(tail_).substr(in_tail, range.length);
-  if (range.length > limits::kIndexBytes) fault("limit", "a zip member is past the limit of 4 GiB");
+  if (range.length > limits::kIndexBytes)
+    throw_damage(Code::limit, "a zip member is past the limit of 4 GiB");
   return spare = bytes_->read(range);
 }
 
@@ -99,7 +100,7 @@ std::pair<ByteRange, int64_t> Reader::find_directory() {
     if (load<uint32_t>(locator.data()) == kLocatorSignature) {
       const std::string_view end64 = view({load<int64_t>(&locator[8]), kEnd64Bytes}, spare_);
       if (load<uint32_t>(end64.data()) != kEnd64Signature) {
-        malformed("its zip64 end record is not where it should be");
+        throw_damage("its zip64 end record is not where it should be");
       }
       count = load<int64_t>(&end64[32]);
       directory = {load<int64_t>(&end64[48]), load<int64_t>(&end64[40])};
@@ -113,7 +114,7 @@ void Reader::read_directory(std::string_view directory, int64_t count) {
   ByteReader reader(directory, "its zip directory");
   for (int64_t i = 0; i < count; ++i) {
     const char* entry = reader.take(kCentralBytes).data();
-    if (load<uint32_t>(entry) != kCentralSignature) malformed("its zip directory is garbled");
+    if (load<uint32_t>(entry) != kCentralSignature) throw_damage("its zip directory is garbled");
     require_stored(load<uint16_t>(entry + 10));
     Member member{.name = without_folder(reader.take(load<uint16_t>(entry + 28))),
                   .header_offset = load<uint32_t>(entry + 42),
@@ -124,14 +125,15 @@ void Reader::read_directory(std::string_view directory, int64_t count) {
                 {&member.size, &stored_size, &member.header_offset});
     reader.take(load<uint16_t>(entry + 32));
     if (stored_size != member.size) {
-      malformed("its zip directory gives {} two sizes", quote(member.name));
+      throw_damage("its zip directory gives {} two sizes", quote(member.name));
     }
     members_.push_back(member);
   }
   // Members that overlap could make a reader go over the same bytes without end.
   int64_t room = directory_offset_;
   for (const Member& member : members_) {
-    if (member.size < 0 || member.size > room) malformed("its zip members are larger than it is");
+    if (member.size < 0 || member.size > room)
+      throw_damage("its zip members are larger than it is");
     room -= member.size;
   }
   if (members_.size() > kFewMembers) {
@@ -152,7 +154,7 @@ const Member* Reader::find(std::string_view name) const {
 
 const Member& Reader::get(std::string_view name) const {
   const Member* member = find(name);
-  if (member == nullptr) malformed("its zip has no {}", quote(shorten(name, 80)));
+  if (member == nullptr) throw_damage("its zip has no {}", quote(shorten(name, 80)));
   return *member;
 }
 
@@ -162,7 +164,7 @@ Checksummed Reader::locate(const Member& member) {
                            load<uint16_t>(header + 28),
                        member.size};
   if (load<uint32_t>(header) != kLocalSignature || !range_within(data, directory_offset_)) {
-    malformed("the zip header of {} is garbled", quote(member.name));
+    throw_damage("the zip header of {} is garbled", quote(member.name));
   }
   return {data, member.crc};
 }
@@ -170,7 +172,7 @@ Checksummed Reader::locate(const Member& member) {
 std::string_view Reader::read(const Member& member) {
   const std::string_view data = view(locate(member).bytes, spare_);
   if (member.crc != 0 && crc_of(data) != member.crc) {
-    malformed("its {} fails its CRC", printable(member.name));
+    throw_damage("its {} fails its CRC", printable(member.name));
   }
   return data;
 }

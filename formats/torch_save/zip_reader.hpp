@@ -18,7 +18,8 @@ struct Member {
 /// The Fault of a zip that starts well but has no end record.
 class CutShort : public Fault {
  public:
-  CutShort() : Fault("", "its zip has no end: it is cut short, or other bytes follow it") {}
+  CutShort()
+      : Fault(std::nullopt, "its zip has no end: it is cut short, or other bytes follow it") {}
 };
 
 /// Reads the uncompressed zips that torch.save writes. Damage throws Fault.

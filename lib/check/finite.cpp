@@ -7,6 +7,7 @@
 #include "lib/numeric/decode.hpp"
 #include "lib/read/record_reader.hpp"
 #include "lib/read/walk.hpp"
+#include "lib/support/gather.hpp"
 #include "lib/text/format.hpp"
 #include "shardkit/checkpoint.hpp"
 
@@ -47,12 +48,13 @@ NonFinite count_non_finite(const Entry& entry, const Tile& tile, std::vector<dou
 Finding non_finite_finding(const Checkpoint& checkpoint, const Entry& entry,
                            const NonFinite& found) {
   const Box element{position_in(whole_box(entry.shape), found.first), Shape(entry.shape.size(), 1)};
-  Finding finding{.code = "non-finite",
-                  .key = entry.key,
-                  .message = fmt::format("it holds {} NaN and {} Inf, the first at {}",
-                                         format_count(found.nans), format_count(found.infinities),
-                                         format_shape(element.offsets)),
-                  .region = element};
+  Finding finding =
+      make_finding(Code::non_finite,
+                   {.key = entry.key,
+                    .message = fmt::format("it holds {} NaN and {} Inf, the first at {}",
+                                           format_count(found.nans), format_count(found.infinities),
+                                           format_shape(element.offsets)),
+                    .region = element});
   for (size_t i = 0; i < entry.chunks.size(); ++i) {
     if (!entry.boxes[i].empty() && contains(entry.boxes[i], element)) {
       finding.file = checkpoint.file_of(entry.chunks[i]).name;
@@ -75,7 +77,7 @@ void warn_of_tensors_in_objects(Source& source, const std::set<const Entry*>& sk
           .has_float_tensors;
     });
   };
-  findings.warn_of_keys("unreadable", "the values of tensors inside objects were not looked at",
+  findings.warn_of_keys(Code::unreadable, "the values of tensors inside objects were not looked at",
                         keys_where(source.checkpoint(), hides_floats));
 }
 
@@ -107,15 +109,13 @@ void check_finite(Source& source, const std::set<const Entry*>& skipped, Finding
   };
   walk_tensors(source, items, {.take = take}, progress);
 
-  std::string mine;
-  for (NonFinite& counts : found) append(mine, std::exchange(counts, {}));
-  source.runtime().team->collect(mine, [&](std::string_view message) {
-    ByteReader reader(message, "a message");
-    for (NonFinite& counts : found) counts.merge(reader.take<NonFinite>());
+  std::vector<NonFinite> of_team(items.size());
+  gather(*source.runtime().team, std::move(found), [&](const std::vector<NonFinite>& of_member) {
+    for (size_t i = 0; i < of_member.size(); ++i) of_team[i].merge(of_member[i]);
   });
   for (size_t i = 0; i < items.size(); ++i) {
-    if (found[i].nans + found[i].infinities > 0) {
-      findings.add(non_finite_finding(checkpoint, *items[i].entry, found[i]));
+    if (of_team[i].nans + of_team[i].infinities > 0) {
+      findings.add(non_finite_finding(checkpoint, *items[i].entry, of_team[i]));
     }
   }
 }

@@ -109,7 +109,7 @@ Findings compare_replicas(Source& source, Severity severity,
     const std::string& first_file = checkpoint.file_of(tasks[task][0].chunk()).name;
     Finding finding = record_finding(
         checkpoint, *odd[task],
-        Fault("replica-mismatch", "it differs from the copy in " + printable(first_file)));
+        Fault(Code::replica_mismatch, "it differs from the copy in " + printable(first_file)));
     finding.severity = severity;
     findings.add(std::move(finding));
   }

@@ -46,12 +46,13 @@ void check_side_files(Source& source, bool deep, Findings& findings) {
     if (head != kZipMagic) {
       // Anything else may be the older format, or no torch.save file at all.
       if (kZipMagic.starts_with(head)) {
-        findings.add({.code = "truncated-file",
-                      .file = file.name,
-                      .message = "it has only " + count_of(std::ssize(head), "byte")});
+        findings.add(make_finding(
+            Code::truncated_file,
+            {.file = file.name, .message = "it has only " + count_of(std::ssize(head), "byte")}));
       } else if (!file.name.ends_with(".bin") &&
                  head.find_first_not_of('\0') == std::string::npos) {
-        findings.add({.code = "bad-record", .file = file.name, .message = "it starts with zeros"});
+        findings.add(
+            make_finding(Code::bad_record, {.file = file.name, .message = "it starts with zeros"}));
       }
       continue;
     }
@@ -62,13 +63,10 @@ void check_side_files(Source& source, bool deep, Findings& findings) {
         }
       }
     } catch (const Fault& fault) {
-      findings.add(
-          {.code = fault.code_or("bad-record"), .file = file.name, .message = fault.what()});
+      findings.add(make_finding(fault.code_or(Code::bad_record),
+                                {.file = file.name, .message = fault.what()}));
     } catch (const Error& error) {
-      findings.add({.severity = Severity::warning,
-                    .code = "unreadable",
-                    .file = file.name,
-                    .message = error.what()});
+      findings.add(make_finding(Code::unreadable, {.file = file.name, .message = error.what()}));
     }
   }
 }
@@ -94,8 +92,8 @@ void check_against(const Checkpoint& checkpoint, const ValidateOptions& options,
                    Findings& findings) {
   const Findings reference = check_structure(*options.against);
   if (options.against->incomplete && reference.has_errors()) {
-    fail("the reference {} cannot be read: {}", printable(options.against->path),
-         DamagedError(reference.listed()).what());
+    throw_cannot_run("the reference {} cannot be read: {}", printable(options.against->path),
+                     DamagedError(reference.listed()).what());
   }
   // Keys in a file that was lost are no news.
   if (checkpoint.incomplete && findings.has_errors()) return;

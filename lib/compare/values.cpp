@@ -70,8 +70,8 @@ class ValueComparison {
   static Runtime halved(Runtime runtime, int64_t least_each) {
     runtime.memory_bytes /= 2;
     if (runtime.memory_bytes < least_each) {
-      fail("--memory is too small: comparing these needs at least {}",
-           format_bytes(2 * least_each));
+      throw_cannot_run("--memory is too small: comparing these needs at least {}",
+                       format_bytes(2 * least_each));
     }
     return runtime;
   }
@@ -118,7 +118,7 @@ class ValueComparison {
       const std::vector<uint32_t> found = index.find(pair.a->boxes[i]);
       if (found.size() != 1 || !same_box(pair.a->boxes[i], pair.b->boxes[found[0]]) ||
           is_bare(a_, {pair.a, i}) || is_bare(b_, {pair.b, found[0]})) {
-        fail(
+        throw_cannot_run(
             "{} is a tensor subclass that is stored differently in the two, and cannot be "
             "compared; leave it out with --exclude",
             quote(pair.a->key));

@@ -62,7 +62,8 @@ class FrameCompressor {
     spool.read(file, range.offset, plain);
     const size_t size = ZSTD_compressCCtx(context_.get(), packed.data(), packed.size(),
                                           plain.data(), plain.size(), level_);
-    if (ZSTD_isError(size) != 0) fail("zstd cannot compress: {}", ZSTD_getErrorName(size));
+    if (ZSTD_isError(size) != 0)
+      throw_cannot_run("zstd cannot compress: {}", ZSTD_getErrorName(size));
     return {packed.data(), size};
   }
 
@@ -153,14 +154,14 @@ class Compression {
 
 int compression_threads(int level, const Resources& resources) {
   if (level < 1 || level > ZSTD_maxCLevel()) {
-    fail("zstd has no level {}; the levels are 1 to {}", level, ZSTD_maxCLevel());
+    throw_cannot_run("zstd has no level {}; the levels are 1 to {}", level, ZSTD_maxCLevel());
   }
   const auto context_bytes = static_cast<int64_t>(
       ZSTD_estimateCCtxSize_usingCParams(ZSTD_getCParams(level, kFrameBytes, 0)));
   const int64_t each = context_bytes + 2 * kFrameBytes + 64 * kKiB;
   if (resources.memory_bytes < each) {
-    fail("--memory is too small: zstd level {} needs {}", level,
-         format_bytes(round_up(each, kMiB)));
+    throw_cannot_run("--memory is too small: zstd level {} needs {}", level,
+                     format_bytes(round_up(each, kMiB)));
   }
   return static_cast<int>(
       std::min<int64_t>(thread_count(resources), resources.memory_bytes / each));

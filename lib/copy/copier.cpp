@@ -6,6 +6,7 @@
 #include "lib/geometry/strided.hpp"
 #include "lib/read/record_reader.hpp"
 #include "lib/read/walk.hpp"
+#include "lib/support/gather.hpp"
 
 namespace shardkit {
 namespace {
@@ -104,8 +105,8 @@ class Copier::Scatterer {
 
   Copier& copier_;
   WriteQueue queue_;
-  Shelf cast_;
-  Shelf packed_;
+  Arena cast_;
+  Arena packed_;
   const CopyItem* indexed_ = nullptr;
   std::optional<BoxIndex> index_;
 };
@@ -239,23 +240,19 @@ void Copier::copy_attachments(Writable& files) {
 
 void Copier::pool_results() {
   Team& team = *source_.runtime().team;
-  std::string mine;
-  if (!team.leads()) {
-    for (const CastLosses& losses : losses_) append(mine, losses);
-    for (size_t slot = 0; slot < crcs_.size(); ++slot) {
-      if (crcs_[slot] == 0) continue;
-      append(mine, slot);
-      append(mine, crcs_[slot]);
-    }
+  std::vector<CastLosses> of_team(losses_.size());
+  gather(team, losses_, [&](const std::vector<CastLosses>& of_member) {
+    for (size_t item = 0; item < of_member.size(); ++item) of_team[item] += of_member[item];
+  });
+  losses_ = std::move(of_team);
+
+  // A member knows the CRCs of only its share of the slots, so it sends just those.
+  std::vector<std::pair<size_t, uint32_t>> known;
+  for (size_t slot = 0; slot < crcs_.size(); ++slot) {
+    if (crcs_[slot] != 0) known.emplace_back(slot, crcs_[slot]);
   }
-  team.collect(mine, [&](std::string_view message) {
-    if (message.empty()) return;
-    ByteReader reader(message, "a message");
-    for (CastLosses& losses : losses_) losses += reader.take<CastLosses>();
-    while (!reader.done()) {
-      const auto slot = reader.take<size_t>();
-      crcs_.at(slot) = reader.take<uint32_t>();
-    }
+  gather(team, std::move(known), [&](const std::vector<std::pair<size_t, uint32_t>>& of_member) {
+    for (const auto& [slot, crc] : of_member) crcs_.at(slot) = crc;
   });
 }
 

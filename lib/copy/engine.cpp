@@ -5,6 +5,7 @@
 #include "lib/copy/compress.hpp"
 #include "lib/io/shared_pages.hpp"
 #include "lib/read/scan.hpp"
+#include "lib/support/gather.hpp"
 
 namespace shardkit {
 namespace {
@@ -28,7 +29,7 @@ CopyOutcome run_copy_plan(Source& source, const CopyPlan& plan,
   OutputFiles files(*runtime.posix, root, shown_root, files_to_create(plan),
                     planned_bytes(plan.files));
   if (team.leads()) files.create(runtime);
-  team.broadcast("created");
+  wait_for_leader(team);
 
   SharedPageGuard guard(files, sysconf(_SC_PAGESIZE));
   Writable& shared = team.size() > 1 ? static_cast<Writable&>(guard) : files;

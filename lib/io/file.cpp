@@ -39,7 +39,7 @@ File::File(const Posix& posix, const std::string& path, int flags, const std::st
   do {
     fd_ = posix.open(path.c_str(), flags);
   } while (fd_ < 0 && errno == EINTR);
-  if (fd_ < 0) fail_errno((flags & O_CREAT) != 0 ? "create" : "open", name_);
+  if (fd_ < 0) throw_errno((flags & O_CREAT) != 0 ? "create" : "open", name_);
 }
 
 File::~File() {
@@ -50,9 +50,9 @@ void File::read(int64_t offset, std::span<char> into) const {
   while (!into.empty()) {
     const ssize_t count = posix_.pread(fd_, into.data(), into.size(), offset);
     if (count < 0 && errno == EINTR) continue;
-    if (count < 0) fail_errno("read", name_);
+    if (count < 0) throw_errno("read", name_);
     if (count == 0) {
-      fail("{} shrank while it was read: it has no byte {}", printable(name_), offset);
+      throw_cannot_run("{} shrank while it was read: it has no byte {}", printable(name_), offset);
     }
     into = into.subspan(count);
     offset += count;
@@ -76,18 +76,18 @@ void File::write(int64_t offset, std::span<const std::string_view> parts) const 
     const ssize_t written = posix_.pwritev(fd_, vectors.data(), static_cast<int>(count), offset);
     if (written < 0 && errno == EINTR) continue;
     if (written == 0) errno = ENOSPC;
-    if (written <= 0) fail_errno("write", name_);
+    if (written <= 0) throw_errno("write", name_);
     done_in_first += written;
     offset += written;
   }
 }
 
 void File::sync() const {
-  if (posix_.fsync(fd_) != 0) fail_errno("sync", name_);
+  if (posix_.fsync(fd_) != 0) throw_errno("sync", name_);
 }
 
 void File::close() {
-  if (posix_.close(std::exchange(fd_, -1)) != 0 && errno != EINTR) fail_errno("close", name_);
+  if (posix_.close(std::exchange(fd_, -1)) != 0 && errno != EINTR) throw_errno("close", name_);
 }
 
 void LazyFile::use(const std::function<void(const File&)>& work) const {
@@ -137,7 +137,7 @@ void ScratchFile::read_within(int64_t offset, std::span<char> into) const {
 void sync_folder(const Posix& posix, const std::string& folder) {
   const File file(posix, folder, O_RDONLY | O_DIRECTORY);
   // EINVAL: this file system has no way to sync a folder.
-  if (posix.fsync(file.fd()) != 0 && errno != EINVAL) fail_errno("sync", folder);
+  if (posix.fsync(file.fd()) != 0 && errno != EINVAL) throw_errno("sync", folder);
 }
 
 std::string read_text_file(const std::string& path) {
@@ -146,10 +146,11 @@ std::string read_text_file(const std::string& path) {
   std::array<char, 16 * kKiB> block;
   while (const ssize_t count = ::read(file.fd(), block.data(), block.size())) {
     if (count < 0 && errno == EINTR) continue;
-    if (count < 0) fail_errno("read", path);
+    if (count < 0) throw_errno("read", path);
     text.append(block.data(), count);
     if (std::ssize(text) > limits::kJsonBytes) {
-      fail("{} is past the limit of {}", printable(path), format_bytes(limits::kJsonBytes));
+      throw_cannot_run("{} is past the limit of {}", printable(path),
+                       format_bytes(limits::kJsonBytes));
     }
   }
   return text;

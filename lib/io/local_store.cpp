@@ -32,7 +32,7 @@ std::optional<FileVersion> version_of(const std::string& path) {
   struct stat status {};
   if (::stat(path.c_str(), &status) != 0) {
     if (errno == ENOENT || errno == ENOTDIR || errno == ENAMETOOLONG) return std::nullopt;
-    fail_errno("look at", path);
+    throw_errno("look at", path);
   }
   if (!S_ISREG(status.st_mode) && !S_ISDIR(status.st_mode)) return std::nullopt;
   return FileVersion{status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec,
@@ -42,13 +42,13 @@ std::optional<FileVersion> version_of(const std::string& path) {
 /// Sorted.
 std::vector<std::string> names_in(const std::string& folder) {
   const std::unique_ptr<DIR, int (*)(DIR*)> stream(opendir(folder.c_str()), closedir);
-  if (!stream) fail_errno("list", folder);
+  if (!stream) throw_errno("list", folder);
   std::vector<std::string> names;
   for (errno = 0; const dirent* item = readdir(stream.get()); errno = 0) {
     const std::string_view name = item->d_name;
     if (name != "." && name != "..") names.emplace_back(name);
   }
-  if (errno != 0) fail_errno("list", folder);
+  if (errno != 0) throw_errno("list", folder);
   std::sort(names.begin(), names.end());
   return names;
 }
@@ -116,7 +116,8 @@ class LocalStore final : public Store {
     const std::lock_guard lock(mutex_);
     for (const auto& [path, version] : opened_) {
       if (version_of(path) != version) {
-        fail("{} changed while it was read; is a job still saving it?", printable(path));
+        throw_cannot_run("{} changed while it was read; is a job still saving it?",
+                         printable(path));
       }
     }
   }

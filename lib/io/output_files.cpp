@@ -56,7 +56,7 @@ void OutputFiles::create(const Runtime& runtime) {
     }
   }
   for (const std::string& folder : folders) {
-    if (posix_.mkdir(folder.c_str()) != 0) fail_errno("create", folder);
+    if (posix_.mkdir(folder.c_str()) != 0) throw_errno("create", folder);
   }
   folders_.assign(folders.begin(), folders.end());
   for (Target& target : targets_) {
@@ -65,7 +65,7 @@ void OutputFiles::create(const Runtime& runtime) {
     // On tmpfs, reserving would allocate every page on this one thread.
     if (target.size > 0 && !in_memory_ && posix_.fallocate(file.fd(), target.size) != 0 &&
         errno != EOPNOTSUPP && errno != ENOSYS && errno != EINVAL && errno != EINTR) {
-      fail_errno("reserve space for", target.shown_as);
+      throw_errno("reserve space for", target.shown_as);
     }
     file.close();
     target.needs_sync = true;
@@ -97,7 +97,7 @@ int64_t OutputFiles::total_bytes() const {
   int64_t total = 0;
   for (const Target& target : targets_) {
     struct stat status {};
-    if (::stat(target.path.c_str(), &status) != 0) fail_errno("look at", target.shown_as);
+    if (::stat(target.path.c_str(), &status) != 0) throw_errno("look at", target.shown_as);
     total += status.st_size;
   }
   return total;

@@ -18,16 +18,18 @@ namespace fs = std::filesystem;
 
 std::string resolve_target(const std::string& target) {
   if (is_s3_url(target)) {
-    fail("cannot write to {}: S3 is read-only for now; write to a local folder and upload it",
-         printable(target));
+    throw_cannot_run(
+        "cannot write to {}: S3 is read-only for now; write to a local folder and upload it",
+        printable(target));
   }
-  if (target.empty()) fail("the target path is empty");
+  if (target.empty()) throw_cannot_run("the target path is empty");
   std::error_code error;
   if (fs::exists(target, error)) return fs::canonical(target);
   const fs::path folder = fs::canonical(parent_of(target), error);
-  if (error) fail("cannot write in {}: {}", printable(parent_of(target)), error.message());
+  if (error)
+    throw_cannot_run("cannot write in {}: {}", printable(parent_of(target)), error.message());
   std::string resolved = folder / name_of(target);
-  if (path_exists(resolved)) fail("{} is a broken link", printable(target));
+  if (path_exists(resolved)) throw_cannot_run("{} is a broken link", printable(target));
   return resolved;
 }
 

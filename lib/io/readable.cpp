@@ -10,8 +10,8 @@ namespace shardkit {
 
 void Readable::require_within(ByteRange range) const {
   if (!range_within(range, size())) {
-    malformed("it points to {} bytes at byte {}, but has only {}", range.length, range.offset,
-              size());
+    throw_damage("it points to {} bytes at byte {}, but has only {}", range.length, range.offset,
+                 size());
   }
 }
 
@@ -83,8 +83,8 @@ std::string read_head(const Readable& bytes, int64_t count) {
 
 void require_size_within(const Readable& bytes, int64_t limit_bytes) {
   if (bytes.size() > limit_bytes) {
-    fault("limit", "its {} are past the limit of {}", format_bytes(bytes.size()),
-          format_bytes(limit_bytes));
+    throw_damage(Code::limit, "its {} are past the limit of {}", format_bytes(bytes.size()),
+                 format_bytes(limit_bytes));
   }
 }
 

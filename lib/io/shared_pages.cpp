@@ -2,10 +2,24 @@
 
 #include <algorithm>
 
-#include "lib/support/bytes.hpp"
+#include "lib/support/gather.hpp"
 #include "lib/support/limits.hpp"
 
 namespace shardkit {
+namespace {
+
+/// A part of a page, on its way to the leader.
+struct Fragment {
+  uint32_t file = 0;
+  int64_t offset = 0;
+  std::string bytes;
+};
+
+auto wire_fields(Fragment& fragment) {
+  return std::tie(fragment.file, fragment.offset, fragment.bytes);
+}
+
+}  // namespace
 
 void SharedPageGuard::write(uint32_t file, int64_t offset,
                             std::span<const std::string_view> parts) {
@@ -41,21 +55,15 @@ void SharedPageGuard::hold(uint32_t file, int64_t offset, std::string_view bytes
 }
 
 void SharedPageGuard::hand_over(Team& team) {
-  std::string mine;
-  for (const auto& [where, page] : pages_) {
-    for (const auto& [offset, fragment] : page.fragments) {
-      append(mine, where.first);
-      append(mine, offset);
-      append_sized(mine, fragment);
-    }
+  std::vector<Fragment> mine;
+  for (auto& [where, page] : pages_) {
+    for (auto& [offset, bytes] : page.fragments)
+      mine.push_back({where.first, offset, std::move(bytes)});
   }
   pages_.clear();
-  team.collect(mine, [&](std::string_view message) {
-    for (ByteReader reader(message, "a message"); !reader.done();) {
-      const auto file = reader.take<uint32_t>();
-      const auto offset = reader.take<int64_t>();
-      files_.write_bytes(file, offset, reader.take_sized());
-    }
+  gather(team, std::move(mine), [&](const std::vector<Fragment>& fragments) {
+    for (const Fragment& fragment : fragments)
+      files_.write_bytes(fragment.file, fragment.offset, fragment.bytes);
   });
 }
 

@@ -75,15 +75,15 @@ void Staging::lock() {
   for (int attempt = 0; attempt < kAttempts; ++attempt) {
     if (lock_once()) return;
   }
-  fail("another run is writing {}", printable(target_));
+  throw_cannot_run("another run is writing {}", printable(target_));
 }
 
 bool Staging::lock_once() {
   const bool made_here = posix_.mkdir(folder_.c_str()) == 0;
-  if (!made_here && errno != EEXIST) fail_errno("write in", parent_of(target_));
+  if (!made_here && errno != EEXIST) throw_errno("write in", parent_of(target_));
   // Clearing would follow a link, and remove files that are not ours.
   if (fs::is_symlink(folder_)) {
-    fail("{} is a link, not a staging folder; remove it", printable(folder_));
+    throw_cannot_run("{} is a link, not a staging folder; remove it", printable(folder_));
   }
   const std::string path = folder_ + "/lock";
   try {
@@ -94,10 +94,10 @@ bool Staging::lock_once() {
     throw;
   }
   if (posix_.flock(lock_->fd(), LOCK_EX | LOCK_NB) != 0) {
-    if (errno == EWOULDBLOCK) fail("another run is writing {}", printable(target_));
+    if (errno == EWOULDBLOCK) throw_cannot_run("another run is writing {}", printable(target_));
     // Without locks, having made the folder is the only proof that no other run uses it.
     if (made_here) return true;
-    fail(
+    throw_cannot_run(
         "{} exists, and this file system has no locks to tell whether its run is alive; remove it "
         "if no other run is writing {}",
         printable(folder_), printable(target_));
@@ -116,7 +116,7 @@ void Staging::clear() const {
     if (name != "lock" && !name.starts_with(".nfs")) fs::remove_all(item.path(), error);
     if (error) break;
   }
-  if (error) fail("cannot clear {}: {}", printable(folder_), error.message());
+  if (error) throw_cannot_run("cannot clear {}: {}", printable(folder_), error.message());
 }
 
 void Staging::release() const {
@@ -141,7 +141,7 @@ void Staging::restore_backup() const {
 
 void Staging::move(const std::string& from, const std::string& to) const {
   if (posix_.rename(from.c_str(), to.c_str(), 0) != 0) {
-    fail_errno(fmt::format("rename {} to", printable(from)), to);
+    throw_errno(fmt::format("rename {} to", printable(from)), to);
   }
 }
 
@@ -160,7 +160,7 @@ void Staging::commit(bool replace) {
     return posix_.rename(output_.c_str(), target_.c_str(), RENAME_EXCHANGE);
   };
   if (exchange() == 0) return sync_or_undo(exchange);
-  if (!is_unsupported(errno)) fail_errno("replace", target_);
+  if (!is_unsupported(errno)) throw_errno("replace", target_);
   publish_by_backup();
 }
 
@@ -169,8 +169,9 @@ void Staging::publish_new() const {
   if (fs::is_directory(output_)) {
     move(output_, target_);
   } else if (posix_.rename(output_.c_str(), target_.c_str(), RENAME_NOREPLACE) != 0) {
-    if (!is_unsupported(errno)) fail_errno("create", target_);
-    if (path_exists(target_)) fail("{} appeared while it was being written", printable(target_));
+    if (!is_unsupported(errno)) throw_errno("create", target_);
+    if (path_exists(target_))
+      throw_cannot_run("{} appeared while it was being written", printable(target_));
     move(output_, target_);
   }
   sync_or_undo([&] { move(target_, output_); });
@@ -179,7 +180,7 @@ void Staging::publish_new() const {
 void Staging::publish_by_backup() const {
   const std::string backup = backup_for(target_);
   if (path_exists(backup)) {
-    fail("{} holds an earlier output; move or remove it first", printable(backup));
+    throw_cannot_run("{} holds an earlier output; move or remove it first", printable(backup));
   }
   move(target_, backup);
   try {

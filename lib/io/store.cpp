@@ -45,7 +45,8 @@ std::shared_ptr<const Store> store_for(const std::string& path, const Runtime& r
 #ifdef SHARDKIT_WITH_S3
   return make_s3_store(s3_settings_from_environment(), runtime.cancel);
 #else
-  fail("{}: this build of shardkit has no S3 support; build it with libcurl installed", path);
+  throw_cannot_run("{}: this build of shardkit has no S3 support; build it with libcurl installed",
+                   path);
 #endif
 }
 

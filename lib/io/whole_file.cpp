@@ -17,7 +17,7 @@ namespace {
 void append_to_stream(int fd, const std::string& path, std::string_view bytes) {
   while (!bytes.empty()) {
     const ssize_t written = ::write(fd, bytes.data(), bytes.size());
-    if (written < 0) fail_errno("write", path);
+    if (written < 0) throw_errno("write", path);
     bytes.remove_prefix(written);
   }
 }
@@ -51,7 +51,7 @@ void write_whole_file(const Posix& posix, const std::string& path,
   }
   const std::string target = resolve_target(path);
   if (std::filesystem::is_directory(target)) {
-    fail("cannot write {}: it is a folder", printable(path));
+    throw_cannot_run("cannot write {}: it is a folder", printable(path));
   }
   Staging staging(posix, target);
   File file(posix, Staging::output_for(target), O_WRONLY | O_CREAT | O_EXCL, path);

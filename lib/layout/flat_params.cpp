@@ -40,18 +40,19 @@ int64_t FlatUnit::elements(int world_size) const {
 void assign_offsets(FlatUnit& unit, DType compute_dtype) {
   constexpr int64_t kAlignmentBytes = 16;
   if (!is_floating(compute_dtype)) {
-    malformed("FSDP flattens no {} parameters", dtype_name(compute_dtype));
+    throw_invalid("FSDP flattens no {} parameters", dtype_name(compute_dtype));
   }
   const int64_t alignment =
       unit.use_orig_params ? kAlignmentBytes / element_bytes(compute_dtype) : 1;
   int64_t end = 0;
   for (FlatParam& param : unit.params) {
-    if (param.shape.empty()) malformed("FSDP flattens no scalar, such as {}", quote(param.name));
+    if (param.shape.empty())
+      throw_invalid("FSDP flattens no scalar, such as {}", quote(param.name));
     param.offset = round_up(end, alignment);
     end = param.offset + volume(param.shape);
-    if (end > limits::kTensorBytes) malformed("it is past the limit of a tensor's size");
+    if (end > limits::kTensorBytes) throw_invalid("it is past the limit of a tensor's size");
   }
-  if (end == 0) malformed("it has no elements");
+  if (end == 0) throw_invalid("it has no elements");
 }
 
 FlatShard shard_of(const FlatUnit& unit, int world_size, int rank) {

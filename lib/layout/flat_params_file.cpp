@@ -27,10 +27,11 @@ DType read_compute_dtype(const Json& unit, const Json& root, bool is_needed) {
     std::string_view name = json_string(*value, field);
     if (name.starts_with("torch.")) name.remove_prefix(6);
     if (const std::optional<DType> dtype = find_dtype(name)) return *dtype;
-    malformed("{} is no dtype", quote(shorten(name, 40)));
+    throw_invalid("{} is no dtype", quote(shorten(name, 40)));
   }
   if (!is_needed) return DType::float32;
-  malformed(R"(with "use_orig_params" and no offsets, "dtype" is needed to tell the alignment)");
+  throw_invalid(
+      R"(with "use_orig_params" and no offsets, "dtype" is needed to tell the alignment)");
 }
 
 FlatParam read_flat_param(const Json& value) {
@@ -44,11 +45,11 @@ FlatParam read_flat_param(const Json& value) {
   require_key_length(param.name.size());
   const std::optional<int64_t> count = checked_volume(param.shape);
   if (!count || *count > limits::kTensorBytes || param.offset > limits::kTensorBytes) {
-    malformed("{} is past the limit of a tensor's size", quote(param.name));
+    throw_invalid("{} is past the limit of a tensor's size", quote(param.name));
   }
   if (param.channels_last && param.shape.size() != 4 && param.shape.size() != 5) {
-    malformed("{} cannot be channels_last with {}", quote(param.name),
-              count_of(std::ssize(param.shape), "dim"));
+    throw_invalid("{} cannot be channels_last with {}", quote(param.name),
+                  count_of(std::ssize(param.shape), "dim"));
   }
   return param;
 }
@@ -59,7 +60,8 @@ bool has_inner_padding(const FlatUnit& unit) {
   int64_t end = 0;
   for (const FlatParam& param : unit.params) {
     if (param.offset < end) {
-      malformed("{} starts at {}, inside the parameter before it", quote(param.name), param.offset);
+      throw_invalid("{} starts at {}, inside the parameter before it", quote(param.name),
+                    param.offset);
     }
     padded = padded || param.offset > end;
     end = param.offset + volume(param.shape);
@@ -72,9 +74,9 @@ void read_offsets(const Json& value, const Json& root, FlatUnit& unit) {
   for (const Json& param : params) unit.params.push_back(read_flat_param(param));
   const auto given = std::count_if(params.begin(), params.end(),
                                    [](const Json& param) { return param.contains("offset"); });
-  if (params.empty()) malformed("it has no parameters");
+  if (params.empty()) throw_invalid("it has no parameters");
   if (given != 0 && given != std::ssize(params)) {
-    malformed("give every parameter an offset, or none");
+    throw_invalid("give every parameter an offset, or none");
   }
 
   const Json* setting = find_setting(value, root, "use_orig_params");
@@ -84,10 +86,11 @@ void read_offsets(const Json& value, const Json& root, FlatUnit& unit) {
   const int64_t numel =
       value.contains("numel") ? json_count(value["numel"], "\"numel\"") : unit.used_elements();
   if (numel < unit.used_elements()) {
-    malformed("its parameters take {} elements, but its numel is {}", unit.used_elements(), numel);
+    throw_invalid("its parameters take {} elements, but its numel is {}", unit.used_elements(),
+                  numel);
   }
   if (numel > unit.used_elements() && given == 0 && !unit.use_orig_params) {
-    malformed(
+    throw_invalid(
         R"(its parameters take {} elements, but its numel is {}; give their offsets, or "use_orig_params" and "dtype")",
         unit.used_elements(), numel);
   }
@@ -109,8 +112,8 @@ void read_flat_unit(const Json& value, const Json& root, FlatUnit& unit) {
     require_key_length(name.size());
     unit.shared.emplace_back(name, json_string(stored, "a shared parameter's stored name"));
     if (!names.contains(unit.shared.back().second)) {
-      malformed("{} is tied to {}, which is not among its parameters", quote(name),
-                quote(unit.shared.back().second));
+      throw_invalid("{} is tied to {}, which is not among its parameters", quote(name),
+                    quote(unit.shared.back().second));
     }
   }
 }
@@ -127,10 +130,11 @@ std::vector<FlatUnit> parse_flat_params(const std::string& name, std::string_vie
       units.push_back({.name = key, .optimizer_index = std::ssize(units)});
       read_flat_unit(value, root, units.back());
     }
-    if (units.empty()) malformed("it lists no flat parameter");
+    if (units.empty()) throw_invalid("it lists no flat parameter");
   } catch (const Fault& fault) {
-    fail("{}: {}{}", printable(name),
-         units.empty() ? "" : quote(shorten(units.back().name, 200)) + ": ", fault.what());
+    throw_cannot_run("{}: {}{}", printable(name),
+                     units.empty() ? "" : quote(shorten(units.back().name, 200)) + ": ",
+                     fault.what());
   }
   return units;
 }

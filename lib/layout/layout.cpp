@@ -88,7 +88,7 @@ Layout layout_as_stored(const Checkpoint& checkpoint) {
 
 void warn_of_uneven_splits(std::span<const std::string> keys, Findings& warnings) {
   warnings.warn_of_keys(
-      "uneven-split",
+      Code::uneven_split,
       "fully_shard would refuse this layout, since it splits unevenly on a dim other than 0", keys);
 }
 
@@ -108,7 +108,7 @@ Layout layout_for_world_size(const Checkpoint& checkpoint, const LayoutOptions& 
   }
   if (layout.world_size > 1) {
     warnings.warn_of_keys(
-        "mesh-lost",
+        Code::mesh_lost,
         "tensors that were split on several dims are now split on one; use --layout to keep a mesh",
         chooser.split_on_several);
   }
@@ -124,21 +124,21 @@ Layout layout_like(const Checkpoint& checkpoint, const Checkpoint& model, bool e
   for (const Entry& entry : checkpoint.entries) {
     const auto node = unmatched.extract(entry.key);
     if (node.empty()) {
-      if (exact || entry.is_tensor) fail("{}: it has no {}", misfit, quote(entry.key));
+      if (exact || entry.is_tensor) throw_cannot_run("{}: it has no {}", misfit, quote(entry.key));
       layout.holdings.push_back(hold_everywhere(entry));
       continue;
     }
     const Entry& other = *node.mapped();
     if (other.is_tensor != entry.is_tensor || other.shape != entry.shape ||
         (exact && other.dtype != entry.dtype)) {
-      fail("{}: it has {} as {}, not {}", misfit, quote(entry.key), describe_entry(other),
-           describe_entry(entry));
+      throw_cannot_run("{}: it has {} as {}, not {}", misfit, quote(entry.key),
+                       describe_entry(other), describe_entry(entry));
     }
     layout.holdings.push_back(hold_as_stored(other, layout.world_size));
   }
   for (const Entry& other : model.entries) {
     if (exact && unmatched.contains(other.key)) {
-      fail("{}: only it has {}", misfit, quote(other.key));
+      throw_cannot_run("{}: only it has {}", misfit, quote(other.key));
     }
   }
   return layout;

@@ -13,13 +13,13 @@ Mesh parse_mesh(const Json& value) {
   for (const auto& [name, size] : json_object(value, "\"mesh\"")) {
     mesh.names.push_back(name);
     mesh.sizes.push_back(json_count(size, "the size of mesh axis " + quote(name)));
-    if (mesh.sizes.back() == 0) malformed("mesh axis {} has no ranks", quote(name));
+    if (mesh.sizes.back() == 0) throw_invalid("mesh axis {} has no ranks", quote(name));
     if (mesh.sizes.back() > limits::kRanks / ranks) {
-      malformed("the mesh is past the limit of {} ranks", limits::kRanks);
+      throw_invalid("the mesh is past the limit of {} ranks", limits::kRanks);
     }
     ranks *= mesh.sizes.back();
   }
-  if (mesh.sizes.empty()) malformed("the mesh has no axis");
+  if (mesh.sizes.empty()) throw_invalid("the mesh has no axis");
   require_ndim(mesh.sizes.size());
   return mesh;
 }
@@ -30,16 +30,16 @@ void parse_rule(const Json& value, const Mesh& mesh, LayoutRule& rule) {
   static_cast<void>(json_member(value, "match"));
   require_key_length(rule.match.size());
   if (value.contains("placements") == value.contains("chunks")) {
-    malformed(R"(it needs either "placements" or "chunks")");
+    throw_invalid(R"(it needs either "placements" or "chunks")");
   }
   if (value.contains("placements")) {
     for (const Json& text : json_array(value["placements"], "\"placements\"")) {
       rule.placements.push_back(parse_placement(json_string(text, "a placement")));
     }
     if (rule.placements.size() != mesh.sizes.size()) {
-      malformed("it has {}, but needs one for each mesh axis: {}",
-                count_of(std::ssize(rule.placements), "placement"),
-                printable(join(mesh.names, ", ")));
+      throw_invalid("it has {}, but needs one for each mesh axis: {}",
+                    count_of(std::ssize(rule.placements), "placement"),
+                    printable(join(mesh.names, ", ")));
     }
     return;
   }
@@ -47,7 +47,7 @@ void parse_rule(const Json& value, const Mesh& mesh, LayoutRule& rule) {
     require_known_members(chunk, {"rank", "offsets", "sizes", "comment"});
     const int64_t rank = json_count(json_member(chunk, "rank"), "\"rank\"");
     if (rank >= mesh.world_size()) {
-      malformed("rank {} is not in a mesh of {}", rank, count_of(mesh.world_size(), "rank"));
+      throw_invalid("rank {} is not in a mesh of {}", rank, count_of(mesh.world_size(), "rank"));
     }
     rule.chunks.emplace_back(static_cast<int>(rank),
                              Box{json_counts(json_member(chunk, "offsets"), "\"offsets\""),
@@ -66,7 +66,8 @@ LayoutFile parse_layout_file(std::string name, std::string_view text) {
   LayoutFile file{.name = std::move(name)};
   try {
     const Json root = parse_json(text);
-    if (root.contains("format")) malformed("it is a plan file, not a layout; pass it with --plan");
+    if (root.contains("format"))
+      throw_invalid("it is a plan file, not a layout; pass it with --plan");
     require_known_members(root, {"mesh", "rules", "comment"});
     file.mesh = parse_mesh(json_member(root, "mesh"));
     for (const Json& rule : json_array(json_member(root, "rules"), "\"rules\"")) {
@@ -75,7 +76,7 @@ LayoutFile parse_layout_file(std::string name, std::string_view text) {
   } catch (const Fault& fault) {
     const std::string where =
         file.rules.empty() ? "" : rule_label(file.rules.size() - 1, file.rules.back().match) + ": ";
-    fail("{}: {}{}", printable(file.name), where, fault.what());
+    throw_cannot_run("{}: {}{}", printable(file.name), where, fault.what());
   }
   return file;
 }

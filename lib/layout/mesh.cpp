@@ -82,12 +82,13 @@ Placement parse_placement(std::string_view text) {
   if ((name == "shard" || name == "s") && count == 1) return {.dim = (*arguments)[0]};
   if (name == "stridedshard" && count == 2) {
     if ((*arguments)[1] < 1 || (*arguments)[1] > limits::kRanks) {
-      malformed("the split factor of {} must be from 1 to {}", quote(text), limits::kRanks);
+      throw_invalid("the split factor of {} must be from 1 to {}", quote(text), limits::kRanks);
     }
     return {.dim = (*arguments)[0], .split_factor = (*arguments)[1]};
   }
-  malformed("{} is no placement; write Replicate, Shard(DIM) or StridedShard(DIM, SPLIT_FACTOR)",
-            quote(shorten(text, 60)));
+  throw_invalid(
+      "{} is no placement; write Replicate, Shard(DIM) or StridedShard(DIM, SPLIT_FACTOR)",
+      quote(shorten(text, 60)));
 }
 
 std::string to_string(const Placement& placement) {
@@ -102,8 +103,8 @@ std::vector<Placement> normalize(std::span<const Placement> placements, size_t n
   for (Placement& placement : normal) {
     if (!placement.dim) continue;
     if (*placement.dim < -count || *placement.dim >= count) {
-      malformed("{} needs a dim that a tensor of {} does not have", to_string(placement),
-                count_of(count, "dim"));
+      throw_invalid("{} needs a dim that a tensor of {} does not have", to_string(placement),
+                    count_of(count, "dim"));
     }
     if (*placement.dim < 0) *placement.dim += count;
   }
@@ -123,7 +124,8 @@ std::vector<Box> boxes_at(Dims shape, Dims mesh_sizes, std::span<const Placement
     }
     if (held.empty()) held.push_back({shape[dim], 0});
     if (boxes.size() * held.size() > kMostBoxes) {
-      fault("limit", "a rank's shard falls into more pieces than the limit of {}", kMostBoxes);
+      throw_damage(Code::limit, "a rank's shard falls into more pieces than the limit of {}",
+                   kMostBoxes);
     }
     std::vector<Box> cut;
     for (const Box& box : boxes) {

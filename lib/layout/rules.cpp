@@ -14,13 +14,13 @@ namespace {
 void require_tiling(const Shape& shape, const BoxList& boxes) {
   const Coverage coverage = find_coverage(shape, boxes);
   if (!coverage.out_of_bounds.empty()) {
-    malformed("chunk {} lies outside it", to_string(boxes[coverage.out_of_bounds[0]]));
+    throw_invalid("chunk {} lies outside it", to_string(boxes[coverage.out_of_bounds[0]]));
   }
   if (!coverage.overlaps.empty()) {
-    malformed("chunks {} and {} overlap", to_string(boxes[coverage.overlaps[0].first]),
-              to_string(boxes[coverage.overlaps[0].second]));
+    throw_invalid("chunks {} and {} overlap", to_string(boxes[coverage.overlaps[0].first]),
+                  to_string(boxes[coverage.overlaps[0].second]));
   }
-  if (!coverage.gaps.empty()) malformed("no chunk holds {}", to_string(coverage.gaps[0]));
+  if (!coverage.gaps.empty()) throw_invalid("no chunk holds {}", to_string(coverage.gaps[0]));
 }
 
 /// The same box on several ranks is replicated, not overlapping.
@@ -28,8 +28,8 @@ Holding hold_listed(const LayoutRule& rule, const Entry& entry) {
   std::vector<std::pair<int, Box>> chunks = rule.chunks;
   for (const auto& [rank, box] : chunks) {
     if (!has_ndim(box, entry.shape.size())) {
-      malformed("a chunk with offsets {} and sizes {} has another number of dims",
-                format_shape(box.offsets), format_shape(box.sizes));
+      throw_invalid("a chunk with offsets {} and sizes {} has another number of dims",
+                    format_shape(box.offsets), format_shape(box.sizes));
     }
   }
   std::stable_sort(chunks.begin(), chunks.end(),
@@ -70,8 +70,9 @@ class RuleApplier {
         [&](const LayoutRule& candidate) { return glob_matches(candidate.match, entry.key); });
     if (rule == file_.rules.end()) {
       if (entry.shape.empty()) return hold_everywhere(entry);
-      fail(R"({}: no rule matches the tensor {}; a last rule with "match": "*" takes all the rest)",
-           printable(file_.name), quote(entry.key));
+      throw_cannot_run(
+          R"({}: no rule matches the tensor {}; a last rule with "match": "*" takes all the rest)",
+          printable(file_.name), quote(entry.key));
     }
     const size_t index = rule - file_.rules.begin();
     used_[index] = true;
@@ -81,21 +82,23 @@ class RuleApplier {
       if (holding.boxes.empty()) holding.add(whole_box(entry.shape), 0);
       return holding;
     } catch (const Fault& fault) {
-      fail("{}: {}: for {} of shape {}, {}", printable(file_.name), rule_label(index, rule->match),
-           quote(entry.key), format_shape(entry.shape), fault.what());
+      throw_cannot_run("{}: {}: for {} of shape {}, {}", printable(file_.name),
+                       rule_label(index, rule->match), quote(entry.key), format_shape(entry.shape),
+                       fault.what());
     }
   }
 
   void warn(Findings& warnings) const {
     for (size_t i = 0; i < used_.size(); ++i) {
       if (used_[i]) continue;
-      warnings.add(make_warning(
-          "unmatched", fmt::format("{}: {} matches no tensor that an earlier rule has not taken",
-                                   printable(file_.name), rule_label(i, file_.rules[i].match))));
+      warnings.add(make_finding(
+          Code::unmatched,
+          {.message = fmt::format("{}: {} matches no tensor that an earlier rule has not taken",
+                                  printable(file_.name), rule_label(i, file_.rules[i].match))}));
     }
     warn_of_uneven_splits(uneven_, warnings);
     warnings.warn_of_keys(
-        "scattered-shard",
+        Code::scattered_shard,
         "some strided shards are not contiguous, and are stored as several chunks; PyTorch takes "
         "each for one box, so do not load them into DTensors of this layout",
         scattered_);
@@ -121,7 +124,7 @@ class RuleApplier {
         if (!BoxView(box).empty()) holding.add(box, rank);
       }
       if (static_cast<int64_t>(holding.boxes.size()) > limits::kChunks) {
-        malformed("the chunks are past the limit of {}", limits::kChunks);
+        throw_invalid("the chunks are past the limit of {}", limits::kChunks);
       }
     }
     if (scattered) scattered_.push_back(entry.key);

@@ -31,7 +31,7 @@ std::map<std::string, FlatEntry> find_flat_entries(const Checkpoint& checkpoint,
   for (const FlatUnit& unit : units) {
     by_name.emplace(unit.name, &unit);
     if (!by_index.emplace(std::to_string(unit.optimizer_index), &unit).second) {
-      fail("--flat-params gives two units the number {}", unit.optimizer_index);
+      throw_cannot_run("--flat-params gives two units the number {}", unit.optimizer_index);
     }
   }
   std::map<std::string, FlatEntry> found;
@@ -49,7 +49,7 @@ std::map<std::string, FlatEntry> find_flat_entries(const Checkpoint& checkpoint,
     const bool is_root_by_default = start <= stem.size() && stem.substr(start) == "_flat_param" &&
                                     std::count(stem.begin(), stem.end(), '.') > (is_moment ? 2 : 1);
     if (start > stem.size() || is_root_by_default) {
-      fail("--flat-params has no unit for {}", quote(key));
+      throw_cannot_run("--flat-params has no unit for {}", quote(key));
     }
     found.emplace(
         key, FlatEntry{names.find(stem.substr(start))->second, std::string(stem.substr(0, start)),
@@ -63,8 +63,9 @@ void require_fit(const Entry& entry, const FlatUnit& unit, int world_size) {
   const int64_t length = entry.shape[0];
   if (length != unit.used_elements() && length != unit.padded(world_size) &&
       length != unit.described_elements) {
-    fail("--flat-params does not fit: {} has {} elements, but the parameters of {} take {}",
-         quote(entry.key), entry.shape[0], quote(unit.name), unit.used_elements());
+    throw_cannot_run(
+        "--flat-params does not fit: {} has {} elements, but the parameters of {} take {}",
+        quote(entry.key), entry.shape[0], quote(unit.name), unit.used_elements());
   }
 }
 
@@ -97,7 +98,8 @@ class Unflattener {
       part.path = path_of_part(flat, role, name);
       part.split_dim = param.shape.empty() ? std::nullopt : std::optional<size_t>(0);
       part.unusable = !space;
-      if (!keys.insert(part.key).second) fail("--flat-params names {} twice", quote(part.key));
+      if (!keys.insert(part.key).second)
+        throw_cannot_run("--flat-params names {} twice", quote(part.key));
       const size_t position = entries_.declare(std::move(part), "");
       if (!space) return;
       space->carve(checkpoint_, entries_, position,
@@ -173,8 +175,8 @@ class Unflattener {
     const TensorHeader header =
         blaming(checkpoint_, chunk, [&] { return reader_.peek_header(chunk); });
     if (!header.foreign_type.empty()) {
-      fail("{} is a {}, and cannot be unflattened", quote(chunk.entry->key),
-           printable(header.foreign_type));
+      throw_cannot_run("{} is a {}, and cannot be unflattened", quote(chunk.entry->key),
+                       printable(header.foreign_type));
     }
     return header.view;
   }
@@ -198,7 +200,8 @@ bool is_flat(const Entry& entry) {
 void unflatten(Checkpoint& checkpoint, std::span<const FlatUnit> units) {
   const std::map<std::string, FlatEntry> roles = find_flat_entries(checkpoint, units);
   if (roles.empty() && !checkpoint.incomplete) {
-    fail("--flat-params does not apply: {} holds no flat parameter", printable(checkpoint.path));
+    throw_cannot_run("--flat-params does not apply: {} holds no flat parameter",
+                     printable(checkpoint.path));
   }
   const int world_size = ranks_of(checkpoint);
   Unflattener unflattener(checkpoint);

@@ -15,12 +15,12 @@ size_t EntryAssembler::declare(Entry entry, const std::string& file) {
   const bool agrees =
       static_cast<EntryInfo&>(first) == entry && first.quantization == entry.quantization;
   if (!agrees && !first.unusable) {
-    checkpoint_.report(
-        {.code = "record-mismatch",
-         .key = entry.key,
+    checkpoint_.report(make_finding(
+        Code::record_mismatch,
+        {.key = entry.key,
          .file = file,
          .message = fmt::format("it is {} here, and {} or of another scale in an earlier file",
-                                describe_entry(entry), describe_entry(first))});
+                                describe_entry(entry), describe_entry(first))}));
   }
   first.unusable = first.unusable || entry.unusable || !agrees;
   return known->second;

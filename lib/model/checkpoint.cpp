@@ -32,7 +32,8 @@ uint32_t Checkpoint::add_file(DataFile file) {
 
 uint32_t Checkpoint::add_record(const Record& record) {
   if (std::ssize(records) >= limits::kChunks) {
-    fault("limit", "it has more records than the limit of {}", format_count(limits::kChunks));
+    throw_damage(Code::limit, "it has more records than the limit of {}",
+                 format_count(limits::kChunks));
   }
   records.push_back(record);
   return static_cast<uint32_t>(records.size() - 1);
@@ -55,10 +56,11 @@ Entry& Checkpoint::add_entry(Entry entry) {
   const std::optional<int64_t> count = checked_volume(solid);
   if (entry.is_tensor && (!count || *count > limits::kTensorBytes / element_bytes(entry.dtype))) {
     entry.unusable = true;
-    report({.code = "limit",
-            .key = entry.key,
-            .message = fmt::format("the shape {} is negative or past the limit of {} a tensor",
-                                   format_shape(entry.shape), format_bytes(limits::kTensorBytes))});
+    report(make_finding(
+        Code::limit,
+        {.key = entry.key,
+         .message = fmt::format("the shape {} is negative or past the limit of {} a tensor",
+                                format_shape(entry.shape), format_bytes(limits::kTensorBytes))}));
   }
   return entries.emplace_back(std::move(entry));
 }
@@ -85,7 +87,7 @@ const Entry& Checkpoint::entry(const std::string& key) const {
     if (candidate.key == key) return candidate;
     keys.push_back(candidate.key);
   }
-  fail("{} has no key {}{}", printable(path), quote(key), did_you_mean(key, keys));
+  throw_cannot_run("{} has no key {}{}", printable(path), quote(key), did_you_mean(key, keys));
 }
 
 EntriesByKey entries_by_key(const std::vector<Entry>& entries) {

@@ -3,6 +3,7 @@
 #include <map>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <vector>
 
 #include "lib/model/checkpoint.hpp"
@@ -14,12 +15,10 @@ namespace shardkit {
 /// faults cost no more than a few.
 class Findings {
  public:
-  static constexpr int64_t kListedPerCode = 100;
-
   void add(Finding finding);
   void add(const Findings& other);
   /// Adds the warning "`what`: `keys`", unless there are none.
-  void warn_of_keys(const char* code, std::string_view what, std::span<const std::string> keys);
+  void warn_of_keys(Code code, std::string_view what, std::span<const std::string> keys);
 
   /// Collective. Gives every member all the members' findings.
   void pool(Team& team);
@@ -32,15 +31,15 @@ class Findings {
   /// Throws DamagedError with the errors, if there are any.
   void require_no_errors() const;
 
- private:
-  [[nodiscard]] std::string serialize() const;
-  static Findings deserialize(std::string_view bytes);
+  /// What gather() sends.
+  friend auto wire_fields(Findings& findings) {
+    return std::tie(findings.listed_, findings.totals_);
+  }
 
+ private:
   std::vector<Finding> listed_;
   std::map<std::string, int64_t> totals_;
 };
-
-[[nodiscard]] Finding make_warning(std::string code, std::string message);
 
 [[nodiscard]] Finding wrong_ndim_finding(const EntryInfo& entry, Dims offsets, Dims sizes);
 
@@ -64,8 +63,5 @@ auto blaming(const Checkpoint& checkpoint, ChunkRef chunk, const Work& work) {
 /// Runs `work`, and makes the findings of a DamagedError in it say which checkpoint they are about.
 /// Those that say so already are left alone, so the innermost call wins.
 void naming_checkpoint(const Checkpoint& checkpoint, const std::function<void()>& work);
-
-/// What to do about a finding, or nothing if its message says it all.
-[[nodiscard]] std::string_view next_step(std::string_view code);
 
 }  // namespace shardkit

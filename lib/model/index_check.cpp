@@ -33,23 +33,25 @@ Finding file_finding(const DataFile& file, const FileTrouble& trouble) {
                         : fmt::format("{}, the first being {}", count_of(trouble.keys, "key"),
                                       quote(trouble.first.entry->key));
   if (!is_safe_path(file.name)) {
-    return {.code = "unsafe-path",
-            .file = file.name,
-            .message = "the path leads outside the checkpoint; it is given for " + lost};
+    return make_finding(
+        Code::unsafe_path,
+        {.file = file.name,
+         .message = "the path leads outside the checkpoint; it is given for " + lost});
   }
   if (!file.content) {
-    return {.code = "missing-file",
-            .file = file.name,
-            .message = "the file is missing; it holds data of " + lost};
+    return make_finding(
+        Code::missing_file,
+        {.file = file.name, .message = "the file is missing; it holds data of " + lost});
   }
   const int64_t size = file.content->size();
-  return {.code = "truncated-file",
-          .file = file.name,
-          .message = fmt::format(
-              "the index needs {} bytes, but the file has {}{}; that cuts off data of {}",
-              trouble.needed_bytes, size,
-              size > 0 && size < 200 ? " (is it a Git LFS pointer?)" : "", lost),
-          .bytes = ByteRange{size, trouble.needed_bytes - size}};
+  return make_finding(
+      Code::truncated_file,
+      {.file = file.name,
+       .message =
+           fmt::format("the index needs {} bytes, but the file has {}{}; that cuts off data of {}",
+                       trouble.needed_bytes, size,
+                       size > 0 && size < 200 ? " (is it a Git LFS pointer?)" : "", lost),
+       .bytes = ByteRange{size, trouble.needed_bytes - size}});
 }
 
 void check_storage(const Checkpoint& checkpoint, std::span<const Entry> entries,
@@ -62,9 +64,9 @@ void check_storage(const Checkpoint& checkpoint, std::span<const Entry> entries,
       const uint32_t number = chunk.chunk().record;
       if (checkpoint.can_read(number) || (number == kNone && chunk.box().empty())) return;
       if (number == kNone) {
-        Finding finding{.code = "missing-storage",
-                        .key = entry.key,
-                        .message = "the index does not say where it is stored"};
+        Finding finding = make_finding(
+            Code::missing_storage,
+            {.key = entry.key, .message = "the index does not say where it is stored"});
         if (chunk.box().ndim() > 0) {
           finding.region = chunk.box().copy();
           finding.message = fmt::format("the index does not say where chunk {} is stored",
@@ -77,7 +79,7 @@ void check_storage(const Checkpoint& checkpoint, std::span<const Entry> entries,
       } else if (!std::exchange(transform_reported, true)) {
         findings.add(record_finding(
             checkpoint, chunk,
-            Fault("unknown-transform", "it went through a stream transform other than zstd")));
+            Fault(Code::unknown_transform, "it went through a stream transform other than zstd")));
       }
     });
   }
@@ -94,30 +96,28 @@ void check_geometry(const Entry& entry, bool report_gaps, Findings& findings) {
     coverage = find_coverage(entry.shape, entry.boxes);
   } catch (const Fault& fault) {
     return findings.add(
-        {.code = fault.code_or("limit"), .key = entry.key, .message = fault.what()});
+        make_finding(fault.code_or(Code::limit), {.key = entry.key, .message = fault.what()}));
   }
   const auto named = [&](uint32_t chunk) {
     return fmt::format("{} of rank {}", to_string(entry.boxes[chunk]), entry.chunks[chunk].rank);
   };
-  const auto add = [&](const char* code, Box region, std::string message) {
-    findings.add({.code = code,
-                  .key = entry.key,
-                  .message = std::move(message),
-                  .region = std::move(region)});
+  const auto add = [&](Code code, Box region, std::string message) {
+    findings.add(make_finding(
+        code, {.key = entry.key, .message = std::move(message), .region = std::move(region)}));
   };
   for (const uint32_t chunk : coverage.out_of_bounds) {
-    add("out-of-bounds", entry.boxes[chunk].copy(),
+    add(Code::out_of_bounds, entry.boxes[chunk].copy(),
         fmt::format("chunk {} lies outside the shape {}", named(chunk), format_shape(entry.shape)));
   }
   for (const auto& [first, second] : coverage.overlaps) {
     const Box shared = intersection(entry.boxes[first], entry.boxes[second]);
-    add("overlap", shared,
+    add(Code::overlap, shared,
         fmt::format("chunks {} and {} both hold {}", named(first), named(second),
                     to_string(shared)));
   }
   if (!report_gaps) return;
   for (const Box& gap : coverage.gaps) {
-    add("gap", gap,
+    add(Code::gap, gap,
         fmt::format("no chunk holds {} of the shape {}", to_string(gap),
                     format_shape(entry.shape)));
   }
@@ -157,8 +157,7 @@ Findings check_index(const Checkpoint& checkpoint, const Entry* only) {
 std::vector<Finding> opening_warnings(const Checkpoint& checkpoint) {
   std::vector<Finding> warnings;
   for (const IndexFinding& found : checkpoint.findings) {
-    const std::string& code = found.finding.code;
-    if (code == "unmatched" || code == "newer-version" || code == "suspect-callable") {
+    if (code_of(found.finding).level == FindingLevel::opening) {
       warnings.push_back(found.finding);
     }
   }

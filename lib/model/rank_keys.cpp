@@ -91,9 +91,10 @@ void warn_of_rank_holes(const Checkpoint& checkpoint, Findings& warnings) {
     for (const auto& [rank, entry] : members) present.push_back(rank);
     int64_t first_missing = 0;
     while (members.contains(first_missing)) ++first_missing;
-    warnings.add(make_warning(
-        "rank-hole", fmt::format("{} is there for ranks {}, but not for rank {}", printable(family),
-                                 shorten(format_runs(present), 80), first_missing)));
+    warnings.add(make_finding(
+        Code::rank_hole,
+        {.message = fmt::format("{} is there for ranks {}, but not for rank {}", printable(family),
+                                shorten(format_runs(present), 80), first_missing)}));
   }
 }
 
@@ -102,21 +103,21 @@ void warn_of_resume_blockers(const Checkpoint& checkpoint, int world_size, Findi
   const auto is_tied = [&](const Entry& entry) {
     return tied[checkpoint.position_of(entry)].has_value();
   };
-  warnings.warn_of_keys("per-rank-state",
+  warnings.warn_of_keys(Code::per_rank_state,
                         "state that belongs to one rank is kept as it is, and a job with other "
                         "ranks must skip it on load",
                         keys_where(checkpoint, is_tied));
   if (checkpoint.world_size != world_size) {
-    warnings.warn_of_keys("per-rank-state",
+    warnings.warn_of_keys(Code::per_rank_state,
                           "files that belong to one rank are kept as they are, and a job with "
                           "other ranks cannot use them",
                           per_rank_side_files(checkpoint));
   }
   warnings.warn_of_keys(
-      "per-rank-state",
+      Code::per_rank_state,
       "Megatron's RNG state loads only with the same TP and PP; otherwise pass --no-load-rng",
       keys_where(checkpoint, is_megatron_rng));
-  warnings.warn_of_keys("megatron-optimizer",
+  warnings.warn_of_keys(Code::megatron_optimizer,
                         "Megatron's dp_reshardable optimizer loads only with the same TP and PP, "
                         "however it is cut; save it as fully_reshardable to change them",
                         keys_where(checkpoint, is_dp_reshardable));

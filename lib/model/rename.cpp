@@ -14,12 +14,12 @@ class Renamer {
   explicit Renamer(const std::string& rule) {
     const size_t equals = rule.rfind('=');
     if (equals == std::string::npos || equals == 0) {
-      fail("--rename {} is not REGEX=TEXT", quote(rule));
+      throw_cannot_run("--rename {} is not REGEX=TEXT", quote(rule));
     }
     try {
       pattern_.assign(rule.substr(0, equals));
     } catch (const std::regex_error& error) {
-      fail("--rename {} has a bad regular expression: {}", quote(rule), error.what());
+      throw_cannot_run("--rename {} has a bad regular expression: {}", quote(rule), error.what());
     }
     // People write groups as Python and sed do, too.
     replacement_ = std::regex_replace(rule.substr(equals + 1), std::regex(R"(\\(\d))"), "$$0$1");
@@ -79,15 +79,15 @@ void rename_entries(Checkpoint& checkpoint, std::span<const std::string> rules) 
       entry.key = std::move(key);
     }
     if (!used) {
-      checkpoint.report(
-          make_warning("unmatched", fmt::format("--rename {} changes no key", quote(rule))));
+      checkpoint.report(make_finding(
+          Code::unmatched, {.message = fmt::format("--rename {} changes no key", quote(rule))}));
     }
   }
   const EntriesByKey first_with_key = entries_by_key(checkpoint.entries);
   for (const Entry& entry : checkpoint.entries) {
     if (const Entry* first = first_with_key.at(entry.key); first != &entry) {
-      fail("--rename gives both {} and {} the name {}", quote(first->stored_key),
-           quote(entry.stored_key), quote(entry.key));
+      throw_cannot_run("--rename gives both {} and {} the name {}", quote(first->stored_key),
+                       quote(entry.stored_key), quote(entry.key));
     }
   }
 }

@@ -26,7 +26,8 @@ class GlobSet {
     for (size_t i = 0; i < globs_.size(); ++i) {
       if (used_[i]) continue;
       checkpoint.report(
-          make_warning("unmatched", fmt::format("{} {} matches no key", flag_, quote(globs_[i]))));
+          make_finding(Code::unmatched,
+                       {.message = fmt::format("{} {} matches no key", flag_, quote(globs_[i]))}));
     }
   }
 

@@ -10,7 +10,8 @@ void collect_files(const std::function<bool(const std::string&)>& wanted, const 
                    const std::string& prefix, int depth, std::vector<DataFile>& found) {
   constexpr int kDeepest = 16;
   if (depth > kDeepest) {
-    fail("{} is nested past the limit of {} folders", printable(folder.path()), kDeepest);
+    throw_cannot_run("{} is nested past the limit of {} folders", printable(folder.path()),
+                     kDeepest);
   }
   for (const FileInfo& file : folder.listing()) {
     const std::string name = prefix + file.name;
@@ -20,7 +21,8 @@ void collect_files(const std::function<bool(const std::string&)>& wanted, const 
       collect_files(wanted, folder.subfolder(file.name), name + "/", depth + 1, found);
     } else if (wanted(name)) {
       found.push_back({.name = name, .content = folder.open(file.name)});
-      if (!found.back().content) fail("{} has vanished", printable(folder.path_of(file.name)));
+      if (!found.back().content)
+        throw_cannot_run("{} has vanished", printable(folder.path_of(file.name)));
     }
   }
 }

@@ -69,7 +69,7 @@ CastLosses with_float_format(DType dtype, const Use& use) {
     case DType::float32: return use(Float32{});
     case DType::float16: return use(Float16{});
     case DType::bfloat16: return use(BFloat16{});
-    default: fail("{} cannot be cast", dtype_name(dtype));
+    default: throw_cannot_run("{} cannot be cast", dtype_name(dtype));
   }
 }
 

@@ -127,7 +127,7 @@ void apply_signs(DType dtype, std::span<char> elements, bool conjugate, bool neg
   const DTypeTraits& traits = traits_of(dtype);
   const bool is_complex = traits.kind == NumberKind::complex;
   if (negate && traits.bytes == 1 && traits.kind == NumberKind::real) {
-    fail("a negated view of {} is not supported", traits.name);
+    throw_cannot_run("a negated view of {} is not supported", traits.name);
   }
   for (size_t at = 0; at < elements.size(); at += traits.bytes) {
     char* element = &elements[at];

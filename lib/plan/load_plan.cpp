@@ -27,19 +27,19 @@ size_t sweep_dim(const BoxList& stored, const BoxList& wanted) {
 std::optional<Finding> check_loadable(const Entry* stored, const Entry& wanted,
                                       bool allow_partial) {
   if (stored == nullptr) {
-    return Finding{.severity = allow_partial ? Severity::warning : Severity::error,
-                   .code = "missing-key",
-                   .key = wanted.key,
-                   .message = fmt::format("the checkpoint does not have it; {} is wanted",
-                                          describe_entry(wanted))};
+    Finding missing = make_finding(
+        Code::missing_key, {.key = wanted.key,
+                            .message = fmt::format("the checkpoint does not have it; {} is wanted",
+                                                   describe_entry(wanted))});
+    if (allow_partial) missing.severity = Severity::warning;
+    return missing;
   }
   const bool fits = stored->is_tensor == wanted.is_tensor && stored->shape == wanted.shape;
   if (fits && stored->dtype == wanted.dtype) return std::nullopt;
-  return Finding{.severity = fits ? Severity::warning : Severity::error,
-                 .code = fits ? "dtype-change" : "size-mismatch",
-                 .key = wanted.key,
-                 .message = fmt::format("it is {}, but {} is wanted", describe_entry(*stored),
-                                        describe_entry(wanted))};
+  return make_finding(fits ? Code::dtype_change : Code::size_mismatch,
+                      {.key = wanted.key,
+                       .message = fmt::format("it is {}, but {} is wanted", describe_entry(*stored),
+                                              describe_entry(wanted))});
 }
 
 }  // namespace

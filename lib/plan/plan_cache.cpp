@@ -26,7 +26,7 @@ std::vector<RankPlan> merge_delta(std::span<const RankPlan> cached, const PlanDe
   std::vector<RankPlan> merged;
   for (const std::optional<RankPlan>& change : delta) {
     if (!change && merged.size() >= cached.size()) {
-      fail("rank {} has no cached plan", merged.size());
+      throw_cannot_run("rank {} has no cached plan", merged.size());
     }
     merged.push_back(change ? *change : cached[merged.size()]);
   }

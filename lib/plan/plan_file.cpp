@@ -14,7 +14,7 @@ constexpr int64_t kPlanVersion = 1;
 
 int read_owner(const Json& holder, int world_size) {
   const int64_t rank = json_count(json_member(holder, "rank"), "\"rank\"");
-  if (rank >= world_size) malformed("rank {} is not in a world of {}", rank, world_size);
+  if (rank >= world_size) throw_damage("rank {} is not in a world of {}", rank, world_size);
   return static_cast<int>(rank);
 }
 
@@ -28,7 +28,7 @@ Entry read_planned_entry(const Json& value, Checkpoint& checkpoint) {
     return entry;
   }
   const std::string& dtype = json_string(json_member(value, "dtype"), "\"dtype\"");
-  if (!find_dtype(dtype)) malformed("{} is no dtype", quote(shorten(dtype, 40)));
+  if (!find_dtype(dtype)) throw_damage("{} is no dtype", quote(shorten(dtype, 40)));
   info.dtype = *find_dtype(dtype);
   info.shape = json_counts(json_member(value, "shape"), "\"shape\"");
   Entry entry = make_entry(std::move(info));
@@ -76,26 +76,27 @@ void read_plan_file(std::string_view text, Checkpoint& checkpoint) {
   checkpoint.has_data = false;
   const Json root = parse_json(text);
   if (!root.contains("format") || root["format"] != "shardkit-plan") {
-    fail("it is JSON, but no plan file{}",
-         root.contains("mesh") ? "; pass a layout with --layout" : "");
+    throw_cannot_run("it is JSON, but no plan file{}",
+                     root.contains("mesh") ? "; pass a layout with --layout" : "");
   }
   if (const int64_t version = json_count(json_member(root, "version"), "\"version\"");
       version != kPlanVersion) {
-    fail("it is a plan of version {}, and this shardkit reads version {}", version, kPlanVersion);
+    throw_cannot_run("it is a plan of version {}, and this shardkit reads version {}", version,
+                     kPlanVersion);
   }
   const int64_t world_size = json_count(json_member(root, "world_size"), "\"world_size\"");
   if (world_size < 1 || world_size > limits::kRanks) {
-    malformed("\"world_size\" must be from 1 to {}", limits::kRanks);
+    throw_damage("\"world_size\" must be from 1 to {}", limits::kRanks);
   }
   checkpoint.world_size = static_cast<int>(world_size);
   std::unordered_set<std::string> keys;
   for (const Json& value : json_array(json_member(root, "entries"), "\"entries\"")) {
     try {
       Entry entry = read_planned_entry(value, checkpoint);
-      if (!keys.insert(entry.key).second) malformed("{} is listed twice", quote(entry.key));
+      if (!keys.insert(entry.key).second) throw_damage("{} is listed twice", quote(entry.key));
       checkpoint.add_entry(std::move(entry));
     } catch (const Fault& fault) {
-      throw Fault(fault.code_or(""),
+      throw Fault(fault.code(),
                   fmt::format("entry {}: {}", checkpoint.entries.size() + 1, fault.what()));
     }
   }

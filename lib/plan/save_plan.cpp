@@ -31,8 +31,8 @@ void add_holder(Candidate& candidate, const WriteItem& item, int rank) {
     candidate.holders.clear();
   } else if (candidate.item != nullptr && !item.box.empty() &&
              !same_box(candidate.item->box, item.box)) {
-    fail("ranks hold {} and {} of {}, which overlap", to_string(candidate.item->box),
-         to_string(item.box), quote(item.entry->key));
+    throw_cannot_run("ranks hold {} and {} of {}, which overlap", to_string(candidate.item->box),
+                     to_string(item.box), quote(item.entry->key));
   }
   candidate.item = &item;
   candidate.holders.push_back(rank);
@@ -121,10 +121,11 @@ SavePlan make_global_plan(std::vector<RankPlan>& plans) {
       const auto [known, is_new] = by_key.try_emplace(item.entry->key, global.entries.size());
       if (is_new) global.entries.push_back(make_entry(*item.entry));
       Entry& entry = global.entries[known->second];
-      if (!is_new && item.type != ItemType::shard) fail("{} is planned twice", quote(entry.key));
+      if (!is_new && item.type != ItemType::shard)
+        throw_cannot_run("{} is planned twice", quote(entry.key));
       if (static_cast<const EntryInfo&>(entry) != *item.entry) {
-        fail("ranks disagree on {}: it is {} and {}", quote(entry.key), describe_entry(entry),
-             describe_entry(*item.entry));
+        throw_cannot_run("ranks disagree on {}: it is {} and {}", quote(entry.key),
+                         describe_entry(entry), describe_entry(*item.entry));
       }
       if (entry.is_tensor) item.hint = static_cast<int>(entry.chunks.size());
       entry.add_chunk(item.box, {.rank = rank});

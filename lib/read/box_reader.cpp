@@ -66,7 +66,8 @@ BoxReader::Open& BoxReader::open(ChunkRef chunk) {
   const auto [found, is_new] = open_.try_emplace(chunk.chunk().record, records_, chunk, room);
   if (is_new) open_bytes_ += found->second.charged_bytes;
   if (const std::string& type = found->second.tensor.header().foreign_type; !type.empty()) {
-    fail("the values of {} cannot be read: it is a {}", quote(chunk.entry->key), printable(type));
+    throw_cannot_run("the values of {} cannot be read: it is a {}", quote(chunk.entry->key),
+                     printable(type));
   }
   return found->second;
 }

@@ -27,8 +27,8 @@ Budget make_budget(const Checkpoint& checkpoint, const Resources& resources) {
   const int64_t least_share = least_memory(checkpoint);
   const bool compressed = least_share == kLeastWithStreams;
   if (resources.memory_bytes < least_share) {
-    fail("--memory is too small: reading {} needs at least {}", printable(checkpoint.path),
-         format_bytes(least_share));
+    throw_cannot_run("--memory is too small: reading {} needs at least {}",
+                     printable(checkpoint.path), format_bytes(least_share));
   }
   const int wanted = remote && resources.threads <= 0 ? kRemoteThreads : thread_count(resources);
 

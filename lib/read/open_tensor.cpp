@@ -87,7 +87,7 @@ void OpenTensor::pull_data(std::span<char> into) {
   const size_t from_head =
       position < std::ssize(head_) ? head_.copy(into.data(), into.size(), position) : 0;
   const std::span<char> rest = into.subspan(from_head);
-  if (stream_->pull(rest) < std::ssize(rest)) malformed("it ends inside its tensor data");
+  if (stream_->pull(rest) < std::ssize(rest)) throw_damage("it ends inside its tensor data");
   streamed_ += std::ssize(into);
   streamed_crc_ = crc_of(view_of(into), streamed_crc_);
 }
@@ -116,7 +116,7 @@ void OpenTensor::finish() {
   const TensorHeader whole = reader_.read_header(chunk_, ends);
   if (whole.data.bytes.offset != data.offset || whole.data.bytes.length != data.length ||
       whole.view != header_.view) {
-    malformed("its zip directory disagrees with its first bytes");
+    throw_damage("its zip directory disagrees with its first bytes");
   }
   if (whole.data.crc != 0) require_crc(streamed_crc_, whole.data.crc);
   reader_.source().set_state(

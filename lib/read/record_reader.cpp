@@ -91,7 +91,7 @@ std::unique_ptr<Readable> RecordReader::plain(ChunkRef chunk, int64_t memory_byt
   while (const int64_t count = stream->pull(room)) {
     source_.runtime().check_cancelled();
     if (stream->position() > limit) {
-      fault("limit", "it decompresses past the limit of {}", format_bytes(limit));
+      throw_damage(Code::limit, "it decompresses past the limit of {}", format_bytes(limit));
     }
     const std::string_view pulled = view_of(room.first(count));
     // A string that grows holds up to twice its length, and more while it moves.
@@ -116,9 +116,9 @@ void require_match(ChunkRef chunk, const TensorHeader& header) {
   const bool both_empty = chunk.box().empty() && volume(header.shape) == 0;
   if (header.dtype != chunk.entry->dtype ||
       (!both_empty && !same_dims(header.shape, chunk.box().sizes()))) {
-    fault("record-mismatch", "it holds {} {}, but the index says {} {}", dtype_name(header.dtype),
-          format_shape(header.shape), dtype_name(chunk.entry->dtype),
-          format_shape(chunk.box().sizes()));
+    throw_damage(Code::record_mismatch, "it holds {} {}, but the index says {} {}",
+                 dtype_name(header.dtype), format_shape(header.shape),
+                 dtype_name(chunk.entry->dtype), format_shape(chunk.box().sizes()));
   }
 }
 
@@ -174,9 +174,9 @@ void RecordReader::verify(uint32_t record, const Readable& plain,
 }
 
 Finding unreadable_warning(const Entry& entry, const TensorHeader& header) {
-  Finding warning = make_warning(
-      "unreadable",
-      fmt::format("it is a {}, so its values were not looked at", printable(header.foreign_type)));
+  Finding warning = make_finding(
+      Code::unreadable, {.message = fmt::format("it is a {}, so its values were not looked at",
+                                                printable(header.foreign_type))});
   warning.key = entry.key;
   return warning;
 }

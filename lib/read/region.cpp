@@ -31,11 +31,12 @@ Checkpoint isolate(const Checkpoint& checkpoint, const Entry& entry) {
 
 void read_region(const Checkpoint& checkpoint, const Entry& entry, const Box& box,
                  const Runtime& runtime, const std::function<void(std::string_view)>& take) {
-  if (!entry.is_tensor) fail("{} is no tensor", quote(entry.key));
+  if (!entry.is_tensor) throw_cannot_run("{} is no tensor", quote(entry.key));
   const Checkpoint alone = isolate(checkpoint, entry);
   if (!has_ndim(box, entry.shape.size()) || !within_bounds(box, entry.shape)) {
-    fail("offsets {} and sizes {} are not within {} of shape {}", format_shape(box.offsets),
-         format_shape(box.sizes), quote(entry.key), format_shape(entry.shape));
+    throw_cannot_run("offsets {} and sizes {} are not within {} of shape {}",
+                     format_shape(box.offsets), format_shape(box.sizes), quote(entry.key),
+                     format_shape(entry.shape));
   }
   Source source(alone, runtime);
   const std::vector<WalkItem> items{
@@ -52,8 +53,8 @@ void read_box(const Checkpoint& checkpoint, const std::string& key, const Box& b
   const std::optional<int64_t> count = checked_volume(box.sizes);
   const auto width = static_cast<size_t>(element_bytes(entry.dtype));
   if (!count || out.size() % width != 0 || out.size() / width != static_cast<size_t>(*count)) {
-    fail("a buffer of {} bytes does not suit {} {}", out.size(), dtype_name(entry.dtype),
-         format_shape(box.sizes));
+    throw_cannot_run("a buffer of {} bytes does not suit {} {}", out.size(),
+                     dtype_name(entry.dtype), format_shape(box.sizes));
   }
   read_region(checkpoint, entry, box, Runtime{resources}, [&](std::string_view elements) {
     std::memcpy(out.data(), elements.data(), elements.size());

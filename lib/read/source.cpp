@@ -1,5 +1,6 @@
 #include "lib/read/source.hpp"
 
+#include "lib/support/gather.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit {
@@ -10,7 +11,8 @@ Source::Source(const Checkpoint& checkpoint, const Runtime& runtime)
       budget_(make_budget(checkpoint, runtime)),
       states_(checkpoint.records.size()),
       users_(checkpoint.records.size()) {
-  if (!checkpoint.has_data) fail("{} is a plan: it holds no values", printable(checkpoint.path));
+  if (!checkpoint.has_data)
+    throw_cannot_run("{} is a plan: it holds no values", printable(checkpoint.path));
   for (const Entry& entry : checkpoint.entries) {
     for_each_copy(entry, [&](ChunkRef ref) {
       const uint32_t record = ref.chunk().record;
@@ -21,7 +23,8 @@ Source::Source(const Checkpoint& checkpoint, const Runtime& runtime)
 
 void require_crc(uint32_t found, uint32_t recorded) {
   if (found != recorded) {
-    fault("checksum", "its data has CRC {:08x}, but {:08x} was recorded", found, recorded);
+    throw_damage(Code::checksum, "its data has CRC {:08x}, but {:08x} was recorded", found,
+                 recorded);
   }
 }
 
@@ -39,26 +42,25 @@ void Source::settle() {
     if (sum.crc == sum.range.expected) states_[sum.range.id] = RecordState::sound;
   }
   if (team.size() == 1) return;
-  const auto pack = [&] {
-    std::string states;
-    for (const RecordState state : states_) states += static_cast<char>(state);
-    return states;
+  const auto known_states = [&] {
+    return std::vector<RecordState>(states_.begin(), states_.end());
   };
-  const auto learn = [&](std::string_view states) {
+  const auto learn = [&](const std::vector<RecordState>& states) {
     for (size_t record = 0; record < states.size(); ++record) {
-      if (states[record] != 0) states_[record] = static_cast<RecordState>(states[record]);
+      if (states[record] != RecordState::unchecked) states_[record] = states[record];
     }
   };
-  team.collect(pack(), learn);
-  learn(team.broadcast(pack()));
+  gather(team, known_states(), learn);
+  learn(broadcast(team, known_states()));
 }
 
 std::optional<Finding> Source::no_checksum_warning(std::string_view consequence) const {
   int64_t count = 0;
   for (const RecordState state : states_) count += state == RecordState::no_checksum ? 1 : 0;
   if (count == 0) return std::nullopt;
-  return make_warning("no-checksum", fmt::format("there is no CRC for {}, {}",
-                                                 count_of(count, "record"), consequence));
+  return make_finding(Code::no_checksum,
+                      {.message = fmt::format("there is no CRC for {}, {}",
+                                              count_of(count, "record"), consequence)});
 }
 
 }  // namespace shardkit

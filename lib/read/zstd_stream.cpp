@@ -42,15 +42,15 @@ int64_t ZstdStream::pull(std::span<char> into) {
     const size_t before = out.pos;
     const size_t result = ZSTD_decompressStream(context_.get(), &out, &in);
     if (ZSTD_getErrorCode(result) == ZSTD_error_frameParameter_windowTooLarge) {
-      fail(
+      throw_cannot_run(
           "a zstd record needs a larger window than a thread's share of --memory; raise --memory "
           "or lower --threads");
     }
     if (ZSTD_getErrorCode(result) == ZSTD_error_memory_allocation) throw std::bad_alloc();
     if (ZSTD_isError(result) != 0) {
-      malformed("zstd cannot decompress it: {}", ZSTD_getErrorName(result));
+      throw_damage("zstd cannot decompress it: {}", ZSTD_getErrorName(result));
     }
-    if (unread_.empty() && out.pos == before) malformed("its zstd frame is cut short");
+    if (unread_.empty() && out.pos == before) throw_damage("its zstd frame is cut short");
     unread_.remove_prefix(in.pos);
     inside_frame_ = result != 0;
   }

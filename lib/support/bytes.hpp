@@ -65,7 +65,7 @@ class ByteReader {
 
   std::string_view take(size_t count) {
     if (count > static_cast<size_t>(end_ - at_)) [[unlikely]] {
-      malformed("{} is cut short", subject_);
+      throw_damage("{} is cut short", subject_);
     }
     at_ += count;
     return {at_ - count, count};
@@ -103,9 +103,9 @@ class Buffer {
 };
 
 /// Hands out pieces of one buffer until it is full.
-class Shelf {
+class Arena {
  public:
-  explicit Shelf(int64_t capacity) : capacity_(capacity) {}
+  explicit Arena(int64_t capacity) : capacity_(capacity) {}
 
   [[nodiscard]] bool fits(int64_t bytes) const { return used_ + bytes <= capacity_; }
   void clear() { used_ = 0; }

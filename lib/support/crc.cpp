@@ -3,8 +3,8 @@
 #include <libdeflate.h>
 #include <zlib.h>
 
-#include "lib/support/bytes.hpp"
 #include "lib/support/crc_fold.hpp"
+#include "lib/support/gather.hpp"
 
 namespace shardkit {
 
@@ -42,13 +42,13 @@ std::optional<CrcLedger::Sum> CrcLedger::merge(const Sum& part) {
 }
 
 std::vector<CrcLedger::Sum> CrcLedger::pool(Team& team) {
-  std::string mine;
-  for (const auto& [id, sum] : open_) append(mine, sum);
+  std::vector<Sum> mine;
+  for (const auto& [id, sum] : open_) mine.push_back(sum);
   open_.clear();
   std::vector<Sum> completed;
-  team.collect(mine, [&](std::string_view message) {
-    for (ByteReader reader(message, "a message"); !reader.done();) {
-      if (const auto whole = merge(reader.take<Sum>())) completed.push_back(*whole);
+  gather(team, std::move(mine), [&](const std::vector<Sum>& parts) {
+    for (const Sum& part : parts) {
+      if (const std::optional<Sum> whole = merge(part)) completed.push_back(*whole);
     }
   });
   open_.clear();

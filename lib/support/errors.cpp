@@ -20,9 +20,10 @@ std::string describe_first_error(const std::vector<Finding>& findings) {
 DamagedError::DamagedError(std::vector<Finding> findings)
     : Error(describe_first_error(findings)), findings_(std::move(findings)) {}
 
-void fail_errno(std::string_view action, std::string_view path) {
+void throw_errno(std::string_view action, std::string_view path) {
   const int cause = errno;
-  fail("cannot {} {}: {}", action, printable(path), std::generic_category().message(cause));
+  throw_cannot_run("cannot {} {}: {}", action, printable(path),
+                   std::generic_category().message(cause));
 }
 
 }  // namespace shardkit

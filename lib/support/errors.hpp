@@ -1,10 +1,16 @@
+/// How the library stops a job. The choice of function decides the program's exit status.
 #pragma once
 
 #include <fmt/core.h>
 
+#include <cstddef>
+#include <cstdint>
+#include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 
+#include "lib/support/codes.hpp"
 #include "shardkit/error.hpp"
 
 namespace shardkit {
@@ -17,36 +23,42 @@ using std::uint32_t;
 /// caller that knows them turns it into a Finding.
 class Fault : public Error {
  public:
-  /// An empty `code` leaves the choice to that caller.
-  Fault(std::string code, const std::string& message) : Error(message), code_(std::move(code)) {}
+  /// Without a `code`, the choice is left to that caller.
+  Fault(std::optional<Code> code, const std::string& message) : Error(message), code_(code) {}
 
-  [[nodiscard]] std::string code_or(const char* fallback) const {
-    return code_.empty() ? fallback : code_;
-  }
+  [[nodiscard]] std::optional<Code> code() const { return code_; }
+  [[nodiscard]] Code code_or(Code fallback) const { return code_.value_or(fallback); }
 
  private:
-  std::string code_;
+  std::optional<Code> code_;
 };
 
-/// Throws Error.
+/// The job cannot be done, and that proves nothing about the checkpoint: exit status 2.
 template <class... Args>
-[[noreturn]] void fail(fmt::format_string<Args...> format, Args&&... args) {
+[[noreturn]] void throw_cannot_run(fmt::format_string<Args...> format, Args&&... args) {
   throw Error(fmt::format(format, std::forward<Args>(args)...));
 }
 
-/// Throws a Fault with a code of its own.
+/// The same after a system call: "cannot <action> <path>: <what errno says>".
+[[noreturn]] void throw_errno(std::string_view action, std::string_view path);
+
+/// The checkpoint's bytes are wrong. The Fault becomes a finding with this code: exit status 1.
 template <class... Args>
-[[noreturn]] void fault(const char* code, fmt::format_string<Args...> format, Args&&... args) {
+[[noreturn]] void throw_damage(Code code, fmt::format_string<Args...> format, Args&&... args) {
   throw Fault(code, fmt::format(format, std::forward<Args>(args)...));
 }
 
-/// Throws a Fault that the caller names.
+/// The same, where only the caller knows whether the bytes are an index or a record.
 template <class... Args>
-[[noreturn]] void malformed(fmt::format_string<Args...> format, Args&&... args) {
-  fault("", format, std::forward<Args>(args)...);
+[[noreturn]] void throw_damage(fmt::format_string<Args...> format, Args&&... args) {
+  throw Fault(std::nullopt, fmt::format(format, std::forward<Args>(args)...));
 }
 
-/// Throws Error: "cannot <action> <path>: <what errno says>".
-[[noreturn]] void fail_errno(std::string_view action, std::string_view path);
+/// A value that a user may have typed is wrong. The caller catches the Fault, adds the file and the
+/// rule, and gives up with exit status 2. Where a checkpoint held the value, it counts as damage.
+template <class... Args>
+[[noreturn]] void throw_invalid(fmt::format_string<Args...> format, Args&&... args) {
+  throw Fault(std::nullopt, fmt::format(format, std::forward<Args>(args)...));
+}
 
 }  // namespace shardkit

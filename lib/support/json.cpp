@@ -39,7 +39,7 @@ class JsonBuilder final : public nlohmann::json_sax<Json> {
     std::sort(sorted.begin(), sorted.end());
     if (const auto twice = std::adjacent_find(sorted.begin(), sorted.end());
         twice != sorted.end()) {
-      malformed("{} is given twice", quote(*twice));
+      throw_damage("{} is given twice", quote(*twice));
     }
     Json object = Json::object();
     object.get_ref<Json::object_t&>().reserve(level.names.size());
@@ -52,7 +52,7 @@ class JsonBuilder final : public nlohmann::json_sax<Json> {
   bool parse_error(size_t /*position*/, const std::string& /*token*/,
                    const Json::exception& error) override {
     const std::string_view text = error.what();
-    malformed("not valid JSON: {}", printable(text.substr(text.find("] ") + 2, 240)));
+    throw_damage("not valid JSON: {}", printable(text.substr(text.find("] ") + 2, 240)));
   }
 
  private:
@@ -87,14 +87,14 @@ class JsonBuilder final : public nlohmann::json_sax<Json> {
 };
 
 [[noreturn]] void wrong_json_kind(const Json& value, std::string_view what, const char* wanted) {
-  malformed("{} must be {}, not {}", what, wanted, shorten(dump_json(value), 40));
+  throw_damage("{} must be {}, not {}", what, wanted, shorten(dump_json(value), 40));
 }
 
 }  // namespace
 
 Json parse_json(std::string_view text) {
   if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
-    malformed("the text is UTF-16; save it as UTF-8");
+    throw_damage("the text is UTF-16; save it as UTF-8");
   }
   Json root;
   JsonBuilder builder(root);
@@ -116,7 +116,7 @@ const Json& json_member(const Json& object, const char* name) {
     wrong_json_kind(object, fmt::format("what holds \"{}\"", name), "an object");
   }
   const auto found = object.find(name);
-  if (found == object.end()) malformed("\"{}\" is missing", name);
+  if (found == object.end()) throw_damage("\"{}\" is missing", name);
   return *found;
 }
 
@@ -159,8 +159,8 @@ void require_known_members(const Json& object, std::initializer_list<std::string
   for (const auto& [name, value] : json_object(object, "it")) {
     if (std::find(known.begin(), known.end(), name) != known.end()) continue;
     const std::string hint = did_you_mean(name, known);
-    malformed("unknown field {}{}", quote(name),
-              hint.empty() ? "; the fields are " + join(known, ", ") : hint);
+    throw_damage("unknown field {}{}", quote(name),
+                 hint.empty() ? "; the fields are " + join(known, ", ") : hint);
   }
 }
 

@@ -35,7 +35,8 @@ class WorkBudget {
   void spend(size_t amount) {
     left_ -= static_cast<int64_t>(amount);
     if (left_ < 0) {
-      fault("limit", "{} expands past the limit of {} times its size", subject_, +kFactor);
+      throw_damage(Code::limit, "{} expands past the limit of {} times its size", subject_,
+                   +kFactor);
     }
   }
 
@@ -48,18 +49,20 @@ class WorkBudget {
 
 inline void require_nesting(int depth) {
   if (depth > limits::kNesting) {
-    fault("limit", "values are nested past the limit of {} levels", limits::kNesting);
+    throw_damage(Code::limit, "values are nested past the limit of {} levels", limits::kNesting);
   }
 }
 
 inline void require_key_length(size_t bytes) {
   if (bytes > limits::kKeyBytes) {
-    fault("limit", "a name of {} bytes is past the limit of {}", bytes, limits::kKeyBytes);
+    throw_damage(Code::limit, "a name of {} bytes is past the limit of {}", bytes,
+                 limits::kKeyBytes);
   }
 }
 
 inline void require_ndim(size_t ndim) {
-  if (ndim > limits::kDims) fault("limit", "{} dims are past the limit of {}", ndim, limits::kDims);
+  if (ndim > limits::kDims)
+    throw_damage(Code::limit, "{} dims are past the limit of {}", ndim, limits::kDims);
 }
 
 /// Rounds up; safe for any `count` >= 0.

@@ -11,13 +11,28 @@
 
 namespace shardkit {
 
+namespace {
+
+class SoloTeam final : public Team {
+ public:
+  [[nodiscard]] int member() const override { return 0; }
+  [[nodiscard]] int size() const override { return 1; }
+  void collect(std::string_view message,
+               const std::function<void(std::string_view)>& receive) override {
+    receive(message);
+  }
+  std::string broadcast(std::string message) override { return message; }
+};
+
+}  // namespace
+
 Team& solo_team() {
-  static Team team;
+  static SoloTeam team;
   return team;
 }
 
 void Runtime::check_cancelled() const {
-  if (cancel != nullptr && cancel->load(std::memory_order_relaxed)) fail("interrupted");
+  if (cancel != nullptr && cancel->load(std::memory_order_relaxed)) throw_cannot_run("interrupted");
 }
 
 int thread_count(const Resources& resources) {

@@ -12,29 +12,12 @@
 #include "lib/support/errors.hpp"
 #include "lib/support/posix.hpp"
 #include "shardkit/resources.hpp"
+#include "shardkit/team.hpp"
 
 namespace shardkit {
 
-/// Processes that do one job together on a shared file system. This base is a team of one.
-/// Every member makes the collective calls in the same order, from its main thread.
-class Team {
- public:
-  virtual ~Team() = default;
-
-  [[nodiscard]] virtual int member() const { return 0; }
-  [[nodiscard]] virtual int size() const { return 1; }
-  [[nodiscard]] bool leads() const { return member() == 0; }
-
-  /// Collective. The leader's `receive` gets each member's message in order, its own first.
-  virtual void collect(std::string_view message,
-                       const std::function<void(std::string_view)>& receive) {
-    receive(message);
-  }
-
-  /// Collective. Returns the leader's message.
-  virtual std::string broadcast(std::string message) { return message; }
-};
-
+/// A team of one. In this library a function is called collective if every member of the runtime's
+/// team must call it, in the same order.
 [[nodiscard]] Team& solo_team();
 
 struct Runtime : Resources {

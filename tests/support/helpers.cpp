@@ -19,7 +19,7 @@ TempFolder::TempFolder() {
   // In memory where there is room, since these tests sync thousands of times.
   path_ = (fs::exists("/dev/shm") ? fs::path("/dev/shm") : fs::temp_directory_path()) /
           "shardkit-test-XXXXXX";
-  if (mkdtemp(path_.data()) == nullptr) fail_errno("create", path_);
+  if (mkdtemp(path_.data()) == nullptr) throw_errno("create", path_);
 }
 
 TempFolder::~TempFolder() {

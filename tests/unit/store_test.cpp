@@ -10,7 +10,7 @@ namespace {
 
 Folder store_under_test() {
   const char* path = std::getenv("SHARDKIT_STORE");
-  if (path == nullptr) fail("SHARDKIT_STORE is not set");
+  if (path == nullptr) throw_cannot_run("SHARDKIT_STORE is not set");
   return {store_for(path, Runtime()), path};
 }
 

@@ -98,7 +98,8 @@ std::chrono::milliseconds pause_before(int retry) {
 S3Client::S3Client(S3Settings settings, const std::atomic<bool>* cancel)
     : settings_(std::move(settings)), cancel_(cancel) {
   static const CURLcode started = curl_global_init(CURL_GLOBAL_DEFAULT);
-  if (started != CURLE_OK) fail("cannot start libcurl: {}", curl_easy_strerror(started));
+  if (started != CURLE_OK)
+    throw_cannot_run("cannot start libcurl: {}", curl_easy_strerror(started));
 }
 
 S3Client::Handle S3Client::take_handle() const {
@@ -179,7 +180,7 @@ S3Reply S3Client::send(const S3Request& request) const {
     Attempt attempt{.request = request, .cancel = cancel_};
     perform(attempt);
     if (attempt.succeeded()) return std::move(attempt.reply);
-    if (attempt.cancelled()) fail("interrupted");
+    if (attempt.cancelled()) throw_cannot_run("interrupted");
     if (!attempt.worth_repeating() || tried >= settings_.attempts) explain(attempt);
     std::this_thread::sleep_for(pause_before(tried - 1));
   }
@@ -191,10 +192,10 @@ void S3Client::explain(const Attempt& attempt) const {
   const std::string tries =
       attempt.worth_repeating() ? " after " + count_of(settings_.attempts, "attempt") : "";
   if (attempt.result == CURLE_WRITE_ERROR) {
-    fail("cannot read {}: the server sent other bytes than were asked for", path);
+    throw_cannot_run("cannot read {}: the server sent other bytes than were asked for", path);
   }
   if (attempt.result != CURLE_OK) {
-    fail("cannot read {}{}: {}", path, tries, curl_easy_strerror(attempt.result));
+    throw_cannot_run("cannot read {}{}: {}", path, tries, curl_easy_strerror(attempt.result));
   }
   pugi::xml_document document;
   document.load_string(attempt.reply.body.c_str());
@@ -206,22 +207,25 @@ void S3Client::explain(const Attempt& attempt) const {
 
   if (status == 301 || status == 307 || code == "AuthorizationHeaderMalformed" ||
       (status == 400 && !region.empty() && region != settings_.region)) {
-    fail("{} is in {}, not in {}; set AWS_REGION", path,
-         region.empty() ? "another region" : "the region " + printable(shorten(region, 40)),
-         settings_.region);
+    throw_cannot_run(
+        "{} is in {}, not in {}; set AWS_REGION", path,
+        region.empty() ? "another region" : "the region " + printable(shorten(region, 40)),
+        settings_.region);
   }
   if (status == 401 || status == 403 || code == "ExpiredToken" || code == "InvalidToken") {
-    fail("access to {} is denied ({}); {}", path, answer,
-         settings_.access_key.empty()
-             ? "no credentials were found: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or "
-               "AWS_PROFILE"
-             : "check the credentials, and that they allow s3:ListBucket and s3:GetObject");
+    throw_cannot_run(
+        "access to {} is denied ({}); {}", path, answer,
+        settings_.access_key.empty()
+            ? "no credentials were found: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or "
+              "AWS_PROFILE"
+            : "check the credentials, and that they allow s3:ListBucket and s3:GetObject");
   }
   if (status == 412 || status == 416) {
-    fail("{} changed while it was read; is a job still saving it?", path);
+    throw_cannot_run("{} changed while it was read; is a job still saving it?", path);
   }
-  if (status == 404) fail("{}: no such {}", path, code == "NoSuchBucket" ? "bucket" : "object");
-  fail("cannot read {}{}: {}", path, tries, answer);
+  if (status == 404)
+    throw_cannot_run("{}: no such {}", path, code == "NoSuchBucket" ? "bucket" : "object");
+  throw_cannot_run("cannot read {}{}: {}", path, tries, answer);
 }
 
 }  // namespace shardkit

@@ -21,7 +21,7 @@ struct S3Path {
     while (path.ends_with('/')) path.remove_suffix(1);
     bucket = path.substr(0, path.find('/'));
     key = path.substr(std::min(path.size(), bucket.size() + 1));
-    if (bucket.empty()) fail("an S3 path needs a bucket: s3://BUCKET/PREFIX");
+    if (bucket.empty()) throw_cannot_run("an S3 path needs a bucket: s3://BUCKET/PREFIX");
   }
 
   [[nodiscard]] std::string spelled() const {
@@ -130,7 +130,8 @@ class S3Store final : public Store {
     const bool parsed = document.load_buffer(reply.body.data(), reply.body.size());
     const pugi::xml_node result = document.child("ListBucketResult");
     if (!parsed || result.empty()) {
-      fail("cannot list {}: the server's answer is no S3 listing", printable(where.spelled()));
+      throw_cannot_run("cannot list {}: the server's answer is no S3 listing",
+                       printable(where.spelled()));
     }
     const auto name_in_folder = [&](std::string_view key) {
       return std::string(key.substr(std::min(prefix.size(), key.size())));
@@ -149,7 +150,8 @@ class S3Store final : public Store {
     if (!result.child("IsTruncated").text().as_bool()) return "";
     std::string next = result.child_value("NextContinuationToken");
     if (next.empty() || next == token) {
-      fail("cannot list {}: the server's listing does not go on", printable(where.spelled()));
+      throw_cannot_run("cannot list {}: the server's listing does not go on",
+                       printable(where.spelled()));
     }
     return next;
   }

@@ -58,7 +58,8 @@ IniSection read_profile() {
       read_section(first_variable({"AWS_CONFIG_FILE"}, home + "/.aws/config"),
                    profile == "default" ? profile : "profile " + profile);
   if (!credentials && !config && profile != "default") {
-    fail("AWS_PROFILE names {}, which is not in {}", quote(profile), printable(credentials_file));
+    throw_cannot_run("AWS_PROFILE names {}, which is not in {}", quote(profile),
+                     printable(credentials_file));
   }
   IniSection merged = credentials.value_or(IniSection());
   if (config) merged.merge(*config);
@@ -81,19 +82,19 @@ S3Settings s3_settings_from_environment() {
     settings.session_token = profile["aws_session_token"];
   }
   if (settings.access_key.empty() != settings.secret_key.empty()) {
-    fail("S3 needs both an access key and a secret key, or neither");
+    throw_cannot_run("S3 needs both an access key and a secret key, or neither");
   }
   settings.region = first_variable({"AWS_REGION", "AWS_DEFAULT_REGION"},
                                    profile["region"].empty() ? settings.region : profile["region"]);
   if (uri_encode(settings.region, false) != settings.region) {
-    fail("{} is no AWS region", quote(settings.region));
+    throw_cannot_run("{} is no AWS region", quote(settings.region));
   }
   if (printable(settings.session_token) != settings.session_token) {
-    fail("the AWS session token has control characters in it");
+    throw_cannot_run("the AWS session token has control characters in it");
   }
   if (!settings.endpoint.empty() && !settings.endpoint.starts_with("http://") &&
       !settings.endpoint.starts_with("https://")) {
-    fail("AWS_ENDPOINT_URL must start with http:// or https://");
+    throw_cannot_run("AWS_ENDPOINT_URL must start with http:// or https://");
   }
   while (settings.endpoint.ends_with('/')) settings.endpoint.pop_back();
   const std::string attempts = first_variable({"AWS_MAX_ATTEMPTS"}, profile["max_attempts"]);

@@ -1,0 +1,61 @@
+/// The library's names for the rows of the table of finding codes.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "shardkit/findings.hpp"
+
+namespace shardkit {
+
+enum class Code : std::uint8_t {
+  missing_metadata,
+  bad_metadata,
+  limit,
+  rank_mismatch,
+  out_of_bounds,
+  overlap,
+  gap,
+  missing_storage,
+  unsafe_path,
+  missing_file,
+  truncated_file,
+  unknown_transform,
+  bad_record,
+  record_mismatch,
+  checksum,
+  replica_mismatch,
+  non_finite,
+  missing_key,
+  size_mismatch,
+  unmatched,
+  newer_version,
+  suspect_callable,
+  not_portable,
+  rank_hole,
+  megatron_optimizer,
+  unreadable,
+  no_checksum,
+  dtype_change,
+  per_rank_state,
+  mesh_lost,
+  uneven_split,
+  scattered_shard,
+  uncut,
+  unwrapped,
+  flat_params,
+  stale_names,
+  text_keys,
+  dropped,
+  narrowed_state,
+  overflow,
+  underflow,
+  backup,
+};
+
+/// Gives `details` the code's name and severity.
+[[nodiscard]] Finding make_finding(Code code, Finding details);
+
+[[nodiscard]] bool has_code(const Finding& finding, Code code);
+
+}  // namespace shardkit
