@@ -13,21 +13,42 @@ namespace {
   throw_damage("its pickle has {} with no {}", describe_kind(value), quote(name));
 }
 
+/// The node of a dict, or of the dict that an object was filled with; else null.
+Node* mapping_node(Value value) {
+  if (value.is(Kind::dict)) return &value.node();
+  if (!value.is_object()) return nullptr;
+  const Value filled = value.part(ObjectPart::dict_items);
+  return filled.is(Kind::dict) ? &filled.node() : nullptr;
+}
+
+/// A search is long if it goes past this many of a dict's items, each a key with its value.
+constexpr size_t kShortSearchItems = 1024;
+
+/// Many objects of a hostile pickle can share one huge dict, and a search of all of it for each of
+/// them would take quadratic time.
+void count_long_search(Node& dict) {
+  constexpr int kMostLongSearches = 1024;
+  if (dict.long_searches == kMostLongSearches) {
+    throw_damage(Code::limit, "a dict of {} items is searched past the limit of {} times",
+                 dict.items.size() / 2, kMostLongSearches);
+  }
+  ++dict.long_searches;
+}
+
 }  // namespace
 
 std::vector<Value>* mapping_items(Value value) {
-  if (value.is(Kind::dict)) return &value.items();
-  if (!value.is_object()) return nullptr;
-  const Value filled = value.part(ObjectPart::dict_items);
-  return filled.is(Kind::dict) ? &filled.items() : nullptr;
+  Node* dict = mapping_node(value);
+  return dict != nullptr ? &dict->items : nullptr;
 }
 
 Value* find_item(Value mapping, std::string_view key) {
-  std::vector<Value>* items = mapping_items(mapping);
-  // Lookups are for records with a few fields; bounding them keeps a shared, huge dict cheap.
-  constexpr size_t kMostSearched = 2 * 1024;
-  for (size_t i = 0; items != nullptr && i < std::min(items->size(), kMostSearched); i += 2) {
-    if ((*items)[i].is(Kind::text) && (*items)[i].text() == key) return &(*items)[i + 1];
+  Node* dict = mapping_node(mapping);
+  if (dict == nullptr) return nullptr;
+  std::vector<Value>& items = dict->items;
+  for (size_t i = 0; i < items.size(); i += 2) {
+    if (i == 2 * kShortSearchItems) count_long_search(*dict);
+    if (items[i].is(Kind::text) && items[i].text() == key) return &items[i + 1];
   }
   return nullptr;
 }

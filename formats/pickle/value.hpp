@@ -52,7 +52,11 @@ struct Node {
   std::vector<Value> items;
   /// Reachable from more than one place, or it may become so.
   bool shared = false;
+  /// How many times find_item() has had to search far into this dict.
+  std::uint16_t long_searches = 0;
 };
+static_assert(sizeof(Node) == sizeof(std::vector<Value>) + alignof(Node),
+              "the small members of a Node must share one word");
 
 /// A handle that is valid while its Document lives. An accessor throws Fault on another kind.
 class Value {
@@ -170,6 +174,7 @@ class Document {
     Node* node = nodes_[used_++];
     node->items.clear();
     node->shared = false;
+    node->long_searches = 0;
     return {kind, node};
   }
   Value make(Kind kind, std::vector<Value> items);
