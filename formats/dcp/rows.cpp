@@ -13,25 +13,40 @@ using pickle::Value;
 
 namespace {
 
-/// A dataclass's fields, in the order of its constructor; None for those that it lacks.
+/// A WorkBudget allows 64 times the size that it is given. Dividing by as much allows the shapes of
+/// an index about one number for each of its bytes.
+constexpr int64_t kBytesPerBudgetUnit = 64;
+
+/// The position of `key` among the names that follow it; their number if it is none of them.
+/// The names stay literals, so that each comparison is compiled in line.
+constexpr size_t position_among(const Value& /*key*/) { return 0; }
+
+template <class First, class... Rest>
+size_t position_among(const Value& key, const First& first, const Rest&... rest) {
+  return key.is_text(first) ? 0 : 1 + position_among(key, rest...);
+}
+
+/// A dataclass's fields, None for those that it lacks. `names` are in the order of its constructor.
 template <class... Names>
 std::array<Value, sizeof...(Names)> fields_of(Value object, const Names&... names) {
   constexpr size_t kFewItems = 16;
   std::array<Value, sizeof...(Names)> fields;
   const Value state = object.part(pickle::ObjectPart::state);
-  size_t position = 0;
+  // The first two branches are shortcuts for the usual ways in which a dataclass is pickled.
   if (state.is(Kind::none)) {
     const std::vector<Value>& arguments = object.arguments();
     std::copy_n(arguments.begin(), std::min(arguments.size(), fields.size()), fields.begin());
   } else if (state.is(Kind::dict) && state.items().size() <= kFewItems) {
     const std::vector<Value>& items = state.items();
     for (size_t i = 0; i < items.size(); i += 2) {
-      position = 0;
-      if (((++position, items[i].is_text(names)) || ...)) fields[position - 1] = items[i + 1];
+      const size_t position = position_among(items[i], names...);
+      if (position < fields.size()) fields[position] = items[i + 1];
     }
   } else {
-    ((fields[position] = pickle::find_field(object, names, position).value_or(Value()), ++position),
-     ...);
+    const std::array<std::string_view, sizeof...(Names)> name_at{names...};
+    for (size_t position = 0; position < fields.size(); ++position) {
+      fields[position] = pickle::find_field(object, name_at[position], position).value_or(Value());
+    }
   }
   return fields;
 }
@@ -53,12 +68,14 @@ int64_t IndexRows::store_row(Row row, Table table, std::vector<Row>& rows) {
 }
 
 IndexRows::IndexRows(std::string_view pickled)
-    : pickled_(pickled), budget_(std::ssize(pickled) / 64, "the index") {
-  // A chunk takes more of a pickle than this, so the tables seldom move. Room that is not used
-  // costs nothing.
+    : pickled_(pickled), budget_(std::ssize(pickled) / kBytesPerBudgetUnit, "the index") {
+  // A chunk nearly always takes more bytes of the pickle than this, so the tables seldom have to
+  // grow. Reserved pages that are never touched take no memory.
   constexpr int64_t kLeastChunkBytes = 50;
+  // The offsets and sizes of a 2-D chunk, and its offsets again in its key.
+  constexpr size_t kUsualNumbersPerChunk = 6;
   const size_t rows = pickled.size() / kLeastChunkBytes;
-  reserve_huge(numbers_, 6 * rows);
+  reserve_huge(numbers_, kUsualNumbersPerChunk * rows);
   reserve_huge(chunks_, rows);
   reserve_huge(keys_, rows);
   reserve_huge(storages_, rows);
@@ -71,7 +88,8 @@ SHARDKIT_INLINE_CALLS int64_t IndexRows::condense(Value object) {
     if (object.is_named("MetadataIndex")) return store_row(key(object), kKeys, keys_);
     if (object.is_named("_StorageInfo")) return store_row(storage(object), kStorages, storages_);
   } catch (const Fault&) {
-    // It may be unfinished, or lie where it does no harm. If not, reading the index will say so.
+    // This need not be damage: the object may get its state later, or never be used. Objects are
+    // left whole from now on, and a bad one throws again when the index is read.
     gave_up_ = true;
   }
   return kDeclined;
@@ -85,7 +103,8 @@ IndexRows::Numbers IndexRows::add_numbers(Value shape, Numbers& latest) {
   if (std::equal(items.begin(), items.end(), before.begin(), before.end(), same)) return latest;
   const Numbers range{static_cast<uint32_t>(numbers_.size()), static_cast<uint32_t>(items.size())};
   for (const Value& item : items) numbers_.push_back(item.integer());
-  return latest = range;
+  latest = range;
+  return range;
 }
 
 IndexRows::Name IndexRows::name_in_pickle(Value text) const {

@@ -13,6 +13,7 @@ namespace shardkit::dcp {
 /// Objects are recognised by their fields, so a framework's own classes do as well as PyTorch's.
 class IndexRows final : public pickle::Condenser {
  public:
+  /// A run of the table of numbers, which numbers() looks up.
   struct Numbers {
     uint32_t begin = 0;
     uint32_t count = 0;
@@ -30,7 +31,7 @@ class IndexRows final : public pickle::Condenser {
   struct KeyRow {
     Name key;
     Numbers offsets;
-    int hint = -1;
+    int hint = -1;  ///< Where the chunk probably is in its tensor's list; -1 if it does not say.
   };
   /// A _StorageInfo.
   struct StorageRow {
@@ -61,10 +62,12 @@ class IndexRows final : public pickle::Condenser {
   }
 
  private:
+  /// A token is the number of its row times kTableCount, plus its table.
   enum Table : int64_t { kChunks, kKeys, kStorages, kTableCount };
 
-  /// Neighbouring chunks mostly have one size, and a rank's records one offset: a repeat of
-  /// `latest` takes no room.
+  /// Stores the numbers of `shape` and updates `latest`, unless they equal those of `latest`, which
+  /// is then returned. That saves much room, since neighbouring chunks mostly have the same sizes
+  /// and the records of one rank the same offsets.
   Numbers add_numbers(pickle::Value shape, Numbers& latest);
   [[nodiscard]] Name name_in_pickle(pickle::Value text) const;
 

@@ -1,7 +1,7 @@
 #include "formats/pickle/access.hpp"
 
-#include <algorithm>
 #include <array>
+#include <atomic>
 #include <unordered_set>
 
 #include "lib/text/format.hpp"
@@ -9,8 +9,33 @@
 namespace shardkit::pickle {
 namespace {
 
-[[noreturn]] void lacks(Value value, std::string_view name) {
+[[noreturn]] void throw_missing(Value value, std::string_view name) {
   throw_damage("its pickle has {} with no {}", describe_kind(value), quote(name));
+}
+
+const char* kind_in_words(Kind kind) {
+  switch (kind) {
+    case Kind::none: return "None";
+    case Kind::boolean: return "a bool";
+    case Kind::integer: return "an int";
+    case Kind::real: return "a float";
+    case Kind::text: return "a str";
+    case Kind::bytes: return "bytes";
+    case Kind::bytearray: return "a bytearray";
+    case Kind::big_integer: return "a huge int";
+    case Kind::tuple: return "a tuple";
+    case Kind::list: return "a list";
+    case Kind::dict: return "a dict";
+    case Kind::set: return "a set";
+    case Kind::frozenset: return "a frozenset";
+    case Kind::global: return "a class";
+    case Kind::persistent: return "a storage";
+    case Kind::token:
+    case Kind::opcodes:
+    case Kind::call:
+    case Kind::instance: break;
+  }
+  return "an object";
 }
 
 /// The node of a dict, or of the dict that an object was filled with; else null.
@@ -28,11 +53,13 @@ constexpr size_t kShortSearchItems = 1024;
 /// them would take quadratic time.
 void count_long_search(Node& dict) {
   constexpr int kMostLongSearches = 1024;
-  if (dict.long_searches == kMostLongSearches) {
+  // Atomic, so that threads which only read a document can still share it.
+  const std::atomic_ref searches(dict.long_searches);
+  if (searches.load() >= kMostLongSearches) {
     throw_damage(Code::limit, "a dict of {} items is searched past the limit of {} times",
                  dict.items.size() / 2, kMostLongSearches);
   }
-  ++dict.long_searches;
+  ++searches;
 }
 
 }  // namespace
@@ -55,7 +82,7 @@ Value* find_item(Value mapping, std::string_view key) {
 
 Value get_item(Value mapping, std::string_view key) {
   const Value* found = find_item(mapping, key);
-  if (found == nullptr) lacks(mapping, key);
+  if (found == nullptr) throw_missing(mapping, key);
   return *found;
 }
 
@@ -76,7 +103,7 @@ Value* find_attribute(Value object, std::string_view name) {
 
 Value get_attribute(Value object, std::string_view name) {
   const Value* found = find_attribute(object, name);
-  if (found == nullptr) lacks(object, name);
+  if (found == nullptr) throw_missing(object, name);
   return *found;
 }
 
@@ -90,7 +117,7 @@ std::optional<Value> find_field(Value object, std::string_view name, size_t posi
 
 Value get_field(Value object, std::string_view name, size_t position) {
   const std::optional<Value> found = find_field(object, name, position);
-  if (!found) lacks(object, name);
+  if (!found) throw_missing(object, name);
   return *found;
 }
 
@@ -105,7 +132,7 @@ Value state_with(Document& document, Value state, std::string_view name, Value v
       return changed;
     }
   }
-  lacks(state, name);
+  throw_missing(state, name);
 }
 
 Value object_with(Document& document, Value object, std::string_view name, Value value) {
@@ -124,17 +151,22 @@ Shape to_shape(Value value) {
 void for_each_persistent(Value root, WorkBudget& budget,
                          const std::function<void(Value id)>& visit) {
   std::unordered_set<const Node*> seen;
-  for (std::vector<Value> pending{root}; !pending.empty();) {
+  std::vector<Value> pending{root};
+  while (!pending.empty()) {
     const Value value = pending.back();
     pending.pop_back();
-    if (!value.has_node() || !seen.insert(&value.node()).second) continue;
+    if (!value.has_node()) continue;
+    const bool is_new = seen.insert(&value.node()).second;
+    if (!is_new) continue;
     budget.spend(value.items().size() + 1);
     if (!value.is(Kind::persistent)) {
       pending.insert(pending.end(), value.items().rbegin(), value.items().rend());
-    } else if (const Value id = value.items()[0];
-               !id.has_node() || seen.insert(&id.node()).second) {
-      visit(id);
+      continue;
     }
+    // Several persistent nodes can hold the same id.
+    const Value id = value.items()[0];
+    const bool is_new_id = !id.has_node() || seen.insert(&id.node()).second;
+    if (is_new_id) visit(id);
   }
 }
 
@@ -145,12 +177,8 @@ std::string full_name(Value value) {
 }
 
 std::string describe_kind(Value value) {
-  constexpr std::array kNames = {"None",    "a bool",   "an int",      "a float",    "an object",
-                                 "a str",   "bytes",    "a bytearray", "a huge int", "an object",
-                                 "a tuple", "a list",   "a dict",      "a set",      "a frozenset",
-                                 "a class", "a storage"};
   if (value.is_object()) return "a " + printable(shorten(full_name(value), 100));
-  return kNames.at(static_cast<size_t>(value.kind()));
+  return kind_in_words(value.kind());
 }
 
 }  // namespace shardkit::pickle

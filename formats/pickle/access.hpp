@@ -13,9 +13,8 @@ namespace shardkit::pickle {
 [[nodiscard]] std::vector<Value>* mapping_items(Value value);
 
 /// The value of a mapping under a string key; null if there is none or it is no mapping.
-/// The search is linear, so it throws a `limit` Fault once more than 1,024 searches of one dict
-/// have gone past its first 1,024 items. The count is kept in the dict, so two threads may not
-/// search it at once. The same holds for the attributes and fields below.
+/// The search is linear, so it throws a `limit` Fault if more than 1,024 searches of one dict go
+/// past its first 1,024 items. So do the searches for attributes and fields below.
 [[nodiscard]] Value* find_item(Value mapping, std::string_view key);
 /// Throws Fault if there is none.
 [[nodiscard]] Value get_item(Value mapping, std::string_view key);

@@ -12,31 +12,38 @@
 namespace shardkit::pickle {
 namespace {
 
-struct Slot {
+constexpr int kNewestProtocol = 5;
+
+struct StackEntry {
   Value value;
   /// The document's node count before any part of the value was made.
   size_t first_node = 0;
 };
 
-/// std::vector's push_back is not inlined into the decoder's loop, and costs a fifth of its time.
+/// Used in place of a plain std::vector, whose push_back is not inlined into the decoder's loop and
+/// costs a fifth of its time.
 class Stack {
  public:
   [[nodiscard]] size_t size() const { return size_; }
-  Slot& operator[](size_t position) { return slots_[position]; }
+  StackEntry& operator[](size_t position) { return entries_[position]; }
   void cut_to(size_t size) { size_ = size; }
 
   void push(Value value, size_t first_node) {
     if (size_ == capacity_) [[unlikely]] {
       grow();
     }
-    slots_[size_].value = value;
-    slots_[size_++].first_node = first_node;
+    entries_[size_].value = value;
+    entries_[size_].first_node = first_node;
+    ++size_;
   }
 
  private:
-  [[gnu::noinline]] void grow() { slots_.resize(capacity_ = 2 * capacity_ + 16); }
+  [[gnu::noinline]] void grow() {
+    capacity_ = 2 * capacity_ + 16;
+    entries_.resize(capacity_);
+  }
 
-  std::vector<Slot> slots_;
+  std::vector<StackEntry> entries_;
   size_t size_ = 0;
   size_t capacity_ = 0;
 };
@@ -54,8 +61,8 @@ class Decoder {
 
   SHARDKIT_INLINE_CALLS Decoded run() {
     if (input_.take<Op>() != Op::proto) throw_damage("it is not a pickle of protocol 2 or later");
-    if (const int protocol = input_.take<std::uint8_t>(); protocol > 5) {
-      throw_damage("it claims pickle protocol {}; the newest is 5", protocol);
+    if (const int protocol = input_.take<std::uint8_t>(); protocol > kNewestProtocol) {
+      throw_damage("it claims pickle protocol {}; the newest is {}", protocol, kNewestProtocol);
     }
     for (Op op = input_.take<Op>(); op != Op::stop; op = input_.take<Op>()) step(op);
     return {pop(), std::move(globals_)};
@@ -76,34 +83,34 @@ class Decoder {
       case Op::binint1: return push(integer(input_.take<std::uint8_t>()));
       case Op::binint2: return push(integer(input_.take<std::uint16_t>()));
       case Op::binint: return push(integer(input_.take<std::int32_t>()));
-      case Op::long1: return push_long(sized<std::uint8_t>());
-      case Op::long4: return push_long(sized<uint32_t>());
+      case Op::long1: return push_long(take_counted_bytes<std::uint8_t>());
+      case Op::long4: return push_long(take_counted_bytes<uint32_t>());
       case Op::binfloat:
         return push(Value(std::bit_cast<double>(__builtin_bswap64(input_.take<std::uint64_t>()))));
 
       case Op::short_binstring:
-      case Op::short_binunicode: return push({Kind::text, sized<std::uint8_t>()});
+      case Op::short_binunicode: return push({Kind::text, take_counted_bytes<std::uint8_t>()});
       case Op::binstring:
-      case Op::binunicode: return push({Kind::text, sized<uint32_t>()});
-      case Op::binunicode8: return push({Kind::text, sized<std::uint64_t>()});
-      case Op::short_binbytes: return push({Kind::bytes, sized<std::uint8_t>()});
-      case Op::binbytes: return push({Kind::bytes, sized<uint32_t>()});
-      case Op::binbytes8: return push({Kind::bytes, sized<std::uint64_t>()});
-      case Op::bytearray8: return push({Kind::bytearray, sized<std::uint64_t>()});
+      case Op::binunicode: return push({Kind::text, take_counted_bytes<uint32_t>()});
+      case Op::binunicode8: return push({Kind::text, take_counted_bytes<std::uint64_t>()});
+      case Op::short_binbytes: return push({Kind::bytes, take_counted_bytes<std::uint8_t>()});
+      case Op::binbytes: return push({Kind::bytes, take_counted_bytes<uint32_t>()});
+      case Op::binbytes8: return push({Kind::bytes, take_counted_bytes<std::uint64_t>()});
+      case Op::bytearray8: return push({Kind::bytearray, take_counted_bytes<std::uint64_t>()});
 
       case Op::empty_tuple: return wrap(Kind::tuple, stack_.size());
       case Op::empty_list: return wrap(Kind::list, stack_.size());
       case Op::empty_dict: return wrap(Kind::dict, stack_.size());
       case Op::empty_set: return wrap(Kind::set, stack_.size());
-      case Op::tuple1: return wrap(Kind::tuple, last(1));
-      case Op::tuple2: return wrap(Kind::tuple, last(2));
-      case Op::tuple3: return wrap(Kind::tuple, last(3));
+      case Op::tuple1: return wrap(Kind::tuple, first_of_top(1));
+      case Op::tuple2: return wrap(Kind::tuple, first_of_top(2));
+      case Op::tuple3: return wrap(Kind::tuple, first_of_top(3));
       case Op::tuple: return wrap(Kind::tuple, close_mark());
       case Op::frozenset: return wrap(Kind::frozenset, close_mark());
-      case Op::binpersid: return wrap(Kind::persistent, last(1));
-      case Op::append: return fill(Kind::list, last(1));
+      case Op::binpersid: return wrap(Kind::persistent, first_of_top(1));
+      case Op::append: return fill(Kind::list, first_of_top(1));
       case Op::appends: return fill(Kind::list, close_mark());
-      case Op::setitem: return fill(Kind::dict, last(2));
+      case Op::setitem: return fill(Kind::dict, first_of_top(2));
       case Op::setitems: return fill(Kind::dict, close_mark());
       case Op::additems: return fill(Kind::set, close_mark());
 
@@ -120,28 +127,29 @@ class Decoder {
       case Op::binget: return get(input_.take<std::uint8_t>());
       case Op::long_binget: return get(input_.take<uint32_t>());
       default:
-        broken(fmt::format("the opcode 0x{:02x}, which no checkpoint uses", static_cast<int>(op)));
+        throw_malformed(
+            fmt::format("the opcode 0x{:02x}, which no checkpoint uses", static_cast<int>(op)));
     }
   }
 
-  [[noreturn, gnu::noinline]] void broken(std::string_view what) const {
+  [[noreturn, gnu::noinline]] void throw_malformed(std::string_view what) const {
     throw_damage("the pickle has {}, before byte {}", what, size_ - input_.rest().size());
   }
 
   template <class Length>
-  std::string_view sized() {
+  std::string_view take_counted_bytes() {
     return input_.take(input_.take<Length>());
   }
 
   /// The position of the first of the top `count` values.
-  [[nodiscard]] size_t last(size_t count) const {
+  [[nodiscard]] size_t first_of_top(size_t count) const {
     if (stack_.size() - floor_ < count) [[unlikely]] {
-      broken("an opcode with too few operands");
+      throw_malformed("an opcode with too few operands");
     }
     return stack_.size() - count;
   }
 
-  Slot& top() { return stack_[last(1)]; }
+  StackEntry& top() { return stack_[first_of_top(1)]; }
 
   void push(Value value) { stack_.push(value, document_.node_count()); }
 
@@ -151,6 +159,7 @@ class Decoder {
     return value;
   }
 
+  /// As in Python, POP takes away the innermost mark if no value lies above it.
   void discard() {
     if (stack_.size() == floor_) {
       close_mark();
@@ -164,12 +173,13 @@ class Decoder {
     floor_ = stack_.size();
   }
 
-  /// The position of the first value above the mark.
+  /// Removes the innermost mark, and returns the position of the first value above it.
   size_t close_mark() {
     if (marks_.empty()) [[unlikely]] {
-      broken("an opcode with no mark");
+      throw_malformed("an opcode with no mark");
     }
-    const size_t first = std::exchange(floor_, marks_.back());
+    const size_t first = floor_;
+    floor_ = marks_.back();
     marks_.pop_back();
     return first;
   }
@@ -195,8 +205,10 @@ class Decoder {
 
   /// Moves the values from `first` up into the container beneath them.
   void fill(Kind kind, size_t first) {
-    if (first == floor_) broken("items with no container");
-    if (kind == Kind::dict && (stack_.size() - first) % 2 != 0) broken("a key with no value");
+    if (first == floor_) throw_malformed("items with no container");
+    if (kind == Kind::dict && (stack_.size() - first) % 2 != 0) {
+      throw_malformed("a key with no value");
+    }
     const Value target = stack_[first - 1].value;
     Value container = target;
     if (target.is_object() && kind != Kind::set) {
@@ -204,12 +216,13 @@ class Decoder {
       if (target.part(part).is(Kind::none)) target.set_part(part, document_.make(kind));
       container = target.part(part);
     }
-    if (!container.is(kind)) broken("items for " + describe_kind(target));
+    if (!container.is(kind)) throw_malformed("items for " + describe_kind(target));
     make_room_huge(container.items(), stack_.size() - first);
     move_items(first, container.items());
     if (target.node().shared) share(target);
   }
 
+  /// GLOBAL is followed by the module and the name, each on a line of its own.
   void inline_global() {
     for (int line = 0; line < 2; ++line) {
       push({Kind::text, input_.take(input_.rest().find('\n'))});
@@ -219,24 +232,24 @@ class Decoder {
   }
 
   void make_global() {
-    wrap(Kind::global, last(2));
+    wrap(Kind::global, first_of_top(2));
     for (const Value& part : top().value.items()) {
       require_key_length(part.text().size());
       if (part.text().find('\n') != std::string_view::npos) {
-        broken("a class name with a line break");
+        throw_malformed("a class name with a line break");
       }
     }
     globals_.push_back(share(top().value));
   }
 
   void make_object(Kind kind) {
-    if (!top().value.is(Kind::tuple)) broken("a call whose arguments are no tuple");
-    wrap(kind, last(2));
+    if (!top().value.is(Kind::tuple)) throw_malformed("a call whose arguments are no tuple");
+    wrap(kind, first_of_top(2));
   }
 
   void call() {
     make_object(Kind::call);
-    offer();
+    offer_to_condenser();
   }
 
   void make_instance_with_keywords() {
@@ -248,20 +261,22 @@ class Decoder {
   void build() {
     const Value state = pop();
     const Value object = top().value;
-    if (!object.is_object()) broken("a state for " + describe_kind(object));
+    if (!object.is_object()) throw_malformed("a state for " + describe_kind(object));
     object.set_part(ObjectPart::state, state);
     if (object.node().shared) share(object);
-    offer();
+    offer_to_condenser();
   }
 
-  void offer() {
-    Slot& slot = top();
-    if (condenser_ == nullptr || slot.first_node < shared_below_ || slot.value.node().shared) {
+  /// Lets the condenser replace the object on top by a token. Its nodes are then used again, so it
+  /// is offered only if none of them can be reached from elsewhere.
+  void offer_to_condenser() {
+    StackEntry& entry = top();
+    if (condenser_ == nullptr || entry.first_node < shared_below_ || entry.value.node().shared) {
       return;
     }
-    if (const int64_t token = condenser_->condense(slot.value); token != Condenser::kDeclined) {
-      slot.value = {Kind::token, token};
-      document_.rewind(slot.first_node);
+    if (const int64_t token = condenser_->condense(entry.value); token != Condenser::kDeclined) {
+      entry.value = {Kind::token, token};
+      document_.rewind(entry.first_node);
     }
   }
 
@@ -283,11 +298,14 @@ class Decoder {
   void get(uint32_t slot) {
     const Value* kept = memo_.fetch(slot);
     if (kept == nullptr) [[unlikely]] {
-      broken("a reference to nothing");
+      throw_malformed("a reference to nothing");
     }
     if (skimmer_ && kept->is(Kind::global)) {
       const int64_t token = skimmer_->condense_next(*kept, input_);
-      if (token != Condenser::kDeclined) return push({Kind::token, token});
+      if (token != Condenser::kDeclined) {
+        push({Kind::token, token});
+        return;
+      }
     }
     push(*kept);
   }
@@ -299,9 +317,9 @@ class Decoder {
   Memo memo_;
   std::optional<Skimmer> skimmer_;
   Stack stack_;
-  size_t floor_ = 0;  ///< The innermost mark.
-  std::vector<size_t> marks_;
-  size_t shared_below_ = 0;
+  size_t floor_ = 0;           ///< The position of the first value above the innermost mark.
+  std::vector<size_t> marks_;  ///< The floors to go back to, as marks are closed.
+  size_t shared_below_ = 0;    ///< The document's first nodes, this many, may be shared.
   std::vector<Value> globals_;
 };
 

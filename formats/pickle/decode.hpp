@@ -11,11 +11,12 @@ class Condenser {
   virtual ~Condenser() = default;
 
   /// Offered each finished object that nothing else can point into. Returns the number of the
-  /// Kind::token that is to stand for it, or kDeclined. The object's nodes are valid only
-  /// meanwhile.
+  /// Kind::token that is to stand for it, or kDeclined. The object's nodes are valid only during
+  /// the call.
   virtual int64_t condense(Value object) = 0;
 
-  /// An optional would come back through memory, and cost a tenth of the decoder's time.
+  /// Stands in for an empty std::optional, which would be returned through memory and cost a tenth
+  /// of the decoder's time.
   static constexpr int64_t kDeclined = -1;
 };
 

@@ -14,35 +14,46 @@ std::string latin1_as_utf8(std::string_view bytes) {
   std::string text;
   for (const char letter : bytes) {
     const auto byte = static_cast<unsigned char>(letter);
-    if (byte >= 0x80) text += static_cast<char>(0xc0 | (byte >> 6));
-    text += static_cast<char>(byte >= 0x80 ? 0x80 | (byte & 0x3f) : byte);
+    if (byte < 0x80) {
+      text += letter;
+    } else {
+      text += static_cast<char>(0xc0 | (byte >> 6));
+      text += static_cast<char>(0x80 | (byte & 0x3f));
+    }
   }
   return text;
 }
 
 }  // namespace
 
+template <class Operand>
+void Encoder::op_with(Op opcode, Operand operand) {
+  op(opcode);
+  append(out_, operand);
+}
+
 Encoder& Encoder::protocol() {
-  op(Op::proto).out_ += '\x02';
+  constexpr std::uint8_t kProtocol = 2;
+  op_with(Op::proto, kProtocol);
   return *this;
 }
 
 Encoder& Encoder::integer(int64_t number) {
   if (number >= 0 && number <= 0xff) {
-    append(op(Op::binint1).out_, static_cast<std::uint8_t>(number));
+    op_with(Op::binint1, static_cast<std::uint8_t>(number));
   } else if (number >= 0 && number <= 0xffff) {
-    append(op(Op::binint2).out_, static_cast<std::uint16_t>(number));
+    op_with(Op::binint2, static_cast<std::uint16_t>(number));
   } else if (number == static_cast<std::int32_t>(number)) {
-    append(op(Op::binint).out_, static_cast<std::int32_t>(number));
+    op_with(Op::binint, static_cast<std::int32_t>(number));
   } else {
-    op(Op::long1).out_ += '\x08';
+    op_with(Op::long1, std::uint8_t{sizeof number});
     append(out_, number);
   }
   return *this;
 }
 
 Encoder& Encoder::real(double number) {
-  append(op(Op::binfloat).out_, __builtin_bswap64(std::bit_cast<std::uint64_t>(number)));
+  op_with(Op::binfloat, __builtin_bswap64(std::bit_cast<std::uint64_t>(number)));
   return *this;
 }
 
@@ -50,7 +61,7 @@ Encoder& Encoder::text(std::string_view content) {
   if (content.size() > std::numeric_limits<uint32_t>::max()) {
     throw_damage(Code::limit, "a string is past the limit of 4 GiB");
   }
-  append(op(Op::binunicode).out_, static_cast<uint32_t>(content.size()));
+  op_with(Op::binunicode, static_cast<uint32_t>(content.size()));
   out_ += content;
   return *this;
 }
@@ -60,7 +71,8 @@ Encoder& Encoder::global(std::string_view module, std::string_view name) {
   const auto steps = std::count(name.begin(), name.end(), '.');
   for (int64_t step = 0; step < steps; ++step) global("__builtin__", "getattr");
   size_t dot = name.find('.');
-  op(Op::global).out_.append(module).append("\n").append(name.substr(0, dot)).append("\n");
+  op(Op::global);
+  out_.append(module).append("\n").append(name.substr(0, dot)).append("\n");
   while (dot != std::string_view::npos) {
     name.remove_prefix(dot + 1);
     dot = name.find('.');
@@ -77,18 +89,18 @@ Encoder& Encoder::integers(std::span<const int64_t> numbers) {
 
 uint32_t Encoder::memoize() {
   if (next_slot_ <= 0xff) {
-    append(op(Op::binput).out_, static_cast<std::uint8_t>(next_slot_));
+    op_with(Op::binput, static_cast<std::uint8_t>(next_slot_));
   } else {
-    append(op(Op::long_binput).out_, next_slot_);
+    op_with(Op::long_binput, next_slot_);
   }
   return next_slot_++;
 }
 
 Encoder& Encoder::fetch(uint32_t slot) {
   if (slot <= 0xff) {
-    append(op(Op::binget).out_, static_cast<std::uint8_t>(slot));
+    op_with(Op::binget, static_cast<std::uint8_t>(slot));
   } else {
-    append(op(Op::long_binget).out_, slot);
+    op_with(Op::long_binget, slot);
   }
   return *this;
 }
@@ -101,13 +113,17 @@ Encoder& Encoder::value(Value root, WorkBudget& budget) {
 
 bool Encoder::fetch_known(const void* identity) {
   const auto known = slots_.find(identity);
-  if (known != slots_.end()) fetch(known->second);
-  return known != slots_.end();
+  if (known == slots_.end()) return false;
+  fetch(known->second);
+  return true;
 }
 
-/// Memoizes what was just made. If a cycle made it meanwhile, takes that one instead: false.
-bool Encoder::settle(const void* identity) {
-  if (slots_.contains(identity)) return !op(Op::pop).fetch_known(identity);
+bool Encoder::memoize_once(const void* identity) {
+  if (slots_.contains(identity)) {
+    op(Op::pop);
+    fetch_known(identity);
+    return false;
+  }
   slots_.emplace(identity, memoize());
   return true;
 }
@@ -123,13 +139,20 @@ void Encoder::write(Value value, int depth) {
     case Kind::real: real(value.real()); return;
     case Kind::token: throw CondensedValue();
     case Kind::opcodes: out_ += value.bytes(); return;
+    case Kind::text:
+    case Kind::bytes:
+    case Kind::bytearray:
+    case Kind::big_integer: write_string(value); return;
     case Kind::list:
     case Kind::dict:
-      op(value.is(Kind::list) ? Op::empty_list : Op::empty_dict).settle(&value.node());
-      return write_items(value, value.is(Kind::list) ? Op::appends : Op::setitems, depth);
+      // It is memoized while it is still empty, so that its items can refer to it.
+      op(value.is(Kind::list) ? Op::empty_list : Op::empty_dict);
+      memoize_once(&value.node());
+      write_items(value, value.is(Kind::list) ? Op::appends : Op::setitems, depth);
+      return;
     case Kind::call:
-    case Kind::instance: return write_object(value, depth);
-    default: return value.has_bytes() ? write_string(value) : write_fixed(value, depth);
+    case Kind::instance: write_object(value, depth); return;
+    default: write_fixed(value, depth);
   }
 }
 
@@ -140,6 +163,7 @@ void Encoder::write_all(std::span<const Value> values, int depth) {
 void Encoder::write_string(Value value) {
   constexpr size_t kWorthMemoizing = 32;
   const std::string_view bytes = value.bytes();
+  // A bytearray can be changed in Python, so even a short one must keep its sharing.
   const bool memoized =
       bytes.size() >= kWorthMemoizing || (value.is(Kind::bytearray) && !bytes.empty());
   if (memoized && fetch_known(bytes.data())) return;
@@ -148,9 +172,9 @@ void Encoder::write_string(Value value) {
     text(bytes);
   } else if (value.is(Kind::big_integer)) {
     if (bytes.size() <= 0xff) {
-      append(op(Op::long1).out_, static_cast<std::uint8_t>(bytes.size()));
+      op_with(Op::long1, static_cast<std::uint8_t>(bytes.size()));
     } else {
-      append(op(Op::long4).out_, static_cast<uint32_t>(bytes.size()));
+      op_with(Op::long4, static_cast<uint32_t>(bytes.size()));
     }
     out_ += bytes;
   } else {
@@ -162,7 +186,7 @@ void Encoder::write_string(Value value) {
         .op(Op::reduce);
     if (value.is(Kind::bytearray)) op(Op::tuple1).op(Op::reduce);
   }
-  if (memoized) settle(bytes.data());
+  if (memoized) memoize_once(bytes.data());
 }
 
 /// A node that is made from all of its items at once.
@@ -181,7 +205,7 @@ void Encoder::write_fixed(Value value, int depth) {
     write_items(value, Op::appends, depth);
     op(Op::tuple1).op(Op::reduce);
   }
-  settle(&value.node());
+  memoize_once(&value.node());
 }
 
 void Encoder::write_items(Value container, Op opcode, int depth) {
@@ -191,11 +215,18 @@ void Encoder::write_items(Value container, Op opcode, int depth) {
 }
 
 void Encoder::write_object(Value object, int depth) {
-  write_all(std::span(object.items()).first(2), depth);
+  write(object.part(ObjectPart::callee), depth + 1);
+  write(object.part(ObjectPart::arguments), depth + 1);
   const Value keywords = object.part(ObjectPart::keywords);
-  if (!keywords.is(Kind::none)) write(keywords, depth + 1);
-  op(object.is(Kind::call) ? Op::reduce : keywords.is(Kind::none) ? Op::newobj : Op::newobj_ex);
-  if (!settle(&object.node())) return;
+  const bool has_keywords = !keywords.is(Kind::none);
+  if (has_keywords) write(keywords, depth + 1);
+  if (object.is(Kind::call)) {
+    op(Op::reduce);
+  } else {
+    op(has_keywords ? Op::newobj_ex : Op::newobj);
+  }
+  const bool is_first_copy = memoize_once(&object.node());
+  if (!is_first_copy) return;
   write_items(object.part(ObjectPart::list_items), Op::appends, depth);
   write_items(object.part(ObjectPart::dict_items), Op::setitems, depth);
   if (const Value state = object.part(ObjectPart::state); !state.is(Kind::none)) {

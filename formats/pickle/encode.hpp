@@ -11,7 +11,7 @@
 
 namespace shardkit::pickle {
 
-/// Thrown on a Kind::token, which only the graph that it stands for could be written from.
+/// Thrown on a Kind::token, which cannot be written: the object that it stands for is gone.
 class CondensedValue : public std::exception {};
 
 class Encoder {
@@ -38,14 +38,19 @@ class Encoder {
   [[nodiscard]] std::string take() { return std::move(out_); }
 
  private:
+  template <class Operand>
+  void op_with(Op opcode, Operand operand);
   void write(Value value, int depth);
   void write_all(std::span<const Value> values, int depth);
   void write_string(Value value);
   void write_fixed(Value value, int depth);
   void write_items(Value container, Op opcode, int depth);
   void write_object(Value object, int depth);
+  /// If the value at `identity` has been memoized, writes a fetch of it and returns true.
   bool fetch_known(const void* identity);
-  bool settle(const void* identity);
+  /// Memoizes the value that was just written, and returns true. If a cycle through its parts has
+  /// already memoized a copy, replaces the value by that copy and returns false.
+  bool memoize_once(const void* identity);
 
   std::string out_;
   uint32_t next_slot_ = 0;

@@ -29,7 +29,9 @@ class Fingerprinter {
     // A node that is met again inside itself stands for "a cycle".
     const auto [known, is_new] = known_.emplace(identity, "cycle");
     if (!is_new) return known->second;
-    return known_[identity] = tag + digest(value, depth);
+    std::string result = tag + digest(value, depth);
+    known_[identity] = result;
+    return result;
   }
 
  private:
@@ -43,19 +45,24 @@ class Fingerprinter {
                             (value.name() == "set" || value.name() == "frozenset") &&
                             value.arguments().size() == 1 && value.arguments()[0].is(Kind::list);
     if (spells_set) return of_set(value.arguments()[0], depth);
-    return of_items(value, value.is(Kind::dict) || value.is(Kind::set) || value.is(Kind::frozenset),
-                    depth);
+    const bool unordered = value.is(Kind::dict) || value.is(Kind::set) || value.is(Kind::frozenset);
+    return of_items(value, unordered, depth);
   }
 
-  /// Many calls may share one list.
+  /// The digest of the set that is made from `list`. It is kept, since many sets may be made from
+  /// one list.
   std::string of_set(Value list, int depth) {
     const auto [known, is_new] = known_sets_.emplace(&list.node(), "cycle");
-    return is_new ? known_sets_[&list.node()] = of_items(list, true, depth) : known->second;
+    if (!is_new) return known->second;
+    std::string result = of_items(list, /*unordered=*/true, depth);
+    known_sets_[&list.node()] = result;
+    return result;
   }
 
   std::string of_items(Value value, bool unordered, int depth) {
     std::vector<std::string> parts;
     for (size_t i = 0; i < value.items().size(); ++i) {
+      // A dict's key and its value make one part, so that sorting keeps them together.
       if (!value.is(Kind::dict) || i % 2 == 0) parts.emplace_back();
       const std::string part = of(value.items()[i], depth + 1);
       append_sized(parts.back(), part);

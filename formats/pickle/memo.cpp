@@ -14,6 +14,7 @@ namespace shardkit::pickle {
 namespace {
 
 constexpr size_t kScannedPartBytes = 4 * kMiB;
+constexpr size_t kMostRecentSlots = 1 << 18;
 
 void sort_unique(std::vector<uint32_t>& slots) {
   std::sort(slots.begin(), slots.end());
@@ -27,15 +28,18 @@ std::vector<uint32_t> scan_part(std::string_view pickled, size_t part, uint32_t 
   const std::string_view bytes = pickled.substr(begin, kScannedPartBytes + sizeof(uint32_t));
   const char opcode = static_cast<char>(Op::long_binget);
   std::vector<uint32_t> slots;
-  // Drops most repeats before the sort.
+  // A small hash table of the slots met lately, which drops most repeats before the sort.
   std::vector<uint32_t> seen(std::bit_ceil(bytes.size() / 512));
   for (size_t at = bytes.find(opcode);
        at != std::string_view::npos && at + sizeof(uint32_t) < bytes.size();
        at = bytes.find(opcode, at + 1)) {
     const auto slot = load<uint32_t>(&bytes[at + 1]);
-    // Each slot takes an opcode to fill, so none that is fetched here can be past this byte.
+    // Filling a slot takes at least one byte of the pickle, so a slot whose number exceeds the
+    // position of its fetch is a false match.
     if (slot < least || slot - least > begin + at) continue;
-    if (std::exchange(seen[slot & (seen.size() - 1)], slot) != slot) slots.push_back(slot);
+    uint32_t& latest = seen[slot & (seen.size() - 1)];
+    if (latest != slot) slots.push_back(slot);
+    latest = slot;
   }
   sort_unique(slots);
   return slots;
@@ -58,7 +62,7 @@ std::vector<uint32_t> scan_fetched_slots(std::string_view pickled, uint32_t leas
 Memo::Memo(std::string_view pickled, int threads)
     : long_slots_(scan_fetched_slots(pickled, kShortSlots, threads)),
       values_(kShortSlots + long_slots_.size()),
-      recent_(std::bit_ceil(std::min<size_t>(4 * long_slots_.size(), 1 << 18))) {}
+      recent_(std::bit_ceil(std::min<size_t>(4 * long_slots_.size(), kMostRecentSlots))) {}
 
 std::optional<Value>* Memo::search(uint32_t slot) {
   const auto found = std::lower_bound(long_slots_.begin(), long_slots_.end(), slot);

@@ -32,8 +32,10 @@ class Memo {
   [[nodiscard]] uint32_t next_slot() const { return next_slot_; }
   void note_filled(uint32_t slot) { next_slot_ = std::max(next_slot_, slot + 1); }
 
-  /// Whether the next `count` MEMOIZEs are all in vain, so that pass_over() can stand for them.
+  /// Whether none of the slots that the next `count` MEMOIZEs fill is ever fetched, so that
+  /// pass_over() can stand for them.
   [[nodiscard]] bool can_pass_over(uint32_t count) {
+    // When find() returns null, it has set the gap to the one that holds the slot.
     return count == 0 || (find(next_slot_) == nullptr && count <= gap_end_ - next_slot_);
   }
   void pass_over(uint32_t count) { next_slot_ += count; }
@@ -51,16 +53,19 @@ class Memo {
     return slot >= gap_begin_ && slot < gap_end_;
   }
   [[nodiscard]] size_t hash(uint32_t slot) const {
-    return ((slot * std::uint64_t{0x9e3779b97f4a7c15}) >> 40) & (recent_.size() - 1);
+    // Fibonacci hashing: the factor is 2^64 over the golden ratio, and the high bits mix best.
+    constexpr std::uint64_t kFactor = 0x9e3779b97f4a7c15;
+    return ((slot * kFactor) >> 40) & (recent_.size() - 1);
   }
   [[gnu::noinline]] std::optional<Value>* search(uint32_t slot);
 
   std::vector<uint32_t> long_slots_;          ///< Those that may be fetched, sorted.
   std::vector<std::optional<Value>> values_;  ///< Of the short slots, then of `long_slots_`.
   uint32_t next_slot_ = 0;
-  // Two caches spare the search: a few names are fetched again and again, and slots are filled in
-  // order, so one that is never fetched mostly lies in the same gap as the last.
+  /// Spares the search for the few slots, mostly names, that are fetched again and again.
   std::vector<Recent> recent_;
+  // The gap is a run of slots that are never fetched, found by the latest search that failed. Slots
+  // are filled in order, so the next one mostly lies in it too and needs no search.
   uint32_t gap_begin_ = 0;
   uint32_t gap_end_ = 0;
 };

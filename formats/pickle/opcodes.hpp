@@ -63,7 +63,9 @@ enum class Op : unsigned char {
 
 /// The operand of a LONG1 or LONG4 that has at most 8 bytes.
 [[nodiscard]] inline std::int64_t small_long(std::string_view bytes) {
-  std::int64_t value = !bytes.empty() && (bytes.back() & 0x80) != 0 ? -1 : 0;
+  const bool negative = !bytes.empty() && (bytes.back() & 0x80) != 0;
+  // The high bytes, which the copy does not reach, extend the sign.
+  std::int64_t value = negative ? -1 : 0;
   std::memcpy(&value, bytes.data(), bytes.size());
   return value;
 }

@@ -21,10 +21,12 @@ std::optional<std::string> as_bytes(Value value, size_t most_bytes) {
   }
   const std::string_view text = value.arguments()[0].text();
   std::string bytes;
-  for (size_t i = 0; i < text.size() && bytes.size() < most_bytes; ++i) {
+  // Each byte is spelled as a Latin-1 character, which takes one or two bytes of UTF-8.
+  for (size_t i = 0; i < text.size() && bytes.size() < most_bytes;) {
     const auto lead = static_cast<unsigned char>(text[i]);
-    bytes += lead < 0x80 || ++i == text.size() ? static_cast<char>(lead)
-                                               : static_cast<char>((lead << 6) | (text[i] & 0x3f));
+    const bool is_pair = lead >= 0x80 && i + 1 < text.size();
+    bytes += static_cast<char>(is_pair ? (lead << 6) | (text[i + 1] & 0x3f) : lead);
+    i += is_pair ? 2 : 1;
   }
   return bytes;
 }
@@ -44,7 +46,7 @@ std::string big_integer_text(std::string_view bytes) {
   constexpr size_t kMostBytes = 128;
   if (bytes.size() > kMostBytes) return fmt::format("<an int of {} bytes>", bytes.size());
   const bool negative = (bytes.back() & 0x80) != 0;
-  std::vector<int> digits{0};
+  std::vector<int> digits{0};  // Decimal, the lowest first.
   const auto scale_and_add = [&](int factor, int carry) {
     for (size_t i = 0; i < digits.size() || carry > 0; ++i) {
       if (i == digits.size()) digits.push_back(0);
@@ -56,7 +58,8 @@ std::string big_integer_text(std::string_view bytes) {
   for (size_t i = bytes.size(); i-- > 0;) {
     scale_and_add(256, static_cast<unsigned char>(negative ? ~bytes[i] : bytes[i]));
   }
-  scale_and_add(1, negative ? 1 : 0);
+  // In two's complement, a negative number's magnitude is its inverted bits plus one.
+  if (negative) scale_and_add(1, 1);
   std::string text = negative ? "-" : "";
   for (size_t i = digits.size(); i-- > 0;) text += static_cast<char>('0' + digits[i]);
   return text;
@@ -101,12 +104,13 @@ class ReprWriter {
       case Kind::big_integer: out_ += big_integer_text(value.bytes()); return;
       case Kind::real: out_ += real_text(value.real()); return;
       case Kind::text: out_ += quote(value.text().substr(0, most_bytes_)); return;
-      case Kind::list: return write_items("[", value.items(), "]", depth);
+      case Kind::list: write_items("[", value.items(), "]", depth); return;
       case Kind::tuple:
-        return write_items("(", value.items(), value.items().size() == 1 ? ",)" : ")", depth);
+        write_items("(", value.items(), value.items().size() == 1 ? ",)" : ")", depth);
+        return;
       case Kind::global: out_ += printable(full_name(value)); return;
       case Kind::call:
-      case Kind::instance: return write_object(value, depth);
+      case Kind::instance: write_object(value, depth); return;
       default: out_ += "<" + describe_kind(value) + ">";
     }
   }
@@ -140,8 +144,9 @@ class JsonMaker {
       : budget_(budget), abbreviate_(abbreviate) {}
 
   Json make(Value value, int depth) {
+    constexpr size_t kCostPerValue = 4;
     require_nesting(depth);
-    budget_.spend(4);
+    budget_.spend(kCostPerValue);
     if (const auto brief = abbreviate_ ? abbreviate_(value) : std::nullopt) return text(*brief);
     if (const auto bytes = as_bytes(value, std::string::npos)) {
       return {{"bytes", text(hex(*bytes))}};
@@ -195,8 +200,9 @@ class JsonMaker {
   }
 
   Json object(Value value, int depth) {
+    constexpr size_t kMostMembers = 4;
     Json out = Json::object();
-    out.get_ref<Json::object_t&>().reserve(4);
+    out.get_ref<Json::object_t&>().reserve(kMostMembers);
     out["class"] = text(full_name(value));
     out["arguments"] = array(value.arguments(), depth);
     for (const auto& [name, part] :

@@ -13,8 +13,11 @@ namespace shardkit::pickle {
 class Skimmer::Pass {
  public:
   static constexpr size_t kMostItems = 16;
-  /// No opcode that is taken is longer than a short string, so this many bytes need no checks.
-  static constexpr size_t kMostBytes = (kMostItems + 1) * (2 + 255 + 1);
+  /// A short string: its opcode, its length, its bytes and a MEMOIZE. No field is longer.
+  static constexpr size_t kLongestFieldBytes = 1 + 1 + 255 + 1;
+  /// A pass reads no more than this, and checks no bounds: the caller must have this many bytes.
+  /// The room of one more field covers the opcodes around the fields.
+  static constexpr size_t kMostBytes = (kMostItems + 1) * kLongestFieldBytes;
 
   Pass(Skimmer& skimmer, const char* begin) : skimmer_(skimmer), at_(begin) {}
 
@@ -27,7 +30,8 @@ class Skimmer::Pass {
     const Value& object = has_state ? skimmer_.instance_ : skimmer_.call_;
     object.items().front() = type;
     std::vector<Value>& fields = object.items().back().items();
-    return (has_state ? read_state(fields) : read_arguments(fields)) ? &object : nullptr;
+    const bool matches = has_state ? read_state(fields) : read_arguments(fields);
+    return matches ? &object : nullptr;
   }
 
  private:
@@ -39,27 +43,29 @@ class Skimmer::Pass {
 
   template <class T>
   T operand() {
-    return load<T>(std::exchange(at_, at_ + sizeof(T)));
+    const T value = load<T>(at_);
+    at_ += sizeof(T);
+    return value;
   }
 
   void allow_memoize() {
     if (take(Op::memoize)) ++memoized_;
   }
 
-  bool take_maker(Op op) {
+  bool take_with_memoize(Op op) {
     if (!take(op)) return false;
     allow_memoize();
     return true;
   }
 
   bool read_state(std::vector<Value>& items) {
-    return take_maker(Op::newobj) && take_maker(Op::empty_dict) && take(Op::mark) &&
+    return take_with_memoize(Op::newobj) && take_with_memoize(Op::empty_dict) && take(Op::mark) &&
            read_items<&Pass::read_field>(items) && items.size() % 2 == 0 && take(Op::setitems) &&
            take(Op::build);
   }
 
   bool read_arguments(std::vector<Value>& items) {
-    return read_tuple<&Pass::read_field>(items) && take_maker(Op::reduce);
+    return read_tuple<&Pass::read_field>(items) && take_with_memoize(Op::reduce);
   }
 
   static bool ends_items(Op op) {
@@ -80,9 +86,9 @@ class Skimmer::Pass {
     constexpr std::array kByCount = {Op::tuple1, Op::tuple2, Op::tuple3};
     const bool marked = take(Op::mark);
     if (!read_items<kReadItem>(items)) return false;
-    if (marked) return take_maker(Op::tuple);
+    if (marked) return take_with_memoize(Op::tuple);
     return !items.empty() && items.size() <= kByCount.size() &&
-           take_maker(kByCount[items.size() - 1]);
+           take_with_memoize(kByCount[items.size() - 1]);
   }
 
   bool read_integer(std::vector<Value>& items) {
@@ -94,7 +100,7 @@ class Skimmer::Pass {
     } else if (take(Op::binint)) {
       number = operand<std::int32_t>();
     } else if (take(Op::long1) && static_cast<std::uint8_t>(*at_) <= sizeof number) {
-      number = small_long(sized());
+      number = small_long(take_counted_bytes());
     } else {
       return false;
     }
@@ -102,9 +108,11 @@ class Skimmer::Pass {
     return true;
   }
 
-  std::string_view sized() {
+  std::string_view take_counted_bytes() {
     const size_t size = operand<std::uint8_t>();
-    return {std::exchange(at_, at_ + size), size};
+    const std::string_view bytes(at_, size);
+    at_ += size;
+    return bytes;
   }
 
   bool read_field(std::vector<Value>& items) {
@@ -114,7 +122,7 @@ class Skimmer::Pass {
     } else if (take(Op::binget)) {
       fetched = skimmer_.memo_.fetch(operand<std::uint8_t>());
     } else if (take(Op::short_binunicode)) {
-      items.emplace_back(Kind::text, sized());
+      items.emplace_back(Kind::text, take_counted_bytes());
       allow_memoize();
       return true;
     } else if (take(Op::none)) {
@@ -131,11 +139,14 @@ class Skimmer::Pass {
 
   bool read_size(const Value& type, std::vector<Value>& items) {
     if (size_count_ == skimmer_.sizes_.size() || !type.is_named("Size")) return false;
-    const Value& size = skimmer_.sizes_[size_count_++];
+    const Value& size = skimmer_.sizes_[size_count_];
+    ++size_count_;
     size.items().front() = type;
     items.push_back(size);
-    return read_tuple<&Pass::read_integer>(size.items().back().items().front().items()) &&
-           take_maker(Op::tuple1) && take_maker(Op::reduce);
+    const Value& arguments = size.items().back();
+    std::vector<Value>& numbers = arguments.items().front().items();
+    return read_tuple<&Pass::read_integer>(numbers) && take_with_memoize(Op::tuple1) &&
+           take_with_memoize(Op::reduce);
   }
 
   Skimmer& skimmer_;

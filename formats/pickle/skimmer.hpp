@@ -28,6 +28,7 @@ class Skimmer {
   Document scratch_;
   Value instance_;  ///< Class, no arguments, a dict of fields.
   Value call_;      ///< Class, a tuple of fields.
+  /// The torch.Sizes among one object's fields. A chunk has two: its offsets and its sizes.
   std::array<Value, 2> sizes_;
 };
 

@@ -19,6 +19,7 @@
 
 namespace shardkit::pickle {
 
+/// The order matters: Value tells the groups below, and the objects at the end, by comparison.
 enum class Kind : std::uint32_t {
   none,
   boolean,
@@ -122,20 +123,26 @@ class Value {
   }
 
   /// Of a global, or of the global that an object is made by; empty for anything else.
-  [[nodiscard]] std::string_view module() const { return global_part(0); }
-  [[nodiscard]] std::string_view name() const { return global_part(1); }
+  [[nodiscard]] std::string_view module() const { return global_part(kModuleItem); }
+  [[nodiscard]] std::string_view name() const { return global_part(kNameItem); }
 
+  /// Whether this is the string `literal`. Unlike text(), it takes a value of any kind.
   template <size_t kSize>
   [[nodiscard]] bool is_text(const char (&literal)[kSize]) const {
     return is(Kind::text) && size_ == kSize - 1 && same_chars<kSize - 1>(bytes_, literal);
   }
+  /// Whether name() is `literal`.
   template <size_t kSize>
   [[nodiscard]] bool is_named(const char (&literal)[kSize]) const {
-    const Value& global = is_object() ? node_->items[0] : *this;
-    return global.is(Kind::global) && global.node_->items[1].is_text(literal);
+    const Value& global = callee_or_self();
+    return global.is(Kind::global) && global.node_->items[kNameItem].is_text(literal);
   }
 
  private:
+  // The items of a global.
+  static constexpr size_t kModuleItem = 0;
+  static constexpr size_t kNameItem = 1;
+
   void require(bool holds, const char* wanted) const {
     if (!holds) [[unlikely]] {
       wrong_kind(wanted);
@@ -143,8 +150,11 @@ class Value {
   }
   [[noreturn, gnu::noinline]] void wrong_kind(const char* wanted) const;
 
+  [[nodiscard]] const Value& callee_or_self() const {
+    return is_object() ? node_->items[static_cast<size_t>(ObjectPart::callee)] : *this;
+  }
   [[nodiscard]] std::string_view global_part(size_t index) const {
-    const Value& global = is_object() ? node_->items[0] : *this;
+    const Value& global = callee_or_self();
     return global.is(Kind::global) ? global.node_->items[index].bytes() : std::string_view();
   }
 
@@ -161,7 +171,7 @@ class Value {
 [[nodiscard]] inline Value integer(int64_t number) { return {Kind::integer, number}; }
 
 /// Owns nodes. Decoded strings point into the pickle's bytes, which keep() can own too.
-/// Nodes are freed together, so cycles and depth cost nothing.
+/// Nodes are freed together, so a cycle cannot leak and deep nesting cannot overflow the stack.
 class Document {
  public:
   Document() = default;
@@ -171,7 +181,8 @@ class Document {
   /// A node with no items.
   Value make(Kind kind) {
     if (used_ == nodes_.size()) grow();
-    Node* node = nodes_[used_++];
+    Node* node = nodes_[used_];
+    ++used_;
     node->items.clear();
     node->shared = false;
     node->long_searches = 0;
