@@ -14,16 +14,21 @@ namespace {
 using pickle::Kind;
 using pickle::Value;
 
+/// The positions in each tuple of a mesh's `_dim_group_infos`.
+enum GroupInfo : size_t { kGroupTag, kGroupRanks, kGroupName, kGroupInfoSize };
+
 Shape all_ranks(int world_size) {
   Shape ranks(world_size);
   std::iota(ranks.begin(), ranks.end(), 0);
   return ranks;
 }
 
-/// The names of a rank's process groups, by axis. PyTorch numbers groups as it makes them, so the
-/// first number in `old`, rank 0's names, is the same at every size. With a stale name, a
-/// collective on a loaded tensor would run in another group. Newer versions use the default group,
-/// "0", for an axis that spans the job.
+/// The names of a rank's process groups, by axis, in a mesh of `sizes`. They must be right, or a
+/// collective on a loaded tensor would run in another group.
+///
+/// PyTorch numbers groups in the order in which it makes them, so the numbering starts at the same
+/// number at every size. That number is taken from `old`, the names that rank 0 had. With
+/// `reuses_default`, as in newer versions, an axis that spans the job uses the default group, "0".
 std::vector<Value> group_names(pickle::Document& document, std::vector<Value> old,
                                const Shape& sizes, const Shape& coordinate, bool reuses_default) {
   if (sizes.size() == 1 || old.size() != sizes.size()) return old;
@@ -96,7 +101,8 @@ Value MeshRetargeter::retarget(Value old, const Shape& sizes) {
   mesh.set_integers("_flatten_mesh_list", all_ranks(world_size_))
       .set_integers("_flatten_rank_map", all_ranks(world_size_));
   mesh.set_integers("_coordinate_on_dim", coordinate).set("_rank", pickle::integer(rank_));
-  // A slice that spans the whole job stands for itself; what it was cut from is of the old size.
+  // The mesh that this one was sliced from has the old world size. This one spans the whole job,
+  // so it can become a root itself.
   mesh.set("_root_mesh", {}).set("_flatten_mapping", document_.make(Kind::dict));
   if (const Value* names = mesh.find("_dim_group_names");
       names != nullptr && names->is_sequence()) {
@@ -108,7 +114,9 @@ Value MeshRetargeter::retarget(Value old, const Shape& sizes) {
   if (const Value* infos = mesh.find("_dim_group_infos")) {
     const Value groups = document_.copy(*infos);
     std::vector<Value> names;
-    for (const Value& info : infos->sequence()) names.push_back(info.sequence(3)[2]);
+    for (const Value& info : infos->sequence()) {
+      names.push_back(info.sequence(kGroupInfoSize)[kGroupName]);
+    }
     names = group_names(document_, std::move(names), sizes, coordinate, /*reuses_default=*/false);
     const Shape strides = row_major_strides(sizes);
     for (size_t axis = 0; axis < std::min(sizes.size(), groups.sequence().size()); ++axis) {
@@ -116,17 +124,21 @@ Value MeshRetargeter::retarget(Value old, const Shape& sizes) {
       for (int64_t i = 0; i < sizes[axis]; ++i) {
         peers.push_back(rank_ + (i - coordinate[axis]) * strides[axis]);
       }
-      groups.items()[axis] = document_.copy(groups.items()[axis]);
-      groups.items()[axis].sequence(3)[1] = document_.integers(Kind::list, peers);
-      groups.items()[axis].items()[2] = names[axis];
+      const Value info = document_.copy(groups.items()[axis]);
+      std::vector<Value>& fields = info.sequence(kGroupInfoSize);
+      fields[kGroupRanks] = document_.integers(Kind::list, peers);
+      fields[kGroupName] = names[axis];
+      groups.items()[axis] = info;
     }
     mesh.set("_dim_group_infos", groups);
   }
-  // Some versions take a missing hash for "not computed yet", and the others None.
+  // A cached hash is stale now. Some versions mark "not computed yet" by None, which can stay, and
+  // the others by having no such attribute.
   if (const Value* hash = mesh.find("_hash"); hash != nullptr && !hash->is(Kind::none)) {
     mesh.drop("_hash");
   }
-  return known->second = mesh.result();
+  known->second = mesh.result();
+  return known->second;
 }
 
 }  // namespace shardkit::rank_files

@@ -4,8 +4,8 @@
 
 namespace shardkit::rank_files {
 
-/// Changes those attributes of a copy of an object that it has; which they are depends on the
-/// version.
+/// Makes a changed copy of an object. Setting an attribute that the object lacks does nothing, so a
+/// caller can set those of every version of PyTorch.
 class Editor {
  public:
   Editor(pickle::Document& document, pickle::Value object) : document_(document), object_(object) {}
@@ -23,15 +23,17 @@ class Editor {
   /// As a list or a tuple, whichever it was.
   Editor& set_integers(std::string_view name, std::span<const int64_t> numbers) {
     const pickle::Value* old = find(name);
-    return old == nullptr
-               ? *this
-               : set(name, document_.integers(old->is(pickle::Kind::list) ? pickle::Kind::list
-                                                                          : pickle::Kind::tuple,
-                                              numbers));
+    if (old == nullptr) return *this;
+    const pickle::Kind kind =
+        old->is(pickle::Kind::list) ? pickle::Kind::list : pickle::Kind::tuple;
+    return set(name, document_.integers(kind, numbers));
   }
 
+  /// The object's state must be a single dict.
   void drop(std::string_view name) {
-    if (set(name, {}).find(name) == nullptr) return;
+    if (find(name) == nullptr) return;
+    // set() copies the state, so that the erasure leaves the original object as it is.
+    set(name, {});
     std::vector<pickle::Value>& items = object_.part(pickle::ObjectPart::state).items();
     const auto value = items.begin() + (find(name) - items.data());
     items.erase(value - 1, value + 1);

@@ -13,8 +13,11 @@ std::optional<FileName> parse_name(const std::string& name) {
   for (const std::string_view kind : {kEntryKinds[0], kEntryKinds[1], kExtraKind}) {
     const std::vector<int64_t> numbers =
         match_numbers(fmt::format("{}_world_size_#_rank_#.pt", kind), name);
-    if (!numbers.empty() && numbers[1] < numbers[0] && numbers[0] <= limits::kRanks) {
-      return FileName{kind, static_cast<int>(numbers[0]), static_cast<int>(numbers[1])};
+    if (numbers.empty()) continue;
+    const int64_t world_size = numbers[0];
+    const int64_t rank = numbers[1];
+    if (rank < world_size && world_size <= limits::kRanks) {
+      return FileName{kind, static_cast<int>(world_size), static_cast<int>(rank)};
     }
   }
   return std::nullopt;

@@ -70,8 +70,9 @@ Shape read_mesh_sizes(Value mesh) {
   return sizes;
 }
 
-/// fully_shard shards what tensor parallelism has already cut, so its StridedShard comes last.
-/// On an uneven dim that is not what DTensor's own order gives.
+/// fully_shard cuts the pieces that tensor parallelism has already made, so the mesh's axes apply
+/// from last to first, each as a plain Shard. On a dim that does not divide evenly, this gives
+/// other boxes than the StridedShard that the DTensor records.
 std::vector<Box> boxes_as_fully_shard_cuts(const Shape& shape, DTensorParts parts) {
   for (Placement& placement : parts.placements) placement.split_factor = 1;
   std::reverse(parts.placements.begin(), parts.placements.end());
@@ -80,13 +81,17 @@ std::vector<Box> boxes_as_fully_shard_cuts(const Shape& shape, DTensorParts part
   return boxes_at(shape, parts.mesh_sizes, parts.placements, parts.coordinate);
 }
 
+/// Whether the last two axes are FSDP's and tensor parallelism's, on the same dim of the tensor,
+/// and all the others replicate.
 bool is_fsdp_over_tp(const DTensorParts& parts) {
   const size_t count = parts.placements.size();
-  return count >= 2 && parts.placements[count - 2].split_factor > 1 &&
-         parts.placements[count - 2] ==
-             Placement{parts.placements.back().dim, parts.mesh_sizes.back()} &&
+  if (count < 2) return false;
+  const Placement& fsdp = parts.placements[count - 2];
+  const Placement& tp = parts.placements[count - 1];
+  return fsdp.split_factor > 1 && fsdp.dim == tp.dim &&
+         fsdp.split_factor == parts.mesh_sizes.back() &&
          std::none_of(parts.placements.begin(), parts.placements.end() - 2,
-                      [](const Placement& other) { return other.dim; });
+                      [](const Placement& other) { return other.dim.has_value(); });
 }
 
 std::vector<LocalShard> dtensor_shards(const ForeignTensor& tensor, DTensorParts parts) {
@@ -94,8 +99,9 @@ std::vector<LocalShard> dtensor_shards(const ForeignTensor& tensor, DTensorParts
       is_fsdp_over_tp(parts)
           ? boxes_as_fully_shard_cuts(tensor.shape, parts)
           : boxes_at(tensor.shape, parts.mesh_sizes, parts.placements, parts.coordinate);
-  if (boxes.size() > 1)
+  if (boxes.size() > 1) {
     throw_cannot_run("a DTensor whose strided shard is not contiguous is not supported");
+  }
   if (BoxView(boxes[0]).empty() && volume(parts.local.shape) == 0) return {};
   return {{boxes[0], std::move(parts.local)}};
 }

@@ -84,24 +84,24 @@ StoredTensor read_tensor(const std::string& key, const Json& fields, int64_t dat
 }  // namespace
 
 Header read_header(const Readable& file, int64_t offset) {
-  constexpr int64_t kLengthBytes = 8;
-  if (!range_within({offset, kLengthBytes + 1}, file.size())) {
+  if (!range_within({offset, kHeaderLengthBytes + 1}, file.size())) {
     throw_damage(Code::truncated_file, "it ends before its header");
   }
-  const std::string start = file.read({offset, kLengthBytes + 1});
+  const std::string start = file.read({offset, kHeaderLengthBytes + 1});
   const auto length = load<int64_t>(start.data());
-  if (start.back() != '{' || length < 0)
+  if (start.back() != '{' || length < 0) {
     throw_damage("it does not start with a safetensors header");
+  }
   if (length > kHeaderLimit) {
     throw_damage(Code::limit, "its header of {} bytes is past the limit of {}", length,
                  kHeaderLimit);
   }
-  if (!range_within({offset + kLengthBytes, length}, file.size())) {
+  if (!range_within({offset + kHeaderLengthBytes, length}, file.size())) {
     throw_damage(Code::truncated_file, "it ends inside its header");
   }
 
-  Header header{.end = offset + kLengthBytes + length};
-  const Json root = parse_json(file.read({offset + kLengthBytes, length}));
+  Header header{.end = offset + kHeaderLengthBytes + length};
+  const Json root = parse_json(file.read({offset + kHeaderLengthBytes, length}));
   for (const auto& [key, fields] : json_object(root, "the header")) {
     if (key != kMetadataKey) {
       header.tensors.push_back(read_tensor(key, fields, header.end));
@@ -133,8 +133,8 @@ std::string encode_header(std::span<const EntryInfo> tensors, const Metadata& me
   root[kMetadataKey] = metadata;
   int64_t end = 0;
   for (const EntryInfo& tensor : tensors) {
-    const int64_t begin =
-        std::exchange(end, end + volume(tensor.shape) * element_bytes(tensor.dtype));
+    const int64_t begin = end;
+    end += volume(tensor.shape) * element_bytes(tensor.dtype);
     Shape shape = tensor.shape;
     if (tensor.dtype == DType::float4_e2m1fn_x2) shape.back() *= 2;
     append_member(root, tensor.key,
@@ -143,7 +143,8 @@ std::string encode_header(std::span<const EntryInfo> tensors, const Metadata& me
                    {"data_offsets", {begin, end}}});
   }
   std::string text = dump_json(root);
-  text.resize(round_up(std::ssize(text), 8), ' ');
+  constexpr int64_t kDataAlignment = 8;
+  text.resize(round_up(std::ssize(text), kDataAlignment), ' ');
   if (std::ssize(text) > kHeaderLimit) {
     throw_cannot_run("the header would be past safetensors' limit of {} bytes; use --to hf",
                      kHeaderLimit);

@@ -9,6 +9,9 @@
 
 namespace shardkit::safetensors {
 
+/// A file starts with the length of its header, as a little-endian integer of this size.
+constexpr int64_t kHeaderLengthBytes = 8;
+
 struct StoredTensor : EntryInfo {
   ByteRange bytes;  ///< In the file.
 };
@@ -34,7 +37,9 @@ struct Header {
 
 /// Whether a file's first bytes are a header's length and its opening brace.
 [[nodiscard]] inline bool starts_like_header(std::string_view head) {
-  return head.size() > 8 && head[7] == '\0' && head[8] == '{';
+  // The highest byte of any plausible length is zero.
+  return std::ssize(head) > kHeaderLengthBytes && head[kHeaderLengthBytes - 1] == '\0' &&
+         head[kHeaderLengthBytes] == '{';
 }
 
 }  // namespace shardkit::safetensors

@@ -20,6 +20,7 @@ void check_bookkeeping(zip::Reader& zip) {
   }
   for (const zip::Member& member : zip.members()) {
     if (member.name.starts_with("data") || member.size > kSmallBytes) continue;
+    // Every small member is read, since reading checks its CRC.
     const std::string_view data = zip.read(member);
     if (member.name == "byteorder") require_little_endian(data);
   }
@@ -34,12 +35,15 @@ Checksummed locate_storage(zip::Reader& zip, const StorageRef& storage) {
 }
 
 bool is_pre_zip(std::string_view head) {
-  constexpr std::string_view kMagic = "\x8a\x0a\x6c\xfc\x9c\x46";
-  return head.starts_with('\x80') && head.find(kMagic) != std::string::npos;
+  // Such a file starts with a pickle of a magic number: PROTO, and soon a LONG1 of ten bytes.
+  constexpr char kProtoOpcode = '\x80';
+  constexpr std::string_view kStartOfMagic = "\x8a\x0a\x6c\xfc\x9c\x46";
+  return head.starts_with(kProtoOpcode) && head.find(kStartOfMagic) != std::string::npos;
 }
 
 void refuse_pre_zip(const Readable& bytes) {
-  if (is_pre_zip(read_head(bytes, 24))) {
+  constexpr int64_t kMagicWithinBytes = 24;
+  if (is_pre_zip(read_head(bytes, kMagicWithinBytes))) {
     throw_cannot_run(
         "torch.save's pre-zip format is not supported; load it and save it again with PyTorch 1.6 "
         "or later");

@@ -37,6 +37,47 @@ constexpr std::array<std::pair<DType, std::string_view>, 15> kTypedStorages = {{
 /// Parameters and subclasses wrap tensors in one another, but never this deep.
 constexpr int kMostWrappers = 8;
 
+// The positions in the tuples that PyTorch pickles. kCount is how many items a tuple must have.
+
+/// A storage's persistent id.
+namespace storage_id {
+enum : size_t { kTag, kClass, kKey, kLocation, kElements, kCount };
+}
+/// The arguments of _rebuild_tensor_v2 and _v3. Only v3 has kDType. Either may end in a dict of
+/// flags.
+namespace tensor_args {
+enum : size_t { kStorage, kOffset, kShape, kStrides, kRequiresGrad, kHooks, kDType };
+}
+/// The arguments of _rebuild_qtensor, whose first four are as in tensor_args.
+namespace qtensor_args {
+enum : size_t { kQuantizer = 4, kCount };
+}
+namespace quantizer_fields {
+enum : size_t { kScheme, kScale, kZeroPoint, kCount };
+}
+/// The arguments of _rebuild_parameter and its variants.
+namespace parameter_args {
+enum : size_t { kData, kRequiresGrad, kCount };
+}
+/// The arguments of _rebuild_from_type_v2, which calls a function and gives the result a class.
+namespace from_type_args {
+enum : size_t { kFunction, kClass, kArguments, kState, kCount };
+}
+/// The arguments of _rebuild_wrapper_subclass.
+namespace wrapper_args {
+enum : size_t {
+  kClass,
+  kDType,
+  kShape,
+  kStrides,
+  kOffset,
+  kLayout,
+  kDevice,
+  kRequiresGrad,
+  kCount
+};
+}
+
 void read_flags(Value flags, View& view) {
   const auto is_set = [&](std::string_view name) {
     const Value* flag = pickle::find_item(flags, name);
@@ -58,11 +99,12 @@ bool is_parameter(Value value) {
 
 /// The arguments that all the rebuild functions of strided tensors begin with.
 PlainTensor read_strided(std::span<const Value> arguments) {
-  if (!arguments[0].is(Kind::persistent)) throw_damage("its tensor has no storage");
-  PlainTensor tensor{
-      .storage = parse_storage(arguments[0].items()[0]),
-      .shape = pickle::to_shape(arguments[2]),
-      .view = {.offset = arguments[1].integer(), .strides = pickle::to_shape(arguments[3])}};
+  const Value storage = arguments[tensor_args::kStorage];
+  if (!storage.is(Kind::persistent)) throw_damage("its tensor has no storage");
+  PlainTensor tensor{.storage = parse_storage(storage.items()[0]),
+                     .shape = pickle::to_shape(arguments[tensor_args::kShape]),
+                     .view = {.offset = arguments[tensor_args::kOffset].integer(),
+                              .strides = pickle::to_shape(arguments[tensor_args::kStrides])}};
   tensor.dtype = tensor.storage.dtype;
   return tensor;
 }
@@ -72,17 +114,21 @@ std::optional<PlainTensor> rebuild(Value function, Value argument_tuple) {
   if (function.module() != "torch._utils") return std::nullopt;
   PlainTensor tensor;
   if (name == "_rebuild_tensor_v2" || name == "_rebuild_tensor_v3") {
-    const size_t count = name.ends_with('2') ? 6 : 7;
+    const bool has_dtype = name == "_rebuild_tensor_v3";
+    const size_t count = (has_dtype ? tensor_args::kDType : tensor_args::kHooks) + 1;
     const std::vector<Value>& arguments = argument_tuple.sequence(count);
     tensor = read_strided(arguments);
-    tensor.requires_grad = arguments[4].integer() != 0;
-    if (count == 7) tensor.dtype = parse_dtype(arguments[6]);
+    tensor.requires_grad = arguments[tensor_args::kRequiresGrad].integer() != 0;
+    if (has_dtype) tensor.dtype = parse_dtype(arguments[tensor_args::kDType]);
     if (arguments.size() > count) read_flags(arguments[count], tensor.view);
   } else if (name == "_rebuild_qtensor") {
-    const std::vector<Value>& quantizer = argument_tuple.sequence(5)[4].sequence(3);
-    if (quantizer[0].name() != "per_tensor_affine") return std::nullopt;
-    tensor = read_strided(argument_tuple.items());
-    tensor.quantization = {quantizer[1].real(), quantizer[2].integer()};
+    const std::vector<Value>& arguments = argument_tuple.sequence(qtensor_args::kCount);
+    const std::vector<Value>& quantizer =
+        arguments[qtensor_args::kQuantizer].sequence(quantizer_fields::kCount);
+    if (quantizer[quantizer_fields::kScheme].name() != "per_tensor_affine") return std::nullopt;
+    tensor = read_strided(arguments);
+    tensor.quantization = {quantizer[quantizer_fields::kScale].real(),
+                           quantizer[quantizer_fields::kZeroPoint].integer()};
   } else {
     return std::nullopt;
   }
@@ -93,27 +139,39 @@ std::optional<PlainTensor> rebuild(Value function, Value argument_tuple) {
   return tensor;
 }
 
-/// Counts the storages in a small value. `left` bounds the work; a larger value counts as several.
-int count_storages(Value value, int& left) {
+constexpr int kSeveralStorages = 2;
+
+int count_storages_within(Value value, int& values_left) {
   if (value.is(Kind::persistent)) return 1;
-  if (--left < 0) return 2;
+  --values_left;
+  if (values_left < 0) return kSeveralStorages;
   int count = 0;
   if (value.has_node() && !value.is(Kind::global)) {
-    for (size_t i = 0; i < value.items().size() && count < 2; ++i) {
-      count += count_storages(value.items()[i], left);
+    for (size_t i = 0; i < value.items().size() && count < kSeveralStorages; ++i) {
+      count += count_storages_within(value.items()[i], values_left);
     }
   }
   return count;
 }
 
+/// Whether `value` holds 0, 1 or several storages. To bound the work, a large value counts as
+/// holding several.
+int count_storages(Value value) {
+  constexpr int kMostValuesVisited = 256;
+  int values_left = kMostValuesVisited;
+  return count_storages_within(value, values_left);
+}
+
 std::optional<PlainTensor> plain_tensor(Value value, int depth);
 
+/// The plain tensor among a wrapper subclass's attributes, provided that the wrapper holds no other
+/// data and has the same dtype and shape.
 std::optional<PlainTensor> unwrap(const ForeignTensor& wrapper, int depth) {
-  int left = 256;
-  if (count_storages(wrapper.state, left) != 1) return std::nullopt;
+  if (count_storages(wrapper.state) != 1) return std::nullopt;
   for (const Value& dict : pickle::state_dicts(wrapper.state)) {
-    for (size_t i = 1; dict.is(Kind::dict) && i < dict.items().size(); i += 2) {
-      if (left = 256; count_storages(dict.items()[i], left) == 0) continue;
+    if (!dict.is(Kind::dict)) continue;
+    for (size_t i = 1; i < dict.items().size(); i += 2) {
+      if (count_storages(dict.items()[i]) == 0) continue;
       std::optional<PlainTensor> inner = plain_tensor(dict.items()[i], depth + 1);
       if (!inner || inner->dtype != wrapper.dtype || inner->shape != wrapper.shape) continue;
       inner->unwrapped = true;
@@ -126,28 +184,38 @@ std::optional<PlainTensor> unwrap(const ForeignTensor& wrapper, int depth) {
 std::optional<PlainTensor> plain_tensor(Value value, int depth) {
   if (!value.is(Kind::call) || depth > kMostWrappers) return std::nullopt;
   if (is_parameter(value)) {
-    std::optional<PlainTensor> tensor = plain_tensor(value.arguments(2)[0], depth + 1);
-    if (tensor) tensor->requires_grad = value.arguments()[1].integer() != 0;
+    const std::vector<Value>& arguments = value.arguments(parameter_args::kCount);
+    std::optional<PlainTensor> tensor = plain_tensor(arguments[parameter_args::kData], depth + 1);
+    if (tensor) tensor->requires_grad = arguments[parameter_args::kRequiresGrad].integer() != 0;
     return tensor;
   }
   if (value.name() != "_rebuild_from_type_v2") {
     return rebuild(value.part(pickle::ObjectPart::callee),
                    value.part(pickle::ObjectPart::arguments));
   }
-  const std::vector<Value>& arguments = value.arguments(4);
-  if (arguments[0].name() == "_rebuild_wrapper_subclass") {
+  const std::vector<Value>& arguments = value.arguments(from_type_args::kCount);
+  const Value function = arguments[from_type_args::kFunction];
+  if (function.name() == "_rebuild_wrapper_subclass") {
     return unwrap(as_foreign_tensor(value).value(), depth);
   }
-  return is_stock_tensor_class(arguments[1]) ? rebuild(arguments[0], arguments[2]) : std::nullopt;
+  if (!is_stock_tensor_class(arguments[from_type_args::kClass])) return std::nullopt;
+  return rebuild(function, arguments[from_type_args::kArguments]);
+}
+
+const char* rebuild_function_for(const PlainTensor& tensor, bool has_typed_storage) {
+  if (tensor.quantization) return "_rebuild_qtensor";
+  // The older function is used wherever it will do, since more versions of PyTorch have it.
+  return has_typed_storage ? "_rebuild_tensor_v2" : "_rebuild_tensor_v3";
 }
 
 }  // namespace
 
 StorageRef parse_storage(Value persistent_id) {
-  const std::vector<Value>& fields = persistent_id.sequence(5);
-  StorageRef storage{.key = fields[2].text(), .location = fields[3].text()};
+  const std::vector<Value>& fields = persistent_id.sequence(storage_id::kCount);
+  StorageRef storage{.key = fields[storage_id::kKey].text(),
+                     .location = fields[storage_id::kLocation].text()};
   require_key_length(storage.key.size() + storage.location.size());
-  const std::string_view type = fields[1].name();
+  const std::string_view type = fields[storage_id::kClass].name();
   const auto* typed = std::find_if(kTypedStorages.begin(), kTypedStorages.end(),
                                    [&](const auto& known) { return known.second == type; });
   if (typed != kTypedStorages.end()) {
@@ -157,9 +225,10 @@ StorageRef parse_storage(Value persistent_id) {
   } else if (type != "UntypedStorage") {
     throw_damage("its storage has the unknown class {}", quote(type));
   }
-  const int64_t count = fields[4].integer();
-  if (count < 0 || count > limits::kTensorBytes)
+  const int64_t count = fields[storage_id::kElements].integer();
+  if (count < 0 || count > limits::kTensorBytes) {
     throw_damage("its storage claims {} elements", count);
+  }
   storage.bytes = count * element_bytes(storage.dtype);
   return storage;
 }
@@ -177,7 +246,8 @@ bool names_float_type(Value global) {
   if (global.module() != "torch") return false;
   for (const auto& [dtype, storage] : kTypedStorages) {
     if (global.name() == storage) return is_floating(dtype);
-    // A tensor of these types names its storage; the bare dtype is just a setting.
+    // A tensor of such a dtype names its storage class instead, so the dtype itself can only be
+    // some other value, such as a setting.
     if (global.name() == dtype_name(dtype)) return false;
   }
   const std::optional<DType> dtype = find_dtype(global.name());
@@ -187,22 +257,25 @@ bool names_float_type(Value global) {
 std::optional<PlainTensor> as_plain_tensor(Value value) { return plain_tensor(value, 0); }
 
 std::optional<ForeignTensor> as_foreign_tensor(Value value) {
-  if (is_parameter(value)) value = value.arguments(1)[0];
+  if (is_parameter(value)) value = value.arguments(1)[parameter_args::kData];
   if (!value.is(Kind::call)) return std::nullopt;
   if (value.name() == "_rebuild_qtensor") {
-    const PlainTensor integers = read_strided(value.arguments(5));
+    const PlainTensor integers = read_strided(value.arguments(qtensor_args::kCount));
     return ForeignTensor{
         .type = "tensor quantized by channel", .dtype = integers.dtype, .shape = integers.shape};
   }
   if (value.name() != "_rebuild_from_type_v2") return std::nullopt;
-  const std::vector<Value>& arguments = value.arguments(4);
-  ForeignTensor tensor{.type = pickle::full_name(arguments[1]), .state = arguments[3]};
-  if (arguments[0].name() == "_rebuild_wrapper_subclass") {
-    const std::vector<Value>& wrapper = arguments[2].sequence(8);
-    tensor.dtype = parse_dtype(wrapper[1]);
-    tensor.shape = pickle::to_shape(wrapper[2]);
-    tensor.requires_grad = wrapper[7].integer() != 0;
-  } else if (const std::optional<PlainTensor> inner = rebuild(arguments[0], arguments[2])) {
+  const std::vector<Value>& arguments = value.arguments(from_type_args::kCount);
+  const Value function = arguments[from_type_args::kFunction];
+  const Value function_arguments = arguments[from_type_args::kArguments];
+  ForeignTensor tensor{.type = pickle::full_name(arguments[from_type_args::kClass]),
+                       .state = arguments[from_type_args::kState]};
+  if (function.name() == "_rebuild_wrapper_subclass") {
+    const std::vector<Value>& wrapper = function_arguments.sequence(wrapper_args::kCount);
+    tensor.dtype = parse_dtype(wrapper[wrapper_args::kDType]);
+    tensor.shape = pickle::to_shape(wrapper[wrapper_args::kShape]);
+    tensor.requires_grad = wrapper[wrapper_args::kRequiresGrad].integer() != 0;
+  } else if (const std::optional<PlainTensor> inner = rebuild(function, function_arguments)) {
     tensor.dtype = inner->dtype;
     tensor.shape = inner->shape;
   } else {
@@ -214,12 +287,9 @@ std::optional<ForeignTensor> as_foreign_tensor(Value value) {
 std::string tensor_opcodes(const PlainTensor& tensor) {
   const auto* typed = std::find_if(kTypedStorages.begin(), kTypedStorages.end(),
                                    [&](const auto& known) { return known.first == tensor.dtype; });
-  // The older function wherever it will do, since more versions of PyTorch have it.
   const bool is_typed = typed != kTypedStorages.end();
   pickle::Encoder out;
-  out.global("torch._utils", tensor.quantization ? "_rebuild_qtensor"
-                             : is_typed          ? "_rebuild_tensor_v2"
-                                                 : "_rebuild_tensor_v3");
+  out.global("torch._utils", rebuild_function_for(tensor, is_typed));
   out.op(Op::mark).op(Op::mark).text("storage");
   out.global(is_typed ? "torch" : "torch.storage", is_typed ? typed->second : "UntypedStorage");
   out.text(tensor.storage.key).text(tensor.storage.location);

@@ -25,7 +25,7 @@ struct PlainTensor {
   View view;
   std::optional<Quantization> quantization;
   bool requires_grad = false;
-  bool unwrapped = false;
+  bool unwrapped = false;  ///< It was found inside a wrapper subclass.
 };
 
 /// A subclass, such as DTensor, or a kind of tensor that is more than one strided array.

@@ -13,16 +13,25 @@ namespace {
 
 using std::uint16_t;
 
+/// How much of each end of a zip is read when it is opened.
 constexpr int64_t kEdgeBytes = 1024;
+/// Up to this many members are left unsorted, and searched one by one.
 constexpr size_t kFewMembers = 16;
+
+template <class T>
+T load_field(const char* record, Field<T> field) {
+  return load<T>(record + field.offset_bytes);
+}
 
 std::string_view without_folder(std::string_view name) { return name.substr(name.find('/') + 1); }
 
 /// Replaces those of a central entry's fields that say kSeeZip64, in the format's order.
 void apply_zip64(std::string_view extra, std::initializer_list<int64_t*> fields) {
-  for (ByteReader blocks(extra, "a zip entry"); blocks.rest().size() >= 4;) {
+  ByteReader blocks(extra, "a zip entry");
+  while (std::ssize(blocks.rest()) >= kExtraHeaderBytes) {
     const auto id = blocks.take<uint16_t>();
-    ByteReader block(blocks.take(blocks.take<uint16_t>()), "a zip64 field");
+    const auto length = blocks.take<uint16_t>();
+    ByteReader block(blocks.take(length), "a zip64 field");
     if (id != kZip64Extra) continue;
     for (int64_t* field : fields) {
       if (*field == kSeeZip64) *field = block.take<int64_t>();
@@ -31,19 +40,20 @@ void apply_zip64(std::string_view extra, std::initializer_list<int64_t*> fields)
 }
 
 void require_stored(uint16_t method) {
-  constexpr uint16_t kDeflate = 8;
-  if (method == kDeflate) {
+  if (method == kDeflated) {
     throw_cannot_run(
         "a zip with deflated members is not supported; torch.save writes none, so load it and save "
         "it again");
   }
-  if (method != 0) throw_damage("a zip member has the unknown method {}", method);
+  if (method != kStored) throw_damage("a zip member has the unknown method {}", method);
 }
 
-/// The length of the data that `rest` starts with, by the descriptor that follows and repeats it.
+/// The length of the member's data that `rest` starts with. The data ends at the first descriptor
+/// whose size field equals its own position in `rest`.
 std::optional<uint32_t> find_descriptor(std::string_view rest) {
   for (uint32_t at = 0; at + kDescriptorBytes <= std::ssize(rest); ++at) {
-    if (load<uint32_t>(&rest[at]) == kDescriptorSignature && load<uint32_t>(&rest[at + 12]) == at) {
+    if (load_field(&rest[at], kSignature) == kDescriptorSignature &&
+        load_field(&rest[at], data_descriptor::kSize) == at) {
       return at;
     }
   }
@@ -63,7 +73,8 @@ void Reader::open(const Readable& bytes) {
     }
   }
   const std::string_view start = view({0, std::min(bytes.size(), kLocalBytes)}, spare_);
-  if (start.size() < 4 || load<uint32_t>(start.data()) != kLocalSignature) {
+  if (start.size() < sizeof kLocalSignature ||
+      load_field(start.data(), kSignature) != kLocalSignature) {
     const bool zeros = !start.empty() && start.find_first_not_of('\0') == std::string_view::npos;
     throw_damage("it is no torch.save record: it starts with {}",
                  zeros ? "zeros" : quote(start.substr(0, 8)));
@@ -83,27 +94,32 @@ std::string_view Reader::view(ByteRange range, std::string& spare) const {
   }
   const int64_t in_tail = range.offset - (bytes_->size() - std::ssize(tail_));
   if (in_tail >= 0) return std::string_view(tail_).substr(in_tail, range.length);
-  if (range.length > limits::kIndexBytes)
+  if (range.length > limits::kIndexBytes) {
     throw_damage(Code::limit, "a zip member is past the limit of 4 GiB");
-  return spare = bytes_->read(range);
+  }
+  spare = bytes_->read(range);
+  return spare;
 }
 
 std::pair<ByteRange, int64_t> Reader::find_directory() {
   const int64_t end_offset = bytes_->size() - kEndBytes;
-  const std::string_view end =
-      view({std::max<int64_t>(end_offset, 0), end_offset < 0 ? 0 : kEndBytes}, spare_);
-  if (end.empty() || load<uint32_t>(end.data()) != kEndSignature) throw CutShort();
-  int64_t count = load<uint16_t>(&end[10]);
-  ByteRange directory{load<uint32_t>(&end[16]), load<uint32_t>(&end[12])};
+  if (end_offset < 0) throw CutShort();
+  const char* end = view({end_offset, kEndBytes}, spare_).data();
+  if (load_field(end, kSignature) != kEndSignature) throw CutShort();
+  int64_t count = load_field(end, end_record::kMemberCount);
+  ByteRange directory{load_field(end, end_record::kDirectoryOffset),
+                      load_field(end, end_record::kDirectoryBytes)};
   if (end_offset >= kLocatorBytes + kEnd64Bytes) {
-    const std::string_view locator = view({end_offset - kLocatorBytes, kLocatorBytes}, spare_);
-    if (load<uint32_t>(locator.data()) == kLocatorSignature) {
-      const std::string_view end64 = view({load<int64_t>(&locator[8]), kEnd64Bytes}, spare_);
-      if (load<uint32_t>(end64.data()) != kEnd64Signature) {
+    const char* locator = view({end_offset - kLocatorBytes, kLocatorBytes}, spare_).data();
+    if (load_field(locator, kSignature) == kLocatorSignature) {
+      const int64_t end64_offset = load_field(locator, end64_locator::kEnd64Offset);
+      const char* end64 = view({end64_offset, kEnd64Bytes}, spare_).data();
+      if (load_field(end64, kSignature) != kEnd64Signature) {
         throw_damage("its zip64 end record is not where it should be");
       }
-      count = load<int64_t>(&end64[32]);
-      directory = {load<int64_t>(&end64[48]), load<int64_t>(&end64[40])};
+      count = load_field(end64, end64_record::kMemberCount);
+      directory = {load_field(end64, end64_record::kDirectoryOffset),
+                   load_field(end64, end64_record::kDirectoryBytes)};
     }
   }
   return {directory, count};
@@ -114,26 +130,31 @@ void Reader::read_directory(std::string_view directory, int64_t count) {
   ByteReader reader(directory, "its zip directory");
   for (int64_t i = 0; i < count; ++i) {
     const char* entry = reader.take(kCentralBytes).data();
-    if (load<uint32_t>(entry) != kCentralSignature) throw_damage("its zip directory is garbled");
-    require_stored(load<uint16_t>(entry + 10));
-    Member member{.name = without_folder(reader.take(load<uint16_t>(entry + 28))),
-                  .header_offset = load<uint32_t>(entry + 42),
-                  .size = load<uint32_t>(entry + 24),
-                  .crc = load<uint32_t>(entry + 16)};
-    int64_t stored_size = load<uint32_t>(entry + 20);
-    apply_zip64(reader.take(load<uint16_t>(entry + 30)),
-                {&member.size, &stored_size, &member.header_offset});
-    reader.take(load<uint16_t>(entry + 32));
+    if (load_field(entry, kSignature) != kCentralSignature) {
+      throw_damage("its zip directory is garbled");
+    }
+    require_stored(load_field(entry, central_entry::kMethod));
+    const std::string_view name = reader.take(load_field(entry, central_entry::kNameBytes));
+    const std::string_view extra = reader.take(load_field(entry, central_entry::kExtraBytes));
+    Member member{.name = without_folder(name),
+                  .header_offset = load_field(entry, central_entry::kHeaderOffset),
+                  .size = load_field(entry, central_entry::kSize),
+                  .crc = load_field(entry, central_entry::kCrc)};
+    int64_t stored_size = load_field(entry, central_entry::kStoredSize);
+    apply_zip64(extra, {&member.size, &stored_size, &member.header_offset});
+    reader.take(load_field(entry, central_entry::kCommentBytes));
     if (stored_size != member.size) {
       throw_damage("its zip directory gives {} two sizes", quote(member.name));
     }
     members_.push_back(member);
   }
-  // Members that overlap could make a reader go over the same bytes without end.
+  // The members together must fit before the directory. Otherwise many could overlap, and a small
+  // zip could make its reader go over the same bytes again and again.
   int64_t room = directory_offset_;
   for (const Member& member : members_) {
-    if (member.size < 0 || member.size > room)
+    if (member.size < 0 || member.size > room) {
       throw_damage("its zip members are larger than it is");
+    }
     room -= member.size;
   }
   if (members_.size() > kFewMembers) {
@@ -160,10 +181,11 @@ const Member& Reader::get(std::string_view name) const {
 
 Checksummed Reader::locate(const Member& member) {
   const char* header = view({member.header_offset, kLocalBytes}, spare_).data();
-  const ByteRange data{member.header_offset + kLocalBytes + load<uint16_t>(header + 26) +
-                           load<uint16_t>(header + 28),
+  const ByteRange data{member.header_offset + kLocalBytes +
+                           load_field(header, local_header::kNameBytes) +
+                           load_field(header, local_header::kExtraBytes),
                        member.size};
-  if (load<uint32_t>(header) != kLocalSignature || !range_within(data, directory_offset_)) {
+  if (load_field(header, kSignature) != kLocalSignature || !range_within(data, directory_offset_)) {
     throw_damage("the zip header of {} is garbled", quote(member.name));
   }
   return {data, member.crc};
@@ -171,6 +193,7 @@ Checksummed Reader::locate(const Member& member) {
 
 std::string_view Reader::read(const Member& member) {
   const std::string_view data = view(locate(member).bytes, spare_);
+  // torch.save can be told to compute no CRCs, and then writes 0.
   if (member.crc != 0 && crc_of(data) != member.crc) {
     throw_damage("its {} fails its CRC", printable(member.name));
   }
@@ -179,25 +202,27 @@ std::string_view Reader::read(const Member& member) {
 
 std::vector<LeadingMember> leading_members(std::string_view head) {
   std::vector<LeadingMember> members;
-  for (size_t at = 0;
-       at + kLocalBytes <= head.size() && load<uint32_t>(&head[at]) == kLocalSignature;) {
+  size_t at = 0;
+  while (at + kLocalBytes <= head.size() && load_field(&head[at], kSignature) == kLocalSignature) {
     const char* header = &head[at];
-    const size_t name_bytes = load<uint16_t>(header + 26);
-    const size_t data_offset = at + kLocalBytes + name_bytes + load<uint16_t>(header + 28);
-    if (data_offset > head.size() || load<uint16_t>(header + 8) != 0) break;
+    const size_t name_bytes = load_field(header, local_header::kNameBytes);
+    const size_t data_offset =
+        at + kLocalBytes + name_bytes + load_field(header, local_header::kExtraBytes);
+    if (data_offset > head.size() || load_field(header, local_header::kMethod) != kStored) break;
     LeadingMember& member = members.emplace_back();
     member.name = without_folder(head.substr(at + kLocalBytes, name_bytes));
     member.data_offset = static_cast<int64_t>(data_offset);
 
     const std::string_view rest = head.substr(data_offset);
-    const bool described = (load<uint16_t>(header + 6) & kHasDescriptor) != 0;
+    const bool has_descriptor = (load_field(header, local_header::kFlags) & kHasDescriptor) != 0;
     const std::optional<uint32_t> size =
-        described ? find_descriptor(rest) : load<uint32_t>(header + 22);
+        has_descriptor ? find_descriptor(rest) : load_field(header, local_header::kSize);
     if (!size || *size > rest.size()) break;
-    const auto crc = load<uint32_t>(described ? &rest[*size + 4] : header + 14);
+    const uint32_t crc = has_descriptor ? load_field(&rest[*size], data_descriptor::kCrc)
+                                        : load_field(header, local_header::kCrc);
     if (crc != 0 && crc != crc_of(rest.substr(0, *size))) break;
     member.data = rest.substr(0, *size);
-    at = data_offset + *size + (described ? kDescriptorBytes : 0);
+    at = data_offset + *size + (has_descriptor ? kDescriptorBytes : 0);
   }
   return members;
 }

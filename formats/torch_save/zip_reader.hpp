@@ -39,7 +39,9 @@ class Reader {
   [[nodiscard]] std::string_view read(const Member& member);
 
  private:
+  /// The bytes of `range`: in place if they are in memory already, else read into `spare`.
   std::string_view view(ByteRange range, std::string& spare) const;
+  /// Where the central directory is, and how many members it lists.
   std::pair<ByteRange, int64_t> find_directory();
   void read_directory(std::string_view directory, int64_t count);
 

@@ -16,7 +16,9 @@ constexpr std::string_view kFolder = "archive/";
 constexpr int64_t kAlignment = 64;
 constexpr uint16_t kPlainVersion = 20;
 constexpr uint16_t kZip64Version = 45;
-constexpr int64_t kExtraHeaderBytes = 4;
+// PyTorch aligns a member's data with a block in the extra field, of this id and this filler.
+constexpr std::string_view kPaddingId = "FB";
+constexpr char kPaddingFiller = 'Z';
 
 uint32_t clamp32(int64_t value) { return static_cast<uint32_t>(std::min(value, kSeeZip64)); }
 
@@ -35,18 +37,19 @@ std::string zip64_extra(std::initializer_list<int64_t> values) {
 
 void append_zip64_end(std::string& out, int64_t count, ByteRange directory) {
   append(out, kEnd64Signature);
-  append<int64_t>(out, kEnd64Bytes - 12);
-  append(out, kZip64Version);
-  append(out, kZip64Version);
-  append<int64_t>(out, 0);  // disk numbers
-  append(out, count);
-  append(out, count);
+  // The record's length counts neither its signature nor this field.
+  append<int64_t>(out, kEnd64Bytes - sizeof kEnd64Signature - sizeof(int64_t));
+  append(out, kZip64Version);  // made by
+  append(out, kZip64Version);  // needed to extract
+  append<int64_t>(out, 0);     // disk numbers
+  append(out, count);          // on this disk
+  append(out, count);          // in all
   append(out, directory.length);
   append(out, directory.offset);
   append(out, kLocatorSignature);
-  append<uint32_t>(out, 0);
-  append(out, directory.offset + directory.length);
-  append<uint32_t>(out, 1);  // disks
+  append<uint32_t>(out, 0);                          // disk number
+  append(out, directory.offset + directory.length);  // where the zip64 end record starts
+  append<uint32_t>(out, 1);                          // disks
 }
 
 }  // namespace
@@ -64,7 +67,8 @@ size_t Layout::add(std::string name, int64_t size, uint32_t crc) {
 
 std::string Layout::add_whole(std::string name, std::string_view data) {
   const uint32_t crc = crc_of(data);
-  return header(add(std::move(name), std::ssize(data), crc), crc).append(data);
+  const size_t member = add(std::move(name), std::ssize(data), crc);
+  return header(member, crc).append(data);
 }
 
 std::string Layout::add_preamble(std::string_view pickle) {
@@ -80,11 +84,11 @@ void Layout::append_shared_fields(std::string& out, const Placed& member, uint32
   append(out,
          std::max(member.size, member.header_offset) >= kSeeZip64 ? kZip64Version : kPlainVersion);
   append(out, kUtf8Names);
-  append<uint16_t>(out, 0);  // stored
+  append(out, kStored);
   append(out, kStartOf1980);
   append(out, crc);
-  append(out, clamp32(member.size));
-  append(out, clamp32(member.size));
+  append(out, clamp32(member.size));  // as stored
+  append(out, clamp32(member.size));  // as extracted
   append(out, static_cast<uint16_t>(kFolder.size() + member.name.size()));
   append(out, static_cast<uint16_t>(extra_bytes));
 }
@@ -97,12 +101,10 @@ std::string Layout::header(size_t member, uint32_t crc) const {
   append(out, kLocalSignature);
   append_shared_fields(out, placed, crc,
                        header_bytes - kLocalBytes - kFolder.size() - placed.name.size());
-  out.append(kFolder)
-      .append(placed.name)
-      .append(zip64_extra({placed.size, placed.size}))
-      .append("FB");
+  out.append(kFolder).append(placed.name).append(zip64_extra({placed.size, placed.size}));
+  out.append(kPaddingId);
   append(out, static_cast<uint16_t>(header_bytes - out.size() - sizeof(uint16_t)));
-  out.resize(header_bytes, 'Z');
+  out.resize(header_bytes, kPaddingFiller);
   return out;
 }
 

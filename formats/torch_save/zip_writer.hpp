@@ -38,6 +38,7 @@ class Layout {
     uint32_t crc = 0;
   };
 
+  /// The run of fields that a local header and a central entry have in common.
   static void append_shared_fields(std::string& out, const Placed& member, uint32_t crc,
                                    size_t extra_bytes);
 
