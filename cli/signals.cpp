@@ -31,7 +31,8 @@ void prepare_process() {
 void catch_stop_signals() {
   for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
     // A signal that nohup or the shell has turned off stays off.
-    if (std::signal(number, on_stop_signal) == SIG_IGN) std::signal(number, SIG_IGN);
+    const auto previous = std::signal(number, on_stop_signal);
+    if (previous == SIG_IGN) std::signal(number, SIG_IGN);
   }
 }
 

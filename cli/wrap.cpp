@@ -8,11 +8,13 @@
 namespace shardkit::cli {
 namespace {
 
+/// Splits at spaces, except after a comma between square brackets, as in "[4, 8]".
 std::vector<std::string> words_of(std::string_view line) {
   std::vector<std::string> words(1);
   bool in_brackets = false;
   for (const char letter : line) {
-    in_brackets = letter == '[' || (in_brackets && letter != ']');
+    if (letter == '[') in_brackets = true;
+    if (letter == ']') in_brackets = false;
     if (letter == ' ' && !(in_brackets && words.back().ends_with(','))) {
       words.emplace_back();
     } else {
@@ -25,11 +27,13 @@ std::vector<std::string> words_of(std::string_view line) {
 }  // namespace
 
 size_t display_width(std::string_view text) {
-  if (std::all_of(text.begin(), text.end(), [](char letter) { return (letter & 0x80) == 0; })) {
-    return text.size();
-  }
-  // fmt knows which characters are wide, and shows it by how much it pads.
-  return 2 * text.size() - fmt::formatted_size("{:{}}", text, text.size());
+  const auto is_ascii = [](char letter) { return (letter & 0x80) == 0; };
+  if (std::all_of(text.begin(), text.end(), is_ascii)) return text.size();
+  // fmt knows which characters are wide, but shows it only by how much it pads. No text has more
+  // columns than bytes, so pad it to that many columns and see how many spaces were needed.
+  const size_t padded_width = text.size();
+  const size_t padding = fmt::formatted_size("{:{}}", text, padded_width) - text.size();
+  return padded_width - padding;
 }
 
 std::string wrap(std::string_view text, size_t width, size_t indent) {
@@ -42,8 +46,12 @@ std::string wrap(std::string_view text, size_t width, size_t indent) {
         out += "\n" + std::string(indent, ' ');
         column = indent;
       }
-      out += (column > indent ? " " : "") + word;
-      column += (column > indent ? 1 : 0) + display_width(word);
+      if (column > indent) {
+        out += ' ';
+        ++column;
+      }
+      out += word;
+      column += display_width(word);
     }
   }
   return out;

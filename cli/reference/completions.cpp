@@ -71,10 +71,15 @@ complete -F _shardkit shardkit
                      kNotice, command_names(commands), cases);
 }
 
+/// How zsh completes the option's value. A lone space tells it to offer nothing.
+std::string zsh_action(const OptionFacts& option) {
+  if (option.takes_path()) return "_files";
+  if (option.choices().empty()) return " ";
+  return "(" + join(option.choices(), " ") + ")";
+}
+
 std::string zsh_spec(const OptionFacts& option, const std::string& name) {
-  const std::string action = option.takes_path()        ? "_files"
-                             : option.choices().empty() ? " "
-                                                        : "(" + join(option.choices(), " ") + ")";
+  const std::string action = zsh_action(option);
   if (option.is_argument) return fmt::format(":{}:{}", name, action);
   const std::string help =
       replace_all(replace_all(replace_all(option.brief, "[", "\\["), "]", "\\]"), ":", "\\:");

@@ -12,8 +12,9 @@
 namespace shardkit {
 namespace {
 
-/// Part of the output's bytes: changing it changes what a run writes.
+/// The plain bytes in each zstd frame. Changing this changes the bytes that a run writes.
 constexpr int64_t kFrameBytes = kMiB;
+/// The plain bytes that one round lays out in the scratch file and then compresses.
 /// Small enough to stay in the page cache, large enough that threads seldom wait for a round.
 constexpr int64_t kRoundBytes = 256 * kMiB;
 
@@ -31,8 +32,9 @@ class Spool final : public Writable {
       held[slot.file].length += slot.framed().length;
     }
     int64_t size = 0;
-    for (size_t file = 0; file < held.size(); size += held[file++].length) {
+    for (size_t file = 0; file < held.size(); ++file) {
       shifts_[file] = size - held[file].offset;
+      size += held[file].length;
     }
     scratch_.resize(size);
   }
@@ -47,6 +49,7 @@ class Spool final : public Writable {
 
  private:
   ScratchFile scratch_;
+  /// For each file, what to add to an offset in it to get the offset in the scratch file.
   std::vector<int64_t> shifts_;
 };
 
@@ -62,8 +65,9 @@ class FrameCompressor {
     spool.read(file, range.offset, plain);
     const size_t size = ZSTD_compressCCtx(context_.get(), packed.data(), packed.size(),
                                           plain.data(), plain.size(), level_);
-    if (ZSTD_isError(size) != 0)
+    if (ZSTD_isError(size) != 0) {
       throw_cannot_run("zstd cannot compress: {}", ZSTD_getErrorName(size));
+    }
     return {packed.data(), size};
   }
 
@@ -122,7 +126,7 @@ class Compression {
         packed =
             compressors.get(worker, *plan_.zstd_level).compress(spool, file, frames[number].second);
       } catch (...) {
-        // The frames behind this one are waiting for its turn.
+        // A frame that fails must still take its turn, or the later ones would wait for ever.
         turnstile.pass(number, [] {});
         throw;
       }
@@ -135,11 +139,14 @@ class Compression {
   std::vector<ByteRange> take_stored() { return std::move(stored_); }
 
  private:
+  /// Gives a frame of `slot` the next `length` bytes of its file, and returns their offset.
   int64_t place(size_t slot, int64_t length) {
     int64_t& file_size = file_sizes_[plan_.slots[slot].file];
     if (stored_[slot].length == 0) stored_[slot].offset = file_size;
     stored_[slot].length += length;
-    return std::exchange(file_size, file_size + length);
+    const int64_t offset = file_size;
+    file_size += length;
+    return offset;
   }
 
   const CopyPlan& plan_;
@@ -158,13 +165,15 @@ int compression_threads(int level, const Resources& resources) {
   }
   const auto context_bytes = static_cast<int64_t>(
       ZSTD_estimateCCtxSize_usingCParams(ZSTD_getCParams(level, kFrameBytes, 0)));
-  const int64_t each = context_bytes + 2 * kFrameBytes + 64 * kKiB;
-  if (resources.memory_bytes < each) {
+  // A compressed frame can be a little larger than the plain one.
+  constexpr int64_t kPackedFrameBytes = kFrameBytes + 64 * kKiB;
+  const int64_t thread_bytes = context_bytes + kFrameBytes + kPackedFrameBytes;
+  if (resources.memory_bytes < thread_bytes) {
     throw_cannot_run("--memory is too small: zstd level {} needs {}", level,
-                     format_bytes(round_up(each, kMiB)));
+                     format_bytes(round_up(thread_bytes, kMiB)));
   }
   return static_cast<int>(
-      std::min<int64_t>(thread_count(resources), resources.memory_bytes / each));
+      std::min<int64_t>(thread_count(resources), resources.memory_bytes / thread_bytes));
 }
 
 std::vector<ByteRange> copy_compressed(Copier& copier, const CopyPlan& plan, const Runtime& runtime,
@@ -176,7 +185,8 @@ std::vector<ByteRange> copy_compressed(Copier& copier, const CopyPlan& plan, con
     size_t end_slot = first_slot;
     for (int64_t bytes = 0; end < plan.items.size() && bytes < kRoundBytes; ++end) {
       for (size_t i = 0; i < plan.items[end].slot_count(); ++i) {
-        bytes += plan.slots[end_slot++].framed().length;
+        bytes += plan.slots[end_slot].framed().length;
+        ++end_slot;
       }
     }
     spool.hold(std::span(plan.slots).subspan(first_slot, end_slot - first_slot));

@@ -27,9 +27,9 @@ class WriteQueue {
     std::string_view bytes;
   };
 
-  /// Writes the run of neighbours that starts at `first`, unless `patient` and its file is busy.
-  /// Returns where the run ends, and whether it was written.
-  std::pair<size_t, bool> write_run(size_t first, bool patient);
+  /// The position past the run of writes that starts at `first` and lies end to end in one file.
+  [[nodiscard]] size_t end_of_run(size_t first) const;
+  void write_run(size_t first, size_t end);
 
   Writable& files_;
   int64_t memory_bytes_;

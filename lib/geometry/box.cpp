@@ -37,7 +37,7 @@ BoxList whole_box_list(Dims shape) {
 }
 
 int64_t volume(Dims sizes) {
-  // Unsigned, since the other sizes of an empty box are not bounded.
+  // An empty box may have huge sizes beside its 0. Unsigned, their overflow is harmless.
   std::uint64_t product = 1;
   for (const int64_t size : sizes) product *= static_cast<std::uint64_t>(size);
   return static_cast<int64_t>(product);
@@ -136,7 +136,7 @@ std::vector<Box> boxes_of_flat_range(Dims shape, int64_t begin, int64_t end) {
   const Shape strides = row_major_strides(shape);
   std::vector<Box> boxes;
   while (begin < end) {
-    // The outermost dim on which `begin` starts a whole step that still fits.
+    // Find the outermost dim whose stride divides `begin` and fits in what is left of the range.
     size_t dim = 0;
     while (begin % strides[dim] != 0 || end - begin < strides[dim]) ++dim;
     Box box{position_in(whole, begin), whole.sizes};

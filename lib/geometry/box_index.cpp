@@ -21,7 +21,7 @@ void BoxIndex::build(uint32_t begin, uint32_t end) {
   for (size_t dim = 0; dim < boxes_.ndim(); ++dim) {
     int64_t low = bounds.offsets[dim];
     int64_t high = low;
-    double total_size = 1;
+    double total_size = 1;  // Not 0, since it is divided by.
     for (uint32_t i = begin; i < end; ++i) {
       const BoxView box = boxes_[order_[i]];
       low = std::min(low, box.begin(dim));
@@ -30,7 +30,7 @@ void BoxIndex::build(uint32_t begin, uint32_t end) {
     }
     bounds.offsets[dim] = low;
     bounds.sizes[dim] = high - low;
-    // Halving where the most boxes lie end to end leaves the halves the least in common.
+    // Split on the dim along which the most boxes lie end to end, so that the halves overlap least.
     if (const double layers = static_cast<double>(high - low) / total_size; layers > most_layers) {
       most_layers = layers;
       split_dim = dim;
@@ -59,10 +59,13 @@ std::vector<uint32_t> BoxIndex::find(BoxView region) const {
       at = branch.after;
       continue;
     }
-    const bool is_leaf = branch.after == ++at;
-    for (uint32_t i = branch.begin; is_leaf && i < branch.end; ++i) {
-      if (crosses(boxes_[order_[i]], region)) found.push_back(order_[i]);
+    const bool is_leaf = branch.after == at + 1;
+    if (is_leaf) {
+      for (uint32_t i = branch.begin; i < branch.end; ++i) {
+        if (crosses(boxes_[order_[i]], region)) found.push_back(order_[i]);
+      }
     }
+    ++at;
   }
   std::sort(found.begin(), found.end());
   return found;

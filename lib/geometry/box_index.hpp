@@ -17,6 +17,8 @@ class BoxIndex {
   [[nodiscard]] std::vector<uint32_t> find(BoxView region) const;
 
  private:
+  /// Holds the boxes order_[begin] up to order_[end]. Branches are stored depth first, so those
+  /// beneath a branch follow it directly.
   struct Branch {
     uint32_t begin = 0;
     uint32_t end = 0;
@@ -28,7 +30,7 @@ class BoxIndex {
   const BoxList& boxes_;
   std::vector<uint32_t> order_;
   std::vector<Branch> branches_;
-  BoxList bounds_;
+  BoxList bounds_;  ///< The bounding box of each branch.
 };
 
 }  // namespace shardkit

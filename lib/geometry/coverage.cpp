@@ -9,8 +9,13 @@ namespace {
 
 /// Adds `box` to `merged`, joining it with the latest boxes for as long as they form a box.
 void push_merging(std::vector<Box>& merged, BoxView box) {
-  if (merged.empty() || !absorb(merged.back(), box)) merged.push_back(box.copy());
-  while (merged.size() > 1 && absorb(merged[merged.size() - 2], merged.back())) merged.pop_back();
+  const bool joined_last = !merged.empty() && absorb(merged.back(), box);
+  if (!joined_last) merged.push_back(box.copy());
+  while (merged.size() > 1) {
+    const bool joined = absorb(merged[merged.size() - 2], merged.back());
+    if (!joined) break;
+    merged.pop_back();
+  }
 }
 
 /// Most checkpoints list a tensor's chunks in order, and one pass then proves that they tile it.
@@ -18,12 +23,13 @@ bool tile_in_order(const Box& whole, const BoxList& boxes, std::span<const uint3
   std::vector<Box> merged;
   for (const uint32_t member : members) {
     push_merging(merged, boxes[member]);
+    // Chunks in order leave at most one unfinished box for each dim.
     if (merged.size() > whole.sizes.size() + 1) return false;
   }
   return merged.size() == 1 && merged[0] == whole;
 }
 
-/// Halves a region at the boxes' edges until each part is bare or lies in one box.
+/// Halves a region at the boxes' edges until each part meets no box or lies within one.
 class CoverageSearch {
  public:
   CoverageSearch(const Box& whole, const BoxList& boxes, Coverage& result)
@@ -71,7 +77,8 @@ class CoverageSearch {
     search(region, inside);
   }
 
-  /// Of each dim's middle edge, the one whose larger side has the fewest boxes.
+  /// The dim and the index at which to halve `region`. Each dim offers the median of the boxes'
+  /// edges, and the cut that leaves the fewest boxes on its fuller side wins.
   std::pair<size_t, int64_t> choose_cut(BoxView region, const std::vector<uint32_t>& members) {
     std::pair<size_t, int64_t> best;
     size_t fewest = members.size() + 1;
@@ -109,11 +116,13 @@ class CoverageSearch {
 /// The search cuts one missing region into pieces, which should be reported as one.
 void merge_gaps(std::vector<Box>& gaps) {
   constexpr size_t kMostWorthMerging = 500;
-  for (bool changed = gaps.size() <= kMostWorthMerging; changed;) {
+  bool changed = gaps.size() <= kMostWorthMerging;
+  while (changed) {
     changed = false;
     for (size_t i = 0; i < gaps.size(); ++i) {
       for (size_t j = gaps.size() - 1; j > i; --j) {
-        if (!absorb(gaps[i], gaps[j])) continue;
+        const bool joined = absorb(gaps[i], gaps[j]);
+        if (!joined) continue;
         gaps.erase(gaps.begin() + static_cast<int64_t>(j));
         changed = true;
       }
@@ -142,8 +151,13 @@ Coverage find_coverage(Dims shape, const BoxList& boxes) {
     const BoxView box = boxes[i];
     const bool inside = within_bounds(box, shape);
     if (!inside) result.out_of_bounds.push_back(i);
-    if (box.empty() || !(inside || (has_tame_bounds(box) && has_tame_bounds(whole)))) continue;
-    if (!inside) grow_to_hold(hull, box);
+    if (box.empty()) continue;
+    if (!inside) {
+      // Boxes can overlap outside the tensor too, so the search covers a hull around them all,
+      // except those whose numbers could overflow.
+      if (!has_tame_bounds(box) || !has_tame_bounds(whole)) continue;
+      grow_to_hold(hull, box);
+    }
     members.push_back(i);
   }
   if (BoxView(hull).empty() || tile_in_order(whole, boxes, members)) return result;

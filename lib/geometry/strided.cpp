@@ -16,11 +16,13 @@ struct CopyAxis {
   int64_t from_step;
 };
 
-/// Copies `outer` x `inner` runs. A constant `kRunBytes` turns each memcpy into a single move.
+/// Copies `outer` x `inner` runs. A constant `kRunBytes` turns each memcpy into a single move; 0
+/// means that only `run_bytes` tells the length.
 template <int64_t kRunBytes>
 void copy_plane(char* to, const char* from, CopyAxis outer, CopyAxis inner, int64_t run_bytes) {
   // In a transposition, short blocks keep the cache lines of both sides alive until they are used.
-  const int64_t block = outer.count > 1 ? 32 : inner.count;
+  constexpr int64_t kBlockRuns = 32;
+  const int64_t block = outer.count > 1 ? kBlockRuns : inner.count;
   for (int64_t first = 0; first < inner.count; first += block) {
     const int64_t last = std::min(first + block, inner.count);
     for (int64_t i = 0; i < outer.count; ++i) {
@@ -106,10 +108,12 @@ void copy_strided(char* to, Dims to_strides, const char* from, Dims from_strides
     if (count == 0 && axis.to_step == run_bytes && axis.from_step == run_bytes) {
       run_bytes *= axis.count;
     } else {
-      axes[count++] = axis;
+      axes[count] = axis;
+      ++count;
     }
   }
-  while (count < 2) axes[count++] = {1, 0, 0};
+  // copy_axes() needs two axes, so add some of a single step.
+  for (; count < 2; ++count) axes[count] = {.count = 1, .to_step = 0, .from_step = 0};
   copy_axes(to, from, {axes.data(), count}, run_bytes);
 }
 

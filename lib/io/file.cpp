@@ -23,11 +23,14 @@ std::atomic<int64_t> kept_descriptors = 0;
 /// Half of the process's descriptors may stay open; the rest serve threads, sockets and the caller.
 bool reserve_descriptor() {
   static const int64_t most = [] {
+    constexpr rlim_t kLargestLimit = 1 << 20;
+    constexpr int64_t kMargin = 16;
     rlimit limit{};
     getrlimit(RLIMIT_NOFILE, &limit);
-    return static_cast<int64_t>(std::min<rlim_t>(limit.rlim_cur, 1 << 20)) / 2 - 16;
+    return static_cast<int64_t>(std::min(limit.rlim_cur, kLargestLimit)) / 2 - kMargin;
   }();
-  if (kept_descriptors++ < most) return true;
+  const int64_t kept_before = kept_descriptors.fetch_add(1);
+  if (kept_before < most) return true;
   --kept_descriptors;
   return false;
 }
@@ -87,15 +90,25 @@ void File::sync() const {
 }
 
 void File::close() {
-  if (posix_.close(std::exchange(fd_, -1)) != 0 && errno != EINTR) throw_errno("close", name_);
+  // The descriptor is gone even if close() fails, so the destructor must not close it again.
+  const int fd = std::exchange(fd_, -1);
+  if (posix_.close(fd) != 0 && errno != EINTR) throw_errno("close", name_);
 }
 
 void LazyFile::use(const std::function<void(const File&)>& work) const {
-  if (const File* kept = kept_.load()) return work(*kept);
+  if (const File* kept = kept_.load()) {
+    work(*kept);
+    return;
+  }
   auto file = std::make_unique<File>(posix_, path_, flags_, shown_as_);
   if (reserve_descriptor()) {
     File* none = nullptr;
-    if (kept_.compare_exchange_strong(none, file.get())) return work(*file.release());
+    if (kept_.compare_exchange_strong(none, file.get())) {
+      const File* kept = file.release();
+      work(*kept);
+      return;
+    }
+    // Another thread has kept its own copy meanwhile.
     --kept_descriptors;
   }
   work(*file);
@@ -144,7 +157,9 @@ std::string read_text_file(const std::string& path) {
   const File file(system_posix(), path, O_RDONLY);
   std::string text;
   std::array<char, 16 * kKiB> block;
-  while (const ssize_t count = ::read(file.fd(), block.data(), block.size())) {
+  while (true) {
+    const ssize_t count = ::read(file.fd(), block.data(), block.size());
+    if (count == 0) break;
     if (count < 0 && errno == EINTR) continue;
     if (count < 0) throw_errno("read", path);
     text.append(block.data(), count);

@@ -44,7 +44,11 @@ std::vector<std::string> names_in(const std::string& folder) {
   const std::unique_ptr<DIR, int (*)(DIR*)> stream(opendir(folder.c_str()), closedir);
   if (!stream) throw_errno("list", folder);
   std::vector<std::string> names;
-  for (errno = 0; const dirent* item = readdir(stream.get()); errno = 0) {
+  while (true) {
+    // readdir() returns null both at the end and on an error; only errno tells them apart.
+    errno = 0;
+    const dirent* item = readdir(stream.get());
+    if (item == nullptr) break;
     const std::string_view name = item->d_name;
     if (name != "." && name != "..") names.emplace_back(name);
   }
@@ -108,7 +112,8 @@ class LocalStore final : public Store {
     const std::optional<FileVersion> version = version_of(path);
     if (!version || version->is_folder) return nullptr;
     const std::lock_guard lock(mutex_);
-    if (opened_.emplace(path, *version).second) *opened_bytes_ += version->size;
+    const bool is_new = opened_.emplace(path, *version).second;
+    if (is_new) *opened_bytes_ += version->size;
     return std::make_shared<LocalFile>(posix_, path, version->size, opened_bytes_);
   }
 
@@ -126,7 +131,7 @@ class LocalStore final : public Store {
   const Posix& posix_;
   mutable std::mutex mutex_;
   mutable std::map<std::string, FileVersion> opened_;
-  /// Of all those files, which may outlive the store.
+  /// The total size of the opened files. They share it, since they may outlive the store.
   std::shared_ptr<std::atomic<int64_t>> opened_bytes_ = std::make_shared<std::atomic<int64_t>>();
 };
 

@@ -23,6 +23,11 @@ int64_t file_system_of(const std::string& folder) {
   return statfs(folder.c_str(), &status) == 0 ? status.f_type : 0;
 }
 
+/// Whether fallocate() only declined to reserve space, so that writing can go on without it.
+bool is_declined_reservation(int error) {
+  return error == EOPNOTSUPP || error == ENOSYS || error == EINVAL || error == EINTR;
+}
+
 std::string beneath(const std::string& root, const std::string& name) {
   return name.empty() ? root : root + "/" + name;
 }
@@ -63,8 +68,9 @@ void OutputFiles::create(const Runtime& runtime) {
     runtime.check_cancelled();
     File file(posix_, target.path, O_WRONLY | O_CREAT | O_EXCL, target.shown_as);
     // On tmpfs, reserving would allocate every page on this one thread.
-    if (target.size > 0 && !in_memory_ && posix_.fallocate(file.fd(), target.size) != 0 &&
-        errno != EOPNOTSUPP && errno != ENOSYS && errno != EINVAL && errno != EINTR) {
+    const bool reserves = target.size > 0 && !in_memory_;
+    if (reserves && posix_.fallocate(file.fd(), target.size) != 0 &&
+        !is_declined_reservation(errno)) {
       throw_errno("reserve space for", target.shown_as);
     }
     file.close();
@@ -88,7 +94,11 @@ void OutputFiles::write(uint32_t file, int64_t offset, std::span<const std::stri
     --target.writers;
     if (!in_memory_ && before / kWriteBackBytes != (before + length) / kWriteBackBytes) {
       // A failure of the write-back itself is reported by sync().
-      forgets_pages_ ? forget_written_pages(open) : start_write_back(open);
+      if (forgets_pages_) {
+        forget_written_pages(open);
+      } else {
+        start_write_back(open);
+      }
     }
   });
 }
@@ -109,7 +119,8 @@ void OutputFiles::sync(const Runtime& runtime) {
   parallel_for(targets_.size(), runtime.threads == 1 ? 1 : kSyncThreads, [&](int, size_t index) {
     runtime.check_cancelled();
     Target& target = targets_[index];
-    if (target.needs_sync.exchange(false)) target.file.use([](const File& open) { open.sync(); });
+    const bool needs_sync = target.needs_sync.exchange(false);
+    if (needs_sync) target.file.use([](const File& open) { open.sync(); });
     target.file.close();
   });
   for (const std::string& folder : folders_) sync_folder(posix_, folder);

@@ -76,7 +76,8 @@ class OutputFiles final : public Writable {
   std::deque<Target> targets_;
   std::vector<std::string> folders_;
   bool in_memory_ = false;
-  /// The kernel lets one write into a file at a time, and those that wait for it slow it down.
+  /// Whether threads queue on Target::turn to write. Some file systems admit one write into a file
+  /// at a time, and threads that wait inside the kernel slow down the one that is writing.
   bool takes_turns_ = false;
 };
 

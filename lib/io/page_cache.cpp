@@ -9,6 +9,7 @@ namespace shardkit {
 
 bool outgrows_page_cache(int64_t bytes) {
   static const int64_t memory_bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  // Each byte is cached twice, as read and as written, so a quarter of the memory fills half of it.
   return bytes > memory_bytes / 4;
 }
 

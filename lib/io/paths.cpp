@@ -26,8 +26,9 @@ std::string resolve_target(const std::string& target) {
   std::error_code error;
   if (fs::exists(target, error)) return fs::canonical(target);
   const fs::path folder = fs::canonical(parent_of(target), error);
-  if (error)
+  if (error) {
     throw_cannot_run("cannot write in {}: {}", printable(parent_of(target)), error.message());
+  }
   std::string resolved = folder / name_of(target);
   if (path_exists(resolved)) throw_cannot_run("{} is a broken link", printable(target));
   return resolved;
@@ -36,11 +37,12 @@ std::string resolve_target(const std::string& target) {
 bool path_contains(const std::string& outer, const std::string& inner) {
   std::error_code error;
   // By identity rather than by name, which also sees through bind mounts.
-  for (fs::path path = fs::weakly_canonical(fs::absolute(inner), error);;
-       path = path.parent_path()) {
-    if (fs::equivalent(path, outer, error)) return true;
+  fs::path path = fs::weakly_canonical(fs::absolute(inner), error);
+  while (!fs::equivalent(path, outer, error)) {
     if (path == path.parent_path()) return false;
+    path = path.parent_path();
   }
+  return true;
 }
 
 bool path_exists(const std::string& path) {

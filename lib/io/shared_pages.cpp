@@ -27,6 +27,7 @@ void SharedPageGuard::write(uint32_t file, int64_t offset,
   for (const std::string_view part : parts) end += std::ssize(part);
   const int64_t whole_begin = std::min(round_up(offset, page_bytes_), end);
   const int64_t whole_end = std::max(end - end % page_bytes_, whole_begin);
+  // [whole_begin, whole_end) are the pages that this write fills; what lies outside them is held.
   std::vector<std::string_view> whole;
   for (const std::string_view part : parts) {
     const int64_t first = std::clamp<int64_t>(whole_begin - offset, 0, std::ssize(part));
@@ -41,7 +42,8 @@ void SharedPageGuard::write(uint32_t file, int64_t offset,
 
 void SharedPageGuard::hold(uint32_t file, int64_t offset, std::string_view bytes) {
   if (bytes.empty()) return;
-  const std::pair where(file, offset - offset % page_bytes_);
+  const int64_t page_offset = offset - offset % page_bytes_;
+  const std::pair where(file, page_offset);
   std::unique_lock lock(mutex_);
   Page& page = pages_[where];
   page.fragments.emplace(offset, bytes);
@@ -51,19 +53,21 @@ void SharedPageGuard::hold(uint32_t file, int64_t offset, std::string_view bytes
   lock.unlock();
   std::vector<std::string_view> parts;
   for (const auto& [at, fragment] : full.mapped().fragments) parts.push_back(fragment);
-  files_.write(file, where.second, parts);
+  files_.write(file, page_offset, parts);
 }
 
 void SharedPageGuard::hand_over(Team& team) {
   std::vector<Fragment> mine;
   for (auto& [where, page] : pages_) {
-    for (auto& [offset, bytes] : page.fragments)
+    for (auto& [offset, bytes] : page.fragments) {
       mine.push_back({where.first, offset, std::move(bytes)});
+    }
   }
   pages_.clear();
   gather(team, std::move(mine), [&](const std::vector<Fragment>& fragments) {
-    for (const Fragment& fragment : fragments)
+    for (const Fragment& fragment : fragments) {
       files_.write_bytes(fragment.file, fragment.offset, fragment.bytes);
+    }
   });
 }
 

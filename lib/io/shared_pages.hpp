@@ -32,7 +32,7 @@ class SharedPageGuard final : public Writable {
   Writable& files_;
   int64_t page_bytes_;
   std::mutex mutex_;
-  std::map<std::pair<uint32_t, int64_t>, Page> pages_;
+  std::map<std::pair<uint32_t, int64_t>, Page> pages_;  ///< By file and offset.
 };
 
 }  // namespace shardkit

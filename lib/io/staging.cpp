@@ -102,6 +102,7 @@ bool Staging::lock_once() {
         "if no other run is writing {}",
         printable(folder_), printable(target_));
   }
+  // The lock counts only if the file that we locked is still the one with that name.
   struct stat held {};
   struct stat named {};
   return fstat(lock_->fd(), &held) == 0 && ::stat(path.c_str(), &named) == 0 &&
@@ -155,11 +156,18 @@ void Staging::sync_or_undo(const std::function<void()>& undo) const {
 }
 
 void Staging::commit(bool replace) {
-  if (!replace || !path_exists(target_)) return publish_new();
+  if (!replace || !path_exists(target_)) {
+    publish_new();
+    return;
+  }
   const auto exchange = [&] {
     return posix_.rename(output_.c_str(), target_.c_str(), RENAME_EXCHANGE);
   };
-  if (exchange() == 0) return sync_or_undo(exchange);
+  if (exchange() == 0) {
+    // A second exchange undoes the first.
+    sync_or_undo(exchange);
+    return;
+  }
   if (!is_unsupported(errno)) throw_errno("replace", target_);
   publish_by_backup();
 }
@@ -170,8 +178,9 @@ void Staging::publish_new() const {
     move(output_, target_);
   } else if (posix_.rename(output_.c_str(), target_.c_str(), RENAME_NOREPLACE) != 0) {
     if (!is_unsupported(errno)) throw_errno("create", target_);
-    if (path_exists(target_))
+    if (path_exists(target_)) {
       throw_cannot_run("{} appeared while it was being written", printable(target_));
+    }
     move(output_, target_);
   }
   sync_or_undo([&] { move(target_, output_); });
@@ -189,7 +198,8 @@ void Staging::publish_by_backup() const {
     restore_backup();
     throw;
   }
-  // In one step, so that a half-deleted backup is never taken for a whole one.
+  // Move the backup into the staging folder, to be deleted with it. Deleted in place, it could be
+  // left half gone, and a later run would take it for a whole one.
   posix_.rename(backup.c_str(), (folder_ + "/replaced").c_str(), 0);
 }
 

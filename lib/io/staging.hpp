@@ -31,6 +31,7 @@ class Staging {
 
  private:
   void lock();
+  /// False if the folder or the lock file was removed meanwhile, so that another try may succeed.
   bool lock_once();
   void clear() const;
   void release() const;

@@ -34,8 +34,10 @@ bool Folder::has_file(std::string_view name) const {
 }
 
 std::shared_ptr<const Readable> Folder::open(std::string_view name) const {
-  const bool listed_here = name.find('/') == std::string_view::npos;
-  return listed_here && !has_file(name) ? nullptr : store_->open(path_of(name));
+  // The listing can rule out a name in this folder, but not one in a subfolder.
+  const bool in_subfolder = name.find('/') != std::string_view::npos;
+  if (!in_subfolder && !has_file(name)) return nullptr;
+  return store_->open(path_of(name));
 }
 
 bool is_s3_url(std::string_view path) { return path.starts_with("s3://"); }

@@ -41,13 +41,16 @@ bool is_stream(const std::string& path) {
 
 void write_whole_file(const Posix& posix, const std::string& path,
                       const std::function<void(const Append&)>& produce) {
-  // Opened anew, a plain file would get a second offset, and the two would write over each other.
+  // Write through the descriptor itself. If it is redirected to a plain file, opening the path
+  // would give a second file offset, and our bytes and the descriptor's would overwrite each other.
   if (const std::optional<int> fd = descriptor_named(path)) {
-    return produce([&](std::string_view bytes) { append_to_stream(*fd, path, bytes); });
+    produce([&](std::string_view bytes) { append_to_stream(*fd, path, bytes); });
+    return;
   }
   if (is_stream(path)) {
     const File stream(posix, path, O_WRONLY);
-    return produce([&](std::string_view bytes) { append_to_stream(stream.fd(), path, bytes); });
+    produce([&](std::string_view bytes) { append_to_stream(stream.fd(), path, bytes); });
+    return;
   }
   const std::string target = resolve_target(path);
   if (std::filesystem::is_directory(target)) {
@@ -57,7 +60,8 @@ void write_whole_file(const Posix& posix, const std::string& path,
   File file(posix, Staging::output_for(target), O_WRONLY | O_CREAT | O_EXCL, path);
   int64_t end = 0;
   produce([&](std::string_view bytes) {
-    file.write(std::exchange(end, end + std::ssize(bytes)), {&bytes, 1});
+    file.write(end, {&bytes, 1});
+    end += std::ssize(bytes);
   });
   file.sync();
   file.close();

@@ -12,6 +12,7 @@ namespace shardkit {
 std::vector<size_t> FlatParam::memory_order() const {
   std::vector<size_t> order(shape.size());
   std::iota(order.begin(), order.end(), 0);
+  // The channels are dim 1, and move to the end: NCHW lies in memory as NHWC.
   if (channels_last) std::rotate(order.begin() + 1, order.begin() + 2, order.end());
   return order;
 }
@@ -46,8 +47,9 @@ void assign_offsets(FlatUnit& unit, DType compute_dtype) {
       unit.use_orig_params ? kAlignmentBytes / element_bytes(compute_dtype) : 1;
   int64_t end = 0;
   for (FlatParam& param : unit.params) {
-    if (param.shape.empty())
+    if (param.shape.empty()) {
       throw_invalid("FSDP flattens no scalar, such as {}", quote(param.name));
+    }
     param.offset = round_up(end, alignment);
     end = param.offset + volume(param.shape);
     if (end > limits::kTensorBytes) throw_invalid("it is past the limit of a tensor's size");
@@ -65,8 +67,10 @@ FlatShard shard_of(const FlatUnit& unit, int world_size, int rank) {
     const int64_t param_end = param_begin + volume(unit.params[i].shape);
     if (param_begin >= begin + length || param_end <= begin) continue;
     const int64_t first = std::max(begin, param_begin);
-    shard.parts.push_back(
-        {i, {first - param_begin, std::min(begin + length, param_end) - first}, first - begin});
+    const int64_t end = std::min(begin + length, param_end);
+    shard.parts.push_back({.param = i,
+                           .elements = {.begin = first - param_begin, .size = end - first},
+                           .offset_in_shard = first - begin});
   }
   return shard;
 }

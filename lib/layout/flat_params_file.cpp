@@ -12,7 +12,7 @@
 namespace shardkit {
 namespace {
 
-/// A setting may be given for the file, and again for a unit.
+/// A unit's own setting if it has one, else the file's; null if neither gives it.
 const Json* find_setting(const Json& unit, const Json& root, const char* name) {
   for (const Json* holder : {&unit, &root}) {
     if (holder->contains(name) && !(*holder)[name].is_null()) return &(*holder)[name];
@@ -25,7 +25,8 @@ DType read_compute_dtype(const Json& unit, const Json& root, bool is_needed) {
     const Json* value = find_setting(unit, root, field);
     if (value == nullptr) continue;
     std::string_view name = json_string(*value, field);
-    if (name.starts_with("torch.")) name.remove_prefix(6);
+    constexpr std::string_view kModulePrefix = "torch.";
+    if (name.starts_with(kModulePrefix)) name.remove_prefix(kModulePrefix.size());
     if (const std::optional<DType> dtype = find_dtype(name)) return *dtype;
     throw_invalid("{} is no dtype", quote(shorten(name, 40)));
   }
@@ -72,16 +73,18 @@ bool has_inner_padding(const FlatUnit& unit) {
 void read_offsets(const Json& value, const Json& root, FlatUnit& unit) {
   const Json::array_t& params = json_array(json_member(value, "params"), "\"params\"");
   for (const Json& param : params) unit.params.push_back(read_flat_param(param));
-  const auto given = std::count_if(params.begin(), params.end(),
-                                   [](const Json& param) { return param.contains("offset"); });
+  const auto offsets_given = std::count_if(
+      params.begin(), params.end(), [](const Json& param) { return param.contains("offset"); });
   if (params.empty()) throw_invalid("it has no parameters");
-  if (given != 0 && given != std::ssize(params)) {
+  if (offsets_given != 0 && offsets_given != std::ssize(params)) {
     throw_invalid("give every parameter an offset, or none");
   }
 
   const Json* setting = find_setting(value, root, "use_orig_params");
   unit.use_orig_params = setting != nullptr && json_boolean(*setting, "\"use_orig_params\"");
-  if (given == 0) assign_offsets(unit, read_compute_dtype(value, root, unit.use_orig_params));
+  if (offsets_given == 0) {
+    assign_offsets(unit, read_compute_dtype(value, root, unit.use_orig_params));
+  }
   const bool inner_padding = has_inner_padding(unit);
   const int64_t numel =
       value.contains("numel") ? json_count(value["numel"], "\"numel\"") : unit.used_elements();
@@ -89,7 +92,7 @@ void read_offsets(const Json& value, const Json& root, FlatUnit& unit) {
     throw_invalid("its parameters take {} elements, but its numel is {}", unit.used_elements(),
                   numel);
   }
-  if (numel > unit.used_elements() && given == 0 && !unit.use_orig_params) {
+  if (numel > unit.used_elements() && offsets_given == 0 && !unit.use_orig_params) {
     throw_invalid(
         R"(its parameters take {} elements, but its numel is {}; give their offsets, or "use_orig_params" and "dtype")",
         unit.used_elements(), numel);

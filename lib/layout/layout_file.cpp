@@ -25,9 +25,10 @@ Mesh parse_mesh(const Json& value) {
 }
 
 void parse_rule(const Json& value, const Mesh& mesh, LayoutRule& rule) {
+  // "match" is read before any check, so that an error can name the rule by it.
   if (value.contains("match")) rule.match = json_string(value["match"], "\"match\"");
   require_known_members(value, {"match", "placements", "chunks", "comment"});
-  static_cast<void>(json_member(value, "match"));
+  static_cast<void>(json_member(value, "match"));  // Throws if it is missing.
   require_key_length(rule.match.size());
   if (value.contains("placements") == value.contains("chunks")) {
     throw_invalid(R"(it needs either "placements" or "chunks")");
@@ -66,8 +67,9 @@ LayoutFile parse_layout_file(std::string name, std::string_view text) {
   LayoutFile file{.name = std::move(name)};
   try {
     const Json root = parse_json(text);
-    if (root.contains("format"))
+    if (root.contains("format")) {
       throw_invalid("it is a plan file, not a layout; pass it with --plan");
+    }
     require_known_members(root, {"mesh", "rules", "comment"});
     file.mesh = parse_mesh(json_member(root, "mesh"));
     for (const Json& rule : json_array(json_member(root, "rules"), "\"rules\"")) {

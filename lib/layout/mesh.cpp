@@ -18,18 +18,23 @@ int64_t count_indices(const IndexSet& set) {
   return count;
 }
 
+/// The part of `held` that `rank` keeps when `placement` shards it over `ranks`. The cuts are made
+/// by position among the held indices, as if they lay end to end.
 IndexSet apply_placement(const IndexSet& held, const Placement& placement, int64_t ranks,
                          int64_t rank) {
   const int64_t count = count_indices(held);
   IndexSet kept;
   auto run = held.begin();
-  int64_t before_run = 0;
+  int64_t before_run = 0;  // How many held indices come before `run`.
   for (int64_t i = 0; i < placement.split_factor; ++i) {
     const Interval piece = torch_chunk(count, placement.split_factor, i);
     if (piece.size == 0) break;
     const Interval part = torch_chunk(piece.size, ranks, rank);
     for (int64_t at = piece.begin + part.begin, end = at + part.size; at < end;) {
-      while (at >= before_run + run->size) before_run += (run++)->size;
+      while (at >= before_run + run->size) {
+        before_run += run->size;
+        ++run;
+      }
       const Interval taken{run->begin + at - before_run,
                            std::min(end, before_run + run->size) - at};
       if (!kept.empty() && kept.back().begin + kept.back().size == taken.begin) {
@@ -48,11 +53,13 @@ std::optional<std::vector<int64_t>> placement_arguments(std::string_view text) {
   if (text.empty() || text == "()") return std::vector<int64_t>();
   if (!text.starts_with('(') || !text.ends_with(')')) return std::nullopt;
   std::vector<int64_t> numbers;
-  for (text.remove_prefix(1); !text.empty();) {
+  text.remove_prefix(1);
+  while (!text.empty()) {
     std::string_view argument = text.substr(0, text.find_first_of(",)"));
     text.remove_prefix(argument.size() + 1);
     for (const std::string_view label : {"dim=", "split_factor=", "sf="}) {
-      if (argument.starts_with(label) && (label == "dim=") == numbers.empty()) {
+      const bool suits_position = numbers.empty() ? label == "dim=" : label != "dim=";
+      if (suits_position && argument.starts_with(label)) {
         argument.remove_prefix(label.size());
       }
     }
@@ -77,14 +84,15 @@ Placement parse_placement(std::string_view text) {
   std::string name = plain.substr(0, plain.find('('));
   const auto arguments = placement_arguments(std::string_view(plain).substr(name.size()));
   std::erase(name, '_');
-  const size_t count = arguments ? arguments->size() : std::string::npos;
-  if ((name == "replicate" || name == "r") && count == 0) return {};
-  if ((name == "shard" || name == "s") && count == 1) return {.dim = (*arguments)[0]};
-  if (name == "stridedshard" && count == 2) {
-    if ((*arguments)[1] < 1 || (*arguments)[1] > limits::kRanks) {
+  const auto has_arguments = [&](size_t count) { return arguments && arguments->size() == count; };
+  if ((name == "replicate" || name == "r") && has_arguments(0)) return {};
+  if ((name == "shard" || name == "s") && has_arguments(1)) return {.dim = (*arguments)[0]};
+  if (name == "stridedshard" && has_arguments(2)) {
+    const Placement placement{.dim = (*arguments)[0], .split_factor = (*arguments)[1]};
+    if (placement.split_factor < 1 || placement.split_factor > limits::kRanks) {
       throw_invalid("the split factor of {} must be from 1 to {}", quote(text), limits::kRanks);
     }
-    return {.dim = (*arguments)[0], .split_factor = (*arguments)[1]};
+    return placement;
   }
   throw_invalid(
       "{} is no placement; write Replicate, Shard(DIM) or StridedShard(DIM, SPLIT_FACTOR)",

@@ -41,7 +41,8 @@ template <class From, class To>
 CastLosses cast_between(std::string_view elements, char* __restrict out) {
   using In = typename From::Bits;
   using Out = typename To::Bits;
-  // Narrow counters keep the vector lanes narrow, so they are emptied after each block.
+  // The inner loop counts in ints, since 64-bit counters would halve the elements in each vector.
+  // Working in blocks keeps those ints from overflowing.
   constexpr size_t kBlock = 1 << 16;
   const char* __restrict in = elements.data();
   const size_t count = elements.size() / sizeof(In);

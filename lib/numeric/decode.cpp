@@ -1,5 +1,6 @@
 #include "lib/numeric/decode.hpp"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <limits>
@@ -13,7 +14,19 @@ namespace {
 constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 
 /// A small float with a sign, subnormals and no special values.
-double minifloat(int bits, int exponent_bits, int mantissa_bits, int bias) {
+struct Minifloat {
+  int exponent_bits;
+  int mantissa_bits;
+  int bias;
+};
+
+constexpr Minifloat kE4M3fn{.exponent_bits = 4, .mantissa_bits = 3, .bias = 7};
+constexpr Minifloat kE4M3fnuz{.exponent_bits = 4, .mantissa_bits = 3, .bias = 8};
+constexpr Minifloat kE5M2fnuz{.exponent_bits = 5, .mantissa_bits = 2, .bias = 16};
+constexpr Minifloat kE2M1fn{.exponent_bits = 2, .mantissa_bits = 1, .bias = 1};
+
+double decode_minifloat(int bits, Minifloat format) {
+  const auto [exponent_bits, mantissa_bits, bias] = format;
   const int mantissa = bits & ((1 << mantissa_bits) - 1);
   const int exponent = (bits >> mantissa_bits) & ((1 << exponent_bits) - 1);
   const double magnitude =
@@ -24,26 +37,32 @@ double minifloat(int bits, int exponent_bits, int mantissa_bits, int bias) {
 
 double decode_float8(DType dtype, int bits) {
   switch (dtype) {
-    case DType::float8_e4m3fn: return (bits & 0x7f) == 0x7f ? kNaN : minifloat(bits, 4, 3, 7);
-    case DType::float8_e5m2: return float16_to_float(static_cast<std::uint16_t>(bits << 8));
-    case DType::float8_e4m3fnuz: return bits == 0x80 ? kNaN : minifloat(bits, 4, 3, 8);
-    case DType::float8_e5m2fnuz: return bits == 0x80 ? kNaN : minifloat(bits, 5, 2, 16);
-    default: return bits == 0xff ? kNaN : std::ldexp(1.0, bits - 127);
+    case DType::float8_e4m3fn:
+      return (bits & 0x7f) == 0x7f ? kNaN : decode_minifloat(bits, kE4M3fn);
+    case DType::float8_e5m2:
+      // It is the upper byte of a float16.
+      return float16_to_float(static_cast<std::uint16_t>(bits << 8));
+    case DType::float8_e4m3fnuz: return bits == 0x80 ? kNaN : decode_minifloat(bits, kE4M3fnuz);
+    case DType::float8_e5m2fnuz: return bits == 0x80 ? kNaN : decode_minifloat(bits, kE5M2fnuz);
+    default:
+      // float8_e8m0fnu is only an exponent.
+      return bits == 0xff ? kNaN : std::ldexp(1.0, bits - 127);
   }
 }
 
+/// The value of each bit pattern of a float8 type.
 const std::array<double, 256>& float8_table(DType dtype) {
-  constexpr int kFirst = static_cast<int>(DType::float8_e4m3fn);
+  static constexpr std::array kTypes = {DType::float8_e4m3fn, DType::float8_e5m2,
+                                        DType::float8_e4m3fnuz, DType::float8_e5m2fnuz,
+                                        DType::float8_e8m0fnu};
   static const auto tables = [] {
-    std::array<std::array<double, 256>, static_cast<int>(DType::float8_e8m0fnu) - kFirst + 1> all{};
-    for (size_t kind = 0; kind < all.size(); ++kind) {
-      for (int bits = 0; bits < 256; ++bits) {
-        all[kind][bits] = decode_float8(static_cast<DType>(kFirst + kind), bits);
-      }
+    std::array<std::array<double, 256>, kTypes.size()> all{};
+    for (size_t i = 0; i < kTypes.size(); ++i) {
+      for (int bits = 0; bits < 256; ++bits) all[i][bits] = decode_float8(kTypes[i], bits);
     }
     return all;
   }();
-  return tables.at(static_cast<int>(dtype) - kFirst);
+  return tables.at(std::find(kTypes.begin(), kTypes.end(), dtype) - kTypes.begin());
 }
 
 template <class Stored, class Decode>
@@ -57,8 +76,8 @@ void decode_each(std::string_view elements, std::vector<double>& numbers, const 
 void decode_float4(std::string_view elements, std::vector<double>& numbers) {
   numbers.clear();
   for (const char pair : elements) {
-    numbers.push_back(minifloat(pair & 0xf, 2, 1, 1));
-    numbers.push_back(minifloat((pair >> 4) & 0xf, 2, 1, 1));
+    numbers.push_back(decode_minifloat(pair & 0xf, kE2M1fn));
+    numbers.push_back(decode_minifloat((pair >> 4) & 0xf, kE2M1fn));
   }
 }
 
@@ -77,13 +96,18 @@ std::string format_real(double number, DType dtype) {
   if (std::isnan(number)) return "nan";
   std::string text = dtype == DType::float64 ? fmt::format("{}", number)
                                              : fmt::format("{}", static_cast<float>(number));
-  return text.find_first_of(".en") == std::string::npos ? text + ".0" : text;
+  // As in Python, a whole number ends in ".0", unless it has an exponent or is "inf".
+  const bool looks_like_integer = text.find_first_of(".en") == std::string::npos;
+  return looks_like_integer ? text + ".0" : text;
 }
 
 }  // namespace
 
 void decode_numbers(DType dtype, std::string_view elements, std::vector<double>& numbers) {
-  if (!is_floating(dtype)) return decode_integers(dtype, elements, numbers);
+  if (!is_floating(dtype)) {
+    decode_integers(dtype, elements, numbers);
+    return;
+  }
   const auto as_is = [](auto number) { return number; };
   switch (const DType component = traits_of(dtype).component) {
     case DType::float64: return decode_each<double>(elements, numbers, as_is);
@@ -101,6 +125,7 @@ int64_t decode_integer(DType dtype, const char* element) {
   const DTypeTraits& traits = traits_of(dtype);
   std::uint64_t bits = 0;
   std::memcpy(&bits, element, traits.bytes);
+  // Shifting up and back down extends the sign over the bits that the element does not fill.
   const int spare = traits.kind == NumberKind::signed_integer ? 64 - 8 * traits.bytes : 0;
   return static_cast<int64_t>(bits << spare) >> spare;
 }
@@ -132,8 +157,11 @@ void apply_signs(DType dtype, std::span<char> elements, bool conjugate, bool neg
   for (size_t at = 0; at < elements.size(); at += traits.bytes) {
     char* element = &elements[at];
     if (is_floating(dtype)) {
-      if (is_complex && negate) element[traits.bytes / 2 - 1] ^= '\x80';
-      if (negate != (is_complex && conjugate)) element[traits.bytes - 1] ^= '\x80';
+      // A float's sign is the top bit of its last byte. A complex number ends in its imaginary
+      // part, which negating and conjugating each flip.
+      constexpr char kSignBit = '\x80';
+      if (is_complex && negate) element[traits.bytes / 2 - 1] ^= kSignBit;
+      if (negate != (is_complex && conjugate)) element[traits.bytes - 1] ^= kSignBit;
     } else if (negate) {
       const std::uint64_t negated = 0 - static_cast<std::uint64_t>(decode_integer(dtype, element));
       std::memcpy(element, &negated, traits.bytes);

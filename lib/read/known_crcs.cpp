@@ -7,8 +7,9 @@
 namespace shardkit {
 
 uint32_t KnownCrcs::learn(std::string_view bytes) {
-  // A target's edge spoils the one piece that it falls in; below a page, joining saves nothing.
+  // recall() can use only the pieces that lie wholly in its range, so pieces are kept small.
   constexpr size_t kPieceBytes = 64 << 10;
+  // For a piece shorter than this, joining its CRC is no quicker than computing it again.
   constexpr size_t kLeastBytes = 4 << 10;
   uint32_t crc = 0;
   for (size_t done = 0; done < bytes.size(); done += kPieceBytes) {

@@ -24,7 +24,10 @@ bool advance_piece(Box& piece, BoxView box, Dims steps, size_t ndim) {
 void for_each_band(BoxView box, int64_t most_elements, const BoxList& chunks,
                    const BoxVisitor& visit) {
   if (box.empty()) return;
-  if (volume(box.sizes()) <= most_elements) return visit(box.copy());
+  if (volume(box.sizes()) <= most_elements) {
+    visit(box.copy());
+    return;
+  }
   const Shape strides = row_major_strides(box.sizes());
   size_t dim = 0;
   while (strides[dim] > most_elements) ++dim;
@@ -41,8 +44,12 @@ void for_each_band(BoxView box, int64_t most_elements, const BoxList& chunks,
   do {
     for (int64_t begin = box.begin(dim); begin < box.end(dim); begin += band.sizes[dim]) {
       int64_t end = std::min(begin + most_elements / strides[dim], box.end(dim));
+      // Unless this band is the last, pull its end back to the last edge of a chunk inside it.
       const auto past = std::upper_bound(edges.begin(), edges.end(), end);
-      if (end < box.end(dim) && past != edges.begin() && past[-1] > begin) end = past[-1];
+      if (end < box.end(dim) && past != edges.begin()) {
+        const int64_t last_edge = *std::prev(past);
+        if (last_edge > begin) end = last_edge;
+      }
       band.offsets[dim] = begin;
       band.sizes[dim] = end - begin;
       visit(band);
@@ -67,8 +74,9 @@ void for_each_block(BoxView box, int64_t most_elements, Dims strides, const BoxV
   const std::vector<size_t> source_order = dims_by_stride(strides);
   const std::vector<size_t> target_order = dims_by_stride(row_major_strides(box.sizes()));
   for (bool grew = true; grew;) {
-    grew = grow(target_order);
-    grew = grow(source_order) || grew;
+    const bool grew_for_target = grow(target_order);
+    const bool grew_for_source = grow(source_order);
+    grew = grew_for_target || grew_for_source;
   }
   Box block{box.copy().offsets, extents};
   do {
@@ -80,13 +88,16 @@ void for_each_uncut_slab(Dims shape, int64_t least_elements, const BoxList& chun
                          const BoxVisitor& visit) {
   Box slab = whole_box(shape);
   if (BoxView(slab).empty()) return;
-  if (shape.empty()) return visit(slab);
+  if (shape.empty()) {
+    visit(slab);
+    return;
+  }
   std::vector<std::pair<int64_t, int64_t>> rows;
   for (size_t i = 0; i < chunks.size(); ++i) {
     if (!chunks[i].empty()) rows.emplace_back(chunks[i].begin(0), chunks[i].end(0));
   }
   std::sort(rows.begin(), rows.end());
-  int64_t reached = 0;
+  int64_t reached = 0;  // The furthest end of the chunks so far; a cut before it would split one.
   for (const auto& [begin, end] : rows) {
     slab.sizes[0] = begin - slab.offsets[0];
     if (begin >= reached && volume(slab.sizes) >= least_elements) {

@@ -10,16 +10,21 @@ namespace shardkit {
 ZstdStream::ZstdStream(int64_t window_bytes, int64_t read_bytes)
     : context_(ZSTD_createDCtx(), ZSTD_freeDCtx), read_bytes_(read_bytes) {
   if (!context_) throw std::bad_alloc();
+  // The range that zstd accepts, as powers of two.
+  constexpr int kLeastWindowLog = 10;
+  constexpr int kMostWindowLog = 31;
   const int window_log =
       static_cast<int>(std::bit_width(static_cast<std::uint64_t>(window_bytes))) - 1;
-  ZSTD_DCtx_setParameter(context_.get(), ZSTD_d_windowLogMax, std::clamp(window_log, 10, 31));
+  ZSTD_DCtx_setParameter(context_.get(), ZSTD_d_windowLogMax,
+                         std::clamp(window_log, kLeastWindowLog, kMostWindowLog));
 }
 
 void ZstdStream::start(const Slice& stored) {
   ZSTD_DCtx_reset(context_.get(), ZSTD_reset_session_only);
   stored_ = stored;
   unread_ = {};
-  next_stored_ = position_ = 0;
+  next_stored_ = 0;
+  position_ = 0;
   inside_frame_ = true;
 }
 

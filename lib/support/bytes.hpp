@@ -31,14 +31,15 @@ void append(std::string& out, T value) {
   out.append(reinterpret_cast<const char*>(&value), sizeof value);
 }
 
-/// Compares in line, where memcmp would be a call. That counts at a million names.
+/// Compares `kCount` bytes, a word at a time and in line. A call of memcmp for each name would slow
+/// down an index of a million chunks.
 template <size_t kCount>
 bool same_chars(const char* a, const char* b) {
   if constexpr (kCount == 0) {
     return true;
   } else {
-    using Word = std::conditional_t<kCount >= 8, std::uint64_t,
-                                    std::conditional_t<kCount >= 4, uint32_t, char>>;
+    using ShortWord = std::conditional_t<kCount >= 4, uint32_t, char>;
+    using Word = std::conditional_t<kCount >= 8, std::uint64_t, ShortWord>;
     return load<Word>(a) == load<Word>(b) &&
            same_chars<kCount - sizeof(Word)>(a + sizeof(Word), b + sizeof(Word));
   }
@@ -112,7 +113,9 @@ class Arena {
 
   /// The piece must fit.
   char* take(int64_t bytes) {
-    return buffer_.get(capacity_).data() + std::exchange(used_, used_ + bytes);
+    char* piece = buffer_.get(capacity_).data() + used_;
+    used_ += bytes;
+    return piece;
   }
 
  private:

@@ -10,10 +10,11 @@ namespace shardkit {
 
 uint32_t crc_of(std::string_view bytes, uint32_t crc) {
   static const bool can_fold = can_fold_for_crc();
-  if (can_fold && bytes.size() >= 4 * kFoldBytes) {
+  constexpr size_t kLeastWorthFolding = 4 * kFoldBytes;
+  if (can_fold && bytes.size() >= kLeastWorthFolding) {
     const size_t whole = bytes.size() / kFoldBytes * kFoldBytes;
-    crc =
-        libdeflate_crc32(0xffffffff, fold_for_crc(bytes.substr(0, whole), crc).data(), kFoldBytes);
+    const std::array<char, kFoldBytes> folded = fold_for_crc(bytes.substr(0, whole), crc);
+    crc = libdeflate_crc32(kCrcBeforeFolded, folded.data(), folded.size());
     bytes.remove_prefix(whole);
   }
   return bytes.empty() ? crc : libdeflate_crc32(crc, bytes.data(), bytes.size());

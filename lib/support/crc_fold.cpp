@@ -31,6 +31,9 @@ bool can_fold_for_crc() {
   constexpr size_t kVectors = kFoldBytes / sizeof(__m256i);
   constexpr int64_t kLow = power_of_x(8 * kFoldBytes + 32);
   constexpr int64_t kHigh = power_of_x(8 * kFoldBytes - 32);
+  // Which 64-bit halves of its two operands a multiplication takes.
+  constexpr int kLowHalves = 0x00;
+  constexpr int kHighHalves = 0x11;
   const __m256i factors = _mm256_set_epi64x(kHigh, kLow, kHigh, kLow);
   const auto* data = reinterpret_cast<const __m256i*>(bytes.data());
   __m256i sums[kVectors];
@@ -38,8 +41,8 @@ bool can_fold_for_crc() {
   sums[0] ^= _mm256_set_epi64x(0, 0, 0, ~crc);
   for (size_t block = 1; block < bytes.size() / kFoldBytes; ++block) {
     for (size_t i = 0; i < kVectors; ++i) {
-      sums[i] = _mm256_clmulepi64_epi128(sums[i], factors, 0x00) ^
-                _mm256_clmulepi64_epi128(sums[i], factors, 0x11) ^
+      sums[i] = _mm256_clmulepi64_epi128(sums[i], factors, kLowHalves) ^
+                _mm256_clmulepi64_epi128(sums[i], factors, kHighHalves) ^
                 _mm256_loadu_si256(data + block * kVectors + i);
     }
   }

@@ -25,7 +25,7 @@ void reserve_huge(std::vector<T>& items, std::size_t count) {
 }
 
 /// Before `count` items are added. A vector that is already large grows in few, long steps, since
-/// room that is not used costs nothing.
+/// reserved pages that are never touched take no memory.
 template <class T>
 void make_room_huge(std::vector<T>& items, std::size_t count) {
   constexpr std::size_t kLargeBytes = 1 << 20;

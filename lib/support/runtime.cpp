@@ -52,7 +52,9 @@ void parallel_for(size_t count, int workers, const std::function<void(int, size_
   std::exception_ptr failure;
   size_t failed_task = count;
   const auto run = [&](int worker) {
-    for (size_t task = next++; task < count; task = next++) {
+    while (true) {
+      const size_t task = next.fetch_add(1);
+      if (task >= count) break;
       try {
         work(worker, task);
       } catch (...) {
@@ -74,7 +76,7 @@ void parallel_for(size_t count, int workers, const std::function<void(int, size_
     // A limit on threads only slows the work: those that did start take all the tasks.
   }
   run(0);
-  threads.clear();
+  threads.clear();  // Joins them.
   if (failure) std::rethrow_exception(failure);
 }
 
@@ -83,8 +85,10 @@ TaskRange share_of(std::span<const int64_t> task_bytes, const Team& team) {
   const int64_t share = total / team.size() + 1;
   TaskRange mine;
   int64_t before = 0;
-  for (size_t task = 0; task < task_bytes.size(); before += task_bytes[task++]) {
+  for (size_t task = 0; task < task_bytes.size(); ++task) {
+    // A task goes to the member whose share holds its middle byte.
     const int64_t owner = (before + task_bytes[task] / 2) / share;
+    before += task_bytes[task];
     if (owner > team.member()) break;
     mine.end = task + 1;
     if (owner < team.member()) {

@@ -7,6 +7,8 @@
 namespace shardkit {
 namespace {
 
+bool is_utf8_continuation(int byte) { return (byte & 0xc0) == 0x80; }
+
 /// The length of the valid UTF-8 character that `text` starts with, or 0.
 size_t utf8_length(std::string_view text) {
   const auto byte = [&](size_t i) {
@@ -15,20 +17,40 @@ size_t utf8_length(std::string_view text) {
   const int lead = byte(0);
   if (lead < 0x80) return text.empty() ? 0 : 1;
   if (lead < 0xc2 || lead > 0xf4) return 0;
-  const size_t length = lead < 0xe0 ? 2 : lead < 0xf0 ? 3 : 4;
+  size_t length = 2;
+  if (lead >= 0xe0) length = 3;
+  if (lead >= 0xf0) length = 4;
   for (size_t i = 1; i < length; ++i) {
-    if ((byte(i) & 0xc0) != 0x80) return 0;
+    if (!is_utf8_continuation(byte(i))) return 0;
   }
   const bool overlong = (lead == 0xe0 && byte(1) < 0xa0) || (lead == 0xf0 && byte(1) < 0x90);
-  const bool no_character = (lead == 0xed && byte(1) > 0x9f) || (lead == 0xf4 && byte(1) > 0x8f);
-  return overlong || no_character ? 0 : length;
+  const bool surrogate = lead == 0xed && byte(1) > 0x9f;
+  const bool beyond_unicode = lead == 0xf4 && byte(1) > 0x8f;
+  return overlong || surrogate || beyond_unicode ? 0 : length;
+}
+
+std::string escaped_byte(unsigned char byte) {
+  if (byte == '\n') return "\\n";
+  if (byte == '\t') return "\\t";
+  return fmt::format("\\x{:02x}", byte);
+}
+
+/// The decimals that show `amount`, once it is rounded, with at least three digits.
+int decimals_for_three_digits(double amount) {
+  if (amount < 9.995) return 2;
+  if (amount < 99.95) return 1;
+  return 0;
 }
 
 }  // namespace
 
 bool is_utf8(std::string_view text) {
-  while (const size_t length = utf8_length(text)) text.remove_prefix(length);
-  return text.empty();
+  while (!text.empty()) {
+    const size_t length = utf8_length(text);
+    if (length == 0) return false;
+    text.remove_prefix(length);
+  }
+  return true;
 }
 
 std::string printable(std::string_view text) {
@@ -36,15 +58,16 @@ std::string printable(std::string_view text) {
   while (!text.empty()) {
     const auto lead = static_cast<unsigned char>(text[0]);
     const size_t length = utf8_length(text);
+    const bool ascii_control = lead < 0x20 || lead == 0x7f;
     const bool c1_control =
         length == 2 && lead == 0xc2 && static_cast<unsigned char>(text[1]) < 0xa0;
     const bool xml_forbids = text.starts_with("\xef\xbf\xbe") || text.starts_with("\xef\xbf\xbf");
-    if (length > 0 && lead >= 0x20 && lead != 0x7f && !c1_control && !xml_forbids) {
+    if (length > 0 && !ascii_control && !c1_control && !xml_forbids) {
       out += text.substr(0, length);
       text.remove_prefix(length);
       continue;
     }
-    out += lead == '\n' ? "\\n" : lead == '\t' ? "\\t" : fmt::format("\\x{:02x}", lead);
+    out += escaped_byte(lead);
     text.remove_prefix(1);
   }
   return out;
@@ -54,9 +77,10 @@ std::string quote(std::string_view text) { return fmt::format("'{}'", printable(
 
 std::string shorten(std::string_view text, size_t most_bytes) {
   if (text.size() <= most_bytes) return std::string(text);
-  size_t end = most_bytes - 3;
-  while (end > 0 && (text[end] & 0xc0) == 0x80) --end;
-  return std::string(text.substr(0, end)) + "...";
+  constexpr std::string_view kEllipsis = "...";
+  size_t end = most_bytes - kEllipsis.size();
+  while (end > 0 && is_utf8_continuation(text[end])) --end;
+  return std::string(text.substr(0, end)).append(kEllipsis);
 }
 
 std::string lower_case(std::string_view text) {
@@ -72,9 +96,9 @@ std::string format_bytes(int64_t bytes) {
   constexpr std::array kUnits = {"KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
   double amount = static_cast<double>(bytes) / 1024;
   size_t unit = 0;
+  // An amount that would be rounded to 1024 is shown in the next unit.
   for (; amount >= 1023.5; ++unit) amount /= 1024;
-  const int decimals = amount < 9.995 ? 2 : amount < 99.95 ? 1 : 0;
-  return fmt::format("{:.{}f} {}", amount, decimals, kUnits[unit]);
+  return fmt::format("{:.{}f} {}", amount, decimals_for_three_digits(amount), kUnits[unit]);
 }
 
 std::string format_count(int64_t count) {
@@ -97,10 +121,12 @@ std::string format_shape(std::span<const int64_t> shape) {
 
 std::string format_runs(std::span<const int64_t> numbers) {
   std::vector<std::string> runs;
-  for (size_t first = 0, last = 0; first < numbers.size(); first = ++last) {
+  for (size_t first = 0; first < numbers.size();) {
+    size_t last = first;
     while (last + 1 < numbers.size() && numbers[last + 1] == numbers[last] + 1) ++last;
     runs.push_back(first == last ? std::to_string(numbers[first])
                                  : fmt::format("{}..{}", numbers[first], numbers[last]));
+    first = last + 1;
   }
   return join(runs, ",");
 }
@@ -137,7 +163,8 @@ std::optional<int64_t> parse_size(std::string_view text) {
     }
     amount *= std::pow(suffix == "b" ? 1000.0 : 1024.0, static_cast<double>(power + 1));
   }
-  if (!(amount >= 0 && amount < 0x1p62)) return std::nullopt;
+  constexpr double kTooManyBytes = 0x1p62;
+  if (std::isnan(amount) || amount < 0 || amount >= kTooManyBytes) return std::nullopt;
   return std::llround(amount);
 }
 

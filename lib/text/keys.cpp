@@ -27,7 +27,8 @@ size_t edit_distance(std::string_view from, std::string_view to) {
   std::vector<size_t> row(to.size() + 1);
   std::iota(row.begin(), row.end(), 0);
   for (const char letter : from) {
-    size_t diagonal = row[0]++;
+    size_t diagonal = row[0];
+    ++row[0];
     for (size_t i = 0; i < to.size(); ++i) {
       const size_t replaced = diagonal + (letter == to[i] ? 0 : 1);
       diagonal = row[i + 1];
@@ -44,17 +45,21 @@ struct KeyParts {
 };
 
 constexpr size_t kMostFoldedNumbers = 8;
+constexpr size_t kMostFoldedDigits = 9;
 
 std::vector<std::string> split_at_numbers(std::string_view key) {
   std::vector<std::string> parts(1);
   while (!key.empty()) {
-    // The digit of "w1" or "fc2" is part of a name, not a position in a series.
     const char before = parts.back().empty() ? '.' : parts.back().back();
     const std::string_view digits = take_digits(key);
-    const bool counts =
-        !digits.empty() && digits.size() < 10 && (digits == "0" || digits[0] != '0') &&
+    // A number with leading zeros is not folded, since the pattern could not show them.
+    const bool is_plain_number = !digits.empty() && digits.size() <= kMostFoldedDigits &&
+                                 (digits == "0" || digits[0] != '0');
+    // The digit of "w1" or "fc2" is part of a name, but that of "rank3" is a position in a series.
+    const bool is_position =
+        is_plain_number &&
         (std::isalpha(static_cast<unsigned char>(before)) == 0 || parts.back().ends_with("rank"));
-    if (counts && parts.size() < 2 * kMostFoldedNumbers) {
+    if (is_position && parts.size() < 2 * kMostFoldedNumbers) {
       parts.emplace_back(digits);
       parts.emplace_back();
     } else if (!digits.empty()) {
@@ -77,6 +82,8 @@ std::vector<KeyParts> fold_position(std::vector<KeyParts> rows, size_t position,
       folded.push_back(std::move(row));
       continue;
     }
+    // Rows fold together if their labels and all their other parts agree. Putting the label in
+    // place of the number makes one key of both.
     std::vector<std::string> family = row.parts;
     family[position] = keys[row.members[0]].label;
     families[std::move(family)].push_back(&row);
@@ -113,7 +120,9 @@ bool natural_less(std::string_view left, std::string_view right) {
       b.remove_prefix(1);
     }
   }
-  return a.size() != b.size() ? a.empty() : left < right;
+  if (a.size() != b.size()) return a.empty();
+  // The keys differ at most in leading zeros.
+  return left < right;
 }
 
 bool glob_matches(const std::string& glob, const std::string& key) {
@@ -143,7 +152,8 @@ std::string did_you_mean(std::string_view typed, std::span<const std::string_vie
   std::vector<std::pair<size_t, std::string_view>> near;
   for (const std::string_view candidate : candidates) {
     const std::string spelled = lower_case(candidate.substr(0, kComparedBytes));
-    // A forgotten prefix is as common as a slip of the finger.
+    // Users often leave out a prefix, so a candidate that contains what was typed counts as being
+    // one typo away.
     const bool contains = wanted.size() > 2 && spelled.find(wanted) != std::string::npos;
     const size_t distance = contains ? 1 : edit_distance(wanted, spelled);
     if (distance <= std::max<size_t>(2, wanted.size() / 4)) near.emplace_back(distance, candidate);
@@ -165,6 +175,7 @@ std::vector<FoldedKeys> fold_keys(std::span<const LabelledKey> keys) {
     rows.push_back({.parts = split_at_numbers(keys[i].key), .members = {i}});
     most_parts = std::max(most_parts, rows.back().parts.size());
   }
+  // The numbers are the parts at odd positions. They are folded from the last to the first.
   for (auto position = static_cast<int64_t>(most_parts) - 2; position > 0; position -= 2) {
     rows = fold_position(std::move(rows), position, keys);
   }
@@ -183,13 +194,14 @@ std::vector<FoldedKeys> fold_keys(std::span<const LabelledKey> keys) {
 
 std::string summarize_keys(std::span<const std::string> keys) {
   constexpr size_t kMostPatterns = 4;
+  constexpr size_t kMostPatternBytes = 160;
   std::vector<LabelledKey> labelled;
   for (const std::string& key : keys) labelled.push_back({.key = key});
   std::vector<std::string> shown;
   int64_t left = std::ssize(keys);
   for (const FoldedKeys& row : fold_keys(labelled)) {
     if (shown.size() == kMostPatterns) break;
-    shown.push_back(shorten(row.pattern, 160));
+    shown.push_back(shorten(row.pattern, kMostPatternBytes));
     left -= std::ssize(row.members);
   }
   return join(shown, ", ") + (left > 0 ? fmt::format(" and {} more", format_count(left)) : "");

@@ -25,22 +25,24 @@ struct S3Client::Attempt {
   [[nodiscard]] bool cancelled() const { return cancel != nullptr && cancel->load(); }
 
   [[nodiscard]] bool succeeded() const {
-    const bool all_there = request.into.empty()
-                               ? reply.status == 200 || (request.head_only && reply.status == 404)
-                               : gets_range() && received == request.into.size();
-    return result == CURLE_OK && all_there;
+    if (result != CURLE_OK) return false;
+    if (!request.into.empty()) return gets_range() && received == request.into.size();
+    return reply.status == http::kOk || (request.head_only && reply.status == http::kNotFound);
   }
 
-  /// A server may answer a range that is the whole object with a plain 200.
+  /// Whether the reply's body is the range that was asked for. A server may answer a range that is
+  /// the whole object with a plain 200.
   [[nodiscard]] bool gets_range() const {
-    return !request.into.empty() &&
-           (reply.status == 206 || (reply.status == 200 && request.offset == 0));
+    return !request.into.empty() && (reply.status == http::kPartialContent ||
+                                     (reply.status == http::kOk && request.offset == 0));
   }
 
   [[nodiscard]] bool worth_repeating() const {
     switch (result) {
       case CURLE_OK:
-        return reply.status >= 500 || reply.status == 429 || reply.status == 408 || gets_range();
+        // A reply that holds the range can only have failed by being too short.
+        return reply.status >= http::kFirstServerError || reply.status == http::kTooManyRequests ||
+               reply.status == http::kRequestTimeout || gets_range();
       case CURLE_COULDNT_CONNECT:
       case CURLE_COULDNT_RESOLVE_HOST:
       case CURLE_OPERATION_TIMEDOUT:
@@ -54,13 +56,14 @@ struct S3Client::Attempt {
     }
   }
 
+  /// Returning 0 makes curl stop with CURLE_WRITE_ERROR.
   static size_t on_data(char* data, size_t /*one*/, size_t count, void* self) {
     constexpr size_t kLargestListing = 64 * kMiB;
     Attempt& attempt = *static_cast<Attempt*>(self);
     curl_easy_getinfo(attempt.curl, CURLINFO_RESPONSE_CODE, &attempt.reply.status);
     if (!attempt.gets_range()) {
       if (attempt.reply.body.size() > kLargestListing ||
-          (!attempt.request.into.empty() && attempt.reply.status == 200)) {
+          (!attempt.request.into.empty() && attempt.reply.status == http::kOk)) {
         return 0;
       }
       attempt.reply.body.append(data, count);
@@ -89,7 +92,9 @@ std::string reply_header(CURL* curl, const char* name) {
 /// Each pause is up to twice the last, at random, so that many readers do not come back together.
 std::chrono::milliseconds pause_before(int retry) {
   thread_local std::minstd_rand random(std::random_device{}());
-  const int longest = 100 << std::min(retry, 6);
+  constexpr int kFirstPauseMilliseconds = 100;
+  constexpr int kMostDoublings = 6;
+  const int longest = kFirstPauseMilliseconds << std::min(retry, kMostDoublings);
   return std::chrono::milliseconds(std::uniform_int_distribution(longest / 2, longest)(random));
 }
 
@@ -98,13 +103,16 @@ std::chrono::milliseconds pause_before(int retry) {
 S3Client::S3Client(S3Settings settings, const std::atomic<bool>* cancel)
     : settings_(std::move(settings)), cancel_(cancel) {
   static const CURLcode started = curl_global_init(CURL_GLOBAL_DEFAULT);
-  if (started != CURLE_OK)
+  if (started != CURLE_OK) {
     throw_cannot_run("cannot start libcurl: {}", curl_easy_strerror(started));
+  }
 }
 
 S3Client::Handle S3Client::take_handle() const {
   constexpr long kConnectSeconds = 10;
   constexpr long kStalledSeconds = 30;
+  constexpr long kStalledBytesPerSecond = kKiB;
+  constexpr long kReceiveBufferBytes = 256 * kKiB;
   {
     const std::lock_guard lock(mutex_);
     if (!idle_.empty()) {
@@ -120,9 +128,9 @@ S3Client::Handle S3Client::take_handle() const {
   curl_easy_setopt(curl, CURLOPT_PATH_AS_IS, 1L);
   curl_easy_setopt(curl, CURLOPT_HTTP_VERSION, long{CURL_HTTP_VERSION_1_1});
   curl_easy_setopt(curl, CURLOPT_USERAGENT, "shardkit/" SHARDKIT_VERSION);
-  curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, 256L * 1024);
+  curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, kReceiveBufferBytes);
   curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, kConnectSeconds);
-  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1024L);
+  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, kStalledBytesPerSecond);
   curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, kStalledSeconds);
   curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, Attempt::on_data);
   curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, Attempt::on_progress);
@@ -158,7 +166,8 @@ void S3Client::perform(Attempt& attempt) const {
   if (!request.etag.empty()) add_header("If-Match: " + printable(request.etag));
 
   Handle handle = take_handle();
-  CURL* curl = attempt.curl = handle.get();
+  CURL* curl = handle.get();
+  attempt.curl = curl;
   curl_easy_setopt(curl, CURLOPT_URL, request.url.c_str());
   curl_easy_setopt(curl, request.head_only ? CURLOPT_NOBODY : CURLOPT_HTTPGET, 1L);
   curl_easy_setopt(curl, CURLOPT_HTTPHEADER, headers.get());
@@ -181,13 +190,13 @@ S3Reply S3Client::send(const S3Request& request) const {
     perform(attempt);
     if (attempt.succeeded()) return std::move(attempt.reply);
     if (attempt.cancelled()) throw_cannot_run("interrupted");
-    if (!attempt.worth_repeating() || tried >= settings_.attempts) explain(attempt);
+    if (!attempt.worth_repeating() || tried >= settings_.attempts) throw_failure(attempt);
     std::this_thread::sleep_for(pause_before(tried - 1));
   }
 }
 
 /// Of the reply's body only the error's code and region are shown: the rest can echo the request.
-void S3Client::explain(const Attempt& attempt) const {
+void S3Client::throw_failure(const Attempt& attempt) const {
   const std::string path = printable(attempt.request.shown_as);
   const std::string tries =
       attempt.worth_repeating() ? " after " + count_of(settings_.attempts, "attempt") : "";
@@ -205,14 +214,16 @@ void S3Client::explain(const Attempt& attempt) const {
   const long status = attempt.reply.status;
   const std::string answer = fmt::format("HTTP {}{}{}", status, code.empty() ? "" : " ", code);
 
-  if (status == 301 || status == 307 || code == "AuthorizationHeaderMalformed" ||
-      (status == 400 && !region.empty() && region != settings_.region)) {
+  if (status == http::kMovedPermanently || status == http::kTemporaryRedirect ||
+      code == "AuthorizationHeaderMalformed" ||
+      (status == http::kBadRequest && !region.empty() && region != settings_.region)) {
     throw_cannot_run(
         "{} is in {}, not in {}; set AWS_REGION", path,
         region.empty() ? "another region" : "the region " + printable(shorten(region, 40)),
         settings_.region);
   }
-  if (status == 401 || status == 403 || code == "ExpiredToken" || code == "InvalidToken") {
+  if (status == http::kUnauthorized || status == http::kForbidden || code == "ExpiredToken" ||
+      code == "InvalidToken") {
     throw_cannot_run(
         "access to {} is denied ({}); {}", path, answer,
         settings_.access_key.empty()
@@ -220,11 +231,12 @@ void S3Client::explain(const Attempt& attempt) const {
               "AWS_PROFILE"
             : "check the credentials, and that they allow s3:ListBucket and s3:GetObject");
   }
-  if (status == 412 || status == 416) {
+  if (status == http::kPreconditionFailed || status == http::kRangeNotSatisfiable) {
     throw_cannot_run("{} changed while it was read; is a job still saving it?", path);
   }
-  if (status == 404)
+  if (status == http::kNotFound) {
     throw_cannot_run("{}: no such {}", path, code == "NoSuchBucket" ? "bucket" : "object");
+  }
   throw_cannot_run("cannot read {}{}: {}", path, tries, answer);
 }
 

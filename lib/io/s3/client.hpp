@@ -12,6 +12,24 @@
 
 namespace shardkit {
 
+namespace http {
+enum Status : long {
+  kOk = 200,
+  kPartialContent = 206,
+  kMovedPermanently = 301,
+  kTemporaryRedirect = 307,
+  kBadRequest = 400,
+  kUnauthorized = 401,
+  kForbidden = 403,
+  kNotFound = 404,
+  kRequestTimeout = 408,
+  kPreconditionFailed = 412,
+  kRangeNotSatisfiable = 416,
+  kTooManyRequests = 429,
+  kFirstServerError = 500,
+};
+}  // namespace http
+
 struct S3Request {
   std::string url;
   std::string shown_as;  ///< The s3:// path, for messages.
@@ -47,7 +65,7 @@ class S3Client {
 
   Handle take_handle() const;
   void perform(Attempt& attempt) const;
-  [[noreturn]] void explain(const Attempt& attempt) const;
+  [[noreturn]] void throw_failure(const Attempt& attempt) const;
 
   S3Settings settings_;
   const std::atomic<bool>* cancel_;

@@ -46,7 +46,8 @@ class S3Object final : public Readable {
   [[nodiscard]] int64_t size() const override { return size_; }
 
  private:
-  /// One connection is slow for a large index, and a cut reply should not cost all of it.
+  /// Reads in parts, several at once. One connection would be slow for a large index, and a reply
+  /// that is cut short then repeats only its own part.
   void read_within(int64_t offset, std::span<char> into) const override {
     constexpr int64_t kPartBytes = 16 * kMiB;
     constexpr int kConnections = 8;
@@ -74,17 +75,20 @@ class S3Store final : public Store {
   [[nodiscard]] std::optional<FileInfo> stat(const std::string& path) const override {
     const S3Path where(path);
     const std::string name = name_of(where.spelled());
-    // Asking for the likelier first saves a request, and a file needs no right to list.
+    // A name with a dot is probably a file, and any other a folder. Asking for the likelier one
+    // first saves a request, and lets a file be read without the permission to list.
     const bool file_first =
         !where.key.empty() && !path.ends_with('/') && name.find('.') != std::string::npos;
-    if (const auto version = file_first ? find_object(where) : std::nullopt) {
-      return FileInfo{name, version->size};
+    const auto as_file = [&]() -> std::optional<FileInfo> {
+      const std::optional<ObjectVersion> version = find_object(where);
+      if (!version) return std::nullopt;
+      return FileInfo{.name = name, .size = version->size};
+    };
+    if (file_first) {
+      if (std::optional<FileInfo> file = as_file()) return file;
     }
-    if (!list(path).empty() || where.key.empty()) return FileInfo{name, 0, true};
-    if (const auto version = file_first ? std::nullopt : find_object(where)) {
-      return FileInfo{name, version->size};
-    }
-    return std::nullopt;
+    if (!list(path).empty() || where.key.empty()) return FileInfo{.name = name, .is_folder = true};
+    return file_first ? std::nullopt : as_file();
   }
 
   [[nodiscard]] std::vector<FileInfo> list(const std::string& folder) const override {
@@ -101,7 +105,8 @@ class S3Store final : public Store {
     std::sort(files.begin(), files.end(), [](const FileInfo& a, const FileInfo& b) {
       return std::tie(a.name, a.is_folder) < std::tie(b.name, b.is_folder);
     });
-    return listings_[where.spelled()] = std::move(files);
+    listings_[where.spelled()] = files;
+    return files;
   }
 
   [[nodiscard]] std::shared_ptr<const Readable> open(const std::string& path) const override {
@@ -110,7 +115,7 @@ class S3Store final : public Store {
     return version ? std::make_shared<S3Object>(client_, where, std::move(*version)) : nullptr;
   }
 
-  /// Every read has asked for the version that was listed.
+  /// There is nothing to check: each read names the ETag that was listed, and fails if it changed.
   void require_unchanged() const override {}
 
  private:
@@ -118,11 +123,12 @@ class S3Store final : public Store {
   std::string list_page(const S3Path& where, const std::string& token,
                         std::vector<FileInfo>& files) const {
     const std::string prefix = where.key.empty() ? "" : where.key + "/";
-    // Sorted by name, since curl signs the query as it is given.
-    const std::string query =
-        fmt::format("?{}delimiter=%2F&list-type=2&prefix={}",
-                    token.empty() ? "" : "continuation-token=" + uri_encode(token, false) + "&",
-                    uri_encode(prefix, false));
+    // The parameters must be sorted by name, since curl signs the query as it is given.
+    const std::string query = fmt::format(
+        "?{}delimiter=%2F&list-type=2&prefix={}",
+        token.empty() ? ""
+                      : "continuation-token=" + uri_encode(token, /*keep_slashes=*/false) + "&",
+        uri_encode(prefix, /*keep_slashes=*/false));
     const S3Reply reply =
         client_->send({.url = s3_url(client_->settings(), where.bucket, "") + query,
                        .shown_as = where.spelled()});
@@ -145,7 +151,9 @@ class S3Store final : public Store {
     }
     for (const pugi::xml_node folder : result.children("CommonPrefixes")) {
       const std::string name = name_in_folder(folder.child_value("Prefix"));
-      if (name.size() > 1) files.push_back({name.substr(0, name.size() - 1), 0, true});
+      if (name.size() > 1) {
+        files.push_back({.name = name.substr(0, name.size() - 1), .is_folder = true});
+      }
     }
     if (!result.child("IsTruncated").text().as_bool()) return "";
     std::string next = result.child_value("NextContinuationToken");
@@ -165,8 +173,10 @@ class S3Store final : public Store {
         client_->send({.url = s3_url(client_->settings(), where.bucket, where.key),
                        .shown_as = path,
                        .head_only = true});
-    if (reply.status == 404) return std::nullopt;
-    return objects_[path] = {reply.length, reply.etag};
+    if (reply.status == http::kNotFound) return std::nullopt;
+    const ObjectVersion version{.size = reply.length, .etag = reply.etag};
+    objects_[path] = version;
+    return version;
   }
 
   std::shared_ptr<const S3Client> client_;

@@ -24,6 +24,7 @@ std::string first_variable(std::initializer_list<const char*> names, std::string
 }
 
 std::string_view trimmed(std::string_view text) {
+  // The last three bytes are UTF-8's byte order mark, which some editors put before the first line.
   constexpr std::string_view kBlank = " \t\r\xef\xbb\xbf";
   text.remove_prefix(std::min(text.find_first_not_of(kBlank), text.size()));
   return text.substr(0, text.find_last_not_of(kBlank) + 1);
@@ -86,7 +87,7 @@ S3Settings s3_settings_from_environment() {
   }
   settings.region = first_variable({"AWS_REGION", "AWS_DEFAULT_REGION"},
                                    profile["region"].empty() ? settings.region : profile["region"]);
-  if (uri_encode(settings.region, false) != settings.region) {
+  if (uri_encode(settings.region, /*keep_slashes=*/false) != settings.region) {
     throw_cannot_run("{} is no AWS region", quote(settings.region));
   }
   if (printable(settings.session_token) != settings.session_token) {
@@ -98,8 +99,9 @@ S3Settings s3_settings_from_environment() {
   }
   while (settings.endpoint.ends_with('/')) settings.endpoint.pop_back();
   const std::string attempts = first_variable({"AWS_MAX_ATTEMPTS"}, profile["max_attempts"]);
+  constexpr int64_t kMostAttempts = 20;
   settings.attempts = static_cast<int>(
-      std::clamp<int64_t>(parse_integer(attempts).value_or(settings.attempts), 1, 20));
+      std::clamp<int64_t>(parse_integer(attempts).value_or(settings.attempts), 1, kMostAttempts));
   return settings;
 }
 
@@ -116,8 +118,8 @@ std::string uri_encode(std::string_view text, bool keep_slashes) {
 }
 
 std::string s3_url(const S3Settings& settings, std::string_view bucket, std::string_view key) {
-  const std::string name = uri_encode(bucket, false);
-  const std::string path = "/" + uri_encode(key, true);
+  const std::string name = uri_encode(bucket, /*keep_slashes=*/false);
+  const std::string path = "/" + uri_encode(key, /*keep_slashes=*/true);
   if (!settings.endpoint.empty()) return fmt::format("{}/{}{}", settings.endpoint, name, path);
   const std::string host = fmt::format("s3.{}.amazonaws.com{}", settings.region,
                                        settings.region.starts_with("cn-") ? ".cn" : "");
