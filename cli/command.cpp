@@ -1,43 +1,46 @@
 #include "cli/command.hpp"
 
-#include <unistd.h>
-
-#include "formats/open.hpp"
-#include "lib/io/local_store.hpp"
-#include "lib/io/paths.hpp"
-#include "lib/io/whole_file.hpp"
-#include "lib/model/index_check.hpp"
 #include "lib/text/format.hpp"
+#include "shardkit/inspect.hpp"
 
 namespace shardkit::cli {
+namespace {
 
-Checkpoint Session::open(const std::string& path, const OpenOptions& options) {
-  Checkpoint checkpoint = open_at(path, options, runtime);
-  if (checkpoint.path.size() > path.size() + 1) console.note("using " + printable(checkpoint.path));
-  console.detail(fmt::format("opened {} as {}: {}", printable(checkpoint.path), checkpoint.format,
-                             count_of(std::ssize(checkpoint.entries), "key")));
-  console.warn(opening_warnings(checkpoint));
+/// Whether the checkpoint was found beneath the path that was typed. Otherwise its path is that
+/// one, or the folder of that file.
+bool was_found_beneath(const std::string& found, std::string typed) {
+  while (typed.ends_with('/')) typed.pop_back();
+  return found.starts_with(typed + "/");
+}
+
+}  // namespace
+
+OpenOptions Session::with_resources(OpenOptions options) const {
+  options.resources = resources;
+  return options;
+}
+
+std::shared_ptr<const Checkpoint> Session::open(const std::string& path,
+                                                const OpenOptions& options) {
+  std::shared_ptr<const Checkpoint> checkpoint = open_checkpoint(path, with_resources(options));
+  const CheckpointInfo info = describe(*checkpoint);
+  if (was_found_beneath(info.path, path)) console.note("using " + printable(info.path));
+  console.detail(fmt::format("opened {} as {}: {}", printable(info.path), info.format,
+                             count_of(info.key_count, "key")));
+  console.warn(info.warnings);
   return checkpoint;
 }
 
-void Session::claim_report_path(const std::string& path, std::string_view magic) {
-  if (descriptor_named(path) == STDOUT_FILENO) {
-    if (console.json)
-      throw_cannot_run("--json and {} cannot share standard output", printable(path));
-    console.stdout_taken = true;
-  }
-  if (is_stream(path)) return;
-  const std::shared_ptr<const Readable> existing =
-      make_local_store(system_posix())->open(resolve_target(path));
-  if (is_checkpoint_part(name_of(path)) ||
-      (existing && existing->size() > 0 && read_head(*existing, std::ssize(magic)) != magic)) {
-    throw_cannot_run("{} is another kind of file, and will not be replaced", printable(path));
-  }
+void Session::make_way_for(const ReportFile& report) {
+  if (!report.is_standard_output()) return;
+  if (console.json)
+    throw_usage_error("--json and {} cannot share standard output", printable(report.path()));
+  console.stdout_taken = true;
 }
 
-void require_selection(const OpenOptions& options, size_t selected_keys) {
+void require_selection(const OpenOptions& options, int64_t selected_keys) {
   if (selected_keys == 0 && (!options.include.empty() || !options.exclude.empty())) {
-    throw_cannot_run("--include and --exclude leave no key");
+    throw_usage_error("--include and --exclude leave no key");
   }
 }
 

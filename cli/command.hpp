@@ -7,6 +7,8 @@
 #include "cli/console.hpp"
 #include "cli/flags.hpp"
 #include "shardkit/checkpoint.hpp"
+#include "shardkit/report_file.hpp"
+#include "shardkit/team.hpp"
 
 namespace shardkit::cli {
 
@@ -33,19 +35,24 @@ struct Manual {
 /// What a command runs with.
 struct Session {
   Console console;
-  Runtime runtime;
+  Resources resources;
+  Team* team = nullptr;  ///< Null unless it runs under MPI.
+
+  [[nodiscard]] bool leads() const { return team == nullptr || team->leads(); }
+
+  /// The same options, with this session's threads and its way to cancel.
+  [[nodiscard]] OpenOptions with_resources(OpenOptions options) const;
 
   /// Opens a checkpoint, and says where it was found and what the options did not match.
-  [[nodiscard]] Checkpoint open(const std::string& path, const OpenOptions& options);
+  [[nodiscard]] std::shared_ptr<const Checkpoint> open(const std::string& path,
+                                                       const OpenOptions& options);
 
-  /// Checks, before the work, that a report can go to `path`. It may not land in a checkpoint's own
-  /// files, and replaces only a file that starts with `magic`, as earlier reports of its kind do.
-  /// If `path` is standard output, nothing else is printed there.
-  void claim_report_path(const std::string& path, std::string_view magic);
+  /// If the report goes to standard output, nothing else is printed there from now on.
+  void make_way_for(const ReportFile& report);
 };
 
 /// Throws if the key flags left nothing to look at: a mistyped glob must not pass a check.
-void require_selection(const OpenOptions& options, size_t selected_keys);
+void require_selection(const OpenOptions& options, int64_t selected_keys);
 
 class Command {
  public:

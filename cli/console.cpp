@@ -8,6 +8,7 @@
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
+#include <system_error>
 
 #include "cli/wrap.hpp"
 #include "lib/text/format.hpp"
@@ -18,11 +19,12 @@ namespace {
 constexpr size_t kHangingIndent = 4;
 
 [[noreturn]] void stdout_failed() {
-  if (errno == EPIPE) {
+  const int cause = errno;
+  if (cause == EPIPE) {
     std::signal(SIGPIPE, SIG_DFL);
     std::raise(SIGPIPE);
   }
-  throw_errno("write to", "standard output");
+  throw Error("cannot write to standard output: " + std::generic_category().message(cause));
 }
 
 bool is_capable_terminal(int fd) {
@@ -31,14 +33,24 @@ bool is_capable_terminal(int fd) {
 }
 
 size_t width_of(int fd) {
+  constexpr size_t kEndless = 1 << 20;
   winsize size{};
-  return ioctl(fd, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 1 << 20;
+  return ioctl(fd, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : kEndless;
+}
+
+std::string_view ansi_code(Style style) {
+  switch (style) {
+    case Style::bold: return "1";
+    case Style::dim: return "2";
+    case Style::red: return "1;31";
+    case Style::green: return "32";
+    case Style::yellow: break;
+  }
+  return "1;33";
 }
 
 std::string styled(bool enabled, Style style, std::string_view text) {
-  constexpr std::array kCodes = {"1", "2", "1;31", "32", "1;33"};
-  return enabled ? fmt::format("\x1b[{}m{}\x1b[0m", kCodes.at(static_cast<size_t>(style)), text)
-                 : std::string(text);
+  return enabled ? fmt::format("\x1b[{}m{}\x1b[0m", ansi_code(style), text) : std::string(text);
 }
 
 }  // namespace
@@ -58,7 +70,7 @@ void Console::flush() {
 
 void Console::to_stderr(std::string_view text) {
   clear_progress();
-  // So that the two streams keep their order in a log. A failure shows at the next flush().
+  // Flushing keeps the two streams in order in a log. If it fails, the next flush() reports that.
   std::fflush(stdout);
   const std::string whole = std::string(text) + "\n";
   std::fwrite(whole.data(), 1, whole.size(), stderr);
@@ -130,7 +142,8 @@ std::function<void(int64_t, int64_t)> Console::progress_callback() {
 void Console::draw_progress(int64_t done, int64_t total) {
   constexpr std::chrono::milliseconds kInterval(200);
   const Clock::time_point now = Clock::now();
-  if (total != progress_total_ || done < progress_done_) {
+  const bool is_new_pass = total != progress_total_ || done < progress_done_;
+  if (is_new_pass) {
     pass_started_ = now;
     next_draw_ = now + kInterval;
   }
@@ -150,7 +163,8 @@ void Console::draw_progress(int64_t done, int64_t total) {
 }
 
 void Console::clear_progress() {
-  if (std::exchange(progress_shown_, false)) std::fputs("\r\x1b[K", stderr);
+  if (progress_shown_) std::fputs("\r\x1b[K", stderr);
+  progress_shown_ = false;
 }
 
 std::string format_duration(double seconds) {

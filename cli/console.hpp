@@ -2,11 +2,13 @@
 #pragma once
 
 #include <chrono>
+#include <functional>
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
-#include "lib/model/findings.hpp"
+#include "shardkit/findings.hpp"
 
 namespace shardkit::cli {
 

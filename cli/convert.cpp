@@ -1,19 +1,33 @@
 #include "cli/write_command.hpp"
 
+#include "shardkit/formats.hpp"
+
 namespace shardkit::cli {
 namespace {
+
+std::vector<std::string> target_names() {
+  std::vector<std::string> names;
+  for (const FormatInfo& format : list_formats()) {
+    if (format.is_target) names.push_back(format.name);
+  }
+  return names;
+}
+
+std::string describe_targets() {
+  std::string sentences;
+  for (const FormatInfo& format : list_formats()) {
+    if (format.is_target) sentences += format.description + " ";
+  }
+  return sentences;
+}
 
 class ConvertCommand final : public WriteCommand {
  public:
   [[nodiscard]] Manual manual() const override {
     return {.name = "convert",
             .summary = "Write a checkpoint in another format",
-            .description =
-                "dcp keeps the source's layout unless one is given. safetensors is one file, and "
-                "hf a Hugging Face folder with the source's config and tokenizer files; both hold "
-                "only tensors. torch is one torch.save file with the nesting restored. Reads and "
-                "checks every byte.",
-            .examples = {{"The weights, for Hugging Face",
+            .description = describe_targets() + "Reads and checks every byte.",
+            .examples = {{"Just the weights, as a model folder",
                           "shardkit convert run/step-1000 model --to hf --dtype bfloat16 \\\n"
                           "      --include 'model.*' --rename '^model\\.='"},
                          {"Everything, in one file",
@@ -25,34 +39,15 @@ class ConvertCommand final : public WriteCommand {
 
   void add_flags(Flags& flags, Session& session) override {
     add_paths(flags);
-    flags.option(
-        {.names = "--to",
-         .value = "dcp|safetensors|hf|torch",
-         .help = "The format to write",
-         .required = true},
-        [&](const std::string& name) {
-          for (const TargetFormat format : {TargetFormat::dcp, TargetFormat::safetensors,
-                                            TargetFormat::hugging_face, TargetFormat::torch}) {
-            if (name == to_string(format)) format_ = format;
-          }
-        });
+    flags.choice({.names = "--to", .help = "The format to write", .required = true}, target_names(),
+                 [&](const std::string& name) { options_.format = name; });
     flags.option({"--max-shard-size", "SIZE",
                   "With --to hf: the most tensor data in a file of several tensors", "5GB"},
-                 [&](const std::string& text) { max_shard_bytes_ = to_size(text); });
+                 [&](const std::string& text) { options_.max_shard_bytes = to_size(text); });
     add_shared_flags(flags, session);
   }
 
-  int run(Session& session) override {
-    if (max_shard_bytes_ && format_ != TargetFormat::hugging_face) {
-      throw_cannot_run("--max-shard-size needs --to hf");
-    }
-    options_.max_shard_bytes = max_shard_bytes_.value_or(options_.max_shard_bytes);
-    return write(session, format_);
-  }
-
- private:
-  TargetFormat format_ = TargetFormat::dcp;
-  std::optional<int64_t> max_shard_bytes_;
+  int run(Session& session) override { return write(session); }
 };
 
 }  // namespace

@@ -1,11 +1,8 @@
+#include "shardkit/diff.hpp"
 #include "cli/command.hpp"
 #include "cli/json_output.hpp"
 #include "cli/shared_flags.hpp"
 #include "cli/table.hpp"
-#include "formats/open.hpp"
-#include "formats/values.hpp"
-#include "lib/compare/comparison.hpp"
-#include "lib/layout/mesh.hpp"
 #include "lib/support/json.hpp"
 #include "lib/text/format.hpp"
 #include "lib/text/keys.hpp"
@@ -17,48 +14,31 @@ Json difference_json(const DetailedDifference& difference) {
   Json item = {{"key", difference.key},
                {"kind", to_string(difference.kind)},
                {"message", difference.message}};
-  if (!difference.errors) return item;
-  const Entry& entry = *difference.in_b;
-  const auto largest = [&](const LargestError& error) {
-    return Json{{"error", number_json(error.size)},
-                {"at", position_in(whole_box(entry.shape), error.position)}};
+  if (!difference.numbers) return item;
+  const NumericDifference& numbers = *difference.numbers;
+  const auto largest = [](const LargestError& error) {
+    return Json{{"error", number_json(error.size)}, {"at", error.at}};
   };
-  item["differing"] = difference.errors->differing;
-  item["max_absolute"] = largest(difference.errors->absolute);
-  item["max_relative"] = largest(difference.errors->relative);
+  item["differing"] = numbers.differing;
+  item["max_absolute"] = largest(numbers.absolute);
+  item["max_relative"] = largest(numbers.relative);
   item["unchanged_chunks"] = Json::array();
-  for (const uint32_t chunk : difference.errors->unchanged_chunks) {
-    item["unchanged_chunks"].push_back(box_json(entry.boxes[chunk]));
-    item["unchanged_chunks"].back()["rank"] = entry.chunks[chunk].rank;
+  for (const OwnedBox& chunk : numbers.unchanged_chunks) {
+    item["unchanged_chunks"].push_back(box_json(chunk.box));
+    item["unchanged_chunks"].back()["rank"] = chunk.rank;
   }
   return item;
 }
 
-/// Where few elements differ, that most chunks do not is no news.
+/// Unchanged chunks are worth naming only if they are the minority. Otherwise few elements differ,
+/// and that says it all.
 std::string unchanged_note(const DetailedDifference& difference) {
-  if (!difference.errors || difference.errors->unchanged_chunks.empty()) return "";
-  const Entry& entry = *difference.in_b;
-  const std::vector<uint32_t>& chunks = difference.errors->unchanged_chunks;
-  if (2 * chunks.size() > entry.chunks.size()) return "";
-  return fmt::format("; unchanged: chunk {} of rank {}{}", to_string(entry.boxes[chunks[0]]),
-                     entry.chunks[chunks[0]].rank,
+  if (!difference.numbers) return "";
+  const std::vector<OwnedBox>& chunks = difference.numbers->unchanged_chunks;
+  if (chunks.empty() || 2 * std::ssize(chunks) > difference.numbers->chunk_count) return "";
+  return fmt::format("; unchanged: chunk {} of rank {}{}", format_box(chunks[0].box),
+                     chunks[0].rank,
                      chunks.size() > 1 ? fmt::format(" and {} more", chunks.size() - 1) : "");
-}
-
-/// "500 -> 1000" says more of a step or a learning rate than a count of elements does.
-void show_small_values(const Checkpoint& a, const Checkpoint& b, const Runtime& runtime,
-                       Comparison& result) {
-  constexpr size_t kMostBytes = 40;
-  if (result.differences.empty()) return;
-  const std::vector<std::optional<std::string>> of_a = preview_values(a, kMostBytes, runtime);
-  const std::vector<std::optional<std::string>> of_b = preview_values(b, kMostBytes, runtime);
-  const EntriesByKey in_a = entries_by_key(a.entries);
-  for (DetailedDifference& difference : result.differences) {
-    if (difference.kind != DifferenceKind::values) continue;
-    const std::optional<std::string>& before = of_a[a.position_of(*in_a.at(difference.key))];
-    const std::optional<std::string>& after = of_b[b.position_of(*difference.in_b)];
-    if (before && after && before != after) difference.message = *before + " -> " + *after;
-  }
 }
 
 class DiffCommand final : public Command {
@@ -93,15 +73,14 @@ class DiffCommand final : public Command {
     flags.needs("--atol", "--values");
     flags.needs("--rtol", "--values");
     add_key_flags(flags, open_);
-    add_resource_flags(flags, session.runtime);
+    add_resource_flags(flags, session.resources);
   }
 
   int run(Session& session) override {
-    const auto [a, b] = open_pair(a_path_, b_path_, open_, session.runtime);
-    session.console.warn(warnings_of_pair(a, b));
-    Comparison result = run_comparison(a, b, options_, session.runtime);
-    require_selection(open_, a.entries.size() + b.entries.size());
-    if (options_.values) show_small_values(a, b, session.runtime, result);
+    const CheckpointPair pair = open_pair(a_path_, b_path_, session.with_resources(open_));
+    session.console.warn(pair.warnings);
+    const DiffReport result = diff(*pair.a, *pair.b, options_, session.resources);
+    require_selection(open_, result.compared_keys);
     if (session.console.json) {
       print_document(session.console, result);
     } else {
@@ -111,7 +90,7 @@ class DiffCommand final : public Command {
   }
 
  private:
-  void print_document(Console& console, const Comparison& result) const {
+  void print_document(Console& console, const DiffReport& result) const {
     Json document = {{"equal", result.differences.empty()}, {"differences", Json::array()}};
     for (const DetailedDifference& difference : result.differences) {
       document["differences"].push_back(difference_json(difference));
@@ -125,14 +104,14 @@ class DiffCommand final : public Command {
     print_json(console, std::move(document));
   }
 
-  void print_text(Console& console, const Comparison& result) const {
+  void print_text(Console& console, const DiffReport& result) const {
     std::vector<LabelledKey> lines;
     for (const DetailedDifference& difference : result.differences) {
       lines.push_back(
           {difference.key, fmt::format("{:<8}{}{}", to_string(difference.kind), difference.message,
                                        unchanged_note(difference))});
     }
-    Table table({"key", "difference"}, /*ends_in_prose=*/true);
+    Table table({{"key"}, {"difference", Align::prose}});
     for (const FoldedKeys& row : fold_keys(lines)) {
       table.add({row.pattern, lines[row.members[0]].label});
     }

@@ -19,19 +19,12 @@ void Flags::flag(const std::string& names, bool& target, const std::string& help
 
 void Flags::option(const FlagSpec& option, std::function<void(const std::string&)> take) {
   const std::string name = split(option.names, ',').back();
-  // Upper case stands for something to fill in, so such a value is no plain choice.
-  const std::vector<std::string> choices = option.value == lower_case(option.value)
-                                               ? split(option.value, '|')
-                                               : std::vector<std::string>();
-  const auto take_all = [name, choices, take = std::move(take)](const CLI::results_t& values) {
+  const auto take_all = [name, take = std::move(take)](const CLI::results_t& values) {
     for (const std::string& value : values) {
       try {
-        if (!choices.empty() && std::find(choices.begin(), choices.end(), value) == choices.end()) {
-          throw_invalid("one of {}", join(choices, ", "));
-        }
         take(value);
-      } catch (const Fault& fault) {
-        throw_cannot_run("{} takes {}, not {}", name, fault.what(), quote(value));
+      } catch (const WrongValue& wanted) {
+        throw_usage_error("{} takes {}, not {}", name, wanted.what(), quote(value));
       }
     }
     return true;
@@ -48,7 +41,7 @@ void Flags::option(const FlagSpec& option, std::function<void(const std::string&
 void Flags::option(const FlagSpec& option, std::string& target) {
   this->option(option, [&target](const std::string& value) {
     // An unset shell variable must not pass for "no such option".
-    if (value.empty()) throw_invalid("a value");
+    if (value.empty()) throw_wanted("a value");
     target = value;
   });
 }
@@ -56,6 +49,16 @@ void Flags::option(const FlagSpec& option, std::string& target) {
 void Flags::option(FlagSpec option, std::vector<std::string>& target) {
   option.repeats = true;
   this->option(option, [&target](const std::string& value) { target.push_back(value); });
+}
+
+void Flags::choice(FlagSpec option, const std::vector<std::string>& words,
+                   std::function<void(const std::string&)> take) {
+  option.value = join(words, "|");
+  this->option(option, [words, take = std::move(take)](const std::string& value) {
+    if (std::find(words.begin(), words.end(), value) == words.end())
+      throw_wanted("one of {}", join(words, ", "));
+    take(value);
+  });
 }
 
 void Flags::exclusive(const std::vector<std::string>& names) {
@@ -71,14 +74,14 @@ void Flags::needs(const std::string& name, const std::string& other) {
 int to_int(const std::string& text, int least, int most) {
   const std::optional<int64_t> number = parse_integer(text);
   if (!number || *number < least || *number > most) {
-    throw_invalid("a whole number from {} to {}", least, most);
+    throw_wanted("a whole number from {} to {}", least, most);
   }
   return static_cast<int>(*number);
 }
 
 int64_t to_size(const std::string& text) {
   const std::optional<int64_t> bytes = parse_size(text);
-  if (!bytes || *bytes == 0) throw_invalid("a size such as 512MiB or 5GB");
+  if (!bytes || *bytes == 0) throw_wanted("a size such as 512MiB or 5GB");
   return *bytes;
 }
 
@@ -86,7 +89,7 @@ double to_non_negative(const std::string& text) {
   double number = -1;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
   if (error != std::errc() || end != text.data() + text.size() || !(number >= 0)) {
-    throw_invalid("a number from 0 up");
+    throw_wanted("a number from 0 up");
   }
   return number;
 }

@@ -2,11 +2,12 @@
 /// help, the man pages and the completions all come from what is declared here.
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <string>
 #include <vector>
 
-#include "lib/support/errors.hpp"
+#include "cli/errors.hpp"
 
 namespace CLI {
 class App;
@@ -17,7 +18,7 @@ namespace shardkit::cli {
 
 struct FlagSpec {
   std::string names;  ///< "-o,--output"
-  /// "N"; or "a|b" for a choice, which is then checked; "FILE" and "CKPT" complete as paths.
+  /// What the help calls its value, such as "N". The completions offer paths for "FILE" and "CKPT".
   std::string value;
   std::string help;
   std::string fallback;  ///< The default, as the help shows it.
@@ -36,10 +37,14 @@ class Flags {
                 bool required = true);
   void flag(const std::string& names, bool& target, const std::string& help);
 
-  /// `take` gets each value, and throws Fault with what it should have been.
+  /// `take` gets each value, and may throw WrongValue.
   void option(const FlagSpec& option, std::function<void(const std::string&)> take);
   void option(const FlagSpec& option, std::string& target);
   void option(FlagSpec option, std::vector<std::string>& target);
+
+  /// An option whose value is one of `words`, which the help shows in place of FlagSpec::value.
+  void choice(FlagSpec option, const std::vector<std::string>& words,
+              std::function<void(const std::string&)> take);
 
   /// At most one of these may be given.
   void exclusive(const std::vector<std::string>& names);
@@ -50,7 +55,7 @@ class Flags {
   std::string group_ = "Options";
 };
 
-// Each throws a Fault that says what is wanted.
+// Each throws WrongValue.
 [[nodiscard]] int to_int(const std::string& text, int least, int most);
 [[nodiscard]] int64_t to_size(const std::string& text);
 [[nodiscard]] double to_non_negative(const std::string& text);

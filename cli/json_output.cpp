@@ -6,10 +6,7 @@
 
 namespace shardkit::cli {
 
-Json box_json(BoxView box) {
-  const Box copy = box.copy();
-  return {{"offsets", copy.offsets}, {"sizes", copy.sizes}};
-}
+Json box_json(const Box& box) { return {{"offsets", box.offsets}, {"sizes", box.sizes}}; }
 
 Json findings_json(std::span<const Finding> findings) {
   Json list = Json::array();
@@ -32,7 +29,8 @@ Json findings_json(std::span<const Finding> findings) {
 
 Json number_json(double number) {
   if (std::isfinite(number)) return number;
-  return std::isnan(number) ? "nan" : number > 0 ? "inf" : "-inf";
+  if (std::isnan(number)) return "nan";
+  return number > 0 ? "inf" : "-inf";
 }
 
 void print_json(Console& console, Json document) {

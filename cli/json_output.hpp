@@ -8,7 +8,7 @@
 
 namespace shardkit::cli {
 
-[[nodiscard]] nlohmann::ordered_json box_json(BoxView box);
+[[nodiscard]] nlohmann::ordered_json box_json(const Box& box);
 [[nodiscard]] nlohmann::ordered_json findings_json(std::span<const Finding> findings);
 
 /// A number, or "nan", "inf" or "-inf", which JSON cannot spell.

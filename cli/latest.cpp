@@ -1,5 +1,4 @@
-#include "formats/latest.hpp"
-
+#include "shardkit/latest.hpp"
 #include "cli/command.hpp"
 #include "cli/json_output.hpp"
 #include "cli/shared_flags.hpp"
@@ -8,6 +7,15 @@
 
 namespace shardkit::cli {
 namespace {
+
+Json latest_json(const LatestReport& report) {
+  Json passed_over = Json::array();
+  for (const PassedOver& step : report.passed_over) {
+    passed_over.push_back({{"path", step.path}, {"finding", findings_json({&step.reason, 1})[0]}});
+  }
+  return {{"path", report.path ? Json(*report.path) : Json()},
+          {"passed_over", std::move(passed_over)}};
+}
 
 class LatestCommand final : public Command {
  public:
@@ -26,31 +34,28 @@ class LatestCommand final : public Command {
   void add_flags(Flags& flags, Session& session) override {
     flags.argument("RUN_DIR", path_, "The folder that holds the steps");
     flags.flag("--deep", deep_, "Read every byte of a step before accepting it");
-    add_resource_flags(flags, session.runtime);
+    add_resource_flags(flags, session.resources);
   }
 
   int run(Session& session) override {
     Console& console = session.console;
-    Json passed = Json::array();
-    const std::optional<std::string> step =
-        find_latest(path_, deep_ ? ValidationLevel::deep : ValidationLevel::headers,
-                    session.runtime, [&](const PassedOver& damaged) {
-                      console.note(fmt::format("passed over {}: {}", printable(damaged.path),
-                                               to_string(damaged.reason)));
-                      passed.push_back({{"path", damaged.path},
-                                        {"finding", findings_json({&damaged.reason, 1})[0]}});
-                    });
-    if (!step) {
+    const auto note = [&](const PassedOver& step) {
+      console.note(fmt::format("passed over {}: {}", printable(step.path), to_string(step.reason)));
+    };
+    const LatestReport report = find_latest(
+        path_,
+        {.level = deep_ ? ValidationLevel::deep : ValidationLevel::headers, .on_pass_over = note},
+        session.resources);
+    if (!report.path) {
       console.error(fmt::format("{} holds no step{}", printable(path_),
-                                passed.empty() ? "" : " that is sound"));
+                                report.passed_over.empty() ? "" : " that is sound"));
     }
     if (console.json) {
-      print_json(console,
-                 {{"path", step ? Json(*step) : Json()}, {"passed_over", std::move(passed)}});
-    } else if (step) {
-      console.line(*step);
+      print_json(console, latest_json(report));
+    } else if (report.path) {
+      console.line(*report.path);
     }
-    return step ? kExitOk : kExitNegative;
+    return report.path ? kExitOk : kExitNegative;
   }
 
  private:

@@ -66,7 +66,7 @@ class MpiTeam final : public Team {
     MPI_Request request = MPI_REQUEST_NULL;
     start(data, static_cast<int>(count), &request);
     for (int done = 0; MPI_Test(&request, &done, MPI_STATUS_IGNORE) == MPI_SUCCESS && done == 0;) {
-      if (cancel_flag()) throw_cannot_run("interrupted");
+      if (cancel_flag()) throw Error("interrupted");
       std::this_thread::sleep_for(std::chrono::microseconds(200));
     }
   }
@@ -83,10 +83,12 @@ int main(int argc, char** argv) {
   MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &threading);
   shardkit::cli::MpiTeam team;
   shardkit::cli::Program program(/*under_mpi=*/true);
-  const int status = program.run(argc, argv, team);
+  const int status = program.run(argc, argv, &team);
   // The others may be copying or waiting, and only MPI can reach them.
   if (program.threw() && team.size() > 1) MPI_Abort(MPI_COMM_WORLD, status);
   MPI_Finalize();
-  // One voice: a launcher would otherwise end the leader before it has printed its report.
+  // Only the leader gives a status. If another member failed first, the launcher would end the
+  // leader
+  // before it has printed its report.
   return team.leads() ? status : 0;
 }

@@ -81,23 +81,21 @@ void Program::explain_usage_error(const std::exception& error) const {
   }
   const std::vector<std::string> extras = app_->remaining(/*recurse=*/true);
   if (extras.empty() && chosen.empty())
-    throw_cannot_run("a command is needed: {}{}", commands, help);
-  if (extras.empty()) throw_cannot_run("{}{}", printable(error.what()), help);
+    throw_usage_error("a command is needed: {}{}", commands, help);
+  if (extras.empty()) throw_usage_error("{}{}", printable(error.what()), help);
 
   const auto flag = std::find_if(extras.begin(), extras.end(),
                                  [](const std::string& word) { return word.starts_with('-'); });
   const bool is_flag = chosen.empty() ? flag == extras.begin() : flag != extras.end();
   const std::string word = is_flag ? flag->substr(0, flag->find('=')) : extras[0];
   if (std::find(known.begin(), known.end(), word) != known.end()) {
-    throw_cannot_run("{} goes after the command{}", word, help);
+    throw_usage_error("{} goes after the command{}", word, help);
   }
   const std::string hint =
       did_you_mean(word, std::vector<std::string_view>(known.begin(), known.end()));
-  throw_cannot_run("{} {}{}",
-                   is_flag          ? "unknown flag"
-                   : chosen.empty() ? "unknown command"
-                                    : "unexpected argument",
-                   quote(word), hint.empty() ? help : hint);
+  const char* problem = chosen.empty() ? "unknown command" : "unexpected argument";
+  if (is_flag) problem = "unknown flag";
+  throw_usage_error("{} {}{}", problem, quote(word), hint.empty() ? help : hint);
 }
 
 int Program::report_failure(const std::exception& error, bool wants_json) {
@@ -122,21 +120,21 @@ int Program::report_failure(const std::exception& error, bool wants_json) {
   return damage != nullptr ? kExitNegative : kExitFailed;
 }
 
-int Program::run(int argc, char** argv, Team& team) {
+int Program::run(int argc, char** argv, Team* team) {
   prepare_process();
-  session_.console.silent = !team.leads();
-  session_.runtime.team = &team;
-  session_.runtime.cancel = &cancel_flag();
+  session_.team = team;
+  session_.console.silent = !session_.leads();
+  session_.resources.cancel = &cancel_flag();
   Command* command = nullptr;
   try {
     command = parse(argc, argv);
-    session_.runtime.progress = session_.console.progress_callback();
+    session_.resources.progress = session_.console.progress_callback();
     const int status = command != nullptr ? command->run(session_) : kExitOk;
     session_.console.flush();
     return status;
   } catch (const std::exception& error) {
     // Every member has the same arguments, so one is enough to say what is wrong with them.
-    if (command == nullptr && !team.leads()) return kExitFailed;
+    if (command == nullptr && !session_.leads()) return kExitFailed;
     const int status = report_failure(
         error, std::find(argv, argv + argc, std::string_view("--json")) != argv + argc);
     threw_ = command != nullptr;

@@ -16,8 +16,8 @@ class Program {
   Program& operator=(const Program&) = delete;
   ~Program();
 
-  /// Parses, runs and reports. Returns the exit status.
-  int run(int argc, char** argv, Team& team);
+  /// Parses, runs and reports. Returns the exit status. `team` is null unless it runs under MPI.
+  int run(int argc, char** argv, Team* team = nullptr);
 
   /// Whether the job ended in an exception, which other members of a team may know nothing of.
   [[nodiscard]] bool threw() const { return threw_; }

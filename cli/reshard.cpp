@@ -1,5 +1,4 @@
 #include "cli/write_command.hpp"
-#include "formats/planning.hpp"
 
 namespace shardkit::cli {
 namespace {
@@ -30,10 +29,12 @@ class ReshardCommand final : public WriteCommand {
 
   int run(Session& session) override {
     if (!names_a_layout(options_.layout)) {
-      throw_cannot_run("reshard needs a layout: --world-size, --layout, --like or --plan");
+      throw_usage_error("reshard needs a layout: --world-size, --layout, --like or --plan");
     }
-    options_.repad_with = std::exchange(open_.flat_params, "");
-    return write(session, std::nullopt);
+    // Here the file serves to pad the flat parameters anew, not to take them apart.
+    options_.repad_with = open_.flat_params;
+    open_.flat_params.clear();
+    return write(session);
   }
 };
 

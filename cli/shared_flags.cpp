@@ -1,6 +1,5 @@
 #include "cli/shared_flags.hpp"
 
-#include "lib/support/limits.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit::cli {
@@ -22,32 +21,34 @@ void add_layout_flags(Flags& flags, LayoutOptions& options) {
   flags.group("Layout");
   flags.option(
       {"--world-size", "N", "Split over N ranks, each tensor on the dim that it is split on now"},
-      [&](const std::string& text) { options.world_size = to_int(text, 1, limits::kRanks); });
+      [&](const std::string& text) { options.world_size = to_int(text, 1, kMostRanks); });
   flags.option({"--shard-dim", "D|largest", "With --world-size: split every tensor on this dim"},
                [&](const std::string& text) {
                  options.shard_largest_dim = text == "largest";
                  options.shard_dim = parse_integer(text);
                  if (!options.shard_largest_dim && !options.shard_dim) {
-                   throw_invalid("a dim or 'largest'");
+                   throw_wanted("a dim or 'largest'");
                  }
                });
   flags.option({"--layout", "FILE", "A mesh and placement rules; see shardkit-layout(5)"},
                options.layout_file);
   flags.option({"--like", "CKPT", "The boxes and owners of another checkpoint"}, options.like);
   flags.option({"--plan", "FILE", "A plan that `shardkit plan -o` wrote"}, options.plan_file);
-  flags.option(
-      {"--dedup", "balanced|lowest", "Which rank writes an item that several hold", "balanced"},
-      [&](const std::string& text) {
-        options.dedup = text == "lowest" ? Dedup::lowest : Dedup::balanced;
-      });
+  flags.choice({.names = "--dedup",
+                .help = "Which rank writes an item that several hold",
+                .fallback = "balanced"},
+               {"balanced", "lowest"}, [&](const std::string& text) {
+                 options.dedup = text == "lowest" ? Dedup::lowest : Dedup::balanced;
+               });
   flags.exclusive({"--world-size", "--layout", "--like", "--plan"});
   flags.needs("--shard-dim", "--world-size");
 }
 
 void add_resource_flags(Flags& flags, Resources& resources) {
+  constexpr int kMostThreads = 1024;
   flags.group("Resources");
   flags.option({"--threads", "N", "Use at most N threads", "one a core, up to 16; 32 for S3"},
-               [&](const std::string& text) { resources.threads = to_int(text, 1, 1024); });
+               [&](const std::string& text) { resources.threads = to_int(text, 1, kMostThreads); });
   flags.option({"--memory", "SIZE", "The bound on data buffers; most jobs use far less", "512MiB"},
                [&](const std::string& text) { resources.memory_bytes = to_size(text); });
 }
@@ -55,11 +56,10 @@ void add_resource_flags(Flags& flags, Resources& resources) {
 void add_output_flags(Flags& flags, Console& console) {
   flags.group("Output");
   flags.flag("--json", console.json, "Print one JSON document");
-  flags.option({"--color", "auto|always|never", "When to use colour", "auto"},
-               [&](const std::string& text) {
-                 console.color = text == "auto"     ? ColorMode::automatic
-                                 : text == "always" ? ColorMode::always
-                                                    : ColorMode::never;
+  flags.choice({.names = "--color", .help = "When to use colour", .fallback = "auto"},
+               {"auto", "always", "never"}, [&](const std::string& text) {
+                 if (text == "always") console.color = ColorMode::always;
+                 if (text == "never") console.color = ColorMode::never;
                });
   flags.flag("-q,--quiet", console.quiet, "Print only results and errors");
   flags.flag("-v,--verbose", console.verbose, "Say more, and abbreviate less");

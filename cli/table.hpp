@@ -1,18 +1,29 @@
 #pragma once
 
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "cli/console.hpp"
 
 namespace shardkit::cli {
 
+enum class Align : std::uint8_t {
+  left,
+  right,
+  prose,  ///< To the left, and wrapped if the terminal is too narrow. Only for the last column.
+};
+
+struct Column {
+  std::string heading;
+  Align align = Align::left;
+};
+
 class Table {
  public:
-  /// A heading that ends in a space is that of a column of numbers, which align to the right.
-  explicit Table(std::vector<std::string> headings, bool ends_in_prose = false)
-      : rows_{std::move(headings)}, ends_in_prose_(ends_in_prose) {}
+  explicit Table(std::vector<Column> columns) : columns_(std::move(columns)) {}
 
+  /// There is a cell for each column.
   void add(std::vector<std::string> cells) { rows_.push_back(std::move(cells)); }
 
   /// Prints nothing if there are no rows. Where the terminal is too narrow, a long first cell gets
@@ -20,8 +31,17 @@ class Table {
   void print(Console& console) const;
 
  private:
+  struct Widths {
+    std::vector<size_t> of_columns;
+    bool wraps_last = false;
+  };
+
+  [[nodiscard]] Widths fit_widths() const;
+  [[nodiscard]] std::string lay_out(const std::vector<std::string>& cells,
+                                    const Widths& widths) const;
+
+  std::vector<Column> columns_;
   std::vector<std::vector<std::string>> rows_;
-  bool ends_in_prose_;
 };
 
 }  // namespace shardkit::cli

@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "cli/command.hpp"
-#include "formats/rewrite.hpp"
+#include "shardkit/convert.hpp"
 
 namespace shardkit::cli {
 
@@ -13,18 +13,17 @@ class WriteCommand : public Command {
   void add_paths(Flags& flags);
   void add_shared_flags(Flags& flags, Session& session);
 
-  /// `format` is none to let the source decide.
-  int write(Session& session, std::optional<TargetFormat> format);
+  int write(Session& session);
 
   OpenOptions open_;
-  RewriteOptions options_;
+  ConvertOptions options_;
 
  private:
-  [[nodiscard]] int64_t bytes_of(const RewriteReport& report) const;
-  [[nodiscard]] std::string name_in_report(const OutputFile& file) const;
-  void print_document(Console& console, const RewriteReport& report) const;
-  void print_files(Console& console, const RewriteReport& report) const;
-  void print_text(Console& console, const RewriteReport& report, double seconds) const;
+  [[nodiscard]] int64_t bytes_of(const ConvertReport& report) const;
+
+  void print_document(Console& console, const ConvertReport& report) const;
+  void print_files(Console& console, const ConvertReport& report) const;
+  void print_text(Console& console, const ConvertReport& report, double seconds) const;
 
   std::string source_;
   std::string target_;

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <numeric>
 
 #include "cli/command.hpp"
 #include "cli/get/list_writer.hpp"
@@ -6,12 +7,10 @@
 #include "cli/json_output.hpp"
 #include "cli/shared_flags.hpp"
 #include "cli/signals.hpp"
-#include "formats/npy.hpp"
-#include "formats/values.hpp"
-#include "lib/model/index_check.hpp"
-#include "lib/read/region.hpp"
 #include "lib/support/json.hpp"
 #include "lib/text/format.hpp"
+#include "shardkit/npy.hpp"
+#include "shardkit/reader.hpp"
 
 namespace shardkit::cli {
 namespace {
@@ -38,89 +37,96 @@ class GetCommand final : public Command {
     flags.option({"--slice", "SLICE", "As in Python, without steps: 0:2,:,-1", "all"}, slice_);
     flags.option({"-o,--output", "FILE",
                   "Write a .npy file; the small floats that NumPy lacks become float32"},
-                 output_);
+                 output_path_);
     add_key_flags(flags, open_);
-    add_resource_flags(flags, session.runtime);
+    add_resource_flags(flags, session.resources);
   }
 
   int run(Session& session) override {
-    if (!output_.empty()) session.claim_report_path(output_, kNpyMagic);
-    const Checkpoint checkpoint = session.open(path_, open_);
-    const bool listed = std::any_of(checkpoint.entries.begin(), checkpoint.entries.end(),
-                                    [&](const Entry& entry) { return entry.key == key_; });
-    // The key may be missing because of the damage.
-    if (!listed) check_structure(checkpoint).require_no_errors();
-    const Entry& entry = checkpoint.entry(key_);
-    check_index(checkpoint, &entry).require_no_errors();
-    if (!entry.is_tensor) {
-      if (!slice_.empty() || !output_.empty()) {
-        throw_cannot_run("{} is no tensor, so --slice and -o do not apply", quote(key_));
-      }
-      const std::string value = read_object_json(checkpoint, entry, session.runtime);
-      session.console.line(session.console.json
-                               ? fmt::format(R"({{"key":{},"value":{}}})", dump_json(key_), value)
-                               : value);
-    } else if (output_.empty()) {
-      print_tensor(session, checkpoint, entry, parse_slice(slice_, entry.shape));
+    std::optional<ReportFile> output;
+    if (!output_path_.empty()) {
+      output = claim_npy_file(output_path_);
+      session.make_way_for(*output);
     } else {
-      save_tensor(session, checkpoint, entry, parse_slice(slice_, entry.shape));
+      // Progress would be drawn in among the values.
+      session.resources.progress = {};
+    }
+    const Reader reader(session.open(path_, open_), session.resources);
+    const EntryInfo entry = reader.entry(key_);
+    if (!entry.is_tensor) {
+      print_object(session.console, reader);
+    } else if (output) {
+      save_tensor(session.console, reader, entry, *output);
+    } else {
+      print_tensor(session.console, reader, entry);
     }
     return kExitOk;
   }
 
  private:
-  void save_tensor(Session& session, const Checkpoint& checkpoint, const Entry& entry,
-                   const Selection& selection) const {
+  void print_object(Console& console, const Reader& reader) const {
+    if (!slice_.empty() || !output_path_.empty())
+      throw_usage_error("{} is no tensor, so --slice and -o do not apply", quote(key_));
+    const std::string value = reader.object_json(key_);
+    console.line(console.json ? fmt::format(R"({{"key":{},"value":{}}})", dump_json(key_), value)
+                              : value);
+  }
+
+  void save_tensor(Console& console, const Reader& reader, const EntryInfo& entry,
+                   const ReportFile& output) const {
+    const Selection selection = parse_slice(slice_, entry.shape);
     catch_stop_signals();
-    write_npy(checkpoint, entry, selection.box, selection.shape(), output_, session.runtime);
+    write_npy(reader, key_, selection.box, selection.shape(), output);
     if (npy_widens(entry.dtype)) {
-      session.console.note(fmt::format("NumPy has no {}, so its numbers are written as float32",
-                                       dtype_name(entry.dtype)));
+      console.note(fmt::format("NumPy has no {}, so its numbers are written as float32",
+                               dtype_name(entry.dtype)));
     }
-    if (session.console.json) {
-      print_json(session.console, {{"key", key_},
-                                   {"dtype", dtype_name(entry.dtype)},
-                                   {"shape", selection.shape()},
-                                   {"path", output_}});
+    if (console.json) {
+      print_json(console, {{"key", key_},
+                           {"dtype", dtype_name(entry.dtype)},
+                           {"shape", selection.shape()},
+                           {"path", output.path()}});
     }
   }
 
-  void print_tensor(Session& session, const Checkpoint& checkpoint, const Entry& entry,
-                    Selection selection) const {
+  void print_tensor(Console& console, const Reader& reader, const EntryInfo& entry) const {
     constexpr int64_t kScreenful = 2000;
     constexpr int64_t kCorner = 6;
-    Console& console = session.console;
+    Selection selection = parse_slice(slice_, entry.shape);
+    const int64_t elements =
+        std::accumulate(entry.shape.begin(), entry.shape.end(), int64_t{1}, std::multiplies());
     const bool abbreviates = !console.json && !console.verbose && slice_.empty() &&
-                             Console::is_terminal() && volume(entry.shape) > kScreenful;
+                             Console::is_terminal() && elements > kScreenful;
     if (abbreviates) {
       for (int64_t& size : selection.box.sizes) size = std::min(size, kCorner);
     }
-    session.runtime.progress = {};
+
     ListWriter lists(entry.dtype, selection.shape(), console.json);
     // JSON is held back until the CRCs have been checked, so that the output is one document.
     std::string held;
-    read_region(checkpoint, entry, selection.box, session.runtime, [&](std::string_view elements) {
+    reader.stream_box(key_, selection.box, [&](std::span<const std::byte> some) {
       if (console.json) {
-        held += lists.add(elements);
+        held += lists.add(some);
       } else {
-        console.print(lists.add(elements));
+        console.print(lists.add(some));
       }
     });
     held += lists.finish();
-    console.line(!console.json ? held
-                               : fmt::format(R"({{"key":{},"dtype":"{}","shape":{},"value":{}}})",
-                                             dump_json(key_), dtype_name(entry.dtype),
-                                             dump_json(selection.shape()), held));
+    if (console.json) {
+      held = fmt::format(R"({{"key":{},"dtype":"{}","shape":{},"value":{}}})", dump_json(key_),
+                         dtype_name(entry.dtype), dump_json(selection.shape()), held);
+    }
+    console.line(held);
     if (abbreviates) {
       console.note(fmt::format("this is {} of {}; use --slice, -o or -v for more",
-                               to_string(selection.box), format_shape(entry.shape)));
+                               format_box(selection.box), format_shape(entry.shape)));
     }
   }
 
   std::string path_;
   std::string key_;
   std::string slice_;
-  std::string output_;
+  std::string output_path_;
   OpenOptions open_;
 };
 

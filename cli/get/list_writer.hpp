@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstddef>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -13,11 +15,14 @@ class ListWriter {
   ListWriter(DType dtype, Shape shape, bool json);
 
   /// The text of these elements, which goes on from that of the last.
-  [[nodiscard]] std::string add(std::string_view elements);
+  [[nodiscard]] std::string add(std::span<const std::byte> elements);
   [[nodiscard]] std::string finish() const { return written_ == 0 ? "[]" : ""; }
 
  private:
-  std::string element_json(const char* element);
+  [[nodiscard]] std::string separator() const;
+  /// How many lists stay open after the elements so far.
+  [[nodiscard]] size_t unfinished_lists() const;
+  std::string element_json(std::span<const std::byte> element);
 
   DType dtype_;
   Shape shape_;

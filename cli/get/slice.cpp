@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "lib/geometry/box.hpp"
+#include "cli/errors.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit::cli {
@@ -12,16 +12,16 @@ Selection parse_slice(std::string text, const Shape& shape) {
   std::erase_if(text, [](char letter) { return letter == ' ' || letter == '[' || letter == ']'; });
   std::vector<std::string> parts = text.empty() ? std::vector<std::string>() : split(text, ',');
   if (parts.size() > shape.size()) {
-    throw_cannot_run("--slice {} has more dims than the shape {}", typed, format_shape(shape));
+    throw_usage_error("--slice {} has more dims than the shape {}", typed, format_shape(shape));
   }
   parts.resize(shape.size(), ":");
-  Selection selection{whole_box(shape)};
+  Selection selection{.box = {.offsets = Shape(shape.size()), .sizes = shape}};
   for (size_t dim = 0; dim < shape.size(); ++dim) {
     const std::vector<std::string> bounds = split(parts[dim], ':');
     const auto position = [&](const std::string& bound, std::optional<int64_t> fallback) {
       const std::optional<int64_t> number = bound.empty() ? fallback : parse_integer(bound);
       if (!number || bounds.size() > 2) {
-        throw_cannot_run("--slice {} is not like 0:2,:,5; steps are not supported", typed);
+        throw_usage_error("--slice {} is not like 0:2,:,5; steps are not supported", typed);
       }
       return *number < 0 ? *number + shape[dim] : *number;
     };
@@ -29,8 +29,8 @@ Selection parse_slice(std::string text, const Shape& shape) {
       selection.box.offsets[dim] = position(bounds[0], std::nullopt);
       selection.box.sizes[dim] = 1;
       if (selection.box.offsets[dim] < 0 || selection.box.offsets[dim] >= shape[dim]) {
-        throw_cannot_run("--slice {}: dim {} of the shape {} has no index {}", typed, dim,
-                         format_shape(shape), bounds[0]);
+        throw_usage_error("--slice {}: dim {} of the shape {} has no index {}", typed, dim,
+                          format_shape(shape), bounds[0]);
       }
       continue;
     }

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "lib/support/errors.hpp"
+#include "shardkit/types.hpp"
 
 namespace shardkit::cli {
 

@@ -2,143 +2,128 @@
 #include <set>
 
 #include "cli/inspect/inspection.hpp"
-#include "lib/geometry/box_index.hpp"
-#include "lib/geometry/coverage.hpp"
-#include "lib/layout/mesh.hpp"
-#include "lib/model/sharding.hpp"
 #include "lib/text/format.hpp"
 #include "lib/text/keys.hpp"
-#include "shardkit/checkpoint.hpp"
 
 namespace shardkit::cli {
 namespace {
 
-/// A stretch of one dim that no chunk's edge cuts; nothing stands for those left out.
-using Stripe = std::optional<Interval>;
+/// A stretch of one dim that no chunk's edge cuts, or a run of them that is left out.
+struct Stripe {
+  int64_t begin = 0;
+  int64_t end = 0;
+  bool is_left_out = false;
+
+  [[nodiscard]] std::string label() const {
+    return is_left_out ? "..." : fmt::format("{}:{}", begin, end);
+  }
+};
 
 /// A tensor seen along two dims. Each stripe gets one row or column however thin it is, so that a
 /// gap of a single row shows.
-class TensorMap {
+class MapDrawing {
  public:
-  TensorMap(const Console& console, const Entry& entry)
-      : console_(console), entry_(entry), inside_(entry.shape.size()) {
-    for (size_t i = 0; i < entry.chunks.size(); ++i) {
-      const BoxView box = entry.boxes[i];
-      if (box.empty() || !has_tame_bounds(box)) continue;
-      inside_.push_back(intersection(box, whole_box(entry.shape)));
-      ranks_.push_back(entry.chunks[i].rank);
-    }
-    const Coverage coverage = find_coverage(entry.shape, inside_);
-    faults_ = coverage.gaps;
-    for (const auto& [first, second] : coverage.overlaps) {
-      faults_.push_back(intersection(inside_[first], inside_[second]));
-    }
-    dims_ = split_dims(entry);
-    for (size_t dim = 0; dim < entry.shape.size() && dims_.size() < 2; ++dim) {
-      if (std::count(dims_.begin(), dims_.end(), dim) == 0) dims_.push_back(dim);
-    }
-    std::sort(dims_.begin(), dims_.end());
+  MapDrawing(const Console& console, const Shape& shape, const ShardMap& map)
+      : console_(console), shape_(shape), map_(map) {
+    // The dims that are split come first; the outermost of the others make up the two.
+    std::set<size_t> dims(map.split_dims().begin(), map.split_dims().end());
+    for (size_t dim = 0; dim < shape.size() && dims.size() < 2; ++dim) dims.insert(dim);
+    row_dim_ = *dims.begin();
+    if (dims.size() > 1) column_dim_ = *std::next(dims.begin());
   }
 
   [[nodiscard]] std::string draw() const {
-    constexpr size_t kMostRows = 24;
-    const std::vector<Stripe> rows = stripes(dims_[0], kMostRows);
-    const size_t label_width = 2 * std::to_string(entry_.shape[dims_[0]]).size() + 1;
-    const size_t cell_width = std::max<size_t>(
-        7, dims_.size() > 1 ? 2 * std::to_string(entry_.shape[dims_[1]]).size() + 1 : 0);
-    const size_t most_columns = std::clamp<size_t>(
-        (Console::width() - std::min(Console::width(), label_width + 4)) / (cell_width + 1), 4, 24);
+    constexpr size_t kMostStripes = 24;
+    constexpr size_t kFewestColumns = 4;
+    constexpr size_t kMargins = 4;
+    const size_t label_width = longest_label(row_dim_);
+    const size_t cell_width =
+        std::max(kOverlap.size(), column_dim_ ? longest_label(*column_dim_) : 0);
+    const size_t room = Console::width() - std::min(Console::width(), label_width + kMargins);
+    const size_t most_columns = std::clamp(room / (cell_width + 1), kFewestColumns, kMostStripes);
     const std::vector<Stripe> columns =
-        dims_.size() > 1 ? stripes(dims_[1], most_columns) : std::vector<Stripe>{Interval{0, 1}};
+        column_dim_ ? stripes(*column_dim_, most_columns) : std::vector<Stripe>(1);
 
     std::string out;
-    if (dims_.size() > 1) {
-      out = fmt::format("  {:{}} ", "", label_width);
-      for (const Stripe& column : columns) out += fmt::format(" {:^{}}", label(column), cell_width);
-      out = console_.paint(Style::dim, out.erase(out.find_last_not_of(' ') + 1)) + "\n";
+    if (column_dim_) {
+      std::string heading = fmt::format("  {:{}} ", "", label_width);
+      for (const Stripe& column : columns)
+        heading += fmt::format(" {:^{}}", column.label(), cell_width);
+      heading.erase(heading.find_last_not_of(' ') + 1);
+      out = console_.paint(Style::dim, heading) + "\n";
     }
-    const BoxIndex index(inside_);
-    for (const Stripe& row : rows) {
-      out += console_.paint(Style::dim, fmt::format("  {:>{}} ", label(row), label_width));
-      for (const Stripe& column : columns) {
-        out += "|" + (row && column ? cell(index, *row, *column, cell_width)
-                                    : fmt::format("{:^{}}", "...", cell_width));
-      }
+    for (const Stripe& row : stripes(row_dim_, kMostStripes)) {
+      out += console_.paint(Style::dim, fmt::format("  {:>{}} ", row.label(), label_width));
+      for (const Stripe& column : columns) out += "|" + cell(row, column, cell_width);
       out += "|\n";
     }
-    if (entry_.shape.size() > 2) {
-      out += fmt::format("  (rows are dim {} and columns dim {}, seen at {})\n", dims_[0], dims_[1],
-                         format_shape(viewpoint().offsets));
+    if (shape_.size() > 2) {
+      out += fmt::format("  (rows are dim {} and columns dim {}, seen at {})\n", row_dim_,
+                         *column_dim_, format_shape(element_at(0, 0)));
     }
     return out;
   }
 
  private:
-  static std::string label(const Stripe& stripe) {
-    return stripe ? fmt::format("{}:{}", stripe->begin, stripe->begin + stripe->size) : "...";
+  static constexpr std::string_view kOverlap = "OVERLAP";
+
+  [[nodiscard]] size_t longest_label(size_t dim) const {
+    return Stripe{shape_[dim], shape_[dim]}.label().size();
   }
 
-  /// The element whose plane is drawn: one in the first fault, if there is any.
-  [[nodiscard]] Box viewpoint() const {
-    Box element{faults_.empty() ? Shape(entry_.shape.size()) : faults_[0].offsets,
-                Shape(entry_.shape.size(), 1)};
-    element.offsets[dims_[0]] = 0;
-    if (dims_.size() > 1) element.offsets[dims_[1]] = 0;
+  /// The plane that is drawn goes through the first fault, if there is any.
+  [[nodiscard]] Shape element_at(int64_t row, int64_t column) const {
+    Shape element = map_.faults().empty() ? Shape(shape_.size()) : map_.faults()[0].offsets;
+    element[row_dim_] = row;
+    if (column_dim_) element[*column_dim_] = column;
     return element;
   }
 
-  /// Of too many, those at the two ends are kept, and those where faults begin.
+  /// Of more than `most`, a sixth at each end is kept, and up to a quarter where faults begin.
   [[nodiscard]] std::vector<Stripe> stripes(size_t dim, size_t most) const {
-    std::set<int64_t> cuts{0, entry_.shape[dim]};
-    for (size_t i = 0; i < inside_.size(); ++i) {
-      if (!inside_[i].empty()) cuts.insert({inside_[i].begin(dim), inside_[i].end(dim)});
-    }
     std::set<int64_t> faulty;
-    for (size_t i = 0; i < faults_.size() && faulty.size() < std::max<size_t>(1, most / 4); ++i) {
-      faulty.insert(faults_[i].offsets[dim]);
+    for (const Box& fault : map_.faults()) {
+      if (faulty.size() < std::max<size_t>(1, most / 4)) faulty.insert(fault.offsets[dim]);
     }
-    const std::vector<int64_t> edges(cuts.begin(), cuts.end());
+    const std::vector<int64_t> edges = map_.edges(dim);
+    const size_t count = edges.size() - 1;
     const size_t at_each_end =
-        edges.size() - 1 <= most || console_.verbose ? edges.size() : std::max<size_t>(1, most / 6);
+        count <= most || console_.verbose ? count : std::max<size_t>(1, most / 6);
     std::vector<Stripe> kept;
-    for (size_t i = 0; i + 1 < edges.size(); ++i) {
-      if (i < at_each_end || i + 1 + at_each_end >= edges.size() || faulty.contains(edges[i])) {
-        kept.emplace_back(Interval{edges[i], edges[i + 1] - edges[i]});
-      } else if (kept.back()) {
-        kept.emplace_back();
+    for (size_t i = 0; i < count; ++i) {
+      if (i < at_each_end || i + at_each_end >= count || faulty.contains(edges[i])) {
+        kept.push_back({edges[i], edges[i + 1]});
+      } else if (!kept.back().is_left_out) {
+        kept.push_back({.is_left_out = true});
       }
     }
     return kept;
   }
 
-  [[nodiscard]] std::string cell(const BoxIndex& index, Interval row, Interval column,
-                                 size_t width) const {
-    Box element = viewpoint();
-    element.offsets[dims_[0]] = row.begin;
-    if (dims_.size() > 1) element.offsets[dims_[1]] = column.begin;
-    std::vector<uint32_t> holders = index.find(element);
-    std::erase_if(holders, [&](uint32_t chunk) { return inside_[chunk].empty(); });
-    if (holders.size() == 1) return fmt::format("{:^{}}", ranks_[holders[0]], width);
+  [[nodiscard]] std::string cell(const Stripe& row, const Stripe& column, size_t width) const {
+    if (row.is_left_out || column.is_left_out) return fmt::format("{:^{}}", "...", width);
+    const std::vector<int> ranks = map_.ranks_at(element_at(row.begin, column.begin));
+    if (ranks.size() == 1) return fmt::format("{:^{}}", ranks[0], width);
     return console_.paint(Style::red,
-                          fmt::format("{:^{}}", holders.empty() ? "GAP" : "OVERLAP", width));
+                          fmt::format("{:^{}}", ranks.empty() ? "GAP" : kOverlap, width));
   }
 
   const Console& console_;
-  const Entry& entry_;
-  BoxList inside_;
-  std::vector<int> ranks_;
-  std::vector<Box> faults_;
-  std::vector<size_t> dims_;
+  const Shape& shape_;
+  const ShardMap& map_;
+  size_t row_dim_ = 0;
+  std::optional<size_t> column_dim_;  ///< Nothing if the tensor has one dim.
 };
 
 }  // namespace
 
-void print_maps(Console& console, const Checkpoint& checkpoint) {
+void print_maps(Console& console, const Inspection& inspection) {
   std::vector<LabelledKey> maps;
-  for (const Entry& entry : checkpoint.entries) {
-    if (entry.tensor_bytes() == 0 || entry.shape.empty()) continue;
-    maps.push_back({entry.key, fmt::format("  {}\n{}", describe_entry(entry),
-                                           TensorMap(console, entry).draw())});
+  for (const EntryDetails& entry : inspection.entries) {
+    if (!entry.map) continue;
+    maps.push_back(
+        {entry.key, fmt::format("  {} {}\n{}", dtype_name(entry.dtype), format_shape(entry.shape),
+                                MapDrawing(console, entry.shape, *entry.map).draw())});
   }
   for (const FoldedKeys& folded : fold_keys(maps)) {
     console.print("\n" + console.paint(Style::bold, folded.pattern) +

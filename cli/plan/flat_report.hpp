@@ -1,17 +1,16 @@
-/// Which part of which parameter each FSDP1 rank holds; for one rank, or for all.
+/// Which part of which parameter each FSDP1 rank holds.
 #pragma once
 
 #include <nlohmann/json_fwd.hpp>
+#include <span>
 
 #include "cli/console.hpp"
-#include "lib/layout/flat_params.hpp"
+#include "shardkit/plan_report.hpp"
 
 namespace shardkit::cli {
 
-void print_flat_shards(Console& console, std::span<const FlatUnit> units, int world_size,
-                       std::optional<int> only_rank);
+void print_flat_shards(Console& console, std::span<const FlatUnitShards> units, int world_size);
 
-[[nodiscard]] nlohmann::ordered_json flat_shards_json(std::span<const FlatUnit> units,
-                                                      int world_size, std::optional<int> only_rank);
+[[nodiscard]] nlohmann::ordered_json flat_shards_json(std::span<const FlatUnitShards> units);
 
 }  // namespace shardkit::cli

@@ -5,14 +5,8 @@
 #include "cli/plan/report.hpp"
 #include "cli/shared_flags.hpp"
 #include "cli/signals.hpp"
-#include "formats/planning.hpp"
-#include "lib/io/file.hpp"
-#include "lib/io/whole_file.hpp"
-#include "lib/layout/flat_params_file.hpp"
-#include "lib/model/index_check.hpp"
-#include "lib/plan/plan_file.hpp"
 #include "lib/support/json.hpp"
-#include "lib/support/limits.hpp"
+#include "shardkit/plan_file.hpp"
 
 namespace shardkit::cli {
 namespace {
@@ -38,7 +32,7 @@ class PlanCommand final : public Command {
   void add_flags(Flags& flags, Session& /*session*/) override {
     flags.argument("CKPT", path_, "A checkpoint or a plan file", /*required=*/false);
     flags.option({"--rank", "R", "List this rank's write and read items"},
-                 [&](const std::string& text) { rank_ = to_int(text, 0, limits::kRanks); });
+                 [&](const std::string& text) { rank_ = to_int(text, 0, kMostRanks); });
     flags.option({"-o,--output", "FILE", "Write the plan as JSON, for --plan, diff and validate"},
                  output_);
     add_layout_flags(flags, layout_);
@@ -48,53 +42,49 @@ class PlanCommand final : public Command {
   int run(Session& session) override {
     if (path_.empty() &&
         (open_.flat_params.empty() || layout_.world_size == 0 || !output_.empty())) {
-      throw_cannot_run(
+      throw_usage_error(
           "CKPT is required, except with --flat-params and --world-size alone; see `shardkit plan "
           "--help`");
     }
-    if (!output_.empty()) session.claim_report_path(output_, kPlanFileStart);
-    Json document = Json::object();
-    if (!path_.empty()) plan_checkpoint(session, document);
-    if (!open_.flat_params.empty() && layout_.world_size > 0) {
-      require_rank_below(layout_.world_size);
-      const std::vector<FlatUnit> units =
-          parse_flat_params(open_.flat_params, read_text_file(open_.flat_params));
-      if (session.console.json) {
-        document["flat_params"] = flat_shards_json(units, layout_.world_size, rank_);
-      } else {
-        if (!path_.empty()) session.console.line();
-        print_flat_shards(session.console, units, layout_.world_size, rank_);
-      }
+    std::optional<ReportFile> output;
+    if (!output_.empty()) {
+      output = claim_plan_file(output_);
+      session.make_way_for(*output);
     }
+    Json document = Json::object();
+    if (!path_.empty()) plan_checkpoint(session, output, document);
+    if (!open_.flat_params.empty() && layout_.world_size > 0)
+      plan_flat_units(session.console, document);
     if (session.console.json) print_json(session.console, std::move(document));
     return kExitOk;
   }
 
  private:
-  void require_rank_below(int world_size) const {
-    if (rank_.value_or(0) >= world_size) {
-      throw_cannot_run("there is no rank {} in a world of {}", *rank_, world_size);
+  void plan_checkpoint(Session& session, const std::optional<ReportFile>& output,
+                       Json& document) const {
+    const PlanReport report =
+        report_plan(*session.open(path_, open_), layout_, rank_, session.resources);
+    session.console.warn(report.warnings);
+    if (output) {
+      catch_stop_signals();
+      write_plan_file(*report.plan, *output);
+    }
+    if (session.console.json) {
+      document = plan_json(report, rank_);
+    } else if (!session.console.quiet || !output) {
+      print_plan(session.console, report, rank_);
     }
   }
 
-  void plan_checkpoint(Session& session, Json& document) const {
-    const Checkpoint checkpoint = session.open(path_, open_);
-    check_structure(checkpoint).require_no_errors();
-    Findings warnings;
-    const Layout layout = resolve_layout(checkpoint, layout_, session.runtime, warnings);
-    require_rank_below(layout.world_size);
-    const SavePlan plan = plan_for_dcp(checkpoint, layout, layout_, warnings);
-    session.console.warn(warnings.listed());
-    if (!output_.empty()) {
-      catch_stop_signals();
-      write_whole_file(output_, encode_plan_file(plan));
+  void plan_flat_units(Console& console, Json& document) const {
+    const std::vector<FlatUnitShards> units =
+        plan_flat_shards(open_.flat_params, layout_.world_size, rank_);
+    if (console.json) {
+      document["flat_params"] = flat_shards_json(units);
+      return;
     }
-    const PlanReport report(checkpoint, layout, plan, rank_);
-    if (session.console.json) {
-      document = report.document();
-    } else if (!session.console.quiet || output_.empty()) {
-      report.print(session.console);
-    }
+    if (!path_.empty()) console.line();
+    print_flat_shards(console, units, layout_.world_size);
   }
 
   std::string path_;

@@ -6,7 +6,6 @@
 #include "cli/help.hpp"
 #include "cli/program.hpp"
 #include "cli/reference/reference.hpp"
-#include "lib/io/whole_file.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit::cli {
@@ -58,7 +57,10 @@ void write_reference(const std::string& root) {
   GeneratedFiles files;
   add_man_pages(commands, files);
   add_completions(commands, files);
-  for (const auto& [name, text] : files) write_whole_file(fmt::format("{}/{}", root, name), text);
+  for (const auto& [name, text] : files) {
+    // Any file that is there is an earlier version, whatever it starts with.
+    ReportFile(fmt::format("{}/{}", root, name), /*start=*/"").write(text);
+  }
 }
 
 }  // namespace
@@ -66,7 +68,7 @@ void write_reference(const std::string& root) {
 
 int main(int argc, char** argv) {
   try {
-    if (argc != 2) shardkit::throw_cannot_run("usage: shardkit-reference DIR");
+    if (argc != 2) shardkit::cli::throw_usage_error("usage: shardkit-reference DIR");
     shardkit::cli::write_reference(argv[1]);
     return 0;
   } catch (const std::exception& error) {

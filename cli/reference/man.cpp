@@ -3,6 +3,7 @@
 #include "cli/reference/reference.hpp"
 #include "cli/wrap.hpp"
 #include "lib/text/format.hpp"
+#include "shardkit/formats.hpp"
 
 namespace shardkit::cli {
 namespace {
@@ -74,7 +75,8 @@ std::string command_page(const CommandFacts& command) {
   out += ".SH OPTIONS\n";
   std::string group;
   for (const OptionFacts& option : command.options) {
-    if (std::exchange(group, option.group) != option.group) out += fmt::format(".SS {}\n", group);
+    if (option.group != group) out += fmt::format(".SS {}\n", option.group);
+    group = option.group;
     const std::string term =
         fmt::format("\\f{}{}\\fR", option.is_argument ? 'I' : 'B', roff(join(option.names, ", ")));
     out += man_item(
@@ -86,6 +88,13 @@ std::string command_page(const CommandFacts& command) {
          ".SH SEE ALSO\n.BR shardkit (1),\n.BR shardkit\\-layout (5)\n";
 }
 
+/// "a, b and c"
+std::string format_titles() {
+  std::vector<std::string> titles;
+  for (const FormatInfo& format : list_formats()) titles.push_back(format.title);
+  return join(std::span(titles).first(titles.size() - 1), ", ") + " and " + titles.back();
+}
+
 std::string overview_page(const std::vector<CommandFacts>& commands) {
   std::string out =
       man_header("shardkit",
@@ -93,8 +102,8 @@ std::string overview_page(const std::vector<CommandFacts>& commands) {
       ".SH SYNOPSIS\n.B shardkit\n.I COMMAND\n.RI [ ARGUMENTS ]\n.br\n.B mpirun shardkit\\-mpi\n"
       ".BR reshard | convert | validate\n.RI [ ARGUMENTS ]\n.SH DESCRIPTION\n" +
       roff_prose(
-          "shardkit reads DCP, safetensors, torch.save files, rank files and DeepSpeed ZeRO "
-          "checkpoints, from a local path or an s3:// URL. It needs no Python, runs nothing from a "
+          "shardkit reads " + format_titles() +
+          ", from a local path or an s3:// URL. It needs no Python, runs nothing from a "
           "pickle, and never changes what it reads. What it writes appears whole or not at all.") +
       ".SH COMMANDS\n";
   std::vector<Manual::Example> examples;

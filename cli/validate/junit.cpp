@@ -1,7 +1,7 @@
 #include "cli/validate/junit.hpp"
 
-#include "lib/model/findings.hpp"
 #include "lib/text/format.hpp"
+#include "shardkit/findings.hpp"
 
 namespace shardkit::cli {
 namespace {

@@ -1,5 +1,3 @@
-#include "lib/check/validate.hpp"
-
 #include <algorithm>
 #include <array>
 #include <set>
@@ -10,10 +8,10 @@
 #include "cli/signals.hpp"
 #include "cli/validate/junit.hpp"
 #include "cli/wrap.hpp"
-#include "formats/open.hpp"
-#include "lib/io/whole_file.hpp"
 #include "lib/support/json.hpp"
 #include "lib/text/format.hpp"
+#include "lib/text/keys.hpp"
+#include "shardkit/inspect.hpp"
 
 namespace shardkit::cli {
 namespace {
@@ -21,9 +19,69 @@ namespace {
 /// Whether all its errors come from --against.
 bool only_misfits(const ValidationReport& report) {
   return std::all_of(report.findings.begin(), report.findings.end(), [](const Finding& finding) {
-    return finding.severity != Severity::error || finding.code == "missing-key" ||
-           finding.code == "size-mismatch";
+    return finding.severity != Severity::error || code_of(finding).level == FindingLevel::against;
   });
+}
+
+/// This is no finding about the checkpoint, so --strict does not fail on it. A script may well name
+/// a code that only a later release has.
+void warn_of_unknown_codes(Console& console, const std::vector<std::string>& names) {
+  std::vector<std::string_view> known;
+  for (const FindingCode& code : finding_codes()) known.push_back(code.name);
+  for (const std::string& name : names) {
+    if (find_finding_code(name) != nullptr) continue;
+    console.warn({.severity = Severity::warning,
+                  .code = "unmatched",
+                  .message = fmt::format("--ignore {} is no finding code{}", quote(name),
+                                         did_you_mean(name, known))});
+  }
+}
+
+std::string_view what_was_read(ValidationLevel level) {
+  switch (level) {
+    case ValidationLevel::metadata: return "the index and file sizes";
+    case ValidationLevel::headers: return "the index and record headers; --deep checks the data";
+    case ValidationLevel::deep: return "every byte";
+    case ValidationLevel::finite: break;
+  }
+  return "every byte and value";
+}
+
+int64_t count_findings(const ValidationReport& report, Severity severity) {
+  std::set<std::string> codes;
+  for (const Finding& finding : report.findings) {
+    if (finding.severity == severity) codes.insert(finding.code);
+  }
+  int64_t count = 0;
+  for (const std::string& code : codes) count += report.totals.at(code);
+  return count;
+}
+
+std::string verdict_of(const Console& console, const ValidationReport& report) {
+  if (count_findings(report, Severity::error) > 0)
+    return console.paint(Style::red, only_misfits(report) ? "would not load" : "damaged");
+  if (!report.ok) return console.paint(Style::red, "refused by --strict");
+  const bool unverifiable = report.totals.contains("no-checksum");
+  return console.paint(Style::green, unverifiable ? "no fault found" : "ok");
+}
+
+/// The findings of one code, with what to do about them.
+void print_findings_like(Console& console, const ValidationReport& report, const Finding& first) {
+  constexpr int64_t kUsuallyShown = 10;
+  const int64_t most_shown = console.verbose ? kListedPerCode : kUsuallyShown;
+  int64_t shown = 0;
+  for (const Finding& finding : report.findings) {
+    if (finding.code != first.code || shown == most_shown) continue;
+    console.line(console.describe(finding));
+    ++shown;
+  }
+  if (const int64_t total = report.totals.at(first.code); total > most_shown) {
+    console.line(fmt::format("  ... and {} more of this kind", format_count(total - most_shown)));
+  }
+  if (const std::string_view step = code_of(first).next_step; !step.empty()) {
+    console.line(
+        console.paint(Style::dim, "  " + wrap(fmt::format("next: {}", step), Console::width(), 2)));
+  }
 }
 
 class ValidateCommand final : public Command {
@@ -50,22 +108,25 @@ class ValidateCommand final : public Command {
     flags.flag("--finite", finite_, "As --deep, and look for NaN and Inf");
     flags.option({"--against", "CKPT", "Also check that it would load where this checkpoint loads"},
                  against_);
-    flags.flag("--allow-partial", allow_partial_,
+    flags.flag("--allow-partial", options_.allow_partial,
                "With --against: a missing key is only a warning");
-    flags.flag("--strict", strict_, "Exit 1 on a warning too");
+    flags.flag("--strict", options_.strict, "Exit 1 on a warning too");
     flags.option({"--ignore", "CODE", "Leave out the warnings of this code; errors stay"},
-                 ignored_);
-    flags.option({"--junit", "FILE", "Also write a JUnit XML report"}, junit_);
+                 options_.ignore);
+    flags.option({"--junit", "FILE", "Also write a JUnit XML report"}, junit_path_);
     flags.exclusive({"--metadata-only", "--deep"});
     flags.exclusive({"--metadata-only", "--finite"});
     flags.needs("--allow-partial", "--against");
     add_key_flags(flags, open_);
-    add_resource_flags(flags, session.runtime);
+    add_resource_flags(flags, session.resources);
   }
 
   int run(Session& session) override {
-    if (!session.runtime.team->leads()) junit_.clear();
-    if (!junit_.empty()) session.claim_report_path(junit_, kXmlStart);
+    if (!junit_path_.empty() && session.leads()) {
+      junit_.emplace(junit_path_, kXmlStart);
+      session.make_way_for(*junit_);
+    }
+    warn_of_unknown_codes(session.console, options_.ignore);
     ValidationReport report;
     try {
       report = judge(session);
@@ -89,102 +150,71 @@ class ValidateCommand final : public Command {
 
  private:
   [[nodiscard]] ValidationLevel level() const {
-    return finite_          ? ValidationLevel::finite
-           : deep_          ? ValidationLevel::deep
-           : metadata_only_ ? ValidationLevel::metadata
-                            : ValidationLevel::headers;
+    if (finite_) return ValidationLevel::finite;
+    if (deep_) return ValidationLevel::deep;
+    return metadata_only_ ? ValidationLevel::metadata : ValidationLevel::headers;
   }
 
   [[nodiscard]] bool fails(const Finding& finding) const {
-    return strict_ || finding.severity == Severity::error;
+    return options_.strict || finding.severity == Severity::error;
   }
 
   ValidationReport judge(Session& session) {
-    const Checkpoint checkpoint = open_at(path_, open_, session.runtime);
-    path_ = checkpoint.path;
-    is_plan_ = !checkpoint.has_data;
-    std::optional<Checkpoint> reference;
+    const std::shared_ptr<const Checkpoint> checkpoint =
+        open_checkpoint(path_, session.with_resources(open_));
+    const CheckpointInfo info = describe(*checkpoint);
+    path_ = info.path;
+    is_plan_ = !info.has_data;
+    std::shared_ptr<const Checkpoint> reference;
     if (!against_.empty()) {
-      reference =
-          open_at(against_, {.include = open_.include, .exclude = open_.exclude}, session.runtime);
+      reference = open_checkpoint(
+          against_, session.with_resources({.include = open_.include, .exclude = open_.exclude}));
     }
-    ValidationReport report = run_validation(
-        checkpoint, {level(), reference ? &*reference : nullptr, allow_partial_}, session.runtime);
-    if (report.ok) require_selection(open_, checkpoint.entries.size());
-    std::erase_if(report.findings, [&](const Finding& finding) {
-      const bool ignored = finding.severity == Severity::warning &&
-                           std::count(ignored_.begin(), ignored_.end(), finding.code) > 0;
-      if (ignored) report.totals.erase(finding.code);
-      return ignored;
-    });
-    report.ok = std::none_of(report.findings.begin(), report.findings.end(),
-                             [&](const Finding& finding) { return fails(finding); });
+    ValidateOptions options = options_;
+    options.level = level();
+    options.against = reference.get();
+    options.team = session.team;
+    ValidationReport report = validate(*checkpoint, options, session.resources);
+    // Damage may be why no key is left, and is then the better answer.
+    if (count_findings(report, Severity::error) == 0) require_selection(open_, info.key_count);
     return report;
   }
 
   void write_junit(const std::string& document) const {
-    if (junit_.empty()) return;
+    if (!junit_) return;
     catch_stop_signals();
-    write_whole_file(junit_, document);
+    junit_->write(document);
   }
 
-  /// Findings come by code, each code with what to do about it.
   void print_text(Console& console, const ValidationReport& report) const {
-    const int64_t most_shown = console.verbose ? kListedPerCode : 10;
-    std::array<int64_t, 2> counts{};
-    std::set<std::string> done;
-    for (const Finding& first : report.findings) {
-      if (!done.insert(first.code).second) continue;
-      const int64_t total = report.totals.at(first.code);
-      counts.at(static_cast<size_t>(first.severity)) += total;
-      if (console.quiet && !fails(first)) continue;
-      int64_t shown = 0;
-      for (const Finding& finding : report.findings) {
-        if (finding.code == first.code && shown++ < most_shown) {
-          console.line(console.describe(finding));
-        }
-      }
-      if (total > most_shown) {
-        console.line(
-            fmt::format("  ... and {} more of this kind", format_count(total - most_shown)));
-      }
-      if (const std::string_view step = code_of(first).next_step; !step.empty()) {
-        console.line(console.paint(
-            Style::dim, "  " + wrap(fmt::format("next: {}", step), Console::width(), 2)));
-      }
+    std::set<std::string> printed_codes;
+    for (const Finding& finding : report.findings) {
+      if (printed_codes.contains(finding.code) || (console.quiet && !fails(finding))) continue;
+      printed_codes.insert(finding.code);
+      print_findings_like(console, report, finding);
     }
-    if (!console.quiet || !report.ok) print_verdict(console, report, counts[0], counts[1]);
-  }
+    if (console.quiet && report.ok) return;
 
-  void print_verdict(Console& console, const ValidationReport& report, int64_t errors,
-                     int64_t warnings) const {
-    constexpr std::array kChecked = {"the index and file sizes",
-                                     "the index and record headers; --deep checks the data",
-                                     "every byte", "every byte and value"};
-    const bool unverifiable = report.totals.contains("no-checksum");
-    const std::string verdict =
-        errors > 0 ? console.paint(Style::red, only_misfits(report) ? "would not load" : "damaged")
-        : !report.ok ? console.paint(Style::red, "refused by --strict")
-                     : console.paint(Style::green, unverifiable ? "no fault found" : "ok");
+    const int64_t errors = count_findings(report, Severity::error);
+    const int64_t warnings = count_findings(report, Severity::warning);
     const std::string text =
-        fmt::format("{}: {}{}{} (read {})", printable(path_), verdict,
+        fmt::format("{}: {}{}{} (read {})", printable(path_), verdict_of(console, report),
                     errors > 0 ? ", " + count_of(errors, "error") : "",
                     warnings > 0 ? ", " + count_of(warnings, "warning") : "",
-                    is_plan_ ? "the plan" : kChecked.at(static_cast<size_t>(level())));
+                    is_plan_ ? "the plan" : what_was_read(level()));
     console.line(wrap(text, Console::width(), 0));
   }
 
   std::string path_;
   OpenOptions open_;
+  ValidateOptions options_;
   bool metadata_only_ = false;
   bool deep_ = false;
   bool finite_ = false;
-  bool allow_partial_ = false;
-  bool strict_ = false;
   bool is_plan_ = false;
   std::string against_;
-  std::string junit_;
-  std::vector<std::string> ignored_;
+  std::string junit_path_;
+  std::optional<ReportFile> junit_;
 };
 
 }  // namespace

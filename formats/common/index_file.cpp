@@ -1,13 +1,46 @@
 #include "formats/common/index_file.hpp"
 
+#include <algorithm>
+
 #include "formats/pickle/suspects.hpp"
-#include "lib/model/findings.hpp"
+#include "lib/findings/findings.hpp"
+#include "lib/format/format.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit {
+namespace {
 
-std::string describe_impostor(const Readable& content) {
-  const std::string head = lower_case(read_head(content, 256));
+/// Nothing if `read` succeeded.
+std::optional<Finding> try_to_read(
+    const Folder& folder, const IndexFile& file,
+    const std::function<void(const std::shared_ptr<const Readable>&)>& read) {
+  const auto finding = [&](Code code, std::string message) {
+    return make_finding(code, {.file = file.name, .message = std::move(message)});
+  };
+  if (!is_safe_path(file.name))
+    return finding(Code::unsafe_path, "the path leads outside the checkpoint");
+  const std::shared_ptr<const Readable> content = folder.open(file.name);
+  if (!content) return finding(file.missing_code, "the file is missing");
+  try {
+    read(content);
+    return std::nullopt;
+  } catch (const Fault& fault) {
+    const std::string impostor = describe_impostor(read_head(*content, Format::kHeadSize));
+    if (!impostor.empty()) return finding(Code::bad_metadata, impostor);
+    return finding(fault.code_or(Code::bad_metadata), fault.what());
+  } catch (const Error& error) {
+    // A parser's refusal does not know the file, while a failed read names it already.
+    const std::string path = printable(folder.path_of(file.name));
+    const bool names_file = std::string_view(error.what()).find(path) != std::string_view::npos;
+    if (names_file) throw;
+    throw_cannot_run("{}: {}", path, error.what());
+  }
+}
+
+}  // namespace
+
+std::string describe_impostor(std::string_view raw_head) {
+  const std::string head = lower_case(raw_head);
   if (head.empty()) return "it is empty";
   if (head.starts_with("version https://git-lfs")) {
     return "it is a Git LFS pointer, not the file itself; run `git lfs pull`";
@@ -23,37 +56,31 @@ std::string describe_impostor(const Readable& content) {
   return "";
 }
 
-bool read_index_file(Checkpoint& checkpoint, const std::string& name, Code missing_code,
+bool read_index_file(CheckpointBuilder& builder, const IndexFile& file,
                      const std::function<void(const std::shared_ptr<const Readable>&)>& read) {
-  Finding finding = make_finding(missing_code, {.file = name, .message = "the file is missing"});
-  if (!is_safe_path(name)) {
-    finding = make_finding(Code::unsafe_path,
-                           {.file = name, .message = "the path leads outside the checkpoint"});
-  } else if (const std::shared_ptr<const Readable> content = checkpoint.folder.open(name)) {
-    try {
-      read(content);
-      return true;
-    } catch (const Fault& fault) {
-      const std::string impostor = describe_impostor(*content);
-      finding = impostor.empty()
-                    ? make_finding(fault.code_or(Code::bad_metadata),
-                                   {.file = name, .message = fault.what()})
-                    : make_finding(Code::bad_metadata, {.file = name, .message = impostor});
-    } catch (const Error& error) {
-      const std::string path = printable(checkpoint.folder.path_of(name));
-      if (std::string_view(error.what()).find(path) != std::string_view::npos) throw;
-      throw_cannot_run("{}: {}", path, error.what());
-    }
+  if (is_safe_path(file.name)) builder.origin().index_files.push_back(file.name);
+  std::optional<Finding> trouble = try_to_read(builder.origin().folder, file, read);
+  if (!trouble) return true;
+  if (!file.listed_keys.empty()) {
+    trouble->message +=
+        fmt::format(" (it holds {})", count_of(std::ssize(file.listed_keys), "key"));
   }
-  checkpoint.report(std::move(finding));
-  checkpoint.incomplete = true;
+  builder.report(std::move(*trouble), {.keys = file.listed_keys, .prefix = file.key_prefix});
+  builder.mark_incomplete();
   return false;
 }
 
-void report_suspect_callables(Checkpoint& checkpoint, const std::string& file,
+void report_suspect_callables(CheckpointBuilder& builder, const IndexFile& file,
                               std::span<const pickle::Value> globals) {
   const std::vector<std::string> names = pickle::suspect_callables(globals);
-  if (!names.empty()) checkpoint.report(suspect_callable_warning(file, names));
+  if (!names.empty())
+    builder.report(suspect_callable_warning(file.name, names), {.prefix = file.key_prefix});
+}
+
+bool has_file_where(const Folder& folder,
+                    const std::function<bool(const std::string& name)>& matches) {
+  return std::any_of(folder.listing().begin(), folder.listing().end(),
+                     [&](const FileInfo& file) { return !file.is_folder && matches(file.name); });
 }
 
 }  // namespace shardkit

@@ -2,24 +2,40 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "formats/pickle/value.hpp"
-#include "lib/model/checkpoint.hpp"
+#include "lib/model/builder.hpp"
 
 namespace shardkit {
 
-/// What a file is, if it is one of the things that failed downloads and saves leave; else empty.
-[[nodiscard]] std::string describe_impostor(const Readable& content);
+/// A file in the origin's folder, and what is known of the entries that need it.
+struct IndexFile {
+  std::string name;
+  Code missing_code = Code::missing_file;
+  /// The keys that an index lists for it, if one does.
+  std::vector<std::string> listed_keys;
+  /// What all of its keys start with, if that is known.
+  std::string key_prefix;
+};
 
-/// Runs `read` on the file called `name` in the checkpoint's folder. If the file is absent
-/// (`missing_code`), an impostor or at Fault, that becomes a finding, the checkpoint is marked
-/// incomplete and the result is false.
-bool read_index_file(Checkpoint& checkpoint, const std::string& name, Code missing_code,
+/// If the first bytes of a file show it to be one of the things that failed downloads and saves
+/// leave, says which; else empty.
+[[nodiscard]] std::string describe_impostor(std::string_view raw_head);
+
+/// Runs `read` on the file. If the file is absent, an impostor or at Fault, that becomes a finding
+/// about its entries, the checkpoint is marked incomplete and the result is false.
+bool read_index_file(CheckpointBuilder& builder, const IndexFile& file,
                      const std::function<void(const std::shared_ptr<const Readable>&)>& read);
 
-void report_suspect_callables(Checkpoint& checkpoint, const std::string& file,
+void report_suspect_callables(CheckpointBuilder& builder, const IndexFile& file,
                               std::span<const pickle::Value> globals);
+
+/// Whether `matches` accepts the name of any file in the folder.
+[[nodiscard]] bool has_file_where(const Folder& folder,
+                                  const std::function<bool(const std::string& name)>& matches);
 
 }  // namespace shardkit

@@ -14,12 +14,13 @@ std::optional<int> rank_of_data_file(std::string_view name) {
 FileTable::File FileTable::find(std::string_view name) {
   auto found = by_name_.find(name);
   if (found == by_name_.end()) {
-    const std::string& kept = *names_.emplace_back(std::make_unique<std::string>(name));
-    const uint32_t number = checkpoint_.add_file(
-        {.name = kept, .content = is_safe_path(kept) ? checkpoint_.folder.open(kept) : nullptr});
+    const std::string& kept = names_.emplace_back(name);
+    const uint32_t number = builder_.add_file(
+        {.name = kept,
+         .content = is_safe_path(kept) ? builder_.origin().folder.open(kept) : nullptr});
     // Files with other names count as a rank each.
-    const int rank =
-        rank_of_data_file(name_of(kept)).value_or(static_cast<int>(number % limits::kRanks));
+    const int rank = rank_of_data_file(name_of(kept))
+                         .value_or(static_cast<int>(by_name_.size() % limits::kRanks));
     found = by_name_.emplace(kept, File{number, rank}).first;
   }
 

@@ -1,9 +1,10 @@
 #pragma once
 
+#include <deque>
 #include <optional>
 #include <unordered_map>
 
-#include "lib/model/checkpoint.hpp"
+#include "lib/model/builder.hpp"
 
 namespace shardkit::dcp {
 
@@ -15,15 +16,18 @@ class FileTable {
     int rank = 0;
   };
 
-  explicit FileTable(Checkpoint& checkpoint) : checkpoint_(checkpoint) {}
+  explicit FileTable(CheckpointBuilder& builder) : builder_(builder) {}
 
   /// Adds the file to the checkpoint when it is first named.
   File find(std::string_view name);
 
+  /// Those that an index has named so far.
+  [[nodiscard]] const std::deque<std::string>& names() const { return names_; }
+
  private:
-  Checkpoint& checkpoint_;
-  std::unordered_map<std::string_view, File> by_name_;
-  std::vector<std::unique_ptr<std::string>> names_;
+  CheckpointBuilder& builder_;
+  std::deque<std::string> names_;
+  std::unordered_map<std::string_view, File> by_name_;  ///< Its keys point into `names_`.
 };
 
 /// The R of `__R_N.distcp`.

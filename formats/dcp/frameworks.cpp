@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "lib/model/findings.hpp"
+#include "lib/findings/findings.hpp"
 #include "lib/text/format.hpp"
 #include "lib/text/keys.hpp"
 
@@ -12,22 +12,25 @@ namespace {
 
 constexpr const char* kStorageMeta = "torch.distributed.checkpoint.metadata.StorageMeta";
 
+constexpr const char* kOurselves = "shardkit";
+
 bool names_class(const IndexExtras& extras, std::string_view part) {
   return std::any_of(extras.classes.begin(), extras.classes.end(),
                      [&](const std::string& name) { return name.find(part) != std::string::npos; });
 }
 
-bool has_key_starting(const Checkpoint& checkpoint, std::string_view prefix) {
-  return std::any_of(checkpoint.entries.begin(), checkpoint.entries.end(),
+bool has_key_starting(const CheckpointBuilder& builder, std::string_view prefix) {
+  return std::any_of(builder.entries_of_origin().begin(), builder.entries_of_origin().end(),
                      [&](const Entry& entry) { return entry.key.starts_with(prefix); });
 }
 
-std::string guess_pytorch(const IndexExtras& extras) {
-  if (extras.classes.empty()) return "unknown";
+std::optional<std::string> guess_pytorch(const IndexExtras& extras) {
+  if (extras.classes.empty()) return std::nullopt;
   if (!extras.classes.contains(kStorageMeta)) {
     if (names_class(extras, "_shard.sharded_tensor")) return "PyTorch 2.0 to 2.2";
     if (!names_class(extras, "MEM_FORMAT_ENCODING")) {
-      return extras.version.empty() ? "unknown" : "shardkit";
+      if (extras.version.empty()) return std::nullopt;
+      return kOurselves;
     }
     if (extras.version.empty()) return "PyTorch 2.3";
   }
@@ -35,14 +38,14 @@ std::string guess_pytorch(const IndexExtras& extras) {
   return extras.has_save_modules ? "PyTorch 2.6 to 2.8" : "PyTorch 2.4 to 2.6";
 }
 
-std::string guess_framework(const Checkpoint& checkpoint, const IndexExtras& extras) {
+std::string guess_framework(const CheckpointBuilder& builder, const IndexExtras& extras) {
   if (names_class(extras, "olmo_core")) return "OLMo-core";
   if (names_class(extras, "megatron") || extras.attribute_names.contains("mcore_data") ||
-      has_key_starting(checkpoint, "common_state/shard_")) {
+      has_key_starting(builder, "common_state/shard_")) {
     return "Megatron-Core";
   }
-  if (has_key_starting(checkpoint, "train_state.step")) return "torchtitan";
-  return name_of(checkpoint.path).starts_with("pytorch_model_fsdp") ? "accelerate" : "";
+  if (has_key_starting(builder, "train_state.step")) return "torchtitan";
+  return name_of(builder.origin().path).starts_with("pytorch_model_fsdp") ? "accelerate" : "";
 }
 
 std::vector<std::string> requirements(const IndexExtras& extras) {
@@ -55,33 +58,36 @@ std::vector<std::string> requirements(const IndexExtras& extras) {
     packages.erase(stock);
   }
   for (const std::string& package : packages) {
-    if (needs.size() < 8) needs.push_back("the package " + printable(package));
+    constexpr size_t kMostNamed = 8;
+    if (needs.size() < kMostNamed) needs.push_back("the package " + printable(package));
   }
   return needs;
 }
 
 }  // namespace
 
-std::string guess_writer(const Checkpoint& checkpoint, const IndexExtras& extras) {
-  const std::string framework = guess_framework(checkpoint, extras);
-  std::string pytorch = guess_pytorch(extras);
+std::optional<std::string> guess_writer(const CheckpointBuilder& builder,
+                                        const IndexExtras& extras) {
+  const std::string framework = guess_framework(builder, extras);
+  std::optional<std::string> pytorch = guess_pytorch(extras);
   if (framework.empty()) return pytorch;
-  return framework + (pytorch == "shardkit" ? ", rewritten by " : " on ") + pytorch;
+  return framework + (pytorch == kOurselves ? ", rewritten by " : " on ") +
+         pytorch.value_or("unknown");
 }
 
-void report_compatibility(Checkpoint& checkpoint, const IndexExtras& extras) {
+void report_compatibility(CheckpointBuilder& builder, const IndexExtras& extras) {
   if (const std::vector<std::string> needs = requirements(extras); !needs.empty()) {
-    checkpoint.report(make_finding(
-        Code::not_portable, {.message = "the index opens only with " + join(needs, " and ")}));
+    builder.report(make_finding(Code::not_portable,
+                                {.message = "the index opens only with " + join(needs, " and ")}));
   }
   if (natural_less(kVersion, extras.version)) {
-    checkpoint.report(make_finding(
+    builder.report(make_finding(
         Code::newer_version,
         {.message = fmt::format("the index has DCP version {}; it was read as {}, the newest known",
                                 quote(extras.version), kVersion)}));
   }
-  if (has_key_starting(checkpoint, "optimizer.state.fp32_param.")) {
-    checkpoint.report(make_finding(
+  if (has_key_starting(builder, "optimizer.state.fp32_param.")) {
+    builder.report(make_finding(
         Code::megatron_optimizer,
         {.message = extras.attribute_names.contains("mcore_data")
                         ? "the optimizer is in Megatron's fully_sharded_model_space layout, which "

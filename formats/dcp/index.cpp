@@ -2,14 +2,12 @@
 
 #include <algorithm>
 
-#include "formats/common/index_file.hpp"
 #include "formats/dcp/placed_records.hpp"
 #include "formats/dcp/rows.hpp"
 #include "formats/pickle/access.hpp"
 #include "formats/pickle/encode.hpp"
 #include "formats/torch_save/tensor_pickle.hpp"
-#include "lib/model/findings.hpp"
-#include "lib/support/huge_pages.hpp"
+#include "lib/findings/findings.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit::dcp {
@@ -25,21 +23,29 @@ const std::vector<Value>& require_mapping(Value value, std::string_view name) {
   return *items;
 }
 
-/// A string that the pickle fetches again is known by its address.
+/// A string that the pickle fetches again has the same address, which spares comparing its bytes.
 bool same_text(std::string_view a, std::string_view b) {
   return a.size() == b.size() && (a.data() == b.data() || a == b);
 }
 
-void read_properties(Value properties, Entry& entry) {
+/// A field of a TensorProperties. Its pickled state may be a plain tuple of all five.
+Value tensor_property(Value properties, std::string_view name, size_t position) {
+  constexpr size_t kFieldCount = 5;
   const Value state = properties.part(pickle::ObjectPart::state);
-  const auto field = [&](std::string_view name, size_t position) {
-    if (state.is(Kind::tuple) && state.items().size() >= 5) return state.items()[position];
-    return pickle::find_field(properties, name, position).value_or(Value());
-  };
-  const auto flag = [](Value value) { return value.is(Kind::boolean) && value.integer() != 0; };
-  entry.dtype = torch_save::parse_dtype(field("dtype", 0));
-  entry.requires_grad = flag(field("requires_grad", 2));
-  entry.pin_memory = flag(field("pin_memory", 4));
+  if (state.is(Kind::tuple) && state.items().size() >= kFieldCount) return state.items()[position];
+  return pickle::find_field(properties, name, position).value_or(Value());
+}
+
+/// A TensorStorageMetadata, without its chunks.
+Entry read_tensor_entry(std::string key, Value value) {
+  Shape shape = pickle::to_shape(pickle::get_field(value, "size", 1));
+  const Value properties = pickle::get_field(value, "properties", 0);
+  const auto is_true = [](Value flag) { return flag.is(Kind::boolean) && flag.integer() != 0; };
+  const DType dtype = torch_save::parse_dtype(tensor_property(properties, "dtype", 0));
+  const TensorTraits traits{
+      .requires_grad = is_true(tensor_property(properties, "requires_grad", 2)),
+      .pin_memory = is_true(tensor_property(properties, "pin_memory", 4))};
+  return Entry({.key = std::move(key), .dtype = dtype, .shape = std::move(shape)}, {}, traits);
 }
 
 /// Nothing unless it is what PyTorch's own planner writes: a name, then names and positions.
@@ -54,7 +60,7 @@ std::optional<NestingPath> read_path(Value value, WorkBudget& budget) {
     if (step.is(Kind::text)) {
       path.emplace_back(std::string(step.text()));
     } else if (step.is(Kind::integer) && step.integer() >= 0) {
-      path.emplace_back(step.integer());
+      path.push_back(PathStep::position(step.integer()));
     } else {
       return std::nullopt;
     }
@@ -64,23 +70,26 @@ std::optional<NestingPath> read_path(Value value, WorkBudget& budget) {
 
 class IndexParser {
  public:
-  IndexParser(std::string_view bytes, const std::string& name, Checkpoint& checkpoint,
-              FileTable& files)
+  IndexParser(std::string_view bytes, const IndexFile& file, CheckpointBuilder& builder,
+              FileTable& files, int threads)
       : bytes_(bytes),
-        name_(name),
-        checkpoint_(checkpoint),
+        file_(file),
+        builder_(builder),
         files_(files),
+        threads_(threads),
         rows_(bytes),
         budget_(std::ssize(bytes) / 4, "the index") {}
 
-  /// Throws pickle::CondensedValue, having changed nothing, if `condense` was too hopeful.
+  /// With `condense`, throws pickle::CondensedValue if a condensed object must be written out
+  /// again.
+  /// The builder is then unchanged.
   Index parse(bool condense) {
     const pickle::Decoded decoded =
-        pickle::decode(bytes_, document_, condense ? &rows_ : nullptr, checkpoint_.index_threads);
+        pickle::decode(bytes_, document_, condense ? &rows_ : nullptr, threads_);
     const Value root = decoded.root;
     const std::optional<Value> entries = pickle::find_field(root, "state_dict_metadata", 0);
     if (!entries || (root.is(Kind::call) && !root.name().ends_with("Metadata"))) {
-      report_suspect_callables(checkpoint_, name_, decoded.globals);
+      report_suspect_callables(builder_, file_, decoded.globals);
       throw_damage("it holds {}, not a Metadata object", pickle::describe_kind(root));
     }
     const std::vector<Value>& items = require_mapping(*entries, "state_dict_metadata");
@@ -92,8 +101,8 @@ class IndexParser {
     read_extras(decoded, entry_attributes);
     rows_.forget_chunks();
 
-    report_suspect_callables(checkpoint_, name_, decoded.globals);
-    for (Finding& finding : findings_) checkpoint_.report(std::move(finding));
+    report_suspect_callables(builder_, file_, decoded.globals);
+    for (Finding& finding : findings_) builder_.report(std::move(finding));
     const Value storage = pickle::find_field(root, "storage_data", 2).value_or(Value());
     if (!storage.is(Kind::none)) read_storage(require_mapping(storage, "storage_data"));
     return std::move(index_);
@@ -110,12 +119,10 @@ class IndexParser {
     if (!chunks && !value.name().ends_with("BytesStorageMetadata")) {
       throw_damage("the entry of {} is {}", quote(key.text()), pickle::describe_kind(value));
     }
-    Entry entry = make_entry(
-        {.key = std::string(key.text()),
-         .is_tensor = chunks.has_value(),
-         .shape = chunks ? pickle::to_shape(pickle::get_field(value, "size", 1)) : Shape()});
+    const std::string name(key.text());
+    Entry entry =
+        chunks ? read_tensor_entry(name, value) : Entry({.key = name, .is_tensor = false});
     if (chunks) {
-      read_properties(pickle::get_field(value, "properties", 0), entry);
       read_chunks(chunks->sequence(), entry);
     } else {
       entry.add_chunk({}, {});
@@ -130,15 +137,15 @@ class IndexParser {
 
   void read_chunks(const std::vector<Value>& chunks, Entry& entry) {
     budget_.spend(chunks.size() * 16 * (entry.shape.size() + 1));
-    entry.boxes.reserve(chunks.size());
-    entry.chunks.reserve(chunks.size());
+    entry.reserve_chunks(chunks.size());
     for (const Value& chunk : chunks) {
       const IndexRows::ChunkRow row = rows_.chunk(chunk);
       const Dims offsets = rows_.numbers(row.offsets);
       const Dims sizes = rows_.numbers(row.sizes);
       if (offsets.size() == entry.shape.size() && sizes.size() == entry.shape.size()) {
         entry.add_chunk({offsets.data(), sizes.data(), sizes.size()}, {});
-      } else if (!std::exchange(entry.unusable, true)) {
+      } else if (!entry.unusable()) {
+        entry.mark_unusable();
         findings_.push_back(wrong_ndim_finding(entry, offsets, sizes));
       }
     }
@@ -172,7 +179,7 @@ class IndexParser {
       const auto entry = by_key_.find(items[i].text());
       if (entry != by_key_.end()) paths.emplace_back(entry->second, std::move(*path));
     }
-    for (auto& [entry, path] : paths) index_.entries[entry].path = std::move(path);
+    for (auto& [entry, path] : paths) index_.entries[entry].set_path(std::move(path));
     return true;
   }
 
@@ -209,13 +216,14 @@ class IndexParser {
     const std::vector<std::vector<PlacedRecord>> by_entry = add_records(items);
     // Entry by entry, since going rank by rank through all their chunks would miss the cache each
     // time.
-    parallel_for(
-        by_entry.size(), items.size() > kManyItems ? checkpoint_.index_threads : 1,
-        [&](int, size_t entry) { attach_records(index_.entries[entry], by_entry[entry], rows_); });
+    parallel_for(by_entry.size(), items.size() > kManyItems ? threads_ : 1, [&](int, size_t entry) {
+      attach_records(index_.entries[entry], by_entry[entry], rows_);
+    });
   }
 
-  /// The count of entries if there is none. Records mostly go through the entries in order, or stay
-  /// with one, so trying those near the `latest` spares hashing the key.
+  /// The position of the entry with this key, or the count of entries if there is none. Records
+  /// mostly go through the entries in order, or stay with one, so trying those near the `latest`
+  /// spares hashing the key.
   [[nodiscard]] size_t find_entry(std::string_view key, size_t latest) const {
     for (const size_t guess : {latest + 1, latest}) {
       if (guess < keys_.size() && same_text(keys_[guess], key)) return guess;
@@ -226,7 +234,7 @@ class IndexParser {
 
   std::vector<std::vector<PlacedRecord>> add_records(const std::vector<Value>& items) {
     std::vector<std::vector<PlacedRecord>> by_entry(index_.entries.size());
-    if (checkpoint_.records.empty()) reserve_huge(checkpoint_.records, items.size() / 2);
+    builder_.reserve_records(items.size() / 2);
     size_t position = 0;
     std::optional<IndexRows::Name> file_name;
     FileTable::File file;
@@ -236,25 +244,27 @@ class IndexParser {
       budget_.spend((key.key.count + storage.file.count) / 16);
       position = find_entry(rows_.text(key.key), position);
       if (position == keys_.size()) continue;
-      // PyTorch lists a file's records in a row.
-      if (std::exchange(file_name, storage.file) != storage.file) {
+      // PyTorch lists a file's records in a row, so the file seldom needs looking up.
+      if (file_name != storage.file) {
+        file_name = storage.file;
         file = files_.find(rows_.text(storage.file));
       }
       if (by_entry[position].empty()) {
-        by_entry[position].reserve(index_.entries[position].chunks.size());
+        by_entry[position].reserve(index_.entries[position].chunks().size());
       }
       by_entry[position].push_back(
           {key.offsets, key.hint, file.rank,
-           checkpoint_.add_record(
+           builder_.add_record(
                {.stored = storage.bytes, .file = file.number, .codec = storage.codec})});
     }
     return by_entry;
   }
 
   std::string_view bytes_;
-  const std::string& name_;
-  Checkpoint& checkpoint_;
+  const IndexFile& file_;
+  CheckpointBuilder& builder_;
   FileTable& files_;
+  int threads_;
   pickle::Document document_;
   IndexRows rows_;
   WorkBudget budget_;
@@ -266,13 +276,13 @@ class IndexParser {
 
 }  // namespace
 
-Index parse_index(std::string_view bytes, const std::string& name, Checkpoint& checkpoint,
-                  FileTable& files) {
+Index parse_index(std::string_view bytes, const IndexFile& file, CheckpointBuilder& builder,
+                  FileTable& files, int threads) {
   try {
-    return IndexParser(bytes, name, checkpoint, files).parse(/*condense=*/true);
+    return IndexParser(bytes, file, builder, files, threads).parse(/*condense=*/true);
   } catch (const pickle::CondensedValue&) {
     // An attribute that must be carried along has chunks of its own in it.
-    return IndexParser(bytes, name, checkpoint, files).parse(/*condense=*/false);
+    return IndexParser(bytes, file, builder, files, threads).parse(/*condense=*/false);
   }
 }
 

@@ -4,13 +4,14 @@
 #include <set>
 #include <string>
 
+#include "formats/common/index_file.hpp"
 #include "formats/dcp/file_table.hpp"
 #include "lib/model/checkpoint.hpp"
 
 namespace shardkit::dcp {
 
 /// What an index has that the model has no place for.
-struct IndexExtras final : Carried {
+struct IndexExtras final : FormatExtras {
   /// A pickle of (the Metadata's unknown attributes, {key: its entry's unknown attributes}).
   std::string attributes;
   std::set<std::string> attribute_names;
@@ -24,9 +25,8 @@ struct Index {
   IndexExtras extras;
 };
 
-/// Adds the index's records, files and findings to `checkpoint`, and returns the rest.
-/// `name` is the index's own. Throws Fault.
-[[nodiscard]] Index parse_index(std::string_view bytes, const std::string& name,
-                                Checkpoint& checkpoint, FileTable& files);
+/// Adds the index's records, files and findings to `builder`, and returns the rest. Throws Fault.
+[[nodiscard]] Index parse_index(std::string_view bytes, const IndexFile& file,
+                                CheckpointBuilder& builder, FileTable& files, int threads);
 
 }  // namespace shardkit::dcp

@@ -67,9 +67,9 @@ class IndexEncoder {
   void write_properties(const IndexedEntry& entry) {
     write_class("TensorProperties");
     out_.op(Op::mark).global("torch", dtype_name(entry.dtype));
-    if (entry.source->requires_grad || entry.source->pin_memory) {
-      out_.global("torch", "strided").boolean(entry.source->requires_grad);
-      out_.global("torch", "contiguous_format").boolean(entry.source->pin_memory);
+    if (entry.source->traits().requires_grad || entry.source->traits().pin_memory) {
+      out_.global("torch", "strided").boolean(entry.source->traits().requires_grad);
+      out_.global("torch", "contiguous_format").boolean(entry.source->traits().pin_memory);
     }
     out_.op(Op::tuple).op(Op::reduce);
   }
@@ -81,10 +81,10 @@ class IndexEncoder {
       write_properties(entry);
       write_size(entry.source->shape);
       out_.op(Op::empty_list).op(Op::mark);
-      for (size_t i = 0; i < entry.planned->boxes.size(); ++i) {
+      for (size_t i = 0; i < entry.planned->boxes().size(); ++i) {
         write_class("ChunkStorageMetadata");
-        write_size(entry.planned->boxes[i].offsets());
-        write_size(entry.planned->boxes[i].sizes());
+        write_size(entry.planned->boxes()[i].offsets());
+        write_size(entry.planned->boxes()[i].sizes());
         out_.op(Op::tuple2).op(Op::reduce);
       }
       out_.op(Op::appends).op(Op::tuple3).op(Op::reduce);
@@ -92,7 +92,7 @@ class IndexEncoder {
       write_class("BytesStorageMetadata");
       out_.op(Op::empty_tuple).op(Op::reduce);
     }
-    const auto attributes = entry_attributes_.find(entry.source->stored_key);
+    const auto attributes = entry_attributes_.find(entry.source->stored_key());
     if (attributes != entry_attributes_.end()) {
       out_.value(attributes->second, budget_).op(Op::build);
     }
@@ -102,7 +102,7 @@ class IndexEncoder {
   void write_paths() {
     // A DCP source that recorded no nesting keeps none.
     const auto has_path = [&](const IndexedEntry& entry) {
-      return !from_dcp_ || !entry.source->path.empty();
+      return !from_dcp_ || !entry.source->path().empty();
     };
     if (!entries_.empty() && std::none_of(entries_.begin(), entries_.end(), has_path)) {
       out_.op(Op::none);
@@ -113,10 +113,10 @@ class IndexEncoder {
       if (!has_path(entries_[i])) continue;
       out_.fetch(key_slots_[i]).op(Op::mark);
       for (const PathStep& step : path_or_key(*entries_[i].source)) {
-        if (const auto* name = std::get_if<std::string>(&step)) {
-          out_.text(*name);
+        if (step.enters_list()) {
+          out_.integer(step.number());
         } else {
-          out_.integer(std::get<int64_t>(step));
+          out_.text(step.text());
         }
       }
       out_.op(Op::tuple).op(Op::setitem);
@@ -126,16 +126,16 @@ class IndexEncoder {
   void write_storage(size_t position, std::span<const ByteRange> records, bool compressed) {
     const IndexedEntry& entry = entries_[position];
     out_.op(Op::mark);
-    for (size_t i = 0; i < entry.planned->chunks.size(); ++i) {
+    for (size_t i = 0; i < entry.planned->chunks().size(); ++i) {
       write_class("MetadataIndex");
       out_.op(Op::mark).fetch(key_slots_[position]);
       if (entry.source->is_tensor) {
-        write_size(entry.planned->boxes[i].offsets());
+        write_size(entry.planned->boxes()[i].offsets());
         out_.integer(static_cast<int64_t>(i));
       }
       out_.op(Op::tuple).op(Op::reduce);
 
-      const int rank = entry.planned->chunks[i].rank;
+      const int rank = entry.planned->chunks()[i].rank;
       const ByteRange record = records[entry.first_record + i];
       write_class("_StorageInfo", "torch.distributed.checkpoint.filesystem");
       out_.op(Op::mark);
@@ -155,7 +155,7 @@ class IndexEncoder {
     std::vector<Value>* items = pickle::mapping_items(mapping);
     std::unordered_map<std::string_view, std::string_view> new_keys;
     for (const IndexedEntry& entry : entries_) {
-      new_keys.emplace(entry.source->stored_key, entry.source->key);
+      new_keys.emplace(entry.source->stored_key(), entry.source->key);
     }
     for (size_t i = 0; items != nullptr && i < items->size(); i += 2) {
       const auto found =

@@ -29,7 +29,8 @@ class ChunksByOffsets {
   }
 
   /// Chunks at the same offsets are one to PyTorch's reader, so they have the same record.
-  void share_records(std::vector<Chunk>& chunks) const {
+  void share_records(Entry& entry) const {
+    const std::vector<Chunk>& chunks = entry.chunks();
     for (size_t begin = 0, end = 0; begin < order_.size(); begin = end) {
       Chunk stored;
       for (; end < order_.size() &&
@@ -38,7 +39,8 @@ class ChunksByOffsets {
         if (chunks[order_[end]].record != kNone) stored = chunks[order_[end]];
       }
       for (size_t i = begin; i < end && end - begin > 1; ++i) {
-        chunks[order_[i]] = boxes_[order_[i]].empty() ? Chunk{.rank = stored.rank} : stored;
+        entry.place_copy(order_[i],
+                         boxes_[order_[i]].empty() ? Chunk{.rank = stored.rank} : stored);
       }
     }
   }
@@ -53,20 +55,20 @@ class ChunksByOffsets {
 void attach_records(Entry& entry, const std::vector<PlacedRecord>& records, const IndexRows& rows) {
   std::optional<ChunksByOffsets> sorted;
   const auto by_offsets = [&]() -> const ChunksByOffsets& {
-    return sorted ? *sorted : sorted.emplace(entry.boxes);
+    return sorted ? *sorted : sorted.emplace(entry.boxes());
   };
   for (const PlacedRecord& placed : records) {
     const Dims offsets = rows.numbers(placed.offsets);
-    const bool hint_holds = placed.hint >= 0 && placed.hint < std::ssize(entry.chunks) &&
-                            same_dims(entry.boxes[placed.hint].offsets(), offsets);
-    const std::optional<uint32_t> chunk = !entry.is_tensor ? 0
-                                          : hint_holds     ? static_cast<uint32_t>(placed.hint)
-                                                           : by_offsets().find(offsets);
-    if (chunk) entry.chunks[*chunk] = {.rank = placed.rank, .record = placed.record};
+    const bool hint_holds = placed.hint >= 0 && placed.hint < std::ssize(entry.chunks()) &&
+                            same_dims(entry.boxes()[placed.hint].offsets(), offsets);
+    std::optional<uint32_t> chunk = 0;
+    if (entry.is_tensor)
+      chunk = hint_holds ? static_cast<uint32_t>(placed.hint) : by_offsets().find(offsets);
+    if (chunk) entry.place_copy(*chunk, {.rank = placed.rank, .record = placed.record});
   }
-  if (std::any_of(entry.chunks.begin(), entry.chunks.end(),
+  if (std::any_of(entry.chunks().begin(), entry.chunks().end(),
                   [](const Chunk& chunk) { return chunk.record == kNone; })) {
-    by_offsets().share_records(entry.chunks);
+    by_offsets().share_records(entry);
   }
 }
 

@@ -7,8 +7,7 @@
 #include "formats/dcp/frameworks.hpp"
 #include "formats/dcp/index.hpp"
 #include "formats/dcp/safetensors_images.hpp"
-#include "lib/model/assembler.hpp"
-#include "lib/model/findings.hpp"
+#include "formats/torch_save/records.hpp"
 #include "lib/support/bytes.hpp"
 #include "lib/support/huge_pages.hpp"
 #include "lib/support/limits.hpp"
@@ -23,95 +22,135 @@ std::optional<int> rank_of_index(std::string_view name) {
   return static_cast<int>(numbers[0]);
 }
 
-std::optional<Index> read_index(Checkpoint& checkpoint, FileTable& files, const std::string& name) {
-  std::optional<Index> index;
-  const bool found =
-      read_index_file(checkpoint, name, Code::missing_metadata, [&](const auto& content) {
-        require_size_within(*content, limits::kIndexBytes);
-        Buffer buffer;
-        const std::span<char> bytes = buffer.get(content->size());
-        prefer_huge_pages(bytes.data(), bytes.size());
-        constexpr int64_t kPartBytes = 16 * kMiB;
-        parallel_for(ceil_div(content->size(), kPartBytes), checkpoint.index_threads,
-                     [&](int, size_t part) {
-                       const std::span<char> rest = bytes.subspan(part * kPartBytes);
-                       content->read(static_cast<int64_t>(part) * kPartBytes,
-                                     rest.first(std::min(kPartBytes, std::ssize(rest))));
-                     });
-        index = parse_index(view_of(bytes), name, checkpoint, files);
-      });
-  if (!found && !checkpoint.folder.has_file(name) && checkpoint.folder.has_file(name + ".tmp")) {
-    checkpoint.findings.back().finding.message = fmt::format(
-        "there is only {}.tmp: the save is still running, or died before its last step", name);
-  }
-  return index;
+/// Reads all of `content` into `buffer`. One thread cannot fill memory as quickly as several.
+std::string_view read_in_parts(const Readable& content, Buffer& buffer, int threads) {
+  constexpr int64_t kPartBytes = 16 * kMiB;
+  const std::span<char> bytes = buffer.get(content.size());
+  prefer_huge_pages(bytes.data(), bytes.size());
+  parallel_for(ceil_div(content.size(), kPartBytes), threads, [&](int, size_t part) {
+    const std::span<char> rest = bytes.subspan(part * kPartBytes);
+    content.read(static_cast<int64_t>(part) * kPartBytes,
+                 rest.first(std::min(kPartBytes, std::ssize(rest))));
+  });
+  return view_of(bytes);
 }
 
-/// With use_collectives=False each rank describes its own chunks, copies of shared items included.
-IndexExtras read_rank_indexes(Checkpoint& checkpoint, FileTable& files,
-                              const std::set<int>& ranks) {
-  EntryAssembler entries(checkpoint);
-  std::optional<IndexExtras> extras;
-  for (int rank = 0, missing = 0; rank <= *ranks.rbegin() && missing < kListedPerCode; ++rank) {
-    const std::string name = fmt::format("__{}.metadata", rank);
-    std::optional<Index> index = read_index(checkpoint, files, name);
-    missing += index ? 0 : 1;
-    if (!index) continue;
-    for (const Entry& entry : index->entries) {
-      const size_t merged = entries.declare(entry, name);
-      for (size_t i = 0; i < entry.chunks.size(); ++i) {
-        entries.add_chunk(merged, entry.boxes[i], entry.chunks[i]);
-      }
-    }
-    if (!extras) extras = std::move(index->extras);
+class IndexReader {
+ public:
+  IndexReader(CheckpointBuilder& builder, int threads)
+      : builder_(builder), files_(builder), threads_(threads) {}
+
+  [[nodiscard]] const FileTable& files() const { return files_; }
+
+  IndexExtras read_one_index() {
+    std::optional<Index> index = read_index(kIndexName);
+    if (!index) return {};
+    builder_.reserve_entries(index->entries.size());
+    for (Entry& entry : index->entries) builder_.add_entry(std::move(entry));
+    return std::move(index->extras);
   }
-  return extras.value_or(IndexExtras());
+
+  /// With use_collectives=False each rank describes its own chunks, copies of shared items
+  /// included.
+  IndexExtras read_rank_indexes(int world_size) {
+    std::optional<IndexExtras> first_extras;
+    int unreadable = 0;
+    for (int rank = 0; rank < world_size && unreadable < kListedPerCode; ++rank) {
+      const std::string name = fmt::format("__{}.metadata", rank);
+      std::optional<Index> index = read_index(name);
+      if (!index) {
+        ++unreadable;
+        continue;
+      }
+      for (const Entry& entry : index->entries) {
+        const size_t position = builder_.declare(entry, name);
+        for_each_copy(entry, [&](ChunkRef chunk) {
+          builder_.add_chunk(position, chunk.box(), chunk.chunk());
+        });
+      }
+      if (!first_extras) first_extras = std::move(index->extras);
+    }
+    return first_extras.value_or(IndexExtras());
+  }
+
+ private:
+  std::optional<Index> read_index(const std::string& name) {
+    const Folder& folder = builder_.origin().folder;
+    if (!folder.has_file(name) && folder.has_file(name + ".tmp")) {
+      builder_.report(make_finding(
+          Code::missing_metadata,
+          {.file = name,
+           .message = fmt::format(
+               "there is only {}.tmp: the save is still running, or died before its last step",
+               name)}));
+      builder_.mark_incomplete();
+      return std::nullopt;
+    }
+    std::optional<Index> index;
+    const IndexFile file{.name = name, .missing_code = Code::missing_metadata};
+    read_index_file(builder_, file, [&](const std::shared_ptr<const Readable>& content) {
+      require_size_within(*content, limits::kIndexBytes);
+      Buffer buffer;
+      index =
+          parse_index(read_in_parts(*content, buffer, threads_), file, builder_, files_, threads_);
+    });
+    return index;
+  }
+
+  CheckpointBuilder& builder_;
+  FileTable files_;
+  int threads_;
+};
+
+/// One more than the highest rank in the name of an index or a data file; nothing if none has one.
+std::optional<int> world_size_by_names(const Folder& folder,
+                                       const std::deque<std::string>& named_by_index) {
+  std::optional<int> highest;
+  for (const FileInfo& file : folder.listing()) {
+    highest = std::max({highest, rank_of_index(file.name), rank_of_data_file(file.name)});
+  }
+  for (const std::string& name : named_by_index)
+    highest = std::max(highest, rank_of_data_file(name_of(name)));
+  return highest ? std::optional(*highest + 1) : std::nullopt;
 }
 
 }  // namespace
 
 bool is_own_file(const std::string& name) {
-  const std::string_view stem =
-      std::string_view(name).substr(0, name.size() - (name.ends_with(".tmp") ? 4 : 0));
-  return stem == ".metadata" || rank_of_index(stem) || rank_of_data_file(name);
+  constexpr std::string_view kUnfinished = ".tmp";
+  std::string_view finished = name;
+  if (finished.ends_with(kUnfinished)) finished.remove_suffix(kUnfinished.size());
+  return finished == kIndexName || rank_of_index(finished) || rank_of_data_file(name);
 }
 
-void read(Checkpoint& checkpoint) {
-  checkpoint.format = "dcp";
-  std::set<int> ranks;
-  bool has_rank_indexes = false;
-  for (const FileInfo& file : checkpoint.folder.listing()) {
-    has_rank_indexes = has_rank_indexes || rank_of_index(file.name);
-    for (const std::optional<int> rank : {rank_of_index(file.name), rank_of_data_file(file.name)}) {
-      if (rank) ranks.insert(*rank);
-    }
-  }
+void read_folder(CheckpointBuilder& builder, int threads) {
+  Origin& origin = builder.origin();
+  const bool has_one_index = origin.folder.has_file(kIndexName);
+  const bool per_rank =
+      !has_one_index && has_file_where(origin.folder, [](const std::string& name) {
+        return rank_of_index(name).has_value();
+      });
+  IndexReader reader(builder, threads);
+  auto extras = std::make_shared<IndexExtras>(
+      per_rank ? reader.read_rank_indexes(world_size_by_names(origin.folder, {}).value())
+               : reader.read_one_index());
+  look_into_safetensors_images(builder);
+  report_compatibility(builder, *extras);
 
-  FileTable files(checkpoint);
-  auto extras = std::make_shared<IndexExtras>();
-  const bool per_rank = has_rank_indexes && !checkpoint.folder.has_file(".metadata");
-  if (per_rank) {
-    *extras = read_rank_indexes(checkpoint, files, ranks);
-  } else if (std::optional<Index> index = read_index(checkpoint, files, ".metadata")) {
-    checkpoint.entries.reserve(index->entries.size());
-    for (Entry& entry : index->entries) checkpoint.add_entry(std::move(entry));
-    *extras = std::move(index->extras);
-  }
-  if (holds_safetensors_images(checkpoint)) locate_in_safetensors_images(checkpoint);
-
-  std::set<std::string> data_files;
-  for (const DataFile& file : checkpoint.files) {
-    data_files.insert(file.name);
-    if (const std::optional<int> rank = rank_of_data_file(name_of(file.name))) ranks.insert(*rank);
-  }
-  if (!ranks.empty()) checkpoint.world_size = *ranks.rbegin() + 1;
-  checkpoint.is_side_file = [data_files = std::move(data_files)](const std::string& name) {
-    return !is_own_file(name) && !data_files.contains(name) && name != kChecksumManifest;
-  };
-  checkpoint.likely_writer =
-      guess_writer(checkpoint, *extras) + (per_rank ? ", an index for each rank" : "");
-  report_compatibility(checkpoint, *extras);
-  checkpoint.carried = std::move(extras);
+  const std::deque<std::string>& data_files = reader.files().names();
+  origin.world_size = world_size_by_names(origin.folder, data_files);
+  origin.likely_writer = guess_writer(builder, *extras);
+  if (per_rank)
+    origin.likely_writer = origin.likely_writer.value_or("unknown") + ", an index for each rank";
+  origin.kind_of_file =
+      [named = std::set(data_files.begin(), data_files.end())](const std::string& name) {
+        const bool is_own = is_own_file(name) || named.contains(name) || name == kChecksumManifest;
+        return is_own ? FileKind::own : FileKind::side;
+      };
+  origin.make_parser = torch_save::make_record_parser;
+  origin.extras = std::move(extras);
+  origin.loads_in_any_layout = has_one_index;
+  origin.has_only_text_keys = true;
 }
 
 }  // namespace shardkit::dcp

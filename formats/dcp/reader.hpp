@@ -1,13 +1,17 @@
 #pragma once
 
-#include "lib/model/checkpoint.hpp"
+#include <string>
+
+#include "lib/model/builder.hpp"
 
 namespace shardkit::dcp {
+
+constexpr const char* kIndexName = ".metadata";
 
 /// Whether a file of this name is an index or a data file of DCP.
 [[nodiscard]] bool is_own_file(const std::string& name);
 
-/// Reads the checkpoint's folder: its `.metadata`, or else its `__N.metadata` files.
-void read(Checkpoint& checkpoint);
+/// Reads the origin's folder: its `.metadata`, or else its `__N.metadata` files.
+void read_folder(CheckpointBuilder& builder, int threads);
 
 }  // namespace shardkit::dcp

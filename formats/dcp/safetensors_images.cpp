@@ -6,66 +6,89 @@
 #include "lib/text/format.hpp"
 
 namespace shardkit::dcp {
+namespace {
 
 /// Nothing marks serialization_format=SAFETENSORS but that records are no longer than their data.
-bool holds_safetensors_images(const Checkpoint& checkpoint) {
+bool holds_safetensors_images(const CheckpointBuilder& builder) {
   bool any = false;
-  for (const Entry& entry : checkpoint.entries) {
-    for (size_t i = 0; entry.is_tensor && i < entry.chunks.size(); ++i) {
-      if (entry.chunks[i].record == kNone) continue;
-      const Record& record = checkpoint.records[entry.chunks[i].record];
-      if (record.codec != Codec::none || record.stored.length != entry.box_bytes(entry.boxes[i])) {
+  for (const Entry& entry : builder.entries_of_origin()) {
+    for (size_t i = 0; entry.is_tensor && i < entry.chunks().size(); ++i) {
+      if (entry.chunks()[i].record == kNone) continue;
+      const Record& record = builder.so_far().record(entry.chunks()[i].record);
+      if (record.codec != Codec::none || record.stored.length != entry.box_bytes(entry.boxes()[i]))
         return false;
-      }
       any = true;
     }
   }
   return any;
 }
 
-/// Each tensor's record names only the start of its file's image, whose header tells the rest.
-void locate_in_safetensors_images(Checkpoint& checkpoint) {
-  std::map<std::pair<uint32_t, int64_t>, std::map<std::string, safetensors::StoredTensor>> images;
-  const auto locate = [&](const Entry& entry, Chunk& chunk, BoxView box) {
-    if (chunk.record == kNone) return;
-    Record& record = checkpoint.records[chunk.record];
-    const DataFile& file = checkpoint.files[record.file];
-    if (!file.content || record.bare) return;
-    const auto [image, is_new] = images.try_emplace({record.file, record.stored.offset});
-    if (is_new) {
-      for (auto& tensor : safetensors::read_header(*file.content, record.stored.offset).tensors) {
-        image->second.emplace(tensor.key, tensor);
+/// The index gives each tensor only the start of its file's image, whose header tells the rest.
+class ImageReader {
+ public:
+  explicit ImageReader(CheckpointBuilder& builder) : builder_(builder) {}
+
+  /// The same entry, with its chunks pointing at their data.
+  Entry relocate(const Entry& entry) {
+    Entry moved = entry;
+    for_each_copy(entry, [&](ChunkRef copy) {
+      if (moved.unusable() || copy.chunk().record == kNone) return;
+      try {
+        moved.place_copy(copy.copy, locate_chunk(copy));
+      } catch (const Fault& fault) {
+        moved.mark_unusable();
+        builder_.report(make_finding(fault.code_or(Code::bad_record),
+                                     {.key = entry.key,
+                                      .file = builder_.so_far().file_of(copy.chunk()).name,
+                                      .message = fault.what()}));
       }
-    }
-    const auto stored = image->second.find(entry.key);
-    if (stored == image->second.end()) {
+    });
+    return moved;
+  }
+
+ private:
+  using Image = std::map<std::string, safetensors::StoredTensor>;
+
+  /// If the header is damaged, the first call throws and the later ones find an empty image.
+  const Image& image_at(const Record& start) {
+    const auto [image, is_new] = images_.try_emplace({start.file, start.stored.offset});
+    if (!is_new) return image->second;
+    const Readable& content = *builder_.so_far().file(start.file).content;
+    for (const auto& tensor : safetensors::read_header(content, start.stored.offset).tensors)
+      image->second.emplace(tensor.key, tensor);
+    return image->second;
+  }
+
+  Chunk locate_chunk(ChunkRef copy) {
+    const Record start = builder_.so_far().record(copy.chunk().record);
+    const DataFile& file = builder_.so_far().file(start.file);
+    if (!file.content) return copy.chunk();
+    const Image& image = image_at(start);
+    const auto found = image.find(copy.entry->key);
+    if (found == image.end())
       throw_damage("the safetensors image of {} does not hold it", printable(file.name));
-    }
-    if (stored->second.dtype != entry.dtype || !same_dims(stored->second.shape, box.sizes())) {
+    const safetensors::StoredTensor& stored = found->second;
+    if (stored.dtype != copy.entry->dtype || !same_dims(stored.shape, copy.box().sizes())) {
       throw_damage(Code::record_mismatch, "{} holds {}, not chunk {}", printable(file.name),
-                   describe_entry(stored->second), to_string(box));
+                   describe_entry(stored), to_string(copy.box()));
     }
-    record = {.stored = stored->second.bytes, .file = record.file, .bare = true};
-    chunk.view = checkpoint.add_view({.strides = row_major_strides(box.sizes())});
-  };
-  for (Entry& entry : checkpoint.entries) {
-    if (!entry.is_tensor || entry.unusable) continue;
-    const Chunk* current = nullptr;
-    try {
-      for (size_t i = 0; i < entry.chunks.size(); ++i) {
-        current = &entry.chunks[i];
-        locate(entry, entry.chunks[i], entry.boxes[i]);
-      }
-      for (Replica& replica : entry.replicas) {
-        current = &replica.chunk;
-        locate(entry, replica.chunk, entry.boxes[replica.of]);
-      }
-    } catch (const Fault& fault) {
-      entry.unusable = true;
-      checkpoint.report(make_finding(
-          fault.code_or(Code::bad_record),
-          {.key = entry.key, .file = checkpoint.file_of(*current).name, .message = fault.what()}));
-    }
+    return {
+        .rank = copy.chunk().rank,
+        .record = builder_.add_record({.stored = stored.bytes, .file = start.file, .bare = true}),
+        .view = builder_.add_view({.strides = row_major_strides(copy.box().sizes())})};
+  }
+
+  CheckpointBuilder& builder_;
+  std::map<std::pair<uint32_t, int64_t>, Image> images_;  ///< By file and offset.
+};
+
+}  // namespace
+
+void look_into_safetensors_images(CheckpointBuilder& builder) {
+  if (!holds_safetensors_images(builder)) return;
+  ImageReader images(builder);
+  for (const Entry& entry : builder.entries_of_origin()) {
+    if (entry.is_tensor && !entry.unusable()) builder.replace_entry(images.relocate(entry));
   }
 }
 

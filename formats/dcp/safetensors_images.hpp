@@ -1,13 +1,12 @@
 /// DCP with serialization_format=SAFETENSORS, whose data files each hold a safetensors image.
 #pragma once
 
-#include "lib/model/checkpoint.hpp"
+#include "lib/model/builder.hpp"
 
 namespace shardkit::dcp {
 
-[[nodiscard]] bool holds_safetensors_images(const Checkpoint& checkpoint);
-
-/// Makes each tensor's record its bare data, or reports why not.
-void locate_in_safetensors_images(Checkpoint& checkpoint);
+/// If the entries of the builder's latest origin are stored so, gives each tensor's chunks their
+/// bare data as their records, or reports why not.
+void look_into_safetensors_images(CheckpointBuilder& builder);
 
 }  // namespace shardkit::dcp

@@ -2,11 +2,12 @@
 
 #include "formats/dcp/frameworks.hpp"
 #include "formats/dcp/index_writer.hpp"
+#include "formats/dcp/reader.hpp"
 #include "formats/torch_save/records.hpp"
 #include "lib/geometry/box_index.hpp"
-#include "lib/model/side_files.hpp"
 #include "lib/numeric/dtype.hpp"
 #include "lib/read/record_reader.hpp"
+#include "lib/read/side_files.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit::dcp {
@@ -14,42 +15,42 @@ namespace {
 
 /// Objects, and tensors whose records hold more than we can rebuild, are copied byte for byte.
 bool is_copied_whole(const WriteJob& job, const Entry& entry) {
-  return !entry.is_tensor || job.is_foreign(entry) ||
-         (is_quantized(entry.dtype) && !entry.quantization);
+  return !entry.is_tensor || job.source.form_of(entry).is_foreign() ||
+         (is_quantized(entry.dtype) && !entry.traits().quantization);
 }
 
 void add_whole_records(CopyPlan& plan, RecordReader& reader, const Entry& entry,
                        const Entry& planned) {
   const Checkpoint& checkpoint = reader.source().checkpoint();
   CopyItem& item = plan.add_item(entry, entry.dtype);
-  const BoxIndex index(entry.boxes);
-  for (size_t i = 0; i < planned.chunks.size(); ++i) {
+  const BoxIndex index(entry.boxes());
+  for (size_t i = 0; i < planned.chunks().size(); ++i) {
     // The plan kept this entry's chunks, so each box is one of them; an empty one crosses none.
     ChunkRef chunk{&entry, 0};
-    for (const uint32_t found : index.find(planned.boxes[i])) {
-      if (same_box(entry.boxes[found], planned.boxes[i])) chunk.copy = found;
+    for (const uint32_t found : index.find(planned.boxes()[i])) {
+      if (same_box(entry.boxes()[found], planned.boxes()[i])) chunk.copy = found;
     }
-    if (entry.chunks.empty() || chunk.chunk().record == kNone) {
+    if (entry.chunks().empty() || chunk.chunk().record == kNone) {
       throw_cannot_run("{} has no record to copy", quote(entry.key));
     }
-    const Record& record = checkpoint.records[chunk.chunk().record];
+    const Record& record = checkpoint.record(chunk.chunk().record);
     const int64_t length = record.codec == Codec::none ? record.stored.length
                                                        : read_whole_record(reader, chunk)->size();
     reader.drop_scratch();
     item.excerpts.push_back({.chunk = chunk.copy});
-    plan.append_slot(planned.chunks[i].rank, length);
+    plan.append_slot(planned.chunks()[i].rank, length);
   }
 }
 
 void add_boxes(CopyPlan& plan, const Entry& entry, DType dtype, const Entry& planned) {
-  plan.add_item(entry, dtype).boxes = planned.boxes;
+  plan.add_item(entry, dtype).boxes = planned.boxes();
   Frame frame;
-  for (size_t i = 0; i < planned.chunks.size(); ++i) {
-    const Dims sizes = planned.boxes[i].sizes();
-    if (i == 0 || !same_dims(sizes, planned.boxes[i - 1].sizes())) {
-      frame = torch_save::frame_tensor(dtype, sizes, entry.quantization, 0);
+  for (size_t i = 0; i < planned.chunks().size(); ++i) {
+    const Dims sizes = planned.boxes()[i].sizes();
+    if (i == 0 || !same_dims(sizes, planned.boxes()[i - 1].sizes())) {
+      frame = torch_save::frame_tensor(dtype, sizes, entry.traits().quantization, 0);
     }
-    plan.append_slot(planned.chunks[i].rank, volume(sizes) * element_bytes(dtype),
+    plan.append_slot(planned.chunks()[i].rank, volume(sizes) * element_bytes(dtype),
                      frame.head.size(), frame.tail.size());
   }
 }
@@ -61,7 +62,7 @@ void warn_of_dropped(const WriteJob& job, const IndexExtras& extras) {
         {.message =
              "the cached save plans (all_local_plans) describe the old files, and are left out"}));
   }
-  if (job.checkpoint().folder.has_file(kChecksumManifest)) {
+  if (job.checkpoint().origin().folder.has_file(kChecksumManifest)) {
     job.warnings.add(make_finding(
         Code::dropped, {.message = fmt::format("{} describes the old files, and is left out",
                                                kChecksumManifest)}));
@@ -75,17 +76,19 @@ int64_t record_bytes(DType dtype, Dims sizes) {
   return std::ssize(frame.head) + volume(sizes) * element_bytes(dtype) + std::ssize(frame.tail);
 }
 
-CopyPlan plan_checkpoint(const WriteJob& job, const SavePlan& target,
-                         std::optional<int> zstd_level) {
+CopyPlan plan_checkpoint(const WriteJob& job) {
+  const SavePlan& target = job.save_plan;
+  const std::optional<int> zstd_level = job.options.zstd_level;
   const Checkpoint& checkpoint = job.checkpoint();
   CopyPlan plan{.zstd_level = zstd_level};
   for (int rank = 0; rank < target.world_size; ++rank) plan.add_file(data_file_name(rank));
-  const uint32_t index_file = plan.add_file(".metadata");
+  const uint32_t index_file = plan.add_file(kIndexName);
+  plan.index_file = index_file;
 
   RecordReader reader(job.source);
   std::vector<IndexedEntry> indexed;
-  for (size_t i = 0; i < checkpoint.entries.size(); ++i) {
-    const Entry& entry = checkpoint.entries[i];
+  for (size_t i = 0; i < checkpoint.entries().size(); ++i) {
+    const Entry& entry = checkpoint.entries()[i];
     indexed.push_back({&entry, &target.entries[i], job.dtype(entry), plan.slots.size()});
     if (is_copied_whole(job, entry)) {
       add_whole_records(plan, reader, entry, target.entries[i]);
@@ -95,11 +98,11 @@ CopyPlan plan_checkpoint(const WriteJob& job, const SavePlan& target,
   }
   plan.add_side_files(list_side_files(checkpoint));
 
-  const auto* extras = dynamic_cast<const IndexExtras*>(checkpoint.carried.get());
+  const auto* extras = dynamic_cast<const IndexExtras*>(checkpoint.origin().extras.get());
   if (extras != nullptr) warn_of_dropped(job, *extras);
   plan.frame = [](const CopyItem& item, size_t index, uint32_t crc) {
-    return torch_save::frame_tensor(item.dtype, item.boxes[index].sizes(), item.entry->quantization,
-                                    crc);
+    return torch_save::frame_tensor(item.dtype, item.boxes[index].sizes(),
+                                    item.entry->traits().quantization, crc);
   };
   plan.finish = [=, indexed = std::move(indexed)](const CopyResult& result, Writable& files) {
     files.write_bytes(index_file, 0,

@@ -1,14 +1,11 @@
 #pragma once
 
-#include "formats/common/write_job.hpp"
-#include "lib/plan/save_plan.hpp"
+#include "lib/format/write_job.hpp"
 
 namespace shardkit::dcp {
 
-/// A DCP checkpoint in the portable form. `target` has the source's entries in their order, and
-/// must outlive the result.
-[[nodiscard]] CopyPlan plan_checkpoint(const WriteJob& job, const SavePlan& target,
-                                       std::optional<int> zstd_level);
+/// A DCP checkpoint in the portable form, cut as the job's save plan says.
+[[nodiscard]] CopyPlan plan_checkpoint(const WriteJob& job);
 
 /// The length of the uncompressed record that we write for a chunk.
 [[nodiscard]] int64_t record_bytes(DType dtype, Dims sizes);

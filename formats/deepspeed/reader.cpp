@@ -7,9 +7,9 @@
 
 #include "formats/pickle/access.hpp"
 #include "formats/torch_save/importer.hpp"
-#include "lib/model/flat_space.hpp"
 #include "lib/text/format.hpp"
 #include "lib/text/keys.hpp"
+#include "lib/transform/flat_space.hpp"
 
 namespace shardkit::deepspeed {
 namespace {
@@ -21,13 +21,20 @@ using pickle::Value;
 using torch_save::Importer;
 using torch_save::PlainTensor;
 
+constexpr std::string_view kBf16Prefix = "bf16_";
 constexpr std::string_view kOptimizerPattern = "zero_pp_rank_#_mp_rank_#_optim_states.pt";
-/// The arrays that have one layout; the master weights have no name.
+/// The flat arrays, which all have one layout: the master weights, and Adam's moments by their
+/// names.
 constexpr std::array<std::string_view, 3> kArrays = {"", "exp_avg", "exp_avg_sq"};
+constexpr size_t kMasterWeights = 0;
+
+/// What a parameter or a piece of an array counts for in a file's WorkBudget.
+constexpr size_t kItemCost = 256;
 
 /// The rank and the model-parallel rank.
 std::vector<int64_t> optimizer_file_ranks(std::string_view name) {
-  return match_numbers(kOptimizerPattern, name.substr(name.starts_with("bf16_") ? 5 : 0));
+  if (name.starts_with(kBf16Prefix)) name.remove_prefix(kBf16Prefix.size());
+  return match_numbers(kOptimizerPattern, name);
 }
 
 struct Param {
@@ -58,7 +65,7 @@ std::vector<Param> read_params(Value shapes, WorkBudget& budget) {
   std::vector<Param> params;
   for_each_item(shapes, [&](Value name, Value shape) {
     require_key_length(name.text().size());
-    budget.spend(name.text().size() + 256);
+    budget.spend(name.text().size() + kItemCost);
     params.push_back({std::string(name.text()), pickle::to_shape(shape)});
     if (checked_volume(params.back().shape).value_or(limits::kTensorBytes) >=
         limits::kTensorBytes) {
@@ -78,28 +85,37 @@ PlainTensor require_tensor(Value value) {
 
 class ZeroReader {
  public:
-  explicit ZeroReader(Checkpoint& checkpoint) : checkpoint_(checkpoint), entries_(checkpoint) {}
+  explicit ZeroReader(CheckpointBuilder& builder) : builder_(builder), origin_(builder.origin()) {}
 
   void read() {
     const std::string prefix = find_files();
+    bool all_read = true;
     for (int rank = 0; rank < world_size_; ++rank) {
-      torch_save::import_file(
-          checkpoint_, fmt::format("{}zero_pp_rank_{}_mp_rank_00_optim_states.pt", prefix, rank),
-          rank, [&](Importer& importer) { read_optimizer(importer, rank); });
+      const IndexFile file{
+          .name = fmt::format("{}zero_pp_rank_{}_mp_rank_00_optim_states.pt", prefix, rank)};
+      const auto read_file = [&](Importer& importer) { read_optimizer(importer, rank); };
+      if (!torch_save::import_file(builder_, file, rank, read_file)) all_read = false;
     }
-    checkpoint_.world_size = world_size_;
-    checkpoint_.likely_writer = fmt::format("DeepSpeed ZeRO-{}", stage_);
-    if (checkpoint_.incomplete) return;
+    origin_.world_size = world_size_;
+    origin_.likely_writer = fmt::format("DeepSpeed ZeRO-{}", stage_);
+    if (!all_read) return;
+
+    // Under stage 3 each rank has a model file; under the others there is one for all.
     for (int rank = 0; rank < (stage_ == 3 ? world_size_ : 1); ++rank) {
-      const std::string name =
-          (stage_ == 3 ? fmt::format("zero_pp_rank_{}_", rank) : "") + "mp_rank_00_model_states.pt";
-      torch_save::import_file(checkpoint_, name, rank,
-                              [&](Importer& importer) { read_model(importer, rank); });
+      const IndexFile file{.name = (stage_ == 3 ? fmt::format("zero_pp_rank_{}_", rank) : "") +
+                                   "mp_rank_00_model_states.pt"};
+      const auto read_file = [&](Importer& importer) { read_model(importer, rank); };
+      if (!torch_save::import_file(builder_, file, rank, read_file)) all_read = false;
     }
-    if (checkpoint_.incomplete) return;
+    if (!all_read) return;
+
     for (size_t array = 0; array < kArrays.size(); ++array) {
       if (!dtypes_[array]) continue;
-      stage_ == 3 ? place_stage_3(array) : place_stage_2(array);
+      if (stage_ == 3) {
+        place_stage_3(array);
+      } else {
+        place_stage_2(array);
+      }
     }
     add_tied_names();
   }
@@ -108,21 +124,21 @@ class ZeroReader {
   /// Returns what the optimizer files' names start with.
   std::string find_files() {
     std::string prefix;
-    for (const FileInfo& file : checkpoint_.folder.listing()) {
+    for (const FileInfo& file : origin_.folder.listing()) {
       if (file.name.find("expert_") != std::string::npos || file.name.starts_with("layer_")) {
         throw_cannot_run("{}: DeepSpeed with pipeline or expert parallelism is not supported",
-                         printable(checkpoint_.path));
+                         printable(origin_.path));
       }
       const std::vector<int64_t> ranks = optimizer_file_ranks(file.name);
       if (ranks.empty()) continue;
       if (ranks[1] != 0) {
         throw_cannot_run("{}: DeepSpeed with model parallelism is not supported",
-                         printable(checkpoint_.path));
+                         printable(origin_.path));
       }
       if (ranks[0] < limits::kRanks) {
         world_size_ = std::max(world_size_, static_cast<int>(ranks[0] + 1));
       }
-      prefix = file.name.starts_with("bf16_") ? "bf16_" : "";
+      prefix = file.name.starts_with(kBf16Prefix) ? kBf16Prefix : "";
     }
     return prefix;
   }
@@ -132,7 +148,7 @@ class ZeroReader {
     const Value stage = get_item(state, "zero_stage");
     stage_ = (stage.is_object() ? stage.arguments(1)[0] : stage).integer();
     if (stage_ < 1 || stage_ > 3) throw_cannot_run("ZeRO stage {} is not supported", stage_);
-    // Only this tells that the last ranks' files are missing.
+    // If the last ranks' files are missing, only the partition count shows it.
     const Value counts = get_item(state, "partition_count");
     for (const Value& count : counts.is_sequence() ? counts.items() : std::vector{counts}) {
       if (count.integer() < world_size_ || count.integer() > limits::kRanks) {
@@ -145,19 +161,20 @@ class ZeroReader {
     for (const Value& flat :
          get_item(state, stage_ == 3 ? "fp32_flat_groups" : "single_partition_of_fp32_groups")
              .sequence()) {
-      add_piece(importer, 0, rank, flat);
+      add_piece(importer, kMasterWeights, rank, flat);
     }
     const Value inner =
         item_or_none(state, stage_ == 3 ? "optimizer_state_dict" : "base_optimizer_state");
     const auto add_moments = [&](Value of_group) {
-      for (size_t array = 1; array < kArrays.size(); ++array) {
+      for (size_t array = kMasterWeights + 1; array < kArrays.size(); ++array) {
         if (const Value* moment = find_item(of_group, kArrays[array])) {
           add_piece(importer, array, rank, *moment);
         }
       }
       const Value* step = find_item(of_group, "step");
-      if (step != nullptr && rank == 0 && !std::exchange(has_step_, true)) {
-        importer.add_whole(entries_, {"optim", "step"}, *step);
+      if (step != nullptr && rank == 0 && !has_step_) {
+        has_step_ = true;
+        importer.add_whole({"optim", "step"}, *step);
       }
     };
     // An elastic checkpoint has a list of the groups' states in place of the optimizer's state
@@ -169,7 +186,7 @@ class ZeroReader {
     for (const auto& [group, of_group] : by_group) add_moments(of_group);
     const Value* groups = find_item(inner, "param_groups");
     if (groups != nullptr && rank == 0) {
-      importer.add_whole(entries_, {"optim", "param_groups"}, *groups);
+      importer.add_whole({"optim", "param_groups"}, *groups);
     }
   }
 
@@ -179,7 +196,7 @@ class ZeroReader {
         dtypes_[array].value_or(tensor.dtype) != tensor.dtype) {
       throw_cannot_run("its partitions are not flat tensors of one dtype, which is not supported");
     }
-    importer.archive().budget().spend(256);
+    importer.archive().budget().spend(kItemCost);
     dtypes_[array] = tensor.dtype;
     pieces_[array][rank].push_back({tensor.shape[0], importer.tensor_chunk(tensor)});
   }
@@ -211,7 +228,7 @@ class ZeroReader {
     }
     for_each_item(item_or_none(root, "module"), [&](Value name, Value value) {
       if (buffers.contains(name.text())) {
-        importer.add_whole(entries_, {"model", std::string(name.text())}, value);
+        importer.add_whole({"model", std::string(name.text())}, value);
       }
     });
     // The rest is the training state, and whatever the user passed as client_state.
@@ -221,36 +238,37 @@ class ZeroReader {
         "shared_params"};
     for_each_item(root, [&](Value name, Value value) {
       if (name.is(Kind::text) && !described.contains(name.text())) {
-        importer.add_whole(entries_, {std::string(name.text())}, value);
+        importer.add_whole({std::string(name.text())}, value);
       }
     });
   }
 
   void add_frozen(Importer& importer, const Param& param, Value value, int rank) {
-    if (stage_ != 3) return importer.add_whole(entries_, {"model", param.name}, value);
+    if (stage_ != 3) return importer.add_whole({"model", param.name}, value);
     const PlainTensor fragment = require_tensor(value);
     if (fragment.shape.size() != 1)
       throw_damage("the fragment of {} is not flat", quote(param.name));
     FlatSpace space;
     space.append(fragment.shape[0], importer.tensor_chunk(fragment));
-    carve_partition(space, declare(param, 0, fragment.dtype), 0, rank);
+    carve_partition(space, declare(param, kMasterWeights, fragment.dtype), 0, rank);
   }
 
   size_t declare(const Param& param, size_t array, DType dtype) {
-    const NestingPath path =
-        array == 0 ? NestingPath{"model", param.name}
-                   : NestingPath{"optim", "state", param.name, std::string(kArrays[array])};
-    Entry entry = make_entry({.key = join_path(path), .dtype = dtype, .shape = param.shape});
-    entry.path = path;
-    if (!param.shape.empty()) entry.split_dim = 0;
-    return entries_.declare(std::move(entry), "");
+    const NestingPath path = array == kMasterWeights ? NestingPath{"model", param.name}
+                                                     : NestingPath{"optim", "state", param.name,
+                                                                   std::string(kArrays[array])};
+    TensorTraits traits;
+    if (!param.shape.empty()) traits.split_dim = 0;
+    return builder_.declare(
+        Entry({.key = join_path(path), .dtype = dtype, .shape = param.shape}, path, traits),
+        /*file=*/"");
   }
 
   /// ZeRO-3 splits every parameter by itself, into equal pieces with padding in the last.
   void carve_partition(const FlatSpace& space, size_t entry, int64_t flat_begin, int rank) {
-    const int64_t count = volume(checkpoint_.entries[entry].shape);
+    const int64_t count = volume(builder_.so_far().entries()[entry].shape);
     const int64_t step = ceil_div(count, world_size_);
-    space.carve(checkpoint_, entries_, entry,
+    space.carve(builder_, entry,
                 {.flat_begin = flat_begin,
                  .tensor_begin = rank * step,
                  .length = std::clamp<int64_t>(count - rank * step, 0, step)});
@@ -260,8 +278,8 @@ class ZeroReader {
     throw_cannot_run(
         "{}: the partitions of {} hold {} elements where param_shapes needs {}; this ZeRO layout "
         "is not supported",
-        printable(checkpoint_.path), array == 0 ? "the master weights" : kArrays[array], stored,
-        needed);
+        printable(origin_.path), array == kMasterWeights ? "the master weights" : kArrays[array],
+        stored, needed);
   }
 
   void place_stage_3(size_t array) {
@@ -291,7 +309,7 @@ class ZeroReader {
       }
       int64_t at = 0;
       for (const Param& param : groups_[group]) {
-        space.carve(checkpoint_, entries_, declare(param, array, *dtypes_[array]),
+        space.carve(builder_, declare(param, array, *dtypes_[array]),
                     {.flat_begin = at, .length = volume(param.shape)});
         at += volume(param.shape);
       }
@@ -302,21 +320,18 @@ class ZeroReader {
     }
   }
 
+  /// A tied parameter is a second entry over the same chunks.
   void add_tied_names() {
-    const EntriesByKey by_key = entries_by_key(checkpoint_.entries);
-    std::vector<Entry> copies;
     for (const auto& [tied, stored] : tied_) {
-      const auto found = by_key.find("model." + stored);
-      if (found == by_key.end() || by_key.contains("model." + tied)) continue;
-      Entry& copy = copies.emplace_back(*found->second);
-      copy.path = {"model", tied};
-      copy.key = copy.stored_key = join_path(copy.path);
+      const NestingPath path{"model", tied};
+      const Entry* original = builder_.so_far().find("model." + stored);
+      if (original == nullptr || builder_.so_far().find(join_path(path)) != nullptr) continue;
+      builder_.add_entry(original->copied_to(path));
     }
-    for (Entry& copy : copies) checkpoint_.add_entry(std::move(copy));
   }
 
-  Checkpoint& checkpoint_;
-  EntryAssembler entries_;
+  CheckpointBuilder& builder_;
+  Origin& origin_;
   int world_size_ = 1;
   int64_t stage_ = 2;
   bool has_step_ = false;
@@ -330,12 +345,12 @@ class ZeroReader {
 
 bool is_optimizer_file(const std::string& name) { return !optimizer_file_ranks(name).empty(); }
 
-void read(Checkpoint& checkpoint) {
-  checkpoint.format = "deepspeed";
-  checkpoint.is_side_file = [](const std::string& name) {
-    return !is_optimizer_file(name) && !name.ends_with("_model_states.pt");
+void read_folder(CheckpointBuilder& builder) {
+  builder.origin().kind_of_file = [](const std::string& name) {
+    return is_optimizer_file(name) || name.ends_with("_model_states.pt") ? FileKind::own
+                                                                         : FileKind::side;
   };
-  ZeroReader(checkpoint).read();
+  ZeroReader(builder).read();
 }
 
 }  // namespace shardkit::deepspeed

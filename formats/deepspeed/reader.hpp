@@ -1,6 +1,6 @@
 #pragma once
 
-#include "lib/model/checkpoint.hpp"
+#include "lib/model/builder.hpp"
 
 namespace shardkit::deepspeed {
 
@@ -8,6 +8,6 @@ namespace shardkit::deepspeed {
 [[nodiscard]] bool is_optimizer_file(const std::string& name);
 
 /// Reads ZeRO-1, 2 or 3 as named master weights and Adam moments.
-void read(Checkpoint& checkpoint);
+void read_folder(CheckpointBuilder& builder);
 
 }  // namespace shardkit::deepspeed

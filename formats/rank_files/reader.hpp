@@ -1,11 +1,10 @@
 #pragma once
 
-#include "lib/model/checkpoint.hpp"
+#include "lib/model/builder.hpp"
 
 namespace shardkit::rank_files {
 
-/// Reads the rank files in the checkpoint's folder. Throws Error if they are of several world
-/// sizes.
-void read(Checkpoint& checkpoint);
+/// Reads the rank files in the origin's folder. Throws Error if they are of several world sizes.
+void read_folder(CheckpointBuilder& builder);
 
 }  // namespace shardkit::rank_files

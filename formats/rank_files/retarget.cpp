@@ -122,7 +122,7 @@ Value Retargeter::dtensor(Value value, const DTensorParts& parts, const Entry& e
 Value Retargeter::sharded_tensor(Value value, const Entry& entry, DType dtype) {
   const Value state = document_.copy(torch_save::as_foreign_tensor(value)->state);
   std::vector<Value>& parts = state.items();
-  if (parts[kLocalShards].sequence().empty() || entry.split_dim != 0) {
+  if (parts[kLocalShards].sequence().empty() || entry.traits().split_dim != 0) {
     cannot_retarget(entry, "it is a ShardedTensor that is not split by rows from rank 0 on");
   }
   const Value old_shard = parts[kLocalShards].items()[0];

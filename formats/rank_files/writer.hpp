@@ -1,12 +1,11 @@
 #pragma once
 
-#include "formats/common/write_job.hpp"
-#include "lib/layout/layout.hpp"
+#include "lib/format/write_job.hpp"
 
 namespace shardkit::rank_files {
 
-/// Rank files for the layout's world size and mesh, from a source that is rank files too.
-/// Flat optimizer state has been padded for that size.
-[[nodiscard]] CopyPlan plan_rank_files(const WriteJob& job, const Layout& layout);
+/// Rank files for the world size and mesh of the job's layout, from a source that is rank files
+/// too.
+[[nodiscard]] CopyPlan plan_rank_files(const WriteJob& job);
 
 }  // namespace shardkit::rank_files

@@ -1,20 +1,28 @@
 #pragma once
 
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "formats/common/index_file.hpp"
 #include "formats/safetensors/header.hpp"
-#include "lib/model/checkpoint.hpp"
 
 namespace shardkit::safetensors {
 
+constexpr std::string_view kFormatName = "safetensors";
+
 /// The `__metadata__` of the source, without what describes its sharding.
-struct CarriedMetadata final : Carried {
+struct MetadataExtras final : FormatExtras {
   Metadata metadata;
 };
 
-/// Reads files that together hold one state dict, in whole tensors or in DCP's shards.
-void read_files(Checkpoint& checkpoint, const std::vector<std::string>& names);
+/// The rank that wrote a file, if it is named as one of DCP's shards.
+[[nodiscard]] std::optional<int> rank_of_shard(const std::string& name);
 
-/// The safetensors files of a folder with no index that form one checkpoint, with any that their
-/// numbering shows to be missing. Throws if they form several.
-[[nodiscard]] std::vector<std::string> files_without_index(const Folder& folder);
+/// Reads files that together hold one state dict, in whole tensors or in DCP's shards. Returns
+/// those that could be read.
+std::vector<const IndexFile*> read_files(CheckpointBuilder& builder,
+                                         std::span<const IndexFile> files);
 
 }  // namespace shardkit::safetensors

@@ -2,12 +2,10 @@
 
 #include <algorithm>
 
-#include "formats/safetensors/hugging_face.hpp"
 #include "formats/safetensors/reader.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit::safetensors {
-namespace {
 
 int64_t written_bytes(const WriteJob& job, const Entry& entry) {
   return volume(entry.shape) * element_bytes(job.dtype(entry));
@@ -16,13 +14,13 @@ int64_t written_bytes(const WriteJob& job, const Entry& entry) {
 std::vector<const Entry*> writable_tensors(const WriteJob& job) {
   std::vector<const Entry*> tensors;
   std::vector<std::string> objects;
-  for (const Entry& entry : job.checkpoint().entries) {
+  for (const Entry& entry : job.checkpoint().entries()) {
     if (!entry.is_tensor) {
       objects.push_back(entry.key);
       continue;
     }
-    const std::string why = job.is_foreign(entry)
-                                ? "it is a " + printable(job.header(entry).foreign_type)
+    const std::string why = job.source.form_of(entry).is_foreign()
+                                ? "it is a " + printable(job.source.form_of(entry).foreign_type)
                                 : obstacle(entry);
     if (!why.empty()) {
       throw_cannot_run(
@@ -53,8 +51,8 @@ void add_file(CopyPlan& plan, const WriteJob& job, std::string name,
   for (const Entry* entry : tensors) {
     listed.push_back({.key = entry->key, .dtype = job.dtype(*entry), .shape = entry->shape});
   }
-  const auto* carried = dynamic_cast<const CarriedMetadata*>(job.checkpoint().carried.get());
-  Metadata metadata = carried != nullptr ? carried->metadata : Metadata();
+  const auto* extras = dynamic_cast<const MetadataExtras*>(job.checkpoint().origin().extras.get());
+  Metadata metadata = extras != nullptr ? extras->metadata : Metadata();
   metadata.emplace("format", "pt");
 
   const uint32_t file = plan.add_file(std::move(name));
@@ -63,43 +61,6 @@ void add_file(CopyPlan& plan, const WriteJob& job, std::string name,
     plan.add_item(*entry, job.dtype(*entry)).boxes = whole_box_list(entry->shape);
     plan.append_slot(file, written_bytes(job, *entry));
   }
-}
-
-}  // namespace
-
-CopyPlan plan_file(const WriteJob& job) {
-  CopyPlan plan;
-  add_file(plan, job, "", writable_tensors(job));
-  return plan;
-}
-
-CopyPlan plan_hugging_face(const WriteJob& job, int64_t max_shard_bytes) {
-  std::vector<std::vector<const Entry*>> shards(1);
-  int64_t shard_bytes = 0;
-  int64_t total_bytes = 0;
-  for (const Entry* entry : writable_tensors(job)) {
-    const int64_t bytes = written_bytes(job, *entry);
-    if (!shards.back().empty() && shard_bytes + bytes > max_shard_bytes) {
-      shards.emplace_back();
-      shard_bytes = 0;
-    }
-    shards.back().push_back(entry);
-    shard_bytes += bytes;
-    total_bytes += bytes;
-  }
-
-  CopyPlan plan;
-  WeightMap weight_map;
-  for (size_t shard = 0; shard < shards.size(); ++shard) {
-    const std::string name =
-        fmt::format("model-{:05}-of-{:05}.safetensors", shard + 1, shards.size());
-    for (const Entry* entry : shards[shard]) weight_map.emplace_back(entry->key, name);
-    add_file(plan, job, name, shards[shard]);
-  }
-  plan.append(plan.add_file("model.safetensors.index.json"),
-              encode_weight_index(weight_map, total_bytes));
-  plan.add_side_files(model_files(job.checkpoint()));
-  return plan;
 }
 
 }  // namespace shardkit::safetensors

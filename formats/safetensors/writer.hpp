@@ -1,13 +1,21 @@
 #pragma once
 
-#include "formats/common/write_job.hpp"
+#include <string>
+#include <vector>
+
+#include "lib/format/write_job.hpp"
 
 namespace shardkit::safetensors {
 
-/// One file of whole tensors.
-[[nodiscard]] CopyPlan plan_file(const WriteJob& job);
+/// The source's tensors. Warns that its objects are left out, and throws Error if safetensors
+/// cannot hold one of the tensors, or there is none.
+[[nodiscard]] std::vector<const Entry*> writable_tensors(const WriteJob& job);
 
-/// A Hugging Face model folder: shards, their index, and the source's config and tokenizer files.
-[[nodiscard]] CopyPlan plan_hugging_face(const WriteJob& job, int64_t max_shard_bytes);
+/// What the tensor takes in the output.
+[[nodiscard]] int64_t written_bytes(const WriteJob& job, const Entry& entry);
+
+/// Adds to `plan` a file of whole tensors.
+void add_file(CopyPlan& plan, const WriteJob& job, std::string name,
+              std::vector<const Entry*> tensors);
 
 }  // namespace shardkit::safetensors

@@ -43,45 +43,37 @@ class Flattener {
   }
 
  private:
+  static constexpr size_t kLeafCost = 64;
+  static constexpr size_t kStepCost = 32;
+
   void visit(Leaf leaf) {
     require_nesting(static_cast<int>(path_.size()));
-    budget_.spend(1 + leaf.integer_steps.size());
+    budget_.spend(1);
     const size_t leaves_before = leaves_.size();
     if (is_mapping(leaf.value)) {
       std::vector<Value>* items = items_of(leaf.value);
       for (size_t i = 0; items != nullptr && i < items->size(); i += 2) {
-        Leaf item{.value = (*items)[i + 1],
-                  .siblings = items,
-                  .position = i + 1,
-                  .integer_steps = leaf.integer_steps};
-        if ((*items)[i].is(Kind::integer)) item.integer_steps.push_back(path_.size());
-        enter(key_text((*items)[i]), std::move(item));
+        enter(step_of_key((*items)[i]),
+              {.value = (*items)[i + 1], .siblings = items, .position = i + 1});
       }
     } else if (is_entered_list(leaf.value, 0)) {
       std::vector<Value>& items = leaf.value.items();
       for (size_t i = 0; i < items.size(); ++i) {
-        enter(static_cast<int64_t>(i), {.value = items[i],
-                                        .siblings = &items,
-                                        .position = i,
-                                        .in_list = true,
-                                        .integer_steps = leaf.integer_steps});
+        enter(PathStep::position(static_cast<int64_t>(i)),
+              {.value = items[i], .siblings = &items, .position = i});
       }
     } else {
       const size_t key_bytes = join_path(path_).size();
       require_key_length(key_bytes);
       // A leaf becomes an entry, which costs far more memory than its few bytes of pickle.
-      budget_.spend(key_bytes + 64 + 32 * path_.size());
+      budget_.spend(key_bytes + kLeafCost + kStepCost * path_.size());
       leaf.path = path_;
       leaves_.push_back(std::move(leaf));
       return;
     }
     if (empty_containers_ != nullptr && leaves_.size() == leaves_before && !path_.empty()) {
-      budget_.spend(join_path(path_).size() + 32 * path_.size());
-      empty_containers_->push_back(
-          {.path = path_,
-           .is_list = leaf.value.is(Kind::list),
-           .has_integer_key =
-               !leaf.integer_steps.empty() && leaf.integer_steps.back() + 1 == path_.size()});
+      budget_.spend(join_path(path_).size() + kStepCost * path_.size());
+      empty_containers_->push_back({.path = path_, .is_list = leaf.value.is(Kind::list)});
     }
   }
 
@@ -91,11 +83,11 @@ class Flattener {
     path_.pop_back();
   }
 
-  std::string key_text(Value key) {
+  PathStep step_of_key(Value key) {
     std::string text =
         key.is(Kind::text) ? std::string(key.text()) : pickle::to_repr(key, limits::kKeyBytes);
     budget_.spend(text.size());
-    return text;
+    return key.is(Kind::integer) ? PathStep::integer_key(key.integer()) : PathStep(std::move(text));
   }
 
   bool is_entered_list(Value value, int depth) {

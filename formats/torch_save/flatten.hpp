@@ -14,8 +14,6 @@ struct Leaf {
   /// The items of the dict or list that holds it, and its place among them. Null for the root.
   std::vector<pickle::Value>* siblings = nullptr;
   size_t position = 0;
-  bool in_list = false;
-  std::vector<size_t> integer_steps;  ///< As Entry::integer_steps.
 };
 
 /// The leaves of a state dict as DCP 2.14 finds them: every dict is entered, and a list if it

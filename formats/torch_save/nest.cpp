@@ -10,9 +10,7 @@ namespace {
 using pickle::Kind;
 using pickle::Value;
 
-Kind kind_entered_by(const PathStep& step) {
-  return std::holds_alternative<std::string>(step) ? Kind::dict : Kind::list;
-}
+Kind kind_entered_by(const PathStep& step) { return step.enters_list() ? Kind::list : Kind::dict; }
 
 [[noreturn]] void clash(const Entry& entry) {
   throw_cannot_run("the nesting of {} clashes with another key's; leave one out or rename it",
@@ -20,6 +18,12 @@ Kind kind_entered_by(const PathStep& step) {
 }
 
 }  // namespace
+
+Value dict_key(pickle::Document& document, const PathStep& step) {
+  // An optimizer would load state under "0" in place of 0 without a word, and never use it.
+  return step.kind() == PathStep::Kind::integer_key ? pickle::integer(step.number())
+                                                    : document.text(step.text());
+}
 
 void Nest::put(const Entry& entry, Value value) {
   const NestingPath path = path_or_key(entry);
@@ -29,9 +33,7 @@ void Nest::put(const Entry& entry, Value value) {
     const bool is_last = depth + 1 == path.size();
     const auto [place, is_new] = places_.try_emplace({&parent.node(), path[depth]});
     if (is_new) {
-      const bool was_integer =
-          std::count(entry.integer_steps.begin(), entry.integer_steps.end(), depth) > 0;
-      place->second = make_room(parent, path[depth], was_integer);
+      place->second = make_room(parent, path[depth]);
       parent.items()[place->second] = is_last ? value : container(kind_entered_by(path[depth + 1]));
     } else if (is_last) {
       clash(entry);
@@ -50,7 +52,7 @@ void Nest::put(const EmptyContainer& empty) {
   if (!takes(parent, empty.path.back())) return;
   const auto [place, is_new] = places_.try_emplace({&parent.node(), empty.path.back()});
   if (!is_new) return;
-  place->second = make_room(parent, empty.path.back(), empty.has_integer_key);
+  place->second = make_room(parent, empty.path.back());
   parent.items()[place->second] = container(empty.is_list ? Kind::list : Kind::dict);
 }
 
@@ -64,15 +66,13 @@ bool Nest::takes(Value parent, const PathStep& step) const {
   return parent.is(kind_entered_by(step)) && containers_.contains(&parent.node());
 }
 
-size_t Nest::make_room(Value parent, const PathStep& step, bool was_integer) {
+size_t Nest::make_room(Value parent, const PathStep& step) {
   std::vector<Value>& items = parent.items();
-  if (const auto* name = std::get_if<std::string>(&step)) {
-    // An optimizer would load state under "0" without a word, and never use it.
-    const std::optional<int64_t> number = was_integer ? parse_integer(*name) : std::nullopt;
-    items.insert(items.end(), {number ? pickle::integer(*number) : document_.text(*name), Value()});
+  if (!step.enters_list()) {
+    items.insert(items.end(), {dict_key(document_, step), Value()});
     return items.size() - 1;
   }
-  const auto position = static_cast<size_t>(std::get<int64_t>(step));
+  const auto position = static_cast<size_t>(step.number());
   if (position >= items.size()) {
     budget_.spend(position - items.size());
     items.resize(position + 1);

@@ -9,6 +9,9 @@
 
 namespace shardkit::torch_save {
 
+/// The key of a dict that a step leads through.
+[[nodiscard]] pickle::Value dict_key(pickle::Document& document, const PathStep& step);
+
 /// Builds nested dicts and lists from paths: the reverse of flatten().
 class Nest {
  public:
@@ -30,7 +33,7 @@ class Nest {
   /// Whether `parent` is one of ours, and of the kind that `step` leads into.
   [[nodiscard]] bool takes(pickle::Value parent, const PathStep& step) const;
   /// A list's missing positions become None, as in PyTorch.
-  size_t make_room(pickle::Value parent, const PathStep& step, bool was_integer);
+  size_t make_room(pickle::Value parent, const PathStep& step);
 
   pickle::Document& document_;
   std::set<const pickle::Node*> containers_;

@@ -81,6 +81,15 @@ class ZipRecordParser final : public RecordParser {
     return same_bytes(a, b) || value_fingerprint(a) == value_fingerprint(b);
   }
 
+  std::string value_as_text(const Readable& record, size_t most_bytes) override {
+    return pickle::to_repr(Archive(record).root(), most_bytes, abbreviate_tensor);
+  }
+
+  std::string value_as_json(const Readable& record) override {
+    Archive archive(record);
+    return pickle::to_json_text(archive.root(), archive.budget(), abbreviate_tensor);
+  }
+
  private:
   /// Chunks of one size have the same pickle, so most records need no decoding.
   void learn(std::string_view pickled) {
@@ -131,15 +140,6 @@ Frame frame_tensor(DType dtype, Dims sizes, std::optional<Quantization> quantiza
   head += zip.header(
       zip.add(tensor.storage.member_name(), volume(sizes) * element_bytes(dtype), crc), crc);
   return {std::move(head), zip.directory()};
-}
-
-std::string object_repr(const Readable& record, size_t most_bytes) {
-  return pickle::to_repr(Archive(record).root(), most_bytes, abbreviate_tensor);
-}
-
-std::string object_json(const Readable& record) {
-  Archive archive(record);
-  return pickle::to_json_text(archive.root(), archive.budget(), abbreviate_tensor);
 }
 
 }  // namespace shardkit::torch_save

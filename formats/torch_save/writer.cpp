@@ -15,9 +15,8 @@ namespace shardkit::torch_save {
 namespace {
 
 bool has_number_as_name(const Entry& entry) {
-  return std::any_of(entry.path.begin(), entry.path.end(), [](const PathStep& step) {
-    const auto* name = std::get_if<std::string>(&step);
-    return name != nullptr && parse_integer(*name);
+  return std::any_of(entry.path().begin(), entry.path().end(), [](const PathStep& step) {
+    return !step.enters_list() && parse_integer(step.text());
   });
 }
 
@@ -26,7 +25,7 @@ void require_one_scale(const WriteJob& job, RecordReader& reader, const Entry& e
     if (chunk.box().empty()) return;
     const TensorHeader header =
         blaming(job.checkpoint(), chunk, [&] { return reader.peek_header(chunk); });
-    if (header.quantization != job.header(entry).quantization) {
+    if (header.quantization != job.source.form_of(entry).quantization) {
       throw_cannot_run(
           "the chunks of {} have different scales, so they make no one tensor; leave it out with "
           "--exclude",
@@ -36,12 +35,12 @@ void require_one_scale(const WriteJob& job, RecordReader& reader, const Entry& e
 }
 
 ChunkRef only_chunk(const WriteJob& job, const Entry& entry) {
-  for (uint32_t i = 0; i < entry.chunks.size(); ++i) {
-    if (same_dims(entry.boxes[i].sizes(), entry.shape)) return {&entry, i};
+  for (uint32_t i = 0; i < entry.chunks().size(); ++i) {
+    if (same_dims(entry.boxes()[i].sizes(), entry.shape)) return {&entry, i};
   }
   throw_cannot_run(
       "{} is a {} in several chunks, which cannot be joined; leave it out with --exclude",
-      quote(entry.key), printable(job.header(entry).foreign_type));
+      quote(entry.key), printable(job.source.form_of(entry).foreign_type));
 }
 
 }  // namespace
@@ -50,15 +49,15 @@ CopyPlan plan_torch_file(const WriteJob& job) {
   CopyPlan plan;
   ArchiveSet archives(plan);
   pickle::Document document;
-  Nest nest(document, job.checkpoint().entries.size());
+  Nest nest(document, job.checkpoint().entries().size());
   RecordReader reader(job.source);
   std::deque<Archive> objects;
-  for (const Entry& entry : job.checkpoint().entries) {
-    if (entry.is_tensor && !job.is_foreign(entry)) {
+  for (const Entry& entry : job.checkpoint().entries()) {
+    if (entry.is_tensor && !job.source.form_of(entry).is_foreign()) {
       if (is_quantized(entry.dtype)) require_one_scale(job, reader, entry);
       nest.put(entry, archives.tensor(document, entry, whole_box(entry.shape),
                                       {.dtype = job.dtype(entry),
-                                       .quantization = job.header(entry).quantization}));
+                                       .quantization = job.source.form_of(entry).quantization}));
       continue;
     }
     const ChunkRef chunk = only_chunk(job, entry);
@@ -67,14 +66,17 @@ CopyPlan plan_torch_file(const WriteJob& job) {
     nest.put(entry, objects.back().root());
     reader.drop_scratch();
   }
-  const std::vector<EmptyContainer>& empty = job.checkpoint().empty_containers;
+  // Backwards, so that each container is there before those inside it.
+  const std::span<const EmptyContainer> empty = job.checkpoint().empty_containers();
   std::for_each(empty.rbegin(), empty.rend(), [&](const EmptyContainer& one) { nest.put(one); });
-  if (job.checkpoint().format == "dcp") {
-    job.warnings.warn_of_keys(Code::text_keys,
-                              "DCP spells integer dict keys as text, so an optimizer or scheduler "
-                              "will ignore these until you make their keys integers",
-                              keys_where(job.checkpoint(), has_number_as_name));
-  }
+
+  const auto may_have_had_integer_key = [&](const Entry& entry) {
+    return job.checkpoint().origin_of(entry).has_only_text_keys && has_number_as_name(entry);
+  };
+  job.warnings.warn_of_keys(Code::text_keys,
+                            "DCP spells integer dict keys as text, so an optimizer or scheduler "
+                            "will ignore these until you make their keys integers",
+                            keys_where(job.checkpoint(), may_have_had_integer_key));
   archives.end_file("", nest.root());
   archives.finish();
   return plan;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "formats/common/write_job.hpp"
+#include "lib/format/write_job.hpp"
 
 namespace shardkit::torch_save {
 

@@ -3,13 +3,12 @@
 #include <algorithm>
 #include <cmath>
 
-#include "lib/model/findings.hpp"
+#include "lib/findings/findings.hpp"
 #include "lib/numeric/decode.hpp"
-#include "lib/read/record_reader.hpp"
+#include "lib/read/stored_forms.hpp"
 #include "lib/read/walk.hpp"
 #include "lib/support/gather.hpp"
 #include "lib/text/format.hpp"
-#include "shardkit/checkpoint.hpp"
 
 namespace shardkit {
 namespace {
@@ -55,27 +54,20 @@ Finding non_finite_finding(const Checkpoint& checkpoint, const Entry& entry,
                                            format_count(found.nans), format_count(found.infinities),
                                            format_shape(element.offsets)),
                     .region = element});
-  for (size_t i = 0; i < entry.chunks.size(); ++i) {
-    if (!entry.boxes[i].empty() && contains(entry.boxes[i], element)) {
-      finding.file = checkpoint.file_of(entry.chunks[i]).name;
+  for (size_t i = 0; i < entry.chunks().size(); ++i) {
+    if (!entry.boxes()[i].empty() && contains(entry.boxes()[i], element)) {
+      finding.file = checkpoint.file_of(entry.chunks()[i]).name;
     }
   }
   return finding;
 }
 
 /// A module or a tuple is one object, with whatever tensors are in it.
-void warn_of_tensors_in_objects(Source& source, const std::set<const Entry*>& skipped,
+void warn_of_tensors_in_objects(const Source& source, const std::set<const Entry*>& skipped,
                                 Findings& findings) {
-  RecordReader reader(source);
   const auto hides_floats = [&](const Entry& entry) {
-    if (entry.is_tensor || skipped.contains(&entry)) return false;
-    const ChunkRef chunk{&entry, 0};
-    reader.drop_scratch();
-    return blaming(source.checkpoint(), chunk, [&] {
-      return reader.parser()
-          .read_contents(*reader.plain(chunk, source.budget().tile_bytes))
-          .has_float_tensors;
-    });
+    return !entry.is_tensor && !skipped.contains(&entry) &&
+           source.hides_floats(entry.chunks()[0].record);
   };
   findings.warn_of_keys(Code::unreadable, "the values of tensors inside objects were not looked at",
                         keys_where(source.checkpoint(), hides_floats));
@@ -85,15 +77,14 @@ void warn_of_tensors_in_objects(Source& source, const std::set<const Entry*>& sk
 
 void check_finite(Source& source, const std::set<const Entry*>& skipped, Findings& findings) {
   const Checkpoint& checkpoint = source.checkpoint();
-  const std::vector<TensorHeader> headers = peek_first_headers(source, skipped);
+  learn_forms(source, skipped);
   std::vector<WalkItem> items;
-  for (size_t i = 0; i < headers.size(); ++i) {
-    const Entry& entry = checkpoint.entries[i];
+  for (const Entry& entry : checkpoint.entries()) {
     if (!entry.is_tensor || !is_floating(entry.dtype) || skipped.contains(&entry)) continue;
-    if (headers[i].foreign_type.empty()) {
-      items.push_back({.entry = &entry, .strides = headers[i].view.strides});
+    if (source.form_of(entry).is_foreign()) {
+      findings.add(unreadable_warning(source, entry));
     } else {
-      findings.add(unreadable_warning(entry, headers[i]));
+      items.push_back({.entry = &entry});
     }
   }
   warn_of_tensors_in_objects(source, skipped, findings);

@@ -7,7 +7,7 @@
 namespace shardkit {
 
 /// Collective. Gives the leader a `non-finite` finding for each tensor that holds NaN or infinity.
-/// Entries in `skipped` are passed over; the others have passed check_index().
+/// Entries in `skipped` are passed over; the others have passed check_index() and a scan.
 void check_finite(Source& source, const std::set<const Entry*>& skipped, Findings& findings);
 
 }  // namespace shardkit

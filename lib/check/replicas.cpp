@@ -38,7 +38,7 @@ class ReplicaComparer {
     const std::unique_ptr<Readable> first = read_whole_record(records, copies[0]);
     const auto odd = std::find_if(copies.begin() + 1, copies.end(), [&](ChunkRef copy) {
       return !blaming(source_.checkpoint(), copy, [&] {
-        return records.parser().same_value(*first, *read_whole_record(records, copy));
+        return records.parser_of(copy).same_value(*first, *read_whole_record(records, copy));
       });
     });
     records.drop_scratch();
@@ -78,8 +78,8 @@ Findings compare_replicas(Source& source, Severity severity,
   const Checkpoint& checkpoint = source.checkpoint();
   std::vector<Copies> tasks;
   std::vector<int64_t> task_bytes;
-  for (const Entry& entry : checkpoint.entries) {
-    if (entry.unusable || skipped.contains(&entry)) continue;
+  for (const Entry& entry : checkpoint.entries()) {
+    if (entry.unusable() || skipped.contains(&entry)) continue;
     std::map<uint32_t, Copies> by_chunk;
     for_each_copy(entry, [&](ChunkRef copy) {
       if (copy.is_replica()) {
@@ -88,7 +88,7 @@ Findings compare_replicas(Source& source, Severity severity,
       }
     });
     for (auto& [chunk, copies] : by_chunk) {
-      task_bytes.push_back((entry.box_bytes(entry.boxes[chunk]) + 1) * std::ssize(copies));
+      task_bytes.push_back((entry.box_bytes(entry.boxes()[chunk]) + 1) * std::ssize(copies));
       tasks.push_back(std::move(copies));
     }
   }

@@ -3,10 +3,11 @@
 #include <algorithm>
 #include <array>
 
+#include "lib/check/index_check.hpp"
 #include "lib/compare/values.hpp"
+#include "lib/findings/blame.hpp"
 #include "lib/geometry/box_index.hpp"
-#include "lib/model/index_check.hpp"
-#include "lib/model/sharding.hpp"
+#include "lib/layout/sharding.hpp"
 #include "lib/numeric/dtype.hpp"
 #include "lib/plan/plan_cache.hpp"
 #include "lib/text/format.hpp"
@@ -18,51 +19,51 @@ namespace {
 /// The non-empty chunks in the order of their boxes, which no two writers need agree on.
 std::vector<uint32_t> sorted_chunks(const Entry& entry) {
   std::vector<uint32_t> order;
-  for (uint32_t i = 0; entry.is_tensor && i < entry.chunks.size(); ++i) {
-    if (!entry.boxes[i].empty()) order.push_back(i);
+  for (uint32_t i = 0; entry.is_tensor && i < entry.chunks().size(); ++i) {
+    if (!entry.boxes()[i].empty()) order.push_back(i);
   }
   std::sort(order.begin(), order.end(),
-            [&](uint32_t a, uint32_t b) { return box_less(entry.boxes[a], entry.boxes[b]); });
+            [&](uint32_t a, uint32_t b) { return box_less(entry.boxes()[a], entry.boxes()[b]); });
   return order;
 }
 
 std::vector<RankPlan> stored_plans(const Checkpoint& checkpoint, int world_size) {
   std::vector<const Entry*> entries;
-  for (const Entry& entry : checkpoint.entries) entries.push_back(&entry);
+  for (const Entry& entry : checkpoint.entries()) entries.push_back(&entry);
   std::sort(entries.begin(), entries.end(),
             [](const Entry* a, const Entry* b) { return a->key < b->key; });
   std::vector<RankPlan> plans(world_size);
   for (const Entry* entry : entries) {
     for (const uint32_t chunk : sorted_chunks(*entry)) {
-      plans[entry->chunks[chunk].rank].push_back({entry, entry->boxes[chunk]});
+      plans[entry->chunks()[chunk].rank].push_back({entry, entry->boxes()[chunk]});
     }
   }
   return plans;
 }
 
 int64_t bytes_changing_owner(const Entry& a, const Entry& b) {
-  const BoxIndex index(a.boxes);
+  const BoxIndex index(a.boxes());
   int64_t moved = 0;
   for (const uint32_t chunk : sorted_chunks(b)) {
-    for (const uint32_t old : index.find(b.boxes[chunk])) {
-      if (a.chunks[old].rank != b.chunks[chunk].rank) {
-        moved += b.box_bytes(intersection(a.boxes[old], b.boxes[chunk]));
+    for (const uint32_t old : index.find(b.boxes()[chunk])) {
+      if (a.chunks()[old].rank != b.chunks()[chunk].rank) {
+        moved += b.box_bytes(intersection(a.boxes()[old], b.boxes()[chunk]));
       }
     }
   }
   return moved;
 }
 
-void compare_layouts(const Entry& a, const Entry& b, Comparison& result) {
+void compare_layouts(const Entry& a, const Entry& b, DiffReport& result) {
   const std::vector<uint32_t> of_a = sorted_chunks(a);
   const std::vector<uint32_t> of_b = sorted_chunks(b);
   const auto all_agree = [&](const auto& agree) {
     return std::equal(of_a.begin(), of_a.end(), of_b.begin(), of_b.end(), agree);
   };
   const bool same_boxes =
-      all_agree([&](uint32_t i, uint32_t k) { return same_box(a.boxes[i], b.boxes[k]); });
+      all_agree([&](uint32_t i, uint32_t k) { return same_box(a.boxes()[i], b.boxes()[k]); });
   if (same_boxes &&
-      all_agree([&](uint32_t i, uint32_t k) { return a.chunks[i].rank == b.chunks[k].rank; })) {
+      all_agree([&](uint32_t i, uint32_t k) { return a.chunks()[i].rank == b.chunks()[k].rank; })) {
     return;
   }
   result.moved_bytes += bytes_changing_owner(a, b);
@@ -71,22 +72,19 @@ void compare_layouts(const Entry& a, const Entry& b, Comparison& result) {
   const std::string message = same_boxes        ? before + ", on other ranks"
                               : before == after ? before + ", cut elsewhere"
                                                 : before + " -> " + after;
-  result.differences.push_back({{a.key, DifferenceKind::layout, message}, &b});
+  result.differences.push_back({{a.key, DifferenceKind::layout, message}});
 }
 
 /// Reports what keys, shapes and dtypes tell, and returns the pairs that are left to look into.
 std::vector<EntryPair> match_entries(const Checkpoint& a, const Checkpoint& b,
-                                     const CompareOptions& options, Comparison& result) {
+                                     const CompareOptions& options, DiffReport& result) {
   std::vector<EntryPair> pairs;
-  EntriesByKey unmatched = entries_by_key(b.entries);
-  for (const Entry& entry : a.entries) {
-    const auto node = unmatched.extract(entry.key);
-    const Entry* other = node.empty() ? nullptr : node.mapped();
+
+  for (const Entry& entry : a.entries()) {
+    const Entry* other = b.find(entry.key);
     const auto differs = [&](DifferenceKind kind) {
-      result.differences.push_back(
-          {{entry.key, kind,
-            describe_entry(entry) + (other != nullptr ? " -> " + describe_entry(*other) : "")},
-           other});
+      const std::string after = other != nullptr ? " -> " + describe_entry(*other) : "";
+      result.differences.push_back({{entry.key, kind, describe_entry(entry) + after}});
     };
     if (other == nullptr) {
       differs(DifferenceKind::removed);
@@ -103,34 +101,43 @@ std::vector<EntryPair> match_entries(const Checkpoint& a, const Checkpoint& b,
       if (comparable || !options.values) pairs.push_back({&entry, other});
     }
   }
-  for (const auto& [key, entry] : unmatched) {
-    result.differences.push_back(
-        {{entry->key, DifferenceKind::added, describe_entry(*entry)}, entry});
+  result.compared_keys = std::ssize(a.entries());
+  for (const Entry& entry : b.entries()) {
+    if (a.find(entry.key) != nullptr) continue;
+    result.differences.push_back({{entry.key, DifferenceKind::added, describe_entry(entry)}});
+    ++result.compared_keys;
   }
-  result.compared_keys = std::ssize(a.entries) + std::ssize(unmatched);
   return pairs;
 }
 
 /// Says which of the two is at fault, which a finding's relative file name does not.
-void require_sound(const Checkpoint& checkpoint, bool with_data) {
+void require_sound(const Checkpoint& checkpoint, bool with_data, const Resources& resources) {
   naming_checkpoint(checkpoint, [&] {
-    (with_data ? check_index(checkpoint) : check_structure(checkpoint)).require_no_errors();
+    const Findings findings =
+        with_data ? check_index(checkpoint, resources) : check_structure(checkpoint, resources);
+    findings.require_no_errors();
   });
 }
 
 }  // namespace
 
 std::string_view to_string(DifferenceKind kind) {
-  constexpr std::array<std::string_view, 6> kNames = {"added", "removed", "dtype",
-                                                      "shape", "layout",  "values"};
-  return kNames.at(static_cast<size_t>(kind));
+  switch (kind) {
+    case DifferenceKind::added: return "added";
+    case DifferenceKind::removed: return "removed";
+    case DifferenceKind::dtype: return "dtype";
+    case DifferenceKind::shape: return "shape";
+    case DifferenceKind::layout: return "layout";
+    case DifferenceKind::values: break;
+  }
+  return "values";
 }
 
-Comparison run_comparison(const Checkpoint& a, const Checkpoint& b, const CompareOptions& options,
+DiffReport run_comparison(const Checkpoint& a, const Checkpoint& b, const CompareOptions& options,
                           const Runtime& runtime) {
-  require_sound(a, options.values);
-  require_sound(b, options.values);
-  Comparison result;
+  require_sound(a, options.values, runtime);
+  require_sound(b, options.values, runtime);
+  DiffReport result;
   const std::vector<EntryPair> pairs = match_entries(a, b, options, result);
   if (options.values) {
     compare_values(a, b, pairs, options.tolerance, runtime, result);
@@ -146,12 +153,6 @@ Comparison run_comparison(const Checkpoint& a, const Checkpoint& b, const Compar
       result.differences.begin(), result.differences.end(),
       [](const Difference& x, const Difference& y) { return natural_less(x.key, y.key); });
   return result;
-}
-
-std::vector<Difference> compare(const Checkpoint& a, const Checkpoint& b,
-                                const CompareOptions& options, const Resources& resources) {
-  const Comparison comparison = run_comparison(a, b, options, Runtime{resources});
-  return {comparison.differences.begin(), comparison.differences.end()};
 }
 
 }  // namespace shardkit

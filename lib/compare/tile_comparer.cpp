@@ -38,7 +38,7 @@ ValueErrors TileComparer::compare(const EntryPair& pair, const Tile& tile,
 
   const Shape tile_strides = row_major_strides(tile.box.sizes());
   for (const uint32_t chunk : reader_.chunks_crossing(*pair.b, tile.box)) {
-    const Box part = intersection(pair.b->boxes[chunk], tile.box);
+    const Box part = intersection(pair.b->boxes()[chunk], tile.box);
     const int64_t before = errors.differing;
     const int64_t run = run_length(part, tile.box);
     for (int64_t done = 0, count = volume(part.sizes); done < count; done += run) {
@@ -51,7 +51,7 @@ ValueErrors TileComparer::compare(const EntryPair& pair, const Tile& tile,
     if (errors.differing > before) changed.push_back(chunk);
   }
   // So far positions count within the tile.
-  for (LargestError* error : {&errors.absolute, &errors.relative}) {
+  for (WorstElement* error : {&errors.absolute, &errors.relative}) {
     error->position = offset_in(whole_box(pair.a->shape), row_major_strides(pair.a->shape),
                                 position_in(tile.box, error->position));
   }
@@ -63,18 +63,18 @@ void TileComparer::finish_task() {
 }
 
 void TileComparer::compare_block(const EntryPair& pair, const Tile& tile, const char* other,
-                                 ByteRange elements, ValueErrors& errors) {
+                                 Interval elements, ValueErrors& errors) {
   const DTypeTraits& traits = traits_of(pair.a->dtype);
   const int64_t b_width = element_bytes(pair.b->dtype);
   const std::string_view a_bytes =
-      tile.elements.substr(elements.offset * traits.bytes, elements.length * traits.bytes);
-  const std::string_view b_bytes(other + elements.offset * b_width, elements.length * b_width);
+      tile.elements.substr(elements.begin * traits.bytes, elements.size * traits.bytes);
+  const std::string_view b_bytes(other + elements.begin * b_width, elements.size * b_width);
   const bool same_dtype = pair.a->dtype == pair.b->dtype;
   if (same_dtype && a_bytes == b_bytes) return;
   decode_numbers(pair.a->dtype, a_bytes, a_numbers_);
   decode_numbers(pair.b->dtype, b_bytes, b_numbers_);
   const bool integers = !is_floating(pair.a->dtype) && !is_floating(pair.b->dtype);
-  for (int64_t i = 0; i < elements.length; ++i) {
+  for (int64_t i = 0; i < elements.size; ++i) {
     if (same_dtype && std::memcmp(&a_bytes[i * b_width], &b_bytes[i * b_width], b_width) == 0) {
       continue;
     }
@@ -87,8 +87,8 @@ void TileComparer::compare_block(const EntryPair& pair, const Tile& tile, const 
       continue;
     }
     ++errors.differing;
-    errors.absolute.consider({error, elements.offset + i});
-    errors.relative.consider({error == 0 ? 0 : error / size, elements.offset + i});
+    errors.absolute.consider({error, elements.begin + i});
+    errors.relative.consider({error == 0 ? 0 : error / size, elements.begin + i});
   }
 }
 

@@ -4,10 +4,27 @@
 #include <vector>
 
 #include "lib/compare/comparison.hpp"
+#include "lib/layout/mesh.hpp"
 #include "lib/read/box_reader.hpp"
 #include "lib/read/walk.hpp"
 
 namespace shardkit {
+
+struct WorstElement {
+  double error = -1;     ///< Below any real error, until an element differs.
+  int64_t position = 0;  ///< Row-major.
+
+  /// Of equal errors the earliest is kept, so the order of the calls does not matter.
+  void consider(const WorstElement& other) {
+    if (other.error > error || (other.error == error && other.position < position)) *this = other;
+  }
+};
+
+struct ValueErrors {
+  int64_t differing = 0;
+  WorstElement absolute;
+  WorstElement relative;
+};
 
 /// One thread's comparison of A's tiles with the same boxes of B.
 class TileComparer {
@@ -21,8 +38,7 @@ class TileComparer {
   void finish_task();
 
  private:
-  /// `elements` counts elements of the tile, not bytes.
-  void compare_block(const EntryPair& pair, const Tile& tile, const char* other, ByteRange elements,
+  void compare_block(const EntryPair& pair, const Tile& tile, const char* other, Interval elements,
                      ValueErrors& errors);
 
   /// |a - b| and |b| of one element, counting only B's finite numbers in the latter.

@@ -5,26 +5,30 @@
 
 #include "lib/compare/tile_comparer.hpp"
 #include "lib/read/scan.hpp"
+#include "lib/read/stored_forms.hpp"
 #include "lib/read/walk.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {
 
-std::string describe_errors(const Entry& entry, const ValueErrors& errors) {
-  const auto where = [&](const LargestError& error) {
-    return fmt::format("{:.3g} at {}", error.size,
-                       format_shape(position_in(whole_box(entry.shape), error.position)));
+LargestError locate_error(const Entry& entry, const WorstElement& worst) {
+  return {worst.error, position_in(whole_box(entry.shape), worst.position)};
+}
+
+std::string describe_numbers(const Entry& entry, const NumericDifference& numbers) {
+  const auto where = [](const LargestError& error) {
+    return fmt::format("{:.3g} at {}", error.size, format_shape(error.at));
   };
   return fmt::format("{} of {} differ; largest error {}, relative {}",
-                     format_count(errors.differing), format_count(volume(entry.shape)),
-                     where(errors.absolute), where(errors.relative));
+                     format_count(numbers.differing), format_count(volume(entry.shape)),
+                     where(numbers.absolute), where(numbers.relative));
 }
 
 class ValueComparison {
  public:
   ValueComparison(const Checkpoint& a, const Checkpoint& b, const Runtime& runtime,
-                  Comparison& result)
+                  DiffReport& result)
       : runtime_(halved(runtime, std::max(least_memory(a), least_memory(b)))),
         a_(a, runtime_),
         b_(b, runtime_),
@@ -35,26 +39,23 @@ class ValueComparison {
   }
 
   void run(std::span<const EntryPair> pairs, std::optional<Tolerance> tolerance) {
-    std::vector<TensorHeader> a_headers;
-    std::vector<TensorHeader> b_headers;
-    naming_checkpoint(a_.checkpoint(), [&] { a_headers = peek_first_headers(a_); });
-    naming_checkpoint(b_.checkpoint(), [&] { b_headers = peek_first_headers(b_); });
+    naming_checkpoint(a_.checkpoint(), [&] { learn_forms(a_); });
+    naming_checkpoint(b_.checkpoint(), [&] { learn_forms(b_); });
     RecordReader a_reader(a_);
     RecordReader b_reader(b_);
     std::vector<EntryPair> walked;
     std::vector<WalkItem> items;
     for (const EntryPair& pair : pairs) {
-      const TensorHeader& a_header = a_headers[a_.checkpoint().position_of(*pair.a)];
-      const TensorHeader& b_header = b_headers[b_.checkpoint().position_of(*pair.b)];
-      if (!pair.a->is_tensor || !a_header.foreign_type.empty() || !b_header.foreign_type.empty()) {
+      if (!pair.a->is_tensor || a_.form_of(*pair.a).is_foreign() ||
+          b_.form_of(*pair.b).is_foreign()) {
         if (!same_records(pair, a_reader, b_reader)) differs(pair, "the values differ");
-      } else if (scales_of(*pair.a, a_header, a_reader) != scales_of(*pair.b, b_header, b_reader)) {
+      } else if (scales_of(*pair.a, a_reader) != scales_of(*pair.b, b_reader)) {
         differs(pair, "the scales or zero points differ");
       } else {
         walked.push_back(pair);
         items.push_back({.entry = pair.a,
-                         .strides = a_header.view.strides,
-                         .targets = &pair.b->boxes,
+
+                         .targets = &pair.b->boxes(),
                          .widest_element_bytes = element_bytes(pair.b->dtype),
                          .in_order = b_.checkpoint().is_compressed(*pair.b)});
       }
@@ -88,16 +89,17 @@ class ValueComparison {
         .stream_bytes = std::max(a.stream_bytes * a.workers, b.stream_bytes * b.workers) / workers};
   }
 
-  void differs(const EntryPair& pair, std::string message, std::optional<ValueErrors> errors = {}) {
+  void differs(const EntryPair& pair, std::string message,
+               std::optional<NumericDifference> numbers = {}) {
     result_.differences.push_back(
-        {{pair.a->key, DifferenceKind::values, std::move(message)}, pair.b, std::move(errors)});
+        {{pair.a->key, DifferenceKind::values, std::move(message)}, std::move(numbers)});
   }
 
   /// The scale of each chunk of a quantized tensor, without repeats.
-  static std::vector<Quantization> scales_of(const Entry& entry, const TensorHeader& first,
-                                             RecordReader& reader) {
+  static std::vector<Quantization> scales_of(const Entry& entry, RecordReader& reader) {
     std::vector<Quantization> scales;
-    for (uint32_t i = 0; first.quantization && i < entry.chunks.size(); ++i) {
+    if (!reader.source().form_of(entry).quantization) return scales;
+    for (uint32_t i = 0; i < entry.chunks().size(); ++i) {
       const ChunkRef chunk{&entry, i};
       if (chunk.box().empty()) continue;
       const TensorHeader header =
@@ -111,12 +113,12 @@ class ValueComparison {
 
   /// Objects, and foreign tensors, which can be compared only chunk by chunk.
   bool same_records(const EntryPair& pair, RecordReader& a_reader, RecordReader& b_reader) {
-    const BoxIndex index(pair.b->boxes);
+    const BoxIndex index(pair.b->boxes());
     bool same = true;
-    for (uint32_t i = 0; same && i < pair.a->chunks.size(); ++i) {
-      if (pair.a->boxes[i].empty()) continue;
-      const std::vector<uint32_t> found = index.find(pair.a->boxes[i]);
-      if (found.size() != 1 || !same_box(pair.a->boxes[i], pair.b->boxes[found[0]]) ||
+    for (uint32_t i = 0; same && i < pair.a->chunks().size(); ++i) {
+      if (pair.a->boxes()[i].empty()) continue;
+      const std::vector<uint32_t> found = index.find(pair.a->boxes()[i]);
+      if (found.size() != 1 || !same_box(pair.a->boxes()[i], pair.b->boxes()[found[0]]) ||
           is_bare(a_, {pair.a, i}) || is_bare(b_, {pair.b, found[0]})) {
         throw_cannot_run(
             "{} is a tensor subclass that is stored differently in the two, and cannot be "
@@ -131,8 +133,9 @@ class ValueComparison {
       naming_checkpoint(b_.checkpoint(), [&] {
         b_bytes = read_whole_record(b_reader, {pair.b, found[0]});
       });
-      same = blaming(a_.checkpoint(), {pair.a, i},
-                     [&] { return a_reader.parser().same_value(*a_bytes, *b_bytes); });
+      same = blaming(a_.checkpoint(), {pair.a, i}, [&] {
+        return a_reader.parser_of({pair.a, i}).same_value(*a_bytes, *b_bytes);
+      });
       a_reader.drop_scratch();
       b_reader.drop_scratch();
     }
@@ -140,7 +143,7 @@ class ValueComparison {
   }
 
   static bool is_bare(const Source& source, ChunkRef chunk) {
-    return source.checkpoint().records[chunk.chunk().record].bare;
+    return source.checkpoint().record(chunk.chunk().record).bare;
   }
 
   void compare_tensors(std::span<const EntryPair> pairs, std::span<const WalkItem> items,
@@ -157,7 +160,7 @@ class ValueComparison {
       errors[tile.item].differing += found.differing;
       errors[tile.item].absolute.consider(found.absolute);
       errors[tile.item].relative.consider(found.relative);
-      changed[tile.item].resize(pairs[tile.item].b->chunks.size());
+      changed[tile.item].resize(pairs[tile.item].b->chunks().size());
       for (const uint32_t chunk : chunks) changed[tile.item][chunk] = true;
     };
     ProgressMeter progress(runtime_, walk_bytes(a_, items));
@@ -171,16 +174,25 @@ class ValueComparison {
     for (size_t i = 0; i < pairs.size(); ++i) {
       if (errors[i].differing == 0) continue;
       const Entry& entry = *pairs[i].b;
-      for (uint32_t chunk = 0; chunk < entry.chunks.size(); ++chunk) {
-        if (entry.boxes[chunk].empty()) continue;
-        if (!changed[i][chunk]) errors[i].unchanged_chunks.push_back(chunk);
-        file_changed[b_.checkpoint().records[entry.chunks[chunk].record].file] |= changed[i][chunk];
+      NumericDifference numbers{.differing = errors[i].differing,
+                                .absolute = locate_error(entry, errors[i].absolute),
+                                .relative = locate_error(entry, errors[i].relative),
+                                .chunk_count = std::ssize(entry.chunks())};
+      for (uint32_t chunk = 0; chunk < entry.chunks().size(); ++chunk) {
+        if (entry.boxes()[chunk].empty()) continue;
+        if (!changed[i][chunk]) {
+          numbers.unchanged_chunks.push_back(
+              {entry.boxes()[chunk].copy(), entry.chunks()[chunk].rank});
+        }
+        file_changed[b_.checkpoint().record(entry.chunks()[chunk].record).file] |=
+            changed[i][chunk];
       }
-      differs(pairs[i], describe_errors(entry, errors[i]), errors[i]);
+      differs(pairs[i], describe_numbers(entry, numbers), numbers);
     }
-    // A stale file is the exception; where most files are unchanged, the change is.
+    // Report unchanged files as stale only if they are the minority. Otherwise most of the model is
+    // simply frozen.
     for (const auto& [file, has_changed] : file_changed) {
-      if (!has_changed) result_.stale_files.push_back(b_.checkpoint().files[file].name);
+      if (!has_changed) result_.stale_files.push_back(b_.checkpoint().file(file).name);
     }
     if (2 * result_.stale_files.size() > file_changed.size()) result_.stale_files.clear();
   }
@@ -188,14 +200,14 @@ class ValueComparison {
   Runtime runtime_;
   Source a_;
   Source b_;
-  Comparison& result_;
+  DiffReport& result_;
 };
 
 }  // namespace
 
 void compare_values(const Checkpoint& a, const Checkpoint& b, std::span<const EntryPair> pairs,
                     std::optional<Tolerance> tolerance, const Runtime& runtime,
-                    Comparison& result) {
+                    DiffReport& result) {
   ValueComparison(a, b, runtime, result).run(pairs, tolerance);
 }
 

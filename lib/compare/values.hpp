@@ -8,6 +8,6 @@ namespace shardkit {
 
 /// Streams both sides, checks every record of both, and adds the differences to `result`.
 void compare_values(const Checkpoint& a, const Checkpoint& b, std::span<const EntryPair> pairs,
-                    std::optional<Tolerance> tolerance, const Runtime& runtime, Comparison& result);
+                    std::optional<Tolerance> tolerance, const Runtime& runtime, DiffReport& result);
 
 }  // namespace shardkit

@@ -111,10 +111,10 @@ class Copier::Scatterer {
   std::optional<BoxIndex> index_;
 };
 
-Copier::Copier(Source& source, const CopyPlan& plan, std::span<const TensorHeader> first_headers)
+Copier::Copier(Source& source, const CopyPlan& plan)
     : source_(source),
       plan_(plan),
-      first_headers_(first_headers),
+
       progress_(source.runtime(), bytes_to_move(plan) / source.runtime().team->size()),
       crcs_(plan.slots.size()),
       losses_(plan.items.size()) {}
@@ -132,11 +132,9 @@ void Copier::copy_boxes(std::span<const CopyItem> items, Writable& files) {
   for (const CopyItem& item : items) {
     if (item.boxes.empty()) continue;
     walked.push_back(&item);
-    walk.push_back(
-        {.entry = item.entry,
-         .strides = first_headers_[source_.checkpoint().position_of(*item.entry)].view.strides,
-         .targets = &item.boxes,
-         .widest_element_bytes = element_bytes(item.dtype)});
+    walk.push_back({.entry = item.entry,
+                    .targets = &item.boxes,
+                    .widest_element_bytes = element_bytes(item.dtype)});
   }
   PerWorker<Scatterer> scatterers(source_.budget().workers);
   const auto take = [&](int worker, const Tile& tile) {

@@ -15,8 +15,8 @@ namespace shardkit {
 /// ranges, so their number changes no byte.
 class Copier {
  public:
-  /// `first_headers` are those of peek_first_headers(). All must outlive the copier.
-  Copier(Source& source, const CopyPlan& plan, std::span<const TensorHeader> first_headers);
+  /// The source has learnt its forms. Both must outlive the copier.
+  Copier(Source& source, const CopyPlan& plan);
 
   /// Collective. Does this member's share of items [begin, end).
   void copy_items(size_t begin, size_t end, Writable& files);
@@ -41,7 +41,7 @@ class Copier {
 
   Source& source_;
   const CopyPlan& plan_;
-  std::span<const TensorHeader> first_headers_;
+
   ProgressMeter progress_;
   CrcLedger ledger_;
   std::vector<uint32_t> crcs_;

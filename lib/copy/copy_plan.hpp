@@ -68,6 +68,8 @@ struct CopyPlan {
   std::function<Frame(const CopyItem& item, size_t index, uint32_t crc)> frame;
   /// Writes what depends on the result, such as an index.
   std::function<void(const CopyResult&, Writable&)> finish;
+  /// The file that `finish` writes whole, and whose size is not known before.
+  std::optional<uint32_t> index_file;
   /// Compresses each framed slot by itself. A file's slots must then lie end to end, in order.
   std::optional<int> zstd_level;
 

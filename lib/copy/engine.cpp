@@ -21,8 +21,7 @@ std::vector<OutputFile> files_to_create(const CopyPlan& plan) {
 
 }  // namespace
 
-CopyOutcome run_copy_plan(Source& source, const CopyPlan& plan,
-                          std::span<const TensorHeader> first_headers, const std::string& root,
+CopyOutcome run_copy_plan(Source& source, const CopyPlan& plan, const std::string& root,
                           const std::string& shown_root) {
   const Runtime& runtime = source.runtime();
   Team& team = *runtime.team;
@@ -33,7 +32,7 @@ CopyOutcome run_copy_plan(Source& source, const CopyPlan& plan,
 
   SharedPageGuard guard(files, sysconf(_SC_PAGESIZE));
   Writable& shared = team.size() > 1 ? static_cast<Writable&>(guard) : files;
-  Copier copier(source, plan, first_headers);
+  Copier copier(source, plan);
   CopyResult result;
   if (plan.zstd_level) {
     result.stored = copy_compressed(copier, plan, runtime, shared);

@@ -16,8 +16,7 @@ struct CopyOutcome {
 
 /// Collective. Carries out `plan` at `root`, which must not exist yet, checks every record of the
 /// source, and syncs. The outcome is whole only on the leader. `shown_root` is for messages.
-CopyOutcome run_copy_plan(Source& source, const CopyPlan& plan,
-                          std::span<const TensorHeader> first_headers, const std::string& root,
+CopyOutcome run_copy_plan(Source& source, const CopyPlan& plan, const std::string& root,
                           const std::string& shown_root);
 
 }  // namespace shardkit

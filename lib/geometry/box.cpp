@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "lib/text/format.hpp"
+
 namespace shardkit {
 
 bool same_dims(Dims a, Dims b) {
@@ -148,16 +150,7 @@ std::vector<Box> boxes_of_flat_range(Dims shape, int64_t begin, int64_t end) {
   return boxes;
 }
 
-std::string to_string(BoxView box) {
-  std::string out = "[";
-  for (size_t dim = 0; dim < box.ndim(); ++dim) {
-    int64_t end = 0;
-    const bool overflows = __builtin_add_overflow(box.begin(dim), box.size(dim), &end);
-    out += fmt::format("{}{}:{}{}", dim > 0 ? ", " : "", box.begin(dim), overflows ? "+" : "",
-                       overflows ? box.size(dim) : end);
-  }
-  return out + "]";
-}
+std::string to_string(BoxView box) { return format_box(box.offsets(), box.sizes()); }
 
 bool has_tame_bounds(BoxView box) {
   constexpr int64_t kMost = int64_t{1} << 60;

@@ -16,21 +16,25 @@ std::string_view without_trailing_slashes(std::string_view path) {
 }  // namespace
 
 Folder::Folder(std::shared_ptr<const Store> store, std::string path)
-    : store_(std::move(store)), path_(std::move(path)), listing_(store_->list(path_)) {
+    : store_(std::move(store)),
+      path_(std::move(path)),
+      listing_(std::make_shared<std::vector<FileInfo>>(store_->list(path_))) {
   path_.resize(without_trailing_slashes(path_).size());
 }
 
 Folder::Folder(std::shared_ptr<const Store> store, std::string path, FileInfo only)
-    : store_(std::move(store)), path_(std::move(path)), listing_{std::move(only)} {}
+    : store_(std::move(store)),
+      path_(std::move(path)),
+      listing_(std::make_shared<std::vector<FileInfo>>(1, std::move(only))) {}
 
 std::string Folder::path_of(std::string_view name) const {
   return fmt::format("{}{}{}", path_, path_.ends_with('/') ? "" : "/", name);
 }
 
 bool Folder::has_file(std::string_view name) const {
-  const auto found = std::partition_point(listing_.begin(), listing_.end(),
+  const auto found = std::partition_point(listing_->begin(), listing_->end(),
                                           [&](const FileInfo& file) { return file.name < name; });
-  return found != listing_.end() && found->name == name && !found->is_folder;
+  return found != listing_->end() && found->name == name && !found->is_folder;
 }
 
 std::shared_ptr<const Readable> Folder::open(std::string_view name) const {

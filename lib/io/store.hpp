@@ -44,7 +44,7 @@ class Store {
   virtual void require_unchanged() const = 0;
 };
 
-/// A listed folder of a store.
+/// A listed folder of a store. Copies share the listing.
 class Folder {
  public:
   Folder() = default;
@@ -54,7 +54,7 @@ class Folder {
 
   [[nodiscard]] const Store& store() const { return *store_; }
   [[nodiscard]] const std::string& path() const { return path_; }
-  [[nodiscard]] const std::vector<FileInfo>& listing() const { return listing_; }
+  [[nodiscard]] const std::vector<FileInfo>& listing() const { return *listing_; }
 
   [[nodiscard]] std::string path_of(std::string_view name) const;
   [[nodiscard]] bool has_file(std::string_view name) const;
@@ -66,7 +66,7 @@ class Folder {
  private:
   std::shared_ptr<const Store> store_;
   std::string path_;
-  std::vector<FileInfo> listing_;
+  std::shared_ptr<const std::vector<FileInfo>> listing_ = std::make_shared<std::vector<FileInfo>>();
 };
 
 [[nodiscard]] bool is_s3_url(std::string_view path);

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "lib/model/sharding.hpp"
+#include "lib/layout/sharding.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit {
@@ -19,8 +19,8 @@ class DimChooser {
   DimChooser(const Checkpoint& checkpoint, const LayoutOptions& options)
       : options_(options),
         nothing_is_split_(
-            std::all_of(checkpoint.entries.begin(), checkpoint.entries.end(),
-                        [](const Entry& entry) { return entry.chunks.size() <= 1; })) {}
+            std::all_of(checkpoint.entries().begin(), checkpoint.entries().end(),
+                        [](const Entry& entry) { return entry.chunks().size() <= 1; })) {}
 
   /// None if it stays whole.
   std::optional<size_t> choose(const Entry& entry) {
@@ -33,7 +33,7 @@ class DimChooser {
       return std::clamp<int64_t>(*dim < 0 ? *dim + std::ssize(shape) : *dim, 0,
                                  std::ssize(shape) - 1);
     }
-    if (entry.split_dim) return entry.split_dim;
+    if (entry.traits().split_dim) return entry.traits().split_dim;
     if (nothing_is_split_) return 0;
     const std::vector<size_t> dims = split_dims(entry);
     if (dims.empty()) return std::nullopt;
@@ -71,12 +71,13 @@ Holding hold_everywhere(const EntryInfo& entry) {
 
 Holding hold_as_stored(const Entry& entry, int world_size) {
   Holding holding{.boxes = BoxList(entry.shape.size())};
-  for (size_t i = 0; i < entry.chunks.size(); ++i) {
-    if (!entry.boxes[i].empty()) holding.add(entry.boxes[i], entry.chunks[i].rank % world_size);
+  for (size_t i = 0; i < entry.chunks().size(); ++i) {
+    if (!entry.boxes()[i].empty())
+      holding.add(entry.boxes()[i], entry.chunks()[i].rank % world_size);
   }
   if (holding.boxes.empty()) {
     holding.add(whole_box(entry.shape),
-                entry.chunks.empty() ? 0 : entry.chunks[0].rank % world_size);
+                entry.chunks().empty() ? 0 : entry.chunks()[0].rank % world_size);
   }
   holding.everywhere = holding.boxes.size() == 1;
   return holding;
@@ -97,7 +98,7 @@ Layout layout_for_world_size(const Checkpoint& checkpoint, const LayoutOptions& 
   Layout layout{.world_size = options.world_size};
   DimChooser chooser(checkpoint, options);
   std::vector<std::string> uneven;
-  for (const Entry& entry : checkpoint.entries) {
+  for (const Entry& entry : checkpoint.entries()) {
     const std::optional<size_t> dim = chooser.choose(entry);
     layout.holdings.push_back(dim ? hold_chunked(entry.shape, *dim, layout.world_size)
                                   : hold_everywhere(entry));
@@ -118,17 +119,17 @@ Layout layout_for_world_size(const Checkpoint& checkpoint, const LayoutOptions& 
 
 Layout layout_like(const Checkpoint& checkpoint, const Checkpoint& model, bool exact) {
   const std::string misfit =
-      fmt::format("{} does not fit {}", printable(model.path), printable(checkpoint.path));
+      fmt::format("{} does not fit {}", printable(model.path()), printable(checkpoint.path()));
   Layout layout{.world_size = ranks_of(model)};
-  EntriesByKey unmatched = entries_by_key(model.entries);
-  for (const Entry& entry : checkpoint.entries) {
-    const auto node = unmatched.extract(entry.key);
-    if (node.empty()) {
+
+  for (const Entry& entry : checkpoint.entries()) {
+    const Entry* found = model.find(entry.key);
+    if (found == nullptr) {
       if (exact || entry.is_tensor) throw_cannot_run("{}: it has no {}", misfit, quote(entry.key));
       layout.holdings.push_back(hold_everywhere(entry));
       continue;
     }
-    const Entry& other = *node.mapped();
+    const Entry& other = *found;
     if (other.is_tensor != entry.is_tensor || other.shape != entry.shape ||
         (exact && other.dtype != entry.dtype)) {
       throw_cannot_run("{}: it has {} as {}, not {}", misfit, quote(entry.key),
@@ -136,8 +137,8 @@ Layout layout_like(const Checkpoint& checkpoint, const Checkpoint& model, bool e
     }
     layout.holdings.push_back(hold_as_stored(other, layout.world_size));
   }
-  for (const Entry& other : model.entries) {
-    if (exact && unmatched.contains(other.key)) {
+  for (const Entry& other : model.entries()) {
+    if (exact && checkpoint.find(other.key) == nullptr) {
       throw_cannot_run("{}: only it has {}", misfit, quote(other.key));
     }
   }

@@ -3,8 +3,9 @@
 
 #include <vector>
 
+#include "lib/findings/findings.hpp"
 #include "lib/layout/mesh.hpp"
-#include "lib/model/findings.hpp"
+#include "lib/model/checkpoint.hpp"
 #include "shardkit/plan.hpp"
 
 namespace shardkit {

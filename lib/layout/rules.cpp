@@ -142,7 +142,7 @@ class RuleApplier {
 Layout apply_layout_file(const LayoutFile& file, const Checkpoint& checkpoint, Findings& warnings) {
   Layout layout{.world_size = file.mesh.world_size(), .mesh = file.mesh};
   RuleApplier rules(file);
-  for (const Entry& entry : checkpoint.entries) layout.holdings.push_back(rules.hold(entry));
+  for (const Entry& entry : checkpoint.entries()) layout.holdings.push_back(rules.hold(entry));
   rules.warn(warnings);
   return layout;
 }

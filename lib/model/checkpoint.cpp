@@ -2,125 +2,88 @@
 
 #include <algorithm>
 
-#include "lib/support/limits.hpp"
 #include "lib/text/format.hpp"
 #include "lib/text/keys.hpp"
 
 namespace shardkit {
 
-int64_t Entry::tensor_bytes() const {
-  return is_tensor && !unusable ? volume(shape) * element_bytes(dtype) : 0;
+bool KeyScope::covers(const Entry& entry) const {
+  if (!prefix.empty()) return entry.stored_key().starts_with(prefix);
+  return keys.empty() || std::find(keys.begin(), keys.end(), entry.stored_key()) != keys.end();
 }
 
-int64_t Entry::box_bytes(BoxView box) const {
-  const bool counts = is_tensor && !unusable && within_bounds(box, shape);
-  return counts ? volume(box.sizes()) * element_bytes(dtype) : 0;
-}
-
-Entry make_entry(EntryInfo info) {
-  Entry entry;
-  entry.boxes = BoxList(info.shape.size());
-  entry.stored_key = info.key;
-  static_cast<EntryInfo&>(entry) = std::move(info);
-  return entry;
-}
-
-uint32_t Checkpoint::add_file(DataFile file) {
-  files.push_back(std::move(file));
-  return static_cast<uint32_t>(files.size() - 1);
-}
-
-uint32_t Checkpoint::add_record(const Record& record) {
-  if (std::ssize(records) >= limits::kChunks) {
-    throw_damage(Code::limit, "it has more records than the limit of {}",
-                 format_count(limits::kChunks));
+const Origin& Checkpoint::origin_of(const Entry& entry) const {
+  for (const Chunk& chunk : entry.chunks()) {
+    if (chunk.record != kNone) return origins_[file_of(chunk).origin];
   }
-  records.push_back(record);
-  return static_cast<uint32_t>(records.size() - 1);
+  return origin();
 }
 
-uint32_t Checkpoint::add_view(View view) {
-  views.push_back(std::move(view));
-  return static_cast<uint32_t>(views.size() - 1);
+std::optional<int> Checkpoint::world_size() const {
+  std::optional<int> largest;
+  for (const Origin& one : origins_) largest = std::max(largest, one.world_size);
+  return largest;
 }
 
-void Checkpoint::report(Finding finding) {
-  std::vector<std::string> keys;
-  if (finding.key) keys.push_back(*finding.key);
-  findings.push_back({std::move(finding), std::move(keys)});
+bool Checkpoint::has_data() const {
+  return std::all_of(origins_.begin(), origins_.end(),
+                     [](const Origin& one) { return one.has_data; });
 }
 
-Entry& Checkpoint::add_entry(Entry entry) {
-  Shape solid = entry.shape;
-  std::erase(solid, 0);
-  const std::optional<int64_t> count = checked_volume(solid);
-  if (entry.is_tensor && (!count || *count > limits::kTensorBytes / element_bytes(entry.dtype))) {
-    entry.unusable = true;
-    report(make_finding(
-        Code::limit,
-        {.key = entry.key,
-         .message = fmt::format("the shape {} is negative or past the limit of {} a tensor",
-                                format_shape(entry.shape), format_bytes(limits::kTensorBytes))}));
+bool Checkpoint::is_remote() const {
+  return std::any_of(origins_.begin(), origins_.end(),
+                     [](const Origin& one) { return one.folder.store().is_remote(); });
+}
+
+void Checkpoint::require_unchanged() const {
+  for (const Origin& one : origins_) one.folder.store().require_unchanged();
+}
+
+const Entry* Checkpoint::find(std::string_view key) const {
+  const auto [first, end] = by_key_.equal_range(std::hash<std::string_view>()(key));
+  for (auto candidate = first; candidate != end; ++candidate) {
+    if (entries_[candidate->second].key == key) return &entries_[candidate->second];
   }
-  return entries.emplace_back(std::move(entry));
-}
-
-bool Checkpoint::can_read(uint32_t record) const {
-  if (record == kNone || records[record].codec == Codec::unknown) return false;
-  const DataFile& file = files[records[record].file];
-  return file.content && range_within(records[record].stored, file.content->size());
-}
-
-int64_t Checkpoint::stored_bytes(const Chunk& chunk) const {
-  return chunk.record == kNone ? 0 : records[chunk.record].stored.length;
-}
-
-bool Checkpoint::is_compressed(const Entry& entry) const {
-  return std::any_of(entry.chunks.begin(), entry.chunks.end(), [&](const Chunk& chunk) {
-    return chunk.record != kNone && records[chunk.record].codec != Codec::none;
-  });
+  return nullptr;
 }
 
 const Entry& Checkpoint::entry(const std::string& key) const {
+  if (const Entry* found = find(key)) return *found;
   std::vector<std::string_view> keys;
-  for (const Entry& candidate : entries) {
-    if (candidate.key == key) return candidate;
-    keys.push_back(candidate.key);
-  }
-  throw_cannot_run("{} has no key {}{}", printable(path), quote(key), did_you_mean(key, keys));
+  for (const Entry& candidate : entries_) keys.push_back(candidate.key);
+  throw_cannot_run("{} has no key {}{}", printable(path()), quote(key), did_you_mean(key, keys));
 }
 
-EntriesByKey entries_by_key(const std::vector<Entry>& entries) {
-  EntriesByKey found(entries.size());
-  for (const Entry& entry : entries) found.emplace(entry.key, &entry);
-  return found;
+bool Checkpoint::has_entry_in(const KeyScope& scope) const {
+  return std::any_of(entries_.begin(), entries_.end(),
+                     [&](const Entry& one) { return scope.covers(one); });
+}
+
+bool Checkpoint::can_read(uint32_t record) const {
+  if (record == kNone) return false;
+  const Record& where = records_[record];
+  const DataFile& file = files_[where.file];
+  return where.codec != Codec::unknown && file.content &&
+         range_within(where.stored, file.content->size());
+}
+
+int64_t Checkpoint::stored_bytes(const Chunk& chunk) const {
+  return chunk.record == kNone ? 0 : records_[chunk.record].stored.length;
+}
+
+bool Checkpoint::is_compressed(const Entry& entry) const {
+  return std::any_of(entry.chunks().begin(), entry.chunks().end(), [&](const Chunk& chunk) {
+    return chunk.record != kNone && records_[chunk.record].codec != Codec::none;
+  });
 }
 
 std::vector<std::string> keys_where(const Checkpoint& checkpoint,
                                     const std::function<bool(const Entry&)>& matches) {
   std::vector<std::string> keys;
-  for (const Entry& entry : checkpoint.entries) {
+  for (const Entry& entry : checkpoint.entries()) {
     if (matches(entry)) keys.push_back(entry.key);
   }
   return keys;
-}
-
-std::string join_path(const NestingPath& path) {
-  std::vector<std::string> steps;
-  for (const PathStep& step : path) {
-    const auto* name = std::get_if<std::string>(&step);
-    steps.push_back(name != nullptr ? *name : std::to_string(std::get<int64_t>(step)));
-  }
-  return join(steps, ".");
-}
-
-NestingPath path_or_key(const Entry& entry) {
-  return entry.path.empty() ? NestingPath{entry.key} : entry.path;
-}
-
-std::string describe_entry(const EntryInfo& entry) {
-  return entry.is_tensor ? fmt::format("{} {}", dtype_name(entry.dtype), format_shape(entry.shape))
-                         : "an object";
 }
 
 }  // namespace shardkit

@@ -10,9 +10,6 @@
 
 namespace shardkit {
 
-/// What every torch.save record and file starts with.
-constexpr std::string_view kZipMagic = "PK\3\4";
-
 enum class Codec : std::uint8_t { none, zstd, unknown };
 
 struct Record {
@@ -58,32 +55,6 @@ struct TensorHeader {
   bool unwrapped = false;
   /// Names a kind of tensor whose values we cannot read. The other fields then mean nothing.
   std::string foreign_type;
-};
-
-/// What a record holds when it is taken as a whole: an object, or a foreign tensor.
-struct RecordContents {
-  std::vector<Checksummed> members;
-  std::vector<std::string> suspect_callables;
-  bool has_float_tensors = false;
-};
-
-/// Reads the headers of records from their plain bytes; a format supplies it. One thread uses one
-/// parser. Damage throws Fault.
-class RecordParser {
- public:
-  virtual ~RecordParser() = default;
-
-  /// Reads little more than the record's two ends.
-  virtual TensorHeader read_tensor(const Readable& record) = 0;
-
-  /// From the record's first bytes alone, which do not hold the CRC; nothing if they do not
-  /// suffice.
-  virtual std::optional<TensorHeader> read_tensor_head(std::string_view head) = 0;
-
-  virtual RecordContents read_contents(const Readable& record) = 0;
-
-  /// Whether two records hold equal values, however each is spelled.
-  virtual bool same_value(const Readable& a, const Readable& b) = 0;
 };
 
 /// Throws a Fault unless all that `view` shows of `sizes` lies within `data_bytes`.

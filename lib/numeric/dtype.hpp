@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "lib/support/errors.hpp"
-#include "shardkit/types.hpp"
+#include "shardkit/elements.hpp"
 
 namespace shardkit {
 
@@ -23,12 +23,6 @@ struct DTypeTraits {
 
 [[nodiscard]] const DTypeTraits& traits_of(DType dtype);
 
-/// From PyTorch's name, without `torch.`.
-[[nodiscard]] std::optional<DType> find_dtype(std::string_view name);
-
 [[nodiscard]] bool is_quantized(DType dtype);
-
-/// Whether it can hold fractions, and so perhaps NaN.
-[[nodiscard]] bool is_floating(DType dtype);
 
 }  // namespace shardkit

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "lib/geometry/box_index.hpp"
-#include "lib/model/rank_keys.hpp"
 
 namespace shardkit {
 namespace {
@@ -64,46 +63,44 @@ std::vector<ReadItem> plan_reads(const BoxList& stored, const BoxList& wanted) {
   return reads;
 }
 
-LoadPlan make_load_plan(const std::vector<Entry>& stored, std::span<const Entry> wanted,
+LoadPlan make_load_plan(const Checkpoint& stored, std::span<const Entry> wanted,
                         bool allow_partial) {
   LoadPlan plan;
-  const EntriesByKey by_key = entries_by_key(stored);
+
   for (const Entry& entry : wanted) {
-    const auto found = by_key.find(entry.key);
-    const Entry* source = found != by_key.end() ? found->second : nullptr;
+    const Entry* source = stored.find(entry.key);
     const std::optional<Finding> finding = check_loadable(source, entry, allow_partial);
     if (finding) plan.findings.add(*finding);
     if (source != nullptr && (!finding || finding->severity == Severity::warning)) {
-      plan.entries.push_back({source, plan_reads(source->boxes, entry.boxes)});
+      plan.entries.push_back({source, plan_reads(source->boxes(), entry.boxes())});
     }
   }
   return plan;
 }
 
-std::vector<Entry> entries_held_by(std::span<const Entry> entries, const Layout& layout, int rank) {
+std::vector<Entry> entries_held_by(std::span<const Entry> entries, const Layout& layout,
+                                   const KeyRanks& key_ranks, int rank) {
   std::vector<Entry> held;
-  const std::vector<std::optional<int64_t>> tied = ranks_in_keys(entries);
   for (size_t i = 0; i < entries.size(); ++i) {
     const Holding& holding = layout.holdings[i];
-    Entry local = make_entry(entries[i]);
+    Entry local = entries[i].emptied();
     for (size_t k = 0; k < holding.boxes.size(); ++k) {
       const bool holds =
-          holding.everywhere ? tied[i].value_or(rank) == rank : holding.ranks[k] == rank;
+          holding.everywhere ? key_ranks[i].value_or(rank) == rank : holding.ranks[k] == rank;
       if (holds) local.add_chunk(holding.boxes[k], {.rank = rank});
     }
-    if (!local.chunks.empty()) held.push_back(std::move(local));
+    if (!local.chunks().empty()) held.push_back(std::move(local));
   }
   return held;
 }
 
 int64_t bytes_to_load(std::span<const Entry> stored, const Layout& layout,
-                      const RecordBytes& record_bytes) {
-  const std::vector<std::optional<int64_t>> tied = ranks_in_keys(stored);
+                      const KeyRanks& key_ranks, const RecordBytes& record_bytes) {
   int64_t total = 0;
   for (size_t i = 0; i < stored.size(); ++i) {
     const Holding& holding = layout.holdings[i];
-    const int64_t readers = holding.everywhere && !tied[i] ? layout.world_size : 1;
-    const BoxIndex index(stored[i].boxes);
+    const int64_t readers = holding.everywhere && !key_ranks[i] ? layout.world_size : 1;
+    const BoxIndex index(stored[i].boxes());
     for (size_t k = 0; k < holding.boxes.size(); ++k) {
       for (const uint32_t chunk : index.find(holding.boxes[k])) {
         total += readers * record_bytes(i, chunk);

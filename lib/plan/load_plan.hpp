@@ -32,12 +32,16 @@ struct LoadPlan {
 
 /// Plans the load of `wanted`, each with the boxes that one rank holds. Keys that only the
 /// checkpoint has are passed over; `allow_partial` makes a missing one a warning.
-[[nodiscard]] LoadPlan make_load_plan(const std::vector<Entry>& stored,
-                                      std::span<const Entry> wanted, bool allow_partial);
+[[nodiscard]] LoadPlan make_load_plan(const Checkpoint& stored, std::span<const Entry> wanted,
+                                      bool allow_partial);
+
+/// By entry: the one rank that loads it, where its key names a rank.
+using KeyRanks = std::vector<std::optional<int64_t>>;
 
 /// The entries with just the boxes that `rank` holds. Those of which it holds nothing are left out.
 [[nodiscard]] std::vector<Entry> entries_held_by(std::span<const Entry> entries,
-                                                 const Layout& layout, int rank);
+                                                 const Layout& layout, const KeyRanks& key_ranks,
+                                                 int rank);
 
 /// The length of the record of an entry's chunk, both by position.
 using RecordBytes = std::function<int64_t(size_t entry, uint32_t chunk)>;
@@ -45,6 +49,6 @@ using RecordBytes = std::function<int64_t(size_t entry, uint32_t chunk)>;
 /// The bytes that dcp.load asks for, over all ranks, to load `stored` into `layout`. For each of
 /// its read items it reads a whole record.
 [[nodiscard]] int64_t bytes_to_load(std::span<const Entry> stored, const Layout& layout,
-                                    const RecordBytes& record_bytes);
+                                    const KeyRanks& key_ranks, const RecordBytes& record_bytes);
 
 }  // namespace shardkit

@@ -119,7 +119,7 @@ SavePlan make_global_plan(std::vector<RankPlan>& plans) {
   for (int rank = 0; rank < global.world_size; ++rank) {
     for (WriteItem& item : plans[rank]) {
       const auto [known, is_new] = by_key.try_emplace(item.entry->key, global.entries.size());
-      if (is_new) global.entries.push_back(make_entry(*item.entry));
+      if (is_new) global.entries.emplace_back(*item.entry);
       Entry& entry = global.entries[known->second];
       if (!is_new && item.type != ItemType::shard)
         throw_cannot_run("{} is planned twice", quote(entry.key));
@@ -127,7 +127,7 @@ SavePlan make_global_plan(std::vector<RankPlan>& plans) {
         throw_cannot_run("ranks disagree on {}: it is {} and {}", quote(entry.key),
                          describe_entry(entry), describe_entry(*item.entry));
       }
-      if (entry.is_tensor) item.hint = static_cast<int>(entry.chunks.size());
+      if (entry.is_tensor) item.hint = static_cast<int>(entry.chunks().size());
       entry.add_chunk(item.box, {.rank = rank});
     }
   }

@@ -38,7 +38,7 @@ int64_t count_contiguous_runs(Dims sizes, Dims strides) {
 
 std::vector<uint32_t> BoxReader::chunks_crossing(const Entry& entry, BoxView box) {
   if (indexed_entry_ != &entry) {
-    index_.emplace(entry.boxes);
+    index_.emplace(entry.boxes());
     indexed_entry_ = &entry;
   }
   return index_->find(box);
@@ -48,9 +48,9 @@ void BoxReader::list_small_records(const Entry& entry, BoxView box,
                                    std::vector<uint32_t>& records) {
   const int64_t small_bytes = 2 * source_.budget().request_bytes;
   for (const uint32_t index : chunks_crossing(entry, box)) {
-    const Chunk& chunk = entry.chunks[index];
+    const Chunk& chunk = entry.chunks()[index];
     if (source_.checkpoint().stored_bytes(chunk) <= small_bytes &&
-        contains(box, entry.boxes[index])) {
+        contains(box, entry.boxes()[index])) {
       records.push_back(chunk.record);
     }
   }
@@ -81,12 +81,11 @@ void BoxReader::read(ChunkRef chunk, BoxView box, char* out) {
     const DType dtype = chunk.entry->dtype;
     Gather job{.tensor = record.tensor,
                .record = where.record,
-               .view = where.view == kNone ? record.tensor.header().view
-                                           : source_.checkpoint().views[where.view],
+               .view = source_.checkpoint().view_of(where, record.tensor.header()),
                .dtype = dtype,
                .sizes = std::move(part.sizes),
                .to_strides = row_major_strides(box.sizes())};
-    if (where.view != kNone) {
+    if (chunk.has_own_view()) {
       require_view_fits(job.view, chunk.box().sizes(), dtype,
                         record.tensor.header().data.bytes.length);
     }

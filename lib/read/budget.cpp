@@ -13,22 +13,20 @@ constexpr int64_t kLeastWithStreams = 8 * kMiB;
 }  // namespace
 
 int64_t least_memory(const Checkpoint& checkpoint) {
-  const bool compressed =
-      std::any_of(checkpoint.records.begin(), checkpoint.records.end(),
-                  [](const Record& record) { return record.codec == Codec::zstd; });
-  return compressed ? kLeastWithStreams : kMiB;
+  return checkpoint.has_zstd() ? kLeastWithStreams : kMiB;
 }
 
 Budget make_budget(const Checkpoint& checkpoint, const Resources& resources) {
-  // A band, the records read ahead for it, its cast and repacked forms, and one for small change.
+  // A worker holds a band, the records read ahead for it, and the band's cast and repacked forms.
+  // The fifth share covers its small buffers and its queue of writes.
   constexpr int64_t kBuffersPerWorker = 5;
   constexpr int kRemoteThreads = 32;
-  const bool remote = checkpoint.folder.store().is_remote();
+  const bool remote = checkpoint.is_remote();
   const int64_t least_share = least_memory(checkpoint);
-  const bool compressed = least_share == kLeastWithStreams;
+
   if (resources.memory_bytes < least_share) {
     throw_cannot_run("--memory is too small: reading {} needs at least {}",
-                     printable(checkpoint.path), format_bytes(least_share));
+                     printable(checkpoint.path()), format_bytes(least_share));
   }
   const int wanted = remote && resources.threads <= 0 ? kRemoteThreads : thread_count(resources);
 
@@ -36,7 +34,7 @@ Budget make_budget(const Checkpoint& checkpoint, const Resources& resources) {
   budget.workers =
       static_cast<int>(std::min<int64_t>(wanted, resources.memory_bytes / least_share));
   const int64_t share = resources.memory_bytes / budget.workers;
-  budget.stream_bytes = compressed ? share / 2 : 0;
+  budget.stream_bytes = checkpoint.has_zstd() ? share / 2 : 0;
   budget.band_bytes = (share - budget.stream_bytes) / kBuffersPerWorker / kKiB * kKiB;
   budget.tile_bytes = std::min(remote ? 8 * kMiB : 512 * kKiB, budget.band_bytes);
   budget.request_bytes = std::min(remote ? kMiB : 64 * kKiB, budget.band_bytes);

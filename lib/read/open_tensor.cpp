@@ -27,7 +27,7 @@ OpenTensor::OpenTensor(RecordReader& reader, ChunkRef chunk, int64_t memory_byte
     : reader_(reader),
       chunk_(chunk),
       record_(chunk.chunk().record),
-      compressed_(reader.source().checkpoint().records[record_].codec != Codec::none),
+      compressed_(reader.source().checkpoint().record(record_).codec != Codec::none),
       allowed_bytes_(memory_bytes) {
   if (!compressed_) {
     header_ = reader.read_header(chunk, reader.stored(record_));
@@ -42,14 +42,13 @@ OpenTensor::OpenTensor(RecordReader& reader, ChunkRef chunk, int64_t memory_byte
 bool OpenTensor::start_streaming() {
   // A small record takes less memory whole than its stream would; and one that was read ahead
   // may be gone from memory before the stream ends.
-  const bool small =
-      chunk_.chunk().view == kNone && chunk_.entry->box_bytes(chunk_.box()) < 256 * kKiB;
+  const bool small = !chunk_.has_own_view() && chunk_.entry->box_bytes(chunk_.box()) < 256 * kKiB;
   if (small || reader_.stored(record_).memory() != nullptr) return false;
   stream_ = reader_.open_stream(record_);
   head_.resize(kHeadBytes);
   head_.resize(stream_->pull(head_));
   std::optional<TensorHeader> header;
-  if (memory_bytes() <= allowed_bytes_) header = reader_.parser().read_tensor_head(head_);
+  if (memory_bytes() <= allowed_bytes_) header = reader_.parser_of(chunk_).read_tensor_head(head_);
   if (!header || header->data.bytes.offset + header->data.bytes.length < std::ssize(head_)) {
     return false;
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <stdexcept>
 
 #include "lib/support/limits.hpp"
 #include "lib/text/format.hpp"
@@ -11,51 +12,64 @@ namespace shardkit {
 RecordReader::RecordReader(Source& source)
     : source_(source),
       checkpoint_(source.checkpoint()),
-      parser_(checkpoint_.make_parser()),
+      parsers_(checkpoint_.origins().size()),
       scratch_(*source.runtime().posix, source.runtime().scratch_folder) {}
+
+RecordParser& RecordReader::parser_of(ChunkRef chunk) {
+  const uint32_t number = checkpoint_.file_of(chunk.chunk()).origin;
+  std::unique_ptr<RecordParser>& parser = parsers_[number];
+  if (!parser) {
+    const Origin& origin = checkpoint_.origins()[number];
+    if (origin.make_parser == nullptr)
+      throw std::logic_error("a record with headers has no parser");
+    parser = origin.make_parser();
+  }
+  return *parser;
+}
 
 void RecordReader::read_ahead(std::vector<uint32_t> records) {
   held_.clear();
-  const std::vector<Record>& all = checkpoint_.records;
-  std::sort(records.begin(), records.end(), [&](uint32_t a, uint32_t b) {
-    return std::tie(all[a].file, all[a].stored.offset, a) <
-           std::tie(all[b].file, all[b].stored.offset, b);
-  });
+  const auto place = [&](uint32_t number) {
+    const Record& record = checkpoint_.record(number);
+    return std::tuple(record.file, record.stored.offset, number);
+  };
+  std::sort(records.begin(), records.end(),
+            [&](uint32_t a, uint32_t b) { return place(a) < place(b); });
   records.erase(std::unique(records.begin(), records.end()), records.end());
   if (records.empty()) return;
 
-  // Taken whole, since only the pages that get used cost memory.
+  // The buffer is always a whole band, since only the pages that get used cost memory.
   std::span<char> room = ahead_.get(source_.budget().band_bytes);
-  for (size_t next = 0; next < records.size();) {
-    const Record& first = all[records[next]];
-    int64_t length = 0;
+  size_t next = 0;
+  while (next < records.size()) {
+    const Record& first = checkpoint_.record(records[next]);
+    if (first.stored.length > std::ssize(room)) break;
+    int64_t run_bytes = 0;
     for (; next < records.size(); ++next) {
-      const Record& record = all[records[next]];
-      if (record.file != first.file || record.stored.offset != first.stored.offset + length ||
-          record.stored.length > std::ssize(room) - length) {
-        break;
-      }
-      held_.push_back({records[next], room.data() + length});
-      length += record.stored.length;
+      const Record& record = checkpoint_.record(records[next]);
+      const bool follows =
+          record.file == first.file && record.stored.offset == first.stored.offset + run_bytes;
+      if (!follows || record.stored.length > std::ssize(room) - run_bytes) break;
+      held_.push_back({records[next], room.data() + run_bytes});
+      run_bytes += record.stored.length;
     }
-    if (length == 0 && first.stored.length > 0) break;
-    checkpoint_.files[first.file].content->read(first.stored.offset, room.first(length));
-    room = room.subspan(length);
+    checkpoint_.file(first.file).content->read(first.stored.offset, room.first(run_bytes));
+    room = room.subspan(run_bytes);
   }
   std::sort(held_.begin(), held_.end(),
             [](const Held& a, const Held& b) { return a.record < b.record; });
 }
 
 Slice RecordReader::in_file(uint32_t record) const {
-  const Record& where = checkpoint_.records[record];
-  return {*checkpoint_.files[where.file].content, where.stored};
+  const Record& where = checkpoint_.record(record);
+  return {*checkpoint_.file(where.file).content, where.stored};
 }
 
 Slice RecordReader::stored(uint32_t record) const {
   const auto held = std::partition_point(held_.begin(), held_.end(),
                                          [&](const Held& other) { return other.record < record; });
   if (held == held_.end() || held->record != record) return in_file(record);
-  return Slice({held->bytes, static_cast<size_t>(checkpoint_.records[record].stored.length)});
+  return Slice({held->bytes, static_cast<size_t>(checkpoint_.record(record).stored.length)});
 }
 
 std::span<char> RecordReader::block(int64_t most_bytes) {
@@ -75,13 +89,13 @@ std::unique_ptr<ZstdStream> RecordReader::open_stream(uint32_t record) {
 
 std::unique_ptr<Readable> RecordReader::plain(ChunkRef chunk, int64_t memory_bytes) {
   const uint32_t record = chunk.chunk().record;
-  if (checkpoint_.records[record].codec == Codec::none) {
+  if (checkpoint_.record(record).codec == Codec::none) {
     const Slice bytes = stored(record);
     if (bytes.size() > memory_bytes) return std::make_unique<Slice>(in_file(record));
     return std::make_unique<MemoryBytes>(bytes.read({0, bytes.size()}));
   }
   // A chunk with a view of its own is only a part of the record's tensor.
-  const int64_t limit = chunk.chunk().view != kNone
+  const int64_t limit = chunk.has_own_view()
                             ? limits::kTensorBytes
                             : limits::kObjectBytes + chunk.entry->box_bytes(chunk.box());
   std::unique_ptr<ZstdStream> stream = open_stream(record);
@@ -111,7 +125,7 @@ std::unique_ptr<Readable> RecordReader::plain(ChunkRef chunk, int64_t memory_byt
 }
 
 void require_match(ChunkRef chunk, const TensorHeader& header) {
-  if (!header.foreign_type.empty() || chunk.chunk().view != kNone) return;
+  if (!header.foreign_type.empty() || chunk.has_own_view()) return;
   // fully_shard can keep an empty shard in another empty shape than its box.
   const bool both_empty = chunk.box().empty() && volume(header.shape) == 0;
   if (header.dtype != chunk.entry->dtype ||
@@ -123,25 +137,26 @@ void require_match(ChunkRef chunk, const TensorHeader& header) {
 }
 
 TensorHeader RecordReader::read_header(ChunkRef chunk, const Readable& plain) {
-  const Record& record = checkpoint_.records[chunk.chunk().record];
-  TensorHeader header = record.bare ? TensorHeader{.data = {{0, plain.size()}, record.crc},
-                                                   .dtype = chunk.entry->dtype,
-                                                   .quantization = chunk.entry->quantization,
-                                                   .unwrapped = chunk.entry->unwrapped}
-                                    : parser_->read_tensor(plain);
+  const Record& record = checkpoint_.record(chunk.chunk().record);
+  TensorHeader header = record.bare
+                            ? TensorHeader{.data = {{0, plain.size()}, record.crc},
+                                           .dtype = chunk.entry->dtype,
+                                           .quantization = chunk.entry->traits().quantization,
+                                           .unwrapped = chunk.entry->traits().unwrapped}
+                            : parser_of(chunk).read_tensor(plain);
   require_match(chunk, header);
   return header;
 }
 
 TensorHeader RecordReader::peek_header(ChunkRef chunk) {
   const uint32_t record = chunk.chunk().record;
-  if (checkpoint_.records[record].codec == Codec::none) return read_header(chunk, stored(record));
+  if (checkpoint_.record(record).codec == Codec::none) return read_header(chunk, stored(record));
   std::unique_ptr<ZstdStream> stream = open_stream(record);
   const std::span<char> room = block(kHeadBytes);
   const std::string_view head = view_of(room.first(stream->pull(room)));
   give_back(std::move(stream));
   if (head.size() < room.size()) return read_header(chunk, Slice(head));
-  if (std::optional<TensorHeader> header = parser_->read_tensor_head(head)) {
+  if (std::optional<TensorHeader> header = parser_of(chunk).read_tensor_head(head)) {
     require_match(chunk, *header);
     return std::move(*header);
   }
@@ -173,39 +188,11 @@ void RecordReader::verify(uint32_t record, const Readable& plain,
   source_.set_state(record, all_checked ? RecordState::sound : RecordState::no_checksum);
 }
 
-Finding unreadable_warning(const Entry& entry, const TensorHeader& header) {
-  Finding warning = make_finding(
-      Code::unreadable, {.message = fmt::format("it is a {}, so its values were not looked at",
-                                                printable(header.foreign_type))});
-  warning.key = entry.key;
-  return warning;
-}
-
-std::vector<TensorHeader> peek_first_headers(Source& source,
-                                             const std::set<const Entry*>& skipped) {
-  const Checkpoint& checkpoint = source.checkpoint();
-  std::vector<TensorHeader> headers(checkpoint.entries.size());
-  PerWorker<RecordReader> readers(source.budget().workers);
-  parallel_for(headers.size(), source.budget().workers, [&](int worker, size_t index) {
-    source.runtime().check_cancelled();
-    const Entry& entry = checkpoint.entries[index];
-    if (!entry.is_tensor || entry.unusable || entry.chunks.empty() || skipped.contains(&entry)) {
-      return;
-    }
-    ChunkRef first{&entry, 0};
-    while (first.box().empty() && first.copy + 1 < entry.chunks.size()) ++first.copy;
-    if (!checkpoint.can_read(first.chunk().record)) return;
-    RecordReader& reader = readers.get(worker, source);
-    headers[index] = blaming(checkpoint, first, [&] { return reader.peek_header(first); });
-    if (first.chunk().view != kNone) headers[index].view = checkpoint.views[first.chunk().view];
-  });
-  return headers;
-}
-
 std::unique_ptr<Readable> read_whole_record(RecordReader& reader, ChunkRef chunk) {
   return blaming(reader.source().checkpoint(), chunk, [&] {
     std::unique_ptr<Readable> bytes = reader.plain(chunk, reader.source().budget().band_bytes);
-    reader.verify(chunk.chunk().record, *bytes, reader.parser().read_contents(*bytes).members);
+    reader.verify(chunk.chunk().record, *bytes,
+                  reader.parser_of(chunk).read_contents(*bytes).members);
     return bytes;
   });
 }

@@ -1,11 +1,11 @@
 #pragma once
 
 #include <memory>
-#include <set>
 #include <span>
 #include <vector>
 
 #include "lib/io/file.hpp"
+#include "lib/read/record_parser.hpp"
 #include "lib/read/source.hpp"
 #include "lib/read/zstd_stream.hpp"
 
@@ -17,7 +17,8 @@ class RecordReader {
   explicit RecordReader(Source& source);
 
   [[nodiscard]] Source& source() const { return source_; }
-  [[nodiscard]] RecordParser& parser() const { return *parser_; }
+  /// The parser of the origin that the chunk's record comes from.
+  [[nodiscard]] RecordParser& parser_of(ChunkRef chunk);
 
   /// Reads as many of `records` as fit a band, with one request for each run of neighbours.
   /// This ends the life of every Slice that stored() gave before.
@@ -60,7 +61,7 @@ class RecordReader {
 
   Source& source_;
   const Checkpoint& checkpoint_;
-  std::unique_ptr<RecordParser> parser_;
+  std::vector<std::unique_ptr<RecordParser>> parsers_;  ///< By origin, made when first needed.
   Buffer ahead_;
   std::vector<Held> held_;
   Buffer block_;
@@ -73,14 +74,6 @@ constexpr int64_t kHeadBytes = 8192;
 
 /// Throws a `record-mismatch` Fault unless the header agrees with the index.
 void require_match(ChunkRef chunk, const TensorHeader& header);
-
-/// The header of each tensor's first non-empty chunk, by entry; an empty one for the others
-/// and for those in `skipped`. Throws DamagedError.
-[[nodiscard]] std::vector<TensorHeader> peek_first_headers(
-    Source& source, const std::set<const Entry*>& skipped = {});
-
-/// Says that the values of a foreign tensor were passed over.
-[[nodiscard]] Finding unreadable_warning(const Entry& entry, const TensorHeader& header);
 
 /// The plain bytes of an object, with its CRCs checked. Throws DamagedError.
 [[nodiscard]] std::unique_ptr<Readable> read_whole_record(RecordReader& reader, ChunkRef chunk);

@@ -23,9 +23,9 @@ class Scan {
         checkpoint_(source.checkpoint()),
         deep_(depth == ScanDepth::every_byte),
         // A record that is smaller than a request is read whole even for its headers.
-        whole_bytes_(!deep_                                   ? source.budget().request_bytes / 4
-                     : checkpoint_.folder.store().is_remote() ? source.budget().tile_bytes
-                                                              : source.budget().tile_bytes / 2) {
+        whole_bytes_(!deep_                    ? source.budget().request_bytes / 4
+                     : checkpoint_.is_remote() ? source.budget().tile_bytes
+                                               : source.budget().tile_bytes / 2) {
     list_chunks();
     make_tasks();
   }
@@ -60,7 +60,7 @@ class Scan {
 
  private:
   [[nodiscard]] const Record& record_of(ChunkRef chunk) const {
-    return checkpoint_.records[chunk.chunk().record];
+    return checkpoint_.record(chunk.chunk().record);
   }
 
   [[nodiscard]] int64_t cost(ChunkRef chunk) const {
@@ -69,9 +69,9 @@ class Scan {
   }
 
   void list_chunks() {
-    std::vector<bool> listed(checkpoint_.records.size());
-    for (const Entry& entry : checkpoint_.entries) {
-      if (entry.unusable) continue;
+    std::vector<bool> listed(checkpoint_.record_count());
+    for (const Entry& entry : checkpoint_.entries()) {
+      if (entry.unusable()) continue;
       for_each_copy(entry, [&](ChunkRef chunk) {
         const uint32_t record = chunk.chunk().record;
         if (!checkpoint_.can_read(record) || source_.state(record) != RecordState::unchecked ||
@@ -90,7 +90,7 @@ class Scan {
 
   void make_tasks() {
     constexpr int64_t kPartBytes = 32 * kMiB;
-    const bool remote = checkpoint_.folder.store().is_remote();
+    const bool remote = checkpoint_.is_remote();
     for (size_t begin = 0, end = 0; begin < chunks_.size(); begin = end) {
       int64_t bytes = cost(chunks_[end++]);
       // Each header that is fetched by itself waits for a remote store, so those get a task each.
@@ -159,7 +159,8 @@ class Scan {
 
   void check_whole(ChunkRef chunk, RecordReader& reader, Findings& findings) const {
     const std::unique_ptr<Readable> plain = reader.plain(chunk, source_.budget().tile_bytes);
-    const RecordContents contents = reader.parser().read_contents(*plain);
+    const RecordContents contents = reader.parser_of(chunk).read_contents(*plain);
+    if (contents.has_float_tensors) source_.note_hidden_floats(chunk.chunk().record);
     if (!contents.suspect_callables.empty()) {
       Finding finding = suspect_callable_warning(checkpoint_.file_of(chunk.chunk()).name,
                                                  contents.suspect_callables);
@@ -194,7 +195,7 @@ Findings scan_records(Source& source, ScanDepth depth) {
 void verify_rest(Source& source) {
   const Findings findings = scan_records(source, ScanDepth::every_byte);
   // First, since a file that is being rewritten also looks damaged.
-  source.checkpoint().folder.store().require_unchanged();
+  source.checkpoint().require_unchanged();
   findings.require_no_errors();
 }
 

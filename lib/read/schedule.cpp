@@ -21,31 +21,36 @@ int64_t fan_out(Dims shape, const BoxList& boxes) {
   return 1;
 }
 
-bool is_transposed(const WalkItem& item) {
-  const Shape& shape = item.entry->shape;
-  if (item.in_order || item.strides.size() != shape.size()) return false;
+bool is_transposed(Dims shape, Dims strides) {
+  if (strides.size() != shape.size()) return false;
   int64_t inner_stride = 0;
   for (size_t dim = shape.size(); dim-- > 0;) {
-    if (shape[dim] == 1 || item.strides[dim] == 0) continue;
-    if (item.strides[dim] < inner_stride) return true;
-    inner_stride = item.strides[dim];
+    if (shape[dim] == 1 || strides[dim] == 0) continue;
+    if (strides[dim] < inner_stride) return true;
+    inner_stride = strides[dim];
   }
   return false;
 }
 
-Cutting choose_cutting(const WalkItem& item, const Budget& budget) {
+Cutting choose_cutting(const Source& source, const WalkItem& item) {
   // Square blocks of this size make runs of several pages in both directions.
   constexpr int64_t kTransposedBytes = 16 * kMiB;
   constexpr int64_t kLargestBatch = 4 * kMiB;
+  const Budget& budget = source.budget();
   const Entry& entry = *item.entry;
-  int64_t fan = fan_out(entry.shape, entry.boxes);
-  auto pieces = static_cast<int64_t>(entry.boxes.size());
+  int64_t fan = fan_out(entry.shape, entry.boxes());
+  auto pieces = static_cast<int64_t>(entry.boxes().size());
   if (item.targets != nullptr) {
     fan = std::max(fan, fan_out(entry.shape, *item.targets));
     pieces = std::max(pieces, static_cast<int64_t>(item.targets->size()));
   }
-  Cutting cutting{.width = std::max(element_bytes(entry.dtype), item.widest_element_bytes),
-                  .transposed = is_transposed(item)};
+  Cutting cutting{
+      .width = std::max(element_bytes(entry.dtype), item.widest_element_bytes),
+  };
+  if (!item.in_order) {
+    cutting.source_strides = source.form_of(entry).strides;
+    cutting.transposed = is_transposed(entry.shape, cutting.source_strides);
+  }
   const int64_t wanted =
       cutting.transposed ? kTransposedBytes : std::min(fan, kGiB) * budget.request_bytes;
   cutting.tile_bytes = std::clamp(wanted, budget.tile_bytes, budget.band_bytes);
@@ -118,7 +123,7 @@ Schedule make_schedule(const Source& source, std::span<const WalkItem> items) {
   for (size_t index = 0; index < items.size(); ++index) {
     const WalkItem& item = items[index];
     const Entry& entry = *item.entry;
-    const Cutting cutting = schedule.cuttings.emplace_back(choose_cutting(item, budget));
+    const Cutting cutting = schedule.cuttings.emplace_back(choose_cutting(source, item));
     const auto add = [&](Box box) {
       const int64_t bytes = entry.box_bytes(box);
       if (pending_bytes > 0 && pending_bytes + bytes > task_bytes) end_task();
@@ -130,16 +135,16 @@ Schedule make_schedule(const Source& source, std::span<const WalkItem> items) {
       add(region_of(item));
     } else if (source.checkpoint().is_compressed(entry)) {
       // A stream cannot be joined midway, so no two tasks may share a record.
-      for_each_uncut_slab(entry.shape, elements, entry.boxes, add);
+      for_each_uncut_slab(entry.shape, elements, entry.boxes(), add);
     } else if (cutting.transposed) {
-      for_each_block(region_of(item), elements, item.strides, add);
+      for_each_block(region_of(item), elements, cutting.source_strides, add);
     } else if (has_slab_targets(item, cutting.tile_bytes)) {
       for_each_band_by_turns(item, elements, [&](Box band) {
         add(std::move(band));
         if (pending_bytes >= least_task_bytes) end_task();
       });
     } else {
-      for_each_band(region_of(item), elements, entry.boxes, add);
+      for_each_band(region_of(item), elements, entry.boxes(), add);
     }
   }
   if (pending_bytes > 0) end_task();

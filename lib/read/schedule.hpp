@@ -19,7 +19,9 @@ struct Cutting {
   int64_t tile_bytes = 0;
   /// Tiles that are smaller than this wait for others, to share their reads and writes.
   int64_t batch_bytes = 0;
+  /// Whether it is stored with its dims in another order, as `source_strides` then say.
   bool transposed = false;
+  Dims source_strides;
 };
 
 /// The regions of a walk, grouped into tasks of about equal size.

@@ -9,11 +9,11 @@ Source::Source(const Checkpoint& checkpoint, const Runtime& runtime)
     : checkpoint_(checkpoint),
       runtime_(runtime),
       budget_(make_budget(checkpoint, runtime)),
-      states_(checkpoint.records.size()),
-      users_(checkpoint.records.size()) {
-  if (!checkpoint.has_data)
-    throw_cannot_run("{} is a plan: it holds no values", printable(checkpoint.path));
-  for (const Entry& entry : checkpoint.entries) {
+      states_(checkpoint.record_count()),
+      users_(checkpoint.record_count()) {
+  if (!checkpoint.has_data())
+    throw_cannot_run("{} is a plan: it holds no values", printable(checkpoint.path()));
+  for (const Entry& entry : checkpoint.entries()) {
     for_each_copy(entry, [&](ChunkRef ref) {
       const uint32_t record = ref.chunk().record;
       if (record != kNone && users_[record] < 2) ++users_[record];
@@ -35,23 +35,37 @@ void Source::note_read(uint32_t record, const Checksummed& data, ByteRange part,
   }
 }
 
+bool Source::hides_floats(uint32_t record) const {
+  const std::lock_guard lock(mutex_);
+  return hiding_floats_.contains(record);
+}
+
+void Source::note_hidden_floats(uint32_t record) {
+  const std::lock_guard lock(mutex_);
+  hiding_floats_.insert(record);
+}
+
 void Source::settle() {
   Team& team = *runtime_.team;
   for (const CrcLedger::Sum& sum : ledger_.pool(team)) {
-    // A mismatch leaves the record unchecked, and so to a whole read that can name it.
+    // On a mismatch the record stays unchecked. It is then read again whole, which reports it.
     if (sum.crc == sum.range.expected) states_[sum.range.id] = RecordState::sound;
   }
   if (team.size() == 1) return;
-  const auto known_states = [&] {
-    return std::vector<RecordState>(states_.begin(), states_.end());
+  using Knowledge = std::pair<std::vector<RecordState>, std::vector<uint32_t>>;
+  const auto known = [&] {
+    return Knowledge({states_.begin(), states_.end()},
+                     {hiding_floats_.begin(), hiding_floats_.end()});
   };
-  const auto learn = [&](const std::vector<RecordState>& states) {
+  const auto learn = [&](const Knowledge& news) {
+    const auto& [states, hiding_floats] = news;
     for (size_t record = 0; record < states.size(); ++record) {
       if (states[record] != RecordState::unchecked) states_[record] = states[record];
     }
+    hiding_floats_.insert(hiding_floats.begin(), hiding_floats.end());
   };
-  gather(team, known_states(), learn);
-  learn(broadcast(team, known_states()));
+  gather(team, known(), learn);
+  learn(broadcast(team, known()));
 }
 
 std::optional<Finding> Source::no_checksum_warning(std::string_view consequence) const {

@@ -1,15 +1,29 @@
 #pragma once
 
 #include <atomic>
+#include <mutex>
+#include <set>
 #include <vector>
 
-#include "lib/model/findings.hpp"
+#include "lib/findings/blame.hpp"
+#include "lib/findings/findings.hpp"
 #include "lib/read/budget.hpp"
 #include "lib/support/crc.hpp"
 
 namespace shardkit {
 
 enum class RecordState : std::uint8_t { unchecked, sound, no_checksum };
+
+/// How a tensor is stored, as the header of its first non-empty chunk tells.
+struct StoredForm {
+  Shape strides;
+  std::optional<Quantization> quantization;
+  bool unwrapped = false;
+  std::string foreign_type;  ///< As in TensorHeader.
+
+  /// Whether its values cannot be read, so that it can only be handled record by record.
+  [[nodiscard]] bool is_foreign() const { return !foreign_type.empty(); }
+};
 
 /// A checkpoint while one job reads it. It knows which records have proved sound, so that checking
 /// rides on the reads that the job makes anyway. Shared by the job's threads.
@@ -27,6 +41,16 @@ class Source {
 
   [[nodiscard]] RecordState state(uint32_t record) const { return states_[record]; }
   void set_state(uint32_t record, RecordState state) { states_[record] = state; }
+
+  /// Empty for an object, and for a tensor that learn_forms() passed over. That must have run.
+  [[nodiscard]] const StoredForm& form_of(const Entry& entry) const {
+    return forms_.at(checkpoint_.position_of(entry));
+  }
+  void set_forms(std::vector<StoredForm> forms) { forms_ = std::move(forms); }
+
+  /// Whether a scan found tensors of floats inside the object that the record holds.
+  [[nodiscard]] bool hides_floats(uint32_t record) const;
+  void note_hidden_floats(uint32_t record);
 
   /// Whether several chunks lie in the record, so that a job may read some of its bytes twice.
   [[nodiscard]] bool is_shared(uint32_t record) const { return users_[record] > 1; }
@@ -46,7 +70,10 @@ class Source {
   const Runtime& runtime_;
   Budget budget_;
   std::vector<std::atomic<RecordState>> states_;
-  std::vector<std::uint8_t> users_;
+  std::vector<std::uint8_t> users_;  ///< The chunks in each record, counted up to two.
+  std::vector<StoredForm> forms_;
+  mutable std::mutex mutex_;
+  std::set<uint32_t> hiding_floats_;
   CrcLedger ledger_;
 };
 

@@ -31,9 +31,9 @@ class Walker {
       const auto queue = [&](Box box) { add_tile({region.item, std::move(box)}, cutting); };
       const int64_t elements = cutting.tile_bytes / cutting.width;
       if (cutting.transposed) {
-        for_each_block(region.box, elements, items_[region.item].strides, queue);
+        for_each_block(region.box, elements, cutting.source_strides, queue);
       } else {
-        for_each_band(region.box, elements, items_[region.item].entry->boxes, queue);
+        for_each_band(region.box, elements, items_[region.item].entry->boxes(), queue);
       }
     }
     run_batch();

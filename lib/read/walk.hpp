@@ -11,10 +11,8 @@
 namespace shardkit {
 
 struct WalkItem {
-  /// A tensor whose chunks tile it.
+  /// A tensor whose chunks tile it. Unless it is read in order, the source has learnt its form.
   const Entry* entry = nullptr;
-  /// How its first chunk lies in memory, if known. It shapes the tiles.
-  Shape strides;
   /// The boxes that the consumer cuts tiles into, if it does. Tiles grow with their number.
   const BoxList* targets = nullptr;
   /// The consumer's element size, if that is larger than the entry's.

@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "lib/support/errors.hpp"
+#include "shardkit/types.hpp"
 
 namespace shardkit {
 
@@ -28,7 +28,7 @@ void append_member(Json& object, std::string name, Json value);
 [[nodiscard]] const Json::array_t& json_array(const Json& value, std::string_view what);
 [[nodiscard]] const std::string& json_string(const Json& value, std::string_view what);
 [[nodiscard]] bool json_boolean(const Json& value, std::string_view what);
-[[nodiscard]] int64_t json_count(const Json& value, std::string_view what);
+[[nodiscard]] std::int64_t json_count(const Json& value, std::string_view what);
 [[nodiscard]] Shape json_counts(const Json& value, std::string_view what);
 
 /// Throws a Fault, with a suggestion, if `object` has a member that is not in `known`.

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "lib/support/errors.hpp"
+#include "shardkit/plan.hpp"
 
 namespace shardkit {
 
@@ -19,7 +20,7 @@ constexpr int64_t kJsonBytes = 2 * kGiB;
 constexpr int64_t kTensorBytes = int64_t{1} << 46;
 constexpr int64_t kCheckpointBytes = int64_t{1} << 56;
 constexpr int64_t kChunks = 200'000'000;
-constexpr int64_t kRanks = 1 << 20;
+constexpr int64_t kRanks = kMostRanks;
 constexpr size_t kKeyBytes = 8 * kKiB;
 constexpr size_t kDims = 64;
 constexpr int kNesting = 500;

@@ -29,6 +29,11 @@ struct Runtime : Resources {
   void check_cancelled() const;
 };
 
+/// `team` may be null, for a process that works alone.
+[[nodiscard]] inline Runtime make_runtime(const Resources& resources, Team* team) {
+  return {resources, team != nullptr ? team : &solo_team()};
+}
+
 /// Resources::threads; or else the cores that this process may use, up to the number that a copy
 /// can keep busy.
 [[nodiscard]] int thread_count(const Resources& resources);

@@ -119,6 +119,17 @@ std::string format_shape(std::span<const int64_t> shape) {
   return out + "]";
 }
 
+std::string format_box(std::span<const int64_t> offsets, std::span<const int64_t> sizes) {
+  std::vector<std::string> ranges;
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    int64_t end = 0;
+    const bool overflows = __builtin_add_overflow(offsets[dim], sizes[dim], &end);
+    ranges.push_back(overflows ? fmt::format("{}:+{}", offsets[dim], sizes[dim])
+                               : fmt::format("{}:{}", offsets[dim], end));
+  }
+  return "[" + join(ranges, ", ") + "]";
+}
+
 std::string format_runs(std::span<const int64_t> numbers) {
   std::vector<std::string> runs;
   for (size_t first = 0; first < numbers.size();) {

@@ -38,6 +38,13 @@ namespace shardkit {
 /// "[4, 2]"
 [[nodiscard]] std::string format_shape(std::span<const int64_t> shape);
 
+/// "[0:4, 2:6]". Safe for any numbers.
+[[nodiscard]] std::string format_box(std::span<const int64_t> offsets,
+                                     std::span<const int64_t> sizes);
+[[nodiscard]] inline std::string format_box(const Box& box) {
+  return format_box(box.offsets, box.sizes);
+}
+
 /// "0..3,5" for sorted, distinct numbers.
 [[nodiscard]] std::string format_runs(std::span<const int64_t> numbers);
 

@@ -2,21 +2,21 @@
 
 #include <stdexcept>
 
-#include "formats/open.hpp"
 #include "formats/pickle/decode.hpp"
 #include "formats/pickle/encode.hpp"
 #include "formats/pickle/fingerprint.hpp"
 #include "formats/pickle/show.hpp"
 #include "formats/torch_save/records.hpp"
 #include "formats/torch_save/zip_writer.hpp"
-#include "lib/check/validate.hpp"
 #include "lib/compare/comparison.hpp"
 #include "lib/compare/summary.hpp"
+#include "lib/jobs/open.hpp"
+#include "lib/jobs/validate.hpp"
 #include "lib/layout/flat_params.hpp"
 #include "lib/layout/flat_params_file.hpp"
 #include "lib/layout/layout_file.hpp"
 #include "lib/layout/rules.hpp"
-#include "lib/model/sharding.hpp"
+#include "lib/layout/sharding.hpp"
 #include "lib/plan/save_plan.hpp"
 #include "tests/fuzz/condensing.hpp"
 #include "tests/support/memory_store.hpp"
@@ -44,8 +44,9 @@ bool exercise(std::map<std::string, std::string> files, const std::string& path,
   bool sound = false;
   return accepts([&] {
            const Runtime runtime{{.threads = 1, .memory_bytes = 8 * kMiB}};
-           const Checkpoint checkpoint = open_found(
-               locate(std::make_shared<testing::MemoryStore>(std::move(files)), path), {}, runtime);
+           const Location location =
+               locate(std::make_shared<testing::MemoryStore>(std::move(files)), path);
+           const Checkpoint checkpoint = read_checkpoint({&location, 1}, runtime);
            sound = run_validation(checkpoint, {.level = level}, runtime).ok;
            if (!sound || ranks_of(checkpoint) > 64) return;
            require_invariant(
@@ -53,11 +54,12 @@ bool exercise(std::map<std::string, std::string> files, const std::string& path,
                "a checkpoint differs from itself");
            static_cast<void>(make_plan(checkpoint, {.world_size = 3}));
            int64_t bytes = 0;
-           for (const Entry& entry : checkpoint.entries) bytes += entry.tensor_bytes();
+           for (const Entry& entry : checkpoint.entries()) bytes += entry.tensor_bytes();
            Findings warnings;
            // A stride of 0 lets a few bytes stand for a tensor that takes minutes to read.
            if (level == ValidationLevel::deep && bytes < kMiB) {
-             static_cast<void>(summarize_tensors(checkpoint, true, true, runtime, warnings));
+             static_cast<void>(summarize_tensors(checkpoint, {.digests = true, .statistics = true},
+                                                 runtime, warnings));
            }
          }) &&
          sound;
@@ -104,7 +106,7 @@ bool fuzz_record(std::string_view bytes) {
   exercise({{"a.pt", std::string(bytes)}}, "in/a.pt", ValidationLevel::deep);
   return accepts([&] {
     parser->read_contents(record);
-    static_cast<void>(torch_save::object_repr(record, 200));
+    static_cast<void>(parser->value_as_text(record, 200));
   });
 }
 
@@ -133,17 +135,16 @@ bool fuzz_layout(std::string_view bytes) {
   return accepts([&] {
     const LayoutFile file = parse_layout_file("layout.json", bytes);
     if (file.mesh.world_size() > 64) return;
-    Checkpoint checkpoint;
-    checkpoint.entries = {make_entry({.key = "table", .shape = {8, 8}}),
-                          make_entry({.key = "a.attention.wq.weight", .shape = {9, 5}}),
-                          make_entry({.key = "empty", .shape = {0, 3}}),
-                          make_entry({.key = "step"})};
+    const Checkpoint checkpoint =
+        testing::checkpoint_of({Entry({.key = "table", .shape = {8, 8}}),
+                                Entry({.key = "a.attention.wq.weight", .shape = {9, 5}}),
+                                Entry({.key = "empty", .shape = {0, 3}}), Entry({.key = "step"})});
     Findings warnings;
-    Checkpoint planned{
-        .entries = make_save_plan(checkpoint.entries, apply_layout_file(file, checkpoint, warnings),
-                                  Balance::as_pytorch)
-                       .entries,
-        .has_data = false};
+    const SavePlan plan = make_save_plan(
+        checkpoint.entries(), apply_layout_file(file, checkpoint, warnings), Balance::as_pytorch);
+    Origin without_data = testing::origin_in_memory();
+    without_data.has_data = false;
+    const Checkpoint planned = testing::checkpoint_of(plan.entries, without_data);
     require_invariant(run_validation(planned, {}, Runtime()).ok,
                       "a layout gives a plan that does not validate");
   });

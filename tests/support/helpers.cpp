@@ -5,7 +5,6 @@
 #include <filesystem>
 #include <numeric>
 
-#include "formats/torch_save/records.hpp"
 #include "lib/io/file.hpp"
 #include "lib/support/bytes.hpp"
 #include "lib/support/crc.hpp"
@@ -72,15 +71,11 @@ void for_each_cell(BoxView box, const std::function<void(const Shape&)>& visit) 
   }
 }
 
-CountingCheckpoint::CountingCheckpoint()
-    : checkpoint_{.format = "memory",
-                  .path = "/nowhere",
-                  .folder = Folder(std::make_shared<MemoryStore>(Snapshot()), "/nowhere"),
-                  .make_parser = torch_save::make_record_parser} {}
+CountingCheckpoint::CountingCheckpoint() : builder_(origin_in_memory()) {}
 
 CountingCheckpoint& CountingCheckpoint::add(const std::string& key, const Shape& shape,
                                             const std::vector<Box>& boxes, bool transposed) {
-  Entry entry = make_entry({.key = key, .dtype = DType::int32, .shape = shape});
+  Entry entry({.key = key, .dtype = DType::int32, .shape = shape});
   const Shape whole_strides = row_major_strides(shape);
   for (const Box& box : boxes) {
     Shape strides =
@@ -93,18 +88,18 @@ CountingCheckpoint& CountingCheckpoint::add(const std::string& key, const Shape&
       store(&data[4 * offset_in(box, strides, cell)], static_cast<std::int32_t>(position));
     });
     Record record{.stored = {0, std::ssize(data)}, .crc = crc_of(data), .bare = true};
-    record.file = checkpoint_.add_file(
-        {.name = key, .content = std::make_shared<MemoryBytes>(std::move(data))});
-    entry.add_chunk(box, {static_cast<int>(entry.chunks.size()), checkpoint_.add_record(record),
-                          checkpoint_.add_view({.strides = strides})});
+    record.file =
+        builder_.add_file({.name = key, .content = std::make_shared<MemoryBytes>(std::move(data))});
+    entry.add_chunk(box, {static_cast<int>(entry.chunks().size()), builder_.add_record(record),
+                          builder_.add_view({.strides = strides})});
   }
-  checkpoint_.add_entry(std::move(entry));
+  builder_.add_entry(std::move(entry));
   return *this;
 }
 
 bool counts_up(const std::string& path, const Resources& resources) {
   const auto checkpoint = open_checkpoint(path);
-  bool all = !checkpoint->entries.empty();
+  bool all = !checkpoint->entries().empty();
   for (const EntryInfo& entry : list_entries(*checkpoint)) {
     std::vector<std::int32_t> wanted(volume(entry.shape));
     std::iota(wanted.begin(), wanted.end(), 0);

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "lib/io/store.hpp"
+#include "lib/model/builder.hpp"
 
 namespace shardkit::testing {
 
@@ -36,5 +37,21 @@ class MemoryStore final : public Store {
  private:
   std::map<std::string, std::string> files_;
 };
+
+/// An origin with no files.
+inline Origin origin_in_memory() {
+  return {.path = "/nowhere",
+          .folder = Folder(std::make_shared<MemoryStore>(std::map<std::string, std::string>()),
+                           "/nowhere"),
+          .format = "memory"};
+}
+
+/// A checkpoint of just these entries, none of which has a record.
+inline Checkpoint checkpoint_of(const std::vector<Entry>& entries,
+                                Origin origin = origin_in_memory()) {
+  CheckpointBuilder builder(std::move(origin));
+  for (const Entry& entry : entries) builder.add_entry(entry);
+  return std::move(builder).finish();
+}
 
 }  // namespace shardkit::testing

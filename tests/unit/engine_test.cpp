@@ -4,15 +4,17 @@
 #include <set>
 #include <thread>
 
-#include "formats/open.hpp"
-#include "formats/rewrite.hpp"
 #include "lib/geometry/coverage.hpp"
 #include "lib/io/shared_pages.hpp"
+#include "lib/jobs/convert.hpp"
+#include "lib/jobs/open.hpp"
 #include "lib/layout/mesh.hpp"
 #include "lib/read/schedule.hpp"
+#include "lib/read/stored_forms.hpp"
 #include "lib/support/limits.hpp"
 #include "tests/support/faulty_posix.hpp"
 #include "tests/support/helpers.hpp"
+#include "tests/support/memory_store.hpp"
 
 namespace shardkit::testing {
 namespace {
@@ -38,6 +40,15 @@ const Checkpoint& awkward_tensors() {
                                      .add("empty", {0, 4}, {whole_box(Shape{0, 4})})
                                      .get();
   return made;
+}
+
+/// How a walk would cut a tensor that is copied to `targets`.
+Schedule schedule_for(const Entry& entry, const BoxList* targets, const Runtime& runtime) {
+  const Checkpoint checkpoint = checkpoint_of({entry});
+  Source source(checkpoint, runtime);
+  learn_forms(source);
+  return make_schedule(
+      source, std::vector<WalkItem>{{.entry = checkpoint.entries().data(), .targets = targets}});
 }
 
 /// Threads that stand in for the processes of an MPI job.
@@ -89,11 +100,11 @@ TEST_SUITE("engine") {
   TEST_CASE("neither threads nor memory change a byte") {
     for (const std::optional<int> level : {std::optional<int>(), std::optional<int>(1)}) {
       const TempFolder work;
-      const RewriteOptions options{.layout = {.world_size = 4, .shard_dim = 1},
+      const ConvertOptions options{.layout = {.world_size = 4, .shard_dim = 1},
                                    .zstd_level = level};
       for (const int threads : {1, 2, 7}) {
-        rewrite(awkward_tensors(), work / std::to_string(threads), options,
-                {{.threads = threads, .memory_bytes = threads * threads * 4 * kMiB}});
+        run_conversion(awkward_tensors(), work / std::to_string(threads), options,
+                       {{.threads = threads, .memory_bytes = threads * threads * 4 * kMiB}});
       }
       CHECK(counts_up(work / "1"));
       CHECK((snapshot(work / "1") == snapshot(work / "2")));
@@ -104,15 +115,15 @@ TEST_SUITE("engine") {
   TEST_CASE("each source byte is read once, also across a change of axis and from zstd") {
     for (const std::optional<int> level : {std::optional<int>(), std::optional<int>(1)}) {
       const TempFolder work;
-      rewrite(awkward_tensors(), work / "in",
-              {.layout = {.world_size = 2, .shard_dim = 0}, .zstd_level = level}, Runtime());
+      run_conversion(awkward_tensors(), work / "in",
+                     {.layout = {.world_size = 2, .shard_dim = 0}, .zstd_level = level}, Runtime());
       int64_t stored = 0;
       for (const auto& [name, bytes] : snapshot(work / "in")) stored += std::ssize(bytes);
       FaultyPosix posix;
       Runtime runtime;
       runtime.posix = &posix;
-      rewrite(open_at(work / "in", {}, runtime), work / "out",
-              {.layout = {.world_size = 5, .shard_dim = -1}}, runtime);
+      run_conversion(open_at(work / "in", {}, runtime), work / "out",
+                     {.layout = {.world_size = 5, .shard_dim = -1}}, runtime);
       CHECK(posix.read_bytes >= stored);
       // Headers are read again, and with them the first block of a compressed tensor.
       CHECK(posix.read_bytes < stored + 64 * kKiB + (level ? 4 * (128 * kKiB) : 0));
@@ -123,24 +134,22 @@ TEST_SUITE("engine") {
   TEST_CASE("more zstd streams than fit the memory are unpacked to scratch space") {
     const TempFolder work;
     const Shape shape{400, 2000};
-    rewrite(CountingCheckpoint().add("w", shape, cut(shape, 1, 10)).get(), work / "in",
-            {.zstd_level = 1}, Runtime());
+    run_conversion(CountingCheckpoint().add("w", shape, cut(shape, 1, 10)).get(), work / "in",
+                   {.zstd_level = 1}, Runtime());
     FaultyPosix posix;
     Runtime runtime{{.memory_bytes = 8 * kMiB}};
     runtime.posix = &posix;
-    const RewriteReport report = rewrite(open_at(work / "in", {}, runtime), work / "out",
-                                         {.layout = {.world_size = 2, .shard_dim = 0}}, runtime);
+    const ConvertReport report =
+        run_conversion(open_at(work / "in", {}, runtime), work / "out",
+                       {.layout = {.world_size = 2, .shard_dim = 0}}, runtime);
     CHECK(posix.written_bytes > report.written_bytes);
     CHECK(counts_up(work / "out"));
   }
 
   TEST_CASE("neighbouring tasks fill different targets, and all of them fill the tensor") {
-    const Entry entry = make_entry({.key = "w", .shape = {1000, 1'000'000}});
+    const Entry entry({.key = "w", .shape = {1000, 1'000'000}});
     const BoxList targets = box_list(2, cut(entry.shape, 0, 2));
-    const Runtime runtime;
-    const Source source(awkward_tensors(), runtime);
-    const Schedule schedule =
-        make_schedule(source, std::vector<WalkItem>{{.entry = &entry, .targets = &targets}});
+    const Schedule schedule = schedule_for(entry, &targets, Runtime());
     REQUIRE(schedule.task_ends.size() > 10);
     REQUIRE(schedule.task_ends.size() == schedule.regions.size());
     BoxList bands(2);
@@ -154,13 +163,11 @@ TEST_SUITE("engine") {
   }
 
   TEST_CASE("thin targets do not shorten the reads from many column shards") {
-    Entry entry = make_entry({.key = "w", .shape = {2048, 16384}});
+    Entry entry({.key = "w", .shape = {2048, 16384}});
     for (const Box& box : cut(entry.shape, 1, 256)) entry.add_chunk(box, {});
     const Runtime runtime{{.threads = 1}};
-    const Source source(awkward_tensors(), runtime);
     const auto regions = [&](const BoxList* targets) {
-      return make_schedule(source, std::vector<WalkItem>{{.entry = &entry, .targets = targets}})
-          .regions.size();
+      return schedule_for(entry, targets, runtime).regions.size();
     };
     const BoxList rows = box_list(2, cut(entry.shape, 0, 32));
     CHECK(regions(&rows) == regions(nullptr));
@@ -168,15 +175,15 @@ TEST_SUITE("engine") {
 
   TEST_CASE("a team writes the bytes that one process writes") {
     const TempFolder work;
-    rewrite(awkward_tensors(), work / "in", {}, Runtime());
+    run_conversion(awkward_tensors(), work / "in", {}, Runtime());
     const Checkpoint source = open_at(work / "in", {}, Runtime());
-    for (const RewriteOptions& options :
-         {RewriteOptions{.layout = {.world_size = 2, .shard_dim = 1}},
-          RewriteOptions{.format = TargetFormat::torch}}) {
+    for (const ConvertOptions& options :
+         {ConvertOptions{.layout = {.world_size = 2, .shard_dim = 1}},
+          ConvertOptions{.format = "torch"}}) {
       const TempFolder outputs;
-      rewrite(source, outputs / "alone", options, Runtime());
+      run_conversion(source, outputs / "alone", options, Runtime());
       ThreadTeam::run(3, [&](Team& team) {
-        rewrite(source, outputs / "team", options, {{.threads = 2}, &team});
+        run_conversion(source, outputs / "team", options, {{.threads = 2}, &team});
       });
       CHECK((snapshot(outputs / "alone") == snapshot(outputs / "team")));
     }

@@ -4,9 +4,9 @@
 
 #include <filesystem>
 
-#include "formats/open.hpp"
-#include "formats/rewrite.hpp"
 #include "lib/io/staging.hpp"
+#include "lib/jobs/convert.hpp"
+#include "lib/jobs/open.hpp"
 #include "tests/support/faulty_posix.hpp"
 #include "tests/support/helpers.hpp"
 
@@ -16,16 +16,16 @@ namespace {
 /// One writer, with an earlier output in its way.
 class Replacement {
  public:
-  Replacement(const std::string& source, RewriteOptions options,
+  Replacement(const std::string& source, ConvertOptions options,
               const std::vector<std::string>& keys)
       : options_(std::move(options)), open_{.include = keys} {
     std::filesystem::copy(fixture(source), work_ / "in", std::filesystem::copy_options::recursive);
     options_.force = true;
-    rewrite(open_at(work_ / "in", open_, Runtime()), work_ / "out", options_, Runtime());
+    run_conversion(open_at(work_ / "in", open_, Runtime()), work_ / "out", options_, Runtime());
     finished = snapshot(work_.path());
-    RewriteOptions other = options_;
+    ConvertOptions other = options_;
     other.dtype = DType::float64;
-    rewrite(open_at(work_ / "in", open_, Runtime()), spare_ / "earlier", other, Runtime());
+    run_conversion(open_at(work_ / "in", open_, Runtime()), spare_ / "earlier", other, Runtime());
     reset();
     untouched = snapshot(work_.path());
   }
@@ -41,8 +41,9 @@ class Replacement {
                                 const std::atomic<bool>* cancel = nullptr) const {
     Runtime runtime{{.threads = 1, .cancel = cancel}};
     runtime.posix = &posix;
-    return error_of(
-        [&] { rewrite(open_at(work_ / "in", open_, runtime), work_ / "out", options_, runtime); });
+    return error_of([&] {
+      run_conversion(open_at(work_ / "in", open_, runtime), work_ / "out", options_, runtime);
+    });
   }
 
   /// Without a backup, which a failure to clear it may leave beside a finished output.
@@ -63,7 +64,7 @@ class Replacement {
  private:
   TempFolder work_;
   TempFolder spare_;
-  RewriteOptions options_;
+  ConvertOptions options_;
   OpenOptions open_;
 };
 
@@ -113,10 +114,10 @@ TEST_CASE("each system call of each writer fails or is cut short in turn") {
   };
   test({"good/version_2_14", {.layout = {.world_size = 3}}, some});
   test({"good/zstd", {.layout = {.world_size = 2}, .zstd_level = 1}, {"model.w", "step"}});
-  test({"good/version_2_14", {.format = TargetFormat::safetensors}, some});
-  test({"good/version_2_14", {.format = TargetFormat::hugging_face, .max_shard_bytes = 16}, some});
-  test({"good/objects", {.format = TargetFormat::torch}, {"w", "tensors_in_tuple"}});
-  test({"good/verl_small", {.format = TargetFormat::rank_files, .layout = {.world_size = 3}}, {}});
+  test({"good/version_2_14", {.format = "safetensors"}, some});
+  test({"good/version_2_14", {.format = "hf", .max_shard_bytes = 16}, some});
+  test({"good/objects", {.format = "torch"}, {"w", "tensors_in_tuple"}});
+  test({"good/verl_small", {.format = "rank-files", .layout = {.world_size = 3}}, {}});
 }
 
 TEST_CASE("a full disk and a read-only target are named") {

@@ -4,9 +4,9 @@
 
 #include <map>
 
-#include "formats/open.hpp"
-#include "formats/rewrite.hpp"
 #include "lib/geometry/coverage.hpp"
+#include "lib/jobs/convert.hpp"
+#include "lib/jobs/open.hpp"
 #include "lib/plan/load_plan.hpp"
 #include "lib/read/tiling.hpp"
 #include "lib/support/limits.hpp"
@@ -124,16 +124,17 @@ TEST_CASE("resharding through any chain of layouts keeps every value" *
         CountingCheckpoint().add("w", shape, pick_tiling(shape), pick(0, 1) == 1).get();
     for (int step = 0; step < 3; ++step) {
       const std::string model = work / fmt::format("model{}", step);
-      rewrite(CountingCheckpoint().add("w", shape, pick_tiling(shape)).get(), model, {}, Runtime());
-      RewriteOptions options{.layout = {.like = model}};
+      run_conversion(CountingCheckpoint().add("w", shape, pick_tiling(shape)).get(), model, {},
+                     Runtime());
+      ConvertOptions options{.layout = {.like = model}};
       if (pick(0, 2) == 0)
         options.layout = {.world_size = static_cast<int>(pick(1, 9)), .shard_dim = pick(-1, 3)};
       if (pick(0, 2) == 0) options.zstd_level = 1;
-      const bool needs_zstd = options.zstd_level || current.records[0].codec == Codec::zstd;
+      const bool needs_zstd = options.zstd_level || current.has_zstd();
       const Runtime runtime{{.threads = static_cast<int>(pick(1, 3)),
                              .memory_bytes = (needs_zstd ? 8 : 1) * pick(1, 3) * kMiB}};
       const std::string out = work / std::to_string(step);
-      rewrite(current, out, options, runtime);
+      run_conversion(current, out, options, runtime);
       RC_ASSERT(counts_up(out, runtime));
       current = open_at(out, {}, Runtime());
     }

@@ -7,6 +7,7 @@
 #include <deque>
 #include <set>
 
+#include "formats/plan_file/reader.hpp"
 #include "lib/geometry/coverage.hpp"
 #include "lib/geometry/strided.hpp"
 #include "lib/io/file.hpp"
@@ -15,9 +16,9 @@
 #include "lib/numeric/dtype.hpp"
 #include "lib/plan/load_plan.hpp"
 #include "lib/plan/plan_cache.hpp"
-#include "lib/plan/plan_file.hpp"
 #include "lib/support/json.hpp"
 #include "tests/support/helpers.hpp"
+#include "tests/support/memory_store.hpp"
 
 namespace shardkit::testing {
 namespace {
@@ -80,12 +81,13 @@ TEST_CASE("overlaps, gaps and bounds") {
       Json chunks = in["chunks"];
       for (Json& chunk : chunks) chunk["rank"] = 0;
       const Json entry = {{"key", "t"}, {"dtype", "int8"}, {"shape", shape}, {"chunks", chunks}};
-      Checkpoint plan;
-      read_plan_file(
+      CheckpointBuilder plan(origin_in_memory());
+      plan_file::read_plan(
           Json{{"format", "shardkit-plan"}, {"version", 1}, {"world_size", 1}, {"entries", {entry}}}
               .dump(),
           plan);
-      CHECK(plan.findings.at(0).finding.code == "rank-mismatch");
+      REQUIRE(plan.so_far().findings().size() == 1);
+      CHECK(plan.so_far().findings()[0].finding.code == "rank-mismatch");
       return;
     }
     const Coverage coverage = find_coverage(shape, to_boxes(shape.size(), in["chunks"]));
@@ -192,10 +194,10 @@ Json plan_globally(std::vector<RankPlan>& plans, bool lowest_rank) {
     if (entry.is_tensor) {
       listed.update({{"dtype", dtype_name(entry.dtype)}, {"shape", entry.shape}});
     }
-    for (size_t i = 0; entry.is_tensor && i < entry.boxes.size(); ++i) {
-      listed["chunks"].push_back(from_box(entry.boxes[i]));
+    for (size_t i = 0; entry.is_tensor && i < entry.boxes().size(); ++i) {
+      listed["chunks"].push_back(from_box(entry.boxes()[i]));
     }
-    if (!find_coverage(entry.shape, entry.boxes).tiles()) result["valid"] = false;
+    if (!find_coverage(entry.shape, entry.boxes()).tiles()) result["valid"] = false;
     result["metadata"].push_back(listed);
   }
   for (const RankPlan& plan : plans) {
@@ -263,15 +265,16 @@ Json from_reads(const std::vector<ReadItem>& reads, const BoxList& stored, const
 std::vector<Entry> to_entries(const Json& list) {
   std::vector<Entry> entries;
   for (const Json& item : list) {
-    Entry& entry = entries.emplace_back(make_entry(to_info(item)));
-    entry.boxes = item.contains("chunks") ? to_boxes(entry.shape.size(), item["chunks"])
-                                          : whole_box_list(entry.shape);
+    Entry& entry = entries.emplace_back(to_info(item));
+    const BoxList boxes = item.contains("chunks") ? to_boxes(entry.shape.size(), item["chunks"])
+                                                  : whole_box_list(entry.shape);
+    for (size_t i = 0; i < boxes.size(); ++i) entry.add_chunk(boxes[i], {});
   }
   return entries;
 }
 
 void check_load_planner(const Json& in, const Json& out) {
-  const std::vector<Entry> stored = to_entries(in["checkpoint"]);
+  const Checkpoint stored = checkpoint_of(to_entries(in["checkpoint"]));
   const LoadPlan plan =
       make_load_plan(stored, to_entries(in["state_dict"]), in["allow_partial_load"]);
   // PyTorch plans to load a tensor as an object and the reverse, and fails only when it reads.
@@ -282,7 +285,7 @@ void check_load_planner(const Json& in, const Json& out) {
   if (plan.findings.has_errors()) return;
   Json found = Json::array();
   for (const EntryReads& of_entry : plan.entries) {
-    for (Json read : from_reads(of_entry.reads, of_entry.stored->boxes,
+    for (Json read : from_reads(of_entry.reads, of_entry.stored->boxes(),
                                 whole_box_list(of_entry.stored->shape))) {
       read.update({{"key", of_entry.stored->key}, {"type", "TENSOR"}});
       if (!of_entry.stored->is_tensor) {

@@ -28,6 +28,9 @@ struct OpenOptions {
   std::vector<std::string> exclude;
   /// Each is REGEX=TEXT.
   std::vector<std::string> rename;
+  /// The threads that may read the index, and the way to cancel requests to a remote store. That
+  /// flag must outlive the checkpoint.
+  Resources resources = {};
 };
 
 /// Reads the index at a local path or an s3:// URL, in any supported format. A damaged checkpoint
@@ -40,7 +43,7 @@ struct OpenOptions {
 
 /// Fills `out` with the elements of `box`, row by row, whatever the tensor's sharding. `out` has
 /// exactly their size. CRCs cover whole records, so only a read of the whole tensor checks them
-/// all.
+/// all. A Reader is quicker for many boxes.
 void read_box(const Checkpoint& checkpoint, const std::string& key, const Box& box,
               std::span<std::byte> out, const Resources& resources = {});
 

@@ -9,6 +9,9 @@
 
 namespace shardkit {
 
+/// The largest world size.
+inline constexpr int kMostRanks = 1 << 20;
+
 /// Which of the ranks that hold a copy of an item writes it.
 enum class Dedup : std::uint8_t { balanced, lowest };
 
@@ -26,6 +29,9 @@ struct LayoutOptions {
 
   Dedup dedup = Dedup::balanced;
 };
+
+/// Whether the options ask for any layout but the checkpoint's own.
+[[nodiscard]] bool names_a_layout(const LayoutOptions& options);
 
 struct PlannedItem {
   std::string key;

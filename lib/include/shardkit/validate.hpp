@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "shardkit/checkpoint.hpp"
+#include "shardkit/team.hpp"
 
 namespace shardkit {
 
@@ -23,11 +24,17 @@ struct ValidateOptions {
   const Checkpoint* against = nullptr;
   /// With `against`: a missing key is only a warning.
   bool allow_partial = false;
+  /// A warning also makes the report not ok.
+  bool strict = false;
+  /// The codes of warnings to leave out. Errors stay.
+  std::vector<std::string> ignore = {};
+  /// If set, its members share the work, and the leader's report is the whole one.
+  Team* team = nullptr;
 };
 
 struct ValidationReport {
-  bool ok = true;                              ///< No finding is an error.
-  std::vector<Finding> findings;               ///< Errors first; at most 100 of each code.
+  bool ok = true;                 ///< No finding is an error, or a warning under `strict`.
+  std::vector<Finding> findings;  ///< Errors first; at most 100 of each code.
   std::map<std::string, std::int64_t> totals;  ///< By code, listed or not.
 };
 

@@ -1,0 +1,11 @@
+#pragma once
+
+#include <memory>
+
+#include "lib/format/format.hpp"
+
+namespace shardkit::deepspeed {
+
+[[nodiscard]] std::unique_ptr<Format> make_format();
+
+}  // namespace shardkit::deepspeed

@@ -1,0 +1,75 @@
+#include "formats/plan_file/reader.hpp"
+
+#include "lib/numeric/dtype.hpp"
+#include "lib/support/json.hpp"
+#include "lib/support/limits.hpp"
+#include "lib/text/format.hpp"
+
+namespace shardkit::plan_file {
+namespace {
+
+int read_owner(const Json& holder, int world_size) {
+  const int64_t rank = json_count(json_member(holder, "rank"), "\"rank\"");
+  if (rank >= world_size) throw_damage("rank {} is not in a world of {}", rank, world_size);
+  return static_cast<int>(rank);
+}
+
+Entry read_planned_entry(const Json& value, int world_size, CheckpointBuilder& builder) {
+  EntryInfo info{.key = json_string(json_member(value, "key"), "\"key\""),
+                 .is_tensor = value.contains("chunks")};
+  require_key_length(info.key.size());
+  if (!info.is_tensor) {
+    Entry entry(std::move(info));
+    entry.add_chunk({}, {.rank = read_owner(value, world_size)});
+    return entry;
+  }
+  const std::string& dtype = json_string(json_member(value, "dtype"), "\"dtype\"");
+  if (!find_dtype(dtype)) throw_damage("{} is no dtype", quote(shorten(dtype, 40)));
+  info.dtype = *find_dtype(dtype);
+  info.shape = json_counts(json_member(value, "shape"), "\"shape\"");
+  Entry entry(std::move(info));
+  for (const Json& chunk : json_array(value["chunks"], "\"chunks\"")) {
+    const Box box{json_counts(json_member(chunk, "offsets"), "\"offsets\""),
+                  json_counts(json_member(chunk, "sizes"), "\"sizes\"")};
+    if (has_ndim(box, entry.shape.size())) {
+      entry.add_chunk(box, {.rank = read_owner(chunk, world_size)});
+    } else if (!entry.unusable()) {
+      entry.mark_unusable();
+      builder.report(wrong_ndim_finding(entry, box.offsets, box.sizes));
+    }
+  }
+  return entry;
+}
+
+}  // namespace
+
+void read_plan(std::string_view text, CheckpointBuilder& builder) {
+  const Json root = parse_json(text);
+  if (!root.contains("format") || root["format"] != kFormatTag) {
+    throw_cannot_run("it is JSON, but no plan file{}",
+                     root.contains("mesh") ? "; pass a layout with --layout" : "");
+  }
+  if (const int64_t version = json_count(json_member(root, "version"), "\"version\"");
+      version != kVersion) {
+    throw_cannot_run("it is a plan of version {}, and this shardkit reads version {}", version,
+                     kVersion);
+  }
+  const int64_t world_size = json_count(json_member(root, "world_size"), "\"world_size\"");
+  if (world_size < 1 || world_size > limits::kRanks) {
+    throw_damage("\"world_size\" must be from 1 to {}", limits::kRanks);
+  }
+  builder.origin().world_size = static_cast<int>(world_size);
+  for (const Json& value : json_array(json_member(root, "entries"), "\"entries\"")) {
+    try {
+      Entry entry = read_planned_entry(value, static_cast<int>(world_size), builder);
+      if (builder.so_far().find(entry.key) != nullptr)
+        throw_damage("{} is listed twice", quote(entry.key));
+      builder.add_entry(std::move(entry));
+    } catch (const Fault& fault) {
+      throw Fault(fault.code(), fmt::format("entry {}: {}", builder.entries_of_origin().size() + 1,
+                                            fault.what()));
+    }
+  }
+}
+
+}  // namespace shardkit::plan_file

@@ -1,0 +1,17 @@
+/// Plan files: boxes and their owners as versioned JSON. docs/json.md has the schema.
+#pragma once
+
+#include <string_view>
+
+#include "lib/model/builder.hpp"
+
+namespace shardkit::plan_file {
+
+constexpr const char* kFormatTag = "shardkit-plan";
+constexpr int64_t kVersion = 1;
+
+/// Adds the plan's entries, which have no data. Throws Fault, or Error if the text is some other
+/// JSON or a plan of a later version.
+void read_plan(std::string_view text, CheckpointBuilder& builder);
+
+}  // namespace shardkit::plan_file

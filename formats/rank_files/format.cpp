@@ -1,0 +1,60 @@
+#include "formats/rank_files/format.hpp"
+
+#include "formats/common/index_file.hpp"
+#include "formats/rank_files/names.hpp"
+#include "formats/rank_files/reader.hpp"
+#include "formats/rank_files/writer.hpp"
+
+namespace shardkit::rank_files {
+namespace {
+
+class RankFilesFormat final : public Format {
+ public:
+  [[nodiscard]] FormatTraits traits() const override {
+    return {.name = "rank-files",
+            .title = "rank files",
+            .writes = WriteTraits{
+                .sharding = Sharding::as_saved, .holds_objects = true, .carries_side_files = true}};
+  }
+
+  [[nodiscard]] Evidence recognize_folder(const Folder& folder) const override {
+    const bool has_rank_file =
+        has_file_where(folder, [&](const std::string& name) { return owns_file(name); });
+    return has_rank_file ? Evidence::name : Evidence::none;
+  }
+
+  /// A file of extra state holds no entries of the folder's, so a path to it means just that file.
+  [[nodiscard]] FileRole role_of(const std::string& name) const override {
+    const std::optional<FileName> parsed = parse_name(name);
+    return parsed && parsed->kind != kExtraKind ? FileRole::member : FileRole::unknown;
+  }
+
+  void read(CheckpointBuilder& builder, const ReadRequest& /*request*/) const override {
+    read_folder(builder);
+  }
+
+  [[nodiscard]] bool owns_file(const std::string& name) const override {
+    return parse_name(name).has_value();
+  }
+
+  void check_options(const ConvertOptions& options) const override {
+    const LayoutOptions& layout = options.layout;
+    if (layout.shard_dim || layout.shard_largest_dim || !layout.like.empty() ||
+        !layout.plan_file.empty()) {
+      throw_cannot_run(
+          "rank files keep the placements of the job that saved them, so they take only "
+          "--world-size "
+          "or --layout; `shardkit convert --to dcp` takes any layout");
+    }
+  }
+
+  [[nodiscard]] CopyPlan plan_write(const WriteJob& job) const override {
+    return plan_rank_files(job);
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<Format> make_format() { return std::make_unique<RankFilesFormat>(); }
+
+}  // namespace shardkit::rank_files

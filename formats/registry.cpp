@@ -1,0 +1,37 @@
+#include "lib/format/registry.hpp"
+
+#include <array>
+
+#include "formats/dcp/format.hpp"
+#include "formats/deepspeed/format.hpp"
+#include "formats/frameworks/conventions.hpp"
+#include "formats/hugging_face/format.hpp"
+#include "formats/plan_file/format.hpp"
+#include "formats/rank_files/format.hpp"
+#include "formats/safetensors/format.hpp"
+#include "formats/torch_save/format.hpp"
+#include "formats/unsupported/format.hpp"
+
+namespace shardkit {
+
+Registry built_in_registry() {
+  // Where two formats have equal evidence, the earlier row wins. So a training checkpoint wins over
+  // the exported weights in its folder.
+  constexpr std::array kRows = {
+      dcp::make_format,
+      unsupported::make_paddle_format,
+      unsupported::make_orbax_format,
+      unsupported::make_gguf_format,
+      rank_files::make_format,
+      deepspeed::make_format,
+      safetensors::make_format,
+      hugging_face::make_format,
+      torch_save::make_format,
+      plan_file::make_format,
+  };
+  Registry built_in{.conventions = frameworks::make_conventions()};
+  for (const auto make_format : kRows) built_in.formats.push_back(make_format());
+  return built_in;
+}
+
+}  // namespace shardkit

@@ -1,0 +1,99 @@
+#include "formats/torch_save/format.hpp"
+
+#include "formats/torch_save/importer.hpp"
+#include "formats/torch_save/records.hpp"
+#include "formats/torch_save/writer.hpp"
+#include "lib/text/format.hpp"
+
+namespace shardkit::torch_save {
+namespace {
+
+constexpr std::string_view kZipMagic = "PK\3\4";
+
+/// Reports a file that cannot be a zip because it is too short or zeroed. Any other may be in the
+/// older format, or no torch.save file at all.
+void check_start_of_non_zip(const DataFile& file, std::string_view start, Findings& findings) {
+  const bool is_zeroed = start.find_first_not_of('\0') == std::string_view::npos;
+  if (kZipMagic.starts_with(start)) {
+    findings.add(make_finding(
+        Code::truncated_file,
+        {.file = file.name, .message = "it has only " + count_of(std::ssize(start), "byte")}));
+  } else if (is_zeroed && !file.name.ends_with(".bin")) {
+    // Raw data is called .bin too, and may well start with zeros.
+    findings.add(
+        make_finding(Code::bad_record, {.file = file.name, .message = "it starts with zeros"}));
+  }
+}
+
+void check_zip(const DataFile& file, ValidationLevel level, RecordReader& reader,
+               Findings& findings) {
+  try {
+    const RecordContents contents = make_record_parser()->read_contents(*file.content);
+    for (const Checksummed& member : contents.members) {
+      if (level >= ValidationLevel::deep && member.crc != 0)
+        require_crc(reader.crc_of_range(*file.content, member.bytes), member.crc);
+    }
+  } catch (const Fault& fault) {
+    findings.add(make_finding(fault.code_or(Code::bad_record),
+                              {.file = file.name, .message = fault.what()}));
+  } catch (const Error& error) {
+    findings.add(make_finding(Code::unreadable, {.file = file.name, .message = error.what()}));
+  }
+}
+
+bool has_usual_suffix(const std::string& name) {
+  return name.ends_with(".pt") || name.ends_with(".pth") || name.ends_with(".bin");
+}
+
+class TorchSaveFormat final : public Format {
+ public:
+  [[nodiscard]] FormatTraits traits() const override {
+    return {.name = kFormatName,
+            .title = "torch.save files",
+            .description = "torch is one torch.save file with the nesting restored.",
+            .writes = WriteTraits{.holds_objects = true}};
+  }
+
+  [[nodiscard]] Evidence recognize_file(const std::string& name,
+                                        std::string_view head) const override {
+    if (head.starts_with(kZipMagic) || is_pre_zip(head)) return Evidence::content;
+    // Other programs use these suffixes too, so the name counts only where the content is plainly
+    // broken.
+    const bool is_broken = head.size() < kZipMagic.size() || !describe_impostor(head).empty();
+    return is_broken && role_of(name) == FileRole::whole ? Evidence::name : Evidence::none;
+  }
+
+  [[nodiscard]] FileRole role_of(const std::string& name) const override {
+    return has_usual_suffix(name) || name.ends_with(".ckpt") ? FileRole::whole : FileRole::unknown;
+  }
+
+  void read(CheckpointBuilder& builder, const ReadRequest& request) const override {
+    const IndexFile file{.name = request.file};
+    read_files(builder, {&file, 1});
+  }
+
+  void check_side_file(const DataFile& file, ValidationLevel level, RecordReader& reader,
+                       Findings& findings) const override {
+    if (!has_usual_suffix(file.name)) return;
+    const std::string start = read_head(*file.content, std::ssize(kZipMagic));
+    if (start == kZipMagic) {
+      check_zip(file, level, reader, findings);
+    } else {
+      check_start_of_non_zip(file, start, findings);
+    }
+  }
+
+  [[nodiscard]] bool starts_like_output(std::string_view head) const override {
+    return head.starts_with(kZipMagic) && head.find("data.pkl") != std::string_view::npos;
+  }
+
+  [[nodiscard]] CopyPlan plan_write(const WriteJob& job) const override {
+    return plan_torch_file(job);
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<Format> make_format() { return std::make_unique<TorchSaveFormat>(); }
+
+}  // namespace shardkit::torch_save

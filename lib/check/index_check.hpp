@@ -1,0 +1,27 @@
+/// The checks that need only the index and the sizes of the files.
+#pragma once
+
+#include "lib/findings/findings.hpp"
+#include "lib/model/checkpoint.hpp"
+
+namespace shardkit {
+
+/// Whether a tensor's chunks tile it: `out-of-bounds`, `overlap`, `gap`. Objects and unusable
+/// entries pass.
+void check_geometry(const Entry& entry, bool report_gaps, Findings& findings);
+
+/// What opening found, each entry's geometry, and whether each record can be reached. Entries that
+/// pass can be read.
+[[nodiscard]] Findings check_index(const Checkpoint& checkpoint, const Resources& resources);
+
+/// As check_index(), but only what concerns one entry.
+[[nodiscard]] Findings check_entry(const Checkpoint& checkpoint, const Entry& entry);
+
+/// As check_index(), but for the boxes and their owners alone: the data files need not be there.
+[[nodiscard]] Findings check_structure(const Checkpoint& checkpoint, const Resources& resources);
+
+/// The warnings about the options that the checkpoint was opened with, and about its version.
+/// These concern every command; the others concern only a validation.
+[[nodiscard]] std::vector<Finding> opening_warnings(const Checkpoint& checkpoint);
+
+}  // namespace shardkit

@@ -1,0 +1,116 @@
+/// All that the jobs know of a format. One that is only read overrides traits(), read() and one way
+/// to be recognised; one that is written also overrides plan_write().
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "lib/format/write_job.hpp"
+#include "lib/model/builder.hpp"
+#include "lib/read/record_reader.hpp"
+#include "shardkit/validate.hpp"
+
+namespace shardkit {
+
+/// How a format's output is divided among ranks.
+enum class Sharding : std::uint8_t {
+  whole_tensors,  ///< It has no ranks.
+  any_layout,     ///< Its writer gets a SavePlan.
+  /// Only the number of ranks can change, so it is written only from a source in the same format.
+  as_saved,
+};
+
+struct WriteTraits {
+  Sharding sharding = Sharding::whole_tensors;
+  bool holds_objects = false;
+  bool can_compress = false;
+  /// It heeds ConvertOptions::max_shard_bytes.
+  bool limits_file_size = false;
+  /// Its output is a folder that takes the source's other files along.
+  bool carries_side_files = false;
+};
+
+struct FormatTraits {
+  std::string_view name;
+  std::string_view title;        ///< As FormatInfo::title.
+  std::string_view description;  ///< As FormatInfo::description.
+  /// False for one that is recognised only to be refused by name.
+  bool is_supported = true;
+  std::optional<WriteTraits> writes;
+};
+
+/// Why a format takes a file or folder for its own. The strongest evidence wins, and among equals
+/// the earliest row of the registry.
+enum class Evidence : std::uint8_t { none, guess, name, content };
+
+/// What the name of a file says of it.
+enum class FileRole : std::uint8_t {
+  unknown,
+  whole,   ///< Such a file can be a checkpoint by itself.
+  member,  ///< A path to it means the checkpoint in its folder.
+  index,   ///< The same, and that checkpoint is to be read through this file.
+};
+
+struct ReadRequest {
+  /// The file in the origin's folder that was recognised; empty if it was the folder.
+  std::string file;
+  int threads = 1;
+};
+
+/// A format keeps no state, and any thread may call it.
+class Format {
+ public:
+  /// How much of a file's start the functions that take a `head` get, if it has that much.
+  static constexpr int64_t kHeadSize = 256;
+
+  virtual ~Format() = default;
+
+  [[nodiscard]] virtual FormatTraits traits() const = 0;
+
+  // Recognising. A damaged checkpoint should be recognised too, so that its damage is reported.
+
+  [[nodiscard]] virtual Evidence recognize_folder(const Folder& /*folder*/) const {
+    return Evidence::none;
+  }
+  [[nodiscard]] virtual Evidence recognize_file(const std::string& /*name*/,
+                                                std::string_view /*head*/) const {
+    return Evidence::none;
+  }
+  [[nodiscard]] virtual FileRole role_of(const std::string& /*name*/) const {
+    return FileRole::unknown;
+  }
+
+  // Reading.
+
+  /// Fills in the builder's latest origin, and adds its files, records and entries. Damage is
+  /// reported to the builder; what is not supported throws Error.
+  virtual void read(CheckpointBuilder& builder, const ReadRequest& request) const = 0;
+
+  /// Called for each side file of any checkpoint that is validated. Reports its damage if the file
+  /// is in this format.
+  virtual void check_side_file(const DataFile& /*file*/, ValidationLevel /*level*/,
+                               RecordReader& /*reader*/, Findings& /*findings*/) const {}
+
+  // Writing, for a format whose traits say so.
+
+  /// Whether a file of this name in a folder is the index or the data of such an output. --force
+  /// may then replace it, and a report may not.
+  [[nodiscard]] virtual bool owns_file(const std::string& /*name*/) const { return false; }
+  /// The same for an output that is one file, by its first bytes.
+  [[nodiscard]] virtual bool starts_like_output(std::string_view /*head*/) const { return false; }
+
+  /// Throws Error on options that the format cannot follow, before any work is done.
+  virtual void check_options(const ConvertOptions& /*options*/) const {}
+  /// Settles which bytes go where. The plan may point into `job`. Throws Error if the format cannot
+  /// hold an entry.
+  [[nodiscard]] virtual CopyPlan plan_write(const WriteJob& /*job*/) const {
+    throw_cannot_run("{} cannot be written", traits().title);
+  }
+  /// What a chunk takes in the output, uncompressed and with its headers.
+  [[nodiscard]] virtual int64_t chunk_bytes(DType dtype, Dims sizes) const {
+    return volume(sizes) * element_bytes(dtype);
+  }
+};
+
+}  // namespace shardkit

@@ -1,0 +1,63 @@
+/// Writing a checkpoint anew: in another format, layout or dtype.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "shardkit/plan.hpp"
+#include "shardkit/team.hpp"
+
+namespace shardkit {
+
+struct ConvertOptions {
+  /// The name of a target in list_formats(). If empty, the format is the one that reshard() writes.
+  std::string format;
+  /// Only for a format that has ranks.
+  LayoutOptions layout;
+  /// Casts among float64, float32, float16 and bfloat16, rounding as PyTorch does. Scalars stay.
+  std::optional<DType> dtype;
+  std::optional<int> zstd_level;
+  /// For a format that fills one file after another: the most tensor data in a file of several
+  /// tensors.
+  std::optional<std::int64_t> max_shard_bytes;
+  /// A file as for OpenOptions::flat_params. With it, flat parameters stay flat and are padded for
+  /// the new world size.
+  std::string repad_with;
+
+  /// Plan the output and check the target, but write nothing.
+  bool dry_run = false;
+  /// Replace a checkpoint at the target, once the new one is complete.
+  bool force = false;
+
+  /// Told each warning as soon as it is known, which for most is before the copy starts.
+  std::function<void(const Finding&)> on_warning;
+  /// If set, its members share the work, and the leader's report is the whole one.
+  Team* team = nullptr;
+};
+
+struct PlannedFile {
+  std::string name;
+  std::int64_t planned_bytes = 0;  ///< Before any compression.
+  /// It is an index whose size is not known until the rest is written, so `planned_bytes` is 0.
+  bool written_last = false;
+};
+
+struct ConvertReport {
+  std::string format;
+  std::optional<int> world_size;  ///< Nothing if the format has no ranks.
+  std::int64_t tensors = 0;
+  std::int64_t objects = 0;
+  std::vector<PlannedFile> files;
+  std::int64_t written_bytes = 0;
+  std::vector<Finding> warnings;
+};
+
+/// Every record that is read is checked. The local `target` appears whole and synced, or is left as
+/// it was. A program that may meet a file size limit should ignore SIGXFSZ.
+ConvertReport convert(const Checkpoint& source, const std::string& target,
+                      const ConvertOptions& options, const Resources& resources = {});
+
+}  // namespace shardkit

@@ -1,0 +1,69 @@
+/// How two checkpoints differ, with the numbers.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "shardkit/compare.hpp"
+
+namespace shardkit {
+
+struct CheckpointPair {
+  std::shared_ptr<const Checkpoint> a;
+  std::shared_ptr<const Checkpoint> b;
+  /// As CheckpointInfo::warnings, without those of options that did match something on one side.
+  std::vector<Finding> warnings;
+};
+
+/// Opens both with the same options. `flat_params` applies only to those that have flat parameters,
+/// so that one can be held against its own export.
+[[nodiscard]] CheckpointPair open_pair(const std::string& a, const std::string& b,
+                                       const OpenOptions& options = {});
+
+struct LargestError {
+  /// Infinite where only one side is finite; 0 where only the bits differ, as those of 0 and -0.
+  double size = 0;
+  Shape at;
+};
+
+struct OwnedBox {
+  Box box;
+  int rank = 0;
+};
+
+struct NumericDifference {
+  std::int64_t differing = 0;  ///< Elements.
+  LargestError absolute;       ///< |a - b|
+  LargestError relative;       ///< |a - b| / |b|
+  /// Of B's `chunk_count` chunks, those in which nothing differs.
+  std::vector<OwnedBox> unchanged_chunks;
+  std::int64_t chunk_count = 0;
+};
+
+struct DetailedDifference : Difference {
+  /// For a tensor whose elements differ.
+  std::optional<NumericDifference> numbers;
+};
+
+struct DiffReport {
+  std::vector<DetailedDifference> differences;  ///< In natural order of keys.
+  std::int64_t compared_keys = 0;
+  /// Of layouts: the ranks whose plans differ, and the bytes that get another owner.
+  std::vector<std::int64_t> changed_ranks;
+  std::int64_t moved_bytes = 0;
+  /// Of values: B's files in which nothing changed, although the rest of their tensors did.
+  std::vector<std::string> stale_files;
+};
+
+/// As compare(), with all that the comparison learnt.
+[[nodiscard]] DiffReport diff(const Checkpoint& a, const Checkpoint& b,
+                              const CompareOptions& options = {}, const Resources& resources = {});
+
+/// The enumerator's own name, such as "added".
+[[nodiscard]] std::string_view to_string(DifferenceKind kind);
+
+}  // namespace shardkit

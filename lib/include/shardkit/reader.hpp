@@ -1,0 +1,44 @@
+/// Reading many values from one checkpoint.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "shardkit/checkpoint.hpp"
+
+namespace shardkit {
+
+/// It checks and indexes a tensor's chunks once, so that each further read costs only as much as
+/// the chunks that it touches. Any number of threads may use one reader, each read within
+/// `resources`.
+///
+/// CRCs cover whole records, so a read checks only those that lie in its box whole. A read of a
+/// whole tensor checks them all.
+class Reader {
+ public:
+  explicit Reader(std::shared_ptr<const Checkpoint> checkpoint, const Resources& resources = {});
+
+  /// Throws DamagedError if the index has an error that concerns the key, or that may be why the
+  /// key is not there. Throws Error, suggesting the nearest keys, if a sound index lacks it.
+  [[nodiscard]] EntryInfo entry(const std::string& key) const;
+
+  /// Fills `out` with the elements of `box`, row by row. `out` has exactly their size.
+  void read_box(const std::string& key, const Box& box, std::span<std::byte> out) const;
+
+  /// Gives `take` the same elements some at a time, in order and from this thread, so that a box
+  /// may be larger than the memory. A wrong CRC may show only after its elements have been given.
+  void stream_box(const std::string& key, const Box& box,
+                  const std::function<void(std::span<const std::byte> elements)>& take) const;
+
+  /// The value of an entry that is no tensor, as the JSON text that docs/json.md describes.
+  [[nodiscard]] std::string object_json(const std::string& key) const;
+
+ private:
+  class State;
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace shardkit

@@ -1,0 +1,32 @@
+/// Writing a small result, such as a plan or an array, where it can do no harm.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <string_view>
+
+namespace shardkit {
+
+/// A local path that has been checked before the work that fills it.
+class ReportFile {
+ public:
+  using Append = std::function<void(std::string_view bytes)>;
+
+  /// `start` is what every file of its kind starts with. Throws Error if `path` has the name of a
+  /// checkpoint's own file, or holds a file of another kind.
+  ReportFile(std::string path, std::string_view start);
+
+  [[nodiscard]] const std::string& path() const { return path_; }
+  /// Whether the path is a name for this process's standard output.
+  [[nodiscard]] bool is_standard_output() const;
+
+  /// The file appears whole or is left as it was. A pipe or a device is written in place.
+  void write(std::string_view contents) const;
+  /// The same for what `produce` appends.
+  void write_streamed(const std::function<void(const Append&)>& produce) const;
+
+ private:
+  std::string path_;
+};
+
+}  // namespace shardkit

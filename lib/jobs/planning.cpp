@@ -1,0 +1,106 @@
+#include "lib/jobs/planning.hpp"
+
+#include "lib/check/index_check.hpp"
+#include "lib/io/file.hpp"
+#include "lib/jobs/open.hpp"
+#include "lib/jobs/rank_keys.hpp"
+#include "lib/layout/layout_file.hpp"
+#include "lib/layout/rules.hpp"
+#include "lib/numeric/dtype.hpp"
+#include "lib/support/limits.hpp"
+#include "lib/text/format.hpp"
+
+namespace shardkit {
+namespace {
+
+int count_layouts(const LayoutOptions& options) {
+  return int{options.world_size != 0} + int{!options.layout_file.empty()} +
+         int{!options.like.empty()} + int{!options.plan_file.empty()};
+}
+
+/// Exit status 1 is about the source, so damage in the model is thrown as a plain Error.
+void require_sound_model(const Checkpoint& model, const std::string& path,
+                         const Resources& resources) {
+  const Findings findings = check_structure(model, resources);
+  if (findings.has_errors()) {
+    throw_cannot_run("{} gives no layout: {}", printable(path),
+                     DamagedError(findings.listed()).what());
+  }
+}
+
+Balance balance_for(const Layout& layout, const LayoutOptions& options) {
+  if (options.dedup == Dedup::lowest) return Balance::lowest_rank;
+  return layout.mesh ? Balance::as_pytorch : Balance::by_bytes;
+}
+
+}  // namespace
+
+bool names_a_layout(const LayoutOptions& options) { return count_layouts(options) > 0; }
+
+Layout resolve_layout(const Checkpoint& checkpoint, const LayoutOptions& options,
+                      const Runtime& runtime, Findings& warnings) {
+  if (count_layouts(options) > 1) {
+    throw_cannot_run("give only one of --world-size, --layout, --like and --plan");
+  }
+  if (options.world_size < 0 || options.world_size > limits::kRanks) {
+    throw_cannot_run("the world size must be from 1 to {}", limits::kRanks);
+  }
+  if (options.world_size > 0) return layout_for_world_size(checkpoint, options, warnings);
+  if (options.shard_dim || options.shard_largest_dim)
+    throw_cannot_run("--shard-dim needs --world-size");
+  if (!options.layout_file.empty()) {
+    return apply_layout_file(
+        parse_layout_file(options.layout_file, read_text_file(options.layout_file)), checkpoint,
+        warnings);
+  }
+  if (!options.like.empty()) {
+    const Checkpoint model = open_at(options.like, {}, runtime);
+    require_sound_model(model, options.like, runtime);
+    return layout_like(checkpoint, model, /*exact=*/false);
+  }
+  if (!options.plan_file.empty()) {
+    const Checkpoint plan = open_at(options.plan_file, {}, runtime);
+    if (plan.has_data())
+      throw_cannot_run("{} is a checkpoint, not a plan file; pass it with --like",
+                       printable(options.plan_file));
+    require_sound_model(plan, options.plan_file, runtime);
+    return layout_like(checkpoint, plan, /*exact=*/true);
+  }
+  return layout_as_stored(checkpoint);
+}
+
+SavePlan plan_save(const Checkpoint& checkpoint, Layout layout, const LayoutOptions& options,
+                   Findings& warnings, const std::function<bool(const Entry&)>& is_foreign) {
+  std::vector<std::string> uncut;
+  for (size_t i = 0; i < checkpoint.entries().size(); ++i) {
+    const Entry& entry = checkpoint.entries()[i];
+    if (!entry.is_tensor || !(is_quantized(entry.dtype) || is_foreign(entry))) continue;
+    layout.holdings[i] = hold_as_stored(entry, layout.world_size);
+    uncut.push_back(entry.key);
+  }
+  if (names_a_layout(options)) {
+    warnings.warn_of_keys(
+        Code::uncut,
+        "quantized tensors and unknown subclasses cannot be cut safely, and keep their chunks",
+        uncut);
+    warn_of_resume_blockers(checkpoint, layout.world_size, warnings);
+  }
+  return make_save_plan(checkpoint.entries(), layout, balance_for(layout, options));
+}
+
+Plan make_plan(const Checkpoint& checkpoint, const LayoutOptions& options) {
+  check_structure(checkpoint, Resources()).require_no_errors();
+  Findings warnings;
+  const SavePlan plan = plan_save(
+      checkpoint, resolve_layout(checkpoint, options, Runtime(), warnings), options, warnings);
+  Plan result{.ranks = std::vector<std::vector<PlannedItem>>(plan.world_size),
+              .warnings = warnings.listed()};
+  for (const Entry& entry : plan.entries) {
+    for (size_t i = 0; i < entry.chunks().size(); ++i) {
+      result.ranks[entry.chunks()[i].rank].push_back({entry.key, entry.boxes()[i].copy()});
+    }
+  }
+  return result;
+}
+
+}  // namespace shardkit

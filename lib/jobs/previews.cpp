@@ -1,0 +1,54 @@
+#include "lib/jobs/previews.hpp"
+
+#include "lib/numeric/decode.hpp"
+#include "lib/read/box_reader.hpp"
+#include "lib/support/limits.hpp"
+
+namespace shardkit {
+namespace {
+
+bool has_small_value(const Checkpoint& checkpoint, const Entry& entry) {
+  constexpr int64_t kSmallRecord = 8 * kKiB;
+  if (entry.unusable() || !entry.shape.empty() || entry.chunks().size() != 1) return false;
+  const Chunk& chunk = entry.chunks()[0];
+  return checkpoint.can_read(chunk.record) &&
+         (entry.is_tensor || checkpoint.stored_bytes(chunk) <= kSmallRecord);
+}
+
+std::optional<std::string> preview(BoxReader& reader, const Entry& entry, size_t most_bytes) {
+  const ChunkRef chunk{&entry, 0};
+  try {
+    if (!entry.is_tensor) {
+      RecordReader& records = reader.records();
+      return records.parser_of(chunk).value_as_text(*read_whole_record(records, chunk), most_bytes);
+    }
+    std::string element(element_bytes(entry.dtype), '\0');
+    reader.read(chunk, {}, element.data());
+    reader.finish();
+    return format_element(entry.dtype, element.data());
+  } catch (const Error&) {
+    // A value that cannot be read is simply not shown. It is for validate to say what is wrong.
+    return std::nullopt;
+  }
+}
+
+}  // namespace
+
+std::vector<std::optional<std::string>> preview_values(const Checkpoint& checkpoint,
+                                                       std::span<const Entry* const> entries,
+                                                       size_t most_bytes, const Runtime& runtime) {
+  std::vector<std::optional<std::string>> values(entries.size());
+  std::vector<size_t> small;
+  for (size_t i = 0; i < entries.size(); ++i) {
+    if (has_small_value(checkpoint, *entries[i])) small.push_back(i);
+  }
+  if (small.empty()) return values;
+  Source source(checkpoint, runtime);
+  PerWorker<BoxReader> readers(source.budget().workers);
+  parallel_for(small.size(), source.budget().workers, [&](int worker, size_t task) {
+    values[small[task]] = preview(readers.get(worker, source), *entries[small[task]], most_bytes);
+  });
+  return values;
+}
+
+}  // namespace shardkit

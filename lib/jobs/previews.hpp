@@ -1,0 +1,20 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "lib/model/checkpoint.hpp"
+#include "lib/support/runtime.hpp"
+
+namespace shardkit {
+
+/// For each of `entries`, which are the checkpoint's: the value of a small object or of a scalar,
+/// much as Python would print it, in at most `most_bytes`. Nothing for other entries, and for those
+/// that cannot be read.
+[[nodiscard]] std::vector<std::optional<std::string>> preview_values(
+    const Checkpoint& checkpoint, std::span<const Entry* const> entries, size_t most_bytes,
+    const Runtime& runtime);
+
+}  // namespace shardkit

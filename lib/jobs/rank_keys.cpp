@@ -1,0 +1,119 @@
+#include "lib/jobs/rank_keys.hpp"
+
+#include <map>
+
+#include "lib/format/registry.hpp"
+#include "lib/read/side_files.hpp"
+#include "lib/support/limits.hpp"
+#include "lib/text/format.hpp"
+#include "lib/text/keys.hpp"
+
+namespace shardkit {
+namespace {
+
+struct RankInKey {
+  std::string family;  ///< The key with `*` for the number.
+  int64_t rank = 0;
+};
+
+std::optional<RankInKey> find_rank_in_key(std::string_view key) {
+  for (const std::string_view word : registry().conventions.rank_words) {
+    for (size_t at = key.find(word); at != std::string_view::npos; at = key.find(word, at + 1)) {
+      size_t begin = at + word.size();
+      if (begin < key.size() &&
+          std::string_view("_-.").find(key[begin]) != std::string_view::npos) {
+        ++begin;
+      }
+      size_t end = begin;
+      while (end < key.size() && is_digit(key[end])) ++end;
+      const std::optional<int64_t> rank = parse_integer(key.substr(begin, end - begin));
+      const bool starts_word =
+          at == 0 || std::isalpha(static_cast<unsigned char>(key[at - 1])) == 0;
+      if (rank && *rank < limits::kRanks && starts_word) {
+        return RankInKey{fmt::format("{}*{}", key.substr(0, begin), key.substr(end)), *rank};
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+/// Each family with its ranks and their entries.
+using Families = std::map<std::string, std::map<int64_t, size_t>>;
+
+Families find_families(std::span<const Entry> entries) {
+  Families families;
+  for (size_t i = 0; i < entries.size(); ++i) {
+    if (auto found = find_rank_in_key(entries[i].key)) {
+      families[std::move(found->family)].emplace(found->rank, i);
+    }
+  }
+  // LoRA has a rank too, and a lone "rank_8" is more likely that.
+  std::erase_if(families, [](const auto& family) {
+    const bool lone = family.second.size() == 1 && !family.second.contains(0) &&
+                      family.first.find("dp_rank") == std::string::npos;
+    return lone || family.first.find("lora_rank") != std::string::npos;
+  });
+  return families;
+}
+
+bool is_per_rank_file(const std::string& name) {
+  const std::vector<std::string_view>& patterns = registry().conventions.per_rank_files;
+  const auto matches = [&](std::string_view pattern) {
+    return !match_numbers(pattern, name_of(name)).empty();
+  };
+  return find_rank_in_key(name) || std::any_of(patterns.begin(), patterns.end(), matches);
+}
+
+std::vector<std::string> per_rank_side_files(const Checkpoint& checkpoint) {
+  std::vector<std::string> names;
+  for (const DataFile& file : list_side_files(checkpoint)) {
+    if (is_per_rank_file(file.name)) names.push_back(file.name);
+  }
+  return names;
+}
+
+}  // namespace
+
+KeyRanks ranks_in_keys(std::span<const Entry> entries) {
+  KeyRanks ranks(entries.size());
+  for (const auto& [family, members] : find_families(entries)) {
+    for (const auto& [rank, entry] : members) ranks[entry] = rank;
+  }
+  return ranks;
+}
+
+void warn_of_rank_holes(const Checkpoint& checkpoint, Findings& warnings) {
+  for (const auto& [family, members] : find_families(checkpoint.entries())) {
+    if (members.rbegin()->first + 1 == std::ssize(members)) continue;
+    std::vector<int64_t> present;
+    for (const auto& [rank, entry] : members) present.push_back(rank);
+    int64_t first_missing = 0;
+    while (members.contains(first_missing)) ++first_missing;
+    warnings.add(make_finding(
+        Code::rank_hole,
+        {.message = fmt::format("{} is there for ranks {}, but not for rank {}", printable(family),
+                                shorten(format_runs(present), 80), first_missing)}));
+  }
+}
+
+void warn_of_resume_blockers(const Checkpoint& checkpoint, int world_size, Findings& warnings) {
+  const KeyRanks tied = ranks_in_keys(checkpoint.entries());
+  const auto is_tied = [&](const Entry& entry) {
+    return tied[checkpoint.position_of(entry)].has_value();
+  };
+  warnings.warn_of_keys(Code::per_rank_state,
+                        "state that belongs to one rank is kept as it is, and a job with other "
+                        "ranks must skip it on load",
+                        keys_where(checkpoint, is_tied));
+  if (checkpoint.world_size() != world_size) {
+    warnings.warn_of_keys(Code::per_rank_state,
+                          "files that belong to one rank are kept as they are, and a job with "
+                          "other ranks cannot use them",
+                          per_rank_side_files(checkpoint));
+  }
+  for (const ResumeBlocker& blocker : registry().conventions.resume_blockers) {
+    warnings.warn_of_keys(blocker.code, blocker.message, keys_where(checkpoint, blocker.matches));
+  }
+}
+
+}  // namespace shardkit

@@ -1,0 +1,22 @@
+/// Entries that belong to one rank, such as `dataloader.dp_rank_3`. Only their names tell.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "lib/findings/findings.hpp"
+#include "lib/model/checkpoint.hpp"
+#include "lib/plan/load_plan.hpp"
+
+namespace shardkit {
+
+/// By entry: the rank that its key names, if it does.
+[[nodiscard]] KeyRanks ranks_in_keys(std::span<const Entry> entries);
+
+/// Warns of each family of per-rank keys in which a rank is missing.
+void warn_of_rank_holes(const Checkpoint& checkpoint, Findings& warnings);
+
+/// Warns of the state that no resharding fits to a job of `world_size`, or to another mesh.
+void warn_of_resume_blockers(const Checkpoint& checkpoint, int world_size, Findings& warnings);
+
+}  // namespace shardkit

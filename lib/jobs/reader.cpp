@@ -1,0 +1,184 @@
+#include "shardkit/reader.hpp"
+
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <numeric>
+#include <unordered_map>
+
+#include "lib/check/index_check.hpp"
+#include "lib/geometry/box_index.hpp"
+#include "lib/model/builder.hpp"
+#include "lib/read/record_reader.hpp"
+#include "lib/read/scan.hpp"
+#include "lib/read/walk.hpp"
+#include "lib/text/format.hpp"
+
+namespace shardkit {
+namespace {
+
+using TakeElements = std::function<void(std::span<const std::byte>)>;
+
+/// A checkpoint of just some chunks of one entry, with only their files and records. The work of a
+/// pass grows with the storage that it sees, so this does not share that of `checkpoint`.
+Checkpoint isolate(const Checkpoint& checkpoint, const Entry& entry,
+                   std::span<const uint32_t> chunks) {
+  CheckpointBuilder builder;
+  std::unordered_map<uint32_t, uint32_t> new_files;
+  std::unordered_map<uint32_t, uint32_t> new_records;
+  const auto copy_record = [&](uint32_t old) {
+    if (new_records.contains(old)) return new_records[old];
+    Record record = checkpoint.record(old);
+    if (!new_files.contains(record.file))
+      new_files[record.file] = builder.add_file(checkpoint.file(record.file));
+    record.file = new_files[record.file];
+    new_records[old] = builder.add_record(record);
+    return new_records[old];
+  };
+
+  const Origin& origin = checkpoint.origin_of(entry);
+  builder.add_origin({.path = origin.path,
+                      .folder = origin.folder,
+                      .make_parser = origin.make_parser,
+                      .has_data = origin.has_data});
+  Entry part = entry.emptied();
+  for (const uint32_t index : chunks) {
+    Chunk chunk = entry.chunks()[index];
+    if (chunk.view != kNone) chunk.view = builder.add_view(checkpoint.own_view(chunk));
+    if (chunk.record != kNone) chunk.record = copy_record(chunk.record);
+    part.add_chunk(entry.boxes()[index], chunk);
+  }
+  builder.add_entry(std::move(part));
+  return std::move(builder).finish();
+}
+
+std::vector<uint32_t> all_chunks(const Entry& entry) {
+  std::vector<uint32_t> chunks(entry.chunks().size());
+  std::iota(chunks.begin(), chunks.end(), 0);
+  return chunks;
+}
+
+}  // namespace
+
+/// A Reader that does not own its checkpoint.
+class ValueReader {
+ public:
+  ValueReader(const Checkpoint& checkpoint, const Resources& resources)
+      : checkpoint_(checkpoint), runtime_{resources} {}
+
+  const Entry& sound_entry(const std::string& key) {
+    // The key may be missing because of some damage, which is then the better explanation.
+    if (checkpoint_.find(key) == nullptr)
+      check_structure(checkpoint_, runtime_).require_no_errors();
+    const Entry& entry = checkpoint_.entry(key);
+    const std::lock_guard lock(mutex_);
+    if (!checked_.contains(&entry)) {
+      check_entry(checkpoint_, entry).require_no_errors();
+      checked_.try_emplace(&entry, entry.boxes());
+    }
+    return entry;
+  }
+
+  void read_box(const std::string& key, const Box& box, std::span<std::byte> out) {
+    const DType dtype = sound_entry(key).dtype;
+    const std::optional<int64_t> count = checked_volume(box.sizes);
+    const int64_t width = element_bytes(dtype);
+    if (std::ssize(out) % width != 0 || count != std::ssize(out) / width) {
+      throw_cannot_run("a buffer of {} bytes does not suit {} {}", out.size(), dtype_name(dtype),
+                       format_shape(box.sizes));
+    }
+    stream_box(key, box, [&](std::span<const std::byte> elements) {
+      std::memcpy(out.data(), elements.data(), elements.size());
+      out = out.subspan(elements.size());
+    });
+  }
+
+  void stream_box(const std::string& key, const Box& box, const TakeElements& take) {
+    const Entry& entry = sound_entry(key);
+    if (!entry.is_tensor) throw_cannot_run("{} is no tensor", quote(key));
+    if (!has_ndim(box, entry.shape.size()) || !within_bounds(box, entry.shape)) {
+      throw_cannot_run("offsets {} and sizes {} are not within {} of shape {}",
+                       format_shape(box.offsets), format_shape(box.sizes), quote(key),
+                       format_shape(entry.shape));
+    }
+    const bool is_whole = box.sizes == entry.shape;
+    const Checkpoint part =
+        isolate(checkpoint_, entry, is_whole ? all_chunks(entry) : chunks_crossing(entry, box));
+    Source source(part, runtime_);
+    const std::vector<WalkItem> items{
+        {.entry = part.entries().data(), .in_order = true, .region = box}};
+    ProgressMeter progress(runtime_, walk_bytes(source, items));
+    const auto pass_on = [&](int, const Tile& tile) {
+      take(std::as_bytes(std::span(tile.elements)));
+    };
+    walk_tensors(source, items, {.take = pass_on}, progress);
+    if (is_whole) verify_rest(source);
+  }
+
+  std::string object_json(const std::string& key) {
+    const Entry& entry = sound_entry(key);
+    if (entry.is_tensor) throw_cannot_run("{} is a tensor, not an object", quote(key));
+    const Checkpoint part = isolate(checkpoint_, entry, all_chunks(entry));
+    Source source(part, runtime_);
+    RecordReader reader(source);
+    const ChunkRef chunk{part.entries().data(), 0};
+    const std::unique_ptr<Readable> record = read_whole_record(reader, chunk);
+    try {
+      return reader.parser_of(chunk).value_as_json(*record);
+    } catch (const Fault& fault) {
+      throw_cannot_run("{} cannot be shown as JSON: {}", quote(key), fault.what());
+    }
+  }
+
+ private:
+  std::vector<uint32_t> chunks_crossing(const Entry& entry, const Box& box) {
+    // An empty box may lie anywhere, even where the search's sums would overflow.
+    if (BoxView(box).empty()) return {};
+    const std::lock_guard lock(mutex_);
+    return checked_.at(&entry).find(box);
+  }
+
+  const Checkpoint& checkpoint_;
+  Runtime runtime_;
+  std::mutex mutex_;
+  /// The entries that have proved sound, each with the index of its chunks.
+  std::map<const Entry*, BoxIndex> checked_;
+};
+
+class Reader::State {
+ public:
+  State(std::shared_ptr<const Checkpoint> checkpoint, const Resources& resources)
+      : checkpoint_(std::move(checkpoint)), values_(*checkpoint_, resources) {}
+
+  [[nodiscard]] ValueReader& values() { return values_; }
+
+ private:
+  std::shared_ptr<const Checkpoint> checkpoint_;
+  ValueReader values_;
+};
+
+Reader::Reader(std::shared_ptr<const Checkpoint> checkpoint, const Resources& resources) {
+  if (!checkpoint) throw_cannot_run("a reader needs a checkpoint");
+  state_ = std::make_shared<State>(std::move(checkpoint), resources);
+}
+
+EntryInfo Reader::entry(const std::string& key) const { return state_->values().sound_entry(key); }
+
+void Reader::read_box(const std::string& key, const Box& box, std::span<std::byte> out) const {
+  state_->values().read_box(key, box, out);
+}
+
+void Reader::stream_box(const std::string& key, const Box& box, const TakeElements& take) const {
+  state_->values().stream_box(key, box, take);
+}
+
+std::string Reader::object_json(const std::string& key) const {
+  return state_->values().object_json(key);
+}
+
+void read_box(const Checkpoint& checkpoint, const std::string& key, const Box& box,
+              std::span<std::byte> out, const Resources& resources) {
+  ValueReader(checkpoint, resources).read_box(key, box, out);
+}
+
+}  // namespace shardkit

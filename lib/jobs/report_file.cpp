@@ -1,0 +1,34 @@
+#include "shardkit/report_file.hpp"
+
+#include <unistd.h>
+
+#include <utility>
+
+#include "lib/format/registry.hpp"
+#include "lib/io/local_store.hpp"
+#include "lib/io/paths.hpp"
+#include "lib/io/whole_file.hpp"
+#include "lib/text/format.hpp"
+
+namespace shardkit {
+
+ReportFile::ReportFile(std::string path, std::string_view start) : path_(std::move(path)) {
+  if (is_stream(path_)) return;
+  const std::shared_ptr<const Readable> existing =
+      make_local_store(system_posix())->open(resolve_target(path_));
+  const bool is_other_kind =
+      existing && existing->size() > 0 && read_head(*existing, std::ssize(start)) != start;
+  if (is_other_kind || registry().owns_file(name_of(path_))) {
+    throw_cannot_run("{} is another kind of file, and will not be replaced", printable(path_));
+  }
+}
+
+bool ReportFile::is_standard_output() const { return descriptor_named(path_) == STDOUT_FILENO; }
+
+void ReportFile::write(std::string_view contents) const { write_whole_file(path_, contents); }
+
+void ReportFile::write_streamed(const std::function<void(const Append&)>& produce) const {
+  write_whole_file(system_posix(), path_, produce);
+}
+
+}  // namespace shardkit

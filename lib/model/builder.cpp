@@ -1,0 +1,185 @@
+#include "lib/model/builder.hpp"
+
+#include <algorithm>
+#include <map>
+#include <stdexcept>
+
+#include "lib/support/limits.hpp"
+#include "lib/text/format.hpp"
+
+namespace shardkit {
+namespace {
+
+/// A size of 0 does not excuse the others, since strides are made of them.
+bool has_sane_size(const Entry& tensor) {
+  Shape solid = tensor.shape;
+  std::erase(solid, 0);
+  const std::optional<int64_t> count = checked_volume(solid);
+  return count && *count <= limits::kTensorBytes / element_bytes(tensor.dtype);
+}
+
+}  // namespace
+
+CheckpointBuilder::CheckpointBuilder(Origin origin) { add_origin(std::move(origin)); }
+
+CheckpointBuilder CheckpointBuilder::sharing_storage_of(const Checkpoint& source) {
+  CheckpointBuilder builder;
+  Checkpoint& made = builder.checkpoint_;
+  made.origins_ = source.origins_;
+  made.files_ = source.files_;
+  made.records_ = source.records_;
+  made.views_ = source.views_;
+  made.has_zstd_ = source.has_zstd_;
+  made.empty_containers_ = source.empty_containers_;
+  made.incomplete_ = source.incomplete_;
+  return builder;
+}
+
+void CheckpointBuilder::add_origin(Origin origin) {
+  checkpoint_.origins_.push_back(std::move(origin));
+  first_entry_of_origin_ = checkpoint_.entries_.size();
+}
+
+uint32_t CheckpointBuilder::add_file(DataFile file) {
+  file.origin = static_cast<uint32_t>(checkpoint_.origins_.size() - 1);
+  return checkpoint_.files_.add(std::move(file));
+}
+
+uint32_t CheckpointBuilder::add_record(const Record& record) {
+  if (record.file >= checkpoint_.file_count()) throw std::logic_error("a record is in no file");
+  if (checkpoint_.record_count() >= static_cast<size_t>(limits::kChunks)) {
+    throw_damage(Code::limit, "it has more records than the limit of {}",
+                 format_count(limits::kChunks));
+  }
+  if (record.codec == Codec::zstd) checkpoint_.has_zstd_ = true;
+  return checkpoint_.records_.add(record);
+}
+
+uint32_t CheckpointBuilder::add_view(View view) { return checkpoint_.views_.add(std::move(view)); }
+
+void CheckpointBuilder::reserve_entries(size_t count) {
+  checkpoint_.entries_.reserve(count);
+  checkpoint_.by_key_.reserve(count);
+}
+
+void CheckpointBuilder::check_chunk(const Chunk& chunk) const {
+  const bool has_record = chunk.record == kNone || chunk.record < checkpoint_.record_count();
+  const bool has_view = chunk.view == kNone || chunk.view < checkpoint_.views_.size();
+  if (!has_record || !has_view || chunk.rank < 0 || chunk.rank >= limits::kRanks) {
+    throw std::logic_error("a chunk names a record, view or rank that does not exist");
+  }
+}
+
+void CheckpointBuilder::check_entry(Entry& entry) {
+  if (entry.shape.size() != entry.boxes().ndim()) {
+    throw std::logic_error("an entry's boxes do not have the dims of its shape");
+  }
+  for_each_copy(entry, [&](ChunkRef copy) { check_chunk(copy.chunk()); });
+  if (!entry.is_tensor || entry.unusable() || has_sane_size(entry)) return;
+  entry.mark_unusable();
+  report(make_finding(
+      Code::limit,
+      {.key = entry.key,
+       .message = fmt::format("the shape {} is negative or past the limit of {} a tensor",
+                              format_shape(entry.shape), format_bytes(limits::kTensorBytes))}));
+}
+
+size_t CheckpointBuilder::add_entry(Entry entry) {
+  if (checkpoint_.find(entry.key) != nullptr)
+    throw_cannot_run("two values have the key {}", quote(entry.key));
+  check_entry(entry);
+  const size_t position = checkpoint_.entries_.size();
+  checkpoint_.by_key_.emplace(std::hash<std::string_view>()(entry.key), position);
+  checkpoint_.entries_.push_back(std::move(entry));
+  return position;
+}
+
+void CheckpointBuilder::replace_entry(Entry entry) {
+  const Entry* old = checkpoint_.find(entry.key);
+  if (old == nullptr) throw std::logic_error("there is no entry to replace");
+  check_entry(entry);
+  checkpoint_.entries_[checkpoint_.position_of(*old)] = std::move(entry);
+}
+
+void CheckpointBuilder::add_empty_container(EmptyContainer container) {
+  checkpoint_.empty_containers_.push_back(std::move(container));
+}
+
+size_t CheckpointBuilder::declare(const Entry& entry, const std::string& file) {
+  const Entry* known = checkpoint_.find(entry.key);
+  // Only the files of one origin can make up an entry together.
+  if (known == nullptr || checkpoint_.position_of(*known) < first_entry_of_origin_)
+    return add_entry(entry.emptied());
+
+  const size_t position = checkpoint_.position_of(*known);
+  const bool agrees = static_cast<const EntryInfo&>(*known) == entry &&
+                      known->traits().quantization == entry.traits().quantization;
+  if (!agrees && !known->unusable()) {
+    report(make_finding(
+        Code::record_mismatch,
+        {.key = entry.key,
+         .file = file,
+         .message = fmt::format("it is {} here, and {} or of another scale in an earlier file",
+                                describe_entry(entry), describe_entry(*known))}));
+  }
+  if (!agrees || entry.unusable()) checkpoint_.entries_[position].mark_unusable();
+  return position;
+}
+
+void CheckpointBuilder::add_chunk(size_t entry, BoxView box, Chunk chunk) {
+  Entry& target = checkpoint_.entries_.at(entry);
+  if (target.unusable()) return;
+  check_chunk(chunk);
+  const size_t hash = (hash_dims(box.offsets()) * 31 + hash_dims(box.sizes())) * 31 + entry;
+  const auto [first, end] = by_box_.equal_range(hash);
+  for (auto candidate = first; candidate != end; ++candidate) {
+    const auto [other_entry, index] = candidate->second;
+    if (other_entry != entry || !same_box(target.boxes()[index], box)) continue;
+    if (!box.empty()) target.add_replica(index, chunk);
+    return;
+  }
+  by_box_.emplace(hash, std::pair(entry, static_cast<uint32_t>(target.chunks().size())));
+  target.add_chunk(box, chunk);
+}
+
+void CheckpointBuilder::report(Finding finding) {
+  KeyScope scope;
+  if (finding.key) scope.keys.push_back(*finding.key);
+  report(std::move(finding), std::move(scope));
+}
+
+void CheckpointBuilder::report(Finding finding, KeyScope scope) {
+  checkpoint_.findings_.push_back({std::move(finding), std::move(scope)});
+}
+
+void CheckpointBuilder::limit_total_size() {
+  int64_t total = 0;
+  for (const Entry& entry : checkpoint_.entries_) {
+    total = std::min(total + entry.tensor_bytes(), limits::kCheckpointBytes + 1);
+  }
+  if (total <= limits::kCheckpointBytes) return;
+  for (Entry& entry : checkpoint_.entries_) entry.mark_unusable();
+  report(make_finding(Code::limit, {.message = "its tensors add up past the limit of " +
+                                               format_bytes(limits::kCheckpointBytes)}));
+}
+
+/// If every file under a prefix is lost, no entry has that prefix, and nothing tells which keys are
+/// gone. The findings about those files must then stand in the way of every job.
+void CheckpointBuilder::widen_empty_scopes() {
+  std::map<std::string, bool> has_entries;
+  for (IndexFinding& found : checkpoint_.findings_) {
+    if (found.scope.prefix.empty()) continue;
+    const auto [known, is_new] = has_entries.try_emplace(found.scope.prefix);
+    if (is_new) known->second = checkpoint_.has_entry_in(found.scope);
+    if (!known->second) found.scope = {};
+  }
+}
+
+Checkpoint CheckpointBuilder::finish() && {
+  if (checkpoint_.origins_.empty()) throw std::logic_error("a checkpoint has no origin");
+  limit_total_size();
+  widen_empty_scopes();
+  return std::move(checkpoint_);
+}
+
+}  // namespace shardkit

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <string>
+#include <unordered_map>
+#include <utility>
+
+#include "lib/model/checkpoint.hpp"
+
+namespace shardkit {
+
+/// The one way to make a Checkpoint. What a file gets wrong becomes a finding or a Fault; what a
+/// caller gets wrong, such as a chunk whose record was never added, throws std::logic_error.
+class CheckpointBuilder {
+ public:
+  /// The first call must be add_origin().
+  CheckpointBuilder() = default;
+  explicit CheckpointBuilder(Origin origin);
+
+  /// For a transform: has all that `source` has but its entries and findings, and shares its
+  /// storage, so chunks of `source` stay valid.
+  [[nodiscard]] static CheckpointBuilder sharing_storage_of(const Checkpoint& source);
+
+  /// The files that are added from now on belong to `origin`.
+  void add_origin(Origin origin);
+  /// The latest origin, for its reader to fill in.
+  [[nodiscard]] Origin& origin() { return checkpoint_.origins_.back(); }
+  [[nodiscard]] const Origin& origin() const { return checkpoint_.origins_.back(); }
+  /// What has been added so far. References into it are valid until the next change.
+  [[nodiscard]] const Checkpoint& so_far() const { return checkpoint_; }
+
+  /// The entries that have been added since the latest origin was.
+  [[nodiscard]] std::span<const Entry> entries_of_origin() const {
+    return checkpoint_.entries().subspan(first_entry_of_origin_);
+  }
+
+  // Each returns the number by which records and chunks refer to what it added.
+  uint32_t add_file(DataFile file);
+  uint32_t add_record(const Record& record);
+  uint32_t add_view(View view);
+  void reserve_records(size_t count) { checkpoint_.records_.reserve(count); }
+  void reserve_entries(size_t count);
+
+  /// Adds an entry and returns its position. Throws Error if its key is taken. If its size is past
+  /// the limits, that is reported and it is marked unusable.
+  size_t add_entry(Entry entry);
+  /// Puts an entry in the place of the one with its key.
+  void replace_entry(Entry entry);
+  void add_empty_container(EmptyContainer container);
+
+  /// For files that each describe a part of an entry: the position of the entry with this key,
+  /// which is added without its chunks if it is new. If `file` disagrees with an earlier one on the
+  /// dtype, shape or scale, that is reported and the entry is marked unusable.
+  size_t declare(const Entry& entry, const std::string& file);
+  /// Adds a chunk to a declared entry. A box that it has already makes a replica.
+  void add_chunk(size_t entry, BoxView box, Chunk chunk);
+
+  /// Adds a finding that concerns its key, or the whole checkpoint if it has none.
+  void report(Finding finding);
+  void report(Finding finding, KeyScope scope);
+  /// See Checkpoint::incomplete(). The reason has been reported.
+  void mark_incomplete() { checkpoint_.incomplete_ = true; }
+
+  [[nodiscard]] Checkpoint finish() &&;
+
+ private:
+  void check_entry(Entry& entry);
+  void check_chunk(const Chunk& chunk) const;
+  void limit_total_size();
+  void widen_empty_scopes();
+
+  Checkpoint checkpoint_;
+  size_t first_entry_of_origin_ = 0;
+  /// From a hash of an entry's position and a box to that position and the box's chunk.
+  std::unordered_multimap<size_t, std::pair<size_t, uint32_t>> by_box_;
+};
+
+}  // namespace shardkit

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "lib/io/store.hpp"
+
+namespace shardkit {
+
+class RecordParser;
+
+/// What a format's reader keeps for its own writer, beyond the model.
+class FormatExtras {
+ public:
+  virtual ~FormatExtras() = default;
+};
+
+enum class FileKind : std::uint8_t {
+  own,            ///< The format's index or data, which a rewrite replaces.
+  side,           ///< A config, a tokenizer or the like, which a rewrite carries along.
+  other_weights,  ///< Another copy of the model, which a rewrite leaves out with a warning.
+};
+
+/// A folder or file, in one format, that entries were read from.
+struct Origin {
+  std::string path;  ///< Of the folder, or of the one file.
+  Folder folder;     ///< What the names of its files are relative to.
+
+  std::string format;
+
+  // The format's reader fills in the rest.
+  std::optional<std::string> likely_writer;
+  std::optional<int> world_size;
+  /// The files that were read to learn what it holds.
+  std::vector<std::string> index_files;
+  /// Sorts the files beneath `folder` by their relative names. Unset if the origin is one file.
+  std::function<FileKind(const std::string& name)> kind_of_file;
+  /// Null if all of its records are bare.
+  std::unique_ptr<RecordParser> (*make_parser)() = nullptr;
+  std::shared_ptr<const FormatExtras> extras;
+
+  /// A plan has boxes and owners but no records.
+  bool has_data = true;
+  /// PyTorch can load it as it is, into any layout.
+  bool loads_in_any_layout = false;
+  /// Its paths spell a dict's integer keys as names.
+  bool has_only_text_keys = false;
+};
+
+}  // namespace shardkit

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <set>
+
+#include "lib/read/source.hpp"
+
+namespace shardkit {
+
+/// Reads one header of each tensor but those in `skipped`, for Source::form_of(). Throws
+/// DamagedError.
+void learn_forms(Source& source, const std::set<const Entry*>& skipped = {});
+
+/// Says that the values of a foreign tensor were passed over.
+[[nodiscard]] Finding unreadable_warning(const Source& source, const Entry& entry);
+
+}  // namespace shardkit

@@ -1,0 +1,122 @@
+#include "lib/transform/rename.hpp"
+
+#include <regex>
+
+#include "lib/model/builder.hpp"
+#include "lib/support/limits.hpp"
+#include "lib/text/format.hpp"
+
+namespace shardkit {
+namespace {
+
+class Renamer {
+ public:
+  explicit Renamer(const std::string& rule) {
+    const size_t equals = rule.rfind('=');
+    if (equals == std::string::npos || equals == 0) {
+      throw_cannot_run("--rename {} is not REGEX=TEXT", quote(rule));
+    }
+    try {
+      pattern_.assign(rule.substr(0, equals));
+    } catch (const std::regex_error& error) {
+      throw_cannot_run("--rename {} has a bad regular expression: {}", quote(rule), error.what());
+    }
+    // People also write a group as \1, as Python and sed do. That becomes $01.
+    replacement_ = std::regex_replace(rule.substr(equals + 1), std::regex(R"(\\(\d))"), "$$0$1");
+  }
+
+  std::string operator()(const std::string& name) const {
+    return std::regex_replace(name, pattern_, replacement_);
+  }
+
+ private:
+  std::regex pattern_;
+  std::string replacement_;
+};
+
+/// The step that `text` makes in the place of `old`. An integer key that gets another number is
+/// still an integer.
+PathStep step_in_place_of(const PathStep& old, std::string text) {
+  const std::optional<int64_t> number = parse_integer(text);
+  const bool stays_integer =
+      old.kind() == PathStep::Kind::integer_key && number && std::to_string(*number) == text;
+  return stays_integer ? PathStep::integer_key(*number) : PathStep(std::move(text));
+}
+
+/// For a rule that reaches across steps: the old steps that `key` still begins and ends with, and
+/// one new step for what lies between them.
+NestingPath keep_ends_of_path(std::span<const PathStep> old_steps, const std::string& key) {
+  const auto dotted = [](const PathStep& step) { return "." + step.text() + "."; };
+  // With a dot at each end, every step of the key stands between two dots.
+  std::string rest = "." + key + ".";
+  NestingPath path;
+  while (!old_steps.empty() && rest.starts_with(dotted(old_steps.front()))) {
+    rest.erase(0, old_steps.front().text().size() + 1);
+    path.push_back(old_steps.front());
+    old_steps = old_steps.subspan(1);
+  }
+  NestingPath back;
+  while (!old_steps.empty() && rest.ends_with(dotted(old_steps.back()))) {
+    rest.resize(rest.size() - old_steps.back().text().size() - 1);
+    back.push_back(old_steps.back());
+    old_steps = old_steps.first(old_steps.size() - 1);
+  }
+  if (rest != ".") {
+    std::string middle = rest.substr(1, rest.size() - 2);
+    path.push_back(old_steps.size() == 1 ? step_in_place_of(old_steps[0], std::move(middle))
+                                         : PathStep(std::move(middle)));
+  }
+  path.insert(path.end(), back.rbegin(), back.rend());
+  // The top level is always a dict.
+  if (path[0].enters_list()) path[0] = PathStep(path[0].text());
+  return path;
+}
+
+/// A path that joins to `key` and keeps as many of the old steps as it can.
+NestingPath fit_path(const NestingPath& old_path, const std::string& key, const Renamer& rename) {
+  if (old_path.empty()) return {};
+  NestingPath stepwise;
+  for (const PathStep& step : old_path) {
+    stepwise.push_back(step.enters_list() ? step : step_in_place_of(step, rename(step.text())));
+  }
+  return join_path(stepwise) == key ? stepwise : keep_ends_of_path(old_path, key);
+}
+
+/// Returns whether the rule changed any key.
+bool apply_rename_rule(const Renamer& rename, std::vector<Entry>& entries) {
+  bool changed = false;
+  for (Entry& entry : entries) {
+    const std::string key = rename(entry.key);
+    if (key == entry.key) continue;
+    require_key_length(key.size());
+    entry.rename(key, fit_path(entry.path(), key, rename));
+    changed = true;
+  }
+  return changed;
+}
+
+}  // namespace
+
+Checkpoint rename_entries(const Checkpoint& source, std::span<const std::string> rules) {
+  CheckpointBuilder builder = CheckpointBuilder::sharing_storage_of(source);
+  for (const IndexFinding& found : source.findings()) builder.report(found.finding, found.scope);
+  std::vector<Entry> entries(source.entries().begin(), source.entries().end());
+  for (const std::string& rule : rules) {
+    const bool changed = apply_rename_rule(Renamer(rule), entries);
+    if (!changed) {
+      builder.report(make_finding(
+          Code::unmatched, {.message = fmt::format("--rename {} changes no key", quote(rule))}));
+    }
+  }
+  builder.reserve_entries(entries.size());
+  for (Entry& entry : entries) {
+    if (const Entry* first = builder.so_far().find(entry.key)) {
+      throw_cannot_run("--rename gives both {} and {} the name {}", quote(first->stored_key()),
+                       quote(entry.stored_key()), quote(entry.key));
+    }
+    builder.add_entry(std::move(entry));
+  }
+  return std::move(builder).finish();
+}
+
+}  // namespace shardkit

@@ -1,0 +1,77 @@
+#include "lib/transform/select.hpp"
+
+#include <algorithm>
+#include <map>
+
+#include "lib/model/builder.hpp"
+#include "lib/text/format.hpp"
+#include "lib/text/keys.hpp"
+
+namespace shardkit {
+namespace {
+
+class GlobSet {
+ public:
+  GlobSet(const char* flag, std::span<const std::string> globs)
+      : flag_(flag), globs_(globs), used_(globs.size()) {}
+
+  bool matches(const std::string& key) {
+    bool any = false;
+    for (size_t i = 0; i < globs_.size(); ++i) {
+      if (!glob_matches(globs_[i], key)) continue;
+      used_[i] = true;
+      any = true;
+    }
+    return any;
+  }
+
+  void report_unused(CheckpointBuilder& builder) const {
+    for (size_t i = 0; i < globs_.size(); ++i) {
+      if (used_[i]) continue;
+      builder.report(
+          make_finding(Code::unmatched,
+                       {.message = fmt::format("{} {} matches no key", flag_, quote(globs_[i]))}));
+    }
+  }
+
+ private:
+  const char* flag_;
+  std::span<const std::string> globs_;
+  std::vector<bool> used_;
+};
+
+}  // namespace
+
+Checkpoint select_entries(const Checkpoint& source, std::span<const std::string> include,
+                          std::span<const std::string> exclude) {
+  GlobSet included("--include", include);
+  GlobSet excluded("--exclude", exclude);
+  const auto is_kept = [&](const std::string& key) {
+    // Both sets see every key, so that each learns which of its globs match something.
+    const bool is_included = include.empty() || included.matches(key);
+    const bool is_excluded = excluded.matches(key);
+    return is_included && !is_excluded;
+  };
+  CheckpointBuilder builder = CheckpointBuilder::sharing_storage_of(source);
+  for (const Entry& entry : source.entries()) {
+    if (is_kept(entry.key)) builder.add_entry(entry);
+  }
+
+  std::map<std::string, bool> prefix_is_kept;
+  const auto still_matters = [&](const KeyScope& scope) {
+    if (scope.is_everything()) return true;
+    // A listed key counts even if it has no entry, since its file may be the one that is lost.
+    if (scope.prefix.empty()) return std::any_of(scope.keys.begin(), scope.keys.end(), is_kept);
+    const auto [known, is_new] = prefix_is_kept.try_emplace(scope.prefix);
+    if (is_new) known->second = builder.so_far().has_entry_in(scope);
+    return known->second;
+  };
+  for (const IndexFinding& found : source.findings()) {
+    if (still_matters(found.scope)) builder.report(found.finding, found.scope);
+  }
+  included.report_unused(builder);
+  excluded.report_unused(builder);
+  return std::move(builder).finish();
+}
+
+}  // namespace shardkit
