@@ -39,8 +39,10 @@ class HelpFormatter final : public CLI::Formatter {
  private:
   static std::string item(std::string term, const std::string& help) {
     while (term.ends_with(' ')) term.pop_back();
-    const bool fits = term.size() + 4 <= kHelpColumn;
-    const std::string lead = fits ? fmt::format("  {:<{}}", term, kHelpColumn - 2)
+    constexpr size_t kIndent = 2;
+    constexpr size_t kLeastGap = 2;
+    const bool fits = kIndent + term.size() + kLeastGap <= kHelpColumn;
+    const std::string lead = fits ? fmt::format("  {:<{}}", term, kHelpColumn - kIndent)
                                   : fmt::format("  {}\n{:{}}", term, "", kHelpColumn);
     return lead + wrap(help, kHelpWidth, kHelpColumn) + "\n";
   }
@@ -63,7 +65,8 @@ std::string make_footer(const Manual& manual) {
 
 std::string describe_option(const CLI::Option& option) {
   std::string text = option.get_description();
-  if (option.get_items_expected_max() == 0) return text;
+  const bool takes_value = option.get_items_expected_max() != 0;
+  if (!takes_value) return text;
   if (!option.get_default_str().empty()) {
     text += fmt::format(" (default: {})", option.get_default_str());
   }

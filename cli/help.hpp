@@ -1,7 +1,6 @@
 /// The text of --help.
 #pragma once
 
-#include <memory>
 #include <string>
 
 #include "cli/command.hpp"

@@ -26,15 +26,16 @@ class MpiTeam final : public Team {
                const std::function<void(std::string_view)>& receive) override {
     if (!leads()) {
       std::string copy(message);
-      return transfer(copy, [](char* data, int count, MPI_Request* request) {
-        MPI_Issend(data, count, MPI_BYTE, 0, 0, MPI_COMM_WORLD, request);
+      transfer(copy, [](char* data, int count, MPI_Request* request) {
+        MPI_Issend(data, count, MPI_BYTE, kLeader, kTag, MPI_COMM_WORLD, request);
       });
+      return;
     }
     receive(message);
     for (int from = 1; from < size_; ++from) {
       std::string received;
       transfer(received, [&](char* data, int count, MPI_Request* request) {
-        MPI_Irecv(data, count, MPI_BYTE, from, 0, MPI_COMM_WORLD, request);
+        MPI_Irecv(data, count, MPI_BYTE, from, kTag, MPI_COMM_WORLD, request);
       });
       receive(received);
     }
@@ -42,15 +43,19 @@ class MpiTeam final : public Team {
 
   std::string broadcast(std::string message) override {
     transfer(message, [](char* data, int count, MPI_Request* request) {
-      MPI_Ibcast(data, count, MPI_BYTE, 0, MPI_COMM_WORLD, request);
+      MPI_Ibcast(data, count, MPI_BYTE, kLeader, MPI_COMM_WORLD, request);
     });
     return message;
   }
 
  private:
+  static constexpr int kLeader = 0;
+  static constexpr int kTag = 0;
+
   using Start = std::function<void(char* data, int count, MPI_Request*)>;
 
-  /// Moves a length and then the bytes, in whichever direction `start` does. MPI counts in ints.
+  /// Moves a length and then the bytes, in whichever direction `start` does. The bytes go in
+  /// parts, since MPI counts them in an int.
   static void transfer(std::string& message, const Start& start) {
     constexpr size_t kPartBytes = 1 << 30;
     size_t length = message.size();
@@ -65,7 +70,10 @@ class MpiTeam final : public Team {
   static void wait(const Start& start, char* data, size_t count) {
     MPI_Request request = MPI_REQUEST_NULL;
     start(data, static_cast<int>(count), &request);
-    for (int done = 0; MPI_Test(&request, &done, MPI_STATUS_IGNORE) == MPI_SUCCESS && done == 0;) {
+    while (true) {
+      int done = 0;
+      const int result = MPI_Test(&request, &done, MPI_STATUS_IGNORE);
+      if (result != MPI_SUCCESS || done != 0) return;
       if (cancel_flag()) throw Error("interrupted");
       std::this_thread::sleep_for(std::chrono::microseconds(200));
     }
@@ -88,7 +96,6 @@ int main(int argc, char** argv) {
   if (program.threw() && team.size() > 1) MPI_Abort(MPI_COMM_WORLD, status);
   MPI_Finalize();
   // Only the leader gives a status. If another member failed first, the launcher would end the
-  // leader
-  // before it has printed its report.
+  // leader before it has printed its report.
   return team.leads() ? status : 0;
 }

@@ -80,8 +80,9 @@ void Program::explain_usage_error(const std::exception& error) const {
     for (const std::string& name : option->get_lnames()) known.push_back("--" + name);
   }
   const std::vector<std::string> extras = app_->remaining(/*recurse=*/true);
-  if (extras.empty() && chosen.empty())
+  if (extras.empty() && chosen.empty()) {
     throw_usage_error("a command is needed: {}{}", commands, help);
+  }
   if (extras.empty()) throw_usage_error("{}{}", printable(error.what()), help);
 
   const auto flag = std::find_if(extras.begin(), extras.end(),
@@ -115,7 +116,7 @@ int Program::report_failure(const std::exception& error, bool wants_json) {
     }
     console.flush();
   } catch (const Error&) {
-    // Standard output is what failed, and that has been said.
+    // Standard output cannot be written. The failure is already reported on standard error.
   }
   return damage != nullptr ? kExitNegative : kExitFailed;
 }
@@ -135,8 +136,9 @@ int Program::run(int argc, char** argv, Team* team) {
   } catch (const std::exception& error) {
     // Every member has the same arguments, so one is enough to say what is wrong with them.
     if (command == nullptr && !session_.leads()) return kExitFailed;
-    const int status = report_failure(
-        error, std::find(argv, argv + argc, std::string_view("--json")) != argv + argc);
+    // Parsing may be what failed, so look for the flag among the raw arguments.
+    const bool wants_json = std::find(argv, argv + argc, std::string_view("--json")) != argv + argc;
+    const int status = report_failure(error, wants_json);
     threw_ = command != nullptr;
     return status;
   }

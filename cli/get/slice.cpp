@@ -18,7 +18,7 @@ Selection parse_slice(std::string text, const Shape& shape) {
   Selection selection{.box = {.offsets = Shape(shape.size()), .sizes = shape}};
   for (size_t dim = 0; dim < shape.size(); ++dim) {
     const std::vector<std::string> bounds = split(parts[dim], ':');
-    const auto position = [&](const std::string& bound, std::optional<int64_t> fallback) {
+    const auto parse_bound = [&](const std::string& bound, std::optional<int64_t> fallback) {
       const std::optional<int64_t> number = bound.empty() ? fallback : parse_integer(bound);
       if (!number || bounds.size() > 2) {
         throw_usage_error("--slice {} is not like 0:2,:,5; steps are not supported", typed);
@@ -26,7 +26,7 @@ Selection parse_slice(std::string text, const Shape& shape) {
       return *number < 0 ? *number + shape[dim] : *number;
     };
     if (bounds.size() == 1) {
-      selection.box.offsets[dim] = position(bounds[0], std::nullopt);
+      selection.box.offsets[dim] = parse_bound(bounds[0], std::nullopt);
       selection.box.sizes[dim] = 1;
       if (selection.box.offsets[dim] < 0 || selection.box.offsets[dim] >= shape[dim]) {
         throw_usage_error("--slice {}: dim {} of the shape {} has no index {}", typed, dim,
@@ -34,10 +34,10 @@ Selection parse_slice(std::string text, const Shape& shape) {
       }
       continue;
     }
-    const int64_t begin = std::clamp<int64_t>(position(bounds[0], 0), 0, shape[dim]);
+    const int64_t begin = std::clamp<int64_t>(parse_bound(bounds[0], 0), 0, shape[dim]);
     selection.box.offsets[dim] = begin;
     selection.box.sizes[dim] =
-        std::clamp(position(bounds[1], shape[dim]), begin, shape[dim]) - begin;
+        std::clamp(parse_bound(bounds[1], shape[dim]), begin, shape[dim]) - begin;
     selection.dims.push_back(dim);
   }
   return selection;

@@ -11,7 +11,8 @@
 namespace shardkit::cli {
 
 bool OptionFacts::takes_path() const {
-  return is_argument ? names[0] != "KEY" : value == "FILE" || value == "CKPT";
+  if (is_argument) return names[0] != "KEY";
+  return value == "FILE" || value == "CKPT";
 }
 
 std::vector<std::string> OptionFacts::choices() const {
@@ -70,9 +71,9 @@ int main(int argc, char** argv) {
   try {
     if (argc != 2) shardkit::cli::throw_usage_error("usage: shardkit-reference DIR");
     shardkit::cli::write_reference(argv[1]);
-    return 0;
+    return shardkit::cli::kExitOk;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "%s\n", error.what());
-    return 2;
+    return shardkit::cli::kExitFailed;
   }
 }

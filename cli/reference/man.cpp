@@ -8,15 +8,18 @@
 namespace shardkit::cli {
 namespace {
 
-std::string roff(const std::string& text) {
-  return replace_all(
-      replace_all(replace_all(replace_all(text, "\\", "\\e"), "-", "\\-"), "'", "\\(aq"), "`",
-      "\\(ga");
+/// Escapes the characters that roff would interpret or restyle.
+std::string roff(std::string text) {
+  text = replace_all(text, "\\", "\\e");
+  text = replace_all(text, "-", "\\-");
+  text = replace_all(text, "'", "\\(aq");
+  return replace_all(text, "`", "\\(ga");
 }
 
-/// No line may start with a dot, and mandoc likes them short.
+/// No line may start with a dot, and mandoc warns of long lines.
 std::string roff_prose(const std::string& text) {
-  return replace_all(wrap(roff(text), 76, 0), "\n.", "\n\\&.") + "\n";
+  constexpr size_t kLineWidth = 76;
+  return replace_all(wrap(roff(text), kLineWidth, 0), "\n.", "\n\\&.") + "\n";
 }
 
 std::string man_header(const std::string& name, std::string summary) {
@@ -88,7 +91,7 @@ std::string command_page(const CommandFacts& command) {
          ".SH SEE ALSO\n.BR shardkit (1),\n.BR shardkit\\-layout (5)\n";
 }
 
-/// "a, b and c"
+/// The titles of all formats, as in "a, b and c".
 std::string format_titles() {
   std::vector<std::string> titles;
   for (const FormatInfo& format : list_formats()) titles.push_back(format.title);

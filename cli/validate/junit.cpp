@@ -9,9 +9,8 @@ namespace {
 std::string xml_text(std::string_view text) {
   std::string out;
   for (const char letter : printable(text)) {
-    out += std::string_view("<>&\"").find(letter) != std::string_view::npos
-               ? fmt::format("&#{};", int{letter})
-               : std::string(1, letter);
+    const bool is_markup = std::string_view("<>&\"").find(letter) != std::string_view::npos;
+    out += is_markup ? fmt::format("&#{};", int{letter}) : std::string(1, letter);
   }
   return out;
 }
@@ -21,13 +20,18 @@ std::string junit_case(std::string_view suite, std::string_view name, std::strin
                      xml_text(name), body);
 }
 
-std::string junit_document(std::string_view suite, int64_t tests, int64_t failures, int64_t errors,
-                           std::string_view cases) {
+struct JunitCounts {
+  int64_t tests = 0;
+  int64_t failures = 0;
+  int64_t errors = 0;
+};
+
+std::string junit_document(std::string_view suite, JunitCounts counts, std::string_view cases) {
   return fmt::format(
       "{} version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites>\n  <testsuite name=\"shardkit "
       "validate {}\" tests=\"{}\" failures=\"{}\" errors=\"{}\">\n{}  "
       "</testsuite>\n</testsuites>\n",
-      kXmlStart, xml_text(suite), tests, failures, errors, cases);
+      kXmlStart, xml_text(suite), counts.tests, counts.failures, counts.errors, cases);
 }
 
 }  // namespace
@@ -45,13 +49,13 @@ std::string junit_of_report(std::string_view path, const ValidationReport& repor
                                      finding.code, text, xml_text(code_of(finding).next_step))
                        : fmt::format("<system-out>{}</system-out>", text));
   }
-  return junit_document(path, std::ssize(report.findings) + (report.ok ? 1 : 0), failures, 0,
-                        cases);
+  const int64_t tests = std::ssize(report.findings) + (report.ok ? 1 : 0);
+  return junit_document(path, {.tests = tests, .failures = failures}, cases);
 }
 
 std::string junit_of_error(std::string_view path, const Error& error) {
   const std::string body = fmt::format("<error message=\"{}\"/>", xml_text(error.what()));
-  return junit_document(path, 1, 0, 1, junit_case(path, "validate", body));
+  return junit_document(path, {.tests = 1, .errors = 1}, junit_case(path, "validate", body));
 }
 
 }  // namespace shardkit::cli

@@ -10,7 +10,7 @@ namespace shardkit::cli {
 
 constexpr std::string_view kXmlStart = "<?xml";
 
-/// A test case for each finding, of which those that `fails` are failures.
+/// A test case for each finding, which is a failure if `fails` returns true for it.
 [[nodiscard]] std::string junit_of_report(std::string_view path, const ValidationReport& report,
                                           const std::function<bool(const Finding&)>& fails);
 

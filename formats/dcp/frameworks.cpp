@@ -57,8 +57,8 @@ std::vector<std::string> requirements(const IndexExtras& extras) {
   for (const char* stock : {"torch", "pathlib", "builtins", "collections", "_codecs", "copyreg"}) {
     packages.erase(stock);
   }
+  constexpr size_t kMostNamed = 8;
   for (const std::string& package : packages) {
-    constexpr size_t kMostNamed = 8;
     if (needs.size() < kMostNamed) needs.push_back("the package " + printable(package));
   }
   return needs;

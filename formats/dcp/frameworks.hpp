@@ -5,7 +5,7 @@
 
 namespace shardkit::dcp {
 
-/// Megatron's hashes of the data files, which a rewrite makes false.
+/// Megatron's hashes of the data files, which no longer match after a rewrite.
 constexpr const char* kChecksumManifest = "integrity.json";
 
 /// The version of the format that we write, and the newest that we know.

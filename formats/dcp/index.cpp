@@ -16,10 +16,27 @@ namespace {
 using pickle::Kind;
 using pickle::Value;
 
+// The positions of the fields of PyTorch's classes, for pickles that give them as arguments.
+namespace metadata_field {
+enum : size_t { kStateDictMetadata, kPlannerData, kStorageData, kStorageMeta, kVersion };
+}
+namespace tensor_metadata_field {
+enum : size_t { kProperties, kSize, kChunks };
+}
+namespace properties_field {
+enum : size_t { kDType, kLayout, kRequiresGrad, kMemoryFormat, kPinMemory, kCount };
+}
+
+// What a step of a path, an attribute and one dim of a chunk count for in the WorkBudget.
+constexpr size_t kPathStepCost = 32;
+constexpr size_t kAttributeCost = 32;
+constexpr size_t kChunkDimCost = 16;
+
 const std::vector<Value>& require_mapping(Value value, std::string_view name) {
   const std::vector<Value>* items = pickle::mapping_items(value);
-  if (items == nullptr)
+  if (items == nullptr) {
     throw_damage("its {} is {}, not a dict", name, pickle::describe_kind(value));
+  }
   return *items;
 }
 
@@ -30,21 +47,26 @@ bool same_text(std::string_view a, std::string_view b) {
 
 /// A field of a TensorProperties. Its pickled state may be a plain tuple of all five.
 Value tensor_property(Value properties, std::string_view name, size_t position) {
-  constexpr size_t kFieldCount = 5;
   const Value state = properties.part(pickle::ObjectPart::state);
-  if (state.is(Kind::tuple) && state.items().size() >= kFieldCount) return state.items()[position];
+  if (state.is(Kind::tuple) && state.items().size() >= properties_field::kCount) {
+    return state.items()[position];
+  }
   return pickle::find_field(properties, name, position).value_or(Value());
 }
 
 /// A TensorStorageMetadata, without its chunks.
 Entry read_tensor_entry(std::string key, Value value) {
-  Shape shape = pickle::to_shape(pickle::get_field(value, "size", 1));
-  const Value properties = pickle::get_field(value, "properties", 0);
+  Shape shape = pickle::to_shape(pickle::get_field(value, "size", tensor_metadata_field::kSize));
+  const Value properties =
+      pickle::get_field(value, "properties", tensor_metadata_field::kProperties);
   const auto is_true = [](Value flag) { return flag.is(Kind::boolean) && flag.integer() != 0; };
-  const DType dtype = torch_save::parse_dtype(tensor_property(properties, "dtype", 0));
+  const DType dtype =
+      torch_save::parse_dtype(tensor_property(properties, "dtype", properties_field::kDType));
   const TensorTraits traits{
-      .requires_grad = is_true(tensor_property(properties, "requires_grad", 2)),
-      .pin_memory = is_true(tensor_property(properties, "pin_memory", 4))};
+      .requires_grad =
+          is_true(tensor_property(properties, "requires_grad", properties_field::kRequiresGrad)),
+      .pin_memory =
+          is_true(tensor_property(properties, "pin_memory", properties_field::kPinMemory))};
   return Entry({.key = std::move(key), .dtype = dtype, .shape = std::move(shape)}, {}, traits);
 }
 
@@ -56,7 +78,7 @@ std::optional<NestingPath> read_path(Value value, WorkBudget& budget) {
   require_nesting(static_cast<int>(value.items().size()));
   NestingPath path;
   for (const Value& step : value.items()) {
-    budget.spend(32 + (step.has_bytes() ? step.bytes().size() : 0));
+    budget.spend(kPathStepCost + (step.has_bytes() ? step.bytes().size() : 0));
     if (step.is(Kind::text)) {
       path.emplace_back(std::string(step.text()));
     } else if (step.is(Kind::integer) && step.integer() >= 0) {
@@ -81,13 +103,13 @@ class IndexParser {
         budget_(std::ssize(bytes) / 4, "the index") {}
 
   /// With `condense`, throws pickle::CondensedValue if a condensed object must be written out
-  /// again.
-  /// The builder is then unchanged.
+  /// again. The builder is then unchanged.
   Index parse(bool condense) {
     const pickle::Decoded decoded =
         pickle::decode(bytes_, document_, condense ? &rows_ : nullptr, threads_);
     const Value root = decoded.root;
-    const std::optional<Value> entries = pickle::find_field(root, "state_dict_metadata", 0);
+    const std::optional<Value> entries =
+        pickle::find_field(root, "state_dict_metadata", metadata_field::kStateDictMetadata);
     if (!entries || (root.is(Kind::call) && !root.name().ends_with("Metadata"))) {
       report_suspect_callables(builder_, file_, decoded.globals);
       throw_damage("it holds {}, not a Metadata object", pickle::describe_kind(root));
@@ -103,7 +125,8 @@ class IndexParser {
 
     report_suspect_callables(builder_, file_, decoded.globals);
     for (Finding& finding : findings_) builder_.report(std::move(finding));
-    const Value storage = pickle::find_field(root, "storage_data", 2).value_or(Value());
+    const Value storage =
+        pickle::find_field(root, "storage_data", metadata_field::kStorageData).value_or(Value());
     if (!storage.is(Kind::none)) read_storage(require_mapping(storage, "storage_data"));
     return std::move(index_);
   }
@@ -112,10 +135,12 @@ class IndexParser {
   void read_entry(Value key, Value value, Value entry_attributes) {
     require_key_length(key.text().size());
     budget_.spend(key.text().size());
-    if (!by_key_.emplace(key.text(), index_.entries.size()).second) {
+    const bool is_new = by_key_.emplace(key.text(), index_.entries.size()).second;
+    if (!is_new) {
       throw_damage("it lists {} twice", quote(key.text()));
     }
-    const std::optional<Value> chunks = pickle::find_field(value, "chunks", 2);
+    const std::optional<Value> chunks =
+        pickle::find_field(value, "chunks", tensor_metadata_field::kChunks);
     if (!chunks && !value.name().ends_with("BytesStorageMetadata")) {
       throw_damage("the entry of {} is {}", quote(key.text()), pickle::describe_kind(value));
     }
@@ -136,7 +161,7 @@ class IndexParser {
   }
 
   void read_chunks(const std::vector<Value>& chunks, Entry& entry) {
-    budget_.spend(chunks.size() * 16 * (entry.shape.size() + 1));
+    budget_.spend(chunks.size() * kChunkDimCost * (entry.shape.size() + 1));
     entry.reserve_chunks(chunks.size());
     for (const Value& chunk : chunks) {
       const IndexRows::ChunkRow row = rows_.chunk(chunk);
@@ -157,7 +182,7 @@ class IndexParser {
     if (!object.is_object()) return others;
     for (const Value& dict : pickle::state_dicts(object.part(pickle::ObjectPart::state))) {
       for (size_t i = 0; dict.is(Kind::dict) && i < dict.items().size(); i += 2) {
-        budget_.spend(32);
+        budget_.spend(kAttributeCost);
         if (std::find(known.begin(), known.end(), dict.items()[i].text()) != known.end()) continue;
         others.items().insert(others.items().end(), {dict.items()[i], dict.items()[i + 1]});
       }
@@ -165,7 +190,8 @@ class IndexParser {
     return others;
   }
 
-  /// False if it is a custom planner's, which must be carried as it is.
+  /// Gives the entries their paths. Returns false, and sets none, if the data is a custom
+  /// planner's, which must be carried along as it is.
   bool read_paths(Value planner_data) {
     if (planner_data.is(Kind::none)) return true;
     if (!planner_data.is(Kind::dict)) return false;
@@ -185,13 +211,15 @@ class IndexParser {
 
   void read_extras(const pickle::Decoded& decoded, Value entry_attributes) {
     IndexExtras& extras = index_.extras;
-    // Cached plans describe the old chunks, and storage_meta the old save.
+    // all_local_plans and storage_meta are not carried along: they describe the old save.
     const Value attributes =
         attributes_except(decoded.root, {"state_dict_metadata", "planner_data", "storage_data",
                                          "storage_meta", "version", "all_local_plans"});
     const Value planner_data =
-        pickle::find_field(decoded.root, "planner_data", 1).value_or(Value());
-    if (!read_paths(planner_data)) {
+        pickle::find_field(decoded.root, "planner_data", metadata_field::kPlannerData)
+            .value_or(Value());
+    const bool understood = read_paths(planner_data);
+    if (!understood) {
       attributes.items().insert(attributes.items().end(),
                                 {document_.text("planner_data"), planner_data});
     }
@@ -205,17 +233,19 @@ class IndexParser {
       budget_.spend(global.module().size() + global.name().size());
       extras.classes.insert(pickle::full_name(global));
     }
-    const Value version = pickle::find_field(decoded.root, "version", 4).value_or(Value());
+    const Value version =
+        pickle::find_field(decoded.root, "version", metadata_field::kVersion).value_or(Value());
     if (version.is(Kind::text)) extras.version = shorten(version.text(), 40);
-    const Value save = pickle::find_field(decoded.root, "storage_meta", 3).value_or(Value());
+    const Value save =
+        pickle::find_field(decoded.root, "storage_meta", metadata_field::kStorageMeta)
+            .value_or(Value());
     extras.has_save_modules = pickle::find_attribute(save, "modules") != nullptr;
   }
 
   void read_storage(const std::vector<Value>& items) {
     constexpr size_t kManyItems = 100'000;
     const std::vector<std::vector<PlacedRecord>> by_entry = add_records(items);
-    // Entry by entry, since going rank by rank through all their chunks would miss the cache each
-    // time.
+    // Attach entry by entry. The index's own order, rank by rank, would keep missing the cache.
     parallel_for(by_entry.size(), items.size() > kManyItems ? threads_ : 1, [&](int, size_t entry) {
       attach_records(index_.entries[entry], by_entry[entry], rows_);
     });

@@ -25,6 +25,7 @@ class IndexEncoder {
         budget_(from_dcp_ ? std::ssize(extras->attributes) : 0, "the index") {
     if (!from_dcp_) return;
     const Value carried = pickle::decode(extras->attributes, document_).root;
+    // IndexExtras::attributes is a pair: those of the Metadata, and those of its entries by key.
     attributes_ = carried.items()[0].items();
     const std::vector<Value>& by_key = carried.items()[1].items();
     for (size_t i = 0; i < by_key.size(); i += 2) {
@@ -75,7 +76,8 @@ class IndexEncoder {
   }
 
   void write_entry(const IndexedEntry& entry) {
-    key_slots_.push_back(out_.text(entry.source->key).memoize());
+    out_.text(entry.source->key);
+    key_slots_.push_back(out_.memoize());
     if (entry.source->is_tensor) {
       write_class("TensorStorageMetadata");
       write_properties(entry);
@@ -153,14 +155,16 @@ class IndexEncoder {
   /// Megatron looks a tensor's true shape up under its key, so those keys follow any renaming.
   void rename_keys_of(Value mapping) {
     std::vector<Value>* items = pickle::mapping_items(mapping);
+    if (items == nullptr) return;
     std::unordered_map<std::string_view, std::string_view> new_keys;
     for (const IndexedEntry& entry : entries_) {
       new_keys.emplace(entry.source->stored_key(), entry.source->key);
     }
-    for (size_t i = 0; items != nullptr && i < items->size(); i += 2) {
-      const auto found =
-          (*items)[i].is(Kind::text) ? new_keys.find((*items)[i].text()) : new_keys.end();
-      if (found != new_keys.end()) (*items)[i] = document_.text(found->second);
+    for (size_t i = 0; i < items->size(); i += 2) {
+      Value& key = (*items)[i];
+      if (!key.is(Kind::text)) continue;
+      const auto found = new_keys.find(key.text());
+      if (found != new_keys.end()) key = document_.text(found->second);
     }
   }
 

@@ -22,13 +22,13 @@ class ChunksByOffsets {
       return !std::lexicographical_compare(offsets.begin(), offsets.end(), other.begin(),
                                            other.end());
     });
-    if (past == order_.begin() || !same_dims(boxes_[past[-1]].offsets(), offsets)) {
-      return std::nullopt;
-    }
-    return past[-1];
+    if (past == order_.begin()) return std::nullopt;
+    const uint32_t last = *std::prev(past);
+    if (!same_dims(boxes_[last].offsets(), offsets)) return std::nullopt;
+    return last;
   }
 
-  /// Chunks at the same offsets are one to PyTorch's reader, so they have the same record.
+  /// PyTorch's reader cannot tell chunks at the same offsets apart, so they get the same record.
   void share_records(Entry& entry) const {
     const std::vector<Chunk>& chunks = entry.chunks();
     for (size_t begin = 0, end = 0; begin < order_.size(); begin = end) {
@@ -38,7 +38,8 @@ class ChunksByOffsets {
            ++end) {
         if (chunks[order_[end]].record != kNone) stored = chunks[order_[end]];
       }
-      for (size_t i = begin; i < end && end - begin > 1; ++i) {
+      if (end - begin == 1) continue;
+      for (size_t i = begin; i < end; ++i) {
         entry.place_copy(order_[i],
                          boxes_[order_[i]].empty() ? Chunk{.rank = stored.rank} : stored);
       }
@@ -55,15 +56,17 @@ class ChunksByOffsets {
 void attach_records(Entry& entry, const std::vector<PlacedRecord>& records, const IndexRows& rows) {
   std::optional<ChunksByOffsets> sorted;
   const auto by_offsets = [&]() -> const ChunksByOffsets& {
-    return sorted ? *sorted : sorted.emplace(entry.boxes());
+    if (!sorted) sorted.emplace(entry.boxes());
+    return *sorted;
   };
   for (const PlacedRecord& placed : records) {
     const Dims offsets = rows.numbers(placed.offsets);
     const bool hint_holds = placed.hint >= 0 && placed.hint < std::ssize(entry.chunks()) &&
                             same_dims(entry.boxes()[placed.hint].offsets(), offsets);
-    std::optional<uint32_t> chunk = 0;
-    if (entry.is_tensor)
+    std::optional<uint32_t> chunk = 0;  // An object has only one.
+    if (entry.is_tensor) {
       chunk = hint_holds ? static_cast<uint32_t>(placed.hint) : by_offsets().find(offsets);
+    }
     if (chunk) entry.place_copy(*chunk, {.rank = placed.rank, .record = placed.record});
   }
   if (std::any_of(entry.chunks().begin(), entry.chunks().end(),

@@ -7,7 +7,7 @@
 
 namespace shardkit::dcp {
 
-/// A record, and the index's word on which chunk it holds.
+/// A record, and what the index says about which chunk it holds.
 struct PlacedRecord {
   IndexRows::Numbers offsets;
   int hint = -1;

@@ -25,7 +25,8 @@ void add_whole_records(CopyPlan& plan, RecordReader& reader, const Entry& entry,
   CopyItem& item = plan.add_item(entry, entry.dtype);
   const BoxIndex index(entry.boxes());
   for (size_t i = 0; i < planned.chunks().size(); ++i) {
-    // The plan kept this entry's chunks, so each box is one of them; an empty one crosses none.
+    // The plan kept this entry's chunks, so each box is one of them. The search cannot find an
+    // empty box, which therefore gets the first chunk.
     ChunkRef chunk{&entry, 0};
     for (const uint32_t found : index.find(planned.boxes()[i])) {
       if (same_box(entry.boxes()[found], planned.boxes()[i])) chunk.copy = found;
@@ -43,12 +44,13 @@ void add_whole_records(CopyPlan& plan, RecordReader& reader, const Entry& entry,
 }
 
 void add_boxes(CopyPlan& plan, const Entry& entry, DType dtype, const Entry& planned) {
-  plan.add_item(entry, dtype).boxes = planned.boxes();
+  CopyItem& item = plan.add_item(entry, dtype);
+  item.boxes = planned.boxes();
   Frame frame;
   for (size_t i = 0; i < planned.chunks().size(); ++i) {
     const Dims sizes = planned.boxes()[i].sizes();
     if (i == 0 || !same_dims(sizes, planned.boxes()[i - 1].sizes())) {
-      frame = torch_save::frame_tensor(dtype, sizes, entry.traits().quantization, 0);
+      frame = torch_save::frame_tensor(dtype, sizes, entry.traits().quantization, /*crc=*/0);
     }
     plan.append_slot(planned.chunks()[i].rank, volume(sizes) * element_bytes(dtype),
                      frame.head.size(), frame.tail.size());
@@ -72,7 +74,7 @@ void warn_of_dropped(const WriteJob& job, const IndexExtras& extras) {
 }  // namespace
 
 int64_t record_bytes(DType dtype, Dims sizes) {
-  const Frame frame = torch_save::frame_tensor(dtype, sizes, std::nullopt, 0);
+  const Frame frame = torch_save::frame_tensor(dtype, sizes, std::nullopt, /*crc=*/0);
   return std::ssize(frame.head) + volume(sizes) * element_bytes(dtype) + std::ssize(frame.tail);
 }
 
@@ -89,7 +91,10 @@ CopyPlan plan_checkpoint(const WriteJob& job) {
   std::vector<IndexedEntry> indexed;
   for (size_t i = 0; i < checkpoint.entries().size(); ++i) {
     const Entry& entry = checkpoint.entries()[i];
-    indexed.push_back({&entry, &target.entries[i], job.dtype(entry), plan.slots.size()});
+    indexed.push_back({.source = &entry,
+                       .planned = &target.entries[i],
+                       .dtype = job.dtype(entry),
+                       .first_record = plan.slots.size()});
     if (is_copied_whole(job, entry)) {
       add_whole_records(plan, reader, entry, target.entries[i]);
     } else {

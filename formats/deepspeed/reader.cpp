@@ -23,18 +23,24 @@ using torch_save::PlainTensor;
 
 constexpr std::string_view kBf16Prefix = "bf16_";
 constexpr std::string_view kOptimizerPattern = "zero_pp_rank_#_mp_rank_#_optim_states.pt";
-/// The flat arrays, which all have one layout: the master weights, and Adam's moments by their
-/// names.
+/// The flat arrays, which all have one layout: the unnamed master weights, then Adam's moments.
 constexpr std::array<std::string_view, 3> kArrays = {"", "exp_avg", "exp_avg_sq"};
 constexpr size_t kMasterWeights = 0;
 
 /// What a parameter or a piece of an array counts for in a file's WorkBudget.
 constexpr size_t kItemCost = 256;
 
-/// The rank and the model-parallel rank.
-std::vector<int64_t> optimizer_file_ranks(std::string_view name) {
+struct OptimizerFileRanks {
+  int64_t rank = 0;
+  int64_t model_parallel_rank = 0;
+};
+
+/// Nothing if it is not the name of an optimizer file.
+std::optional<OptimizerFileRanks> optimizer_file_ranks(std::string_view name) {
   if (name.starts_with(kBf16Prefix)) name.remove_prefix(kBf16Prefix.size());
-  return match_numbers(kOptimizerPattern, name);
+  const std::vector<int64_t> numbers = match_numbers(kOptimizerPattern, name);
+  if (numbers.empty()) return std::nullopt;
+  return OptimizerFileRanks{.rank = numbers[0], .model_parallel_rank = numbers[1]};
 }
 
 struct Param {
@@ -42,7 +48,7 @@ struct Param {
   Shape shape;
 };
 
-/// A flat array's pieces on one rank, one for each parameter group.
+/// A piece of a flat array. Each rank has one for each parameter group.
 struct Piece {
   int64_t length = 0;
   Chunk chunk;
@@ -94,7 +100,8 @@ class ZeroReader {
       const IndexFile file{
           .name = fmt::format("{}zero_pp_rank_{}_mp_rank_00_optim_states.pt", prefix, rank)};
       const auto read_file = [&](Importer& importer) { read_optimizer(importer, rank); };
-      if (!torch_save::import_file(builder_, file, rank, read_file)) all_read = false;
+      const bool was_read = torch_save::import_file(builder_, file, rank, read_file);
+      all_read = all_read && was_read;
     }
     origin_.world_size = world_size_;
     origin_.likely_writer = fmt::format("DeepSpeed ZeRO-{}", stage_);
@@ -105,7 +112,8 @@ class ZeroReader {
       const IndexFile file{.name = (stage_ == 3 ? fmt::format("zero_pp_rank_{}_", rank) : "") +
                                    "mp_rank_00_model_states.pt"};
       const auto read_file = [&](Importer& importer) { read_model(importer, rank); };
-      if (!torch_save::import_file(builder_, file, rank, read_file)) all_read = false;
+      const bool was_read = torch_save::import_file(builder_, file, rank, read_file);
+      all_read = all_read && was_read;
     }
     if (!all_read) return;
 
@@ -114,14 +122,14 @@ class ZeroReader {
       if (stage_ == 3) {
         place_stage_3(array);
       } else {
-        place_stage_2(array);
+        place_stage_1_or_2(array);
       }
     }
     add_tied_names();
   }
 
  private:
-  /// Returns what the optimizer files' names start with.
+  /// Sets the world size from the listing, and returns what the optimizer files' names start with.
   std::string find_files() {
     std::string prefix;
     for (const FileInfo& file : origin_.folder.listing()) {
@@ -129,14 +137,14 @@ class ZeroReader {
         throw_cannot_run("{}: DeepSpeed with pipeline or expert parallelism is not supported",
                          printable(origin_.path));
       }
-      const std::vector<int64_t> ranks = optimizer_file_ranks(file.name);
-      if (ranks.empty()) continue;
-      if (ranks[1] != 0) {
+      const std::optional<OptimizerFileRanks> ranks = optimizer_file_ranks(file.name);
+      if (!ranks) continue;
+      if (ranks->model_parallel_rank != 0) {
         throw_cannot_run("{}: DeepSpeed with model parallelism is not supported",
                          printable(origin_.path));
       }
-      if (ranks[0] < limits::kRanks) {
-        world_size_ = std::max(world_size_, static_cast<int>(ranks[0] + 1));
+      if (ranks->rank < limits::kRanks) {
+        world_size_ = std::max(world_size_, static_cast<int>(ranks->rank + 1));
       }
       prefix = file.name.starts_with(kBf16Prefix) ? kBf16Prefix : "";
     }
@@ -177,8 +185,7 @@ class ZeroReader {
         importer.add_whole({"optim", "step"}, *step);
       }
     };
-    // An elastic checkpoint has a list of the groups' states in place of the optimizer's state
-    // dict.
+    // An elastic checkpoint has a list of the groups' states in place of a state dict.
     if (inner.is_sequence()) std::for_each(inner.items().begin(), inner.items().end(), add_moments);
     std::map<int64_t, Value> by_group;
     for_each_item(item_or_none(inner, "state"),
@@ -244,13 +251,17 @@ class ZeroReader {
   }
 
   void add_frozen(Importer& importer, const Param& param, Value value, int rank) {
-    if (stage_ != 3) return importer.add_whole({"model", param.name}, value);
+    if (stage_ != 3) {
+      importer.add_whole({"model", param.name}, value);
+      return;
+    }
     const PlainTensor fragment = require_tensor(value);
-    if (fragment.shape.size() != 1)
+    if (fragment.shape.size() != 1) {
       throw_damage("the fragment of {} is not flat", quote(param.name));
+    }
     FlatSpace space;
     space.append(fragment.shape[0], importer.tensor_chunk(fragment));
-    carve_partition(space, declare(param, kMasterWeights, fragment.dtype), 0, rank);
+    carve_partition(space, declare(param, kMasterWeights, fragment.dtype), /*flat_begin=*/0, rank);
   }
 
   size_t declare(const Param& param, size_t array, DType dtype) {
@@ -274,7 +285,7 @@ class ZeroReader {
                  .length = std::clamp<int64_t>(count - rank * step, 0, step)});
   }
 
-  [[noreturn]] void misfit(size_t array, int64_t stored, int64_t needed) const {
+  [[noreturn]] void throw_misfit(size_t array, int64_t stored, int64_t needed) const {
     throw_cannot_run(
         "{}: the partitions of {} hold {} elements where param_shapes needs {}; this ZeRO layout "
         "is not supported",
@@ -293,12 +304,12 @@ class ZeroReader {
           at += ceil_div(volume(param.shape), world_size_);
         }
       }
-      if (at != space.size()) misfit(array, space.size(), at);
+      if (at != space.size()) throw_misfit(array, space.size(), at);
     }
   }
 
   /// ZeRO-1 and 2 flatten a whole group, pad it to a multiple of twice the ranks, and split that.
-  void place_stage_2(size_t array) {
+  void place_stage_1_or_2(size_t array) {
     for (size_t group = 0; group < groups_.size(); ++group) {
       FlatSpace space;
       for (int rank = 0; rank < world_size_; ++rank) {
@@ -315,7 +326,7 @@ class ZeroReader {
       }
       const int64_t alignment = 2 * int64_t{world_size_};
       if (space.size() < at || round_up(space.size(), alignment) != round_up(at, alignment)) {
-        misfit(array, space.size(), at);
+        throw_misfit(array, space.size(), at);
       }
     }
   }
@@ -343,7 +354,7 @@ class ZeroReader {
 
 }  // namespace
 
-bool is_optimizer_file(const std::string& name) { return !optimizer_file_ranks(name).empty(); }
+bool is_optimizer_file(const std::string& name) { return optimizer_file_ranks(name).has_value(); }
 
 void read_folder(CheckpointBuilder& builder) {
   builder.origin().kind_of_file = [](const std::string& name) {

@@ -15,12 +15,21 @@ using pickle::Kind;
 using pickle::ObjectPart;
 using pickle::Value;
 
-[[noreturn]] void cannot_retarget(const Entry& entry, std::string_view why) {
+// Positions among the arguments of _rebuild_parameter, _rebuild_from_type_v2 and
+// _rebuild_wrapper_subclass.
+constexpr size_t kParameterData = 0;
+constexpr size_t kFromTypeArguments = 2;
+constexpr size_t kFromTypeState = 3;
+constexpr size_t kWrapperDType = 1;
+constexpr size_t kWrapperShape = 2;
+
+[[noreturn]] void throw_cannot_retarget(const Entry& entry, std::string_view why) {
   throw_cannot_run(
       "{} cannot be written to rank files: {}; `shardkit convert --to dcp` can write it",
       quote(entry.key), why);
 }
 
+/// `shape` in the form that `like` has: a torch.Size or a plain tuple.
 Value size_like(pickle::Document& document, Value like, Dims shape) {
   const Value numbers = document.integers(Kind::tuple, shape);
   if (!like.is_object()) return numbers;
@@ -35,7 +44,7 @@ Value Retargeter::dtype_global(DType dtype) {
   return document_.make(Kind::global, {document_.text("torch"), document_.text(dtype_name(dtype))});
 }
 
-/// A TensorMeta or a TensorProperties, each of which has its dtype in a tuple.
+/// A copy of a TensorMeta or a TensorProperties with another dtype. Each has its dtype in a tuple.
 Value Retargeter::with_dtype(Value holder, DType dtype) {
   if (!holder.is_object()) return holder;
   const Value changed = document_.copy(holder);
@@ -57,31 +66,32 @@ Value Retargeter::with_wrapper(Value value, const Entry& entry, DType dtype, Val
   changed.set_part(ObjectPart::arguments, document_.copy(value.part(ObjectPart::arguments)));
   std::vector<Value>& arguments = changed.arguments();
   if (value.name().starts_with("_rebuild_parameter")) {
-    arguments[0] = with_wrapper(arguments[0], entry, dtype, state);
+    arguments[kParameterData] = with_wrapper(arguments[kParameterData], entry, dtype, state);
     return changed;
   }
-  arguments[2] = document_.copy(arguments[2]);
-  arguments[2].items()[1] = dtype_global(dtype);
-  arguments[2].items()[2] = size_like(document_, arguments[2].items()[2], entry.shape);
-  arguments[3] = state;
+  arguments[kFromTypeArguments] = document_.copy(arguments[kFromTypeArguments]);
+  std::vector<Value>& wrapper = arguments[kFromTypeArguments].items();
+  wrapper[kWrapperDType] = dtype_global(dtype);
+  wrapper[kWrapperShape] = size_like(document_, wrapper[kWrapperShape], entry.shape);
+  arguments[kFromTypeState] = state;
   return changed;
 }
 
 Shape Retargeter::choose_mesh(const DTensorParts& parts, const Entry& entry) {
   const Value* root = find_attribute(parts.mesh, "_root_mesh");
   if (volume(parts.mesh_sizes) != old_world_size_) {
-    cannot_retarget(entry, "its mesh is only a part of the job's");
+    throw_cannot_retarget(entry, "its mesh is only a part of the job's");
   }
   if (root != nullptr && !root->is(Kind::none) && given_mesh_) {
-    cannot_retarget(entry, "its mesh is a slice of another");
+    throw_cannot_retarget(entry, "its mesh is a slice of another");
   }
   const auto shards = [](const Placement& placement) { return placement.dim.has_value(); };
   if (std::count_if(parts.placements.begin(), parts.placements.end(), shards) > 1) {
-    cannot_retarget(entry, "it is sharded on several mesh axes");
+    throw_cannot_retarget(entry, "it is sharded on several mesh axes");
   }
   if (given_mesh_) {
     if (given_mesh_->size() != parts.mesh_sizes.size()) {
-      cannot_retarget(entry, "its mesh has another number of axes than the layout's");
+      throw_cannot_retarget(entry, "its mesh has another number of axes than the layout's");
     }
     return *given_mesh_;
   }
@@ -99,11 +109,11 @@ Value Retargeter::dtensor(Value value, const DTensorParts& parts, const Entry& e
   const Shape sizes = choose_mesh(parts, entry);
   if (!wanted.empty() &&
       !std::equal(wanted.begin(), wanted.end(), parts.placements.begin(), parts.placements.end())) {
-    cannot_retarget(entry, "the layout gives it other placements than the job that saved it");
+    throw_cannot_retarget(entry, "the layout gives it other placements than the job that saved it");
   }
   const std::vector<Box> boxes =
       boxes_at(entry.shape, sizes, parts.placements, Mesh{.sizes = sizes}.coordinate_of(rank_));
-  if (boxes.size() > 1) cannot_retarget(entry, "its strided shard is not contiguous");
+  if (boxes.size() > 1) throw_cannot_retarget(entry, "its strided shard is not contiguous");
   torch_save::PlainTensor local = parts.local;
   local.dtype = dtype;
   const Value spec =
@@ -123,7 +133,7 @@ Value Retargeter::sharded_tensor(Value value, const Entry& entry, DType dtype) {
   const Value state = document_.copy(torch_save::as_foreign_tensor(value)->state);
   std::vector<Value>& parts = state.items();
   if (parts[kLocalShards].sequence().empty() || entry.traits().split_dim != 0) {
-    cannot_retarget(entry, "it is a ShardedTensor that is not split by rows from rank 0 on");
+    throw_cannot_retarget(entry, "it is a ShardedTensor that is not split by rows from rank 0 on");
   }
   const Value old_shard = parts[kLocalShards].items()[0];
   const Value old_metadata = pickle::get_attribute(old_shard, "metadata");

@@ -29,7 +29,7 @@ class Retargeter {
 
   [[nodiscard]] pickle::Value sharded_tensor(pickle::Value value, const Entry& entry, DType dtype);
 
-  /// Whether a mesh had a replicate axis of several ranks, and now has one of one.
+  /// Whether a mesh had a replicate axis of several ranks, which has now shrunk to one rank.
   [[nodiscard]] bool lost_replicate_axis() const { return lost_replicate_axis_; }
 
  private:

@@ -23,14 +23,15 @@ class RankFileWriter {
  public:
   RankFileWriter(const WriteJob& job, CopyPlan& plan)
       : job_(job), checkpoint_(job.checkpoint()), layout_(job.layout), archives_(plan) {
-    for (const Entry& entry : checkpoint_.entries())
+    for (const Entry& entry : checkpoint_.entries()) {
       by_stored_key_.emplace(entry.stored_key(), &entry);
+    }
   }
 
   /// Rank 0's file is the pattern for every new one.
   void add_files(std::string_view kind) {
-    const std::shared_ptr<const Readable> pattern =
-        checkpoint_.origin().folder.open(FileName{kind, *checkpoint_.world_size(), 0}.spelled());
+    const std::shared_ptr<const Readable> pattern = checkpoint_.origin().folder.open(
+        FileName{kind, *checkpoint_.world_size(), /*rank=*/0}.spelled());
     const bool wanted =
         std::any_of(checkpoint_.entries().begin(), checkpoint_.entries().end(),
                     [&](const Entry& entry) { return entry.stored_key().starts_with(kind); });
@@ -94,6 +95,7 @@ class RankFileWriter {
     if (leaf.path.back().enters_list()) {
       *value = Value();
     } else {
+      // In a dict, the key comes just before its value.
       leaf.siblings->erase(value - 1, value + 1);
     }
   }
@@ -144,9 +146,9 @@ class RankFileWriter {
 std::shared_ptr<const Readable> config_for(const DataFile& file, int world_size) {
   try {
     Json config = parse_json(read_all(*file.content, kMiB));
-    static_cast<void>(json_object(config, "it"));
+    static_cast<void>(json_object(config, "it"));  // Throws unless it is an object.
     config["world_size"] = world_size;
-    return std::make_shared<MemoryBytes>(dump_json(config, 4));
+    return std::make_shared<MemoryBytes>(dump_json(config, /*indent=*/4));
   } catch (const Fault& fault) {
     throw DamagedError(
         {make_finding(Code::bad_metadata, {.file = file.name, .message = fault.what()})});

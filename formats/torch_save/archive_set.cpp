@@ -51,18 +51,20 @@ pickle::Value ArchiveSet::literal_tensor(pickle::Document& document, PlainTensor
 
 void ArchiveSet::adopt(Archive& archive,
                        const std::function<Storage(const Checksummed&)>& describe) {
+  constexpr size_t kKeyInStorageId = 2;
   std::map<std::string_view, pickle::Value> new_keys;
   pickle::for_each_persistent(archive.root(), archive.budget(), [&](pickle::Value id) {
     const StorageRef storage = parse_storage(id);
-    const auto [key, is_new] = new_keys.try_emplace(storage.key);
+    const auto [found, is_new] = new_keys.try_emplace(storage.key);
+    pickle::Value& new_key = found->second;
     if (is_new) {
-      key->second = archive.document().text(next_key());
+      new_key = archive.document().text(next_key());
       const Checksummed data = archive.storage(storage);
       Storage& added = storages_.emplace_back(describe(data));
       added.size = data.bytes.length;
       added.crc = data.crc;
     }
-    id.items()[2] = key->second;
+    id.items()[kKeyInStorageId] = new_key;
   });
 }
 
@@ -84,7 +86,7 @@ void ArchiveSet::end_file(std::string name, pickle::Value root) {
   if (!layouts_) layouts_ = std::make_shared<Layouts>();
   const uint32_t file = plan_.add_file(std::move(name));
   Layouts::File& layout = layouts_->files[file];
-  // Each part of `root` has been decoded within a budget of its own.
+  // This budget can be generous, since each part of `root` was decoded within one of its own.
   WorkBudget budget(limits::kIndexBytes / 64, "the pickle");
   plan_.append(file, layout.zip.add_preamble(pickle::encode(root, budget)));
   for (size_t i = first_of_file_; i < storages_.size(); ++i) {
@@ -92,6 +94,7 @@ void ArchiveSet::end_file(std::string name, pickle::Value root) {
     storage.member =
         layout.zip.add(fmt::format("data/{}", i - first_of_file_), storage.size, storage.crc);
     std::string header = layout.zip.header(storage.member, storage.crc);
+    // A box's CRC is known only after the copy, so its header is written then, as its frame.
     const size_t head_bytes = storage.box ? header.size() : 0;
     if (!storage.box) plan_.append(file, std::move(header));
     if (storage.content) {
@@ -106,8 +109,8 @@ void ArchiveSet::end_file(std::string name, pickle::Value root) {
 }
 
 void ArchiveSet::add_items(const std::vector<const Storage*>& storages) {
-  CopyItem& item = plan_.add_item(
-      *storages[0]->entry, storages[0]->box ? storages[0]->dtype : storages[0]->entry->dtype);
+  const Storage& first = *storages[0];
+  CopyItem& item = plan_.add_item(*first.entry, first.box ? first.dtype : first.entry->dtype);
   for (const Storage* storage : storages) {
     if (storage->box) {
       item.boxes.push_back(*storage->box);

@@ -23,7 +23,7 @@ class ArchiveSet {
   [[nodiscard]] pickle::Value literal_tensor(pickle::Document& document, PlainTensor like,
                                              std::string elements);
 
-  /// Takes over the storages that the archive's pickle names. It is the record of `chunk`.
+  /// Takes over the storages that the archive's pickle names. `archive` is the record of `chunk`.
   void adopt_record(Archive& archive, ChunkRef chunk);
 
   /// The same for an archive that is a whole file, `content`.

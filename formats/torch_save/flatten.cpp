@@ -24,7 +24,7 @@ std::vector<Value>* items_of(Value value) {
 }
 
 bool is_mapping(Value value) {
-  // An empty one is never filled, and so is known only by its class.
+  // The pickle of an empty defaultdict or OrderedDict sets no items, so only its class tells.
   return items_of(value) != nullptr ||
          (value.is_object() && (value.is_named("defaultdict") ||
                                 (value.is_named("OrderedDict") && value.arguments().empty())));
@@ -56,7 +56,7 @@ class Flattener {
         enter(step_of_key((*items)[i]),
               {.value = (*items)[i + 1], .siblings = items, .position = i + 1});
       }
-    } else if (is_entered_list(leaf.value, 0)) {
+    } else if (is_entered_list(leaf.value, /*depth=*/0)) {
       std::vector<Value>& items = leaf.value.items();
       for (size_t i = 0; i < items.size(); ++i) {
         enter(PathStep::position(static_cast<int64_t>(i)),
@@ -90,6 +90,7 @@ class Flattener {
     return key.is(Kind::integer) ? PathStep::integer_key(key.integer()) : PathStep(std::move(text));
   }
 
+  /// Whether it is a list that holds a tensor or a dict, directly or in a nested list.
   bool is_entered_list(Value value, int depth) {
     if (!value.is(Kind::list)) return false;
     require_nesting(depth);

@@ -1,7 +1,5 @@
 #include "formats/torch_save/nest.hpp"
 
-#include <algorithm>
-
 #include "lib/text/format.hpp"
 
 namespace shardkit::torch_save {
@@ -12,7 +10,7 @@ using pickle::Value;
 
 Kind kind_entered_by(const PathStep& step) { return step.enters_list() ? Kind::list : Kind::dict; }
 
-[[noreturn]] void clash(const Entry& entry) {
+[[noreturn]] void throw_nesting_clash(const Entry& entry) {
   throw_cannot_run("the nesting of {} clashes with another key's; leave one out or rename it",
                    quote(entry.key));
 }
@@ -20,7 +18,7 @@ Kind kind_entered_by(const PathStep& step) { return step.enters_list() ? Kind::l
 }  // namespace
 
 Value dict_key(pickle::Document& document, const PathStep& step) {
-  // An optimizer would load state under "0" in place of 0 without a word, and never use it.
+  // Integer keys must stay integers. An optimizer silently ignores state under "0" in place of 0.
   return step.kind() == PathStep::Kind::integer_key ? pickle::integer(step.number())
                                                     : document.text(step.text());
 }
@@ -29,14 +27,14 @@ void Nest::put(const Entry& entry, Value value) {
   const NestingPath path = path_or_key(entry);
   Value parent = root_;
   for (size_t depth = 0; depth < path.size(); ++depth) {
-    if (!takes(parent, path[depth])) clash(entry);
+    if (!takes(parent, path[depth])) throw_nesting_clash(entry);
     const bool is_last = depth + 1 == path.size();
     const auto [place, is_new] = places_.try_emplace({&parent.node(), path[depth]});
     if (is_new) {
       place->second = make_room(parent, path[depth]);
       parent.items()[place->second] = is_last ? value : container(kind_entered_by(path[depth + 1]));
     } else if (is_last) {
-      clash(entry);
+      throw_nesting_clash(entry);
     }
     parent = parent.items()[place->second];
   }
@@ -45,7 +43,8 @@ void Nest::put(const Entry& entry, Value value) {
 void Nest::put(const EmptyContainer& empty) {
   Value parent = root_;
   for (const PathStep& step : std::span(empty.path).first(empty.path.size() - 1)) {
-    const auto place = takes(parent, step) ? places_.find({&parent.node(), step}) : places_.end();
+    if (!takes(parent, step)) return;
+    const auto place = places_.find({&parent.node(), step});
     if (place == places_.end()) return;
     parent = parent.items()[place->second];
   }

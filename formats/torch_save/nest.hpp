@@ -30,9 +30,10 @@ class Nest {
 
  private:
   pickle::Value container(pickle::Kind kind);
-  /// Whether `parent` is one of ours, and of the kind that `step` leads into.
+  /// Whether `parent` was made by container(), and is of the kind that `step` leads into.
   [[nodiscard]] bool takes(pickle::Value parent, const PathStep& step) const;
-  /// A list's missing positions become None, as in PyTorch.
+  /// Adds a place for `step` to the parent's items, and returns its position among them. A list's
+  /// missing positions become None, as in PyTorch.
   size_t make_room(pickle::Value parent, const PathStep& step);
 
   pickle::Document& document_;

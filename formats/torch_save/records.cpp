@@ -48,7 +48,7 @@ class ZipRecordParser final : public RecordParser {
   TensorHeader read_tensor(const Readable& record) override {
     zip_.open(record);
     check_bookkeeping(zip_);
-    learn(zip_.read(zip_.get("data.pkl")));
+    decode_header(zip_.read(zip_.get("data.pkl")));
     TensorHeader header = header_;
     if (header.foreign_type.empty()) header.data = locate_storage(zip_, storage_);
     return header;
@@ -57,7 +57,7 @@ class ZipRecordParser final : public RecordParser {
   std::optional<TensorHeader> read_tensor_head(std::string_view head) override {
     const std::vector<zip::LeadingMember> members = zip::leading_members(head);
     if (members.empty() || members[0].name != "data.pkl" || !members[0].data) return std::nullopt;
-    learn(*members[0].data);
+    decode_header(*members[0].data);
     for (const zip::LeadingMember& member : members) {
       if (member.name == "byteorder" && member.data) require_little_endian(*member.data);
       if (!header_.foreign_type.empty() || member.name != storage_.member_name()) continue;
@@ -91,8 +91,9 @@ class ZipRecordParser final : public RecordParser {
   }
 
  private:
-  /// Chunks of one size have the same pickle, so most records need no decoding.
-  void learn(std::string_view pickled) {
+  /// Sets `header_` and `storage_` from a pickle, unless it is the same as the last. Chunks of one
+  /// size have the same pickle, so most records need no decoding.
+  void decode_header(std::string_view pickled) {
     if (known_ && pickled == pickled_) return;
     known_ = false;
     pickled_ = pickled;
@@ -137,8 +138,9 @@ Frame frame_tensor(DType dtype, Dims sizes, std::optional<Quantization> quantiza
   zip::Layout zip;
   std::string head = zip.add_preamble(pickle::Encoder().protocol().take() + tensor_opcodes(tensor) +
                                       static_cast<char>(pickle::Op::stop));
-  head += zip.header(
-      zip.add(tensor.storage.member_name(), volume(sizes) * element_bytes(dtype), crc), crc);
+  const size_t member =
+      zip.add(tensor.storage.member_name(), volume(sizes) * element_bytes(dtype), crc);
+  head += zip.header(member, crc);
   return {std::move(head), zip.directory()};
 }
 

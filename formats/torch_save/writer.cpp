@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <deque>
-#include <map>
-#include <set>
 
 #include "formats/torch_save/archive_set.hpp"
 #include "formats/torch_save/nest.hpp"
@@ -62,8 +60,9 @@ CopyPlan plan_torch_file(const WriteJob& job) {
     }
     const ChunkRef chunk = only_chunk(job, entry);
     const std::unique_ptr<Readable> record = read_whole_record(reader, chunk);
-    archives.adopt_record(objects.emplace_back(*record), chunk);
-    nest.put(entry, objects.back().root());
+    Archive& object = objects.emplace_back(*record);
+    archives.adopt_record(object, chunk);
+    nest.put(entry, object.root());
     reader.drop_scratch();
   }
   // Backwards, so that each container is there before those inside it.
@@ -77,7 +76,7 @@ CopyPlan plan_torch_file(const WriteJob& job) {
                             "DCP spells integer dict keys as text, so an optimizer or scheduler "
                             "will ignore these until you make their keys integers",
                             keys_where(job.checkpoint(), may_have_had_integer_key));
-  archives.end_file("", nest.root());
+  archives.end_file(/*name=*/"", nest.root());
   archives.finish();
   return plan;
 }

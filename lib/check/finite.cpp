@@ -38,7 +38,11 @@ NonFinite count_non_finite(const Entry& entry, const Tile& tile, std::vector<dou
         found.first = offset_in(whole_box(entry.shape), row_major_strides(entry.shape),
                                 position_in(tile.box, done + i / traits.components));
       }
-      ++(std::isnan(numbers[i]) ? found.nans : found.infinities);
+      if (std::isnan(numbers[i])) {
+        ++found.nans;
+      } else {
+        ++found.infinities;
+      }
     }
   }
   return found;
@@ -62,7 +66,7 @@ Finding non_finite_finding(const Checkpoint& checkpoint, const Entry& entry,
   return finding;
 }
 
-/// A module or a tuple is one object, with whatever tensors are in it.
+/// A pickled module or tuple is stored as one object, so the tensors inside it go unchecked.
 void warn_of_tensors_in_objects(const Source& source, const std::set<const Entry*>& skipped,
                                 Findings& findings) {
   const auto hides_floats = [&](const Entry& entry) {

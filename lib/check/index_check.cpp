@@ -101,8 +101,9 @@ void check_geometry(const Entry& entry, bool report_gaps, Findings& findings) {
   try {
     coverage = find_coverage(entry.shape, entry.boxes());
   } catch (const Fault& fault) {
-    return findings.add(
+    findings.add(
         make_finding(fault.code_or(Code::limit), {.key = entry.key, .message = fault.what()}));
+    return;
   }
   const auto named = [&](uint32_t chunk) {
     return fmt::format("{} of rank {}", to_string(entry.boxes()[chunk]),

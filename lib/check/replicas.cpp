@@ -82,10 +82,11 @@ Findings compare_replicas(Source& source, Severity severity,
     if (entry.unusable() || skipped.contains(&entry)) continue;
     std::map<uint32_t, Copies> by_chunk;
     for_each_copy(entry, [&](ChunkRef copy) {
-      if (copy.is_replica()) {
-        by_chunk.try_emplace(copy.replica().of, Copies{{&entry, copy.replica().of}})
-            .first->second.push_back(copy);
-      }
+      if (!copy.is_replica()) return;
+      const uint32_t original = copy.replica().of;
+      Copies& copies = by_chunk[original];
+      if (copies.empty()) copies.push_back({&entry, original});
+      copies.push_back(copy);
     });
     for (auto& [chunk, copies] : by_chunk) {
       task_bytes.push_back((entry.box_bytes(entry.boxes()[chunk]) + 1) * std::ssize(copies));
@@ -105,7 +106,8 @@ Findings compare_replicas(Source& source, Severity severity,
   Findings findings;
   const Entry* reported = nullptr;
   for (size_t task = 0; task < tasks.size(); ++task) {
-    if (!odd[task] || std::exchange(reported, odd[task]->entry) == odd[task]->entry) continue;
+    if (!odd[task] || odd[task]->entry == reported) continue;
+    reported = odd[task]->entry;
     const std::string& first_file = checkpoint.file_of(tasks[task][0].chunk()).name;
     Finding finding = record_finding(
         checkpoint, *odd[task],

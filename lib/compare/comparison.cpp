@@ -1,7 +1,6 @@
 #include "lib/compare/comparison.hpp"
 
 #include <algorithm>
-#include <array>
 
 #include "lib/check/index_check.hpp"
 #include "lib/compare/values.hpp"
@@ -16,10 +15,11 @@
 namespace shardkit {
 namespace {
 
-/// The non-empty chunks in the order of their boxes, which no two writers need agree on.
+/// A tensor's non-empty chunks, sorted by their boxes, since writers list them in any order.
 std::vector<uint32_t> sorted_chunks(const Entry& entry) {
   std::vector<uint32_t> order;
-  for (uint32_t i = 0; entry.is_tensor && i < entry.chunks().size(); ++i) {
+  if (!entry.is_tensor) return order;
+  for (uint32_t i = 0; i < entry.chunks().size(); ++i) {
     if (!entry.boxes()[i].empty()) order.push_back(i);
   }
   std::sort(order.begin(), order.end(),
@@ -69,9 +69,14 @@ void compare_layouts(const Entry& a, const Entry& b, DiffReport& result) {
   result.moved_bytes += bytes_changing_owner(a, b);
   const std::string before = describe_sharding(a);
   const std::string after = describe_sharding(b);
-  const std::string message = same_boxes        ? before + ", on other ranks"
-                              : before == after ? before + ", cut elsewhere"
-                                                : before + " -> " + after;
+  std::string message = before;
+  if (same_boxes) {
+    message += ", on other ranks";
+  } else if (before == after) {
+    message += ", cut elsewhere";
+  } else {
+    message += " -> " + after;
+  }
   result.differences.push_back({{a.key, DifferenceKind::layout, message}});
 }
 
@@ -110,7 +115,8 @@ std::vector<EntryPair> match_entries(const Checkpoint& a, const Checkpoint& b,
   return pairs;
 }
 
-/// Says which of the two is at fault, which a finding's relative file name does not.
+/// Throws DamagedError if the index has errors. The findings name the checkpoint, since their
+/// relative file names would not tell which of the two is damaged.
 void require_sound(const Checkpoint& checkpoint, bool with_data, const Resources& resources) {
   naming_checkpoint(checkpoint, [&] {
     const Findings findings =

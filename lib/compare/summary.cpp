@@ -53,8 +53,8 @@ std::vector<TensorSummary> summarize_tensors(const Checkpoint& checkpoint, Summa
     if (!wanted.statistics) return;
     const DType dtype = items[tile.item].entry->dtype;
     Moments of_tile;
-    for (size_t done = 0, step = kDecodeBlock * element_bytes(dtype); done < tile.elements.size();
-         done += step) {
+    const size_t step = kDecodeBlock * element_bytes(dtype);
+    for (size_t done = 0; done < tile.elements.size(); done += step) {
       decode_numbers(dtype, tile.elements.substr(done, step), numbers[worker]);
       of_tile.add(numbers[worker]);
     }
@@ -66,7 +66,10 @@ std::vector<TensorSummary> summarize_tensors(const Checkpoint& checkpoint, Summa
   verify_rest(source);
 
   std::vector<Moments> by_item(items.size());
-  for (const auto& [where, part] : by_item_and_task) by_item[where.first].merge(part);
+  for (const auto& [item_and_task, part] : by_item_and_task) {
+    const size_t item = item_and_task.first;
+    by_item[item].merge(part);
+  }
   std::vector<TensorSummary> summaries(checkpoint.entries().size());
   for (size_t item = 0; item < items.size(); ++item) {
     TensorSummary& summary = summaries[checkpoint.position_of(*items[item].entry)];

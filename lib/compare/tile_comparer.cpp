@@ -20,6 +20,12 @@ double integer_distance(const EntryPair& pair, const char* a, const char* b) {
   return static_cast<double>(std::abs(exact(pair.a->dtype, a) - exact(pair.b->dtype, b)));
 }
 
+/// |a - b|, except that a NaN equals another NaN and is infinitely far from any number.
+double number_distance(double a, double b) {
+  if (a == b || (std::isnan(a) && std::isnan(b))) return 0;
+  return std::isnan(a - b) ? std::numeric_limits<double>::infinity() : std::abs(a - b);
+}
+
 }  // namespace
 
 ValueErrors TileComparer::compare(const EntryPair& pair, const Tile& tile,
@@ -50,7 +56,7 @@ ValueErrors TileComparer::compare(const EntryPair& pair, const Tile& tile,
     }
     if (errors.differing > before) changed.push_back(chunk);
   }
-  // So far positions count within the tile.
+  // Turn positions within the tile into positions within the tensor.
   for (WorstElement* error : {&errors.absolute, &errors.relative}) {
     error->position = offset_in(whole_box(pair.a->shape), row_major_strides(pair.a->shape),
                                 position_in(tile.box, error->position));
@@ -92,19 +98,15 @@ void TileComparer::compare_block(const EntryPair& pair, const Tile& tile, const 
   }
 }
 
-std::pair<double, double> TileComparer::measure(int64_t element, int components) const {
-  std::pair<double, double> result;
+TileComparer::Measure TileComparer::measure(int64_t element, int components) const {
+  Measure result;
   for (int64_t i = element * components; i < (element + 1) * components; ++i) {
     const double a = a_numbers_[i];
     const double b = b_numbers_[i];
-    const bool alike = a == b || (std::isnan(a) && std::isnan(b));
-    const double distance = alike               ? 0
-                            : std::isnan(a - b) ? std::numeric_limits<double>::infinity()
-                                                : std::abs(a - b);
+    const double distance = number_distance(a, b);
     const double size = std::isfinite(b) ? std::abs(b) : 0;
-    result = components == 1
-                 ? std::pair(distance, size)
-                 : std::pair(std::hypot(result.first, distance), std::hypot(result.second, size));
+    if (components == 1) return {distance, size};
+    result = {std::hypot(result.distance, distance), std::hypot(result.size, size)};
   }
   return result;
 }

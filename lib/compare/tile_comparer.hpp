@@ -41,8 +41,13 @@ class TileComparer {
   void compare_block(const EntryPair& pair, const Tile& tile, const char* other, Interval elements,
                      ValueErrors& errors);
 
-  /// |a - b| and |b| of one element, counting only B's finite numbers in the latter.
-  [[nodiscard]] std::pair<double, double> measure(int64_t element, int components) const;
+  struct Measure {
+    double distance = 0;  ///< |a - b|
+    double size = 0;      ///< |b|, counting only its finite numbers.
+  };
+
+  /// Measures one element of the block that was decoded last.
+  [[nodiscard]] Measure measure(int64_t element, int components) const;
 
   Source& b_;
   BoxReader reader_;

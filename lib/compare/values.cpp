@@ -48,13 +48,12 @@ class ValueComparison {
     for (const EntryPair& pair : pairs) {
       if (!pair.a->is_tensor || a_.form_of(*pair.a).is_foreign() ||
           b_.form_of(*pair.b).is_foreign()) {
-        if (!same_records(pair, a_reader, b_reader)) differs(pair, "the values differ");
+        if (!same_records(pair, a_reader, b_reader)) report_difference(pair, "the values differ");
       } else if (scales_of(*pair.a, a_reader) != scales_of(*pair.b, b_reader)) {
-        differs(pair, "the scales or zero points differ");
+        report_difference(pair, "the scales or zero points differ");
       } else {
         walked.push_back(pair);
         items.push_back({.entry = pair.a,
-
                          .targets = &pair.b->boxes(),
                          .widest_element_bytes = element_bytes(pair.b->dtype),
                          .in_order = b_.checkpoint().is_compressed(*pair.b)});
@@ -68,6 +67,7 @@ class ValueComparison {
   }
 
  private:
+  /// Each side gets half of the memory.
   static Runtime halved(Runtime runtime, int64_t least_each) {
     runtime.memory_bytes /= 2;
     if (runtime.memory_bytes < least_each) {
@@ -89,8 +89,8 @@ class ValueComparison {
         .stream_bytes = std::max(a.stream_bytes * a.workers, b.stream_bytes * b.workers) / workers};
   }
 
-  void differs(const EntryPair& pair, std::string message,
-               std::optional<NumericDifference> numbers = {}) {
+  void report_difference(const EntryPair& pair, std::string message,
+                         std::optional<NumericDifference> numbers = {}) {
     result_.differences.push_back(
         {{pair.a->key, DifferenceKind::values, std::move(message)}, std::move(numbers)});
   }
@@ -111,7 +111,7 @@ class ValueComparison {
     return scales;
   }
 
-  /// Objects, and foreign tensors, which can be compared only chunk by chunk.
+  /// Compares two objects or foreign tensors, which can be done only chunk by chunk.
   bool same_records(const EntryPair& pair, RecordReader& a_reader, RecordReader& b_reader) {
     const BoxIndex index(pair.b->boxes());
     bool same = true;
@@ -187,7 +187,7 @@ class ValueComparison {
         file_changed[b_.checkpoint().record(entry.chunks()[chunk].record).file] |=
             changed[i][chunk];
       }
-      differs(pairs[i], describe_numbers(entry, numbers), numbers);
+      report_difference(pairs[i], describe_numbers(entry, numbers), numbers);
     }
     // Report unchanged files as stale only if they are the minority. Otherwise most of the model is
     // simply frozen.

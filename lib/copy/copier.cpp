@@ -68,11 +68,12 @@ class Copier::Scatterer {
     char* out = cast_.take(volume(tile.box.sizes()) * element_bytes(item.dtype));
     const CastLosses losses = cast_elements(item.entry->dtype, tile.elements, item.dtype, out);
     const std::lock_guard lock(copier_.losses_mutex_);
-    copier_.losses_[&item - copier_.plan_.items.data()] += losses;
+    const auto item_number = &item - copier_.plan_.items.data();
+    copier_.losses_[item_number] += losses;
     return out;
   }
 
-  /// Replicated boxes can ask for more than the tiles themselves hold.
+  /// The arena can fill up, since elements that lie in several boxes are packed once for each.
   char* room_to_pack(int64_t bytes) {
     if (!packed_.fits(bytes)) {
       queue_.flush();
@@ -96,10 +97,9 @@ class Copier::Scatterer {
       queue_.add(slot.file, slot.data.offset + offset, bytes);
       if (!copier_.plan_.frame) continue;
       // Whoever brings a slot's last part knows its CRC, and so writes its frame.
-      if (const auto crc = copier_.ledger_.add({slot_number, slot.data.length},
-                                               {offset, run * width}, known.recall(bytes))) {
-        copier_.queue_frame(item, index, *crc, queue_);
-      }
+      const std::optional<uint32_t> crc = copier_.ledger_.add(
+          {slot_number, slot.data.length}, {offset, run * width}, known.recall(bytes));
+      if (crc) copier_.queue_frame(item, index, *crc, queue_);
     }
   }
 
@@ -114,7 +114,6 @@ class Copier::Scatterer {
 Copier::Copier(Source& source, const CopyPlan& plan)
     : source_(source),
       plan_(plan),
-
       progress_(source.runtime(), bytes_to_move(plan) / source.runtime().team->size()),
       crcs_(plan.slots.size()),
       losses_(plan.items.size()) {}
@@ -170,7 +169,7 @@ void Copier::frame_the_rest(std::span<const CopyItem> items, Writable& files) {
   }
   for (const CopyItem& item : items) {
     for (size_t index = 0; index < item.boxes.size(); ++index) {
-      if (item.boxes[index].empty()) queue_frame(item, index, 0, queue);
+      if (item.boxes[index].empty()) queue_frame(item, index, /*crc=*/0, queue);
     }
   }
   queue.flush();
@@ -198,7 +197,7 @@ void Copier::copy_excerpts(std::span<const CopyItem> items, Writable& files) {
   for (const CopyItem& item : items) {
     for (size_t i = 0; i < item.excerpts.size(); ++i) {
       if (i == 0 || item.excerpts[i].chunk != item.excerpts[i - 1].chunk) {
-        tasks.push_back({&item, i, i});
+        tasks.push_back({.item = &item, .begin = i, .end = i});
         task_bytes.push_back(0);
       }
       ++tasks.back().end;

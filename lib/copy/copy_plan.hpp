@@ -89,10 +89,10 @@ struct CopyPlan {
 
   /// Makes room for a slot at the end of `file`.
   Slot place_slot(uint32_t file, int64_t length, size_t head_bytes = 0, size_t tail_bytes = 0) {
-    const Slot slot{file,
-                    {files[file].size + static_cast<int64_t>(head_bytes), length},
-                    static_cast<uint32_t>(head_bytes),
-                    static_cast<uint32_t>(tail_bytes)};
+    const Slot slot{.file = file,
+                    .data = {files[file].size + static_cast<int64_t>(head_bytes), length},
+                    .head_bytes = static_cast<uint32_t>(head_bytes),
+                    .tail_bytes = static_cast<uint32_t>(tail_bytes)};
     files[file].size += slot.framed().length;
     return slot;
   }

@@ -37,7 +37,7 @@ std::optional<RankInKey> find_rank_in_key(std::string_view key) {
   return std::nullopt;
 }
 
-/// Each family with its ranks and their entries.
+/// By family, then by rank: the position of the entry.
 using Families = std::map<std::string, std::map<int64_t, size_t>>;
 
 Families find_families(std::span<const Entry> entries) {
@@ -49,9 +49,10 @@ Families find_families(std::span<const Entry> entries) {
   }
   // LoRA has a rank too, and a lone "rank_8" is more likely that.
   std::erase_if(families, [](const auto& family) {
-    const bool lone = family.second.size() == 1 && !family.second.contains(0) &&
-                      family.first.find("dp_rank") == std::string::npos;
-    return lone || family.first.find("lora_rank") != std::string::npos;
+    const auto& [name, members] = family;
+    const bool lone =
+        members.size() == 1 && !members.contains(0) && name.find("dp_rank") == std::string::npos;
+    return lone || name.find("lora_rank") != std::string::npos;
   });
   return families;
 }
@@ -84,7 +85,8 @@ KeyRanks ranks_in_keys(std::span<const Entry> entries) {
 
 void warn_of_rank_holes(const Checkpoint& checkpoint, Findings& warnings) {
   for (const auto& [family, members] : find_families(checkpoint.entries())) {
-    if (members.rbegin()->first + 1 == std::ssize(members)) continue;
+    const int64_t highest_rank = members.rbegin()->first;
+    if (highest_rank + 1 == std::ssize(members)) continue;
     std::vector<int64_t> present;
     for (const auto& [rank, entry] : members) present.push_back(rank);
     int64_t first_missing = 0;

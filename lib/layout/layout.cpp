@@ -72,8 +72,8 @@ Holding hold_everywhere(const EntryInfo& entry) {
 Holding hold_as_stored(const Entry& entry, int world_size) {
   Holding holding{.boxes = BoxList(entry.shape.size())};
   for (size_t i = 0; i < entry.chunks().size(); ++i) {
-    if (!entry.boxes()[i].empty())
-      holding.add(entry.boxes()[i], entry.chunks()[i].rank % world_size);
+    if (entry.boxes()[i].empty()) continue;
+    holding.add(entry.boxes()[i], entry.chunks()[i].rank % world_size);
   }
   if (holding.boxes.empty()) {
     holding.add(whole_box(entry.shape),
@@ -84,7 +84,7 @@ Holding hold_as_stored(const Entry& entry, int world_size) {
 }
 
 Layout layout_as_stored(const Checkpoint& checkpoint) {
-  return layout_like(checkpoint, checkpoint, true);
+  return layout_like(checkpoint, checkpoint, /*exact=*/true);
 }
 
 void warn_of_uneven_splits(std::span<const std::string> keys, Findings& warnings) {
@@ -103,7 +103,7 @@ Layout layout_for_world_size(const Checkpoint& checkpoint, const LayoutOptions& 
     layout.holdings.push_back(dim ? hold_chunked(entry.shape, *dim, layout.world_size)
                                   : hold_everywhere(entry));
     if (dim && fully_shard_refuses(entry.shape, Shape{layout.world_size},
-                                   std::vector<Placement>{{.dim = *dim}}, 0)) {
+                                   std::vector<Placement>{{.dim = *dim}}, /*axis=*/0)) {
       uneven.push_back(entry.key);
     }
   }

@@ -16,7 +16,7 @@ struct Holding {
   std::vector<int> ranks;
   /// Every rank holds the one box. `ranks` then names its writer, or is empty to leave that open.
   bool everywhere = false;
-  /// Those that gave the boxes, normalized, if a layout file's rule did.
+  /// The normalized placements that gave the boxes, if they come from a layout file's rule.
   std::vector<Placement> placements;
 
   void add(BoxView box, int rank) {
@@ -27,7 +27,7 @@ struct Holding {
 
 struct Layout {
   int world_size = 1;
-  /// That of a layout file.
+  /// Set if the layout comes from a layout file.
   std::optional<Mesh> mesh;
   /// One for each of the checkpoint's entries.
   std::vector<Holding> holdings;

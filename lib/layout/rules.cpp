@@ -79,7 +79,7 @@ class RuleApplier {
     try {
       Holding holding =
           rule->placements.empty() ? hold_listed(*rule, entry) : hold_placed(*rule, entry);
-      if (holding.boxes.empty()) holding.add(whole_box(entry.shape), 0);
+      if (holding.boxes.empty()) holding.add(whole_box(entry.shape), /*rank=*/0);
       return holding;
     } catch (const Fault& fault) {
       throw_cannot_run("{}: {}: for {} of shape {}, {}", printable(file_.name),
@@ -106,7 +106,7 @@ class RuleApplier {
 
  private:
   Holding hold_placed(const LayoutRule& rule, const Entry& entry) {
-    // A rule for a parameter also matches its optimizer's step.
+    // Scalars stay whole, since a rule for a parameter also matches its optimizer's scalar step.
     if (entry.shape.empty()) return hold_everywhere(entry);
     const Mesh& mesh = file_.mesh;
     Holding holding{.boxes = BoxList(entry.shape.size()),

@@ -8,7 +8,8 @@
 namespace shardkit {
 
 std::vector<size_t> split_dims(const Entry& entry) {
-  // Empty chunks tell only where the others do not: one row on four ranks is still split by rows.
+  // Empty chunks count only if the others show no cut. A tensor of one row on four ranks has three
+  // empty chunks, and is still split by rows.
   for (const bool of_empty : {false, true}) {
     std::vector<size_t> dims;
     for (size_t dim = 0; dim < entry.boxes().ndim(); ++dim) {
@@ -27,7 +28,8 @@ std::string describe_sharding(const Entry& entry) {
   int64_t chunks = 0;
   for (size_t i = 0; i < entry.boxes().size(); ++i) chunks += entry.boxes()[i].empty() ? 0 : 1;
   const std::vector<size_t> dims = split_dims(entry);
-  if (chunks <= 1 || dims.empty()) return chunks <= 1 ? "whole" : count_of(chunks, "chunk");
+  if (chunks <= 1) return "whole";
+  if (dims.empty()) return count_of(chunks, "chunk");
   if (dims.size() == 1) return fmt::format("dim {} in {}", dims[0], chunks);
   std::vector<std::string> names;
   std::vector<std::string> counts;

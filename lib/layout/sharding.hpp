@@ -14,7 +14,7 @@ namespace shardkit {
 /// "whole", "dim 0 in 4", "dims 0,1 in 2x2".
 [[nodiscard]] std::string describe_sharding(const Entry& entry);
 
-/// The number of ranks, where the checkpoint does not tell it: as many as own chunks.
+/// The checkpoint's world size, or the highest rank that owns a chunk plus one if that is more.
 [[nodiscard]] int ranks_of(const Checkpoint& checkpoint);
 
 /// What each rank stores, replicas included.

@@ -9,6 +9,17 @@ constexpr DTypeTraits simple(DType dtype, std::string_view name, int bytes, Numb
   return {dtype, name, bytes, kind, dtype};
 }
 
+/// An element that holds two numbers of the type `component`.
+constexpr DTypeTraits paired(DType dtype, std::string_view name, int bytes, NumberKind kind,
+                             DType component) {
+  return {.dtype = dtype,
+          .name = name,
+          .bytes = bytes,
+          .kind = kind,
+          .component = component,
+          .components = 2};
+}
+
 constexpr NumberKind kReal = NumberKind::real;
 constexpr NumberKind kSigned = NumberKind::signed_integer;
 constexpr NumberKind kUnsigned = NumberKind::unsigned_integer;
@@ -27,16 +38,16 @@ constexpr std::array kDTypes = {
     simple(DType::uint16, "uint16", 2, kUnsigned),
     simple(DType::uint8, "uint8", 1, kUnsigned),
     simple(DType::boolean, "bool", 1, kUnsigned),
-    DTypeTraits{DType::complex128, "complex128", 16, NumberKind::complex, DType::float64, 2},
-    DTypeTraits{DType::complex64, "complex64", 8, NumberKind::complex, DType::float32, 2},
-    DTypeTraits{DType::complex32, "complex32", 4, NumberKind::complex, DType::float16, 2},
-    DTypeTraits{DType::bcomplex32, "bcomplex32", 4, NumberKind::complex, DType::bfloat16, 2},
+    paired(DType::complex128, "complex128", 16, NumberKind::complex, DType::float64),
+    paired(DType::complex64, "complex64", 8, NumberKind::complex, DType::float32),
+    paired(DType::complex32, "complex32", 4, NumberKind::complex, DType::float16),
+    paired(DType::bcomplex32, "bcomplex32", 4, NumberKind::complex, DType::bfloat16),
     simple(DType::float8_e4m3fn, "float8_e4m3fn", 1, kReal),
     simple(DType::float8_e5m2, "float8_e5m2", 1, kReal),
     simple(DType::float8_e4m3fnuz, "float8_e4m3fnuz", 1, kReal),
     simple(DType::float8_e5m2fnuz, "float8_e5m2fnuz", 1, kReal),
     simple(DType::float8_e8m0fnu, "float8_e8m0fnu", 1, kReal),
-    DTypeTraits{DType::float4_e2m1fn_x2, "float4_e2m1fn_x2", 1, kReal, DType::float4_e2m1fn_x2, 2},
+    paired(DType::float4_e2m1fn_x2, "float4_e2m1fn_x2", 1, kReal, DType::float4_e2m1fn_x2),
     simple(DType::qint8, "qint8", 1, kSigned),
     simple(DType::quint8, "quint8", 1, kUnsigned),
     simple(DType::qint32, "qint32", 4, kSigned),
@@ -47,6 +58,7 @@ constexpr std::array kDTypes = {
     simple(DType::bits4x2, "bits4x2", 1, kUnsigned),
 };
 
+// traits_of() indexes the table, so it must be in the order of the enum.
 static_assert([] {
   for (size_t i = 0; i < kDTypes.size(); ++i) {
     if (static_cast<size_t>(kDTypes[i].dtype) != i) return false;

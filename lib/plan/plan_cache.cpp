@@ -24,11 +24,10 @@ PlanDelta make_delta(std::span<const RankPlan> cached, std::span<const RankPlan>
 
 std::vector<RankPlan> merge_delta(std::span<const RankPlan> cached, const PlanDelta& delta) {
   std::vector<RankPlan> merged;
-  for (const std::optional<RankPlan>& change : delta) {
-    if (!change && merged.size() >= cached.size()) {
-      throw_cannot_run("rank {} has no cached plan", merged.size());
-    }
-    merged.push_back(change ? *change : cached[merged.size()]);
+  for (size_t rank = 0; rank < delta.size(); ++rank) {
+    const std::optional<RankPlan>& change = delta[rank];
+    if (!change && rank >= cached.size()) throw_cannot_run("rank {} has no cached plan", rank);
+    merged.push_back(change ? *change : cached[rank]);
   }
   return merged;
 }

@@ -9,6 +9,7 @@
 namespace shardkit {
 namespace {
 
+/// Both the hash and the equality of items, which are known by their key and offsets.
 struct ItemIdentity {
   size_t operator()(const WriteItem* item) const {
     return std::hash<std::string>()(item->entry->key) * 31 + hash_dims(item->box.offsets());
@@ -27,6 +28,7 @@ struct Candidate {
 
 void add_holder(Candidate& candidate, const WriteItem& item, int rank) {
   if (candidate.item != nullptr && candidate.item->box.empty() != item.box.empty()) {
+    // Of an empty box and a non-empty one at the same offsets, only the non-empty one is written.
     if (item.box.empty()) return;
     candidate.holders.clear();
   } else if (candidate.item != nullptr && !item.box.empty() &&
@@ -65,15 +67,18 @@ void choose_owners(std::vector<Candidate>& candidates, size_t world_size, Balanc
   }
 }
 
+ItemType item_type_of(const Entry& entry, const Holding& holding) {
+  if (!entry.is_tensor) return ItemType::bytes;
+  return holding.everywhere ? ItemType::tensor : ItemType::shard;
+}
+
 }  // namespace
 
 std::vector<RankPlan> local_plans(std::span<const Entry> entries, const Layout& layout) {
   std::vector<RankPlan> plans(layout.world_size);
   for (size_t i = 0; i < entries.size(); ++i) {
     const Holding& holding = layout.holdings[i];
-    const ItemType type = !entries[i].is_tensor ? ItemType::bytes
-                          : holding.everywhere  ? ItemType::tensor
-                                                : ItemType::shard;
+    const ItemType type = item_type_of(entries[i], holding);
     if (holding.ranks.empty()) {
       plans[0].push_back({&entries[i], holding.boxes[0], type, /*everywhere=*/true});
     }
@@ -102,8 +107,10 @@ void deduplicate(std::vector<RankPlan>& plans, Balance balance) {
   auto next = candidate_of_item.begin();
   for (int rank = 0; rank < std::ssize(plans); ++rank) {
     for (WriteItem item : plans[rank]) {
-      const Candidate& candidate = candidates[*next++];
-      const bool stands_for_owner = std::exchange(item.everywhere, false);
+      const Candidate& candidate = candidates[*next];
+      ++next;
+      const bool stands_for_owner = item.everywhere;
+      item.everywhere = false;
       if ((stands_for_owner || candidate.owner == rank) &&
           item.box.empty() == candidate.item->box.empty()) {
         kept[candidate.owner].push_back(item);
@@ -121,8 +128,9 @@ SavePlan make_global_plan(std::vector<RankPlan>& plans) {
       const auto [known, is_new] = by_key.try_emplace(item.entry->key, global.entries.size());
       if (is_new) global.entries.emplace_back(*item.entry);
       Entry& entry = global.entries[known->second];
-      if (!is_new && item.type != ItemType::shard)
+      if (!is_new && item.type != ItemType::shard) {
         throw_cannot_run("{} is planned twice", quote(entry.key));
+      }
       if (static_cast<const EntryInfo&>(entry) != *item.entry) {
         throw_cannot_run("ranks disagree on {}: it is {} and {}", quote(entry.key),
                          describe_entry(entry), describe_entry(*item.entry));

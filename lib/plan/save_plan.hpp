@@ -16,7 +16,8 @@ struct WriteItem {
   const EntryInfo* entry = nullptr;
   BoxView box;
   ItemType type = ItemType::shard;
-  /// Stands for the same item in every rank's plan, which would take a million to spell out.
+  /// Stands for the same item in every rank's plan. Listing it for each rank of a large job would
+  /// take too much memory.
   bool everywhere = false;
   /// The chunk's position in the global plan's list, once there is one.
   int hint = -1;

@@ -61,7 +61,7 @@ void BoxReader::read(const Entry& entry, BoxView box, char* out) {
 }
 
 BoxReader::Open& BoxReader::open(ChunkRef chunk) {
-  // One stream's worth stays free, for unpacking the records that find no room.
+  // A quarter of the memory for streams stays free, for unpacking the records that find no room.
   const int64_t room = source_.budget().stream_bytes * 3 / 4 - open_bytes_;
   const auto [found, is_new] = open_.try_emplace(chunk.chunk().record, records_, chunk, room);
   if (is_new) open_bytes_ += found->second.charged_bytes;
@@ -107,10 +107,12 @@ void BoxReader::gather(Gather& job, int64_t from_element, char* to) {
   const int64_t width = element_bytes(job.dtype);
   const int64_t count = volume(job.sizes);
   if (is_row_major(job.sizes, strides) && is_row_major(job.sizes, job.to_strides)) {
-    return fetch(job, from_element, {to, static_cast<size_t>(count * width)}, true, true);
+    fetch(job, from_element, {to, static_cast<size_t>(count * width)},
+          {.exact = true, .in_place = true});
+    return;
   }
 
-  // Reading through a short gap is cheaper than asking again.
+  // Reading through a short gap is cheaper than making another request.
   const Budget& budget = source_.budget();
   const int64_t span = strided_span(job.sizes, strides).value();
   const int64_t gap_bytes = (span - count) * width;
@@ -118,10 +120,12 @@ void BoxReader::gather(Gather& job, int64_t from_element, char* to) {
       (gap_bytes <= 0 ||
        gap_bytes / count_contiguous_runs(job.sizes, strides) <= budget.request_bytes / 16)) {
     const std::span<char> staged = strided_.get(budget.tile_bytes / 2).first(span * width);
-    fetch(job, from_element, staged, span == count, false);
-    return copy_strided(to, job.to_strides, staged.data(), strides, job.sizes, width);
+    fetch(job, from_element, staged, {.exact = span == count});
+    copy_strided(to, job.to_strides, staged.data(), strides, job.sizes, width);
+    return;
   }
 
+  // Halve the dim with the largest stride, and gather each half by itself.
   size_t dim = 0;
   for (size_t other = 1; other < strides.size(); ++other) {
     if (job.sizes[other] > 1 && (job.sizes[dim] == 1 || strides[other] > strides[dim])) dim = other;
@@ -134,18 +138,17 @@ void BoxReader::gather(Gather& job, int64_t from_element, char* to) {
   job.sizes[dim] = size;
 }
 
-/// `exact`: no other read of the job touches these bytes. `in_place`: they stay where they land.
-void BoxReader::fetch(Gather& job, int64_t from_element, std::span<char> into, bool exact,
-                      bool in_place) {
+void BoxReader::fetch(Gather& job, int64_t from_element, std::span<char> into,
+                      FetchOptions options) {
   const int64_t offset = from_element * element_bytes(job.dtype);
-  const bool changes = job.view.conjugate || job.view.negate;
+  const bool flips_signs = job.view.conjugate || job.view.negate;
   job.tensor.read(offset, into);
-  if (job.checks_crc && exact) {
+  if (job.checks_crc && options.exact) {
     const uint32_t crc =
-        in_place && !changes ? known_crcs_.learn(view_of(into)) : crc_of(view_of(into));
+        options.in_place && !flips_signs ? known_crcs_.learn(view_of(into)) : crc_of(view_of(into));
     source_.note_read(job.record, job.tensor.header().data, {offset, std::ssize(into)}, crc);
   }
-  if (changes) apply_signs(job.dtype, into, job.view.conjugate, job.view.negate);
+  if (flips_signs) apply_signs(job.dtype, into, job.view.conjugate, job.view.negate);
 }
 
 void BoxReader::finish() {

@@ -18,7 +18,7 @@ class BoxReader {
   /// Adds to `records` those that are best read in one piece for `box`: small ones, wholly in it.
   void list_small_records(const Entry& entry, BoxView box, std::vector<uint32_t>& records);
 
-  /// Quick when it is asked about one entry many times in a row.
+  /// The entry's chunks that cross `box`. Quick when asked about one entry many times in a row.
   [[nodiscard]] std::vector<uint32_t> chunks_crossing(const Entry& entry, BoxView box);
 
   [[nodiscard]] RecordReader& records() { return records_; }
@@ -45,10 +45,14 @@ class BoxReader {
     int64_t charged_bytes;
   };
   struct Gather;
+  struct FetchOptions {
+    bool exact = false;     ///< No other read of the job touches these bytes.
+    bool in_place = false;  ///< They are read straight into the caller's buffer.
+  };
 
   Open& open(ChunkRef chunk);
   void gather(Gather& job, int64_t from_element, char* to);
-  void fetch(Gather& job, int64_t from_element, std::span<char> into, bool exact, bool in_place);
+  void fetch(Gather& job, int64_t from_element, std::span<char> into, FetchOptions options);
 
   Source& source_;
   RecordReader records_;

@@ -40,9 +40,11 @@ OpenTensor::OpenTensor(RecordReader& reader, ChunkRef chunk, int64_t memory_byte
 }
 
 bool OpenTensor::start_streaming() {
-  // A small record takes less memory whole than its stream would; and one that was read ahead
-  // may be gone from memory before the stream ends.
-  const bool small = !chunk_.has_own_view() && chunk_.entry->box_bytes(chunk_.box()) < 256 * kKiB;
+  // A small record takes less memory whole than its stream would. A record that was read ahead is
+  // not streamed either, since it may be gone from memory before the stream ends.
+  constexpr int64_t kLeastStreamedBytes = 256 * kKiB;
+  const bool small =
+      !chunk_.has_own_view() && chunk_.entry->box_bytes(chunk_.box()) < kLeastStreamedBytes;
   if (small || reader_.stored(record_).memory() != nullptr) return false;
   stream_ = reader_.open_stream(record_);
   head_.resize(kHeadBytes);
@@ -104,7 +106,11 @@ void OpenTensor::finish() {
   skip_to(data.length);
   std::string tail(kHeadBytes, '\0');
   tail.resize(stream_->pull(tail));
-  if (std::ssize(tail) == kHeadBytes) return unpack();
+  if (std::ssize(tail) == kHeadBytes) {
+    // More may follow the data than `tail` holds, so the record has to be checked whole.
+    unpack();
+    return;
+  }
   reader_.give_back(std::move(stream_));
 
   // PyTorch trusts the directory at the end, so it must say what the head said.

@@ -12,7 +12,7 @@ namespace shardkit {
 /// unpacked once, into memory or scratch space, so no order of reads costs more than two passes.
 class OpenTensor {
  public:
-  /// `reader` must outlive this. It holds no more than `memory_bytes`.
+  /// `reader` must outlive this. The tensor holds no more than `memory_bytes`.
   OpenTensor(RecordReader& reader, ChunkRef chunk, int64_t memory_bytes);
 
   [[nodiscard]] const TensorHeader& header() const { return header_; }

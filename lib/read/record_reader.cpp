@@ -20,8 +20,9 @@ RecordParser& RecordReader::parser_of(ChunkRef chunk) {
   std::unique_ptr<RecordParser>& parser = parsers_[number];
   if (!parser) {
     const Origin& origin = checkpoint_.origins()[number];
-    if (origin.make_parser == nullptr)
+    if (origin.make_parser == nullptr) {
       throw std::logic_error("a record with headers has no parser");
+    }
     parser = origin.make_parser();
   }
   return *parser;
@@ -102,7 +103,9 @@ std::unique_ptr<Readable> RecordReader::plain(ChunkRef chunk, int64_t memory_byt
   const int64_t scratch_begin = scratch_.size();
   const std::span<char> room = block(limit);
   std::string kept;
-  while (const int64_t count = stream->pull(room)) {
+  while (true) {
+    const int64_t count = stream->pull(room);
+    if (count == 0) break;
     source_.runtime().check_cancelled();
     if (stream->position() > limit) {
       throw_damage(Code::limit, "it decompresses past the limit of {}", format_bytes(limit));
@@ -182,6 +185,7 @@ void RecordReader::verify(uint32_t record, const Readable& plain,
   bool all_checked = true;
   for (const Checksummed& member : members) {
     const uint32_t crc = crc_of_range(plain, member.bytes);
+    // A recorded CRC of 0 may mean that the writer computed none.
     if (member.crc != 0) require_crc(crc, member.crc);
     all_checked = all_checked && crc == member.crc;
   }

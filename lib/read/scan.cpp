@@ -16,16 +16,21 @@ struct ScanTask {
   int64_t parts = 1;
 };
 
+/// Records up to this size are read ahead in one piece. Even a scan of headers does that with
+/// records that are much smaller than a request.
+int64_t most_bytes_read_whole(const Source& source, ScanDepth depth) {
+  const Budget& budget = source.budget();
+  if (depth == ScanDepth::headers) return budget.request_bytes / 4;
+  return source.checkpoint().is_remote() ? budget.tile_bytes : budget.tile_bytes / 2;
+}
+
 class Scan {
  public:
   Scan(Source& source, ScanDepth depth)
       : source_(source),
         checkpoint_(source.checkpoint()),
         deep_(depth == ScanDepth::every_byte),
-        // A record that is smaller than a request is read whole even for its headers.
-        whole_bytes_(!deep_                    ? source.budget().request_bytes / 4
-                     : checkpoint_.is_remote() ? source.budget().tile_bytes
-                                               : source.budget().tile_bytes / 2) {
+        whole_bytes_(most_bytes_read_whole(source, depth)) {
     list_chunks();
     make_tasks();
   }
@@ -63,9 +68,11 @@ class Scan {
     return checkpoint_.record(chunk.chunk().record);
   }
 
+  /// About how many bytes the scan reads of the chunk's record.
   [[nodiscard]] int64_t cost(ChunkRef chunk) const {
+    constexpr int64_t kHeaderBytes = 2 * kKiB;
     const int64_t length = record_of(chunk).stored.length;
-    return deep_ || length <= whole_bytes_ ? length : 2 * kKiB;
+    return deep_ || length <= whole_bytes_ ? length : kHeaderBytes;
   }
 
   void list_chunks() {
@@ -91,20 +98,24 @@ class Scan {
   void make_tasks() {
     constexpr int64_t kPartBytes = 32 * kMiB;
     const bool remote = checkpoint_.is_remote();
-    for (size_t begin = 0, end = 0; begin < chunks_.size(); begin = end) {
-      int64_t bytes = cost(chunks_[end++]);
+    size_t begin = 0;
+    while (begin < chunks_.size()) {
+      size_t end = begin + 1;
+      int64_t bytes = cost(chunks_[begin]);
       // Each header that is fetched by itself waits for a remote store, so those get a task each.
       while (end < chunks_.size() && bytes + cost(chunks_[end]) <= source_.budget().tile_bytes &&
              (!remote || record_of(chunks_[end]).stored.length <= whole_bytes_)) {
-        bytes += cost(chunks_[end++]);
+        bytes += cost(chunks_[end]);
+        ++end;
       }
       const bool splits =
           chunks_[begin].entry->is_tensor && record_of(chunks_[begin]).codec == Codec::none;
       const int64_t parts = splits ? std::max<int64_t>(1, bytes / kPartBytes) : 1;
       for (int64_t part = 0; part < parts; ++part) {
-        tasks_.push_back({begin, end, part, parts});
+        tasks_.push_back({.begin = begin, .end = end, .part = part, .parts = parts});
         task_bytes_.push_back(bytes / parts);
       }
+      begin = end;
     }
   }
 
@@ -120,8 +131,9 @@ class Scan {
       try {
         if (task.parts > 1) {
           check_part(chunks_[i], task, reader);
-        } else if (!chunks_[i].entry->is_tensor || !check_tensor(chunks_[i], reader)) {
-          check_whole(chunks_[i], reader, findings);
+        } else {
+          const bool checked = chunks_[i].entry->is_tensor && check_tensor(chunks_[i], reader);
+          if (!checked) check_whole(chunks_[i], reader, findings);
         }
       } catch (const Fault& fault) {
         // A split record that fails stays unproven, and is read again whole to be reported once.
@@ -146,7 +158,7 @@ class Scan {
 
   void check_part(ChunkRef chunk, const ScanTask& task, RecordReader& reader) const {
     const uint32_t record = chunk.chunk().record;
-    const OpenTensor tensor(reader, chunk, 0);
+    const OpenTensor tensor(reader, chunk, /*memory_bytes=*/0);
     if (!tensor.header().foreign_type.empty()) return;
     const Checksummed& data = tensor.header().data;
     const int64_t step = ceil_div(data.bytes.length, task.parts);
@@ -194,7 +206,7 @@ Findings scan_records(Source& source, ScanDepth depth) {
 
 void verify_rest(Source& source) {
   const Findings findings = scan_records(source, ScanDepth::every_byte);
-  // First, since a file that is being rewritten also looks damaged.
+  // Look for changed files first, since a file that is being rewritten also looks damaged.
   source.checkpoint().require_unchanged();
   findings.require_no_errors();
 }

@@ -24,7 +24,7 @@ int64_t fan_out(Dims shape, const BoxList& boxes) {
 bool is_transposed(Dims shape, Dims strides) {
   if (strides.size() != shape.size()) return false;
   int64_t inner_stride = 0;
-  for (size_t dim = shape.size(); dim-- > 0;) {
+  for (int64_t dim = std::ssize(shape) - 1; dim >= 0; --dim) {
     if (shape[dim] == 1 || strides[dim] == 0) continue;
     if (strides[dim] < inner_stride) return true;
     inner_stride = strides[dim];
@@ -81,14 +81,15 @@ bool has_slab_targets(const WalkItem& item, int64_t least_bytes) {
 }
 
 /// Visits a band of each target in turn. Threads that take neighbouring tasks then write different
-/// files, and do not wait for each other's hold on one.
+/// files, and do not wait for each other's lock on one file.
 void for_each_band_by_turns(const WalkItem& item, int64_t most_elements, const BoxVisitor& visit) {
   std::vector<std::vector<Box>> by_turn;
   for (size_t i = 0; i < item.targets->size(); ++i) {
     size_t turn = 0;
     for_each_band((*item.targets)[i], most_elements, BoxList(), [&](Box band) {
       if (turn == by_turn.size()) by_turn.emplace_back();
-      by_turn[turn++].push_back(std::move(band));
+      by_turn[turn].push_back(std::move(band));
+      ++turn;
     });
   }
   for (std::vector<Box>& bands : by_turn) {
@@ -108,22 +109,26 @@ Schedule make_schedule(const Source& source, std::span<const WalkItem> items) {
   // Enough tasks to share out evenly, each long enough to be worth its record headers.
   constexpr int64_t kTasksPerWorker = 16;
   constexpr int64_t kMostTasks = 1 << 16;
+  constexpr int64_t kUsualTaskBytes = 32 * kMiB;
   const Budget& budget = source.budget();
   const int64_t total = total_bytes(items);
-  const int64_t even = total / (kTasksPerWorker * budget.workers * source.runtime().team->size());
+  const int64_t even_share =
+      total / (kTasksPerWorker * budget.workers * source.runtime().team->size());
   const int64_t least_task_bytes = std::max(total / kMostTasks, budget.tile_bytes);
-  const int64_t task_bytes = std::max(std::min(even, 32 * kMiB), least_task_bytes);
+  const int64_t task_bytes = std::max(std::min(even_share, kUsualTaskBytes), least_task_bytes);
 
   Schedule schedule;
   int64_t pending_bytes = 0;
   const auto end_task = [&] {
     schedule.task_ends.push_back(schedule.regions.size());
-    schedule.task_bytes.push_back(std::exchange(pending_bytes, 0));
+    schedule.task_bytes.push_back(pending_bytes);
+    pending_bytes = 0;
   };
   for (size_t index = 0; index < items.size(); ++index) {
     const WalkItem& item = items[index];
     const Entry& entry = *item.entry;
-    const Cutting cutting = schedule.cuttings.emplace_back(choose_cutting(source, item));
+    const Cutting cutting = choose_cutting(source, item);
+    schedule.cuttings.push_back(cutting);
     const auto add = [&](Box box) {
       const int64_t bytes = entry.box_bytes(box);
       if (pending_bytes > 0 && pending_bytes + bytes > task_bytes) end_task();
@@ -134,7 +139,7 @@ Schedule make_schedule(const Source& source, std::span<const WalkItem> items) {
     if (item.in_order || item.region) {
       add(region_of(item));
     } else if (source.checkpoint().is_compressed(entry)) {
-      // A stream cannot be joined midway, so no two tasks may share a record.
+      // A compressed record can be read only from its start, so no two tasks may share a record.
       for_each_uncut_slab(entry.shape, elements, entry.boxes(), add);
     } else if (cutting.transposed) {
       for_each_block(region_of(item), elements, cutting.source_strides, add);

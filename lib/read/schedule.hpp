@@ -13,8 +13,9 @@ struct Region {
   Box box;
 };
 
-/// How one item is cut. Bytes are those of its widest form.
+/// How one item is cut. Sizes in bytes count each element as `width` bytes.
 struct Cutting {
+  /// The larger of the stored element size and the consumer's.
   int64_t width = 1;
   int64_t tile_bytes = 0;
   /// Tiles that are smaller than this wait for others, to share their reads and writes.
@@ -26,9 +27,9 @@ struct Cutting {
 
 /// The regions of a walk, grouped into tasks of about equal size.
 struct Schedule {
-  std::vector<Cutting> cuttings;
+  std::vector<Cutting> cuttings;  ///< By item.
   std::vector<Region> regions;
-  std::vector<size_t> task_ends;
+  std::vector<size_t> task_ends;  ///< By task: the position after its last region.
   std::vector<int64_t> task_bytes;
 };
 

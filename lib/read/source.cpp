@@ -11,8 +11,9 @@ Source::Source(const Checkpoint& checkpoint, const Runtime& runtime)
       budget_(make_budget(checkpoint, runtime)),
       states_(checkpoint.record_count()),
       users_(checkpoint.record_count()) {
-  if (!checkpoint.has_data())
+  if (!checkpoint.has_data()) {
     throw_cannot_run("{} is a plan: it holds no values", printable(checkpoint.path()));
+  }
   for (const Entry& entry : checkpoint.entries()) {
     for_each_copy(entry, [&](ChunkRef ref) {
       const uint32_t record = ref.chunk().record;
@@ -29,8 +30,10 @@ void require_crc(uint32_t found, uint32_t recorded) {
 }
 
 void Source::note_read(uint32_t record, const Checksummed& data, ByteRange part, uint32_t crc) {
-  if (const auto whole = ledger_.add({record, data.bytes.length, data.crc}, part, crc)) {
-    require_crc(*whole, data.crc);
+  const std::optional<uint32_t> whole_crc =
+      ledger_.add({record, data.bytes.length, data.crc}, part, crc);
+  if (whole_crc) {
+    require_crc(*whole_crc, data.crc);
     set_state(record, RecordState::sound);
   }
 }

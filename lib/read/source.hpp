@@ -25,8 +25,8 @@ struct StoredForm {
   [[nodiscard]] bool is_foreign() const { return !foreign_type.empty(); }
 };
 
-/// A checkpoint while one job reads it. It knows which records have proved sound, so that checking
-/// rides on the reads that the job makes anyway. Shared by the job's threads.
+/// A checkpoint while one job reads it. It knows which records have proved sound, so that the
+/// job's own reads serve to check them. Shared by the job's threads.
 class Source {
  public:
   /// Both must outlive the source.
@@ -42,7 +42,7 @@ class Source {
   [[nodiscard]] RecordState state(uint32_t record) const { return states_[record]; }
   void set_state(uint32_t record, RecordState state) { states_[record] = state; }
 
-  /// Empty for an object, and for a tensor that learn_forms() passed over. That must have run.
+  /// Call learn_forms() first. The form is empty for an object and for a tensor that it skipped.
   [[nodiscard]] const StoredForm& form_of(const Entry& entry) const {
     return forms_.at(checkpoint_.position_of(entry));
   }

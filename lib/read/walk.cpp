@@ -24,8 +24,8 @@ class Walker {
 
   void run(size_t task) {
     task_ = task;
-    for (size_t i = task == 0 ? 0 : schedule_.task_ends[task - 1]; i < schedule_.task_ends[task];
-         ++i) {
+    const size_t first_region = task == 0 ? 0 : schedule_.task_ends[task - 1];
+    for (size_t i = first_region; i < schedule_.task_ends[task]; ++i) {
       const Region& region = schedule_.regions[i];
       const Cutting& cutting = schedule_.cuttings[region.item];
       const auto queue = [&](Box box) { add_tile({region.item, std::move(box)}, cutting); };
@@ -44,7 +44,8 @@ class Walker {
  private:
   void add_tile(Region tile, const Cutting& cutting) {
     // Even a scalar costs a record's headers, which must fit the buffers too.
-    const int64_t bytes = std::max(volume(tile.box.sizes) * cutting.width, 2 * kKiB);
+    constexpr int64_t kHeaderBytes = 2 * kKiB;
+    const int64_t bytes = std::max(volume(tile.box.sizes) * cutting.width, kHeaderBytes);
     if (batch_bytes_ + bytes > cutting.batch_bytes) run_batch();
     batch_.push_back(std::move(tile));
     batch_bytes_ += bytes;
@@ -99,7 +100,8 @@ void walk_tensors(Source& source, std::span<const WalkItem> items, const TileCon
   const TaskRange mine = share_of(schedule.task_bytes, *source.runtime().team);
   PerWorker<Walker> walkers(source.budget().workers);
   parallel_for(mine.end - mine.begin, source.budget().workers, [&](int worker, size_t task) {
-    walkers.get(worker, source, worker, items, schedule, consumer, progress).run(mine.begin + task);
+    Walker& walker = walkers.get(worker, source, worker, items, schedule, consumer, progress);
+    walker.run(mine.begin + task);
   });
 }
 

@@ -36,7 +36,7 @@ struct Tile {
 /// thread.
 struct TileConsumer {
   std::function<void(int worker, const Tile&)> take;
-  std::function<void(int worker)> flush;        ///< Optional: the tiles so far are about to go.
+  std::function<void(int worker)> flush;        ///< Optional: called before tiles are overwritten.
   std::function<void(int worker)> finish_task;  ///< Optional.
 };
 

@@ -11,7 +11,7 @@ namespace shardkit {
 namespace {
 
 /// The library's own builder searches an ordered object for each new name, which is quadratic in
-/// a safetensors header, and lets a repeated name replace the first in silence.
+/// the number of members, and lets a repeated name replace the first in silence.
 class JsonBuilder final : public nlohmann::json_sax<Json> {
  public:
   explicit JsonBuilder(Json& root) : root_(root) {}
@@ -52,7 +52,10 @@ class JsonBuilder final : public nlohmann::json_sax<Json> {
   bool parse_error(size_t /*position*/, const std::string& /*token*/,
                    const Json::exception& error) override {
     const std::string_view text = error.what();
-    throw_damage("not valid JSON: {}", printable(text.substr(text.find("] ") + 2, 240)));
+    constexpr size_t kMostShown = 240;
+    // The library starts its messages with an id in brackets, which means nothing to a user.
+    const size_t after_id = text.find("] ") + 2;
+    throw_damage("not valid JSON: {}", printable(text.substr(after_id, kMostShown)));
   }
 
  private:
@@ -86,7 +89,8 @@ class JsonBuilder final : public nlohmann::json_sax<Json> {
   Json& root_;
 };
 
-[[noreturn]] void wrong_json_kind(const Json& value, std::string_view what, const char* wanted) {
+[[noreturn]] void throw_wrong_json_kind(const Json& value, std::string_view what,
+                                        const char* wanted) {
   throw_damage("{} must be {}, not {}", what, wanted, shorten(dump_json(value), 40));
 }
 
@@ -104,7 +108,7 @@ Json parse_json(std::string_view text) {
 }
 
 std::string dump_json(const Json& value, int indent) {
-  return value.dump(indent, ' ', false, Json::error_handler_t::replace);
+  return value.dump(indent, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
 }
 
 void append_member(Json& object, std::string name, Json value) {
@@ -113,7 +117,7 @@ void append_member(Json& object, std::string name, Json value) {
 
 const Json& json_member(const Json& object, const char* name) {
   if (!object.is_object()) {
-    wrong_json_kind(object, fmt::format("what holds \"{}\"", name), "an object");
+    throw_wrong_json_kind(object, fmt::format("what holds \"{}\"", name), "an object");
   }
   const auto found = object.find(name);
   if (found == object.end()) throw_damage("\"{}\" is missing", name);
@@ -121,29 +125,29 @@ const Json& json_member(const Json& object, const char* name) {
 }
 
 const Json::object_t& json_object(const Json& value, std::string_view what) {
-  if (!value.is_object()) wrong_json_kind(value, what, "an object");
+  if (!value.is_object()) throw_wrong_json_kind(value, what, "an object");
   return value.get_ref<const Json::object_t&>();
 }
 
 const Json::array_t& json_array(const Json& value, std::string_view what) {
-  if (!value.is_array()) wrong_json_kind(value, what, "a list");
+  if (!value.is_array()) throw_wrong_json_kind(value, what, "a list");
   return value.get_ref<const Json::array_t&>();
 }
 
 const std::string& json_string(const Json& value, std::string_view what) {
-  if (!value.is_string()) wrong_json_kind(value, what, "a string");
+  if (!value.is_string()) throw_wrong_json_kind(value, what, "a string");
   return value.get_ref<const std::string&>();
 }
 
 bool json_boolean(const Json& value, std::string_view what) {
-  if (!value.is_boolean()) wrong_json_kind(value, what, "true or false");
+  if (!value.is_boolean()) throw_wrong_json_kind(value, what, "true or false");
   return value.get<bool>();
 }
 
 int64_t json_count(const Json& value, std::string_view what) {
   if (!value.is_number_unsigned() ||
       value.get<std::uint64_t>() > std::uint64_t{std::numeric_limits<int64_t>::max()}) {
-    wrong_json_kind(value, what, "a whole number from 0 up");
+    throw_wrong_json_kind(value, what, "a whole number from 0 up");
   }
   return value.get<int64_t>();
 }

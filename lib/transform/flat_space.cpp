@@ -38,8 +38,8 @@ void FlatSpace::carve(CheckpointBuilder& builder, size_t entry, const Stretch& s
         box.sizes[order[i]] = stored.sizes[i];
         view.strides[order[i]] = stored.sizes[i] > 1 ? stored_strides[i] * step : 1;
       }
-      builder.add_chunk(entry, box,
-                        {piece.chunk.rank, piece.chunk.record, builder.add_view(std::move(view))});
+      const uint32_t view_number = builder.add_view(std::move(view));
+      builder.add_chunk(entry, box, {piece.chunk.rank, piece.chunk.record, view_number});
       at += volume(box.sizes);
     }
   }
