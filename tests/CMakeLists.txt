@@ -19,6 +19,11 @@ target_compile_options(shardkit-tests PRIVATE -O0)
 add_test(NAME unit COMMAND shardkit-tests --test-suite-exclude=store,engine)
 add_test(NAME engine COMMAND shardkit-tests --test-suite=engine)
 
-# cli/test_install.py builds this against the installed package; here it is only compiled and linted.
+add_executable(shardkit-toy)
+shardkit_add_sources(shardkit-toy FOLDERS toy)
+target_link_libraries(shardkit-toy PRIVATE shardkit_commands)
+target_compile_options(shardkit-toy PRIVATE -O0)
+
+# cli/test_shipped.py builds this against the installed package; here it is only compiled and linted.
 add_library(example OBJECT ${PROJECT_SOURCE_DIR}/docs/example/main.cpp)
 target_link_libraries(example PRIVATE shardkit)

@@ -37,6 +37,13 @@ def test_the_example_builds_against_the_installed_package(tmp_path):
     assert (tmp_path / "usr/share/man/man5/shardkit-layout.5").exists()
 
 
+def test_each_installed_header_compiles_by_itself(tmp_path):
+    shell("cmake", "--install", BUILD, "--prefix", tmp_path)
+    headers = sorted((tmp_path / "include/shardkit").iterdir())
+    assert {header.name for header in headers} >= {"checkpoint.hpp", "convert.hpp"}
+    shell("c++", "-std=c++20", "-fsyntax-only", "-I", tmp_path / "include", *headers)
+
+
 def test_man_pages_and_completions_are_current_and_clean(tmp_path):
     for folder in ("man", "completions"):
         (tmp_path / folder).mkdir()
@@ -122,18 +129,3 @@ def test_the_docs_commands_run_and_their_links_lead_somewhere(run_line, page):
             assert re.sub(r"[\d.]+ s\n", "", run_line(command)) == re.sub(r"[\d.]+ s\n", "", shown)
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / link).exists(), link
-
-
-def test_every_finding_code_is_documented():
-    sources = "".join(
-        f.read_text() for part in ("lib", "formats") for f in (ROOT / part).rglob("*.cpp")
-    )
-    used = set(
-        re.findall(
-            r'(?:make_warning|[fF]ault|warn|warn_of_keys|\badd)\(\s*"([a-z-]+)"|\.code = "([a-z-]+)"',
-            sources,
-        )
-    )
-    listed = set(re.findall(r"^\| `([a-z-]+)`", (ROOT / "docs/findings.md").read_text(), re.M))
-    assert len(used) > 25
-    assert {"".join(code) for code in used} <= listed

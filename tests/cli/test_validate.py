@@ -144,3 +144,14 @@ def test_a_plan_file_that_lost_a_chunk_has_a_gap(demo_plan):
     plan["entries"][0]["chunks"].pop()
     demo_plan.write_text(json.dumps(plan))
     assert codes(report("validate", demo_plan, status=1)["findings"]) == {"gap"}
+
+
+def test_an_unknown_code_to_ignore_gets_a_warning_that_fails_nothing():
+    flags = ("--strict", "--ignore", "not-portable", "--ignore", "no-chekcsum")
+    document = report("validate", DEMO, *flags)
+    assert (document["ok"], document["findings"]) == (True, [])
+    [warning] = document["warnings"]
+    assert warning["code"] == "unmatched"
+    assert warning["message"] == (
+        "--ignore 'no-chekcsum' is no finding code; did you mean 'no-checksum'?"
+    )

@@ -87,3 +87,25 @@ def test_empty_dicts_survive_from_torch_to_torch(tmp_path):
     run("convert", tmp_path / "a.pt", tmp_path / "b.pt", "--to", "torch")
     assert torch.load(tmp_path / "b.pt") == state
     optimizer.load_state_dict(torch.load(tmp_path / "b.pt")["optim"])
+
+
+@pytest.mark.parametrize(
+    ("rule", "renamed"),
+    [
+        (r"^optimizer\.=", {"state": {0: {"7": 1}}}),
+        (r"^=run.", {"run": {"optimizer": {"state": {0: {"7": 1}}}}}),
+        (r"\.0\.=.5.", {"optimizer": {"state": {5: {"7": 1}}}}),
+        (r"\.0\.=.first.", {"optimizer": {"state": {"first": {"7": 1}}}}),
+    ],
+)
+def test_integer_keys_stay_integers_and_text_stays_text_at_any_new_depth(tmp_path, rule, renamed):
+    torch.save({"optimizer": {"state": {0: {"7": 1}}}}, tmp_path / "in.pt")
+    run("convert", tmp_path / "in.pt", tmp_path / "out.pt", "--to", "torch", "--rename", rule)
+    assert torch.load(tmp_path / "out.pt") == renamed
+
+
+def test_an_integer_key_and_its_spelling_stay_two_keys(tmp_path):
+    state = {"state": {0: {"a": 1}, "0": {"b": 2}}}
+    torch.save(state, tmp_path / "in.pt")
+    run("convert", tmp_path / "in.pt", tmp_path / "out.pt", "--to", "torch")
+    assert torch.load(tmp_path / "out.pt") == state

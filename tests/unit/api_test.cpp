@@ -1,0 +1,205 @@
+/// Each job through the installed headers, as a library user calls it.
+#include <doctest/doctest.h>
+
+#include <array>
+#include <atomic>
+#include <filesystem>
+#include <thread>
+
+#include "shardkit/convert.hpp"
+#include "shardkit/diff.hpp"
+#include "shardkit/elements.hpp"
+#include "shardkit/formats.hpp"
+#include "shardkit/latest.hpp"
+#include "shardkit/npy.hpp"
+#include "shardkit/plan_file.hpp"
+#include "shardkit/plan_report.hpp"
+#include "tests/support/helpers.hpp"
+
+namespace shardkit::testing {
+namespace {
+
+/// Writes DCP of one tensor "w" of [4, 3], which counts from 0 to 11 and is split by rows in two.
+std::shared_ptr<const Checkpoint> write_counting(const std::string& path) {
+  convert(CountingCheckpoint().add("w", {4, 3}, {Box{{0, 0}, {4, 3}}}).get(), path,
+          {.layout = {.world_size = 2}});
+  return open_checkpoint(path);
+}
+
+std::vector<std::int32_t> read_ints(const Reader& reader, const Box& box) {
+  std::vector<std::int32_t> values(volume(box.sizes));
+  reader.read_box("w", box, std::as_writable_bytes(std::span(values)));
+  return values;
+}
+
+std::string code_of_damage(const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const DamagedError& damage) {
+    return damage.findings().at(0).code;
+  }
+  return "no damage";
+}
+
+TEST_CASE("inspect gives chunks, files, maps, digests and statistics") {
+  const TempFolder work;
+  const auto checkpoint = write_counting(work / "in");
+  CHECK(describe(*checkpoint).format == "dcp");
+  CHECK(describe(*checkpoint).world_size == 2);
+
+  const Inspection inspection = inspect(*checkpoint, {.chunks = true,
+                                                      .files = true,
+                                                      .sharding = true,
+                                                      .maps = true,
+                                                      .digests = true,
+                                                      .statistics = true});
+  const EntryDetails& w = inspection.entries.at(0);
+  CHECK(w.sharding == "dim 0 in 2");
+  CHECK(w.chunks.at(1).box == Box{{2, 0}, {2, 3}});
+  CHECK(w.chunks.at(1).file == "__1_0.distcp");
+  CHECK(inspection.files.at(1).bytes == std::filesystem::file_size(work / "in/__1_0.distcp"));
+  CHECK(inspection.ranks.at(1).bytes == 24);
+  CHECK(w.map.value().edges(0) == Shape{0, 2, 4});
+  CHECK(w.map.value().ranks_at({3, 1}) == std::vector{1});
+  // This is hashlib's digest of numpy.arange(12, dtype="int32").
+  CHECK(w.sha256 == "a4886fc88eadb553f0300776411b64c557a02e7a09f9df7da871fb2f9f4c8278");
+  CHECK(w.statistics.value().mean == 5.5);
+  CHECK(w.statistics.value().max == 11);
+}
+
+TEST_CASE("a reader gives any boxes, again and again and from several threads" *
+          doctest::test_suite("engine")) {
+  const TempFolder work;
+  const Reader reader(write_counting(work / "in"));
+  std::atomic<int> right = 0;
+  const auto read_often = [&] {
+    for (int round = 0; round < 20; ++round) {
+      if (read_ints(reader, {{1, 1}, {2, 2}}) == std::vector{4, 5, 7, 8}) ++right;
+      if (read_ints(reader, {{2, 0}, {1, 3}}) == std::vector{6, 7, 8}) ++right;
+    }
+  };
+  {
+    const std::jthread other(read_often);
+    read_often();
+  }
+  CHECK(right == 80);
+  CHECK(read_ints(reader, {{0, 0}, {0, 3}}).empty());
+}
+
+TEST_CASE("a reader says what is wrong with a request") {
+  const TempFolder work;
+  const Reader reader(write_counting(work / "in"));
+  CHECK(mentions(error_of([&] { static_cast<void>(reader.entry("v")); }),
+                 "has no key 'v'; did you mean 'w'?"));
+  CHECK(mentions(error_of([&] {
+                   read_ints(reader, {{3, 0}, {2, 3}});
+                 }),
+                 "are not within 'w' of shape [4, 3]"));
+  CHECK(mentions(error_of([&] {
+                   reader.read_box("w", {{0, 0}, {1, 1}}, {});
+                 }),
+                 "a buffer of 0 bytes does not suit"));
+  CHECK(error_of([&] { static_cast<void>(reader.object_json("w")); }) ==
+        "'w' is a tensor, not an object");
+
+  std::filesystem::remove(work / "in/__1_0.distcp");
+  CHECK(code_of_damage([&] {
+          static_cast<void>(Reader(open_checkpoint(work / "in")).entry("w"));
+        }) == "missing-file");
+}
+
+TEST_CASE("an object's value comes as JSON, and as a preview") {
+  const auto checkpoint = open_checkpoint(SHARDKIT_TESTS_DIR "/fixtures/demo/step-1000",
+                                          {.include = {"optim.param_groups.0.betas"}});
+  CHECK(Reader(checkpoint).object_json("optim.param_groups.0.betas") == "[0.9,0.999]");
+  CHECK(inspect(*checkpoint, {.preview_bytes = 40}).entries.at(0).preview == "(0.9, 0.999)");
+}
+
+TEST_CASE("a dry run reports the files that a cast then writes") {
+  const TempFolder work;
+  const auto source = open_checkpoint(fixture("good/version_2_14"), {.include = {"table", "step"}});
+  ConvertOptions options{.format = "safetensors", .dtype = DType::bfloat16, .dry_run = true};
+  const ConvertReport planned = convert(*source, work / "out", options);
+  CHECK(snapshot(work.path()).empty());
+  CHECK(planned.warnings.at(0).code == "dropped");
+
+  options.dry_run = false;
+  CHECK(convert(*source, work / "out", options).written_bytes == planned.files.at(0).planned_bytes);
+  CHECK(list_entries(*open_checkpoint(work / "out")).at(0).dtype == DType::bfloat16);
+}
+
+TEST_CASE("convert takes just the formats that are listed as targets") {
+  const TempFolder work;
+  const auto source = write_counting(work / "in");
+  int targets = 0;
+  for (const FormatInfo& format : list_formats()) {
+    INFO(format.name);
+    const std::string error =
+        error_of([&] { convert(*source, work / format.name, {.format = format.name}); });
+    if (format.is_target) {
+      ++targets;
+      CHECK(counts_up(work / format.name));
+    } else {
+      CHECK(mentions(error, "the formats are dcp, safetensors, hf, torch"));
+    }
+  }
+  CHECK(targets == 4);
+}
+
+TEST_CASE("diff gives the numbers of a difference") {
+  const TempFolder work;
+  write_counting(work / "a");
+  convert(*open_checkpoint(work / "a"), work / "b", {.format = "safetensors"});
+  // The file ends with the last element, 11, which becomes 13.
+  std::string bytes = snapshot(work / "b").at("");
+  bytes[bytes.size() - 4] = 13;
+  ReportFile(work / "c", "").write(bytes);
+
+  const CheckpointPair pair = open_pair(work / "a", work / "c");
+  const DiffReport report = diff(*pair.a, *pair.b, {.values = true});
+  const NumericDifference& numbers = report.differences.at(0).numbers.value();
+  CHECK(numbers.differing == 1);
+  CHECK(numbers.absolute.size == 2);
+  CHECK(numbers.absolute.at == Shape{3, 2});
+  CHECK(numbers.relative.size == doctest::Approx(2.0 / 13));
+}
+
+TEST_CASE("find_latest passes over a damaged step, and says why") {
+  const TempFolder run;
+  write_counting(run / "step-9");
+  write_counting(run / "step-10");
+  std::filesystem::remove(run / "step-10/__0_0.distcp");
+  const LatestReport report = find_latest(run.path());
+  CHECK(report.path == run / "step-9");
+  CHECK(report.passed_over.at(0).reason.code == "missing-file");
+}
+
+TEST_CASE("a plan is reported, saved, and then followed") {
+  const TempFolder work;
+  const auto source = write_counting(work / "in");
+  const PlanReport report = report_plan(*source, {.world_size = 4}, /*rank=*/3);
+  CHECK(report.gains);
+  CHECK(report.writes.at(0).box == Box{{3, 0}, {1, 3}});
+  CHECK(report.reads.at(0).from_rank == 1);
+
+  write_plan_file(*report.plan, claim_plan_file(work / "plan.json"));
+  convert(*source, work / "out", {.layout = {.plan_file = work / "plan.json"}});
+  CHECK(compare(*report.plan, *open_checkpoint(work / "out")).empty());
+  CHECK(mentions(error_of([&] { static_cast<void>(claim_npy_file(work / "plan.json")); }),
+                 "is another kind of file"));
+}
+
+TEST_CASE("elements become numbers and text") {
+  const std::array<std::uint16_t, 2> bits{0x3fc0, 0xff80};
+  std::vector<double> numbers;
+  decode_elements(DType::bfloat16, std::as_bytes(std::span(bits)), numbers);
+  CHECK(numbers == std::vector{1.5, -std::numeric_limits<double>::infinity()});
+  CHECK(element_text(DType::bfloat16, std::as_bytes(std::span(bits).first(1))) == "1.5");
+  CHECK(error_of([&] {
+          static_cast<void>(element_text(DType::int64, std::as_bytes(std::span(bits))));
+        }) == "4 bytes are not one int64 element");
+}
+
+}  // namespace
+
+}  // namespace shardkit::testing

@@ -1,0 +1,126 @@
+#include <doctest/doctest.h>
+
+#include <stdexcept>
+
+#include "lib/jobs/open.hpp"
+#include "lib/layout/flat_params_file.hpp"
+#include "lib/transform/rename.hpp"
+#include "lib/transform/select.hpp"
+#include "lib/transform/unflatten.hpp"
+#include "shardkit/convert.hpp"
+#include "shardkit/validate.hpp"
+#include "tests/support/helpers.hpp"
+#include "tests/support/memory_store.hpp"
+
+namespace shardkit::testing {
+namespace {
+
+using Texts = std::vector<std::string>;
+
+Texts keys_of(const Checkpoint& checkpoint) {
+  return keys_where(checkpoint, [](const Entry&) { return true; });
+}
+
+std::vector<std::int32_t> read_vector(const Checkpoint& checkpoint, const std::string& key) {
+  const Shape& shape = checkpoint.entry(key).shape;
+  std::vector<std::int32_t> values(volume(shape));
+  read_box(checkpoint, key, whole_box(shape), std::as_writable_bytes(std::span(values)));
+  return values;
+}
+
+Location location_of(const std::string& path) { return locate(store_for(path, Runtime()), path); }
+
+TEST_CASE("the builder refuses what would break a checkpoint") {
+  CheckpointBuilder builder(origin_in_memory());
+  builder.add_entry(Entry({.key = "w", .shape = {2}}));
+  CHECK(error_of([&] { builder.add_entry(Entry({.key = "w"})); }) == "two values have the key 'w'");
+  CHECK_THROWS_WITH_AS(builder.add_record({.file = 0}), "a record is in no file", std::logic_error);
+  CHECK_THROWS_WITH_AS(builder.add_chunk(0, whole_box(Shape{2}), {.record = 0}),
+                       "a chunk names a record, view or rank that does not exist",
+                       std::logic_error);
+  CHECK_THROWS_WITH_AS(builder.add_chunk(0, whole_box(Shape{2, 1}), {}),
+                       "a chunk has the wrong number of dims", std::logic_error);
+}
+
+TEST_CASE("an entry that is past the limits is reported, however it is added") {
+  CheckpointBuilder builder(origin_in_memory());
+  builder.add_entry(Entry({.key = "w", .shape = {2}}));
+  builder.replace_entry(Entry({.key = "w", .shape = {int64_t{1} << 62}}));
+  const Checkpoint checkpoint = std::move(builder).finish();
+  CHECK(checkpoint.entry("w").unusable());
+  REQUIRE(checkpoint.findings().size() == 1);
+  CHECK(checkpoint.findings()[0].finding.code == "limit");
+}
+
+TEST_CASE("each transform leaves its source as it was, and shares its records") {
+  const Checkpoint source = CountingCheckpoint()
+                                .add("_flat_param", {5}, {Box{{0}, {3}}, Box{{3}, {2}}})
+                                .add("x", {1}, {Box{{0}, {1}}})
+                                .get();
+  const std::vector<FlatUnit> units =
+      parse_flat_params("f", R"({"use_orig_params": true, "flat_params": {"_flat_param":
+      {"params": [{"name": "a", "shape": [2], "offset": 0}, {"name": "b", "shape": [3], "offset": 2}]}}})");
+
+  const Checkpoint selected = select_entries(source, Texts{"x"}, {});
+  const Checkpoint renamed = rename_entries(source, Texts{"^x$=y"});
+  const Checkpoint unflattened = unflatten(source, units);
+  const Checkpoint repadded = repad(source, units, 4);
+
+  CHECK(keys_of(selected) == Texts{"x"});
+  CHECK(renamed.find("x") == nullptr);
+  CHECK(renamed.entry("y").stored_key() == "x");
+  CHECK(read_vector(unflattened, "b") == std::vector<std::int32_t>{2, 3, 4});
+  CHECK(read_vector(repadded, "_flat_param") == std::vector<std::int32_t>{0, 1, 2, 3, 4, 0, 0, 0});
+
+  CHECK(keys_of(source) == Texts{"_flat_param", "x"});
+  CHECK(source.record_count() == 3);
+  for (const Checkpoint* made : {&selected, &renamed, &unflattened, &repadded})
+    CHECK(&made->record(2) == &source.record(2));
+}
+
+TEST_CASE("a finding about a prefix goes with its entries, and holds for all if it has none") {
+  const auto errors_after_selecting_model = [](const std::vector<Entry>& entries) {
+    CheckpointBuilder builder(origin_in_memory());
+    for (const Entry& entry : entries) builder.add_entry(entry);
+    builder.report(make_finding(Code::missing_file, {}), {.prefix = "optim"});
+    return select_entries(std::move(builder).finish(), Texts{"model.*"}, {}).findings().size();
+  };
+  const Entry weight({.key = "model.w"});
+  CHECK(errors_after_selecting_model({weight, Entry({.key = "optim.w"})}) == 0);
+  CHECK(errors_after_selecting_model({weight}) == 1);
+}
+
+TEST_CASE("a checkpoint of two origins in two formats is read, validated and written as one") {
+  const TempFolder work;
+  convert(CountingCheckpoint().add("a", {4}, {Box{{0}, {4}}}).get(), work / "a",
+          {.format = "safetensors"});
+  convert(CountingCheckpoint().add("b", {6}, {Box{{0}, {6}}}).get(), work / "b",
+          {.layout = {.world_size = 3}});
+  const Checkpoint both =
+      read_checkpoint(std::vector{location_of(work / "a"), location_of(work / "b")}, {});
+
+  CHECK(keys_of(both) == Texts{"a", "b"});
+  CHECK(both.origin_of(both.entry("a")).format == "safetensors");
+  CHECK(both.origin_of(both.entry("b")).format == "dcp");
+  CHECK(both.world_size() == 3);
+  CHECK(read_vector(both, "b") == std::vector<std::int32_t>{0, 1, 2, 3, 4, 5});
+  CHECK(validate(both, {.level = ValidationLevel::deep}).ok);
+
+  convert(both, work / "out", {.format = "torch"});
+  CHECK(keys_of(*open_checkpoint(work / "out")) == Texts{"a", "b"});
+  CHECK(counts_up(work / "out"));
+  CHECK(mentions(error_of([&] { convert(both, work / "b/inside", {}); }), "overlaps the source"));
+}
+
+TEST_CASE("two origins may not have one key") {
+  const TempFolder work;
+  convert(CountingCheckpoint().add("a", {4}, {Box{{0}, {4}}}).get(), work / "a",
+          {.format = "safetensors"});
+  const std::vector twice{location_of(work / "a"), location_of(work / "a")};
+  CHECK(error_of([&] { static_cast<void>(read_checkpoint(twice, {})); }) ==
+        "two values have the key 'a'");
+}
+
+}  // namespace
+
+}  // namespace shardkit::testing
