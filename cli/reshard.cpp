@@ -32,7 +32,7 @@ class ReshardCommand final : public WriteCommand {
       throw_usage_error("reshard needs a layout: --world-size, --layout, --like or --plan");
     }
     // Here the file serves to pad the flat parameters anew, not to take them apart.
-    options_.repad_with = open_.flat_params;
+    options_.repad_file = open_.flat_params;
     open_.flat_params.clear();
     return write(session);
   }

@@ -24,7 +24,8 @@ struct Stripe {
 class MapDrawing {
  public:
   MapDrawing(const Console& console, const Shape& shape, const ShardMap& map)
-      : console_(console), shape_(shape), map_(map) {
+      : console_(console), shape_(shape), map_(map), faults_(map.gaps()) {
+    faults_.insert(faults_.end(), map.overlaps().begin(), map.overlaps().end());
     // The dims that are split come first; the outermost of the others make up the two.
     std::set<size_t> dims(map.split_dims().begin(), map.split_dims().end());
     for (size_t dim = 0; dim < shape.size() && dims.size() < 2; ++dim) dims.insert(dim);
@@ -73,7 +74,7 @@ class MapDrawing {
 
   /// The plane that is drawn goes through the first fault, if there is any.
   [[nodiscard]] Shape element_at(int64_t row, int64_t column) const {
-    Shape element = map_.faults().empty() ? Shape(shape_.size()) : map_.faults()[0].offsets;
+    Shape element = faults_.empty() ? Shape(shape_.size()) : faults_[0].offsets;
     element[row_dim_] = row;
     if (column_dim_) element[*column_dim_] = column;
     return element;
@@ -82,7 +83,7 @@ class MapDrawing {
   /// Of more than `most`, a sixth at each end is kept, and up to a quarter where faults begin.
   [[nodiscard]] std::vector<Stripe> stripes(size_t dim, size_t most) const {
     std::set<int64_t> faulty;
-    for (const Box& fault : map_.faults()) {
+    for (const Box& fault : faults_) {
       if (faulty.size() < std::max<size_t>(1, most / 4)) faulty.insert(fault.offsets[dim]);
     }
     const std::vector<int64_t> edges = map_.edges(dim);
@@ -111,6 +112,7 @@ class MapDrawing {
   const Console& console_;
   const Shape& shape_;
   const ShardMap& map_;
+  std::vector<Box> faults_;
   size_t row_dim_ = 0;
   std::optional<size_t> column_dim_;  ///< Nothing if the tensor has one dim.
 };

@@ -72,7 +72,7 @@ void print_load_cost(Console& console, const PlanReport& report) {
   }
   console.line(fmt::format("To load it so, PyTorch reads {} now, and {} after resharding.",
                            format_bytes(*report.load_bytes_now), after));
-  if (report.gains) return;
+  if (report.gains.value()) return;
   const bool saves_headers = report.load_bytes_after < *report.load_bytes_now;
   console.line(
       wrap(fmt::format(
@@ -88,7 +88,7 @@ Json plan_json(const PlanReport& report, std::optional<int> rank) {
               {"ranks", Json::array()},
               {"load_bytes_now", report.load_bytes_now ? Json(*report.load_bytes_now) : Json()},
               {"load_bytes_after", report.load_bytes_after},
-              {"gains", report.gains}};
+              {"gains", report.gains.value_or(true)}};
   for (size_t i = 0; i < report.ranks.size(); ++i) {
     out["ranks"].push_back(
         {{"rank", i}, {"bytes", report.ranks[i].bytes}, {"items", report.ranks[i].items}});

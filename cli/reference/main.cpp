@@ -2,6 +2,7 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <cstdio>
+#include <fstream>
 
 #include "cli/help.hpp"
 #include "cli/program.hpp"
@@ -59,8 +60,10 @@ void write_reference(const std::string& root) {
   add_man_pages(commands, files);
   add_completions(commands, files);
   for (const auto& [name, text] : files) {
-    // Any file that is there is an earlier version, whatever it starts with.
-    ReportFile(fmt::format("{}/{}", root, name), /*start=*/"").write(text);
+    const std::string path = fmt::format("{}/{}", root, name);
+    std::ofstream file(path, std::ios::binary);
+    file << text << std::flush;
+    if (!file) throw Error("cannot write " + path);
   }
 }
 

@@ -10,7 +10,6 @@
 #include "cli/wrap.hpp"
 #include "lib/support/json.hpp"
 #include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
 #include "shardkit/inspect.hpp"
 
 namespace shardkit::cli {
@@ -21,20 +20,6 @@ bool only_misfits(const ValidationReport& report) {
   return std::all_of(report.findings.begin(), report.findings.end(), [](const Finding& finding) {
     return finding.severity != Severity::error || code_of(finding).level == FindingLevel::against;
   });
-}
-
-/// This is no finding about the checkpoint, so --strict does not fail on it. A script may well name
-/// a code that only a later release has.
-void warn_of_unknown_codes(Console& console, const std::vector<std::string>& names) {
-  std::vector<std::string_view> known;
-  for (const FindingCode& code : finding_codes()) known.push_back(code.name);
-  for (const std::string& name : names) {
-    if (find_finding_code(name) != nullptr) continue;
-    console.warn({.severity = Severity::warning,
-                  .code = "unmatched",
-                  .message = fmt::format("--ignore {} is no finding code{}", quote(name),
-                                         did_you_mean(name, known))});
-  }
 }
 
 std::string_view what_was_read(ValidationLevel level) {
@@ -126,7 +111,7 @@ class ValidateCommand final : public Command {
       junit_.emplace(junit_path_, kXmlStart);
       session.make_way_for(*junit_);
     }
-    warn_of_unknown_codes(session.console, options_.ignore);
+    session.console.warn(check_code_names(options_.ignore));
     ValidationReport report;
     try {
       report = judge(session);

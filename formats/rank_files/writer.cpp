@@ -215,7 +215,7 @@ void check_flat_parameters(const WriteJob& job) {
 }  // namespace
 
 CopyPlan plan_rank_files(const WriteJob& job) {
-  if (job.options.repad_with.empty()) check_flat_parameters(job);
+  if (job.options.repad_file.empty()) check_flat_parameters(job);
   CopyPlan plan;
   RankFileWriter writer(job, plan);
   for (const std::string_view kind : kEntryKinds) writer.add_files(kind);

@@ -68,8 +68,4 @@ void write_whole_file(const Posix& posix, const std::string& path,
   staging.commit(/*replace=*/true);
 }
 
-void write_whole_file(const std::string& path, std::string_view contents) {
-  write_whole_file(system_posix(), path, [&](const Append& append) { append(contents); });
-}
-
 }  // namespace shardkit

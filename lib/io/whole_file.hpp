@@ -15,7 +15,6 @@ using Append = std::function<void(std::string_view bytes)>;
 /// A pipe or a device is written in place.
 void write_whole_file(const Posix& posix, const std::string& path,
                       const std::function<void(const Append&)>& produce);
-void write_whole_file(const std::string& path, std::string_view contents);
 
 /// Whether `path` is written in place.
 [[nodiscard]] bool is_stream(const std::string& path);

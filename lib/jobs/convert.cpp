@@ -41,6 +41,7 @@ class Conversion {
         runtime_(std::move(runtime)) {}
 
   ConvertReport run() {
+    report_.warnings = opening_warnings(checkpoint_);
     const Layout layout = settle_layout();
     warn_of_flat_parameters();
     if (!options_.dry_run) start_staging();
@@ -74,7 +75,7 @@ class Conversion {
 
   /// A format that is written as it was saved keeps them flat on purpose, and judges them itself.
   void warn_of_flat_parameters() {
-    if (!options_.repad_with.empty() || writes_.sharding == Sharding::as_saved) return;
+    if (!options_.repad_file.empty() || writes_.sharding == Sharding::as_saved) return;
     const std::vector<std::string> flat = keys_where(checkpoint_, is_flat);
     if (flat.empty()) return;
     new_warnings_.add(make_finding(
@@ -172,7 +173,7 @@ Checkpoint repad_for_layout(const Checkpoint& source, const ConvertOptions& opti
   Findings unused;
   const int world_size = resolve_layout(source, options.layout, runtime, unused).world_size;
   Checkpoint repadded =
-      repad(source, parse_flat_params(options.repad_with, read_text_file(options.repad_with)),
+      repad(source, parse_flat_params(options.repad_file, read_text_file(options.repad_file)),
             world_size);
   check_index(repadded, runtime).require_no_errors();
   return repadded;
@@ -189,7 +190,7 @@ ConvertReport check_and_convert(const Checkpoint& source, const std::string& sho
   }
   require_apart(source, target.path, target.shown);
 
-  if (options.repad_with.empty()) return Conversion(source, format, target, options, runtime).run();
+  if (options.repad_file.empty()) return Conversion(source, format, target, options, runtime).run();
   const Checkpoint repadded = repad_for_layout(source, options, runtime);
   return Conversion(repadded, format, target, options, runtime).run();
 }
@@ -221,11 +222,7 @@ ReshardReport reshard(const Checkpoint& source, const std::string& target,
       convert(source, target,
               {.layout = options.layout, .zstd_level = options.zstd_level, .force = options.force},
               resources);
-  ReshardReport report{.written_bytes = converted.written_bytes,
-                       .warnings = opening_warnings(source)};
-  report.warnings.insert(report.warnings.end(), converted.warnings.begin(),
-                         converted.warnings.end());
-  return report;
+  return {converted.written_bytes, converted.warnings};
 }
 
 }  // namespace shardkit

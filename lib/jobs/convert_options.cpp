@@ -51,6 +51,8 @@ const Format& choose_target_format(const Checkpoint& source, const ConvertOption
     throw_cannot_run("--max-shard-size needs --to {}",
                      formats_that(&WriteTraits::limits_file_size, &FormatTraits::name));
   }
+  if (options.max_shard_bytes && *options.max_shard_bytes <= 0)
+    throw_cannot_run("--max-shard-size must be above 0");
   if (writes.sharding == Sharding::whole_tensors && names_a_layout(options.layout)) {
     throw_cannot_run("{} holds whole tensors, so a layout does not apply", format.traits().name);
   }

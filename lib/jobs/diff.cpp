@@ -41,7 +41,7 @@ DiffReport diff(const Checkpoint& a, const Checkpoint& b, const CompareOptions& 
 
 std::vector<Difference> compare(const Checkpoint& a, const Checkpoint& b,
                                 const CompareOptions& options, const Resources& resources) {
-  const DiffReport report = diff(a, b, options, resources);
+  const DiffReport report = run_comparison(a, b, options, Runtime{resources});
   return {report.differences.begin(), report.differences.end()};
 }
 

@@ -98,7 +98,7 @@ std::vector<PlannedRead> reads_of_rank(const Checkpoint& source, const Layout& l
 }
 
 Checkpoint as_checkpoint(SavePlan plan, const Origin& source) {
-  CheckpointBuilder builder({.path = source.path,
+  CheckpointBuilder builder({.path = "the plan of " + source.path,
                              .folder = source.folder,
                              .format = "plan",
                              .likely_writer = "shardkit",
@@ -146,13 +146,14 @@ PlanReport report_plan(const Checkpoint& checkpoint, const LayoutOptions& option
   return report;
 }
 
-std::vector<FlatUnitShards> plan_flat_shards(const std::string& flat_params, int world_size,
+std::vector<FlatUnitShards> plan_flat_shards(const std::string& flat_params_file, int world_size,
                                              std::optional<int> rank) {
   if (world_size < 1 || world_size > limits::kRanks)
     throw_cannot_run("the world size must be from 1 to {}", limits::kRanks);
   require_rank_in_world(rank, world_size);
   std::vector<FlatUnitShards> units;
-  for (const FlatUnit& unit : parse_flat_params(flat_params, read_text_file(flat_params))) {
+  for (const FlatUnit& unit :
+       parse_flat_params(flat_params_file, read_text_file(flat_params_file))) {
     FlatUnitShards listed{.name = unit.name,
                           .elements = unit.elements(world_size),
                           .padded_elements = unit.padded(world_size)};

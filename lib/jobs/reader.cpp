@@ -64,12 +64,22 @@ std::vector<uint32_t> all_chunks(const Entry& entry) {
 class ValueReader {
  public:
   ValueReader(const Checkpoint& checkpoint, const Resources& resources)
-      : checkpoint_(checkpoint), runtime_{resources} {}
+      : checkpoint_(checkpoint), runtime_{resources} {
+    if (!resources.progress) return;
+    // Each read has a meter of its own, but the callback is promised one caller at a time.
+    runtime_.progress = [this, progress = resources.progress](int64_t done, int64_t total) {
+      const std::lock_guard lock(progress_mutex_);
+      progress(done, total);
+    };
+  }
+
+  [[nodiscard]] bool contains(const std::string& key) const {
+    return checkpoint_.find(key) != nullptr;
+  }
 
   const Entry& sound_entry(const std::string& key) {
     // The key may be missing because of some damage, which is then the better explanation.
-    if (checkpoint_.find(key) == nullptr)
-      check_structure(checkpoint_, runtime_).require_no_errors();
+    if (!contains(key)) check_structure(checkpoint_, runtime_).require_no_errors();
     const Entry& entry = checkpoint_.entry(key);
     const std::lock_guard lock(mutex_);
     if (!checked_.contains(&entry)) {
@@ -140,6 +150,7 @@ class ValueReader {
 
   const Checkpoint& checkpoint_;
   Runtime runtime_;
+  std::mutex progress_mutex_;
   std::mutex mutex_;
   /// The entries that have proved sound, each with the index of its chunks.
   std::map<const Entry*, BoxIndex> checked_;
@@ -161,6 +172,8 @@ Reader::Reader(std::shared_ptr<const Checkpoint> checkpoint, const Resources& re
   if (!checkpoint) throw_cannot_run("a reader needs a checkpoint");
   state_ = std::make_shared<State>(std::move(checkpoint), resources);
 }
+
+bool Reader::contains(const std::string& key) const { return state_->values().contains(key); }
 
 EntryInfo Reader::entry(const std::string& key) const { return state_->values().sound_entry(key); }
 

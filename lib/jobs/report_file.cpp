@@ -12,7 +12,9 @@
 
 namespace shardkit {
 
-ReportFile::ReportFile(std::string path, std::string_view start) : path_(std::move(path)) {
+ReportFile::ReportFile(std::string path, std::string_view start)
+    : path_(std::move(path)), start_(start) {
+  if (start.empty()) throw_cannot_run("a report needs a start that tells its kind");
   if (is_stream(path_)) return;
   const std::shared_ptr<const Readable> existing =
       make_local_store(system_posix())->open(resolve_target(path_));
@@ -25,10 +27,20 @@ ReportFile::ReportFile(std::string path, std::string_view start) : path_(std::mo
 
 bool ReportFile::is_standard_output() const { return descriptor_named(path_) == STDOUT_FILENO; }
 
-void ReportFile::write(std::string_view contents) const { write_whole_file(path_, contents); }
+void ReportFile::write(std::string_view contents) const {
+  write_streamed([&](const Append& append) { append(contents); });
+}
 
 void ReportFile::write_streamed(const std::function<void(const Append&)>& produce) const {
-  write_whole_file(system_posix(), path_, produce);
+  write_whole_file(system_posix(), path_, [&](const Append& append) {
+    bool is_first = true;
+    produce([&](std::string_view bytes) {
+      if (is_first && !bytes.starts_with(start_))
+        throw_cannot_run("{} was claimed for another kind of file", printable(path_));
+      is_first = false;
+      append(bytes);
+    });
+  });
 }
 
 }  // namespace shardkit

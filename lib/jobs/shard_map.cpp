@@ -17,7 +17,8 @@ struct ShardMap::State {
   BoxList boxes;
   std::vector<int> ranks;
   std::optional<BoxIndex> index;
-  std::vector<Box> faults;
+  std::vector<Box> gaps;
+  std::vector<Box> overlaps;
 };
 
 ShardMap::ShardMap(const Checkpoint& checkpoint, const std::string& key) {
@@ -42,16 +43,18 @@ ShardMap::ShardMap(const Checkpoint& checkpoint, const std::string& key) {
   state->index.emplace(state->boxes);
 
   const Coverage coverage = find_coverage(entry.shape, state->boxes);
-  state->faults = coverage.gaps;
+  state->gaps = coverage.gaps;
   for (const auto& [first, second] : coverage.overlaps) {
-    state->faults.push_back(intersection(state->boxes[first], state->boxes[second]));
+    state->overlaps.push_back(intersection(state->boxes[first], state->boxes[second]));
   }
   state_ = std::move(state);
 }
 
 const std::vector<size_t>& ShardMap::split_dims() const { return state_->split_dims; }
 
-const std::vector<Box>& ShardMap::faults() const { return state_->faults; }
+const std::vector<Box>& ShardMap::gaps() const { return state_->gaps; }
+
+const std::vector<Box>& ShardMap::overlaps() const { return state_->overlaps; }
 
 std::vector<int64_t> ShardMap::edges(size_t dim) const {
   if (dim >= state_->shape.size())

@@ -24,6 +24,7 @@ CheckpointBuilder::CheckpointBuilder(Origin origin) { add_origin(std::move(origi
 
 CheckpointBuilder CheckpointBuilder::sharing_storage_of(const Checkpoint& source) {
   CheckpointBuilder builder;
+  builder.is_transform_ = true;
   Checkpoint& made = builder.checkpoint_;
   made.origins_ = source.origins_;
   made.files_ = source.files_;
@@ -75,7 +76,8 @@ void CheckpointBuilder::check_entry(Entry& entry) {
     throw std::logic_error("an entry's boxes do not have the dims of its shape");
   }
   for_each_copy(entry, [&](ChunkRef copy) { check_chunk(copy.chunk()); });
-  if (!entry.is_tensor || entry.unusable() || has_sane_size(entry)) return;
+  const bool was_judged_before = is_transform_ && entry.unusable();
+  if (!entry.is_tensor || was_judged_before || has_sane_size(entry)) return;
   entry.mark_unusable();
   report(make_finding(
       Code::limit,

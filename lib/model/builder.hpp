@@ -69,6 +69,7 @@ class CheckpointBuilder {
   void widen_empty_scopes();
 
   Checkpoint checkpoint_;
+  bool is_transform_ = false;
   size_t first_entry_of_origin_ = 0;
   /// From a hash of an entry's position and a box to that position and the box's chunk.
   std::unordered_multimap<size_t, std::pair<size_t, uint32_t>> by_box_;

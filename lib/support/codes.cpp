@@ -5,6 +5,7 @@
 
 #include "lib/support/errors.hpp"
 #include "lib/text/format.hpp"
+#include "lib/text/keys.hpp"
 
 namespace shardkit {
 namespace {
@@ -117,6 +118,19 @@ const FindingCode* find_finding_code(std::string_view name) {
     if (code.name == name) return &code;
   }
   return nullptr;
+}
+
+std::vector<Finding> check_code_names(std::span<const std::string> names) {
+  std::vector<std::string_view> known;
+  for (const FindingCode& code : kCodes) known.push_back(code.name);
+  std::vector<Finding> warnings;
+  for (const std::string& name : names) {
+    if (find_finding_code(name) != nullptr) continue;
+    warnings.push_back(make_finding(
+        Code::unmatched, {.message = fmt::format("--ignore {} is no finding code{}", quote(name),
+                                                 did_you_mean(name, known))}));
+  }
+  return warnings;
 }
 
 const FindingCode& code_of(const Finding& finding) {

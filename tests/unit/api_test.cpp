@@ -4,6 +4,7 @@
 #include <array>
 #include <atomic>
 #include <filesystem>
+#include <fstream>
 #include <thread>
 
 #include "shardkit/convert.hpp"
@@ -70,7 +71,10 @@ TEST_CASE("inspect gives chunks, files, maps, digests and statistics") {
 TEST_CASE("a reader gives any boxes, again and again and from several threads" *
           doctest::test_suite("engine")) {
   const TempFolder work;
-  const Reader reader(write_counting(work / "in"));
+  // It is no atomic, so ThreadSanitizer would see two calls at once.
+  int progress_calls = 0;
+  const Reader reader(write_counting(work / "in"),
+                      {.progress = [&](int64_t, int64_t) { ++progress_calls; }});
   std::atomic<int> right = 0;
   const auto read_often = [&] {
     for (int round = 0; round < 20; ++round) {
@@ -83,6 +87,8 @@ TEST_CASE("a reader gives any boxes, again and again and from several threads" *
     read_often();
   }
   CHECK(right == 80);
+  CHECK(progress_calls == 80);
+  CHECK((reader.contains("w") && !reader.contains("v")));
   CHECK(read_ints(reader, {{0, 0}, {0, 3}}).empty());
 }
 
@@ -117,11 +123,13 @@ TEST_CASE("an object's value comes as JSON, and as a preview") {
 
 TEST_CASE("a dry run reports the files that a cast then writes") {
   const TempFolder work;
-  const auto source = open_checkpoint(fixture("good/version_2_14"), {.include = {"table", "step"}});
+  const auto source =
+      open_checkpoint(fixture("good/version_2_14"), {.include = {"table", "step", "typo"}});
   ConvertOptions options{.format = "safetensors", .dtype = DType::bfloat16, .dry_run = true};
   const ConvertReport planned = convert(*source, work / "out", options);
   CHECK(snapshot(work.path()).empty());
-  CHECK(planned.warnings.at(0).code == "dropped");
+  CHECK(planned.warnings.at(0).code == "unmatched");
+  CHECK(planned.warnings.at(1).code == "dropped");
 
   options.dry_run = false;
   CHECK(convert(*source, work / "out", options).written_bytes == planned.files.at(0).planned_bytes);
@@ -144,6 +152,8 @@ TEST_CASE("convert takes just the formats that are listed as targets") {
     }
   }
   CHECK(targets == 4);
+  CHECK(error_of([&] { convert(*source, work / "out", {.format = "hf", .max_shard_bytes = 0}); }) ==
+        "--max-shard-size must be above 0");
 }
 
 TEST_CASE("diff gives the numbers of a difference") {
@@ -153,7 +163,7 @@ TEST_CASE("diff gives the numbers of a difference") {
   // The file ends with the last element, 11, which becomes 13.
   std::string bytes = snapshot(work / "b").at("");
   bytes[bytes.size() - 4] = 13;
-  ReportFile(work / "c", "").write(bytes);
+  std::ofstream(work / "c") << bytes;
 
   const CheckpointPair pair = open_pair(work / "a", work / "c");
   const DiffReport report = diff(*pair.a, *pair.b, {.values = true});
@@ -178,7 +188,7 @@ TEST_CASE("a plan is reported, saved, and then followed") {
   const TempFolder work;
   const auto source = write_counting(work / "in");
   const PlanReport report = report_plan(*source, {.world_size = 4}, /*rank=*/3);
-  CHECK(report.gains);
+  CHECK(report.gains == true);
   CHECK(report.writes.at(0).box == Box{{3, 0}, {1, 3}});
   CHECK(report.reads.at(0).from_rank == 1);
 
@@ -187,6 +197,11 @@ TEST_CASE("a plan is reported, saved, and then followed") {
   CHECK(compare(*report.plan, *open_checkpoint(work / "out")).empty());
   CHECK(mentions(error_of([&] { static_cast<void>(claim_npy_file(work / "plan.json")); }),
                  "is another kind of file"));
+  const auto write_array = [&] {
+    write_npy(Reader(source), "w", {{0, 0}, {4, 3}}, {12}, claim_plan_file(work / "plan.json"));
+  };
+  CHECK(mentions(error_of(write_array), "was claimed for another kind of file"));
+  CHECK(describe(*open_checkpoint(work / "plan.json")).format == "plan");
 }
 
 TEST_CASE("elements become numbers and text") {

@@ -42,12 +42,14 @@ TEST_CASE("the builder refuses what would break a checkpoint") {
                        "a chunk has the wrong number of dims", std::logic_error);
 }
 
-TEST_CASE("an entry that is past the limits is reported, however it is added") {
+TEST_CASE("an entry that is past the limits is reported once, whatever else is wrong with it") {
   CheckpointBuilder builder(origin_in_memory());
   builder.add_entry(Entry({.key = "w", .shape = {2}}));
-  builder.replace_entry(Entry({.key = "w", .shape = {int64_t{1} << 62}}));
+  Entry huge({.key = "w", .shape = {int64_t{1} << 62}});
+  huge.mark_unusable();
+  builder.replace_entry(huge);
   const Checkpoint checkpoint = std::move(builder).finish();
-  CHECK(checkpoint.entry("w").unusable());
+  CHECK(select_entries(checkpoint, Texts{"w"}, {}).findings().size() == 1);
   REQUIRE(checkpoint.findings().size() == 1);
   CHECK(checkpoint.findings()[0].finding.code == "limit");
 }

@@ -2,6 +2,10 @@
 ///
 /// Every function of the library throws Error when the work cannot be done, and DamagedError when
 /// the checkpoint is the reason. None ever changes a checkpoint that it reads.
+///
+/// In all of these headers, later releases may add values to an enum, and fields at the end of a
+/// struct of options or of a report.
+
 #pragma once
 
 #include <cstddef>

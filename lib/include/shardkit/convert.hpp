@@ -13,7 +13,8 @@
 namespace shardkit {
 
 struct ConvertOptions {
-  /// The name of a target in list_formats(). If empty, the format is the one that reshard() writes.
+  /// The name of a target in list_formats(). If empty, the format is the one that reshard() writes,
+  /// which may also be named.
   std::string format;
   /// Only for a format that has ranks.
   LayoutOptions layout;
@@ -25,14 +26,16 @@ struct ConvertOptions {
   std::optional<std::int64_t> max_shard_bytes;
   /// A file as for OpenOptions::flat_params. With it, flat parameters stay flat and are padded for
   /// the new world size.
-  std::string repad_with;
+  std::string repad_file;
 
   /// Plan the output and check the target, but write nothing.
   bool dry_run = false;
   /// Replace a checkpoint at the target, once the new one is complete.
   bool force = false;
 
-  /// Told each warning as soon as it is known, which for most is before the copy starts.
+  /// Told each warning that describe() does not give as soon as it is known, which for most is
+  /// before
+  /// the copy starts. The report has both kinds.
   std::function<void(const Finding&)> on_warning;
   /// If set, its members share the work, and the leader's report is the whole one.
   Team* team = nullptr;

@@ -3,7 +3,9 @@
 
 #include <cstdint>
 #include <span>
+#include <string>
 #include <string_view>
+#include <vector>
 
 #include "shardkit/error.hpp"
 
@@ -39,6 +41,10 @@ struct FindingCode {
 
 /// Null if there is no code of that name.
 [[nodiscard]] const FindingCode* find_finding_code(std::string_view name);
+
+/// A warning for each of ValidateOptions::ignore that is no code. validate() itself lets these
+/// pass, even under `strict`, since a script may name a code that only a later release has.
+[[nodiscard]] std::vector<Finding> check_code_names(std::span<const std::string> names);
 
 /// The row of a finding that the library gave. Throws Error if its code is unknown.
 [[nodiscard]] const FindingCode& code_of(const Finding& finding);

@@ -13,16 +13,17 @@
 namespace shardkit {
 
 struct CheckpointInfo {
-  std::string path;    ///< Where it was found, which may be beneath the path that was opened.
-  std::string format;  ///< As FormatInfo::name.
+  std::string path;  ///< Where it was found, which may be beneath the path that was opened.
+  /// A FormatInfo::name. A folder of files in another format goes by the name of that format.
+  std::string format;
   std::optional<std::string> likely_writer;
   std::optional<int> world_size;
   std::int64_t key_count = 0;
   bool has_data = true;  ///< A plan has boxes and owners but no values.
   bool is_remote = false;
   bool is_compressed = false;
-  /// What every job's user should know, such as a glob that matched no key. Only the reports of
-  /// validate() and reshard() repeat these.
+  /// What every job's user should know, such as a glob that matched no key. The reports of
+  /// validate(), reshard() and convert() repeat these.
   std::vector<Finding> warnings;
 };
 

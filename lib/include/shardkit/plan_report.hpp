@@ -38,8 +38,9 @@ struct PlanReport {
   /// resharding.
   std::optional<std::int64_t> load_bytes_now;
   std::int64_t load_bytes_after = 0;
-  /// Whether resharding spares any rank the reading of elements that it does not need.
-  bool gains = true;
+  /// Whether resharding spares any rank the reading of elements that it does not need. It is
+  /// absent where `load_bytes_now` is.
+  std::optional<bool> gains;
 
   /// Those of the one rank that was asked for. It reads from the checkpoint as it is.
   std::vector<PlannedWrite> writes;
@@ -78,7 +79,7 @@ struct FlatUnitShards {
 
 /// How a job of `world_size` cuts the units in a file as for OpenOptions::flat_params. With `rank`,
 /// only that rank's shards are listed.
-[[nodiscard]] std::vector<FlatUnitShards> plan_flat_shards(const std::string& flat_params,
+[[nodiscard]] std::vector<FlatUnitShards> plan_flat_shards(const std::string& flat_params_file,
                                                            int world_size,
                                                            std::optional<int> rank = std::nullopt);
 

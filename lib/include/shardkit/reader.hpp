@@ -21,6 +21,14 @@ class Reader {
  public:
   explicit Reader(std::shared_ptr<const Checkpoint> checkpoint, const Resources& resources = {});
 
+  /// Copies share what has been checked. A move is a copy too, so no reader is ever empty.
+  Reader(const Reader&) = default;
+  Reader& operator=(const Reader&) = default;
+  ~Reader() = default;
+
+  /// Whether the index lists the key. It checks nothing, and is quick.
+  [[nodiscard]] bool contains(const std::string& key) const;
+
   /// Throws DamagedError if the index has an error that concerns the key, or that may be why the
   /// key is not there. Throws Error, suggesting the nearest keys, if a sound index lacks it.
   [[nodiscard]] EntryInfo entry(const std::string& key) const;

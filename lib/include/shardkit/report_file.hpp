@@ -12,8 +12,8 @@ class ReportFile {
  public:
   using Append = std::function<void(std::string_view bytes)>;
 
-  /// `start` is what every file of its kind starts with. Throws Error if `path` has the name of a
-  /// checkpoint's own file, or holds a file of another kind.
+  /// `start`, which is not empty, is what every file of its kind starts with. Throws Error if
+  /// `path` has the name of a checkpoint's own file, or holds a file of another kind.
   ReportFile(std::string path, std::string_view start);
 
   [[nodiscard]] const std::string& path() const { return path_; }
@@ -21,12 +21,14 @@ class ReportFile {
   [[nodiscard]] bool is_standard_output() const;
 
   /// The file appears whole or is left as it was. A pipe or a device is written in place.
+  /// Throws Error if `contents` are of another kind.
   void write(std::string_view contents) const;
-  /// The same for what `produce` appends.
+  /// The same for what `produce` appends. Its first piece must show the kind.
   void write_streamed(const std::function<void(const Append&)>& produce) const;
 
  private:
   std::string path_;
+  std::string start_;
 };
 
 }  // namespace shardkit
