@@ -121,7 +121,7 @@ void OpenTensor::finish() {
   const TensorHeader whole = reader_.read_header(chunk_, ends);
   if (whole.data.bytes.offset != data.offset || whole.data.bytes.length != data.length ||
       whole.view != header_.view) {
-    throw_damage("its zip directory disagrees with its first bytes");
+    throw_damage("the directory at its end disagrees with its first bytes");
   }
   if (whole.data.crc != 0) require_crc(streamed_crc_, whole.data.crc);
   reader_.source().set_state(
