@@ -5,15 +5,12 @@
 #include "lib/check/index_check.hpp"
 #include "lib/check/replicas.hpp"
 #include "lib/copy/engine.hpp"
-#include "lib/io/paths.hpp"
-#include "lib/io/staging.hpp"
 #include "lib/jobs/convert_options.hpp"
 #include "lib/jobs/losses.hpp"
+#include "lib/jobs/output.hpp"
 #include "lib/jobs/planning.hpp"
-#include "lib/jobs/target.hpp"
 #include "lib/layout/flat_params_file.hpp"
 #include "lib/read/stored_forms.hpp"
-#include "lib/support/gather.hpp"
 #include "lib/text/format.hpp"
 #include "lib/text/keys.hpp"
 #include "lib/transform/unflatten.hpp"
@@ -22,29 +19,23 @@
 namespace shardkit {
 namespace {
 
-/// Where the output goes.
-struct Destination {
-  std::string shown;  ///< As the user typed it.
-  std::string path;   ///< After resolve_target().
-};
-
 /// Writes one checkpoint, whose index is sound, in one format.
 class Conversion {
  public:
-  Conversion(const Checkpoint& checkpoint, const Format& format, Destination target,
-             const ConvertOptions& options, Runtime runtime)
+  Conversion(const Checkpoint& checkpoint, const Format& format, Output& output,
+             const ConvertOptions& options)
       : checkpoint_(checkpoint),
         format_(format),
         writes_(format.traits().writes.value()),
-        target_(std::move(target)),
+        output_(output),
         options_(options),
-        runtime_(std::move(runtime)) {}
+        runtime_(output.runtime()) {}
 
   ConvertReport run() {
     report_.warnings = opening_warnings(checkpoint_);
     const Layout layout = settle_layout();
     warn_of_flat_parameters();
-    if (!options_.dry_run) start_staging();
+    if (!options_.dry_run) output_.stage(new_warnings_);
 
     Source source(checkpoint_, runtime_);
     learn_forms(source);
@@ -54,7 +45,7 @@ class Conversion {
     warn_of_planned_losses(job);
     if (writes_.carries_side_files) warn_of_other_weights(job);
     // A target that may not be replaced is refused now, and not only after a long copy.
-    if (runtime_.team->leads()) static_cast<void>(replaces_target(plan));
+    output_.require_room_for(plan.files);
     pass_on_warnings();
 
     describe_plan(layout, plan);
@@ -85,30 +76,10 @@ class Conversion {
                          summarize_keys(flat), kFlatParamsHint)}));
   }
 
-  void start_staging() {
-    runtime_.scratch_folder = Staging::folder_for(target_.path);
-    if (runtime_.team->leads()) {
-      staging_.emplace(*runtime_.posix, target_.path);
-      const std::string backup = Staging::backup_for(target_.path);
-      if (std::filesystem::exists(backup)) {
-        new_warnings_.add(make_finding(
-            Code::backup,
-            {.message = fmt::format(
-                 "a run that died left an earlier output at {}; remove it if it is not needed",
-                 printable(backup))}));
-      }
-    }
-    wait_for_leader(*runtime_.team);
-  }
-
   SavePlan plan_chunks(const Source& source, const Layout& layout) {
     if (writes_.sharding != Sharding::any_layout) return {};
     return plan_save(checkpoint_, layout, options_.layout, new_warnings_,
                      [&](const Entry& entry) { return source.form_of(entry).is_foreign(); });
-  }
-
-  [[nodiscard]] bool replaces_target(const CopyPlan& plan) const {
-    return must_replace(target_.path, target_.shown, plan.files, options_.force);
   }
 
   void describe_plan(const Layout& layout, const CopyPlan& plan) {
@@ -123,7 +94,7 @@ class Conversion {
     }
     for (uint32_t number = 0; number < plan.files.size(); ++number) {
       const OutputFile& file = plan.files[number];
-      report_.files.push_back({.name = file.name.empty() ? name_of(target_.shown) : file.name,
+      report_.files.push_back({.name = file.name.empty() ? name_of(output_.shown()) : file.name,
                                .planned_bytes = file.size,
                                .written_last = plan.index_file == number});
     }
@@ -131,8 +102,7 @@ class Conversion {
 
   void copy_and_commit(Source& source, const CopyPlan& plan) {
     compare_replicas(source, Severity::error).require_no_errors();
-    const CopyOutcome outcome =
-        run_copy_plan(source, plan, Staging::output_for(target_.path), target_.shown);
+    const CopyOutcome outcome = run_copy_plan(source, plan, output_.root(), output_.shown());
     if (!runtime_.team->leads()) return;
 
     warn_of_cast_losses(plan, outcome.losses, new_warnings_);
@@ -143,9 +113,7 @@ class Conversion {
     if (unchecked && output_has_crcs) new_warnings_.add(*unchecked);
     pass_on_warnings();
 
-    runtime_.check_cancelled();
-    // The target is judged again, since it may have changed during a long copy.
-    staging_->commit(replaces_target(plan));
+    output_.commit(plan.files);
     report_.written_bytes = outcome.written_bytes;
   }
 
@@ -160,12 +128,11 @@ class Conversion {
   const Checkpoint& checkpoint_;
   const Format& format_;
   WriteTraits writes_;
-  Destination target_;
+  Output& output_;
   const ConvertOptions& options_;
-  Runtime runtime_;
+  const Runtime& runtime_;
   Findings new_warnings_;
   ConvertReport report_;
-  std::optional<Staging> staging_;
 };
 
 Checkpoint repad_for_layout(const Checkpoint& source, const ConvertOptions& options,
@@ -181,18 +148,18 @@ Checkpoint repad_for_layout(const Checkpoint& source, const ConvertOptions& opti
 
 ConvertReport check_and_convert(const Checkpoint& source, const std::string& shown,
                                 const ConvertOptions& options, const Runtime& runtime) {
-  const Destination target{.shown = shown, .path = resolve_target(shown)};
+  Output output(shown, options.force, runtime);
   const Format& format = choose_target_format(source, options, runtime);
   check_index(source, runtime).require_no_errors();
   if (source.entries().empty()) {
     throw_cannot_run("there is nothing to write: {} has no keys, or none was selected",
                      printable(source.path()));
   }
-  require_apart(source, target.path, target.shown);
+  output.add_source(source);
 
-  if (options.repad_file.empty()) return Conversion(source, format, target, options, runtime).run();
+  if (options.repad_file.empty()) return Conversion(source, format, output, options).run();
   const Checkpoint repadded = repad_for_layout(source, options, runtime);
-  return Conversion(repadded, format, target, options, runtime).run();
+  return Conversion(repadded, format, output, options).run();
 }
 
 }  // namespace

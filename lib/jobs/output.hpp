@@ -1,0 +1,49 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+
+#include "lib/findings/findings.hpp"
+#include "lib/io/output_files.hpp"
+#include "lib/io/staging.hpp"
+#include "lib/model/checkpoint.hpp"
+
+namespace shardkit {
+
+/// One job's target: whether it may be written, where it is built, and its commit. The calls come
+/// in the order in which they stand here; a dry run leaves out stage() and commit().
+class Output {
+ public:
+  /// `shown` is the path as the user typed it.
+  Output(std::string shown, bool force, Runtime runtime);
+
+  [[nodiscard]] const std::string& shown() const { return shown_; }
+
+  /// For each checkpoint that the job reads. Throws Error if the target overlaps it.
+  void add_source(const Checkpoint& source);
+
+  /// Collective. Makes the place where the output is built.
+  void stage(Findings& warnings);
+
+  /// The job's runtime, with its scratch space beside the target once that is staged.
+  [[nodiscard]] const Runtime& runtime() const { return runtime_; }
+
+  /// Throws Error, on the leader, if the target may not be replaced by these files.
+  void require_room_for(std::span<const OutputFile> files) const;
+
+  /// Where the output, a file or a folder, is to be made.
+  [[nodiscard]] std::string root() const;
+
+  /// On the leader, once all of `files` are synced. If this throws, the target is as it was.
+  void commit(std::span<const OutputFile> files);
+
+ private:
+  std::string shown_;
+  std::string path_;
+  bool force_;
+  Runtime runtime_;
+  std::optional<Staging> staging_;
+};
+
+}  // namespace shardkit
