@@ -4,31 +4,23 @@
 #include "shardkit/inspect.hpp"
 
 namespace shardkit::cli {
-namespace {
-
-/// Whether the checkpoint was found beneath the path that was typed. Otherwise its path is that
-/// one, or the folder of that file.
-bool was_found_beneath(const std::string& found, std::string typed) {
-  while (typed.ends_with('/')) typed.pop_back();
-  return found.starts_with(typed + "/");
-}
-
-}  // namespace
 
 OpenOptions Session::with_resources(OpenOptions options) const {
   options.resources = resources;
   return options;
 }
 
-std::shared_ptr<const Checkpoint> Session::open(const std::string& path,
-                                                const OpenOptions& options) {
-  std::shared_ptr<const Checkpoint> checkpoint = open_checkpoint(path, with_resources(options));
-  const CheckpointInfo info = describe(*checkpoint);
-  if (was_found_beneath(info.path, path)) console.note("using " + printable(info.path));
+void Session::announce(const Checkpoint& checkpoint, const std::string& typed_path) {
+  const CheckpointInfo info = describe(checkpoint);
+  note_if_beneath(info.path, typed_path);
   console.detail(fmt::format("opened {} as {}: {}", printable(info.path), info.format,
                              count_of(info.key_count, "key")));
   console.warn(info.warnings);
-  return checkpoint;
+}
+
+void Session::note_if_beneath(const std::string& found, std::string typed_path) {
+  while (typed_path.ends_with('/')) typed_path.pop_back();
+  if (found.starts_with(typed_path + "/")) console.note("using " + printable(found));
 }
 
 void Session::make_way_for(const ReportFile& report) {

@@ -6,8 +6,8 @@
 
 #include "cli/console.hpp"
 #include "cli/flags.hpp"
-#include "shardkit/checkpoint.hpp"
 #include "shardkit/report_file.hpp"
+#include "shardkit/step.hpp"
 #include "shardkit/team.hpp"
 
 namespace shardkit::cli {
@@ -43,9 +43,10 @@ struct Session {
   /// The same options, with this session's threads and its way to cancel.
   [[nodiscard]] OpenOptions with_resources(OpenOptions options) const;
 
-  /// Opens a checkpoint, and says where it was found and what the options did not match.
-  [[nodiscard]] std::shared_ptr<const Checkpoint> open(const std::string& path,
-                                                       const OpenOptions& options);
+  /// Says where a checkpoint was found, and what the options did not match.
+  void announce(const Checkpoint& checkpoint, const std::string& typed_path);
+  /// Says so if `found` lies beneath the path that was typed.
+  void note_if_beneath(const std::string& found, std::string typed_path);
 
   /// If the report goes to standard output, nothing else is printed there from now on.
   void make_way_for(const ReportFile& report);
@@ -68,6 +69,7 @@ class Command {
 [[nodiscard]] std::unique_ptr<Command> make_get_command();
 [[nodiscard]] std::unique_ptr<Command> make_validate_command();
 [[nodiscard]] std::unique_ptr<Command> make_latest_command();
+[[nodiscard]] std::unique_ptr<Command> make_list_command();
 [[nodiscard]] std::unique_ptr<Command> make_plan_command();
 [[nodiscard]] std::unique_ptr<Command> make_diff_command();
 [[nodiscard]] std::unique_ptr<Command> make_reshard_command();

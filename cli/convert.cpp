@@ -26,7 +26,9 @@ class ConvertCommand final : public WriteCommand {
   [[nodiscard]] Manual manual() const override {
     return {.name = "convert",
             .summary = "Write a checkpoint in another format",
-            .description = describe_targets() + "Reads and checks every byte.",
+            .description = describe_targets() +
+                           "Of a step it takes the part with the weights, and names what stays "
+                           "behind. Reads and checks every byte.",
             .examples = {{"Just the weights, as a model folder",
                           "shardkit convert run/step-1000 model --to hf --dtype bfloat16 \\\n"
                           "      --include 'model.*' --rename '^model\\.='"},
@@ -48,6 +50,9 @@ class ConvertCommand final : public WriteCommand {
   }
 
   int run(Session& session) override { return write(session); }
+
+ private:
+  [[nodiscard]] bool takes_whole_step(bool /*has_main_part*/) const override { return false; }
 };
 
 }  // namespace

@@ -13,7 +13,8 @@ namespace {
 Json difference_json(const DetailedDifference& difference) {
   Json item = {{"key", difference.key},
                {"kind", to_string(difference.kind)},
-               {"message", difference.message}};
+               {"message", difference.message},
+               {"part", difference.part}};
   if (!difference.numbers) return item;
   const NumericDifference& numbers = *difference.numbers;
   const auto largest = [](const LargestError& error) {
@@ -45,11 +46,12 @@ class DiffCommand final : public Command {
  public:
   [[nodiscard]] Manual manual() const override {
     return {.name = "diff",
-            .summary = "Compare two checkpoints or plans",
+            .summary = "Compare two steps, checkpoints or plans",
             .description =
                 "Compares keys, dtypes, shapes, boxes and their owners, from the indexes alone. "
                 "With --values it reads every byte of both and compares contents, whatever their "
-                "sharding or format. The key flags apply to both sides.",
+                "sharding or format. Of two steps it compares the parts that match, and warns of "
+                "the others. The key flags apply to both sides.",
             .examples = {{"Is it laid out the same?", "shardkit diff run/step-500 run/step-1000"},
                          {"Does it hold the same, to the bit?",
                           "shardkit diff run/step-1000 copy --values"}},
@@ -58,7 +60,7 @@ class DiffCommand final : public Command {
   }
 
   void add_flags(Flags& flags, Session& session) override {
-    flags.argument("A", a_path_, "A checkpoint or a plan file");
+    flags.argument("A", a_path_, "A step, a checkpoint or a plan file");
     flags.argument("B", b_path_, "Another");
     flags.flag("--values", options_.values, "Compare contents in place of layouts");
     const auto tolerance = [&]() -> Tolerance& {
@@ -77,9 +79,9 @@ class DiffCommand final : public Command {
   }
 
   int run(Session& session) override {
-    const CheckpointPair pair = open_pair(a_path_, b_path_, session.with_resources(open_));
-    session.console.warn(pair.warnings);
-    const DiffReport result = diff(*pair.a, *pair.b, options_, session.resources);
+    const StepDiffReport result =
+        diff_steps(a_path_, b_path_, session.with_resources(open_), options_, session.resources);
+    session.console.warn(result.warnings);
     require_selection(open_, result.compared_keys);
     if (session.console.json) {
       print_document(session.console, result);
@@ -104,12 +106,15 @@ class DiffCommand final : public Command {
     print_json(console, std::move(document));
   }
 
-  void print_text(Console& console, const DiffReport& result) const {
+  void print_text(Console& console, const StepDiffReport& result) const {
+    const bool has_parts = result.compared_parts > 1;
     std::vector<LabelledKey> lines;
     for (const DetailedDifference& difference : result.differences) {
-      lines.push_back(
-          {difference.key, fmt::format("{:<8}{}{}", to_string(difference.kind), difference.message,
-                                       unchanged_note(difference))});
+      const bool names_part =
+          has_parts && difference.part != "." && difference.part != difference.key;
+      lines.push_back({names_part ? difference.part + ": " + difference.key : difference.key,
+                       fmt::format("{:<8}{}{}", to_string(difference.kind), difference.message,
+                                   unchanged_note(difference))});
     }
     Table table({{"key"}, {"difference", Align::prose}});
     for (const FoldedKeys& row : fold_keys(lines)) {
@@ -117,7 +122,8 @@ class DiffCommand final : public Command {
     }
     table.print(console);
 
-    const std::string keys = count_of(result.compared_keys, "key");
+    const std::string keys = count_of(result.compared_keys, "key") +
+                             (has_parts ? " of " + count_of(result.compared_parts, "part") : "");
     if (result.differences.empty()) {
       if (!console.quiet) {
         console.line(fmt::format("{}: {}, by {}", console.paint(Style::green, "equal"), keys,

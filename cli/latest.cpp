@@ -1,7 +1,5 @@
-#include "shardkit/latest.hpp"
-#include "cli/command.hpp"
 #include "cli/json_output.hpp"
-#include "cli/shared_flags.hpp"
+#include "cli/run_command.hpp"
 #include "lib/support/json.hpp"
 #include "lib/text/format.hpp"
 
@@ -17,24 +15,20 @@ Json latest_json(const LatestReport& report) {
           {"passed_over", std::move(passed_over)}};
 }
 
-class LatestCommand final : public Command {
+class LatestCommand final : public RunCommand {
  public:
   [[nodiscard]] Manual manual() const override {
     return {.name = "latest",
-            .summary = "Print the newest step of a run that validates",
+            .summary = "Print the newest step of a run that is sound",
             .description =
-                "Steps are the checkpoints in RUN_DIR with a number in their name, in natural "
-                "order. Only a step that is proven damaged is passed over, with a line on stderr. "
+                "The steps are the largest family of entries in RUN_DIR that are named alike but "
+                "for their numbers. "
+                "Only a step that is proven damaged, has no data, or lacks a part that the earlier "
+                "ones have is passed over, with a line on stderr. "
                 "One that cannot be judged is an error, so that no job rolls back by accident.",
             .examples = {{"In a job script", "STEP=$(shardkit latest run)"}},
             .exit_ok = "a sound step was found",
             .exit_negative = "there is none"};
-  }
-
-  void add_flags(Flags& flags, Session& session) override {
-    flags.argument("RUN_DIR", path_, "The folder that holds the steps");
-    flags.flag("--deep", deep_, "Read every byte of a step before accepting it");
-    add_resource_flags(flags, session.resources);
   }
 
   int run(Session& session) override {
@@ -42,12 +36,10 @@ class LatestCommand final : public Command {
     const auto note = [&](const PassedOver& step) {
       console.note(fmt::format("passed over {}: {}", printable(step.path), to_string(step.reason)));
     };
-    const LatestReport report = find_latest(
-        path_,
-        {.level = deep_ ? ValidationLevel::deep : ValidationLevel::headers, .on_pass_over = note},
-        session.resources);
+    const LatestReport report = find_latest(path(), options(), session.resources, note);
+    note_others(console, report.others);
     if (!report.path) {
-      console.error(fmt::format("{} holds no step{}", printable(path_),
+      console.error(fmt::format("{} holds no step{}", printable(path()),
                                 report.passed_over.empty() ? "" : " that is sound"));
     }
     if (console.json) {
@@ -57,10 +49,6 @@ class LatestCommand final : public Command {
     }
     return report.path ? kExitOk : kExitNegative;
   }
-
- private:
-  std::string path_;
-  bool deep_ = false;
 };
 
 }  // namespace

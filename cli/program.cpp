@@ -22,9 +22,9 @@ Program::Program(bool under_mpi)
   app_->set_help_flag("-h,--help", "Print this help");
   app_->set_version_flag("--version", app_->get_name() + " " SHARDKIT_VERSION, "Print the version");
   app_->require_subcommand(1);
-  for (const auto make :
-       {make_inspect_command, make_get_command, make_validate_command, make_latest_command,
-        make_plan_command, make_diff_command, make_reshard_command, make_convert_command}) {
+  for (const auto make : {make_inspect_command, make_get_command, make_validate_command,
+                          make_latest_command, make_list_command, make_plan_command,
+                          make_diff_command, make_reshard_command, make_convert_command}) {
     std::unique_ptr<Command> command = make();
     const Manual manual = command->manual();
     if (under_mpi && !manual.runs_under_mpi) continue;

@@ -11,7 +11,9 @@ class ReshardCommand final : public WriteCommand {
         .summary = "Write a checkpoint for another number of ranks, or another layout",
         .description =
             "Writes DCP, except that rank files stay rank files. Optimizer state, other values and "
-            "side files come along. Reads every byte, checks it against its CRC, and refuses a "
+            "side files come along. A step with no main part is written whole: each part that has "
+            "ranks is resharded, and the rest is copied. Reads every byte, checks it against its "
+            "CRC, and refuses a "
             "damaged source.",
         .examples =
             {{"From any number of ranks to 6", "shardkit reshard run/step-1000 out --world-size 6"},
@@ -24,6 +26,8 @@ class ReshardCommand final : public WriteCommand {
 
   void add_flags(Flags& flags, Session& session) override {
     add_paths(flags);
+    flags.flag("--keep-format", keep_format_,
+               "Write the whole step, with each part in its own format");
     add_shared_flags(flags, session);
   }
 
@@ -36,6 +40,13 @@ class ReshardCommand final : public WriteCommand {
     open_.flat_params.clear();
     return write(session);
   }
+
+ private:
+  [[nodiscard]] bool takes_whole_step(bool has_main_part) const override {
+    return keep_format_ || !has_main_part;
+  }
+
+  bool keep_format_ = false;
 };
 
 }  // namespace

@@ -27,7 +27,7 @@ int to_zstd_level(const std::string& text) {
 }  // namespace
 
 void WriteCommand::add_paths(Flags& flags) {
-  flags.argument("SRC", source_, "The checkpoint to read; it is never changed");
+  flags.argument("SRC", source_, "The step or checkpoint to read; it is never changed");
   flags.argument("DST", target_, "Where to write; it appears whole or not at all");
 }
 
@@ -49,11 +49,17 @@ void WriteCommand::add_shared_flags(Flags& flags, Session& session) {
 
 int WriteCommand::write(Session& session) {
   const auto started = std::chrono::steady_clock::now();
-  const std::shared_ptr<const Checkpoint> source = session.open(source_, open_);
+  const std::shared_ptr<const Step> source = open_step(source_, session.with_resources(open_));
+  const StepInfo info = describe_step(*source);
+  const PartInfo& first = info.parts[0];
+  const bool is_whole = takes_whole_step(first.is_main);
+  session.note_if_beneath(first.is_main && !is_whole ? first.path : info.path, source_);
   options_.on_warning = [&](const Finding& warning) { session.console.warn(warning); };
   options_.team = session.team;
   catch_stop_signals();
-  const ConvertReport report = convert(*source, target_, options_, session.resources);
+  const ConvertReport report =
+      is_whole ? reshard_whole_step(*source, target_, options_, session.resources)
+               : convert_step(*source, target_, options_, session.resources);
   const double seconds =
       std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
   if (session.console.json) {

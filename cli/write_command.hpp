@@ -15,6 +15,9 @@ class WriteCommand : public Command {
 
   int write(Session& session);
 
+  /// Whether the target gets all of the step, and not one part of it.
+  [[nodiscard]] virtual bool takes_whole_step(bool has_main_part) const = 0;
+
   OpenOptions open_;
   ConvertOptions options_;
 

@@ -32,7 +32,7 @@ class GetCommand final : public Command {
   }
 
   void add_flags(Flags& flags, Session& session) override {
-    flags.argument("CKPT", path_, "A checkpoint");
+    flags.argument("CKPT", path_, "A step or a checkpoint");
     flags.argument("KEY", key_, "A key, as inspect lists it");
     flags.option({"--slice", "SLICE", "As in Python, without steps: 0:2,:,-1", "all"}, slice_);
     flags.option({"-o,--output", "FILE",
@@ -51,7 +51,10 @@ class GetCommand final : public Command {
       // Progress would be drawn in among the values.
       session.resources.progress = {};
     }
-    const Reader reader(session.open(path_, open_), session.resources);
+    const std::shared_ptr<const Checkpoint> checkpoint =
+        open_part_with_key(path_, key_, session.with_resources(open_));
+    session.announce(*checkpoint, path_);
+    const Reader reader(checkpoint, session.resources);
     const EntryInfo entry = reader.entry(key_);
     if (!entry.is_tensor) {
       print_object(session.console, reader);

@@ -46,7 +46,7 @@ Json entry_json(const EntryDetails& entry, const InspectViews& views) {
 
 }  // namespace
 
-void print_inspection_json(Console& console, const CheckpointInfo& info,
+void print_inspection_json(Console& console, const StepInfo& step, const CheckpointInfo& info,
                            const Inspection& inspection, const InspectViews& views) {
   Json document = {{"format", info.format},
                    {"path", info.path},
@@ -54,7 +54,8 @@ void print_inspection_json(Console& console, const CheckpointInfo& info,
                    {"world_size", info.world_size ? Json(*info.world_size) : Json()},
                    {"tensors", Json::array()},
                    {"objects", Json::array()},
-                   {"errors", findings_json(inspection.errors)}};
+                   {"errors", findings_json(inspection.errors)},
+                   {"parts", parts_json(step)}};
   if (views.files) {
     document["files"] = Json::array();
     for (const FileUse& file : inspection.files) {

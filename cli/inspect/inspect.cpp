@@ -11,21 +11,22 @@ namespace {
 class InspectCommand final : public Command {
  public:
   [[nodiscard]] Manual manual() const override {
-    return {.name = "inspect",
-            .summary = "Show what a checkpoint or a plan file holds",
-            .description =
-                "Reads the index and the small values, such as the step; on S3, those only with "
-                "-v. Keys that differ only in a number share a line. Only --stats and --digest "
-                "read every byte.",
-            .examples = {{"An overview", "shardkit inspect run/step-1000"},
-                         {"Which rank holds what of some tensors",
-                          "shardkit inspect run/step-1000 --map --include 'model.output.*'"}},
-            .exit_ok = "it was shown",
-            .exit_negative = "its index shows damage"};
+    return {
+        .name = "inspect",
+        .summary = "Show what a step, a checkpoint or a plan file holds",
+        .description =
+            "Reads the index and the small values, such as the step; on S3, those only with "
+            "-v. Keys that differ only in a number share a line. Only --stats and --digest "
+            "read every byte. Of a step it shows the part with the weights, and lists the others.",
+        .examples = {{"An overview", "shardkit inspect run/step-1000"},
+                     {"Which rank holds what of some tensors",
+                      "shardkit inspect run/step-1000 --map --include 'model.output.*'"}},
+        .exit_ok = "it was shown",
+        .exit_negative = "its index shows damage"};
   }
 
   void add_flags(Flags& flags, Session& session) override {
-    flags.argument("CKPT", path_, "A checkpoint or a plan file");
+    flags.argument("CKPT", path_, "A step, a checkpoint or a plan file");
     flags.flag("--chunks", views_.chunks, "List every chunk, with its rank, file and bytes");
     flags.flag("--files", views_.files, "List the data files");
     flags.flag("--map", views_.map, "Draw which rank holds which part, with gaps and overlaps");
@@ -39,15 +40,28 @@ class InspectCommand final : public Command {
 
   int run(Session& session) override {
     Console& console = session.console;
-    const std::shared_ptr<const Checkpoint> checkpoint = session.open(path_, open_);
+    const std::shared_ptr<const Step> step = open_step(path_, session.with_resources(open_));
+    const StepInfo step_info = describe_step(*step);
+    console.warn(step_info.warnings);
+    const bool asks_for_keys =
+        views_.chunks || views_.files || views_.map || views_.stats || views_.digest;
+    const std::shared_ptr<const Checkpoint> checkpoint =
+        asks_for_keys ? open_weights(*step) : find_weights(*step);
+    if (!checkpoint) {
+      print_only_parts(console, step_info);
+      return kExitOk;
+    }
+
+    session.announce(*checkpoint, path_);
     const CheckpointInfo info = describe(*checkpoint);
     const Inspection inspection =
         inspect(*checkpoint, options_for(console, info), session.resources);
     console.warn(inspection.warnings);
     if (console.json) {
-      print_inspection_json(console, info, inspection, views_);
+      print_inspection_json(console, step_info, info, inspection, views_);
     } else {
       print_inspection(console, info, inspection, views_);
+      if (step_info.parts.size() > 1) print_parts(console, step_info, info.path);
     }
     if (inspection.errors.empty()) return kExitOk;
     console.report_damage(inspection.errors);

@@ -1,10 +1,12 @@
 /// The ways in which `inspect` shows what it has learnt.
 #pragma once
 
+#include <nlohmann/json_fwd.hpp>
 #include <vector>
 
 #include "cli/console.hpp"
 #include "shardkit/inspect.hpp"
+#include "shardkit/step.hpp"
 
 namespace shardkit::cli {
 
@@ -19,8 +21,14 @@ struct InspectViews {
 
 void print_inspection(Console& console, const CheckpointInfo& info, const Inspection& inspection,
                       const InspectViews& views);
-void print_inspection_json(Console& console, const CheckpointInfo& info,
+void print_inspection_json(Console& console, const StepInfo& step, const CheckpointInfo& info,
                            const Inspection& inspection, const InspectViews& views);
+
+/// A table of the parts, which marks the one at `shown_path`.
+void print_parts(Console& console, const StepInfo& step, const std::string& shown_path);
+/// All that is printed, as text or JSON, of a step in which no one part has the weights.
+void print_only_parts(Console& console, const StepInfo& step);
+[[nodiscard]] nlohmann::ordered_json parts_json(const StepInfo& step);
 
 /// Draws which rank holds which part of each tensor.
 void print_maps(Console& console, const Inspection& inspection);

@@ -62,8 +62,10 @@ class PlanCommand final : public Command {
  private:
   void plan_checkpoint(Session& session, const std::optional<ReportFile>& output,
                        Json& document) const {
-    const PlanReport report =
-        report_plan(*session.open(path_, open_), layout_, rank_, session.resources);
+    const std::shared_ptr<const Checkpoint> checkpoint =
+        open_weights(*open_step(path_, session.with_resources(open_)));
+    session.announce(*checkpoint, path_);
+    const PlanReport report = report_plan(*checkpoint, layout_, rank_, session.resources);
     session.console.warn(report.warnings);
     if (output) {
       catch_stop_signals();

@@ -10,7 +10,6 @@
 #include "cli/wrap.hpp"
 #include "lib/support/json.hpp"
 #include "lib/text/format.hpp"
-#include "shardkit/inspect.hpp"
 
 namespace shardkit::cli {
 namespace {
@@ -33,20 +32,24 @@ std::string_view what_was_read(ValidationLevel level) {
 }
 
 int64_t count_findings(const ValidationReport& report, Severity severity) {
-  std::set<std::string> codes;
-  for (const Finding& finding : report.findings) {
-    if (finding.severity == severity) codes.insert(finding.code);
-  }
   int64_t count = 0;
-  for (const std::string& code : codes) count += report.totals.at(code);
-  return count;
+  for (const auto& total : report.totals) {
+    const auto has_this_code = [&](const Finding& finding) { return finding.code == total.first; };
+    const auto first = std::ranges::find_if(report.findings, has_this_code);
+    // Those that are not listed count as the first of their code does.
+    if (first != report.findings.end() && first->severity == severity)
+      count += total.second - std::ranges::count_if(report.findings, has_this_code);
+  }
+  return count + std::ranges::count(report.findings, severity, &Finding::severity);
 }
 
 std::string verdict_of(const Console& console, const ValidationReport& report) {
   if (count_findings(report, Severity::error) > 0)
     return console.paint(Style::red, only_misfits(report) ? "would not load" : "damaged");
   if (!report.ok) return console.paint(Style::red, "refused by --strict");
-  const bool unverifiable = report.totals.contains("no-checksum");
+  const bool unverifiable =
+      report.totals.contains("no-checksum") || report.totals.contains("unread") ||
+      report.totals.contains("unreadable") || report.totals.contains("no-data");
   return console.paint(Style::green, unverifiable ? "no fault found" : "ok");
 }
 
@@ -74,9 +77,10 @@ class ValidateCommand final : public Command {
   [[nodiscard]] Manual manual() const override {
     return {
         .name = "validate",
-        .summary = "Check that a checkpoint or a plan file is sound",
+        .summary = "Check that a step, a checkpoint or a plan file is sound",
         .description =
-            "Checks the index, the geometry of the chunks, the files and each record's header, and "
+            "Checks the index, the geometry of the chunks, the files and each record's header, in "
+            "every part of a step, and "
             "reports all faults in one run. Only --deep and --finite read every byte.",
         .examples = {{"Before a large job loads it", "shardkit validate run/step-1000 --deep"},
                      {"In CI: would it load where the last one did?",
@@ -87,14 +91,15 @@ class ValidateCommand final : public Command {
   }
 
   void add_flags(Flags& flags, Session& session) override {
-    flags.argument("CKPT", path_, "A checkpoint or a plan file");
+    flags.argument("CKPT", path_, "A step, a checkpoint or a plan file");
     flags.flag("--metadata-only", metadata_only_, "Read only the index and the sizes of the files");
     flags.flag("--deep", deep_, "Read every byte: check CRCs, and compare replicas");
     flags.flag("--finite", finite_, "As --deep, and look for NaN and Inf");
-    flags.option({"--against", "CKPT", "Also check that it would load where this checkpoint loads"},
-                 against_);
+    flags.option(
+        {"--against", "CKPT", "Also check that it would load where this step or checkpoint loads"},
+        against_);
     flags.flag("--allow-partial", options_.allow_partial,
-               "With --against: a missing key is only a warning");
+               "With --against: a missing key or part is only a warning");
     flags.flag("--strict", options_.strict, "Exit 1 on a warning too");
     flags.option({"--ignore", "CODE", "Leave out the warnings of this code; errors stay"},
                  options_.ignore);
@@ -112,7 +117,7 @@ class ValidateCommand final : public Command {
       session.make_way_for(*junit_);
     }
     session.console.warn(check_code_names(options_.ignore));
-    ValidationReport report;
+    StepValidation report;
     try {
       report = judge(session);
     } catch (const Error& error) {
@@ -120,11 +125,11 @@ class ValidateCommand final : public Command {
       write_junit(junit_of_error(path_, error));
       throw;
     }
-    write_junit(
-        junit_of_report(path_, report, [&](const Finding& finding) { return fails(finding); }));
+    write_junit(junit_of_report(report.path, report,
+                                [&](const Finding& finding) { return fails(finding); }));
     if (session.console.json) {
       print_json(session.console, {{"ok", report.ok},
-                                   {"path", path_},
+                                   {"path", report.path},
                                    {"findings", findings_json(report.findings)},
                                    {"totals", report.totals}});
     } else {
@@ -144,24 +149,19 @@ class ValidateCommand final : public Command {
     return options_.strict || finding.severity == Severity::error;
   }
 
-  ValidationReport judge(Session& session) {
-    const std::shared_ptr<const Checkpoint> checkpoint =
-        open_checkpoint(path_, session.with_resources(open_));
-    const CheckpointInfo info = describe(*checkpoint);
-    path_ = info.path;
-    is_plan_ = !info.has_data;
-    std::shared_ptr<const Checkpoint> reference;
+  StepValidation judge(Session& session) {
+    const std::shared_ptr<const Step> step = open_step(path_, session.with_resources(open_));
+    std::shared_ptr<const Step> reference;
     if (!against_.empty()) {
-      reference = open_checkpoint(
+      reference = open_step(
           against_, session.with_resources({.include = open_.include, .exclude = open_.exclude}));
     }
     ValidateOptions options = options_;
     options.level = level();
-    options.against = reference.get();
     options.team = session.team;
-    ValidationReport report = validate(*checkpoint, options, session.resources);
+    StepValidation report = validate_step(*step, reference.get(), options, session.resources);
     // Damage may be why no key is left, and is then the better answer.
-    if (count_findings(report, Severity::error) == 0) require_selection(open_, info.key_count);
+    if (count_findings(report, Severity::error) == 0) require_selection(open_, report.key_count);
     return report;
   }
 
@@ -171,7 +171,7 @@ class ValidateCommand final : public Command {
     junit_->write(document);
   }
 
-  void print_text(Console& console, const ValidationReport& report) const {
+  void print_text(Console& console, const StepValidation& report) const {
     std::set<std::string> printed_codes;
     for (const Finding& finding : report.findings) {
       if (printed_codes.contains(finding.code) || (console.quiet && !fails(finding))) continue;
@@ -183,10 +183,11 @@ class ValidateCommand final : public Command {
     const int64_t errors = count_findings(report, Severity::error);
     const int64_t warnings = count_findings(report, Severity::warning);
     const std::string text =
-        fmt::format("{}: {}{}{} (read {})", printable(path_), verdict_of(console, report),
+        fmt::format("{}: {}{}{} ({}read {})", printable(report.path), verdict_of(console, report),
                     errors > 0 ? ", " + count_of(errors, "error") : "",
                     warnings > 0 ? ", " + count_of(warnings, "warning") : "",
-                    is_plan_ ? "the plan" : what_was_read(level()));
+                    report.part_count > 1 ? count_of(report.part_count, "part") + "; " : "",
+                    report.has_data ? what_was_read(level()) : "the plan");
     console.line(wrap(text, Console::width(), 0));
   }
 
@@ -196,7 +197,6 @@ class ValidateCommand final : public Command {
   bool metadata_only_ = false;
   bool deep_ = false;
   bool finite_ = false;
-  bool is_plan_ = false;
   std::string against_;
   std::string junit_path_;
   std::optional<ReportFile> junit_;

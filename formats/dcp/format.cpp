@@ -13,10 +13,8 @@ class DcpFormat final : public Format {
     return {.name = "dcp",
             .title = "DCP",
             .description = "dcp keeps the source's layout unless one is given.",
-            .writes = WriteTraits{.sharding = Sharding::any_layout,
-                                  .holds_objects = true,
-                                  .can_compress = true,
-                                  .carries_side_files = true}};
+            .writes = WriteTraits{
+                .sharding = Sharding::any_layout, .holds_objects = true, .can_compress = true}};
   }
 
   [[nodiscard]] Evidence recognize_folder(const Folder& folder) const override {

@@ -9,10 +9,12 @@ namespace {
 class DeepSpeedFormat final : public Format {
  public:
   [[nodiscard]] FormatTraits traits() const override {
-    return {.name = "deepspeed", .title = "DeepSpeed ZeRO"};
+    return {.name = "deepspeed", .title = "DeepSpeed ZeRO", .is_locked_to_ranks = true};
   }
 
+  /// The files of a model-parallel job cannot be joined, so each is a part of its step.
   [[nodiscard]] Evidence recognize_folder(const Folder& folder) const override {
+    if (has_file_where(folder, shows_model_parallelism)) return Evidence::none;
     return has_file_where(folder, is_optimizer_file) ? Evidence::name : Evidence::none;
   }
 

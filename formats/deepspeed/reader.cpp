@@ -111,6 +111,8 @@ class ZeroReader {
     for (int rank = 0; rank < (stage_ == 3 ? world_size_ : 1); ++rank) {
       const IndexFile file{.name = (stage_ == 3 ? fmt::format("zero_pp_rank_{}_", rank) : "") +
                                    "mp_rank_00_model_states.pt"};
+      // The file also has the working copy of the weights, in the dtype that the job computes in.
+      origin_.partly_read_files.push_back(file.name);
       const auto read_file = [&](Importer& importer) { read_model(importer, rank); };
       const bool was_read = torch_save::import_file(builder_, file, rank, read_file);
       all_read = all_read && was_read;
@@ -133,16 +135,8 @@ class ZeroReader {
   std::string find_files() {
     std::string prefix;
     for (const FileInfo& file : origin_.folder.listing()) {
-      if (file.name.find("expert_") != std::string::npos || file.name.starts_with("layer_")) {
-        throw_cannot_run("{}: DeepSpeed with pipeline or expert parallelism is not supported",
-                         printable(origin_.path));
-      }
       const std::optional<OptimizerFileRanks> ranks = optimizer_file_ranks(file.name);
       if (!ranks) continue;
-      if (ranks->model_parallel_rank != 0) {
-        throw_cannot_run("{}: DeepSpeed with model parallelism is not supported",
-                         printable(origin_.path));
-      }
       if (ranks->rank < limits::kRanks) {
         world_size_ = std::max(world_size_, static_cast<int>(ranks->rank + 1));
       }
@@ -355,6 +349,14 @@ class ZeroReader {
 }  // namespace
 
 bool is_optimizer_file(const std::string& name) { return optimizer_file_ranks(name).has_value(); }
+
+bool shows_model_parallelism(const std::string& name) {
+  if (name.ends_with("states.pt") &&
+      (name.find("expert_") != std::string::npos || name.starts_with("layer_")))
+    return true;
+  const std::optional<OptimizerFileRanks> ranks = optimizer_file_ranks(name);
+  return ranks && ranks->model_parallel_rank != 0;
+}
 
 void read_folder(CheckpointBuilder& builder) {
   builder.origin().kind_of_file = [](const std::string& name) {

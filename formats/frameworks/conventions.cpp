@@ -26,10 +26,55 @@ Conventions make_conventions() {
   return {
       .pointer_files = {"latest", "latest_checkpointed_iteration.txt"},
       .step_folders = step_folders,
+      .step_words = {"step", "steps", "iter", "iteration", "epoch", "ep", "checkpoint", "ckpt"},
+      // These are the shards of a Hugging Face model, and the modules of sentence-transformers.
+      .never_steps = {"*-#-of-#.*", "#_Dense", "#_Transformer"},
+      .pieces =
+          {
+              // Megatron and DeepSpeed save a file or a folder for each model-parallel rank.
+              {.glob = "*expert_#_*", .counts_ranks = false},
+              {.glob = "*mp_rank_#*"},
+              // A DeepSpeed pipeline saves no file for a layer without parameters.
+              {.glob = "layer_#-model*states.pt", .counts_ranks = false},
+              // Meta released its Llama models in this form.
+              {.glob = "consolidated.#.pth"},
+          },
+      .training_state = {"optim",
+                         "optim[._-]*",
+                         "optimizer*",
+                         "*_optim_states.pt",
+                         "distrib_optim*",
+                         "*scheduler*",
+                         "*scaler*",
+                         "rng*",
+                         "random_states*",
+                         "sampler*",
+                         "dl_state_dict*",
+                         "dataloader*",
+                         "custom_checkpoint_*",
+                         "training_args*",
+                         "train",
+                         "train_state*",
+                         "trainer",
+                         "trainer[._]*",
+                         "extra_state*",
+                         "common.pt",
+                         "meta.pt",
+                         "data.pt"},
+      // accelerate numbers the models of a job.
+      .numbered_models = {"pytorch_model_fsdp_#*"},
+      // transformers' Trainer, Megatron and OLMo-core write these after all the rest.
+      .last_written_files = {"trainer_state.json", "metadata.json", ".metadata.json"},
+      // DeepSpeed's universal format has a folder for each parameter.
+      .companions = {{.file = "exp_avg.pt", .needs = "fp32.pt"},
+                     {.file = "exp_avg.pt", .needs = "exp_avg_sq.pt"}},
+      .other_weights = {"*.onnx", "*.onnx[._]data", "*.gguf", "*.h#", "*.keras", "*.msgpack",
+                        "*.npz", "*.npy", "*.ot", "*.tflite", "*.pdparams", "*.nemo", "*.pkl",
+                        "*.distcp", "*.pt[._]*", "*.pth.tar", "*.ckpt.data-*", "*.safetensors.tmp"},
       // Megatron names its per-rank objects by their position: shard_<rank>_<world size>.
       .rank_words = {"rank", "rerun_state_machine_state/shard"},
-      // accelerate saves each rank's random state under this name.
-      .per_rank_files = {"random_states_#.pkl"},
+      // accelerate and transformers' Trainer save each rank's random state under these names.
+      .per_rank_files = {"random_states_#.pkl", "rng_state_#.pth"},
       .resume_blockers =
           {
               {.matches = is_megatron_rng,

@@ -13,8 +13,8 @@ class RankFilesFormat final : public Format {
   [[nodiscard]] FormatTraits traits() const override {
     return {.name = "rank-files",
             .title = "rank files",
-            .writes = WriteTraits{
-                .sharding = Sharding::as_saved, .holds_objects = true, .carries_side_files = true}};
+            .is_locked_to_ranks = true,
+            .writes = WriteTraits{.sharding = Sharding::as_saved, .holds_objects = true}};
   }
 
   [[nodiscard]] Evidence recognize_folder(const Folder& folder) const override {

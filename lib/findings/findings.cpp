@@ -27,6 +27,19 @@ void Findings::warn_of_keys(Code code, std::string_view what, std::span<const st
     add(make_finding(code, {.message = fmt::format("{}: {}", what, summarize_keys(keys))}));
 }
 
+std::vector<Finding> Findings::take_out(Code code) {
+  const auto first = std::stable_partition(
+      listed_.begin(), listed_.end(), [&](const Finding& one) { return !has_code(one, code); });
+  std::vector<Finding> taken(first, listed_.end());
+  listed_.erase(first, listed_.end());
+  if (!taken.empty()) totals_.erase(taken[0].code);
+  return taken;
+}
+
+void Findings::edit(const std::function<void(Finding&)>& change) {
+  for (Finding& finding : listed_) change(finding);
+}
+
 bool Findings::has_errors() const {
   return std::any_of(listed_.begin(), listed_.end(),
                      [](const Finding& finding) { return finding.severity == Severity::error; });

@@ -20,6 +20,11 @@ class Findings {
   /// Adds the warning "`what`: `keys`", unless there are none.
   void warn_of_keys(Code code, std::string_view what, std::span<const std::string> keys);
 
+  /// Takes out all the findings of one code, and returns those that were listed.
+  std::vector<Finding> take_out(Code code);
+  /// `change` gets each listed finding, and leaves its code as it is.
+  void edit(const std::function<void(Finding&)>& change);
+
   /// Collective. Gives every member all the members' findings.
   void pool(Team& team);
 

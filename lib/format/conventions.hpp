@@ -16,11 +16,40 @@ struct ResumeBlocker {
   std::string_view message;
 };
 
+/// The names of the files or folders that each hold a piece of one model.
+struct PiecePattern {
+  std::string_view glob;
+  /// Its numbers are ranks, so none may be left out.
+  bool counts_ranks = true;
+};
+
+/// A file that is of no use without another in the same folder.
+struct Companion {
+  std::string_view file;
+  std::string_view needs;
+};
+
+/// The globs here match one name in a path, with `#` in the place of each number.
 struct Conventions {
   /// The files in a run's folder that hold the tag of its newest step, in order of precedence.
   std::vector<std::string_view> pointer_files;
   /// The names that the folder of the step with this tag may have.
   std::vector<std::string> (*step_folders)(const std::string& tag) = nullptr;
+  /// In a name, the number after one of these counts steps.
+  std::vector<std::string_view> step_words;
+  /// The numbers in these names count something else.
+  std::vector<std::string_view> never_steps;
+
+  std::vector<PiecePattern> pieces;
+  /// Parts that hold something other than the model's weights.
+  std::vector<std::string_view> training_state;
+  /// Parts that are numbered because a job may save several models.
+  std::vector<std::string_view> numbered_models;
+  /// Files that are no part, and that show by being there that the save has finished.
+  std::vector<std::string_view> last_written_files;
+  std::vector<Companion> companions;
+  /// Files that hold weights in a form that no format here takes by its name.
+  std::vector<std::string_view> other_weights;
 
   /// In a key or a file's name, the number after one of these is a rank.
   std::vector<std::string_view> rank_words;

@@ -27,8 +27,6 @@ struct WriteTraits {
   bool can_compress = false;
   /// It heeds ConvertOptions::max_shard_bytes.
   bool limits_file_size = false;
-  /// Its output is a folder that takes the source's other files along.
-  bool carries_side_files = false;
 };
 
 struct FormatTraits {
@@ -37,6 +35,8 @@ struct FormatTraits {
   std::string_view description;  ///< As FormatInfo::description.
   /// False for one that is recognised only to be refused by name.
   bool is_supported = true;
+  /// Its files fit only a job with the number of ranks that saved them.
+  bool is_locked_to_ranks = false;
   std::optional<WriteTraits> writes;
 };
 
@@ -87,8 +87,15 @@ class Format {
   /// reported to the builder; what is not supported throws Error.
   virtual void read(CheckpointBuilder& builder, const ReadRequest& request) const = 0;
 
-  /// Called for each side file of any checkpoint that is validated. Reports its damage if the file
-  /// is in this format.
+  /// Whether a file beside `origin`, which was read in this format, is another copy of its weights
+  /// that the library which wrote them would not load.
+  [[nodiscard]] virtual bool is_spare_copy(const Origin& /*origin*/,
+                                           const std::string& /*name*/) const {
+    return false;
+  }
+
+  /// Reports the damage in a file beside a checkpoint that read() could not take in whole, as far
+  /// as its container shows any.
   virtual void check_side_file(const DataFile& /*file*/, ValidationLevel /*level*/,
                                RecordReader& /*reader*/, Findings& /*findings*/) const {}
 

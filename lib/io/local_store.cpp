@@ -12,6 +12,7 @@
 
 #include "lib/io/file.hpp"
 #include "lib/io/page_cache.hpp"
+#include "lib/io/pinned_links.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit {
@@ -59,11 +60,15 @@ std::vector<std::string> names_in(const std::string& folder) {
 
 class LocalFile final : public Readable {
  public:
-  LocalFile(const Posix& posix, const std::string& path, int64_t size,
-            std::shared_ptr<const std::atomic<int64_t>> store_bytes)
-      : file_(posix, path, O_RDONLY), size_(size), store_bytes_(std::move(store_bytes)) {}
+  LocalFile(const Posix& posix, std::string asked_path, const std::string& pinned_path,
+            int64_t size, std::shared_ptr<const std::atomic<int64_t>> store_bytes)
+      : asked_path_(std::move(asked_path)),
+        file_(posix, pinned_path, O_RDONLY),
+        size_(size),
+        store_bytes_(std::move(store_bytes)) {}
 
   [[nodiscard]] int64_t size() const override { return size_; }
+  [[nodiscard]] std::string_view path() const override { return asked_path_; }
 
  private:
   void read_within(int64_t offset, std::span<char> into) const override {
@@ -73,6 +78,7 @@ class LocalFile final : public Readable {
     });
   }
 
+  std::string asked_path_;
   LazyFile file_;
   int64_t size_;
   std::shared_ptr<const std::atomic<int64_t>> store_bytes_;
@@ -85,7 +91,7 @@ class LocalStore final : public Store {
   [[nodiscard]] bool is_remote() const override { return false; }
 
   [[nodiscard]] std::optional<FileInfo> stat(const std::string& path) const override {
-    const std::optional<FileVersion> version = version_of(path);
+    const std::optional<FileVersion> version = version_of(links_.resolve(path));
     if (!version) return std::nullopt;
     return FileInfo{name_of(path), version->is_folder ? 0 : version->size, version->is_folder};
   }
@@ -108,13 +114,28 @@ class LocalStore final : public Store {
     return names;
   }
 
-  [[nodiscard]] std::shared_ptr<const Readable> open(const std::string& path) const override {
+  [[nodiscard]] std::optional<std::string> link_target(const std::string& path) const override {
+    std::error_code error;
+    const std::filesystem::path target = std::filesystem::read_symlink(links_.resolve(path), error);
+    return error ? std::nullopt : std::optional(target.string());
+  }
+
+  [[nodiscard]] std::optional<std::string> glance(const std::string& path,
+                                                  int64_t count) const override {
+    const std::string pinned = links_.resolve(path);
+    const std::optional<FileVersion> version = version_of(pinned);
+    if (!version || version->is_folder) return std::nullopt;
+    return read_head(LocalFile(posix_, path, pinned, version->size, opened_bytes_), count);
+  }
+
+  [[nodiscard]] std::shared_ptr<const Readable> open(const std::string& asked_path) const override {
+    const std::string path = links_.resolve(asked_path);
     const std::optional<FileVersion> version = version_of(path);
     if (!version || version->is_folder) return nullptr;
     const std::lock_guard lock(mutex_);
     const bool is_new = opened_.emplace(path, *version).second;
     if (is_new) *opened_bytes_ += version->size;
-    return std::make_shared<LocalFile>(posix_, path, version->size, opened_bytes_);
+    return std::make_shared<LocalFile>(posix_, asked_path, path, version->size, opened_bytes_);
   }
 
   void require_unchanged() const override {
@@ -129,6 +150,7 @@ class LocalStore final : public Store {
 
  private:
   const Posix& posix_;
+  mutable PinnedLinks links_;
   mutable std::mutex mutex_;
   mutable std::map<std::string, FileVersion> opened_;
   /// The total size of the opened files. They share it, since they may outlive the store.

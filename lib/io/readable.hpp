@@ -29,6 +29,9 @@ class Readable {
   /// All the bytes if they are in memory, else null.
   [[nodiscard]] virtual const char* memory() const { return nullptr; }
 
+  /// The path that a store was asked for, if these are the bytes of one of its files. Else empty.
+  [[nodiscard]] virtual std::string_view path() const { return {}; }
+
   void require_within(ByteRange range) const;
 
  protected:

@@ -15,6 +15,11 @@ std::string_view without_trailing_slashes(std::string_view path) {
 
 }  // namespace
 
+std::optional<std::string> Store::glance(const std::string& path, int64_t count) const {
+  const std::shared_ptr<const Readable> content = open(path);
+  return content ? std::optional(read_head(*content, count)) : std::nullopt;
+}
+
 Folder::Folder(std::shared_ptr<const Store> store, std::string path)
     : store_(std::move(store)),
       path_(std::move(path)),

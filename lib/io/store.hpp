@@ -37,6 +37,16 @@ class Store {
     return {};
   }
 
+  /// What `path` holds, if it is a symbolic link.
+  [[nodiscard]] virtual std::optional<std::string> link_target(const std::string& /*path*/) const {
+    return std::nullopt;
+  }
+
+  /// Up to `count` bytes from the start of a file; nothing if there is none. The file does not
+  /// count as opened, so it may change afterwards.
+  [[nodiscard]] virtual std::optional<std::string> glance(const std::string& path,
+                                                          int64_t count) const;
+
   /// The file as stat() or list() first saw it; null if there is none. Opening costs nothing.
   [[nodiscard]] virtual std::shared_ptr<const Readable> open(const std::string& path) const = 0;
 
@@ -53,6 +63,7 @@ class Folder {
   Folder(std::shared_ptr<const Store> store, std::string path, FileInfo only);
 
   [[nodiscard]] const Store& store() const { return *store_; }
+  [[nodiscard]] const std::shared_ptr<const Store>& shared_store() const { return store_; }
   [[nodiscard]] const std::string& path() const { return path_; }
   [[nodiscard]] const std::vector<FileInfo>& listing() const { return *listing_; }
 

@@ -1,194 +1,194 @@
 #include "shardkit/latest.hpp"
 
 #include <algorithm>
-#include <map>
+#include <set>
 
-#include "lib/format/registry.hpp"
-#include "lib/jobs/open.hpp"
+#include "lib/jobs/steps/matching.hpp"
+#include "lib/jobs/steps/names.hpp"
+#include "lib/jobs/steps/parts.hpp"
+#include "lib/jobs/steps/run.hpp"
+#include "lib/jobs/steps/survey.hpp"
 #include "lib/jobs/validate.hpp"
 #include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
 
 namespace shardkit {
 namespace {
 
-std::string without_digits(std::string name) {
-  std::erase_if(name, is_digit);
-  return name;
+Folder open_run(const std::string& path, const Runtime& runtime) {
+  const std::shared_ptr<const Store> store = store_for(path, runtime);
+  const std::optional<FileInfo> info = store->stat(path);
+  if (!info || !info->is_folder) throw_cannot_run("{}: no such folder", printable(path));
+  return {store, path};
 }
 
-/// Whether a number such as a loss, and not a step, puts two names in their order.
-bool differ_first_in_a_decimal(const std::string& a, const std::string& b) {
-  if (a == b) return false;
-  const size_t at = std::mismatch(a.begin(), a.end(), b.begin(), b.end()).first - a.begin();
-  size_t begin = at;
-  size_t end = at;
-  while (begin > 0 && is_digit(a[begin - 1])) --begin;
-  while (end < a.size() && is_digit(a[end])) ++end;
-  const auto is_point = [&](size_t point) {
-    return point > 0 && point + 1 < a.size() && a[point] == '.' && is_digit(a[point - 1]) &&
-           is_digit(a[point + 1]);
-  };
-  return (begin > 0 && is_point(begin - 1)) || is_point(end);
-}
-
-/// A folder that is nested more deeply than `levels_left` counts as holding something.
-bool holds_no_files(const Folder& folder, int levels_left = 3) {
-  return std::all_of(folder.listing().begin(), folder.listing().end(), [&](const FileInfo& item) {
-    return item.is_folder && levels_left > 0 &&
-           holds_no_files(folder.subfolder(item.name), levels_left - 1);
+void add_facts(const Step& step, const Runtime& runtime, StepSummary& summary) {
+  for (const StepFile& file : step.files) summary.bytes += file.size;
+  if (step.parts.empty()) return;
+  const auto weights = std::ranges::find_if(step.parts, [](const Part& part) {
+    return part.is_main || !names_training_state(part.name);
   });
+  const Part& part = weights != step.parts.end() ? *weights : step.parts[0];
+  summary.format = part.format;
+  if (part.kind != PartKind::ordinary) return;
+  if (const OpenPart open = open_part(step, part, runtime); open.stored)
+    summary.world_size = open.stored->world_size();
 }
 
-/// Trainers save under such a name, and rename the folder once the save is complete.
-bool is_temporary(const std::string& name) {
-  const std::string lower = lower_case(name);
-  const auto has = [&](const char* word) { return lower.find(word) != std::string::npos; };
-  return has("tmp") || lower.starts_with("temp") || has("unfinished") || has("incomplete") ||
-         has("partial");
+/// Whether all that the step has so far are files that the sound one has too, such as its config.
+bool is_start_of(const Step& step, const Step& sound) {
+  std::set<std::string> families;
+  for (const StepFile& file : sound.files) families.insert(family_of(file.name));
+  return std::ranges::all_of(step.files, [&](const StepFile& file) {
+    return is_hidden(file.name) || families.contains(family_of(file.name));
+  });
 }
 
 class Run {
  public:
-  Run(const std::string& path, const Runtime& runtime)
-      : runtime_(runtime), store_(store_for(path, runtime)) {
-    const std::optional<FileInfo> info = store_->stat(path);
-    if (!info || !info->is_folder) throw_cannot_run("{}: no such folder", printable(path));
-    folder_ = Folder(store_, path);
-    for (const FileInfo& item : folder_.listing()) {
-      if (registry().owns_file(item.name)) {
-        throw_cannot_run("{} is a checkpoint; name the folder that holds the steps",
-                         printable(path));
-      }
-      const bool is_numbered =
-          !item.name.starts_with('.') && without_digits(item.name) != item.name;
-      const bool may_be_checkpoint =
-          item.is_folder || registry().first_with_role(item.name, FileRole::whole) != nullptr;
-      if (is_numbered && may_be_checkpoint) steps_.push_back(item);
-    }
-    std::sort(steps_.begin(), steps_.end(),
-              [](const FileInfo& a, const FileInfo& b) { return natural_less(b.name, a.name); });
-  }
+  Run(const std::string& path, const RunOptions& options, const Runtime& runtime)
+      : options_(options),
+        runtime_(runtime),
+        folder_(open_run(path, runtime)),
+        listing_(list_run(folder_, options.steps)) {}
 
-  LatestReport find(const LatestOptions& options) {
-    LatestReport report;
-    for (const FileInfo& step : steps_) {
-      // A folder of logs may have a number in its name too.
-      if (checkpoints_of(step).empty() && !named_like_a_step(step)) continue;
-      const std::string path = folder_.path_of(step.name);
-      const std::optional<Finding> damage =
-          is_temporary(step.name)
-              ? make_finding(Code::missing_metadata,
-                             {.message = "its name marks a save that has not finished"})
-              : judge(step, options.level);
-      if (!damage) {
-        require_newest(step);
-        report.path = path;
+  LatestReport find_latest(const std::function<void(const PassedOver&)>& on_pass_over) {
+    LatestReport report{.others = listing_.others};
+    for (size_t position = listing_.steps.size(); position-- > 0;) {
+      look_for_oldest_sound_before(position);
+      const StepSummary step = judge(position, options_.level);
+      if (step.verdict == Verdict::unknown)
+        throw_cannot_run("cannot judge {}: {}", printable(step.path), reason_of(step));
+      if (step.verdict == Verdict::sound) {
+        report.path = step.path;
         break;
       }
-      report.passed_over.push_back({path, *damage});
-      if (options.on_pass_over) options.on_pass_over(report.passed_over.back());
+      report.passed_over.push_back({step.path, *step.finding});
+      if (on_pass_over) on_pass_over(report.passed_over.back());
     }
     return report;
   }
 
+  RunReport list() {
+    RunReport report{.others = listing_.others};
+    for (size_t position = 0; position < listing_.steps.size(); ++position)
+      report.steps.push_back(judge(position, options_.level));
+    return report;
+  }
+
  private:
-  const std::vector<Location>& checkpoints_of(const FileInfo& step) {
-    const auto [known, is_new] = found_.try_emplace(step.name);
-    if (is_new) {
-      known->second = step.is_folder
-                          ? find_checkpoints(folder_.subfolder(step.name))
-                          : std::vector{locate_file(store_, folder_.path_of(step.name), step)};
-    }
-    return known->second;
+  /// A step that lacks what all earlier sound ones have is unsound itself. So every sound step has
+  /// all that the oldest sound one has, and no other need be looked at.
+  struct OldestSound {
+    size_t position = 0;
+    Step step;
+  };
+
+  static std::string reason_of(const StepSummary& step) {
+    return has_code(*step.finding, Code::unread) ? step.finding->message : to_string(*step.finding);
   }
 
-  /// Names tell which of step-9 and step-10 is newer, but not which of step-10 and warmup-9.
-  void require_newest(const FileInfo& chosen) {
-    for (const FileInfo& other : steps_) {
-      const bool alike = without_digits(other.name) == without_digits(chosen.name);
-      if ((alike && !differ_first_in_a_decimal(chosen.name, other.name)) ||
-          is_temporary(other.name) || checkpoints_of(other).empty()) {
-        continue;
-      }
-      throw_cannot_run(
-          "cannot tell whether {} or {} is newer in {}: steps must be named alike, with their "
-          "number before any metric",
-          quote(chosen.name), quote(other.name), printable(folder_.path()));
-    }
-    for (const std::string& link : store_->broken_links(folder_.path())) {
-      if (without_digits(link) == without_digits(chosen.name) && natural_less(chosen.name, link)) {
-        throw_cannot_run("cannot judge {}: it is a broken link", printable(folder_.path_of(link)));
-      }
-    }
+  void look_for_oldest_sound_before(size_t end) {
+    // Only the names of its parts are needed, and these do not depend on every byte.
+    const ValidationLevel level = std::min(options_.level, ValidationLevel::headers);
+    for (; !oldest_sound_ && looked_at_ < end; ++looked_at_) judge(looked_at_, level);
   }
 
-  /// A part, such as the optimizer's folder, that an earlier step has and this one has left empty.
-  std::optional<Finding> find_empty_part(const FileInfo& step) {
-    const auto earlier = std::find_if(steps_.begin(), steps_.end(), [&](const FileInfo& other) {
-      return natural_less(other.name, step.name) && other.is_folder &&
-             !checkpoints_of(other).empty();
-    });
-    if (!step.is_folder || earlier == steps_.end()) return std::nullopt;
-    const Folder folder = folder_.subfolder(step.name);
-    for (const Location& part : checkpoints_of(*earlier)) {
-      const std::string name = name_of(part.path);
-      const bool is_there =
-          std::any_of(folder.listing().begin(), folder.listing().end(),
-                      [&](const FileInfo& item) { return item.is_folder && item.name == name; });
-      if (is_there && holds_no_files(folder.subfolder(name))) {
-        return make_finding(Code::missing_metadata,
-                            {.file = name, .message = "the folder holds no files"});
-      }
+  StepSummary judge(size_t position, ValidationLevel level) {
+    const RunEntry& entry = listing_.steps[position];
+    StepSummary summary{.path = folder_.path_of(entry.name)};
+    try {
+      if (entry.is_broken_link) throw_cannot_run("it is a broken link");
+      // A store watches all that it has opened, and the trainer may delete an old step meanwhile.
+      const Folder run(store_for(folder_.path(), runtime_), folder_.path(), entry);
+      Step step = survey_step(locate_step_in(run, entry), runtime_);
+      add_facts(step, runtime_, summary);
+      if (!entry.is_unfinished) judge_contents(step, position, level, summary);
+      if (!entry.is_unfinished && !summary.finding && !oldest_sound_)
+        oldest_sound_ = {position, std::move(step)};
+    } catch (const Error& error) {
+      runtime_.check_cancelled();
+      summary.verdict = Verdict::unknown;
+      summary.finding = make_finding(Code::unread, {.message = error.what()});
     }
-    return std::nullopt;
+    if (entry.is_unfinished) {
+      summary.verdict = Verdict::unsound;
+      summary.finding = make_finding(Code::missing_metadata,
+                                     {.message = "its name marks a save that has not finished"});
+    }
+    return summary;
   }
 
-  bool named_like_a_step(const FileInfo& step) {
-    return std::any_of(steps_.begin(), steps_.end(), [&](const FileInfo& other) {
-      return without_digits(other.name) == without_digits(step.name) &&
-             !checkpoints_of(other).empty();
-    });
+  void judge_contents(const Step& step, size_t position, ValidationLevel level,
+                      StepSummary& summary) const {
+    const Step* earlier =
+        oldest_sound_ && oldest_sound_->position < position ? &oldest_sound_->step : nullptr;
+    const StepFindings checked = check_step(step, nullptr, {.level = level}, runtime_);
+    const std::vector<Finding> errors = checked.findings.errors();
+    const auto damage = std::ranges::find_if(
+        errors, [](const Finding& error) { return code_of(error).proves_damage; });
+    if (damage != errors.end()) {
+      summary.finding = *damage;
+    } else if (!errors.empty()) {
+      summary.verdict = Verdict::unknown;
+      summary.finding = errors[0];
+      return;
+    } else if (step.parts.empty()) {
+      summary.finding = explain_lack_of_parts(step, earlier);
+    } else if (checked.no_weights) {
+      summary.finding = checked.no_weights;
+    } else if (earlier != nullptr) {
+      summary.finding = find_lack(step, *earlier);
+    }
+    if (summary.finding) summary.verdict = Verdict::unsound;
   }
 
-  /// The proof that the step is damaged, or nothing if it is sound.
-  std::optional<Finding> judge(const FileInfo& step, ValidationLevel level) {
-    const std::string path = printable(folder_.path_of(step.name));
-    if (checkpoints_of(step).empty()) {
-      if (holds_no_files(folder_.subfolder(step.name))) {
-        return make_finding(Code::missing_metadata, {.message = "the folder holds no files"});
-      }
-      throw_cannot_run(
-          "cannot judge {}: it holds files, but no checkpoint in a format that shardkit knows",
-          path);
+  static Finding explain_lack_of_parts(const Step& step, const Step* earlier) {
+    if (step.unread.empty() && step.files.empty())
+      return make_finding(Code::missing_metadata, {.message = "the folder holds no files"});
+    if (earlier == nullptr || !is_start_of(step, *earlier)) {
+      throw_cannot_run("it holds files, but no checkpoint in a format that shardkit knows");
     }
-    std::optional<Finding> doubt;
-    for (const Location& location : checkpoints_of(step)) {
-      const Checkpoint checkpoint = read_checkpoint({&location, 1}, runtime_);
-      for (const Finding& finding :
-           run_validation(checkpoint, {.level = level}, runtime_).findings) {
-        if (finding.severity != Severity::error) continue;
-        if (code_of(finding).proves_damage) return finding;
-        doubt = finding;
-      }
-    }
-    if (doubt) throw_cannot_run("cannot judge {}: {}", path, to_string(*doubt));
-    return find_empty_part(step);
+    return make_finding(Code::missing_part,
+                        {.message = "it has none of the parts that the earlier steps have"});
   }
 
+  [[nodiscard]] std::optional<Finding> find_lack(const Step& step, const Step& earlier) const {
+    const PartMatch match = match_parts(step, earlier);
+    for (const Part* part : match.only_in_b) {
+      if (std::ranges::count(step.empty_folders, part->name) == 0) continue;
+      return make_finding(Code::missing_metadata, {.file = as_reported(step, part->name),
+                                                   .message = "the folder holds no files"});
+    }
+    if (options_.allow_partial) return std::nullopt;
+    const std::string name = printable(name_of(earlier.path));
+    for (const Finding& missing : find_missing_parts(step, match, name)) {
+      if (missing.severity == Severity::error) return missing;
+    }
+    const std::vector<Finding> missing_files = find_missing_last_files(step, earlier, name);
+    return missing_files.empty() ? std::nullopt : std::optional(missing_files[0]);
+  }
+
+  const RunOptions& options_;
   const Runtime& runtime_;
-  std::shared_ptr<const Store> store_;
   Folder folder_;
-  std::vector<FileInfo> steps_;  ///< Newest first.
-  std::map<std::string, std::vector<Location>> found_;
+  RunListing listing_;
+  std::optional<OldestSound> oldest_sound_;
+  size_t looked_at_ = 0;
 };
 
 }  // namespace
 
-LatestReport find_latest(const std::string& run_folder, const LatestOptions& options,
-                         const Resources& resources) {
+LatestReport find_latest(const std::string& run_folder, const RunOptions& options,
+                         const Resources& resources,
+                         const std::function<void(const PassedOver&)>& on_pass_over) {
   const Runtime runtime{resources};
-  return Run(run_folder, runtime).find(options);
+  return Run(run_folder, options, runtime).find_latest(on_pass_over);
+}
+
+RunReport list_steps(const std::string& run_folder, const RunOptions& options,
+                     const Resources& resources) {
+  const Runtime runtime{resources};
+  return Run(run_folder, options, runtime).list();
 }
 
 }  // namespace shardkit

@@ -17,14 +17,14 @@ struct Location {
   const Format* format = nullptr;
 };
 
+/// The format of the folder's own checkpoint; null if it has none.
+[[nodiscard]] const Format* format_of_folder(const Folder& folder);
+
 /// The checkpoint that a file is or belongs to. Throws Error if it is none.
 [[nodiscard]] Location locate_file(const std::shared_ptr<const Store>& store,
                                    const std::string& path, const FileInfo& file);
 
 /// The checkpoints that a folder is, points to, or has up to three levels beneath it.
 [[nodiscard]] std::vector<Location> find_checkpoints(const Folder& folder);
-
-/// The one checkpoint that `path` means. Throws Error if there is none or there are several.
-[[nodiscard]] Location locate(const std::shared_ptr<const Store>& store, const std::string& path);
 
 }  // namespace shardkit

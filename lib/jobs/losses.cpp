@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "lib/read/side_files.hpp"
 #include "lib/text/format.hpp"
 #include "lib/text/keys.hpp"
 
@@ -48,16 +47,6 @@ void warn_of_planned_losses(const WriteJob& job) {
                               "the optimizer will not load",
                               keys_where(source, lists_parameters));
   }
-}
-
-void warn_of_other_weights(const WriteJob& job) {
-  std::vector<std::string> names;
-  for (const Origin& origin : job.checkpoint().origins()) {
-    for (const DataFile& file : list_files(origin, FileKind::other_weights))
-      names.push_back(file.name);
-  }
-  job.warnings.warn_of_keys(Code::dropped, "other weights in the source's folder are left out",
-                            names);
 }
 
 void warn_of_cast_losses(const CopyPlan& plan, std::span<const CastLosses> losses,

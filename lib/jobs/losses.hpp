@@ -10,9 +10,6 @@ namespace shardkit {
 /// Names what the output will lack, or will hold that no longer agrees with the rest.
 void warn_of_planned_losses(const WriteJob& job);
 
-/// For a writer that copies side files: names the other models' weights among them, which it skips.
-void warn_of_other_weights(const WriteJob& job);
-
 /// `losses` are by item of `plan`.
 void warn_of_cast_losses(const CopyPlan& plan, std::span<const CastLosses> losses,
                          Findings& warnings);

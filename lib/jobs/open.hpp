@@ -13,6 +13,14 @@ namespace shardkit {
 [[nodiscard]] Checkpoint read_checkpoint(std::span<const Location> locations,
                                          const Resources& resources);
 
+/// The checkpoint as the options show it; nothing if they ask for no change.
+[[nodiscard]] std::optional<Checkpoint> apply_key_options(const Checkpoint& stored,
+                                                          const OpenOptions& options);
+
+/// Both of these.
+[[nodiscard]] Checkpoint read_selected(const Location& location, const OpenOptions& options,
+                                       const Resources& resources);
+
 /// open_checkpoint(), with `runtime` in the place of the options' resources.
 [[nodiscard]] Checkpoint open_at(const std::string& path, const OpenOptions& options,
                                  const Runtime& runtime);

@@ -11,11 +11,6 @@
 namespace shardkit {
 namespace {
 
-struct RankInKey {
-  std::string family;  ///< The key with `*` for the number.
-  int64_t rank = 0;
-};
-
 std::optional<RankInKey> find_rank_in_key(std::string_view key) {
   for (const std::string_view word : registry().conventions.rank_words) {
     for (size_t at = key.find(word); at != std::string_view::npos; at = key.find(word, at + 1)) {
@@ -57,23 +52,28 @@ Families find_families(std::span<const Entry> entries) {
   return families;
 }
 
-bool is_per_rank_file(const std::string& name) {
-  const std::vector<std::string_view>& patterns = registry().conventions.per_rank_files;
-  const auto matches = [&](std::string_view pattern) {
-    return !match_numbers(pattern, name_of(name)).empty();
-  };
-  return find_rank_in_key(name) || std::any_of(patterns.begin(), patterns.end(), matches);
-}
-
 std::vector<std::string> per_rank_side_files(const Checkpoint& checkpoint) {
   std::vector<std::string> names;
   for (const DataFile& file : list_side_files(checkpoint)) {
-    if (is_per_rank_file(file.name)) names.push_back(file.name);
+    if (find_rank_in_file_name(file.name)) names.push_back(file.name);
   }
   return names;
 }
 
 }  // namespace
+
+std::optional<RankInKey> find_rank_in_file_name(const std::string& name) {
+  const std::string base_name = name_of(name);
+  const std::string folder = name.substr(0, name.size() - base_name.size());
+  for (const std::string_view pattern : registry().conventions.per_rank_files) {
+    const std::vector<int64_t> numbers = match_numbers(pattern, base_name);
+    if (numbers.empty()) continue;
+    std::string family(pattern);
+    family[family.find('#')] = '*';
+    return RankInKey{folder + family, numbers[0]};
+  }
+  return find_rank_in_key(name);
+}
 
 KeyRanks ranks_in_keys(std::span<const Entry> entries) {
   KeyRanks ranks(entries.size());

@@ -10,6 +10,14 @@
 
 namespace shardkit {
 
+struct RankInKey {
+  std::string family;  ///< The key with `*` for the number.
+  int64_t rank = 0;
+};
+
+/// Nothing unless the name, which may have slashes, is that of a file which belongs to one rank.
+[[nodiscard]] std::optional<RankInKey> find_rank_in_file_name(const std::string& name);
+
 /// By entry: the rank that its key names, if it does.
 [[nodiscard]] KeyRanks ranks_in_keys(std::span<const Entry> entries);
 

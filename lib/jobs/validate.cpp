@@ -1,90 +1,146 @@
 #include "lib/jobs/validate.hpp"
 
 #include <algorithm>
-#include <set>
+#include <map>
 
-#include "lib/check/finite.hpp"
-#include "lib/check/index_check.hpp"
-#include "lib/check/replicas.hpp"
-#include "lib/format/registry.hpp"
-#include "lib/jobs/rank_keys.hpp"
-#include "lib/plan/load_plan.hpp"
-#include "lib/read/record_reader.hpp"
-#include "lib/read/scan.hpp"
-#include "lib/read/side_files.hpp"
+#include "lib/jobs/against.hpp"
+#include "lib/jobs/steps/matching.hpp"
+#include "lib/jobs/steps/names.hpp"
+#include "lib/jobs/steps/part_check.hpp"
+#include "lib/jobs/steps/shape_check.hpp"
+#include "lib/jobs/steps/survey.hpp"
+#include "lib/support/gather.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {
 
-/// The entries whose values cannot be trusted or reached, once the records have been scanned.
-std::set<const Entry*> damaged_entries(const Source& source) {
-  const Checkpoint& checkpoint = source.checkpoint();
-  std::set<const Entry*> damaged;
+Checkpoint only_tensors_of(const Checkpoint& checkpoint) {
+  CheckpointBuilder builder = CheckpointBuilder::sharing_storage_of(checkpoint);
   for (const Entry& entry : checkpoint.entries()) {
-    Findings geometry;
-    check_geometry(entry, /*report_gaps=*/true, geometry);
-    bool sound = !entry.unusable() && !geometry.has_errors();
-    for_each_copy(entry, [&](ChunkRef chunk) {
-      const uint32_t record = chunk.chunk().record;
-      const bool is_proven =
-          record == kNone ? chunk.box().empty() : source.state(record) != RecordState::unchecked;
-      if (!is_proven) sound = false;
-    });
-    if (!sound) damaged.insert(&entry);
+    if (entry.is_tensor) builder.add_entry(entry);
   }
-  return damaged;
+  for (const IndexFinding& found : checkpoint.findings())
+    builder.report(found.finding, found.scope);
+  return std::move(builder).finish();
 }
 
-/// Trainers keep their optimizer or scheduler in files beside the checkpoint.
-void check_side_files(Source& source, ValidationLevel level, Findings& findings) {
-  RecordReader reader(source);
-  for (const DataFile& file : list_side_files(source.checkpoint())) {
-    for (const auto& format : registry().formats)
-      format->check_side_file(file, level, reader, findings);
-  }
+/// A plan stands for one checkpoint, and says nothing of a step's other parts.
+bool is_plan(const Step& step) {
+  return step.main() != nullptr && !step.main()->checkpoint->has_data();
 }
 
-void check_data(const Checkpoint& checkpoint, ValidationLevel level, const Runtime& runtime,
-                Findings& findings) {
-  Source source(checkpoint, runtime);
-  const bool deep = level >= ValidationLevel::deep;
-  findings.add(scan_records(source, deep ? ScanDepth::every_byte : ScanDepth::headers));
-  if (deep) {
-    const std::set<const Entry*> damaged = damaged_entries(source);
-    findings.add(compare_replicas(source, Severity::warning, damaged));
-    if (level == ValidationLevel::finite) check_finite(source, damaged, findings);
-    if (auto warning = source.no_checksum_warning("so that data is not verifiable")) {
-      findings.add(std::move(*warning));
+class StepChecker {
+ public:
+  StepChecker(const Step& step, const Step* reference, const ValidateOptions& options,
+              const Runtime& runtime)
+      : step_(step), reference_(reference), options_(options), runtime_(runtime) {}
+
+  StepFindings run() && {
+    if (reference_ != nullptr) match_reference();
+    for (const Part& part : step_.parts) check(part);
+    unmatched_.add_to(result_.findings);
+    for (const Finding& finding : missing_) result_.findings.add(finding);
+    if (runtime_.team->leads()) check_step_shape(step_, result_.findings);
+    step_.folder.store().require_unchanged();
+
+    if (weights_have_data_) result_.no_weights.reset();
+    if (refusal_ && !broadcast(*runtime_.team, result_.findings.has_errors()))
+      throw Error(*refusal_);
+    return std::move(result_);
+  }
+
+ private:
+  void match_reference() {
+    const PartMatch match = match_parts(step_, *reference_);
+    for (const PartPair& pair : match.pairs) counterparts_[pair.a] = pair.b;
+    if (!match.pairs.empty() && (is_plan(step_) || is_plan(*reference_))) return;
+    missing_ = find_missing_parts(step_, match, "the reference");
+    if (options_.allow_partial) {
+      for (Finding& finding : missing_) finding.severity = Severity::warning;
     }
   }
-  if (runtime.team->leads()) check_side_files(source, level, findings);
-  checkpoint.require_unchanged();
-}
 
-void check_against(const Checkpoint& checkpoint, const ValidateOptions& options,
-                   const Resources& resources, Findings& findings) {
-  const Findings reference = check_structure(*options.against, resources);
-  if (options.against->incomplete() && reference.has_errors()) {
-    throw_cannot_run("the reference {} cannot be read: {}", printable(options.against->path()),
-                     DamagedError(reference.listed()).what());
+  void check(const Part& part) {
+    const OpenPart open = open_part(step_, part, runtime_);
+    Findings findings = check_part(part, open, options_.level, runtime_);
+    if (open.selected) {
+      unmatched_.take_from(findings);
+      ++result_.part_count;
+      result_.key_count += std::ssize(open.selected->entries());
+      check_against_counterpart(part, *open.selected, findings);
+    }
+    note_what_it_holds(part, open);
+    findings.edit([&](Finding& finding) { place_in_step(step_, part, finding); });
+    result_.findings.add(findings);
   }
-  // A lost file has been reported already, and its keys need not each be reported as missing.
-  if (checkpoint.incomplete() && findings.has_errors()) return;
-  std::vector<Entry> wanted;
-  for (const Entry& entry : options.against->entries()) wanted.push_back(entry.emptied());
-  findings.add(make_load_plan(checkpoint, wanted, options.allow_partial).findings);
-}
+
+  void check_against_counterpart(const Part& part, const Checkpoint& checkpoint,
+                                 Findings& findings) const {
+    const auto counterpart = counterparts_.find(&part);
+    if (counterpart == counterparts_.end()) return;
+    // A job loads such a file whole, so its sampler or scheduler may well have other keys than
+    // before.
+    const bool is_state_file = part.is_one_file && !part.is_main && !counterpart->second->is_main;
+    const bool is_not_meant = part.kind == PartKind::per_rank ||
+                              (step_.main() != nullptr && !step_.options.rename.empty());
+    if (is_state_file && is_not_meant) return;
+    const OpenPart wanted = open_part(*reference_, *counterpart->second, runtime_);
+    if (!wanted.selected) {
+      findings.add(make_finding(
+          Code::unread, {.message = "the reference's part cannot be read: " + wanted.refusal}));
+    } else if (is_state_file) {
+      check_against(checkpoint, only_tensors_of(*wanted.selected), options_.allow_partial, runtime_,
+                    findings);
+    } else {
+      check_against(checkpoint, *wanted.selected, options_.allow_partial, runtime_, findings);
+    }
+  }
+
+  void note_what_it_holds(const Part& part, const OpenPart& open) {
+    const bool may_hold_weights = part.is_main || !names_training_state(part.name);
+    if (!open.stored) {
+      weights_have_data_ = weights_have_data_ || may_hold_weights;
+      // With no main part, a verdict on the rest would pass for one on the model or its optimizer.
+      const bool is_needed = step_.main() == nullptr &&
+                             (!part.is_one_file || (may_hold_weights && !has_folder_part()));
+      if (is_needed && !refusal_)
+        refusal_ = fmt::format("cannot read {}: {}", printable(part.location.path), open.refusal);
+    } else if (may_hold_weights && holds_no_data(*open.stored)) {
+      result_.no_weights = make_finding(Code::no_data, {.file = as_reported(step_, part.label()),
+                                                        .message = "the weights hold no data"});
+    } else if (may_hold_weights && std::ranges::any_of(open.stored->entries(), &Entry::is_tensor)) {
+      weights_have_data_ = true;
+    }
+  }
+
+  [[nodiscard]] bool has_folder_part() const {
+    return !std::ranges::all_of(step_.parts, &Part::is_one_file);
+  }
+
+  const Step& step_;
+  const Step* reference_;
+  const ValidateOptions& options_;
+  const Runtime& runtime_;
+  std::map<const Part*, const Part*> counterparts_;
+  std::vector<Finding> missing_;
+  UnmatchedOptions unmatched_;
+  bool weights_have_data_ = false;
+  std::optional<std::string> refusal_;
+  StepFindings result_;
+};
 
 ValidationReport make_report(const Findings& findings, const ValidateOptions& options) {
   ValidationReport report{.findings = findings.errors(), .totals = findings.totals()};
   for (const Finding& finding : findings.listed()) {
     if (finding.severity != Severity::warning) continue;
-    if (std::find(options.ignore.begin(), options.ignore.end(), finding.code) !=
-        options.ignore.end()) {
+    if (std::ranges::count(options.ignore, finding.code) == 0) {
+      report.findings.push_back(finding);
+    } else if (std::ranges::count(report.findings, finding.code, &Finding::code) == 0) {
       report.totals.erase(finding.code);
     } else {
-      report.findings.push_back(finding);
+      // The code has errors too, and they stay.
+      --report.totals[finding.code];
     }
   }
   report.ok = options.strict ? report.findings.empty() : !findings.has_errors();
@@ -93,21 +149,40 @@ ValidationReport make_report(const Findings& findings, const ValidateOptions& op
 
 }  // namespace
 
+StepFindings check_step(const Step& step, const Step* reference, const ValidateOptions& options,
+                        const Runtime& runtime) {
+  return StepChecker(step, reference, options, runtime).run();
+}
+
 ValidationReport run_validation(const Checkpoint& checkpoint, const ValidateOptions& options,
                                 const Runtime& runtime) {
-  Findings findings = check_index(checkpoint, runtime);
-  if (!checkpoint.incomplete()) warn_of_rank_holes(checkpoint, findings);
-  if (options.against != nullptr) check_against(checkpoint, options, runtime, findings);
-  if (options.level > ValidationLevel::metadata && checkpoint.has_data()) {
-    check_data(checkpoint, options.level, runtime, findings);
+  std::optional<Step> reference;
+  if (options.against != nullptr) {
+    // A caller who gives a checkpoint as the reference asks about its keys, and not its step.
+    reference = step_around(*options.against, runtime);
+    reference->parts.resize(1);
   }
-
-  return make_report(findings, options);
+  return make_report(check_step(step_around(checkpoint, runtime), reference ? &*reference : nullptr,
+                                options, runtime)
+                         .findings,
+                     options);
 }
 
 ValidationReport validate(const Checkpoint& checkpoint, const ValidateOptions& options,
                           const Resources& resources) {
   return run_validation(checkpoint, options, make_runtime(resources, options.team));
+}
+
+StepValidation validate_step(const Step& step, const Step* reference,
+                             const ValidateOptions& options, const Resources& resources) {
+  const StepFindings checked =
+      check_step(step, reference, options, make_runtime(resources, options.team));
+  StepValidation report{make_report(checked.findings, options)};
+  report.path = step.main() != nullptr ? step.main()->location.path : step.path;
+  report.part_count = checked.part_count;
+  report.key_count = checked.key_count;
+  report.has_data = !is_plan(step);
+  return report;
 }
 
 }  // namespace shardkit

@@ -36,6 +36,8 @@ struct Origin {
   std::optional<int> world_size;
   /// The files that were read to learn what it holds.
   std::vector<std::string> index_files;
+  /// Those of them that are checkpoints by themselves and hold tensors which are no entries here.
+  std::vector<std::string> partly_read_files;
   /// Sorts the files beneath `folder` by their relative names. Unset if the origin is one file.
   std::function<FileKind(const std::string& name)> kind_of_file;
   /// Null if all of its records are bare.

@@ -41,8 +41,9 @@ constexpr std::string_view kDistrust =
     "do not load this checkpoint unless you trust where it came from";
 
 constexpr std::array kCodeRows = {
-    damage(Code::missing_metadata, "missing-metadata", Level::metadata,
-           "if the save has ended, it did not finish: use an earlier step"),
+    damage(
+        Code::missing_metadata, "missing-metadata", Level::metadata,
+        "if the save has ended, look for the index on its other hosts; else use an earlier step"),
     damage(Code::bad_metadata, "bad-metadata", Level::metadata, kCopyAgain),
     other_error(Code::limit, "limit", Level::metadata,
                 "no real checkpoint comes near this limit, so suspect the index"),
@@ -52,7 +53,9 @@ constexpr std::array kCodeRows = {
     damage(Code::gap, "gap", Level::metadata, kBadSave),
     damage(Code::missing_storage, "missing-storage", Level::metadata, kBadSave),
     other_error(Code::unsafe_path, "unsafe-path", Level::metadata, kDistrust),
-    damage(Code::missing_file, "missing-file", Level::metadata, kCopyAgain),
+    damage(
+        Code::missing_file, "missing-file", Level::metadata,
+        "copy the file from where it was saved, which may be another host, or use an earlier step"),
     damage(Code::truncated_file, "truncated-file", Level::metadata, kCopyAgain),
     other_error(Code::unknown_transform, "unknown-transform", Level::metadata,
                 "load it with the extension that wrote it, and save it without"),
@@ -80,7 +83,8 @@ constexpr std::array kCodeRows = {
     warning(
         Code::no_data, "no-data", Level::metadata,
         "the job saved no values here; check how it gathers its state, and use an earlier step"),
-    warning(Code::unread, "unread", Level::metadata),
+    warning(Code::unread, "unread", Level::metadata,
+            "the verdict does not cover it; check it by itself if it matters"),
     warning(Code::megatron_optimizer, "megatron-optimizer", Level::metadata),
     warning(Code::unreadable, "unreadable", Level::headers),
     warning(Code::no_checksum, "no-checksum", Level::deep,

@@ -192,15 +192,14 @@ std::vector<FoldedKeys> fold_keys(std::span<const LabelledKey> keys) {
   return folded;
 }
 
-std::string summarize_keys(std::span<const std::string> keys) {
-  constexpr size_t kMostPatterns = 4;
+std::string summarize_keys(std::span<const std::string> keys, size_t most_patterns) {
   constexpr size_t kMostPatternBytes = 160;
   std::vector<LabelledKey> labelled;
   for (const std::string& key : keys) labelled.push_back({.key = key});
   std::vector<std::string> shown;
   int64_t left = std::ssize(keys);
   for (const FoldedKeys& row : fold_keys(labelled)) {
-    if (shown.size() == kMostPatterns) break;
+    if (shown.size() == most_patterns) break;
     shown.push_back(shorten(row.pattern, kMostPatternBytes));
     left -= std::ssize(row.members);
   }

@@ -39,6 +39,7 @@ struct FoldedKeys {
 [[nodiscard]] std::vector<FoldedKeys> fold_keys(std::span<const LabelledKey> keys);
 
 /// The first few folded patterns, for a message.
-[[nodiscard]] std::string summarize_keys(std::span<const std::string> keys);
+[[nodiscard]] std::string summarize_keys(std::span<const std::string> keys,
+                                         size_t most_patterns = 4);
 
 }  // namespace shardkit

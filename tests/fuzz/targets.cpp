@@ -44,9 +44,10 @@ bool exercise(std::map<std::string, std::string> files, const std::string& path,
   bool sound = false;
   return accepts([&] {
            const Runtime runtime{{.threads = 1, .memory_bytes = 8 * kMiB}};
-           const Location location =
-               locate(std::make_shared<testing::MemoryStore>(std::move(files)), path);
-           const Checkpoint checkpoint = read_checkpoint({&location, 1}, runtime);
+           const StepLocation step =
+               locate_step(std::make_shared<testing::MemoryStore>(std::move(files)), path);
+           if (!step.main) throw Error("there is no checkpoint");
+           const Checkpoint checkpoint = read_checkpoint({&*step.main, 1}, runtime);
            sound = run_validation(checkpoint, {.level = level}, runtime).ok;
            if (!sound || ranks_of(checkpoint) > 64) return;
            require_invariant(

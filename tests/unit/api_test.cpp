@@ -165,8 +165,7 @@ TEST_CASE("diff gives the numbers of a difference") {
   bytes[bytes.size() - 4] = 13;
   std::ofstream(work / "c") << bytes;
 
-  const CheckpointPair pair = open_pair(work / "a", work / "c");
-  const DiffReport report = diff(*pair.a, *pair.b, {.values = true});
+  const DiffReport report = diff_steps(work / "a", work / "c", {}, {.values = true});
   const NumericDifference& numbers = report.differences.at(0).numbers.value();
   CHECK(numbers.differing == 1);
   CHECK(numbers.absolute.size == 2);

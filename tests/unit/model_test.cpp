@@ -3,6 +3,7 @@
 #include <stdexcept>
 
 #include "lib/jobs/open.hpp"
+#include "lib/jobs/steps/location.hpp"
 #include "lib/layout/flat_params_file.hpp"
 #include "lib/transform/rename.hpp"
 #include "lib/transform/select.hpp"
@@ -28,7 +29,7 @@ std::vector<std::int32_t> read_vector(const Checkpoint& checkpoint, const std::s
   return values;
 }
 
-Location location_of(const std::string& path) { return locate(store_for(path, Runtime()), path); }
+Location location_of(const std::string& path) { return locate_step(store_for(path, Runtime()), path).main.value(); }
 
 TEST_CASE("the builder refuses what would break a checkpoint") {
   CheckpointBuilder builder(origin_in_memory());

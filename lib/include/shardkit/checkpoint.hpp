@@ -38,7 +38,8 @@ struct OpenOptions {
 };
 
 /// Reads the index at a local path or an s3:// URL, in any supported format. A damaged checkpoint
-/// opens too, as far as it can be read, so that validate() can say what is wrong with it.
+/// opens too, as far as it can be read, so that validate() can say what is wrong with it. Of a step
+/// this is the main part, and one without a main part throws Error; see open_step().
 [[nodiscard]] std::shared_ptr<const Checkpoint> open_checkpoint(const std::string& path,
                                                                 const OpenOptions& options = {});
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "shardkit/plan.hpp"
+#include "shardkit/step.hpp"
 #include "shardkit/team.hpp"
 
 namespace shardkit {
@@ -33,9 +34,7 @@ struct ConvertOptions {
   /// Replace a checkpoint at the target, once the new one is complete.
   bool force = false;
 
-  /// Told each warning that describe() does not give as soon as it is known, which for most is
-  /// before
-  /// the copy starts. The report has both kinds.
+  /// Told each warning as soon as it is known, which for most is before the copy starts.
   std::function<void(const Finding&)> on_warning;
   /// If set, its members share the work, and the leader's report is the whole one.
   Team* team = nullptr;
@@ -58,9 +57,20 @@ struct ConvertReport {
   std::vector<Finding> warnings;
 };
 
-/// Every record that is read is checked. The local `target` appears whole and synced, or is left as
-/// it was. A program that may meet a file size limit should ignore SIGXFSZ.
+/// Every record that is read is checked, and so is each checkpoint beside `source` that is copied
+/// along. What stays behind is named in a warning. The local `target` appears whole and synced, or
+/// is left as it was. A program that may meet a file size limit should ignore SIGXFSZ.
 ConvertReport convert(const Checkpoint& source, const std::string& target,
                       const ConvertOptions& options, const Resources& resources = {});
+
+/// convert() of the part that open_weights() gives.
+ConvertReport convert_step(const Step& step, const std::string& target,
+                           const ConvertOptions& options, const Resources& resources = {});
+
+/// Gives `target` the whole shape of the step, in one commit. Each part that has ranks is written
+/// in its own format and the new layout; the rest is checked and copied. ConvertOptions::format
+/// must be empty.
+ConvertReport reshard_whole_step(const Step& step, const std::string& target,
+                                 const ConvertOptions& options, const Resources& resources = {});
 
 }  // namespace shardkit

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -11,18 +10,6 @@
 #include "shardkit/compare.hpp"
 
 namespace shardkit {
-
-struct CheckpointPair {
-  std::shared_ptr<const Checkpoint> a;
-  std::shared_ptr<const Checkpoint> b;
-  /// As CheckpointInfo::warnings, without those of options that did match something on one side.
-  std::vector<Finding> warnings;
-};
-
-/// Opens both with the same options. `flat_params` applies only to those that have flat parameters,
-/// so that one can be held against its own export.
-[[nodiscard]] CheckpointPair open_pair(const std::string& a, const std::string& b,
-                                       const OpenOptions& options = {});
 
 struct LargestError {
   /// Infinite where only one side is finite; 0 where only the bits differ, as those of 0 and -0.
@@ -47,6 +34,8 @@ struct NumericDifference {
 struct DetailedDifference : Difference {
   /// For a tensor whose elements differ.
   std::optional<NumericDifference> numbers;
+  /// From diff_steps(): the PartInfo::name that the part has in A.
+  std::string part;
 };
 
 struct DiffReport {
@@ -62,6 +51,20 @@ struct DiffReport {
 /// As compare(), with all that the comparison learnt.
 [[nodiscard]] DiffReport diff(const Checkpoint& a, const Checkpoint& b,
                               const CompareOptions& options = {}, const Resources& resources = {});
+
+struct StepDiffReport : DiffReport {
+  std::int64_t compared_parts = 0;
+  /// Such as for a part that only one side has, or a glob that matched nothing on either side.
+  std::vector<Finding> warnings;
+};
+
+/// Compares the matching parts of two steps, which are both opened with `open_options`; the
+/// differences come part by part. `flat_params` applies only to a side that has flat parameters, so
+/// that a checkpoint can be held against its own export. Throws Error if no parts match.
+[[nodiscard]] StepDiffReport diff_steps(const std::string& a, const std::string& b,
+                                        const OpenOptions& open_options = {},
+                                        const CompareOptions& options = {},
+                                        const Resources& resources = {});
 
 /// The enumerator's own name, such as "added".
 [[nodiscard]] std::string_view to_string(DifferenceKind kind);

@@ -1,6 +1,7 @@
-/// Finding the step of a run to resume from.
+/// The steps of a run, and the one to resume from.
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <optional>
 #include <string>
@@ -10,27 +11,55 @@
 
 namespace shardkit {
 
+/// The steps of a run are the largest family of its entries that are named alike but for their
+/// numbers. A step is sound if it validates, its weights hold data, and it has each part and
+/// last-written file that every earlier sound step has.
+struct RunOptions {
+  ValidationLevel level = ValidationLevel::headers;
+  /// If not empty, only the entries whose names match this glob can be steps.
+  std::string steps;
+  /// A step may lack what the earlier ones have.
+  bool allow_partial = false;
+};
+
 struct PassedOver {
   std::string path;
   Finding reason;
 };
 
-struct LatestOptions {
-  ValidationLevel level = ValidationLevel::headers;
-  /// Told of each step as soon as it is passed over, since judging the next may take long.
-  std::function<void(const PassedOver&)> on_pass_over;
-};
-
 struct LatestReport {
   std::optional<std::string> path;      ///< Nothing if no step is sound.
   std::vector<PassedOver> passed_over;  ///< Newest first.
+  /// The names of the run's other numbered checkpoints, which were not taken for steps.
+  std::vector<std::string> others;
 };
 
-/// The newest step in `run_folder` that validates, by the natural order of the steps' names. Only
-/// proven damage is passed over. A step that cannot be judged throws Error, so that no job rolls
-/// back by accident.
-[[nodiscard]] LatestReport find_latest(const std::string& run_folder,
-                                       const LatestOptions& options = {},
-                                       const Resources& resources = {});
+/// The newest sound step. Only proven damage is passed over. A step that cannot be judged throws
+/// Error, so that no job rolls back by accident. `on_pass_over` is told of each step as soon as it
+/// is passed over, since judging the next may take long.
+[[nodiscard]] LatestReport find_latest(
+    const std::string& run_folder, const RunOptions& options = {}, const Resources& resources = {},
+    const std::function<void(const PassedOver&)>& on_pass_over = {});
+
+enum class Verdict : std::uint8_t { sound, unsound, unknown };
+
+struct StepSummary {
+  std::string path;
+  Verdict verdict = Verdict::sound;
+  std::optional<Finding> finding;  ///< The reason, unless it is sound.
+  std::int64_t bytes = 0;          ///< Of all its files.
+  /// Of its main part, or else of the first that may hold weights.
+  std::optional<std::string> format;
+  std::optional<int> world_size;
+};
+
+struct RunReport {
+  std::vector<StepSummary> steps;   ///< Oldest first.
+  std::vector<std::string> others;  ///< As in LatestReport.
+};
+
+/// Judges every step. One that cannot be judged is listed as unknown.
+[[nodiscard]] RunReport list_steps(const std::string& run_folder, const RunOptions& options = {},
+                                   const Resources& resources = {});
 
 }  // namespace shardkit

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "shardkit/checkpoint.hpp"
+#include "shardkit/step.hpp"
 #include "shardkit/team.hpp"
 
 namespace shardkit {
@@ -38,9 +39,24 @@ struct ValidationReport {
   std::map<std::string, std::int64_t> totals;  ///< By code, listed or not.
 };
 
-/// Damage is reported, not thrown. Throws Error if the checkpoint could not be judged.
+/// Damage is reported, not thrown. Throws Error if the checkpoint could not be judged. The report
+/// also covers the other parts beneath the checkpoint's folder.
 [[nodiscard]] ValidationReport validate(const Checkpoint& checkpoint,
                                         const ValidateOptions& options = {},
                                         const Resources& resources = {});
+
+struct StepValidation : ValidationReport {
+  /// What the findings' files are relative to: the main part if there is one, else the step.
+  std::string path;
+  std::int64_t part_count = 0;  ///< Of the parts that were read.
+  std::int64_t key_count = 0;   ///< In all of them.
+  bool has_data = true;         ///< A plan has boxes and owners but no values.
+};
+
+/// As validate(), for each part. If `reference` is not null, it takes the place of
+/// ValidateOptions::against, and each of its parts must be there too.
+[[nodiscard]] StepValidation validate_step(const Step& step, const Step* reference,
+                                           const ValidateOptions& options = {},
+                                           const Resources& resources = {});
 
 }  // namespace shardkit

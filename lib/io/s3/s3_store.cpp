@@ -44,6 +44,7 @@ class S3Object final : public Readable {
         size_(version.size) {}
 
   [[nodiscard]] int64_t size() const override { return size_; }
+  [[nodiscard]] std::string_view path() const override { return request_.shown_as; }
 
  private:
   /// Reads in parts, several at once. One connection would be slow for a large index, and a reply

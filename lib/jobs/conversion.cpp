@@ -1,0 +1,103 @@
+#include "lib/jobs/conversion.hpp"
+
+#include "lib/check/index_check.hpp"
+#include "lib/check/replicas.hpp"
+#include "lib/copy/engine.hpp"
+#include "lib/jobs/convert_options.hpp"
+#include "lib/jobs/losses.hpp"
+#include "lib/jobs/planning.hpp"
+#include "lib/layout/flat_params_file.hpp"
+#include "lib/read/stored_forms.hpp"
+#include "lib/text/format.hpp"
+#include "lib/text/keys.hpp"
+#include "lib/transform/unflatten.hpp"
+
+namespace shardkit {
+
+Conversion::Conversion(std::shared_ptr<const Checkpoint> checkpoint, std::string folder,
+                       ConvertOptions options, const Runtime& runtime)
+    : checkpoint_(std::move(checkpoint)),
+      folder_(std::move(folder)),
+      options_(std::move(options)),
+      runtime_(runtime),
+      format_(choose_target_format(*checkpoint_, options_, runtime)),
+      writes_(format_.traits().writes.value()) {
+  check_index(*checkpoint_, runtime_).require_no_errors();
+  if (checkpoint_->entries().empty()) {
+    throw_cannot_run("there is nothing to write: {} has no keys, or none was selected",
+                     printable(checkpoint_->path()));
+  }
+  if (!options_.repad_file.empty()) repad_for_layout();
+
+  // Unless a layout file is given, the other formats do not use the layout's boxes, so warnings
+  // about those boxes would mislead.
+  const bool uses_boxes =
+      writes_.sharding == Sharding::any_layout || !options_.layout.layout_file.empty();
+  Findings unused;
+  layout_ =
+      resolve_layout(*checkpoint_, options_.layout, runtime_, uses_boxes ? warnings_ : unused);
+  warn_of_flat_parameters();
+}
+
+void Conversion::repad_for_layout() {
+  Findings unused;
+  const int world_size = resolve_layout(*checkpoint_, options_.layout, runtime_, unused).world_size;
+  const std::string& file = options_.repad_file;
+  checkpoint_ = std::make_shared<Checkpoint>(
+      repad(*checkpoint_, parse_flat_params(file, read_text_file(file)), world_size));
+  check_index(*checkpoint_, runtime_).require_no_errors();
+}
+
+/// A format that is written as it was saved keeps them flat on purpose, and judges them itself.
+void Conversion::warn_of_flat_parameters() {
+  if (!options_.repad_file.empty() || writes_.sharding == Sharding::as_saved) return;
+  const std::vector<std::string> flat = keys_where(*checkpoint_, is_flat);
+  if (flat.empty()) return;
+  warnings_.add(make_finding(
+      Code::flat_params,
+      {.message = fmt::format("these stay flat, without their parameters' names and shapes: {}; {}",
+                              summarize_keys(flat), kFlatParamsHint)}));
+}
+
+void Conversion::make_plan() {
+  Source& source = source_.emplace(*checkpoint_, runtime_);
+  learn_forms(source);
+  if (writes_.sharding == Sharding::any_layout) {
+    save_plan_ = plan_save(*checkpoint_, layout_, options_.layout, warnings_,
+                           [&](const Entry& entry) { return source.form_of(entry).is_foreign(); });
+  }
+  const WriteJob& job = job_.emplace(WriteJob{source, options_, layout_, save_plan_, warnings_});
+  plan_ = format_.plan_write(job);
+  warn_of_planned_losses(job);
+}
+
+void Conversion::describe(ConvertReport& report) const {
+  if (report.format.empty()) {
+    report.format = format_.traits().name;
+    if (writes_.sharding != Sharding::whole_tensors) report.world_size = layout_.world_size;
+  }
+  for (const Entry& entry : checkpoint_->entries()) {
+    if (entry.is_tensor) {
+      ++report.tensors;
+    } else if (writes_.holds_objects) {
+      ++report.objects;
+    }
+  }
+}
+
+int64_t Conversion::copy(const std::string& root, const std::string& shown_root) {
+  const std::string beneath = folder_.empty() ? "" : "/" + folder_.substr(0, folder_.size() - 1);
+  compare_replicas(*source_, Severity::error).require_no_errors();
+  const CopyOutcome outcome = run_copy_plan(*source_, plan_, root + beneath, shown_root + beneath);
+  if (!runtime_.team->leads()) return 0;
+
+  warn_of_cast_losses(plan_, outcome.losses, warnings_);
+  // An output with CRCs of its own would vouch for data that nothing has checked.
+  const bool output_has_crcs = plan_.frame != nullptr;
+  const std::optional<Finding> unchecked =
+      source_->no_checksum_warning("so that data was copied unchecked");
+  if (unchecked && output_has_crcs) warnings_.add(*unchecked);
+  return outcome.written_bytes;
+}
+
+}  // namespace shardkit

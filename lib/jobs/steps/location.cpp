@@ -1,0 +1,83 @@
+#include "lib/jobs/steps/location.hpp"
+
+#include <algorithm>
+
+#include "lib/format/registry.hpp"
+#include "lib/jobs/steps/names.hpp"
+#include "lib/jobs/steps/pointer.hpp"
+#include "lib/text/format.hpp"
+
+namespace shardkit {
+namespace {
+
+StepLocation locate_step_of_file(const std::shared_ptr<const Store>& store, const std::string& path,
+                                 const FileInfo& file) {
+  Location main = locate_file(store, path, file);
+  return {.path = main.path,
+          .folder = main.folder,
+          .is_one_file = main.path == path,
+          .main = main,
+          .is_surely_a_step = true};
+}
+
+/// Some trainers save an engine's checkpoint, with its pointer, inside each of their own steps.
+/// Such a folder has just the one tag, and other state beside it.
+bool wraps_its_pointer(const Folder& folder, const FileInfo& pointed) {
+  bool has_state_beside = false;
+  for (const FileInfo& item : folder.listing()) {
+    if (item.name == pointed.name) continue;
+    if (family_of(item.name) == family_of(pointed.name)) return false;
+    const bool is_state =
+        !item.is_folder && (names_training_state(item.name) ||
+                            is_named_as(registry().conventions.last_written_files, item.name));
+    has_state_beside = has_state_beside || is_state;
+  }
+  return has_state_beside;
+}
+
+/// The step that the folder points to, if it is a run with a pointer.
+std::optional<StepLocation> locate_pointed_step(const Folder& folder) {
+  if (format_of_folder(folder) != nullptr) return std::nullopt;
+  const std::optional<FileInfo> pointed = follow_pointer(folder);
+  if (!pointed || wraps_its_pointer(folder, *pointed)) return std::nullopt;
+  return locate_step_in(folder, *pointed);
+}
+
+StepLocation locate_step_of_folder(const Folder& folder) {
+  StepLocation step{.path = folder.path(), .folder = folder};
+  std::vector<Location> found = find_checkpoints(folder);
+  if (found.size() == 1) step.main = std::move(found[0]);
+  return step;
+}
+
+}  // namespace
+
+StepLocation locate_step(const std::shared_ptr<const Store>& store, const std::string& path) {
+  const std::optional<FileInfo> info = store->stat(path);
+  if (!info) throw_cannot_run("{}: no such file or folder", path.empty() ? "''" : printable(path));
+  if (!info->is_folder) return locate_step_of_file(store, path, *info);
+
+  Folder folder(store, path);
+  if (std::optional<StepLocation> pointed = locate_pointed_step(folder)) return *pointed;
+  StepLocation step = locate_step_of_folder(folder);
+  if (!step.main || step.main->path == step.path) return step;
+
+  // The way down to the only checkpoint may have led through a run, whose other steps are no parts.
+  std::vector<std::string> way = split(step.main->path.substr(folder.path_of("").size()), '/');
+  way.pop_back();
+  for (const std::string& name : way) {
+    folder = folder.subfolder(name);
+    if (std::optional<StepLocation> pointed = locate_pointed_step(folder)) return *pointed;
+  }
+  return step;
+}
+
+StepLocation locate_step_in(const Folder& run, const FileInfo& entry) {
+  if (!entry.is_folder)
+    return locate_step_of_file(run.shared_store(), run.path_of(entry.name), entry);
+  StepLocation step = locate_step_of_folder(run.subfolder(entry.name));
+  step.is_surely_a_step = true;
+  return step;
+}
+
+}  // namespace shardkit

@@ -1,0 +1,150 @@
+#include "lib/jobs/steps/matching.hpp"
+
+#include <algorithm>
+#include <map>
+
+#include "lib/format/registry.hpp"
+#include "lib/jobs/steps/names.hpp"
+#include "lib/jobs/steps/parts.hpp"
+#include "lib/text/format.hpp"
+
+namespace shardkit {
+namespace {
+
+/// The parts of each side whose names are alike but for their numbers.
+struct Group {
+  std::vector<const Part*> of_a;
+  std::vector<const Part*> of_b;
+
+  [[nodiscard]] PartKind kind() const {
+    for (const auto* side : {&of_a, &of_b}) {
+      for (const Part* part : *side) {
+        if (part->kind != PartKind::ordinary) return part->kind;
+      }
+    }
+    return PartKind::ordinary;
+  }
+};
+
+void match_group(Group group, PartMatch& match) {
+  const PartKind kind = group.kind();
+  const bool counts_differ = kind != PartKind::ordinary && !group.of_a.empty() &&
+                             !group.of_b.empty() && group.of_a.size() != group.of_b.size();
+  if (counts_differ) {
+    std::string family = family_of(group.of_a[0]->name);
+    std::ranges::replace(family, '#', '*');
+    match.mismatches.push_back({family, kind, group.of_a.size(), group.of_b.size()});
+    return;
+  }
+
+  std::map<std::string_view, const Part*> b_by_name;
+  for (const Part* part : group.of_b) b_by_name[part->name] = part;
+  std::vector<const Part*> left_of_a;
+  for (const Part* part : group.of_a) {
+    if (const auto same = b_by_name.extract(part->name)) {
+      match.pairs.push_back({part, same.mapped()});
+    } else {
+      left_of_a.push_back(part);
+    }
+  }
+  std::erase_if(group.of_b, [&](const Part* part) { return !b_by_name.contains(part->name); });
+
+  // What is left differs in a step number, if it is as much on both sides.
+  if (left_of_a.size() == group.of_b.size()) {
+    for (size_t i = 0; i < left_of_a.size(); ++i)
+      match.pairs.push_back({left_of_a[i], group.of_b[i]});
+  } else {
+    match.only_in_a.insert(match.only_in_a.end(), left_of_a.begin(), left_of_a.end());
+    match.only_in_b.insert(match.only_in_b.end(), group.of_b.begin(), group.of_b.end());
+  }
+}
+
+/// Whether `part` is the checkpoint of a folder that was named by itself, and that `other` is in
+/// its step.
+bool is_named_alone(const Step& step, const Part& part, const Part& other) {
+  return part.name == "." && name_of(step.path) == name_of(other.name);
+}
+
+void match_left_over(const Step& a, const Step& b, PartMatch& match) {
+  const auto pair_first = [&](const auto& belong_together) {
+    for (const Part* of_a : match.only_in_a) {
+      const auto found = std::ranges::find_if(
+          match.only_in_b, [&](const Part* of_b) { return belong_together(*of_a, *of_b); });
+      if (found == match.only_in_b.end()) continue;
+      match.pairs.push_back({of_a, *found});
+      match.only_in_b.erase(found);
+      std::erase(match.only_in_a, of_a);
+      return;
+    }
+  };
+  pair_first([](const Part& of_a, const Part& of_b) { return of_a.is_main && of_b.is_main; });
+  pair_first([&](const Part& of_a, const Part& of_b) {
+    return is_named_alone(a, of_a, of_b) || is_named_alone(b, of_b, of_a);
+  });
+}
+
+/// The last-written files, by their families.
+std::map<std::string, std::string> last_files_of(const Step& step) {
+  std::map<std::string, std::string> names;
+  for (const StepFile& file : step.files) {
+    if (is_named_as(registry().conventions.last_written_files, file.name))
+      names[family_of(file.name)] = file.name;
+  }
+  return names;
+}
+
+}  // namespace
+
+PartMatch match_parts(const Step& a, const Step& b) {
+  std::map<std::string, Group> groups;
+  for (const Part& part : a.parts) groups[group_of(part.name)].of_a.push_back(&part);
+  for (const Part& part : b.parts) groups[group_of(part.name)].of_b.push_back(&part);
+  PartMatch match;
+  for (auto& [name, group] : groups) match_group(std::move(group), match);
+  match_left_over(a, b, match);
+
+  // The parts of a step lie in one array, so their addresses are in their order.
+  std::ranges::sort(match.pairs, {}, &PartPair::a);
+  std::ranges::sort(match.only_in_a);
+  std::ranges::sort(match.only_in_b);
+  return match;
+}
+
+std::vector<Finding> find_missing_parts(const Step& step, const PartMatch& match,
+                                        std::string_view reference_name) {
+  std::vector<Finding> missing;
+  for (const Part* part : match.only_in_b) {
+    missing.push_back(make_finding(
+        Code::missing_part,
+        {.file = as_reported(step, part->label()),
+         .message = fmt::format("{} has this part, and the step does not", reference_name)}));
+  }
+  for (const CountMismatch& mismatch : match.mismatches) {
+    const bool are_pieces = mismatch.kind == PartKind::piece;
+    missing.push_back(make_finding(
+        Code::missing_part,
+        {.file = as_reported(step, mismatch.family),
+         .message = fmt::format("the step has {} of these {}, and {} has {}", mismatch.in_a,
+                                are_pieces ? "model-parallel pieces" : "per-rank files",
+                                reference_name, mismatch.in_b)}));
+    if (!are_pieces) missing.back().severity = Severity::warning;
+  }
+  return missing;
+}
+
+std::vector<Finding> find_missing_last_files(const Step& step, const Step& reference,
+                                             std::string_view reference_name) {
+  const std::map<std::string, std::string> present = last_files_of(step);
+  std::vector<Finding> missing;
+  for (const auto& [family, name] : last_files_of(reference)) {
+    if (present.contains(family)) continue;
+    missing.push_back(make_finding(
+        Code::missing_part,
+        {.file = as_reported(step, name),
+         .message = fmt::format("{} has this file, which is written last, and the step does not",
+                                reference_name)}));
+  }
+  return missing;
+}
+
+}  // namespace shardkit

@@ -1,0 +1,133 @@
+#include "lib/jobs/steps/part_check.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include "lib/check/finite.hpp"
+#include "lib/check/index_check.hpp"
+#include "lib/check/replicas.hpp"
+#include "lib/format/registry.hpp"
+#include "lib/jobs/open.hpp"
+#include "lib/jobs/rank_keys.hpp"
+#include "lib/read/record_reader.hpp"
+#include "lib/read/scan.hpp"
+#include "lib/support/gather.hpp"
+
+namespace shardkit {
+namespace {
+
+/// The entries whose values cannot be trusted or reached, once the records have been scanned.
+std::set<const Entry*> damaged_entries(const Source& source) {
+  const Checkpoint& checkpoint = source.checkpoint();
+  std::set<const Entry*> damaged;
+  for (const Entry& entry : checkpoint.entries()) {
+    Findings geometry;
+    check_geometry(entry, /*report_gaps=*/true, geometry);
+    bool sound = !entry.unusable() && !geometry.has_errors();
+    for_each_copy(entry, [&](ChunkRef chunk) {
+      const uint32_t record = chunk.chunk().record;
+      const bool is_proven =
+          record == kNone ? chunk.box().empty() : source.state(record) != RecordState::unchecked;
+      if (!is_proven) sound = false;
+    });
+    if (!sound) damaged.insert(&entry);
+  }
+  return damaged;
+}
+
+void check_data(const Checkpoint& checkpoint, ValidationLevel level, const Runtime& runtime,
+                Findings& findings) {
+  Source source(checkpoint, runtime);
+  const bool deep = level >= ValidationLevel::deep;
+  findings.add(scan_records(source, deep ? ScanDepth::every_byte : ScanDepth::headers));
+  if (!deep) return;
+  const std::set<const Entry*> damaged = damaged_entries(source);
+  findings.add(compare_replicas(source, Severity::warning, damaged));
+  if (level == ValidationLevel::finite) check_finite(source, damaged, findings);
+  if (auto warning = source.no_checksum_warning("so that data is not verifiable")) {
+    findings.add(std::move(*warning));
+  }
+}
+
+/// What the container of a file shows, where its contents could not be read.
+Findings check_container(const Location& location, ValidationLevel level, const Runtime& runtime) {
+  Findings findings;
+  const DataFile file{.name = location.file, .content = location.folder.open(location.file)};
+  if (!file.content) return findings;
+  const Checkpoint nothing =
+      CheckpointBuilder({.path = location.path, .folder = location.folder}).finish();
+  Source source(nothing, runtime);
+  RecordReader reader(source);
+  try {
+    location.format->check_side_file(file, level, reader, findings);
+  } catch (const Error&) {
+    // The part's own finding says that the file cannot be read.
+    runtime.check_cancelled();
+  }
+  return findings;
+}
+
+/// Checks the tensors that lie in a checkpoint's files and are none of its entries.
+void check_partly_read_files(const Origin& origin, ValidationLevel level, const Runtime& runtime,
+                             Findings& findings) {
+  for (const std::string& name : origin.partly_read_files) {
+    const Location location{.path = origin.folder.path_of(name),
+                            .folder = origin.folder,
+                            .file = name,
+                            .format = registry().first_with_role(name, FileRole::whole)};
+    Findings of_file;
+    try {
+      const Checkpoint file = read_checkpoint({&location, 1}, runtime);
+      check_data(file, level, runtime, of_file);
+    } catch (const Error& error) {
+      runtime.check_cancelled();
+      findings.add(make_finding(Code::unread, {.file = name, .message = error.what()}));
+    }
+    for (Finding finding : of_file.errors()) {
+      finding.file = name;
+      findings.add(std::move(finding));
+    }
+  }
+}
+
+void warn_of_no_data(const Checkpoint& checkpoint, Findings& findings) {
+  if (!holds_no_data(checkpoint) ||
+      findings.totals().contains(make_finding(Code::no_data, {}).code))
+    return;
+  findings.add(make_finding(
+      Code::no_data, {.message = checkpoint.entries().empty() ? "it has no keys"
+                                                              : "all of its tensors are empty"}));
+}
+
+}  // namespace
+
+Findings check_part(const Part& part, const OpenPart& open, ValidationLevel level,
+                    const Runtime& runtime) {
+  const bool is_beside = part.is_one_file && !part.is_main;
+  if (!open.selected) {
+    Findings findings = is_beside ? check_container(part.location, level, runtime) : Findings();
+    findings.add(make_finding(Code::unread, {.message = open.refusal}));
+    return findings;
+  }
+  const Checkpoint& checkpoint = *open.selected;
+  // A broken file beside a checkpoint's own has the codes of its container, which scripts rely on.
+  if (part.is_side_file && checkpoint.incomplete()) {
+    Findings findings = check_container(part.location, ValidationLevel::headers, runtime);
+    if (findings.has_errors()) return findings;
+  }
+
+  Findings findings = check_index(checkpoint, runtime);
+  if (!checkpoint.incomplete()) warn_of_rank_holes(checkpoint, findings);
+  warn_of_no_data(*open.stored, findings);
+  if (level == ValidationLevel::metadata || !checkpoint.has_data()) return findings;
+  check_data(checkpoint, level, runtime, findings);
+  // Where keys are selected, damage in the others does not count.
+  const bool is_whole = open.stored->entries().size() == checkpoint.entries().size();
+  if (level >= ValidationLevel::deep && is_whole &&
+      !broadcast(*runtime.team, findings.has_errors())) {
+    check_partly_read_files(checkpoint.origin(), level, runtime, findings);
+  }
+  return findings;
+}
+
+}  // namespace shardkit

@@ -1,0 +1,148 @@
+#include "lib/jobs/steps/shape_check.hpp"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "lib/check/json_syntax.hpp"
+#include "lib/format/registry.hpp"
+#include "lib/jobs/rank_keys.hpp"
+#include "lib/jobs/steps/names.hpp"
+#include "lib/jobs/steps/parts.hpp"
+#include "lib/jobs/steps/pointer.hpp"
+#include "lib/support/limits.hpp"
+#include "lib/text/format.hpp"
+
+namespace shardkit {
+namespace {
+
+/// The lowest number from 0 that `numbers` skips; nothing if it skips none.
+std::optional<int64_t> first_hole(const std::set<int64_t>& numbers) {
+  int64_t expected = 0;
+  for (const int64_t number : numbers) {
+    if (number != expected) return expected;
+    ++expected;
+  }
+  return std::nullopt;
+}
+
+void check_piece_numbers(const Step& step, Findings& findings) {
+  // By the pieces' name with `*` for their numbers, then by the place of a number in the name.
+  std::map<std::string, std::map<size_t, std::set<int64_t>>> ranks;
+  for (const Part& part : step.parts) {
+    std::string folder;
+    for (const std::string& name : split(part.name, '/')) {
+      const PiecePattern* pattern = piece_pattern_of(name);
+      if (pattern != nullptr && pattern->counts_ranks) {
+        std::string family = family_of(name);
+        std::ranges::replace(family, '#', '*');
+        const std::vector<int64_t> numbers = numbers_in(name);
+        for (size_t i = 0; i < numbers.size(); ++i) ranks[folder + family][i].insert(numbers[i]);
+      }
+      folder += name + "/";
+    }
+  }
+  for (const auto& [family, by_place] : ranks) {
+    for (const auto& [place, numbers] : by_place) {
+      const std::optional<int64_t> hole = first_hole(numbers);
+      if (!hole) continue;
+      findings.add(
+          make_finding(Code::missing_file,
+                       {.file = as_reported(step, family),
+                        .message = fmt::format("there is a piece for rank {}, but none for rank {}",
+                                               *numbers.rbegin(), *hole)}));
+    }
+  }
+}
+
+void check_rank_numbers(const Step& step, Findings& findings) {
+  std::map<std::string, std::set<int64_t>> ranks;
+  for (const Part& part : step.parts) {
+    if (part.kind != PartKind::per_rank) continue;
+    if (const std::optional<RankInKey> rank = find_rank_in_file_name(part.name))
+      ranks[rank->family].insert(rank->rank);
+  }
+  for (const auto& [family, numbers] : ranks) {
+    const std::optional<int64_t> hole = first_hole(numbers);
+    if (!hole) continue;
+    findings.add(
+        make_finding(Code::rank_hole,
+                     {.file = as_reported(step, family),
+                      .message = fmt::format("there is a file for rank {}, but none for rank {}",
+                                             *numbers.rbegin(), *hole)}));
+  }
+}
+
+void check_companions(const Step& step, Findings& findings) {
+  for (const Part& part : step.parts) {
+    for (const Companion& companion : registry().conventions.companions) {
+      if (part.location.file != companion.file || part.location.folder.has_file(companion.needs))
+        continue;
+      findings.add(make_finding(
+          Code::missing_file,
+          {.file = as_reported(step, part.prefix + std::string(companion.needs)),
+           .message = fmt::format("the file is missing, and {} is of no use without it",
+                                  companion.file)}));
+    }
+  }
+}
+
+/// People delete an engine's checkpoint to save space and keep the weights, so this is no damage.
+void check_own_pointer(const Step& step, Findings& findings) {
+  const std::optional<Pointer> pointer = read_pointer(step.folder);
+  if (!pointer || pointer->step) return;
+  Finding warning =
+      make_finding(Code::missing_part, {.file = as_reported(step, pointer->name),
+                                        .message = fmt::format("it names {}, which is not there",
+                                                               quote(shorten(pointer->tag, 60)))});
+  warning.severity = Severity::warning;
+  findings.add(std::move(warning));
+}
+
+void check_json_file(const Step& step, const StepFile& file, Findings& findings) {
+  const auto add = [&](Code code, std::string message) {
+    findings.add(
+        make_finding(code, {.file = as_reported(step, file.name), .message = std::move(message)}));
+  };
+  if (file.size > limits::kJsonBytes)
+    return add(Code::unread, "it is too large to be checked as JSON");
+  try {
+    // A log may grow while the step is read, and that is no change to the step.
+    std::optional<std::string> text =
+        step.folder.store().glance(step.folder.path_of(file.name), limits::kJsonBytes);
+    if (!text) return add(Code::unread, "it has vanished");
+    if (std::optional<std::string> fault = find_json_fault(std::move(*text)))
+      add(Code::bad_metadata, std::move(*fault));
+  } catch (const Error& error) {
+    add(Code::unread, error.what());
+  }
+}
+
+bool is_json_to_check(const StepFile& file) {
+  // Editors keep JSON with comments in hidden folders, and macOS a file's attributes under "._".
+  const std::string name = name_of(file.name);
+  const std::string folder = file.name.substr(0, file.name.size() - name.size());
+  return !file.is_in_part && name.ends_with(".json") && !is_hidden(folder) &&
+         !name.starts_with("._");
+}
+
+}  // namespace
+
+void check_step_shape(const Step& step, Findings& findings) {
+  for (const Finding& warning : unread_warnings(step)) findings.add(warning);
+  if (step.is_one_file) return;
+  check_piece_numbers(step, findings);
+  check_rank_numbers(step, findings);
+  check_companions(step, findings);
+  check_own_pointer(step, findings);
+  for (const std::string& name : step.empty_folders) {
+    if (!names_training_state(name_of(name))) continue;
+    findings.add(make_finding(
+        Code::no_data, {.file = as_reported(step, name), .message = "the folder holds no files"}));
+  }
+  for (const StepFile& file : step.files) {
+    if (is_json_to_check(file)) check_json_file(step, file, findings);
+  }
+}
+
+}  // namespace shardkit

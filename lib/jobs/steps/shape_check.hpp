@@ -1,0 +1,13 @@
+/// The checks of a step that concern no single part.
+#pragma once
+
+#include "lib/findings/findings.hpp"
+#include "lib/jobs/steps/step.hpp"
+
+namespace shardkit {
+
+/// Adds the files that no reader took, pieces and per-rank files that their numbering shows to be
+/// missing, files that lack a companion, empty parts, and JSON files that do not parse.
+void check_step_shape(const Step& step, Findings& findings);
+
+}  // namespace shardkit
