@@ -61,7 +61,7 @@ class InspectCommand final : public Command {
       print_inspection_json(console, step_info, info, inspection, views_);
     } else {
       print_inspection(console, info, inspection, views_);
-      if (step_info.parts.size() > 1) print_parts(console, step_info, info.path);
+      if (!asks_for_keys && step_info.parts.size() > 1) print_parts(console, step_info, info.path);
     }
     if (inspection.errors.empty()) return kExitOk;
     console.report_damage(inspection.errors);

@@ -60,7 +60,9 @@ class TorchSaveFormat final : public Format {
     // Other programs use these suffixes too, so the name counts only where the content is plainly
     // broken.
     const bool is_broken = head.size() < kZipMagic.size() || !describe_impostor(head).empty();
-    return is_broken && role_of(name) == FileRole::whole ? Evidence::name : Evidence::none;
+    if (!is_broken || role_of(name) != FileRole::whole) return Evidence::none;
+    // Raw data is called .bin too, and may well start with zeros.
+    return name.ends_with(".bin") && head.starts_with('\0') ? Evidence::guess : Evidence::name;
   }
 
   [[nodiscard]] FileRole role_of(const std::string& name) const override {

@@ -21,17 +21,14 @@ Folder open_run(const std::string& path, const Runtime& runtime) {
   return {store, path};
 }
 
-void add_facts(const Step& step, const Runtime& runtime, StepSummary& summary) {
+void add_facts(const Step& step, StepSummary& summary) {
   for (const StepFile& file : step.files) summary.bytes += file.size;
   if (step.parts.empty()) return;
   const auto weights = std::ranges::find_if(step.parts, [](const Part& part) {
     return part.is_main || !names_training_state(part.name);
   });
-  const Part& part = weights != step.parts.end() ? *weights : step.parts[0];
-  summary.format = part.format;
-  if (part.kind != PartKind::ordinary) return;
-  if (const OpenPart open = open_part(step, part, runtime); open.stored)
-    summary.world_size = open.stored->world_size();
+  summary.format = (weights != step.parts.end() ? *weights : step.parts[0]).format;
+  for (const Part& part : step.parts) summary.world_size = std::max(summary.world_size, part.world_size);
 }
 
 /// Whether all that the step has so far are files that the sound one has too, such as its config.
@@ -101,7 +98,7 @@ class Run {
       // A store watches all that it has opened, and the trainer may delete an old step meanwhile.
       const Folder run(store_for(folder_.path(), runtime_), folder_.path(), entry);
       Step step = survey_step(locate_step_in(run, entry), runtime_);
-      add_facts(step, runtime_, summary);
+      add_facts(step, summary);
       if (!entry.is_unfinished) judge_contents(step, position, level, summary);
       if (!entry.is_unfinished && !summary.finding && !oldest_sound_)
         oldest_sound_ = {position, std::move(step)};

@@ -1,11 +1,14 @@
-"""`shardkit latest`."""
+"""`shardkit latest` and `shardkit list`."""
 
 import os
 import shutil
 
+import checkpoints
 import pytest
 import torch
-from harness import DEMO, fixture, refusal, report, run
+from harness import DEMO, fixture, refusal, report, run, single_spaced
+from safetensors.torch import save_file
+from steps import copy, dcp_steps, piece_step, plain_step, saved, two_part_step
 
 
 def copy_demo(folder, *names):
@@ -92,3 +95,153 @@ def test_a_newer_step_that_is_a_broken_link_cannot_be_judged(tmp_path):
     assert report("latest", tmp_path)["path"] == f"{tmp_path}/step-9"
     (tmp_path / "step-10").symlink_to("not-mounted")
     assert "step-10: it is a broken link" in refusal("latest", tmp_path)
+
+
+def latest(*words):
+    return os.path.basename(report("latest", *words)["path"])
+
+
+def verdicts(*words, status):
+    steps = report("list", *words, status=status)["steps"]
+    return {os.path.basename(s["path"]): s["ok"] or s["finding"]["code"] for s in steps}
+
+
+@pytest.mark.parametrize(
+    ("case", "sound", "broken", "code"),
+    [
+        ("trainer", "checkpoint-2", "checkpoint-4", "missing-part"),
+        ("trainer-deepspeed", "checkpoint-1", "checkpoint-2", "missing-file"),
+        ("megatron-legacy", "iter_0000010", "iter_0000020", "truncated-file"),
+    ],
+)
+def test_the_broken_steps_of_real_runs_are_passed_over(case, sound, broken, code):
+    assert latest(saved(case)) == sound
+    assert verdicts(saved(case), status=1) == {sound: True, broken: code}
+
+
+def test_a_step_must_have_what_every_earlier_sound_step_has(tmp_path):
+    whole = two_part_step(tmp_path / "checkpoint-2")
+    # The oldest is damaged, so what it has besides is no measure.
+    torch.save({}, copy(whole, tmp_path / "checkpoint-1") / "extra.pt")
+    (tmp_path / "checkpoint-1/optimizer_0/.metadata").unlink()
+    torch.save({"a": 1}, copy(whole, tmp_path / "checkpoint-3") / "ema.pt")
+    two_part_step(tmp_path / "checkpoint-4", world=1)
+    (copy(whole, tmp_path / "checkpoint-5") / "trainer_state.json").unlink()
+    copy(whole / "pytorch_model_fsdp_0", tmp_path / "checkpoint-6/pytorch_model_fsdp_0")
+    assert verdicts(tmp_path, status=1) == {
+        "checkpoint-1": "missing-metadata",
+        "checkpoint-2": True,
+        "checkpoint-3": True,
+        "checkpoint-4": True,
+        "checkpoint-5": "missing-part",
+        "checkpoint-6": "missing-part",
+    }
+    assert latest(tmp_path) == "checkpoint-4"
+    assert latest(tmp_path, "--allow-partial") == "checkpoint-6"
+
+
+def test_a_step_that_has_only_its_config_so_far_is_passed_over_and_a_strange_one_is_not(tmp_path):
+    copy(saved("trainer") / "checkpoint-2", tmp_path / "checkpoint-2")
+    (tmp_path / "checkpoint-4").mkdir()
+    shutil.copy(tmp_path / "checkpoint-2/config.json", tmp_path / "checkpoint-4")
+    assert latest(tmp_path) == "checkpoint-2"
+    (tmp_path / "checkpoint-4/weights.xyz").write_text("another format")
+    assert "checkpoint-4: it holds files, but no checkpoint" in refusal("latest", tmp_path)
+    assert verdicts(tmp_path, status=2) == {"checkpoint-2": True, "checkpoint-4": "unread"}
+
+
+def test_a_step_with_fewer_pieces_is_passed_over(tmp_path):
+    piece_step(tmp_path / "step-1", 4)
+    (piece_step(tmp_path / "step-2", 4) / "consolidated.03.pth").unlink()
+    assert latest(tmp_path) == "step-1"
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [{}, {"a": torch.empty(0)}, {"a": torch.ones(2, device="meta")}],
+    ids=["none", "empty", "meta"],
+)
+def test_a_step_whose_weights_hold_no_data_is_passed_over(tmp_path, weights):
+    for name, tensors in (("step-1", {"a": torch.ones(2)}), ("step-2", weights)):
+        (tmp_path / name).mkdir()
+        torch.save(tensors, tmp_path / name / "model.pt")
+        torch.save({"exp_avg": torch.ones(2)}, tmp_path / name / "optimizer.pt")
+    assert verdicts(tmp_path, "--allow-partial", status=1) == {"step-1": True, "step-2": "no-data"}
+
+
+def test_the_final_model_at_the_top_is_no_step(tmp_path):
+    plain_step(tmp_path / "checkpoint-500")
+    for name in ("model-00001-of-00002", "model-00002-of-00002", "model.fp16"):
+        save_file({name: torch.ones(1)}, tmp_path / f"{name}.safetensors")
+    assert latest(tmp_path) == "checkpoint-500"
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "trainer/ckpt/checkpoint-2",
+        "trainer-deepspeed/ckpt/checkpoint-1",
+        "accelerate/ckpt",
+        "megatron-legacy/ckpt/iter_0000010",
+    ],
+)
+def test_a_step_is_not_taken_for_a_run(case):
+    assert "is a checkpoint; name the folder" in refusal(
+        "latest", saved("trainer").parents[1] / case
+    )
+
+
+def test_the_steps_are_the_largest_family_unless_a_glob_says_otherwise(tmp_path):
+    dcp_steps(tmp_path, "step-500", "step-1000", "step-1000-w6", "hf-bf16")
+    for day in range(3):
+        (tmp_path / f"logs-{day}").mkdir()
+        (tmp_path / f"logs-{day}/events").write_text("")
+    done = run("latest", tmp_path)
+    assert done.stdout == f"{tmp_path}/step-1000\n"
+    assert "left aside: step-1000-w6" in done.stderr
+    assert latest(tmp_path, "--steps", "*-w6") == "step-1000-w6"
+    dcp_steps(tmp_path, "step-500-w6")
+    assert "choose some with --steps" in refusal("latest", tmp_path)
+
+
+def test_last_files_are_no_rivals_of_the_steps(tmp_path):
+    for name in ("epoch=0-step=5", "last", "last-v1", "last-v2"):
+        torch.save({"w": torch.ones(2)}, tmp_path / f"{name}.ckpt")
+    assert latest(tmp_path) == "epoch=0-step=5.ckpt"
+    torch.save({"w": torch.ones(2)}, tmp_path / "epoch=1-step=9-last.ckpt")
+    assert latest(tmp_path) == "epoch=1-step=9-last.ckpt"
+
+
+def test_a_marker_beside_a_step_says_that_it_is_unfinished(tmp_path):
+    dcp_steps(tmp_path, "step=1", "step=2")
+    (tmp_path / "step=2-unfinished").write_text("")
+    assert latest(tmp_path) == "step=1"
+
+
+def test_finite_passes_over_a_step_that_diverged(tmp_path):
+    plain_step(tmp_path / "checkpoint-1")
+    plain_step(tmp_path / "checkpoint-2", moment=float("nan"))
+    assert latest(tmp_path) == "checkpoint-2"
+    assert latest(tmp_path, "--finite") == "checkpoint-1"
+
+
+def test_list_gives_each_step_with_its_facts_oldest_first(tmp_path):
+    dcp_steps(tmp_path, "step-9")
+    checkpoints.save({"w": torch.ones(4, 3)}, tmp_path / "step-10", 4)
+    (tmp_path / "step-10/notes.txt").write_text("counted too")
+    size = sum(file.stat().st_size for file in (tmp_path / "step-10").iterdir())
+    older, newer = report("list", tmp_path)["steps"]
+    assert older["path"] == f"{tmp_path}/step-9"
+    assert newer == {
+        "path": f"{tmp_path}/step-10",
+        "ok": True,
+        "bytes": size,
+        "format": "dcp",
+        "world_size": 4,
+    }
+    assert single_spaced(run("list", tmp_path).stdout).endswith("KiB dcp 4 ok")
+    assert report("list", saved("trainer-deepspeed"), status=1)["steps"][0]["world_size"] == 2
+
+
+def test_a_folder_without_steps_has_nothing_to_list(tmp_path):
+    assert "holds no step" in refusal("list", tmp_path, status=1)

@@ -24,7 +24,8 @@ NUMERIC_CASES = [
 def run(*words, status=0, program=SHARDKIT, **options):
     command = [program, *map(str, words)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
-    assert done.returncode == status, done.stdout[-2000:] + done.stderr[-2000:]
+    allowed = status if isinstance(status, tuple) else (status,)
+    assert done.returncode in allowed, done.stdout[-2000:] + done.stderr[-2000:]
     return done
 
 

@@ -183,6 +183,49 @@ TEST_CASE("find_latest passes over a damaged step, and says why") {
   CHECK(report.passed_over.at(0).reason.code == "missing-file");
 }
 
+TEST_CASE("a trainer may move its pointer while a step is being copied") {
+  namespace fs = std::filesystem;
+  const TempFolder work;
+  fs::create_directory(work / "run");
+  write_counting(work / "run/step-1");
+  reshard(*open_checkpoint(work / "run/step-1"), work / "run/step-2", {.layout = {.world_size = 4}});
+  const std::string pointer = work / "run/latest";
+  std::function<void(const char*)> point_to = [&](const char* step) { std::ofstream(pointer) << step << "\n"; };
+  std::string typed = work / "run";
+  SUBCASE("a file") {}
+  SUBCASE("a link") {
+    point_to = [&](const char* step) {
+      fs::remove(pointer);
+      fs::create_directory_symlink(step, pointer);
+    };
+    SUBCASE("of the run that is named") {}
+    SUBCASE("that is named itself") { typed = pointer; }
+  }
+
+  point_to("step-1");
+  const std::shared_ptr<const Step> step = open_step(typed);
+  point_to("step-2/");
+  convert_step(*step, work / "out", {});
+  CHECK(snapshot(work / "out") == snapshot(work / "run/step-1"));
+}
+
+TEST_CASE("a step is opened, validated, resharded and listed with all of its parts") {
+  const TempFolder work;
+  write_counting(work / "run/step-1/model");
+  write_counting(work / "run/step-1/optimizer");
+  const std::shared_ptr<const Step> step = open_step(work / "run/step-1");
+  CHECK(describe_step(*step).parts.at(1).name == "optimizer");
+  CHECK(describe(*open_weights(*step)).path == work / "run/step-1/model");
+
+  reshard_whole_step(*step, work / "run/step-2", {.layout = {.world_size = 3}});
+  CHECK(validate_step(*open_step(work / "run/step-2"), step.get()).part_count == 2);
+  std::filesystem::remove_all(work / "run/step-2/optimizer");
+  CHECK(validate_step(*open_step(work / "run/step-2"), step.get()).findings.at(0).code == "missing-part");
+  const RunReport run = list_steps(work / "run");
+  CHECK(run.steps.at(0).verdict == Verdict::sound);
+  CHECK(run.steps.at(1).verdict == Verdict::unsound);
+}
+
 TEST_CASE("a plan is reported, saved, and then followed") {
   const TempFolder work;
   const auto source = write_counting(work / "in");

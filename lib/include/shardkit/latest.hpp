@@ -50,7 +50,7 @@ struct StepSummary {
   std::int64_t bytes = 0;          ///< Of all its files.
   /// Of its main part, or else of the first that may hold weights.
   std::optional<std::string> format;
-  std::optional<int> world_size;
+  std::optional<int> world_size;  ///< The largest that a part tells.
 };
 
 struct RunReport {

@@ -33,6 +33,7 @@ struct Part {
   /// It is one file, in or beneath the folder of another part.
   bool is_side_file = false;
   std::string format;
+  std::optional<int> world_size;  ///< If its index has been read and tells it.
   /// Null if it is read anew for each use.
   std::shared_ptr<const Checkpoint> checkpoint;
   /// Why it cannot be read, if that is known already.

@@ -206,6 +206,7 @@ class Surveyor {
   void take_index(Part& part, std::shared_ptr<const Checkpoint> checkpoint) {
     const Origin& origin = checkpoint->origin();
     part.format = origin.format;
+    part.world_size = checkpoint->world_size();
     for (const std::string& name : files_of(*checkpoint)) claim(part, part.prefix + name);
     for (const FileInfo& item : part.location.folder.listing()) {
       if (origin.kind_of_file && is_free(part.prefix + item.name))
