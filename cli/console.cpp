@@ -18,15 +18,6 @@ namespace {
 
 constexpr size_t kHangingIndent = 4;
 
-[[noreturn]] void stdout_failed() {
-  const int cause = errno;
-  if (cause == EPIPE) {
-    std::signal(SIGPIPE, SIG_DFL);
-    std::raise(SIGPIPE);
-  }
-  throw Error("cannot write to standard output: " + std::generic_category().message(cause));
-}
-
 bool is_capable_terminal(int fd) {
   const char* terminal = std::getenv("TERM");
   return isatty(fd) != 0 && (terminal == nullptr || std::string_view(terminal) != "dumb");
@@ -54,6 +45,23 @@ std::string styled(bool enabled, Style style, std::string_view text) {
 }
 
 }  // namespace
+
+void Console::stdout_failed() const {
+  const int cause = errno;
+  std::string message =
+      "cannot write to standard output: " + std::generic_category().message(cause);
+  if (committed_target) {
+    message = fmt::format("the output is in place at {}, and only the report is lost: {}",
+                          printable(*committed_target), message);
+  }
+  if (cause == EPIPE) {
+    // A closed pipe needs no words, unless its status could be taken for a job that failed.
+    if (committed_target) std::fputs((message + "\n").c_str(), stderr);
+    std::signal(SIGPIPE, SIG_DFL);
+    std::raise(SIGPIPE);
+  }
+  throw Error(message);
+}
 
 void Console::print(std::string_view text) {
   if (silent || stdout_taken) return;

@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <functional>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -26,6 +27,8 @@ class Console {
   bool silent = false;
   /// A report goes to standard output, so print() drops its text.
   bool stdout_taken = false;
+  /// Set once a writer has committed, so that a failure to print says that the output is there.
+  std::optional<std::string> committed_target;
 
   /// Throws Error if the write fails, and ends the program quietly if the reader has gone.
   void print(std::string_view text);
@@ -57,6 +60,7 @@ class Console {
  private:
   using Clock = std::chrono::steady_clock;
 
+  [[noreturn]] void stdout_failed() const;
   [[nodiscard]] bool colors(int fd) const;
   [[nodiscard]] std::string describe_for(int fd, const Finding& finding) const;
   void to_stderr(std::string_view text);

@@ -1,6 +1,7 @@
 #include "cli/signals.hpp"
 
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include <csignal>
 #include <initializer_list>
@@ -11,9 +12,21 @@ namespace {
 std::atomic<bool> cancelled = false;
 std::atomic<int> caught_signal = 0;
 
+/// Without SA_RESTART, so that the signal ends a wait on a pipe.
+void interrupt_on(int number, void (*handler)(int)) {
+  struct sigaction action {};
+  action.sa_handler = handler;
+  sigaction(number, &action, nullptr);
+}
+
+void ring_again(int /*number*/) { alarm(1); }
+
 void on_stop_signal(int number) {
   caught_signal = number;
   cancelled = true;
+  // A wait that begins only after this signal is ended by an alarm, which rings every second.
+  interrupt_on(SIGALRM, ring_again);
+  alarm(1);
 }
 
 }  // namespace
@@ -31,8 +44,9 @@ void prepare_process() {
 void catch_stop_signals() {
   for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
     // A signal that nohup or the shell has turned off stays off.
-    const auto previous = std::signal(number, on_stop_signal);
-    if (previous == SIG_IGN) std::signal(number, SIG_IGN);
+    struct sigaction previous {};
+    sigaction(number, nullptr, &previous);
+    if (previous.sa_handler != SIG_IGN) interrupt_on(number, on_stop_signal);
   }
 }
 

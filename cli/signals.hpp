@@ -8,7 +8,8 @@ namespace shardkit::cli {
 /// the limit on open files as far as it goes.
 void prepare_process();
 
-/// From now on SIGINT, SIGTERM and SIGHUP only set cancel_flag(), so that a writer can clean up.
+/// From now on SIGINT, SIGTERM and SIGHUP only set cancel_flag() and end any wait on a pipe, so
+/// that a writer can clean up.
 void catch_stop_signals();
 
 [[nodiscard]] const std::atomic<bool>& cancel_flag();

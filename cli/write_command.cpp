@@ -54,6 +54,7 @@ int WriteCommand::write(Session& session) {
   options_.team = session.team;
   catch_stop_signals();
   const ConvertReport report = convert(*source, target_, options_, session.resources);
+  if (!options_.dry_run) session.console.committed_target = target_;
   const double seconds =
       std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
   if (session.console.json) {

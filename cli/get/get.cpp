@@ -51,7 +51,9 @@ class GetCommand final : public Command {
       // Progress would be drawn in among the values.
       session.resources.progress = {};
     }
-    const Reader reader(session.open(path_, open_), session.resources);
+    const std::shared_ptr<const Checkpoint> checkpoint = session.open(path_, open_);
+    if (output) output->keep_as_private_as(*checkpoint);
+    const Reader reader(checkpoint, session.resources);
     const EntryInfo entry = reader.entry(key_);
     if (!entry.is_tensor) {
       print_object(session.console, reader);
@@ -77,6 +79,7 @@ class GetCommand final : public Command {
     const Selection selection = parse_slice(slice_, entry.shape);
     catch_stop_signals();
     write_npy(reader, key_, selection.box, selection.shape(), output);
+    if (!output.is_standard_output()) console.committed_target = output.path();
     if (npy_widens(entry.dtype)) {
       console.note(fmt::format("NumPy has no {}, so its numbers are written as float32",
                                dtype_name(entry.dtype)));

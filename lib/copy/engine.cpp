@@ -25,10 +25,14 @@ CopyOutcome run_copy_plan(Source& source, const CopyPlan& plan, const std::strin
                           const std::string& shown_root) {
   const Runtime& runtime = source.runtime();
   Team& team = *runtime.team;
+  // The others look at no path until the leader has made it, since NFS remembers a missing name.
+  if (!team.leads()) wait_for_leader(team);
   OutputFiles files(*runtime.posix, root, shown_root, files_to_create(plan),
                     planned_bytes(plan.files));
-  if (team.leads()) files.create(runtime);
-  wait_for_leader(team);
+  if (team.leads()) {
+    files.create(runtime);
+    wait_for_leader(team);
+  }
 
   SharedPageGuard guard(files, sysconf(_SC_PAGESIZE));
   Writable& shared = team.size() > 1 ? static_cast<Writable&>(guard) : files;

@@ -9,9 +9,11 @@
 #include <cerrno>
 #include <climits>
 #include <cstdlib>
+#include <filesystem>
 #include <random>
 #include <utility>
 
+#include "lib/io/inputs.hpp"
 #include "lib/support/limits.hpp"
 #include "lib/text/format.hpp"
 
@@ -35,13 +37,22 @@ bool reserve_descriptor() {
   return false;
 }
 
+/// After a signal has interrupted a call on `path`.
+void stop_if_pipe(const std::string& path) {
+  std::error_code error;
+  if (std::filesystem::is_other(path, error)) throw_cannot_run("interrupted");
+}
+
 }  // namespace
 
-File::File(const Posix& posix, const std::string& path, int flags, const std::string& shown_as)
+File::File(const Posix& posix, const std::string& path, int flags, const std::string& shown_as,
+           mode_t mode)
     : posix_(posix), name_(shown_as.empty() ? path : shown_as) {
-  do {
-    fd_ = posix.open(path.c_str(), flags);
-  } while (fd_ < 0 && errno == EINTR);
+  while (true) {
+    fd_ = posix.open(path.c_str(), flags, mode);
+    if (fd_ >= 0 || errno != EINTR) break;
+    stop_if_pipe(path);
+  }
   if (fd_ < 0) throw_errno((flags & O_CREAT) != 0 ? "create" : "open", name_);
 }
 
@@ -133,7 +144,7 @@ void ScratchFile::resize(int64_t size) {
     const std::string path =
         fmt::format("{}/.shardkit-scratch-{:x}{:x}", folder_, random(), random());
     file_ = std::make_unique<File>(posix_, path, O_RDWR | O_CREAT | O_EXCL,
-                                   "a scratch file in " + folder_);
+                                   "a scratch file in " + folder_, S_IRUSR | S_IWUSR);
     ::unlink(path.c_str());
   }
   size_ = size;
@@ -155,12 +166,16 @@ void sync_folder(const Posix& posix, const std::string& folder) {
 
 std::string read_text_file(const std::string& path) {
   const File file(system_posix(), path, O_RDONLY);
+  note_input(path);
   std::string text;
   std::array<char, 16 * kKiB> block;
   while (true) {
     const ssize_t count = ::read(file.fd(), block.data(), block.size());
     if (count == 0) break;
-    if (count < 0 && errno == EINTR) continue;
+    if (count < 0 && errno == EINTR) {
+      stop_if_pipe(path);
+      continue;
+    }
     if (count < 0) throw_errno("read", path);
     text.append(block.data(), count);
     if (std::ssize(text) > limits::kJsonBytes) {

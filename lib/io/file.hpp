@@ -1,4 +1,5 @@
-/// Local files. Every failure throws an Error that names the path and the cause.
+/// Local files. Every failure throws an Error that names the path and the cause. A wait on a pipe
+/// could last for ever, so a signal whose handler does not restart system calls ends it.
 #pragma once
 
 #include <atomic>
@@ -14,7 +15,8 @@ namespace shardkit {
 class File {
  public:
   /// `shown_as` is the name in messages, where the real path is a temporary one.
-  File(const Posix& posix, const std::string& path, int flags, const std::string& shown_as = {});
+  File(const Posix& posix, const std::string& path, int flags, const std::string& shown_as = {},
+       mode_t mode = kAnyFileMode);
   File(const File&) = delete;
   File& operator=(const File&) = delete;
   ~File();

@@ -1,6 +1,5 @@
 #include "lib/io/local_store.hpp"
 
-#include <dirent.h>
 #include <fcntl.h>
 #include <sys/stat.h>
 
@@ -9,9 +8,12 @@
 #include <filesystem>
 #include <map>
 #include <mutex>
+#include <set>
 
 #include "lib/io/file.hpp"
+#include "lib/io/inputs.hpp"
 #include "lib/io/page_cache.hpp"
+#include "lib/io/paths.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit {
@@ -37,24 +39,6 @@ std::optional<FileVersion> version_of(const std::string& path) {
   if (!S_ISREG(status.st_mode) && !S_ISDIR(status.st_mode)) return std::nullopt;
   return FileVersion{status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec,
                      S_ISDIR(status.st_mode)};
-}
-
-/// Sorted.
-std::vector<std::string> names_in(const std::string& folder) {
-  const std::unique_ptr<DIR, int (*)(DIR*)> stream(opendir(folder.c_str()), closedir);
-  if (!stream) throw_errno("list", folder);
-  std::vector<std::string> names;
-  while (true) {
-    // readdir() returns null both at the end and on an error; only errno tells them apart.
-    errno = 0;
-    const dirent* item = readdir(stream.get());
-    if (item == nullptr) break;
-    const std::string_view name = item->d_name;
-    if (name != "." && name != "..") names.emplace_back(name);
-  }
-  if (errno != 0) throw_errno("list", folder);
-  std::sort(names.begin(), names.end());
-  return names;
 }
 
 class LocalFile final : public Readable {
@@ -92,14 +76,14 @@ class LocalStore final : public Store {
 
   [[nodiscard]] std::vector<FileInfo> list(const std::string& folder) const override {
     std::vector<FileInfo> files;
-    for (const std::string& name : names_in(folder)) {
+    for (const std::string& name : list_names(folder)) {
       if (auto info = stat(fmt::format("{}/{}", folder, name))) files.push_back(std::move(*info));
     }
     return files;
   }
 
   [[nodiscard]] std::vector<std::string> broken_links(const std::string& folder) const override {
-    std::vector<std::string> names = names_in(folder);
+    std::vector<std::string> names = list_names(folder);
     std::erase_if(names, [&](const std::string& name) {
       const std::string path = fmt::format("{}/{}", folder, name);
       std::error_code error;
@@ -113,7 +97,10 @@ class LocalStore final : public Store {
     if (!version || version->is_folder) return nullptr;
     const std::lock_guard lock(mutex_);
     const bool is_new = opened_.emplace(path, *version).second;
-    if (is_new) *opened_bytes_ += version->size;
+    if (is_new) {
+      *opened_bytes_ += version->size;
+      note_as_input(path);
+    }
     return std::make_shared<LocalFile>(posix_, path, version->size, opened_bytes_);
   }
 
@@ -128,9 +115,18 @@ class LocalStore final : public Store {
   }
 
  private:
+  /// Resolving a path is slow, so the first file of a folder stands for the ordinary ones after it.
+  void note_as_input(const std::string& path) const {
+    const bool is_first = noted_folders_.insert(parent_of(path)).second;
+    const bool has_hidden_name = path.find(kHiddenMark) != std::string::npos;
+    std::error_code error;
+    if (is_first || has_hidden_name || std::filesystem::is_symlink(path, error)) note_input(path);
+  }
+
   const Posix& posix_;
   mutable std::mutex mutex_;
   mutable std::map<std::string, FileVersion> opened_;
+  mutable std::set<std::string> noted_folders_;
   /// The total size of the opened files. They share it, since they may outlive the store.
   std::shared_ptr<std::atomic<int64_t>> opened_bytes_ = std::make_shared<std::atomic<int64_t>>();
 };

@@ -9,6 +9,7 @@
 #include <set>
 
 #include "lib/io/page_cache.hpp"
+#include "lib/io/paths.hpp"
 #include "lib/io/store.hpp"
 #include "lib/support/limits.hpp"
 
@@ -29,7 +30,13 @@ bool is_declined_reservation(int error) {
 }
 
 std::string beneath(const std::string& root, const std::string& name) {
-  return name.empty() ? root : root + "/" + name;
+  if (name.empty()) return root;
+  return root.ends_with('/') ? root + name : root + "/" + name;
+}
+
+std::string without_final_slash(std::string path) {
+  while (path.size() > 1 && path.ends_with('/')) path.pop_back();
+  return path;
 }
 
 }  // namespace
@@ -43,8 +50,10 @@ OutputFiles::Target::Target(const Posix& posix, const OutputFile& planned, std::
 
 OutputFiles::OutputFiles(const Posix& posix, std::string root, const std::string& shown_root,
                          std::span<const OutputFile> files, int64_t expected_bytes)
-    : posix_(posix), root_(std::move(root)), forgets_pages_(outgrows_page_cache(expected_bytes)) {
-  const int64_t type = file_system_of(parent_of(root_));
+    : posix_(posix),
+      root_(without_final_slash(std::move(root))),
+      forgets_pages_(outgrows_page_cache(expected_bytes)) {
+  const int64_t type = file_system_of(nearest_existing(parent_of(root_)));
   in_memory_ = type == TMPFS_MAGIC;
   takes_turns_ = in_memory_ || type == EXT4_SUPER_MAGIC || type == XFS_SUPER_MAGIC;
   for (const OutputFile& file : files) {
@@ -53,7 +62,8 @@ OutputFiles::OutputFiles(const Posix& posix, std::string root, const std::string
 }
 
 void OutputFiles::create(const Runtime& runtime) {
-  std::set<std::string> folders;
+  const std::vector<std::string> above = missing_folders(parent_of(root_));
+  std::set<std::string> folders(above.begin(), above.end());
   for (const Target& target : targets_) {
     for (std::string path = target.path; path != root_;) {
       path = parent_of(path);
@@ -61,8 +71,12 @@ void OutputFiles::create(const Runtime& runtime) {
     }
   }
   for (const std::string& folder : folders) {
-    if (posix_.mkdir(folder.c_str()) != 0) throw_errno("create", folder);
+    if (posix_.mkdir(folder.c_str(), kAnyFolderMode) != 0 && errno != EEXIST) {
+      throw_errno("create", folder);
+    }
   }
+  // The outermost new name is in a folder that was there before, which must be synced too.
+  folders.insert(parent_of(above.empty() ? root_ : above.front()));
   folders_.assign(folders.begin(), folders.end());
   for (Target& target : targets_) {
     runtime.check_cancelled();

@@ -41,7 +41,8 @@ class OutputFiles final : public Writable {
   OutputFiles(const Posix& posix, std::string root, const std::string& shown_root,
               std::span<const OutputFile> files, int64_t expected_bytes);
 
-  /// Makes the files and their folders. One member of a team does this.
+  /// Makes the files, and those of their folders that are missing, above the root too. One member
+  /// of a team does this.
   void create(const Runtime& runtime);
 
   void write(uint32_t file, int64_t offset, std::span<const std::string_view> parts) override;

@@ -1,10 +1,12 @@
 #include "lib/io/paths.hpp"
 
+#include <dirent.h>
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdio>
 #include <filesystem>
@@ -25,13 +27,86 @@ std::string resolve_target(const std::string& target) {
   if (target.empty()) throw_cannot_run("the target path is empty");
   std::error_code error;
   if (fs::exists(target, error)) return fs::canonical(target);
-  const fs::path folder = fs::canonical(parent_of(target), error);
-  if (error) {
-    throw_cannot_run("cannot write in {}: {}", printable(parent_of(target)), error.message());
+
+  // Making the missing folders of "gs://bucket/step" would leave the output on the local disk.
+  const size_t scheme_end = target.find("://");
+  if (scheme_end != std::string::npos && target.find('/') > scheme_end) {
+    throw_cannot_run("cannot write to {}: it is a URL; write to a local folder and upload it",
+                     printable(target));
   }
-  std::string resolved = folder / name_of(target);
-  if (path_exists(resolved)) throw_cannot_run("{} is a broken link", printable(target));
+
+  const std::string existing = nearest_existing(target);
+  fs::path resolved = fs::canonical(existing, error);
+  if (error && fs::is_symlink(fs::path(parent_of(existing)) / name_of(existing))) {
+    throw_cannot_run("{} is a broken link", printable(existing));
+  }
+  if (!error && !fs::is_directory(resolved)) error = make_error_code(std::errc::not_a_directory);
+  if (error) throw_cannot_run("cannot write in {}: {}", printable(existing), error.message());
+  for (const std::string& missing : missing_folders(target)) {
+    const std::string name = name_of(missing);
+    if (name == "..") {
+      throw_cannot_run("cannot write in {}: it does not exist", printable(parent_of(missing)));
+    }
+    if (name != ".") resolved /= name;
+  }
+  // A trailing slash hides a broken link from the search above.
+  if (fs::is_symlink(fs::symlink_status(resolved, error))) {
+    throw_cannot_run("{} is a broken link", printable(target));
+  }
   return resolved;
+}
+
+std::string resolve_in_existing_folder(const std::string& target) {
+  std::string resolved = resolve_target(target);
+  if (!path_exists(parent_of(resolved))) throw_errno("write in", parent_of(target));
+  return resolved;
+}
+
+std::string nearest_existing(const std::string& path) {
+  const std::vector<std::string> missing = missing_folders(path);
+  return missing.empty() ? path : parent_of(missing.front());
+}
+
+std::vector<std::string> missing_folders(const std::string& folder) {
+  std::vector<std::string> missing;
+  for (std::string path = folder; !path_exists(path) && path != parent_of(path);
+       path = parent_of(path)) {
+    missing.push_back(path);
+  }
+  std::reverse(missing.begin(), missing.end());
+  return missing;
+}
+
+std::vector<std::string> list_names(const std::string& folder) {
+  const std::unique_ptr<DIR, int (*)(DIR*)> stream(opendir(folder.c_str()), closedir);
+  if (!stream) throw_errno("list", folder);
+  std::vector<std::string> names;
+  while (true) {
+    // readdir() returns null both at the end and on an error; only errno tells them apart.
+    errno = 0;
+    const dirent* item = readdir(stream.get());
+    if (item == nullptr) break;
+    const std::string_view name = item->d_name;
+    if (name != "." && name != "..") names.emplace_back(name);
+  }
+  if (errno != 0) throw_errno("list", folder);
+  std::sort(names.begin(), names.end());
+  return names;
+}
+
+bool remove_tree(const std::string& path) {
+  struct stat status {};
+  if (lstat(path.c_str(), &status) != 0) return errno == ENOENT;
+  if (!S_ISDIR(status.st_mode)) return ::unlink(path.c_str()) == 0;
+  if ((status.st_mode & S_IRWXU) != S_IRWXU) ::chmod(path.c_str(), S_IRWXU);
+  try {
+    for (const std::string& name : list_names(path)) {
+      static_cast<void>(remove_tree(fmt::format("{}/{}", path, name)));
+    }
+  } catch (const Error&) {
+    // A folder that cannot be listed may still be empty.
+  }
+  return ::rmdir(path.c_str()) == 0;
 }
 
 bool path_contains(const std::string& outer, const std::string& inner) {

@@ -2,11 +2,28 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 namespace shardkit {
 
-/// The absolute path of `target` with links resolved. Throws if its folder does not exist.
+/// The absolute path of `target` with links resolved. The folders above it need not exist.
 [[nodiscard]] std::string resolve_target(const std::string& target);
+
+/// The same, but throws if its folder does not exist.
+[[nodiscard]] std::string resolve_in_existing_folder(const std::string& target);
+
+/// `path` if it exists, else the closest folder above it that does.
+[[nodiscard]] std::string nearest_existing(const std::string& path);
+
+/// The folders that must be made for `folder` to exist, outermost first.
+[[nodiscard]] std::vector<std::string> missing_folders(const std::string& folder);
+
+/// The names of everything directly in `folder`, sorted.
+[[nodiscard]] std::vector<std::string> list_names(const std::string& folder);
+
+/// Removes `path` and all beneath it, read-only folders too, and follows no link. False if
+/// something is left.
+[[nodiscard]] bool remove_tree(const std::string& path);
 
 /// Whether `inner` is `outer` or lies beneath it, by whatever links either is reached.
 [[nodiscard]] bool path_contains(const std::string& outer, const std::string& inner);

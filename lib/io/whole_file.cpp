@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <filesystem>
 #include <utility>
 
@@ -17,6 +18,7 @@ namespace {
 void append_to_stream(int fd, const std::string& path, std::string_view bytes) {
   while (!bytes.empty()) {
     const ssize_t written = ::write(fd, bytes.data(), bytes.size());
+    if (written < 0 && errno == EINTR) throw_cannot_run("interrupted");
     if (written < 0) throw_errno("write", path);
     bytes.remove_prefix(written);
   }
@@ -39,7 +41,7 @@ bool is_stream(const std::string& path) {
   return descriptor_named(path) || std::filesystem::is_other(path, error);
 }
 
-void write_whole_file(const Posix& posix, const std::string& path,
+void write_whole_file(const Posix& posix, const std::string& path, mode_t mode,
                       const std::function<void(const Append&)>& produce) {
   // Write through the descriptor itself. If it is redirected to a plain file, opening the path
   // would give a second file offset, and our bytes and the descriptor's would overwrite each other.
@@ -52,12 +54,12 @@ void write_whole_file(const Posix& posix, const std::string& path,
     produce([&](std::string_view bytes) { append_to_stream(stream.fd(), path, bytes); });
     return;
   }
-  const std::string target = resolve_target(path);
+  const std::string target = resolve_in_existing_folder(path);
   if (std::filesystem::is_directory(target)) {
     throw_cannot_run("cannot write {}: it is a folder", printable(path));
   }
-  Staging staging(posix, target);
-  File file(posix, Staging::output_for(target), O_WRONLY | O_CREAT | O_EXCL, path);
+  Staging staging(posix, make_site(target, /*in_place=*/false));
+  File file(posix, Staging::output_in(staging.folder()), O_WRONLY | O_CREAT | O_EXCL, path, mode);
   int64_t end = 0;
   produce([&](std::string_view bytes) {
     file.write(end, {&bytes, 1});

@@ -12,8 +12,8 @@ namespace shardkit {
 using Append = std::function<void(std::string_view bytes)>;
 
 /// Writes what `produce` appends to one file, whole or not at all, replacing any file there.
-/// A pipe or a device is written in place.
-void write_whole_file(const Posix& posix, const std::string& path,
+/// A pipe or a device is written in place. A new file gets `mode`, less the umask.
+void write_whole_file(const Posix& posix, const std::string& path, mode_t mode,
                       const std::function<void(const Append&)>& produce);
 
 /// Whether `path` is written in place.

@@ -1,48 +1,119 @@
 #include "lib/jobs/output.hpp"
 
+#include <algorithm>
 #include <filesystem>
 
+#include "lib/format/registry.hpp"
+#include "lib/io/inputs.hpp"
 #include "lib/io/paths.hpp"
+#include "lib/jobs/source_modes.hpp"
 #include "lib/jobs/target.hpp"
 #include "lib/support/gather.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit {
+namespace {
 
-Output::Output(std::string shown, bool force, Runtime runtime)
-    : shown_(std::move(shown)),
-      path_(resolve_target(shown_)),
-      force_(force),
-      runtime_(std::move(runtime)) {}
+namespace fs = std::filesystem;
 
-void Output::add_source(const Checkpoint& source) { require_apart(source, path_, shown_); }
-
-void Output::stage(Findings& warnings) {
-  runtime_.scratch_folder = Staging::folder_for(path_);
-  if (runtime_.team->leads()) {
-    staging_.emplace(*runtime_.posix, path_);
-    const std::string backup = Staging::backup_for(path_);
-    if (std::filesystem::exists(backup)) {
-      warnings.add(make_finding(
-          Code::backup,
-          {.message = fmt::format(
-               "a run that died left an earlier output at {}; remove it if it is not needed",
-               printable(backup))}));
+/// The files directly in `root` by which a reader would take it for a checkpoint, indexes last.
+std::vector<std::string> names_to_publish_last(std::span<const OutputFile> files,
+                                               const std::string& root) {
+  std::vector<std::string> names;
+  std::vector<std::string> indexes;
+  for (const OutputFile& file : files) {
+    if (file.name.find('/') != std::string::npos) continue;
+    // A file that had no size in the plan and has one now was made from the result of the copy.
+    const bool was_written_last = file.size == 0 && !fs::is_empty(root + "/" + file.name);
+    if (was_written_last || registry().first_with_role(file.name, FileRole::index) != nullptr) {
+      indexes.push_back(file.name);
+    } else if (registry().first_with_role(file.name, FileRole::whole) != nullptr) {
+      names.push_back(file.name);
     }
   }
-  wait_for_leader(*runtime_.team);
+  names.insert(names.end(), indexes.begin(), indexes.end());
+  return names;
+}
+
+}  // namespace
+
+Output::Output(std::string shown, bool force, Runtime runtime)
+    : shown_(std::move(shown)), force_(force), runtime_(std::move(runtime)) {
+  // Only the leader looks at the target before it is staged. An NFS client remembers that a name
+  // was missing, and would go on saying so after the leader has made it.
+  if (runtime_.team->leads()) site_ = choose_site(*runtime_.posix, resolve_target(shown_));
+}
+
+void Output::add_source(const Checkpoint& source) {
+  if (!runtime_.team->leads()) return;
+  require_apart(source, site_, shown_);
+  limit_modes_by(source, mode_limits_);
+}
+
+void Output::add_copied(const std::string& path) {
+  if (!runtime_.team->leads() || is_s3_url(path)) return;
+  require_apart(path, site_, shown_);
+  note_input(path);
+  mode_limits_.add_copied(path);
+}
+
+void Output::add_source_folder(const std::string& path) {
+  add_copied(path);
+  mode_limits_.add_data_folder(path);
+}
+
+void Output::stage(Findings& warnings) {
+  Team& team = *runtime_.team;
+  std::string run_name;
+  if (team.leads()) {
+    require_usable(*runtime_.posix, site_, /*replaces=*/false);
+    staging_.emplace(*runtime_.posix, site_);
+    run_name = name_of(staging_->folder());
+    warn_of_leftovers(warnings);
+  }
+  run_name = broadcast(team, run_name);
+  const bool fills_in_place = broadcast(team, site_.fills_in_place);
+  // The leader's choice holds for all, but each host may mount the target at a path of its own.
+  if (!team.leads()) site_ = make_site(resolve_target(shown_), fills_in_place);
+  runtime_.scratch_folder = site_.staging + "/" + run_name;
+}
+
+void Output::warn_of_leftovers(Findings& warnings) const {
+  if (fs::exists(site_.backup)) {
+    warnings.add(make_finding(
+        Code::backup,
+        {.message = fmt::format(
+             "a run that died left an earlier output at {}; remove it if it is not needed",
+             printable(site_.backup))}));
+  }
+  for (const std::string& path : staging_->leftovers()) {
+    warnings.add(make_finding(
+        Code::backup,
+        {.message = fmt::format("another run left {}; remove it once no run on any host uses it",
+                                printable(path))}));
+  }
 }
 
 void Output::require_room_for(std::span<const OutputFile> files) const {
-  if (runtime_.team->leads()) static_cast<void>(must_replace(path_, shown_, files, force_));
+  if (!runtime_.team->leads()) return;
+  require_usable(*runtime_.posix, site_, must_replace(site_.target, shown_, files, force_));
+  if (!staging_) return;
+  const bool has_subfolders = std::any_of(files.begin(), files.end(), [](const OutputFile& file) {
+    return file.name.find('/') != std::string::npos;
+  });
+  staging_->rehearse(site_.fills_in_place ? has_subfolders : is_folder_output(files));
 }
 
-std::string Output::root() const { return Staging::output_for(path_); }
+std::string Output::root() const { return Staging::output_in(runtime_.scratch_folder); }
 
 void Output::commit(std::span<const OutputFile> files) {
   runtime_.check_cancelled();
   // The target is judged again, since it may have changed during a long copy.
-  staging_->commit(must_replace(path_, shown_, files, force_));
+  const bool replaces = must_replace(site_.target, shown_, files, force_);
+  mode_limits_.apply(root(), /*keeps_top_mode=*/path_exists(site_.target));
+  std::vector<std::string> last;
+  if (site_.fills_in_place) last = names_to_publish_last(files, root());
+  staging_->commit(replaces, last);
 }
 
 }  // namespace shardkit

@@ -6,6 +6,7 @@
 
 #include "lib/findings/findings.hpp"
 #include "lib/io/output_files.hpp"
+#include "lib/io/permissions.hpp"
 #include "lib/io/staging.hpp"
 #include "lib/model/checkpoint.hpp"
 
@@ -20,8 +21,14 @@ class Output {
 
   [[nodiscard]] const std::string& shown() const { return shown_; }
 
-  /// For each checkpoint that the job reads. Throws Error if the target overlaps it.
+  /// For each checkpoint that the job reads. Throws Error if the target overlaps it. The output
+  /// will be no more readable than it is.
   void add_source(const Checkpoint& source);
+  /// For a local file or folder that is in no such checkpoint and is copied under its own name.
+  /// Throws Error if the target overlaps it.
+  void add_copied(const std::string& path);
+  /// The same for a folder that holds the sources. No part of the output is more readable than it.
+  void add_source_folder(const std::string& path);
 
   /// Collective. Makes the place where the output is built.
   void stage(Findings& warnings);
@@ -29,20 +36,24 @@ class Output {
   /// The job's runtime, with its scratch space beside the target once that is staged.
   [[nodiscard]] const Runtime& runtime() const { return runtime_; }
 
-  /// Throws Error, on the leader, if the target may not be replaced by these files.
+  /// Throws Error, on the leader, if the target may not be replaced by these files, or its file
+  /// system could not publish them.
   void require_room_for(std::span<const OutputFile> files) const;
 
-  /// Where the output, a file or a folder, is to be made.
+  /// Where the output, a file or a folder, is to be made, once it is staged.
   [[nodiscard]] std::string root() const;
 
   /// On the leader, once all of `files` are synced. If this throws, the target is as it was.
   void commit(std::span<const OutputFile> files);
 
  private:
+  void warn_of_leftovers(Findings& warnings) const;
+
   std::string shown_;
-  std::string path_;
   bool force_;
   Runtime runtime_;
+  Site site_;
+  ModeLimits mode_limits_;
   std::optional<Staging> staging_;
 };
 

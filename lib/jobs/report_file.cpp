@@ -8,16 +8,17 @@
 #include "lib/io/local_store.hpp"
 #include "lib/io/paths.hpp"
 #include "lib/io/whole_file.hpp"
+#include "lib/jobs/source_modes.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit {
 
 ReportFile::ReportFile(std::string path, std::string_view start)
-    : path_(std::move(path)), start_(start) {
+    : path_(std::move(path)), start_(start), mode_(kAnyFileMode) {
   if (start.empty()) throw_cannot_run("a report needs a start that tells its kind");
   if (is_stream(path_)) return;
   const std::shared_ptr<const Readable> existing =
-      make_local_store(system_posix())->open(resolve_target(path_));
+      make_local_store(system_posix())->open(resolve_in_existing_folder(path_));
   const bool is_other_kind =
       existing && existing->size() > 0 && read_head(*existing, std::ssize(start)) != start;
   if (is_other_kind || registry().owns_file(name_of(path_))) {
@@ -27,12 +28,18 @@ ReportFile::ReportFile(std::string path, std::string_view start)
 
 bool ReportFile::is_standard_output() const { return descriptor_named(path_) == STDOUT_FILENO; }
 
+void ReportFile::keep_as_private_as(const Checkpoint& source) {
+  ModeLimits limits;
+  limit_modes_by(source, limits);
+  mode_ &= limits.for_lone_file();
+}
+
 void ReportFile::write(std::string_view contents) const {
   write_streamed([&](const Append& append) { append(contents); });
 }
 
 void ReportFile::write_streamed(const std::function<void(const Append&)>& produce) const {
-  write_whole_file(system_posix(), path_, [&](const Append& append) {
+  write_whole_file(system_posix(), path_, mode_, [&](const Append& append) {
     bool is_first = true;
     produce([&](std::string_view bytes) {
       if (is_first && !bytes.starts_with(start_))

@@ -18,12 +18,21 @@ namespace fs = std::filesystem;
 void require_only_checkpoint(const std::string& target, const std::string& shown,
                              std::span<const OutputFile> files) {
   std::set<std::string> expected;
+  std::set<std::string> data_folders{"."};
   for (const OutputFile& file : files) {
+    if (registry().owns_file(name_of(file.name))) data_folders.insert(parent_of(file.name));
     for (std::string name = file.name; name != "."; name = parent_of(name)) expected.insert(name);
   }
-  for (const fs::directory_entry& item : fs::recursive_directory_iterator(target)) {
+  for (auto walk = fs::recursive_directory_iterator(target); walk != fs::end(walk); ++walk) {
+    const fs::directory_entry& item = *walk;
     const std::string name = item.path().lexically_relative(target);
-    if (!expected.contains(name) && (item.is_directory() || !registry().owns_file(name))) {
+    if (name == kInnerStaging) {
+      walk.disable_recursion_pending();
+      continue;
+    }
+    const bool is_checkpoint_data = !item.is_directory() && registry().owns_file(name_of(name)) &&
+                                    data_folders.contains(parent_of(name));
+    if (!expected.contains(name) && !is_checkpoint_data) {
       throw_cannot_run(
           "{} holds {}, which is no checkpoint data; --force replaces only checkpoints",
           printable(shown), quote(name));
@@ -42,26 +51,25 @@ bool looks_like_checkpoint(const std::string& file) {
          });
 }
 
-/// The names of all the real files that one origin of `source` has.
-std::vector<std::string> file_names_of(const Checkpoint& source, size_t origin) {
-  std::vector<std::string> names = source.origins()[origin].index_files;
-  for (const DataFile& file : list_files(source.origins()[origin], FileKind::side))
-    names.push_back(file.name);
-  for (uint32_t number = 0; number < source.file_count(); ++number) {
-    const DataFile& file = source.file(number);
-    if (file.origin == origin && !file.synthetic && is_safe_path(file.name))
-      names.push_back(file.name);
-  }
-  return names;
+bool overlaps_path(const Site& site, const std::string& source) {
+  return path_contains(source, site.target) || path_contains(site.target, source) ||
+         path_contains(source, site.staging);
 }
 
-bool overlaps_origin(const std::string& target, const Checkpoint& source, size_t number) {
+[[noreturn]] void throw_overlap(const std::string& shown, const std::string& source) {
+  throw_cannot_run("{} overlaps the source {}; write somewhere else", printable(shown),
+                   printable(source));
+}
+
+bool overlaps_origin(const Site& site, const Checkpoint& source, size_t number) {
+  const std::string& target = site.target;
   const Origin& origin = source.origins()[number];
   if (origin.folder.store().is_remote()) return false;
-  if (path_contains(origin.path, target) || path_contains(target, origin.path)) return true;
+  if (overlaps_path(site, origin.path)) return true;
   if (!fs::exists(target)) return false;
   // The source may be a folder of links to files that lie in the target.
-  const std::vector<std::string> names = file_names_of(source, number);
+  std::vector<std::string> names = own_file_names(source, number);
+  for (const DataFile& file : list_files(origin, FileKind::side)) names.push_back(file.name);
   return std::any_of(names.begin(), names.end(), [&](const std::string& name) {
     const std::string path = origin.folder.path_of(name);
     return fs::exists(path) && path_contains(target, path);
@@ -70,23 +78,46 @@ bool overlaps_origin(const std::string& target, const Checkpoint& source, size_t
 
 }  // namespace
 
-void require_apart(const Checkpoint& source, const std::string& target, const std::string& shown) {
+std::vector<std::string> own_file_names(const Checkpoint& source, size_t origin) {
+  std::vector<std::string> names = source.origins()[origin].index_files;
+  for (uint32_t number = 0; number < source.file_count(); ++number) {
+    const DataFile& file = source.file(number);
+    if (file.origin == origin && !file.synthetic && is_safe_path(file.name)) {
+      names.push_back(file.name);
+    }
+  }
+  return names;
+}
+
+bool is_folder_output(std::span<const OutputFile> files) {
+  return files.empty() || !files[0].name.empty();
+}
+
+void require_apart(const Checkpoint& source, const Site& site, const std::string& shown) {
   for (size_t origin = 0; origin < source.origins().size(); ++origin) {
-    if (!overlaps_origin(target, source, origin)) continue;
-    throw_cannot_run("{} overlaps the source {}; write somewhere else", printable(shown),
-                     printable(source.origins()[origin].path));
+    if (overlaps_origin(site, source, origin)) throw_overlap(shown, source.origins()[origin].path);
+  }
+}
+
+void require_apart(const std::string& source, const Site& site, const std::string& shown) {
+  if (overlaps_path(site, source)) throw_overlap(shown, source);
+  if (!fs::exists(site.target) || !fs::is_directory(source)) return;
+  // The source may be a folder of links to files that lie in the target.
+  for (const fs::directory_entry& item :
+       fs::recursive_directory_iterator(source, fs::directory_options::skip_permission_denied)) {
+    if (item.is_symlink() && path_contains(site.target, item.path())) throw_overlap(shown, source);
   }
 }
 
 bool must_replace(const std::string& target, const std::string& shown,
                   std::span<const OutputFile> files, bool force) {
   if (!fs::exists(target)) return false;
-  const bool writes_folder = files.empty() || !files[0].name.empty();
+  const bool writes_folder = is_folder_output(files);
   if (fs::is_directory(target) != writes_folder) {
     throw_cannot_run("{} is {}, but the output is a {}", printable(shown),
                      writes_folder ? "no folder" : "a folder", writes_folder ? "folder" : "file");
   }
-  if (writes_folder && fs::is_empty(target)) return false;
+  if (writes_folder && is_vacant(target)) return false;
   if (!force) throw_cannot_run("{} exists; pass --force to replace it", printable(shown));
   if (writes_folder) {
     require_only_checkpoint(target, shown, files);

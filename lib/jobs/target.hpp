@@ -3,17 +3,28 @@
 
 #include <span>
 #include <string>
+#include <vector>
 
 #include "lib/io/output_files.hpp"
+#include "lib/io/site.hpp"
 #include "lib/model/checkpoint.hpp"
 
 namespace shardkit {
 
-/// Refuses a target that is, holds or lies in the source, by any link.
-void require_apart(const Checkpoint& source, const std::string& target, const std::string& shown);
+/// The names of the index and data files that one origin of `source` has.
+[[nodiscard]] std::vector<std::string> own_file_names(const Checkpoint& source, size_t origin);
+
+/// Refuses a target that is, holds or lies in the source, by any link, or would be built in it.
+void require_apart(const Checkpoint& source, const Site& site, const std::string& shown);
+
+/// The same for one local file or folder.
+void require_apart(const std::string& source, const Site& site, const std::string& shown);
+
+[[nodiscard]] bool is_folder_output(std::span<const OutputFile> files);
 
 /// Whether there is something at `target` that writing `files` there would replace. That needs
-/// `force`, and must be nothing but checkpoint data and files that the output will hold.
+/// `force`, and must be nothing but files that the output will hold, and checkpoint data in
+/// folders in which the output will have such data too. So a run's other steps are never replaced.
 [[nodiscard]] bool must_replace(const std::string& target, const std::string& shown,
                                 std::span<const OutputFile> files, bool force);
 

@@ -7,6 +7,8 @@
 
 namespace shardkit {
 
+struct Checkpoint;
+
 /// A local path that has been checked before the work that fills it.
 class ReportFile {
  public:
@@ -20,6 +22,9 @@ class ReportFile {
   /// Whether the path is a name for this process's standard output.
   [[nodiscard]] bool is_standard_output() const;
 
+  /// For a file that will hold values of `source`. If it is new, it is no more readable than they.
+  void keep_as_private_as(const Checkpoint& source);
+
   /// The file appears whole or is left as it was. A pipe or a device is written in place.
   /// Throws Error if `contents` are of another kind.
   void write(std::string_view contents) const;
@@ -29,6 +34,7 @@ class ReportFile {
  private:
   std::string path_;
   std::string start_;
+  unsigned mode_;
 };
 
 }  // namespace shardkit

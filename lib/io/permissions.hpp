@@ -1,0 +1,61 @@
+/// Who may read an output. A file system that keeps no modes is left to itself, as cp leaves it.
+#pragma once
+
+#include <sys/stat.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace shardkit {
+
+/// The most that an output may allow its group and others, given what it was made from.
+class ModeLimits {
+ public:
+  /// A file whose contents may go into any file of the output.
+  void add_data_file(const std::string& path);
+  /// A folder that holds such files.
+  void add_data_folder(const std::string& path);
+  /// A file or folder that may be copied. It, and each file and folder beneath it, limits what has
+  /// its name in the output, and nothing else.
+  void add_copied(const std::string& path);
+
+  /// The most that an output of one file may allow.
+  [[nodiscard]] mode_t for_lone_file() const;
+
+  /// Takes what is not allowed from `output` and all beneath it. `keeps_top_mode` says that the
+  /// mode of `output` itself will be another's, so that it protects nothing.
+  void apply(const std::string& output, bool keeps_top_mode) const;
+
+ private:
+  mode_t files_ = ACCESSPERMS;
+  mode_t folders_ = ACCESSPERMS;
+  std::vector<std::string> copied_;
+};
+
+/// The mode, owner, group and access lists of a target that the output takes the place of.
+class Ownership {
+ public:
+  /// Nothing if there is no such file or folder.
+  [[nodiscard]] static std::optional<Ownership> of(const std::string& path);
+
+  /// Whether this process may give a new file or folder the same owner and group.
+  [[nodiscard]] bool can_be_given() const;
+
+  /// Makes what is created in the private `folder` inherit what it would in the target.
+  void pass_down_through(const std::string& folder) const;
+
+  /// Gives it all to `path`. Where the group cannot be kept, the new one gets no more than others.
+  /// A folder stays writable by its owner, since it could not be moved otherwise.
+  void give_to(const std::string& path) const;
+
+  /// Makes a folder that was read-only so again, once it is in place.
+  void restore_owner_mode(const std::string& path) const;
+
+ private:
+  struct stat status_ {};
+  std::string access_list_;
+  std::string default_list_;
+};
+
+}  // namespace shardkit
