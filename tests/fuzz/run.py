@@ -16,6 +16,7 @@ HERE = Path(__file__).resolve().parent
 FIXTURES = HERE.parent / "fixtures"
 LARGEST_INPUT = 16384
 TARGETS = ["pickle", "record", "index", "safetensors", "layout", "plan", "flat_params"]
+TARGETS += ["writers"]
 
 
 def read(pattern):
@@ -38,10 +39,30 @@ def pickles():
     yield from (record[64:] for record in records() if len(record) < 2000)
 
 
+def members(path):
+    """A file as writers.hpp packs it: a zip is taken apart, so that mutations get past its CRCs."""
+    if path.suffix != ".pt" or not zipfile.is_zipfile(path):
+        return [(path.name, path.read_bytes())]
+    with zipfile.ZipFile(path) as archive:
+        names = [n for n in archive.namelist() if n.endswith("/data.pkl") or "/data/" in n]
+        return [(f"{path.name}/{n.split('/', 1)[1]}", archive.read(n)) for n in names]
+
+
+def folders():
+    for folder in FIXTURES.glob("good/*/ckpt"):
+        files = [m for path in sorted(folder.iterdir()) if path.is_file() for m in members(path)]
+        # Rank files are a checkpoint without their optimizer's too, and then fit the limit.
+        for chosen in (files, [file for file in files if file[0].startswith("model_")]):
+            packed = b"".join(b"\n==> %s\n%s" % (name.encode(), data) for name, data in chosen)
+            if 0 < len(packed) <= LARGEST_INPUT:
+                yield packed
+
+
 def seeds(target):
     from_fixtures = {
         "pickle": pickles,
         "record": records,
+        "writers": folders,
         "index": lambda: read("*.metadata"),
         "safetensors": lambda: read("*.safetensors"),
         "flat_params": lambda: read("flat_params.json"),

@@ -19,6 +19,7 @@
 #include "lib/layout/sharding.hpp"
 #include "lib/plan/save_plan.hpp"
 #include "tests/fuzz/condensing.hpp"
+#include "tests/fuzz/writers.hpp"
 #include "tests/support/memory_store.hpp"
 
 namespace shardkit::fuzz {
@@ -169,9 +170,9 @@ bool fuzz_flat_params(std::string_view bytes) {
 
 const std::map<std::string, Target>& targets() {
   static const std::map<std::string, Target> all = {
-      {"pickle", fuzz_pickle},           {"record", fuzz_record}, {"index", fuzz_index},
-      {"safetensors", fuzz_safetensors}, {"layout", fuzz_layout}, {"plan", fuzz_plan},
-      {"flat_params", fuzz_flat_params}};
+      {"pickle", fuzz_pickle},           {"record", fuzz_record},  {"index", fuzz_index},
+      {"safetensors", fuzz_safetensors}, {"layout", fuzz_layout},  {"plan", fuzz_plan},
+      {"flat_params", fuzz_flat_params}, {"writers", fuzz_writers}};
   return all;
 }
 

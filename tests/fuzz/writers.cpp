@@ -1,0 +1,172 @@
+#include "tests/fuzz/writers.hpp"
+
+#include <cstdlib>
+#include <filesystem>
+#include <stdexcept>
+
+#include "formats/torch_save/zip_writer.hpp"
+#include "lib/compare/summary.hpp"
+#include "lib/jobs/convert.hpp"
+#include "lib/jobs/open.hpp"
+#include "lib/jobs/validate.hpp"
+#include "lib/support/limits.hpp"
+#include "lib/text/format.hpp"
+#include "tests/support/memory_store.hpp"
+
+namespace shardkit::fuzz {
+namespace {
+
+namespace fs = std::filesystem;
+
+using Files = std::map<std::string, std::string>;
+
+/// A folder for one writer's output, in memory where that can be had.
+class OutputFolder {
+ public:
+  OutputFolder()
+      : path_((fs::exists("/dev/shm") ? fs::path("/dev/shm") : fs::temp_directory_path()) /
+              "shardkit-fuzz-XXXXXX") {
+    if (mkdtemp(path_.data()) == nullptr) throw std::runtime_error("cannot create " + path_);
+  }
+  OutputFolder(const OutputFolder&) = delete;
+  OutputFolder& operator=(const OutputFolder&) = delete;
+  ~OutputFolder() {
+    std::error_code ignored;
+    fs::remove_all(path_, ignored);
+  }
+
+  [[nodiscard]] std::string target() const { return path_ + "/out"; }
+  [[nodiscard]] int64_t entry_count() const {
+    return std::distance(fs::directory_iterator(path_), fs::directory_iterator());
+  }
+
+ private:
+  std::string path_;
+};
+
+Files unpack_files(std::string_view bytes) {
+  Files files;
+  std::map<std::string, zip::Layout> zips;
+  while (bytes.starts_with(kFileMark)) {
+    bytes.remove_prefix(kFileMark.size());
+    const std::string_view packed = bytes.substr(0, bytes.find(kFileMark));
+    bytes.remove_prefix(packed.size());
+    const size_t name_end = packed.find('\n');
+    if (name_end == std::string_view::npos) continue;
+    const std::string_view path = packed.substr(0, name_end);
+    const std::string_view content = packed.substr(name_end + 1);
+
+    const size_t slash = path.find('/');
+    const std::string name(path.substr(0, slash));
+    // No folder could list such a name.
+    if (!is_safe_path(name) || name == ".") continue;
+    if (slash == std::string_view::npos) {
+      files[name] = content;
+    } else if (zips.contains(name)) {
+      files[name] += zips[name].add_whole(std::string(path.substr(slash + 1)), content);
+    } else {
+      files[name] = zips[name].add_preamble(content);
+    }
+  }
+  for (const auto& [name, zip] : zips) files[name] += zip.directory();
+  return files;
+}
+
+/// A stride of 0, or a large world size, lets a few bytes stand for minutes of writing.
+bool is_quick_to_write(const Checkpoint& source) {
+  int64_t bytes = 0;
+  for (const Entry& entry : source.entries()) {
+    bytes += entry.tensor_bytes();
+    if (bytes > kMiB) return false;
+  }
+  return ranks_of(source) <= 64;
+}
+
+bool is_sound(const Checkpoint& checkpoint, const Runtime& runtime) {
+  return run_validation(checkpoint, {.level = ValidationLevel::deep}, runtime).ok;
+}
+
+/// By key, dtype and shape, so that a tensor which a writer cast or padded matches no other.
+std::map<std::string, std::string> digests_of(const Checkpoint& checkpoint,
+                                              const Runtime& runtime) {
+  Findings unused;
+  const std::vector<TensorSummary> summaries =
+      summarize_tensors(checkpoint, {.digests = true}, runtime, unused);
+  std::map<std::string, std::string> digests;
+  for (const Entry& entry : checkpoint.entries()) {
+    const std::optional<std::string>& digest = summaries[checkpoint.position_of(entry)].sha256;
+    if (!digest) continue;
+    digests[fmt::format("{} {} {}", entry.key, dtype_name(entry.dtype),
+                        format_shape(entry.shape))] = *digest;
+  }
+  return digests;
+}
+
+void require_faithful_copy(const std::map<std::string, std::string>& source_digests,
+                           const std::string& target, const Runtime& runtime) {
+  try {
+    const Checkpoint output = open_at(target, {}, runtime);
+    if (!is_sound(output, runtime)) throw std::logic_error("a sound source gave a damaged output");
+    for (const auto& [tensor, digest] : digests_of(output, runtime)) {
+      const auto wanted = source_digests.find(tensor);
+      if (wanted != source_digests.end() && wanted->second != digest) {
+        throw std::logic_error("a writer changed the values of " + tensor);
+      }
+    }
+  } catch (const Error& error) {
+    throw std::logic_error(fmt::format("we cannot read what we wrote: {}", error.what()));
+  }
+}
+
+/// Returns whether the writer took the source. Either way it must leave nothing else behind.
+bool write_into(const OutputFolder& folder, const Checkpoint& source, const ConvertOptions& options,
+                const Runtime& runtime) {
+  bool written = true;
+  try {
+    run_conversion(source, folder.target(), options, runtime);
+  } catch (const Error&) {
+    written = false;
+  }
+  if (folder.entry_count() != (written ? 1 : 0) || fs::exists(folder.target()) != written) {
+    throw std::logic_error("a writer left other files than its output");
+  }
+  return written;
+}
+
+bool run_each_writer(const Checkpoint& source, const Runtime& runtime) {
+  // With no format named, rank files stay rank files, so their editor runs too.
+  const std::vector<ConvertOptions> writers = {
+      {.layout = {.world_size = 3}},
+      {.format = "dcp", .layout = {.world_size = 2}, .dtype = DType::bfloat16, .zstd_level = 1},
+      {.format = "safetensors"},
+      {.format = "hf", .max_shard_bytes = 64},
+      {.format = "torch"}};
+  // A damaged source goes to the writers too: they may refuse it, but must not crash.
+  const bool sound = is_sound(source, runtime);
+  std::map<std::string, std::string> digests;
+  if (sound) digests = digests_of(source, runtime);
+  bool taken = false;
+  for (const ConvertOptions& options : writers) {
+    const OutputFolder folder;
+    if (!write_into(folder, source, options, runtime) || !sound) continue;
+    require_faithful_copy(digests, folder.target(), runtime);
+    taken = true;
+  }
+  return taken;
+}
+
+}  // namespace
+
+bool fuzz_writers(std::string_view bytes) {
+  const Runtime runtime{{.threads = 1, .memory_bytes = 32 * kMiB}};
+  try {
+    const Location location =
+        locate(std::make_shared<testing::MemoryStore>(unpack_files(bytes)), "/nowhere/in");
+    const Checkpoint source = read_checkpoint({&location, 1}, runtime);
+    return is_quick_to_write(source) && run_each_writer(source, runtime);
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+}  // namespace shardkit::fuzz
