@@ -8,7 +8,7 @@ from pathlib import Path
 import checkpoints
 import pytest
 import torch
-from harness import BUILD, fixture, run, snapshot, wait_for
+from harness import BUILD, fixture, run, snapshot, wait_for_copy
 
 
 def mpirun(ranks, *words):
@@ -44,6 +44,14 @@ def test_mpi_writes_the_same_bytes(tmp_path, large, ranks):
         assert snapshot(team) == snapshot(alone)
 
 
+def test_mpi_makes_missing_parents_and_refuses_the_source_as_a_target(tmp_path, large):
+    run("reshard", large, tmp_path / "alone", "--world-size", 3)
+    finish(mpirun(3, "reshard", large, tmp_path / "a/b/out", "--world-size", 3))
+    assert snapshot(tmp_path / "a/b/out") == snapshot(tmp_path / "alone")
+    words = "reshard", tmp_path / "alone", tmp_path / "alone/inner", "--world-size", 2
+    assert finish(mpirun(3, *words), status=2).count("overlaps the source") == 1
+
+
 def test_mpi_finds_damage_in_a_record_that_ranks_share(tmp_path):
     source = checkpoints.save({"huge": torch.rand(20_000_000)}, tmp_path / "in", 1)
     assert f"{source}: ok" in finish(mpirun(3, "validate", source, "--finite"))
@@ -60,7 +68,7 @@ def test_mpi_finds_damage_in_a_record_that_ranks_share(tmp_path):
 def test_mpi_ends_with_nothing_published_when_a_rank_is_killed(tmp_path, large):
     flags = "--world-size", 2000, "--shard-dim", 1, "--memory", "1MiB"
     job = mpirun(3, "reshard", large, tmp_path / "out", *flags)
-    wait_for((tmp_path / ".out.shardkit-staging/output").exists)
+    wait_for_copy(tmp_path / "out")
     ranks = Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()
     os.kill(int(ranks[-1]), signal.SIGKILL)
     printed, _ = job.communicate(timeout=60)

@@ -3,12 +3,13 @@
 import os
 import signal
 import subprocess
+from pathlib import Path
 from xml.etree import ElementTree
 
 import checkpoints
 import pytest
 import torch
-from harness import DEMO, SHARDKIT, report, run
+from harness import DEMO, SHARDKIT, digests, report, run, wait_for
 
 
 @pytest.mark.parametrize(
@@ -58,6 +59,65 @@ def test_a_full_device_is_an_error():
         done = inspect_into(full)
     assert done.returncode == 2
     assert "No space left on device" in done.stderr
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]], ids=["text", "json"])
+def test_a_lost_report_says_that_the_output_is_in_place(tmp_path, flags):
+    def reshard_into(output, target, *more):
+        command = [SHARDKIT, "reshard", DEMO, target, "--world-size", "3", *flags, *more]
+        done = subprocess.run(command, stdout=output, stderr=subprocess.PIPE, text=True)
+        return done.returncode, f"the output is in place at {target}" in done.stderr
+
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open("/dev/full", "w") as full, open(writer, "w") as closed:
+        assert reshard_into(full, tmp_path / "a", "--dry-run") == (2, False)
+        assert reshard_into(full, tmp_path / "a") == (2, True)
+        assert reshard_into(closed, tmp_path / "b") == (-signal.SIGPIPE, True)
+    assert digests(tmp_path / "a") == digests(tmp_path / "b") == digests(DEMO)
+
+
+def stop_once_it_waits(*words):
+    """Sends SIGTERM when the program catches that signal and sleeps. Returns its status."""
+    process = subprocess.Popen([SHARDKIT, *map(str, words)], stderr=subprocess.DEVNULL)
+
+    def is_waiting():
+        lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
+        status = {name: value.strip() for name, value in (line.split(":", 1) for line in lines)}
+        catches_it = int(status["SigCgt"], 16) & (1 << (signal.SIGTERM - 1))
+        return catches_it and status["State"].startswith("S")
+
+    try:
+        wait_for(is_waiting)
+        process.terminate()
+        return process.wait(timeout=20)
+    finally:
+        process.kill()
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["get", DEMO, "model.output.weight", "-o"],
+        ["plan", DEMO, "-o"],
+        ["validate", DEMO, "--junit"],
+    ],
+    ids=["get", "plan", "validate"],
+)
+def test_sigterm_ends_a_wait_for_the_reader_of_a_pipe(tmp_path, words):
+    os.mkfifo(tmp_path / "pipe")
+    assert stop_once_it_waits(*words, tmp_path / "pipe") == -signal.SIGTERM
+
+
+def test_sigterm_ends_a_wait_on_a_pipe_that_is_full_or_empty(tmp_path, large):
+    pipe = tmp_path / "pipe"
+    os.mkfifo(pipe)
+    reshard = "reshard", DEMO, tmp_path / "out", "--layout", pipe
+    assert stop_once_it_waits(*reshard) == -signal.SIGTERM
+    with open(pipe, "r+b", buffering=0):
+        assert stop_once_it_waits(*reshard) == -signal.SIGTERM
+        assert stop_once_it_waits("get", large, "huge", "-o", pipe) == -signal.SIGTERM
+    assert os.listdir(tmp_path) == ["pipe"]
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@
 namespace shardkit::testing {
 
 /// The real system calls, each of which `decide` may fail or cut short first.
-class FaultyPosix final : public Posix {
+class FaultyPosix : public Posix {
  public:
   static constexpr int kPass = 0;
   static constexpr int kCutShort = -1;
@@ -21,8 +21,8 @@ class FaultyPosix final : public Posix {
   mutable std::atomic<std::int64_t> written_bytes = 0;
   mutable std::atomic<std::int64_t> transfers = 0;
 
-  int open(const char* path, int flags) const override {
-    return fails("open") ? -1 : Posix::open(path, flags);
+  int open(const char* path, int flags, mode_t mode) const override {
+    return fails("open") ? -1 : Posix::open(path, flags, mode);
   }
   int close(int fd) const override { return Posix::close(fd) != 0 || fails("close") ? -1 : 0; }
   int fallocate(int fd, std::int64_t length) const override {
@@ -32,7 +32,9 @@ class FaultyPosix final : public Posix {
   int flock(int fd, int operation) const override {
     return fails("flock") ? -1 : Posix::flock(fd, operation);
   }
-  int mkdir(const char* path) const override { return fails("mkdir") ? -1 : Posix::mkdir(path); }
+  int mkdir(const char* path, mode_t mode) const override {
+    return fails("mkdir") ? -1 : Posix::mkdir(path, mode);
+  }
 
   int rename(const char* from, const char* to, unsigned flags) const override {
     return fails(flags == 0 ? "rename" : "renameat2") ? -1 : Posix::rename(from, to, flags);

@@ -51,6 +51,12 @@ def wait_for(condition):
         time.sleep(0.001)
 
 
+def wait_for_copy(target):
+    """Returns once a run has begun to build its output beside `target`."""
+    staging = target.with_name(f".{target.name}.shardkit-staging")
+    wait_for(lambda: any(staging.glob("run.*/output")))
+
+
 def codes(findings):
     return {finding["code"] for finding in findings}
 

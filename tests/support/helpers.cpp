@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <cstdlib>
 #include <filesystem>
+#include <fstream>
 #include <numeric>
+#include <sstream>
 
 #include "lib/io/file.hpp"
 #include "lib/support/bytes.hpp"
@@ -31,12 +33,20 @@ std::string fixture(const std::string& name) {
 }
 
 Snapshot snapshot(const std::string& path) {
+  // The library's own reader would make each file an input, which no later run would clear.
+  const auto bytes_of = [](const std::string& name) {
+    std::ifstream file(name, std::ios::binary);
+    if (!file) throw_errno("open", name);
+    std::ostringstream bytes;
+    bytes << file.rdbuf();
+    return bytes.str();
+  };
   if (!fs::exists(path)) return {};
-  if (!fs::is_directory(path)) return {{"", read_text_file(path)}};
+  if (!fs::is_directory(path)) return {{"", bytes_of(path)}};
   Snapshot files;
   for (const fs::directory_entry& item : fs::recursive_directory_iterator(path)) {
     files[item.path().lexically_relative(path)] =
-        item.is_directory() ? "(folder)" : read_text_file(item.path());
+        item.is_directory() ? "(folder)" : bytes_of(item.path());
   }
   return files;
 }

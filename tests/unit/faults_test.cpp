@@ -32,7 +32,7 @@ class Replacement {
 
   void reset() const {
     std::filesystem::remove_all(work_ / "out");
-    std::filesystem::remove_all(Staging::backup_for(work_ / "out"));
+    std::filesystem::remove_all(work_ / ".out.shardkit-backup");
     std::filesystem::copy(spare_ / "earlier", work_ / "out",
                           std::filesystem::copy_options::recursive);
   }
@@ -82,7 +82,8 @@ int plain_file_system(std::string_view call) {
 
 void inject_in_turn(const Replacement& job, int fault, bool plain) {
   REQUIRE((job.untouched != job.finished));
-  for (int target = 0, calls = 1; target < calls; ++target) {
+  // The loop ends after the first run that does not get as far as the chosen call.
+  for (int target = 0, calls = 0; target <= calls; ++target) {
     FaultyPosix posix;
     std::string hit;
     calls = 0;
@@ -123,8 +124,9 @@ TEST_CASE("each system call of each writer fails or is cut short in turn") {
 TEST_CASE("a full disk and a read-only target are named") {
   const Replacement job = small_dcp_job();
   FaultyPosix posix;
-  posix.decide = [](std::string_view call) {
-    return call == "pwritev" ? ENOSPC : FaultyPosix::kPass;
+  posix.decide = [&](std::string_view call) {
+    // There is room for the trial file, but not for a record.
+    return call == "pwritev" && posix.written_bytes > 1 ? ENOSPC : FaultyPosix::kPass;
   };
   CHECK(mentions(job.run(posix), "_0.distcp: No space left on device"));
   posix.decide = [](std::string_view call) { return call == "mkdir" ? EROFS : FaultyPosix::kPass; };
@@ -150,7 +152,8 @@ TEST_CASE("a source that shrinks or is rewritten in mid-run is an error") {
 TEST_CASE("a run that is cancelled at any call leaves the old output or the new") {
   const Replacement job = small_dcp_job();
   int interrupted = 0;
-  for (int target = 0, calls = 1; target < calls; ++target) {
+  // The loop ends after the first run that does not get as far as the chosen call.
+  for (int target = 0, calls = 0; target <= calls; ++target) {
     std::atomic<bool> cancel = false;
     FaultyPosix posix;
     calls = 0;
@@ -168,19 +171,25 @@ TEST_CASE("a run that is cancelled at any call leaves the old output or the new"
 
 TEST_CASE("a second run to one target is refused, and leaves the first alone") {
   const Replacement job = small_dcp_job();
-  const Staging first(system_posix(), job.path("out"));
-  const File partial(system_posix(), Staging::output_for(job.path("out")), O_WRONLY | O_CREAT);
+  const Staging first(system_posix(), choose_site(system_posix(), job.path("out")));
+  const std::string partial = Staging::output_in(first.folder());
+  File(system_posix(), partial, O_WRONLY | O_CREAT).close();
   CHECK(mentions(job.run(system_posix()), "another run is writing"));
+  CHECK(std::filesystem::exists(partial));
+
+  // A run that has no locks goes ahead in a folder of its own. It takes the shared lock's file
+  // away when it ends, and the next run must still find that the first is alive.
   FaultyPosix posix;
   posix.decide = plain_file_system;
-  CHECK(mentions(job.run(posix), "no locks"));
-  CHECK(std::filesystem::exists(Staging::output_for(job.path("out"))));
+  CHECK(job.run(posix) == "no error");
+  CHECK(mentions(job.run(system_posix()), "another run is writing"));
+  CHECK(std::filesystem::exists(partial));
 }
 
 TEST_CASE("the backup of a run that died between its two renames is restored") {
   const Replacement job = small_dcp_job();
-  std::filesystem::rename(job.path("out"), Staging::backup_for(job.path("out")));
-  std::filesystem::create_directories(Staging::output_for(job.path("out")));
+  std::filesystem::rename(job.path("out"), job.path(".out.shardkit-backup"));
+  std::filesystem::create_directories(job.path(".out.shardkit-staging/output"));
   FaultyPosix posix;
   posix.decide = [](std::string_view call) {
     return call == "pwritev" ? ENOSPC : FaultyPosix::kPass;
