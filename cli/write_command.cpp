@@ -60,6 +60,7 @@ int WriteCommand::write(Session& session) {
   const ConvertReport report =
       is_whole ? reshard_whole_step(*source, target_, options_, session.resources)
                : convert_step(*source, target_, options_, session.resources);
+  if (!options_.dry_run) session.console.committed_target = target_;
   const double seconds =
       std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
   if (session.console.json) {

@@ -54,6 +54,7 @@ class GetCommand final : public Command {
     const std::shared_ptr<const Checkpoint> checkpoint =
         open_part_with_key(path_, key_, session.with_resources(open_));
     session.announce(*checkpoint, path_);
+    if (output) output->keep_as_private_as(*checkpoint);
     const Reader reader(checkpoint, session.resources);
     const EntryInfo entry = reader.entry(key_);
     if (!entry.is_tensor) {
@@ -80,6 +81,7 @@ class GetCommand final : public Command {
     const Selection selection = parse_slice(slice_, entry.shape);
     catch_stop_signals();
     write_npy(reader, key_, selection.box, selection.shape(), output);
+    if (!output.is_standard_output()) console.committed_target = output.path();
     if (npy_widens(entry.dtype)) {
       console.note(fmt::format("NumPy has no {}, so its numbers are written as float32",
                                dtype_name(entry.dtype)));
