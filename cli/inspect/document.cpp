@@ -37,6 +37,7 @@ Json entry_json(const EntryDetails& entry, const InspectViews& views) {
     item["chunks"] = entry.chunk_count;
   }
   item["bytes"] = entry.bytes;
+  if (entry.subclass) item["subclass"] = *entry.subclass;
   if (entry.preview) item["repr"] = *entry.preview;
   if (entry.sha256) item["sha256"] = *entry.sha256;
   if (entry.statistics) item["stats"] = statistics_json(*entry.statistics);

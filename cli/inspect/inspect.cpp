@@ -65,7 +65,8 @@ class InspectCommand final : public Command {
                            .sharding = !console.json,
                            .maps = views_.map && !console.json,
                            .digests = views_.digest,
-                           .statistics = views_.stats};
+                           .statistics = views_.stats,
+                           .subclasses = console.verbose};
     // On a remote store each value would cost a request.
     if (!info.is_remote || console.verbose)
       options.preview_bytes = console.json || console.verbose ? kLongPreview : kShortPreview;

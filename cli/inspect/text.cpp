@@ -151,11 +151,17 @@ std::vector<std::optional<std::string>> shared_settings(const std::vector<EntryD
   return patterns;
 }
 
+/// A subclass only presents itself as having its dtype, so it is named too.
+std::string describe_dtype(const EntryDetails& entry) {
+  const std::string dtype(dtype_name(entry.dtype));
+  return entry.subclass ? fmt::format("{} as {}", printable(*entry.subclass), dtype) : dtype;
+}
+
 std::string describe_value(const EntryDetails& entry) {
   if (!entry.preview)
     return entry.bytes > 0 ? fmt::format("<an object of {}>", format_bytes(entry.bytes))
                            : "<an object>";
-  return entry.is_tensor ? fmt::format("{} ({})", *entry.preview, dtype_name(entry.dtype))
+  return entry.is_tensor ? fmt::format("{} ({})", *entry.preview, describe_dtype(entry))
                          : *entry.preview;
 }
 
@@ -167,8 +173,7 @@ void print_keys(Console& console, const Inspection& inspection) {
   for (size_t i = 0; i < inspection.entries.size(); ++i) {
     const EntryDetails& entry = inspection.entries[i];
     if (entry.is_tensor && !entry.preview) {
-      tensors.add(entry.key, {std::string(dtype_name(entry.dtype)), format_shape(entry.shape),
-                              entry.sharding});
+      tensors.add(entry.key, {describe_dtype(entry), format_shape(entry.shape), entry.sharding});
     } else if (!patterns[i] || console.verbose) {
       values.add(entry.key, {describe_value(entry)});
     } else if (!listed_patterns.contains(*patterns[i])) {

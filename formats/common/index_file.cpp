@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "formats/pickle/requirements.hpp"
 #include "formats/pickle/suspects.hpp"
 #include "lib/findings/findings.hpp"
 #include "lib/format/format.hpp"
@@ -70,11 +71,25 @@ bool read_index_file(CheckpointBuilder& builder, const IndexFile& file,
   return false;
 }
 
-void report_suspect_callables(CheckpointBuilder& builder, const IndexFile& file,
-                              std::span<const pickle::Value> globals) {
+void warn_of_suspects(CheckpointBuilder& builder, const IndexFile& file,
+                      std::span<const pickle::Value> globals) {
   const std::vector<std::string> names = pickle::suspect_callables(globals);
   if (!names.empty())
     builder.report(suspect_callable_warning(file.name, names), {.prefix = file.key_prefix});
+}
+
+void report_suspect_callables(CheckpointBuilder& builder, const IndexFile& file,
+                              std::span<const pickle::Value> globals) {
+  warn_of_suspects(builder, file, globals);
+  const std::vector<std::string> needs = pickle::requirements_of(globals);
+  if (needs.empty()) return;
+  const std::string message = "its values load only with " + join(needs, " and ");
+  // The files of all ranks need the same, so it is said of the first alone.
+  for (const IndexFinding& earlier : builder.so_far().findings()) {
+    if (earlier.finding.message == message && earlier.scope.prefix == file.key_prefix) return;
+  }
+  builder.report(make_finding(Code::not_portable, {.file = file.name, .message = message}),
+                 {.prefix = file.key_prefix});
 }
 
 bool has_file_where(const Folder& folder,

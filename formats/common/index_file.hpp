@@ -31,6 +31,12 @@ struct IndexFile {
 bool read_index_file(CheckpointBuilder& builder, const IndexFile& file,
                      const std::function<void(const std::shared_ptr<const Readable>&)>& read);
 
+/// Warns if loading a pickle would run programs or code, or touch files or the network.
+void warn_of_suspects(CheckpointBuilder& builder, const IndexFile& file,
+                      std::span<const pickle::Value> globals);
+
+/// For a pickle that holds values: gives that warning, and another that says what loading them
+/// needs.
 void report_suspect_callables(CheckpointBuilder& builder, const IndexFile& file,
                               std::span<const pickle::Value> globals);
 

@@ -1,8 +1,8 @@
 #include "formats/dcp/frameworks.hpp"
 
 #include <algorithm>
-#include <set>
 
+#include "formats/pickle/requirements.hpp"
 #include "lib/findings/findings.hpp"
 #include "lib/text/format.hpp"
 #include "lib/text/keys.hpp"
@@ -49,17 +49,14 @@ std::string guess_framework(const CheckpointBuilder& builder, const IndexExtras&
 }
 
 std::vector<std::string> requirements(const IndexExtras& extras) {
-  std::vector<std::string> needs;
-  if (names_class(extras, "pathlib._local")) needs.emplace_back("Python 3.13 or later");
-  if (extras.classes.contains(kStorageMeta)) needs.emplace_back("PyTorch 2.4 or later");
-  std::set<std::string> packages;
-  for (const std::string& name : extras.classes) packages.insert(name.substr(0, name.find('.')));
-  for (const char* stock : {"torch", "pathlib", "builtins", "collections", "_codecs", "copyreg"}) {
-    packages.erase(stock);
+  std::vector<std::string> needs = pickle::required_versions(extras.classes);
+  if (extras.has_strides) {
+    needs.emplace_back("a PyTorch newer than 2.14, such as 2.16");
+  } else if (extras.classes.contains(kStorageMeta)) {
+    needs.emplace_back("PyTorch 2.4 or later");
   }
-  constexpr size_t kMostNamed = 8;
-  for (const std::string& package : packages) {
-    if (needs.size() < kMostNamed) needs.push_back("the package " + printable(package));
+  for (std::string& package : pickle::required_packages(extras.classes)) {
+    needs.push_back(std::move(package));
   }
   return needs;
 }

@@ -54,6 +54,13 @@ Value tensor_property(Value properties, std::string_view name, size_t position) 
   return pickle::find_field(properties, name, position).value_or(Value());
 }
 
+/// Whether the properties of a TensorStorageMetadata have more than the usual five fields.
+bool has_strides(Value value) {
+  const Value state = pickle::get_field(value, "properties", tensor_metadata_field::kProperties)
+                          .part(pickle::ObjectPart::state);
+  return state.is(Kind::tuple) && state.items().size() > properties_field::kCount;
+}
+
 /// A TensorStorageMetadata, without its chunks.
 Entry read_tensor_entry(std::string key, Value value) {
   Shape shape = pickle::to_shape(pickle::get_field(value, "size", tensor_metadata_field::kSize));
@@ -111,7 +118,7 @@ class IndexParser {
     const std::optional<Value> entries =
         pickle::find_field(root, "state_dict_metadata", metadata_field::kStateDictMetadata);
     if (!entries || (root.is(Kind::call) && !root.name().ends_with("Metadata"))) {
-      report_suspect_callables(builder_, file_, decoded.globals);
+      warn_of_suspects(builder_, file_, decoded.globals);
       throw_damage("it holds {}, not a Metadata object", pickle::describe_kind(root));
     }
     const std::vector<Value>& items = require_mapping(*entries, "state_dict_metadata");
@@ -123,7 +130,7 @@ class IndexParser {
     read_extras(decoded, entry_attributes);
     rows_.forget_chunks();
 
-    report_suspect_callables(builder_, file_, decoded.globals);
+    warn_of_suspects(builder_, file_, decoded.globals);
     for (Finding& finding : findings_) builder_.report(std::move(finding));
     const Value storage =
         pickle::find_field(root, "storage_data", metadata_field::kStorageData).value_or(Value());
@@ -149,6 +156,7 @@ class IndexParser {
         chunks ? read_tensor_entry(name, value) : Entry({.key = name, .is_tensor = false});
     if (chunks) {
       read_chunks(chunks->sequence(), entry);
+      if (has_strides(value)) index_.extras.has_strides = true;
     } else {
       entry.add_chunk({}, {});
     }

@@ -18,6 +18,8 @@ struct IndexExtras final : FormatExtras {
   std::set<std::string> classes;  ///< As "module.name".
   std::string version;
   bool has_save_modules = false;
+  /// A tensor's properties end in its strides, a sixth field that PyTorch 2.14 refuses.
+  bool has_strides = false;
 };
 
 struct Index {

@@ -1,5 +1,8 @@
 #include "formats/dcp/writer.hpp"
 
+#include <functional>
+#include <numeric>
+
 #include "formats/dcp/frameworks.hpp"
 #include "formats/dcp/index_writer.hpp"
 #include "formats/dcp/reader.hpp"
@@ -19,21 +22,32 @@ bool is_copied_whole(const WriteJob& job, const Entry& entry) {
          (is_quantized(entry.dtype) && !entry.traits().quantization);
 }
 
+/// The plan kept this entry's chunks, so `box` is one of them. An empty one may lack a record, and
+/// then gets another's, of which a loader reads nothing.
+ChunkRef chunk_to_copy(const Entry& entry, const BoxIndex& index, BoxView box) {
+  const auto has_record = [&](uint32_t chunk) { return entry.chunks()[chunk].record != kNone; };
+  std::vector<uint32_t> candidates = index.find(box);
+  if (box.empty()) {
+    // The search cannot be relied on to find an empty box.
+    candidates.resize(entry.chunks().size());
+    std::iota(candidates.begin(), candidates.end(), 0);
+  }
+  std::erase_if(candidates, std::not_fn(has_record));
+  for (const uint32_t chunk : candidates) {
+    if (same_box(entry.boxes()[chunk], box)) return {&entry, chunk};
+  }
+  if (!box.empty() || candidates.empty())
+    throw_cannot_run("{} has no record to copy", quote(entry.key));
+  return {&entry, candidates[0]};
+}
+
 void add_whole_records(CopyPlan& plan, RecordReader& reader, const Entry& entry,
                        const Entry& planned) {
   const Checkpoint& checkpoint = reader.source().checkpoint();
   CopyItem& item = plan.add_item(entry, entry.dtype);
   const BoxIndex index(entry.boxes());
   for (size_t i = 0; i < planned.chunks().size(); ++i) {
-    // The plan kept this entry's chunks, so each box is one of them. The search cannot find an
-    // empty box, which therefore gets the first chunk.
-    ChunkRef chunk{&entry, 0};
-    for (const uint32_t found : index.find(planned.boxes()[i])) {
-      if (same_box(entry.boxes()[found], planned.boxes()[i])) chunk.copy = found;
-    }
-    if (entry.chunks().empty() || chunk.chunk().record == kNone) {
-      throw_cannot_run("{} has no record to copy", quote(entry.key));
-    }
+    const ChunkRef chunk = chunk_to_copy(entry, index, planned.boxes()[i]);
     const Record& record = checkpoint.record(chunk.chunk().record);
     const int64_t length = record.codec == Codec::none ? record.stored.length
                                                        : read_whole_record(reader, chunk)->size();

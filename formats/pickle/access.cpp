@@ -62,6 +62,24 @@ void count_long_search(Node& dict) {
   ++searches;
 }
 
+/// A copy whose items can be changed without changing those of `mapping`.
+Value copy_mapping(Document& document, Value mapping) {
+  const Value copy = document.copy(mapping);
+  if (mapping.is_object() && mapping_node(mapping) != nullptr) {
+    copy.set_part(ObjectPart::dict_items, document.copy(mapping.part(ObjectPart::dict_items)));
+  }
+  return copy;
+}
+
+/// A copy whose attributes can be changed without changing those of `state`.
+Value copy_state(Document& document, Value state) {
+  const Value copy = copy_mapping(document, state);
+  if (state.is(Kind::tuple)) {
+    for (Value& dict : copy.items()) dict = copy_mapping(document, dict);
+  }
+  return copy;
+}
+
 }  // namespace
 
 std::vector<Value>* mapping_items(Value value) {
@@ -122,10 +140,7 @@ Value get_field(Value object, std::string_view name, size_t position) {
 }
 
 Value state_with(Document& document, Value state, std::string_view name, Value value) {
-  const Value changed = document.copy(state);
-  if (state.is(Kind::tuple)) {
-    for (Value& dict : changed.items()) dict = document.copy(dict);
-  }
+  const Value changed = copy_state(document, state);
   for (const Value& dict : state_dicts(changed)) {
     if (Value* found = find_item(dict, name)) {
       *found = value;
@@ -140,6 +155,40 @@ Value object_with(Document& document, Value object, std::string_view name, Value
   changed.set_part(ObjectPart::state,
                    state_with(document, object.part(ObjectPart::state), name, value));
   return changed;
+}
+
+Value object_without(Document& document, Value object, std::string_view name) {
+  const Value state = copy_state(document, object.part(ObjectPart::state));
+  for (const Value& dict : state_dicts(state)) {
+    const Value* found = find_item(dict, name);
+    if (found == nullptr) continue;
+    std::vector<Value>& items = *mapping_items(dict);
+    const auto value = items.begin() + (found - items.data());
+    items.erase(value - 1, value + 1);
+  }
+  const Value changed = document.copy(object);
+  changed.set_part(ObjectPart::state, state);
+  return changed;
+}
+
+std::optional<std::string> as_bytes(Value value, size_t most_bytes) {
+  if (value.is(Kind::bytes) || value.is(Kind::bytearray)) {
+    return std::string(value.bytes().substr(0, most_bytes));
+  }
+  if (!value.is(Kind::call) || value.module() != "_codecs" || value.name() != "encode" ||
+      value.arguments().empty() || !value.arguments()[0].is(Kind::text)) {
+    return std::nullopt;
+  }
+  const std::string_view text = value.arguments()[0].text();
+  std::string bytes;
+  // Each byte is spelled as a Latin-1 character, which takes one or two bytes of UTF-8.
+  for (size_t i = 0; i < text.size() && bytes.size() < most_bytes;) {
+    const auto lead = static_cast<unsigned char>(text[i]);
+    const bool is_pair = lead >= 0x80 && i + 1 < text.size();
+    bytes += static_cast<char>(is_pair ? (lead << 6) | (text[i + 1] & 0x3f) : lead);
+    i += is_pair ? 2 : 1;
+  }
+  return bytes;
 }
 
 Shape to_shape(Value value) {

@@ -37,6 +37,12 @@ namespace shardkit::pickle {
 [[nodiscard]] Value object_with(Document& document, Value object, std::string_view name,
                                 Value value);
 
+/// A copy of an object that lacks the attribute.
+[[nodiscard]] Value object_without(Document& document, Value object, std::string_view name);
+
+/// The bytes that `value` stands for, which protocol 2 spells as a call; at most `most_bytes`.
+[[nodiscard]] std::optional<std::string> as_bytes(Value value, size_t most_bytes);
+
 /// The integers of a tuple, a list or a torch.Size; no more than a tensor may have dims.
 [[nodiscard]] inline std::span<const Value> shape_items(Value value) {
   if (value.is_object() && value.is_named("Size")) {

@@ -3,33 +3,13 @@
 #include <cmath>
 
 #include "formats/pickle/access.hpp"
+#include "formats/pickle/numpy.hpp"
 #include "lib/numeric/decode.hpp"
 #include "lib/support/json.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit::pickle {
 namespace {
-
-/// The bytes that `value` stands for, which protocol 2 spells as a call; at most `most_bytes`.
-std::optional<std::string> as_bytes(Value value, size_t most_bytes) {
-  if (value.is(Kind::bytes) || value.is(Kind::bytearray)) {
-    return std::string(value.bytes().substr(0, most_bytes));
-  }
-  if (!value.is(Kind::call) || value.module() != "_codecs" || value.name() != "encode" ||
-      value.arguments().empty() || !value.arguments()[0].is(Kind::text)) {
-    return std::nullopt;
-  }
-  const std::string_view text = value.arguments()[0].text();
-  std::string bytes;
-  // Each byte is spelled as a Latin-1 character, which takes one or two bytes of UTF-8.
-  for (size_t i = 0; i < text.size() && bytes.size() < most_bytes;) {
-    const auto lead = static_cast<unsigned char>(text[i]);
-    const bool is_pair = lead >= 0x80 && i + 1 < text.size();
-    bytes += static_cast<char>(is_pair ? (lead << 6) | (text[i + 1] & 0x3f) : lead);
-    i += is_pair ? 2 : 1;
-  }
-  return bytes;
-}
 
 /// The node that holds the elements of a set or a torch.Size, however it was spelled.
 std::optional<Value> as_collection(Value value) {
@@ -69,6 +49,11 @@ std::string real_text(double number) {
   return format_element(DType::float64, reinterpret_cast<const char*>(&number));
 }
 
+/// From one element to the next along `dim`. An empty array has no elements to step through.
+int64_t step_bytes(const NumpyValue& numpy, size_t dim) {
+  return numpy.data_bytes() == 0 ? 0 : numpy.strides[dim] * element_bytes(numpy.dtype);
+}
+
 class ReprWriter {
  public:
   ReprWriter(size_t most_bytes, const Abbreviate& abbreviate)
@@ -85,6 +70,8 @@ class ReprWriter {
     const std::optional<std::string> brief = abbreviate_ ? abbreviate_(value) : std::nullopt;
     if (brief) {
       out_ += *brief;
+    } else if (const std::optional<NumpyValue> numpy = as_numpy(value)) {
+      write_numpy(*numpy);
     } else if (const auto bytes = as_bytes(value, most_bytes_)) {
       out_ += "b" + quote(*bytes);
     } else if (const auto collection = as_collection(value); collection && value.name() != "Size") {
@@ -113,6 +100,36 @@ class ReprWriter {
       case Kind::instance: write_object(value, depth); return;
       default: out_ += "<" + describe_kind(value) + ">";
     }
+  }
+
+  /// An array that could never fit is shown by its dtype and shape.
+  void write_numpy(const NumpyValue& numpy) {
+    const std::string_view dtype = dtype_name(numpy.dtype);
+    const bool may_fit =
+        static_cast<size_t>(numpy.data_bytes() / element_bytes(numpy.dtype)) <= most_bytes_;
+    const std::optional<std::string> elements = may_fit ? numpy.elements() : std::nullopt;
+    if (!elements) {
+      out_ += fmt::format("array({} {})", dtype, format_shape(numpy.shape));
+    } else if (numpy.is_scalar) {
+      out_ += fmt::format("np.{}({})", dtype, format_element(numpy.dtype, elements->data()));
+    } else {
+      out_ += "array(";
+      write_elements(numpy, elements->data(), /*dim=*/0);
+      out_ += fmt::format(", dtype={})", dtype);
+    }
+  }
+
+  void write_elements(const NumpyValue& numpy, const char* first, size_t dim) {
+    if (dim == numpy.shape.size()) {
+      out_ += format_element(numpy.dtype, first);
+      return;
+    }
+    out_ += "[";
+    for (int64_t i = 0; i < numpy.shape[dim] && out_.size() <= most_bytes_; ++i) {
+      if (i > 0) out_ += ", ";
+      write_elements(numpy, first + i * step_bytes(numpy, dim), dim + 1);
+    }
+    out_ += "]";
   }
 
   void write_object(Value object, int depth) {
@@ -144,10 +161,14 @@ class JsonMaker {
       : budget_(budget), abbreviate_(abbreviate) {}
 
   Json make(Value value, int depth) {
-    constexpr size_t kCostPerValue = 4;
     require_nesting(depth);
     budget_.spend(kCostPerValue);
     if (const auto brief = abbreviate_ ? abbreviate_(value) : std::nullopt) return text(*brief);
+    if (const std::optional<NumpyValue> numpy = as_numpy(value)) {
+      if (const std::optional<std::string> elements = numpy->elements()) {
+        return nested_elements(*numpy, elements->data(), /*dim=*/0);
+      }
+    }
     if (const auto bytes = as_bytes(value, std::string::npos)) {
       return {{"bytes", text(hex(*bytes))}};
     }
@@ -169,6 +190,28 @@ class JsonMaker {
   }
 
  private:
+  static constexpr size_t kCostPerValue = 4;
+
+  /// As NumPy's tolist(). What JSON has no number for is text.
+  Json nested_elements(const NumpyValue& numpy, const char* first, size_t dim) {
+    budget_.spend(kCostPerValue);
+    if (dim == numpy.shape.size()) return element(numpy.dtype, first);
+    Json out = Json::array();
+    for (int64_t i = 0; i < numpy.shape[dim]; ++i) {
+      out.push_back(nested_elements(numpy, first + i * step_bytes(numpy, dim), dim + 1));
+    }
+    return out;
+  }
+
+  Json element(DType dtype, const char* bytes) {
+    if (dtype == DType::boolean) return *bytes != 0;
+    if (dtype == DType::uint64) return static_cast<std::uint64_t>(decode_integer(dtype, bytes));
+    if (!is_floating(dtype)) return decode_integer(dtype, bytes);
+    decode_numbers(dtype, {bytes, static_cast<size_t>(element_bytes(dtype))}, numbers_);
+    if (numbers_.size() == 1 && std::isfinite(numbers_[0])) return numbers_[0];
+    return text(format_element(dtype, bytes));
+  }
+
   static std::string hex(std::string_view bytes) {
     std::string out;
     for (const char byte : bytes) out += fmt::format("{:02x}", static_cast<unsigned char>(byte));
@@ -214,6 +257,7 @@ class JsonMaker {
 
   WorkBudget& budget_;
   const Abbreviate& abbreviate_;
+  std::vector<double> numbers_;
 };
 
 }  // namespace

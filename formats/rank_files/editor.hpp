@@ -29,14 +29,8 @@ class Editor {
     return set(name, document_.integers(kind, numbers));
   }
 
-  /// The object's state must be a single dict.
   void drop(std::string_view name) {
-    if (find(name) == nullptr) return;
-    // set() copies the state, so that the erasure leaves the original object as it is.
-    set(name, {});
-    std::vector<pickle::Value>& items = object_.part(pickle::ObjectPart::state).items();
-    const auto value = items.begin() + (find(name) - items.data());
-    items.erase(value - 1, value + 1);
+    if (find(name) != nullptr) object_ = pickle::object_without(document_, object_, name);
   }
 
  private:

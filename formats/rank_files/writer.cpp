@@ -7,6 +7,7 @@
 #include "formats/rank_files/retarget.hpp"
 #include "formats/torch_save/flatten.hpp"
 #include "formats/torch_save/nest.hpp"
+#include "formats/torch_save/unshare.hpp"
 #include "lib/read/side_files.hpp"
 #include "lib/support/json.hpp"
 #include "lib/text/format.hpp"
@@ -67,6 +68,7 @@ class RankFileWriter {
     Retargeter retargeter(archive, archives_, *checkpoint_.world_size(), layout_.world_size,
                           layout_.mesh ? std::optional(layout_.mesh->sizes) : std::nullopt,
                           name.rank);
+    torch_save::unshare_containers(archive);
     std::vector<Leaf> leaves =
         torch_save::flatten(archive.root(), {std::string(name.kind)}, archive.budget());
     // Backwards, so that removing one leaves the positions of the others as they are.

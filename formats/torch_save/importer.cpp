@@ -63,7 +63,8 @@ void Importer::add_whole(const NestingPath& path, pickle::Value value) {
     info.shape = tensor->shape;
     traits = {.quantization = tensor->quantization,
               .unwrapped = tensor->unwrapped,
-              .requires_grad = tensor->requires_grad};
+              .requires_grad = tensor->requires_grad,
+              .wrapper_type = tensor->wrapper_type};
     chunk = tensor_chunk(*tensor);
   } else if (const std::optional<ForeignTensor> foreign = as_foreign_tensor(value)) {
     info.dtype = foreign->dtype;

@@ -6,9 +6,12 @@
 #include "formats/pickle/access.hpp"
 #include "formats/pickle/encode.hpp"
 #include "formats/pickle/fingerprint.hpp"
+#include "formats/pickle/requirements.hpp"
 #include "formats/pickle/show.hpp"
 #include "formats/pickle/suspects.hpp"
 #include "formats/torch_save/archive.hpp"
+#include "formats/torch_save/importer.hpp"
+#include "formats/torch_save/inner_floats.hpp"
 #include "formats/torch_save/zip_writer.hpp"
 #include "lib/support/sha256.hpp"
 #include "lib/text/format.hpp"
@@ -43,6 +46,24 @@ std::optional<std::string> abbreviate_tensor(pickle::Value value) {
   return fmt::format("tensor({} {})", dtype_name(tensor->dtype), format_shape(tensor->shape));
 }
 
+/// PyTorch pickles it as a layout and a tuple of one or two tensors of indices, the values and the
+/// shape.
+std::optional<std::string> abbreviate_sparse_tensor(pickle::Value value) {
+  if (!value.is(pickle::Kind::call) || !value.is_named("_rebuild_sparse_tensor"))
+    return std::nullopt;
+  const std::vector<pickle::Value>& parts = value.arguments(2)[1].sequence(3);
+  const size_t values_at = as_plain_tensor(parts[2]) ? 2 : 1;
+  const std::optional<PlainTensor> values = as_plain_tensor(parts[values_at]);
+  if (!values || values_at + 1 == parts.size()) return std::nullopt;
+  return fmt::format("sparse tensor({} {})", dtype_name(values->dtype),
+                     format_shape(pickle::to_shape(parts[values_at + 1])));
+}
+
+std::optional<std::string> abbreviate_any_tensor(pickle::Value value) {
+  const std::optional<std::string> plain = abbreviate_tensor(value);
+  return plain ? plain : abbreviate_sparse_tensor(value);
+}
+
 class ZipRecordParser final : public RecordParser {
  public:
   TensorHeader read_tensor(const Readable& record) override {
@@ -74,7 +95,20 @@ class ZipRecordParser final : public RecordParser {
     RecordContents contents{archive.members(), pickle::suspect_callables(archive.globals())};
     contents.has_float_tensors =
         std::any_of(archive.globals().begin(), archive.globals().end(), names_float_type);
+    contents.requirements = pickle::requirements_of(archive.globals());
     return contents;
+  }
+
+  InnerFloats find_inner_floats(const Readable& record) override {
+    Archive archive(record);
+    return find_floats_within(archive);
+  }
+
+  void add_flattened(CheckpointBuilder& builder, const DataFile& record,
+                     const NestingPath& path) override {
+    Importer importer(builder, record, /*rank=*/0);
+    importer.for_each_leaf(importer.leaves(path),
+                           [&](const Leaf& leaf) { importer.add_whole(leaf.path, leaf.value); });
   }
 
   bool same_value(const Readable& a, const Readable& b) override {
@@ -82,7 +116,7 @@ class ZipRecordParser final : public RecordParser {
   }
 
   std::string value_as_text(const Readable& record, size_t most_bytes) override {
-    return pickle::to_repr(Archive(record).root(), most_bytes, abbreviate_tensor);
+    return pickle::to_repr(Archive(record).root(), most_bytes, abbreviate_any_tensor);
   }
 
   std::string value_as_json(const Readable& record) override {
@@ -105,7 +139,8 @@ class ZipRecordParser final : public RecordParser {
                  .shape = std::move(tensor->shape),
                  .view = std::move(tensor->view),
                  .quantization = tensor->quantization,
-                 .unwrapped = tensor->unwrapped};
+                 .unwrapped = tensor->unwrapped,
+                 .wrapper_type = std::move(tensor->wrapper_type)};
     } else if (const std::optional<ForeignTensor> foreign = as_foreign_tensor(root)) {
       header_ = {.foreign_type = foreign->type};
     } else if (root.is_object()) {

@@ -121,6 +121,9 @@ std::optional<PlainTensor> rebuild(Value function, Value argument_tuple) {
     tensor.requires_grad = arguments[tensor_args::kRequiresGrad].integer() != 0;
     if (has_dtype) tensor.dtype = parse_dtype(arguments[tensor_args::kDType]);
     if (arguments.size() > count) read_flags(arguments[count], tensor.view);
+  } else if (name == "_rebuild_tensor") {
+    // PyTorch wrote this before version 0.4, and still reads it.
+    tensor = read_strided(argument_tuple.sequence(tensor_args::kStrides + 1));
   } else if (name == "_rebuild_qtensor") {
     const std::vector<Value>& arguments = argument_tuple.sequence(qtensor_args::kCount);
     const std::vector<Value>& quantizer =
@@ -175,6 +178,7 @@ std::optional<PlainTensor> unwrap(const ForeignTensor& wrapper, int depth) {
       std::optional<PlainTensor> inner = plain_tensor(dict.items()[i], depth + 1);
       if (!inner || inner->dtype != wrapper.dtype || inner->shape != wrapper.shape) continue;
       inner->unwrapped = true;
+      inner->wrapper_type = wrapper.type;
       return inner;
     }
   }
@@ -255,6 +259,16 @@ bool names_float_type(Value global) {
 }
 
 std::optional<PlainTensor> as_plain_tensor(Value value) { return plain_tensor(value, 0); }
+
+std::optional<PlainTensor> as_storage_view(Value value) {
+  if (!value.is(Kind::call)) return std::nullopt;
+  if (value.name() != "_rebuild_from_type_v2") {
+    return rebuild(value.part(pickle::ObjectPart::callee),
+                   value.part(pickle::ObjectPart::arguments));
+  }
+  const std::vector<Value>& arguments = value.arguments(from_type_args::kCount);
+  return rebuild(arguments[from_type_args::kFunction], arguments[from_type_args::kArguments]);
+}
 
 std::optional<ForeignTensor> as_foreign_tensor(Value value) {
   if (is_parameter(value)) value = value.arguments(1)[parameter_args::kData];

@@ -25,7 +25,8 @@ struct PlainTensor {
   View view;
   std::optional<Quantization> quantization;
   bool requires_grad = false;
-  bool unwrapped = false;  ///< It was found inside a wrapper subclass.
+  bool unwrapped = false;    ///< It was found inside a wrapper subclass.
+  std::string wrapper_type;  ///< That subclass.
 };
 
 /// A subclass, such as DTensor, or a kind of tensor that is more than one strided array.
@@ -48,6 +49,10 @@ struct ForeignTensor {
 /// Sees through parameters, buffers and wrapper subclasses that hold one plain tensor.
 /// Nothing if `value` is anything else; throws Fault if it is a broken tensor.
 [[nodiscard]] std::optional<PlainTensor> as_plain_tensor(pickle::Value value);
+
+/// The view of a storage that `value` itself makes, whichever class it gives the result. It does
+/// not look into wrappers or attributes. Throws Fault if it is a broken tensor.
+[[nodiscard]] std::optional<PlainTensor> as_storage_view(pickle::Value value);
 
 /// For a value that as_plain_tensor() passed over.
 [[nodiscard]] std::optional<ForeignTensor> as_foreign_tensor(pickle::Value value);

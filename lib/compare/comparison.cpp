@@ -1,14 +1,17 @@
 #include "lib/compare/comparison.hpp"
 
 #include <algorithm>
+#include <deque>
 
 #include "lib/check/index_check.hpp"
+#include "lib/compare/flattened.hpp"
 #include "lib/compare/values.hpp"
 #include "lib/findings/blame.hpp"
 #include "lib/geometry/box_index.hpp"
 #include "lib/layout/sharding.hpp"
 #include "lib/numeric/dtype.hpp"
 #include "lib/plan/plan_cache.hpp"
+#include "lib/read/previews.hpp"
 #include "lib/text/format.hpp"
 #include "lib/text/keys.hpp"
 
@@ -125,6 +128,47 @@ void require_sound(const Checkpoint& checkpoint, bool with_data, const Resources
   });
 }
 
+/// "500 -> 1000" says more of a step or a learning rate than a count of elements does.
+void show_small_values(const Checkpoint& a, const Checkpoint& b, const Runtime& runtime,
+                       DiffReport& report) {
+  constexpr size_t kMostBytes = 40;
+  std::vector<Difference*> changed;
+  std::vector<const Entry*> in_a;
+  std::vector<const Entry*> in_b;
+  for (Difference& difference : report.differences) {
+    if (difference.kind != DifferenceKind::values) continue;
+    changed.push_back(&difference);
+    in_a.push_back(&a.entry(difference.key));
+    in_b.push_back(&b.entry(difference.key));
+  }
+  const std::vector<std::optional<std::string>> before =
+      preview_values(a, in_a, kMostBytes, runtime);
+  const std::vector<std::optional<std::string>> after =
+      preview_values(b, in_b, kMostBytes, runtime);
+  for (size_t i = 0; i < changed.size(); ++i) {
+    if (before[i] && after[i] && before[i] != after[i])
+      changed[i]->message = *before[i] + " -> " + *after[i];
+  }
+}
+
+/// Compares values, whichever side keeps a dict as one object.
+void compare_contents(const Checkpoint& a, const Checkpoint& b, const CompareOptions& options,
+                      const Runtime& runtime, DiffReport& result) {
+  std::deque<Flattened> stages;
+  const auto flatten_like = [&](const Checkpoint& source,
+                                const Checkpoint& other) -> const Checkpoint& {
+    naming_checkpoint(source, [&] { stages.emplace_back(source, other, runtime); });
+    return stages.back().checkpoint();
+  };
+  const Checkpoint& a_so_far = flatten_like(a, b);
+  const Checkpoint& flat_b = flatten_like(b, a_so_far);
+  // The parts of B's objects may lie deeper than A's keys reach.
+  const Checkpoint& flat_a = flatten_like(a_so_far, flat_b);
+  const std::vector<EntryPair> pairs = match_entries(flat_a, flat_b, options, result);
+  compare_values(flat_a, flat_b, pairs, options.tolerance, runtime, result);
+  show_small_values(flat_a, flat_b, runtime, result);
+}
+
 }  // namespace
 
 std::string_view to_string(DifferenceKind kind) {
@@ -144,11 +188,12 @@ DiffReport run_comparison(const Checkpoint& a, const Checkpoint& b, const Compar
   require_sound(a, options.values, runtime);
   require_sound(b, options.values, runtime);
   DiffReport result;
-  const std::vector<EntryPair> pairs = match_entries(a, b, options, result);
   if (options.values) {
-    compare_values(a, b, pairs, options.tolerance, runtime, result);
+    compare_contents(a, b, options, runtime, result);
   } else {
-    for (const EntryPair& pair : pairs) compare_layouts(*pair.a, *pair.b, result);
+    for (const EntryPair& pair : match_entries(a, b, options, result)) {
+      compare_layouts(*pair.a, *pair.b, result);
+    }
     const int world_size = std::max(ranks_of(a), ranks_of(b));
     const PlanDelta delta = make_delta(stored_plans(a, world_size), stored_plans(b, world_size));
     for (int rank = 0; rank < world_size; ++rank) {

@@ -117,7 +117,8 @@ class ValueComparison {
     bool same = true;
     for (uint32_t i = 0; same && i < pair.a->chunks().size(); ++i) {
       if (pair.a->boxes()[i].empty()) continue;
-      const std::vector<uint32_t> found = index.find(pair.a->boxes()[i]);
+      std::vector<uint32_t> found = index.find(pair.a->boxes()[i]);
+      std::erase_if(found, [&](uint32_t chunk) { return pair.b->boxes()[chunk].empty(); });
       if (found.size() != 1 || !same_box(pair.a->boxes()[i], pair.b->boxes()[found[0]]) ||
           is_bare(a_, {pair.a, i}) || is_bare(b_, {pair.b, found[0]})) {
         throw_cannot_run(

@@ -5,8 +5,8 @@
 
 #include "lib/check/index_check.hpp"
 #include "lib/compare/summary.hpp"
-#include "lib/jobs/previews.hpp"
 #include "lib/layout/sharding.hpp"
+#include "lib/read/previews.hpp"
 #include "lib/text/keys.hpp"
 
 namespace shardkit {
@@ -74,6 +74,11 @@ void add_previews(const Checkpoint& checkpoint, size_t most_bytes, const Runtime
   for (size_t i = 0; i < values.size(); ++i) inspection.entries[i].preview = std::move(values[i]);
 }
 
+void add_subclasses(const Checkpoint& checkpoint, const Runtime& runtime, Inspection& inspection) {
+  std::vector<std::optional<std::string>> names = find_subclasses(checkpoint, runtime);
+  for (size_t i = 0; i < names.size(); ++i) inspection.entries[i].subclass = std::move(names[i]);
+}
+
 void add_summaries(const Checkpoint& checkpoint, SummaryOptions wanted, const Runtime& runtime,
                    Inspection& inspection) {
   Findings warnings;
@@ -124,6 +129,7 @@ Inspection inspect(const Checkpoint& checkpoint, const InspectOptions& options,
     add_previews(checkpoint, std::max(options.preview_bytes, kShortestPreview), runtime,
                  inspection);
   }
+  if (options.subclasses) add_subclasses(checkpoint, runtime, inspection);
   if (reads_every_byte)
     add_summaries(checkpoint, {.digests = options.digests, .statistics = options.statistics},
                   runtime, inspection);

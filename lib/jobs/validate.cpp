@@ -7,8 +7,8 @@
 #include "lib/check/index_check.hpp"
 #include "lib/check/replicas.hpp"
 #include "lib/format/registry.hpp"
+#include "lib/jobs/against.hpp"
 #include "lib/jobs/rank_keys.hpp"
-#include "lib/plan/load_plan.hpp"
 #include "lib/read/record_reader.hpp"
 #include "lib/read/scan.hpp"
 #include "lib/read/side_files.hpp"
@@ -62,20 +62,6 @@ void check_data(const Checkpoint& checkpoint, ValidationLevel level, const Runti
   checkpoint.require_unchanged();
 }
 
-void check_against(const Checkpoint& checkpoint, const ValidateOptions& options,
-                   const Resources& resources, Findings& findings) {
-  const Findings reference = check_structure(*options.against, resources);
-  if (options.against->incomplete() && reference.has_errors()) {
-    throw_cannot_run("the reference {} cannot be read: {}", printable(options.against->path()),
-                     DamagedError(reference.listed()).what());
-  }
-  // A lost file has been reported already, and its keys need not each be reported as missing.
-  if (checkpoint.incomplete() && findings.has_errors()) return;
-  std::vector<Entry> wanted;
-  for (const Entry& entry : options.against->entries()) wanted.push_back(entry.emptied());
-  findings.add(make_load_plan(checkpoint, wanted, options.allow_partial).findings);
-}
-
 ValidationReport make_report(const Findings& findings, const ValidateOptions& options) {
   ValidationReport report{.findings = findings.errors(), .totals = findings.totals()};
   for (const Finding& finding : findings.listed()) {
@@ -97,7 +83,9 @@ ValidationReport run_validation(const Checkpoint& checkpoint, const ValidateOpti
                                 const Runtime& runtime) {
   Findings findings = check_index(checkpoint, runtime);
   if (!checkpoint.incomplete()) warn_of_rank_holes(checkpoint, findings);
-  if (options.against != nullptr) check_against(checkpoint, options, runtime, findings);
+  if (options.against != nullptr) {
+    check_against(checkpoint, *options.against, options.allow_partial, runtime, findings);
+  }
   if (options.level > ValidationLevel::metadata && checkpoint.has_data()) {
     check_data(checkpoint, options.level, runtime, findings);
   }

@@ -46,6 +46,10 @@ class CheckpointBuilder {
   /// Puts an entry in the place of the one with its key.
   void replace_entry(Entry entry);
   void add_empty_container(EmptyContainer container);
+  /// For a transform: replaces those that came from its source.
+  void set_empty_containers(std::vector<EmptyContainer> containers) {
+    checkpoint_.empty_containers_ = std::move(containers);
+  }
 
   /// For files that each describe a part of an entry: the position of the entry with this key,
   /// which is added without its chunks if it is new. If `file` disagrees with an earlier one on the

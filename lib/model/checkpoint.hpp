@@ -78,7 +78,11 @@ struct Checkpoint {
   [[nodiscard]] size_t file_count() const { return files_.size(); }
   [[nodiscard]] size_t record_count() const { return records_.size(); }
   [[nodiscard]] const DataFile& file(uint32_t number) const { return files_[number]; }
-  [[nodiscard]] const Record& record(uint32_t number) const { return records_[number]; }
+  /// Throws std::logic_error for kNone, which even a sound checkpoint has for an empty chunk.
+  [[nodiscard]] const Record& record(uint32_t number) const {
+    if (number == kNone) throw std::logic_error("a chunk that has no record is read");
+    return records_[number];
+  }
   /// Whether any record is compressed with zstd.
   [[nodiscard]] bool has_zstd() const { return has_zstd_; }
   /// Whether any chunk has a view of its own.
@@ -86,7 +90,7 @@ struct Checkpoint {
 
   /// The file of a chunk that has a record.
   [[nodiscard]] const DataFile& file_of(const Chunk& chunk) const {
-    return files_[records_[chunk.record].file];
+    return files_[record(chunk.record).file];
   }
   /// Where a chunk's elements lie in the tensor data of its record, whose header is `header`.
   [[nodiscard]] const View& view_of(const Chunk& chunk, const TensorHeader& header) const {

@@ -40,6 +40,8 @@ struct TensorTraits {
   bool joined_from_ranks = false;
   bool requires_grad = false;
   bool pin_memory = false;
+  /// The class that an `unwrapped` tensor was found in, if the index tells it.
+  std::string wrapper_type;
 };
 
 /// Each chunk has one box, of the entry's number of dims. An object has one chunk, whose box has no

@@ -55,6 +55,8 @@ struct TensorHeader {
   bool unwrapped = false;
   /// Names a kind of tensor whose values we cannot read. The other fields then mean nothing.
   std::string foreign_type;
+  /// The class of the wrapper of an `unwrapped` tensor. It may be unknown.
+  std::string wrapper_type;
 };
 
 /// Throws a Fault unless all that `view` shows of `sizes` lies within `data_bytes`.

@@ -41,7 +41,10 @@ std::vector<uint32_t> BoxReader::chunks_crossing(const Entry& entry, BoxView box
     index_.emplace(entry.boxes());
     indexed_entry_ = &entry;
   }
-  return index_->find(box);
+  std::vector<uint32_t> chunks = index_->find(box);
+  // The search also finds an empty chunk that lies inside the box, and that may have no record.
+  std::erase_if(chunks, [&](uint32_t chunk) { return entry.boxes()[chunk].empty(); });
+  return chunks;
 }
 
 void BoxReader::list_small_records(const Entry& entry, BoxView box,

@@ -18,7 +18,8 @@ class BoxReader {
   /// Adds to `records` those that are best read in one piece for `box`: small ones, wholly in it.
   void list_small_records(const Entry& entry, BoxView box, std::vector<uint32_t>& records);
 
-  /// The entry's chunks that cross `box`. Quick when asked about one entry many times in a row.
+  /// The entry's chunks that hold a part of `box`. Quick when asked about one entry many times in a
+  /// row.
   [[nodiscard]] std::vector<uint32_t> chunks_crossing(const Entry& entry, BoxView box);
 
   [[nodiscard]] RecordReader& records() { return records_; }

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "lib/model/path.hpp"
 #include "lib/model/record.hpp"
 
 namespace shardkit {
@@ -14,7 +15,24 @@ struct RecordContents {
   std::vector<Checksummed> members;
   std::vector<std::string> suspect_callables;
   bool has_float_tensors = false;
+  /// What it takes to load the value, such as "the package x".
+  std::vector<std::string> requirements;
 };
+
+/// A plain tensor that is a part of an object or of a foreign tensor.
+struct InnerTensor {
+  std::string name;  ///< For people. It may be empty, or the same as another's.
+  TensorHeader header;
+};
+
+struct InnerFloats {
+  std::vector<InnerTensor> tensors;
+  /// False if the record may hold floats that none of `tensors` shows.
+  bool complete = true;
+};
+
+class CheckpointBuilder;
+struct DataFile;
 
 /// Reads the headers of records from their plain bytes; a format supplies it. One thread uses one
 /// parser. Damage throws Fault.
@@ -30,6 +48,14 @@ class RecordParser {
   virtual std::optional<TensorHeader> read_tensor_head(std::string_view head) = 0;
 
   virtual RecordContents read_contents(const Readable& record) = 0;
+
+  /// The tensors of floats anywhere within the record's value.
+  virtual InnerFloats find_inner_floats(const Readable& record) = 0;
+
+  /// Adds the entries that the record's value would make if it lay at `path` in a state dict that
+  /// is flattened. The content of `record` is its plain bytes.
+  virtual void add_flattened(CheckpointBuilder& builder, const DataFile& record,
+                             const NestingPath& path) = 0;
 
   /// Whether two records hold equal values, however each is spelled.
   virtual bool same_value(const Readable& a, const Readable& b) = 0;

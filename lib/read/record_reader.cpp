@@ -145,7 +145,8 @@ TensorHeader RecordReader::read_header(ChunkRef chunk, const Readable& plain) {
                             ? TensorHeader{.data = {{0, plain.size()}, record.crc},
                                            .dtype = chunk.entry->dtype,
                                            .quantization = chunk.entry->traits().quantization,
-                                           .unwrapped = chunk.entry->traits().unwrapped}
+                                           .unwrapped = chunk.entry->traits().unwrapped,
+                                           .wrapper_type = chunk.entry->traits().wrapper_type}
                             : parser_of(chunk).read_tensor(plain);
   require_match(chunk, header);
   return header;
@@ -193,6 +194,9 @@ void RecordReader::verify(uint32_t record, const Readable& plain,
 }
 
 std::unique_ptr<Readable> read_whole_record(RecordReader& reader, ChunkRef chunk) {
+  if (chunk.chunk().record == kNone) {
+    throw_cannot_run("{} has a chunk with no record to read", quote(chunk.entry->key));
+  }
   return blaming(reader.source().checkpoint(), chunk, [&] {
     std::unique_ptr<Readable> bytes = reader.plain(chunk, reader.source().budget().band_bytes);
     reader.verify(chunk.chunk().record, *bytes,

@@ -1,9 +1,12 @@
 #include "lib/read/scan.hpp"
 
 #include <algorithm>
+#include <map>
 
 #include "lib/read/open_tensor.hpp"
+#include "lib/support/gather.hpp"
 #include "lib/support/limits.hpp"
+#include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {
@@ -63,7 +66,26 @@ class Scan {
     }
   }
 
+  /// Collective. Gives a `not-portable` warning for each requirement that the runs have met.
+  void warn_of_requirements(Findings& findings) {
+    Team& team = *source_.runtime().team;
+    std::map<std::string, std::set<std::string>> of_team;
+    gather(team, std::move(keys_by_requirement_), [&](const KeysByRequirement& of_member) {
+      for (const auto& [requirement, keys] : of_member) {
+        of_team[requirement].insert(keys.begin(), keys.end());
+      }
+    });
+    Findings warnings;
+    for (const auto& [requirement, keys] : of_team) {
+      warnings.warn_of_keys(Code::not_portable, "these load only with " + requirement,
+                            std::vector(keys.begin(), keys.end()));
+    }
+    findings.add(broadcast(team, std::move(warnings)));
+  }
+
  private:
+  using KeysByRequirement = std::map<std::string, std::vector<std::string>>;
+
   [[nodiscard]] const Record& record_of(ChunkRef chunk) const {
     return checkpoint_.record(chunk.chunk().record);
   }
@@ -169,7 +191,7 @@ class Scan {
     if (tensor.checked_by_caller()) source_.note_read(record, data, {begin, length}, crc);
   }
 
-  void check_whole(ChunkRef chunk, RecordReader& reader, Findings& findings) const {
+  void check_whole(ChunkRef chunk, RecordReader& reader, Findings& findings) {
     const std::unique_ptr<Readable> plain = reader.plain(chunk, source_.budget().tile_bytes);
     const RecordContents contents = reader.parser_of(chunk).read_contents(*plain);
     if (contents.has_float_tensors) source_.note_hidden_floats(chunk.chunk().record);
@@ -179,7 +201,16 @@ class Scan {
       finding.key = chunk.entry->key;
       findings.add(std::move(finding));
     }
+    note_requirements(chunk, contents.requirements);
     if (deep_) reader.verify(chunk.chunk().record, *plain, contents.members);
+  }
+
+  void note_requirements(ChunkRef chunk, const std::vector<std::string>& requirements) {
+    // A made-up record is a part of a file that was judged as a whole when it was opened.
+    if (requirements.empty() || checkpoint_.file_of(chunk.chunk()).synthetic) return;
+    const std::lock_guard lock(mutex_);
+    std::vector<std::string>& keys = keys_by_requirement_[join(requirements, " and ")];
+    if (keys.empty() || keys.back() != chunk.entry->key) keys.push_back(chunk.entry->key);
   }
 
   Source& source_;
@@ -189,6 +220,8 @@ class Scan {
   std::vector<ChunkRef> chunks_;
   std::vector<ScanTask> tasks_;
   std::vector<int64_t> task_bytes_;
+  std::mutex mutex_;
+  KeysByRequirement keys_by_requirement_;
 };
 
 }  // namespace
@@ -201,6 +234,7 @@ Findings scan_records(Source& source, ScanDepth depth) {
   scan.keep_unproven_split_records();
   findings.add(scan.run());
   source.settle();
+  scan.warn_of_requirements(findings);
   return findings;
 }
 

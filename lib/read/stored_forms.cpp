@@ -5,6 +5,14 @@
 
 namespace shardkit {
 
+std::optional<ChunkRef> first_stored_chunk(const Checkpoint& checkpoint, const Entry& entry) {
+  if (!entry.is_tensor || entry.unusable() || entry.chunks().empty()) return std::nullopt;
+  ChunkRef first{&entry, 0};
+  while (first.box().empty() && first.copy + 1 < entry.chunks().size()) ++first.copy;
+  if (!checkpoint.can_read(first.chunk().record)) return std::nullopt;
+  return first;
+}
+
 void learn_forms(Source& source, const std::set<const Entry*>& skipped) {
   const Checkpoint& checkpoint = source.checkpoint();
   std::vector<StoredForm> forms(checkpoint.entries().size());
@@ -12,13 +20,9 @@ void learn_forms(Source& source, const std::set<const Entry*>& skipped) {
   parallel_for(forms.size(), source.budget().workers, [&](int worker, size_t index) {
     source.runtime().check_cancelled();
     const Entry& entry = checkpoint.entries()[index];
-    if (!entry.is_tensor || entry.unusable() || entry.chunks().empty() ||
-        skipped.contains(&entry)) {
-      return;
-    }
-    ChunkRef first{&entry, 0};
-    while (first.box().empty() && first.copy + 1 < entry.chunks().size()) ++first.copy;
-    if (!checkpoint.can_read(first.chunk().record)) return;
+    const std::optional<ChunkRef> stored = first_stored_chunk(checkpoint, entry);
+    if (!stored || skipped.contains(&entry)) return;
+    const ChunkRef first = *stored;
 
     RecordReader& reader = readers.get(worker, source);
     const TensorHeader header =

@@ -74,7 +74,8 @@ constexpr std::array kCodeRows = {
     warning(Code::newer_version, "newer-version", Level::opening),
     warning(Code::suspect_callable, "suspect-callable", Level::opening, kDistrust),
     warning(Code::not_portable, "not-portable", Level::metadata,
-            "`shardkit convert --to dcp` writes an index that every version opens"),
+            "`shardkit convert --to dcp` writes an index that every version opens; a value keeps "
+            "its needs unless --exclude leaves it out"),
     warning(Code::rank_hole, "rank-hole", Level::metadata,
             "check that every rank took part in the save"),
     warning(

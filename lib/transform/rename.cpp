@@ -95,19 +95,41 @@ bool apply_rename_rule(const Renamer& rename, std::vector<Entry>& entries) {
   return changed;
 }
 
+/// Moves empty containers as the rule would move a key in them, and drops those whose name it
+/// erases.
+void rename_containers(const Renamer& rename, std::vector<EmptyContainer>& containers) {
+  for (EmptyContainer& container : containers) {
+    const std::string old_key = join_path(container.path);
+    std::string key = rename(old_key);
+    if (key == old_key) {
+      key = rename(old_key + ".");
+      if (key.ends_with('.')) key.pop_back();
+    }
+    if (key == old_key) continue;
+    require_key_length(key.size());
+    container.path = key.empty() ? NestingPath() : fit_path(container.path, key, rename);
+  }
+  std::erase_if(containers, [](const EmptyContainer& container) { return container.path.empty(); });
+}
+
 }  // namespace
 
 Checkpoint rename_entries(const Checkpoint& source, std::span<const std::string> rules) {
   CheckpointBuilder builder = CheckpointBuilder::sharing_storage_of(source);
   for (const IndexFinding& found : source.findings()) builder.report(found.finding, found.scope);
   std::vector<Entry> entries(source.entries().begin(), source.entries().end());
+  std::vector<EmptyContainer> containers(source.empty_containers().begin(),
+                                         source.empty_containers().end());
   for (const std::string& rule : rules) {
-    const bool changed = apply_rename_rule(Renamer(rule), entries);
+    const Renamer rename(rule);
+    rename_containers(rename, containers);
+    const bool changed = apply_rename_rule(rename, entries);
     if (!changed) {
       builder.report(make_finding(
           Code::unmatched, {.message = fmt::format("--rename {} changes no key", quote(rule))}));
     }
   }
+  builder.set_empty_containers(std::move(containers));
   builder.reserve_entries(entries.size());
   for (Entry& entry : entries) {
     if (const Entry* first = builder.so_far().find(entry.key)) {

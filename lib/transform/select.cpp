@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "lib/model/builder.hpp"
 #include "lib/text/format.hpp"
@@ -25,6 +26,14 @@ class GlobSet {
     return any;
   }
 
+  /// A glob such as "state.*" means the container "state" too, although nothing is in it.
+  bool matches(const EmptyContainer& container) {
+    const std::string key = join_path(container.path);
+    const bool matches_name = matches(key);
+    const bool matches_inside = matches(key + ".");
+    return matches_name || matches_inside;
+  }
+
   void report_unused(CheckpointBuilder& builder) const {
     for (size_t i = 0; i < globs_.size(); ++i) {
       if (used_[i]) continue;
@@ -40,13 +49,26 @@ class GlobSet {
   std::vector<bool> used_;
 };
 
+/// Those that `is_kept` accepts, and those that they lie in.
+template <class IsKept>
+std::vector<EmptyContainer> select_containers(const Checkpoint& source, const IsKept& is_kept) {
+  std::vector<EmptyContainer> kept;
+  std::set<NestingPath> parents_of_kept;
+  for (const EmptyContainer& container : source.empty_containers()) {
+    if (!is_kept(container) && !parents_of_kept.contains(container.path)) continue;
+    kept.push_back(container);
+    parents_of_kept.emplace(container.path.begin(), container.path.end() - 1);
+  }
+  return kept;
+}
+
 }  // namespace
 
 Checkpoint select_entries(const Checkpoint& source, std::span<const std::string> include,
                           std::span<const std::string> exclude) {
   GlobSet included("--include", include);
   GlobSet excluded("--exclude", exclude);
-  const auto is_kept = [&](const std::string& key) {
+  const auto is_kept = [&](const auto& key) {
     // Both sets see every key, so that each learns which of its globs match something.
     const bool is_included = include.empty() || included.matches(key);
     const bool is_excluded = excluded.matches(key);
@@ -56,6 +78,7 @@ Checkpoint select_entries(const Checkpoint& source, std::span<const std::string>
   for (const Entry& entry : source.entries()) {
     if (is_kept(entry.key)) builder.add_entry(entry);
   }
+  builder.set_empty_containers(select_containers(source, is_kept));
 
   std::map<std::string, bool> prefix_is_kept;
   const auto still_matters = [&](const KeyScope& scope) {

@@ -123,14 +123,6 @@ def test_a_side_file_that_was_never_filled_is_damage(tmp_path, content, code):
     assert code in codes(report("validate", tmp_path / "in", status=1)["findings"])
 
 
-def test_finite_names_the_objects_whose_floats_it_did_not_look_at(tmp_path):
-    state = {"module": torch.nn.Linear(2, 2), "rng": (torch.get_rng_state(),), "dtype": torch.half}
-    torch.save(state, tmp_path / "a.pt")
-    [finding] = report("validate", tmp_path / "a.pt", "--finite")["findings"]
-    assert finding["code"] == "unreadable"
-    assert finding["message"].endswith(": module")
-
-
 def test_a_glob_that_leaves_no_key_does_not_pass_as_sound():
     assert "leave no key" in refusal("validate", DEMO, "--include", "modle.*")
 

@@ -76,7 +76,7 @@ std::string zip_around(std::string_view pickled) {
 
 bool fuzz_pickle(std::string_view bytes) {
   require_invariant(condensing_changes_nothing(bytes) != false, "condensing changes a value");
-  exercise({{"a.pt", zip_around(bytes)}}, "in/a.pt", ValidationLevel::deep);
+  exercise({{"a.pt", zip_around(bytes)}}, "in/a.pt", ValidationLevel::finite);
   exercise({{"model_world_size_1_rank_0.pt", zip_around(bytes)}}, "in", ValidationLevel::deep);
   exercise({{"zero_pp_rank_0_mp_rank_00_optim_states.pt", zip_around(bytes)},
             {"mp_rank_00_model_states.pt", zip_around(bytes)}},
@@ -107,6 +107,10 @@ bool fuzz_record(std::string_view bytes) {
   return accepts([&] {
     parser->read_contents(record);
     static_cast<void>(parser->value_as_text(record, 200));
+    for (const InnerTensor& tensor : parser->find_inner_floats(record).tensors) {
+      require_invariant(range_within(tensor.header.data.bytes, record.size()),
+                        "an inner tensor's data lies outside its record");
+    }
   });
 }
 

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "formats/pickle/access.hpp"
+#include "formats/rank_files/editor.hpp"
 
 namespace shardkit::testing {
 namespace {
@@ -76,6 +77,23 @@ TEST_CASE("a node that is used again starts with no searches counted") {
   const pickle::Value second = numbered_dict(document, 1025);
   REQUIRE(&second.node() == node);
   CHECK_FALSE(search_repeatedly(second, "absent", 1024).has_value());
+}
+
+TEST_CASE("an attribute is dropped from either dict of a (dict, slots) state, in a copy") {
+  pickle::Document document;
+  const pickle::Value slots =
+      document.make(pickle::Kind::dict, {document.text("slot"), pickle::integer(7)});
+  const pickle::Value object = document.make(pickle::Kind::instance);
+  object.set_part(pickle::ObjectPart::state,
+                  document.make(pickle::Kind::tuple, {numbered_dict(document, 2), slots}));
+  for (const std::string_view dropped : {"key0", "key1", "slot"}) {
+    rank_files::Editor editor(document, object);
+    editor.drop(dropped);
+    for (const std::string_view name : {"key0", "key1", "slot"}) {
+      CHECK((editor.find(name) == nullptr) == (name == dropped));
+      CHECK(pickle::find_attribute(object, name) != nullptr);
+    }
+  }
 }
 
 }  // namespace

@@ -41,6 +41,8 @@ struct InspectOptions {
   /// These two read every byte, and check it.
   bool digests = false;
   bool statistics = false;
+  /// Reads one header of each tensor.
+  bool subclasses = false;
 };
 
 /// One stored copy of one box of an entry.
@@ -79,6 +81,8 @@ struct EntryDetails : EntryInfo {
   /// With `digests`: of the tensor's row-major bytes, so the same in every layout and format.
   std::optional<std::string> sha256;
   std::optional<Statistics> statistics;  ///< With `statistics`.
+  /// With `subclasses`, for a tensor that is not a plain one: its class, or else its kind in words.
+  std::optional<std::string> subclass;
 };
 
 struct FileUse {

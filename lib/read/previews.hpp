@@ -17,4 +17,9 @@ namespace shardkit {
     const Checkpoint& checkpoint, std::span<const Entry* const> entries, size_t most_bytes,
     const Runtime& runtime);
 
+/// For each of the checkpoint's entries: the class of a tensor that is not a plain one. Nothing for
+/// other entries, and for those that cannot be read.
+[[nodiscard]] std::vector<std::optional<std::string>> find_subclasses(const Checkpoint& checkpoint,
+                                                                      const Runtime& runtime);
+
 }  // namespace shardkit

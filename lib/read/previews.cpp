@@ -1,7 +1,8 @@
-#include "lib/jobs/previews.hpp"
+#include "lib/read/previews.hpp"
 
 #include "lib/numeric/decode.hpp"
 #include "lib/read/box_reader.hpp"
+#include "lib/read/stored_forms.hpp"
 #include "lib/support/limits.hpp"
 
 namespace shardkit {
@@ -32,7 +33,34 @@ std::optional<std::string> preview(BoxReader& reader, const Entry& entry, size_t
   }
 }
 
+std::optional<std::string> subclass_of(RecordReader& reader, const Entry& entry) {
+  const std::optional<ChunkRef> chunk = first_stored_chunk(reader.source().checkpoint(), entry);
+  if (!chunk) return std::nullopt;
+  try {
+    TensorHeader header = reader.peek_header(*chunk);
+    if (!header.foreign_type.empty()) return std::move(header.foreign_type);
+    if (!header.unwrapped) return std::nullopt;
+    return header.wrapper_type.empty() ? "wrapper subclass" : header.wrapper_type;
+  } catch (const Error&) {
+    // As with a preview, it is for validate to say what is wrong.
+    return std::nullopt;
+  }
+}
+
 }  // namespace
+
+std::vector<std::optional<std::string>> find_subclasses(const Checkpoint& checkpoint,
+                                                        const Runtime& runtime) {
+  std::vector<std::optional<std::string>> subclasses(checkpoint.entries().size());
+  if (!checkpoint.has_data()) return subclasses;
+  Source source(checkpoint, runtime);
+  PerWorker<RecordReader> readers(source.budget().workers);
+  parallel_for(subclasses.size(), source.budget().workers, [&](int worker, size_t index) {
+    runtime.check_cancelled();
+    subclasses[index] = subclass_of(readers.get(worker, source), checkpoint.entries()[index]);
+  });
+  return subclasses;
+}
 
 std::vector<std::optional<std::string>> preview_values(const Checkpoint& checkpoint,
                                                        std::span<const Entry* const> entries,

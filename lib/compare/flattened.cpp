@@ -1,0 +1,125 @@
+#include "lib/compare/flattened.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include "lib/model/builder.hpp"
+
+namespace shardkit {
+namespace {
+
+/// The keys of a checkpoint, for asking what lies beneath one.
+class KeyTree {
+ public:
+  explicit KeyTree(const Checkpoint& checkpoint) {
+    for (const Entry& entry : checkpoint.entries()) keys_.insert(entry.key);
+    for (const EmptyContainer& empty : checkpoint.empty_containers()) {
+      keys_.insert(join_path(empty.path) + ".");
+    }
+  }
+
+  [[nodiscard]] bool has_container(const std::string& key) const {
+    const std::string prefix = key + ".";
+    const auto next = keys_.lower_bound(prefix);
+    return next != keys_.end() && next->starts_with(prefix);
+  }
+
+ private:
+  std::set<std::string> keys_;
+};
+
+bool is_one_whole_record(const Checkpoint& checkpoint, const Entry& entry) {
+  if (entry.unusable() || entry.chunks().size() != 1) return false;
+  const Chunk& chunk = entry.chunks()[0];
+  return checkpoint.can_read(chunk.record) && !checkpoint.record(chunk.record).bare &&
+         chunk.view == kNone && same_dims(entry.boxes()[0].sizes(), entry.shape);
+}
+
+/// The objects where `other` has a container, and the entries that only one side calls a tensor.
+std::set<const Entry*> entries_to_flatten(const Checkpoint& source, const Checkpoint& other) {
+  std::set<const Entry*> chosen;
+  std::vector<const Entry*> unmatched;
+  for (const Entry& entry : source.entries()) {
+    if (!is_one_whole_record(source, entry)) continue;
+    const Entry* match = other.find(entry.key);
+    if (match != nullptr && match->is_tensor != entry.is_tensor) chosen.insert(&entry);
+    if (match == nullptr && !entry.is_tensor) unmatched.push_back(&entry);
+  }
+  if (chosen.empty() && unmatched.empty()) return chosen;
+  const KeyTree theirs(other);
+  for (const Entry* entry : unmatched) {
+    if (theirs.has_container(entry->key)) chosen.insert(entry);
+  }
+  // The parts of an entry could otherwise get keys that are taken.
+  const KeyTree ours(source);
+  std::erase_if(chosen, [&](const Entry* entry) { return ours.has_container(entry->key); });
+  return chosen;
+}
+
+/// Adds the entries of `parts`, with its files and records. Each entry has one chunk.
+void add_parts(CheckpointBuilder& builder, const Checkpoint& parts) {
+  builder.add_origin(parts.origin());
+  const auto first_file = static_cast<uint32_t>(builder.so_far().file_count());
+  const auto first_record = static_cast<uint32_t>(builder.so_far().record_count());
+  for (uint32_t i = 0; i < parts.file_count(); ++i) builder.add_file(parts.file(i));
+  for (uint32_t i = 0; i < parts.record_count(); ++i) {
+    Record record = parts.record(i);
+    record.file += first_file;
+    builder.add_record(record);
+  }
+  for (Entry entry : parts.entries()) {
+    Chunk chunk = entry.chunks()[0];
+    chunk.record += first_record;
+    if (chunk.view != kNone) chunk.view = builder.add_view(parts.own_view(chunk));
+    entry.place_copy(0, chunk);
+    builder.add_entry(std::move(entry));
+  }
+  for (const EmptyContainer& empty : parts.empty_containers()) builder.add_empty_container(empty);
+}
+
+}  // namespace
+
+Flattened::Flattened(const Checkpoint& source, const Checkpoint& other, Runtime runtime)
+    : original_(source), runtime_(std::move(runtime)) {
+  const std::set<const Entry*> chosen = entries_to_flatten(source, other);
+  if (chosen.empty()) return;
+  source_.emplace(source, runtime_);
+  reader_.emplace(*source_);
+  CheckpointBuilder builder = CheckpointBuilder::sharing_storage_of(source);
+  for (const Entry& entry : source.entries()) {
+    const std::optional<Checkpoint> parts =
+        chosen.contains(&entry) ? parts_of(entry) : std::nullopt;
+    if (parts) {
+      add_parts(builder, *parts);
+    } else {
+      builder.add_entry(entry);
+    }
+  }
+  result_ = std::move(builder).finish();
+}
+
+std::optional<Checkpoint> Flattened::parts_of(const Entry& entry) {
+  const ChunkRef chunk{&entry, 0};
+  RecordParser& parser = reader_->parser_of(chunk);
+  DataFile record{.name = original_.file_of(chunk.chunk()).name, .synthetic = true};
+  blaming(original_, chunk, [&] {
+    // None of it is kept in memory, since any number of records may be open at once.
+    record.content = reader_->plain(chunk, /*memory_bytes=*/0);
+    reader_->verify(chunk.chunk().record, *record.content,
+                    parser.read_contents(*record.content).members);
+  });
+  const Origin& origin = original_.origin_of(entry);
+  CheckpointBuilder builder(
+      {.path = origin.path, .folder = origin.folder, .make_parser = origin.make_parser});
+  try {
+    parser.add_flattened(builder, record, {entry.key});
+  } catch (const Error&) {
+    // It holds itself, say, or two of its parts would get one key. It is sound all the same.
+    return std::nullopt;
+  }
+  Checkpoint parts = std::move(builder).finish();
+  if (!parts.findings().empty()) return std::nullopt;
+  return parts;
+}
+
+}  // namespace shardkit
