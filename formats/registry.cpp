@@ -28,6 +28,8 @@ Registry built_in_registry() {
       hugging_face::make_format,
       torch_save::make_format,
       plan_file::make_format,
+      unsupported::make_tar_format,
+      unsupported::make_unpacked_zip_format,
   };
   Registry built_in{.conventions = frameworks::make_conventions()};
   for (const auto make_format : kRows) built_in.formats.push_back(make_format());

@@ -6,6 +6,7 @@
 #include "formats/pickle/memo.hpp"
 #include "formats/pickle/opcodes.hpp"
 #include "formats/pickle/skimmer.hpp"
+#include "formats/pickle/text_operands.hpp"
 #include "lib/support/bytes.hpp"
 #include "lib/support/huge_pages.hpp"
 
@@ -60,15 +61,22 @@ class Decoder {
   }
 
   SHARDKIT_INLINE_CALLS Decoded run() {
-    if (input_.take<Op>() != Op::proto) throw_damage("it is not a pickle of protocol 2 or later");
-    if (const int protocol = input_.take<std::uint8_t>(); protocol > kNewestProtocol) {
-      throw_damage("it claims pickle protocol {}; the newest is {}", protocol, kNewestProtocol);
-    }
+    read_protocol();
     for (Op op = input_.take<Op>(); op != Op::stop; op = input_.take<Op>()) step(op);
     return {pop(), std::move(globals_)};
   }
 
  private:
+  [[gnu::noinline]] void read_protocol() {
+    // Protocols 0 and 1 have no header, and start with a mark or with a value.
+    constexpr std::string_view kFirstOpcodes = "()]}cFGIJKLMNPSTUVX";
+    if (!input_.done() && kFirstOpcodes.find(input_.rest()[0]) != std::string_view::npos) return;
+    if (input_.take<Op>() != Op::proto) throw_damage("it is not a pickle");
+    if (const int protocol = input_.take<std::uint8_t>(); protocol > kNewestProtocol) {
+      throw_damage("it claims pickle protocol {}; the newest is {}", protocol, kNewestProtocol);
+    }
+  }
+
   void step(Op op) {
     switch (op) {
       case Op::frame: input_.take<std::uint64_t>(); return;
@@ -88,9 +96,7 @@ class Decoder {
       case Op::binfloat:
         return push(Value(std::bit_cast<double>(__builtin_bswap64(input_.take<std::uint64_t>()))));
 
-      case Op::short_binstring:
       case Op::short_binunicode: return push({Kind::text, take_counted_bytes<std::uint8_t>()});
-      case Op::binstring:
       case Op::binunicode: return push({Kind::text, take_counted_bytes<uint32_t>()});
       case Op::binunicode8: return push({Kind::text, take_counted_bytes<std::uint64_t>()});
       case Op::short_binbytes: return push({Kind::bytes, take_counted_bytes<std::uint8_t>()});
@@ -126,6 +132,30 @@ class Decoder {
       case Op::long_binput: return put(input_.take<uint32_t>());
       case Op::binget: return get(input_.take<std::uint8_t>());
       case Op::long_binget: return get(input_.take<uint32_t>());
+      default: return step_old(op);
+    }
+  }
+
+  /// The opcodes that only protocols 0 and 1, or Python 2, write. They are kept out of the hot
+  /// loop.
+  [[gnu::noinline]] void step_old(Op op) {
+    switch (op) {
+      case Op::text_int:
+      case Op::text_long: return push(parse_text_integer(take_line(), document_));
+      case Op::text_float: return push(parse_text_float(take_line()));
+      case Op::unicode: return push(parse_escaped_unicode(take_line(), document_));
+      case Op::string: return push(parse_quoted_string(take_line(), document_));
+      case Op::short_binstring: return push(python2_string(take_counted_bytes<std::uint8_t>()));
+      case Op::binstring: return push(python2_string(take_counted_bytes<uint32_t>()));
+      case Op::list: return wrap(Kind::list, close_mark());
+      case Op::dict: return make_filled_dict();
+      case Op::put: return put(parse_text_slot(take_line()));
+      case Op::get: return get(parse_text_slot(take_line()));
+      case Op::inst: return make_classic_instance_by_name();
+      case Op::obj: return make_classic_instance_of_first();
+      case Op::persid:
+        push({Kind::text, take_line()});
+        return wrap(Kind::persistent, first_of_top(1));
       default:
         throw_malformed(
             fmt::format("the opcode 0x{:02x}, which no checkpoint uses", static_cast<int>(op)));
@@ -139,6 +169,12 @@ class Decoder {
   template <class Length>
   std::string_view take_counted_bytes() {
     return input_.take(input_.take<Length>());
+  }
+
+  std::string_view take_line() {
+    const std::string_view line = input_.take(input_.rest().find('\n'));
+    input_.take(1);
+    return line;
   }
 
   /// The position of the first of the top `count` values.
@@ -164,8 +200,29 @@ class Decoder {
     if (stack_.size() == floor_) {
       close_mark();
     } else {
-      pop();
+      note_state_setter(pop());
     }
+  }
+
+  /// An object whose __reduce__ names a state setter is followed by the call setter(object, state),
+  /// whose result is popped. That call becomes a part of the object, since nothing else holds it.
+  [[gnu::noinline]] void note_state_setter(Value popped) {
+    if (stack_.size() == floor_) return;
+    const Value object = top().value;
+    const bool is_call_of_two = popped.is(Kind::call) && popped.arguments().size() == 2;
+    // As with BUILD, it is too late to give a state to what a condenser has taken.
+    if ((popped.is(Kind::token) && object.is_object()) ||
+        (is_call_of_two && object.is(Kind::token))) {
+      throw_malformed("a state for a finished object");
+    }
+    if (!is_call_of_two) return;
+    const Value first_argument = popped.arguments()[0];
+    const bool sets_object = object.is_object() && first_argument.is_object() &&
+                             &first_argument.node() == &object.node();
+    if (!sets_object || !object.part(ObjectPart::state).is(Kind::none)) return;
+    object.set_part(ObjectPart::state, popped.arguments()[1]);
+    object.set_part(ObjectPart::state_setter, popped.part(ObjectPart::callee));
+    share(object);
   }
 
   void mark() {
@@ -224,10 +281,7 @@ class Decoder {
 
   /// GLOBAL is followed by the module and the name, each on a line of its own.
   void inline_global() {
-    for (int line = 0; line < 2; ++line) {
-      push({Kind::text, input_.take(input_.rest().find('\n'))});
-      input_.take(1);
-    }
+    for (int line = 0; line < 2; ++line) push({Kind::text, take_line()});
     make_global();
   }
 
@@ -256,6 +310,34 @@ class Decoder {
     const Value keywords = pop();
     make_object(Kind::instance);
     top().value.set_part(ObjectPart::keywords, keywords);
+  }
+
+  void make_filled_dict() {
+    wrap(Kind::dict, close_mark());
+    if (top().value.items().size() % 2 != 0) throw_malformed("a key with no value");
+  }
+
+  /// INST and OBJ make an instance of a classic class of Python 2. The arguments are on top.
+  void make_classic_instance(Value type) {
+    const Value arguments = top().value;
+    // Python calls the class only if there are arguments for it.
+    top().value =
+        document_.make(arguments.items().empty() ? Kind::instance : Kind::call, {type, arguments});
+  }
+
+  void make_classic_instance_by_name() {
+    wrap(Kind::tuple, close_mark());
+    inline_global();
+    make_classic_instance(pop());
+  }
+
+  void make_classic_instance_of_first() {
+    wrap(Kind::tuple, close_mark());
+    std::vector<Value>& items = top().value.items();
+    if (items.empty()) throw_malformed("an instance with no class");
+    const Value type = items[0];
+    items.erase(items.begin());
+    make_classic_instance(type);
   }
 
   void build() {

@@ -25,7 +25,7 @@ struct Decoded {
   std::vector<Value> globals;  ///< Every class and function that the pickle names.
 };
 
-/// Decodes protocols 2 to 5 in linear time and space, calling nothing. `bytes` must outlive the
+/// Decodes protocols 0 to 5 in linear time and space, calling nothing. `bytes` must outlive the
 /// values. Throws Fault.
 Decoded decode(std::string_view bytes, Document& document, Condenser* condenser = nullptr,
                int threads = 1);

@@ -229,7 +229,13 @@ void Encoder::write_object(Value object, int depth) {
   if (!is_first_copy) return;
   write_items(object.part(ObjectPart::list_items), Op::appends, depth);
   write_items(object.part(ObjectPart::dict_items), Op::setitems, depth);
-  if (const Value state = object.part(ObjectPart::state); !state.is(Kind::none)) {
+  const Value state = object.part(ObjectPart::state);
+  if (const Value setter = object.part(ObjectPart::state_setter); !setter.is(Kind::none)) {
+    write(setter, depth + 1);
+    fetch_known(&object.node());
+    write(state, depth + 1);
+    op(Op::tuple2).op(Op::reduce).op(Op::pop);
+  } else if (!state.is(Kind::none)) {
     write(state, depth + 1);
     op(Op::build);
   }

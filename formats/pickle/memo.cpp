@@ -1,8 +1,8 @@
 #include "formats/pickle/memo.hpp"
 
 #include <algorithm>
-
 #include <bit>
+#include <charconv>
 #include <limits>
 
 #include "formats/pickle/opcodes.hpp"
@@ -45,10 +45,25 @@ std::vector<uint32_t> scan_part(std::string_view pickled, size_t part, uint32_t 
   return slots;
 }
 
+/// The same for protocol 0's GET, whose operand is a line of digits.
+std::vector<uint32_t> scan_text_fetches(std::string_view pickled, uint32_t least) {
+  const char opcode = static_cast<char>(Op::get);
+  std::vector<uint32_t> slots;
+  for (size_t at = pickled.find(opcode); at != std::string_view::npos;
+       at = pickled.find(opcode, at + 1)) {
+    uint32_t slot = 0;
+    std::from_chars(pickled.data() + at + 1, pickled.data() + pickled.size(), slot);
+    if (slot >= least) slots.push_back(slot);
+  }
+  return slots;
+}
+
 std::vector<uint32_t> scan_fetched_slots(std::string_view pickled, uint32_t least, int threads) {
   std::vector<std::vector<uint32_t>> by_part(ceil_div(std::ssize(pickled), kScannedPartBytes));
   parallel_for(by_part.size(), threads,
                [&](int, size_t part) { by_part[part] = scan_part(pickled, part, least); });
+  const bool has_protocol = pickled.starts_with(static_cast<char>(Op::proto));
+  if (!has_protocol) by_part.push_back(scan_text_fetches(pickled, least));
   std::vector<uint32_t> slots;
   for (const std::vector<uint32_t>& some : by_part) {
     slots.insert(slots.end(), some.begin(), some.end());

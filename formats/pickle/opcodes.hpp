@@ -6,7 +6,7 @@
 
 namespace shardkit::pickle {
 
-/// The opcodes of protocols 2 to 5, under the names that Python's pickletools gives them.
+/// The opcodes of protocols 0 to 5, under the names that Python's pickletools gives them.
 enum class Op : unsigned char {
   mark = '(',
   stop = '.',
@@ -59,6 +59,20 @@ enum class Op : unsigned char {
   memoize = 0x94,
   frame = 0x95,
   bytearray8 = 0x96,
+  // Python 3 writes these only under protocols 0 and 1. Those that clash with a C++ keyword have a
+  // prefix.
+  text_int = 'I',
+  text_long = 'L',
+  text_float = 'F',
+  string = 'S',
+  unicode = 'V',
+  persid = 'P',
+  get = 'g',
+  put = 'p',
+  list = 'l',
+  dict = 'd',
+  inst = 'i',
+  obj = 'o',
 };
 
 /// The operand of a LONG1 or LONG4 that has at most 8 bytes.

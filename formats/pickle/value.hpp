@@ -45,7 +45,15 @@ enum class Kind : std::uint32_t {
 };
 
 /// The items of a call or an instance. Those after `arguments` may be None or left out.
-enum class ObjectPart : std::uint8_t { callee, arguments, state, list_items, dict_items, keywords };
+enum class ObjectPart : std::uint8_t {
+  callee,
+  arguments,
+  state,
+  list_items,
+  dict_items,
+  keywords,
+  state_setter,  ///< The function that gives the object its state, in place of BUILD.
+};
 
 class Value;
 

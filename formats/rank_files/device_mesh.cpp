@@ -5,7 +5,7 @@
 
 #include "formats/pickle/access.hpp"
 #include "formats/rank_files/editor.hpp"
-#include "formats/rank_files/sharded.hpp"
+#include "formats/torch_save/sharded.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit::rank_files {
@@ -75,7 +75,7 @@ Value MeshRetargeter::retarget_layout(Value mesh, const Shape& sizes) {
   if (layout.find("axes") == nullptr) {
     return layout.set_integers("shape", sizes).set_integers("stride", strides).result();
   }
-  std::vector<Value> axes = layout_parts(mesh);
+  std::vector<Value> axes = torch_save::layout_parts(mesh);
   for (size_t axis = 0; axis < axes.size(); ++axis) {
     // PyTorch keeps an axis of one rank in its shortest form, with no sizes at all.
     const size_t count = sizes[axis] > 1 ? 1 : 0;

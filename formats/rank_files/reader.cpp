@@ -5,16 +5,18 @@
 #include <set>
 
 #include "formats/rank_files/names.hpp"
-#include "formats/rank_files/sharded.hpp"
 #include "formats/torch_save/importer.hpp"
+#include "formats/torch_save/sharded.hpp"
 #include "lib/support/crc.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit::rank_files {
 namespace {
 
+using torch_save::DTensorParts;
 using torch_save::Importer;
 using torch_save::Leaf;
+using torch_save::LocalShard;
 
 /// FSDP2's optimizer has DTensors, and DDP's has each parameter's shape; FSDP1's has neither.
 bool holds_only_flat_tensors(std::span<const Leaf> leaves) {
@@ -48,7 +50,7 @@ std::optional<size_t> split_dim_of(const torch_save::ForeignTensor& tensor,
 void verify_small_members(Importer& importer) {
   for (const Checksummed& member : importer.archive().members()) {
     if (member.crc == 0 || member.bytes.length > kMiB) continue;
-    if (crc_of(importer.file().content->read(member.bytes)) != member.crc) {
+    if (crc_of(importer.archive().content()->read(member.bytes)) != member.crc) {
       throw_damage(Code::checksum, "bytes {} to {} fail their CRC", member.bytes.offset,
                    member.bytes.offset + member.bytes.length);
     }

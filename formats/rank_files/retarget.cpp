@@ -14,6 +14,7 @@ using pickle::find_attribute;
 using pickle::Kind;
 using pickle::ObjectPart;
 using pickle::Value;
+using enum torch_save::ShardedState;
 
 // Positions among the arguments of _rebuild_parameter, _rebuild_from_type_v2 and
 // _rebuild_wrapper_subclass.
@@ -77,7 +78,7 @@ Value Retargeter::with_wrapper(Value value, const Entry& entry, DType dtype, Val
   return changed;
 }
 
-Shape Retargeter::choose_mesh(const DTensorParts& parts, const Entry& entry) {
+Shape Retargeter::choose_mesh(const torch_save::DTensorParts& parts, const Entry& entry) {
   const Value* root = find_attribute(parts.mesh, "_root_mesh");
   if (volume(parts.mesh_sizes) != old_world_size_) {
     throw_cannot_retarget(entry, "its mesh is only a part of the job's");
@@ -104,8 +105,8 @@ Shape Retargeter::choose_mesh(const DTensorParts& parts, const Entry& entry) {
   return sizes;
 }
 
-Value Retargeter::dtensor(Value value, const DTensorParts& parts, const Entry& entry, DType dtype,
-                          std::span<const Placement> wanted) {
+Value Retargeter::dtensor(Value value, const torch_save::DTensorParts& parts, const Entry& entry,
+                          DType dtype, std::span<const Placement> wanted) {
   const Shape sizes = choose_mesh(parts, entry);
   if (!wanted.empty() &&
       !std::equal(wanted.begin(), wanted.end(), parts.placements.begin(), parts.placements.end())) {

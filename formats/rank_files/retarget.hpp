@@ -1,8 +1,8 @@
 #pragma once
 
 #include "formats/rank_files/device_mesh.hpp"
-#include "formats/rank_files/sharded.hpp"
 #include "formats/torch_save/archive_set.hpp"
+#include "formats/torch_save/sharded.hpp"
 
 namespace shardkit::rank_files {
 
@@ -23,7 +23,7 @@ class Retargeter {
         meshes_(document_, archives, world_size, rank) {}
 
   /// `wanted` are the placements that a layout file gives the entry, if any.
-  [[nodiscard]] pickle::Value dtensor(pickle::Value value, const DTensorParts& parts,
+  [[nodiscard]] pickle::Value dtensor(pickle::Value value, const torch_save::DTensorParts& parts,
                                       const Entry& entry, DType dtype,
                                       std::span<const Placement> wanted);
 
@@ -33,7 +33,7 @@ class Retargeter {
   [[nodiscard]] bool lost_replicate_axis() const { return lost_replicate_axis_; }
 
  private:
-  Shape choose_mesh(const DTensorParts& parts, const Entry& entry);
+  Shape choose_mesh(const torch_save::DTensorParts& parts, const Entry& entry);
 
   pickle::Value with_wrapper(pickle::Value value, const Entry& entry, DType dtype,
                              pickle::Value state);

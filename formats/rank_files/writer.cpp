@@ -63,7 +63,7 @@ class RankFileWriter {
 
  private:
   void add_file(const FileName& name, const std::shared_ptr<const Readable>& pattern) {
-    torch_save::Archive archive(*pattern);
+    torch_save::Archive archive(pattern);
     Retargeter retargeter(archive, archives_, *checkpoint_.world_size(), layout_.world_size,
                           layout_.mesh ? std::optional(layout_.mesh->sizes) : std::nullopt,
                           name.rank);
@@ -85,7 +85,7 @@ class RankFileWriter {
       if (entry.key != entry.stored_key()) rename(leaf, entry, archive);
     }
     lost_replicate_axis_ = lost_replicate_axis_ || retargeter.lost_replicate_axis();
-    archives_.adopt_file(archive, pattern);
+    archives_.adopt_file(archive);
     archives_.end_file(name.spelled(), archive.root());
   }
 
@@ -117,7 +117,7 @@ class RankFileWriter {
     const DType dtype = job_.dtype(entry);
     if (const std::optional<torch_save::ForeignTensor> foreign =
             torch_save::as_foreign_tensor(old)) {
-      if (const std::optional<DTensorParts> parts = as_dtensor(*foreign)) {
+      if (const std::optional<torch_save::DTensorParts> parts = as_dtensor(*foreign)) {
         return retargeter.dtensor(old, *parts, entry, dtype,
                                   layout_.holdings[checkpoint_.position_of(entry)].placements);
       }

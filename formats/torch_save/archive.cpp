@@ -1,9 +1,55 @@
 #include "formats/torch_save/archive.hpp"
 
+#include <algorithm>
+
 #include "formats/pickle/access.hpp"
+#include "formats/torch_save/inflate.hpp"
+#include "formats/torch_save/pre_zip.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit::torch_save {
+namespace {
+
+/// Enough of a file's start to tell its format.
+constexpr int64_t kTellingBytes = 256;
+
+bool has_deflated_members(const zip::Reader& zip) {
+  return std::any_of(zip.members().begin(), zip.members().end(),
+                     [](const zip::Member& member) { return member.is_deflated; });
+}
+
+[[noreturn]] void throw_deflated_record() {
+  throw_cannot_run("a record with deflated members is not supported; load it and save it again");
+}
+
+void require_storage_size(const StorageRef& storage, int64_t found_bytes) {
+  if (found_bytes != storage.bytes) {
+    throw_damage("its storage should have {} bytes, but has {}", storage.bytes, found_bytes);
+  }
+}
+
+void refuse_torchscript(const zip::Reader& zip) {
+  if (zip.find("constants.pkl") != nullptr) {
+    throw_cannot_run("TorchScript archives are not supported; save the module's state_dict");
+  }
+}
+
+/// Other programs, and other parts of PyTorch, also write zips and call them .pt or .bin.
+void refuse_other_zips(const zip::Reader& zip) {
+  refuse_torchscript(zip);
+  if (zip.find("data.pkl") != nullptr) return;
+  if (zip.find(".data/extern_modules") != nullptr) {
+    throw_cannot_run("torch.package archives are not supported; save the module's state_dict");
+  }
+  if (zip.find("archive_format") != nullptr) {
+    throw_cannot_run("torch.export archives are not supported; save the module's state_dict");
+  }
+  if (zip.find("version") == nullptr && zip.find(".data/version") == nullptr) {
+    throw_cannot_run("it is a zip that torch.save did not write, since it has no data.pkl");
+  }
+}
+
+}  // namespace
 
 void require_little_endian(std::string_view byteorder) {
   if (byteorder == "big") {
@@ -28,47 +74,96 @@ void check_bookkeeping(zip::Reader& zip) {
 
 Checksummed locate_storage(zip::Reader& zip, const StorageRef& storage) {
   const zip::Member& member = zip.get(storage.member_name());
-  if (member.size != storage.bytes) {
-    throw_damage("its storage should have {} bytes, but has {}", storage.bytes, member.size);
-  }
+  if (member.is_deflated) throw_deflated_record();
+  require_storage_size(storage, member.size);
   return zip.locate(member);
 }
 
-bool is_pre_zip(std::string_view head) {
-  // Such a file starts with a pickle of a magic number: PROTO, and soon a LONG1 of ten bytes.
-  constexpr char kProtoOpcode = '\x80';
-  constexpr std::string_view kStartOfMagic = "\x8a\x0a\x6c\xfc\x9c\x46";
-  return head.starts_with(kProtoOpcode) && head.find(kStartOfMagic) != std::string::npos;
-}
-
 void refuse_pre_zip(const Readable& bytes) {
-  constexpr int64_t kMagicWithinBytes = 24;
-  if (is_pre_zip(read_head(bytes, kMagicWithinBytes))) {
+  constexpr int64_t kMagicBytes = 32;
+  if (bytes.size() >= kMagicBytes && is_pre_zip(read_head(bytes, kMagicBytes))) {
     throw_cannot_run(
-        "torch.save's pre-zip format is not supported; load it and save it again with PyTorch 1.6 "
-        "or later");
+        "a record in torch.save's pre-zip format is not supported; load it and save it again with "
+        "PyTorch 1.6 or later");
   }
 }
 
-Archive::Archive(const Readable& bytes) : budget_(0, "") {
-  zip_.open(bytes);
-  if (zip_.find("constants.pkl") != nullptr) {
-    throw_cannot_run("TorchScript archives are not supported; save the module's state_dict");
+Archive::Archive(const Readable& record) : budget_(0, "") {
+  zip_.open(record);
+  refuse_torchscript(zip_);
+  if (has_deflated_members(zip_)) throw_deflated_record();
+  decode_pickle();
+}
+
+Archive::Archive(const std::shared_ptr<const Readable>& file) : content_(file), budget_(0, "") {
+  const std::string head = read_head(*file, kTellingBytes);
+  if (is_pre_zip(head)) {
+    open_pre_zip();
+    return;
   }
+  if (!head.empty() && zip::kMagic.starts_with(head)) throw zip::CutShort();
+  if (!head.starts_with(zip::kMagic) && is_tar(head)) {
+    throw_cannot_run("it is {}, which is not supported; {}", kTarTitle, kTarAdvice);
+  }
+  zip_.open(*file);
+  refuse_other_zips(zip_);
+  decode_pickle();
+  if (has_deflated_members(zip_)) unpack_members();
+}
+
+void Archive::open_pre_zip() {
+  PreZipFile file = read_pre_zip(*content_, document_);
+  decoded_ = std::move(file.decoded);
+  budget_ = WorkBudget(file.pickle_bytes, "its pickle");
+  trailing_bytes_ = file.trailing_bytes;
+  located_.emplace();
+  for (const auto& [key, bytes] : file.storages) {
+    located_->emplace(StorageRef{.key = key}.member_name(), Checksummed{.bytes = bytes});
+  }
+}
+
+void Archive::decode_pickle() {
   check_bookkeeping(zip_);
   const std::string_view pickled = document_.keep(std::string(zip_.read(zip_.get("data.pkl"))));
   decoded_ = pickle::decode(pickled, document_);
   budget_ = WorkBudget(std::ssize(pickled), "its pickle");
 }
 
-Checksummed Archive::storage(const StorageRef& storage) { return locate_storage(zip_, storage); }
+void Archive::unpack_members() {
+  const auto plain = std::make_shared<Splice>();
+  located_.emplace();
+  for (const zip::Member& member : zip_.members()) {
+    located_->emplace(member.name, Checksummed{{plain->size(), member.size}, member.crc});
+    const ByteRange stored = zip_.locate(member).bytes;
+    if (member.is_deflated) {
+      plain->append(zip::inflated(content_, stored, member.size), {0, member.size});
+    } else {
+      plain->append(content_, stored);
+    }
+  }
+  content_ = plain;
+}
+
+Checksummed Archive::storage(const StorageRef& storage) {
+  if (!located_) return locate_storage(zip_, storage);
+  const auto found = located_->find(storage.member_name());
+  if (found == located_->end()) {
+    throw_damage("it has no {}", quote(shorten(storage.member_name(), 80)));
+  }
+  require_storage_size(storage, found->second.bytes.length);
+  return found->second;
+}
 
 std::vector<Checksummed> Archive::members() {
   pickle::for_each_persistent(
       root(), budget_, [&](pickle::Value id) { static_cast<void>(storage(parse_storage(id))); });
-  std::vector<Checksummed> located;
-  for (const zip::Member& member : zip_.members()) located.push_back(zip_.locate(member));
-  return located;
+  std::vector<Checksummed> all;
+  if (located_) {
+    for (const auto& [name, member] : *located_) all.push_back(member);
+  } else {
+    for (const zip::Member& member : zip_.members()) all.push_back(zip_.locate(member));
+  }
+  return all;
 }
 
 }  // namespace shardkit::torch_save

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <map>
+#include <memory>
+
 #include "formats/pickle/decode.hpp"
 #include "formats/torch_save/tensor_pickle.hpp"
 #include "formats/torch_save/zip_reader.hpp"
@@ -7,11 +10,21 @@
 
 namespace shardkit::torch_save {
 
-/// One torch.save zip with its pickle decoded. Damage throws Fault.
+/// What one call of torch.save wrote, with its pickle decoded. Damage throws Fault.
 class Archive {
  public:
-  /// `bytes` must outlive the calls of storage() and members().
-  explicit Archive(const Readable& bytes);
+  /// Of a record, which is an uncompressed zip. `record` must outlive the calls of storage() and
+  /// members(), whose ranges lie in it.
+  explicit Archive(const Readable& record);
+
+  /// Of a whole file, which may also have deflated members or be in the pre-zip format. The ranges
+  /// that storage() and members() give lie in content().
+  explicit Archive(const std::shared_ptr<const Readable>& file);
+
+  /// The file itself, or if it has deflated members, the plain data of all its members.
+  [[nodiscard]] const std::shared_ptr<const Readable>& content() const { return content_; }
+  /// How many bytes at the file's end are no part of what was saved.
+  [[nodiscard]] int64_t trailing_bytes() const { return trailing_bytes_; }
 
   [[nodiscard]] pickle::Value root() const { return decoded_.root; }
   [[nodiscard]] const std::vector<pickle::Value>& globals() const { return decoded_.globals; }
@@ -21,10 +34,21 @@ class Archive {
 
   [[nodiscard]] Checksummed storage(const StorageRef& storage);
 
-  /// Every member of the zip, after a check that each storage which the pickle names is there.
+  /// Every member, after a check that each storage which the pickle names is there.
   [[nodiscard]] std::vector<Checksummed> members();
 
  private:
+  void open_pre_zip();
+  /// For a zip whose directory has been read.
+  void decode_pickle();
+  /// Sets `content_` to the plain data of the members, end to end.
+  void unpack_members();
+
+  std::shared_ptr<const Readable> content_;
+  /// Where each member's plain data lies in `content_`. It is filled unless the archive is an
+  /// uncompressed zip, whose members are located only when they are needed.
+  std::optional<std::map<std::string, Checksummed>> located_;
+  int64_t trailing_bytes_ = 0;
   zip::Reader zip_;
   pickle::Document document_;
   pickle::Decoded decoded_;
@@ -37,12 +61,10 @@ void check_bookkeeping(zip::Reader& zip);
 /// Throws Error unless `byteorder`, the member of that name, says little-endian.
 void require_little_endian(std::string_view byteorder);
 
+/// In a record. Throws Error if the storage is deflated.
 [[nodiscard]] Checksummed locate_storage(zip::Reader& zip, const StorageRef& storage);
 
-/// Whether a file's first bytes are of the format that torch.save wrote before PyTorch 1.6.
-[[nodiscard]] bool is_pre_zip(std::string_view head);
-
-/// Throws Error if `bytes` are in that format.
+/// Throws Error if a record is in the pre-zip format, which only a whole file may be.
 void refuse_pre_zip(const Readable& bytes);
 
 }  // namespace shardkit::torch_save

@@ -74,10 +74,10 @@ void ArchiveSet::adopt_record(Archive& archive, ChunkRef chunk) {
   });
 }
 
-void ArchiveSet::adopt_file(Archive& archive, const std::shared_ptr<const Readable>& content) {
+void ArchiveSet::adopt_file(Archive& archive) {
   adopt(archive, [&](const Checksummed& data) {
     auto part = std::make_shared<Splice>();
-    part->append(content, data.bytes);
+    part->append(archive.content(), data.bytes);
     return Storage{.content = std::move(part)};
   });
 }

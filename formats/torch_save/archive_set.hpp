@@ -26,8 +26,8 @@ class ArchiveSet {
   /// Takes over the storages that the archive's pickle names. `archive` is the record of `chunk`.
   void adopt_record(Archive& archive, ChunkRef chunk);
 
-  /// The same for an archive that is a whole file, `content`.
-  void adopt_file(Archive& archive, const std::shared_ptr<const Readable>& content);
+  /// The same for an archive that is a whole file.
+  void adopt_file(Archive& archive);
 
   void end_file(std::string name, pickle::Value root);
 

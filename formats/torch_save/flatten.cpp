@@ -1,8 +1,11 @@
 #include "formats/torch_save/flatten.hpp"
 
 #include <algorithm>
+#include <set>
+#include <unordered_set>
 
 #include "formats/pickle/access.hpp"
+#include "formats/pickle/encode.hpp"
 #include "formats/pickle/show.hpp"
 
 namespace shardkit::torch_save {
@@ -17,8 +20,12 @@ std::vector<Value>* items_of(Value value) {
   if (value.module() == "collections" && value.is_named("Counter") && !value.arguments().empty()) {
     return pickle::mapping_items(value.arguments()[0]);
   }
+  // Protocols 0 and 1 make a subclass of dict as _reconstructor(its class, dict, its items).
+  const bool is_reconstructed = value.is_named("_reconstructor") && value.arguments().size() == 3;
+  if (is_reconstructed && value.arguments()[2].is(Kind::dict)) return &value.arguments()[2].items();
+  const Value type = is_reconstructed ? value.arguments()[0] : value;
   // Protocol 2 gives UserDict its name in Python 2.
-  const bool is_user_dict = value.is_named("UserDict") || value.is_named("IterableUserDict");
+  const bool is_user_dict = type.is_named("UserDict") || type.is_named("IterableUserDict");
   const Value* data = is_user_dict ? pickle::find_attribute(value, "data") : nullptr;
   return pickle::mapping_items(data != nullptr ? *data : value);
 }
@@ -36,8 +43,6 @@ class Flattener {
       : path_(std::move(prefix)), budget_(budget), empty_containers_(empty_containers) {}
 
   std::vector<Leaf> run(Value root) {
-    // A key needs a name, also where the file holds a bare tensor or list.
-    if (path_.empty() && !is_mapping(root)) path_.emplace_back("value");
     visit({.value = root});
     return std::move(leaves_);
   }
@@ -45,49 +50,110 @@ class Flattener {
  private:
   static constexpr size_t kLeafCost = 64;
   static constexpr size_t kStepCost = 32;
+  /// The budget is there to stop containers that are entered many times over. A leaf that is met
+  /// for the first time has its own bytes in the pickle, so it pays only for an outsize path.
+  static constexpr size_t kFreeOnFirstVisit = 1024;
 
-  void visit(Leaf leaf) {
+  void visit(Leaf leaf, bool is_first_visit = true) {
     require_nesting(static_cast<int>(path_.size()));
     budget_.spend(1);
     const size_t leaves_before = leaves_.size();
-    if (is_mapping(leaf.value)) {
-      std::vector<Value>* items = items_of(leaf.value);
-      for (size_t i = 0; items != nullptr && i < items->size(); i += 2) {
-        enter(step_of_key((*items)[i]),
-              {.value = (*items)[i + 1], .siblings = items, .position = i + 1});
+    const bool is_dict = is_mapping(leaf.value);
+    if (!is_dict || !enter_dict(leaf.value)) {
+      // A key needs a name, also where the file holds a bare tensor or list.
+      if (path_.empty()) path_.emplace_back("value");
+      if (!is_entered_list(leaf.value, /*depth=*/0)) {
+        spend_on_path(is_first_visit);
+        leaf.path = path_;
+        leaves_.push_back(std::move(leaf));
+        return;
       }
-    } else if (is_entered_list(leaf.value, /*depth=*/0)) {
-      std::vector<Value>& items = leaf.value.items();
-      for (size_t i = 0; i < items.size(); ++i) {
-        enter(PathStep::position(static_cast<int64_t>(i)),
-              {.value = items[i], .siblings = &items, .position = i});
-      }
-    } else {
-      const size_t key_bytes = join_path(path_).size();
-      require_key_length(key_bytes);
-      // A leaf becomes an entry, which costs far more memory than its few bytes of pickle.
-      budget_.spend(key_bytes + kLeafCost + kStepCost * path_.size());
-      leaf.path = path_;
-      leaves_.push_back(std::move(leaf));
-      return;
+      enter_list(leaf.value.items());
     }
     if (empty_containers_ != nullptr && leaves_.size() == leaves_before && !path_.empty()) {
-      budget_.spend(join_path(path_).size() + kStepCost * path_.size());
-      empty_containers_->push_back({.path = path_, .is_list = leaf.value.is(Kind::list)});
+      spend_on_path(is_first_visit);
+      empty_containers_->push_back({.path = path_, .is_list = !is_dict});
     }
   }
 
-  void enter(PathStep step, Leaf leaf) {
+  /// A leaf becomes an entry, which costs far more memory than its few bytes of pickle.
+  void spend_on_path(bool is_first_visit) {
+    size_t key_bytes = path_.size() - 1;
+    size_t cost = kLeafCost;
+    for (const PathStep& step : path_) {
+      key_bytes += step.text().size();
+      cost += kStepCost + step.encoded_key().size();
+    }
+    require_key_length(key_bytes);
+    cost += key_bytes;
+    budget_.spend(is_first_visit ? cost - std::min(cost, kFreeOnFirstVisit) : cost);
+  }
+
+  void enter_list(std::vector<Value>& items) {
+    const bool is_first_visit = entered_.insert(&items).second;
+    for (size_t i = 0; i < items.size(); ++i) {
+      enter(PathStep::position(static_cast<int64_t>(i)), items, i, is_first_visit);
+    }
+  }
+
+  /// Returns false, with nothing added, if the dict's keys cannot serve as names. It then stays one
+  /// object, which loses nothing.
+  bool enter_dict(Value dict) {
+    std::vector<Value>* items = items_of(dict);
+    if (items == nullptr) return true;
+    size_t text_keys = 0;
+    size_t integer_keys = 0;
+    for (size_t i = 0; i < items->size(); i += 2) {
+      const Value key = (*items)[i];
+      if (holds_storage(key)) return false;
+      if (key.is(Kind::text)) ++text_keys;
+      if (key.is(Kind::integer)) ++integer_keys;
+    }
+    const size_t leaves_before = leaves_.size();
+    const size_t empty_before = empty_containers_ != nullptr ? empty_containers_->size() : 0;
+    const bool is_first_visit = entered_.insert(items).second;
+    for (size_t i = 0; i < items->size(); i += 2) {
+      enter(step_of_key((*items)[i]), *items, i + 1, is_first_visit);
+    }
+    // Keys of different types, such as 1 and "1", can be spelled alike.
+    const bool has_one_key_type = std::max(text_keys, integer_keys) == items->size() / 2;
+    if (has_one_key_type || are_distinct(std::span(leaves_).subspan(leaves_before))) return true;
+    leaves_.resize(leaves_before);
+    if (empty_containers_ != nullptr) empty_containers_->resize(empty_before);
+    return false;
+  }
+
+  /// An optimizer's own `state` has its parameters as keys.
+  bool holds_storage(Value key) {
+    budget_.spend(1);
+    if (!key.has_node()) return false;
+    bool found = false;
+    pickle::for_each_persistent(key, budget_, [&](Value /*id*/) { found = true; });
+    return found;
+  }
+
+  bool are_distinct(std::span<const Leaf> leaves) {
+    std::set<std::string> keys;
+    return std::all_of(leaves.begin(), leaves.end(), [&](const Leaf& leaf) {
+      budget_.spend(leaf.path.size());
+      return keys.insert(join_path(leaf.path)).second;
+    });
+  }
+
+  void enter(PathStep step, std::vector<Value>& siblings, size_t position, bool is_first_visit) {
     path_.push_back(std::move(step));
-    visit(std::move(leaf));
+    visit({.value = siblings[position], .siblings = &siblings, .position = position},
+          is_first_visit);
     path_.pop_back();
   }
 
   PathStep step_of_key(Value key) {
+    if (key.is(Kind::integer)) return PathStep::integer_key(key.integer());
     std::string text =
         key.is(Kind::text) ? std::string(key.text()) : pickle::to_repr(key, limits::kKeyBytes);
     budget_.spend(text.size());
-    return key.is(Kind::integer) ? PathStep::integer_key(key.integer()) : PathStep(std::move(text));
+    if (key.is(Kind::text)) return {std::move(text)};
+    return PathStep::other_key(std::move(text), pickle::encode(key, budget_));
   }
 
   /// Whether it is a list that holds a tensor or a dict, directly or in a nested list.
@@ -106,6 +172,7 @@ class Flattener {
   WorkBudget& budget_;
   std::vector<EmptyContainer>* empty_containers_;
   std::vector<Leaf> leaves_;
+  std::unordered_set<const std::vector<Value>*> entered_;
 };
 
 }  // namespace

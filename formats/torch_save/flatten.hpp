@@ -17,7 +17,8 @@ struct Leaf {
 };
 
 /// The leaves of a state dict as DCP 2.14 finds them: every dict is entered, and a list if it
-/// holds a tensor or a dict. Paths begin with `prefix`. Throws a `limit` Fault on a cycle.
+/// holds a tensor or a dict. A dict whose keys are tensors, or spelled alike though of different
+/// types, is a leaf. Paths begin with `prefix`. Throws a `limit` Fault on a cycle.
 /// `empty_containers`, if given, gets the containers that hold no leaf, each after those inside it.
 [[nodiscard]] std::vector<Leaf> flatten(pickle::Value root, const NestingPath& prefix,
                                         WorkBudget& budget,

@@ -1,6 +1,7 @@
 #include "formats/torch_save/format.hpp"
 
 #include "formats/torch_save/importer.hpp"
+#include "formats/torch_save/pre_zip.hpp"
 #include "formats/torch_save/records.hpp"
 #include "formats/torch_save/writer.hpp"
 #include "lib/text/format.hpp"
@@ -8,7 +9,7 @@
 namespace shardkit::torch_save {
 namespace {
 
-constexpr std::string_view kZipMagic = "PK\3\4";
+constexpr std::string_view kZipMagic = zip::kMagic;
 
 /// Reports a file that cannot be a zip because it is too short or zeroed. Any other may be in the
 /// older format, or no torch.save file at all.
@@ -56,10 +57,12 @@ class TorchSaveFormat final : public Format {
 
   [[nodiscard]] Evidence recognize_file(const std::string& name,
                                         std::string_view head) const override {
-    if (head.starts_with(kZipMagic) || is_pre_zip(head)) return Evidence::content;
+    const bool has_magic_length = head.size() >= kZipMagic.size();
+    if (head.starts_with(kZipMagic) || (has_magic_length && is_pre_zip(head)))
+      return Evidence::content;
     // Other programs use these suffixes too, so the name counts only where the content is plainly
     // broken.
-    const bool is_broken = head.size() < kZipMagic.size() || !describe_impostor(head).empty();
+    const bool is_broken = !has_magic_length || !describe_impostor(head).empty();
     return is_broken && role_of(name) == FileRole::whole ? Evidence::name : Evidence::none;
   }
 

@@ -4,6 +4,7 @@
 
 #include "formats/pickle/access.hpp"
 #include "formats/pickle/encode.hpp"
+#include "formats/torch_save/absent_data.hpp"
 #include "formats/torch_save/records.hpp"
 #include "formats/torch_save/zip_writer.hpp"
 #include "lib/text/format.hpp"
@@ -13,15 +14,28 @@ namespace shardkit::torch_save {
 Importer::Importer(CheckpointBuilder& builder, const DataFile& file, int rank)
     : builder_(builder),
       file_(file),
-      file_number_(builder.add_file(file)),
+      storages_file_(builder.add_file(file)),
       rank_(rank),
-      archive_(*file_.content) {}
+      archive_(file_.content) {
+  if (archive_.content() != file_.content) {
+    storages_file_ =
+        builder_.add_file({.name = file_.name, .content = archive_.content(), .synthetic = true});
+  }
+  if (archive_.trailing_bytes() > 0) {
+    builder_.report(make_finding(
+        Code::unread, {.file = file_.name,
+                       .message = fmt::format(
+                           "its last {} follow what was saved, and torch.load ignores them too",
+                           count_of(archive_.trailing_bytes(), "byte"))}));
+  }
+}
 
 Chunk Importer::tensor_chunk(const PlainTensor& tensor) {
   auto known = storage_records_.find(tensor.storage.key);
   if (known == storage_records_.end()) {
     const Checksummed data = archive_.storage(tensor.storage);
-    const Record record{.stored = data.bytes, .file = file_number_, .crc = data.crc, .bare = true};
+    const Record record{
+        .stored = data.bytes, .file = storages_file_, .crc = data.crc, .bare = true};
     known = storage_records_.emplace(tensor.storage.key, builder_.add_record(record)).first;
   }
   require_view_fits(tensor.view, tensor.shape, tensor.dtype,
@@ -46,7 +60,7 @@ Chunk Importer::object_chunk(pickle::Value value) {
     const Checksummed data = archive_.storage(storage);
     objects_->append(
         zip.header(zip.add(storage.member_name(), data.bytes.length, data.crc), data.crc));
-    objects_->append(file_.content, data.bytes);
+    objects_->append(archive_.content(), data.bytes);
   });
   objects_->append(zip.directory());
   return {.rank = rank_,
@@ -83,6 +97,7 @@ std::vector<Leaf> Importer::leaves(const NestingPath& prefix) {
       flatten(archive_.root(), prefix, archive_.budget(), rank_ == 0 ? &empty_containers : nullptr);
   for (EmptyContainer& container : empty_containers)
     builder_.add_empty_container(std::move(container));
+  report_meta_tensors(builder_, *this, found);
   return found;
 }
 
@@ -107,7 +122,6 @@ bool import_file(CheckpointBuilder& builder, const IndexFile& file, int rank,
                  const std::function<void(Importer&)>& read) {
   builder.origin().make_parser = make_record_parser;
   return read_index_file(builder, file, [&](const std::shared_ptr<const Readable>& content) {
-    refuse_pre_zip(*content);
     std::optional<Importer> importer;
     try {
       importer.emplace(builder, DataFile{.name = file.name, .content = content}, rank);
@@ -128,8 +142,10 @@ std::vector<const IndexFile*> read_files(CheckpointBuilder& builder,
   std::vector<const IndexFile*> readable;
   for (const IndexFile& file : files) {
     const bool was_read = import_file(builder, file, /*rank=*/0, [&](Importer& importer) {
-      importer.for_each_leaf(importer.leaves({}),
+      const std::vector<Leaf> leaves = importer.leaves({});
+      importer.for_each_leaf(leaves,
                              [&](const Leaf& leaf) { importer.add_whole(leaf.path, leaf.value); });
+      report_partial_tensors(builder, importer, leaves);
     });
     if (was_read) readable.push_back(&file);
   }

@@ -31,7 +31,8 @@ class Importer {
   /// Adds a value that this file holds whole: a tensor or an object.
   void add_whole(const NestingPath& path, pickle::Value value);
 
-  /// The file's leaves, under `prefix`. Rank 0's empty containers are added to the checkpoint.
+  /// The file's leaves, under `prefix`. Rank 0's empty containers are added to the checkpoint,
+  /// and meta tensors are reported.
   [[nodiscard]] std::vector<Leaf> leaves(const NestingPath& prefix);
 
   /// Calls `add` for each leaf. A Fault in it becomes a finding about the leaf's key.
@@ -40,7 +41,7 @@ class Importer {
  private:
   CheckpointBuilder& builder_;
   DataFile file_;
-  uint32_t file_number_;
+  uint32_t storages_file_;  ///< The builder's number for the archive's content.
   int rank_;
   Archive archive_;
   std::map<std::string_view, uint32_t> storage_records_;

@@ -1,5 +1,6 @@
 #include "formats/torch_save/nest.hpp"
 
+#include "formats/pickle/decode.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit::torch_save {
@@ -18,6 +19,9 @@ Kind kind_entered_by(const PathStep& step) { return step.enters_list() ? Kind::l
 }  // namespace
 
 Value dict_key(pickle::Document& document, const PathStep& step) {
+  if (step.kind() == PathStep::Kind::other_key) {
+    return pickle::decode(document.keep(step.encoded_key()), document).root;
+  }
   // Integer keys must stay integers. An optimizer silently ignores state under "0" in place of 0.
   return step.kind() == PathStep::Kind::integer_key ? pickle::integer(step.number())
                                                     : document.text(step.text());

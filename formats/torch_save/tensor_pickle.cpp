@@ -210,7 +210,16 @@ const char* rebuild_function_for(const PlainTensor& tensor, bool has_typed_stora
 
 }  // namespace
 
+void require_loadable_id(Value persistent_id) {
+  if (persistent_id.is(Kind::text) && persistent_id.text().starts_with("('")) {
+    throw_cannot_run(
+        "tensors saved with pickle protocol 0 are not supported, nor does PyTorch load them; save "
+        "with a later protocol");
+  }
+}
+
 StorageRef parse_storage(Value persistent_id) {
+  require_loadable_id(persistent_id);
   const std::vector<Value>& fields = persistent_id.sequence(storage_id::kCount);
   StorageRef storage{.key = fields[storage_id::kKey].text(),
                      .location = fields[storage_id::kLocation].text()};

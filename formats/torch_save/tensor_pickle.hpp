@@ -37,6 +37,9 @@ struct ForeignTensor {
   bool requires_grad = false;
 };
 
+/// Throws Error on a persistent id that pickle protocol 0 has turned into text.
+void require_loadable_id(pickle::Value persistent_id);
+
 [[nodiscard]] StorageRef parse_storage(pickle::Value persistent_id);
 
 /// From a global such as torch.float32. Throws Error for a dtype that we do not know.

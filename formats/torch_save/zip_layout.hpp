@@ -73,6 +73,7 @@ namespace end_record {
 constexpr Field<std::uint16_t> kMemberCount{10};
 constexpr Field<std::uint32_t> kDirectoryBytes{12};
 constexpr Field<std::uint32_t> kDirectoryOffset{16};
+constexpr Field<std::uint16_t> kCommentBytes{20};
 }  // namespace end_record
 
 namespace end64_record {

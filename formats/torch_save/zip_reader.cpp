@@ -1,7 +1,9 @@
 #include "formats/torch_save/zip_reader.hpp"
 
 #include <algorithm>
+#include <array>
 
+#include "formats/torch_save/inflate.hpp"
 #include "formats/torch_save/zip_layout.hpp"
 #include "lib/support/bytes.hpp"
 #include "lib/support/crc.hpp"
@@ -39,13 +41,39 @@ void apply_zip64(std::string_view extra, std::initializer_list<int64_t*> fields)
   }
 }
 
-void require_stored(uint16_t method) {
-  if (method == kDeflated) {
+void require_known_method(uint16_t method) {
+  if (method == kStored || method == kDeflated) return;
+  // These are deflate64, bzip2, LZMA, zstd and xz.
+  constexpr std::array<uint16_t, 5> kOtherMethods = {9, 12, 14, 93, 95};
+  if (std::find(kOtherMethods.begin(), kOtherMethods.end(), method) != kOtherMethods.end()) {
     throw_cannot_run(
-        "a zip with deflated members is not supported; torch.save writes none, so load it and save "
-        "it again");
+        "a zip with compression method {} is not supported, nor does PyTorch load it; zip it again "
+        "with deflate or no compression",
+        method);
   }
-  if (method != kStored) throw_damage("a zip member has the unknown method {}", method);
+  throw_damage("a zip member has the unknown method {}", method);
+}
+
+bool sizes_agree(const Member& member) {
+  if (!member.is_deflated) return member.size == member.stored_size;
+  // Deflate cannot shrink anything by more than this factor.
+  constexpr int64_t kBestRatio = 1032;
+  return member.size >= 0 && member.size / kBestRatio <= member.stored_size;
+}
+
+/// All the plain bytes of a deflated member, whose data is `stored`.
+std::string inflate_whole(const Member& member, std::string_view stored) {
+  // A small file must not be able to ask for gigabytes of memory.
+  constexpr int64_t kAlwaysAllowedBytes = 256 * kMiB;
+  constexpr int64_t kLargestRatio = 64;
+  const int64_t limit =
+      std::clamp(kLargestRatio * member.stored_size, kAlwaysAllowedBytes, limits::kIndexBytes);
+  if (member.size > limit) {
+    throw_damage(Code::limit, "its {} inflates past the limit of {}", printable(member.name),
+                 format_bytes(limit));
+  }
+  return inflated(std::make_shared<Slice>(stored), {0, member.stored_size}, member.size)
+      ->read({0, member.size});
 }
 
 /// The length of the member's data that `rest` starts with. The data ends at the first descriptor
@@ -101,11 +129,28 @@ std::string_view Reader::view(ByteRange range, std::string& spare) const {
   return spare;
 }
 
+int64_t Reader::find_end_record() {
+  const int64_t latest = bytes_->size() - kEndBytes;
+  if (latest < 0) throw CutShort();
+  if (load_field(view({latest, kEndBytes}, spare_).data(), kSignature) == kEndSignature) {
+    return latest;
+  }
+  constexpr int64_t kLongestComment = 0xffff;
+  const int64_t earliest = std::max<int64_t>(0, latest - kLongestComment);
+  const std::string_view tail = view({earliest, bytes_->size() - earliest}, spare_);
+  for (int64_t offset = latest; offset >= earliest; --offset) {
+    const char* end = &tail[offset - earliest];
+    if (load_field(end, kSignature) == kEndSignature &&
+        load_field(end, end_record::kCommentBytes) == latest - offset) {
+      return offset;
+    }
+  }
+  throw CutShort();
+}
+
 std::pair<ByteRange, int64_t> Reader::find_directory() {
-  const int64_t end_offset = bytes_->size() - kEndBytes;
-  if (end_offset < 0) throw CutShort();
+  const int64_t end_offset = find_end_record();
   const char* end = view({end_offset, kEndBytes}, spare_).data();
-  if (load_field(end, kSignature) != kEndSignature) throw CutShort();
   int64_t count = load_field(end, end_record::kMemberCount);
   ByteRange directory{load_field(end, end_record::kDirectoryOffset),
                       load_field(end, end_record::kDirectoryBytes)};
@@ -133,17 +178,19 @@ void Reader::read_directory(std::string_view directory, int64_t count) {
     if (load_field(entry, kSignature) != kCentralSignature) {
       throw_damage("its zip directory is garbled");
     }
-    require_stored(load_field(entry, central_entry::kMethod));
+    const uint16_t method = load_field(entry, central_entry::kMethod);
+    require_known_method(method);
     const std::string_view name = reader.take(load_field(entry, central_entry::kNameBytes));
     const std::string_view extra = reader.take(load_field(entry, central_entry::kExtraBytes));
     Member member{.name = without_folder(name),
                   .header_offset = load_field(entry, central_entry::kHeaderOffset),
                   .size = load_field(entry, central_entry::kSize),
-                  .crc = load_field(entry, central_entry::kCrc)};
-    int64_t stored_size = load_field(entry, central_entry::kStoredSize);
-    apply_zip64(extra, {&member.size, &stored_size, &member.header_offset});
+                  .crc = load_field(entry, central_entry::kCrc),
+                  .stored_size = load_field(entry, central_entry::kStoredSize),
+                  .is_deflated = method == kDeflated};
+    apply_zip64(extra, {&member.size, &member.stored_size, &member.header_offset});
     reader.take(load_field(entry, central_entry::kCommentBytes));
-    if (stored_size != member.size) {
+    if (!sizes_agree(member)) {
       throw_damage("its zip directory gives {} two sizes", quote(member.name));
     }
     members_.push_back(member);
@@ -152,10 +199,10 @@ void Reader::read_directory(std::string_view directory, int64_t count) {
   // zip could make its reader go over the same bytes again and again.
   int64_t room = directory_offset_;
   for (const Member& member : members_) {
-    if (member.size < 0 || member.size > room) {
+    if (member.stored_size < 0 || member.stored_size > room) {
       throw_damage("its zip members are larger than it is");
     }
-    room -= member.size;
+    room -= member.stored_size;
   }
   if (members_.size() > kFewMembers) {
     std::stable_sort(members_.begin(), members_.end(),
@@ -184,7 +231,7 @@ Checksummed Reader::locate(const Member& member) {
   const ByteRange data{member.header_offset + kLocalBytes +
                            load_field(header, local_header::kNameBytes) +
                            load_field(header, local_header::kExtraBytes),
-                       member.size};
+                       member.stored_size};
   if (load_field(header, kSignature) != kLocalSignature || !range_within(data, directory_offset_)) {
     throw_damage("the zip header of {} is garbled", quote(member.name));
   }
@@ -192,7 +239,11 @@ Checksummed Reader::locate(const Member& member) {
 }
 
 std::string_view Reader::read(const Member& member) {
-  const std::string_view data = view(locate(member).bytes, spare_);
+  std::string_view data = view(locate(member).bytes, spare_);
+  if (member.is_deflated) {
+    spare_ = inflate_whole(member, data);
+    data = spare_;
+  }
   // torch.save can be told to compute no CRCs, and then writes 0.
   if (member.crc != 0 && crc_of(data) != member.crc) {
     throw_damage("its {} fails its CRC", printable(member.name));

@@ -8,11 +8,16 @@
 
 namespace shardkit::zip {
 
+/// How every zip starts.
+constexpr std::string_view kMagic = "PK\3\4";
+
 struct Member {
   std::string_view name;  ///< Without the folder that all members share.
   int64_t header_offset = 0;
   int64_t size = 0;
   uint32_t crc = 0;
+  int64_t stored_size = 0;  ///< What it takes in the zip.
+  bool is_deflated = false;
 };
 
 /// The Fault of a zip that starts well but has no end record.
@@ -22,7 +27,8 @@ class CutShort : public Fault {
       : Fault(std::nullopt, "its zip has no end: it is cut short, or other bytes follow it") {}
 };
 
-/// Reads the uncompressed zips that torch.save writes. Damage throws Fault.
+/// Reads the zips that torch.save writes, also after a zip tool has packed them again. Damage
+/// throws Fault.
 class Reader {
  public:
   /// Reads the directory of `bytes`, which must outlive its use. A reader can be used again.
@@ -32,15 +38,17 @@ class Reader {
   [[nodiscard]] const Member* find(std::string_view name) const;
   [[nodiscard]] const Member& get(std::string_view name) const;
 
-  /// Where the member's data is, which only its local header tells.
+  /// Where the member's data is, deflated or not, which only its local header tells.
   [[nodiscard]] Checksummed locate(const Member& member);
 
-  /// The member's data with its CRC checked, valid until the next call.
+  /// The member's plain data with its CRC checked, valid until the next call.
   [[nodiscard]] std::string_view read(const Member& member);
 
  private:
   /// The bytes of `range`: in place if they are in memory already, else read into `spare`.
   std::string_view view(ByteRange range, std::string& spare) const;
+  /// Where the end record is, which only a comment may follow.
+  int64_t find_end_record();
   /// Where the central directory is, and how many members it lists.
   std::pair<ByteRange, int64_t> find_directory();
   void read_directory(std::string_view directory, int64_t count);

@@ -1,6 +1,7 @@
 #include "formats/unsupported/format.hpp"
 
 #include "formats/common/index_file.hpp"
+#include "formats/torch_save/pre_zip.hpp"
 #include "lib/text/format.hpp"
 #include "lib/text/keys.hpp"
 
@@ -10,9 +11,13 @@ namespace {
 class UnsupportedFormat : public Format {
  public:
   void read(CheckpointBuilder& builder, const ReadRequest& /*request*/) const final {
-    throw_cannot_run("{} is {}, which is not supported", printable(builder.origin().path),
-                     traits().title);
+    throw_cannot_run("{} is {}, which is not supported{}{}", printable(builder.origin().path),
+                     traits().title, advice().empty() ? "" : "; ", advice());
   }
+
+ private:
+  /// What the user can do about it, if anything.
+  [[nodiscard]] virtual std::string_view advice() const { return ""; }
 };
 
 class PaddleFormat final : public UnsupportedFormat {
@@ -60,10 +65,58 @@ class GgufFormat final : public UnsupportedFormat {
   }
 };
 
+class TarFormat final : public UnsupportedFormat {
+ public:
+  [[nodiscard]] FormatTraits traits() const override {
+    return {.name = "tar", .title = torch_save::kTarTitle, .is_supported = false};
+  }
+
+  /// A name alone tells nothing, since many files called .pth.tar are plain torch.save files.
+  [[nodiscard]] Evidence recognize_file(const std::string& name,
+                                        std::string_view head) const override {
+    const bool is_gzipped_tar =
+        head.starts_with("\x1f\x8b") &&
+        (name.ends_with(".nemo") || name.ends_with(".tar.gz") || name.ends_with(".tgz"));
+    return is_gzipped_tar || torch_save::is_tar(head) ? Evidence::content : Evidence::none;
+  }
+
+ private:
+  [[nodiscard]] std::string_view advice() const override { return torch_save::kTarAdvice; }
+};
+
+/// Browsers and archive tools see that a torch.save file is a zip, and unpack it.
+class UnpackedZipFormat final : public UnsupportedFormat {
+ public:
+  [[nodiscard]] FormatTraits traits() const override {
+    return {.name = "unpacked-torch",
+            .title = "a torch.save file that was unpacked (data.pkl and its data folder)",
+            .is_supported = false};
+  }
+
+  [[nodiscard]] Evidence recognize_folder(const Folder& folder) const override {
+    if (!folder.has_file("data.pkl")) return Evidence::none;
+    const bool has_other_member = folder.has_file("version") || folder.has_file("byteorder") ||
+                                  folder.open("data/0") != nullptr;
+    return has_other_member ? Evidence::name : Evidence::none;
+  }
+
+  [[nodiscard]] Evidence recognize_file(const std::string& name,
+                                        std::string_view /*head*/) const override {
+    return name == "data.pkl" ? Evidence::guess : Evidence::none;
+  }
+
+ private:
+  [[nodiscard]] std::string_view advice() const override {
+    return "use the original file, or zip the folder again with `zip -r0 model.pt FOLDER`";
+  }
+};
+
 }  // namespace
 
 std::unique_ptr<Format> make_paddle_format() { return std::make_unique<PaddleFormat>(); }
 std::unique_ptr<Format> make_orbax_format() { return std::make_unique<OrbaxFormat>(); }
 std::unique_ptr<Format> make_gguf_format() { return std::make_unique<GgufFormat>(); }
+std::unique_ptr<Format> make_tar_format() { return std::make_unique<TarFormat>(); }
+std::unique_ptr<Format> make_unpacked_zip_format() { return std::make_unique<UnpackedZipFormat>(); }
 
 }  // namespace shardkit::unsupported

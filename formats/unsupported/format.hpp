@@ -10,5 +10,7 @@ namespace shardkit::unsupported {
 [[nodiscard]] std::unique_ptr<Format> make_paddle_format();
 [[nodiscard]] std::unique_ptr<Format> make_orbax_format();
 [[nodiscard]] std::unique_ptr<Format> make_gguf_format();
+[[nodiscard]] std::unique_ptr<Format> make_tar_format();
+[[nodiscard]] std::unique_ptr<Format> make_unpacked_zip_format();
 
 }  // namespace shardkit::unsupported

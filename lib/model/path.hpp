@@ -14,12 +14,20 @@ class PathStep {
     name,         ///< A dict's item under a string.
     integer_key,  ///< A dict's item under an integer, as in an optimizer's state.
     position,     ///< A list's item.
+    other_key,    ///< A dict's item under any other value, such as a tuple, a float or None.
   };
 
   PathStep(std::string name) : text_(std::move(name)) {}
   PathStep(const char* name) : text_(name) {}
   [[nodiscard]] static PathStep integer_key(std::int64_t key) { return {Kind::integer_key, key}; }
   [[nodiscard]] static PathStep position(std::int64_t index) { return {Kind::position, index}; }
+  /// `encoded` is the key itself, in a form that only the formats understand.
+  [[nodiscard]] static PathStep other_key(std::string text, std::string encoded) {
+    PathStep step(std::move(text));
+    step.kind_ = Kind::other_key;
+    step.encoded_key_ = std::move(encoded);
+    return step;
+  }
 
   [[nodiscard]] Kind kind() const { return kind_; }
   [[nodiscard]] bool enters_list() const { return kind_ == Kind::position; }
@@ -27,6 +35,8 @@ class PathStep {
   [[nodiscard]] const std::string& text() const { return text_; }
   /// Of an integer key or a position.
   [[nodiscard]] std::int64_t number() const { return std::stoll(text_); }
+  /// Of an `other_key`.
+  [[nodiscard]] const std::string& encoded_key() const { return encoded_key_; }
 
   friend auto operator<=>(const PathStep&, const PathStep&) = default;
 
@@ -35,6 +45,7 @@ class PathStep {
 
   std::string text_;
   Kind kind_ = Kind::name;
+  std::string encoded_key_;
 };
 
 using NestingPath = std::vector<PathStep>;

@@ -54,7 +54,14 @@ void RecordReader::read_ahead(std::vector<uint32_t> records) {
       held_.push_back({records[next], room.data() + run_bytes});
       run_bytes += record.stored.length;
     }
-    checkpoint_.file(first.file).content->read(first.stored.offset, room.first(run_bytes));
+    try {
+      checkpoint_.file(first.file).content->read(first.stored.offset, room.first(run_bytes));
+    } catch (const Fault&) {
+      // A file that is unpacked as it is read can be damaged. Each record is then read by itself,
+      // by a caller that knows which key to blame.
+      held_.clear();
+      return;
+    }
     room = room.subspan(run_bytes);
   }
   std::sort(held_.begin(), held_.end(),

@@ -37,6 +37,7 @@ class Renamer {
 /// The step that `text` makes in the place of `old`. An integer key that gets another number is
 /// still an integer.
 PathStep step_in_place_of(const PathStep& old, std::string text) {
+  if (text == old.text()) return old;
   const std::optional<int64_t> number = parse_integer(text);
   const bool stays_integer =
       old.kind() == PathStep::Kind::integer_key && number && std::to_string(*number) == text;

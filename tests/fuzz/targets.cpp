@@ -4,6 +4,7 @@
 
 #include "formats/pickle/decode.hpp"
 #include "formats/pickle/encode.hpp"
+#include "formats/pickle/extent.hpp"
 #include "formats/pickle/fingerprint.hpp"
 #include "formats/pickle/show.hpp"
 #include "formats/torch_save/records.hpp"
@@ -84,6 +85,10 @@ bool fuzz_pickle(std::string_view bytes) {
   return accepts([&] {
     pickle::Document document;
     const pickle::Value root = pickle::decode(bytes, document).root;
+    const auto decode_extent = [&] {
+      pickle::decode(bytes.substr(0, pickle::find_extent(Slice(bytes), 0).length), document);
+    };
+    require_invariant(accepts(decode_extent), "a pickle does not end where its decoder stops");
     static_cast<void>(pickle::to_repr(root, 200));
     WorkBudget budget(std::ssize(bytes), "the pickle");
     const std::string written = pickle::encode(root, budget);
@@ -103,11 +108,13 @@ bool fuzz_record(std::string_view bytes) {
     require_invariant(range_within(header.data.bytes, record.size()),
                       "a tensor's data lies outside its record");
   });
-  exercise({{"a.pt", std::string(bytes)}}, "in/a.pt", ValidationLevel::deep);
-  return accepts([&] {
+  // As a whole file it may also be deflated, or in the pre-zip format.
+  const bool is_file = exercise({{"a.pt", std::string(bytes)}}, "in/a.pt", ValidationLevel::deep);
+  const bool is_record = accepts([&] {
     parser->read_contents(record);
     static_cast<void>(parser->value_as_text(record, 200));
   });
+  return is_file || is_record;
 }
 
 bool fuzz_index(std::string_view bytes) {

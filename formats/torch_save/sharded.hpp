@@ -6,7 +6,7 @@
 #include "formats/torch_save/tensor_pickle.hpp"
 #include "lib/layout/mesh.hpp"
 
-namespace shardkit::rank_files {
+namespace shardkit::torch_save {
 
 struct DTensorParts {
   pickle::Value spec;
@@ -14,27 +14,30 @@ struct DTensorParts {
   Shape mesh_sizes;
   Shape coordinate;
   std::vector<Placement> placements;  ///< Normalized.
-  torch_save::PlainTensor local;
+  PlainTensor local;
 };
 
 /// Nothing if it is no DTensor. Throws Fault, or Error on what is not supported.
-[[nodiscard]] std::optional<DTensorParts> as_dtensor(const torch_save::ForeignTensor& tensor);
+[[nodiscard]] std::optional<DTensorParts> as_dtensor(const ForeignTensor& tensor);
 
-[[nodiscard]] bool is_sharded_tensor(const torch_save::ForeignTensor& tensor);
+[[nodiscard]] bool is_sharded_tensor(const ForeignTensor& tensor);
 
 /// The positions in a ShardedTensor's state.
 enum ShardedState : size_t { kLocalShards, kMetadata, kProcessGroup, kSpec, kShardedStateSize };
 
 struct LocalShard {
   Box box;
-  torch_save::PlainTensor tensor;
+  PlainTensor tensor;
 };
 
 /// The non-empty shards that this rank holds; nothing if the tensor is of neither kind.
-[[nodiscard]] std::optional<std::vector<LocalShard>> local_shards(
-    const torch_save::ForeignTensor& tensor);
+[[nodiscard]] std::optional<std::vector<LocalShard>> local_shards(const ForeignTensor& tensor);
+
+/// The boxes that this rank holds, whatever its shards are made of; nothing if the tensor is of
+/// neither kind. Throws Fault, or Error on a placement that is not supported.
+[[nodiscard]] std::optional<std::vector<Box>> held_boxes(const ForeignTensor& tensor);
 
 /// The objects that each hold the shape and stride of a mesh's axes, outermost first.
 [[nodiscard]] std::vector<pickle::Value> layout_parts(pickle::Value mesh);
 
-}  // namespace shardkit::rank_files
+}  // namespace shardkit::torch_save

@@ -1,19 +1,17 @@
-#include "formats/rank_files/sharded.hpp"
+#include "formats/torch_save/sharded.hpp"
 
 #include <algorithm>
 
 #include "formats/pickle/access.hpp"
 #include "lib/text/format.hpp"
 
-namespace shardkit::rank_files {
+namespace shardkit::torch_save {
 namespace {
 
 using pickle::Value;
-using torch_save::ForeignTensor;
-using torch_save::PlainTensor;
 
 PlainTensor require_plain(Value value, const ForeignTensor& outer) {
-  std::optional<PlainTensor> tensor = torch_save::as_plain_tensor(value);
+  std::optional<PlainTensor> tensor = as_plain_tensor(value);
   if (!tensor || tensor->quantization) {
     throw_cannot_run("a {} whose shards are not plain tensors is not supported",
                      printable(outer.type));
@@ -47,7 +45,7 @@ Placement read_placement(Value value) {
 
 Shape read_mesh_sizes(Value mesh) {
   if (const Value* ranks = pickle::find_attribute(mesh, "mesh")) {
-    const std::optional<PlainTensor> tensor = torch_save::as_plain_tensor(*ranks);
+    const std::optional<PlainTensor> tensor = as_plain_tensor(*ranks);
     if (!tensor) throw_damage("its mesh has no ranks");
     return tensor->shape;
   }
@@ -94,11 +92,49 @@ bool is_fsdp_over_tp(const DTensorParts& parts) {
                       [](const Placement& other) { return other.dim.has_value(); });
 }
 
+bool is_dtensor(const ForeignTensor& tensor) {
+  return tensor.type.starts_with("torch.distributed.") && tensor.type.ends_with(".DTensor");
+}
+
+/// All of a DTensor's parts but its local tensor.
+DTensorParts read_distribution(const ForeignTensor& tensor) {
+  DTensorParts parts{.spec = state_item(tensor.state, "_spec")};
+  parts.mesh = pickle::get_attribute(parts.spec, "mesh");
+  parts.mesh_sizes = read_mesh_sizes(parts.mesh);
+  parts.coordinate = pickle::to_shape(pickle::get_attribute(parts.mesh, "_coordinate_on_dim"));
+  for (const Value& placement :
+       pickle::shape_items(pickle::get_attribute(parts.spec, "placements"))) {
+    parts.placements.push_back(read_placement(placement));
+  }
+  parts.placements = normalize(parts.placements, tensor.shape.size());
+  const size_t axes = parts.mesh_sizes.size();
+  if (parts.placements.size() != axes || parts.coordinate.size() != axes ||
+      !checked_volume(tensor.shape) || !checked_volume(parts.mesh_sizes) ||
+      !within_bounds(Box{parts.coordinate, Shape(axes, 1)}, parts.mesh_sizes)) {
+    throw_damage("its mesh {}, its coordinate {} and its placements do not agree",
+                 format_shape(parts.mesh_sizes), format_shape(parts.coordinate));
+  }
+  return parts;
+}
+
+std::vector<Box> dtensor_boxes(const Shape& shape, const DTensorParts& parts) {
+  return is_fsdp_over_tp(parts)
+             ? boxes_as_fully_shard_cuts(shape, parts)
+             : boxes_at(shape, parts.mesh_sizes, parts.placements, parts.coordinate);
+}
+
+const std::vector<Value>& shards_of_sharded_tensor(const ForeignTensor& tensor) {
+  return tensor.state.sequence(kShardedStateSize)[kLocalShards].sequence();
+}
+
+Box box_of_shard(Value shard) {
+  const Value metadata = pickle::get_attribute(shard, "metadata");
+  return {pickle::to_shape(pickle::get_attribute(metadata, "shard_offsets")),
+          pickle::to_shape(pickle::get_attribute(metadata, "shard_sizes"))};
+}
+
 std::vector<LocalShard> dtensor_shards(const ForeignTensor& tensor, DTensorParts parts) {
-  const std::vector<Box> boxes =
-      is_fsdp_over_tp(parts)
-          ? boxes_as_fully_shard_cuts(tensor.shape, parts)
-          : boxes_at(tensor.shape, parts.mesh_sizes, parts.placements, parts.coordinate);
+  const std::vector<Box> boxes = dtensor_boxes(tensor.shape, parts);
   if (boxes.size() > 1) {
     throw_cannot_run("a DTensor whose strided shard is not contiguous is not supported");
   }
@@ -118,26 +154,10 @@ std::vector<Value> layout_parts(Value mesh) {
 }
 
 std::optional<DTensorParts> as_dtensor(const ForeignTensor& tensor) {
-  if (!tensor.type.starts_with("torch.distributed.") || !tensor.type.ends_with(".DTensor")) {
-    return std::nullopt;
-  }
-  DTensorParts parts{.spec = state_item(tensor.state, "_spec"),
-                     .local = require_plain(state_item(tensor.state, "_local_tensor"), tensor)};
-  parts.mesh = pickle::get_attribute(parts.spec, "mesh");
-  parts.mesh_sizes = read_mesh_sizes(parts.mesh);
-  parts.coordinate = pickle::to_shape(pickle::get_attribute(parts.mesh, "_coordinate_on_dim"));
-  for (const Value& placement :
-       pickle::shape_items(pickle::get_attribute(parts.spec, "placements"))) {
-    parts.placements.push_back(read_placement(placement));
-  }
-  parts.placements = normalize(parts.placements, tensor.shape.size());
-  const size_t axes = parts.mesh_sizes.size();
-  if (parts.placements.size() != axes || parts.coordinate.size() != axes ||
-      !checked_volume(tensor.shape) || !checked_volume(parts.mesh_sizes) ||
-      !within_bounds(Box{parts.coordinate, Shape(axes, 1)}, parts.mesh_sizes)) {
-    throw_damage("its mesh {}, its coordinate {} and its placements do not agree",
-                 format_shape(parts.mesh_sizes), format_shape(parts.coordinate));
-  }
+  if (!is_dtensor(tensor)) return std::nullopt;
+  PlainTensor local = require_plain(state_item(tensor.state, "_local_tensor"), tensor);
+  DTensorParts parts = read_distribution(tensor);
+  parts.local = std::move(local);
   return parts;
 }
 
@@ -150,10 +170,8 @@ std::optional<std::vector<LocalShard>> local_shards(const ForeignTensor& tensor)
   if (std::optional<DTensorParts> parts = as_dtensor(tensor)) {
     shards = dtensor_shards(tensor, std::move(*parts));
   } else if (is_sharded_tensor(tensor)) {
-    for (const Value& shard : tensor.state.sequence(kShardedStateSize)[kLocalShards].sequence()) {
-      const Value metadata = pickle::get_attribute(shard, "metadata");
-      LocalShard local{{pickle::to_shape(pickle::get_attribute(metadata, "shard_offsets")),
-                        pickle::to_shape(pickle::get_attribute(metadata, "shard_sizes"))},
+    for (const Value& shard : shards_of_sharded_tensor(tensor)) {
+      LocalShard local{box_of_shard(shard),
                        require_plain(pickle::get_attribute(shard, "tensor"), tensor)};
       if (volume(local.box.sizes) != 0 || volume(local.tensor.shape) != 0) {
         shards.push_back(std::move(local));
@@ -172,4 +190,12 @@ std::optional<std::vector<LocalShard>> local_shards(const ForeignTensor& tensor)
   return shards;
 }
 
-}  // namespace shardkit::rank_files
+std::optional<std::vector<Box>> held_boxes(const ForeignTensor& tensor) {
+  if (is_dtensor(tensor)) return dtensor_boxes(tensor.shape, read_distribution(tensor));
+  if (!is_sharded_tensor(tensor)) return std::nullopt;
+  std::vector<Box> boxes;
+  for (const Value& shard : shards_of_sharded_tensor(tensor)) boxes.push_back(box_of_shard(shard));
+  return boxes;
+}
+
+}  // namespace shardkit::torch_save

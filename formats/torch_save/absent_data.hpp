@@ -1,0 +1,19 @@
+/// Tensors whose values are not in the file that names them.
+#pragma once
+
+#include <span>
+
+#include "formats/torch_save/importer.hpp"
+
+namespace shardkit::torch_save {
+
+/// Adds one `no-data` warning, whose scope is the leaves that are or hold meta tensors.
+void report_meta_tensors(CheckpointBuilder& builder, Importer& importer,
+                         std::span<const Leaf> leaves);
+
+/// For a file that is read without those of other ranks: adds a `gap` for each leaf that is or
+/// holds a DTensor or ShardedTensor of which the file has only a part.
+void report_partial_tensors(CheckpointBuilder& builder, Importer& importer,
+                            std::span<const Leaf> leaves);
+
+}  // namespace shardkit::torch_save
