@@ -1,6 +1,5 @@
 #include "formats/hugging_face/reader.hpp"
 
-#include <algorithm>
 #include <map>
 #include <set>
 
@@ -10,12 +9,9 @@
 #include "lib/support/json.hpp"
 #include "lib/support/limits.hpp"
 #include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
 
 namespace shardkit::hugging_face {
 namespace {
-
-bool is_safetensors_name(const std::string& name) { return name.ends_with(".safetensors"); }
 
 /// The files that an index names, in the order of their names, each with its keys.
 std::vector<IndexFile> read_weight_index(CheckpointBuilder& builder,
@@ -35,11 +31,79 @@ std::vector<IndexFile> read_weight_index(CheckpointBuilder& builder,
   return files;
 }
 
+/// Adds the leaves of a torch.save file whose keys `wanted` accepts, and returns the other keys.
+/// Nothing if the file could not be read.
+std::optional<std::vector<std::string>> import_keys(
+    CheckpointBuilder& builder, const IndexFile& file,
+    const std::function<bool(const std::string&)>& wanted) {
+  std::vector<std::string> passed_over;
+  const bool was_read =
+      torch_save::import_file(builder, file, /*rank=*/0, [&](torch_save::Importer& importer) {
+        importer.for_each_leaf(importer.leaves({}), [&](const torch_save::Leaf& leaf) {
+          std::string key = join_path(leaf.path);
+          if (wanted(key)) {
+            importer.add_whole(leaf.path, leaf.value);
+          } else {
+            passed_over.push_back(std::move(key));
+          }
+        });
+      });
+  if (!was_read) return std::nullopt;
+  return passed_over;
+}
+
+/// Of the `keys` that `file` holds although the index names other files for them, reads those that
+/// the named files turned out to lack. The libraries find such keys too.
+void settle_misplaced(CheckpointBuilder& builder, const IndexFile& file,
+                      const std::vector<std::string>& keys) {
+  std::set<std::string> lacking;
+  std::vector<std::string> overruled;
+  for (const std::string& key : keys) {
+    if (builder.so_far().find(key) == nullptr) {
+      lacking.insert(key);
+    } else {
+      overruled.push_back(key);
+    }
+  }
+  if (!overruled.empty()) safetensors::report_overruled(builder, file.name, overruled);
+  if (lacking.empty()) return;
+  import_keys(builder, file, [&](const std::string& key) { return lacking.contains(key); });
+  // The file was listed when it was first read.
+  builder.origin().index_files.pop_back();
+}
+
+/// As safetensors::read_files(), for the torch.save files that an index names.
+std::vector<const IndexFile*> read_bin_shards(CheckpointBuilder& builder,
+                                              std::span<const IndexFile> files) {
+  Origin& origin = builder.origin();
+  origin.format = torch_save::kFormatName;
+  origin.likely_writer = "torch.save";
+  origin.world_size = 1;
+  std::map<std::string_view, const IndexFile*> file_of_key;
+  for (const IndexFile& file : files) {
+    for (const std::string& key : file.listed_keys) file_of_key.emplace(key, &file);
+  }
+  std::vector<const IndexFile*> readable;
+  std::map<const IndexFile*, std::vector<std::string>> misplaced;
+  for (const IndexFile& file : files) {
+    const auto belongs_here = [&](const std::string& key) {
+      const auto named = file_of_key.find(key);
+      return named == file_of_key.end() || named->second == &file;
+    };
+    std::optional<std::vector<std::string>> passed_over = import_keys(builder, file, belongs_here);
+    if (!passed_over) continue;
+    readable.push_back(&file);
+    misplaced[&file] = std::move(*passed_over);
+  }
+  for (const auto& [file, keys] : misplaced) settle_misplaced(builder, *file, keys);
+  return readable;
+}
+
 void read_indexed(CheckpointBuilder& builder, const std::string& index_name) {
   const std::vector<IndexFile> files = read_weight_index(builder, index_name);
-  const std::vector<const IndexFile*> readable = index_name.ends_with(".bin.index.json")
-                                                     ? torch_save::read_files(builder, files)
-                                                     : safetensors::read_files(builder, files);
+  const std::vector<const IndexFile*> readable = names_safetensors(index_name)
+                                                     ? safetensors::read_files(builder, files)
+                                                     : read_bin_shards(builder, files);
   // A file that could not be read is one finding already, so its keys are not reported one by one.
   for (const IndexFile* file : readable) {
     for (const std::string& key : file->listed_keys) {
@@ -54,75 +118,47 @@ void read_indexed(CheckpointBuilder& builder, const std::string& index_name) {
   }
 }
 
-/// All the names of the series that `name`, such as "model-00001-of-00002.safetensors", is one of.
-std::vector<std::string> series_of(const std::string& name) {
-  constexpr size_t kNumberingBytes = std::string_view("-00001-of-00002.safetensors").size();
-  constexpr int64_t kLargestNumber = 99999;
-  const std::string stem = name.substr(0, name.size() - std::min(name.size(), kNumberingBytes));
-  const std::vector<int64_t> numbers =
-      match_numbers("-#-of-#.safetensors", name.substr(stem.size()));
-  if (numbers.empty()) return {};
-  const int64_t count = numbers[1];
-  std::vector<std::string> series;
-  for (int64_t part = 1; part <= std::min(count, kLargestNumber); ++part) {
-    series.push_back(fmt::format("{}-{:05}-of-{:05}.safetensors", stem, part, count));
+void read_unindexed(CheckpointBuilder& builder, const std::vector<std::string>& names) {
+  std::vector<IndexFile> files;
+  for (const std::string& name : names) files.push_back({.name = name});
+  if (names_safetensors(names[0])) {
+    safetensors::read_files(builder, files);
+  } else {
+    torch_save::read_files(builder, files);
   }
-  return series;
 }
 
-/// The safetensors files of a folder with no index that form one checkpoint, with any that their
-/// numbering shows to be missing. Throws if they form several.
-std::vector<std::string> names_without_index(const Folder& folder) {
-  std::vector<std::string> names;
-  for (const FileInfo& file : folder.listing()) {
-    if (!file.is_folder && is_safetensors_name(file.name)) names.push_back(file.name);
-  }
-  if (std::all_of(names.begin(), names.end(), safetensors::rank_of_shard)) return names;
-  std::vector<std::string> series = series_of(names[0]);
-  if (std::includes(series.begin(), series.end(), names.begin(), names.end())) return series;
-  if (names.size() == 1) return names;
-  throw_cannot_run("{} holds several safetensors files and no index; name one of {}",
-                   printable(folder.path()), summarize_keys(names));
+/// Whether a file that was not read is a copy of the model that `library` loads, or a piece that
+/// cannot stand alone. A further module, such as a value head or an adapter, is neither.
+bool is_passed_over(const std::string& name, Library library) {
+  if (is_model_in_other_format(name)) return true;
+  const std::optional<WeightsName> parsed = parse_weights_name(name_of(name));
+  if (!parsed) return false;
+  const Library owner = library_of_file(name_of(name));
+  const bool is_at_top = name == name_of(name);
+  if (!is_at_top) return owner != Library::unknown && is_in_step_folder(name);
+  if (parsed->part != WeightsPart::whole) return true;
+  return owner != Library::unknown && loads_adapters(owner) == loads_adapters(library);
 }
 
 /// The files that the weights were read through are the folder's own.
-void sort_other_files(Origin& origin) {
+void sort_other_files(Origin& origin, Library library) {
   const std::set<std::string> own(origin.index_files.begin(), origin.index_files.end());
-  origin.kind_of_file = [own](const std::string& name) {
+  origin.kind_of_file = [own, library](const std::string& name) {
     if (own.contains(name)) return FileKind::own;
-    if (!is_weights_file(name)) return FileKind::side;
-    // The index of other weights is left out along with them, but is not worth a mention.
-    return name.ends_with(".json") ? FileKind::own : FileKind::other_weights;
+    return is_passed_over(name, library) ? FileKind::other_weights : FileKind::side;
   };
 }
 
 }  // namespace
 
-std::optional<WeightsChoice> choose_weights(const Folder& folder) {
-  for (const char* index : {kIndexName, "diffusion_pytorch_model.safetensors.index.json"}) {
-    if (folder.has_file(index)) return WeightsChoice{Weights::indexed, index};
-  }
-  if (has_file_where(folder, is_safetensors_name)) return WeightsChoice{Weights::safetensors_files};
-  constexpr const char* kBinIndex = "pytorch_model.bin.index.json";
-  if (folder.has_file(kBinIndex)) return WeightsChoice{Weights::indexed, kBinIndex};
-  constexpr const char* kBinFile = "pytorch_model.bin";
-  if (folder.has_file(kBinFile)) return WeightsChoice{Weights::one_bin_file, kBinFile};
-  return std::nullopt;
-}
-
-void read_weights(CheckpointBuilder& builder, const WeightsChoice& weights) {
-  if (weights.kind == Weights::indexed) {
-    read_indexed(builder, weights.file);
-  } else if (weights.kind == Weights::one_bin_file) {
-    const IndexFile file{.name = weights.file};
-    torch_save::read_files(builder, {&file, 1});
+void read_weights(CheckpointBuilder& builder, const std::vector<std::string>& names) {
+  if (is_index_name(name_of(names[0]))) {
+    read_indexed(builder, names[0]);
   } else {
-    std::vector<IndexFile> files;
-    for (std::string& name : names_without_index(builder.origin().folder))
-      files.push_back({.name = std::move(name)});
-    safetensors::read_files(builder, files);
+    read_unindexed(builder, names);
   }
-  sort_other_files(builder.origin());
+  sort_other_files(builder.origin(), library_of_file(names[0]));
 }
 
 }  // namespace shardkit::hugging_face

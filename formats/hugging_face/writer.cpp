@@ -1,8 +1,12 @@
 #include "formats/hugging_face/writer.hpp"
 
-#include "formats/hugging_face/names.hpp"
+#include <algorithm>
+
+#include "formats/hugging_face/other_files.hpp"
+#include "formats/hugging_face/output_names.hpp"
 #include "formats/safetensors/writer.hpp"
 #include "lib/support/json.hpp"
+#include "lib/text/format.hpp"
 
 namespace shardkit::hugging_face {
 namespace {
@@ -20,14 +24,13 @@ std::string encode_weight_index(const WeightMap& weight_map, int64_t total_bytes
          "\n";
 }
 
-}  // namespace
-
-CopyPlan plan_folder(const WriteJob& job) {
+void add_shards(CopyPlan& plan, const WriteJob& job, const std::vector<const Entry*>& tensors,
+                const std::string& index_name) {
   const int64_t max_shard_bytes = job.options.max_shard_bytes.value_or(kDefaultShardBytes);
   std::vector<std::vector<const Entry*>> shards(1);
   int64_t shard_bytes = 0;
   int64_t total_bytes = 0;
-  for (const Entry* entry : safetensors::writable_tensors(job)) {
+  for (const Entry* entry : tensors) {
     const int64_t bytes = safetensors::written_bytes(job, *entry);
     if (!shards.back().empty() && shard_bytes + bytes > max_shard_bytes) {
       shards.emplace_back();
@@ -38,16 +41,73 @@ CopyPlan plan_folder(const WriteJob& job) {
     total_bytes += bytes;
   }
 
-  CopyPlan plan;
+  const std::string stem = index_name.substr(0, index_name.rfind(".safetensors"));
   WeightMap weight_map;
   for (size_t shard = 0; shard < shards.size(); ++shard) {
     const std::string name =
-        fmt::format("model-{:05}-of-{:05}.safetensors", shard + 1, shards.size());
+        fmt::format("{}-{:05}-of-{:05}.safetensors", stem, shard + 1, shards.size());
     for (const Entry* entry : shards[shard]) weight_map.emplace_back(entry->key, name);
     safetensors::add_file(plan, job, name, shards[shard]);
   }
-  plan.append(plan.add_file(kIndexName), encode_weight_index(weight_map, total_bytes));
-  plan.add_side_files(model_files(job.checkpoint()));
+  plan.append(plan.add_file(index_name), encode_weight_index(weight_map, total_bytes));
+}
+
+bool is_optimizer_word(const std::string& word) {
+  return word == "optim" || word.starts_with("optim_") || word.starts_with("optimizer") ||
+         word.starts_with("exp_avg") || word == "momentum_buffer";
+}
+
+/// PEFT moves a layer that it adapts to "base_layer", and puts the adapter's tensors beside it.
+bool is_adapter_word(const std::string& word) {
+  return word == "base_layer" || word == "lora_a" || word == "lora_b" ||
+         word.starts_with("lora_embedding_");
+}
+
+std::vector<std::string> keys_with_word(const std::vector<const Entry*>& tensors,
+                                        bool (*matches)(const std::string&)) {
+  std::vector<std::string> keys;
+  for (const Entry* entry : tensors) {
+    const std::vector<std::string> words = split(lower_case(entry->key), '.');
+    if (std::any_of(words.begin(), words.end(), matches)) keys.push_back(entry->key);
+  }
+  return keys;
+}
+
+void warn_if_it_will_not_load(const WriteJob& job, const std::vector<const Entry*>& tensors,
+                              const OutputNames& names, const SourceFiles& files) {
+  if (!names.config.empty() && !files.contains(names.config)) {
+    job.warnings.add(make_finding(
+        Code::no_config,
+        {.message = fmt::format(
+             "the source has no {}, so add the model's own to the output before loading it",
+             names.config)}));
+  }
+  job.warnings.warn_of_keys(
+      Code::optimizer_in_export,
+      "optimizer state is written among the weights; leave it out with --exclude",
+      keys_with_word(tensors, is_optimizer_word));
+  if (loads_adapters(names.library)) return;
+  job.warnings.warn_of_keys(
+      Code::unmerged_adapter,
+      "the model will not load these until PEFT has merged their adapter into it",
+      keys_with_word(tensors, is_adapter_word));
+}
+
+}  // namespace
+
+CopyPlan plan_folder(const WriteJob& job) {
+  const std::vector<const Entry*> tensors = safetensors::writable_tensors(job);
+  const SourceFiles files = list_source_files(job.checkpoint());
+  const OutputNames names = choose_output_names(job.checkpoint(), files);
+  warn_if_it_will_not_load(job, tensors, names, files);
+
+  CopyPlan plan;
+  if (is_index_name(name_of(names.weights))) {
+    add_shards(plan, job, tensors, names.weights);
+  } else {
+    safetensors::add_file(plan, job, names.weights, tensors);
+  }
+  plan.add_side_files(files_that_go_along(job.checkpoint(), files, names.library));
   return plan;
 }
 

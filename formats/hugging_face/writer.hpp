@@ -4,7 +4,8 @@
 
 namespace shardkit::hugging_face {
 
-/// A model folder: shards, their index, and the source's config and tokenizer files.
+/// A model folder: the weights, under the names that their library loads, and the model's other
+/// files.
 [[nodiscard]] CopyPlan plan_folder(const WriteJob& job);
 
 }  // namespace shardkit::hugging_face

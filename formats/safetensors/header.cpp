@@ -16,7 +16,7 @@ namespace {
 constexpr int64_t kHeaderLimit = 100'000'000;
 constexpr const char* kMetadataKey = "__metadata__";
 
-constexpr std::array<std::pair<DType, std::string_view>, 18> kDTypeNames = {{
+constexpr std::array<std::pair<DType, std::string_view>, 20> kDTypeNames = {{
     {DType::float64, "F64"},
     {DType::float32, "F32"},
     {DType::float16, "F16"},
@@ -33,6 +33,8 @@ constexpr std::array<std::pair<DType, std::string_view>, 18> kDTypeNames = {{
     {DType::complex64, "C64"},
     {DType::float8_e4m3fn, "F8_E4M3"},
     {DType::float8_e5m2, "F8_E5M2"},
+    {DType::float8_e4m3fnuz, "F8_E4M3FNUZ"},
+    {DType::float8_e5m2fnuz, "F8_E5M2FNUZ"},
     {DType::float8_e8m0fnu, "F8_E8M0"},
     {DType::float4_e2m1fn_x2, "F4"},
 }};

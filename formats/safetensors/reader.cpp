@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <unordered_set>
 
 #include "lib/support/json.hpp"
 #include "lib/support/limits.hpp"
@@ -18,6 +19,7 @@ struct Piece {
   Shape offsets;
   uint32_t file = 0;
   int rank = 0;
+  bool is_listed = false;  ///< An index names this file for the key.
 };
 
 std::map<std::string, Shape> read_saved_offsets(const Metadata& metadata) {
@@ -48,6 +50,37 @@ std::vector<Piece> read_pieces(Header header, uint32_t file, int rank) {
     pieces.push_back({std::move(tensor), std::move(offsets), file, rank});
   }
   return pieces;
+}
+
+void mark_listed(std::vector<Piece>& pieces, const IndexFile& file) {
+  const std::unordered_set<std::string_view> listed(file.listed_keys.begin(),
+                                                    file.listed_keys.end());
+  for (Piece& piece : pieces) piece.is_listed = listed.contains(piece.tensor.key);
+}
+
+/// Leaves out each tensor that is also in the file that an index names for it. The other pieces of
+/// a tensor that DCP has sharded stay.
+void drop_overruled(CheckpointBuilder& builder, std::vector<Piece>& pieces) {
+  const auto is_listed = [](const Piece& piece) { return piece.is_listed; };
+  if (std::all_of(pieces.begin(), pieces.end(), is_listed)) return;
+  const auto starts_tensor = [](const Piece& piece) {
+    return piece.offsets == Shape(piece.offsets.size());
+  };
+  std::unordered_set<std::string> found_as_listed;
+  for (const Piece& piece : pieces) {
+    if (piece.is_listed && starts_tensor(piece)) found_as_listed.insert(piece.tensor.key);
+  }
+  const auto is_overruled = [&](const Piece& piece) {
+    return !piece.is_listed && found_as_listed.contains(piece.tensor.key) && starts_tensor(piece);
+  };
+  std::map<uint32_t, std::vector<std::string>> keys_by_file;
+  for (const Piece& piece : pieces) {
+    if (is_overruled(piece)) keys_by_file[piece.file].push_back(piece.tensor.key);
+  }
+  std::erase_if(pieces, is_overruled);
+  for (const auto& [file, keys] : keys_by_file) {
+    report_overruled(builder, builder.so_far().file(file).name, keys);
+  }
 }
 
 /// Shard files do not record a tensor's whole shape: it is as far as its pieces reach.
@@ -83,6 +116,14 @@ std::optional<int> rank_of_shard(const std::string& name) {
   return static_cast<int>(numbers[0] - 1);
 }
 
+void report_overruled(CheckpointBuilder& builder, const std::string& file,
+                      const std::vector<std::string>& keys) {
+  const std::string message =
+      "the index names another file for these keys, so this file's copies are not read: " +
+      summarize_keys(keys);
+  builder.report(make_finding(Code::unread, {.file = file, .message = message}), {.keys = keys});
+}
+
 std::vector<const IndexFile*> read_files(CheckpointBuilder& builder,
                                          std::span<const IndexFile> files) {
   Origin& origin = builder.origin();
@@ -105,11 +146,13 @@ std::vector<const IndexFile*> read_files(CheckpointBuilder& builder,
         origin.likely_writer = "PyTorch's HuggingFaceStorageWriter";
       extras->metadata.insert(header.metadata.begin(), header.metadata.end());
       const uint32_t number = builder.add_file({.name = file.name, .content = content});
-      for (Piece& piece : read_pieces(std::move(header), number, rank))
-        pieces.push_back(std::move(piece));
+      std::vector<Piece> in_file = read_pieces(std::move(header), number, rank);
+      mark_listed(in_file, file);
+      for (Piece& piece : in_file) pieces.push_back(std::move(piece));
       readable.push_back(&file);
     });
   }
+  drop_overruled(builder, pieces);
   assemble(builder, pieces);
   std::erase_if(extras->metadata, [](const auto& item) { return item.first.starts_with("DCP_"); });
   origin.extras = std::move(extras);

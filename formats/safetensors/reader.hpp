@@ -20,8 +20,12 @@ struct MetadataExtras final : FormatExtras {
 /// The rank that wrote a file, if it is named as one of DCP's shards.
 [[nodiscard]] std::optional<int> rank_of_shard(const std::string& name);
 
-/// Reads files that together hold one state dict, in whole tensors or in DCP's shards. Returns
-/// those that could be read.
+/// Warns that `file` holds `keys` too, though an index has them read from another file.
+void report_overruled(CheckpointBuilder& builder, const std::string& file,
+                      const std::vector<std::string>& keys);
+
+/// Reads files that together hold one state dict, in whole tensors or in DCP's shards. A key that
+/// several hold comes from the one that lists it. Returns those that could be read.
 std::vector<const IndexFile*> read_files(CheckpointBuilder& builder,
                                          std::span<const IndexFile> files);
 

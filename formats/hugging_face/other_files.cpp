@@ -1,0 +1,141 @@
+#include "formats/hugging_face/other_files.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include "formats/hugging_face/config.hpp"
+#include "formats/safetensors/reader.hpp"
+#include "formats/torch_save/importer.hpp"
+#include "lib/read/side_files.hpp"
+
+namespace shardkit::hugging_face {
+namespace {
+
+std::vector<DataFile> other_files_of(const Origin& origin) {
+  std::vector<DataFile> found = list_files(origin, FileKind::side);
+  for (DataFile& file : list_files(origin, FileKind::other_weights))
+    found.push_back(std::move(file));
+  return found;
+}
+
+/// Whether a file shows its folder to be one that training resumes from.
+bool marks_training_checkpoint(const std::string& name) {
+  return matches_any(
+      name_of(name),
+      {// transformers' Trainer and accelerate write these.
+       "trainer_state.json", "optimizer*.pt", "optimizer*.bin", "optimizer.pt_*", "*-optimizer.pt",
+       "scheduler*.pt", "scheduler*.bin", "scaler.pt", "rng_state*.pth", "random_states_*.pkl",
+       "sampler*.bin", "dl_state_dict*.bin", "custom_checkpoint_*.pkl", "pytorch_model_fsdp*.bin",
+       // DCP, DeepSpeed, Megatron and verl write these.
+       ".metadata", "*.distcp", "*_model_states.pt", "*_optim_states.pt", "common.pt",
+       "model_optim_rng.pt", "distrib_optim.pt", "*train_state.pt", "*_world_size_*_rank_*.pt"});
+}
+
+/// Whether a file only serves to resume training, though its name is too common to mark its folder.
+bool describes_training(const std::string& name) {
+  return matches_any(name_of(name), {"latest", "latest_checkpointed_iteration.txt",
+                                     "fsdp_config.json", "meta.pt"});
+}
+
+class OtherFileSorter {
+ public:
+  OtherFileSorter(const Checkpoint& source, const SourceFiles& files, Library library)
+      : source_(source), files_(files), library_(library) {
+    for (const auto& [name, file] : files) {
+      if (marks_training_checkpoint(name)) training_folders_.insert(parent_of(name));
+    }
+    if (const auto config = files.find(kModelConfig); config != files.end()) {
+      named_weights_ = weights_named_by(config->second.content.get());
+    }
+    for (const Entry& entry : source.entries()) stored_keys_.insert(entry.stored_key());
+  }
+
+  [[nodiscard]] bool goes_along(const DataFile& file) const {
+    return !is_training_state(file.name) && !is_copy_of_weights(file);
+  }
+
+ private:
+  [[nodiscard]] bool is_training_state(const std::string& name) const {
+    if (marks_training_checkpoint(name) || describes_training(name)) return true;
+    if (is_in_step_folder(name)) return true;
+    // Megatron describes its checkpoint under this common name.
+    if (name == "metadata.json" && files_.contains("common.pt")) return true;
+    for (std::string folder = parent_of(name); folder != "."; folder = parent_of(folder)) {
+      if (training_folders_.contains(folder)) return true;
+    }
+    return false;
+  }
+
+  [[nodiscard]] bool is_copy_of_weights(const DataFile& file) const {
+    const std::string base_name = name_of(file.name);
+    if (is_model_in_other_format(file.name) || safetensors::rank_of_shard(base_name)) return true;
+    if (file.name == named_weights_) return true;
+    const Library owner = library_of_file(base_name);
+    const bool is_at_top = base_name == file.name;
+    if (owner == Library::unknown) return is_at_top && is_copy_under_other_name(file);
+    // An adapter and the model that it adapts are no copies of each other.
+    if (loads_adapters(owner) != loads_adapters(library_)) return false;
+    return is_at_top || !subfolders_hold_modules();
+  }
+
+  /// A model's subfolders hold its further modules, while a training checkpoint's hold its exports.
+  [[nodiscard]] bool subfolders_hold_modules() const {
+    const std::string& format = source_.origin().format;
+    return format == safetensors::kFormatName || format == torch_save::kFormatName ||
+           files_.contains(kModuleList);
+  }
+
+  /// Tells a copy from a further part of the model, such as a value head, by its keys.
+  [[nodiscard]] bool is_copy_under_other_name(const DataFile& file) const {
+    if (matches_any(file.name, {"model.pt", "model.pth", "model.ckpt*", "pytorch_model.pt"}))
+      return true;
+    const std::optional<WeightsName> parsed = parse_weights_name(file.name);
+    if (!parsed) return false;
+    // An index or a shard that was not read is stale, and might take the name of a new one.
+    if (parsed->part != WeightsPart::whole) return true;
+    if (!parsed->is_safetensors) return false;
+    try {
+      const safetensors::Header header = safetensors::read_header(*file.content, 0);
+      return std::any_of(
+          header.tensors.begin(), header.tensors.end(),
+          [&](const EntryInfo& tensor) { return stored_keys_.contains(tensor.key); });
+    } catch (const Fault&) {
+      // Nothing can load a damaged file, so it is left behind as a copy is.
+      return true;
+    }
+  }
+
+  const Checkpoint& source_;
+  const SourceFiles& files_;
+  Library library_;
+  std::set<std::string> training_folders_;
+  std::optional<std::string> named_weights_;
+  std::set<std::string> stored_keys_;
+};
+
+}  // namespace
+
+SourceFiles list_source_files(const Checkpoint& source) {
+  // verl keeps the model's files in a folder of their own.
+  constexpr std::string_view kVerlFolder = "huggingface/";
+  SourceFiles files;
+  for (const Origin& origin : source.origins()) {
+    for (DataFile& file : other_files_of(origin)) {
+      if (file.name.starts_with(kVerlFolder)) file.name.erase(0, kVerlFolder.size());
+      files.emplace(file.name, file);
+    }
+  }
+  return files;
+}
+
+std::vector<DataFile> files_that_go_along(const Checkpoint& source, const SourceFiles& files,
+                                          Library library) {
+  const OtherFileSorter sorter(source, files, library);
+  std::vector<DataFile> chosen;
+  for (const auto& [name, file] : files) {
+    if (sorter.goes_along(file)) chosen.push_back(file);
+  }
+  return chosen;
+}
+
+}  // namespace shardkit::hugging_face

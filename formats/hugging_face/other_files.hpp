@@ -1,0 +1,23 @@
+/// Which of a source's other files belong in the model folder that is made of it.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "formats/hugging_face/names.hpp"
+#include "lib/model/checkpoint.hpp"
+
+namespace shardkit::hugging_face {
+
+/// By the names that they would have in a model folder.
+using SourceFiles = std::map<std::string, DataFile>;
+
+/// The files at any depth that the source's entries were not read through.
+[[nodiscard]] SourceFiles list_source_files(const Checkpoint& source);
+
+/// All of `files` but training state and other copies of the weights, which `library` loads.
+[[nodiscard]] std::vector<DataFile> files_that_go_along(const Checkpoint& source,
+                                                        const SourceFiles& files, Library library);
+
+}  // namespace shardkit::hugging_face
