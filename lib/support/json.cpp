@@ -108,7 +108,8 @@ Json parse_json(std::string_view text) {
 }
 
 std::string dump_json(const Json& value, int indent) {
-  return value.dump(indent, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
+  return printable_json(
+      value.dump(indent, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace));
 }
 
 void append_member(Json& object, std::string name, Json value) {

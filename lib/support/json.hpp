@@ -16,7 +16,8 @@ using Json = nlohmann::ordered_json;
 /// excessive nesting.
 [[nodiscard]] Json parse_json(std::string_view text);
 
-/// Invalid UTF-8 becomes U+FFFD. A negative `indent` gives one line.
+/// Invalid UTF-8 becomes U+FFFD, and what could drive a terminal is escaped. A negative `indent`
+/// gives one line.
 [[nodiscard]] std::string dump_json(const Json& value, int indent = -1);
 
 /// Adds a member that is known to be new, without the search that operator[] makes.

@@ -1,5 +1,6 @@
 #include "lib/text/format.hpp"
 
+#include <algorithm>
 #include <array>
 #include <charconv>
 #include <cmath>
@@ -27,6 +28,30 @@ size_t utf8_length(std::string_view text) {
   const bool surrogate = lead == 0xed && byte(1) > 0x9f;
   const bool beyond_unicode = lead == 0xf4 && byte(1) > 0x8f;
   return overlong || surrogate || beyond_unicode ? 0 : length;
+}
+
+/// `character` is one valid UTF-8 character.
+char32_t code_point_of(std::string_view character) {
+  const auto lead = static_cast<unsigned char>(character[0]);
+  if (character.size() == 1) return lead;
+  char32_t code = lead & (0x7f >> character.size());
+  for (const char byte : character.substr(1)) code = (code << 6) | (byte & 0x3f);
+  return code;
+}
+
+/// Whether a terminal acts on the character, or reorders the text around it.
+bool drives_terminal(char32_t code) {
+  const bool is_control = code < 0x20 || (code >= 0x7f && code < 0xa0);
+  const bool is_direction_mark = code == 0x61c || code == 0x200e || code == 0x200f;
+  const bool is_embedding_or_override = code >= 0x202a && code <= 0x202e;
+  const bool is_isolate = code >= 0x2066 && code <= 0x2069;
+  return is_control || is_direction_mark || is_embedding_or_override || is_isolate;
+}
+
+bool is_printable_character(std::string_view character) {
+  const char32_t code = code_point_of(character);
+  const bool xml_forbids = code == 0xfffe || code == 0xffff;
+  return !drives_terminal(code) && !xml_forbids;
 }
 
 std::string escaped_byte(unsigned char byte) {
@@ -58,17 +83,32 @@ std::string printable(std::string_view text) {
   while (!text.empty()) {
     const auto lead = static_cast<unsigned char>(text[0]);
     const size_t length = utf8_length(text);
-    const bool ascii_control = lead < 0x20 || lead == 0x7f;
-    const bool c1_control =
-        length == 2 && lead == 0xc2 && static_cast<unsigned char>(text[1]) < 0xa0;
-    const bool xml_forbids = text.starts_with("\xef\xbf\xbe") || text.starts_with("\xef\xbf\xbf");
-    if (length > 0 && !ascii_control && !c1_control && !xml_forbids) {
+    if (length > 0 && is_printable_character(text.substr(0, length))) {
       out += text.substr(0, length);
       text.remove_prefix(length);
       continue;
     }
     out += escaped_byte(lead);
     text.remove_prefix(1);
+  }
+  return out;
+}
+
+std::string printable_json(std::string json) {
+  // JSON has escaped the controls below the space already, apart from those that lay it out.
+  const auto is_plain = [](char byte) { return static_cast<unsigned char>(byte) < 0x7f; };
+  if (std::all_of(json.begin(), json.end(), is_plain)) return json;
+  std::string out;
+  std::string_view rest = json;
+  while (!rest.empty()) {
+    const size_t length = utf8_length(rest);
+    const std::string_view character = rest.substr(0, std::max<size_t>(length, 1));
+    if (length > 0 && !is_plain(rest[0]) && drives_terminal(code_point_of(character))) {
+      out += fmt::format("\\u{:04x}", static_cast<std::uint32_t>(code_point_of(character)));
+    } else {
+      out += character;
+    }
+    rest.remove_prefix(character.size());
   }
   return out;
 }

@@ -15,8 +15,12 @@ namespace shardkit {
 
 [[nodiscard]] bool is_utf8(std::string_view text);
 
-/// Escapes control characters and invalid UTF-8, so that a name cannot drive a terminal.
+/// Escapes control characters, bidirectional ones too, and invalid UTF-8, so that a name cannot
+/// drive a terminal.
 [[nodiscard]] std::string printable(std::string_view text);
+
+/// JSON text with the same value, in which those controls are \u escapes.
+[[nodiscard]] std::string printable_json(std::string json);
 
 /// printable(), in single quotes.
 [[nodiscard]] std::string quote(std::string_view text);

@@ -44,6 +44,11 @@ TEST_CASE("sizes keep binary and decimal units apart") {
 
 TEST_CASE("names cannot drive a terminal") {
   CHECK(printable("a\n\x1b[2J\xff\xc2\x9b é") == R"(a\n\x1b[2J\xff\xc2\x9b é)");
+  // These are the bidirectional controls U+202E, U+202C and U+200F, after a Hebrew letter.
+  CHECK(printable("א\xe2\x80\xae-\xe2\x80\xac\xe2\x80\x8f") ==
+        R"(א\xe2\x80\xae-\xe2\x80\xac\xe2\x80\x8f)");
+  CHECK(printable_json("[\"é\x7f\xc2\x9b\xe2\x80\x8f\",\n1]") ==
+        "[\"é\\u007f\\u009b\\u200f\",\n1]");
 }
 
 TEST_CASE("keys sort by the value of their numbers") {
