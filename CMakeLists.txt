@@ -88,6 +88,6 @@ else()
   set(CPACK_DEBIAN_PACKAGE_RECOMMENDS ca-certificates)
   # For shardkit-mpi, and for programs that link the library.
   set(CPACK_DEBIAN_PACKAGE_SUGGESTS
-      "openmpi-bin, libcurl4-openssl-dev, libdeflate-dev, libfmt-dev, libpugixml-dev, libssl-dev, libzstd-dev, pkg-config, zlib1g-dev")
+      "openmpi-bin, libcurl4-openssl-dev, libdeflate-dev, libfmt-dev, libpcre2-dev, libpugixml-dev, libssl-dev, libzstd-dev, pkg-config, zlib1g-dev")
 endif()
 include(CPack)

@@ -1,38 +1,12 @@
 #include "lib/transform/rename.hpp"
 
-#include <regex>
-
 #include "lib/model/builder.hpp"
 #include "lib/support/limits.hpp"
 #include "lib/text/format.hpp"
+#include "lib/transform/rename_rule.hpp"
 
 namespace shardkit {
 namespace {
-
-class Renamer {
- public:
-  explicit Renamer(const std::string& rule) {
-    const size_t equals = rule.rfind('=');
-    if (equals == std::string::npos || equals == 0) {
-      throw_cannot_run("--rename {} is not REGEX=TEXT", quote(rule));
-    }
-    try {
-      pattern_.assign(rule.substr(0, equals));
-    } catch (const std::regex_error& error) {
-      throw_cannot_run("--rename {} has a bad regular expression: {}", quote(rule), error.what());
-    }
-    // People also write a group as \1, as Python and sed do. That becomes $01.
-    replacement_ = std::regex_replace(rule.substr(equals + 1), std::regex(R"(\\(\d))"), "$$0$1");
-  }
-
-  std::string operator()(const std::string& name) const {
-    return std::regex_replace(name, pattern_, replacement_);
-  }
-
- private:
-  std::regex pattern_;
-  std::string replacement_;
-};
 
 /// The step that `text` makes in the place of `old`. An integer key that gets another number is
 /// still an integer.
@@ -73,23 +47,23 @@ NestingPath keep_ends_of_path(std::span<const PathStep> old_steps, const std::st
 }
 
 /// A path that joins to `key` and keeps as many of the old steps as it can.
-NestingPath fit_path(const NestingPath& old_path, const std::string& key, const Renamer& rename) {
+NestingPath fit_path(const NestingPath& old_path, const std::string& key, RenameRule& rule) {
   if (old_path.empty()) return {};
   NestingPath stepwise;
   for (const PathStep& step : old_path) {
-    stepwise.push_back(step.enters_list() ? step : step_in_place_of(step, rename(step.text())));
+    stepwise.push_back(step.enters_list() ? step : step_in_place_of(step, rule.apply(step.text())));
   }
   return join_path(stepwise) == key ? stepwise : keep_ends_of_path(old_path, key);
 }
 
 /// Returns whether the rule changed any key.
-bool apply_rename_rule(const Renamer& rename, std::vector<Entry>& entries) {
+bool apply_rename_rule(RenameRule& rule, std::vector<Entry>& entries) {
   bool changed = false;
   for (Entry& entry : entries) {
-    const std::string key = rename(entry.key);
+    const std::string key = rule.apply(entry.key);
     if (key == entry.key) continue;
     require_key_length(key.size());
-    entry.rename(key, fit_path(entry.path(), key, rename));
+    entry.rename(key, fit_path(entry.path(), key, rule));
     changed = true;
   }
   return changed;
@@ -101,11 +75,12 @@ Checkpoint rename_entries(const Checkpoint& source, std::span<const std::string>
   CheckpointBuilder builder = CheckpointBuilder::sharing_storage_of(source);
   for (const IndexFinding& found : source.findings()) builder.report(found.finding, found.scope);
   std::vector<Entry> entries(source.entries().begin(), source.entries().end());
-  for (const std::string& rule : rules) {
-    const bool changed = apply_rename_rule(Renamer(rule), entries);
+  for (const std::string& text : rules) {
+    RenameRule rule(text);
+    const bool changed = apply_rename_rule(rule, entries);
     if (!changed) {
       builder.report(make_finding(
-          Code::unmatched, {.message = fmt::format("--rename {} changes no key", quote(rule))}));
+          Code::unmatched, {.message = fmt::format("--rename {} changes no key", quote(text))}));
     }
   }
   builder.reserve_entries(entries.size());
