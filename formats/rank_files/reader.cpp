@@ -45,8 +45,8 @@ std::optional<size_t> split_dim_of(const torch_save::ForeignTensor& tensor,
   return by_rows ? std::optional<size_t>(0) : std::nullopt;
 }
 
-/// The files of extra state hold no entries, so no later pass would check them. They are a few KiB
-/// each.
+/// The files of extra state hold no entries, so a writer would copy them unchecked. They are a few
+/// KiB each.
 void verify_small_members(Importer& importer) {
   for (const Checksummed& member : importer.archive().members()) {
     if (member.crc == 0 || member.bytes.length > kMiB) continue;
@@ -67,6 +67,7 @@ class RankFileReader {
     torch_save::import_file(builder_, file, name.rank, [&](Importer& importer) {
       if (name.kind == kExtraKind) {
         verify_small_members(importer);
+        builder_.origin().partly_read_files.push_back(file.name);
       } else {
         add_entries(importer, name.kind);
       }

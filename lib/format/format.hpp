@@ -87,13 +87,6 @@ class Format {
   /// reported to the builder; what is not supported throws Error.
   virtual void read(CheckpointBuilder& builder, const ReadRequest& request) const = 0;
 
-  /// Whether a file beside `origin`, which was read in this format, is another copy of its weights
-  /// that the library which wrote them would not load.
-  [[nodiscard]] virtual bool is_spare_copy(const Origin& /*origin*/,
-                                           const std::string& /*name*/) const {
-    return false;
-  }
-
   /// Reports the damage in a file beside a checkpoint that read() could not take in whole, as far
   /// as its container shows any.
   virtual void check_side_file(const DataFile& /*file*/, ValidationLevel /*level*/,

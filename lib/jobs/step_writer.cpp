@@ -36,7 +36,7 @@ void StepWriter::add(const Part& part, std::shared_ptr<const Checkpoint> checkpo
 
 void StepWriter::copy_the_rest(std::function<bool(const StepFile&)> wanted) {
   is_wanted_in_rest_ = std::move(wanted);
-  // MERGE output_.add_source_folder(step_.path);
+  output_.add_source_folder(step_.path);
 }
 
 void StepWriter::warn(const Findings& warnings) {

@@ -108,6 +108,19 @@ def test_what_no_reader_takes_is_named_and_is_not_called_ok(tmp_path):
     assert f"{step}: no fault found" in run("validate", step).stdout
 
 
+def test_a_copy_of_the_weights_that_their_library_passes_over_is_named_and_not_required(tmp_path):
+    both, one = plain_step(tmp_path / "both"), plain_step(tmp_path / "one")
+    torch.save({"w": torch.ones(4, 3)}, both / "pytorch_model.bin")
+    assert places(findings(both, status=0), "unread") == ["pytorch_model.bin"]
+    assert codes(findings(one, "--against", both, status=0)) == set()
+
+
+def test_a_folder_that_a_writer_left_half_filled_is_unfinished(tmp_path):
+    step = plain_step(tmp_path / "step")
+    (step / ".shardkit-staging/commit").mkdir(parents=True)
+    assert "died while it did" in said(findings(step, status=1), "missing-metadata")
+
+
 def test_a_torch_file_is_a_part_under_any_name(tmp_path):
     step = plain_step(tmp_path / "step")
     torch.save({"state": torch.ones(1000)}, step / "random_states_0.pkl")

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <set>
 
 #include "lib/check/index_check.hpp"
 #include "lib/jobs/open.hpp"
@@ -89,9 +90,14 @@ bool has_flat_parameters(const Step& step) {
 
 bool holds_no_data(const Checkpoint& checkpoint) {
   if (checkpoint.incomplete() || !checkpoint.has_data()) return false;
-  bool has_tensors = false;
+  // A reader reports the tensors that have a shape and no values.
+  std::set<std::string_view> valueless;
+  for (const IndexFinding& found : checkpoint.findings()) {
+    if (has_code(found.finding, Code::no_data)) valueless.insert(found.scope.keys.begin(), found.scope.keys.end());
+  }
+  bool has_tensors = !valueless.empty();
   for (const Entry& entry : checkpoint.entries()) {
-    if (!entry.is_tensor) continue;
+    if (!entry.is_tensor || valueless.contains(entry.stored_key())) continue;
     if (entry.tensor_bytes() > 0 || entry.unusable()) return false;
     has_tensors = true;
   }

@@ -12,6 +12,7 @@
 #include "lib/jobs/steps/pointer.hpp"
 #include "lib/support/limits.hpp"
 #include "lib/text/format.hpp"
+#include "lib/io/site.hpp"
 
 namespace shardkit {
 namespace {
@@ -99,6 +100,15 @@ void check_own_pointer(const Step& step, Findings& findings) {
   findings.add(std::move(warning));
 }
 
+/// A target that is filled in place gets its entries one at a time, under this mark.
+void check_own_commit(const Step& step, Findings& findings) {
+  const bool has_staging = std::ranges::count(step.folder.listing(), kInnerStaging, &FileInfo::name) > 0;
+  const std::string mark = fmt::format("{}/commit", kInnerStaging);
+  if (!has_staging || !step.folder.store().stat(step.folder.path_of(mark))) return;
+  findings.add(make_finding(Code::missing_metadata, {.file = as_reported(step, mark),
+      .message = "a run of shardkit is still moving its output into this folder, or died while it did"}));
+}
+
 void check_json_file(const Step& step, const StepFile& file, Findings& findings) {
   const auto add = [&](Code code, std::string message) {
     findings.add(
@@ -135,6 +145,7 @@ void check_step_shape(const Step& step, Findings& findings) {
   check_rank_numbers(step, findings);
   check_companions(step, findings);
   check_own_pointer(step, findings);
+  check_own_commit(step, findings);
   for (const std::string& name : step.empty_folders) {
     if (!names_training_state(name_of(name))) continue;
     findings.add(make_finding(

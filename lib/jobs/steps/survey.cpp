@@ -219,14 +219,11 @@ class Surveyor {
   void sort_file_beside(Part& part, const Checkpoint& checkpoint, const FileInfo& item) {
     const Origin& origin = checkpoint.origin();
     const std::string name = part.prefix + item.name;
-    const auto calls_it_spare = [&](const auto& format) {
-      return format->is_spare_copy(origin, item.name);
-    };
-    if (std::ranges::any_of(registry().formats, calls_it_spare)) {
+    const FileKind kind = origin.kind_of_file(item.name);
+    if (kind == FileKind::other_weights) {
       pass_over(name,
                 "it is another copy of the weights, which their library does not load by default");
-    } else if (origin.kind_of_file(item.name) == FileKind::own &&
-               registry().first_with_role(item.name, FileRole::index) == nullptr) {
+    } else if (kind == FileKind::own) {
       // A rank with nothing to save leaves an empty file, and a lost index points to nothing.
       const bool is_stray =
           item.size > 0 && !checkpoint.incomplete() && looks_like_weights(item.name);

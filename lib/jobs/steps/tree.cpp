@@ -1,14 +1,15 @@
 #include "lib/jobs/steps/tree.hpp"
 
 #include "lib/text/format.hpp"
+#include "lib/io/inputs.hpp"
 
 namespace shardkit {
 namespace {
 
 bool is_housekeeping(const std::string& name) {
   // A clone's history and a downloader's cache hold the weights once more.
-  return name == ".git" || name == ".cache" || !is_safe_path(name) ||
-         (name.starts_with('.') && name.find(".shardkit-") != std::string::npos);
+  return name == ".git" || name == ".cache" || name == "lost+found" || !is_safe_path(name) ||
+         (name.starts_with('.') && name.find(kHiddenMark) != std::string::npos);
 }
 
 void list_beneath(const ListedFolder& listed, int levels_left, std::vector<ListedFolder>& folders) {
@@ -28,7 +29,7 @@ FolderTree list_tree(const Folder& top, const Runtime& runtime) {
   FolderTree tree{.folders = {{"", top}}};
   for (const FileInfo& item : top.listing()) {
     if (!item.is_folder || is_housekeeping(item.name)) continue;
-    // One subfolder that cannot be listed, such as lost+found, must not hide the others.
+    // One subfolder that cannot be listed must not hide the others.
     try {
       std::vector<ListedFolder> beneath;
       list_beneath({item.name + "/", top.subfolder(item.name)}, kDeepest, beneath);
