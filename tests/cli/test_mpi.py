@@ -9,6 +9,7 @@ import checkpoints
 import pytest
 import torch
 from harness import BUILD, fixture, run, snapshot, wait_for
+from subclasses import eight_bit
 
 
 def mpirun(ranks, *words):
@@ -55,6 +56,15 @@ def test_mpi_finds_damage_in_a_record_that_ranks_share(tmp_path):
     printed = finish(mpirun(3, "reshard", source, tmp_path / "out", "--world-size", 2), status=1)
     assert "error[checksum] huge" in printed
     assert not (tmp_path / "out").exists()
+
+
+def test_mpi_reports_what_objects_hold_and_need_once(tmp_path):
+    state = {f"state{n}": eight_bit(torch.nan if n == 4 else 1.0) for n in range(5)}
+    torch.save(state | {"pair": (torch.tensor([torch.inf]),)}, tmp_path / "a.pt")
+    run("convert", tmp_path / "a.pt", tmp_path / "in", "--to", "dcp")
+    alone = run("validate", tmp_path / "in", "--finite", status=1).stdout
+    assert (alone.count("error[non-finite]"), alone.count("warning[not-portable]")) == (2, 1)
+    assert alone in finish(mpirun(3, "validate", tmp_path / "in", "--finite"), status=1)
 
 
 def test_mpi_ends_with_nothing_published_when_a_rank_is_killed(tmp_path, large):
