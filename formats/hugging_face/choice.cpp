@@ -109,7 +109,8 @@ bool is_index_of_shard(const std::string& index_name, const std::string& shard_n
   return index && shard && index->stem == shard->stem && index->variant == shard->variant;
 }
 
-/// Chooses among the data files and the indexes of one format, none of which has a usual name. Empty if there are several files and nothing that joins them.
+/// Chooses among the data files and the indexes of one format, none of which has a usual name.
+/// Empty if there are several files and nothing that joins them.
 std::vector<std::string> choose_only_set(const Folder& folder, const std::vector<std::string>& data,
                                          const std::vector<std::string>& indexes) {
   if (!data.empty()) {
@@ -134,7 +135,8 @@ std::vector<std::string> choose_only_set(const Folder& folder, const std::vector
 bool holds_weights(const Folder& folder) {
   // Files that nothing joins, such as a model and its average, are the parts of a step.
   const bool has_index = has_file_where(folder, is_index_name);
-  const bool has_data = has_file_where(folder, is_safetensors_data) || has_file_where(folder, is_bin_data);
+  const bool has_data =
+      has_file_where(folder, is_safetensors_data) || has_file_where(folder, is_bin_data);
   const bool is_in_doubt = has_data && !has_index && !usual_name_in(folder, Library::unknown);
   if (is_in_doubt && choose_weights(folder).empty()) return false;
   if (has_plain_weights(folder)) return true;
@@ -153,8 +155,7 @@ std::vector<std::string> choose_weights(const Folder& folder) {
 
   const std::vector<std::string> data = names_where(folder, is_safetensors_data);
   const std::vector<std::string> indexes = names_where(folder, is_safetensors_index);
-  if (!data.empty() || !indexes.empty())
-    return choose_only_set(folder, data, indexes);
+  if (!data.empty() || !indexes.empty()) return choose_only_set(folder, data, indexes);
   return choose_only_set(folder, names_where(folder, is_bin_data),
                          names_where(folder, is_bin_index));
 }

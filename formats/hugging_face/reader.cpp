@@ -144,8 +144,13 @@ bool is_passed_over(const std::string& name, Library library) {
 /// The shards of a series can be read without their index, but no library looks for them.
 void warn_if_index_is_needed(CheckpointBuilder& builder, const std::string& first_name) {
   const std::optional<WeightsName> parsed = parse_weights_name(first_name);
-  if (!parsed || parsed->part != WeightsPart::shard || library_of_file(first_name) == Library::unknown) return;
-  Finding warning = make_finding(Code::missing_metadata, {.message = "the shards have no index, and their library will not find them without one; `shardkit convert --to hf` writes it"});
+  if (!parsed || parsed->part != WeightsPart::shard ||
+      library_of_file(first_name) == Library::unknown)
+    return;
+  Finding warning =
+      make_finding(Code::missing_metadata,
+                   {.message = "the shards have no index, and their library will not find them "
+                               "without one; `shardkit convert --to hf` writes it"});
   warning.severity = Severity::warning;
   builder.report(std::move(warning));
 }

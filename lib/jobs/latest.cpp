@@ -28,7 +28,8 @@ void add_facts(const Step& step, StepSummary& summary) {
     return part.is_main || !names_training_state(part.name);
   });
   summary.format = (weights != step.parts.end() ? *weights : step.parts[0]).format;
-  for (const Part& part : step.parts) summary.world_size = std::max(summary.world_size, part.world_size);
+  for (const Part& part : step.parts)
+    summary.world_size = std::max(summary.world_size, part.world_size);
 }
 
 /// Whether all that the step has so far are files that the sound one has too, such as its config.

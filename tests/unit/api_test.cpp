@@ -188,9 +188,12 @@ TEST_CASE("a trainer may move its pointer while a step is being copied") {
   const TempFolder work;
   fs::create_directory(work / "run");
   write_counting(work / "run/step-1");
-  reshard(*open_checkpoint(work / "run/step-1"), work / "run/step-2", {.layout = {.world_size = 4}});
+  reshard(*open_checkpoint(work / "run/step-1"), work / "run/step-2",
+          {.layout = {.world_size = 4}});
   const std::string pointer = work / "run/latest";
-  std::function<void(const char*)> point_to = [&](const char* step) { std::ofstream(pointer) << step << "\n"; };
+  std::function<void(const char*)> point_to = [&](const char* step) {
+    std::ofstream(pointer) << step << "\n";
+  };
   std::string typed = work / "run";
   SUBCASE("a file") {}
   SUBCASE("a link") {
@@ -220,7 +223,8 @@ TEST_CASE("a step is opened, validated, resharded and listed with all of its par
   reshard_whole_step(*step, work / "run/step-2", {.layout = {.world_size = 3}});
   CHECK(validate_step(*open_step(work / "run/step-2"), step.get()).part_count == 2);
   std::filesystem::remove_all(work / "run/step-2/optimizer");
-  CHECK(validate_step(*open_step(work / "run/step-2"), step.get()).findings.at(0).code == "missing-part");
+  CHECK(validate_step(*open_step(work / "run/step-2"), step.get()).findings.at(0).code ==
+        "missing-part");
   const RunReport run = list_steps(work / "run");
   CHECK(run.steps.at(0).verdict == Verdict::sound);
   CHECK(run.steps.at(1).verdict == Verdict::unsound);

@@ -29,7 +29,9 @@ std::vector<std::int32_t> read_vector(const Checkpoint& checkpoint, const std::s
   return values;
 }
 
-Location location_of(const std::string& path) { return locate_step(store_for(path, Runtime()), path).main.value(); }
+Location location_of(const std::string& path) {
+  return locate_step(store_for(path, Runtime()), path).main.value();
+}
 
 TEST_CASE("the builder refuses what would break a checkpoint") {
   CheckpointBuilder builder(origin_in_memory());

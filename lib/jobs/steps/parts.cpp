@@ -93,7 +93,8 @@ bool holds_no_data(const Checkpoint& checkpoint) {
   // A reader reports the tensors that have a shape and no values.
   std::set<std::string_view> valueless;
   for (const IndexFinding& found : checkpoint.findings()) {
-    if (has_code(found.finding, Code::no_data)) valueless.insert(found.scope.keys.begin(), found.scope.keys.end());
+    if (has_code(found.finding, Code::no_data))
+      valueless.insert(found.scope.keys.begin(), found.scope.keys.end());
   }
   bool has_tensors = !valueless.empty();
   for (const Entry& entry : checkpoint.entries()) {

@@ -6,13 +6,13 @@
 
 #include "lib/check/json_syntax.hpp"
 #include "lib/format/registry.hpp"
+#include "lib/io/site.hpp"
 #include "lib/jobs/rank_keys.hpp"
 #include "lib/jobs/steps/names.hpp"
 #include "lib/jobs/steps/parts.hpp"
 #include "lib/jobs/steps/pointer.hpp"
 #include "lib/support/limits.hpp"
 #include "lib/text/format.hpp"
-#include "lib/io/site.hpp"
 
 namespace shardkit {
 namespace {
@@ -102,11 +102,15 @@ void check_own_pointer(const Step& step, Findings& findings) {
 
 /// A target that is filled in place gets its entries one at a time, under this mark.
 void check_own_commit(const Step& step, Findings& findings) {
-  const bool has_staging = std::ranges::count(step.folder.listing(), kInnerStaging, &FileInfo::name) > 0;
+  const bool has_staging =
+      std::ranges::count(step.folder.listing(), kInnerStaging, &FileInfo::name) > 0;
   const std::string mark = fmt::format("{}/commit", kInnerStaging);
   if (!has_staging || !step.folder.store().stat(step.folder.path_of(mark))) return;
-  findings.add(make_finding(Code::missing_metadata, {.file = as_reported(step, mark),
-      .message = "a run of shardkit is still moving its output into this folder, or died while it did"}));
+  findings.add(make_finding(
+      Code::missing_metadata,
+      {.file = as_reported(step, mark),
+       .message =
+           "a run of shardkit is still moving its output into this folder, or died while it did"}));
 }
 
 void check_json_file(const Step& step, const StepFile& file, Findings& findings) {

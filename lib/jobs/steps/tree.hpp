@@ -17,7 +17,8 @@ struct FolderTree {
   std::vector<Unread> unlisted;
 };
 
-/// Leaves out what version control, downloaders, the file system and shardkit itself keep for their own use.
+/// Leaves out what version control, downloaders, the file system and shardkit itself keep for their
+/// own use.
 [[nodiscard]] FolderTree list_tree(const Folder& top, const Runtime& runtime);
 
 }  // namespace shardkit
