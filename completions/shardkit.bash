@@ -20,7 +20,7 @@ _shardkit() {
   # bash splits --flag=value into three words.
   [[ $previous == = ]] && previous=${COMP_WORDS[COMP_CWORD - 2]}
   if ((COMP_CWORD == 1)); then
-    _shardkit_words 'inspect get validate latest plan diff reshard convert --help --version'
+    _shardkit_words 'inspect get validate latest list plan diff reshard convert --help --version'
     return
   fi
   case ${COMP_WORDS[1]} in
@@ -67,10 +67,20 @@ _shardkit() {
       ;;
     latest)
       case $previous in
+        --steps) _shardkit_words '' ;;
         --threads) _shardkit_words '' ;;
         --memory) _shardkit_words '' ;;
         --color) _shardkit_words 'auto always never' ;;
-        *) _shardkit_flags_or_paths '-h --help --deep --threads --memory --json --color -q --quiet -v --verbose' ;;
+        *) _shardkit_flags_or_paths '-h --help --steps --deep --finite --allow-partial --threads --memory --json --color -q --quiet -v --verbose' ;;
+      esac
+      ;;
+    list)
+      case $previous in
+        --steps) _shardkit_words '' ;;
+        --threads) _shardkit_words '' ;;
+        --memory) _shardkit_words '' ;;
+        --color) _shardkit_words 'auto always never' ;;
+        *) _shardkit_flags_or_paths '-h --help --steps --deep --finite --allow-partial --threads --memory --json --color -q --quiet -v --verbose' ;;
       esac
       ;;
     plan)
@@ -122,7 +132,7 @@ _shardkit() {
         --threads) _shardkit_words '' ;;
         --memory) _shardkit_words '' ;;
         --color) _shardkit_words 'auto always never' ;;
-        *) _shardkit_flags_or_paths '-h --help --world-size --shard-dim --layout --like --plan --dedup --include --exclude --rename --flat-params --dtype --compress --dry-run --force --threads --memory --json --color -q --quiet -v --verbose' ;;
+        *) _shardkit_flags_or_paths '-h --help --keep-format --world-size --shard-dim --layout --like --plan --dedup --include --exclude --rename --flat-params --dtype --compress --dry-run --force --threads --memory --json --color -q --quiet -v --verbose' ;;
       esac
       ;;
     convert)

@@ -3,12 +3,13 @@
 
 if (( CURRENT == 2 )); then
   local -a subcommands=(
-    'inspect:Show what a checkpoint or a plan file holds'
+    'inspect:Show what a step, a checkpoint or a plan file holds'
     'get:Print a tensor, a slice of one, or another value'
-    'validate:Check that a checkpoint or a plan file is sound'
-    'latest:Print the newest step of a run that validates'
+    'validate:Check that a step, a checkpoint or a plan file is sound'
+    'latest:Print the newest step of a run that is sound'
+    'list:Show each step of a run, with its verdict'
     'plan:Show what each rank would write and read in a layout'
-    'diff:Compare two checkpoints or plans'
+    'diff:Compare two steps, checkpoints or plans'
     'reshard:Write a checkpoint for another number of ranks, or another layout'
     'convert:Write a checkpoint in another format'
     '--help:Print the help'
@@ -74,8 +75,8 @@ case $words[1] in
       '--metadata-only[Read only the index and the sizes of the files]' \
       '--deep[Read every byte\: check CRCs, and compare replicas]' \
       '--finite[As --deep, and look for NaN and Inf]' \
-      '--against=[Also check that it would load where this checkpoint loads]:CKPT:_files' \
-      '--allow-partial[With --against\: a missing key is only a warning]' \
+      '--against=[Also check that it would load where this step or checkpoint loads]:CKPT:_files' \
+      '--allow-partial[With --against\: a missing key or part is only a warning]' \
       '--strict[Exit 1 on a warning too]' \
       '*--ignore=[Leave out the warnings of this code; errors stay]:CODE: ' \
       '--junit=[Also write a JUnit XML report]:FILE:_files' \
@@ -97,7 +98,28 @@ case $words[1] in
       ':RUN_DIR:_files' \
       '-h[Print this help]' \
       '--help[Print this help]' \
+      '--steps=[Only the entries whose names match can be steps]:GLOB: ' \
       '--deep[Read every byte of a step before accepting it]' \
+      '--finite[As --deep, and accept no NaN or Inf]' \
+      '--allow-partial[Accept a step that lacks a part which the earlier ones have]' \
+      '--threads=[Use at most N threads]:N: ' \
+      '--memory=[The bound on data buffers; most jobs use far less]:SIZE: ' \
+      '--json[Print one JSON document]' \
+      '--color=[When to use colour]:auto|always|never:(auto always never)' \
+      '-q[Print only results and errors]' \
+      '--quiet[Print only results and errors]' \
+      '-v[Say more, and abbreviate less]' \
+      '--verbose[Say more, and abbreviate less]'
+    ;;
+  list)
+    _arguments \
+      ':RUN_DIR:_files' \
+      '-h[Print this help]' \
+      '--help[Print this help]' \
+      '--steps=[Only the entries whose names match can be steps]:GLOB: ' \
+      '--deep[Read every byte of a step before accepting it]' \
+      '--finite[As --deep, and accept no NaN or Inf]' \
+      '--allow-partial[Accept a step that lacks a part which the earlier ones have]' \
       '--threads=[Use at most N threads]:N: ' \
       '--memory=[The bound on data buffers; most jobs use far less]:SIZE: ' \
       '--json[Print one JSON document]' \
@@ -160,6 +182,7 @@ case $words[1] in
       ':DST:_files' \
       '-h[Print this help]' \
       '--help[Print this help]' \
+      '--keep-format[Write the whole step, with each part in its own format]' \
       '--world-size=[Split over N ranks, each tensor on the dim that it is split on now]:N: ' \
       '--shard-dim=[With --world-size\: split every tensor on this dim]:D|largest:(largest)' \
       '--layout=[A mesh and placement rules; see shardkit-layout(5)]:FILE:_files' \

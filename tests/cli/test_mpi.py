@@ -9,6 +9,7 @@ import checkpoints
 import pytest
 import torch
 from harness import BUILD, fixture, run, snapshot, wait_for_copy
+from steps import flip, two_part_step
 from subclasses import eight_bit
 
 
@@ -43,6 +44,19 @@ def test_mpi_writes_the_same_bytes(tmp_path, large, ranks):
         printed = finish(mpirun(ranks, command, source, team, *flags))
         assert printed.count("wrote") == 1
         assert snapshot(team) == snapshot(alone)
+
+
+def test_mpi_takes_a_whole_step(tmp_path):
+    step = two_part_step(tmp_path / "step")
+    run("reshard", step, tmp_path / "alone", "--world-size", 3)
+    finish(mpirun(3, "reshard", step, tmp_path / "team", "--world-size", 3))
+    assert snapshot(tmp_path / "team") == snapshot(tmp_path / "alone")
+    flip(step / "rng_state_1.pth")
+    for words in (
+        ["validate", step, "--deep"],
+        ["reshard", step, tmp_path / "out", "--world-size", 3],
+    ):
+        assert "error[checksum] cpu in rng_state_1.pth" in finish(mpirun(3, *words), status=1)
 
 
 def test_mpi_makes_missing_parents_and_refuses_the_source_as_a_target(tmp_path, large):

@@ -7,7 +7,7 @@ import shutil
 import checkpoints
 import pytest
 import torch
-from harness import codes, refusal, report, run, single_spaced
+from harness import codes, fixture, refusal, report, run, single_spaced
 from safetensors.torch import save_file
 from steps import copy, dcp_steps, flip, piece_step, places, plain_step, said, saved, two_part_step
 
@@ -198,6 +198,15 @@ def test_a_universal_checkpoint_needs_the_weight_of_each_moment(tmp_path):
     for name in ("exp_avg", "exp_avg_sq"):
         torch.save({"param": torch.ones(2)}, tmp_path / f"zero/w/{name}.pt")
     assert places(findings(tmp_path, status=1), "missing-file") == ["zero/w/fp32.pt"]
+
+
+def test_the_files_of_one_sharded_model_are_not_called_damaged_one_by_one(tmp_path):
+    for rank in range(2):
+        source = fixture("good/verl_small") / f"model_world_size_2_rank_{rank}.pt"
+        shutil.copy(source, tmp_path / f"model_rank_{rank}.pt")
+    assert "cannot join rank files under such names" in refusal("validate", tmp_path)
+    dcp_steps(tmp_path, ".")
+    assert places(findings(tmp_path, status=0), "unread") == ["model_rank_0.pt", "model_rank_1.pt"]
 
 
 def test_files_of_other_hosts_are_hinted_at(tmp_path):

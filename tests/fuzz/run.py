@@ -16,7 +16,7 @@ HERE = Path(__file__).resolve().parent
 FIXTURES = HERE.parent / "fixtures"
 LARGEST_INPUT = 16384
 TARGETS = ["pickle", "record", "index", "safetensors", "layout", "plan", "flat_params"]
-TARGETS += ["writers"]
+TARGETS += ["texts", "writers"]
 
 
 def read(pattern):
@@ -33,7 +33,7 @@ def records():
 
 
 def pickles():
-    for path in FIXTURES.rglob("*.pt"):
+    for path in filter(zipfile.is_zipfile, FIXTURES.rglob("*.pt")):
         with zipfile.ZipFile(path) as archive:
             yield from (archive.read(n) for n in archive.namelist() if n.endswith("data.pkl"))
     yield from (record[64:] for record in records() if len(record) < 2000)

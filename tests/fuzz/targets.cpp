@@ -9,9 +9,12 @@
 #include "formats/pickle/show.hpp"
 #include "formats/torch_save/records.hpp"
 #include "formats/torch_save/zip_writer.hpp"
+#include "lib/check/json_syntax.hpp"
 #include "lib/compare/comparison.hpp"
 #include "lib/compare/summary.hpp"
 #include "lib/jobs/open.hpp"
+#include "lib/jobs/steps/pointer.hpp"
+#include "lib/jobs/steps/run.hpp"
 #include "lib/jobs/validate.hpp"
 #include "lib/layout/flat_params.hpp"
 #include "lib/layout/flat_params_file.hpp"
@@ -19,6 +22,8 @@
 #include "lib/layout/rules.hpp"
 #include "lib/layout/sharding.hpp"
 #include "lib/plan/save_plan.hpp"
+#include "lib/text/format.hpp"
+#include "lib/transform/rename_rule.hpp"
 #include "tests/fuzz/condensing.hpp"
 #include "tests/fuzz/writers.hpp"
 #include "tests/support/memory_store.hpp"
@@ -178,13 +183,31 @@ bool fuzz_flat_params(std::string_view bytes) {
   });
 }
 
+/// The same text as a JSON file, a run's pointer, a run's listing and a --rename rule.
+bool fuzz_texts(std::string_view bytes) {
+  const std::string text(bytes);
+  const bool is_json = !find_json_fault(text);
+
+  std::map<std::string, std::string> files{{"latest", text}};
+  for (const std::string& line : split(text, '\n')) files.emplace(line + ".pt", "");
+  const Folder run(std::make_shared<testing::MemoryStore>(std::move(files)), "run");
+  accepts([&] { static_cast<void>(follow_pointer(run)); });
+  static_cast<void>(find_steps_among(split(text, '\n')));
+  bool is_run = false;
+  accepts([&] { is_run = !list_run(run, /*glob=*/"").steps.empty(); });
+
+  const bool is_rule =
+      accepts([&] { static_cast<void>(RenameRule(text).apply("model.layers.10.wq.weight")); });
+  return is_json || is_run || is_rule;
+}
+
 }  // namespace
 
 const std::map<std::string, Target>& targets() {
   static const std::map<std::string, Target> all = {
-      {"pickle", fuzz_pickle},           {"record", fuzz_record},  {"index", fuzz_index},
-      {"safetensors", fuzz_safetensors}, {"layout", fuzz_layout},  {"plan", fuzz_plan},
-      {"flat_params", fuzz_flat_params}, {"writers", fuzz_writers}};
+      {"pickle", fuzz_pickle},           {"record", fuzz_record},   {"index", fuzz_index},
+      {"safetensors", fuzz_safetensors}, {"layout", fuzz_layout},   {"plan", fuzz_plan},
+      {"flat_params", fuzz_flat_params}, {"writers", fuzz_writers}, {"texts", fuzz_texts}};
   return all;
 }
 

@@ -8,6 +8,7 @@
 #include "lib/compare/summary.hpp"
 #include "lib/jobs/convert.hpp"
 #include "lib/jobs/open.hpp"
+#include "lib/jobs/steps/location.hpp"
 #include "lib/jobs/validate.hpp"
 #include "lib/support/limits.hpp"
 #include "lib/text/format.hpp"
@@ -160,8 +161,10 @@ bool run_each_writer(const Checkpoint& source, const Runtime& runtime) {
 bool fuzz_writers(std::string_view bytes) {
   const Runtime runtime{{.threads = 1, .memory_bytes = 32 * kMiB}};
   try {
-    const Location location =
-        locate(std::make_shared<testing::MemoryStore>(unpack_files(bytes)), "/nowhere/in");
+    const StepLocation step =
+        locate_step(std::make_shared<testing::MemoryStore>(unpack_files(bytes)), "/nowhere/in");
+    if (!step.main) throw Error("there is no checkpoint");
+    const Location& location = *step.main;
     const Checkpoint source = read_checkpoint({&location, 1}, runtime);
     return is_quick_to_write(source) && run_each_writer(source, runtime);
   } catch (const Error&) {

@@ -15,6 +15,7 @@
 #include "shardkit/npy.hpp"
 #include "shardkit/plan_file.hpp"
 #include "shardkit/plan_report.hpp"
+#include "shardkit/reshard.hpp"
 #include "tests/support/helpers.hpp"
 
 namespace shardkit::testing {
