@@ -112,7 +112,7 @@ class ZeroReader {
       const IndexFile file{.name = (stage_ == 3 ? fmt::format("zero_pp_rank_{}_", rank) : "") +
                                    "mp_rank_00_model_states.pt"};
       // The file also has the working copy of the weights, in the dtype that the job computes in.
-      origin_.partly_read_files.push_back(file.name);
+      origin_.partly_read_files.insert(file.name);
       const auto read_file = [&](Importer& importer) { read_model(importer, rank); };
       const bool was_read = torch_save::import_file(builder_, file, rank, read_file);
       all_read = all_read && was_read;

@@ -7,7 +7,6 @@
 #include "formats/rank_files/names.hpp"
 #include "formats/torch_save/importer.hpp"
 #include "formats/torch_save/sharded.hpp"
-#include "lib/support/crc.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit::rank_files {
@@ -45,18 +44,6 @@ std::optional<size_t> split_dim_of(const torch_save::ForeignTensor& tensor,
   return by_rows ? std::optional<size_t>(0) : std::nullopt;
 }
 
-/// The files of extra state hold no entries, so a writer would copy them unchecked. They are a few
-/// KiB each.
-void verify_small_members(Importer& importer) {
-  for (const Checksummed& member : importer.archive().members()) {
-    if (member.crc == 0 || member.bytes.length > kMiB) continue;
-    if (crc_of(importer.archive().content()->read(member.bytes)) != member.crc) {
-      throw_damage(Code::checksum, "bytes {} to {} fail their CRC", member.bytes.offset,
-                   member.bytes.offset + member.bytes.length);
-    }
-  }
-}
-
 class RankFileReader {
  public:
   explicit RankFileReader(CheckpointBuilder& builder) : builder_(builder) {}
@@ -65,12 +52,8 @@ class RankFileReader {
     // With the prefix, a lost optimizer file does not stand in the way of the weights.
     const IndexFile file{.name = name.spelled(), .key_prefix = std::string(name.kind)};
     torch_save::import_file(builder_, file, name.rank, [&](Importer& importer) {
-      if (name.kind == kExtraKind) {
-        verify_small_members(importer);
-        builder_.origin().partly_read_files.push_back(file.name);
-      } else {
-        add_entries(importer, name.kind);
-      }
+      // The files of extra state hold no entries.
+      if (name.kind != kExtraKind) add_entries(importer, name.kind);
     });
   }
 

@@ -154,6 +154,25 @@ Checksummed Archive::storage(const StorageRef& storage) {
   return found->second;
 }
 
+std::vector<Checksummed> Archive::storages_where(
+    const std::function<bool(std::string_view key)>& is_wanted) {
+  const std::string folder = StorageRef().member_name();
+  const auto is_chosen = [&](std::string_view name) {
+    return name.starts_with(folder) && is_wanted(name.substr(folder.size()));
+  };
+  std::vector<Checksummed> chosen;
+  if (located_) {
+    for (const auto& [name, member] : *located_) {
+      if (is_chosen(name)) chosen.push_back(member);
+    }
+  } else {
+    for (const zip::Member& member : zip_.members()) {
+      if (is_chosen(member.name)) chosen.push_back(zip_.locate(member));
+    }
+  }
+  return chosen;
+}
+
 std::vector<Checksummed> Archive::members() {
   pickle::for_each_persistent(
       root(), budget_, [&](pickle::Value id) { static_cast<void>(storage(parse_storage(id))); });

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 
@@ -33,6 +34,10 @@ class Archive {
   [[nodiscard]] WorkBudget& budget() { return budget_; }
 
   [[nodiscard]] Checksummed storage(const StorageRef& storage);
+
+  /// The storages whose keys `is_wanted` accepts, whether or not the pickle names them.
+  [[nodiscard]] std::vector<Checksummed> storages_where(
+      const std::function<bool(std::string_view key)>& is_wanted);
 
   /// Every member, after a check that each storage which the pickle names is there.
   [[nodiscard]] std::vector<Checksummed> members();

@@ -1,5 +1,6 @@
 #include "formats/torch_save/importer.hpp"
 
+#include <algorithm>
 #include <set>
 
 #include "formats/pickle/access.hpp"
@@ -7,6 +8,7 @@
 #include "formats/torch_save/absent_data.hpp"
 #include "formats/torch_save/records.hpp"
 #include "formats/torch_save/zip_writer.hpp"
+#include "lib/support/crc.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit::torch_save {
@@ -33,6 +35,7 @@ Importer::Importer(CheckpointBuilder& builder, const DataFile& file, int rank)
 Chunk Importer::tensor_chunk(const PlainTensor& tensor) {
   auto known = storage_records_.find(tensor.storage.key);
   if (known == storage_records_.end()) {
+    taken_storages_.insert(tensor.storage.key);
     const Checksummed data = archive_.storage(tensor.storage);
     const Record record{
         .stored = data.bytes, .file = storages_file_, .crc = data.crc, .bare = true};
@@ -55,6 +58,7 @@ Chunk Importer::object_chunk(pickle::Value value) {
   pickle::for_each_persistent(value, archive_.budget(), [&](pickle::Value id) {
     const StorageRef storage = parse_storage(id);
     if (!added.insert(storage.key).second) return;
+    taken_storages_.insert(storage.key);
     constexpr size_t kMemberCost = 256;
     archive_.budget().spend(kMemberCost);
     const Checksummed data = archive_.storage(storage);
@@ -119,6 +123,26 @@ void Importer::for_each_leaf(std::span<const Leaf> leaves,
   }
 }
 
+void Importer::account_for_the_rest() {
+  // A step count or a device mesh is not worth reading the whole file again for.
+  constexpr int64_t kSmallBytes = kMiB;
+  const auto is_left = [&](std::string_view key) { return !taken_storages_.contains(key); };
+  std::vector<Checksummed> left = archive_.storages_where(is_left);
+  std::ranges::sort(left, {}, [](const Checksummed& storage) { return storage.bytes.length; });
+  int64_t bytes_read = 0;
+  for (const Checksummed& storage : left) {
+    bytes_read += storage.bytes.length;
+    if (bytes_read > kSmallBytes) {
+      builder_.origin().partly_read_files.insert(file_.name);
+      return;
+    }
+    if (storage.crc != 0 && crc_of(archive_.content()->read(storage.bytes)) != storage.crc) {
+      throw_damage(Code::checksum, "bytes {} to {} fail their CRC", storage.bytes.offset,
+                   storage.bytes.offset + storage.bytes.length);
+    }
+  }
+}
+
 bool import_file(CheckpointBuilder& builder, const IndexFile& file, int rank,
                  const std::function<void(Importer&)>& read) {
   builder.origin().make_parser = make_record_parser;
@@ -131,6 +155,7 @@ bool import_file(CheckpointBuilder& builder, const IndexFile& file, int rank,
     }
     report_suspect_callables(builder, file, importer->archive().globals());
     read(*importer);
+    importer->account_for_the_rest();
   });
 }
 

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -38,6 +39,9 @@ class Importer {
   /// Calls `add` for each leaf. A Fault in it becomes a finding about the leaf's key.
   void for_each_leaf(std::span<const Leaf> leaves, const std::function<void(const Leaf&)>& add);
 
+  /// Sees to the storages that no chunk has taken, which no pass over the entries would check.
+  void account_for_the_rest();
+
  private:
   CheckpointBuilder& builder_;
   DataFile file_;
@@ -45,6 +49,8 @@ class Importer {
   int rank_;
   Archive archive_;
   std::map<std::string_view, uint32_t> storage_records_;
+  /// By their keys. A damaged one is among them too, since its entry reports that.
+  std::set<std::string_view> taken_storages_;
   std::shared_ptr<Splice> objects_;
   uint32_t objects_file_ = kNone;
 };

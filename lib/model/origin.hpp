@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -37,7 +38,7 @@ struct Origin {
   /// The files that were read to learn what it holds.
   std::vector<std::string> index_files;
   /// Those of them that are checkpoints by themselves and hold tensors which are no entries here.
-  std::vector<std::string> partly_read_files;
+  std::set<std::string> partly_read_files;
   /// Sorts the files beneath `folder` by their relative names. Unset if the origin is one file.
   std::function<FileKind(const std::string& name)> kind_of_file;
   /// Null if all of its records are bare.
