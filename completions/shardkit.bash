@@ -68,19 +68,21 @@ _shardkit() {
     latest)
       case $previous in
         --steps) _shardkit_words '' ;;
+        --exclude) _shardkit_words '' ;;
         --threads) _shardkit_words '' ;;
         --memory) _shardkit_words '' ;;
         --color) _shardkit_words 'auto always never' ;;
-        *) _shardkit_flags_or_paths '-h --help --steps --deep --finite --allow-partial --threads --memory --json --color -q --quiet -v --verbose' ;;
+        *) _shardkit_flags_or_paths '-h --help --steps --deep --finite --allow-partial --exclude --threads --memory --json --color -q --quiet -v --verbose' ;;
       esac
       ;;
     list)
       case $previous in
         --steps) _shardkit_words '' ;;
+        --exclude) _shardkit_words '' ;;
         --threads) _shardkit_words '' ;;
         --memory) _shardkit_words '' ;;
         --color) _shardkit_words 'auto always never' ;;
-        *) _shardkit_flags_or_paths '-h --help --steps --deep --finite --allow-partial --threads --memory --json --color -q --quiet -v --verbose' ;;
+        *) _shardkit_flags_or_paths '-h --help --steps --deep --finite --allow-partial --exclude --threads --memory --json --color -q --quiet -v --verbose' ;;
       esac
       ;;
     plan)

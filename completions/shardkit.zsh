@@ -102,6 +102,7 @@ case $words[1] in
       '--deep[Read every byte of a step before accepting it]' \
       '--finite[As --deep, and accept no NaN or Inf]' \
       '--allow-partial[Accept a step that lacks a part which the earlier ones have]' \
+      '*--exclude=[Leave out the keys that match, such as a best loss of inf]:GLOB: ' \
       '--threads=[Use at most N threads]:N: ' \
       '--memory=[The bound on data buffers; most jobs use far less]:SIZE: ' \
       '--json[Print one JSON document]' \
@@ -120,6 +121,7 @@ case $words[1] in
       '--deep[Read every byte of a step before accepting it]' \
       '--finite[As --deep, and accept no NaN or Inf]' \
       '--allow-partial[Accept a step that lacks a part which the earlier ones have]' \
+      '*--exclude=[Leave out the keys that match, such as a best loss of inf]:GLOB: ' \
       '--threads=[Use at most N threads]:N: ' \
       '--memory=[The bound on data buffers; most jobs use far less]:SIZE: ' \
       '--json[Print one JSON document]' \

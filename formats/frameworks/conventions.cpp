@@ -27,6 +27,7 @@ Conventions make_conventions() {
       .pointer_files = {"latest", "latest_checkpointed_iteration.txt"},
       .step_folders = step_folders,
       .step_words = {"step", "steps", "iter", "iteration", "epoch", "ep", "checkpoint", "ckpt"},
+      .step_files = {"*.pth.tar"},
       // These are the shards of a Hugging Face model, and the modules of sentence-transformers.
       .never_steps = {"*-#-of-#.*", "#_Dense", "#_Transformer"},
       .pieces =

@@ -37,6 +37,8 @@ struct Conventions {
   std::vector<std::string> (*step_folders)(const std::string& tag) = nullptr;
   /// In a name, the number after one of these counts steps.
   std::vector<std::string_view> step_words;
+  /// A step may be one file of such a name, although no format claims it.
+  std::vector<std::string_view> step_files;
   /// The numbers in these names count something else.
   std::vector<std::string_view> never_steps;
 

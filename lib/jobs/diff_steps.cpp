@@ -4,6 +4,7 @@
 #include <set>
 
 #include "lib/check/index_check.hpp"
+#include "lib/jobs/steps/choice.hpp"
 #include "lib/jobs/steps/matching.hpp"
 #include "lib/jobs/steps/names.hpp"
 #include "lib/jobs/steps/parts.hpp"
@@ -26,7 +27,8 @@ class StepComparison {
       : a_(a), b_(b), options_(options), runtime_(runtime) {}
 
   StepDiffReport run() && {
-    const PartMatch match = match_parts(a_, b_);
+    PartMatch match = match_parts(a_, b_);
+    if (leaves_weights_out(match)) pair_weights(match);
     for (const PartPair& pair : match.pairs) compare_pair(pair);
     for (const CountMismatch& mismatch : match.mismatches) add_mismatch(mismatch);
     if (report_.compared_parts == 0 && report_.differences.empty()) throw_nothing_compared(match);
@@ -43,12 +45,39 @@ class StepComparison {
   }
 
  private:
+  /// A verdict on the schedulers alone must not pass for one on the models.
+  static bool leaves_weights_out(const PartMatch& match) {
+    return std::ranges::any_of(match.only_in_a, &Part::may_hold_weights) &&
+           std::ranges::any_of(match.only_in_b, &Part::may_hold_weights) &&
+           std::ranges::none_of(match.pairs,
+                                [](const PartPair& pair) { return pair.a->may_hold_weights(); });
+  }
+
+  /// An export has its source's keys under another part's name.
+  void pair_weights(PartMatch& match) const {
+    const ChosenPart a = find_weights_part(a_, runtime_);
+    const ChosenPart b = find_weights_part(b_, runtime_);
+    const auto is_in_b = [&](const Entry& entry) {
+      return b.checkpoint->find(entry.key) != nullptr;
+    };
+    if (a.part == nullptr || b.part == nullptr ||
+        std::ranges::none_of(a.checkpoint->entries(), is_in_b))
+      throw_no_match(match);
+    match.pairs.insert(match.pairs.begin(), {a.part, b.part});
+    std::erase(match.only_in_a, a.part);
+    std::erase(match.only_in_b, b.part);
+  }
+
   [[noreturn]] void throw_nothing_compared(const PartMatch& match) const {
-    if (!match.pairs.empty())
-      throw_cannot_run("nothing could be compared: {}", to_string(warnings_.listed().at(0)));
-    throw_cannot_run("no parts match: {} has {}, and {} has {}; name one part of each",
-                     printable(a_.path), summarize_keys(labels_of(match.only_in_a)),
-                     printable(b_.path), summarize_keys(labels_of(match.only_in_b)));
+    if (match.pairs.empty()) throw_no_match(match);
+    throw_cannot_run("nothing could be compared: {}", to_string(warnings_.listed().at(0)));
+  }
+
+  [[noreturn]] void throw_no_match(const PartMatch& match) const {
+    throw_cannot_run(
+        "no parts match for the weights: only {} has {}, and only {} has {}; name one part of each",
+        printable(a_.path), summarize_keys(labels_of(match.only_in_a)), printable(b_.path),
+        summarize_keys(labels_of(match.only_in_b)));
   }
 
   void warn_unread(const std::string& path, const std::string& reason) {

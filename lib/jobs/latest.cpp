@@ -1,10 +1,8 @@
 #include "shardkit/latest.hpp"
 
 #include <algorithm>
-#include <set>
 
-#include "lib/jobs/steps/matching.hpp"
-#include "lib/jobs/steps/names.hpp"
+#include "lib/jobs/steps/lack.hpp"
 #include "lib/jobs/steps/parts.hpp"
 #include "lib/jobs/steps/run.hpp"
 #include "lib/jobs/steps/survey.hpp"
@@ -24,21 +22,20 @@ Folder open_run(const std::string& path, const Runtime& runtime) {
 void add_facts(const Step& step, StepSummary& summary) {
   for (const StepFile& file : step.files) summary.bytes += file.size;
   if (step.parts.empty()) return;
-  const auto weights = std::ranges::find_if(step.parts, [](const Part& part) {
-    return part.is_main || !names_training_state(part.name);
-  });
+  const auto weights = std::ranges::find_if(step.parts, &Part::may_hold_weights);
   summary.format = (weights != step.parts.end() ? *weights : step.parts[0]).format;
   for (const Part& part : step.parts)
     summary.world_size = std::max(summary.world_size, part.world_size);
 }
 
-/// Whether all that the step has so far are files that the sound one has too, such as its config.
-bool is_start_of(const Step& step, const Step& sound) {
-  std::set<std::string> families;
-  for (const StepFile& file : sound.files) families.insert(family_of(file.name));
-  return std::ranges::all_of(step.files, [&](const StepFile& file) {
-    return is_hidden(file.name) || families.contains(family_of(file.name));
-  });
+/// A file for each rank but one, where the ranks are in the files' names and not in keys.
+std::optional<Finding> find_lost_rank_file(const Findings& findings) {
+  for (const Finding& finding : findings.listed()) {
+    if (has_code(finding, Code::rank_hole) && finding.file &&
+        finding.file->find('*') != std::string::npos)
+      return finding;
+  }
+  return std::nullopt;
 }
 
 class Run {
@@ -95,10 +92,7 @@ class Run {
     const RunEntry& entry = listing_.steps[position];
     StepSummary summary{.path = folder_.path_of(entry.name)};
     try {
-      if (entry.is_broken_link) throw_cannot_run("it is a broken link");
-      // A store watches all that it has opened, and the trainer may delete an old step meanwhile.
-      const Folder run(store_for(folder_.path(), runtime_), folder_.path(), entry);
-      Step step = survey_step(locate_step_in(run, entry), runtime_);
+      Step step = open_entry(entry);
       add_facts(step, summary);
       if (!entry.is_unfinished) judge_contents(step, position, level, summary);
       if (!entry.is_unfinished && !summary.finding && !oldest_sound_)
@@ -134,8 +128,11 @@ class Run {
       summary.finding = explain_lack_of_parts(step, earlier);
     } else if (checked.no_weights) {
       summary.finding = checked.no_weights;
+    } else if (std::optional<Finding> hole = find_lost_rank_file(checked.findings);
+               hole && !options_.allow_partial) {
+      summary.finding = std::move(hole);
     } else if (earlier != nullptr) {
-      summary.finding = find_lack(step, *earlier);
+      summary.finding = hold_against(*earlier, step, position);
     }
     if (summary.finding) summary.verdict = Verdict::unsound;
   }
@@ -150,20 +147,34 @@ class Run {
                         {.message = "it has none of the parts that the earlier steps have"});
   }
 
-  [[nodiscard]] std::optional<Finding> find_lack(const Step& step, const Step& earlier) const {
-    const PartMatch match = match_parts(step, earlier);
-    for (const Part* part : match.only_in_b) {
-      if (std::ranges::count(step.empty_folders, part->name) == 0) continue;
-      return make_finding(Code::missing_metadata, {.file = as_reported(step, part->name),
-                                                   .message = "the folder holds no files"});
-    }
+  [[nodiscard]] std::optional<Finding> hold_against(const Step& earlier, const Step& step,
+                                                    size_t position) const {
+    if (std::optional<Finding> empty = find_empty_part(step, earlier)) return empty;
     if (options_.allow_partial) return std::nullopt;
-    const std::string name = printable(name_of(earlier.path));
-    for (const Finding& missing : find_missing_parts(step, match, name)) {
-      if (missing.severity == Severity::error) return missing;
+    return find_lack(step, earlier, [&] { return open_step_before(position); });
+  }
+
+  /// The nearest one that has parts and is not marked as unfinished.
+  [[nodiscard]] std::optional<Step> open_step_before(size_t position) const {
+    while (position-- > 0) {
+      if (listing_.steps[position].is_unfinished) continue;
+      try {
+        if (Step step = open_entry(listing_.steps[position]); !step.parts.empty()) return step;
+      } catch (const Error&) {
+        runtime_.check_cancelled();
+        break;
+      }
     }
-    const std::vector<Finding> missing_files = find_missing_last_files(step, earlier, name);
-    return missing_files.empty() ? std::nullopt : std::optional(missing_files[0]);
+    return std::nullopt;
+  }
+
+  [[nodiscard]] Step open_entry(const RunEntry& entry) const {
+    if (entry.is_broken_link) throw_cannot_run("it is a broken link");
+    // A store watches all that it has opened, and the trainer may delete an old step meanwhile.
+    const Folder run(store_for(folder_.path(), runtime_), folder_.path(), entry);
+    Step step = survey_step(locate_step_in(run, entry), runtime_);
+    step.options.exclude = options_.exclude;
+    return step;
   }
 
   const RunOptions& options_;

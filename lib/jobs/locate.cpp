@@ -1,5 +1,6 @@
 #include "lib/jobs/locate.hpp"
 
+#include <algorithm>
 #include "lib/format/registry.hpp"
 #include "lib/jobs/steps/pointer.hpp"
 #include "lib/text/format.hpp"
@@ -56,6 +57,15 @@ Location locate_file(const std::shared_ptr<const Store>& store, const std::strin
     if (format != nullptr) return {.path = path, .folder = folder, .file = name, .format = format};
   }
   throw_cannot_run("{} is no checkpoint in a format that shardkit knows", printable(path));
+}
+
+bool holds_checkpoint(const Folder& folder, int levels_left) {
+  if (format_of_folder(folder) != nullptr) return true;
+  return std::ranges::any_of(folder.listing(), [&](const FileInfo& item) {
+    if (item.name.starts_with('.')) return false;
+    if (!item.is_folder) return registry().first_with_role(item.name, FileRole::whole) != nullptr;
+    return levels_left > 0 && holds_checkpoint(folder.subfolder(item.name), levels_left - 1);
+  });
 }
 
 std::vector<Location> find_checkpoints(const Folder& folder) {

@@ -24,6 +24,9 @@ struct Location {
 [[nodiscard]] Location locate_file(const std::shared_ptr<const Store>& store,
                                    const std::string& path, const FileInfo& file);
 
+/// Whether any checkpoint, even a single file, lies in the folder or up to three levels beneath it.
+[[nodiscard]] bool holds_checkpoint(const Folder& folder, int levels_left = 3);
+
 /// The checkpoints that a folder is, points to, or has up to three levels beneath it.
 [[nodiscard]] std::vector<Location> find_checkpoints(const Folder& folder);
 

@@ -5,7 +5,6 @@
 
 #include "lib/jobs/against.hpp"
 #include "lib/jobs/steps/matching.hpp"
-#include "lib/jobs/steps/names.hpp"
 #include "lib/jobs/steps/part_check.hpp"
 #include "lib/jobs/steps/shape_check.hpp"
 #include "lib/jobs/steps/survey.hpp"
@@ -98,7 +97,9 @@ class StepChecker {
   }
 
   void note_what_it_holds(const Part& part, const OpenPart& open) {
-    const bool may_hold_weights = part.is_main || !names_training_state(part.name);
+    // Beside a main part, only an engine's folder can have the weights too.
+    const bool may_hold_weights =
+        part.is_main || (part.may_hold_weights() && (step_.main() == nullptr || !part.is_one_file));
     if (!open.stored) {
       weights_have_data_ = weights_have_data_ || may_hold_weights;
       // With no main part, a verdict on the rest would pass for one on the model or its optimizer.

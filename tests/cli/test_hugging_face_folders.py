@@ -109,7 +109,8 @@ def test_a_variant_is_read_when_its_index_is_named(tmp_path):
 
 def test_variants_of_which_none_is_the_default_must_be_named(tmp_path):
     write(tmp_path, {"model.fp16.safetensors": weights(1), "model.bf16.safetensors": weights(2)})
-    assert "name one of model.bf16.safetensors, model.fp16" in refusal("inspect", tmp_path)
+    reason = refusal("inspect", tmp_path, "--digest")
+    assert f"name one of {tmp_path}/model.bf16.safetensors, {tmp_path}/model.fp16" in reason
 
 
 def test_a_variants_index_without_its_shards_is_damage(tmp_path):

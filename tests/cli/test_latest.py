@@ -6,7 +6,7 @@ import shutil
 import checkpoints
 import pytest
 import torch
-from harness import DEMO, fixture, refusal, report, run, single_spaced
+from harness import DEMO, FIXTURES, fixture, refusal, report, run, single_spaced
 from safetensors.torch import save_file
 from steps import copy, dcp_steps, piece_step, plain_step, saved, two_part_step
 
@@ -245,3 +245,68 @@ def test_list_gives_each_step_with_its_facts_oldest_first(tmp_path):
 
 def test_a_folder_without_steps_has_nothing_to_list(tmp_path):
     assert "holds no step" in refusal("list", tmp_path, status=1)
+
+
+@pytest.mark.parametrize("case", ["ecosystem/deepspeed-zero2-w3", "good/verl_small"])
+def test_rank_files_without_those_of_their_optimizer_are_passed_over(tmp_path, case):
+    for name in ("step-1", "step-2"):
+        copy(FIXTURES / case / "ckpt", tmp_path / name)
+    for file in (tmp_path / "step-2").rglob("*optim*"):
+        file.unlink()
+    assert verdicts(tmp_path, status=1) == {"step-1": True, "step-2": "missing-part"}
+
+
+def test_an_export_inside_an_old_step_does_not_roll_the_run_back(tmp_path):
+    for number in range(1, 5):
+        plain_step(tmp_path / f"checkpoint-{number}")
+    torch.save({"w": torch.ones(2)}, tmp_path / "checkpoint-1/ema.pt")
+    assert latest(tmp_path) == "checkpoint-4"
+    # A part that the run has gone on saving is needed.
+    for number in (2, 3):
+        torch.save({"w": torch.ones(2)}, tmp_path / f"checkpoint-{number}/ema.pt")
+    assert latest(tmp_path) == "checkpoint-3"
+
+
+def test_a_step_that_lacks_the_file_of_one_rank_is_passed_over(tmp_path):
+    for name in ("step1", "step2"):
+        copy(FIXTURES / "ecosystem/olmo-core-fsdp2-w2/ckpt", tmp_path / name)
+    (tmp_path / "step2/train/rank0.pt").unlink()
+    assert verdicts(tmp_path, status=1) == {"step1": True, "step2": "rank-hole"}
+
+
+def test_a_step_with_fewer_rank_files_of_its_model_is_passed_over(tmp_path):
+    for name, ranks in (("step-1", 3), ("step-2", 2)):
+        (tmp_path / name).mkdir()
+        for rank in range(ranks):
+            torch.save({"w": torch.ones(2)}, tmp_path / name / f"model_rank_{rank}.pt")
+    assert latest(tmp_path) == "step-1"
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("trainer_1.pt", "trainer_2.pt"),
+        ("optim_step_1.pt", "optim_step_2.pt"),
+        ("moe_expert_8_step_100.pt", "moe_expert_8_step_200.pt"),
+        ("model.pt", "model_1.pt", "model_2.pt"),
+        ("checkpoint-1.pth.tar", "checkpoint-2.pth.tar"),
+        ("epoch=0-step=10.ckpt", "epoch=1-step=20.ckpt", "epoch=2-step=30-v1.ckpt"),
+    ],
+    ids=lambda names: names[-1],
+)
+def test_steps_may_be_single_files_under_many_names(tmp_path, names):
+    for name in names:
+        torch.save({"w": torch.ones(2)}, tmp_path / name)
+    assert latest(tmp_path) == names[-1]
+
+
+def test_one_ranks_file_is_not_given_as_a_step(tmp_path):
+    for name in ("ba10-rank0", "ba10-rank1", "ba20-rank0"):
+        torch.save({"w": torch.ones(2)}, tmp_path / f"{name}.pt")
+    assert "are the ranks of one save" in refusal("latest", tmp_path)
+
+
+def test_a_key_that_is_infinite_by_design_can_be_left_out(tmp_path):
+    torch.save({"w": torch.ones(2), "best": torch.tensor(float("inf"))}, tmp_path / "step-1.pt")
+    assert "error[non-finite] best" in refusal("latest", tmp_path, "--finite", status=1)
+    assert latest(tmp_path, "--finite", "--exclude", "best") == "step-1.pt"

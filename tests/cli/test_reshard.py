@@ -60,9 +60,9 @@ def test_data_that_was_copied_unchecked_is_named(tmp_path):
 
 def test_other_weights_that_are_left_behind_are_named(tmp_path):
     source = shutil.copytree(fixture("good/hf_index"), tmp_path / "in")
-    (source / "adapter_model.safetensors").touch()
+    (source / "pytorch_model.bin").touch()
     done = run("reshard", source, tmp_path / "out", "--world-size", 2)
-    assert "are left out: adapter_model.safetensors" in done.stderr
+    assert "are left out: pytorch_model.bin" in done.stderr
 
 
 def test_flat_params_may_describe_keys_that_are_left_out(tmp_path):

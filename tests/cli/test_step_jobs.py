@@ -28,8 +28,18 @@ def test_an_export_equals_its_source_and_both_jobs_name_what_it_lacks(tmp_path):
 
 def test_steps_with_no_matching_parts_cannot_be_compared(tmp_path):
     step = two_part_step(tmp_path / "step")
-    assert "no parts match" in refusal("diff", step, plain_step(tmp_path / "other"))
+    assert "no parts match for the weights" in refusal("diff", step, plain_step(tmp_path / "other"))
     assert report("diff", step / "optimizer_0", step, "--values")["equal"]
+
+
+def test_the_weights_are_compared_under_whatever_name_their_part_has(tmp_path):
+    step = two_part_step(tmp_path / "step")
+    run("convert", step, tmp_path / "export", "--to", "hf")
+    assert report("diff", step, tmp_path / "export", "--values")["equal"]
+    other = two_part_step(tmp_path / "other")
+    (other / "pytorch_model_fsdp_0").rename(other / "model")
+    differences = report("diff", step, other, "--values", status=1)["differences"]
+    assert "pytorch_model_fsdp_0" in {difference["part"] for difference in differences}
 
 
 def test_another_count_of_pieces_is_a_difference(tmp_path):

@@ -121,6 +121,38 @@ def test_a_folder_that_a_writer_left_half_filled_is_unfinished(tmp_path):
     assert "died while it did" in said(findings(step, status=1), "missing-metadata")
 
 
+def test_a_broken_link_is_named(tmp_path):
+    step = plain_step(tmp_path / "step")
+    (step / "optimizer.pt").unlink()
+    (step / "optimizer.pt").symlink_to("not-fetched")
+    assert places(findings(step, status=0), "unread") == ["optimizer.pt"]
+    written = report("reshard", step, tmp_path / "out", "--world-size", 2)
+    assert "optimizer.pt" in said(written["warnings"], "dropped")
+
+
+def test_checkpoints_beside_a_pointer_are_checked_or_named(tmp_path):
+    dcp_steps(tmp_path, "tag-1", "export")
+    (tmp_path / "latest").write_text("tag-1")
+    assert places(findings(tmp_path, status=0), "unread") == ["../export"]
+    (tmp_path / "ema.pt").write_bytes(b"PK")
+    assert places(findings(tmp_path, status=1), "truncated-file") == ["../ema.pt"]
+
+
+def test_the_numbered_components_of_a_pipeline_are_parts_and_no_steps(tmp_path):
+    for name in ("text_encoder", "text_encoder_2", "text_encoder_3"):
+        (tmp_path / name).mkdir()
+        save_file({"w": torch.ones(2)}, tmp_path / name / "model.safetensors")
+    assert "ok (3 parts; " in run("validate", tmp_path).stdout
+    assert "is a checkpoint" in refusal("latest", tmp_path)
+
+
+def test_a_step_of_training_state_alone_is_not_called_ok(tmp_path):
+    step = two_part_step(tmp_path / "step")
+    for name in ("pytorch_model_fsdp_0", "optimizer_0"):
+        shutil.rmtree(step / name)
+    assert "none has the weights" in said(findings(step, status=0), "no-data")
+
+
 def test_a_torch_file_is_a_part_under_any_name(tmp_path):
     step = plain_step(tmp_path / "step")
     torch.save({"state": torch.ones(1000)}, step / "random_states_0.pkl")

@@ -20,6 +20,8 @@ struct RunOptions {
   std::string steps;
   /// A step may lack what the earlier ones have.
   bool allow_partial = false;
+  /// Globs of keys whose damage does not count, such as a best loss that starts at infinity.
+  std::vector<std::string> exclude;
 };
 
 struct PassedOver {

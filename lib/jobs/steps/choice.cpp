@@ -128,11 +128,14 @@ std::shared_ptr<const Checkpoint> open_weights(const Step& step) {
   return choose_weights_part(step, Runtime{step.options.resources}).checkpoint;
 }
 
-std::shared_ptr<const Checkpoint> find_weights(const Step& step) {
-  const Runtime runtime{step.options.resources};
+ChosenPart find_weights_part(const Step& step, const Runtime& runtime) {
   const Parts parts = candidates_for_weights(step, runtime);
-  if (parts.size() > 1 || parts[0]->kind == PartKind::piece) return nullptr;
-  return open_the_one(step, parts, runtime).checkpoint;
+  if (parts.size() > 1 || parts[0]->kind == PartKind::piece) return {};
+  return open_the_one(step, parts, runtime);
+}
+
+std::shared_ptr<const Checkpoint> find_weights(const Step& step) {
+  return find_weights_part(step, Runtime{step.options.resources}).checkpoint;
 }
 
 std::shared_ptr<const Checkpoint> open_part_with_key(const std::string& path,

@@ -15,6 +15,9 @@ struct ChosenPart {
 /// As open_weights().
 [[nodiscard]] ChosenPart choose_weights_part(const Step& step, const Runtime& runtime);
 
+/// As find_weights(): both fields are null where no one part has them.
+[[nodiscard]] ChosenPart find_weights_part(const Step& step, const Runtime& runtime);
+
 /// For a step that has no main part.
 [[noreturn]] void throw_name_one_of(const Step& step);
 

@@ -75,8 +75,15 @@ void StepFate::warn_of_the_rest(Findings& warnings) const {
   std::vector<std::string> parts;
   for (const Part& part : step_.parts) {
     const auto copied = [&](const std::string& name) { return is_copied(name); };
-    if (!written_.contains(&part) && !std::ranges::all_of(part.files, copied))
+    if (written_.contains(&part) || std::ranges::all_of(part.files, copied)) continue;
+    // The folder's name would mislead if other files in it do come along.
+    const std::string folder = step_.folder.path_of(part.prefix);
+    const auto next_copied = copied_paths_.lower_bound(folder);
+    if (next_copied != copied_paths_.end() && next_copied->starts_with(folder)) {
+      std::ranges::remove_copy_if(part.files, std::back_inserter(parts), copied);
+    } else {
       parts.push_back(part.label());
+    }
   }
   std::vector<std::string> files;
   for (const StepFile& file : step_.files) {

@@ -23,16 +23,40 @@ StepLocation locate_step_of_file(const std::shared_ptr<const Store>& store, cons
 /// Some trainers save an engine's checkpoint, with its pointer, inside each of their own steps.
 /// Such a folder has just the one tag, and other state beside it.
 bool wraps_its_pointer(const Folder& folder, const FileInfo& pointed) {
+  if (!pointed.is_folder) return false;
   bool has_state_beside = false;
   for (const FileInfo& item : folder.listing()) {
     if (item.name == pointed.name) continue;
     if (family_of(item.name) == family_of(pointed.name)) return false;
-    const bool is_state =
-        !item.is_folder && (names_training_state(item.name) ||
-                            is_named_as(registry().conventions.last_written_files, item.name));
-    has_state_beside = has_state_beside || is_state;
+    const bool is_state = registry().first_with_role(item.name, FileRole::whole) != nullptr ||
+                          names_training_state(item.name) ||
+                          is_named_as(registry().conventions.last_written_files, item.name);
+    // A link that a trainer keeps to its best step is no state of this one.
+    if (is_state && !item.is_folder && !folder.store().link_target(folder.path_of(item.name)))
+      has_state_beside = true;
   }
   return has_state_beside;
+}
+
+/// The names of the run's checkpoints that are neither its steps nor links to them.
+std::vector<std::string> find_others_in_run(const Folder& run, const FileInfo& pointed) {
+  std::vector<std::string> names;
+  for (const FileInfo& item : run.listing()) {
+    const std::string path = run.path_of(item.name);
+    if (is_hidden(item.name) || family_of(item.name) == family_of(pointed.name) ||
+        run.store().link_target(path))
+      continue;
+    try {
+      const bool is_checkpoint =
+          item.is_folder ? holds_checkpoint(run.subfolder(item.name))
+                         : registry().first_with_role(item.name, FileRole::whole) != nullptr;
+      if (is_checkpoint) names.push_back(item.name);
+    } catch (const Error&) {
+      // A folder that cannot be listed may hold one too.
+      names.push_back(item.name);
+    }
+  }
+  return names;
 }
 
 /// The step that the folder points to, if it is a run with a pointer.
@@ -40,7 +64,9 @@ std::optional<StepLocation> locate_pointed_step(const Folder& folder) {
   if (format_of_folder(folder) != nullptr) return std::nullopt;
   const std::optional<FileInfo> pointed = follow_pointer(folder);
   if (!pointed || wraps_its_pointer(folder, *pointed)) return std::nullopt;
-  return locate_step_in(folder, *pointed);
+  StepLocation step = locate_step_in(folder, *pointed);
+  step.others_in_run = find_others_in_run(folder, *pointed);
+  return step;
 }
 
 StepLocation locate_step_of_folder(const Folder& folder) {

@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "lib/jobs/locate.hpp"
 
@@ -18,6 +19,8 @@ struct StepLocation {
   std::optional<Location> main;
   /// False if the folder may yet turn out to be a run with no pointer.
   bool is_surely_a_step = false;
+  /// If a pointer led here: the names of the checkpoints beside that pointer which are no steps.
+  std::vector<std::string> others_in_run;
 };
 
 /// Follows a run's pointer. Throws Error if there is nothing at `path`, or a file that is no

@@ -1,9 +1,9 @@
 #include "lib/jobs/steps/matching.hpp"
 
 #include <algorithm>
+#include <array>
 #include <map>
 
-#include "lib/format/registry.hpp"
 #include "lib/jobs/steps/names.hpp"
 #include "lib/jobs/steps/parts.hpp"
 #include "lib/text/format.hpp"
@@ -19,6 +19,10 @@ struct Group {
   [[nodiscard]] PartKind kind() const {
     for (const auto* side : {&of_a, &of_b}) {
       for (const Part* part : *side) {
+        // The ranks of a model's own files are as needed as pieces are.
+        constexpr std::array<std::string_view, 2> kWords = {"model", "weights"};
+        if (part->kind == PartKind::per_rank && has_word(part->name, kWords))
+          return PartKind::piece;
         if (part->kind != PartKind::ordinary) return part->kind;
       }
     }
@@ -83,16 +87,6 @@ void match_left_over(const Step& a, const Step& b, PartMatch& match) {
   });
 }
 
-/// The last-written files, by their families.
-std::map<std::string, std::string> last_files_of(const Step& step) {
-  std::map<std::string, std::string> names;
-  for (const StepFile& file : step.files) {
-    if (is_named_as(registry().conventions.last_written_files, file.name))
-      names[family_of(file.name)] = file.name;
-  }
-  return names;
-}
-
 }  // namespace
 
 PartMatch match_parts(const Step& a, const Step& b) {
@@ -128,21 +122,6 @@ std::vector<Finding> find_missing_parts(const Step& step, const PartMatch& match
                                 are_pieces ? "model-parallel pieces" : "per-rank files",
                                 reference_name, mismatch.in_b)}));
     if (!are_pieces) missing.back().severity = Severity::warning;
-  }
-  return missing;
-}
-
-std::vector<Finding> find_missing_last_files(const Step& step, const Step& reference,
-                                             std::string_view reference_name) {
-  const std::map<std::string, std::string> present = last_files_of(step);
-  std::vector<Finding> missing;
-  for (const auto& [family, name] : last_files_of(reference)) {
-    if (present.contains(family)) continue;
-    missing.push_back(make_finding(
-        Code::missing_part,
-        {.file = as_reported(step, name),
-         .message = fmt::format("{} has this file, which is written last, and the step does not",
-                                reference_name)}));
   }
   return missing;
 }

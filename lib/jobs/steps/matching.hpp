@@ -37,8 +37,4 @@ struct PartMatch {
 [[nodiscard]] std::vector<Finding> find_missing_parts(const Step& step, const PartMatch& match,
                                                       std::string_view reference_name);
 
-/// The same for the files that a framework writes last.
-[[nodiscard]] std::vector<Finding> find_missing_last_files(const Step& step, const Step& reference,
-                                                           std::string_view reference_name);
-
 }  // namespace shardkit

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 #include <map>
 #include <set>
 
@@ -48,42 +49,58 @@ bool is_kept_copy(const std::string& name) {
   return has_word(name, kWords);
 }
 
-/// A trainer may mark its newest step with "-last", and that is still one of the steps.
+/// A trainer may mark its newest step with "-last", or one that it saves a second time with "-v1".
+/// Both are still steps like the others.
 std::string family_in_run(const std::string& name) {
-  constexpr std::string_view kMark = "#-last";
   std::string family = family_of(name);
-  if (const size_t at = family.rfind(kMark); at != std::string::npos)
-    family.replace(at, kMark.size(), "#");
+  for (const std::string_view mark : {"#-v#", "#-last"}) {
+    if (const size_t at = family.rfind(mark); at != std::string::npos)
+      family.replace(at, mark.size(), "#");
+  }
   return family;
 }
 
-/// Whether a family with this first member belongs to the folder's own step.
-bool starts_parts_of_a_step(const std::string& first) {
+/// Whether the family that starts with `first` counts the parts of one step. `has_entry` tells
+/// what else is in the folder.
+bool starts_parts_of_a_step(const std::string& first,
+                            const std::function<bool(const std::string&)>& has_entry) {
   const Conventions& conventions = registry().conventions;
-  if (piece_pattern_of(first) != nullptr || is_named_as(conventions.never_steps, first) ||
-      registry().owns_file(first))
-    return true;
+  if (is_named_as(conventions.never_steps, first) || registry().owns_file(first)) return true;
   const std::vector<int64_t> numbers = numbers_in(first);
-  const bool counts_from_the_start = numbers.size() == 1 && numbers[0] <= 1;
-  return counts_from_the_start &&
-         (names_training_state(first) || is_named_as(conventions.numbered_models, first));
+  const bool is_state =
+      names_training_state(first) || is_named_as(conventions.numbered_models, first);
+  if (is_state && numbers == std::vector<int64_t>{0}) return true;
+  if (counts_steps(first)) return false;
+  if (piece_pattern_of(first) != nullptr) return true;
+  // Libraries give the first of several no number: "text_encoder", then "text_encoder_2".
+  const std::string unnumbered = group_of(first);
+  const bool is_named_by_a_library =
+      is_state || first.find('.') == std::string::npos || registry().owns_file(unnumbered);
+  return numbers.size() == 1 && numbers[0] <= 2 && is_named_by_a_library && has_entry(unnumbered);
 }
 
-bool holds_checkpoint(const Folder& folder, int levels_left) {
-  if (format_of_folder(folder) != nullptr) return true;
-  return std::ranges::any_of(folder.listing(), [&](const FileInfo& item) {
-    if (is_hidden(item.name)) return false;
-    if (!item.is_folder) return registry().first_with_role(item.name, FileRole::whole) != nullptr;
-    return levels_left > 0 && holds_checkpoint(folder.subfolder(item.name), levels_left - 1);
-  });
+/// Whether two names differ only in a rank.
+bool are_ranks_of_one_save(const std::string& a, const std::string& b) {
+  const std::optional<RankInKey> of_a = find_rank_in_file_name(a);
+  const std::optional<RankInKey> of_b = find_rank_in_file_name(b);
+  return of_a && of_b && of_a->family == of_b->family;
+}
+
+bool may_be_step(const FileInfo& item) {
+  return item.is_folder || registry().first_with_role(item.name, FileRole::whole) != nullptr ||
+         is_named_as(registry().conventions.step_files, item.name);
+}
+
+bool has_unfinished_marker(const Folder& run, const std::string& name) {
+  return run.has_file(name + "-unfinished") ||
+         run.has_file(name.substr(0, name.rfind('.')) + "-unfinished");
 }
 
 /// A folder of logs may have a number in its name too.
 bool has_a_checkpoint(const Folder& run, const Family& family) {
-  constexpr int kLevels = 3;
   return std::ranges::any_of(family, [&](const RunEntry& entry) {
     if (entry.is_broken_link) return false;
-    return !entry.is_folder || holds_checkpoint(run.subfolder(entry.name), kLevels);
+    return !entry.is_folder || holds_checkpoint(run.subfolder(entry.name));
   });
 }
 
@@ -97,9 +114,8 @@ bool is_older(const RunEntry& a, const RunEntry& b) {
 std::map<std::string, Family> group_entries(const Folder& run, const std::string& glob) {
   std::vector<RunEntry> entries;
   for (const FileInfo& item : run.listing()) {
-    if (!item.is_folder && registry().first_with_role(item.name, FileRole::whole) == nullptr)
-      continue;
-    entries.push_back({item, is_temporary(item.name) || run.has_file(item.name + "-unfinished")});
+    if (!may_be_step(item)) continue;
+    entries.push_back({item, is_temporary(item.name) || has_unfinished_marker(run, item.name)});
   }
   for (const std::string& link : run.store().broken_links(run.path())) {
     entries.push_back({{.name = link}, /*is_unfinished=*/false, /*is_broken_link=*/true});
@@ -136,16 +152,26 @@ Family take_largest(const Folder& run, std::vector<Family>& families) {
   for (size_t i = 1; i < steps.size(); ++i) {
     if (differ_first_in_a_decimal(steps[i].name, steps[i - 1].name))
       throw_no_order(run, steps[i].name, steps[i - 1].name);
+    if (are_ranks_of_one_save(steps[i].name, steps[i - 1].name)) {
+      throw_cannot_run(
+          "{} and {} in {} are the ranks of one save; a step must be one file or one folder",
+          quote(steps[i - 1].name), quote(steps[i].name), printable(run.path()));
+    }
   }
   return steps;
 }
 
+bool is_engine_folder(const Folder& run, const FileInfo& entry) {
+  const Format* format = entry.is_folder ? format_of_folder(run.subfolder(entry.name)) : nullptr;
+  return format != nullptr && format->traits().is_locked_to_ranks;
+}
+
 /// Whether entries that are named alike are steps, and not numbered parts of one.
-bool are_steps(const std::vector<std::string>& names) {
-  if (names.size() < 2 || starts_parts_of_a_step(names[0])) return false;
-  const std::optional<RankInKey> first_rank = find_rank_in_file_name(names.front());
-  const std::optional<RankInKey> last_rank = find_rank_in_file_name(names.back());
-  if (first_rank && last_rank && first_rank->family == last_rank->family) return false;
+bool are_steps(const std::vector<std::string>& names, const std::set<std::string>& entries) {
+  const auto has_entry = [&](const std::string& name) { return entries.contains(name); };
+  if (names.size() < 2 || starts_parts_of_a_step(names[0], has_entry) ||
+      are_ranks_of_one_save(names.front(), names.back()))
+    return false;
   const bool counts_from_zero =
       numbers_in(names.front()) == std::vector<int64_t>{0} &&
       numbers_in(names.back()) == std::vector<int64_t>{std::ssize(names) - 1};
@@ -158,10 +184,13 @@ RunListing list_run(const Folder& run, const std::string& glob) {
   const bool has_own_checkpoint = std::ranges::any_of(
       run.listing(), [](const FileInfo& item) { return registry().owns_file(item.name); });
   bool has_parts = has_own_checkpoint;
+  const auto has_entry = [&](const std::string& name) {
+    return std::ranges::count(run.listing(), name, &FileInfo::name) > 0;
+  };
   std::vector<Family> finished;
   std::map<std::string, Family> temporary;
   for (auto& [name, family] : group_entries(run, glob)) {
-    if (glob.empty() && starts_parts_of_a_step(family[0].name)) {
+    if (glob.empty() && starts_parts_of_a_step(family[0].name, has_entry)) {
       has_parts = true;
     } else if (is_temporary(name)) {
       temporary[name] = std::move(family);
@@ -172,12 +201,10 @@ RunListing list_run(const Folder& run, const std::string& glob) {
 
   RunListing listing;
   if (!finished.empty()) listing.steps = take_largest(run, finished);
-  // A step that wraps an engine's checkpoint has one numbered folder, which its pointer names.
-  const bool wraps_one_tag = has_own_checkpoint && listing.steps.size() == 1 && read_pointer(run) &&
-                             std::ranges::any_of(run.listing(), [](const FileInfo& item) {
-                               return names_training_state(item.name);
-                             });
-  if (glob.empty() && has_parts && (listing.steps.empty() || wraps_one_tag)) {
+  // A trainer's step may wrap an engine's checkpoint, which is numbered too.
+  const bool wraps_an_engine =
+      listing.steps.size() == 1 && read_pointer(run) && is_engine_folder(run, listing.steps[0]);
+  if (glob.empty() && has_parts && (listing.steps.empty() || wraps_an_engine)) {
     throw_cannot_run("{} is a checkpoint; name the folder that holds the steps",
                      printable(run.path()));
   }
@@ -213,7 +240,7 @@ std::vector<std::string> find_steps_among(std::span<const std::string> paths) {
   std::vector<std::string> steps;
   for (auto& [family, names] : families) {
     std::ranges::sort(names, natural_less);
-    if (names.size() > steps.size() && are_steps(names)) steps = names;
+    if (names.size() > steps.size() && are_steps(names, entries)) steps = names;
   }
   for (std::string& name : steps) name.insert(0, shared);
   return steps;

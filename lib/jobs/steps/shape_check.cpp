@@ -148,6 +148,12 @@ void check_step_shape(const Step& step, Findings& findings) {
   check_piece_numbers(step, findings);
   check_rank_numbers(step, findings);
   check_companions(step, findings);
+  if (!step.parts.empty() && std::ranges::none_of(step.parts, &Part::may_hold_weights)) {
+    findings.add(make_finding(
+        Code::no_data,
+        {.message =
+             "by their names, all of its parts are training state, and none has the weights"}));
+  }
   check_own_pointer(step, findings);
   check_own_commit(step, findings);
   for (const std::string& name : step.empty_folders) {

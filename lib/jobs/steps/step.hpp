@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "lib/jobs/steps/location.hpp"
+#include "lib/jobs/steps/names.hpp"
 #include "shardkit/step.hpp"
 
 namespace shardkit {
@@ -38,6 +39,12 @@ struct Part {
   std::shared_ptr<const Checkpoint> checkpoint;
   /// Why it cannot be read, if that is known already.
   std::optional<std::string> refusal;
+
+  /// Its files fit only a job with the number of ranks that saved them.
+  [[nodiscard]] bool is_locked_to_ranks() const {
+    return location.format != nullptr && location.format->traits().is_locked_to_ranks;
+  }
+  [[nodiscard]] bool may_hold_weights() const { return is_main || !names_training_state(name); }
 
   /// What a message calls it.
   [[nodiscard]] const std::string& label() const {

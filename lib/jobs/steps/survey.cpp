@@ -57,7 +57,8 @@ void set_kinds(std::vector<Part>& parts) {
     const std::optional<RankInKey> rank = find_rank_in_file_name(part.name);
     if (std::ranges::any_of(split(part.name, '/'), piece_pattern_of)) {
       if (family_sizes[family_of(part.name)] > 1) part.kind = PartKind::piece;
-    } else if (rank && (rank->rank == 0 || rank_counts[rank->family] > 1)) {
+    } else if (rank && (rank->rank == 0 || rank_counts[rank->family] > 1 ||
+                        names_training_state(part.name))) {
       part.kind = PartKind::per_rank;
     }
   }
@@ -83,7 +84,16 @@ class Surveyor {
       if (!is_hidden(listed.prefix)) add_folder_parts(listed);
     }
     add_loose_parts(tree);
-    if (step_.is_one_file) pass_over_other_pieces();
+    if (step_.is_one_file) {
+      pass_over_other_pieces();
+    } else {
+      pass_over_broken_links(tree);
+    }
+    for (const std::string& name : location_.others_in_run) {
+      step_.unread.push_back(
+          {.name = (step_.is_one_file ? "" : "../") + name,
+           .reason = "it lies in the run, and is no part of the step that the pointer names"});
+    }
 
     for (const auto& [name, file] : files_) step_.files.push_back(file);
     std::ranges::stable_sort(step_.parts, [](const Part& a, const Part& b) {
@@ -117,8 +127,9 @@ class Surveyor {
     std::vector<std::string> steps = find_steps_among(names);
     if (steps.empty()) return;
     for (std::string& name : steps) name = step_.folder.path_of(name);
-    throw_cannot_run("{} holds {} steps; name one of {}, or ask `shardkit latest`",
-                     printable(step_.path), steps.size(), summarize_keys(steps));
+    throw_cannot_run("{} holds {} steps; name one of {}, or ask `shardkit latest {}`",
+                     printable(step_.path), steps.size(), summarize_keys(steps),
+                     printable(parent_of(steps[0])));
   }
 
   /// Whether the file is there, and nothing has been said of it yet.
@@ -207,7 +218,11 @@ class Surveyor {
     const Origin& origin = checkpoint->origin();
     part.format = origin.format;
     part.world_size = checkpoint->world_size();
-    for (const std::string& name : files_of(*checkpoint)) claim(part, part.prefix + name);
+    if (part.is_one_file) claim(part, part.name);
+    for (const std::string& name : files_of(*checkpoint)) {
+      pointed_to_.insert(part.prefix + name);
+      claim(part, part.prefix + name);
+    }
     for (const FileInfo& item : part.location.folder.listing()) {
       if (origin.kind_of_file && is_free(part.prefix + item.name))
         sort_file_beside(part, *checkpoint, item);
@@ -268,6 +283,16 @@ class Surveyor {
     }
   }
 
+  void pass_over_broken_links(const FolderTree& tree) {
+    for (const ListedFolder& listed : tree.folders) {
+      for (const std::string& link : step_.folder.store().broken_links(listed.folder.path())) {
+        // A part whose index points to it reports the loss itself.
+        if (!pointed_to_.contains(listed.prefix + link))
+          pass_over(listed.prefix + link, "it is a link to nothing");
+      }
+    }
+  }
+
   /// One piece is not the model, although nothing in its own bytes says so.
   void pass_over_other_pieces() {
     const bool is_in_piece_folder = piece_pattern_of(name_of(step_.folder.path())) != nullptr;
@@ -304,6 +329,7 @@ class Surveyor {
   Step step_;
   std::map<std::string, StepFile> files_;
   std::set<std::string> passed_over_;
+  std::set<std::string> pointed_to_;  ///< By some index, whether or not they are there.
 };
 
 }  // namespace
