@@ -40,10 +40,12 @@ std::optional<Finding> try_to_read(
 
 }  // namespace
 
+bool is_lfs_pointer(std::string_view head) { return head.starts_with("version https://git-lfs"); }
+
 std::string describe_impostor(std::string_view raw_head) {
   const std::string head = lower_case(raw_head);
   if (head.empty()) return "it is empty";
-  if (head.starts_with("version https://git-lfs")) {
+  if (is_lfs_pointer(head)) {
     return "it is a Git LFS pointer, not the file itself; run `git lfs pull`";
   }
   if (head.find_first_not_of('\0') == std::string::npos) return "it starts with nothing but zeros";

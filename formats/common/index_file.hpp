@@ -26,6 +26,8 @@ struct IndexFile {
 /// leave, says which; else empty.
 [[nodiscard]] std::string describe_impostor(std::string_view raw_head);
 
+[[nodiscard]] bool is_lfs_pointer(std::string_view head);
+
 /// Runs `read` on the file. If the file is absent, an impostor or at Fault, that becomes a finding
 /// about its entries, the checkpoint is marked incomplete and the result is false.
 bool read_index_file(CheckpointBuilder& builder, const IndexFile& file,

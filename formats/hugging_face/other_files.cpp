@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <set>
 
+#include "formats/common/index_file.hpp"
 #include "formats/hugging_face/config.hpp"
 #include "formats/safetensors/reader.hpp"
 #include "formats/torch_save/importer.hpp"
+#include "lib/format/format.hpp"
 #include "lib/read/side_files.hpp"
 
 namespace shardkit::hugging_face {
@@ -37,6 +39,13 @@ bool describes_training(const std::string& name) {
                                      "fsdp_config.json", "meta.pt"});
 }
 
+/// Whether a file that no model needs has not been fetched, as in a clone of just the weights.
+bool is_placeholder(const DataFile& file) {
+  const bool is_optional = library_of_file(name_of(file.name)) == Library::unknown &&
+                           matches_any(file.name, {"*.bin", "*.pt", "*.pth"});
+  return is_optional && is_lfs_pointer(read_head(*file.content, Format::kHeadSize));
+}
+
 class OtherFileSorter {
  public:
   OtherFileSorter(const Checkpoint& source, const SourceFiles& files, Library library)
@@ -48,10 +57,14 @@ class OtherFileSorter {
       named_weights_ = weights_named_by(config->second.content.get());
     }
     for (const Entry& entry : source.entries()) stored_keys_.insert(entry.stored_key());
+    for (const auto& [name, file] : files) {
+      if (is_nested_copy(file)) folders_of_copies_.insert(parent_of(name));
+    }
   }
 
   [[nodiscard]] bool goes_along(const DataFile& file) const {
-    return !is_training_state(file.name) && !is_copy_of_weights(file);
+    return !is_training_state(file.name) && !is_copy_of_weights(file) &&
+           !folders_of_copies_.contains(parent_of(file.name)) && !is_placeholder(file);
   }
 
  private:
@@ -93,7 +106,20 @@ class OtherFileSorter {
     if (!parsed) return false;
     // An index or a shard that was not read is stale, and might take the name of a new one.
     if (parsed->part != WeightsPart::whole) return true;
-    if (!parsed->is_safetensors) return false;
+    return parsed->is_safetensors && shares_keys(file);
+  }
+
+  /// Such as "best_model/" or an earlier export. A list of modules vouches for all subfolders.
+  [[nodiscard]] bool is_nested_copy(const DataFile& file) const {
+    const std::string base_name = name_of(file.name);
+    const Library owner = library_of_file(base_name);
+    if (base_name == file.name || owner != library_ || is_index_name(base_name) ||
+        files_.contains(kModuleList) || is_training_state(file.name))
+      return false;
+    return !base_name.ends_with(".safetensors") || shares_keys(file);
+  }
+
+  [[nodiscard]] bool shares_keys(const DataFile& file) const {
     try {
       const safetensors::Header header = safetensors::read_header(*file.content, 0);
       return std::any_of(
@@ -109,6 +135,7 @@ class OtherFileSorter {
   const SourceFiles& files_;
   Library library_;
   std::set<std::string> training_folders_;
+  std::set<std::string> folders_of_copies_;
   std::optional<std::string> named_weights_;
   std::set<std::string> stored_keys_;
 };

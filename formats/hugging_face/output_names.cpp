@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "formats/hugging_face/config.hpp"
+#include "formats/safetensors/reader.hpp"
 
 namespace shardkit::hugging_face {
 namespace {
@@ -30,7 +31,11 @@ OutputNames choose_output_names(const Checkpoint& source, const SourceFiles& fil
   const std::vector<std::string>& read_through = source.origin().index_files;
   const std::string first_file = read_through.empty() ? "" : read_through[0];
   const Library by_name = library_of_file(first_file);
-  const Library library = by_name != Library::unknown ? by_name : library_by_config(files);
+  // Weights under transformers' name may be an earlier export of a model that diffusers must load.
+  const bool is_misnamed =
+      by_name == Library::transformers && is_diffusers_config(content_of(files, kModelConfig));
+  const Library library =
+      by_name == Library::unknown || is_misnamed ? library_by_config(files) : by_name;
   std::string stem = stem_of(library);
   if (library == Library::peft) return {library, stem + ".safetensors", kAdapterConfig};
   if (library == Library::diffusers_lora) return {library, stem + ".safetensors", ""};
@@ -40,10 +45,14 @@ OutputNames choose_output_names(const Checkpoint& source, const SourceFiles& fil
 
   const std::optional<std::string> named = weights_named_by(content_of(files, kModelConfig));
   if (named) return {library, *named, kModelConfig};
-  // An index under another stem shows that some loader looks for that stem. A lone file's name
-  // does not.
+  // Another stem in a folder shows that some loader looks for it, unless there is a config whose
+  // library would not. A file that was named by itself may be called anything.
   const WeightsName parsed = parse_weights_name(first_file).value_or(WeightsName());
-  if (by_name == Library::unknown && parsed.part == WeightsPart::index) stem = parsed.stem;
+  const bool is_folders_own = source.origin().kind_of_file && !parsed.stem.empty() &&
+                              !safetensors::rank_of_shard(first_file);
+  if (by_name == Library::unknown &&
+      (parsed.part == WeightsPart::index || (is_folders_own && !files.contains(kModelConfig))))
+    stem = parsed.stem;
   return {library, stem + ".safetensors.index.json", kModelConfig};
 }
 

@@ -13,6 +13,10 @@ namespace shardkit {
 /// Every staging folder and every backup has this in its name.
 inline constexpr std::string_view kHiddenMark = ".shardkit-";
 
+[[nodiscard]] inline bool is_staging_or_backup(std::string_view name) {
+  return name.starts_with('.') && name.find(kHiddenMark) != std::string_view::npos;
+}
+
 /// For each local file that is opened to be read. May be called from any thread.
 void note_input(const std::string& path);
 

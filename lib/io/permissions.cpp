@@ -5,8 +5,6 @@
 
 #include <cerrno>
 #include <filesystem>
-#include <map>
-#include <set>
 
 #include "lib/io/store.hpp"
 #include "lib/support/errors.hpp"
@@ -36,34 +34,21 @@ mode_t classes_that_enter(mode_t folder) {
   return bits;
 }
 
-/// What a copy of each of some files and folders may allow. They are known by their last names
-/// alone, since a writer may put a copy at another depth.
-class LimitsByName {
- public:
-  /// Adds `path` and all beneath it. `reach` has the bits of those who can get as far as `path`.
-  void add(const std::string& path, mode_t reach) {
-    struct stat status {};
-    if (::stat(path.c_str(), &status) != 0) return;
-    mode_t& limit = limits_.try_emplace(name_of(path), ACCESSPERMS).first->second;
-    limit &= (status.st_mode & reach) | S_IRWXU;
-    // Links may lead in a circle.
-    if (!S_ISDIR(status.st_mode) || !seen_.emplace(status.st_dev, status.st_ino).second) return;
-    // Nothing can have been copied from a folder that cannot be listed.
-    std::error_code error;
-    for (const fs::directory_entry& item : fs::directory_iterator(path, error)) {
-      add(item.path(), reach & classes_that_enter(status.st_mode));
-    }
+/// The bits of those who can get from `folder` to where `path` really is, which a link may put
+/// beneath folders that are closed to them.
+mode_t classes_that_reach(const std::string& path, const std::string& folder) {
+  mode_t bits = ACCESSPERMS;
+  std::error_code error;
+  const fs::path real = fs::canonical(path, error);
+  if (error) return bits;
+  const std::string start = fs::weakly_canonical(folder).string() + "/";
+  for (fs::path above = real.parent_path(); above != above.root_path();
+       above = above.parent_path()) {
+    if (start.starts_with(above.string() + "/")) break;
+    bits &= classes_that_enter(limit_from(above));
   }
-
-  [[nodiscard]] mode_t of(const std::string& name) const {
-    const auto found = limits_.find(name);
-    return found == limits_.end() ? ACCESSPERMS : found->second;
-  }
-
- private:
-  std::map<std::string, mode_t> limits_;
-  std::set<std::pair<dev_t, ino_t>> seen_;
-};
+  return bits;
+}
 
 struct stat status_of(const std::string& path) {
   struct stat status {};
@@ -105,11 +90,24 @@ void write_access_list(const std::string& path, const char* kind, const std::str
 
 }  // namespace
 
-void ModeLimits::add_data_file(const std::string& path) { files_ &= limit_from(path); }
+void ModeLimits::add_data_file(const std::string& path) {
+  files_ &= limit_from(path);
+  std::error_code error;
+  if (fs::is_symlink(path, error)) files_ &= classes_that_reach(path, parent_of(path));
+}
 
 void ModeLimits::add_data_folder(const std::string& path) { folders_ &= limit_from(path); }
 
-void ModeLimits::add_copied(const std::string& path) { copied_.push_back(path); }
+void ModeLimits::add_copy(const std::string& name, const std::string& path,
+                          const std::string& folder) {
+  copies_[name] = limit_from(path) & classes_that_reach(path, folder);
+  std::string original = parent_of(path);
+  for (std::string copy = parent_of(name); copy != "." && name_of(copy) == name_of(original);
+       copy = parent_of(copy)) {
+    copies_[copy] = limit_from(original) & classes_that_reach(original, folder);
+    original = parent_of(original);
+  }
+}
 
 mode_t ModeLimits::for_lone_file() const {
   // Where no folder of the output keeps people out as the source's did, the file must.
@@ -121,13 +119,12 @@ void ModeLimits::apply(const std::string& output, bool keeps_top_mode) const {
     narrow_mode(output, for_lone_file());
     return;
   }
-  LimitsByName copies;
-  for (const std::string& path : copied_) copies.add(path, ACCESSPERMS);
   narrow_mode(output, folders_);
   const mode_t for_files = keeps_top_mode ? for_lone_file() : files_;
   for (const fs::directory_entry& item : fs::recursive_directory_iterator(output)) {
     const mode_t limit = item.is_directory() ? folders_ : for_files;
-    narrow_mode(item.path(), limit & copies.of(item.path().filename()));
+    const auto copy = copies_.find(item.path().lexically_relative(output));
+    narrow_mode(item.path(), copy == copies_.end() ? limit : limit & copy->second);
   }
 }
 

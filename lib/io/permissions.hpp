@@ -3,9 +3,9 @@
 
 #include <sys/stat.h>
 
+#include <map>
 #include <optional>
 #include <string>
-#include <vector>
 
 namespace shardkit {
 
@@ -16,9 +16,9 @@ class ModeLimits {
   void add_data_file(const std::string& path);
   /// A folder that holds such files.
   void add_data_folder(const std::string& path);
-  /// A file or folder that may be copied. It, and each file and folder beneath it, limits what has
-  /// its name in the output, and nothing else.
-  void add_copied(const std::string& path);
+  /// The file `name` of the output is a copy of `path`, which lies beneath the source's `folder`.
+  /// It limits that file and the folders that are copied with it, and nothing else.
+  void add_copy(const std::string& name, const std::string& path, const std::string& folder);
 
   /// The most that an output of one file may allow.
   [[nodiscard]] mode_t for_lone_file() const;
@@ -30,7 +30,7 @@ class ModeLimits {
  private:
   mode_t files_ = ACCESSPERMS;
   mode_t folders_ = ACCESSPERMS;
-  std::vector<std::string> copied_;
+  std::map<std::string, mode_t> copies_;  ///< By their names in the output.
 };
 
 /// The mode, owner, group and access lists of a target that the output takes the place of.

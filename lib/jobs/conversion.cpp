@@ -27,6 +27,9 @@ Conversion::Conversion(std::shared_ptr<const Checkpoint> checkpoint, std::string
     throw_cannot_run("there is nothing to write: {} has no keys, or none was selected",
                      printable(checkpoint_->path()));
   }
+  for (const IndexFinding& found : checkpoint_->findings()) {
+    if (has_code(found.finding, Code::no_data)) warnings_.add(found.finding);
+  }
   if (!options_.repad_file.empty()) repad_for_layout();
 
   // Unless a layout file is given, the other formats do not use the layout's boxes, so warnings

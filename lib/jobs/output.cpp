@@ -50,16 +50,15 @@ void Output::add_source(const Checkpoint& source) {
   limit_modes_by(source, mode_limits_);
 }
 
-void Output::add_copied(const std::string& path) {
+void Output::add_source_folder(const std::string& path) {
   if (!runtime_.team->leads() || is_s3_url(path)) return;
   require_apart(path, site_, shown_);
   note_input(path);
-  mode_limits_.add_copied(path);
+  mode_limits_.add_data_folder(path);
 }
 
-void Output::add_source_folder(const std::string& path) {
-  add_copied(path);
-  mode_limits_.add_data_folder(path);
+void Output::add_copy(const std::string& name, const std::string& path, const std::string& folder) {
+  if (runtime_.team->leads() && !is_s3_url(path)) mode_limits_.add_copy(name, path, folder);
 }
 
 void Output::stage(Findings& warnings) {
@@ -79,7 +78,8 @@ void Output::stage(Findings& warnings) {
 }
 
 void Output::warn_of_leftovers(Findings& warnings) const {
-  if (fs::exists(site_.backup)) {
+  // Nobody should be told to remove what this job reads.
+  if (fs::exists(site_.backup) && !holds_input(site_.backup)) {
     warnings.add(make_finding(
         Code::backup,
         {.message = fmt::format(
@@ -87,6 +87,7 @@ void Output::warn_of_leftovers(Findings& warnings) const {
              printable(site_.backup))}));
   }
   for (const std::string& path : staging_->leftovers()) {
+    if (holds_input(path)) continue;
     warnings.add(make_finding(
         Code::backup,
         {.message = fmt::format("another run left {}; remove it once no run on any host uses it",

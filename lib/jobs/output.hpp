@@ -24,9 +24,6 @@ class Output {
   /// For each checkpoint that the job reads. Throws Error if the target overlaps it. The output
   /// will be no more readable than it is.
   void add_source(const Checkpoint& source);
-  /// For a local file or folder that is in no such checkpoint and is copied under its own name.
-  /// Throws Error if the target overlaps it.
-  void add_copied(const std::string& path);
   /// The same for a folder that holds the sources. No part of the output is more readable than it.
   void add_source_folder(const std::string& path);
 
@@ -35,6 +32,9 @@ class Output {
 
   /// The job's runtime, with its scratch space beside the target once that is staged.
   [[nodiscard]] const Runtime& runtime() const { return runtime_; }
+
+  /// For each file `name` of the output that is a copy of `path`, beneath the source's `folder`.
+  void add_copy(const std::string& name, const std::string& path, const std::string& folder);
 
   /// Throws Error, on the leader, if the target may not be replaced by these files, or its file
   /// system could not publish them.

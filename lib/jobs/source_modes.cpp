@@ -22,8 +22,6 @@ void limit_modes_by(const Checkpoint& source, ModeLimits& limits) {
         limits.add_data_folder(origin.folder.path_of(folder));
       }
     }
-    const bool has_side_files = origin.kind_of_file != nullptr;
-    if (has_side_files) limits.add_copied(origin.folder.path());
   }
 }
 

@@ -32,6 +32,11 @@ void StepWriter::add(const Part& part, std::shared_ptr<const Checkpoint> checkpo
   });
   parts_.push_back(&part);
   output_.add_source(*checkpoint);
+  // A folder between the step's and the part's may be what keeps others out.
+  for (std::string above = parent_of(conversions_.back().folder()); above != ".";
+       above = parent_of(above)) {
+    output_.add_source_folder(step_.folder.path_of(above));
+  }
 }
 
 void StepWriter::copy_the_rest(std::function<bool(const StepFile&)> wanted) {
@@ -84,6 +89,12 @@ void StepWriter::plan_the_rest() {
 }
 
 void StepWriter::list_files(const CopyPlan& plan, const std::string& folder) {
+  for (const Attachment& attachment : plan.attachments) {
+    const OutputFile& file = plan.files[attachment.file];
+    const std::string path(attachment.content->path());
+    if (!path.empty() && !file.name.empty())
+      output_.add_copy(folder + file.name, path, step_.folder.path());
+  }
   for (uint32_t number = 0; number < plan.files.size(); ++number) {
     const OutputFile& file = plan.files[number];
     files_.push_back({.name = folder + file.name, .size = file.size});

@@ -1,5 +1,6 @@
 #include "lib/read/side_files.hpp"
 
+#include "lib/io/inputs.hpp"
 #include "lib/model/checkpoint.hpp"
 #include "lib/text/format.hpp"
 
@@ -16,7 +17,9 @@ void collect_files(const std::function<bool(const std::string&)>& wanted, const 
   for (const FileInfo& file : folder.listing()) {
     const std::string name = prefix + file.name;
     // A clone's history and a downloader's cache hold the weights once more.
-    if (name == ".git" || name == ".cache" || !is_safe_path(name)) continue;
+    if (name == ".git" || name == ".cache" || is_staging_or_backup(file.name) ||
+        !is_safe_path(name))
+      continue;
     if (file.is_folder) {
       collect_files(wanted, folder.subfolder(file.name), name + "/", depth + 1, found);
     } else if (wanted(name)) {

@@ -65,7 +65,7 @@ constexpr std::array kCodeRows = {
     damage(Code::replica_mismatch, "replica-mismatch", Level::deep,
            "the ranks disagree on it: leave the key out with --exclude"),
     damage(Code::non_finite, "non-finite", Level::finite,
-           "if the run diverged, use an earlier step; if it is a mask, pass --exclude"),
+           "if the run diverged, use an earlier step; if it is a mask, --exclude this key"),
     other_error(Code::missing_key, "missing-key", Level::against,
                 "map the names with --rename, or pass --allow-partial"),
     other_error(Code::size_mismatch, "size-mismatch", Level::against,

@@ -208,6 +208,7 @@ void write_step(const std::string& source_folder, const std::string& target,
       {"actor", {"secret"}},       {"empty", {}}};
   Output output(target, /*force=*/true, runtime);
   output.add_source_folder(source_folder);
+  output.add_copy("actor/secret", source_folder + "/actor/secret", source_folder);
   Findings warnings;
   output.stage(warnings);
   const Checkpoint nothing = checkpoint_of({});

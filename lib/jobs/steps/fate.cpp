@@ -4,6 +4,7 @@
 
 #include "lib/jobs/steps/names.hpp"
 #include "lib/jobs/steps/part_check.hpp"
+#include "lib/jobs/steps/shape_check.hpp"
 #include "lib/support/gather.hpp"
 #include "lib/text/format.hpp"
 
@@ -68,6 +69,14 @@ Findings StepFate::check_copied_parts(ValidationLevel level, const Runtime& runt
     }
     if (!damage.empty()) throw DamagedError(std::move(damage));
   }
+
+  // A copy of a broken config is no worse than the original, and the weights are worth having.
+  Findings of_json;
+  for (const StepFile& file : step_.files) {
+    if (runtime.team->leads() && is_copied(file.name)) check_json_file(step_, file, of_json);
+  }
+  of_json.edit([](Finding& finding) { finding.severity = Severity::warning; });
+  warnings.add(of_json);
   return warnings;
 }
 

@@ -26,7 +26,7 @@ class StepFate {
   [[nodiscard]] bool is_taken(const StepFile& file) const;
 
   /// Collective. Throws DamagedError if a part that is copied is damaged. Returns the warnings of
-  /// those that cannot be read.
+  /// those that cannot be read, and of copied JSON that does not parse.
   [[nodiscard]] Findings check_copied_parts(ValidationLevel level, const Runtime& runtime) const;
 
   /// Names all that stays behind.

@@ -105,7 +105,12 @@ Findings check_part(const Part& part, const OpenPart& open, ValidationLevel leve
                     const Runtime& runtime) {
   const bool is_beside = part.is_one_file && !part.is_main;
   if (!open.selected) {
-    Findings findings = is_beside ? check_container(part.location, level, runtime) : Findings();
+    Findings findings;
+    if (is_beside) {
+      // Any zip has CRCs, but another program's need not have the members that a reader expects.
+      for (Finding& wrong : check_container(part.location, level, runtime).take_out(Code::checksum))
+        findings.add(std::move(wrong));
+    }
     findings.add(make_finding(Code::unread, {.message = open.refusal}));
     return findings;
   }

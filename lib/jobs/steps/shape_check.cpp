@@ -113,7 +113,18 @@ void check_own_commit(const Step& step, Findings& findings) {
            "a run of shardkit is still moving its output into this folder, or died while it did"}));
 }
 
+bool is_json_to_check(const StepFile& file) {
+  // Editors keep JSON with comments in hidden folders, and macOS a file's attributes under "._".
+  const std::string name = name_of(file.name);
+  const std::string folder = file.name.substr(0, file.name.size() - name.size());
+  return !file.is_in_part && name.ends_with(".json") && !is_hidden(folder) &&
+         !name.starts_with("._");
+}
+
+}  // namespace
+
 void check_json_file(const Step& step, const StepFile& file, Findings& findings) {
+  if (!is_json_to_check(file)) return;
   const auto add = [&](Code code, std::string message) {
     findings.add(
         make_finding(code, {.file = as_reported(step, file.name), .message = std::move(message)}));
@@ -131,16 +142,6 @@ void check_json_file(const Step& step, const StepFile& file, Findings& findings)
     add(Code::unread, error.what());
   }
 }
-
-bool is_json_to_check(const StepFile& file) {
-  // Editors keep JSON with comments in hidden folders, and macOS a file's attributes under "._".
-  const std::string name = name_of(file.name);
-  const std::string folder = file.name.substr(0, file.name.size() - name.size());
-  return !file.is_in_part && name.ends_with(".json") && !is_hidden(folder) &&
-         !name.starts_with("._");
-}
-
-}  // namespace
 
 void check_step_shape(const Step& step, Findings& findings) {
   for (const Finding& warning : unread_warnings(step)) findings.add(warning);
@@ -161,9 +162,7 @@ void check_step_shape(const Step& step, Findings& findings) {
     findings.add(make_finding(
         Code::no_data, {.file = as_reported(step, name), .message = "the folder holds no files"}));
   }
-  for (const StepFile& file : step.files) {
-    if (is_json_to_check(file)) check_json_file(step, file, findings);
-  }
+  for (const StepFile& file : step.files) check_json_file(step, file, findings);
 }
 
 }  // namespace shardkit

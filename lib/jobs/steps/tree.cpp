@@ -9,7 +9,7 @@ namespace {
 bool is_housekeeping(const std::string& name) {
   // A clone's history and a downloader's cache hold the weights once more.
   return name == ".git" || name == ".cache" || name == "lost+found" || !is_safe_path(name) ||
-         (name.starts_with('.') && name.find(kHiddenMark) != std::string::npos);
+         is_staging_or_backup(name);
 }
 
 void list_beneath(const ListedFolder& listed, int levels_left, std::vector<ListedFolder>& folders) {
