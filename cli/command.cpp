@@ -25,8 +25,9 @@ void Session::note_if_beneath(const std::string& found, std::string typed_path) 
 
 void Session::make_way_for(const ReportFile& report) {
   if (!report.is_standard_output()) return;
-  if (console.json)
+  if (console.json) {
     throw_usage_error("--json and {} cannot share standard output", printable(report.path()));
+  }
   console.stdout_taken = true;
 }
 

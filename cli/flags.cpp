@@ -55,8 +55,9 @@ void Flags::choice(FlagSpec option, const std::vector<std::string>& words,
                    std::function<void(const std::string&)> take) {
   option.value = join(words, "|");
   this->option(option, [words, take = std::move(take)](const std::string& value) {
-    if (std::find(words.begin(), words.end(), value) == words.end())
+    if (std::find(words.begin(), words.end(), value) == words.end()) {
       throw_wanted("one of {}", join(words, ", "));
+    }
     take(value);
   });
 }

@@ -20,8 +20,9 @@ Json findings_json(std::span<const Finding> findings) {
     if (finding.bytes) {
       item["bytes"] = {{"offset", finding.bytes->offset}, {"length", finding.bytes->length}};
     }
-    if (const std::string_view step = code_of(finding).next_step; !step.empty())
+    if (const std::string_view step = code_of(finding).next_step; !step.empty()) {
       item["next"] = step;
+    }
     list.push_back(std::move(item));
   }
   return list;

@@ -26,8 +26,9 @@ RunOptions RunCommand::options() const {
 }
 
 void RunCommand::note_others(Console& console, const std::vector<std::string>& others) {
-  if (!others.empty())
+  if (!others.empty()) {
     console.note("not named like the steps, and left aside: " + summarize_keys(others));
+  }
 }
 
 }  // namespace shardkit::cli

@@ -69,8 +69,9 @@ class GetCommand final : public Command {
 
  private:
   void print_object(Console& console, const Reader& reader) const {
-    if (!slice_.empty() || !output_path_.empty())
+    if (!slice_.empty() || !output_path_.empty()) {
       throw_usage_error("{} is no tensor, so --slice and -o do not apply", quote(key_));
+    }
     const std::string value = reader.object_json(key_);
     console.line(console.json ? fmt::format(R"({{"key":{},"value":{}}})", dump_json(key_), value)
                               : value);

@@ -12,8 +12,9 @@ Json chunks_json(const EntryDetails& entry) {
     item["rank"] = chunk.rank;
     if (chunk.is_replica) item["replica"] = true;
     if (chunk.file) item["file"] = *chunk.file;
-    if (chunk.record_offset)
+    if (chunk.record_offset) {
       item["bytes"] = {{"offset", *chunk.record_offset}, {"length", chunk.record_bytes}};
+    }
     list.push_back(std::move(item));
   }
   return list;

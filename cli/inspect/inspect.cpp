@@ -82,8 +82,9 @@ class InspectCommand final : public Command {
                            .statistics = views_.stats,
                            .subclasses = console.verbose};
     // On a remote store each value would cost a request.
-    if (!info.is_remote || console.verbose)
+    if (!info.is_remote || console.verbose) {
       options.preview_bytes = console.json || console.verbose ? kLongPreview : kShortPreview;
+    }
     return options;
   }
 

@@ -48,8 +48,9 @@ class MapDrawing {
     std::string out;
     if (column_dim_) {
       std::string heading = fmt::format("  {:{}} ", "", label_width);
-      for (const Stripe& column : columns)
+      for (const Stripe& column : columns) {
         heading += fmt::format(" {:^{}}", column.label(), cell_width);
+      }
       heading.erase(heading.find_last_not_of(' ') + 1);
       out = console_.paint(Style::dim, heading) + "\n";
     }

@@ -144,8 +144,9 @@ std::vector<std::optional<std::string>> shared_settings(const std::vector<EntryD
   for (const auto& [pattern, members] : by_pattern) {
     const std::optional<std::string>& first = entries[members[0]].preview;
     const auto agrees = [&](size_t i) { return entries[i].preview == first; };
-    if (!first || members.size() < 2 || !std::all_of(members.begin(), members.end(), agrees))
+    if (!first || members.size() < 2 || !std::all_of(members.begin(), members.end(), agrees)) {
       continue;
+    }
     for (const size_t i : members) patterns[i] = pattern;
   }
   return patterns;
@@ -158,9 +159,10 @@ std::string describe_dtype(const EntryDetails& entry) {
 }
 
 std::string describe_value(const EntryDetails& entry) {
-  if (!entry.preview)
+  if (!entry.preview) {
     return entry.bytes > 0 ? fmt::format("<an object of {}>", format_bytes(entry.bytes))
                            : "<an object>";
+  }
   return entry.is_tensor ? fmt::format("{} ({})", *entry.preview, describe_dtype(entry))
                          : *entry.preview;
 }

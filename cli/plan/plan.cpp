@@ -53,8 +53,9 @@ class PlanCommand final : public Command {
     }
     Json document = Json::object();
     if (!path_.empty()) plan_checkpoint(session, output, document);
-    if (!open_.flat_params.empty() && layout_.world_size > 0)
+    if (!open_.flat_params.empty() && layout_.world_size > 0) {
       plan_flat_units(session.console, document);
+    }
     if (session.console.json) print_json(session.console, std::move(document));
     return kExitOk;
   }

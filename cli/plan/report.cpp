@@ -46,8 +46,9 @@ void print_items(Console& console, const PlanReport& report, int rank) {
     return bytes ? format_bytes(*bytes) : "object";
   };
   Table writes({{fmt::format("rank {} writes", rank)}, {"box"}, {"bytes", Align::right}});
-  for (const PlannedWrite& write : report.writes)
+  for (const PlannedWrite& write : report.writes) {
     writes.add({printable(write.key), format_box(write.box), size_of(write.bytes)});
+  }
   writes.print(console);
   console.line();
 
@@ -96,8 +97,9 @@ Json plan_json(const PlanReport& report, std::optional<int> rank) {
   if (!rank) return out;
   out["writes"] = Json::array();
   out["reads"] = Json::array();
-  for (const PlannedWrite& write : report.writes)
+  for (const PlannedWrite& write : report.writes) {
     out["writes"].push_back({{"key", write.key}, {"box", box_json(write.box)}});
+  }
   for (const PlannedRead& read : report.reads) {
     out["reads"].push_back({{"key", read.key},
                             {"box", box_json(read.box)},

@@ -37,15 +37,17 @@ int64_t count_findings(const ValidationReport& report, Severity severity) {
     const auto has_this_code = [&](const Finding& finding) { return finding.code == total.first; };
     const auto first = std::ranges::find_if(report.findings, has_this_code);
     // Those that are not listed count as the first of their code does.
-    if (first != report.findings.end() && first->severity == severity)
+    if (first != report.findings.end() && first->severity == severity) {
       count += total.second - std::ranges::count_if(report.findings, has_this_code);
+    }
   }
   return count + std::ranges::count(report.findings, severity, &Finding::severity);
 }
 
 std::string verdict_of(const Console& console, const ValidationReport& report) {
-  if (count_findings(report, Severity::error) > 0)
+  if (count_findings(report, Severity::error) > 0) {
     return console.paint(Style::red, only_misfits(report) ? "would not load" : "damaged");
+  }
   if (!report.ok) return console.paint(Style::red, "refused by --strict");
   const bool unverifiable =
       report.totals.contains("no-checksum") || report.totals.contains("unread") ||

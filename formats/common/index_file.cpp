@@ -18,8 +18,9 @@ std::optional<Finding> try_to_read(
   const auto finding = [&](Code code, std::string message) {
     return make_finding(code, {.file = file.name, .message = std::move(message)});
   };
-  if (!is_safe_path(file.name))
+  if (!is_safe_path(file.name)) {
     return finding(Code::unsafe_path, "the path leads outside the checkpoint");
+  }
   const std::shared_ptr<const Readable> content = folder.open(file.name);
   if (!content) return finding(file.missing_code, "the file is missing");
   try {
@@ -76,8 +77,9 @@ bool read_index_file(CheckpointBuilder& builder, const IndexFile& file,
 void warn_of_suspects(CheckpointBuilder& builder, const IndexFile& file,
                       std::span<const pickle::Value> globals) {
   const std::vector<std::string> names = pickle::suspect_callables(globals);
-  if (!names.empty())
+  if (!names.empty()) {
     builder.report(suspect_callable_warning(file.name, names), {.prefix = file.key_prefix});
+  }
 }
 
 void report_suspect_callables(CheckpointBuilder& builder, const IndexFile& file,

@@ -109,8 +109,9 @@ std::optional<int> world_size_by_names(const Folder& folder,
   for (const FileInfo& file : folder.listing()) {
     highest = std::max({highest, rank_of_index(file.name), rank_of_data_file(file.name)});
   }
-  for (const std::string& name : named_by_index)
+  for (const std::string& name : named_by_index) {
     highest = std::max(highest, rank_of_data_file(name_of(name)));
+  }
   return highest ? std::optional(*highest + 1) : std::nullopt;
 }
 
@@ -140,8 +141,9 @@ void read_folder(CheckpointBuilder& builder, int threads) {
   const std::deque<std::string>& data_files = reader.files().names();
   origin.world_size = world_size_by_names(origin.folder, data_files);
   origin.likely_writer = guess_writer(builder, *extras);
-  if (per_rank)
+  if (per_rank) {
     origin.likely_writer = origin.likely_writer.value_or("unknown") + ", an index for each rank";
+  }
   origin.kind_of_file =
       [named = std::set(data_files.begin(), data_files.end())](const std::string& name) {
         const bool is_own = is_own_file(name) || named.contains(name) || name == kChecksumManifest;

@@ -15,8 +15,10 @@ bool holds_safetensors_images(const CheckpointBuilder& builder) {
     for (size_t i = 0; entry.is_tensor && i < entry.chunks().size(); ++i) {
       if (entry.chunks()[i].record == kNone) continue;
       const Record& record = builder.so_far().record(entry.chunks()[i].record);
-      if (record.codec != Codec::none || record.stored.length != entry.box_bytes(entry.boxes()[i]))
+      if (record.codec != Codec::none ||
+          record.stored.length != entry.box_bytes(entry.boxes()[i])) {
         return false;
+      }
       any = true;
     }
   }
@@ -54,8 +56,9 @@ class ImageReader {
     const auto [image, is_new] = images_.try_emplace({start.file, start.stored.offset});
     if (!is_new) return image->second;
     const Readable& content = *builder_.so_far().file(start.file).content;
-    for (const auto& tensor : safetensors::read_header(content, start.stored.offset).tensors)
+    for (const auto& tensor : safetensors::read_header(content, start.stored.offset).tensors) {
       image->second.emplace(tensor.key, tensor);
+    }
     return image->second;
   }
 
@@ -65,8 +68,9 @@ class ImageReader {
     if (!file.content) return copy.chunk();
     const Image& image = image_at(start);
     const auto found = image.find(copy.entry->key);
-    if (found == image.end())
+    if (found == image.end()) {
       throw_damage("the safetensors image of {} does not hold it", printable(file.name));
+    }
     const safetensors::StoredTensor& stored = found->second;
     if (stored.dtype != copy.entry->dtype || !same_dims(stored.shape, copy.box().sizes())) {
       throw_damage(Code::record_mismatch, "{} holds {}, not chunk {}", printable(file.name),

@@ -36,8 +36,9 @@ ChunkRef chunk_to_copy(const Entry& entry, const BoxIndex& index, BoxView box) {
   for (const uint32_t chunk : candidates) {
     if (same_box(entry.boxes()[chunk], box)) return {&entry, chunk};
   }
-  if (!box.empty() || candidates.empty())
+  if (!box.empty() || candidates.empty()) {
     throw_cannot_run("{} has no record to copy", quote(entry.key));
+  }
   return {&entry, candidates[0]};
 }
 

@@ -352,8 +352,9 @@ bool is_optimizer_file(const std::string& name) { return optimizer_file_ranks(na
 
 bool shows_model_parallelism(const std::string& name) {
   if (name.ends_with("states.pt") &&
-      (name.find("expert_") != std::string::npos || name.starts_with("layer_")))
+      (name.find("expert_") != std::string::npos || name.starts_with("layer_"))) {
     return true;
+  }
   const std::optional<OptimizerFileRanks> ranks = optimizer_file_ranks(name);
   return ranks && ranks->model_parallel_rank != 0;
 }

@@ -8,8 +8,9 @@ namespace {
 /// DeepSpeed's tag is the folder's name. Megatron and verl write just the step's number.
 std::vector<std::string> step_folders(const std::string& tag) {
   std::vector<std::string> names{tag, "global_step_" + tag};
-  if (const std::optional<int64_t> step = parse_integer(tag))
+  if (const std::optional<int64_t> step = parse_integer(tag)) {
     names.push_back(fmt::format("iter_{:07}", *step));
+  }
   return names;
 }
 

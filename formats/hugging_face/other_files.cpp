@@ -15,8 +15,9 @@ namespace {
 
 std::vector<DataFile> other_files_of(const Origin& origin) {
   std::vector<DataFile> found = list_files(origin, FileKind::side);
-  for (DataFile& file : list_files(origin, FileKind::other_weights))
+  for (DataFile& file : list_files(origin, FileKind::other_weights)) {
     found.push_back(std::move(file));
+  }
   return found;
 }
 
@@ -100,8 +101,9 @@ class OtherFileSorter {
 
   /// Tells a copy from a further part of the model, such as a value head, by its keys.
   [[nodiscard]] bool is_copy_under_other_name(const DataFile& file) const {
-    if (matches_any(file.name, {"model.pt", "model.pth", "model.ckpt*", "pytorch_model.pt"}))
+    if (matches_any(file.name, {"model.pt", "model.pth", "model.ckpt*", "pytorch_model.pt"})) {
       return true;
+    }
     const std::optional<WeightsName> parsed = parse_weights_name(file.name);
     if (!parsed) return false;
     // An index or a shard that was not read is stale, and might take the name of a new one.
@@ -114,8 +116,9 @@ class OtherFileSorter {
     const std::string base_name = name_of(file.name);
     const Library owner = library_of_file(base_name);
     if (base_name == file.name || owner != library_ || is_index_name(base_name) ||
-        files_.contains(kModuleList) || is_training_state(file.name))
+        files_.contains(kModuleList) || is_training_state(file.name)) {
       return false;
+    }
     return !base_name.ends_with(".safetensors") || shares_keys(file);
   }
 

@@ -40,8 +40,9 @@ OutputNames choose_output_names(const Checkpoint& source, const SourceFiles& fil
   if (library == Library::peft) return {library, stem + ".safetensors", kAdapterConfig};
   if (library == Library::diffusers_lora) return {library, stem + ".safetensors", ""};
   // sentence-transformers reads a static embedding by itself, from one file.
-  if (mentions(content_of(files, kModuleList), "StaticEmbedding\""))
+  if (mentions(content_of(files, kModuleList), "StaticEmbedding\"")) {
     return {library, stem + ".safetensors", ""};
+  }
 
   const std::optional<std::string> named = weights_named_by(content_of(files, kModelConfig));
   if (named) return {library, *named, kModelConfig};
@@ -51,8 +52,9 @@ OutputNames choose_output_names(const Checkpoint& source, const SourceFiles& fil
   const bool is_folders_own = source.origin().kind_of_file && !parsed.stem.empty() &&
                               !safetensors::rank_of_shard(first_file);
   if (by_name == Library::unknown &&
-      (parsed.part == WeightsPart::index || (is_folders_own && !files.contains(kModelConfig))))
+      (parsed.part == WeightsPart::index || (is_folders_own && !files.contains(kModelConfig)))) {
     stem = parsed.stem;
+  }
   return {library, stem + ".safetensors.index.json", kModelConfig};
 }
 

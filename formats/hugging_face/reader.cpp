@@ -26,8 +26,9 @@ std::vector<IndexFile> read_weight_index(CheckpointBuilder& builder,
                     }
                   });
   std::vector<IndexFile> files;
-  for (auto& [name, keys] : keys_by_file)
+  for (auto& [name, keys] : keys_by_file) {
     files.push_back({.name = name, .listed_keys = std::move(keys)});
+  }
   return files;
 }
 
@@ -145,8 +146,9 @@ bool is_passed_over(const std::string& name, Library library) {
 void warn_if_index_is_needed(CheckpointBuilder& builder, const std::string& first_name) {
   const std::optional<WeightsName> parsed = parse_weights_name(first_name);
   if (!parsed || parsed->part != WeightsPart::shard ||
-      library_of_file(first_name) == Library::unknown)
+      library_of_file(first_name) == Library::unknown) {
     return;
+  }
   Finding warning =
       make_finding(Code::missing_metadata,
                    {.message = "the shards have no index, and their library will not find them "

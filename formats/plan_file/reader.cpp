@@ -62,8 +62,9 @@ void read_plan(std::string_view text, CheckpointBuilder& builder) {
   for (const Json& value : json_array(json_member(root, "entries"), "\"entries\"")) {
     try {
       Entry entry = read_planned_entry(value, static_cast<int>(world_size), builder);
-      if (builder.so_far().find(entry.key) != nullptr)
+      if (builder.so_far().find(entry.key) != nullptr) {
         throw_damage("{} is listed twice", quote(entry.key));
+      }
       builder.add_entry(std::move(entry));
     } catch (const Fault& fault) {
       throw Fault(fault.code(), fmt::format("entry {}: {}", builder.entries_of_origin().size() + 1,

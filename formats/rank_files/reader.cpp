@@ -108,16 +108,18 @@ class RankFileReader {
         {.split_dim = split_dim_of(tensor, shards), .requires_grad = tensor.requires_grad});
     const size_t position = builder_.declare(entry, importer.file().name);
     importer.archive().budget().spend(kShardCost * shards.size());
-    for (const LocalShard& shard : shards)
+    for (const LocalShard& shard : shards) {
       builder_.add_chunk(position, shard.box, importer.tensor_chunk(shard.tensor));
+    }
   }
 
   /// The leaf's tensor, if it has one dim and lies under "optim.state".
   static std::optional<torch_save::PlainTensor> as_flat_state(const Leaf& leaf) {
     std::optional<torch_save::PlainTensor> tensor = torch_save::as_plain_tensor(leaf.value);
     const bool is_state = leaf.path.size() >= 2 && leaf.path[1] == PathStep("state");
-    if (!is_state || !tensor || tensor->shape.size() != 1 || tensor->quantization)
+    if (!is_state || !tensor || tensor->shape.size() != 1 || tensor->quantization) {
       return std::nullopt;
+    }
     return tensor;
   }
 
@@ -127,8 +129,9 @@ class RankFileReader {
                       {.split_dim = 0, .joined_from_ranks = true});
     const size_t position = builder_.declare(entry, importer.file().name);
     const Chunk chunk = importer.tensor_chunk(tensor);
-    if (!builder_.so_far().entries()[position].unusable())
+    if (!builder_.so_far().entries()[position].unusable()) {
       flat_pieces_[position].push_back({tensor.shape[0], chunk});
+    }
   }
 
   CheckpointBuilder& builder_;
@@ -160,8 +163,9 @@ void read_folder(CheckpointBuilder& builder) {
   RankFileReader reader(builder);
   for (const std::string_view kind : {kEntryKinds[0], kEntryKinds[1], kExtraKind}) {
     if (!kinds.contains(kind)) continue;
-    for (int rank = 0; rank < *origin.world_size; ++rank)
+    for (int rank = 0; rank < *origin.world_size; ++rank) {
       reader.read_file({kind, *origin.world_size, rank});
+    }
   }
   reader.join_flat_state();
 }

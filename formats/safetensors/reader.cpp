@@ -142,8 +142,9 @@ std::vector<const IndexFile*> read_files(CheckpointBuilder& builder,
         throw_damage(Code::bad_record, "{} follow its last tensor",
                      count_of(content->size() - header.end, "byte"));
       }
-      if (header.metadata.contains(kShardingInfo))
+      if (header.metadata.contains(kShardingInfo)) {
         origin.likely_writer = "PyTorch's HuggingFaceStorageWriter";
+      }
       extras->metadata.insert(header.metadata.begin(), header.metadata.end());
       const uint32_t number = builder.add_file({.name = file.name, .content = content});
       std::vector<Piece> in_file = read_pieces(std::move(header), number, rank);

@@ -31,8 +31,9 @@ void check_zip(const DataFile& file, ValidationLevel level, RecordReader& reader
   try {
     const RecordContents contents = make_record_parser()->read_contents(*file.content);
     for (const Checksummed& member : contents.members) {
-      if (level >= ValidationLevel::deep && member.crc != 0)
+      if (level >= ValidationLevel::deep && member.crc != 0) {
         require_crc(reader.crc_of_range(*file.content, member.bytes), member.crc);
+      }
     }
   } catch (const Fault& fault) {
     findings.add(make_finding(fault.code_or(Code::bad_record),
@@ -58,8 +59,9 @@ class TorchSaveFormat final : public Format {
   [[nodiscard]] Evidence recognize_file(const std::string& name,
                                         std::string_view head) const override {
     const bool has_magic_length = head.size() >= kZipMagic.size();
-    if (head.starts_with(kZipMagic) || (has_magic_length && is_pre_zip(head)))
+    if (head.starts_with(kZipMagic) || (has_magic_length && is_pre_zip(head))) {
       return Evidence::content;
+    }
     // Other programs use these suffixes too, so the name counts only where the content is plainly
     // broken.
     const bool is_broken = !has_magic_length || !describe_impostor(head).empty();

@@ -100,8 +100,9 @@ std::vector<Leaf> Importer::leaves(const NestingPath& prefix) {
   std::vector<EmptyContainer> empty_containers;
   std::vector<Leaf> found =
       flatten(archive_.root(), prefix, archive_.budget(), rank_ == 0 ? &empty_containers : nullptr);
-  for (EmptyContainer& container : empty_containers)
+  for (EmptyContainer& container : empty_containers) {
     builder_.add_empty_container(std::move(container));
+  }
   report_meta_tensors(builder_, *this, found);
   return found;
 }

@@ -49,8 +49,9 @@ std::optional<std::string> abbreviate_tensor(pickle::Value value) {
 /// PyTorch pickles it as a layout and a tuple of one or two tensors of indices, the values and the
 /// shape.
 std::optional<std::string> abbreviate_sparse_tensor(pickle::Value value) {
-  if (!value.is(pickle::Kind::call) || !value.is_named("_rebuild_sparse_tensor"))
+  if (!value.is(pickle::Kind::call) || !value.is_named("_rebuild_sparse_tensor")) {
     return std::nullopt;
+  }
   const std::vector<pickle::Value>& parts = value.arguments(2)[1].sequence(3);
   const size_t values_at = as_plain_tensor(parts[2]) ? 2 : 1;
   const std::optional<PlainTensor> values = as_plain_tensor(parts[values_at]);

@@ -95,8 +95,9 @@ class InnerChecker {
     std::string message = fmt::format("{} inside it holds {}",
                                       name.empty() ? "a tensor" : "the tensor " + quote(name),
                                       describe_non_finite(inner.entries()[first], found[first]));
-    if (bad_count > 1)
+    if (bad_count > 1) {
       message += fmt::format("; {} tensors inside it are not finite", format_count(bad_count));
+    }
     return message;
   }
 

@@ -58,8 +58,9 @@ void respell_as_strict_json(std::string& text) {
       while (is_digit(text[at + 1])) text[++at] = '0';
     } else if (letter == 'N' || letter == 'I' || letter == '-') {
       for (const std::string_view word : kWords) {
-        if (text.compare(at, word.size(), word) == 0)
+        if (text.compare(at, word.size(), word) == 0) {
           text.replace(at, word.size(), fmt::format("{:{}}", "[]", word.size()));
+        }
       }
     }
   }
@@ -76,8 +77,9 @@ bool is_json_lines(std::string_view text) {
   for (size_t begin = 0; begin < text.size();) {
     const size_t end = std::min(text.find('\n', begin), text.size());
     const std::string_view line = text.substr(begin, end - begin);
-    if (!line.empty() && line != "\r" && (!line.starts_with('{') || fault_position(line)))
+    if (!line.empty() && line != "\r" && (!line.starts_with('{') || fault_position(line))) {
       return false;
+    }
     begin = end + 1;
   }
   return text.starts_with('{');

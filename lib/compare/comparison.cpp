@@ -146,8 +146,9 @@ void show_small_values(const Checkpoint& a, const Checkpoint& b, const Runtime& 
   const std::vector<std::optional<std::string>> after =
       preview_values(b, in_b, kMostBytes, runtime);
   for (size_t i = 0; i < changed.size(); ++i) {
-    if (before[i] && after[i] && before[i] != after[i])
+    if (before[i] && after[i] && before[i] != after[i]) {
       changed[i]->message = *before[i] + " -> " + *after[i];
+    }
   }
 }
 

@@ -23,8 +23,9 @@ void Findings::add(const Findings& other) {
 }
 
 void Findings::warn_of_keys(Code code, std::string_view what, std::span<const std::string> keys) {
-  if (!keys.empty())
+  if (!keys.empty()) {
     add(make_finding(code, {.message = fmt::format("{}: {}", what, summarize_keys(keys))}));
+  }
 }
 
 std::vector<Finding> Findings::take_out(Code code) {

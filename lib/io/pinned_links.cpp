@@ -15,8 +15,9 @@ std::string PinnedLinks::resolve_folder(const std::string& folder) {
   if (const auto known = folders_.find(folder); known != folders_.end()) return known->second;
   const size_t slash = folder.rfind('/');
   std::string resolved = folder;
-  if (slash != std::string::npos)
+  if (slash != std::string::npos) {
     resolved = resolve_folder(folder.substr(0, slash)) + folder.substr(slash);
+  }
 
   std::error_code error;
   if (std::filesystem::is_symlink(resolved, error)) {

@@ -27,10 +27,10 @@ Folder::Folder(std::shared_ptr<const Store> store, std::string path)
   path_.resize(without_trailing_slashes(path_).size());
 }
 
-Folder::Folder(std::shared_ptr<const Store> store, std::string path, FileInfo only)
+Folder::Folder(std::shared_ptr<const Store> store, std::string path, const FileInfo& only)
     : store_(std::move(store)),
       path_(std::move(path)),
-      listing_(std::make_shared<std::vector<FileInfo>>(1, std::move(only))) {}
+      listing_(std::make_shared<std::vector<FileInfo>>(1, only)) {}
 
 std::string Folder::path_of(std::string_view name) const {
   return fmt::format("{}{}{}", path_, path_.ends_with('/') ? "" : "/", name);

@@ -60,7 +60,7 @@ class Folder {
   Folder() = default;
   Folder(std::shared_ptr<const Store> store, std::string path);
   /// A view of a folder that shows only one of its files, and so needs no listing.
-  Folder(std::shared_ptr<const Store> store, std::string path, FileInfo only);
+  Folder(std::shared_ptr<const Store> store, std::string path, const FileInfo& only);
 
   [[nodiscard]] const Store& store() const { return *store_; }
   [[nodiscard]] const std::shared_ptr<const Store>& shared_store() const { return store_; }

@@ -51,13 +51,15 @@ const Format& choose_target_format(const Checkpoint& source, const ConvertOption
     throw_cannot_run("--max-shard-size needs --to {}",
                      formats_that(&WriteTraits::limits_file_size, &FormatTraits::name));
   }
-  if (options.max_shard_bytes && *options.max_shard_bytes <= 0)
+  if (options.max_shard_bytes && *options.max_shard_bytes <= 0) {
     throw_cannot_run("--max-shard-size must be above 0");
+  }
   if (writes.sharding == Sharding::whole_tensors && names_a_layout(options.layout)) {
     throw_cannot_run("{} holds whole tensors, so a layout does not apply", format.traits().name);
   }
-  if (options.dtype && !is_castable(*options.dtype))
+  if (options.dtype && !is_castable(*options.dtype)) {
     throw_cannot_run("nothing can be cast to {}", dtype_name(*options.dtype));
+  }
   if (options.zstd_level) {
     if (!writes.can_compress) {
       throw_cannot_run("only {} can be compressed",

@@ -35,8 +35,9 @@ class StepComparison {
     warn_of_lone_parts(a_, match.only_in_a);
     warn_of_lone_parts(b_, match.only_in_b);
     for (const Step* step : {&a_, &b_}) {
-      for (const Unread& unread : step->unread)
+      for (const Unread& unread : step->unread) {
         warn_unread(step->folder.path_of(unread.name), unread.reason);
+      }
     }
     unmatched_.add_to(warnings_);
     report_.warnings = warnings_.listed();
@@ -61,8 +62,9 @@ class StepComparison {
       return b.checkpoint->find(entry.key) != nullptr;
     };
     if (a.part == nullptr || b.part == nullptr ||
-        std::ranges::none_of(a.checkpoint->entries(), is_in_b))
+        std::ranges::none_of(a.checkpoint->entries(), is_in_b)) {
       throw_no_match(match);
+    }
     match.pairs.insert(match.pairs.begin(), {a.part, b.part});
     std::erase(match.only_in_a, a.part);
     std::erase(match.only_in_b, b.part);
@@ -106,8 +108,9 @@ class StepComparison {
       difference.part = pair.a->name;
       report_.differences.push_back(std::move(difference));
     }
-    for (const std::string& file : of_part.stale_files)
+    for (const std::string& file : of_part.stale_files) {
       report_.stale_files.push_back(as_reported(b_, pair.b->prefix + file));
+    }
     changed_ranks_.insert(of_part.changed_ranks.begin(), of_part.changed_ranks.end());
     report_.moved_bytes += of_part.moved_bytes;
     report_.compared_keys += of_part.compared_keys;

@@ -38,8 +38,9 @@ EntryDetails details_in_index(const Checkpoint& checkpoint, const Entry& entry,
         entry, [&](ChunkRef copy) { details.chunks.push_back(describe_chunk(checkpoint, copy)); });
   }
   if (options.sharding) details.sharding = entry.unusable() ? "damaged" : describe_sharding(entry);
-  if (options.maps && entry.tensor_bytes() > 0 && !entry.shape.empty())
+  if (options.maps && entry.tensor_bytes() > 0 && !entry.shape.empty()) {
     details.map.emplace(checkpoint, entry.key);
+  }
   return details;
 }
 
@@ -118,11 +119,13 @@ Inspection inspect(const Checkpoint& checkpoint, const InspectOptions& options,
 
   Inspection inspection{.errors = findings.errors()};
   inspection.entries.reserve(checkpoint.entries().size());
-  for (const Entry& entry : checkpoint.entries())
+  for (const Entry& entry : checkpoint.entries()) {
     inspection.entries.push_back(details_in_index(checkpoint, entry, options));
+  }
   if (options.files) inspection.files = list_file_uses(checkpoint);
-  if (options.sharding)
+  if (options.sharding) {
     inspection.ranks = loads_by_rank(checkpoint.entries(), ranks_of(checkpoint));
+  }
   if (options.preview_bytes > 0) {
     // Less would not hold even the mark of a value that was cut short.
     constexpr size_t kShortestPreview = 3;
@@ -130,9 +133,10 @@ Inspection inspect(const Checkpoint& checkpoint, const InspectOptions& options,
                  inspection);
   }
   if (options.subclasses) add_subclasses(checkpoint, runtime, inspection);
-  if (reads_every_byte)
+  if (reads_every_byte) {
     add_summaries(checkpoint, {.digests = options.digests, .statistics = options.statistics},
                   runtime, inspection);
+  }
   return inspection;
 }
 

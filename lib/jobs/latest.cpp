@@ -24,16 +24,18 @@ void add_facts(const Step& step, StepSummary& summary) {
   if (step.parts.empty()) return;
   const auto weights = std::ranges::find_if(step.parts, &Part::may_hold_weights);
   summary.format = (weights != step.parts.end() ? *weights : step.parts[0]).format;
-  for (const Part& part : step.parts)
+  for (const Part& part : step.parts) {
     summary.world_size = std::max(summary.world_size, part.world_size);
+  }
 }
 
 /// A file for each rank but one, where the ranks are in the files' names and not in keys.
 std::optional<Finding> find_lost_rank_file(const Findings& findings) {
   for (const Finding& finding : findings.listed()) {
     if (has_code(finding, Code::rank_hole) && finding.file &&
-        finding.file->find('*') != std::string::npos)
+        finding.file->find('*') != std::string::npos) {
       return finding;
+    }
   }
   return std::nullopt;
 }
@@ -51,8 +53,9 @@ class Run {
     for (size_t position = listing_.steps.size(); position-- > 0;) {
       look_for_oldest_sound_before(position);
       const StepSummary step = judge(position, options_.level);
-      if (step.verdict == Verdict::unknown)
+      if (step.verdict == Verdict::unknown) {
         throw_cannot_run("cannot judge {}: {}", printable(step.path), reason_of(step));
+      }
       if (step.verdict == Verdict::sound) {
         report.path = step.path;
         break;
@@ -65,8 +68,9 @@ class Run {
 
   RunReport list() {
     RunReport report{.others = listing_.others};
-    for (size_t position = 0; position < listing_.steps.size(); ++position)
+    for (size_t position = 0; position < listing_.steps.size(); ++position) {
       report.steps.push_back(judge(position, options_.level));
+    }
     return report;
   }
 
@@ -95,8 +99,9 @@ class Run {
       Step step = open_entry(entry);
       add_facts(step, summary);
       if (!entry.is_unfinished) judge_contents(step, position, level, summary);
-      if (!entry.is_unfinished && !summary.finding && !oldest_sound_)
+      if (!entry.is_unfinished && !summary.finding && !oldest_sound_) {
         oldest_sound_ = {position, std::move(step)};
+      }
     } catch (const Error& error) {
       runtime_.check_cancelled();
       summary.verdict = Verdict::unknown;
@@ -138,8 +143,9 @@ class Run {
   }
 
   static Finding explain_lack_of_parts(const Step& step, const Step* earlier) {
-    if (step.unread.empty() && step.files.empty())
+    if (step.unread.empty() && step.files.empty()) {
       return make_finding(Code::missing_metadata, {.message = "the folder holds no files"});
+    }
     if (earlier == nullptr || !is_start_of(step, *earlier)) {
       throw_cannot_run("it holds files, but no checkpoint in a format that shardkit knows");
     }

@@ -46,8 +46,9 @@ Location locate_file(const std::shared_ptr<const Store>& store, const std::strin
   }
   if (registry().first_with_role(name, FileRole::member) != nullptr) {
     const Folder folder(store, parent_of(path));
-    if (const Format* format = format_of_folder(folder))
+    if (const Format* format = format_of_folder(folder)) {
       return {.path = folder.path(), .folder = folder, .format = format};
+    }
   }
 
   const Folder folder(store, parent_of(path), file);

@@ -14,8 +14,9 @@ namespace shardkit {
 namespace {
 
 void require_rank_in_world(std::optional<int> rank, int world_size) {
-  if (rank && (*rank < 0 || *rank >= world_size))
+  if (rank && (*rank < 0 || *rank >= world_size)) {
     throw_cannot_run("there is no rank {} in a world of {}", *rank, world_size);
+  }
 }
 
 /// The lengths of the records that resharding would write.
@@ -72,8 +73,9 @@ std::vector<PlannedWrite> writes_of_rank(const SavePlan& plan, int rank) {
   std::vector<PlannedWrite> writes;
   for (const Entry& entry : plan.entries) {
     for_each_copy(entry, [&](ChunkRef chunk) {
-      if (chunk.chunk().rank == rank)
+      if (chunk.chunk().rank == rank) {
         writes.push_back({entry.key, chunk.box().copy(), tensor_bytes_in(entry, chunk.box())});
+      }
     });
   }
   return writes;
@@ -148,8 +150,9 @@ PlanReport report_plan(const Checkpoint& checkpoint, const LayoutOptions& option
 
 std::vector<FlatUnitShards> plan_flat_shards(const std::string& flat_params_file, int world_size,
                                              std::optional<int> rank) {
-  if (world_size < 1 || world_size > limits::kRanks)
+  if (world_size < 1 || world_size > limits::kRanks) {
     throw_cannot_run("the world size must be from 1 to {}", limits::kRanks);
+  }
   require_rank_in_world(rank, world_size);
   std::vector<FlatUnitShards> units;
   for (const FlatUnit& unit :

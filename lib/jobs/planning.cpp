@@ -46,8 +46,9 @@ Layout resolve_layout(const Checkpoint& checkpoint, const LayoutOptions& options
     throw_cannot_run("the world size must be from 1 to {}", limits::kRanks);
   }
   if (options.world_size > 0) return layout_for_world_size(checkpoint, options, warnings);
-  if (options.shard_dim || options.shard_largest_dim)
+  if (options.shard_dim || options.shard_largest_dim) {
     throw_cannot_run("--shard-dim needs --world-size");
+  }
   if (!options.layout_file.empty()) {
     return apply_layout_file(
         parse_layout_file(options.layout_file, read_text_file(options.layout_file)), checkpoint,
@@ -60,9 +61,10 @@ Layout resolve_layout(const Checkpoint& checkpoint, const LayoutOptions& options
   }
   if (!options.plan_file.empty()) {
     const Checkpoint plan = open_at(options.plan_file, {}, runtime);
-    if (plan.has_data())
+    if (plan.has_data()) {
       throw_cannot_run("{} is a checkpoint, not a plan file; pass it with --like",
                        printable(options.plan_file));
+    }
     require_sound_model(plan, options.plan_file, runtime);
     return layout_like(checkpoint, plan, /*exact=*/true);
   }

@@ -29,8 +29,9 @@ Checkpoint isolate(const Checkpoint& checkpoint, const Entry& entry,
   const auto copy_record = [&](uint32_t old) {
     if (new_records.contains(old)) return new_records[old];
     Record record = checkpoint.record(old);
-    if (!new_files.contains(record.file))
+    if (!new_files.contains(record.file)) {
       new_files[record.file] = builder.add_file(checkpoint.file(record.file));
+    }
     record.file = new_files[record.file];
     new_records[old] = builder.add_record(record);
     return new_records[old];

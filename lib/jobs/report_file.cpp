@@ -42,8 +42,9 @@ void ReportFile::write_streamed(const std::function<void(const Append&)>& produc
   write_whole_file(system_posix(), path_, mode_, [&](const Append& append) {
     bool is_first = true;
     produce([&](std::string_view bytes) {
-      if (is_first && !bytes.starts_with(start_))
+      if (is_first && !bytes.starts_with(start_)) {
         throw_cannot_run("{} was claimed for another kind of file", printable(path_));
+      }
       is_first = false;
       append(bytes);
     });

@@ -33,8 +33,9 @@ std::shared_ptr<const Checkpoint> without_folders(const Checkpoint& checkpoint,
                                                   std::vector<std::string> inner) {
   CheckpointBuilder builder = CheckpointBuilder::sharing_storage_of(checkpoint);
   for (const Entry& entry : checkpoint.entries()) builder.add_entry(entry);
-  for (const IndexFinding& found : checkpoint.findings())
+  for (const IndexFinding& found : checkpoint.findings()) {
     builder.report(found.finding, found.scope);
+  }
   builder.origin().kind_of_file = [inner = std::move(inner),
                                    kind_of =
                                        checkpoint.origin().kind_of_file](const std::string& name) {
@@ -82,18 +83,21 @@ class WholeStepResharder {
   void find_models() {
     const std::string& path = options_.layout.like;
     const Step like = open_step_at(locate_step(store_for(path, runtime_), path), {}, runtime_);
-    for (const PartPair& pair : match_parts(step_, like).pairs)
+    for (const PartPair& pair : match_parts(step_, like).pairs) {
       models_[pair.a] = pair.b->location.path;
+    }
     for (const Part* part : with_ranks_) {
-      if (!models_.contains(part))
+      if (!models_.contains(part)) {
         throw_cannot_run("{} has no part like {}", printable(path), quote(part->name));
+      }
     }
   }
 
   void add(const Part& part) {
     const OpenPart open = open_part(step_, part, runtime_);
-    if (!open.selected)
+    if (!open.selected) {
       throw_cannot_run("cannot read {}: {}", printable(part.location.path), open.refusal);
+    }
     Findings of_opening;
     for (const Finding& warning : opening_warnings(*open.selected)) of_opening.add(warning);
     unmatched_.take_from(of_opening);
@@ -105,8 +109,9 @@ class WholeStepResharder {
 
     ConvertOptions options = options_;
     if (!options.layout.like.empty()) options.layout.like = models_.at(&part);
-    if (std::ranges::none_of(open.selected->entries(), is_flat) && has_flat_parameters(step_))
+    if (std::ranges::none_of(open.selected->entries(), is_flat) && has_flat_parameters(step_)) {
       options.repad_file.clear();
+    }
     const std::vector<std::string> inner = resharded_folders_in(part);
     writer_.add(part, inner.empty() ? open.selected : without_folders(*open.selected, inner),
                 part.prefix, std::move(options));
@@ -116,8 +121,9 @@ class WholeStepResharder {
   [[nodiscard]] std::vector<std::string> resharded_folders_in(const Part& outer) const {
     std::vector<std::string> folders;
     for (const Part* part : with_ranks_) {
-      if (part != &outer && part->prefix.starts_with(outer.prefix))
+      if (part != &outer && part->prefix.starts_with(outer.prefix)) {
         folders.push_back(part->prefix.substr(outer.prefix.size()));
+      }
     }
     return folders;
   }
@@ -160,9 +166,10 @@ class WholeStepResharder {
 ConvertReport reshard_whole_step(const Step& step, const std::string& target,
                                  const ConvertOptions& options, const Resources& resources) {
   if (!options.format.empty()) throw_cannot_run("each part of a whole step keeps its own format");
-  if (step.is_one_file)
+  if (step.is_one_file) {
     throw_cannot_run("{} is one file with no ranks, so keeping its format leaves nothing to change",
                      printable(step.path));
+  }
   const Runtime runtime = make_runtime(resources, options.team);
   return explaining_failures(
       step, [&] { return WholeStepResharder(step, target, options, runtime).run(); });

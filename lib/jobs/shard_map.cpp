@@ -24,8 +24,9 @@ struct ShardMap::State {
 ShardMap::ShardMap(const Checkpoint& checkpoint, const std::string& key) {
   const Entry& entry = checkpoint.entry(key);
   if (!entry.is_tensor) throw_cannot_run("{} is no tensor", quote(key));
-  if (entry.unusable())
+  if (entry.unusable()) {
     throw_cannot_run("the index of {} is damaged, so it has no map", quote(key));
+  }
 
   auto state = std::make_shared<State>();
   state->shape = entry.shape;
@@ -57,11 +58,13 @@ const std::vector<Box>& ShardMap::gaps() const { return state_->gaps; }
 const std::vector<Box>& ShardMap::overlaps() const { return state_->overlaps; }
 
 std::vector<int64_t> ShardMap::edges(size_t dim) const {
-  if (dim >= state_->shape.size())
+  if (dim >= state_->shape.size()) {
     throw_cannot_run("the shape {} has no dim {}", format_shape(state_->shape), dim);
+  }
   std::set<int64_t> cuts{0, state_->shape[dim]};
-  for (size_t i = 0; i < state_->boxes.size(); ++i)
+  for (size_t i = 0; i < state_->boxes.size(); ++i) {
     cuts.insert({state_->boxes[i].begin(dim), state_->boxes[i].end(dim)});
+  }
   return {cuts.begin(), cuts.end()};
 }
 

@@ -80,8 +80,9 @@ void StepWriter::plan_the_rest() {
   for (const StepFile& file : step_.files) {
     if (fate_.is_taken(file) || !is_wanted_in_rest_(file)) continue;
     files.push_back({.name = file.name, .content = step_.folder.open(file.name)});
-    if (!files.back().content)
+    if (!files.back().content) {
       throw_cannot_run("{} has vanished", printable(step_.folder.path_of(file.name)));
+    }
   }
   rest_.add_side_files(std::move(files));
   fate_.add_copied(rest_);
@@ -92,8 +93,9 @@ void StepWriter::list_files(const CopyPlan& plan, const std::string& folder) {
   for (const Attachment& attachment : plan.attachments) {
     const OutputFile& file = plan.files[attachment.file];
     const std::string path(attachment.content->path());
-    if (!path.empty() && !file.name.empty())
+    if (!path.empty() && !file.name.empty()) {
       output_.add_copy(folder + file.name, path, step_.folder.path());
+    }
   }
   for (uint32_t number = 0; number < plan.files.size(); ++number) {
     const OutputFile& file = plan.files[number];
@@ -113,8 +115,9 @@ void StepWriter::pass_on_warnings_of_parts() {
     if (conversions_.size() > 1) {
       unmatched.take_from(warnings);
       const std::string& folder = conversion.folder();
-      if (!folder.empty())
+      if (!folder.empty()) {
         warnings.edit([&](Finding& warning) { warning.file = folder + warning.file.value_or(""); });
+      }
     }
     all.add(warnings);
   }

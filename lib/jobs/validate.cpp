@@ -19,8 +19,9 @@ Checkpoint only_tensors_of(const Checkpoint& checkpoint) {
   for (const Entry& entry : checkpoint.entries()) {
     if (entry.is_tensor) builder.add_entry(entry);
   }
-  for (const IndexFinding& found : checkpoint.findings())
+  for (const IndexFinding& found : checkpoint.findings()) {
     builder.report(found.finding, found.scope);
+  }
   return std::move(builder).finish();
 }
 
@@ -44,8 +45,9 @@ class StepChecker {
     step_.folder.store().require_unchanged();
 
     if (weights_have_data_) result_.no_weights.reset();
-    if (refusal_ && !broadcast(*runtime_.team, result_.findings.has_errors()))
+    if (refusal_ && !broadcast(*runtime_.team, result_.findings.has_errors())) {
       throw Error(*refusal_);
+    }
     return std::move(result_);
   }
 
@@ -105,8 +107,9 @@ class StepChecker {
       // With no main part, a verdict on the rest would pass for one on the model or its optimizer.
       const bool is_needed = step_.main() == nullptr &&
                              (!part.is_one_file || (may_hold_weights && !has_folder_part()));
-      if (is_needed && !refusal_)
+      if (is_needed && !refusal_) {
         refusal_ = fmt::format("cannot read {}: {}", printable(part.location.path), open.refusal);
+      }
     } else if (may_hold_weights && holds_no_data(*open.stored)) {
       result_.no_weights = make_finding(Code::no_data, {.file = as_reported(step_, part.label()),
                                                         .message = "the weights hold no data"});

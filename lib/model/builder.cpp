@@ -87,8 +87,9 @@ void CheckpointBuilder::check_entry(Entry& entry) {
 }
 
 size_t CheckpointBuilder::add_entry(Entry entry) {
-  if (checkpoint_.find(entry.key) != nullptr)
+  if (checkpoint_.find(entry.key) != nullptr) {
     throw_cannot_run("two values have the key {}", quote(entry.key));
+  }
   check_entry(entry);
   const size_t position = checkpoint_.entries_.size();
   checkpoint_.by_key_.emplace(std::hash<std::string_view>()(entry.key), position);
@@ -110,8 +111,9 @@ void CheckpointBuilder::add_empty_container(EmptyContainer container) {
 size_t CheckpointBuilder::declare(const Entry& entry, const std::string& file) {
   const Entry* known = checkpoint_.find(entry.key);
   // Only the files of one origin can make up an entry together.
-  if (known == nullptr || checkpoint_.position_of(*known) < first_entry_of_origin_)
+  if (known == nullptr || checkpoint_.position_of(*known) < first_entry_of_origin_) {
     return add_entry(entry.emptied());
+  }
 
   const size_t position = checkpoint_.position_of(*known);
   const bool agrees = static_cast<const EntryInfo&>(*known) == entry &&

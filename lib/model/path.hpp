@@ -38,6 +38,8 @@ class PathStep {
   /// Of an `other_key`.
   [[nodiscard]] const std::string& encoded_key() const { return encoded_key_; }
 
+  // clang-tidy 14 takes the 0 in a defaulted comparison for a pointer.
+  // NOLINTNEXTLINE(modernize-use-nullptr)
   friend auto operator<=>(const PathStep&, const PathStep&) = default;
 
  private:

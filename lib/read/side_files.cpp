@@ -18,14 +18,16 @@ void collect_files(const std::function<bool(const std::string&)>& wanted, const 
     const std::string name = prefix + file.name;
     // A clone's history and a downloader's cache hold the weights once more.
     if (name == ".git" || name == ".cache" || is_staging_or_backup(file.name) ||
-        !is_safe_path(name))
+        !is_safe_path(name)) {
       continue;
+    }
     if (file.is_folder) {
       collect_files(wanted, folder.subfolder(file.name), name + "/", depth + 1, found);
     } else if (wanted(name)) {
       found.push_back({.name = name, .content = folder.open(file.name)});
-      if (!found.back().content)
+      if (!found.back().content) {
         throw_cannot_run("{} has vanished", printable(folder.path_of(file.name)));
+      }
     }
   }
 }

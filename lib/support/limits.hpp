@@ -62,8 +62,9 @@ inline void require_key_length(size_t bytes) {
 }
 
 inline void require_ndim(size_t ndim) {
-  if (ndim > limits::kDims)
+  if (ndim > limits::kDims) {
     throw_damage(Code::limit, "{} dims are past the limit of {}", ndim, limits::kDims);
+  }
 }
 
 /// Rounds up; safe for any `count` >= 0.

@@ -54,8 +54,9 @@ FlatRole role_of_key(std::string_view key, const UnitsByName& by_name,
   const int64_t most_dots_of_root = is_moment ? 2 : 1;
   const bool only_looks_like_root = start && stem.substr(*start) == kFlatParamName &&
                                     std::count(stem.begin(), stem.end(), '.') > most_dots_of_root;
-  if (!start || only_looks_like_root)
+  if (!start || only_looks_like_root) {
     throw_cannot_run("--flat-params has no unit for {}", quote(key));
+  }
   return {.unit = units.find(stem.substr(*start))->second,
           .prefix = std::string(stem.substr(0, *start)),
           .moment = std::string(key.substr(std::min(stem.size() + 1, key.size())))};
@@ -69,13 +70,15 @@ std::map<std::string, FlatRole> find_flat_roles(const Checkpoint& checkpoint,
   for (const FlatUnit& unit : units) {
     by_name.emplace(unit.name, &unit);
     const bool is_new = by_number.emplace(std::to_string(unit.optimizer_index), &unit).second;
-    if (!is_new)
+    if (!is_new) {
       throw_cannot_run("--flat-params gives two units the number {}", unit.optimizer_index);
+    }
   }
   std::map<std::string, FlatRole> roles;
   for (const Entry& entry : checkpoint.entries()) {
-    if (is_flat(entry))
+    if (is_flat(entry)) {
       roles.emplace(entry.stored_key(), role_of_key(entry.stored_key(), by_name, by_number));
+    }
   }
   return roles;
 }

@@ -80,8 +80,9 @@ class ToyFormat final : public Format {
     const uint32_t file = plan.add_file(/*name=*/"");
     plan.append(file, std::string(kToyMagic));
     for (const Entry& entry : job.checkpoint().entries()) {
-      if (!entry.is_tensor)
+      if (!entry.is_tensor) {
         throw_cannot_run("a toy file cannot hold the object {}", quote(entry.key));
+      }
       const DType dtype = job.dtype(entry);
       plan.append(file, encode_toy_header(entry, dtype));
       plan.add_item(entry, dtype).boxes = whole_box_list(entry.shape);

@@ -79,8 +79,9 @@ TEST_CASE("each transform leaves its source as it was, and shares its records") 
 
   CHECK(keys_of(source) == Texts{"_flat_param", "x"});
   CHECK(source.record_count() == 3);
-  for (const Checkpoint* made : {&selected, &renamed, &unflattened, &repadded})
+  for (const Checkpoint* made : {&selected, &renamed, &unflattened, &repadded}) {
     CHECK(&made->record(2) == &source.record(2));
+  }
 }
 
 TEST_CASE("a finding about a prefix goes with its entries, and holds for all if it has none") {

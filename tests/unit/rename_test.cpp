@@ -81,8 +81,9 @@ TEST_CASE("a rule means what it means to std::regex") {
                                              R"((\w*)+)",     R"((\w*\.?)*bias)",
                                              R"((a|)+)"};
   for (const std::string& pattern : patterns) {
-    for (const char* key : {"model.layers.11.1.q_proj.bias", "", "_head.loss.Q]é\v\n"})
+    for (const char* key : {"model.layers.11.1.q_proj.bias", "", "_head.loss.Q]é\v\n"}) {
       check_against_std_regex(pattern, key);
+    }
   }
 }
 

@@ -78,8 +78,9 @@ ChosenPart open_the_one(const Step& step, const Parts& parts, const Runtime& run
   if (parts.size() > 1) throw_several(step, parts);
   refuse_pieces_among(step, parts);
   OpenPart open = open_part(step, *parts[0], runtime);
-  if (!open.selected)
+  if (!open.selected) {
     throw_cannot_run("cannot read {}: {}", printable(parts[0]->location.path), open.refusal);
+  }
   return {parts[0], std::move(open.selected)};
 }
 
@@ -89,8 +90,9 @@ Parts candidates_for_weights(const Step& step, const Runtime& runtime) {
   const OpenOptions& options = step.options;
   if (const Part* main = step.main()) {
     // Only globs that ask for keys which the main part lacks lead elsewhere.
-    if (options.include.empty() || parts.size() == 1 || main->checkpoint->incomplete())
+    if (options.include.empty() || parts.size() == 1 || main->checkpoint->incomplete()) {
       return {main};
+    }
     if (!parts_that_hold(step, {main}, runtime, has_keys).empty()) return {main};
   }
   if (!options.include.empty() || !options.exclude.empty()) {
@@ -99,8 +101,9 @@ Parts candidates_for_weights(const Step& step, const Runtime& runtime) {
     parts = with_keys;
   }
   prefer(parts, [](const Part& part) { return !names_training_state(part.name); });
-  if (std::ranges::any_of(parts, [](const Part* part) { return part->kind == PartKind::piece; }))
+  if (std::ranges::any_of(parts, [](const Part* part) { return part->kind == PartKind::piece; })) {
     return parts;
+  }
   prefer(parts, [&](const Part& part) {
     const OpenPart open = open_part(step, part, runtime);
     return !open.selected || may_have_tensors(*open.selected);

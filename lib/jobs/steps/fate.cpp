@@ -27,14 +27,16 @@ void StepFate::add_written(const Part& part, const CopyPlan& plan) {
   // A writer may also make a small file anew, such as a config with the new world size.
   for (const Attachment& attachment : plan.attachments) {
     const std::string& name = plan.files[attachment.file].name;
-    if (attachment.content->path().empty() && name.ends_with(".json"))
+    if (attachment.content->path().empty() && name.ends_with(".json")) {
       replaced_.insert(part.prefix + name);
+    }
   }
 }
 
 void StepFate::add_copied(const CopyPlan& plan) {
-  for (const Attachment& attachment : plan.attachments)
+  for (const Attachment& attachment : plan.attachments) {
     copied_paths_.emplace(attachment.content->path());
+  }
 }
 
 bool StepFate::is_copied(const std::string& name) const {

@@ -17,8 +17,9 @@ using Families = std::map<std::string, std::string>;
 Families last_files_of(const Step& step) {
   Families names;
   for (const StepFile& file : step.files) {
-    if (is_named_as(registry().conventions.last_written_files, file.name))
+    if (is_named_as(registry().conventions.last_written_files, file.name)) {
       names.emplace(family_of(file.name), file.name);
+    }
   }
   return names;
 }
@@ -85,8 +86,9 @@ std::optional<Finding> find_lack(const Step& step, const Step& sound,
          .message = fmt::format("{} has {}, and the step does not", sound_name, what)});
   };
   for (const PartPair& pair : match.pairs) {
-    if (const std::optional<std::string> name = find_lost_kind_of_file(pair))
+    if (const std::optional<std::string> name = find_lost_kind_of_file(pair)) {
       return lacking(*name, "files of this kind");
+    }
   }
   if (const std::optional<std::string> name =
           first_not_in(last_files_of(sound), last_files_of(step))) {

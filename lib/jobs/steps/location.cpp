@@ -32,8 +32,9 @@ bool wraps_its_pointer(const Folder& folder, const FileInfo& pointed) {
                           names_training_state(item.name) ||
                           is_named_as(registry().conventions.last_written_files, item.name);
     // A link that a trainer keeps to its best step is no state of this one.
-    if (is_state && !item.is_folder && !folder.store().link_target(folder.path_of(item.name)))
+    if (is_state && !item.is_folder && !folder.store().link_target(folder.path_of(item.name))) {
       has_state_beside = true;
+    }
   }
   return has_state_beside;
 }
@@ -44,8 +45,9 @@ std::vector<std::string> find_others_in_run(const Folder& run, const FileInfo& p
   for (const FileInfo& item : run.listing()) {
     const std::string path = run.path_of(item.name);
     if (is_hidden(item.name) || family_of(item.name) == family_of(pointed.name) ||
-        run.store().link_target(path))
+        run.store().link_target(path)) {
       continue;
+    }
     try {
       const bool is_checkpoint =
           item.is_folder ? holds_checkpoint(run.subfolder(item.name))
@@ -99,8 +101,9 @@ StepLocation locate_step(const std::shared_ptr<const Store>& store, const std::s
 }
 
 StepLocation locate_step_in(const Folder& run, const FileInfo& entry) {
-  if (!entry.is_folder)
+  if (!entry.is_folder) {
     return locate_step_of_file(run.shared_store(), run.path_of(entry.name), entry);
+  }
   StepLocation step = locate_step_of_folder(run.subfolder(entry.name));
   step.is_surely_a_step = true;
   return step;

@@ -21,8 +21,9 @@ struct Group {
       for (const Part* part : *side) {
         // The ranks of a model's own files are as needed as pieces are.
         constexpr std::array<std::string_view, 2> kWords = {"model", "weights"};
-        if (part->kind == PartKind::per_rank && has_word(part->name, kWords))
+        if (part->kind == PartKind::per_rank && has_word(part->name, kWords)) {
           return PartKind::piece;
+        }
         if (part->kind != PartKind::ordinary) return part->kind;
       }
     }
@@ -55,8 +56,9 @@ void match_group(Group group, PartMatch& match) {
 
   // What is left differs in a step number, if it is as much on both sides.
   if (left_of_a.size() == group.of_b.size()) {
-    for (size_t i = 0; i < left_of_a.size(); ++i)
+    for (size_t i = 0; i < left_of_a.size(); ++i) {
       match.pairs.push_back({left_of_a[i], group.of_b[i]});
+    }
   } else {
     match.only_in_a.insert(match.only_in_a.end(), left_of_a.begin(), left_of_a.end());
     match.only_in_b.insert(match.only_in_b.end(), group.of_b.begin(), group.of_b.end());

@@ -92,8 +92,9 @@ void check_partly_read_files(const Origin& origin, ValidationLevel level, const 
 
 void warn_of_no_data(const Checkpoint& checkpoint, Findings& findings) {
   if (!holds_no_data(checkpoint) ||
-      findings.totals().contains(make_finding(Code::no_data, {}).code))
+      findings.totals().contains(make_finding(Code::no_data, {}).code)) {
     return;
+  }
   findings.add(make_finding(
       Code::no_data, {.message = checkpoint.entries().empty() ? "it has no keys"
                                                               : "all of its tensors are empty"}));
@@ -108,8 +109,10 @@ Findings check_part(const Part& part, const OpenPart& open, ValidationLevel leve
     Findings findings;
     if (is_beside) {
       // Any zip has CRCs, but another program's need not have the members that a reader expects.
-      for (Finding& wrong : check_container(part.location, level, runtime).take_out(Code::checksum))
+      for (Finding& wrong :
+           check_container(part.location, level, runtime).take_out(Code::checksum)) {
         findings.add(std::move(wrong));
+      }
     }
     findings.add(make_finding(Code::unread, {.message = open.refusal}));
     return findings;

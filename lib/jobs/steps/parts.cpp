@@ -23,8 +23,9 @@ std::shared_ptr<const Checkpoint> select_in(const Step& step, const Part& part,
   OpenOptions options = step.options;
   // If no part has flat parameters, the first keeps the option, so that its misuse is reported.
   const bool reports_misuse = &part == step.parts.data() && !has_flat_parameters(step);
-  if (!options.flat_params.empty() && !has_flat_entries(*stored) && !reports_misuse)
+  if (!options.flat_params.empty() && !has_flat_entries(*stored) && !reports_misuse) {
     options.flat_params.clear();
+  }
   std::optional<Checkpoint> changed = apply_key_options(*stored, options);
   return changed ? std::make_shared<Checkpoint>(std::move(*changed)) : std::move(stored);
 }
@@ -66,8 +67,9 @@ OpenPart read_part(const Step& step, const Part& part, const Runtime& runtime) {
   if (part.refusal) return {.refusal = *part.refusal};
   std::shared_ptr<const Checkpoint> stored = part.checkpoint;
   try {
-    if (!stored)
+    if (!stored) {
       stored = std::make_shared<Checkpoint>(read_checkpoint({&part.location, 1}, runtime));
+    }
     if (part.is_one_file) require_readable_by_itself(step, part, *stored, runtime);
   } catch (const Error& error) {
     runtime.check_cancelled();
@@ -93,8 +95,9 @@ bool holds_no_data(const Checkpoint& checkpoint) {
   // A reader reports the tensors that have a shape and no values.
   std::set<std::string_view> valueless;
   for (const IndexFinding& found : checkpoint.findings()) {
-    if (has_code(found.finding, Code::no_data))
+    if (has_code(found.finding, Code::no_data)) {
       valueless.insert(found.scope.keys.begin(), found.scope.keys.end());
+    }
   }
   bool has_tensors = !valueless.empty();
   for (const Entry& entry : checkpoint.entries()) {

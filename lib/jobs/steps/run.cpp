@@ -54,8 +54,9 @@ bool is_kept_copy(const std::string& name) {
 std::string family_in_run(const std::string& name) {
   std::string family = family_of(name);
   for (const std::string_view mark : {"#-v#", "#-last"}) {
-    if (const size_t at = family.rfind(mark); at != std::string::npos)
+    if (const size_t at = family.rfind(mark); at != std::string::npos) {
       family.replace(at, mark.size(), "#");
+    }
   }
   return family;
 }
@@ -150,8 +151,9 @@ Family take_largest(const Folder& run, std::vector<Family>& families) {
     throw_no_order(run, steps.back().name, families.back().back().name);
   }
   for (size_t i = 1; i < steps.size(); ++i) {
-    if (differ_first_in_a_decimal(steps[i].name, steps[i - 1].name))
+    if (differ_first_in_a_decimal(steps[i].name, steps[i - 1].name)) {
       throw_no_order(run, steps[i].name, steps[i - 1].name);
+    }
     if (are_ranks_of_one_save(steps[i].name, steps[i - 1].name)) {
       throw_cannot_run(
           "{} and {} in {} are the ranks of one save; a step must be one file or one folder",
@@ -170,8 +172,9 @@ bool is_engine_folder(const Folder& run, const FileInfo& entry) {
 bool are_steps(const std::vector<std::string>& names, const std::set<std::string>& entries) {
   const auto has_entry = [&](const std::string& name) { return entries.contains(name); };
   if (names.size() < 2 || starts_parts_of_a_step(names[0], has_entry) ||
-      are_ranks_of_one_save(names.front(), names.back()))
+      are_ranks_of_one_save(names.front(), names.back())) {
     return false;
+  }
   const bool counts_from_zero =
       numbers_in(names.front()) == std::vector<int64_t>{0} &&
       numbers_in(names.back()) == std::vector<int64_t>{std::ssize(names) - 1};
@@ -214,8 +217,9 @@ RunListing list_run(const Folder& run, const std::string& glob) {
   const std::string of_steps = listing.steps.empty() ? "" : family_in_run(listing.steps[0].name);
   for (const auto& [name, family] : temporary) {
     const bool becomes_a_step = !of_steps.empty() && name.find(of_steps) != std::string::npos;
-    if (becomes_a_step || has_a_checkpoint(run, family))
+    if (becomes_a_step || has_a_checkpoint(run, family)) {
       listing.steps.insert(listing.steps.end(), family.begin(), family.end());
+    }
   }
   std::ranges::sort(listing.steps, is_older);
   return listing;

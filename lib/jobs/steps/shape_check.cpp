@@ -60,8 +60,9 @@ void check_rank_numbers(const Step& step, Findings& findings) {
   std::map<std::string, std::set<int64_t>> ranks;
   for (const Part& part : step.parts) {
     if (part.kind != PartKind::per_rank) continue;
-    if (const std::optional<RankInKey> rank = find_rank_in_file_name(part.name))
+    if (const std::optional<RankInKey> rank = find_rank_in_file_name(part.name)) {
       ranks[rank->family].insert(rank->rank);
+    }
   }
   for (const auto& [family, numbers] : ranks) {
     const std::optional<int64_t> hole = first_hole(numbers);
@@ -77,8 +78,9 @@ void check_rank_numbers(const Step& step, Findings& findings) {
 void check_companions(const Step& step, Findings& findings) {
   for (const Part& part : step.parts) {
     for (const Companion& companion : registry().conventions.companions) {
-      if (part.location.file != companion.file || part.location.folder.has_file(companion.needs))
+      if (part.location.file != companion.file || part.location.folder.has_file(companion.needs)) {
         continue;
+      }
       findings.add(make_finding(
           Code::missing_file,
           {.file = as_reported(step, part.prefix + std::string(companion.needs)),
@@ -129,15 +131,17 @@ void check_json_file(const Step& step, const StepFile& file, Findings& findings)
     findings.add(
         make_finding(code, {.file = as_reported(step, file.name), .message = std::move(message)}));
   };
-  if (file.size > limits::kJsonBytes)
+  if (file.size > limits::kJsonBytes) {
     return add(Code::unread, "it is too large to be checked as JSON");
+  }
   try {
     // A log may grow while the step is read, and that is no change to the step.
     std::optional<std::string> text =
         step.folder.store().glance(step.folder.path_of(file.name), limits::kJsonBytes);
     if (!text) return add(Code::unread, "it has vanished");
-    if (std::optional<std::string> fault = find_json_fault(std::move(*text)))
+    if (std::optional<std::string> fault = find_json_fault(std::move(*text))) {
       add(Code::bad_metadata, std::move(*fault));
+    }
   } catch (const Error& error) {
     add(Code::unread, error.what());
   }

@@ -121,8 +121,9 @@ class Surveyor {
       if (format_of_folder(listed.folder) != nullptr) names.push_back(listed.prefix);
     }
     for (const auto& [name, file] : files_) {
-      if (!is_hidden(name) && registry().first_with_role(name, FileRole::whole) != nullptr)
+      if (!is_hidden(name) && registry().first_with_role(name, FileRole::whole) != nullptr) {
         names.push_back(name);
+      }
     }
     std::vector<std::string> steps = find_steps_among(names);
     if (steps.empty()) return;
@@ -206,8 +207,9 @@ class Surveyor {
       part.format = part.location.format->traits().name;
       // Those of its files that can be read one by one are left to become parts.
       for (const FileInfo& item : part.location.folder.listing()) {
-        if (registry().first_with_role(item.name, FileRole::whole) == nullptr)
+        if (registry().first_with_role(item.name, FileRole::whole) == nullptr) {
           claim(part, part.prefix + item.name);
+        }
       }
     }
     if (!part.is_main && step_.parts.size() >= kMostPartsKeptOpen) part.checkpoint = nullptr;
@@ -224,8 +226,9 @@ class Surveyor {
       claim(part, part.prefix + name);
     }
     for (const FileInfo& item : part.location.folder.listing()) {
-      if (origin.kind_of_file && is_free(part.prefix + item.name))
+      if (origin.kind_of_file && is_free(part.prefix + item.name)) {
         sort_file_beside(part, *checkpoint, item);
+      }
     }
     part.checkpoint = std::move(checkpoint);
   }
@@ -287,8 +290,9 @@ class Surveyor {
     for (const ListedFolder& listed : tree.folders) {
       for (const std::string& link : step_.folder.store().broken_links(listed.folder.path())) {
         // A part whose index points to it reports the loss itself.
-        if (!pointed_to_.contains(listed.prefix + link))
+        if (!pointed_to_.contains(listed.prefix + link)) {
           pass_over(listed.prefix + link, "it is a link to nothing");
+        }
       }
     }
   }
@@ -336,8 +340,9 @@ class Surveyor {
 
 Step survey_step(const StepLocation& location, const Runtime& runtime) {
   std::shared_ptr<const Checkpoint> main;
-  if (location.main)
+  if (location.main) {
     main = std::make_shared<Checkpoint>(read_checkpoint({&*location.main, 1}, runtime));
+  }
   return survey_step(location, std::move(main), runtime);
 }
 
