@@ -73,7 +73,9 @@ class OtherFileSorter {
     if (marks_training_checkpoint(name) || describes_training(name)) return true;
     if (is_in_step_folder(name)) return true;
     // Megatron describes its checkpoint under this common name.
-    if (name == "metadata.json" && files_.contains("common.pt")) return true;
+    if (name == "metadata.json" && mentions(files_.at(name).content.get(), "\"sharded_backend\"")) {
+      return true;
+    }
     for (std::string folder = parent_of(name); folder != "."; folder = parent_of(folder)) {
       if (training_folders_.contains(folder)) return true;
     }

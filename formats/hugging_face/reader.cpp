@@ -131,13 +131,14 @@ void read_unindexed(CheckpointBuilder& builder, const std::vector<std::string>& 
 
 /// Whether a file that was not read is a copy of the model that `library` loads, or a piece that
 /// cannot stand alone. A further module, such as a value head or an adapter, is neither.
-bool is_passed_over(const std::string& name, Library library) {
-  if (is_model_in_other_format(name)) return true;
+bool is_passed_over(const std::string& name, Library library, bool lists_modules) {
+  if (is_model_in_other_format(name) || safetensors::rank_of_shard(name_of(name))) return true;
   const std::optional<WeightsName> parsed = parse_weights_name(name_of(name));
   if (!parsed) return false;
   const Library owner = library_of_file(name_of(name));
   const bool is_at_top = name == name_of(name);
-  if (!is_at_top) return owner != Library::unknown && is_in_step_folder(name);
+  if (!is_at_top && owner == Library::unknown) return false;
+  if (!is_at_top) return is_in_step_folder(name) || (owner == library && !lists_modules);
   if (parsed->part != WeightsPart::whole) return true;
   return owner != Library::unknown && loads_adapters(owner) == loads_adapters(library);
 }
@@ -160,9 +161,10 @@ void warn_if_index_is_needed(CheckpointBuilder& builder, const std::string& firs
 /// The files that the weights were read through are the folder's own.
 void sort_other_files(Origin& origin, Library library) {
   const std::set<std::string> own(origin.index_files.begin(), origin.index_files.end());
-  origin.kind_of_file = [own, library](const std::string& name) {
+  origin.kind_of_file = [own, library, lists_modules = origin.folder.has_file(kModuleList)](
+                            const std::string& name) {
     if (own.contains(name)) return FileKind::own;
-    return is_passed_over(name, library) ? FileKind::other_weights : FileKind::side;
+    return is_passed_over(name, library, lists_modules) ? FileKind::other_weights : FileKind::side;
   };
 }
 

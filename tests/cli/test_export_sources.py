@@ -6,7 +6,7 @@ import stat
 
 import pytest
 import torch
-from harness import codes, report, snapshot
+from harness import codes, fixture, report, snapshot
 from safetensors.torch import save_file
 from steps import places, said
 
@@ -107,3 +107,16 @@ def test_tensors_without_data_are_named_by_a_writer_too(tmp_path):
     assert "no-data" in codes(
         report("convert", tmp_path / "in.pt", tmp_path / "out", "--to", "dcp")["warnings"]
     )
+
+
+def test_a_reshard_carries_no_copy_of_the_weights_from_a_subfolder(tmp_path, model):
+    shutil.copytree(model, model / "best_model")
+    shutil.copytree(fixture("good/hf_distributed"), model / "sharded")
+    written = report("reshard", model, tmp_path / "out", "--world-size", 2)
+    assert [name for name in snapshot(tmp_path / "out") if name.endswith(".safetensors")] == []
+    assert "best_model/model.safetensors, sharded" in said(written["warnings"], "dropped")
+
+
+def test_megatrons_description_of_its_checkpoint_stays_behind(model):
+    (model / "metadata.json").write_text('{"sharded_backend": "torch_dist"}')
+    assert "metadata.json" in said(export(model)[1], "dropped")
