@@ -10,6 +10,7 @@ import pytest
 import s3
 import torch
 from harness import BUILD, DEMO, digests, fixture, refusal, report, run, snapshot
+from steps import flip, places, two_part_step
 
 DEMO_SUMMARY = "32 tensors of 14.8 KiB in 104 chunks, 13 objects"
 
@@ -43,6 +44,21 @@ def test_the_store_suite_passes_on_a_folder_and_on_s3(tmp_path, port):
 def test_latest_reads_s3(port, demo):
     found = run("latest", "s3://runs/a run+é/", "--deep", env=s3.environment(port))
     assert found.stdout == demo + "\n"
+
+
+def test_a_step_of_several_parts_is_covered_whole_on_s3(tmp_path, port):
+    step, env = two_part_step(tmp_path / "step"), s3.environment(port)
+    remote = s3.upload(port, step, "parts/step-1")
+    run("reshard", step, tmp_path / "local", "--world-size", 3)
+    written = report("reshard", remote, tmp_path / "out", "--world-size", 3, env=env)
+    assert snapshot(tmp_path / "out") == snapshot(tmp_path / "local")
+    assert places(written["warnings"], "dropped") == []
+
+    flip(step / "rng_state_1.pth")
+    s3.upload(port, step, "parts/step-2")
+    listed = report("list", "s3://runs/parts", "--deep", status=1, env=env)["steps"]
+    assert listed[0]["ok"]
+    assert listed[1]["finding"]["file"] == "rng_state_1.pth"
 
 
 def test_get_reads_s3(port, demo):
