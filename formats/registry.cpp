@@ -24,6 +24,7 @@ Registry built_in_registry() {
       unsupported::make_gguf_format,
       rank_files::make_format,
       deepspeed::make_format,
+      deepspeed::make_universal_format,
       safetensors::make_format,
       hugging_face::make_format,
       torch_save::make_format,

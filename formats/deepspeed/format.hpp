@@ -7,5 +7,6 @@
 namespace shardkit::deepspeed {
 
 [[nodiscard]] std::unique_ptr<Format> make_format();
+[[nodiscard]] std::unique_ptr<Format> make_universal_format();
 
 }  // namespace shardkit::deepspeed

@@ -1,368 +1,305 @@
 #include "formats/deepspeed/reader.hpp"
 
 #include <algorithm>
-#include <array>
-#include <map>
 #include <set>
 
-#include "formats/pickle/access.hpp"
-#include "formats/torch_save/importer.hpp"
+#include "formats/deepspeed/fields.hpp"
+#include "formats/deepspeed/flat_arrays.hpp"
+#include "formats/deepspeed/model_files.hpp"
+#include "formats/deepspeed/names.hpp"
 #include "lib/text/format.hpp"
 #include "lib/text/keys.hpp"
-#include "lib/transform/flat_space.hpp"
 
 namespace shardkit::deepspeed {
 namespace {
 
-using pickle::find_item;
 using pickle::get_item;
 using pickle::Kind;
 using pickle::Value;
 using torch_save::Importer;
 using torch_save::PlainTensor;
 
-constexpr std::string_view kBf16Prefix = "bf16_";
-constexpr std::string_view kOptimizerPattern = "zero_pp_rank_#_mp_rank_#_optim_states.pt";
-/// The flat arrays, which all have one layout: the unnamed master weights, then Adam's moments.
-constexpr std::array<std::string_view, 3> kArrays = {"", "exp_avg", "exp_avg_sq"};
-constexpr size_t kMasterWeights = 0;
-
-/// What a parameter or a piece of an array counts for in a file's WorkBudget.
-constexpr size_t kItemCost = 256;
-
-struct OptimizerFileRanks {
-  int64_t rank = 0;
-  int64_t model_parallel_rank = 0;
-};
-
-/// Nothing if it is not the name of an optimizer file.
-std::optional<OptimizerFileRanks> optimizer_file_ranks(std::string_view name) {
-  if (name.starts_with(kBf16Prefix)) name.remove_prefix(kBf16Prefix.size());
-  const std::vector<int64_t> numbers = match_numbers(kOptimizerPattern, name);
-  if (numbers.empty()) return std::nullopt;
-  return OptimizerFileRanks{.rank = numbers[0], .model_parallel_rank = numbers[1]};
-}
-
-struct Param {
-  std::string name;
-  Shape shape;
-};
-
-/// A piece of a flat array. Each rank has one for each parameter group.
-struct Piece {
-  int64_t length = 0;
-  Chunk chunk;
-};
-
-template <class Visit>
-void for_each_item(Value mapping, const Visit& visit) {
-  const std::vector<Value>* items = pickle::mapping_items(mapping);
-  for (size_t i = 0; items != nullptr && i < items->size(); i += 2) {
-    visit((*items)[i], (*items)[i + 1]);
-  }
-}
-
-Value item_or_none(Value mapping, std::string_view key) {
-  const Value* found = find_item(mapping, key);
-  return found != nullptr ? *found : Value();
-}
-
-std::vector<Param> read_params(Value shapes, WorkBudget& budget) {
-  std::vector<Param> params;
-  for_each_item(shapes, [&](Value name, Value shape) {
-    require_key_length(name.text().size());
-    budget.spend(name.text().size() + kItemCost);
-    params.push_back({std::string(name.text()), pickle::to_shape(shape)});
-    if (checked_volume(params.back().shape).value_or(limits::kTensorBytes) >=
-        limits::kTensorBytes) {
-      throw_damage(Code::limit, "{} is past the limit of a tensor's size", quote(name.text()));
+/// A field that a later version adds may move every element, as param_alignment_paddings did.
+void refuse_unknown_fields(Value state) {
+  static const std::set<std::string_view> known = {"base_optimizer_state",
+                                                   "base_optimizer_state_step",
+                                                   "clip_grad",
+                                                   "ds_version",
+                                                   "dynamic_loss_scale",
+                                                   "fp32_flat_groups",
+                                                   "group_paddings",
+                                                   "loss_scaler",
+                                                   "optimizer_state_dict",
+                                                   "overflow",
+                                                   "param_alignment_paddings",
+                                                   "param_slice_mappings",
+                                                   "partition_count",
+                                                   "single_partition_of_fp32_groups",
+                                                   "universal_checkpoint_info",
+                                                   "zero_stage"};
+  for_each_item(state, [&](Value name, Value value) {
+    if (known.contains(name.text()) || is_falsy(value)) return;
+    if (name.is_text("ds_zero_partition_groups")) {
+      throw_cannot_run("it has {}, and the partitions of experts are not supported", name.text());
     }
+    throw_cannot_run("its optimizer has the unknown field {}, which may change the layout",
+                     quote(name.text()));
   });
-  return params;
 }
 
-PlainTensor require_tensor(Value value) {
-  std::optional<PlainTensor> tensor = torch_save::as_plain_tensor(value);
-  if (!tensor || tensor->quantization) {
-    throw_damage("it has {} where a tensor belongs", pickle::describe_kind(value));
+void refuse_nvme(Value root) {
+  const Value zero = item_or_none(item_or_none(root, "ds_config"), "zero_optimization");
+  if (item_or_none(item_or_none(zero, "offload_optimizer"), "device").is_text("nvme")) {
+    throw_cannot_run("its optimizer is offloaded to NVMe, whose swap files are not supported");
   }
-  return std::move(*tensor);
 }
 
 class ZeroReader {
  public:
-  explicit ZeroReader(CheckpointBuilder& builder) : builder_(builder), origin_(builder.origin()) {}
+  explicit ZeroReader(CheckpointBuilder& builder)
+      : builder_(builder), origin_(builder.origin()), job_(std::make_shared<SavedJob>()) {}
 
   void read() {
-    const std::string prefix = find_files();
+    find_files();
     bool all_read = true;
-    for (int rank = 0; rank < world_size_; ++rank) {
-      const IndexFile file{
-          .name = fmt::format("{}zero_pp_rank_{}_mp_rank_00_optim_states.pt", prefix, rank)};
+    for (int rank = 0; rank < job_->world_size; ++rank) {
+      const IndexFile file{.name = optimizer_file_name(job_->is_bf16, rank)};
       const auto read_file = [&](Importer& importer) { read_optimizer(importer, rank); };
       const bool was_read = torch_save::import_file(builder_, file, rank, read_file);
       all_read = all_read && was_read;
     }
-    origin_.world_size = world_size_;
-    origin_.likely_writer = fmt::format("DeepSpeed ZeRO-{}", stage_);
-    if (!all_read) return;
+    origin_.world_size = job_->world_size;
+    origin_.likely_writer = fmt::format("DeepSpeed ZeRO-{}", job_->stage);
+    ModelFiles model_files(builder_, *job_);
+    if (!all_read || !model_files.read()) return;
 
-    // Under stage 3 each rank has a model file; under the others there is one for all.
-    for (int rank = 0; rank < (stage_ == 3 ? world_size_ : 1); ++rank) {
-      const IndexFile file{.name = (stage_ == 3 ? fmt::format("zero_pp_rank_{}_", rank) : "") +
-                                   "mp_rank_00_model_states.pt"};
-      // The file also has the working copy of the weights, in the dtype that the job computes in.
-      origin_.partly_read_files.insert(file.name);
-      const auto read_file = [&](Importer& importer) { read_model(importer, rank); };
-      const bool was_read = torch_save::import_file(builder_, file, rank, read_file);
-      all_read = all_read && was_read;
-    }
-    if (!all_read) return;
-
-    for (size_t array = 0; array < kArrays.size(); ++array) {
-      if (!dtypes_[array]) continue;
-      if (stage_ == 3) {
-        place_stage_3(array);
-      } else {
-        place_stage_1_or_2(array);
-      }
-    }
-    add_tied_names();
+    match_groups();
+    for (const std::string& state : states_) place(state);
+    model_files.add_tied_names();
+    job_->entry_count = builder_.entries_of_origin().size();
+    origin_.extras = job_;
   }
 
  private:
-  /// Sets the world size from the listing, and returns what the optimizer files' names start with.
-  std::string find_files() {
-    std::string prefix;
+  /// What the optimizer files say of one flat group.
+  struct StoredGroup {
+    std::vector<FlatArray> arrays;  ///< The master weights come first.
+    std::vector<int64_t> gaps;
+    bool uses_muon = false;
+  };
+
+  void find_files() {
     for (const FileInfo& file : origin_.folder.listing()) {
-      const std::optional<OptimizerFileRanks> ranks = optimizer_file_ranks(file.name);
-      if (!ranks) continue;
-      if (ranks->rank < limits::kRanks) {
-        world_size_ = std::max(world_size_, static_cast<int>(ranks->rank + 1));
+      if (file.is_folder && file.name == "offloaded_tensors") {
+        throw_cannot_run("{} has tensors that were offloaded to NVMe, which is not supported",
+                         printable(origin_.path));
       }
-      prefix = file.name.starts_with(kBf16Prefix) ? kBf16Prefix : "";
+      const std::optional<OptimizerFile> parsed = parse_optimizer_file(file.name);
+      if (!parsed) continue;
+      if (parsed->rank < limits::kRanks) {
+        job_->world_size = std::max(job_->world_size, static_cast<int>(parsed->rank + 1));
+      }
+      job_->is_bf16 = parsed->is_bf16;
     }
-    return prefix;
+  }
+
+  void note_obstacle(std::string obstacle) {
+    if (job_->obstacle.empty()) job_->obstacle = std::move(obstacle);
+  }
+
+  void read_stage(Value state) {
+    const Value stage = item_or_none(state, "zero_stage");
+    job_->has_bf16_optimizer = stage.is(Kind::none);
+    const int64_t number = job_->has_bf16_optimizer
+                               ? 1
+                               : (stage.is_object() ? stage.arguments(1)[0] : stage).integer();
+    if (number < 1 || number > 3) throw_cannot_run("ZeRO stage {} is not supported", number);
+    if (has_groups_ && number != job_->stage) {
+      throw_damage(Code::record_mismatch, "it is of stage {}, and an earlier file of stage {}",
+                   number, job_->stage);
+    }
+    job_->stage = number;
+  }
+
+  /// If the last ranks' files are missing, only the partition count shows it.
+  void read_world_size(Value counts) {
+    const std::vector<Value> each = counts.is_sequence() ? counts.items() : std::vector{counts};
+    for (const Value& count : each) {
+      if (count.integer() != each[0].integer()) {
+        throw_cannot_run("its partition_count differs by group, as that of experts does");
+      }
+      if (count.integer() < job_->world_size || count.integer() > limits::kRanks) {
+        throw_cannot_run("it is one of {} partitions, but the folder has {} ranks", count.integer(),
+                         job_->world_size);
+      }
+      job_->world_size = static_cast<int>(count.integer());
+    }
   }
 
   void read_optimizer(Importer& importer, int rank) {
+    refuse_nvme(importer.archive().root());
     const Value state = get_item(importer.archive().root(), "optimizer_state_dict");
-    const Value stage = get_item(state, "zero_stage");
-    stage_ = (stage.is_object() ? stage.arguments(1)[0] : stage).integer();
-    if (stage_ < 1 || stage_ > 3) throw_cannot_run("ZeRO stage {} is not supported", stage_);
-    // If the last ranks' files are missing, only the partition count shows it.
-    const Value counts = get_item(state, "partition_count");
-    for (const Value& count : counts.is_sequence() ? counts.items() : std::vector{counts}) {
-      if (count.integer() < world_size_ || count.integer() > limits::kRanks) {
-        throw_cannot_run("it is one of {} partitions, but the folder has {} ranks", count.integer(),
-                         world_size_);
-      }
-      world_size_ = static_cast<int>(count.integer());
+    refuse_unknown_fields(state);
+    read_stage(state);
+    read_world_size(get_item(state, "partition_count"));
+    for (const Value& global : importer.archive().globals()) {
+      if (global.is_named("fragment_address")) job_->fragment_module = global.module();
     }
 
-    for (const Value& flat :
-         get_item(state, stage_ == 3 ? "fp32_flat_groups" : "single_partition_of_fp32_groups")
-             .sequence()) {
-      add_piece(importer, kMasterWeights, rank, flat);
+    const std::vector<Value>& masters =
+        get_item(state, job_->is_stage_3() ? "fp32_flat_groups" : "single_partition_of_fp32_groups")
+            .sequence();
+    if (has_groups_ && masters.size() != groups_.size()) {
+      throw_damage(Code::record_mismatch, "it has {} flat groups, and an earlier file has {}",
+                   masters.size(), groups_.size());
     }
+    has_groups_ = true;
+    groups_.resize(masters.size());
     const Value inner =
-        item_or_none(state, stage_ == 3 ? "optimizer_state_dict" : "base_optimizer_state");
-    const auto add_moments = [&](Value of_group) {
-      for (size_t array = kMasterWeights + 1; array < kArrays.size(); ++array) {
-        if (const Value* moment = find_item(of_group, kArrays[array])) {
-          add_piece(importer, array, rank, *moment);
+        item_or_none(state, job_->is_stage_3() ? "optimizer_state_dict" : "base_optimizer_state");
+    const std::vector<Value> states = states_by_group(inner, groups_.size());
+    for (size_t group = 0; group < groups_.size(); ++group) {
+      add_piece(importer, group, "", rank, require_tensor(masters[group]));
+    }
+    for (size_t group = 0; group < groups_.size(); ++group) {
+      for_each_item(states[group], [&](Value name, Value value) {
+        read_state(importer, group, std::string(name.text()), rank, value);
+      });
+    }
+    if (rank == 0) read_settings(importer, state, inner);
+  }
+
+  void read_state(Importer& importer, size_t group, const std::string& name, int rank,
+                  Value value) {
+    const std::optional<PlainTensor> tensor = torch_save::as_plain_tensor(value);
+    if (name == "step") {
+      if (rank == 0 && !has_step_) importer.add_whole({"optim", "step"}, value);
+      has_step_ = true;
+    } else if (tensor && !tensor->shape.empty() && !name.empty()) {
+      add_piece(importer, group, name, rank, *tensor);
+    } else if (rank == 0 && !value.is(Kind::none)) {
+      importer.add_whole({"optim", "group_state", std::to_string(group), name}, value);
+    }
+  }
+
+  void read_settings(Importer& importer, Value state, Value inner) {
+    if (inner.is_sequence()) note_obstacle("it was saved with elastic_checkpoint");
+    if (const Value* step = pickle::find_item(state, "base_optimizer_state_step")) {
+      if (!has_step_) importer.add_whole({"optim", "step"}, *step);
+    }
+    if (const Value* settings = pickle::find_item(inner, "param_groups")) {
+      importer.add_whole({"optim", "param_groups"}, *settings);
+      const std::vector<Value>& each = settings->sequence();
+      for (size_t group = 0; group < std::min(each.size(), groups_.size()); ++group) {
+        groups_[group].uses_muon = !is_falsy(item_or_none(each[group], "use_muon"));
+      }
+    }
+    const Value gaps = item_or_none(state, "param_alignment_paddings");
+    if (is_falsy(gaps)) return;
+    for (size_t group = 0; group < groups_.size(); ++group) {
+      for (const Value& gap : gaps.sequence(groups_.size())[group].sequence()) {
+        importer.archive().budget().spend(sizeof(int64_t));
+        if (gap.integer() < 0 || gap.integer() > kMiB) {
+          throw_damage("its param_alignment_paddings has {}", gap.integer());
         }
+        groups_[group].gaps.push_back(gap.integer());
       }
-      const Value* step = find_item(of_group, "step");
-      if (step != nullptr && rank == 0 && !has_step_) {
-        has_step_ = true;
-        importer.add_whole({"optim", "step"}, *step);
-      }
-    };
-    // An elastic checkpoint has a list of the groups' states in place of a state dict.
-    if (inner.is_sequence()) std::for_each(inner.items().begin(), inner.items().end(), add_moments);
-    std::map<int64_t, Value> by_group;
-    for_each_item(item_or_none(inner, "state"),
-                  [&](Value group, Value of_group) { by_group[group.integer()] = of_group; });
-    for (const auto& [group, of_group] : by_group) add_moments(of_group);
-    const Value* groups = find_item(inner, "param_groups");
-    if (groups != nullptr && rank == 0) {
-      importer.add_whole({"optim", "param_groups"}, *groups);
     }
   }
 
-  void add_piece(Importer& importer, size_t array, int rank, Value value) {
-    const PlainTensor tensor = require_tensor(value);
-    if (tensor.shape.size() != 1 || tensor.shape[0] > limits::kTensorBytes ||
-        dtypes_[array].value_or(tensor.dtype) != tensor.dtype) {
-      throw_cannot_run("its partitions are not flat tensors of one dtype, which is not supported");
-    }
+  void add_piece(Importer& importer, size_t group, const std::string& state, int rank,
+                 const PlainTensor& tensor) {
+    constexpr size_t kMostStates = 64;
     importer.archive().budget().spend(kItemCost);
-    dtypes_[array] = tensor.dtype;
-    pieces_[array][rank].push_back({tensor.shape[0], importer.tensor_chunk(tensor)});
-  }
-
-  void read_model(Importer& importer, int rank) {
-    const Value root = importer.archive().root();
-    WorkBudget& budget = importer.archive().budget();
-    std::map<std::string_view, Value> fragments;
-    for_each_item(item_or_none(root, "frozen_param_fragments"),
-                  [&](Value name, Value value) { fragments[name.text()] = value; });
-    for (const Param& param : read_params(item_or_none(root, "frozen_param_shapes"), budget)) {
-      if (!fragments.contains(param.name)) {
-        throw_damage("the frozen parameter {} has no data", quote(param.name));
-      }
-      add_frozen(importer, param, fragments[param.name], rank);
+    if (std::ranges::count(states_, state) == 0) states_.push_back(state);
+    if (states_.size() > kMostStates) {
+      throw_damage(Code::limit, "its optimizer has more than {} kinds of state", kMostStates);
     }
-    if (rank > 0) return;
-
-    for (const Value& group : get_item(root, "param_shapes").sequence()) {
-      groups_.push_back(read_params(group, budget));
-    }
-    for_each_item(item_or_none(root, "shared_params"), [&](Value tied, Value stored) {
-      budget.spend(tied.text().size() + stored.text().size());
-      tied_.emplace_back(tied.text(), stored.text());
-    });
-    std::set<std::string_view> buffers;
-    if (const Value names = item_or_none(root, "buffer_names"); names.is_sequence()) {
-      for (const Value& name : names.items()) buffers.insert(name.text());
-    }
-    for_each_item(item_or_none(root, "module"), [&](Value name, Value value) {
-      if (buffers.contains(name.text())) {
-        importer.add_whole({"model", std::string(name.text())}, value);
-      }
-    });
-    // The rest is the training state, and whatever the user passed as client_state.
-    static const std::set<std::string_view> described = {
-        "module",       "buffer_names",        "optimizer",
-        "param_shapes", "frozen_param_shapes", "frozen_param_fragments",
-        "shared_params"};
-    for_each_item(root, [&](Value name, Value value) {
-      if (name.is(Kind::text) && !described.contains(name.text())) {
-        importer.add_whole({std::string(name.text())}, value);
-      }
-    });
-  }
-
-  void add_frozen(Importer& importer, const Param& param, Value value, int rank) {
-    if (stage_ != 3) {
-      importer.add_whole({"model", param.name}, value);
+    std::vector<FlatArray>& arrays = groups_[group].arrays;
+    auto array = std::ranges::find(arrays, state, &FlatArray::state);
+    if (array == arrays.end())
+      array = arrays.insert(array, {.state = state, .dtype = tensor.dtype});
+    if (tensor.shape.size() != 1 || tensor.shape[0] > limits::kTensorBytes ||
+        tensor.dtype != array->dtype || tensor.quantization) {
+      array->is_irregular = true;
       return;
     }
-    const PlainTensor fragment = require_tensor(value);
-    if (fragment.shape.size() != 1) {
-      throw_damage("the fragment of {} is not flat", quote(param.name));
+    array->pieces.resize(rank + 1);
+    array->pieces[rank] = {tensor.shape[0], importer.tensor_chunk(tensor)};
+  }
+
+  void match_groups() {
+    if (job_->groups.size() != groups_.size()) {
+      throw_cannot_run(
+          "{} has {} flat groups and param_shapes for {}; this layout is not supported",
+          printable(origin_.path), groups_.size(), job_->groups.size());
     }
-    FlatSpace space;
-    space.append(fragment.shape[0], importer.tensor_chunk(fragment));
-    carve_partition(space, declare(param, kMasterWeights, fragment.dtype), /*flat_begin=*/0, rank);
+    for (size_t number = 0; number < groups_.size(); ++number) {
+      FlatGroup& group = job_->groups[number];
+      for (FlatArray& array : groups_[number].arrays) array.pieces.resize(job_->world_size);
+      group.length_on_rank_0 = groups_[number].arrays[0].pieces[0].length;
+      group.gaps = groups_[number].gaps;
+      if (!group.gaps.empty() && group.gaps.size() != group.params.size()) {
+        throw_cannot_run("{}: param_alignment_paddings and param_shapes differ in length",
+                         printable(origin_.path));
+      }
+    }
   }
 
-  size_t declare(const Param& param, size_t array, DType dtype) {
-    const NestingPath path = array == kMasterWeights ? NestingPath{"model", param.name}
-                                                     : NestingPath{"optim", "state", param.name,
-                                                                   std::string(kArrays[array])};
-    TensorTraits traits;
-    if (!param.shape.empty()) traits.split_dim = 0;
-    return builder_.declare(
-        Entry({.key = join_path(path), .dtype = dtype, .shape = param.shape}, path, traits),
-        /*file=*/"");
+  void place(const std::string& state) {
+    bool is_unread = false;
+    for (size_t number = 0; number < groups_.size(); ++number) {
+      const StoredGroup& stored = groups_[number];
+      const auto array = std::ranges::find(stored.arrays, state, &FlatArray::state);
+      if (array == stored.arrays.end()) continue;
+      FlatGroup& group = job_->groups[number];
+      if (stored.uses_muon && !job_->is_stage_3()) {
+        note_obstacle("under stages 1 and 2, Muon's momentum is not partitioned");
+      }
+      if (!place_array(builder_, *job_, group, *array, stored.uses_muon)) {
+        if (state.empty()) throw_misfit(number);
+        is_unread = true;
+      } else if (!state.empty()) {
+        group.states.push_back(state);
+      }
+    }
+    if (is_unread) leave_unread(state);
   }
 
-  /// ZeRO-3 splits every parameter by itself, into equal pieces with padding in the last.
-  void carve_partition(const FlatSpace& space, size_t entry, int64_t flat_begin, int rank) {
-    const int64_t count = volume(builder_.so_far().entries()[entry].shape);
-    const int64_t step = ceil_div(count, world_size_);
-    space.carve(builder_, entry,
-                {.flat_begin = flat_begin,
-                 .tensor_begin = rank * step,
-                 .length = std::clamp<int64_t>(count - rank * step, 0, step)});
-  }
-
-  [[noreturn]] void throw_misfit(size_t array, int64_t stored, int64_t needed) const {
+  [[noreturn]] void throw_misfit(size_t group) const {
     throw_cannot_run(
-        "{}: the partitions of {} hold {} elements where param_shapes needs {}; this ZeRO layout "
-        "is not supported",
-        printable(origin_.path), array == kMasterWeights ? "the master weights" : kArrays[array],
-        stored, needed);
+        "{}: the partitions of the master weights of group {} do not fit param_shapes; this ZeRO "
+        "layout is not supported",
+        printable(origin_.path), group);
   }
 
-  void place_stage_3(size_t array) {
-    for (int rank = 0; rank < world_size_; ++rank) {
-      FlatSpace space;
-      for (const Piece& piece : pieces_[array][rank]) space.append(piece.length, piece.chunk);
-      int64_t at = 0;
-      for (const std::vector<Param>& group : groups_) {
-        for (const Param& param : group) {
-          carve_partition(space, declare(param, array, *dtypes_[array]), at, rank);
-          at += ceil_div(volume(param.shape), world_size_);
-        }
-      }
-      if (at != space.size()) throw_misfit(array, space.size(), at);
-    }
-  }
-
-  /// ZeRO-1 and 2 flatten a whole group, pad it to a multiple of twice the ranks, and split that.
-  void place_stage_1_or_2(size_t array) {
-    for (size_t group = 0; group < groups_.size(); ++group) {
-      FlatSpace space;
-      for (int rank = 0; rank < world_size_; ++rank) {
-        const std::vector<Piece>& pieces = pieces_[array][rank];
-        if (pieces.size() == groups_.size()) {
-          space.append(pieces[group].length, pieces[group].chunk);
-        }
-      }
-      int64_t at = 0;
-      for (const Param& param : groups_[group]) {
-        space.carve(builder_, declare(param, array, *dtypes_[array]),
-                    {.flat_begin = at, .length = volume(param.shape)});
-        at += volume(param.shape);
-      }
-      const int64_t alignment = 2 * int64_t{world_size_};
-      if (space.size() < at || round_up(space.size(), alignment) != round_up(at, alignment)) {
-        throw_misfit(array, space.size(), at);
-      }
-    }
-  }
-
-  /// A tied parameter is a second entry over the same chunks.
-  void add_tied_names() {
-    for (const auto& [tied, stored] : tied_) {
-      const NestingPath path{"model", tied};
-      const Entry* original = builder_.so_far().find("model." + stored);
-      if (original == nullptr || builder_.so_far().find(join_path(path)) != nullptr) continue;
-      builder_.add_entry(original->copied_to(path));
+  /// Such a state, as an 8-bit optimizer has for each block, leaves the weights as readable as
+  /// ever.
+  void leave_unread(const std::string& state) {
+    const std::string reason =
+        fmt::format("the optimizer's {} does not have one value for each element", quote(state));
+    note_obstacle(reason);
+    builder_.report(make_finding(Code::unread, {.message = reason + ", and has no key"}),
+                    {.prefix = "optim."});
+    for (int rank = 0; rank < job_->world_size; ++rank) {
+      origin_.partly_read_files.insert(optimizer_file_name(job_->is_bf16, rank));
     }
   }
 
   CheckpointBuilder& builder_;
   Origin& origin_;
-  int world_size_ = 1;
-  int64_t stage_ = 2;
+  std::shared_ptr<SavedJob> job_;
+  bool has_groups_ = false;
   bool has_step_ = false;
-  std::array<std::optional<DType>, kArrays.size()> dtypes_;
-  std::array<std::map<int, std::vector<Piece>>, kArrays.size()> pieces_;
-  std::vector<std::vector<Param>> groups_;
-  std::vector<std::pair<std::string, std::string>> tied_;
+  std::vector<StoredGroup> groups_;
+  std::vector<std::string> states_;  ///< The names of all arrays, as they first came.
 };
 
 }  // namespace
 
-bool is_optimizer_file(const std::string& name) { return optimizer_file_ranks(name).has_value(); }
-
-bool shows_model_parallelism(const std::string& name) {
-  if (name.ends_with("states.pt") &&
-      (name.find("expert_") != std::string::npos || name.starts_with("layer_"))) {
-    return true;
-  }
-  const std::optional<OptimizerFileRanks> ranks = optimizer_file_ranks(name);
-  return ranks && ranks->model_parallel_rank != 0;
-}
-
 void read_folder(CheckpointBuilder& builder) {
   builder.origin().kind_of_file = [](const std::string& name) {
-    return is_optimizer_file(name) || name.ends_with("_model_states.pt") ? FileKind::own
-                                                                         : FileKind::side;
+    return is_optimizer_file(name) || is_model_file(name) ? FileKind::own : FileKind::side;
   };
   ZeroReader(builder).read();
 }

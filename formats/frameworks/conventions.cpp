@@ -25,7 +25,9 @@ bool is_dp_reshardable(const Entry& entry) {
 
 Conventions make_conventions() {
   return {
-      .pointer_files = {"latest", "latest_checkpointed_iteration.txt"},
+      .pointer_files = {"latest", "latest_checkpointed_iteration.txt", "latest_universal"},
+      // DeepSpeed takes the run's folder, and reads the tag from its pointer.
+      .loaded_through_pointer = {"*mp_rank_#_model_states.pt"},
       .step_folders = step_folders,
       .step_words = {"step", "steps", "iter", "iteration", "epoch", "ep", "checkpoint", "ckpt"},
       .step_files = {"*.pth.tar"},

@@ -1,7 +1,5 @@
 #include "formats/torch_save/archive_set.hpp"
 
-#include <map>
-
 #include "formats/pickle/access.hpp"
 #include "formats/pickle/encode.hpp"
 #include "formats/torch_save/zip_writer.hpp"
@@ -9,20 +7,77 @@
 
 namespace shardkit::torch_save {
 
+namespace {
+
+/// The CRC of `count` zero bytes, by doubling.
+uint32_t crc_of_zeros(int64_t count) {
+  if (count == 0) return 0;
+  const uint32_t half = crc_of_zeros(count / 2);
+  const uint32_t even = join_crcs(half, half, count / 2);
+  return count % 2 == 0 ? even : crc_of(std::string_view("\0", 1), even);
+}
+
+std::shared_ptr<const Readable> part_of(const Archive& archive, ByteRange bytes) {
+  auto part = std::make_shared<Splice>();
+  part->append(archive.content(), bytes);
+  return part;
+}
+
+}  // namespace
+
 /// What the plan's callbacks need after the set is gone.
 struct ArchiveSet::Layouts {
+  /// A member that holds many stretches. Its CRC is the sum of a term for each.
+  struct Joined {
+    int64_t header_offset = 0;
+    int64_t data_end = 0;
+    uint32_t crc = 0;
+
+    void add_term(ByteRange part, uint32_t crc_of_part) {
+      crc ^= join_crcs(crc_of_part, 0, data_end - part.offset - part.length);
+    }
+  };
   struct File {
     zip::Layout zip;
     int64_t directory_offset = 0;
+    std::map<uint32_t, Joined> joined;  ///< By member.
   };
-  struct Framed {
+  struct Place {
     uint32_t file = 0;
-    size_t member = 0;
+    uint32_t member = kNone;  ///< None for an excerpt, whose CRC is known beforehand.
   };
 
+  [[nodiscard]] Frame frame(size_t slot, uint32_t crc) const {
+    const File& file = files.at(places[slot].file);
+    if (file.joined.contains(places[slot].member)) return {};
+    return {.head = file.zip.header(places[slot].member, crc)};
+  }
+
+  void finish(const CopyResult& result, Writable& output) {
+    for (size_t slot = 0; slot < places.size(); ++slot) {
+      const Place& place = places[slot];
+      if (place.member == kNone) continue;
+      File& file = files.at(place.file);
+      if (const auto joined = file.joined.find(place.member); joined != file.joined.end()) {
+        joined->second.add_term(result.stored[slot], result.crcs[slot]);
+      } else {
+        file.zip.set_crc(place.member, result.crcs[slot]);
+      }
+    }
+    for (auto& [number, file] : files) {
+      for (const auto& [member, joined] : file.joined) {
+        file.zip.set_crc(member, joined.crc);
+        output.write_bytes(number, joined.header_offset, file.zip.header(member, joined.crc));
+      }
+      output.write_bytes(number, file.directory_offset, file.zip.directory());
+    }
+  }
+
   std::map<uint32_t, File> files;
-  std::map<size_t, Framed> by_slot;
+  std::vector<Place> places;  ///< By slot.
 };
+
+ArchiveSet::ArchiveSet(CopyPlan& plan) : plan_(plan), layouts_(std::make_shared<Layouts>()) {}
 
 pickle::Value ArchiveSet::add(pickle::Document& document, PlainTensor tensor, Storage storage) {
   const std::string key = next_key();
@@ -39,6 +94,16 @@ pickle::Value ArchiveSet::tensor(pickle::Document& document, const Entry& entry,
                   .entry = &entry,
                   .box = box.copy(),
                   .dtype = like.dtype};
+  return add(document, std::move(like), std::move(storage));
+}
+
+pickle::Value ArchiveSet::flat_tensor(pickle::Document& document, std::vector<Stretch> stretches,
+                                      PlainTensor like) {
+  like.shape = {0};
+  for (const Stretch& stretch : stretches) like.shape[0] += stretch.length;
+  Storage storage{.size = like.shape[0] * element_bytes(like.dtype),
+                  .dtype = like.dtype,
+                  .stretches = std::move(stretches)};
   return add(document, std::move(like), std::move(storage));
 }
 
@@ -75,72 +140,121 @@ void ArchiveSet::adopt_record(Archive& archive, ChunkRef chunk) {
 }
 
 void ArchiveSet::adopt_file(Archive& archive) {
+  adopt(archive,
+        [&](const Checksummed& data) { return Storage{.content = part_of(archive, data.bytes)}; });
+}
+
+uint32_t ArchiveSet::find_record(const Checkpoint& source, const std::string& name,
+                                 int64_t offset) {
+  if (records_.empty()) {
+    for (uint32_t number = 0; number < source.record_count(); ++number) {
+      const Record& record = source.record(number);
+      if (!record.bare || record.stored.length == 0) continue;
+      records_[{source.file(record.file).name, record.stored.offset}] = number;
+    }
+  }
+  const auto found = records_.find({name, offset});
+  return found != records_.end() ? found->second : kNone;
+}
+
+void ArchiveSet::adopt_file(Archive& archive, const Checkpoint& source, const std::string& name) {
   adopt(archive, [&](const Checksummed& data) {
-    auto part = std::make_shared<Splice>();
-    part->append(archive.content(), data.bytes);
-    return Storage{.content = std::move(part)};
+    Storage storage{.content = part_of(archive, data.bytes)};
+    if (data.crc != 0) {
+      storage.provenance = std::make_shared<Provenance>(
+          Provenance{name, data, find_record(source, name, data.bytes.offset)});
+    }
+    return storage;
   });
 }
 
+ArchiveSet::Taken& ArchiveSet::taken_from(const Entry& entry, DType dtype) {
+  const auto [found, is_new] = taken_.try_emplace(&entry);
+  if (is_new) {
+    found->second.item = {.entry = &entry, .dtype = dtype, .boxes = BoxList(entry.shape.size())};
+  }
+  return found->second;
+}
+
+void ArchiveSet::place(uint32_t file, uint32_t member, const Storage& storage) {
+  std::string header = layouts_->files[file].zip.header(member, storage.crc);
+  if (storage.content) {
+    plan_.append(file, std::move(header));
+    plan_.append(file, storage.content, storage.provenance);
+  } else if (storage.box) {
+    // A box's CRC is known only after the copy, so its header is written then, as its frame.
+    Taken& taken = taken_from(*storage.entry, storage.dtype);
+    taken.item.boxes.push_back(*storage.box);
+    taken.slots.push_back(plan_.place_slot(file, storage.size, header.size()));
+    taken.members.push_back(member);
+  } else if (storage.entry != nullptr) {
+    plan_.append(file, std::move(header));
+    Taken& taken = taken_from(*storage.entry, storage.entry->dtype);
+    taken.item.excerpts.push_back(storage.excerpt);
+    taken.slots.push_back(plan_.place_slot(file, storage.size));
+    taken.members.push_back(kNone);
+  } else {
+    int64_t& end = plan_.files[file].size;
+    layouts_->files[file].joined[member] = {.header_offset = end,
+                                            .data_end = end + std::ssize(header) + storage.size};
+    end += std::ssize(header);
+    place_stretches(file, member, storage);
+  }
+}
+
+void ArchiveSet::place_stretches(uint32_t file, uint32_t member, const Storage& storage) {
+  const int64_t width = element_bytes(storage.dtype);
+  for (const Stretch& stretch : storage.stretches) {
+    if (stretch.length == 0) continue;
+    if (stretch.entry == nullptr) {
+      const ByteRange zeros{plan_.files[file].size, stretch.length * width};
+      layouts_->files[file].joined[member].add_term(zeros, crc_of_zeros(zeros.length));
+      plan_.append(file, std::make_shared<Zeros>(zeros.length));
+      continue;
+    }
+    Taken& taken = taken_from(*stretch.entry, storage.dtype);
+    for (const Box& box :
+         boxes_of_flat_range(stretch.entry->shape, stretch.begin, stretch.begin + stretch.length)) {
+      taken.item.boxes.push_back(box);
+      taken.slots.push_back(plan_.place_slot(file, volume(box.sizes) * width));
+      taken.members.push_back(member);
+    }
+  }
+}
+
 void ArchiveSet::end_file(std::string name, pickle::Value root) {
-  if (!layouts_) layouts_ = std::make_shared<Layouts>();
   const uint32_t file = plan_.add_file(std::move(name));
   Layouts::File& layout = layouts_->files[file];
   // This budget can be generous, since each part of `root` was decoded within one of its own.
   WorkBudget budget(limits::kIndexBytes / 64, "the pickle");
   plan_.append(file, layout.zip.add_preamble(pickle::encode(root, budget)));
-  for (size_t i = first_of_file_; i < storages_.size(); ++i) {
-    Storage& storage = storages_[i];
-    storage.member =
-        layout.zip.add(fmt::format("data/{}", i - first_of_file_), storage.size, storage.crc);
-    std::string header = layout.zip.header(storage.member, storage.crc);
-    // A box's CRC is known only after the copy, so its header is written then, as its frame.
-    const size_t head_bytes = storage.box ? header.size() : 0;
-    if (!storage.box) plan_.append(file, std::move(header));
-    if (storage.content) {
-      plan_.append(file, storage.content);
-    } else {
-      storage.slot = plan_.place_slot(file, storage.size, head_bytes);
-    }
+  for (size_t i = 0; i < storages_.size(); ++i) {
+    const Storage& storage = storages_[i];
+    const size_t member = layout.zip.add(fmt::format("data/{}", i), storage.size, storage.crc);
+    place(file, static_cast<uint32_t>(member), storage);
   }
   layout.directory_offset = plan_.files[file].size;
   plan_.files[file].size += std::ssize(layout.zip.directory());
-  first_of_file_ = storages_.size();
-}
-
-void ArchiveSet::add_items(const std::vector<const Storage*>& storages) {
-  const Storage& first = *storages[0];
-  CopyItem& item = plan_.add_item(*first.entry, first.box ? first.dtype : first.entry->dtype);
-  for (const Storage* storage : storages) {
-    if (storage->box) {
-      item.boxes.push_back(*storage->box);
-      layouts_->by_slot[plan_.slots.size()] = {storage->slot.file, storage->member};
-    } else {
-      item.excerpts.push_back(storage->excerpt);
-    }
-    plan_.slots.push_back(storage->slot);
-  }
+  storages_.clear();
 }
 
 void ArchiveSet::finish() {
-  // Entries lie in one array, so their addresses give the checkpoint's order.
-  std::map<const Entry*, std::vector<const Storage*>> by_entry;
-  for (const Storage& storage : storages_) {
-    if (storage.entry != nullptr) by_entry[storage.entry].push_back(&storage);
+  layouts_->places.resize(plan_.slots.size());
+  for (auto& [entry, taken] : taken_) {
+    taken.item.first_slot = plan_.slots.size();
+    plan_.items.push_back(std::move(taken.item));
+    for (size_t i = 0; i < taken.slots.size(); ++i) {
+      plan_.slots.push_back(taken.slots[i]);
+      layouts_->places.push_back({taken.slots[i].file, taken.members[i]});
+    }
   }
-  for (const auto& [entry, storages] : by_entry) add_items(storages);
+  taken_.clear();
 
   plan_.frame = [layouts = layouts_](const CopyItem& item, size_t index, uint32_t crc) {
-    const Layouts::Framed& framed = layouts->by_slot.at(item.first_slot + index);
-    return Frame{.head = layouts->files.at(framed.file).zip.header(framed.member, crc)};
+    return layouts->frame(item.first_slot + index, crc);
   };
   plan_.finish = [layouts = layouts_](const CopyResult& result, Writable& files) {
-    for (const auto& [slot, framed] : layouts->by_slot) {
-      layouts->files.at(framed.file).zip.set_crc(framed.member, result.crcs[slot]);
-    }
-    for (const auto& [file, layout] : layouts->files) {
-      files.write_bytes(file, layout.directory_offset, layout.zip.directory());
-    }
+    layouts->finish(result, files);
   };
 }
 

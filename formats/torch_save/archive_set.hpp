@@ -1,23 +1,34 @@
 #pragma once
 
-#include <deque>
 #include <functional>
+#include <map>
 
 #include "formats/torch_save/archive.hpp"
 #include "lib/copy/copy_plan.hpp"
 
 namespace shardkit::torch_save {
 
+/// Elements [begin, begin + length) of an entry in row-major order, or zeros if there is no entry.
+struct Stretch {
+  const Entry* entry = nullptr;
+  int64_t begin = 0;
+  int64_t length = 0;
+};
+
 /// Plans whole torch.save files. For each: make the values, build the pickle around them, and call
 /// end_file(). Then finish() gives the plan its items.
 class ArchiveSet {
  public:
-  explicit ArchiveSet(CopyPlan& plan) : plan_(plan) {}
+  explicit ArchiveSet(CopyPlan& plan);
 
   /// A tensor that the engine will fill with `box` of `entry`. `like` gives its dtype, scale,
   /// device and requires_grad.
   [[nodiscard]] pickle::Value tensor(pickle::Document& document, const Entry& entry, BoxView box,
                                      PlainTensor like);
+
+  /// A tensor of one dim that holds the stretches end to end. Their entries have `like`'s dtype.
+  [[nodiscard]] pickle::Value flat_tensor(pickle::Document& document,
+                                          std::vector<Stretch> stretches, PlainTensor like);
 
   /// A small tensor with the given elements.
   [[nodiscard]] pickle::Value literal_tensor(pickle::Document& document, PlainTensor like,
@@ -29,12 +40,16 @@ class ArchiveSet {
   /// The same for an archive that is a whole file.
   void adopt_file(Archive& archive);
 
+  /// The same for the file `name` of `source`, whose storages are checked as they are copied.
+  void adopt_file(Archive& archive, const Checkpoint& source, const std::string& name);
+
   void end_file(std::string name, pickle::Value root);
 
   void finish();
 
  private:
-  /// The data of one zip member: a box of an entry, an excerpt of its record, or `content`.
+  /// The data of one zip member: a box of an entry, an excerpt of its record, `content`, or else
+  /// `stretches`.
   struct Storage {
     int64_t size = 0;
     uint32_t crc = 0;
@@ -43,20 +58,31 @@ class ArchiveSet {
     DType dtype = DType::uint8;
     Excerpt excerpt;
     std::shared_ptr<const Readable> content;
-    // Known once its file is laid out.
-    Slot slot;
-    size_t member = 0;
+    std::shared_ptr<const Provenance> provenance;
+    std::vector<Stretch> stretches;
+  };
+  /// What the files so far take from one entry.
+  struct Taken {
+    CopyItem item;
+    std::vector<Slot> slots;
+    std::vector<uint32_t> members;  ///< For each slot, the zip member that it lies in.
   };
   struct Layouts;
 
-  std::string next_key() const { return std::to_string(storages_.size() - first_of_file_); }
+  std::string next_key() const { return std::to_string(storages_.size()); }
   pickle::Value add(pickle::Document& document, PlainTensor tensor, Storage storage);
   void adopt(Archive& archive, const std::function<Storage(const Checksummed&)>& describe);
-  void add_items(const std::vector<const Storage*>& storages);
+  uint32_t find_record(const Checkpoint& source, const std::string& name, int64_t offset);
+  Taken& taken_from(const Entry& entry, DType dtype);
+  void place(uint32_t file, uint32_t member, const Storage& storage);
+  void place_stretches(uint32_t file, uint32_t member, const Storage& storage);
 
   CopyPlan& plan_;
-  std::deque<Storage> storages_;
-  size_t first_of_file_ = 0;
+  std::vector<Storage> storages_;  ///< Of the file that is being made.
+  /// Entries lie in one array, so their addresses give the checkpoint's order.
+  std::map<const Entry*, Taken> taken_;
+  /// The source's bare records, by their file's name and their offset.
+  std::map<std::pair<std::string_view, int64_t>, uint32_t> records_;
   std::shared_ptr<Layouts> layouts_;
 };
 

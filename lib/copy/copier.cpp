@@ -176,10 +176,13 @@ void Copier::frame_the_rest(std::span<const CopyItem> items, Writable& files) {
 }
 
 void Copier::copy_range(const Readable& from, ByteRange range, uint32_t file, int64_t offset,
-                        Buffer& buffer, Writable& files) {
+                        Buffer& buffer, Writable& files,
+                        const std::function<void(std::string_view)>& inspect) {
   for (int64_t done = 0; done < range.length;) {
     const int64_t count = std::min(range.length - done, source_.budget().tile_bytes);
-    files.write_bytes(file, offset + done, from.peek(range.offset + done, buffer.get(count)));
+    const std::string_view block = from.peek(range.offset + done, buffer.get(count));
+    if (inspect) inspect(block);
+    files.write_bytes(file, offset + done, block);
     progress_.advance(count);
     done += count;
   }
@@ -221,6 +224,29 @@ void Copier::copy_excerpts(std::span<const CopyItem> items, Writable& files) {
   });
 }
 
+void Copier::copy_attachment(const Attachment& attachment, Buffer& buffer, Writable& files) {
+  const Readable& content = *attachment.content;
+  const Provenance* from = attachment.provenance.get();
+  if (from == nullptr) {
+    copy_range(content, {0, content.size()}, attachment.file, attachment.offset, buffer, files);
+    return;
+  }
+  try {
+    uint32_t crc = 0;
+    copy_range(content, {0, content.size()}, attachment.file, attachment.offset, buffer, files,
+               [&](std::string_view block) { crc = crc_of(block, crc); });
+    require_crc(crc, from->stored.crc);
+  } catch (const Fault& fault) {
+    const ByteRange bytes = from->stored.bytes;
+    throw DamagedError(
+        {make_finding(fault.code_or(Code::bad_record),
+                      {.file = from->file,
+                       .message = fmt::format("bytes {} to {}: {}", bytes.offset,
+                                              bytes.offset + bytes.length, fault.what())})});
+  }
+  if (from->record != kNone) source_.set_state(from->record, RecordState::sound);
+}
+
 void Copier::copy_attachments(Writable& files) {
   std::vector<int64_t> sizes;
   for (const Attachment& attachment : plan_.attachments) {
@@ -229,9 +255,7 @@ void Copier::copy_attachments(Writable& files) {
   const TaskRange mine = share_of(sizes, *source_.runtime().team);
   std::vector<Buffer> buffers(source_.budget().workers);
   parallel_for(mine.end - mine.begin, source_.budget().workers, [&](int worker, size_t index) {
-    const Attachment& attachment = plan_.attachments[mine.begin + index];
-    copy_range(*attachment.content, {0, attachment.content->size()}, attachment.file,
-               attachment.offset, buffers[worker], files);
+    copy_attachment(plan_.attachments[mine.begin + index], buffers[worker], files);
   });
 }
 

@@ -34,8 +34,11 @@ class Copier {
 
   void copy_boxes(std::span<const CopyItem> items, Writable& files);
   void copy_excerpts(std::span<const CopyItem> items, Writable& files);
+  /// Shows each block to `inspect`, if that is set.
   void copy_range(const Readable& from, ByteRange range, uint32_t file, int64_t offset,
-                  Buffer& buffer, Writable& files);
+                  Buffer& buffer, Writable& files,
+                  const std::function<void(std::string_view)>& inspect = {});
+  void copy_attachment(const Attachment& attachment, Buffer& buffer, Writable& files);
   void queue_frame(const CopyItem& item, size_t index, uint32_t crc, WriteQueue& queue);
   void frame_the_rest(std::span<const CopyItem> items, Writable& files);
 

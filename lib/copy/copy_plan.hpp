@@ -40,11 +40,20 @@ struct CopyItem {
   [[nodiscard]] size_t slot_count() const { return boxes.size() + excerpts.size(); }
 };
 
+/// Where some bytes lie in the source, and the CRC that it records for them.
+struct Provenance {
+  std::string file;
+  Checksummed stored;
+  uint32_t record = kNone;  ///< The record that is just these bytes, if there is one.
+};
+
 /// Bytes from outside the entries: a side file, or text that the writer made.
 struct Attachment {
   uint32_t file = 0;
   int64_t offset = 0;
   std::shared_ptr<const Readable> content;
+  /// If it is set, the copy checks the bytes against it.
+  std::shared_ptr<const Provenance> provenance;
 };
 
 struct Frame {
@@ -103,8 +112,9 @@ struct CopyPlan {
   }
 
   /// Adds bytes at the end of `file`.
-  void append(uint32_t file, std::shared_ptr<const Readable> content) {
-    attachments.push_back({file, files[file].size, std::move(content)});
+  void append(uint32_t file, std::shared_ptr<const Readable> content,
+              std::shared_ptr<const Provenance> provenance = nullptr) {
+    attachments.push_back({file, files[file].size, std::move(content), std::move(provenance)});
     files[file].size += attachments.back().content->size();
   }
 

@@ -33,6 +33,8 @@ struct Companion {
 struct Conventions {
   /// The files in a run's folder that hold the tag of its newest step, in order of precedence.
   std::vector<std::string_view> pointer_files;
+  /// A step that has such a file is loaded from its run's folder, by the run's pointer.
+  std::vector<std::string_view> loaded_through_pointer;
   /// The names that the folder of the step with this tag may have.
   std::vector<std::string> (*step_folders)(const std::string& tag) = nullptr;
   /// In a name, the number after one of these counts steps.

@@ -27,6 +27,8 @@ struct WriteTraits {
   bool can_compress = false;
   /// It heeds ConvertOptions::max_shard_bytes.
   bool limits_file_size = false;
+  /// For Sharding::as_saved: a reshard keeps the format only when it is told to.
+  bool is_kept_only_on_request = false;
 };
 
 struct FormatTraits {

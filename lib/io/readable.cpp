@@ -40,6 +40,10 @@ void MemoryBytes::read_within(int64_t offset, std::span<char> into) const {
   bytes_.copy(into.data(), into.size(), offset);
 }
 
+void Zeros::read_within(int64_t /*offset*/, std::span<char> into) const {
+  std::ranges::fill(into, '\0');
+}
+
 Slice::Slice(const Readable& whole, ByteRange range) : whole_(&whole), range_(range) {
   whole.require_within(range);
   if (const char* all = whole.memory()) memory_ = all + range.offset;

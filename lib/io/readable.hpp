@@ -52,6 +52,19 @@ class MemoryBytes final : public Readable {
   std::string bytes_;
 };
 
+/// Zero bytes, which take no memory.
+class Zeros final : public Readable {
+ public:
+  explicit Zeros(int64_t size) : size_(size) {}
+
+  [[nodiscard]] int64_t size() const override { return size_; }
+
+ private:
+  void read_within(int64_t offset, std::span<char> into) const override;
+
+  int64_t size_;
+};
+
 /// A part of another Readable or of memory, which must outlive it.
 class Slice final : public Readable {
  public:

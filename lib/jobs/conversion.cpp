@@ -3,6 +3,7 @@
 #include "lib/check/index_check.hpp"
 #include "lib/check/replicas.hpp"
 #include "lib/copy/engine.hpp"
+#include "lib/format/registry.hpp"
 #include "lib/jobs/convert_options.hpp"
 #include "lib/jobs/losses.hpp"
 #include "lib/jobs/planning.hpp"
@@ -40,6 +41,20 @@ Conversion::Conversion(std::shared_ptr<const Checkpoint> checkpoint, std::string
   layout_ =
       resolve_layout(*checkpoint_, options_.layout, runtime_, uses_boxes ? warnings_ : unused);
   warn_of_flat_parameters();
+  if (options_.format.empty()) warn_of_changed_format();
+}
+
+void Conversion::warn_of_changed_format() {
+  const Format* own = registry().find(checkpoint_->origin().format);
+  if (own == nullptr || own == &format_) return;
+  const FormatTraits traits = own->traits();
+  warnings_.add(make_finding(
+      Code::format_changed,
+      {.message = fmt::format("the output is {}, which a program that loads {} cannot load{}",
+                              format_.traits().title, traits.title,
+                              traits.is_locked_to_ranks && traits.writes
+                                  ? "; to resume that job, pass --keep-format"
+                                  : "")}));
 }
 
 void Conversion::repad_for_layout() {

@@ -43,6 +43,7 @@ class Conversion {
  private:
   void repad_for_layout();
   void warn_of_flat_parameters();
+  void warn_of_changed_format();
 
   std::shared_ptr<const Checkpoint> checkpoint_;
   std::string folder_;

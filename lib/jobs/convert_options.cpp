@@ -28,7 +28,10 @@ const Format* format_that_source_keeps(const Checkpoint& source) {
 
 const Format& find_target_format(const Checkpoint& source, const std::string& name) {
   const Format* kept = format_that_source_keeps(source);
-  if (name.empty()) return kept != nullptr ? *kept : registry().default_target();
+  if (name.empty()) {
+    const bool is_kept = kept != nullptr && !kept->traits().writes.value().is_kept_only_on_request;
+    return is_kept ? *kept : registry().default_target();
+  }
   if (kept != nullptr && kept->traits().name == name) return *kept;
 
   std::vector<std::string> targets;

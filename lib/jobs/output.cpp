@@ -57,6 +57,10 @@ void Output::add_source_folder(const std::string& path) {
   mode_limits_.add_data_folder(path);
 }
 
+void Output::add_enclosing_folder(const std::string& path) {
+  if (runtime_.team->leads() && !is_s3_url(path)) mode_limits_.add_data_folder(path);
+}
+
 void Output::add_copy(const std::string& name, const std::string& path, const std::string& folder) {
   if (runtime_.team->leads() && !is_s3_url(path)) mode_limits_.add_copy(name, path, folder);
 }

@@ -26,6 +26,8 @@ class Output {
   void add_source(const Checkpoint& source);
   /// The same for a folder that holds the sources. No part of the output is more readable than it.
   void add_source_folder(const std::string& path);
+  /// As that, for a folder in which the target may lie too.
+  void add_enclosing_folder(const std::string& path);
 
   /// Collective. Makes the place where the output is built.
   void stage(Findings& warnings);

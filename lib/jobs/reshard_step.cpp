@@ -5,6 +5,7 @@
 
 #include "lib/check/index_check.hpp"
 #include "lib/format/registry.hpp"
+#include "lib/io/paths.hpp"
 #include "lib/jobs/step_writer.hpp"
 #include "lib/jobs/steps/choice.hpp"
 #include "lib/jobs/steps/matching.hpp"
@@ -26,6 +27,14 @@ bool has_ranks(const Part& part) {
         printable(part.location.path), traits.title, registry().default_target().traits().title);
   }
   return false;
+}
+
+bool is_loaded_through_pointer(const Step& step) {
+  // A step that is reached only through a link has no name but the link's.
+  return !step.pointer_file.empty() && step.pointer_file != name_of(step.path) &&
+         std::ranges::any_of(step.folder.listing(), [](const FileInfo& item) {
+           return is_named_as(registry().conventions.loaded_through_pointer, item.name);
+         });
 }
 
 /// The same checkpoint, whose writer leaves the folders `inner` alone.
@@ -57,6 +66,7 @@ class WholeStepResharder {
 
   ConvertReport run() && {
     refuse_pieces(step_);
+    if (is_loaded_through_pointer(step_)) writer_.put_beneath_pointer(step_.pointer_file);
     for (const Part& part : step_.parts) {
       if (has_ranks(part)) with_ranks_.push_back(&part);
     }
@@ -108,6 +118,8 @@ class WholeStepResharder {
     }
 
     ConvertOptions options = options_;
+    const FormatTraits traits = part.location.format->traits();
+    if (traits.writes.value().is_kept_only_on_request) options.format = traits.name;
     if (!options.layout.like.empty()) options.layout.like = models_.at(&part);
     if (std::ranges::none_of(open.selected->entries(), is_flat) && has_flat_parameters(step_)) {
       options.repad_file.clear();

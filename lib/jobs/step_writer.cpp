@@ -25,16 +25,22 @@ StepWriter::StepWriter(const Step& step, const std::string& target, const Conver
                        const Runtime& runtime)
     : step_(step), options_(options), output_(target, options.force, runtime), fate_(step) {}
 
+void StepWriter::put_beneath_pointer(std::string name) {
+  pointer_file_ = std::move(name);
+  step_prefix_ = name_of(step_.path) + "/";
+  output_.add_enclosing_folder(parent_of(step_.path));
+}
+
 void StepWriter::add(const Part& part, std::shared_ptr<const Checkpoint> checkpoint,
-                     std::string folder, ConvertOptions options) {
+                     const std::string& folder, ConvertOptions options) {
   placing_damage(step_, part, [&] {
-    conversions_.emplace_back(checkpoint, std::move(folder), std::move(options), output_.runtime());
+    conversions_.emplace_back(checkpoint, step_prefix_ + folder, std::move(options),
+                              output_.runtime());
   });
   parts_.push_back(&part);
   output_.add_source(*checkpoint);
   // A folder between the step's and the part's may be what keeps others out.
-  for (std::string above = parent_of(conversions_.back().folder()); above != ".";
-       above = parent_of(above)) {
+  for (std::string above = parent_of(folder); above != "."; above = parent_of(above)) {
     output_.add_source_folder(step_.folder.path_of(above));
   }
 }
@@ -79,10 +85,14 @@ void StepWriter::plan_the_rest() {
   std::vector<DataFile> files;
   for (const StepFile& file : step_.files) {
     if (fate_.is_taken(file) || !is_wanted_in_rest_(file)) continue;
-    files.push_back({.name = file.name, .content = step_.folder.open(file.name)});
+    files.push_back({.name = step_prefix_ + file.name, .content = step_.folder.open(file.name)});
     if (!files.back().content) {
       throw_cannot_run("{} has vanished", printable(step_.folder.path_of(file.name)));
     }
+  }
+  if (!pointer_file_.empty()) {
+    files.push_back(
+        {.name = pointer_file_, .content = std::make_shared<MemoryBytes>(name_of(step_.path))});
   }
   rest_.add_side_files(std::move(files));
   fate_.add_copied(rest_);

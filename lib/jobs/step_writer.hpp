@@ -18,9 +18,12 @@ class StepWriter {
   StepWriter(const Step& step, const std::string& target, const ConvertOptions& options,
              const Runtime& runtime);
 
+  /// Makes the output a run: the step's folder, and a pointer of this name to it. Call it first.
+  void put_beneath_pointer(std::string name);
+
   /// Adds a part that is written anew, as `checkpoint` shows it, into `folder` of the output.
-  void add(const Part& part, std::shared_ptr<const Checkpoint> checkpoint, std::string folder,
-           ConvertOptions options);
+  void add(const Part& part, std::shared_ptr<const Checkpoint> checkpoint,
+           const std::string& folder, ConvertOptions options);
 
   /// From now on, each file of the step that `wanted` accepts and no writer takes is copied.
   void copy_the_rest(std::function<bool(const StepFile&)> wanted);
@@ -39,6 +42,8 @@ class StepWriter {
   const ConvertOptions& options_;
   Output output_;
   StepFate fate_;
+  std::string pointer_file_;
+  std::string step_prefix_;  ///< Where the step lies in the output: nothing, or a name and a slash.
   std::deque<Conversion> conversions_;
   std::vector<const Part*> parts_;  ///< Those of the conversions.
   std::function<bool(const StepFile&)> is_wanted_in_rest_;

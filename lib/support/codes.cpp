@@ -93,6 +93,8 @@ constexpr std::array kCodeRows = {
     warning(Code::dtype_change, "dtype-change", Level::against,
             "PyTorch casts without a word; check that this is meant"),
     warning(Code::per_rank_state, "per-rank-state", Level::writing),
+    warning(Code::batch_size, "batch-size", Level::writing),
+    warning(Code::format_changed, "format-changed", Level::writing),
     warning(Code::mesh_lost, "mesh-lost", Level::writing),
     warning(Code::uneven_split, "uneven-split", Level::writing),
     warning(Code::scattered_shard, "scattered-shard", Level::writing),

@@ -41,6 +41,8 @@ enum class Code : std::uint8_t {
   no_checksum,
   dtype_change,
   per_rank_state,
+  batch_size,
+  format_changed,
   mesh_lost,
   uneven_split,
   scattered_shard,

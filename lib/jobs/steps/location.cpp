@@ -67,6 +67,7 @@ std::optional<StepLocation> locate_pointed_step(const Folder& folder) {
   const std::optional<FileInfo> pointed = follow_pointer(folder);
   if (!pointed || wraps_its_pointer(folder, *pointed)) return std::nullopt;
   StepLocation step = locate_step_in(folder, *pointed);
+  step.pointer_file = read_pointer(folder).value_or(Pointer()).name;
   step.others_in_run = find_others_in_run(folder, *pointed);
   return step;
 }

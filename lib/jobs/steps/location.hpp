@@ -21,6 +21,8 @@ struct StepLocation {
   bool is_surely_a_step = false;
   /// If a pointer led here: the names of the checkpoints beside that pointer which are no steps.
   std::vector<std::string> others_in_run;
+  /// The name of that pointer.
+  std::string pointer_file;
 };
 
 /// Follows a run's pointer. Throws Error if there is nothing at `path`, or a file that is no

@@ -70,6 +70,8 @@ struct Step {
   std::string path;
   Folder folder;
   bool is_one_file = false;
+  /// The name of the run's pointer, if that led here.
+  std::string pointer_file;
   std::vector<Part> parts;      ///< The main one first, then in natural order.
   std::vector<StepFile> files;  ///< At any depth, in the order of their names.
   std::vector<Unread> unread;

@@ -69,9 +69,10 @@ class Surveyor {
   Surveyor(const StepLocation& location, const Runtime& runtime)
       : location_(location),
         runtime_(runtime),
-        step_{
-            .path = location.path, .folder = location.folder, .is_one_file = location.is_one_file} {
-  }
+        step_{.path = location.path,
+              .folder = location.folder,
+              .is_one_file = location.is_one_file,
+              .pointer_file = location.pointer_file} {}
 
   Step run(std::shared_ptr<const Checkpoint> main) && {
     FolderTree tree = list_tree(step_.folder, runtime_);

@@ -1,0 +1,240 @@
+#include "formats/deepspeed/model_files.hpp"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "formats/deepspeed/fields.hpp"
+#include "formats/deepspeed/names.hpp"
+#include "formats/deepspeed/partitions.hpp"
+#include "lib/text/format.hpp"
+#include "lib/text/keys.hpp"
+#include "lib/transform/flat_space.hpp"
+
+namespace shardkit::deepspeed {
+namespace {
+
+using pickle::Kind;
+using pickle::Value;
+using torch_save::Importer;
+using torch_save::PlainTensor;
+
+std::map<std::string_view, Value> by_name(Value mapping) {
+  std::map<std::string_view, Value> items;
+  for_each_item(mapping, [&](Value name, Value value) { items[name.text()] = value; });
+  return items;
+}
+
+std::vector<Param> read_params(Value shapes, WorkBudget& budget) {
+  std::vector<Param> params;
+  for_each_item(shapes, [&](Value name, Value shape) {
+    require_key_length(name.text().size());
+    budget.spend(name.text().size() + kItemCost);
+    params.push_back({.name = std::string(name.text()), .shape = pickle::to_shape(shape)});
+    if (checked_volume(params.back().shape).value_or(limits::kTensorBytes) >=
+        limits::kTensorBytes) {
+      throw_damage(Code::limit, "{} is past the limit of a tensor's size", quote(name.text()));
+    }
+  });
+  return params;
+}
+
+/// The files of the other model-parallel ranks may lie on other hosts, so names do not always tell.
+void refuse_parallelism(Value root) {
+  const Value size = item_or_none(root, "mp_world_size");
+  if (size.is(Kind::integer) && size.integer() > 1) {
+    throw_cannot_run(
+        "its mp_world_size is {}, so it is one piece of a model-parallel job, which is not "
+        "supported",
+        size.integer());
+  }
+  for (const char* field : {"num_experts", "has_moe_layers", "ds_autoep_layers"}) {
+    if (!is_falsy(item_or_none(root, field))) {
+      throw_cannot_run("it has {}, and the partitions of experts are not supported", field);
+    }
+  }
+}
+
+/// Tells tensors that are the same memory. Nothing for an empty one, which has none.
+using Identity = std::tuple<std::string_view, int64_t, Shape, Shape>;
+std::optional<Identity> identity_of(Value value) {
+  const std::optional<PlainTensor> tensor = torch_save::as_plain_tensor(value);
+  if (!tensor || volume(tensor->shape) == 0) return std::nullopt;
+  return Identity{tensor->storage.key, tensor->view.offset, tensor->shape, tensor->view.strides};
+}
+
+bool is_empty_tensor(Value value) {
+  const std::optional<PlainTensor> tensor = torch_save::as_plain_tensor(value);
+  return tensor && volume(tensor->shape) == 0;
+}
+
+}  // namespace
+
+size_t declare_param(CheckpointBuilder& builder, const Param& param, const std::string& state,
+                     DType dtype) {
+  const NestingPath path = path_of(param.name, state);
+  TensorTraits traits;
+  if (!param.shape.empty()) traits.split_dim = 0;
+  return builder.declare(
+      Entry({.key = join_path(path), .dtype = dtype, .shape = param.shape}, path, traits),
+      /*file=*/"");
+}
+
+bool ModelFiles::read() {
+  bool all_read = true;
+  for (int rank = 0; rank == 0 || (job_.is_stage_3() && rank < job_.world_size); ++rank) {
+    const IndexFile file{.name = model_file_name(job_.is_stage_3(), rank)};
+    // The file also has the working copy of the weights, in the dtype that the job computes in.
+    builder_.origin().partly_read_files.insert(file.name);
+    const bool was_read = torch_save::import_file(builder_, file, rank, [&](Importer& importer) {
+      if (rank == 0) {
+        read_first(importer);
+      } else {
+        read_frozen(importer, rank);
+      }
+    });
+    all_read = all_read && was_read;
+  }
+  return all_read;
+}
+
+void ModelFiles::read_first(Importer& importer) {
+  const Value root = importer.archive().root();
+  refuse_parallelism(root);
+  if (job_.world_size == 0) {
+    const int64_t size = pickle::get_item(root, "dp_world_size").integer();
+    if (size < 1 || size > limits::kRanks) throw_damage("its dp_world_size is {}", size);
+    job_.world_size = static_cast<int>(size);
+  }
+  read_frozen(importer, /*rank=*/0);
+  read_groups(importer);
+  read_module(importer);
+
+  // The rest is the training state, and whatever the user passed as client_state.
+  static const std::set<std::string_view> described = {
+      "module",       "buffer_names",        "optimizer",
+      "param_shapes", "frozen_param_shapes", "frozen_param_fragments",
+      "shared_params"};
+  for_each_item(root, [&](Value name, Value value) {
+    if (name.is(Kind::text) && !described.contains(name.text())) {
+      importer.add_whole({std::string(name.text())}, value);
+    }
+  });
+}
+
+void ModelFiles::read_frozen(Importer& importer, int rank) {
+  const Value root = importer.archive().root();
+  const std::map<std::string_view, Value> fragments =
+      by_name(item_or_none(root, "frozen_param_fragments"));
+  for (const Param& param :
+       read_params(item_or_none(root, "frozen_param_shapes"), importer.archive().budget())) {
+    const auto found = fragments.find(param.name);
+    if (found == fragments.end()) {
+      throw_damage("the frozen parameter {} has no data", quote(param.name));
+    }
+    if (rank == 0) job_.frozen.push_back(param);
+    if (!job_.is_stage_3()) {
+      importer.add_whole(path_of(param.name), found->second);
+      continue;
+    }
+    const PlainTensor fragment = require_tensor(found->second);
+    if (fragment.shape.size() != 1) {
+      throw_damage("the fragment of {} is not flat", quote(param.name));
+    }
+    FlatSpace space;
+    space.append(fragment.shape[0], importer.tensor_chunk(fragment));
+    const Share share = stage_3_share(param.size(), job_.world_size, rank);
+    space.carve(builder_, declare_param(builder_, param, "", fragment.dtype),
+                {.tensor_begin = share.begin, .length = share.length});
+  }
+}
+
+void ModelFiles::read_groups(Importer& importer) {
+  const Value root = importer.archive().root();
+  const Value shapes = item_or_none(root, "param_shapes");
+  if (!shapes.is_sequence()) {
+    throw_cannot_run("it has no list of param_shapes, so its flat arrays have no names");
+  }
+  const std::map<std::string_view, Value> module = by_name(item_or_none(root, "module"));
+  std::set<std::string> names;
+  job_.groups.resize(shapes.items().size());
+  for (size_t group = 0; group < job_.groups.size(); ++group) {
+    job_.groups[group].params = read_params(shapes.items()[group], importer.archive().budget());
+    for (Param& param : job_.groups[group].params) {
+      if (!names.insert(param.name).second) {
+        throw_cannot_run("its param_shapes has {} twice", quote(param.name));
+      }
+      const auto found = module.find(param.name);
+      if (found == module.end()) continue;
+      if (const std::optional<PlainTensor> working = torch_save::as_plain_tensor(found->second)) {
+        param.working_dtype = working->dtype;
+      }
+    }
+  }
+}
+
+void ModelFiles::read_module(Importer& importer) {
+  const Value root = importer.archive().root();
+  const std::map<std::string_view, Value> aliases = by_name(item_or_none(root, "shared_params"));
+  std::set<std::string_view> buffers;
+  if (const Value names = item_or_none(root, "buffer_names"); names.is_sequence()) {
+    for (const Value& name : names.items()) buffers.insert(name.text());
+  }
+  const std::map<std::string_view, Value> module = by_name(item_or_none(root, "module"));
+  std::set<std::string_view> params;
+  std::map<Identity, std::string_view> first_names;
+  for (const Param& param : job_.frozen) params.insert(param.name);
+  for (const FlatGroup& group : job_.groups) {
+    for (const Param& param : group.params) {
+      params.insert(param.name);
+      const auto found = module.find(param.name);
+      if (found == module.end()) continue;
+      if (auto identity = identity_of(found->second)) first_names[*identity] = param.name;
+    }
+  }
+
+  std::vector<std::string> without_data;
+  for_each_item(item_or_none(root, "module"), [&](Value key, Value value) {
+    const std::string name(key.text());
+    importer.archive().budget().spend(name.size());
+    module_keys_.push_back(name);
+    if (params.contains(name)) return;
+    const bool is_buffer = buffers.contains(name);
+    const bool is_placeholder = job_.is_stage_3() && !is_buffer && is_empty_tensor(value);
+    const auto alias = aliases.find(name);
+    const std::optional<Identity> identity = identity_of(value);
+    if (identity && first_names.contains(*identity)) {
+      // Older versions save no shared_params, but the shared memory shows.
+      if (alias == aliases.end()) tied_.emplace_back(name, first_names[*identity]);
+    } else if (is_placeholder) {
+      if (alias == aliases.end() || !params.contains(alias->second.text())) {
+        without_data.push_back(join_path(path_of(name)));
+      }
+    } else if (is_buffer || alias == aliases.end() || is_empty_tensor(value) ||
+               !params.contains(alias->second.text())) {
+      // Stage 1 has its frozen parameters only here. All empty tensors pass for tied ones.
+      importer.add_whole(path_of(name), value);
+    }
+  });
+  for_each_item(item_or_none(root, "shared_params"), [&](Value tied, Value stored) {
+    importer.archive().budget().spend(tied.text().size() + stored.text().size());
+    tied_.emplace_back(tied.text(), stored.text());
+  });
+  if (!without_data.empty()) {
+    builder_.report(make_finding(
+        Code::no_data, {.file = importer.file().name,
+                        .message = "these parameters are not trained, and no rank saved them: " +
+                                   summarize_keys(without_data)}));
+  }
+}
+
+void ModelFiles::add_tied_names() {
+  for (const auto& [tied, stored] : tied_) {
+    const NestingPath path = path_of(tied);
+    const Entry* original = builder_.so_far().find(join_path(path_of(stored)));
+    if (original == nullptr || builder_.so_far().find(join_path(path)) != nullptr) continue;
+    builder_.add_entry(original->copied_to(path));
+  }
+}
+
+}  // namespace shardkit::deepspeed
