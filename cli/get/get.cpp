@@ -23,8 +23,10 @@ class GetCommand final : public Command {
         .summary = "Print a tensor, a slice of one, or another value",
         .description =
             "Reads only what it needs. A CRC covers a whole record, so the data of a slice is not "
-            "checked; that of a whole tensor is. A value that is no tensor is printed as JSON. On "
-            "a terminal a large tensor shows only its first corner.",
+            "checked. That of a whole tensor is, unless it is a small part of large records, as a "
+            "parameter in a flat partition is. A warning says when a CRC was left unchecked. A "
+            "value that is no tensor is printed as JSON. On a terminal a large tensor shows only "
+            "its first corner.",
         .examples = {{"Two rows", "shardkit get run/step-1000 model.output.weight --slice 0:2,:"},
                      {"For NumPy", "shardkit get run/step-1000 model.output.weight -o output.npy"}},
         .exit_ok = "the value was read",
@@ -55,7 +57,10 @@ class GetCommand final : public Command {
         open_part_with_key(path_, key_, session.with_resources(open_));
     session.announce(*checkpoint, path_);
     if (output) output->keep_as_private_as(*checkpoint);
-    const Reader reader(checkpoint, session.resources);
+    Resources resources = session.resources;
+    // A warning waits for the values, so that it does not land among them.
+    resources.warn = [&](const Finding& warning) { warnings_.push_back(warning); };
+    const Reader reader(checkpoint, resources);
     const EntryInfo entry = reader.entry(key_);
     if (!entry.is_tensor) {
       print_object(session.console, reader);
@@ -83,6 +88,7 @@ class GetCommand final : public Command {
     catch_stop_signals();
     write_npy(reader, key_, selection.box, selection.shape(), output);
     if (!output.is_standard_output()) console.committed_target = output.path();
+    console.warn(warnings_);
     if (npy_widens(entry.dtype)) {
       console.note(fmt::format("NumPy has no {}, so its numbers are written as float32",
                                dtype_name(entry.dtype)));
@@ -119,10 +125,16 @@ class GetCommand final : public Command {
     });
     held += lists.finish();
     if (console.json) {
-      held = fmt::format(R"({{"key":{},"dtype":"{}","shape":{},"value":{}}})", dump_json(key_),
-                         dtype_name(entry.dtype), dump_json(selection.shape()), held);
+      console.warn(warnings_);
+      const std::string warnings =
+          warnings_.empty() ? "" : R"(,"warnings":)" + dump_json(findings_json(console.warnings()));
+      console.line(fmt::format(R"({{"key":{},"dtype":"{}","shape":{},"value":{}{}}})",
+                               dump_json(key_), dtype_name(entry.dtype),
+                               dump_json(selection.shape()), held, warnings));
+      return;
     }
     console.line(held);
+    console.warn(warnings_);
     if (abbreviates) {
       console.note(fmt::format("this is {} of {}; use --slice, -o or -v for more",
                                format_box(selection.box), format_shape(entry.shape)));
@@ -134,6 +146,7 @@ class GetCommand final : public Command {
   std::string slice_;
   std::string output_path_;
   OpenOptions open_;
+  std::vector<Finding> warnings_;
 };
 
 }  // namespace

@@ -1,7 +1,6 @@
 #include "lib/check/finite.hpp"
 
 #include "lib/check/finite_within.hpp"
-#include "lib/check/non_finite.hpp"
 #include "lib/numeric/dtype.hpp"
 #include "lib/read/stored_forms.hpp"
 #include "lib/support/gather.hpp"
@@ -24,29 +23,69 @@ Finding non_finite_finding(const Checkpoint& checkpoint, const Entry& entry,
   return finding;
 }
 
-}  // namespace
+bool is_composite(const Source& source, const Entry& entry) {
+  return !entry.is_tensor || source.form_of(entry).is_foreign();
+}
 
-void check_finite(Source& source, const std::set<const Entry*>& skipped, Findings& findings) {
+/// By the position of an entry: what this member's share of it holds.
+std::vector<NonFinite> count_own_share(Source& source, const std::set<const Entry*>& skipped) {
   const Checkpoint& checkpoint = source.checkpoint();
   learn_forms(source, skipped);
   std::vector<WalkItem> items;
-  std::vector<const Entry*> composites;
   for (const Entry& entry : checkpoint.entries()) {
-    if (skipped.contains(&entry)) continue;
-    if (!entry.is_tensor || source.form_of(entry).is_foreign()) {
-      composites.push_back(&entry);
-    } else if (is_floating(entry.dtype)) {
+    if (!skipped.contains(&entry) && !is_composite(source, entry) && is_floating(entry.dtype)) {
       items.push_back({.entry = &entry});
     }
   }
-
-  std::vector<NonFinite> of_team(items.size());
-  gather(*source.runtime().team, count_non_finite(source, items),
-         [&](const std::vector<NonFinite>& of_member) {
-           for (size_t i = 0; i < of_member.size(); ++i) of_team[i].merge(of_member[i]);
-         });
+  const std::vector<NonFinite> by_item = count_non_finite(source, items);
+  std::vector<NonFinite> by_entry(checkpoint.entries().size());
   for (size_t i = 0; i < items.size(); ++i) {
-    if (of_team[i].any()) findings.add(non_finite_finding(checkpoint, *items[i].entry, of_team[i]));
+    by_entry[checkpoint.position_of(*items[i].entry)] = by_item[i];
+  }
+  return by_entry;
+}
+
+/// Collective.
+NonFiniteCounts pool_counts(const Source& source, std::vector<NonFinite> own_share) {
+  NonFiniteCounts counts;
+  gather(*source.runtime().team, std::move(own_share), [&](const std::vector<NonFinite>& share) {
+    for (size_t i = 0; i < share.size(); ++i) {
+      if (share[i].any()) counts[&source.checkpoint().entries()[i]].merge(share[i]);
+    }
+  });
+  return counts;
+}
+
+}  // namespace
+
+std::optional<NonFiniteCounts> count_before_scan(Source& source,
+                                                 const std::set<const Entry*>& skipped) {
+  std::vector<NonFinite> own_share;
+  bool failed = false;
+  try {
+    own_share = count_own_share(source, skipped);
+  } catch (const Error&) {
+    // The scan reports all damage, and not only the first. Any other failure will come again.
+    source.runtime().check_cancelled();
+    failed = true;
+  }
+  Team& team = *source.runtime().team;
+  gather(team, failed, [&](bool member_failed) { failed = failed || member_failed; });
+  if (!broadcast(team, failed)) return pool_counts(source, std::move(own_share));
+  source.start_over();
+  return std::nullopt;
+}
+
+void check_finite(Source& source, const std::set<const Entry*>& skipped,
+                  std::optional<NonFiniteCounts> counted, Findings& findings) {
+  const Checkpoint& checkpoint = source.checkpoint();
+  if (!counted) counted = pool_counts(source, count_own_share(source, skipped));
+  for (const auto& [entry, found] : *counted) {
+    if (!skipped.contains(entry)) findings.add(non_finite_finding(checkpoint, *entry, found));
+  }
+  std::vector<const Entry*> composites;
+  for (const Entry& entry : checkpoint.entries()) {
+    if (!skipped.contains(&entry) && is_composite(source, entry)) composites.push_back(&entry);
   }
   check_finite_within(source, composites, findings);
 }

@@ -1,14 +1,27 @@
 #pragma once
 
+#include <map>
+#include <optional>
 #include <set>
 
+#include "lib/check/non_finite.hpp"
 #include "lib/read/source.hpp"
 
 namespace shardkit {
 
+/// The plain tensors that are not finite. Only the leader has them.
+using NonFiniteCounts = std::map<const Entry*, NonFinite>;
+
+/// Collective. Counts before any scan, so that the same reads prove the records and the scan has
+/// only the rest to read. If it meets damage it returns nothing, and leaves the source as if new.
+/// Entries in `skipped` are passed over; the others have sound boxes and readable records.
+[[nodiscard]] std::optional<NonFiniteCounts> count_before_scan(
+    Source& source, const std::set<const Entry*>& skipped);
+
 /// Collective. Gives the leader a `non-finite` finding for each tensor that holds NaN or infinity,
-/// and for each object that holds such a tensor.
+/// and for each object that holds such a tensor. It reads the tensors unless they are `counted`.
 /// Entries in `skipped` are passed over; the others have passed check_index() and a scan.
-void check_finite(Source& source, const std::set<const Entry*>& skipped, Findings& findings);
+void check_finite(Source& source, const std::set<const Entry*>& skipped,
+                  std::optional<NonFiniteCounts> counted, Findings& findings);
 
 }  // namespace shardkit

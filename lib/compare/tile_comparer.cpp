@@ -33,9 +33,8 @@ ValueErrors TileComparer::compare(const EntryPair& pair, const Tile& tile,
   const std::span<char> other =
       buffer_.get(b_.budget().band_bytes).first(pair.b->box_bytes(tile.box));
   naming_checkpoint(b_.checkpoint(), [&] {
-    std::vector<uint32_t> small_records;
-    reader_.list_small_records(*pair.b, tile.box, small_records);
-    reader_.records().read_ahead(std::move(small_records));
+    reader_.announce(*pair.b, tile.box);
+    reader_.read_ahead();
     reader_.known_crcs().clear();
     reader_.read(*pair.b, tile.box, other.data());
   });

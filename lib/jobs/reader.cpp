@@ -9,6 +9,7 @@
 #include "lib/check/index_check.hpp"
 #include "lib/geometry/box_index.hpp"
 #include "lib/model/builder.hpp"
+#include "lib/read/one_tensor.hpp"
 #include "lib/read/record_reader.hpp"
 #include "lib/read/scan.hpp"
 #include "lib/read/walk.hpp"
@@ -69,7 +70,7 @@ class ValueReader {
     if (!resources.progress) return;
     // Each read has a meter of its own, but the callback is promised one caller at a time.
     runtime_.progress = [this, progress = resources.progress](int64_t done, int64_t total) {
-      const std::lock_guard lock(progress_mutex_);
+      const std::lock_guard lock(callback_mutex_);
       progress(done, total);
     };
   }
@@ -116,6 +117,7 @@ class ValueReader {
     const Checkpoint part =
         isolate(checkpoint_, entry, is_whole ? all_chunks(entry) : chunks_crossing(entry, box));
     Source source(part, runtime_);
+    source.stream_shared_records();
     const std::vector<WalkItem> items{
         {.entry = part.entries().data(), .in_order = true, .region = box}};
     ProgressMeter progress(runtime_, walk_bytes(source, items));
@@ -123,7 +125,15 @@ class ValueReader {
       take(std::as_bytes(std::span(tile.elements)));
     };
     walk_tensors(source, items, {.take = pass_on}, progress);
-    if (is_whole) verify_rest(source);
+    if (is_whole) {
+      waive_costly_records(source, part.entries()[0]);
+      verify_rest(source);
+    }
+    if (!runtime_.warn) return;
+    if (const std::optional<Finding> warning = unchecked_warning(source, part.entries()[0], box)) {
+      const std::lock_guard lock(callback_mutex_);
+      runtime_.warn(*warning);
+    }
   }
 
   std::string object_json(const std::string& key) {
@@ -151,7 +161,7 @@ class ValueReader {
 
   const Checkpoint& checkpoint_;
   Runtime runtime_;
-  std::mutex progress_mutex_;
+  std::mutex callback_mutex_;
   std::mutex mutex_;
   /// The entries that have proved sound, each with the index of its chunks.
   std::map<const Entry*, BoxIndex> checked_;

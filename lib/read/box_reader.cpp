@@ -2,6 +2,7 @@
 
 #include "lib/geometry/strided.hpp"
 #include "lib/numeric/decode.hpp"
+#include "lib/support/limits.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit {
@@ -9,12 +10,32 @@ namespace shardkit {
 /// A part of one chunk on its way into a box.
 struct BoxReader::Gather {
   OpenTensor& tensor;
+  ChunkRef chunk;
   uint32_t record;
-  View view;
+  View view;  ///< Of the part.
   DType dtype;
   Shape sizes;  ///< Of what is left to do; halved and restored as the work divides.
-  Shape to_strides;
-  bool checks_crc;
+  Shape to_strides = {};
+  /// The chunk is alone in its record and has each byte of it once, so its reads simply add up.
+  bool fills_record = false;
+
+  [[nodiscard]] bool flips_signs() const { return view.conjugate || view.negate; }
+  [[nodiscard]] int64_t used_bytes() const { return volume(sizes) * element_bytes(dtype); }
+  /// From the part's first byte to its last.
+  [[nodiscard]] ByteRange span() const {
+    const int64_t width = element_bytes(dtype);
+    return {view.offset * width, strided_span(sizes, view.strides).value() * width};
+  }
+  [[nodiscard]] bool is_one_run() const {
+    return is_row_major(sizes, view.strides) && is_row_major(sizes, to_strides);
+  }
+};
+
+/// Parts that follow each other both in a shared record and in the box, as the boxes of a flat
+/// range do. They wait to be read with one request.
+struct BoxReader::Run {
+  Gather first;
+  std::span<char> into;
 };
 
 namespace {
@@ -47,25 +68,67 @@ std::vector<uint32_t> BoxReader::chunks_crossing(const Entry& entry, BoxView box
   return chunks;
 }
 
-void BoxReader::list_small_records(const Entry& entry, BoxView box,
-                                   std::vector<uint32_t>& records) {
-  const int64_t small_bytes = 2 * source_.budget().request_bytes;
+void BoxReader::announce(const Entry& entry, BoxView box) {
+  constexpr int64_t kHeaderBytes = 4 * kKiB;
   for (const uint32_t index : chunks_crossing(entry, box)) {
-    const Chunk& chunk = entry.chunks()[index];
-    if (source_.checkpoint().stored_bytes(chunk) <= small_bytes &&
-        contains(box, entry.boxes()[index])) {
-      records.push_back(chunk.record);
+    const ChunkRef chunk{&entry, index};
+    const uint32_t number = chunk.chunk().record;
+    const Record& record = source_.checkpoint().record(number);
+    if (chunk.has_own_view() && source_.is_shared(number)) {
+      if (record.codec == Codec::none) announce_part(chunk, box);
+    } else if (record.stored.length <= 2 * source_.budget().request_bytes &&
+               contains(box, chunk.box())) {
+      const int64_t unused_bytes = record.stored.length - entry.box_bytes(chunk.box());
+      if (!chunk.has_own_view() || unused_bytes <= (record.bare ? 0 : kHeaderBytes)) {
+        small_records_.push_back(number);
+      }
     }
   }
 }
 
+void BoxReader::announce_part(ChunkRef chunk, BoxView box) {
+  const Gather job = blaming(source_.checkpoint(), chunk,
+                             [&] { return locate(chunk, intersection(chunk.box(), box)); });
+  // A part with gaps may be long, since those that it is interleaved with fill them.
+  const Budget& budget = source_.budget();
+  const ByteRange span = job.span();
+  const bool has_gaps = span.length > job.used_bytes();
+  if (!job.flips_signs() &&
+      span.length <= 2 * (has_gaps ? budget.tile_bytes : budget.request_bytes)) {
+    windows_.want(chunk, span, job.used_bytes());
+  }
+}
+
+void BoxReader::read_ahead() {
+  const std::span<char> room = records_.read_ahead(std::exchange(small_records_, {}));
+  windows_.fill(room, [&](ChunkRef chunk, int64_t offset, std::span<char> into) {
+    blaming(source_.checkpoint(), chunk, [&] {
+      OpenTensor& tensor = open(chunk).tensor;
+      tensor.read(offset, into);
+      note_bytes(chunk.chunk().record, tensor, offset, view_of(into), nullptr);
+    });
+  });
+}
+
 void BoxReader::read(const Entry& entry, BoxView box, char* out) {
-  for (const uint32_t index : chunks_crossing(entry, box)) read({&entry, index}, box, out);
+  std::optional<Run> run;
+  for (const uint32_t index : chunks_crossing(entry, box)) {
+    read_part({&entry, index}, box, out, run);
+  }
+  finish_run(run);
+}
+
+void BoxReader::read(ChunkRef chunk, BoxView box, char* out) {
+  std::optional<Run> run;
+  read_part(chunk, box, out, run);
+  finish_run(run);
 }
 
 BoxReader::Open& BoxReader::open(ChunkRef chunk) {
   // A quarter of the memory for streams stays free, for unpacking the records that find no room.
-  const int64_t room = source_.budget().stream_bytes * 3 / 4 - open_bytes_;
+  // Another quarter goes to the unpacked records that threads share, if there are any.
+  const int64_t quarters = source_.unpacked_records() != nullptr ? 2 : 3;
+  const int64_t room = source_.budget().stream_bytes * quarters / 4 - open_bytes_;
   const auto [found, is_new] = open_.try_emplace(chunk.chunk().record, records_, chunk, room);
   if (is_new) open_bytes_ += found->second.charged_bytes;
   if (const std::string& type = found->second.tensor.header().foreign_type; !type.empty()) {
@@ -75,41 +138,89 @@ BoxReader::Open& BoxReader::open(ChunkRef chunk) {
   return found->second;
 }
 
-void BoxReader::read(ChunkRef chunk, BoxView box, char* out) {
+BoxReader::Gather BoxReader::locate(ChunkRef chunk, Box part) {
+  OpenTensor& tensor = open(chunk).tensor;
+  const Chunk& where = chunk.chunk();
+  const int64_t data_bytes = tensor.header().data.bytes.length;
+  Gather job{.tensor = tensor,
+             .chunk = chunk,
+             .record = where.record,
+             .view = source_.checkpoint().view_of(where, tensor.header()),
+             .dtype = chunk.entry->dtype,
+             .sizes = std::move(part.sizes)};
+  if (chunk.has_own_view()) require_view_fits(job.view, chunk.box().sizes(), job.dtype, data_bytes);
+  job.view.offset += offset_in(chunk.box(), job.view.strides, part.offsets);
+  job.fills_record = !source_.is_shared(where.record) &&
+                     chunk.entry->box_bytes(chunk.box()) == data_bytes &&
+                     is_dense(chunk.box().sizes(), job.view.strides);
+  return job;
+}
+
+void BoxReader::read_part(ChunkRef chunk, BoxView box, char* out, std::optional<Run>& run) {
   Box part = intersection(chunk.box(), box);
   if (BoxView(part).empty()) return;
   blaming(source_.checkpoint(), chunk, [&] {
-    Open& record = open(chunk);
-    const Chunk& where = chunk.chunk();
-    const DType dtype = chunk.entry->dtype;
-    Gather job{.tensor = record.tensor,
-               .record = where.record,
-               .view = source_.checkpoint().view_of(where, record.tensor.header()),
-               .dtype = dtype,
-               .sizes = std::move(part.sizes),
-               .to_strides = row_major_strides(box.sizes())};
-    if (chunk.has_own_view()) {
-      require_view_fits(job.view, chunk.box().sizes(), dtype,
-                        record.tensor.header().data.bytes.length);
+    Shape to_strides = row_major_strides(box.sizes());
+    const int64_t to_element = offset_in(box, to_strides, part.offsets);
+    Gather job = locate(chunk, std::move(part));
+    job.to_strides = std::move(to_strides);
+    char* const to = out + to_element * element_bytes(job.dtype);
+    if (source_.is_shared(job.record)) {
+      job.tensor.note_delivered(job.used_bytes());
+      deliver(job, to, run);
+      return;
     }
-    job.checks_crc = record.tensor.checked_by_caller() && !source_.is_shared(where.record) &&
-                     is_dense(chunk.box().sizes(), job.view.strides);
-    gather(job, job.view.offset + offset_in(chunk.box(), job.view.strides, part.offsets),
-           out + offset_in(box, job.to_strides, part.offsets) * element_bytes(dtype));
-
-    if (!source_.is_shared(where.record) && holds_last_element(box, chunk.box())) {
-      record.tensor.finish();
-      open_bytes_ -= record.charged_bytes;
-      open_.erase(where.record);
+    gather(job, job.view.offset, to);
+    if (holds_last_element(box, chunk.box())) {
+      job.tensor.finish();
+      open_bytes_ -= open_.at(job.record).charged_bytes;
+      open_.erase(job.record);
     }
   });
+}
+
+/// Takes a part of a shared record from a window, or adds it to the run, or else gathers it.
+void BoxReader::deliver(Gather& job, char* to, std::optional<Run>& run) {
+  const ByteRange span = job.span();
+  if (const char* from = job.flips_signs() ? nullptr : windows_.find(job.record, span)) {
+    if (job.is_one_run()) {
+      std::memcpy(to, from, span.length);
+    } else {
+      copy_strided(to, job.to_strides, from, job.view.strides, job.sizes, element_bytes(job.dtype));
+    }
+    return;
+  }
+  if (job.flips_signs() || !job.is_one_run()) {
+    finish_run(run);
+    gather(job, job.view.offset, to);
+    return;
+  }
+  const bool follows = run && run->first.record == job.record &&
+                       run->into.data() + run->into.size() == to &&
+                       run->first.span().offset + std::ssize(run->into) == span.offset;
+  if (follows) {
+    run->into = {run->into.data(), run->into.size() + span.length};
+    return;
+  }
+  finish_run(run);
+  run.emplace(Run{std::move(job), {to, static_cast<size_t>(span.length)}});
+}
+
+void BoxReader::finish_run(std::optional<Run>& run) {
+  if (!run) return;
+  Run& waiting = *run;
+  blaming(source_.checkpoint(), waiting.first.chunk, [&] {
+    fetch(waiting.first, waiting.first.view.offset, waiting.into,
+          {.exact = true, .in_place = true});
+  });
+  run.reset();
 }
 
 void BoxReader::gather(Gather& job, int64_t from_element, char* to) {
   const Shape& strides = job.view.strides;
   const int64_t width = element_bytes(job.dtype);
   const int64_t count = volume(job.sizes);
-  if (is_row_major(job.sizes, strides) && is_row_major(job.sizes, job.to_strides)) {
+  if (job.is_one_run()) {
     fetch(job, from_element, {to, static_cast<size_t>(count * width)},
           {.exact = true, .in_place = true});
     return;
@@ -120,8 +231,8 @@ void BoxReader::gather(Gather& job, int64_t from_element, char* to) {
   const int64_t span = strided_span(job.sizes, strides).value();
   const int64_t gap_bytes = (span - count) * width;
   if (span * width <= budget.tile_bytes / 2 &&
-      (gap_bytes <= 0 ||
-       gap_bytes / count_contiguous_runs(job.sizes, strides) <= budget.request_bytes / 16)) {
+      (gap_bytes <= 0 || gap_bytes / count_contiguous_runs(job.sizes, strides) <=
+                             source_.short_gap_bytes(job.record))) {
     const std::span<char> staged = strided_.get(budget.tile_bytes / 2).first(span * width);
     fetch(job, from_element, staged, {.exact = span == count});
     copy_strided(to, job.to_strides, staged.data(), strides, job.sizes, width);
@@ -144,20 +255,34 @@ void BoxReader::gather(Gather& job, int64_t from_element, char* to) {
 void BoxReader::fetch(Gather& job, int64_t from_element, std::span<char> into,
                       FetchOptions options) {
   const int64_t offset = from_element * element_bytes(job.dtype);
-  const bool flips_signs = job.view.conjugate || job.view.negate;
   job.tensor.read(offset, into);
-  if (job.checks_crc && options.exact) {
-    const uint32_t crc =
-        options.in_place && !flips_signs ? known_crcs_.learn(view_of(into)) : crc_of(view_of(into));
+  KnownCrcs* const known = options.in_place && !job.flips_signs() ? &known_crcs_ : nullptr;
+  if (!job.fills_record) {
+    note_bytes(job.record, job.tensor, offset, view_of(into), known);
+  } else if (options.exact && job.tensor.checked_by_caller()) {
+    const uint32_t crc = known != nullptr ? known->learn(view_of(into)) : crc_of(view_of(into));
     source_.note_read(job.record, job.tensor.header().data, {offset, std::ssize(into)}, crc);
   }
-  if (flips_signs) apply_signs(job.dtype, into, job.view.conjugate, job.view.negate);
+  if (job.flips_signs()) apply_signs(job.dtype, into, job.view.conjugate, job.view.negate);
+}
+
+void BoxReader::note_bytes(uint32_t record, const OpenTensor& tensor, int64_t offset,
+                           std::string_view bytes, KnownCrcs* known) {
+  if (!tensor.checked_by_caller()) return;
+  try {
+    source_.note_bytes(record, tensor.header().data, offset, bytes, known);
+  } catch (const Fault& fault) {
+    // Which chunk brings a record's last byte is a matter of timing, and must not show.
+    throw DamagedError(
+        {record_finding(source_.checkpoint(), source_.first_chunk_in(record), fault)});
+  }
 }
 
 void BoxReader::finish() {
   for (auto& item : open_) {
     blaming(source_.checkpoint(), item.second.chunk, [&] { item.second.tensor.finish(); });
   }
+  windows_.clear();
   open_.clear();
   open_bytes_ = 0;
   records_.drop_scratch();

@@ -6,6 +6,7 @@
 #include "lib/geometry/box_index.hpp"
 #include "lib/read/known_crcs.hpp"
 #include "lib/read/open_tensor.hpp"
+#include "lib/read/windows.hpp"
 
 namespace shardkit {
 
@@ -13,10 +14,14 @@ namespace shardkit {
 /// reports what it read to the Source. One thread uses one reader. Damage throws DamagedError.
 class BoxReader {
  public:
-  explicit BoxReader(Source& source) : source_(source), records_(source) {}
+  explicit BoxReader(Source& source) : source_(source), records_(source), windows_(source) {}
 
-  /// Adds to `records` those that are best read in one piece for `box`: small ones, wholly in it.
-  void list_small_records(const Entry& entry, BoxView box, std::vector<uint32_t>& records);
+  /// Says that `box` will be read after the next read_ahead().
+  void announce(const Entry& entry, BoxView box);
+
+  /// Reads the small records and the small parts of shared ones that the announced boxes need, with
+  /// one request for each run of neighbours.
+  void read_ahead();
 
   /// The entry's chunks that hold a part of `box`. Quick when asked about one entry many times in a
   /// row.
@@ -46,17 +51,27 @@ class BoxReader {
     int64_t charged_bytes;
   };
   struct Gather;
+  struct Run;
   struct FetchOptions {
-    bool exact = false;     ///< No other read of the job touches these bytes.
+    bool exact = false;     ///< No other read of the chunk touches these bytes.
     bool in_place = false;  ///< They are read straight into the caller's buffer.
   };
 
   Open& open(ChunkRef chunk);
+  Gather locate(ChunkRef chunk, Box part);
+  void announce_part(ChunkRef chunk, BoxView box);
+  void read_part(ChunkRef chunk, BoxView box, char* out, std::optional<Run>& run);
+  void deliver(Gather& job, char* to, std::optional<Run>& run);
+  void finish_run(std::optional<Run>& run);
   void gather(Gather& job, int64_t from_element, char* to);
   void fetch(Gather& job, int64_t from_element, std::span<char> into, FetchOptions options);
+  void note_bytes(uint32_t record, const OpenTensor& tensor, int64_t offset, std::string_view bytes,
+                  KnownCrcs* known);
 
   Source& source_;
   RecordReader records_;
+  std::vector<uint32_t> small_records_;
+  Windows windows_;
   KnownCrcs known_crcs_;
   Buffer strided_;
   const Entry* indexed_entry_ = nullptr;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "lib/read/unpacked_records.hpp"
 #include "lib/support/limits.hpp"
 
 namespace shardkit {
@@ -23,17 +24,20 @@ class PassedBytes final : public Readable {
 
 }  // namespace
 
-OpenTensor::OpenTensor(RecordReader& reader, ChunkRef chunk, int64_t memory_bytes)
+OpenTensor::OpenTensor(RecordReader& reader, ChunkRef chunk, int64_t memory_bytes, Use use)
     : reader_(reader),
       chunk_(chunk),
       record_(chunk.chunk().record),
       compressed_(reader.source().checkpoint().record(record_).codec != Codec::none),
       allowed_bytes_(memory_bytes) {
+  UnpackedRecords* const lender = reader.source().unpacked_records();
   if (!compressed_) {
-    header_ = reader.read_header(chunk, reader.stored(record_));
+    header_ = reader.peek_header(chunk);
     if (header_.foreign_type.empty() && header_.data.crc == 0 && header_.data.bytes.length > 0) {
       reader.source().set_state(record_, RecordState::no_checksum);
     }
+  } else if (use == Use::chunks && lender != nullptr && lender->expects(record_)) {
+    borrow_from(*lender);
   } else if (!start_streaming()) {
     unpack();
   }
@@ -64,6 +68,20 @@ void OpenTensor::unpack() {
   unpacked_ = reader_.plain(chunk_, std::min(allowed_bytes_, kMiB));
   header_ = reader_.read_header(chunk_, *unpacked_);
   if (header_.foreign_type.empty()) reader_.verify(record_, *unpacked_, {&header_.data, 1});
+}
+
+void OpenTensor::borrow_from(UnpackedRecords& lender) {
+  unpacked_ = lender.get(record_, [&](UnpackedRecord& plain) {
+    reader_.decompress(chunk_, [&](std::string_view bytes) { plain.append(bytes); });
+    const TensorHeader header = reader_.read_header(chunk_, plain);
+    if (header.foreign_type.empty()) reader_.verify(record_, plain, {&header.data, 1});
+  });
+  header_ = reader_.read_header(chunk_, *unpacked_);
+  lender_ = &lender;
+}
+
+void OpenTensor::note_delivered(int64_t bytes) const {
+  if (lender_ != nullptr) lender_->note_delivered(record_, bytes);
 }
 
 int64_t OpenTensor::memory_bytes() const {

@@ -28,7 +28,7 @@ RecordParser& RecordReader::parser_of(ChunkRef chunk) {
   return *parser;
 }
 
-void RecordReader::read_ahead(std::vector<uint32_t> records) {
+std::span<char> RecordReader::read_ahead(std::vector<uint32_t> records) {
   held_.clear();
   const auto place = [&](uint32_t number) {
     const Record& record = checkpoint_.record(number);
@@ -37,7 +37,6 @@ void RecordReader::read_ahead(std::vector<uint32_t> records) {
   std::sort(records.begin(), records.end(),
             [&](uint32_t a, uint32_t b) { return place(a) < place(b); });
   records.erase(std::unique(records.begin(), records.end()), records.end());
-  if (records.empty()) return;
 
   // The buffer is always a whole band, since only the pages that get used cost memory.
   std::span<char> room = ahead_.get(source_.budget().band_bytes);
@@ -60,12 +59,13 @@ void RecordReader::read_ahead(std::vector<uint32_t> records) {
       // A file that is unpacked as it is read can be damaged. Each record is then read by itself,
       // by a caller that knows which key to blame.
       held_.clear();
-      return;
+      return room;
     }
     room = room.subspan(run_bytes);
   }
   std::sort(held_.begin(), held_.end(),
             [](const Held& a, const Held& b) { return a.record < b.record; });
+  return room;
 }
 
 Slice RecordReader::in_file(uint32_t record) const {
@@ -95,21 +95,13 @@ std::unique_ptr<ZstdStream> RecordReader::open_stream(uint32_t record) {
   return stream;
 }
 
-std::unique_ptr<Readable> RecordReader::plain(ChunkRef chunk, int64_t memory_bytes) {
-  const uint32_t record = chunk.chunk().record;
-  if (checkpoint_.record(record).codec == Codec::none) {
-    const Slice bytes = stored(record);
-    if (bytes.size() > memory_bytes) return std::make_unique<Slice>(in_file(record));
-    return std::make_unique<MemoryBytes>(bytes.read({0, bytes.size()}));
-  }
+void RecordReader::decompress(ChunkRef chunk, const std::function<void(std::string_view)>& take) {
   // A chunk with a view of its own is only a part of the record's tensor.
   const int64_t limit = chunk.has_own_view()
                             ? limits::kTensorBytes
                             : limits::kObjectBytes + chunk.entry->box_bytes(chunk.box());
-  std::unique_ptr<ZstdStream> stream = open_stream(record);
-  const int64_t scratch_begin = scratch_.size();
+  std::unique_ptr<ZstdStream> stream = open_stream(chunk.chunk().record);
   const std::span<char> room = block(limit);
-  std::string kept;
   while (true) {
     const int64_t count = stream->pull(room);
     if (count == 0) break;
@@ -117,18 +109,33 @@ std::unique_ptr<Readable> RecordReader::plain(ChunkRef chunk, int64_t memory_byt
     if (stream->position() > limit) {
       throw_damage(Code::limit, "it decompresses past the limit of {}", format_bytes(limit));
     }
-    const std::string_view pulled = view_of(room.first(count));
-    // A string that grows holds up to twice its length, and more while it moves.
-    if (stream->position() <= memory_bytes / 3) {
-      kept += pulled;
-      continue;
-    }
-    const int64_t offset = scratch_.size();
-    scratch_.resize(scratch_begin + stream->position());
-    scratch_.write(offset, std::array{std::string_view(kept), pulled});
-    kept = {};
+    take(view_of(room.first(count)));
   }
   give_back(std::move(stream));
+}
+
+std::unique_ptr<Readable> RecordReader::plain(ChunkRef chunk, int64_t memory_bytes) {
+  const uint32_t record = chunk.chunk().record;
+  if (checkpoint_.record(record).codec == Codec::none) {
+    const Slice bytes = stored(record);
+    if (bytes.size() > memory_bytes) return std::make_unique<Slice>(in_file(record));
+    return std::make_unique<MemoryBytes>(bytes.read({0, bytes.size()}));
+  }
+  const int64_t scratch_begin = scratch_.size();
+  int64_t plain_bytes = 0;
+  std::string kept;
+  decompress(chunk, [&](std::string_view pulled) {
+    plain_bytes += std::ssize(pulled);
+    // A string that grows holds up to twice its length, and more while it moves.
+    if (plain_bytes <= memory_bytes / 3) {
+      kept += pulled;
+      return;
+    }
+    const int64_t offset = scratch_.size();
+    scratch_.resize(scratch_begin + plain_bytes);
+    scratch_.write(offset, std::array{std::string_view(kept), pulled});
+    kept = {};
+  });
   if (scratch_.size() == scratch_begin) return std::make_unique<MemoryBytes>(std::move(kept));
   return std::make_unique<Slice>(scratch_,
                                  ByteRange{scratch_begin, scratch_.size() - scratch_begin});
@@ -160,6 +167,18 @@ TensorHeader RecordReader::read_header(ChunkRef chunk, const Readable& plain) {
 }
 
 TensorHeader RecordReader::peek_header(ChunkRef chunk) {
+  const uint32_t record = chunk.chunk().record;
+  if (checkpoint_.record(record).bare || !source_.is_shared(record)) return parse_head(chunk);
+  if (std::optional<TensorHeader> kept = source_.kept_header(record)) {
+    require_match(chunk, *kept);
+    return std::move(*kept);
+  }
+  TensorHeader header = parse_head(chunk);
+  source_.keep_header(record, header);
+  return header;
+}
+
+TensorHeader RecordReader::parse_head(ChunkRef chunk) {
   const uint32_t record = chunk.chunk().record;
   if (checkpoint_.record(record).codec == Codec::none) return read_header(chunk, stored(record));
   std::unique_ptr<ZstdStream> stream = open_stream(record);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -21,8 +22,9 @@ class RecordReader {
   [[nodiscard]] RecordParser& parser_of(ChunkRef chunk);
 
   /// Reads as many of `records` as fit a band, with one request for each run of neighbours.
-  /// This ends the life of every Slice that stored() gave before.
-  void read_ahead(std::vector<uint32_t> records);
+  /// This ends the life of every Slice that stored() gave before. Returns what is left of the band,
+  /// which the caller may use until the next call.
+  std::span<char> read_ahead(std::vector<uint32_t> records);
 
   /// A record's stored bytes, from memory if it was read ahead.
   [[nodiscard]] Slice stored(uint32_t record) const;
@@ -31,6 +33,9 @@ class RecordReader {
   /// `memory_bytes`; else a compressed record is unpacked into scratch space, until drop_scratch().
   [[nodiscard]] std::unique_ptr<Readable> plain(ChunkRef chunk, int64_t memory_bytes);
   void drop_scratch() { scratch_.resize(0); }
+
+  /// Gives `take` the plain bytes of a compressed record, a block at a time.
+  void decompress(ChunkRef chunk, const std::function<void(std::string_view)>& take);
 
   /// A stream at the start of a compressed record. Give it back when done, to be used again.
   [[nodiscard]] std::unique_ptr<ZstdStream> open_stream(uint32_t record);
@@ -58,6 +63,7 @@ class RecordReader {
   };
 
   [[nodiscard]] Slice in_file(uint32_t record) const;
+  [[nodiscard]] TensorHeader parse_head(ChunkRef chunk);
 
   Source& source_;
   const Checkpoint& checkpoint_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "lib/read/gaps.hpp"
 #include "lib/read/open_tensor.hpp"
 #include "lib/support/gather.hpp"
 #include "lib/support/limits.hpp"
@@ -168,7 +169,7 @@ class Scan {
   /// False if the record holds a foreign tensor, which only check_whole() can judge.
   bool check_tensor(ChunkRef chunk, RecordReader& reader) const {
     if (!deep_) return reader.peek_header(chunk).foreign_type.empty();
-    OpenTensor tensor(reader, chunk, source_.budget().stream_bytes);
+    OpenTensor tensor(reader, chunk, source_.budget().stream_bytes, OpenTensor::Use::whole);
     if (!tensor.header().foreign_type.empty()) return false;
     if (record_of(chunk).codec == Codec::none) {
       const uint32_t record = chunk.chunk().record;
@@ -228,6 +229,7 @@ class Scan {
 
 Findings scan_records(Source& source, ScanDepth depth) {
   source.settle();
+  if (depth == ScanDepth::every_byte) read_gaps(source);
   Scan scan(source, depth);
   Findings findings = scan.run();
   source.settle();

@@ -32,6 +32,14 @@ bool is_transposed(Dims shape, Dims strides) {
   return false;
 }
 
+/// The sizes of the chunk that a StoredForm tells of. Where one is 1, its stride means nothing.
+Dims sizes_of_first_chunk(const Entry& entry) {
+  for (size_t i = 0; i < entry.boxes().size(); ++i) {
+    if (!entry.boxes()[i].empty()) return entry.boxes()[i].sizes();
+  }
+  return entry.shape;
+}
+
 Cutting choose_cutting(const Source& source, const WalkItem& item) {
   // Square blocks of this size make runs of several pages in both directions.
   constexpr int64_t kTransposedBytes = 16 * kMiB;
@@ -49,7 +57,7 @@ Cutting choose_cutting(const Source& source, const WalkItem& item) {
   };
   if (!item.in_order) {
     cutting.source_strides = source.form_of(entry).strides;
-    cutting.transposed = is_transposed(entry.shape, cutting.source_strides);
+    cutting.transposed = is_transposed(sizes_of_first_chunk(entry), cutting.source_strides);
   }
   const int64_t wanted =
       cutting.transposed ? kTransposedBytes : std::min(fan, kGiB) * budget.request_bytes;

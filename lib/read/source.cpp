@@ -1,16 +1,31 @@
 #include "lib/read/source.hpp"
 
+#include "lib/read/unpacked_records.hpp"
 #include "lib/support/gather.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit {
+namespace {
+
+/// Each chunk may have padding after it, and costs the index more than its piece does. The pieces
+/// of strided views get a sixteenth of the memory.
+int64_t most_coverage_pieces(const Checkpoint& checkpoint, const Resources& resources) {
+  constexpr int64_t kBytesPerPiece = 64;
+  int64_t count = resources.memory_bytes / 16 / kBytesPerPiece;
+  for (const Entry& entry : checkpoint.entries()) count += std::ssize(entry.chunks());
+  return count;
+}
+
+}  // namespace
 
 Source::Source(const Checkpoint& checkpoint, const Runtime& runtime)
     : checkpoint_(checkpoint),
       runtime_(runtime),
+      is_remote_(checkpoint.is_remote()),
       budget_(make_budget(checkpoint, runtime)),
       states_(checkpoint.record_count()),
-      users_(checkpoint.record_count()) {
+      users_(checkpoint.record_count()),
+      coverage_(most_coverage_pieces(checkpoint, runtime), *runtime.team) {
   if (!checkpoint.has_data()) {
     throw_cannot_run("{} is a plan: it holds no values", printable(checkpoint.path()));
   }
@@ -20,6 +35,54 @@ Source::Source(const Checkpoint& checkpoint, const Runtime& runtime)
       if (record != kNone && users_[record] < 2) ++users_[record];
     });
   }
+  if (checkpoint.has_zstd()) expect_shared_compressed_records();
+}
+
+Source::~Source() = default;
+
+void Source::expect_shared_compressed_records() {
+  for (const Entry& entry : checkpoint_.entries()) {
+    for_each_copy(entry, [&](ChunkRef ref) {
+      const uint32_t record = ref.chunk().record;
+      if (record == kNone || !is_shared(record) || !entry.is_tensor ||
+          checkpoint_.record(record).codec == Codec::none) {
+        return;
+      }
+      if (!unpacked_) unpacked_ = std::make_unique<UnpackedRecords>(runtime_, budget_);
+      unpacked_->expect(record, entry.box_bytes(ref.box()));
+    });
+  }
+}
+
+void Source::stream_shared_records() { unpacked_.reset(); }
+
+ChunkRef Source::first_chunk_in(uint32_t record) const {
+  for (const Entry& entry : checkpoint_.entries()) {
+    std::optional<ChunkRef> first;
+    for_each_copy(entry, [&](ChunkRef ref) {
+      if (!first && ref.chunk().record == record) first = ref;
+    });
+    if (first && !entry.unusable()) return *first;
+  }
+  throw std::logic_error("a record was read that no chunk lies in");
+}
+
+int64_t Source::short_gap_bytes(uint32_t record) const {
+  // The gaps of a shared record hold other chunks, whose bytes would be read twice. Only a remote
+  // store's delay is worth that.
+  const bool is_thrifty = is_shared(record) && !is_remote_;
+  return budget_.request_bytes / (is_thrifty ? 128 : 16);
+}
+
+std::optional<TensorHeader> Source::kept_header(uint32_t record) const {
+  const std::lock_guard lock(mutex_);
+  const auto found = headers_.find(record);
+  return found == headers_.end() ? std::nullopt : std::optional(found->second);
+}
+
+void Source::keep_header(uint32_t record, const TensorHeader& header) {
+  const std::lock_guard lock(mutex_);
+  headers_.try_emplace(record, header);
 }
 
 void require_crc(uint32_t found, uint32_t recorded) {
@@ -33,6 +96,15 @@ void Source::note_read(uint32_t record, const Checksummed& data, ByteRange part,
   const std::optional<uint32_t> whole_crc =
       ledger_.add({record, data.bytes.length, data.crc}, part, crc);
   if (whole_crc) {
+    require_crc(*whole_crc, data.crc);
+    set_state(record, RecordState::sound);
+  }
+}
+
+void Source::note_bytes(uint32_t record, const Checksummed& data, int64_t offset,
+                        std::string_view bytes, KnownCrcs* known) {
+  if (state(record) != RecordState::unchecked) return;
+  if (const std::optional<uint32_t> whole_crc = coverage_.add(record, data, offset, bytes, known)) {
     require_crc(*whole_crc, data.crc);
     set_state(record, RecordState::sound);
   }
@@ -54,7 +126,20 @@ void Source::settle() {
     // On a mismatch the record stays unchecked. It is then read again whole, which reports it.
     if (sum.crc == sum.range.expected) states_[sum.range.id] = RecordState::sound;
   }
-  if (team.size() == 1) return;
+  for (const uint32_t record : coverage_.pool(team)) states_[record] = RecordState::sound;
+  if (team.size() > 1) pool_states();
+  coverage_.forget_if([&](uint32_t record) { return state(record) != RecordState::unchecked; });
+  if (unpacked_) unpacked_->release_all();
+}
+
+void Source::start_over() {
+  settle();
+  coverage_.forget_if([](uint32_t /*record*/) { return true; });
+  for (std::atomic<RecordState>& state : states_) state = RecordState::unchecked;
+}
+
+void Source::pool_states() {
+  Team& team = *runtime_.team;
   using Knowledge = std::pair<std::vector<RecordState>, std::vector<uint32_t>>;
   const auto known = [&] {
     return Knowledge({states_.begin(), states_.end()},

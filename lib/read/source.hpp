@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <map>
 #include <mutex>
 #include <set>
 #include <vector>
@@ -8,11 +9,19 @@
 #include "lib/findings/blame.hpp"
 #include "lib/findings/findings.hpp"
 #include "lib/read/budget.hpp"
+#include "lib/read/coverage_ledger.hpp"
 #include "lib/support/crc.hpp"
 
 namespace shardkit {
 
-enum class RecordState : std::uint8_t { unchecked, sound, no_checksum };
+class UnpackedRecords;
+
+enum class RecordState : std::uint8_t {
+  unchecked,
+  sound,
+  no_checksum,
+  waived,  ///< The job has chosen not to check it, and tells its caller so.
+};
 
 /// How a tensor is stored, as the header of its first non-empty chunk tells.
 struct StoredForm {
@@ -31,6 +40,7 @@ class Source {
  public:
   /// Both must outlive the source.
   Source(const Checkpoint& checkpoint, const Runtime& runtime);
+  ~Source();
 
   [[nodiscard]] const Checkpoint& checkpoint() const { return checkpoint_; }
   [[nodiscard]] const Runtime& runtime() const { return runtime_; }
@@ -55,26 +65,61 @@ class Source {
   /// Whether several chunks lie in the record, so that a job may read some of its bytes twice.
   [[nodiscard]] bool is_shared(uint32_t record) const { return users_[record] > 1; }
 
+  /// The first chunk that lies in a record, which a finding about that record names.
+  [[nodiscard]] ChunkRef first_chunk_in(uint32_t record) const;
+
+  /// The longest gap in a record that is better read through than skipped with another request.
+  [[nodiscard]] int64_t short_gap_bytes(uint32_t record) const;
+
+  /// The header of a shared record, once a thread has parsed and kept it.
+  [[nodiscard]] std::optional<TensorHeader> kept_header(uint32_t record) const;
+  void keep_header(uint32_t record, const TensorHeader& header);
+
+  /// Null unless there are compressed records that chunks share.
+  [[nodiscard]] UnpackedRecords* unpacked_records() const { return unpacked_.get(); }
+  /// For a job of one task, whose thread can stream such records with no scratch space. Call it
+  /// before any reading.
+  void stream_shared_records();
+
   /// Counts `part` of a record's `data` as read with `crc`. Once the parts add up, the record is
   /// sound, or this throws a `checksum` Fault. Parts of one record must not overlap.
   void note_read(uint32_t record, const Checksummed& data, ByteRange part, uint32_t crc);
 
-  /// Collective. Ends a pass: gives every member what all have learnt, and forgets partial reads.
+  /// The same for a record whose reads may overlap and leave gaps; a pass uses only one of the two
+  /// for a record. `bytes` lie at `offset` in the data. `known` may learn their CRCs.
+  void note_bytes(uint32_t record, const Checksummed& data, int64_t offset, std::string_view bytes,
+                  KnownCrcs* known = nullptr);
+
+  /// Collective. Ends a pass, and gives every member the states that all have learnt. It forgets
+  /// the parts that note_read() got, and leaves those of note_bytes() with the leader.
   void settle();
+
+  /// For the leader, after settle(): what is missing of the records that note_bytes() got parts of.
+  [[nodiscard]] std::vector<UnreadParts> unread_parts() const { return coverage_.unread_parts(); }
+
+  /// Collective. Takes every record for unchecked again, after a pass that failed midway.
+  void start_over();
 
   /// A warning that counts the records which were read but had no CRC, if there were any.
   [[nodiscard]] std::optional<Finding> no_checksum_warning(std::string_view consequence) const;
 
  private:
+  void expect_shared_compressed_records();
+  void pool_states();
+
   const Checkpoint& checkpoint_;
   const Runtime& runtime_;
+  bool is_remote_;
   Budget budget_;
   std::vector<std::atomic<RecordState>> states_;
   std::vector<std::uint8_t> users_;  ///< The chunks in each record, counted up to two.
   std::vector<StoredForm> forms_;
   mutable std::mutex mutex_;
   std::set<uint32_t> hiding_floats_;
+  std::map<uint32_t, TensorHeader> headers_;
   CrcLedger ledger_;
+  CoverageLedger coverage_;
+  std::unique_ptr<UnpackedRecords> unpacked_;
 };
 
 /// Throws a `checksum` Fault if they differ.

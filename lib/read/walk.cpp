@@ -54,11 +54,8 @@ class Walker {
 
   void run_batch() {
     if (batch_.empty()) return;
-    std::vector<uint32_t> small_records;
-    for (const Region& tile : batch_) {
-      reader_.list_small_records(*items_[tile.item].entry, tile.box, small_records);
-    }
-    reader_.records().read_ahead(std::move(small_records));
+    for (const Region& tile : batch_) reader_.announce(*items_[tile.item].entry, tile.box);
+    reader_.read_ahead();
     char* const begin = band_.get(largest_batch_).data();
     char* at = begin;
     for (const Region& tile : batch_) {

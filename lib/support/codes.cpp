@@ -90,6 +90,8 @@ constexpr std::array kCodeRows = {
     warning(Code::unreadable, "unreadable", Level::headers),
     warning(Code::no_checksum, "no-checksum", Level::deep,
             "compare it with a trusted copy, using diff --values"),
+    warning(Code::unchecked, "unchecked", Level::reading,
+            "`shardkit validate --deep` checks every CRC"),
     warning(Code::dtype_change, "dtype-change", Level::against,
             "PyTorch casts without a word; check that this is meant"),
     warning(Code::per_rank_state, "per-rank-state", Level::writing),

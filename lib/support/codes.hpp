@@ -39,6 +39,7 @@ enum class Code : std::uint8_t {
   megatron_optimizer,
   unreadable,
   no_checksum,
+  unchecked,
   dtype_change,
   per_rank_state,
   batch_size,

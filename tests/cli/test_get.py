@@ -5,7 +5,8 @@ import json
 import checkpoints
 import pytest
 import torch
-from harness import fixture, refusal, report, run
+from harness import codes, fixture, refusal, report, run
+from steps import flip
 
 
 @pytest.fixture
@@ -46,3 +47,44 @@ def test_objects_are_printed_as_json():
 def test_a_damaged_tensor_is_not_printed():
     reason = refusal("get", fixture("damaged/flipped-bit"), "embed", status=1)
     assert "error[checksum] embed in __1_0.distcp" in reason
+
+
+def save_views(path, element_count):
+    """Three tensors in one storage, which is most of the file."""
+    flat = torch.arange(element_count, dtype=torch.float32)
+    torch.save({"first": flat[:3], "bulk": flat[3:-3], "last": flat[-3:]}, path)
+    return path
+
+
+def test_a_small_part_of_a_large_record_is_given_with_a_warning(tmp_path):
+    path = save_views(tmp_path / "a.pt", 1_100_000)
+    done = run("get", path, "first")
+    assert done.stdout == "[0.0, 1.0, 2.0]\n"
+    assert "warning[unchecked] first" in done.stderr
+    [warning] = report("get", path, "first")["warnings"]
+    assert (warning["code"], warning["key"]) == ("unchecked", "first")
+    assert "validate --deep" in warning["next"]
+    saved = report("get", path, "first", "-o", tmp_path / "first.npy")
+    assert codes(saved["warnings"]) == {"unchecked"}
+
+
+@pytest.mark.parametrize("element_count, key", [(1_100_000, "bulk"), (10_000, "first")])
+def test_the_rest_of_a_record_is_checked_where_that_is_cheap(tmp_path, element_count, key):
+    path = save_views(tmp_path / "a.pt", element_count)
+    assert report("get", path, key, "-o", tmp_path / "sound.npy")["warnings"] == []
+    last = torch.arange(element_count, dtype=torch.float32)[-3:].numpy().tobytes()
+    flip(path, path.read_bytes().index(last))
+    assert "error[checksum]" in refusal("get", path, key, "-o", tmp_path / "bad.npy", status=1)
+    assert not (tmp_path / "bad.npy").exists()
+
+
+def test_a_writer_checks_the_whole_record_of_a_small_tensor(tmp_path):
+    path = save_views(tmp_path / "a.pt", 1_100_000)
+    flip(path)
+    words = ["convert", path, tmp_path / "out", "--to", "dcp", "--include", "first"]
+    assert "error[checksum] first" in refusal(*words, status=1)
+
+
+def test_a_slice_warns_unless_it_holds_its_records_whole(source):
+    assert "warning[unchecked] weight" in run("get", source, "weight", "--slice", "0").stderr
+    assert "unchecked" not in run("get", source, "weight", "--slice", ":,:,2:").stderr

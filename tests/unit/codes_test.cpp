@@ -19,6 +19,7 @@ std::string_view level_in_docs(FindingLevel level) {
     case FindingLevel::deep: return "`--deep`";
     case FindingLevel::finite: return "`--finite`";
     case FindingLevel::against: return "`--against`";
+    case FindingLevel::reading: return "`get`";
     case FindingLevel::writing: break;
   }
   return "writing";

@@ -48,7 +48,8 @@ struct OpenOptions {
 
 /// Fills `out` with the elements of `box`, row by row, whatever the tensor's sharding. `out` has
 /// exactly their size. CRCs cover whole records, so only a read of the whole tensor checks them
-/// all. A Reader is quicker for many boxes.
+/// all, unless it is a small part of large records. Resources::warn is told of any that were left
+/// unchecked. See Reader for the rule; it is also quicker for many boxes.
 void read_box(const Checkpoint& checkpoint, const std::string& key, const Box& box,
               std::span<std::byte> out, const Resources& resources = {});
 

@@ -23,6 +23,7 @@ enum class FindingLevel : std::uint8_t {
   finite,
   against,  ///< A validation against a reference.
   writing,  ///< Planning a layout, or writing a checkpoint.
+  reading,  ///< Reading one tensor, or a box of one.
 };
 
 struct FindingCode {

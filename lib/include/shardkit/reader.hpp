@@ -15,8 +15,11 @@ namespace shardkit {
 /// the chunks that it touches. Any number of threads may use one reader, each read within
 /// `resources`.
 ///
-/// CRCs cover whole records, so a read checks only those that lie in its box whole. A read of a
-/// whole tensor checks them all.
+/// CRCs cover whole records, so a read checks those that lie in its box whole, and compressed ones.
+/// A read of a whole tensor also reads the rest of its records to check them. Where the tensor is
+/// less than four fifths of a record, as a parameter in a flat partition is, it does so only if the
+/// rest of all such records is at most 4 MiB. A read that leaves a CRC unchecked gives
+/// Resources::warn an `unchecked` warning.
 class Reader {
  public:
   explicit Reader(std::shared_ptr<const Checkpoint> checkpoint, const Resources& resources = {});

@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <functional>
 
+#include "shardkit/error.hpp"
+
 namespace shardkit {
 
 /// None of these changes a byte of any output.
@@ -17,6 +19,9 @@ struct Resources {
   const std::atomic<bool>* cancel = nullptr;
   /// Told how far a pass over the data is. Called from any thread, but by one at a time.
   std::function<void(std::int64_t done_bytes, std::int64_t total_bytes)> progress;
+  /// Gets the warnings of the calls that return no report: read_box(), write_npy() and the reads of
+  /// a Reader. Called before such a call returns, from its thread, and by one thread at a time.
+  std::function<void(const Finding& warning)> warn = {};
 };
 
 }  // namespace shardkit

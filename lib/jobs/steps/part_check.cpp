@@ -16,9 +16,9 @@
 namespace shardkit {
 namespace {
 
-/// The entries whose values cannot be trusted or reached, once the records have been scanned.
-std::set<const Entry*> damaged_entries(const Source& source) {
-  const Checkpoint& checkpoint = source.checkpoint();
+/// The entries whose values cannot be trusted or reached, given which records can.
+std::set<const Entry*> damaged_entries(const Checkpoint& checkpoint,
+                                       const std::function<bool(uint32_t record)>& is_good) {
   std::set<const Entry*> damaged;
   for (const Entry& entry : checkpoint.entries()) {
     Findings geometry;
@@ -26,9 +26,7 @@ std::set<const Entry*> damaged_entries(const Source& source) {
     bool sound = !entry.unusable() && !geometry.has_errors();
     for_each_copy(entry, [&](ChunkRef chunk) {
       const uint32_t record = chunk.chunk().record;
-      const bool is_proven =
-          record == kNone ? chunk.box().empty() : source.state(record) != RecordState::unchecked;
-      if (!is_proven) sound = false;
+      if (!(record == kNone ? chunk.box().empty() : is_good(record))) sound = false;
     });
     if (!sound) damaged.insert(&entry);
   }
@@ -39,11 +37,19 @@ void check_data(const Checkpoint& checkpoint, ValidationLevel level, const Runti
                 Findings& findings) {
   Source source(checkpoint, runtime);
   const bool deep = level >= ValidationLevel::deep;
+  std::optional<NonFiniteCounts> counted;
+  if (level == ValidationLevel::finite) {
+    const auto can_read = [&](uint32_t record) { return checkpoint.can_read(record); };
+    counted = count_before_scan(source, damaged_entries(checkpoint, can_read));
+  }
   findings.add(scan_records(source, deep ? ScanDepth::every_byte : ScanDepth::headers));
   if (!deep) return;
-  const std::set<const Entry*> damaged = damaged_entries(source);
+  const std::set<const Entry*> damaged = damaged_entries(
+      checkpoint, [&](uint32_t record) { return source.state(record) != RecordState::unchecked; });
   findings.add(compare_replicas(source, Severity::warning, damaged));
-  if (level == ValidationLevel::finite) check_finite(source, damaged, findings);
+  if (level == ValidationLevel::finite) {
+    check_finite(source, damaged, std::move(counted), findings);
+  }
   if (auto warning = source.no_checksum_warning("so that data is not verifiable")) {
     findings.add(std::move(*warning));
   }

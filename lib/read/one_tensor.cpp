@@ -1,0 +1,53 @@
+#include "lib/read/one_tensor.hpp"
+
+#include <map>
+#include <set>
+
+#include "lib/support/limits.hpp"
+#include "lib/text/format.hpp"
+
+namespace shardkit {
+
+void waive_costly_records(Source& source, const Entry& entry) {
+  constexpr int64_t kCheapBytes = 4 * kMiB;
+  // A chunk with no view of its own is all of the tensor in its record, which is always checked.
+  std::map<uint32_t, int64_t> used_bytes;
+  for_each_copy(entry, [&](ChunkRef chunk) {
+    const uint32_t record = chunk.chunk().record;
+    if (record != kNone && chunk.has_own_view() && source.state(record) == RecordState::unchecked) {
+      used_bytes[record] += entry.box_bytes(chunk.box());
+    }
+  });
+
+  std::vector<uint32_t> costly;
+  int64_t costly_bytes = 0;
+  for (const auto& [record, used] : used_bytes) {
+    const int64_t rest = source.checkpoint().record(record).stored.length - used;
+    if (rest <= used / 4) continue;
+    costly.push_back(record);
+    // The sum stops at the first byte too many, so that it cannot overflow.
+    costly_bytes += std::min(rest, kCheapBytes + 1 - costly_bytes);
+  }
+  if (costly_bytes <= kCheapBytes) return;
+  for (const uint32_t record : costly) source.set_state(record, RecordState::waived);
+}
+
+std::optional<Finding> unchecked_warning(const Source& source, const Entry& entry, BoxView box) {
+  std::set<uint32_t> records;
+  for_each_copy(entry, [&](ChunkRef chunk) {
+    if (chunk.box().empty() || box.empty() || !crosses(chunk.box(), box)) return;
+    const RecordState state = source.state(chunk.chunk().record);
+    if (state == RecordState::unchecked || state == RecordState::waived) {
+      records.insert(chunk.chunk().record);
+    }
+  });
+  if (records.empty()) return std::nullopt;
+  return make_finding(Code::unchecked,
+                      {.key = entry.key,
+                       .message = fmt::format(
+                           "its data was not checked against the CRC of {}, of which only a part "
+                           "was read",
+                           count_of(std::ssize(records), "record"))});
+}
+
+}  // namespace shardkit
