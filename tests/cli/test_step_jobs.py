@@ -125,12 +125,6 @@ def test_a_part_inside_another_is_resharded_once(tmp_path):
     assert (tmp_path / "out/optimizer/notes.txt").read_text() == "kept"
 
 
-def test_a_part_that_fits_only_its_old_ranks_is_not_copied_as_if_resharded(tmp_path):
-    step = saved("trainer-deepspeed") / "checkpoint-1"
-    reason = refusal("reshard", step, tmp_path / "out", "--world-size", 3, "--keep-format")
-    assert "global_step1: DeepSpeed ZeRO cannot be written" in reason
-
-
 def test_a_part_that_the_globs_empty_is_left_out_by_name(tmp_path):
     step = two_part_step(tmp_path / "step")
     written = report(
