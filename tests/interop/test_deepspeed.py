@@ -1,0 +1,122 @@
+"""Real DeepSpeed, alone and under transformers' Trainer, resumes from rewritten checkpoints.
+
+Each batch of jobs runs in one other process, since importing DeepSpeed takes longer than a job.
+"""
+
+import functools
+import subprocess
+import sys
+
+import pytest
+import torch
+from checkpoints import describe
+from harness import ROOT, digests, run
+from zero_files import TAG, assert_same_files, flattened, load_folder
+from zero_jobs import JOBS
+
+pytestmark = pytest.mark.slow
+
+SAVED_AT = 3
+RESUMED_AT = [2, 4]
+RESUMABLE = [name for name in JOBS if name != "stage2-muon"]
+# At another size the gradients are summed in another order, and mostly in bfloat16.
+BF16_TOLERANCE = 0.01
+FP32_TOLERANCE = 1e-5
+
+
+def launch(script, *arguments):
+    command = [sys.executable, ROOT / "tests/support" / script, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=1800)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+def record_of(folder):
+    for error in folder.glob("error.txt"):
+        pytest.fail(error.read_text())
+    return torch.load(folder / "record.pt")
+
+
+def widen_momenta(mapping):
+    """Muon's momentum is saved in bfloat16, and loading widens it."""
+    for key, value in mapping.items():
+        if isinstance(value, dict):
+            widen_momenta(value)
+        elif str(key).endswith("momentum_buffer"):
+            mapping[key] = value.float()
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("saved")
+    launch("zero_engine.py", "save", folder, SAVED_AT, *JOBS)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def resumed(saved, tmp_path_factory):
+    """Gives the folder of the jobs that resumed at a size. A refusal fails only its own job."""
+
+    @functools.cache
+    def at(world):
+        folder, rewritten = tmp_path_factory.mktemp(f"resumed{world}"), []
+        for job in RESUMABLE:
+            (folder / job).mkdir()
+            paths = saved / job / "ckpt", folder / job / "ckpt"
+            done = run("reshard", *paths, "--world-size", world, "--keep-format", status=(0, 1, 2))
+            if done.returncode == 0:
+                rewritten.append(job)
+            else:
+                (folder / job / "error.txt").write_text(done.stderr)
+        launch("zero_engine.py", "resume", folder, world, *rewritten)
+        return folder
+
+    return at
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_a_checkpoint_reads_as_the_engine_held_it(saved, job):
+    held = record_of(saved / job)["tensors"]
+    if JOBS[job].exclude_frozen:
+        for name in JOBS[job].frozen:
+            del held[f"model.{name}"]
+    found = digests(saved / job / "ckpt", "--include", "model.*", "--include", "optim.state.*")
+    assert found == {key: describe(tensor)["sha256"] for key, tensor in held.items()}
+
+
+@pytest.mark.parametrize("job", RESUMABLE)
+@pytest.mark.parametrize("world", RESUMED_AT)
+def test_deepspeed_resumes_at_another_size(saved, resumed, world, job):
+    folder = resumed(world) / job
+    before, after = record_of(saved / job), record_of(folder)
+    rewritten = load_folder(folder / "ckpt" / TAG)
+    if JOBS[job].optimizer == "muon":
+        widen_momenta(before)
+        widen_momenta(rewritten)
+    tolerance = FP32_TOLERANCE if job.endswith("fp32") else BF16_TOLERANCE
+    assert after.pop("losses") == pytest.approx(before.pop("losses"), abs=tolerance)
+    assert flattened(after) == flattened(before)
+
+    # Loading ignores many fields that DeepSpeed's converters rely on. Saving again shows them.
+    if JOBS[job].stage > 0:
+        assert_same_files(rewritten, load_folder(folder / "again" / TAG))
+
+
+@pytest.fixture(scope="module")
+def trainer_runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trainer")
+    launch("zero_trainer.py", folder, SAVED_AT)
+    return folder
+
+
+@pytest.mark.parametrize("world", RESUMED_AT)
+def test_a_trainer_resumes_at_another_size(tmp_path, trainer_runs, world):
+    stages, step = ["stage2", "stage3"], "checkpoint-3"
+    for stage in stages:
+        paths = trainer_runs / stage / step, tmp_path / stage / step
+        run("reshard", *paths, "--world-size", world, "--keep-format")
+    launch("zero_trainer.py", tmp_path, world, step)
+    for stage in stages:
+        before, after = record_of(trainer_runs / stage), record_of(tmp_path / stage)
+        assert flattened(after["tensors"]) == flattened(before["tensors"])
+        assert len(after["losses"]) == 2
+        assert after["losses"] == pytest.approx(before["losses"], abs=FP32_TOLERANCE)
