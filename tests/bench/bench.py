@@ -28,9 +28,9 @@ READ = "ls -A {src} | xargs -P2 -I% dd if={src}/% of=/dev/null bs=256k status=no
 RESHARD = f"{SHARDKIT} reshard {{src}} {{out}} -q --world-size"
 
 
-def workload(name):
+def workload(name, last_file=".metadata"):
     path = args.data / name
-    if not (path / ".metadata").exists():
+    if not (path / last_file).exists():
         remove(path)
         subprocess.run(
             [sys.executable, HERE / "workloads.py", "make", name, path],
@@ -244,6 +244,38 @@ def remote():
     return f"a deep check takes {quick:.1f} s, and {slow:.1f} s with 20 ms added to each request ({slow / quick:.2f}x)"
 
 
+def zero():
+    source = workload("zero3", last_file="latest")
+    tag = source / (source / "latest").read_text()
+    source_bytes = sum(file.stat().st_size for file in tag.iterdir())
+    rewrite = f"{RESHARD} 6 --keep-format"
+    (ours, copy, copy_by_two), rounds = medians(
+        partial(measure, rewrite, source),
+        partial(measure, "cp -r --reflink=never {src} {out} && sync -f {out}", source),
+        partial(measure, COPY, tag),
+    )
+    # The kernel adds what a process read to its parent's count when it ends.
+    printed = measure(f"{rewrite} && grep rchar /proc/$$/io", source)[2]
+    lines = [
+        f"{source_bytes / 2**30:.2f} GiB in {ours:.2f} s and {max(r[0][1] for r in rounds):.0f} MiB, "
+        f"reading {int(printed.split()[-1]) / source_bytes:.3f}x its bytes",
+        f"  cp -r {copy:.2f} s (shardkit takes {ours / copy:.2f}x); "
+        f"two cp processes {copy_by_two:.2f} s ({ours / copy_by_two:.2f}x)",
+    ]
+
+    python = f"DS_ACCELERATOR=cpu {sys.executable}"
+    tools = {
+        "ds_to_universal": f"{python} -m deepspeed.checkpoint.ds_to_universal "
+        f"--input_folder {tag} --output_folder {{out}}/universal",
+        "zero_to_fp32": f"{python} -m deepspeed.utils.zero_to_fp32 {{src}} {{out}}",
+        "importing DeepSpeed, which both include,": f"{python} -c 'import deepspeed'",
+    }
+    times, rounds = medians(*(partial(measure, command, source) for command in tools.values()))
+    for number, (name, seconds) in enumerate(zip(tools, times)):
+        lines.append(f"  {name} {seconds:.1f} s in {max(r[number][1] for r in rounds):.0f} MiB")
+    return "\n".join(lines)
+
+
 RACES = {
     "rows": partial(race, "llama", f"{RESHARD} 6", "reshard 0 6", COPY),
     "columns": partial(race, "llama", f"{RESHARD} 6 --shard-dim 1", "reshard 1 6", COPY),
@@ -257,7 +289,7 @@ RACES = {
 }
 STUDIES = {
     job.__name__: job
-    for job in (disk, scale, chunks, memory, compression, syscalls, planning, mpi, remote)
+    for job in (disk, scale, chunks, memory, compression, syscalls, planning, mpi, remote, zero)
 }
 
 if __name__ == "__main__":

@@ -18,11 +18,11 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "support"))
 import checkpoints  # noqa: E402
+import zero_files  # noqa: E402
 
 
-def llama_state(layers):
-    """bfloat16 weights and float32 Adam moments: 2.0 GiB at 4 layers, 20 GiB at 47."""
-    width, hidden, vocabulary = 2048, 5632, 8000
+def llama_shapes(layers, vocabulary):
+    width, hidden = 2048, 5632
     block = {"wq": (width, width), "wk": (256, width), "wv": (256, width), "wo": (width, width)}
     block |= {
         "w1": (hidden, width),
@@ -33,13 +33,34 @@ def llama_state(layers):
     }
     shapes = {f"layers.{n}.{name}": shape for n in range(layers) for name, shape in block.items()}
     shapes |= {"embedding": (vocabulary, width), "norm": (width,), "output": (vocabulary, width)}
-    noise = torch.randn(vocabulary * width) * 0.02
+    return {name: torch.Size(shape) for name, shape in shapes.items()}
+
+
+def noise_for(shapes):
+    """Enough numbers for the largest tensor. The others are views of its start."""
+    return torch.randn(max(shape.numel() for shape in shapes.values())) * 0.02
+
+
+def llama_state(layers):
+    """bfloat16 weights and float32 Adam moments: 2.0 GiB at 4 layers, 20 GiB at 47."""
+    shapes = llama_shapes(layers, vocabulary=8000)
+    noise = noise_for(shapes)
     pools = {"model.{}": noise.bfloat16(), "optim.{}.exp_avg": noise, "optim.{}.exp_avg_sq": noise}
     return {
-        key.format(name): pool[: torch.Size(shape).numel()].view(shape)
+        key.format(name): pool[: shape.numel()].view(shape)
         for name, shape in shapes.items()
         for key, pool in pools.items()
     }
+
+
+def zero_3(path, shapes):
+    """Master weights and Adam's moments in float32, as 8 ranks save them under ZeRO-3."""
+    noise, matrices, vectors = noise_for(shapes), [], []
+    for name, shape in shapes.items():
+        values = noise[: shape.numel()].view(shape)
+        parameter = zero_files.Parameter(name, values, {"exp_avg": values, "exp_avg_sq": values})
+        (matrices if len(shape) == 2 else vectors).append(parameter)
+    zero_files.Layout(zero_files.Training({"stage": 3}, [matrices, vectors]), 8).write(path)
 
 
 def index_only(path):
@@ -75,6 +96,7 @@ MAKERS = {
     "many": lambda path: checkpoints.save(
         {f"w{n}": torch.rand(1024, 512) for n in range(200)}, path, 256
     ),
+    "zero3": lambda path: zero_3(path, llama_shapes(3, vocabulary=11_440)),  # 2.0 GiB
     "wide": index_only,
     "tiny": lambda path: checkpoints.save(
         {f"w{n}": torch.rand(1000) for n in range(10_000)}, path, 1
