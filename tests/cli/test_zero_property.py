@@ -7,7 +7,7 @@ import zipfile
 import pytest
 import torch
 from checkpoints import describe
-from harness import digests, expected, fixture, run, snapshot
+from harness import SHARDKIT, digests, expected, fixture, run, snapshot
 from zero_files import (
     TAG,
     Layout,
@@ -96,20 +96,34 @@ def test_a_rewrite_is_what_a_job_of_the_new_size_would_have_saved(tmp_path, seed
         assert zipfile.ZipFile(file).testzip() is None
 
 
-@pytest.mark.parametrize("stage", [2, 3])
-def test_arrays_larger_than_the_buffers_keep_their_values_and_crcs(tmp_path, stage):
-    torch.manual_seed(stage)
+@pytest.fixture(scope="module", params=[2, 3], ids=["stage2", "stage3"])
+def large_job(request, tmp_path_factory):
+    """A Training of 16 MB with padding at every size, and its run folder on 3 ranks."""
+    torch.manual_seed(0)
     group = [
         Parameter(f"w{number}", torch.randn(shape), {"momentum_buffer": torch.randn(shape)})
         for number, shape in enumerate([(1201, 1003), (5,), (700_001,)])
     ]
-    training = Training({"stage": stage}, [group], frozen={"f": torch.randn(600_001).bfloat16()})
-    source = Layout(training, 3).write(tmp_path / "in")
-    flags = ["--world-size", 2, "--keep-format", "--memory", "1MiB"]
-    run("reshard", source, tmp_path / "out", *flags)
+    frozen = {"table": torch.randn(600_001).bfloat16()}
+    training = Training({"stage": request.param}, [group], frozen)
+    return training, Layout(training, 3).write(tmp_path_factory.mktemp("large") / "run")
+
+
+def test_arrays_larger_than_the_buffers_keep_their_values_and_crcs(tmp_path, large_job):
+    training, source = large_job
+    run("reshard", source, tmp_path / "out", "--world-size", 2, "--keep-format", "--memory", "1MiB")
     assert_same_files(load_folder(tmp_path / "out" / TAG), dict(Layout(training, 2).files()))
     for file in (tmp_path / "out" / TAG).iterdir():
         assert zipfile.ZipFile(file).testzip() is None
+
+
+def test_a_rewrite_reads_its_source_once(tmp_path, large_job):
+    _, source = large_job
+    command = [SHARDKIT, "reshard", source, tmp_path / "out", "--world-size", 2, "--keep-format"]
+    # The kernel adds what a process read to its parent's count when it ends.
+    printed = run("-c", '"$@" && grep rchar /proc/$$/io', "sh", *command, program="sh").stdout
+    source_bytes = sum(file.stat().st_size for file in (source / TAG).iterdir())
+    assert 1 <= int(printed.split()[-1]) / source_bytes <= 1.05
 
 
 @pytest.mark.parametrize(

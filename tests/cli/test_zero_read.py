@@ -3,11 +3,12 @@
 import checkpoints
 import pytest
 import torch
-from harness import cases, codes, expected, fixture, refusal, report, run
+from harness import cases, codes, digests, expected, expected_digests, fixture, refusal, report, run
 from steps import places
 from zero_files import TAG, copy_fixture, edit
 
-PARTITIONED = [case for case in cases("zero") if case.startswith("zero/stage") and "0" not in case]
+NAMED = [case for case in cases("zero") if case != "zero/stage0"]
+PARTITIONED = [case for case in NAMED if "universal" not in case]
 ONE_OF_EACH_LAYOUT = ["stage1-bf16-optimizer", "stage2-sgd", "stage3-sub-groups"]
 
 
@@ -20,11 +21,18 @@ def weights_and_states(path):
     }
 
 
-@pytest.mark.parametrize("case", cases("zero"))
+@pytest.mark.parametrize("case", NAMED)
 def test_every_weight_and_state_reads_as_the_engine_held_it(case):
     assert weights_and_states(fixture(case)) == expected(case)["tensors"]
     findings = report("validate", fixture(case), "--deep")["findings"]
-    assert [finding for finding in findings if finding["severity"] != "note"] == []
+    assert codes(findings) <= {"not-portable"}  # the pickles name DeepSpeed's classes
+
+
+def test_stage_0_names_no_masters_and_reads_as_the_file_that_it_is():
+    held, found = expected_digests("zero/stage0"), digests(fixture("zero/stage0"))
+    assert found["optimizer.fp32_groups.0.0"] == held["model.embed.weight"]
+    assert found["module.batches"] == held["model.batches"]
+    assert set(held.values()) <= set(found.values())
 
 
 @pytest.mark.parametrize("case", cases("zero"))
@@ -33,7 +41,7 @@ def test_the_engines_counters_come_along(case):
     assert report("get", fixture(case), "epoch")["value"] == 4
 
 
-@pytest.mark.parametrize("case", cases("zero"))
+@pytest.mark.parametrize("case", NAMED)
 def test_a_reshard_gives_dcp_and_says_that_deepspeed_cannot_load_it(tmp_path, case):
     written = report("reshard", fixture(case), tmp_path / "out", "--world-size", 2)
     assert "format-changed" in codes(written["warnings"])

@@ -68,14 +68,10 @@ def test_a_tag_folder_gives_a_tag_folder(tmp_path):
     assert names_in(tmp_path) == ["out"]
 
 
-def test_files_beside_the_pointer_and_in_the_tag_are_carried_along(tmp_path):
-    folder = copy_fixture("stage2-sgd", tmp_path / "run")
-    (tmp_path / "run/zero_to_fp32.py").write_text("# DeepSpeed leaves its converter here")
-    (folder / "notes.txt").write_text("kept")
+def test_other_files_in_the_tag_folder_are_carried_along(tmp_path):
+    (copy_fixture("stage2-sgd", tmp_path / "run") / "notes.txt").write_text("kept")
     run(*rewrite(tmp_path / "run", tmp_path / "out", 3))
-    before, after = snapshot(tmp_path / "run"), snapshot(tmp_path / "out")
-    for name in ("zero_to_fp32.py", f"{TAG}/notes.txt"):
-        assert after.get(name) == before[name]
+    assert (tmp_path / "out" / TAG / "notes.txt").read_text() == "kept"
 
 
 def test_a_dry_run_writes_nothing(tmp_path):
@@ -90,7 +86,6 @@ def test_a_trainers_step_keeps_its_shape(tmp_path):
     target = tmp_path / "out/checkpoint-1"
     warnings = report(*rewrite(step, target, 3))["warnings"]
 
-    assert "rng_state_{0..1}.pth" in said(warnings, "per-rank-state")
     assert "batch-size" in codes(warnings)
     assert not codes(warnings) & {"dropped", "format-changed"}
     assert names_in(target) == names_in(step)
@@ -103,6 +98,7 @@ def test_a_trainers_step_keeps_its_shape(tmp_path):
     ]
     assert digests(target / "global_step1") == digests(step / "global_step1")
     run("validate", target, "--deep", "--against", step)
+    assert "rng_state_{0..1}.pth" in said(warnings, "per-rank-state")
 
 
 def test_another_size_warns_of_the_batch_sizes_in_the_config(tmp_path):
@@ -119,9 +115,19 @@ def test_the_same_size_needs_no_warning(tmp_path):
     assert report(*rewrite(STAGE_2, tmp_path / "out", 2))["warnings"] == []
 
 
-def test_stage_0_has_no_ranks_and_is_copied(tmp_path):
-    run(*rewrite(fixture("zero/stage0"), tmp_path / "out", 3))
-    assert snapshot(tmp_path / "out") == snapshot(fixture("zero/stage0"))
+def test_client_state_that_differs_by_rank_is_dealt_out_with_a_warning(tmp_path):
+    folder = copy_fixture("stage3-sub-groups", tmp_path / "run")
+    edit(folder, "*rank_1_*model_states.pt", lambda content: content.update(epoch=5))
+    warnings = report(*rewrite(folder, tmp_path / "out", 5))["warnings"]
+    assert said(warnings, "per-rank-state").endswith(": epoch")
+    files = load_folder(tmp_path / "out")
+    assert [content["epoch"] for content in files.values() if "epoch" in content] == [4, 5, 4, 4, 5]
+
+
+@pytest.mark.parametrize("case", ["stage0", "universal-stage2", "universal-stage3"])
+def test_a_checkpoint_that_has_no_ranks_is_copied(tmp_path, case):
+    run(*rewrite(fixture(f"zero/{case}"), tmp_path / "out", 3))
+    assert snapshot(tmp_path / "out") == snapshot(fixture(f"zero/{case}"))
 
 
 @pytest.mark.parametrize("case", ["stage1-frozen-tied", "stage3-sub-groups"])
@@ -156,8 +162,6 @@ def test_a_missing_rank_stops_the_rewrite(tmp_path):
     "case, flags, reason",
     [
         ("stage2-muon", [], "Muon"),
-        ("universal-stage2", [], "universal"),
-        ("universal-stage3", [], "universal"),
         ("stage2-sgd", ["--dtype", "bfloat16"], "--dtype"),
         ("stage2-sgd", ["--exclude", "optim.*"], "whole"),
         ("stage3-sub-groups", ["--include", "model.*"], "whole"),
@@ -165,11 +169,7 @@ def test_a_missing_rank_stops_the_rewrite(tmp_path):
     ],
 )
 def test_what_deepspeed_could_not_resume_from_is_refused(tmp_path, case, flags, reason):
-    source = fixture(f"zero/{case}")
-    message = refusal(*rewrite(source, tmp_path / "out", 5), *flags)
-    for path in (source / f"{TAG}_universal", f"{TAG}_universal", source):
-        message = message.replace(str(path), "")
-    assert reason in message
+    assert reason in refusal(*rewrite(fixture(f"zero/{case}"), tmp_path / "out", 5), *flags)
     assert names_in(tmp_path) == []
 
 

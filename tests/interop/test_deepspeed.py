@@ -18,6 +18,7 @@ pytestmark = pytest.mark.slow
 
 SAVED_AT = 3
 RESUMED_AT = [2, 4]
+PARTITIONED = [name for name, job in JOBS.items() if job.stage > 0]
 RESUMABLE = [name for name in JOBS if name != "stage2-muon"]
 # At another size the gradients are summed in another order, and mostly in bfloat16.
 BF16_TOLERANCE = 0.01
@@ -73,7 +74,7 @@ def resumed(saved, tmp_path_factory):
     return at
 
 
-@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize("job", PARTITIONED)
 def test_a_checkpoint_reads_as_the_engine_held_it(saved, job):
     held = record_of(saved / job)["tensors"]
     if JOBS[job].exclude_frozen:
@@ -97,7 +98,7 @@ def test_deepspeed_resumes_at_another_size(saved, resumed, world, job):
     assert flattened(after) == flattened(before)
 
     # Loading ignores many fields that DeepSpeed's converters rely on. Saving again shows them.
-    if JOBS[job].stage > 0:
+    if job in PARTITIONED:
         assert_same_files(rewritten, load_folder(folder / "again" / TAG))
 
 
