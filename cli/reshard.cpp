@@ -10,14 +10,16 @@ class ReshardCommand final : public WriteCommand {
         .name = "reshard",
         .summary = "Write a checkpoint for another number of ranks, or another layout",
         .description =
-            "Writes DCP, except that rank files stay rank files, and with --keep-format ZeRO stays ZeRO. Optimizer state, other values and "
+            "Writes DCP, except that rank files stay rank files, and with --keep-format ZeRO stays "
+            "ZeRO. Optimizer state, other values and "
             "side files come along. A step with no main part is written whole: each part that has "
             "ranks is resharded, and the rest is copied. Reads every byte, checks it against its "
             "CRC, and refuses a "
             "damaged source.",
         .examples =
             {{"From any number of ranks to 6", "shardkit reshard run/step-1000 out --world-size 6"},
-             {"For a DeepSpeed job to resume on 6 ranks", "shardkit reshard run resized --world-size 6 --keep-format"},
+             {"The whole step, as its framework would have saved it on 6 ranks",
+              "shardkit reshard run/step-1000 resized --world-size 6 --keep-format"},
              {"For a mesh, without the optimizer",
               "shardkit reshard run/step-1000 weights --layout hsdp.json --exclude 'optim.*'"}},
         .exit_ok = "the output is written and synced",

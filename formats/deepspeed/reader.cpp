@@ -7,6 +7,7 @@
 #include "formats/deepspeed/flat_arrays.hpp"
 #include "formats/deepspeed/model_files.hpp"
 #include "formats/deepspeed/names.hpp"
+#include "lib/support/crc.hpp"
 #include "lib/text/format.hpp"
 #include "lib/text/keys.hpp"
 
@@ -76,6 +77,7 @@ class ZeroReader {
     match_groups();
     for (const std::string& state : states_) place(state);
     model_files.add_tied_names();
+    check_padding();
     job_->entry_count = builder_.entries_of_origin().size();
     origin_.extras = job_;
   }
@@ -264,6 +266,28 @@ class ZeroReader {
       }
     }
     if (is_unread) leave_unread(state);
+  }
+
+  /// A rank may hold nothing but padding of a group, in a record that no entry leads a job to.
+  void check_padding() {
+    const Checkpoint& checkpoint = builder_.so_far();
+    std::vector<bool> is_used(checkpoint.record_count());
+    for (const Entry& entry : checkpoint.entries()) {
+      for_each_copy(entry, [&](ChunkRef copy) { is_used[copy.chunk().record] = true; });
+    }
+    for (uint32_t number = 0; number < is_used.size(); ++number) {
+      const Record& record = checkpoint.record(number);
+      const DataFile& file = checkpoint.file(record.file);
+      if (is_used[number] || record.crc == 0) continue;
+      if (record.stored.length > kMiB) {
+        origin_.partly_read_files.insert(file.name);
+      } else if (crc_of(file.content->read(record.stored)) != record.crc) {
+        builder_.report(make_finding(Code::checksum,
+                                     {.file = file.name,
+                                      .message = fmt::format("the padding at byte {} fails its CRC",
+                                                             record.stored.offset)}));
+      }
+    }
   }
 
   [[noreturn]] void throw_misfit(size_t group) const {

@@ -155,6 +155,12 @@ class ZeroWriter {
         make_finding(Code::batch_size,
                      {.message = describe_batch_sizes(settings_, saved_.world_size, world_size_)}));
     if (!saved_.is_stage_3()) return;
+    if (!settings_.is_known) {
+      job_.warnings.add(make_finding(
+          Code::unread,
+          {.message = "the job saved only the path of its ds_config, so sub_group_size is taken to "
+                      "be the default; with another, DeepSpeed may refuse to load the output"}));
+    }
     job_.warnings.warn_of_keys(
         Code::per_rank_state,
         fmt::format("these differ between ranks, and rank R gets those of old rank R mod {}",

@@ -147,7 +147,11 @@ class WholeStepResharder {
       if (std::ranges::count(with_ranks_, &part) > 0) continue;
       copied.push_back(part.label());
       // The writer of a part speaks for the files in its own folder.
-      if (part.kind == PartKind::per_rank && !part.is_side_file) per_rank.push_back(part.name);
+      const bool has_writer = std::ranges::any_of(
+          with_ranks_, [&](const Part* other) { return part.name.starts_with(other->prefix); });
+      if (part.kind == PartKind::per_rank && !(part.is_side_file && has_writer)) {
+        per_rank.push_back(part.name);
+      }
     }
     warnings_.warn_of_keys(Code::per_rank_state,
                            "files that belong to one rank are kept as they are, and a job with "
