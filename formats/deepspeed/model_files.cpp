@@ -25,6 +25,16 @@ std::map<std::string_view, Value> by_name(Value mapping) {
   return items;
 }
 
+/// PyTorch's wrapper for recomputing is in a parameter's name, and hides itself in the module's
+/// state dict.
+std::map<std::string_view, Value>::const_iterator find_in_module(
+    const std::map<std::string_view, Value>& module, const std::string& name) {
+  if (const auto found = module.find(name); found != module.end()) return found;
+  std::vector<std::string> steps = split(name, '.');
+  std::erase(steps, "_checkpoint_wrapped_module");
+  return module.find(join(steps, "."));
+}
+
 std::vector<Param> read_params(Value shapes, WorkBudget& budget) {
   std::vector<Param> params;
   for_each_item(shapes, [&](Value name, Value shape) {
@@ -124,6 +134,11 @@ void ModelFiles::read_first(Importer& importer) {
 
 void ModelFiles::read_frozen(Importer& importer, int rank) {
   const Value root = importer.archive().root();
+  const Value size = item_or_none(root, "dp_world_size");
+  if (size.is(Kind::integer) && size.integer() != job_.world_size) {
+    throw_damage(Code::record_mismatch, "it was saved by {} ranks, and the other files by {}",
+                 size.integer(), job_.world_size);
+  }
   const std::map<std::string_view, Value> fragments =
       by_name(item_or_none(root, "frozen_param_fragments"));
   for (const Param& param :
@@ -164,7 +179,7 @@ void ModelFiles::read_groups(Importer& importer) {
       if (!names.insert(param.name).second) {
         throw_cannot_run("its param_shapes has {} twice", quote(param.name));
       }
-      const auto found = module.find(param.name);
+      const auto found = find_in_module(module, param.name);
       if (found == module.end()) continue;
       if (const std::optional<PlainTensor> working = torch_save::as_plain_tensor(found->second)) {
         param.working_dtype = working->dtype;
@@ -183,12 +198,18 @@ void ModelFiles::read_module(Importer& importer) {
   const std::map<std::string_view, Value> module = by_name(item_or_none(root, "module"));
   std::set<std::string_view> params;
   std::map<Identity, std::string_view> first_names;
-  for (const Param& param : job_.frozen) params.insert(param.name);
+  for (const Param& param : job_.frozen) {
+    params.insert(param.name);
+    if (const auto found = find_in_module(module, param.name); found != module.end()) {
+      params.insert(found->first);
+    }
+  }
   for (const FlatGroup& group : job_.groups) {
     for (const Param& param : group.params) {
       params.insert(param.name);
-      const auto found = module.find(param.name);
+      const auto found = find_in_module(module, param.name);
       if (found == module.end()) continue;
+      params.insert(found->first);
       if (auto identity = identity_of(found->second)) first_names[*identity] = param.name;
     }
   }

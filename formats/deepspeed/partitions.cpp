@@ -33,6 +33,10 @@ int64_t alignment_of(std::span<const Param* const> params, Packing packing) {
   return kAlignedBytes / std::gcd(kAlignedBytes, element_bytes(*dtype));
 }
 
+bool may_share_dtype(const Param& a, const Param& b) {
+  return !a.working_dtype || !b.working_dtype || a.working_dtype == b.working_dtype;
+}
+
 Share share_of_equal_parts(int64_t size, int64_t part, int rank) {
   const int64_t length = std::clamp<int64_t>(size - rank * part, 0, part);
   return {.begin = rank * part, .length = length, .padding = part - length};
@@ -50,8 +54,7 @@ std::vector<size_t> stage_3_sub_groups(std::span<const Param* const> params, int
   // Parameters of different dtypes never share a sub-group.
   for (size_t begin = 0, end = 0; begin < params.size(); begin = end) {
     int64_t total = 0;
-    for (; end < params.size() && params[end]->working_dtype == params[begin]->working_dtype;
-         ++end) {
+    for (; end < params.size() && may_share_dtype(*params[end], *params[begin]); ++end) {
       total += ceil_div(params[end]->size(), world_size);
     }
     const bool is_split = static_cast<double>(total) > sub_group_size;

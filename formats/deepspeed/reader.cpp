@@ -1,6 +1,7 @@
 #include "formats/deepspeed/reader.hpp"
 
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "formats/deepspeed/fields.hpp"
@@ -91,6 +92,7 @@ class ZeroReader {
   };
 
   void find_files() {
+    bool has_files = false;
     for (const FileInfo& file : origin_.folder.listing()) {
       if (file.is_folder && file.name == "offloaded_tensors") {
         throw_cannot_run("{} has tensors that were offloaded to NVMe, which is not supported",
@@ -101,6 +103,11 @@ class ZeroReader {
       if (parsed->rank < limits::kRanks) {
         job_->world_size = std::max(job_->world_size, static_cast<int>(parsed->rank + 1));
       }
+      if (has_files && job_->is_bf16 != parsed->is_bf16) {
+        throw_cannot_run("{} has optimizer files both with and without \"bf16_\", from two saves",
+                         printable(origin_.path));
+      }
+      has_files = true;
       job_->is_bf16 = parsed->is_bf16;
     }
   }
@@ -177,11 +184,28 @@ class ZeroReader {
     if (name == "step") {
       if (rank == 0 && !has_step_) importer.add_whole({"optim", "step"}, value);
       has_step_ = true;
+      compare_step(importer, value);
     } else if (tensor && !tensor->shape.empty() && !name.empty()) {
       add_piece(importer, group, name, rank, *tensor);
     } else if (rank == 0 && !value.is(Kind::none)) {
       importer.add_whole({"optim", "group_state", std::to_string(group), name}, value);
     }
+  }
+
+  /// All groups and ranks count alike, unless a file is left from another save.
+  void compare_step(Importer& importer, Value step) {
+    const std::optional<PlainTensor> tensor = torch_save::as_plain_tensor(step);
+    if (!tensor && !step.is(Kind::integer)) return;
+    const int64_t mark = tensor ? importer.archive().storage(tensor->storage).crc : step.integer();
+    if (step_marks_.try_emplace(tensor.has_value(), mark).first->second == mark || steps_differ_) {
+      return;
+    }
+    steps_differ_ = true;
+    builder_.report(
+        make_finding(Code::unread, {.file = importer.file().name,
+                                    .message = "it has another step count than optim.step, "
+                                               "so it may be left from another save"}),
+        {.prefix = "optim."});
   }
 
   void read_settings(Importer& importer, Value state, Value inner) {
@@ -259,7 +283,7 @@ class ZeroReader {
         note_obstacle("under stages 1 and 2, Muon's momentum is not partitioned");
       }
       if (!place_array(builder_, *job_, group, *array, stored.uses_muon)) {
-        if (state.empty()) throw_misfit(number);
+        if (!has_layout_of_its_own(*array)) throw_misfit(number, state);
         is_unread = true;
       } else if (!state.empty()) {
         group.states.push_back(state);
@@ -290,11 +314,20 @@ class ZeroReader {
     }
   }
 
-  [[noreturn]] void throw_misfit(size_t group) const {
+  /// Whether an array that fits no layout may be sound, since an optimizer may keep any tensors on
+  /// all ranks alike.
+  static bool has_layout_of_its_own(const FlatArray& array) {
+    if (array.state.empty() || array.state.starts_with("exp_avg")) return false;
+    return array.is_irregular || std::ranges::all_of(array.pieces, [&](const auto& piece) {
+             return piece.length == array.pieces[0].length;
+           });
+  }
+
+  [[noreturn]] void throw_misfit(size_t group, const std::string& state) const {
     throw_cannot_run(
-        "{}: the partitions of the master weights of group {} do not fit param_shapes; this ZeRO "
-        "layout is not supported",
-        printable(origin_.path), group);
+        "{}: the partitions of {} of group {} do not fit param_shapes; this ZeRO layout is not "
+        "supported",
+        printable(origin_.path), state.empty() ? "the master weights" : quote(state), group);
   }
 
   /// Such a state, as an 8-bit optimizer has for each block, leaves the weights as readable as
@@ -315,6 +348,9 @@ class ZeroReader {
   std::shared_ptr<SavedJob> job_;
   bool has_groups_ = false;
   bool has_step_ = false;
+  /// The first step count that is a tensor, by its CRC, and the first that is not.
+  std::map<bool, int64_t> step_marks_;
+  bool steps_differ_ = false;
   std::vector<StoredGroup> groups_;
   std::vector<std::string> states_;  ///< The names of all arrays, as they first came.
 };

@@ -28,121 +28,116 @@ class UniversalReader {
     job_.stage = is_stage_3 ? 3 : 2;
     job_.world_size = 0;
     origin_.likely_writer = "DeepSpeed ds_to_universal";
-    import(std::string(kSettingsFile), [&](torch_save::Importer& file) { read_settings(file);
-  });
-  ModelFiles model_files(builder_, job_);
-  if (!model_files.read()) return;
-  // Only the pieces of frozen parameters still lie with ranks.
-  origin_.world_size = is_stage_3 ? job_.world_size : 1;
+    read_file(std::string(kSettingsFile), [&](torch_save::Importer& file) { read_settings(file); });
+    ModelFiles model_files(builder_, job_);
+    if (!model_files.read()) return;
+    // Only the pieces of frozen parameters still lie with ranks.
+    origin_.world_size = is_stage_3 ? job_.world_size : 1;
 
-  std::set<std::string> trained;
-  for (const FlatGroup& group : job_.groups) {
-    const std::set<std::string> stems = stems_of(group);
-    for (const Param& param : group.params) {
-      trained.insert(param.name);
-      read_param(param, stems);
-    }
-  }
-  // These are cast from the module, which has them in their own dtype.
-  for (const std::string& name : model_files.module_keys()) {
-    const std::string file = file_of(name, kMastersStem);
-    if (!trained.contains(name) && is_safe_path(file) && origin_.folder.open(file)) {
-      import(file, [](torch_save::Importer & /*file*/){});
-    }
-  }
-  model_files.add_tied_names();
-}
-
-private : static std::string
-          file_of(const std::string& param, std::string_view stem) {
-  return fmt::format("{}/{}/{}.pt", kParamsFolder, param, stem);
-}
-
-void import(std::string name, const std::function<void(torch_save::Importer&)>& read) {
-  torch_save::import_file(builder_, {.name = std::move(name)}, /*rank=*/0, read);
-}
-
-void add_step(torch_save::Importer& file, pickle::Value step) {
-  if (builder_.so_far().find("optim.step") == nullptr) file.add_whole({"optim", "step"}, step);
-}
-
-void read_settings(torch_save::Importer& file) {
-  const pickle::Value root = file.archive().root();
-  const pickle::Value inner = item_or_none(root, "optimizer_state_dict");
-  for_each_item(item_or_none(inner, "state"), [&](pickle::Value /*group*/, pickle::Value state) {
-    if (const pickle::Value* step = pickle::find_item(state, "step")) add_step(file, *step);
-  });
-  if (const pickle::Value* settings = pickle::find_item(root, "param_groups")) {
-    file.add_whole({"optim", "param_groups"}, *settings);
-  }
-}
-
-/// The parameters of a group have the same states, so a file that one has the others need.
-[[nodiscard]] std::set<std::string> stems_of(const FlatGroup& group) const {
-  std::set<std::string> folders;
-  const Folder all = origin_.folder.subfolder(kParamsFolder);
-  for (const FileInfo& item : all.listing()) {
-    if (item.is_folder) folders.insert(item.name);
-  }
-  std::set<std::string> stems;
-  for (const Param& param : group.params) {
-    if (!folders.contains(param.name)) continue;
-    const Folder folder = all.subfolder(param.name);
-    for (const FileInfo& item : folder.listing()) {
-      if (!item.is_folder && item.name.ends_with(".pt") && !item.name.starts_with('.')) {
-        stems.insert(item.name.substr(0, item.name.rfind('.')));
+    std::set<std::string> trained;
+    for (const FlatGroup& group : job_.groups) {
+      const std::set<std::string> stems = stems_of(group);
+      for (const Param& param : group.params) {
+        trained.insert(param.name);
+        read_param(param, stems);
       }
     }
+    // These are cast from the module, which has them in their own dtype.
+    for (const std::string& name : model_files.module_keys()) {
+      const std::string file = file_of(name, kMastersStem);
+      if (!trained.contains(name) && is_safe_path(file) && origin_.folder.open(file)) {
+        read_file(file, [](torch_save::Importer& /*file*/) {});
+      }
+    }
+    model_files.add_tied_names();
   }
-  // Neither of Adam's moments is of use without the other.
-  if (stems.contains("exp_avg") || stems.contains("exp_avg_sq")) {
-    stems.insert({"exp_avg", "exp_avg_sq"});
-  }
-  stems.erase(std::string(kMastersStem));
-  return stems;
-}
 
-void read_param(const Param& param, const std::set<std::string>& stems) {
-    import(file_of(param.name, kMastersStem),
-           [&](torch_save::Importer& file) { add_tensor(file, param, "");
-});
-for (const std::string& stem : stems) {
-      import(file_of(param.name, stem), [&](torch_save::Importer& file) {
+ private:
+  static std::string file_of(const std::string& param, std::string_view stem) {
+    return fmt::format("{}/{}/{}.pt", kParamsFolder, param, stem);
+  }
+
+  void read_file(std::string name, const std::function<void(torch_save::Importer&)>& read) {
+    torch_save::import_file(builder_, {.name = std::move(name)}, /*rank=*/0, read);
+  }
+
+  void add_step(torch_save::Importer& file, pickle::Value step) {
+    if (builder_.so_far().find("optim.step") == nullptr) file.add_whole({"optim", "step"}, step);
+  }
+
+  void read_settings(torch_save::Importer& file) {
+    const pickle::Value root = file.archive().root();
+    const pickle::Value inner = item_or_none(root, "optimizer_state_dict");
+    for_each_item(item_or_none(inner, "state"), [&](pickle::Value /*group*/, pickle::Value state) {
+      if (const pickle::Value* step = pickle::find_item(state, "step")) add_step(file, *step);
+    });
+    if (const pickle::Value* settings = pickle::find_item(root, "param_groups")) {
+      file.add_whole({"optim", "param_groups"}, *settings);
+    }
+  }
+
+  /// The parameters of a group have the same states, so a file that one has the others need.
+  [[nodiscard]] std::set<std::string> stems_of(const FlatGroup& group) const {
+    std::set<std::string> folders;
+    const Folder all = origin_.folder.subfolder(kParamsFolder);
+    for (const FileInfo& item : all.listing()) {
+      if (item.is_folder) folders.insert(item.name);
+    }
+    std::set<std::string> stems;
+    for (const Param& param : group.params) {
+      if (!folders.contains(param.name)) continue;
+      const Folder folder = all.subfolder(param.name);
+      for (const FileInfo& item : folder.listing()) {
+        if (!item.is_folder && item.name.ends_with(".pt") && !item.name.starts_with('.')) {
+          stems.insert(item.name.substr(0, item.name.rfind('.')));
+        }
+      }
+    }
+    // Neither of Adam's moments is of use without the other.
+    if (stems.contains("exp_avg") || stems.contains("exp_avg_sq")) {
+      stems.insert({"exp_avg", "exp_avg_sq"});
+    }
+    stems.erase(std::string(kMastersStem));
+    return stems;
+  }
+
+  void read_param(const Param& param, const std::set<std::string>& stems) {
+    read_file(file_of(param.name, kMastersStem),
+              [&](torch_save::Importer& file) { add_tensor(file, param, ""); });
+    for (const std::string& stem : stems) {
+      read_file(file_of(param.name, stem), [&](torch_save::Importer& file) {
         if (stem == "step") {
           add_step(file, file.archive().root());
-}
-else {
-  add_tensor(file, param, stem);
-}
-}  // namespace
-);
-}  // namespace shardkit::deepspeed
-}
-
-/// From stages 1 and 2 it is shaped and lies in a dict; from stage 3 it is flat and bare.
-void add_tensor(torch_save::Importer& file, const Param& param, const std::string& state) {
-  const pickle::Value root = file.archive().root();
-  const pickle::Value value = root.is(pickle::Kind::dict) ? pickle::get_item(root, "param") : root;
-  const torch_save::PlainTensor tensor = require_tensor(value);
-  if (tensor.shape == Shape{param.size()}) {
-    FlatSpace space;
-    space.append(param.size(), file.tensor_chunk(tensor));
-    space.carve(builder_, declare_param(builder_, param, state, tensor.dtype),
-                {.length = param.size()});
-  } else if (tensor.shape.size() == param.shape.size()) {
-    // The converter may have cut the padding off a vocabulary.
-    file.add_whole(path_of(param.name, state), value);
-  } else {
-    throw_cannot_run("it has the shape {} where param_shapes has {}, which is not supported",
-                     format_shape(tensor.shape), format_shape(param.shape));
+        } else {
+          add_tensor(file, param, stem);
+        }
+      });
+    }
   }
-}
 
-CheckpointBuilder& builder_;
-Origin& origin_;
-SavedJob job_;
-}
-;
+  /// From stages 1 and 2 it is shaped and lies in a dict; from stage 3 it is flat and bare.
+  void add_tensor(torch_save::Importer& file, const Param& param, const std::string& state) {
+    const pickle::Value root = file.archive().root();
+    const pickle::Value value =
+        root.is(pickle::Kind::dict) ? pickle::get_item(root, "param") : root;
+    const torch_save::PlainTensor tensor = require_tensor(value);
+    if (tensor.shape == Shape{param.size()}) {
+      FlatSpace space;
+      space.append(param.size(), file.tensor_chunk(tensor));
+      space.carve(builder_, declare_param(builder_, param, state, tensor.dtype),
+                  {.length = param.size()});
+    } else if (tensor.shape == param.shape) {
+      file.add_whole(path_of(param.name, state), value);
+    } else {
+      throw_cannot_run("it has the shape {} where param_shapes has {}, which is not supported",
+                       format_shape(tensor.shape), format_shape(param.shape));
+    }
+  }
+
+  CheckpointBuilder& builder_;
+  Origin& origin_;
+  SavedJob job_;
+};
 
 }  // namespace
 

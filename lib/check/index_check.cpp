@@ -165,6 +165,11 @@ Findings check_entry(const Checkpoint& checkpoint, const Entry& entry) {
   return findings;
 }
 
+bool tells_of_missing_values(const Finding& finding) {
+  return has_code(finding, Code::no_data) || has_code(finding, Code::unread) ||
+         has_code(finding, Code::dropped);
+}
+
 std::vector<Finding> opening_warnings(const Checkpoint& checkpoint) {
   std::vector<Finding> warnings;
   for (const IndexFinding& found : checkpoint.findings()) {

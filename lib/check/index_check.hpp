@@ -20,6 +20,10 @@ void check_geometry(const Entry& entry, bool report_gaps, Findings& findings);
 /// As check_index(), but for the boxes and their owners alone: the data files need not be there.
 [[nodiscard]] Findings check_structure(const Checkpoint& checkpoint, const Resources& resources);
 
+/// Whether a finding of the index says that some values are in no entry, which whoever copies or
+/// compares the entries must be told.
+[[nodiscard]] bool tells_of_missing_values(const Finding& finding);
+
 /// The warnings about the options that the checkpoint was opened with, and about its version.
 /// These concern every command; the others concern only a validation.
 [[nodiscard]] std::vector<Finding> opening_warnings(const Checkpoint& checkpoint);

@@ -29,7 +29,7 @@ Conversion::Conversion(std::shared_ptr<const Checkpoint> checkpoint, std::string
                      printable(checkpoint_->path()));
   }
   for (const IndexFinding& found : checkpoint_->findings()) {
-    if (has_code(found.finding, Code::no_data)) warnings_.add(found.finding);
+    if (tells_of_missing_values(found.finding)) warnings_.add(found.finding);
   }
   if (!options_.repad_file.empty()) repad_for_layout();
 

@@ -9,6 +9,15 @@
 namespace shardkit {
 namespace {
 
+void warn_of_locked_parts(const Step& step, const Part& resharded, Findings& warnings) {
+  std::vector<std::string> names;
+  for (const Part& part : step.parts) {
+    if (&part != &resharded && part.is_locked_to_ranks()) names.push_back(part.label());
+  }
+  warnings.warn_of_keys(Code::per_rank_state,
+                        "without --keep-format, these parts still fit only their old ranks", names);
+}
+
 ConvertReport convert_weights(const Step& step, const std::string& target,
                               const ConvertOptions& options, const Runtime& runtime) {
   return explaining_failures(step, [&] {
@@ -16,6 +25,7 @@ ConvertReport convert_weights(const Step& step, const std::string& target,
     StepWriter writer(step, target, options, runtime);
     Findings of_opening;
     for (const Finding& warning : opening_warnings(*chosen.checkpoint)) of_opening.add(warning);
+    if (options.format.empty()) warn_of_locked_parts(step, *chosen.part, of_opening);
     writer.warn(of_opening);
     writer.add(*chosen.part, chosen.checkpoint, /*folder=*/"", options);
     return std::move(writer).write();

@@ -94,6 +94,9 @@ class StepComparison {
     }
     Findings of_opening;
     for (const Finding& warning : opening_warnings(*opened.selected)) of_opening.add(warning);
+    for (const IndexFinding& found : opened.selected->findings()) {
+      if (tells_of_missing_values(found.finding)) of_opening.add(found.finding);
+    }
     unmatched_.take_from(of_opening);
     warnings_.add(of_opening);
     return opened.selected;

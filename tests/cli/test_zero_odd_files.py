@@ -1,0 +1,95 @@
+"""ZeRO folders that mix two saves, or hold state that has no value for each element."""
+
+import shutil
+
+import pytest
+import torch
+from harness import codes, refusal, report
+from zero_files import TAG, Layout, Parameter, Training, copy_fixture, edit
+
+
+def parameter(name, *shape):
+    states = {state: torch.randn(shape) for state in ("exp_avg", "exp_avg_sq")}
+    return Parameter(name, torch.randn(shape), states)
+
+
+def training(stage):
+    return Training({"stage": stage}, [[parameter("a", 7, 5), parameter("b.weight", 9)]])
+
+
+def first_state(content):
+    zero = content["optimizer_state_dict"]
+    return zero.get("base_optimizer_state", zero.get("optimizer_state_dict"))["state"][0]
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_each_job_that_leaves_a_blockwise_state_out_says_so(tmp_path, stage):
+    run = Layout(training(stage), 3).write(tmp_path / "run")
+    edit(run / TAG, "*optim*", lambda content: first_state(content).update(absmax1=torch.ones(256)))
+    for words in (
+        ("reshard", run, tmp_path / "out", "--world-size", 2),
+        ("diff", run, tmp_path / "out", "--values"),
+    ):
+        unread = [found for found in report(*words)["warnings"] if found["code"] == "unread"]
+        assert "absmax1" in unread[0]["message"]
+    assert "absmax1" in refusal("reshard", run, tmp_path / "z", "--world-size", 2, "--keep-format")
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize(
+    "change",
+    [lambda state: state.pop("exp_avg"), lambda state: state.update(exp_avg=torch.ones(3))],
+)
+def test_a_moment_that_one_rank_lacks_is_refused(tmp_path, stage, change):
+    run = Layout(training(stage), 3).write(tmp_path / "run")
+    edit(run / TAG, "*rank_1_*optim*", lambda content: change(first_state(content)))
+    assert "exp_avg" in refusal("validate", run)
+
+
+def test_a_model_file_from_a_job_of_another_size_is_damage(tmp_path):
+    job = training(3)
+    job.frozen = {"f": torch.arange(12.0).bfloat16()}
+    run, other = Layout(job, 3).write(tmp_path / "run"), Layout(job, 2).write(tmp_path / "other")
+    name = "zero_pp_rank_1_mp_rank_00_model_states.pt"
+    shutil.copyfile(other / TAG / name, run / TAG / name)
+    findings = report("validate", run, status=1)["findings"]
+    assert [found["file"] for found in findings if found["code"] == "record-mismatch"] == [name]
+
+
+def test_a_rank_with_another_step_count_is_named(tmp_path):
+    run = Layout(training(2), 3).write(tmp_path / "run")
+    late = torch.tensor(900.0)
+    edit(run / TAG, "*rank_1_*optim*", lambda content: first_state(content).update(step=late))
+    unread = [found for found in report("validate", run)["findings"] if found["code"] == "unread"]
+    assert "rank_1_" in unread[0]["file"]
+    assert "step count" in unread[0]["message"]
+
+
+def test_optimizer_files_of_two_precisions_are_refused(tmp_path):
+    folder = Layout(training(2), 2).write(tmp_path / "run") / TAG
+    for file in list(folder.glob("bf16_*")):
+        shutil.copyfile(file, folder / file.name.removeprefix("bf16_"))
+    assert "two saves" in refusal("validate", folder)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_wrapper_that_the_state_dict_hides_changes_nothing(tmp_path, stage):
+    wrapped = "b._checkpoint_wrapped_module.weight"
+    job = Training({"stage": stage}, [[parameter("a", 7, 5), parameter(wrapped, 9)]])
+    run = Layout(job, 3).write(tmp_path / "run")
+
+    def hide(content):
+        content["module"]["b.weight"] = content["module"].pop(wrapped)
+
+    edit(run / TAG, "*model*", hide)
+    keys = [tensor["key"] for tensor in report("inspect", run)["tensors"]]
+    assert f"model.{wrapped}" in keys
+    assert "model.b.weight" not in keys
+    written = report("reshard", run, tmp_path / "out", "--world-size", 2, "--keep-format")
+    assert codes(written["warnings"]) == {"batch-size"}
+
+
+def test_a_universal_state_of_another_shape_is_refused(tmp_path):
+    folder = copy_fixture("universal-stage2", tmp_path / "run")
+    torch.save({"param": torch.ones(1, 1)}, folder / "zero/embed.weight/exp_avg.pt")
+    assert "param_shapes" in refusal("validate", folder)
