@@ -1,7 +1,9 @@
 #include "formats/rank_files/format.hpp"
 
 #include "formats/common/index_file.hpp"
+#include "formats/rank_files/discovery.hpp"
 #include "formats/rank_files/names.hpp"
+#include "formats/rank_files/own_names.hpp"
 #include "formats/rank_files/reader.hpp"
 #include "formats/rank_files/writer.hpp"
 
@@ -14,13 +16,25 @@ class RankFilesFormat final : public Format {
     return {.name = "rank-files",
             .title = "rank files",
             .is_locked_to_ranks = true,
-            .writes = WriteTraits{.sharding = Sharding::as_saved, .holds_objects = true}};
+            .writes = WriteTraits{
+                .sharding = Sharding::as_saved, .holds_objects = true, .takes_mesh = true}};
   }
 
   [[nodiscard]] Evidence recognize_folder(const Folder& folder) const override {
     const bool has_rank_file =
         has_file_where(folder, [&](const std::string& name) { return owns_file(name); });
-    return has_rank_file ? Evidence::name : Evidence::none;
+    const bool has_index = folder.has_file(kItemIndexFile) &&
+                           is_item_index(folder.store(), folder.path_of(kItemIndexFile));
+    return has_rank_file || has_index ? Evidence::name : Evidence::none;
+  }
+
+  [[nodiscard]] bool recognize_contents(const Folder& folder) const override {
+    return has_shards_of_ranks(folder);
+  }
+
+  [[nodiscard]] bool is_member_by_contents(const std::shared_ptr<const Store>& store,
+                                           const std::string& path) const override {
+    return is_one_of_rank_files(store, path);
   }
 
   /// A file of extra state holds no entries of the folder's, so a path to it means just that file.
@@ -43,8 +57,7 @@ class RankFilesFormat final : public Format {
         !layout.plan_file.empty()) {
       throw_cannot_run(
           "rank files keep the placements of the job that saved them, so they take only "
-          "--world-size "
-          "or --layout; `shardkit convert --to dcp` takes any layout");
+          "--world-size, --mesh or --layout; `shardkit convert --to dcp` takes any layout");
     }
   }
 

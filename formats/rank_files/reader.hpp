@@ -4,7 +4,8 @@
 
 namespace shardkit::rank_files {
 
-/// Reads the rank files in the origin's folder. Throws Error if they are of several world sizes.
+/// Reads the rank files in the origin's folder, and leaves their FileSet as its extras. Throws
+/// Error if they are of several world sizes.
 void read_folder(CheckpointBuilder& builder);
 
 }  // namespace shardkit::rank_files

@@ -4,13 +4,13 @@
 
 #include "formats/pickle/access.hpp"
 #include "formats/rank_files/editor.hpp"
+#include "formats/rank_files/spec.hpp"
 #include "lib/numeric/dtype.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit::rank_files {
 namespace {
 
-using pickle::find_attribute;
 using pickle::Kind;
 using pickle::ObjectPart;
 using pickle::Value;
@@ -23,12 +23,6 @@ constexpr size_t kFromTypeArguments = 2;
 constexpr size_t kFromTypeState = 3;
 constexpr size_t kWrapperDType = 1;
 constexpr size_t kWrapperShape = 2;
-
-[[noreturn]] void throw_cannot_retarget(const Entry& entry, std::string_view why) {
-  throw_cannot_run(
-      "{} cannot be written to rank files: {}; `shardkit convert --to dcp` can write it",
-      quote(entry.key), why);
-}
 
 /// `shape` in the form that `like` has: a torch.Size or a plain tuple.
 Value size_like(pickle::Document& document, Value like, Dims shape) {
@@ -78,48 +72,25 @@ Value Retargeter::with_wrapper(Value value, const Entry& entry, DType dtype, Val
   return changed;
 }
 
-Shape Retargeter::choose_mesh(const torch_save::DTensorParts& parts, const Entry& entry) {
-  const Value* root = find_attribute(parts.mesh, "_root_mesh");
-  if (volume(parts.mesh_sizes) != old_world_size_) {
-    throw_cannot_retarget(entry, "its mesh is only a part of the job's");
-  }
-  if (root != nullptr && !root->is(Kind::none) && given_mesh_) {
-    throw_cannot_retarget(entry, "its mesh is a slice of another");
-  }
-  const auto shards = [](const Placement& placement) { return placement.dim.has_value(); };
-  if (std::count_if(parts.placements.begin(), parts.placements.end(), shards) > 1) {
-    throw_cannot_retarget(entry, "it is sharded on several mesh axes");
-  }
-  if (given_mesh_) {
-    if (given_mesh_->size() != parts.mesh_sizes.size()) {
-      throw_cannot_retarget(entry, "its mesh has another number of axes than the layout's");
-    }
-    return *given_mesh_;
-  }
-  Shape sizes(parts.mesh_sizes.size(), 1);
-  const auto sharded = std::find_if(parts.placements.begin(), parts.placements.end(), shards);
-  const size_t axis =
-      sharded != parts.placements.end() ? sharded - parts.placements.begin() : sizes.size() - 1;
-  sizes.at(axis) = world_size_;
-  lost_replicate_axis_ = lost_replicate_axis_ || parts.mesh_sizes[axis] != old_world_size_;
-  return sizes;
-}
-
 Value Retargeter::dtensor(Value value, const torch_save::DTensorParts& parts, const Entry& entry,
                           DType dtype, std::span<const Placement> wanted) {
-  const Shape sizes = choose_mesh(parts, entry);
-  if (!wanted.empty() &&
-      !std::equal(wanted.begin(), wanted.end(), parts.placements.begin(), parts.placements.end())) {
-    throw_cannot_retarget(entry, "the layout gives it other placements than the job that saved it");
+  const NewMesh& mesh = job_.meshes.of(parts.mesh);
+  const std::vector<Placement> placements = mesh.placements_for(parts);
+  // A layout file has a placement for each axis of the job, also those that a slice lacks.
+  std::vector<Placement> in_job(mesh.job.sizes.size());
+  for (size_t i = 0; i < placements.size(); ++i) in_job[mesh.axes[i]] = placements[i];
+  if (!wanted.empty() && !std::ranges::equal(wanted, in_job)) {
+    throw_cannot_retarget(entry.key,
+                          "the layout gives it other placements than the job that saved it");
   }
-  const std::vector<Box> boxes =
-      boxes_at(entry.shape, sizes, parts.placements, Mesh{.sizes = sizes}.coordinate_of(rank_));
-  if (boxes.size() > 1) throw_cannot_retarget(entry, "its strided shard is not contiguous");
+  const std::vector<Box> boxes = torch_save::dtensor_boxes(entry.shape, mesh.own_axes().sizes,
+                                                           placements, mesh.coordinate_of(rank_));
+  if (boxes.size() > 1) throw_cannot_retarget(entry.key, "its strided shard is not contiguous");
   torch_save::PlainTensor local = parts.local;
   local.dtype = dtype;
   const Value spec =
-      Editor(document_, parts.spec)
-          .set("mesh", meshes_.retarget(parts.mesh, sizes))
+      Editor(document_, spec_with_placements(document_, parts, placements))
+          .set("mesh", meshes_.retarget(parts.mesh))
           .set("tensor_meta", with_dtype(pickle::get_attribute(parts.spec, "tensor_meta"), dtype))
           .set("_hash", {})
           .result();
@@ -130,11 +101,21 @@ Value Retargeter::dtensor(Value value, const torch_save::DTensorParts& parts, co
   return with_wrapper(value, entry, dtype, state);
 }
 
+Value Retargeter::remote_device(Value like, int rank) {
+  Editor remote(document_, like);
+  remote.set("_rank", pickle::integer(rank));
+  if (const Value* device = remote.find("_device")) {
+    remote.set("_device", job_.devices.device_for(document_, *device, rank));
+  }
+  return remote.result();
+}
+
 Value Retargeter::sharded_tensor(Value value, const Entry& entry, DType dtype) {
   const Value state = document_.copy(torch_save::as_foreign_tensor(value)->state);
   std::vector<Value>& parts = state.items();
   if (parts[kLocalShards].sequence().empty() || entry.traits().split_dim != 0) {
-    throw_cannot_retarget(entry, "it is a ShardedTensor that is not split by rows from rank 0 on");
+    throw_cannot_retarget(entry.key,
+                          "it is a ShardedTensor that is not split by rows from rank 0 on");
   }
   const Value old_shard = parts[kLocalShards].items()[0];
   const Value old_metadata = pickle::get_attribute(old_shard, "metadata");
@@ -146,12 +127,10 @@ Value Retargeter::sharded_tensor(Value value, const Entry& entry, DType dtype) {
   const Value all_metadata = document_.make(Kind::list);
   const Value devices = document_.make(Kind::list);
   Box box = whole_box(entry.shape);
-  for (int rank = 0; rank < world_size_; ++rank) {
-    const Value device = Editor(document_, pickle::get_attribute(old_metadata, "placement"))
-                             .set("_rank", pickle::integer(rank))
-                             .result();
+  for (int rank = 0; rank < job_.world_size; ++rank) {
+    const Value device = remote_device(pickle::get_attribute(old_metadata, "placement"), rank);
     devices.items().push_back(device);
-    const Interval rows = torch_chunk(entry.shape[0], world_size_, rank);
+    const Interval rows = torch_chunk(entry.shape[0], job_.world_size, rank);
     if (rows.size == 0) continue;
     box.offsets[0] = rows.begin;
     box.sizes[0] = rows.size;
@@ -179,7 +158,7 @@ Value Retargeter::sharded_tensor(Value value, const Entry& entry, DType dtype) {
   Editor group(document_, parts[kProcessGroup]);
   for (const char* name : {"local_rank", "global_rank"}) group.set(name, pickle::integer(rank_));
   for (const char* name : {"local_world_size", "global_world_size"}) {
-    group.set(name, pickle::integer(world_size_));
+    group.set(name, pickle::integer(job_.world_size));
   }
   parts[kProcessGroup] = group.result();
   parts[kSpec] = Editor(document_, parts[kSpec])

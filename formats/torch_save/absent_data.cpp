@@ -69,6 +69,11 @@ void report_meta_tensors(CheckpointBuilder& builder, Importer& importer,
   builder.report(std::move(finding), {.keys = std::move(keys)});
 }
 
+bool holds_sharded_tensor(Archive& archive, Value value) {
+  return std::ranges::any_of(archive.globals(), is_sharded_class) &&
+         reaches_any(value, archive.budget(), is_sharded_class);
+}
+
 void report_partial_tensors(CheckpointBuilder& builder, Importer& importer,
                             std::span<const Leaf> leaves) {
   Archive& archive = importer.archive();

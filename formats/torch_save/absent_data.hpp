@@ -11,6 +11,9 @@ namespace shardkit::torch_save {
 void report_meta_tensors(CheckpointBuilder& builder, Importer& importer,
                          std::span<const Leaf> leaves);
 
+/// Whether `value` is a DTensor or ShardedTensor, or has one anywhere inside it.
+[[nodiscard]] bool holds_sharded_tensor(Archive& archive, pickle::Value value);
+
 /// For a file that is read without those of other ranks: adds a `gap` for each leaf that is or
 /// holds a DTensor or ShardedTensor of which the file has only a part.
 void report_partial_tensors(CheckpointBuilder& builder, Importer& importer,

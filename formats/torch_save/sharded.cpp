@@ -43,31 +43,6 @@ Placement read_placement(Value value) {
   return placement;
 }
 
-Shape read_mesh_sizes(Value mesh) {
-  if (const Value* ranks = pickle::find_attribute(mesh, "mesh")) {
-    const std::optional<PlainTensor> tensor = as_plain_tensor(*ranks);
-    if (!tensor) throw_damage("its mesh has no ranks");
-    return tensor->shape;
-  }
-  // An axis that was flattened from several has a tuple of sizes.
-  const auto product = [](Value sizes) {
-    return sizes.is_sequence() ? checked_volume(pickle::to_shape(sizes)).value_or(0)
-                               : sizes.integer();
-  };
-  const bool part_for_each_axis =
-      pickle::find_attribute(pickle::get_attribute(mesh, "_layout"), "axes") != nullptr;
-  Shape sizes;
-  for (const Value& part : layout_parts(mesh)) {
-    const Value shape = pickle::get_attribute(part, "shape");
-    if (part_for_each_axis || !shape.is_sequence()) {
-      sizes.push_back(product(shape));
-    } else {
-      for (const Value& axis : pickle::shape_items(shape)) sizes.push_back(product(axis));
-    }
-  }
-  return sizes;
-}
-
 /// fully_shard cuts the pieces that tensor parallelism has already made, so the mesh's axes apply
 /// from last to first, each as a plain Shard. On a dim that does not divide evenly, this gives
 /// other boxes than the StridedShard that the DTensor records.
@@ -96,9 +71,22 @@ bool is_dtensor(const ForeignTensor& tensor) {
   return tensor.type.starts_with("torch.distributed.") && tensor.type.ends_with(".DTensor");
 }
 
+/// The boxes here assume that the axes which shard one dim cut it from the outermost in.
+void require_default_shard_order(Value spec) {
+  const Value* order = pickle::find_attribute(spec, "shard_order");
+  if (order == nullptr || !order->is_sequence()) return;
+  for (const Value& entry : order->items()) {
+    if (!entry.is_named("ShardOrderEntry")) continue;
+    if (!std::ranges::is_sorted(pickle::to_shape(pickle::get_field(entry, "mesh_dims", 1)))) {
+      throw_cannot_run("a DTensor with a shard_order of its own is not supported");
+    }
+  }
+}
+
 /// All of a DTensor's parts but its local tensor.
 DTensorParts read_distribution(const ForeignTensor& tensor) {
   DTensorParts parts{.spec = state_item(tensor.state, "_spec")};
+  require_default_shard_order(parts.spec);
   parts.mesh = pickle::get_attribute(parts.spec, "mesh");
   parts.mesh_sizes = read_mesh_sizes(parts.mesh);
   parts.coordinate = pickle::to_shape(pickle::get_attribute(parts.mesh, "_coordinate_on_dim"));
@@ -117,7 +105,7 @@ DTensorParts read_distribution(const ForeignTensor& tensor) {
   return parts;
 }
 
-std::vector<Box> dtensor_boxes(const Shape& shape, const DTensorParts& parts) {
+std::vector<Box> boxes_of(const Shape& shape, const DTensorParts& parts) {
   return is_fsdp_over_tp(parts)
              ? boxes_as_fully_shard_cuts(shape, parts)
              : boxes_at(shape, parts.mesh_sizes, parts.placements, parts.coordinate);
@@ -134,7 +122,7 @@ Box box_of_shard(Value shard) {
 }
 
 std::vector<LocalShard> dtensor_shards(const ForeignTensor& tensor, DTensorParts parts) {
-  const std::vector<Box> boxes = dtensor_boxes(tensor.shape, parts);
+  const std::vector<Box> boxes = boxes_of(tensor.shape, parts);
   if (boxes.size() > 1) {
     throw_cannot_run("a DTensor whose strided shard is not contiguous is not supported");
   }
@@ -143,6 +131,42 @@ std::vector<LocalShard> dtensor_shards(const ForeignTensor& tensor, DTensorParts
 }
 
 }  // namespace
+
+Shape read_mesh_sizes(Value mesh) {
+  if (const Value* ranks = pickle::find_attribute(mesh, "mesh")) {
+    const std::optional<PlainTensor> tensor = as_plain_tensor(*ranks);
+    if (!tensor) throw_damage("its mesh has no ranks");
+    return tensor->shape;
+  }
+  // An axis that was flattened from several has a tuple of sizes.
+  const auto product = [](Value sizes) {
+    return sizes.is_sequence() ? checked_volume(pickle::to_shape(sizes)).value_or(0)
+                               : sizes.integer();
+  };
+  const bool part_for_each_axis =
+      pickle::find_attribute(pickle::get_attribute(mesh, "_layout"), "axes") != nullptr;
+  Shape sizes;
+  for (const Value& part : layout_parts(mesh)) {
+    const Value shape = pickle::get_attribute(part, "shape");
+    if (part_for_each_axis || !shape.is_sequence()) {
+      sizes.push_back(product(shape));
+    } else {
+      for (const Value& axis : pickle::shape_items(shape)) sizes.push_back(product(axis));
+    }
+  }
+  return sizes;
+}
+
+std::vector<Box> dtensor_boxes(const Shape& shape, const Shape& mesh_sizes,
+                               const std::vector<Placement>& placements, const Shape& coordinate) {
+  return boxes_of(shape,
+                  {.mesh_sizes = mesh_sizes, .coordinate = coordinate, .placements = placements});
+}
+
+std::optional<Value> dtensor_spec(const ForeignTensor& tensor) {
+  if (!is_dtensor(tensor)) return std::nullopt;
+  return state_item(tensor.state, "_spec");
+}
 
 std::vector<Value> layout_parts(Value mesh) {
   const Value* layout = pickle::find_attribute(mesh, "_layout");
@@ -191,7 +215,7 @@ std::optional<std::vector<LocalShard>> local_shards(const ForeignTensor& tensor)
 }
 
 std::optional<std::vector<Box>> held_boxes(const ForeignTensor& tensor) {
-  if (is_dtensor(tensor)) return dtensor_boxes(tensor.shape, read_distribution(tensor));
+  if (is_dtensor(tensor)) return boxes_of(tensor.shape, read_distribution(tensor));
   if (!is_sharded_tensor(tensor)) return std::nullopt;
   std::vector<Box> boxes;
   for (const Value& shard : shards_of_sharded_tensor(tensor)) boxes.push_back(box_of_shard(shard));

@@ -20,6 +20,17 @@ struct DTensorParts {
 /// Nothing if it is no DTensor. Throws Fault, or Error on what is not supported.
 [[nodiscard]] std::optional<DTensorParts> as_dtensor(const ForeignTensor& tensor);
 
+/// Its DTensorSpec, whatever its placements are; nothing if it is no DTensor. Throws Fault.
+[[nodiscard]] std::optional<pickle::Value> dtensor_spec(const ForeignTensor& tensor);
+
+/// Of a DeviceMesh, outermost first. Throws Fault.
+[[nodiscard]] Shape read_mesh_sizes(pickle::Value mesh);
+
+/// As boxes_at(), but where FSDP and TP shard one dim, as fully_shard cuts it.
+[[nodiscard]] std::vector<Box> dtensor_boxes(const Shape& shape, const Shape& mesh_sizes,
+                                             const std::vector<Placement>& placements,
+                                             const Shape& coordinate);
+
 [[nodiscard]] bool is_sharded_tensor(const ForeignTensor& tensor);
 
 /// The positions in a ShardedTensor's state.

@@ -29,6 +29,8 @@ struct WriteTraits {
   bool limits_file_size = false;
   /// For Sharding::as_saved: a reshard keeps the format only when it is told to.
   bool is_kept_only_on_request = false;
+  /// Its files record a mesh, which LayoutOptions::mesh can change.
+  bool takes_mesh = false;
 };
 
 struct FormatTraits {
@@ -81,6 +83,14 @@ class Format {
   }
   [[nodiscard]] virtual FileRole role_of(const std::string& /*name*/) const {
     return FileRole::unknown;
+  }
+  /// For files that only their contents show to belong together. That takes reading, so it is asked
+  /// only of a folder for which no format has other evidence.
+  [[nodiscard]] virtual bool recognize_contents(const Folder& /*folder*/) const { return false; }
+  /// Whether the file's contents give it the role of a `member` in this format.
+  [[nodiscard]] virtual bool is_member_by_contents(const std::shared_ptr<const Store>& /*store*/,
+                                                   const std::string& /*path*/) const {
+    return false;
   }
 
   // Reading.

@@ -59,7 +59,8 @@ void Conversion::warn_of_changed_format() {
 
 void Conversion::repad_for_layout() {
   Findings unused;
-  const int world_size = resolve_layout(*checkpoint_, options_.layout, runtime_, unused).world_size;
+  const Layout layout = resolve_layout(*checkpoint_, options_.layout, runtime_, unused);
+  const int world_size = writes_.takes_mesh ? layout.flat_shards() : layout.world_size;
   const std::string& file = options_.repad_file;
   checkpoint_ = std::make_shared<Checkpoint>(
       repad(*checkpoint_, parse_flat_params(file, read_text_file(file)), world_size));

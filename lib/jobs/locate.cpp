@@ -32,7 +32,12 @@ void search_folder(const Folder& folder, int levels_left, std::vector<Location>&
 }  // namespace
 
 const Format* format_of_folder(const Folder& folder) {
-  return registry().best_by([&](const Format& format) { return format.recognize_folder(folder); });
+  const Format* by_names =
+      registry().best_by([&](const Format& format) { return format.recognize_folder(folder); });
+  if (by_names != nullptr) return by_names;
+  return registry().best_by([&](const Format& format) {
+    return format.recognize_contents(folder) ? Evidence::content : Evidence::none;
+  });
 }
 
 Location locate_file(const std::shared_ptr<const Store>& store, const std::string& path,
@@ -49,6 +54,11 @@ Location locate_file(const std::shared_ptr<const Store>& store, const std::strin
     if (const Format* format = format_of_folder(folder)) {
       return {.path = folder.path(), .folder = folder, .format = format};
     }
+  }
+  for (const auto& format : registry().formats) {
+    if (!format->is_member_by_contents(store, path)) continue;
+    const Folder folder(store, parent_of(path));
+    return {.path = folder.path(), .folder = folder, .format = format.get()};
   }
 
   const Folder folder(store, parent_of(path), file);

@@ -1,6 +1,9 @@
 #include "lib/jobs/planning.hpp"
 
+#include <algorithm>
+
 #include "lib/check/index_check.hpp"
+#include "lib/format/registry.hpp"
 #include "lib/io/file.hpp"
 #include "lib/jobs/open.hpp"
 #include "lib/jobs/rank_keys.hpp"
@@ -15,7 +18,7 @@ namespace {
 
 int count_layouts(const LayoutOptions& options) {
   return int{options.world_size != 0} + int{!options.layout_file.empty()} +
-         int{!options.like.empty()} + int{!options.plan_file.empty()};
+         int{!options.like.empty()} + int{!options.plan_file.empty()} + int{!options.mesh.empty()};
 }
 
 /// Exit status 1 is about the source, so damage in the model is thrown as a plain Error.
@@ -26,6 +29,35 @@ void require_sound_model(const Checkpoint& model, const std::string& path,
     throw_cannot_run("{} gives no layout: {}", printable(path),
                      DamagedError(findings.listed()).what());
   }
+}
+
+[[noreturn]] void throw_mesh_does_not_apply() {
+  throw_cannot_run(
+      "--mesh applies only where rank files are written anew; give --world-size, or a mesh with "
+      "its placements in a --layout file");
+}
+
+/// The placements are those of the source's own files, which only its writer knows.
+Layout layout_for_mesh(const Checkpoint& checkpoint, std::span<const MeshAxis> axes) {
+  const Format* format = registry().find(checkpoint.origin().format);
+  if (format == nullptr || !format->traits().writes.value_or(WriteTraits()).takes_mesh) {
+    throw_mesh_does_not_apply();
+  }
+  if (axes.size() > limits::kDims) throw_cannot_run("--mesh has more than {} axes", limits::kDims);
+  Mesh mesh;
+  for (const MeshAxis& axis : axes) {
+    if (axis.name.empty() || std::ranges::count(mesh.names, axis.name) > 0) {
+      throw_cannot_run("each axis of --mesh needs a name of its own, unlike {}", quote(axis.name));
+    }
+    if (axis.size < 1 || volume(mesh.sizes) * axis.size > limits::kRanks) {
+      throw_cannot_run("--mesh must have from 1 to {} ranks", limits::kRanks);
+    }
+    mesh.names.push_back(axis.name);
+    mesh.sizes.push_back(axis.size);
+  }
+  Layout layout{.world_size = mesh.world_size(), .mesh = mesh};
+  for (const Entry& entry : checkpoint.entries()) layout.holdings.push_back(hold_everywhere(entry));
+  return layout;
 }
 
 Balance balance_for(const Layout& layout, const LayoutOptions& options) {
@@ -40,7 +72,7 @@ bool names_a_layout(const LayoutOptions& options) { return count_layouts(options
 Layout resolve_layout(const Checkpoint& checkpoint, const LayoutOptions& options,
                       const Runtime& runtime, Findings& warnings) {
   if (count_layouts(options) > 1) {
-    throw_cannot_run("give only one of --world-size, --layout, --like and --plan");
+    throw_cannot_run("give only one of --world-size, --mesh, --layout, --like and --plan");
   }
   if (options.world_size < 0 || options.world_size > limits::kRanks) {
     throw_cannot_run("the world size must be from 1 to {}", limits::kRanks);
@@ -49,6 +81,7 @@ Layout resolve_layout(const Checkpoint& checkpoint, const LayoutOptions& options
   if (options.shard_dim || options.shard_largest_dim) {
     throw_cannot_run("--shard-dim needs --world-size");
   }
+  if (!options.mesh.empty()) return layout_for_mesh(checkpoint, options.mesh);
   if (!options.layout_file.empty()) {
     return apply_layout_file(
         parse_layout_file(options.layout_file, read_text_file(options.layout_file)), checkpoint,
@@ -73,6 +106,7 @@ Layout resolve_layout(const Checkpoint& checkpoint, const LayoutOptions& options
 
 SavePlan plan_save(const Checkpoint& checkpoint, Layout layout, const LayoutOptions& options,
                    Findings& warnings, const std::function<bool(const Entry&)>& is_foreign) {
+  if (!options.mesh.empty()) throw_mesh_does_not_apply();
   std::vector<std::string> uncut;
   for (size_t i = 0; i < checkpoint.entries().size(); ++i) {
     const Entry& entry = checkpoint.entries()[i];

@@ -7,6 +7,7 @@
 #include "lib/format/registry.hpp"
 #include "lib/io/local_store.hpp"
 #include "lib/io/paths.hpp"
+#include "lib/jobs/open.hpp"
 #include "lib/read/side_files.hpp"
 #include "lib/text/format.hpp"
 
@@ -14,6 +15,28 @@ namespace shardkit {
 namespace {
 
 namespace fs = std::filesystem;
+
+/// The files of a checkpoint whose names depend on its ranks, and the folders that they lie in.
+/// Their names alone need not show that they are checkpoint data.
+std::set<std::string> files_locked_to_ranks(const std::string& target, const std::string& inner) {
+  const std::string prefix = inner == "." ? "" : inner + "/";
+  const std::string path = inner == "." ? target : target + "/" + inner;
+  if (!fs::is_directory(path)) return {};
+  std::set<std::string> names;
+  try {
+    const Folder folder(make_local_store(system_posix()), path);
+    const Location location{.path = path, .folder = folder, .format = format_of_folder(folder)};
+    if (location.format == nullptr || !location.format->traits().is_locked_to_ranks) return {};
+    for (const std::string& file : own_file_names(read_checkpoint({&location, 1}, {}), 0)) {
+      for (std::string name = file; name != "."; name = parent_of(name))
+        names.insert(prefix + name);
+    }
+  } catch (const Error&) {
+    // What cannot be read is not known to be a checkpoint, and so is not replaced.
+    return {};
+  }
+  return names;
+}
 
 void require_only_checkpoint(const std::string& target, const std::string& shown,
                              std::span<const OutputFile> files) {
@@ -23,6 +46,8 @@ void require_only_checkpoint(const std::string& target, const std::string& shown
     if (registry().owns_file(name_of(file.name))) data_folders.insert(parent_of(file.name));
     for (std::string name = file.name; name != "."; name = parent_of(name)) expected.insert(name);
   }
+  std::set<std::string> searched;
+  std::set<std::string> of_ranks;
   for (auto walk = fs::recursive_directory_iterator(target); walk != fs::end(walk); ++walk) {
     const fs::directory_entry& item = *walk;
     const std::string name = item.path().lexically_relative(target);
@@ -32,7 +57,13 @@ void require_only_checkpoint(const std::string& target, const std::string& shown
     }
     const bool is_checkpoint_data = !item.is_directory() && registry().owns_file(name_of(name)) &&
                                     data_folders.contains(parent_of(name));
-    if (!expected.contains(name) && !is_checkpoint_data) {
+    const std::string folder = parent_of(name);
+    const bool is_written_to = folder == "." || expected.contains(folder);
+    if (!expected.contains(name) && !is_checkpoint_data && is_written_to &&
+        searched.insert(folder).second) {
+      of_ranks.merge(files_locked_to_ranks(target, folder));
+    }
+    if (!expected.contains(name) && !is_checkpoint_data && !of_ranks.contains(name)) {
       throw_cannot_run(
           "{} holds {}, which is no checkpoint data; --force replaces only checkpoints",
           printable(shown), quote(name));

@@ -27,10 +27,15 @@ struct Holding {
 
 struct Layout {
   int world_size = 1;
-  /// Set if the layout comes from a layout file.
+  /// Set if the layout comes from a layout file, or from --mesh.
   std::optional<Mesh> mesh;
   /// One for each of the checkpoint's entries.
   std::vector<Holding> holdings;
+
+  /// The pieces that FSDP1 cuts flat state into. The outer axes of its mesh only replicate.
+  [[nodiscard]] int flat_shards() const {
+    return mesh ? static_cast<int>(mesh->sizes.back()) : world_size;
+  }
 };
 
 /// The whole entry, on every rank.

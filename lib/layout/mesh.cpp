@@ -119,6 +119,14 @@ std::vector<Placement> normalize(std::span<const Placement> placements, size_t n
   return normal;
 }
 
+std::optional<size_t> only_sharded_dim(std::span<const Placement> placements) {
+  std::set<size_t> dims;
+  for (const Placement& placement : placements) {
+    if (placement.dim) dims.insert(*placement.dim);
+  }
+  return dims.size() == 1 ? std::optional(*dims.begin()) : std::nullopt;
+}
+
 std::vector<Box> boxes_at(Dims shape, Dims mesh_sizes, std::span<const Placement> placements,
                           Dims coordinate) {
   constexpr size_t kMostBoxes = 1 << 16;

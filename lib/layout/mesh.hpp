@@ -36,6 +36,9 @@ struct Placement {
 /// The same placements with dims from 0 up. Throws Fault if a tensor of `ndim` lacks one.
 [[nodiscard]] std::vector<Placement> normalize(std::span<const Placement> placements, size_t ndim);
 
+/// The dim that normalized placements shard, if there is just one.
+[[nodiscard]] std::optional<size_t> only_sharded_dim(std::span<const Placement> placements);
+
 struct Mesh {
   Shape sizes;  ///< Outermost first; ranks are numbered row by row.
   std::vector<std::string> names;

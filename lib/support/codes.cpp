@@ -98,6 +98,7 @@ constexpr std::array kCodeRows = {
     warning(Code::batch_size, "batch-size", Level::writing),
     warning(Code::format_changed, "format-changed", Level::writing),
     warning(Code::mesh_lost, "mesh-lost", Level::writing),
+    warning(Code::group_names, "group-names", Level::writing),
     warning(Code::uneven_split, "uneven-split", Level::writing),
     warning(Code::scattered_shard, "scattered-shard", Level::writing),
     warning(Code::uncut, "uncut", Level::writing),

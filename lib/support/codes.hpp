@@ -45,6 +45,7 @@ enum class Code : std::uint8_t {
   batch_size,
   format_changed,
   mesh_lost,
+  group_names,
   uneven_split,
   scattered_shard,
   uncut,

@@ -85,6 +85,10 @@ std::map<std::string, FlatRole> find_flat_roles(const Checkpoint& checkpoint,
 
 void require_fit(const Entry& entry, const FlatUnit& unit, int world_size) {
   const int64_t length = entry.shape[0];
+  // Under hybrid sharding there are fewer pieces than ranks.
+  if (entry.traits().joined_from_ranks && !entry.replicas().empty()) {
+    world_size = static_cast<int>(entry.chunks().size());
+  }
   if (length != unit.used_elements() && length != unit.padded(world_size) &&
       length != unit.described_elements) {
     throw_cannot_run(

@@ -236,7 +236,7 @@ def test_the_files_of_one_sharded_model_are_not_called_damaged_one_by_one(tmp_pa
     for rank in range(2):
         source = fixture("good/verl_small") / f"model_world_size_2_rank_{rank}.pt"
         shutil.copy(source, tmp_path / f"model_rank_{rank}.pt")
-    assert "cannot join rank files under such names" in refusal("validate", tmp_path)
+    assert findings(tmp_path, status=0) == []
     dcp_steps(tmp_path, ".")
     assert places(findings(tmp_path, status=0), "unread") == ["model_rank_0.pt", "model_rank_1.pt"]
 

@@ -102,6 +102,27 @@ def test_rank_files_of_four_ranks_train_on_on_three(tmp_path, python, style):
     assert resumed["losses"] == pytest.approx(saved["losses"], rel=1e-5)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("python", [THIS, older("2.9")])
+@pytest.mark.parametrize(
+    "old_style, old, mesh, new_style, new",
+    [
+        ("tp", [2, 2], "dp=1,tp=4", "tp", [1, 4]),
+        ("tp", [2, 1], "dp=2,tp=2", "tp", [2, 2]),
+        ("hsdp", [2, 2], "dp=3", "fsdp", [3]),
+        ("fsdp", [3], "replicate=2,dp=2", "hsdp", [2, 2]),
+    ],
+)
+def test_rank_files_train_on_on_another_mesh(
+    tmp_path, python, old_style, old, mesh, new_style, new
+):
+    (saved,) = jobs(python, tmp_path, ("old", old, False), style=old_style, rank_files=True)
+    run("reshard", tmp_path / "old", tmp_path / "new", "--mesh", mesh)
+    (resumed,) = jobs(python, tmp_path, ("new", new, True), style=new_style, rank_files=True)
+    assert_identical(resumed, saved)
+    assert resumed["losses"] == pytest.approx(saved["losses"], rel=1e-4)
+
+
 @pytest.mark.parametrize("python", [older("2.3"), older("2.9")])
 def test_older_pytorch_loads_what_only_a_newer_one_could(tmp_path, python):
     run("reshard", DEMO, tmp_path / "out", "--world-size", 3)

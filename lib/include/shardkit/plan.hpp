@@ -15,7 +15,12 @@ inline constexpr int kMostRanks = 1 << 20;
 /// Which of the ranks that hold a copy of an item writes it.
 enum class Dedup : std::uint8_t { balanced, lowest };
 
-/// Set at most one of `world_size`, `layout_file`, `like` and `plan_file`. With none, the
+struct MeshAxis {
+  std::string name;
+  int size = 1;
+};
+
+/// Set at most one of `world_size`, `layout_file`, `like`, `plan_file` and `mesh`. With none, the
 /// checkpoint's own layout is kept. docs/layouts.md has the rules.
 struct LayoutOptions {
   int world_size = 0;
@@ -28,6 +33,9 @@ struct LayoutOptions {
   std::string plan_file;
 
   Dedup dedup = Dedup::balanced;
+
+  /// Only to write rank files anew: the new job's mesh, outermost axis first.
+  std::vector<MeshAxis> mesh;
 };
 
 /// Whether the options ask for any layout but the checkpoint's own.

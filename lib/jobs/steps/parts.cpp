@@ -41,7 +41,7 @@ void require_readable_by_itself(const Step& step, const Part& part, const Checkp
     };
     if (has_code(finding, Code::gap) && std::ranges::any_of(step.parts, is_alike)) {
       throw_cannot_run(
-          "it holds one rank's shards, and shardkit cannot join rank files under such names");
+          "it holds one rank's shards; name this file to read it with those of the other ranks");
     }
   }
 }

@@ -202,6 +202,18 @@ RunListing list_run(const Folder& run, const std::string& glob) {
     }
   }
 
+  // The numbers of files that are all one checkpoint count its ranks, and not steps.
+  const auto is_of_ranks = [&](const Family& family) {
+    return !family[0].is_folder && !family[0].is_broken_link &&
+           std::ranges::any_of(registry().formats, [&](const auto& format) {
+             return format->is_member_by_contents(run.shared_store(), run.path_of(family[0].name));
+           });
+  };
+  if (glob.empty() && std::ranges::any_of(finished, is_of_ranks)) {
+    std::erase_if(finished, [](const Family& family) { return !family[0].is_folder; });
+    has_parts = true;
+  }
+
   RunListing listing;
   if (!finished.empty()) listing.steps = take_largest(run, finished);
   // A trainer's step may wrap an engine's checkpoint, which is numbered too.

@@ -1,0 +1,175 @@
+#include "formats/rank_files/rewriter.hpp"
+
+#include <algorithm>
+#include <deque>
+
+#include "formats/torch_save/absent_data.hpp"
+#include "formats/torch_save/nest.hpp"
+#include "formats/torch_save/unshare.hpp"
+#include "lib/text/format.hpp"
+
+namespace shardkit::rank_files {
+namespace {
+
+std::vector<torch_save::Leaf> leaves_of(torch_save::Archive& archive, const Family& family) {
+  std::vector<torch_save::Leaf> leaves =
+      torch_save::flatten(archive.root(), family.prefix(), archive.budget());
+  family.set_shared_keys_apart(leaves);
+  return leaves;
+}
+
+void remove_leaf(const torch_save::Leaf& leaf) {
+  if (leaf.position >= leaf.siblings->size()) return;
+  const auto value = leaf.siblings->begin() + static_cast<int64_t>(leaf.position);
+  if (leaf.path.back().enters_list()) {
+    *value = pickle::Value();
+  } else {
+    // In a dict, the key comes just before its value.
+    leaf.siblings->erase(value - 1, value + 1);
+  }
+}
+
+void rename_leaf(const torch_save::Leaf& leaf, const Entry& entry, torch_save::Archive& archive) {
+  if (leaf.path.back().enters_list() || entry.path().back().enters_list() ||
+      !std::equal(leaf.path.begin(), leaf.path.end() - 1, entry.path().begin(),
+                  entry.path().end() - 1)) {
+    throw_cannot_run("in rank files --rename can change only the innermost name, not make {} of {}",
+                     quote(entry.key), quote(entry.stored_key()));
+  }
+  leaf.siblings->at(leaf.position - 1) =
+      torch_save::dict_key(archive.document(), entry.path().back());
+}
+
+}  // namespace
+
+Rewriter::Rewriter(const WriteJob& job, const FileSet& set)
+    : job_(job),
+      set_(set),
+      meshes_(job.layout, !job.options.layout.mesh.empty(), set.world_size()) {
+  for (const Entry& entry : job.checkpoint().entries()) {
+    by_stored_key_.emplace(entry.stored_key(), &entry);
+  }
+  std::deque<torch_save::Archive> patterns;
+  std::set<const Entry*> placed;
+  std::map<const Entry*, torch_save::DTensorParts> dtensors;
+  for (const Family& family : set.families) {
+    if (family.content != Family::Content::state_dict) continue;
+    const auto may_be_its_own = [&](const Entry& entry) {
+      return !family.has_prefix || entry.stored_key().starts_with(family.stem + ".");
+    };
+    const std::shared_ptr<const Readable> pattern = open_pattern(family);
+    if (!pattern || std::ranges::none_of(job.checkpoint().entries(), may_be_its_own)) continue;
+    torch_save::Archive& archive = patterns.emplace_back(pattern);
+    const size_t placed_before = placed.size();
+    for (const torch_save::Leaf& leaf : leaves_of(archive, family)) {
+      const Entry* entry = entry_stored_as(join_path(leaf.path));
+      if (entry == nullptr) continue;
+      if (leaf.siblings == nullptr) {
+        throw_cannot_run("{} holds no state dict", printable(family.names[0]));
+      }
+      placed.insert(entry);
+      const std::optional<torch_save::ForeignTensor> foreign =
+          torch_save::as_foreign_tensor(leaf.value);
+      if (const auto parts = foreign ? as_dtensor(*foreign) : std::nullopt) {
+        meshes_.note(*parts, *entry);
+        dtensors.emplace(entry, *parts);
+      } else {
+        require_retargetable(*entry, leaf.value, archive);
+      }
+    }
+    if (placed.size() > placed_before) families_.push_back(&family);
+  }
+  for (const Entry& entry : job.checkpoint().entries()) {
+    if (placed.contains(&entry)) continue;
+    throw_cannot_run(
+        "{} is not in rank 0's file, so its place in new rank files is unknown; `shardkit "
+        "convert --to dcp` can write it",
+        quote(entry.key));
+  }
+  meshes_.settle(job.warnings);
+  for (const auto& [entry, parts] : dtensors) {
+    const NewMesh& mesh = meshes_.of(parts.mesh);
+    distributions_[entry] = {&mesh, mesh.placements_for(parts)};
+  }
+}
+
+void Rewriter::require_retargetable(const Entry& entry, pickle::Value value,
+                                    torch_save::Archive& archive) const {
+  const std::optional<torch_save::ForeignTensor> foreign = torch_save::as_foreign_tensor(value);
+  if (foreign && is_sharded_tensor(*foreign)) {
+    if (job_.layout.mesh && job_.layout.mesh->sizes.back() != job_.layout.world_size) {
+      throw_cannot_run("{} is a ShardedTensor, which has no mesh; give --world-size",
+                       quote(entry.key));
+    }
+  } else if (!torch_save::as_plain_tensor(value) &&
+             torch_save::holds_sharded_tensor(archive, value)) {
+    throw_cannot_run(
+        "{} is an object with sharded tensors inside, which cannot be cut anew; leave it out with "
+        "--exclude",
+        quote(entry.key));
+  }
+}
+
+std::shared_ptr<const Readable> Rewriter::open_pattern(const Family& family) const {
+  if (!is_safe_path(family.names[0])) return nullptr;
+  return job_.checkpoint().origin().folder.open(family.names[0]);
+}
+
+const Entry* Rewriter::entry_stored_as(const std::string& key) const {
+  const auto found = by_stored_key_.find(key);
+  return found != by_stored_key_.end() ? found->second : nullptr;
+}
+
+const NewDistribution* Rewriter::distribution_of(const Entry& entry) const {
+  const auto found = distributions_.find(&entry);
+  return found != distributions_.end() ? &found->second : nullptr;
+}
+
+void Rewriter::add_file(torch_save::ArchiveSet& archives, const Family& family, int rank,
+                        const std::string& name) const {
+  job_.source.runtime().check_cancelled();
+  torch_save::Archive archive(open_pattern(family));
+  set_.devices.move(archive, rank);
+  Retargeter retargeter(archive, archives, {job_.layout.world_size, meshes_, set_.devices}, rank);
+  torch_save::unshare_containers(archive);
+  std::vector<torch_save::Leaf> leaves = leaves_of(archive, family);
+  // Backwards, so that removing one leaves the positions of the others as they are.
+  std::reverse(leaves.begin(), leaves.end());
+  for (const torch_save::Leaf& leaf : leaves) {
+    const Entry* entry = entry_stored_as(join_path(leaf.path));
+    if (entry == nullptr) {
+      remove_leaf(leaf);
+      continue;
+    }
+    leaf.siblings->at(leaf.position) =
+        value_for(*entry, leaf.value, rank, archive, archives, retargeter);
+    if (entry->key != entry->stored_key()) rename_leaf(leaf, *entry, archive);
+  }
+  archives.adopt_file(archive);
+  archives.end_file(name, archive.root());
+}
+
+pickle::Value Rewriter::value_for(const Entry& entry, pickle::Value old, int rank,
+                                  torch_save::Archive& archive, torch_save::ArchiveSet& archives,
+                                  Retargeter& retargeter) const {
+  const Layout& layout = job_.layout;
+  const DType dtype = job_.dtype(entry);
+  if (const std::optional<torch_save::ForeignTensor> foreign = torch_save::as_foreign_tensor(old)) {
+    if (const std::optional<torch_save::DTensorParts> parts = as_dtensor(*foreign)) {
+      return retargeter.dtensor(old, *parts, entry, dtype,
+                                layout.holdings[job_.checkpoint().position_of(entry)].placements);
+    }
+    if (is_sharded_tensor(*foreign)) return retargeter.sharded_tensor(old, entry, dtype);
+  }
+  std::optional<torch_save::PlainTensor> tensor = torch_save::as_plain_tensor(old);
+  if (!tensor) return old;
+  Box box = whole_box(entry.shape);
+  if (entry.traits().joined_from_ranks) {
+    box.sizes[0] /= layout.flat_shards();
+    box.offsets[0] = rank % layout.flat_shards() * box.sizes[0];
+  }
+  tensor->dtype = dtype;
+  return archives.tensor(archive.document(), entry, box, std::move(*tensor));
+}
+
+}  // namespace shardkit::rank_files
