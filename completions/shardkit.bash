@@ -133,8 +133,9 @@ _shardkit() {
         --compress) _shardkit_words 'zstd' ;;
         --threads) _shardkit_words '' ;;
         --memory) _shardkit_words '' ;;
+        --mesh) _shardkit_words '' ;;
         --color) _shardkit_words 'auto always never' ;;
-        *) _shardkit_flags_or_paths '-h --help --keep-format --world-size --shard-dim --layout --like --plan --dedup --include --exclude --rename --flat-params --dtype --compress --dry-run --force --threads --memory --json --color -q --quiet -v --verbose' ;;
+        *) _shardkit_flags_or_paths '-h --help --keep-format --world-size --shard-dim --layout --like --plan --dedup --include --exclude --rename --flat-params --dtype --compress --dry-run --force --threads --memory --mesh --json --color -q --quiet -v --verbose' ;;
       esac
       ;;
     convert)

@@ -139,6 +139,7 @@ complete -c shardkit -n '__fish_seen_subcommand_from reshard' -l dry-run -d 'Sho
 complete -c shardkit -n '__fish_seen_subcommand_from reshard' -l force -d 'Replace a checkpoint at DST, once the new one is complete'
 complete -c shardkit -n '__fish_seen_subcommand_from reshard' -l threads -x -d 'Use at most N threads'
 complete -c shardkit -n '__fish_seen_subcommand_from reshard' -l memory -x -d 'The bound on data buffers; most jobs use far less'
+complete -c shardkit -n '__fish_seen_subcommand_from reshard' -l mesh -x -d 'For rank files: the new job'\''s mesh, outermost axis first'
 complete -c shardkit -n '__fish_seen_subcommand_from reshard' -l json -d 'Print one JSON document'
 complete -c shardkit -n '__fish_seen_subcommand_from reshard' -l color -x -a 'auto always never' -d 'When to use colour'
 complete -c shardkit -n '__fish_seen_subcommand_from reshard' -s q -l quiet -d 'Print only results and errors'

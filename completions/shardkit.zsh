@@ -201,6 +201,7 @@ case $words[1] in
       '--force[Replace a checkpoint at DST, once the new one is complete]' \
       '--threads=[Use at most N threads]:N: ' \
       '--memory=[The bound on data buffers; most jobs use far less]:SIZE: ' \
+      '--mesh=[For rank files\: the new job'\''s mesh, outermost axis first]:NAME=N,...: ' \
       '--json[Print one JSON document]' \
       '--color=[When to use colour]:auto|always|never:(auto always never)' \
       '-q[Print only results and errors]' \

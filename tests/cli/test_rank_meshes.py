@@ -4,10 +4,12 @@ import hashlib
 import pickle
 import random
 import shutil
+import subprocess
+import sys
 
 import pytest
 import rank_pickles
-from harness import DEMO, FIXTURES, codes, digests, fixture, refusal, report, run
+from harness import DEMO, FIXTURES, SHARDKIT, codes, digests, fixture, refusal, report, run
 from rank_pickles import mesh_of, placements_of, text
 
 RANKS = FIXTURES / "ranks"
@@ -18,7 +20,9 @@ FLAT_PARAMS = "--flat-params", RANKS / "verl-fsdp1-hybrid/flat_params.json"
 
 
 def weight(folder, world_size, rank):
-    return rank_pickles.read(folder / f"model_world_size_{world_size}_rank_{rank}.pt")["embed.weight"]
+    return rank_pickles.read(folder / f"model_world_size_{world_size}_rank_{rank}.pt")[
+        "embed.weight"
+    ]
 
 
 def test_any_chain_of_meshes_keeps_every_value(tmp_path):
@@ -157,9 +161,38 @@ def test_the_index_of_items_comes_back_as_torch_checkpointing_wrote_it(tmp_path)
 
 def test_the_index_of_items_follows_the_key_flags_and_a_cast(tmp_path):
     flags = "--exclude", "optimizer.*", "--exclude", "model.layers.*", "--dtype", "bfloat16"
-    run("reshard", RANKS / "torch-checkpointing-tp/ckpt", tmp_path / "a", "--mesh", "dp=1,tp=2", *flags)
+    run(
+        "reshard",
+        RANKS / "torch-checkpointing-tp/ckpt",
+        tmp_path / "a",
+        "--mesh",
+        "dp=1,tp=2",
+        *flags,
+    )
     items = pickle.loads((tmp_path / "a/metadata.pkl").read_bytes())["metadata"]
     assert list(items) == ["model"]
     tensors = items["model"]["nested_path_to_metadata"]
     assert set(tensors) == {'["embed.weight"]', '["head.weight"]'}
     assert tensors['["head.weight"]'][1]["sharding_metadata"]["data"]["dtype"] == "torch.bfloat16"
+
+
+def peak_bytes(*words):
+    """A small launcher keeps this process's own memory out of the figure."""
+    launcher = (
+        "import os, sys; pid = os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]);"
+        "_, status, usage = os.wait4(pid, 0); print(status, usage.ru_maxrss)"
+    )
+    command = [sys.executable, "-c", launcher, SHARDKIT, *map(str, words)]
+    status, kibibytes = subprocess.check_output(command).split()[-2:]
+    assert int(status) == 0
+    return int(kibibytes) * 1024
+
+
+@pytest.mark.slow
+def test_the_pickles_of_many_ranks_are_not_all_in_memory(tmp_path):
+    source, out = fixture("ecosystem/verl-fsdp1-shardedtensor-w4"), tmp_path / "out"
+    keys = "--include", "model.*layers.0.*"
+    writing = peak_bytes("reshard", source, out, "--world-size", 800, "--threads", 2, *keys)
+    pickles = sum(file.stat().st_size for file in out.glob("model_*"))
+    assert max(writing, peak_bytes("validate", out, "--threads", 2)) < pickles / 2
+    assert digests(out) == digests(source, *keys)

@@ -18,7 +18,9 @@ def true_digests(file):
     header = json.loads(data[8:start])
     del header["__metadata__"]
     ranges = {key: facts["data_offsets"] for key, facts in header.items()}
-    return {k: hashlib.sha256(data[start + a : start + b]).hexdigest() for k, (a, b) in ranges.items()}
+    return {
+        k: hashlib.sha256(data[start + a : start + b]).hexdigest() for k, (a, b) in ranges.items()
+    }
 
 
 def saved_as(folder, name_of, kind="model", source=FLAT):
@@ -114,7 +116,9 @@ def test_a_path_to_one_file_means_its_checkpoint_unless_it_is_alone(tmp_path):
     shutil.copy(source / "model_0.pt", tmp_path)
     assert codes(report("validate", tmp_path / "model_0.pt", status=1)["findings"]) == {"gap"}
     items = RANKS / "torch-checkpointing-safetensors/ckpt"
-    assert digests(items / "model_1.safetensors") == digests(items / "metadata.pkl") == digests(items)
+    assert (
+        digests(items / "model_1.safetensors") == digests(items / "metadata.pkl") == digests(items)
+    )
 
 
 def test_families_are_told_apart_where_they_share_keys(tmp_path):

@@ -166,7 +166,15 @@ void check_step_shape(const Step& step, Findings& findings) {
     findings.add(make_finding(
         Code::no_data, {.file = as_reported(step, name), .message = "the folder holds no files"}));
   }
-  for (const StepFile& file : step.files) check_json_file(step, file, findings);
+  // A rank's own JSON file belongs to its part, whose reader only sees that it is there.
+  std::set<std::string_view> of_ranks;
+  for (const Part& part : step.parts) {
+    if (part.is_locked_to_ranks()) of_ranks.insert(part.files.begin(), part.files.end());
+  }
+  for (StepFile file : step.files) {
+    if (of_ranks.contains(file.name)) file.is_in_part = false;
+    check_json_file(step, file, findings);
+  }
 }
 
 }  // namespace shardkit
