@@ -81,8 +81,9 @@ std::vector<DataFile> carry_files(const WriteJob& job, const FileSet& set, const
       return field.follows_rank_word() || field.before.ends_with("rng_state_") ||
              field.before.ends_with("random_states_");
     };
-    if (std::ranges::any_of(NamePattern::of(name).fields, counts_ranks))
+    if (std::ranges::any_of(NamePattern::of(name).fields, counts_ranks)) {
       of_one_rank.push_back(name);
+    }
     files.push_back(std::move(file));
   }
   if (job.layout.world_size != set.world_size()) {

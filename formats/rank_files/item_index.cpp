@@ -52,8 +52,9 @@ std::vector<std::pair<pickle::Value, pickle::Value>> pairs_of(pickle::Value dict
   const std::vector<pickle::Value>* items = pickle::mapping_items(dict);
   if (items == nullptr) throw_damage("it has {} in place of a dict", pickle::describe_kind(dict));
   std::vector<std::pair<pickle::Value, pickle::Value>> pairs;
-  for (size_t i = 0; i + 1 < items->size(); i += 2)
+  for (size_t i = 0; i + 1 < items->size(); i += 2) {
     pairs.emplace_back((*items)[i], (*items)[i + 1]);
+  }
   return pairs;
 }
 

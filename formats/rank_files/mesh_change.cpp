@@ -219,8 +219,9 @@ NewMesh MeshChanges::change_root(const OldMesh& root, Findings& warnings) const 
                             "its mesh has another number of axes than the layout's, which only "
                             "--mesh can change");
     }
-    for (size_t axis = 0; axis < root.axes.sizes.size(); ++axis)
+    for (size_t axis = 0; axis < root.axes.sizes.size(); ++axis) {
       changed.old_axes.emplace_back(axis);
+    }
   }
   for (size_t axis = 0; axis < changed.job.sizes.size(); ++axis) changed.axes.push_back(axis);
 
@@ -255,8 +256,9 @@ void MeshChanges::settle(Findings& warnings) {
       throw_cannot_retarget(mesh->first_key, "the new mesh has none of the axes that it lies on");
     }
   }
-  for (const auto& [mesh, root] : with_roots)
+  for (const auto& [mesh, root] : with_roots) {
     mesh->changed.keeps_root = mesh->recorded_root == root;
+  }
 }
 
 const NewMesh& MeshChanges::of(pickle::Value mesh) const {

@@ -28,8 +28,9 @@ std::set<std::string> files_locked_to_ranks(const std::string& target, const std
     const Location location{.path = path, .folder = folder, .format = format_of_folder(folder)};
     if (location.format == nullptr || !location.format->traits().is_locked_to_ranks) return {};
     for (const std::string& file : own_file_names(read_checkpoint({&location, 1}, {}), 0)) {
-      for (std::string name = file; name != "."; name = parent_of(name))
+      for (std::string name = file; name != "."; name = parent_of(name)) {
         names.insert(prefix + name);
+      }
     }
   } catch (const Error&) {
     // What cannot be read is not known to be a checkpoint, and so is not replaced.

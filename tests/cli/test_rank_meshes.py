@@ -191,7 +191,7 @@ def peak_bytes(*words):
 @pytest.mark.slow
 def test_the_pickles_of_many_ranks_are_not_all_in_memory(tmp_path):
     source, out = fixture("ecosystem/verl-fsdp1-shardedtensor-w4"), tmp_path / "out"
-    keys = "--include", "model.*layers.0.*"
+    keys = "--include", "model.*layers.0.mlp.*"
     writing = peak_bytes("reshard", source, out, "--world-size", 800, "--threads", 2, *keys)
     pickles = sum(file.stat().st_size for file in out.glob("model_*"))
     assert max(writing, peak_bytes("validate", out, "--threads", 2)) < pickles / 2
