@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 import torch
-from harness import codes, refusal, report
-from zero_files import TAG, Layout, Parameter, Training, copy_fixture, edit
+from harness import codes, fixture, refusal, report
+from zero_files import TAG, Layout, Parameter, Training, edit
 
 
 def parameter(name, *shape):
@@ -90,6 +90,6 @@ def test_a_wrapper_that_the_state_dict_hides_changes_nothing(tmp_path, stage):
 
 
 def test_a_universal_state_of_another_shape_is_refused(tmp_path):
-    folder = copy_fixture("universal-stage2", tmp_path / "run")
-    torch.save({"param": torch.ones(1, 1)}, folder / "zero/embed.weight/exp_avg.pt")
-    assert "param_shapes" in refusal("validate", folder)
+    run = shutil.copytree(fixture("zero/universal-stage2"), tmp_path / "run")
+    torch.save({"param": torch.ones(1, 1)}, next(run.rglob("embed.weight/exp_avg.pt")))
+    assert "param_shapes" in refusal("validate", run)
