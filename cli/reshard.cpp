@@ -36,7 +36,7 @@ class ReshardCommand final : public WriteCommand {
              {"For a mesh, without the optimizer",
               "shardkit reshard run/step-1000 weights --layout hsdp.json --exclude 'optim.*'"},
              {"Rank files, for a job with 2 replicas of 3 shards",
-              "shardkit reshard actor out --mesh ddp=2,fsdp=3"}},
+              "shardkit reshard ranks hybrid --mesh ddp=2,fsdp=3"}},
         .exit_ok = "the output is written and synced",
         .exit_negative = "the source is damaged",
         .runs_under_mpi = true};

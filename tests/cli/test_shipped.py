@@ -105,6 +105,7 @@ def run_line(tmp_path):
     shutil.copy(
         fixture("ecosystem/verl-fsdp1-shardedtensor-w4").parent / "flat_params.json", tmp_path
     )
+    shutil.copytree(fixture("ranks/verl-fsdp2-flat"), tmp_path / "ranks")
     env = os.environ | {"PATH": f"{BUILD}:{os.environ['PATH']}"}
     return lambda line: shell("bash", "-ec", line, cwd=tmp_path, env=env)
 
@@ -127,5 +128,6 @@ def test_the_docs_commands_run_and_their_links_lead_somewhere(run_line, page):
             run_line(block)
         for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", block, re.M):
             assert re.sub(r"[\d.]+ s\n", "", run_line(command)) == re.sub(r"[\d.]+ s\n", "", shown)
-    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+    prose = re.sub(r"^```.*?^```", "", text, flags=re.S | re.M)
+    for link in re.findall(r"\]\((?!http)([^)#]+)", prose):
         assert (page.parent / link).exists(), link

@@ -406,7 +406,7 @@ TEST_SUITE("engine") {
       walk_and_verify(views, runtime);
       CHECK(posix.read_bytes >= stored - 4 * kKiB);
       // Each thread may read the header, and with it the first block of a compressed record.
-      CHECK(posix.read_bytes < stored + 2 * (level ? 128 * kKiB : 8 * kKiB));
+      CHECK(posix.read_bytes < stored + runtime.threads * (level ? 128 * kKiB : 8 * kKiB));
 
       // With little memory, some of a compressed record goes to scratch space, and does so once.
       runtime.memory_bytes = 8 * kMiB;
