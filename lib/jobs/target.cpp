@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <map>
 #include <set>
 
 #include "lib/format/registry.hpp"
@@ -10,15 +11,45 @@
 #include "lib/jobs/open.hpp"
 #include "lib/read/side_files.hpp"
 #include "lib/text/format.hpp"
+#include "lib/text/keys.hpp"
 
 namespace shardkit {
 namespace {
 
 namespace fs = std::filesystem;
 
+std::string without_digits(std::string name) {
+  std::erase_if(name, is_digit);
+  return name;
+}
+
+/// The files of one save that --force may replace. A file that was merely found beside the shards
+/// is among them only if the output has its like. `prefix` is the folder's place in the target.
+std::vector<std::string> replaceable_files(const Checkpoint& old, const std::string& prefix,
+                                           std::span<const OutputFile> output) {
+  std::set<std::string> written;
+  for (const OutputFile& file : output) written.insert(without_digits(file.name));
+  std::map<std::string, std::set<std::string>> alike;
+  for (const std::string& name : own_file_names(old, 0)) {
+    alike[without_digits(prefix + name)].insert(name);
+  }
+  const auto& kind_of_file = old.origin().kind_of_file;
+  std::vector<std::string> files;
+  for (const auto& [pattern, names] : alike) {
+    // More files than ranks are of several saves.
+    if (std::ssize(names) > old.world_size()) continue;
+    for (const std::string& name : names) {
+      const bool holds_entries = kind_of_file && kind_of_file(name) == FileKind::own;
+      if (holds_entries || written.contains(pattern)) files.push_back(name);
+    }
+  }
+  return files;
+}
+
 /// The files of a checkpoint whose names depend on its ranks, and the folders that they lie in.
 /// Their names alone need not show that they are checkpoint data.
-std::set<std::string> files_locked_to_ranks(const std::string& target, const std::string& inner) {
+std::set<std::string> files_locked_to_ranks(const std::string& target, const std::string& inner,
+                                            std::span<const OutputFile> output) {
   const std::string prefix = inner == "." ? "" : inner + "/";
   const std::string path = inner == "." ? target : target + "/" + inner;
   if (!fs::is_directory(path)) return {};
@@ -27,7 +58,8 @@ std::set<std::string> files_locked_to_ranks(const std::string& target, const std
     const Folder folder(make_local_store(system_posix()), path);
     const Location location{.path = path, .folder = folder, .format = format_of_folder(folder)};
     if (location.format == nullptr || !location.format->traits().is_locked_to_ranks) return {};
-    for (const std::string& file : own_file_names(read_checkpoint({&location, 1}, {}), 0)) {
+    const Checkpoint old = read_checkpoint({&location, 1}, {});
+    for (const std::string& file : replaceable_files(old, prefix, output)) {
       for (std::string name = file; name != "."; name = parent_of(name)) {
         names.insert(prefix + name);
       }
@@ -62,7 +94,7 @@ void require_only_checkpoint(const std::string& target, const std::string& shown
     const bool is_written_to = folder == "." || expected.contains(folder);
     if (!expected.contains(name) && !is_checkpoint_data && is_written_to &&
         searched.insert(folder).second) {
-      of_ranks.merge(files_locked_to_ranks(target, folder));
+      of_ranks.merge(files_locked_to_ranks(target, folder, files));
     }
     if (!expected.contains(name) && !is_checkpoint_data && !of_ranks.contains(name)) {
       throw_cannot_run(

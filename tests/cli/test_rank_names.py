@@ -167,3 +167,25 @@ def test_the_first_replica_alone_is_whole(tmp_path):
     assert findings_of(source, status=1) == [("missing-file", "model_3.pt")]
     (source / "model_2.pt").unlink()
     assert findings_of(source, status=0) == [("rank-hole", None)]
+
+
+@pytest.mark.parametrize("name", ["notes_{}.txt", "eval_{}.json", "log_rank{}.txt", "m_{}_9.pt"])
+def test_force_spares_numbered_files_that_lie_beside_the_shards(tmp_path, name):
+    source = saved_as(tmp_path / "in", lambda rank: f"m_{rank}_8.pt")
+    target = shutil.copytree(source, tmp_path / "out")
+    if name.endswith(".pt"):
+        saved_as(target, name.format)  # A second save.
+    else:
+        for rank in range(4):
+            (target / name.format(rank)).write_text("{}")
+    before = names_in(target)
+    assert "no checkpoint data" in refusal("reshard", source, target, "--world-size", 2, "--force")
+    assert names_in(target) == before
+
+
+def test_force_replaces_own_state_that_the_output_has_too(tmp_path):
+    source = saved_as(tmp_path / "in", lambda rank: f"model_rank{rank}.pt")
+    saved_as(source, lambda rank: f"rng_rank{rank}.pt", "extra_state")
+    target = shutil.copytree(source, tmp_path / "out")
+    run("reshard", source, target, "--world-size", 1, "--force")
+    assert names_in(target) == ["model_rank0.pt", "rng_rank0.pt"]
