@@ -49,8 +49,7 @@ std::vector<std::string> names_in_new_job(const Family& family, const Mesh& mesh
   if (names.empty()) {
     throw_cannot_run(
         "names such as {} do not follow from their ranks, so those of a new job are unknown; "
-        "rename "
-        "the files to hold their ranks, or use `shardkit convert --to dcp`",
+        "rename the files to hold their ranks, or use `shardkit convert --to dcp`",
         quote(family.names[0]));
   }
   return names;

@@ -55,6 +55,8 @@ struct FileSet final : FormatExtras {
   std::vector<Family> families;
   /// Files that are named like a family's, for a rank that the job did not have.
   std::vector<std::string> strays;
+  /// The names of files that may be numbered by rank, and how many ranks have one: not all.
+  std::vector<std::pair<std::string, size_t>> doubtful_families;
   /// The reader fills them in.
   RankDevices devices;
 

@@ -195,6 +195,12 @@ void report_ranks_out_of_step(CheckpointBuilder& builder, const FileSet& set) {
                        .message = fmt::format("the job had {}, so it may be left from another save",
                                               count_of(set.world_size(), "rank"))}));
   }
+  for (const auto& [skeleton, count] : set.doubtful_families) {
+    builder.report(make_finding(
+        Code::rank_hole,
+        {.message = fmt::format("if the numbers in {} are ranks, only {} of {} have such a file",
+                                quote(skeleton), count, set.saving_ranks)}));
+  }
   if (set.families.empty() || set.saving_ranks == set.world_size()) return;
   builder.report(make_finding(
       Code::rank_hole, {.message = fmt::format(

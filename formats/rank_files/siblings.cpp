@@ -8,7 +8,8 @@ namespace shardkit::rank_files {
 namespace {
 
 bool ends_like_saved_state(const std::string& name) {
-  return std::ranges::any_of(std::array{".pt", ".pth", ".bin", ".ckpt", ".pkl", ".json"},
+  return std::ranges::any_of(std::array{".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pickle", ".json",
+                                        ".npy", ".npz", ".safetensors"},
                              [&](std::string_view suffix) { return name.ends_with(suffix); });
 }
 
@@ -40,19 +41,21 @@ class SiblingFinder {
       if (!expected.contains(name)) others.push_back(name);
     }
     const size_t present = names.size() - others.size();
-    const bool is_surely_by_rank = is_named_as_the_job_names(pattern);
+    const Sign sign = sign_of_ranks(pattern, names[0], present);
+    if (sign == Sign::none) return;
+    if (!others.empty() && (sign != Sign::sure || !are_of_further_ranks(others, pattern))) return;
     if (present == expected.size()) {
-      if (!is_surely_by_rank && (present == 1 || !others.empty())) return;
+      if (present == 1 && sign == Sign::count_alone) return;
     } else {
-      // Rank 0 alone often saves a file of its own, and only some ranks may keep a log.
+      // Rank 0 alone often saves a file of its own.
       const bool is_rank_zeros = present == 1 && names[0] == family.names[0] &&
                                  set_.naming != FileSet::Naming::torch_checkpointing;
-      if (!is_surely_by_rank || is_rank_zeros || !others.empty() ||
-          !ends_like_saved_state(names[0])) {
-        return;
+      if (is_rank_zeros || !others.empty()) return;
+      if (sign == Sign::likely && 2 * present >= expected.size()) {
+        set_.doubtful_families.emplace_back(pattern.skeleton(), present);
       }
+      if (sign != Sign::sure) return;
     }
-    if (!others.empty() && !are_of_further_ranks(others, pattern)) return;
     set_.strays.insert(set_.strays.end(), others.begin(), others.end());
     family.content = content_of(family);
     family.has_prefix = set_.naming != FileSet::Naming::own;
@@ -60,6 +63,34 @@ class SiblingFinder {
   }
 
  private:
+  /// How strongly a group's names and contents say that its numbers are ranks.
+  enum class Sign : std::uint8_t {
+    none,
+    count_alone,  ///< Only a file for each rank, and no other, would show it.
+    likely,       ///< Its numbers stand where the job's ranks do, but may count epochs.
+    sure,         ///< An absent file is a missing one.
+  };
+
+  [[nodiscard]] Sign sign_of_ranks(const NamePattern& pattern, const std::string& first_name,
+                                   size_t present) const {
+    const std::optional<Probe> probe = probe_file(folder_, first_name);
+    // Logs and samples are numbered too, and no job needs them in order to resume.
+    if (!probe && !ends_like_saved_state(first_name)) return Sign::none;
+    const NameField* field = pattern.rank_field();
+    if (field == nullptr) return Sign::count_alone;
+    if (!is_named_as_the_job_names(pattern)) {
+      return probe || field->follows_rank_word() ? Sign::count_alone : Sign::none;
+    }
+    if (field->follows_rank_word() || (probe && (probe->saver || probe->has_flat_state))) {
+      return Sign::sure;
+    }
+    // torch_checkpointing gives every item a file for each rank, also those that its index omits.
+    const bool is_an_item =
+        set_.naming == FileSet::Naming::torch_checkpointing &&
+        (first_name.ends_with(".pt") || 2 * present >= static_cast<size_t>(set_.saving_ranks));
+    return is_an_item ? Sign::sure : Sign::likely;
+  }
+
   [[nodiscard]] NamePattern guess_pattern(const std::vector<std::string>& names) const {
     NamePattern pattern = NamePattern::of(names.front());
     const NamePattern last = NamePattern::of(names.back());

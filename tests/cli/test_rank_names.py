@@ -189,3 +189,29 @@ def test_force_replaces_own_state_that_the_output_has_too(tmp_path):
     target = shutil.copytree(source, tmp_path / "out")
     run("reshard", source, target, "--world-size", 1, "--force")
     assert names_in(target) == ["model_rank0.pt", "rng_rank0.pt"]
+
+
+@pytest.mark.parametrize("numbers, warnings", [([1], []), ([0, 1], [("rank-hole", None)])])
+def test_numbers_that_may_count_epochs_prove_no_missing_file(tmp_path, numbers, warnings):
+    source = saved_as(tmp_path, lambda rank: f"model_{rank}.pt")
+    for number in numbers:
+        (source / f"eval_{number}.json").write_text("{}")
+    assert findings_of(source, status=0) == warnings
+
+
+@pytest.mark.parametrize(
+    "job, name, count",
+    [
+        ("model_{}.pt", "eval_{}.json", 6),
+        ("model_rank{}.pt", "eval_{}.json", 4),
+        ("model_rank{}.pt", "train_rank{}.log", 4),
+        ("model_world_size_4_rank_{}.pt", "sample_{}.txt", 4),
+    ],
+)
+def test_numbered_files_that_are_no_state_of_a_rank_are_all_kept(tmp_path, job, name, count):
+    source = saved_as(tmp_path / "in", job.format)
+    for number in range(count):
+        (source / name.format(number)).write_text(str(number))
+    run("reshard", source, tmp_path / "out", "--world-size", 2)
+    kept = [(tmp_path / "out" / name.format(number)).read_text() for number in range(count)]
+    assert kept == [str(number) for number in range(count)]
