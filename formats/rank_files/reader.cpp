@@ -8,6 +8,7 @@
 #include "formats/rank_files/discovery.hpp"
 #include "formats/rank_files/flat_state.hpp"
 #include "formats/rank_files/names.hpp"
+#include "formats/rank_files/own_values.hpp"
 #include "formats/rank_files/saver.hpp"
 #include "formats/torch_save/absent_data.hpp"
 #include "formats/torch_save/sharded.hpp"
@@ -141,19 +142,31 @@ class RankFileReader {
       }
       if (const auto tensor = torch_save::as_plain_tensor(leaf.value)) {
         set_.devices.note(rank, tensor->storage.location);
-      } else if (rank == 0 && torch_save::holds_sharded_tensor(importer.archive(), leaf.value)) {
-        builder_.report(make_finding(
-            Code::unread,
-            {.key = key,
-             .file = importer.file().name,
-             .message = "it is an object with sharded tensors inside, which are not joined"}));
       }
       if (flat_keys.contains(key)) {
         flat_state_.add(importer, leaf);
       } else {
-        importer.add_whole(leaf.path, leaf.value);
+        add_unsharded(importer, leaf, rank);
       }
     });
+  }
+
+  void add_unsharded(Importer& importer, const Leaf& leaf, int rank) {
+    const bool hides_shards = !torch_save::as_plain_tensor(leaf.value) &&
+                              torch_save::holds_sharded_tensor(importer.archive(), leaf.value);
+    if (hides_shards && rank == 0) {
+      builder_.report(make_finding(
+          Code::unread,
+          {.key = join_path(leaf.path),
+           .file = importer.file().name,
+           .message = "it is an object with sharded tensors inside, which are not joined"}));
+    }
+    // verl keeps what is each rank's own in files of extra state.
+    if (hides_shards || set_.naming == FileSet::Naming::verl) {
+      importer.add_whole(leaf.path, leaf.value);
+    } else {
+      importer.add_whole(own_values_.path_for(importer.archive(), leaf, rank), leaf.value);
+    }
   }
 
   void add_sharded(Importer& importer, const Leaf& leaf, const torch_save::ForeignTensor& tensor,
@@ -172,6 +185,7 @@ class RankFileReader {
   CheckpointBuilder& builder_;
   FileSet& set_;
   FlatStateJoiner flat_state_;
+  OwnValueFinder own_values_;
   int replica_size_;
   std::map<std::string, Owner> owners_;
 };

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <deque>
 
+#include "formats/pickle/access.hpp"
+#include "formats/rank_files/own_values.hpp"
 #include "formats/torch_save/absent_data.hpp"
 #include "formats/torch_save/nest.hpp"
 #include "formats/torch_save/unshare.hpp"
@@ -39,6 +41,40 @@ void rename_leaf(const torch_save::Leaf& leaf, const Entry& entry, torch_save::A
   leaf.siblings->at(leaf.position - 1) =
       torch_save::dict_key(archive.document(), entry.path().back());
 }
+
+/// One old rank's file, which is decoded only if a value of it is asked for.
+class OldRankFile {
+ public:
+  OldRankFile(Folder folder, const Family& family, int rank)
+      : folder_(std::move(folder)), family_(family), rank_(rank) {}
+
+  /// The value lives as long as this object.
+  pickle::Value value_at(const NestingPath& path) {
+    if (!archive_) {
+      archive_ = std::make_unique<torch_save::Archive>(folder_.open(family_.names.at(rank_)));
+      for (const torch_save::Leaf& leaf : leaves_of(*archive_, family_)) {
+        values_.emplace(join_path(leaf.path), leaf.value);
+      }
+    }
+    const std::string key = join_path(path);
+    const pickle::Value value = values_.at(key);
+    if (torch_save::as_plain_tensor(value)) return value;
+    pickle::for_each_persistent(value, archive_->budget(), [&](pickle::Value /*id*/) {
+      throw_cannot_run(
+          "{} differs between ranks and is an object with tensors inside, which cannot be moved to "
+          "another rank's file; with --exclude '@*' every rank gets rank 0's",
+          quote(key));
+    });
+    return value;
+  }
+
+ private:
+  Folder folder_;
+  const Family& family_;
+  int rank_;
+  std::unique_ptr<torch_save::Archive> archive_;
+  std::map<std::string, pickle::Value> values_;
+};
 
 }  // namespace
 
@@ -79,18 +115,40 @@ Rewriter::Rewriter(const WriteJob& job, const FileSet& set)
     }
     if (placed.size() > placed_before) families_.push_back(&family);
   }
-  for (const Entry& entry : job.checkpoint().entries()) {
-    if (placed.contains(&entry)) continue;
-    throw_cannot_run(
-        "{} is not in rank 0's file, so its place in new rank files is unknown; `shardkit "
-        "convert --to dcp` can write it",
-        quote(entry.key));
-  }
+  account_for_unplaced(placed);
   meshes_.settle(job.warnings);
   for (const auto& [entry, parts] : dtensors) {
     const NewMesh& mesh = meshes_.of(parts.mesh);
     distributions_[entry] = {&mesh, mesh.placements_for(parts)};
   }
+}
+
+void Rewriter::account_for_unplaced(const std::set<const Entry*>& placed) const {
+  std::set<std::string> dealt;
+  for (const Entry& entry : job_.checkpoint().entries()) {
+    if (placed.contains(&entry)) continue;
+    const std::optional<std::string> plain_key = plain_key_of_own_value(entry.stored_key());
+    if (!plain_key) {
+      throw_cannot_run(
+          "{} is not in rank 0's file, so its place in new rank files is unknown; `shardkit "
+          "convert --to dcp` can write it",
+          quote(entry.key));
+    }
+    // A key that is left out takes the other ranks' values with it.
+    if (const Entry* plain = entry_stored_as(*plain_key)) dealt.insert(plain->key);
+  }
+  if (job_.layout.world_size == set_.saving_ranks) return;
+  job_.warnings.warn_of_keys(
+      Code::per_rank_state,
+      fmt::format("rank R gets the value of old rank R mod {}, so any random stream or data "
+                  "position in these repeats or ends",
+                  set_.saving_ranks),
+      std::vector<std::string>(dealt.begin(), dealt.end()));
+}
+
+const Entry* Rewriter::own_value_at(const torch_save::Leaf& leaf, int old_rank) const {
+  if (set_.naming == FileSet::Naming::verl) return nullptr;
+  return entry_stored_as(join_path(path_of_own_value(leaf.path, old_rank)));
 }
 
 void Rewriter::require_retargetable(const Entry& entry, pickle::Value value,
@@ -133,6 +191,8 @@ void Rewriter::add_file(torch_save::ArchiveSet& archives, const Family& family, 
   Retargeter retargeter(archive, archives, {job_.layout.world_size, meshes_, set_.devices}, rank);
   torch_save::unshare_containers(archive);
   std::vector<torch_save::Leaf> leaves = leaves_of(archive, family);
+  const int old_rank = rank % set_.saving_ranks;
+  OldRankFile old_file(job_.checkpoint().origin().folder, family, old_rank);
   // Backwards, so that removing one leaves the positions of the others as they are.
   std::reverse(leaves.begin(), leaves.end());
   for (const torch_save::Leaf& leaf : leaves) {
@@ -141,8 +201,10 @@ void Rewriter::add_file(torch_save::ArchiveSet& archives, const Family& family, 
       remove_leaf(leaf);
       continue;
     }
+    const Entry* own = own_value_at(leaf, old_rank);
+    const pickle::Value old = own != nullptr ? old_file.value_at(leaf.path) : leaf.value;
     leaf.siblings->at(leaf.position) =
-        value_for(*entry, leaf.value, rank, archive, archives, retargeter);
+        value_for(own != nullptr ? *own : *entry, old, rank, archive, archives, retargeter);
     if (entry->key != entry->stored_key()) rename_leaf(leaf, *entry, archive);
   }
   archives.adopt_file(archive);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <unordered_map>
 
 #include "formats/rank_files/file_set.hpp"
@@ -37,6 +38,9 @@ class Rewriter {
 
  private:
   [[nodiscard]] std::shared_ptr<const Readable> open_pattern(const Family& family) const;
+  void account_for_unplaced(const std::set<const Entry*>& placed) const;
+  /// The entry of the value that `old_rank` had of its own at this leaf. Null if it had none.
+  [[nodiscard]] const Entry* own_value_at(const torch_save::Leaf& leaf, int old_rank) const;
   void require_retargetable(const Entry& entry, pickle::Value value,
                             torch_save::Archive& archive) const;
   pickle::Value value_for(const Entry& entry, pickle::Value old, int rank,
