@@ -19,6 +19,20 @@ bool advance_piece(Box& piece, BoxView box, Dims steps, size_t ndim) {
   return false;
 }
 
+/// Makes blocks whole on `dim`, if they can pay for it with at most half of their longest other
+/// side. Their runs in the source then join, with no short gaps that would be read through.
+void complete_dim(Shape& extents, BoxView box, size_t dim, int64_t most_elements) {
+  Shape others = extents;
+  others[dim] = 1;
+  const size_t longest = std::max_element(others.begin(), others.end()) - others.begin();
+  const int64_t room = most_elements / box.size(dim) / (volume(others) / others[longest]);
+  // A side that is whole joins the runs in the target, and short writes cost more than short reads.
+  if (others[longest] == box.size(longest) || 2 * room < others[longest]) return;
+  others[longest] = std::min(others[longest], room);
+  others[dim] = box.size(dim);
+  extents = std::move(others);
+}
+
 }  // namespace
 
 void for_each_band(BoxView box, int64_t most_elements, const BoxList& chunks,
@@ -78,6 +92,9 @@ void for_each_block(BoxView box, int64_t most_elements, Dims strides, const BoxV
     const bool grew_for_source = grow(source_order);
     grew = grew_for_target || grew_for_source;
   }
+  const auto innermost = std::find_if(source_order.begin(), source_order.end(),
+                                      [&](size_t dim) { return box.size(dim) > 1; });
+  if (innermost != source_order.end()) complete_dim(extents, box, *innermost, most_elements);
   Box block{box.copy().offsets, extents};
   do {
     visit(block);
