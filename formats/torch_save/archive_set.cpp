@@ -149,7 +149,7 @@ uint32_t ArchiveSet::find_record(const Checkpoint& source, const std::string& na
   if (records_.empty()) {
     for (uint32_t number = 0; number < source.record_count(); ++number) {
       const Record& record = source.record(number);
-      if (!record.bare || record.stored.length == 0) continue;
+      if (!record.bare || record.file == kNone || record.stored.length == 0) continue;
       records_[{source.file(record.file).name, record.stored.offset}] = number;
     }
   }

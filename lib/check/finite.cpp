@@ -16,8 +16,10 @@ Finding non_finite_finding(const Checkpoint& checkpoint, const Entry& entry,
                                       .message = "it holds " + describe_non_finite(entry, found),
                                       .region = element});
   for (size_t i = 0; i < entry.chunks().size(); ++i) {
-    if (!entry.boxes()[i].empty() && contains(entry.boxes()[i], element)) {
-      finding.file = checkpoint.file_of(entry.chunks()[i]).name;
+    const Chunk& chunk = entry.chunks()[i];
+    if (!entry.boxes()[i].empty() && contains(entry.boxes()[i], element) &&
+        checkpoint.computed(chunk.record) == nullptr) {
+      finding.file = checkpoint.file_of(chunk).name;
     }
   }
   return finding;

@@ -56,16 +56,17 @@ Finding file_finding(const DataFile& file, const FileTrouble& trouble) {
 void check_storage(const Checkpoint& checkpoint, std::span<const Entry> entries,
                    Findings& findings) {
   std::map<uint32_t, FileTrouble> unreachable;
-  for (const Entry& entry : entries) {
-    if (entry.unusable()) continue;
+  for (const Entry* entry : checkpoint.with_inputs(entries)) {
+    if (entry->unusable()) continue;
     bool transform_reported = false;
-    for_each_copy(entry, [&](ChunkRef chunk) {
+    for_each_copy(*entry, [&](ChunkRef chunk) {
       const uint32_t number = chunk.chunk().record;
+      if (checkpoint.computed(number) != nullptr) return;
       if (checkpoint.can_read(number) || (number == kNone && chunk.box().empty())) return;
       if (number == kNone) {
         Finding finding = make_finding(
             Code::missing_storage,
-            {.key = entry.key, .message = "the index does not say where it is stored"});
+            {.key = entry->key, .message = "the index does not say where it is stored"});
         if (chunk.box().ndim() > 0) {
           finding.region = chunk.box().copy();
           finding.message = fmt::format("the index does not say where chunk {} is stored",
@@ -137,12 +138,12 @@ Findings check_structure(const Checkpoint& checkpoint, const Resources& resource
   for (const IndexFinding& found : checkpoint.findings()) findings.add(found.finding);
   const bool report_gaps = !gaps_are_explained(checkpoint, findings);
 
-  const std::span<const Entry> entries = checkpoint.entries();
+  const std::vector<const Entry*> entries = checkpoint.with_inputs(checkpoint.entries());
   std::vector<Findings> by_task(entries.size() / kEntriesPerTask + 1);
   parallel_for(by_task.size(), thread_count(resources), [&](int, size_t task) {
-    const std::span<const Entry> rest = entries.subspan(task * kEntriesPerTask);
-    for (const Entry& entry : rest.first(std::min(rest.size(), kEntriesPerTask))) {
-      check_geometry(entry, report_gaps, by_task[task]);
+    const std::span<const Entry* const> rest = std::span(entries).subspan(task * kEntriesPerTask);
+    for (const Entry* entry : rest.first(std::min(rest.size(), kEntriesPerTask))) {
+      check_geometry(*entry, report_gaps, by_task[task]);
     }
   });
   for (const Findings& some : by_task) findings.add(some);
@@ -157,10 +158,14 @@ Findings check_index(const Checkpoint& checkpoint, const Resources& resources) {
 
 Findings check_entry(const Checkpoint& checkpoint, const Entry& entry) {
   Findings findings;
+  const std::vector<const Entry*> needed = checkpoint.with_inputs({&entry, 1});
   for (const IndexFinding& found : checkpoint.findings()) {
-    if (found.scope.covers(entry)) findings.add(found.finding);
+    if (std::ranges::any_of(needed, [&](const Entry* one) { return found.scope.covers(*one); })) {
+      findings.add(found.finding);
+    }
   }
-  check_geometry(entry, !gaps_are_explained(checkpoint, findings), findings);
+  const bool report_gaps = !gaps_are_explained(checkpoint, findings);
+  for (const Entry* one : needed) check_geometry(*one, report_gaps, findings);
   if (checkpoint.has_data()) check_storage(checkpoint, {&entry, 1}, findings);
   return findings;
 }

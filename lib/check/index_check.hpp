@@ -11,7 +11,7 @@ namespace shardkit {
 void check_geometry(const Entry& entry, bool report_gaps, Findings& findings);
 
 /// What opening found, each entry's geometry, and whether each record can be reached. Entries that
-/// pass can be read.
+/// pass can be read. The inputs of computed records are checked as entries are.
 [[nodiscard]] Findings check_index(const Checkpoint& checkpoint, const Resources& resources);
 
 /// As check_index(), but only what concerns one entry.

@@ -78,18 +78,18 @@ Findings compare_replicas(Source& source, Severity severity,
   const Checkpoint& checkpoint = source.checkpoint();
   std::vector<Copies> tasks;
   std::vector<int64_t> task_bytes;
-  for (const Entry& entry : checkpoint.entries()) {
-    if (entry.unusable() || skipped.contains(&entry)) continue;
+  for (const Entry* entry : checkpoint.with_inputs(checkpoint.entries())) {
+    if (entry->unusable() || skipped.contains(entry)) continue;
     std::map<uint32_t, Copies> by_chunk;
-    for_each_copy(entry, [&](ChunkRef copy) {
+    for_each_copy(*entry, [&](ChunkRef copy) {
       if (!copy.is_replica()) return;
       const uint32_t original = copy.replica().of;
       Copies& copies = by_chunk[original];
-      if (copies.empty()) copies.push_back({&entry, original});
+      if (copies.empty()) copies.push_back({entry, original});
       copies.push_back(copy);
     });
     for (auto& [chunk, copies] : by_chunk) {
-      task_bytes.push_back((entry.box_bytes(entry.boxes()[chunk]) + 1) * std::ssize(copies));
+      task_bytes.push_back((entry->box_bytes(entry->boxes()[chunk]) + 1) * std::ssize(copies));
       tasks.push_back(std::move(copies));
     }
   }

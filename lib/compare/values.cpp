@@ -25,6 +25,19 @@ std::string describe_numbers(const Entry& entry, const NumericDifference& number
                      where(numbers.absolute), where(numbers.relative));
 }
 
+/// Notes for each file of the entry whether it has a chunk that `changed`. Which input changed a
+/// computed chunk is not known, so all of them count as changed.
+void note_changed_files(const Checkpoint& checkpoint, const Entry& entry,
+                        const std::vector<bool>& changed, std::map<uint32_t, bool>& file_changed) {
+  for (const Entry* one : checkpoint.with_inputs({&entry, 1})) {
+    for (uint32_t chunk = 0; chunk < one->chunks().size(); ++chunk) {
+      const uint32_t record = one->chunks()[chunk].record;
+      if (one->boxes()[chunk].empty() || checkpoint.computed(record) != nullptr) continue;
+      file_changed[checkpoint.record(record).file] |= one != &entry || changed[chunk];
+    }
+  }
+}
+
 class ValueComparison {
  public:
   ValueComparison(const Checkpoint& a, const Checkpoint& b, const Runtime& runtime,
@@ -56,7 +69,8 @@ class ValueComparison {
         items.push_back({.entry = pair.a,
                          .targets = &pair.b->boxes(),
                          .widest_element_bytes = element_bytes(pair.b->dtype),
-                         .in_order = b_.checkpoint().is_compressed(*pair.b)});
+                         .in_order = b_.checkpoint().is_compressed(*pair.b),
+                         .wants_large_tiles = b_.checkpoint().is_computed(*pair.b)});
       }
     }
     naming_checkpoint(a_.checkpoint(), [&] {
@@ -185,9 +199,8 @@ class ValueComparison {
           numbers.unchanged_chunks.push_back(
               {entry.boxes()[chunk].copy(), entry.chunks()[chunk].rank});
         }
-        file_changed[b_.checkpoint().record(entry.chunks()[chunk].record).file] |=
-            changed[i][chunk];
       }
+      note_changed_files(b_.checkpoint(), entry, changed[i], file_changed);
       report_difference(pairs[i], describe_numbers(entry, numbers), numbers);
     }
     // Report unchanged files as stale only if they are the minority. Otherwise most of the model is

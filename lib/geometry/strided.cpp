@@ -88,6 +88,14 @@ bool is_dense(Dims sizes, Dims strides) {
   return true;
 }
 
+int64_t count_gaps(Dims sizes, Dims strides) {
+  int64_t run = 1;
+  for (const size_t dim : dims_by_stride(strides)) {
+    if (strides[dim] == run) run *= sizes[dim];
+  }
+  return volume(sizes) / run - 1;
+}
+
 std::vector<size_t> dims_by_stride(Dims strides) {
   std::vector<size_t> dims(strides.size());
   std::iota(dims.rbegin(), dims.rend(), 0);

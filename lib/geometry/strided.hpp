@@ -17,6 +17,10 @@ namespace shardkit {
 /// Whether the view is dense and in row-major order.
 [[nodiscard]] bool is_row_major(Dims sizes, Dims strides);
 
+/// How many gaps lie between a non-empty view's runs of neighbouring elements, in whatever order
+/// its dims lie.
+[[nodiscard]] int64_t count_gaps(Dims sizes, Dims strides);
+
 /// The dims from the smallest stride to the largest.
 [[nodiscard]] std::vector<size_t> dims_by_stride(Dims strides);
 

@@ -12,10 +12,14 @@
 namespace shardkit {
 namespace {
 
+bool is_stored(const Checkpoint& checkpoint, const Chunk& chunk) {
+  return chunk.record != kNone && checkpoint.computed(chunk.record) == nullptr;
+}
+
 ChunkInfo describe_chunk(const Checkpoint& checkpoint, ChunkRef copy) {
   ChunkInfo info{
       .box = copy.box().copy(), .rank = copy.chunk().rank, .is_replica = copy.is_replica()};
-  if (copy.chunk().record == kNone) return info;
+  if (!is_stored(checkpoint, copy.chunk())) return info;
   const Record& record = checkpoint.record(copy.chunk().record);
   const DataFile& file = checkpoint.file(record.file);
   info.file = file.name;
@@ -46,9 +50,11 @@ EntryDetails details_in_index(const Checkpoint& checkpoint, const Entry& entry,
 
 std::vector<FileUse> list_file_uses(const Checkpoint& checkpoint) {
   std::vector<int64_t> chunk_counts(checkpoint.file_count());
-  for (const Entry& entry : checkpoint.entries()) {
-    for_each_copy(entry, [&](ChunkRef copy) {
-      if (copy.chunk().record != kNone) ++chunk_counts[checkpoint.record(copy.chunk().record).file];
+  for (const Entry* entry : checkpoint.with_inputs(checkpoint.entries())) {
+    for_each_copy(*entry, [&](ChunkRef copy) {
+      if (is_stored(checkpoint, copy.chunk())) {
+        ++chunk_counts[checkpoint.record(copy.chunk().record).file];
+      }
     });
   }
   // A synthetic file has the name of the real one that it was made from, and counts with it.

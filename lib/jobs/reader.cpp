@@ -3,62 +3,20 @@
 #include <cstring>
 #include <map>
 #include <mutex>
-#include <numeric>
-#include <unordered_map>
 
 #include "lib/check/index_check.hpp"
 #include "lib/geometry/box_index.hpp"
-#include "lib/model/builder.hpp"
 #include "lib/read/one_tensor.hpp"
 #include "lib/read/record_reader.hpp"
 #include "lib/read/scan.hpp"
 #include "lib/read/walk.hpp"
 #include "lib/text/format.hpp"
+#include "lib/transform/isolate.hpp"
 
 namespace shardkit {
 namespace {
 
 using TakeElements = std::function<void(std::span<const std::byte>)>;
-
-/// A checkpoint of just some chunks of one entry, with only their files and records. The work of a
-/// pass grows with the storage that it sees, so this does not share that of `checkpoint`.
-Checkpoint isolate(const Checkpoint& checkpoint, const Entry& entry,
-                   std::span<const uint32_t> chunks) {
-  CheckpointBuilder builder;
-  std::unordered_map<uint32_t, uint32_t> new_files;
-  std::unordered_map<uint32_t, uint32_t> new_records;
-  const auto copy_record = [&](uint32_t old) {
-    if (new_records.contains(old)) return new_records[old];
-    Record record = checkpoint.record(old);
-    if (!new_files.contains(record.file)) {
-      new_files[record.file] = builder.add_file(checkpoint.file(record.file));
-    }
-    record.file = new_files[record.file];
-    new_records[old] = builder.add_record(record);
-    return new_records[old];
-  };
-
-  const Origin& origin = checkpoint.origin_of(entry);
-  builder.add_origin({.path = origin.path,
-                      .folder = origin.folder,
-                      .make_parser = origin.make_parser,
-                      .has_data = origin.has_data});
-  Entry part = entry.emptied();
-  for (const uint32_t index : chunks) {
-    Chunk chunk = entry.chunks()[index];
-    if (chunk.view != kNone) chunk.view = builder.add_view(checkpoint.own_view(chunk));
-    if (chunk.record != kNone) chunk.record = copy_record(chunk.record);
-    part.add_chunk(entry.boxes()[index], chunk);
-  }
-  builder.add_entry(std::move(part));
-  return std::move(builder).finish();
-}
-
-std::vector<uint32_t> all_chunks(const Entry& entry) {
-  std::vector<uint32_t> chunks(entry.chunks().size());
-  std::iota(chunks.begin(), chunks.end(), 0);
-  return chunks;
-}
 
 }  // namespace
 

@@ -4,21 +4,28 @@
 #include <map>
 #include <stdexcept>
 
+#include "lib/geometry/strided.hpp"
 #include "lib/support/limits.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {
 
-/// A size of 0 does not excuse the others, since strides are made of them.
-bool has_sane_size(const Entry& tensor) {
+bool shows_part_of(const ComputedRecord& record, const View& view, Dims sizes) {
+  if (view.strides.size() != sizes.size()) return false;
+  const std::optional<int64_t> span = strided_span(sizes, view.strides);
+  return span && range_within({view.offset, *span}, volume(record.shape));
+}
+
+}  // namespace
+
+bool has_sane_size(const EntryInfo& tensor) {
+  // A size of 0 does not excuse the others, since strides are made of them.
   Shape solid = tensor.shape;
   std::erase(solid, 0);
   const std::optional<int64_t> count = checked_volume(solid);
   return count && *count <= limits::kTensorBytes / element_bytes(tensor.dtype);
 }
-
-}  // namespace
 
 CheckpointBuilder::CheckpointBuilder(Origin origin) { add_origin(std::move(origin)); }
 
@@ -30,6 +37,8 @@ CheckpointBuilder CheckpointBuilder::sharing_storage_of(const Checkpoint& source
   made.files_ = source.files_;
   made.records_ = source.records_;
   made.views_ = source.views_;
+  made.computed_ = source.computed_;
+  made.computed_depth_ = source.computed_depth_;
   made.has_zstd_ = source.has_zstd_;
   made.empty_containers_ = source.empty_containers_;
   made.incomplete_ = source.incomplete_;
@@ -48,6 +57,34 @@ uint32_t CheckpointBuilder::add_file(DataFile file) {
 
 uint32_t CheckpointBuilder::add_record(const Record& record) {
   if (record.file >= checkpoint_.file_count()) throw std::logic_error("a record is in no file");
+  return append_record(record);
+}
+
+uint32_t CheckpointBuilder::add_computed(ComputedRecord record) {
+  if (!record.computation || !has_sane_size({.dtype = record.dtype, .shape = record.shape})) {
+    throw std::logic_error("a computed record has no computation, or a bad shape");
+  }
+  for (const Entry& input : record.inputs) {
+    for_each_copy(input, [&](ChunkRef copy) {
+      check_chunk(input, copy.box(), copy.chunk());
+      const uint32_t number = copy.chunk().record;
+      if (!copy.is_replica() && !copy.box().empty() && !checkpoint_.can_read(number)) {
+        record.inputs_can_be_read = false;
+      }
+      if (const ComputedRecord* inner = checkpoint_.computed(number)) {
+        record.depth = std::max(record.depth, inner->depth + 1);
+      }
+    });
+  }
+  checkpoint_.computed_depth_ = std::max(checkpoint_.computed_depth_, record.depth);
+  const int64_t bytes = volume(record.shape) * element_bytes(record.dtype);
+  return append_record({.stored = {0, bytes},
+                        .file = kNone,
+                        .bare = true,
+                        .computed = checkpoint_.computed_.add(std::move(record))});
+}
+
+uint32_t CheckpointBuilder::append_record(const Record& record) {
   if (checkpoint_.record_count() >= static_cast<size_t>(limits::kChunks)) {
     throw_damage(Code::limit, "it has more records than the limit of {}",
                  format_count(limits::kChunks));
@@ -63,11 +100,17 @@ void CheckpointBuilder::reserve_entries(size_t count) {
   checkpoint_.by_key_.reserve(count);
 }
 
-void CheckpointBuilder::check_chunk(const Chunk& chunk) const {
+void CheckpointBuilder::check_chunk(const Entry& entry, BoxView box, const Chunk& chunk) const {
   const bool has_record = chunk.record == kNone || chunk.record < checkpoint_.record_count();
   const bool has_view = chunk.view == kNone || chunk.view < checkpoint_.views_.size();
   if (!has_record || !has_view || chunk.rank < 0 || chunk.rank >= limits::kRanks) {
     throw std::logic_error("a chunk names a record, view or rank that does not exist");
+  }
+  const ComputedRecord* computed = checkpoint_.computed(chunk.record);
+  if (computed == nullptr) return;
+  if (!entry.is_tensor || entry.dtype != computed->dtype || chunk.view == kNone ||
+      (!box.empty() && !shows_part_of(*computed, checkpoint_.own_view(chunk), box.sizes()))) {
+    throw std::logic_error("a chunk is no view of its computed record");
   }
 }
 
@@ -75,7 +118,7 @@ void CheckpointBuilder::check_entry(Entry& entry) {
   if (entry.shape.size() != entry.boxes().ndim()) {
     throw std::logic_error("an entry's boxes do not have the dims of its shape");
   }
-  for_each_copy(entry, [&](ChunkRef copy) { check_chunk(copy.chunk()); });
+  for_each_copy(entry, [&](ChunkRef copy) { check_chunk(entry, copy.box(), copy.chunk()); });
   const bool was_judged_before = is_transform_ && entry.unusable();
   if (!entry.is_tensor || was_judged_before || has_sane_size(entry)) return;
   entry.mark_unusable();
@@ -133,7 +176,7 @@ size_t CheckpointBuilder::declare(const Entry& entry, const std::string& file) {
 void CheckpointBuilder::add_chunk(size_t entry, BoxView box, Chunk chunk) {
   Entry& target = checkpoint_.entries_.at(entry);
   if (target.unusable()) return;
-  check_chunk(chunk);
+  check_chunk(target, box, chunk);
   const size_t hash = (hash_dims(box.offsets()) * 31 + hash_dims(box.sizes())) * 31 + entry;
   const auto [first, end] = by_box_.equal_range(hash);
   for (auto candidate = first; candidate != end; ++candidate) {

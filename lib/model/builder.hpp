@@ -8,6 +8,9 @@
 
 namespace shardkit {
 
+/// Whether a tensor's sizes are not negative, and keep it within the limit of bytes.
+[[nodiscard]] bool has_sane_size(const EntryInfo& tensor);
+
 /// The one way to make a Checkpoint. What a file gets wrong becomes a finding or a Fault; what a
 /// caller gets wrong, such as a chunk whose record was never added, throws std::logic_error.
 class CheckpointBuilder {
@@ -36,6 +39,8 @@ class CheckpointBuilder {
   // Each returns the number by which records and chunks refer to what it added.
   uint32_t add_file(DataFile file);
   uint32_t add_record(const Record& record);
+  /// A chunk in it has the record's dtype and a view of its own.
+  uint32_t add_computed(ComputedRecord record);
   uint32_t add_view(View view);
   void reserve_records(size_t count) { checkpoint_.records_.reserve(count); }
   void reserve_entries(size_t count);
@@ -68,7 +73,8 @@ class CheckpointBuilder {
 
  private:
   void check_entry(Entry& entry);
-  void check_chunk(const Chunk& chunk) const;
+  void check_chunk(const Entry& entry, BoxView box, const Chunk& chunk) const;
+  uint32_t append_record(const Record& record);
   void limit_total_size();
   void widen_empty_scopes();
 

@@ -1,11 +1,28 @@
 #include "lib/model/checkpoint.hpp"
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "lib/text/format.hpp"
 #include "lib/text/keys.hpp"
 
 namespace shardkit {
+namespace {
+
+void list_inputs(const Checkpoint& checkpoint, const Entry& entry,
+                 std::unordered_set<const ComputedRecord*>& seen,
+                 std::vector<const Entry*>& inputs) {
+  for_each_copy(entry, [&](ChunkRef copy) {
+    const ComputedRecord* computed = checkpoint.computed(copy.chunk().record);
+    if (computed == nullptr || !seen.insert(computed).second) return;
+    for (const Entry& input : computed->inputs) {
+      list_inputs(checkpoint, input, seen, inputs);
+      inputs.push_back(&input);
+    }
+  });
+}
+
+}  // namespace
 
 bool KeyScope::covers(const Entry& entry) const {
   if (!prefix.empty()) return entry.stored_key().starts_with(prefix);
@@ -14,7 +31,10 @@ bool KeyScope::covers(const Entry& entry) const {
 
 const Origin& Checkpoint::origin_of(const Entry& entry) const {
   for (const Chunk& chunk : entry.chunks()) {
-    if (chunk.record != kNone) return origins_[file_of(chunk).origin];
+    if (chunk.record == kNone) continue;
+    const ComputedRecord* made = computed(chunk.record);
+    if (made == nullptr) return origins_[file_of(chunk).origin];
+    if (!made->inputs.empty()) return origin_of(made->inputs[0]);
   }
   return origin();
 }
@@ -59,8 +79,30 @@ bool Checkpoint::has_entry_in(const KeyScope& scope) const {
                      [&](const Entry& one) { return scope.covers(one); });
 }
 
+bool Checkpoint::is_computed(const Entry& entry) const {
+  return computed_depth_ > 0 && std::ranges::any_of(entry.chunks(), [&](const Chunk& chunk) {
+           return computed(chunk.record) != nullptr;
+         });
+}
+
+std::vector<const Entry*> Checkpoint::inputs_of(std::span<const Entry> entries) const {
+  std::vector<const Entry*> inputs;
+  if (computed_depth_ == 0) return inputs;
+  std::unordered_set<const ComputedRecord*> seen;
+  for (const Entry& entry : entries) list_inputs(*this, entry, seen, inputs);
+  return inputs;
+}
+
+std::vector<const Entry*> Checkpoint::with_inputs(std::span<const Entry> entries) const {
+  std::vector<const Entry*> all = inputs_of(entries);
+  all.reserve(all.size() + entries.size());
+  for (const Entry& entry : entries) all.push_back(&entry);
+  return all;
+}
+
 bool Checkpoint::can_read(uint32_t record) const {
   if (record == kNone) return false;
+  if (const ComputedRecord* made = computed(record)) return made->inputs_can_be_read;
   const Record& where = records_[record];
   const DataFile& file = files_[where.file];
   return where.codec != Codec::unknown && file.content &&

@@ -10,6 +10,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "lib/model/computation.hpp"
 #include "lib/model/entry.hpp"
 #include "lib/model/origin.hpp"
 #include "lib/model/shared_table.hpp"
@@ -48,7 +49,7 @@ struct Checkpoint {
   [[nodiscard]] std::span<const Origin> origins() const { return origins_; }
   [[nodiscard]] const Origin& origin() const { return origins_[0]; }
   [[nodiscard]] const std::string& path() const { return origin().path; }
-  /// That of the entry's records, which all come from one. The main one if it has no record.
+  /// That of the entry's first record, or of its first input's. The main one if it has no record.
   [[nodiscard]] const Origin& origin_of(const Entry& entry) const;
   /// The largest that any origin tells.
   [[nodiscard]] std::optional<int> world_size() const;
@@ -83,14 +84,31 @@ struct Checkpoint {
     if (number == kNone) throw std::logic_error("a chunk that has no record is read");
     return records_[number];
   }
+  /// Null for a stored record, and for kNone.
+  [[nodiscard]] const ComputedRecord* computed(uint32_t record) const {
+    if (computed_depth_ == 0 || record == kNone) return nullptr;
+    const uint32_t number = records_[record].computed;
+    return number == kNone ? nullptr : &computed_[number];
+  }
+  /// The longest chain of computed records, each an input of the one before. 0 if there are none.
+  [[nodiscard]] int computed_depth() const { return computed_depth_; }
+  /// Whether any chunk of the entry views a computed record.
+  [[nodiscard]] bool is_computed(const Entry& entry) const;
+  /// The inputs of the computed records that `entries` view, and their inputs in turn. Each is
+  /// listed once, and after its own inputs.
+  [[nodiscard]] std::vector<const Entry*> inputs_of(std::span<const Entry> entries) const;
+  /// Those, and then `entries` themselves: all that reading them depends on.
+  [[nodiscard]] std::vector<const Entry*> with_inputs(std::span<const Entry> entries) const;
   /// Whether any record is compressed with zstd.
   [[nodiscard]] bool has_zstd() const { return has_zstd_; }
   /// Whether any chunk has a view of its own.
   [[nodiscard]] bool has_views() const { return views_.size() > 0; }
 
-  /// The file of a chunk that has a record.
+  /// The file of a chunk that has a stored record.
   [[nodiscard]] const DataFile& file_of(const Chunk& chunk) const {
-    return files_[record(chunk.record).file];
+    const uint32_t number = record(chunk.record).file;
+    if (number == kNone) throw std::logic_error("a computed record is in no file");
+    return files_[number];
   }
   /// Where a chunk's elements lie in the tensor data of its record, whose header is `header`.
   [[nodiscard]] const View& view_of(const Chunk& chunk, const TensorHeader& header) const {
@@ -98,11 +116,12 @@ struct Checkpoint {
   }
   /// The view of a chunk that has one of its own.
   [[nodiscard]] const View& own_view(const Chunk& chunk) const { return views_[chunk.view]; }
-  /// Whether the record lies whole in a file that is there, under a codec that we have.
+  /// Whether the record lies whole in a file that is there, under a codec that we have. For a
+  /// computed one, whether all records of its inputs do.
   [[nodiscard]] bool can_read(uint32_t record) const;
   /// The stored length of a chunk's record, or 0 if it has none.
   [[nodiscard]] int64_t stored_bytes(const Chunk& chunk) const;
-  /// Whether any chunk of the entry is compressed.
+  /// Whether any chunk of the entry is compressed. Inputs do not count, since any order suits them.
   [[nodiscard]] bool is_compressed(const Entry& entry) const;
 
  private:
@@ -113,6 +132,8 @@ struct Checkpoint {
   SharedTable<DataFile> files_;
   SharedTable<Record> records_;
   SharedTable<View> views_;
+  SharedTable<ComputedRecord> computed_;
+  int computed_depth_ = 0;
   bool has_zstd_ = false;
 
   std::vector<Entry> entries_;

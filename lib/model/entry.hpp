@@ -1,7 +1,6 @@
 /// One key of a checkpoint, and the chunks that hold it.
 #pragma once
 
-#include <limits>
 #include <optional>
 #include <stdexcept>
 #include <string>
@@ -12,8 +11,6 @@
 #include "lib/model/record.hpp"
 
 namespace shardkit {
-
-constexpr uint32_t kNone = std::numeric_limits<uint32_t>::max();
 
 /// Who holds one box of an entry, and where its bytes are.
 struct Chunk {

@@ -1,6 +1,7 @@
 /// Records: the byte ranges that hold chunks and objects.
 #pragma once
 
+#include <limits>
 #include <memory>
 #include <optional>
 #include <string>
@@ -9,6 +10,8 @@
 #include "lib/io/readable.hpp"
 
 namespace shardkit {
+
+constexpr uint32_t kNone = std::numeric_limits<uint32_t>::max();
 
 enum class Codec : std::uint8_t { none, zstd, unknown };
 
@@ -19,6 +22,8 @@ struct Record {
   Codec codec = Codec::none;
   /// A bare record is tensor data alone. Any other has headers, which RecordParser reads.
   bool bare = false;
+  /// For Checkpoint::computed(). A computed record is bare, and its `file` is kNone.
+  uint32_t computed = kNone;
 };
 
 /// Where a chunk's elements lie in a record's tensor data, counted in elements.

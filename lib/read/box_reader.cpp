@@ -47,12 +47,21 @@ bool holds_last_element(BoxView box, BoxView chunk) {
   return true;
 }
 
-int64_t count_contiguous_runs(Dims sizes, Dims strides) {
-  int64_t run = 1;
-  for (const size_t dim : dims_by_stride(strides)) {
-    if (strides[dim] == run) run *= sizes[dim];
+/// From a part of a chunk that has a view of its own, to the start of a buffer.
+StridedCopy copy_of_part(const Checkpoint& checkpoint, ChunkRef chunk, const Box& part,
+                         Shape to_strides) {
+  const View& view = checkpoint.own_view(chunk.chunk());
+  return {.sizes = part.sizes,
+          .from_offset = view.offset + offset_in(chunk.box(), view.strides, part.offsets),
+          .from_strides = view.strides,
+          .to_strides = std::move(to_strides)};
+}
+
+/// Makes the strides of a part with `sizes` skip the indices that `grid` does.
+void take_steps_of(const Grid& grid, Dims sizes, Shape& strides) {
+  for (size_t dim = 0; dim < grid.ndim(); ++dim) {
+    if (sizes[dim] > 1) strides[dim] *= grid.steps[dim];
   }
-  return volume(sizes) / run;
 }
 
 }  // namespace
@@ -61,6 +70,7 @@ std::vector<uint32_t> BoxReader::chunks_crossing(const Entry& entry, BoxView box
   if (indexed_entry_ != &entry) {
     index_.emplace(entry.boxes());
     indexed_entry_ = &entry;
+    input_indexes_.clear();
   }
   std::vector<uint32_t> chunks = index_->find(box);
   // The search also finds an empty chunk that lies inside the box, and that may have no record.
@@ -74,6 +84,7 @@ void BoxReader::announce(const Entry& entry, BoxView box) {
     const ChunkRef chunk{&entry, index};
     const uint32_t number = chunk.chunk().record;
     const Record& record = source_.checkpoint().record(number);
+    if (record.computed != kNone) continue;
     if (chunk.has_own_view() && source_.is_shared(number)) {
       if (record.codec == Codec::none) announce_part(chunk, box);
     } else if (record.stored.length <= 2 * source_.budget().request_bytes &&
@@ -159,12 +170,16 @@ BoxReader::Gather BoxReader::locate(ChunkRef chunk, Box part) {
 void BoxReader::read_part(ChunkRef chunk, BoxView box, char* out, std::optional<Run>& run) {
   Box part = intersection(chunk.box(), box);
   if (BoxView(part).empty()) return;
+  Shape to_strides = row_major_strides(box.sizes());
+  char* const to =
+      out + offset_in(box, to_strides, part.offsets) * element_bytes(chunk.entry->dtype);
+  if (source_.checkpoint().computed(chunk.chunk().record) != nullptr) {
+    read_computed(chunk, copy_of_part(source_.checkpoint(), chunk, part, to_strides), to);
+    return;
+  }
   blaming(source_.checkpoint(), chunk, [&] {
-    Shape to_strides = row_major_strides(box.sizes());
-    const int64_t to_element = offset_in(box, to_strides, part.offsets);
     Gather job = locate(chunk, std::move(part));
     job.to_strides = std::move(to_strides);
-    char* const to = out + to_element * element_bytes(job.dtype);
     if (source_.is_shared(job.record)) {
       job.tensor.note_delivered(job.used_bytes());
       deliver(job, to, run);
@@ -177,6 +192,55 @@ void BoxReader::read_part(ChunkRef chunk, BoxView box, char* out, std::optional<
       open_.erase(job.record);
     }
   });
+}
+
+void BoxReader::read_computed(ChunkRef chunk, const StridedCopy& copy, char* out) {
+  if (computing_ == computed_readers_.size()) {
+    computed_readers_.emplace_back(records_, std::bind_front(&BoxReader::read_input, this));
+  }
+  ComputedReader& reader = computed_readers_[computing_];
+  ++computing_;
+  try {
+    reader.read(chunk, copy, out);
+  } catch (...) {
+    --computing_;
+    throw;
+  }
+  --computing_;
+}
+
+/// The source takes each record of an input for shared, so any reads of it may overlap.
+void BoxReader::read_input(const Entry& input, const Grid& wanted, char* out) {
+  const Checkpoint& checkpoint = source_.checkpoint();
+  const BoxIndex& index = input_indexes_.try_emplace(&input, input.boxes()).first->second;
+  const Shape to_strides = row_major_strides(wanted.sizes);
+  const Box all = whole_box(wanted.sizes);
+  std::optional<Run> run;
+  for (const uint32_t number : index.find(wanted.bounds())) {
+    const ChunkRef chunk{&input, number};
+    Box part = wanted.part_in(chunk.box());
+    if (BoxView(part).empty()) continue;
+    char* const to = out + offset_in(all, to_strides, part.offsets) * element_bytes(input.dtype);
+    // From here on the part starts at its first index in the input, and no longer in the grid.
+    for (size_t dim = 0; dim < wanted.ndim(); ++dim) {
+      part.offsets[dim] = wanted.index(dim, part.offsets[dim]);
+    }
+    if (checkpoint.computed(chunk.chunk().record) != nullptr) {
+      StridedCopy copy = copy_of_part(checkpoint, chunk, part, to_strides);
+      take_steps_of(wanted, copy.sizes, copy.from_strides);
+      read_computed(chunk, copy, to);
+      continue;
+    }
+    blaming(checkpoint, chunk, [&] {
+      Gather job = locate(chunk, std::move(part));
+      take_steps_of(wanted, job.sizes, job.view.strides);
+      job.to_strides = to_strides;
+      job.tensor.note_delivered(job.used_bytes());
+      source_.note_input_bytes(job.record, job.used_bytes());
+      deliver(job, to, run);
+    });
+  }
+  finish_run(run);
 }
 
 /// Takes a part of a shared record from a window, or adds it to the run, or else gathers it.
@@ -231,8 +295,7 @@ void BoxReader::gather(Gather& job, int64_t from_element, char* to) {
   const int64_t span = strided_span(job.sizes, strides).value();
   const int64_t gap_bytes = (span - count) * width;
   if (span * width <= budget.tile_bytes / 2 &&
-      (gap_bytes <= 0 || gap_bytes / count_contiguous_runs(job.sizes, strides) <=
-                             source_.short_gap_bytes(job.record))) {
+      gap_bytes <= count_gaps(job.sizes, strides) * source_.short_gap_bytes(job.record)) {
     const std::span<char> staged = strided_.get(budget.tile_bytes / 2).first(span * width);
     fetch(job, from_element, staged, {.exact = span == count});
     copy_strided(to, job.to_strides, staged.data(), strides, job.sizes, width);
@@ -256,7 +319,9 @@ void BoxReader::fetch(Gather& job, int64_t from_element, std::span<char> into,
                       FetchOptions options) {
   const int64_t offset = from_element * element_bytes(job.dtype);
   job.tensor.read(offset, into);
-  KnownCrcs* const known = options.in_place && !job.flips_signs() ? &known_crcs_ : nullptr;
+  // A computation may change what it reads, or read something else to the same place.
+  const bool stays_as_read = options.in_place && !job.flips_signs() && computing_ == 0;
+  KnownCrcs* const known = stays_as_read ? &known_crcs_ : nullptr;
   if (!job.fills_record) {
     note_bytes(job.record, job.tensor, offset, view_of(into), known);
   } else if (options.exact && job.tensor.checked_by_caller()) {

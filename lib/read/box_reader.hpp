@@ -1,9 +1,11 @@
 #pragma once
 
+#include <deque>
 #include <optional>
 #include <unordered_map>
 
 #include "lib/geometry/box_index.hpp"
+#include "lib/read/computed_reader.hpp"
 #include "lib/read/known_crcs.hpp"
 #include "lib/read/open_tensor.hpp"
 #include "lib/read/windows.hpp"
@@ -15,6 +17,8 @@ namespace shardkit {
 class BoxReader {
  public:
   explicit BoxReader(Source& source) : source_(source), records_(source), windows_(source) {}
+  BoxReader(const BoxReader&) = delete;
+  BoxReader& operator=(const BoxReader&) = delete;
 
   /// Says that `box` will be read after the next read_ahead().
   void announce(const Entry& entry, BoxView box);
@@ -61,6 +65,8 @@ class BoxReader {
   Gather locate(ChunkRef chunk, Box part);
   void announce_part(ChunkRef chunk, BoxView box);
   void read_part(ChunkRef chunk, BoxView box, char* out, std::optional<Run>& run);
+  void read_computed(ChunkRef chunk, const StridedCopy& copy, char* out);
+  void read_input(const Entry& input, const Grid& wanted, char* out);
   void deliver(Gather& job, char* to, std::optional<Run>& run);
   void finish_run(std::optional<Run>& run);
   void gather(Gather& job, int64_t from_element, char* to);
@@ -78,6 +84,11 @@ class BoxReader {
   std::optional<BoxIndex> index_;
   std::unordered_map<uint32_t, Open> open_;
   int64_t open_bytes_ = 0;
+
+  std::deque<ComputedReader> computed_readers_;  ///< One for each level of nesting.
+  size_t computing_ = 0;                         ///< How many of them are at work.
+  /// For the inputs that have been read since `indexed_entry_` last changed.
+  std::unordered_map<const Entry*, BoxIndex> input_indexes_;
 };
 
 }  // namespace shardkit

@@ -35,8 +35,12 @@ Budget make_budget(const Checkpoint& checkpoint, const Resources& resources) {
       static_cast<int>(std::min<int64_t>(wanted, resources.memory_bytes / least_share));
   const int64_t share = resources.memory_bytes / budget.workers;
   budget.stream_bytes = checkpoint.has_zstd() ? share / 2 : 0;
-  budget.band_bytes = (share - budget.stream_bytes) / kBuffersPerWorker / kKiB * kKiB;
-  budget.tile_bytes = std::min(remote ? 8 * kMiB : 512 * kKiB, budget.band_bytes);
+  // Each level of computed records takes one tile more.
+  const int64_t levels = checkpoint.computed_depth();
+  const int64_t for_buffers = share - budget.stream_bytes;
+  budget.tile_bytes = std::min(remote ? 8 * kMiB : 512 * kKiB,
+                               for_buffers / (kBuffersPerWorker + levels) / kKiB * kKiB);
+  budget.band_bytes = (for_buffers - levels * budget.tile_bytes) / kBuffersPerWorker / kKiB * kKiB;
   budget.request_bytes = std::min(remote ? kMiB : 64 * kKiB, budget.band_bytes);
   return budget;
 }

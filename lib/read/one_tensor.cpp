@@ -7,6 +7,22 @@
 #include "lib/text/format.hpp"
 
 namespace shardkit {
+namespace {
+
+/// The stored records of the inputs that `entry` is computed from.
+std::set<uint32_t> records_of_inputs(const Checkpoint& checkpoint, const Entry& entry) {
+  std::set<uint32_t> records;
+  for (const Entry* input : checkpoint.inputs_of({&entry, 1})) {
+    for (const Chunk& chunk : input->chunks()) {
+      if (chunk.record != kNone && checkpoint.computed(chunk.record) == nullptr) {
+        records.insert(chunk.record);
+      }
+    }
+  }
+  return records;
+}
+
+}  // namespace
 
 void waive_costly_records(Source& source, const Entry& entry) {
   constexpr int64_t kCheapBytes = 4 * kMiB;
@@ -14,16 +30,20 @@ void waive_costly_records(Source& source, const Entry& entry) {
   std::map<uint32_t, int64_t> used_bytes;
   for_each_copy(entry, [&](ChunkRef chunk) {
     const uint32_t record = chunk.chunk().record;
-    if (record != kNone && chunk.has_own_view() && source.state(record) == RecordState::unchecked) {
+    if (record != kNone && chunk.has_own_view() &&
+        source.checkpoint().computed(record) == nullptr) {
       used_bytes[record] += entry.box_bytes(chunk.box());
     }
   });
+  for (const uint32_t record : records_of_inputs(source.checkpoint(), entry)) {
+    used_bytes[record] += source.input_bytes(record);
+  }
 
   std::vector<uint32_t> costly;
   int64_t costly_bytes = 0;
   for (const auto& [record, used] : used_bytes) {
     const int64_t rest = source.checkpoint().record(record).stored.length - used;
-    if (rest <= used / 4) continue;
+    if (source.state(record) != RecordState::unchecked || rest <= used / 4) continue;
     costly.push_back(record);
     // The sum stops at the first byte too many, so that it cannot overflow.
     costly_bytes += std::min(rest, kCheapBytes + 1 - costly_bytes);
@@ -36,10 +56,16 @@ std::optional<Finding> unchecked_warning(const Source& source, const Entry& entr
   std::set<uint32_t> records;
   for_each_copy(entry, [&](ChunkRef chunk) {
     if (chunk.box().empty() || box.empty() || !crosses(chunk.box(), box)) return;
-    const RecordState state = source.state(chunk.chunk().record);
-    if (state == RecordState::unchecked || state == RecordState::waived) {
+    if (source.checkpoint().computed(chunk.chunk().record) == nullptr) {
       records.insert(chunk.chunk().record);
     }
+  });
+  for (const uint32_t record : records_of_inputs(source.checkpoint(), entry)) {
+    if (source.input_bytes(record) > 0) records.insert(record);
+  }
+  std::erase_if(records, [&](uint32_t record) {
+    const RecordState state = source.state(record);
+    return state != RecordState::unchecked && state != RecordState::waived;
   });
   if (records.empty()) return std::nullopt;
   return make_finding(Code::unchecked,

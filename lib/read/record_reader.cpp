@@ -168,6 +168,13 @@ TensorHeader RecordReader::read_header(ChunkRef chunk, const Readable& plain) {
 
 TensorHeader RecordReader::peek_header(ChunkRef chunk) {
   const uint32_t record = chunk.chunk().record;
+  if (const ComputedRecord* computed = checkpoint_.computed(record)) {
+    return {.data = {.bytes = checkpoint_.record(record).stored},
+            .dtype = computed->dtype,
+            .shape = computed->shape,
+            .unwrapped = chunk.entry->traits().unwrapped,
+            .wrapper_type = chunk.entry->traits().wrapper_type};
+  }
   if (checkpoint_.record(record).bare || !source_.is_shared(record)) return parse_head(chunk);
   if (std::optional<TensorHeader> kept = source_.kept_header(record)) {
     require_match(chunk, *kept);

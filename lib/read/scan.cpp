@@ -100,10 +100,11 @@ class Scan {
 
   void list_chunks() {
     std::vector<bool> listed(checkpoint_.record_count());
-    for (const Entry& entry : checkpoint_.entries()) {
-      if (entry.unusable()) continue;
-      for_each_copy(entry, [&](ChunkRef chunk) {
+    for (const Entry* entry : checkpoint_.with_inputs(checkpoint_.entries())) {
+      if (entry->unusable()) continue;
+      for_each_copy(*entry, [&](ChunkRef chunk) {
         const uint32_t record = chunk.chunk().record;
+        if (checkpoint_.computed(record) != nullptr) return;
         if (!checkpoint_.can_read(record) || source_.state(record) != RecordState::unchecked ||
             listed[record] || (!deep_ && record_of(chunk).bare)) {
           return;

@@ -59,8 +59,10 @@ Cutting choose_cutting(const Source& source, const WalkItem& item) {
     cutting.source_strides = source.form_of(entry).strides;
     cutting.transposed = is_transposed(sizes_of_first_chunk(entry), cutting.source_strides);
   }
-  const int64_t wanted =
-      cutting.transposed ? kTransposedBytes : std::min(fan, kGiB) * budget.request_bytes;
+  // Bands that cross a transposed input make runs in it that are only as long as they are high.
+  const bool is_large = cutting.transposed || item.wants_large_tiles ||
+                        (item.in_order && source.checkpoint().is_computed(entry));
+  const int64_t wanted = is_large ? kTransposedBytes : std::min(fan, kGiB) * budget.request_bytes;
   cutting.tile_bytes = std::clamp(wanted, budget.tile_bytes, budget.band_bytes);
   const bool tiny_pieces = entry.tensor_bytes() < pieces * budget.request_bytes / 16;
   cutting.batch_bytes = tiny_pieces

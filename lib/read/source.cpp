@@ -12,7 +12,9 @@ namespace {
 int64_t most_coverage_pieces(const Checkpoint& checkpoint, const Resources& resources) {
   constexpr int64_t kBytesPerPiece = 64;
   int64_t count = resources.memory_bytes / 16 / kBytesPerPiece;
-  for (const Entry& entry : checkpoint.entries()) count += std::ssize(entry.chunks());
+  for (const Entry* entry : checkpoint.with_inputs(checkpoint.entries())) {
+    count += std::ssize(entry->chunks());
+  }
   return count;
 }
 
@@ -25,31 +27,41 @@ Source::Source(const Checkpoint& checkpoint, const Runtime& runtime)
       budget_(make_budget(checkpoint, runtime)),
       states_(checkpoint.record_count()),
       users_(checkpoint.record_count()),
+      input_bytes_(checkpoint.computed_depth() > 0 ? checkpoint.record_count() : 0),
       coverage_(most_coverage_pieces(checkpoint, runtime), *runtime.team) {
   if (!checkpoint.has_data()) {
     throw_cannot_run("{} is a plan: it holds no values", printable(checkpoint.path()));
   }
-  for (const Entry& entry : checkpoint.entries()) {
-    for_each_copy(entry, [&](ChunkRef ref) {
-      const uint32_t record = ref.chunk().record;
-      if (record != kNone && users_[record] < 2) ++users_[record];
-    });
-  }
+  count_users();
   if (checkpoint.has_zstd()) expect_shared_compressed_records();
 }
 
 Source::~Source() = default;
 
-void Source::expect_shared_compressed_records() {
+void Source::count_users() {
   for (const Entry& entry : checkpoint_.entries()) {
     for_each_copy(entry, [&](ChunkRef ref) {
       const uint32_t record = ref.chunk().record;
-      if (record == kNone || !is_shared(record) || !entry.is_tensor ||
+      if (record != kNone && users_[record] < 2) ++users_[record];
+    });
+  }
+  for (const Entry* input : checkpoint_.inputs_of(checkpoint_.entries())) {
+    for_each_copy(*input, [&](ChunkRef ref) {
+      if (ref.chunk().record != kNone) users_[ref.chunk().record] = 2;
+    });
+  }
+}
+
+void Source::expect_shared_compressed_records() {
+  for (const Entry* entry : checkpoint_.with_inputs(checkpoint_.entries())) {
+    for_each_copy(*entry, [&](ChunkRef ref) {
+      const uint32_t record = ref.chunk().record;
+      if (record == kNone || !is_shared(record) || !entry->is_tensor ||
           checkpoint_.record(record).codec == Codec::none) {
         return;
       }
       if (!unpacked_) unpacked_ = std::make_unique<UnpackedRecords>(runtime_, budget_);
-      unpacked_->expect(record, entry.box_bytes(ref.box()));
+      unpacked_->expect(record, entry->box_bytes(ref.box()));
     });
   }
 }
@@ -57,12 +69,12 @@ void Source::expect_shared_compressed_records() {
 void Source::stream_shared_records() { unpacked_.reset(); }
 
 ChunkRef Source::first_chunk_in(uint32_t record) const {
-  for (const Entry& entry : checkpoint_.entries()) {
+  for (const Entry* entry : checkpoint_.with_inputs(checkpoint_.entries())) {
     std::optional<ChunkRef> first;
-    for_each_copy(entry, [&](ChunkRef ref) {
+    for_each_copy(*entry, [&](ChunkRef ref) {
       if (!first && ref.chunk().record == record) first = ref;
     });
-    if (first && !entry.unusable()) return *first;
+    if (first && !entry->unusable()) return *first;
   }
   throw std::logic_error("a record was read that no chunk lies in");
 }

@@ -25,6 +25,7 @@ enum class RecordState : std::uint8_t {
 
 /// How a tensor is stored, as the header of its first non-empty chunk tells.
 struct StoredForm {
+  /// For a computed tensor, they tell only the order in which its first input is stored.
   Shape strides;
   std::optional<Quantization> quantization;
   bool unwrapped = false;
@@ -62,8 +63,13 @@ class Source {
   [[nodiscard]] bool hides_floats(uint32_t record) const;
   void note_hidden_floats(uint32_t record);
 
-  /// Whether several chunks lie in the record, so that a job may read some of its bytes twice.
+  /// Whether a job may read some of the record's bytes twice, because several chunks lie in it or
+  /// because it holds an input of a computed record.
   [[nodiscard]] bool is_shared(uint32_t record) const { return users_[record] > 1; }
+
+  /// How many bytes of a stored record computations have asked for.
+  [[nodiscard]] int64_t input_bytes(uint32_t record) const { return input_bytes_[record]; }
+  void note_input_bytes(uint32_t record, int64_t bytes) { input_bytes_[record] += bytes; }
 
   /// The first chunk that lies in a record, which a finding about that record names.
   [[nodiscard]] ChunkRef first_chunk_in(uint32_t record) const;
@@ -104,6 +110,7 @@ class Source {
   [[nodiscard]] std::optional<Finding> no_checksum_warning(std::string_view consequence) const;
 
  private:
+  void count_users();
   void expect_shared_compressed_records();
   void pool_states();
 
@@ -113,6 +120,7 @@ class Source {
   Budget budget_;
   std::vector<std::atomic<RecordState>> states_;
   std::vector<std::uint8_t> users_;  ///< The chunks in each record, counted up to two.
+  std::vector<std::atomic<int64_t>> input_bytes_;  ///< Empty if no record is computed.
   std::vector<StoredForm> forms_;
   mutable std::mutex mutex_;
   std::set<uint32_t> hiding_floats_;

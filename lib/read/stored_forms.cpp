@@ -1,9 +1,30 @@
 #include "lib/read/stored_forms.hpp"
 
-#include "lib/read/record_reader.hpp"
+#include "lib/read/view_pieces.hpp"
+#include "lib/support/limits.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit {
+namespace {
+
+StoredForm form_of_chunk(RecordReader& reader, ChunkRef chunk) {
+  const Checkpoint& checkpoint = reader.source().checkpoint();
+  const TensorHeader header = blaming(checkpoint, chunk, [&] { return reader.peek_header(chunk); });
+  StoredForm form{.strides = checkpoint.view_of(chunk.chunk(), header).strides,
+                  .quantization = header.quantization,
+                  .unwrapped = header.unwrapped,
+                  .foreign_type = header.foreign_type};
+  const ComputedRecord* computed = checkpoint.computed(chunk.chunk().record);
+  if (computed == nullptr || chunk.box().empty()) return form;
+  const StoredForm of_record = form_of_computed(reader, *computed);
+  form.unwrapped = form.unwrapped || of_record.unwrapped;
+  for (int64_t& stride : form.strides) {
+    stride = stored_distance(stride, computed->shape, of_record.strides);
+  }
+  return form;
+}
+
+}  // namespace
 
 std::optional<ChunkRef> first_stored_chunk(const Checkpoint& checkpoint, const Entry& entry) {
   if (!entry.is_tensor || entry.unusable() || entry.chunks().empty()) return std::nullopt;
@@ -11,6 +32,26 @@ std::optional<ChunkRef> first_stored_chunk(const Checkpoint& checkpoint, const E
   while (first.box().empty() && first.copy + 1 < entry.chunks().size()) ++first.copy;
   if (!checkpoint.can_read(first.chunk().record)) return std::nullopt;
   return first;
+}
+
+StoredForm form_of_computed(RecordReader& reader, const ComputedRecord& computed) {
+  StoredForm form{.strides = row_major_strides(computed.shape)};
+  if (computed.inputs.empty()) return form;
+  const std::optional<ChunkRef> first =
+      first_stored_chunk(reader.source().checkpoint(), computed.inputs[0]);
+  if (!first) return form;
+  StoredForm of_input = form_of_chunk(reader, *first);
+  form.unwrapped = of_input.unwrapped;
+  const Dims sizes = first->box().sizes();
+  if (sizes.size() != form.strides.size() || sizes.size() != of_input.strides.size()) return form;
+
+  // Where the chunk has one index, its stride means nothing, and the next lies in another chunk.
+  constexpr int64_t kAnotherChunk = limits::kTensorBytes;
+  form.strides = std::move(of_input.strides);
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    if (sizes[dim] == 1) form.strides[dim] = kAnotherChunk + std::ssize(sizes.subspan(dim));
+  }
+  return form;
 }
 
 void learn_forms(Source& source, const std::set<const Entry*>& skipped) {
@@ -22,15 +63,7 @@ void learn_forms(Source& source, const std::set<const Entry*>& skipped) {
     const Entry& entry = checkpoint.entries()[index];
     const std::optional<ChunkRef> stored = first_stored_chunk(checkpoint, entry);
     if (!stored || skipped.contains(&entry)) return;
-    const ChunkRef first = *stored;
-
-    RecordReader& reader = readers.get(worker, source);
-    const TensorHeader header =
-        blaming(checkpoint, first, [&] { return reader.peek_header(first); });
-    forms[index] = {.strides = checkpoint.view_of(first.chunk(), header).strides,
-                    .quantization = header.quantization,
-                    .unwrapped = header.unwrapped,
-                    .foreign_type = header.foreign_type};
+    forms[index] = form_of_chunk(readers.get(worker, source), *stored);
   });
   source.set_forms(std::move(forms));
 }

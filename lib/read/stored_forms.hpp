@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "lib/read/source.hpp"
+#include "lib/read/record_reader.hpp"
 
 namespace shardkit {
 
@@ -10,6 +10,10 @@ namespace shardkit {
 /// Nothing for an object, and where that chunk cannot be read.
 [[nodiscard]] std::optional<ChunkRef> first_stored_chunk(const Checkpoint& checkpoint,
                                                          const Entry& entry);
+
+/// The strides are those of the record's dims in the storage of its first input. They tell only
+/// which order of reads is cheap. Throws DamagedError.
+[[nodiscard]] StoredForm form_of_computed(RecordReader& reader, const ComputedRecord& computed);
 
 /// Reads one header of each tensor but those in `skipped`, for Source::form_of(). Throws
 /// DamagedError.

@@ -19,6 +19,8 @@ struct WalkItem {
   int64_t widest_element_bytes = 0;
   /// One thread is to get all of its tiles, in row-major order.
   bool in_order = false;
+  /// The consumer reads each tile's box from a tensor that may be stored in another order.
+  bool wants_large_tiles = false;
   /// The part to read, if not all.
   std::optional<Box> region;
 };

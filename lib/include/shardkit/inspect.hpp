@@ -50,7 +50,7 @@ struct ChunkInfo {
   Box box;
   int rank = 0;
   bool is_replica = false;
-  /// Nothing in a plan, and where the index has lost the chunk.
+  /// Nothing in a plan, where the index has lost the chunk, and where its values are computed.
   std::optional<std::string> file;
   /// Of the chunk's record, which other chunks may share. It has no offset if it is not one range
   /// of the file.

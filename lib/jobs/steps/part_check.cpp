@@ -16,19 +16,24 @@
 namespace shardkit {
 namespace {
 
-/// The entries whose values cannot be trusted or reached, given which records can.
+/// The entries and inputs whose values cannot be trusted or reached, given which records can.
 std::set<const Entry*> damaged_entries(const Checkpoint& checkpoint,
                                        const std::function<bool(uint32_t record)>& is_good) {
   std::set<const Entry*> damaged;
-  for (const Entry& entry : checkpoint.entries()) {
+  const auto is_damaged = [&](const Entry& input) { return damaged.contains(&input); };
+  for (const Entry* entry : checkpoint.with_inputs(checkpoint.entries())) {
     Findings geometry;
-    check_geometry(entry, /*report_gaps=*/true, geometry);
-    bool sound = !entry.unusable() && !geometry.has_errors();
-    for_each_copy(entry, [&](ChunkRef chunk) {
+    check_geometry(*entry, /*report_gaps=*/true, geometry);
+    bool sound = !entry->unusable() && !geometry.has_errors();
+    for_each_copy(*entry, [&](ChunkRef chunk) {
       const uint32_t record = chunk.chunk().record;
-      if (!(record == kNone ? chunk.box().empty() : is_good(record))) sound = false;
+      if (const ComputedRecord* computed = checkpoint.computed(record)) {
+        if (std::ranges::any_of(computed->inputs, is_damaged)) sound = false;
+      } else if (!(record == kNone ? chunk.box().empty() : is_good(record))) {
+        sound = false;
+      }
     });
-    if (!sound) damaged.insert(&entry);
+    if (!sound) damaged.insert(entry);
   }
   return damaged;
 }

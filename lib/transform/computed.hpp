@@ -1,0 +1,30 @@
+/// Tensors whose elements are made from other tensors as they are read.
+///
+/// Each function adds a computed record to `builder`, which shares the storage of the inputs'
+/// checkpoint. It returns an entry that has not been added, with the first input's key and path,
+/// and with one chunk that has a view of its own. The entry is unusable if an input is. Inputs that
+/// do not fit throw Error.
+#pragma once
+
+#include "lib/model/builder.hpp"
+
+namespace shardkit {
+
+/// The same elements in row-major order.
+[[nodiscard]] Entry reshaped(CheckpointBuilder& builder, Entry input, Shape shape);
+
+/// The last two dims of the float8 `weights` are cut in blocks of `block`, of which the last may be
+/// partial. `scales` has a factor for each, in float32, bfloat16, float16 or float8_e8m0fnu. The
+/// product is taken in float32, and rounded once to the castable `dtype`.
+[[nodiscard]] Entry dequantized_blocks(CheckpointBuilder& builder, Entry weights, Entry scales,
+                                       Shape block, DType dtype);
+
+/// From uint8 `blocks` [..., G, 16] and uint8 `scales` [..., G], as Mxfp4Decoder describes them, to
+/// [..., G * 32] of the castable `dtype`.
+[[nodiscard]] Entry dequantized_mxfp4(CheckpointBuilder& builder, Entry blocks, Entry scales,
+                                      DType dtype);
+
+/// A tensor with no bit set. It has no path.
+[[nodiscard]] Entry zeros(CheckpointBuilder& builder, EntryInfo info);
+
+}  // namespace shardkit
