@@ -1,5 +1,6 @@
 #include "cli/write_command.hpp"
 
+#include "lib/text/format.hpp"
 #include "shardkit/formats.hpp"
 
 namespace shardkit::cli {
@@ -11,6 +12,14 @@ std::vector<std::string> target_names() {
     if (format.is_target) names.push_back(format.name);
   }
   return names;
+}
+
+const std::string& require_target(const std::string& name) {
+  for (const FormatInfo& format : list_formats()) {
+    const bool names_dialect = format.has_dialects && name.starts_with(format.name + ":");
+    if (format.is_target && (name == format.name || names_dialect)) return name;
+  }
+  throw_wanted("one of {}", join(target_names(), ", "));
 }
 
 std::string describe_targets() {
@@ -41,8 +50,11 @@ class ConvertCommand final : public WriteCommand {
 
   void add_flags(Flags& flags, Session& session) override {
     add_paths(flags);
-    flags.choice({.names = "--to", .help = "The format to write", .required = true}, target_names(),
-                 [&](const std::string& name) { options_.format = name; });
+    flags.option({.names = "--to",
+                  .value = join(target_names(), "|"),
+                  .help = "The format to write; a framework may be followed by :DIALECT",
+                  .required = true},
+                 [&](const std::string& name) { options_.format = require_target(name); });
     flags.option({"--max-shard-size", "SIZE",
                   "With --to hf: the most tensor data in a file of several tensors", "5GB"},
                  [&](const std::string& text) { options_.max_shard_bytes = to_size(text); });

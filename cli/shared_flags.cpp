@@ -15,6 +15,13 @@ void add_key_flags(Flags& flags, OpenOptions& options) {
   flags.option(
       {"--flat-params", "FILE", "The names and shapes of the parameters in FSDP1's flat ones"},
       options.flat_params);
+  flags.option(
+      {"--model", "CKPT",
+       "See only the weights, as the transformers model in this folder or config has them"},
+      options.model);
+  flags.option({"--mapping", "FILE",
+                "Rules for a model in place of the built-in ones; see shardkit-mapping(5)"},
+               options.mapping);
 }
 
 void add_layout_flags(Flags& flags, LayoutOptions& options) {

@@ -49,10 +49,12 @@ void WriteCommand::add_shared_flags(Flags& flags, Session& session) {
 
 int WriteCommand::write(Session& session) {
   const auto started = std::chrono::steady_clock::now();
+  open_.dequantize_to = options_.dtype;
   const std::shared_ptr<const Step> source = open_step(source_, session.with_resources(open_));
   const StepInfo info = describe_step(*source);
   const PartInfo& first = info.parts[0];
-  const bool is_whole = takes_whole_step(first.is_main);
+  // A model is one checkpoint, whichever part has it.
+  const bool is_whole = takes_whole_step(first.is_main || !open_.model.empty());
   session.note_if_beneath(first.is_main && !is_whole ? first.path : info.path, source_);
   options_.on_warning = [&](const Finding& warning) { session.console.warn(warning); };
   options_.team = session.team;
@@ -83,14 +85,21 @@ void WriteCommand::print_document(Console& console, const ConvertReport& report)
   for (const PlannedFile& file : report.files) {
     files.push_back({{"name", file.name}, {"planned_bytes", file.planned_bytes}});
   }
-  print_json(console, {{"path", target_},
-                       {"format", report.format},
-                       {"dry_run", options_.dry_run},
-                       {"world_size", report.world_size ? Json(*report.world_size) : Json()},
-                       {"tensors", report.tensors},
-                       {"objects", report.objects},
-                       {"bytes", bytes_of(report)},
-                       {"files", std::move(files)}});
+  Json document = {{"path", target_},
+                   {"format", report.format},
+                   {"dry_run", options_.dry_run},
+                   {"world_size", report.world_size ? Json(*report.world_size) : Json()},
+                   {"tensors", report.tensors},
+                   {"objects", report.objects},
+                   {"bytes", bytes_of(report)},
+                   {"files", std::move(files)}};
+  if (console.verbose && !report.mapped.empty()) {
+    Json& mapped = document["mapped"] = Json::array();
+    for (const MappedKey& one : report.mapped) {
+      mapped.push_back({{"key", one.key}, {"from", one.made_from}});
+    }
+  }
+  print_json(console, std::move(document));
 }
 
 void WriteCommand::print_files(Console& console, const ConvertReport& report) const {
@@ -107,6 +116,12 @@ void WriteCommand::print_files(Console& console, const ConvertReport& report) co
 }
 
 void WriteCommand::print_text(Console& console, const ConvertReport& report, double seconds) const {
+  if (console.verbose && !report.mapped.empty()) {
+    Table table({{"tensor"}, {"from", Align::prose}});
+    for (const MappedKey& mapped : report.mapped) table.add({mapped.key, mapped.made_from});
+    table.print(console);
+    console.line("");
+  }
   if (options_.dry_run) print_files(console, report);
   std::string text = fmt::format("{} {}: {}, ", options_.dry_run ? "would write" : "wrote",
                                  printable(target_), report.format);

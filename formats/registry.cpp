@@ -6,6 +6,7 @@
 #include "formats/deepspeed/format.hpp"
 #include "formats/frameworks/conventions.hpp"
 #include "formats/hugging_face/format.hpp"
+#include "formats/models/models.hpp"
 #include "formats/plan_file/format.hpp"
 #include "formats/rank_files/format.hpp"
 #include "formats/safetensors/format.hpp"
@@ -32,7 +33,7 @@ Registry built_in_registry() {
       unsupported::make_tar_format,
       unsupported::make_unpacked_zip_format,
   };
-  Registry built_in{.conventions = frameworks::make_conventions()};
+  Registry built_in{.conventions = frameworks::make_conventions(), .models = models::make_models()};
   for (const auto make_format : kRows) built_in.formats.push_back(make_format());
   return built_in;
 }

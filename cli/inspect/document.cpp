@@ -53,6 +53,7 @@ void print_inspection_json(Console& console, const StepInfo& step, const Checkpo
   Json document = {{"format", info.format},
                    {"path", info.path},
                    {"writer", info.likely_writer.value_or("unknown")},
+                   {"family", info.likely_family ? Json(*info.likely_family) : Json()},
                    {"world_size", info.world_size ? Json(*info.world_size) : Json()},
                    {"tensors", Json::array()},
                    {"objects", Json::array()},

@@ -46,6 +46,7 @@ void print_overview(Console& console, const CheckpointInfo& info, const Inspecti
   console.line(console.paint(Style::bold, printable(info.path)));
   row("format",
       info.format + (info.likely_writer ? ", likely written by " + *info.likely_writer : ""));
+  if (info.likely_family) row("model", "the keys fit " + *info.likely_family + "; see --model");
   row("ranks", describe_balance(info.world_size, inspection.ranks));
   if (info.has_data) {
     row("files", fmt::format("{} of data, {}{}", format_count(std::ssize(inspection.files)),

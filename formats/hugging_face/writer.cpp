@@ -1,7 +1,9 @@
 #include "formats/hugging_face/writer.hpp"
 
 #include <algorithm>
+#include <map>
 
+#include "formats/hugging_face/base_model.hpp"
 #include "formats/hugging_face/other_files.hpp"
 #include "formats/hugging_face/output_names.hpp"
 #include "formats/safetensors/writer.hpp"
@@ -73,40 +75,74 @@ std::vector<std::string> keys_with_word(const std::vector<const Entry*>& tensors
   return keys;
 }
 
-void warn_if_it_will_not_load(const WriteJob& job, const std::vector<const Entry*>& tensors,
-                              const OutputNames& names, const SourceFiles& files) {
-  if (!names.config.empty() && !files.contains(names.config)) {
-    job.warnings.add(make_finding(
-        Code::no_config,
-        {.message = fmt::format(
-             "the source has no {}, so add the model's own to the output before loading it",
-             names.config)}));
-  }
-  job.warnings.warn_of_keys(
-      Code::optimizer_in_export,
-      "optimizer state is written among the weights; leave it out with --exclude",
-      keys_with_word(tensors, is_optimizer_word));
-  if (loads_adapters(names.library)) return;
+void warn_of_adapters(const WriteJob& job, const std::vector<const Entry*>& tensors) {
   job.warnings.warn_of_keys(
       Code::unmerged_adapter,
       "the model will not load these until PEFT has merged their adapter into it",
       keys_with_word(tensors, is_adapter_word));
 }
 
-}  // namespace
+void warn_if_it_will_not_load(const WriteJob& job, const std::vector<const Entry*>& tensors,
+                              const OutputNames& names, const SourceFiles& files) {
+  if (!names.config.empty() && !files.contains(names.config)) {
+    job.warnings.add(make_finding(
+        Code::no_config,
+        {.message = fmt::format(
+             "the source has no {}, so name the model with --model, or add its own to the output",
+             names.config)}));
+  }
+  job.warnings.warn_of_keys(
+      Code::optimizer_in_export,
+      "optimizer state is written among the weights; leave it out with --exclude",
+      keys_with_word(tensors, is_optimizer_word));
+  if (!loads_adapters(names.library)) warn_of_adapters(job, tensors);
+}
 
-CopyPlan plan_folder(const WriteJob& job) {
-  const std::vector<const Entry*> tensors = safetensors::writable_tensors(job);
-  const SourceFiles files = list_source_files(job.checkpoint());
-  const OutputNames names = choose_output_names(job.checkpoint(), files);
-  warn_if_it_will_not_load(job, tensors, names, files);
-
+CopyPlan plan_weights(const WriteJob& job, const std::vector<const Entry*>& tensors,
+                      const OutputNames& names) {
   CopyPlan plan;
   if (is_index_name(name_of(names.weights))) {
     add_shards(plan, job, tensors, names.weights);
   } else {
     safetensors::add_file(plan, job, names.weights, tensors);
   }
+  return plan;
+}
+
+/// transformers loads in the config's dtype, so that must be the one that the weights mostly have.
+std::string config_for_weights(const WriteJob& job, const std::vector<const Entry*>& tensors,
+                               const BaseModel& base) {
+  std::map<DType, int64_t> counts;
+  bool is_quantized = false;
+  for (const Entry* entry : tensors) {
+    if (is_castable(entry->dtype)) {
+      counts[job.dtype(*entry)] += volume(entry->shape);
+    } else if (entry->shape.size() > 1 && element_bytes(entry->dtype) < int{sizeof(int64_t)} &&
+               entry->dtype != DType::boolean) {
+      is_quantized = true;
+    }
+  }
+  const auto most =
+      std::ranges::max_element(counts, {}, [](const auto& one) { return one.second; });
+  return config_for_export(base, most != counts.end() ? std::optional(most->first) : std::nullopt,
+                           is_quantized);
+}
+
+}  // namespace
+
+CopyPlan plan_folder(const WriteJob& job) {
+  const std::vector<const Entry*> tensors = safetensors::writable_tensors(job);
+  if (const BaseModel* base = base_model_of(job.checkpoint())) {
+    warn_of_adapters(job, tensors);
+    CopyPlan plan = plan_weights(job, tensors, base->output_names);
+    plan.append(plan.add_file(kModelConfig), config_for_weights(job, tensors, *base));
+    plan.add_side_files(base->other_files);
+    return plan;
+  }
+  const SourceFiles files = list_source_files(job.checkpoint());
+  const OutputNames names = choose_output_names(job.checkpoint(), files);
+  warn_if_it_will_not_load(job, tensors, names, files);
+  CopyPlan plan = plan_weights(job, tensors, names);
   plan.add_side_files(files_that_go_along(job.checkpoint(), files, names.library));
   return plan;
 }

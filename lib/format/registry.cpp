@@ -74,6 +74,7 @@ std::vector<FormatInfo> list_formats() {
                       .is_target = traits.writes && traits.writes->sharding != Sharding::as_saved,
                       .description = std::string(traits.description)});
   }
+  for (FormatInfo& framework : registry().models->targets()) listed.push_back(std::move(framework));
   return listed;
 }
 

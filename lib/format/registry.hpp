@@ -8,12 +8,14 @@
 
 #include "lib/format/conventions.hpp"
 #include "lib/format/format.hpp"
+#include "lib/format/models.hpp"
 
 namespace shardkit {
 
 struct Registry {
   std::vector<std::unique_ptr<const Format>> formats;
   Conventions conventions;
+  std::unique_ptr<const Models> models;
 
   /// Null if there is no format of that name.
   [[nodiscard]] const Format* find(std::string_view name) const;

@@ -96,6 +96,9 @@ void Conversion::describe(ConvertReport& report) const {
     if (writes_.sharding != Sharding::whole_tensors) report.world_size = layout_.world_size;
   }
   for (const Entry& entry : checkpoint_->entries()) {
+    if (options_.dry_run && !entry.traits().made_from.empty()) {
+      report.mapped.push_back({entry.key, entry.traits().made_from});
+    }
     if (entry.is_tensor) {
       ++report.tensors;
     } else if (writes_.holds_objects) {

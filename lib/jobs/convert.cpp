@@ -1,6 +1,7 @@
 #include "lib/jobs/convert.hpp"
 
 #include "lib/check/index_check.hpp"
+#include "lib/format/registry.hpp"
 #include "lib/jobs/step_writer.hpp"
 #include "lib/jobs/steps/choice.hpp"
 #include "lib/jobs/steps/survey.hpp"
@@ -27,8 +28,19 @@ ConvertReport convert_weights(const Step& step, const std::string& target,
     for (const Finding& warning : opening_warnings(*chosen.checkpoint)) of_opening.add(warning);
     if (options.format.empty()) warn_of_locked_parts(step, *chosen.part, of_opening);
     writer.warn(of_opening);
-    writer.add(*chosen.part, chosen.checkpoint, /*folder=*/"", options);
-    return std::move(writer).write();
+    std::optional<FrameworkOutput> output = registry().models->for_framework(
+        *chosen.checkpoint, options.format, options.dtype, runtime);
+    if (!output) {
+      writer.add(*chosen.part, chosen.checkpoint, /*folder=*/"", options);
+      return std::move(writer).write();
+    }
+    ConvertOptions of_checkpoint = options;
+    of_checkpoint.format = registry().default_target().traits().name;
+    writer.add(*chosen.part, output->checkpoint, output->folder, of_checkpoint);
+    writer.add_new_files(std::move(output->files));
+    ConvertReport report = std::move(writer).write();
+    report.format = options.format.substr(0, options.format.find(':'));
+    return report;
   });
 }
 

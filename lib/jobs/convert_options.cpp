@@ -21,7 +21,9 @@ std::string formats_that(bool WriteTraits::*ability, std::string_view FormatTrai
 /// The source's format, if only such a source can be written in it; else null.
 const Format* format_that_source_keeps(const Checkpoint& source) {
   const Format* own = registry().find(source.origin().format);
-  if (own == nullptr || source.origins().size() > 1) return nullptr;
+  if (own == nullptr || source.origins().size() > 1 || source.origin().is_rearranged) {
+    return nullptr;
+  }
   const std::optional<WriteTraits> writes = own->traits().writes;
   return writes && writes->sharding == Sharding::as_saved ? own : nullptr;
 }

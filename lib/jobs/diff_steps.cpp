@@ -4,6 +4,7 @@
 #include <set>
 
 #include "lib/check/index_check.hpp"
+#include "lib/jobs/open.hpp"
 #include "lib/jobs/steps/choice.hpp"
 #include "lib/jobs/steps/matching.hpp"
 #include "lib/jobs/steps/names.hpp"
@@ -27,7 +28,7 @@ class StepComparison {
       : a_(a), b_(b), options_(options), runtime_(runtime) {}
 
   StepDiffReport run() && {
-    PartMatch match = match_parts(a_, b_);
+    PartMatch match = names_a_model(a_.options) ? match_models() : match_parts(a_, b_);
     if (leaves_weights_out(match)) pair_weights(match);
     for (const PartPair& pair : match.pairs) compare_pair(pair);
     for (const CountMismatch& mismatch : match.mismatches) add_mismatch(mismatch);
@@ -46,6 +47,11 @@ class StepComparison {
   }
 
  private:
+  [[nodiscard]] PartMatch match_models() const {
+    return {.pairs = {
+                {choose_weights_part(a_, runtime_).part, choose_weights_part(b_, runtime_).part}}};
+  }
+
   /// A verdict on the schedulers alone must not pass for one on the models.
   static bool leaves_weights_out(const PartMatch& match) {
     return std::ranges::any_of(match.only_in_a, &Part::may_hold_weights) &&
@@ -161,14 +167,20 @@ StepDiffReport diff_steps(const std::string& a, const std::string& b,
                           const OpenOptions& open_options, const CompareOptions& options,
                           const Resources& resources) {
   const Runtime runtime{resources};
-  Step first = open_step_at(locate_step(store_for(a, runtime), a), open_options, runtime);
-  Step second = open_step_at(locate_step(store_for(b, runtime), b), open_options, runtime);
+  Step first = open_step_at(locate_step(store_for(a, runtime), a), {}, runtime);
+  Step second = open_step_at(locate_step(store_for(b, runtime), b), {}, runtime);
+  first.options = open_options;
+  second.options = open_options;
   // If neither side has flat parameters, the first keeps the option, so that its misuse is
   // reported.
   if (!has_flat_parameters(second)) {
     second.options.flat_params.clear();
   } else if (!has_flat_parameters(first)) {
     first.options.flat_params.clear();
+  }
+  if (names_a_model(open_options)) {
+    see_as_model(first, runtime);
+    see_as_model(second, runtime);
   }
   return StepComparison(first, second, options, runtime).run();
 }

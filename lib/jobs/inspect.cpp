@@ -5,6 +5,7 @@
 
 #include "lib/check/index_check.hpp"
 #include "lib/compare/summary.hpp"
+#include "lib/format/registry.hpp"
 #include "lib/layout/sharding.hpp"
 #include "lib/read/previews.hpp"
 #include "lib/text/keys.hpp"
@@ -108,7 +109,8 @@ CheckpointInfo describe(const Checkpoint& checkpoint) {
           .has_data = checkpoint.has_data(),
           .is_remote = checkpoint.is_remote(),
           .is_compressed = checkpoint.has_zstd(),
-          .warnings = opening_warnings(checkpoint)};
+          .warnings = opening_warnings(checkpoint),
+          .likely_family = registry().models->guess_family(checkpoint)};
 }
 
 std::vector<EntryInfo> list_entries(const Checkpoint& checkpoint) {

@@ -1,5 +1,6 @@
 #include "lib/jobs/open.hpp"
 
+#include "lib/format/registry.hpp"
 #include "lib/io/file.hpp"
 #include "lib/jobs/steps/choice.hpp"
 #include "lib/jobs/steps/parts.hpp"
@@ -39,11 +40,18 @@ Checkpoint read_selected(const Location& location, const OpenOptions& options,
                          const Resources& resources) {
   Checkpoint stored = read_checkpoint({&location, 1}, resources);
   std::optional<Checkpoint> changed = apply_key_options(stored, options);
+  if (names_a_model(options)) {
+    return registry().models->view(changed ? *changed : stored, stored, options,
+                                   Runtime{resources});
+  }
   return changed ? std::move(*changed) : std::move(stored);
 }
 
 Checkpoint open_at(const std::string& path, const OpenOptions& options, const Runtime& runtime) {
   const StepLocation step = locate_step(store_for(path, runtime), path);
+  if (!step.main && names_a_model(options)) {
+    return *choose_weights_part(open_step_at(step, options, runtime), runtime).checkpoint;
+  }
   if (!step.main) throw_name_one_of(open_step_at(step, {}, runtime));
   return read_selected(*step.main, options, runtime);
 }

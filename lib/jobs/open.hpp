@@ -13,11 +13,15 @@ namespace shardkit {
 [[nodiscard]] Checkpoint read_checkpoint(std::span<const Location> locations,
                                          const Resources& resources);
 
-/// The checkpoint as the options show it; nothing if they ask for no change.
+[[nodiscard]] inline bool names_a_model(const OpenOptions& options) {
+  return !options.model.empty() || !options.mapping.empty();
+}
+
+/// The checkpoint as the options but the model show it; nothing if they ask for no change.
 [[nodiscard]] std::optional<Checkpoint> apply_key_options(const Checkpoint& stored,
                                                           const OpenOptions& options);
 
-/// Both of these.
+/// Both of these, and then the model.
 [[nodiscard]] Checkpoint read_selected(const Location& location, const OpenOptions& options,
                                        const Resources& resources);
 

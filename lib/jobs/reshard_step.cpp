@@ -6,6 +6,7 @@
 #include "lib/check/index_check.hpp"
 #include "lib/format/registry.hpp"
 #include "lib/io/paths.hpp"
+#include "lib/jobs/open.hpp"
 #include "lib/jobs/step_writer.hpp"
 #include "lib/jobs/steps/choice.hpp"
 #include "lib/jobs/steps/matching.hpp"
@@ -182,6 +183,9 @@ class WholeStepResharder {
 ConvertReport reshard_whole_step(const Step& step, const std::string& target,
                                  const ConvertOptions& options, const Resources& resources) {
   if (!options.format.empty()) throw_cannot_run("each part of a whole step keeps its own format");
+  if (names_a_model(step.options)) {
+    throw_cannot_run("with --model there is no step to keep, but only its weights; use convert");
+  }
   if (step.is_one_file) {
     throw_cannot_run("{} is one file with no ranks, so keeping its format leaves nothing to change",
                      printable(step.path));

@@ -40,9 +40,14 @@ void StepWriter::add(const Part& part, std::shared_ptr<const Checkpoint> checkpo
   parts_.push_back(&part);
   output_.add_source(*checkpoint);
   // A folder between the step's and the part's may be what keeps others out.
-  for (std::string above = parent_of(folder); above != "."; above = parent_of(above)) {
+  for (std::string above = parent_of(folder.empty() ? folder : part.prefix); above != ".";
+       above = parent_of(above)) {
     output_.add_source_folder(step_.folder.path_of(above));
   }
+}
+
+void StepWriter::add_new_files(std::vector<DataFile> files) {
+  rest_.add_side_files(std::move(files));
 }
 
 void StepWriter::copy_the_rest(std::function<bool(const StepFile&)> wanted) {
@@ -68,6 +73,7 @@ ConvertReport StepWriter::write() && {
     list_files(conversion.plan(), conversion.folder());
   }
   if (is_wanted_in_rest_) plan_the_rest();
+  list_files(rest_, "");
   if (report_.format.empty()) report_.format = step_.parts[0].format;
   fate_.warn_of_the_rest(warnings);
   // A target that may not be replaced is refused now, and not only after a long copy.
@@ -96,7 +102,6 @@ void StepWriter::plan_the_rest() {
   }
   rest_.add_side_files(std::move(files));
   fate_.add_copied(rest_);
-  list_files(rest_, "");
 }
 
 void StepWriter::list_files(const CopyPlan& plan, const std::string& folder) {

@@ -25,6 +25,9 @@ class StepWriter {
   void add(const Part& part, std::shared_ptr<const Checkpoint> checkpoint,
            const std::string& folder, ConvertOptions options);
 
+  /// Adds files that come from no part, under their paths in the output.
+  void add_new_files(std::vector<DataFile> files);
+
   /// From now on, each file of the step that `wanted` accepts and no writer takes is copied.
   void copy_the_rest(std::function<bool(const StepFile&)> wanted);
 

@@ -50,6 +50,20 @@ class DimChooser {
   bool nothing_is_split_;
 };
 
+/// A loader reads whole records, so each tensor of a stack gets its own.
+Holding hold_each_of_stack(const Entry& entry, size_t stacked_dims, int world_size) {
+  const Box stack = whole_box(Dims(entry.shape).first(stacked_dims));
+  if (volume(stack.sizes) <= 1) return hold_everywhere(entry);
+  Holding holding{.boxes = BoxList(entry.shape.size())};
+  Box box = whole_box(entry.shape);
+  std::fill_n(box.sizes.begin(), stacked_dims, 1);
+  for (int64_t i = 0; i < volume(stack.sizes); ++i) {
+    std::ranges::copy(position_in(stack, i), box.offsets.begin());
+    holding.add(box, static_cast<int>(i % world_size));
+  }
+  return holding;
+}
+
 Holding hold_chunked(const Shape& shape, size_t dim, int world_size) {
   Holding holding{.boxes = BoxList(shape.size())};
   Box box = whole_box(shape);
@@ -70,6 +84,8 @@ Holding hold_everywhere(const EntryInfo& entry) {
 }
 
 Holding hold_as_stored(const Entry& entry, int world_size) {
+  if (const auto stacked = entry.traits().stacked_dims)
+    return hold_each_of_stack(entry, *stacked, world_size);
   Holding holding{.boxes = BoxList(entry.shape.size())};
   for (size_t i = 0; i < entry.chunks().size(); ++i) {
     if (entry.boxes()[i].empty()) continue;

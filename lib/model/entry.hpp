@@ -39,6 +39,11 @@ struct TensorTraits {
   bool pin_memory = false;
   /// The class that an `unwrapped` tensor was found in, if the index tells it.
   std::string wrapper_type;
+  /// Set if its boxes are pieces of other tensors, and so no layout. Each index of this many of its
+  /// first dims is then a tensor by itself, such as a layer's.
+  std::optional<uint8_t> stacked_dims;
+  /// For people: the tensors that a transform made it of.
+  std::string made_from;
 };
 
 /// Each chunk has one box, of the entry's number of dims. An object has one chunk, whose box has no
@@ -88,6 +93,7 @@ class Entry : public EntryInfo {
   }
 
   void set_path(NestingPath path) { path_ = std::move(path); }
+  void set_made_from(std::string text) { traits_.made_from = std::move(text); }
   /// The stored key stays.
   void rename(std::string new_key, NestingPath path);
   void mark_unusable() { unusable_ = true; }

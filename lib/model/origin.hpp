@@ -49,6 +49,8 @@ struct Origin {
   bool has_data = true;
   /// PyTorch can load it as it is, into any layout.
   bool loads_in_any_layout = false;
+  /// The entries are no longer laid out as its format lays them, so it cannot keep that format.
+  bool is_rearranged = false;
   /// Its paths spell a dict's integer keys as names.
   bool has_only_text_keys = false;
 };

@@ -62,24 +62,13 @@ std::vector<EmptyContainer> select_containers(const Checkpoint& source, const Is
   return kept;
 }
 
-}  // namespace
-
-Checkpoint select_entries(const Checkpoint& source, std::span<const std::string> include,
-                          std::span<const std::string> exclude) {
-  GlobSet included("--include", include);
-  GlobSet excluded("--exclude", exclude);
-  const auto is_kept = [&](const auto& key) {
-    // Both sets see every key, so that each learns which of its globs match something.
-    const bool is_included = include.empty() || included.matches(key);
-    const bool is_excluded = excluded.matches(key);
-    return is_included && !is_excluded;
-  };
+/// The entries that `is_kept` accepts, with the findings that concern them.
+CheckpointBuilder keep_where(const Checkpoint& source,
+                             const std::function<bool(const std::string& key)>& is_kept) {
   CheckpointBuilder builder = CheckpointBuilder::sharing_storage_of(source);
   for (const Entry& entry : source.entries()) {
     if (is_kept(entry.key)) builder.add_entry(entry);
   }
-  builder.set_empty_containers(select_containers(source, is_kept));
-
   std::map<std::string, bool> prefix_is_kept;
   const auto still_matters = [&](const KeyScope& scope) {
     if (scope.is_everything()) return true;
@@ -92,6 +81,31 @@ Checkpoint select_entries(const Checkpoint& source, std::span<const std::string>
   for (const IndexFinding& found : source.findings()) {
     if (still_matters(found.scope)) builder.report(found.finding, found.scope);
   }
+  return builder;
+}
+
+}  // namespace
+
+Checkpoint select_keys(const Checkpoint& source,
+                       const std::function<bool(const std::string& key)>& is_kept) {
+  CheckpointBuilder builder = keep_where(source, is_kept);
+  builder.set_empty_containers({});
+  return std::move(builder).finish();
+}
+
+Checkpoint select_entries(const Checkpoint& source, std::span<const std::string> include,
+                          std::span<const std::string> exclude) {
+  GlobSet included("--include", include);
+  GlobSet excluded("--exclude", exclude);
+  const auto is_kept = [&](const auto& key) {
+    // Both sets see every key, so that each learns which of its globs match something.
+    const bool is_included = include.empty() || included.matches(key);
+    const bool is_excluded = excluded.matches(key);
+    return is_included && !is_excluded;
+  };
+  CheckpointBuilder builder = keep_where(source, is_kept);
+  builder.set_empty_containers(select_containers(source, is_kept));
+
   included.report_unused(builder);
   excluded.report_unused(builder);
   return std::move(builder).finish();

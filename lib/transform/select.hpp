@@ -14,4 +14,8 @@ namespace shardkit {
                                         std::span<const std::string> include,
                                         std::span<const std::string> exclude);
 
+/// The same for the keys that `is_kept` accepts, without the empty containers.
+[[nodiscard]] Checkpoint select_keys(const Checkpoint& source,
+                                     const std::function<bool(const std::string& key)>& is_kept);
+
 }  // namespace shardkit

@@ -9,7 +9,7 @@ LIB_LAYERS = [
     *("layout", "plan", "check", "compare", "copy", "transform", "format", "jobs"),
 ]
 # Other formats may build on these, which come in this order. A new format needs no line here.
-SHARED_FORMATS = ["pickle", "common", "torch_save", "safetensors"]
+SHARED_FORMATS = ["pickle", "common", "torch_save", "safetensors", "hugging_face"]
 HELPERS_OF_CLI = {"lib/text/format.hpp", "lib/text/keys.hpp", "lib/support/json.hpp"}
 
 FORMAT_KNOWLEDGE = re.compile(

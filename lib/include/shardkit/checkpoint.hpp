@@ -10,6 +10,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -35,6 +36,14 @@ struct OpenOptions {
   /// The threads that may read the index, and the way to cancel requests to a remote store. That
   /// flag must outlive the checkpoint.
   Resources resources = {};
+  /// The folder of the transformers model that this is a checkpoint of, or its config. Only the
+  /// weights are then seen, under that model's names and shapes.
+  std::string model = {};
+  /// A file of rules, in the place of the built-in ones. Without `model`, the config is the one
+  /// beside the checkpoint.
+  std::string mapping = {};
+  /// What the model's quantized weights are seen as; if unset, the dtype that its config names.
+  std::optional<DType> dequantize_to = {};
 };
 
 /// Reads the index at a local path or an s3:// URL, in any supported format. A damaged checkpoint

@@ -47,6 +47,11 @@ struct PlannedFile {
   bool written_last = false;
 };
 
+struct MappedKey {
+  std::string key;
+  std::string made_from;  ///< For people.
+};
+
 struct ConvertReport {
   std::string format;
   std::optional<int> world_size;  ///< Nothing if the format has no ranks.
@@ -55,6 +60,8 @@ struct ConvertReport {
   std::vector<PlannedFile> files;
   std::int64_t written_bytes = 0;
   std::vector<Finding> warnings;
+  /// In a dry run of a model: where each tensor of the output comes from.
+  std::vector<MappedKey> mapped = {};
 };
 
 /// Every record that is read is checked, and so is each checkpoint beside `source` that is copied

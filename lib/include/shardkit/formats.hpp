@@ -13,6 +13,8 @@ struct FormatInfo {
   bool is_target = false;
   /// For a target: a sentence for people on what its output is.
   std::string description;
+  /// It is a training framework, and "NAME:DIALECT" chooses among the ways in which it saves.
+  bool has_dialects = false;
 };
 
 [[nodiscard]] std::vector<FormatInfo> list_formats();

@@ -25,6 +25,8 @@ struct CheckpointInfo {
   /// What every job's user should know, such as a glob that matched no key. The reports of
   /// validate(), reshard() and convert() repeat these.
   std::vector<Finding> warnings;
+  /// For people: the model family and the framework that its keys fit, if they fit any.
+  std::optional<std::string> likely_family = {};
 };
 
 /// Reads nothing, and works on a damaged checkpoint too.

@@ -88,6 +88,9 @@ ChosenPart open_the_one(const Step& step, const Parts& parts, const Runtime& run
 Parts candidates_for_weights(const Step& step, const Runtime& runtime) {
   Parts parts = all_parts_of(step);
   const OpenOptions& options = step.options;
+  for (const Part* part : parts) {
+    if (part->as_model) return {part};
+  }
   if (const Part* main = step.main()) {
     // Only globs that ask for keys which the main part lacks lead elsewhere.
     if (options.include.empty() || parts.size() == 1 || main->checkpoint->incomplete()) {

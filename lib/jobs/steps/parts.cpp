@@ -5,7 +5,9 @@
 #include <set>
 
 #include "lib/check/index_check.hpp"
+#include "lib/format/registry.hpp"
 #include "lib/jobs/open.hpp"
+#include "lib/jobs/steps/choice.hpp"
 #include "lib/jobs/steps/names.hpp"
 #include "lib/jobs/steps/survey.hpp"
 #include "lib/text/format.hpp"
@@ -59,7 +61,16 @@ Step open_step_at(const StepLocation& location, const OpenOptions& options,
                                                   unread[0].message));
   }
   step.options = options;
+  if (names_a_model(options)) see_as_model(step, runtime);
   return step;
+}
+
+void see_as_model(Step& step, const Runtime& runtime) {
+  const ChosenPart weights = choose_weights_part(step, runtime);
+  Part& part = step.parts[weights.part - step.parts.data()];
+  part.checkpoint = read_part(step, part, runtime).stored;
+  part.as_model = std::make_shared<Checkpoint>(
+      registry().models->view(*weights.checkpoint, *part.checkpoint, step.options, runtime));
 }
 
 OpenPart read_part(const Step& step, const Part& part, const Runtime& runtime) {
@@ -80,7 +91,8 @@ OpenPart read_part(const Step& step, const Part& part, const Runtime& runtime) {
 
 OpenPart open_part(const Step& step, const Part& part, const Runtime& runtime) {
   OpenPart open = read_part(step, part, runtime);
-  if (open.stored) open.selected = select_in(step, part, open.stored);
+  if (open.stored)
+    open.selected = part.as_model ? part.as_model : select_in(step, part, open.stored);
   return open;
 }
 

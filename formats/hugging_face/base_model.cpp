@@ -1,0 +1,134 @@
+#include "formats/hugging_face/base_model.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "formats/hugging_face/choice.hpp"
+#include "formats/hugging_face/reader.hpp"
+#include "formats/safetensors/reader.hpp"
+#include "lib/io/file.hpp"
+#include "lib/numeric/dtype.hpp"
+#include "lib/support/limits.hpp"
+#include "lib/text/format.hpp"
+
+namespace shardkit::hugging_face {
+namespace {
+
+constexpr int64_t kLargestConfigBytes = 16 * kMiB;
+constexpr const char* kQuantization = "quantization_config";
+
+/// Python writes these words for numbers that JSON lacks. While a config is parsed they are strings
+/// with this mark.
+constexpr std::array<std::string_view, 3> kOddNumbers = {"-Infinity", "Infinity", "NaN"};
+constexpr std::string_view kOddMark = "number outside JSON: ";
+
+std::string quote_odd_numbers(std::string_view text) {
+  std::string out;
+  bool is_in_string = false;
+  for (size_t i = 0; i < text.size();) {
+    const auto* word = std::ranges::find_if(
+        kOddNumbers, [&](std::string_view one) { return text.substr(i).starts_with(one); });
+    if (!is_in_string && word != kOddNumbers.end()) {
+      out += fmt::format("\"{}{}\"", kOddMark, *word);
+      i += word->size();
+      continue;
+    }
+    if (text[i] == '"') is_in_string = !is_in_string;
+    const size_t length = is_in_string && text[i] == '\\' ? 2 : 1;
+    out += text.substr(i, length);
+    i += length;
+  }
+  return out;
+}
+
+std::string unquote_odd_numbers(std::string text) {
+  for (const std::string_view word : kOddNumbers) {
+    const std::string quoted = fmt::format("\"{}{}\"", kOddMark, word);
+    for (size_t at = text.find(quoted); at != std::string::npos; at = text.find(quoted, at)) {
+      text.replace(at, quoted.size(), word);
+    }
+  }
+  return text;
+}
+
+void read_model_folder(const Folder& folder, BaseModel& base) {
+  CheckpointBuilder builder({.path = folder.path(),
+                             .folder = folder,
+                             .format = std::string(safetensors::kFormatName),
+                             .kind_of_file = [](const std::string&) { return FileKind::side; }});
+  if (holds_weights(folder)) read_weights(builder, choose_weights(folder));
+  Checkpoint weights = std::move(builder).finish();
+
+  const SourceFiles files = list_source_files(weights);
+  const auto config = files.find(kModelConfig);
+  if (config == files.end()) {
+    throw_cannot_run("{} has no {}; name the model's folder or its config with --model",
+                     printable(folder.path()), kModelConfig);
+  }
+  base.config_path = folder.path_of(kModelConfig);
+  base.config_text = read_all(*config->second.content, kLargestConfigBytes);
+  base.output_names = choose_output_names(weights, files);
+  base.other_files = files_that_go_along(weights, files, base.output_names.library);
+  std::erase_if(base.other_files, [](const DataFile& file) { return file.name == kModelConfig; });
+  if (loads_adapters(base.output_names.library)) {
+    throw_cannot_run("{} holds an adapter, and --model needs a whole model",
+                     printable(folder.path()));
+  }
+  if (!weights.incomplete() && !weights.entries().empty()) base.weights = std::move(weights);
+}
+
+/// The config of a model with several towers has one within it for each.
+void set_dtype(Json& config, std::string_view name) {
+  for (auto item = config.begin(); item != config.end(); ++item) {
+    if ((item.key() == "dtype" || item.key() == "torch_dtype") && item->is_string()) {
+      *item = name;
+    } else if (item->is_object() && item.key().ends_with("_config") &&
+               item.key() != kQuantization) {
+      set_dtype(*item, name);
+    }
+  }
+}
+
+}  // namespace
+
+BaseModel open_base_model(const std::string& path, const Runtime& runtime) {
+  const std::shared_ptr<const Store> store = store_for(path, runtime);
+  const std::optional<FileInfo> info = store->stat(path);
+  if (!info && store->is_remote()) throw_cannot_run("{}: no such file or folder", printable(path));
+  BaseModel base{.config_path = path};
+  try {
+    if (info && info->is_folder) {
+      read_model_folder(Folder(store, path), base);
+    } else {
+      base.config_text = store->is_remote() ? read_all(*store->open(path), kLargestConfigBytes)
+                                            : read_text_file(path);
+      base.output_names = {Library::transformers,
+                           stem_of(Library::transformers) + ".safetensors.index.json",
+                           kModelConfig};
+    }
+    base.config = parse_json(quote_odd_numbers(base.config_text));
+    static_cast<void>(json_object(base.config, "it"));
+  } catch (const Fault& fault) {
+    throw_cannot_run("{} is no model's config: {}", printable(base.config_path), fault.what());
+  }
+  return base;
+}
+
+const BaseModel* base_model_of(const Checkpoint& checkpoint) {
+  const auto* extras = dynamic_cast<const ModelExtras*>(checkpoint.origin().extras.get());
+  return extras != nullptr ? extras->base.get() : nullptr;
+}
+
+std::string config_for_export(const BaseModel& base, std::optional<DType> dtype,
+                              bool is_quantized) {
+  Json config = base.config;
+  if (!is_quantized) config.erase(kQuantization);
+  if (dtype && !config.contains(kQuantization)) set_dtype(config, dtype_name(*dtype));
+  // Python's json takes neither a byte-order mark nor comments.
+  const bool is_plain =
+      Json::accept(quote_odd_numbers(base.config_text)) && !base.config_text.starts_with('\xef');
+  if (config == base.config && is_plain) return base.config_text;
+  return unquote_odd_numbers(dump_json(config, 2)) + "\n";
+}
+
+}  // namespace shardkit::hugging_face

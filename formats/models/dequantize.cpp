@@ -1,0 +1,92 @@
+#include "formats/models/dequantize.hpp"
+
+#include <set>
+
+#include "lib/model/builder.hpp"
+#include "lib/numeric/cast.hpp"
+#include "lib/text/format.hpp"
+#include "lib/transform/computed.hpp"
+#include "shardkit/elements.hpp"
+
+namespace shardkit::models {
+namespace {
+
+constexpr std::string_view kScalesOfBlocks = "_scale_inv";
+constexpr std::string_view kPackedBlocks = "_blocks";
+constexpr std::string_view kPackedScales = "_scales";
+
+/// Null if the entry is not quantized in either way.
+const Entry* scales_of(const Checkpoint& source, const Entry& entry) {
+  if (!entry.is_tensor || element_bytes(entry.dtype) != 1) return nullptr;
+  if (entry.dtype != DType::uint8) return source.find(entry.key + std::string(kScalesOfBlocks));
+  if (!entry.key.ends_with(kPackedBlocks)) return nullptr;
+  return source.find(entry.key.substr(0, entry.key.size() - kPackedBlocks.size()) +
+                     std::string(kPackedScales));
+}
+
+DType dtype_in(const Json& config) {
+  for (const char* name : {"dtype", "torch_dtype"}) {
+    if (!config.contains(name) || !config[name].is_string()) continue;
+    const std::optional<DType> named = find_dtype(config[name].get<std::string>());
+    if (named && is_castable(*named)) return *named;
+  }
+  return DType::bfloat16;
+}
+
+Shape block_in(const Json& config, const Entry& weights) {
+  try {
+    return json_counts(json_member(json_member(config, "quantization_config"), "weight_block_size"),
+                       "weight_block_size");
+  } catch (const Fault&) {
+    throw_cannot_run(
+        "{} has scales, and the config has no quantization_config.weight_block_size for them",
+        quote(weights.key));
+  }
+}
+
+/// The packed form has the last two dims the other way round.
+Entry unpack(CheckpointBuilder& builder, const Entry& blocks, const Entry& scales, DType dtype) {
+  const Entry stored = dequantized_mxfp4(builder, blocks, scales, dtype);
+  const size_t ndim = stored.shape.size();
+  if (ndim < 2) throw_cannot_run("{} is no matrix", quote(blocks.key));
+  Shape shape = stored.shape;
+  Chunk chunk = stored.chunks()[0];
+  View view = builder.so_far().own_view(chunk);
+  std::swap(shape[ndim - 2], shape[ndim - 1]);
+  std::swap(view.strides[ndim - 2], view.strides[ndim - 1]);
+  chunk.view = builder.add_view(std::move(view));
+  const std::string key = blocks.key.substr(0, blocks.key.size() - kPackedBlocks.size());
+  Entry turned({.key = key, .dtype = dtype, .shape = shape});
+  turned.add_chunk(whole_box(shape), chunk);
+  return turned;
+}
+
+}  // namespace
+
+std::optional<Checkpoint> dequantize(const Checkpoint& source, const Json& config,
+                                     std::optional<DType> dtype) {
+  std::set<const Entry*> all_scales;
+  for (const Entry& entry : source.entries()) {
+    if (const Entry* scales = scales_of(source, entry)) all_scales.insert(scales);
+  }
+  if (all_scales.empty()) return std::nullopt;
+  if (!dtype) dtype = dtype_in(config);
+
+  CheckpointBuilder builder = CheckpointBuilder::sharing_storage_of(source);
+  for (const IndexFinding& found : source.findings()) builder.report(found.finding, {});
+  for (const Entry& entry : source.entries()) {
+    if (all_scales.contains(&entry)) continue;
+    const Entry* scales = scales_of(source, entry);
+    if (scales == nullptr) {
+      builder.add_entry(entry);
+    } else if (entry.dtype == DType::uint8) {
+      builder.add_entry(unpack(builder, entry, *scales, *dtype));
+    } else {
+      builder.add_entry(
+          dequantized_blocks(builder, entry, *scales, block_in(config, entry), *dtype));
+    }
+  }
+  return std::move(builder).finish();
+}
+
+}  // namespace shardkit::models

@@ -1,0 +1,281 @@
+#include "formats/models/model_view.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include "formats/models/dequantize.hpp"
+#include "formats/models/guess.hpp"
+#include "formats/models/megatron.hpp"
+#include "formats/models/transfer.hpp"
+#include "formats/models/values.hpp"
+#include "lib/check/index_check.hpp"
+#include "lib/io/file.hpp"
+#include "lib/text/format.hpp"
+#include "lib/text/keys.hpp"
+#include "lib/transform/select.hpp"
+
+namespace shardkit::models {
+namespace {
+
+using hugging_face::BaseModel;
+
+constexpr std::string_view kHead = "lm_head.weight";
+
+std::string model_type_of(const Json& config) {
+  const Json type = config.value("model_type", Json());
+  return type.is_string() ? type.get<std::string>() : "";
+}
+
+/// The families are of language models. The same body under another head has other tensors.
+bool is_language_model(const Json& config) {
+  const Json names = config.value("architectures", Json());
+  return !names.is_array() || names.empty() || !names[0].is_string() ||
+         names[0].get<std::string>().ends_with("ForCausalLM");
+}
+
+std::shared_ptr<const Mapping> find_mapping(const BaseModel& base, const std::string& file) {
+  const std::string type = model_type_of(base.config);
+  if (!file.empty()) {
+    auto own = std::make_shared<Mapping>(parse_mapping(file, read_text_file(file)));
+    if (!own->model_types.empty() && std::ranges::count(own->model_types, type) == 0) {
+      throw_cannot_run("{} is for {}, and the model_type of {} is {}", printable(file),
+                       printable(join(own->model_types, " and ")), printable(base.config_path),
+                       quote(type));
+    }
+    return own;
+  }
+  for (const Mapping& family : built_in_families()) {
+    if (std::ranges::count(family.model_types, type) > 0 && is_language_model(base.config)) {
+      return {std::shared_ptr<void>(), &family};
+    }
+  }
+  return nullptr;
+}
+
+/// One way in which the checkpoint might hold the model.
+struct Candidate {
+  const Framework* framework = nullptr;  ///< Null if the names are the model's own.
+  const Dialect* dialect = nullptr;
+  Correspondence correspondence;
+  Fit fit;
+
+  [[nodiscard]] bool has_own_names() const {
+    return framework == nullptr || framework->keeps_the_rest;
+  }
+};
+
+class ModelViewer {
+ public:
+  ModelViewer(const Checkpoint& source, std::shared_ptr<const ViewExtras> extras, ModelFacts facts,
+              const Runtime& runtime)
+      : source_(source),
+        extras_(std::move(extras)),
+        base_(*extras_->base),
+        facts_(std::move(facts)),
+        runtime_(runtime),
+        weights_(possible_weights(source)) {
+    if (!base_.weights) return;
+    const std::optional<Checkpoint> plain = dequantize(*base_.weights, base_.config, {});
+    for (const Weight& weight : possible_weights(plain ? *plain : *base_.weights)) {
+      in_folder_.push_back({.names = {weight.name}, .shape = weight.entry->shape});
+    }
+  }
+
+  Checkpoint run() && {
+    if (extras_->mapping) {
+      try_frameworks(*extras_->mapping);
+    } else {
+      try_own_names(in_folder_.empty() ? guess_tensors(weights_) : in_folder_);
+    }
+    if (!best_ || best_->correspondence.stored.empty()) {
+      throw_cannot_run("{} has no weights of a model", printable(source_.path()));
+    }
+    if (best_->framework != nullptr) {
+      Scope(*extras_->mapping, *best_->framework, *best_->dialect, facts_).run_checks();
+    }
+
+    const Checkpoint of_model = select_weights();
+    check_index(of_model, runtime_).require_no_errors();
+    if (best_->has_own_names() && best_->fit.missing.empty()) sort_out_extras();
+    require_whole_fit(best_->fit, subject());
+    CheckpointBuilder builder = start_model(of_model, extras_);
+    transfer(source_, best_->correspondence, best_->fit, Direction::to_hf, runtime_, builder);
+    report_the_rest(of_model, builder);
+    return without_tied_head(std::move(builder).finish());
+  }
+
+ private:
+  void consider(Candidate candidate) {
+    candidate.fit = fit_weights(weights_, candidate.correspondence.stored);
+    if (!best_ || candidate.fit.misfits() < best_->fit.misfits()) best_ = std::move(candidate);
+  }
+
+  void try_own_names(std::span<const NamedTensor> tensors) {
+    Candidate candidate;
+    candidate.correspondence.keep_as_they_are(tensors);
+    consider(std::move(candidate));
+  }
+
+  void try_frameworks(const Mapping& mapping) {
+    std::vector<NamedTensor> all;
+    for (const bool keeps_the_rest : {false, true}) {
+      for (const Framework& framework : mapping.frameworks) {
+        if (framework.keeps_the_rest != keeps_the_rest) continue;
+        for (const Dialect& dialect : framework.dialects) {
+          if (best_ && best_->fit.misfits() == 0) return;
+          try_dialect(mapping, framework, dialect, all);
+        }
+      }
+    }
+  }
+
+  /// `all` are the model's tensors, as far as any dialect before this one has told them.
+  void try_dialect(const Mapping& mapping, const Framework& framework, const Dialect& dialect,
+                   std::vector<NamedTensor>& all) {
+    Scope scope(mapping, framework, dialect, facts_);
+    Candidate candidate{&framework, &dialect, work_out(framework, dialect, scope)};
+    Correspondence& correspondence = candidate.correspondence;
+    if (framework.keeps_the_rest) {
+      if (all.empty()) all = in_folder_;
+      correspondence.keep_as_they_are(all);
+    } else if (all.empty()) {
+      all = correspondence.hf;
+      try_own_names(all);
+    }
+    // A dialect whose rules leave out a part of the model is not one that the model is saved in.
+    if (!correspondence.has_holes && correspondence.hf.size() >= all.size()) {
+      consider(std::move(candidate));
+    }
+  }
+
+  /// Those with the model's own names may include more than the rules know, such as biases, and
+  /// copies of tied weights.
+  void sort_out_extras() {
+    Fit& fit = best_->fit;
+    std::set<std::string> known;
+    for (const NamedTensor& tensor : best_->correspondence.hf) known.insert(tensor.names[0]);
+    std::vector<NamedTensor> kept;
+    std::erase_if(fit.extra, [&](const Weight& weight) {
+      const bool is_bias =
+          weight.name.ends_with(".bias") &&
+          known.contains(weight.name.substr(0, weight.name.rfind('.')) + ".weight");
+      const bool is_in_folder = std::ranges::any_of(in_folder_, [&](const NamedTensor& tensor) {
+        return tensor.names[0] == weight.name && tensor.shape == weight.entry->shape;
+      });
+      // Whether a head is tied is judged last, in one way for all.
+      const bool is_tied_head = weight.name == kHead && is_true(tie_setting());
+      if ((is_bias && extras_->mapping) || is_in_folder || is_tied_head) {
+        if (!known.insert(weight.name).second) return false;
+        kept.push_back({.names = {weight.name}, .shape = weight.entry->shape});
+        fit.found.push_back({weight.entry});
+        return true;
+      }
+      return !extras_->mapping && is_copy_of_a_weight(*weight.entry);
+    });
+    best_->correspondence.keep_as_they_are(kept);
+  }
+
+  [[nodiscard]] bool is_copy_of_a_weight(const Entry& entry) const {
+    return std::ranges::any_of(best_->fit.found, [&](const std::vector<const Entry*>& found) {
+      return have_same_bits(source_, *found[0], entry, runtime_);
+    });
+  }
+
+  [[nodiscard]] Json tie_setting() const {
+    return base_.config.value("tie_word_embeddings", Json());
+  }
+
+  [[nodiscard]] Checkpoint without_tied_head(Checkpoint model) const {
+    const Entry* head = model.find(kHead);
+    if (head == nullptr || !is_true(tie_setting())) return model;
+    std::vector<const Entry*> alike{head};
+    for (const Entry& entry : model.entries()) {
+      if (&entry == head || entry.shape != head->shape) continue;
+      if (have_same_bits(model, entry, *head, runtime_)) {
+        return select_keys(model, [](const std::string& key) { return key != kHead; });
+      }
+      alike.push_back(&entry);
+    }
+    require_undamaged(model, alike, runtime_);
+    throw_cannot_run(
+        "the config disagrees with the checkpoint: it sets tie_word_embeddings, and {} is tied to "
+        "no other weight",
+        kHead);
+  }
+
+  [[nodiscard]] Checkpoint select_weights() const {
+    std::set<std::string_view> keys;
+    for (const std::vector<const Entry*>& found : best_->fit.found) {
+      for (const Entry* entry : found) keys.insert(entry->key);
+    }
+    for (const Weight& weight : best_->fit.extra) keys.insert(weight.entry->key);
+    return select_keys(source_, [&](const std::string& key) { return keys.contains(key); });
+  }
+
+  void report_the_rest(const Checkpoint& of_model, CheckpointBuilder& builder) const {
+    std::set<std::string> groups;
+    for (const Entry& entry : source_.entries()) {
+      if (!entry.is_tensor || of_model.find(entry.key) != nullptr) continue;
+      groups.insert(group_outside(entry.key, of_model));
+    }
+    if (groups.empty()) return;
+    builder.report(make_finding(
+        Code::dropped, {.message = "these tensors are no weights of the model, and are left out: " +
+                                   summarize_keys(std::vector(groups.begin(), groups.end()))}));
+  }
+
+  /// The shortest glob that has the key and does not have the model's first one.
+  static std::string group_outside(const std::string& key, const Checkpoint& of_model) {
+    const std::string& inside = of_model.entries()[0].key;
+    const size_t dot = key.find('.', std::ranges::mismatch(key, inside).in1 - key.begin());
+    return dot == std::string::npos ? key : key.substr(0, dot) + ".*";
+  }
+
+  [[nodiscard]] std::string subject() const {
+    std::string text = fmt::format("{} does not fit the model of {}", printable(source_.path()),
+                                   printable(base_.config_path));
+    if (best_->framework != nullptr) {
+      text += fmt::format(" as {} saves it", printable(best_->framework->name));
+    } else if (!extras_->mapping) {
+      text += fmt::format(", whose model_type {} has no built-in mapping",
+                          quote(model_type_of(base_.config)));
+    }
+    return text;
+  }
+
+  const Checkpoint& source_;
+  std::shared_ptr<const ViewExtras> extras_;
+  const BaseModel& base_;
+  ModelFacts facts_;
+  const Runtime& runtime_;
+  std::vector<Weight> weights_;
+  std::vector<NamedTensor> in_folder_;  ///< The weights of the model's own folder.
+  std::optional<Candidate> best_;
+};
+
+}  // namespace
+
+Checkpoint view_as_model(const Checkpoint& selected, const Checkpoint& stored,
+                         const OpenOptions& options, const Runtime& runtime) {
+  // Keys that were lost with a file would otherwise pass for a model that does not fit.
+  if (selected.incomplete()) check_index(selected, runtime).require_no_errors();
+  if (!selected.has_data())
+    throw_cannot_run("{} is a plan, with no weights", printable(selected.path()));
+  auto extras = std::make_shared<ViewExtras>();
+  extras->base = std::make_shared<BaseModel>(hugging_face::open_base_model(
+      options.model.empty() ? stored.origin().folder.path() : options.model, runtime));
+  extras->mapping = find_mapping(*extras->base, options.mapping);
+
+  ModelFacts facts{.config = extras->base->config, .args = read_megatron_args(stored, runtime)};
+  const std::optional<Checkpoint> plain = dequantize(selected, facts.config, options.dequantize_to);
+  const Checkpoint& source = plain ? *plain : selected;
+  if (!extras->mapping && (!facts.args.is_null() || has_framework_names(source))) {
+    throw_cannot_run(
+        "{} has a training framework's names, and no built-in mapping is for the model_type {}; "
+        "write one, and pass it with --mapping",
+        printable(source.path()), quote(model_type_of(facts.config)));
+  }
+  return ModelViewer(source, std::move(extras), std::move(facts), runtime).run();
+}
+
+}  // namespace shardkit::models

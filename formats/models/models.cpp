@@ -1,0 +1,124 @@
+#include "formats/models/models.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "formats/models/guess.hpp"
+#include "formats/models/megatron.hpp"
+#include "formats/models/model_view.hpp"
+#include "formats/models/transfer.hpp"
+#include "lib/text/format.hpp"
+
+namespace shardkit::models {
+namespace {
+
+struct Target {
+  std::string_view name;
+  std::string_view title;
+  std::string_view description;
+  /// Null if its tensors are all that it needs.
+  decltype(&complete_for_megatron) complete = nullptr;
+};
+
+constexpr std::array kTargets = {
+    Target{"megatron", "Megatron",
+           "megatron is a folder for Megatron's --load, made from a transformers model.",
+           complete_for_megatron},
+    Target{"torchtitan", "torchtitan",
+           "torchtitan is one for its initial_load_path, of the newest version unless told."},
+};
+
+/// The first dialect that can hold the model, or the one that is asked for.
+std::pair<const Dialect*, Correspondence> choose_dialect(const Mapping& mapping,
+                                                         const Framework& framework,
+                                                         const std::string& wanted,
+                                                         const ModelFacts& facts) {
+  std::vector<std::string> names;
+  for (const Dialect& dialect : framework.dialects) {
+    names.push_back(dialect.name);
+    if (!wanted.empty() && dialect.name != wanted) continue;
+    Scope scope(mapping, framework, dialect, facts);
+    scope.run_checks();
+    Correspondence correspondence = work_out(framework, dialect, scope);
+    if (!correspondence.has_holes) return {&dialect, std::move(correspondence)};
+  }
+  if (!wanted.empty() && std::ranges::count(names, wanted) == 0) {
+    throw_cannot_run("{} has no {} for {}; it has {}", printable(mapping.file), quote(wanted),
+                     framework.name, printable(join(names, ", ")));
+  }
+  throw_cannot_run("the layers of this model differ, so {} cannot stack them", framework.name);
+}
+
+FrameworkOutput write_for(const Target& target, const std::string& dialect_name,
+                          const Checkpoint& model, const ViewExtras& extras,
+                          const Runtime& runtime) {
+  const hugging_face::BaseModel& base = *extras.base;
+  const Framework* framework = extras.mapping ? extras.mapping->framework(target.name) : nullptr;
+  if (framework == nullptr) {
+    throw_cannot_run(
+        "there are no rules for {} and a language model of the model_type {}; write them, and pass "
+        "them with --mapping",
+        target.name, show_value(base.config.value("model_type", Json())));
+  }
+  auto [dialect, correspondence] =
+      choose_dialect(*extras.mapping, *framework, dialect_name, {.config = base.config});
+  std::vector<Weight> weights;
+  for (const Entry& entry : model.entries()) weights.push_back({entry.key, &entry});
+  if (framework->keeps_the_rest) correspondence.keep_as_they_are(guess_tensors(weights));
+  const Fit fit = fit_weights(weights, correspondence.hf);
+  require_whole_fit(
+      fit, fmt::format("{} cannot be written for {}", printable(model.path()), target.name));
+
+  CheckpointBuilder builder = start_model(model, nullptr);
+  transfer(model, correspondence, fit, Direction::from_hf, runtime, builder);
+  FrameworkOutput output;
+  if (target.complete != nullptr) target.complete(correspondence.stored, *dialect, builder, output);
+  output.checkpoint = std::make_shared<Checkpoint>(std::move(builder).finish());
+  return output;
+}
+
+class BuiltInModels final : public Models {
+ public:
+  [[nodiscard]] Checkpoint view(const Checkpoint& selected, const Checkpoint& stored,
+                                const OpenOptions& options, const Runtime& runtime) const override {
+    return view_as_model(selected, stored, options, runtime);
+  }
+
+  [[nodiscard]] std::vector<FormatInfo> targets() const override {
+    std::vector<FormatInfo> listed;
+    for (const Target& target : kTargets) {
+      listed.push_back({.name = std::string(target.name),
+                        .title = std::string(target.title),
+                        .is_target = true,
+                        .description = std::string(target.description),
+                        .has_dialects = true});
+    }
+    return listed;
+  }
+
+  [[nodiscard]] std::optional<FrameworkOutput> for_framework(
+      const Checkpoint& source, const std::string& target, std::optional<DType> dtype,
+      const Runtime& runtime) const override {
+    const size_t colon = std::min(target.find(':'), target.size());
+    const auto* found = std::ranges::find(kTargets, target.substr(0, colon), &Target::name);
+    if (found == kTargets.end()) return std::nullopt;
+    std::optional<Checkpoint> viewed;
+    if (hugging_face::base_model_of(source) == nullptr) {
+      viewed = view_as_model(source, source, {.dequantize_to = dtype}, runtime);
+    }
+    const Checkpoint& model = viewed ? *viewed : source;
+    return write_for(*found, target.substr(std::min(colon + 1, target.size())), model,
+                     dynamic_cast<const ViewExtras&>(*model.origin().extras), runtime);
+  }
+
+  [[nodiscard]] std::optional<std::string> guess_family(
+      const Checkpoint& checkpoint) const override {
+    return models::guess_family(checkpoint);
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<Models> make_models() { return std::make_unique<BuiltInModels>(); }
+
+}  // namespace shardkit::models

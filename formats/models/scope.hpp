@@ -1,0 +1,48 @@
+/// The values of a mapping's formulas for one model.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "formats/models/mapping.hpp"
+
+namespace shardkit::models {
+
+/// What is known of a model besides its tensors.
+struct ModelFacts {
+  Json config;
+  Json args;  ///< The arguments that its training job saved, or null.
+};
+
+/// The index of each axis in a rule's keys.
+using Indexes = std::map<std::string, int64_t, std::less<>>;
+
+/// All of its arguments must outlive it. What has no value throws Error, with the formula's place.
+class Scope {
+ public:
+  Scope(const Mapping& mapping, const Framework& framework, const Dialect& dialect,
+        const ModelFacts& facts)
+      : mapping_(mapping), framework_(framework), dialect_(dialect), facts_(facts) {}
+
+  [[nodiscard]] int64_t size_of(const std::string& axis);
+  [[nodiscard]] bool holds(const std::string& where, const Expression& condition,
+                           const Indexes& indexes = {});
+
+  /// Throws Error at the first of the framework's checks that fails.
+  void run_checks();
+
+ private:
+  Json evaluate(const std::string& where, const Expression& expression, const Indexes& indexes);
+  Json look_up(const std::string& name, const Indexes& indexes);
+  [[nodiscard]] const Formula& formula_of(const std::string& name) const;
+
+  const Mapping& mapping_;
+  const Framework& framework_;
+  const Dialect& dialect_;
+  const ModelFacts& facts_;
+  std::map<std::string, int64_t, std::less<>> sizes_;
+  int depth_ = 0;
+  int64_t steps_ = 0;
+};
+
+}  // namespace shardkit::models

@@ -1,0 +1,154 @@
+#include "formats/models/transfer.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include "formats/models/values.hpp"
+#include "lib/findings/findings.hpp"
+#include "lib/text/format.hpp"
+#include "lib/text/keys.hpp"
+#include "lib/transform/computed.hpp"
+
+namespace shardkit::models {
+namespace {
+
+void require_shape(const Entry& entry, const NamedTensor& wanted) {
+  Shape unpadded = entry.shape;
+  for (const size_t dim : wanted.padded_dims) {
+    if (dim < unpadded.size()) unpadded[dim] = std::min(unpadded[dim], wanted.shape[dim]);
+  }
+  if (unpadded == wanted.shape) return;
+  throw_cannot_run("the config disagrees with the checkpoint: {} is {}, and by the model it is {}",
+                   quote(entry.key), format_shape(entry.shape), format_shape(wanted.shape));
+}
+
+void require_equal_copies(const Checkpoint& source, std::span<const Entry* const> copies,
+                          const Runtime& runtime) {
+  for (const Entry* copy : copies.subspan(1)) {
+    if (have_same_bits(source, *copies[0], *copy, runtime)) continue;
+    require_undamaged(source, copies, runtime);
+    throw_cannot_run(
+        "the config disagrees with the checkpoint: by the model {} and {} are one tied weight, and "
+        "they differ",
+        quote(copies[0]->key), quote(copy->key));
+  }
+}
+
+/// "qkv.weight[3]" for a layer of a stack.
+std::string describe_source(const Move& move) {
+  std::set<size_t> moving_dims;
+  for (const AxisMap::Step& step : move.from.steps) moving_dims.insert(step.dim);
+  const size_t fixed = moving_dims.empty() ? move.from.origin.size() : *moving_dims.begin();
+  return move.source->key + (fixed == 0 ? "" : format_shape(Dims(move.from.origin).first(fixed)));
+}
+
+void finish_rearrangement(Rearrangement& tensor) {
+  std::vector<std::string> sources;
+  tensor.info.dtype = tensor.moves[0].source->dtype;
+  for (const Move& move : tensor.moves) {
+    sources.push_back(describe_source(move));
+    if (move.source->dtype == tensor.info.dtype) continue;
+    throw_cannot_run("{} and {} differ in dtype, and {} must hold both",
+                     quote(tensor.moves[0].source->key), quote(move.source->key),
+                     quote(tensor.info.key));
+  }
+  tensor.traits.made_from = sources.size() == 1 ? sources[0] : summarize_keys(sources);
+}
+
+}  // namespace
+
+void transfer(const Checkpoint& source, const Correspondence& correspondence, const Fit& fit,
+              Direction direction, const Runtime& runtime, CheckpointBuilder& builder) {
+  const bool is_to_hf = direction == Direction::to_hf;
+  const std::vector<NamedTensor>& from = is_to_hf ? correspondence.stored : correspondence.hf;
+  const std::vector<NamedTensor>& to = is_to_hf ? correspondence.hf : correspondence.stored;
+  for (size_t i = 0; i < from.size(); ++i) {
+    for (const Entry* entry : fit.found[i]) require_shape(*entry, from[i]);
+  }
+  std::vector<std::string> lost;
+  for (size_t i = 0; i < from.size(); ++i) {
+    if (fit.found[i].empty()) continue;
+    require_equal_copies(source, fit.found[i], runtime);
+    if (from[i].stands_alone && !is_all_zeros(source, *fit.found[i][0], runtime)) {
+      lost.push_back(fit.found[i][0]->key);
+    }
+  }
+  if (!lost.empty()) {
+    builder.report(make_finding(
+        Code::dropped, {.message = "these weights are not zero, and the model has no place for "
+                                   "them, so it will compute something else: " +
+                                   summarize_keys(lost)}));
+  }
+
+  std::vector<Rearrangement> tensors(to.size());
+  for (const Link& link : correspondence.links) {
+    if (is_to_hf) {
+      tensors[link.hf].moves.push_back(
+          {fit.found[link.stored][0], link.sizes, link.in_stored, link.in_hf});
+    } else {
+      tensors[link.stored].moves.push_back(
+          {fit.found[link.hf][0], link.sizes, link.in_hf, link.in_stored});
+    }
+  }
+  for (size_t i = 0; i < to.size(); ++i) {
+    tensors[i].info = {.key = to[i].names[0], .shape = to[i].shape};
+    tensors[i].traits.stacked_dims = to[i].stacked_dims;
+    if (!to[i].shape.empty()) tensors[i].traits.split_dim = 0;
+    if (!tensors[i].moves.empty()) finish_rearrangement(tensors[i]);
+  }
+  std::erase_if(tensors, [](const Rearrangement& tensor) { return tensor.moves.empty(); });
+  // Layer by layer is the order in which a loader wants them.
+  std::ranges::sort(tensors, natural_less,
+                    [](const Rearrangement& one) -> std::string_view { return one.info.key; });
+  add_rearranged(source, tensors, runtime, builder);
+
+  for (const NamedTensor& tensor : to) {
+    if (tensor.zeros) {
+      Entry made =
+          zeros(builder, {.key = tensor.names[0], .dtype = *tensor.zeros, .shape = tensor.shape});
+      made.set_made_from("zeros");
+      builder.add_entry(std::move(made));
+    }
+    for (size_t i = 1; i < tensor.names.size() && (tensor.zeros || !tensor.stands_alone); ++i) {
+      Entry copy = builder.so_far().entry(tensor.names[0]).copied_to({tensor.names[i]});
+      copy.set_path({});
+      builder.add_entry(std::move(copy));
+    }
+  }
+}
+
+void require_whole_fit(const Fit& fit, const std::string& subject) {
+  if (!fit.rivals.empty()) {
+    throw_cannot_run("the model is there under each of {}; choose one with --include",
+                     summarize_keys(fit.rivals));
+  }
+  std::vector<std::string> faults;
+  if (!fit.missing.empty()) faults.push_back("nothing fills " + summarize_keys(fit.missing));
+  if (!fit.extra.empty()) {
+    std::vector<std::string> keys;
+    for (const Weight& weight : fit.extra) keys.push_back(weight.entry->key);
+    faults.push_back(fmt::format("the model has no place for {}, which --exclude can leave out",
+                                 summarize_keys(keys)));
+  }
+  if (!faults.empty()) throw_cannot_run("{}: {}", subject, join(faults, "; "));
+}
+
+CheckpointBuilder start_model(const Checkpoint& source,
+                              std::shared_ptr<const FormatExtras> extras) {
+  CheckpointBuilder builder = CheckpointBuilder::sharing_storage_of(source);
+  builder.set_empty_containers({});
+  for (const IndexFinding& found : source.findings()) builder.report(found.finding, {});
+  Origin& origin = builder.origin();
+  origin.extras = std::move(extras);
+  origin.is_rearranged = true;
+  origin.loads_in_any_layout = false;
+  origin.partly_read_files.clear();
+  if (origin.kind_of_file) {
+    origin.kind_of_file = [kind_of = origin.kind_of_file](const std::string& name) {
+      return kind_of(name) == FileKind::own ? FileKind::own : FileKind::other_weights;
+    };
+  }
+  return builder;
+}
+
+}  // namespace shardkit::models
