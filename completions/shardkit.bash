@@ -30,10 +30,12 @@ _shardkit() {
         --exclude) _shardkit_words '' ;;
         --rename) _shardkit_words '' ;;
         --flat-params) _shardkit_paths ;;
+        --model) _shardkit_paths ;;
+        --mapping) _shardkit_paths ;;
         --threads) _shardkit_words '' ;;
         --memory) _shardkit_words '' ;;
         --color) _shardkit_words 'auto always never' ;;
-        *) _shardkit_flags_or_paths '-h --help --chunks --files --map --stats --digest --include --exclude --rename --flat-params --threads --memory --json --color -q --quiet -v --verbose' ;;
+        *) _shardkit_flags_or_paths '-h --help --chunks --files --map --stats --digest --include --exclude --rename --flat-params --model --mapping --threads --memory --json --color -q --quiet -v --verbose' ;;
       esac
       ;;
     get)
@@ -44,10 +46,12 @@ _shardkit() {
         --exclude) _shardkit_words '' ;;
         --rename) _shardkit_words '' ;;
         --flat-params) _shardkit_paths ;;
+        --model) _shardkit_paths ;;
+        --mapping) _shardkit_paths ;;
         --threads) _shardkit_words '' ;;
         --memory) _shardkit_words '' ;;
         --color) _shardkit_words 'auto always never' ;;
-        *) _shardkit_flags_or_paths '-h --help --slice -o --output --include --exclude --rename --flat-params --threads --memory --json --color -q --quiet -v --verbose' ;;
+        *) _shardkit_flags_or_paths '-h --help --slice -o --output --include --exclude --rename --flat-params --model --mapping --threads --memory --json --color -q --quiet -v --verbose' ;;
       esac
       ;;
     validate)
@@ -59,10 +63,12 @@ _shardkit() {
         --exclude) _shardkit_words '' ;;
         --rename) _shardkit_words '' ;;
         --flat-params) _shardkit_paths ;;
+        --model) _shardkit_paths ;;
+        --mapping) _shardkit_paths ;;
         --threads) _shardkit_words '' ;;
         --memory) _shardkit_words '' ;;
         --color) _shardkit_words 'auto always never' ;;
-        *) _shardkit_flags_or_paths '-h --help --metadata-only --deep --finite --against --allow-partial --strict --ignore --junit --include --exclude --rename --flat-params --threads --memory --json --color -q --quiet -v --verbose' ;;
+        *) _shardkit_flags_or_paths '-h --help --metadata-only --deep --finite --against --allow-partial --strict --ignore --junit --include --exclude --rename --flat-params --model --mapping --threads --memory --json --color -q --quiet -v --verbose' ;;
       esac
       ;;
     latest)
@@ -99,8 +105,10 @@ _shardkit() {
         --exclude) _shardkit_words '' ;;
         --rename) _shardkit_words '' ;;
         --flat-params) _shardkit_paths ;;
+        --model) _shardkit_paths ;;
+        --mapping) _shardkit_paths ;;
         --color) _shardkit_words 'auto always never' ;;
-        *) _shardkit_flags_or_paths '-h --help --rank -o --output --world-size --shard-dim --layout --like --plan --dedup --include --exclude --rename --flat-params --json --color -q --quiet -v --verbose' ;;
+        *) _shardkit_flags_or_paths '-h --help --rank -o --output --world-size --shard-dim --layout --like --plan --dedup --include --exclude --rename --flat-params --model --mapping --json --color -q --quiet -v --verbose' ;;
       esac
       ;;
     diff)
@@ -111,10 +119,12 @@ _shardkit() {
         --exclude) _shardkit_words '' ;;
         --rename) _shardkit_words '' ;;
         --flat-params) _shardkit_paths ;;
+        --model) _shardkit_paths ;;
+        --mapping) _shardkit_paths ;;
         --threads) _shardkit_words '' ;;
         --memory) _shardkit_words '' ;;
         --color) _shardkit_words 'auto always never' ;;
-        *) _shardkit_flags_or_paths '-h --help --values --atol --rtol --include --exclude --rename --flat-params --threads --memory --json --color -q --quiet -v --verbose' ;;
+        *) _shardkit_flags_or_paths '-h --help --values --atol --rtol --include --exclude --rename --flat-params --model --mapping --threads --memory --json --color -q --quiet -v --verbose' ;;
       esac
       ;;
     reshard)
@@ -129,18 +139,20 @@ _shardkit() {
         --exclude) _shardkit_words '' ;;
         --rename) _shardkit_words '' ;;
         --flat-params) _shardkit_paths ;;
+        --model) _shardkit_paths ;;
+        --mapping) _shardkit_paths ;;
         --dtype) _shardkit_words 'float32 bfloat16 float16 float64' ;;
         --compress) _shardkit_words 'zstd' ;;
         --threads) _shardkit_words '' ;;
         --memory) _shardkit_words '' ;;
         --mesh) _shardkit_words '' ;;
         --color) _shardkit_words 'auto always never' ;;
-        *) _shardkit_flags_or_paths '-h --help --keep-format --world-size --shard-dim --layout --like --plan --dedup --include --exclude --rename --flat-params --dtype --compress --dry-run --force --threads --memory --mesh --json --color -q --quiet -v --verbose' ;;
+        *) _shardkit_flags_or_paths '-h --help --keep-format --world-size --shard-dim --layout --like --plan --dedup --include --exclude --rename --flat-params --model --mapping --dtype --compress --dry-run --force --threads --memory --mesh --json --color -q --quiet -v --verbose' ;;
       esac
       ;;
     convert)
       case $previous in
-        --to) _shardkit_words 'dcp safetensors hf torch' ;;
+        --to) _shardkit_words 'dcp safetensors hf torch megatron torchtitan' ;;
         --max-shard-size) _shardkit_words '' ;;
         --world-size) _shardkit_words '' ;;
         --shard-dim) _shardkit_words 'largest' ;;
@@ -152,12 +164,14 @@ _shardkit() {
         --exclude) _shardkit_words '' ;;
         --rename) _shardkit_words '' ;;
         --flat-params) _shardkit_paths ;;
+        --model) _shardkit_paths ;;
+        --mapping) _shardkit_paths ;;
         --dtype) _shardkit_words 'float32 bfloat16 float16 float64' ;;
         --compress) _shardkit_words 'zstd' ;;
         --threads) _shardkit_words '' ;;
         --memory) _shardkit_words '' ;;
         --color) _shardkit_words 'auto always never' ;;
-        *) _shardkit_flags_or_paths '-h --help --to --max-shard-size --world-size --shard-dim --layout --like --plan --dedup --include --exclude --rename --flat-params --dtype --compress --dry-run --force --threads --memory --json --color -q --quiet -v --verbose' ;;
+        *) _shardkit_flags_or_paths '-h --help --to --max-shard-size --world-size --shard-dim --layout --like --plan --dedup --include --exclude --rename --flat-params --model --mapping --dtype --compress --dry-run --force --threads --memory --json --color -q --quiet -v --verbose' ;;
       esac
       ;;
   esac

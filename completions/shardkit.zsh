@@ -36,6 +36,8 @@ case $words[1] in
       '*--exclude=[Leave out the keys that match]:GLOB: ' \
       '*--rename=[Replace each match in the keys, after choosing them; $1 is a group]:REGEX=TEXT: ' \
       '--flat-params=[The names and shapes of the parameters in FSDP1'\''s flat ones]:FILE:_files' \
+      '--model=[See only the weights, as the transformers model in this folder or config has them]:CKPT:_files' \
+      '--mapping=[Rules for a model in place of the built-in ones; see shardkit-mapping(5)]:FILE:_files' \
       '--threads=[Use at most N threads]:N: ' \
       '--memory=[The bound on data buffers; most jobs use far less]:SIZE: ' \
       '--json[Print one JSON document]' \
@@ -58,6 +60,8 @@ case $words[1] in
       '*--exclude=[Leave out the keys that match]:GLOB: ' \
       '*--rename=[Replace each match in the keys, after choosing them; $1 is a group]:REGEX=TEXT: ' \
       '--flat-params=[The names and shapes of the parameters in FSDP1'\''s flat ones]:FILE:_files' \
+      '--model=[See only the weights, as the transformers model in this folder or config has them]:CKPT:_files' \
+      '--mapping=[Rules for a model in place of the built-in ones; see shardkit-mapping(5)]:FILE:_files' \
       '--threads=[Use at most N threads]:N: ' \
       '--memory=[The bound on data buffers; most jobs use far less]:SIZE: ' \
       '--json[Print one JSON document]' \
@@ -84,6 +88,8 @@ case $words[1] in
       '*--exclude=[Leave out the keys that match]:GLOB: ' \
       '*--rename=[Replace each match in the keys, after choosing them; $1 is a group]:REGEX=TEXT: ' \
       '--flat-params=[The names and shapes of the parameters in FSDP1'\''s flat ones]:FILE:_files' \
+      '--model=[See only the weights, as the transformers model in this folder or config has them]:CKPT:_files' \
+      '--mapping=[Rules for a model in place of the built-in ones; see shardkit-mapping(5)]:FILE:_files' \
       '--threads=[Use at most N threads]:N: ' \
       '--memory=[The bound on data buffers; most jobs use far less]:SIZE: ' \
       '--json[Print one JSON document]' \
@@ -149,6 +155,8 @@ case $words[1] in
       '*--exclude=[Leave out the keys that match]:GLOB: ' \
       '*--rename=[Replace each match in the keys, after choosing them; $1 is a group]:REGEX=TEXT: ' \
       '--flat-params=[The names and shapes of the parameters in FSDP1'\''s flat ones]:FILE:_files' \
+      '--model=[See only the weights, as the transformers model in this folder or config has them]:CKPT:_files' \
+      '--mapping=[Rules for a model in place of the built-in ones; see shardkit-mapping(5)]:FILE:_files' \
       '--json[Print one JSON document]' \
       '--color=[When to use colour]:auto|always|never:(auto always never)' \
       '-q[Print only results and errors]' \
@@ -169,6 +177,8 @@ case $words[1] in
       '*--exclude=[Leave out the keys that match]:GLOB: ' \
       '*--rename=[Replace each match in the keys, after choosing them; $1 is a group]:REGEX=TEXT: ' \
       '--flat-params=[The names and shapes of the parameters in FSDP1'\''s flat ones]:FILE:_files' \
+      '--model=[See only the weights, as the transformers model in this folder or config has them]:CKPT:_files' \
+      '--mapping=[Rules for a model in place of the built-in ones; see shardkit-mapping(5)]:FILE:_files' \
       '--threads=[Use at most N threads]:N: ' \
       '--memory=[The bound on data buffers; most jobs use far less]:SIZE: ' \
       '--json[Print one JSON document]' \
@@ -195,6 +205,8 @@ case $words[1] in
       '*--exclude=[Leave out the keys that match]:GLOB: ' \
       '*--rename=[Replace each match in the keys, after choosing them; $1 is a group]:REGEX=TEXT: ' \
       '--flat-params=[The names and shapes of the parameters in FSDP1'\''s flat ones]:FILE:_files' \
+      '--model=[See only the weights, as the transformers model in this folder or config has them]:CKPT:_files' \
+      '--mapping=[Rules for a model in place of the built-in ones; see shardkit-mapping(5)]:FILE:_files' \
       '--dtype=[Cast the tensors of these four types, except scalars]:float32|bfloat16|float16|float64:(float32 bfloat16 float16 float64)' \
       '--compress=[Compress DCP records, at level 3 unless told; loading them needs PyTorch 2.7]:zstd[\:LEVEL]:(zstd)' \
       '--dry-run[Show what would be written, and write nothing]' \
@@ -215,7 +227,7 @@ case $words[1] in
       ':DST:_files' \
       '-h[Print this help]' \
       '--help[Print this help]' \
-      '--to=[The format to write]:dcp|safetensors|hf|torch:(dcp safetensors hf torch)' \
+      '--to=[The format to write; a framework may be followed by \:DIALECT]:dcp|safetensors|hf|torch|megatron|torchtitan:(dcp safetensors hf torch megatron torchtitan)' \
       '--max-shard-size=[With --to hf\: the most tensor data in a file of several tensors]:SIZE: ' \
       '--world-size=[Split over N ranks, each tensor on the dim that it is split on now]:N: ' \
       '--shard-dim=[With --world-size\: split every tensor on this dim]:D|largest:(largest)' \
@@ -227,6 +239,8 @@ case $words[1] in
       '*--exclude=[Leave out the keys that match]:GLOB: ' \
       '*--rename=[Replace each match in the keys, after choosing them; $1 is a group]:REGEX=TEXT: ' \
       '--flat-params=[The names and shapes of the parameters in FSDP1'\''s flat ones]:FILE:_files' \
+      '--model=[See only the weights, as the transformers model in this folder or config has them]:CKPT:_files' \
+      '--mapping=[Rules for a model in place of the built-in ones; see shardkit-mapping(5)]:FILE:_files' \
       '--dtype=[Cast the tensors of these four types, except scalars]:float32|bfloat16|float16|float64:(float32 bfloat16 float16 float64)' \
       '--compress=[Compress DCP records, at level 3 unless told; loading them needs PyTorch 2.7]:zstd[\:LEVEL]:(zstd)' \
       '--dry-run[Show what would be written, and write nothing]' \
