@@ -27,12 +27,15 @@ struct Signature {
   KeyForms forms;
 };
 
-/// Conditions on the model are not known here, but those that only name the dialect are.
+/// What a condition says of the model is not known here, so it is tried both ways.
 bool may_apply(const Rule& rule, const Dialect& dialect) {
   if (!rule.condition) return true;
-  const std::vector<std::string>& names = rule.condition->names();
-  if (std::ranges::count(names, "dialect") != std::ssize(names)) return true;
-  return is_true(rule.condition->evaluate([&](const std::string&) { return Json(dialect.name); }));
+  const auto holds_if = [&](bool unknown) {
+    return is_true(rule.condition->evaluate([&](const std::string& name) {
+      return name == "dialect" ? Json(dialect.name) : Json(unknown);
+    }));
+  };
+  return holds_if(true) || holds_if(false);
 }
 
 Signature signature_of(const Mapping& family, const Framework& framework, const Dialect& dialect) {
