@@ -1,6 +1,7 @@
 """Fixtures that several files share."""
 
 import checkpoints
+import model_cases
 import pytest
 import torch
 from harness import DEMO, run
@@ -18,3 +19,9 @@ def demo_plan(tmp_path):
     """A plan file that takes the demo checkpoint from four ranks to three."""
     run("plan", DEMO, "--world-size", 3, "-o", tmp_path / "plan.json")
     return tmp_path / "plan.json"
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """A folder with each of model_cases.CASES, which a test must leave as it is."""
+    return model_cases.unpack(tmp_path_factory.mktemp("models"))

@@ -14,32 +14,47 @@ from torch.distributed.checkpoint.default_planner import create_default_global_s
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 
 
-def plan(tensors, world, dim):
-    ranks = [[] for _ in range(world)]
-    for key, tensor in tensors.items():
-        along = min(dim, tensor.ndim - 1)
-        properties, offsets = md.TensorProperties(tensor.dtype), [0] * tensor.ndim
-        for items, piece in zip(ranks, tensor.chunk(world, along)):
-            chunk = md.ChunkStorageMetadata(torch.Size(offsets), piece.shape)
-            data = TensorWriteData(chunk, properties, tensor.shape)
-            index = md.MetadataIndex(key, offsets)
-            items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=data))
-            offsets[along] += piece.shape[along]
-    plans, index = create_default_global_save_plan([SavePlan(items) for items in ranks])
+def plan_boxes(tensors, ranks):
+    """`ranks` has a list of (key, offsets, sizes) for each rank."""
+
+    def item(key, offsets, sizes):
+        chunk = md.ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
+        data = TensorWriteData(chunk, md.TensorProperties(tensors[key].dtype), tensors[key].shape)
+        return WriteItem(md.MetadataIndex(key, offsets), WriteItemType.SHARD, tensor_data=data)
+
+    plans = [SavePlan([item(*box) for box in boxes]) for boxes in ranks]
+    plans, index = create_default_global_save_plan(plans)
     index.planner_data = {key: (key,) for key in tensors}
     return plans, index
 
 
+def even_boxes(tensors, world, dim):
+    ranks = [[] for _ in range(world)]
+    for key, tensor in tensors.items():
+        along, offsets = min(dim, tensor.ndim - 1), [0] * tensor.ndim
+        for boxes, piece in zip(ranks, tensor.chunk(world, along)):
+            boxes.append((key, tuple(offsets), piece.shape))
+            offsets[along] += piece.shape[along]
+    return ranks
+
+
+def plan(tensors, world, dim):
+    return plan_boxes(tensors, even_boxes(tensors, world, dim))
+
+
 def save(tensors, path, world, dim=0, **options):
     """Writes what `world` ranks would that each hold a torch.chunk of every tensor."""
+    return save_boxes(tensors, path, even_boxes(tensors, world, dim), **options)
 
+
+def save_boxes(tensors, path, ranks, **options):
     def piece(item):
         tensor, chunk = tensors[item.index.fqn], item.tensor_data.chunk
         for along, (offset, size) in enumerate(zip(chunk.offsets, chunk.sizes)):
             tensor = tensor.narrow(along, offset, size)
         return tensor
 
-    plans, index = plan(tensors, world, dim)
+    plans, index = plan_boxes(tensors, ranks)
     writer, planner = dcp.FileSystemWriter(path, **options), SimpleNamespace(resolve_data=piece)
     writer.prepare_local_plan(plans[0])
     with ThreadPoolExecutor(2) as pool:

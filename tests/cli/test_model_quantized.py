@@ -1,0 +1,80 @@
+"""Block-scaled fp8 and MXFP4 weights are dequantised as PyTorch would."""
+
+import checkpoints
+import pytest
+import quantized
+import torch
+from harness import refusal, run
+from model_cases import assert_same, config_of, weights, write_model
+
+FP8 = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [4, 3]}
+
+
+def deepseek_in_fp8(models):
+    """No side of most weights is a multiple of the block's."""
+    folder = models / "torchtitan-0.4.0-deepseek-v3/hf"
+    plain = {key: tensor.bfloat16() for key, tensor in weights(folder).items()}
+    config = config_of(folder) | {"dtype": "bfloat16", "quantization_config": FP8}
+    return config, *quantized.fp8_blocks(plain, FP8["weight_block_size"])
+
+
+def gpt_oss_in_mxfp4(models):
+    """A block has 32 numbers, so the fixture's hidden size and expert size grow."""
+    folder, grown = models / "torchtitan-0.4.0-gpt-oss/hf", {17: 64, 7: 96, 14: 192}
+    plain = {
+        key: torch.randn([grown.get(size, size) for size in tensor.shape]).bfloat16()
+        for key, tensor in weights(folder).items()
+    }
+    config = config_of(folder) | {"hidden_size": 64, "intermediate_size": 96, "dtype": "bfloat16"}
+    return config | {"quantization_config": {"quant_method": "mxfp4"}}, *quantized.mxfp4(plain)
+
+
+@pytest.fixture(params=[deepseek_in_fp8, gpt_oss_in_mxfp4])
+def released(request, models, tmp_path):
+    """A quantized folder, and its values in float32."""
+    torch.manual_seed(0)
+    config, stored, values = request.param(models)
+    return write_model(tmp_path / "released", config, stored), values
+
+
+@pytest.mark.parametrize("dtype", [None, "float32"])
+def test_an_export_has_the_values_and_a_config_without_quantization(released, tmp_path, dtype):
+    (source, values), out = released, tmp_path / "out"
+    run(
+        "convert", source, out, "--to", "hf", "--model", source, *(["--dtype", dtype] * bool(dtype))
+    )
+    dtype = dtype or "bfloat16"
+    assert_same(weights(out), {key: t.to(getattr(torch, dtype)) for key, t in values.items()})
+    config = config_of(source) | {"dtype": dtype}
+    del config["quantization_config"]
+    assert config_of(out) == config
+
+
+@pytest.mark.parametrize("target, inner", [("torchtitan", ""), ("megatron", "release")])
+def test_a_framework_gets_what_the_plain_model_would_give_it(released, tmp_path, target, inner):
+    source, values = released
+    plain = write_model(tmp_path / "plain", config_of(source), values)
+    layout = ["--to", target, "--world-size", 3, "--dtype", "float32"]
+    run("convert", source, tmp_path / "found", *layout)
+    run("convert", plain, tmp_path / "wanted", *layout)
+    assert_same(*(checkpoints.load(tmp_path / name / inner) for name in ("found", "wanted")))
+
+
+def test_without_a_model_the_quantized_weights_are_copied(released, tmp_path):
+    source, _ = released
+    run("convert", source, tmp_path / "out", "--to", "hf")
+    assert_same(weights(tmp_path / "out"), weights(source))
+    assert config_of(tmp_path / "out") == config_of(source)
+
+
+@pytest.mark.parametrize(
+    "settings, reason",
+    [
+        ({"quant_method": "fp8"}, "weight_block_size"),
+        (FP8 | {"weight_block_size": [2, 2]}, "scale"),
+    ],
+)
+def test_scales_that_the_config_does_not_explain_are_refused(models, tmp_path, settings, reason):
+    config, stored, _ = deepseek_in_fp8(models)
+    source = write_model(tmp_path / "in", config | {"quantization_config": settings}, stored)
+    assert reason in refusal("convert", source, tmp_path / "out", "--to", "torchtitan")
