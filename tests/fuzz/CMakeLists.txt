@@ -1,5 +1,5 @@
 # Each target is a function, so that the unit tests can run them on their seeds and past findings.
-add_library(fuzz_targets STATIC condensing.cpp targets.cpp writers.cpp)
+add_library(fuzz_targets STATIC condensing.cpp mapping.cpp targets.cpp writers.cpp)
 target_link_libraries(fuzz_targets PUBLIC shardkit shardkit_internals)
 
 if(SHARDKIT_FUZZ)

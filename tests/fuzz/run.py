@@ -16,7 +16,7 @@ HERE = Path(__file__).resolve().parent
 FIXTURES = HERE.parent / "fixtures"
 LARGEST_INPUT = 16384
 TARGETS = ["pickle", "record", "index", "safetensors", "layout", "plan", "flat_params"]
-TARGETS += ["texts", "writers"]
+TARGETS += ["texts", "writers", "mapping"]
 
 
 def read(pattern):
@@ -66,6 +66,7 @@ def seeds(target):
         "index": lambda: read("*.metadata"),
         "safetensors": lambda: read("*.safetensors"),
         "flat_params": lambda: read("flat_params.json"),
+        "mapping": lambda: map(Path.read_bytes, (HERE / "../../formats/mappings").glob("*.json")),
     }
     yield from from_fixtures.get(target, list)()
     yield from (path.read_bytes() for path in (HERE / "seeds" / target).glob("*"))

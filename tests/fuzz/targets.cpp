@@ -25,6 +25,7 @@
 #include "lib/text/format.hpp"
 #include "lib/transform/rename_rule.hpp"
 #include "tests/fuzz/condensing.hpp"
+#include "tests/fuzz/mapping.hpp"
 #include "tests/fuzz/writers.hpp"
 #include "tests/support/memory_store.hpp"
 
@@ -183,6 +184,10 @@ bool fuzz_flat_params(std::string_view bytes) {
   });
 }
 
+bool fuzz_mapping(std::string_view bytes) {
+  return accepts([&] { work_out_mapping(bytes); });
+}
+
 /// The same text as a JSON file, a run's pointer, a run's listing and a --rename rule.
 bool fuzz_texts(std::string_view bytes) {
   const std::string text(bytes);
@@ -207,7 +212,8 @@ const std::map<std::string, Target>& targets() {
   static const std::map<std::string, Target> all = {
       {"pickle", fuzz_pickle},           {"record", fuzz_record},   {"index", fuzz_index},
       {"safetensors", fuzz_safetensors}, {"layout", fuzz_layout},   {"plan", fuzz_plan},
-      {"flat_params", fuzz_flat_params}, {"writers", fuzz_writers}, {"texts", fuzz_texts}};
+      {"flat_params", fuzz_flat_params}, {"writers", fuzz_writers}, {"texts", fuzz_texts},
+      {"mapping", fuzz_mapping}};
   return all;
 }
 
