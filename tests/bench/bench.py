@@ -25,6 +25,7 @@ COPY = (
 )
 JOIN = "cat {src}/*.distcp > {out} && sync -f {out}"
 READ = "ls -A {src} | xargs -P2 -I% dd if={src}/% of=/dev/null bs=256k status=none"
+TO_HF = f"{SHARDKIT} convert {{src}} {{out}} -q --to hf --model {{src}}/config.json"
 RESHARD = f"{SHARDKIT} reshard {{src}} {{out}} -q --world-size"
 
 
@@ -276,6 +277,24 @@ def zero():
     return "\n".join(lines)
 
 
+def deepseek():
+    """Plans alone, since the files are holes."""
+    released = workload("deepseek-fp8", last_file="config.json")
+    from_hf = f"{SHARDKIT} convert {{src}} {{out}} -q --world-size 64 --to"
+    plans = {
+        "Megatron to Hugging Face": (TO_HF, workload("deepseek")),
+        "fp8 to Megatron": (f"{from_hf} megatron", released),
+        "fp8 to torchtitan": (f"{from_hf} torchtitan", released),
+    }
+    times, rounds = medians(
+        *(partial(measure, f"{command} --dry-run", source) for command, source in plans.values())
+    )
+    return "; ".join(
+        f"{name} {seconds:.1f} s in {max(r[number][1] for r in rounds):.0f} MiB"
+        for number, (name, seconds) in enumerate(zip(plans, times))
+    )
+
+
 RACES = {
     "rows": partial(race, "llama", f"{RESHARD} 6", "reshard 0 6", COPY),
     "columns": partial(race, "llama", f"{RESHARD} 6 --shard-dim 1", "reshard 1 6", COPY),
@@ -283,6 +302,7 @@ RACES = {
     "export": partial(
         race, "llama", f"{SHARDKIT} convert {{src}} {{out}} --to safetensors", "export", JOIN
     ),
+    "model": partial(race, "megatron", f"{TO_HF} --max-shard-size 500MB", "model", COPY),
     "deep": partial(race, "llama", f"{SHARDKIT} validate {{src}} --deep", "read", READ),
     "inspect": partial(race, "wide", f"{SHARDKIT} inspect {{src}}", "index"),
     "overlap": partial(race, "wide", f"{SHARDKIT} validate {{src}} --metadata-only", "overlap"),
@@ -290,7 +310,7 @@ RACES = {
 STUDIES = {
     job.__name__: job
     for job in (disk, scale, chunks, memory, compression, syscalls, planning, mpi, remote, zero)
-}
+} | {"deepseek": deepseek}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

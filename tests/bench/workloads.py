@@ -18,6 +18,7 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "support"))
 import checkpoints  # noqa: E402
+import model_workloads  # noqa: E402
 import zero_files  # noqa: E402
 
 
@@ -97,6 +98,9 @@ MAKERS = {
         {f"w{n}": torch.rand(1024, 512) for n in range(200)}, path, 256
     ),
     "zero3": lambda path: zero_3(path, llama_shapes(3, vocabulary=11_440)),  # 2.0 GiB
+    "megatron": model_workloads.qwen_for_megatron,
+    "deepseek": model_workloads.deepseek_for_megatron,
+    "deepseek-fp8": model_workloads.deepseek_as_released,
     "wide": index_only,
     "tiny": lambda path: checkpoints.save(
         {f"w{n}": torch.rand(1000) for n in range(10_000)}, path, 1
@@ -116,6 +120,7 @@ PEERS = {
         checkpoints.load(source), out, int(world), int(dim)
     ),
     "export": export,
+    "model": model_workloads.export_qwen,
     "read": lambda source, out: checkpoints.load(source),
     "index": lambda source, out: checkpoints.read_index(source),
     "overlap": lambda source, out: _validate_global_plan(
