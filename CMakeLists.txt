@@ -65,7 +65,8 @@ if(SHARDKIT_TESTS OR SHARDKIT_FUZZ)
 endif()
 
 install(DIRECTORY man/ DESTINATION ${CMAKE_INSTALL_MANDIR}/man1 FILES_MATCHING PATTERN "*.1")
-install(FILES man/shardkit-layout.5 DESTINATION ${CMAKE_INSTALL_MANDIR}/man5)
+install(FILES man/shardkit-layout.5 man/shardkit-mapping.5
+        DESTINATION ${CMAKE_INSTALL_MANDIR}/man5)
 set(data ${CMAKE_INSTALL_DATADIR})
 install(FILES completions/shardkit.bash DESTINATION ${data}/bash-completion/completions RENAME shardkit)
 install(FILES completions/shardkit.zsh DESTINATION ${data}/zsh/vendor-completions RENAME _shardkit)

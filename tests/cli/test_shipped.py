@@ -34,7 +34,8 @@ def test_the_example_builds_against_the_installed_package(tmp_path):
     shell("cmake", "--build", tmp_path / "b")
     assert shell(tmp_path / "b/example", DEMO, tmp_path / "out").endswith("0 differences\n")
     assert "shardkit" in shell(tmp_path / "usr/bin/shardkit", "--version")
-    assert (tmp_path / "usr/share/man/man5/shardkit-layout.5").exists()
+    pages = {page.name for page in (tmp_path / "usr/share/man/man5").iterdir()}
+    assert pages == {"shardkit-layout.5", "shardkit-mapping.5"}
 
 
 def test_each_installed_header_compiles_by_itself(tmp_path):
@@ -95,7 +96,7 @@ def test_completions_work_in_their_shell(tmp_path, name):
 
 
 @pytest.fixture
-def run_line(tmp_path):
+def run_line(tmp_path, models):
     """Runs a shell line where the files that the examples speak of exist."""
     for name in ("run/step-500", "run/step-1000", "copy"):
         shutil.copytree(DEMO, tmp_path / name)
@@ -106,6 +107,8 @@ def run_line(tmp_path):
         fixture("ecosystem/verl-fsdp1-shardedtensor-w4").parent / "flat_params.json", tmp_path
     )
     shutil.copytree(fixture("ranks/verl-fsdp2-flat"), tmp_path / "ranks")
+    shutil.copytree(models / "megatron-qwen3/ckpt", tmp_path / "megatron-run")
+    shutil.copytree(models / "megatron-qwen3/hf", tmp_path / "base")
     env = os.environ | {"PATH": f"{BUILD}:{os.environ['PATH']}"}
     return lambda line: shell("bash", "-ec", line, cwd=tmp_path, env=env)
 
