@@ -4,6 +4,7 @@
 
 #include "lib/model/builder.hpp"
 #include "lib/numeric/cast.hpp"
+#include "lib/numeric/dtype.hpp"
 #include "lib/text/format.hpp"
 #include "lib/transform/computed.hpp"
 #include "shardkit/elements.hpp"
@@ -62,6 +63,25 @@ Entry unpack(CheckpointBuilder& builder, const Entry& blocks, const Entry& scale
 }
 
 }  // namespace
+
+void require_scales_with_weights(const Checkpoint& selected, const Checkpoint& stored) {
+  for (const Entry& entry : selected.entries()) {
+    const Entry* scales = scales_of(stored, entry);
+    if (scales == nullptr || scales_of(selected, entry) != nullptr) continue;
+    throw_cannot_run("{} means nothing without its scales, {}, which were left out",
+                     quote(entry.key), quote(scales->key));
+  }
+}
+
+void require_dequantized(const Checkpoint& model, const Json& config) {
+  if (!config.contains("quantization_config")) return;
+  for (const Entry& entry : model.entries()) {
+    if (is_castable(entry.dtype) && element_bytes(entry.dtype) > 1) continue;
+    throw_cannot_run(
+        "{} is {}, and of the kinds of quantization only block-scaled fp8 and MXFP4 are undone",
+        quote(entry.key), dtype_name(entry.dtype));
+  }
+}
 
 std::optional<Checkpoint> dequantize(const Checkpoint& source, const Json& config,
                                      std::optional<DType> dtype) {

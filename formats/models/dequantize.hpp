@@ -12,4 +12,10 @@ namespace shardkit::models {
 [[nodiscard]] std::optional<Checkpoint> dequantize(const Checkpoint& source, const Json& config,
                                                    std::optional<DType> dtype);
 
+/// Throws Error if a quantized weight was selected and its scales were not.
+void require_scales_with_weights(const Checkpoint& selected, const Checkpoint& stored);
+
+/// Throws Error if a weight is still quantized in the way that the config tells of.
+void require_dequantized(const Checkpoint& model, const Json& config);
+
 }  // namespace shardkit::models

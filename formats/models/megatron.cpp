@@ -19,6 +19,7 @@ using pickle::Kind;
 using pickle::Value;
 
 constexpr const char* kCommonFile = "common.pt";
+constexpr const char* kBackendFile = "metadata.json";
 
 Json to_json(Value value, bool is_in_list) {
   if (value.is(Kind::boolean)) return value.integer() != 0;
@@ -108,7 +109,8 @@ Json read_megatron_args(const Checkpoint& checkpoint, const Runtime& runtime) {
   if (entry != nullptr && !entry->is_tensor) return args_in_entry(checkpoint, *entry, runtime);
   const Folder& folder = checkpoint.origin().folder;
   const std::shared_ptr<const Readable> file =
-      folder.has_file(kCommonFile) ? folder.open(kCommonFile) : nullptr;
+      folder.has_file(kCommonFile) && folder.has_file(kBackendFile) ? folder.open(kCommonFile)
+                                                                    : nullptr;
   if (!file) return {};
   try {
     return args_in(torch_save::Archive(file).root());
@@ -135,7 +137,7 @@ void complete_for_megatron(std::span<const NamedTensor> tensors, const Dialect& 
   // Under this tag it loads the weights alone, and asks for no iteration and no optimizer.
   output.folder = "release/";
   add(output.folder + kCommonFile, saved(common));
-  add(output.folder + "metadata.json",
+  add(output.folder + kBackendFile,
       R"({"sharded_backend": "torch_dist", "sharded_backend_version": 1})");
   add("latest_checkpointed_iteration.txt", "release");
 }

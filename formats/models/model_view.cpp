@@ -2,14 +2,17 @@
 
 #include <algorithm>
 #include <set>
+#include <utility>
 
 #include "formats/models/dequantize.hpp"
 #include "formats/models/guess.hpp"
 #include "formats/models/megatron.hpp"
+#include "formats/models/tied_head.hpp"
 #include "formats/models/transfer.hpp"
 #include "formats/models/values.hpp"
 #include "lib/check/index_check.hpp"
 #include "lib/io/file.hpp"
+#include "lib/io/paths.hpp"
 #include "lib/text/format.hpp"
 #include "lib/text/keys.hpp"
 #include "lib/transform/select.hpp"
@@ -18,8 +21,6 @@ namespace shardkit::models {
 namespace {
 
 using hugging_face::BaseModel;
-
-constexpr std::string_view kHead = "lm_head.weight";
 
 std::string model_type_of(const Json& config) {
   const Json type = config.value("model_type", Json());
@@ -85,7 +86,7 @@ class ModelViewer {
     if (extras_->mapping) {
       try_frameworks(*extras_->mapping);
     } else {
-      try_own_names(in_folder_.empty() ? guess_tensors(weights_) : in_folder_);
+      try_without_rules();
     }
     if (!best_ || best_->correspondence.stored.empty()) {
       throw_cannot_run("{} has no weights of a model", printable(source_.path()));
@@ -100,11 +101,17 @@ class ModelViewer {
     require_whole_fit(best_->fit, subject());
     CheckpointBuilder builder = start_model(of_model, extras_);
     transfer(source_, best_->correspondence, best_->fit, Direction::to_hf, runtime_, builder);
+    builder.origin().other_sources.push_back(parent_of(base_.config_path));
+    for (Finding& warning : warnings_) builder.report(std::move(warning));
     report_the_rest(of_model, builder);
-    return without_tied_head(std::move(builder).finish());
+    return without_tied_head(std::move(builder).finish(), base_.config, runtime_);
   }
 
  private:
+  void warn(Code code, std::string message) {
+    warnings_.push_back(make_finding(code, {.message = std::move(message)}));
+  }
+
   void consider(Candidate candidate) {
     candidate.fit = fit_weights(weights_, candidate.correspondence.stored);
     if (!best_ || candidate.fit.misfits() < best_->fit.misfits()) best_ = std::move(candidate);
@@ -114,6 +121,31 @@ class ModelViewer {
     Candidate candidate;
     candidate.correspondence.keep_as_they_are(tensors);
     consider(std::move(candidate));
+  }
+
+  void try_without_rules() {
+    const std::vector<NamedTensor> guessed = guess_tensors(weights_);
+    if (!in_folder_.empty()) {
+      try_own_names(in_folder_);
+      // For some models transformers 5 renames or splits tensors as it saves, and loads both forms.
+      if (best_->fit.missing.empty() || count_elements(guessed) != count_elements(in_folder_))
+        return;
+      best_.reset();
+    }
+    try_own_names(guessed);
+    warn(Code::unverified,
+         fmt::format("the checkpoint's names and shapes are taken as they are, since {} {}",
+                     printable(base_.config_path),
+                     in_folder_.empty() ? "has no rules, and comes without a whole set of weights"
+                                        : "has as many weights under other names"));
+  }
+
+  [[nodiscard]] int64_t count_elements(std::span<const NamedTensor> tensors) const {
+    int64_t count = 0;
+    for (const NamedTensor& tensor : tensors) {
+      if (!is_tied_head(tensor.names[0], base_.config)) count += volume(tensor.shape);
+    }
+    return count;
   }
 
   void try_frameworks(const Mapping& mapping) {
@@ -154,53 +186,53 @@ class ModelViewer {
     Fit& fit = best_->fit;
     std::set<std::string> known;
     for (const NamedTensor& tensor : best_->correspondence.hf) known.insert(tensor.names[0]);
+    const auto is_bias = [&](const std::string& name) {
+      return name.ends_with(".bias") && known.contains(name.substr(0, name.rfind('.')) + ".weight");
+    };
     std::vector<NamedTensor> kept;
-    std::erase_if(fit.extra, [&](const Weight& weight) {
-      const bool is_bias =
-          weight.name.ends_with(".bias") &&
-          known.contains(weight.name.substr(0, weight.name.rfind('.')) + ".weight");
-      const bool is_in_folder = std::ranges::any_of(in_folder_, [&](const NamedTensor& tensor) {
-        return tensor.names[0] == weight.name && tensor.shape == weight.entry->shape;
-      });
+    std::vector<std::string> copies;
+    for (Weight& weight : std::exchange(fit.extra, {})) {
       // Whether a head is tied is judged last, in one way for all.
-      const bool is_tied_head = weight.name == kHead && is_true(tie_setting());
-      if ((is_bias && extras_->mapping) || is_in_folder || is_tied_head) {
-        if (!known.insert(weight.name).second) return false;
+      const bool has_place = is_in_folder(weight) || is_tied_head(weight.name, base_.config) ||
+                             (is_bias(weight.name) && may_have_any_bias());
+      if (has_place && known.insert(weight.name).second) {
         kept.push_back({.names = {weight.name}, .shape = weight.entry->shape});
         fit.found.push_back({weight.entry});
-        return true;
+      } else if (!extras_->mapping && is_copy_of_a_weight(*weight.entry)) {
+        copies.push_back(weight.entry->key);
+      } else {
+        fit.extra.push_back(std::move(weight));
       }
-      return !extras_->mapping && is_copy_of_a_weight(*weight.entry);
-    });
+    }
     best_->correspondence.keep_as_they_are(kept);
+    for (const NamedTensor& tensor : in_folder_) {
+      const std::string& name = tensor.names[0];
+      if (is_bias(name) && !known.contains(name)) fit.missing.push_back(name);
+    }
+    if (copies.empty()) return;
+    warn(Code::dropped,
+         "these are copies of other weights, and are left out as tied: " + summarize_keys(copies));
+  }
+
+  [[nodiscard]] bool is_in_folder(const Weight& weight) const {
+    return std::ranges::any_of(in_folder_, [&](const NamedTensor& tensor) {
+      return tensor.names[0] == weight.name && tensor.shape == weight.entry->shape;
+    });
+  }
+
+  /// Without the model's own weights, only the config's switches tell of its biases.
+  [[nodiscard]] bool may_have_any_bias() const {
+    if (!extras_->mapping || !in_folder_.empty()) return false;
+    for (const auto& item : base_.config.items()) {
+      if (item.key().ends_with("_bias") && is_true(item.value())) return true;
+    }
+    return false;
   }
 
   [[nodiscard]] bool is_copy_of_a_weight(const Entry& entry) const {
     return std::ranges::any_of(best_->fit.found, [&](const std::vector<const Entry*>& found) {
       return have_same_bits(source_, *found[0], entry, runtime_);
     });
-  }
-
-  [[nodiscard]] Json tie_setting() const {
-    return base_.config.value("tie_word_embeddings", Json());
-  }
-
-  [[nodiscard]] Checkpoint without_tied_head(Checkpoint model) const {
-    const Entry* head = model.find(kHead);
-    if (head == nullptr || !is_true(tie_setting())) return model;
-    std::vector<const Entry*> alike{head};
-    for (const Entry& entry : model.entries()) {
-      if (&entry == head || entry.shape != head->shape) continue;
-      if (have_same_bits(model, entry, *head, runtime_)) {
-        return select_keys(model, [](const std::string& key) { return key != kHead; });
-      }
-      alike.push_back(&entry);
-    }
-    require_undamaged(model, alike, runtime_);
-    throw_cannot_run(
-        "the config disagrees with the checkpoint: it sets tie_word_embeddings, and {} is tied to "
-        "no other weight",
-        kHead);
   }
 
   [[nodiscard]] Checkpoint select_weights() const {
@@ -251,6 +283,7 @@ class ModelViewer {
   std::vector<Weight> weights_;
   std::vector<NamedTensor> in_folder_;  ///< The weights of the model's own folder.
   std::optional<Candidate> best_;
+  std::vector<Finding> warnings_;
 };
 
 }  // namespace
@@ -259,12 +292,18 @@ Checkpoint view_as_model(const Checkpoint& selected, const Checkpoint& stored,
                          const OpenOptions& options, const Runtime& runtime) {
   // Keys that were lost with a file would otherwise pass for a model that does not fit.
   if (selected.incomplete()) check_index(selected, runtime).require_no_errors();
-  if (!selected.has_data())
+  if (!selected.has_data()) {
     throw_cannot_run("{} is a plan, with no weights", printable(selected.path()));
+  }
+  require_scales_with_weights(selected, stored);
   auto extras = std::make_shared<ViewExtras>();
   extras->base = std::make_shared<BaseModel>(hugging_face::open_base_model(
       options.model.empty() ? stored.origin().folder.path() : options.model, runtime));
   extras->mapping = find_mapping(*extras->base, options.mapping);
+  if (!extras->mapping && !extras->base->weights && model_type_of(extras->base->config).empty()) {
+    throw_cannot_run("{} is no model's config: it has no model_type",
+                     printable(extras->base->config_path));
+  }
 
   ModelFacts facts{.config = extras->base->config, .args = read_megatron_args(stored, runtime)};
   const std::optional<Checkpoint> plain = dequantize(selected, facts.config, options.dequantize_to);

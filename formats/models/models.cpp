@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "formats/models/dequantize.hpp"
 #include "formats/models/guess.hpp"
 #include "formats/models/megatron.hpp"
 #include "formats/models/model_view.hpp"
@@ -60,6 +61,7 @@ FrameworkOutput write_for(const Target& target, const std::string& dialect_name,
         "them with --mapping",
         target.name, show_value(base.config.value("model_type", Json())));
   }
+  require_dequantized(model, base.config);
   auto [dialect, correspondence] =
       choose_dialect(*extras.mapping, *framework, dialect_name, {.config = base.config});
   std::vector<Weight> weights;

@@ -22,6 +22,21 @@ void require_shape(const Entry& entry, const NamedTensor& wanted) {
                    quote(entry.key), format_shape(entry.shape), format_shape(wanted.shape));
 }
 
+/// Megatron pads a vocabulary to a multiple of 128 rows for each tensor-parallel rank.
+void warn_of_long_padding(const Entry& entry, const NamedTensor& wanted,
+                          CheckpointBuilder& builder) {
+  constexpr int64_t kUsualPadding = int64_t{128} * 8;
+  for (const size_t dim : wanted.padded_dims) {
+    const int64_t cut = entry.shape[dim] - wanted.shape[dim];
+    if (cut < kUsualPadding) continue;
+    builder.report(make_finding(
+        Code::unverified,
+        {.message = fmt::format("{} has {} rows more than the config says, which are left out as "
+                                "padding; check that the config is this model's",
+                                quote(entry.key), cut)}));
+  }
+}
+
 void require_equal_copies(const Checkpoint& source, std::span<const Entry* const> copies,
                           const Runtime& runtime) {
   for (const Entry* copy : copies.subspan(1)) {
@@ -68,6 +83,7 @@ void transfer(const Checkpoint& source, const Correspondence& correspondence, co
   std::vector<std::string> lost;
   for (size_t i = 0; i < from.size(); ++i) {
     if (fit.found[i].empty()) continue;
+    warn_of_long_padding(*fit.found[i][0], from[i], builder);
     require_equal_copies(source, fit.found[i], runtime);
     if (from[i].stands_alone && !is_all_zeros(source, *fit.found[i][0], runtime)) {
       lost.push_back(fit.found[i][0]->key);

@@ -65,8 +65,8 @@ std::vector<std::string> best_prefixes(std::span<const Weight> weights,
     const std::string_view name = weight.name;
     for (size_t start = 0; start < name.size();
          start = std::min(name.find('.', start), name.size()) + 1) {
-      if (names.contains(name.substr(start)))
-        most = std::max(most, ++counts[name.substr(0, start)]);
+      if (!names.contains(name.substr(start))) continue;
+      most = std::max(most, ++counts[name.substr(0, start)]);
     }
   }
   std::vector<std::string> best;
@@ -74,6 +74,31 @@ std::vector<std::string> best_prefixes(std::span<const Weight> weights,
     if (count == most) best.emplace_back(prefix);
   }
   return best;
+}
+
+/// Those of `others` that belong to the model under `prefix`. Its own `dict` bounds it, since a
+/// head may lie outside the prefix. Where no nesting is known, only the model's `copies` do.
+std::vector<Weight> extras_among(std::span<const Weight* const> others, const std::string& prefix,
+                                 const std::optional<std::string>& dict,
+                                 std::span<const std::string> copies) {
+  const bool has_own_dict = dict && prefix.starts_with(*dict);
+  const std::string container = has_own_dict || !dict ? dict.value_or("") : prefix;
+  const auto belongs = [&](const Weight& weight) {
+    const bool is_in_copy = std::ranges::any_of(copies, [&](const std::string& copy) {
+      return !prefix.starts_with(copy) && weight.name.starts_with(copy);
+    });
+    if (is_in_copy || !weight.name.starts_with(container)) return false;
+    if (!container.empty()) return true;
+    const bool is_counter = weight.entry->shape.empty();
+    return !is_counter && dict_of(*weight.entry).value_or("").empty();
+  };
+  std::vector<Weight> extras;
+  for (const Weight* weight : others) {
+    if (!belongs(*weight)) continue;
+    const size_t cut = weight->name.starts_with(prefix) ? prefix.size() : container.size();
+    extras.push_back({weight->name.substr(cut), weight->entry});
+  }
+  return extras;
 }
 
 }  // namespace
@@ -118,23 +143,7 @@ Fit fit_weights(std::span<const Weight> weights, std::span<const NamedTensor> wa
     if (fit.found[i].empty() && !wanted[i].stands_alone) fit.missing.push_back(wanted[i].names[0]);
   }
 
-  // A head may lie outside the prefix, but not outside the model's dict.
-  const std::optional<std::string> dict = first != nullptr ? dict_of(*first) : std::nullopt;
-  const bool has_own_dict = dict && prefix.starts_with(*dict);
-  const std::string& container = has_own_dict ? *dict : prefix;
-  for (const Weight* weight : others) {
-    const bool is_in_copy = std::ranges::any_of(copies, [&](const std::string& copy) {
-      return !prefix.starts_with(copy) && weight->name.starts_with(copy);
-    });
-    const bool is_in_other_dict =
-        has_own_dict && container.empty() && !dict_of(*weight->entry).value_or("").empty();
-    const bool is_counter = container.empty() && weight->entry->shape.empty();
-    if (!weight->name.starts_with(container) || is_in_copy || is_in_other_dict || is_counter) {
-      continue;
-    }
-    const size_t cut = weight->name.starts_with(prefix) ? prefix.size() : container.size();
-    fit.extra.push_back({weight->name.substr(cut), weight->entry});
-  }
+  if (first != nullptr) fit.extra = extras_among(others, prefix, dict_of(*first), copies);
   return fit;
 }
 

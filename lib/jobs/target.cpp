@@ -160,6 +160,9 @@ bool is_folder_output(std::span<const OutputFile> files) {
 void require_apart(const Checkpoint& source, const Site& site, const std::string& shown) {
   for (size_t origin = 0; origin < source.origins().size(); ++origin) {
     if (overlaps_origin(site, source, origin)) throw_overlap(shown, source.origins()[origin].path);
+    for (const std::string& path : source.origins()[origin].other_sources) {
+      if (!is_s3_url(path) && path_contains(site.target, path)) throw_overlap(shown, path);
+    }
   }
 }
 

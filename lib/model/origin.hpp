@@ -39,6 +39,8 @@ struct Origin {
   std::vector<std::string> index_files;
   /// Those of them that are checkpoints by themselves and hold tensors which are no entries here.
   std::set<std::string> partly_read_files;
+  /// Folders elsewhere that go into an output too, and so must not be replaced by it.
+  std::vector<std::string> other_sources;
   /// Sorts the files beneath `folder` by their relative names. Unset if the origin is one file.
   std::function<FileKind(const std::string& name)> kind_of_file;
   /// Null if all of its records are bare.

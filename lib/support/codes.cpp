@@ -76,6 +76,7 @@ constexpr std::array kCodeRows = {
     warning(Code::unmatched, "unmatched", Level::opening),
     warning(Code::newer_version, "newer-version", Level::opening),
     warning(Code::suspect_callable, "suspect-callable", Level::opening, kDistrust),
+    warning(Code::unverified, "unverified", Level::opening),
     warning(Code::not_portable, "not-portable", Level::metadata,
             "`shardkit convert --to dcp` writes an index that every version opens; a value keeps "
             "its needs unless --exclude leaves it out"),

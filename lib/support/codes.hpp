@@ -32,6 +32,7 @@ enum class Code : std::uint8_t {
   unmatched,
   newer_version,
   suspect_callable,
+  unverified,
   not_portable,
   rank_hole,
   no_data,

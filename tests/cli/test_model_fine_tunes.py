@@ -227,17 +227,68 @@ def test_fused_experts_are_taken_apart(models, tmp_path, name, names, given):
     assert_same(weights(tmp_path / "out"), wanted)
 
 
-def test_a_known_family_keeps_biases_that_its_rules_lack_and_loses_its_tied_head(models, tmp_path):
-    folder = models / "torchtitan-0.4.0-llama3-tied/hf"
-    wanted = weights(folder) | {"model.layers.0.mlp.down_proj.bias": torch.ones(12).bfloat16()}
+def test_a_known_family_has_the_biases_of_its_config_and_loses_its_tied_head(models, tmp_path):
+    folder, bias = models / "torchtitan-0.4.0-llama3-tied/hf", "model.layers.0.mlp.down_proj.bias"
+    wanted = weights(folder) | {bias: torch.ones(12).bfloat16()}
     model = wanted | {HEAD: wanted["model.embed_tokens.weight"]}
-    export(save_dcp({"model": model}, tmp_path / "in"), folder / "config.json", tmp_path / "out")
+    source = save_dcp({"model": model}, tmp_path / "in")
+    biased = write_model(tmp_path / "biased", config_of(folder) | {"mlp_bias": True})
+    export(source, biased, tmp_path / "out")
     assert_same(weights(tmp_path / "out"), wanted)
+    for unbiased in (folder, folder / "config.json"):
+        assert f"no place for model.{bias}" in refusal("inspect", source, "--model", unbiased)
+    assert f"nothing fills {bias}" in refusal("inspect", folder, "--model", tmp_path / "out")
+
+
+def test_names_that_nothing_vouches_for_get_a_warning(base, tmp_path):
+    source = under_dcp(tmp_path / "in")
+    assert "unverified" not in codes(export(source, base, tmp_path / "a")["warnings"])
+    alone = export(source, base / "config.json", tmp_path / "b")
+    assert "taken as they are" in messages(alone, "unverified")
+
+
+def test_a_model_that_is_saved_under_other_names_keeps_those_of_its_training(base, tmp_path):
+    write_model(base, CONFIG, {f"saved.{len(t)}": t for t in random_weights(1).values()})
+    document = export(under_dcp(tmp_path / "in"), base, tmp_path / "out")
+    assert "under other names" in messages(document, "unverified")
+    assert_same(weights(tmp_path / "out"), TRAINED)
+
+
+def test_a_head_outside_the_prefix_of_a_flat_file_is_refused(base, tmp_path):
+    flat = {f"body.{key}": t for key, t in TRAINED.items()} | {"score.weight": torch.ones(2, 4)}
+    source = write_model(tmp_path / "in", CONFIG, flat)
+    assert "no place for score.weight" in refusal("inspect", source, "--model", base)
+
+
+def test_a_tied_copy_that_is_no_head_is_named(base, tmp_path):
+    model = TRAINED | {"decoder.embed.weight": TRAINED[EMBEDDING]}
+    document = export(save_dcp({"model": model}, tmp_path / "in"), base, tmp_path / "out")
+    assert "left out as tied: model.decoder.embed.weight" in messages(document, "dropped")
+    assert_same(weights(tmp_path / "out"), TRAINED)
+
+
+def test_a_head_that_transformers_marks_as_untied_stays(base, tmp_path):
+    model = TRAINED | {HEAD: TRAINED[EMBEDDING] + 1}
+    write_model(base, CONFIG | {"scale_decoder_outputs": False})
+    export(save_dcp({"model": model}, tmp_path / "in"), base, tmp_path / "out")
+    assert_same(weights(tmp_path / "out"), model)
+
+
+@pytest.mark.parametrize("given", ["", "config.json"], ids=["folder", "config"])
+def test_force_does_not_replace_the_model(base, tmp_path, given):
+    command = ["convert", under_dcp(tmp_path / "in"), base, "--to", "hf", "--force"]
+    assert "overlaps the source" in refusal(*command, "--model", base / given)
+
+
+def test_a_file_that_only_has_the_name_of_megatrons_is_not_read(base, tmp_path):
+    source = under_dcp(tmp_path / "in")
+    (source / "common.pt").write_text("notes")
+    assert len(report("inspect", source, "--model", base)["entries"]) == len(TRAINED)
 
 
 @pytest.mark.parametrize(
     "text, reason",
-    [(None, "has no config.json"), ("{", "is no model's config"), ("[]", "is no model's config")],
+    [(None, "has no config.json"), ("{}", "no model_type"), ("{", "is no model's config"), ("[]", "is no model's config")],
 )
 def test_a_model_without_a_sound_config_is_refused(tmp_path, text, reason):
     (tmp_path / "base").mkdir()

@@ -182,6 +182,15 @@ def test_a_missing_file_is_damage_and_no_misfit(models, tmp_path):
         ("megatron-qwen3", {"vocab_size": 500}, "[500, 12]"),
         ("megatron-qwen3", {"tie_word_embeddings": True}, "untie_embeddings"),
         ("megatron-qwen3", {"model_type": "other"}, "--mapping"),
+        ("megatron-qwen3", {"rope_scaling": {"type": "yarn", "factor": 4}}, 'rope_type is "yarn"'),
+        ("megatron-qwen3", {"hidden_act": "gelu"}, "trained with SiLU"),
+        ("megatron-qwen3", {"attention_bias": True}, "no rules for those biases"),
+        ("megatron-gpt-oss", {"rope_parameters": None}, 'trained_rope_type is "yarn"'),
+        ("megatron-gpt-oss", {"rope_scaling": {"factor": 2}}, "rotary_scaling_factor is 32"),
+        ("megatron-gpt-oss", {"sliding_window": 9}, "args.window_size"),
+        ("megatron-mixtral-singleton", {"norm_topk_prob": False}, "moe_router_pre_softmax"),
+        ("megatron-deepseek-v3-te-keys", {"rope_scaling": {"mscale": 0.7}}, "args.mscale"),
+        ("torchtitan-0.4.0-deepseek-v3", {"rope_interleave": False}, "neighbouring rows"),
         # Every shape still fits, and only the saved arguments show that the heads are others.
         (
             "megatron-qwen2",
@@ -260,6 +269,18 @@ def test_arguments_that_the_model_cannot_express_are_refused_by_name(models, tmp
         "no_rope_freq": [0, 1, 0],
         "attn_logit_softcapping": 50.0,
         "squared_relu": True,
+        "softmax_scale": 0.5,
+        "quick_geglu": True,
+        "window_size": (3, 0),
     }.items():
         torch.save({"args": argparse.Namespace(**{name: value})}, source / "common.pt")
         assert name in refusal(*command)
+
+
+def test_more_padding_than_megatron_adds_gets_a_warning(models, tmp_path):
+    case, key = models / "megatron-qwen3", "embedding.word_embeddings.weight"
+    tensors = stored_tensors(case, tmp_path)
+    tensors[key] = tensors[key].repeat(20, 1)
+    source = checkpoints.save(tensors, tmp_path / "in", 2)
+    document = report("convert", source, tmp_path / "out", "--to", "hf", "--model", case / "hf")
+    assert "1221 rows more" in messages(document, "unverified")

@@ -78,3 +78,18 @@ def test_scales_that_the_config_does_not_explain_are_refused(models, tmp_path, s
     config, stored, _ = deepseek_in_fp8(models)
     source = write_model(tmp_path / "in", config | {"quantization_config": settings}, stored)
     assert reason in refusal("convert", source, tmp_path / "out", "--to", "torchtitan")
+
+
+def test_weights_without_their_scales_are_refused(released):
+    source, _ = released
+    assert "without its scales" in refusal(
+        "inspect", source, "--model", source, "--exclude", "*_scale*"
+    )
+
+
+def test_another_kind_of_quantization_is_refused_for_a_framework(models, tmp_path):
+    config, stored, _ = deepseek_in_fp8(models)
+    unscaled = {key: tensor for key, tensor in stored.items() if "_scale" not in key}
+    source = write_model(tmp_path / "in", config, unscaled)
+    reason = refusal("convert", source, tmp_path / "out", "--to", "torchtitan")
+    assert "only block-scaled fp8 and MXFP4" in reason

@@ -15,10 +15,10 @@ namespace shardkit {
 [[nodiscard]] Step open_step_at(const StepLocation& location, const OpenOptions& options,
                                 const Runtime& runtime);
 
-/// A part's index, or why there is none.
 /// Applies the model that the step's options name to the part that has the weights.
 void see_as_model(Step& step, const Runtime& runtime);
 
+/// A part's index, or why there is none.
 struct OpenPart {
   std::shared_ptr<const Checkpoint> stored;    ///< Null if it cannot be read.
   std::shared_ptr<const Checkpoint> selected;  ///< As the step's options show it.
