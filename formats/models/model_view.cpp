@@ -1,6 +1,7 @@
 #include "formats/models/model_view.hpp"
 
 #include <algorithm>
+#include <limits>
 #include <set>
 #include <utility>
 
@@ -60,6 +61,13 @@ struct Candidate {
   Correspondence correspondence;
   Fit fit;
 
+  /// Lower is better. Misfits alone would favour a dialect that has few names, and finds none.
+  [[nodiscard]] std::pair<int64_t, size_t> rank() const {
+    int64_t found = 0;
+    for (const std::vector<const Entry*>& entries : fit.found) found += std::ssize(entries);
+    return {fit.misfits() == 0 ? std::numeric_limits<int64_t>::min() : -found, fit.misfits()};
+  }
+
   [[nodiscard]] bool has_own_names() const {
     return framework == nullptr || framework->keeps_the_rest;
   }
@@ -114,7 +122,7 @@ class ModelViewer {
 
   void consider(Candidate candidate) {
     candidate.fit = fit_weights(weights_, candidate.correspondence.stored);
-    if (!best_ || candidate.fit.misfits() < best_->fit.misfits()) best_ = std::move(candidate);
+    if (!best_ || candidate.rank() < best_->rank()) best_ = std::move(candidate);
   }
 
   void try_own_names(std::span<const NamedTensor> tensors) {

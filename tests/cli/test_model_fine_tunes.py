@@ -283,7 +283,7 @@ def test_force_does_not_replace_the_model(base, tmp_path, given):
 def test_a_file_that_only_has_the_name_of_megatrons_is_not_read(base, tmp_path):
     source = under_dcp(tmp_path / "in")
     (source / "common.pt").write_text("notes")
-    assert len(report("inspect", source, "--model", base)["entries"]) == len(TRAINED)
+    assert len(report("inspect", source, "--model", base)["tensors"]) == len(TRAINED)
 
 
 @pytest.mark.parametrize(

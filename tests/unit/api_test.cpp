@@ -145,7 +145,9 @@ TEST_CASE("convert takes just the formats that are listed as targets") {
     INFO(format.name);
     const std::string error =
         error_of([&] { convert(*source, work / format.name, {.format = format.name}); });
-    if (format.is_target) {
+    if (format.has_dialects) {
+      CHECK(mentions(error, "has no config.json"));
+    } else if (format.is_target) {
       ++targets;
       CHECK(counts_up(work / format.name));
     } else {
