@@ -126,6 +126,7 @@ int Program::run(int argc, char** argv, Team* team) {
   session_.team = team;
   session_.console.silent = !session_.leads();
   session_.resources.cancel = &cancel_flag();
+  session_.resources.memory_bytes = default_memory_bytes();
   Command* command = nullptr;
   try {
     command = parse(argc, argv);

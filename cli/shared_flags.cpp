@@ -56,7 +56,8 @@ void add_resource_flags(Flags& flags, Resources& resources) {
   flags.group("Resources");
   flags.option({"--threads", "N", "Use at most N threads", "one a core, up to 16; 32 for S3"},
                [&](const std::string& text) { resources.threads = to_int(text, 1, kMostThreads); });
-  flags.option({"--memory", "SIZE", "The bound on data buffers; most jobs use far less", "512MiB"},
+  flags.option({"--memory", "SIZE", "The bound on data buffers; most jobs use far less",
+                "512MiB, or a quarter of a cgroup's limit"},
                [&](const std::string& text) { resources.memory_bytes = to_size(text); });
 }
 

@@ -28,7 +28,8 @@ int to_zstd_level(const std::string& text) {
 
 void WriteCommand::add_paths(Flags& flags) {
   flags.argument("SRC", source_, "The step or checkpoint to read; it is never changed");
-  flags.argument("DST", target_, "Where to write; it appears whole or not at all");
+  flags.argument("DST", target_,
+                 "Where to write, on a disk or under s3://; it appears whole or not at all");
 }
 
 void WriteCommand::add_shared_flags(Flags& flags, Session& session) {

@@ -124,9 +124,8 @@ CopyPlan plan_checkpoint(const WriteJob& job) {
     return torch_save::frame_tensor(item.dtype, item.boxes[index].sizes(),
                                     item.entry->traits().quantization, crc);
   };
-  plan.finish = [=, indexed = std::move(indexed)](const CopyResult& result, Writable& files) {
-    files.write_bytes(index_file, 0,
-                      encode_index(indexed, result.stored, zstd_level.has_value(), extras));
+  plan.make_index = [=, indexed = std::move(indexed)](const CopyResult& result) {
+    return encode_index(indexed, result.stored, zstd_level.has_value(), extras);
   };
   return plan;
 }

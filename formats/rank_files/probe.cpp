@@ -3,6 +3,7 @@
 #include "formats/pickle/fingerprint.hpp"
 #include "formats/rank_files/flat_state.hpp"
 #include "formats/torch_save/pre_zip.hpp"
+#include "formats/torch_save/remote.hpp"
 #include "formats/torch_save/sharded.hpp"
 
 namespace shardkit::rank_files {
@@ -41,6 +42,7 @@ bool may_hold_shards(const Store& store, const std::string& path) {
 
 std::optional<Probe> probe_file(const Folder& folder, const std::string& name) {
   try {
+    torch_save::fetch_indexes_ahead(folder, name);
     const std::shared_ptr<const Readable> content = folder.open(name);
     if (!content) return std::nullopt;
     torch_save::Archive archive(content);

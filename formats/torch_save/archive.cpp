@@ -5,6 +5,7 @@
 #include "formats/pickle/access.hpp"
 #include "formats/torch_save/inflate.hpp"
 #include "formats/torch_save/pre_zip.hpp"
+#include "formats/torch_save/remote.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit::torch_save {
@@ -95,8 +96,10 @@ Archive::Archive(const Readable& record) : budget_(0, "") {
   decode_pickle();
 }
 
-Archive::Archive(const std::shared_ptr<const Readable>& file) : content_(file), budget_(0, "") {
-  const std::string head = read_head(*file, kTellingBytes);
+Archive::Archive(const std::shared_ptr<const Readable>& file)
+    : content_(file), index_view_(file->index_view()), budget_(0, "") {
+  const Readable& index = index_view_ ? *index_view_ : *file;
+  const std::string head = read_head(index, kTellingBytes);
   if (is_pre_zip(head)) {
     open_pre_zip();
     return;
@@ -105,9 +108,10 @@ Archive::Archive(const std::shared_ptr<const Readable>& file) : content_(file), 
   if (!head.starts_with(zip::kMagic) && is_tar(head)) {
     throw_cannot_run("it is {}, which is not supported; {}", kTarTitle, kTarAdvice);
   }
-  zip_.open(*file);
+  zip_.open(index);
   refuse_other_zips(zip_);
   decode_pickle();
+  if (index_view_) deduced_offsets_ = locate_storages_at_once(zip_, *file);
   if (has_deflated_members(zip_)) unpack_members();
 }
 

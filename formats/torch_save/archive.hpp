@@ -27,6 +27,9 @@ class Archive {
   /// How many bytes at the file's end are no part of what was saved.
   [[nodiscard]] int64_t trailing_bytes() const { return trailing_bytes_; }
 
+  /// Those of a remote file that were taken from its directory, with its local headers unread.
+  [[nodiscard]] const zip::DataOffsets& deduced_offsets() const { return deduced_offsets_; }
+
   [[nodiscard]] pickle::Value root() const { return decoded_.root; }
   [[nodiscard]] const std::vector<pickle::Value>& globals() const { return decoded_.globals; }
   [[nodiscard]] pickle::Document& document() { return document_; }
@@ -50,6 +53,8 @@ class Archive {
   void unpack_members();
 
   std::shared_ptr<const Readable> content_;
+  std::shared_ptr<const Readable> index_view_;
+  zip::DataOffsets deduced_offsets_;
   /// Where each member's plain data lies in `content_`. It is filled unless the archive is an
   /// uncompressed zip, whose members are located only when they are needed.
   std::optional<std::map<std::string, Checksummed>> located_;

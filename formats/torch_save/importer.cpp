@@ -7,6 +7,7 @@
 #include "formats/pickle/encode.hpp"
 #include "formats/torch_save/absent_data.hpp"
 #include "formats/torch_save/records.hpp"
+#include "formats/torch_save/remote.hpp"
 #include "formats/torch_save/zip_writer.hpp"
 #include "lib/support/crc.hpp"
 #include "lib/text/format.hpp"
@@ -22,6 +23,12 @@ Importer::Importer(CheckpointBuilder& builder, const DataFile& file, int rank)
   if (archive_.content() != file_.content) {
     storages_file_ =
         builder_.add_file({.name = file_.name, .content = archive_.content(), .synthetic = true});
+  }
+  if (!archive_.deduced_offsets().empty()) {
+    builder_.origin().late_checks.push_back(
+        {file_.name, [content = file_.content, offsets = archive_.deduced_offsets()] {
+           check_data_offsets(*content, offsets);
+         }});
   }
   if (archive_.trailing_bytes() > 0) {
     builder_.report(make_finding(
@@ -130,6 +137,8 @@ void Importer::account_for_the_rest() {
   const auto is_left = [&](std::string_view key) { return !taken_storages_.contains(key); };
   std::vector<Checksummed> left = archive_.storages_where(is_left);
   std::ranges::sort(left, {}, [](const Checksummed& storage) { return storage.bytes.length; });
+  const std::shared_ptr<const Readable> cached = archive_.content()->index_view();
+  const Readable& content = cached ? *cached : *archive_.content();
   int64_t bytes_read = 0;
   for (const Checksummed& storage : left) {
     bytes_read += storage.bytes.length;
@@ -137,7 +146,7 @@ void Importer::account_for_the_rest() {
       builder_.origin().partly_read_files.insert(file_.name);
       return;
     }
-    if (storage.crc != 0 && crc_of(archive_.content()->read(storage.bytes)) != storage.crc) {
+    if (storage.crc != 0 && crc_of(content.read(storage.bytes)) != storage.crc) {
       throw_damage(Code::checksum, "bytes {} to {} fail their CRC", storage.bytes.offset,
                    storage.bytes.offset + storage.bytes.length);
     }
@@ -147,6 +156,7 @@ void Importer::account_for_the_rest() {
 bool import_file(CheckpointBuilder& builder, const IndexFile& file, int rank,
                  const std::function<void(Importer&)>& read) {
   builder.origin().make_parser = make_record_parser;
+  fetch_indexes_ahead(builder.origin().folder, file.name);
   return read_index_file(builder, file, [&](const std::shared_ptr<const Readable>& content) {
     std::optional<Importer> importer;
     try {

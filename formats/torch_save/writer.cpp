@@ -41,6 +41,40 @@ ChunkRef only_chunk(const WriteJob& job, const Entry& entry) {
       quote(entry.key), printable(job.source.form_of(entry).foreign_type));
 }
 
+bool is_copied_as_object(const WriteJob& job, const Entry& entry) {
+  return !entry.is_tensor || job.source.form_of(entry).is_foreign();
+}
+
+/// By the position of their entries: the small objects, which are read on all threads since a
+/// remote store makes each read wait. The others are null.
+std::vector<std::unique_ptr<Readable>> read_small_objects(const WriteJob& job) {
+  const std::span<const Entry> entries = job.checkpoint().entries();
+  const Budget& budget = job.source.budget();
+  std::vector<std::unique_ptr<Readable>> records(entries.size());
+  PerWorker<RecordReader> readers(budget.workers);
+  std::vector<ChunkRef> chunks;
+  int64_t room = budget.band_bytes * budget.workers;
+  for (const Entry& entry : entries) {
+    if (!is_copied_as_object(job, entry)) continue;
+    const ChunkRef chunk = only_chunk(job, entry);
+    if (chunk.chunk().record == kNone) continue;
+    const int64_t bytes = job.checkpoint().record(chunk.chunk().record).stored.length;
+    if (bytes > std::min(room, budget.request_bytes / 16)) continue;
+    room -= bytes;
+    chunks.push_back(chunk);
+  }
+  parallel_for(chunks.size(), budget.workers, [&](int worker, size_t i) {
+    RecordReader& reader = readers.get(worker, job.source);
+    std::unique_ptr<Readable> record = read_whole_record(reader, chunks[i]);
+    // One that was unpacked into scratch space would not outlive the reader.
+    if (record->memory() != nullptr) {
+      records[job.checkpoint().position_of(*chunks[i].entry)] = std::move(record);
+    }
+    reader.drop_scratch();
+  });
+  return records;
+}
+
 }  // namespace
 
 CopyPlan plan_torch_file(const WriteJob& job) {
@@ -50,8 +84,9 @@ CopyPlan plan_torch_file(const WriteJob& job) {
   Nest nest(document, job.checkpoint().entries().size());
   RecordReader reader(job.source);
   std::deque<Archive> objects;
+  std::vector<std::unique_ptr<Readable>> small_objects = read_small_objects(job);
   for (const Entry& entry : job.checkpoint().entries()) {
-    if (entry.is_tensor && !job.source.form_of(entry).is_foreign()) {
+    if (!is_copied_as_object(job, entry)) {
       if (is_quantized(entry.dtype)) require_one_scale(job, reader, entry);
       nest.put(entry, archives.tensor(document, entry, whole_box(entry.shape),
                                       {.dtype = job.dtype(entry),
@@ -59,7 +94,9 @@ CopyPlan plan_torch_file(const WriteJob& job) {
       continue;
     }
     const ChunkRef chunk = only_chunk(job, entry);
-    const std::unique_ptr<Readable> record = read_whole_record(reader, chunk);
+    std::unique_ptr<Readable> record =
+        std::move(small_objects[job.checkpoint().position_of(entry)]);
+    if (!record) record = read_whole_record(reader, chunk);
     Archive& object = objects.emplace_back(*record);
     archives.adopt_record(object, chunk);
     nest.put(entry, object.root());

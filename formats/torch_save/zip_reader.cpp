@@ -90,10 +90,17 @@ std::optional<uint32_t> find_descriptor(std::string_view rest) {
 
 }  // namespace
 
+int64_t data_offset_after(std::string_view header, int64_t offset) {
+  if (load_field(header.data(), kSignature) != kLocalSignature) return -1;
+  return offset + kLocalBytes + load_field(header.data(), local_header::kNameBytes) +
+         load_field(header.data(), local_header::kExtraBytes);
+}
+
 void Reader::open(const Readable& bytes) {
   bytes_ = &bytes;
   head_.clear();
   tail_.clear();
+  data_offsets_.clear();
   if (bytes.memory() == nullptr) {
     head_ = read_head(bytes, bytes.size() <= 2 * kEdgeBytes ? bytes.size() : kEdgeBytes);
     if (std::ssize(head_) < bytes.size()) {
@@ -227,12 +234,13 @@ const Member& Reader::get(std::string_view name) const {
 }
 
 Checksummed Reader::locate(const Member& member) {
-  const char* header = view({member.header_offset, kLocalBytes}, spare_).data();
-  const ByteRange data{member.header_offset + kLocalBytes +
-                           load_field(header, local_header::kNameBytes) +
-                           load_field(header, local_header::kExtraBytes),
+  const auto known = data_offsets_.find(member.header_offset);
+  const ByteRange data{known != data_offsets_.end()
+                           ? known->second
+                           : data_offset_after(view({member.header_offset, kLocalBytes}, spare_),
+                                               member.header_offset),
                        member.stored_size};
-  if (load_field(header, kSignature) != kLocalSignature || !range_within(data, directory_offset_)) {
+  if (!range_within(data, directory_offset_)) {
     throw_damage("the zip header of {} is garbled", quote(member.name));
   }
   return {data, member.crc};

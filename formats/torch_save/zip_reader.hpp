@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -19,6 +20,9 @@ struct Member {
   int64_t stored_size = 0;  ///< What it takes in the zip.
   bool is_deflated = false;
 };
+
+/// Where the data of members starts, by where their local headers do.
+using DataOffsets = std::map<int64_t, int64_t>;
 
 /// The Fault of a zip that starts well but has no end record.
 class CutShort : public Fault {
@@ -41,6 +45,10 @@ class Reader {
   /// Where the member's data is, deflated or not, which only its local header tells.
   [[nodiscard]] Checksummed locate(const Member& member);
 
+  /// Gives locate() the offsets of some members' data, so that it need not read their headers.
+  void set_data_offsets(DataOffsets offsets) { data_offsets_ = std::move(offsets); }
+  [[nodiscard]] int64_t directory_offset() const { return directory_offset_; }
+
   /// The member's plain data with its CRC checked, valid until the next call.
   [[nodiscard]] std::string_view read(const Member& member);
 
@@ -61,7 +69,12 @@ class Reader {
   std::string tail_;
   std::string directory_;
   std::string spare_;
+  DataOffsets data_offsets_;
 };
+
+/// Where the data starts that follows `header`, which lies at `offset`. -1 if it is no local
+/// header.
+[[nodiscard]] int64_t data_offset_after(std::string_view header, int64_t offset);
 
 /// A member that was found by walking a zip from its front.
 struct LeadingMember {

@@ -5,8 +5,10 @@
 
 #include <algorithm>
 #include <condition_variable>
+#include <utility>
 
-#include "lib/support/limits.hpp"
+#include "lib/copy/spool.hpp"
+#include "lib/support/gather.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit {
@@ -18,40 +20,12 @@ constexpr int64_t kFrameBytes = kMiB;
 /// Small enough to stay in the page cache, large enough that threads seldom wait for a round.
 constexpr int64_t kRoundBytes = 256 * kMiB;
 
-/// The plain form of a run of slots, in one scratch file.
-class Spool final : public Writable {
- public:
-  Spool(const Runtime& runtime, size_t file_count)
-      : scratch_(*runtime.posix, runtime.scratch_folder), shifts_(file_count) {}
-
-  /// Makes room for `slots`, in place of those before.
-  void hold(std::span<const Slot> slots) {
-    std::vector<ByteRange> held(shifts_.size());
-    for (const Slot& slot : slots) {
-      if (held[slot.file].length == 0) held[slot.file].offset = slot.framed().offset;
-      held[slot.file].length += slot.framed().length;
-    }
-    int64_t size = 0;
-    for (size_t file = 0; file < held.size(); ++file) {
-      shifts_[file] = size - held[file].offset;
-      size += held[file].length;
-    }
-    scratch_.resize(size);
-  }
-
-  void write(uint32_t file, int64_t offset, std::span<const std::string_view> parts) override {
-    scratch_.write(offset + shifts_[file], parts);
-  }
-
-  void read(uint32_t file, int64_t offset, std::span<char> into) const {
-    scratch_.read(offset + shifts_[file], into);
-  }
-
- private:
-  ScratchFile scratch_;
-  /// For each file, what to add to an offset in it to get the offset in the scratch file.
-  std::vector<int64_t> shifts_;
+/// The plain bytes that become one zstd frame.
+struct PlainFrame {
+  size_t slot = 0;
+  ByteRange range;
 };
+using PlainFrames = std::vector<PlainFrame>;
 
 class FrameCompressor {
  public:
@@ -85,9 +59,10 @@ class Turnstile {
   void pass(size_t number, const Step& step) {
     std::unique_lock lock(mutex_);
     turned_.wait(lock, [&] { return next_ == number; });
-    step();
+    // The turn is used up even if the step throws. The next one waits for the lock.
     ++next_;
     turned_.notify_all();
+    step();
   }
 
  private:
@@ -98,63 +73,137 @@ class Turnstile {
 
 class Compression {
  public:
-  Compression(const CopyPlan& plan, const Runtime& runtime, Writable& files)
-      : plan_(plan),
-        runtime_(runtime),
-        files_(files),
+  Compression(Copier& copier, const CopyPlan& plan, const Runtime& runtime, const Streams& streams,
+              int64_t plain_bytes)
+      : copier_(copier),
+        plan_(plan),
+        streams_(streams),
         threads_(compression_threads(*plan.zstd_level, runtime)),
-        file_sizes_(plan.files.size()),
-        stored_(plan.slots.size()) {}
+        progress_(runtime, plain_bytes),
+        spool_(runtime),
+        file_sizes_(plan.files.size()) {}
 
-  void compress(const Spool& spool, size_t first_slot, size_t end_slot) {
-    std::vector<std::pair<size_t, ByteRange>> frames;
-    for (size_t slot = first_slot; slot < end_slot; ++slot) {
+  /// Writes the files from `first` up to `end`, side by side.
+  void write_files(uint32_t first, uint32_t end) {
+    PlainFrames waiting;
+    for (int64_t waiting_bytes = 0; const CopyItem& item : plan_.items) {
+      const PlainFrames frames = frames_of(item, first, end);
+      const int64_t bytes = bytes_of(frames);
+      if (waiting_bytes >= kRoundBytes || waiting_bytes + bytes > streams_.most_scratch_bytes) {
+        run_round(std::exchange(waiting, {}));
+        waiting_bytes = 0;
+      }
+      if (bytes > streams_.most_scratch_bytes) {
+        run_in_slices(frames, ceil_div(bytes, streams_.most_scratch_bytes));
+        continue;
+      }
+      waiting.insert(waiting.end(), frames.begin(), frames.end());
+      waiting_bytes += bytes;
+    }
+    run_round(waiting);
+    for (uint32_t file = first; file < end; ++file) {
+      if (streams_.close) streams_.close(file, file_sizes_[file]);
+    }
+  }
+
+  /// Where the slots of this member's files lie.
+  std::vector<std::pair<size_t, ByteRange>> take_stored() { return std::move(stored_); }
+
+ private:
+  [[nodiscard]] uint32_t file_of(const PlainFrame& frame) const {
+    return plan_.slots[frame.slot].file;
+  }
+
+  static int64_t bytes_of(const PlainFrames& frames) {
+    int64_t bytes = 0;
+    for (const PlainFrame& frame : frames) bytes += frame.range.length;
+    return bytes;
+  }
+
+  [[nodiscard]] PlainFrames frames_of(const CopyItem& item, uint32_t first, uint32_t end) const {
+    PlainFrames frames;
+    for (size_t slot = item.first_slot; slot < item.first_slot + item.slot_count(); ++slot) {
+      if (plan_.slots[slot].file < first || plan_.slots[slot].file >= end) continue;
       const ByteRange plain = plan_.slots[slot].framed();
       for (int64_t done = 0; done < plain.length; done += kFrameBytes) {
-        frames.emplace_back(
-            slot, ByteRange{plain.offset + done, std::min(kFrameBytes, plain.length - done)});
+        frames.push_back({slot, {plain.offset + done, std::min(kFrameBytes, plain.length - done)}});
       }
     }
+    return frames;
+  }
+
+  [[nodiscard]] Portion portion_of(const PlainFrames& frames) const {
+    Portion portion;
+    for (const PlainFrame& frame : frames) {
+      const auto range = portion.try_emplace(file_of(frame), ByteRange{frame.range.offset, 0});
+      range.first->second.length += frame.range.length;
+    }
+    return portion;
+  }
+
+  /// A slot's first frame holds its CRC, so an item that is too large for the scratch space is read
+  /// twice: once for its CRCs, and once to be compressed.
+  void run_in_slices(const PlainFrames& frames, int64_t count) {
+    const Portion whole = portion_of(frames);
+    std::map<int64_t, PlainFrames> slices;
+    for (const PlainFrame& frame : frames) {
+      const ByteRange in_file = whole.at(file_of(frame));
+      const int64_t slice_bytes = ceil_div(in_file.length, count);
+      slices[(frame.range.offset - in_file.offset) / slice_bytes].push_back(frame);
+    }
+    spool_.hold({});
+    for (const auto& [number, slice] : slices) copier_.copy_portion(portion_of(slice), spool_);
+    for (const auto& [number, slice] : slices) run_round(slice);
+  }
+
+  void run_round(const PlainFrames& frames) {
+    const Portion portion = portion_of(frames);
+    spool_.hold(portion);
+    copier_.copy_portion(portion, spool_);
+
     Turnstile turnstile;
     PerWorker<FrameCompressor> compressors(threads_);
     parallel_for(frames.size(), threads_, [&](int worker, size_t number) {
-      const size_t slot = frames[number].first;
-      const uint32_t file = plan_.slots[slot].file;
+      const PlainFrame& frame = frames[number];
       std::string_view packed;
       try {
-        runtime_.check_cancelled();
-        packed =
-            compressors.get(worker, *plan_.zstd_level).compress(spool, file, frames[number].second);
+        packed = compressors.get(worker, *plan_.zstd_level)
+                     .compress(spool_, file_of(frame), frame.range);
+        progress_.advance(frame.range.length);
       } catch (...) {
         // A frame that fails must still take its turn, or the later ones would wait for ever.
         turnstile.pass(number, [] {});
         throw;
       }
       int64_t offset = 0;
-      turnstile.pass(number, [&] { offset = place(slot, std::ssize(packed)); });
-      files_.write_bytes(file, offset, packed);
+      turnstile.pass(number, [&] { offset = place(frame, std::ssize(packed)); });
+      streams_.files.write_bytes(file_of(frame), offset, packed);
     });
   }
 
-  std::vector<ByteRange> take_stored() { return std::move(stored_); }
-
- private:
-  /// Gives a frame of `slot` the next `length` bytes of its file, and returns their offset.
-  int64_t place(size_t slot, int64_t length) {
-    int64_t& file_size = file_sizes_[plan_.slots[slot].file];
-    if (stored_[slot].length == 0) stored_[slot].offset = file_size;
-    stored_[slot].length += length;
-    const int64_t offset = file_size;
-    file_size += length;
-    return offset;
+  /// Gives a frame the next `length` bytes of its file, and returns their offset.
+  int64_t place(const PlainFrame& frame, int64_t length) {
+    const uint32_t file = file_of(frame);
+    const ByteRange range{file_sizes_[file], length};
+    if (streams_.reserve) streams_.reserve(file, range);
+    file_sizes_[file] += length;
+    if (!stored_.empty() && stored_.back().first == frame.slot) {
+      stored_.back().second.length += length;
+    } else {
+      stored_.emplace_back(frame.slot, range);
+    }
+    return range.offset;
   }
 
+  Copier& copier_;
   const CopyPlan& plan_;
-  const Runtime& runtime_;
-  Writable& files_;
+  const Streams& streams_;
   int threads_;
+  ProgressMeter progress_;
+  Spool spool_;
   std::vector<int64_t> file_sizes_;
-  std::vector<ByteRange> stored_;
+  /// A slot that is compressed in slices is there once for each.
+  std::vector<std::pair<size_t, ByteRange>> stored_;
 };
 
 }  // namespace
@@ -177,23 +226,26 @@ int compression_threads(int level, const Resources& resources) {
 }
 
 std::vector<ByteRange> copy_compressed(Copier& copier, const CopyPlan& plan, const Runtime& runtime,
-                                       Writable& files) {
-  Compression compression(plan, runtime, files);
-  Spool spool(runtime, plan.files.size());
-  for (size_t begin = 0, end = 0; begin < plan.items.size(); begin = end) {
-    const size_t first_slot = plan.items[begin].first_slot;
-    size_t end_slot = first_slot;
-    for (int64_t bytes = 0; end < plan.items.size() && bytes < kRoundBytes; ++end) {
-      for (size_t i = 0; i < plan.items[end].slot_count(); ++i) {
-        bytes += plan.slots[end_slot].framed().length;
-        ++end_slot;
-      }
-    }
-    spool.hold(std::span(plan.slots).subspan(first_slot, end_slot - first_slot));
-    copier.copy_items(begin, end, spool);
-    compression.compress(spool, first_slot, end_slot);
+                                       const Streams& streams) {
+  std::vector<int64_t> plain_bytes(plan.files.size());
+  for (const Slot& slot : plan.slots) plain_bytes[slot.file] += slot.framed().length;
+  const TaskRange mine = share_of(plain_bytes, *runtime.team);
+  Compression compression(copier, plan, runtime, streams, mine.bytes);
+  for (size_t first = mine.begin; first < mine.end;) {
+    const size_t end = first + std::min(streams.most_open, mine.end - first);
+    compression.write_files(first, end);
+    first = end;
   }
-  return compression.take_stored();
+
+  std::vector<ByteRange> stored(plan.slots.size());
+  gather(*runtime.team, compression.take_stored(),
+         [&](const std::vector<std::pair<size_t, ByteRange>>& of_member) {
+           for (const auto& [slot, range] : of_member) {
+             if (stored[slot].length == 0) stored[slot].offset = range.offset;
+             stored[slot].length += range.length;
+           }
+         });
+  return stored;
 }
 
 }  // namespace shardkit

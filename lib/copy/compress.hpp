@@ -1,8 +1,10 @@
 #pragma once
 
+#include <limits>
 #include <vector>
 
 #include "lib/copy/copier.hpp"
+#include "lib/support/limits.hpp"
 
 namespace shardkit {
 
@@ -10,12 +12,26 @@ namespace shardkit {
 /// zstd has no such level.
 [[nodiscard]] int compression_threads(int level, const Resources& resources);
 
-/// Carries out a plan that has a zstd level, and returns where each slot came to lie.
+/// Files that are each written from start to end.
+struct Streams {
+  Writable& files;
+  /// How many may be unfinished at once, and how much scratch space their plain bytes may take.
+  size_t most_open = std::numeric_limits<size_t>::max();
+  int64_t most_scratch_bytes = limits::kCheckpointBytes;
+  /// Optional. Called before each write, in the order of the file's bytes.
+  std::function<void(uint32_t file, ByteRange range)> reserve;
+  /// Optional. Called after a file's last write.
+  std::function<void(uint32_t file, int64_t size)> close;
+};
+
+/// Collective. Writes the slots of a plan that has a zstd level, and tells the leader where each
+/// came to lie. Each file is one member's, since its frames have no planned offsets.
 ///
 /// Some items at a time are laid out plain in a scratch file, and then compressed in frames of a
-/// fixed plain size that are written in plan order. So the source is read once whatever the change
-/// of layout, the memory is bounded, and the number of threads changes no byte.
+/// fixed plain size that are written in plan order. So the memory is bounded, and the number of
+/// threads changes no byte.
 [[nodiscard]] std::vector<ByteRange> copy_compressed(Copier& copier, const CopyPlan& plan,
-                                                     const Runtime& runtime, Writable& files);
+                                                     const Runtime& runtime,
+                                                     const Streams& streams);
 
 }  // namespace shardkit

@@ -1,13 +1,10 @@
 #pragma once
 
-#include <mutex>
+#include <optional>
 #include <span>
 
-#include "lib/copy/copy_plan.hpp"
-#include "lib/copy/write_queue.hpp"
-#include "lib/numeric/cast.hpp"
-#include "lib/read/source.hpp"
-#include "lib/support/bytes.hpp"
+#include "lib/copy/byte_copier.hpp"
+#include "lib/copy/tally.hpp"
 
 namespace shardkit {
 
@@ -15,41 +12,34 @@ namespace shardkit {
 /// ranges, so their number changes no byte.
 class Copier {
  public:
-  /// The source has learnt its forms. Both must outlive the copier.
-  Copier(Source& source, const CopyPlan& plan);
+  /// The source has learnt its forms. All three must outlive the copier.
+  Copier(Source& source, const CopyPlan& plan, ProgressMeter& progress);
 
-  /// Collective. Does this member's share of items [begin, end).
-  void copy_items(size_t begin, size_t end, Writable& files);
-
+  /// Collective. Each does this member's share.
+  void copy_items(Writable& files);
   void copy_attachments(Writable& files);
 
-  /// Collective. Gives the leader the CRC of every slot and the losses of every item.
-  void pool_results();
+  /// Fills a portion without the team, but for the frames whose CRCs are not known yet. When it
+  /// completes a slot that began in an earlier portion, it also writes that slot's head. It may be
+  /// filled again only when the CRCs of all its slots are known.
+  void copy_portion(const Portion& portion, Writable& files);
 
-  [[nodiscard]] const std::vector<uint32_t>& crcs() const { return crcs_; }
-  [[nodiscard]] const std::vector<CastLosses>& losses() const { return losses_; }
+  /// Collective. Checks all of the source that the copy has not, and pools the tally.
+  void finish();
+
+  [[nodiscard]] Tally& tally() { return tally_; }
 
  private:
-  class Scatterer;
-
-  void copy_boxes(std::span<const CopyItem> items, Writable& files);
-  void copy_excerpts(std::span<const CopyItem> items, Writable& files);
-  /// Shows each block to `inspect`, if that is set.
-  void copy_range(const Readable& from, ByteRange range, uint32_t file, int64_t offset,
-                  Buffer& buffer, Writable& files,
-                  const std::function<void(std::string_view)>& inspect = {});
-  void copy_attachment(const Attachment& attachment, Buffer& buffer, Writable& files);
-  void queue_frame(const CopyItem& item, size_t index, uint32_t crc, WriteQueue& queue);
-  void frame_the_rest(std::span<const CopyItem> items, Writable& files);
+  void copy_boxes(std::span<const CopyItem* const> items, const Portion* portion, const Team& team,
+                  Writable& files);
+  void frame_the_rest(Writable& files);
 
   Source& source_;
   const CopyPlan& plan_;
-
-  ProgressMeter progress_;
-  CrcLedger ledger_;
-  std::vector<uint32_t> crcs_;
-  std::mutex losses_mutex_;
-  std::vector<CastLosses> losses_;
+  ProgressMeter& progress_;
+  ByteCopier bytes_;
+  Tally tally_;
+  std::optional<PlanIndex> index_;  ///< Made for the first portion.
 };
 
 }  // namespace shardkit

@@ -75,10 +75,12 @@ struct CopyPlan {
   std::vector<Attachment> attachments;
   /// Frames the `index`th box of an item. Unset if the format has no CRCs. Called from any thread.
   std::function<Frame(const CopyItem& item, size_t index, uint32_t crc)> frame;
-  /// Writes what depends on the result, such as an index.
+  /// Writes the planned bytes that depend on the result and are in no frame. Any member of a team
+  /// may call it, once.
   std::function<void(const CopyResult&, Writable&)> finish;
-  /// The file that `finish` writes whole, and whose size is not known before.
+  /// The file whose size is not known before the result is, and what makes its bytes.
   std::optional<uint32_t> index_file;
+  std::function<std::string(const CopyResult&)> make_index;
   /// Compresses each framed slot by itself. A file's slots must then lie end to end, in order.
   std::optional<int> zstd_level;
 
@@ -122,8 +124,13 @@ struct CopyPlan {
     append(file, std::make_shared<MemoryBytes>(std::move(bytes)));
   }
 
+  [[nodiscard]] const CopyItem& item_of(size_t slot) const;
+
   /// Adds each as a file of its own. Throws if a name is taken.
   void add_side_files(std::vector<DataFile> side_files);
 };
+
+/// Where each slot lies with its frame, unless it is compressed.
+[[nodiscard]] std::vector<ByteRange> planned_ranges(const CopyPlan& plan);
 
 }  // namespace shardkit

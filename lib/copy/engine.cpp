@@ -3,8 +3,8 @@
 #include <unistd.h>
 
 #include "lib/copy/compress.hpp"
+#include "lib/copy/part_copy.hpp"
 #include "lib/io/shared_pages.hpp"
-#include "lib/read/scan.hpp"
 #include "lib/support/gather.hpp"
 
 namespace shardkit {
@@ -19,43 +19,60 @@ std::vector<OutputFile> files_to_create(const CopyPlan& plan) {
   return files;
 }
 
-}  // namespace
+int64_t bytes_to_move(const CopyPlan& plan) {
+  int64_t total = 0;
+  for (const CopyItem& item : plan.items) {
+    if (!item.boxes.empty()) total += item.entry->tensor_bytes();
+    for (size_t i = 0; i < item.excerpts.size(); ++i) {
+      total += plan.slots[item.first_slot + i].data.length;
+    }
+  }
+  for (const Attachment& attachment : plan.attachments) total += attachment.content->size();
+  return total;
+}
 
-CopyOutcome run_copy_plan(Source& source, const CopyPlan& plan, const std::string& root,
-                          const std::string& shown_root) {
+CopyOutcome copy_at_offsets(Source& source, const CopyPlan& plan, OutputFiles& files) {
   const Runtime& runtime = source.runtime();
   Team& team = *runtime.team;
-  // The others look at no path until the leader has made it, since NFS remembers a missing name.
-  if (!team.leads()) wait_for_leader(team);
-  OutputFiles files(*runtime.posix, root, shown_root, files_to_create(plan),
-                    planned_bytes(plan.files));
-  if (team.leads()) {
-    files.create(runtime);
-    wait_for_leader(team);
-  }
-
   SharedPageGuard guard(files, sysconf(_SC_PAGESIZE));
   Writable& shared = team.size() > 1 ? static_cast<Writable&>(guard) : files;
-  Copier copier(source, plan);
+  // Compressing takes far longer than copying, so it shows the progress.
+  const Runtime of_copy = plan.zstd_level ? without_progress(runtime) : runtime;
+  ProgressMeter progress(of_copy, bytes_to_move(plan) / team.size());
+  Copier copier(source, plan, progress);
   CopyResult result;
   if (plan.zstd_level) {
-    result.stored = copy_compressed(copier, plan, runtime, shared);
+    result.stored = copy_compressed(copier, plan, runtime, {.files = files});
   } else {
-    copier.copy_items(0, plan.items.size(), shared);
-    for (const Slot& slot : plan.slots) result.stored.push_back(slot.framed());
+    copier.copy_items(shared);
+    result.stored = planned_ranges(plan);
   }
   copier.copy_attachments(shared);
-  verify_rest(source);
+  copier.finish();
 
   // The leader writes the shared pages last, when no other host holds a dirty page.
-  if (team.size() > 1) files.sync(runtime);
-  copier.pool_results();
+  if (team.size() > 1) {
+    files.sync(runtime);
+    wait_for_members(team);
+  }
   guard.hand_over(team);
   if (!team.leads()) return {};
-  result.crcs = copier.crcs();
+  result.crcs = copier.tally().crcs();
   if (plan.finish) plan.finish(result, files);
+  if (plan.index_file) files.write_bytes(*plan.index_file, 0, plan.make_index(result));
   files.sync(runtime);
-  return {.written_bytes = files.total_bytes(), .losses = copier.losses()};
+  return {.written_bytes = files.total_bytes(), .losses = copier.tally().losses()};
+}
+
+}  // namespace
+
+CopyOutcome run_copy_plan(Source& source, const CopyPlan& plan, Sink& sink,
+                          const std::string& folder) {
+  const SinkFiles files = sink.create(folder, files_to_create(plan), planned_bytes(plan.files));
+  if (const auto* local = std::get_if<std::unique_ptr<OutputFiles>>(&files)) {
+    return copy_at_offsets(source, plan, **local);
+  }
+  return copy_in_parts(source, plan, *std::get<std::unique_ptr<PartFiles>>(files));
 }
 
 }  // namespace shardkit

@@ -3,6 +3,7 @@
 #include <string>
 
 #include "lib/copy/copy_plan.hpp"
+#include "lib/io/sink.hpp"
 #include "lib/numeric/cast.hpp"
 #include "lib/read/source.hpp"
 
@@ -13,10 +14,10 @@ struct CopyOutcome {
   std::vector<CastLosses> losses;  ///< By item.
 };
 
-/// Collective. Carries out `plan` at `root`, checks every record of the source, and syncs. Missing
-/// folders are made, so several plans may fill one tree, but none of the plan's files may exist.
-/// The outcome is whole only on the leader. `shown_root` is for messages.
-CopyOutcome run_copy_plan(Source& source, const CopyPlan& plan, const std::string& root,
-                          const std::string& shown_root);
+/// Collective. Carries out `plan` beneath `folder` of the sink, checks every record of the source,
+/// and makes the files durable. Several plans may fill one sink, but none of a plan's files may be
+/// there yet. The outcome is whole only on the leader.
+CopyOutcome run_copy_plan(Source& source, const CopyPlan& plan, Sink& sink,
+                          const std::string& folder);
 
 }  // namespace shardkit

@@ -41,6 +41,24 @@ std::string without_final_slash(std::string path) {
 
 }  // namespace
 
+int64_t total_size(std::span<const std::string_view> parts) {
+  int64_t length = 0;
+  for (const std::string_view part : parts) length += std::ssize(part);
+  return length;
+}
+
+std::vector<std::string_view> cut_out(std::span<const std::string_view> parts, ByteRange range) {
+  std::vector<std::string_view> kept;
+  int64_t offset = 0;
+  for (const std::string_view part : parts) {
+    const int64_t first = std::max(range.offset, offset);
+    const int64_t last = std::min(range.offset + range.length, offset + std::ssize(part));
+    if (first < last) kept.push_back(part.substr(first - offset, last - first));
+    offset += std::ssize(part);
+  }
+  return kept;
+}
+
 OutputFiles::Target::Target(const Posix& posix, const OutputFile& planned, std::string real_path,
                             std::string shown)
     : path(std::move(real_path)),
@@ -94,8 +112,7 @@ void OutputFiles::create(const Runtime& runtime) {
 
 void OutputFiles::write(uint32_t file, int64_t offset, std::span<const std::string_view> parts) {
   Target& target = targets_[file];
-  int64_t length = 0;
-  for (const std::string_view part : parts) length += std::ssize(part);
+  const int64_t length = total_size(parts);
   const int64_t before = target.written_bytes.fetch_add(length);
   target.needs_sync = true;
   target.file.use([&](const File& open) {

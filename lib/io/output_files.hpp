@@ -26,6 +26,11 @@ class Writable {
   }
 };
 
+/// Of `parts` end to end: their length, and those of their bytes that lie in `range`.
+[[nodiscard]] int64_t total_size(std::span<const std::string_view> parts);
+[[nodiscard]] std::vector<std::string_view> cut_out(std::span<const std::string_view> parts,
+                                                    ByteRange range);
+
 struct OutputFile {
   /// Relative to the output's folder; empty if the output is this one file.
   std::string name;
@@ -81,6 +86,10 @@ class OutputFiles final : public Writable {
   /// at a time, and threads that wait inside the kernel slow down the one that is writing.
   bool takes_turns_ = false;
 };
+
+[[nodiscard]] inline bool is_folder_output(std::span<const OutputFile> files) {
+  return files.empty() || !files[0].name.empty();
+}
 
 /// The sizes of `files`, added up.
 [[nodiscard]] int64_t planned_bytes(std::span<const OutputFile> files);

@@ -3,12 +3,17 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
+
+#include "lib/support/cgroup.hpp"
 #include "lib/support/limits.hpp"
 
 namespace shardkit {
 
 bool outgrows_page_cache(int64_t bytes) {
-  static const int64_t memory_bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  static const int64_t installed = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  const int64_t memory_bytes =
+      std::min(installed, cgroup_limits().memory_bytes.value_or(installed));
   // Each byte is cached twice, as read and as written, so a quarter of the memory fills half of it.
   return bytes > memory_bytes / 4;
 }

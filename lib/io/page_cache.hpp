@@ -8,7 +8,7 @@
 
 namespace shardkit {
 
-/// Whether this many bytes, once read and written, would fill half of the machine's memory.
+/// Whether this many bytes, once read and written, would fill half of the memory that it may use.
 [[nodiscard]] bool outgrows_page_cache(int64_t bytes);
 
 /// Drops the pages of a range that was just read, unless it is so short that it may be a header.

@@ -20,9 +20,8 @@ namespace fs = std::filesystem;
 
 std::string resolve_target(const std::string& target) {
   if (is_s3_url(target)) {
-    throw_cannot_run(
-        "cannot write to {}: S3 is read-only for now; write to a local folder and upload it",
-        printable(target));
+    throw_cannot_run("cannot write to {}: only checkpoints go to S3; write to a local file",
+                     printable(target));
   }
   if (target.empty()) throw_cannot_run("the target path is empty");
   std::error_code error;

@@ -10,6 +10,9 @@
 
 namespace shardkit {
 
+/// So many requests at once hide the delay of a remote store.
+constexpr int kRemoteThreads = 32;
+
 /// Bytes that any number of threads can read at any offset.
 class Readable {
  public:
@@ -31,6 +34,12 @@ class Readable {
 
   /// The path that a store was asked for, if these are the bytes of one of its files. Else empty.
   [[nodiscard]] virtual std::string_view path() const { return {}; }
+
+  /// Null unless each read waits for a server. Else the same bytes, for the small reads of an
+  /// index, which the store keeps with their surroundings.
+  [[nodiscard]] virtual std::shared_ptr<const Readable> index_view() const { return nullptr; }
+  /// Whether that view would have to fetch the last bytes.
+  [[nodiscard]] virtual bool is_unfetched() const { return false; }
 
   void require_within(ByteRange range) const;
 

@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "lib/io/local_store.hpp"
+#include "lib/io/s3/s3_sink.hpp"
 #include "lib/io/s3/s3_store.hpp"
+#include "lib/io/sink.hpp"
 
 namespace shardkit {
 namespace {
@@ -51,15 +53,28 @@ std::shared_ptr<const Readable> Folder::open(std::string_view name) const {
 
 bool is_s3_url(std::string_view path) { return path.starts_with("s3://"); }
 
+#ifdef SHARDKIT_WITH_S3
 std::shared_ptr<const Store> store_for(const std::string& path, const Runtime& runtime) {
   if (!is_s3_url(path)) return make_local_store(*runtime.posix);
-#ifdef SHARDKIT_WITH_S3
   return make_s3_store(s3_settings_from_environment(), runtime.cancel);
-#else
-  throw_cannot_run("{}: this build of shardkit has no S3 support; build it with libcurl installed",
-                   path);
-#endif
 }
+
+std::unique_ptr<RemoteSink> remote_sink_for(const std::string& url, const Runtime& runtime) {
+  return make_s3_sink(s3_settings_from_environment(), url, runtime);
+}
+#else
+constexpr const char* kNoS3 =
+    "this build of shardkit has no S3 support; build it with libcurl installed";
+
+std::shared_ptr<const Store> store_for(const std::string& path, const Runtime& runtime) {
+  if (is_s3_url(path)) throw_cannot_run("{}: {}", path, kNoS3);
+  return make_local_store(*runtime.posix);
+}
+
+std::unique_ptr<RemoteSink> remote_sink_for(const std::string& url, const Runtime& /*runtime*/) {
+  throw_cannot_run("{}: {}", url, kNoS3);
+}
+#endif
 
 bool is_safe_path(std::string_view relative) {
   return !relative.empty() && !relative.starts_with('/') &&

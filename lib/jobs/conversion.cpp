@@ -107,10 +107,9 @@ void Conversion::describe(ConvertReport& report) const {
   }
 }
 
-int64_t Conversion::copy(const std::string& root, const std::string& shown_root) {
-  const std::string beneath = folder_.empty() ? "" : "/" + folder_.substr(0, folder_.size() - 1);
+int64_t Conversion::copy(Sink& sink) {
   compare_replicas(*source_, Severity::error).require_no_errors();
-  const CopyOutcome outcome = run_copy_plan(*source_, plan_, root + beneath, shown_root + beneath);
+  const CopyOutcome outcome = run_copy_plan(*source_, plan_, sink, folder_);
   if (!runtime_.team->leads()) return 0;
 
   warn_of_cast_losses(plan_, outcome.losses, warnings_);

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "lib/format/format.hpp"
+#include "lib/io/sink.hpp"
 #include "shardkit/convert.hpp"
 
 namespace shardkit {
@@ -34,8 +35,8 @@ class Conversion {
   /// Adds its keys to the report, and gives it its format and world size if it has none yet.
   void describe(ConvertReport& report) const;
 
-  /// Returns the number of bytes written, on the leader. `root` and `shown_root` are the output's.
-  int64_t copy(const std::string& root, const std::string& shown_root);
+  /// Returns the number of bytes written, on the leader.
+  int64_t copy(Sink& sink);
 
   /// The warnings since the last call.
   [[nodiscard]] Findings take_warnings() { return std::exchange(warnings_, {}); }

@@ -70,10 +70,6 @@ const Format& choose_target_format(const Checkpoint& source, const ConvertOption
       throw_cannot_run("only {} can be compressed",
                        formats_that(&WriteTraits::can_compress, &FormatTraits::title));
     }
-    if (runtime.team->size() > 1) {
-      throw_cannot_run(
-          "--compress does not work under MPI, since compressed records have no planned offsets");
-    }
     // This throws on a bad level or too little memory, which should be known before the work.
     static_cast<void>(compression_threads(*options.zstd_level, runtime));
   }

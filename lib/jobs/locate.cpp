@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include "lib/format/registry.hpp"
+#include "lib/io/sink.hpp"
 #include "lib/jobs/steps/pointer.hpp"
 #include "lib/text/format.hpp"
 
@@ -71,7 +72,7 @@ Location locate_file(const std::shared_ptr<const Store>& store, const std::strin
 }
 
 bool holds_checkpoint(const Folder& folder, int levels_left) {
-  if (format_of_folder(folder) != nullptr) return true;
+  if (format_of_folder(folder) != nullptr || folder.has_file(kLeaseName)) return true;
   return std::ranges::any_of(folder.listing(), [&](const FileInfo& item) {
     if (item.name.starts_with('.')) return false;
     if (!item.is_folder) return registry().first_with_role(item.name, FileRole::whole) != nullptr;

@@ -1,124 +1,32 @@
 #include "lib/jobs/output.hpp"
 
-#include <algorithm>
-#include <filesystem>
-
 #include "lib/format/registry.hpp"
-#include "lib/io/inputs.hpp"
-#include "lib/io/paths.hpp"
-#include "lib/jobs/source_modes.hpp"
-#include "lib/jobs/target.hpp"
-#include "lib/support/gather.hpp"
-#include "lib/text/format.hpp"
+#include "lib/jobs/local_output.hpp"
+#include "lib/jobs/remote_output.hpp"
 
 namespace shardkit {
-namespace {
 
-namespace fs = std::filesystem;
+std::unique_ptr<Output> make_output(std::string target, bool force, Runtime runtime) {
+  if (is_s3_url(target)) {
+    return std::make_unique<RemoteOutput>(std::move(target), force, std::move(runtime));
+  }
+  return std::make_unique<LocalOutput>(std::move(target), force, std::move(runtime));
+}
 
-/// The files directly in `root` by which a reader would take it for a checkpoint, indexes last.
-std::vector<std::string> names_to_publish_last(std::span<const OutputFile> files,
-                                               const std::string& root) {
+std::array<std::vector<std::string>, 2> names_to_publish_last(
+    std::span<const OutputFile> files, const std::function<bool(const std::string&)>& was_written) {
   std::vector<std::string> names;
   std::vector<std::string> indexes;
   for (const OutputFile& file : files) {
-    if (file.name.find('/') != std::string::npos) continue;
-    // A file that had no size in the plan and has one now was made from the result of the copy.
-    const bool was_written_last = file.size == 0 && !fs::is_empty(root + "/" + file.name);
-    if (was_written_last || registry().first_with_role(file.name, FileRole::index) != nullptr) {
+    const std::string name = name_of(file.name);
+    if (registry().first_with_role(name, FileRole::index) != nullptr ||
+        (file.size == 0 && was_written(file.name))) {
       indexes.push_back(file.name);
-    } else if (registry().first_with_role(file.name, FileRole::whole) != nullptr) {
+    } else if (registry().first_with_role(name, FileRole::whole) != nullptr) {
       names.push_back(file.name);
     }
   }
-  names.insert(names.end(), indexes.begin(), indexes.end());
-  return names;
-}
-
-}  // namespace
-
-Output::Output(std::string shown, bool force, Runtime runtime)
-    : shown_(std::move(shown)), force_(force), runtime_(std::move(runtime)) {
-  // Only the leader looks at the target before it is staged. An NFS client remembers that a name
-  // was missing, and would go on saying so after the leader has made it.
-  if (runtime_.team->leads()) site_ = choose_site(*runtime_.posix, resolve_target(shown_));
-}
-
-void Output::add_source(const Checkpoint& source) {
-  if (!runtime_.team->leads()) return;
-  require_apart(source, site_, shown_);
-  limit_modes_by(source, mode_limits_);
-}
-
-void Output::add_source_folder(const std::string& path) {
-  if (!runtime_.team->leads() || is_s3_url(path)) return;
-  require_apart(path, site_, shown_);
-  note_input(path);
-  mode_limits_.add_data_folder(path);
-}
-
-void Output::add_enclosing_folder(const std::string& path) {
-  if (runtime_.team->leads() && !is_s3_url(path)) mode_limits_.add_data_folder(path);
-}
-
-void Output::add_copy(const std::string& name, const std::string& path, const std::string& folder) {
-  if (runtime_.team->leads() && !is_s3_url(path)) mode_limits_.add_copy(name, path, folder);
-}
-
-void Output::stage(Findings& warnings) {
-  Team& team = *runtime_.team;
-  std::string run_name;
-  if (team.leads()) {
-    require_usable(*runtime_.posix, site_, /*replaces=*/false);
-    staging_.emplace(*runtime_.posix, site_);
-    run_name = name_of(staging_->folder());
-    warn_of_leftovers(warnings);
-  }
-  run_name = broadcast(team, run_name);
-  const bool fills_in_place = broadcast(team, site_.fills_in_place);
-  // The leader's choice holds for all, but each host may mount the target at a path of its own.
-  if (!team.leads()) site_ = make_site(resolve_target(shown_), fills_in_place);
-  runtime_.scratch_folder = site_.staging + "/" + run_name;
-}
-
-void Output::warn_of_leftovers(Findings& warnings) const {
-  // Nobody should be told to remove what this job reads.
-  if (fs::exists(site_.backup) && !holds_input(site_.backup)) {
-    warnings.add(make_finding(
-        Code::backup,
-        {.message = fmt::format(
-             "a run that died left an earlier output at {}; remove it if it is not needed",
-             printable(site_.backup))}));
-  }
-  for (const std::string& path : staging_->leftovers()) {
-    if (holds_input(path)) continue;
-    warnings.add(make_finding(
-        Code::backup,
-        {.message = fmt::format("another run left {}; remove it once no run on any host uses it",
-                                printable(path))}));
-  }
-}
-
-void Output::require_room_for(std::span<const OutputFile> files) const {
-  if (!runtime_.team->leads()) return;
-  require_usable(*runtime_.posix, site_, must_replace(site_.target, shown_, files, force_));
-  if (!staging_) return;
-  const bool has_subfolders = std::any_of(files.begin(), files.end(), [](const OutputFile& file) {
-    return file.name.find('/') != std::string::npos;
-  });
-  staging_->rehearse(site_.fills_in_place ? has_subfolders : is_folder_output(files));
-}
-
-std::string Output::root() const { return Staging::output_in(runtime_.scratch_folder); }
-
-void Output::commit(std::span<const OutputFile> files) {
-  runtime_.check_cancelled();
-  // The target is judged again, since it may have changed during a long copy.
-  const bool replaces = must_replace(site_.target, shown_, files, force_);
-  mode_limits_.apply(root(), /*keeps_top_mode=*/path_exists(site_.target));
-  std::vector<std::string> last;
-  if (site_.fills_in_place) last = names_to_publish_last(files, root());
-  staging_->commit(replaces, last);
+  return {std::move(names), std::move(indexes)};
 }
 
 }  // namespace shardkit

@@ -23,26 +23,30 @@ void placing_damage(const Step& step, const Part& part, const std::function<void
 
 StepWriter::StepWriter(const Step& step, const std::string& target, const ConvertOptions& options,
                        const Runtime& runtime)
-    : step_(step), options_(options), output_(target, options.force, runtime), fate_(step) {}
+    : step_(step),
+      options_(options),
+      target_(target),
+      output_(make_output(target, options.force, runtime)),
+      fate_(step) {}
 
 void StepWriter::put_beneath_pointer(std::string name) {
   pointer_file_ = std::move(name);
   step_prefix_ = name_of(step_.path) + "/";
-  output_.add_enclosing_folder(parent_of(step_.path));
+  output_->add_enclosing_folder(parent_of(step_.path));
 }
 
 void StepWriter::add(const Part& part, std::shared_ptr<const Checkpoint> checkpoint,
                      const std::string& folder, ConvertOptions options) {
   placing_damage(step_, part, [&] {
     conversions_.emplace_back(checkpoint, step_prefix_ + folder, std::move(options),
-                              output_.runtime());
+                              output_->runtime());
   });
   parts_.push_back(&part);
-  output_.add_source(*checkpoint);
+  output_->add_source(*checkpoint);
   // A folder between the step's and the part's may be what keeps others out.
   for (std::string above = parent_of(folder.empty() ? folder : part.prefix); above != ".";
        above = parent_of(above)) {
-    output_.add_source_folder(step_.folder.path_of(above));
+    output_->add_source_folder(step_.folder.path_of(above));
   }
 }
 
@@ -52,7 +56,7 @@ void StepWriter::add_new_files(std::vector<DataFile> files) {
 
 void StepWriter::copy_the_rest(std::function<bool(const StepFile&)> wanted) {
   is_wanted_in_rest_ = std::move(wanted);
-  output_.add_source_folder(step_.path);
+  output_->add_source_folder(step_.path);
 }
 
 void StepWriter::warn(const Findings& warnings) {
@@ -64,7 +68,7 @@ void StepWriter::warn(const Findings& warnings) {
 
 ConvertReport StepWriter::write() && {
   Findings warnings;
-  if (!options_.dry_run) output_.stage(warnings);
+  if (!options_.dry_run) output_->stage(warnings);
   for (size_t i = 0; i < conversions_.size(); ++i) {
     Conversion& conversion = conversions_[i];
     placing_damage(step_, *parts_[i], [&] { conversion.make_plan(); });
@@ -77,12 +81,12 @@ ConvertReport StepWriter::write() && {
   if (report_.format.empty()) report_.format = step_.parts[0].format;
   fate_.warn_of_the_rest(warnings);
   // A target that may not be replaced is refused now, and not only after a long copy.
-  output_.require_room_for(files_);
+  output_->require_room_for(files_);
   pass_on_warnings_of_parts();
   warn(warnings);
 
   warn(fate_.check_copied_parts(
-      options_.dry_run ? ValidationLevel::metadata : ValidationLevel::deep, output_.runtime()));
+      options_.dry_run ? ValidationLevel::metadata : ValidationLevel::deep, output_->runtime()));
   if (!options_.dry_run) copy_and_commit();
   return std::move(report_);
 }
@@ -109,16 +113,15 @@ void StepWriter::list_files(const CopyPlan& plan, const std::string& folder) {
     const OutputFile& file = plan.files[attachment.file];
     const std::string path(attachment.content->path());
     if (!path.empty() && !file.name.empty()) {
-      output_.add_copy(folder + file.name, path, step_.folder.path());
+      output_->add_copy(folder + file.name, path, step_.folder.path());
     }
   }
   for (uint32_t number = 0; number < plan.files.size(); ++number) {
     const OutputFile& file = plan.files[number];
     files_.push_back({.name = folder + file.name, .size = file.size});
-    report_.files.push_back(
-        {.name = file.name.empty() ? name_of(output_.shown()) : folder + file.name,
-         .planned_bytes = file.size,
-         .written_last = plan.index_file == number});
+    report_.files.push_back({.name = file.name.empty() ? name_of(target_) : folder + file.name,
+                             .planned_bytes = file.size,
+                             .written_last = plan.index_file == number});
   }
 }
 
@@ -142,20 +145,18 @@ void StepWriter::pass_on_warnings_of_parts() {
 
 void StepWriter::copy_and_commit() {
   for (size_t i = 0; i < conversions_.size(); ++i) {
-    placing_damage(step_, *parts_[i], [&] {
-      report_.written_bytes += conversions_[i].copy(output_.root(), output_.shown());
-    });
+    placing_damage(step_, *parts_[i],
+                   [&] { report_.written_bytes += conversions_[i].copy(*output_); });
   }
   if (!rest_.files.empty()) {
     const Checkpoint nothing =
         CheckpointBuilder({.path = step_.path, .folder = step_.folder}).finish();
-    Source source(nothing, output_.runtime());
-    report_.written_bytes +=
-        run_copy_plan(source, rest_, output_.root(), output_.shown()).written_bytes;
+    Source source(nothing, output_->runtime());
+    report_.written_bytes += run_copy_plan(source, rest_, *output_, /*folder=*/"").written_bytes;
   }
-  if (!output_.runtime().team->leads()) return;
+  if (!output_->runtime().team->leads()) return;
   pass_on_warnings_of_parts();
-  output_.commit(files_);
+  output_->commit(files_);
 }
 
 ConvertReport explaining_failures(const Step& step, const std::function<ConvertReport()>& work) {

@@ -43,7 +43,8 @@ class StepWriter {
 
   const Step& step_;
   const ConvertOptions& options_;
-  Output output_;
+  std::string target_;
+  std::unique_ptr<Output> output_;
   StepFate fate_;
   std::string pointer_file_;
   std::string step_prefix_;  ///< Where the step lies in the output: nothing, or a name and a slash.

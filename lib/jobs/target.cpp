@@ -104,17 +104,6 @@ void require_only_checkpoint(const std::string& target, const std::string& shown
   }
 }
 
-/// An empty file counts too, since nothing is lost with it.
-bool looks_like_checkpoint(const std::string& file) {
-  const std::shared_ptr<const Readable> content = make_local_store(system_posix())->open(file);
-  if (!content) return false;
-  const std::string head = read_head(*content, Format::kHeadSize);
-  const auto& formats = registry().formats;
-  return head.empty() || std::any_of(formats.begin(), formats.end(), [&](const auto& format) {
-           return format->starts_like_output(head);
-         });
-}
-
 bool overlaps_path(const Site& site, const std::string& source) {
   return path_contains(source, site.target) || path_contains(site.target, source) ||
          path_contains(source, site.staging);
@@ -153,8 +142,12 @@ std::vector<std::string> own_file_names(const Checkpoint& source, size_t origin)
   return names;
 }
 
-bool is_folder_output(std::span<const OutputFile> files) {
-  return files.empty() || !files[0].name.empty();
+void require_checkpoint_file(const Store& store, const std::string& path,
+                             const std::string& shown) {
+  const std::optional<std::string> head = store.glance(path, Format::kHeadSize);
+  const auto wrote_it = [&](const auto& format) { return format->starts_like_output(*head); };
+  if (head && (head->empty() || std::ranges::any_of(registry().formats, wrote_it))) return;
+  throw_cannot_run("{} is no checkpoint; --force replaces only checkpoints", printable(shown));
 }
 
 void require_apart(const Checkpoint& source, const Site& site, const std::string& shown) {
@@ -188,8 +181,8 @@ bool must_replace(const std::string& target, const std::string& shown,
   if (!force) throw_cannot_run("{} exists; pass --force to replace it", printable(shown));
   if (writes_folder) {
     require_only_checkpoint(target, shown, files);
-  } else if (!looks_like_checkpoint(target)) {
-    throw_cannot_run("{} is no checkpoint; --force replaces only checkpoints", printable(shown));
+  } else {
+    require_checkpoint_file(*make_local_store(system_posix()), target, shown);
   }
   return true;
 }

@@ -25,6 +25,12 @@ enum class FileKind : std::uint8_t {
   other_weights,  ///< Another copy of the model, which a rewrite leaves out with a warning.
 };
 
+/// A check of something that a reader took on trust, to save requests.
+struct LateCheck {
+  std::string file;
+  std::function<void()> run;  ///< Throws Fault.
+};
+
 /// A folder or file, in one format, that entries were read from.
 struct Origin {
   std::string path;  ///< Of the folder, or of the one file.
@@ -39,6 +45,8 @@ struct Origin {
   std::vector<std::string> index_files;
   /// Those of them that are checkpoints by themselves and hold tensors which are no entries here.
   std::set<std::string> partly_read_files;
+  /// A validation runs them from the default level on.
+  std::vector<LateCheck> late_checks;
   /// Folders elsewhere that go into an output too, and so must not be replaced by it.
   std::vector<std::string> other_sources;
   /// Sorts the files beneath `folder` by their relative names. Unset if the origin is one file.

@@ -20,7 +20,6 @@ Budget make_budget(const Checkpoint& checkpoint, const Resources& resources) {
   // A worker holds a band, the records read ahead for it, and the band's cast and repacked forms.
   // The fifth share covers its small buffers and its queue of writes.
   constexpr int64_t kBuffersPerWorker = 5;
-  constexpr int kRemoteThreads = 32;
   const bool remote = checkpoint.is_remote();
   const int64_t least_share = least_memory(checkpoint);
 

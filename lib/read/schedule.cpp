@@ -115,15 +115,14 @@ int64_t total_bytes(std::span<const WalkItem> items) {
   return total;
 }
 
-Schedule make_schedule(const Source& source, std::span<const WalkItem> items) {
+Schedule make_schedule(const Source& source, std::span<const WalkItem> items, const Team& team) {
   // Enough tasks to share out evenly, each long enough to be worth its record headers.
   constexpr int64_t kTasksPerWorker = 16;
   constexpr int64_t kMostTasks = 1 << 16;
   constexpr int64_t kUsualTaskBytes = 32 * kMiB;
   const Budget& budget = source.budget();
   const int64_t total = total_bytes(items);
-  const int64_t even_share =
-      total / (kTasksPerWorker * budget.workers * source.runtime().team->size());
+  const int64_t even_share = total / (kTasksPerWorker * budget.workers * team.size());
   const int64_t least_task_bytes = std::max(total / kMostTasks, budget.tile_bytes);
   const int64_t task_bytes = std::max(std::min(even_share, kUsualTaskBytes), least_task_bytes);
 
@@ -146,14 +145,15 @@ Schedule make_schedule(const Source& source, std::span<const WalkItem> items) {
       if (bytes > 0) schedule.regions.push_back({index, std::move(box)});
     };
     const int64_t elements = std::max(task_bytes, cutting.tile_bytes) / cutting.width;
-    if (item.in_order || item.region) {
+    const bool is_compressed = source.checkpoint().is_compressed(entry);
+    if (item.in_order || (item.region && is_compressed)) {
       add(region_of(item));
-    } else if (source.checkpoint().is_compressed(entry)) {
+    } else if (is_compressed) {
       // A compressed record can be read only from its start, so no two tasks may share a record.
       for_each_uncut_slab(entry.shape, elements, entry.boxes(), add);
     } else if (cutting.transposed) {
       for_each_block(region_of(item), elements, cutting.source_strides, add);
-    } else if (has_slab_targets(item, cutting.tile_bytes)) {
+    } else if (!item.region && has_slab_targets(item, cutting.tile_bytes)) {
       for_each_band_by_turns(item, elements, [&](Box band) {
         add(std::move(band));
         if (pending_bytes >= least_task_bytes) end_task();

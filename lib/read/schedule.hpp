@@ -33,7 +33,8 @@ struct Schedule {
   std::vector<int64_t> task_bytes;
 };
 
-[[nodiscard]] Schedule make_schedule(const Source& source, std::span<const WalkItem> items);
+[[nodiscard]] Schedule make_schedule(const Source& source, std::span<const WalkItem> items,
+                                     const Team& team);
 
 /// The bytes of the items' regions.
 [[nodiscard]] int64_t total_bytes(std::span<const WalkItem> items);

@@ -46,10 +46,14 @@ void Source::count_users() {
     });
   }
   for (const Entry* input : checkpoint_.inputs_of(checkpoint_.entries())) {
-    for_each_copy(*input, [&](ChunkRef ref) {
-      if (ref.chunk().record != kNone) users_[ref.chunk().record] = 2;
-    });
+    expect_overlapping_reads(*input);
   }
+}
+
+void Source::expect_overlapping_reads(const Entry& entry) {
+  for_each_copy(entry, [&](ChunkRef ref) {
+    if (ref.chunk().record != kNone) users_[ref.chunk().record] = 2;
+  });
 }
 
 void Source::expect_shared_compressed_records() {

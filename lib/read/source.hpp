@@ -67,6 +67,10 @@ class Source {
   /// because it holds an input of a computed record.
   [[nodiscard]] bool is_shared(uint32_t record) const { return users_[record] > 1; }
 
+  /// Takes the entry's records for shared. Call it before any of them is read, and while no thread
+  /// reads.
+  void expect_overlapping_reads(const Entry& entry);
+
   /// How many bytes of a stored record computations have asked for.
   [[nodiscard]] int64_t input_bytes(uint32_t record) const { return input_bytes_[record]; }
   void note_input_bytes(uint32_t record, int64_t bytes) { input_bytes_[record] += bytes; }

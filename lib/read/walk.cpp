@@ -93,8 +93,13 @@ int64_t walk_bytes(const Source& source, std::span<const WalkItem> items) {
 
 void walk_tensors(Source& source, std::span<const WalkItem> items, const TileConsumer& consumer,
                   ProgressMeter& progress) {
-  const Schedule schedule = make_schedule(source, items);
-  const TaskRange mine = share_of(schedule.task_bytes, *source.runtime().team);
+  walk_tensors(source, items, consumer, progress, *source.runtime().team);
+}
+
+void walk_tensors(Source& source, std::span<const WalkItem> items, const TileConsumer& consumer,
+                  ProgressMeter& progress, const Team& team) {
+  const Schedule schedule = make_schedule(source, items, team);
+  const TaskRange mine = share_of(schedule.task_bytes, team);
   PerWorker<Walker> walkers(source.budget().workers);
   parallel_for(mine.end - mine.begin, source.budget().workers, [&](int worker, size_t task) {
     Walker& walker = walkers.get(worker, source, worker, items, schedule, consumer, progress);

@@ -47,6 +47,10 @@ struct TileConsumer {
 void walk_tensors(Source& source, std::span<const WalkItem> items, const TileConsumer& consumer,
                   ProgressMeter& progress);
 
+/// The same, shared out among another team than the runtime's.
+void walk_tensors(Source& source, std::span<const WalkItem> items, const TileConsumer& consumer,
+                  ProgressMeter& progress, const Team& team);
+
 /// What walk_tensors() will report to its meter.
 [[nodiscard]] int64_t walk_bytes(const Source& source, std::span<const WalkItem> items);
 

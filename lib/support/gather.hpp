@@ -118,4 +118,9 @@ template <class T>
 /// Collective. Returns once the leader has come this far.
 inline void wait_for_leader(Team& team) { team.broadcast("ready"); }
 
+/// Collective. Returns on the leader once every member has come this far.
+inline void wait_for_members(Team& team) {
+  team.collect("ready", [](std::string_view /*message*/) {});
+}
+
 }  // namespace shardkit

@@ -9,6 +9,9 @@
 #include <thread>
 #include <vector>
 
+#include "lib/support/cgroup.hpp"
+#include "lib/support/limits.hpp"
+
 namespace shardkit {
 
 namespace {
@@ -43,7 +46,15 @@ int thread_count(const Resources& resources) {
   const int cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0
                         ? CPU_COUNT(&allowed)
                         : static_cast<int>(std::thread::hardware_concurrency());
-  return std::clamp(cores, 1, kMostUseful);
+  return std::clamp(std::min(cores, cgroup_limits().cores.value_or(cores)), 1, kMostUseful);
+}
+
+std::int64_t default_memory_bytes() {
+  constexpr int64_t kLeastBytes = 8 * kMiB;
+  const int64_t usual = Resources().memory_bytes;
+  const std::optional<int64_t> limit = cgroup_limits().memory_bytes;
+  // The index, the dirty pages of the output and other processes count against the limit too.
+  return limit ? std::clamp(*limit / 4, kLeastBytes, usual) : usual;
 }
 
 void parallel_for(size_t count, int workers, const std::function<void(int, size_t)>& work) {

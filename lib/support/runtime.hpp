@@ -34,6 +34,12 @@ struct Runtime : Resources {
   return {resources, team != nullptr ? team : &solo_team()};
 }
 
+/// For a pass whose progress another one shows.
+[[nodiscard]] inline Runtime without_progress(Runtime runtime) {
+  runtime.progress = nullptr;
+  return runtime;
+}
+
 /// Resources::threads; or else the cores that this process may use, up to the number that a copy
 /// can keep busy.
 [[nodiscard]] int thread_count(const Resources& resources);

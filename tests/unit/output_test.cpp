@@ -1,5 +1,5 @@
 /// Where an output is built and how it is published, on file systems that the tests pretend.
-#include "lib/jobs/output.hpp"
+#include "lib/jobs/local_output.hpp"
 
 #include <doctest/doctest.h>
 #include <fcntl.h>
@@ -206,7 +206,7 @@ void write_step(const std::string& source_folder, const std::string& target,
       {"actor/model", {"a", "b"}}, {"", {"state.json", "logs/x/y"}},
       {"actor/model", {"c"}},      {"actor/rng.pt", {""}},
       {"actor", {"secret"}},       {"empty", {}}};
-  Output output(target, /*force=*/true, runtime);
+  LocalOutput output(target, /*force=*/true, runtime);
   output.add_source_folder(source_folder);
   output.add_copy("actor/secret", source_folder + "/actor/secret", source_folder);
   Findings warnings;
@@ -221,7 +221,7 @@ void write_step(const std::string& source_folder, const std::string& target,
       all_files.push_back({.name = path});
     }
     Source source(nothing, output.runtime());
-    run_copy_plan(source, plan, output.root() + "/" + subfolder, target + "/" + subfolder);
+    run_copy_plan(source, plan, output, subfolder.empty() ? "" : subfolder + "/");
   }
   if (runtime.team->leads()) output.commit(all_files);
 }

@@ -24,4 +24,7 @@ struct Resources {
   std::function<void(const Finding& warning)> warn = {};
 };
 
+/// The usual Resources::memory_bytes, or less where the process's control group allows little.
+[[nodiscard]] std::int64_t default_memory_bytes();
+
 }  // namespace shardkit

@@ -1,217 +1,177 @@
 #include "lib/io/s3/client.hpp"
 
-#include <curl/curl.h>
+#include <algorithm>
+#include <array>
+#include <utility>
 
-#include <chrono>
-#include <cstring>
-#include <pugixml.hpp>
-#include <random>
-#include <thread>
-
-#include "lib/support/limits.hpp"
+#include "lib/io/s3/retries.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit {
-
-struct S3Client::Attempt {
-  const S3Request& request;
-  const std::atomic<bool>* cancel;
-  CURL* curl = nullptr;
-  CURLcode result = CURLE_OK;
-  S3Reply reply;
-  size_t received = 0;
-  std::string bucket_region;
-
-  [[nodiscard]] bool cancelled() const { return cancel != nullptr && cancel->load(); }
-
-  [[nodiscard]] bool succeeded() const {
-    if (result != CURLE_OK) return false;
-    if (!request.into.empty()) return gets_range() && received == request.into.size();
-    return reply.status == http::kOk || (request.head_only && reply.status == http::kNotFound);
-  }
-
-  /// Whether the reply's body is the range that was asked for. A server may answer a range that is
-  /// the whole object with a plain 200.
-  [[nodiscard]] bool gets_range() const {
-    return !request.into.empty() && (reply.status == http::kPartialContent ||
-                                     (reply.status == http::kOk && request.offset == 0));
-  }
-
-  [[nodiscard]] bool worth_repeating() const {
-    switch (result) {
-      case CURLE_OK:
-        // A reply that holds the range can only have failed by being too short.
-        return reply.status >= http::kFirstServerError || reply.status == http::kTooManyRequests ||
-               reply.status == http::kRequestTimeout || gets_range();
-      case CURLE_COULDNT_CONNECT:
-      case CURLE_COULDNT_RESOLVE_HOST:
-      case CURLE_OPERATION_TIMEDOUT:
-      case CURLE_PARTIAL_FILE:
-      case CURLE_GOT_NOTHING:
-      case CURLE_SEND_ERROR:
-      case CURLE_RECV_ERROR:
-      case CURLE_SSL_CONNECT_ERROR:
-      case CURLE_WEIRD_SERVER_REPLY: return true;
-      default: return false;
-    }
-  }
-
-  /// Returning 0 makes curl stop with CURLE_WRITE_ERROR.
-  static size_t on_data(char* data, size_t /*one*/, size_t count, void* self) {
-    constexpr size_t kLargestListing = 64 * kMiB;
-    Attempt& attempt = *static_cast<Attempt*>(self);
-    curl_easy_getinfo(attempt.curl, CURLINFO_RESPONSE_CODE, &attempt.reply.status);
-    if (!attempt.gets_range()) {
-      if (attempt.reply.body.size() > kLargestListing ||
-          (!attempt.request.into.empty() && attempt.reply.status == http::kOk)) {
-        return 0;
-      }
-      attempt.reply.body.append(data, count);
-    } else {
-      if (count > attempt.request.into.size() - attempt.received) return 0;
-      std::memcpy(attempt.request.into.data() + attempt.received, data, count);
-      attempt.received += count;
-    }
-    return count;
-  }
-
-  static int on_progress(void* self, curl_off_t /*a*/, curl_off_t /*b*/, curl_off_t /*c*/,
-                         curl_off_t /*d*/) {
-    return self != nullptr && static_cast<Attempt*>(self)->cancelled() ? 1 : 0;
-  }
-};
-
 namespace {
 
-std::string reply_header(CURL* curl, const char* name) {
-  curl_header* header = nullptr;
-  return curl_easy_header(curl, name, 0, CURLH_HEADER, -1, &header) == CURLHE_OK ? header->value
-                                                                                 : "";
+/// Of an error's body only the code and the region are used, since the rest can echo the request.
+struct ServerError {
+  std::string code;
+  std::string region;
+};
+
+ServerError error_in(const S3Request& request, const HttpReply& reply) {
+  // Completing an upload takes so long that S3 sends its status first, and may fail afterwards.
+  if (reply.status == http::kOk && request.method != "POST") return {};
+  pugi::xml_document document;
+  document.load_string(reply.body.c_str());
+  const pugi::xml_node error = document.child("Error");
+  const std::string region = error.child_value("Region");
+  return {printable(shorten(error.child_value("Code"), 60)),
+          region.empty() ? reply.header("x-amz-bucket-region") : region};
 }
 
-/// Each pause is up to twice the last, at random, so that many readers do not come back together.
-std::chrono::milliseconds pause_before(int retry) {
-  thread_local std::minstd_rand random(std::random_device{}());
-  constexpr int kFirstPauseMilliseconds = 100;
-  constexpr int kMostDoublings = 6;
-  const int longest = kFirstPauseMilliseconds << std::min(retry, kMostDoublings);
-  return std::chrono::milliseconds(std::uniform_int_distribution(longest / 2, longest)(random));
+bool is_passing_code(const std::string& code) {
+  constexpr std::array kCodes = {"RequestTimeout",
+                                 "SlowDown",
+                                 "InternalError",
+                                 "ServiceUnavailable",
+                                 "IncompleteBody",
+                                 "BadDigest",
+                                 "OperationAborted",
+                                 "XAmzContentChecksumMismatch",
+                                 "ConditionalRequestConflict"};
+  return std::ranges::count(kCodes, code) > 0;
+}
+
+bool is_denial(const HttpReply& reply, const std::string& code) {
+  return reply.status == http::kUnauthorized || reply.status == http::kForbidden ||
+         code == "ExpiredToken" || code == "InvalidToken" || code == "InvalidTokenId";
+}
+
+bool is_success(long status) {
+  return status == http::kOk || status == http::kNoContent || status == http::kPartialContent;
+}
+
+std::string advice_on_denial(bool is_reading, bool is_anonymous) {
+  if (is_anonymous) {
+    return fmt::format(
+        "no credentials were found: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or "
+        "AWS_PROFILE; "
+        "for an instance role, use a new profile with the line: credential_process = {} --profile "
+        "default",
+        kExportCommand);
+  }
+  return fmt::format(
+      "check the credentials, and that they allow {}; where the requester pays, set "
+      "AWS_REQUEST_PAYER=requester",
+      is_reading ? "s3:ListBucket and s3:GetObject"
+                 : "s3:PutObject, s3:DeleteObject and s3:AbortMultipartUpload");
 }
 
 }  // namespace
 
+S3Path::S3Path(std::string_view url) {
+  url.remove_prefix(std::min(url.size(), std::string_view("s3://").size()));
+  while (url.ends_with('/')) url.remove_suffix(1);
+  bucket = url.substr(0, url.find('/'));
+  key = url.substr(std::min(url.size(), bucket.size() + 1));
+  if (bucket.empty()) throw_cannot_run("an S3 path needs a bucket: s3://BUCKET/PREFIX");
+}
+
+std::string S3Path::spelled() const {
+  return fmt::format("s3://{}{}{}", bucket, key.empty() ? "" : "/", key);
+}
+
+S3Path S3Path::operator/(std::string_view name) const {
+  return S3Path(fmt::format("{}/{}", spelled(), name));
+}
+
 S3Client::S3Client(S3Settings settings, const std::atomic<bool>* cancel)
-    : settings_(std::move(settings)), cancel_(cancel) {
-  static const CURLcode started = curl_global_init(CURL_GLOBAL_DEFAULT);
-  if (started != CURLE_OK) {
-    throw_cannot_run("cannot start libcurl: {}", curl_easy_strerror(started));
-  }
+    : settings_(std::move(settings)),
+      cancel_(cancel),
+      http_(settings_.ca_bundle),
+      credentials_(settings_, http_, cancel) {}
+
+http::Headers::value_type S3Client::checksum_header(const Readable& body) const {
+  if (settings_.sends_md5) return {"content-md5", md5_checksum(body)};
+  return {"x-amz-checksum-crc32", crc32_checksum(body)};
 }
 
-S3Client::Handle S3Client::take_handle() const {
-  constexpr long kConnectSeconds = 10;
-  constexpr long kStalledSeconds = 30;
-  constexpr long kStalledBytesPerSecond = kKiB;
-  constexpr long kReceiveBufferBytes = 256 * kKiB;
-  {
-    const std::lock_guard lock(mutex_);
-    if (!idle_.empty()) {
-      Handle handle = std::move(idle_.back());
-      idle_.pop_back();
-      return handle;
-    }
-  }
-  Handle handle(curl_easy_init(), curl_easy_cleanup);
-  CURL* curl = handle.get();
-  if (curl == nullptr) throw std::bad_alloc();
-  curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
-  curl_easy_setopt(curl, CURLOPT_PATH_AS_IS, 1L);
-  curl_easy_setopt(curl, CURLOPT_HTTP_VERSION, long{CURL_HTTP_VERSION_1_1});
-  curl_easy_setopt(curl, CURLOPT_USERAGENT, "shardkit/" SHARDKIT_VERSION);
-  curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, kReceiveBufferBytes);
-  curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, kConnectSeconds);
-  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, kStalledBytesPerSecond);
-  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, kStalledSeconds);
-  curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, Attempt::on_data);
-  curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, Attempt::on_progress);
-  curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L);
-  if (!settings_.ca_bundle.empty()) {
-    curl_easy_setopt(curl, CURLOPT_CAINFO, settings_.ca_bundle.c_str());
-  }
-  if (!settings_.access_key.empty()) {
-    curl_easy_setopt(curl, CURLOPT_AWS_SIGV4,
-                     fmt::format("aws:amz:{}:s3", settings_.region).c_str());
-    curl_easy_setopt(curl, CURLOPT_USERNAME, settings_.access_key.c_str());
-    curl_easy_setopt(curl, CURLOPT_PASSWORD, settings_.secret_key.c_str());
-  }
-  return handle;
-}
-
-void S3Client::perform(Attempt& attempt) const {
-  const S3Request& request = attempt.request;
-  std::unique_ptr<curl_slist, void (*)(curl_slist*)> headers(nullptr, curl_slist_free_all);
-  const auto add_header = [&](const std::string& line) {
-    headers.reset(curl_slist_append(headers.release(), line.c_str()));
-  };
-  // The hash of an empty body, which curl before 8 does not send by itself.
-  add_header(
-      "x-amz-content-sha256: e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855");
-  if (!settings_.session_token.empty()) {
-    add_header("x-amz-security-token: " + settings_.session_token);
-  }
-  if (!request.into.empty()) {
-    add_header(fmt::format("Range: bytes={}-{}", request.offset,
-                           request.offset + std::ssize(request.into) - 1));
-  }
-  if (!request.etag.empty()) add_header("If-Match: " + printable(request.etag));
-
-  Handle handle = take_handle();
-  CURL* curl = handle.get();
-  attempt.curl = curl;
-  curl_easy_setopt(curl, CURLOPT_URL, request.url.c_str());
-  curl_easy_setopt(curl, request.head_only ? CURLOPT_NOBODY : CURLOPT_HTTPGET, 1L);
-  curl_easy_setopt(curl, CURLOPT_HTTPHEADER, headers.get());
-  curl_easy_setopt(curl, CURLOPT_WRITEDATA, &attempt);
-  curl_easy_setopt(curl, CURLOPT_XFERINFODATA, &attempt);
-  attempt.result = curl_easy_perform(curl);
-  curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &attempt.reply.status);
-  attempt.reply.etag = reply_header(curl, "ETag");
-  attempt.reply.length = parse_integer(reply_header(curl, "Content-Length")).value_or(0);
-  attempt.bucket_region = reply_header(curl, "x-amz-bucket-region");
-  // The handle outlives `attempt`, and may report progress while it closes.
-  curl_easy_setopt(curl, CURLOPT_XFERINFODATA, nullptr);
-  const std::lock_guard lock(mutex_);
-  idle_.push_back(std::move(handle));
+HttpReply S3Client::attempt(const S3Request& request, const Credentials& credentials) const {
+  HttpRequest plain{
+      .method = request.method,
+      .url = s3_url(settings_, request.path.bucket, request.is_listing ? "" : request.path.key),
+      .headers = request.headers,
+      .body = request.body,
+      .into = request.into,
+      .offset = request.offset,
+      .cancel = request.duty == Duty::stops_at_once ? cancel_ : nullptr,
+      .is_slow = request.method == "POST" && request.body != nullptr};
+  if (!request.query.empty()) plain.url += "?" + query_text(request.query);
+  if (settings_.is_requester_paying) plain.headers["x-amz-request-payer"] = "requester";
+  if (!credentials.access_key.empty())
+    sign(plain, credentials, settings_.region, std::time(nullptr));
+  HttpReply reply = http_.perform(plain);
+  if (reply.status != 0) has_been_answered_ = true;
+  return reply;
 }
 
 S3Reply S3Client::send(const S3Request& request) const {
-  for (int tried = 1;; ++tried) {
-    Attempt attempt{.request = request, .cancel = cancel_};
-    perform(attempt);
-    if (attempt.succeeded()) return std::move(attempt.reply);
-    if (attempt.cancelled()) throw_cannot_run("interrupted");
-    if (!attempt.worth_repeating() || tried >= settings_.attempts) throw_failure(attempt);
-    std::this_thread::sleep_for(pause_before(tried - 1));
+  constexpr int kAttemptsToCleanUp = 4;
+  constexpr int kAttemptsToConnect = 6;
+  const bool cleans_up = request.duty == Duty::cleans_up;
+  const auto require_not_cancelled = [&] {
+    if (!cleans_up && cancel_ != nullptr && cancel_->load()) throw_cannot_run("interrupted");
+  };
+  std::optional<int> most_attempts = settings_.most_attempts;
+  if (cleans_up) most_attempts = kAttemptsToCleanUp;
+  Retries retries(most_attempts, cleans_up ? nullptr : cancel_);
+  bool has_replaced_credentials = false;
+  require_not_cancelled();
+  while (true) {
+    const Credentials credentials = credentials_.get();
+    HttpReply reply = attempt(request, credentials);
+    const std::string code = error_in(request, reply).code;
+    const bool is_tolerated = std::ranges::count(request.tolerated, reply.status) > 0;
+    if (reply.trouble == HttpReply::Trouble::none &&
+        (is_tolerated || (is_success(reply.status) && code.empty()))) {
+      return {std::move(reply), /*was_repeated=*/retries.attempts() > 1};
+    }
+    require_not_cancelled();
+    // A token may be withdrawn early, or expire by a clock that is ahead of ours.
+    if (is_denial(reply, code) && !std::exchange(has_replaced_credentials, true) &&
+        credentials_.replace(credentials)) {
+      continue;
+    }
+    // A server that has never answered is more likely misspelt than down for a moment.
+    const bool is_absent = reply.trouble == HttpReply::Trouble::unreachable && !most_attempts &&
+                           !has_been_answered_ && retries.attempts() >= kAttemptsToConnect;
+    const bool may_pass = reply.is_passing_failure() || is_passing_code(code);
+    if (!may_pass || is_absent || !retries.pause_for_another()) {
+      throw_failure(request, reply, may_pass ? retries.attempts() : 0,
+                    credentials.access_key.empty());
+    }
   }
 }
 
-/// Of the reply's body only the error's code and region are shown: the rest can echo the request.
-void S3Client::throw_failure(const Attempt& attempt) const {
-  const std::string path = printable(attempt.request.shown_as);
-  const std::string tries =
-      attempt.worth_repeating() ? " after " + count_of(settings_.attempts, "attempt") : "";
-  if (attempt.result == CURLE_WRITE_ERROR) {
-    throw_cannot_run("cannot read {}: the server sent other bytes than were asked for", path);
+pugi::xml_node S3Client::ask(const S3Request& request, const char* root,
+                             pugi::xml_document& document) const {
+  const S3Reply reply = send(request);
+  if (!document.load_buffer(reply.body.data(), reply.body.size()) || document.child(root).empty()) {
+    throw_cannot_run("cannot list {}: the server's answer is no S3 listing",
+                     printable(request.path.spelled()));
   }
-  if (attempt.result != CURLE_OK) {
-    throw_cannot_run("cannot read {}{}: {}", path, tries, curl_easy_strerror(attempt.result));
-  }
-  pugi::xml_document document;
-  document.load_string(attempt.reply.body.c_str());
-  const std::string code = printable(shorten(document.child("Error").child_value("Code"), 60));
-  std::string region = document.child("Error").child_value("Region");
-  if (region.empty()) region = attempt.bucket_region;
-  const long status = attempt.reply.status;
+  return document.child(root);
+}
+
+/// `attempts` is 0 for a failure that was not worth repeating.
+void S3Client::throw_failure(const S3Request& request, const HttpReply& reply, int attempts,
+                             bool is_anonymous) const {
+  const std::string path = printable(request.path.spelled());
+  const bool is_reading = request.method == "GET" || request.method == "HEAD";
+  const std::string subject =
+      fmt::format("cannot {} {}{}", is_reading ? "read" : "write", path,
+                  attempts > 0 ? " after " + count_of(attempts, "attempt") : "");
+  if (reply.trouble != HttpReply::Trouble::none) throw_cannot_run("{}: {}", subject, reply.failure);
+  const auto [code, region] = error_in(request, reply);
+  const long status = reply.status;
   const std::string answer = fmt::format("HTTP {}{}{}", status, code.empty() ? "" : " ", code);
 
   if (status == http::kMovedPermanently || status == http::kTemporaryRedirect ||
@@ -222,22 +182,21 @@ void S3Client::throw_failure(const Attempt& attempt) const {
         region.empty() ? "another region" : "the region " + printable(shorten(region, 40)),
         settings_.region);
   }
-  if (status == http::kUnauthorized || status == http::kForbidden || code == "ExpiredToken" ||
-      code == "InvalidToken") {
-    throw_cannot_run(
-        "access to {} is denied ({}); {}", path, answer,
-        settings_.access_key.empty()
-            ? "no credentials were found: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or "
-              "AWS_PROFILE"
-            : "check the credentials, and that they allow s3:ListBucket and s3:GetObject");
+  if (is_denial(reply, code)) {
+    throw_cannot_run("access to {} is denied ({}); {}", path, answer,
+                     advice_on_denial(is_reading, is_anonymous));
   }
-  if (status == http::kPreconditionFailed || status == http::kRangeNotSatisfiable) {
+  if (is_reading && (status == http::kPreconditionFailed || status == http::kRangeNotSatisfiable)) {
     throw_cannot_run("{} changed while it was read; is a job still saving it?", path);
+  }
+  if (code == "NoSuchUpload") {
+    throw_cannot_run("{}: its upload was aborted, by another run or by the bucket's rules",
+                     subject);
   }
   if (status == http::kNotFound) {
     throw_cannot_run("{}: no such {}", path, code == "NoSuchBucket" ? "bucket" : "object");
   }
-  throw_cannot_run("cannot read {}{}: {}", path, tries, answer);
+  throw_cannot_run("{}: {}", subject, answer);
 }
 
 }  // namespace shardkit

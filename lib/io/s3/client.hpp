@@ -1,53 +1,59 @@
 #pragma once
 
 #include <atomic>
-#include <memory>
-#include <mutex>
-#include <span>
+#include <pugixml.hpp>
 #include <string>
 #include <vector>
 
-#include "lib/io/s3/settings.hpp"
-#include "lib/support/errors.hpp"
+#include "lib/io/s3/credentials.hpp"
+#include "lib/io/s3/signing.hpp"
 
 namespace shardkit {
 
-namespace http {
-enum Status : long {
-  kOk = 200,
-  kPartialContent = 206,
-  kMovedPermanently = 301,
-  kTemporaryRedirect = 307,
-  kBadRequest = 400,
-  kUnauthorized = 401,
-  kForbidden = 403,
-  kNotFound = 404,
-  kRequestTimeout = 408,
-  kPreconditionFailed = 412,
-  kRangeNotSatisfiable = 416,
-  kTooManyRequests = 429,
-  kFirstServerError = 500,
+struct S3Path {
+  std::string bucket;
+  std::string key;  ///< With no slash at its end.
+
+  /// Throws Error if the URL names no bucket.
+  explicit S3Path(std::string_view url);
+
+  [[nodiscard]] std::string spelled() const;
+  /// What the keys beneath it start with.
+  [[nodiscard]] std::string prefix() const { return key.empty() ? "" : key + "/"; }
+  [[nodiscard]] S3Path operator/(std::string_view name) const;
 };
-}  // namespace http
+
+/// How a request takes a cancellation.
+enum class Duty : std::uint8_t {
+  stops_at_once,
+  /// It is never broken off, so that what it has changed is known.
+  ends_its_attempt,
+  /// It is sent all the same, but with few attempts.
+  cleans_up,
+};
 
 struct S3Request {
-  std::string url;
-  std::string shown_as;  ///< The s3:// path, for messages.
-  bool head_only = false;
-  /// If not empty, it gets the object's bytes from `offset` on, provided that it still has `etag`.
+  S3Path path;
+  std::string method = "GET";
+  /// It goes to the bucket, and `path` is only what messages name.
+  bool is_listing = false;
+  Query query;
+  http::Headers headers;
+  const Readable* body = nullptr;
+  /// If not empty, it gets the object's bytes from `offset` on.
   std::span<char> into;
   int64_t offset = 0;
-  std::string etag;
+  /// The statuses of failure that the caller deals with.
+  std::vector<long> tolerated;
+  Duty duty = Duty::stops_at_once;
 };
 
-struct S3Reply {
-  long status = 0;
-  std::string body;
-  std::string etag;
-  int64_t length = 0;
+struct S3Reply : HttpReply {
+  /// An earlier attempt may have taken effect too.
+  bool was_repeated = false;
 };
 
-/// Signed requests over connections that are used again. Any thread may send.
+/// Signed requests. Any thread may send.
 class S3Client {
  public:
   /// `cancel` may be null.
@@ -55,22 +61,27 @@ class S3Client {
 
   [[nodiscard]] const S3Settings& settings() const { return settings_; }
 
-  /// Returns on success, and on 404 to a HEAD. Tries again, with growing pauses, after a 5xx, a
-  /// time-out or a dropped connection. Throws Error on anything else, and after the last attempt.
+  /// By which the server verifies a body.
+  [[nodiscard]] http::Headers::value_type checksum_header(const Readable& body) const;
+
+  /// Tries again, with growing pauses, after a failure that may pass. Throws Error on any other
+  /// that is not tolerated, and after the last attempt.
   S3Reply send(const S3Request& request) const;
 
- private:
-  using Handle = std::unique_ptr<void, void (*)(void*)>;
-  struct Attempt;
+  /// Sends a request whose answer is the XML element `root`, and returns that within `document`.
+  pugi::xml_node ask(const S3Request& request, const char* root,
+                     pugi::xml_document& document) const;
 
-  Handle take_handle() const;
-  void perform(Attempt& attempt) const;
-  [[noreturn]] void throw_failure(const Attempt& attempt) const;
+ private:
+  [[nodiscard]] HttpReply attempt(const S3Request& request, const Credentials& credentials) const;
+  [[noreturn]] void throw_failure(const S3Request& request, const HttpReply& reply, int attempts,
+                                  bool is_anonymous) const;
 
   S3Settings settings_;
   const std::atomic<bool>* cancel_;
-  mutable std::mutex mutex_;
-  mutable std::vector<Handle> idle_;
+  HttpClient http_;
+  mutable CredentialCache credentials_;
+  mutable std::atomic<bool> has_been_answered_ = false;
 };
 
 }  // namespace shardkit

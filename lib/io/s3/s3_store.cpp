@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <map>
-#include <pugixml.hpp>
 
-#include "lib/io/s3/client.hpp"
+#include "lib/io/index_cache.hpp"
+#include "lib/io/s3/listing.hpp"
 #include "lib/support/limits.hpp"
 #include "lib/support/runtime.hpp"
 #include "lib/text/format.hpp"
@@ -12,39 +12,48 @@
 namespace shardkit {
 namespace {
 
-struct S3Path {
-  std::string bucket;
-  std::string key;  ///< With no slash at its end.
+/// What the objects of a store share.
+struct Connection {
+  Connection(S3Settings settings, const std::atomic<bool>* cancel)
+      : client(std::move(settings), cancel) {}
 
-  explicit S3Path(std::string_view path) {
-    path.remove_prefix(std::min(path.size(), std::string_view("s3://").size()));
-    while (path.ends_with('/')) path.remove_suffix(1);
-    bucket = path.substr(0, path.find('/'));
-    key = path.substr(std::min(path.size(), bucket.size() + 1));
-    if (bucket.empty()) throw_cannot_run("an S3 path needs a bucket: s3://BUCKET/PREFIX");
-  }
-
-  [[nodiscard]] std::string spelled() const {
-    return fmt::format("s3://{}{}{}", bucket, key.empty() ? "" : "/", key);
-  }
+  S3Client client;
+  IndexCache cache;
 };
 
-struct ObjectVersion {
-  int64_t size = 0;
-  std::string etag;
-};
-
-class S3Object final : public Readable {
+class CachedObject final : public Readable {
  public:
-  S3Object(std::shared_ptr<const S3Client> client, const S3Path& path, ObjectVersion version)
-      : client_(std::move(client)),
-        request_{.url = s3_url(client_->settings(), path.bucket, path.key),
-                 .shown_as = path.spelled(),
-                 .etag = std::move(version.etag)},
-        size_(version.size) {}
+  /// `object` keeps the cache alive.
+  CachedObject(std::shared_ptr<const Readable> object, IndexCache& cache)
+      : object_(std::move(object)), cache_(cache) {}
+
+  [[nodiscard]] int64_t size() const override { return object_->size(); }
+
+ private:
+  void read_within(int64_t offset, std::span<char> into) const override {
+    cache_.read(*object_, offset, into);
+  }
+
+  std::shared_ptr<const Readable> object_;
+  IndexCache& cache_;
+};
+
+class S3Object final : public Readable, public std::enable_shared_from_this<S3Object> {
+ public:
+  S3Object(std::shared_ptr<Connection> connection, const S3Path& path, const ObjectVersion& version)
+      : connection_(std::move(connection)),
+        request_{.path = path},
+        url_(path.spelled()),
+        size_(version.size) {
+    if (!version.etag.empty()) request_.headers["if-match"] = printable(version.etag);
+  }
 
   [[nodiscard]] int64_t size() const override { return size_; }
-  [[nodiscard]] std::string_view path() const override { return request_.shown_as; }
+  [[nodiscard]] std::string_view path() const override { return url_; }
+  [[nodiscard]] std::shared_ptr<const Readable> index_view() const override {
+    return std::make_shared<CachedObject>(shared_from_this(), connection_->cache);
+  }
+  [[nodiscard]] bool is_unfetched() const override { return !connection_->cache.has_end_of(*this); }
 
  private:
   /// Reads in parts, several at once. One connection would be slow for a large index, and a reply
@@ -57,19 +66,20 @@ class S3Object final : public Readable {
       const int64_t done = static_cast<int64_t>(part) * kPartBytes;
       request.offset = offset + done;
       request.into = into.subspan(done, std::min(kPartBytes, std::ssize(into) - done));
-      client_->send(request);
+      connection_->client.send(request);
     });
   }
 
-  std::shared_ptr<const S3Client> client_;
+  std::shared_ptr<Connection> connection_;
   S3Request request_;
+  std::string url_;
   int64_t size_;
 };
 
 class S3Store final : public Store {
  public:
   S3Store(S3Settings settings, const std::atomic<bool>* cancel)
-      : client_(std::make_shared<S3Client>(std::move(settings), cancel)) {}
+      : connection_(std::make_shared<Connection>(std::move(settings), cancel)) {}
 
   [[nodiscard]] bool is_remote() const override { return true; }
 
@@ -99,10 +109,13 @@ class S3Store final : public Store {
       return known->second;
     }
     std::vector<FileInfo> files;
-    std::string token;
-    do {
-      token = list_page(where, token, files);
-    } while (!token.empty());
+    const S3Listing listing = list_folder(connection_->client, where);
+    for (const auto& [name, version] : listing.objects) {
+      files.push_back({name, version.size});
+      objects_.emplace(where.spelled() + "/" + name, version);
+    }
+    for (const std::string& name : listing.folders)
+      files.push_back({.name = name, .is_folder = true});
     std::sort(files.begin(), files.end(), [](const FileInfo& a, const FileInfo& b) {
       return std::tie(a.name, a.is_folder) < std::tie(b.name, b.is_folder);
     });
@@ -112,75 +125,31 @@ class S3Store final : public Store {
 
   [[nodiscard]] std::shared_ptr<const Readable> open(const std::string& path) const override {
     const S3Path where(path);
-    std::optional<ObjectVersion> version = find_object(where);
-    return version ? std::make_shared<S3Object>(client_, where, std::move(*version)) : nullptr;
+    const std::optional<ObjectVersion> version = find_object(where);
+    return version ? std::make_shared<S3Object>(connection_, where, *version) : nullptr;
+  }
+
+  [[nodiscard]] std::optional<std::string> glance(const std::string& path,
+                                                  int64_t count) const override {
+    const std::shared_ptr<const Readable> object = open(path);
+    return object ? std::optional(read_head(*object->index_view(), count)) : std::nullopt;
   }
 
   /// There is nothing to check: each read names the ETag that was listed, and fails if it changed.
   void require_unchanged() const override {}
 
  private:
-  /// Returns the token for the next page, if there is one.
-  std::string list_page(const S3Path& where, const std::string& token,
-                        std::vector<FileInfo>& files) const {
-    const std::string prefix = where.key.empty() ? "" : where.key + "/";
-    // The parameters must be sorted by name, since curl signs the query as it is given.
-    const std::string query = fmt::format(
-        "?{}delimiter=%2F&list-type=2&prefix={}",
-        token.empty() ? ""
-                      : "continuation-token=" + uri_encode(token, /*keep_slashes=*/false) + "&",
-        uri_encode(prefix, /*keep_slashes=*/false));
-    const S3Reply reply =
-        client_->send({.url = s3_url(client_->settings(), where.bucket, "") + query,
-                       .shown_as = where.spelled()});
-    pugi::xml_document document;
-    const bool parsed = document.load_buffer(reply.body.data(), reply.body.size());
-    const pugi::xml_node result = document.child("ListBucketResult");
-    if (!parsed || result.empty()) {
-      throw_cannot_run("cannot list {}: the server's answer is no S3 listing",
-                       printable(where.spelled()));
-    }
-    const auto name_in_folder = [&](std::string_view key) {
-      return std::string(key.substr(std::min(prefix.size(), key.size())));
-    };
-    for (const pugi::xml_node object : result.children("Contents")) {
-      const std::string name = name_in_folder(object.child_value("Key"));
-      if (name.empty()) continue;
-      files.push_back({name, std::max<int64_t>(0, object.child("Size").text().as_llong())});
-      objects_.emplace(where.spelled() + "/" + name,
-                       ObjectVersion{files.back().size, object.child_value("ETag")});
-    }
-    for (const pugi::xml_node folder : result.children("CommonPrefixes")) {
-      const std::string name = name_in_folder(folder.child_value("Prefix"));
-      if (name.size() > 1) {
-        files.push_back({.name = name.substr(0, name.size() - 1), .is_folder = true});
-      }
-    }
-    if (!result.child("IsTruncated").text().as_bool()) return "";
-    std::string next = result.child_value("NextContinuationToken");
-    if (next.empty() || next == token) {
-      throw_cannot_run("cannot list {}: the server's listing does not go on",
-                       printable(where.spelled()));
-    }
-    return next;
-  }
-
   std::optional<ObjectVersion> find_object(const S3Path& where) const {
     const std::string path = where.spelled();
     const std::lock_guard lock(mutex_);
     if (const auto known = objects_.find(path); known != objects_.end()) return known->second;
-    if (where.key.empty() || listings_.contains(parent_of(path))) return std::nullopt;
-    const S3Reply reply =
-        client_->send({.url = s3_url(client_->settings(), where.bucket, where.key),
-                       .shown_as = path,
-                       .head_only = true});
-    if (reply.status == http::kNotFound) return std::nullopt;
-    const ObjectVersion version{.size = reply.length, .etag = reply.etag};
-    objects_[path] = version;
+    if (listings_.contains(parent_of(path))) return std::nullopt;
+    std::optional<ObjectVersion> version = look_at_object(connection_->client, where);
+    if (version) objects_[path] = *version;
     return version;
   }
 
-  std::shared_ptr<const S3Client> client_;
+  std::shared_ptr<Connection> connection_;
   mutable std::mutex mutex_;
   mutable std::map<std::string, std::vector<FileInfo>> listings_;
   mutable std::map<std::string, ObjectVersion> objects_;

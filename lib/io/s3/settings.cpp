@@ -1,108 +1,177 @@
 #include "lib/io/s3/settings.hpp"
 
-#include <unistd.h>
+#include <arpa/inet.h>
 
 #include <algorithm>
-#include <cstdlib>
-#include <map>
-#include <optional>
 
-#include "lib/io/file.hpp"
+#include "lib/io/s3/http.hpp"
+#include "lib/io/s3/profile.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {
 
-using IniSection = std::map<std::string, std::string, std::less<>>;
+bool is_on(const std::string& value) { return lower_case(value) == "true"; }
 
-std::string first_variable(std::initializer_list<const char*> names, std::string fallback = {}) {
-  for (const char* name : names) {
-    const char* value = std::getenv(name);
-    if (value != nullptr && *value != '\0') return value;
+std::string aws_domain(const std::string& region) {
+  return fmt::format("{}.amazonaws.com{}", region, region.starts_with("cn-") ? ".cn" : "");
+}
+
+/// Empty if the service is AWS's own.
+std::string endpoint_of(const AwsProfile& profile, const std::string& service,
+                        const char* own_variable) {
+  if (is_on(profile.get("ignore_configured_endpoint_urls",
+                        {"AWS_IGNORE_CONFIGURED_ENDPOINT_URLS"}))) {
+    return "";
   }
-  return fallback;
+  std::string url = first_variable({own_variable, "AWS_ENDPOINT_URL"});
+  const auto in_services = profile.services.find(service + ".endpoint_url");
+  if (url.empty() && in_services != profile.services.end()) url = in_services->second;
+  if (url.empty()) url = profile.get("endpoint_url");
+  // Only an old plugin read it there, but ignoring it would send the requests to AWS.
+  if (url.empty() && !profile.get(service + ".endpoint_url").empty()) {
+    throw_cannot_run(
+        "the AWS profile {} has endpoint_url nested under {}, where AWS's tools ignore it; move it "
+        "up into the profile",
+        quote(profile.name), service);
+  }
+  if (!url.empty() && !url.starts_with("http://") && !url.starts_with("https://")) {
+    throw_cannot_run("AWS_ENDPOINT_URL must start with http:// or https://, as must endpoint_url");
+  }
+  while (url.ends_with('/') && !url.ends_with("://")) url.pop_back();
+  return url;
 }
 
-std::string_view trimmed(std::string_view text) {
-  // The last three bytes are UTF-8's byte order mark, which some editors put before the first line.
-  constexpr std::string_view kBlank = " \t\r\xef\xbb\xbf";
-  text.remove_prefix(std::min(text.find_first_not_of(kBlank), text.size()));
-  return text.substr(0, text.find_last_not_of(kBlank) + 1);
+[[noreturn]] void throw_unsupported(const AwsProfile& profile, std::string_view what) {
+  throw_cannot_run(
+      "the AWS profile {} gets its credentials by {}, which shardkit cannot do itself; use a new "
+      "profile with the line: credential_process = {} --profile '{}'",
+      quote(profile.name), what, kExportCommand, printable(profile.name));
 }
 
-std::optional<IniSection> read_section(const std::string& path, const std::string& name) {
-  if (access(path.c_str(), F_OK) != 0) return std::nullopt;
-  const std::string text = read_text_file(path);
-  std::optional<IniSection> section;
-  bool inside = false;
-  for (size_t begin = 0, end = 0; begin < text.size(); begin = end + 1) {
-    end = std::min(text.find('\n', begin), text.size());
-    const std::string_view line = trimmed(std::string_view(text).substr(begin, end - begin));
-    const size_t equals = line.find('=');
-    if (line.starts_with('[')) {
-      inside = trimmed(line.substr(1, line.find(']') - 1)) == name;
-      if (inside && !section) section.emplace();
-    } else if (inside && equals != std::string_view::npos) {
-      (*section)[lower_case(trimmed(line.substr(0, equals)))] = trimmed(line.substr(equals + 1));
+Credentials keys_from(Credentials keys) {
+  if (keys.access_key.empty() != keys.secret_key.empty()) {
+    throw_cannot_run("S3 needs both an access key and a secret key, or neither");
+  }
+  return keys;
+}
+
+WebIdentitySource web_identity(const AwsProfile& profile, std::string token_file,
+                               const std::string& region) {
+  WebIdentitySource source{
+      .token_file = std::move(token_file),
+      .role_arn = profile.get("role_arn", {"AWS_ROLE_ARN"}),
+      .session_name = profile.get("role_session_name", {"AWS_ROLE_SESSION_NAME"}),
+      .endpoint = endpoint_of(profile, "sts", "AWS_ENDPOINT_URL_STS")};
+  if (source.role_arn.empty()) {
+    throw_cannot_run("a web identity token needs a role; set AWS_ROLE_ARN or role_arn");
+  }
+  if (source.session_name.empty()) source.session_name = "shardkit";
+  if (source.endpoint.empty()) source.endpoint = "https://sts." + aws_domain(region);
+  return source;
+}
+
+CredentialSource container_or_nobody() {
+  if (!first_variable({"AWS_CONTAINER_CREDENTIALS_RELATIVE_URI"}).empty()) {
+    throw_cannot_run(
+        "shardkit does not follow AWS_CONTAINER_CREDENTIALS_RELATIVE_URI; use a new profile with "
+        "the "
+        "line: credential_process = {} --profile default",
+        kExportCommand);
+  }
+  const std::string url = first_variable({"AWS_CONTAINER_CREDENTIALS_FULL_URI"});
+  if (url.empty()) return Credentials();
+  if (!is_safe_container_url(url)) {
+    throw_cannot_run(
+        "AWS_CONTAINER_CREDENTIALS_FULL_URI must use https, or name this host or its container "
+        "agent");
+  }
+  return ContainerSource{.url = url,
+                         .token = first_variable({"AWS_CONTAINER_AUTHORIZATION_TOKEN"}),
+                         .token_file = first_variable({"AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"})};
+}
+
+/// The sources are tried in botocore's order.
+CredentialSource choose_source(const AwsProfile& profile, const std::string& region) {
+  Credentials keys =
+      keys_from({first_variable({"AWS_ACCESS_KEY_ID"}), first_variable({"AWS_SECRET_ACCESS_KEY"}),
+                 first_variable({"AWS_SESSION_TOKEN", "AWS_SECURITY_TOKEN"})});
+  if (!keys.access_key.empty()) return keys;
+  const auto has = [&](const char* setting) { return !profile.get(setting).empty(); };
+  if (has("role_arn") && !has("web_identity_token_file")) throw_unsupported(profile, "role_arn");
+  std::string token_file = profile.get("web_identity_token_file", {"AWS_WEB_IDENTITY_TOKEN_FILE"});
+  if (!token_file.empty()) return web_identity(profile, std::move(token_file), region);
+  if (has("sso_account_id") || has("sso_role_name")) throw_unsupported(profile, "SSO");
+
+  if (!profile.has_keys_in_credentials_file) {
+    if (has("login_session")) throw_unsupported(profile, "login_session");
+    if (has("credential_process")) {
+      ProcessSource process{split_words(profile.get("credential_process"))};
+      if (process.command.empty()) throw_cannot_run("credential_process has a quote left open");
+      return process;
     }
   }
-  return section;
+  keys = keys_from(
+      {profile.get("aws_access_key_id"), profile.get("aws_secret_access_key"),
+       profile.get(has("aws_session_token") ? "aws_session_token" : "aws_security_token")});
+  if (!keys.access_key.empty()) return keys;
+  if (has("sso_session") || has("sso_start_url")) throw_unsupported(profile, "SSO");
+  return container_or_nobody();
 }
 
-IniSection read_profile() {
-  const std::string home = first_variable({"HOME"});
-  const std::string profile = first_variable({"AWS_PROFILE"}, "default");
-  const std::string credentials_file =
-      first_variable({"AWS_SHARED_CREDENTIALS_FILE"}, home + "/.aws/credentials");
-  std::optional<IniSection> credentials = read_section(credentials_file, profile);
-  std::optional<IniSection> config =
-      read_section(first_variable({"AWS_CONFIG_FILE"}, home + "/.aws/config"),
-                   profile == "default" ? profile : "profile " + profile);
-  if (!credentials && !config && profile != "default") {
-    throw_cannot_run("AWS_PROFILE names {}, which is not in {}", quote(profile),
-                     printable(credentials_file));
-  }
-  IniSection merged = credentials.value_or(IniSection());
-  if (config) merged.merge(*config);
-  return merged;
+S3Settings::Addressing addressing_of(const std::string& style) {
+  if (style.empty() || style == "auto") return S3Settings::Addressing::automatic;
+  if (style == "path") return S3Settings::Addressing::path;
+  if (style == "virtual") return S3Settings::Addressing::virtual_host;
+  throw_cannot_run("addressing_style is {}, and must be auto, path or virtual", quote(style));
 }
 
 }  // namespace
 
 S3Settings s3_settings_from_environment() {
-  IniSection profile = read_profile();
-  S3Settings settings{.access_key = first_variable({"AWS_ACCESS_KEY_ID"}),
-                      .secret_key = first_variable({"AWS_SECRET_ACCESS_KEY"}),
-                      .session_token = first_variable({"AWS_SESSION_TOKEN"}),
-                      .endpoint = first_variable({"AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"},
-                                                 profile["endpoint_url"]),
-                      .ca_bundle = first_variable({"AWS_CA_BUNDLE"}, profile["ca_bundle"])};
-  if (settings.access_key.empty() && settings.secret_key.empty()) {
-    settings.access_key = profile["aws_access_key_id"];
-    settings.secret_key = profile["aws_secret_access_key"];
-    settings.session_token = profile["aws_session_token"];
+  const AwsProfile profile = read_aws_profile();
+  const std::string checksums =
+      profile.get("request_checksum_calculation", {"AWS_REQUEST_CHECKSUM_CALCULATION"});
+  S3Settings settings{
+      .endpoint = endpoint_of(profile, "s3", "AWS_ENDPOINT_URL_S3"),
+      .addressing = addressing_of(profile.get("s3.addressing_style")),
+      .uses_fips = is_on(profile.get("use_fips_endpoint", {"AWS_USE_FIPS_ENDPOINT"})),
+      .uses_dualstack =
+          is_on(profile.get("use_dualstack_endpoint", {"AWS_USE_DUALSTACK_ENDPOINT"})) ||
+          is_on(profile.get("s3.use_dualstack_endpoint")),
+      .ca_bundle = profile.get("ca_bundle", {"AWS_CA_BUNDLE"}),
+      .is_requester_paying = profile.get("request_payer", {"AWS_REQUEST_PAYER"}) == "requester",
+      .sends_md5 = lower_case(checksums) == "when_required"};
+  const std::string region = profile.get("region", {"AWS_REGION", "AWS_DEFAULT_REGION"});
+  if (!region.empty()) settings.region = region;
+  if (uri_encode(region, /*keep_slashes=*/false) != region) {
+    throw_cannot_run("{} is no AWS region", quote(region));
   }
-  if (settings.access_key.empty() != settings.secret_key.empty()) {
-    throw_cannot_run("S3 needs both an access key and a secret key, or neither");
+  settings.credentials = choose_source(profile, settings.region);
+
+  constexpr int64_t kMostAttempts = 1000;
+  if (const auto attempts = parse_integer(profile.get("max_attempts", {"AWS_MAX_ATTEMPTS"}))) {
+    settings.most_attempts = static_cast<int>(std::clamp<int64_t>(*attempts, 1, kMostAttempts));
   }
-  settings.region = first_variable({"AWS_REGION", "AWS_DEFAULT_REGION"},
-                                   profile["region"].empty() ? settings.region : profile["region"]);
-  if (uri_encode(settings.region, /*keep_slashes=*/false) != settings.region) {
-    throw_cannot_run("{} is no AWS region", quote(settings.region));
+  constexpr int64_t kLongestLease = int64_t{24} * 3600;
+  const std::string lease = first_variable({"SHARDKIT_LEASE_SECONDS"});
+  if (!lease.empty()) settings.lease_seconds = parse_integer(lease).value_or(0);
+  if (settings.lease_seconds < 1 || settings.lease_seconds > kLongestLease) {
+    throw_cannot_run("SHARDKIT_LEASE_SECONDS must be a number from 1 to {}", kLongestLease);
   }
-  if (printable(settings.session_token) != settings.session_token) {
-    throw_cannot_run("the AWS session token has control characters in it");
-  }
-  if (!settings.endpoint.empty() && !settings.endpoint.starts_with("http://") &&
-      !settings.endpoint.starts_with("https://")) {
-    throw_cannot_run("AWS_ENDPOINT_URL must start with http:// or https://");
-  }
-  while (settings.endpoint.ends_with('/')) settings.endpoint.pop_back();
-  const std::string attempts = first_variable({"AWS_MAX_ATTEMPTS"}, profile["max_attempts"]);
-  constexpr int64_t kMostAttempts = 20;
-  settings.attempts = static_cast<int>(
-      std::clamp<int64_t>(parse_integer(attempts).value_or(settings.attempts), 1, kMostAttempts));
   return settings;
+}
+
+bool is_safe_container_url(const std::string& url) {
+  const std::string host = host_of(url);
+  if (host.empty() || !url.starts_with("http://"))
+    return !host.empty() && url.starts_with("https://");
+  constexpr uint32_t kLoopbackNet = 127;
+  in_addr address{};
+  const bool is_loopback = inet_pton(AF_INET, host.c_str(), &address) == 1 &&
+                           ntohl(address.s_addr) >> 24 == kLoopbackNet;
+  const auto agents = {"localhost", "[::1]", "169.254.170.2", "169.254.170.23", "[fd00:ec2::23]"};
+  return is_loopback || std::ranges::count(agents, host) > 0;
 }
 
 std::string uri_encode(std::string_view text, bool keep_slashes) {
@@ -120,13 +189,21 @@ std::string uri_encode(std::string_view text, bool keep_slashes) {
 std::string s3_url(const S3Settings& settings, std::string_view bucket, std::string_view key) {
   const std::string name = uri_encode(bucket, /*keep_slashes=*/false);
   const std::string path = "/" + uri_encode(key, /*keep_slashes=*/true);
-  if (!settings.endpoint.empty()) return fmt::format("{}/{}{}", settings.endpoint, name, path);
-  const std::string host = fmt::format("s3.{}.amazonaws.com{}", settings.region,
-                                       settings.region.starts_with("cn-") ? ".cn" : "");
-  // A dot in the bucket's name would put it outside AWS's wildcard certificate.
-  const bool in_path = name.find_first_of(".%_") != std::string::npos;
-  return in_path ? fmt::format("https://{}/{}{}", host, name, path)
-                 : fmt::format("https://{}.{}{}", name, host, path);
+  std::string endpoint = settings.endpoint;
+  if (endpoint.empty()) {
+    endpoint =
+        fmt::format("https://s3{}.{}{}", settings.uses_fips ? "-fips" : "",
+                    settings.uses_dualstack ? "dualstack." : "", aws_domain(settings.region));
+  }
+  // A dot in the bucket's name would put it outside a wildcard certificate.
+  const bool can_be_host =
+      name.find_first_of(endpoint.starts_with("https") ? ".%_" : "%_") == std::string::npos &&
+      lower_case(name) == name;
+  const bool is_host = settings.addressing == S3Settings::Addressing::automatic
+                           ? settings.endpoint.empty()
+                           : settings.addressing == S3Settings::Addressing::virtual_host;
+  if (!is_host || !can_be_host) return fmt::format("{}/{}{}", endpoint, name, path);
+  return endpoint.insert(endpoint.find("://") + 3, name + ".") + path;
 }
 
 }  // namespace shardkit

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "lib/findings/findings.hpp"
 #include "lib/format/registry.hpp"
+#include "lib/io/sink.hpp"
 #include "lib/jobs/steps/names.hpp"
 #include "lib/jobs/steps/pointer.hpp"
 #include "lib/text/format.hpp"
@@ -10,9 +12,20 @@
 namespace shardkit {
 namespace {
 
+void require_no_lease(const Folder& folder) {
+  if (!folder.has_file(kLeaseName)) return;
+  throw DamagedError({make_finding(
+      Code::missing_metadata,
+      {.file = std::string(kLeaseName),
+       .message = fmt::format("{} is unfinished: a run of shardkit is still writing it, or died "
+                              "while it did",
+                              printable(folder.path()))})});
+}
+
 StepLocation locate_step_of_file(const std::shared_ptr<const Store>& store, const std::string& path,
                                  const FileInfo& file) {
   Location main = locate_file(store, path, file);
+  require_no_lease(main.folder);
   return {.path = main.path,
           .folder = main.folder,
           .is_one_file = main.path == path,
@@ -63,6 +76,7 @@ std::vector<std::string> find_others_in_run(const Folder& run, const FileInfo& p
 
 /// The step that the folder points to, if it is a run with a pointer.
 std::optional<StepLocation> locate_pointed_step(const Folder& folder) {
+  require_no_lease(folder);
   if (format_of_folder(folder) != nullptr) return std::nullopt;
   const std::optional<FileInfo> pointed = follow_pointer(folder);
   if (!pointed || wraps_its_pointer(folder, *pointed)) return std::nullopt;
@@ -73,9 +87,12 @@ std::optional<StepLocation> locate_pointed_step(const Folder& folder) {
 }
 
 StepLocation locate_step_of_folder(const Folder& folder) {
+  require_no_lease(folder);
   StepLocation step{.path = folder.path(), .folder = folder};
   std::vector<Location> found = find_checkpoints(folder);
-  if (found.size() == 1) step.main = std::move(found[0]);
+  if (found.size() != 1) return step;
+  require_no_lease(found[0].folder);
+  step.main = std::move(found[0]);
   return step;
 }
 

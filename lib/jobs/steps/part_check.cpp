@@ -38,8 +38,22 @@ std::set<const Entry*> damaged_entries(const Checkpoint& checkpoint,
   return damaged;
 }
 
+void run_late_checks(const Checkpoint& checkpoint, Findings& findings) {
+  for (const Origin& origin : checkpoint.origins()) {
+    for (const LateCheck& check : origin.late_checks) {
+      try {
+        check.run();
+      } catch (const Fault& fault) {
+        findings.add(make_finding(fault.code_or(Code::bad_record),
+                                  {.file = check.file, .message = fault.what()}));
+      }
+    }
+  }
+}
+
 void check_data(const Checkpoint& checkpoint, ValidationLevel level, const Runtime& runtime,
                 Findings& findings) {
+  if (runtime.team->leads()) run_late_checks(checkpoint, findings);
   Source source(checkpoint, runtime);
   const bool deep = level >= ValidationLevel::deep;
   std::optional<NonFiniteCounts> counted;

@@ -273,7 +273,8 @@ class Surveyor {
                               .is_side_file = is_in_a_part});
       }
     }
-    parallel_for(candidates.size(), thread_count(runtime_),
+    const bool hides_delay = step_.folder.store().is_remote() && runtime_.threads <= 0;
+    parallel_for(candidates.size(), hides_delay ? kRemoteThreads : thread_count(runtime_),
                  [&](int, size_t i) { recognize(candidates[i]); });
     runtime_.check_cancelled();
     for (Part& part : candidates) {

@@ -1,0 +1,112 @@
+#include "formats/torch_save/remote.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include "formats/torch_save/zip_layout.hpp"
+#include "lib/text/keys.hpp"
+
+namespace shardkit::torch_save {
+namespace {
+
+bool is_storage(const zip::Member& member) { return member.name.starts_with("data/"); }
+
+/// PyTorch writes its members end to end, and starts their data at a multiple of 64. After the data
+/// comes nothing, a descriptor or a wider zip64 one, of which at most one fits that alignment.
+std::optional<int64_t> deduce_data_offset(const zip::Member& member, int64_t next_offset) {
+  constexpr int64_t kAlignment = 64;
+  constexpr int64_t kWideDescriptorBytes = 24;
+  for (const int64_t after : {int64_t{0}, zip::kDescriptorBytes, kWideDescriptorBytes}) {
+    const int64_t offset = next_offset - after - member.stored_size;
+    if (offset % kAlignment == 0 && offset > member.header_offset + zip::kLocalBytes) return offset;
+  }
+  return std::nullopt;
+}
+
+/// Empty unless every storage fits.
+zip::DataOffsets deduce_data_offsets(const zip::Reader& zip) {
+  std::set<int64_t> starts{zip.directory_offset()};
+  for (const zip::Member& member : zip.members()) starts.insert(member.header_offset);
+  zip::DataOffsets offsets;
+  for (const zip::Member& member : zip.members()) {
+    if (!is_storage(member)) continue;
+    const auto next = starts.upper_bound(member.header_offset);
+    if (member.is_deflated || next == starts.end()) return {};
+    const std::optional<int64_t> offset = deduce_data_offset(member, *next);
+    if (!offset) return {};
+    offsets[member.header_offset] = *offset;
+  }
+  return offsets;
+}
+
+/// Gives each of `offsets` the value that its local header tells.
+zip::DataOffsets read_data_offsets(const Readable& file, zip::DataOffsets offsets) {
+  std::vector<zip::DataOffsets::value_type*> all;
+  for (auto& one : offsets) all.push_back(&one);
+  parallel_for(all.size(), kRemoteThreads, [&](int, size_t i) {
+    const ByteRange header{all[i]->first, zip::kLocalBytes};
+    all[i]->second = range_within(header, file.size())
+                         ? zip::data_offset_after(file.read(header), header.offset)
+                         : -1;
+  });
+  return offsets;
+}
+
+void fetch_index(const Readable& file) {
+  const std::shared_ptr<const Readable> view = file.index_view();
+  try {
+    zip::Reader zip;
+    zip.open(*view);
+    static_cast<void>(zip.read(zip.get("data.pkl")));
+  } catch (const Error&) {
+    return;
+  }
+}
+
+std::string name_without_digits(std::string name) {
+  std::erase_if(name, is_digit);
+  return name;
+}
+
+}  // namespace
+
+zip::DataOffsets locate_storages_at_once(zip::Reader& zip, const Readable& file) {
+  zip::DataOffsets offsets = deduce_data_offsets(zip);
+  // The first header lies beside the pickle, and has come with it.
+  if (!offsets.empty() &&
+      read_data_offsets(*file.index_view(), {*offsets.begin()}).begin()->second ==
+          offsets.begin()->second) {
+    zip.set_data_offsets(offsets);
+    return offsets;
+  }
+  for (const zip::Member& member : zip.members()) {
+    if (is_storage(member)) offsets[member.header_offset] = 0;
+  }
+  zip.set_data_offsets(read_data_offsets(file, std::move(offsets)));
+  return {};
+}
+
+void check_data_offsets(const Readable& file, const zip::DataOffsets& deduced) {
+  for (const auto& [header, data] : read_data_offsets(file, deduced)) {
+    if (data != deduced.at(header)) throw_damage("the zip header at byte {} is garbled", header);
+  }
+}
+
+void fetch_indexes_ahead(const Folder& folder, const std::string& name) {
+  if (!folder.store().is_remote() || !folder.has_file(name) || !folder.open(name)->is_unfetched()) {
+    return;
+  }
+  std::vector<std::string> names;
+  for (const FileInfo& other : folder.listing()) {
+    if (!other.is_folder && !natural_less(other.name, name) &&
+        name_without_digits(other.name) == name_without_digits(name)) {
+      names.push_back(other.name);
+    }
+  }
+  std::ranges::sort(names, natural_less);
+  if (names.size() < 2) return;
+  parallel_for(std::min<size_t>(names.size(), kRemoteThreads), kRemoteThreads,
+               [&](int, size_t i) { fetch_index(*folder.open(names[i])); });
+}
+
+}  // namespace shardkit::torch_save

@@ -1,0 +1,185 @@
+#include "lib/copy/part_copy.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include "lib/copy/compress.hpp"
+#include "lib/copy/part_buffers.hpp"
+#include "lib/copy/rounds.hpp"
+
+namespace shardkit {
+namespace {
+
+/// Keeps what CopyPlan::finish writes, until the parts that it lies in are filled.
+class LateBytes final : public Writable {
+ public:
+  void write(uint32_t file, int64_t offset, std::span<const std::string_view> parts) override {
+    for (const std::string_view part : parts) {
+      pieces_[file].emplace_back(offset, part);
+      offset += std::ssize(part);
+    }
+  }
+
+  void write_into(const Portion& portion, Writable& files) {
+    for (const auto& [file, range] : portion) {
+      for (const auto& [offset, bytes] : pieces_[file]) {
+        write_within(portion, file, offset, bytes, files);
+      }
+    }
+  }
+
+ private:
+  std::map<uint32_t, std::vector<std::pair<int64_t, std::string>>> pieces_;
+};
+
+/// The runtime with the memory that is left beside the parts. Little memory is all kept for
+/// reading.
+Runtime beside_parts(Runtime runtime) {
+  if (runtime.memory_bytes >= 64 * kMiB) runtime.memory_bytes /= 2;
+  return runtime;
+}
+
+std::vector<Round> rounds_of_member(std::vector<Round> rounds, const Team& team) {
+  std::vector<int64_t> bytes;
+  for (const Round& round : rounds) bytes.push_back(round.bytes);
+  const TaskRange mine = share_of(bytes, team);
+  rounds.resize(mine.end);
+  rounds.erase(rounds.begin(), rounds.begin() + static_cast<int64_t>(mine.begin));
+  return rounds;
+}
+
+int64_t bytes_in(std::span<const Round> rounds) {
+  int64_t bytes = 0;
+  for (const Round& round : rounds) bytes += round.bytes;
+  return bytes;
+}
+
+class PartCopy {
+ public:
+  PartCopy(Source& source, const CopyPlan& plan, PartFiles& files)
+      : checkpoint_(source.checkpoint()),
+        plan_(plan),
+        files_(files),
+        runtime_(beside_parts(source.runtime())),
+        quiet_runtime_(without_progress(runtime_)),
+        budget_(make_part_budget(plan, files.limits(), source.checkpoint().has_zstd())),
+        rounds_(rounds_of_member(plan_rounds(plan, budget_), *runtime_.team)),
+        reading_(quiet_runtime_, 0),
+        // Where it is compressed, that shows the progress, since the size to send is not known.
+        sending_(plan.zstd_level ? quiet_runtime_ : runtime_, bytes_in(rounds_)),
+        copier_(source, plan, reading_),
+        buffers_(files, runtime_, buffer_sizes(source.runtime().memory_bytes), sending_) {
+    source.set_budget(make_budget(source.checkpoint(), runtime_));
+  }
+
+  CopyOutcome run() {
+    Team& team = *runtime_.team;
+    CopyResult result{.stored = plan_.zstd_level ? compress() : planned_ranges(plan_)};
+    fill_rounds();
+    copier_.finish();
+    if (plan_.frame) copier_.tally().spread_crcs(team);
+    result.crcs = copier_.tally().crcs();
+    fill_again(result);
+    if (plan_.index_file && team.leads()) send_whole(*plan_.index_file, plan_.make_index(result));
+    buffers_.drain();
+    return {.written_bytes = files_.finish(), .losses = copier_.tally().losses()};
+  }
+
+ private:
+  [[nodiscard]] PartBuffers::Sizes buffer_sizes(int64_t all_memory_bytes) const {
+    std::map<size_t, std::set<uint32_t>> files_by_group;
+    int64_t most_filled = 0;
+    int64_t most_kept = 0;
+    for (const Round& round : rounds_) {
+      std::set<uint32_t>& files = files_by_group[round.group];
+      for (const auto& [file, range] : round.portion) files.insert(file);
+      most_filled = std::max(most_filled, round.parts);
+      if (plan_.frame) most_kept = std::max(most_kept, std::ssize(files));
+    }
+    int64_t cells = most_filled + most_kept;
+    if (plan_.zstd_level) {
+      cells = std::max(cells, std::min(budget_.most_files, std::ssize(plan_.files)));
+    }
+    constexpr int64_t kConnections = 16;
+    constexpr int64_t kBytesPerConnection = 4 * kMiB;
+    const int64_t most_connections = runtime_.threads > 0 ? runtime_.threads : kConnections;
+    return {.part_bytes = budget_.part_bytes,
+            .cells = cells + budget_.spare_parts,
+            .memory_bytes = all_memory_bytes - runtime_.memory_bytes,
+            .connections = static_cast<int>(
+                std::clamp<int64_t>(all_memory_bytes / kBytesPerConnection, 1, most_connections))};
+  }
+
+  std::vector<ByteRange> compress() {
+    const Streams streams{
+        .files = buffers_,
+        .most_open = static_cast<size_t>(budget_.most_files),
+        .most_scratch_bytes = budget_.most_files * budget_.part_bytes,
+        .reserve = [&](uint32_t file, ByteRange range) { buffers_.open(file, range, false); },
+        .close = [&](uint32_t file, int64_t size) { buffers_.close(file, size); }};
+    return copy_compressed(copier_, plan_, runtime_, streams);
+  }
+
+  void fill(const Portion& portion) {
+    for (const auto& [file, range] : portion) buffers_.open(file, range, /*ends_part=*/true);
+    copier_.copy_portion(portion, buffers_);
+  }
+
+  void fill_rounds() {
+    std::set<uint32_t> files_of_group;
+    for (size_t i = 0; i < rounds_.size(); ++i) {
+      fill(rounds_[i].portion);
+      for (const auto& [file, range] : rounds_[i].portion) files_of_group.insert(file);
+      // A file's last open part has the head of a slot that a later round is likely to complete.
+      const bool goes_on = i + 1 < rounds_.size() && rounds_[i + 1].group == rounds_[i].group;
+      for (const uint32_t file : files_of_group) {
+        for (const ByteRange range : buffers_.discard(file, goes_on ? 1 : 0)) {
+          const size_t turn = times_given_up_[file]++;
+          given_up_[{rounds_[i].group, turn}][file] = range;
+        }
+      }
+      if (!goes_on) files_of_group.clear();
+    }
+  }
+
+  void fill_again(const CopyResult& result) {
+    LateBytes late;
+    if (plan_.finish && !given_up_.empty()) plan_.finish(result, late);
+    for (const auto& [when, portion] : given_up_) {
+      fill(portion);
+      late.write_into(portion, buffers_);
+    }
+    checkpoint_.require_unchanged();
+  }
+
+  void send_whole(uint32_t file, std::string_view bytes) {
+    for (int64_t done = 0; done < std::ssize(bytes); done += budget_.part_bytes) {
+      const std::string_view part = bytes.substr(done, budget_.part_bytes);
+      buffers_.open(file, {done, std::ssize(part)}, /*ends_part=*/true);
+      buffers_.write_bytes(file, done, part);
+    }
+  }
+
+  const Checkpoint& checkpoint_;
+  const CopyPlan& plan_;
+  PartFiles& files_;
+  Runtime runtime_;
+  Runtime quiet_runtime_;
+  PartBudget budget_;
+  std::vector<Round> rounds_;
+  ProgressMeter reading_;
+  ProgressMeter sending_;
+  Copier copier_;
+  PartBuffers buffers_;
+  std::map<uint32_t, size_t> times_given_up_;
+  /// By group and turn, so that each portion has at most one part of each file of one group.
+  std::map<std::pair<size_t, size_t>, Portion> given_up_;
+};
+
+}  // namespace
+
+CopyOutcome copy_in_parts(Source& source, const CopyPlan& plan, PartFiles& files) {
+  return PartCopy(source, plan, files).run();
+}
+
+}  // namespace shardkit
