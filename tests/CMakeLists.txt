@@ -24,6 +24,10 @@ shardkit_add_sources(shardkit-toy FOLDERS toy)
 target_link_libraries(shardkit-toy PRIVATE shardkit_commands)
 target_compile_options(shardkit-toy PRIVATE -O0)
 
+# cli/test_sinks.py loads this into the program.
+add_library(failing-calls MODULE faults/failing_calls.cpp)
+target_link_libraries(failing-calls PRIVATE ${CMAKE_DL_LIBS})
+
 # cli/test_shipped.py builds this against the installed package; here it is only compiled and linted.
 add_library(example OBJECT ${PROJECT_SOURCE_DIR}/docs/example/main.cpp)
 target_link_libraries(example PRIVATE shardkit)

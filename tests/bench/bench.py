@@ -245,6 +245,49 @@ def remote():
     return f"a deep check takes {quick:.1f} s, and {slow:.1f} s with 20 ms added to each request ({slow / quick:.2f}x)"
 
 
+def upload():
+    folder, plain = args.data / "server", args.data / "six"
+    folder.mkdir(exist_ok=True)
+    measure(f"{SHARDKIT} reshard {{src}} {plain} --world-size 6 --force", workload("llama"))
+    with s3.server(folder) as port:
+        env = s3.environment(port, PATH=os.environ["PATH"])
+        s5cmd = f"s5cmd --log error --endpoint-url {env['AWS_ENDPOINT_URL']}"
+        source = s3.upload(port, workload("llama"), "llama")
+
+        def timed(command):
+            result = measure(command, None, env)
+            measure(f"{s5cmd} rm 's3://runs/out/*'", None, env)
+            return result
+
+        send = f"{s5cmd} cp {plain}/ s3://runs/out/"
+        commands = [
+            f"{SHARDKIT} reshard {workload('llama')} s3://runs/out -q --world-size 6",
+            send,
+            f"{SHARDKIT} reshard {source} s3://runs/out -q --world-size 6",
+            f"{s5cmd} cp '{source}/*' {{out}}/ && {send}",
+        ]
+        times, rounds = medians(*(partial(timed, command) for command in commands))
+    remove(folder)
+    remove(plain)
+    peaks = [max(results[n][1] for results in rounds) for n in range(len(commands))]
+    return "; ".join(
+        f"{name} {times[n]:.1f} s in {peaks[n]:.0f} MiB, "
+        f"s5cmd {times[n + 1]:.1f} s in {peaks[n + 1]:.0f} MiB ({times[n] / times[n + 1]:.2f}x)"
+        for n, name in ((0, "to a bucket"), (2, "bucket to bucket"))
+    )
+
+
+def round_trips():
+    folder = args.data / "server"
+    folder.mkdir(exist_ok=True)
+    with s3.server(folder) as port, s3.Proxy(port, lambda request: time.sleep(0.02)) as far:
+        url = s3.upload(port, workload("thousand", last_file="model.pt"), "thousand")
+        command = f"{SHARDKIT} inspect {{src}}/model.pt | grep '1,000 tensors'"
+        seconds = measure(command, url, s3.environment(far.port))[0]
+    remove(folder)
+    return f"{len(far.requests)} requests, {far.round_trips} in a row, {seconds:.2f} s"
+
+
 def zero():
     source = workload("zero3", last_file="latest")
     tag = source / (source / "latest").read_text()
@@ -310,7 +353,7 @@ RACES = {
 STUDIES = {
     job.__name__: job
     for job in (disk, scale, chunks, memory, compression, syscalls, planning, mpi, remote, zero)
-} | {"deepseek": deepseek}
+} | {job.__name__: job for job in (deepseek, upload, round_trips)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -80,6 +80,12 @@ def index_only(path):
     (path / ".metadata").write_bytes(pickle.dumps(index))
 
 
+def thousand(path):
+    """One torch.save file of 1,000 tensors, each too large to come along with its neighbour."""
+    path.mkdir()
+    torch.save({f"w{n}": torch.rand(2**16 + n) for n in range(1000)}, path / "model.pt")
+
+
 def awkward(path, **options):
     """Three tensors of 256 MiB, each in one chunk."""
     noise = torch.rand(2**26)
@@ -105,6 +111,7 @@ MAKERS = {
     "tiny": lambda path: checkpoints.save(
         {f"w{n}": torch.rand(1000) for n in range(10_000)}, path, 1
     ),
+    "thousand": thousand,
     "awkward": awkward,
     "awkward-zstd": lambda path: awkward(path, _extensions=[ZStandard()]),
 }

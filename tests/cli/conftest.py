@@ -1,8 +1,11 @@
 """Fixtures that several files share."""
 
+import uuid
+
 import checkpoints
 import model_cases
 import pytest
+import s3
 import torch
 from harness import DEMO, run
 
@@ -25,3 +28,16 @@ def demo_plan(tmp_path):
 def models(tmp_path_factory):
     """A folder with each of model_cases.CASES, which a test must leave as it is."""
     return model_cases.unpack(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session")
+def port(tmp_path_factory):
+    """Of an S3 server that has the bucket "runs"."""
+    with s3.server(tmp_path_factory.mktemp("server")) as listening:
+        yield listening
+
+
+@pytest.fixture
+def key():
+    """One that nothing on that server starts with."""
+    return f"{uuid.uuid4().hex}/a step+é"

@@ -2,33 +2,15 @@
 
 import os
 import signal
-import subprocess
 from pathlib import Path
 
 import checkpoints
 import pytest
 import torch
-from harness import BUILD, fixture, run, snapshot, wait_for_copy
+from harness import fixture, run, snapshot, wait_for_copy
+from mpi import finish, mpirun
 from steps import flip, two_part_step
 from subclasses import eight_bit
-
-
-def mpirun(ranks, *words):
-    options = "--allow-run-as-root --oversubscribe --mca pml ob1 --mca btl self,vader"
-    options += " --mca oob_tcp_if_include lo --mca btl_vader_single_copy_mechanism none"
-    options += " --mca plm isolated"
-    command = ["mpirun", *options.split(), "-n", ranks, BUILD / "shardkit-mpi", *words]
-    # mpirun gives its ranks a terminal, so they would print in colour.
-    command += ["--color", "never"]
-    return subprocess.Popen(
-        map(str, command), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    )
-
-
-def finish(process, status=0):
-    out, error = process.communicate(timeout=120)
-    assert process.returncode == status, error
-    return out + error
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 5])
@@ -37,6 +19,7 @@ def test_mpi_writes_the_same_bytes(tmp_path, large, ranks):
         ["reshard", large, "--world-size", 3, "--shard-dim", 1],
         ["convert", fixture("good/objects"), "--to", "torch"],
         ["reshard", fixture("good/verl_small"), "--world-size", 3],
+        ["reshard", large, "--world-size", 4, "--shard-dim", 1, "--compress", "zstd:1"],
     ]
     for n, (command, source, *flags) in enumerate(jobs):
         alone, team = tmp_path / f"alone{n}", tmp_path / f"team{n}"

@@ -2,23 +2,20 @@
 
 import itertools
 import json
+import shutil
 import subprocess
 import time
+import zipfile
 
 import checkpoints
 import pytest
 import s3
 import torch
+import torch.distributed.checkpoint as dcp
 from harness import BUILD, DEMO, digests, fixture, refusal, report, run, snapshot
 from steps import flip, places, two_part_step
 
 DEMO_SUMMARY = "32 tensors of 14.8 KiB in 104 chunks, 13 objects"
-
-
-@pytest.fixture(scope="module")
-def port(tmp_path_factory):
-    with s3.server(tmp_path_factory.mktemp("server")) as listening:
-        yield listening
 
 
 @pytest.fixture(scope="module")
@@ -89,13 +86,63 @@ def test_inspect_reads_a_single_file_on_s3(port):
     assert digests(url, env=s3.environment(port)) == digests(file)
 
 
-def test_a_target_on_s3_is_refused_before_any_request(tmp_path, port):
-    with s3.Proxy(port) as proxy:
-        words = "reshard", DEMO, "s3://runs/out", "--world-size", 3, "--force"
-        reason = refusal(*words, env=s3.environment(proxy.port), cwd=tmp_path)
-    assert "cannot write to s3://runs/out: S3 is read-only" in reason
-    assert proxy.requests == []
-    assert not list(tmp_path.iterdir())
+def delayed(port):
+    return s3.Proxy(port, lambda request: time.sleep(0.02))
+
+
+@pytest.fixture(scope="module")
+def many_tensors(tmp_path_factory):
+    """Too large for one request to bring several of their headers."""
+    folder = tmp_path_factory.mktemp("many")
+    state = {f"w{n}": torch.rand(10_000 + n) for n in range(1000)} | {"none": torch.ones(0)}
+    torch.save(state, folder / "model.pt")
+    return folder / "model.pt"
+
+
+def test_a_file_of_many_tensors_opens_in_a_few_requests(port, many_tensors):
+    url = s3.upload(port, many_tensors.parent, "many") + "/model.pt"
+    with delayed(port) as proxy:
+        assert "1,001 tensors" in run("inspect", url, env=s3.environment(proxy.port)).stdout
+    assert len(proxy.requests) <= 10
+    assert digests(url, env=s3.environment(port)) == digests(many_tensors)
+
+
+def test_validate_reads_the_zip_headers_that_opening_did_not(tmp_path, port, many_tensors):
+    shutil.copy(many_tensors, tmp_path)
+    with zipfile.ZipFile(many_tensors) as archive:
+        flip(tmp_path / "model.pt", archive.getinfo("model/data/500").header_offset)
+    url = s3.upload(port, tmp_path, "garbled") + "/model.pt"
+    assert "zip header" in run("validate", url, status=1, env=s3.environment(port)).stdout
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_a_zip_that_another_tool_laid_out_has_its_headers_read(tmp_path, port, method):
+    plain, packed = tmp_path / "plain.pt", tmp_path / "packed.pt"
+    torch.save({f"w{n}": torch.rand(n) for n in range(100)}, plain)
+    with zipfile.ZipFile(plain) as old, zipfile.ZipFile(packed, "w", method) as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name))
+    url = s3.upload(port, tmp_path, "repacked") + "/packed.pt"
+    assert digests(url, env=s3.environment(port)) == digests(plain)
+
+
+@pytest.mark.parametrize("case", ["ranks/own-names-tp", "good/verl_small", "zero/stage2-sgd"])
+def test_the_files_of_many_ranks_are_opened_together(tmp_path, port, case):
+    run("reshard", fixture(case), tmp_path / "wide", "--world-size", 24, "--keep-format")
+    url = s3.upload(port, tmp_path / "wide", f"wide/{case}")
+    with delayed(port) as proxy:
+        run("inspect", url, env=s3.environment(proxy.port))
+    assert len(proxy.requests) <= 5 * len(snapshot(tmp_path / "wide"))
+    assert proxy.round_trips < 24
+
+
+def test_objects_for_one_torch_file_are_fetched_together(tmp_path, port):
+    dcp.save({f"n{n}": n for n in range(200)}, checkpoint_id=tmp_path / "in", no_dist=True)
+    url = s3.upload(port, tmp_path / "in", "objects")
+    with delayed(port) as proxy:
+        run("convert", url, tmp_path / "out.pt", "--to", "torch", env=s3.environment(proxy.port))
+    assert torch.load(tmp_path / "out.pt") == {f"n{n}": n for n in range(200)}
+    assert proxy.round_trips < 50
 
 
 def test_inspect_fetches_a_listing_and_the_index_over_one_connection(port, demo):
@@ -151,7 +198,7 @@ def test_missing_things_and_a_redirect_get_their_own_messages(port):
     assert "region us-west-2" in reason
 
 
-@pytest.mark.skipif(not s3.MINIO, reason="needs MinIO, which ./dev installs if micromamba is there")
+@s3.needs_minio
 def test_credentials_are_checked_and_never_printed(tmp_path, port, demo):
     def refused(**changes):
         return refusal("inspect", demo, "-v", env=s3.environment(port, **changes))
@@ -164,7 +211,7 @@ def test_credentials_are_checked_and_never_printed(tmp_path, port, demo):
     assert "denied" in denied and "hunter2" not in denied
     assert "set AWS_REGION" in refused(AWS_REGION="us-west-2")
     nobody = {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}
-    assert "no credentials" in refused(**nobody)
+    assert "no credentials" in refused(**nobody) and "credential_process =" in refused(**nobody)
     file = tmp_path / "credentials"
     file.write_text(
         f"[ci]\r\naws_access_key_id = {s3.ACCESS_KEY}\r\naws_secret_access_key={s3.SECRET_KEY}\r\n"
@@ -180,3 +227,4 @@ def test_credentials_are_checked_and_never_printed(tmp_path, port, demo):
     policy = json.dumps({"Version": "2012-10-17", "Statement": [public]})
     s3.client(port).put_bucket_policy(Bucket="runs", Policy=policy)
     assert DEMO_SUMMARY in shown(**nobody)
+    s3.client(port).delete_bucket_policy(Bucket="runs")

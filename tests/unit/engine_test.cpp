@@ -48,7 +48,8 @@ Schedule schedule_for(const Entry& entry, const BoxList* targets, const Runtime&
   Source source(checkpoint, runtime);
   learn_forms(source);
   return make_schedule(
-      source, std::vector<WalkItem>{{.entry = checkpoint.entries().data(), .targets = targets}});
+      source, std::vector<WalkItem>{{.entry = checkpoint.entries().data(), .targets = targets}},
+      *runtime.team);
 }
 
 TEST_SUITE("engine") {

@@ -1,13 +1,18 @@
 #include <doctest/doctest.h>
+
 #include <zlib.h>
+#include <filesystem>
+#include <fstream>
 
 #include <random>
 
 #include "lib/io/s3/settings.hpp"
 #include "lib/io/store.hpp"
+#include "lib/support/cgroup.hpp"
 #include "lib/support/crc.hpp"
 #include "lib/text/format.hpp"
 #include "lib/text/keys.hpp"
+#include "tests/support/helpers.hpp"
 
 namespace shardkit::testing {
 namespace {
@@ -73,12 +78,58 @@ TEST_CASE("no path in an index leads outside") {
   for (const char* path : {"a", "a/b", "..a", "a..b"}) CHECK(is_safe_path(path));
 }
 
+TEST_CASE("the tightest limit of a control group and of those above it counts") {
+  const TempFolder root;
+  const auto put = [&](const std::string& name, const char* text) {
+    std::filesystem::create_directories(parent_of(root / name));
+    std::ofstream(root / name) << text << "\n";
+  };
+  CHECK(!read_cgroup_limits(root.path()).cores);
+
+  put("proc/self/cgroup", "0::/job/step");
+  put("sys/fs/cgroup/job/step/cpu.max", "max 100000");
+  put("sys/fs/cgroup/job/step/memory.max", "max");
+  CHECK(!read_cgroup_limits(root.path()).cores);
+  CHECK(!read_cgroup_limits(root.path()).memory_bytes);
+  put("sys/fs/cgroup/job/cpu.max", "250000 100000");
+  put("sys/fs/cgroup/job/memory.max", "4096");
+  put("sys/fs/cgroup/memory.max", "8192");
+  put("sys/fs/cgroup/other/memory.max", "1");
+  CHECK(read_cgroup_limits(root.path()).cores == 3);
+  CHECK(read_cgroup_limits(root.path()).memory_bytes == 4096);
+
+  put("proc/self/cgroup", "5:cpu,cpuacct:/pod\n4:memory:/unseen\n1:name=systemd:/");
+  put("sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us", "-1");
+  put("sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us", "100000");
+  put("sys/fs/cgroup/cpu,cpuacct/pod/cpu.cfs_quota_us", "50000");
+  put("sys/fs/cgroup/cpu,cpuacct/pod/cpu.cfs_period_us", "100000");
+  put("sys/fs/cgroup/memory/memory.limit_in_bytes", "1024");
+  CHECK(read_cgroup_limits(root.path()).cores == 1);
+  CHECK(read_cgroup_limits(root.path()).memory_bytes == 1024);
+}
+
 #ifdef SHARDKIT_WITH_S3
 TEST_CASE("S3 URLs are encoded for signing") {
   CHECK(s3_url({.region = "eu-west-1"}, "runs", "a b/c+é") ==
         "https://runs.s3.eu-west-1.amazonaws.com/a%20b/c%2B%C3%A9");
   CHECK(s3_url({}, "my.runs", "k") == "https://s3.us-east-1.amazonaws.com/my.runs/k");
   CHECK(s3_url({.endpoint = "http://localhost:9000"}, "runs", "") == "http://localhost:9000/runs/");
+  CHECK(s3_url({.addressing = S3Settings::Addressing::path}, "runs", "k") ==
+        "https://s3.us-east-1.amazonaws.com/runs/k");
+  CHECK(s3_url({.uses_fips = true, .uses_dualstack = true}, "runs", "k") ==
+        "https://runs.s3-fips.dualstack.us-east-1.amazonaws.com/k");
+}
+
+TEST_CASE("a container's token goes only over TLS, or to this host or its agent") {
+  // The function only reads the text, and asks nobody.
+  for (const char* url : {"https://agent.invalid/x", "http://127.0.0.9:80/x", "http://localhost/",
+                          "http://[::1]:80/x"}) {
+    CHECK(is_safe_container_url(url));
+  }
+  for (const char* url : {"http://agent.invalid/", "http://127.0.0.1.invalid/", "",
+                          "http://localhost@agent.invalid/", "ftp://localhost/", "localhost"}) {
+    CHECK(!is_safe_container_url(url));
+  }
 }
 #endif
 
