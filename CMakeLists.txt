@@ -8,7 +8,7 @@ set(SHARDKIT_DATE 2026-12-25) # of the version above, for the man pages
 
 option(SHARDKIT_TESTS "Build the tests" OFF)
 option(SHARDKIT_FUZZ "Build the fuzz targets with libFuzzer; needs clang" OFF)
-option(SHARDKIT_S3 "Read from S3, if libcurl and pugixml are found" ON)
+option(SHARDKIT_S3 "Read and write S3, if libcurl and pugixml are found" ON)
 option(SHARDKIT_MPI "Build shardkit-mpi, if MPI is found" ON)
 option(SHARDKIT_PORTABLE "Link all but glibc statically, without S3 and MPI" OFF)
 set(SHARDKIT_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize")
