@@ -63,11 +63,6 @@ void fetch_index(const Readable& file) {
   }
 }
 
-std::string name_without_digits(std::string name) {
-  std::erase_if(name, is_digit);
-  return name;
-}
-
 }  // namespace
 
 zip::DataOffsets locate_storages_at_once(zip::Reader& zip, const Readable& file) {
@@ -99,7 +94,7 @@ void fetch_indexes_ahead(const Folder& folder, const std::string& name) {
   std::vector<std::string> names;
   for (const FileInfo& other : folder.listing()) {
     if (!other.is_folder && !natural_less(other.name, name) &&
-        name_without_digits(other.name) == name_without_digits(name)) {
+        without_digits(other.name) == without_digits(name)) {
       names.push_back(other.name);
     }
   }

@@ -175,24 +175,20 @@ class Compression {
         turnstile.pass(number, [] {});
         throw;
       }
-      int64_t offset = 0;
-      turnstile.pass(number, [&] { offset = place(frame, std::ssize(packed)); });
-      streams_.files.write_bytes(file_of(frame), offset, packed);
+      turnstile.pass(number, [&] { append(frame, packed); });
     });
   }
 
-  /// Gives a frame the next `length` bytes of its file, and returns their offset.
-  int64_t place(const PlainFrame& frame, int64_t length) {
+  void append(const PlainFrame& frame, std::string_view packed) {
     const uint32_t file = file_of(frame);
-    const ByteRange range{file_sizes_[file], length};
-    if (streams_.reserve) streams_.reserve(file, range);
-    file_sizes_[file] += length;
+    const ByteRange range{file_sizes_[file], std::ssize(packed)};
+    streams_.append(file, range.offset, packed);
+    file_sizes_[file] += range.length;
     if (!stored_.empty() && stored_.back().first == frame.slot) {
-      stored_.back().second.length += length;
+      stored_.back().second.length += range.length;
     } else {
       stored_.emplace_back(frame.slot, range);
     }
-    return range.offset;
   }
 
   Copier& copier_;

@@ -32,15 +32,14 @@ PartBuffers::~PartBuffers() {
   changed_.notify_all();
 }
 
-void PartBuffers::open(uint32_t file, ByteRange range, bool ends_part) {
+void PartBuffers::open(uint32_t file, ByteRange range) {
   const int64_t end = range.offset + range.length;
   std::unique_lock lock(mutex_);
   for (int64_t begin = round_up(range.offset, part_bytes_); begin < end; begin += part_bytes_) {
     changed_.wait(lock, [&] { return failure_ || !free_cells_.empty(); });
     if (failure_) std::rethrow_exception(failure_);
-    open_[{file, begin / part_bytes_}] = {
-        .cell = free_cells_.extract(free_cells_.begin()).value(),
-        .length = ends_part ? std::min(part_bytes_, end - begin) : part_bytes_};
+    open_[{file, begin / part_bytes_}] = {.cell = free_cells_.extract(free_cells_.begin()).value(),
+                                          .length = std::min(part_bytes_, end - begin)};
   }
 }
 
@@ -81,6 +80,16 @@ void PartBuffers::queue_if_full(Parts::iterator part) {
   open_.erase(part);
   ++unsent_;
   changed_.notify_all();
+}
+
+void PartBuffers::append(uint32_t file, int64_t offset, std::string_view bytes) {
+  while (!bytes.empty()) {
+    if (offset % part_bytes_ == 0) open(file, {offset, part_bytes_});
+    const std::string_view some = bytes.substr(0, part_bytes_ - offset % part_bytes_);
+    write_bytes(file, offset, some);
+    offset += std::ssize(some);
+    bytes.remove_prefix(some.size());
+  }
 }
 
 void PartBuffers::close(uint32_t file, int64_t size) {

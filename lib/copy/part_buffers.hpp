@@ -32,13 +32,15 @@ class PartBuffers final : public Writable {
   ~PartBuffers() override;
 
   /// Opens the parts that begin within `range`, and waits for room if need be. The last one ends
-  /// with the range if `ends_part`.
-  void open(uint32_t file, ByteRange range, bool ends_part);
+  /// with the range.
+  void open(uint32_t file, ByteRange range);
 
   /// What falls into no open part is dropped.
   void write(uint32_t file, int64_t offset, std::span<const std::string_view> parts) override;
 
-  /// Ends the last part of a file whose size was not known when that was opened.
+  /// For a file of unknown size, whose bytes come in order. It opens parts as it needs them.
+  void append(uint32_t file, int64_t offset, std::string_view bytes);
+  /// Ends the last part of such a file.
   void close(uint32_t file, int64_t size);
 
   /// Gives up a file's open parts, but for the last `kept`, and returns their ranges.

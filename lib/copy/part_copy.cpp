@@ -54,6 +54,9 @@ int64_t bytes_in(std::span<const Round> rounds) {
   return bytes;
 }
 
+/// A slot's head holds the CRC of its data, so the part that it lies in cannot be sent until the
+/// last of that data has been read. Each file keeps one such part from round to round. Any others
+/// are given up, and filled again at the end, when all CRCs are known.
 class PartCopy {
  public:
   PartCopy(Source& source, const CopyPlan& plan, PartFiles& files)
@@ -112,16 +115,15 @@ class PartCopy {
 
   std::vector<ByteRange> compress() {
     const Streams streams{
-        .files = buffers_,
+        .append = std::bind_front(&PartBuffers::append, &buffers_),
         .most_open = static_cast<size_t>(budget_.most_files),
         .most_scratch_bytes = budget_.most_files * budget_.part_bytes,
-        .reserve = [&](uint32_t file, ByteRange range) { buffers_.open(file, range, false); },
         .close = [&](uint32_t file, int64_t size) { buffers_.close(file, size); }};
     return copy_compressed(copier_, plan_, runtime_, streams);
   }
 
   void fill(const Portion& portion) {
-    for (const auto& [file, range] : portion) buffers_.open(file, range, /*ends_part=*/true);
+    for (const auto& [file, range] : portion) buffers_.open(file, range);
     copier_.copy_portion(portion, buffers_);
   }
 
@@ -153,11 +155,8 @@ class PartCopy {
   }
 
   void send_whole(uint32_t file, std::string_view bytes) {
-    for (int64_t done = 0; done < std::ssize(bytes); done += budget_.part_bytes) {
-      const std::string_view part = bytes.substr(done, budget_.part_bytes);
-      buffers_.open(file, {done, std::ssize(part)}, /*ends_part=*/true);
-      buffers_.write_bytes(file, done, part);
-    }
+    buffers_.append(file, /*offset=*/0, bytes);
+    buffers_.close(file, std::ssize(bytes));
   }
 
   const Checkpoint& checkpoint_;

@@ -44,6 +44,10 @@ class Sink {
   [[nodiscard]] virtual SinkFiles create(const std::string& folder,
                                          std::span<const OutputFile> files,
                                          int64_t expected_bytes) = 0;
+
+  /// Collective, once all files are written. From then on they are the leader's to commit or
+  /// remove.
+  virtual void hand_over() {}
 };
 
 /// A prefix in an object store, or one object. Each call throws Error if it may not go on.

@@ -40,6 +40,15 @@ std::optional<Finding> find_lost_rank_file(const Findings& findings) {
   return std::nullopt;
 }
 
+/// A step that is still being written cannot even be opened.
+std::optional<Finding> reason_to_be_unfinished(const Error& error) {
+  const auto* damage = dynamic_cast<const DamagedError*>(&error);
+  if (damage == nullptr || !has_code(damage->findings().at(0), Code::missing_metadata)) {
+    return std::nullopt;
+  }
+  return damage->findings()[0];
+}
+
 class Run {
  public:
   Run(const std::string& path, const RunOptions& options, const Runtime& runtime)
@@ -104,8 +113,9 @@ class Run {
       }
     } catch (const Error& error) {
       runtime_.check_cancelled();
-      summary.verdict = Verdict::unknown;
-      summary.finding = make_finding(Code::unread, {.message = error.what()});
+      summary.finding = reason_to_be_unfinished(error);
+      summary.verdict = summary.finding ? Verdict::unsound : Verdict::unknown;
+      if (!summary.finding) summary.finding = make_finding(Code::unread, {.message = error.what()});
     }
     if (entry.is_unfinished) {
       summary.verdict = Verdict::unsound;

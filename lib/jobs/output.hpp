@@ -47,9 +47,9 @@ class Output : public Sink {
 [[nodiscard]] std::unique_ptr<Output> make_output(std::string target, bool force, Runtime runtime);
 
 /// The files by which a reader would take a folder for a checkpoint: those that are one by
-/// themselves, and then the indexes. A file of no planned size counts as an index if `was_written`
-/// says so of its name.
-[[nodiscard]] std::array<std::vector<std::string>, 2> names_to_publish_last(
+/// themselves, then the indexes, and then those that say a save has ended. A file of no planned
+/// size counts as an index if `was_written` says so of its name.
+[[nodiscard]] std::array<std::vector<std::string>, 3> names_to_publish_last(
     std::span<const OutputFile> files, const std::function<bool(const std::string&)>& was_written);
 
 }  // namespace shardkit

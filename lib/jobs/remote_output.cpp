@@ -55,7 +55,7 @@ void RemoteOutput::require_room_for(std::span<const OutputFile> files) {
 }
 
 void RemoteOutput::commit(std::span<const OutputFile> files) {
-  sink_->commit(names_to_publish_last(files, [](const std::string& /*name*/) { return false; }));
+  sink_->commit(names_to_publish_last(files, [](const std::string& /*name*/) { return true; }));
 }
 
 }  // namespace shardkit

@@ -18,6 +18,7 @@ class RemoteOutput final : public Output {
                                  int64_t expected_bytes) override {
     return sink_->create(folder, files, expected_bytes);
   }
+  void hand_over() override { sink_->hand_over(); }
   void commit(std::span<const OutputFile> files) override;
 
  private:

@@ -154,6 +154,7 @@ void StepWriter::copy_and_commit() {
     Source source(nothing, output_->runtime());
     report_.written_bytes += run_copy_plan(source, rest_, *output_, /*folder=*/"").written_bytes;
   }
+  output_->hand_over();
   if (!output_->runtime().team->leads()) return;
   pass_on_warnings_of_parts();
   output_->commit(files_);

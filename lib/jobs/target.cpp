@@ -18,11 +18,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::string without_digits(std::string name) {
-  std::erase_if(name, is_digit);
-  return name;
-}
-
 /// The files of one save that --force may replace. A file that was merely found beside the shards
 /// is among them only if the output has its like. `prefix` is the folder's place in the target.
 std::vector<std::string> replaceable_files(const Checkpoint& old, const std::string& prefix,

@@ -16,23 +16,23 @@ int64_t least_memory(const Checkpoint& checkpoint) {
   return checkpoint.has_zstd() ? kLeastWithStreams : kMiB;
 }
 
-Budget make_budget(const Checkpoint& checkpoint, const Resources& resources) {
+Budget make_budget(const Checkpoint& checkpoint, const Runtime& runtime) {
   // A worker holds a band, the records read ahead for it, and the band's cast and repacked forms.
   // The fifth share covers its small buffers and its queue of writes.
   constexpr int64_t kBuffersPerWorker = 5;
   const bool remote = checkpoint.is_remote();
   const int64_t least_share = least_memory(checkpoint);
 
-  if (resources.memory_bytes < least_share) {
+  if (runtime.memory_bytes < least_share) {
     throw_cannot_run("--memory is too small: reading {} needs at least {}",
                      printable(checkpoint.path()), format_bytes(least_share));
   }
-  const int wanted = remote && resources.threads <= 0 ? kRemoteThreads : thread_count(resources);
+  int wanted = runtime.threads_of_team > 0 ? runtime.threads_of_team : thread_count(runtime);
+  if (remote && runtime.threads <= 0) wanted = kRemoteThreads;
 
   Budget budget;
-  budget.workers =
-      static_cast<int>(std::min<int64_t>(wanted, resources.memory_bytes / least_share));
-  const int64_t share = resources.memory_bytes / budget.workers;
+  budget.workers = static_cast<int>(std::min<int64_t>(wanted, runtime.memory_bytes / least_share));
+  const int64_t share = runtime.memory_bytes / budget.workers;
   budget.stream_bytes = checkpoint.has_zstd() ? share / 2 : 0;
   // Each level of computed records takes one tile more.
   const int64_t levels = checkpoint.computed_depth();

@@ -21,6 +21,6 @@ struct Budget {
 [[nodiscard]] int64_t least_memory(const Checkpoint& checkpoint);
 
 /// Throws if the memory is too little for even one thread.
-[[nodiscard]] Budget make_budget(const Checkpoint& checkpoint, const Resources& resources);
+[[nodiscard]] Budget make_budget(const Checkpoint& checkpoint, const Runtime& runtime);
 
 }  // namespace shardkit

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "lib/support/cgroup.hpp"
+#include "lib/support/gather.hpp"
 #include "lib/support/limits.hpp"
 
 namespace shardkit {
@@ -32,6 +33,25 @@ class SoloTeam final : public Team {
 Team& solo_team() {
   static SoloTeam team;
   return team;
+}
+
+Runtime make_runtime(const Resources& resources, Team* team) {
+  Runtime runtime{resources};
+  if (team == nullptr) return runtime;
+  struct Means {
+    int64_t memory_bytes;
+    int64_t threads;
+  };
+  Means least{resources.memory_bytes, thread_count(resources)};
+  gather(*team, least, [&](const Means& theirs) {
+    least = {std::min(least.memory_bytes, theirs.memory_bytes),
+             std::min(least.threads, theirs.threads)};
+  });
+  least = broadcast(*team, least);
+  runtime.team = team;
+  runtime.memory_bytes = least.memory_bytes;
+  runtime.threads_of_team = static_cast<int>(least.threads);
+  return runtime;
 }
 
 void Runtime::check_cancelled() const {

@@ -25,14 +25,15 @@ struct Runtime : Resources {
   const Posix* posix = &system_posix();
   /// Where data that does not fit the memory may go; empty for the system's temporary folder.
   std::string scratch_folder;
+  /// The least thread_count() of any member; 0 if it works alone.
+  int threads_of_team = 0;
 
   void check_cancelled() const;
 };
 
-/// `team` may be null, for a process that works alone.
-[[nodiscard]] inline Runtime make_runtime(const Resources& resources, Team* team) {
-  return {resources, team != nullptr ? team : &solo_team()};
-}
+/// Collective. `team` may be null, for a process that works alone. Every member must cut a job into
+/// the same tasks, so each gets the least memory and threads that any of them has.
+[[nodiscard]] Runtime make_runtime(const Resources& resources, Team* team);
 
 /// For a pass whose progress another one shows.
 [[nodiscard]] inline Runtime without_progress(Runtime runtime) {

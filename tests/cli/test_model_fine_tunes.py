@@ -288,7 +288,12 @@ def test_a_file_that_only_has_the_name_of_megatrons_is_not_read(base, tmp_path):
 
 @pytest.mark.parametrize(
     "text, reason",
-    [(None, "has no config.json"), ("{}", "no model_type"), ("{", "is no model's config"), ("[]", "is no model's config")],
+    [
+        (None, "has no config.json"),
+        ("{}", "no model_type"),
+        ("{", "is no model's config"),
+        ("[]", "is no model's config"),
+    ],
 )
 def test_a_model_without_a_sound_config_is_refused(tmp_path, text, reason):
     (tmp_path / "base").mkdir()

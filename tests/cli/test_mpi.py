@@ -7,7 +7,7 @@ from pathlib import Path
 import checkpoints
 import pytest
 import torch
-from harness import fixture, run, snapshot, wait_for_copy
+from harness import BUILD, fixture, run, snapshot, wait_for_copy
 from mpi import finish, mpirun
 from steps import flip, two_part_step
 from subclasses import eight_bit
@@ -83,3 +83,11 @@ def test_mpi_ends_with_nothing_published_when_a_rank_is_killed(tmp_path, large):
     assert job.returncode == 128 + signal.SIGKILL
     assert "wrote" not in printed
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("flags", [["--memory", "3MiB"], ["--threads", 7]])
+def test_ranks_with_other_means_write_the_same_bytes(tmp_path, large, flags):
+    run("convert", large, tmp_path / "alone", "--to", "safetensors")
+    words = "convert", large, tmp_path / "team", "--to", "safetensors"
+    finish(mpirun(1, *words, *flags, ":", "-n", 2, BUILD / "shardkit-mpi", *words))
+    assert snapshot(tmp_path / "team") == snapshot(tmp_path / "alone")

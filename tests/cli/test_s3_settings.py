@@ -34,7 +34,9 @@ def serving(answer):
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            status, text = answer(self.headers, self.rfile.read(int(self.headers["content-length"] or 0)))
+            status, text = answer(
+                self.headers, self.rfile.read(int(self.headers["content-length"] or 0))
+            )
             self.send_response(status)
             self.end_headers()
             self.wfile.write(text.encode())
@@ -70,13 +72,22 @@ CONFIGS = {
         "[default]\nservices = mine\nendpoint_url = {other}\n{keys}"
         "[services mine]\nsts =\n  endpoint_url = {other}\ns3 =\n  endpoint_url = {url}\n",
     ),
-    "quoted": ("my job", '[profile "my job"]\nendpoint_url = {url}\n{keys}[default]\nendpoint_url={other}'),
-    "spelled out": ("default", "[profile default]\n# endpoint_url = {other}\nENDPOINT_URL: {url}\n{keys}"),
+    "quoted": (
+        "my job",
+        '[profile "my job"]\nendpoint_url = {url}\n{keys}[default]\nendpoint_url={other}',
+    ),
+    "spelled out": (
+        "default",
+        "[profile default]\n# endpoint_url = {other}\nENDPOINT_URL: {url}\n{keys}",
+    ),
     "nested": (
         "default",
         "[default]\r\nendpoint_url = {url}\r\nsts =\r\n\tendpoint_url = {other}\r\n\r\n{keys}",
     ),
-    "virtual": ("default", "[default]\nendpoint_url = {url}\ns3 =\n  addressing_style = virtual\n{keys}"),
+    "virtual": (
+        "default",
+        "[default]\nendpoint_url = {url}\ns3 =\n  addressing_style = virtual\n{keys}",
+    ),
 }
 ASK_BOTOCORE = """
 import boto3, sys
@@ -91,7 +102,9 @@ def test_requests_go_where_botocore_sends_them(tmp_path, port, demo, trap, name)
     profile, text = CONFIGS[name]
     with s3.Proxy(port) as proxy, s3.Proxy(port) as other:
         urls = {"url": f"http://localhost:{proxy.port}", "other": f"http://localhost:{other.port}"}
-        env = with_config(tmp_path, port, text.format(keys=KEYS, **urls), AWS_PROFILE=profile, **trap)
+        env = with_config(
+            tmp_path, port, text.format(keys=KEYS, **urls), AWS_PROFILE=profile, **trap
+        )
         del env["AWS_ENDPOINT_URL"]
         run("inspect", demo, env=env)
     plain = {key: value for key, value in env.items() if value and key != "LD_LIBRARY_PATH"}
@@ -110,14 +123,25 @@ def test_requests_go_where_botocore_sends_them(tmp_path, port, demo, trap, name)
 def test_a_file_with_a_byte_order_mark_is_read_and_one_in_utf16_is_named(tmp_path, port, demo):
     text = f"[default]\n{KEYS}"
     run("inspect", demo, env=with_config(tmp_path, port, text.encode("utf-8-sig")))
-    assert "UTF-8" in refusal("inspect", demo, env=with_config(tmp_path, port, text.encode("utf-16")))
+    assert "UTF-8" in refusal(
+        "inspect", demo, env=with_config(tmp_path, port, text.encode("utf-16"))
+    )
 
 
 def test_the_requester_can_pay(tmp_path, port, demo):
-    for text, changes in (("request_payer = requester\n", {}), ("", {"AWS_REQUEST_PAYER": "requester"})):
+    for text, changes in (
+        ("request_payer = requester\n", {}),
+        ("", {"AWS_REQUEST_PAYER": "requester"}),
+    ):
         with s3.Proxy(port) as proxy:
-            run("inspect", demo, env=with_config(tmp_path, proxy.port, f"[default]\n{KEYS}{text}", **changes))
-        assert {s3.header(request, "x-amz-request-payer") for request in proxy.requests} == {"requester"}
+            run(
+                "inspect",
+                demo,
+                env=with_config(tmp_path, proxy.port, f"[default]\n{KEYS}{text}", **changes),
+            )
+        assert {s3.header(request, "x-amz-request-payer") for request in proxy.requests} == {
+            "requester"
+        }
 
 
 LINE = "credential_process = aws configure export-credentials --profile 'job'"
@@ -181,9 +205,16 @@ def source_of(kind, tokens, folder, port):
     def as_sts(headers, body):
         form = urllib.parse.parse_qs(body.decode())
         if (form["WebIdentityToken"], form["RoleArn"]) != (["a+secret"], ["arn:job"]):
-            return 400, "<ErrorResponse><Error><Code>InvalidIdentityToken</Code></Error></ErrorResponse>"
+            return (
+                400,
+                "<ErrorResponse><Error><Code>InvalidIdentityToken</Code></Error></ErrorResponse>",
+            )
         text = "".join(f"<{name}>{value}</{name}>" for name, value in tokens.issue().items())
-        for name in ("Credentials", "AssumeRoleWithWebIdentityResult", "AssumeRoleWithWebIdentityResponse"):
+        for name in (
+            "Credentials",
+            "AssumeRoleWithWebIdentityResult",
+            "AssumeRoleWithWebIdentityResponse",
+        ):
             text = f"<{name}>{text}</{name}>"
         return 200, text
 
@@ -246,7 +277,9 @@ def test_a_token_that_is_withdrawn_early_is_replaced(tmp_path, port, demo):
     assert (len(tokens.expiries), tokens.refused) == (2, 1)
 
 
-@pytest.mark.parametrize("kind, reason", [("web identity", "InvalidIdentityToken"), ("container", "401")])
+@pytest.mark.parametrize(
+    "kind, reason", [("web identity", "InvalidIdentityToken"), ("container", "401")]
+)
 def test_a_source_that_refuses_is_no_reason_to_go_anonymously(tmp_path, port, kind, reason):
     with s3.Proxy(port) as proxy, source_of(kind, None, tmp_path, proxy.port) as env:
         (tmp_path / "token").write_text("hunter2")
@@ -265,7 +298,16 @@ def test_a_job_outlives_a_restart_of_its_server(tmp_path, large):
             third_part.set()
 
     with s3.Server(tmp_path / "server") as server, s3.Proxy(server.port, watch) as proxy:
-        command = [SHARDKIT, "reshard", large, "s3://runs/out", "--world-size", "2", "--threads", "2"]
+        command = [
+            SHARDKIT,
+            "reshard",
+            large,
+            "s3://runs/out",
+            "--world-size",
+            "2",
+            "--threads",
+            "2",
+        ]
         job = subprocess.Popen(command, env=s3.environment(proxy.port))
         assert third_part.wait(60)
         server.stop()

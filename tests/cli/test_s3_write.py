@@ -37,7 +37,11 @@ WRITERS = {
 @pytest.fixture(scope="module")
 def medium(tmp_path_factory):
     """Large enough for files of several parts, with a record that crosses them."""
-    tensors = {"large": torch.rand(2100, 2300), "small": torch.rand(7, 3), "next": torch.rand(900, 999)}
+    tensors = {
+        "large": torch.rand(2100, 2300),
+        "small": torch.rand(7, 3),
+        "next": torch.rand(900, 999),
+    }
     return checkpoints.save(tensors, tmp_path_factory.mktemp("medium") / "in", 3)
 
 
@@ -48,7 +52,9 @@ def test_each_writer_uploads_its_local_bytes(tmp_path, port, key, medium, models
     if name == "step":
         source = two_part_step(tmp_path / "step")
     else:
-        source = {"medium": medium}.get(name) or (models / name if "megatron" in name else fixture(name))
+        source = {"medium": medium}.get(name) or (
+            models / name if "megatron" in name else fixture(name)
+        )
     local = report(command, source, tmp_path / "out", *flags)
     remote_source, env = s3.upload(port, source, f"{key}/in/{source.name}"), s3.environment(port)
 
@@ -108,7 +114,9 @@ def test_a_prefix_that_is_not_empty_is_refused_without_a_write(port, key):
         env = s3.environment(proxy.port)
         for flags in ([], ["--force"], ["--dry-run"]):
             assert "holds 'deep/notes.txt'" in refusal(*reshard(key, *flags), env=env)
-        assert "is a folder" in refusal("convert", DEMO, f"s3://runs/{key}", "--to", "torch", env=env)
+        assert "is a folder" in refusal(
+            "convert", DEMO, f"s3://runs/{key}", "--to", "torch", env=env
+        )
         assert "'..'" in refusal(*reshard(f"{key}2/../x"), env=env)
         run(*reshard(key + "2", "--dry-run"), env=env)
     assert {request.split()[0] for request in proxy.requests} == {"GET", "HEAD"}
@@ -118,7 +126,9 @@ def test_a_target_inside_its_source_and_a_missing_bucket_are_refused(port, key):
     source, env = s3.upload(port, DEMO, key), s3.environment(port)
     assert "overlaps the source" in refusal(*reshard(f"{key}/inner", source=source), env=env)
     assert "no such bucket" in refusal("reshard", DEMO, "s3://absent/x", "--world-size", 2, env=env)
-    assert "only checkpoints go to S3" in refusal("get", DEMO, "step", "-o", source + ".npy", env=env)
+    assert "only checkpoints go to S3" in refusal(
+        "get", DEMO, "step", "-o", source + ".npy", env=env
+    )
 
 
 def test_nothing_is_seen_until_the_end_and_the_index_comes_last(port, key, medium):
@@ -131,7 +141,9 @@ def test_nothing_is_seen_until_the_end_and_the_index_comes_last(port, key, mediu
     assert lines[-1].startswith("DELETE") and s3.LEASE in lines[-1]
     sizes = collections.defaultdict(dict)
     for n in parts:
-        sizes[lines[n].split("?")[0]][lines[n]] = int(s3.header(proxy.requests[n], "content-length"))
+        sizes[lines[n].split("?")[0]][lines[n]] = int(
+            s3.header(proxy.requests[n], "content-length")
+        )
     assert sorted(len(of_file) for of_file in sizes.values()) == [1, 2, 2]
     assert all(size == 8 * MiB for one in sizes.values() for _, size in sorted(one.items())[:-1])
 
@@ -149,7 +161,10 @@ def test_the_server_verifies_each_part(port, key, whole, checksums):
 
 
 def test_a_timed_out_part_and_an_error_behind_a_200_are_tried_again(port, key, whole):
-    faults = {s3.is_part: s3.error(400, "RequestTimeout"), s3.is_completion: s3.error(200, "InternalError")}
+    faults = {
+        s3.is_part: s3.error(400, "RequestTimeout"),
+        s3.is_completion: s3.error(200, "InternalError"),
+    }
 
     def once_each(request):
         return next((faults.pop(kind) for kind in list(faults) if kind(request)), None)
@@ -157,6 +172,40 @@ def test_a_timed_out_part_and_an_error_behind_a_200_are_tried_again(port, key, w
     with s3.Proxy(port, once_each) as proxy:
         run(*reshard(key, "--threads", 1), env=s3.environment(proxy.port))
     assert not faults and s3.snapshot(port, key) == whole
+
+
+def test_a_completion_that_says_nothing_is_not_taken_for_a_success(port, key, whole):
+    replies = [s3.reply(200, "   ")]
+
+    def break_off_once(request):
+        return replies.pop() if replies and s3.is_completion(request) else None
+
+    with s3.Proxy(port, break_off_once) as proxy:
+        run(*reshard(key, "--threads", 1), env=s3.environment(proxy.port))
+    assert not replies and s3.snapshot(port, key) == whole
+
+
+def test_credentials_for_just_the_prefix_and_no_listing_of_uploads_suffice(port, key, whole):
+    replies = [s3.error(503, "SlowDown")]
+
+    def narrowly(request):
+        method, target = request.split()[:2]
+        if (method == "HEAD" and target.endswith("%A9")) or (
+            method == "GET" and "uploads" in target
+        ):
+            return s3.reply(403)
+        return replies.pop() if replies and method == "POST" else None
+
+    with s3.Proxy(port, narrowly) as proxy:
+        run(*reshard(key, "--threads", 1), env=s3.environment(proxy.port))
+    assert not replies and s3.snapshot(port, key) == whole
+
+
+def test_the_pointer_to_a_step_appears_after_all_of_it(port, key):
+    with s3.Proxy(port) as proxy:
+        words = reshard(key, "--keep-format", source=fixture("zero/stage2-sgd"))
+        run(*words, env=s3.environment(proxy.port))
+    assert "/latest?" in [line for line in proxy.requests if s3.is_completion(line)][-1]
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
@@ -186,10 +235,15 @@ class Gate:
 
 
 def test_a_run_at_work_keeps_its_lease_and_the_prefix_is_unfinished(port, key, whole):
-    env, gate = s3.environment(port), Gate(lambda line: s3.is_completion(line) and ".metadata" in line)
+    env, gate = (
+        s3.environment(port),
+        Gate(lambda line: s3.is_completion(line) and ".metadata" in line),
+    )
     run(*reshard(f"{key}/step-1"), env=env)
     with s3.Proxy(port, gate) as proxy:
-        job = start(reshard(f"{key}/step-2"), s3.environment(proxy.port, SHARDKIT_LEASE_SECONDS="2"))
+        job = start(
+            reshard(f"{key}/step-2"), s3.environment(proxy.port, SHARDKIT_LEASE_SECONDS="2")
+        )
         assert gate.reached.wait(60)
         time.sleep(3.5)
         assert "another run is writing" in refusal(*reshard(f"{key}/step-2", "--force"), env=env)
@@ -241,21 +295,28 @@ def test_of_runs_that_start_together_one_succeeds_and_its_output_is_whole(tmp_pa
     (winner,) = [dtype for dtype, job in jobs.items() if job.returncode == 0]
     assert s3.snapshot(port, key) == snapshot(tmp_path / winner)
     del errors[winner]
-    assert all("another run is writing" in text or "exists and holds" in text for text in errors.values())
+    assert all(
+        "another run is writing" in text or "exists and holds" in text for text in errors.values()
+    )
 
 
 def test_a_dead_runs_lease_does_not_cost_anyone_their_objects(port, key, whole):
     env, lease = s3.environment(port), f"{key}/{s3.LEASE}"
 
     def leave_lease(files):
-        body = json.dumps({"run": "dead", "seconds": 0, "files": files})
+        body = json.dumps({"run": "dead", "seconds": 0, "files": files, "files_of": "dead"})
         s3.client(port).put_object(Bucket="runs", Key=lease, Body=body.encode())
-        wait_for(lambda: "another run" not in run(*reshard(key, "--dry-run"), status=2, env=env).stderr)
+        dry_run = *reshard(key), "--dry-run"
+        wait_for(lambda: "another run" not in run(*dry_run, status=(0, 2), env=env).stderr)
 
     run(*reshard(key), env=env)
     leave_lease(["__0_0.distcp", "__1_0.distcp"])
     assert "holds '.metadata'" in refusal(*reshard(key), env=env)
     assert s3.snapshot(port, key).keys() == {*whole, s3.LEASE}
+    # Someone has put a checkpoint of their own under the very names that the dead run had.
+    leave_lease(list(whole))
+    assert "holds '.metadata'" in refusal(*reshard(key), env=env)
+    assert s3.snapshot(port, key) == whole
     # This one died before it had seen that the prefix was taken.
     leave_lease([])
     assert "holds '.metadata'" in refusal(*reshard(key), env=env)

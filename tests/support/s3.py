@@ -57,7 +57,14 @@ class Server:
         moto = os.environ.get("SHARDKIT_MOTO", "moto_server")
         command = [moto, "-H", "127.0.0.1", "-p", str(self.port)]
         if MINIO:
-            command = [MINIO, "server", "--quiet", "--address", f"127.0.0.1:{self.port}", self.folder]
+            command = [
+                MINIO,
+                "server",
+                "--quiet",
+                "--address",
+                f"127.0.0.1:{self.port}",
+                self.folder,
+            ]
         settings = {"ROOT_USER": ACCESS_KEY, "ROOT_PASSWORD": SECRET_KEY, "REGION": REGION}
         settings |= {"UPDATE": "off", "BROWSER": "off", "CALLHOME_ENABLE": "off", "CI_CD": "on"}
         settings |= {"DOMAIN": "localhost"}

@@ -21,6 +21,8 @@ ServerError error_in(const S3Request& request, const HttpReply& reply) {
   if (reply.status == http::kOk && request.method != "POST") return {};
   pugi::xml_document document;
   document.load_string(reply.body.c_str());
+  if (reply.status == http::kOk && document.document_element().empty())
+    return {"InternalError", ""};
   const pugi::xml_node error = document.child("Error");
   const std::string region = error.child_value("Region");
   return {printable(shorten(error.child_value("Code"), 60)),
@@ -53,10 +55,8 @@ std::string advice_on_denial(bool is_reading, bool is_anonymous) {
   if (is_anonymous) {
     return fmt::format(
         "no credentials were found: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or "
-        "AWS_PROFILE; "
-        "for an instance role, use a new profile with the line: credential_process = {} --profile "
-        "default",
-        kExportCommand);
+        "AWS_PROFILE; for an instance role, use a new profile with the line: {}",
+        kLineForAmbientCredentials);
   }
   return fmt::format(
       "check the credentials, and that they allow {}; where the requester pays, set "
@@ -95,6 +95,7 @@ http::Headers::value_type S3Client::checksum_header(const Readable& body) const 
 }
 
 HttpReply S3Client::attempt(const S3Request& request, const Credentials& credentials) const {
+  constexpr int kGraceSeconds = 10;
   HttpRequest plain{
       .method = request.method,
       .url = s3_url(settings_, request.path.bucket, request.is_listing ? "" : request.path.key),
@@ -102,18 +103,20 @@ HttpReply S3Client::attempt(const S3Request& request, const Credentials& credent
       .body = request.body,
       .into = request.into,
       .offset = request.offset,
-      .cancel = request.duty == Duty::stops_at_once ? cancel_ : nullptr,
+      .cancel = request.duty == Duty::cleans_up ? nullptr : cancel_,
+      .grace = std::chrono::seconds(request.duty == Duty::ends_its_attempt ? kGraceSeconds : 0),
       .is_slow = request.method == "POST" && request.body != nullptr};
   if (!request.query.empty()) plain.url += "?" + query_text(request.query);
   if (settings_.is_requester_paying) plain.headers["x-amz-request-payer"] = "requester";
-  if (!credentials.access_key.empty())
+  if (!credentials.access_key.empty()) {
     sign(plain, credentials, settings_.region, std::time(nullptr));
+  }
   HttpReply reply = http_.perform(plain);
-  if (reply.status != 0) has_been_answered_ = true;
+  if (reply.status != 0) note_answer();
   return reply;
 }
 
-S3Reply S3Client::send(const S3Request& request) const {
+HttpReply S3Client::send(const S3Request& request) const {
   constexpr int kAttemptsToCleanUp = 4;
   constexpr int kAttemptsToConnect = 6;
   const bool cleans_up = request.duty == Duty::cleans_up;
@@ -132,7 +135,8 @@ S3Reply S3Client::send(const S3Request& request) const {
     const bool is_tolerated = std::ranges::count(request.tolerated, reply.status) > 0;
     if (reply.trouble == HttpReply::Trouble::none &&
         (is_tolerated || (is_success(reply.status) && code.empty()))) {
-      return {std::move(reply), /*was_repeated=*/retries.attempts() > 1};
+      reply.was_repeated = reply.was_repeated || retries.attempts() > 1;
+      return reply;
     }
     require_not_cancelled();
     // A token may be withdrawn early, or expire by a clock that is ahead of ours.
@@ -151,9 +155,10 @@ S3Reply S3Client::send(const S3Request& request) const {
   }
 }
 
-pugi::xml_node S3Client::ask(const S3Request& request, const char* root,
-                             pugi::xml_document& document) const {
-  const S3Reply reply = send(request);
+pugi::xml_node S3Client::list(const S3Request& request, const char* root,
+                              pugi::xml_document& document) const {
+  const HttpReply reply = send(request);
+  if (reply.status != http::kOk) return {};
   if (!document.load_buffer(reply.body.data(), reply.body.size()) || document.child(root).empty()) {
     throw_cannot_run("cannot list {}: the server's answer is no S3 listing",
                      printable(request.path.spelled()));
@@ -190,7 +195,7 @@ void S3Client::throw_failure(const S3Request& request, const HttpReply& reply, i
     throw_cannot_run("{} changed while it was read; is a job still saving it?", path);
   }
   if (code == "NoSuchUpload") {
-    throw_cannot_run("{}: its upload was aborted, by another run or by the bucket's rules",
+    throw_cannot_run("{}: its upload was aborted, by another run or rank, or by the bucket's rules",
                      subject);
   }
   if (status == http::kNotFound) {

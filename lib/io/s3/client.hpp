@@ -26,7 +26,7 @@ struct S3Path {
 /// How a request takes a cancellation.
 enum class Duty : std::uint8_t {
   stops_at_once,
-  /// It is never broken off, so that what it has changed is known.
+  /// It gets some seconds to end, so that what it has changed is known.
   ends_its_attempt,
   /// It is sent all the same, but with few attempts.
   cleans_up,
@@ -48,11 +48,6 @@ struct S3Request {
   Duty duty = Duty::stops_at_once;
 };
 
-struct S3Reply : HttpReply {
-  /// An earlier attempt may have taken effect too.
-  bool was_repeated = false;
-};
-
 /// Signed requests. Any thread may send.
 class S3Client {
  public:
@@ -66,11 +61,15 @@ class S3Client {
 
   /// Tries again, with growing pauses, after a failure that may pass. Throws Error on any other
   /// that is not tolerated, and after the last attempt.
-  S3Reply send(const S3Request& request) const;
+  HttpReply send(const S3Request& request) const;
 
-  /// Sends a request whose answer is the XML element `root`, and returns that within `document`.
-  pugi::xml_node ask(const S3Request& request, const char* root,
-                     pugi::xml_document& document) const;
+  /// Returns the XML element `root` of a listing, within `document`. The element is empty if the
+  /// request failed in a way that it tolerates.
+  pugi::xml_node list(const S3Request& request, const char* root,
+                      pugi::xml_document& document) const;
+
+  /// Says that the server exists, so that it is waited for if it cannot be reached.
+  void note_answer() const { has_been_answered_ = true; }
 
  private:
   [[nodiscard]] HttpReply attempt(const S3Request& request, const Credentials& credentials) const;

@@ -2,6 +2,9 @@
 
 #include <curl/curl.h>
 
+#include <optional>
+#include <utility>
+
 #include <cstring>
 #include <exception>
 
@@ -19,6 +22,8 @@ struct Transfer {
   int64_t sent = 0;
   size_t received = 0;
   std::exception_ptr thrown;
+  bool has_started = false;
+  std::optional<std::chrono::steady_clock::time_point> deadline;
 
   /// Whether the reply's body is the range that was asked for. A server may answer a range that is
   /// the whole object with a plain 200.
@@ -69,8 +74,18 @@ struct Transfer {
 
   static int on_progress(void* self, curl_off_t /*a*/, curl_off_t /*b*/, curl_off_t /*c*/,
                          curl_off_t /*d*/) {
-    const std::atomic<bool>* cancel = static_cast<Transfer*>(self)->request.cancel;
-    return cancel != nullptr && cancel->load() ? 1 : 0;
+    Transfer& transfer = *static_cast<Transfer*>(self);
+    if (transfer.request.cancel == nullptr || !transfer.request.cancel->load()) return 0;
+    const auto now = std::chrono::steady_clock::now();
+    if (!transfer.deadline) transfer.deadline = now + transfer.request.grace;
+    return now >= *transfer.deadline ? 1 : 0;
+  }
+
+  /// curl calls it each time that it sends the request.
+  static int on_start(void* self, char* /*server*/, char* /*own*/, int /*port*/, int /*own_port*/) {
+    Transfer& transfer = *static_cast<Transfer*>(self);
+    transfer.reply.was_repeated = std::exchange(transfer.has_started, true);
+    return CURL_PREREQFUNC_OK;
   }
 };
 
@@ -107,9 +122,10 @@ void set_request(Transfer& transfer) {
   curl_easy_setopt(curl, CURLOPT_READFUNCTION, Transfer::send);
   curl_easy_setopt(curl, CURLOPT_SEEKFUNCTION, Transfer::rewind);
   curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, Transfer::on_progress);
+  curl_easy_setopt(curl, CURLOPT_PREREQFUNCTION, Transfer::on_start);
   curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L);
-  for (const CURLoption option :
-       {CURLOPT_WRITEDATA, CURLOPT_READDATA, CURLOPT_SEEKDATA, CURLOPT_XFERINFODATA}) {
+  for (const CURLoption option : {CURLOPT_WRITEDATA, CURLOPT_READDATA, CURLOPT_SEEKDATA,
+                                  CURLOPT_XFERINFODATA, CURLOPT_PREREQDATA}) {
     curl_easy_setopt(curl, option, &transfer);
   }
 }

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include <chrono>
 #include "lib/io/readable.hpp"
 
 namespace shardkit {
@@ -46,6 +47,8 @@ struct HttpRequest {
   int64_t offset = 0;
   /// If it is set and turns true, the transfer is broken off.
   const std::atomic<bool>* cancel = nullptr;
+  /// How long it may still go on then.
+  std::chrono::seconds grace{0};
   /// The server may think for minutes before it answers.
   bool is_slow = false;
   bool avoids_proxy = false;
@@ -59,6 +62,8 @@ struct HttpReply {
   long status = 0;
   http::Headers headers;
   std::string body;
+  /// An earlier attempt may have taken effect too.
+  bool was_repeated = false;
 
   [[nodiscard]] std::string header(const std::string& name) const;
   /// Whether the same request may well succeed later.

@@ -32,7 +32,7 @@ bool is_known_to_be_dead(const Json& lease) {
 }  // namespace
 
 std::optional<FoundLease> read_lease(const S3Client& client, const S3Path& path, Duty duty) {
-  const S3Reply reply = client.send({.path = path, .tolerated = {http::kNotFound}, .duty = duty});
+  const HttpReply reply = client.send({.path = path, .tolerated = {http::kNotFound}, .duty = duty});
   if (reply.status == http::kNotFound) return std::nullopt;
   try {
     const Json lease = parse_json(reply.body);
@@ -40,8 +40,9 @@ std::optional<FoundLease> read_lease(const S3Client& client, const S3Path& path,
                      .run = json_string(json_member(lease, "run"), "run"),
                      .seconds_left = json_count(json_member(lease, "seconds"), "seconds")};
     for (const Json& name : json_array(json_member(lease, "files"), "files")) {
-      found.files.push_back(json_string(name, "a file"));
+      found.files.names.push_back(json_string(name, "a file"));
     }
+    found.files.run = json_string(json_member(lease, "files_of"), "files_of");
     const int64_t now = parse_http_date(reply.header("date"));
     const int64_t renewed = parse_http_date(reply.header("last-modified"));
     // Both dates are cut to whole seconds, so the age may be one less than their difference.
@@ -61,7 +62,8 @@ bool Lease::write() {
                                     {"seconds", client_.settings().lease_seconds},
                                     {"process_table", process_table_id()},
                                     {"process", getpid()},
-                                    {"files", files_}}));
+                                    {"files", files_.names},
+                                    {"files_of", files_.run}}));
   for (bool is_first = true;; is_first = false) {
     S3Request request{.path = path_,
                       .method = "PUT",
@@ -71,7 +73,7 @@ bool Lease::write() {
                       .duty = Duty::ends_its_attempt};
     request.headers[etag_.empty() ? "if-none-match" : "if-match"] = etag_.empty() ? "*" : etag_;
     if (!etag_.empty()) request.tolerated.push_back(http::kNotFound);
-    const S3Reply reply = client_.send(request);
+    const HttpReply reply = client_.send(request);
     if (reply.status == http::kOk) {
       etag_ = printable(reply.header("etag"));
       return true;
@@ -127,10 +129,10 @@ void Lease::confirm() {
   require_held();
 }
 
-void Lease::set_files(std::vector<std::string> files) {
+void Lease::set_files(std::vector<std::string> names) {
   {
     const std::lock_guard lock(mutex_);
-    files_ = std::move(files);
+    files_ = {std::move(names), run_};
   }
   confirm();
 }
@@ -150,14 +152,16 @@ void Lease::release(Duty duty) {
       .headers = {{"if-match", etag_}},
       .tolerated = {http::kNotFound, http::kPreconditionFailed, http::kNotImplemented},
       .duty = duty};
-  const S3Reply reply = client_.send(request);
+  const HttpReply reply = client_.send(request);
   if (reply.status == http::kNotImplemented) {
     request.headers.clear();
     request.tolerated = {http::kNotFound};
     client_.send(request);
   }
   // After a lost reply, the lease that stands in the way is that of a run which came later.
-  if (reply.status == http::kPreconditionFailed && !reply.was_repeated) is_lost_ = true;
+  const bool was_not_ours =
+      reply.status == http::kPreconditionFailed || reply.status == http::kNotFound;
+  if (was_not_ours && !reply.was_repeated) is_lost_ = true;
   require_held();
 }
 

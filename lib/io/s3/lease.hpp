@@ -9,12 +9,18 @@
 
 namespace shardkit {
 
+/// The objects that may lie beneath a lease.
+struct LeasedFiles {
+  std::vector<std::string> names;
+  /// The run that they are marked with. It is not the holder while that clears a dead run's files.
+  std::string run;
+};
+
 /// A lease as it lies in the store.
 struct FoundLease {
   std::string etag;
   std::string run;
-  /// The names that its run may have uploaded.
-  std::vector<std::string> files;
+  LeasedFiles files;
   /// By the server's clock. It is 0 or less once it has expired, or its process is known to be
   /// dead.
   int64_t seconds_left = 0;
@@ -36,17 +42,20 @@ class Lease {
   /// if another run came first.
   [[nodiscard]] bool take(const std::optional<FoundLease>& expired);
 
-  /// Each throws Error if another run has taken it over. The first asks only what renewals found.
+  /// Throws Error if a renewal has found that another run took it over.
   void require_held() const;
+  /// Renews it now, and throws Error if another run has taken it over.
   void confirm();
-  void set_files(std::vector<std::string> files);
+  /// Confirms it, with the names of this run's own files in the place of any others.
+  void set_files(std::vector<std::string> names);
 
   /// Stops the renewals, and asks the server whether it is still this run's.
   [[nodiscard]] bool stop_and_check(Duty duty);
-  /// After that has said yes.
+  /// Removes it, once stop_and_check() has returned true. Throws Error if it was lost meanwhile.
   void release(Duty duty);
 
  private:
+  /// Puts a new version in the store. False if another run's lease is there.
   [[nodiscard]] bool write();
   void keep_renewing(const std::stop_token& stop);
 
@@ -55,7 +64,7 @@ class Lease {
   std::string run_;
 
   std::mutex mutex_;
-  std::vector<std::string> files_;
+  LeasedFiles files_;
   std::string etag_;  ///< Empty until it is made.
   int64_t renewals_ = 0;
   std::atomic<bool> is_lost_ = false;

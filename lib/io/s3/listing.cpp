@@ -17,8 +17,8 @@ S3Listing list_pages(const S3Client& client, const S3Path& folder, Query query, 
   S3Listing listing;
   while (true) {
     pugi::xml_document document;
-    const pugi::xml_node page = client.ask({.path = folder, .is_listing = true, .query = query},
-                                           "ListBucketResult", document);
+    const pugi::xml_node page = client.list({.path = folder, .is_listing = true, .query = query},
+                                            "ListBucketResult", document);
     for (const pugi::xml_node object : page.children("Contents")) {
       std::string name = name_of_key(object.child_value("Key"));
       if (name.empty() || name.ends_with('/')) continue;
@@ -56,13 +56,14 @@ std::vector<std::string> list_objects(const S3Client& client, const S3Path& fold
   return names;
 }
 
-std::optional<ObjectVersion> look_at_object(const S3Client& client, const S3Path& path) {
+std::optional<ObjectVersion> look_at_object(const S3Client& client, const S3Path& path, Duty duty) {
   if (path.key.empty()) return std::nullopt;
-  const S3Reply reply =
-      client.send({.path = path, .method = "HEAD", .tolerated = {http::kNotFound}});
+  const HttpReply reply =
+      client.send({.path = path, .method = "HEAD", .tolerated = {http::kNotFound}, .duty = duty});
   if (reply.status == http::kNotFound) return std::nullopt;
   return ObjectVersion{.size = parse_integer(reply.header("content-length")).value_or(0),
-                       .etag = reply.header("etag")};
+                       .etag = reply.header("etag"),
+                       .run = reply.header(kRunHeader)};
 }
 
 }  // namespace shardkit

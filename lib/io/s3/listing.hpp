@@ -10,7 +10,12 @@ namespace shardkit {
 struct ObjectVersion {
   int64_t size = 0;
   std::string etag;
+  /// The run of shardkit that uploaded it, if any did. A listing does not tell.
+  std::string run;
 };
+
+/// The header under which an object keeps ObjectVersion::run.
+inline constexpr const char* kRunHeader = "x-amz-meta-shardkit-run";
 
 /// What lies beneath a prefix, by names that are relative to it.
 struct S3Listing {
@@ -27,6 +32,7 @@ struct S3Listing {
                                                     size_t enough);
 
 [[nodiscard]] std::optional<ObjectVersion> look_at_object(const S3Client& client,
-                                                          const S3Path& path);
+                                                          const S3Path& path,
+                                                          Duty duty = Duty::stops_at_once);
 
 }  // namespace shardkit

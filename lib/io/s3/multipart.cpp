@@ -26,23 +26,17 @@ std::string list_of_parts(const Upload& upload, bool has_crcs) {
   return std::move(text).str();
 }
 
-bool is_there_whole(const S3Client& client, const Upload& upload) {
-  int64_t bytes = 0;
-  for (const SentPart& part : upload.parts) bytes += part.bytes;
-  const std::optional<ObjectVersion> object = look_at_object(client, upload.path);
-  return object && object->size == bytes && object->etag != upload.replaced_etag;
-}
-
 }  // namespace
 
 void begin_upload(const S3Client& client, Upload& upload) {
   S3Request request{.path = upload.path,
                     .method = "POST",
                     .query = {{"uploads", ""}},
+                    .headers = {{kRunHeader, upload.run}},
                     .duty = Duty::ends_its_attempt};
   if (!client.settings().sends_md5) request.headers["x-amz-checksum-algorithm"] = "CRC32";
   upload.may_have_twins = true;
-  const S3Reply reply = client.send(request);
+  const HttpReply reply = client.send(request);
   pugi::xml_document document;
   document.load_string(reply.body.c_str());
   upload.id = document.child("InitiateMultipartUploadResult").child_value("UploadId");
@@ -56,7 +50,7 @@ void begin_upload(const S3Client& client, Upload& upload) {
 SentPart send_part(const S3Client& client, const Upload& upload, int64_t number,
                    const Readable& bytes) {
   const http::Headers::value_type checksum = client.checksum_header(bytes);
-  const S3Reply reply =
+  const HttpReply reply =
       client.send({.path = upload.path,
                    .method = "PUT",
                    .query = {{"partNumber", std::to_string(number + 1)}, {"uploadId", upload.id}},
@@ -75,17 +69,18 @@ void complete_upload(const S3Client& client, Upload& upload) {
                     .body = &body,
                     .tolerated = {http::kNotFound, http::kPreconditionFailed},
                     .duty = Duty::ends_its_attempt};
-  if (!upload.replaced_etag) request.headers["if-none-match"] = "*";
+  if (!upload.replaces) request.headers["if-none-match"] = "*";
   upload.may_be_complete = true;
-  const S3Reply reply = client.send(request);
+  const HttpReply reply = client.send(request);
   if (reply.status == http::kOk) return;
   // An attempt whose reply was lost may have made the object, and used the upload up.
-  if (reply.was_repeated && is_there_whole(client, upload)) return;
+  const std::optional<ObjectVersion> object = look_at_object(client, upload.path);
+  if (object && object->run == upload.run) return;
   upload.may_be_complete = false;
   throw_cannot_run("cannot write {}: {}", printable(upload.path.spelled()),
                    reply.status == http::kNotFound
                        ? "its upload was aborted, by another run or by the bucket's rules"
-                       : "another program has put an object there meanwhile");
+                       : "another run or program has put an object there meanwhile");
 }
 
 void abort_upload(const S3Client& client, const S3Path& path, const std::string& id, Duty duty) {
@@ -100,11 +95,12 @@ void abort_other_uploads(const S3Client& client, const S3Path& path, const std::
                          Duty duty) {
   // MinIO lists only the uploads to exactly the key that it is given as the prefix.
   pugi::xml_document document;
-  const pugi::xml_node found = client.ask({.path = path,
-                                           .is_listing = true,
-                                           .query = {{"prefix", path.key}, {"uploads", ""}},
-                                           .duty = duty},
-                                          "ListMultipartUploadsResult", document);
+  const pugi::xml_node found = client.list({.path = path,
+                                            .is_listing = true,
+                                            .query = {{"prefix", path.key}, {"uploads", ""}},
+                                            .tolerated = {http::kForbidden},
+                                            .duty = duty},
+                                           "ListMultipartUploadsResult", document);
   for (const pugi::xml_node upload : found.children("Upload")) {
     const std::string id = upload.child_value("UploadId");
     if (upload.child_value("Key") == path.key && id != kept) abort_upload(client, path, id, duty);

@@ -22,14 +22,16 @@ inline auto wire_fields(SentPart& part) {
 
 struct Upload {
   S3Path path;
+  /// The object is marked with it, which tells it from any other of that name.
+  std::string run;
   /// Empty until the server has told it.
   std::string id;
   /// There may be uploads to the path whose ids never arrived.
   bool may_have_twins = false;
   /// The object may be there.
   bool may_be_complete = false;
-  /// Of the object that it replaces. Without it, completing fails if there is one.
-  std::optional<std::string> replaced_etag;
+  /// Without it, completing fails if there is an object already.
+  bool replaces = false;
   std::vector<SentPart> parts;
 };
 
@@ -42,7 +44,8 @@ void complete_upload(const S3Client& client, Upload& upload);
 
 void abort_upload(const S3Client& client, const S3Path& path, const std::string& id, Duty duty);
 
-/// Aborts every upload to `path` but the one with the id `kept`.
+/// Aborts every upload to `path` but the one with the id `kept`. It does nothing if the
+/// credentials do not allow listing them, since they harm no output.
 void abort_other_uploads(const S3Client& client, const S3Path& path, const std::string& kept,
                          Duty duty);
 

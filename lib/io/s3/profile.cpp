@@ -120,7 +120,7 @@ std::string AwsProfile::get(const std::string& setting,
 }
 
 AwsProfile read_aws_profile() {
-  AwsProfile profile{.name = first_variable({"AWS_PROFILE", "AWS_DEFAULT_PROFILE"})};
+  AwsProfile profile{.name = first_variable({"AWS_DEFAULT_PROFILE", "AWS_PROFILE"})};
   if (profile.name.empty()) profile.name = "default";
   const std::string credentials_file = file_path("AWS_SHARED_CREDENTIALS_FILE", "credentials");
   const std::string config_file = file_path("AWS_CONFIG_FILE", "config");

@@ -21,13 +21,8 @@ std::string random_run_name() {
 /// The uploads of one plan.
 class S3Files final : public PartFiles {
  public:
-  S3Files(const S3Client& client, const Lease& lease, Team& team, std::vector<Upload*> uploads,
-          bool& is_sending)
-      : client_(client),
-        lease_(lease),
-        team_(team),
-        uploads_(std::move(uploads)),
-        is_sending_(is_sending) {}
+  S3Files(const S3Client& client, const Lease& lease, Team& team, std::vector<Upload*> uploads)
+      : client_(client), lease_(lease), team_(team), uploads_(std::move(uploads)) {}
 
   [[nodiscard]] PartLimits limits() const override {
     return {.usual_bytes = 8 * kMiB, .most_parts = 10'000};
@@ -41,7 +36,6 @@ class S3Files final : public PartFiles {
   }
 
   int64_t finish() override {
-    is_sending_ = false;
     int64_t bytes = 0;
     gather(team_, std::move(sent_), [&](const SentParts& of_member) {
       for (const auto& [file, part] : of_member) {
@@ -53,7 +47,8 @@ class S3Files final : public PartFiles {
     // No upload can be completed without a part.
     parallel_for(uploads_.size(), kRemoteThreads, [&](int, size_t file) {
       Upload& upload = *uploads_[file];
-      if (upload.parts.empty()) upload.parts = {send_part(client_, upload, 0, MemoryBytes(""))};
+      if (upload.parts.empty())
+        upload.parts = {send_part(client_, upload, /*number=*/0, MemoryBytes(""))};
     });
     return bytes;
   }
@@ -65,7 +60,6 @@ class S3Files final : public PartFiles {
   const Lease& lease_;
   Team& team_;
   std::vector<Upload*> uploads_;
-  bool& is_sending_;
   std::mutex mutex_;
   SentParts sent_;
 };
@@ -79,7 +73,7 @@ class S3Sink final : public RemoteSink {
 
   ~S3Sink() override {
     // A member that fails takes the leader down with it, so it clears up in the leader's place.
-    if (!lease_ || is_committed_ || (!runtime_.team->leads() && !is_sending_)) return;
+    if (!lease_ || is_committed_ || (!runtime_.team->leads() && uploads_.empty())) return;
     try {
       undo();
     } catch (const std::exception&) {
@@ -91,26 +85,26 @@ class S3Sink final : public RemoteSink {
   void require_free(std::span<const OutputFile> files) const override {
     const S3Site site(client_, path_, files);
     const std::optional<FoundLease> dead = site.require_free();
-    if (dead) site.require_empty(dead->files);
+    if (dead) site.require_empty(dead->files.names);
   }
 
   void claim(std::span<const OutputFile> files, bool replaces) override {
     const S3Site site(client_, path_, files);
     is_folder_ = site.is_folder();
-    const std::string run = broadcast(*runtime_.team, random_run_name());
+    replaces_ = replaces;
+    run_ = broadcast(*runtime_.team, random_run_name());
     if (!runtime_.team->leads()) {
-      lease_.emplace(client_, site.lease_path(), run);
+      lease_.emplace(client_, site.lease_path(), run_);
       return;
     }
     const std::optional<FoundLease> dead = site.require_free();
-    lease_.emplace(client_, site.lease_path(), run);
-    has_leftovers_ = dead && !dead->files.empty();
+    lease_.emplace(client_, site.lease_path(), run_);
+    has_leftovers_ = dead && !dead->files.names.empty();
     if (!lease_->take(dead)) site.throw_busy(client_.settings().lease_seconds);
     if (dead) site.clear(dead->files);
     has_leftovers_ = false;
     // Another run may have begun and finished since the first look.
     site.require_empty();
-    if (replaces) replaced_ = look_at_object(client_, path_);
     std::vector<std::string> names;
     for (const OutputFile& file : files) {
       names.push_back(file.name.substr(0, file.name.find_last_not_of('/') + 1));
@@ -123,8 +117,8 @@ class S3Sink final : public RemoteSink {
     Team& team = *runtime_.team;
     std::vector<Upload*> uploads;
     for (const OutputFile& file : files) {
-      uploads_.push_back({.path = path_ / (folder + file.name)});
-      if (replaced_) uploads_.back().replaced_etag = replaced_->etag;
+      uploads_.push_back(
+          {.path = path_ / (folder + file.name), .run = run_, .replaces = replaces_});
       uploads.push_back(&uploads_.back());
     }
     std::vector<std::string> ids(uploads.size());
@@ -134,19 +128,26 @@ class S3Sink final : public RemoteSink {
     });
     ids = broadcast(team, std::move(ids));
     for (size_t i = 0; i < uploads.size(); ++i) uploads[i]->id = ids[i];
-    is_sending_ = true;
-    return std::make_unique<S3Files>(client_, *lease_, team, std::move(uploads), is_sending_);
+    // Only the leader may have spoken to the server so far.
+    client_.note_answer();
+    return std::make_unique<S3Files>(client_, *lease_, team, std::move(uploads));
+  }
+
+  void hand_over() override {
+    // From here on the leader may commit, and no other member may undo that.
+    if (!runtime_.team->leads()) uploads_.clear();
+    wait_for_members(*runtime_.team);
   }
 
   void commit(std::span<const std::vector<std::string>> last) override {
     lease_->confirm();
-    std::map<std::string, size_t> turns;
+    std::map<std::string, size_t> turn_of_key;
     for (size_t group = 0; group < last.size(); ++group) {
-      for (const std::string& name : last[group]) turns[(path_ / name).key] = group + 1;
+      for (const std::string& name : last[group]) turn_of_key[(path_ / name).key] = group + 1;
     }
-    std::map<size_t, std::vector<Upload*>> by_turn;
-    for (Upload& upload : uploads_) by_turn[turns[upload.path.key]].push_back(&upload);
-    for (auto& [turn, uploads] : by_turn) complete(uploads);
+    turns_.resize(last.size() + 1);
+    for (Upload& upload : uploads_) turns_[turn_of_key[upload.path.key]].push_back(&upload);
+    for (const std::vector<Upload*>& uploads : turns_) complete(uploads);
 
     // One object is committed by its own completion, and cannot be taken back.
     is_committed_ = !is_folder_;
@@ -172,31 +173,49 @@ class S3Sink final : public RemoteSink {
   }
 
   void undo() {
-    parallel_for(uploads_.size(), kRemoteThreads, [&](int, size_t i) {
-      const Upload& upload = uploads_[i];
-      if (!upload.id.empty()) abort_upload(client_, upload.path, upload.id, Duty::cleans_up);
-    });
+    std::exception_ptr failure;
+    try {
+      parallel_for(uploads_.size(), kRemoteThreads, [&](int, size_t i) {
+        const Upload& upload = uploads_[i];
+        if (!upload.id.empty()) abort_upload(client_, upload.path, upload.id, Duty::cleans_up);
+      });
+    } catch (const Error&) {
+      // It matters more that the objects go.
+      failure = std::current_exception();
+    }
     // Without the lease, what lies there may be another run's.
     if (!lease_->stop_and_check(Duty::cleans_up) || has_leftovers_) return;
+    // The indexes go first, so that what is left at any moment passes for no checkpoint.
+    if (is_folder_)
+      std::for_each(turns_.rbegin(), turns_.rend(), [&](auto& turn) { take_back(turn); });
+    if (failure) std::rethrow_exception(failure);
     parallel_for(uploads_.size(), kRemoteThreads, [&](int, size_t i) {
       const Upload& upload = uploads_[i];
-      if (upload.may_have_twins) abort_other_uploads(client_, upload.path, "", Duty::cleans_up);
-      if (upload.may_be_complete && is_folder_)
-        delete_object(client_, upload.path, Duty::cleans_up);
+      if (upload.may_have_twins)
+        abort_other_uploads(client_, upload.path, /*kept=*/"", Duty::cleans_up);
     });
     lease_->release(Duty::cleans_up);
+  }
+
+  void take_back(std::span<Upload* const> uploads) const {
+    parallel_for(uploads.size(), kRemoteThreads, [&](int, size_t i) {
+      if (!uploads[i]->may_be_complete) return;
+      delete_object_of(run_, client_, uploads[i]->path, Duty::cleans_up);
+    });
   }
 
   S3Client client_;
   S3Path path_;
   const Runtime& runtime_;
   std::optional<Lease> lease_;
-  std::optional<ObjectVersion> replaced_;
+  std::string run_;
   std::deque<Upload> uploads_;
+  /// The uploads in the order in which the commit completes them.
+  std::vector<std::vector<Upload*>> turns_;
+  bool replaces_ = false;
   bool is_folder_ = true;
   /// The lease is all that tells of a dead run's files.
   bool has_leftovers_ = false;
-  bool is_sending_ = false;
   bool is_committed_ = false;
 };
 

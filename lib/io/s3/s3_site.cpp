@@ -20,6 +20,13 @@ bool is_plain_key(const std::string& key) {
          });
 }
 
+/// Credentials for just the keys beneath a prefix may not ask about the prefix's own name.
+bool is_known_as_object(const S3Client& client, const S3Path& path) {
+  const S3Request request{
+      .path = path, .method = "HEAD", .tolerated = {http::kNotFound, http::kForbidden}};
+  return !path.key.empty() && client.send(request).status == http::kOk;
+}
+
 }  // namespace
 
 S3Site::S3Site(const S3Client& client, S3Path path, std::span<const OutputFile> files)
@@ -64,8 +71,7 @@ void S3Site::require_empty(std::span<const std::string> leftovers) const {
     }
     throw_cannot_run(
         "{} exists and holds {}; not even --force replaces a prefix, since S3 cannot do that in "
-        "one "
-        "step, so remove it or write somewhere else",
+        "one step, so remove it or write somewhere else",
         printable(path_.spelled()), quote(name));
   }
 }
@@ -75,31 +81,31 @@ std::optional<FoundLease> S3Site::require_free() const {
   if (lease && lease->seconds_left > 0) throw_busy(lease->seconds_left);
   // A run names no files until it has seen that the prefix is empty. If it died before that, its
   // lease may lie on a finished checkpoint, from which it is worth removing.
-  if (!lease || !lease->files.empty()) {
-    require_empty(lease ? lease->files : std::vector<std::string>());
+  if (!lease || !lease->files.names.empty()) {
+    require_empty(lease ? lease->files.names : std::vector<std::string>());
   }
-  if (is_folder_ && look_at_object(client_, path_)) {
+  if (is_folder_ && is_known_as_object(client_, path_)) {
     throw_cannot_run("{} is no folder, but the output is a folder", printable(path_.spelled()));
   }
   return lease;
 }
 
-void S3Site::clear(std::span<const std::string> leftovers) const {
+void S3Site::clear(const LeasedFiles& leftovers) const {
   // The uploads go first, so that a run which was only slow cannot complete one afterwards.
-  parallel_for(leftovers.size(), kRemoteThreads, [&](int, size_t i) {
-    abort_other_uploads(client_, path_ / leftovers[i], /*kept=*/"", Duty::stops_at_once);
+  parallel_for(leftovers.names.size(), kRemoteThreads, [&](int, size_t i) {
+    abort_other_uploads(client_, path_ / leftovers.names[i], /*kept=*/"", Duty::stops_at_once);
   });
   // One object is whole if it is there at all.
-  if (!is_folder_ || leftovers.empty()) return;
-  const std::set<std::string> known(leftovers.begin(), leftovers.end());
-  std::vector<std::string> names = list_objects(client_, path_, known.size() + 2);
-  std::erase_if(names, [&](const std::string& name) { return !known.contains(name); });
-  parallel_for(names.size(), kRemoteThreads, [&](int, size_t i) {
-    delete_object(client_, path_ / names[i], Duty::ends_its_attempt);
+  if (!is_folder_) return;
+  parallel_for(leftovers.names.size(), kRemoteThreads, [&](int, size_t i) {
+    delete_object_of(leftovers.run, client_, path_ / leftovers.names[i], Duty::ends_its_attempt);
   });
 }
 
-void delete_object(const S3Client& client, const S3Path& path, Duty duty) {
+void delete_object_of(const std::string& run, const S3Client& client, const S3Path& path,
+                      Duty duty) {
+  const std::optional<ObjectVersion> object = look_at_object(client, path, duty);
+  if (!object || object->run.empty() || object->run != run) return;
   client.send({.path = path, .method = "DELETE", .tolerated = {http::kNotFound}, .duty = duty});
 }
 

@@ -23,8 +23,8 @@ class S3Site {
   /// Throws Error if there is anything but the lease and `leftovers` beneath it.
   void require_empty(std::span<const std::string> leftovers = {}) const;
 
-  /// With the lease in hand: removes the uploads and objects that a dead run had to these names.
-  void clear(std::span<const std::string> leftovers) const;
+  /// With the lease in hand: removes the uploads and objects that a dead run left.
+  void clear(const LeasedFiles& leftovers) const;
 
   [[noreturn]] void throw_busy(int64_t seconds_left) const;
 
@@ -34,6 +34,8 @@ class S3Site {
   bool is_folder_;
 };
 
-void delete_object(const S3Client& client, const S3Path& path, Duty duty);
+/// Leaves it alone unless it has the mark of `run`.
+void delete_object_of(const std::string& run, const S3Client& client, const S3Path& path,
+                      Duty duty);
 
 }  // namespace shardkit

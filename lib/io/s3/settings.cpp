@@ -45,8 +45,8 @@ std::string endpoint_of(const AwsProfile& profile, const std::string& service,
 [[noreturn]] void throw_unsupported(const AwsProfile& profile, std::string_view what) {
   throw_cannot_run(
       "the AWS profile {} gets its credentials by {}, which shardkit cannot do itself; use a new "
-      "profile with the line: credential_process = {} --profile '{}'",
-      quote(profile.name), what, kExportCommand, printable(profile.name));
+      "profile with the line: credential_process = aws configure export-credentials --profile '{}'",
+      quote(profile.name), what, printable(profile.name));
 }
 
 Credentials keys_from(Credentials keys) {
@@ -72,12 +72,10 @@ WebIdentitySource web_identity(const AwsProfile& profile, std::string token_file
 }
 
 CredentialSource container_or_nobody() {
-  if (!first_variable({"AWS_CONTAINER_CREDENTIALS_RELATIVE_URI"}).empty()) {
-    throw_cannot_run(
-        "shardkit does not follow AWS_CONTAINER_CREDENTIALS_RELATIVE_URI; use a new profile with "
-        "the "
-        "line: credential_process = {} --profile default",
-        kExportCommand);
+  for (const char* variable : {"AWS_CREDENTIAL_FILE", "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI"}) {
+    if (first_variable({variable}).empty()) continue;
+    throw_cannot_run("shardkit does not follow {}; use a new profile with the line: {}", variable,
+                     kLineForAmbientCredentials);
   }
   const std::string url = first_variable({"AWS_CONTAINER_CREDENTIALS_FULL_URI"});
   if (url.empty()) return Credentials();
@@ -95,7 +93,7 @@ CredentialSource container_or_nobody() {
 CredentialSource choose_source(const AwsProfile& profile, const std::string& region) {
   Credentials keys =
       keys_from({first_variable({"AWS_ACCESS_KEY_ID"}), first_variable({"AWS_SECRET_ACCESS_KEY"}),
-                 first_variable({"AWS_SESSION_TOKEN", "AWS_SECURITY_TOKEN"})});
+                 first_variable({"AWS_SECURITY_TOKEN", "AWS_SESSION_TOKEN"})});
   if (!keys.access_key.empty()) return keys;
   const auto has = [&](const char* setting) { return !profile.get(setting).empty(); };
   if (has("role_arn") && !has("web_identity_token_file")) throw_unsupported(profile, "role_arn");
@@ -113,7 +111,7 @@ CredentialSource choose_source(const AwsProfile& profile, const std::string& reg
   }
   keys = keys_from(
       {profile.get("aws_access_key_id"), profile.get("aws_secret_access_key"),
-       profile.get(has("aws_session_token") ? "aws_session_token" : "aws_security_token")});
+       profile.get(has("aws_security_token") ? "aws_security_token" : "aws_session_token")});
   if (!keys.access_key.empty()) return keys;
   if (has("sso_session") || has("sso_start_url")) throw_unsupported(profile, "SSO");
   return container_or_nobody();
@@ -164,8 +162,8 @@ S3Settings s3_settings_from_environment() {
 
 bool is_safe_container_url(const std::string& url) {
   const std::string host = host_of(url);
-  if (host.empty() || !url.starts_with("http://"))
-    return !host.empty() && url.starts_with("https://");
+  if (host.empty()) return false;
+  if (!url.starts_with("http://")) return url.starts_with("https://");
   constexpr uint32_t kLoopbackNet = 127;
   in_addr address{};
   const bool is_loopback = inet_pton(AF_INET, host.c_str(), &address) == 1 &&

@@ -70,7 +70,8 @@ struct S3Settings {
 /// Whether a container's token may be sent there: over TLS, or to this host or its agent.
 [[nodiscard]] bool is_safe_container_url(const std::string& url);
 
-/// What serves credentials that only the AWS command line can get.
-inline constexpr std::string_view kExportCommand = "aws configure export-credentials";
+/// The line of a profile by which the AWS CLI serves the credentials that it finds with no profile.
+inline constexpr std::string_view kLineForAmbientCredentials =
+    "credential_process = env -u AWS_PROFILE aws configure export-credentials";
 
 }  // namespace shardkit

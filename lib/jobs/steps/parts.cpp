@@ -91,8 +91,8 @@ OpenPart read_part(const Step& step, const Part& part, const Runtime& runtime) {
 
 OpenPart open_part(const Step& step, const Part& part, const Runtime& runtime) {
   OpenPart open = read_part(step, part, runtime);
-  if (open.stored)
-    open.selected = part.as_model ? part.as_model : select_in(step, part, open.stored);
+  if (!open.stored) return open;
+  open.selected = part.as_model ? part.as_model : select_in(step, part, open.stored);
   return open;
 }
 
