@@ -257,6 +257,9 @@ def upload():
         def timed(command):
             result = measure(command, None, env)
             measure(f"{s5cmd} rm 's3://runs/out/*'", None, env)
+            # MinIO would keep what is deleted for minutes, which here means in memory.
+            for trash in folder.glob(".minio.sys/tmp/.trash/*"):
+                remove(trash)
             return result
 
         send = f"{s5cmd} cp {plain}/ s3://runs/out/"

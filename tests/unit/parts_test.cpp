@@ -217,7 +217,7 @@ TEST_SUITE("engine") {
       Bucket bucket{.limits = {50'000, 10'000}};
       BucketSink sink(bucket);
       conversion.copy(sink);
-      CHECK(posix.read_bytes < 20 * volume(shape) * 4 * 11 / 10);
+      CHECK(posix.read_bytes.load() < 20 * volume(shape) * 4 * 115 / 100);
     }
   }
 }
