@@ -27,6 +27,8 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_L
   # GCC 12 reports these inside std::string and std::optional where there is no fault.
   add_compile_options(-Wno-restrict -Wno-maybe-uninitialized)
 endif()
+# A fused multiply-add rounds differently, and only some processors have it.
+add_compile_options(-ffp-contract=off)
 if(SHARDKIT_SANITIZE)
   add_compile_options(-fsanitize=${SHARDKIT_SANITIZE} -fno-sanitize-recover=all)
   add_compile_definitions(_GLIBCXX_ASSERTIONS)

@@ -1,26 +1,9 @@
 #include "cli/write_command.hpp"
 
-#include "lib/text/format.hpp"
 #include "shardkit/formats.hpp"
 
 namespace shardkit::cli {
 namespace {
-
-std::vector<std::string> target_names() {
-  std::vector<std::string> names;
-  for (const FormatInfo& format : list_formats()) {
-    if (format.is_target) names.push_back(format.name);
-  }
-  return names;
-}
-
-const std::string& require_target(const std::string& name) {
-  for (const FormatInfo& format : list_formats()) {
-    const bool names_dialect = format.has_dialects && name.starts_with(format.name + ":");
-    if (format.is_target && (name == format.name || names_dialect)) return name;
-  }
-  throw_wanted("one of {}", join(target_names(), ", "));
-}
 
 std::string describe_targets() {
   std::string sentences;
@@ -50,21 +33,13 @@ class ConvertCommand final : public WriteCommand {
 
   void add_flags(Flags& flags, Session& session) override {
     add_paths(flags);
-    flags.option({.names = "--to",
-                  .value = join(target_names(), "|"),
-                  .help = "The format to write; a framework may be followed by :DIALECT",
-                  .required = true},
-                 [&](const std::string& name) { options_.format = require_target(name); });
-    flags.option({"--max-shard-size", "SIZE",
-                  "With --to hf: the most tensor data in a file of several tensors", "5GB"},
-                 [&](const std::string& text) { options_.max_shard_bytes = to_size(text); });
+    add_format_flags(flags, /*fallback=*/"");
     add_shared_flags(flags, session);
   }
 
-  int run(Session& session) override { return write(session); }
-
- private:
-  [[nodiscard]] bool takes_whole_step(bool /*has_main_part*/) const override { return false; }
+  int run(Session& session) override {
+    return write_source(session, [](bool /*has_main_part*/) { return false; });
+  }
 };
 
 }  // namespace

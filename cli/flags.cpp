@@ -13,6 +13,20 @@ void Flags::argument(const std::string& name, std::string& target, const std::st
   app_.add_option(name, target, help)->required(required)->type_name("");
 }
 
+void Flags::arguments(const std::string& name, std::vector<std::string>& target,
+                      const std::string& help) {
+  // CLI11's own conversion would take a path in square brackets for a list.
+  const auto take_all = [&target](const CLI::results_t& values) {
+    target = values;
+    return true;
+  };
+  app_.add_option(name, CLI::callback_t(take_all), help)
+      ->required()
+      ->expected(1, -1)
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)
+      ->type_name("");
+}
+
 void Flags::flag(const std::string& names, bool& target, const std::string& help) {
   app_.add_flag(names, target, help)->group(group_);
 }

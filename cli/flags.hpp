@@ -35,6 +35,9 @@ class Flags {
 
   void argument(const std::string& name, std::string& target, const std::string& help,
                 bool required = true);
+  /// One or more.
+  void arguments(const std::string& name, std::vector<std::string>& target,
+                 const std::string& help);
   void flag(const std::string& names, bool& target, const std::string& help);
 
   /// `take` gets each value, and may throw WrongValue.

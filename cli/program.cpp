@@ -14,17 +14,18 @@ namespace shardkit::cli {
 
 Program::Program(bool under_mpi)
     : app_(std::make_unique<CLI::App>(
-          under_mpi ? "Reshard, convert and validate checkpoints on several machines, under mpirun "
-                      "or srun."
+          under_mpi ? "Reshard, convert, average and validate checkpoints on several machines, "
+                      "under mpirun or srun."
                     : "Inspect, validate, diff and reshard PyTorch distributed checkpoints.",
           under_mpi ? "shardkit-mpi" : "shardkit")) {
   format_help_of(*app_);
   app_->set_help_flag("-h,--help", "Print this help");
   app_->set_version_flag("--version", app_->get_name() + " " SHARDKIT_VERSION, "Print the version");
   app_->require_subcommand(1);
-  for (const auto make : {make_inspect_command, make_get_command, make_validate_command,
-                          make_latest_command, make_list_command, make_plan_command,
-                          make_diff_command, make_reshard_command, make_convert_command}) {
+  for (const auto make :
+       {make_inspect_command, make_get_command, make_validate_command, make_latest_command,
+        make_list_command, make_plan_command, make_diff_command, make_reshard_command,
+        make_convert_command, make_average_command}) {
     std::unique_ptr<Command> command = make();
     const Manual manual = command->manual();
     if (under_mpi && !manual.runs_under_mpi) continue;

@@ -63,14 +63,11 @@ class ReshardCommand final : public WriteCommand {
     // Here the file serves to pad the flat parameters anew, not to take them apart.
     options_.repad_file = open_.flat_params;
     open_.flat_params.clear();
-    return write(session);
+    return write_source(session,
+                        [&](bool has_main_part) { return keep_format_ || !has_main_part; });
   }
 
  private:
-  [[nodiscard]] bool takes_whole_step(bool has_main_part) const override {
-    return keep_format_ || !has_main_part;
-  }
-
   bool keep_format_ = false;
 };
 

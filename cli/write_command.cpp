@@ -11,9 +11,26 @@
 #include "lib/text/format.hpp"
 #include "lib/text/keys.hpp"
 #include "shardkit/elements.hpp"
+#include "shardkit/formats.hpp"
 
 namespace shardkit::cli {
 namespace {
+
+std::vector<std::string> target_names() {
+  std::vector<std::string> names;
+  for (const FormatInfo& format : list_formats()) {
+    if (format.is_target) names.push_back(format.name);
+  }
+  return names;
+}
+
+const std::string& require_target(const std::string& name) {
+  for (const FormatInfo& format : list_formats()) {
+    const bool names_dialect = format.has_dialects && name.starts_with(format.name + ":");
+    if (format.is_target && (name == format.name || names_dialect)) return name;
+  }
+  throw_wanted("one of {}", join(target_names(), ", "));
+}
 
 int to_zstd_level(const std::string& text) {
   constexpr int kDefaultLevel = 3;
@@ -32,9 +49,26 @@ void WriteCommand::add_paths(Flags& flags) {
                  "Where to write, on a disk or under s3://; it appears whole or not at all");
 }
 
+void WriteCommand::add_format_flags(Flags& flags, const std::string& fallback) {
+  flags.option({.names = "--to",
+                .value = join(target_names(), "|"),
+                .help = "The format to write; a framework may be followed by :DIALECT",
+                .fallback = fallback,
+                .required = fallback.empty()},
+               [&](const std::string& name) { options_.format = require_target(name); });
+  flags.option({"--max-shard-size", "SIZE",
+                "With --to hf: the most tensor data in a file of several tensors", "5GB"},
+               [&](const std::string& text) { options_.max_shard_bytes = to_size(text); });
+}
+
 void WriteCommand::add_shared_flags(Flags& flags, Session& session) {
   add_layout_flags(flags, options_.layout);
   add_key_flags(flags, open_);
+  flags.option({"--copy", "KEY=NEW_KEY", "Add a key with the value of another, before --rename"},
+               open_.copy);
+  flags.option({"--set", "GLOB=JSON",
+                "Give objects or scalar tensors a new value, of the type that they have"},
+               options_.set);
   flags.group("Writing");
   flags.choice({.names = "--dtype", .help = "Cast the tensors of these four types, except scalars"},
                {"float32", "bfloat16", "float16", "float64"},
@@ -48,21 +82,28 @@ void WriteCommand::add_shared_flags(Flags& flags, Session& session) {
   add_resource_flags(flags, session.resources);
 }
 
-int WriteCommand::write(Session& session) {
+int WriteCommand::write_source(Session& session,
+                               const std::function<bool(bool)>& takes_whole_step) {
+  return write(session, [&] {
+    const std::shared_ptr<const Step> source = open_step(source_, open_);
+    const StepInfo info = describe_step(*source);
+    const PartInfo& first = info.parts[0];
+    // A model is one checkpoint, whichever part has it.
+    const bool is_whole = takes_whole_step(first.is_main || !open_.model.empty());
+    session.note_if_beneath(first.is_main && !is_whole ? first.path : info.path, source_);
+    catch_stop_signals();
+    return is_whole ? reshard_whole_step(*source, target_, options_, session.resources)
+                    : convert_step(*source, target_, options_, session.resources);
+  });
+}
+
+int WriteCommand::write(Session& session, const std::function<ConvertReport()>& job) {
   const auto started = std::chrono::steady_clock::now();
   open_.dequantize_to = options_.dtype;
-  const std::shared_ptr<const Step> source = open_step(source_, session.with_resources(open_));
-  const StepInfo info = describe_step(*source);
-  const PartInfo& first = info.parts[0];
-  // A model is one checkpoint, whichever part has it.
-  const bool is_whole = takes_whole_step(first.is_main || !open_.model.empty());
-  session.note_if_beneath(first.is_main && !is_whole ? first.path : info.path, source_);
+  open_.resources = session.resources;
   options_.on_warning = [&](const Finding& warning) { session.console.warn(warning); };
   options_.team = session.team;
-  catch_stop_signals();
-  const ConvertReport report =
-      is_whole ? reshard_whole_step(*source, target_, options_, session.resources)
-               : convert_step(*source, target_, options_, session.resources);
+  const ConvertReport report = job();
   if (!options_.dry_run) session.console.committed_target = target_;
   const double seconds =
       std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();

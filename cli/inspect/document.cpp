@@ -27,7 +27,7 @@ Json statistics_json(const Statistics& found) {
   return {{"min", number(found.min)},   {"max", number(found.max)},
           {"mean", number(found.mean)}, {"std", number(found.standard_deviation)},
           {"nan", found.nans},          {"inf", found.infinities},
-          {"zeros", found.zeros}};
+          {"zeros", found.zeros},       {"l2", number_json(found.l2)}};
 }
 
 Json entry_json(const EntryDetails& entry, const InspectViews& views) {

@@ -31,7 +31,7 @@ class InspectCommand final : public Command {
     flags.flag("--files", views_.files, "List the data files");
     flags.flag("--map", views_.map, "Draw which rank holds which part, with gaps and overlaps");
     flags.flag("--stats", views_.stats,
-               "Give min, max, mean, standard deviation and counts of NaN, Inf and zeros");
+               "Give min, max, mean, standard deviation, norm, and counts of NaN, Inf and zeros");
     flags.flag("--digest", views_.digest,
                "Give each tensor's SHA-256, which no layout or format changes");
     add_key_flags(flags, open_);

@@ -194,6 +194,7 @@ void print_summaries(Console& console, const Inspection& inspection) {
                            {"max", Align::right},
                            {"mean", Align::right},
                            {"std", Align::right},
+                           {"L2", Align::right},
                            {"NaN", Align::right},
                            {"Inf", Align::right},
                            {"zeros", Align::right}});
@@ -205,9 +206,10 @@ void print_summaries(Console& console, const Inspection& inspection) {
     if (entry.sha256) digests.add(entry.key, {*entry.sha256});
     if (!entry.statistics) continue;
     const Statistics& found = *entry.statistics;
-    statistics.add(entry.key, {number(found.min), number(found.max), number(found.mean),
-                               number(found.standard_deviation), format_count(found.nans),
-                               format_count(found.infinities), format_count(found.zeros)});
+    statistics.add(entry.key,
+                   {number(found.min), number(found.max), number(found.mean),
+                    number(found.standard_deviation), number(found.l2), format_count(found.nans),
+                    format_count(found.infinities), format_count(found.zeros)});
   }
   statistics.print(console);
   digests.print(console);

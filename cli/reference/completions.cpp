@@ -80,7 +80,7 @@ std::string zsh_action(const OptionFacts& option) {
 
 std::string zsh_spec(const OptionFacts& option, const std::string& name) {
   const std::string action = zsh_action(option);
-  if (option.is_argument) return fmt::format(":{}:{}", name, action);
+  if (option.is_argument) return fmt::format("{}:{}:{}", option.repeats ? "*" : "", name, action);
   const std::string help =
       replace_all(replace_all(replace_all(option.brief, "[", "\\["), "]", "\\]"), ":", "\\:");
   const std::string repeats = option.repeats ? "*" : "";

@@ -62,8 +62,8 @@ std::string command_page(const CommandFacts& command) {
                     fmt::format(".SH SYNOPSIS\n.B shardkit {}\n", manual.name);
   for (const OptionFacts& option : command.options) {
     if (option.is_argument) {
-      out += fmt::format("{} {}{}\n", option.required ? ".I" : ".RI [", option.names[0],
-                         option.required ? "" : " ]");
+      out += fmt::format("{} {}{}{}\n", option.required ? ".I" : ".RI [", option.names[0],
+                         option.repeats ? "..." : "", option.required ? "" : " ]");
     }
     if (!option.is_argument && option.required) {
       out += fmt::format(".BI {} \" {}\"\n", roff(option.names.back()), option.value);

@@ -254,7 +254,7 @@ void ModelFiles::add_tied_names() {
     const NestingPath path = path_of(tied);
     const Entry* original = builder_.so_far().find(join_path(path_of(stored)));
     if (original == nullptr || builder_.so_far().find(join_path(path)) != nullptr) continue;
-    builder_.add_entry(original->copied_to(path));
+    builder_.add_entry(original->copied_to(join_path(path), path));
   }
 }
 

@@ -305,7 +305,7 @@ class ZeroReader {
       if (is_used[number] || record.crc == 0) continue;
       if (record.stored.length > kMiB) {
         origin_.partly_read_files.insert(file.name);
-      } else if (crc_of(file.content->read(record.stored)) != record.crc) {
+      } else if (crc_of(read_for_index(*file.content, record.stored)) != record.crc) {
         builder_.report(make_finding(Code::checksum,
                                      {.file = file.name,
                                       .message = fmt::format("the padding at byte {} fails its CRC",

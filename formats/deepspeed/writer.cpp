@@ -9,6 +9,7 @@
 #include "formats/deepspeed/names.hpp"
 #include "formats/deepspeed/optimizer_files.hpp"
 #include "formats/pickle/encode.hpp"
+#include "formats/pickle/from_json.hpp"
 #include "lib/read/side_files.hpp"
 #include "lib/text/format.hpp"
 #include "lib/text/keys.hpp"
@@ -27,6 +28,18 @@ std::string digest_of(torch_save::Archive& archive, Value value) {
     crcs += fmt::format("{:08x}", archive.storage(torch_save::parse_storage(id)).crc);
   });
   return crcs.empty() ? pickle::encode(value, archive.budget()) : crcs;
+}
+
+/// The others are spread over the optimizer's files, in a form that depends on the ranks.
+bool is_settable(const Entry& entry) { return !entry.is_tensor && entry.path().size() == 1; }
+
+/// Gives the item `name` of a dict the value that --set gave the entry `key`, if it gave any.
+void apply_new_value(const RankFile& file, const std::string& key, Value dict,
+                     std::string_view name) {
+  const Entry* entry = file.source.find(key);
+  Value* item = pickle::find_item(dict, name);
+  if (entry == nullptr || item == nullptr || entry->traits().new_value.empty()) return;
+  *item = pickle::value_like(*item, entry->traits().new_value, file.archive.document());
 }
 
 class ZeroWriter {
@@ -94,6 +107,9 @@ class ZeroWriter {
   void edit_model_file(const RankFile& file) const {
     pickle::Document& document = file.archive.document();
     const Value root = file.archive.root();
+    for_each_item(root, [&](Value name, Value /*value*/) {
+      if (name.is(Kind::text)) apply_new_value(file, std::string(name.text()), root, name.text());
+    });
     replace_item(root, "dp_world_size", pickle::integer(world_size_));
 
     std::map<std::string_view, Value> shapes;
@@ -183,8 +199,18 @@ void require_rewritable(const Checkpoint& source, const SavedJob& saved) {
   if (!saved.obstacle.empty()) throw_cannot_run("{}", saved.obstacle);
   const bool is_renamed = std::ranges::any_of(
       source.entries(), [](const Entry& entry) { return entry.key != entry.stored_key(); });
-  if (is_renamed || source.entries().size() != saved.entry_count) {
-    throw_cannot_run("DeepSpeed loads it only whole, so no key may be left out or renamed");
+  const bool has_copies = std::ranges::any_of(
+      source.entries(), [](const Entry& entry) { return !entry.traits().copy_of.empty(); });
+  if (is_renamed || has_copies || source.entries().size() != saved.entry_count) {
+    throw_cannot_run(
+        "DeepSpeed loads it only whole, so no key may be left out or renamed, and none added");
+  }
+  if (source.has_other_inputs())
+    throw_cannot_run("its working copy of the weights is not averaged");
+  for (const Entry& entry : source.entries()) {
+    if (!entry.traits().new_value.empty() && !is_settable(entry)) {
+      throw_cannot_run("--set reaches only its top-level objects, not {}", quote(entry.key));
+    }
   }
 }
 

@@ -17,7 +17,7 @@ class HuggingFaceFormat final : public Format {
             .description =
                 "hf is a Hugging Face folder of safetensors files, with the source's config and "
                 "tokenizer files.",
-            .writes = WriteTraits{.limits_file_size = true}};
+            .writes = WriteTraits{.limits_file_size = true, .is_a_model = true}};
   }
 
   [[nodiscard]] Evidence recognize_folder(const Folder& folder) const override {

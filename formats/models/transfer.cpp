@@ -126,7 +126,8 @@ void transfer(const Checkpoint& source, const Correspondence& correspondence, co
       builder.add_entry(std::move(made));
     }
     for (size_t i = 1; i < tensor.names.size() && (tensor.zeros || !tensor.stands_alone); ++i) {
-      Entry copy = builder.so_far().entry(tensor.names[0]).copied_to({tensor.names[i]});
+      Entry copy =
+          builder.so_far().entry(tensor.names[0]).copied_to(tensor.names[i], {tensor.names[i]});
       copy.set_path({});
       builder.add_entry(std::move(copy));
     }

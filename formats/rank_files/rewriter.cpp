@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "formats/pickle/access.hpp"
+#include "formats/pickle/from_json.hpp"
 #include "formats/rank_files/own_values.hpp"
 #include "formats/torch_save/absent_data.hpp"
 #include "formats/torch_save/nest.hpp"
@@ -31,15 +32,17 @@ void remove_leaf(const torch_save::Leaf& leaf) {
   }
 }
 
-void rename_leaf(const torch_save::Leaf& leaf, const Entry& entry, torch_save::Archive& archive) {
+/// The key that `entry` has in the dict which holds the leaf.
+pickle::Value key_beside(const torch_save::Leaf& leaf, const Entry& entry,
+                         torch_save::Archive& archive) {
   if (leaf.path.back().enters_list() || entry.path().back().enters_list() ||
       !std::equal(leaf.path.begin(), leaf.path.end() - 1, entry.path().begin(),
                   entry.path().end() - 1)) {
-    throw_cannot_run("in rank files --rename can change only the innermost name, not make {} of {}",
-                     quote(entry.key), quote(entry.stored_key()));
+    throw_cannot_run("in rank files {} can change only the innermost name, not make {} of {}",
+                     entry.traits().copy_of.empty() ? "--rename" : "--copy", quote(entry.key),
+                     quote(join_path(leaf.path)));
   }
-  leaf.siblings->at(leaf.position - 1) =
-      torch_save::dict_key(archive.document(), entry.path().back());
+  return torch_save::dict_key(archive.document(), entry.path().back());
 }
 
 /// One old rank's file, which is decoded only if a value of it is asked for.
@@ -83,7 +86,15 @@ Rewriter::Rewriter(const WriteJob& job, const FileSet& set)
       set_(set),
       meshes_(job.layout, !job.options.layout.mesh.empty(), set.world_size()) {
   for (const Entry& entry : job.checkpoint().entries()) {
-    by_stored_key_.emplace(entry.stored_key(), &entry);
+    if (entry.traits().copy_of.empty()) {
+      by_stored_key_.emplace(entry.stored_key(), &entry);
+    } else if (set.naming == FileSet::Naming::torch_checkpointing) {
+      throw_cannot_run(
+          "--copy cannot add to torch_checkpointing's files; `shardkit convert --to dcp` can write "
+          "them");
+    } else {
+      copies_[entry.traits().copy_of].push_back(&entry);
+    }
   }
   std::deque<torch_save::Archive> patterns;
   std::set<const Entry*> placed;
@@ -98,19 +109,23 @@ Rewriter::Rewriter(const WriteJob& job, const FileSet& set)
     torch_save::Archive& archive = patterns.emplace_back(pattern);
     const size_t placed_before = placed.size();
     for (const torch_save::Leaf& leaf : leaves_of(archive, family)) {
-      const Entry* entry = entry_stored_as(join_path(leaf.path));
-      if (entry == nullptr) continue;
+      std::vector<const Entry*> entries = copies_of(leaf);
+      if (const Entry* own = entry_stored_as(join_path(leaf.path))) entries.push_back(own);
+      if (entries.empty()) continue;
       if (leaf.siblings == nullptr) {
         throw_cannot_run("{} holds no state dict", printable(family.names[0]));
       }
-      placed.insert(entry);
       const std::optional<torch_save::ForeignTensor> foreign =
           torch_save::as_foreign_tensor(leaf.value);
-      if (const auto parts = foreign ? as_dtensor(*foreign) : std::nullopt) {
-        meshes_.note(*parts, *entry);
-        dtensors.emplace(entry, *parts);
-      } else {
-        require_retargetable(*entry, leaf.value, archive);
+      const auto parts = foreign ? as_dtensor(*foreign) : std::nullopt;
+      for (const Entry* entry : entries) {
+        placed.insert(entry);
+        if (parts) {
+          meshes_.note(*parts, *entry);
+          dtensors.emplace(entry, *parts);
+        } else {
+          require_retargetable(*entry, leaf.value, archive);
+        }
       }
     }
     if (placed.size() > placed_before) families_.push_back(&family);
@@ -178,6 +193,11 @@ const Entry* Rewriter::entry_stored_as(const std::string& key) const {
   return found != by_stored_key_.end() ? found->second : nullptr;
 }
 
+std::vector<const Entry*> Rewriter::copies_of(const torch_save::Leaf& leaf) const {
+  const auto found = copies_.find(join_path(leaf.path));
+  return found != copies_.end() ? found->second : std::vector<const Entry*>();
+}
+
 const NewDistribution* Rewriter::distribution_of(const Entry& entry) const {
   const auto found = distributions_.find(&entry);
   return found != distributions_.end() ? &found->second : nullptr;
@@ -196,16 +216,24 @@ void Rewriter::add_file(torch_save::ArchiveSet& archives, const Family& family, 
   // Backwards, so that removing one leaves the positions of the others as they are.
   std::reverse(leaves.begin(), leaves.end());
   for (const torch_save::Leaf& leaf : leaves) {
+    for (const Entry* copy : copies_of(leaf)) {
+      const pickle::Value key = key_beside(leaf, *copy, archive);
+      const pickle::Value value = value_for(*copy, leaf.value, rank, archive, archives, retargeter);
+      leaf.siblings->insert(leaf.siblings->end(), {key, value});
+    }
     const Entry* entry = entry_stored_as(join_path(leaf.path));
     if (entry == nullptr) {
       remove_leaf(leaf);
       continue;
     }
-    const Entry* own = own_value_at(leaf, old_rank);
+    // A value that was set holds for all ranks.
+    const Entry* own = entry->traits().new_value.empty() ? own_value_at(leaf, old_rank) : nullptr;
     const pickle::Value old = own != nullptr ? old_file.value_at(leaf.path) : leaf.value;
     leaf.siblings->at(leaf.position) =
         value_for(own != nullptr ? *own : *entry, old, rank, archive, archives, retargeter);
-    if (entry->key != entry->stored_key()) rename_leaf(leaf, *entry, archive);
+    if (entry->key != entry->stored_key()) {
+      leaf.siblings->at(leaf.position - 1) = key_beside(leaf, *entry, archive);
+    }
   }
   archives.adopt_file(archive);
   archives.end_file(name, archive.root());
@@ -224,7 +252,10 @@ pickle::Value Rewriter::value_for(const Entry& entry, pickle::Value old, int ran
     if (is_sharded_tensor(*foreign)) return retargeter.sharded_tensor(old, entry, dtype);
   }
   std::optional<torch_save::PlainTensor> tensor = torch_save::as_plain_tensor(old);
-  if (!tensor) return old;
+  if (!tensor) {
+    const std::string& json = entry.traits().new_value;
+    return json.empty() ? old : pickle::value_like(old, json, archive.document());
+  }
   Box box = whole_box(entry.shape);
   if (entry.traits().joined_from_ranks) {
     box.sizes[0] /= layout.flat_shards();

@@ -38,6 +38,8 @@ class Rewriter {
 
  private:
   [[nodiscard]] std::shared_ptr<const Readable> open_pattern(const Family& family) const;
+  /// The entries that --copy made of the leaf.
+  [[nodiscard]] std::vector<const Entry*> copies_of(const torch_save::Leaf& leaf) const;
   void account_for_unplaced(const std::set<const Entry*>& placed) const;
   /// The entry of the value that `old_rank` had of its own at this leaf. Null if it had none.
   [[nodiscard]] const Entry* own_value_at(const torch_save::Leaf& leaf, int old_rank) const;
@@ -52,6 +54,7 @@ class Rewriter {
   MeshChanges meshes_;
   std::vector<const Family*> families_;
   std::unordered_map<std::string_view, const Entry*> by_stored_key_;
+  std::map<std::string, std::vector<const Entry*>> copies_;  ///< By their originals' stored keys.
   std::map<const Entry*, NewDistribution> distributions_;
 };
 

@@ -137,8 +137,6 @@ void Importer::account_for_the_rest() {
   const auto is_left = [&](std::string_view key) { return !taken_storages_.contains(key); };
   std::vector<Checksummed> left = archive_.storages_where(is_left);
   std::ranges::sort(left, {}, [](const Checksummed& storage) { return storage.bytes.length; });
-  const std::shared_ptr<const Readable> cached = archive_.content()->index_view();
-  const Readable& content = cached ? *cached : *archive_.content();
   int64_t bytes_read = 0;
   for (const Checksummed& storage : left) {
     bytes_read += storage.bytes.length;
@@ -146,7 +144,8 @@ void Importer::account_for_the_rest() {
       builder_.origin().partly_read_files.insert(file_.name);
       return;
     }
-    if (storage.crc != 0 && crc_of(content.read(storage.bytes)) != storage.crc) {
+    if (storage.crc != 0 &&
+        crc_of(read_for_index(*archive_.content(), storage.bytes)) != storage.crc) {
       throw_damage(Code::checksum, "bytes {} to {} fail their CRC", storage.bytes.offset,
                    storage.bytes.offset + storage.bytes.length);
     }

@@ -6,6 +6,7 @@
 #include "formats/pickle/access.hpp"
 #include "formats/pickle/encode.hpp"
 #include "formats/pickle/fingerprint.hpp"
+#include "formats/pickle/from_json.hpp"
 #include "formats/pickle/requirements.hpp"
 #include "formats/pickle/show.hpp"
 #include "formats/pickle/suspects.hpp"
@@ -118,6 +119,15 @@ class ZipRecordParser final : public RecordParser {
 
   std::string value_as_text(const Readable& record, size_t most_bytes) override {
     return pickle::to_repr(Archive(record).root(), most_bytes, abbreviate_any_tensor);
+  }
+
+  std::string with_value(const Readable& record, std::string_view json) override {
+    Archive archive(record);
+    const pickle::Value value = pickle::value_like(archive.root(), json, archive.document());
+    WorkBudget budget(record.size() + std::ssize(json), "the value");
+    zip::Layout zip;
+    const std::string members = zip.add_preamble(pickle::encode(value, budget));
+    return members + zip.directory();
   }
 
   std::string value_as_json(const Readable& record) override {

@@ -11,6 +11,7 @@ namespace {
 NonFinite count_in_tile(const Entry& entry, const Tile& tile, std::vector<double>& numbers) {
   const DTypeTraits& traits = traits_of(entry.dtype);
   NonFinite found;
+  if (are_all_finite(entry.dtype, tile.elements)) return found;
   for (int64_t done = 0; done * traits.bytes < std::ssize(tile.elements); done += kDecodeBlock) {
     decode_numbers(entry.dtype,
                    tile.elements.substr(done * traits.bytes, kDecodeBlock * traits.bytes), numbers);

@@ -56,24 +56,9 @@ std::set<const Entry*> entries_to_flatten(const Checkpoint& source, const Checkp
   return chosen;
 }
 
-/// Adds the entries of `parts`, with its files and records. Each entry has one chunk.
 void add_parts(CheckpointBuilder& builder, const Checkpoint& parts) {
-  builder.add_origin(parts.origin());
-  const auto first_file = static_cast<uint32_t>(builder.so_far().file_count());
-  const auto first_record = static_cast<uint32_t>(builder.so_far().record_count());
-  for (uint32_t i = 0; i < parts.file_count(); ++i) builder.add_file(parts.file(i));
-  for (uint32_t i = 0; i < parts.record_count(); ++i) {
-    Record record = parts.record(i);
-    record.file += first_file;
-    builder.add_record(record);
-  }
-  for (Entry entry : parts.entries()) {
-    Chunk chunk = entry.chunks()[0];
-    chunk.record += first_record;
-    if (chunk.view != kNone) chunk.view = builder.add_view(parts.own_view(chunk));
-    entry.place_copy(0, chunk);
-    builder.add_entry(std::move(entry));
-  }
+  const AdoptedStorage adopted = builder.adopt_storage_of(parts);
+  for (const Entry& entry : parts.entries()) builder.add_entry(adopted.renumbered(entry));
   for (const EmptyContainer& empty : parts.empty_containers()) builder.add_empty_container(empty);
 }
 

@@ -25,7 +25,8 @@ Statistics statistics_of(const Moments& moments) {
           .standard_deviation = known(moments.standard_deviation()),
           .nans = moments.nans,
           .infinities = moments.infinities,
-          .zeros = moments.zeros};
+          .zeros = moments.zeros,
+          .l2 = moments.norm()};
 }
 
 }  // namespace
@@ -33,6 +34,7 @@ Statistics statistics_of(const Moments& moments) {
 std::vector<TensorSummary> summarize_tensors(const Checkpoint& checkpoint, SummaryOptions wanted,
                                              const Runtime& runtime, Findings& warnings) {
   Source source(checkpoint, runtime);
+  if (wanted.statistics) source.set_budget(make_steady_budget(checkpoint, runtime));
   learn_forms(source);
   std::vector<WalkItem> items;
   for (const Entry& entry : checkpoint.entries()) {

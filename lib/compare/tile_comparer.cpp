@@ -4,20 +4,22 @@
 #include <cmath>
 
 #include "lib/numeric/decode.hpp"
+#include "lib/numeric/distances.hpp"
+#include "lib/numeric/vectors.hpp"
 #include "lib/read/walk.hpp"
 
 namespace shardkit {
 namespace {
 
 /// Two 64-bit integers can differ and still round to one double, so they are subtracted first.
-double integer_distance(const EntryPair& pair, const char* a, const char* b) {
+double integer_distance(DType a_dtype, const char* a, DType b_dtype, const char* b) {
   const auto exact = [](DType dtype, const char* element) -> long double {
     const int64_t value = decode_integer(dtype, element);
     return dtype == DType::uint64 ? static_cast<long double>(static_cast<std::uint64_t>(value))
                                   : static_cast<long double>(value);
   };
   static_assert(std::numeric_limits<long double>::digits >= 64);
-  return static_cast<double>(std::abs(exact(pair.a->dtype, a) - exact(pair.b->dtype, b)));
+  return static_cast<double>(std::abs(exact(a_dtype, a) - exact(b_dtype, b)));
 }
 
 /// |a - b|, except that a NaN equals another NaN and is infinitely far from any number.
@@ -26,7 +28,26 @@ double number_distance(double a, double b) {
   return std::isnan(a - b) ? std::numeric_limits<double>::infinity() : std::abs(a - b);
 }
 
+void mark_differing(const double* __restrict distances, size_t count,
+                    std::uint8_t* __restrict marks) {
+  for (size_t i = 0; i < count; ++i) marks[i] = std::bit_cast<int64_t>(distances[i]) >= 0 ? 1 : 0;
+}
+
+void count_if_not_finite(double number, NonFiniteCount& count) {
+  count.nans += std::isnan(number) ? 1 : 0;
+  count.infinities += std::isinf(number) ? 1 : 0;
+}
+
 }  // namespace
+
+void ValueErrors::merge(const ValueErrors& other) {
+  differing += other.differing;
+  absolute.consider(other.absolute);
+  relative.consider(other.relative);
+  change += other.change;
+  in_a = {in_a.nans + other.in_a.nans, in_a.infinities + other.in_a.infinities};
+  in_b = {in_b.nans + other.in_b.nans, in_b.infinities + other.in_b.infinities};
+}
 
 ValueErrors TileComparer::compare(const EntryPair& pair, const Tile& tile,
                                   std::vector<uint32_t>& changed) {
@@ -39,21 +60,26 @@ ValueErrors TileComparer::compare(const EntryPair& pair, const Tile& tile,
     reader_.read(*pair.b, tile.box, other.data());
   });
   ValueErrors errors;
-  if (pair.a->dtype == pair.b->dtype && tile.elements == view_of(other)) return errors;
+  const int64_t count = volume(tile.box.sizes());
+  const int64_t a_width = element_bytes(pair.a->dtype);
+  const int64_t b_width = element_bytes(pair.b->dtype);
+  differs_.clear();
+  for (int64_t at = 0; at < count; at += kDecodeBlock) {
+    const int64_t size = std::min(kDecodeBlock, count - at);
+    compare_block({.a_dtype = pair.a->dtype,
+                   .b_dtype = pair.b->dtype,
+                   .a = tile.elements.substr(at * a_width, size * a_width),
+                   .b = view_of(other.subspan(at * b_width, size * b_width)),
+                   .elements = {at, size}},
+                  errors);
+  }
+  if (errors.differing == 0) return errors;
 
-  const Shape tile_strides = row_major_strides(tile.box.sizes());
+  differs_.resize(count);
   for (const uint32_t chunk : reader_.chunks_crossing(*pair.b, tile.box)) {
-    const Box part = intersection(pair.b->boxes()[chunk], tile.box);
-    const int64_t before = errors.differing;
-    const int64_t run = run_length(part, tile.box);
-    for (int64_t done = 0, count = volume(part.sizes); done < count; done += run) {
-      const int64_t first = offset_in(tile.box, tile_strides, position_in(part, done));
-      for (int64_t at = first; at < first + run; at += kDecodeBlock) {
-        compare_block(pair, tile, other.data(), {at, std::min(kDecodeBlock, first + run - at)},
-                      errors);
-      }
+    if (differs_within(intersection(pair.b->boxes()[chunk], tile.box), tile.box)) {
+      changed.push_back(chunk);
     }
-    if (errors.differing > before) changed.push_back(chunk);
   }
   // Turn positions within the tile into positions within the tensor.
   for (WorstElement* error : {&errors.absolute, &errors.relative}) {
@@ -67,33 +93,91 @@ void TileComparer::finish_task() {
   naming_checkpoint(b_.checkpoint(), [&] { reader_.finish(); });
 }
 
-void TileComparer::compare_block(const EntryPair& pair, const Tile& tile, const char* other,
-                                 Interval elements, ValueErrors& errors) {
-  const DTypeTraits& traits = traits_of(pair.a->dtype);
-  const int64_t b_width = element_bytes(pair.b->dtype);
-  const std::string_view a_bytes =
-      tile.elements.substr(elements.begin * traits.bytes, elements.size * traits.bytes);
-  const std::string_view b_bytes(other + elements.begin * b_width, elements.size * b_width);
-  const bool same_dtype = pair.a->dtype == pair.b->dtype;
-  if (same_dtype && a_bytes == b_bytes) return;
-  decode_numbers(pair.a->dtype, a_bytes, a_numbers_);
-  decode_numbers(pair.b->dtype, b_bytes, b_numbers_);
-  const bool integers = !is_floating(pair.a->dtype) && !is_floating(pair.b->dtype);
-  for (int64_t i = 0; i < elements.size; ++i) {
-    if (same_dtype && std::memcmp(&a_bytes[i * b_width], &b_bytes[i * b_width], b_width) == 0) {
+bool TileComparer::differs_within(BoxView part, BoxView tile) const {
+  const Shape strides = row_major_strides(tile.sizes());
+  const int64_t run = run_length(part, tile);
+  for (int64_t done = 0, count = volume(part.sizes()); done < count; done += run) {
+    const int64_t first = offset_in(tile, strides, position_in(part, done));
+    if (std::memchr(&differs_[first], 1, run) != nullptr) return true;
+  }
+  return false;
+}
+
+void TileComparer::compare_block(const Block& block, ValueErrors& errors) {
+  decode_numbers(block.a_dtype, block.a, a_numbers_);
+  const bool is_same = block.a_dtype == block.b_dtype && block.a == block.b;
+  if (is_same) {
+    const double squares = sum_of_squares(a_numbers_);
+    if (std::isfinite(squares)) {
+      errors.change += {.a_squares = squares, .b_squares = squares, .products = squares};
+      return;
+    }
+  }
+  decode_numbers(block.b_dtype, block.b, b_numbers_);
+  const Change change = change_between(a_numbers_, b_numbers_);
+  const bool are_finite = std::isfinite(change.a_squares + change.b_squares);
+  if (are_finite) {
+    errors.change += change;
+  } else {
+    add_up_one_by_one(errors);
+  }
+  if (is_same) return;
+
+  differs_.resize(block.elements.begin + block.elements.size);
+  if (are_finite && is_floating(block.a_dtype) && std::ssize(a_numbers_) == block.elements.size) {
+    compare_finite_reals(block, errors);
+  } else {
+    compare_one_by_one(block, errors);
+  }
+}
+
+void TileComparer::add_up_one_by_one(ValueErrors& errors) const {
+  for (size_t i = 0; i < a_numbers_.size(); ++i) {
+    const double a = a_numbers_[i];
+    const double b = b_numbers_[i];
+    if (std::isfinite(a) && std::isfinite(b)) {
+      errors.change += {a * a, b * b, (b - a) * (b - a), a * b};
       continue;
     }
+    count_if_not_finite(a, errors.in_a);
+    count_if_not_finite(b, errors.in_b);
+    if (number_distance(a, b) != 0) ++errors.change.non_finite;
+  }
+}
+
+void TileComparer::compare_finite_reals(const Block& block, ValueErrors& errors) {
+  const Distances found =
+      measure_distances(a_numbers_, b_numbers_, tolerance_, absolute_.data(), relative_.data());
+  errors.differing += found.differing;
+  run_kernel<mark_differing>(absolute_.data(), a_numbers_.size(), &differs_[block.elements.begin]);
+  // Few blocks set a record, so only those are searched for its place.
+  const auto note = [&](WorstElement& worst, double largest, const std::vector<double>& all) {
+    if (largest <= worst.error) return;
+    worst = {largest, block.elements.begin + (std::ranges::find(all, largest) - all.begin())};
+  };
+  note(errors.absolute, found.absolute, absolute_);
+  note(errors.relative, found.relative, relative_);
+}
+
+void TileComparer::compare_one_by_one(const Block& block, ValueErrors& errors) {
+  const DTypeTraits& traits = traits_of(block.a_dtype);
+  const int64_t b_width = element_bytes(block.b_dtype);
+  const bool integers = !is_floating(block.a_dtype) && !is_floating(block.b_dtype);
+  for (int64_t i = 0; i < block.elements.size; ++i) {
+    const char* a = &block.a[i * traits.bytes];
+    const char* b = &block.b[i * b_width];
+    if (block.a_dtype == block.b_dtype && std::memcmp(a, b, b_width) == 0) continue;
     const auto [distance, size] = measure(i, traits.components);
-    const double error =
-        integers ? integer_distance(pair, &a_bytes[i * traits.bytes], &b_bytes[i * b_width])
-                 : distance;
+    const double error = integers ? integer_distance(block.a_dtype, a, block.b_dtype, b) : distance;
     if (tolerance_ && std::isfinite(error) &&
         error <= tolerance_->absolute + tolerance_->relative * size) {
       continue;
     }
+    const int64_t position = block.elements.begin + i;
     ++errors.differing;
-    errors.absolute.consider({error, elements.begin + i});
-    errors.relative.consider({error == 0 ? 0 : error / size, elements.begin + i});
+    differs_[position] = 1;
+    errors.absolute.consider({error, position});
+    errors.relative.consider({error == 0 ? 0 : error / size, position});
   }
 }
 

@@ -5,6 +5,7 @@
 
 #include "lib/compare/comparison.hpp"
 #include "lib/layout/mesh.hpp"
+#include "lib/numeric/decode.hpp"
 #include "lib/read/box_reader.hpp"
 #include "lib/read/walk.hpp"
 
@@ -24,6 +25,12 @@ struct ValueErrors {
   int64_t differing = 0;
   WorstElement absolute;
   WorstElement relative;
+  Change change;
+  NonFiniteCount in_a;
+  NonFiniteCount in_b;
+
+  /// The order of the calls decides how the sums are rounded.
+  void merge(const ValueErrors& other);
 };
 
 /// One thread's comparison of A's tiles with the same boxes of B.
@@ -38,8 +45,22 @@ class TileComparer {
   void finish_task();
 
  private:
-  void compare_block(const EntryPair& pair, const Tile& tile, const char* other, Interval elements,
-                     ValueErrors& errors);
+  /// Some of a tile's elements, few enough to be decoded at once.
+  struct Block {
+    DType a_dtype;
+    DType b_dtype;
+    std::string_view a;
+    std::string_view b;
+    Interval elements;  ///< In the tile.
+  };
+
+  void compare_block(const Block& block, ValueErrors& errors);
+  // These work on the numbers that compare_block() has decoded.
+  void compare_finite_reals(const Block& block, ValueErrors& errors);
+  void compare_one_by_one(const Block& block, ValueErrors& errors);
+  void add_up_one_by_one(ValueErrors& errors) const;
+
+  [[nodiscard]] bool differs_within(BoxView part, BoxView tile) const;
 
   struct Measure {
     double distance = 0;  ///< |a - b|
@@ -55,6 +76,9 @@ class TileComparer {
   Buffer buffer_;
   std::vector<double> a_numbers_;
   std::vector<double> b_numbers_;
+  std::vector<double> absolute_ = std::vector<double>(kDecodeBlock);
+  std::vector<double> relative_ = std::vector<double>(kDecodeBlock);
+  std::vector<std::uint8_t> differs_;  ///< By element of the tile; empty until one differs.
 };
 
 }  // namespace shardkit

@@ -17,12 +17,22 @@ LargestError locate_error(const Entry& entry, const WorstElement& worst) {
 }
 
 std::string describe_numbers(const Entry& entry, const NumericDifference& numbers) {
-  const auto where = [](const LargestError& error) {
-    return fmt::format("{:.3g} at {}", error.size, format_shape(error.at));
-  };
-  return fmt::format("{} of {} differ; largest error {}, relative {}",
-                     format_count(numbers.differing), format_count(volume(entry.shape)),
-                     where(numbers.absolute), where(numbers.relative));
+  const std::string share = fmt::format("{} of {} differ", format_count(numbers.differing),
+                                        format_count(volume(entry.shape)));
+  if (numbers.change.non_finite > 0) {
+    const auto describe = [](const NonFiniteCount& count) {
+      return fmt::format("{} NaN and {} Inf", format_count(count.nans),
+                         format_count(count.infinities));
+    };
+    return fmt::format("{}; {} -> {}, the first change at {}", share,
+                       describe(numbers.non_finite_in_a), describe(numbers.non_finite_in_b),
+                       format_shape(numbers.absolute.at));
+  }
+  const std::optional<double> cosine = numbers.change.cosine();
+  return fmt::format("{}; relative L2 {:.3g}{}; largest error {:.3g} at {}", share,
+                     numbers.change.relative_l2(),
+                     cosine ? fmt::format(", cosine {:.4f}", *cosine) : "", numbers.absolute.size,
+                     format_shape(numbers.absolute.at));
 }
 
 /// Notes for each file of the entry whether it has a chunk that `changed`. Which input changed a
@@ -46,7 +56,8 @@ class ValueComparison {
         a_(a, runtime_),
         b_(b, runtime_),
         result_(result) {
-    const Budget shared = common_budget(a_.budget(), b_.budget());
+    const Budget shared =
+        common_budget(make_steady_budget(a, runtime_), make_steady_budget(b, runtime_));
     a_.set_budget(shared);
     b_.set_budget(shared);
   }
@@ -97,6 +108,7 @@ class ValueComparison {
     const int64_t band_bytes = std::min(a.band_bytes, b.band_bytes);
     return {
         .workers = workers,
+        .planned_workers = std::min(a.planned_workers, b.planned_workers),
         .band_bytes = band_bytes,
         .tile_bytes = std::min(std::max(a.tile_bytes, b.tile_bytes), band_bytes),
         .request_bytes = std::min(std::max(a.request_bytes, b.request_bytes), band_bytes),
@@ -163,7 +175,9 @@ class ValueComparison {
 
   void compare_tensors(std::span<const EntryPair> pairs, std::span<const WalkItem> items,
                        std::optional<Tolerance> tolerance) {
-    std::vector<ValueErrors> errors(pairs.size());
+    // They are merged in the order of the tasks, so that rounding does not depend on which thread
+    // was quicker.
+    std::map<std::pair<size_t, size_t>, ValueErrors> by_item_and_task;
     std::vector<std::vector<bool>> changed(pairs.size());
     PerWorker<TileComparer> comparers(a_.budget().workers);
     std::mutex mutex;
@@ -172,9 +186,7 @@ class ValueComparison {
       const ValueErrors found =
           comparers.get(worker, b_, tolerance).compare(pairs[tile.item], tile, chunks);
       const std::lock_guard lock(mutex);
-      errors[tile.item].differing += found.differing;
-      errors[tile.item].absolute.consider(found.absolute);
-      errors[tile.item].relative.consider(found.relative);
+      by_item_and_task[{tile.item, tile.task}].merge(found);
       changed[tile.item].resize(pairs[tile.item].b->chunks().size());
       for (const uint32_t chunk : chunks) changed[tile.item][chunk] = true;
     };
@@ -185,14 +197,28 @@ class ValueComparison {
          .finish_task = [&](int worker) { comparers.get(worker, b_, tolerance).finish_task(); }},
         progress);
 
+    std::vector<ValueErrors> errors(pairs.size());
+    for (const auto& [item_and_task, part] : by_item_and_task)
+      errors[item_and_task.first].merge(part);
+    report_tensors(pairs, errors, changed);
+  }
+
+  /// `changed` tells for each chunk of each tensor of B whether it differs.
+  void report_tensors(std::span<const EntryPair> pairs, std::span<const ValueErrors> errors,
+                      std::span<const std::vector<bool>> changed) {
     std::map<uint32_t, bool> file_changed;
     for (size_t i = 0; i < pairs.size(); ++i) {
-      if (errors[i].differing == 0) continue;
       const Entry& entry = *pairs[i].b;
+      // A count of steps would outweigh all of the weights.
+      if (is_floating(entry.dtype) && !entry.shape.empty()) result_.change += errors[i].change;
+      if (errors[i].differing == 0) continue;
       NumericDifference numbers{.differing = errors[i].differing,
                                 .absolute = locate_error(entry, errors[i].absolute),
                                 .relative = locate_error(entry, errors[i].relative),
-                                .chunk_count = std::ssize(entry.chunks())};
+                                .chunk_count = std::ssize(entry.chunks()),
+                                .change = errors[i].change,
+                                .non_finite_in_a = errors[i].in_a,
+                                .non_finite_in_b = errors[i].in_b};
       for (uint32_t chunk = 0; chunk < entry.chunks().size(); ++chunk) {
         if (entry.boxes()[chunk].empty()) continue;
         if (!changed[i][chunk]) {

@@ -18,6 +18,9 @@ Finding record_finding(const Checkpoint& checkpoint, ChunkRef chunk, const Fault
   const DataFile& file = checkpoint.file(record.file);
   Finding finding =
       make_finding(fault.code_or(Code::bad_record), {.key = chunk.entry->key, .file = file.name});
+  if (checkpoint.has_other_inputs()) {
+    finding.file = checkpoint.origins()[file.origin].folder.path_of(file.name);
+  }
   std::string subject = "the record";
   if (chunk.box().ndim() > 0) {
     finding.region = chunk.box().copy();

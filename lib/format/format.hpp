@@ -29,6 +29,8 @@ struct WriteTraits {
   bool limits_file_size = false;
   /// For Sharding::as_saved: a reshard keeps the format only when it is told to.
   bool is_kept_only_on_request = false;
+  /// It is what OpenOptions::model names, and so the natural form for such weights.
+  bool is_a_model = false;
   /// Its files record a mesh, which LayoutOptions::mesh can change.
   bool takes_mesh = false;
 };

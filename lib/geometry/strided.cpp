@@ -88,6 +88,17 @@ bool is_dense(Dims sizes, Dims strides) {
   return true;
 }
 
+bool is_transposed(Dims shape, Dims strides) {
+  if (strides.size() != shape.size()) return false;
+  int64_t inner_stride = 0;
+  for (int64_t dim = std::ssize(shape) - 1; dim >= 0; --dim) {
+    if (shape[dim] == 1 || strides[dim] == 0) continue;
+    if (strides[dim] < inner_stride) return true;
+    inner_stride = strides[dim];
+  }
+  return false;
+}
+
 int64_t count_gaps(Dims sizes, Dims strides) {
   int64_t run = 1;
   for (const size_t dim : dims_by_stride(strides)) {

@@ -28,4 +28,7 @@ namespace shardkit {
 void copy_strided(char* to, Dims to_strides, const char* from, Dims from_strides, Dims sizes,
                   int64_t element_bytes);
 
+/// Whether the dims lie in another order than row by row. False if the two do not go together.
+[[nodiscard]] bool is_transposed(Dims shape, Dims strides);
+
 }  // namespace shardkit

@@ -129,4 +129,10 @@ void require_size_within(const Readable& bytes, int64_t limit_bytes);
 
 [[nodiscard]] bool same_bytes(const Readable& a, const Readable& b);
 
+/// A few bytes that are needed to open a file. A remote one may have them at hand already.
+[[nodiscard]] inline std::string read_for_index(const Readable& file, ByteRange range) {
+  const std::shared_ptr<const Readable> view = file.index_view();
+  return (view ? *view : file).read(range);
+}
+
 }  // namespace shardkit

@@ -50,11 +50,12 @@ void Conversion::warn_of_changed_format() {
   const FormatTraits traits = own->traits();
   warnings_.add(make_finding(
       Code::format_changed,
-      {.message = fmt::format("the output is {}, which a program that loads {} cannot load{}",
-                              format_.traits().title, traits.title,
-                              traits.is_locked_to_ranks && traits.writes
-                                  ? "; to resume that job, pass --keep-format"
-                                  : "")}));
+      {.message = fmt::format(
+           "the output is {}, which a program that loads {} cannot load{}", format_.traits().title,
+           traits.title,
+           traits.is_locked_to_ranks && traits.writes && !checkpoint_->has_other_inputs()
+               ? "; to resume that job, pass --keep-format"
+               : "")}));
 }
 
 void Conversion::repad_for_layout() {

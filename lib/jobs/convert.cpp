@@ -22,29 +22,35 @@ void warn_of_locked_parts(const Step& step, const Part& resharded, Findings& war
 ConvertReport convert_weights(const Step& step, const std::string& target,
                               const ConvertOptions& options, const Runtime& runtime) {
   return explaining_failures(step, [&] {
-    const ChosenPart chosen = choose_weights_part(step, runtime);
-    StepWriter writer(step, target, options, runtime);
-    Findings of_opening;
-    for (const Finding& warning : opening_warnings(*chosen.checkpoint)) of_opening.add(warning);
-    if (options.format.empty()) warn_of_locked_parts(step, *chosen.part, of_opening);
-    writer.warn(of_opening);
-    std::optional<FrameworkOutput> output = registry().models->for_framework(
-        *chosen.checkpoint, options.format, options.dtype, runtime);
-    if (!output) {
-      writer.add(*chosen.part, chosen.checkpoint, /*folder=*/"", options);
-      return std::move(writer).write();
-    }
-    ConvertOptions of_checkpoint = options;
-    of_checkpoint.format = registry().default_target().traits().name;
-    writer.add(*chosen.part, output->checkpoint, output->folder, of_checkpoint);
-    writer.add_new_files(std::move(output->files));
-    ConvertReport report = std::move(writer).write();
-    report.format = options.format.substr(0, options.format.find(':'));
-    return report;
+    return write_part(step, choose_weights_part(step, runtime), {}, target, options, runtime);
   });
 }
 
 }  // namespace
+
+ConvertReport write_part(const Step& step, const ChosenPart& chosen, Findings warnings,
+                         const std::string& target, const ConvertOptions& options,
+                         const Runtime& runtime) {
+  StepWriter writer(step, target, options, runtime);
+  for (const Finding& warning : opening_warnings(*chosen.checkpoint)) warnings.add(warning);
+  if (options.format.empty() && !chosen.checkpoint->has_other_inputs()) {
+    warn_of_locked_parts(step, *chosen.part, warnings);
+  }
+  writer.warn(warnings);
+  std::optional<FrameworkOutput> output =
+      registry().models->for_framework(*chosen.checkpoint, options.format, options.dtype, runtime);
+  if (!output) {
+    writer.add(*chosen.part, chosen.checkpoint, /*folder=*/"", options);
+    return std::move(writer).write();
+  }
+  ConvertOptions of_checkpoint = options;
+  of_checkpoint.format = registry().default_target().traits().name;
+  writer.add(*chosen.part, output->checkpoint, output->folder, of_checkpoint);
+  writer.add_new_files(std::move(output->files));
+  ConvertReport report = std::move(writer).write();
+  report.format = options.format.substr(0, options.format.find(':'));
+  return report;
+}
 
 ConvertReport run_conversion(const Checkpoint& source, const std::string& target,
                              const ConvertOptions& options, const Runtime& runtime) {

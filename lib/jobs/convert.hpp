@@ -2,11 +2,18 @@
 
 #include <string>
 
+#include "lib/findings/findings.hpp"
+#include "lib/jobs/steps/choice.hpp"
 #include "lib/model/checkpoint.hpp"
 #include "lib/support/runtime.hpp"
 #include "shardkit/convert.hpp"
 
 namespace shardkit {
+
+/// Writes one part of the step as `chosen` shows it. `warnings` are passed on before any others.
+ConvertReport write_part(const Step& step, const ChosenPart& chosen, Findings warnings,
+                         const std::string& target, const ConvertOptions& options,
+                         const Runtime& runtime);
 
 /// Collective. convert(), with the team and the system calls of `runtime`.
 ConvertReport run_conversion(const Checkpoint& source, const std::string& target,

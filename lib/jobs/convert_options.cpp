@@ -1,5 +1,6 @@
 #include "lib/jobs/convert_options.hpp"
 
+#include <algorithm>
 #include "lib/copy/compress.hpp"
 #include "lib/format/registry.hpp"
 #include "lib/text/format.hpp"
@@ -21,7 +22,9 @@ std::string formats_that(bool WriteTraits::*ability, std::string_view FormatTrai
 /// The source's format, if only such a source can be written in it; else null.
 const Format* format_that_source_keeps(const Checkpoint& source) {
   const Format* own = registry().find(source.origin().format);
-  if (own == nullptr || source.origins().size() > 1 || source.origin().is_rearranged) {
+  const bool has_one_origin =
+      std::ranges::all_of(source.origins().subspan(1), &Origin::is_only_an_input);
+  if (own == nullptr || !has_one_origin || source.origin().is_rearranged) {
     return nullptr;
   }
   const std::optional<WriteTraits> writes = own->traits().writes;

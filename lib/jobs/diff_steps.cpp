@@ -121,6 +121,7 @@ class StepComparison {
       report_.stale_files.push_back(as_reported(b_, pair.b->prefix + file));
     }
     changed_ranks_.insert(of_part.changed_ranks.begin(), of_part.changed_ranks.end());
+    report_.change += of_part.change;
     report_.moved_bytes += of_part.moved_bytes;
     report_.compared_keys += of_part.compared_keys;
     ++report_.compared_parts;

@@ -8,11 +8,6 @@
 namespace shardkit {
 namespace {
 
-bool is_optimizer_state(const Entry& entry) {
-  const auto has = [&](const char* word) { return entry.key.find(word) != std::string::npos; };
-  return has("optim") || has("exp_avg") || has("momentum_buffer");
-}
-
 /// Whether --rename changed the name of the parameter that some optimizer state belongs to.
 bool renames_parameter(const Entry& entry) {
   const auto name = [](const std::string& key) {
@@ -26,6 +21,11 @@ bool lists_parameters(const Entry& entry) {
 }
 
 }  // namespace
+
+bool is_optimizer_state(const Entry& entry) {
+  const auto has = [&](const char* word) { return entry.key.find(word) != std::string::npos; };
+  return has("optim") || has("exp_avg") || has("momentum_buffer");
+}
 
 void warn_of_planned_losses(const WriteJob& job) {
   const Checkpoint& source = job.checkpoint();

@@ -7,6 +7,9 @@
 
 namespace shardkit {
 
+/// Judging by its key.
+[[nodiscard]] bool is_optimizer_state(const Entry& entry);
+
 /// Names what the output will lack, or will hold that no longer agrees with the rest.
 void warn_of_planned_losses(const WriteJob& job);
 

@@ -1,10 +1,16 @@
 #include "lib/jobs/open.hpp"
 
+#include <algorithm>
+#include <array>
+#include <deque>
+#include <utility>
+
 #include "lib/format/registry.hpp"
 #include "lib/io/file.hpp"
 #include "lib/jobs/steps/choice.hpp"
 #include "lib/jobs/steps/parts.hpp"
 #include "lib/layout/flat_params_file.hpp"
+#include "lib/transform/copy_keys.hpp"
 #include "lib/transform/rename.hpp"
 #include "lib/transform/select.hpp"
 #include "lib/transform/unflatten.hpp"
@@ -29,16 +35,35 @@ std::optional<Checkpoint> apply_key_options(const Checkpoint& stored, const Open
     changed = unflatten(
         stored, parse_flat_params(options.flat_params, read_text_file(options.flat_params)));
   }
+  std::optional<Checkpoint> selected;
   if (!options.include.empty() || !options.exclude.empty()) {
-    changed = select_entries(so_far(), options.include, options.exclude);
+    selected = select_entries(so_far(), options.include, options.exclude);
   }
+  if (!options.copy.empty()) {
+    selected = copy_entries(so_far(), selected ? *selected : so_far(), options.copy);
+  }
+  if (selected) changed = std::move(selected);
   if (!options.rename.empty()) changed = rename_entries(so_far(), options.rename);
   return changed;
+}
+
+void require_copied_keys(std::span<const Checkpoint* const> stored, const OpenOptions& options) {
+  if (options.copy.empty()) return;
+  // The keys may be among those that only unflattening shows.
+  std::deque<Checkpoint> unflattened;
+  std::vector<const Checkpoint*> searched(stored.begin(), stored.end());
+  for (const Checkpoint*& one : searched) {
+    if (options.flat_params.empty() || std::ranges::none_of(one->entries(), is_flat)) continue;
+    one = &unflattened.emplace_back(
+        apply_key_options(*one, {.flat_params = options.flat_params}).value());
+  }
+  require_keys_to_copy(searched, options.copy);
 }
 
 Checkpoint read_selected(const Location& location, const OpenOptions& options,
                          const Resources& resources) {
   Checkpoint stored = read_checkpoint({&location, 1}, resources);
+  require_copied_keys(std::array{&std::as_const(stored)}, options);
   std::optional<Checkpoint> changed = apply_key_options(stored, options);
   if (names_a_model(options)) {
     return registry().models->view(changed ? *changed : stored, stored, options,

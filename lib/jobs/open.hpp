@@ -21,7 +21,10 @@ namespace shardkit {
 [[nodiscard]] std::optional<Checkpoint> apply_key_options(const Checkpoint& stored,
                                                           const OpenOptions& options);
 
-/// Both of these, and then the model.
+/// Throws Error unless each key that the options copy is in one of the checkpoints.
+void require_copied_keys(std::span<const Checkpoint* const> stored, const OpenOptions& options);
+
+/// Reads it, and applies the key options and then the model.
 [[nodiscard]] Checkpoint read_selected(const Location& location, const OpenOptions& options,
                                        const Resources& resources);
 

@@ -31,6 +31,16 @@ void require_sound_model(const Checkpoint& model, const std::string& path,
   }
 }
 
+/// A job that loads the model's keys would fail on these.
+void warn_of_keys_only_in(const Checkpoint& model, const Checkpoint& checkpoint,
+                          Findings& warnings) {
+  const std::vector<std::string> lacking =
+      keys_where(model, [&](const Entry& entry) { return checkpoint.find(entry.key) == nullptr; });
+  warnings.warn_of_keys(
+      Code::lacks_keys,
+      fmt::format("the output will lack these keys of {}", printable(model.path())), lacking);
+}
+
 [[noreturn]] void throw_mesh_does_not_apply() {
   throw_cannot_run(
       "--mesh applies only where rank files are written anew; give --world-size, or a mesh with "
@@ -90,7 +100,9 @@ Layout resolve_layout(const Checkpoint& checkpoint, const LayoutOptions& options
   if (!options.like.empty()) {
     const Checkpoint model = open_at(options.like, {}, runtime);
     require_sound_model(model, options.like, runtime);
-    return layout_like(checkpoint, model, /*exact=*/false);
+    Layout layout = layout_like(checkpoint, model, /*exact=*/false);
+    warn_of_keys_only_in(model, checkpoint, warnings);
+    return layout;
   }
   if (!options.plan_file.empty()) {
     const Checkpoint plan = open_at(options.plan_file, {}, runtime);

@@ -159,8 +159,9 @@ class WholeStepResharder {
                            "other ranks cannot use them",
                            per_rank);
     const OpenOptions& keys = step_.options;
-    const bool changes_contents =
-        options_.dtype || !keys.include.empty() || !keys.exclude.empty() || !keys.rename.empty();
+    const bool changes_contents = options_.dtype || !keys.include.empty() ||
+                                  !keys.exclude.empty() || !keys.rename.empty() ||
+                                  !keys.copy.empty() || !options_.set.empty();
     if (with_ranks_.empty() || changes_contents) {
       warnings_.warn_of_keys(Code::uncut, "parts that have no ranks are copied as they are",
                              copied);

@@ -9,7 +9,10 @@ namespace shardkit {
 namespace {
 
 /// Runs `work`, and makes the damage that it finds say where in the step it lies.
-void placing_damage(const Step& step, const Part& part, const std::function<void()>& work) {
+void placing_damage(const Step& step, const Part& part, const Checkpoint& checkpoint,
+                    const std::function<void()>& work) {
+  // Findings then have the whole paths of their files.
+  if (checkpoint.has_other_inputs()) return work();
   try {
     work();
   } catch (const DamagedError& error) {
@@ -27,7 +30,8 @@ StepWriter::StepWriter(const Step& step, const std::string& target, const Conver
       options_(options),
       target_(target),
       output_(make_output(target, options.force, runtime)),
-      fate_(step) {}
+      fate_(step),
+      edits_(step, options.set) {}
 
 void StepWriter::put_beneath_pointer(std::string name) {
   pointer_file_ = std::move(name);
@@ -37,9 +41,9 @@ void StepWriter::put_beneath_pointer(std::string name) {
 
 void StepWriter::add(const Part& part, std::shared_ptr<const Checkpoint> checkpoint,
                      const std::string& folder, ConvertOptions options) {
-  placing_damage(step_, part, [&] {
-    conversions_.emplace_back(checkpoint, step_prefix_ + folder, std::move(options),
-                              output_->runtime());
+  placing_damage(step_, part, *checkpoint, [&] {
+    conversions_.emplace_back(edits_.apply(part, checkpoint, output_->runtime()),
+                              step_prefix_ + folder, std::move(options), output_->runtime());
   });
   parts_.push_back(&part);
   output_->add_source(*checkpoint);
@@ -67,11 +71,12 @@ void StepWriter::warn(const Findings& warnings) {
 }
 
 ConvertReport StepWriter::write() && {
+  edits_.require_all_applied();
   Findings warnings;
   if (!options_.dry_run) output_->stage(warnings);
   for (size_t i = 0; i < conversions_.size(); ++i) {
     Conversion& conversion = conversions_[i];
-    placing_damage(step_, *parts_[i], [&] { conversion.make_plan(); });
+    placing_damage(step_, *parts_[i], conversion.checkpoint(), [&] { conversion.make_plan(); });
     conversion.describe(report_);
     fate_.add_written(*parts_[i], conversion.plan());
     list_files(conversion.plan(), conversion.folder());
@@ -145,7 +150,7 @@ void StepWriter::pass_on_warnings_of_parts() {
 
 void StepWriter::copy_and_commit() {
   for (size_t i = 0; i < conversions_.size(); ++i) {
-    placing_damage(step_, *parts_[i],
+    placing_damage(step_, *parts_[i], conversions_[i].checkpoint(),
                    [&] { report_.written_bytes += conversions_[i].copy(*output_); });
   }
   if (!rest_.files.empty()) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "lib/jobs/conversion.hpp"
+#include "lib/jobs/edits.hpp"
 #include "lib/jobs/output.hpp"
 #include "lib/jobs/steps/fate.hpp"
 #include "lib/jobs/steps/parts.hpp"
@@ -46,6 +47,7 @@ class StepWriter {
   std::string target_;
   std::unique_ptr<Output> output_;
   StepFate fate_;
+  Edits edits_;
   std::string pointer_file_;
   std::string step_prefix_;  ///< Where the step lies in the output: nothing, or a name and a slash.
   std::deque<Conversion> conversions_;

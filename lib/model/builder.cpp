@@ -51,8 +51,51 @@ void CheckpointBuilder::add_origin(Origin origin) {
 }
 
 uint32_t CheckpointBuilder::add_file(DataFile file) {
-  file.origin = static_cast<uint32_t>(checkpoint_.origins_.size() - 1);
+  return add_file(std::move(file), static_cast<uint32_t>(checkpoint_.origins_.size() - 1));
+}
+
+uint32_t CheckpointBuilder::add_file(DataFile file, uint32_t origin) {
+  if (origin >= checkpoint_.origins_.size()) throw std::logic_error("a file has no origin");
+  file.origin = origin;
   return checkpoint_.files_.add(std::move(file));
+}
+
+Entry AdoptedStorage::renumbered(Entry entry) const {
+  for_each_copy(entry, [&](ChunkRef copy) {
+    Chunk chunk = copy.chunk();
+    if (chunk.record != kNone) chunk.record += first_record;
+    if (chunk.view != kNone) chunk.view += first_view;
+    entry.place_copy(copy.copy, chunk);
+  });
+  return entry;
+}
+
+AdoptedStorage CheckpointBuilder::adopt_storage_of(const Checkpoint& other,
+                                                   const std::function<void(Origin&)>& edit) {
+  const auto first_origin = static_cast<uint32_t>(checkpoint_.origins_.size());
+  const auto first_file = static_cast<uint32_t>(checkpoint_.file_count());
+  const AdoptedStorage adopted{.first_record = static_cast<uint32_t>(checkpoint_.record_count()),
+                               .first_view = static_cast<uint32_t>(checkpoint_.views_.size())};
+  for (const Origin& one : other.origins()) {
+    add_origin(one);
+    if (edit) edit(origin());
+  }
+  for (uint32_t i = 0; i < other.file_count(); ++i) {
+    add_file(other.file(i), first_origin + other.file(i).origin);
+  }
+  for (size_t i = 0; i < other.views_.size(); ++i) add_view(other.views_[i]);
+  for (uint32_t i = 0; i < other.record_count(); ++i) {
+    if (other.computed(i) != nullptr) {
+      ComputedRecord computed = *other.computed(i);
+      for (Entry& input : computed.inputs) input = adopted.renumbered(std::move(input));
+      add_computed(std::move(computed));
+    } else {
+      Record record = other.record(i);
+      record.file += first_file;
+      add_record(record);
+    }
+  }
+  return adopted;
 }
 
 uint32_t CheckpointBuilder::add_record(const Record& record) {

@@ -11,6 +11,15 @@ namespace shardkit {
 /// Whether a tensor's sizes are not negative, and keep it within the limit of bytes.
 [[nodiscard]] bool has_sane_size(const EntryInfo& tensor);
 
+/// Where the records and views of one checkpoint have come to lie in another.
+struct AdoptedStorage {
+  uint32_t first_record = 0;
+  uint32_t first_view = 0;
+
+  /// An entry of the first checkpoint, made fit for the second.
+  [[nodiscard]] Entry renumbered(Entry entry) const;
+};
+
 /// The one way to make a Checkpoint. What a file gets wrong becomes a finding or a Fault; what a
 /// caller gets wrong, such as a chunk whose record was never added, throws std::logic_error.
 class CheckpointBuilder {
@@ -36,8 +45,14 @@ class CheckpointBuilder {
     return checkpoint_.entries().subspan(first_entry_of_origin_);
   }
 
+  /// Adds the origins, files, records and views of `other`, but none of its entries. `edit` may
+  /// change each origin.
+  AdoptedStorage adopt_storage_of(const Checkpoint& other,
+                                  const std::function<void(Origin&)>& edit = {});
+
   // Each returns the number by which records and chunks refer to what it added.
   uint32_t add_file(DataFile file);
+  uint32_t add_file(DataFile file, uint32_t origin);
   uint32_t add_record(const Record& record);
   /// A chunk in it has the record's dtype and a view of its own.
   uint32_t add_computed(ComputedRecord record);

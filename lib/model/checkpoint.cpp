@@ -69,9 +69,8 @@ const Entry* Checkpoint::find(std::string_view key) const {
 
 const Entry& Checkpoint::entry(const std::string& key) const {
   if (const Entry* found = find(key)) return *found;
-  std::vector<std::string_view> keys;
-  for (const Entry& candidate : entries_) keys.push_back(candidate.key);
-  throw_cannot_run("{} has no key {}{}", printable(path()), quote(key), did_you_mean(key, keys));
+  throw_cannot_run("{} has no key {}{}", printable(path()), quote(key),
+                   hint_for_unmatched(*this, key));
 }
 
 bool Checkpoint::has_entry_in(const KeyScope& scope) const {
@@ -126,6 +125,15 @@ std::vector<std::string> keys_where(const Checkpoint& checkpoint,
     if (matches(entry)) keys.push_back(entry.key);
   }
   return keys;
+}
+
+std::string hint_for_unmatched(const Checkpoint& checkpoint, const std::string& glob) {
+  std::vector<std::string_view> keys;
+  for (const Entry& entry : checkpoint.entries()) {
+    if (std::string hint = subtree_hint(glob, entry.key); !hint.empty()) return hint;
+    keys.push_back(entry.key);
+  }
+  return glob.find('*') == std::string::npos ? did_you_mean(glob, keys) : "";
 }
 
 }  // namespace shardkit

@@ -51,6 +51,8 @@ struct Checkpoint {
   [[nodiscard]] const std::string& path() const { return origin().path; }
   /// That of the entry's first record, or of its first input's. The main one if it has no record.
   [[nodiscard]] const Origin& origin_of(const Entry& entry) const;
+  /// Whether other checkpoints go into it, so that a file's name alone does not tell which it is.
+  [[nodiscard]] bool has_other_inputs() const { return origins_.back().is_only_an_input; }
   /// The largest that any origin tells.
   [[nodiscard]] std::optional<int> world_size() const;
   [[nodiscard]] bool has_data() const;
@@ -148,5 +150,9 @@ struct Checkpoint {
 /// The keys of the entries that `matches` accepts.
 [[nodiscard]] std::vector<std::string> keys_where(const Checkpoint& checkpoint,
                                                   const std::function<bool(const Entry&)>& matches);
+
+/// For a key or glob that matches nothing: how to name the keys beneath it if there are any, or
+/// else the nearest keys. It starts with a semicolon, or is empty.
+[[nodiscard]] std::string hint_for_unmatched(const Checkpoint& checkpoint, const std::string& glob);
 
 }  // namespace shardkit

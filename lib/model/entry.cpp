@@ -29,9 +29,9 @@ Entry Entry::emptied(Shape new_shape, const TensorTraits& traits) const {
   return empty;
 }
 
-Entry Entry::copied_to(const NestingPath& path) const {
+Entry Entry::copied_to(std::string new_key, NestingPath path) const {
   Entry copy = *this;
-  copy.rename(join_path(path), path);
+  copy.rename(std::move(new_key), std::move(path));
   copy.stored_key_ = copy.key;
   return copy;
 }

@@ -44,6 +44,11 @@ struct TensorTraits {
   std::optional<uint8_t> stacked_dims;
   /// For people: the tensors that a transform made it of.
   std::string made_from;
+  // These two are for a writer that takes the source's own files as its pattern.
+  /// The JSON text that --set gave it.
+  std::string new_value;
+  /// The stored key of the entry that --copy made it of.
+  std::string copy_of;
 };
 
 /// Each chunk has one box, of the entry's number of dims. An object has one chunk, whose box has no
@@ -73,8 +78,8 @@ class Entry : public EntryInfo {
   [[nodiscard]] Entry emptied(Shape new_shape, const TensorTraits& traits) const;
   [[nodiscard]] Entry emptied() const { return emptied(shape, traits_); }
 
-  /// Another entry over the same chunks, as if it had been stored under `path`.
-  [[nodiscard]] Entry copied_to(const NestingPath& path) const;
+  /// Another entry over the same chunks, as if it had been stored under `new_key`.
+  [[nodiscard]] Entry copied_to(std::string new_key, NestingPath path) const;
 
   void reserve_chunks(size_t count);
   void add_chunk(BoxView box, Chunk chunk) {
@@ -94,6 +99,7 @@ class Entry : public EntryInfo {
 
   void set_path(NestingPath path) { path_ = std::move(path); }
   void set_made_from(std::string text) { traits_.made_from = std::move(text); }
+  void set_copy_of(std::string key_of_original) { traits_.copy_of = std::move(key_of_original); }
   /// The stored key stays.
   void rename(std::string new_key, NestingPath path);
   void mark_unusable() { unusable_ = true; }

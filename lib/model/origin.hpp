@@ -55,6 +55,8 @@ struct Origin {
   std::unique_ptr<RecordParser> (*make_parser)() = nullptr;
   std::shared_ptr<const FormatExtras> extras;
 
+  /// It is one of the sources of an average, and gives the output nothing but values.
+  bool is_only_an_input = false;
   /// A plan has boxes and owners but no records.
   bool has_data = true;
   /// PyTorch can load it as it is, into any layout.

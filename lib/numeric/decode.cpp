@@ -5,7 +5,9 @@
 #include <cmath>
 #include <limits>
 
-#include "lib/numeric/half.hpp"
+#include "lib/numeric/cast.hpp"
+#include "lib/numeric/float_formats.hpp"
+#include "lib/numeric/vectors.hpp"
 #include "lib/support/bytes.hpp"
 
 namespace shardkit {
@@ -65,12 +67,29 @@ const std::array<double, 256>& float8_table(DType dtype) {
   return tables.at(std::find(kTypes.begin(), kTypes.end(), dtype) - kTypes.begin());
 }
 
-template <class Stored, class Decode>
-void decode_each(std::string_view elements, std::vector<double>& numbers, const Decode& decode) {
-  numbers.resize(elements.size() / sizeof(Stored));
-  for (size_t i = 0; i < numbers.size(); ++i) {
-    numbers[i] = static_cast<double>(decode(load<Stored>(elements.data() + i * sizeof(Stored))));
+template <class Format>
+void decode_floats(const char* __restrict elements, size_t count, double* __restrict numbers) {
+  using Bits = typename Format::Bits;
+  for (size_t i = 0; i < count; ++i)
+    numbers[i] = Format::value(load<Bits>(elements + i * sizeof(Bits)));
+}
+
+template <class Format>
+bool are_finite_floats(std::string_view elements) {
+  using Bits = typename Format::Bits;
+  Bits largest = 0;
+  for (size_t i = 0; i < elements.size() / sizeof(Bits); ++i) {
+    const Bits magnitude = load<Bits>(&elements[i * sizeof(Bits)]) & Format::kMagnitude;
+    largest = magnitude > largest ? magnitude : largest;
   }
+  return largest < Format::kInfinity;
+}
+
+/// Whether no byte has the bits of `pattern` where `mask` has any.
+bool lacks_pattern(std::string_view elements, std::uint8_t mask, std::uint8_t pattern) {
+  std::uint8_t found = 0;
+  for (const char byte : elements) found |= static_cast<std::uint8_t>((byte & mask) == pattern);
+  return found == 0;
 }
 
 void decode_float4(std::string_view elements, std::vector<double>& numbers) {
@@ -108,16 +127,37 @@ void decode_numbers(DType dtype, std::string_view elements, std::vector<double>&
     decode_integers(dtype, elements, numbers);
     return;
   }
-  const auto as_is = [](auto number) { return number; };
-  switch (const DType component = traits_of(dtype).component) {
-    case DType::float64: return decode_each<double>(elements, numbers, as_is);
-    case DType::float32: return decode_each<float>(elements, numbers, as_is);
-    case DType::float16: return decode_each<std::uint16_t>(elements, numbers, float16_to_float);
-    case DType::bfloat16: return decode_each<std::uint16_t>(elements, numbers, bfloat16_to_float);
-    case DType::float4_e2m1fn_x2: return decode_float4(elements, numbers);
-    default:
-      return decode_each<std::uint8_t>(
-          elements, numbers, [&table = float8_table(component)](int bits) { return table[bits]; });
+  const DType component = traits_of(dtype).component;
+  if (component == DType::float4_e2m1fn_x2) return decode_float4(elements, numbers);
+  numbers.resize(elements.size() / element_bytes(component));
+  if (is_castable(component)) {
+    with_float_format(component, [&](auto format) {
+      run_kernel<decode_floats<decltype(format)>>(elements.data(), numbers.size(), numbers.data());
+    });
+    return;
+  }
+  const std::array<double, 256>& table = float8_table(component);
+  for (size_t i = 0; i < numbers.size(); ++i)
+    numbers[i] = table[static_cast<std::uint8_t>(elements[i])];
+}
+
+bool are_all_finite(DType dtype, std::string_view elements) {
+  const auto lacks = [&](std::uint8_t mask, std::uint8_t pattern) {
+    return run_kernel<lacks_pattern>(elements, mask, pattern);
+  };
+  const DType component = traits_of(dtype).component;
+  if (is_castable(component)) {
+    return with_float_format(component, [&](auto format) {
+      return run_kernel<are_finite_floats<decltype(format)>>(elements);
+    });
+  }
+  switch (component) {
+    case DType::float8_e4m3fn: return lacks(0x7f, 0x7f);
+    case DType::float8_e5m2: return lacks(0x7c, 0x7c);
+    case DType::float8_e4m3fnuz:
+    case DType::float8_e5m2fnuz: return lacks(0xff, 0x80);
+    case DType::float8_e8m0fnu: return lacks(0xff, 0xff);
+    default: return true;
   }
 }
 

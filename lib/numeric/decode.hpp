@@ -17,6 +17,9 @@ constexpr int64_t kDecodeBlock = 2048;
 /// its stored integer, and a 64-bit integer may be rounded.
 void decode_numbers(DType dtype, std::string_view elements, std::vector<double>& numbers);
 
+/// Whether none of the numbers is NaN or infinite. It is far quicker than decoding them.
+[[nodiscard]] bool are_all_finite(DType dtype, std::string_view elements);
+
 /// One element of an integer type, exactly. An unsigned one is to be cast back to unsigned.
 [[nodiscard]] int64_t decode_integer(DType dtype, const char* element);
 

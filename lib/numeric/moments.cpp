@@ -2,31 +2,55 @@
 
 #include <algorithm>
 #include <cmath>
+#include <vector>
+
+#include "lib/numeric/lanes.hpp"
+#include "lib/numeric/vectors.hpp"
 
 namespace shardkit {
 
-void Moments::add(std::span<const double> numbers) {
+namespace {
+
+/// Its mean is not finite if any of the numbers is not, and the rest then means nothing.
+Moments moments_of_finite(const double* numbers, size_t count) {
+  Moments moments{.finite = static_cast<int64_t>(count)};
+  Lanes sums{};
+  Lanes least = lanes_of(moments.min);
+  Lanes most = lanes_of(moments.max);
+  for_each_in_lanes(count, [&](size_t i, size_t lane) {
+    sums[lane] += numbers[i];
+    least[lane] = lesser(least[lane], numbers[i]);
+    most[lane] = greater(most[lane], numbers[i]);
+  });
+  int64_t zeros = 0;
+  for (size_t i = 0; i < count; ++i) zeros += numbers[i] == 0 ? 1 : 0;
+  const double mean = count > 0 ? sum_of(sums) / static_cast<double>(count) : 0;
+
   // A running sum of squares would cancel badly, so the deviations get a second pass. The block is
   // in the cache, which makes that cheap.
-  Moments block;
-  double sum = 0;
-  for (const double number : numbers) {
-    if (!std::isfinite(number)) {
-      int64_t& count = std::isnan(number) ? block.nans : block.infinities;
-      ++count;
-      continue;
-    }
-    block.zeros += number == 0 ? 1 : 0;
-    block.min = std::min(block.min, number);
-    block.max = std::max(block.max, number);
-    sum += number;
-  }
-  block.finite = std::ssize(numbers) - block.nans - block.infinities;
-  block.mean = block.finite > 0 ? sum / static_cast<double>(block.finite) : 0;
-  for (const double number : numbers) {
-    if (std::isfinite(number)) {
-      block.squared_deviations += (number - block.mean) * (number - block.mean);
-    }
+  Lanes squares{};
+  for_each_in_lanes(count, [&](size_t i, size_t lane) {
+    squares[lane] += (numbers[i] - mean) * (numbers[i] - mean);
+  });
+  moments.zeros = zeros;
+  moments.min = join_lanes(least, lesser);
+  moments.max = join_lanes(most, greater);
+  moments.mean = mean;
+  moments.squared_deviations = sum_of(squares);
+  return moments;
+}
+
+}  // namespace
+
+void Moments::add(std::span<const double> numbers) {
+  Moments block = run_kernel<moments_of_finite>(numbers.data(), numbers.size());
+  if (!std::isfinite(block.mean)) {
+    std::vector<double> kept;
+    std::ranges::copy_if(numbers, std::back_inserter(kept),
+                         [](double x) { return std::isfinite(x); });
+    block = run_kernel<moments_of_finite>(kept.data(), kept.size());
+    block.nans = std::ranges::count_if(numbers, [](double x) { return std::isnan(x); });
+    block.infinities = std::ssize(numbers) - block.finite - block.nans;
   }
   merge(block);
 }
@@ -45,6 +69,10 @@ void Moments::merge(const Moments& other) {
   zeros += other.zeros;
   min = std::min(min, other.min);
   max = std::max(max, other.max);
+}
+
+double Moments::norm() const {
+  return std::hypot(std::sqrt(squared_deviations), mean * std::sqrt(static_cast<double>(finite)));
 }
 
 double Moments::standard_deviation() const {

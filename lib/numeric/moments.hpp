@@ -21,6 +21,8 @@ struct Moments {
   void add(std::span<const double> numbers);
   void merge(const Moments& other);
 
+  /// The root of the sum of the squares.
+  [[nodiscard]] double norm() const;
   /// With Bessel's correction, as torch.std; NaN for fewer than two numbers.
   [[nodiscard]] double standard_deviation() const;
 };

@@ -1,5 +1,7 @@
 #include "lib/read/box_reader.hpp"
 
+#include <algorithm>
+
 #include "lib/geometry/strided.hpp"
 #include "lib/numeric/decode.hpp"
 #include "lib/support/limits.hpp"
@@ -55,6 +57,20 @@ StridedCopy copy_of_part(const Checkpoint& checkpoint, ChunkRef chunk, const Box
           .from_offset = view.offset + offset_in(chunk.box(), view.strides, part.offsets),
           .from_strides = view.strides,
           .to_strides = std::move(to_strides)};
+}
+
+/// Whether the chunks lie in one computed record just as they lie in their tensor.
+bool show_one_computed_record(const Checkpoint& checkpoint, const Entry& entry,
+                              std::span<const uint32_t> chunks) {
+  const uint32_t record = entry.chunks()[chunks[0]].record;
+  if (checkpoint.computed(record) == nullptr) return false;
+  const Box whole = whole_box(entry.shape);
+  View in_place{.strides = row_major_strides(entry.shape)};
+  return std::ranges::all_of(chunks, [&](uint32_t number) {
+    const Chunk& chunk = entry.chunks()[number];
+    in_place.offset = offset_in(whole, in_place.strides, entry.boxes()[number].offsets());
+    return chunk.record == record && checkpoint.own_view(chunk) == in_place;
+  });
 }
 
 /// Makes the strides of a part with `sizes` skip the indices that `grid` does.
@@ -122,10 +138,17 @@ void BoxReader::read_ahead() {
 }
 
 void BoxReader::read(const Entry& entry, BoxView box, char* out) {
-  std::optional<Run> run;
-  for (const uint32_t index : chunks_crossing(entry, box)) {
-    read_part({&entry, index}, box, out, run);
+  const std::vector<uint32_t> chunks = chunks_crossing(entry, box);
+  if (chunks.size() > 1 && show_one_computed_record(source_.checkpoint(), entry, chunks)) {
+    // Making the box chunk by chunk would only shorten the reads of the inputs.
+    const ChunkRef first{&entry, chunks[0]};
+    read_computed(
+        first,
+        copy_of_part(source_.checkpoint(), first, box.copy(), row_major_strides(box.sizes())), out);
+    return;
   }
+  std::optional<Run> run;
+  for (const uint32_t index : chunks) read_part({&entry, index}, box, out, run);
   finish_run(run);
 }
 

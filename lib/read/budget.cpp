@@ -32,15 +32,26 @@ Budget make_budget(const Checkpoint& checkpoint, const Runtime& runtime) {
 
   Budget budget;
   budget.workers = static_cast<int>(std::min<int64_t>(wanted, runtime.memory_bytes / least_share));
+  budget.planned_workers = budget.workers;
   const int64_t share = runtime.memory_bytes / budget.workers;
   budget.stream_bytes = checkpoint.has_zstd() ? share / 2 : 0;
-  // Each level of computed records takes one tile more.
-  const int64_t levels = checkpoint.computed_depth();
-  const int64_t for_buffers = share - budget.stream_bytes;
-  budget.tile_bytes = std::min(remote ? 8 * kMiB : 512 * kKiB,
-                               for_buffers / (kBuffersPerWorker + levels) / kKiB * kKiB);
-  budget.band_bytes = (for_buffers - levels * budget.tile_bytes) / kBuffersPerWorker / kKiB * kKiB;
+  // Each level of computed records takes two bands more.
+  const int64_t buffers = kBuffersPerWorker + 2 * checkpoint.computed_depth();
+  budget.band_bytes = (share - budget.stream_bytes) / buffers / kKiB * kKiB;
+  budget.tile_bytes = std::min(remote ? 8 * kMiB : 512 * kKiB, budget.band_bytes);
   budget.request_bytes = std::min(remote ? kMiB : 64 * kKiB, budget.band_bytes);
+  return budget;
+}
+
+Budget make_steady_budget(const Checkpoint& checkpoint, const Runtime& runtime) {
+  const Budget usual = make_budget(checkpoint, runtime);
+  Runtime with_all_threads = runtime;
+  with_all_threads.threads = checkpoint.is_remote() ? kRemoteThreads : kMostLocalThreads;
+  Budget budget = make_budget(checkpoint, with_all_threads);
+  if (usual.workers < budget.workers) {
+    budget.workers = usual.workers;
+    budget.stream_bytes = usual.stream_bytes;
+  }
   return budget;
 }
 

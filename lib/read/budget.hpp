@@ -7,6 +7,8 @@ namespace shardkit {
 /// How a pass over a checkpoint divides Resources among its threads. Sizes are for one thread.
 struct Budget {
   int workers = 1;
+  /// The number that tasks are cut for, which may be larger.
+  int planned_workers = 1;
   /// The most that any one buffer may hold.
   int64_t band_bytes = 0;
   /// The usual size of a band: one that stays in the cache, or that hides a remote store's delay.
@@ -22,5 +24,9 @@ struct Budget {
 
 /// Throws if the memory is too little for even one thread.
 [[nodiscard]] Budget make_budget(const Checkpoint& checkpoint, const Runtime& runtime);
+
+/// The same, with tasks and tiles that do not depend on the number of threads. It is for a job
+/// whose sums are rounded tile by tile.
+[[nodiscard]] Budget make_steady_budget(const Checkpoint& checkpoint, const Runtime& runtime);
 
 }  // namespace shardkit

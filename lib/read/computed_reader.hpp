@@ -5,7 +5,7 @@
 
 namespace shardkit {
 
-/// One thread's buffers for making parts of computed records. They hold Budget::tile_bytes at most.
+/// One thread's buffers for making parts of computed records. There are two, of a band each.
 /// An input that is computed too needs another reader, since these are then in use.
 class ComputedReader {
  public:
@@ -19,7 +19,7 @@ class ComputedReader {
   void read(ChunkRef chunk, const StridedCopy& copy, char* out);
 
  private:
-  [[nodiscard]] int64_t buffer_bytes() const { return records_.source().budget().tile_bytes / 2; }
+  [[nodiscard]] int64_t buffer_bytes() const { return records_.source().budget().band_bytes; }
   [[nodiscard]] bool is_worth_making(uint32_t record, const ViewPiece& piece) const;
   void make(ChunkRef chunk, const ViewPiece& piece, char* out);
 

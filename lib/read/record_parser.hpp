@@ -63,6 +63,10 @@ class RecordParser {
   /// An object's value, much as Python would print it, in at most `most_bytes`.
   virtual std::string value_as_text(const Readable& record, size_t most_bytes) = 0;
 
+  /// A record like that of an object, with the value that `json` spells in the object's own types.
+  /// Throws a Fault, which says what is wanted, if that value is of another kind.
+  virtual std::string with_value(const Readable& record, std::string_view json) = 0;
+
   /// An object's whole value as JSON text.
   virtual std::string value_as_json(const Readable& record) = 0;
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "lib/geometry/strided.hpp"
 #include "lib/read/tiling.hpp"
 #include "lib/read/walk.hpp"
 #include "lib/support/limits.hpp"
@@ -19,17 +20,6 @@ int64_t fan_out(Dims shape, const BoxList& boxes) {
     }
   }
   return 1;
-}
-
-bool is_transposed(Dims shape, Dims strides) {
-  if (strides.size() != shape.size()) return false;
-  int64_t inner_stride = 0;
-  for (int64_t dim = std::ssize(shape) - 1; dim >= 0; --dim) {
-    if (shape[dim] == 1 || strides[dim] == 0) continue;
-    if (strides[dim] < inner_stride) return true;
-    inner_stride = strides[dim];
-  }
-  return false;
 }
 
 /// The sizes of the chunk that a StoredForm tells of. Where one is 1, its stride means nothing.
@@ -52,15 +42,20 @@ Cutting choose_cutting(const Source& source, const WalkItem& item) {
     fan = std::max(fan, fan_out(entry.shape, *item.targets));
     pieces = std::max(pieces, static_cast<int64_t>(item.targets->size()));
   }
+  for (const Entry* input : source.checkpoint().inputs_of({&entry, 1})) {
+    if (input->shape == entry.shape) fan = std::max(fan, fan_out(entry.shape, input->boxes()));
+  }
+  bool has_mixed_orders = false;
   Cutting cutting{
       .width = std::max(element_bytes(entry.dtype), item.widest_element_bytes),
   };
   if (!item.in_order) {
     cutting.source_strides = source.form_of(entry).strides;
+    has_mixed_orders = source.form_of(entry).has_mixed_orders;
     cutting.transposed = is_transposed(sizes_of_first_chunk(entry), cutting.source_strides);
   }
   // Bands that cross a transposed input make runs in it that are only as long as they are high.
-  const bool is_large = cutting.transposed || item.wants_large_tiles ||
+  const bool is_large = cutting.transposed || has_mixed_orders || item.wants_large_tiles ||
                         (item.in_order && source.checkpoint().is_computed(entry));
   const int64_t wanted = is_large ? kTransposedBytes : std::min(fan, kGiB) * budget.request_bytes;
   cutting.tile_bytes = std::clamp(wanted, budget.tile_bytes, budget.band_bytes);
@@ -122,7 +117,7 @@ Schedule make_schedule(const Source& source, std::span<const WalkItem> items, co
   constexpr int64_t kUsualTaskBytes = 32 * kMiB;
   const Budget& budget = source.budget();
   const int64_t total = total_bytes(items);
-  const int64_t even_share = total / (kTasksPerWorker * budget.workers * team.size());
+  const int64_t even_share = total / (kTasksPerWorker * budget.planned_workers * team.size());
   const int64_t least_task_bytes = std::max(total / kMostTasks, budget.tile_bytes);
   const int64_t task_bytes = std::max(std::min(even_share, kUsualTaskBytes), least_task_bytes);
 

@@ -30,6 +30,8 @@ struct StoredForm {
   std::optional<Quantization> quantization;
   bool unwrapped = false;
   std::string foreign_type;  ///< As in TensorHeader.
+  /// It is computed from inputs whose dims are not all stored in the same order.
+  bool has_mixed_orders = false;
 
   /// Whether its values cannot be read, so that it can only be handled record by record.
   [[nodiscard]] bool is_foreign() const { return !foreign_type.empty(); }

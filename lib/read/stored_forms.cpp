@@ -1,11 +1,25 @@
 #include "lib/read/stored_forms.hpp"
 
+#include "lib/geometry/strided.hpp"
 #include "lib/read/view_pieces.hpp"
 #include "lib/support/limits.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {
+
+StoredForm form_of_chunk(RecordReader& reader, ChunkRef chunk);
+
+bool has_mixed_orders(RecordReader& reader, const ComputedRecord& computed) {
+  if (computed.inputs.size() < 2 || computed.shape.size() < 2) return false;
+  std::set<bool> orders;
+  for (const Entry& input : computed.inputs) {
+    const std::optional<ChunkRef> first = first_stored_chunk(reader.source().checkpoint(), input);
+    if (!first || input.shape != computed.shape) continue;
+    orders.insert(is_transposed(first->box().sizes(), form_of_chunk(reader, *first).strides));
+  }
+  return orders.size() > 1;
+}
 
 StoredForm form_of_chunk(RecordReader& reader, ChunkRef chunk) {
   const Checkpoint& checkpoint = reader.source().checkpoint();
@@ -18,6 +32,7 @@ StoredForm form_of_chunk(RecordReader& reader, ChunkRef chunk) {
   if (computed == nullptr || chunk.box().empty()) return form;
   const StoredForm of_record = form_of_computed(reader, *computed);
   form.unwrapped = form.unwrapped || of_record.unwrapped;
+  form.has_mixed_orders = has_mixed_orders(reader, *computed);
   for (int64_t& stride : form.strides) {
     stride = stored_distance(stride, computed->shape, of_record.strides);
   }

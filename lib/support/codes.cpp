@@ -115,6 +115,9 @@ constexpr std::array kCodeRows = {
     warning(Code::overflow, "overflow", Level::writing),
     warning(Code::underflow, "underflow", Level::writing),
     warning(Code::backup, "backup", Level::writing),
+    warning(Code::averaged_optimizer, "averaged-optimizer", Level::writing),
+    warning(Code::lacks_keys, "lacks-keys", Level::writing,
+            "if one is a tied weight, add it with --copy"),
 };
 
 /// The rows in the order of the enum, so that a Code is a position.

@@ -62,6 +62,8 @@ enum class Code : std::uint8_t {
   overflow,
   underflow,
   backup,
+  averaged_optimizer,
+  lacks_keys,
 };
 
 /// Gives `details` the code's name and severity.

@@ -60,13 +60,12 @@ void Runtime::check_cancelled() const {
 
 int thread_count(const Resources& resources) {
   if (resources.threads > 0) return resources.threads;
-  constexpr int kMostUseful = 16;
   // A batch job is often confined to fewer cores than the machine has.
   cpu_set_t allowed;
   const int cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0
                         ? CPU_COUNT(&allowed)
                         : static_cast<int>(std::thread::hardware_concurrency());
-  return std::clamp(std::min(cores, cgroup_limits().cores.value_or(cores)), 1, kMostUseful);
+  return std::clamp(std::min(cores, cgroup_limits().cores.value_or(cores)), 1, kMostLocalThreads);
 }
 
 std::int64_t default_memory_bytes() {

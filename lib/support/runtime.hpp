@@ -41,8 +41,10 @@ struct Runtime : Resources {
   return runtime;
 }
 
-/// Resources::threads; or else the cores that this process may use, up to the number that a copy
-/// can keep busy.
+/// The number that a copy can keep busy.
+constexpr int kMostLocalThreads = 16;
+
+/// Resources::threads; or else the cores that this process may use, up to that number.
 [[nodiscard]] int thread_count(const Resources& resources);
 
 /// Runs `work(worker, task)` for each task below `count`, starting them in order. After a failure

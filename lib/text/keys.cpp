@@ -168,6 +168,11 @@ std::string did_you_mean(std::string_view typed, std::span<const std::string_vie
   return best.empty() ? "" : fmt::format("; did you mean {}?", join(best, " or "));
 }
 
+std::string subtree_hint(const std::string& glob, const std::string& key) {
+  const std::string beneath = glob + (glob.ends_with('.') ? "*" : ".*");
+  return glob_matches(beneath, key) ? "; the keys beneath it are " + quote(beneath) : "";
+}
+
 std::vector<FoldedKeys> fold_keys(std::span<const LabelledKey> keys) {
   std::vector<KeyParts> rows;
   size_t most_parts = 0;

@@ -29,6 +29,9 @@ namespace shardkit {
 [[nodiscard]] std::string did_you_mean(std::string_view typed,
                                        std::span<const std::string_view> candidates);
 
+/// "; the keys beneath it are 'glob.*'" if `key` is one of those, and else nothing.
+[[nodiscard]] std::string subtree_hint(const std::string& glob, const std::string& key);
+
 struct LabelledKey {
   std::string key;
   std::string label;  ///< Only keys with equal labels fold together.

@@ -286,7 +286,7 @@ void add_rearranged(const Checkpoint& source, std::span<const Rearrangement> ten
       continue;
     }
     const Entry& original = *tensor.moves[0].source;
-    Entry copy = original.copied_to({tensor.info.key});
+    Entry copy = original.copied_to(tensor.info.key, {tensor.info.key});
     copy.set_path({});
     copy.set_made_from(tensor.traits.made_from);
     builder.add_entry(std::move(copy));

@@ -18,35 +18,6 @@ PathStep step_in_place_of(const PathStep& old, std::string text) {
   return stays_integer ? PathStep::integer_key(*number) : PathStep(std::move(text));
 }
 
-/// For a rule that reaches across steps: the old steps that `key` still begins and ends with, and
-/// one new step for what lies between them.
-NestingPath keep_ends_of_path(std::span<const PathStep> old_steps, const std::string& key) {
-  const auto dotted = [](const PathStep& step) { return "." + step.text() + "."; };
-  // With a dot at each end, every step of the key stands between two dots.
-  std::string rest = "." + key + ".";
-  NestingPath path;
-  while (!old_steps.empty() && rest.starts_with(dotted(old_steps.front()))) {
-    rest.erase(0, old_steps.front().text().size() + 1);
-    path.push_back(old_steps.front());
-    old_steps = old_steps.subspan(1);
-  }
-  NestingPath back;
-  while (!old_steps.empty() && rest.ends_with(dotted(old_steps.back()))) {
-    rest.resize(rest.size() - old_steps.back().text().size() - 1);
-    back.push_back(old_steps.back());
-    old_steps = old_steps.first(old_steps.size() - 1);
-  }
-  if (rest != ".") {
-    std::string middle = rest.substr(1, rest.size() - 2);
-    path.push_back(old_steps.size() == 1 ? step_in_place_of(old_steps[0], std::move(middle))
-                                         : PathStep(std::move(middle)));
-  }
-  path.insert(path.end(), back.rbegin(), back.rend());
-  // The top level is always a dict.
-  if (path[0].enters_list()) path[0] = PathStep(path[0].text());
-  return path;
-}
-
 /// A path that joins to `key` and keeps as many of the old steps as it can.
 NestingPath fit_path(const NestingPath& old_path, const std::string& key, RenameRule& rule) {
   if (old_path.empty()) return {};
@@ -88,6 +59,33 @@ void rename_containers(RenameRule& rule, std::vector<EmptyContainer>& containers
 }
 
 }  // namespace
+
+NestingPath keep_ends_of_path(std::span<const PathStep> old_steps, const std::string& key) {
+  const auto dotted = [](const PathStep& step) { return "." + step.text() + "."; };
+  // With a dot at each end, every step of the key stands between two dots.
+  std::string rest = "." + key + ".";
+  NestingPath path;
+  while (!old_steps.empty() && rest.starts_with(dotted(old_steps.front()))) {
+    rest.erase(0, old_steps.front().text().size() + 1);
+    path.push_back(old_steps.front());
+    old_steps = old_steps.subspan(1);
+  }
+  NestingPath back;
+  while (!old_steps.empty() && rest.ends_with(dotted(old_steps.back()))) {
+    rest.resize(rest.size() - old_steps.back().text().size() - 1);
+    back.push_back(old_steps.back());
+    old_steps = old_steps.first(old_steps.size() - 1);
+  }
+  if (rest != ".") {
+    std::string middle = rest.substr(1, rest.size() - 2);
+    path.push_back(old_steps.size() == 1 ? step_in_place_of(old_steps[0], std::move(middle))
+                                         : PathStep(std::move(middle)));
+  }
+  path.insert(path.end(), back.rbegin(), back.rend());
+  // The top level is always a dict.
+  if (path[0].enters_list()) path[0] = PathStep(path[0].text());
+  return path;
+}
 
 Checkpoint rename_entries(const Checkpoint& source, std::span<const std::string> rules) {
   CheckpointBuilder builder = CheckpointBuilder::sharing_storage_of(source);

@@ -10,4 +10,9 @@ namespace shardkit {
 [[nodiscard]] Checkpoint rename_entries(const Checkpoint& source,
                                         std::span<const std::string> rules);
 
+/// A path for `key`: the old steps that it still begins and ends with, and one new step for what
+/// lies between them.
+[[nodiscard]] NestingPath keep_ends_of_path(std::span<const PathStep> old_steps,
+                                            const std::string& key);
+
 }  // namespace shardkit

@@ -34,12 +34,13 @@ class GlobSet {
     return matches_name || matches_inside;
   }
 
-  void report_unused(CheckpointBuilder& builder) const {
+  void report_unused(const Checkpoint& source, CheckpointBuilder& builder) const {
     for (size_t i = 0; i < globs_.size(); ++i) {
       if (used_[i]) continue;
       builder.report(
           make_finding(Code::unmatched,
-                       {.message = fmt::format("{} {} matches no key", flag_, quote(globs_[i]))}));
+                       {.message = fmt::format("{} {} matches no key{}", flag_, quote(globs_[i]),
+                                               hint_for_unmatched(source, globs_[i]))}));
     }
   }
 
@@ -106,8 +107,8 @@ Checkpoint select_entries(const Checkpoint& source, std::span<const std::string>
   CheckpointBuilder builder = keep_where(source, is_kept);
   builder.set_empty_containers(select_containers(source, is_kept));
 
-  included.report_unused(builder);
-  excluded.report_unused(builder);
+  included.report_unused(source, builder);
+  excluded.report_unused(source, builder);
   return std::move(builder).finish();
 }
 

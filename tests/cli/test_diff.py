@@ -64,7 +64,7 @@ def test_an_error_as_large_as_the_tolerance_is_allowed(two_steps):
     compare = "diff", *two_steps, "--values", "--include", "w"
     assert run(*compare, "--atol", 7).stdout == ONE_EQUAL_KEY
     shown = run(*compare, "--atol", 6.9, status=1).stdout
-    assert "1 of 24 differ; largest error 7 at [7, 1]" in shown
+    assert "1 of 24 differ;" in shown and "largest error 7 at [7, 1]" in shown
 
 
 def test_another_dtype_is_a_difference_unless_a_tolerance_is_given(tmp_path):

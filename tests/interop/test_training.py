@@ -51,6 +51,18 @@ def test_three_ranks_resume_what_four_saved(tmp_path, pretrained):
     assert ours["losses"] == pytest.approx(saved["losses"], rel=1e-4)
 
 
+@pytest.mark.parametrize("rank_files", [False, True], ids=["dcp", "rank files"])
+def test_a_job_trains_with_the_learning_rate_that_was_set(tmp_path, rank_files):
+    """The judge is a job that changes it in Python, after it has loaded the old one."""
+    shared = {"rank_files": rank_files}
+    (saved,) = jobs(sys.executable, tmp_path, ("old", [2], False), **shared)
+    rule = "optim.param_groups.*.lr=0.05"
+    run("reshard", tmp_path / "old", tmp_path / "new", "--world-size", 2, "--set", rule)
+    (ours,) = jobs(sys.executable, tmp_path, ("new", [2], True), **shared)
+    (judge,) = jobs(sys.executable, tmp_path, ("old", [2], True), lr=0.05, **shared)
+    assert ours["losses"] == judge["losses"] != saved["losses"]
+
+
 LAYOUTS = {
     "hsdp": {
         "mesh": {"replicate": 2, "dp": 2},

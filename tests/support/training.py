@@ -141,7 +141,7 @@ def load(model, optimizer, path, rank_files):
     return asked
 
 
-def job(path, result, mesh, resume, style="fsdp", rank_files=False, layers=2, pretrained=None):
+def job(path, result, mesh, resume, style="fsdp", rank_files=False, layers=2, pretrained=None, lr=None):
     model = build(style, mesh, layers, pretrained)
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-4 if pretrained else 1e-2)
     seen = {}
@@ -150,6 +150,8 @@ def job(path, result, mesh, resume, style="fsdp", rank_files=False, layers=2, pr
     else:
         train(model, optimizer, range(3))
         save(model, optimizer, path, rank_files)
+    if lr is not None:
+        optimizer.param_groups[0]["lr"] = lr
     seen["state"] = whole({"model": model.state_dict()})
     if style != "fsdp1":
         seen["state"]["optim"] = whole(optimizer.state_dict()["state"])

@@ -684,7 +684,7 @@ TEST_SUITE("engine") {
     const Checkpoint nested = shop.with({reshaped(shop.builder, flat, {3, 2})});
     for (const int64_t memory_bytes : {kMiB, 5 * kMiB, 64 * kMiB}) {
       const Budget budget = make_budget(nested, {{.threads = 2, .memory_bytes = memory_bytes}});
-      CHECK(budget.workers * (5 * budget.band_bytes + 2 * budget.tile_bytes) <= memory_bytes);
+      CHECK(budget.workers * (5 + 2 * 2) * budget.band_bytes <= memory_bytes);
       CHECK(budget.tile_bytes <= budget.band_bytes);
     }
   }

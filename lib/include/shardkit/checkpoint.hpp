@@ -44,6 +44,9 @@ struct OpenOptions {
   std::string mapping = {};
   /// What the model's quantized weights are seen as; if unset, the dtype that its config names.
   std::optional<DType> dequantize_to = {};
+  /// Each is KEY=NEW_KEY, and adds a key with the same value. It comes before `rename`, and KEY
+  /// need not be among those that are kept.
+  std::vector<std::string> copy = {};
 };
 
 /// Reads the index at a local path or an s3:// URL, in any supported format. A damaged checkpoint

@@ -38,6 +38,10 @@ struct ConvertOptions {
   std::function<void(const Finding&)> on_warning;
   /// If set, its members share the work, and the leader's report is the whole one.
   Team* team = nullptr;
+
+  /// Each is GLOB=JSON, and gives a new value to objects or scalar tensors, which keep their types.
+  /// It is an Error if the glob matches no key that is written, or the value is of another kind.
+  std::vector<std::string> set = {};
 };
 
 struct PlannedFile {
@@ -65,7 +69,7 @@ struct ConvertReport {
 };
 
 /// Every record that is read is checked, and so is each checkpoint beside `source` that is copied
-/// along. What stays behind is named in a warning. The local `target` appears whole and synced, or
+/// along. What stays behind is named in a warning. `target` appears whole and synced, or
 /// is left as it was. A program that may meet a file size limit should ignore SIGXFSZ.
 ConvertReport convert(const Checkpoint& source, const std::string& target,
                       const ConvertOptions& options, const Resources& resources = {});

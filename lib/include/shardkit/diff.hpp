@@ -22,6 +22,28 @@ struct OwnedBox {
   int rank = 0;
 };
 
+/// How much some numbers changed from A to B. The sums cover the places where both are finite.
+struct Change {
+  double a_squares = 0;
+  double b_squares = 0;
+  double difference_squares = 0;
+  double products = 0;
+  /// The places that differ and hold NaN or an infinity on either side.
+  std::int64_t non_finite = 0;
+
+  Change& operator+=(const Change& other);
+
+  /// |b - a| / |a|. It is infinite if `non_finite` is not 0, or if only B is other than zero.
+  [[nodiscard]] double relative_l2() const;
+  /// Nothing if either side is all zeros.
+  [[nodiscard]] std::optional<double> cosine() const;
+};
+
+struct NonFiniteCount {
+  std::int64_t nans = 0;
+  std::int64_t infinities = 0;
+};
+
 struct NumericDifference {
   std::int64_t differing = 0;  ///< Elements.
   LargestError absolute;       ///< |a - b|
@@ -29,6 +51,10 @@ struct NumericDifference {
   /// Of B's `chunk_count` chunks, those in which nothing differs.
   std::vector<OwnedBox> unchanged_chunks;
   std::int64_t chunk_count = 0;
+  /// Of all its numbers, also those within the tolerance.
+  Change change = {};
+  NonFiniteCount non_finite_in_a = {};
+  NonFiniteCount non_finite_in_b = {};
 };
 
 struct DetailedDifference : Difference {
@@ -46,6 +72,8 @@ struct DiffReport {
   std::int64_t moved_bytes = 0;
   /// Of values: B's files in which nothing changed, although the rest of their tensors did.
   std::vector<std::string> stale_files;
+  /// Of values: that of all floating tensors that were compared, equal ones too, but not scalars.
+  Change change = {};
 };
 
 /// As compare(), with all that the comparison learnt.
@@ -65,6 +93,10 @@ struct StepDiffReport : DiffReport {
                                         const OpenOptions& open_options = {},
                                         const CompareOptions& options = {},
                                         const Resources& resources = {});
+
+/// Puts the tensors with new NaN or infinities first, and then the others by Change::relative_l2().
+/// Differences that have no numbers come last. Equals keep their order.
+void rank_by_change(std::vector<DetailedDifference>& differences);
 
 /// The enumerator's own name, such as "added".
 [[nodiscard]] std::string_view to_string(DifferenceKind kind);

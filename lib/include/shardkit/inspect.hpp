@@ -70,6 +70,7 @@ struct Statistics {
   std::int64_t nans = 0;
   std::int64_t infinities = 0;
   std::int64_t zeros = 0;
+  double l2 = 0;  ///< The norm of the finite numbers.
 };
 
 struct EntryDetails : EntryInfo {

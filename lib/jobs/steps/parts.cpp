@@ -143,10 +143,17 @@ void place_in_step(const Step& step, const Part& part, Finding& finding) {
 void UnmatchedOptions::take_from(Findings& findings) {
   const std::vector<Finding> here = findings.take_out(Code::unmatched);
   if (!in_all_) in_all_ = here;
-  std::erase_if(*in_all_, [&](const Finding& warning) {
-    return std::ranges::none_of(
-        here, [&](const Finding& other) { return other.message == warning.message; });
-  });
+  // A message may end in a hint, which only some parts have reason to give.
+  const auto without_hint = [](const Finding& warning) {
+    return warning.message.substr(0, warning.message.rfind("; "));
+  };
+  std::vector<Finding> in_both;
+  for (const Finding& earlier : *in_all_) {
+    const auto match = std::ranges::find(here, without_hint(earlier), without_hint);
+    if (match == here.end()) continue;
+    in_both.push_back(match->message.size() > earlier.message.size() ? *match : earlier);
+  }
+  in_all_ = std::move(in_both);
 }
 
 void UnmatchedOptions::add_to(Findings& findings) const {

@@ -1,0 +1,86 @@
+#include "lib/numeric/distances.hpp"
+
+#include <bit>
+#include <cmath>
+
+#include "lib/numeric/lanes.hpp"
+#include "lib/numeric/vectors.hpp"
+
+namespace shardkit {
+namespace {
+
+double add_up_squares(const double* numbers, size_t count) {
+  Lanes squares{};
+  for_each_in_lanes(count,
+                    [&](size_t i, size_t lane) { squares[lane] += numbers[i] * numbers[i]; });
+  return sum_of(squares);
+}
+
+Change add_up_change(const double* a, const double* b, size_t count) {
+  Lanes a_squares{};
+  Lanes b_squares{};
+  Lanes difference_squares{};
+  Lanes products{};
+  for_each_in_lanes(count, [&](size_t i, size_t lane) {
+    a_squares[lane] += a[i] * a[i];
+    b_squares[lane] += b[i] * b[i];
+    difference_squares[lane] += (b[i] - a[i]) * (b[i] - a[i]);
+    products[lane] += a[i] * b[i];
+  });
+  return {sum_of(a_squares), sum_of(b_squares), sum_of(difference_squares), sum_of(products)};
+}
+
+/// `condition ? yes : no` by masks; the compiler will not vectorise a choice between float results.
+double choose(bool condition, double yes, double no) {
+  const std::uint64_t mask = 0 - static_cast<std::uint64_t>(condition);
+  return std::bit_cast<double>((std::bit_cast<std::uint64_t>(yes) & mask) |
+                               (std::bit_cast<std::uint64_t>(no) & ~mask));
+}
+
+template <bool kIsExact>
+Distances fill_distances(const double* __restrict a, const double* __restrict b, size_t count,
+                         Tolerance tolerance, double* __restrict absolute,
+                         double* __restrict relative) {
+  std::int64_t differing = 0;
+  for (size_t i = 0; i < count; ++i) {
+    const double distance = std::abs(a[i] - b[i]);
+    const double size = std::abs(b[i]);
+    const bool is_equal =
+        kIsExact
+            ? std::bit_cast<std::int64_t>(a[i]) == std::bit_cast<std::int64_t>(b[i])
+            : distance <= choose(distance == 0, 0, tolerance.absolute + tolerance.relative * size);
+    differing += is_equal ? 0 : 1;
+    absolute[i] = choose(is_equal, -1, distance);
+    relative[i] = choose(is_equal, -1, choose(distance == 0, 0, distance / size));
+  }
+  Lanes most_absolute = lanes_of(-1);
+  Lanes most_relative = lanes_of(-1);
+  for_each_in_lanes(count, [&](size_t i, size_t lane) {
+    most_absolute[lane] = greater(most_absolute[lane], absolute[i]);
+    most_relative[lane] = greater(most_relative[lane], relative[i]);
+  });
+  return {differing, join_lanes(most_absolute, greater), join_lanes(most_relative, greater)};
+}
+
+}  // namespace
+
+double sum_of_squares(std::span<const double> numbers) {
+  return run_kernel<add_up_squares>(numbers.data(), numbers.size());
+}
+
+Change change_between(std::span<const double> a, std::span<const double> b) {
+  return run_kernel<add_up_change>(a.data(), b.data(), a.size());
+}
+
+Distances measure_distances(std::span<const double> a, std::span<const double> b,
+                            std::optional<Tolerance> tolerance, double* absolute,
+                            double* relative) {
+  if (!tolerance) {
+    return run_kernel<fill_distances<true>>(a.data(), b.data(), a.size(), Tolerance(), absolute,
+                                            relative);
+  }
+  return run_kernel<fill_distances<false>>(a.data(), b.data(), a.size(), *tolerance, absolute,
+                                           relative);
+}
+
+}  // namespace shardkit

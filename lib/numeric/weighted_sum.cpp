@@ -1,0 +1,69 @@
+#include "lib/numeric/weighted_sum.hpp"
+
+#include <utility>
+
+#include "lib/numeric/float_formats.hpp"
+#include "lib/numeric/vectors.hpp"
+#include "lib/support/bytes.hpp"
+
+namespace shardkit {
+namespace {
+
+template <class Format>
+void add_weighted(const char* __restrict numbers, double weight, bool is_first, size_t count,
+                  char* __restrict sums) {
+  using Bits = typename Format::Bits;
+  const auto term = [&](size_t i) {
+    return weight * Format::value(load<Bits>(numbers + i * sizeof(Bits)));
+  };
+  if (is_first) {
+    for (size_t i = 0; i < count; ++i) store(sums + i * sizeof(double), term(i));
+    return;
+  }
+  for (size_t i = 0; i < count; ++i) {
+    char* sum = sums + i * sizeof(double);
+    store(sum, load<double>(sum) + term(i));
+  }
+}
+
+/// Cuts the bits that a float32 lacks off the mantissa, and sets the last one left if any was set.
+/// This is rounding to odd. Below 2^-126 a float32 has fewer bits, which only bfloat16 can tell.
+float cut_to_float32(double number) {
+  constexpr std::uint64_t kCutBits = (std::uint64_t{1} << (52 - 23)) - 1;
+  const auto bits = std::bit_cast<std::uint64_t>(number);
+  const std::uint64_t carried = (bits & kCutBits) + kCutBits;
+  return static_cast<float>(std::bit_cast<double>((bits | carried) & ~kCutBits));
+}
+
+template <class Format, bool kCutsFirst>
+void round_sums(const char* __restrict sums, size_t count, char* __restrict out) {
+  using Bits = typename Format::Bits;
+  for (size_t i = 0; i < count; ++i) {
+    const auto sum = load<double>(sums + i * sizeof(double));
+    store<Bits>(out + i * sizeof(Bits), Format::from(kCutsFirst ? cut_to_float32(sum) : sum));
+  }
+}
+
+}  // namespace
+
+void WeightedSum::add(DType dtype, const char* numbers, double weight) {
+  const bool is_first = std::exchange(is_empty_, false);
+  with_float_format(dtype, [&](auto format) {
+    run_kernel<add_weighted<decltype(format)>>(numbers, weight, is_first,
+                                               room_.size() / sizeof(double), room_.data());
+  });
+}
+
+void WeightedSum::round_to(DType dtype, Rounding rounding, char* out) const {
+  const size_t count = room_.size() / sizeof(double);
+  with_float_format(dtype, [&](auto format) {
+    // The 16-bit types are made from float32, which would be a second rounding.
+    if (rounding == Rounding::for_later_cast || element_bytes(dtype) == 2) {
+      run_kernel<round_sums<decltype(format), true>>(room_.data(), count, out);
+    } else {
+      run_kernel<round_sums<decltype(format), false>>(room_.data(), count, out);
+    }
+  });
+}
+
+}  // namespace shardkit

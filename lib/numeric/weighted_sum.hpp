@@ -1,0 +1,36 @@
+/// Adding up tensors in float64, and rounding the result once.
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "lib/numeric/dtype.hpp"
+
+namespace shardkit {
+
+enum class Rounding : std::uint8_t {
+  to_nearest,
+  /// For a float32 that will be cast to 16 bits. Its last bit is set if anything was cut off, so
+  /// that the cast rounds as if it saw the exact number.
+  for_later_cast,
+};
+
+/// All types here are castable, and each call covers all of the sums.
+class WeightedSum {
+ public:
+  static constexpr int64_t kBytesPerNumber = sizeof(double);
+
+  /// `room` holds the sums. It need not be aligned.
+  explicit WeightedSum(std::span<char> room) : room_(room) {}
+
+  void add(DType dtype, const char* numbers, double weight);
+
+  /// After at least one add().
+  void round_to(DType dtype, Rounding rounding, char* out) const;
+
+ private:
+  std::span<char> room_;
+  bool is_empty_ = true;
+};
+
+}  // namespace shardkit

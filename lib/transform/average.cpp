@@ -1,0 +1,145 @@
+#include "lib/transform/average.hpp"
+
+#include <algorithm>
+
+#include "lib/model/builder.hpp"
+#include "lib/numeric/cast.hpp"
+#include "lib/numeric/weighted_sum.hpp"
+#include "lib/text/format.hpp"
+
+namespace shardkit {
+namespace {
+
+struct ResultType {
+  DType dtype = DType::float32;
+  Rounding rounding = Rounding::to_nearest;
+};
+
+class WeightedMean final : public Computation {
+ public:
+  struct Term {
+    DType dtype;
+    double weight;
+  };
+
+  /// There is a term for each input.
+  WeightedMean(std::vector<Term> terms, ResultType result)
+      : terms_(std::move(terms)), result_(result) {
+    for (const Term& term : terms_) widest_ = std::max(widest_, element_bytes(term.dtype));
+  }
+
+  [[nodiscard]] int64_t scratch_bytes(const Grid& wanted) const override {
+    return sum_bytes(wanted) + volume(wanted.sizes) * widest_;
+  }
+
+  /// The inputs pass through one buffer in turn, so their number costs no memory.
+  void fill(const Grid& wanted, const ReadInput& read, std::span<char> scratch,
+            char* out) const override {
+    WeightedSum sum(scratch.first(sum_bytes(wanted)));
+    char* const elements = scratch.subspan(sum_bytes(wanted)).data();
+    for (size_t input = 0; input < terms_.size(); ++input) {
+      // Adding it would still let a NaN through.
+      if (terms_[input].weight == 0) continue;
+      read(input, wanted, elements);
+      sum.add(traits_of(terms_[input].dtype).component, elements, terms_[input].weight);
+    }
+    sum.round_to(traits_of(result_.dtype).component, result_.rounding, out);
+  }
+
+ private:
+  [[nodiscard]] int64_t sum_bytes(const Grid& wanted) const {
+    return volume(wanted.sizes) * traits_of(result_.dtype).components *
+           WeightedSum::kBytesPerNumber;
+  }
+
+  std::vector<Term> terms_;
+  ResultType result_;
+  int64_t widest_ = 0;
+};
+
+/// A narrowing is left to the writer, which counts the values that it loses.
+ResultType choose_result_type(DType of_last, std::optional<DType> output) {
+  if (!output || *output == of_last || !is_castable(of_last)) return {of_last};
+  if (element_bytes(*output) > element_bytes(of_last)) return {*output};
+  if (*output == DType::float32) return {DType::float64};
+  return {DType::float32, Rounding::for_later_cast};
+}
+
+/// The entry of `source` that goes into the mean of `like`.
+const Entry& input_for(const Entry& like, const Checkpoint& last, const Checkpoint& source) {
+  const Entry& input = source.entry(like.key);
+  if (is_averaged(input) && !is_castable(traits_of(input.dtype).component)) {
+    throw_cannot_run(
+        "{} is {} in {}, which means nothing without its scales; dequantise it with --model, or "
+        "leave it out with --exclude",
+        quote(like.key), dtype_name(input.dtype), printable(source.path()));
+  }
+  if (!is_averaged(input) || input.shape != like.shape ||
+      traits_of(input.dtype).components != traits_of(like.dtype).components) {
+    throw_cannot_run("{} is {} in {}, but {} in {}", quote(like.key), describe_entry(input),
+                     printable(source.path()), describe_entry(like), printable(last.path()));
+  }
+  return input;
+}
+
+/// An entry with the boxes and owners of `like`, each of which shows its own part of the record.
+Entry laid_out_like(const Entry& like, ComputedRecord record, CheckpointBuilder& builder) {
+  Entry entry = like.emptied();
+  entry.dtype = record.dtype;
+  const uint32_t number = builder.add_computed(std::move(record));
+  const Box whole = whole_box(like.shape);
+  const Shape strides = row_major_strides(like.shape);
+  for (size_t i = 0; i < like.chunks().size(); ++i) {
+    const BoxView box = like.boxes()[i];
+    const int64_t offset = box.empty() ? 0 : offset_in(whole, strides, box.offsets());
+    entry.add_chunk(box, {.rank = like.chunks()[i].rank,
+                          .record = number,
+                          .view = builder.add_view({.offset = offset, .strides = strides})});
+  }
+  return entry;
+}
+
+void make_only_an_input(Origin& origin) {
+  origin.is_only_an_input = true;
+  origin.world_size.reset();
+  origin.kind_of_file = nullptr;
+}
+
+}  // namespace
+
+bool is_averaged(const EntryInfo& entry) {
+  return entry.is_tensor && (is_floating(entry.dtype) || is_quantized(entry.dtype)) &&
+         !entry.shape.empty() && volume(entry.shape) > 0;
+}
+
+Checkpoint averaged(std::span<const WeightedSource> sources, std::optional<DType> output_dtype) {
+  const Checkpoint& last = *sources.back().checkpoint;
+  CheckpointBuilder builder = CheckpointBuilder::sharing_storage_of(last);
+  for (const IndexFinding& found : last.findings()) builder.report(found.finding, found.scope);
+  // The last source comes first, since reads follow the order in which the first input is stored.
+  std::vector<std::pair<WeightedSource, AdoptedStorage>> inputs{{sources.back(), {}}};
+  for (const WeightedSource& source : sources.first(sources.size() - 1)) {
+    inputs.emplace_back(source, builder.adopt_storage_of(*source.checkpoint, make_only_an_input));
+  }
+
+  builder.reserve_entries(last.entries().size());
+  for (const Entry& entry : last.entries()) {
+    if (!is_averaged(entry)) {
+      builder.add_entry(entry);
+      continue;
+    }
+    const ResultType result = choose_result_type(entry.dtype, output_dtype);
+    ComputedRecord record{.dtype = result.dtype, .shape = entry.shape};
+    std::vector<WeightedMean::Term> terms;
+    for (const auto& [source, storage] : inputs) {
+      const Entry& input = input_for(entry, last, *source.checkpoint);
+      record.inputs.push_back(storage.renumbered(input));
+      terms.push_back({input.dtype, source.weight});
+    }
+    record.computation = std::make_shared<WeightedMean>(std::move(terms), result);
+    builder.add_entry(laid_out_like(entry, std::move(record), builder));
+  }
+  return std::move(builder).finish();
+}
+
+}  // namespace shardkit

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "lib/model/checkpoint.hpp"
+
+namespace shardkit {
+
+struct WeightedSource {
+  const Checkpoint* checkpoint = nullptr;
+  double weight = 0;  ///< Not negative. Those of all sources add up to 1.
+};
+
+/// Whether an average computes the entry. If not, it takes that of the last source.
+[[nodiscard]] bool is_averaged(const EntryInfo& entry);
+
+/// The last source, with the weighted mean of all in the place of each of its floating tensors.
+/// Nothing is read yet. Each source has passed check_index(). Throws Error if the others lack one
+/// of those tensors, or if it cannot be averaged.
+///
+/// If the output will be cast to `output_dtype`, the tensors get a dtype from which that cast is
+/// the only rounding.
+[[nodiscard]] Checkpoint averaged(std::span<const WeightedSource> sources,
+                                  std::optional<DType> output_dtype);
+
+}  // namespace shardkit

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "lib/model/checkpoint.hpp"
+
+namespace shardkit {
+
+struct CopyRule {
+  std::string key;
+  std::string new_key;
+};
+
+/// Of KEY=NEW_KEY. Throws Error.
+[[nodiscard]] CopyRule parse_copy_rule(const std::string& text);
+
+/// `selected`, and for each rule whose key `all` has, another entry over the same chunks.
+/// `selected` shares the storage of `all`. Throws Error if a new key is taken.
+[[nodiscard]] Checkpoint copy_entries(const Checkpoint& all, const Checkpoint& selected,
+                                      std::span<const std::string> rules);
+
+/// Throws Error unless the key of each rule is in one of the checkpoints, of which there is at
+/// least one.
+void require_keys_to_copy(std::span<const Checkpoint* const> checkpoints,
+                          std::span<const std::string> rules);
+
+}  // namespace shardkit

@@ -1,0 +1,116 @@
+#include "lib/transform/set_values.hpp"
+
+#include "lib/model/builder.hpp"
+#include "lib/numeric/encode.hpp"
+#include "lib/read/record_reader.hpp"
+#include "lib/support/json.hpp"
+#include "lib/text/format.hpp"
+#include "lib/text/keys.hpp"
+
+namespace shardkit {
+namespace {
+
+class ValueSetter {
+ public:
+  ValueSetter(const Checkpoint& source, const SetRule& rule, const Runtime& runtime)
+      : checkpoint_(source),
+        rule_(rule),
+        source_(source, runtime),
+        reader_(source_),
+        builder_(CheckpointBuilder::sharing_storage_of(source)) {
+    for (const IndexFinding& found : source.findings()) builder_.report(found.finding, found.scope);
+    for (const Entry& entry : source.entries()) builder_.add_entry(entry);
+  }
+
+  void set(const Entry& old) {
+    if (old.is_tensor && volume(old.shape) != 1) {
+      throw_cannot_run("--set changes only objects and scalars, and {} is {}", quote(old.key),
+                       describe_entry(old));
+    }
+    TensorTraits traits = old.traits();
+    traits.new_value = rule_.json;
+    Entry entry = old.emptied(old.shape, traits);
+    Chunk chunk = old.is_tensor ? scalar_chunk(old) : object_chunk(old);
+    chunk.rank = old.chunks().at(0).rank;
+    entry.add_chunk(whole_box(old.shape), chunk);
+    builder_.replace_entry(std::move(entry));
+  }
+
+  Checkpoint finish() && { return std::move(builder_).finish(); }
+
+ private:
+  /// Runs `encode`, and makes a message of what it says is wanted.
+  std::string encoded_for(const Entry& entry, const std::function<std::string()>& encode) const {
+    try {
+      return encode();
+    } catch (const Fault& wanted) {
+      throw_cannot_run("--set cannot make {} {}: it takes {}", quote(entry.key),
+                       printable(rule_.json), wanted.what());
+    }
+  }
+
+  uint32_t add_record(std::string bytes, uint32_t origin, Record record) {
+    record.stored = {0, std::ssize(bytes)};
+    record.file = builder_.add_file({.name = "--set",
+                                     .content = std::make_shared<MemoryBytes>(std::move(bytes)),
+                                     .synthetic = true},
+                                    origin);
+    return builder_.add_record(record);
+  }
+
+  Chunk scalar_chunk(const Entry& old) {
+    std::string element =
+        encoded_for(old, [&] { return encode_element(old.dtype, parse_json(rule_.json)); });
+    const Record record{.crc = crc_of(element), .bare = true};
+    return {.record = add_record(std::move(element), /*origin=*/0, record),
+            .view = builder_.add_view({.strides = row_major_strides(old.shape)})};
+  }
+
+  Chunk object_chunk(const Entry& old) {
+    const ChunkRef chunk{&old, 0};
+    const std::unique_ptr<Readable> stored = read_whole_record(reader_, chunk);
+    std::string bytes =
+        encoded_for(old, [&] { return reader_.parser_of(chunk).with_value(*stored, rule_.json); });
+    reader_.drop_scratch();
+    return {.record = add_record(std::move(bytes), checkpoint_.file_of(chunk.chunk()).origin, {})};
+  }
+
+  const Checkpoint& checkpoint_;
+  const SetRule& rule_;
+  Source source_;
+  RecordReader reader_;
+  CheckpointBuilder builder_;
+};
+
+}  // namespace
+
+SetRule parse_set_rule(const std::string& text) {
+  const size_t equals = text.find('=');
+  if (equals == 0 || equals == std::string::npos)
+    throw_cannot_run("--set takes KEY=JSON, not {}", quote(text));
+  SetRule rule{text.substr(0, equals), text.substr(equals + 1)};
+  try {
+    static_cast<void>(parse_json(rule.json));
+  } catch (const Fault&) {
+    throw_cannot_run(
+        R"(--set {}: {} is no JSON value; write one such as 3e-4, true, [1, 2] or, with quotes that outlast the shell, '"text"')",
+        quote(rule.glob), quote(rule.json));
+  }
+  return rule;
+}
+
+std::optional<Checkpoint> set_values(const Checkpoint& source, const SetRule& rule,
+                                     const Runtime& runtime) {
+  std::vector<std::string> keys = keys_where(
+      source, [&](const Entry& entry) { return glob_matches(rule.glob, entry.stored_key()); });
+  if (keys.empty()) {
+    keys =
+        keys_where(source, [&](const Entry& entry) { return glob_matches(rule.glob, entry.key); });
+  }
+  if (keys.empty()) return std::nullopt;
+  ValueSetter setter(source, rule, runtime);
+  for (const std::string& key : keys) setter.set(source.entry(key));
+  return std::move(setter).finish();
+}
+
+}  // namespace shardkit

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "lib/model/checkpoint.hpp"
+
+namespace shardkit {
+
+struct SetRule {
+  std::string glob;
+  std::string json;
+};
+
+/// Of GLOB=JSON. Throws Error.
+[[nodiscard]] SetRule parse_set_rule(const std::string& text);
+
+/// The checkpoint with a new value in each entry that the rule matches; nothing if there is none.
+/// It goes by the keys before any renaming, and if none of those matches, by the keys after.
+///
+/// The source has passed check_index(). Its old values are read to learn their types. Throws Error
+/// if an entry cannot take the value.
+[[nodiscard]] std::optional<Checkpoint> set_values(const Checkpoint& source, const SetRule& rule,
+                                                   const Runtime& runtime);
+
+}  // namespace shardkit

@@ -1,0 +1,190 @@
+"""The mean of several steps, judged by float64 arithmetic in PyTorch."""
+
+import json
+import math
+import random
+import resource
+
+import checkpoints
+import model_cases
+import pytest
+import s3
+import torch
+import torch.distributed.checkpoint as dcp
+from harness import DEMO, SHARDKIT, codes, digests, fixture, refusal, report, run, snapshot
+from mpi import finish, mpirun
+from safetensors.torch import load_file, save_file
+from steps import copy, flip
+from torch.distributed.checkpoint._extension import ZStandard
+
+FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
+
+
+def exact_mean(tensors, weights):
+    return sum(weight * t.double() for weight, t in zip(weights, tensors)) / sum(weights)
+
+
+def assert_is_nearest(found, exact):
+    """No neighbour in its dtype may lie nearer to the exact mean, but for float64's own error."""
+    error = (found.double() - exact).abs()
+    for side in (-math.inf, math.inf):
+        neighbour = torch.nextafter(found, torch.full_like(found, side))
+        assert (error <= (neighbour.double() - exact).abs() + 1e-14).all()
+
+
+def save_somehow(choose, tensors, path):
+    kind = choose.choice(["dcp", "dcp", "zstd", "torch", "safetensors"])
+    if kind == "torch":
+        torch.save({key: t.transpose(0, -1).contiguous().transpose(0, -1) for key, t in tensors.items()}, path)
+    elif kind == "safetensors":
+        save_file(tensors, path)
+    else:
+        options = {"_extensions": [ZStandard()]} if kind == "zstd" else {}
+        checkpoints.save(tensors, path, choose.randint(1, 7), choose.randint(0, 2), **options)
+    return path
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_random_layouts_and_dtypes_give_the_nearest_number_on_any_threads(tmp_path, seed):
+    choose = random.Random(seed)
+    torch.manual_seed(seed)
+    shapes = [[choose.randint(1, 30) for _ in range(choose.randint(1, 3))] for _ in range(3)]
+    shapes.append([choose.randint(1, 600), choose.randint(1, 600)])
+    weights = [choose.choice([1, 2, 0.3, 5]) for _ in range(choose.randint(1, 5))]
+    steps = [
+        {f"w{n}": torch.randn(shape, dtype=torch.float64).to(choose.choice(FLOATS)) for n, shape in enumerate(shapes)}
+        for _ in weights
+    ]
+    sources = [save_somehow(choose, step, tmp_path / f"in{n}") for n, step in enumerate(steps)]
+    dtype = choose.choice([None, *FLOATS])
+    flags = ["--weights", ",".join(map(str, weights)), "--to", "dcp"]
+    flags += ["--dtype", str(dtype)[6:]] if dtype else []
+    flags += choose.choice([[], ["--world-size", choose.randint(1, 5), "--shard-dim", -1]])
+    run("average", *sources, "-o", tmp_path / "one", *flags, "--threads", 1)
+    run("average", *sources, "-o", tmp_path / "many", *flags, "--threads", 5, "--memory", "16MiB")
+    assert snapshot(tmp_path / "one") == snapshot(tmp_path / "many")
+    for key, found in checkpoints.load(tmp_path / "one").items():
+        assert found.dtype == (dtype or steps[-1][key].dtype)
+        assert_is_nearest(found, exact_mean([step[key] for step in steps], weights))
+
+
+@pytest.mark.parametrize("last, flags", [(torch.bfloat16, []), (torch.float32, ["--dtype", "bfloat16"])])
+def test_it_rounds_once(tmp_path, last, flags):
+    """Through float32 the mean would become a tie, and round down."""
+    save_file({"w": torch.tensor([1 + 2**-7 + 2**-40], dtype=torch.float64)}, tmp_path / "a")
+    save_file({"w": torch.ones(1, dtype=last)}, tmp_path / "b")
+    run("average", tmp_path / "a", tmp_path / "b", "-o", tmp_path / "out", *flags)
+    assert load_file(tmp_path / "out")["w"].item() == 1 + 2**-7
+
+
+def test_all_but_the_floating_tensors_is_the_last_sources(tmp_path):
+    for n in (1, 3):
+        state = {"w": torch.full((4, 2), n * (1 + 2j)), "count": torch.full((3,), n), "note": f"step {n}"}
+        state |= {"scalar": torch.tensor(float(n)), "empty": torch.zeros(0, 2)}
+        dcp.save(state, checkpoint_id=tmp_path / str(n), no_dist=True)
+        (tmp_path / f"{n}/notes.txt").write_text(str(n))
+    (tmp_path / "1/only-here.txt").write_text("x")
+    found = report("average", tmp_path / "1", tmp_path / "3", "-o", tmp_path / "out")
+    assert found["warnings"] == []
+    wanted = checkpoints.load(tmp_path / "3") | {"w": torch.full((4, 2), 2 + 4j)}
+    torch.testing.assert_close(checkpoints.load(tmp_path / "out"), wanted, rtol=0, atol=0)
+    assert report("get", tmp_path / "out", "note")["value"] == "step 3"
+    assert [file.read_text() for file in (tmp_path / "out").glob("*.txt")] == ["3"]
+
+
+@pytest.mark.parametrize(
+    "case, written",
+    [("good/verl_small", "rank-files"), ("zero/stage2-sgd", "dcp"), ("good/zstd", "dcp")],
+)
+def test_the_mean_of_equal_steps_is_that_step(tmp_path, case, written):
+    found = report("average", *[fixture(case)] * 3, "-o", tmp_path / "out")
+    assert found["format"] == written
+    assert ("format-changed" in codes(found["warnings"])) == case.startswith("zero")
+    assert digests(tmp_path / "out") == digests(fixture(case))
+
+
+def test_optimizer_state_gets_a_warning_and_the_layout_is_the_last(tmp_path):
+    run("reshard", DEMO, tmp_path / "last", "--world-size", 3)
+    words = "average", DEMO, tmp_path / "last", "--force", "-o", tmp_path / "out"
+    assert codes(report(*words)["warnings"]) == {"averaged-optimizer"}
+    assert snapshot(tmp_path / "out") == snapshot(tmp_path / "last")
+    assert report(*words, "--include", "model.*")["warnings"] == []
+
+
+def test_a_training_checkpoint_and_its_export_average_to_a_model(tmp_path, models):
+    case = models / "megatron-qwen3"
+    original = model_cases.weights(case / "hf")
+    tripled = {key: tensor * 3 for key, tensor in original.items()}
+    model_cases.write_model(tmp_path / "tripled", model_cases.config_of(case / "hf"), tripled)
+    orders = [tmp_path / "tripled", case / "ckpt"], [case / "ckpt", tmp_path / "tripled"]
+    for n, sources in enumerate(orders):
+        found = report("average", *sources, "-o", tmp_path / str(n), "--model", case / "hf")
+        assert found["format"] == "hf" and (tmp_path / f"{n}/config.json").exists()
+        for key, mean in model_cases.weights(tmp_path / str(n)).items():
+            assert_is_nearest(mean, exact_mean([original[key], tripled[key]], [1, 1]))
+    assert report("average", case / "hf", tmp_path / "tripled", "-o", tmp_path / "plain")["format"] == "hf"
+
+
+def test_a_weight_of_zero_keeps_nans_out(tmp_path):
+    save_file({"w": torch.full((3,), math.nan)}, tmp_path / "bad")
+    save_file({"w": torch.tensor([1.0, -0.0, math.inf])}, tmp_path / "good")
+    run("average", tmp_path / "good", tmp_path / "bad", "-o", tmp_path / "out", "--weights", "2, 0")
+    assert digests(tmp_path / "out") == digests(tmp_path / "good")
+
+
+@pytest.mark.parametrize(
+    "other, flags, reason",
+    [
+        ({"w": torch.ones(2, 3)}, [], "lacks these keys of"),
+        ({"w": torch.ones(2, 3), "n": torch.ones(2).int(), "x": torch.ones(1)}, [], ": x; choose"),
+        ({"w": torch.ones(3, 2), "n": torch.ones(2).int()}, [], "'w' is float32 [3, 2] in"),
+        ({"w": torch.ones(2, 3), "n": torch.ones(2)}, [], "'n' is float32 [2] in"),
+        ({"w": torch.ones(2, 3).to(torch.float8_e4m3fn), "n": torch.ones(2).int()}, [], "without its scales"),
+        (None, ["--include", "n"], "nothing to average"),
+        (None, ["--weights", "1"], "has 1 number for 2 sources"),
+        (None, ["--weights", "0,0"], "one must be above 0"),
+        (None, ["--weights", "1,-1"], "numbers from 0 up"),
+        (None, ["--weights", "1,inf"], "must be finite"),
+    ],
+)
+def test_what_cannot_be_averaged_is_refused(tmp_path, other, flags, reason):
+    last = {"w": torch.ones(2, 3), "n": torch.ones(2).int()}
+    save_file(other or last, tmp_path / "a")
+    save_file(last, tmp_path / "b")
+    assert reason in refusal("average", tmp_path / "a", tmp_path / "b", "-o", tmp_path / "out", *flags)
+    assert not (tmp_path / "out").exists()
+
+
+def test_damage_names_its_source_and_no_source_is_replaced(tmp_path, large):
+    first = copy(large, tmp_path / "first")
+    assert "overlaps the source" in refusal("average", first, large, "-o", first, "--force")
+    flip(first / "__1_0.distcp")
+    words = "average", first, large, "-o", tmp_path / "out"
+    assert f"error[checksum] huge in {first}/__1_0.distcp" in refusal(*words, status=1)
+    (first / "__1_0.distcp").unlink()
+    assert f"(in {first})" in refusal(*words, status=1)
+    assert not (tmp_path / "out").exists()
+
+
+def test_many_sources_are_read_once_with_few_descriptors(tmp_path):
+    steps = [{"w": torch.randn(700, 512)} for _ in range(32)]
+    sources = [checkpoints.save(step, tmp_path / str(n), 1 + n % 16, n % 2) for n, step in enumerate(steps)]
+    # The shell outlives the job, and so its counters have those of the job.
+    script = f'{SHARDKIT} "$@" -q && grep rchar /proc/$$/io'
+    limit = lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))  # noqa: E731
+    done = run("-c", script, "sh", "average", *sources, "-o", tmp_path / "out", program="sh", preexec_fn=limit)
+    assert 1 < int(done.stdout.split()[1]) / (32 * steps[0]["w"].nbytes) < 1.05
+    mean = exact_mean([step["w"] for step in steps], [1] * 32)
+    assert_is_nearest(checkpoints.load(tmp_path / "out")["w"], mean)
+
+
+def test_buckets_and_mpi_give_the_same_bytes(tmp_path, port, key):
+    steps = [{"w": torch.randn(1500, 1600), "b": torch.randn(7)} for _ in range(2)]
+    a, b = checkpoints.save(steps[0], tmp_path / "a", 3, 1), checkpoints.save(steps[1], tmp_path / "b", 1)
+    run("average", a, b, "-o", tmp_path / "alone")
+    remote, env = s3.upload(port, a, f"{key}/a"), s3.environment(port)
+    printed = finish(mpirun(3, "average", remote, b, "-o", f"s3://runs/{key}/out", "--json", env=env))
+    assert json.JSONDecoder().raw_decode(printed)[0]["tensors"] == 2
+    finish(mpirun(2, "average", a, remote, "-o", tmp_path / "same", env=env))
+    assert s3.snapshot(port, f"{key}/out") == snapshot(tmp_path / "alone")
+    assert digests(tmp_path / "same") == digests(a)
