@@ -31,8 +31,13 @@ void Session::make_way_for(const ReportFile& report) {
   console.stdout_taken = true;
 }
 
+std::shared_ptr<const Step> kept_to_the_end(std::shared_ptr<const Step> step) {
+  static auto* const kept = new std::vector<std::shared_ptr<const Step>>();
+  return kept->emplace_back(std::move(step));
+}
+
 void require_selection(const OpenOptions& options, int64_t selected_keys) {
-  if (selected_keys == 0 && (!options.include.empty() || !options.exclude.empty())) {
+  if (selected_keys == 0 && selects_keys(options)) {
     throw_usage_error("--include and --exclude leave no key");
   }
 }

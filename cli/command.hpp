@@ -52,6 +52,14 @@ struct Session {
   void make_way_for(const ReportFile& report);
 };
 
+/// Keeps the step until the program ends. The system frees a million keys far sooner than their
+/// destructors do.
+std::shared_ptr<const Step> kept_to_the_end(std::shared_ptr<const Step> step);
+
+[[nodiscard]] inline bool selects_keys(const OpenOptions& options) {
+  return !options.include.empty() || !options.exclude.empty();
+}
+
 /// Throws if the key flags left nothing to look at: a mistyped glob must not pass a check.
 void require_selection(const OpenOptions& options, int64_t selected_keys);
 

@@ -23,6 +23,7 @@ void Flags::arguments(const std::string& name, std::vector<std::string>& target,
   app_.add_option(name, CLI::callback_t(take_all), help)
       ->required()
       ->expected(1, -1)
+      ->allow_extra_args()
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)
       ->type_name("");
 }

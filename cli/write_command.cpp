@@ -85,7 +85,7 @@ void WriteCommand::add_shared_flags(Flags& flags, Session& session) {
 int WriteCommand::write_source(Session& session,
                                const std::function<bool(bool)>& takes_whole_step) {
   return write(session, [&] {
-    const std::shared_ptr<const Step> source = open_step(source_, open_);
+    const std::shared_ptr<const Step> source = kept_to_the_end(open_step(source_, open_));
     const StepInfo info = describe_step(*source);
     const PartInfo& first = info.parts[0];
     // A model is one checkpoint, whichever part has it.

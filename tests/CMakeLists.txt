@@ -18,6 +18,11 @@ target_compile_options(shardkit-tests PRIVATE -O0)
 # The `store` suite needs files laid out for it: cli/test_s3.py runs it, on a folder and on S3.
 add_test(NAME unit COMMAND shardkit-tests --test-suite-exclude=store,engine)
 add_test(NAME engine COMMAND shardkit-tests --test-suite=engine)
+# `unit` has run the kernels on the widest vector unit that the processor has.
+foreach(unit baseline avx2)
+  add_test(NAME kernels-${unit} COMMAND shardkit-tests --test-suite=kernels)
+  set_tests_properties(kernels-${unit} PROPERTIES ENVIRONMENT SHARDKIT_VECTORS=${unit})
+endforeach()
 
 add_executable(shardkit-toy)
 shardkit_add_sources(shardkit-toy FOLDERS toy)

@@ -2,6 +2,7 @@
 
 #include "cli/command.hpp"
 #include "cli/inspect/inspection.hpp"
+#include "cli/inspect/overview.hpp"
 #include "cli/shared_flags.hpp"
 #include "lib/text/keys.hpp"
 
@@ -40,7 +41,8 @@ class InspectCommand final : public Command {
 
   int run(Session& session) override {
     Console& console = session.console;
-    const std::shared_ptr<const Step> step = open_step(path_, session.with_resources(open_));
+    const std::shared_ptr<const Step> step =
+        kept_to_the_end(open_step(path_, session.with_resources(open_)));
     const StepInfo step_info = describe_step(*step);
     console.warn(step_info.warnings);
     const bool asks_for_keys =
@@ -54,13 +56,19 @@ class InspectCommand final : public Command {
 
     session.announce(*checkpoint, path_);
     const CheckpointInfo info = describe(*checkpoint);
-    const Inspection inspection =
-        inspect(*checkpoint, options_for(console, info), session.resources);
+    Overview overview(info);
+    InspectOptions options = options_for(console, info);
+    if (!asks_for_keys && !console.json)
+      options.take_entry = std::bind_front(&Overview::add, &overview);
+    const Inspection inspection = inspect(*checkpoint, options, session.resources);
     console.warn(inspection.warnings);
     if (console.json) {
       print_inspection_json(console, step_info, info, inspection, views_);
     } else {
-      print_inspection(console, info, inspection, views_);
+      for (const EntryDetails& entry : inspection.entries) overview.count(entry);
+      overview.print_head(console, inspection);
+      overview.print_keys(console);
+      print_views(console, inspection, views_);
       if (!asks_for_keys && step_info.parts.size() > 1) print_parts(console, step_info, info.path);
     }
     if (inspection.errors.empty()) return kExitOk;

@@ -19,8 +19,7 @@ struct InspectViews {
   bool digest = false;
 };
 
-void print_inspection(Console& console, const CheckpointInfo& info, const Inspection& inspection,
-                      const InspectViews& views);
+void print_views(Console& console, const Inspection& inspection, const InspectViews& views);
 void print_inspection_json(Console& console, const StepInfo& step, const CheckpointInfo& info,
                            const Inspection& inspection, const InspectViews& views);
 

@@ -163,7 +163,9 @@ class ValidateCommand final : public Command {
     options.team = session.team;
     StepValidation report = validate_step(*step, reference.get(), options, session.resources);
     // Damage may be why no key is left, and is then the better answer.
-    if (count_findings(report, Severity::error) == 0) require_selection(open_, report.key_count);
+    if (count_findings(report, Severity::error) > 0) return report;
+    if (report.key_count == 0 && selects_keys(open_)) session.console.warn(report.findings);
+    require_selection(open_, report.key_count);
     return report;
   }
 

@@ -8,6 +8,7 @@
 #include "formats/pickle/encode.hpp"
 #include "formats/torch_save/tensor_pickle.hpp"
 #include "lib/findings/findings.hpp"
+#include "lib/support/huge_pages.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit::dcp {
@@ -84,6 +85,7 @@ std::optional<NestingPath> read_path(Value value, WorkBudget& budget) {
   }
   require_nesting(static_cast<int>(value.items().size()));
   NestingPath path;
+  path.reserve(value.items().size());
   for (const Value& step : value.items()) {
     budget.spend(kPathStepCost + (step.has_bytes() ? step.bytes().size() : 0));
     if (step.is(Kind::text)) {
@@ -97,23 +99,36 @@ std::optional<NestingPath> read_path(Value value, WorkBudget& budget) {
   return path;
 }
 
+/// Reads all of `content` into `buffer`. One thread cannot fill memory as quickly as several.
+std::span<char> read_in_parts(const Readable& content, Buffer& buffer, int threads) {
+  constexpr int64_t kPartBytes = 16 * kMiB;
+  const std::span<char> bytes = buffer.get(content.size());
+  prefer_huge_pages(bytes.data(), bytes.size());
+  parallel_for(ceil_div(content.size(), kPartBytes), threads, [&](int, size_t part) {
+    const std::span<char> rest = bytes.subspan(part * kPartBytes);
+    content.read(static_cast<int64_t>(part) * kPartBytes,
+                 rest.first(std::min(kPartBytes, std::ssize(rest))));
+  });
+  return bytes;
+}
+
 class IndexParser {
  public:
-  IndexParser(std::string_view bytes, const IndexFile& file, CheckpointBuilder& builder,
+  IndexParser(const Readable& content, const IndexFile& file, CheckpointBuilder& builder,
               FileTable& files, int threads)
-      : bytes_(bytes),
+      : bytes_(read_in_parts(content, buffer_, threads)),
         file_(file),
         builder_(builder),
         files_(files),
         threads_(threads),
-        rows_(bytes),
-        budget_(std::ssize(bytes) / 4, "the index") {}
+        rows_(view_of(bytes_)),
+        budget_(content.size() / 4, "the index") {}
 
   /// With `condense`, throws pickle::CondensedValue if a condensed object must be written out
   /// again. The builder is then unchanged.
   Index parse(bool condense) {
     const pickle::Decoded decoded =
-        pickle::decode(bytes_, document_, condense ? &rows_ : nullptr, threads_);
+        pickle::decode_consuming(bytes_, document_, condense ? &rows_ : nullptr, threads_);
     const Value root = decoded.root;
     const std::optional<Value> entries =
         pickle::find_field(root, "state_dict_metadata", metadata_field::kStateDictMetadata);
@@ -124,6 +139,7 @@ class IndexParser {
     const std::vector<Value>& items = require_mapping(*entries, "state_dict_metadata");
     const Value entry_attributes = document_.make(Kind::dict);
     index_.entries.reserve(items.size() / 2);
+    by_key_.reserve(items.size() / 2);
     for (size_t i = 0; i < items.size(); i += 2) {
       read_entry(items[i], items[i + 1], entry_attributes);
     }
@@ -142,8 +158,8 @@ class IndexParser {
   void read_entry(Value key, Value value, Value entry_attributes) {
     require_key_length(key.text().size());
     budget_.spend(key.text().size());
-    const bool is_new = by_key_.emplace(key.text(), index_.entries.size()).second;
-    if (!is_new) {
+    const auto is_same = [&](size_t other) { return keys_[other] == key.text(); };
+    if (by_key_.find_or_add(hash_text(key.text()), keys_.size(), is_same) != keys_.size()) {
       throw_damage("it lists {} twice", quote(key.text()));
     }
     const std::optional<Value> chunks =
@@ -151,9 +167,8 @@ class IndexParser {
     if (!chunks && !value.name().ends_with("BytesStorageMetadata")) {
       throw_damage("the entry of {} is {}", quote(key.text()), pickle::describe_kind(value));
     }
-    const std::string name(key.text());
-    Entry entry =
-        chunks ? read_tensor_entry(name, value) : Entry({.key = name, .is_tensor = false});
+    Entry entry = chunks ? read_tensor_entry(std::string(key.text()), value)
+                         : Entry({.key = std::string(key.text()), .is_tensor = false});
     if (chunks) {
       read_chunks(chunks->sequence(), entry);
       if (has_strides(value)) index_.extras.has_strides = true;
@@ -162,8 +177,11 @@ class IndexParser {
     }
     index_.entries.push_back(std::move(entry));
     keys_.push_back(key.text());
+    const size_t node_count = document_.node_count();
     const Value unknown = attributes_except(value, {"properties", "size", "chunks"});
-    if (!unknown.items().empty()) {
+    if (unknown.items().empty()) {
+      document_.rewind(node_count);
+    } else {
       entry_attributes.items().insert(entry_attributes.items().end(), {key, unknown});
     }
   }
@@ -203,15 +221,17 @@ class IndexParser {
   bool read_paths(Value planner_data) {
     if (planner_data.is(Kind::none)) return true;
     if (!planner_data.is(Kind::dict)) return false;
-    std::vector<std::pair<size_t, NestingPath>> paths;
+    std::vector<std::pair<size_t, PackedPath>> paths;
     const std::vector<Value>& items = planner_data.items();
+    paths.reserve(items.size() / 2);
     for (size_t i = 0; i < items.size(); i += 2) {
       std::optional<NestingPath> path = read_path(items[i + 1], budget_);
       if (!path || !items[i].is(Kind::text) || items[i].text().size() > limits::kKeyBytes) {
         return false;
       }
-      const auto entry = by_key_.find(items[i].text());
-      if (entry != by_key_.end()) paths.emplace_back(entry->second, std::move(*path));
+      const size_t entry = find_entry(items[i].text(), paths.empty() ? 0 : paths.back().first);
+      if (entry < keys_.size())
+        paths.emplace_back(entry, PackedPath(std::move(*path), keys_[entry]));
     }
     for (auto& [entry, path] : paths) index_.entries[entry].set_path(std::move(path));
     return true;
@@ -266,8 +286,8 @@ class IndexParser {
     for (const size_t guess : {latest + 1, latest}) {
       if (guess < keys_.size() && same_text(keys_[guess], key)) return guess;
     }
-    const auto found = by_key_.find(key);
-    return found != by_key_.end() ? found->second : keys_.size();
+    return by_key_.find(hash_text(key), [&](size_t other) { return same_text(keys_[other], key); })
+        .value_or(keys_.size());
   }
 
   std::vector<std::vector<PlacedRecord>> add_records(const std::vector<Value>& items) {
@@ -298,7 +318,8 @@ class IndexParser {
     return by_entry;
   }
 
-  std::string_view bytes_;
+  Buffer buffer_;
+  std::span<char> bytes_;
   const IndexFile& file_;
   CheckpointBuilder& builder_;
   FileTable& files_;
@@ -309,18 +330,18 @@ class IndexParser {
   Index index_;
   std::vector<Finding> findings_;
   std::vector<std::string_view> keys_;  ///< Of the entries, in the pickle.
-  std::unordered_map<std::string_view, size_t> by_key_;
+  PositionIndex by_key_;
 };
 
 }  // namespace
 
-Index parse_index(std::string_view bytes, const IndexFile& file, CheckpointBuilder& builder,
+Index parse_index(const Readable& content, const IndexFile& file, CheckpointBuilder& builder,
                   FileTable& files, int threads) {
   try {
-    return IndexParser(bytes, file, builder, files, threads).parse(/*condense=*/true);
+    return IndexParser(content, file, builder, files, threads).parse(/*condense=*/true);
   } catch (const pickle::CondensedValue&) {
     // An attribute that must be carried along has chunks of its own in it.
-    return IndexParser(bytes, file, builder, files, threads).parse(/*condense=*/false);
+    return IndexParser(content, file, builder, files, threads).parse(/*condense=*/false);
   }
 }
 

@@ -28,7 +28,7 @@ struct Index {
 };
 
 /// Adds the index's records, files and findings to `builder`, and returns the rest. Throws Fault.
-[[nodiscard]] Index parse_index(std::string_view bytes, const IndexFile& file,
+[[nodiscard]] Index parse_index(const Readable& content, const IndexFile& file,
                                 CheckpointBuilder& builder, FileTable& files, int threads);
 
 }  // namespace shardkit::dcp

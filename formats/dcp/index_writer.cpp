@@ -33,18 +33,33 @@ class IndexEncoder {
     }
   }
 
-  std::string encode(std::span<const ByteRange> records, bool compressed) {
+  std::string encode(const CopyPlan& plan, const CopyResult& result) {
+    out_.reserve(likely_bytes());
     out_.protocol().global(kMetadataModule, "Metadata").op(Op::empty_dict);
     for (const IndexedEntry& entry : entries_) write_entry(entry);
     write_paths();
     out_.op(Op::empty_dict);
-    for (size_t i = 0; i < entries_.size(); ++i) write_storage(i, records, compressed);
+    for (size_t i = 0; i < entries_.size(); ++i) write_storage(i, plan, result);
     out_.op(Op::tuple3).op(Op::reduce);
     write_attributes();
     return out_.op(Op::stop).take();
   }
 
  private:
+  /// On the high side. Pages that stay unused cost nothing, while growing would hold the text
+  /// twice.
+  [[nodiscard]] size_t likely_bytes() const {
+    constexpr size_t kEntryBytes = 128;
+    constexpr size_t kChunkBytes = 96;
+    constexpr size_t kChunkDimBytes = 16;
+    size_t bytes = 0;
+    for (const IndexedEntry& entry : entries_) {
+      bytes += kEntryBytes + 3 * entry.source->key.size() +
+               entry.boxes.size() * (kChunkBytes + kChunkDimBytes * entry.boxes.ndim());
+    }
+    return bytes;
+  }
+
   /// Writes a value the first time, and fetches it after that.
   template <class Write>
   void once(std::optional<uint32_t>& slot, const Write& write) {
@@ -83,10 +98,10 @@ class IndexEncoder {
       write_properties(entry);
       write_size(entry.source->shape);
       out_.op(Op::empty_list).op(Op::mark);
-      for (size_t i = 0; i < entry.planned->boxes().size(); ++i) {
+      for (size_t i = 0; i < entry.boxes.size(); ++i) {
         write_class("ChunkStorageMetadata");
-        write_size(entry.planned->boxes()[i].offsets());
-        write_size(entry.planned->boxes()[i].sizes());
+        write_size(entry.boxes[i].offsets());
+        write_size(entry.boxes[i].sizes());
         out_.op(Op::tuple2).op(Op::reduce);
       }
       out_.op(Op::appends).op(Op::tuple3).op(Op::reduce);
@@ -104,7 +119,7 @@ class IndexEncoder {
   void write_paths() {
     // A DCP source that recorded no nesting keeps none.
     const auto has_path = [&](const IndexedEntry& entry) {
-      return !from_dcp_ || !entry.source->path().empty();
+      return !from_dcp_ || entry.source->has_path();
     };
     if (!entries_.empty() && std::none_of(entries_.begin(), entries_.end(), has_path)) {
       out_.op(Op::none);
@@ -125,25 +140,25 @@ class IndexEncoder {
     }
   }
 
-  void write_storage(size_t position, std::span<const ByteRange> records, bool compressed) {
+  void write_storage(size_t position, const CopyPlan& plan, const CopyResult& result) {
     const IndexedEntry& entry = entries_[position];
     out_.op(Op::mark);
-    for (size_t i = 0; i < entry.planned->chunks().size(); ++i) {
+    for (size_t i = 0; i < entry.boxes.size(); ++i) {
       write_class("MetadataIndex");
       out_.op(Op::mark).fetch(key_slots_[position]);
       if (entry.source->is_tensor) {
-        write_size(entry.planned->boxes()[i].offsets());
+        write_size(entry.boxes[i].offsets());
         out_.integer(static_cast<int64_t>(i));
       }
       out_.op(Op::tuple).op(Op::reduce);
 
-      const int rank = entry.planned->chunks()[i].rank;
-      const ByteRange record = records[entry.first_record + i];
+      const auto rank = static_cast<int>(plan.slots[entry.first_slot + i].file);
+      const ByteRange record = result.stored[entry.first_slot + i];
       write_class("_StorageInfo", "torch.distributed.checkpoint.filesystem");
       out_.op(Op::mark);
       once(file_slots_[rank], [&] { out_.text(data_file_name(rank)); });
       out_.integer(record.offset).integer(record.length);
-      if (compressed) {
+      if (plan.zstd_level) {
         once(transforms_slot_,
              [&] { out_.op(Op::empty_list).text("stream.zstd/1").op(Op::append); });
       }
@@ -200,9 +215,9 @@ class IndexEncoder {
 
 std::string data_file_name(int rank) { return fmt::format("__{}_0.distcp", rank); }
 
-std::string encode_index(std::span<const IndexedEntry> entries, std::span<const ByteRange> records,
-                         bool compressed, const IndexExtras* extras) {
-  return IndexEncoder(entries, extras).encode(records, compressed);
+std::string encode_index(std::span<const IndexedEntry> entries, const CopyPlan& plan,
+                         const CopyResult& result, const IndexExtras* extras) {
+  return IndexEncoder(entries, extras).encode(plan, result);
 }
 
 }  // namespace shardkit::dcp

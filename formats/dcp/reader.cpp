@@ -8,8 +8,6 @@
 #include "formats/dcp/index.hpp"
 #include "formats/dcp/safetensors_images.hpp"
 #include "formats/torch_save/records.hpp"
-#include "lib/support/bytes.hpp"
-#include "lib/support/huge_pages.hpp"
 #include "lib/support/limits.hpp"
 #include "lib/text/keys.hpp"
 
@@ -22,19 +20,6 @@ std::optional<int> rank_of_index(std::string_view name) {
   return static_cast<int>(numbers[0]);
 }
 
-/// Reads all of `content` into `buffer`. One thread cannot fill memory as quickly as several.
-std::string_view read_in_parts(const Readable& content, Buffer& buffer, int threads) {
-  constexpr int64_t kPartBytes = 16 * kMiB;
-  const std::span<char> bytes = buffer.get(content.size());
-  prefer_huge_pages(bytes.data(), bytes.size());
-  parallel_for(ceil_div(content.size(), kPartBytes), threads, [&](int, size_t part) {
-    const std::span<char> rest = bytes.subspan(part * kPartBytes);
-    content.read(static_cast<int64_t>(part) * kPartBytes,
-                 rest.first(std::min(kPartBytes, std::ssize(rest))));
-  });
-  return view_of(bytes);
-}
-
 class IndexReader {
  public:
   IndexReader(CheckpointBuilder& builder, int threads)
@@ -45,8 +30,7 @@ class IndexReader {
   IndexExtras read_one_index() {
     std::optional<Index> index = read_index(kIndexName);
     if (!index) return {};
-    builder_.reserve_entries(index->entries.size());
-    for (Entry& entry : index->entries) builder_.add_entry(std::move(entry));
+    builder_.add_entries(std::move(index->entries));
     return std::move(index->extras);
   }
 
@@ -90,9 +74,7 @@ class IndexReader {
     const IndexFile file{.name = name, .missing_code = Code::missing_metadata};
     read_index_file(builder_, file, [&](const std::shared_ptr<const Readable>& content) {
       require_size_within(*content, limits::kIndexBytes);
-      Buffer buffer;
-      index =
-          parse_index(read_in_parts(*content, buffer, threads_), file, builder_, files_, threads_);
+      index = parse_index(*content, file, builder_, files_, threads_);
     });
     return index;
   }

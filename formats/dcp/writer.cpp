@@ -46,9 +46,11 @@ void add_whole_records(CopyPlan& plan, RecordReader& reader, const Entry& entry,
                        const Entry& planned) {
   const Checkpoint& checkpoint = reader.source().checkpoint();
   CopyItem& item = plan.add_item(entry, entry.dtype);
-  const BoxIndex index(entry.boxes());
+  std::optional<BoxIndex> index;
+  if (entry.is_tensor) index.emplace(entry.boxes());
   for (size_t i = 0; i < planned.chunks().size(); ++i) {
-    const ChunkRef chunk = chunk_to_copy(entry, index, planned.boxes()[i]);
+    const ChunkRef chunk =
+        index ? chunk_to_copy(entry, *index, planned.boxes()[i]) : ChunkRef{&entry, 0};
     const Record& record = checkpoint.record(chunk.chunk().record);
     const int64_t length = record.codec == Codec::none ? record.stored.length
                                                        : read_whole_record(reader, chunk)->size();
@@ -95,21 +97,25 @@ int64_t record_bytes(DType dtype, Dims sizes) {
 
 CopyPlan plan_checkpoint(const WriteJob& job) {
   const SavePlan& target = job.save_plan;
-  const std::optional<int> zstd_level = job.options.zstd_level;
   const Checkpoint& checkpoint = job.checkpoint();
-  CopyPlan plan{.zstd_level = zstd_level};
+  CopyPlan plan{.zstd_level = job.options.zstd_level};
   for (int rank = 0; rank < target.world_size; ++rank) plan.add_file(data_file_name(rank));
   const uint32_t index_file = plan.add_file(kIndexName);
   plan.index_file = index_file;
 
   RecordReader reader(job.source);
   std::vector<IndexedEntry> indexed;
+  indexed.reserve(checkpoint.entries().size());
+  plan.items.reserve(checkpoint.entries().size());
+  size_t slot_count = 0;
+  for (const Entry& planned : target.entries) slot_count += planned.chunks().size();
+  plan.slots.reserve(slot_count);
   for (size_t i = 0; i < checkpoint.entries().size(); ++i) {
     const Entry& entry = checkpoint.entries()[i];
     indexed.push_back({.source = &entry,
-                       .planned = &target.entries[i],
+                       .boxes = target.entries[i].boxes(),
                        .dtype = job.dtype(entry),
-                       .first_record = plan.slots.size()});
+                       .first_slot = plan.slots.size()});
     if (is_copied_whole(job, entry)) {
       add_whole_records(plan, reader, entry, target.entries[i]);
     } else {
@@ -124,8 +130,9 @@ CopyPlan plan_checkpoint(const WriteJob& job) {
     return torch_save::frame_tensor(item.dtype, item.boxes[index].sizes(),
                                     item.entry->traits().quantization, crc);
   };
-  plan.make_index = [=, indexed = std::move(indexed)](const CopyResult& result) {
-    return encode_index(indexed, result.stored, zstd_level.has_value(), extras);
+  plan.make_index = [extras, indexed = std::move(indexed)](const CopyPlan& finished,
+                                                           const CopyResult& result) {
+    return encode_index(indexed, finished, result, extras);
   };
   return plan;
 }

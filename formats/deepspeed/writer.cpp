@@ -31,7 +31,7 @@ std::string digest_of(torch_save::Archive& archive, Value value) {
 }
 
 /// The others are spread over the optimizer's files, in a form that depends on the ranks.
-bool is_settable(const Entry& entry) { return !entry.is_tensor && entry.path().size() == 1; }
+bool is_settable(const Entry& entry) { return !entry.is_tensor && entry.unpack_path().size() == 1; }
 
 /// Gives the item `name` of a dict the value that --set gave the entry `key`, if it gave any.
 void apply_new_value(const RankFile& file, const std::string& key, Value dict,

@@ -30,8 +30,10 @@ class HuggingFaceFormat final : public Format {
 
   void read(CheckpointBuilder& builder, const ReadRequest& request) const override {
     const bool names_an_index = !request.file.empty();
-    read_weights(builder, names_an_index ? std::vector{request.file}
-                                         : choose_weights(builder.origin().folder));
+    read_weights(
+        builder,
+        names_an_index ? std::vector{request.file} : choose_weights(builder.origin().folder),
+        request.threads);
   }
 
   [[nodiscard]] bool owns_file(const std::string& name) const override {

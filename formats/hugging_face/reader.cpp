@@ -6,24 +6,40 @@
 #include "formats/hugging_face/names.hpp"
 #include "formats/safetensors/reader.hpp"
 #include "formats/torch_save/importer.hpp"
-#include "lib/support/json.hpp"
+#include "lib/support/json_cursor.hpp"
 #include "lib/support/limits.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit::hugging_face {
 namespace {
 
+using KeysByFile = std::map<std::string, std::vector<std::string>>;
+
+KeysByFile parse_weight_map(std::string_view text) {
+  std::optional<KeysByFile> keys;
+  JsonCursor json(text);
+  json.for_each_member("the index", [&](std::string_view name) {
+    if (name != "weight_map") return static_cast<void>(json.take_value());
+    auto latest = keys.emplace().end();
+    json.for_each_member(name, [&](std::string_view key) {
+      const std::string_view file = json.take_string("a file name");
+      if (latest == keys->end() || latest->first != file)
+        latest = keys->try_emplace(std::string(file)).first;
+      latest->second.emplace_back(key);
+    });
+  });
+  json.require_end();
+  if (!keys) throw_damage(R"("weight_map" is missing)");
+  return std::move(*keys);
+}
+
 /// The files that an index names, in the order of their names, each with its keys.
 std::vector<IndexFile> read_weight_index(CheckpointBuilder& builder,
                                          const std::string& index_name) {
-  std::map<std::string, std::vector<std::string>> keys_by_file;
+  KeysByFile keys_by_file;
   read_index_file(builder, {.name = index_name, .missing_code = Code::missing_metadata},
                   [&](const auto& content) {
-                    const Json index = parse_json(read_all(*content, limits::kJsonBytes));
-                    for (const auto& [key, file] :
-                         json_object(json_member(index, "weight_map"), "weight_map")) {
-                      keys_by_file[json_string(file, "a file name")].push_back(key);
-                    }
+                    keys_by_file = parse_weight_map(read_all(*content, limits::kJsonBytes));
                   });
   std::vector<IndexFile> files;
   for (auto& [name, keys] : keys_by_file) {
@@ -100,11 +116,11 @@ std::vector<const IndexFile*> read_bin_shards(CheckpointBuilder& builder,
   return readable;
 }
 
-void read_indexed(CheckpointBuilder& builder, const std::string& index_name) {
+void read_indexed(CheckpointBuilder& builder, const std::string& index_name, int threads) {
   const std::vector<IndexFile> files = read_weight_index(builder, index_name);
-  const std::vector<const IndexFile*> readable = names_safetensors(index_name)
-                                                     ? safetensors::read_files(builder, files)
-                                                     : read_bin_shards(builder, files);
+  const std::vector<const IndexFile*> readable =
+      names_safetensors(index_name) ? safetensors::read_files(builder, files, threads)
+                                    : read_bin_shards(builder, files);
   // A file that could not be read is one finding already, so its keys are not reported one by one.
   for (const IndexFile* file : readable) {
     for (const std::string& key : file->listed_keys) {
@@ -119,11 +135,12 @@ void read_indexed(CheckpointBuilder& builder, const std::string& index_name) {
   }
 }
 
-void read_unindexed(CheckpointBuilder& builder, const std::vector<std::string>& names) {
+void read_unindexed(CheckpointBuilder& builder, const std::vector<std::string>& names,
+                    int threads) {
   std::vector<IndexFile> files;
   for (const std::string& name : names) files.push_back({.name = name});
   if (names_safetensors(names[0])) {
-    safetensors::read_files(builder, files);
+    safetensors::read_files(builder, files, threads);
   } else {
     torch_save::read_files(builder, files);
   }
@@ -170,11 +187,11 @@ void sort_other_files(Origin& origin, Library library) {
 
 }  // namespace
 
-void read_weights(CheckpointBuilder& builder, const std::vector<std::string>& names) {
+void read_weights(CheckpointBuilder& builder, const std::vector<std::string>& names, int threads) {
   if (is_index_name(name_of(names[0]))) {
-    read_indexed(builder, names[0]);
+    read_indexed(builder, names[0], threads);
   } else {
-    read_unindexed(builder, names);
+    read_unindexed(builder, names, threads);
     warn_if_index_is_needed(builder, names[0]);
   }
   sort_other_files(builder.origin(), library_of_file(names[0]));

@@ -40,7 +40,7 @@ std::string without_wrappers(const std::string& key) {
 
 /// What the names of the items of the entry's own dict start with; nothing if no nesting is known.
 std::optional<std::string> dict_of(const Entry& entry) {
-  const NestingPath& path = entry.path();
+  const NestingPath path = entry.unpack_path();
   if (path.empty()) return std::nullopt;
   const std::string parent = without_wrappers(join_path({path.begin(), path.end() - 1}));
   return parent.empty() ? "" : parent + ".";

@@ -51,16 +51,18 @@ class Stack {
 
 class Decoder {
  public:
-  Decoder(std::string_view bytes, Document& document, Condenser* condenser, int threads)
+  Decoder(std::string_view bytes, Document& document, Condenser* condenser, int threads,
+          SpentPages* spent)
       : size_(bytes.size()),
         input_(bytes, "the pickle"),
         document_(document),
         condenser_(condenser),
+        spent_(spent),
         memo_(bytes, threads) {
-    if (condenser != nullptr) skimmer_.emplace(memo_, *condenser);
+    if (condenser != nullptr) skimmer_.emplace(memo_, *condenser, spent);
   }
 
-  SHARDKIT_INLINE_CALLS Decoded run() {
+  [[gnu::noinline]] SHARDKIT_INLINE_CALLS Decoded run() {
     read_protocol();
     for (Op op = input_.take<Op>(); op != Op::stop; op = input_.take<Op>()) step(op);
     return {pop(), std::move(globals_)};
@@ -166,13 +168,18 @@ class Decoder {
     throw_damage("the pickle has {}, before byte {}", what, size_ - input_.rest().size());
   }
 
+  std::string_view take_lasting(size_t count) {
+    const std::string_view bytes = input_.take(count);
+    return spent_ != nullptr ? spent_->keep(bytes) : bytes;
+  }
+
   template <class Length>
   std::string_view take_counted_bytes() {
-    return input_.take(input_.take<Length>());
+    return take_lasting(input_.take<Length>());
   }
 
   std::string_view take_line() {
-    const std::string_view line = input_.take(input_.rest().find('\n'));
+    const std::string_view line = take_lasting(input_.rest().find('\n'));
     input_.take(1);
     return line;
   }
@@ -277,6 +284,7 @@ class Decoder {
     make_room_huge(container.items(), stack_.size() - first);
     move_items(first, container.items());
     if (target.node().shared) share(target);
+    if (spent_ != nullptr) spent_->release_before(input_.rest().data());
   }
 
   /// GLOBAL is followed by the module and the name, each on a line of its own.
@@ -396,6 +404,7 @@ class Decoder {
   ByteReader input_;
   Document& document_;
   Condenser* condenser_;
+  SpentPages* spent_;
   Memo memo_;
   std::optional<Skimmer> skimmer_;
   Stack stack_;
@@ -405,13 +414,23 @@ class Decoder {
   std::vector<Value> globals_;
 };
 
+void require_pickle_size(size_t bytes) {
+  if (bytes > limits::kIndexBytes)
+    throw_damage(Code::limit, "the pickle is past the limit of 4 GiB");
+}
+
 }  // namespace
 
 Decoded decode(std::string_view bytes, Document& document, Condenser* condenser, int threads) {
-  if (std::ssize(bytes) > limits::kIndexBytes) {
-    throw_damage(Code::limit, "the pickle is past the limit of 4 GiB");
-  }
-  return Decoder(bytes, document, condenser, threads).run();
+  require_pickle_size(bytes.size());
+  return Decoder(bytes, document, condenser, threads, /*spent=*/nullptr).run();
+}
+
+Decoded decode_consuming(std::span<char> bytes, Document& document, Condenser* condenser,
+                         int threads) {
+  require_pickle_size(bytes.size());
+  SpentPages spent(bytes);
+  return Decoder(view_of(bytes), document, condenser, threads, &spent).run();
 }
 
 }  // namespace shardkit::pickle

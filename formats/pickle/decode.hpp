@@ -30,4 +30,8 @@ struct Decoded {
 Decoded decode(std::string_view bytes, Document& document, Condenser* condenser = nullptr,
                int threads = 1);
 
+/// The same, but the bytes are used up: only the strings that the values point to stay in them.
+Decoded decode_consuming(std::span<char> bytes, Document& document, Condenser* condenser,
+                         int threads);
+
 }  // namespace shardkit::pickle

@@ -35,6 +35,7 @@ class Encoder {
   /// Any graph, with its sharing and cycles. Throws a `limit` Fault if it is too deep or costly.
   Encoder& value(Value root, WorkBudget& budget);
 
+  void reserve(size_t bytes) { out_.reserve(bytes); }
   [[nodiscard]] std::string take() { return std::move(out_); }
 
  private:

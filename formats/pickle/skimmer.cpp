@@ -123,6 +123,7 @@ class Skimmer::Pass {
       fetched = skimmer_.memo_.fetch(operand<std::uint8_t>());
     } else if (take(Op::short_binunicode)) {
       items.emplace_back(Kind::text, take_counted_bytes());
+      if (skimmer_.spent_ != nullptr) skimmer_.spent_->keep(items.back().bytes());
       allow_memoize();
       return true;
     } else if (take(Op::none)) {
@@ -156,9 +157,10 @@ class Skimmer::Pass {
   size_t size_count_ = 0;
 };
 
-Skimmer::Skimmer(Memo& memo, Condenser& condenser)
+Skimmer::Skimmer(Memo& memo, Condenser& condenser, SpentPages* spent)
     : memo_(memo),
       condenser_(condenser),
+      spent_(spent),
       instance_(scratch_.make(Kind::instance,
                               {Value(), scratch_.make(Kind::tuple), scratch_.make(Kind::dict)})),
       call_(scratch_.make(Kind::call, {Value(), scratch_.make(Kind::tuple)})) {

@@ -4,6 +4,7 @@
 
 #include "formats/pickle/decode.hpp"
 #include "formats/pickle/memo.hpp"
+#include "formats/pickle/spent_pages.hpp"
 #include "lib/support/bytes.hpp"
 
 namespace shardkit::pickle {
@@ -13,7 +14,8 @@ namespace shardkit::pickle {
 /// stack and into nodes that it uses again. The value is the one that the decoder would have built.
 class Skimmer {
  public:
-  Skimmer(Memo& memo, Condenser& condenser);
+  /// `spent` may be null.
+  Skimmer(Memo& memo, Condenser& condenser, SpentPages* spent);
 
   /// `input` has just fetched the class `type`. If such an object of it follows, and the condenser
   /// takes it, passes over it and returns its token. Else, even if the input is malformed, changes
@@ -25,6 +27,7 @@ class Skimmer {
 
   Memo& memo_;
   Condenser& condenser_;
+  SpentPages* spent_;
   Document scratch_;
   Value instance_;  ///< Class, no arguments, a dict of fields.
   Value call_;      ///< Class, a tuple of fields.

@@ -64,7 +64,8 @@ class ItemIndexEditor {
           rewriter_.entry_stored_as(join_path(parse_item_path(family.stem, path.text())));
       if (entry == nullptr) continue;
       const bool is_renamed = entry->key != entry->stored_key();
-      tensors.items().push_back(is_renamed ? document_.text(spell_item_path(entry->path())) : path);
+      tensors.items().push_back(is_renamed ? document_.text(spell_item_path(entry->unpack_path()))
+                                           : path);
       tensors.items().push_back(groups_for(*entry, groups.sequence(1)[0]));
     }
     return with(item, {{"nested_path_to_metadata", tensors}, {"rank_to_layout_info", layouts}});

@@ -35,14 +35,14 @@ void remove_leaf(const torch_save::Leaf& leaf) {
 /// The key that `entry` has in the dict which holds the leaf.
 pickle::Value key_beside(const torch_save::Leaf& leaf, const Entry& entry,
                          torch_save::Archive& archive) {
-  if (leaf.path.back().enters_list() || entry.path().back().enters_list() ||
-      !std::equal(leaf.path.begin(), leaf.path.end() - 1, entry.path().begin(),
-                  entry.path().end() - 1)) {
+  const NestingPath path = entry.unpack_path();
+  if (leaf.path.back().enters_list() || path.back().enters_list() ||
+      !std::equal(leaf.path.begin(), leaf.path.end() - 1, path.begin(), path.end() - 1)) {
     throw_cannot_run("in rank files {} can change only the innermost name, not make {} of {}",
                      entry.traits().copy_of.empty() ? "--rename" : "--copy", quote(entry.key),
                      quote(join_path(leaf.path)));
   }
-  return torch_save::dict_key(archive.document(), entry.path().back());
+  return torch_save::dict_key(archive.document(), path.back());
 }
 
 /// One old rank's file, which is decoded only if a value of it is asked for.

@@ -27,7 +27,7 @@ class SafetensorsFormat final : public Format {
 
   void read(CheckpointBuilder& builder, const ReadRequest& request) const override {
     const IndexFile file{.name = request.file};
-    read_files(builder, {&file, 1});
+    read_files(builder, {&file, 1}, request.threads);
   }
 
   [[nodiscard]] bool starts_like_output(std::string_view head) const override {

@@ -5,7 +5,7 @@
 
 #include "lib/geometry/box.hpp"
 #include "lib/support/bytes.hpp"
-#include "lib/support/json.hpp"
+#include "lib/support/json_cursor.hpp"
 #include "lib/support/limits.hpp"
 #include "lib/text/format.hpp"
 
@@ -46,19 +46,47 @@ std::string_view name_in_header(DType dtype) {
   return {};
 }
 
-DType dtype_named(const std::string& name) {
+DType dtype_named(std::string_view name) {
   for (const auto& [dtype, known] : kDTypeNames) {
     if (known == name) return dtype;
   }
   throw_cannot_run("the safetensors dtype {} is not supported", quote(shorten(name, 40)));
 }
 
-StoredTensor read_tensor(const std::string& key, const Json& fields, int64_t data_offset) {
+struct Fields {
+  std::optional<std::string_view> dtype;
+  std::optional<Shape> shape;
+  std::optional<Shape> data_offsets;
+};
+
+Fields take_fields(JsonCursor& json) {
+  Fields fields;
+  json.for_each_member("a tensor", [&](std::string_view name) {
+    if (name == "dtype") {
+      fields.dtype = json.take_string("a dtype");
+    } else if (name == "shape") {
+      fields.shape = json.take_counts("a shape");
+    } else if (name == "data_offsets") {
+      fields.data_offsets = json.take_counts(name);
+    } else {
+      json.take_value();
+    }
+  });
+  return fields;
+}
+
+template <class T>
+T required(std::optional<T>& field, std::string_view name) {
+  if (!field) throw_damage(R"("{}" is missing)", name);
+  return std::move(*field);
+}
+
+StoredTensor make_tensor(std::string_view key, Fields fields, int64_t data_offset) {
   require_key_length(key.size());
   StoredTensor tensor;
   tensor.key = key;
-  tensor.dtype = dtype_named(json_string(json_member(fields, "dtype"), "a dtype"));
-  tensor.shape = json_counts(json_member(fields, "shape"), "a shape");
+  tensor.dtype = dtype_named(required(fields.dtype, "dtype"));
+  tensor.shape = required(fields.shape, "shape");
   // safetensors counts float4 values, and PyTorch pairs of them.
   if (tensor.dtype == DType::float4_e2m1fn_x2) {
     if (tensor.shape.empty() || tensor.shape.back() % 2 != 0) {
@@ -72,7 +100,7 @@ StoredTensor read_tensor(const std::string& key, const Json& fields, int64_t dat
     throw_damage(Code::limit, "the shape {} of {} is past the limit of {} a tensor",
                  format_shape(tensor.shape), quote(key), format_bytes(limits::kTensorBytes));
   }
-  const Shape offsets = json_counts(json_member(fields, "data_offsets"), "data_offsets");
+  const Shape offsets = required(fields.data_offsets, "data_offsets");
   const int64_t length = *count * element_bytes(tensor.dtype);
   if (offsets.size() != 2 || offsets[1] - offsets[0] != length ||
       offsets[1] > limits::kCheckpointBytes) {
@@ -103,16 +131,18 @@ Header read_header(const Readable& file, int64_t offset) {
   }
 
   Header header{.end = offset + kHeaderLengthBytes + length};
-  const Json root = parse_json(file.read({offset + kHeaderLengthBytes, length}));
-  for (const auto& [key, fields] : json_object(root, "the header")) {
+  const std::string text = file.read({offset + kHeaderLengthBytes, length});
+  JsonCursor json(text);
+  json.for_each_member("the header", [&](std::string_view key) {
     if (key != kMetadataKey) {
-      header.tensors.push_back(read_tensor(key, fields, header.end));
-    } else if (!fields.is_null()) {
-      for (const auto& [name, text] : json_object(fields, kMetadataKey)) {
-        header.metadata[name] = json_string(text, "metadata");
+      header.tensors.push_back(make_tensor(key, take_fields(json), header.end));
+    } else if (const Json metadata = json.take_value(); !metadata.is_null()) {
+      for (const auto& [name, value] : json_object(metadata, kMetadataKey)) {
+        header.metadata[name] = json_string(value, "metadata");
       }
     }
-  }
+  });
+  json.require_end();
   std::stable_sort(header.tensors.begin(), header.tensors.end(),
                    [](const StoredTensor& a, const StoredTensor& b) {
                      return std::tie(a.bytes.offset, a.bytes.length) <

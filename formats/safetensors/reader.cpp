@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <unordered_map>
 #include <unordered_set>
 
 #include "lib/support/json.hpp"
@@ -33,9 +34,10 @@ std::map<std::string, Shape> read_saved_offsets(const Metadata& metadata) {
   return offsets;
 }
 
-std::vector<Piece> read_pieces(Header header, uint32_t file, int rank) {
+std::vector<Piece> read_pieces(Header header, int rank) {
   const std::map<std::string, Shape> saved_offsets = read_saved_offsets(header.metadata);
   std::vector<Piece> pieces;
+  pieces.reserve(header.tensors.size());
   for (StoredTensor& tensor : header.tensors) {
     const auto saved = saved_offsets.find(tensor.key);
     Shape offsets = saved != saved_offsets.end() ? saved->second : Shape(tensor.shape.size());
@@ -47,15 +49,58 @@ std::vector<Piece> read_pieces(Header header, uint32_t file, int rank) {
       throw_damage("{} is {} at the offsets {}", quote(tensor.key), describe_entry(tensor),
                    format_shape(offsets));
     }
-    pieces.push_back({std::move(tensor), std::move(offsets), file, rank});
+    pieces.push_back({.tensor = std::move(tensor), .offsets = std::move(offsets), .rank = rank});
   }
   return pieces;
 }
 
 void mark_listed(std::vector<Piece>& pieces, const IndexFile& file) {
-  const std::unordered_set<std::string_view> listed(file.listed_keys.begin(),
-                                                    file.listed_keys.end());
-  for (Piece& piece : pieces) piece.is_listed = listed.contains(piece.tensor.key);
+  const std::vector<std::string>& keys = file.listed_keys;
+  PositionIndex listed(keys.size());
+  for (size_t i = 0; i < keys.size(); ++i) {
+    listed.find_or_add(hash_text(keys[i]), i, [&](size_t other) { return keys[other] == keys[i]; });
+  }
+  for (Piece& piece : pieces) {
+    const std::string& key = piece.tensor.key;
+    piece.is_listed =
+        listed.find(hash_text(key), [&](size_t other) { return keys[other] == key; }).has_value();
+  }
+}
+
+/// What one file holds, or why that is not known.
+struct ParsedFile {
+  Metadata metadata;
+  std::vector<Piece> pieces;
+  std::exception_ptr failure;
+};
+
+ParsedFile parse_file(const Readable& content, const IndexFile& file) {
+  Header header = read_header(content, 0);
+  if (header.end < content.size()) {
+    throw_damage(Code::bad_record, "{} follow its last tensor",
+                 count_of(content.size() - header.end, "byte"));
+  }
+  ParsedFile parsed{.metadata = header.metadata};
+  parsed.pieces = read_pieces(std::move(header), rank_of_shard(file.name).value_or(0));
+  mark_listed(parsed.pieces, file);
+  return parsed;
+}
+
+/// Failures are kept for later, so that findings come in the order of the files.
+std::vector<ParsedFile> parse_files(const Folder& folder, std::span<const IndexFile> files,
+                                    int threads) {
+  std::vector<ParsedFile> parsed(files.size());
+  parallel_for(
+      files.size(), folder.store().is_remote() ? kRemoteThreads : threads, [&](int, size_t i) {
+        try {
+          const auto content = is_safe_path(files[i].name) ? folder.open(files[i].name) : nullptr;
+          if (!content) throw_cannot_run("{} has appeared meanwhile", printable(files[i].name));
+          parsed[i] = parse_file(*content, files[i]);
+        } catch (const Error&) {
+          parsed[i].failure = std::current_exception();
+        }
+      });
+  return parsed;
 }
 
 /// Leaves out each tensor that is also in the file that an index names for it. The other pieces of
@@ -83,28 +128,64 @@ void drop_overruled(CheckpointBuilder& builder, std::vector<Piece>& pieces) {
   }
 }
 
-/// Shard files do not record a tensor's whole shape: it is as far as its pieces reach.
-void assemble(CheckpointBuilder& builder, const std::vector<Piece>& pieces) {
-  std::unordered_map<std::string_view, Shape> shapes;
+/// By piece: the position of the first one that has its key.
+std::vector<size_t> find_first_pieces(const std::vector<Piece>& pieces) {
+  PositionIndex by_key(pieces.size());
+  std::vector<size_t> firsts;
+  firsts.reserve(pieces.size());
   for (const Piece& piece : pieces) {
-    Shape& shape = shapes.try_emplace(piece.tensor.key, piece.offsets.size()).first->second;
-    for (size_t dim = 0; shape.size() == piece.offsets.size() && dim < shape.size(); ++dim) {
-      shape[dim] = std::max(shape[dim], piece.offsets[dim] + piece.tensor.shape[dim]);
-    }
+    const auto has_its_key = [&](size_t other) {
+      return pieces[other].tensor.key == piece.tensor.key;
+    };
+    firsts.push_back(by_key.find_or_add(hash_text(piece.tensor.key), firsts.size(), has_its_key));
+  }
+  return firsts;
+}
+
+/// Shard files do not record a tensor's whole shape: it is as far as its pieces reach.
+void extend_to(Shape& shape, const Piece& piece) {
+  for (size_t dim = 0; shape.size() == piece.offsets.size() && dim < shape.size(); ++dim) {
+    shape[dim] = std::max(shape[dim], piece.offsets[dim] + piece.tensor.shape[dim]);
+  }
+}
+
+void assemble(CheckpointBuilder& builder, std::vector<Piece> pieces) {
+  const std::vector<size_t> firsts = find_first_pieces(pieces);
+  // By their first pieces. Most tensors have just one, and are not in here.
+  std::unordered_map<size_t, Shape> shapes_of_sharded;
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    if (firsts[i] == i) continue;
+    const Piece& first = pieces[firsts[i]];
+    Shape& shape = shapes_of_sharded.try_emplace(firsts[i], first.offsets.size()).first->second;
+    extend_to(shape, first);
+    extend_to(shape, pieces[i]);
   }
 
-  for (const Piece& piece : pieces) {
-    EntryInfo info = piece.tensor;
-    if (const Shape& whole = shapes[info.key]; whole.size() == info.shape.size()) {
-      info.shape = whole;
+  builder.reserve_entries(builder.so_far().entries().size() + pieces.size());
+  Box box;
+  uint32_t view = kNone;
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    Piece piece = std::move(pieces[i]);
+    if (view == kNone || box.sizes != piece.tensor.shape) {
+      view = builder.add_view({.strides = row_major_strides(piece.tensor.shape)});
     }
-    const size_t position =
-        builder.declare(Entry(std::move(info)), builder.so_far().file(piece.file).name);
+    box.offsets = piece.offsets;
+    box.sizes = piece.tensor.shape;
     const Chunk chunk{.rank = piece.rank,
                       .record = builder.add_record(
                           {.stored = piece.tensor.bytes, .file = piece.file, .bare = true}),
-                      .view = builder.add_view({.strides = row_major_strides(piece.tensor.shape)})};
-    builder.add_chunk(position, Box{piece.offsets, piece.tensor.shape}, chunk);
+                      .view = view};
+    const auto sharded = shapes_of_sharded.find(firsts[i]);
+    if (sharded == shapes_of_sharded.end()) {
+      extend_to(piece.tensor.shape, piece);
+      Entry entry(std::move(piece.tensor));
+      entry.add_chunk(box, chunk);
+      builder.add_entry(std::move(entry));
+      continue;
+    }
+    if (sharded->second.size() == box.sizes.size()) piece.tensor.shape = sharded->second;
+    const std::string& file = builder.so_far().file(piece.file).name;
+    builder.add_chunk(builder.declare(Entry(std::move(piece.tensor)), file), box, chunk);
   }
 }
 
@@ -125,7 +206,7 @@ void report_overruled(CheckpointBuilder& builder, const std::string& file,
 }
 
 std::vector<const IndexFile*> read_files(CheckpointBuilder& builder,
-                                         std::span<const IndexFile> files) {
+                                         std::span<const IndexFile> files, int threads) {
   Origin& origin = builder.origin();
   origin.format = kFormatName;
   origin.likely_writer = "safetensors";
@@ -133,28 +214,29 @@ std::vector<const IndexFile*> read_files(CheckpointBuilder& builder,
   auto extras = std::make_shared<MetadataExtras>();
   std::vector<Piece> pieces;
   std::vector<const IndexFile*> readable;
-  for (const IndexFile& file : files) {
-    const int rank = rank_of_shard(file.name).value_or(0);
-    origin.world_size = std::max(*origin.world_size, rank + 1);
+  std::vector<ParsedFile> parsed_files = parse_files(origin.folder, files, threads);
+  size_t piece_count = 0;
+  for (const ParsedFile& parsed : parsed_files) piece_count += parsed.pieces.size();
+  pieces.reserve(piece_count);
+  for (size_t i = 0; i < files.size(); ++i) {
+    const IndexFile& file = files[i];
+    origin.world_size = std::max(*origin.world_size, rank_of_shard(file.name).value_or(0) + 1);
     read_index_file(builder, file, [&](const std::shared_ptr<const Readable>& content) {
-      Header header = read_header(*content, 0);
-      if (header.end < content->size()) {
-        throw_damage(Code::bad_record, "{} follow its last tensor",
-                     count_of(content->size() - header.end, "byte"));
-      }
-      if (header.metadata.contains(kShardingInfo)) {
+      ParsedFile parsed = std::move(parsed_files[i]);
+      if (parsed.failure) std::rethrow_exception(parsed.failure);
+      if (parsed.metadata.contains(kShardingInfo))
         origin.likely_writer = "PyTorch's HuggingFaceStorageWriter";
-      }
-      extras->metadata.insert(header.metadata.begin(), header.metadata.end());
+      extras->metadata.merge(parsed.metadata);
       const uint32_t number = builder.add_file({.name = file.name, .content = content});
-      std::vector<Piece> in_file = read_pieces(std::move(header), number, rank);
-      mark_listed(in_file, file);
-      for (Piece& piece : in_file) pieces.push_back(std::move(piece));
+      for (Piece& piece : parsed.pieces) {
+        piece.file = number;
+        pieces.push_back(std::move(piece));
+      }
       readable.push_back(&file);
     });
   }
   drop_overruled(builder, pieces);
-  assemble(builder, pieces);
+  assemble(builder, std::move(pieces));
   std::erase_if(extras->metadata, [](const auto& item) { return item.first.starts_with("DCP_"); });
   origin.extras = std::move(extras);
   return readable;

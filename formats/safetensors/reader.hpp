@@ -27,6 +27,6 @@ void report_overruled(CheckpointBuilder& builder, const std::string& file,
 /// Reads files that together hold one state dict, in whole tensors or in DCP's shards. A key that
 /// several hold comes from the one that lists it. Returns those that could be read.
 std::vector<const IndexFile*> read_files(CheckpointBuilder& builder,
-                                         std::span<const IndexFile> files);
+                                         std::span<const IndexFile> files, int threads);
 
 }  // namespace shardkit::safetensors

@@ -1,6 +1,7 @@
 #include "formats/torch_save/records.hpp"
 
 #include <algorithm>
+#include <deque>
 #include <map>
 
 #include "formats/pickle/access.hpp"
@@ -71,21 +72,22 @@ class ZipRecordParser final : public RecordParser {
   TensorHeader read_tensor(const Readable& record) override {
     zip_.open(record);
     check_bookkeeping(zip_);
-    decode_header(zip_.read(zip_.get("data.pkl")));
-    TensorHeader header = header_;
-    if (header.foreign_type.empty()) header.data = locate_storage(zip_, storage_);
+    const DecodedHeader& decoded = decode_header(zip_.read(zip_.get("data.pkl")));
+    TensorHeader header = decoded.header;
+    if (header.foreign_type.empty()) header.data = locate_storage(zip_, decoded.storage);
     return header;
   }
 
   std::optional<TensorHeader> read_tensor_head(std::string_view head) override {
     const std::vector<zip::LeadingMember> members = zip::leading_members(head);
     if (members.empty() || members[0].name != "data.pkl" || !members[0].data) return std::nullopt;
-    decode_header(*members[0].data);
+    const DecodedHeader& decoded = decode_header(*members[0].data);
     for (const zip::LeadingMember& member : members) {
       if (member.name == "byteorder" && member.data) require_little_endian(*member.data);
-      if (!header_.foreign_type.empty() || member.name != storage_.member_name()) continue;
-      TensorHeader header = header_;
-      header.data.bytes = {member.data_offset, storage_.bytes};
+      if (!decoded.header.foreign_type.empty() || member.name != decoded.storage.member_name())
+        continue;
+      TensorHeader header = decoded.header;
+      header.data.bytes = {member.data_offset, decoded.storage.bytes};
       return header;
     }
     return std::nullopt;
@@ -136,58 +138,53 @@ class ZipRecordParser final : public RecordParser {
   }
 
  private:
-  /// Sets `header_` and `storage_` from a pickle, unless it is the same as the last. Chunks of one
-  /// size have the same pickle, so most records need no decoding.
-  void decode_header(std::string_view pickled) {
-    if (known_ && pickled == pickled_) return;
-    known_ = false;
-    pickled_ = pickled;
+  struct DecodedHeader {
+    std::string pickled;
+    StorageRef storage;  ///< It points into `pickled`.
+    TensorHeader header;
+  };
+
+  /// Chunks of one size have the same pickle, and few sizes take turns, so most records need no
+  /// decoding.
+  const DecodedHeader& decode_header(std::string_view pickled) {
+    constexpr size_t kMostKept = 8;
+    constexpr size_t kLongestKeptBytes = 4 * kKiB;
+    for (const std::unique_ptr<DecodedHeader>& known : recent_) {
+      if (known->pickled == pickled) return *known;
+    }
+    if (!recent_.empty() && recent_.front()->pickled.size() > kLongestKeptBytes)
+      recent_.pop_front();
+    if (recent_.size() == kMostKept) recent_.pop_back();
+    auto decoded = std::make_unique<DecodedHeader>();
+    decoded->pickled = pickled;
     document_.rewind(0);
-    const pickle::Value root = pickle::decode(pickled_, document_).root;
+    const pickle::Value root = pickle::decode(decoded->pickled, document_).root;
     if (std::optional<PlainTensor> tensor = as_plain_tensor(root)) {
-      storage_ = tensor->storage;
-      header_ = {.dtype = tensor->dtype,
-                 .shape = std::move(tensor->shape),
-                 .view = std::move(tensor->view),
-                 .quantization = tensor->quantization,
-                 .unwrapped = tensor->unwrapped,
-                 .wrapper_type = std::move(tensor->wrapper_type)};
+      decoded->storage = tensor->storage;
+      decoded->header = {.dtype = tensor->dtype,
+                         .shape = std::move(tensor->shape),
+                         .view = std::move(tensor->view),
+                         .quantization = tensor->quantization,
+                         .unwrapped = tensor->unwrapped,
+                         .wrapper_type = std::move(tensor->wrapper_type)};
     } else if (const std::optional<ForeignTensor> foreign = as_foreign_tensor(root)) {
-      header_ = {.foreign_type = foreign->type};
+      decoded->header = {.foreign_type = foreign->type};
     } else if (root.is_object()) {
-      header_ = {.foreign_type = pickle::full_name(root)};
+      decoded->header = {.foreign_type = pickle::full_name(root)};
     } else {
       throw_damage(Code::record_mismatch, "it holds {}, but the index says a tensor",
                    pickle::describe_kind(root));
     }
-    known_ = true;
+    return *recent_.emplace_front(std::move(decoded));
   }
 
   zip::Reader zip_;
   pickle::Document document_;
-  bool known_ = false;
-  std::string pickled_;
-  StorageRef storage_;
-  TensorHeader header_;
+  std::deque<std::unique_ptr<DecodedHeader>> recent_;
 };
 
 }  // namespace
 
 std::unique_ptr<RecordParser> make_record_parser() { return std::make_unique<ZipRecordParser>(); }
-
-Frame frame_tensor(DType dtype, Dims sizes, std::optional<Quantization> quantization,
-                   uint32_t crc) {
-  const PlainTensor tensor{.storage = {.key = "0", .location = "cpu"},
-                           .dtype = dtype,
-                           .shape = Shape(sizes.begin(), sizes.end()),
-                           .quantization = quantization};
-  zip::Layout zip;
-  std::string head = zip.add_preamble(pickle::Encoder().protocol().take() + tensor_opcodes(tensor) +
-                                      static_cast<char>(pickle::Op::stop));
-  const size_t member =
-      zip.add(tensor.storage.member_name(), volume(sizes) * element_bytes(dtype), crc);
-  head += zip.header(member, crc);
-  return {std::move(head), zip.directory()};
-}
 
 }  // namespace shardkit::torch_save

@@ -13,7 +13,7 @@ namespace shardkit::torch_save {
 namespace {
 
 bool has_number_as_name(const Entry& entry) {
-  return std::any_of(entry.path().begin(), entry.path().end(), [](const PathStep& step) {
+  return std::ranges::any_of(entry.unpack_path(), [](const PathStep& step) {
     return !step.enters_list() && parse_integer(step.text());
   });
 }

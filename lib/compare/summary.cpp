@@ -45,6 +45,8 @@ std::vector<TensorSummary> summarize_tensors(const Checkpoint& checkpoint, Summa
     }
   }
 
+  make_room_for_bands(source, items);
+
   std::vector<Sha256> hashes(wanted.digests ? items.size() : 0);
   // Merged in the order of the tasks, so that rounding does not depend on which thread was quicker.
   std::map<std::pair<size_t, size_t>, Moments> by_item_and_task;

@@ -5,8 +5,8 @@
 
 #include "lib/numeric/decode.hpp"
 #include "lib/numeric/distances.hpp"
-#include "lib/numeric/vectors.hpp"
 #include "lib/read/walk.hpp"
+#include "lib/support/vectors.hpp"
 
 namespace shardkit {
 namespace {

@@ -81,7 +81,7 @@ class ValueComparison {
                          .targets = &pair.b->boxes(),
                          .widest_element_bytes = element_bytes(pair.b->dtype),
                          .in_order = b_.checkpoint().is_compressed(*pair.b),
-                         .wants_large_tiles = b_.checkpoint().is_computed(*pair.b)});
+                         .other_strides = b_.transposed_strides(*pair.b)});
       }
     }
     naming_checkpoint(a_.checkpoint(), [&] {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "lib/copy/write_queue.hpp"
 #include "lib/read/record_reader.hpp"
 #include "lib/support/limits.hpp"
 
@@ -37,46 +38,79 @@ void ByteCopier::copy_range(const Readable& from, ByteRange range, uint32_t file
   }
 }
 
-void ByteCopier::copy_excerpts(std::span<const CopyItem* const> items, const Portion* portion,
-                               const Team& team, Writable& files) {
-  // A task is the excerpts of one record, which is then read and checked once for them all.
-  struct Task {
-    const CopyItem* item;
-    std::vector<size_t> indexes;
-  };
-  std::vector<Task> tasks;
-  std::vector<int64_t> task_bytes;
+std::vector<ByteCopier::Wanted> ByteCopier::list_wanted(std::span<const CopyItem* const> items,
+                                                        const Portion* portion) const {
+  std::vector<Wanted> wanted;
   for (const CopyItem* item : items) {
-    std::optional<uint32_t> last_chunk;
-    for (size_t i = 0; i < item->excerpts.size(); ++i) {
+    for (uint32_t i = 0; i < item->excerpts.size(); ++i) {
       const Slot& slot = plan_.slots[item->first_slot + i];
-      const int64_t bytes = clip(portion, slot.file, slot.data).length;
-      if (bytes == 0) continue;
-      if (last_chunk != item->excerpts[i].chunk) {
-        last_chunk = item->excerpts[i].chunk;
-        tasks.push_back({.item = item});
-        task_bytes.push_back(0);
-      }
-      tasks.back().indexes.push_back(i);
-      task_bytes.back() += bytes;
+      const ByteRange kept = clip(portion, slot.file, slot.data);
+      if (kept.length == 0) continue;
+      const Excerpt& excerpt = item->excerpts[i];
+      wanted.push_back({.chunk = {item->entry, excerpt.chunk},
+                        .in_record = {excerpt.offset + kept.offset - slot.data.offset, kept.length},
+                        .file = slot.file,
+                        .offset_in_file = kept.offset});
     }
   }
-  const TaskRange mine = share_of(task_bytes, team);
+  return wanted;
+}
+
+void ByteCopier::copy_batch(std::span<const Wanted> batch, RecordReader& reader, Buffer& buffer,
+                            Writable& files) {
+  const Budget& budget = source_.budget();
+  std::vector<uint32_t> small;
+  for (const Wanted& one : batch) {
+    const Chunk& chunk = one.chunk.chunk();
+    const int64_t stored_bytes = source_.checkpoint().stored_bytes(chunk);
+    if (stored_bytes > 0 && stored_bytes <= budget.request_bytes) small.push_back(chunk.record);
+  }
+  reader.read_ahead(std::move(small));
+
+  WriteQueue queue(files, budget.band_bytes);
+  std::unique_ptr<Readable> record;
+  for (size_t i = 0; i < batch.size(); ++i) {
+    const Wanted& one = batch[i];
+    if (i == 0 || !one.is_of_record_of(batch[i - 1])) {
+      reader.drop_scratch();
+      record = read_whole_record(reader, one.chunk);
+    }
+    if (one.in_record.length > budget.request_bytes) {
+      copy_range(*record, one.in_record, one.file, one.offset_in_file, buffer, files);
+    } else {
+      queue.add_owned(one.file, one.offset_in_file, record->read(one.in_record));
+      progress_.advance(one.in_record.length);
+    }
+  }
+  queue.flush();
+}
+
+void ByteCopier::copy_excerpts(std::span<const CopyItem* const> items, const Portion* portion,
+                               const Team& team, Writable& files) {
+  // Small records go in batches, which share their reads and writes. No record is in two batches,
+  // since it is read and checked once for all of its excerpts.
+  const std::vector<Wanted> wanted = list_wanted(items, portion);
+  // On a remote store, scattered records are better fetched side by side.
+  const int64_t most_batch_bytes = source_.is_remote() ? 0 : source_.budget().tile_bytes / 2;
+  std::vector<size_t> starts;
+  std::vector<int64_t> batch_bytes;
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    if (i == 0 ||
+        (batch_bytes.back() > most_batch_bytes && !wanted[i].is_of_record_of(wanted[i - 1]))) {
+      starts.push_back(i);
+      batch_bytes.push_back(0);
+    }
+    batch_bytes.back() += wanted[i].in_record.length;
+  }
+  starts.push_back(wanted.size());
+
+  const TaskRange mine = share_of(batch_bytes, team);
   PerWorker<RecordReader> readers(source_.budget().workers);
   std::vector<Buffer> buffers(source_.budget().workers);
   parallel_for(mine.end - mine.begin, source_.budget().workers, [&](int worker, size_t index) {
-    const Task& task = tasks[mine.begin + index];
-    const CopyItem& item = *task.item;
-    RecordReader& reader = readers.get(worker, source_);
-    const auto record =
-        read_whole_record(reader, {item.entry, item.excerpts[task.indexes[0]].chunk});
-    for (const size_t i : task.indexes) {
-      const Slot& slot = plan_.slots[item.first_slot + i];
-      const ByteRange kept = clip(portion, slot.file, slot.data);
-      copy_range(*record, {item.excerpts[i].offset + kept.offset - slot.data.offset, kept.length},
-                 slot.file, kept.offset, buffers[worker], files);
-    }
-    reader.drop_scratch();
+    const size_t start = starts[mine.begin + index];
+    copy_batch(std::span(wanted).subspan(start, starts[mine.begin + index + 1] - start),
+               readers.get(worker, source_), buffers[worker], files);
   });
 }
 

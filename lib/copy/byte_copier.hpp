@@ -3,7 +3,7 @@
 #include <span>
 
 #include "lib/copy/portion.hpp"
-#include "lib/read/source.hpp"
+#include "lib/read/record_reader.hpp"
 #include "lib/support/bytes.hpp"
 
 namespace shardkit {
@@ -25,6 +25,22 @@ class ByteCopier {
   void finish_checks();
 
  private:
+  /// The part of an excerpt that is to be written.
+  struct Wanted {
+    ChunkRef chunk;
+    ByteRange in_record;
+    uint32_t file = 0;
+    int64_t offset_in_file = 0;
+
+    [[nodiscard]] bool is_of_record_of(const Wanted& other) const {
+      return chunk.entry == other.chunk.entry && chunk.copy == other.chunk.copy;
+    }
+  };
+
+  [[nodiscard]] std::vector<Wanted> list_wanted(std::span<const CopyItem* const> items,
+                                                const Portion* portion) const;
+  void copy_batch(std::span<const Wanted> batch, RecordReader& reader, Buffer& buffer,
+                  Writable& files);
   /// Shows each block to `inspect`, if that is set.
   void copy_range(const Readable& from, ByteRange range, uint32_t file, int64_t offset,
                   Buffer& buffer, Writable& files,

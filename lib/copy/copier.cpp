@@ -1,5 +1,6 @@
 #include "lib/copy/copier.hpp"
 
+#include <algorithm>
 #include <numeric>
 
 #include "lib/copy/scatterer.hpp"
@@ -99,7 +100,12 @@ void Copier::copy_boxes(std::span<const CopyItem* const> items, const Portion* p
     scatterer(worker).take(*walked[tile.item], tile);
   };
   const auto flush = [&](int worker) { scatterer(worker).flush(); };
-  walk_tensors(source_, walk, {.take = take, .flush = flush}, progress_, team);
+  // Whole tensors fill one file after another. Compressed records are best used up in their order.
+  const bool spreads_threads =
+      plan_.files.size() > 1 && !source_.checkpoint().has_zstd() &&
+      std::ranges::all_of(walked, [](const CopyItem* item) { return item->boxes.size() == 1; });
+  walk_tensors(source_, walk, {.take = take, .flush = flush, .spreads_threads = spreads_threads},
+               progress_, team);
 }
 
 /// The leader frames the slots that no one member completed: shared ones, and empty ones.

@@ -80,7 +80,7 @@ struct CopyPlan {
   std::function<void(const CopyResult&, Writable&)> finish;
   /// The file whose size is not known before the result is, and what makes its bytes.
   std::optional<uint32_t> index_file;
-  std::function<std::string(const CopyResult&)> make_index;
+  std::function<std::string(const CopyPlan&, const CopyResult&)> make_index;
   /// Compresses each framed slot by itself. A file's slots must then lie end to end, in order.
   std::optional<int> zstd_level;
 

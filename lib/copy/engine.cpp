@@ -60,7 +60,7 @@ CopyOutcome copy_at_offsets(Source& source, const CopyPlan& plan, OutputFiles& f
   if (!team.leads()) return {};
   result.crcs = copier.tally().crcs();
   if (plan.finish) plan.finish(result, files);
-  if (plan.index_file) files.write_bytes(*plan.index_file, 0, plan.make_index(result));
+  if (plan.index_file) files.write_bytes(*plan.index_file, 0, plan.make_index(plan, result));
   files.sync(runtime);
   return {.written_bytes = files.total_bytes(), .losses = copier.tally().losses()};
 }

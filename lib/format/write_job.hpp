@@ -15,7 +15,8 @@ struct WriteJob {
   const ConvertOptions& options;
   const Layout& layout;
   /// For Sharding::any_layout: the source's entries, in their order, with their new boxes and
-  /// owners.
+  /// owners. It takes the place of the layout's holdings, and lasts only until the CopyPlan is
+  /// made.
   const SavePlan& save_plan;
   Findings& warnings;
 

@@ -64,6 +64,7 @@ class BoxList {
 
   /// `box` has this list's ndim and does not point into it.
   void push_back(BoxView box) {
+    if (count_ == 0) numbers_.reserve(2 * ndim_);
     for (const int64_t offset : box.offsets()) numbers_.push_back(offset);
     for (const int64_t size : box.sizes()) numbers_.push_back(size);
     ++count_;

@@ -143,6 +143,9 @@ void grow_to_hold(Box& hull, BoxView box) {
 
 Coverage find_coverage(Dims shape, const BoxList& boxes) {
   Coverage result;
+  const bool is_one_whole_box =
+      boxes.size() == 1 && same_dims(boxes[0].sizes(), shape) && within_bounds(boxes[0], shape);
+  if (is_one_whole_box) return result;
   const Box whole = whole_box(shape);
   Box hull = whole;
   std::vector<uint32_t> members;

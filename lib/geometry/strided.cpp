@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstring>
 #include <numeric>
 
+#include "lib/geometry/transpose.hpp"
 #include "lib/support/limits.hpp"
 
 namespace shardkit {
@@ -38,20 +40,27 @@ void copy_plane(char* to, const char* from, CopyAxis outer, CopyAxis inner, int6
 /// `axes` lists at least two, innermost first.
 void copy_axes(char* to, const char* from, std::span<const CopyAxis> axes, int64_t run_bytes) {
   if (axes.size() > 2) {
-    const CopyAxis outer = axes.back();
-    for (int64_t i = 0; i < outer.count; ++i) {
-      copy_axes(to + i * outer.to_step, from + i * outer.from_step, axes.first(axes.size() - 1),
+    const CopyAxis last = axes.back();
+    for (int64_t i = 0; i < last.count; ++i) {
+      copy_axes(to + i * last.to_step, from + i * last.from_step, axes.first(axes.size() - 1),
                 run_bytes);
     }
     return;
   }
+  const CopyAxis& inner = axes[0];
+  const CopyAxis& outer = axes[1];
+  if (inner.to_step == run_bytes && outer.from_step == run_bytes && run_bytes <= 8 &&
+      std::has_single_bit(static_cast<size_t>(run_bytes))) {
+    return transpose({from, inner.from_step}, inner.count, outer.count, {to, outer.to_step},
+                     run_bytes);
+  }
   switch (run_bytes) {
-    case 1: return copy_plane<1>(to, from, axes[1], axes[0], run_bytes);
-    case 2: return copy_plane<2>(to, from, axes[1], axes[0], run_bytes);
-    case 4: return copy_plane<4>(to, from, axes[1], axes[0], run_bytes);
-    case 8: return copy_plane<8>(to, from, axes[1], axes[0], run_bytes);
-    case 16: return copy_plane<16>(to, from, axes[1], axes[0], run_bytes);
-    default: return copy_plane<0>(to, from, axes[1], axes[0], run_bytes);
+    case 1: return copy_plane<1>(to, from, outer, inner, run_bytes);
+    case 2: return copy_plane<2>(to, from, outer, inner, run_bytes);
+    case 4: return copy_plane<4>(to, from, outer, inner, run_bytes);
+    case 8: return copy_plane<8>(to, from, outer, inner, run_bytes);
+    case 16: return copy_plane<16>(to, from, outer, inner, run_bytes);
+    default: return copy_plane<0>(to, from, outer, inner, run_bytes);
   }
 }
 
@@ -99,6 +108,16 @@ bool is_transposed(Dims shape, Dims strides) {
   return false;
 }
 
+Shape dense_strides_like(Dims sizes, Dims strides) {
+  Shape dense(sizes.size());
+  int64_t next = 1;
+  for (const size_t dim : dims_by_stride(strides)) {
+    dense[dim] = next;
+    next *= sizes[dim];
+  }
+  return dense;
+}
+
 int64_t count_gaps(Dims sizes, Dims strides) {
   int64_t run = 1;
   for (const size_t dim : dims_by_stride(strides)) {
@@ -133,6 +152,11 @@ void copy_strided(char* to, Dims to_strides, const char* from, Dims from_strides
   }
   // copy_axes() needs two axes, so add some of a single step.
   for (; count < 2; ++count) axes[count] = {.count = 1, .to_step = 0, .from_step = 0};
+  // The innermost plane gets the axis that is contiguous in the source, wherever the target has it.
+  auto* const end = axes.begin() + count;
+  auto* const along_source = std::find_if(
+      axes.begin() + 1, end, [&](const CopyAxis& axis) { return axis.from_step == run_bytes; });
+  if (along_source != end) std::rotate(axes.begin() + 1, along_source, along_source + 1);
   copy_axes(to, from, {axes.data(), count}, run_bytes);
 }
 

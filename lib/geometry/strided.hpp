@@ -31,4 +31,7 @@ void copy_strided(char* to, Dims to_strides, const char* from, Dims from_strides
 /// Whether the dims lie in another order than row by row. False if the two do not go together.
 [[nodiscard]] bool is_transposed(Dims shape, Dims strides);
 
+/// The strides that keep the dims in the order of `strides`, and leave no gaps.
+[[nodiscard]] Shape dense_strides_like(Dims sizes, Dims strides);
+
 }  // namespace shardkit

@@ -21,8 +21,9 @@ namespace {
 /// The keys of the containers that an entry lies in, from the outermost.
 std::vector<std::string> enclosing_keys(const Entry& entry) {
   std::vector<std::string> keys;
-  for (size_t depth = 0; depth + 1 < entry.path().size(); ++depth) {
-    const std::string& step = entry.path()[depth].text();
+  const NestingPath path = entry.unpack_path();
+  for (size_t depth = 0; depth + 1 < path.size(); ++depth) {
+    const std::string& step = path[depth].text();
     keys.push_back(keys.empty() ? step : keys.back() + "." + step);
   }
   return keys;

@@ -85,9 +85,11 @@ void Conversion::make_plan() {
   if (writes_.sharding == Sharding::any_layout) {
     save_plan_ = plan_save(*checkpoint_, layout_, options_.layout, warnings_,
                            [&](const Entry& entry) { return source.form_of(entry).is_foreign(); });
+    layout_.holdings = std::vector<Holding>();
   }
   const WriteJob& job = job_.emplace(WriteJob{source, options_, layout_, save_plan_, warnings_});
   plan_ = format_.plan_write(job);
+  save_plan_ = {};
   warn_of_planned_losses(job);
 }
 

@@ -73,29 +73,39 @@ std::vector<FileUse> list_file_uses(const Checkpoint& checkpoint) {
   return uses;
 }
 
-void add_previews(const Checkpoint& checkpoint, size_t most_bytes, const Runtime& runtime,
-                  Inspection& inspection) {
-  std::vector<const Entry*> entries;
-  for (const Entry& entry : checkpoint.entries()) entries.push_back(&entry);
-  std::vector<std::optional<std::string>> values =
-      preview_values(checkpoint, entries, most_bytes, runtime);
-  for (size_t i = 0; i < values.size(); ++i) inspection.entries[i].preview = std::move(values[i]);
-}
+/// What has to be read from the records. Each list is by entry, or empty if it was not asked for.
+struct ReadDetails {
+  std::vector<std::optional<std::string>> previews;
+  std::vector<std::optional<std::string>> subclasses;
+  std::vector<TensorSummary> summaries;
 
-void add_subclasses(const Checkpoint& checkpoint, const Runtime& runtime, Inspection& inspection) {
-  std::vector<std::optional<std::string>> names = find_subclasses(checkpoint, runtime);
-  for (size_t i = 0; i < names.size(); ++i) inspection.entries[i].subclass = std::move(names[i]);
-}
-
-void add_summaries(const Checkpoint& checkpoint, SummaryOptions wanted, const Runtime& runtime,
-                   Inspection& inspection) {
-  Findings warnings;
-  std::vector<TensorSummary> summaries = summarize_tensors(checkpoint, wanted, runtime, warnings);
-  for (size_t i = 0; i < summaries.size(); ++i) {
-    inspection.entries[i].sha256 = std::move(summaries[i].sha256);
-    inspection.entries[i].statistics = summaries[i].statistics;
+  void move_into(EntryDetails& details, size_t entry) {
+    if (!previews.empty()) details.preview = std::move(previews[entry]);
+    if (!subclasses.empty()) details.subclass = std::move(subclasses[entry]);
+    if (summaries.empty()) return;
+    details.sha256 = std::move(summaries[entry].sha256);
+    details.statistics = summaries[entry].statistics;
   }
-  inspection.warnings = warnings.listed();
+};
+
+ReadDetails read_details(const Checkpoint& checkpoint, const InspectOptions& options,
+                         const Runtime& runtime, Findings& warnings) {
+  ReadDetails read;
+  if (options.preview_bytes > 0) {
+    // Less would not hold even the mark of a value that was cut short.
+    constexpr size_t kShortestPreview = 3;
+    std::vector<const Entry*> entries;
+    for (const Entry& entry : checkpoint.entries()) entries.push_back(&entry);
+    read.previews = preview_values(checkpoint, entries,
+                                   std::max(options.preview_bytes, kShortestPreview), runtime);
+  }
+  if (options.subclasses) read.subclasses = find_subclasses(checkpoint, runtime);
+  if (options.digests || options.statistics) {
+    read.summaries = summarize_tensors(
+        checkpoint, {.digests = options.digests, .statistics = options.statistics}, runtime,
+        warnings);
+  }
+  return read;
 }
 
 }  // namespace
@@ -126,24 +136,22 @@ Inspection inspect(const Checkpoint& checkpoint, const InspectOptions& options,
   if (checkpoint.entries().empty() || reads_every_byte) findings.require_no_errors();
 
   Inspection inspection{.errors = findings.errors()};
-  inspection.entries.reserve(checkpoint.entries().size());
+  Findings warnings;
+  ReadDetails read = read_details(checkpoint, options, runtime, warnings);
+  inspection.warnings = warnings.listed();
+  if (!options.take_entry) inspection.entries.reserve(checkpoint.entries().size());
   for (const Entry& entry : checkpoint.entries()) {
-    inspection.entries.push_back(details_in_index(checkpoint, entry, options));
+    EntryDetails details = details_in_index(checkpoint, entry, options);
+    read.move_into(details, checkpoint.position_of(entry));
+    if (options.take_entry) {
+      options.take_entry(std::move(details));
+    } else {
+      inspection.entries.push_back(std::move(details));
+    }
   }
   if (options.files) inspection.files = list_file_uses(checkpoint);
   if (options.sharding) {
     inspection.ranks = loads_by_rank(checkpoint.entries(), ranks_of(checkpoint));
-  }
-  if (options.preview_bytes > 0) {
-    // Less would not hold even the mark of a value that was cut short.
-    constexpr size_t kShortestPreview = 3;
-    add_previews(checkpoint, std::max(options.preview_bytes, kShortestPreview), runtime,
-                 inspection);
-  }
-  if (options.subclasses) add_subclasses(checkpoint, runtime, inspection);
-  if (reads_every_byte) {
-    add_summaries(checkpoint, {.digests = options.digests, .statistics = options.statistics},
-                  runtime, inspection);
   }
   return inspection;
 }

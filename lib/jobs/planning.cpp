@@ -116,14 +116,16 @@ Layout resolve_layout(const Checkpoint& checkpoint, const LayoutOptions& options
   return layout_as_stored(checkpoint);
 }
 
-SavePlan plan_save(const Checkpoint& checkpoint, Layout layout, const LayoutOptions& options,
+SavePlan plan_save(const Checkpoint& checkpoint, const Layout& layout, const LayoutOptions& options,
                    Findings& warnings, const std::function<bool(const Entry&)>& is_foreign) {
   if (!options.mesh.empty()) throw_mesh_does_not_apply();
   std::vector<std::string> uncut;
+  std::optional<Layout> with_uncut;
   for (size_t i = 0; i < checkpoint.entries().size(); ++i) {
     const Entry& entry = checkpoint.entries()[i];
     if (!entry.is_tensor || !(is_quantized(entry.dtype) || is_foreign(entry))) continue;
-    layout.holdings[i] = hold_as_stored(entry, layout.world_size);
+    if (!with_uncut) with_uncut = layout;
+    with_uncut->holdings[i] = hold_as_stored(entry, layout.world_size);
     uncut.push_back(entry.key);
   }
   if (names_a_layout(options)) {
@@ -133,7 +135,8 @@ SavePlan plan_save(const Checkpoint& checkpoint, Layout layout, const LayoutOpti
         uncut);
     warn_of_resume_blockers(checkpoint, layout.world_size, warnings);
   }
-  return make_save_plan(checkpoint.entries(), layout, balance_for(layout, options));
+  return make_save_plan(checkpoint.entries(), with_uncut ? *with_uncut : layout,
+                        balance_for(layout, options));
 }
 
 Plan make_plan(const Checkpoint& checkpoint, const LayoutOptions& options) {

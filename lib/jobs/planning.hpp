@@ -15,7 +15,8 @@ namespace shardkit {
 /// The plan for a format that takes any layout. Quantized tensors, and those that `is_foreign`,
 /// keep their chunks. Warns of them, and of what will still block a resume.
 [[nodiscard]] SavePlan plan_save(
-    const Checkpoint& checkpoint, Layout layout, const LayoutOptions& options, Findings& warnings,
+    const Checkpoint& checkpoint, const Layout& layout, const LayoutOptions& options,
+    Findings& warnings,
     const std::function<bool(const Entry&)>& is_foreign = [](const Entry&) { return false; });
 
 }  // namespace shardkit

@@ -9,6 +9,7 @@
 #include "lib/read/one_tensor.hpp"
 #include "lib/read/record_reader.hpp"
 #include "lib/read/scan.hpp"
+#include "lib/read/stored_forms.hpp"
 #include "lib/read/walk.hpp"
 #include "lib/text/format.hpp"
 #include "lib/transform/isolate.hpp"
@@ -78,6 +79,11 @@ class ValueReader {
     source.stream_shared_records();
     const std::vector<WalkItem> items{
         {.entry = part.entries().data(), .in_order = true, .region = box}};
+    // For a small box, the order in which it is stored is not worth another look at a header.
+    if (box.sizes.size() > 1 && entry.box_bytes(box) > source.budget().tile_bytes) {
+      learn_forms(source);
+      make_room_for_bands(source, items);
+    }
     ProgressMeter progress(runtime_, walk_bytes(source, items));
     const auto pass_on = [&](int, const Tile& tile) {
       take(std::as_bytes(std::span(tile.elements)));

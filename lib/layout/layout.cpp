@@ -66,6 +66,9 @@ Holding hold_each_of_stack(const Entry& entry, size_t stacked_dims, int world_si
 
 Holding hold_chunked(const Shape& shape, size_t dim, int world_size) {
   Holding holding{.boxes = BoxList(shape.size())};
+  const auto count = static_cast<size_t>(std::min<int64_t>(world_size, shape[dim]));
+  holding.boxes.reserve(count);
+  holding.ranks.reserve(count);
   Box box = whole_box(shape);
   for (int rank = 0; rank < world_size; ++rank) {
     const Interval piece = torch_chunk(shape[dim], world_size, rank);
@@ -112,6 +115,7 @@ void warn_of_uneven_splits(std::span<const std::string> keys, Findings& warnings
 Layout layout_for_world_size(const Checkpoint& checkpoint, const LayoutOptions& options,
                              Findings& warnings) {
   Layout layout{.world_size = options.world_size};
+  layout.holdings.reserve(checkpoint.entries().size());
   DimChooser chooser(checkpoint, options);
   std::vector<std::string> uneven;
   for (const Entry& entry : checkpoint.entries()) {

@@ -1,6 +1,7 @@
 #include "lib/layout/rules.hpp"
 
 #include <algorithm>
+#include <unordered_map>
 
 #include "lib/geometry/coverage.hpp"
 #include "lib/layout/layout_file.hpp"
@@ -61,13 +62,16 @@ std::optional<size_t> fsdp_axis(const Mesh& mesh, const std::vector<Placement>& 
 
 class RuleApplier {
  public:
-  explicit RuleApplier(const LayoutFile& file) : file_(file), used_(file.rules.size()) {}
+  explicit RuleApplier(const LayoutFile& file) : file_(file), used_(file.rules.size()) {
+    for (size_t i = 0; i < file.rules.size(); ++i) {
+      first_spelled_.emplace(file.rules[i].match, i);
+      if (has_wildcards(file.rules[i].match)) with_wildcards_.push_back(i);
+    }
+  }
 
   Holding hold(const Entry& entry) {
     if (!entry.is_tensor) return hold_everywhere(entry);
-    const auto rule = std::find_if(
-        file_.rules.begin(), file_.rules.end(),
-        [&](const LayoutRule& candidate) { return glob_matches(candidate.match, entry.key); });
+    const auto rule = file_.rules.begin() + static_cast<int64_t>(first_match(entry.key));
     if (rule == file_.rules.end()) {
       if (entry.shape.empty()) return hold_everywhere(entry);
       throw_cannot_run(
@@ -105,6 +109,18 @@ class RuleApplier {
   }
 
  private:
+  /// The number of rules if none matches. A file may have a rule for each tensor, so those that
+  /// spell out a key are looked up.
+  [[nodiscard]] size_t first_match(const std::string& key) const {
+    const auto spelled = first_spelled_.find(key);
+    const size_t end = spelled != first_spelled_.end() ? spelled->second : file_.rules.size();
+    for (const size_t rule : with_wildcards_) {
+      if (rule >= end) break;
+      if (glob_matches(file_.rules[rule].match, key)) return rule;
+    }
+    return end;
+  }
+
   Holding hold_placed(const LayoutRule& rule, const Entry& entry) {
     // Scalars stay whole, since a rule for a parameter also matches its optimizer's scalar step.
     if (entry.shape.empty()) return hold_everywhere(entry);
@@ -132,6 +148,8 @@ class RuleApplier {
   }
 
   const LayoutFile& file_;
+  std::unordered_map<std::string_view, size_t> first_spelled_;
+  std::vector<size_t> with_wildcards_;
   std::vector<bool> used_;
   std::vector<std::string> uneven_;
   std::vector<std::string> scattered_;

@@ -27,8 +27,8 @@ std::vector<size_t> split_dims(const Entry& entry) {
 std::string describe_sharding(const Entry& entry) {
   int64_t chunks = 0;
   for (size_t i = 0; i < entry.boxes().size(); ++i) chunks += entry.boxes()[i].empty() ? 0 : 1;
-  const std::vector<size_t> dims = split_dims(entry);
   if (chunks <= 1) return "whole";
+  const std::vector<size_t> dims = split_dims(entry);
   if (dims.empty()) return count_of(chunks, "chunk");
   if (dims.size() == 1) return fmt::format("dim {} in {}", dims[0], chunks);
   std::vector<std::string> names;

@@ -21,10 +21,11 @@ bool shows_part_of(const ComputedRecord& record, const View& view, Dims sizes) {
 
 bool has_sane_size(const EntryInfo& tensor) {
   // A size of 0 does not excuse the others, since strides are made of them.
-  Shape solid = tensor.shape;
-  std::erase(solid, 0);
-  const std::optional<int64_t> count = checked_volume(solid);
-  return count && *count <= limits::kTensorBytes / element_bytes(tensor.dtype);
+  int64_t bytes = element_bytes(tensor.dtype);
+  for (const int64_t size : tensor.shape) {
+    if (size < 0 || __builtin_mul_overflow(bytes, std::max<int64_t>(size, 1), &bytes)) return false;
+  }
+  return bytes <= limits::kTensorBytes;
 }
 
 CheckpointBuilder::CheckpointBuilder(Origin origin) { add_origin(std::move(origin)); }
@@ -172,15 +173,32 @@ void CheckpointBuilder::check_entry(Entry& entry) {
                               format_shape(entry.shape), format_bytes(limits::kTensorBytes))}));
 }
 
-size_t CheckpointBuilder::add_entry(Entry entry) {
-  if (checkpoint_.find(entry.key) != nullptr) {
+void CheckpointBuilder::admit(Entry& entry, size_t position) {
+  check_entry(entry);
+  const auto has_its_key = [&](size_t other) {
+    return checkpoint_.entries_[other].key == entry.key;
+  };
+  if (checkpoint_.by_key_.find_or_add(hash_text(entry.key), position, has_its_key) != position) {
     throw_cannot_run("two values have the key {}", quote(entry.key));
   }
-  check_entry(entry);
+}
+
+size_t CheckpointBuilder::add_entry(Entry entry) {
   const size_t position = checkpoint_.entries_.size();
-  checkpoint_.by_key_.emplace(std::hash<std::string_view>()(entry.key), position);
+  admit(entry, position);
   checkpoint_.entries_.push_back(std::move(entry));
   return position;
+}
+
+void CheckpointBuilder::add_entries(std::vector<Entry> entries) {
+  if (!checkpoint_.entries_.empty()) {
+    for (Entry& entry : entries) add_entry(std::move(entry));
+    return;
+  }
+  // Taking the list over spares holding it twice.
+  std::vector<Entry>& all = checkpoint_.entries_ = std::move(entries);
+  checkpoint_.by_key_.reserve(all.size());
+  for (size_t position = 0; position < all.size(); ++position) admit(all[position], position);
 }
 
 void CheckpointBuilder::replace_entry(Entry entry) {
@@ -221,14 +239,14 @@ void CheckpointBuilder::add_chunk(size_t entry, BoxView box, Chunk chunk) {
   if (target.unusable()) return;
   check_chunk(target, box, chunk);
   const size_t hash = (hash_dims(box.offsets()) * 31 + hash_dims(box.sizes())) * 31 + entry;
-  const auto [first, end] = by_box_.equal_range(hash);
-  for (auto candidate = first; candidate != end; ++candidate) {
-    const auto [other_entry, index] = candidate->second;
-    if (other_entry != entry || !same_box(target.boxes()[index], box)) continue;
-    if (!box.empty()) target.add_replica(index, chunk);
+  const size_t known = by_box_.find_or_add(hash, boxes_.size(), [&](size_t other) {
+    return boxes_[other].entry == entry && same_box(target.boxes()[boxes_[other].chunk], box);
+  });
+  if (known < boxes_.size()) {
+    if (!box.empty()) target.add_replica(boxes_[known].chunk, chunk);
     return;
   }
-  by_box_.emplace(hash, std::pair(entry, static_cast<uint32_t>(target.chunks().size())));
+  boxes_.push_back({entry, static_cast<uint32_t>(target.chunks().size())});
   target.add_chunk(box, chunk);
 }
 

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <string>
-#include <unordered_map>
 #include <utility>
 
 #include "lib/model/checkpoint.hpp"
@@ -63,6 +62,7 @@ class CheckpointBuilder {
   /// Adds an entry and returns its position. Throws Error if its key is taken. If its size is past
   /// the limits, that is reported and it is marked unusable.
   size_t add_entry(Entry entry);
+  void add_entries(std::vector<Entry> entries);
   /// Puts an entry in the place of the one with its key.
   void replace_entry(Entry entry);
   void add_empty_container(EmptyContainer container);
@@ -87,6 +87,8 @@ class CheckpointBuilder {
   [[nodiscard]] Checkpoint finish() &&;
 
  private:
+  /// Checks an entry that is to have this position, and indexes it.
+  void admit(Entry& entry, size_t position);
   void check_entry(Entry& entry);
   void check_chunk(const Entry& entry, BoxView box, const Chunk& chunk) const;
   uint32_t append_record(const Record& record);
@@ -96,8 +98,12 @@ class CheckpointBuilder {
   Checkpoint checkpoint_;
   bool is_transform_ = false;
   size_t first_entry_of_origin_ = 0;
-  /// From a hash of an entry's position and a box to that position and the box's chunk.
-  std::unordered_multimap<size_t, std::pair<size_t, uint32_t>> by_box_;
+  struct DeclaredBox {
+    size_t entry = 0;
+    uint32_t chunk = 0;
+  };
+  std::vector<DeclaredBox> boxes_;  ///< Those that add_chunk() has added.
+  PositionIndex by_box_;
 };
 
 }  // namespace shardkit

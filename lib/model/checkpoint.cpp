@@ -60,11 +60,9 @@ void Checkpoint::require_unchanged() const {
 }
 
 const Entry* Checkpoint::find(std::string_view key) const {
-  const auto [first, end] = by_key_.equal_range(std::hash<std::string_view>()(key));
-  for (auto candidate = first; candidate != end; ++candidate) {
-    if (entries_[candidate->second].key == key) return &entries_[candidate->second];
-  }
-  return nullptr;
+  const std::optional<size_t> position =
+      by_key_.find(hash_text(key), [&](size_t other) { return entries_[other].key == key; });
+  return position ? &entries_[*position] : nullptr;
 }
 
 const Entry& Checkpoint::entry(const std::string& key) const {
@@ -133,7 +131,7 @@ std::string hint_for_unmatched(const Checkpoint& checkpoint, const std::string& 
     if (std::string hint = subtree_hint(glob, entry.key); !hint.empty()) return hint;
     keys.push_back(entry.key);
   }
-  return glob.find('*') == std::string::npos ? did_you_mean(glob, keys) : "";
+  return has_wildcards(glob) ? "" : did_you_mean(glob, keys);
 }
 
 }  // namespace shardkit

@@ -7,13 +7,13 @@
 #include <span>
 #include <string>
 #include <string_view>
-#include <unordered_map>
 #include <vector>
 
 #include "lib/model/computation.hpp"
 #include "lib/model/entry.hpp"
 #include "lib/model/origin.hpp"
 #include "lib/model/shared_table.hpp"
+#include "lib/support/position_index.hpp"
 
 namespace shardkit {
 
@@ -139,8 +139,7 @@ struct Checkpoint {
   bool has_zstd_ = false;
 
   std::vector<Entry> entries_;
-  /// From the hash of a key to its entry's position, which stays right when the entries move.
-  std::unordered_multimap<size_t, size_t> by_key_;
+  PositionIndex by_key_;
   std::vector<EmptyContainer> empty_containers_;
 
   std::vector<IndexFinding> findings_;

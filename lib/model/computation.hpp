@@ -33,7 +33,8 @@ struct ComputedRecord {
   DType dtype = DType::uint8;
   Shape shape;
   /// Tensors in the checkpoint's storage that need not be among its entries, and may be computed
-  /// too. If the first has as many dims as `shape`, reads follow the order in which it is stored.
+  /// too. Reads follow the order in which the first is stored, if it has as many dims as `shape`,
+  /// or else that of a transposed one with this very shape.
   std::vector<Entry> inputs;
   std::shared_ptr<const Computation> computation;
 

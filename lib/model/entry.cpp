@@ -5,13 +5,29 @@
 #include "lib/text/format.hpp"
 
 namespace shardkit {
+namespace {
+const TensorTraits kNoTraits;
+}
 
 Entry::Entry(EntryInfo info, NestingPath path, const TensorTraits& traits)
     : EntryInfo(std::move(info)),
       boxes_(shape.size()),
-      path_(std::move(path)),
-      stored_key_(key),
-      traits_(traits) {}
+      path_(std::move(path), key),
+      traits_(traits == kNoTraits ? nullptr : std::make_shared<TensorTraits>(traits)) {}
+
+const TensorTraits& Entry::traits() const { return traits_ ? *traits_ : kNoTraits; }
+
+void Entry::set_made_from(std::string text) {
+  auto changed = std::make_shared<TensorTraits>(traits());
+  changed->made_from = std::move(text);
+  traits_ = std::move(changed);
+}
+
+void Entry::set_copy_of(std::string key_of_original) {
+  auto changed = std::make_shared<TensorTraits>(traits());
+  changed->copy_of = std::move(key_of_original);
+  traits_ = std::move(changed);
+}
 
 int64_t Entry::tensor_bytes() const {
   return is_tensor && !unusable_ ? volume(shape) * element_bytes(dtype) : 0;
@@ -23,7 +39,8 @@ int64_t Entry::box_bytes(BoxView box) const {
 }
 
 Entry Entry::emptied(Shape new_shape, const TensorTraits& traits) const {
-  Entry empty({key, is_tensor, dtype, std::move(new_shape)}, path_, traits);
+  Entry empty({key, is_tensor, dtype, std::move(new_shape)}, {}, traits);
+  empty.path_ = path_;
   empty.stored_key_ = stored_key_;
   empty.unusable_ = unusable_;
   return empty;
@@ -32,7 +49,7 @@ Entry Entry::emptied(Shape new_shape, const TensorTraits& traits) const {
 Entry Entry::copied_to(std::string new_key, NestingPath path) const {
   Entry copy = *this;
   copy.rename(std::move(new_key), std::move(path));
-  copy.stored_key_ = copy.key;
+  copy.stored_key_ = nullptr;
   return copy;
 }
 
@@ -47,8 +64,9 @@ void Entry::add_replica(uint32_t of, Chunk chunk) {
 }
 
 void Entry::rename(std::string new_key, NestingPath path) {
+  if (!stored_key_) stored_key_ = std::make_shared<std::string>(std::move(key));
   key = std::move(new_key);
-  path_ = std::move(path);
+  path_ = PackedPath(std::move(path), key);
 }
 
 std::string describe_entry(const EntryInfo& entry) {
@@ -57,7 +75,7 @@ std::string describe_entry(const EntryInfo& entry) {
 }
 
 NestingPath path_or_key(const Entry& entry) {
-  return entry.path().empty() ? NestingPath{entry.key} : entry.path();
+  return entry.has_path() ? entry.unpack_path() : NestingPath{entry.key};
 }
 
 }  // namespace shardkit

@@ -1,13 +1,14 @@
 /// One key of a checkpoint, and the chunks that hold it.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "lib/geometry/box.hpp"
-#include "lib/model/path.hpp"
+#include "lib/model/packed_path.hpp"
 #include "lib/model/record.hpp"
 
 namespace shardkit {
@@ -49,6 +50,8 @@ struct TensorTraits {
   std::string new_value;
   /// The stored key of the entry that --copy made it of.
   std::string copy_of;
+
+  friend bool operator==(const TensorTraits&, const TensorTraits&) = default;
 };
 
 /// Each chunk has one box, of the entry's number of dims. An object has one chunk, whose box has no
@@ -63,10 +66,11 @@ class Entry : public EntryInfo {
   [[nodiscard]] const std::vector<Chunk>& chunks() const { return chunks_; }
   [[nodiscard]] const std::vector<Replica>& replicas() const { return replicas_; }
   /// Empty if the source records no nesting.
-  [[nodiscard]] const NestingPath& path() const { return path_; }
+  [[nodiscard]] NestingPath unpack_path() const { return path_.unpack(key); }
+  [[nodiscard]] bool has_path() const { return !path_.empty(); }
   /// The key before any renaming.
-  [[nodiscard]] const std::string& stored_key() const { return stored_key_; }
-  [[nodiscard]] const TensorTraits& traits() const { return traits_; }
+  [[nodiscard]] const std::string& stored_key() const { return stored_key_ ? *stored_key_ : key; }
+  [[nodiscard]] const TensorTraits& traits() const;
   /// Its index is at fault, as a finding says, so its boxes are not to be judged or used.
   [[nodiscard]] bool unusable() const { return unusable_; }
 
@@ -76,7 +80,7 @@ class Entry : public EntryInfo {
 
   /// The same entry with no chunks, and with another shape and traits.
   [[nodiscard]] Entry emptied(Shape new_shape, const TensorTraits& traits) const;
-  [[nodiscard]] Entry emptied() const { return emptied(shape, traits_); }
+  [[nodiscard]] Entry emptied() const { return emptied(shape, traits()); }
 
   /// Another entry over the same chunks, as if it had been stored under `new_key`.
   [[nodiscard]] Entry copied_to(std::string new_key, NestingPath path) const;
@@ -97,9 +101,9 @@ class Entry : public EntryInfo {
     }
   }
 
-  void set_path(NestingPath path) { path_ = std::move(path); }
-  void set_made_from(std::string text) { traits_.made_from = std::move(text); }
-  void set_copy_of(std::string key_of_original) { traits_.copy_of = std::move(key_of_original); }
+  void set_path(PackedPath path) { path_ = std::move(path); }
+  void set_made_from(std::string text);
+  void set_copy_of(std::string key_of_original);
   /// The stored key stays.
   void rename(std::string new_key, NestingPath path);
   void mark_unusable() { unusable_ = true; }
@@ -108,9 +112,10 @@ class Entry : public EntryInfo {
   BoxList boxes_;
   std::vector<Chunk> chunks_;
   std::vector<Replica> replicas_;
-  NestingPath path_;
-  std::string stored_key_;
-  TensorTraits traits_;
+  PackedPath path_;
+  // Most entries have no other stored key and no traits, and a checkpoint can have a million.
+  std::shared_ptr<const std::string> stored_key_;
+  std::shared_ptr<const TensorTraits> traits_;
   bool unusable_ = false;
 };
 

@@ -7,8 +7,8 @@
 
 #include "lib/numeric/cast.hpp"
 #include "lib/numeric/float_formats.hpp"
-#include "lib/numeric/vectors.hpp"
 #include "lib/support/bytes.hpp"
+#include "lib/support/vectors.hpp"
 
 namespace shardkit {
 namespace {

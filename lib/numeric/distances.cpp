@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "lib/numeric/lanes.hpp"
-#include "lib/numeric/vectors.hpp"
+#include "lib/support/vectors.hpp"
 
 namespace shardkit {
 namespace {

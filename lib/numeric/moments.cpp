@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "lib/numeric/lanes.hpp"
-#include "lib/numeric/vectors.hpp"
+#include "lib/support/vectors.hpp"
 
 namespace shardkit {
 

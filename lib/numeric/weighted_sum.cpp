@@ -3,8 +3,8 @@
 #include <utility>
 
 #include "lib/numeric/float_formats.hpp"
-#include "lib/numeric/vectors.hpp"
 #include "lib/support/bytes.hpp"
+#include "lib/support/vectors.hpp"
 
 namespace shardkit {
 namespace {

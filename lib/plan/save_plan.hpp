@@ -19,6 +19,10 @@ struct WriteItem {
   /// Stands for the same item in every rank's plan. Listing it for each rank of a large job would
   /// take too much memory.
   bool everywhere = false;
+  /// It is known that no other item has its key and offsets, which spares looking for one.
+  bool is_unique = false;
+  /// That of its entry in a list that all ranks share, if there is one. It spares a search by key.
+  uint32_t entry_position = kNone;
   /// The chunk's position in the global plan's list, once there is one.
   int hint = -1;
 };
@@ -48,8 +52,10 @@ enum class Balance : std::uint8_t {
 void deduplicate(std::vector<RankPlan>& plans, Balance balance);
 
 /// Sets the items' hints and lists their chunks, in rank order. Throws Error if the ranks disagree
-/// on an entry's dtype or shape, or if one that is not sharded comes twice.
-[[nodiscard]] SavePlan make_global_plan(std::vector<RankPlan>& plans);
+/// on an entry's dtype or shape, or if one that is not sharded comes twice. `known` are the entries
+/// that the items' `entry_position` counts in; they come first in the result.
+[[nodiscard]] SavePlan make_global_plan(std::vector<RankPlan>& plans,
+                                        std::span<const Entry> known = {});
 
 /// All three steps. The result has `entries` in their own order.
 [[nodiscard]] SavePlan make_save_plan(std::span<const Entry> entries, const Layout& layout,

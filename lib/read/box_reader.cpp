@@ -20,6 +20,8 @@ struct BoxReader::Gather {
   Shape to_strides = {};
   /// The chunk is alone in its record and has each byte of it once, so its reads simply add up.
   bool fills_record = false;
+  /// It is gathered in the order in which it is stored, and will be transposed afterwards.
+  bool is_unturned = false;
 
   [[nodiscard]] bool flips_signs() const { return view.conjugate || view.negate; }
   [[nodiscard]] int64_t used_bytes() const { return volume(sizes) * element_bytes(dtype); }
@@ -29,7 +31,28 @@ struct BoxReader::Gather {
     return {view.offset * width, strided_span(sizes, view.strides).value() * width};
   }
   [[nodiscard]] bool is_one_run() const {
-    return is_row_major(sizes, view.strides) && is_row_major(sizes, to_strides);
+    if (!is_unturned) return is_row_major(sizes, view.strides) && is_row_major(sizes, to_strides);
+    for (size_t dim = 0; dim < sizes.size(); ++dim) {
+      if (sizes[dim] > 1 && view.strides[dim] != to_strides[dim]) return false;
+    }
+    return span().length == used_bytes();
+  }
+  [[nodiscard]] bool needs_turning() const {
+    return !is_unturned && is_transposed(sizes, view.strides);
+  }
+
+  /// The one with the largest stride, so that the runs in the record stay whole.
+  [[nodiscard]] size_t dim_to_halve() const {
+    // With fewer runs than this at a time, a transposition writes only parts of cache lines.
+    constexpr int64_t kLeastTurnedRuns = 32;
+    const bool spares_last =
+        needs_turning() && sizes.back() < 2 * kLeastTurnedRuns && volume(sizes) > sizes.back();
+    size_t dim = 0;
+    for (size_t other = 1; other < sizes.size() - (spares_last ? 1 : 0); ++other) {
+      if (sizes[other] > 1 && (sizes[dim] == 1 || view.strides[other] > view.strides[dim]))
+        dim = other;
+    }
+    return dim;
   }
 };
 
@@ -313,23 +336,18 @@ void BoxReader::gather(Gather& job, int64_t from_element, char* to) {
     return;
   }
 
-  // Reading through a short gap is cheaper than making another request.
-  const Budget& budget = source_.budget();
+  const int64_t stage_bytes = source_.budget().tile_bytes / 2;
   const int64_t span = strided_span(job.sizes, strides).value();
-  const int64_t gap_bytes = (span - count) * width;
-  if (span * width <= budget.tile_bytes / 2 &&
-      gap_bytes <= count_gaps(job.sizes, strides) * source_.short_gap_bytes(job.record)) {
-    const std::span<char> staged = strided_.get(budget.tile_bytes / 2).first(span * width);
+  if (span * width <= stage_bytes && reads_through_gaps(job, span)) {
+    const std::span<char> staged = strided_.get(stage_bytes).first(span * width);
     fetch(job, from_element, staged, {.exact = span == count});
     copy_strided(to, job.to_strides, staged.data(), strides, job.sizes, width);
     return;
   }
+  if (count * width <= stage_bytes && job.needs_turning())
+    return gather_and_turn(job, from_element, to);
 
-  // Halve the dim with the largest stride, and gather each half by itself.
-  size_t dim = 0;
-  for (size_t other = 1; other < strides.size(); ++other) {
-    if (job.sizes[other] > 1 && (job.sizes[dim] == 1 || strides[other] > strides[dim])) dim = other;
-  }
+  const size_t dim = job.dim_to_halve();
   const int64_t size = job.sizes[dim];
   job.sizes[dim] = size / 2;
   gather(job, from_element, to);
@@ -338,12 +356,37 @@ void BoxReader::gather(Gather& job, int64_t from_element, char* to) {
   job.sizes[dim] = size;
 }
 
+/// Reading through a short gap is cheaper than making another request.
+bool BoxReader::reads_through_gaps(const Gather& job, int64_t span) const {
+  const int64_t gap_bytes = span * element_bytes(job.dtype) - job.used_bytes();
+  if (gap_bytes <= 0) return true;
+  const int64_t gaps = count_gaps(job.sizes, job.view.strides);
+  // The gaps of a transposed tensor hold its other tiles, which would be read again and again.
+  constexpr int64_t kLeastWorthARequest = 256;
+  const bool is_turned = job.is_unturned || job.needs_turning();
+  if (is_turned && !source_.is_remote() && job.used_bytes() >= (gaps + 1) * kLeastWorthARequest)
+    return false;
+  return gap_bytes <= gaps * source_.short_gap_bytes(job.record);
+}
+
+/// Many runs are read before any is moved, since a single one would write a cache line an element.
+void BoxReader::gather_and_turn(Gather& job, int64_t from_element, char* to) {
+  char* const staged = unturned_.get(source_.budget().tile_bytes / 2).data();
+  Gather as_stored = job;
+  as_stored.to_strides = dense_strides_like(job.sizes, job.view.strides);
+  as_stored.is_unturned = true;
+  gather(as_stored, from_element, staged);
+  copy_strided(to, job.to_strides, staged, as_stored.to_strides, job.sizes,
+               element_bytes(job.dtype));
+}
+
 void BoxReader::fetch(Gather& job, int64_t from_element, std::span<char> into,
                       FetchOptions options) {
   const int64_t offset = from_element * element_bytes(job.dtype);
   job.tensor.read(offset, into);
   // A computation may change what it reads, or read something else to the same place.
-  const bool stays_as_read = options.in_place && !job.flips_signs() && computing_ == 0;
+  const bool stays_as_read =
+      options.in_place && !job.flips_signs() && !job.is_unturned && computing_ == 0;
   KnownCrcs* const known = stays_as_read ? &known_crcs_ : nullptr;
   if (!job.fills_record) {
     note_bytes(job.record, job.tensor, offset, view_of(into), known);

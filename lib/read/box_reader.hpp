@@ -70,6 +70,8 @@ class BoxReader {
   void deliver(Gather& job, char* to, std::optional<Run>& run);
   void finish_run(std::optional<Run>& run);
   void gather(Gather& job, int64_t from_element, char* to);
+  [[nodiscard]] bool reads_through_gaps(const Gather& job, int64_t span) const;
+  void gather_and_turn(Gather& job, int64_t from_element, char* to);
   void fetch(Gather& job, int64_t from_element, std::span<char> into, FetchOptions options);
   void note_bytes(uint32_t record, const OpenTensor& tensor, int64_t offset, std::string_view bytes,
                   KnownCrcs* known);
@@ -79,7 +81,8 @@ class BoxReader {
   std::vector<uint32_t> small_records_;
   Windows windows_;
   KnownCrcs known_crcs_;
-  Buffer strided_;
+  Buffer strided_;   ///< For a part of a record with its gaps.
+  Buffer unturned_;  ///< For the runs of a transposed part, end to end.
   const Entry* indexed_entry_ = nullptr;
   std::optional<BoxIndex> index_;
   std::unordered_map<uint32_t, Open> open_;

@@ -55,4 +55,17 @@ Budget make_steady_budget(const Checkpoint& checkpoint, const Runtime& runtime) 
   return budget;
 }
 
+Budget with_larger_bands(Budget budget, int64_t wanted_bytes, const Checkpoint& checkpoint,
+                         const Resources& resources) {
+  // Beside the band there are the records read ahead, and two bands for each level of computing.
+  const int64_t buffers = 2 + 2 * checkpoint.computed_depth();
+  const int64_t for_buffers = resources.memory_bytes / (checkpoint.has_zstd() ? 2 : 1);
+  const int64_t band_bytes = std::min(wanted_bytes, for_buffers / buffers - 2 * budget.tile_bytes);
+  if (band_bytes <= budget.band_bytes) return budget;
+  budget.band_bytes = band_bytes;
+  budget.workers = static_cast<int>(std::min<int64_t>(
+      budget.workers, for_buffers / buffers / (band_bytes + 2 * budget.tile_bytes)));
+  return budget;
+}
+
 }  // namespace shardkit

@@ -29,4 +29,10 @@ struct Budget {
 /// whose sums are rounded tile by tile.
 [[nodiscard]] Budget make_steady_budget(const Checkpoint& checkpoint, const Runtime& runtime);
 
+/// `budget` with bands as near to `wanted_bytes` as the memory allows, for a pass that holds no
+/// other buffer of that size. It may have fewer workers, but its bands do not depend on their
+/// number.
+[[nodiscard]] Budget with_larger_bands(Budget budget, int64_t wanted_bytes,
+                                       const Checkpoint& checkpoint, const Resources& resources);
+
 }  // namespace shardkit

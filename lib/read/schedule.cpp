@@ -22,12 +22,10 @@ int64_t fan_out(Dims shape, const BoxList& boxes) {
   return 1;
 }
 
-/// The sizes of the chunk that a StoredForm tells of. Where one is 1, its stride means nothing.
-Dims sizes_of_first_chunk(const Entry& entry) {
-  for (size_t i = 0; i < entry.boxes().size(); ++i) {
-    if (!entry.boxes()[i].empty()) return entry.boxes()[i].sizes();
-  }
-  return entry.shape;
+/// Empty unless the entry or its counterpart is known to be transposed.
+Dims strides_if_transposed(const Source& source, const WalkItem& item) {
+  const Dims own = source.knows_forms() ? source.transposed_strides(*item.entry) : Dims();
+  return own.empty() ? item.other_strides : own;
 }
 
 Cutting choose_cutting(const Source& source, const WalkItem& item) {
@@ -45,19 +43,17 @@ Cutting choose_cutting(const Source& source, const WalkItem& item) {
   for (const Entry* input : source.checkpoint().inputs_of({&entry, 1})) {
     if (input->shape == entry.shape) fan = std::max(fan, fan_out(entry.shape, input->boxes()));
   }
-  bool has_mixed_orders = false;
   Cutting cutting{
       .width = std::max(element_bytes(entry.dtype), item.widest_element_bytes),
   };
-  if (!item.in_order) {
-    cutting.source_strides = source.form_of(entry).strides;
-    has_mixed_orders = source.form_of(entry).has_mixed_orders;
-    cutting.transposed = is_transposed(sizes_of_first_chunk(entry), cutting.source_strides);
+  int64_t wanted = std::min(fan, kGiB) * budget.request_bytes;
+  if (item.in_order) {
+    wanted = std::max(wanted, wanted_band_bytes(source, item));
+  } else {
+    cutting.source_strides = strides_if_transposed(source, item);
+    cutting.transposed = !cutting.source_strides.empty();
+    if (cutting.transposed) wanted = kTransposedBytes;
   }
-  // Bands that cross a transposed input make runs in it that are only as long as they are high.
-  const bool is_large = cutting.transposed || has_mixed_orders || item.wants_large_tiles ||
-                        (item.in_order && source.checkpoint().is_computed(entry));
-  const int64_t wanted = is_large ? kTransposedBytes : std::min(fan, kGiB) * budget.request_bytes;
   cutting.tile_bytes = std::clamp(wanted, budget.tile_bytes, budget.band_bytes);
   const bool tiny_pieces = entry.tensor_bytes() < pieces * budget.request_bytes / 16;
   cutting.batch_bytes = tiny_pieces
@@ -103,6 +99,25 @@ void for_each_band_by_turns(const WalkItem& item, int64_t most_elements, const B
 }
 
 }  // namespace
+
+int64_t wanted_band_bytes(const Source& source, const WalkItem& item) {
+  const Dims strides = strides_if_transposed(source, item);
+  if (strides.empty()) return 0;
+  // A band makes runs in the source that are only as long as it is high.
+  constexpr int64_t kRunBytes = 4 * kKiB;
+  const Box region = region_of(item);
+  const int64_t width = element_bytes(item.entry->dtype);
+  int64_t band = volume(region.sizes);
+  for (int64_t run = 1; const size_t dim : dims_by_stride(strides)) {
+    if (region.sizes[dim] <= 1) continue;
+    run *= region.sizes[dim];
+    if (run * width < kRunBytes) continue;
+    const bool is_outermost = volume(Dims(region.sizes).first(dim)) == 1;
+    if (is_outermost) band = band / run * (kRunBytes / width);
+    break;
+  }
+  return band * width;
+}
 
 int64_t total_bytes(std::span<const WalkItem> items) {
   int64_t total = 0;

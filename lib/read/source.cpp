@@ -1,5 +1,6 @@
 #include "lib/read/source.hpp"
 
+#include "lib/geometry/strided.hpp"
 #include "lib/read/unpacked_records.hpp"
 #include "lib/support/gather.hpp"
 #include "lib/text/format.hpp"
@@ -68,6 +69,17 @@ void Source::expect_shared_compressed_records() {
       unpacked_->expect(record, entry->box_bytes(ref.box()));
     });
   }
+}
+
+Dims Source::transposed_strides(const Entry& entry) const {
+  const Dims strides = form_of(entry).strides;
+  // The form tells of the first chunk that has elements. Where its size is 1, a stride means
+  // nothing.
+  for (size_t i = 0; i < entry.boxes().size(); ++i) {
+    if (!entry.boxes()[i].empty())
+      return is_transposed(entry.boxes()[i].sizes(), strides) ? strides : Dims();
+  }
+  return {};
 }
 
 void Source::stream_shared_records() { unpacked_.reset(); }

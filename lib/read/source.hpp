@@ -25,13 +25,11 @@ enum class RecordState : std::uint8_t {
 
 /// How a tensor is stored, as the header of its first non-empty chunk tells.
 struct StoredForm {
-  /// For a computed tensor, they tell only the order in which its first input is stored.
+  /// For a computed tensor, they tell only the order in which an input is stored.
   Shape strides;
   std::optional<Quantization> quantization;
   bool unwrapped = false;
   std::string foreign_type;  ///< As in TensorHeader.
-  /// It is computed from inputs whose dims are not all stored in the same order.
-  bool has_mixed_orders = false;
 
   /// Whether its values cannot be read, so that it can only be handled record by record.
   [[nodiscard]] bool is_foreign() const { return !foreign_type.empty(); }
@@ -48,6 +46,7 @@ class Source {
   [[nodiscard]] const Checkpoint& checkpoint() const { return checkpoint_; }
   [[nodiscard]] const Runtime& runtime() const { return runtime_; }
   [[nodiscard]] const Budget& budget() const { return budget_; }
+  [[nodiscard]] bool is_remote() const { return is_remote_; }
 
   /// For a job that reads two checkpoints with one set of threads. Call it before any reading.
   void set_budget(const Budget& budget) { budget_ = budget; }
@@ -57,9 +56,14 @@ class Source {
 
   /// Call learn_forms() first. The form is empty for an object and for a tensor that it skipped.
   [[nodiscard]] const StoredForm& form_of(const Entry& entry) const {
-    return forms_.at(checkpoint_.position_of(entry));
+    static const StoredForm none;
+    const std::unique_ptr<StoredForm>& form = forms_.at(checkpoint_.position_of(entry));
+    return form ? *form : none;
   }
-  void set_forms(std::vector<StoredForm> forms) { forms_ = std::move(forms); }
+  /// Those of its form if they are not in row-major order, and else none.
+  [[nodiscard]] Dims transposed_strides(const Entry& entry) const;
+  [[nodiscard]] bool knows_forms() const { return !forms_.empty(); }
+  void set_forms(std::vector<std::unique_ptr<StoredForm>> forms) { forms_ = std::move(forms); }
 
   /// Whether a scan found tensors of floats inside the object that the record holds.
   [[nodiscard]] bool hides_floats(uint32_t record) const;
@@ -127,7 +131,7 @@ class Source {
   std::vector<std::atomic<RecordState>> states_;
   std::vector<std::uint8_t> users_;  ///< The chunks in each record, counted up to two.
   std::vector<std::atomic<int64_t>> input_bytes_;  ///< Empty if no record is computed.
-  std::vector<StoredForm> forms_;
+  std::vector<std::unique_ptr<StoredForm>> forms_;
   mutable std::mutex mutex_;
   std::set<uint32_t> hiding_floats_;
   std::map<uint32_t, TensorHeader> headers_;

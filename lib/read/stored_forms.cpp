@@ -8,19 +8,6 @@
 namespace shardkit {
 namespace {
 
-StoredForm form_of_chunk(RecordReader& reader, ChunkRef chunk);
-
-bool has_mixed_orders(RecordReader& reader, const ComputedRecord& computed) {
-  if (computed.inputs.size() < 2 || computed.shape.size() < 2) return false;
-  std::set<bool> orders;
-  for (const Entry& input : computed.inputs) {
-    const std::optional<ChunkRef> first = first_stored_chunk(reader.source().checkpoint(), input);
-    if (!first || input.shape != computed.shape) continue;
-    orders.insert(is_transposed(first->box().sizes(), form_of_chunk(reader, *first).strides));
-  }
-  return orders.size() > 1;
-}
-
 StoredForm form_of_chunk(RecordReader& reader, ChunkRef chunk) {
   const Checkpoint& checkpoint = reader.source().checkpoint();
   const TensorHeader header = blaming(checkpoint, chunk, [&] { return reader.peek_header(chunk); });
@@ -32,11 +19,24 @@ StoredForm form_of_chunk(RecordReader& reader, ChunkRef chunk) {
   if (computed == nullptr || chunk.box().empty()) return form;
   const StoredForm of_record = form_of_computed(reader, *computed);
   form.unwrapped = form.unwrapped || of_record.unwrapped;
-  form.has_mixed_orders = has_mixed_orders(reader, *computed);
   for (int64_t& stride : form.strides) {
     stride = stored_distance(stride, computed->shape, of_record.strides);
   }
   return form;
+}
+
+/// A chunk of the input whose order the reads are to follow. Blocks suit both a transposed input
+/// and the others, so such a one is preferred.
+std::optional<ChunkRef> leading_chunk(RecordReader& reader, const ComputedRecord& computed) {
+  const Checkpoint& checkpoint = reader.source().checkpoint();
+  for (const Entry& input : computed.inputs) {
+    if (computed.inputs.size() < 2 || input.shape.size() < 2 || input.shape != computed.shape)
+      continue;
+    const std::optional<ChunkRef> chunk = first_stored_chunk(checkpoint, input);
+    if (chunk && is_transposed(chunk->box().sizes(), form_of_chunk(reader, *chunk).strides))
+      return chunk;
+  }
+  return first_stored_chunk(checkpoint, computed.inputs[0]);
 }
 
 }  // namespace
@@ -52,8 +52,7 @@ std::optional<ChunkRef> first_stored_chunk(const Checkpoint& checkpoint, const E
 StoredForm form_of_computed(RecordReader& reader, const ComputedRecord& computed) {
   StoredForm form{.strides = row_major_strides(computed.shape)};
   if (computed.inputs.empty()) return form;
-  const std::optional<ChunkRef> first =
-      first_stored_chunk(reader.source().checkpoint(), computed.inputs[0]);
+  const std::optional<ChunkRef> first = leading_chunk(reader, computed);
   if (!first) return form;
   StoredForm of_input = form_of_chunk(reader, *first);
   form.unwrapped = of_input.unwrapped;
@@ -71,14 +70,15 @@ StoredForm form_of_computed(RecordReader& reader, const ComputedRecord& computed
 
 void learn_forms(Source& source, const std::set<const Entry*>& skipped) {
   const Checkpoint& checkpoint = source.checkpoint();
-  std::vector<StoredForm> forms(checkpoint.entries().size());
+  std::vector<std::unique_ptr<StoredForm>> forms(checkpoint.entries().size());
   PerWorker<RecordReader> readers(source.budget().workers);
   parallel_for(forms.size(), source.budget().workers, [&](int worker, size_t index) {
     source.runtime().check_cancelled();
     const Entry& entry = checkpoint.entries()[index];
     const std::optional<ChunkRef> stored = first_stored_chunk(checkpoint, entry);
     if (!stored || skipped.contains(&entry)) return;
-    forms[index] = form_of_chunk(readers.get(worker, source), *stored);
+    forms[index] =
+        std::make_unique<StoredForm>(form_of_chunk(readers.get(worker, source), *stored));
   });
   source.set_forms(std::move(forms));
 }

@@ -87,6 +87,15 @@ class Walker {
 
 }  // namespace
 
+void make_room_for_bands(Source& source, std::span<const WalkItem> items) {
+  int64_t wanted = 0;
+  for (const WalkItem& item : items) {
+    if (item.in_order) wanted = std::max(wanted, wanted_band_bytes(source, item));
+  }
+  source.set_budget(
+      with_larger_bands(source.budget(), wanted, source.checkpoint(), source.runtime()));
+}
+
 int64_t walk_bytes(const Source& source, std::span<const WalkItem> items) {
   return total_bytes(items) / source.runtime().team->size();
 }
@@ -101,9 +110,13 @@ void walk_tensors(Source& source, std::span<const WalkItem> items, const TileCon
   const Schedule schedule = make_schedule(source, items, team);
   const TaskRange mine = share_of(schedule.task_bytes, team);
   PerWorker<Walker> walkers(source.budget().workers);
-  parallel_for(mine.end - mine.begin, source.budget().workers, [&](int worker, size_t task) {
-    Walker& walker = walkers.get(worker, source, worker, items, schedule, consumer, progress);
-    walker.run(mine.begin + task);
+  // The tasks are cut into so many runs, and one of each is taken in turn.
+  const int64_t runs = consumer.spreads_threads ? source.budget().workers : 1;
+  const int64_t run_length = ceil_div(static_cast<int64_t>(mine.end - mine.begin), runs);
+  parallel_for(runs * run_length, source.budget().workers, [&](int worker, size_t turn) {
+    const size_t task = mine.begin + turn % runs * run_length + turn / runs;
+    if (task >= mine.end) return;
+    walkers.get(worker, source, worker, items, schedule, consumer, progress).run(task);
   });
 }
 

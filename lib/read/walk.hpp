@@ -19,8 +19,8 @@ struct WalkItem {
   int64_t widest_element_bytes = 0;
   /// One thread is to get all of its tiles, in row-major order.
   bool in_order = false;
-  /// The consumer reads each tile's box from a tensor that may be stored in another order.
-  bool wants_large_tiles = false;
+  /// If the consumer reads each tile's box from a transposed tensor: the strides of that.
+  Dims other_strides;
   /// The part to read, if not all.
   std::optional<Box> region;
 };
@@ -40,7 +40,14 @@ struct TileConsumer {
   std::function<void(int worker, const Tile&)> take;
   std::function<void(int worker)> flush;        ///< Optional: called before tiles are overwritten.
   std::function<void(int worker)> finish_task;  ///< Optional.
+  /// Threads are to work far apart, since neighbouring tasks would wait for the lock of one file.
+  bool spreads_threads = false;
 };
+
+/// Gives a source that knows its forms larger buffers, and fewer threads, if some of the items are
+/// transposed and must come in order. Call it before any reading, for a consumer that holds no
+/// buffers of its own.
+void make_room_for_bands(Source& source, std::span<const WalkItem> items);
 
 /// Does this team member's share. Throws DamagedError on the damage that its reads reveal; only
 /// verify_rest() tells that there is no other.

@@ -1,12 +1,46 @@
 #include "lib/support/crc.hpp"
 
 #include <libdeflate.h>
-#include <zlib.h>
+
+#include <array>
 
 #include "lib/support/crc_fold.hpp"
 #include "lib/support/gather.hpp"
 
 namespace shardkit {
+namespace {
+
+/// The polynomial 1, with its bits in the CRC's order.
+constexpr uint32_t kOne = 0x80000000;
+
+/// The product of two polynomials, modulo the CRC's.
+constexpr uint32_t multiply(uint32_t a, uint32_t b) {
+  constexpr uint32_t kPolynomial = 0xedb88320;
+  uint32_t product = 0;
+  for (int bit = 0; bit < 32; ++bit, a <<= 1) {
+    product ^= b & (0U - (a >> 31));
+    b = (b >> 1) ^ (kPolynomial & (0U - (b & 1)));
+  }
+  return product;
+}
+
+/// By the place and the value of a byte of a length: the factor that moves a CRC so many bytes on.
+/// zlib multiplies once for each bit of the length, which is too slow for runs of a few pages.
+const std::array<std::array<uint32_t, 256>, sizeof(int64_t)>& shift_factors() {
+  static const auto tables = [] {
+    std::array<std::array<uint32_t, 256>, sizeof(int64_t)> made{};
+    uint32_t step = kOne >> 8;
+    for (std::array<uint32_t, 256>& table : made) {
+      table[0] = kOne;
+      for (size_t i = 1; i < table.size(); ++i) table[i] = multiply(table[i - 1], step);
+      step = multiply(table.back(), step);
+    }
+    return made;
+  }();
+  return tables;
+}
+
+}  // namespace
 
 uint32_t crc_of(std::string_view bytes, uint32_t crc) {
   static const bool can_fold = can_fold_for_crc();
@@ -22,7 +56,11 @@ uint32_t crc_of(std::string_view bytes, uint32_t crc) {
 
 uint32_t join_crcs(uint32_t first, uint32_t second, int64_t second_bytes) {
   if (first == 0) return second;
-  return static_cast<uint32_t>(crc32_combine64(first, second, second_bytes));
+  for (size_t place = 0; second_bytes > 0; ++place, second_bytes >>= 8) {
+    const uint32_t factor = shift_factors()[place][second_bytes & 0xff];
+    if (factor != kOne) first = multiply(first, factor);
+  }
+  return first ^ second;
 }
 
 std::optional<uint32_t> CrcLedger::add(const Range& range, ByteRange part, uint32_t crc) {

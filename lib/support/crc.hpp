@@ -23,7 +23,7 @@ class CrcLedger {
   struct Range {
     size_t id = 0;
     int64_t length = 0;
-    uint32_t expected = 0;  ///< FormatExtras along for the caller.
+    uint32_t expected = 0;  ///< Carried along for the caller.
   };
   struct Sum {
     Range range;

@@ -3,7 +3,6 @@
 #include <fnmatch.h>
 
 #include <algorithm>
-#include <map>
 #include <numeric>
 
 #include "lib/text/format.hpp"
@@ -36,71 +35,6 @@ size_t edit_distance(std::string_view from, std::string_view to) {
     }
   }
   return row.back();
-}
-
-/// A key cut into text, number, text, ..., text. A folded number holds its set in braces.
-struct KeyParts {
-  std::vector<std::string> parts;
-  std::vector<size_t> members;
-};
-
-constexpr size_t kMostFoldedNumbers = 8;
-constexpr size_t kMostFoldedDigits = 9;
-
-std::vector<std::string> split_at_numbers(std::string_view key) {
-  std::vector<std::string> parts(1);
-  while (!key.empty()) {
-    const char before = parts.back().empty() ? '.' : parts.back().back();
-    const std::string_view digits = take_digits(key);
-    // A number with leading zeros is not folded, since the pattern could not show them.
-    const bool is_plain_number = !digits.empty() && digits.size() <= kMostFoldedDigits &&
-                                 (digits == "0" || digits[0] != '0');
-    // The digit of "w1" or "fc2" is part of a name, but that of "rank3" is a position in a series.
-    const bool is_position =
-        is_plain_number &&
-        (std::isalpha(static_cast<unsigned char>(before)) == 0 || parts.back().ends_with("rank"));
-    if (is_position && parts.size() < 2 * kMostFoldedNumbers) {
-      parts.emplace_back(digits);
-      parts.emplace_back();
-    } else if (!digits.empty()) {
-      parts.back() += digits;
-    } else {
-      parts.back() += key[0];
-      key.remove_prefix(1);
-    }
-  }
-  return parts;
-}
-
-/// Joins the rows that differ only in the number at `position`.
-std::vector<KeyParts> fold_position(std::vector<KeyParts> rows, size_t position,
-                                    std::span<const LabelledKey> keys) {
-  std::vector<KeyParts> folded;
-  std::map<std::vector<std::string>, std::vector<const KeyParts*>> families;
-  for (KeyParts& row : rows) {
-    if (position >= row.parts.size()) {
-      folded.push_back(std::move(row));
-      continue;
-    }
-    // Rows fold together if their labels and all their other parts agree. Putting the label in
-    // place of the number makes one key of both.
-    std::vector<std::string> family = row.parts;
-    family[position] = keys[row.members[0]].label;
-    families[std::move(family)].push_back(&row);
-  }
-  for (const auto& [family, rows_alike] : families) {
-    KeyParts joined{.parts = rows_alike[0]->parts};
-    std::vector<int64_t> numbers;
-    for (const KeyParts* row : rows_alike) {
-      numbers.push_back(std::stoll(row->parts[position]));
-      joined.members.insert(joined.members.end(), row->members.begin(), row->members.end());
-    }
-    std::sort(numbers.begin(), numbers.end());
-    numbers.erase(std::unique(numbers.begin(), numbers.end()), numbers.end());
-    if (numbers.size() > 1) joined.parts[position] = fmt::format("{{{}}}", format_runs(numbers));
-    folded.push_back(std::move(joined));
-  }
-  return folded;
 }
 
 }  // namespace
@@ -171,44 +105,6 @@ std::string did_you_mean(std::string_view typed, std::span<const std::string_vie
 std::string subtree_hint(const std::string& glob, const std::string& key) {
   const std::string beneath = glob + (glob.ends_with('.') ? "*" : ".*");
   return glob_matches(beneath, key) ? "; the keys beneath it are " + quote(beneath) : "";
-}
-
-std::vector<FoldedKeys> fold_keys(std::span<const LabelledKey> keys) {
-  std::vector<KeyParts> rows;
-  size_t most_parts = 0;
-  for (size_t i = 0; i < keys.size(); ++i) {
-    rows.push_back({.parts = split_at_numbers(keys[i].key), .members = {i}});
-    most_parts = std::max(most_parts, rows.back().parts.size());
-  }
-  // The numbers are the parts at odd positions. They are folded from the last to the first.
-  for (auto position = static_cast<int64_t>(most_parts) - 2; position > 0; position -= 2) {
-    rows = fold_position(std::move(rows), position, keys);
-  }
-  const auto by_key = [&](size_t a, size_t b) { return natural_less(keys[a].key, keys[b].key); };
-  std::vector<FoldedKeys> folded;
-  for (KeyParts& row : rows) {
-    std::stable_sort(row.members.begin(), row.members.end(), by_key);
-    const std::string pattern = printable(join(row.parts, ""));
-    folded.push_back({pattern.empty() ? "''" : pattern, std::move(row.members)});
-  }
-  std::stable_sort(folded.begin(), folded.end(), [&](const FoldedKeys& a, const FoldedKeys& b) {
-    return by_key(a.members[0], b.members[0]);
-  });
-  return folded;
-}
-
-std::string summarize_keys(std::span<const std::string> keys, size_t most_patterns) {
-  constexpr size_t kMostPatternBytes = 160;
-  std::vector<LabelledKey> labelled;
-  for (const std::string& key : keys) labelled.push_back({.key = key});
-  std::vector<std::string> shown;
-  int64_t left = std::ssize(keys);
-  for (const FoldedKeys& row : fold_keys(labelled)) {
-    if (shown.size() == most_patterns) break;
-    shown.push_back(shorten(row.pattern, kMostPatternBytes));
-    left -= std::ssize(row.members);
-  }
-  return join(shown, ", ") + (left > 0 ? fmt::format(" and {} more", format_count(left)) : "");
 }
 
 }  // namespace shardkit

@@ -22,6 +22,11 @@ namespace shardkit {
 /// A shell glob whose `*` crosses dots and slashes. A key always matches its own spelling.
 [[nodiscard]] bool glob_matches(const std::string& glob, const std::string& key);
 
+/// Whether a glob can match anything but its own spelling.
+[[nodiscard]] inline bool has_wildcards(std::string_view glob) {
+  return glob.find_first_of("*?[\\") != std::string_view::npos;
+}
+
 /// The numbers that `name` has where `pattern` has `#`; empty if it does not match.
 [[nodiscard]] std::vector<int64_t> match_numbers(std::string_view pattern, std::string_view name);
 

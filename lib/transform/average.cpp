@@ -116,7 +116,7 @@ Checkpoint averaged(std::span<const WeightedSource> sources, std::optional<DType
   const Checkpoint& last = *sources.back().checkpoint;
   CheckpointBuilder builder = CheckpointBuilder::sharing_storage_of(last);
   for (const IndexFinding& found : last.findings()) builder.report(found.finding, found.scope);
-  // The last source comes first, since reads follow the order in which the first input is stored.
+  // The last source comes first, since the first input tells what origin a tensor is of.
   std::vector<std::pair<WeightedSource, AdoptedStorage>> inputs{{sources.back(), {}}};
   for (const WeightedSource& source : sources.first(sources.size() - 1)) {
     inputs.emplace_back(source, builder.adopt_storage_of(*source.checkpoint, make_only_an_input));

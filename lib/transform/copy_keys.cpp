@@ -32,7 +32,7 @@ Checkpoint copy_entries(const Checkpoint& all, const Checkpoint& selected,
           "--copy cannot add {}, which is there already; to replace it, --exclude it too",
           quote(new_key));
     }
-    const NestingPath& path = original->path();
+    const NestingPath path = original->unpack_path();
     Entry copy =
         original->copied_to(new_key, path.empty() ? path : keep_ends_of_path(path, new_key));
     copy.set_copy_of(original->stored_key());

@@ -35,7 +35,7 @@ bool apply_rename_rule(RenameRule& rule, std::vector<Entry>& entries) {
     const std::string key = rule.apply(entry.key);
     if (key == entry.key) continue;
     require_key_length(key.size());
-    entry.rename(key, fit_path(entry.path(), key, rule));
+    entry.rename(key, fit_path(entry.unpack_path(), key, rule));
     changed = true;
   }
   return changed;

@@ -99,9 +99,9 @@ void require_fit(const Entry& entry, const FlatUnit& unit, int world_size) {
 
 /// The flat entry's path as far as the role's prefix, and then the parameter's name.
 NestingPath path_of_part(const Entry& flat, const FlatRole& role, const std::string& name) {
-  if (flat.path().empty()) return {};
+  if (!flat.has_path()) return {};
   NestingPath path;
-  for (const PathStep& step : flat.path()) {
+  for (const PathStep& step : flat.unpack_path()) {
     path.push_back(step);
     if (join_path(path) + "." != role.prefix) continue;
     path.emplace_back(name);

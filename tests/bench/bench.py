@@ -23,21 +23,21 @@ from harness import BUILD, SHARDKIT  # noqa: E402
 COPY = (
     "mkdir {out} && ls -A {src} | xargs -P2 -I% cp --reflink=never {src}/% {out} && sync -f {out}"
 )
-JOIN = "cat {src}/*.distcp > {out} && sync -f {out}"
+JOIN = "cat {src}/* > {out} && sync -f {out}"
 READ = "ls -A {src} | xargs -P2 -I% dd if={src}/% of=/dev/null bs=256k status=none"
+READ_BOTH = f"{READ}; {READ.replace('{src}', '{other}')}"
+CONVERT = f"{SHARDKIT} convert {{src}} {{out}} -q --to"
 TO_HF = f"{SHARDKIT} convert {{src}} {{out}} -q --to hf --model {{src}}/config.json"
 RESHARD = f"{SHARDKIT} reshard {{src}} {{out}} -q --world-size"
 
 
-def workload(name, last_file=".metadata"):
-    path = args.data / name
-    if not (path / last_file).exists():
-        remove(path)
-        subprocess.run(
-            [sys.executable, HERE / "workloads.py", "make", name, path],
-            check=True,
-            stdout=subprocess.DEVNULL,
-        )
+def workload(name):
+    path, unfinished = args.data / name, args.data / "unfinished"
+    if not path.exists():
+        remove(unfinished)
+        command = [sys.executable, HERE / "workloads.py", "make", name, unfinished]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        unfinished.rename(path)
     return path
 
 
@@ -50,7 +50,8 @@ def measure(command, source, env=None, keep=False):
     out = args.data / "out"
     remove(out)
     os.sync()
-    line = command.format(src=source, out=out)
+    other = workload("llama-columns") if "{other}" in command else None
+    line = command.format(src=source, out=out, other=other)
     started = time.perf_counter()
     done = subprocess.run(
         ["/usr/bin/time", "-f%M", "sh", "-c", line], capture_output=True, text=True, env=env
@@ -284,7 +285,7 @@ def round_trips():
     folder = args.data / "server"
     folder.mkdir(exist_ok=True)
     with s3.server(folder) as port, s3.Proxy(port, lambda request: time.sleep(0.02)) as far:
-        url = s3.upload(port, workload("thousand", last_file="model.pt"), "thousand")
+        url = s3.upload(port, workload("thousand"), "thousand")
         command = f"{SHARDKIT} inspect {{src}}/model.pt | grep '1,000 tensors'"
         seconds = measure(command, url, s3.environment(far.port))[0]
     remove(folder)
@@ -292,7 +293,7 @@ def round_trips():
 
 
 def zero():
-    source = workload("zero3", last_file="latest")
+    source = workload("zero3")
     tag = source / (source / "latest").read_text()
     source_bytes = sum(file.stat().st_size for file in tag.iterdir())
     rewrite = f"{RESHARD} 6 --keep-format"
@@ -325,7 +326,7 @@ def zero():
 
 def deepseek():
     """Plans alone, since the files are holes."""
-    released = workload("deepseek-fp8", last_file="config.json")
+    released = workload("deepseek-fp8")
     from_hf = f"{SHARDKIT} convert {{src}} {{out}} -q --world-size 64 --to"
     plans = {
         "Megatron to Hugging Face": (TO_HF, workload("deepseek")),
@@ -341,6 +342,31 @@ def deepseek():
     )
 
 
+def growth():
+    commands = {
+        "keys": f"{RESHARD} 8",
+        "hub": f"{SHARDKIT} inspect {{src}}",
+        "rules": f"{SHARDKIT} plan {{src}} --layout {{src}}/layout.json",
+    }
+    lines = []
+    for name, command in commands.items():
+        sources = workload(name), workload(f"{name}10")
+        (small, large), rounds = medians(*(partial(measure, command, one) for one in sources))
+        less, more = (max(results[n][1] for results in rounds) for n in range(2))
+        lines.append(
+            f"{name} {small:.2f} to {large:.2f} s ({large / small:.1f}x), "
+            f"{less:.0f} to {more:.0f} MiB ({more / less:.1f}x)"
+        )
+    return "; ".join(lines)
+
+
+def many_sources():
+    seconds, peak, _ = measure(
+        f"{SHARDKIT} average {'{src} {other} ' * 16} -q -o {{out}}", workload("llama")
+    )
+    return f"an average of 32 takes {seconds:.1f} s in {peak:.0f} MiB"
+
+
 RACES = {
     "rows": partial(race, "llama", f"{RESHARD} 6", "reshard 0 6", COPY),
     "columns": partial(race, "llama", f"{RESHARD} 6 --shard-dim 1", "reshard 1 6", COPY),
@@ -350,13 +376,31 @@ RACES = {
     ),
     "model": partial(race, "megatron", f"{TO_HF} --max-shard-size 500MB", "model", COPY),
     "deep": partial(race, "llama", f"{SHARDKIT} validate {{src}} --deep", "read", READ),
+    "finite": partial(race, "llama", f"{SHARDKIT} validate {{src}} --finite", "finite", READ),
+    "stats": partial(race, "llama", f"{SHARDKIT} inspect {{src}} --stats", "stats", READ),
+    "values": partial(
+        race, "llama", f"{SHARDKIT} diff {{src}} {{other}} --values", "compare {other}", READ_BOTH
+    ),
+    "cast": partial(
+        race, "llama", f"{CONVERT} hf --dtype bfloat16 --max-shard-size 300MB", "cast", COPY
+    ),
+    "turned": partial(race, "turned", f"{CONVERT} safetensors", "straighten", JOIN),
+    "average": partial(
+        race,
+        "llama",
+        f"{SHARDKIT} average {{src}} {{other}} {{src}} -q -o {{out}}",
+        "average {other} {src}",
+        f"{READ_BOTH}; {COPY}",
+    ),
+    "keys": partial(race, "keys", f"{RESHARD} 8", "resave"),
+    "hub": partial(race, "hub", f"{SHARDKIT} inspect {{src}}", "shapes"),
     "inspect": partial(race, "wide", f"{SHARDKIT} inspect {{src}}", "index"),
     "overlap": partial(race, "wide", f"{SHARDKIT} validate {{src}} --metadata-only", "overlap"),
 }
 STUDIES = {
     job.__name__: job
     for job in (disk, scale, chunks, memory, compression, syscalls, planning, mpi, remote, zero)
-} | {job.__name__: job for job in (deepseek, upload, round_trips)}
+} | {job.__name__: job for job in (deepseek, upload, round_trips, growth, many_sources)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -18,6 +18,7 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "support"))
 import checkpoints  # noqa: E402
+import key_workloads  # noqa: E402
 import model_workloads  # noqa: E402
 import zero_files  # noqa: E402
 
@@ -86,6 +87,13 @@ def thousand(path):
     torch.save({f"w{n}": torch.rand(2**16 + n) for n in range(1000)}, path / "model.pt")
 
 
+def turned(path):
+    """1 GiB of bfloat16 matrices that are stored transposed."""
+    path.mkdir()
+    matrix = torch.randn(4096, 8192).bfloat16()
+    torch.save({f"w{n}": matrix.clone().t() for n in range(16)}, path / "model.pt")
+
+
 def awkward(path, **options):
     """Three tensors of 256 MiB, each in one chunk."""
     noise = torch.rand(2**26)
@@ -111,22 +119,61 @@ MAKERS = {
     "tiny": lambda path: checkpoints.save(
         {f"w{n}": torch.rand(1000) for n in range(10_000)}, path, 1
     ),
+    "llama-columns": lambda path: checkpoints.save(llama_state(4), path, 6, 1),
     "thousand": thousand,
+    "turned": turned,
+    "keys": lambda path: key_workloads.many_keys(path, 6000),
+    "keys10": lambda path: key_workloads.many_keys(path, 60_000),
+    "hub": lambda path: key_workloads.hub(path, 100),
+    "hub10": lambda path: key_workloads.hub(path, 1000),
+    "rules": lambda path: key_workloads.exact_rules(path, 10),
+    "rules10": lambda path: key_workloads.exact_rules(path, 100),
     "awkward": awkward,
     "awkward-zstd": lambda path: awkward(path, _extensions=[ZStandard()]),
 }
 
 
-def export(source, out):
-    save_file(checkpoints.load(source), out)
+def export(tensors, out):
+    save_file(tensors, out)
     os.fsync(os.open(out, os.O_RDONLY))
+
+
+def each_tensor(work):
+    return lambda source, out: [work(tensor) for tensor in checkpoints.load(source).values()]
+
+
+def compare(source, out, other):
+    second = checkpoints.load(Path(other))
+    assert all(torch.equal(tensor, second[key]) for key, tensor in checkpoints.load(source).items())
+
+
+def average(source, out, *others):
+    first = checkpoints.load(source)
+    sums = {key: tensor.float() for key, tensor in first.items()}
+    for other in others:
+        for key, tensor in checkpoints.load(Path(other)).items():
+            sums[key] += tensor
+    means = {key: total.div_(1 + len(others)).to(first[key].dtype) for key, total in sums.items()}
+    checkpoints.save(means, out, 8)
 
 
 PEERS = {
     "reshard": lambda source, out, dim, world: checkpoints.save(
         checkpoints.load(source), out, int(world), int(dim)
     ),
-    "export": export,
+    "export": lambda source, out: export(checkpoints.load(source), out),
+    "cast": lambda source, out: export(
+        {key: t.bfloat16() for key, t in checkpoints.load(source).items()}, out
+    ),
+    "straighten": lambda source, out: export(
+        {key: t.contiguous() for key, t in torch.load(source / "model.pt", mmap=True).items()}, out
+    ),
+    "finite": each_tensor(lambda tensor: tensor.isfinite().all()),
+    "stats": each_tensor(lambda t: (t.aminmax(), torch.std_mean(t), t.count_nonzero())),
+    "compare": compare,
+    "average": average,
+    "resave": key_workloads.resave,
+    "shapes": key_workloads.list_shapes,
     "model": model_workloads.export_qwen,
     "read": lambda source, out: checkpoints.load(source),
     "index": lambda source, out: checkpoints.read_index(source),

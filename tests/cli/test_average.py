@@ -1,5 +1,6 @@
 """The mean of several steps, judged by float64 arithmetic in PyTorch."""
 
+import functools
 import json
 import math
 import random
@@ -11,7 +12,7 @@ import pytest
 import s3
 import torch
 import torch.distributed.checkpoint as dcp
-from harness import DEMO, SHARDKIT, codes, digests, fixture, refusal, report, run, snapshot
+from harness import DEMO, bytes_read, codes, digests, fixture, refusal, report, run, snapshot
 from mpi import finish, mpirun
 from safetensors.torch import load_file, save_file
 from steps import copy, flip
@@ -35,7 +36,10 @@ def assert_is_nearest(found, exact):
 def save_somehow(choose, tensors, path):
     kind = choose.choice(["dcp", "dcp", "zstd", "torch", "safetensors"])
     if kind == "torch":
-        torch.save({key: t.transpose(0, -1).contiguous().transpose(0, -1) for key, t in tensors.items()}, path)
+        torch.save(
+            {key: t.transpose(0, -1).contiguous().transpose(0, -1) for key, t in tensors.items()},
+            path,
+        )
     elif kind == "safetensors":
         save_file(tensors, path)
     else:
@@ -52,7 +56,10 @@ def test_random_layouts_and_dtypes_give_the_nearest_number_on_any_threads(tmp_pa
     shapes.append([choose.randint(1, 600), choose.randint(1, 600)])
     weights = [choose.choice([1, 2, 0.3, 5]) for _ in range(choose.randint(1, 5))]
     steps = [
-        {f"w{n}": torch.randn(shape, dtype=torch.float64).to(choose.choice(FLOATS)) for n, shape in enumerate(shapes)}
+        {
+            f"w{n}": torch.randn(shape, dtype=torch.float64).to(choose.choice(FLOATS))
+            for n, shape in enumerate(shapes)
+        }
         for _ in weights
     ]
     sources = [save_somehow(choose, step, tmp_path / f"in{n}") for n, step in enumerate(steps)]
@@ -68,7 +75,9 @@ def test_random_layouts_and_dtypes_give_the_nearest_number_on_any_threads(tmp_pa
         assert_is_nearest(found, exact_mean([step[key] for step in steps], weights))
 
 
-@pytest.mark.parametrize("last, flags", [(torch.bfloat16, []), (torch.float32, ["--dtype", "bfloat16"])])
+@pytest.mark.parametrize(
+    "last, flags", [(torch.bfloat16, []), (torch.float32, ["--dtype", "bfloat16"])]
+)
 def test_it_rounds_once(tmp_path, last, flags):
     """Through float32 the mean would become a tie, and round down."""
     save_file({"w": torch.tensor([1 + 2**-7 + 2**-40], dtype=torch.float64)}, tmp_path / "a")
@@ -79,7 +88,11 @@ def test_it_rounds_once(tmp_path, last, flags):
 
 def test_all_but_the_floating_tensors_is_the_last_sources(tmp_path):
     for n in (1, 3):
-        state = {"w": torch.full((4, 2), n * (1 + 2j)), "count": torch.full((3,), n), "note": f"step {n}"}
+        state = {
+            "w": torch.full((4, 2), n * (1 + 2j)),
+            "count": torch.full((3,), n),
+            "note": f"step {n}",
+        }
         state |= {"scalar": torch.tensor(float(n)), "empty": torch.zeros(0, 2)}
         dcp.save(state, checkpoint_id=tmp_path / str(n), no_dist=True)
         (tmp_path / f"{n}/notes.txt").write_text(str(n))
@@ -122,7 +135,10 @@ def test_a_training_checkpoint_and_its_export_average_to_a_model(tmp_path, model
         assert found["format"] == "hf" and (tmp_path / f"{n}/config.json").exists()
         for key, mean in model_cases.weights(tmp_path / str(n)).items():
             assert_is_nearest(mean, exact_mean([original[key], tripled[key]], [1, 1]))
-    assert report("average", case / "hf", tmp_path / "tripled", "-o", tmp_path / "plain")["format"] == "hf"
+    assert (
+        report("average", case / "hf", tmp_path / "tripled", "-o", tmp_path / "plain")["format"]
+        == "hf"
+    )
 
 
 def test_a_weight_of_zero_keeps_nans_out(tmp_path):
@@ -139,7 +155,11 @@ def test_a_weight_of_zero_keeps_nans_out(tmp_path):
         ({"w": torch.ones(2, 3), "n": torch.ones(2).int(), "x": torch.ones(1)}, [], ": x; choose"),
         ({"w": torch.ones(3, 2), "n": torch.ones(2).int()}, [], "'w' is float32 [3, 2] in"),
         ({"w": torch.ones(2, 3), "n": torch.ones(2)}, [], "'n' is float32 [2] in"),
-        ({"w": torch.ones(2, 3).to(torch.float8_e4m3fn), "n": torch.ones(2).int()}, [], "without its scales"),
+        (
+            {"w": torch.ones(2, 3).to(torch.float8_e4m3fn), "n": torch.ones(2).int()},
+            [],
+            "without its scales",
+        ),
         (None, ["--include", "n"], "nothing to average"),
         (None, ["--weights", "1"], "has 1 number for 2 sources"),
         (None, ["--weights", "0,0"], "one must be above 0"),
@@ -151,7 +171,9 @@ def test_what_cannot_be_averaged_is_refused(tmp_path, other, flags, reason):
     last = {"w": torch.ones(2, 3), "n": torch.ones(2).int()}
     save_file(other or last, tmp_path / "a")
     save_file(last, tmp_path / "b")
-    assert reason in refusal("average", tmp_path / "a", tmp_path / "b", "-o", tmp_path / "out", *flags)
+    assert reason in refusal(
+        "average", tmp_path / "a", tmp_path / "b", "-o", tmp_path / "out", *flags
+    )
     assert not (tmp_path / "out").exists()
 
 
@@ -168,22 +190,27 @@ def test_damage_names_its_source_and_no_source_is_replaced(tmp_path, large):
 
 def test_many_sources_are_read_once_with_few_descriptors(tmp_path):
     steps = [{"w": torch.randn(700, 512)} for _ in range(32)]
-    sources = [checkpoints.save(step, tmp_path / str(n), 1 + n % 16, n % 2) for n, step in enumerate(steps)]
-    # The shell outlives the job, and so its counters have those of the job.
-    script = f'{SHARDKIT} "$@" -q && grep rchar /proc/$$/io'
-    limit = lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))  # noqa: E731
-    done = run("-c", script, "sh", "average", *sources, "-o", tmp_path / "out", program="sh", preexec_fn=limit)
-    assert 1 < int(done.stdout.split()[1]) / (32 * steps[0]["w"].nbytes) < 1.05
+    sources = [
+        checkpoints.save(step, tmp_path / str(n), 1 + n % 16, n % 2) for n, step in enumerate(steps)
+    ]
+    limit = functools.partial(resource.setrlimit, resource.RLIMIT_NOFILE, (256, 256))
+    read = bytes_read("average", *sources, "-o", tmp_path / "out", preexec_fn=limit)
+    assert 1 < read / (32 * steps[0]["w"].nbytes) < 1.05
     mean = exact_mean([step["w"] for step in steps], [1] * 32)
     assert_is_nearest(checkpoints.load(tmp_path / "out")["w"], mean)
 
 
 def test_buckets_and_mpi_give_the_same_bytes(tmp_path, port, key):
     steps = [{"w": torch.randn(1500, 1600), "b": torch.randn(7)} for _ in range(2)]
-    a, b = checkpoints.save(steps[0], tmp_path / "a", 3, 1), checkpoints.save(steps[1], tmp_path / "b", 1)
+    a, b = (
+        checkpoints.save(steps[0], tmp_path / "a", 3, 1),
+        checkpoints.save(steps[1], tmp_path / "b", 1),
+    )
     run("average", a, b, "-o", tmp_path / "alone")
     remote, env = s3.upload(port, a, f"{key}/a"), s3.environment(port)
-    printed = finish(mpirun(3, "average", remote, b, "-o", f"s3://runs/{key}/out", "--json", env=env))
+    printed = finish(
+        mpirun(3, "average", remote, b, "-o", f"s3://runs/{key}/out", "--json", env=env)
+    )
     assert json.JSONDecoder().raw_decode(printed)[0]["tensors"] == 2
     finish(mpirun(2, "average", a, remote, "-o", tmp_path / "same", env=env))
     assert s3.snapshot(port, f"{key}/out") == snapshot(tmp_path / "alone")

@@ -14,7 +14,8 @@ def pair(folder, before, after):
 
 def measures(before, after):
     a, b = (torch.cat([t.double().flatten() for t in side]) for side in (before, after))
-    return pytest.approx([(b - a).norm() / a.norm(), a @ b / a.norm() / b.norm()], rel=1e-12)
+    figures = (b - a).norm() / a.norm(), a @ b / a.norm() / b.norm()
+    return pytest.approx([figure.item() for figure in figures], rel=1e-12)
 
 
 @pytest.fixture
@@ -77,7 +78,11 @@ def test_no_figure_depends_on_the_threads(tmp_path):
     a, b = pair(tmp_path, before, {key: t + torch.randn(t.shape) for key, t in before.items()})
     for memory in ("512MiB", "6MiB"):
         flags = [("--memory", memory, "--threads", threads) for threads in (1, 2, 7, 40)]
-        assert len({run("diff", a, b, "--values", "--json", *f, status=1).stdout for f in flags}) == 1
+        assert (
+            len({run("diff", a, b, "--values", "--json", *f, status=1).stdout for f in flags}) == 1
+        )
         assert len({run("inspect", a, "--stats", "--json", *f).stdout for f in flags}) == 1
     norms = {t["key"]: t["stats"]["l2"] for t in report("inspect", a, "--stats")["tensors"]}
-    assert norms == pytest.approx({k: t.double().norm().item() for k, t in before.items()}, rel=1e-12)
+    assert norms == pytest.approx(
+        {k: t.double().norm().item() for k, t in before.items()}, rel=1e-12
+    )

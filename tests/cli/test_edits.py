@@ -63,7 +63,9 @@ def test_a_value_keeps_its_python_type(tmp_path, source, target):
         "lrs": [1.0, 2.0, 3.0],
         "cosine": np.float64(2),
     }
-    assert {key: repr(value) for key, value in found.items()} == {k: repr(v) for k, v in wanted.items()}
+    assert {key: repr(value) for key, value in found.items()} == {
+        k: repr(v) for k, v in wanted.items()
+    }
 
 
 @pytest.mark.parametrize(
@@ -92,49 +94,87 @@ def test_a_value_keeps_its_python_type(tmp_path, source, target):
 )
 def test_a_rule_that_does_not_fit_is_refused(tmp_path, flag, rule, reason):
     torch.save(STATE, tmp_path / "in.pt")
-    assert reason in refusal("convert", tmp_path / "in.pt", tmp_path / "out", "--to", "dcp", flag, rule)
+    assert reason in refusal(
+        "convert", tmp_path / "in.pt", tmp_path / "out", "--to", "dcp", flag, rule
+    )
     assert not (tmp_path / "out").exists()
 
 
 def test_a_glob_sets_many_keys_by_their_old_or_new_names(tmp_path):
     rules = setting("optim.state.*.step=0", "iteration=7")
     run("reshard", DEMO, tmp_path / "out", "--world-size", 2, "--rename", "^step=iteration", *rules)
-    steps = [value for key, value in checkpoints.load(tmp_path / "out").items() if key.endswith(".step")]
+    steps = [
+        value for key, value in checkpoints.load(tmp_path / "out").items() if key.endswith(".step")
+    ]
     assert steps == [0] * 8 and report("get", tmp_path / "out", "iteration")["value"] == 7
 
 
 def test_a_copy_comes_before_renaming_and_needs_no_selected_original(tmp_path):
     embed = torch.rand(9, 4)
     torch.save({"model": {"embed.weight": embed, "head.weight": torch.rand(9, 4)}}, tmp_path / "in")
-    flags = "--copy", "model.embed.weight=model.head.weight", "--exclude", "model.*", "--rename", "head=out"
+    flags = (
+        "--copy",
+        "model.embed.weight=model.head.weight",
+        "--exclude",
+        "model.*",
+        "--rename",
+        "head=out",
+    )
     run("convert", tmp_path / "in", tmp_path / "out", "--to", "torch", *flags)
-    torch.testing.assert_close(torch.load(tmp_path / "out"), {"model": {"out.weight": embed}}, rtol=0, atol=0)
+    torch.testing.assert_close(
+        torch.load(tmp_path / "out"), {"model": {"out.weight": embed}}, rtol=0, atol=0
+    )
 
 
 def test_the_copy_of_a_damaged_tensor_is_refused(tmp_path, large):
     flip(copy(large, tmp_path / "in") / "__1_0.distcp")
     flags = "--world-size", 2, "--copy", "huge=twin", "--exclude", "huge"
-    assert "error[checksum] twin" in refusal("reshard", tmp_path / "in", tmp_path / "out", *flags, status=1)
+    assert "error[checksum] twin" in refusal(
+        "reshard", tmp_path / "in", tmp_path / "out", *flags, status=1
+    )
 
 
 def test_rank_files_take_both_on_every_rank(tmp_path):
     source, out = fixture("good/verl_small"), tmp_path / "out"
     rules = setting("optim.param_groups.0.lr=3e-4", "optim.state.*.step=9")
-    run("reshard", source, out, "--world-size", 3, *rules, "--copy", "model.output.weight=model.tied.weight")
+    run(
+        "reshard",
+        source,
+        out,
+        "--world-size",
+        3,
+        *rules,
+        "--copy",
+        "model.output.weight=model.tied.weight",
+    )
     for rank in range(3):
         optim, model = (
-            torch.load(out / f"{kind}_world_size_3_rank_{rank}.pt", weights_only=False) for kind in ("optim", "model")
+            torch.load(out / f"{kind}_world_size_3_rank_{rank}.pt", weights_only=False)
+            for kind in ("optim", "model")
         )
         assert optim["param_groups"][0]["lr"] == 3e-4 and optim["state"][1]["step"] == 9
         assert model["tied.weight"].placements == model["output.weight"].placements
         assert torch.equal(model["tied.weight"]._local_tensor, model["output.weight"]._local_tensor)
     assert "innermost name" in refusal(
-        "reshard", source, tmp_path / "no", "--world-size", 3, "--copy", "model.output.weight=optim.x"
+        "reshard",
+        source,
+        tmp_path / "no",
+        "--world-size",
+        3,
+        "--copy",
+        "model.output.weight=optim.x",
     )
 
 
 def test_zero_takes_its_top_level_values_and_names_what_it_cannot(tmp_path):
-    words = "reshard", fixture("zero/stage2-sgd"), tmp_path / "out", "--world-size", 3, "--keep-format"
+    words = (
+        "reshard",
+        fixture("zero/stage2-sgd"),
+        tmp_path / "out",
+        "--world-size",
+        3,
+        "--keep-format",
+    )
     assert "only its top-level objects" in refusal(*words, "--set", "model.gain=1")
     assert "none added" in refusal(*words, "--copy", "epoch=twin")
     run(*words, *setting("epoch=0", 'lr_scheduler={"last_batch_iteration": 7}'))

@@ -48,7 +48,7 @@ def test_every_sound_checkpoint_is_shown_in_the_detailed_views(case):
         assert "GAP" not in drawing and "OVERLAP" not in drawing
 
     # Numbered keys with equal statistics share a row.
-    statistics_rows = rows(statistics, "tensor min max mean std NaN Inf zeros")
+    statistics_rows = rows(statistics, "tensor min max mean std L2 NaN Inf zeros")
     assert 0 < len(statistics_rows) <= len(listed["tensors"])
 
 
@@ -57,7 +57,7 @@ def test_the_detailed_views_give_files_boxes_owners_and_statistics():
     assert "__0_0.distcp 4.90 KiB 3 __1_0.distcp 4.16 KiB 7" in shown
     assert "model.w [3:5, 0:3] 1 __1_0.distcp 1371 660" in shown
     assert "model.w float32 [5, 3] 0:3 0:3 | 0 | 3:5 | 1 |" in shown
-    assert "model.ids 135 987 479.2 342.2 0 0 0" in shown
+    assert "model.ids 135 987 479.2 342.2 1401 0 0 0" in shown
 
 
 def test_numbered_keys_share_a_line_and_small_values_are_shown():

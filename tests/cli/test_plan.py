@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 from harness import (
     DEMO,
     ROOT,
@@ -91,3 +92,13 @@ def test_a_layout_may_be_typed_on_windows(tmp_path):
     (tmp_path / "layout.json").write_text(text, encoding="utf-8-sig")
     found = report("plan", DEMO, "--layout", tmp_path / "layout.json")
     assert (found["world_size"], codes(found["warnings"])) == (3, {"unmatched", "uneven-split"})
+
+
+def test_the_first_rule_wins_whether_it_spells_a_key_or_has_wildcards(tmp_path):
+    torch.save({key: torch.zeros(4, 4) for key in ("a", "b", "c[0]", "c0")}, tmp_path / "in.pt")
+    rules = [("a", 0), ("a", 1), ("c[0]", 0), ("?", 1), ("b", 0)]
+    rules = [{"match": match, "placements": [f"Shard({dim})"]} for match, dim in rules]
+    (tmp_path / "layout.json").write_text(json.dumps({"mesh": {"dp": 2}, "rules": rules}))
+    found = report("plan", tmp_path / "in.pt", "--layout", tmp_path / "layout.json", "--rank", 0)
+    sizes = {write["key"]: write["box"]["sizes"] for write in found["writes"]}
+    assert sizes == {"a": [2, 4], "b": [4, 2], "c[0]": [2, 4], "c0": [2, 4]}

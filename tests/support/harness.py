@@ -40,6 +40,12 @@ def refusal(*words, status=2, **options):
     return done.stderr
 
 
+def bytes_read(*words, **options):
+    """By the kernel's count. A shell's counters include those of the children that it waited for."""
+    script = f'{SHARDKIT} "$@" > /dev/null && grep rchar /proc/$$/io'
+    return int(run("-c", script, "sh", *words, program="sh", **options).stdout.split()[1])
+
+
 def single_spaced(text):
     """Lets a test compare a table's words without its column widths."""
     return " ".join(text.split())

@@ -141,7 +141,9 @@ def load(model, optimizer, path, rank_files):
     return asked
 
 
-def job(path, result, mesh, resume, style="fsdp", rank_files=False, layers=2, pretrained=None, lr=None):
+def job(
+    path, result, mesh, resume, style="fsdp", rank_files=False, layers=2, pretrained=None, lr=None
+):
     model = build(style, mesh, layers, pretrained)
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-4 if pretrained else 1e-2)
     seen = {}

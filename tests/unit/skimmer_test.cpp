@@ -34,7 +34,8 @@ std::string skimmed(const std::string& object, const std::string& after = "") {
   *memo.find(2) = document.text("a");
   memo.note_filled(300);
   ByteReader input(bytes, "it");
-  const int64_t token = pickle::Skimmer(memo, condenser).condense_next(global("m", "C"), input);
+  const int64_t token =
+      pickle::Skimmer(memo, condenser, /*spent=*/nullptr).condense_next(global("m", "C"), input);
   CHECK(input.rest().size() == (token == 0 ? rest : bytes).size());
   return condenser.shown;
 }

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -32,6 +33,8 @@ struct CheckpointInfo {
 /// Reads nothing, and works on a damaged checkpoint too.
 [[nodiscard]] CheckpointInfo describe(const Checkpoint& checkpoint);
 
+struct EntryDetails;
+
 /// Each option fills the fields of the result that name it.
 struct InspectOptions {
   bool chunks = false;
@@ -45,6 +48,9 @@ struct InspectOptions {
   bool statistics = false;
   /// Reads one header of each tensor.
   bool subclasses = false;
+  /// If it is set, it gets each entry in turn, and Inspection::entries stays empty. That saves much
+  /// memory where there are many keys.
+  std::function<void(EntryDetails)> take_entry = {};
 };
 
 /// One stored copy of one box of an entry.

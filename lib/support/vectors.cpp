@@ -1,4 +1,4 @@
-#include "lib/numeric/vectors.hpp"
+#include "lib/support/vectors.hpp"
 
 #include <algorithm>
 #include <cstdlib>

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "cli/table.hpp"
+#include "lib/text/keys.hpp"
+
+namespace shardkit::cli {
+
+/// Rows with equal cells whose keys differ only in their numbers become one.
+class FoldingTable {
+ public:
+  explicit FoldingTable(std::vector<Column> columns) : columns_(std::move(columns)) {}
+
+  void reserve(size_t rows) { keys_.reserve(rows); }
+
+  void add(std::string key, std::vector<std::string> cells) {
+    const auto [known, is_new] = numbers_.try_emplace(std::move(cells), cells_.size());
+    if (is_new) cells_.push_back(&known->first);
+    keys_.push_back({std::move(key), std::to_string(known->second)});
+  }
+
+  void print(Console& console) const {
+    Table table(columns_);
+    for (const FoldedKeys& folded : fold_keys(keys_)) {
+      std::vector<std::string> row = *cells_[std::stoul(keys_[folded.members[0]].label)];
+      row.insert(row.begin(), folded.pattern);
+      table.add(std::move(row));
+    }
+    if (!keys_.empty()) console.line();
+    table.print(console);
+  }
+
+ private:
+  std::vector<Column> columns_;
+  /// Many keys have the same cells, so a key's label is just the number of those.
+  std::vector<LabelledKey> keys_;
+  std::map<std::vector<std::string>, size_t> numbers_;
+  std::vector<const std::vector<std::string>*> cells_;
+};
+
+}  // namespace shardkit::cli

@@ -1,0 +1,135 @@
+/// The shortcuts that large indexes take give what the plain ways give.
+#include <doctest/doctest.h>
+
+#include <random>
+
+#include "formats/pickle/decode.hpp"
+#include "formats/pickle/encode.hpp"
+#include "lib/model/packed_path.hpp"
+#include "lib/support/json_cursor.hpp"
+#include "lib/support/position_index.hpp"
+#include "lib/text/keys.hpp"
+
+namespace shardkit::testing {
+namespace {
+
+/// Reads {"name": {"s": TEXT, "c": COUNTS, ...}, ...} in the way that a header is read.
+Json read_by_cursor(std::string_view text) {
+  JsonCursor cursor(text);
+  Json root = Json::object();
+  cursor.for_each_member("it", [&](std::string_view key) {
+    Json& fields = root[std::string(key)] = Json::object();
+    cursor.for_each_member("it", [&](std::string_view name) {
+      Json& field = fields[std::string(name)];
+      if (name == "s") {
+        field = cursor.take_string("it");
+      } else {
+        field = name == "c" ? Json(cursor.take_counts("it")) : cursor.take_value();
+      }
+    });
+  });
+  cursor.require_end();
+  return root;
+}
+
+Json read_by_tree(std::string_view text) {
+  Json root = parse_json(text);
+  for (const auto& [key, fields] : json_object(root, "it")) {
+    for (const auto& [name, field] : json_object(fields, "it")) {
+      if (name == "s") static_cast<void>(json_string(field, "it"));
+      if (name == "c") static_cast<void>(json_counts(field, "it"));
+    }
+  }
+  return root;
+}
+
+TEST_CASE("the JSON cursor takes just the documents that the parser takes") {
+  const std::string sound =
+      "\xef\xbb\xbf"
+      R"({"a": {"s": "x", "c": [0, 10], "o": [1.5, {"]": null}]}, /* } */ "\u00e9\"é": {"c": [], "s": "\n"}, // ,)"
+      "\n \"b\": {}} ";
+  using namespace std::string_view_literals;
+  constexpr auto kLetters = "{}[]\",:\\/*01.-eab sc\n\xff\0"sv;
+  const auto outcome = [](const auto& read, std::string_view text) {
+    try {
+      return dump_json(read(text));
+    } catch (const Fault&) {
+      return std::string("refused");
+    }
+  };
+  REQUIRE(outcome(read_by_cursor, sound) != "refused");
+  std::mt19937 random(1);
+  int taken = 0;
+  for (int round = 0; round < 20'000; ++round) {
+    std::string text = sound;
+    for (size_t edits = 1 + random() % 2; edits > 0; --edits) {
+      text.replace(random() % text.size(), random() % 2, random() % 2,
+                   kLetters[random() % kLetters.size()]);
+    }
+    const std::string wanted = outcome(read_by_tree, text);
+    REQUIRE_MESSAGE(outcome(read_by_cursor, text) == wanted, text);
+    taken += wanted != "refused" ? 1 : 0;
+  }
+  CHECK(taken > 2000);
+}
+
+TEST_CASE("a pickle that is used up as it is decoded keeps its strings") {
+  pickle::Encoder out;
+  out.protocol().op(pickle::Op::empty_list);
+  for (int batch = 0; batch < 100; ++batch) {
+    out.op(pickle::Op::mark).text(std::string(batch * 100, static_cast<char>('a' + batch % 26)));
+    for (int i = 0; i < 7000; ++i) out.real(i);
+    out.op(pickle::Op::appends);
+  }
+  const std::string pickled = out.op(pickle::Op::stop).take();
+  std::string used = pickled;
+  pickle::Document document;
+  const pickle::Value whole = pickle::decode(pickled, document).root;
+  const pickle::Value spent = pickle::decode_consuming(used, document, nullptr, /*threads=*/1).root;
+  CHECK(std::ranges::count(used, '\0') > std::ranges::count(pickled, '\0') + 500'000);
+  for (size_t i = 0; i < whole.items().size(); i += 7001) {
+    CHECK((spent.items()[i].text() == whole.items()[i].text()));
+  }
+}
+
+TEST_CASE("a packed path comes back as it was, whether or not it spells its key") {
+  const std::vector<NestingPath> paths = {
+      {},
+      {""},
+      {"a.b", "", PathStep::position(10), PathStep::integer_key(-3), "10"},
+      {"a", PathStep::other_key("None", "N")},
+      {std::string(255, 'x'), "y"},
+      {std::string(256, 'x'), "y"}};
+  for (const NestingPath& path : paths) {
+    for (const std::string& key : {join_path(path), join_path(path) + ".more", std::string("a")}) {
+      CHECK((PackedPath(path, key).unpack(key) == path));
+      CHECK(PackedPath(path, key).empty() == path.empty());
+    }
+  }
+}
+
+TEST_CASE("an index of positions tells items with one hash apart, as it grows") {
+  PositionIndex index;
+  const auto is = [](size_t wanted) { return [=](size_t position) { return position == wanted; }; };
+  CHECK(!index.find(0, is(0)));
+  for (size_t i = 0; i < 1000; ++i) REQUIRE(index.find_or_add(~(i / 10), i, is(i)) == i);
+  for (size_t i = 0; i < 1000; ++i) REQUIRE(index.find_or_add(~(i / 10), 5000, is(i)) == i);
+  CHECK(!index.find(~size_t{3}, is(40)));
+}
+
+TEST_CASE("keys fold only where the sets of their inner numbers are equal") {
+  const std::vector<LabelledKey> keys = {{"l.10.e.1"},     {"l.2.e.0"},  {"l.2.e.1"},
+                                         {"l.10.e.0"},     {"l.3.e.0"},  {"l.02.e.0"},
+                                         {"l.4.e.0", "x"}, {"w1.rank3"}, {"w1.rank4"}};
+  std::vector<std::pair<std::string, std::vector<size_t>>> rows;
+  for (const FoldedKeys& row : fold_keys(keys)) rows.emplace_back(row.pattern, row.members);
+  const decltype(rows) wanted = {{"l.02.e.0", {5}},
+                                 {"l.{2,10}.e.{0..1}", {1, 2, 3, 0}},
+                                 {"l.3.e.0", {4}},
+                                 {"l.4.e.0", {6}},
+                                 {"w1.rank{3..4}", {7, 8}}};
+  CHECK((rows == wanted));
+}
+
+}  // namespace
+}  // namespace shardkit::testing
