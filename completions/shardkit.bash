@@ -20,7 +20,7 @@ _shardkit() {
   # bash splits --flag=value into three words.
   [[ $previous == = ]] && previous=${COMP_WORDS[COMP_CWORD - 2]}
   if ((COMP_CWORD == 1)); then
-    _shardkit_words 'inspect get validate latest list plan diff reshard convert --help --version'
+    _shardkit_words 'inspect get validate latest list plan diff reshard convert average --help --version'
     return
   fi
   case ${COMP_WORDS[1]} in
@@ -115,6 +115,7 @@ _shardkit() {
       case $previous in
         --atol) _shardkit_words '' ;;
         --rtol) _shardkit_words '' ;;
+        --top) _shardkit_words '' ;;
         --include) _shardkit_words '' ;;
         --exclude) _shardkit_words '' ;;
         --rename) _shardkit_words '' ;;
@@ -124,7 +125,7 @@ _shardkit() {
         --threads) _shardkit_words '' ;;
         --memory) _shardkit_words '' ;;
         --color) _shardkit_words 'auto always never' ;;
-        *) _shardkit_flags_or_paths '-h --help --values --atol --rtol --include --exclude --rename --flat-params --model --mapping --threads --memory --json --color -q --quiet -v --verbose' ;;
+        *) _shardkit_flags_or_paths '-h --help --values --atol --rtol --top --include --exclude --rename --flat-params --model --mapping --threads --memory --json --color -q --quiet -v --verbose' ;;
       esac
       ;;
     reshard)
@@ -141,13 +142,15 @@ _shardkit() {
         --flat-params) _shardkit_paths ;;
         --model) _shardkit_paths ;;
         --mapping) _shardkit_paths ;;
+        --copy) _shardkit_words '' ;;
+        --set) _shardkit_words '' ;;
         --dtype) _shardkit_words 'float32 bfloat16 float16 float64' ;;
         --compress) _shardkit_words 'zstd' ;;
         --threads) _shardkit_words '' ;;
         --memory) _shardkit_words '' ;;
         --mesh) _shardkit_words '' ;;
         --color) _shardkit_words 'auto always never' ;;
-        *) _shardkit_flags_or_paths '-h --help --keep-format --world-size --shard-dim --layout --like --plan --dedup --include --exclude --rename --flat-params --model --mapping --dtype --compress --dry-run --force --threads --memory --mesh --json --color -q --quiet -v --verbose' ;;
+        *) _shardkit_flags_or_paths '-h --help --keep-format --world-size --shard-dim --layout --like --plan --dedup --include --exclude --rename --flat-params --model --mapping --copy --set --dtype --compress --dry-run --force --threads --memory --mesh --json --color -q --quiet -v --verbose' ;;
       esac
       ;;
     convert)
@@ -166,12 +169,42 @@ _shardkit() {
         --flat-params) _shardkit_paths ;;
         --model) _shardkit_paths ;;
         --mapping) _shardkit_paths ;;
+        --copy) _shardkit_words '' ;;
+        --set) _shardkit_words '' ;;
         --dtype) _shardkit_words 'float32 bfloat16 float16 float64' ;;
         --compress) _shardkit_words 'zstd' ;;
         --threads) _shardkit_words '' ;;
         --memory) _shardkit_words '' ;;
         --color) _shardkit_words 'auto always never' ;;
-        *) _shardkit_flags_or_paths '-h --help --to --max-shard-size --world-size --shard-dim --layout --like --plan --dedup --include --exclude --rename --flat-params --model --mapping --dtype --compress --dry-run --force --threads --memory --json --color -q --quiet -v --verbose' ;;
+        *) _shardkit_flags_or_paths '-h --help --to --max-shard-size --world-size --shard-dim --layout --like --plan --dedup --include --exclude --rename --flat-params --model --mapping --copy --set --dtype --compress --dry-run --force --threads --memory --json --color -q --quiet -v --verbose' ;;
+      esac
+      ;;
+    average)
+      case $previous in
+        -o | --output) _shardkit_paths ;;
+        --weights) _shardkit_words '' ;;
+        --to) _shardkit_words 'dcp safetensors hf torch megatron torchtitan' ;;
+        --max-shard-size) _shardkit_words '' ;;
+        --world-size) _shardkit_words '' ;;
+        --shard-dim) _shardkit_words 'largest' ;;
+        --layout) _shardkit_paths ;;
+        --like) _shardkit_paths ;;
+        --plan) _shardkit_paths ;;
+        --dedup) _shardkit_words 'balanced lowest' ;;
+        --include) _shardkit_words '' ;;
+        --exclude) _shardkit_words '' ;;
+        --rename) _shardkit_words '' ;;
+        --flat-params) _shardkit_paths ;;
+        --model) _shardkit_paths ;;
+        --mapping) _shardkit_paths ;;
+        --copy) _shardkit_words '' ;;
+        --set) _shardkit_words '' ;;
+        --dtype) _shardkit_words 'float32 bfloat16 float16 float64' ;;
+        --compress) _shardkit_words 'zstd' ;;
+        --threads) _shardkit_words '' ;;
+        --memory) _shardkit_words '' ;;
+        --color) _shardkit_words 'auto always never' ;;
+        *) _shardkit_flags_or_paths '-h --help -o --output --weights --to --max-shard-size --world-size --shard-dim --layout --like --plan --dedup --include --exclude --rename --flat-params --model --mapping --copy --set --dtype --compress --dry-run --force --threads --memory --json --color -q --quiet -v --verbose' ;;
       esac
       ;;
   esac

@@ -12,6 +12,7 @@ if (( CURRENT == 2 )); then
     'diff:Compare two steps, checkpoints or plans'
     'reshard:Write a checkpoint for another number of ranks, or another layout'
     'convert:Write a checkpoint in another format'
+    'average:Write the mean of several steps'
     '--help:Print the help'
     '--version:Print the version'
   )
@@ -30,7 +31,7 @@ case $words[1] in
       '--chunks[List every chunk, with its rank, file and bytes]' \
       '--files[List the data files]' \
       '--map[Draw which rank holds which part, with gaps and overlaps]' \
-      '--stats[Give min, max, mean, standard deviation and counts of NaN, Inf and zeros]' \
+      '--stats[Give min, max, mean, standard deviation, norm, and counts of NaN, Inf and zeros]' \
       '--digest[Give each tensor'\''s SHA-256, which no layout or format changes]' \
       '*--include=[Use only the keys that match; * crosses dots]:GLOB: ' \
       '*--exclude=[Leave out the keys that match]:GLOB: ' \
@@ -173,6 +174,7 @@ case $words[1] in
       '--values[Compare contents in place of layouts]' \
       '--atol=[Allow |a - b| up to X + rtol * |b|, also across dtypes]:X: ' \
       '--rtol=[Allow |a - b| up to atol + X * |b|, also across dtypes]:X: ' \
+      '--top=[Show only the N largest changes by |b - a| / |a|, NaN and Inf first]:N: ' \
       '*--include=[Use only the keys that match; * crosses dots]:GLOB: ' \
       '*--exclude=[Leave out the keys that match]:GLOB: ' \
       '*--rename=[Replace each match in the keys, after choosing them; $1 is a group]:REGEX=TEXT: ' \
@@ -207,6 +209,8 @@ case $words[1] in
       '--flat-params=[The names and shapes of the parameters in FSDP1'\''s flat ones]:FILE:_files' \
       '--model=[See only the weights, as the transformers model in this folder or config has them]:CKPT:_files' \
       '--mapping=[Rules for a model in place of the built-in ones; see shardkit-mapping(5)]:FILE:_files' \
+      '*--copy=[Add a key with the value of another, before --rename]:KEY=NEW_KEY: ' \
+      '*--set=[Give objects or scalar tensors a new value, of the type that they have]:GLOB=JSON: ' \
       '--dtype=[Cast the tensors of these four types, except scalars]:float32|bfloat16|float16|float64:(float32 bfloat16 float16 float64)' \
       '--compress=[Compress DCP records, at level 3 unless told; loading them needs PyTorch 2.7]:zstd[\:LEVEL]:(zstd)' \
       '--dry-run[Show what would be written, and write nothing]' \
@@ -241,6 +245,45 @@ case $words[1] in
       '--flat-params=[The names and shapes of the parameters in FSDP1'\''s flat ones]:FILE:_files' \
       '--model=[See only the weights, as the transformers model in this folder or config has them]:CKPT:_files' \
       '--mapping=[Rules for a model in place of the built-in ones; see shardkit-mapping(5)]:FILE:_files' \
+      '*--copy=[Add a key with the value of another, before --rename]:KEY=NEW_KEY: ' \
+      '*--set=[Give objects or scalar tensors a new value, of the type that they have]:GLOB=JSON: ' \
+      '--dtype=[Cast the tensors of these four types, except scalars]:float32|bfloat16|float16|float64:(float32 bfloat16 float16 float64)' \
+      '--compress=[Compress DCP records, at level 3 unless told; loading them needs PyTorch 2.7]:zstd[\:LEVEL]:(zstd)' \
+      '--dry-run[Show what would be written, and write nothing]' \
+      '--force[Replace a checkpoint at DST, once the new one is complete]' \
+      '--threads=[Use at most N threads]:N: ' \
+      '--memory=[The bound on data buffers; most jobs use far less]:SIZE: ' \
+      '--json[Print one JSON document]' \
+      '--color=[When to use colour]:auto|always|never:(auto always never)' \
+      '-q[Print only results and errors]' \
+      '--quiet[Print only results and errors]' \
+      '-v[Say more, and abbreviate less]' \
+      '--verbose[Say more, and abbreviate less]'
+    ;;
+  average)
+    _arguments \
+      '*:SRC:_files' \
+      '-h[Print this help]' \
+      '--help[Print this help]' \
+      '-o+[Where to write, on a disk or under s3\://; it appears whole or not at all]:CKPT:_files' \
+      '--output=[Where to write, on a disk or under s3\://; it appears whole or not at all]:CKPT:_files' \
+      '--weights=[One for each source; they are divided by their sum]:X,Y,...: ' \
+      '--to=[The format to write; a framework may be followed by \:DIALECT]:dcp|safetensors|hf|torch|megatron|torchtitan:(dcp safetensors hf torch megatron torchtitan)' \
+      '--max-shard-size=[With --to hf\: the most tensor data in a file of several tensors]:SIZE: ' \
+      '--world-size=[Split over N ranks, each tensor on the dim that it is split on now]:N: ' \
+      '--shard-dim=[With --world-size\: split every tensor on this dim]:D|largest:(largest)' \
+      '--layout=[A mesh and placement rules; see shardkit-layout(5)]:FILE:_files' \
+      '--like=[The boxes and owners of another checkpoint]:CKPT:_files' \
+      '--plan=[A plan that `shardkit plan -o` wrote]:FILE:_files' \
+      '--dedup=[Which rank writes an item that several hold]:balanced|lowest:(balanced lowest)' \
+      '*--include=[Use only the keys that match; * crosses dots]:GLOB: ' \
+      '*--exclude=[Leave out the keys that match]:GLOB: ' \
+      '*--rename=[Replace each match in the keys, after choosing them; $1 is a group]:REGEX=TEXT: ' \
+      '--flat-params=[The names and shapes of the parameters in FSDP1'\''s flat ones]:FILE:_files' \
+      '--model=[See only the weights, as the transformers model in this folder or config has them]:CKPT:_files' \
+      '--mapping=[Rules for a model in place of the built-in ones; see shardkit-mapping(5)]:FILE:_files' \
+      '*--copy=[Add a key with the value of another, before --rename]:KEY=NEW_KEY: ' \
+      '*--set=[Give objects or scalar tensors a new value, of the type that they have]:GLOB=JSON: ' \
       '--dtype=[Cast the tensors of these four types, except scalars]:float32|bfloat16|float16|float64:(float32 bfloat16 float16 float64)' \
       '--compress=[Compress DCP records, at level 3 unless told; loading them needs PyTorch 2.7]:zstd[\:LEVEL]:(zstd)' \
       '--dry-run[Show what would be written, and write nothing]' \

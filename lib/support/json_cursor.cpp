@@ -10,7 +10,8 @@
 
 namespace shardkit {
 
-JsonCursor::JsonCursor(std::string_view text) : text_(text) {
+/// The library takes a zero byte for the end of the text.
+JsonCursor::JsonCursor(std::string_view text) : text_(text.substr(0, text.find('\0'))) {
   constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
   if (text.starts_with(kByteOrderMark)) at_ = kByteOrderMark.size();
 }

@@ -10,7 +10,7 @@ import subprocess
 import pytest
 from harness import BUILD, DEMO, ROOT, fixture, run, snapshot
 
-COMMANDS = ["inspect", "get", "validate", "latest", "list", "plan", "diff", "reshard", "convert"]
+COMMANDS = "inspect get validate latest list plan diff reshard convert average".split()
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
