@@ -216,21 +216,22 @@ void Rewriter::add_file(torch_save::ArchiveSet& archives, const Family& family, 
   // Backwards, so that removing one leaves the positions of the others as they are.
   std::reverse(leaves.begin(), leaves.end());
   for (const torch_save::Leaf& leaf : leaves) {
+    const auto value_of = [&](const Entry& entry) {
+      // A value that was set holds for all ranks.
+      const Entry* own = entry.traits().new_value.empty() ? own_value_at(leaf, old_rank) : nullptr;
+      const pickle::Value old = own != nullptr ? old_file.value_at(leaf.path) : leaf.value;
+      return value_for(own != nullptr ? *own : entry, old, rank, archive, archives, retargeter);
+    };
     for (const Entry* copy : copies_of(leaf)) {
       const pickle::Value key = key_beside(leaf, *copy, archive);
-      const pickle::Value value = value_for(*copy, leaf.value, rank, archive, archives, retargeter);
-      leaf.siblings->insert(leaf.siblings->end(), {key, value});
+      leaf.siblings->insert(leaf.siblings->end(), {key, value_of(*copy)});
     }
     const Entry* entry = entry_stored_as(join_path(leaf.path));
     if (entry == nullptr) {
       remove_leaf(leaf);
       continue;
     }
-    // A value that was set holds for all ranks.
-    const Entry* own = entry->traits().new_value.empty() ? own_value_at(leaf, old_rank) : nullptr;
-    const pickle::Value old = own != nullptr ? old_file.value_at(leaf.path) : leaf.value;
-    leaf.siblings->at(leaf.position) =
-        value_for(own != nullptr ? *own : *entry, old, rank, archive, archives, retargeter);
+    leaf.siblings->at(leaf.position) = value_of(*entry);
     if (entry->key != entry->stored_key()) {
       leaf.siblings->at(leaf.position - 1) = key_beside(leaf, *entry, archive);
     }

@@ -111,6 +111,20 @@ StoredTensor make_tensor(std::string_view key, Fields fields, int64_t data_offse
   return tensor;
 }
 
+void take_members(std::string_view text, Header& header) {
+  JsonCursor json(text);
+  json.for_each_member("the header", [&](std::string_view key) {
+    if (key != kMetadataKey) {
+      header.tensors.push_back(make_tensor(key, take_fields(json), header.end));
+    } else if (const Json metadata = json.take_value(); !metadata.is_null()) {
+      for (const auto& [name, value] : json_object(metadata, kMetadataKey)) {
+        header.metadata[name] = json_string(value, "metadata");
+      }
+    }
+  });
+  json.require_end();
+}
+
 }  // namespace
 
 Header read_header(const Readable& file, int64_t offset) {
@@ -132,17 +146,13 @@ Header read_header(const Readable& file, int64_t offset) {
 
   Header header{.end = offset + kHeaderLengthBytes + length};
   const std::string text = file.read({offset + kHeaderLengthBytes, length});
-  JsonCursor json(text);
-  json.for_each_member("the header", [&](std::string_view key) {
-    if (key != kMetadataKey) {
-      header.tensors.push_back(make_tensor(key, take_fields(json), header.end));
-    } else if (const Json metadata = json.take_value(); !metadata.is_null()) {
-      for (const auto& [name, value] : json_object(metadata, kMetadataKey)) {
-        header.metadata[name] = json_string(value, "metadata");
-      }
-    }
-  });
-  json.require_end();
+  try {
+    take_members(text, header);
+  } catch (const Error&) {
+    // Text that is no JSON is damage, even if a tensor before the fault is only unsupported.
+    static_cast<void>(parse_json(text));
+    throw;
+  }
   std::stable_sort(header.tensors.begin(), header.tensors.end(),
                    [](const StoredTensor& a, const StoredTensor& b) {
                      return std::tie(a.bytes.offset, a.bytes.length) <

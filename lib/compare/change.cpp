@@ -16,8 +16,9 @@ Change& Change::operator+=(const Change& other) {
 }
 
 double Change::relative_l2() const {
-  if (non_finite > 0 || std::isinf(difference_squares))
+  if (non_finite > 0 || std::isinf(difference_squares)) {
     return std::numeric_limits<double>::infinity();
+  }
   return difference_squares == 0 ? 0 : std::sqrt(difference_squares) / std::sqrt(a_squares);
 }
 

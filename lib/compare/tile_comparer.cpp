@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 
 #include "lib/numeric/decode.hpp"
 #include "lib/numeric/distances.hpp"

@@ -56,10 +56,7 @@ class ValueComparison {
         a_(a, runtime_),
         b_(b, runtime_),
         result_(result) {
-    const Budget shared =
-        common_budget(make_steady_budget(a, runtime_), make_steady_budget(b, runtime_));
-    a_.set_budget(shared);
-    b_.set_budget(shared);
+    share_budgets(make_steady_budget(a, runtime_), make_steady_budget(b, runtime_));
   }
 
   void run(std::span<const EntryPair> pairs, std::optional<Tolerance> tolerance) {
@@ -84,6 +81,9 @@ class ValueComparison {
                          .other_strides = b_.transposed_strides(*pair.b)});
       }
     }
+    make_room_for_bands(a_, items);
+    share_budgets(a_.budget(), with_larger_bands(b_.budget(), a_.budget().band_bytes,
+                                                 b_.checkpoint(), runtime_));
     naming_checkpoint(a_.checkpoint(), [&] {
       compare_tensors(walked, items, tolerance);
       verify_rest(a_);
@@ -103,16 +103,18 @@ class ValueComparison {
   }
 
   /// Tiles must fit the buffers of both sides.
-  static Budget common_budget(const Budget& a, const Budget& b) {
+  void share_budgets(const Budget& a, const Budget& b) {
     const int workers = std::min(a.workers, b.workers);
     const int64_t band_bytes = std::min(a.band_bytes, b.band_bytes);
-    return {
+    const Budget shared{
         .workers = workers,
         .planned_workers = std::min(a.planned_workers, b.planned_workers),
         .band_bytes = band_bytes,
         .tile_bytes = std::min(std::max(a.tile_bytes, b.tile_bytes), band_bytes),
         .request_bytes = std::min(std::max(a.request_bytes, b.request_bytes), band_bytes),
         .stream_bytes = std::max(a.stream_bytes * a.workers, b.stream_bytes * b.workers) / workers};
+    a_.set_budget(shared);
+    b_.set_budget(shared);
   }
 
   void report_difference(const EntryPair& pair, std::string message,
@@ -198,8 +200,9 @@ class ValueComparison {
         progress);
 
     std::vector<ValueErrors> errors(pairs.size());
-    for (const auto& [item_and_task, part] : by_item_and_task)
+    for (const auto& [item_and_task, part] : by_item_and_task) {
       errors[item_and_task.first].merge(part);
+    }
     report_tensors(pairs, errors, changed);
   }
 

@@ -66,21 +66,22 @@ std::string default_format(const Part& last, const AverageOptions& options) {
 
 class Averaging {
  public:
-  Averaging(const AverageOptions& options, const Runtime& runtime)
-      : options_(options), runtime_(runtime) {}
+  Averaging(const std::string& target, const AverageOptions& options, const Runtime& runtime)
+      : target_(target), options_(options), runtime_(runtime) {}
 
   void add_source(const std::string& path) {
     // The sources share their stores, and so their connections.
     std::shared_ptr<const Store>& store = stores_[is_s3_url(path)];
     if (!store) store = store_for(path, runtime_);
     last_step_ = open_step_at(locate_step(store, path), options_.open, runtime_);
+    protect_training_state(last_step_, *make_output(target_, options_.write.force, runtime_));
     last_ = choose_weights_part(last_step_, runtime_);
     const Checkpoint& source = *sources_.emplace_back(last_.checkpoint);
     if (!source.has_data()) throw_cannot_run("{} is a plan: it holds no values", printable(path));
     naming_checkpoint(source, [&] { check_index(source, runtime_).require_no_errors(); });
   }
 
-  ConvertReport write(std::span<const double> weights, const std::string& target) {
+  ConvertReport write(std::span<const double> weights) {
     std::vector<WeightedSource> weighted;
     for (size_t i = 0; i < sources_.size(); ++i) {
       require_keys_of(*sources_[i], *last_.checkpoint);
@@ -92,7 +93,7 @@ class Averaging {
     const ChosenPart mean{last_.part,
                           std::make_shared<Checkpoint>(averaged(weighted, options.dtype))};
     return explaining_failures(last_step_, [&] {
-      return write_part(last_step_, mean, warnings(), target, options, runtime_);
+      return write_part(last_step_, mean, warnings(), target_, options, runtime_);
     });
   }
 
@@ -115,6 +116,7 @@ class Averaging {
     return found;
   }
 
+  const std::string& target_;
   const AverageOptions& options_;
   const Runtime& runtime_;
   std::map<bool, std::shared_ptr<const Store>> stores_;  ///< By whether it is remote.
@@ -130,9 +132,9 @@ ConvertReport average(const std::vector<std::string>& sources, const std::string
   if (sources.empty()) throw_cannot_run("an average needs a source");
   const std::vector<double> weights = normalized(options.weights, sources.size());
   const Runtime runtime = make_runtime(resources, options.write.team);
-  Averaging averaging(options, runtime);
+  Averaging averaging(target, options, runtime);
   for (const std::string& path : sources) averaging.add_source(path);
-  return averaging.write(weights, target);
+  return averaging.write(weights);
 }
 
 }  // namespace shardkit

@@ -34,6 +34,10 @@ void LocalOutput::add_source_folder(const std::string& path) {
   mode_limits_.add_data_folder(path);
 }
 
+void LocalOutput::require_apart_from(const std::string& path) {
+  if (runtime_.team->leads() && !is_s3_url(path)) require_apart(path, site_, shown_);
+}
+
 void LocalOutput::add_enclosing_folder(const std::string& path) {
   if (runtime_.team->leads() && !is_s3_url(path)) mode_limits_.add_data_folder(path);
 }

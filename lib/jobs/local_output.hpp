@@ -15,6 +15,7 @@ class LocalOutput final : public Output {
 
   void add_source(const Checkpoint& source) override;
   void add_source_folder(const std::string& path) override;
+  void require_apart_from(const std::string& path) override;
   void add_enclosing_folder(const std::string& path) override;
   void stage(Findings& warnings) override;
   [[nodiscard]] const Runtime& runtime() const override { return runtime_; }

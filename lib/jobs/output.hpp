@@ -24,6 +24,8 @@ class Output : public Sink {
   virtual void add_source_folder(const std::string& path) = 0;
   /// As that, for a folder in which the target may lie too.
   virtual void add_enclosing_folder(const std::string& /*path*/) {}
+  /// Throws Error if the target overlaps this file or folder, which the job does not read.
+  virtual void require_apart_from(const std::string& path) = 0;
 
   /// Collective. Makes the place where the output is built.
   virtual void stage(Findings& warnings) = 0;

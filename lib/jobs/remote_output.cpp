@@ -28,7 +28,9 @@ void RemoteOutput::add_source(const Checkpoint& source) {
   }
 }
 
-void RemoteOutput::add_source_folder(const std::string& path) {
+void RemoteOutput::add_source_folder(const std::string& path) { require_apart_from(path); }
+
+void RemoteOutput::require_apart_from(const std::string& path) {
   const std::string source = as_prefix(path);
   const std::string target = as_prefix(url_);
   if (!source.starts_with(target) && !target.starts_with(source)) return;

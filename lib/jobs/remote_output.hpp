@@ -11,6 +11,7 @@ class RemoteOutput final : public Output {
 
   void add_source(const Checkpoint& source) override;
   void add_source_folder(const std::string& path) override;
+  void require_apart_from(const std::string& path) override;
   void stage(Findings& /*warnings*/) override { will_write_ = true; }
   [[nodiscard]] const Runtime& runtime() const override { return runtime_; }
   void require_room_for(std::span<const OutputFile> files) override;

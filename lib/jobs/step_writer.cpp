@@ -24,6 +24,12 @@ void placing_damage(const Step& step, const Part& part, const Checkpoint& checkp
 
 }  // namespace
 
+void protect_training_state(const Step& step, Output& output) {
+  for (const Part& part : step.parts) {
+    if (!part.may_hold_weights()) output.require_apart_from(step.folder.path_of(part.name));
+  }
+}
+
 StepWriter::StepWriter(const Step& step, const std::string& target, const ConvertOptions& options,
                        const Runtime& runtime)
     : step_(step),
@@ -31,7 +37,9 @@ StepWriter::StepWriter(const Step& step, const std::string& target, const Conver
       target_(target),
       output_(make_output(target, options.force, runtime)),
       fate_(step),
-      edits_(step, options.set) {}
+      edits_(step, options.set) {
+  protect_training_state(step, *output_);
+}
 
 void StepWriter::put_beneath_pointer(std::string name) {
   pointer_file_ = std::move(name);

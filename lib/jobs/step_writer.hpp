@@ -13,6 +13,10 @@
 
 namespace shardkit {
 
+/// Throws Error if the output would replace a part of the step such as its optimizer's, even one
+/// that the job does not read. An earlier export inside the step may be replaced.
+void protect_training_state(const Step& step, Output& output);
+
 /// Makes one output, in one commit, of some parts of a step. All calls are collective.
 class StepWriter {
  public:

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstring>
 #include <limits>
 
 #include "lib/numeric/cast.hpp"
@@ -70,8 +71,9 @@ const std::array<double, 256>& float8_table(DType dtype) {
 template <class Format>
 void decode_floats(const char* __restrict elements, size_t count, double* __restrict numbers) {
   using Bits = typename Format::Bits;
-  for (size_t i = 0; i < count; ++i)
+  for (size_t i = 0; i < count; ++i) {
     numbers[i] = Format::value(load<Bits>(elements + i * sizeof(Bits)));
+  }
 }
 
 template <class Format>
@@ -137,8 +139,9 @@ void decode_numbers(DType dtype, std::string_view elements, std::vector<double>&
     return;
   }
   const std::array<double, 256>& table = float8_table(component);
-  for (size_t i = 0; i < numbers.size(); ++i)
+  for (size_t i = 0; i < numbers.size(); ++i) {
     numbers[i] = table[static_cast<std::uint8_t>(elements[i])];
+  }
 }
 
 bool are_all_finite(DType dtype, std::string_view elements) {

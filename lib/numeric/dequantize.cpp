@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 
 #include "lib/numeric/cast.hpp"
 #include "lib/numeric/decode.hpp"

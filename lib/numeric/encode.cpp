@@ -18,8 +18,9 @@ std::string encode_float(DType dtype, const Json& value) {
   if (dtype == DType::float64) return exact;
   std::string element(element_bytes(dtype), '\0');
   const CastLosses losses = cast_elements(DType::float64, exact, dtype, element.data());
-  if (losses.overflows + losses.underflows > 0)
+  if (losses.overflows + losses.underflows > 0) {
     throw_invalid("a number that {} can hold", dtype_name(dtype));
+  }
   return element;
 }
 
@@ -53,8 +54,9 @@ std::optional<int64_t> as_whole_number(const Json& value) {
 
 std::string encode_element(DType dtype, const Json& value) {
   if (is_castable(dtype)) return encode_float(dtype, value);
-  if (is_floating(dtype) || is_quantized(dtype))
+  if (is_floating(dtype) || is_quantized(dtype)) {
     throw_invalid("no value, since it is {}", dtype_name(dtype));
+  }
   if (dtype != DType::boolean) return encode_integer(dtype, value);
   if (!value.is_boolean()) throw_invalid("true or false");
   return {static_cast<char>(value.get<bool>())};

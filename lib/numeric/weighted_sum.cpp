@@ -1,5 +1,6 @@
 #include "lib/numeric/weighted_sum.hpp"
 
+#include <cmath>
 #include <utility>
 
 #include "lib/numeric/float_formats.hpp"
@@ -64,6 +65,19 @@ void WeightedSum::round_to(DType dtype, Rounding rounding, char* out) const {
       run_kernel<round_sums<decltype(format), false>>(room_.data(), count, out);
     }
   });
+}
+
+bool WeightedSum::has_overflowed(DType dtype, const char* rounded) const {
+  bool found = false;
+  with_float_format(dtype, [&](auto format) {
+    using Format = decltype(format);
+    using Bits = typename Format::Bits;
+    for (size_t i = 0; !found && i < room_.size() / sizeof(double); ++i) {
+      found = std::isinf(Format::value(load<Bits>(rounded + i * sizeof(Bits)))) &&
+              std::isfinite(load<double>(room_.data() + i * sizeof(double)));
+    }
+  });
+  return found;
 }
 
 }  // namespace shardkit

@@ -28,6 +28,9 @@ class WeightedSum {
   /// After at least one add().
   void round_to(DType dtype, Rounding rounding, char* out) const;
 
+  /// Whether round_to() has made infinity of a finite sum.
+  [[nodiscard]] bool has_overflowed(DType dtype, const char* rounded) const;
+
  private:
   std::span<char> room_;
   bool is_empty_ = true;

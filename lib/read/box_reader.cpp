@@ -1,6 +1,7 @@
 #include "lib/read/box_reader.hpp"
 
 #include <algorithm>
+#include <cstring>
 
 #include "lib/geometry/strided.hpp"
 #include "lib/numeric/decode.hpp"
@@ -49,8 +50,9 @@ struct BoxReader::Gather {
         needs_turning() && sizes.back() < 2 * kLeastTurnedRuns && volume(sizes) > sizes.back();
     size_t dim = 0;
     for (size_t other = 1; other < sizes.size() - (spares_last ? 1 : 0); ++other) {
-      if (sizes[other] > 1 && (sizes[dim] == 1 || view.strides[other] > view.strides[dim]))
+      if (sizes[other] > 1 && (sizes[dim] == 1 || view.strides[other] > view.strides[dim])) {
         dim = other;
+      }
     }
     return dim;
   }
@@ -344,8 +346,9 @@ void BoxReader::gather(Gather& job, int64_t from_element, char* to) {
     copy_strided(to, job.to_strides, staged.data(), strides, job.sizes, width);
     return;
   }
-  if (count * width <= stage_bytes && job.needs_turning())
+  if (count * width <= stage_bytes && job.needs_turning()) {
     return gather_and_turn(job, from_element, to);
+  }
 
   const size_t dim = job.dim_to_halve();
   const int64_t size = job.sizes[dim];
@@ -364,8 +367,9 @@ bool BoxReader::reads_through_gaps(const Gather& job, int64_t span) const {
   // The gaps of a transposed tensor hold its other tiles, which would be read again and again.
   constexpr int64_t kLeastWorthARequest = 256;
   const bool is_turned = job.is_unturned || job.needs_turning();
-  if (is_turned && !source_.is_remote() && job.used_bytes() >= (gaps + 1) * kLeastWorthARequest)
+  if (is_turned && !source_.is_remote() && job.used_bytes() >= (gaps + 1) * kLeastWorthARequest) {
     return false;
+  }
   return gap_bytes <= gaps * source_.short_gap_bytes(job.record);
 }
 

@@ -76,8 +76,9 @@ Dims Source::transposed_strides(const Entry& entry) const {
   // The form tells of the first chunk that has elements. Where its size is 1, a stride means
   // nothing.
   for (size_t i = 0; i < entry.boxes().size(); ++i) {
-    if (!entry.boxes()[i].empty())
+    if (!entry.boxes()[i].empty()) {
       return is_transposed(entry.boxes()[i].sizes(), strides) ? strides : Dims();
+    }
   }
   return {};
 }

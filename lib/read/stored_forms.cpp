@@ -30,11 +30,13 @@ StoredForm form_of_chunk(RecordReader& reader, ChunkRef chunk) {
 std::optional<ChunkRef> leading_chunk(RecordReader& reader, const ComputedRecord& computed) {
   const Checkpoint& checkpoint = reader.source().checkpoint();
   for (const Entry& input : computed.inputs) {
-    if (computed.inputs.size() < 2 || input.shape.size() < 2 || input.shape != computed.shape)
+    if (computed.inputs.size() < 2 || input.shape.size() < 2 || input.shape != computed.shape) {
       continue;
+    }
     const std::optional<ChunkRef> chunk = first_stored_chunk(checkpoint, input);
-    if (chunk && is_transposed(chunk->box().sizes(), form_of_chunk(reader, *chunk).strides))
+    if (chunk && is_transposed(chunk->box().sizes(), form_of_chunk(reader, *chunk).strides)) {
       return chunk;
+    }
   }
   return first_stored_chunk(checkpoint, computed.inputs[0]);
 }

@@ -113,9 +113,15 @@ class ViewCutter {
   }
 
   void halve() {
+    // Where only one input is transposed, halving short rows would read the others once for each
+    // half.
+    constexpr int64_t kShortRow = 2048;
+    const int64_t longest = std::ranges::max(copy_.sizes);
     Shape distances;
-    for (const int64_t stride : copy_.from_strides) {
-      distances.push_back(stored_distance(stride, tensor_.sizes, stored_strides_));
+    for (size_t axis = 0; axis < copy_.sizes.size(); ++axis) {
+      const int64_t stride = copy_.from_strides[axis];
+      const bool is_spared = stride == 1 && copy_.sizes[axis] < std::min(kShortRow, longest);
+      distances.push_back(is_spared ? -1 : stored_distance(stride, tensor_.sizes, stored_strides_));
     }
     const size_t axis = std::ranges::max_element(distances) - distances.begin();
     cut(axis, copy_.sizes.at(axis) / 2);

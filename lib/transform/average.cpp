@@ -15,6 +15,13 @@ struct ResultType {
   Rounding rounding = Rounding::to_nearest;
 };
 
+/// bfloat16 has the range of float32.
+bool has_wider_range(DType dtype, DType other) {
+  const DType one = traits_of(dtype).component;
+  const DType two = traits_of(other).component;
+  return one != two && (one == DType::float64 || two == DType::float16);
+}
+
 class WeightedMean final : public Computation {
  public:
   struct Term {
@@ -23,9 +30,12 @@ class WeightedMean final : public Computation {
   };
 
   /// There is a term for each input.
-  WeightedMean(std::vector<Term> terms, ResultType result)
-      : terms_(std::move(terms)), result_(result) {
-    for (const Term& term : terms_) widest_ = std::max(widest_, element_bytes(term.dtype));
+  WeightedMean(std::string key, std::vector<Term> terms, ResultType result)
+      : key_(std::move(key)), terms_(std::move(terms)), result_(result) {
+    for (const Term& term : terms_) {
+      widest_ = std::max(widest_, element_bytes(term.dtype));
+      may_overflow_ |= has_wider_range(term.dtype, result.dtype);
+    }
   }
 
   [[nodiscard]] int64_t scratch_bytes(const Grid& wanted) const override {
@@ -43,7 +53,12 @@ class WeightedMean final : public Computation {
       read(input, wanted, elements);
       sum.add(traits_of(terms_[input].dtype).component, elements, terms_[input].weight);
     }
-    sum.round_to(traits_of(result_.dtype).component, result_.rounding, out);
+    const DType component = traits_of(result_.dtype).component;
+    sum.round_to(component, result_.rounding, out);
+    if (may_overflow_ && sum.has_overflowed(component, out)) {
+      throw_cannot_run("the mean of {} is too large for {}; choose a wider type with --dtype",
+                       quote(key_), dtype_name(result_.dtype));
+    }
   }
 
  private:
@@ -52,9 +67,11 @@ class WeightedMean final : public Computation {
            WeightedSum::kBytesPerNumber;
   }
 
+  std::string key_;
   std::vector<Term> terms_;
   ResultType result_;
   int64_t widest_ = 0;
+  bool may_overflow_ = false;
 };
 
 /// A narrowing is left to the writer, which counts the values that it loses.
@@ -136,7 +153,7 @@ Checkpoint averaged(std::span<const WeightedSource> sources, std::optional<DType
       record.inputs.push_back(storage.renumbered(input));
       terms.push_back({input.dtype, source.weight});
     }
-    record.computation = std::make_shared<WeightedMean>(std::move(terms), result);
+    record.computation = std::make_shared<WeightedMean>(entry.key, std::move(terms), result);
     builder.add_entry(laid_out_like(entry, std::move(record), builder));
   }
   return std::move(builder).finish();

@@ -8,6 +8,48 @@
 #include "lib/transform/rename.hpp"
 
 namespace shardkit {
+namespace {
+
+/// How many of the dicts and lists on `path` would also hold `key`.
+size_t count_shared_containers(const NestingPath& path, std::string_view key) {
+  size_t count = 0;
+  while (count + 1 < path.size() && key.starts_with(path[count].text() + ".")) {
+    key.remove_prefix(path[count++].text().size() + 1);
+  }
+  return count;
+}
+
+/// A copy goes into the innermost dict or list that its key names. Beneath that, it is nested as
+/// the original is.
+NestingPath path_of_copy(const Checkpoint& all, const Entry& original, const std::string& key) {
+  NestingPath model = original.unpack_path();
+  if (model.empty()) return model;
+  size_t deepest = count_shared_containers(model, key);
+  for (const Entry& entry : all.entries()) {
+    const NestingPath path = entry.unpack_path();
+    const size_t shared = count_shared_containers(path, key);
+    if (shared <= deepest) continue;
+    deepest = shared;
+    model.assign(path.begin(), path.begin() + static_cast<std::ptrdiff_t>(shared) + 1);
+  }
+  return keep_ends_of_path(model, key);
+}
+
+/// PyTorch would let one of the two replace the other when it nests them again.
+void require_own_place(const Checkpoint& checkpoint, const Entry& copy) {
+  const NestingPath path = copy.unpack_path();
+  if (path.empty()) return;
+  for (const Entry& entry : checkpoint.entries()) {
+    const NestingPath other = entry.unpack_path();
+    const auto [end, other_end] =
+        std::ranges::mismatch(path, other, {}, &PathStep::text, &PathStep::text);
+    if (other.empty() || (end != path.end() && other_end != other.end())) continue;
+    throw_cannot_run("--copy cannot add {}, since it and {} would lie one inside the other",
+                     quote(copy.key), quote(entry.key));
+  }
+}
+
+}  // namespace
 
 CopyRule parse_copy_rule(const std::string& text) {
   const std::vector<std::string> halves = split(text, '=');
@@ -32,9 +74,8 @@ Checkpoint copy_entries(const Checkpoint& all, const Checkpoint& selected,
           "--copy cannot add {}, which is there already; to replace it, --exclude it too",
           quote(new_key));
     }
-    const NestingPath path = original->unpack_path();
-    Entry copy =
-        original->copied_to(new_key, path.empty() ? path : keep_ends_of_path(path, new_key));
+    Entry copy = original->copied_to(new_key, path_of_copy(all, *original, new_key));
+    require_own_place(builder.so_far(), copy);
     copy.set_copy_of(original->stored_key());
     builder.add_entry(std::move(copy));
     if (selected.find(key) != nullptr) continue;

@@ -86,8 +86,9 @@ class ValueSetter {
 
 SetRule parse_set_rule(const std::string& text) {
   const size_t equals = text.find('=');
-  if (equals == 0 || equals == std::string::npos)
+  if (equals == 0 || equals == std::string::npos) {
     throw_cannot_run("--set takes KEY=JSON, not {}", quote(text));
+  }
   SetRule rule{text.substr(0, equals), text.substr(equals + 1)};
   try {
     static_cast<void>(parse_json(rule.json));

@@ -215,3 +215,25 @@ def test_buckets_and_mpi_give_the_same_bytes(tmp_path, port, key):
     finish(mpirun(2, "average", a, remote, "-o", tmp_path / "same", env=env))
     assert s3.snapshot(port, f"{key}/out") == snapshot(tmp_path / "alone")
     assert digests(tmp_path / "same") == digests(a)
+
+
+def test_a_mean_that_its_dtype_cannot_hold_is_refused(tmp_path):
+    wide, narrow, out = tmp_path / "wide", tmp_path / "narrow", tmp_path / "out"
+    torch.save({"w": torch.tensor([1e6, torch.inf])}, wide)
+    torch.save({"w": torch.zeros(2).half()}, narrow)
+    assert "'w' is too large for float16" in refusal("average", wide, narrow, "-o", out)
+    run("average", wide, narrow, "-o", out, "--dtype", "float32")
+    assert torch.load(out)["w"].tolist() == [5e5, torch.inf]
+
+
+def test_no_source_loses_its_optimizer_to_the_output(tmp_path):
+    steps = [tmp_path / "step-1", tmp_path / "step-2"]
+    for step in steps:
+        for part in "model", "optimizer":
+            checkpoints.save({part: torch.rand(4)}, step / part, 1)
+    before = snapshot(tmp_path)
+    for step in steps:
+        target = step / "optimizer"
+        assert "overlaps the source" in refusal("average", *steps, "-o", target, "--force")
+        assert "overlaps the source" in refusal("convert", step, target, "--to", "dcp", "--force")
+    assert snapshot(tmp_path) == before

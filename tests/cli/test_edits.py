@@ -126,6 +126,16 @@ def test_a_copy_comes_before_renaming_and_needs_no_selected_original(tmp_path):
     )
 
 
+def test_a_copy_goes_into_the_dict_that_its_key_names(tmp_path):
+    source = tmp_path / "in"
+    torch.save({"ema": {"embed": 1.5}, "model": {"norm.weight": 2.5}}, source)
+    words = "convert", source, tmp_path / "out", "--copy"
+    for rule in "ema.embed=model", "ema.embed=ema.embed.inner":
+        assert "one inside the other" in refusal(*words, rule, "--to", "dcp")
+    run(*words, "ema.embed=model.head.weight", "--to", "torch")
+    assert torch.load(tmp_path / "out")["model"] == {"norm.weight": 2.5, "head.weight": 1.5}
+
+
 def test_the_copy_of_a_damaged_tensor_is_refused(tmp_path, large):
     flip(copy(large, tmp_path / "in") / "__1_0.distcp")
     flags = "--world-size", 2, "--copy", "huge=twin", "--exclude", "huge"

@@ -64,16 +64,20 @@ def test_no_job_reads_a_transposed_tensor_twice(tmp_path, stored, order):
     turned, straight = tmp_path / "turned.pt", tmp_path / "straight"
     torch.save({"w": tensor}, turned)
     save_file({"w": tensor.contiguous()}, straight)
+    run("convert", straight, tmp_path / "packed", "--to", "dcp", "--compress", "zstd")
     jobs = [
         (1, "inspect", turned, "--digest", "--threads", 16),
         (1, "inspect", turned, "--stats"),
         (1, "get", turned, "w", "-o", tmp_path / "w.npy"),
         (1, "convert", turned, tmp_path / "out", "--to", "safetensors"),
         (2, "diff", straight, turned, "--values"),
+        (2, "diff", turned, tmp_path / "packed", "--values"),
         (2, "average", turned, straight, "-o", tmp_path / "mean"),
     ]
     for sources, *words in jobs:
-        assert bytes_read(*words) < 1.1 * sources * tensor.nbytes, words
+        # Blocks of the transposed one may leave gaps of a page in the other, which are read through.
+        most = 1.6 if words[0] == "diff" else 1.1
+        assert bytes_read(*words) < most * sources * tensor.nbytes, words
     assert digests(turned)["w"] == hashlib.sha256(tensor.contiguous().numpy()).hexdigest()
     assert np.array_equal(np.load(tmp_path / "w.npy"), tensor)
     assert all(torch.equal(load_file(tmp_path / name)["w"], tensor) for name in ("out", "mean"))

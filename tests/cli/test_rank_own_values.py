@@ -67,3 +67,13 @@ def test_steps_and_weights_that_differ_are_still_a_mismatch(tmp_path, values_of)
     assert codes(report("validate", source, "--deep")["findings"]) == {"replica-mismatch"}
     done = run("reshard", source, tmp_path / "out", "--world-size", 2, status=1)
     assert "replica-mismatch" in done.stderr
+
+
+def test_a_copy_of_an_own_value_is_each_ranks_own(tmp_path):
+    source = saved_with(tmp_path / "in", own_values)
+    run("reshard", source, tmp_path / "out", "--world-size", 3, "--copy", "rng=twin")
+    run("validate", tmp_path / "out", "--deep")
+    for rank in range(3):
+        state = torch.load(tmp_path / f"out/rank{rank}.pt", weights_only=False)
+        assert torch.equal(state["twin"], random_state(rank))
+        assert torch.equal(state["rng"], random_state(rank))

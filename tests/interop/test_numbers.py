@@ -41,6 +41,7 @@ def statistics(tensor):
         "nan": numbers.isnan().sum().item(),
         "inf": numbers.isinf().sum().item(),
         "zeros": (numbers == 0).sum().item(),
+        "l2": finite.norm().item(),
     }
 
 
