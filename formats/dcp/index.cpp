@@ -138,7 +138,7 @@ class IndexParser {
     }
     const std::vector<Value>& items = require_mapping(*entries, "state_dict_metadata");
     const Value entry_attributes = document_.make(Kind::dict);
-    index_.entries.reserve(items.size() / 2);
+    reserve_huge(index_.entries, items.size() / 2);
     by_key_.reserve(items.size() / 2);
     for (size_t i = 0; i < items.size(); i += 2) {
       read_entry(items[i], items[i + 1], entry_attributes);
@@ -230,8 +230,9 @@ class IndexParser {
         return false;
       }
       const size_t entry = find_entry(items[i].text(), paths.empty() ? 0 : paths.back().first);
-      if (entry < keys_.size())
+      if (entry < keys_.size()) {
         paths.emplace_back(entry, PackedPath(std::move(*path), keys_[entry]));
+      }
     }
     for (auto& [entry, path] : paths) index_.entries[entry].set_path(std::move(path));
     return true;

@@ -11,6 +11,7 @@
 #include "lib/numeric/dtype.hpp"
 #include "lib/read/record_reader.hpp"
 #include "lib/read/side_files.hpp"
+#include "lib/support/huge_pages.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit::dcp {
@@ -105,11 +106,11 @@ CopyPlan plan_checkpoint(const WriteJob& job) {
 
   RecordReader reader(job.source);
   std::vector<IndexedEntry> indexed;
-  indexed.reserve(checkpoint.entries().size());
-  plan.items.reserve(checkpoint.entries().size());
+  reserve_huge(indexed, checkpoint.entries().size());
+  reserve_huge(plan.items, checkpoint.entries().size());
   size_t slot_count = 0;
   for (const Entry& planned : target.entries) slot_count += planned.chunks().size();
-  plan.slots.reserve(slot_count);
+  reserve_huge(plan.slots, slot_count);
   for (size_t i = 0; i < checkpoint.entries().size(); ++i) {
     const Entry& entry = checkpoint.entries()[i];
     indexed.push_back({.source = &entry,

@@ -243,8 +243,9 @@ class ZeroReader {
     }
     std::vector<FlatArray>& arrays = groups_[group].arrays;
     auto array = std::ranges::find(arrays, state, &FlatArray::state);
-    if (array == arrays.end())
+    if (array == arrays.end()) {
       array = arrays.insert(array, {.state = state, .dtype = tensor.dtype});
+    }
     if (tensor.shape.size() != 1 || tensor.shape[0] > limits::kTensorBytes ||
         tensor.dtype != array->dtype || tensor.quantization) {
       array->is_irregular = true;

@@ -205,8 +205,9 @@ void require_rewritable(const Checkpoint& source, const SavedJob& saved) {
     throw_cannot_run(
         "DeepSpeed loads it only whole, so no key may be left out or renamed, and none added");
   }
-  if (source.has_other_inputs())
+  if (source.has_other_inputs()) {
     throw_cannot_run("its working copy of the weights is not averaged");
+  }
   for (const Entry& entry : source.entries()) {
     if (!entry.traits().new_value.empty() && !is_settable(entry)) {
       throw_cannot_run("--set reaches only its top-level objects, not {}", quote(entry.key));

@@ -56,8 +56,9 @@ void read_model_folder(const Folder& folder, BaseModel& base) {
                              .folder = folder,
                              .format = std::string(safetensors::kFormatName),
                              .kind_of_file = [](const std::string&) { return FileKind::side; }});
-  if (holds_weights(folder))
+  if (holds_weights(folder)) {
     read_weights(builder, choose_weights(folder), thread_count(Resources()));
+  }
   Checkpoint weights = std::move(builder).finish();
 
   const SourceFiles files = list_source_files(weights);

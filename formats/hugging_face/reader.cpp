@@ -23,8 +23,9 @@ KeysByFile parse_weight_map(std::string_view text) {
     auto latest = keys.emplace().end();
     json.for_each_member(name, [&](std::string_view key) {
       const std::string_view file = json.take_string("a file name");
-      if (latest == keys->end() || latest->first != file)
+      if (latest == keys->end() || latest->first != file) {
         latest = keys->try_emplace(std::string(file)).first;
+      }
       latest->second.emplace_back(key);
     });
   });
@@ -89,7 +90,7 @@ void settle_misplaced(CheckpointBuilder& builder, const IndexFile& file,
   builder.origin().index_files.pop_back();
 }
 
-/// As safetensors::read_files(), for the torch.save files that an index names.
+/// Reads the torch.save files that an index names, and returns those that could be read.
 std::vector<const IndexFile*> read_bin_shards(CheckpointBuilder& builder,
                                               std::span<const IndexFile> files) {
   Origin& origin = builder.origin();
@@ -118,11 +119,11 @@ std::vector<const IndexFile*> read_bin_shards(CheckpointBuilder& builder,
 
 void read_indexed(CheckpointBuilder& builder, const std::string& index_name, int threads) {
   const std::vector<IndexFile> files = read_weight_index(builder, index_name);
-  const std::vector<const IndexFile*> readable =
+  const std::vector<const IndexFile*> may_lack_keys =
       names_safetensors(index_name) ? safetensors::read_files(builder, files, threads)
                                     : read_bin_shards(builder, files);
   // A file that could not be read is one finding already, so its keys are not reported one by one.
-  for (const IndexFile* file : readable) {
+  for (const IndexFile* file : may_lack_keys) {
     for (const std::string& key : file->listed_keys) {
       if (builder.so_far().find(key) != nullptr) continue;
       builder.report(make_finding(

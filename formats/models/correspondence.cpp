@@ -189,8 +189,9 @@ class RuleWorker {
   void add_pair(const Rule& rule, const TensorPattern& stored, const TensorPattern* hf) {
     std::set<std::string> key_axes;
     for (const std::string& axis : stored.key.axes()) key_axes.insert(axis);
-    for (const std::string& axis : (hf != nullptr ? hf : &stored)->key.axes())
+    for (const std::string& axis : (hf != nullptr ? hf : &stored)->key.axes()) {
       key_axes.insert(axis);
+    }
     // The side without the sum has just the axes that the two share.
     const std::vector<std::string> link_axes =
         hf == nullptr || rule.stored.size() > 1 ? stored.axes() : hf->axes();

@@ -28,8 +28,9 @@ std::vector<std::string> strings_of(const Json& object, const char* name) {
   if (!object.contains(name)) return {};
   if (object[name].is_string()) return {object[name].get<std::string>()};
   std::vector<std::string> strings;
-  for (const Json& item : json_array(object[name], name))
+  for (const Json& item : json_array(object[name], name)) {
     strings.push_back(json_string(item, name));
+  }
   return strings;
 }
 

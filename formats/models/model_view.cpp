@@ -136,8 +136,9 @@ class ModelViewer {
     if (!in_folder_.empty()) {
       try_own_names(in_folder_);
       // For some models transformers 5 renames or splits tensors as it saves, and loads both forms.
-      if (best_->fit.missing.empty() || count_elements(guessed) != count_elements(in_folder_))
+      if (best_->fit.missing.empty() || count_elements(guessed) != count_elements(in_folder_)) {
         return;
+      }
       best_.reset();
     }
     try_own_names(guessed);

@@ -63,8 +63,9 @@ std::vector<std::string> KeyPattern::axes() const {
 std::vector<std::string> TensorPattern::axes() const {
   std::vector<std::string> found = key.axes();
   for (const Dim& dim : dims) {
-    for (const Factor& factor : dim.factors)
+    for (const Factor& factor : dim.factors) {
       found.insert(found.end(), factor.begin(), factor.end());
+    }
   }
   return found;
 }

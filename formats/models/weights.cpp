@@ -122,7 +122,7 @@ Fit fit_weights(std::span<const Weight> weights, std::span<const NamedTensor> wa
   std::vector<std::string> copies = best_prefixes(weights, positions);
   const auto own_count = std::ranges::count_if(copies, names_the_model);
   if (copies.size() > 1 && own_count != 1) fit.rivals = copies;
-  std::ranges::stable_partition(copies, names_the_model);
+  std::stable_partition(copies.begin(), copies.end(), names_the_model);
   const std::string prefix = copies.empty() ? "" : copies[0];
   if (!copies.empty()) copies.erase(copies.begin());
 

@@ -415,8 +415,9 @@ class Decoder {
 };
 
 void require_pickle_size(size_t bytes) {
-  if (bytes > limits::kIndexBytes)
+  if (bytes > limits::kIndexBytes) {
     throw_damage(Code::limit, "the pickle is past the limit of 4 GiB");
+  }
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 
 #include "formats/pickle/opcodes.hpp"
 #include "formats/pickle/value.hpp"
+#include "lib/support/huge_pages.hpp"
 #include "lib/support/limits.hpp"
 
 namespace shardkit::pickle {
@@ -35,7 +36,7 @@ class Encoder {
   /// Any graph, with its sharing and cycles. Throws a `limit` Fault if it is too deep or costly.
   Encoder& value(Value root, WorkBudget& budget);
 
-  void reserve(size_t bytes) { out_.reserve(bytes); }
+  void reserve(size_t bytes) { reserve_huge(out_, bytes); }
   [[nodiscard]] std::string take() { return std::move(out_); }
 
  private:

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 #include <unordered_map>
 #include <unordered_set>
 
+#include "lib/support/huge_pages.hpp"
 #include "lib/support/json.hpp"
 #include "lib/support/limits.hpp"
 #include "lib/text/format.hpp"
@@ -130,14 +132,15 @@ void drop_overruled(CheckpointBuilder& builder, std::vector<Piece>& pieces) {
 
 /// By piece: the position of the first one that has its key.
 std::vector<size_t> find_first_pieces(const std::vector<Piece>& pieces) {
+  std::vector<size_t> firsts(pieces.size());
+  std::iota(firsts.begin(), firsts.end(), 0);
+  // An index lists no key twice.
+  if (std::ranges::all_of(pieces, &Piece::is_listed)) return firsts;
   PositionIndex by_key(pieces.size());
-  std::vector<size_t> firsts;
-  firsts.reserve(pieces.size());
-  for (const Piece& piece : pieces) {
-    const auto has_its_key = [&](size_t other) {
-      return pieces[other].tensor.key == piece.tensor.key;
-    };
-    firsts.push_back(by_key.find_or_add(hash_text(piece.tensor.key), firsts.size(), has_its_key));
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    const std::string& key = pieces[i].tensor.key;
+    const auto has_its_key = [&](size_t other) { return pieces[other].tensor.key == key; };
+    firsts[i] = by_key.find_or_add(hash_text(key), i, has_its_key);
   }
   return firsts;
 }
@@ -162,6 +165,7 @@ void assemble(CheckpointBuilder& builder, std::vector<Piece> pieces) {
   }
 
   builder.reserve_entries(builder.so_far().entries().size() + pieces.size());
+  builder.reserve_records(pieces.size());
   Box box;
   uint32_t view = kNone;
   for (size_t i = 0; i < pieces.size(); ++i) {
@@ -213,33 +217,36 @@ std::vector<const IndexFile*> read_files(CheckpointBuilder& builder,
   origin.world_size = 1;
   auto extras = std::make_shared<MetadataExtras>();
   std::vector<Piece> pieces;
-  std::vector<const IndexFile*> readable;
+  std::vector<const IndexFile*> lacking;
   std::vector<ParsedFile> parsed_files = parse_files(origin.folder, files, threads);
   size_t piece_count = 0;
   for (const ParsedFile& parsed : parsed_files) piece_count += parsed.pieces.size();
-  pieces.reserve(piece_count);
+  reserve_huge(pieces, piece_count);
   for (size_t i = 0; i < files.size(); ++i) {
     const IndexFile& file = files[i];
     origin.world_size = std::max(*origin.world_size, rank_of_shard(file.name).value_or(0) + 1);
     read_index_file(builder, file, [&](const std::shared_ptr<const Readable>& content) {
       ParsedFile parsed = std::move(parsed_files[i]);
       if (parsed.failure) std::rethrow_exception(parsed.failure);
-      if (parsed.metadata.contains(kShardingInfo))
+      if (parsed.metadata.contains(kShardingInfo)) {
         origin.likely_writer = "PyTorch's HuggingFaceStorageWriter";
+      }
       extras->metadata.merge(parsed.metadata);
       const uint32_t number = builder.add_file({.name = file.name, .content = content});
+      if (std::ranges::count_if(parsed.pieces, &Piece::is_listed) < std::ssize(file.listed_keys)) {
+        lacking.push_back(&file);
+      }
       for (Piece& piece : parsed.pieces) {
         piece.file = number;
         pieces.push_back(std::move(piece));
       }
-      readable.push_back(&file);
     });
   }
   drop_overruled(builder, pieces);
   assemble(builder, std::move(pieces));
   std::erase_if(extras->metadata, [](const auto& item) { return item.first.starts_with("DCP_"); });
   origin.extras = std::move(extras);
-  return readable;
+  return lacking;
 }
 
 }  // namespace shardkit::safetensors

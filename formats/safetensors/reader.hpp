@@ -25,7 +25,8 @@ void report_overruled(CheckpointBuilder& builder, const std::string& file,
                       const std::vector<std::string>& keys);
 
 /// Reads files that together hold one state dict, in whole tensors or in DCP's shards. A key that
-/// several hold comes from the one that lists it. Returns those that could be read.
+/// several hold comes from the one that lists it. Returns those that could be read, but lack some
+/// of the keys that are listed for them.
 std::vector<const IndexFile*> read_files(CheckpointBuilder& builder,
                                          std::span<const IndexFile> files, int threads);
 

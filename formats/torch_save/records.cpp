@@ -84,8 +84,9 @@ class ZipRecordParser final : public RecordParser {
     const DecodedHeader& decoded = decode_header(*members[0].data);
     for (const zip::LeadingMember& member : members) {
       if (member.name == "byteorder" && member.data) require_little_endian(*member.data);
-      if (!decoded.header.foreign_type.empty() || member.name != decoded.storage.member_name())
+      if (!decoded.header.foreign_type.empty() || member.name != decoded.storage.member_name()) {
         continue;
+      }
       TensorHeader header = decoded.header;
       header.data.bytes = {member.data_offset, decoded.storage.bytes};
       return header;
@@ -152,8 +153,9 @@ class ZipRecordParser final : public RecordParser {
     for (const std::unique_ptr<DecodedHeader>& known : recent_) {
       if (known->pickled == pickled) return *known;
     }
-    if (!recent_.empty() && recent_.front()->pickled.size() > kLongestKeptBytes)
+    if (!recent_.empty() && recent_.front()->pickled.size() > kLongestKeptBytes) {
       recent_.pop_front();
+    }
     if (recent_.size() == kMostKept) recent_.pop_back();
     auto decoded = std::make_unique<DecodedHeader>();
     decoded->pickled = pickled;

@@ -1,8 +1,10 @@
 #include "lib/io/readable.hpp"
 
 #include <algorithm>
+#include <cstring>
 
 #include "lib/support/bytes.hpp"
+#include "lib/support/huge_pages.hpp"
 #include "lib/support/limits.hpp"
 #include "lib/text/format.hpp"
 
@@ -22,7 +24,9 @@ void Readable::read(int64_t offset, std::span<char> into) const {
 
 std::string Readable::read(ByteRange range) const {
   require_within(range);
-  std::string bytes(range.length, '\0');
+  std::string bytes;
+  reserve_huge(bytes, range.length);
+  bytes.resize(range.length);
   read(range.offset, bytes);
   return bytes;
 }

@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include "lib/geometry/strided.hpp"
+#include "lib/support/huge_pages.hpp"
 #include "lib/support/limits.hpp"
 #include "lib/text/format.hpp"
 
@@ -140,7 +141,7 @@ uint32_t CheckpointBuilder::append_record(const Record& record) {
 uint32_t CheckpointBuilder::add_view(View view) { return checkpoint_.views_.add(std::move(view)); }
 
 void CheckpointBuilder::reserve_entries(size_t count) {
-  checkpoint_.entries_.reserve(count);
+  reserve_huge(checkpoint_.entries_, count);
   checkpoint_.by_key_.reserve(count);
 }
 

@@ -4,6 +4,7 @@
 #include <numeric>
 #include <unordered_map>
 
+#include "lib/support/huge_pages.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit {
@@ -81,8 +82,9 @@ ItemType item_type_of(const Entry& entry, const Holding& holding) {
 /// As with an even split. The boxes then all differ in their offsets.
 bool has_rising_offsets(const BoxList& boxes) {
   for (size_t i = 1; i < boxes.size(); ++i) {
-    if (!std::ranges::lexicographical_compare(boxes[i - 1].offsets(), boxes[i].offsets()))
+    if (!std::ranges::lexicographical_compare(boxes[i - 1].offsets(), boxes[i].offsets())) {
       return false;
+    }
   }
   return true;
 }
@@ -97,7 +99,7 @@ std::vector<Entry> entries_with_room(std::span<const Entry> known,
     }
   }
   std::vector<Entry> entries;
-  entries.reserve(known.size());
+  reserve_huge(entries, known.size());
   for (size_t i = 0; i < known.size(); ++i) {
     entries.emplace_back(static_cast<const EntryInfo&>(known[i])).reserve_chunks(counts[i]);
   }
@@ -130,7 +132,7 @@ void deduplicate(std::vector<RankPlan>& plans, Balance balance) {
   std::vector<uint32_t> candidate_of_item;
   size_t count = 0;
   for (const RankPlan& plan : plans) count += plan.size();
-  candidates.reserve(count);
+  reserve_huge(candidates, count);
   candidate_of_item.reserve(count);
   PositionIndex known;
   for (int rank = 0; rank < std::ssize(plans); ++rank) {

@@ -18,10 +18,10 @@ inline void prefer_huge_pages(void* begin, std::size_t bytes) {
   }
 }
 
-template <class T>
-void reserve_huge(std::vector<T>& items, std::size_t count) {
+template <class VectorOrString>
+void reserve_huge(VectorOrString& items, std::size_t count) {
   items.reserve(count);
-  prefer_huge_pages(items.data(), count * sizeof(T));
+  prefer_huge_pages(items.data(), count * sizeof(*items.data()));
 }
 
 /// Before `count` items are added. A vector that is already large grows in few, long steps, since
