@@ -1,16 +1,17 @@
 cmake_minimum_required(VERSION 3.25)
 project(
   shardkit
-  VERSION 0.1.0
-  DESCRIPTION "Inspect, validate, diff and reshard PyTorch distributed checkpoints"
+  VERSION 0.2.0
+  DESCRIPTION "Inspect, validate, diff, reshard and convert PyTorch checkpoints"
   LANGUAGES C CXX)
-set(SHARDKIT_DATE 2026-12-25) # of the version above, for the man pages
+set(SHARDKIT_DATE 2026-12-29) # of the version above, for the man pages
 
 option(SHARDKIT_TESTS "Build the tests" OFF)
 option(SHARDKIT_FUZZ "Build the fuzz targets with libFuzzer; needs clang" OFF)
 option(SHARDKIT_S3 "Read and write S3, if libcurl and pugixml are found" ON)
 option(SHARDKIT_MPI "Build shardkit-mpi, if MPI is found" ON)
-option(SHARDKIT_PORTABLE "Link all but glibc statically, without S3 and MPI" OFF)
+option(SHARDKIT_PORTABLE "Link all but glibc statically, without MPI" OFF)
+set(SHARDKIT_NOTICES "" CACHE PATH "A folder with the licences of libraries that are linked statically")
 set(SHARDKIT_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize")
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -26,6 +27,9 @@ add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wno-missing-field-initial
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
   # GCC 12 reports these inside std::string and std::optional where there is no fault.
   add_compile_options(-Wno-restrict -Wno-maybe-uninitialized)
+elseif(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # It takes a pickle::Value, which is only a handle, for the owner of the items that it returns.
+  add_compile_options(-Wno-dangling-reference)
 endif()
 # A fused multiply-add rounds differently, and only some processors have it.
 add_compile_options(-ffp-contract=off)
@@ -57,6 +61,13 @@ function(shardkit_add_sources target)
   endforeach()
 endfunction()
 
+# A wheel has the program and its manual, but not the library.
+if(SKBUILD)
+  set(CMAKE_INSTALL_BINDIR ${SKBUILD_SCRIPTS_DIR})
+  set(CMAKE_INSTALL_DATAROOTDIR ${SKBUILD_DATA_DIR}/share)
+endif()
+# Without this, an installed program would not find the libraries of a conda environment.
+set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 include(GNUInstallDirs)
 add_subdirectory(lib)
 add_subdirectory(formats)
@@ -75,22 +86,20 @@ install(FILES completions/shardkit.zsh DESTINATION ${data}/zsh/vendor-completion
 install(FILES completions/shardkit.fish DESTINATION ${data}/fish/vendor_completions.d)
 install(FILES README.md DESTINATION ${CMAKE_INSTALL_DOCDIR})
 install(DIRECTORY docs DESTINATION ${CMAKE_INSTALL_DOCDIR})
+if(SHARDKIT_NOTICES)
+  install(DIRECTORY ${SHARDKIT_NOTICES}/ DESTINATION ${CMAKE_INSTALL_DOCDIR}/notices)
+endif()
 
 set(CPACK_PACKAGE_CONTACT "shardkit maintainers")
 set(CPACK_PACKAGE_DESCRIPTION
     "Reads DCP, safetensors, torch.save, rank files and DeepSpeed ZeRO checkpoints\nwith no Python, no GPU and little memory.")
 set(CPACK_STRIP_FILES ON)
-if(SHARDKIT_PORTABLE)
-  set(CPACK_GENERATOR TGZ)
-  set(CPACK_PACKAGE_FILE_NAME shardkit-${PROJECT_VERSION}-linux-${CMAKE_SYSTEM_PROCESSOR})
-else()
-  set(CPACK_GENERATOR DEB)
-  set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
-  set(CPACK_DEBIAN_PACKAGE_SECTION utils)
-  set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
-  set(CPACK_DEBIAN_PACKAGE_RECOMMENDS ca-certificates)
-  # For shardkit-mpi, and for programs that link the library.
-  set(CPACK_DEBIAN_PACKAGE_SUGGESTS
-      "openmpi-bin, libcurl4-openssl-dev, libdeflate-dev, libfmt-dev, libpcre2-dev, libpugixml-dev, libssl-dev, libzstd-dev, pkg-config, zlib1g-dev")
-endif()
+set(CPACK_GENERATOR DEB)
+set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
+set(CPACK_DEBIAN_PACKAGE_SECTION utils)
+set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+set(CPACK_DEBIAN_PACKAGE_RECOMMENDS ca-certificates)
+# For shardkit-mpi, and for programs that link the library.
+set(CPACK_DEBIAN_PACKAGE_SUGGESTS
+    "openmpi-bin, libcurl4-openssl-dev, libdeflate-dev, libfmt-dev, libpcre2-dev, libpugixml-dev, libssl-dev, libzstd-dev, pkg-config, zlib1g-dev")
 include(CPack)

@@ -31,8 +31,9 @@ class AverageCommand final : public WriteCommand {
             "shapes. Floating tensors are summed in float64 and rounded once. Integers, scalars, "
             "objects, dtypes, side files and the layout are the last source's. Reads and checks "
             "every byte that goes into the output.",
-        .examples = {{"Just the weights", "shardkit average run/step-500 run/step-1000 -o mean --include 'model.*'"},
-{"Later steps count more",
+        .examples = {{"Just the weights",
+                      "shardkit average run/step-500 run/step-1000 -o mean --include 'model.*'"},
+                     {"Later steps count more",
                       "shardkit average run/step-500 run/step-1000 -o later --weights 1,3"}},
         .exit_ok = "the output is written and synced",
         .exit_negative = "a source is damaged",

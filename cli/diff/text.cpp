@@ -35,8 +35,9 @@ void print_in_key_order(Console& console, const StepDiffReport& report,
                                                   difference.message, unchanged_note(difference))});
   }
   Table table({{"key"}, {"difference", Align::prose}});
-  for (const FoldedKeys& row : fold_keys(lines))
+  for (const FoldedKeys& row : fold_keys(lines)) {
     table.add({row.pattern, lines[row.members[0]].label});
+  }
   table.print(console);
 }
 
@@ -94,8 +95,9 @@ void print_whole_change(Console& console, Change change) {
   if (change.difference_squares == 0 && non_finite == 0) return;
   std::string text =
       fmt::format("all floating tensors together: relative L2 {:.3g}", change.relative_l2());
-  if (const std::optional<double> cosine = change.cosine())
+  if (const std::optional<double> cosine = change.cosine()) {
     text += fmt::format(", cosine {:.4f}", *cosine);
+  }
   if (non_finite > 0) {
     text += fmt::format(", apart from {} to or from NaN or Inf", count_of(non_finite, "change"));
   }

@@ -58,8 +58,9 @@ class InspectCommand final : public Command {
     const CheckpointInfo info = describe(*checkpoint);
     Overview overview(info);
     InspectOptions options = options_for(console, info);
-    if (!asks_for_keys && !console.json)
+    if (!asks_for_keys && !console.json) {
       options.take_entry = std::bind_front(&Overview::add, &overview);
+    }
     const Inspection inspection = inspect(*checkpoint, options, session.resources);
     console.warn(inspection.warnings);
     if (console.json) {

@@ -83,8 +83,9 @@ class PartCopy {
     if (plan_.frame) copier_.tally().spread_crcs(team);
     result.crcs = copier_.tally().crcs();
     fill_again(result);
-    if (plan_.index_file && team.leads())
+    if (plan_.index_file && team.leads()) {
       send_whole(*plan_.index_file, plan_.make_index(plan_, result));
+    }
     buffers_.drain();
     return {.written_bytes = files_.finish(), .losses = copier_.tally().losses()};
   }

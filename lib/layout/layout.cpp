@@ -87,8 +87,9 @@ Holding hold_everywhere(const EntryInfo& entry) {
 }
 
 Holding hold_as_stored(const Entry& entry, int world_size) {
-  if (const auto stacked = entry.traits().stacked_dims)
+  if (const auto stacked = entry.traits().stacked_dims) {
     return hold_each_of_stack(entry, *stacked, world_size);
+  }
   Holding holding{.boxes = BoxList(entry.shape.size())};
   for (size_t i = 0; i < entry.chunks().size(); ++i) {
     if (entry.boxes()[i].empty()) continue;

@@ -1,5 +1,6 @@
 #include "lib/support/crc_fold.hpp"
 
+#include <cstring>
 #include <stdexcept>
 
 #include "lib/support/bytes.hpp"

@@ -1,7 +1,7 @@
 /// How the library stops a job. The choice of function decides the program's exit status.
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstddef>
 #include <cstdint>

@@ -117,8 +117,9 @@ void JsonCursor::require_distinct_names(size_t first) const {
   PositionIndex seen(names.size());
   for (size_t i = 0; i < names.size(); ++i) {
     const auto is_same = [&](size_t other) { return names[other] == names[i]; };
-    if (seen.find_or_add(hash_text(names[i]), i, is_same) != i)
+    if (seen.find_or_add(hash_text(names[i]), i, is_same) != i) {
       throw_damage("{} is given twice", quote(names[i]));
+    }
   }
 }
 

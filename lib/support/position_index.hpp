@@ -64,8 +64,9 @@ class PositionIndex {
     for (size_t place = short_hash;; ++place) {
       place &= slots_.size() - 1;
       const Slot& slot = slots_[place];
-      if (slot.position == kFree || (slot.hash == short_hash && matches(slot.position)))
+      if (slot.position == kFree || (slot.hash == short_hash && matches(slot.position))) {
         return place;
+      }
     }
   }
 

@@ -10,6 +10,12 @@
 #include <fstream>
 #include <sstream>
 
+// The headers of kernels before 5.8 lack this, and a program built with them may run on a later
+// one.
+#ifndef STATX_ATTR_MOUNT_ROOT
+#define STATX_ATTR_MOUNT_ROOT 0x2000
+#endif
+
 namespace shardkit {
 
 int Posix::open(const char* path, int flags, mode_t mode) const {

@@ -22,8 +22,9 @@ void split_at_numbers(std::string_view key, std::vector<std::string_view>& texts
     const std::string_view digits = key.substr(begin, end - begin);
     // A number with leading zeros is not folded, since the pattern could not show them.
     if (digits.empty() || digits.size() > kMostFoldedDigits ||
-        (digits.size() > 1 && digits[0] == '0'))
+        (digits.size() > 1 && digits[0] == '0')) {
       continue;
+    }
     // The digit of "w1" or "fc2" is part of a name, but that of "rank3" is a position in a series.
     const std::string_view before = key.substr(text_begin, begin - text_begin);
     const bool is_position = before.empty() ||
@@ -74,8 +75,9 @@ class Family {
   /// By all columns but `skipped`, which may be past the last.
   std::strong_ordering compare(size_t a, size_t b, size_t skipped) {
     for (size_t column = 0; column < width_; ++column) {
-      if (column != skipped && cell(a, column) != cell(b, column))
+      if (column != skipped && cell(a, column) != cell(b, column)) {
         return cell(a, column) <=> cell(b, column);
+      }
     }
     return std::strong_ordering::equal;
   }

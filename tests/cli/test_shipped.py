@@ -45,7 +45,7 @@ def test_each_installed_header_compiles_by_itself(tmp_path):
     shell("c++", "-std=c++20", "-fsyntax-only", "-I", tmp_path / "include", *headers)
 
 
-def test_man_pages_and_completions_are_current_and_clean(tmp_path):
+def test_man_pages_and_completions_are_current(tmp_path):
     for folder in ("man", "completions"):
         (tmp_path / folder).mkdir()
     shell(BUILD / "shardkit-reference", tmp_path)
@@ -53,6 +53,10 @@ def test_man_pages_and_completions_are_current_and_clean(tmp_path):
         assert snapshot(tmp_path / folder).items() <= snapshot(ROOT / folder).items(), (
             "run ./dev reference"
         )
+
+
+@pytest.mark.skipif(not shutil.which("mandoc"), reason="needs mandoc, which conda-forge lacks")
+def test_man_pages_are_clean():
     assert shell("mandoc", "-T", "lint", *(ROOT / "man").iterdir()) == ""
 
 

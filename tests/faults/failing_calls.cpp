@@ -3,7 +3,6 @@
 #include <dlfcn.h>
 #include <sys/types.h>
 
-#include <atomic>
 #include <cerrno>
 #include <csignal>
 #include <cstdlib>
@@ -18,8 +17,9 @@ Result call_real(const char* name, Args... args) {
 long number_in(const char* variable) { return std::strtol(std::getenv(variable), nullptr, 0); }
 
 bool should_fail() {
-  static std::atomic<long> calls = 0;
-  if (calls++ != number_in("FAULT_AT")) return false;
+  // <atomic> would bring in the C library's own declarations of the functions below.
+  static long calls = 0;
+  if (__atomic_fetch_add(&calls, 1, __ATOMIC_SEQ_CST) != number_in("FAULT_AT")) return false;
   call_real<int>("mkdir", std::getenv("FAULT_MARK"), mode_t{0700});
   const auto signal = static_cast<int>(number_in("FAULT_SIGNAL"));
   if (signal != 0) std::raise(signal);

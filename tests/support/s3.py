@@ -80,6 +80,22 @@ class Server:
         self.process.kill()
         self.process.wait()
 
+    def restart_with_tls(self):
+        """Returns MinIO's new certificate for localhost, which is its own authority."""
+        self.stop()
+        folder = self.folder / ".minio/certs"
+        folder.mkdir(parents=True, exist_ok=True)
+        certificate = folder / "public.crt"
+        request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost -addext subjectAltName=DNS:localhost"
+        files = "-keyout", folder / "private.key", "-out", certificate
+        subprocess.run([*request.split(), *files], check=True, capture_output=True)
+        self.start()
+        keys = {"aws_access_key_id": ACCESS_KEY, "aws_secret_access_key": SECRET_KEY}
+        url = f"https://localhost:{self.port}"
+        secure = boto3.client("s3", REGION, endpoint_url=url, verify=str(certificate), **keys)
+        secure.get_waiter("bucket_exists").wait(Bucket="runs")
+        return certificate
+
 
 @contextlib.contextmanager
 def server(folder):

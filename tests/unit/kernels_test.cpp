@@ -3,6 +3,7 @@
 #include <zlib.h>
 
 #include <cmath>
+#include <cstring>
 #include <random>
 
 #include "lib/geometry/strided.hpp"
@@ -57,8 +58,9 @@ TEST_SUITE("kernels") {
     for (int round = 0; round < 60; ++round) {
       const int64_t width = int64_t{1} << (round % 5);
       Shape sizes(2 + random() % 2);
-      for (int64_t& size : sizes)
+      for (int64_t& size : sizes) {
         size = 1 + static_cast<int64_t>(random() % (sizes.size() == 2 ? 150 : 20));
+      }
       Shape order = row_major_strides(Shape(sizes.size(), 2));
       std::ranges::shuffle(order, random);
       const Shape from_strides = dense_strides_like(sizes, order);

@@ -21,8 +21,9 @@ ServerError error_in(const S3Request& request, const HttpReply& reply) {
   if (reply.status == http::kOk && request.method != "POST") return {};
   pugi::xml_document document;
   document.load_string(reply.body.c_str());
-  if (reply.status == http::kOk && document.document_element().empty())
+  if (reply.status == http::kOk && document.document_element().empty()) {
     return {"InternalError", ""};
+  }
   const pugi::xml_node error = document.child("Error");
   const std::string region = error.child_value("Region");
   return {printable(shorten(error.child_value("Code"), 60)),

@@ -2,11 +2,11 @@
 
 #include <curl/curl.h>
 
-#include <optional>
-#include <utility>
-
 #include <cstring>
 #include <exception>
+#include <filesystem>
+#include <optional>
+#include <utility>
 
 #include "lib/support/limits.hpp"
 #include "lib/text/format.hpp"
@@ -166,6 +166,19 @@ void take_result(CURLcode result, Transfer& transfer) {
   }
 }
 
+/// Empty if libcurl was built for this system, and so knows where its certificates are. The
+/// portable program's does not, and each family of distributions has its own place.
+std::string find_system_certificates() {
+  const curl_version_info_data* built = curl_version_info(CURLVERSION_NOW);
+  if (built->cainfo != nullptr || built->capath != nullptr) return "";
+  for (const char* path : {"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt",
+                           "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem"}) {
+    std::error_code ignored;
+    if (std::filesystem::exists(path, ignored)) return path;
+  }
+  return "";
+}
+
 }  // namespace
 
 std::string HttpReply::header(const std::string& name) const {
@@ -184,6 +197,7 @@ HttpClient::HttpClient(std::string ca_bundle) : ca_bundle_(std::move(ca_bundle))
   if (started != CURLE_OK) {
     throw_cannot_run("cannot start libcurl: {}", curl_easy_strerror(started));
   }
+  if (ca_bundle_.empty()) ca_bundle_ = find_system_certificates();
 }
 
 HttpClient::Handle HttpClient::take_handle() const {

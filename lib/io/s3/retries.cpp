@@ -26,8 +26,9 @@ bool Retries::pause_for_another() {
   constexpr std::chrono::milliseconds kNap(20);
   const Clock::time_point now = Clock::now();
   if (attempts_ == 1) first_failure_ = now;
-  if (most_attempts_ ? attempts_ >= *most_attempts_ : now - first_failure_ > kPatience)
+  if (most_attempts_ ? attempts_ >= *most_attempts_ : now - first_failure_ > kPatience) {
     return false;
+  }
   for (const auto end = now + pause_after(attempts_); Clock::now() < end;) {
     if (cancel_ != nullptr && cancel_->load()) throw_cannot_run("interrupted");
     std::this_thread::sleep_for(kNap);

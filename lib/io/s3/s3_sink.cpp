@@ -47,8 +47,9 @@ class S3Files final : public PartFiles {
     // No upload can be completed without a part.
     parallel_for(uploads_.size(), kRemoteThreads, [&](int, size_t file) {
       Upload& upload = *uploads_[file];
-      if (upload.parts.empty())
+      if (upload.parts.empty()) {
         upload.parts = {send_part(client_, upload, /*number=*/0, MemoryBytes(""))};
+      }
     });
     return bytes;
   }
@@ -186,13 +187,15 @@ class S3Sink final : public RemoteSink {
     // Without the lease, what lies there may be another run's.
     if (!lease_->stop_and_check(Duty::cleans_up) || has_leftovers_) return;
     // The indexes go first, so that what is left at any moment passes for no checkpoint.
-    if (is_folder_)
+    if (is_folder_) {
       std::for_each(turns_.rbegin(), turns_.rend(), [&](auto& turn) { take_back(turn); });
+    }
     if (failure) std::rethrow_exception(failure);
     parallel_for(uploads_.size(), kRemoteThreads, [&](int, size_t i) {
       const Upload& upload = uploads_[i];
-      if (upload.may_have_twins)
+      if (upload.may_have_twins) {
         abort_other_uploads(client_, upload.path, /*kept=*/"", Duty::cleans_up);
+      }
     });
     lease_->release(Duty::cleans_up);
   }

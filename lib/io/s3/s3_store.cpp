@@ -114,8 +114,9 @@ class S3Store final : public Store {
       files.push_back({name, version.size});
       objects_.emplace(where.spelled() + "/" + name, version);
     }
-    for (const std::string& name : listing.folders)
+    for (const std::string& name : listing.folders) {
       files.push_back({.name = name, .is_folder = true});
+    }
     std::sort(files.begin(), files.end(), [](const FileInfo& a, const FileInfo& b) {
       return std::tie(a.name, a.is_folder) < std::tie(b.name, b.is_folder);
     });
