@@ -6,8 +6,9 @@ APT_BUILD=(g++ cmake ninja-build pkgconf libcli11-dev nlohmann-json3-dev libzstd
   libpcre2-dev libopenmpi-dev doctest-dev librapidcheck-dev)
 APT_TEST=(ca-certificates python3-venv openmpi-bin mandoc zsh fish)
 # The old sysroot lets the programs run on hosts as old as RHEL 8.
-CONDA_TOOLCHAIN=(gcc gxx sysroot_linux-64=2.28 cmake ninja pkg-config cli11 nlohmann_json zstd
-  libdeflate zlib fmt openssl libcurl pugixml pcre2 openmpi doctest rapidcheck zsh fish)
+CONDA_TOOLCHAIN=(gcc gxx "sysroot_linux-$(uname -m | sed s/x86_//)=2.28" cmake ninja pkg-config cli11
+  nlohmann_json zstd libdeflate zlib fmt openssl libcurl pugixml pcre2 openmpi doctest rapidcheck
+  zsh fish)
 PYTHON_PACKAGES=(pytest pytest-xdist numpy safetensors zstandard boto3)
 TORCH_VERSION=2.14.1
 ENVIRONMENTS=${XDG_CACHE_HOME:-$HOME/.cache}/shardkit
@@ -29,13 +30,16 @@ missing_packages() {
   done
 }
 
-may_be_root() { ((EUID == 0)) || [[ " $(id -nG) " == *' sudo '* ]] || sudo -n true 2>/dev/null; }
+# Trying sudo to find out would leave a failed attempt in the host's log.
+may_be_root() { ((EUID == 0)) || id -nG | grep -qwE 'sudo|admin|adm'; }
 
 # Prints where the compiler and the libraries come from: apt, conda or system.
 choose_tools() {
   if is_release 'bookworm|trixie|noble' &&
-    { [[ -z $(missing_packages "${APT_BUILD[@]}" "${APT_TEST[@]}") ]] || may_be_root; }; then
+    { may_be_root || [[ -z $(missing_packages "${APT_BUILD[@]}" "${APT_TEST[@]}") ]]; }; then
     echo apt
+  elif [[ -z $CONDA && -z $(missing_packages "${APT_BUILD[@]}") ]]; then
+    echo system
   else
     echo conda
   fi
@@ -73,7 +77,7 @@ pip_environment() { # NAME PACKAGE...
   local folder=$ENVIRONMENTS/$1
   if ! grep -qsxF -- "${*:2}" "$folder/.ready"; then
     say "Installing in $folder with pip: ${*:2}"
-    python3 -m venv --clear --system-site-packages "$folder" || return
+    python3 -m venv --clear "$folder" || return
     "$folder/bin/python3" -m pip install -q "${@:2}" >&2 || return
     echo "${*:2}" >"$folder/.ready"
   fi
@@ -100,8 +104,6 @@ need_python() {
   if [[ -n ${SHARDKIT_PYTHON:-} ]]; then
     PYTHON=$SHARDKIT_PYTHON
     return
-  elif python3 -c 'import torch; raise SystemExit(torch.__version__ < "2.9")' 2>/dev/null; then
-    folder=$(pip_environment with-own-torch "torch>=2.9" "${PYTHON_PACKAGES[@]}")
   elif [[ -n $CONDA ]]; then
     folder=$(conda_environment "torch-$TORCH_VERSION" "pytorch-cpu=$TORCH_VERSION" pip "${PYTHON_PACKAGES[@]}")
   else

@@ -55,7 +55,7 @@ build_curl() {
     -DCURL_USE_LIBSSH2=OFF -DCURL_USE_LIBPSL=OFF -DCURL_DISABLE_NTLM=ON \
     -DOPENSSL_USE_STATIC_LIBS=ON -DCURL_DISABLE_OPENSSL_AUTO_LOAD_CONFIG=ON \
     -DCURL_CA_BUNDLE=none -DCURL_CA_PATH=none >/dev/null
-  ninja -C "$PORTABLE/curl/build" -j "$(nproc)" install >/dev/null
+  ninja -C "$PORTABLE/curl/build" -j "$JOBS" install >/dev/null
 }
 
 # The program holds these libraries, and their licences ask that the notices go with it.

@@ -1,5 +1,5 @@
 /// The planner against vectors that PyTorch's own code computed. docs/layouts.md lists where we
-/// differ on purpose. SHARDKIT_VECTORS may name a folder with more of them.
+/// differ on purpose. SHARDKIT_PLANNER_VECTORS may name a folder with more of them.
 #include <doctest/doctest.h>
 
 #include <algorithm>
@@ -25,7 +25,7 @@ namespace {
 
 void for_each_vector(const std::string& name,
                      const std::function<void(const Json& in, const Json& out)>& check) {
-  const char* folder = std::getenv("SHARDKIT_VECTORS");
+  const char* folder = std::getenv("SHARDKIT_PLANNER_VECTORS");
   const std::string text = read_text_file(fmt::format(
       "{}/{}.jsonl", folder != nullptr ? folder : SHARDKIT_TESTS_DIR "/fixtures/plans", name));
   int line = 0;
