@@ -31,7 +31,7 @@ void Session::make_way_for(const ReportFile& report) {
   console.stdout_taken = true;
 }
 
-std::shared_ptr<const Step> kept_to_the_end(std::shared_ptr<const Step> step) {
+std::shared_ptr<const Step> keep_until_exit(std::shared_ptr<const Step> step) {
   static auto* const kept = new std::vector<std::shared_ptr<const Step>>();
   return kept->emplace_back(std::move(step));
 }

@@ -54,7 +54,7 @@ struct Session {
 
 /// Keeps the step until the program ends. The system frees a million keys far sooner than their
 /// destructors do.
-std::shared_ptr<const Step> kept_to_the_end(std::shared_ptr<const Step> step);
+std::shared_ptr<const Step> keep_until_exit(std::shared_ptr<const Step> step);
 
 [[nodiscard]] inline bool selects_keys(const OpenOptions& options) {
   return !options.include.empty() || !options.exclude.empty();

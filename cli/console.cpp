@@ -55,7 +55,8 @@ void Console::stdout_failed() const {
                           printable(*committed_target), message);
   }
   if (cause == EPIPE) {
-    // A closed pipe needs no words, unless its status could be taken for a job that failed.
+    // A closed pipe ends the program quietly. Once the output is in place we say so, since death by
+    // SIGPIPE would otherwise look like a job that failed.
     if (committed_target) std::fputs((message + "\n").c_str(), stderr);
     std::signal(SIGPIPE, SIG_DFL);
     std::raise(SIGPIPE);

@@ -35,13 +35,15 @@ class Console {
   void line(std::string_view text = {});
   void flush();
 
-  /// Something worth knowing, unless -q; a detail, only with -v.
+  /// Prints to stderr, unless -q was given.
   void note(std::string_view text);
+  /// As note(), but only with -v.
   void detail(std::string_view text);
-  /// Also remembered, for the JSON document.
+  /// As note(), and keeps the warning for the JSON document.
   void warn(const Finding& warning);
   void warn(std::span<const Finding> warnings);
   void error(std::string_view message);
+  /// Prints the first few findings to stderr, and what to do next. There must be at least one.
   void report_damage(std::span<const Finding> findings);
 
   [[nodiscard]] const std::vector<Finding>& warnings() const { return warnings_; }
@@ -50,7 +52,7 @@ class Console {
   [[nodiscard]] std::string describe(const Finding& finding) const;
   [[nodiscard]] std::string paint(Style style, std::string_view text) const;
 
-  /// Of the terminal, or as good as endless if stdout is none.
+  /// The columns of the terminal. If stdout is not one, a width so large that nothing wraps.
   [[nodiscard]] static size_t width();
   [[nodiscard]] static bool is_terminal();
 

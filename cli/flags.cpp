@@ -55,7 +55,7 @@ void Flags::option(const FlagSpec& option, std::function<void(const std::string&
 
 void Flags::option(const FlagSpec& option, std::string& target) {
   this->option(option, [&target](const std::string& value) {
-    // An unset shell variable must not pass for "no such option".
+    // An unset shell variable gives an empty value, which must not read as the option being absent.
     if (value.empty()) throw_wanted("a value");
     target = value;
   });

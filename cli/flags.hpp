@@ -35,7 +35,7 @@ class Flags {
 
   void argument(const std::string& name, std::string& target, const std::string& help,
                 bool required = true);
-  /// One or more.
+  /// A positional argument that takes one or more values.
   void arguments(const std::string& name, std::vector<std::string>& target,
                  const std::string& help);
   void flag(const std::string& names, bool& target, const std::string& help);
@@ -51,6 +51,7 @@ class Flags {
 
   /// At most one of these may be given.
   void exclusive(const std::vector<std::string>& names);
+  /// The option `name` may be given only together with `other`.
   void needs(const std::string& name, const std::string& other);
 
  private:

@@ -36,7 +36,9 @@ Json number_json(double number) {
 
 void print_json(Console& console, Json document) {
   document["warnings"] = findings_json(console.warnings());
-  console.line(dump_json(document, Console::is_terminal() ? 2 : -1));
+  constexpr int kIndented = 2;
+  constexpr int kOnOneLine = -1;
+  console.line(dump_json(document, Console::is_terminal() ? kIndented : kOnOneLine));
 }
 
 void print_json_error(Console& console, const std::string& message,

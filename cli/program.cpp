@@ -64,9 +64,9 @@ Command* Program::parse(int argc, char** argv) {
     explain_usage_error(error);
   }
   const std::string& name = app_->get_subcommands()[0]->get_name();
-  return std::find_if(commands_.begin(), commands_.end(),
-                      [&](const auto& command) { return command->manual().name == name; })
-      ->get();
+  const auto chosen = std::ranges::find_if(
+      commands_, [&](const auto& command) { return command->manual().name == name; });
+  return chosen->get();
 }
 
 void Program::explain_usage_error(const std::exception& error) const {

@@ -12,20 +12,20 @@ namespace {
 std::atomic<bool> cancelled = false;
 std::atomic<int> caught_signal = 0;
 
-/// Without SA_RESTART, so that the signal ends a wait on a pipe.
+/// Installs the handler without SA_RESTART, so that the signal ends a wait on a pipe.
 void interrupt_on(int number, void (*handler)(int)) {
   struct sigaction action {};
   action.sa_handler = handler;
   sigaction(number, &action, nullptr);
 }
 
-void ring_again(int /*number*/) { alarm(1); }
+void restart_alarm(int /*number*/) { alarm(1); }
 
 void on_stop_signal(int number) {
   caught_signal = number;
   cancelled = true;
   // A wait that begins only after this signal is ended by an alarm, which rings every second.
-  interrupt_on(SIGALRM, ring_again);
+  interrupt_on(SIGALRM, restart_alarm);
   alarm(1);
 }
 

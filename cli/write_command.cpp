@@ -85,10 +85,10 @@ void WriteCommand::add_shared_flags(Flags& flags, Session& session) {
 int WriteCommand::write_source(Session& session,
                                const std::function<bool(bool)>& takes_whole_step) {
   return write(session, [&] {
-    const std::shared_ptr<const Step> source = kept_to_the_end(open_step(source_, open_));
+    const std::shared_ptr<const Step> source = keep_until_exit(open_step(source_, open_));
     const StepInfo info = describe_step(*source);
     const PartInfo& first = info.parts[0];
-    // A model is one checkpoint, whichever part has it.
+    // --model picks one checkpoint out of the step, which then counts as its main part.
     const bool is_whole = takes_whole_step(first.is_main || !open_.model.empty());
     session.note_if_beneath(first.is_main && !is_whole ? first.path : info.path, source_);
     catch_stop_signals();
@@ -162,7 +162,7 @@ void WriteCommand::print_text(Console& console, const ConvertReport& report, dou
     Table table({{"tensor"}, {"from", Align::prose}});
     for (const MappedKey& mapped : report.mapped) table.add({mapped.key, mapped.made_from});
     table.print(console);
-    console.line("");
+    console.line();
   }
   if (options_.dry_run) print_files(console, report);
   std::string text = fmt::format("{} {}: {}, ", options_.dry_run ? "would write" : "wrote",
@@ -173,7 +173,8 @@ void WriteCommand::print_text(Console& console, const ConvertReport& report, dou
   text += fmt::format("{} in {}", format_bytes(bytes_of(report)),
                       count_of(std::ssize(report.files), "file"));
   if (!options_.dry_run) text += ", " + format_duration(seconds);
-  console.line(options_.dry_run && options_.zstd_level ? text + ", before compression" : text);
+  if (options_.dry_run && options_.zstd_level) text += ", before compression";
+  console.line(text);
 }
 
 }  // namespace shardkit::cli

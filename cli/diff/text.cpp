@@ -9,8 +9,8 @@
 namespace shardkit::cli {
 namespace {
 
-/// Unchanged chunks are worth naming only if they are the minority. Otherwise few elements differ,
-/// and that says it all.
+/// Names the unchanged chunks, unless they are the majority. Then the change is small, and the
+/// count of differing elements already shows that.
 std::string unchanged_note(const DetailedDifference& difference) {
   if (!difference.numbers) return "";
   const std::vector<OwnedBox>& chunks = difference.numbers->unchanged_chunks;

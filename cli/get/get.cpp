@@ -50,7 +50,7 @@ class GetCommand final : public Command {
       output = claim_npy_file(output_path_);
       session.make_way_for(*output);
     } else {
-      // Progress would be drawn in among the values.
+      // No progress is shown, since it would be drawn in among the values.
       session.resources.progress = {};
     }
     const std::shared_ptr<const Checkpoint> checkpoint =

@@ -42,7 +42,7 @@ class InspectCommand final : public Command {
   int run(Session& session) override {
     Console& console = session.console;
     const std::shared_ptr<const Step> step =
-        kept_to_the_end(open_step(path_, session.with_resources(open_)));
+        keep_until_exit(open_step(path_, session.with_resources(open_)));
     const StepInfo step_info = describe_step(*step);
     console.warn(step_info.warnings);
     const bool asks_for_keys =

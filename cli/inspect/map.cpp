@@ -26,7 +26,7 @@ class MapDrawing {
   MapDrawing(const Console& console, const Shape& shape, const ShardMap& map)
       : console_(console), shape_(shape), map_(map), faults_(map.gaps()) {
     faults_.insert(faults_.end(), map.overlaps().begin(), map.overlaps().end());
-    // The dims that are split come first; the outermost of the others make up the two.
+    // The first two split dims are drawn. If there are fewer, the outermost other dims fill in.
     std::set<size_t> dims(map.split_dims().begin(), map.split_dims().end());
     for (size_t dim = 0; dim < shape.size() && dims.size() < 2; ++dim) dims.insert(dim);
     row_dim_ = *dims.begin();
@@ -81,7 +81,8 @@ class MapDrawing {
     return element;
   }
 
-  /// Of more than `most`, a sixth at each end is kept, and up to a quarter where faults begin.
+  /// The stripes of `dim`. If there are more than `most`, only those at each end and those where a
+  /// fault begins are kept, unless -v was given.
   [[nodiscard]] std::vector<Stripe> stripes(size_t dim, size_t most) const {
     std::set<int64_t> faulty;
     for (const Box& fault : faults_) {

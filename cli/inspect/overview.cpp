@@ -7,7 +7,8 @@
 namespace shardkit::cli {
 namespace {
 
-/// Keys with no common top level would each make a group.
+/// Past this many groups the totals are given by dtype alone, since keys with no common top level
+/// would each make a group.
 constexpr size_t kMostGroups = 12;
 
 std::string describe_balance(std::optional<int> world_size, const std::vector<RankLoad>& loads) {
@@ -26,8 +27,8 @@ std::string describe_balance(std::optional<int> world_size, const std::vector<Ra
                      static_cast<double>(most->bytes) * static_cast<double>(loads.size()) / total);
 }
 
-/// "param_groups.*.lr" for a key of a flattened optimizer, which repeats each setting, and the
-/// step, under the name of every parameter.
+/// A flattened optimizer repeats each setting, and the step, under the name of every parameter. For
+/// such a key this gives a pattern like "param_groups.*.lr".
 std::optional<std::string> setting_pattern(const std::string& key) {
   const std::string_view section = key.ends_with(".step") ? ".state." : "param_groups.";
   const size_t found = key.find(section);

@@ -20,7 +20,7 @@ struct OptionFacts {
   bool repeats = false;
 
   [[nodiscard]] bool takes_path() const;
-  /// The words that the value can be, as far as it is a word.
+  /// The lower-case words among the alternatives of `value`: "largest" of "D|largest".
   [[nodiscard]] std::vector<std::string> choices() const;
 };
 

@@ -14,8 +14,7 @@
 namespace shardkit::cli {
 namespace {
 
-/// Whether all its errors come from --against.
-bool only_misfits(const ValidationReport& report) {
+bool has_only_errors_from_against(const ValidationReport& report) {
   return std::all_of(report.findings.begin(), report.findings.end(), [](const Finding& finding) {
     return finding.severity != Severity::error || code_of(finding).level == FindingLevel::against;
   });
@@ -36,7 +35,7 @@ int64_t count_findings(const ValidationReport& report, Severity severity) {
   for (const auto& total : report.totals) {
     const auto has_this_code = [&](const Finding& finding) { return finding.code == total.first; };
     const auto first = std::ranges::find_if(report.findings, has_this_code);
-    // Those that are not listed count as the first of their code does.
+    // Findings that are counted but not listed take the severity of the first one with their code.
     if (first != report.findings.end() && first->severity == severity) {
       count += total.second - std::ranges::count_if(report.findings, has_this_code);
     }
@@ -46,7 +45,8 @@ int64_t count_findings(const ValidationReport& report, Severity severity) {
 
 std::string verdict_of(const Console& console, const ValidationReport& report) {
   if (count_findings(report, Severity::error) > 0) {
-    return console.paint(Style::red, only_misfits(report) ? "would not load" : "damaged");
+    return console.paint(Style::red,
+                         has_only_errors_from_against(report) ? "would not load" : "damaged");
   }
   if (!report.ok) return console.paint(Style::red, "refused by --strict");
   const bool unverifiable =

@@ -11,7 +11,7 @@
 namespace shardkit {
 namespace {
 
-/// Nothing if `read` succeeded.
+/// Returns why the file could not be read, or nothing if `read` succeeded.
 std::optional<Finding> try_to_read(
     const Folder& folder, const IndexFile& file,
     const std::function<void(const std::shared_ptr<const Readable>&)>& read) {
@@ -82,13 +82,13 @@ void warn_of_suspects(CheckpointBuilder& builder, const IndexFile& file,
   }
 }
 
-void report_suspect_callables(CheckpointBuilder& builder, const IndexFile& file,
-                              std::span<const pickle::Value> globals) {
+void warn_of_suspects_and_requirements(CheckpointBuilder& builder, const IndexFile& file,
+                                       std::span<const pickle::Value> globals) {
   warn_of_suspects(builder, file, globals);
   const std::vector<std::string> needs = pickle::requirements_of(globals);
   if (needs.empty()) return;
   const std::string message = "its values load only with " + join(needs, " and ");
-  // The files of all ranks need the same, so it is said of the first alone.
+  // The files of all ranks have the same requirements, so only the first file is reported.
   for (const IndexFinding& earlier : builder.so_far().findings()) {
     if (earlier.finding.message == message && earlier.scope.prefix == file.key_prefix) return;
   }

@@ -39,8 +39,8 @@ void warn_of_suspects(CheckpointBuilder& builder, const IndexFile& file,
 
 /// For a pickle that holds values: gives that warning, and another that says what loading them
 /// needs.
-void report_suspect_callables(CheckpointBuilder& builder, const IndexFile& file,
-                              std::span<const pickle::Value> globals);
+void warn_of_suspects_and_requirements(CheckpointBuilder& builder, const IndexFile& file,
+                                       std::span<const pickle::Value> globals);
 
 /// Whether `matches` accepts the name of any file in the folder.
 [[nodiscard]] bool has_file_where(const Folder& folder,

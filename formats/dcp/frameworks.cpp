@@ -12,7 +12,7 @@ namespace {
 
 constexpr const char* kStorageMeta = "torch.distributed.checkpoint.metadata.StorageMeta";
 
-constexpr const char* kOurselves = "shardkit";
+constexpr const char* kShardkit = "shardkit";
 
 bool names_class(const IndexExtras& extras, std::string_view part) {
   return std::any_of(extras.classes.begin(), extras.classes.end(),
@@ -24,13 +24,15 @@ bool has_key_starting(const CheckpointBuilder& builder, std::string_view prefix)
                      [&](const Entry& entry) { return entry.key.starts_with(prefix); });
 }
 
+/// Goes by the classes and fields that each version added. shardkit's own indexes have a version,
+/// but name neither StorageMeta nor MEM_FORMAT_ENCODING.
 std::optional<std::string> guess_pytorch(const IndexExtras& extras) {
   if (extras.classes.empty()) return std::nullopt;
   if (!extras.classes.contains(kStorageMeta)) {
     if (names_class(extras, "_shard.sharded_tensor")) return "PyTorch 2.0 to 2.2";
     if (!names_class(extras, "MEM_FORMAT_ENCODING")) {
       if (extras.version.empty()) return std::nullopt;
-      return kOurselves;
+      return kShardkit;
     }
     if (extras.version.empty()) return "PyTorch 2.3";
   }
@@ -68,7 +70,7 @@ std::optional<std::string> guess_writer(const CheckpointBuilder& builder,
   const std::string framework = guess_framework(builder, extras);
   std::optional<std::string> pytorch = guess_pytorch(extras);
   if (framework.empty()) return pytorch;
-  return framework + (pytorch == kOurselves ? ", rewritten by " : " on ") +
+  return framework + (pytorch == kShardkit ? ", rewritten by " : " on ") +
          pytorch.value_or("unknown");
 }
 

@@ -99,7 +99,7 @@ std::optional<NestingPath> read_path(Value value, WorkBudget& budget) {
   return path;
 }
 
-/// Reads all of `content` into `buffer`. One thread cannot fill memory as quickly as several.
+/// Reads all of `content` into `buffer`, on several threads, since one fills fresh memory slowly.
 std::span<char> read_in_parts(const Readable& content, Buffer& buffer, int threads) {
   constexpr int64_t kPartBytes = 16 * kMiB;
   const std::span<char> bytes = buffer.get(content.size());

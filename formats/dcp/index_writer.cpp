@@ -46,8 +46,8 @@ class IndexEncoder {
   }
 
  private:
-  /// On the high side. Pages that stay unused cost nothing, while growing would hold the text
-  /// twice.
+  /// The estimate is high on purpose. Pages that stay unused cost nothing, while growing would hold
+  /// the text twice.
   [[nodiscard]] size_t likely_bytes() const {
     constexpr size_t kEntryBytes = 128;
     constexpr size_t kChunkBytes = 96;

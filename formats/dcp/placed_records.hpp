@@ -10,6 +10,7 @@ namespace shardkit::dcp {
 /// A record, and what the index says about which chunk it holds.
 struct PlacedRecord {
   IndexRows::Numbers offsets;
+  /// As IndexRows::KeyRow::hint.
   int hint = -1;
   int rank = 0;
   uint32_t record = 0;

@@ -8,7 +8,8 @@
 namespace shardkit::dcp {
 namespace {
 
-/// Nothing marks serialization_format=SAFETENSORS but that records are no longer than their data.
+/// The index does not record serialization_format=SAFETENSORS. The only sign of it is that each
+/// tensor's record has exactly the length of its data, which leaves no room for a zip.
 bool holds_safetensors_images(const CheckpointBuilder& builder) {
   bool any = false;
   for (const Entry& entry : builder.entries_of_origin()) {

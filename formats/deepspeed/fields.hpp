@@ -26,7 +26,7 @@ void for_each_item(pickle::Value mapping, const Visit& visit) {
 /// Whether Python would take it for false.
 [[nodiscard]] bool is_falsy(pickle::Value value);
 
-/// Throws Fault if it is anything else.
+/// Throws Fault unless the value is a plain tensor that is not quantized.
 [[nodiscard]] torch_save::PlainTensor require_tensor(pickle::Value value);
 
 /// The states of the groups, as the optimizer's own state dict numbers them. Those that it lacks

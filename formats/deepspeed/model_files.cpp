@@ -25,8 +25,8 @@ std::map<std::string_view, Value> by_name(Value mapping) {
   return items;
 }
 
-/// PyTorch's wrapper for recomputing is in a parameter's name, and hides itself in the module's
-/// state dict.
+/// PyTorch's activation checkpointing adds a step to a parameter's name, but leaves that step out
+/// of the module's state dict, so the name is also tried without it.
 std::map<std::string_view, Value>::const_iterator find_in_module(
     const std::map<std::string_view, Value>& module, const std::string& name) {
   if (const auto found = module.find(name); found != module.end()) return found;
@@ -65,8 +65,10 @@ void refuse_parallelism(Value root) {
   }
 }
 
-/// Tells tensors that are the same memory. Nothing for an empty one, which has none.
+/// A storage's key, and the offset, shape and strides in it. Tied tensors have the same identity.
 using Identity = std::tuple<std::string_view, int64_t, Shape, Shape>;
+
+/// Nothing for an empty tensor, which has no memory to share.
 std::optional<Identity> identity_of(Value value) {
   const std::optional<PlainTensor> tensor = torch_save::as_plain_tensor(value);
   if (!tensor || volume(tensor->shape) == 0) return std::nullopt;
@@ -92,6 +94,7 @@ size_t declare_param(CheckpointBuilder& builder, const Param& param, const std::
 
 bool ModelFiles::read() {
   bool all_read = true;
+  // The world size may be unknown until rank 0's file has been read.
   for (int rank = 0; rank == 0 || (job_.is_stage_3() && rank < job_.world_size); ++rank) {
     const IndexFile file{.name = model_file_name(job_.is_stage_3(), rank)};
     // The file also has the working copy of the weights, in the dtype that the job computes in.
@@ -159,7 +162,7 @@ void ModelFiles::read_frozen(Importer& importer, int rank) {
     FlatSpace space;
     space.append(fragment.shape[0], importer.tensor_chunk(fragment));
     const Share share = stage_3_share(param.size(), job_.world_size, rank);
-    space.carve(builder_, declare_param(builder_, param, "", fragment.dtype),
+    space.carve(builder_, declare_param(builder_, param, /*state=*/"", fragment.dtype),
                 {.tensor_begin = share.begin, .length = share.length});
   }
 }
@@ -225,7 +228,7 @@ void ModelFiles::read_module(Importer& importer) {
     const auto alias = aliases.find(name);
     const std::optional<Identity> identity = identity_of(value);
     if (identity && first_names.contains(*identity)) {
-      // Older versions save no shared_params, but the shared memory shows.
+      // Older versions save no shared_params, so a tie shows only in the shared storage.
       if (alias == aliases.end()) tied_.emplace_back(name, first_names[*identity]);
     } else if (is_placeholder) {
       if (alias == aliases.end() || !params.contains(alias->second.text())) {
@@ -233,7 +236,8 @@ void ModelFiles::read_module(Importer& importer) {
       }
     } else if (is_buffer || alias == aliases.end() || is_empty_tensor(value) ||
                !params.contains(alias->second.text())) {
-      // Stage 1 has its frozen parameters only here. All empty tensors pass for tied ones.
+      // Stage 1 has its frozen parameters only here. An empty tensor is kept even if it is listed
+      // as an alias, since DeepSpeed takes all empty tensors for tied ones.
       importer.add_whole(path_of(name), value);
     }
   });

@@ -20,7 +20,8 @@ class ModelFiles {
   /// could not be read. Where the job's world size is 0, it is taken from the first file.
   bool read();
 
-  /// Once the trained parameters are there: a tied one is a second entry over the same chunks.
+  /// Adds each tied name as a second entry over the same chunks. The trained parameters must have
+  /// been added before.
   void add_tied_names();
 
   /// The keys of the module's state dict.

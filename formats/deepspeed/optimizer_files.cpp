@@ -100,7 +100,7 @@ void edit_optimizer_file(const RankFile& file, std::span<const PackedGroup> grou
   std::vector<Value> mappings;
   for (size_t number = 0; number < groups.size(); ++number) {
     const PackedGroup& group = groups[number];
-    masters[number] = part_of_group(file, masters[number], group, "",
+    masters[number] = part_of_group(file, masters[number], group, /*state=*/"",
                                     /*keeps_padding=*/file.job.has_bf16_optimizer);
     for (const std::string& state : file.job.groups[number].states) {
       replace_item(states[number], state,
@@ -138,7 +138,8 @@ void edit_optimizer_file(const RankFile& file, std::span<const SubGroup> sub_gro
   for (const SubGroup& sub_group : sub_groups) {
     const int64_t number = std::ssize(masters);
     members.at(sub_group.param_group).push_back(number);
-    masters.push_back(file.stage_3_pieces(old_masters[sub_group.ancestor], sub_group.params, ""));
+    masters.push_back(
+        file.stage_3_pieces(old_masters[sub_group.ancestor], sub_group.params, /*state=*/""));
     if (old_states[sub_group.ancestor].is(Kind::none)) continue;
     const std::vector<std::string>& arrays = file.job.groups[sub_group.ancestor].states;
     std::vector<Value> state;

@@ -119,9 +119,13 @@ class ZeroReader {
   void read_stage(Value state) {
     const Value stage = item_or_none(state, "zero_stage");
     job_->has_bf16_optimizer = stage.is(Kind::none);
-    const int64_t number = job_->has_bf16_optimizer
-                               ? 1
-                               : (stage.is_object() ? stage.arguments(1)[0] : stage).integer();
+    int64_t number = 1;
+    if (stage.is_object()) {
+      // An enum is pickled as a call of its class with its value.
+      number = stage.arguments(1)[0].integer();
+    } else if (!job_->has_bf16_optimizer) {
+      number = stage.integer();
+    }
     if (number < 1 || number > 3) throw_cannot_run("ZeRO stage {} is not supported", number);
     if (has_groups_ && number != job_->stage) {
       throw_damage(Code::record_mismatch, "it is of stage {}, and an earlier file of stage {}",
@@ -168,7 +172,7 @@ class ZeroReader {
         item_or_none(state, job_->is_stage_3() ? "optimizer_state_dict" : "base_optimizer_state");
     const std::vector<Value> states = states_by_group(inner, groups_.size());
     for (size_t group = 0; group < groups_.size(); ++group) {
-      add_piece(importer, group, "", rank, require_tensor(masters[group]));
+      add_piece(importer, group, /*state=*/"", rank, require_tensor(masters[group]));
     }
     for (size_t group = 0; group < groups_.size(); ++group) {
       for_each_item(states[group], [&](Value name, Value value) {
@@ -192,14 +196,14 @@ class ZeroReader {
     }
   }
 
-  /// All groups and ranks count alike, unless a file is left from another save.
+  /// All groups and ranks have the same step count, unless a file is left from another save.
   void compare_step(Importer& importer, Value step) {
     const std::optional<PlainTensor> tensor = torch_save::as_plain_tensor(step);
     if (!tensor && !step.is(Kind::integer)) return;
     const int64_t mark = tensor ? importer.archive().storage(tensor->storage).crc : step.integer();
-    if (step_marks_.try_emplace(tensor.has_value(), mark).first->second == mark || steps_differ_) {
-      return;
-    }
+    std::optional<int64_t>& first = tensor ? first_step_crc_ : first_step_number_;
+    if (!first) first = mark;
+    if (first == mark || steps_differ_) return;
     steps_differ_ = true;
     builder_.report(
         make_finding(Code::unread, {.file = importer.file().name,
@@ -293,7 +297,8 @@ class ZeroReader {
     if (is_unread) leave_unread(state);
   }
 
-  /// A rank may hold nothing but padding of a group, in a record that no entry leads a job to.
+  /// A rank's part of a group may be all padding. No entry uses that record, so no job would check
+  /// its CRC, and it is checked here.
   void check_padding() {
     const Checkpoint& checkpoint = builder_.so_far();
     std::vector<bool> is_used(checkpoint.record_count());
@@ -331,8 +336,8 @@ class ZeroReader {
         printable(origin_.path), state.empty() ? "the master weights" : quote(state), group);
   }
 
-  /// Such a state, as an 8-bit optimizer has for each block, leaves the weights as readable as
-  /// ever.
+  /// Warns of a state that fits no layout, such as an 8-bit optimizer's values for each block. The
+  /// weights can still be read.
   void leave_unread(const std::string& state) {
     const std::string reason =
         fmt::format("the optimizer's {} does not have one value for each element", quote(state));
@@ -349,8 +354,8 @@ class ZeroReader {
   std::shared_ptr<SavedJob> job_;
   bool has_groups_ = false;
   bool has_step_ = false;
-  /// The first step count that is a tensor, by its CRC, and the first that is not.
-  std::map<bool, int64_t> step_marks_;
+  std::optional<int64_t> first_step_crc_;     ///< Of the first step count that is a tensor.
+  std::optional<int64_t> first_step_number_;  ///< The first that is an integer.
   bool steps_differ_ = false;
   std::vector<StoredGroup> groups_;
   std::vector<std::string> states_;  ///< The names of all arrays, as they first came.

@@ -42,7 +42,8 @@ class UniversalReader {
         read_param(param, stems);
       }
     }
-    // These are cast from the module, which has them in their own dtype.
+    // The files of untrained tensors add no entries. They are casts of what the module already has
+    // in its own dtype.
     for (const std::string& name : model_files.module_keys()) {
       const std::string file = file_of(name, kMastersStem);
       if (!trained.contains(name) && is_safe_path(file) && origin_.folder.open(file)) {
@@ -103,7 +104,7 @@ class UniversalReader {
 
   void read_param(const Param& param, const std::set<std::string>& stems) {
     read_file(file_of(param.name, kMastersStem),
-              [&](torch_save::Importer& file) { add_tensor(file, param, ""); });
+              [&](torch_save::Importer& file) { add_tensor(file, param, /*state=*/""); });
     for (const std::string& stem : stems) {
       read_file(file_of(param.name, stem), [&](torch_save::Importer& file) {
         if (stem == "step") {
@@ -115,7 +116,8 @@ class UniversalReader {
     }
   }
 
-  /// From stages 1 and 2 it is shaped and lies in a dict; from stage 3 it is flat and bare.
+  /// A tensor from stage 1 or 2 has its shape and lies in a dict. One from stage 3 is flat, and is
+  /// the file's whole value.
   void add_tensor(torch_save::Importer& file, const Param& param, const std::string& state) {
     const pickle::Value root = file.archive().root();
     const pickle::Value value =

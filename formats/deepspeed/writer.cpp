@@ -21,7 +21,7 @@ using pickle::get_item;
 using pickle::Kind;
 using pickle::Value;
 
-/// Equal for two ranks' values if they are, wherever each file keeps its tensors.
+/// Two ranks' values have the same digest if they are equal, wherever each file keeps its tensors.
 std::string digest_of(torch_save::Archive& archive, Value value) {
   std::string crcs;
   pickle::for_each_persistent(value, archive.budget(), [&](Value id) {
@@ -30,7 +30,8 @@ std::string digest_of(torch_save::Archive& archive, Value value) {
   return crcs.empty() ? pickle::encode(value, archive.budget()) : crcs;
 }
 
-/// The others are spread over the optimizer's files, in a form that depends on the ranks.
+/// Only the top-level objects of the model file can be set. The optimizer's values are spread over
+/// its files, in a form that depends on the ranks.
 bool is_settable(const Entry& entry) { return !entry.is_tensor && entry.unpack_path().size() == 1; }
 
 /// Gives the item `name` of a dict the value that --set gave the entry `key`, if it gave any.
@@ -138,7 +139,7 @@ class ZeroWriter {
     std::vector<Value> fragments;
     for (const Param& param : saved_.frozen) {
       fragments.push_back(document.text(param.name));
-      fragments.push_back(file.stage_3_pieces(old[param.name], std::array{&param}, ""));
+      fragments.push_back(file.stage_3_pieces(old[param.name], std::array{&param}, /*state=*/""));
     }
     if (!fragments.empty()) {
       replace_item(root, "frozen_param_fragments", ordered_dict(document, std::move(fragments)));

@@ -19,17 +19,17 @@ constexpr const char* kQuantization = "quantization_config";
 
 /// Python writes these words for numbers that JSON lacks. While a config is parsed they are strings
 /// with this mark.
-constexpr std::array<std::string_view, 3> kOddNumbers = {"-Infinity", "Infinity", "NaN"};
-constexpr std::string_view kOddMark = "number outside JSON: ";
+constexpr std::array<std::string_view, 3> kNonFiniteWords = {"-Infinity", "Infinity", "NaN"};
+constexpr std::string_view kNonFiniteMark = "number outside JSON: ";
 
-std::string quote_odd_numbers(std::string_view text) {
+std::string quote_non_finite(std::string_view text) {
   std::string out;
   bool is_in_string = false;
   for (size_t i = 0; i < text.size();) {
     const auto* word = std::ranges::find_if(
-        kOddNumbers, [&](std::string_view one) { return text.substr(i).starts_with(one); });
-    if (!is_in_string && word != kOddNumbers.end()) {
-      out += fmt::format("\"{}{}\"", kOddMark, *word);
+        kNonFiniteWords, [&](std::string_view one) { return text.substr(i).starts_with(one); });
+    if (!is_in_string && word != kNonFiniteWords.end()) {
+      out += fmt::format("\"{}{}\"", kNonFiniteMark, *word);
       i += word->size();
       continue;
     }
@@ -41,9 +41,9 @@ std::string quote_odd_numbers(std::string_view text) {
   return out;
 }
 
-std::string unquote_odd_numbers(std::string text) {
-  for (const std::string_view word : kOddNumbers) {
-    const std::string quoted = fmt::format("\"{}{}\"", kOddMark, word);
+std::string unquote_non_finite(std::string text) {
+  for (const std::string_view word : kNonFiniteWords) {
+    const std::string quoted = fmt::format("\"{}{}\"", kNonFiniteMark, word);
     for (size_t at = text.find(quoted); at != std::string::npos; at = text.find(quoted, at)) {
       text.replace(at, quoted.size(), word);
     }
@@ -108,7 +108,7 @@ BaseModel open_base_model(const std::string& path, const Runtime& runtime) {
                            stem_of(Library::transformers) + ".safetensors.index.json",
                            kModelConfig};
     }
-    base.config = parse_json(quote_odd_numbers(base.config_text));
+    base.config = parse_json(quote_non_finite(base.config_text));
     static_cast<void>(json_object(base.config, "it"));
   } catch (const Fault& fault) {
     throw_cannot_run("{} is no model's config: {}", printable(base.config_path), fault.what());
@@ -128,9 +128,9 @@ std::string config_for_export(const BaseModel& base, std::optional<DType> dtype,
   if (dtype && !config.contains(kQuantization)) set_dtype(config, dtype_name(*dtype));
   // Python's json takes neither a byte-order mark nor comments.
   const bool is_plain =
-      Json::accept(quote_odd_numbers(base.config_text)) && !base.config_text.starts_with('\xef');
+      Json::accept(quote_non_finite(base.config_text)) && !base.config_text.starts_with('\xef');
   if (config == base.config && is_plain) return base.config_text;
-  return unquote_odd_numbers(dump_json(config, 2)) + "\n";
+  return unquote_non_finite(dump_json(config, /*indent=*/2)) + "\n";
 }
 
 }  // namespace shardkit::hugging_face

@@ -113,7 +113,8 @@ class OtherFileSorter {
     return parsed->is_safetensors && shares_keys(file);
   }
 
-  /// Such as "best_model/" or an earlier export. A list of modules vouches for all subfolders.
+  /// Whether the file is a copy of the weights in a subfolder, such as "best_model/" or an earlier
+  /// export. If the model has a list of modules, its subfolders are taken to hold those.
   [[nodiscard]] bool is_nested_copy(const DataFile& file) const {
     const std::string base_name = name_of(file.name);
     const Library owner = library_of_file(base_name);

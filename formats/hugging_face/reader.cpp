@@ -19,8 +19,13 @@ KeysByFile parse_weight_map(std::string_view text) {
   std::optional<KeysByFile> keys;
   JsonCursor json(text);
   json.for_each_member("the index", [&](std::string_view name) {
-    if (name != "weight_map") return static_cast<void>(json.take_value());
-    auto latest = keys.emplace().end();
+    if (name != "weight_map") {
+      json.take_value();
+      return;
+    }
+    keys.emplace();
+    // Neighbouring keys mostly lie in one file, so the file seldom needs looking up.
+    auto latest = keys->end();
     json.for_each_member(name, [&](std::string_view key) {
       const std::string_view file = json.take_string("a file name");
       if (latest == keys->end() || latest->first != file) {

@@ -21,9 +21,9 @@ using WeightMap = std::vector<std::pair<std::string, std::string>>;
 std::string encode_weight_index(const WeightMap& weight_map, int64_t total_bytes) {
   Json files = Json::object();
   for (const auto& [key, file] : weight_map) append_member(files, key, file);
-  return dump_json({{"metadata", {{"total_size", total_bytes}}}, {"weight_map", std::move(files)}},
-                   2) +
-         "\n";
+  const Json index = {{"metadata", {{"total_size", total_bytes}}},
+                      {"weight_map", std::move(files)}};
+  return dump_json(index, /*indent=*/2) + "\n";
 }
 
 void add_shards(CopyPlan& plan, const WriteJob& job, const std::vector<const Entry*>& tensors,

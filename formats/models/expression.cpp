@@ -117,10 +117,10 @@ class ExpressionParser {
 /// Counts are never negative, so division need not round as Python's does below zero.
 Json calculate(std::string_view kind, const Json& left, const Json& right) {
   constexpr int64_t kLargest = int64_t{1} << 31;
-  const auto is_tame = [](const Json& value) {
+  const auto is_small_integer = [](const Json& value) {
     return value.is_number_integer() && std::abs(value.get<double>()) <= kLargest;
   };
-  if (!is_tame(left) || !is_tame(right)) throw_operands(kind, left, right);
+  if (!is_small_integer(left) || !is_small_integer(right)) throw_operands(kind, left, right);
   const auto a = left.get<int64_t>();
   const auto b = right.get<int64_t>();
   if (kind == "+") return a + b;
@@ -140,7 +140,8 @@ Json combine(std::string_view kind, const Json& left, const Json& right) {
   if (kind[0] != '<' && kind[0] != '>') return calculate(kind, left, right);
   if (!left.is_number() || !right.is_number()) throw_operands(kind, left, right);
   if (left == right) return kind.ends_with('=');
-  return (left < right) == (kind[0] == '<');
+  const bool is_less = left < right;
+  return kind.starts_with('<') ? is_less : !is_less;
 }
 
 Json evaluate_node(const Node& node, const Expression::Lookup& lookup) {

@@ -30,12 +30,12 @@ struct Signature {
 /// What a condition says of the model is not known here, so it is tried both ways.
 bool may_apply(const Rule& rule, const Dialect& dialect) {
   if (!rule.condition) return true;
-  const auto holds_if = [&](bool unknown) {
+  const auto holds_if = [&](bool unknown_value) {
     return is_true(rule.condition->evaluate([&](const std::string& name) {
-      return name == "dialect" ? Json(dialect.name) : Json(unknown);
+      return name == "dialect" ? Json(dialect.name) : Json(unknown_value);
     }));
   };
-  return holds_if(true) || holds_if(false);
+  return holds_if(/*unknown_value=*/true) || holds_if(/*unknown_value=*/false);
 }
 
 Signature signature_of(const Mapping& family, const Framework& framework, const Dialect& dialect) {

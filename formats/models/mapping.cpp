@@ -14,8 +14,8 @@ namespace {
 
 constexpr int64_t kVersion = 1;
 
-/// Runs `work`, and puts `where` before the message of a Fault in it.
-void at(const std::string& where, const std::function<void()>& work) {
+/// Runs `work`. A Fault in it becomes an Error whose message starts with `where`.
+void run_at(const std::string& where, const std::function<void()>& work) {
   try {
     work();
   } catch (const Fault& fault) {
@@ -53,7 +53,7 @@ void read_formulas(const Json& object, const char* name, const std::string& wher
   if (!object.contains(name)) return;
   for (const auto& member : json_object(object[name], name)) {
     const std::string place = fmt::format("{}, {} {}", where, name, quote(member.first));
-    at(place, [&] {
+    run_at(place, [&] {
       formulas.insert_or_assign(member.first, Formula{place, expression_of(member.second, "it")});
     });
   }
@@ -134,12 +134,12 @@ void read_framework(const Json& json, const std::string& where, Framework& frame
   const Json::array_t& checks = items_of(json, "checks");
   for (size_t i = 0; i < checks.size(); ++i) {
     const std::string place = fmt::format("{}, check {}", where, i + 1);
-    at(place, [&] { framework.checks.push_back(read_check(checks[i], place)); });
+    run_at(place, [&] { framework.checks.push_back(read_check(checks[i], place)); });
   }
   const Json::array_t& rules = items_of(json, "rules");
   for (size_t i = 0; i < rules.size(); ++i) {
     const std::string place = fmt::format("{}, rule {}", where, i + 1);
-    at(place, [&] { framework.rules.push_back(read_rule(rules[i], place)); });
+    run_at(place, [&] { framework.rules.push_back(read_rule(rules[i], place)); });
   }
 }
 
@@ -147,9 +147,9 @@ class MappingReader {
  public:
   explicit MappingReader(Mapping& mapping) : mapping_(mapping) {}
 
-  /// What a file says comes after, or takes the place of, what those say that it includes.
+  /// The files that it includes are read first, so it can add to what they say, or replace it.
   void read(const std::string& file, std::string_view text) {
-    at(printable(file), [&] { read_members(parse_json(text), printable(file)); });
+    run_at(printable(file), [&] { read_members(parse_json(text), printable(file)); });
   }
 
  private:
@@ -172,7 +172,7 @@ class MappingReader {
       auto framework = std::ranges::find(all, member.first, &Framework::name);
       if (framework == all.end()) framework = all.insert(framework, {.name = member.first});
       const std::string place = fmt::format("{}: {}", where, printable(member.first));
-      at(place, [&] { read_framework(member.second, place, *framework); });
+      run_at(place, [&] { read_framework(member.second, place, *framework); });
     }
   }
 

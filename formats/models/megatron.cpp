@@ -44,7 +44,8 @@ Json args_in(Value common) {
   constexpr size_t kMostArgs = 8192;
   Json found = Json::object();
   for (size_t i = 0; i < std::min(items->size(), 2 * kMostArgs); i += 2) {
-    append_member(found, std::string((*items)[i].text()), to_json((*items)[i + 1], false));
+    append_member(found, std::string((*items)[i].text()),
+                  to_json((*items)[i + 1], /*is_in_list=*/false));
   }
   return found;
 }
@@ -63,17 +64,16 @@ Json args_in_entry(const Checkpoint& checkpoint, const Entry& entry, const Runti
 }
 
 /// What torch.save writes for a value that has no tensors.
-std::string saved(Value value) {
+std::string torch_saved(Value value) {
   WorkBudget budget(kMiB, "the pickle");
-  zip::Layout zip;
-  const std::string members = zip.add_preamble(pickle::encode(value, budget));
-  return members + zip.directory();
+  return zip::archive_of_pickle(pickle::encode(value, budget));
 }
 
 /// Each module has an object for each tensor of its stack, named by its position there.
 void add_extra_states(std::span<const NamedTensor> tensors, CheckpointBuilder& builder) {
   pickle::Document document;
-  const auto content = std::make_shared<MemoryBytes>(saved(document.make(Kind::list, {Value()})));
+  const auto content =
+      std::make_shared<MemoryBytes>(torch_saved(document.make(Kind::list, {Value()})));
   const uint32_t file =
       builder.add_file({.name = "_extra_state", .content = content, .synthetic = true});
   const uint32_t record = builder.add_record({.stored = {0, content->size()}, .file = file});
@@ -136,7 +136,7 @@ void complete_for_megatron(std::span<const NamedTensor> tensors, const Dialect& 
   };
   // Under this tag it loads the weights alone, and asks for no iteration and no optimizer.
   output.folder = "release/";
-  add(output.folder + kCommonFile, saved(common));
+  add(output.folder + kCommonFile, torch_saved(common));
   add(output.folder + kBackendFile,
       R"({"sharded_backend": "torch_dist", "sharded_backend_version": 1})");
   add("latest_checkpointed_iteration.txt", "release");

@@ -48,6 +48,7 @@ std::shared_ptr<const Mapping> find_mapping(const BaseModel& base, const std::st
   }
   for (const Mapping& family : built_in_families()) {
     if (std::ranges::count(family.model_types, type) > 0 && is_language_model(base.config)) {
+      // The built-in families last as long as the program, so this pointer owns nothing.
       return {std::shared_ptr<void>(), &family};
     }
   }
@@ -62,7 +63,7 @@ struct Candidate {
   Fit fit;
 
   /// Lower is better. Misfits alone would favour a dialect that has few names, and finds none.
-  [[nodiscard]] std::pair<int64_t, size_t> rank() const {
+  [[nodiscard]] std::pair<int64_t, size_t> penalty() const {
     int64_t found = 0;
     for (const std::vector<const Entry*>& entries : fit.found) found += std::ssize(entries);
     return {fit.misfits() == 0 ? std::numeric_limits<int64_t>::min() : -found, fit.misfits()};
@@ -122,7 +123,7 @@ class ModelViewer {
 
   void consider(Candidate candidate) {
     candidate.fit = fit_weights(weights_, candidate.correspondence.stored);
-    if (!best_ || candidate.rank() < best_->rank()) best_ = std::move(candidate);
+    if (!best_ || candidate.penalty() < best_->penalty()) best_ = std::move(candidate);
   }
 
   void try_own_names(std::span<const NamedTensor> tensors) {
@@ -189,8 +190,8 @@ class ModelViewer {
     }
   }
 
-  /// Those with the model's own names may include more than the rules know, such as biases, and
-  /// copies of tied weights.
+  /// A checkpoint with the model's own names may hold more than the rules know. This keeps the
+  /// extras that have a place, such as biases, and drops the copies of tied weights.
   void sort_out_extras() {
     Fit& fit = best_->fit;
     std::set<std::string> known;
@@ -265,7 +266,7 @@ class ModelViewer {
                                    summarize_keys(std::vector(groups.begin(), groups.end()))}));
   }
 
-  /// The shortest glob that has the key and does not have the model's first one.
+  /// The shortest glob that matches `key` but not the model's first key.
   static std::string group_outside(const std::string& key, const Checkpoint& of_model) {
     const std::string& inside = of_model.entries()[0].key;
     const size_t dot = key.find('.', std::ranges::mismatch(key, inside).in1 - key.begin());

@@ -42,7 +42,9 @@ int64_t Scope::size_of(const std::string& axis) {
     throw_cannot_run("{}: {} is {}, which is no size", formula.where,
                      quote(formula.expression.text()), show_value(value));
   }
-  return sizes_[axis] = value.get<int64_t>();
+  const auto size = value.get<int64_t>();
+  sizes_[axis] = size;
+  return size;
 }
 
 Json Scope::look_up(const std::string& name, const Indexes& indexes) {

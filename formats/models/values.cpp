@@ -12,7 +12,7 @@
 namespace shardkit::models {
 namespace {
 
-Checkpoint just(const Checkpoint& checkpoint, std::span<const Entry* const> entries) {
+Checkpoint with_only(const Checkpoint& checkpoint, std::span<const Entry* const> entries) {
   CheckpointBuilder builder = CheckpointBuilder::sharing_storage_of(checkpoint);
   for (const Entry* entry : entries) builder.add_entry(*entry);
   return std::move(builder).finish();
@@ -22,7 +22,9 @@ Checkpoint just(const Checkpoint& checkpoint, std::span<const Entry* const> entr
 class BandReader {
  public:
   BandReader(const Checkpoint& checkpoint, const Entry& entry, const Runtime& runtime)
-      : alone_(just(checkpoint, std::array{&entry})), source_(alone_, runtime), reader_(source_) {}
+      : alone_(with_only(checkpoint, std::array{&entry})),
+        source_(alone_, runtime),
+        reader_(source_) {}
 
   /// Stops at the first band that `accepts` does not.
   bool all_bands(const std::function<bool(BoxView)>& accepts) const {
@@ -93,7 +95,7 @@ bool have_same_bits(const Checkpoint& checkpoint, const Entry& a, const Entry& b
 
 void require_undamaged(const Checkpoint& checkpoint, std::span<const Entry* const> entries,
                        const Runtime& runtime) {
-  const Checkpoint some = just(checkpoint, entries);
+  const Checkpoint some = with_only(checkpoint, entries);
   const Runtime alone = without_team(runtime);
   Source source(some, alone);
   verify_rest(source);

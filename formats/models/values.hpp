@@ -14,7 +14,7 @@ namespace shardkit::models {
 void require_undamaged(const Checkpoint& checkpoint, std::span<const Entry* const> entries,
                        const Runtime& runtime);
 
-/// Throws DamagedError too.
+/// Reads all of the entry, and throws DamagedError if one of its records fails its CRC.
 [[nodiscard]] bool is_all_zeros(const Checkpoint& checkpoint, const Entry& entry,
                                 const Runtime& runtime);
 

@@ -153,9 +153,11 @@ std::vector<NamedTensor> guess_tensors(std::span<const Weight> weights) {
     bytes_by_dict[dict_of(*weight.entry).value_or("")] += weight.entry->tensor_bytes();
   }
   if (bytes_by_dict.empty()) return {};
-  std::string prefix = std::ranges::max_element(bytes_by_dict, {}, [](const auto& dict) {
-                         return std::pair(names_the_model(dict.first), dict.second);
-                       })->first;
+  // The model is preferred to a copy of it, and then the larger dict to the smaller.
+  const auto preference = [](const auto& dict) {
+    return std::pair(names_the_model(dict.first), dict.second);
+  };
+  std::string prefix = std::ranges::max_element(bytes_by_dict, {}, preference)->first;
   std::vector<const Weight*> inside;
   for (const Weight& weight : weights) {
     if (dict_of(*weight.entry).value_or("") == prefix) inside.push_back(&weight);

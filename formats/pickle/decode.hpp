@@ -10,9 +10,9 @@ class Condenser {
  public:
   virtual ~Condenser() = default;
 
-  /// Offered each finished object that nothing else can point into. Returns the number of the
-  /// Kind::token that is to stand for it, or kDeclined. The object's nodes are valid only during
-  /// the call.
+  /// Is called with each finished object that nothing else can point into. Returns the number of
+  /// the Kind::token that is to stand for it, or kDeclined. The object's nodes are valid only
+  /// during the call.
   virtual int64_t condense(Value object) = 0;
 
   /// Stands in for an empty std::optional, which would be returned through memory and cost a tenth

@@ -4,7 +4,7 @@
 
 namespace shardkit::pickle {
 
-void Value::wrong_kind(const char* wanted) const {
+void Value::throw_wrong_kind(const char* wanted) const {
   throw_damage("its pickle has {} where {} belongs", describe_kind(*this), wanted);
 }
 

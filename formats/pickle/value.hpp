@@ -19,7 +19,7 @@
 
 namespace shardkit::pickle {
 
-/// The order matters: Value tells the groups below, and the objects at the end, by comparison.
+/// The order matters: has_bytes(), has_node() and is_object() each test for a range of these.
 enum class Kind : std::uint32_t {
   none,
   boolean,
@@ -153,10 +153,10 @@ class Value {
 
   void require(bool holds, const char* wanted) const {
     if (!holds) [[unlikely]] {
-      wrong_kind(wanted);
+      throw_wrong_kind(wanted);
     }
   }
-  [[noreturn, gnu::noinline]] void wrong_kind(const char* wanted) const;
+  [[noreturn, gnu::noinline]] void throw_wrong_kind(const char* wanted) const;
 
   [[nodiscard]] const Value& callee_or_self() const {
     return is_object() ? node_->items[static_cast<size_t>(ObjectPart::callee)] : *this;

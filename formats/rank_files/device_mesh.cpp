@@ -120,7 +120,9 @@ Value MeshRetargeter::retarget(Value old) {
     if (is_new) known_root->second = rebuild(old_root, changes_.of(old_root), /*root=*/{});
     root = known_root->second;
   }
-  return meshes_[&old.node()] = rebuild(old, changed, root);
+  const Value rebuilt = rebuild(old, changed, root);
+  meshes_[&old.node()] = rebuilt;
+  return rebuilt;
 }
 
 }  // namespace shardkit::rank_files

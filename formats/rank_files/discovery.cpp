@@ -31,7 +31,7 @@ std::optional<FileSet> find_verl_families(const Folder& folder) {
   set.naming = FileSet::Naming::verl;
   set.mesh.sizes = {*world_size};
   set.saving_ranks = *world_size;
-  for (const std::string_view kind : {kEntryKinds[0], kEntryKinds[1], kExtraKind}) {
+  for (const std::string_view kind : kFileKinds) {
     if (!kinds.contains(kind)) continue;
     NamePattern pattern = NamePattern::of(FileName{kind, *world_size, 0}.spelled());
     pattern.fields[0].role = NameField::Role::world_size;

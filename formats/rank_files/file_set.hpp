@@ -17,7 +17,7 @@ struct Family {
   enum class Content : std::uint8_t {
     state_dict,   ///< torch.save files, whose values become entries.
     bare_shards,  ///< safetensors files, whose shards only the index of items can place.
-    own_state,    ///< Each rank's own affair, which is carried along whole.
+    own_state,    ///< Any other files of each rank, which are carried along whole.
   };
 
   Content content = Content::state_dict;
@@ -55,9 +55,9 @@ struct FileSet final : FormatExtras {
   std::vector<Family> families;
   /// Files that are named like a family's, for a rank that the job did not have.
   std::vector<std::string> strays;
-  /// The names of files that may be numbered by rank, and how many ranks have one: not all.
+  /// Names that may be numbered by rank though some ranks lack one, each with how many have one.
   std::vector<std::pair<std::string, size_t>> doubtful_families;
-  /// The reader fills them in.
+  /// These are known only once the reader has been through the files.
   RankDevices devices;
 
   [[nodiscard]] int world_size() const { return mesh.world_size(); }

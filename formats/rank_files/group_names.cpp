@@ -42,7 +42,7 @@ GroupNamer::GroupNamer(Mesh mesh, std::vector<std::string> names, bool has_layou
   for (size_t axis = 0; axis < old_names_.size(); ++axis) {
     const std::string& name = old_names_[axis];
     if (name == kDefaultGroup) continue;
-    if (uses_default_group(old_, axis)) shuns_default_group_ = true;
+    if (uses_default_group(old_, axis)) never_uses_default_group_ = true;
     if (scheme_ != Scheme::unseen) continue;
     scheme_ = Scheme::unknown;
     const std::optional<int64_t> number = parse_integer(name);
@@ -59,7 +59,7 @@ GroupNamer::GroupNamer(Mesh mesh, std::vector<std::string> names, bool has_layou
 }
 
 bool GroupNamer::uses_default_group(const Mesh& mesh, size_t axis) const {
-  return !shuns_default_group_ && mesh.sizes[axis] == mesh.world_size() &&
+  return !never_uses_default_group_ && mesh.sizes[axis] == mesh.world_size() &&
          (has_layout_ || mesh.sizes.size() == 1);
 }
 

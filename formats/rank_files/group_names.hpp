@@ -36,7 +36,7 @@ class GroupNamer {
   Mesh old_;
   std::vector<std::string> old_names_;
   bool has_layout_ = false;
-  bool shuns_default_group_ = false;
+  bool never_uses_default_group_ = false;
   Scheme scheme_ = Scheme::unseen;
   int64_t first_count_ = 1;
 };

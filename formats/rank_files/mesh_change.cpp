@@ -81,7 +81,8 @@ std::vector<Placement> NewMesh::placements_for(const torch_save::DTensorParts& o
   std::vector<Placement> placements(axes.size());
   for (size_t axis = 0; axis < axes.size(); ++axis) {
     if (!old_axes[axis]) continue;
-    Placement& placement = placements[axis] = old.placements[*old_axes[axis]];
+    placements[axis] = old.placements[*old_axes[axis]];
+    Placement& placement = placements[axis];
     // fully_shard's split factor is the number of pieces that the later axes make of the same dim.
     int64_t old_pieces = 1;
     int64_t new_pieces = 1;

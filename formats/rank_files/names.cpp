@@ -10,7 +10,7 @@ std::string FileName::spelled() const {
 }
 
 std::optional<FileName> parse_name(const std::string& name) {
-  for (const std::string_view kind : {kEntryKinds[0], kEntryKinds[1], kExtraKind}) {
+  for (const std::string_view kind : kFileKinds) {
     const std::vector<int64_t> numbers =
         match_numbers(fmt::format("{}_world_size_#_rank_#.pt", kind), name);
     if (numbers.empty()) continue;

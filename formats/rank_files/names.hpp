@@ -7,10 +7,10 @@
 
 namespace shardkit::rank_files {
 
-/// The kinds of file whose values become entries, under keys that start with the kind.
-constexpr std::array<std::string_view, 2> kEntryKinds = {"model", "optim"};
 /// The scheduler and the random number generators, which are each rank's own.
 constexpr std::string_view kExtraKind = "extra_state";
+/// The values of every kind but kExtraKind become entries, under keys that start with the kind.
+constexpr std::array<std::string_view, 3> kFileKinds = {"model", "optim", kExtraKind};
 constexpr const char* kConfigFile = "fsdp_config.json";
 
 struct FileName {

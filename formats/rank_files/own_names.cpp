@@ -33,7 +33,8 @@ bool has_rank_word(const std::string& name) {
   return std::ranges::any_of(NamePattern::of(name).fields, &NameField::follows_rank_word);
 }
 
-/// Two files are tried, since either may be damaged.
+/// Whether files of these names may hold shards. The first and the last are tried, since either may
+/// be damaged.
 bool is_worth_a_look(const Folder& folder, const std::vector<std::string>& names) {
   const std::string& name = names[0];
   const auto ends_so = [&](std::string_view suffix) { return name.ends_with(suffix); };
@@ -275,7 +276,8 @@ bool has_shards_of_ranks(const Folder& folder) {
     for (const Candidate& file : files) {
       if (!file.saver) continue;
       const int rank = file.saver->rank;
-      if (rank_by_keys.emplace(file.hash_of_keys, rank).first->second != rank) return true;
+      const int first_rank = rank_by_keys.emplace(file.hash_of_keys, rank).first->second;
+      if (first_rank != rank) return true;
     }
   }
   return false;

@@ -11,7 +11,8 @@
 namespace shardkit::rank_files {
 namespace {
 
-/// The word "rank" would make these keys a family of per-rank keys, in which rank 0 is missing.
+/// The mark is not the word "rank", since the checks would then take these keys for a per-rank
+/// series that lacks rank 0.
 constexpr std::string_view kOwnValueMark = "@";
 
 /// Ranks that disagree on such a value are probably from different saves.

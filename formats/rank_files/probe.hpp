@@ -16,7 +16,7 @@ namespace shardkit::rank_files {
 
 struct Probe {
   std::optional<Saver> saver;
-  /// With whether each is a sharded tensor. Empty unless the file holds a dict or a list of them.
+  /// Each key, and whether its value is a sharded tensor. Empty unless the file holds a state dict.
   std::map<std::string, bool> keys;
   bool has_flat_state = false;
   /// Equal for files that hold the same values. Empty if the file has no CRCs to tell that by.

@@ -118,8 +118,10 @@ class RankFileReader {
     if (saver) {
       require_own_file(*saver, rank);
       // Tensors that are all replicated say nothing of how the optimizer is sharded.
-      const bool tells = saver->replica_size > 1 || saver->mesh.sizes.size() > 1;
-      if (tells && saver->world_size == set_.world_size()) replica_size_ = saver->replica_size;
+      const bool shows_sharding = saver->replica_size > 1 || saver->mesh.sizes.size() > 1;
+      if (shows_sharding && saver->world_size == set_.world_size()) {
+        replica_size_ = saver->replica_size;
+      }
     }
     std::set<std::string> flat_keys;
     if (set_.naming != FileSet::Naming::torch_checkpointing) {

@@ -7,7 +7,7 @@
 
 namespace shardkit::rank_files {
 
-/// Bytes that are made when they are read, and let go once their end has been.
+/// Bytes that are made when they are first read, and freed once a read has reached their end.
 class RemadeBytes final : public Readable {
  public:
   using Make = std::function<std::shared_ptr<const Readable>()>;

@@ -28,7 +28,7 @@ Saver saver_of_sharded_tensor(const torch_save::ForeignTensor& tensor) {
 }
 
 /// Gathers what the DTensors of one file say.
-class MeshWitness {
+class MeshEvidence {
  public:
   void add(pickle::Value spec) {
     const pickle::Value mesh = pickle::get_attribute(spec, "mesh");
@@ -99,7 +99,7 @@ class MeshWitness {
 }  // namespace
 
 std::optional<Saver> find_saver(std::span<const torch_save::Leaf> leaves) {
-  MeshWitness witness;
+  MeshEvidence evidence;
   std::optional<Saver> saver;
   try {
     for (const torch_save::Leaf& leaf : leaves) {
@@ -107,12 +107,12 @@ std::optional<Saver> find_saver(std::span<const torch_save::Leaf> leaves) {
           torch_save::as_foreign_tensor(leaf.value);
       if (!tensor) continue;
       if (const std::optional<pickle::Value> spec = torch_save::dtensor_spec(*tensor)) {
-        witness.add(*spec);
+        evidence.add(*spec);
       } else if (!saver && is_sharded_tensor(*tensor)) {
         saver = saver_of_sharded_tensor(*tensor);
       }
     }
-    if (!saver) saver = witness.saver();
+    if (!saver) saver = evidence.saver();
   } catch (const Fault&) {
     // The reader reports a broken tensor under its key.
     return std::nullopt;

@@ -12,9 +12,9 @@ namespace shardkit::rank_files {
 struct Saver {
   int rank = 0;
   int world_size = 1;
-  /// Otherwise the job may be larger: an older slice, or a mesh built by hand, has only some ranks.
+  /// If false, the job may be larger: an older slice, or a mesh built by hand, has only some ranks.
   bool knows_world_size = false;
-  /// The largest in the file.
+  /// The largest mesh in the file.
   Mesh mesh;
   /// How many ranks, from rank 0 on, hold one copy of every tensor between them.
   int replica_size = 1;

@@ -96,6 +96,7 @@ std::vector<ParsedFile> parse_files(const Folder& folder, std::span<const IndexF
       files.size(), folder.store().is_remote() ? kRemoteThreads : threads, [&](int, size_t i) {
         try {
           const auto content = is_safe_path(files[i].name) ? folder.open(files[i].name) : nullptr;
+          // read_files() reports a missing file itself, and sees this only if it then finds one.
           if (!content) throw_cannot_run("{} has appeared meanwhile", printable(files[i].name));
           parsed[i] = parse_file(*content, files[i]);
         } catch (const Error&) {
@@ -154,7 +155,7 @@ void extend_to(Shape& shape, const Piece& piece) {
 
 void assemble(CheckpointBuilder& builder, std::vector<Piece> pieces) {
   const std::vector<size_t> firsts = find_first_pieces(pieces);
-  // By their first pieces. Most tensors have just one, and are not in here.
+  // A tensor of several pieces has its whole shape here, under the position of its first piece.
   std::unordered_map<size_t, Shape> shapes_of_sharded;
   for (size_t i = 0; i < pieces.size(); ++i) {
     if (firsts[i] == i) continue;

@@ -12,7 +12,7 @@ namespace shardkit::torch_save {
 namespace {
 
 /// Enough of a file's start to tell its format.
-constexpr int64_t kTellingBytes = 256;
+constexpr int64_t kFormatHeadBytes = 256;
 
 bool has_deflated_members(const zip::Reader& zip) {
   return std::any_of(zip.members().begin(), zip.members().end(),
@@ -27,6 +27,10 @@ void require_storage_size(const StorageRef& storage, int64_t found_bytes) {
   if (found_bytes != storage.bytes) {
     throw_damage("its storage should have {} bytes, but has {}", storage.bytes, found_bytes);
   }
+}
+
+bool has_version(const zip::Reader& zip) {
+  return zip.find("version") != nullptr || zip.find(".data/version") != nullptr;
 }
 
 void refuse_torchscript(const zip::Reader& zip) {
@@ -45,7 +49,7 @@ void refuse_other_zips(const zip::Reader& zip) {
   if (zip.find("archive_format") != nullptr) {
     throw_cannot_run("torch.export archives are not supported; save the module's state_dict");
   }
-  if (zip.find("version") == nullptr && zip.find(".data/version") == nullptr) {
+  if (!has_version(zip)) {
     throw_cannot_run("it is a zip that torch.save did not write, since it has no data.pkl");
   }
 }
@@ -62,9 +66,7 @@ void require_little_endian(std::string_view byteorder) {
 
 void check_bookkeeping(zip::Reader& zip) {
   constexpr int64_t kSmallBytes = 256;
-  if (zip.find("version") == nullptr && zip.find(".data/version") == nullptr) {
-    throw_damage("its zip has no version");
-  }
+  if (!has_version(zip)) throw_damage("its zip has no version");
   for (const zip::Member& member : zip.members()) {
     if (member.name.starts_with("data") || member.size > kSmallBytes) continue;
     // Every small member is read, since reading checks its CRC.
@@ -99,7 +101,7 @@ Archive::Archive(const Readable& record) : budget_(0, "") {
 Archive::Archive(const std::shared_ptr<const Readable>& file)
     : content_(file), index_view_(file->index_view()), budget_(0, "") {
   const Readable& index = index_view_ ? *index_view_ : *file;
-  const std::string head = read_head(index, kTellingBytes);
+  const std::string head = read_head(index, kFormatHeadBytes);
   if (is_pre_zip(head)) {
     open_pre_zip();
     return;

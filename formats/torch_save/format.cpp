@@ -9,13 +9,11 @@
 namespace shardkit::torch_save {
 namespace {
 
-constexpr std::string_view kZipMagic = zip::kMagic;
-
 /// Reports a file that cannot be a zip because it is too short or zeroed. Any other may be in the
 /// older format, or no torch.save file at all.
 void check_start_of_non_zip(const DataFile& file, std::string_view start, Findings& findings) {
   const bool is_zeroed = start.find_first_not_of('\0') == std::string_view::npos;
-  if (kZipMagic.starts_with(start)) {
+  if (zip::kMagic.starts_with(start)) {
     findings.add(make_finding(
         Code::truncated_file,
         {.file = file.name, .message = "it has only " + count_of(std::ssize(start), "byte")}));
@@ -58,8 +56,8 @@ class TorchSaveFormat final : public Format {
 
   [[nodiscard]] Evidence recognize_file(const std::string& name,
                                         std::string_view head) const override {
-    const bool has_magic_length = head.size() >= kZipMagic.size();
-    if (head.starts_with(kZipMagic) || (has_magic_length && is_pre_zip(head))) {
+    const bool has_magic_length = head.size() >= zip::kMagic.size();
+    if (head.starts_with(zip::kMagic) || (has_magic_length && is_pre_zip(head))) {
       return Evidence::content;
     }
     // Other programs use these suffixes too, so the name counts only where the content is plainly
@@ -82,8 +80,8 @@ class TorchSaveFormat final : public Format {
   void check_side_file(const DataFile& file, ValidationLevel level, RecordReader& reader,
                        Findings& findings) const override {
     if (!has_usual_suffix(file.name)) return;
-    const std::string start = read_head(*file.content, std::ssize(kZipMagic));
-    if (start == kZipMagic) {
+    const std::string start = read_head(*file.content, std::ssize(zip::kMagic));
+    if (start == zip::kMagic) {
       check_zip(file, level, reader, findings);
     } else {
       check_start_of_non_zip(file, start, findings);
@@ -91,7 +89,7 @@ class TorchSaveFormat final : public Format {
   }
 
   [[nodiscard]] bool starts_like_output(std::string_view head) const override {
-    return head.starts_with(kZipMagic) && head.find("data.pkl") != std::string_view::npos;
+    return head.starts_with(zip::kMagic) && head.find("data.pkl") != std::string_view::npos;
   }
 
   [[nodiscard]] CopyPlan plan_write(const WriteJob& job) const override {

@@ -163,7 +163,7 @@ bool import_file(CheckpointBuilder& builder, const IndexFile& file, int rank,
     } catch (const zip::CutShort& cut) {
       throw Fault(Code::truncated_file, cut.what());
     }
-    report_suspect_callables(builder, file, importer->archive().globals());
+    warn_of_suspects_and_requirements(builder, file, importer->archive().globals());
     read(*importer);
     importer->account_for_the_rest();
   });

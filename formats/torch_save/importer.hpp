@@ -39,7 +39,8 @@ class Importer {
   /// Calls `add` for each leaf. A Fault in it becomes a finding about the leaf's key.
   void for_each_leaf(std::span<const Leaf> leaves, const std::function<void(const Leaf&)>& add);
 
-  /// Sees to the storages that no chunk has taken, which no pass over the entries would check.
+  /// Checks the CRCs of the storages that no chunk has taken, which no pass over the entries would
+  /// reach. If they are large, it marks the file as partly read instead.
   void account_for_the_rest();
 
  private:

@@ -128,9 +128,7 @@ class ZipRecordParser final : public RecordParser {
     Archive archive(record);
     const pickle::Value value = pickle::value_like(archive.root(), json, archive.document());
     WorkBudget budget(record.size() + std::ssize(json), "the value");
-    zip::Layout zip;
-    const std::string members = zip.add_preamble(pickle::encode(value, budget));
-    return members + zip.directory();
+    return zip::archive_of_pickle(pickle::encode(value, budget));
   }
 
   std::string value_as_json(const Readable& record) override {
@@ -153,6 +151,7 @@ class ZipRecordParser final : public RecordParser {
     for (const std::unique_ptr<DecodedHeader>& known : recent_) {
       if (known->pickled == pickled) return *known;
     }
+    // A long pickle stays only until the next one is decoded, which bounds the memory.
     if (!recent_.empty() && recent_.front()->pickled.size() > kLongestKeptBytes) {
       recent_.pop_front();
     }

@@ -52,6 +52,13 @@ zip::DataOffsets read_data_offsets(const Readable& file, zip::DataOffsets offset
   return offsets;
 }
 
+/// The first storage's header lies beside the pickle and was fetched with it, so this check is
+/// cheap.
+bool first_header_agrees(const Readable& file, const zip::DataOffsets& deduced) {
+  const zip::DataOffsets first{*deduced.begin()};
+  return read_data_offsets(*file.index_view(), first) == first;
+}
+
 void fetch_index(const Readable& file) {
   const std::shared_ptr<const Readable> view = file.index_view();
   try {
@@ -67,10 +74,7 @@ void fetch_index(const Readable& file) {
 
 zip::DataOffsets locate_storages_at_once(zip::Reader& zip, const Readable& file) {
   zip::DataOffsets offsets = deduce_data_offsets(zip);
-  // The first header lies beside the pickle, and has come with it.
-  if (!offsets.empty() &&
-      read_data_offsets(*file.index_view(), {*offsets.begin()}).begin()->second ==
-          offsets.begin()->second) {
+  if (!offsets.empty() && first_header_agrees(file, offsets)) {
     zip.set_data_offsets(offsets);
     return offsets;
   }

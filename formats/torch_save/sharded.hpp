@@ -23,7 +23,7 @@ struct DTensorParts {
 /// Its DTensorSpec, whatever its placements are; nothing if it is no DTensor. Throws Fault.
 [[nodiscard]] std::optional<pickle::Value> dtensor_spec(const ForeignTensor& tensor);
 
-/// Of a DeviceMesh, outermost first. Throws Fault.
+/// The sizes of a DeviceMesh's axes, outermost first. Throws Fault.
 [[nodiscard]] Shape read_mesh_sizes(pickle::Value mesh);
 
 /// As boxes_at(), but where FSDP and TP shard one dim, as fully_shard cuts it.

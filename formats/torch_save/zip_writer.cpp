@@ -135,4 +135,10 @@ std::string Layout::directory() const {
   return out;
 }
 
+std::string archive_of_pickle(std::string_view pickle) {
+  Layout layout;
+  const std::string members = layout.add_preamble(pickle);
+  return members + layout.directory();
+}
+
 }  // namespace shardkit::zip

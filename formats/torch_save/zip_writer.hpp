@@ -21,7 +21,7 @@ class Layout {
   /// Places what every torch.save zip starts with, and returns those bytes.
   [[nodiscard]] std::string add_preamble(std::string_view pickle);
 
-  /// What goes before the member's data, which it aligns to 64 bytes as PyTorch does.
+  /// What goes before the member's data. It aligns a storage to 64 bytes, as PyTorch does.
   [[nodiscard]] std::string header(size_t member, uint32_t crc) const;
 
   void set_crc(size_t member, uint32_t crc) { members_[member].crc = crc; }
@@ -45,5 +45,8 @@ class Layout {
   std::vector<Placed> members_;
   int64_t end_ = 0;
 };
+
+/// A whole torch.save zip for a pickle that names no storages.
+[[nodiscard]] std::string archive_of_pickle(std::string_view pickle);
 
 }  // namespace shardkit::zip
