@@ -9,11 +9,12 @@
 
 namespace shardkit {
 
-/// The plain tensors that are not finite. Only the leader has them.
+/// The counts of the plain tensors that hold NaN or infinity. Only the leader has them.
 using NonFiniteCounts = std::map<const Entry*, NonFinite>;
 
-/// Collective. Counts before any scan, so that the same reads prove the records and the scan has
-/// only the rest to read. If it meets damage it returns nothing, and leaves the source as if new.
+/// Collective. Counts NaN and infinity before the scan, so that these reads also check the CRCs and
+/// the scan has only the rest to read. If it meets damage, it returns nothing and marks every
+/// record as unchecked again.
 /// Entries in `skipped` are passed over; the others have sound boxes and readable records.
 [[nodiscard]] std::optional<NonFiniteCounts> count_before_scan(
     Source& source, const std::set<const Entry*>& skipped);

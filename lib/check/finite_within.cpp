@@ -72,7 +72,7 @@ class InnerChecker {
       if (chunk.box().ndim() > 0) finding.region = chunk.box().copy();
       return finding;
     }
-    // A subclass that keeps its floats as plain bits is the only one to know what they mean.
+    // A subclass may keep its floats as plain bits, and then only its own code can decode them.
     const bool is_encoded = entry.is_tensor && is_floating(entry.dtype) && floats.tensors.empty();
     if (!floats.complete || is_encoded) return not_looked_at(entry);
     return std::nullopt;

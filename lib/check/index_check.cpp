@@ -10,7 +10,7 @@
 namespace shardkit {
 namespace {
 
-/// The records of one file that share one fault, which is one finding however many they are.
+/// The records of one file that cannot be reached. They get one finding, however many they are.
 struct FileTrouble {
   ChunkRef first;
   const Entry* latest = nullptr;

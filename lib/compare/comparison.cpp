@@ -128,7 +128,8 @@ void require_sound(const Checkpoint& checkpoint, bool with_data, const Resources
   });
 }
 
-/// "500 -> 1000" says more of a step or a learning rate than a count of elements does.
+/// Replaces the message about a small value with its old and new value. For a step or a learning
+/// rate, "500 -> 1000" says more than a count of differing elements.
 void show_small_values(const Checkpoint& a, const Checkpoint& b, const Runtime& runtime,
                        DiffReport& report) {
   constexpr size_t kMostBytes = 40;

@@ -151,7 +151,8 @@ void TileComparer::compare_finite_reals(const Block& block, ValueErrors& errors)
       measure_distances(a_numbers_, b_numbers_, tolerance_, absolute_.data(), relative_.data());
   errors.differing += found.differing;
   run_kernel<mark_differing>(absolute_.data(), a_numbers_.size(), &differs_[block.elements.begin]);
-  // Few blocks set a record, so only those are searched for its place.
+  // The place of the largest error is searched for only in the few blocks that beat the worst so
+  // far.
   const auto note = [&](WorstElement& worst, double largest, const std::vector<double>& all) {
     if (largest <= worst.error) return;
     worst = {largest, block.elements.begin + (std::ranges::find(all, largest) - all.begin())};

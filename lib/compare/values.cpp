@@ -212,7 +212,8 @@ class ValueComparison {
     std::map<uint32_t, bool> file_changed;
     for (size_t i = 0; i < pairs.size(); ++i) {
       const Entry& entry = *pairs[i].b;
-      // A count of steps would outweigh all of the weights.
+      // Scalars and integers stay out of the total, since a count of steps would outweigh the
+      // weights.
       if (is_floating(entry.dtype) && !entry.shape.empty()) result_.change += errors[i].change;
       if (errors[i].differing == 0) continue;
       NumericDifference numbers{.differing = errors[i].differing,

@@ -100,7 +100,8 @@ void Copier::copy_boxes(std::span<const CopyItem* const> items, const Portion* p
     scatterer(worker).take(*walked[tile.item], tile);
   };
   const auto flush = [&](int worker) { scatterer(worker).flush(); };
-  // Whole tensors fill one file after another. Compressed records are best used up in their order.
+  // Whole tensors fill one file after another, so threads on neighbouring tasks would wait for one
+  // file. Compressed records are still read in order, so that each can be let go soon.
   const bool spreads_threads =
       plan_.files.size() > 1 && !source_.checkpoint().has_zstd() &&
       std::ranges::all_of(walked, [](const CopyItem* item) { return item->boxes.size() == 1; });

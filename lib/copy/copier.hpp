@@ -15,13 +15,13 @@ class Copier {
   /// The source has learnt its forms. All three must outlive the copier.
   Copier(Source& source, const CopyPlan& plan, ProgressMeter& progress);
 
-  /// Collective. Each does this member's share.
+  /// Both are collective, and copy this member's share.
   void copy_items(Writable& files);
   void copy_attachments(Writable& files);
 
-  /// Fills a portion without the team, but for the frames whose CRCs are not known yet. When it
-  /// completes a slot that began in an earlier portion, it also writes that slot's head. It may be
-  /// filled again only when the CRCs of all its slots are known.
+  /// Fills a portion without the team. It leaves out the frames whose CRCs are not known yet. When
+  /// it completes a slot that began in an earlier portion, it also writes that slot's head. It may
+  /// be filled again only when the CRCs of all its slots are known.
   void copy_portion(const Portion& portion, Writable& files);
 
   /// Collective. Checks all of the source that the copy has not, and pools the tally.

@@ -108,7 +108,7 @@ struct CopyPlan {
     return slot;
   }
 
-  /// The same, and gives it to the latest item.
+  /// As place_slot(), and adds the slot to the latest item.
   void append_slot(uint32_t file, int64_t length, size_t head_bytes = 0, size_t tail_bytes = 0) {
     slots.push_back(place_slot(file, length, head_bytes, tail_bytes));
   }

@@ -65,7 +65,7 @@ void PartBuffers::write(uint32_t file, int64_t offset, std::span<const std::stri
     try {
       store(part->second.cell, in_part, cut_out(parts, {done, count}));
     } catch (...) {
-      fail();
+      keep_failure();
       throw;
     }
     lock.lock();
@@ -142,7 +142,8 @@ void PartBuffers::send_parts() {
     try {
       send(id, part);
     } catch (...) {
-      return fail();
+      keep_failure();
+      return;
     }
     lock.lock();
     free_cells_.insert(part.cell);
@@ -152,7 +153,7 @@ void PartBuffers::send_parts() {
 }
 
 /// Keeps the exception that is being handled, unless there was one before.
-void PartBuffers::fail() {
+void PartBuffers::keep_failure() {
   const std::lock_guard lock(mutex_);
   if (!failure_) failure_ = std::current_exception();
   changed_.notify_all();

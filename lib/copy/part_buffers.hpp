@@ -62,7 +62,7 @@ class PartBuffers final : public Writable {
   void queue_if_full(Parts::iterator part);
   void send_parts();
   void send(PartId id, const Part& part);
-  void fail();
+  void keep_failure();
 
   PartFiles& files_;
   ProgressMeter& progress_;

@@ -32,8 +32,8 @@ class LateBytes final : public Writable {
   std::map<uint32_t, std::vector<std::pair<int64_t, std::string>>> pieces_;
 };
 
-/// The runtime with the memory that is left beside the parts. Little memory is all kept for
-/// reading.
+/// The runtime with the memory that is left beside the parts. If there is little, all of it is kept
+/// for reading, and the parts lie in scratch space.
 Runtime beside_parts(Runtime runtime) {
   if (runtime.memory_bytes >= 64 * kMiB) runtime.memory_bytes /= 2;
   return runtime;
@@ -68,7 +68,7 @@ class PartCopy {
         budget_(make_part_budget(plan, files.limits(), source.checkpoint().has_zstd())),
         rounds_(rounds_of_member(plan_rounds(plan, budget_), *runtime_.team)),
         reading_(quiet_runtime_, 0),
-        // Where it is compressed, that shows the progress, since the size to send is not known.
+        // If the output is compressed, the size to send is unknown, so compressing shows progress.
         sending_(plan.zstd_level ? quiet_runtime_ : runtime_, bytes_in(rounds_)),
         copier_(source, plan, reading_),
         buffers_(files, runtime_, buffer_sizes(source.runtime().memory_bytes), sending_) {

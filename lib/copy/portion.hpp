@@ -31,13 +31,14 @@ class PlanIndex {
  public:
   explicit PlanIndex(const CopyPlan& plan);
 
-  /// Those with a slot or a frame in it, in their order.
+  /// The items that have a slot or a frame in the portion, in the plan's order.
   [[nodiscard]] std::vector<const CopyItem*> items_in(const Portion& portion) const;
   [[nodiscard]] std::vector<size_t> attachments_in(const Portion& portion) const;
 
  private:
   const CopyPlan& plan_;
-  // For each file, the numbers of those that are not empty, in the order in which they lie.
+  // For each file, the numbers of its non-empty slots and attachments, in the order in which they
+  // lie.
   std::vector<std::vector<size_t>> slots_;
   std::vector<std::vector<size_t>> attachments_;
 };

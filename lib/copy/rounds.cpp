@@ -62,7 +62,8 @@ PartBudget make_part_budget(const CopyPlan& plan, PartLimits limits, bool wants_
 std::vector<Round> plan_rounds(const CopyPlan& plan, const PartBudget& budget) {
   std::vector<bool> has_slots(plan.files.size());
   for (const Slot& slot : plan.slots) has_slots[slot.file] = true;
-  // Small files and copied ones go apart, so that they do not take the room of the data files.
+  // Files are grouped by whether they have slots and whether they need several parts, so that small
+  // files and copied ones do not take the room of the large data files.
   std::map<std::pair<bool, bool>, std::vector<uint32_t>> kinds;
   for (uint32_t file = 0; file < plan.files.size(); ++file) {
     const int64_t size = plan.files[file].size;

@@ -16,7 +16,7 @@ struct PartBudget {
   int64_t most_files = 0;
   /// The most parts of a round, unless it has more files.
   int64_t round_parts = 0;
-  /// Those that are sent while the next round is filled.
+  /// How many parts may still be on their way while the next round is filled.
   int64_t spare_parts = 0;
 };
 

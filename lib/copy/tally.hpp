@@ -31,7 +31,7 @@ class Tally {
 
   /// Collective. Gives the leader the CRC of every slot and the losses of every item.
   void pool(Team& team);
-  /// Collective. Then gives every member those CRCs.
+  /// Collective. After pool(), gives every member the leader's CRCs.
   void spread_crcs(Team& team);
 
   [[nodiscard]] const std::vector<uint32_t>& crcs() const { return crcs_; }
@@ -43,7 +43,7 @@ class Tally {
   const CopyPlan& plan_;
   CrcLedger ledger_;
   std::vector<uint32_t> crcs_;
-  /// Not of bool, since threads set neighbours at once.
+  /// It holds bytes, since threads could not set neighbouring bits of a vector<bool> at once.
   std::vector<std::uint8_t> is_known_;
   std::mutex losses_mutex_;
   std::vector<CastLosses> losses_;

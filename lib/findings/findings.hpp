@@ -11,8 +11,8 @@
 
 namespace shardkit {
 
-/// Collects findings. It lists only the first of each code and counts the rest, so that a million
-/// faults cost no more than a few.
+/// Collects findings. It lists only the first kListedPerCode of each code and counts the rest, so
+/// that a million faults cost no more than a few.
 class Findings {
  public:
   void add(Finding finding);

@@ -29,7 +29,8 @@ struct WriteTraits {
   bool limits_file_size = false;
   /// For Sharding::as_saved: a reshard keeps the format only when it is told to.
   bool is_kept_only_on_request = false;
-  /// It is what OpenOptions::model names, and so the natural form for such weights.
+  /// OpenOptions::model names a folder in this format, so weights that are seen through a model are
+  /// written in it by default.
   bool is_a_model = false;
   /// Its files record a mesh, which LayoutOptions::mesh can change.
   bool takes_mesh = false;
@@ -55,7 +56,7 @@ enum class FileRole : std::uint8_t {
   unknown,
   whole,   ///< Such a file can be a checkpoint by itself.
   member,  ///< A path to it means the checkpoint in its folder.
-  index,   ///< The same, and that checkpoint is to be read through this file.
+  index,   ///< As `member`, and the checkpoint is to be read through this file.
 };
 
 struct ReadRequest {

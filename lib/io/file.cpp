@@ -37,7 +37,8 @@ bool reserve_descriptor() {
   return false;
 }
 
-/// After a signal has interrupted a call on `path`.
+/// Call it after a signal has interrupted a call on `path`. It throws for a pipe or a device, where
+/// trying again could wait for ever.
 void stop_if_pipe(const std::string& path) {
   std::error_code error;
   if (std::filesystem::is_other(path, error)) throw_cannot_run("interrupted");

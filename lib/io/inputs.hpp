@@ -17,7 +17,7 @@ inline constexpr std::string_view kHiddenMark = ".shardkit-";
   return name.starts_with('.') && name.find(kHiddenMark) != std::string_view::npos;
 }
 
-/// For each local file that is opened to be read. May be called from any thread.
+/// Call it for each local file that is opened to be read. May be called from any thread.
 void note_input(const std::string& path);
 
 /// Whether `hidden`, a staging folder, a backup or a path in one, is or holds such a file.

@@ -38,7 +38,7 @@ class Readable {
   /// Null unless each read waits for a server. Else the same bytes, for the small reads of an
   /// index, which the store keeps with their surroundings.
   [[nodiscard]] virtual std::shared_ptr<const Readable> index_view() const { return nullptr; }
-  /// Whether that view would have to fetch the last bytes.
+  /// Whether index_view() would have to ask the server for the last bytes.
   [[nodiscard]] virtual bool is_unfetched() const { return false; }
 
   void require_within(ByteRange range) const;

@@ -30,7 +30,7 @@ bool is_still_named(const File& file) {
          held.st_ino == named.st_ino;
 }
 
-/// Releases before there was a folder for each run kept these in the shared folder itself.
+/// Earlier releases had no folder for each run, and left these names in the shared folder itself.
 bool is_of_earlier_release(const std::string& name) {
   return name == "output" || name == "replaced";
 }

@@ -23,8 +23,7 @@ auto wire_fields(Fragment& fragment) {
 
 void SharedPageGuard::write(uint32_t file, int64_t offset,
                             std::span<const std::string_view> parts) {
-  int64_t end = offset;
-  for (const std::string_view part : parts) end += std::ssize(part);
+  const int64_t end = offset + total_size(parts);
   const int64_t whole_begin = std::min(round_up(offset, page_bytes_), end);
   const int64_t whole_end = std::max(end - end % page_bytes_, whole_begin);
   // [whole_begin, whole_end) are the pages that this write fills; what lies outside them is held.

@@ -29,7 +29,7 @@ std::string hidden_sibling(const std::string& target, std::string_view role) {
   return fs::path(parent_of(target)) / fmt::format(".{}{}{}", name, kHiddenMark, role);
 }
 
-/// Sets errno if not.
+/// If it returns false, errno tells why.
 bool can_write_in(const std::string& folder) {
   return faccessat(AT_FDCWD, folder.c_str(), W_OK | X_OK, AT_EACCESS) == 0;
 }

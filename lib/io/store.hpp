@@ -47,7 +47,8 @@ class Store {
   [[nodiscard]] virtual std::optional<std::string> glance(const std::string& path,
                                                           int64_t count) const;
 
-  /// The file as stat() or list() first saw it; null if there is none. Opening costs nothing.
+  /// The file as stat() or list() first saw it; null if there is none. Opening reads none of its
+  /// bytes.
   [[nodiscard]] virtual std::shared_ptr<const Readable> open(const std::string& path) const = 0;
 
   /// Throws if a file that was opened has changed since.

@@ -68,7 +68,8 @@ void Conversion::repad_for_layout() {
   check_index(*checkpoint_, runtime_).require_no_errors();
 }
 
-/// A format that is written as it was saved keeps them flat on purpose, and judges them itself.
+/// A format that is written as it was saved keeps flat parameters flat on purpose, and judges them
+/// itself.
 void Conversion::warn_of_flat_parameters() {
   if (!options_.repad_file.empty() || writes_.sharding == Sharding::as_saved) return;
   const std::vector<std::string> flat = keys_where(*checkpoint_, is_flat);

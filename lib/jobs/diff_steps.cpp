@@ -52,7 +52,8 @@ class StepComparison {
                 {choose_weights_part(a_, runtime_).part, choose_weights_part(b_, runtime_).part}}};
   }
 
-  /// A verdict on the schedulers alone must not pass for one on the models.
+  /// Whether both sides have weights and no pair does. A comparison of only the schedulers, say,
+  /// must not pass for one of the models.
   static bool leaves_weights_out(const PartMatch& match) {
     return std::ranges::any_of(match.only_in_a, &Part::may_hold_weights) &&
            std::ranges::any_of(match.only_in_b, &Part::may_hold_weights) &&
@@ -60,7 +61,8 @@ class StepComparison {
                                 [](const PartPair& pair) { return pair.a->may_hold_weights(); });
   }
 
-  /// An export has its source's keys under another part's name.
+  /// Pairs the parts that hold the weights if they share a key, since an export has its source's
+  /// keys under another part's name.
   void pair_weights(PartMatch& match) const {
     const ChosenPart a = find_weights_part(a_, runtime_);
     const ChosenPart b = find_weights_part(b_, runtime_);

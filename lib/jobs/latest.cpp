@@ -29,7 +29,8 @@ void add_facts(const Step& step, StepSummary& summary) {
   }
 }
 
-/// A file for each rank but one, where the ranks are in the files' names and not in keys.
+/// The `rank-hole` finding about a missing per-rank file, if there is one. A hole among per-rank
+/// keys does not count.
 std::optional<Finding> find_lost_rank_file(const Findings& findings) {
   for (const Finding& finding : findings.listed()) {
     if (has_code(finding, Code::rank_hole) && finding.file &&
@@ -40,7 +41,8 @@ std::optional<Finding> find_lost_rank_file(const Findings& findings) {
   return std::nullopt;
 }
 
-/// A step that is still being written cannot even be opened.
+/// A step that is still being written may fail to open. Returns the finding if `error` is of that
+/// kind.
 std::optional<Finding> reason_to_be_unfinished(const Error& error) {
   const auto* damage = dynamic_cast<const DamagedError*>(&error);
   if (damage == nullptr || !has_code(damage->findings().at(0), Code::missing_metadata)) {

@@ -8,7 +8,7 @@
 
 namespace shardkit {
 
-/// It is built in a hidden folder, and renamed.
+/// An output on a file system. It is built in a hidden folder, and renamed into place.
 class LocalOutput final : public Output {
  public:
   LocalOutput(std::string shown, bool force, Runtime runtime);

@@ -7,7 +7,7 @@
 
 namespace shardkit {
 
-/// Judging by its key.
+/// Whether the entry's key suggests that it is an optimizer's state.
 [[nodiscard]] bool is_optimizer_state(const Entry& entry);
 
 /// Names what the output will lack, or will hold that no longer agrees with the rest.

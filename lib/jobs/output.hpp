@@ -22,7 +22,7 @@ class Output : public Sink {
   virtual void add_source(const Checkpoint& source) = 0;
   /// The same for a folder that holds the sources. No part of the output is more readable than it.
   virtual void add_source_folder(const std::string& path) = 0;
-  /// As that, for a folder in which the target may lie too.
+  /// As add_source_folder(), for a folder in which the target may lie too.
   virtual void add_enclosing_folder(const std::string& /*path*/) {}
   /// Throws Error if the target overlaps this file or folder, which the job does not read.
   virtual void require_apart_from(const std::string& path) = 0;

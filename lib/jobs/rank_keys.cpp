@@ -22,8 +22,7 @@ std::optional<RankInKey> find_rank_in_key(std::string_view key) {
       size_t end = begin;
       while (end < key.size() && is_digit(key[end])) ++end;
       const std::optional<int64_t> rank = parse_integer(key.substr(begin, end - begin));
-      const bool starts_word =
-          at == 0 || std::isalpha(static_cast<unsigned char>(key[at - 1])) == 0;
+      const bool starts_word = at == 0 || !is_letter(key[at - 1]);
       if (rank && *rank < limits::kRanks && starts_word) {
         return RankInKey{fmt::format("{}*{}", key.substr(0, begin), key.substr(end)), *rank};
       }

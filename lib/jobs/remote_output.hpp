@@ -4,7 +4,8 @@
 
 namespace shardkit {
 
-/// It is uploaded under a lease, and its uploads are completed at the end.
+/// An output in an object store. It is uploaded under a lease, and its uploads are completed at the
+/// end.
 class RemoteOutput final : public Output {
  public:
   RemoteOutput(std::string url, bool force, Runtime runtime);

@@ -43,9 +43,7 @@ std::shared_ptr<const Checkpoint> without_folders(const Checkpoint& checkpoint,
                                                   std::vector<std::string> inner) {
   CheckpointBuilder builder = CheckpointBuilder::sharing_storage_of(checkpoint);
   for (const Entry& entry : checkpoint.entries()) builder.add_entry(entry);
-  for (const IndexFinding& found : checkpoint.findings()) {
-    builder.report(found.finding, found.scope);
-  }
+  builder.keep_findings_of(checkpoint);
   builder.origin().kind_of_file = [inner = std::move(inner),
                                    kind_of =
                                        checkpoint.origin().kind_of_file](const std::string& name) {

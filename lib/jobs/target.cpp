@@ -31,7 +31,7 @@ std::vector<std::string> replaceable_files(const Checkpoint& old, const std::str
   const auto& kind_of_file = old.origin().kind_of_file;
   std::vector<std::string> files;
   for (const auto& [pattern, names] : alike) {
-    // More files than ranks are of several saves.
+    // If there are more such files than ranks, they come from several saves, and none is replaced.
     if (std::ssize(names) > old.world_size()) continue;
     for (const std::string& name : names) {
       const bool holds_entries = kind_of_file && kind_of_file(name) == FileKind::own;
@@ -85,13 +85,13 @@ void require_only_checkpoint(const std::string& target, const std::string& shown
     }
     const bool is_checkpoint_data = !item.is_directory() && registry().owns_file(name_of(name)) &&
                                     data_folders.contains(parent_of(name));
+    if (expected.contains(name) || is_checkpoint_data) continue;
     const std::string folder = parent_of(name);
     const bool is_written_to = folder == "." || expected.contains(folder);
-    if (!expected.contains(name) && !is_checkpoint_data && is_written_to &&
-        searched.insert(folder).second) {
+    if (is_written_to && searched.insert(folder).second) {
       of_ranks.merge(files_locked_to_ranks(target, folder, files));
     }
-    if (!expected.contains(name) && !is_checkpoint_data && !of_ranks.contains(name)) {
+    if (!of_ranks.contains(name)) {
       throw_cannot_run(
           "{} holds {}, which is no checkpoint data; --force replaces only checkpoints",
           printable(shown), quote(name));

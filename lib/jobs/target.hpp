@@ -20,7 +20,7 @@ void require_apart(const Checkpoint& source, const Site& site, const std::string
 /// The same for one local file or folder.
 void require_apart(const std::string& source, const Site& site, const std::string& shown);
 
-/// Refuses to let --force replace a file that is no checkpoint. An empty one counts as one.
+/// Refuses to let --force replace a file that is no checkpoint. An empty file may be replaced.
 void require_checkpoint_file(const Store& store, const std::string& path, const std::string& shown);
 
 /// Whether there is something at `target` that writing `files` there would replace. That needs

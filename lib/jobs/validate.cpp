@@ -19,9 +19,7 @@ Checkpoint only_tensors_of(const Checkpoint& checkpoint) {
   for (const Entry& entry : checkpoint.entries()) {
     if (entry.is_tensor) builder.add_entry(entry);
   }
-  for (const IndexFinding& found : checkpoint.findings()) {
-    builder.report(found.finding, found.scope);
-  }
+  builder.keep_findings_of(checkpoint);
   return std::move(builder).finish();
 }
 

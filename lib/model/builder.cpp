@@ -197,7 +197,8 @@ void CheckpointBuilder::add_entries(std::vector<Entry> entries) {
     return;
   }
   // Taking the list over spares holding it twice.
-  std::vector<Entry>& all = checkpoint_.entries_ = std::move(entries);
+  std::vector<Entry>& all = checkpoint_.entries_;
+  all = std::move(entries);
   checkpoint_.by_key_.reserve(all.size());
   for (size_t position = 0; position < all.size(); ++position) admit(all[position], position);
 }
@@ -259,6 +260,10 @@ void CheckpointBuilder::report(Finding finding) {
 
 void CheckpointBuilder::report(Finding finding, KeyScope scope) {
   checkpoint_.findings_.push_back({std::move(finding), std::move(scope)});
+}
+
+void CheckpointBuilder::keep_findings_of(const Checkpoint& source) {
+  for (const IndexFinding& found : source.findings()) report(found.finding, found.scope);
 }
 
 void CheckpointBuilder::limit_total_size() {

@@ -81,6 +81,8 @@ class CheckpointBuilder {
   /// Adds a finding that concerns its key, or the whole checkpoint if it has none.
   void report(Finding finding);
   void report(Finding finding, KeyScope scope);
+  /// For a transform: adds each finding of `source`, with its scope.
+  void keep_findings_of(const Checkpoint& source);
   /// See Checkpoint::incomplete(). The reason has been reported.
   void mark_incomplete() { checkpoint_.incomplete_ = true; }
 

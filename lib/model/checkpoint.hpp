@@ -66,7 +66,7 @@ struct Checkpoint {
   /// Throws Error, suggesting the nearest keys, if there is no such key.
   [[nodiscard]] const Entry& entry(const std::string& key) const;
   [[nodiscard]] bool has_entry_in(const KeyScope& scope) const;
-  /// Of one of entries().
+  /// `entry` must be one of entries().
   [[nodiscard]] size_t position_of(const Entry& entry) const { return &entry - entries_.data(); }
   /// Each comes after those inside it.
   [[nodiscard]] std::span<const EmptyContainer> empty_containers() const {
@@ -99,7 +99,7 @@ struct Checkpoint {
   /// The inputs of the computed records that `entries` view, and their inputs in turn. Each is
   /// listed once, and after its own inputs.
   [[nodiscard]] std::vector<const Entry*> inputs_of(std::span<const Entry> entries) const;
-  /// Those, and then `entries` themselves: all that reading them depends on.
+  /// inputs_of(), and then `entries` themselves: all that reading them depends on.
   [[nodiscard]] std::vector<const Entry*> with_inputs(std::span<const Entry> entries) const;
   /// Whether any record is compressed with zstd.
   [[nodiscard]] bool has_zstd() const { return has_zstd_; }

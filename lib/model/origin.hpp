@@ -49,7 +49,8 @@ struct Origin {
   std::vector<LateCheck> late_checks;
   /// Folders elsewhere that go into an output too, and so must not be replaced by it.
   std::vector<std::string> other_sources;
-  /// Sorts the files beneath `folder` by their relative names. Unset if the origin is one file.
+  /// Tells the kind of a file beneath `folder` from its relative name. Unset if the origin is one
+  /// file.
   std::function<FileKind(const std::string& name)> kind_of_file;
   /// Null if all of its records are bare.
   std::unique_ptr<RecordParser> (*make_parser)() = nullptr;

@@ -45,7 +45,7 @@ std::optional<int64_t> as_whole_number(const Json& value) {
   }
   if (value.is_number_integer()) return value.get<int64_t>();
   if (!value.is_number_float()) return std::nullopt;
-  // From here on, the float may not be the number that was typed.
+  // From 2^53 up, the float may not be the number that was typed.
   constexpr double kFirstInexact = 0x1p53;
   const auto number = value.get<double>();
   if (number != std::trunc(number) || std::abs(number) >= kFirstInexact) return std::nullopt;

@@ -42,7 +42,7 @@ struct BoxReader::Gather {
     return !is_unturned && is_transposed(sizes, view.strides);
   }
 
-  /// The one with the largest stride, so that the runs in the record stay whole.
+  /// The dim with the largest stride, so that the runs in the record stay whole.
   [[nodiscard]] size_t dim_to_halve() const {
     // With fewer runs than this at a time, a transposition writes only parts of cache lines.
     constexpr int64_t kLeastTurnedRuns = 32;
@@ -257,7 +257,7 @@ void BoxReader::read_computed(ChunkRef chunk, const StridedCopy& copy, char* out
   --computing_;
 }
 
-/// The source takes each record of an input for shared, so any reads of it may overlap.
+/// The source treats each record of an input as shared, so any reads of it may overlap.
 void BoxReader::read_input(const Entry& input, const Grid& wanted, char* out) {
   const Checkpoint& checkpoint = source_.checkpoint();
   const BoxIndex& index = input_indexes_.try_emplace(&input, input.boxes()).first->second;

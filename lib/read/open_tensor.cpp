@@ -6,23 +6,6 @@
 #include "lib/support/limits.hpp"
 
 namespace shardkit {
-namespace {
-
-/// Stands for the bytes of a streamed record that have gone by.
-class PassedBytes final : public Readable {
- public:
-  explicit PassedBytes(int64_t size) : size_(size) {}
-  [[nodiscard]] int64_t size() const override { return size_; }
-
- private:
-  void read_within(int64_t /*offset*/, std::span<char> into) const override {
-    std::fill(into.begin(), into.end(), '\0');
-  }
-
-  int64_t size_;
-};
-
-}  // namespace
 
 OpenTensor::OpenTensor(RecordReader& reader, ChunkRef chunk, int64_t memory_bytes, Use use)
     : reader_(reader),
@@ -131,10 +114,11 @@ void OpenTensor::finish() {
   }
   reader_.give_back(std::move(stream_));
 
-  // PyTorch trusts the directory at the end, so it must say what the head said.
+  // PyTorch trusts the directory at the end, so it must say what the head said. Zeros stand in for
+  // the data, which has gone by.
   Splice ends;
   ends.append(head_.substr(0, data.offset));
-  ends.append(std::make_shared<PassedBytes>(data.length), {0, data.length});
+  ends.append(std::make_shared<Zeros>(data.length), {0, data.length});
   ends.append(std::move(tail));
   const TensorHeader whole = reader_.read_header(chunk_, ends);
   if (whole.data.bytes.offset != data.offset || whole.data.bytes.length != data.length ||

@@ -36,7 +36,7 @@ struct Schedule {
 [[nodiscard]] Schedule make_schedule(const Source& source, std::span<const WalkItem> items,
                                      const Team& team);
 
-/// For an item that comes in order: the size of bands that read it well, or 0 if any do.
+/// For an item that comes in order: the size of band that reads it well, or 0 if any size does.
 [[nodiscard]] int64_t wanted_band_bytes(const Source& source, const WalkItem& item);
 
 /// The bytes of the items' regions.

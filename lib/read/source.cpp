@@ -8,8 +8,9 @@
 namespace shardkit {
 namespace {
 
-/// Each chunk may have padding after it, and costs the index more than its piece does. The pieces
-/// of strided views get a sixteenth of the memory.
+/// How many pieces the CoverageLedger may keep. It gets one for each chunk, since padding may
+/// follow any chunk and a piece is smaller than a chunk's place in the index. The further pieces of
+/// strided views get a sixteenth of the memory.
 int64_t most_coverage_pieces(const Checkpoint& checkpoint, const Resources& resources) {
   constexpr int64_t kBytesPerPiece = 64;
   int64_t count = resources.memory_bytes / 16 / kBytesPerPiece;

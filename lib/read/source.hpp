@@ -60,7 +60,7 @@ class Source {
     const std::unique_ptr<StoredForm>& form = forms_.at(checkpoint_.position_of(entry));
     return form ? *form : none;
   }
-  /// Those of its form if they are not in row-major order, and else none.
+  /// The strides of the entry's form if they are not in row-major order, and else none.
   [[nodiscard]] Dims transposed_strides(const Entry& entry) const;
   [[nodiscard]] bool knows_forms() const { return !forms_.empty(); }
   void set_forms(std::vector<std::unique_ptr<StoredForm>> forms) { forms_ = std::move(forms); }
@@ -73,7 +73,7 @@ class Source {
   /// because it holds an input of a computed record.
   [[nodiscard]] bool is_shared(uint32_t record) const { return users_[record] > 1; }
 
-  /// Takes the entry's records for shared. Call it before any of them is read, and while no thread
+  /// Marks the entry's records as shared. Call it before any of them is read, and while no thread
   /// reads.
   void expect_overlapping_reads(const Entry& entry);
 
@@ -113,7 +113,7 @@ class Source {
   /// For the leader, after settle(): what is missing of the records that note_bytes() got parts of.
   [[nodiscard]] std::vector<UnreadParts> unread_parts() const { return coverage_.unread_parts(); }
 
-  /// Collective. Takes every record for unchecked again, after a pass that failed midway.
+  /// Collective. Marks every record as unchecked again, after a pass that failed midway.
   void start_over();
 
   /// A warning that counts the records which were read but had no CRC, if there were any.

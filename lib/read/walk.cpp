@@ -110,11 +110,12 @@ void walk_tensors(Source& source, std::span<const WalkItem> items, const TileCon
   const Schedule schedule = make_schedule(source, items, team);
   const TaskRange mine = share_of(schedule.task_bytes, team);
   PerWorker<Walker> walkers(source.budget().workers);
-  // The tasks are cut into so many runs, and one of each is taken in turn.
+  // The tasks are cut into runs, and the threads take one task from each run in turn.
   const int64_t runs = consumer.spreads_threads ? source.budget().workers : 1;
-  const int64_t run_length = ceil_div(static_cast<int64_t>(mine.end - mine.begin), runs);
-  parallel_for(runs * run_length, source.budget().workers, [&](int worker, size_t turn) {
-    const size_t task = mine.begin + turn % runs * run_length + turn / runs;
+  const int64_t tasks_per_run = ceil_div(static_cast<int64_t>(mine.end - mine.begin), runs);
+  parallel_for(runs * tasks_per_run, source.budget().workers, [&](int worker, size_t turn) {
+    const size_t run = turn % runs;
+    const size_t task = mine.begin + run * tasks_per_run + turn / runs;
     if (task >= mine.end) return;
     walkers.get(worker, source, worker, items, schedule, consumer, progress).run(task);
   });

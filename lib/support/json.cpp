@@ -10,8 +10,8 @@
 namespace shardkit {
 namespace {
 
-/// The library's own builder searches an ordered object for each new name, which is quadratic in
-/// the number of members, and lets a repeated name replace the first in silence.
+/// nlohmann's own builder searches an ordered object for each new name, which is quadratic in the
+/// number of members, and lets a repeated name replace the first in silence.
 class JsonBuilder final : public nlohmann::json_sax<Json> {
  public:
   explicit JsonBuilder(Json& root) : root_(root) {}
@@ -53,7 +53,7 @@ class JsonBuilder final : public nlohmann::json_sax<Json> {
                    const Json::exception& error) override {
     const std::string_view text = error.what();
     constexpr size_t kMostShown = 240;
-    // The library starts its messages with an id in brackets, which means nothing to a user.
+    // nlohmann starts its messages with an id in brackets, which means nothing to a user.
     const size_t after_id = text.find("] ") + 2;
     throw_damage("not valid JSON: {}", printable(text.substr(after_id, kMostShown)));
   }

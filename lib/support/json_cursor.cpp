@@ -10,13 +10,13 @@
 
 namespace shardkit {
 
-/// The library takes a zero byte for the end of the text.
+/// The text ends at its first zero byte, as it does for parse_json().
 JsonCursor::JsonCursor(std::string_view text) : text_(text.substr(0, text.find('\0'))) {
   constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
   if (text.starts_with(kByteOrderMark)) at_ = kByteOrderMark.size();
 }
 
-/// The library says best where the fault lies.
+/// Lets parse_json() throw if it can, since its message says best where the fault lies.
 void JsonCursor::throw_syntax_fault() const {
   static_cast<void>(parse_json(text_));
   throw_damage("not valid JSON, at byte {}", at_);
@@ -66,7 +66,7 @@ Json JsonCursor::take_value() {
     depth += int{letter == '{' || letter == '['} - int{closes};
     ++at_;
   }
-  // The library would pass over a byte-order mark at the start of the value.
+  // The space keeps parse_json() from accepting a byte-order mark at the start of the value.
   const std::string value = " " + std::string(text_.substr(begin, at_ - begin));
   try {
     return parse_json(value);

@@ -20,7 +20,7 @@ struct Mount {
 };
 
 /// The system calls whose failure could cost data. Each behaves as its namesake does, errno too.
-/// All file access goes through here, so that a test can fail or shorten any call.
+/// Checkpoints are read and written through here, so that a test can fail or shorten these calls.
 class Posix {
  public:
   virtual ~Posix() = default;

@@ -41,10 +41,10 @@ struct Runtime : Resources {
   return runtime;
 }
 
-/// The number that a copy can keep busy.
+/// The most threads that a copy between local files can keep busy.
 constexpr int kMostLocalThreads = 16;
 
-/// Resources::threads; or else the cores that this process may use, up to that number.
+/// Resources::threads; or else the cores that this process may use, up to kMostLocalThreads.
 [[nodiscard]] int thread_count(const Resources& resources);
 
 /// Runs `work(worker, task)` for each task below `count`, starting them in order. After a failure

@@ -27,9 +27,8 @@ void split_at_numbers(std::string_view key, std::vector<std::string_view>& texts
     }
     // The digit of "w1" or "fc2" is part of a name, but that of "rank3" is a position in a series.
     const std::string_view before = key.substr(text_begin, begin - text_begin);
-    const bool is_position = before.empty() ||
-                             std::isalpha(static_cast<unsigned char>(before.back())) == 0 ||
-                             before.ends_with("rank");
+    const bool is_position =
+        before.empty() || !is_letter(before.back()) || before.ends_with("rank");
     if (!is_position || texts.size() == kMostFoldedNumbers) continue;
     texts.push_back(before);
     numbers.push_back(parse_integer(digits).value_or(0));
@@ -142,7 +141,8 @@ std::vector<FoldedKeys> fold_keys(std::span<const LabelledKey> keys) {
     numbers.clear();
     split_at_numbers(keys[i].key, texts, numbers);
     texts.emplace_back(keys[i].label);
-    families.try_emplace(texts, numbers.size()).first->second.add(i, numbers);
+    Family& family = families.try_emplace(texts, numbers.size()).first->second;
+    family.add(i, numbers);
   }
   std::vector<FoldedKeys> folded;
   for (auto& [around, family] : families) family.fold(around, folded);

@@ -15,6 +15,12 @@ namespace shardkit {
 
 [[nodiscard]] bool is_utf8(std::string_view text);
 
+/// `text` without the UTF-8 byte-order mark that some editors put at its start.
+[[nodiscard]] std::string_view without_byte_order_mark(std::string_view text);
+
+/// `text` without the spaces, tabs and line ends at its start and its end.
+[[nodiscard]] std::string_view without_outer_blanks(std::string_view text);
+
 /// Escapes control characters, bidirectional ones too, and invalid UTF-8, so that a name cannot
 /// drive a terminal.
 [[nodiscard]] std::string printable(std::string_view text);
@@ -58,7 +64,7 @@ namespace shardkit {
 /// All of `text` as a decimal integer.
 [[nodiscard]] std::optional<int64_t> parse_integer(std::string_view text);
 
-/// Reads "512MiB", "1.5 GB" or "4096". K, M, G and T alone are binary, as in coreutils.
+/// Reads "512MiB", "1.5 GB" or "4096". K, M, G, T and P alone are binary, as in coreutils.
 [[nodiscard]] std::optional<int64_t> parse_size(std::string_view text);
 
 [[nodiscard]] std::vector<std::string> split(std::string_view text, char separator);

@@ -1,6 +1,7 @@
 /// Ordering, matching and abbreviating keys.
 #pragma once
 
+#include <cctype>
 #include <cstdint>
 #include <span>
 #include <string>
@@ -10,6 +11,10 @@
 namespace shardkit {
 
 [[nodiscard]] constexpr bool is_digit(char letter) { return letter >= '0' && letter <= '9'; }
+
+[[nodiscard]] inline bool is_letter(char letter) {
+  return std::isalpha(static_cast<unsigned char>(letter)) != 0;
+}
 
 [[nodiscard]] inline std::string without_digits(std::string name) {
   std::erase_if(name, is_digit);

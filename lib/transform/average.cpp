@@ -15,7 +15,7 @@ struct ResultType {
   Rounding rounding = Rounding::to_nearest;
 };
 
-/// bfloat16 has the range of float32.
+/// Whether `dtype` holds numbers that overflow `other`. bfloat16 has the range of float32.
 bool has_wider_range(DType dtype, DType other) {
   const DType one = traits_of(dtype).component;
   const DType two = traits_of(other).component;
@@ -48,7 +48,7 @@ class WeightedMean final : public Computation {
     WeightedSum sum(scratch.first(sum_bytes(wanted)));
     char* const elements = scratch.subspan(sum_bytes(wanted)).data();
     for (size_t input = 0; input < terms_.size(); ++input) {
-      // Adding it would still let a NaN through.
+      // An input of weight 0 is skipped, since 0 times a NaN would still be a NaN.
       if (terms_[input].weight == 0) continue;
       read(input, wanted, elements);
       sum.add(traits_of(terms_[input].dtype).component, elements, terms_[input].weight);
@@ -132,7 +132,7 @@ bool is_averaged(const EntryInfo& entry) {
 Checkpoint averaged(std::span<const WeightedSource> sources, std::optional<DType> output_dtype) {
   const Checkpoint& last = *sources.back().checkpoint;
   CheckpointBuilder builder = CheckpointBuilder::sharing_storage_of(last);
-  for (const IndexFinding& found : last.findings()) builder.report(found.finding, found.scope);
+  builder.keep_findings_of(last);
   // The last source comes first, since the first input tells what origin a tensor is of.
   std::vector<std::pair<WeightedSource, AdoptedStorage>> inputs{{sources.back(), {}}};
   for (const WeightedSource& source : sources.first(sources.size() - 1)) {

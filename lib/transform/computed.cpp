@@ -74,7 +74,7 @@ class ScaledBlocks final : public Computation {
     const int64_t scale_width = element_bytes(types_.scales);
     const Float8Scaler scaler(types_.weights, types_.result);
     std::vector<double> factor;
-    // The rows of all matrices are counted through.
+    // `row` counts through the rows of all matrices, one matrix after another.
     for (int64_t row = 0; row < count / length; ++row) {
       const int64_t matrix = row / wanted.sizes[rows];
       const int64_t block_row = wanted.index(rows, row % wanted.sizes[rows]) / block_[0];

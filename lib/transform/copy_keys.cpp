@@ -14,7 +14,8 @@ namespace {
 size_t count_shared_containers(const NestingPath& path, std::string_view key) {
   size_t count = 0;
   while (count + 1 < path.size() && key.starts_with(path[count].text() + ".")) {
-    key.remove_prefix(path[count++].text().size() + 1);
+    key.remove_prefix(path[count].text().size() + 1);
+    ++count;
   }
   return count;
 }
@@ -35,7 +36,8 @@ NestingPath path_of_copy(const Checkpoint& all, const Entry& original, const std
   return keep_ends_of_path(model, key);
 }
 
-/// PyTorch would let one of the two replace the other when it nests them again.
+/// Throws if the copy's path lies inside another entry's, or the reverse. PyTorch would let one of
+/// the two replace the other when it nests them again.
 void require_own_place(const Checkpoint& checkpoint, const Entry& copy) {
   const NestingPath path = copy.unpack_path();
   if (path.empty()) return;
@@ -63,7 +65,7 @@ CopyRule parse_copy_rule(const std::string& text) {
 Checkpoint copy_entries(const Checkpoint& all, const Checkpoint& selected,
                         std::span<const std::string> rules) {
   CheckpointBuilder builder = CheckpointBuilder::sharing_storage_of(selected);
-  for (const IndexFinding& found : selected.findings()) builder.report(found.finding, found.scope);
+  builder.keep_findings_of(selected);
   for (const Entry& entry : selected.entries()) builder.add_entry(entry);
   for (const std::string& text : rules) {
     const auto [key, new_key] = parse_copy_rule(text);

@@ -12,7 +12,7 @@ struct CopyRule {
   std::string new_key;
 };
 
-/// Of KEY=NEW_KEY. Throws Error.
+/// Parses KEY=NEW_KEY. Throws Error if it is malformed.
 [[nodiscard]] CopyRule parse_copy_rule(const std::string& text);
 
 /// `selected`, and for each rule whose key `all` has, another entry over the same chunks.

@@ -89,7 +89,7 @@ NestingPath keep_ends_of_path(std::span<const PathStep> old_steps, const std::st
 
 Checkpoint rename_entries(const Checkpoint& source, std::span<const std::string> rules) {
   CheckpointBuilder builder = CheckpointBuilder::sharing_storage_of(source);
-  for (const IndexFinding& found : source.findings()) builder.report(found.finding, found.scope);
+  builder.keep_findings_of(source);
   std::vector<Entry> entries(source.entries().begin(), source.entries().end());
   std::vector<EmptyContainer> containers(source.empty_containers().begin(),
                                          source.empty_containers().end());

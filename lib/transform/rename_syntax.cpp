@@ -6,6 +6,8 @@
 #include <regex>
 #include <vector>
 
+#include "lib/text/keys.hpp"
+
 namespace shardkit {
 namespace {
 
@@ -95,9 +97,8 @@ class PatternTranslator {
   void add_escape() {
     if (replace("\\v", "\\x0b")) return;
     constexpr std::string_view kMeaningful = "bBcdDfnrsStuwWx";
-    const bool is_letter =
-        rest_.size() > 1 && std::isalpha(static_cast<unsigned char>(rest_[1])) != 0;
-    if (is_letter && kMeaningful.find(rest_[1]) == std::string_view::npos) {
+    const bool escapes_letter = rest_.size() > 1 && is_letter(rest_[1]);
+    if (escapes_letter && kMeaningful.find(rest_[1]) == std::string_view::npos) {
       rest_.remove_prefix(1);
       copy(1);
     } else {

@@ -18,7 +18,7 @@ class ValueSetter {
         source_(source, runtime),
         reader_(source_),
         builder_(CheckpointBuilder::sharing_storage_of(source)) {
-    for (const IndexFinding& found : source.findings()) builder_.report(found.finding, found.scope);
+    builder_.keep_findings_of(source);
     for (const Entry& entry : source.entries()) builder_.add_entry(entry);
   }
 

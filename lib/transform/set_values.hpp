@@ -12,7 +12,7 @@ struct SetRule {
   std::string json;
 };
 
-/// Of GLOB=JSON. Throws Error.
+/// Parses GLOB=JSON. Throws Error if it is malformed.
 [[nodiscard]] SetRule parse_set_rule(const std::string& text);
 
 /// The checkpoint with a new value in each entry that the rule matches; nothing if there is none.

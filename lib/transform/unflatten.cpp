@@ -252,7 +252,7 @@ Checkpoint unflatten(const Checkpoint& source, std::span<const FlatUnit> units) 
 Checkpoint repad(const Checkpoint& source, std::span<const FlatUnit> units, int world_size) {
   const std::map<std::string, FlatRole> roles = find_flat_roles(source, units);
   CheckpointBuilder builder = CheckpointBuilder::sharing_storage_of(source);
-  for (const IndexFinding& found : source.findings()) builder.report(found.finding, found.scope);
+  builder.keep_findings_of(source);
 
   const int old_world_size = ranks_of(source);
   FlatCarver carver(source, builder);

@@ -24,7 +24,8 @@ namespace shardkit {
 /// An open checkpoint's index. It never changes, so any number of threads may use it at once.
 struct Checkpoint;
 
-/// The steps are taken in this order.
+/// The options apply in this order: `flat_params`, `include` and `exclude`, `copy`, `rename`, and
+/// then `model` or `mapping`.
 struct OpenOptions {
   /// A file that names the parameters in FSDP1's flat ones, which then appear under those names.
   std::string flat_params;

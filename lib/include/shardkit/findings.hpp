@@ -47,7 +47,8 @@ struct FindingCode {
 /// pass, even under `strict`, since a script may name a code that only a later release has.
 [[nodiscard]] std::vector<Finding> check_code_names(std::span<const std::string> names);
 
-/// The row of a finding that the library gave. Throws Error if its code is unknown.
+/// What is known of the code of a finding that the library gave. Throws Error if its code is
+/// unknown.
 [[nodiscard]] const FindingCode& code_of(const Finding& finding);
 
 }  // namespace shardkit

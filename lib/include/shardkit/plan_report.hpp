@@ -42,7 +42,8 @@ struct PlanReport {
   /// absent where `load_bytes_now` is.
   std::optional<bool> gains;
 
-  /// Those of the one rank that was asked for. It reads from the checkpoint as it is.
+  /// The writes and reads of the one rank that was asked for. It reads from the checkpoint as it
+  /// is.
   std::vector<PlannedWrite> writes;
   std::vector<PlannedRead> reads;
 

@@ -22,7 +22,7 @@ struct ReshardReport {
 };
 
 /// Writes DCP, except that rank files stay rank files. Every record that is read is checked.
-/// The local folder `target` appears whole and synced, or is left as it was.
+/// `target` appears whole and synced, or is left as it was.
 /// A program that may meet a file size limit should ignore SIGXFSZ. convert() has more options.
 ReshardReport reshard(const Checkpoint& source, const std::string& target,
                       const ReshardOptions& options, const Resources& resources = {});

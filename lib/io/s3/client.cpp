@@ -141,9 +141,9 @@ HttpReply S3Client::send(const S3Request& request) const {
     }
     require_not_cancelled();
     // A token may be withdrawn early, or expire by a clock that is ahead of ours.
-    if (is_denial(reply, code) && !std::exchange(has_replaced_credentials, true) &&
-        credentials_.replace(credentials)) {
-      continue;
+    if (is_denial(reply, code) && !has_replaced_credentials) {
+      has_replaced_credentials = true;
+      if (credentials_.replace(credentials)) continue;
     }
     // A server that has never answered is more likely misspelt than down for a moment.
     const bool is_absent = reply.trouble == HttpReply::Trouble::unreachable && !most_attempts &&

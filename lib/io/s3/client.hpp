@@ -23,7 +23,7 @@ struct S3Path {
   [[nodiscard]] S3Path operator/(std::string_view name) const;
 };
 
-/// How a request takes a cancellation.
+/// What happens to a request when the job is cancelled.
 enum class Duty : std::uint8_t {
   stops_at_once,
   /// It gets some seconds to end, so that what it has changed is known.
@@ -56,7 +56,7 @@ class S3Client {
 
   [[nodiscard]] const S3Settings& settings() const { return settings_; }
 
-  /// By which the server verifies a body.
+  /// The header by which the server verifies `body`.
   [[nodiscard]] http::Headers::value_type checksum_header(const Readable& body) const;
 
   /// Tries again, with growing pauses, after a failure that may pass. Throws Error on any other

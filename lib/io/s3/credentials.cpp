@@ -81,7 +81,7 @@ Credentials CredentialCache::fetch(const ProcessSource& source) const {
 
 HttpReply CredentialCache::ask(const HttpRequest& request, std::string_view whom) const {
   constexpr int kAttemptsAtFirst = 6;
-  // Only a job that is under way and has nothing left to go on with is worth a long wait.
+  // A long wait is worthwhile only for a job that is under way and whose credentials have expired.
   std::optional<int> attempts = settings_.most_attempts;
   if (!current_ && !attempts) attempts = kAttemptsAtFirst;
   if (has_valid_ones()) attempts = 1;

@@ -222,7 +222,7 @@ HttpReply HttpClient::perform(const HttpRequest& request) const {
     add_header(fmt::format("range: bytes={}-{}", request.offset,
                            request.offset + std::ssize(request.into) - 1));
   }
-  // Asking for leave to send a body would cost a round trip for each part.
+  // This turns off "Expect: 100-continue", which would cost a round trip for each part.
   add_header("Expect:");
 
   Handle handle = take_handle();

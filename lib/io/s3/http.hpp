@@ -25,7 +25,6 @@ enum Status : long {
   kForbidden = 403,
   kNotFound = 404,
   kRequestTimeout = 408,
-  kConflict = 409,
   kPreconditionFailed = 412,
   kRangeNotSatisfiable = 416,
   kTooManyRequests = 429,

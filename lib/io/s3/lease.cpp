@@ -5,9 +5,9 @@
 #include <cerrno>
 #include <csignal>
 #include <filesystem>
-#include <fstream>
 
 #include "lib/support/json.hpp"
+#include "lib/support/posix.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit {
@@ -15,8 +15,7 @@ namespace {
 
 /// Processes for which this is the same see each other under the same ids. Empty if it is unknown.
 std::string process_table_id() {
-  std::string boot;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  const std::string boot = system_posix().boot_id();
   std::error_code error;
   const std::string space = std::filesystem::read_symlink("/proc/self/ns/pid", error);
   return boot.empty() || error ? "" : boot + " " + space;
@@ -71,8 +70,12 @@ bool Lease::write() {
                       .body = &body,
                       .tolerated = {http::kPreconditionFailed},
                       .duty = Duty::ends_its_attempt};
-    request.headers[etag_.empty() ? "if-none-match" : "if-match"] = etag_.empty() ? "*" : etag_;
-    if (!etag_.empty()) request.tolerated.push_back(http::kNotFound);
+    if (etag_.empty()) {
+      request.headers["if-none-match"] = "*";
+    } else {
+      request.headers["if-match"] = etag_;
+      request.tolerated.push_back(http::kNotFound);
+    }
     const HttpReply reply = client_.send(request);
     if (reply.status == http::kOk) {
       etag_ = printable(reply.header("etag"));

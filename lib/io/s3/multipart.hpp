@@ -28,7 +28,7 @@ struct Upload {
   std::string id;
   /// There may be uploads to the path whose ids never arrived.
   bool may_have_twins = false;
-  /// The object may be there.
+  /// A request to complete it has been sent, so the object may exist.
   bool may_be_complete = false;
   /// Without it, completing fails if there is an object already.
   bool replaces = false;

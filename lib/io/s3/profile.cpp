@@ -15,38 +15,31 @@ namespace {
 /// By what stands between the brackets.
 using Sections = std::vector<std::pair<std::string, AwsSettings>>;
 
-std::string_view trimmed(std::string_view text) {
-  constexpr std::string_view kBlank = " \t\r";
-  text.remove_prefix(std::min(text.find_first_not_of(kBlank), text.size()));
-  return text.substr(0, text.find_last_not_of(kBlank) + 1);
-}
-
 /// The lines that are indented beneath a setting with no value are nested in it.
 Sections read_sections(const std::string& path) {
-  constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
   if (access(path.c_str(), F_OK) != 0) return {};
-  std::string text = read_text_file(path);
-  if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
+  const std::string text = read_text_file(path);
   if (text.find('\0') != std::string::npos) {
     throw_cannot_run("{} is not UTF-8 text; save it in that encoding", printable(path));
   }
   Sections sections;
   std::string outer;
   size_t outer_indent = 0;
-  for (const std::string& whole : split(text, '\n')) {
-    const std::string_view line = trimmed(whole);
+  for (const std::string& whole : split(without_byte_order_mark(text), '\n')) {
+    const std::string_view line = without_outer_blanks(whole);
     if (line.empty() || line.starts_with('#') || line.starts_with(';')) continue;
     const size_t indent = whole.find_first_not_of(" \t");
     const size_t divider = line.find_first_of("=:");
     if (line.starts_with('[') && line.find(']') != std::string_view::npos) {
-      sections.emplace_back(trimmed(line.substr(1, line.rfind(']') - 1)), AwsSettings());
+      sections.emplace_back(without_outer_blanks(line.substr(1, line.rfind(']') - 1)),
+                            AwsSettings());
       outer.clear();
       continue;
     }
     if (sections.empty() || divider == std::string_view::npos) continue;
     const bool is_nested = !outer.empty() && indent > outer_indent;
-    const std::string name = lower_case(trimmed(line.substr(0, divider)));
-    const std::string_view value = trimmed(line.substr(divider + 1));
+    const std::string name = lower_case(without_outer_blanks(line.substr(0, divider)));
+    const std::string_view value = without_outer_blanks(line.substr(divider + 1));
     sections.back().second[is_nested ? fmt::format("{}.{}", outer, name) : name] = value;
     if (is_nested) continue;
     outer = value.empty() ? name : "";

@@ -181,7 +181,7 @@ class S3Sink final : public RemoteSink {
         if (!upload.id.empty()) abort_upload(client_, upload.path, upload.id, Duty::cleans_up);
       });
     } catch (const Error&) {
-      // It matters more that the objects go.
+      // The failure is thrown later, since it matters more that the finished objects are removed.
       failure = std::current_exception();
     }
     // Without the lease, what lies there may be another run's.
@@ -217,7 +217,7 @@ class S3Sink final : public RemoteSink {
   std::vector<std::vector<Upload*>> turns_;
   bool replaces_ = false;
   bool is_folder_ = true;
-  /// The lease is all that tells of a dead run's files.
+  /// A dead run's files are not cleared yet. The lease must then stay, since only it lists them.
   bool has_leftovers_ = false;
   bool is_committed_ = false;
 };

@@ -13,7 +13,8 @@
 namespace shardkit {
 namespace {
 
-/// Tools that copy a bucket to a disk, and some servers, take such steps as a file system does.
+/// Whether the key is UTF-8 with no empty, "." or ".." step. Some servers, and tools that copy a
+/// bucket to a disk, resolve such steps as a file system does.
 bool is_plain_key(const std::string& key) {
   return is_utf8(key) && std::ranges::none_of(split(key, '/'), [](const std::string& step) {
            return step.empty() || step == "." || step == "..";
@@ -95,7 +96,7 @@ void S3Site::clear(const LeasedFiles& leftovers) const {
   parallel_for(leftovers.names.size(), kRemoteThreads, [&](int, size_t i) {
     abort_other_uploads(client_, path_ / leftovers.names[i], /*kept=*/"", Duty::stops_at_once);
   });
-  // One object is whole if it is there at all.
+  // An output of one object is whole if it is there at all, so it stays.
   if (!is_folder_) return;
   parallel_for(leftovers.names.size(), kRemoteThreads, [&](int, size_t i) {
     delete_object_of(leftovers.run, client_, path_ / leftovers.names[i], Duty::ends_its_attempt);

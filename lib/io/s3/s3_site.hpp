@@ -34,7 +34,7 @@ class S3Site {
   bool is_folder_;
 };
 
-/// Leaves it alone unless it has the mark of `run`.
+/// Deletes the object at `path`, but only if it has the mark of `run`.
 void delete_object_of(const std::string& run, const S3Client& client, const S3Path& path,
                       Duty duty);
 

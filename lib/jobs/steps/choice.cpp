@@ -44,7 +44,7 @@ Parts parts_that_hold(const Step& step, const Parts& parts, const Runtime& runti
 
 bool has_keys(const Checkpoint& checkpoint) { return !checkpoint.entries().empty(); }
 
-/// A damaged part may have had some, and choosing it reports the damage.
+/// A damaged part counts too, since it may have had tensors, and choosing it reports the damage.
 bool may_have_tensors(const Checkpoint& checkpoint) {
   return checkpoint.incomplete() || std::ranges::any_of(checkpoint.entries(), &Entry::is_tensor);
 }
@@ -84,7 +84,8 @@ ChosenPart open_the_one(const Step& step, const Parts& parts, const Runtime& run
   return {parts[0], std::move(open.selected)};
 }
 
-/// At least one part. It is just one unless the choice is open.
+/// The parts that may be the one with the weights. There is at least one, and several if nothing
+/// decides among them.
 Parts candidates_for_weights(const Step& step, const Runtime& runtime) {
   Parts parts = all_parts_of(step);
   const OpenOptions& options = step.options;

@@ -18,7 +18,7 @@ struct ChosenPart {
 /// As find_weights(): both fields are null where no one part has them.
 [[nodiscard]] ChosenPart find_weights_part(const Step& step, const Runtime& runtime);
 
-/// For a step that has no main part.
+/// For a step that has no main part: throws the Error that asks the user to name one of its parts.
 [[noreturn]] void throw_name_one_of(const Step& step);
 
 /// Throws Error if the step has model-parallel pieces.

@@ -19,7 +19,7 @@ struct Group {
   [[nodiscard]] PartKind kind() const {
     for (const auto* side : {&of_a, &of_b}) {
       for (const Part* part : *side) {
-        // The ranks of a model's own files are as needed as pieces are.
+        // Per-rank files of the model itself count as pieces, since none of them may be missing.
         constexpr std::array<std::string_view, 2> kWords = {"model", "weights"};
         if (part->kind == PartKind::per_rank && has_word(part->name, kWords)) {
           return PartKind::piece;
@@ -36,8 +36,7 @@ void match_group(Group group, PartMatch& match) {
   const bool counts_differ = kind != PartKind::ordinary && !group.of_a.empty() &&
                              !group.of_b.empty() && group.of_a.size() != group.of_b.size();
   if (counts_differ) {
-    std::string family = family_of(group.of_a[0]->name);
-    std::ranges::replace(family, '#', '*');
+    const std::string family = shown_family_of(group.of_a[0]->name);
     match.mismatches.push_back({family, kind, group.of_a.size(), group.of_b.size()});
     return;
   }
@@ -54,7 +53,7 @@ void match_group(Group group, PartMatch& match) {
   }
   std::erase_if(group.of_b, [&](const Part* part) { return !b_by_name.contains(part->name); });
 
-  // What is left differs in a step number, if it is as much on both sides.
+  // If as many parts are left on both sides, their names are taken to differ only in a step number.
   if (left_of_a.size() == group.of_b.size()) {
     for (size_t i = 0; i < left_of_a.size(); ++i) {
       match.pairs.push_back({left_of_a[i], group.of_b[i]});

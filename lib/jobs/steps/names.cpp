@@ -11,8 +11,6 @@
 namespace shardkit {
 namespace {
 
-bool is_letter(char letter) { return std::isalpha(static_cast<unsigned char>(letter)) != 0; }
-
 /// The letters that `text` ends in, in lower case.
 std::string last_word(std::string_view text) {
   size_t begin = text.size();
@@ -53,6 +51,12 @@ SplitName split_off_numbers(std::string_view name) {
 }  // namespace
 
 std::string family_of(std::string_view name) { return split_off_numbers(name).family; }
+
+std::string shown_family_of(std::string_view name) {
+  std::string family = family_of(name);
+  std::ranges::replace(family, '#', '*');
+  return family;
+}
 
 std::string group_of(std::string_view name) {
   std::string group;

@@ -11,10 +11,14 @@
 
 namespace shardkit {
 
-/// The name with `#` for each of its numbers. The digits of a dtype, as in "bf16", are none.
+/// The name with `#` for each of its numbers. The digits of a dtype, as in "bf16", stay.
 [[nodiscard]] std::string family_of(std::string_view name);
-/// The name without its numbers and the signs before them, so that "rng.pt" and "rng_0.pt" have
-/// one.
+
+/// The family as findings show it, with `*` for each number.
+[[nodiscard]] std::string shown_family_of(std::string_view name);
+
+/// The name without its numbers and the signs before them, so that "rng.pt" and "rng_0.pt" are in
+/// the same group.
 [[nodiscard]] std::string group_of(std::string_view name);
 [[nodiscard]] std::vector<int64_t> numbers_in(std::string_view name);
 

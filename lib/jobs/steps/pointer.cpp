@@ -1,7 +1,5 @@
 #include "lib/jobs/steps/pointer.hpp"
 
-#include <algorithm>
-
 #include "lib/format/registry.hpp"
 #include "lib/text/format.hpp"
 
@@ -10,11 +8,7 @@ namespace {
 
 /// The text without what editors and shells put around it.
 std::string tag_in(std::string_view text) {
-  constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
-  constexpr std::string_view kBlanks = " \t\r\n";
-  if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
-  text.remove_prefix(std::min(text.find_first_not_of(kBlanks), text.size()));
-  return std::string(text.substr(0, text.find_last_not_of(kBlanks) + 1));
+  return std::string(without_outer_blanks(without_byte_order_mark(text)));
 }
 
 /// Asks the store and not the listing, since the step may be newer than that.

@@ -97,7 +97,8 @@ bool has_unfinished_marker(const Folder& run, const std::string& name) {
          run.has_file(name.substr(0, name.rfind('.')) + "-unfinished");
 }
 
-/// A folder of logs may have a number in its name too.
+/// Whether any entry is a checkpoint or holds one. A folder of logs may have a number in its name
+/// too.
 bool has_a_checkpoint(const Folder& run, const Family& family) {
   return std::ranges::any_of(family, [&](const RunEntry& entry) {
     if (entry.is_broken_link) return false;

@@ -35,8 +35,7 @@ void check_piece_numbers(const Step& step, Findings& findings) {
     for (const std::string& name : split(part.name, '/')) {
       const PiecePattern* pattern = piece_pattern_of(name);
       if (pattern != nullptr && pattern->counts_ranks) {
-        std::string family = family_of(name);
-        std::ranges::replace(family, '#', '*');
+        const std::string family = shown_family_of(name);
         const std::vector<int64_t> numbers = numbers_in(name);
         for (size_t i = 0; i < numbers.size(); ++i) ranks[folder + family][i].insert(numbers[i]);
       }

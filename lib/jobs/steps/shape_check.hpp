@@ -10,7 +10,8 @@ namespace shardkit {
 /// missing, files that lack a companion, empty parts, and JSON files that do not parse.
 void check_step_shape(const Step& step, Findings& findings);
 
-/// The last of these, for one file. It does nothing for a file that is no JSON or is in a part.
+/// Reports one JSON file that does not parse. It does nothing for a file that is no JSON or is in a
+/// part.
 void check_json_file(const Step& step, const StepFile& file, Findings& findings);
 
 }  // namespace shardkit

@@ -299,7 +299,8 @@ class Surveyor {
     }
   }
 
-  /// One piece is not the model, although nothing in its own bytes says so.
+  /// If the step is one piece of a model, lists the other pieces as unread. Nothing in the piece's
+  /// own bytes says that it is not the whole model.
   void pass_over_other_pieces() {
     const bool is_in_piece_folder = piece_pattern_of(name_of(step_.folder.path())) != nullptr;
     const std::string piece = is_in_piece_folder ? step_.folder.path() : step_.path;
