@@ -13,8 +13,9 @@ void RunCommand::add_flags(Flags& flags, Session& session) {
   flags.flag("--finite", finite_, "As --deep, and accept no NaN or Inf");
   flags.flag("--allow-partial", options_.allow_partial,
              "Accept a step that lacks a part which the earlier ones have");
-  flags.option({"--exclude", "GLOB", "Leave out the keys that match, such as a best loss of inf"},
-               options_.exclude);
+  flags.option(
+      {"--exclude", "GLOB", "Leave out the keys that match, such as a tensor that starts at inf"},
+      options_.exclude);
   add_resource_flags(flags, session.resources);
 }
 

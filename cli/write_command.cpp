@@ -78,7 +78,7 @@ void WriteCommand::add_shared_flags(Flags& flags, Session& session) {
                [&](const std::string& text) { options_.zstd_level = to_zstd_level(text); });
   flags.flag("--dry-run", options_.dry_run, "Show what would be written, and write nothing");
   flags.flag("--force", options_.force,
-             "Replace a checkpoint at DST, once the new one is complete");
+             "Replace a checkpoint at the target, once the new one is complete");
   add_resource_flags(flags, session.resources);
 }
 
@@ -160,7 +160,9 @@ void WriteCommand::print_files(Console& console, const ConvertReport& report) co
 void WriteCommand::print_text(Console& console, const ConvertReport& report, double seconds) const {
   if (console.verbose && !report.mapped.empty()) {
     Table table({{"tensor"}, {"from", Align::prose}});
-    for (const MappedKey& mapped : report.mapped) table.add({mapped.key, mapped.made_from});
+    for (const MappedKey& mapped : report.mapped) {
+      table.add({printable(mapped.key), printable(mapped.made_from)});
+    }
     table.print(console);
     console.line();
   }

@@ -44,6 +44,7 @@ void print_only_parts(Console& console, const StepInfo& step) {
     print_json(console, {{"format", "step"},
                          {"path", step.path},
                          {"writer", "unknown"},
+                         {"family", Json()},
                          {"world_size", Json()},
                          {"tensors", Json::array()},
                          {"objects", Json::array()},

@@ -100,10 +100,9 @@ std::string format_titles() {
 
 std::string overview_page(const std::vector<CommandFacts>& commands) {
   std::string out =
-      man_header("shardkit",
-                 "Inspect, validate, diff and reshard PyTorch distributed checkpoints") +
+      man_header("shardkit", "Inspect, validate, diff, reshard and convert PyTorch checkpoints") +
       ".SH SYNOPSIS\n.B shardkit\n.I COMMAND\n.RI [ ARGUMENTS ]\n.br\n.B mpirun shardkit\\-mpi\n"
-      ".BR reshard | convert | validate\n.RI [ ARGUMENTS ]\n.SH DESCRIPTION\n" +
+      ".BR reshard | convert | average | validate\n.RI [ ARGUMENTS ]\n.SH DESCRIPTION\n" +
       roff_prose(
           "shardkit reads " + format_titles() +
           ", from a local path or an s3:// URL. It needs no Python, runs nothing from a "
