@@ -109,7 +109,7 @@ case $words[1] in
       '--deep[Read every byte of a step before accepting it]' \
       '--finite[As --deep, and accept no NaN or Inf]' \
       '--allow-partial[Accept a step that lacks a part which the earlier ones have]' \
-      '*--exclude=[Leave out the keys that match, such as a best loss of inf]:GLOB: ' \
+      '*--exclude=[Leave out the keys that match, such as a tensor that starts at inf]:GLOB: ' \
       '--threads=[Use at most N threads]:N: ' \
       '--memory=[The bound on data buffers; most jobs use far less]:SIZE: ' \
       '--json[Print one JSON document]' \
@@ -128,7 +128,7 @@ case $words[1] in
       '--deep[Read every byte of a step before accepting it]' \
       '--finite[As --deep, and accept no NaN or Inf]' \
       '--allow-partial[Accept a step that lacks a part which the earlier ones have]' \
-      '*--exclude=[Leave out the keys that match, such as a best loss of inf]:GLOB: ' \
+      '*--exclude=[Leave out the keys that match, such as a tensor that starts at inf]:GLOB: ' \
       '--threads=[Use at most N threads]:N: ' \
       '--memory=[The bound on data buffers; most jobs use far less]:SIZE: ' \
       '--json[Print one JSON document]' \
@@ -214,7 +214,7 @@ case $words[1] in
       '--dtype=[Cast the tensors of these four types, except scalars]:float32|bfloat16|float16|float64:(float32 bfloat16 float16 float64)' \
       '--compress=[Compress DCP records, at level 3 unless told; loading them needs PyTorch 2.7]:zstd[\:LEVEL]:(zstd)' \
       '--dry-run[Show what would be written, and write nothing]' \
-      '--force[Replace a checkpoint at DST, once the new one is complete]' \
+      '--force[Replace a checkpoint at the target, once the new one is complete]' \
       '--threads=[Use at most N threads]:N: ' \
       '--memory=[The bound on data buffers; most jobs use far less]:SIZE: ' \
       '--mesh=[For rank files\: the new job'\''s mesh, outermost axis first]:NAME=N,...: ' \
@@ -250,7 +250,7 @@ case $words[1] in
       '--dtype=[Cast the tensors of these four types, except scalars]:float32|bfloat16|float16|float64:(float32 bfloat16 float16 float64)' \
       '--compress=[Compress DCP records, at level 3 unless told; loading them needs PyTorch 2.7]:zstd[\:LEVEL]:(zstd)' \
       '--dry-run[Show what would be written, and write nothing]' \
-      '--force[Replace a checkpoint at DST, once the new one is complete]' \
+      '--force[Replace a checkpoint at the target, once the new one is complete]' \
       '--threads=[Use at most N threads]:N: ' \
       '--memory=[The bound on data buffers; most jobs use far less]:SIZE: ' \
       '--json[Print one JSON document]' \
@@ -287,7 +287,7 @@ case $words[1] in
       '--dtype=[Cast the tensors of these four types, except scalars]:float32|bfloat16|float16|float64:(float32 bfloat16 float16 float64)' \
       '--compress=[Compress DCP records, at level 3 unless told; loading them needs PyTorch 2.7]:zstd[\:LEVEL]:(zstd)' \
       '--dry-run[Show what would be written, and write nothing]' \
-      '--force[Replace a checkpoint at DST, once the new one is complete]' \
+      '--force[Replace a checkpoint at the target, once the new one is complete]' \
       '--threads=[Use at most N threads]:N: ' \
       '--memory=[The bound on data buffers; most jobs use far less]:SIZE: ' \
       '--json[Print one JSON document]' \

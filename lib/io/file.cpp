@@ -140,7 +140,8 @@ void LazyFile::close() {
 void ScratchFile::resize(int64_t size) {
   if (!file_ && size > 0) {
     const char* from_environment = std::getenv("TMPDIR");
-    if (folder_.empty()) folder_ = from_environment != nullptr ? from_environment : "/tmp";
+    if (folder_.empty() && from_environment != nullptr) folder_ = from_environment;
+    if (folder_.empty()) folder_ = "/tmp";
     std::random_device random;
     const std::string path =
         fmt::format("{}/.shardkit-scratch-{:x}{:x}", folder_, random(), random());

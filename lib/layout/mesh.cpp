@@ -53,10 +53,8 @@ std::optional<std::vector<int64_t>> placement_arguments(std::string_view text) {
   if (text.empty() || text == "()") return std::vector<int64_t>();
   if (!text.starts_with('(') || !text.ends_with(')')) return std::nullopt;
   std::vector<int64_t> numbers;
-  text.remove_prefix(1);
-  while (!text.empty()) {
-    std::string_view argument = text.substr(0, text.find_first_of(",)"));
-    text.remove_prefix(argument.size() + 1);
+  for (const std::string& part : split(text.substr(1, text.size() - 2), ',')) {
+    std::string_view argument = part;
     for (const std::string_view label : {"dim=", "split_factor=", "sf="}) {
       const bool suits_position = numbers.empty() ? label == "dim=" : label != "dim=";
       if (suits_position && argument.starts_with(label)) {

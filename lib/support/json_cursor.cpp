@@ -10,8 +10,7 @@
 
 namespace shardkit {
 
-/// The text ends at its first zero byte, as it does for parse_json().
-JsonCursor::JsonCursor(std::string_view text) : text_(text.substr(0, text.find('\0'))) {
+JsonCursor::JsonCursor(std::string_view text) : text_(text) {
   constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
   if (text.starts_with(kByteOrderMark)) at_ = kByteOrderMark.size();
 }
@@ -22,18 +21,25 @@ void JsonCursor::throw_syntax_fault() const {
   throw_damage("not valid JSON, at byte {}", at_);
 }
 
+/// As in the library, a zero byte ends a comment of one line, and breaks the other kind.
+size_t JsonCursor::last_of_comment() const {
+  using namespace std::string_view_literals;
+  const std::string_view rest = text_.substr(at_);
+  if (rest.starts_with("//")) {
+    return at_ + std::min(rest.find_first_of("\r\n\0"sv), rest.size() - 1);
+  }
+  const size_t end = rest.find("*/", 2);
+  const bool is_whole = end != rest.npos && rest.substr(0, end).find('\0') == rest.npos;
+  if (!rest.starts_with("/*") || !is_whole) throw_syntax_fault();
+  return at_ + end + 1;
+}
+
 char JsonCursor::peek() {
   for (; at_ < text_.size(); ++at_) {
     const char letter = text_[at_];
     if (letter == ' ' || letter == '\n' || letter == '\r' || letter == '\t') continue;
     if (letter != '/') return letter;
-    if (text_.substr(at_).starts_with("//")) {
-      at_ = std::min(text_.find_first_of("\r\n", at_), text_.size() - 1);
-      continue;
-    }
-    const size_t end = text_.find("*/", at_ + 2);
-    if (!text_.substr(at_).starts_with("/*") || end == std::string_view::npos) throw_syntax_fault();
-    at_ = end + 1;
+    at_ = last_of_comment();
   }
   return 0;
 }

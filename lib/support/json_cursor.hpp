@@ -33,6 +33,7 @@ class JsonCursor {
  private:
   /// Passes over space and comments. Returns 0 at the end.
   char peek();
+  [[nodiscard]] size_t last_of_comment() const;
   bool skip(char wanted);
   void skip_string();
   bool take_plain_counts(Shape& counts);

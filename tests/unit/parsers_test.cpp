@@ -108,8 +108,8 @@ TEST_CASE("placements are read as people and PyTorch spell them") {
     CHECK(to_string(parse_placement(text)) == "Replicate");
   }
   CHECK(to_string(parse_placement("_StridedShard(dim=-1, sf=2)")) == "StridedShard(-1,2)");
-  for (const char* text :
-       {"", "Shard", "Shard(0,1)", "Shard(x)", "Partial()", "StridedShard(0,0)", "Shard(0"}) {
+  for (const char* text : {"", "Shard", "Shard(0,1)", "Shard(x)", "Partial()", "StridedShard(0,0)",
+                           "Shard(0", "StridedShard(0)2)"}) {
     CHECK_THROWS_AS(static_cast<void>(parse_placement(text)), Fault);
   }
 }
