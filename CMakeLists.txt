@@ -30,6 +30,8 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_L
 elseif(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # It takes a pickle::Value, which is only a handle, for the owner of the items that it returns.
   add_compile_options(-Wno-dangling-reference)
+  # With this, GCC 15 makes the kernels' sums five times slower.
+  add_compile_options(-fno-loop-unroll-and-jam)
 endif()
 # A fused multiply-add rounds differently, and only some processors have it.
 add_compile_options(-ffp-contract=off)
