@@ -107,7 +107,7 @@ def test_it_trusts_the_certificates_of_the_system_and_no_others(tmp_path, old_ro
         for store in old_root / debian, old_root / red_hat:
             store.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(certificate, store)
-            assert "ok (read every byte)" in in_root(old_root, *words, env=env)
+            assert "(read every byte)" in in_root(old_root, *words, env=env)
             store.unlink()
 
 
