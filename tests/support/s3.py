@@ -17,8 +17,6 @@ from botocore.config import Config
 
 ACCESS_KEY, SECRET_KEY, REGION = "shardkit", "not-a-real-secret", "eu-north-1"
 MINIO = os.environ.get("SHARDKIT_MINIO")
-# A folder with another libcurl than the one that shardkit was built with.
-CURL_FOLDER = os.environ.get("SHARDKIT_CURL_FOLDER")
 LEASE = ".shardkit-lease"
 needs_minio = pytest.mark.skipif(
     not MINIO, reason="needs MinIO, which ./dev installs if micromamba is there"
@@ -154,8 +152,6 @@ def environment(port, **changes):
         "AWS_REGION": REGION,
         "HOME": os.devnull,
     }
-    if CURL_FOLDER:
-        variables["LD_LIBRARY_PATH"] = CURL_FOLDER
     return variables | changes | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}"}
 
 
