@@ -3,8 +3,9 @@ find_package(CLI11 2.1 REQUIRED)
 add_library(shardkit_commands STATIC)
 shardkit_add_sources(shardkit_commands FOLDERS . EXCLUDE "main\\.cpp$" /reference/)
 target_link_libraries(shardkit_commands PUBLIC shardkit shardkit_internals CLI11::CLI11)
-# Nothing here is on a hot path, and the headers are heavy.
+# The headers are heavy, and only the overview, which sees every key, is on a hot path.
 target_compile_options(shardkit_commands PRIVATE $<$<CONFIG:Release>:-O1>)
+set_source_files_properties(inspect/overview.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
 
 add_executable(shardkit_program main.cpp)
 set_target_properties(shardkit_program PROPERTIES OUTPUT_NAME shardkit)

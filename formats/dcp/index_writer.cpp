@@ -17,6 +17,13 @@ using pickle::Value;
 
 constexpr std::string_view kMetadataModule = "torch.distributed.checkpoint.metadata";
 
+/// A class that the pickle names once, and fetches after that.
+struct PickledClass {
+  std::string_view name;
+  std::string_view module = kMetadataModule;
+  std::optional<uint32_t> slot = {};
+};
+
 class IndexEncoder {
  public:
   IndexEncoder(std::span<const IndexedEntry> entries, const IndexExtras* extras)
@@ -71,17 +78,17 @@ class IndexEncoder {
     }
   }
 
-  void write_class(std::string_view name, std::string_view module = kMetadataModule) {
-    once(class_slots_[name], [&] { out_.global(module, name); });
+  void write_class(PickledClass& type) {
+    once(type.slot, [&] { out_.global(type.module, type.name); });
   }
 
   void write_size(Dims sizes) {
-    write_class("Size", "torch");
+    write_class(size_class_);
     out_.integers(sizes).op(Op::tuple1).op(Op::reduce);
   }
 
   void write_properties(const IndexedEntry& entry) {
-    write_class("TensorProperties");
+    write_class(properties_class_);
     out_.op(Op::mark).global("torch", dtype_name(entry.dtype));
     if (entry.source->traits().requires_grad || entry.source->traits().pin_memory) {
       out_.global("torch", "strided").boolean(entry.source->traits().requires_grad);
@@ -94,19 +101,19 @@ class IndexEncoder {
     out_.text(entry.source->key);
     key_slots_.push_back(out_.memoize());
     if (entry.source->is_tensor) {
-      write_class("TensorStorageMetadata");
+      write_class(tensor_class_);
       write_properties(entry);
       write_size(entry.source->shape);
       out_.op(Op::empty_list).op(Op::mark);
       for (size_t i = 0; i < entry.boxes.size(); ++i) {
-        write_class("ChunkStorageMetadata");
+        write_class(chunk_class_);
         write_size(entry.boxes[i].offsets());
         write_size(entry.boxes[i].sizes());
         out_.op(Op::tuple2).op(Op::reduce);
       }
       out_.op(Op::appends).op(Op::tuple3).op(Op::reduce);
     } else {
-      write_class("BytesStorageMetadata");
+      write_class(bytes_class_);
       out_.op(Op::empty_tuple).op(Op::reduce);
     }
     const auto attributes = entry_attributes_.find(entry.source->stored_key());
@@ -144,7 +151,7 @@ class IndexEncoder {
     const IndexedEntry& entry = entries_[position];
     out_.op(Op::mark);
     for (size_t i = 0; i < entry.boxes.size(); ++i) {
-      write_class("MetadataIndex");
+      write_class(index_class_);
       out_.op(Op::mark).fetch(key_slots_[position]);
       if (entry.source->is_tensor) {
         write_size(entry.boxes[i].offsets());
@@ -154,7 +161,7 @@ class IndexEncoder {
 
       const auto rank = static_cast<int>(plan.slots[entry.first_slot + i].file);
       const ByteRange record = result.stored[entry.first_slot + i];
-      write_class("_StorageInfo", "torch.distributed.checkpoint.filesystem");
+      write_class(storage_class_);
       out_.op(Op::mark);
       once(file_slots_[rank], [&] { out_.text(data_file_name(rank)); });
       out_.integer(record.offset).integer(record.length);
@@ -206,7 +213,13 @@ class IndexEncoder {
   std::map<std::string_view, Value> entry_attributes_;
   pickle::Encoder out_;
   std::vector<uint32_t> key_slots_;
-  std::map<std::string_view, std::optional<uint32_t>> class_slots_;
+  PickledClass size_class_{"Size", "torch"};
+  PickledClass properties_class_{"TensorProperties"};
+  PickledClass tensor_class_{"TensorStorageMetadata"};
+  PickledClass chunk_class_{"ChunkStorageMetadata"};
+  PickledClass bytes_class_{"BytesStorageMetadata"};
+  PickledClass index_class_{"MetadataIndex"};
+  PickledClass storage_class_{"_StorageInfo", "torch.distributed.checkpoint.filesystem"};
   std::unordered_map<int, std::optional<uint32_t>> file_slots_;
   std::optional<uint32_t> transforms_slot_;
 };

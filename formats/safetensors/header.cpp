@@ -153,11 +153,13 @@ Header read_header(const Readable& file, int64_t offset) {
     static_cast<void>(parse_json(text));
     throw;
   }
-  std::stable_sort(header.tensors.begin(), header.tensors.end(),
-                   [](const StoredTensor& a, const StoredTensor& b) {
-                     return std::tie(a.bytes.offset, a.bytes.length) <
-                            std::tie(b.bytes.offset, b.bytes.length);
-                   });
+  const auto place = [](const StoredTensor& tensor) {
+    return std::pair(tensor.bytes.offset, tensor.bytes.length);
+  };
+  // Most writers list the tensors in order, and a stable sort would still move each several times.
+  if (!std::ranges::is_sorted(header.tensors, {}, place)) {
+    std::ranges::stable_sort(header.tensors, {}, place);
+  }
   for (const StoredTensor& tensor : header.tensors) {
     if (tensor.bytes.offset != header.end) {
       throw_damage(Code::bad_record,

@@ -9,6 +9,19 @@
 #include "lib/text/keys.hpp"
 
 namespace shardkit {
+namespace {
+
+/// Whether `text` is printable and has no escapes. The loop has no early exit, so that the compiler
+/// can test many letters at once.
+bool is_plain_ascii(std::string_view text) {
+  std::uint8_t has_other = 0;
+  for (const char letter : text) {
+    has_other |= static_cast<std::uint8_t>(letter < ' ' || letter > '~' || letter == '\\');
+  }
+  return has_other == 0;
+}
+
+}  // namespace
 
 JsonCursor::JsonCursor(std::string_view text) : text_(text) {
   constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
@@ -83,12 +96,9 @@ Json JsonCursor::take_value() {
 
 std::string_view JsonCursor::take_string(std::string_view what) {
   if (peek() == '"') {
-    const auto is_plain = [](char letter) {
-      return letter >= ' ' && letter <= '~' && letter != '"' && letter != '\\';
-    };
     const std::string_view rest = text_.substr(at_ + 1);
-    const size_t length = std::ranges::find_if_not(rest, is_plain) - rest.begin();
-    if (rest.substr(length).starts_with('"')) {
+    const size_t length = rest.find('"');
+    if (length != rest.npos && is_plain_ascii(rest.substr(0, length))) {
       at_ += length + 2;
       return rest.substr(0, length);
     }

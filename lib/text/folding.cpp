@@ -17,6 +17,7 @@ void split_at_numbers(std::string_view key, std::vector<std::string_view>& texts
                       std::vector<int64_t>& numbers) {
   size_t text_begin = 0;
   for (size_t begin = 0, end = 0; begin < key.size(); begin = std::max(end, begin + 1)) {
+    while (begin < key.size() && !is_digit(key[begin])) ++begin;
     end = begin;
     while (end < key.size() && is_digit(key[end])) ++end;
     const std::string_view digits = key.substr(begin, end - begin);
@@ -82,8 +83,8 @@ class Family {
   }
 
   void sort_rows(std::vector<size_t>& rows, size_t skipped) {
-    std::ranges::stable_sort(
-        rows, [&](size_t a, size_t b) { return std::is_lt(compare(a, b, skipped)); });
+    const auto is_less = [&](size_t a, size_t b) { return std::is_lt(compare(a, b, skipped)); };
+    if (!std::ranges::is_sorted(rows, is_less)) std::ranges::stable_sort(rows, is_less);
   }
 
   /// Joins the rows that differ only in this column, and returns those that are left.
@@ -136,13 +137,17 @@ std::vector<FoldedKeys> fold_keys(std::span<const LabelledKey> keys) {
   std::map<std::vector<std::string_view>, Family> families;
   std::vector<std::string_view> texts;
   std::vector<int64_t> numbers;
+  // Neighbouring keys are mostly of one family, so the family seldom needs looking up.
+  auto latest = families.end();
   for (size_t i = 0; i < keys.size(); ++i) {
     texts.clear();
     numbers.clear();
     split_at_numbers(keys[i].key, texts, numbers);
     texts.emplace_back(keys[i].label);
-    Family& family = families.try_emplace(texts, numbers.size()).first->second;
-    family.add(i, numbers);
+    if (latest == families.end() || latest->first != texts) {
+      latest = families.try_emplace(texts, numbers.size()).first;
+    }
+    latest->second.add(i, numbers);
   }
   std::vector<FoldedKeys> folded;
   for (auto& [around, family] : families) family.fold(around, folded);

@@ -166,7 +166,10 @@ std::string count_of(int64_t count, std::string_view noun) {
 
 std::string format_shape(std::span<const int64_t> shape) {
   std::string out = "[";
-  for (const int64_t size : shape) out += fmt::format("{}{}", out.size() > 1 ? ", " : "", size);
+  for (const int64_t size : shape) {
+    if (out.size() > 1) out += ", ";
+    out += std::to_string(size);
+  }
   return out + "]";
 }
 
