@@ -105,15 +105,15 @@ bool TileComparer::differs_within(BoxView part, BoxView tile) const {
 }
 
 void TileComparer::compare_block(const Block& block, ValueErrors& errors) {
-  decode_numbers(block.a_dtype, block.a, a_numbers_);
   const bool is_same = block.a_dtype == block.b_dtype && block.a == block.b;
   if (is_same) {
-    const double squares = sum_of_squares(a_numbers_);
+    const double squares = sum_of_squares(block.a_dtype, block.a, a_numbers_);
     if (std::isfinite(squares)) {
       errors.change += {.a_squares = squares, .b_squares = squares, .products = squares};
       return;
     }
   }
+  decode_numbers(block.a_dtype, block.a, a_numbers_);
   decode_numbers(block.b_dtype, block.b, b_numbers_);
   const Change change = change_between(a_numbers_, b_numbers_);
   const bool are_finite = std::isfinite(change.a_squares + change.b_squares);

@@ -3,16 +3,24 @@
 #include <bit>
 #include <cmath>
 
+#include "lib/numeric/cast.hpp"
+#include "lib/numeric/decode.hpp"
+#include "lib/numeric/float_formats.hpp"
 #include "lib/numeric/lanes.hpp"
+#include "lib/support/bytes.hpp"
 #include "lib/support/vectors.hpp"
 
 namespace shardkit {
 namespace {
 
-double add_up_squares(const double* numbers, size_t count) {
+template <class Format>
+double add_up_squares(std::string_view elements) {
+  using Bits = typename Format::Bits;
   Lanes squares{};
-  for_each_in_lanes(count,
-                    [&](size_t i, size_t lane) { squares[lane] += numbers[i] * numbers[i]; });
+  for_each_in_lanes(elements.size() / sizeof(Bits), [&](size_t i, size_t lane) {
+    const double number = Format::value(load<Bits>(elements.data() + i * sizeof(Bits)));
+    squares[lane] += number * number;
+  });
   return sum_of(squares);
 }
 
@@ -64,8 +72,14 @@ Distances fill_distances(const double* __restrict a, const double* __restrict b,
 
 }  // namespace
 
-double sum_of_squares(std::span<const double> numbers) {
-  return run_kernel<add_up_squares>(numbers.data(), numbers.size());
+double sum_of_squares(DType dtype, std::string_view elements, std::vector<double>& scratch) {
+  if (is_castable(dtype)) {
+    return with_float_format(
+        dtype, [&](auto format) { return run_kernel<add_up_squares<decltype(format)>>(elements); });
+  }
+  decode_numbers(dtype, elements, scratch);
+  return run_kernel<add_up_squares<Float64>>(std::string_view(
+      reinterpret_cast<const char*>(scratch.data()), scratch.size() * sizeof(double)));
 }
 
 Change change_between(std::span<const double> a, std::span<const double> b) {

@@ -3,12 +3,17 @@
 
 #include <optional>
 #include <span>
+#include <string_view>
+#include <vector>
 
+#include "lib/numeric/dtype.hpp"
 #include "shardkit/diff.hpp"
 
 namespace shardkit {
 
-[[nodiscard]] double sum_of_squares(std::span<const double> numbers);
+/// `scratch` takes the numbers of a type that has to be decoded first.
+[[nodiscard]] double sum_of_squares(DType dtype, std::string_view elements,
+                                    std::vector<double>& scratch);
 
 /// Its sums are not finite if any of the numbers is not.
 [[nodiscard]] Change change_between(std::span<const double> a, std::span<const double> b);

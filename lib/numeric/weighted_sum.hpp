@@ -20,8 +20,8 @@ class WeightedSum {
  public:
   static constexpr int64_t kBytesPerNumber = sizeof(double);
 
-  /// `room` holds the sums. It need not be aligned.
-  explicit WeightedSum(std::span<char> room) : room_(room) {}
+  /// `room` is for the sums, and holds earlier ones unless `is_empty`. It need not be aligned.
+  WeightedSum(std::span<char> room, bool is_empty) : room_(room), is_empty_(is_empty) {}
 
   void add(DType dtype, const char* numbers, double weight);
 
@@ -33,7 +33,7 @@ class WeightedSum {
 
  private:
   std::span<char> room_;
-  bool is_empty_ = true;
+  bool is_empty_;
 };
 
 }  // namespace shardkit

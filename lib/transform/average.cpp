@@ -1,6 +1,7 @@
 #include "lib/transform/average.hpp"
 
 #include <algorithm>
+#include <array>
 
 #include "lib/model/builder.hpp"
 #include "lib/numeric/cast.hpp"
@@ -25,11 +26,12 @@ bool has_wider_range(DType dtype, DType other) {
 class WeightedMean final : public Computation {
  public:
   struct Term {
+    size_t input;
     DType dtype;
     double weight;
   };
 
-  /// There is a term for each input.
+  /// There is at least one term.
   WeightedMean(std::string key, std::vector<Term> terms, ResultType result)
       : key_(std::move(key)), terms_(std::move(terms)), result_(result) {
     for (const Term& term : terms_) {
@@ -39,32 +41,63 @@ class WeightedMean final : public Computation {
   }
 
   [[nodiscard]] int64_t scratch_bytes(const Grid& wanted) const override {
-    return sum_bytes(wanted) + volume(wanted.sizes) * widest_;
+    const int64_t inputs = std::min<int64_t>(std::ssize(terms_), kBatchTerms);
+    return kept_sum_bytes(wanted) + inputs * input_bytes(wanted);
   }
 
-  /// The inputs pass through one buffer in turn, so their number costs no memory.
+  /// The inputs pass through the scratch in batches, so their number costs no memory. A batch is
+  /// added up block by block, since the sums of a whole tile would not stay in the cache.
   void fill(const Grid& wanted, const ReadInput& read, std::span<char> scratch,
             char* out) const override {
-    WeightedSum sum(scratch.first(sum_bytes(wanted)));
-    char* const elements = scratch.subspan(sum_bytes(wanted)).data();
-    for (size_t input = 0; input < terms_.size(); ++input) {
-      // An input of weight 0 is skipped, since 0 times a NaN would still be a NaN.
-      if (terms_[input].weight == 0) continue;
-      read(input, wanted, elements);
-      sum.add(traits_of(terms_[input].dtype).component, elements, terms_[input].weight);
-    }
-    const DType component = traits_of(result_.dtype).component;
-    sum.round_to(component, result_.rounding, out);
-    if (may_overflow_ && sum.has_overflowed(component, out)) {
-      throw_cannot_run("the mean of {} is too large for {}; choose a wider type with --dtype",
-                       quote(key_), dtype_name(result_.dtype));
+    const std::span<char> kept_sums = scratch.first(kept_sum_bytes(wanted));
+    char* const inputs = scratch.subspan(kept_sums.size()).data();
+    const int64_t stride = input_bytes(wanted);
+    const int64_t count = number_count(wanted);
+    alignas(64) std::array<char, kBlockNumbers * kSumBytes> block_sums{};
+    for (size_t first = 0; first < terms_.size(); first += kBatchTerms) {
+      const auto batch =
+          std::span(terms_).subspan(first, std::min(kBatchTerms, terms_.size() - first));
+      for (size_t i = 0; i < batch.size(); ++i) read(batch[i].input, wanted, inputs + i * stride);
+      for (int64_t at = 0; at < count; at += kBlockNumbers) {
+        const std::span<char> room =
+            kept_sums.empty() ? block_sums : kept_sums.subspan(at * kSumBytes);
+        WeightedSum sum(room.first(std::min(kBlockNumbers, count - at) * kSumBytes),
+                        /*is_empty=*/first == 0);
+        for (size_t i = 0; i < batch.size(); ++i) {
+          const DType part = traits_of(batch[i].dtype).component;
+          sum.add(part, inputs + i * stride + at * element_bytes(part), batch[i].weight);
+        }
+        if (first + batch.size() == terms_.size()) round_block(sum, at, out);
+      }
     }
   }
 
  private:
-  [[nodiscard]] int64_t sum_bytes(const Grid& wanted) const {
-    return volume(wanted.sizes) * traits_of(result_.dtype).components *
-           WeightedSum::kBytesPerNumber;
+  static constexpr size_t kBatchTerms = 4;
+  static constexpr int64_t kBlockNumbers = 1024;
+  static constexpr int64_t kSumBytes = WeightedSum::kBytesPerNumber;
+
+  [[nodiscard]] int64_t number_count(const Grid& wanted) const {
+    return volume(wanted.sizes) * traits_of(result_.dtype).components;
+  }
+
+  [[nodiscard]] int64_t input_bytes(const Grid& wanted) const {
+    return volume(wanted.sizes) * widest_;
+  }
+
+  /// Sums are kept only from one batch to the next.
+  [[nodiscard]] int64_t kept_sum_bytes(const Grid& wanted) const {
+    return terms_.size() > kBatchTerms ? number_count(wanted) * kSumBytes : 0;
+  }
+
+  void round_block(const WeightedSum& sum, int64_t first_number, char* out) const {
+    const DType component = traits_of(result_.dtype).component;
+    char* const rounded = out + first_number * element_bytes(component);
+    sum.round_to(component, result_.rounding, rounded);
+    if (may_overflow_ && sum.has_overflowed(component, rounded)) {
+      throw_cannot_run("the mean of {} is too large for {}; choose a wider type with --dtype",
+                       quote(key_), dtype_name(result_.dtype));
+    }
   }
 
   std::string key_;
@@ -150,8 +183,9 @@ Checkpoint averaged(std::span<const WeightedSource> sources, std::optional<DType
     std::vector<WeightedMean::Term> terms;
     for (const auto& [source, storage] : inputs) {
       const Entry& input = input_for(entry, last, *source.checkpoint);
+      // An input of weight 0 is no term, since 0 times a NaN would still be a NaN.
+      if (source.weight != 0) terms.push_back({record.inputs.size(), input.dtype, source.weight});
       record.inputs.push_back(storage.renumbered(input));
-      terms.push_back({input.dtype, source.weight});
     }
     record.computation = std::make_shared<WeightedMean>(entry.key, std::move(terms), result);
     builder.add_entry(laid_out_like(entry, std::move(record), builder));
