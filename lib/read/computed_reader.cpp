@@ -13,15 +13,24 @@ void ComputedReader::read(ChunkRef chunk, const StridedCopy& copy, char* out) {
     stored_strides_ = form_of_computed(records_, computed).strides;
     latest_record_ = record;
   }
+  const int64_t most_scratch = most_scratch_for(volume(copy.sizes) * element_bytes(computed.dtype));
   for_each_view_piece(copy, computed.shape, stored_strides_, [&](const ViewPiece& piece) {
-    if (!is_worth_making(record, piece)) return false;
+    if (!is_worth_making(record, piece, most_scratch)) return false;
     make(chunk, piece, out);
     return true;
   });
 }
 
+/// A tile is sized to stay in the cache, and so should the scratch that it is made from. A larger
+/// band was chosen to make the reads long, which cutting it up would undo.
+int64_t ComputedReader::most_scratch_for(int64_t wanted_bytes) const {
+  const int64_t tile_bytes = records_.source().budget().tile_bytes;
+  return wanted_bytes > tile_bytes ? buffer_bytes() : std::min(2 * tile_bytes, buffer_bytes());
+}
+
 /// Whether the piece's grid fits the buffers, and has no long gaps that the piece does not use.
-bool ComputedReader::is_worth_making(uint32_t record, const ViewPiece& piece) const {
+bool ComputedReader::is_worth_making(uint32_t record, const ViewPiece& piece,
+                                     int64_t most_scratch) const {
   if (piece.copy.sizes.empty()) return true;
   const Source& source = records_.source();
   const ComputedRecord& computed = *source.checkpoint().computed(record);
@@ -29,7 +38,7 @@ bool ComputedReader::is_worth_making(uint32_t record, const ViewPiece& piece) co
   const int64_t grid_bytes = volume(piece.grid.sizes) * width;
   const int64_t gap_bytes = grid_bytes - volume(piece.copy.sizes) * width;
   return grid_bytes <= buffer_bytes() &&
-         computed.computation->scratch_bytes(piece.grid) <= buffer_bytes() &&
+         computed.computation->scratch_bytes(piece.grid) <= most_scratch &&
          gap_bytes <=
              count_gaps(piece.copy.sizes, piece.strides_in_grid) * source.short_gap_bytes(record);
 }

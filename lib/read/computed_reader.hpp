@@ -20,7 +20,9 @@ class ComputedReader {
 
  private:
   [[nodiscard]] int64_t buffer_bytes() const { return records_.source().budget().band_bytes; }
-  [[nodiscard]] bool is_worth_making(uint32_t record, const ViewPiece& piece) const;
+  [[nodiscard]] int64_t most_scratch_for(int64_t wanted_bytes) const;
+  [[nodiscard]] bool is_worth_making(uint32_t record, const ViewPiece& piece,
+                                     int64_t most_scratch) const;
   void make(ChunkRef chunk, const ViewPiece& piece, char* out);
 
   RecordReader& records_;
