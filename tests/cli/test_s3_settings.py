@@ -4,6 +4,8 @@ import contextlib
 import datetime
 import http.server
 import json
+import os
+import re
 import subprocess
 import sys
 import threading
@@ -12,7 +14,7 @@ import urllib.parse
 
 import pytest
 import s3
-from harness import DEMO, SHARDKIT, refusal, run, snapshot
+from harness import BUILD, DEMO, SHARDKIT, refusal, run, snapshot
 
 KEYS = f"aws_access_key_id = {s3.ACCESS_KEY}\naws_secret_access_key = {s3.SECRET_KEY}\n"
 NO_KEYS = {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}
@@ -61,9 +63,12 @@ def trap():
         yield {"https_proxy": url, "HTTPS_PROXY": url}
 
 
-def test_the_tests_use_the_libcurl_that_was_asked_for(port):
+def test_the_tests_use_the_libcurl_that_was_built_against(port):
+    """Otherwise the tests of conda-forge's libcurl could pass on the system's."""
     variables = s3.environment(port) | {"LD_TRACE_LOADED_OBJECTS": "1"}
-    assert f"libcurl.so.4 => {s3.CURL_FOLDER or '/'}" in run(env=variables).stdout
+    loaded = re.search(r"libcurl\.so\.4 => (\S+)", run(env=variables).stdout)
+    found = re.search(r"DETAILS_CURL:INTERNAL=\[(.+?)\]", (BUILD / "CMakeCache.txt").read_text())
+    assert os.path.samefile(loaded[1], found[1])
 
 
 CONFIGS = {
