@@ -49,6 +49,18 @@ void refuse_unknown_fields(Value state) {
   });
 }
 
+/// A stage is a number or a ZeroStageEnum. Python pickles an enum as a call of its class with its
+/// value, but early releases of 3.11, such as Debian 12's, as getattr(class, name).
+int64_t stage_number(Value stage) {
+  if (!stage.is_object()) return stage.integer();
+  if (!stage.is_named("getattr")) return stage.arguments(1)[0].integer();
+  const std::string_view name = stage.arguments(2)[1].text();
+  if (name == "optimizer_states") return 1;
+  if (name == "gradients") return 2;
+  if (name == "weights") return 3;
+  throw_cannot_run("the ZeRO stage {} is not supported", quote(name));
+}
+
 void refuse_nvme(Value root) {
   const Value zero = item_or_none(item_or_none(root, "ds_config"), "zero_optimization");
   if (item_or_none(item_or_none(zero, "offload_optimizer"), "device").is_text("nvme")) {
@@ -119,13 +131,7 @@ class ZeroReader {
   void read_stage(Value state) {
     const Value stage = item_or_none(state, "zero_stage");
     job_->has_bf16_optimizer = stage.is(Kind::none);
-    int64_t number = 1;
-    if (stage.is_object()) {
-      // An enum is pickled as a call of its class with its value.
-      number = stage.arguments(1)[0].integer();
-    } else if (!job_->has_bf16_optimizer) {
-      number = stage.integer();
-    }
+    const int64_t number = job_->has_bf16_optimizer ? 1 : stage_number(stage);
     if (number < 1 || number > 3) throw_cannot_run("ZeRO stage {} is not supported", number);
     if (has_groups_ && number != job_->stage) {
       throw_damage(Code::record_mismatch, "it is of stage {}, and an earlier file of stage {}",

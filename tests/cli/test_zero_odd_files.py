@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 from harness import codes, fixture, refusal, report
-from zero_files import TAG, Layout, Parameter, Training, edit
+from zero_files import TAG, Layout, Parameter, Training, ZeroStageEnum, edit
 
 
 def parameter(name, *shape):
@@ -44,6 +44,25 @@ def test_a_moment_that_one_rank_lacks_is_refused(tmp_path, stage, change):
     run = Layout(training(stage), 3).write(tmp_path / "run")
     edit(run / TAG, "*rank_1_*optim*", lambda content: change(first_state(content)))
     assert "exp_avg" in refusal("validate", run)
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_a_stage_that_is_pickled_by_name_means_the_same(tmp_path, monkeypatch, stage):
+    """Python 3.11.2 pickles every enum by its name."""
+    job = training(stage)
+    forms = {
+        "value": lambda member, protocol: (ZeroStageEnum, (member.value,)),
+        "name": lambda member, protocol: (getattr, (ZeroStageEnum, member.name)),
+    }
+    for form, reduce in forms.items():
+        monkeypatch.setattr(ZeroStageEnum, "__reduce_ex__", reduce)
+        run = Layout(job, 3).write(tmp_path / form)
+        report("reshard", run, tmp_path / f"{form}-2", "--world-size", 2, "--keep-format")
+    written = next((tmp_path / "name-2" / TAG).glob("*optim*")).read_bytes()
+    assert b"getattr" in written
+    assert (
+        report("diff", tmp_path / "value-2", tmp_path / "name-2", "--values")["differences"] == []
+    )
 
 
 def test_a_model_file_from_a_job_of_another_size_is_damage(tmp_path):
