@@ -23,7 +23,9 @@ def test_casts_round_as_pytorch_does(tmp_path, target):
     source = checkpoints.save(tensors, tmp_path / "in", 3)
     done = report("convert", source, tmp_path / "out", "--to", "safetensors", "--dtype", target)
     for key, found in load_file(tmp_path / "out").items():
-        wanted = halves if key == "count" else tensors[key].to(getattr(torch, target))
+        # PyTorch 2.14 goes from float64 to 16 bits through float32, and 2.16 no longer does.
+        wide = tensors[key] if target == "float64" else tensors[key].float()
+        wanted = halves if key == "count" else wide.to(getattr(torch, target))
         assert torch.equal(found.isnan(), wanted.isnan())
         assert describe(found[~found.isnan()]) == describe(wanted[~wanted.isnan()])
     if target == "float16":

@@ -12,7 +12,8 @@ from harness import refusal
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript_is_named(tmp_path):
-    torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(2)).save(tmp_path / "traced.pt")
+    # PyTorch 2.16 has dropped the public name, torch.jit.trace.
+    torch.jit._trace.trace(torch.nn.Linear(2, 2), torch.ones(2)).save(tmp_path / "traced.pt")
     assert "TorchScript archives are not supported" in refusal("validate", tmp_path / "traced.pt")
 
 
