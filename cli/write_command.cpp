@@ -170,7 +170,8 @@ void WriteCommand::print_text(Console& console, const ConvertReport& report, dou
   std::string text = fmt::format("{} {}: {}, ", options_.dry_run ? "would write" : "wrote",
                                  printable(target_), report.format);
   if (report.world_size) text += count_of(*report.world_size, "rank") + ", ";
-  text += count_of(report.tensors, "tensor") + ", ";
+  // The tensors of parts that are only copied are not counted, and "0 tensors" would alarm.
+  if (report.tensors > 0) text += count_of(report.tensors, "tensor") + ", ";
   if (report.objects > 0) text += count_of(report.objects, "object") + ", ";
   text += fmt::format("{} in {}", format_bytes(bytes_of(report)),
                       count_of(std::ssize(report.files), "file"));

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cstring>
 #include <limits>
 
 #include "lib/support/bytes.hpp"
@@ -30,9 +29,9 @@ std::string latin1_as_utf8(std::string_view bytes) {
 
 template <class Operand>
 void Encoder::op_with(Op opcode, Operand operand) {
-  // One append takes half the time of two, and an index of many keys has millions of these.
+  // An index of many keys has millions of these, so the opcode and its operand share one append.
   std::array<char, 1 + sizeof operand> bytes = {static_cast<char>(opcode)};
-  std::memcpy(&bytes[1], &operand, sizeof operand);
+  store(&bytes[1], operand);
   out_.append(bytes.data(), bytes.size());
 }
 

@@ -116,6 +116,14 @@ def test_keep_format_writes_the_step_around_its_main_part(tmp_path):
     assert (tmp_path / "whole/data.pt").exists()
 
 
+def test_a_step_that_is_only_copied_is_not_said_to_have_no_tensors(tmp_path):
+    step = plain_step(tmp_path / "step")
+    done = run("reshard", step, tmp_path / "out", "--world-size", 3, "--keep-format")
+    assert "are copied as they are" in done.stderr
+    assert done.stdout.startswith("wrote") and "0 tensors" not in done.stdout
+    assert snapshot(tmp_path / "out") == snapshot(step)
+
+
 def test_a_part_inside_another_is_resharded_once(tmp_path):
     dcp_steps(tmp_path, "step", "step/optimizer")
     (tmp_path / "step/optimizer/notes.txt").write_text("kept")
