@@ -1,13 +1,32 @@
 #include "formats/torch_save/format.hpp"
 
+#include <algorithm>
+#include <array>
+
 #include "formats/torch_save/importer.hpp"
 #include "formats/torch_save/pre_zip.hpp"
 #include "formats/torch_save/records.hpp"
 #include "formats/torch_save/writer.hpp"
 #include "lib/text/format.hpp"
+#include "lib/text/keys.hpp"
 
 namespace shardkit::torch_save {
 namespace {
+
+/// Raw data is called .bin too, and any pickle .pkl, but accelerate and transformers give these
+/// names only to what torch.save wrote.
+bool is_named_by_a_trainer(const std::string& path) {
+  constexpr std::array kGlobs{
+      "optimizer.bin",       "optimizer_[0-9].bin",    "scheduler.bin",      "scheduler_[0-9].bin",
+      "sampler.bin",         "sampler_[0-9].bin",      "dl_state_dict*.bin", "training_args.bin",
+      "random_states_*.pkl", "custom_checkpoint_*.pkl"};
+  return std::ranges::any_of(kGlobs,
+                             [&](const char* glob) { return glob_matches(glob, name_of(path)); });
+}
+
+bool may_be_raw_data(const std::string& name) {
+  return name.ends_with(".bin") && !is_named_by_a_trainer(name);
+}
 
 /// Reports a file that cannot be a zip because it is too short or zeroed. Any other may be in the
 /// older format, or no torch.save file at all.
@@ -17,8 +36,7 @@ void check_start_of_non_zip(const DataFile& file, std::string_view start, Findin
     findings.add(make_finding(
         Code::truncated_file,
         {.file = file.name, .message = "it has only " + count_of(std::ssize(start), "byte")}));
-  } else if (is_zeroed && !file.name.ends_with(".bin")) {
-    // Raw data is called .bin too, and may well start with zeros.
+  } else if (is_zeroed && !may_be_raw_data(file.name)) {
     findings.add(
         make_finding(Code::bad_record, {.file = file.name, .message = "it starts with zeros"}));
   }
@@ -63,9 +81,12 @@ class TorchSaveFormat final : public Format {
     // Other programs use these suffixes too, so the name counts only where the content is plainly
     // broken.
     const bool is_broken = !has_magic_length || !describe_impostor(head).empty();
-    if (!is_broken || role_of(name) != FileRole::whole) return Evidence::none;
-    // Raw data is called .bin too, and may well start with zeros.
-    return name.ends_with(".bin") && head.starts_with('\0') ? Evidence::guess : Evidence::name;
+    const bool is_named_so = role_of(name) == FileRole::whole || is_named_by_a_trainer(name);
+    if (!is_broken || !is_named_so) return Evidence::none;
+    // Raw data may well start with zeros, or be only a few bytes.
+    const bool fits_raw_data =
+        head.starts_with('\0') || (!has_magic_length && !zip::kMagic.starts_with(head));
+    return may_be_raw_data(name) && fits_raw_data ? Evidence::guess : Evidence::name;
   }
 
   [[nodiscard]] FileRole role_of(const std::string& name) const override {

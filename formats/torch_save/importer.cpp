@@ -125,17 +125,34 @@ void Importer::for_each_leaf(std::span<const Leaf> leaves,
     } catch (const Fault& fault) {
       // A spent budget would fail every leaf after this one too, so it ends the file.
       if (fault.code() == Code::limit) throw;
+      has_broken_leaf_ = true;
       builder_.report(make_finding(fault.code_or(Code::bad_record),
                                    {.key = key, .file = file_.name, .message = fault.what()}));
     }
   }
 }
 
+std::vector<Checksummed> Importer::storages_left() {
+  return archive_.storages_where(
+      [&](std::string_view key) { return !taken_storages_.contains(key); });
+}
+
+void Importer::warn_of_keyless_tensors() {
+  const std::vector<Checksummed> left = storages_left();
+  // The storage of a broken tensor may be left too, and that tensor has its own finding.
+  if (left.empty() || has_broken_leaf_) return;
+  builder_.report(make_finding(
+      Code::unread,
+      {.file = file_.name,
+       .message = fmt::format("it has {} under no key, such as an attribute of another tensor or "
+                              "of a dict; such values are not checked, compared or converted",
+                              count_of(std::ssize(left), "tensor"))}));
+}
+
 void Importer::account_for_the_rest() {
   // A step count or a device mesh is not worth reading the whole file again for.
   constexpr int64_t kSmallBytes = kMiB;
-  const auto is_left = [&](std::string_view key) { return !taken_storages_.contains(key); };
-  std::vector<Checksummed> left = archive_.storages_where(is_left);
+  std::vector<Checksummed> left = storages_left();
   std::ranges::sort(left, {}, [](const Checksummed& storage) { return storage.bytes.length; });
   int64_t bytes_read = 0;
   for (const Checksummed& storage : left) {
@@ -182,6 +199,7 @@ std::vector<const IndexFile*> read_files(CheckpointBuilder& builder,
       importer.for_each_leaf(leaves,
                              [&](const Leaf& leaf) { importer.add_whole(leaf.path, leaf.value); });
       report_partial_tensors(builder, importer, leaves);
+      importer.warn_of_keyless_tensors();
     });
     if (was_read) readable.push_back(&file);
   }

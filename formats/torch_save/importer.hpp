@@ -39,11 +39,16 @@ class Importer {
   /// Calls `add` for each leaf. A Fault in it becomes a finding about the leaf's key.
   void for_each_leaf(std::span<const Leaf> leaves, const std::function<void(const Leaf&)>& add);
 
+  /// For a file whose leaves have all been added whole: reports the storages that none has taken.
+  void warn_of_keyless_tensors();
+
   /// Checks the CRCs of the storages that no chunk has taken, which no pass over the entries would
   /// reach. If they are large, it marks the file as partly read instead.
   void account_for_the_rest();
 
  private:
+  [[nodiscard]] std::vector<Checksummed> storages_left();
+
   CheckpointBuilder& builder_;
   DataFile file_;
   uint32_t storages_file_;  ///< The builder's number for the archive's content.
@@ -54,6 +59,7 @@ class Importer {
   std::set<std::string_view> taken_storages_;
   std::shared_ptr<Splice> objects_;
   uint32_t objects_file_ = kNone;
+  bool has_broken_leaf_ = false;
 };
 
 /// As read_index_file(), for a torch.save file that belongs to `rank`.

@@ -51,9 +51,17 @@ struct Conventions {
   std::vector<std::string_view> numbered_models;
   /// Files that are no part, and that show by being there that the save has finished.
   std::vector<std::string_view> last_written_files;
+  /// A model's library builds the model from one of these, which lies beside the weights.
+  std::vector<std::string_view> model_configs;
+  /// A folder with such a file holds a model in each subfolder that has a config.
+  std::vector<std::string_view> pipeline_indexes;
+  /// The last number in these names is how many such files there are.
+  std::vector<std::string_view> counted_files;
   std::vector<Companion> companions;
   /// Files that hold weights in a form that no format here takes by its name.
   std::vector<std::string_view> other_weights;
+  /// A suffix that is added to a file's own name when it is packed, set aside or half copied.
+  std::vector<std::string_view> added_suffixes;
 
   /// In a key or a file's name, the number after one of these is a rank.
   std::vector<std::string_view> rank_words;

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "lib/jobs/against.hpp"
+#include "lib/jobs/steps/lack.hpp"
 #include "lib/jobs/steps/matching.hpp"
 #include "lib/jobs/steps/part_check.hpp"
 #include "lib/jobs/steps/shape_check.hpp"
@@ -57,6 +58,13 @@ class StepChecker {
     missing_ = find_missing_parts(step_, match, "the reference");
     if (options_.allow_partial) {
       for (Finding& finding : missing_) finding.severity = Severity::warning;
+    }
+    // A conversion has the side files of its own format, and one file has none.
+    const auto is_alike = [](const PartPair& pair) { return pair.a->format == pair.b->format; };
+    if (step_.is_one_file || !std::ranges::all_of(match.pairs, is_alike)) return;
+    for (Finding& lost : find_lost_side_files(step_, *reference_, match, "the reference")) {
+      lost.severity = Severity::warning;
+      missing_.push_back(std::move(lost));
     }
   }
 
@@ -163,6 +171,7 @@ ValidationReport run_validation(const Checkpoint& checkpoint, const ValidateOpti
     // A caller who gives a checkpoint as the reference asks about its keys, and not its step.
     reference = step_around(*options.against, runtime);
     reference->parts.resize(1);
+    reference->files.clear();
   }
   return make_report(check_step(step_around(checkpoint, runtime), reference ? &*reference : nullptr,
                                 options, runtime)

@@ -310,3 +310,19 @@ def test_a_key_that_is_infinite_by_design_can_be_left_out(tmp_path):
     torch.save({"w": torch.ones(2), "best": torch.tensor(float("inf"))}, tmp_path / "step-1.pt")
     assert "error[non-finite] best" in refusal("latest", tmp_path, "--finite", status=1)
     assert latest(tmp_path, "--finite", "--exclude", "best") == "step-1.pt"
+
+
+@pytest.mark.parametrize("metric", ["-0.20", "1.2e-05", "3e+04", "nan", "inf", "-inf"])
+@pytest.mark.parametrize("pattern", ["epoch={}-val_loss={}.ckpt", "model_{}_{}.pt"])
+def test_a_metric_is_one_number_however_it_is_spelled(tmp_path, pattern, metric):
+    for step, loss in enumerate(["0.61", "0.50", metric], start=8):
+        torch.save({"w": torch.ones(2)}, tmp_path / pattern.format(step, loss))
+    done = run("latest", tmp_path)
+    assert (done.stdout, done.stderr) == (f"{tmp_path / pattern.format(10, metric)}\n", "")
+
+
+def test_torchtunes_shards_are_not_taken_for_steps(tmp_path):
+    for shard in (1, 2):
+        torch.save({f"w{shard}": torch.ones(2)}, tmp_path / f"hf_model_000{shard}_0.pt")
+    assert "is a checkpoint; name the folder that holds the steps" in refusal("latest", tmp_path)
+    assert "2 parts" in run("validate", tmp_path).stdout

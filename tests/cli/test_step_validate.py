@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from collections import OrderedDict
 
 import checkpoints
 import pytest
@@ -181,6 +182,7 @@ def test_a_part_that_the_reference_has_must_be_there(tmp_path):
     half = tmp_path / "half"
     copy(whole / "pytorch_model_fsdp_0", half / "pytorch_model_fsdp_0")
     missing = ["../optimizer_0", "../rng_state_0.pth", "../rng_state_1.pth", "../scheduler.pt"]
+    missing.append("../trainer_state.json")
     assert places(findings(half, "--against", whole, status=1), "missing-part") == missing
     lenient = findings(half, "--against", whole, "--allow-partial", status=0)
     assert places(lenient, "missing-part") == missing
@@ -277,3 +279,15 @@ def test_pieces_are_listed_and_checked_but_not_joined(case):
     assert all(part["piece"] for part in parts)
     assert f"({len(parts)} parts; read every byte)" in run("validate", saved(case), "--deep").stdout
     assert "model-parallel" in refusal("inspect", saved(case), "--digest")
+
+
+@pytest.mark.parametrize("owner", ["tensor", "parameter", "dict"])
+def test_a_tensor_that_is_an_attribute_is_named_by_each_job(tmp_path, owner):
+    state = OrderedDict(tensor=torch.ones(2), parameter=torch.nn.Parameter(torch.ones(2)))
+    state.get(owner, state).main = torch.full((3,), float("nan"))
+    torch.save(state, tmp_path / "a.pt")
+    assert "no fault found" in run("validate", tmp_path / "a.pt", "--finite").stdout
+    written = report("convert", tmp_path / "a.pt", tmp_path / "b.pt", "--to", "torch")
+    compared = report("diff", tmp_path / "a.pt", tmp_path / "b.pt", "--values")
+    for warnings in (written["warnings"], compared["warnings"]):
+        assert "it has 1 tensor under no key" in said(warnings, "unread")

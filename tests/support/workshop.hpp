@@ -16,9 +16,10 @@
 
 namespace shardkit::testing {
 
-inline constexpr std::array kWideFloats{DType::bfloat16, DType::float16, DType::float32, DType::float64};
+inline constexpr std::array kWideFloats{DType::bfloat16, DType::float16, DType::float32,
+                                        DType::float64};
 inline constexpr std::array kSignedFloat8s{DType::float8_e4m3fn, DType::float8_e5m2,
-                                    DType::float8_e4m3fnuz, DType::float8_e5m2fnuz};
+                                           DType::float8_e4m3fnuz, DType::float8_e5m2fnuz};
 
 class MeteredFile final : public Readable {
  public:

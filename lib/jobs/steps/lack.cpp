@@ -4,8 +4,8 @@
 #include <map>
 
 #include "lib/format/registry.hpp"
-#include "lib/jobs/steps/matching.hpp"
 #include "lib/jobs/steps/parts.hpp"
+#include "lib/jobs/steps/pointer.hpp"
 #include "lib/text/format.hpp"
 
 namespace shardkit {
@@ -46,6 +46,52 @@ std::optional<std::string> find_lost_kind_of_file(const PartPair& pair) {
   return name ? std::optional(pair.a->prefix + *name) : std::nullopt;
 }
 
+bool has_file(const Step& step, const std::string& name) {
+  return std::ranges::count(step.files, name, &StepFile::name) > 0;
+}
+
+std::optional<std::string> index_of(const Part& part) {
+  const auto index = std::ranges::find_if(part.files, [](const std::string& name) {
+    return registry().first_with_role(name_of(name), FileRole::index) != nullptr;
+  });
+  return index != part.files.end() ? std::optional(name_of(*index)) : std::nullopt;
+}
+
+/// Weights can be read without their index or config, but their own library will not load them.
+std::vector<std::string> find_lost_model_files(const Step& step, const Step& sound,
+                                               const PartPair& pair) {
+  std::vector<std::string> names;
+  const std::optional<WriteTraits> writes = pair.b->location.format->traits().writes;
+  if (pair.a->format != pair.b->format || !writes || !writes->is_a_model) return names;
+  const std::optional<std::string> index = index_of(*pair.b);
+  if (index && pair.a->files.size() > 1 && !index_of(*pair.a)) {
+    names.push_back(pair.a->prefix + *index);
+  }
+  for (const std::string_view config : registry().conventions.model_configs) {
+    const std::string name = pair.a->prefix + std::string(config);
+    if (has_file(sound, pair.b->prefix + std::string(config)) && !has_file(step, name)) {
+      names.push_back(name);
+    }
+  }
+  return names;
+}
+
+/// The name of the file by which a job finds the engine's checkpoint inside the step, if it works.
+std::optional<std::string> working_pointer_in(const Step& step) {
+  if (step.is_one_file) return std::nullopt;
+  const std::optional<Pointer> pointer = read_pointer(step.folder);
+  if (!pointer || !pointer->step || !has_file(step, pointer->name)) return std::nullopt;
+  return pointer->name;
+}
+
+Finding lack_of(const Step& step, const std::string& name, std::string_view sound_name,
+                std::string_view what) {
+  return make_finding(
+      Code::missing_part,
+      {.file = as_reported(step, name),
+       .message = fmt::format("{} has {}, and the step does not", sound_name, what)});
+}
+
 bool is_needed_to_resume(const Step& step, const Part& part) {
   return step.main() == nullptr || part.is_main || part.kind != PartKind::ordinary ||
          part.is_locked_to_ranks() || names_training_state(part.name);
@@ -60,6 +106,25 @@ std::optional<Finding> find_empty_part(const Step& step, const Step& sound) {
                                                  .message = "the folder holds no files"});
   }
   return std::nullopt;
+}
+
+std::vector<Finding> find_lost_side_files(const Step& step, const Step& sound,
+                                          const PartMatch& match, std::string_view sound_name) {
+  std::vector<Finding> lost;
+  for (const PartPair& pair : match.pairs) {
+    for (const std::string& name : find_lost_model_files(step, sound, pair)) {
+      lost.push_back(lack_of(step, name, sound_name, "this file, which the model needs to load"));
+    }
+  }
+  if (const std::optional<std::string> name = working_pointer_in(sound);
+      name && !working_pointer_in(step)) {
+    lost.push_back(lack_of(step, *name, sound_name, "a pointer that leads to its checkpoint"));
+  }
+  if (const std::optional<std::string> name =
+          first_not_in(last_files_of(sound), last_files_of(step))) {
+    lost.push_back(lack_of(step, *name, sound_name, "this file, which is written last"));
+  }
+  return lost;
 }
 
 std::optional<Finding> find_lack(const Step& step, const Step& sound,
@@ -79,22 +144,13 @@ std::optional<Finding> find_lack(const Step& step, const Step& sound,
     if (missing.severity == Severity::error) return missing;
   }
 
-  const auto lacking = [&](const std::string& name, std::string_view what) {
-    return make_finding(
-        Code::missing_part,
-        {.file = as_reported(step, name),
-         .message = fmt::format("{} has {}, and the step does not", sound_name, what)});
-  };
   for (const PartPair& pair : match.pairs) {
     if (const std::optional<std::string> name = find_lost_kind_of_file(pair)) {
-      return lacking(*name, "files of this kind");
+      return lack_of(step, *name, sound_name, "files of this kind");
     }
   }
-  if (const std::optional<std::string> name =
-          first_not_in(last_files_of(sound), last_files_of(step))) {
-    return lacking(*name, "this file, which is written last");
-  }
-  return std::nullopt;
+  const std::vector<Finding> lost = find_lost_side_files(step, sound, match, sound_name);
+  return lost.empty() ? std::nullopt : std::optional(lost[0]);
 }
 
 bool is_start_of(const Step& step, const Step& sound) {

@@ -49,10 +49,39 @@ bool is_kept_copy(const std::string& name) {
   return has_word(name, kWords);
 }
 
+/// Gives each metric after the first number the form of a plain decimal, "#.#", whether it is
+/// negative, has an exponent or is not finite.
+std::string with_plain_metrics(std::string family) {
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 13> kPlainForms{
+      {{"#.#e-#", "#.#"},
+       {"#.#e+#", "#.#"},
+       {"#e-#", "#.#"},
+       {"#e+#", "#.#"},
+       {"=-", "="},
+       {"_-", "_"},
+       {"--", "-"},
+       {"=nan", "=#.#"},
+       {"_nan", "_#.#"},
+       {"-nan", "-#.#"},
+       {"=inf", "=#.#"},
+       {"_inf", "_#.#"},
+       {"-inf", "-#.#"}}};
+  const size_t first_number = family.find('#');
+  if (first_number == std::string::npos) return family;
+  for (const auto& [form, plain] : kPlainForms) {
+    for (size_t at = family.find(form, first_number + 1); at != std::string::npos;
+         at = family.find(form, at + 1)) {
+      const bool starts_a_word = is_letter(form.back()) && is_letter(family[at + form.size()]);
+      if (!starts_a_word) family.replace(at, form.size(), plain);
+    }
+  }
+  return family;
+}
+
 /// A trainer may mark its newest step with "-last", or one that it saves a second time with "-v1".
 /// Both are still steps like the others.
 std::string family_in_run(const std::string& name) {
-  std::string family = family_of(name);
+  std::string family = with_plain_metrics(family_of(name));
   for (const std::string_view mark : {"#-v#", "#-last"}) {
     if (const size_t at = family.rfind(mark); at != std::string::npos) {
       family.replace(at, mark.size(), "#");
@@ -152,7 +181,8 @@ Family take_largest(const Folder& run, std::vector<Family>& families) {
     throw_no_order(run, steps.back().name, families.back().back().name);
   }
   for (size_t i = 1; i < steps.size(); ++i) {
-    if (differ_first_in_a_decimal(steps[i].name, steps[i - 1].name)) {
+    if (differ_first_in_a_decimal(steps[i].name, steps[i - 1].name) ||
+        differ_first_in_a_decimal(steps[i - 1].name, steps[i].name)) {
       throw_no_order(run, steps[i].name, steps[i - 1].name);
     }
     if (are_ranks_of_one_save(steps[i].name, steps[i - 1].name)) {
@@ -162,6 +192,18 @@ Family take_largest(const Folder& run, std::vector<Family>& families) {
     }
   }
   return steps;
+}
+
+/// Some jobs save a step as two entries, such as "model_20.pt" and "optim_20.pt". They may delete
+/// old state, so only the steps after the newest state are known to lack theirs.
+void mark_steps_after(const RunEntry& newest_state, Family& steps) {
+  const auto its_step = std::ranges::find_if(steps, [&](const RunEntry& step) {
+    return numbers_in(step.name) == numbers_in(newest_state.name);
+  });
+  if (its_step == steps.end()) return;
+  for (auto step = its_step + 1; step != steps.end(); ++step) {
+    step->lacking_state = newest_state.name;
+  }
 }
 
 bool is_engine_folder(const Folder& run, const FileInfo& entry) {
@@ -226,6 +268,7 @@ RunListing list_run(const Folder& run, const std::string& glob) {
   }
   for (const Family& family : finished) {
     for (const RunEntry& entry : family) listing.others.push_back(entry.name);
+    if (names_training_state(family.back().name)) mark_steps_after(family.back(), listing.steps);
   }
   const std::string of_steps = listing.steps.empty() ? "" : family_in_run(listing.steps[0].name);
   for (const auto& [name, family] : temporary) {

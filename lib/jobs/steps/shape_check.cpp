@@ -74,6 +74,52 @@ void check_rank_numbers(const Step& step, Findings& findings) {
   }
 }
 
+/// A part with an index checks its own files, so this is for those that lie loose.
+void check_counted_files(const Step& step, Findings& findings) {
+  std::map<std::string, std::vector<int64_t>> counts_by_family;
+  for (const Part& part : step.parts) {
+    if (!part.is_one_file || !is_named_as(registry().conventions.counted_files, part.name))
+      continue;
+    const std::string name = name_of(part.name);
+    counts_by_family[part.prefix + shown_family_of(name)].push_back(numbers_in(name).back());
+  }
+  for (const auto& [family, counts] : counts_by_family) {
+    const int64_t wanted = std::ranges::min(counts);
+    if (std::ssize(counts) >= wanted) continue;
+    findings.add(make_finding(
+        Code::missing_file,
+        {.file = as_reported(step, family),
+         .message = fmt::format("the step has {} of the {} files that their names count",
+                                counts.size(), wanted)}));
+  }
+}
+
+/// A pipeline may be shared without one of its models, for the user to supply, so this is no
+/// damage.
+void check_pipeline(const Step& step, Findings& findings) {
+  const Conventions& conventions = registry().conventions;
+  const auto is_index = [&](const FileInfo& item) {
+    return is_named_as(conventions.pipeline_indexes, item.name);
+  };
+  if (std::ranges::none_of(step.folder.listing(), is_index)) return;
+  for (const StepFile& config : step.files) {
+    const std::string folder = parent_of(config.name);
+    const bool is_one_deep = std::ranges::count(config.name, '/') == 1;
+    if (!is_one_deep || !is_named_as(conventions.model_configs, config.name)) continue;
+    const auto is_inside = [&](const auto& one) {
+      return (one.name + "/").starts_with(folder + "/");
+    };
+    if (std::ranges::any_of(step.parts, is_inside) || std::ranges::any_of(step.unread, is_inside)) {
+      continue;
+    }
+    Finding warning = make_finding(
+        Code::missing_part,
+        {.file = as_reported(step, folder), .message = "it has a model's config, but no weights"});
+    warning.severity = Severity::warning;
+    findings.add(std::move(warning));
+  }
+}
+
 void check_companions(const Step& step, Findings& findings) {
   for (const Part& part : step.parts) {
     for (const Companion& companion : registry().conventions.companions) {
@@ -151,6 +197,8 @@ void check_step_shape(const Step& step, Findings& findings) {
   if (step.is_one_file) return;
   check_piece_numbers(step, findings);
   check_rank_numbers(step, findings);
+  check_counted_files(step, findings);
+  check_pipeline(step, findings);
   check_companions(step, findings);
   if (!step.parts.empty() && std::ranges::none_of(step.parts, &Part::may_hold_weights)) {
     findings.add(make_finding(

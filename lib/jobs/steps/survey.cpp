@@ -35,14 +35,18 @@ const Format* format_of_loose_file(const std::string& name, std::string_view hea
   return registry().best_by([&](const Format& format) {
     const Evidence evidence = format.recognize_file(name, head);
     // Under any other name, a mere zip or pickle may be anything.
-    const bool is_sure = is_named_so ? evidence > Evidence::guess : format.starts_like_output(head);
+    const bool is_sure = is_named_so
+                             ? evidence > Evidence::guess
+                             : evidence == Evidence::name || format.starts_like_output(head);
     return is_sure ? evidence : Evidence::none;
   });
 }
 
-bool looks_like_weights(const std::string& name) {
+bool looks_like_weights(std::string name) {
+  const Conventions& conventions = registry().conventions;
+  if (is_named_as(conventions.added_suffixes, name)) name.resize(name.rfind('.'));
   return registry().first_with_role(name, FileRole::whole) != nullptr ||
-         is_named_as(registry().conventions.other_weights, name);
+         is_named_as(conventions.other_weights, name);
 }
 
 /// Tells pieces and per-rank files from parts that only happen to have such a name.
