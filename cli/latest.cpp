@@ -45,7 +45,8 @@ class LatestCommand final : public RunCommand {
     if (console.json) {
       print_json(console, latest_json(report));
     } else if (report.path) {
-      console.line(*report.path);
+      // A script needs the path's own bytes, and a terminal must not be driven by them.
+      console.line(Console::is_terminal() ? printable(*report.path) : *report.path);
     }
     return report.path ? kExitOk : kExitNegative;
   }

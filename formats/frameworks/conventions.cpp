@@ -31,8 +31,8 @@ Conventions make_conventions() {
       .step_folders = step_folders,
       .step_words = {"step", "steps", "iter", "iteration", "epoch", "ep", "checkpoint", "ckpt"},
       .step_files = {"*.pth.tar"},
-      // These are Hugging Face's and torchtune's shards, and the modules of sentence-transformers.
-      .never_steps = {"*-#-of-#.*", "hf_model_#_#.pt", "#_Dense", "#_Transformer"},
+      // These are the shards of a Hugging Face model, and the modules of sentence-transformers.
+      .never_steps = {"*-#-of-#.*", "#_Dense", "#_Transformer"},
       .pieces =
           {
               // Megatron and DeepSpeed save a file or a folder for each model-parallel rank.
@@ -69,7 +69,7 @@ Conventions make_conventions() {
       .numbered_models = {"pytorch_model_fsdp_#*"},
       // transformers' Trainer, Megatron and OLMo-core write these after all the rest.
       .last_written_files = {"trainer_state.json", "metadata.json", ".metadata.json"},
-      .model_configs = {"config.json", "adapter_config.json"},
+      .model_configs = {"adapter_config.json", "config.json"},
       .pipeline_indexes = {"model_index.json"},
       .counted_files = {"*-#-of-#.*"},
       // DeepSpeed's universal format has a folder for each parameter.

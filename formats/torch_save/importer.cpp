@@ -138,15 +138,13 @@ std::vector<Checksummed> Importer::storages_left() {
 }
 
 void Importer::warn_of_keyless_tensors() {
-  const std::vector<Checksummed> left = storages_left();
   // The storage of a broken tensor may be left too, and that tensor has its own finding.
-  if (left.empty() || has_broken_leaf_) return;
+  if (has_broken_leaf_ || storages_left().empty()) return;
   builder_.report(make_finding(
       Code::unread,
       {.file = file_.name,
-       .message = fmt::format("it has {} under no key, such as an attribute of another tensor or "
-                              "of a dict; such values are not checked, compared or converted",
-                              count_of(std::ssize(left), "tensor"))}));
+       .message = "it has tensors under no key, such as attributes of another tensor or of a dict; "
+                  "their values are not checked, compared or converted"}));
 }
 
 void Importer::account_for_the_rest() {

@@ -51,7 +51,7 @@ struct Conventions {
   std::vector<std::string_view> numbered_models;
   /// Files that are no part, and that show by being there that the save has finished.
   std::vector<std::string_view> last_written_files;
-  /// A model's library builds the model from one of these, which lies beside the weights.
+  /// A model's library builds the model from the first of these that lies beside the weights.
   std::vector<std::string_view> model_configs;
   /// A folder with such a file holds a model in each subfolder that has a config.
   std::vector<std::string_view> pipeline_indexes;

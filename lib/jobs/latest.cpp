@@ -148,12 +148,6 @@ class Run {
     } else if (std::optional<Finding> hole = find_lost_rank_file(checked.findings);
                hole && !options_.allow_partial) {
       summary.finding = std::move(hole);
-    } else if (const std::string& state = listing_.steps[position].lacking_state;
-               !state.empty() && !options_.allow_partial) {
-      summary.finding = make_finding(
-          Code::missing_part,
-          {.message = fmt::format(
-               "an earlier step has {} beside it, and this step has no such file", quote(state))});
     } else if (earlier != nullptr) {
       summary.finding = hold_against(*earlier, step, position);
     }

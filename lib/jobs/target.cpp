@@ -83,6 +83,8 @@ void require_only_checkpoint(const std::string& target, const std::string& shown
       walk.disable_recursion_pending();
       continue;
     }
+    // The iterator's own error would not name the folder that it cannot enter.
+    if (item.is_directory() && !item.is_symlink()) static_cast<void>(fs::is_empty(item.path()));
     const bool is_checkpoint_data = !item.is_directory() && registry().owns_file(name_of(name)) &&
                                     data_folders.contains(parent_of(name));
     if (expected.contains(name) || is_checkpoint_data) continue;

@@ -168,7 +168,8 @@ ValidationReport run_validation(const Checkpoint& checkpoint, const ValidateOpti
                                 const Runtime& runtime) {
   std::optional<Step> reference;
   if (options.against != nullptr) {
-    // A caller who gives a checkpoint as the reference asks about its keys, and not its step.
+    // A caller who gives a checkpoint as the reference asks about its keys, and not about the
+    // other parts or the side files of its step.
     reference = step_around(*options.against, runtime);
     reference->parts.resize(1);
     reference->files.clear();

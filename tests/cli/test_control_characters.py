@@ -1,10 +1,12 @@
 """Keys and values cannot drive a terminal, or reorder the text on it."""
 
 import json
+import os
+import subprocess
 
 import pytest
 import torch
-from harness import report, run
+from harness import BUILD, report, run
 
 CONTROLS = "\x7f\x85\x9b\u061c\u200f\u202e\u2066"
 TEXT = f"é{CONTROLS}z"
@@ -40,3 +42,15 @@ def test_controls_are_escaped_and_letters_are_not(pair, words, status, form):
 def test_escaped_json_has_the_same_value(pair):
     assert [tensor["key"] for tensor in report("inspect", pair / "a.pt")["tensors"]] == [TEXT]
     assert json.loads(run("get", pair / "a.pt", "note").stdout) == f"{TEXT}1.0"
+
+
+def test_latest_escapes_its_path_for_a_terminal_and_not_for_a_script(tmp_path):
+    step = tmp_path / f"{TEXT}-1.pt"
+    torch.save({"w": torch.ones(2)}, step)
+    assert run("latest", tmp_path).stdout == f"{step}\n"
+    screen, terminal = os.openpty()
+    subprocess.run([BUILD / "shardkit", "latest", tmp_path], stdout=terminal, check=True)
+    shown = os.read(screen, 4096).decode()
+    os.close(screen)
+    os.close(terminal)
+    assert "é" in shown and not set(CONTROLS) & set(shown)

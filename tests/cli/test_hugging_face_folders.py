@@ -252,3 +252,11 @@ def test_an_export_with_an_unmerged_adapter_says_so(tmp_path):
     write(tmp_path / "adapter", {"adapter_model.safetensors": adapter, "adapter_config.json": {}})
     assert codes(export(tmp_path / "adapter", tmp_path / "b")) == set()
     assert load_file(tmp_path / "b/adapter_model.safetensors").keys() == adapter.keys()
+
+
+def test_the_further_adapters_of_a_peft_folder_come_along(tmp_path):
+    files = {"adapter_config.json": {}, "two/adapter_config.json": {}}
+    files |= {"adapter_model.safetensors": weights(1), "two/adapter_model.safetensors": weights(2)}
+    source = write(tmp_path / "in", files)
+    assert codes(export(source, tmp_path / "out")) == set()
+    assert snapshot(tmp_path / "out/two") == snapshot(source / "two")

@@ -321,8 +321,7 @@ def test_a_metric_is_one_number_however_it_is_spelled(tmp_path, pattern, metric)
     assert (done.stdout, done.stderr) == (f"{tmp_path / pattern.format(10, metric)}\n", "")
 
 
-def test_torchtunes_shards_are_not_taken_for_steps(tmp_path):
-    for shard in (1, 2):
-        torch.save({f"w{shard}": torch.ones(2)}, tmp_path / f"hf_model_000{shard}_0.pt")
-    assert "is a checkpoint; name the folder that holds the steps" in refusal("latest", tmp_path)
-    assert "2 parts" in run("validate", tmp_path).stdout
+def test_a_setting_before_the_step_number_is_no_metric(tmp_path):
+    for name in ("gpt2_lr1e-4_step10.pt", "gpt2_lr1e-4_step20.pt", "gpt2_lr0.1_step5.pt"):
+        torch.save({"w": torch.ones(2)}, tmp_path / name)
+    assert report("latest", tmp_path)["path"] == f"{tmp_path}/gpt2_lr1e-4_step20.pt"

@@ -142,6 +142,17 @@ def test_an_empty_target_is_filled_in_a_parent_that_cannot_be_written(home):
     assert snapshot(out) == before
 
 
+def test_a_closed_folder_in_the_old_output_is_named(home):
+    folder, as_owner = home
+    (folder / "in/tokenizer").mkdir()
+    (folder / "in/tokenizer/vocab.txt").write_text("a")
+    words = "reshard", folder / "in", folder / "out", "--world-size", 3, "--force"
+    run(*words, **as_owner)
+    (folder / "out/tokenizer").chmod(0)
+    assert "out/tokenizer: Permission denied" in refusal(*words, **as_owner)
+    (folder / "out/tokenizer").chmod(0o755)
+
+
 def test_a_read_only_folder_in_the_old_output_blocks_no_run(home):
     folder, as_owner = home
     (folder / "in/tokenizer").mkdir()

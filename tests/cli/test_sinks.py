@@ -41,7 +41,7 @@ class Folder(Place):
         mark = self.home.with_suffix(".hit")
         env = {"LD_PRELOAD": str(BUILD / "tests/libfailing-calls.so"), "FAULT_MARK": str(mark)}
         env |= {"FAULT_AT": str(number), "FAULT_SIGNAL": str(int(fault or 0))}
-        job = self.start(env | {"ASAN_OPTIONS": "verify_asan_link_order=0"})
+        job = self.start(env | {"ASAN_OPTIONS": "verify_asan_link_order=0:exitcode=86"})
         job.errors = job.communicate(timeout=60)[1]
         return job if mark.exists() else None
 

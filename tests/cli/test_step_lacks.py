@@ -6,7 +6,7 @@ import pytest
 import torch
 from harness import refusal, report, run
 from safetensors.torch import save_file
-from steps import copy, places, said, saved
+from steps import copy, places, plain_step, said, saved
 
 
 def sharded_model(path):
@@ -98,15 +98,39 @@ def test_the_last_ranks_file_is_needed_if_it_holds_shards(tmp_path, others, patt
     torch_files(tmp_path / "step-2", *others, *map(pattern.format, range(2)))
     notes = passed_over_for(tmp_path, newest_sound)
     assert ("has 2 of these per-rank files" in notes) == (newest_sound == "step-1")
-    torch_files(tmp_path / "step-3", *others, *map(pattern.format, range(4)))
+    # Two such steps in a row show that the job has gone on with fewer ranks.
+    torch_files(tmp_path / "step-3", *others, *map(pattern.format, range(2)))
     assert passed_over_for(tmp_path, "step-3") == ""
 
 
-def test_a_step_needs_the_state_that_the_run_keeps_beside_its_steps(tmp_path):
-    torch_files(tmp_path, "model_10.pt", "model_20.pt", "model_30.pt", "optim_20.pt")
-    assert "has 'optim_20.pt' beside it" in passed_over_for(tmp_path, "model_20.pt")
-    assert [step["ok"] for step in report("list", tmp_path, status=1)["steps"]] == [1, 1, 0]
-    assert report("latest", tmp_path, "--allow-partial")["path"].endswith("model_30.pt")
+@pytest.mark.parametrize("newest", ["model_30.pt", "optim_30.pt"])
+def test_half_of_a_save_in_two_files_is_not_given_as_a_step(tmp_path, newest):
+    torch_files(tmp_path, "model_10.pt", "optim_10.pt", "model_20.pt", "optim_20.pt", newest)
+    assert f"'{newest}' in {tmp_path} has no file like" in refusal("latest", tmp_path)
+
+
+@pytest.mark.parametrize("stray", ["optim_10.pt", "optimizer_best_20.pt", "optim_30.pt"])
+def test_one_state_file_beside_the_steps_does_not_roll_the_run_back(tmp_path, stray):
+    torch_files(tmp_path, "model_10.pt", "model_20.pt", "model_30.pt", stray)
+    assert stray in passed_over_for(tmp_path, "model_30.pt")
+
+
+def test_a_config_that_no_job_needs_does_not_roll_the_run_back(tmp_path):
+    (adapter(tmp_path / "peft/step-1") / "config.json").write_text("{}")
+    adapter(tmp_path / "peft/step-2")
+    assert passed_over_for(tmp_path / "peft", "step-2") == ""
+
+    for number in (1, 2, 3):
+        plain_step(tmp_path / f"plain/step-{number}")
+        sharded_model(tmp_path / f"plain/step-{number}/export")
+    (tmp_path / "plain/step-1/config.json").write_text("{}")
+    (tmp_path / "plain/step-3/export/config.json").unlink()
+    assert passed_over_for(tmp_path / "plain", "step-3") == ""
+
+
+@pytest.mark.parametrize("name", ["checkpoint-00200-of-00900.pt", "model-fold-01-of-05.pt"])
+def test_a_count_of_steps_or_folds_is_no_count_of_files(tmp_path, name):
+    assert report("validate", torch_files(tmp_path, name))["findings"] == []
 
 
 def test_files_whose_names_count_them_must_all_be_there(tmp_path):

@@ -290,4 +290,4 @@ def test_a_tensor_that_is_an_attribute_is_named_by_each_job(tmp_path, owner):
     written = report("convert", tmp_path / "a.pt", tmp_path / "b.pt", "--to", "torch")
     compared = report("diff", tmp_path / "a.pt", tmp_path / "b.pt", "--values")
     for warnings in (written["warnings"], compared["warnings"]):
-        assert "it has 1 tensor under no key" in said(warnings, "unread")
+        assert "it has tensors under no key" in said(warnings, "unread")

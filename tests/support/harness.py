@@ -19,6 +19,9 @@ NUMERIC_CASES = [
     "good/strided_2_14",
     "good/conj_neg",
 ]
+# A sanitizer exits with 1 unless it is told otherwise, and a test would take that for a verdict.
+SANITIZER_OPTIONS = {"ASAN_OPTIONS": "exitcode=86", "UBSAN_OPTIONS": "exitcode=86"}
+os.environ.update(SANITIZER_OPTIONS)
 
 
 def run(*words, status=0, program=SHARDKIT, **options):

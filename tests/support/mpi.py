@@ -26,6 +26,8 @@ def mpirun(ranks, *words, env=None, before=(), options=None):
     command += [BUILD / "shardkit-mpi", *words, "--color", "never"]
     if env is not None:
         env = env | {"PATH": os.environ["PATH"], "HOME": "/nonexistent"}
+    # Open MPI does not free all that it allocates, which AddressSanitizer would report.
+    env = (env or os.environ) | {"LSAN_OPTIONS": "detect_leaks=0"}
     return subprocess.Popen(
         map(str, command), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=env
     )

@@ -14,6 +14,7 @@ import time
 import boto3
 import pytest
 from botocore.config import Config
+from harness import SANITIZER_OPTIONS
 
 ACCESS_KEY, SECRET_KEY, REGION = "shardkit", "not-a-real-secret", "eu-north-1"
 MINIO = os.environ.get("SHARDKIT_MINIO")
@@ -152,7 +153,9 @@ def environment(port, **changes):
         "AWS_REGION": REGION,
         "HOME": os.devnull,
     }
-    return variables | changes | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}"}
+    return (
+        variables | SANITIZER_OPTIONS | changes | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}"}
+    )
 
 
 def header(request, name):

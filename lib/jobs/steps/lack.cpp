@@ -46,6 +46,40 @@ std::optional<std::string> find_lost_kind_of_file(const PartPair& pair) {
   return name ? std::optional(pair.a->prefix + *name) : std::nullopt;
 }
 
+bool is_needed_to_resume(const Step& step, const Part& part) {
+  return step.main() == nullptr || part.is_main || part.kind != PartKind::ordinary ||
+         part.is_locked_to_ranks() || names_training_state(part.name);
+}
+
+/// Whether a family of per-rank files holds an optimizer's state, or all the weights that the step
+/// has. A job cannot do without one of those, as it can without a rank's random state.
+bool holds_shards(const Step& step, const std::string& family) {
+  constexpr std::array<std::string_view, 2> kWords = {"optim", "optimizer"};
+  if (has_word(family, kWords)) return true;
+  return !names_training_state(family) && std::ranges::all_of(step.parts, [&](const Part& part) {
+    return !part.may_hold_weights() || shown_family_of(part.name) == family;
+  });
+}
+
+/// A job may have gone on with fewer ranks, so the step just before must have more files too.
+std::optional<Finding> find_lost_shards(const Step& step, const PartMatch& match,
+                                        const OpenPrevious& open_previous) {
+  const auto are_fewer = [&](const CountMismatch& files) {
+    return files.in_a < files.in_b && holds_shards(step, files.family);
+  };
+  if (std::ranges::none_of(match.mismatches, are_fewer)) return std::nullopt;
+  const std::optional<Step> previous = open_previous();
+  if (!previous) return std::nullopt;
+  const std::vector<CountMismatch> since = match_parts(step, *previous).mismatches;
+  const auto lost = std::ranges::find_if(since, are_fewer);
+  if (lost == since.end()) return std::nullopt;
+  return make_finding(
+      Code::missing_part,
+      {.file = as_reported(step, lost->family),
+       .message = fmt::format("the step has {} of these per-rank files, and {} has {}", lost->in_a,
+                              printable(name_of(previous->path)), lost->in_b)});
+}
+
 bool has_file(const Step& step, const std::string& name) {
   return std::ranges::count(step.files, name, &StepFile::name) > 0;
 }
@@ -57,21 +91,26 @@ std::optional<std::string> index_of(const Part& part) {
   return index != part.files.end() ? std::optional(name_of(*index)) : std::nullopt;
 }
 
+bool is_a_model(const Part& part) {
+  if (part.location.format == nullptr) return false;
+  const std::optional<WriteTraits> writes = part.location.format->traits().writes;
+  return writes && writes->is_a_model;
+}
+
 /// Weights can be read without their index or config, but their own library will not load them.
 std::vector<std::string> find_lost_model_files(const Step& step, const Step& sound,
                                                const PartPair& pair) {
   std::vector<std::string> names;
-  const std::optional<WriteTraits> writes = pair.b->location.format->traits().writes;
-  if (pair.a->format != pair.b->format || !writes || !writes->is_a_model) return names;
+  if (pair.a->format != pair.b->format || !is_a_model(*pair.b)) return names;
   const std::optional<std::string> index = index_of(*pair.b);
   if (index && pair.a->files.size() > 1 && !index_of(*pair.a)) {
     names.push_back(pair.a->prefix + *index);
   }
   for (const std::string_view config : registry().conventions.model_configs) {
     const std::string name = pair.a->prefix + std::string(config);
-    if (has_file(sound, pair.b->prefix + std::string(config)) && !has_file(step, name)) {
-      names.push_back(name);
-    }
+    if (!has_file(sound, pair.b->prefix + std::string(config))) continue;
+    if (!has_file(step, name)) names.push_back(name);
+    break;
   }
   return names;
 }
@@ -92,9 +131,14 @@ Finding lack_of(const Step& step, const std::string& name, std::string_view soun
        .message = fmt::format("{} has {}, and the step does not", sound_name, what)});
 }
 
-bool is_needed_to_resume(const Step& step, const Part& part) {
-  return step.main() == nullptr || part.is_main || part.kind != PartKind::ordinary ||
-         part.is_locked_to_ranks() || names_training_state(part.name);
+/// People put a config into a step in order to load it, and then the step just before lacks it too.
+bool is_added_config(const Finding& lost, const Step& sound, const OpenPrevious& open_previous) {
+  if (!is_named_as(registry().conventions.model_configs, lost.file.value_or(""))) return false;
+  const std::optional<Step> previous = open_previous();
+  if (!previous) return false;
+  const std::vector<Finding> lost_before =
+      find_lost_side_files(*previous, sound, match_parts(*previous, sound), "");
+  return std::ranges::count(lost_before, lost.file, &Finding::file) > 0;
 }
 
 }  // namespace
@@ -112,6 +156,7 @@ std::vector<Finding> find_lost_side_files(const Step& step, const Step& sound,
                                           const PartMatch& match, std::string_view sound_name) {
   std::vector<Finding> lost;
   for (const PartPair& pair : match.pairs) {
+    if (!is_needed_to_resume(sound, *pair.b)) continue;
     for (const std::string& name : find_lost_model_files(step, sound, pair)) {
       lost.push_back(lack_of(step, name, sound_name, "this file, which the model needs to load"));
     }
@@ -128,7 +173,7 @@ std::vector<Finding> find_lost_side_files(const Step& step, const Step& sound,
 }
 
 std::optional<Finding> find_lack(const Step& step, const Step& sound,
-                                 const std::function<std::optional<Step>()>& open_previous) {
+                                 const OpenPrevious& open_previous) {
   PartMatch match = match_parts(step, sound);
   const auto is_extra = [&](const Part* part) { return !is_needed_to_resume(sound, *part); };
   if (std::ranges::any_of(match.only_in_b, is_extra)) {
@@ -149,8 +194,11 @@ std::optional<Finding> find_lack(const Step& step, const Step& sound,
       return lack_of(step, *name, sound_name, "files of this kind");
     }
   }
-  const std::vector<Finding> lost = find_lost_side_files(step, sound, match, sound_name);
-  return lost.empty() ? std::nullopt : std::optional(lost[0]);
+  if (std::optional<Finding> lost = find_lost_shards(step, match, open_previous)) return lost;
+  for (const Finding& lost : find_lost_side_files(step, sound, match, sound_name)) {
+    if (!is_added_config(lost, sound, open_previous)) return lost;
+  }
+  return std::nullopt;
 }
 
 bool is_start_of(const Step& step, const Step& sound) {

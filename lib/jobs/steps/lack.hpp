@@ -9,6 +9,9 @@
 
 namespace shardkit {
 
+/// Gives the step just before the one that is judged, or nothing if that cannot be opened.
+using OpenPrevious = std::function<std::optional<Step>()>;
+
 /// A part of `sound`, an earlier step, whose folder `step` has left empty.
 [[nodiscard]] std::optional<Finding> find_empty_part(const Step& step, const Step& sound);
 
@@ -20,10 +23,10 @@ namespace shardkit {
                                                         std::string_view sound_name);
 
 /// A part, a kind of file in a part, or a needed side file that `sound` has and `step` has not.
-/// People export into a step, so a part that no job resumes from counts only if the step just
-/// before has it too. `open_previous` gives that step, or nothing if it cannot be opened.
-[[nodiscard]] std::optional<Finding> find_lack(
-    const Step& step, const Step& sound, const std::function<std::optional<Step>()>& open_previous);
+/// People export into a step and change a job's ranks, so a part that no job resumes from, a config
+/// and the last ranks' files count only if the step just before has them too.
+[[nodiscard]] std::optional<Finding> find_lack(const Step& step, const Step& sound,
+                                               const OpenPrevious& open_previous);
 
 /// Whether all that `step` has so far are files that `sound` has too, such as its config.
 [[nodiscard]] bool is_start_of(const Step& step, const Step& sound);

@@ -88,16 +88,6 @@ void match_left_over(const Step& a, const Step& b, PartMatch& match) {
   });
 }
 
-/// Whether a family of per-rank files holds an optimizer's state, or all the weights that the step
-/// has. A job cannot do without one of those, as it can without a rank's random state.
-bool hold_shards(const Step& step, const std::string& family) {
-  constexpr std::array<std::string_view, 2> kWords = {"optim", "optimizer"};
-  if (has_word(family, kWords)) return true;
-  return !names_training_state(family) && std::ranges::all_of(step.parts, [&](const Part& part) {
-    return !part.may_hold_weights() || shown_family_of(part.name) == family;
-  });
-}
-
 }  // namespace
 
 PartMatch match_parts(const Step& a, const Step& b) {
@@ -126,14 +116,13 @@ std::vector<Finding> find_missing_parts(const Step& step, const PartMatch& match
   }
   for (const CountMismatch& mismatch : match.mismatches) {
     const bool are_pieces = mismatch.kind == PartKind::piece;
-    const bool are_lost = mismatch.in_a < mismatch.in_b && hold_shards(step, mismatch.family);
     missing.push_back(make_finding(
         Code::missing_part,
         {.file = as_reported(step, mismatch.family),
          .message = fmt::format("the step has {} of these {}, and {} has {}", mismatch.in_a,
                                 are_pieces ? "model-parallel pieces" : "per-rank files",
                                 reference_name, mismatch.in_b)}));
-    if (!are_pieces && !are_lost) missing.back().severity = Severity::warning;
+    if (!are_pieces) missing.back().severity = Severity::warning;
   }
   return missing;
 }

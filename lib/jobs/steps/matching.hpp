@@ -33,7 +33,7 @@ struct PartMatch {
 [[nodiscard]] PartMatch match_parts(const Step& a, const Step& b);
 
 /// What `step` lacks that `reference` has. `match` has `step` as A. Another count of per-rank files
-/// is a warning, unless shards are lost with them. The rest are `missing-part` errors.
+/// is a warning, and the rest are `missing-part` errors.
 [[nodiscard]] std::vector<Finding> find_missing_parts(const Step& step, const PartMatch& match,
                                                       std::string_view reference_name);
 

@@ -49,30 +49,37 @@ bool is_kept_copy(const std::string& name) {
   return has_word(name, kWords);
 }
 
-/// Gives each metric after the first number the form of a plain decimal, "#.#", whether it is
+/// Where the step's number is in a family: after a word such as "step", or else the first number.
+size_t place_of_step(const std::string& family) {
+  for (size_t at = family.find('#'); at != std::string::npos; at = family.find('#', at + 1)) {
+    if (counts_steps(family.substr(0, at + 1))) return at;
+  }
+  return family.find('#');
+}
+
+/// Gives each metric after the step's number the form of a plain decimal, "#.#", whether it is
 /// negative, has an exponent or is not finite.
 std::string with_plain_metrics(std::string family) {
-  constexpr std::array<std::pair<std::string_view, std::string_view>, 13> kPlainForms{
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 9> kPlainForms{
       {{"#.#e-#", "#.#"},
        {"#.#e+#", "#.#"},
        {"#e-#", "#.#"},
        {"#e+#", "#.#"},
-       {"=-", "="},
-       {"_-", "_"},
-       {"--", "-"},
-       {"=nan", "=#.#"},
-       {"_nan", "_#.#"},
-       {"-nan", "-#.#"},
-       {"=inf", "=#.#"},
-       {"_inf", "_#.#"},
-       {"-inf", "-#.#"}}};
-  const size_t first_number = family.find('#');
-  if (first_number == std::string::npos) return family;
+       {"nan", "#.#"},
+       {"inf", "#.#"},
+       {"=-#", "=#"},
+       {"_-#", "_#"},
+       {"--#", "-#"}}};
+  const size_t step = place_of_step(family);
+  if (step == std::string::npos) return family;
   for (const auto& [form, plain] : kPlainForms) {
-    for (size_t at = family.find(form, first_number + 1); at != std::string::npos;
+    for (size_t at = family.find(form, step + 1); at != std::string::npos;
          at = family.find(form, at + 1)) {
-      const bool starts_a_word = is_letter(form.back()) && is_letter(family[at + form.size()]);
-      if (!starts_a_word) family.replace(at, form.size(), plain);
+      const size_t end = at + form.size();
+      const bool touches_letter =
+          is_letter(family[at - 1]) || (end < family.size() && is_letter(family[end]));
+      const bool is_in_a_word = is_letter(form[0]) && touches_letter;
+      if (!is_in_a_word) family.replace(at, form.size(), plain);
     }
   }
   return family;
@@ -168,6 +175,16 @@ std::map<std::string, Family> group_entries(const Folder& run, const std::string
       quote(a), quote(b), printable(run.path()));
 }
 
+/// Some jobs save each step as two files, such as "model_20.pt" and "optim_20.pt". Those families
+/// tie, and the half of a save that was cut short must not settle that.
+bool differ_by_half_a_save(const Family& longer, const Family& shorter) {
+  const auto numbers = [](const RunEntry& entry) { return numbers_in(entry.name); };
+  return names_training_state(longer[0].name) != names_training_state(shorter[0].name) &&
+         !is_kept_copy(shorter[0].name) && !longer[0].is_folder &&
+         std::ranges::equal(std::span(longer).first(longer.size() - 1), shorter, {}, numbers,
+                            numbers);
+}
+
 /// Takes the steps out of `families`, of which there is at least one.
 Family take_largest(const Folder& run, std::vector<Family>& families) {
   // Copies such as "last-v1" count only where there is nothing else.
@@ -179,6 +196,13 @@ Family take_largest(const Folder& run, std::vector<Family>& families) {
   families.pop_back();
   if (!families.empty() && weight(families.back()) == weight(steps)) {
     throw_no_order(run, steps.back().name, families.back().back().name);
+  }
+  for (const Family& other : families) {
+    if (!differ_by_half_a_save(steps, other)) continue;
+    throw_cannot_run(
+        "{} in {} has no file like {} beside it, as the steps before it have; a step must be one "
+        "file or one folder, so choose one kind of file with --steps",
+        quote(steps.back().name), printable(run.path()), quote(other.back().name));
   }
   for (size_t i = 1; i < steps.size(); ++i) {
     if (differ_first_in_a_decimal(steps[i].name, steps[i - 1].name) ||
@@ -192,18 +216,6 @@ Family take_largest(const Folder& run, std::vector<Family>& families) {
     }
   }
   return steps;
-}
-
-/// Some jobs save a step as two entries, such as "model_20.pt" and "optim_20.pt". They may delete
-/// old state, so only the steps after the newest state are known to lack theirs.
-void mark_steps_after(const RunEntry& newest_state, Family& steps) {
-  const auto its_step = std::ranges::find_if(steps, [&](const RunEntry& step) {
-    return numbers_in(step.name) == numbers_in(newest_state.name);
-  });
-  if (its_step == steps.end()) return;
-  for (auto step = its_step + 1; step != steps.end(); ++step) {
-    step->lacking_state = newest_state.name;
-  }
 }
 
 bool is_engine_folder(const Folder& run, const FileInfo& entry) {
@@ -268,7 +280,6 @@ RunListing list_run(const Folder& run, const std::string& glob) {
   }
   for (const Family& family : finished) {
     for (const RunEntry& entry : family) listing.others.push_back(entry.name);
-    if (names_training_state(family.back().name)) mark_steps_after(family.back(), listing.steps);
   }
   const std::string of_steps = listing.steps.empty() ? "" : family_in_run(listing.steps[0].name);
   for (const auto& [name, family] : temporary) {

@@ -13,8 +13,6 @@ struct RunEntry : FileInfo {
   /// Its name, or a marker beside it, says that the save has not ended.
   bool is_unfinished = false;
   bool is_broken_link = false;
-  /// If an earlier step has its training state beside it and this one has not, the name of that.
-  std::string lacking_state;
 };
 
 struct RunListing {

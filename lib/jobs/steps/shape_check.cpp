@@ -74,13 +74,18 @@ void check_rank_numbers(const Step& step, Findings& findings) {
   }
 }
 
+/// Epochs and folds are counted in the same words as shards, but not with so many leading zeros.
+bool is_counted_shard(const std::string& name) {
+  return is_named_as(registry().conventions.counted_files, name) && !counts_steps(name) &&
+         name.find("-of-00") != std::string::npos;
+}
+
 /// A part with an index checks its own files, so this is for those that lie loose.
 void check_counted_files(const Step& step, Findings& findings) {
   std::map<std::string, std::vector<int64_t>> counts_by_family;
   for (const Part& part : step.parts) {
-    if (!part.is_one_file || !is_named_as(registry().conventions.counted_files, part.name))
-      continue;
     const std::string name = name_of(part.name);
+    if (!part.is_one_file || !is_counted_shard(name)) continue;
     counts_by_family[part.prefix + shown_family_of(name)].push_back(numbers_in(name).back());
   }
   for (const auto& [family, counts] : counts_by_family) {
