@@ -2,7 +2,7 @@
 
 #include "cli/signals.hpp"
 #include "cli/write_command.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::cli {
 namespace {

@@ -1,6 +1,6 @@
 #include "cli/command.hpp"
 
-#include "lib/text/format.hpp"
+#include "lib/base/text.hpp"
 #include "shardkit/inspect.hpp"
 
 namespace shardkit::cli {

@@ -11,7 +11,7 @@
 #include <system_error>
 
 #include "cli/wrap.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::cli {
 namespace {

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <charconv>
 
-#include "lib/text/format.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::cli {
 

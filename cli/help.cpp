@@ -3,7 +3,7 @@
 #include <CLI/CLI.hpp>
 
 #include "cli/wrap.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::cli {
 namespace {

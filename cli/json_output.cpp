@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "lib/support/json.hpp"
+#include "lib/base/json.hpp"
 
 namespace shardkit::cli {
 

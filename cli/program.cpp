@@ -7,8 +7,8 @@
 #include "cli/json_output.hpp"
 #include "cli/shared_flags.hpp"
 #include "cli/signals.hpp"
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::cli {
 

@@ -1,5 +1,5 @@
 #include "cli/write_command.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::cli {
 namespace {

@@ -1,7 +1,7 @@
 #include "cli/run_command.hpp"
 
 #include "cli/shared_flags.hpp"
-#include "lib/text/keys.hpp"
+#include "lib/base/keys.hpp"
 
 namespace shardkit::cli {
 

@@ -1,6 +1,6 @@
 #include "cli/shared_flags.hpp"
 
-#include "lib/text/format.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::cli {
 

@@ -7,9 +7,9 @@
 #include "cli/shared_flags.hpp"
 #include "cli/signals.hpp"
 #include "cli/table.hpp"
-#include "lib/support/json.hpp"
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
+#include "lib/base/json.hpp"
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
 #include "shardkit/elements.hpp"
 #include "shardkit/formats.hpp"
 

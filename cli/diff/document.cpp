@@ -1,6 +1,6 @@
 #include "cli/diff/output.hpp"
 #include "cli/json_output.hpp"
-#include "lib/support/json.hpp"
+#include "lib/base/json.hpp"
 
 namespace shardkit::cli {
 namespace {

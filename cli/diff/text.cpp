@@ -3,8 +3,8 @@
 
 #include "cli/diff/output.hpp"
 #include "cli/table.hpp"
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::cli {
 namespace {

@@ -7,8 +7,8 @@
 #include "cli/json_output.hpp"
 #include "cli/shared_flags.hpp"
 #include "cli/signals.hpp"
-#include "lib/support/json.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/json.hpp"
+#include "lib/base/text.hpp"
 #include "shardkit/npy.hpp"
 #include "shardkit/reader.hpp"
 

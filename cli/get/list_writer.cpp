@@ -1,8 +1,8 @@
 #include "cli/get/list_writer.hpp"
 
 #include "cli/json_output.hpp"
-#include "lib/support/json.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/json.hpp"
+#include "lib/base/text.hpp"
 #include "shardkit/elements.hpp"
 
 namespace shardkit::cli {

@@ -1,6 +1,6 @@
 #include "cli/inspect/inspection.hpp"
 #include "cli/json_output.hpp"
-#include "lib/support/json.hpp"
+#include "lib/base/json.hpp"
 
 namespace shardkit::cli {
 namespace {

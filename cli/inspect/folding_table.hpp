@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "cli/table.hpp"
-#include "lib/text/keys.hpp"
+#include "lib/base/keys.hpp"
 
 namespace shardkit::cli {
 

@@ -4,7 +4,7 @@
 #include "cli/inspect/inspection.hpp"
 #include "cli/inspect/overview.hpp"
 #include "cli/shared_flags.hpp"
-#include "lib/text/keys.hpp"
+#include "lib/base/keys.hpp"
 
 namespace shardkit::cli {
 namespace {

@@ -2,8 +2,8 @@
 #include <set>
 
 #include "cli/inspect/inspection.hpp"
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::cli {
 namespace {

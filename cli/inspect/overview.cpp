@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "lib/text/format.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::cli {
 namespace {

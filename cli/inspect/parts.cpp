@@ -1,9 +1,9 @@
 #include "cli/inspect/inspection.hpp"
 #include "cli/json_output.hpp"
 #include "cli/table.hpp"
-#include "lib/support/json.hpp"
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
+#include "lib/base/json.hpp"
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::cli {
 

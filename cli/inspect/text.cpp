@@ -1,8 +1,8 @@
+#include "lib/base/text.hpp"
 #include "cli/inspect/folding_table.hpp"
 #include "cli/inspect/inspection.hpp"
 #include "cli/table.hpp"
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
+#include "lib/base/keys.hpp"
 
 namespace shardkit::cli {
 namespace {

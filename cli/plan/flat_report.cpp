@@ -1,8 +1,8 @@
 #include "cli/plan/flat_report.hpp"
 
 #include "cli/table.hpp"
-#include "lib/support/json.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/json.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::cli {
 

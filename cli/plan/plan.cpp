@@ -5,7 +5,7 @@
 #include "cli/plan/report.hpp"
 #include "cli/shared_flags.hpp"
 #include "cli/signals.hpp"
-#include "lib/support/json.hpp"
+#include "lib/base/json.hpp"
 #include "shardkit/plan_file.hpp"
 
 namespace shardkit::cli {

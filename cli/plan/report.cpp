@@ -3,8 +3,8 @@
 #include "cli/json_output.hpp"
 #include "cli/table.hpp"
 #include "cli/wrap.hpp"
-#include "lib/support/json.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/json.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::cli {
 namespace {

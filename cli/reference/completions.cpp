@@ -1,5 +1,5 @@
 #include "cli/reference/reference.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::cli {
 namespace {

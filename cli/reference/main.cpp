@@ -7,7 +7,7 @@
 #include "cli/help.hpp"
 #include "cli/program.hpp"
 #include "cli/reference/reference.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::cli {
 

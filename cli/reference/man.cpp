@@ -2,7 +2,7 @@
 
 #include "cli/reference/reference.hpp"
 #include "cli/wrap.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/text.hpp"
 #include "shardkit/formats.hpp"
 
 namespace shardkit::cli {

@@ -1,6 +1,6 @@
 #include "cli/validate/junit.hpp"
 
-#include "lib/text/format.hpp"
+#include "lib/base/text.hpp"
 #include "shardkit/findings.hpp"
 
 namespace shardkit::cli {

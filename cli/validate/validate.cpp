@@ -8,8 +8,8 @@
 #include "cli/signals.hpp"
 #include "cli/validate/junit.hpp"
 #include "cli/wrap.hpp"
-#include "lib/support/json.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/json.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::cli {
 namespace {

@@ -4,9 +4,9 @@
 
 #include "formats/pickle/requirements.hpp"
 #include "formats/pickle/suspects.hpp"
-#include "lib/findings/findings.hpp"
+#include "lib/base/text.hpp"
 #include "lib/format/format.hpp"
-#include "lib/text/format.hpp"
+#include "lib/state_dict/findings.hpp"
 
 namespace shardkit {
 namespace {
@@ -60,7 +60,7 @@ std::string describe_impostor(std::string_view raw_head) {
   return "";
 }
 
-bool read_index_file(CheckpointBuilder& builder, const IndexFile& file,
+bool read_index_file(StateDictBuilder& builder, const IndexFile& file,
                      const std::function<void(const std::shared_ptr<const Readable>&)>& read) {
   if (is_safe_path(file.name)) builder.origin().index_files.push_back(file.name);
   std::optional<Finding> trouble = try_to_read(builder.origin().folder, file, read);
@@ -74,7 +74,7 @@ bool read_index_file(CheckpointBuilder& builder, const IndexFile& file,
   return false;
 }
 
-void warn_of_suspects(CheckpointBuilder& builder, const IndexFile& file,
+void warn_of_suspects(StateDictBuilder& builder, const IndexFile& file,
                       std::span<const pickle::Value> globals) {
   const std::vector<std::string> names = pickle::suspect_callables(globals);
   if (!names.empty()) {
@@ -82,7 +82,7 @@ void warn_of_suspects(CheckpointBuilder& builder, const IndexFile& file,
   }
 }
 
-void warn_of_suspects_and_requirements(CheckpointBuilder& builder, const IndexFile& file,
+void warn_of_suspects_and_requirements(StateDictBuilder& builder, const IndexFile& file,
                                        std::span<const pickle::Value> globals) {
   warn_of_suspects(builder, file, globals);
   const std::vector<std::string> needs = pickle::requirements_of(globals);

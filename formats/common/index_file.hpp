@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "formats/pickle/value.hpp"
-#include "lib/model/builder.hpp"
+#include "lib/state_dict/builder.hpp"
 
 namespace shardkit {
 
@@ -30,16 +30,16 @@ struct IndexFile {
 
 /// Runs `read` on the file. If the file is absent, an impostor or at Fault, that becomes a finding
 /// about its entries, the checkpoint is marked incomplete and the result is false.
-bool read_index_file(CheckpointBuilder& builder, const IndexFile& file,
+bool read_index_file(StateDictBuilder& builder, const IndexFile& file,
                      const std::function<void(const std::shared_ptr<const Readable>&)>& read);
 
 /// Warns if loading a pickle would run programs or code, or touch files or the network.
-void warn_of_suspects(CheckpointBuilder& builder, const IndexFile& file,
+void warn_of_suspects(StateDictBuilder& builder, const IndexFile& file,
                       std::span<const pickle::Value> globals);
 
 /// For a pickle that holds values: gives that warning, and another that says what loading them
 /// needs.
-void warn_of_suspects_and_requirements(CheckpointBuilder& builder, const IndexFile& file,
+void warn_of_suspects_and_requirements(StateDictBuilder& builder, const IndexFile& file,
                                        std::span<const pickle::Value> globals);
 
 /// Whether `matches` accepts the name of any file in the folder.

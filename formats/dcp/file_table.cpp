@@ -1,7 +1,7 @@
 #include "formats/dcp/file_table.hpp"
 
-#include "lib/support/limits.hpp"
-#include "lib/text/keys.hpp"
+#include "lib/base/keys.hpp"
+#include "lib/base/limits.hpp"
 
 namespace shardkit::dcp {
 

@@ -4,7 +4,7 @@
 #include <optional>
 #include <unordered_map>
 
-#include "lib/model/builder.hpp"
+#include "lib/state_dict/builder.hpp"
 
 namespace shardkit::dcp {
 
@@ -16,7 +16,7 @@ class FileTable {
     int rank = 0;
   };
 
-  explicit FileTable(CheckpointBuilder& builder) : builder_(builder) {}
+  explicit FileTable(StateDictBuilder& builder) : builder_(builder) {}
 
   /// Adds the file to the checkpoint when it is first named.
   File find(std::string_view name);
@@ -25,7 +25,7 @@ class FileTable {
   [[nodiscard]] const std::deque<std::string>& names() const { return names_; }
 
  private:
-  CheckpointBuilder& builder_;
+  StateDictBuilder& builder_;
   std::deque<std::string> names_;
   std::unordered_map<std::string_view, File> by_name_;  ///< Its keys point into `names_`.
 };

@@ -25,7 +25,7 @@ class DcpFormat final : public Format {
     return is_own_file(name) || name.ends_with(".distcp") ? FileRole::member : FileRole::unknown;
   }
 
-  void read(CheckpointBuilder& builder, const ReadRequest& request) const override {
+  void read(StateDictBuilder& builder, const ReadRequest& request) const override {
     read_folder(builder, request.threads);
   }
 

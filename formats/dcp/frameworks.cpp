@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "formats/pickle/requirements.hpp"
-#include "lib/findings/findings.hpp"
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
+#include "lib/state_dict/findings.hpp"
 
 namespace shardkit::dcp {
 namespace {
@@ -19,7 +19,7 @@ bool names_class(const IndexExtras& extras, std::string_view part) {
                      [&](const std::string& name) { return name.find(part) != std::string::npos; });
 }
 
-bool has_key_starting(const CheckpointBuilder& builder, std::string_view prefix) {
+bool has_key_starting(const StateDictBuilder& builder, std::string_view prefix) {
   return std::any_of(builder.entries_of_origin().begin(), builder.entries_of_origin().end(),
                      [&](const Entry& entry) { return entry.key.starts_with(prefix); });
 }
@@ -40,7 +40,7 @@ std::optional<std::string> guess_pytorch(const IndexExtras& extras) {
   return extras.has_save_modules ? "PyTorch 2.6 to 2.8" : "PyTorch 2.4 to 2.6";
 }
 
-std::string guess_framework(const CheckpointBuilder& builder, const IndexExtras& extras) {
+std::string guess_framework(const StateDictBuilder& builder, const IndexExtras& extras) {
   if (names_class(extras, "olmo_core")) return "OLMo-core";
   if (names_class(extras, "megatron") || extras.attribute_names.contains("mcore_data") ||
       has_key_starting(builder, "common_state/shard_")) {
@@ -65,7 +65,7 @@ std::vector<std::string> requirements(const IndexExtras& extras) {
 
 }  // namespace
 
-std::optional<std::string> guess_writer(const CheckpointBuilder& builder,
+std::optional<std::string> guess_writer(const StateDictBuilder& builder,
                                         const IndexExtras& extras) {
   const std::string framework = guess_framework(builder, extras);
   std::optional<std::string> pytorch = guess_pytorch(extras);
@@ -74,7 +74,7 @@ std::optional<std::string> guess_writer(const CheckpointBuilder& builder,
          pytorch.value_or("unknown");
 }
 
-void report_compatibility(CheckpointBuilder& builder, const IndexExtras& extras) {
+void report_compatibility(StateDictBuilder& builder, const IndexExtras& extras) {
   if (const std::vector<std::string> needs = requirements(extras); !needs.empty()) {
     builder.report(make_finding(Code::not_portable,
                                 {.message = "the index opens only with " + join(needs, " and ")}));

@@ -11,10 +11,10 @@ constexpr const char* kChecksumManifest = "integrity.json";
 /// The version of the format that we write, and the newest that we know.
 constexpr const char* kVersion = "1.0.0";
 
-[[nodiscard]] std::optional<std::string> guess_writer(const CheckpointBuilder& builder,
+[[nodiscard]] std::optional<std::string> guess_writer(const StateDictBuilder& builder,
                                                       const IndexExtras& extras);
 
 /// Warns of what will keep some version of Python, PyTorch or Megatron from loading it.
-void report_compatibility(CheckpointBuilder& builder, const IndexExtras& extras);
+void report_compatibility(StateDictBuilder& builder, const IndexExtras& extras);
 
 }  // namespace shardkit::dcp

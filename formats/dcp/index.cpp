@@ -7,9 +7,9 @@
 #include "formats/pickle/access.hpp"
 #include "formats/pickle/encode.hpp"
 #include "formats/torch_save/tensor_pickle.hpp"
-#include "lib/findings/findings.hpp"
-#include "lib/support/huge_pages.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/huge_pages.hpp"
+#include "lib/base/text.hpp"
+#include "lib/state_dict/findings.hpp"
 
 namespace shardkit::dcp {
 namespace {
@@ -114,7 +114,7 @@ std::span<char> read_in_parts(const Readable& content, Buffer& buffer, int threa
 
 class IndexParser {
  public:
-  IndexParser(const Readable& content, const IndexFile& file, CheckpointBuilder& builder,
+  IndexParser(const Readable& content, const IndexFile& file, StateDictBuilder& builder,
               FileTable& files, int threads)
       : bytes_(read_in_parts(content, buffer_, threads)),
         file_(file),
@@ -322,7 +322,7 @@ class IndexParser {
   Buffer buffer_;
   std::span<char> bytes_;
   const IndexFile& file_;
-  CheckpointBuilder& builder_;
+  StateDictBuilder& builder_;
   FileTable& files_;
   int threads_;
   pickle::Document document_;
@@ -336,7 +336,7 @@ class IndexParser {
 
 }  // namespace
 
-Index parse_index(const Readable& content, const IndexFile& file, CheckpointBuilder& builder,
+Index parse_index(const Readable& content, const IndexFile& file, StateDictBuilder& builder,
                   FileTable& files, int threads) {
   try {
     return IndexParser(content, file, builder, files, threads).parse(/*condense=*/true);

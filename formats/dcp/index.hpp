@@ -6,7 +6,7 @@
 
 #include "formats/common/index_file.hpp"
 #include "formats/dcp/file_table.hpp"
-#include "lib/model/checkpoint.hpp"
+#include "lib/state_dict/state_dict.hpp"
 
 namespace shardkit::dcp {
 
@@ -29,6 +29,6 @@ struct Index {
 
 /// Adds the index's records, files and findings to `builder`, and returns the rest. Throws Fault.
 [[nodiscard]] Index parse_index(const Readable& content, const IndexFile& file,
-                                CheckpointBuilder& builder, FileTable& files, int threads);
+                                StateDictBuilder& builder, FileTable& files, int threads);
 
 }  // namespace shardkit::dcp

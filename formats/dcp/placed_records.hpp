@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "formats/dcp/rows.hpp"
-#include "lib/model/checkpoint.hpp"
+#include "lib/state_dict/state_dict.hpp"
 
 namespace shardkit::dcp {
 

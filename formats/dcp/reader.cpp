@@ -8,8 +8,8 @@
 #include "formats/dcp/index.hpp"
 #include "formats/dcp/safetensors_images.hpp"
 #include "formats/torch_save/records.hpp"
-#include "lib/support/limits.hpp"
-#include "lib/text/keys.hpp"
+#include "lib/base/keys.hpp"
+#include "lib/base/limits.hpp"
 
 namespace shardkit::dcp {
 namespace {
@@ -22,7 +22,7 @@ std::optional<int> rank_of_index(std::string_view name) {
 
 class IndexReader {
  public:
-  IndexReader(CheckpointBuilder& builder, int threads)
+  IndexReader(StateDictBuilder& builder, int threads)
       : builder_(builder), files_(builder), threads_(threads) {}
 
   [[nodiscard]] const FileTable& files() const { return files_; }
@@ -79,7 +79,7 @@ class IndexReader {
     return index;
   }
 
-  CheckpointBuilder& builder_;
+  StateDictBuilder& builder_;
   FileTable files_;
   int threads_;
 };
@@ -106,7 +106,7 @@ bool is_own_file(const std::string& name) {
   return finished == kIndexName || rank_of_index(finished) || rank_of_data_file(name);
 }
 
-void read_folder(CheckpointBuilder& builder, int threads) {
+void read_folder(StateDictBuilder& builder, int threads) {
   Origin& origin = builder.origin();
   const bool has_one_index = origin.folder.has_file(kIndexName);
   const bool per_rank =

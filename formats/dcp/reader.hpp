@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "lib/model/builder.hpp"
+#include "lib/state_dict/builder.hpp"
 
 namespace shardkit::dcp {
 
@@ -12,6 +12,6 @@ constexpr const char* kIndexName = ".metadata";
 [[nodiscard]] bool is_own_file(const std::string& name);
 
 /// Reads the origin's folder: its `.metadata`, or else its `__N.metadata` files.
-void read_folder(CheckpointBuilder& builder, int threads);
+void read_folder(StateDictBuilder& builder, int threads);
 
 }  // namespace shardkit::dcp

@@ -4,7 +4,7 @@
 #include <array>
 
 #include "formats/pickle/access.hpp"
-#include "lib/support/huge_pages.hpp"
+#include "lib/base/huge_pages.hpp"
 
 namespace shardkit::dcp {
 

@@ -3,9 +3,9 @@
 #include <vector>
 
 #include "formats/pickle/decode.hpp"
+#include "lib/base/limits.hpp"
 #include "lib/geometry/box.hpp"
-#include "lib/model/record.hpp"
-#include "lib/support/limits.hpp"
+#include "lib/state_dict/record.hpp"
 
 namespace shardkit::dcp {
 

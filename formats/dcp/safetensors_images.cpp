@@ -3,14 +3,14 @@
 #include <map>
 
 #include "formats/safetensors/header.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::dcp {
 namespace {
 
 /// The index does not record serialization_format=SAFETENSORS. The only sign of it is that each
 /// tensor's record has exactly the length of its data, which leaves no room for a zip.
-bool holds_safetensors_images(const CheckpointBuilder& builder) {
+bool holds_safetensors_images(const StateDictBuilder& builder) {
   bool any = false;
   for (const Entry& entry : builder.entries_of_origin()) {
     for (size_t i = 0; entry.is_tensor && i < entry.chunks().size(); ++i) {
@@ -29,7 +29,7 @@ bool holds_safetensors_images(const CheckpointBuilder& builder) {
 /// The index gives each tensor only the start of its file's image, whose header tells the rest.
 class ImageReader {
  public:
-  explicit ImageReader(CheckpointBuilder& builder) : builder_(builder) {}
+  explicit ImageReader(StateDictBuilder& builder) : builder_(builder) {}
 
   /// The same entry, with its chunks pointing at their data.
   Entry relocate(const Entry& entry) {
@@ -83,13 +83,13 @@ class ImageReader {
         .view = builder_.add_view({.strides = row_major_strides(copy.box().sizes())})};
   }
 
-  CheckpointBuilder& builder_;
+  StateDictBuilder& builder_;
   std::map<std::pair<uint32_t, int64_t>, Image> images_;  ///< By file and offset.
 };
 
 }  // namespace
 
-void look_into_safetensors_images(CheckpointBuilder& builder) {
+void look_into_safetensors_images(StateDictBuilder& builder) {
   if (!holds_safetensors_images(builder)) return;
   ImageReader images(builder);
   for (const Entry& entry : builder.entries_of_origin()) {

@@ -7,12 +7,12 @@
 #include "formats/dcp/index_writer.hpp"
 #include "formats/dcp/reader.hpp"
 #include "formats/torch_save/records.hpp"
+#include "lib/base/huge_pages.hpp"
+#include "lib/base/text.hpp"
 #include "lib/geometry/box_index.hpp"
 #include "lib/numeric/dtype.hpp"
 #include "lib/read/record_reader.hpp"
 #include "lib/read/side_files.hpp"
-#include "lib/support/huge_pages.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit::dcp {
 namespace {
@@ -45,14 +45,14 @@ ChunkRef chunk_to_copy(const Entry& entry, const BoxIndex& index, BoxView box) {
 
 void add_whole_records(CopyPlan& plan, RecordReader& reader, const Entry& entry,
                        const Entry& planned) {
-  const Checkpoint& checkpoint = reader.source().checkpoint();
+  const StateDict& state_dict = reader.source().state_dict();
   CopyItem& item = plan.add_item(entry, entry.dtype);
   std::optional<BoxIndex> index;
   if (entry.is_tensor) index.emplace(entry.boxes());
   for (size_t i = 0; i < planned.chunks().size(); ++i) {
     const ChunkRef chunk =
         index ? chunk_to_copy(entry, *index, planned.boxes()[i]) : ChunkRef{&entry, 0};
-    const Record& record = checkpoint.record(chunk.chunk().record);
+    const Record& record = state_dict.record(chunk.chunk().record);
     const int64_t length = record.codec == Codec::none ? record.stored.length
                                                        : read_whole_record(reader, chunk)->size();
     reader.drop_scratch();
@@ -82,7 +82,7 @@ void warn_of_dropped(const WriteJob& job, const IndexExtras& extras) {
         {.message =
              "the cached save plans (all_local_plans) describe the old files, and are left out"}));
   }
-  if (job.checkpoint().origin().folder.has_file(kChecksumManifest)) {
+  if (job.state_dict().origin().folder.has_file(kChecksumManifest)) {
     job.warnings.add(make_finding(
         Code::dropped, {.message = fmt::format("{} describes the old files, and is left out",
                                                kChecksumManifest)}));
@@ -98,7 +98,7 @@ int64_t record_bytes(DType dtype, Dims sizes) {
 
 CopyPlan plan_checkpoint(const WriteJob& job) {
   const SavePlan& target = job.save_plan;
-  const Checkpoint& checkpoint = job.checkpoint();
+  const StateDict& state_dict = job.state_dict();
   CopyPlan plan{.zstd_level = job.options.zstd_level};
   for (int rank = 0; rank < target.world_size; ++rank) plan.add_file(data_file_name(rank));
   const uint32_t index_file = plan.add_file(kIndexName);
@@ -106,13 +106,13 @@ CopyPlan plan_checkpoint(const WriteJob& job) {
 
   RecordReader reader(job.source);
   std::vector<IndexedEntry> indexed;
-  reserve_huge(indexed, checkpoint.entries().size());
-  reserve_huge(plan.items, checkpoint.entries().size());
+  reserve_huge(indexed, state_dict.entries().size());
+  reserve_huge(plan.items, state_dict.entries().size());
   size_t slot_count = 0;
   for (const Entry& planned : target.entries) slot_count += planned.chunks().size();
   reserve_huge(plan.slots, slot_count);
-  for (size_t i = 0; i < checkpoint.entries().size(); ++i) {
-    const Entry& entry = checkpoint.entries()[i];
+  for (size_t i = 0; i < state_dict.entries().size(); ++i) {
+    const Entry& entry = state_dict.entries()[i];
     indexed.push_back({.source = &entry,
                        .boxes = target.entries[i].boxes(),
                        .dtype = job.dtype(entry),
@@ -123,9 +123,9 @@ CopyPlan plan_checkpoint(const WriteJob& job) {
       add_boxes(plan, entry, job.dtype(entry), target.entries[i]);
     }
   }
-  plan.add_side_files(list_side_files(checkpoint));
+  plan.add_side_files(list_side_files(state_dict));
 
-  const auto* extras = dynamic_cast<const IndexExtras*>(checkpoint.origin().extras.get());
+  const auto* extras = dynamic_cast<const IndexExtras*>(state_dict.origin().extras.get());
   if (extras != nullptr) warn_of_dropped(job, *extras);
   plan.frame = [](const CopyItem& item, size_t index, uint32_t crc) {
     return torch_save::frame_tensor(item.dtype, item.boxes[index].sizes(),

@@ -4,8 +4,8 @@
 
 #include "formats/deepspeed/model_files.hpp"
 #include "formats/deepspeed/partitions.hpp"
-#include "lib/support/bytes.hpp"
-#include "lib/support/limits.hpp"
+#include "lib/base/bytes.hpp"
+#include "lib/base/limits.hpp"
 #include "lib/transform/flat_space.hpp"
 
 namespace shardkit::deepspeed {
@@ -13,7 +13,7 @@ namespace {
 
 class ArrayPlacer {
  public:
-  ArrayPlacer(CheckpointBuilder& builder, const SavedJob& job, const FlatGroup& group,
+  ArrayPlacer(StateDictBuilder& builder, const SavedJob& job, const FlatGroup& group,
               const FlatArray& array)
       : builder_(builder), world_size_(job.world_size), group_(group), array_(array) {
     for (size_t i = 0; i < group.params.size(); ++i) {
@@ -116,7 +116,7 @@ class ArrayPlacer {
     return entries;
   }
 
-  CheckpointBuilder& builder_;
+  StateDictBuilder& builder_;
   int world_size_;
   const FlatGroup& group_;
   const FlatArray& array_;
@@ -126,7 +126,7 @@ class ArrayPlacer {
 
 }  // namespace
 
-bool place_array(CheckpointBuilder& builder, const SavedJob& job, const FlatGroup& group,
+bool place_array(StateDictBuilder& builder, const SavedJob& job, const FlatGroup& group,
                  const FlatArray& array, bool uses_muon) {
   if (array.is_irregular) return false;
   ArrayPlacer placer(builder, job, group, array);

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "formats/deepspeed/saved_job.hpp"
-#include "lib/model/builder.hpp"
+#include "lib/state_dict/builder.hpp"
 
 namespace shardkit::deepspeed {
 
@@ -27,7 +27,7 @@ struct FlatArray {
 
 /// Adds an entry for each parameter of the group. If the lengths of the pieces fit no layout, it
 /// adds none and returns false.
-[[nodiscard]] bool place_array(CheckpointBuilder& builder, const SavedJob& job,
+[[nodiscard]] bool place_array(StateDictBuilder& builder, const SavedJob& job,
                                const FlatGroup& group, const FlatArray& array, bool uses_muon);
 
 }  // namespace shardkit::deepspeed

@@ -30,7 +30,7 @@ class DeepSpeedFormat final : public Format {
     return is_optimizer_file(name) ? FileRole::member : FileRole::unknown;
   }
 
-  void read(CheckpointBuilder& builder, const ReadRequest& /*request*/) const override {
+  void read(StateDictBuilder& builder, const ReadRequest& /*request*/) const override {
     read_folder(builder);
   }
 
@@ -63,7 +63,7 @@ class UniversalFormat final : public Format {
                : Evidence::none;
   }
 
-  void read(CheckpointBuilder& builder, const ReadRequest& /*request*/) const override {
+  void read(StateDictBuilder& builder, const ReadRequest& /*request*/) const override {
     read_universal(builder);
   }
 };

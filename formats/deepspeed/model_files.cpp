@@ -7,8 +7,8 @@
 #include "formats/deepspeed/fields.hpp"
 #include "formats/deepspeed/names.hpp"
 #include "formats/deepspeed/partitions.hpp"
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
 #include "lib/transform/flat_space.hpp"
 
 namespace shardkit::deepspeed {
@@ -82,7 +82,7 @@ bool is_empty_tensor(Value value) {
 
 }  // namespace
 
-size_t declare_param(CheckpointBuilder& builder, const Param& param, const std::string& state,
+size_t declare_param(StateDictBuilder& builder, const Param& param, const std::string& state,
                      DType dtype) {
   const NestingPath path = path_of(param.name, state);
   TensorTraits traits;

@@ -14,7 +14,7 @@ namespace shardkit::deepspeed {
 /// own values. The trained parameters are for the caller to add, from the master weights.
 class ModelFiles {
  public:
-  ModelFiles(CheckpointBuilder& builder, SavedJob& job) : builder_(builder), job_(job) {}
+  ModelFiles(StateDictBuilder& builder, SavedJob& job) : builder_(builder), job_(job) {}
 
   /// Fills in the parameters of the job's groups, and the frozen ones. Returns false if a file
   /// could not be read. Where the job's world size is 0, it is taken from the first file.
@@ -33,14 +33,14 @@ class ModelFiles {
   void read_groups(torch_save::Importer& importer);
   void read_module(torch_save::Importer& importer);
 
-  CheckpointBuilder& builder_;
+  StateDictBuilder& builder_;
   SavedJob& job_;
   std::vector<std::string> module_keys_;
   std::vector<std::pair<std::string, std::string>> tied_;  ///< Each alias, and its first name.
 };
 
 /// The position of the entry for a parameter's `state`, or for its weights if that is empty.
-size_t declare_param(CheckpointBuilder& builder, const Param& param, const std::string& state,
+size_t declare_param(StateDictBuilder& builder, const Param& param, const std::string& state,
                      DType dtype);
 
 }  // namespace shardkit::deepspeed

@@ -1,7 +1,7 @@
 #include "formats/deepspeed/names.hpp"
 
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::deepspeed {
 namespace {

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "lib/model/path.hpp"
+#include "lib/state_dict/path.hpp"
 
 namespace shardkit::deepspeed {
 

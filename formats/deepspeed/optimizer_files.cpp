@@ -4,7 +4,7 @@
 
 #include "formats/deepspeed/fields.hpp"
 #include "formats/deepspeed/names.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::deepspeed {
 namespace {

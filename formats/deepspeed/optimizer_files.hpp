@@ -10,7 +10,7 @@ namespace shardkit::deepspeed {
 
 /// A file of the output, while its pickle is edited.
 struct RankFile {
-  const Checkpoint& source;
+  const StateDict& source;
   const SavedJob& job;
   torch_save::ArchiveSet& archives;
   torch_save::Archive& archive;

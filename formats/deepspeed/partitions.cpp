@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <numeric>
 
+#include "lib/base/bytes.hpp"
+#include "lib/base/limits.hpp"
+#include "lib/base/text.hpp"
 #include "lib/numeric/dtype.hpp"
-#include "lib/support/bytes.hpp"
-#include "lib/support/limits.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit::deepspeed {
 namespace {

@@ -8,9 +8,9 @@
 #include "formats/deepspeed/flat_arrays.hpp"
 #include "formats/deepspeed/model_files.hpp"
 #include "formats/deepspeed/names.hpp"
-#include "lib/support/crc.hpp"
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
+#include "lib/base/crc.hpp"
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::deepspeed {
 namespace {
@@ -70,7 +70,7 @@ void refuse_nvme(Value root) {
 
 class ZeroReader {
  public:
-  explicit ZeroReader(CheckpointBuilder& builder)
+  explicit ZeroReader(StateDictBuilder& builder)
       : builder_(builder), origin_(builder.origin()), job_(std::make_shared<SavedJob>()) {}
 
   void read() {
@@ -306,14 +306,14 @@ class ZeroReader {
   /// A rank's part of a group may be all padding. No entry uses that record, so no job would check
   /// its CRC, and it is checked here.
   void check_padding() {
-    const Checkpoint& checkpoint = builder_.so_far();
-    std::vector<bool> is_used(checkpoint.record_count());
-    for (const Entry& entry : checkpoint.entries()) {
+    const StateDict& state_dict = builder_.so_far();
+    std::vector<bool> is_used(state_dict.record_count());
+    for (const Entry& entry : state_dict.entries()) {
       for_each_copy(entry, [&](ChunkRef copy) { is_used[copy.chunk().record] = true; });
     }
     for (uint32_t number = 0; number < is_used.size(); ++number) {
-      const Record& record = checkpoint.record(number);
-      const DataFile& file = checkpoint.file(record.file);
+      const Record& record = state_dict.record(number);
+      const DataFile& file = state_dict.file(record.file);
       if (is_used[number] || record.crc == 0) continue;
       if (record.stored.length > kMiB) {
         origin_.partly_read_files.insert(file.name);
@@ -355,7 +355,7 @@ class ZeroReader {
     }
   }
 
-  CheckpointBuilder& builder_;
+  StateDictBuilder& builder_;
   Origin& origin_;
   std::shared_ptr<SavedJob> job_;
   bool has_groups_ = false;
@@ -369,7 +369,7 @@ class ZeroReader {
 
 }  // namespace
 
-void read_folder(CheckpointBuilder& builder) {
+void read_folder(StateDictBuilder& builder) {
   builder.origin().kind_of_file = [](const std::string& name) {
     return is_optimizer_file(name) || is_model_file(name) ? FileKind::own : FileKind::side;
   };

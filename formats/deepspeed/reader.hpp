@@ -1,10 +1,10 @@
 #pragma once
 
-#include "lib/model/builder.hpp"
+#include "lib/state_dict/builder.hpp"
 
 namespace shardkit::deepspeed {
 
 /// Reads ZeRO-1, 2 or 3 as named master weights and optimizer states.
-void read_folder(CheckpointBuilder& builder);
+void read_folder(StateDictBuilder& builder);
 
 }  // namespace shardkit::deepspeed

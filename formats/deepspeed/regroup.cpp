@@ -5,7 +5,7 @@
 #include "formats/deepspeed/fields.hpp"
 #include "formats/deepspeed/names.hpp"
 #include "formats/torch_save/archive.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::deepspeed {
 namespace {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "lib/model/checkpoint.hpp"
+#include "lib/state_dict/state_dict.hpp"
 
 namespace shardkit::deepspeed {
 

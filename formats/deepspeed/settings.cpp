@@ -4,7 +4,7 @@
 #include <array>
 
 #include "formats/deepspeed/fields.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::deepspeed {
 namespace {

@@ -6,7 +6,7 @@
 #include "formats/deepspeed/fields.hpp"
 #include "formats/deepspeed/model_files.hpp"
 #include "formats/deepspeed/names.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/text.hpp"
 #include "lib/transform/flat_space.hpp"
 
 namespace shardkit::deepspeed {
@@ -18,7 +18,7 @@ constexpr std::string_view kMastersStem = "fp32";
 
 class UniversalReader {
  public:
-  explicit UniversalReader(CheckpointBuilder& builder)
+  explicit UniversalReader(StateDictBuilder& builder)
       : builder_(builder), origin_(builder.origin()) {}
 
   void read() {
@@ -136,7 +136,7 @@ class UniversalReader {
     }
   }
 
-  CheckpointBuilder& builder_;
+  StateDictBuilder& builder_;
   Origin& origin_;
   SavedJob job_;
 };
@@ -151,7 +151,7 @@ bool is_universal_folder(const Folder& folder) {
                         folder.store().stat(folder.path_of(kSettingsFile)).has_value());
 }
 
-void read_universal(CheckpointBuilder& builder) {
+void read_universal(StateDictBuilder& builder) {
   UniversalReader(builder).read();
   const std::vector<std::string>& read = builder.origin().index_files;
   builder.origin().kind_of_file =

@@ -10,9 +10,9 @@
 #include "formats/deepspeed/optimizer_files.hpp"
 #include "formats/pickle/encode.hpp"
 #include "formats/pickle/from_json.hpp"
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
 #include "lib/read/side_files.hpp"
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
 
 namespace shardkit::deepspeed {
 namespace {
@@ -47,7 +47,7 @@ class ZeroWriter {
  public:
   ZeroWriter(const WriteJob& job, const SavedJob& saved, CopyPlan& plan)
       : job_(job),
-        source_(job.checkpoint()),
+        source_(job.state_dict()),
         saved_(saved),
         world_size_(job.layout.world_size),
         archives_(plan) {}
@@ -186,7 +186,7 @@ class ZeroWriter {
   }
 
   const WriteJob& job_;
-  const Checkpoint& source_;
+  const StateDict& source_;
   const SavedJob& saved_;
   int world_size_;
   torch_save::ArchiveSet archives_;
@@ -196,7 +196,7 @@ class ZeroWriter {
   std::vector<std::vector<const Param*>> stored_params_;  ///< By flat group of the output.
 };
 
-void require_rewritable(const Checkpoint& source, const SavedJob& saved) {
+void require_rewritable(const StateDict& source, const SavedJob& saved) {
   if (!saved.obstacle.empty()) throw_cannot_run("{}", saved.obstacle);
   const bool is_renamed = std::ranges::any_of(
       source.entries(), [](const Entry& entry) { return entry.key != entry.stored_key(); });
@@ -219,7 +219,7 @@ void require_rewritable(const Checkpoint& source, const SavedJob& saved) {
 }  // namespace
 
 CopyPlan plan_zero(const WriteJob& job) {
-  const Checkpoint& source = job.checkpoint();
+  const StateDict& source = job.state_dict();
   const auto& saved = dynamic_cast<const SavedJob&>(*source.origin().extras);
   CopyPlan plan;
   try {

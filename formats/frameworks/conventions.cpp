@@ -1,6 +1,6 @@
 #include "formats/frameworks/conventions.hpp"
 
-#include "lib/text/format.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::frameworks {
 namespace {

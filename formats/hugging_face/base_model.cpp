@@ -6,10 +6,10 @@
 #include "formats/hugging_face/choice.hpp"
 #include "formats/hugging_face/reader.hpp"
 #include "formats/safetensors/reader.hpp"
+#include "lib/base/limits.hpp"
+#include "lib/base/text.hpp"
 #include "lib/io/file.hpp"
 #include "lib/numeric/dtype.hpp"
-#include "lib/support/limits.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit::hugging_face {
 namespace {
@@ -52,14 +52,14 @@ std::string unquote_non_finite(std::string text) {
 }
 
 void read_model_folder(const Folder& folder, BaseModel& base) {
-  CheckpointBuilder builder({.path = folder.path(),
-                             .folder = folder,
-                             .format = std::string(safetensors::kFormatName),
-                             .kind_of_file = [](const std::string&) { return FileKind::side; }});
+  StateDictBuilder builder({.path = folder.path(),
+                            .folder = folder,
+                            .format = std::string(safetensors::kFormatName),
+                            .kind_of_file = [](const std::string&) { return FileKind::side; }});
   if (holds_weights(folder)) {
     read_weights(builder, choose_weights(folder), thread_count(Resources()));
   }
-  Checkpoint weights = std::move(builder).finish();
+  StateDict weights = std::move(builder).finish();
 
   const SourceFiles files = list_source_files(weights);
   const auto config = files.find(kModelConfig);
@@ -116,8 +116,8 @@ BaseModel open_base_model(const std::string& path, const Runtime& runtime) {
   return base;
 }
 
-const BaseModel* base_model_of(const Checkpoint& checkpoint) {
-  const auto* extras = dynamic_cast<const ModelExtras*>(checkpoint.origin().extras.get());
+const BaseModel* base_model_of(const StateDict& state_dict) {
+  const auto* extras = dynamic_cast<const ModelExtras*>(state_dict.origin().extras.get());
   return extras != nullptr ? extras->base.get() : nullptr;
 }
 

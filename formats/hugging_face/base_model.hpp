@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "formats/hugging_face/output_names.hpp"
-#include "lib/support/json.hpp"
-#include "lib/support/runtime.hpp"
+#include "lib/base/json.hpp"
+#include "lib/base/runtime.hpp"
 
 namespace shardkit::hugging_face {
 
@@ -17,7 +17,7 @@ struct BaseModel {
   std::string config_text;
   Json config;
   /// Nothing if it is a config alone, or its weights are not all there.
-  std::optional<Checkpoint> weights;
+  std::optional<StateDict> weights;
   /// Those that go into an export beside the weights and the config.
   std::vector<DataFile> other_files;
   OutputNames output_names;
@@ -32,7 +32,7 @@ struct ModelExtras : FormatExtras {
 };
 
 /// Null unless the checkpoint is seen as a model.
-[[nodiscard]] const BaseModel* base_model_of(const Checkpoint& checkpoint);
+[[nodiscard]] const BaseModel* base_model_of(const StateDict& state_dict);
 
 /// The text of the config, for weights that are mostly of `dtype`. Nothing else in it changes, but
 /// that `is_quantized` false takes the quantization out.

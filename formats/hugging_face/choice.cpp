@@ -6,9 +6,9 @@
 #include "formats/hugging_face/config.hpp"
 #include "formats/hugging_face/names.hpp"
 #include "formats/safetensors/reader.hpp"
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
 #include "lib/format/registry.hpp"
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
 
 namespace shardkit::hugging_face {
 namespace {

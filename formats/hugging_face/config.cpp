@@ -1,8 +1,8 @@
 #include "formats/hugging_face/config.hpp"
 
 #include "formats/hugging_face/names.hpp"
+#include "lib/base/json.hpp"
 #include "lib/io/store.hpp"
-#include "lib/support/json.hpp"
 
 namespace shardkit::hugging_face {
 namespace {

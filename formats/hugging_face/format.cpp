@@ -28,7 +28,7 @@ class HuggingFaceFormat final : public Format {
     return is_index_name(name) ? FileRole::index : FileRole::unknown;
   }
 
-  void read(CheckpointBuilder& builder, const ReadRequest& request) const override {
+  void read(StateDictBuilder& builder, const ReadRequest& request) const override {
     const bool names_an_index = !request.file.empty();
     read_weights(
         builder,

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <array>
 
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
 #include "lib/io/store.hpp"
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
 
 namespace shardkit::hugging_face {
 namespace {

@@ -49,7 +49,7 @@ bool is_placeholder(const DataFile& file) {
 
 class OtherFileSorter {
  public:
-  OtherFileSorter(const Checkpoint& source, const SourceFiles& files, Library library)
+  OtherFileSorter(const StateDict& source, const SourceFiles& files, Library library)
       : source_(source), files_(files), library_(library) {
     for (const auto& [name, file] : files) {
       if (marks_training_checkpoint(name)) training_folders_.insert(parent_of(name));
@@ -139,7 +139,7 @@ class OtherFileSorter {
     }
   }
 
-  const Checkpoint& source_;
+  const StateDict& source_;
   const SourceFiles& files_;
   Library library_;
   std::set<std::string> training_folders_;
@@ -150,7 +150,7 @@ class OtherFileSorter {
 
 }  // namespace
 
-SourceFiles list_source_files(const Checkpoint& source) {
+SourceFiles list_source_files(const StateDict& source) {
   // verl keeps the model's files in a folder of their own.
   constexpr std::string_view kVerlFolder = "huggingface/";
   SourceFiles files;
@@ -163,7 +163,7 @@ SourceFiles list_source_files(const Checkpoint& source) {
   return files;
 }
 
-std::vector<DataFile> files_that_go_along(const Checkpoint& source, const SourceFiles& files,
+std::vector<DataFile> files_that_go_along(const StateDict& source, const SourceFiles& files,
                                           Library library) {
   const OtherFileSorter sorter(source, files, library);
   std::vector<DataFile> chosen;

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "formats/hugging_face/names.hpp"
-#include "lib/model/checkpoint.hpp"
+#include "lib/state_dict/state_dict.hpp"
 
 namespace shardkit::hugging_face {
 
@@ -14,10 +14,10 @@ namespace shardkit::hugging_face {
 using SourceFiles = std::map<std::string, DataFile>;
 
 /// The files at any depth that the source's entries were not read through.
-[[nodiscard]] SourceFiles list_source_files(const Checkpoint& source);
+[[nodiscard]] SourceFiles list_source_files(const StateDict& source);
 
 /// All of `files` but training state and other copies of the weights, which `library` loads.
-[[nodiscard]] std::vector<DataFile> files_that_go_along(const Checkpoint& source,
+[[nodiscard]] std::vector<DataFile> files_that_go_along(const StateDict& source,
                                                         const SourceFiles& files, Library library);
 
 }  // namespace shardkit::hugging_face

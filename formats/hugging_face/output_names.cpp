@@ -27,7 +27,7 @@ Library library_by_config(const SourceFiles& files) {
 
 }  // namespace
 
-OutputNames choose_output_names(const Checkpoint& source, const SourceFiles& files) {
+OutputNames choose_output_names(const StateDict& source, const SourceFiles& files) {
   const std::vector<std::string>& read_through = source.origin().index_files;
   const std::string first_file = read_through.empty() ? "" : read_through[0];
   const Library by_name = library_of_file(first_file);

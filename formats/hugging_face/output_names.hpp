@@ -15,6 +15,6 @@ struct OutputNames {
   std::string config;
 };
 
-[[nodiscard]] OutputNames choose_output_names(const Checkpoint& source, const SourceFiles& files);
+[[nodiscard]] OutputNames choose_output_names(const StateDict& source, const SourceFiles& files);
 
 }  // namespace shardkit::hugging_face

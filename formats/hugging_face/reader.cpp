@@ -6,9 +6,9 @@
 #include "formats/hugging_face/names.hpp"
 #include "formats/safetensors/reader.hpp"
 #include "formats/torch_save/importer.hpp"
-#include "lib/support/json_cursor.hpp"
-#include "lib/support/limits.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/json_cursor.hpp"
+#include "lib/base/limits.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::hugging_face {
 namespace {
@@ -40,8 +40,7 @@ KeysByFile parse_weight_map(std::string_view text) {
 }
 
 /// The files that an index names, in the order of their names, each with its keys.
-std::vector<IndexFile> read_weight_index(CheckpointBuilder& builder,
-                                         const std::string& index_name) {
+std::vector<IndexFile> read_weight_index(StateDictBuilder& builder, const std::string& index_name) {
   KeysByFile keys_by_file;
   read_index_file(builder, {.name = index_name, .missing_code = Code::missing_metadata},
                   [&](const auto& content) {
@@ -57,7 +56,7 @@ std::vector<IndexFile> read_weight_index(CheckpointBuilder& builder,
 /// Adds the leaves of a torch.save file whose keys `wanted` accepts, and returns the other keys.
 /// Nothing if the file could not be read.
 std::optional<std::vector<std::string>> import_keys(
-    CheckpointBuilder& builder, const IndexFile& file,
+    StateDictBuilder& builder, const IndexFile& file,
     const std::function<bool(const std::string&)>& wanted) {
   std::vector<std::string> passed_over;
   const bool was_read =
@@ -77,7 +76,7 @@ std::optional<std::vector<std::string>> import_keys(
 
 /// Of the `keys` that `file` holds although the index names other files for them, reads those that
 /// the named files turned out to lack. The libraries find such keys too.
-void settle_misplaced(CheckpointBuilder& builder, const IndexFile& file,
+void settle_misplaced(StateDictBuilder& builder, const IndexFile& file,
                       const std::vector<std::string>& keys) {
   std::set<std::string> lacking;
   std::vector<std::string> overruled;
@@ -96,7 +95,7 @@ void settle_misplaced(CheckpointBuilder& builder, const IndexFile& file,
 }
 
 /// Reads the torch.save files that an index names, and returns those that could be read.
-std::vector<const IndexFile*> read_bin_shards(CheckpointBuilder& builder,
+std::vector<const IndexFile*> read_bin_shards(StateDictBuilder& builder,
                                               std::span<const IndexFile> files) {
   Origin& origin = builder.origin();
   origin.format = torch_save::kFormatName;
@@ -122,7 +121,7 @@ std::vector<const IndexFile*> read_bin_shards(CheckpointBuilder& builder,
   return readable;
 }
 
-void read_indexed(CheckpointBuilder& builder, const std::string& index_name, int threads) {
+void read_indexed(StateDictBuilder& builder, const std::string& index_name, int threads) {
   const std::vector<IndexFile> files = read_weight_index(builder, index_name);
   const std::vector<const IndexFile*> may_lack_keys =
       names_safetensors(index_name) ? safetensors::read_files(builder, files, threads)
@@ -141,8 +140,7 @@ void read_indexed(CheckpointBuilder& builder, const std::string& index_name, int
   }
 }
 
-void read_unindexed(CheckpointBuilder& builder, const std::vector<std::string>& names,
-                    int threads) {
+void read_unindexed(StateDictBuilder& builder, const std::vector<std::string>& names, int threads) {
   std::vector<IndexFile> files;
   for (const std::string& name : names) files.push_back({.name = name});
   if (names_safetensors(names[0])) {
@@ -167,7 +165,7 @@ bool is_passed_over(const std::string& name, Library library, bool lists_modules
 }
 
 /// The shards of a series can be read without their index, but no library looks for them.
-void warn_if_index_is_needed(CheckpointBuilder& builder, const std::string& first_name) {
+void warn_if_index_is_needed(StateDictBuilder& builder, const std::string& first_name) {
   const std::optional<WeightsName> parsed = parse_weights_name(first_name);
   if (!parsed || parsed->part != WeightsPart::shard ||
       library_of_file(first_name) == Library::unknown) {
@@ -193,7 +191,7 @@ void sort_other_files(Origin& origin, Library library) {
 
 }  // namespace
 
-void read_weights(CheckpointBuilder& builder, const std::vector<std::string>& names, int threads) {
+void read_weights(StateDictBuilder& builder, const std::vector<std::string>& names, int threads) {
   if (is_index_name(name_of(names[0]))) {
     read_indexed(builder, names[0], threads);
   } else {

@@ -7,8 +7,8 @@
 #include "formats/hugging_face/other_files.hpp"
 #include "formats/hugging_face/output_names.hpp"
 #include "formats/safetensors/writer.hpp"
-#include "lib/support/json.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/json.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::hugging_face {
 namespace {
@@ -132,18 +132,18 @@ std::string config_for_weights(const WriteJob& job, const std::vector<const Entr
 
 CopyPlan plan_folder(const WriteJob& job) {
   const std::vector<const Entry*> tensors = safetensors::writable_tensors(job);
-  if (const BaseModel* base = base_model_of(job.checkpoint())) {
+  if (const BaseModel* base = base_model_of(job.state_dict())) {
     warn_of_adapters(job, tensors);
     CopyPlan plan = plan_weights(job, tensors, base->output_names);
     plan.append(plan.add_file(kModelConfig), config_for_weights(job, tensors, *base));
     plan.add_side_files(base->other_files);
     return plan;
   }
-  const SourceFiles files = list_source_files(job.checkpoint());
-  const OutputNames names = choose_output_names(job.checkpoint(), files);
+  const SourceFiles files = list_source_files(job.state_dict());
+  const OutputNames names = choose_output_names(job.state_dict(), files);
   warn_if_it_will_not_load(job, tensors, names, files);
   CopyPlan plan = plan_weights(job, tensors, names);
-  plan.add_side_files(files_that_go_along(job.checkpoint(), files, names.library));
+  plan.add_side_files(files_that_go_along(job.state_dict(), files, names.library));
   return plan;
 }
 

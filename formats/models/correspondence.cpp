@@ -4,8 +4,8 @@
 #include <set>
 #include <unordered_map>
 
-#include "lib/support/limits.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/limits.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::models {
 namespace {

@@ -2,10 +2,10 @@
 
 #include <set>
 
-#include "lib/model/builder.hpp"
+#include "lib/base/text.hpp"
 #include "lib/numeric/cast.hpp"
 #include "lib/numeric/dtype.hpp"
-#include "lib/text/format.hpp"
+#include "lib/state_dict/builder.hpp"
 #include "lib/transform/computed.hpp"
 #include "shardkit/elements.hpp"
 
@@ -17,7 +17,7 @@ constexpr std::string_view kPackedBlocks = "_blocks";
 constexpr std::string_view kPackedScales = "_scales";
 
 /// Null if the entry is not quantized in either way.
-const Entry* scales_of(const Checkpoint& source, const Entry& entry) {
+const Entry* scales_of(const StateDict& source, const Entry& entry) {
   if (!entry.is_tensor || element_bytes(entry.dtype) != 1) return nullptr;
   if (entry.dtype != DType::uint8) return source.find(entry.key + std::string(kScalesOfBlocks));
   if (!entry.key.ends_with(kPackedBlocks)) return nullptr;
@@ -46,7 +46,7 @@ Shape block_in(const Json& config, const Entry& weights) {
 }
 
 /// The packed form has the last two dims the other way round.
-Entry unpack(CheckpointBuilder& builder, const Entry& blocks, const Entry& scales, DType dtype) {
+Entry unpack(StateDictBuilder& builder, const Entry& blocks, const Entry& scales, DType dtype) {
   const Entry stored = dequantized_mxfp4(builder, blocks, scales, dtype);
   const size_t ndim = stored.shape.size();
   if (ndim < 2) throw_cannot_run("{} is no matrix", quote(blocks.key));
@@ -64,7 +64,7 @@ Entry unpack(CheckpointBuilder& builder, const Entry& blocks, const Entry& scale
 
 }  // namespace
 
-void require_scales_with_weights(const Checkpoint& selected, const Checkpoint& stored) {
+void require_scales_with_weights(const StateDict& selected, const StateDict& stored) {
   for (const Entry& entry : selected.entries()) {
     const Entry* scales = scales_of(stored, entry);
     if (scales == nullptr || scales_of(selected, entry) != nullptr) continue;
@@ -73,7 +73,7 @@ void require_scales_with_weights(const Checkpoint& selected, const Checkpoint& s
   }
 }
 
-void require_dequantized(const Checkpoint& model, const Json& config) {
+void require_dequantized(const StateDict& model, const Json& config) {
   if (!config.contains("quantization_config")) return;
   for (const Entry& entry : model.entries()) {
     if (is_castable(entry.dtype) && element_bytes(entry.dtype) > 1) continue;
@@ -83,8 +83,8 @@ void require_dequantized(const Checkpoint& model, const Json& config) {
   }
 }
 
-std::optional<Checkpoint> dequantize(const Checkpoint& source, const Json& config,
-                                     std::optional<DType> dtype) {
+std::optional<StateDict> dequantize(const StateDict& source, const Json& config,
+                                    std::optional<DType> dtype) {
   std::set<const Entry*> all_scales;
   for (const Entry& entry : source.entries()) {
     if (const Entry* scales = scales_of(source, entry)) all_scales.insert(scales);
@@ -92,7 +92,7 @@ std::optional<Checkpoint> dequantize(const Checkpoint& source, const Json& confi
   if (all_scales.empty()) return std::nullopt;
   if (!dtype) dtype = dtype_in(config);
 
-  CheckpointBuilder builder = CheckpointBuilder::sharing_storage_of(source);
+  StateDictBuilder builder = StateDictBuilder::sharing_storage_of(source);
   for (const IndexFinding& found : source.findings()) builder.report(found.finding, {});
   for (const Entry& entry : source.entries()) {
     if (all_scales.contains(&entry)) continue;

@@ -4,8 +4,8 @@
 #include <cmath>
 
 #include "formats/models/scanner.hpp"
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::models {
 

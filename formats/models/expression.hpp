@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-#include "lib/support/json.hpp"
+#include "lib/base/json.hpp"
 
 namespace shardkit::models {
 

@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "formats/models/weights.hpp"
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::models {
 namespace {
@@ -77,9 +77,9 @@ const std::vector<Signature>& signatures() {
 /// Fewer forms than this, such as an embedding and a head alone, tell nothing.
 constexpr size_t kLeastForms = 6;
 
-KeyForms forms_in(const Checkpoint& checkpoint) {
+KeyForms forms_in(const StateDict& state_dict) {
   KeyForms forms;
-  for (const Weight& weight : possible_weights(checkpoint)) {
+  for (const Weight& weight : possible_weights(state_dict)) {
     if (!weight.entry->shape.empty()) forms.insert(form_of(split(weight.name, '.')));
   }
   return forms;
@@ -87,13 +87,13 @@ KeyForms forms_in(const Checkpoint& checkpoint) {
 
 }  // namespace
 
-std::optional<std::string> guess_family(const Checkpoint& checkpoint) {
+std::optional<std::string> guess_family(const StateDict& state_dict) {
   // Most checkpoints are told apart here, with no look at the mappings or at all of their keys.
-  const bool may_fit = std::ranges::any_of(checkpoint.entries(), [](const Entry& entry) {
+  const bool may_fit = std::ranges::any_of(state_dict.entries(), [](const Entry& entry) {
     return entry.key.starts_with("layers.") || entry.key.starts_with("decoder.layers.");
   });
   if (!may_fit) return std::nullopt;
-  const KeyForms forms = forms_in(checkpoint);
+  const KeyForms forms = forms_in(state_dict);
   if (forms.size() < kLeastForms) return std::nullopt;
   for (const Signature& signature : signatures()) {
     if (std::ranges::includes(signature.forms, forms)) return signature.title;
@@ -101,8 +101,8 @@ std::optional<std::string> guess_family(const Checkpoint& checkpoint) {
   return std::nullopt;
 }
 
-bool has_framework_names(const Checkpoint& checkpoint) {
-  const KeyForms forms = forms_in(checkpoint);
+bool has_framework_names(const StateDict& state_dict) {
+  const KeyForms forms = forms_in(state_dict);
   return std::ranges::any_of(signatures(), [&](const Signature& signature) {
     const auto is_known = [&](const std::string& form) { return signature.forms.contains(form); };
     return std::cmp_greater_equal(std::ranges::count_if(forms, is_known), kLeastForms);

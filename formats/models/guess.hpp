@@ -4,14 +4,14 @@
 #include <optional>
 #include <string>
 
-#include "lib/model/checkpoint.hpp"
+#include "lib/state_dict/state_dict.hpp"
 
 namespace shardkit::models {
 
 /// As Models::guess_family().
-[[nodiscard]] std::optional<std::string> guess_family(const Checkpoint& checkpoint);
+[[nodiscard]] std::optional<std::string> guess_family(const StateDict& state_dict);
 
 /// Whether several weights have names that only a training framework gives, in whichever family.
-[[nodiscard]] bool has_framework_names(const Checkpoint& checkpoint);
+[[nodiscard]] bool has_framework_names(const StateDict& state_dict);
 
 }  // namespace shardkit::models

@@ -4,9 +4,9 @@
 #include <set>
 
 #include "formats/models/built_in.hpp"
-#include "lib/support/errors.hpp"
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
+#include "lib/base/errors.hpp"
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
 #include "shardkit/elements.hpp"
 
 namespace shardkit::models {

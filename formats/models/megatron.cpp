@@ -8,9 +8,9 @@
 #include "formats/torch_save/archive.hpp"
 #include "formats/torch_save/records.hpp"
 #include "formats/torch_save/zip_writer.hpp"
+#include "lib/base/text.hpp"
 #include "lib/check/index_check.hpp"
 #include "lib/read/record_reader.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit::models {
 namespace {
@@ -50,13 +50,13 @@ Json args_in(Value common) {
   return found;
 }
 
-Json args_in_entry(const Checkpoint& checkpoint, const Entry& entry, const Runtime& runtime) {
-  check_entry(checkpoint, entry).require_no_errors();
-  Source source(checkpoint, runtime);
+Json args_in_entry(const StateDict& state_dict, const Entry& entry, const Runtime& runtime) {
+  check_entry(state_dict, entry).require_no_errors();
+  Source source(state_dict, runtime);
   RecordReader reader(source);
   const ChunkRef chunk{&entry, 0};
   const std::unique_ptr<Readable> record = read_whole_record(reader, chunk);
-  return blaming(checkpoint, chunk, [&] {
+  return blaming(state_dict, chunk, [&] {
     const torch_save::Archive archive(*record);
     const Value root = archive.root();
     return root.is_sequence() && !root.items().empty() ? args_in(root.items()[0]) : Json();
@@ -70,7 +70,7 @@ std::string torch_saved(Value value) {
 }
 
 /// Each module has an object for each tensor of its stack, named by its position there.
-void add_extra_states(std::span<const NamedTensor> tensors, CheckpointBuilder& builder) {
+void add_extra_states(std::span<const NamedTensor> tensors, StateDictBuilder& builder) {
   pickle::Document document;
   const auto content =
       std::make_shared<MemoryBytes>(torch_saved(document.make(Kind::list, {Value()})));
@@ -103,11 +103,11 @@ void add_extra_states(std::span<const NamedTensor> tensors, CheckpointBuilder& b
 
 }  // namespace
 
-Json read_megatron_args(const Checkpoint& checkpoint, const Runtime& runtime) {
+Json read_megatron_args(const StateDict& state_dict, const Runtime& runtime) {
   // Since version 0.19 they are an entry, and before it they were in a file beside the index.
-  const Entry* entry = checkpoint.find("common_state/shard_0_1");
-  if (entry != nullptr && !entry->is_tensor) return args_in_entry(checkpoint, *entry, runtime);
-  const Folder& folder = checkpoint.origin().folder;
+  const Entry* entry = state_dict.find("common_state/shard_0_1");
+  if (entry != nullptr && !entry->is_tensor) return args_in_entry(state_dict, *entry, runtime);
+  const Folder& folder = state_dict.origin().folder;
   const std::shared_ptr<const Readable> file =
       folder.has_file(kCommonFile) && folder.has_file(kBackendFile) ? folder.open(kCommonFile)
                                                                     : nullptr;
@@ -121,7 +121,7 @@ Json read_megatron_args(const Checkpoint& checkpoint, const Runtime& runtime) {
 }
 
 void complete_for_megatron(std::span<const NamedTensor> tensors, const Dialect& dialect,
-                           CheckpointBuilder& builder, FrameworkOutput& output) {
+                           StateDictBuilder& builder, FrameworkOutput& output) {
   add_extra_states(tensors, builder);
   pickle::Document document;
   const Value common = document.make(Kind::dict);

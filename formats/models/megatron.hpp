@@ -5,16 +5,16 @@
 
 #include "formats/models/correspondence.hpp"
 #include "lib/format/models.hpp"
-#include "lib/model/builder.hpp"
+#include "lib/state_dict/builder.hpp"
 
 namespace shardkit::models {
 
 /// The arguments that the job saved, as far as they are numbers, text, flags or lists of those.
 /// Null if it saved none.
-[[nodiscard]] Json read_megatron_args(const Checkpoint& checkpoint, const Runtime& runtime);
+[[nodiscard]] Json read_megatron_args(const StateDict& state_dict, const Runtime& runtime);
 
 /// Adds the objects that its modules ask for, and sets the output's folder and files.
 void complete_for_megatron(std::span<const NamedTensor> tensors, const Dialect& dialect,
-                           CheckpointBuilder& builder, FrameworkOutput& output);
+                           StateDictBuilder& builder, FrameworkOutput& output);
 
 }  // namespace shardkit::models

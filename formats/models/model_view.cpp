@@ -11,11 +11,11 @@
 #include "formats/models/tied_head.hpp"
 #include "formats/models/transfer.hpp"
 #include "formats/models/values.hpp"
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
 #include "lib/check/index_check.hpp"
 #include "lib/io/file.hpp"
 #include "lib/io/paths.hpp"
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
 #include "lib/transform/select.hpp"
 
 namespace shardkit::models {
@@ -76,7 +76,7 @@ struct Candidate {
 
 class ModelViewer {
  public:
-  ModelViewer(const Checkpoint& source, std::shared_ptr<const ViewExtras> extras, ModelFacts facts,
+  ModelViewer(const StateDict& source, std::shared_ptr<const ViewExtras> extras, ModelFacts facts,
               const Runtime& runtime)
       : source_(source),
         extras_(std::move(extras)),
@@ -85,13 +85,13 @@ class ModelViewer {
         runtime_(runtime),
         weights_(possible_weights(source)) {
     if (!base_.weights) return;
-    const std::optional<Checkpoint> plain = dequantize(*base_.weights, base_.config, {});
+    const std::optional<StateDict> plain = dequantize(*base_.weights, base_.config, {});
     for (const Weight& weight : possible_weights(plain ? *plain : *base_.weights)) {
       in_folder_.push_back({.names = {weight.name}, .shape = weight.entry->shape});
     }
   }
 
-  Checkpoint run() && {
+  StateDict run() && {
     if (extras_->mapping) {
       try_frameworks(*extras_->mapping);
     } else {
@@ -104,11 +104,11 @@ class ModelViewer {
       Scope(*extras_->mapping, *best_->framework, *best_->dialect, facts_).run_checks();
     }
 
-    const Checkpoint of_model = select_weights();
+    const StateDict of_model = select_weights();
     check_index(of_model, runtime_).require_no_errors();
     if (best_->has_own_names() && best_->fit.missing.empty()) sort_out_extras();
     require_whole_fit(best_->fit, subject());
-    CheckpointBuilder builder = start_model(of_model, extras_);
+    StateDictBuilder builder = start_model(of_model, extras_);
     transfer(source_, best_->correspondence, best_->fit, Direction::to_hf, runtime_, builder);
     builder.origin().other_sources.push_back(parent_of(base_.config_path));
     for (Finding& warning : warnings_) builder.report(std::move(warning));
@@ -245,7 +245,7 @@ class ModelViewer {
     });
   }
 
-  [[nodiscard]] Checkpoint select_weights() const {
+  [[nodiscard]] StateDict select_weights() const {
     std::set<std::string_view> keys;
     for (const std::vector<const Entry*>& found : best_->fit.found) {
       for (const Entry* entry : found) keys.insert(entry->key);
@@ -254,7 +254,7 @@ class ModelViewer {
     return select_keys(source_, [&](const std::string& key) { return keys.contains(key); });
   }
 
-  void report_the_rest(const Checkpoint& of_model, CheckpointBuilder& builder) const {
+  void report_the_rest(const StateDict& of_model, StateDictBuilder& builder) const {
     std::set<std::string> groups;
     for (const Entry& entry : source_.entries()) {
       if (!entry.is_tensor || of_model.find(entry.key) != nullptr) continue;
@@ -267,7 +267,7 @@ class ModelViewer {
   }
 
   /// The shortest glob that matches `key` but not the model's first key.
-  static std::string group_outside(const std::string& key, const Checkpoint& of_model) {
+  static std::string group_outside(const std::string& key, const StateDict& of_model) {
     const std::string& inside = of_model.entries()[0].key;
     const size_t dot = key.find('.', std::ranges::mismatch(key, inside).in1 - key.begin());
     return dot == std::string::npos ? key : key.substr(0, dot) + ".*";
@@ -285,7 +285,7 @@ class ModelViewer {
     return text;
   }
 
-  const Checkpoint& source_;
+  const StateDict& source_;
   std::shared_ptr<const ViewExtras> extras_;
   const BaseModel& base_;
   ModelFacts facts_;
@@ -298,8 +298,8 @@ class ModelViewer {
 
 }  // namespace
 
-Checkpoint view_as_model(const Checkpoint& selected, const Checkpoint& stored,
-                         const OpenOptions& options, const Runtime& runtime) {
+StateDict view_as_model(const StateDict& selected, const StateDict& stored,
+                        const OpenOptions& options, const Runtime& runtime) {
   // Keys that were lost with a file would otherwise pass for a model that does not fit.
   if (selected.incomplete()) check_index(selected, runtime).require_no_errors();
   if (!selected.has_data()) {
@@ -316,8 +316,8 @@ Checkpoint view_as_model(const Checkpoint& selected, const Checkpoint& stored,
   }
 
   ModelFacts facts{.config = extras->base->config, .args = read_megatron_args(stored, runtime)};
-  const std::optional<Checkpoint> plain = dequantize(selected, facts.config, options.dequantize_to);
-  const Checkpoint& source = plain ? *plain : selected;
+  const std::optional<StateDict> plain = dequantize(selected, facts.config, options.dequantize_to);
+  const StateDict& source = plain ? *plain : selected;
   if (!extras->mapping && (!facts.args.is_null() || has_framework_names(source))) {
     throw_cannot_run(
         "{} has a training framework's names, and no built-in mapping is for the model_type {}; "

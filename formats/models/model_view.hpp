@@ -13,7 +13,7 @@ struct ViewExtras final : hugging_face::ModelExtras {
 };
 
 /// As Models::view().
-[[nodiscard]] Checkpoint view_as_model(const Checkpoint& selected, const Checkpoint& stored,
-                                       const OpenOptions& options, const Runtime& runtime);
+[[nodiscard]] StateDict view_as_model(const StateDict& selected, const StateDict& stored,
+                                      const OpenOptions& options, const Runtime& runtime);
 
 }  // namespace shardkit::models

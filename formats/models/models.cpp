@@ -8,7 +8,7 @@
 #include "formats/models/megatron.hpp"
 #include "formats/models/model_view.hpp"
 #include "formats/models/transfer.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::models {
 namespace {
@@ -51,7 +51,7 @@ std::pair<const Dialect*, Correspondence> choose_dialect(const Mapping& mapping,
 }
 
 FrameworkOutput write_for(const Target& target, const std::string& dialect_name,
-                          const Checkpoint& model, const ViewExtras& extras,
+                          const StateDict& model, const ViewExtras& extras,
                           const Runtime& runtime) {
   const hugging_face::BaseModel& base = *extras.base;
   const Framework* framework = extras.mapping ? extras.mapping->framework(target.name) : nullptr;
@@ -71,18 +71,18 @@ FrameworkOutput write_for(const Target& target, const std::string& dialect_name,
   require_whole_fit(
       fit, fmt::format("{} cannot be written for {}", printable(model.path()), target.name));
 
-  CheckpointBuilder builder = start_model(model, nullptr);
+  StateDictBuilder builder = start_model(model, nullptr);
   transfer(model, correspondence, fit, Direction::from_hf, runtime, builder);
   FrameworkOutput output;
   if (target.complete != nullptr) target.complete(correspondence.stored, *dialect, builder, output);
-  output.checkpoint = std::make_shared<Checkpoint>(std::move(builder).finish());
+  output.state_dict = std::make_shared<StateDict>(std::move(builder).finish());
   return output;
 }
 
 class BuiltInModels final : public Models {
  public:
-  [[nodiscard]] Checkpoint view(const Checkpoint& selected, const Checkpoint& stored,
-                                const OpenOptions& options, const Runtime& runtime) const override {
+  [[nodiscard]] StateDict view(const StateDict& selected, const StateDict& stored,
+                               const OpenOptions& options, const Runtime& runtime) const override {
     return view_as_model(selected, stored, options, runtime);
   }
 
@@ -99,23 +99,23 @@ class BuiltInModels final : public Models {
   }
 
   [[nodiscard]] std::optional<FrameworkOutput> for_framework(
-      const Checkpoint& source, const std::string& target, std::optional<DType> dtype,
+      const StateDict& source, const std::string& target, std::optional<DType> dtype,
       const Runtime& runtime) const override {
     const size_t colon = std::min(target.find(':'), target.size());
     const auto* found = std::ranges::find(kTargets, target.substr(0, colon), &Target::name);
     if (found == kTargets.end()) return std::nullopt;
-    std::optional<Checkpoint> viewed;
+    std::optional<StateDict> viewed;
     if (hugging_face::base_model_of(source) == nullptr) {
       viewed = view_as_model(source, source, {.dequantize_to = dtype}, runtime);
     }
-    const Checkpoint& model = viewed ? *viewed : source;
+    const StateDict& model = viewed ? *viewed : source;
     return write_for(*found, target.substr(std::min(colon + 1, target.size())), model,
                      dynamic_cast<const ViewExtras&>(*model.origin().extras), runtime);
   }
 
   [[nodiscard]] std::optional<std::string> guess_family(
-      const Checkpoint& checkpoint) const override {
-    return models::guess_family(checkpoint);
+      const StateDict& state_dict) const override {
+    return models::guess_family(state_dict);
   }
 };
 

@@ -4,8 +4,8 @@
 #include <set>
 
 #include "formats/models/scanner.hpp"
-#include "lib/support/limits.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/limits.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::models {
 namespace {

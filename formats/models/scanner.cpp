@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "lib/support/errors.hpp"
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
+#include "lib/base/errors.hpp"
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::models {
 namespace {

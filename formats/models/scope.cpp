@@ -2,8 +2,8 @@
 
 #include <cmath>
 
-#include "lib/support/errors.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/errors.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::models {
 namespace {

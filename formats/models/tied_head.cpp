@@ -2,7 +2,7 @@
 
 #include "formats/models/expression.hpp"
 #include "formats/models/values.hpp"
-#include "lib/support/errors.hpp"
+#include "lib/base/errors.hpp"
 #include "lib/transform/select.hpp"
 
 namespace shardkit::models {
@@ -16,7 +16,7 @@ bool is_tied_head(std::string_view name, const Json& config) {
   return name == kHead && is_true(config.value("tie_word_embeddings", Json()));
 }
 
-Checkpoint without_tied_head(Checkpoint model, const Json& config, const Runtime& runtime) {
+StateDict without_tied_head(StateDict model, const Json& config, const Runtime& runtime) {
   const Entry* head = model.find(kHead);
   if (head == nullptr || !is_tied_head(kHead, config)) return model;
   std::vector<const Entry*> alike{head};

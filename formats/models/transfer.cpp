@@ -4,9 +4,9 @@
 #include <set>
 
 #include "formats/models/values.hpp"
-#include "lib/findings/findings.hpp"
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
+#include "lib/state_dict/findings.hpp"
 #include "lib/transform/computed.hpp"
 
 namespace shardkit::models {
@@ -24,7 +24,7 @@ void require_shape(const Entry& entry, const NamedTensor& wanted) {
 
 /// Megatron pads a vocabulary to a multiple of 128 rows for each tensor-parallel rank.
 void warn_of_long_padding(const Entry& entry, const NamedTensor& wanted,
-                          CheckpointBuilder& builder) {
+                          StateDictBuilder& builder) {
   constexpr int64_t kUsualPadding = int64_t{128} * 8;
   for (const size_t dim : wanted.padded_dims) {
     const int64_t cut = entry.shape[dim] - wanted.shape[dim];
@@ -37,7 +37,7 @@ void warn_of_long_padding(const Entry& entry, const NamedTensor& wanted,
   }
 }
 
-void require_equal_copies(const Checkpoint& source, std::span<const Entry* const> copies,
+void require_equal_copies(const StateDict& source, std::span<const Entry* const> copies,
                           const Runtime& runtime) {
   for (const Entry* copy : copies.subspan(1)) {
     if (have_same_bits(source, *copies[0], *copy, runtime)) continue;
@@ -72,8 +72,8 @@ void finish_rearrangement(Rearrangement& tensor) {
 
 }  // namespace
 
-void transfer(const Checkpoint& source, const Correspondence& correspondence, const Fit& fit,
-              Direction direction, const Runtime& runtime, CheckpointBuilder& builder) {
+void transfer(const StateDict& source, const Correspondence& correspondence, const Fit& fit,
+              Direction direction, const Runtime& runtime, StateDictBuilder& builder) {
   const bool is_to_hf = direction == Direction::to_hf;
   const std::vector<NamedTensor>& from = is_to_hf ? correspondence.stored : correspondence.hf;
   const std::vector<NamedTensor>& to = is_to_hf ? correspondence.hf : correspondence.stored;
@@ -150,9 +150,8 @@ void require_whole_fit(const Fit& fit, const std::string& subject) {
   if (!faults.empty()) throw_cannot_run("{}: {}", subject, join(faults, "; "));
 }
 
-CheckpointBuilder start_model(const Checkpoint& source,
-                              std::shared_ptr<const FormatExtras> extras) {
-  CheckpointBuilder builder = CheckpointBuilder::sharing_storage_of(source);
+StateDictBuilder start_model(const StateDict& source, std::shared_ptr<const FormatExtras> extras) {
+  StateDictBuilder builder = StateDictBuilder::sharing_storage_of(source);
   builder.set_empty_containers({});
   for (const IndexFinding& found : source.findings()) builder.report(found.finding, {});
   Origin& origin = builder.origin();

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "formats/models/weights.hpp"
-#include "lib/model/builder.hpp"
+#include "lib/state_dict/builder.hpp"
 
 namespace shardkit::models {
 
@@ -13,15 +13,15 @@ enum class Direction : std::uint8_t { to_hf, from_hf };
 
 /// Adds the other side's tensors to `builder`, under all their names. `fit` has found every tensor
 /// of this side in `source`. Throws Error if a shape is not the config's, or copies differ.
-void transfer(const Checkpoint& source, const Correspondence& correspondence, const Fit& fit,
-              Direction direction, const Runtime& runtime, CheckpointBuilder& builder);
+void transfer(const StateDict& source, const Correspondence& correspondence, const Fit& fit,
+              Direction direction, const Runtime& runtime, StateDictBuilder& builder);
 
 /// Throws Error, with `subject` for what was tried, unless all is found and nothing is left over.
 void require_whole_fit(const Fit& fit, const std::string& subject);
 
 /// Starts the checkpoint that a model's tensors go into. It has `source`'s warnings, and none of
 /// the files and notes that describe that checkpoint.
-[[nodiscard]] CheckpointBuilder start_model(const Checkpoint& source,
-                                            std::shared_ptr<const FormatExtras> extras);
+[[nodiscard]] StateDictBuilder start_model(const StateDict& source,
+                                           std::shared_ptr<const FormatExtras> extras);
 
 }  // namespace shardkit::models

@@ -3,17 +3,17 @@
 #include <algorithm>
 #include <array>
 
-#include "lib/model/builder.hpp"
 #include "lib/numeric/dtype.hpp"
 #include "lib/read/box_reader.hpp"
 #include "lib/read/scan.hpp"
 #include "lib/read/tiling.hpp"
+#include "lib/state_dict/builder.hpp"
 
 namespace shardkit::models {
 namespace {
 
-Checkpoint with_only(const Checkpoint& checkpoint, std::span<const Entry* const> entries) {
-  CheckpointBuilder builder = CheckpointBuilder::sharing_storage_of(checkpoint);
+StateDict with_only(const StateDict& state_dict, std::span<const Entry* const> entries) {
+  StateDictBuilder builder = StateDictBuilder::sharing_storage_of(state_dict);
   for (const Entry* entry : entries) builder.add_entry(*entry);
   return std::move(builder).finish();
 }
@@ -21,8 +21,8 @@ Checkpoint with_only(const Checkpoint& checkpoint, std::span<const Entry* const>
 /// Reads one entry, a band at a time.
 class BandReader {
  public:
-  BandReader(const Checkpoint& checkpoint, const Entry& entry, const Runtime& runtime)
-      : alone_(with_only(checkpoint, std::array{&entry})),
+  BandReader(const StateDict& state_dict, const Entry& entry, const Runtime& runtime)
+      : alone_(with_only(state_dict, std::array{&entry})),
         source_(alone_, runtime),
         reader_(source_) {}
 
@@ -53,7 +53,7 @@ class BandReader {
   }
 
  private:
-  Checkpoint alone_;
+  StateDict alone_;
   Source source_;
   BoxReader reader_;
   std::string bytes_;
@@ -66,14 +66,14 @@ Runtime without_team(const Runtime& runtime) {
   return alone;
 }
 
-bool share_their_chunks(const Checkpoint& checkpoint, const Entry& a, const Entry& b) {
+bool share_their_chunks(const StateDict& state_dict, const Entry& a, const Entry& b) {
   if (a.chunks().size() != b.chunks().size()) return false;
   for (size_t i = 0; i < a.chunks().size(); ++i) {
     const Chunk& first = a.chunks()[i];
     const Chunk& second = b.chunks()[i];
     const bool have_same_view =
         first.view == second.view || (first.view != kNone && second.view != kNone &&
-                                      checkpoint.own_view(first) == checkpoint.own_view(second));
+                                      state_dict.own_view(first) == state_dict.own_view(second));
     if (first.record != second.record || !have_same_view || !same_box(a.boxes()[i], b.boxes()[i])) {
       return false;
     }
@@ -83,27 +83,27 @@ bool share_their_chunks(const Checkpoint& checkpoint, const Entry& a, const Entr
 
 }  // namespace
 
-bool have_same_bits(const Checkpoint& checkpoint, const Entry& a, const Entry& b,
+bool have_same_bits(const StateDict& state_dict, const Entry& a, const Entry& b,
                     const Runtime& runtime) {
   if (a.dtype != b.dtype || a.shape != b.shape) return false;
-  if (share_their_chunks(checkpoint, a, b)) return true;
+  if (share_their_chunks(state_dict, a, b)) return true;
   const Runtime alone = without_team(runtime);
-  BandReader first(checkpoint, a, alone);
-  BandReader second(checkpoint, b, alone);
+  BandReader first(state_dict, a, alone);
+  BandReader second(state_dict, b, alone);
   return first.all_bands([&](BoxView band) { return first.read(band) == second.read(band); });
 }
 
-void require_undamaged(const Checkpoint& checkpoint, std::span<const Entry* const> entries,
+void require_undamaged(const StateDict& state_dict, std::span<const Entry* const> entries,
                        const Runtime& runtime) {
-  const Checkpoint some = with_only(checkpoint, entries);
+  const StateDict some = with_only(state_dict, entries);
   const Runtime alone = without_team(runtime);
   Source source(some, alone);
   verify_rest(source);
 }
 
-bool is_all_zeros(const Checkpoint& checkpoint, const Entry& entry, const Runtime& runtime) {
+bool is_all_zeros(const StateDict& state_dict, const Entry& entry, const Runtime& runtime) {
   const Runtime alone = without_team(runtime);
-  BandReader reader(checkpoint, entry, alone);
+  BandReader reader(state_dict, entry, alone);
   const bool is_zero = reader.all_bands(
       [&](BoxView band) { return reader.read(band).find_first_not_of('\0') == std::string::npos; });
   reader.verify();

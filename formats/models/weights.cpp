@@ -5,7 +5,7 @@
 #include <map>
 #include <unordered_map>
 
-#include "lib/text/format.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::models {
 namespace {
@@ -103,9 +103,9 @@ std::vector<Weight> extras_among(std::span<const Weight* const> others, const st
 
 }  // namespace
 
-std::vector<Weight> possible_weights(const Checkpoint& checkpoint) {
+std::vector<Weight> possible_weights(const StateDict& state_dict) {
   std::vector<Weight> weights;
-  for (const Entry& entry : checkpoint.entries()) {
+  for (const Entry& entry : state_dict.entries()) {
     if (!entry.is_tensor || std::ranges::any_of(split(entry.key, '.'), is_training_step)) continue;
     std::string name = without_wrappers(entry.key);
     if (!is_cache(name)) weights.push_back({std::move(name), &entry});

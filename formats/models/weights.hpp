@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "formats/models/correspondence.hpp"
-#include "lib/model/checkpoint.hpp"
+#include "lib/state_dict/state_dict.hpp"
 
 namespace shardkit::models {
 
@@ -16,7 +16,7 @@ struct Weight {
 };
 
 /// The tensors that are not plainly training state, or a cache that a model makes for itself.
-[[nodiscard]] std::vector<Weight> possible_weights(const Checkpoint& checkpoint);
+[[nodiscard]] std::vector<Weight> possible_weights(const StateDict& state_dict);
 
 /// How some weights fit the tensors that are wanted.
 struct Fit {

@@ -1,10 +1,10 @@
 #include "shardkit/npy.hpp"
 
+#include "lib/base/bytes.hpp"
+#include "lib/base/limits.hpp"
+#include "lib/base/text.hpp"
 #include "lib/geometry/box.hpp"
 #include "lib/numeric/decode.hpp"
-#include "lib/support/bytes.hpp"
-#include "lib/support/limits.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {

@@ -4,7 +4,7 @@
 #include <atomic>
 #include <unordered_set>
 
-#include "lib/text/format.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::pickle {
 namespace {

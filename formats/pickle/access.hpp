@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "formats/pickle/value.hpp"
-#include "lib/support/limits.hpp"
+#include "lib/base/limits.hpp"
 
 namespace shardkit::pickle {
 

@@ -7,8 +7,8 @@
 #include "formats/pickle/opcodes.hpp"
 #include "formats/pickle/skimmer.hpp"
 #include "formats/pickle/text_operands.hpp"
-#include "lib/support/bytes.hpp"
-#include "lib/support/huge_pages.hpp"
+#include "lib/base/bytes.hpp"
+#include "lib/base/huge_pages.hpp"
 
 namespace shardkit::pickle {
 namespace {

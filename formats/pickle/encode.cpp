@@ -5,7 +5,7 @@
 #include <bit>
 #include <limits>
 
-#include "lib/support/bytes.hpp"
+#include "lib/base/bytes.hpp"
 
 namespace shardkit::pickle {
 namespace {

@@ -7,8 +7,8 @@
 
 #include "formats/pickle/opcodes.hpp"
 #include "formats/pickle/value.hpp"
-#include "lib/support/huge_pages.hpp"
-#include "lib/support/limits.hpp"
+#include "lib/base/huge_pages.hpp"
+#include "lib/base/limits.hpp"
 
 namespace shardkit::pickle {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "formats/pickle/opcodes.hpp"
-#include "lib/support/limits.hpp"
+#include "lib/base/limits.hpp"
 
 namespace shardkit::pickle {
 namespace {

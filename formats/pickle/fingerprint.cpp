@@ -4,8 +4,8 @@
 #include <unordered_map>
 
 #include "formats/pickle/access.hpp"
-#include "lib/support/bytes.hpp"
-#include "lib/support/sha256.hpp"
+#include "lib/base/bytes.hpp"
+#include "lib/base/sha256.hpp"
 
 namespace shardkit::pickle {
 namespace {

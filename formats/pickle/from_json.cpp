@@ -4,9 +4,9 @@
 
 #include "formats/pickle/access.hpp"
 #include "formats/pickle/numpy.hpp"
+#include "lib/base/json.hpp"
+#include "lib/base/text.hpp"
 #include "lib/numeric/encode.hpp"
-#include "lib/support/json.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit::pickle {
 namespace {

@@ -6,9 +6,9 @@
 #include <limits>
 
 #include "formats/pickle/opcodes.hpp"
-#include "lib/support/bytes.hpp"
-#include "lib/support/limits.hpp"
-#include "lib/support/runtime.hpp"
+#include "lib/base/bytes.hpp"
+#include "lib/base/limits.hpp"
+#include "lib/base/runtime.hpp"
 
 namespace shardkit::pickle {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "formats/pickle/access.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::pickle {
 namespace {

@@ -5,7 +5,7 @@
 #include "formats/pickle/decode.hpp"
 #include "formats/pickle/memo.hpp"
 #include "formats/pickle/spent_pages.hpp"
-#include "lib/support/bytes.hpp"
+#include "lib/base/bytes.hpp"
 
 namespace shardkit::pickle {
 

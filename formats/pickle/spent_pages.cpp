@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "lib/support/limits.hpp"
+#include "lib/base/limits.hpp"
 
 namespace shardkit::pickle {
 

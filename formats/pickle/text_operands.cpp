@@ -3,7 +3,7 @@
 #include <charconv>
 #include <optional>
 
-#include "lib/text/format.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::pickle {
 namespace {

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "lib/support/bytes.hpp"
+#include "lib/base/bytes.hpp"
 
 /// Inlines all that a hot function calls. With header-only fmt that would take in the whole of fmt
 /// at every error message, and the compiler would not finish.

@@ -2,7 +2,7 @@
 
 #include "formats/common/index_file.hpp"
 #include "formats/plan_file/reader.hpp"
-#include "lib/support/limits.hpp"
+#include "lib/base/limits.hpp"
 
 namespace shardkit::plan_file {
 namespace {
@@ -23,7 +23,7 @@ class PlanFileFormat final : public Format {
     return looks_like_json ? Evidence::guess : Evidence::none;
   }
 
-  void read(CheckpointBuilder& builder, const ReadRequest& request) const override {
+  void read(StateDictBuilder& builder, const ReadRequest& request) const override {
     builder.origin().likely_writer = "shardkit";
     builder.origin().has_data = false;
     read_index_file(builder, {.name = request.file},

@@ -1,9 +1,9 @@
 #include "formats/plan_file/reader.hpp"
 
+#include "lib/base/json.hpp"
+#include "lib/base/limits.hpp"
+#include "lib/base/text.hpp"
 #include "lib/numeric/dtype.hpp"
-#include "lib/support/json.hpp"
-#include "lib/support/limits.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit::plan_file {
 namespace {
@@ -14,7 +14,7 @@ int read_owner(const Json& holder, int world_size) {
   return static_cast<int>(rank);
 }
 
-Entry read_planned_entry(const Json& value, int world_size, CheckpointBuilder& builder) {
+Entry read_planned_entry(const Json& value, int world_size, StateDictBuilder& builder) {
   EntryInfo info{.key = json_string(json_member(value, "key"), "\"key\""),
                  .is_tensor = value.contains("chunks")};
   require_key_length(info.key.size());
@@ -43,7 +43,7 @@ Entry read_planned_entry(const Json& value, int world_size, CheckpointBuilder& b
 
 }  // namespace
 
-void read_plan(std::string_view text, CheckpointBuilder& builder) {
+void read_plan(std::string_view text, StateDictBuilder& builder) {
   const Json root = parse_json(text);
   if (!root.contains("format") || root["format"] != kFormatTag) {
     throw_cannot_run("it is JSON, but no plan file{}",

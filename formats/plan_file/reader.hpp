@@ -3,7 +3,7 @@
 
 #include <string_view>
 
-#include "lib/model/builder.hpp"
+#include "lib/state_dict/builder.hpp"
 
 namespace shardkit::plan_file {
 
@@ -12,6 +12,6 @@ constexpr int64_t kVersion = 1;
 
 /// Adds the plan's entries, which have no data. Throws Fault, or Error if the text is some other
 /// JSON or a plan of a later version.
-void read_plan(std::string_view text, CheckpointBuilder& builder);
+void read_plan(std::string_view text, StateDictBuilder& builder);
 
 }  // namespace shardkit::plan_file

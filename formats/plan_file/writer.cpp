@@ -1,10 +1,10 @@
 #include "shardkit/plan_file.hpp"
 
 #include "formats/plan_file/reader.hpp"
+#include "lib/base/json.hpp"
+#include "lib/base/text.hpp"
 #include "lib/check/index_check.hpp"
 #include "lib/layout/sharding.hpp"
-#include "lib/support/json.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {
@@ -12,7 +12,7 @@ namespace {
 /// What every plan file that we write starts with.
 std::string file_start() { return fmt::format(R"({{"format": "{}")", plan_file::kFormatTag); }
 
-std::string encode_plan_file(const Checkpoint& plan) {
+std::string encode_plan_file(const StateDict& plan) {
   // One chunk a line, so that plans can be read, edited and compared as text.
   std::string out = fmt::format("{}, \"version\": {}, \"world_size\": {}, \"entries\": [",
                                 file_start(), plan_file::kVersion, ranks_of(plan));
@@ -40,7 +40,7 @@ std::string encode_plan_file(const Checkpoint& plan) {
 
 ReportFile claim_plan_file(const std::string& path) { return {path, file_start()}; }
 
-void write_plan_file(const Checkpoint& plan, const ReportFile& file) {
+void write_plan_file(const StateDict& plan, const ReportFile& file) {
   check_structure(plan, Resources()).require_no_errors();
   file.write(encode_plan_file(plan));
 }

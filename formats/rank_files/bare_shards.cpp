@@ -7,8 +7,8 @@
 #include "formats/pickle/access.hpp"
 #include "formats/safetensors/header.hpp"
 #include "formats/torch_save/sharded.hpp"
+#include "lib/base/text.hpp"
 #include "lib/numeric/dtype.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit::rank_files {
 namespace {
@@ -101,7 +101,7 @@ IndexedTensors tensors_of_item(ItemIndex& index, const std::string& item) {
   return tensors;
 }
 
-void add_bare_shard(CheckpointBuilder& builder, const IndexedTensor& tensor,
+void add_bare_shard(StateDictBuilder& builder, const IndexedTensor& tensor,
                     const safetensors::StoredTensor& stored, int rank, uint32_t file) {
   const IndexedTensor::Place& place = tensor.by_rank.at(rank);
   const IndexedTensor::Slice& slice = tensor.slices[place.slice];
@@ -132,7 +132,7 @@ void add_bare_shard(CheckpointBuilder& builder, const IndexedTensor& tensor,
        .view = builder.add_view({.strides = row_major_strides(box.sizes)})});
 }
 
-void add_bare_file(CheckpointBuilder& builder, const IndexedTensors& tensors,
+void add_bare_file(StateDictBuilder& builder, const IndexedTensors& tensors,
                    const std::string& item, const DataFile& file, int rank) {
   const safetensors::Header header = safetensors::read_header(*file.content, 0);
   if (header.end < file.content->size()) {
@@ -163,7 +163,7 @@ void add_bare_file(CheckpointBuilder& builder, const IndexedTensors& tensors,
 
 }  // namespace
 
-void read_bare_shards(CheckpointBuilder& builder, ItemIndex& index, const Family& family) {
+void read_bare_shards(StateDictBuilder& builder, ItemIndex& index, const Family& family) {
   const IndexedTensors tensors = tensors_of_item(index, family.stem);
   for (int rank = 0; rank < std::ssize(family.names); ++rank) {
     const std::string& name = family.names[rank];

@@ -4,9 +4,9 @@
 #include <map>
 
 #include "formats/rank_files/names.hpp"
+#include "lib/base/json.hpp"
+#include "lib/base/text.hpp"
 #include "lib/read/side_files.hpp"
-#include "lib/support/json.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit::rank_files {
 namespace {
@@ -57,7 +57,7 @@ std::vector<std::string> names_in_new_job(const Family& family, const Mesh& mesh
 
 std::vector<DataFile> carry_files(const WriteJob& job, const FileSet& set, const Mesh& mesh) {
   std::map<std::string, DataFile> side_files;
-  for (DataFile& file : list_side_files(job.checkpoint())) side_files[file.name] = file;
+  for (DataFile& file : list_side_files(job.state_dict())) side_files[file.name] = file;
 
   std::vector<DataFile> files;
   for (const Family& family : set.families) {

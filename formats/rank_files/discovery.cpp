@@ -6,7 +6,7 @@
 #include "formats/rank_files/names.hpp"
 #include "formats/rank_files/probe.hpp"
 #include "formats/rank_files/siblings.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::rank_files {
 namespace {
@@ -57,7 +57,7 @@ bool has_ruined_index(const Folder& folder) {
   return is_cut_pickle || !describe_impostor(head).empty();
 }
 
-void read_item_index(CheckpointBuilder& builder, Discovery& found) {
+void read_item_index(StateDictBuilder& builder, Discovery& found) {
   const IndexFile file{.name = kItemIndexFile};
   read_index_file(builder, file, [&](const std::shared_ptr<const Readable>& content) {
     auto index = std::make_unique<ItemIndex>(*content);
@@ -113,7 +113,7 @@ bool is_in_a_family_of_several(const Folder& folder, const FileSet& set, const s
 
 }  // namespace
 
-Discovery discover_files(CheckpointBuilder& builder) {
+Discovery discover_files(StateDictBuilder& builder) {
   const Folder folder = builder.origin().folder;
   Discovery found;
   if (std::optional<FileSet> set = find_verl_families(folder)) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "formats/rank_files/item_index.hpp"
-#include "lib/model/builder.hpp"
+#include "lib/state_dict/builder.hpp"
 
 namespace shardkit::rank_files {
 
@@ -13,7 +13,7 @@ struct Discovery {
 };
 
 /// For the origin's folder. Reports a damaged index. Throws Error if the files are of several jobs.
-[[nodiscard]] Discovery discover_files(CheckpointBuilder& builder);
+[[nodiscard]] Discovery discover_files(StateDictBuilder& builder);
 
 /// Whether the file is one of several that make up the checkpoint of its folder.
 [[nodiscard]] bool is_one_of_rank_files(const std::shared_ptr<const Store>& store,

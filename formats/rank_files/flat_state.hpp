@@ -17,7 +17,7 @@ namespace shardkit::rank_files {
 /// Collects the pieces as the files are read, and then joins them in rank order.
 class FlatStateJoiner {
  public:
-  explicit FlatStateJoiner(CheckpointBuilder& builder) : builder_(builder) {}
+  explicit FlatStateJoiner(StateDictBuilder& builder) : builder_(builder) {}
 
   void add(torch_save::Importer& importer, const torch_save::Leaf& leaf);
 
@@ -32,7 +32,7 @@ class FlatStateJoiner {
 
   void join(size_t position, std::span<const Piece> pieces, int replica_size);
 
-  CheckpointBuilder& builder_;
+  StateDictBuilder& builder_;
   std::map<size_t, std::vector<Piece>> pieces_;  ///< By the entry's position.
 };
 

@@ -43,7 +43,7 @@ class RankFilesFormat final : public Format {
     return parsed && parsed->kind != kExtraKind ? FileRole::member : FileRole::unknown;
   }
 
-  void read(CheckpointBuilder& builder, const ReadRequest& /*request*/) const override {
+  void read(StateDictBuilder& builder, const ReadRequest& /*request*/) const override {
     read_folder(builder);
   }
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "formats/rank_files/sha1.hpp"
-#include "lib/support/limits.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/limits.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::rank_files {
 namespace {

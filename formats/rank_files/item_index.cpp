@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "formats/pickle/access.hpp"
-#include "lib/support/json.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/json.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::rank_files {
 namespace {

@@ -5,8 +5,8 @@
 #include "formats/pickle/access.hpp"
 #include "formats/pickle/encode.hpp"
 #include "formats/rank_files/item_index.hpp"
+#include "lib/base/text.hpp"
 #include "lib/numeric/dtype.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit::rank_files {
 namespace {
@@ -145,7 +145,7 @@ class ItemIndexEditor {
 
 std::string item_index_for(const WriteJob& job, const Rewriter& rewriter) {
   try {
-    ItemIndex index(*job.checkpoint().origin().folder.open(kItemIndexFile));
+    ItemIndex index(*job.state_dict().origin().folder.open(kItemIndexFile));
     WorkBudget budget(limits::kIndexBytes / 64, "the index of items");
     return pickle::encode(ItemIndexEditor(job, rewriter, index).run(), budget);
   } catch (const Fault& fault) {

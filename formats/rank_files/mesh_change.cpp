@@ -4,7 +4,7 @@
 
 #include "formats/pickle/access.hpp"
 #include "formats/rank_files/pickled_mesh.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::rank_files {
 namespace {

@@ -6,8 +6,8 @@
 
 #include "formats/rank_files/group_names.hpp"
 #include "formats/torch_save/sharded.hpp"
-#include "lib/findings/findings.hpp"
 #include "lib/layout/layout.hpp"
+#include "lib/state_dict/findings.hpp"
 
 namespace shardkit::rank_files {
 

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <set>
 
-#include "lib/support/errors.hpp"
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
+#include "lib/base/errors.hpp"
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::rank_files {
 namespace {

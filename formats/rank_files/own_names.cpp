@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "formats/rank_files/probe.hpp"
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::rank_files {
 namespace {

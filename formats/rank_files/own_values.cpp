@@ -5,8 +5,8 @@
 
 #include "formats/pickle/fingerprint.hpp"
 #include "formats/torch_save/sharded.hpp"
+#include "lib/base/text.hpp"
 #include "lib/numeric/dtype.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit::rank_files {
 namespace {

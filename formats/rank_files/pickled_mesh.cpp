@@ -2,7 +2,7 @@
 
 #include "formats/pickle/access.hpp"
 #include "formats/torch_save/sharded.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::rank_files {
 namespace {

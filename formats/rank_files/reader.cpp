@@ -12,8 +12,8 @@
 #include "formats/rank_files/saver.hpp"
 #include "formats/torch_save/absent_data.hpp"
 #include "formats/torch_save/sharded.hpp"
+#include "lib/base/text.hpp"
 #include "lib/format/format.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit::rank_files {
 namespace {
@@ -39,7 +39,7 @@ std::optional<size_t> split_dim_of(const torch_save::ForeignTensor& tensor,
 
 class RankFileReader {
  public:
-  RankFileReader(CheckpointBuilder& builder, FileSet& set)
+  RankFileReader(StateDictBuilder& builder, FileSet& set)
       : builder_(builder), set_(set), flat_state_(builder), replica_size_(set.world_size()) {}
 
   void read_family(const Family& family) {
@@ -184,7 +184,7 @@ class RankFileReader {
     }
   }
 
-  CheckpointBuilder& builder_;
+  StateDictBuilder& builder_;
   FileSet& set_;
   FlatStateJoiner flat_state_;
   OwnValueFinder own_values_;
@@ -192,7 +192,7 @@ class RankFileReader {
   std::map<std::string, Owner> owners_;
 };
 
-void read_bare_item(CheckpointBuilder& builder, ItemIndex& index, const Family& family) {
+void read_bare_item(StateDictBuilder& builder, ItemIndex& index, const Family& family) {
   try {
     read_bare_shards(builder, index, family);
   } catch (const Fault& fault) {
@@ -203,7 +203,7 @@ void read_bare_item(CheckpointBuilder& builder, ItemIndex& index, const Family& 
   }
 }
 
-void report_ranks_out_of_step(CheckpointBuilder& builder, const FileSet& set) {
+void report_ranks_out_of_step(StateDictBuilder& builder, const FileSet& set) {
   for (const std::string& name : set.strays) {
     builder.origin().index_files.push_back(name);
     builder.report(make_finding(
@@ -246,7 +246,7 @@ void describe_origin(Origin& origin, const FileSet& set) {
 
 }  // namespace
 
-void read_folder(CheckpointBuilder& builder) {
+void read_folder(StateDictBuilder& builder) {
   Discovery found = discover_files(builder);
   const auto set = std::make_shared<FileSet>(std::move(found.set));
   RankFileReader reader(builder, *set);

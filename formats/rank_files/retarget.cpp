@@ -5,8 +5,8 @@
 #include "formats/pickle/access.hpp"
 #include "formats/rank_files/editor.hpp"
 #include "formats/rank_files/spec.hpp"
+#include "lib/base/text.hpp"
 #include "lib/numeric/dtype.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit::rank_files {
 namespace {

@@ -9,7 +9,7 @@
 #include "formats/torch_save/absent_data.hpp"
 #include "formats/torch_save/nest.hpp"
 #include "formats/torch_save/unshare.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::rank_files {
 namespace {
@@ -85,7 +85,7 @@ Rewriter::Rewriter(const WriteJob& job, const FileSet& set)
     : job_(job),
       set_(set),
       meshes_(job.layout, !job.options.layout.mesh.empty(), set.world_size()) {
-  for (const Entry& entry : job.checkpoint().entries()) {
+  for (const Entry& entry : job.state_dict().entries()) {
     if (entry.traits().copy_of.empty()) {
       by_stored_key_.emplace(entry.stored_key(), &entry);
     } else if (set.naming == FileSet::Naming::torch_checkpointing) {
@@ -105,7 +105,7 @@ Rewriter::Rewriter(const WriteJob& job, const FileSet& set)
       return !family.has_prefix || entry.stored_key().starts_with(family.stem + ".");
     };
     const std::shared_ptr<const Readable> pattern = open_pattern(family);
-    if (!pattern || std::ranges::none_of(job.checkpoint().entries(), may_be_its_own)) continue;
+    if (!pattern || std::ranges::none_of(job.state_dict().entries(), may_be_its_own)) continue;
     torch_save::Archive& archive = patterns.emplace_back(pattern);
     const size_t placed_before = placed.size();
     for (const torch_save::Leaf& leaf : leaves_of(archive, family)) {
@@ -140,7 +140,7 @@ Rewriter::Rewriter(const WriteJob& job, const FileSet& set)
 
 void Rewriter::account_for_unplaced(const std::set<const Entry*>& placed) const {
   std::set<std::string> dealt;
-  for (const Entry& entry : job_.checkpoint().entries()) {
+  for (const Entry& entry : job_.state_dict().entries()) {
     if (placed.contains(&entry)) continue;
     const std::optional<std::string> plain_key = plain_key_of_own_value(entry.stored_key());
     if (!plain_key) {
@@ -185,7 +185,7 @@ void Rewriter::require_retargetable(const Entry& entry, pickle::Value value,
 
 std::shared_ptr<const Readable> Rewriter::open_pattern(const Family& family) const {
   if (!is_safe_path(family.names[0])) return nullptr;
-  return job_.checkpoint().origin().folder.open(family.names[0]);
+  return job_.state_dict().origin().folder.open(family.names[0]);
 }
 
 const Entry* Rewriter::entry_stored_as(const std::string& key) const {
@@ -212,7 +212,7 @@ void Rewriter::add_file(torch_save::ArchiveSet& archives, const Family& family, 
   torch_save::unshare_containers(archive);
   std::vector<torch_save::Leaf> leaves = leaves_of(archive, family);
   const int old_rank = rank % set_.saving_ranks;
-  OldRankFile old_file(job_.checkpoint().origin().folder, family, old_rank);
+  OldRankFile old_file(job_.state_dict().origin().folder, family, old_rank);
   // Backwards, so that removing one leaves the positions of the others as they are.
   std::reverse(leaves.begin(), leaves.end());
   for (const torch_save::Leaf& leaf : leaves) {
@@ -248,7 +248,7 @@ pickle::Value Rewriter::value_for(const Entry& entry, pickle::Value old, int ran
   if (const std::optional<torch_save::ForeignTensor> foreign = torch_save::as_foreign_tensor(old)) {
     if (const std::optional<torch_save::DTensorParts> parts = as_dtensor(*foreign)) {
       return retargeter.dtensor(old, *parts, entry, dtype,
-                                layout.holdings[job_.checkpoint().position_of(entry)].placements);
+                                layout.holdings[job_.state_dict().position_of(entry)].placements);
     }
     if (is_sharded_tensor(*foreign)) return retargeter.sharded_tensor(old, entry, dtype);
   }

@@ -4,7 +4,7 @@
 #include <bit>
 #include <cstdint>
 
-#include "lib/text/format.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::rank_files {
 namespace {

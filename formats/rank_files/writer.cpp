@@ -5,8 +5,8 @@
 #include "formats/rank_files/item_index_writer.hpp"
 #include "formats/rank_files/remade_bytes.hpp"
 #include "formats/rank_files/rewriter.hpp"
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
 #include "lib/transform/unflatten.hpp"
 
 namespace shardkit::rank_files {
@@ -51,7 +51,7 @@ void refuse_bare_shards(const WriteJob& job, const FileSet& set) {
     const auto is_its_own = [&](const Entry& entry) {
       return entry.stored_key().starts_with(family.stem + ".");
     };
-    if (keys_where(job.checkpoint(), is_its_own).empty()) continue;
+    if (keys_where(job.state_dict(), is_its_own).empty()) continue;
     throw_cannot_run(
         "the item {} is in torch_checkpointing's safetensors layout, which is only read; `shardkit "
         "convert --to dcp` can write it",
@@ -71,7 +71,7 @@ bool is_split_evenly(const Entry& entry, int shards) {
 /// For a source that has not been repadded: refuses flat state that cannot be cut without knowing
 /// its padding, and warns of flat parameters that may need another.
 void check_flat_parameters(const WriteJob& job) {
-  const Checkpoint& source = job.checkpoint();
+  const StateDict& source = job.state_dict();
   const std::vector<std::string> padded = keys_where(source, [&](const Entry& entry) {
     return entry.traits().joined_from_ranks && !is_split_evenly(entry, job.layout.flat_shards());
   });
@@ -94,7 +94,7 @@ void check_flat_parameters(const WriteJob& job) {
 }  // namespace
 
 CopyPlan plan_rank_files(const WriteJob& job) {
-  const auto& set = dynamic_cast<const FileSet&>(*job.checkpoint().origin().extras);
+  const auto& set = dynamic_cast<const FileSet&>(*job.state_dict().origin().extras);
   refuse_bare_shards(job, set);
   const auto rewriter = std::make_shared<Rewriter>(job, set);
   if (job.options.repad_file.empty()) check_flat_parameters(job);

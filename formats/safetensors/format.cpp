@@ -25,7 +25,7 @@ class SafetensorsFormat final : public Format {
     return name.ends_with(".safetensors") ? FileRole::whole : FileRole::unknown;
   }
 
-  void read(CheckpointBuilder& builder, const ReadRequest& request) const override {
+  void read(StateDictBuilder& builder, const ReadRequest& request) const override {
     const IndexFile file{.name = request.file};
     read_files(builder, {&file, 1}, request.threads);
   }

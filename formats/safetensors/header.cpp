@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <array>
 
+#include "lib/base/bytes.hpp"
+#include "lib/base/json_cursor.hpp"
+#include "lib/base/limits.hpp"
+#include "lib/base/text.hpp"
 #include "lib/geometry/box.hpp"
-#include "lib/support/bytes.hpp"
-#include "lib/support/json_cursor.hpp"
-#include "lib/support/limits.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit::safetensors {
 namespace {

@@ -6,11 +6,11 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "lib/support/huge_pages.hpp"
-#include "lib/support/json.hpp"
-#include "lib/support/limits.hpp"
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
+#include "lib/base/huge_pages.hpp"
+#include "lib/base/json.hpp"
+#include "lib/base/keys.hpp"
+#include "lib/base/limits.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::safetensors {
 namespace {
@@ -108,7 +108,7 @@ std::vector<ParsedFile> parse_files(const Folder& folder, std::span<const IndexF
 
 /// Leaves out each tensor that is also in the file that an index names for it. The other pieces of
 /// a tensor that DCP has sharded stay.
-void drop_overruled(CheckpointBuilder& builder, std::vector<Piece>& pieces) {
+void drop_overruled(StateDictBuilder& builder, std::vector<Piece>& pieces) {
   const auto is_listed = [](const Piece& piece) { return piece.is_listed; };
   if (std::all_of(pieces.begin(), pieces.end(), is_listed)) return;
   const auto starts_tensor = [](const Piece& piece) {
@@ -153,7 +153,7 @@ void extend_to(Shape& shape, const Piece& piece) {
   }
 }
 
-void assemble(CheckpointBuilder& builder, std::vector<Piece> pieces) {
+void assemble(StateDictBuilder& builder, std::vector<Piece> pieces) {
   const std::vector<size_t> firsts = find_first_pieces(pieces);
   // A tensor of several pieces has its whole shape here, under the position of its first piece.
   std::unordered_map<size_t, Shape> shapes_of_sharded;
@@ -202,7 +202,7 @@ std::optional<int> rank_of_shard(const std::string& name) {
   return static_cast<int>(numbers[0] - 1);
 }
 
-void report_overruled(CheckpointBuilder& builder, const std::string& file,
+void report_overruled(StateDictBuilder& builder, const std::string& file,
                       const std::vector<std::string>& keys) {
   const std::string message =
       "the index names another file for these keys, so this file's copies are not read: " +
@@ -210,7 +210,7 @@ void report_overruled(CheckpointBuilder& builder, const std::string& file,
   builder.report(make_finding(Code::unread, {.file = file, .message = message}), {.keys = keys});
 }
 
-std::vector<const IndexFile*> read_files(CheckpointBuilder& builder,
+std::vector<const IndexFile*> read_files(StateDictBuilder& builder,
                                          std::span<const IndexFile> files, int threads) {
   Origin& origin = builder.origin();
   origin.format = kFormatName;

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "formats/safetensors/reader.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::safetensors {
 
@@ -14,7 +14,7 @@ int64_t written_bytes(const WriteJob& job, const Entry& entry) {
 std::vector<const Entry*> writable_tensors(const WriteJob& job) {
   std::vector<const Entry*> tensors;
   std::vector<std::string> objects;
-  for (const Entry& entry : job.checkpoint().entries()) {
+  for (const Entry& entry : job.state_dict().entries()) {
     if (!entry.is_tensor) {
       objects.push_back(entry.key);
       continue;
@@ -51,7 +51,7 @@ void add_file(CopyPlan& plan, const WriteJob& job, std::string name,
   for (const Entry* entry : tensors) {
     listed.push_back({.key = entry->key, .dtype = job.dtype(*entry), .shape = entry->shape});
   }
-  const auto* extras = dynamic_cast<const MetadataExtras*>(job.checkpoint().origin().extras.get());
+  const auto* extras = dynamic_cast<const MetadataExtras*>(job.state_dict().origin().extras.get());
   Metadata metadata = extras != nullptr ? extras->metadata : Metadata();
   metadata.emplace("format", "pt");
 

@@ -4,9 +4,9 @@
 #include <unordered_set>
 
 #include "formats/torch_save/sharded.hpp"
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
 #include "lib/geometry/coverage.hpp"
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
 
 namespace shardkit::torch_save {
 namespace {
@@ -51,7 +51,7 @@ std::optional<Box> find_gap(const ForeignTensor& tensor, WorkBudget& budget) {
 
 }  // namespace
 
-void report_meta_tensors(CheckpointBuilder& builder, Importer& importer,
+void report_meta_tensors(StateDictBuilder& builder, Importer& importer,
                          std::span<const Leaf> leaves) {
   Archive& archive = importer.archive();
   if (std::none_of(archive.globals().begin(), archive.globals().end(), makes_meta_tensor)) return;
@@ -74,7 +74,7 @@ bool holds_sharded_tensor(Archive& archive, Value value) {
          reaches_any(value, archive.budget(), is_sharded_class);
 }
 
-void report_partial_tensors(CheckpointBuilder& builder, Importer& importer,
+void report_partial_tensors(StateDictBuilder& builder, Importer& importer,
                             std::span<const Leaf> leaves) {
   Archive& archive = importer.archive();
   if (std::none_of(archive.globals().begin(), archive.globals().end(), is_sharded_class)) return;

@@ -8,7 +8,7 @@
 namespace shardkit::torch_save {
 
 /// Adds one `no-data` warning, whose scope is the leaves that are or hold meta tensors.
-void report_meta_tensors(CheckpointBuilder& builder, Importer& importer,
+void report_meta_tensors(StateDictBuilder& builder, Importer& importer,
                          std::span<const Leaf> leaves);
 
 /// Whether `value` is a DTensor or ShardedTensor, or has one anywhere inside it.
@@ -16,7 +16,7 @@ void report_meta_tensors(CheckpointBuilder& builder, Importer& importer,
 
 /// For a file that is read without those of other ranks: adds a `gap` for each leaf that is or
 /// holds a DTensor or ShardedTensor of which the file has only a part.
-void report_partial_tensors(CheckpointBuilder& builder, Importer& importer,
+void report_partial_tensors(StateDictBuilder& builder, Importer& importer,
                             std::span<const Leaf> leaves);
 
 }  // namespace shardkit::torch_save

@@ -6,7 +6,7 @@
 #include "formats/torch_save/inflate.hpp"
 #include "formats/torch_save/pre_zip.hpp"
 #include "formats/torch_save/remote.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::torch_save {
 namespace {

@@ -7,7 +7,7 @@
 #include "formats/pickle/decode.hpp"
 #include "formats/torch_save/tensor_pickle.hpp"
 #include "formats/torch_save/zip_reader.hpp"
-#include "lib/support/limits.hpp"
+#include "lib/base/limits.hpp"
 
 namespace shardkit::torch_save {
 

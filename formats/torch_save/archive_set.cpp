@@ -3,7 +3,7 @@
 #include "formats/pickle/access.hpp"
 #include "formats/pickle/encode.hpp"
 #include "formats/torch_save/zip_writer.hpp"
-#include "lib/support/crc.hpp"
+#include "lib/base/crc.hpp"
 
 namespace shardkit::torch_save {
 
@@ -144,8 +144,7 @@ void ArchiveSet::adopt_file(Archive& archive) {
         [&](const Checksummed& data) { return Storage{.content = part_of(archive, data.bytes)}; });
 }
 
-uint32_t ArchiveSet::find_record(const Checkpoint& source, const std::string& name,
-                                 int64_t offset) {
+uint32_t ArchiveSet::find_record(const StateDict& source, const std::string& name, int64_t offset) {
   if (records_.empty()) {
     for (uint32_t number = 0; number < source.record_count(); ++number) {
       const Record& record = source.record(number);
@@ -157,7 +156,7 @@ uint32_t ArchiveSet::find_record(const Checkpoint& source, const std::string& na
   return found != records_.end() ? found->second : kNone;
 }
 
-void ArchiveSet::adopt_file(Archive& archive, const Checkpoint& source, const std::string& name) {
+void ArchiveSet::adopt_file(Archive& archive, const StateDict& source, const std::string& name) {
   adopt(archive, [&](const Checksummed& data) {
     Storage storage{.content = part_of(archive, data.bytes)};
     if (data.crc != 0) {

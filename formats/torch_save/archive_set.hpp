@@ -41,7 +41,7 @@ class ArchiveSet {
   void adopt_file(Archive& archive);
 
   /// The same for the file `name` of `source`, whose storages are checked as they are copied.
-  void adopt_file(Archive& archive, const Checkpoint& source, const std::string& name);
+  void adopt_file(Archive& archive, const StateDict& source, const std::string& name);
 
   void end_file(std::string name, pickle::Value root);
 
@@ -72,7 +72,7 @@ class ArchiveSet {
   std::string next_key() const { return std::to_string(storages_.size()); }
   pickle::Value add(pickle::Document& document, PlainTensor tensor, Storage storage);
   void adopt(Archive& archive, const std::function<Storage(const Checksummed&)>& describe);
-  uint32_t find_record(const Checkpoint& source, const std::string& name, int64_t offset);
+  uint32_t find_record(const StateDict& source, const std::string& name, int64_t offset);
   Taken& taken_from(const Entry& entry, DType dtype);
   void place(uint32_t file, uint32_t member, const Storage& storage);
   void place_stretches(uint32_t file, uint32_t member, const Storage& storage);

@@ -3,8 +3,8 @@
 #include <vector>
 
 #include "formats/pickle/value.hpp"
-#include "lib/model/checkpoint.hpp"
-#include "lib/support/limits.hpp"
+#include "lib/base/limits.hpp"
+#include "lib/state_dict/state_dict.hpp"
 
 namespace shardkit::torch_save {
 

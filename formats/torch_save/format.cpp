@@ -7,8 +7,8 @@
 #include "formats/torch_save/pre_zip.hpp"
 #include "formats/torch_save/records.hpp"
 #include "formats/torch_save/writer.hpp"
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::torch_save {
 namespace {
@@ -93,7 +93,7 @@ class TorchSaveFormat final : public Format {
     return has_usual_suffix(name) || name.ends_with(".ckpt") ? FileRole::whole : FileRole::unknown;
   }
 
-  void read(CheckpointBuilder& builder, const ReadRequest& request) const override {
+  void read(StateDictBuilder& builder, const ReadRequest& request) const override {
     const IndexFile file{.name = request.file};
     read_files(builder, {&file, 1});
   }

@@ -9,12 +9,12 @@
 #include "formats/torch_save/records.hpp"
 #include "formats/torch_save/remote.hpp"
 #include "formats/torch_save/zip_writer.hpp"
-#include "lib/support/crc.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/crc.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::torch_save {
 
-Importer::Importer(CheckpointBuilder& builder, const DataFile& file, int rank)
+Importer::Importer(StateDictBuilder& builder, const DataFile& file, int rank)
     : builder_(builder),
       file_(file),
       storages_file_(builder.add_file(file)),
@@ -167,7 +167,7 @@ void Importer::account_for_the_rest() {
   }
 }
 
-bool import_file(CheckpointBuilder& builder, const IndexFile& file, int rank,
+bool import_file(StateDictBuilder& builder, const IndexFile& file, int rank,
                  const std::function<void(Importer&)>& read) {
   builder.origin().make_parser = make_record_parser;
   fetch_indexes_ahead(builder.origin().folder, file.name);
@@ -184,7 +184,7 @@ bool import_file(CheckpointBuilder& builder, const IndexFile& file, int rank,
   });
 }
 
-std::vector<const IndexFile*> read_files(CheckpointBuilder& builder,
+std::vector<const IndexFile*> read_files(StateDictBuilder& builder,
                                          std::span<const IndexFile> files) {
   Origin& origin = builder.origin();
   origin.format = kFormatName;

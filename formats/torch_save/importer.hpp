@@ -18,7 +18,7 @@ constexpr std::string_view kFormatName = "torch";
 class Importer {
  public:
   /// Adds the file, which is there, to the builder. Throws Fault.
-  Importer(CheckpointBuilder& builder, const DataFile& file, int rank);
+  Importer(StateDictBuilder& builder, const DataFile& file, int rank);
 
   [[nodiscard]] Archive& archive() { return archive_; }
   [[nodiscard]] const DataFile& file() const { return file_; }
@@ -49,7 +49,7 @@ class Importer {
  private:
   [[nodiscard]] std::vector<Checksummed> storages_left();
 
-  CheckpointBuilder& builder_;
+  StateDictBuilder& builder_;
   DataFile file_;
   uint32_t storages_file_;  ///< The builder's number for the archive's content.
   int rank_;
@@ -63,12 +63,12 @@ class Importer {
 };
 
 /// As read_index_file(), for a torch.save file that belongs to `rank`.
-bool import_file(CheckpointBuilder& builder, const IndexFile& file, int rank,
+bool import_file(StateDictBuilder& builder, const IndexFile& file, int rank,
                  const std::function<void(Importer&)>& read);
 
 /// Reads plain torch.save files that together hold one state dict. Returns those that could be
 /// read.
-std::vector<const IndexFile*> read_files(CheckpointBuilder& builder,
+std::vector<const IndexFile*> read_files(StateDictBuilder& builder,
                                          std::span<const IndexFile> files);
 
 }  // namespace shardkit::torch_save

@@ -7,8 +7,8 @@
 #include <list>
 #include <mutex>
 
-#include "lib/support/bytes.hpp"
-#include "lib/support/limits.hpp"
+#include "lib/base/bytes.hpp"
+#include "lib/base/limits.hpp"
 
 namespace shardkit::zip {
 namespace {

@@ -5,8 +5,8 @@
 #include <unordered_set>
 
 #include "formats/pickle/show.hpp"
+#include "lib/base/text.hpp"
 #include "lib/numeric/dtype.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit::torch_save {
 namespace {

@@ -1,7 +1,7 @@
 #include "formats/torch_save/nest.hpp"
 
 #include "formats/pickle/decode.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::torch_save {
 namespace {

@@ -4,8 +4,8 @@
 #include <set>
 
 #include "formats/pickle/value.hpp"
-#include "lib/model/checkpoint.hpp"
-#include "lib/support/limits.hpp"
+#include "lib/base/limits.hpp"
+#include "lib/state_dict/state_dict.hpp"
 
 namespace shardkit::torch_save {
 

@@ -6,9 +6,9 @@
 
 #include "formats/pickle/extent.hpp"
 #include "formats/torch_save/tensor_pickle.hpp"
-#include "lib/support/bytes.hpp"
-#include "lib/support/limits.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/bytes.hpp"
+#include "lib/base/limits.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::torch_save {
 namespace {

@@ -15,8 +15,8 @@
 #include "formats/torch_save/importer.hpp"
 #include "formats/torch_save/inner_floats.hpp"
 #include "formats/torch_save/zip_writer.hpp"
-#include "lib/support/sha256.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/sha256.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::torch_save {
 namespace {
@@ -109,7 +109,7 @@ class ZipRecordParser final : public RecordParser {
     return find_floats_within(archive);
   }
 
-  void add_flattened(CheckpointBuilder& builder, const DataFile& record,
+  void add_flattened(StateDictBuilder& builder, const DataFile& record,
                      const NestingPath& path) override {
     Importer importer(builder, record, /*rank=*/0);
     importer.for_each_leaf(importer.leaves(path),

@@ -4,7 +4,7 @@
 #include <set>
 
 #include "formats/torch_save/zip_layout.hpp"
-#include "lib/text/keys.hpp"
+#include "lib/base/keys.hpp"
 
 namespace shardkit::torch_save {
 namespace {

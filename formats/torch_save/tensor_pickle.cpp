@@ -5,9 +5,9 @@
 
 #include "formats/pickle/access.hpp"
 #include "formats/pickle/encode.hpp"
+#include "lib/base/text.hpp"
 #include "lib/geometry/box.hpp"
 #include "lib/numeric/dtype.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit::torch_save {
 namespace {

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "formats/pickle/value.hpp"
-#include "lib/model/record.hpp"
+#include "lib/state_dict/record.hpp"
 
 namespace shardkit::torch_save {
 

@@ -5,9 +5,9 @@
 
 #include "formats/torch_save/archive_set.hpp"
 #include "formats/torch_save/nest.hpp"
+#include "lib/base/text.hpp"
 #include "lib/numeric/dtype.hpp"
 #include "lib/read/record_reader.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit::torch_save {
 namespace {
@@ -22,7 +22,7 @@ void require_one_scale(const WriteJob& job, RecordReader& reader, const Entry& e
   for_each_copy(entry, [&](ChunkRef chunk) {
     if (chunk.box().empty()) return;
     const TensorHeader header =
-        blaming(job.checkpoint(), chunk, [&] { return reader.peek_header(chunk); });
+        blaming(job.state_dict(), chunk, [&] { return reader.peek_header(chunk); });
     if (header.quantization != job.source.form_of(entry).quantization) {
       throw_cannot_run(
           "the chunks of {} have different scales, so they make no one tensor; leave it out with "
@@ -48,7 +48,7 @@ bool is_copied_as_object(const WriteJob& job, const Entry& entry) {
 /// By the position of their entries: the small objects, which are read on all threads since a
 /// remote store makes each read wait. The others are null.
 std::vector<std::unique_ptr<Readable>> read_small_objects(const WriteJob& job) {
-  const std::span<const Entry> entries = job.checkpoint().entries();
+  const std::span<const Entry> entries = job.state_dict().entries();
   const Budget& budget = job.source.budget();
   std::vector<std::unique_ptr<Readable>> records(entries.size());
   PerWorker<RecordReader> readers(budget.workers);
@@ -58,7 +58,7 @@ std::vector<std::unique_ptr<Readable>> read_small_objects(const WriteJob& job) {
     if (!is_copied_as_object(job, entry)) continue;
     const ChunkRef chunk = only_chunk(job, entry);
     if (chunk.chunk().record == kNone) continue;
-    const int64_t bytes = job.checkpoint().record(chunk.chunk().record).stored.length;
+    const int64_t bytes = job.state_dict().record(chunk.chunk().record).stored.length;
     if (bytes > std::min(room, budget.request_bytes / 16)) continue;
     room -= bytes;
     chunks.push_back(chunk);
@@ -68,7 +68,7 @@ std::vector<std::unique_ptr<Readable>> read_small_objects(const WriteJob& job) {
     std::unique_ptr<Readable> record = read_whole_record(reader, chunks[i]);
     // One that was unpacked into scratch space would not outlive the reader.
     if (record->memory() != nullptr) {
-      records[job.checkpoint().position_of(*chunks[i].entry)] = std::move(record);
+      records[job.state_dict().position_of(*chunks[i].entry)] = std::move(record);
     }
     reader.drop_scratch();
   });
@@ -81,11 +81,11 @@ CopyPlan plan_torch_file(const WriteJob& job) {
   CopyPlan plan;
   ArchiveSet archives(plan);
   pickle::Document document;
-  Nest nest(document, job.checkpoint().entries().size());
+  Nest nest(document, job.state_dict().entries().size());
   RecordReader reader(job.source);
   std::deque<Archive> objects;
   std::vector<std::unique_ptr<Readable>> small_objects = read_small_objects(job);
-  for (const Entry& entry : job.checkpoint().entries()) {
+  for (const Entry& entry : job.state_dict().entries()) {
     if (!is_copied_as_object(job, entry)) {
       if (is_quantized(entry.dtype)) require_one_scale(job, reader, entry);
       nest.put(entry, archives.tensor(document, entry, whole_box(entry.shape),
@@ -95,7 +95,7 @@ CopyPlan plan_torch_file(const WriteJob& job) {
     }
     const ChunkRef chunk = only_chunk(job, entry);
     std::unique_ptr<Readable> record =
-        std::move(small_objects[job.checkpoint().position_of(entry)]);
+        std::move(small_objects[job.state_dict().position_of(entry)]);
     if (!record) record = read_whole_record(reader, chunk);
     Archive& object = objects.emplace_back(*record);
     archives.adopt_record(object, chunk);
@@ -103,16 +103,16 @@ CopyPlan plan_torch_file(const WriteJob& job) {
     reader.drop_scratch();
   }
   // Backwards, so that each container is there before those inside it.
-  const std::span<const EmptyContainer> empty = job.checkpoint().empty_containers();
+  const std::span<const EmptyContainer> empty = job.state_dict().empty_containers();
   std::for_each(empty.rbegin(), empty.rend(), [&](const EmptyContainer& one) { nest.put(one); });
 
   const auto may_have_had_integer_key = [&](const Entry& entry) {
-    return job.checkpoint().origin_of(entry).has_only_text_keys && has_number_as_name(entry);
+    return job.state_dict().origin_of(entry).has_only_text_keys && has_number_as_name(entry);
   };
   job.warnings.warn_of_keys(Code::text_keys,
                             "DCP spells integer dict keys as text, so an optimizer or scheduler "
                             "will ignore these until you make their keys integers",
-                            keys_where(job.checkpoint(), may_have_had_integer_key));
+                            keys_where(job.state_dict(), may_have_had_integer_key));
   archives.end_file(/*name=*/"", nest.root());
   archives.finish();
   return plan;

@@ -5,10 +5,10 @@
 
 #include "formats/torch_save/inflate.hpp"
 #include "formats/torch_save/zip_layout.hpp"
-#include "lib/support/bytes.hpp"
-#include "lib/support/crc.hpp"
-#include "lib/support/limits.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/bytes.hpp"
+#include "lib/base/crc.hpp"
+#include "lib/base/limits.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::zip {
 namespace {

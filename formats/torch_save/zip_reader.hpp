@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "lib/model/record.hpp"
+#include "lib/state_dict/record.hpp"
 
 namespace shardkit::zip {
 

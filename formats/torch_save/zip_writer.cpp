@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "formats/torch_save/zip_layout.hpp"
-#include "lib/support/bytes.hpp"
-#include "lib/support/crc.hpp"
-#include "lib/support/limits.hpp"
+#include "lib/base/bytes.hpp"
+#include "lib/base/crc.hpp"
+#include "lib/base/limits.hpp"
 
 namespace shardkit::zip {
 namespace {

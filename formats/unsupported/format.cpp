@@ -2,15 +2,15 @@
 
 #include "formats/common/index_file.hpp"
 #include "formats/torch_save/pre_zip.hpp"
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::unsupported {
 namespace {
 
 class UnsupportedFormat : public Format {
  public:
-  void read(CheckpointBuilder& builder, const ReadRequest& /*request*/) const final {
+  void read(StateDictBuilder& builder, const ReadRequest& /*request*/) const final {
     throw_cannot_run("{} is {}, which is not supported{}{}", printable(builder.origin().path),
                      traits().title, advice().empty() ? "" : "; ", advice());
   }

@@ -1,14 +1,14 @@
 #include "lib/check/finite.hpp"
 
+#include "lib/base/gather.hpp"
 #include "lib/check/finite_within.hpp"
 #include "lib/numeric/dtype.hpp"
 #include "lib/read/stored_forms.hpp"
-#include "lib/support/gather.hpp"
 
 namespace shardkit {
 namespace {
 
-Finding non_finite_finding(const Checkpoint& checkpoint, const Entry& entry,
+Finding non_finite_finding(const StateDict& state_dict, const Entry& entry,
                            const NonFinite& found) {
   const Box element{position_in(whole_box(entry.shape), found.first), Shape(entry.shape.size(), 1)};
   Finding finding =
@@ -18,8 +18,8 @@ Finding non_finite_finding(const Checkpoint& checkpoint, const Entry& entry,
   for (size_t i = 0; i < entry.chunks().size(); ++i) {
     const Chunk& chunk = entry.chunks()[i];
     if (!entry.boxes()[i].empty() && contains(entry.boxes()[i], element) &&
-        checkpoint.computed(chunk.record) == nullptr) {
-      finding.file = checkpoint.file_of(chunk).name;
+        state_dict.computed(chunk.record) == nullptr) {
+      finding.file = state_dict.file_of(chunk).name;
     }
   }
   return finding;
@@ -31,18 +31,18 @@ bool is_composite(const Source& source, const Entry& entry) {
 
 /// By the position of an entry: what this member's share of it holds.
 std::vector<NonFinite> count_own_share(Source& source, const std::set<const Entry*>& skipped) {
-  const Checkpoint& checkpoint = source.checkpoint();
+  const StateDict& state_dict = source.state_dict();
   learn_forms(source, skipped);
   std::vector<WalkItem> items;
-  for (const Entry& entry : checkpoint.entries()) {
+  for (const Entry& entry : state_dict.entries()) {
     if (!skipped.contains(&entry) && !is_composite(source, entry) && is_floating(entry.dtype)) {
       items.push_back({.entry = &entry});
     }
   }
   const std::vector<NonFinite> by_item = count_non_finite(source, items);
-  std::vector<NonFinite> by_entry(checkpoint.entries().size());
+  std::vector<NonFinite> by_entry(state_dict.entries().size());
   for (size_t i = 0; i < items.size(); ++i) {
-    by_entry[checkpoint.position_of(*items[i].entry)] = by_item[i];
+    by_entry[state_dict.position_of(*items[i].entry)] = by_item[i];
   }
   return by_entry;
 }
@@ -52,7 +52,7 @@ NonFiniteCounts pool_counts(const Source& source, std::vector<NonFinite> own_sha
   NonFiniteCounts counts;
   gather(*source.runtime().team, std::move(own_share), [&](const std::vector<NonFinite>& share) {
     for (size_t i = 0; i < share.size(); ++i) {
-      if (share[i].any()) counts[&source.checkpoint().entries()[i]].merge(share[i]);
+      if (share[i].any()) counts[&source.state_dict().entries()[i]].merge(share[i]);
     }
   });
   return counts;
@@ -80,13 +80,13 @@ std::optional<NonFiniteCounts> count_before_scan(Source& source,
 
 void check_finite(Source& source, const std::set<const Entry*>& skipped,
                   std::optional<NonFiniteCounts> counted, Findings& findings) {
-  const Checkpoint& checkpoint = source.checkpoint();
+  const StateDict& state_dict = source.state_dict();
   if (!counted) counted = pool_counts(source, count_own_share(source, skipped));
   for (const auto& [entry, found] : *counted) {
-    if (!skipped.contains(entry)) findings.add(non_finite_finding(checkpoint, *entry, found));
+    if (!skipped.contains(entry)) findings.add(non_finite_finding(state_dict, *entry, found));
   }
   std::vector<const Entry*> composites;
-  for (const Entry& entry : checkpoint.entries()) {
+  for (const Entry& entry : state_dict.entries()) {
     if (!skipped.contains(&entry) && is_composite(source, entry)) composites.push_back(&entry);
   }
   check_finite_within(source, composites, findings);

@@ -3,21 +3,21 @@
 #include <algorithm>
 #include <map>
 
+#include "lib/base/gather.hpp"
+#include "lib/base/text.hpp"
 #include "lib/check/non_finite.hpp"
-#include "lib/model/builder.hpp"
 #include "lib/numeric/dtype.hpp"
 #include "lib/read/record_reader.hpp"
 #include "lib/read/stored_forms.hpp"
-#include "lib/support/gather.hpp"
-#include "lib/text/format.hpp"
+#include "lib/state_dict/builder.hpp"
 
 namespace shardkit {
 namespace {
 
 /// A checkpoint whose entries are `tensors`, in order, so that the usual walk can read them.
-Checkpoint checkpoint_of_inner_tensors(const Origin& origin, DataFile record,
-                                       std::span<const InnerTensor> tensors) {
-  CheckpointBuilder builder({.path = origin.path, .folder = origin.folder});
+StateDict checkpoint_of_inner_tensors(const Origin& origin, DataFile record,
+                                      std::span<const InnerTensor> tensors) {
+  StateDictBuilder builder({.path = origin.path, .folder = origin.folder});
   const uint32_t file = builder.add_file(std::move(record));
   for (size_t i = 0; i < tensors.size(); ++i) {
     const TensorHeader& header = tensors[i].header;
@@ -37,7 +37,7 @@ class InnerChecker {
  public:
   explicit InnerChecker(Source& source)
       : source_(source),
-        checkpoint_(source.checkpoint()),
+        state_dict_(source.state_dict()),
         runtime_(source.runtime()),
         reader_(source) {
     runtime_.team = &solo_team();
@@ -46,24 +46,24 @@ class InnerChecker {
 
   std::optional<Finding> check(ChunkRef chunk) {
     reader_.drop_scratch();
-    if (checkpoint_.record(chunk.chunk().record).bare) return not_looked_at(*chunk.entry);
+    if (state_dict_.record(chunk.chunk().record).bare) return not_looked_at(*chunk.entry);
     try {
       return check_record(chunk);
     } catch (const Fault& fault) {
       if (fault.code() == Code::limit) return not_looked_at(*chunk.entry);
-      return record_finding(checkpoint_, chunk, fault);
+      return record_finding(state_dict_, chunk, fault);
     }
   }
 
  private:
   std::optional<Finding> check_record(ChunkRef chunk) {
     const Entry& entry = *chunk.entry;
-    const DataFile record{.name = checkpoint_.file_of(chunk.chunk()).name,
+    const DataFile record{.name = state_dict_.file_of(chunk.chunk()).name,
                           .content = reader_.plain(chunk, source_.budget().request_bytes),
                           .synthetic = true};
     const InnerFloats floats = reader_.parser_of(chunk).find_inner_floats(*record.content);
-    const Checkpoint inner =
-        checkpoint_of_inner_tensors(checkpoint_.origin_of(entry), record, floats.tensors);
+    const StateDict inner =
+        checkpoint_of_inner_tensors(state_dict_.origin_of(entry), record, floats.tensors);
     // Only a tensor that is past the limits gives that checkpoint a finding.
     if (!inner.findings().empty()) return not_looked_at(entry);
     if (const std::optional<std::string> message = look_at(inner, floats.tensors)) {
@@ -79,7 +79,7 @@ class InnerChecker {
   }
 
   /// Says which of the tensors are not finite, if any.
-  [[nodiscard]] std::optional<std::string> look_at(const Checkpoint& inner,
+  [[nodiscard]] std::optional<std::string> look_at(const StateDict& inner,
                                                    std::span<const InnerTensor> tensors) const {
     Source source(inner, runtime_);
     learn_forms(source);
@@ -111,7 +111,7 @@ class InnerChecker {
   }
 
   Source& source_;
-  const Checkpoint& checkpoint_;
+  const StateDict& state_dict_;
   Runtime runtime_;
   RecordReader reader_;
 };
@@ -145,12 +145,12 @@ void keep_gravest(FindingByEntry& kept, size_t entry, const Finding& finding) {
 
 void check_finite_within(Source& source, std::span<const Entry* const> entries,
                          Findings& findings) {
-  const Checkpoint& checkpoint = source.checkpoint();
+  const StateDict& state_dict = source.state_dict();
   const std::vector<ChunkRef> chunks = chunks_that_may_hold_floats(source, entries);
   if (chunks.empty()) return;
   std::vector<int64_t> task_bytes;
   task_bytes.reserve(chunks.size());
-  for (const ChunkRef chunk : chunks) task_bytes.push_back(checkpoint.stored_bytes(chunk.chunk()));
+  for (const ChunkRef chunk : chunks) task_bytes.push_back(state_dict.stored_bytes(chunk.chunk()));
   const TaskRange mine = share_of(task_bytes, *source.runtime().team);
 
   ProgressMeter progress(source.runtime(), mine.bytes);
@@ -158,7 +158,7 @@ void check_finite_within(Source& source, std::span<const Entry* const> entries,
   FindingByEntry found;
   for (size_t task = mine.begin; task < mine.end; ++task) {
     if (const std::optional<Finding> finding = checker.check(chunks[task])) {
-      keep_gravest(found, checkpoint.position_of(*chunks[task].entry), *finding);
+      keep_gravest(found, state_dict.position_of(*chunks[task].entry), *finding);
     }
     progress.advance(task_bytes[task]);
   }

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <map>
 
-#include "lib/findings/blame.hpp"
+#include "lib/base/text.hpp"
 #include "lib/geometry/coverage.hpp"
-#include "lib/text/format.hpp"
+#include "lib/state_dict/blame.hpp"
 
 namespace shardkit {
 namespace {
@@ -53,16 +53,16 @@ Finding file_finding(const DataFile& file, const FileTrouble& trouble) {
        .bytes = ByteRange{size, trouble.needed_bytes - size}});
 }
 
-void check_storage(const Checkpoint& checkpoint, std::span<const Entry> entries,
+void check_storage(const StateDict& state_dict, std::span<const Entry> entries,
                    Findings& findings) {
   std::map<uint32_t, FileTrouble> unreachable;
-  for (const Entry* entry : checkpoint.with_inputs(entries)) {
+  for (const Entry* entry : state_dict.with_inputs(entries)) {
     if (entry->unusable()) continue;
     bool transform_reported = false;
     for_each_copy(*entry, [&](ChunkRef chunk) {
       const uint32_t number = chunk.chunk().record;
-      if (checkpoint.computed(number) != nullptr) return;
-      if (checkpoint.can_read(number) || (number == kNone && chunk.box().empty())) return;
+      if (state_dict.computed(number) != nullptr) return;
+      if (state_dict.can_read(number) || (number == kNone && chunk.box().empty())) return;
       if (number == kNone) {
         Finding finding = make_finding(
             Code::missing_storage,
@@ -73,25 +73,25 @@ void check_storage(const Checkpoint& checkpoint, std::span<const Entry> entries,
                                         to_string(chunk.box()));
         }
         findings.add(std::move(finding));
-      } else if (const Record& record = checkpoint.record(number); record.codec != Codec::unknown) {
+      } else if (const Record& record = state_dict.record(number); record.codec != Codec::unknown) {
         unreachable[record.file].add(chunk, record.stored);
       } else if (!transform_reported) {
         transform_reported = true;
         findings.add(record_finding(
-            checkpoint, chunk,
+            state_dict, chunk,
             Fault(Code::unknown_transform, "it went through a stream transform other than zstd")));
       }
     });
   }
   for (const auto& [file, trouble] : unreachable) {
-    findings.add(file_finding(checkpoint.file(file), trouble));
+    findings.add(file_finding(state_dict.file(file), trouble));
   }
 }
 
 /// If a lost file has been reported, the gaps that it leaves need no findings of their own. Its
 /// finding may have been excluded along with some keys, though, and then they do.
-bool gaps_are_explained(const Checkpoint& checkpoint, const Findings& of_opening) {
-  return checkpoint.incomplete() && of_opening.has_errors();
+bool gaps_are_explained(const StateDict& state_dict, const Findings& of_opening) {
+  return state_dict.incomplete() && of_opening.has_errors();
 }
 
 }  // namespace
@@ -132,13 +132,13 @@ void check_geometry(const Entry& entry, bool report_gaps, Findings& findings) {
   }
 }
 
-Findings check_structure(const Checkpoint& checkpoint, const Resources& resources) {
+Findings check_structure(const StateDict& state_dict, const Resources& resources) {
   constexpr size_t kEntriesPerTask = 128;
   Findings findings;
-  for (const IndexFinding& found : checkpoint.findings()) findings.add(found.finding);
-  const bool report_gaps = !gaps_are_explained(checkpoint, findings);
+  for (const IndexFinding& found : state_dict.findings()) findings.add(found.finding);
+  const bool report_gaps = !gaps_are_explained(state_dict, findings);
 
-  const std::vector<const Entry*> entries = checkpoint.with_inputs(checkpoint.entries());
+  const std::vector<const Entry*> entries = state_dict.with_inputs(state_dict.entries());
   std::vector<Findings> by_task(entries.size() / kEntriesPerTask + 1);
   parallel_for(by_task.size(), thread_count(resources), [&](int, size_t task) {
     const std::span<const Entry* const> rest = std::span(entries).subspan(task * kEntriesPerTask);
@@ -150,23 +150,23 @@ Findings check_structure(const Checkpoint& checkpoint, const Resources& resource
   return findings;
 }
 
-Findings check_index(const Checkpoint& checkpoint, const Resources& resources) {
-  Findings findings = check_structure(checkpoint, resources);
-  if (checkpoint.has_data()) check_storage(checkpoint, checkpoint.entries(), findings);
+Findings check_index(const StateDict& state_dict, const Resources& resources) {
+  Findings findings = check_structure(state_dict, resources);
+  if (state_dict.has_data()) check_storage(state_dict, state_dict.entries(), findings);
   return findings;
 }
 
-Findings check_entry(const Checkpoint& checkpoint, const Entry& entry) {
+Findings check_entry(const StateDict& state_dict, const Entry& entry) {
   Findings findings;
-  const std::vector<const Entry*> needed = checkpoint.with_inputs({&entry, 1});
-  for (const IndexFinding& found : checkpoint.findings()) {
+  const std::vector<const Entry*> needed = state_dict.with_inputs({&entry, 1});
+  for (const IndexFinding& found : state_dict.findings()) {
     if (std::ranges::any_of(needed, [&](const Entry* one) { return found.scope.covers(*one); })) {
       findings.add(found.finding);
     }
   }
-  const bool report_gaps = !gaps_are_explained(checkpoint, findings);
+  const bool report_gaps = !gaps_are_explained(state_dict, findings);
   for (const Entry* one : needed) check_geometry(*one, report_gaps, findings);
-  if (checkpoint.has_data()) check_storage(checkpoint, {&entry, 1}, findings);
+  if (state_dict.has_data()) check_storage(state_dict, {&entry, 1}, findings);
   return findings;
 }
 
@@ -175,9 +175,9 @@ bool tells_of_missing_values(const Finding& finding) {
          has_code(finding, Code::dropped);
 }
 
-std::vector<Finding> opening_warnings(const Checkpoint& checkpoint) {
+std::vector<Finding> opening_warnings(const StateDict& state_dict) {
   std::vector<Finding> warnings;
-  for (const IndexFinding& found : checkpoint.findings()) {
+  for (const IndexFinding& found : state_dict.findings()) {
     if (code_of(found.finding).level == FindingLevel::opening) {
       warnings.push_back(found.finding);
     }

@@ -2,8 +2,8 @@
 
 #include <cmath>
 
+#include "lib/base/text.hpp"
 #include "lib/numeric/decode.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <map>
 
+#include "lib/base/text.hpp"
 #include "lib/read/box_reader.hpp"
 #include "lib/read/tiling.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {
@@ -21,7 +21,7 @@ class ReplicaComparer {
   std::optional<ChunkRef> find_odd_one(const Copies& copies) {
     RecordReader& records = reader_.records();
     const auto header = [&](ChunkRef chunk) {
-      return blaming(source_.checkpoint(), chunk, [&] { return records.peek_header(chunk); });
+      return blaming(source_.state_dict(), chunk, [&] { return records.peek_header(chunk); });
     };
     if (!copies[0].entry->is_tensor) return compare_records(copies);
     const TensorHeader first = header(copies[0]);
@@ -37,7 +37,7 @@ class ReplicaComparer {
     RecordReader& records = reader_.records();
     const std::unique_ptr<Readable> first = read_whole_record(records, copies[0]);
     const auto odd = std::find_if(copies.begin() + 1, copies.end(), [&](ChunkRef copy) {
-      return !blaming(source_.checkpoint(), copy, [&] {
+      return !blaming(source_.state_dict(), copy, [&] {
         return records.parser_of(copy).same_value(*first, *read_whole_record(records, copy));
       });
     });
@@ -75,10 +75,10 @@ class ReplicaComparer {
 
 Findings compare_replicas(Source& source, Severity severity,
                           const std::set<const Entry*>& skipped) {
-  const Checkpoint& checkpoint = source.checkpoint();
+  const StateDict& state_dict = source.state_dict();
   std::vector<Copies> tasks;
   std::vector<int64_t> task_bytes;
-  for (const Entry* entry : checkpoint.with_inputs(checkpoint.entries())) {
+  for (const Entry* entry : state_dict.with_inputs(state_dict.entries())) {
     if (entry->unusable() || skipped.contains(entry)) continue;
     std::map<uint32_t, Copies> by_chunk;
     for_each_copy(*entry, [&](ChunkRef copy) {
@@ -108,9 +108,9 @@ Findings compare_replicas(Source& source, Severity severity,
   for (size_t task = 0; task < tasks.size(); ++task) {
     if (!odd[task] || odd[task]->entry == reported) continue;
     reported = odd[task]->entry;
-    const std::string& first_file = checkpoint.file_of(tasks[task][0].chunk()).name;
+    const std::string& first_file = state_dict.file_of(tasks[task][0].chunk()).name;
     Finding finding = record_finding(
-        checkpoint, *odd[task],
+        state_dict, *odd[task],
         Fault(Code::replica_mismatch, "it differs from the copy in " + printable(first_file)));
     finding.severity = severity;
     findings.add(std::move(finding));

@@ -3,17 +3,17 @@
 #include <algorithm>
 #include <deque>
 
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
 #include "lib/check/index_check.hpp"
 #include "lib/compare/flattened.hpp"
 #include "lib/compare/values.hpp"
-#include "lib/findings/blame.hpp"
 #include "lib/geometry/box_index.hpp"
+#include "lib/layout/plan_cache.hpp"
 #include "lib/layout/sharding.hpp"
 #include "lib/numeric/dtype.hpp"
-#include "lib/plan/plan_cache.hpp"
 #include "lib/read/previews.hpp"
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
+#include "lib/state_dict/blame.hpp"
 
 namespace shardkit {
 namespace {
@@ -30,9 +30,9 @@ std::vector<uint32_t> sorted_chunks(const Entry& entry) {
   return order;
 }
 
-std::vector<RankPlan> stored_plans(const Checkpoint& checkpoint, int world_size) {
+std::vector<RankPlan> stored_plans(const StateDict& state_dict, int world_size) {
   std::vector<const Entry*> entries;
-  for (const Entry& entry : checkpoint.entries()) entries.push_back(&entry);
+  for (const Entry& entry : state_dict.entries()) entries.push_back(&entry);
   std::sort(entries.begin(), entries.end(),
             [](const Entry* a, const Entry* b) { return a->key < b->key; });
   std::vector<RankPlan> plans(world_size);
@@ -84,7 +84,7 @@ void compare_layouts(const Entry& a, const Entry& b, DiffReport& result) {
 }
 
 /// Reports what keys, shapes and dtypes tell, and returns the pairs that are left to look into.
-std::vector<EntryPair> match_entries(const Checkpoint& a, const Checkpoint& b,
+std::vector<EntryPair> match_entries(const StateDict& a, const StateDict& b,
                                      const CompareOptions& options, DiffReport& result) {
   std::vector<EntryPair> pairs;
 
@@ -120,17 +120,17 @@ std::vector<EntryPair> match_entries(const Checkpoint& a, const Checkpoint& b,
 
 /// Throws DamagedError if the index has errors. The findings name the checkpoint, since their
 /// relative file names would not tell which of the two is damaged.
-void require_sound(const Checkpoint& checkpoint, bool with_data, const Resources& resources) {
-  naming_checkpoint(checkpoint, [&] {
+void require_sound(const StateDict& state_dict, bool with_data, const Resources& resources) {
+  naming_checkpoint(state_dict, [&] {
     const Findings findings =
-        with_data ? check_index(checkpoint, resources) : check_structure(checkpoint, resources);
+        with_data ? check_index(state_dict, resources) : check_structure(state_dict, resources);
     findings.require_no_errors();
   });
 }
 
 /// Replaces the message about a small value with its old and new value. For a step or a learning
 /// rate, "500 -> 1000" says more than a count of differing elements.
-void show_small_values(const Checkpoint& a, const Checkpoint& b, const Runtime& runtime,
+void show_small_values(const StateDict& a, const StateDict& b, const Runtime& runtime,
                        DiffReport& report) {
   constexpr size_t kMostBytes = 40;
   std::vector<Difference*> changed;
@@ -154,18 +154,18 @@ void show_small_values(const Checkpoint& a, const Checkpoint& b, const Runtime& 
 }
 
 /// Compares values, whichever side keeps a dict as one object.
-void compare_contents(const Checkpoint& a, const Checkpoint& b, const CompareOptions& options,
+void compare_contents(const StateDict& a, const StateDict& b, const CompareOptions& options,
                       const Runtime& runtime, DiffReport& result) {
   std::deque<Flattened> stages;
-  const auto flatten_like = [&](const Checkpoint& source,
-                                const Checkpoint& other) -> const Checkpoint& {
+  const auto flatten_like = [&](const StateDict& source,
+                                const StateDict& other) -> const StateDict& {
     naming_checkpoint(source, [&] { stages.emplace_back(source, other, runtime); });
-    return stages.back().checkpoint();
+    return stages.back().state_dict();
   };
-  const Checkpoint& a_so_far = flatten_like(a, b);
-  const Checkpoint& flat_b = flatten_like(b, a_so_far);
+  const StateDict& a_so_far = flatten_like(a, b);
+  const StateDict& flat_b = flatten_like(b, a_so_far);
   // The parts of B's objects may lie deeper than A's keys reach.
-  const Checkpoint& flat_a = flatten_like(a_so_far, flat_b);
+  const StateDict& flat_a = flatten_like(a_so_far, flat_b);
   const std::vector<EntryPair> pairs = match_entries(flat_a, flat_b, options, result);
   compare_values(flat_a, flat_b, pairs, options.tolerance, runtime, result);
   show_small_values(flat_a, flat_b, runtime, result);
@@ -185,7 +185,7 @@ std::string_view to_string(DifferenceKind kind) {
   return "values";
 }
 
-DiffReport run_comparison(const Checkpoint& a, const Checkpoint& b, const CompareOptions& options,
+DiffReport run_comparison(const StateDict& a, const StateDict& b, const CompareOptions& options,
                           const Runtime& runtime) {
   require_sound(a, options.values, runtime);
   require_sound(b, options.values, runtime);

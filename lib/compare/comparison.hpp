@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "lib/model/checkpoint.hpp"
+#include "lib/state_dict/state_dict.hpp"
 #include "shardkit/diff.hpp"
 
 namespace shardkit {
@@ -15,7 +15,7 @@ struct EntryPair {
 };
 
 /// Throws DamagedError if what is to be compared cannot be read.
-[[nodiscard]] DiffReport run_comparison(const Checkpoint& a, const Checkpoint& b,
+[[nodiscard]] DiffReport run_comparison(const StateDict& a, const StateDict& b,
                                         const CompareOptions& options, const Runtime& runtime);
 
 }  // namespace shardkit

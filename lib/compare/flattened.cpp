@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "lib/model/builder.hpp"
+#include "lib/state_dict/builder.hpp"
 
 namespace shardkit {
 namespace {
@@ -11,9 +11,9 @@ namespace {
 /// The keys of a checkpoint, for asking what lies beneath one.
 class KeyTree {
  public:
-  explicit KeyTree(const Checkpoint& checkpoint) {
-    for (const Entry& entry : checkpoint.entries()) keys_.insert(entry.key);
-    for (const EmptyContainer& empty : checkpoint.empty_containers()) {
+  explicit KeyTree(const StateDict& state_dict) {
+    for (const Entry& entry : state_dict.entries()) keys_.insert(entry.key);
+    for (const EmptyContainer& empty : state_dict.empty_containers()) {
       keys_.insert(join_path(empty.path) + ".");
     }
   }
@@ -28,15 +28,15 @@ class KeyTree {
   std::set<std::string> keys_;
 };
 
-bool is_one_whole_record(const Checkpoint& checkpoint, const Entry& entry) {
+bool is_one_whole_record(const StateDict& state_dict, const Entry& entry) {
   if (entry.unusable() || entry.chunks().size() != 1) return false;
   const Chunk& chunk = entry.chunks()[0];
-  return checkpoint.can_read(chunk.record) && !checkpoint.record(chunk.record).bare &&
+  return state_dict.can_read(chunk.record) && !state_dict.record(chunk.record).bare &&
          chunk.view == kNone && same_dims(entry.boxes()[0].sizes(), entry.shape);
 }
 
 /// The objects where `other` has a container, and the entries that only one side calls a tensor.
-std::set<const Entry*> entries_to_flatten(const Checkpoint& source, const Checkpoint& other) {
+std::set<const Entry*> entries_to_flatten(const StateDict& source, const StateDict& other) {
   std::set<const Entry*> chosen;
   std::vector<const Entry*> unmatched;
   for (const Entry& entry : source.entries()) {
@@ -56,7 +56,7 @@ std::set<const Entry*> entries_to_flatten(const Checkpoint& source, const Checkp
   return chosen;
 }
 
-void add_parts(CheckpointBuilder& builder, const Checkpoint& parts) {
+void add_parts(StateDictBuilder& builder, const StateDict& parts) {
   const AdoptedStorage adopted = builder.adopt_storage_of(parts);
   for (const Entry& entry : parts.entries()) builder.add_entry(adopted.renumbered(entry));
   for (const EmptyContainer& empty : parts.empty_containers()) builder.add_empty_container(empty);
@@ -64,16 +64,15 @@ void add_parts(CheckpointBuilder& builder, const Checkpoint& parts) {
 
 }  // namespace
 
-Flattened::Flattened(const Checkpoint& source, const Checkpoint& other, Runtime runtime)
+Flattened::Flattened(const StateDict& source, const StateDict& other, Runtime runtime)
     : original_(source), runtime_(std::move(runtime)) {
   const std::set<const Entry*> chosen = entries_to_flatten(source, other);
   if (chosen.empty()) return;
   source_.emplace(source, runtime_);
   reader_.emplace(*source_);
-  CheckpointBuilder builder = CheckpointBuilder::sharing_storage_of(source);
+  StateDictBuilder builder = StateDictBuilder::sharing_storage_of(source);
   for (const Entry& entry : source.entries()) {
-    const std::optional<Checkpoint> parts =
-        chosen.contains(&entry) ? parts_of(entry) : std::nullopt;
+    const std::optional<StateDict> parts = chosen.contains(&entry) ? parts_of(entry) : std::nullopt;
     if (parts) {
       add_parts(builder, *parts);
     } else {
@@ -83,7 +82,7 @@ Flattened::Flattened(const Checkpoint& source, const Checkpoint& other, Runtime 
   result_ = std::move(builder).finish();
 }
 
-std::optional<Checkpoint> Flattened::parts_of(const Entry& entry) {
+std::optional<StateDict> Flattened::parts_of(const Entry& entry) {
   const ChunkRef chunk{&entry, 0};
   RecordParser& parser = reader_->parser_of(chunk);
   DataFile record{.name = original_.file_of(chunk.chunk()).name, .synthetic = true};
@@ -94,7 +93,7 @@ std::optional<Checkpoint> Flattened::parts_of(const Entry& entry) {
                     parser.read_contents(*record.content).members);
   });
   const Origin& origin = original_.origin_of(entry);
-  CheckpointBuilder builder(
+  StateDictBuilder builder(
       {.path = origin.path, .folder = origin.folder, .make_parser = origin.make_parser});
   try {
     parser.add_flattened(builder, record, {entry.key});
@@ -102,7 +101,7 @@ std::optional<Checkpoint> Flattened::parts_of(const Entry& entry) {
     // It holds itself, say, or two of its parts would get one key. It is sound all the same.
     return std::nullopt;
   }
-  Checkpoint parts = std::move(builder).finish();
+  StateDict parts = std::move(builder).finish();
   if (!parts.findings().empty()) return std::nullopt;
   return parts;
 }

@@ -13,22 +13,22 @@ class Flattened {
  public:
   /// `source` must outlive this. An object that cannot be flattened stays as it is. Throws
   /// DamagedError if one that is to be flattened is damaged.
-  Flattened(const Checkpoint& source, const Checkpoint& other, Runtime runtime);
+  Flattened(const StateDict& source, const StateDict& other, Runtime runtime);
   Flattened(const Flattened&) = delete;
   Flattened& operator=(const Flattened&) = delete;
 
   /// It is valid while this lives, since some of its data may lie in this reader's scratch space.
-  [[nodiscard]] const Checkpoint& checkpoint() const { return result_ ? *result_ : original_; }
+  [[nodiscard]] const StateDict& state_dict() const { return result_ ? *result_ : original_; }
 
  private:
   /// A checkpoint of just the parts of `entry`.
-  std::optional<Checkpoint> parts_of(const Entry& entry);
+  std::optional<StateDict> parts_of(const Entry& entry);
 
-  const Checkpoint& original_;
+  const StateDict& original_;
   Runtime runtime_;
   std::optional<Source> source_;
   std::optional<RecordReader> reader_;
-  std::optional<Checkpoint> result_;
+  std::optional<StateDict> result_;
 };
 
 }  // namespace shardkit

@@ -4,12 +4,12 @@
 #include <cmath>
 #include <map>
 
+#include "lib/base/sha256.hpp"
 #include "lib/numeric/decode.hpp"
 #include "lib/numeric/moments.hpp"
 #include "lib/read/scan.hpp"
 #include "lib/read/stored_forms.hpp"
 #include "lib/read/walk.hpp"
-#include "lib/support/sha256.hpp"
 
 namespace shardkit {
 
@@ -31,13 +31,13 @@ Statistics statistics_of(const Moments& moments) {
 
 }  // namespace
 
-std::vector<TensorSummary> summarize_tensors(const Checkpoint& checkpoint, SummaryOptions wanted,
+std::vector<TensorSummary> summarize_tensors(const StateDict& state_dict, SummaryOptions wanted,
                                              const Runtime& runtime, Findings& warnings) {
-  Source source(checkpoint, runtime);
-  if (wanted.statistics) source.set_budget(make_steady_budget(checkpoint, runtime));
+  Source source(state_dict, runtime);
+  if (wanted.statistics) source.set_budget(make_steady_budget(state_dict, runtime));
   learn_forms(source);
   std::vector<WalkItem> items;
-  for (const Entry& entry : checkpoint.entries()) {
+  for (const Entry& entry : state_dict.entries()) {
     if (source.form_of(entry).is_foreign()) {
       warnings.add(unreadable_warning(source, entry));
     } else if (entry.is_tensor) {
@@ -74,9 +74,9 @@ std::vector<TensorSummary> summarize_tensors(const Checkpoint& checkpoint, Summa
     const size_t item = item_and_task.first;
     by_item[item].merge(part);
   }
-  std::vector<TensorSummary> summaries(checkpoint.entries().size());
+  std::vector<TensorSummary> summaries(state_dict.entries().size());
   for (size_t item = 0; item < items.size(); ++item) {
-    TensorSummary& summary = summaries[checkpoint.position_of(*items[item].entry)];
+    TensorSummary& summary = summaries[state_dict.position_of(*items[item].entry)];
     if (wanted.digests) summary.sha256 = hashes[item].finish();
     if (wanted.statistics) summary.statistics = statistics_of(by_item[item]);
   }

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "lib/findings/findings.hpp"
-#include "lib/model/checkpoint.hpp"
+#include "lib/state_dict/findings.hpp"
+#include "lib/state_dict/state_dict.hpp"
 #include "shardkit/inspect.hpp"
 
 namespace shardkit {
@@ -23,7 +23,7 @@ struct TensorSummary {
 
 /// By entry; empty for objects and, with a warning, for foreign tensors. Reads and checks every
 /// tensor of a checkpoint that has passed check_index(). Throws DamagedError.
-[[nodiscard]] std::vector<TensorSummary> summarize_tensors(const Checkpoint& checkpoint,
+[[nodiscard]] std::vector<TensorSummary> summarize_tensors(const StateDict& state_dict,
                                                            SummaryOptions wanted,
                                                            const Runtime& runtime,
                                                            Findings& warnings);

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <map>
 
+#include "lib/base/text.hpp"
 #include "lib/compare/tile_comparer.hpp"
 #include "lib/read/scan.hpp"
 #include "lib/read/stored_forms.hpp"
 #include "lib/read/walk.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {
@@ -37,20 +37,20 @@ std::string describe_numbers(const Entry& entry, const NumericDifference& number
 
 /// Notes for each file of the entry whether it has a chunk that `changed`. Which input changed a
 /// computed chunk is not known, so all of them count as changed.
-void note_changed_files(const Checkpoint& checkpoint, const Entry& entry,
+void note_changed_files(const StateDict& state_dict, const Entry& entry,
                         const std::vector<bool>& changed, std::map<uint32_t, bool>& file_changed) {
-  for (const Entry* one : checkpoint.with_inputs({&entry, 1})) {
+  for (const Entry* one : state_dict.with_inputs({&entry, 1})) {
     for (uint32_t chunk = 0; chunk < one->chunks().size(); ++chunk) {
       const uint32_t record = one->chunks()[chunk].record;
-      if (one->boxes()[chunk].empty() || checkpoint.computed(record) != nullptr) continue;
-      file_changed[checkpoint.record(record).file] |= one != &entry || changed[chunk];
+      if (one->boxes()[chunk].empty() || state_dict.computed(record) != nullptr) continue;
+      file_changed[state_dict.record(record).file] |= one != &entry || changed[chunk];
     }
   }
 }
 
 class ValueComparison {
  public:
-  ValueComparison(const Checkpoint& a, const Checkpoint& b, const Runtime& runtime,
+  ValueComparison(const StateDict& a, const StateDict& b, const Runtime& runtime,
                   DiffReport& result)
       : runtime_(halved(runtime, std::max(least_memory(a), least_memory(b)))),
         a_(a, runtime_),
@@ -60,8 +60,8 @@ class ValueComparison {
   }
 
   void run(std::span<const EntryPair> pairs, std::optional<Tolerance> tolerance) {
-    naming_checkpoint(a_.checkpoint(), [&] { learn_forms(a_); });
-    naming_checkpoint(b_.checkpoint(), [&] { learn_forms(b_); });
+    naming_checkpoint(a_.state_dict(), [&] { learn_forms(a_); });
+    naming_checkpoint(b_.state_dict(), [&] { learn_forms(b_); });
     RecordReader a_reader(a_);
     RecordReader b_reader(b_);
     std::vector<EntryPair> walked;
@@ -77,18 +77,18 @@ class ValueComparison {
         items.push_back({.entry = pair.a,
                          .targets = &pair.b->boxes(),
                          .widest_element_bytes = element_bytes(pair.b->dtype),
-                         .in_order = b_.checkpoint().is_compressed(*pair.b),
+                         .in_order = b_.state_dict().is_compressed(*pair.b),
                          .other_strides = b_.transposed_strides(*pair.b)});
       }
     }
     make_room_for_bands(a_, items);
     share_budgets(a_.budget(), with_larger_bands(b_.budget(), a_.budget().band_bytes,
-                                                 b_.checkpoint(), runtime_));
-    naming_checkpoint(a_.checkpoint(), [&] {
+                                                 b_.state_dict(), runtime_));
+    naming_checkpoint(a_.state_dict(), [&] {
       compare_tensors(walked, items, tolerance);
       verify_rest(a_);
     });
-    naming_checkpoint(b_.checkpoint(), [&] { verify_rest(b_); });
+    naming_checkpoint(b_.state_dict(), [&] { verify_rest(b_); });
   }
 
  private:
@@ -131,7 +131,7 @@ class ValueComparison {
       const ChunkRef chunk{&entry, i};
       if (chunk.box().empty()) continue;
       const TensorHeader header =
-          blaming(reader.source().checkpoint(), chunk, [&] { return reader.peek_header(chunk); });
+          blaming(reader.source().state_dict(), chunk, [&] { return reader.peek_header(chunk); });
       if (scales.empty() || scales.back() != header.quantization) {
         scales.push_back(header.quantization.value_or(Quantization()));
       }
@@ -156,13 +156,13 @@ class ValueComparison {
       }
       std::unique_ptr<Readable> a_bytes;
       std::unique_ptr<Readable> b_bytes;
-      naming_checkpoint(a_.checkpoint(), [&] {
+      naming_checkpoint(a_.state_dict(), [&] {
         a_bytes = read_whole_record(a_reader, {pair.a, i});
       });
-      naming_checkpoint(b_.checkpoint(), [&] {
+      naming_checkpoint(b_.state_dict(), [&] {
         b_bytes = read_whole_record(b_reader, {pair.b, found[0]});
       });
-      same = blaming(a_.checkpoint(), {pair.a, i}, [&] {
+      same = blaming(a_.state_dict(), {pair.a, i}, [&] {
         return a_reader.parser_of({pair.a, i}).same_value(*a_bytes, *b_bytes);
       });
       a_reader.drop_scratch();
@@ -172,7 +172,7 @@ class ValueComparison {
   }
 
   static bool is_bare(const Source& source, ChunkRef chunk) {
-    return source.checkpoint().record(chunk.chunk().record).bare;
+    return source.state_dict().record(chunk.chunk().record).bare;
   }
 
   void compare_tensors(std::span<const EntryPair> pairs, std::span<const WalkItem> items,
@@ -230,13 +230,13 @@ class ValueComparison {
               {entry.boxes()[chunk].copy(), entry.chunks()[chunk].rank});
         }
       }
-      note_changed_files(b_.checkpoint(), entry, changed[i], file_changed);
+      note_changed_files(b_.state_dict(), entry, changed[i], file_changed);
       report_difference(pairs[i], describe_numbers(entry, numbers), numbers);
     }
     // Report unchanged files as stale only if they are the minority. Otherwise most of the model is
     // simply frozen.
     for (const auto& [file, has_changed] : file_changed) {
-      if (!has_changed) result_.stale_files.push_back(b_.checkpoint().file(file).name);
+      if (!has_changed) result_.stale_files.push_back(b_.state_dict().file(file).name);
     }
     if (2 * result_.stale_files.size() > file_changed.size()) result_.stale_files.clear();
   }
@@ -249,7 +249,7 @@ class ValueComparison {
 
 }  // namespace
 
-void compare_values(const Checkpoint& a, const Checkpoint& b, std::span<const EntryPair> pairs,
+void compare_values(const StateDict& a, const StateDict& b, std::span<const EntryPair> pairs,
                     std::optional<Tolerance> tolerance, const Runtime& runtime,
                     DiffReport& result) {
   ValueComparison(a, b, runtime, result).run(pairs, tolerance);

@@ -7,7 +7,7 @@
 namespace shardkit {
 
 /// Streams both sides, checks every record of both, and adds the differences to `result`.
-void compare_values(const Checkpoint& a, const Checkpoint& b, std::span<const EntryPair> pairs,
+void compare_values(const StateDict& a, const StateDict& b, std::span<const EntryPair> pairs,
                     std::optional<Tolerance> tolerance, const Runtime& runtime, DiffReport& result);
 
 }  // namespace shardkit

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "lib/base/limits.hpp"
 #include "lib/copy/write_queue.hpp"
 #include "lib/read/record_reader.hpp"
-#include "lib/support/limits.hpp"
 
 namespace shardkit {
 namespace {
@@ -62,7 +62,7 @@ void ByteCopier::copy_batch(std::span<const Wanted> batch, RecordReader& reader,
   std::vector<uint32_t> small;
   for (const Wanted& one : batch) {
     const Chunk& chunk = one.chunk.chunk();
-    const int64_t stored_bytes = source_.checkpoint().stored_bytes(chunk);
+    const int64_t stored_bytes = source_.state_dict().stored_bytes(chunk);
     if (stored_bytes > 0 && stored_bytes <= budget.request_bytes) small.push_back(chunk.record);
   }
   reader.read_ahead(std::move(small));

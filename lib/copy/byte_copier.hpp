@@ -2,9 +2,9 @@
 
 #include <span>
 
+#include "lib/base/bytes.hpp"
 #include "lib/copy/portion.hpp"
 #include "lib/read/record_reader.hpp"
-#include "lib/support/bytes.hpp"
 
 namespace shardkit {
 

@@ -7,9 +7,9 @@
 #include <condition_variable>
 #include <utility>
 
+#include "lib/base/gather.hpp"
+#include "lib/base/text.hpp"
 #include "lib/copy/spool.hpp"
-#include "lib/support/gather.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {

@@ -3,8 +3,8 @@
 #include <limits>
 #include <vector>
 
+#include "lib/base/limits.hpp"
 #include "lib/copy/copier.hpp"
-#include "lib/support/limits.hpp"
 
 namespace shardkit {
 

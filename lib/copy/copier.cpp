@@ -103,7 +103,7 @@ void Copier::copy_boxes(std::span<const CopyItem* const> items, const Portion* p
   // Whole tensors fill one file after another, so threads on neighbouring tasks would wait for one
   // file. Compressed records are still read in order, so that each can be let go soon.
   const bool spreads_threads =
-      plan_.files.size() > 1 && !source_.checkpoint().has_zstd() &&
+      plan_.files.size() > 1 && !source_.state_dict().has_zstd() &&
       std::ranges::all_of(walked, [](const CopyItem* item) { return item->boxes.size() == 1; });
   walk_tensors(source_, walk, {.take = take, .flush = flush, .spreads_threads = spreads_threads},
                progress_, team);

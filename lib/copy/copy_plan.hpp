@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "lib/io/output_files.hpp"
-#include "lib/model/checkpoint.hpp"
+#include "lib/state_dict/state_dict.hpp"
 
 namespace shardkit {
 

@@ -2,10 +2,10 @@
 
 #include <unistd.h>
 
+#include "lib/base/gather.hpp"
 #include "lib/copy/compress.hpp"
 #include "lib/copy/part_copy.hpp"
 #include "lib/io/shared_pages.hpp"
-#include "lib/support/gather.hpp"
 
 namespace shardkit {
 namespace {

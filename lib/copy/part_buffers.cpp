@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <system_error>
 
-#include "lib/support/limits.hpp"
+#include "lib/base/limits.hpp"
 
 namespace shardkit {
 

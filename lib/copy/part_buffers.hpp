@@ -7,9 +7,9 @@
 #include <set>
 #include <thread>
 
+#include "lib/base/bytes.hpp"
 #include "lib/io/file.hpp"
 #include "lib/io/sink.hpp"
-#include "lib/support/bytes.hpp"
 
 namespace shardkit {
 

@@ -60,19 +60,19 @@ int64_t bytes_in(std::span<const Round> rounds) {
 class PartCopy {
  public:
   PartCopy(Source& source, const CopyPlan& plan, PartFiles& files)
-      : checkpoint_(source.checkpoint()),
+      : state_dict_(source.state_dict()),
         plan_(plan),
         files_(files),
         runtime_(beside_parts(source.runtime())),
         quiet_runtime_(without_progress(runtime_)),
-        budget_(make_part_budget(plan, files.limits(), source.checkpoint().has_zstd())),
+        budget_(make_part_budget(plan, files.limits(), source.state_dict().has_zstd())),
         rounds_(rounds_of_member(plan_rounds(plan, budget_), *runtime_.team)),
         reading_(quiet_runtime_, 0),
         // If the output is compressed, the size to send is unknown, so compressing shows progress.
         sending_(plan.zstd_level ? quiet_runtime_ : runtime_, bytes_in(rounds_)),
         copier_(source, plan, reading_),
         buffers_(files, runtime_, buffer_sizes(source.runtime().memory_bytes), sending_) {
-    source.set_budget(make_budget(source.checkpoint(), runtime_));
+    source.set_budget(make_budget(source.state_dict(), runtime_));
   }
 
   CopyOutcome run() {
@@ -153,7 +153,7 @@ class PartCopy {
       fill(portion);
       late.write_into(portion, buffers_);
     }
-    checkpoint_.require_unchanged();
+    state_dict_.require_unchanged();
   }
 
   void send_whole(uint32_t file, std::string_view bytes) {
@@ -161,7 +161,7 @@ class PartCopy {
     buffers_.close(file, std::ssize(bytes));
   }
 
-  const Checkpoint& checkpoint_;
+  const StateDict& state_dict_;
   const CopyPlan& plan_;
   PartFiles& files_;
   Runtime runtime_;

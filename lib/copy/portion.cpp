@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <set>
 
+#include "lib/base/limits.hpp"
 #include "lib/numeric/dtype.hpp"
-#include "lib/support/limits.hpp"
 
 namespace shardkit {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "lib/support/limits.hpp"
+#include "lib/base/limits.hpp"
 
 namespace shardkit {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "lib/base/limits.hpp"
 #include "lib/geometry/strided.hpp"
-#include "lib/support/limits.hpp"
 
 namespace shardkit {
 

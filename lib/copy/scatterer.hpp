@@ -2,12 +2,12 @@
 
 #include <optional>
 
+#include "lib/base/bytes.hpp"
 #include "lib/copy/portion.hpp"
 #include "lib/copy/tally.hpp"
 #include "lib/copy/write_queue.hpp"
 #include "lib/geometry/box_index.hpp"
 #include "lib/read/walk.hpp"
-#include "lib/support/bytes.hpp"
 
 namespace shardkit {
 

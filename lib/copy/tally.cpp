@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "lib/support/gather.hpp"
+#include "lib/base/gather.hpp"
 
 namespace shardkit {
 

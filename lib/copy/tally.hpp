@@ -4,9 +4,9 @@
 #include <optional>
 #include <vector>
 
+#include "lib/base/crc.hpp"
 #include "lib/copy/copy_plan.hpp"
 #include "lib/numeric/cast.hpp"
-#include "lib/support/crc.hpp"
 
 namespace shardkit {
 

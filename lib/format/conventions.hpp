@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "lib/model/entry.hpp"
+#include "lib/state_dict/entry.hpp"
 
 namespace shardkit {
 

@@ -7,8 +7,8 @@
 #include <string_view>
 
 #include "lib/format/write_job.hpp"
-#include "lib/model/builder.hpp"
 #include "lib/read/record_reader.hpp"
+#include "lib/state_dict/builder.hpp"
 #include "shardkit/validate.hpp"
 
 namespace shardkit {
@@ -100,7 +100,7 @@ class Format {
 
   /// Fills in the builder's latest origin, and adds its files, records and entries. Damage is
   /// reported to the builder; what is not supported throws Error.
-  virtual void read(CheckpointBuilder& builder, const ReadRequest& request) const = 0;
+  virtual void read(StateDictBuilder& builder, const ReadRequest& request) const = 0;
 
   /// Reports the damage in a file beside a checkpoint that read() could not take in whole, as far
   /// as its container shows any.

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "lib/text/format.hpp"
+#include "lib/base/text.hpp"
 #include "shardkit/formats.hpp"
 
 namespace shardkit {

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "lib/copy/copy_plan.hpp"
+#include "lib/layout/save_plan.hpp"
 #include "lib/numeric/cast.hpp"
-#include "lib/plan/save_plan.hpp"
 #include "lib/read/source.hpp"
 #include "shardkit/convert.hpp"
 
@@ -20,7 +20,7 @@ struct WriteJob {
   const SavePlan& save_plan;
   Findings& warnings;
 
-  [[nodiscard]] const Checkpoint& checkpoint() const { return source.checkpoint(); }
+  [[nodiscard]] const StateDict& state_dict() const { return source.state_dict(); }
 
   /// The dtype that the entry has in the output.
   [[nodiscard]] DType dtype(const Entry& entry) const {

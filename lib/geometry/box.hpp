@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "lib/support/errors.hpp"
+#include "lib/base/errors.hpp"
 #include "shardkit/types.hpp"
 
 namespace shardkit {

@@ -6,8 +6,8 @@
 #include <cstring>
 #include <numeric>
 
+#include "lib/base/limits.hpp"
 #include "lib/geometry/transpose.hpp"
-#include "lib/support/limits.hpp"
 
 namespace shardkit {
 namespace {

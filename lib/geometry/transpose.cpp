@@ -4,8 +4,8 @@
 #include <array>
 #include <utility>
 
-#include "lib/support/bytes.hpp"
-#include "lib/support/vectors.hpp"
+#include "lib/base/bytes.hpp"
+#include "lib/base/vectors.hpp"
 
 namespace shardkit {
 namespace {

@@ -10,7 +10,7 @@
 #include <csignal>
 #include <thread>
 
-#include "lib/support/limits.hpp"
+#include "lib/base/limits.hpp"
 
 namespace shardkit {
 namespace {

@@ -13,9 +13,9 @@
 #include <random>
 #include <utility>
 
+#include "lib/base/limits.hpp"
+#include "lib/base/text.hpp"
 #include "lib/io/inputs.hpp"
-#include "lib/support/limits.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {

@@ -7,8 +7,8 @@
 #include <span>
 #include <string>
 
+#include "lib/base/posix.hpp"
 #include "lib/io/readable.hpp"
-#include "lib/support/posix.hpp"
 
 namespace shardkit {
 

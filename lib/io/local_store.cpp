@@ -10,12 +10,12 @@
 #include <mutex>
 #include <set>
 
+#include "lib/base/text.hpp"
 #include "lib/io/file.hpp"
 #include "lib/io/inputs.hpp"
 #include "lib/io/page_cache.hpp"
 #include "lib/io/paths.hpp"
 #include "lib/io/pinned_links.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "lib/base/posix.hpp"
 #include "lib/io/store.hpp"
-#include "lib/support/posix.hpp"
 
 namespace shardkit {
 

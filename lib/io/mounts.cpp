@@ -4,7 +4,7 @@
 #include <array>
 #include <random>
 
-#include "lib/text/format.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "lib/support/posix.hpp"
+#include "lib/base/posix.hpp"
 
 namespace shardkit {
 

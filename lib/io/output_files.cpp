@@ -8,10 +8,10 @@
 #include <cerrno>
 #include <set>
 
+#include "lib/base/limits.hpp"
 #include "lib/io/page_cache.hpp"
 #include "lib/io/paths.hpp"
 #include "lib/io/store.hpp"
-#include "lib/support/limits.hpp"
 
 namespace shardkit {
 namespace {

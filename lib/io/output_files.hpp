@@ -5,8 +5,8 @@
 #include <string>
 #include <string_view>
 
+#include "lib/base/runtime.hpp"
 #include "lib/io/file.hpp"
-#include "lib/support/runtime.hpp"
 
 namespace shardkit {
 

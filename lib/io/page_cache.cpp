@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
-#include "lib/support/cgroup.hpp"
-#include "lib/support/limits.hpp"
+#include "lib/base/cgroup.hpp"
+#include "lib/base/limits.hpp"
 
 namespace shardkit {
 

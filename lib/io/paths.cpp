@@ -11,8 +11,8 @@
 #include <cstdio>
 #include <filesystem>
 
+#include "lib/base/text.hpp"
 #include "lib/io/store.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 

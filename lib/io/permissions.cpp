@@ -6,8 +6,8 @@
 #include <cerrno>
 #include <filesystem>
 
+#include "lib/base/errors.hpp"
 #include "lib/io/store.hpp"
-#include "lib/support/errors.hpp"
 
 namespace shardkit {
 namespace {

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cstring>
 
-#include "lib/support/bytes.hpp"
-#include "lib/support/huge_pages.hpp"
-#include "lib/support/limits.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/bytes.hpp"
+#include "lib/base/huge_pages.hpp"
+#include "lib/base/limits.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit {
 

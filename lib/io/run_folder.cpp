@@ -10,10 +10,10 @@
 #include <filesystem>
 #include <random>
 
+#include "lib/base/text.hpp"
 #include "lib/io/inputs.hpp"
 #include "lib/io/paths.hpp"
 #include "lib/io/store.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {

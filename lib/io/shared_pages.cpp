@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "lib/support/gather.hpp"
-#include "lib/support/limits.hpp"
+#include "lib/base/gather.hpp"
+#include "lib/base/limits.hpp"
 
 namespace shardkit {
 namespace {

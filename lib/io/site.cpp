@@ -6,13 +6,13 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "lib/base/crc.hpp"
+#include "lib/base/text.hpp"
 #include "lib/io/inputs.hpp"
 #include "lib/io/mounts.hpp"
 #include "lib/io/paths.hpp"
 #include "lib/io/permissions.hpp"
 #include "lib/io/store.hpp"
-#include "lib/support/crc.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {

@@ -6,10 +6,10 @@
 #include <cstdio>
 #include <filesystem>
 
+#include "lib/base/text.hpp"
 #include "lib/io/inputs.hpp"
 #include "lib/io/paths.hpp"
 #include "lib/io/store.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {

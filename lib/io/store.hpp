@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "lib/base/runtime.hpp"
 #include "lib/io/readable.hpp"
-#include "lib/support/runtime.hpp"
 
 namespace shardkit {
 

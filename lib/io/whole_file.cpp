@@ -7,10 +7,10 @@
 #include <filesystem>
 #include <utility>
 
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
 #include "lib/io/paths.hpp"
 #include "lib/io/staging.hpp"
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
 
 namespace shardkit {
 namespace {

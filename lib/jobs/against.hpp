@@ -1,14 +1,14 @@
 #pragma once
 
-#include "lib/findings/findings.hpp"
-#include "lib/model/checkpoint.hpp"
-#include "lib/support/runtime.hpp"
+#include "lib/base/runtime.hpp"
+#include "lib/state_dict/findings.hpp"
+#include "lib/state_dict/state_dict.hpp"
 
 namespace shardkit {
 
-/// Adds what would keep `checkpoint` from loading into the job that saved `reference`. `findings`
+/// Adds what would keep `state_dict` from loading into the job that saved `reference`. `findings`
 /// has those of the checkpoint's index. Throws Error if the reference cannot be read.
-void check_against(const Checkpoint& checkpoint, const Checkpoint& reference, bool allow_partial,
+void check_against(const StateDict& state_dict, const StateDict& reference, bool allow_partial,
                    const Runtime& runtime, Findings& findings);
 
 }  // namespace shardkit

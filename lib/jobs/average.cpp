@@ -5,6 +5,8 @@
 #include <map>
 #include <numeric>
 
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
 #include "lib/check/index_check.hpp"
 #include "lib/format/registry.hpp"
 #include "lib/jobs/convert.hpp"
@@ -12,8 +14,6 @@
 #include "lib/jobs/open.hpp"
 #include "lib/jobs/rank_keys.hpp"
 #include "lib/jobs/step_writer.hpp"
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
 #include "lib/transform/average.hpp"
 
 namespace shardkit {
@@ -34,7 +34,7 @@ std::vector<double> normalized(std::vector<double> weights, size_t source_count)
 }
 
 /// A key that belongs to one rank is excused, since the sources may have other numbers of ranks.
-void require_keys_of(const Checkpoint& one, const Checkpoint& other) {
+void require_keys_of(const StateDict& one, const StateDict& other) {
   const KeyRanks ranks = ranks_in_keys(one.entries());
   const std::vector<std::string> lacking = keys_where(one, [&](const Entry& entry) {
     const Entry* match = other.find(entry.key);
@@ -76,7 +76,7 @@ class Averaging {
     last_step_ = open_step_at(locate_step(store, path), options_.open, runtime_);
     protect_training_state(last_step_, *make_output(target_, options_.write.force, runtime_));
     last_ = choose_weights_part(last_step_, runtime_);
-    const Checkpoint& source = *sources_.emplace_back(last_.checkpoint);
+    const StateDict& source = *sources_.emplace_back(last_.state_dict);
     if (!source.has_data()) throw_cannot_run("{} is a plan: it holds no values", printable(path));
     naming_checkpoint(source, [&] { check_index(source, runtime_).require_no_errors(); });
   }
@@ -84,14 +84,14 @@ class Averaging {
   ConvertReport write(std::span<const double> weights) {
     std::vector<WeightedSource> weighted;
     for (size_t i = 0; i < sources_.size(); ++i) {
-      require_keys_of(*sources_[i], *last_.checkpoint);
-      require_keys_of(*last_.checkpoint, *sources_[i]);
+      require_keys_of(*sources_[i], *last_.state_dict);
+      require_keys_of(*last_.state_dict, *sources_[i]);
       weighted.push_back({sources_[i].get(), weights[i]});
     }
     ConvertOptions options = options_.write;
     if (options.format.empty()) options.format = default_format(*last_.part, options_);
     const ChosenPart mean{last_.part,
-                          std::make_shared<Checkpoint>(averaged(weighted, options.dtype))};
+                          std::make_shared<StateDict>(averaged(weighted, options.dtype))};
     return explaining_failures(last_step_, [&] {
       return write_part(last_step_, mean, warnings(), target_, options, runtime_);
     });
@@ -99,7 +99,7 @@ class Averaging {
 
  private:
   [[nodiscard]] Findings warnings() const {
-    const Checkpoint& last = *last_.checkpoint;
+    const StateDict& last = *last_.state_dict;
     if (!last.entries().empty() && std::ranges::none_of(last.entries(), is_averaged)) {
       throw_cannot_run(
           "there is nothing to average: {} has no floating tensors but scalars, or none was "
@@ -120,7 +120,7 @@ class Averaging {
   const AverageOptions& options_;
   const Runtime& runtime_;
   std::map<bool, std::shared_ptr<const Store>> stores_;  ///< By whether it is remote.
-  std::vector<std::shared_ptr<const Checkpoint>> sources_;
+  std::vector<std::shared_ptr<const StateDict>> sources_;
   Step last_step_;
   ChosenPart last_;
 };

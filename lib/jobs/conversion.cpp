@@ -1,5 +1,7 @@
 #include "lib/jobs/conversion.hpp"
 
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
 #include "lib/check/index_check.hpp"
 #include "lib/check/replicas.hpp"
 #include "lib/copy/engine.hpp"
@@ -9,26 +11,24 @@
 #include "lib/jobs/planning.hpp"
 #include "lib/layout/flat_params_file.hpp"
 #include "lib/read/stored_forms.hpp"
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
 #include "lib/transform/unflatten.hpp"
 
 namespace shardkit {
 
-Conversion::Conversion(std::shared_ptr<const Checkpoint> checkpoint, std::string folder,
+Conversion::Conversion(std::shared_ptr<const StateDict> state_dict, std::string folder,
                        ConvertOptions options, const Runtime& runtime)
-    : checkpoint_(std::move(checkpoint)),
+    : state_dict_(std::move(state_dict)),
       folder_(std::move(folder)),
       options_(std::move(options)),
       runtime_(runtime),
-      format_(choose_target_format(*checkpoint_, options_, runtime)),
+      format_(choose_target_format(*state_dict_, options_, runtime)),
       writes_(format_.traits().writes.value()) {
-  check_index(*checkpoint_, runtime_).require_no_errors();
-  if (checkpoint_->entries().empty()) {
+  check_index(*state_dict_, runtime_).require_no_errors();
+  if (state_dict_->entries().empty()) {
     throw_cannot_run("there is nothing to write: {} has no keys, or none was selected",
-                     printable(checkpoint_->path()));
+                     printable(state_dict_->path()));
   }
-  for (const IndexFinding& found : checkpoint_->findings()) {
+  for (const IndexFinding& found : state_dict_->findings()) {
     if (tells_of_missing_values(found.finding)) warnings_.add(found.finding);
   }
   if (!options_.repad_file.empty()) repad_for_layout();
@@ -39,13 +39,13 @@ Conversion::Conversion(std::shared_ptr<const Checkpoint> checkpoint, std::string
       writes_.sharding == Sharding::any_layout || !options_.layout.layout_file.empty();
   Findings unused;
   layout_ =
-      resolve_layout(*checkpoint_, options_.layout, runtime_, uses_boxes ? warnings_ : unused);
+      resolve_layout(*state_dict_, options_.layout, runtime_, uses_boxes ? warnings_ : unused);
   warn_of_flat_parameters();
   if (options_.format.empty()) warn_of_changed_format();
 }
 
 void Conversion::warn_of_changed_format() {
-  const Format* own = registry().find(checkpoint_->origin().format);
+  const Format* own = registry().find(state_dict_->origin().format);
   if (own == nullptr || own == &format_) return;
   const FormatTraits traits = own->traits();
   warnings_.add(make_finding(
@@ -53,26 +53,26 @@ void Conversion::warn_of_changed_format() {
       {.message = fmt::format(
            "the output is {}, which a program that loads {} cannot load{}", format_.traits().title,
            traits.title,
-           traits.is_locked_to_ranks && traits.writes && !checkpoint_->has_other_inputs()
+           traits.is_locked_to_ranks && traits.writes && !state_dict_->has_other_inputs()
                ? "; to resume that job, pass --keep-format"
                : "")}));
 }
 
 void Conversion::repad_for_layout() {
   Findings unused;
-  const Layout layout = resolve_layout(*checkpoint_, options_.layout, runtime_, unused);
+  const Layout layout = resolve_layout(*state_dict_, options_.layout, runtime_, unused);
   const int world_size = writes_.takes_mesh ? layout.flat_shards() : layout.world_size;
   const std::string& file = options_.repad_file;
-  checkpoint_ = std::make_shared<Checkpoint>(
-      repad(*checkpoint_, parse_flat_params(file, read_text_file(file)), world_size));
-  check_index(*checkpoint_, runtime_).require_no_errors();
+  state_dict_ = std::make_shared<StateDict>(
+      repad(*state_dict_, parse_flat_params(file, read_text_file(file)), world_size));
+  check_index(*state_dict_, runtime_).require_no_errors();
 }
 
 /// A format that is written as it was saved keeps flat parameters flat on purpose, and judges them
 /// itself.
 void Conversion::warn_of_flat_parameters() {
   if (!options_.repad_file.empty() || writes_.sharding == Sharding::as_saved) return;
-  const std::vector<std::string> flat = keys_where(*checkpoint_, is_flat);
+  const std::vector<std::string> flat = keys_where(*state_dict_, is_flat);
   if (flat.empty()) return;
   warnings_.add(make_finding(
       Code::flat_params,
@@ -81,10 +81,10 @@ void Conversion::warn_of_flat_parameters() {
 }
 
 void Conversion::make_plan() {
-  Source& source = source_.emplace(*checkpoint_, runtime_);
+  Source& source = source_.emplace(*state_dict_, runtime_);
   learn_forms(source);
   if (writes_.sharding == Sharding::any_layout) {
-    save_plan_ = plan_save(*checkpoint_, layout_, options_.layout, warnings_,
+    save_plan_ = plan_save(*state_dict_, layout_, options_.layout, warnings_,
                            [&](const Entry& entry) { return source.form_of(entry).is_foreign(); });
     layout_.holdings = std::vector<Holding>();
   }
@@ -99,7 +99,7 @@ void Conversion::describe(ConvertReport& report) const {
     report.format = format_.traits().name;
     if (writes_.sharding != Sharding::whole_tensors) report.world_size = layout_.world_size;
   }
-  for (const Entry& entry : checkpoint_->entries()) {
+  for (const Entry& entry : state_dict_->entries()) {
     if (options_.dry_run && !entry.traits().made_from.empty()) {
       report.mapped.push_back({entry.key, entry.traits().made_from});
     }

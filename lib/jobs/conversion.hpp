@@ -17,7 +17,7 @@ class Conversion {
  public:
   /// Checks the options and the index, and settles the layout. `runtime` must outlive this.
   /// `folder` is where it goes in the output: nothing, or a relative path and a slash.
-  Conversion(std::shared_ptr<const Checkpoint> checkpoint, std::string folder,
+  Conversion(std::shared_ptr<const StateDict> state_dict, std::string folder,
              ConvertOptions options, const Runtime& runtime);
 
   // The plan points into this object.
@@ -25,7 +25,7 @@ class Conversion {
   Conversion& operator=(const Conversion&) = delete;
   ~Conversion() = default;
 
-  [[nodiscard]] const Checkpoint& checkpoint() const { return *checkpoint_; }
+  [[nodiscard]] const StateDict& state_dict() const { return *state_dict_; }
   [[nodiscard]] const std::string& folder() const { return folder_; }
 
   /// Settles which bytes go where.
@@ -46,7 +46,7 @@ class Conversion {
   void warn_of_flat_parameters();
   void warn_of_changed_format();
 
-  std::shared_ptr<const Checkpoint> checkpoint_;
+  std::shared_ptr<const StateDict> state_dict_;
   std::string folder_;
   ConvertOptions options_;
   const Runtime& runtime_;

@@ -32,32 +32,32 @@ ConvertReport write_part(const Step& step, const ChosenPart& chosen, Findings wa
                          const std::string& target, const ConvertOptions& options,
                          const Runtime& runtime) {
   StepWriter writer(step, target, options, runtime);
-  for (const Finding& warning : opening_warnings(*chosen.checkpoint)) warnings.add(warning);
-  if (options.format.empty() && !chosen.checkpoint->has_other_inputs()) {
+  for (const Finding& warning : opening_warnings(*chosen.state_dict)) warnings.add(warning);
+  if (options.format.empty() && !chosen.state_dict->has_other_inputs()) {
     warn_of_locked_parts(step, *chosen.part, warnings);
   }
   writer.warn(warnings);
   std::optional<FrameworkOutput> output =
-      registry().models->for_framework(*chosen.checkpoint, options.format, options.dtype, runtime);
+      registry().models->for_framework(*chosen.state_dict, options.format, options.dtype, runtime);
   if (!output) {
-    writer.add(*chosen.part, chosen.checkpoint, /*folder=*/"", options);
+    writer.add(*chosen.part, chosen.state_dict, /*folder=*/"", options);
     return std::move(writer).write();
   }
   ConvertOptions of_checkpoint = options;
   of_checkpoint.format = registry().default_target().traits().name;
-  writer.add(*chosen.part, output->checkpoint, output->folder, of_checkpoint);
+  writer.add(*chosen.part, output->state_dict, output->folder, of_checkpoint);
   writer.add_new_files(std::move(output->files));
   ConvertReport report = std::move(writer).write();
   report.format = options.format.substr(0, options.format.find(':'));
   return report;
 }
 
-ConvertReport run_conversion(const Checkpoint& source, const std::string& target,
+ConvertReport run_conversion(const StateDict& source, const std::string& target,
                              const ConvertOptions& options, const Runtime& runtime) {
   return convert_weights(step_around(source, runtime), target, options, runtime);
 }
 
-ConvertReport convert(const Checkpoint& source, const std::string& target,
+ConvertReport convert(const StateDict& source, const std::string& target,
                       const ConvertOptions& options, const Resources& resources) {
   return run_conversion(source, target, options, make_runtime(resources, options.team));
 }
@@ -67,7 +67,7 @@ ConvertReport convert_step(const Step& step, const std::string& target,
   return convert_weights(step, target, options, make_runtime(resources, options.team));
 }
 
-ReshardReport reshard(const Checkpoint& source, const std::string& target,
+ReshardReport reshard(const StateDict& source, const std::string& target,
                       const ReshardOptions& options, const Resources& resources) {
   const ConvertReport converted =
       convert(source, target,

@@ -2,10 +2,10 @@
 
 #include <string>
 
-#include "lib/findings/findings.hpp"
+#include "lib/base/runtime.hpp"
 #include "lib/jobs/steps/choice.hpp"
-#include "lib/model/checkpoint.hpp"
-#include "lib/support/runtime.hpp"
+#include "lib/state_dict/findings.hpp"
+#include "lib/state_dict/state_dict.hpp"
 #include "shardkit/convert.hpp"
 
 namespace shardkit {
@@ -16,7 +16,7 @@ ConvertReport write_part(const Step& step, const ChosenPart& chosen, Findings wa
                          const Runtime& runtime);
 
 /// Collective. convert(), with the team and the system calls of `runtime`.
-ConvertReport run_conversion(const Checkpoint& source, const std::string& target,
+ConvertReport run_conversion(const StateDict& source, const std::string& target,
                              const ConvertOptions& options, const Runtime& runtime);
 
 }  // namespace shardkit

@@ -1,9 +1,9 @@
 #include "lib/jobs/convert_options.hpp"
 
 #include <algorithm>
+#include "lib/base/text.hpp"
 #include "lib/copy/compress.hpp"
 #include "lib/format/registry.hpp"
-#include "lib/text/format.hpp"
 #include "shardkit/formats.hpp"
 
 namespace shardkit {
@@ -20,7 +20,7 @@ std::string formats_that(bool WriteTraits::*ability, std::string_view FormatTrai
 }
 
 /// The source's format, if only such a source can be written in it; else null.
-const Format* format_that_source_keeps(const Checkpoint& source) {
+const Format* format_that_source_keeps(const StateDict& source) {
   const Format* own = registry().find(source.origin().format);
   const bool has_one_origin =
       std::ranges::all_of(source.origins().subspan(1), &Origin::is_only_an_input);
@@ -31,7 +31,7 @@ const Format* format_that_source_keeps(const Checkpoint& source) {
   return writes && writes->sharding == Sharding::as_saved ? own : nullptr;
 }
 
-const Format& find_target_format(const Checkpoint& source, const std::string& name) {
+const Format& find_target_format(const StateDict& source, const std::string& name) {
   const Format* kept = format_that_source_keeps(source);
   if (name.empty()) {
     const bool is_kept = kept != nullptr && !kept->traits().writes.value().is_kept_only_on_request;
@@ -51,7 +51,7 @@ const Format& find_target_format(const Checkpoint& source, const std::string& na
 
 }  // namespace
 
-const Format& choose_target_format(const Checkpoint& source, const ConvertOptions& options,
+const Format& choose_target_format(const StateDict& source, const ConvertOptions& options,
                                    const Runtime& runtime) {
   const Format& format = find_target_format(source, options.format);
   const WriteTraits writes = format.traits().writes.value();

@@ -4,12 +4,12 @@
 
 namespace shardkit {
 
-DiffReport diff(const Checkpoint& a, const Checkpoint& b, const CompareOptions& options,
+DiffReport diff(const StateDict& a, const StateDict& b, const CompareOptions& options,
                 const Resources& resources) {
   return run_comparison(a, b, options, Runtime{resources});
 }
 
-std::vector<Difference> compare(const Checkpoint& a, const Checkpoint& b,
+std::vector<Difference> compare(const StateDict& a, const StateDict& b,
                                 const CompareOptions& options, const Resources& resources) {
   const DiffReport report = run_comparison(a, b, options, Runtime{resources});
   return {report.differences.begin(), report.differences.end()};

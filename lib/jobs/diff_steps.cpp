@@ -3,14 +3,14 @@
 #include <algorithm>
 #include <set>
 
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
 #include "lib/check/index_check.hpp"
 #include "lib/jobs/open.hpp"
 #include "lib/jobs/steps/choice.hpp"
 #include "lib/jobs/steps/matching.hpp"
 #include "lib/jobs/steps/names.hpp"
 #include "lib/jobs/steps/parts.hpp"
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
 
 namespace shardkit {
 namespace {
@@ -67,10 +67,10 @@ class StepComparison {
     const ChosenPart a = find_weights_part(a_, runtime_);
     const ChosenPart b = find_weights_part(b_, runtime_);
     const auto is_in_b = [&](const Entry& entry) {
-      return b.checkpoint->find(entry.key) != nullptr;
+      return b.state_dict->find(entry.key) != nullptr;
     };
     if (a.part == nullptr || b.part == nullptr ||
-        std::ranges::none_of(a.checkpoint->entries(), is_in_b)) {
+        std::ranges::none_of(a.state_dict->entries(), is_in_b)) {
       throw_no_match(match);
     }
     match.pairs.insert(match.pairs.begin(), {a.part, b.part});
@@ -94,7 +94,7 @@ class StepComparison {
     warnings_.add(make_finding(Code::unread, {.file = path, .message = reason}));
   }
 
-  std::shared_ptr<const Checkpoint> open(const Step& step, const Part& part) {
+  std::shared_ptr<const StateDict> open(const Step& step, const Part& part) {
     const OpenPart opened = open_part(step, part, runtime_);
     if (!opened.selected) {
       warn_unread(part.location.path, opened.refusal);
@@ -111,8 +111,8 @@ class StepComparison {
   }
 
   void compare_pair(const PartPair& pair) {
-    const std::shared_ptr<const Checkpoint> a = open(a_, *pair.a);
-    const std::shared_ptr<const Checkpoint> b = open(b_, *pair.b);
+    const std::shared_ptr<const StateDict> a = open(a_, *pair.a);
+    const std::shared_ptr<const StateDict> b = open(b_, *pair.b);
     if (!a || !b) return;
     DiffReport of_part = diff(*a, *b, options_, runtime_);
     for (DetailedDifference& difference : of_part.differences) {

@@ -1,9 +1,9 @@
 #include "lib/jobs/edits.hpp"
 
+#include "lib/base/text.hpp"
 #include "lib/check/index_check.hpp"
 #include "lib/jobs/open.hpp"
 #include "lib/jobs/steps/parts.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 
@@ -11,20 +11,20 @@ Edits::Edits(const Step& step, std::span<const std::string> set) : step_(step) {
   for (const std::string& text : set) sets_.push_back({.rule = parse_set_rule(text)});
 }
 
-std::shared_ptr<const Checkpoint> Edits::apply(const Part& part,
-                                               std::shared_ptr<const Checkpoint> checkpoint,
-                                               const Runtime& runtime) {
+std::shared_ptr<const StateDict> Edits::apply(const Part& part,
+                                              std::shared_ptr<const StateDict> state_dict,
+                                              const Runtime& runtime) {
   if (!step_.options.copy.empty()) stored_.push_back(read_part(step_, part, runtime).stored);
-  if (!sets_.empty()) check_index(*checkpoint, runtime).require_no_errors();
+  if (!sets_.empty()) check_index(*state_dict, runtime).require_no_errors();
   for (Progress& set : sets_) {
-    if (std::optional<Checkpoint> changed = set_values(*checkpoint, set.rule, runtime)) {
-      checkpoint = std::make_shared<Checkpoint>(std::move(*changed));
+    if (std::optional<StateDict> changed = set_values(*state_dict, set.rule, runtime)) {
+      state_dict = std::make_shared<StateDict>(std::move(*changed));
       set.has_matched = true;
     } else if (set.hint.empty()) {
-      set.hint = hint_for_unmatched(*checkpoint, set.rule.glob);
+      set.hint = hint_for_unmatched(*state_dict, set.rule.glob);
     }
   }
-  return checkpoint;
+  return state_dict;
 }
 
 void Edits::require_all_applied() const {
@@ -35,8 +35,8 @@ void Edits::require_all_applied() const {
   }
   if (step_.options.copy.empty()) return;
   if (stored_.empty()) throw_cannot_run("--copy matches no key, since no part is written anew");
-  std::vector<const Checkpoint*> stored;
-  for (const std::shared_ptr<const Checkpoint>& one : stored_) stored.push_back(one.get());
+  std::vector<const StateDict*> stored;
+  for (const std::shared_ptr<const StateDict>& one : stored_) stored.push_back(one.get());
   require_copied_keys(stored, step_.options);
 }
 

@@ -16,8 +16,9 @@ class Edits {
   Edits(const Step& step, std::span<const std::string> set);
 
   /// The part's checkpoint with the new values.
-  [[nodiscard]] std::shared_ptr<const Checkpoint> apply(
-      const Part& part, std::shared_ptr<const Checkpoint> checkpoint, const Runtime& runtime);
+  [[nodiscard]] std::shared_ptr<const StateDict> apply(const Part& part,
+                                                       std::shared_ptr<const StateDict> state_dict,
+                                                       const Runtime& runtime);
 
   /// Throws Error if a rule has matched nothing.
   void require_all_applied() const;
@@ -31,7 +32,7 @@ class Edits {
 
   const Step& step_;
   std::vector<Progress> sets_;
-  std::vector<std::shared_ptr<const Checkpoint>> stored_;  ///< Of the parts, if keys are copied.
+  std::vector<std::shared_ptr<const StateDict>> stored_;  ///< Of the parts, if keys are copied.
 };
 
 }  // namespace shardkit

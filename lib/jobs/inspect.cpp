@@ -3,66 +3,66 @@
 #include <algorithm>
 #include <map>
 
+#include "lib/base/keys.hpp"
 #include "lib/check/index_check.hpp"
 #include "lib/compare/summary.hpp"
 #include "lib/format/registry.hpp"
 #include "lib/layout/sharding.hpp"
 #include "lib/read/previews.hpp"
-#include "lib/text/keys.hpp"
 
 namespace shardkit {
 namespace {
 
-bool is_stored(const Checkpoint& checkpoint, const Chunk& chunk) {
-  return chunk.record != kNone && checkpoint.computed(chunk.record) == nullptr;
+bool is_stored(const StateDict& state_dict, const Chunk& chunk) {
+  return chunk.record != kNone && state_dict.computed(chunk.record) == nullptr;
 }
 
-ChunkInfo describe_chunk(const Checkpoint& checkpoint, ChunkRef copy) {
+ChunkInfo describe_chunk(const StateDict& state_dict, ChunkRef copy) {
   ChunkInfo info{
       .box = copy.box().copy(), .rank = copy.chunk().rank, .is_replica = copy.is_replica()};
-  if (!is_stored(checkpoint, copy.chunk())) return info;
-  const Record& record = checkpoint.record(copy.chunk().record);
-  const DataFile& file = checkpoint.file(record.file);
+  if (!is_stored(state_dict, copy.chunk())) return info;
+  const Record& record = state_dict.record(copy.chunk().record);
+  const DataFile& file = state_dict.file(record.file);
   info.file = file.name;
   if (!file.synthetic) info.record_offset = record.stored.offset;
   info.record_bytes = record.stored.length;
   return info;
 }
 
-EntryDetails details_in_index(const Checkpoint& checkpoint, const Entry& entry,
+EntryDetails details_in_index(const StateDict& state_dict, const Entry& entry,
                               const InspectOptions& options) {
   EntryDetails details{entry};
   details.chunk_count = std::ssize(entry.chunks());
   if (entry.is_tensor) {
     details.bytes = entry.tensor_bytes();
   } else if (!entry.chunks().empty()) {
-    details.bytes = checkpoint.stored_bytes(entry.chunks()[0]);
+    details.bytes = state_dict.stored_bytes(entry.chunks()[0]);
   }
   if (options.chunks) {
     for_each_copy(
-        entry, [&](ChunkRef copy) { details.chunks.push_back(describe_chunk(checkpoint, copy)); });
+        entry, [&](ChunkRef copy) { details.chunks.push_back(describe_chunk(state_dict, copy)); });
   }
   if (options.sharding) details.sharding = entry.unusable() ? "damaged" : describe_sharding(entry);
   if (options.maps && entry.tensor_bytes() > 0 && !entry.shape.empty()) {
-    details.map.emplace(checkpoint, entry.key);
+    details.map.emplace(state_dict, entry.key);
   }
   return details;
 }
 
-std::vector<FileUse> list_file_uses(const Checkpoint& checkpoint) {
-  std::vector<int64_t> chunk_counts(checkpoint.file_count());
-  for (const Entry* entry : checkpoint.with_inputs(checkpoint.entries())) {
+std::vector<FileUse> list_file_uses(const StateDict& state_dict) {
+  std::vector<int64_t> chunk_counts(state_dict.file_count());
+  for (const Entry* entry : state_dict.with_inputs(state_dict.entries())) {
     for_each_copy(*entry, [&](ChunkRef copy) {
-      if (is_stored(checkpoint, copy.chunk())) {
-        ++chunk_counts[checkpoint.record(copy.chunk().record).file];
+      if (is_stored(state_dict, copy.chunk())) {
+        ++chunk_counts[state_dict.record(copy.chunk().record).file];
       }
     });
   }
   // A synthetic file has the name of the real one that it was made from, and counts with it.
   std::map<std::string, FileUse, bool (*)(std::string_view, std::string_view)> by_name(
       natural_less);
-  for (uint32_t number = 0; number < checkpoint.file_count(); ++number) {
-    const DataFile& file = checkpoint.file(number);
+  for (uint32_t number = 0; number < state_dict.file_count(); ++number) {
+    const DataFile& file = state_dict.file(number);
     FileUse& use = by_name[file.name];
     use.name = file.name;
     use.chunks += chunk_counts[number];
@@ -88,21 +88,21 @@ struct ReadDetails {
   }
 };
 
-ReadDetails read_details(const Checkpoint& checkpoint, const InspectOptions& options,
+ReadDetails read_details(const StateDict& state_dict, const InspectOptions& options,
                          const Runtime& runtime, Findings& warnings) {
   ReadDetails read;
   if (options.preview_bytes > 0) {
     // Less would not hold even the mark of a value that was cut short.
     constexpr size_t kShortestPreview = 3;
     std::vector<const Entry*> entries;
-    for (const Entry& entry : checkpoint.entries()) entries.push_back(&entry);
-    read.previews = preview_values(checkpoint, entries,
+    for (const Entry& entry : state_dict.entries()) entries.push_back(&entry);
+    read.previews = preview_values(state_dict, entries,
                                    std::max(options.preview_bytes, kShortestPreview), runtime);
   }
-  if (options.subclasses) read.subclasses = find_subclasses(checkpoint, runtime);
+  if (options.subclasses) read.subclasses = find_subclasses(state_dict, runtime);
   if (options.digests || options.statistics) {
     read.summaries = summarize_tensors(
-        checkpoint, {.digests = options.digests, .statistics = options.statistics}, runtime,
+        state_dict, {.digests = options.digests, .statistics = options.statistics}, runtime,
         warnings);
   }
   return read;
@@ -110,48 +110,48 @@ ReadDetails read_details(const Checkpoint& checkpoint, const InspectOptions& opt
 
 }  // namespace
 
-CheckpointInfo describe(const Checkpoint& checkpoint) {
-  return {.path = checkpoint.path(),
-          .format = checkpoint.origin().format,
-          .likely_writer = checkpoint.origin().likely_writer,
-          .world_size = checkpoint.world_size(),
-          .key_count = std::ssize(checkpoint.entries()),
-          .has_data = checkpoint.has_data(),
-          .is_remote = checkpoint.is_remote(),
-          .is_compressed = checkpoint.has_zstd(),
-          .warnings = opening_warnings(checkpoint),
-          .likely_family = registry().models->guess_family(checkpoint)};
+CheckpointInfo describe(const StateDict& state_dict) {
+  return {.path = state_dict.path(),
+          .format = state_dict.origin().format,
+          .likely_writer = state_dict.origin().likely_writer,
+          .world_size = state_dict.world_size(),
+          .key_count = std::ssize(state_dict.entries()),
+          .has_data = state_dict.has_data(),
+          .is_remote = state_dict.is_remote(),
+          .is_compressed = state_dict.has_zstd(),
+          .warnings = opening_warnings(state_dict),
+          .likely_family = registry().models->guess_family(state_dict)};
 }
 
-std::vector<EntryInfo> list_entries(const Checkpoint& checkpoint) {
-  if (checkpoint.incomplete()) check_structure(checkpoint, Resources()).require_no_errors();
-  return {checkpoint.entries().begin(), checkpoint.entries().end()};
+std::vector<EntryInfo> list_entries(const StateDict& state_dict) {
+  if (state_dict.incomplete()) check_structure(state_dict, Resources()).require_no_errors();
+  return {state_dict.entries().begin(), state_dict.entries().end()};
 }
 
-Inspection inspect(const Checkpoint& checkpoint, const InspectOptions& options,
+Inspection inspect(const StateDict& state_dict, const InspectOptions& options,
                    const Resources& resources) {
   const Runtime runtime{resources};
   const bool reads_every_byte = options.digests || options.statistics;
-  const Findings findings = check_index(checkpoint, resources);
-  if (checkpoint.entries().empty() || reads_every_byte) findings.require_no_errors();
+  const Findings findings = check_index(state_dict, resources);
+  if (state_dict.entries().empty() || reads_every_byte) findings.require_no_errors();
 
   Inspection inspection{.errors = findings.errors()};
   Findings warnings;
-  ReadDetails read = read_details(checkpoint, options, runtime, warnings);
+  ReadDetails read = read_details(state_dict, options, runtime, warnings);
   inspection.warnings = warnings.listed();
-  if (!options.take_entry) inspection.entries.reserve(checkpoint.entries().size());
-  for (const Entry& entry : checkpoint.entries()) {
-    EntryDetails details = details_in_index(checkpoint, entry, options);
-    read.move_into(details, checkpoint.position_of(entry));
+  if (!options.take_entry) inspection.entries.reserve(state_dict.entries().size());
+  for (const Entry& entry : state_dict.entries()) {
+    EntryDetails details = details_in_index(state_dict, entry, options);
+    read.move_into(details, state_dict.position_of(entry));
     if (options.take_entry) {
       options.take_entry(std::move(details));
     } else {
       inspection.entries.push_back(std::move(details));
     }
   }
-  if (options.files) inspection.files = list_file_uses(checkpoint);
+  if (options.files) inspection.files = list_file_uses(state_dict);
   if (options.sharding) {
-    inspection.ranks = loads_by_rank(checkpoint.entries(), ranks_of(checkpoint));
+    inspection.ranks = loads_by_rank(state_dict.entries(), ranks_of(state_dict));
   }
   return inspection;
 }

@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
+#include "lib/base/text.hpp"
 #include "lib/jobs/steps/lack.hpp"
 #include "lib/jobs/steps/parts.hpp"
 #include "lib/jobs/steps/run.hpp"
 #include "lib/jobs/steps/survey.hpp"
 #include "lib/jobs/validate.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {

@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "lib/base/gather.hpp"
+#include "lib/base/text.hpp"
 #include "lib/io/inputs.hpp"
 #include "lib/io/paths.hpp"
 #include "lib/jobs/source_modes.hpp"
 #include "lib/jobs/target.hpp"
-#include "lib/support/gather.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 
@@ -21,7 +21,7 @@ LocalOutput::LocalOutput(std::string shown, bool force, Runtime runtime)
   if (runtime_.team->leads()) site_ = choose_site(*runtime_.posix, resolve_target(shown_));
 }
 
-void LocalOutput::add_source(const Checkpoint& source) {
+void LocalOutput::add_source(const StateDict& source) {
   if (!runtime_.team->leads()) return;
   require_apart(source, site_, shown_);
   limit_modes_by(source, mode_limits_);

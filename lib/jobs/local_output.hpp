@@ -13,7 +13,7 @@ class LocalOutput final : public Output {
  public:
   LocalOutput(std::string shown, bool force, Runtime runtime);
 
-  void add_source(const Checkpoint& source) override;
+  void add_source(const StateDict& source) override;
   void add_source_folder(const std::string& path) override;
   void require_apart_from(const std::string& path) override;
   void add_enclosing_folder(const std::string& path) override;

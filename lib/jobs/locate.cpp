@@ -1,10 +1,10 @@
 #include "lib/jobs/locate.hpp"
 
 #include <algorithm>
+#include "lib/base/text.hpp"
 #include "lib/format/registry.hpp"
 #include "lib/io/sink.hpp"
 #include "lib/jobs/steps/pointer.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit {
 namespace {
@@ -28,7 +28,7 @@ bool is_optimizer_state(const Entry& entry) {
 }
 
 void warn_of_planned_losses(const WriteJob& job) {
-  const Checkpoint& source = job.checkpoint();
+  const StateDict& source = job.state_dict();
   const auto is_narrowed = [&](const Entry& entry) {
     return is_optimizer_state(entry) && job.dtype(entry) != entry.dtype &&
            element_bytes(job.dtype(entry)) <= element_bytes(entry.dtype);

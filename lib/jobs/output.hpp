@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "lib/findings/findings.hpp"
 #include "lib/io/sink.hpp"
-#include "lib/model/checkpoint.hpp"
+#include "lib/state_dict/findings.hpp"
+#include "lib/state_dict/state_dict.hpp"
 
 namespace shardkit {
 
@@ -19,7 +19,7 @@ class Output : public Sink {
  public:
   /// For each checkpoint that the job reads. Throws Error if the target overlaps it. A local output
   /// will be no more readable than it is.
-  virtual void add_source(const Checkpoint& source) = 0;
+  virtual void add_source(const StateDict& source) = 0;
   /// The same for a folder that holds the sources. No part of the output is more readable than it.
   virtual void add_source_folder(const std::string& path) = 0;
   /// As add_source_folder(), for a folder in which the target may lie too.

@@ -1,14 +1,14 @@
 #include "shardkit/plan_report.hpp"
 
+#include "lib/base/limits.hpp"
 #include "lib/check/index_check.hpp"
 #include "lib/format/registry.hpp"
 #include "lib/io/file.hpp"
 #include "lib/jobs/planning.hpp"
 #include "lib/jobs/rank_keys.hpp"
 #include "lib/layout/flat_params_file.hpp"
+#include "lib/layout/load_plan.hpp"
 #include "lib/layout/sharding.hpp"
-#include "lib/plan/load_plan.hpp"
-#include "lib/support/limits.hpp"
 
 namespace shardkit {
 namespace {
@@ -22,7 +22,7 @@ void require_rank_in_world(std::optional<int> rank, int world_size) {
 /// The lengths of the records that resharding would write.
 class PlannedRecordBytes {
  public:
-  PlannedRecordBytes(const Checkpoint& source, const SavePlan& plan)
+  PlannedRecordBytes(const StateDict& source, const SavePlan& plan)
       : source_(source), plan_(plan) {}
 
   int64_t operator()(size_t entry, uint32_t chunk) {
@@ -39,14 +39,14 @@ class PlannedRecordBytes {
   }
 
  private:
-  const Checkpoint& source_;
+  const StateDict& source_;
   const SavePlan& plan_;
   std::optional<size_t> latest_entry_;
   Shape latest_sizes_;
   int64_t latest_bytes_ = 0;
 };
 
-void estimate_load(const Checkpoint& source, const Layout& layout, const SavePlan& plan,
+void estimate_load(const StateDict& source, const Layout& layout, const SavePlan& plan,
                    const KeyRanks& key_ranks, PlanReport& report) {
   report.load_bytes_after =
       bytes_to_load(plan.entries, layout, key_ranks, PlannedRecordBytes(source, plan));
@@ -81,7 +81,7 @@ std::vector<PlannedWrite> writes_of_rank(const SavePlan& plan, int rank) {
   return writes;
 }
 
-std::vector<PlannedRead> reads_of_rank(const Checkpoint& source, const Layout& layout,
+std::vector<PlannedRead> reads_of_rank(const StateDict& source, const Layout& layout,
                                        const KeyRanks& key_ranks, int rank) {
   const std::vector<Entry> held = entries_held_by(source.entries(), layout, key_ranks, rank);
   const LoadPlan plan = make_load_plan(source, held, /*allow_partial=*/false);
@@ -99,13 +99,13 @@ std::vector<PlannedRead> reads_of_rank(const Checkpoint& source, const Layout& l
   return reads;
 }
 
-Checkpoint as_checkpoint(SavePlan plan, const Origin& source) {
-  CheckpointBuilder builder({.path = "the plan of " + source.path,
-                             .folder = source.folder,
-                             .format = "plan",
-                             .likely_writer = "shardkit",
-                             .world_size = plan.world_size,
-                             .has_data = false});
+StateDict as_checkpoint(SavePlan plan, const Origin& source) {
+  StateDictBuilder builder({.path = "the plan of " + source.path,
+                            .folder = source.folder,
+                            .format = "plan",
+                            .likely_writer = "shardkit",
+                            .world_size = plan.world_size,
+                            .has_data = false});
   builder.reserve_entries(plan.entries.size());
   for (Entry& entry : plan.entries) builder.add_entry(std::move(entry));
   return std::move(builder).finish();
@@ -128,23 +128,23 @@ FlatRankShard flat_shard_of_rank(const FlatUnit& unit, int world_size, int rank)
 
 }  // namespace
 
-PlanReport report_plan(const Checkpoint& checkpoint, const LayoutOptions& options,
+PlanReport report_plan(const StateDict& state_dict, const LayoutOptions& options,
                        std::optional<int> rank, const Resources& resources) {
-  check_structure(checkpoint, resources).require_no_errors();
+  check_structure(state_dict, resources).require_no_errors();
   Findings warnings;
-  const Layout layout = resolve_layout(checkpoint, options, Runtime{resources}, warnings);
+  const Layout layout = resolve_layout(state_dict, options, Runtime{resources}, warnings);
   require_rank_in_world(rank, layout.world_size);
-  SavePlan plan = plan_save(checkpoint, layout, options, warnings);
+  SavePlan plan = plan_save(state_dict, layout, options, warnings);
 
   PlanReport report{.ranks = loads_by_rank(plan.entries, plan.world_size),
                     .warnings = warnings.listed()};
-  const KeyRanks key_ranks = ranks_in_keys(checkpoint.entries());
-  estimate_load(checkpoint, layout, plan, key_ranks, report);
+  const KeyRanks key_ranks = ranks_in_keys(state_dict.entries());
+  estimate_load(state_dict, layout, plan, key_ranks, report);
   if (rank) {
     report.writes = writes_of_rank(plan, *rank);
-    report.reads = reads_of_rank(checkpoint, layout, key_ranks, *rank);
+    report.reads = reads_of_rank(state_dict, layout, key_ranks, *rank);
   }
-  report.plan = std::make_shared<Checkpoint>(as_checkpoint(std::move(plan), checkpoint.origin()));
+  report.plan = std::make_shared<StateDict>(as_checkpoint(std::move(plan), state_dict.origin()));
   return report;
 }
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "lib/base/limits.hpp"
+#include "lib/base/text.hpp"
 #include "lib/check/index_check.hpp"
 #include "lib/format/registry.hpp"
 #include "lib/io/file.hpp"
@@ -10,8 +12,6 @@
 #include "lib/layout/layout_file.hpp"
 #include "lib/layout/rules.hpp"
 #include "lib/numeric/dtype.hpp"
-#include "lib/support/limits.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {
@@ -22,7 +22,7 @@ int count_layouts(const LayoutOptions& options) {
 }
 
 /// Exit status 1 is about the source, so damage in the model is thrown as a plain Error.
-void require_sound_model(const Checkpoint& model, const std::string& path,
+void require_sound_model(const StateDict& model, const std::string& path,
                          const Resources& resources) {
   const Findings findings = check_structure(model, resources);
   if (findings.has_errors()) {
@@ -32,10 +32,9 @@ void require_sound_model(const Checkpoint& model, const std::string& path,
 }
 
 /// A job that loads the model's keys would fail on these.
-void warn_of_keys_only_in(const Checkpoint& model, const Checkpoint& checkpoint,
-                          Findings& warnings) {
+void warn_of_keys_only_in(const StateDict& model, const StateDict& state_dict, Findings& warnings) {
   const std::vector<std::string> lacking =
-      keys_where(model, [&](const Entry& entry) { return checkpoint.find(entry.key) == nullptr; });
+      keys_where(model, [&](const Entry& entry) { return state_dict.find(entry.key) == nullptr; });
   warnings.warn_of_keys(
       Code::lacks_keys,
       fmt::format("the output will lack these keys of {}", printable(model.path())), lacking);
@@ -48,8 +47,8 @@ void warn_of_keys_only_in(const Checkpoint& model, const Checkpoint& checkpoint,
 }
 
 /// The placements are those of the source's own files, which only its writer knows.
-Layout layout_for_mesh(const Checkpoint& checkpoint, std::span<const MeshAxis> axes) {
-  const Format* format = registry().find(checkpoint.origin().format);
+Layout layout_for_mesh(const StateDict& state_dict, std::span<const MeshAxis> axes) {
+  const Format* format = registry().find(state_dict.origin().format);
   if (format == nullptr || !format->traits().writes.value_or(WriteTraits()).takes_mesh) {
     throw_mesh_does_not_apply();
   }
@@ -66,7 +65,7 @@ Layout layout_for_mesh(const Checkpoint& checkpoint, std::span<const MeshAxis> a
     mesh.sizes.push_back(axis.size);
   }
   Layout layout{.world_size = mesh.world_size(), .mesh = mesh};
-  for (const Entry& entry : checkpoint.entries()) layout.holdings.push_back(hold_everywhere(entry));
+  for (const Entry& entry : state_dict.entries()) layout.holdings.push_back(hold_everywhere(entry));
   return layout;
 }
 
@@ -79,7 +78,7 @@ Balance balance_for(const Layout& layout, const LayoutOptions& options) {
 
 bool names_a_layout(const LayoutOptions& options) { return count_layouts(options) > 0; }
 
-Layout resolve_layout(const Checkpoint& checkpoint, const LayoutOptions& options,
+Layout resolve_layout(const StateDict& state_dict, const LayoutOptions& options,
                       const Runtime& runtime, Findings& warnings) {
   if (count_layouts(options) > 1) {
     throw_cannot_run("give only one of --world-size, --mesh, --layout, --like and --plan");
@@ -87,42 +86,42 @@ Layout resolve_layout(const Checkpoint& checkpoint, const LayoutOptions& options
   if (options.world_size < 0 || options.world_size > limits::kRanks) {
     throw_cannot_run("the world size must be from 1 to {}", limits::kRanks);
   }
-  if (options.world_size > 0) return layout_for_world_size(checkpoint, options, warnings);
+  if (options.world_size > 0) return layout_for_world_size(state_dict, options, warnings);
   if (options.shard_dim || options.shard_largest_dim) {
     throw_cannot_run("--shard-dim needs --world-size");
   }
-  if (!options.mesh.empty()) return layout_for_mesh(checkpoint, options.mesh);
+  if (!options.mesh.empty()) return layout_for_mesh(state_dict, options.mesh);
   if (!options.layout_file.empty()) {
     return apply_layout_file(
-        parse_layout_file(options.layout_file, read_text_file(options.layout_file)), checkpoint,
+        parse_layout_file(options.layout_file, read_text_file(options.layout_file)), state_dict,
         warnings);
   }
   if (!options.like.empty()) {
-    const Checkpoint model = open_at(options.like, {}, runtime);
+    const StateDict model = open_at(options.like, {}, runtime);
     require_sound_model(model, options.like, runtime);
-    Layout layout = layout_like(checkpoint, model, /*exact=*/false);
-    warn_of_keys_only_in(model, checkpoint, warnings);
+    Layout layout = layout_like(state_dict, model, /*exact=*/false);
+    warn_of_keys_only_in(model, state_dict, warnings);
     return layout;
   }
   if (!options.plan_file.empty()) {
-    const Checkpoint plan = open_at(options.plan_file, {}, runtime);
+    const StateDict plan = open_at(options.plan_file, {}, runtime);
     if (plan.has_data()) {
       throw_cannot_run("{} is a checkpoint, not a plan file; pass it with --like",
                        printable(options.plan_file));
     }
     require_sound_model(plan, options.plan_file, runtime);
-    return layout_like(checkpoint, plan, /*exact=*/true);
+    return layout_like(state_dict, plan, /*exact=*/true);
   }
-  return layout_as_stored(checkpoint);
+  return layout_as_stored(state_dict);
 }
 
-SavePlan plan_save(const Checkpoint& checkpoint, const Layout& layout, const LayoutOptions& options,
+SavePlan plan_save(const StateDict& state_dict, const Layout& layout, const LayoutOptions& options,
                    Findings& warnings, const std::function<bool(const Entry&)>& is_foreign) {
   if (!options.mesh.empty()) throw_mesh_does_not_apply();
   std::vector<std::string> uncut;
   std::optional<Layout> with_uncut;
-  for (size_t i = 0; i < checkpoint.entries().size(); ++i) {
-    const Entry& entry = checkpoint.entries()[i];
+  for (size_t i = 0; i < state_dict.entries().size(); ++i) {
+    const Entry& entry = state_dict.entries()[i];
     if (!entry.is_tensor || !(is_quantized(entry.dtype) || is_foreign(entry))) continue;
     if (!with_uncut) with_uncut = layout;
     with_uncut->holdings[i] = hold_as_stored(entry, layout.world_size);
@@ -133,17 +132,17 @@ SavePlan plan_save(const Checkpoint& checkpoint, const Layout& layout, const Lay
         Code::uncut,
         "quantized tensors and unknown subclasses cannot be cut safely, and keep their chunks",
         uncut);
-    warn_of_resume_blockers(checkpoint, layout.world_size, warnings);
+    warn_of_resume_blockers(state_dict, layout.world_size, warnings);
   }
-  return make_save_plan(checkpoint.entries(), with_uncut ? *with_uncut : layout,
+  return make_save_plan(state_dict.entries(), with_uncut ? *with_uncut : layout,
                         balance_for(layout, options));
 }
 
-Plan make_plan(const Checkpoint& checkpoint, const LayoutOptions& options) {
-  check_structure(checkpoint, Resources()).require_no_errors();
+Plan make_plan(const StateDict& state_dict, const LayoutOptions& options) {
+  check_structure(state_dict, Resources()).require_no_errors();
   Findings warnings;
   const SavePlan plan = plan_save(
-      checkpoint, resolve_layout(checkpoint, options, Runtime(), warnings), options, warnings);
+      state_dict, resolve_layout(state_dict, options, Runtime(), warnings), options, warnings);
   Plan result{.ranks = std::vector<std::vector<PlannedItem>>(plan.world_size),
               .warnings = warnings.listed()};
   for (const Entry& entry : plan.entries) {

@@ -2,11 +2,11 @@
 
 #include <map>
 
+#include "lib/base/keys.hpp"
+#include "lib/base/limits.hpp"
+#include "lib/base/text.hpp"
 #include "lib/format/registry.hpp"
 #include "lib/read/side_files.hpp"
-#include "lib/support/limits.hpp"
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
 
 namespace shardkit {
 namespace {
@@ -51,9 +51,9 @@ Families find_families(std::span<const Entry> entries) {
   return families;
 }
 
-std::vector<std::string> per_rank_side_files(const Checkpoint& checkpoint) {
+std::vector<std::string> per_rank_side_files(const StateDict& state_dict) {
   std::vector<std::string> names;
-  for (const DataFile& file : list_side_files(checkpoint)) {
+  for (const DataFile& file : list_side_files(state_dict)) {
     if (find_rank_in_file_name(file.name)) names.push_back(file.name);
   }
   return names;
@@ -82,8 +82,8 @@ KeyRanks ranks_in_keys(std::span<const Entry> entries) {
   return ranks;
 }
 
-void warn_of_rank_holes(const Checkpoint& checkpoint, Findings& warnings) {
-  for (const auto& [family, members] : find_families(checkpoint.entries())) {
+void warn_of_rank_holes(const StateDict& state_dict, Findings& warnings) {
+  for (const auto& [family, members] : find_families(state_dict.entries())) {
     const int64_t highest_rank = members.rbegin()->first;
     if (highest_rank + 1 == std::ssize(members)) continue;
     std::vector<int64_t> present;
@@ -97,23 +97,23 @@ void warn_of_rank_holes(const Checkpoint& checkpoint, Findings& warnings) {
   }
 }
 
-void warn_of_resume_blockers(const Checkpoint& checkpoint, int world_size, Findings& warnings) {
-  const KeyRanks tied = ranks_in_keys(checkpoint.entries());
+void warn_of_resume_blockers(const StateDict& state_dict, int world_size, Findings& warnings) {
+  const KeyRanks tied = ranks_in_keys(state_dict.entries());
   const auto is_tied = [&](const Entry& entry) {
-    return tied[checkpoint.position_of(entry)].has_value();
+    return tied[state_dict.position_of(entry)].has_value();
   };
   warnings.warn_of_keys(Code::per_rank_state,
                         "state that belongs to one rank is kept as it is, and a job with other "
                         "ranks must skip it on load",
-                        keys_where(checkpoint, is_tied));
-  if (checkpoint.world_size() != world_size) {
+                        keys_where(state_dict, is_tied));
+  if (state_dict.world_size() != world_size) {
     warnings.warn_of_keys(Code::per_rank_state,
                           "files that belong to one rank are kept as they are, and a job with "
                           "other ranks cannot use them",
-                          per_rank_side_files(checkpoint));
+                          per_rank_side_files(state_dict));
   }
   for (const ResumeBlocker& blocker : registry().conventions.resume_blockers) {
-    warnings.warn_of_keys(blocker.code, blocker.message, keys_where(checkpoint, blocker.matches));
+    warnings.warn_of_keys(blocker.code, blocker.message, keys_where(state_dict, blocker.matches));
   }
 }
 

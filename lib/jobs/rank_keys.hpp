@@ -4,9 +4,9 @@
 #include <span>
 #include <vector>
 
-#include "lib/findings/findings.hpp"
-#include "lib/model/checkpoint.hpp"
-#include "lib/plan/load_plan.hpp"
+#include "lib/layout/load_plan.hpp"
+#include "lib/state_dict/findings.hpp"
+#include "lib/state_dict/state_dict.hpp"
 
 namespace shardkit {
 
@@ -22,9 +22,9 @@ struct RankInKey {
 [[nodiscard]] KeyRanks ranks_in_keys(std::span<const Entry> entries);
 
 /// Warns of each family of per-rank keys in which a rank is missing.
-void warn_of_rank_holes(const Checkpoint& checkpoint, Findings& warnings);
+void warn_of_rank_holes(const StateDict& state_dict, Findings& warnings);
 
 /// Warns of the state that no resharding fits to a job of `world_size`, or to another mesh.
-void warn_of_resume_blockers(const Checkpoint& checkpoint, int world_size, Findings& warnings);
+void warn_of_resume_blockers(const StateDict& state_dict, int world_size, Findings& warnings);
 
 }  // namespace shardkit

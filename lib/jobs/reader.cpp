@@ -4,6 +4,7 @@
 #include <map>
 #include <mutex>
 
+#include "lib/base/text.hpp"
 #include "lib/check/index_check.hpp"
 #include "lib/geometry/box_index.hpp"
 #include "lib/read/one_tensor.hpp"
@@ -11,7 +12,6 @@
 #include "lib/read/scan.hpp"
 #include "lib/read/stored_forms.hpp"
 #include "lib/read/walk.hpp"
-#include "lib/text/format.hpp"
 #include "lib/transform/isolate.hpp"
 
 namespace shardkit {
@@ -24,8 +24,8 @@ using TakeElements = std::function<void(std::span<const std::byte>)>;
 /// A Reader that does not own its checkpoint.
 class ValueReader {
  public:
-  ValueReader(const Checkpoint& checkpoint, const Resources& resources)
-      : checkpoint_(checkpoint), runtime_{resources} {
+  ValueReader(const StateDict& state_dict, const Resources& resources)
+      : state_dict_(state_dict), runtime_{resources} {
     if (!resources.progress) return;
     // Each read has a meter of its own, but the callback is promised one caller at a time.
     runtime_.progress = [this, progress = resources.progress](int64_t done, int64_t total) {
@@ -35,16 +35,16 @@ class ValueReader {
   }
 
   [[nodiscard]] bool contains(const std::string& key) const {
-    return checkpoint_.find(key) != nullptr;
+    return state_dict_.find(key) != nullptr;
   }
 
   const Entry& sound_entry(const std::string& key) {
     // The key may be missing because of some damage, which is then the better explanation.
-    if (!contains(key)) check_structure(checkpoint_, runtime_).require_no_errors();
-    const Entry& entry = checkpoint_.entry(key);
+    if (!contains(key)) check_structure(state_dict_, runtime_).require_no_errors();
+    const Entry& entry = state_dict_.entry(key);
     const std::lock_guard lock(mutex_);
     if (!checked_.contains(&entry)) {
-      check_entry(checkpoint_, entry).require_no_errors();
+      check_entry(state_dict_, entry).require_no_errors();
       checked_.try_emplace(&entry, entry.boxes());
     }
     return entry;
@@ -73,8 +73,8 @@ class ValueReader {
                        format_shape(entry.shape));
     }
     const bool is_whole = box.sizes == entry.shape;
-    const Checkpoint part =
-        isolate(checkpoint_, entry, is_whole ? all_chunks(entry) : chunks_crossing(entry, box));
+    const StateDict part =
+        isolate(state_dict_, entry, is_whole ? all_chunks(entry) : chunks_crossing(entry, box));
     Source source(part, runtime_);
     source.stream_shared_records();
     const std::vector<WalkItem> items{
@@ -103,7 +103,7 @@ class ValueReader {
   std::string object_json(const std::string& key) {
     const Entry& entry = sound_entry(key);
     if (entry.is_tensor) throw_cannot_run("{} is a tensor, not an object", quote(key));
-    const Checkpoint part = isolate(checkpoint_, entry, all_chunks(entry));
+    const StateDict part = isolate(state_dict_, entry, all_chunks(entry));
     Source source(part, runtime_);
     RecordReader reader(source);
     const ChunkRef chunk{part.entries().data(), 0};
@@ -123,7 +123,7 @@ class ValueReader {
     return checked_.at(&entry).find(box);
   }
 
-  const Checkpoint& checkpoint_;
+  const StateDict& state_dict_;
   Runtime runtime_;
   std::mutex callback_mutex_;
   std::mutex mutex_;
@@ -133,19 +133,19 @@ class ValueReader {
 
 class Reader::State {
  public:
-  State(std::shared_ptr<const Checkpoint> checkpoint, const Resources& resources)
-      : checkpoint_(std::move(checkpoint)), values_(*checkpoint_, resources) {}
+  State(std::shared_ptr<const StateDict> state_dict, const Resources& resources)
+      : state_dict_(std::move(state_dict)), values_(*state_dict_, resources) {}
 
   [[nodiscard]] ValueReader& values() { return values_; }
 
  private:
-  std::shared_ptr<const Checkpoint> checkpoint_;
+  std::shared_ptr<const StateDict> state_dict_;
   ValueReader values_;
 };
 
-Reader::Reader(std::shared_ptr<const Checkpoint> checkpoint, const Resources& resources) {
-  if (!checkpoint) throw_cannot_run("a reader needs a checkpoint");
-  state_ = std::make_shared<State>(std::move(checkpoint), resources);
+Reader::Reader(std::shared_ptr<const StateDict> state_dict, const Resources& resources) {
+  if (!state_dict) throw_cannot_run("a reader needs a checkpoint");
+  state_ = std::make_shared<State>(std::move(state_dict), resources);
 }
 
 bool Reader::contains(const std::string& key) const { return state_->values().contains(key); }
@@ -164,9 +164,9 @@ std::string Reader::object_json(const std::string& key) const {
   return state_->values().object_json(key);
 }
 
-void read_box(const Checkpoint& checkpoint, const std::string& key, const Box& box,
+void read_box(const StateDict& state_dict, const std::string& key, const Box& box,
               std::span<std::byte> out, const Resources& resources) {
-  ValueReader(checkpoint, resources).read_box(key, box, out);
+  ValueReader(state_dict, resources).read_box(key, box, out);
 }
 
 }  // namespace shardkit

@@ -1,7 +1,7 @@
 #include "lib/jobs/remote_output.hpp"
 
+#include "lib/base/text.hpp"
 #include "lib/jobs/target.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {
@@ -19,7 +19,7 @@ RemoteOutput::RemoteOutput(std::string url, bool force, Runtime runtime)
       runtime_(std::move(runtime)),
       sink_(remote_sink_for(url_, runtime_)) {}
 
-void RemoteOutput::add_source(const Checkpoint& source) {
+void RemoteOutput::add_source(const StateDict& source) {
   for (const Origin& origin : source.origins()) {
     add_source_folder(origin.path);
     for (const std::string& path : origin.other_sources) {

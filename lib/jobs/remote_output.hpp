@@ -10,7 +10,7 @@ class RemoteOutput final : public Output {
  public:
   RemoteOutput(std::string url, bool force, Runtime runtime);
 
-  void add_source(const Checkpoint& source) override;
+  void add_source(const StateDict& source) override;
   void add_source_folder(const std::string& path) override;
   void require_apart_from(const std::string& path) override;
   void stage(Findings& /*warnings*/) override { will_write_ = true; }

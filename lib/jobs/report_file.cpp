@@ -4,12 +4,12 @@
 
 #include <utility>
 
+#include "lib/base/text.hpp"
 #include "lib/format/registry.hpp"
 #include "lib/io/local_store.hpp"
 #include "lib/io/paths.hpp"
 #include "lib/io/whole_file.hpp"
 #include "lib/jobs/source_modes.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 
@@ -28,7 +28,7 @@ ReportFile::ReportFile(std::string path, std::string_view start)
 
 bool ReportFile::is_standard_output() const { return descriptor_named(path_) == STDOUT_FILENO; }
 
-void ReportFile::keep_as_private_as(const Checkpoint& source) {
+void ReportFile::keep_as_private_as(const StateDict& source) {
   ModeLimits limits;
   limit_modes_by(source, limits);
   mode_ &= limits.for_lone_file();

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "lib/base/text.hpp"
 #include "lib/check/index_check.hpp"
 #include "lib/format/registry.hpp"
 #include "lib/io/paths.hpp"
@@ -10,7 +11,6 @@
 #include "lib/jobs/step_writer.hpp"
 #include "lib/jobs/steps/choice.hpp"
 #include "lib/jobs/steps/matching.hpp"
-#include "lib/text/format.hpp"
 #include "lib/transform/unflatten.hpp"
 
 namespace shardkit {
@@ -39,19 +39,19 @@ bool is_loaded_through_pointer(const Step& step) {
 }
 
 /// The same checkpoint, whose writer leaves the folders `inner` alone.
-std::shared_ptr<const Checkpoint> without_folders(const Checkpoint& checkpoint,
-                                                  std::vector<std::string> inner) {
-  CheckpointBuilder builder = CheckpointBuilder::sharing_storage_of(checkpoint);
-  for (const Entry& entry : checkpoint.entries()) builder.add_entry(entry);
-  builder.keep_findings_of(checkpoint);
+std::shared_ptr<const StateDict> without_folders(const StateDict& state_dict,
+                                                 std::vector<std::string> inner) {
+  StateDictBuilder builder = StateDictBuilder::sharing_storage_of(state_dict);
+  for (const Entry& entry : state_dict.entries()) builder.add_entry(entry);
+  builder.keep_findings_of(state_dict);
   builder.origin().kind_of_file = [inner = std::move(inner),
                                    kind_of =
-                                       checkpoint.origin().kind_of_file](const std::string& name) {
+                                       state_dict.origin().kind_of_file](const std::string& name) {
     const bool is_inside = std::ranges::any_of(
         inner, [&](const std::string& folder) { return name.starts_with(folder); });
     return is_inside ? FileKind::own : kind_of(name);
   };
-  return std::make_shared<Checkpoint>(std::move(builder).finish());
+  return std::make_shared<StateDict>(std::move(builder).finish());
 }
 
 class WholeStepResharder {

@@ -3,10 +3,10 @@
 #include <optional>
 #include <set>
 
+#include "lib/base/text.hpp"
 #include "lib/geometry/box_index.hpp"
 #include "lib/geometry/coverage.hpp"
 #include "lib/layout/sharding.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 
@@ -21,8 +21,8 @@ struct ShardMap::State {
   std::vector<Box> overlaps;
 };
 
-ShardMap::ShardMap(const Checkpoint& checkpoint, const std::string& key) {
-  const Entry& entry = checkpoint.entry(key);
+ShardMap::ShardMap(const StateDict& state_dict, const std::string& key) {
+  const Entry& entry = state_dict.entry(key);
   if (!entry.is_tensor) throw_cannot_run("{} is no tensor", quote(key));
   if (entry.unusable()) {
     throw_cannot_run("the index of {} is damaged, so it has no map", quote(key));

@@ -6,7 +6,7 @@
 
 namespace shardkit {
 
-void limit_modes_by(const Checkpoint& source, ModeLimits& limits) {
+void limit_modes_by(const StateDict& source, ModeLimits& limits) {
   for (size_t number = 0; number < source.origins().size(); ++number) {
     const Origin& origin = source.origins()[number];
     if (origin.folder.store().is_remote()) continue;

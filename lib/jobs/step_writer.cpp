@@ -2,17 +2,17 @@
 
 #include <filesystem>
 
+#include "lib/base/text.hpp"
 #include "lib/copy/engine.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {
 
 /// Runs `work`, and makes the damage that it finds say where in the step it lies.
-void placing_damage(const Step& step, const Part& part, const Checkpoint& checkpoint,
+void placing_damage(const Step& step, const Part& part, const StateDict& state_dict,
                     const std::function<void()>& work) {
   // Findings then have the whole paths of their files.
-  if (checkpoint.has_other_inputs()) return work();
+  if (state_dict.has_other_inputs()) return work();
   try {
     work();
   } catch (const DamagedError& error) {
@@ -47,14 +47,14 @@ void StepWriter::put_beneath_pointer(std::string name) {
   output_->add_enclosing_folder(parent_of(step_.path));
 }
 
-void StepWriter::add(const Part& part, std::shared_ptr<const Checkpoint> checkpoint,
+void StepWriter::add(const Part& part, std::shared_ptr<const StateDict> state_dict,
                      const std::string& folder, ConvertOptions options) {
-  placing_damage(step_, part, *checkpoint, [&] {
-    conversions_.emplace_back(edits_.apply(part, checkpoint, output_->runtime()),
+  placing_damage(step_, part, *state_dict, [&] {
+    conversions_.emplace_back(edits_.apply(part, state_dict, output_->runtime()),
                               step_prefix_ + folder, std::move(options), output_->runtime());
   });
   parts_.push_back(&part);
-  output_->add_source(*checkpoint);
+  output_->add_source(*state_dict);
   // A folder between the step's and the part's may be what keeps others out.
   for (std::string above = parent_of(folder.empty() ? folder : part.prefix); above != ".";
        above = parent_of(above)) {
@@ -84,7 +84,7 @@ ConvertReport StepWriter::write() && {
   if (!options_.dry_run) output_->stage(warnings);
   for (size_t i = 0; i < conversions_.size(); ++i) {
     Conversion& conversion = conversions_[i];
-    placing_damage(step_, *parts_[i], conversion.checkpoint(), [&] { conversion.make_plan(); });
+    placing_damage(step_, *parts_[i], conversion.state_dict(), [&] { conversion.make_plan(); });
     conversion.describe(report_);
     fate_.add_written(*parts_[i], conversion.plan());
     list_files(conversion.plan(), conversion.folder());
@@ -158,12 +158,12 @@ void StepWriter::pass_on_warnings_of_parts() {
 
 void StepWriter::copy_and_commit() {
   for (size_t i = 0; i < conversions_.size(); ++i) {
-    placing_damage(step_, *parts_[i], conversions_[i].checkpoint(),
+    placing_damage(step_, *parts_[i], conversions_[i].state_dict(),
                    [&] { report_.written_bytes += conversions_[i].copy(*output_); });
   }
   if (!rest_.files.empty()) {
-    const Checkpoint nothing =
-        CheckpointBuilder({.path = step_.path, .folder = step_.folder}).finish();
+    const StateDict nothing =
+        StateDictBuilder({.path = step_.path, .folder = step_.folder}).finish();
     Source source(nothing, output_->runtime());
     report_.written_bytes += run_copy_plan(source, rest_, *output_, /*folder=*/"").written_bytes;
   }

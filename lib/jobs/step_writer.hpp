@@ -26,9 +26,9 @@ class StepWriter {
   /// Makes the output a run: the step's folder, and a pointer of this name to it. Call it first.
   void put_beneath_pointer(std::string name);
 
-  /// Adds a part that is written anew, as `checkpoint` shows it, into `folder` of the output.
-  void add(const Part& part, std::shared_ptr<const Checkpoint> checkpoint,
-           const std::string& folder, ConvertOptions options);
+  /// Adds a part that is written anew, as `state_dict` shows it, into `folder` of the output.
+  void add(const Part& part, std::shared_ptr<const StateDict> state_dict, const std::string& folder,
+           ConvertOptions options);
 
   /// Adds files that come from no part, under their paths in the output.
   void add_new_files(std::vector<DataFile> files);

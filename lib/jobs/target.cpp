@@ -5,13 +5,13 @@
 #include <map>
 #include <set>
 
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
 #include "lib/format/registry.hpp"
 #include "lib/io/local_store.hpp"
 #include "lib/io/paths.hpp"
 #include "lib/jobs/open.hpp"
 #include "lib/read/side_files.hpp"
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
 
 namespace shardkit {
 namespace {
@@ -20,7 +20,7 @@ namespace fs = std::filesystem;
 
 /// The files of one save that --force may replace. A file that was merely found beside the shards
 /// is among them only if the output has its like. `prefix` is the folder's place in the target.
-std::vector<std::string> replaceable_files(const Checkpoint& old, const std::string& prefix,
+std::vector<std::string> replaceable_files(const StateDict& old, const std::string& prefix,
                                            std::span<const OutputFile> output) {
   std::set<std::string> written;
   for (const OutputFile& file : output) written.insert(without_digits(file.name));
@@ -53,7 +53,7 @@ std::set<std::string> files_locked_to_ranks(const std::string& target, const std
     const Folder folder(make_local_store(system_posix()), path);
     const Location location{.path = path, .folder = folder, .format = format_of_folder(folder)};
     if (location.format == nullptr || !location.format->traits().is_locked_to_ranks) return {};
-    const Checkpoint old = read_checkpoint({&location, 1}, {});
+    const StateDict old = read_checkpoint({&location, 1}, {});
     for (const std::string& file : replaceable_files(old, prefix, output)) {
       for (std::string name = file; name != "."; name = parent_of(name)) {
         names.insert(prefix + name);
@@ -111,7 +111,7 @@ bool overlaps_path(const Site& site, const std::string& source) {
                    printable(source));
 }
 
-bool overlaps_origin(const Site& site, const Checkpoint& source, size_t number) {
+bool overlaps_origin(const Site& site, const StateDict& source, size_t number) {
   const std::string& target = site.target;
   const Origin& origin = source.origins()[number];
   if (origin.folder.store().is_remote()) return false;
@@ -128,7 +128,7 @@ bool overlaps_origin(const Site& site, const Checkpoint& source, size_t number) 
 
 }  // namespace
 
-std::vector<std::string> own_file_names(const Checkpoint& source, size_t origin) {
+std::vector<std::string> own_file_names(const StateDict& source, size_t origin) {
   std::vector<std::string> names = source.origins()[origin].index_files;
   for (uint32_t number = 0; number < source.file_count(); ++number) {
     const DataFile& file = source.file(number);
@@ -147,7 +147,7 @@ void require_checkpoint_file(const Store& store, const std::string& path,
   throw_cannot_run("{} is no checkpoint; --force replaces only checkpoints", printable(shown));
 }
 
-void require_apart(const Checkpoint& source, const Site& site, const std::string& shown) {
+void require_apart(const StateDict& source, const Site& site, const std::string& shown) {
   for (size_t origin = 0; origin < source.origins().size(); ++origin) {
     if (overlaps_origin(site, source, origin)) throw_overlap(shown, source.origins()[origin].path);
     for (const std::string& path : source.origins()[origin].other_sources) {

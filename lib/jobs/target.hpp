@@ -7,15 +7,15 @@
 
 #include "lib/io/output_files.hpp"
 #include "lib/io/site.hpp"
-#include "lib/model/checkpoint.hpp"
+#include "lib/state_dict/state_dict.hpp"
 
 namespace shardkit {
 
 /// The names of the index and data files that one origin of `source` has.
-[[nodiscard]] std::vector<std::string> own_file_names(const Checkpoint& source, size_t origin);
+[[nodiscard]] std::vector<std::string> own_file_names(const StateDict& source, size_t origin);
 
 /// Refuses a target that is, holds or lies in the source, by any link, or would be built in it.
-void require_apart(const Checkpoint& source, const Site& site, const std::string& shown);
+void require_apart(const StateDict& source, const Site& site, const std::string& shown);
 
 /// The same for one local file or folder.
 void require_apart(const std::string& source, const Site& site, const std::string& shown);

@@ -3,30 +3,30 @@
 #include <algorithm>
 #include <map>
 
+#include "lib/base/gather.hpp"
+#include "lib/base/text.hpp"
 #include "lib/jobs/against.hpp"
 #include "lib/jobs/steps/lack.hpp"
 #include "lib/jobs/steps/matching.hpp"
 #include "lib/jobs/steps/part_check.hpp"
 #include "lib/jobs/steps/shape_check.hpp"
 #include "lib/jobs/steps/survey.hpp"
-#include "lib/support/gather.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {
 
-Checkpoint only_tensors_of(const Checkpoint& checkpoint) {
-  CheckpointBuilder builder = CheckpointBuilder::sharing_storage_of(checkpoint);
-  for (const Entry& entry : checkpoint.entries()) {
+StateDict only_tensors_of(const StateDict& state_dict) {
+  StateDictBuilder builder = StateDictBuilder::sharing_storage_of(state_dict);
+  for (const Entry& entry : state_dict.entries()) {
     if (entry.is_tensor) builder.add_entry(entry);
   }
-  builder.keep_findings_of(checkpoint);
+  builder.keep_findings_of(state_dict);
   return std::move(builder).finish();
 }
 
 /// A plan stands for one checkpoint, and says nothing of a step's other parts.
 bool is_plan(const Step& step) {
-  return step.main() != nullptr && !step.main()->checkpoint->has_data();
+  return step.main() != nullptr && !step.main()->state_dict->has_data();
 }
 
 class StepChecker {
@@ -82,7 +82,7 @@ class StepChecker {
     result_.findings.add(findings);
   }
 
-  void check_against_counterpart(const Part& part, const Checkpoint& checkpoint,
+  void check_against_counterpart(const Part& part, const StateDict& state_dict,
                                  Findings& findings) const {
     const auto counterpart = counterparts_.find(&part);
     if (counterpart == counterparts_.end()) return;
@@ -97,10 +97,10 @@ class StepChecker {
       findings.add(make_finding(
           Code::unread, {.message = "the reference's part cannot be read: " + wanted.refusal}));
     } else if (is_state_file) {
-      check_against(checkpoint, only_tensors_of(*wanted.selected), options_.allow_partial, runtime_,
+      check_against(state_dict, only_tensors_of(*wanted.selected), options_.allow_partial, runtime_,
                     findings);
     } else {
-      check_against(checkpoint, *wanted.selected, options_.allow_partial, runtime_, findings);
+      check_against(state_dict, *wanted.selected, options_.allow_partial, runtime_, findings);
     }
   }
 
@@ -164,7 +164,7 @@ StepFindings check_step(const Step& step, const Step* reference, const ValidateO
   return StepChecker(step, reference, options, runtime).run();
 }
 
-ValidationReport run_validation(const Checkpoint& checkpoint, const ValidateOptions& options,
+ValidationReport run_validation(const StateDict& state_dict, const ValidateOptions& options,
                                 const Runtime& runtime) {
   std::optional<Step> reference;
   if (options.against != nullptr) {
@@ -174,15 +174,15 @@ ValidationReport run_validation(const Checkpoint& checkpoint, const ValidateOpti
     reference->parts.resize(1);
     reference->files.clear();
   }
-  return make_report(check_step(step_around(checkpoint, runtime), reference ? &*reference : nullptr,
+  return make_report(check_step(step_around(state_dict, runtime), reference ? &*reference : nullptr,
                                 options, runtime)
                          .findings,
                      options);
 }
 
-ValidationReport validate(const Checkpoint& checkpoint, const ValidateOptions& options,
+ValidationReport validate(const StateDict& state_dict, const ValidateOptions& options,
                           const Resources& resources) {
-  return run_validation(checkpoint, options, make_runtime(resources, options.team));
+  return run_validation(state_dict, options, make_runtime(resources, options.team));
 }
 
 StepValidation validate_step(const Step& step, const Step* reference,

@@ -1,14 +1,14 @@
 #pragma once
 
-#include "lib/findings/findings.hpp"
+#include "lib/base/runtime.hpp"
 #include "lib/jobs/steps/step.hpp"
-#include "lib/support/runtime.hpp"
+#include "lib/state_dict/findings.hpp"
 #include "shardkit/validate.hpp"
 
 namespace shardkit {
 
 /// Collective. validate(), with the team and the system calls of `runtime`.
-[[nodiscard]] ValidationReport run_validation(const Checkpoint& checkpoint,
+[[nodiscard]] ValidationReport run_validation(const StateDict& state_dict,
                                               const ValidateOptions& options,
                                               const Runtime& runtime);
 

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <numeric>
 
+#include "lib/base/limits.hpp"
+#include "lib/base/text.hpp"
 #include "lib/numeric/dtype.hpp"
-#include "lib/support/limits.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 

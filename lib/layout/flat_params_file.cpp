@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <set>
 
+#include "lib/base/json.hpp"
+#include "lib/base/limits.hpp"
+#include "lib/base/text.hpp"
 #include "lib/layout/flat_params.hpp"
 #include "lib/numeric/dtype.hpp"
-#include "lib/support/json.hpp"
-#include "lib/support/limits.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {

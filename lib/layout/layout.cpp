@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "lib/base/text.hpp"
 #include "lib/layout/sharding.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {
@@ -16,10 +16,10 @@ size_t longest_of(const std::vector<size_t>& dims, const Shape& shape) {
 /// Chooses the dim that --world-size cuts each tensor on.
 class DimChooser {
  public:
-  DimChooser(const Checkpoint& checkpoint, const LayoutOptions& options)
+  DimChooser(const StateDict& state_dict, const LayoutOptions& options)
       : options_(options),
         nothing_is_split_(
-            std::all_of(checkpoint.entries().begin(), checkpoint.entries().end(),
+            std::all_of(state_dict.entries().begin(), state_dict.entries().end(),
                         [](const Entry& entry) { return entry.chunks().size() <= 1; })) {}
 
   /// None if it stays whole.
@@ -103,8 +103,8 @@ Holding hold_as_stored(const Entry& entry, int world_size) {
   return holding;
 }
 
-Layout layout_as_stored(const Checkpoint& checkpoint) {
-  return layout_like(checkpoint, checkpoint, /*exact=*/true);
+Layout layout_as_stored(const StateDict& state_dict) {
+  return layout_like(state_dict, state_dict, /*exact=*/true);
 }
 
 void warn_of_uneven_splits(std::span<const std::string> keys, Findings& warnings) {
@@ -113,13 +113,13 @@ void warn_of_uneven_splits(std::span<const std::string> keys, Findings& warnings
       "fully_shard would refuse this layout, since it splits unevenly on a dim other than 0", keys);
 }
 
-Layout layout_for_world_size(const Checkpoint& checkpoint, const LayoutOptions& options,
+Layout layout_for_world_size(const StateDict& state_dict, const LayoutOptions& options,
                              Findings& warnings) {
   Layout layout{.world_size = options.world_size};
-  layout.holdings.reserve(checkpoint.entries().size());
-  DimChooser chooser(checkpoint, options);
+  layout.holdings.reserve(state_dict.entries().size());
+  DimChooser chooser(state_dict, options);
   std::vector<std::string> uneven;
-  for (const Entry& entry : checkpoint.entries()) {
+  for (const Entry& entry : state_dict.entries()) {
     const std::optional<size_t> dim = chooser.choose(entry);
     layout.holdings.push_back(dim ? hold_chunked(entry.shape, *dim, layout.world_size)
                                   : hold_everywhere(entry));
@@ -138,12 +138,12 @@ Layout layout_for_world_size(const Checkpoint& checkpoint, const LayoutOptions& 
   return layout;
 }
 
-Layout layout_like(const Checkpoint& checkpoint, const Checkpoint& model, bool exact) {
+Layout layout_like(const StateDict& state_dict, const StateDict& model, bool exact) {
   const std::string misfit =
-      fmt::format("{} does not fit {}", printable(model.path()), printable(checkpoint.path()));
+      fmt::format("{} does not fit {}", printable(model.path()), printable(state_dict.path()));
   Layout layout{.world_size = ranks_of(model)};
 
-  for (const Entry& entry : checkpoint.entries()) {
+  for (const Entry& entry : state_dict.entries()) {
     const Entry* found = model.find(entry.key);
     if (found == nullptr) {
       if (exact || entry.is_tensor) throw_cannot_run("{}: it has no {}", misfit, quote(entry.key));
@@ -159,7 +159,7 @@ Layout layout_like(const Checkpoint& checkpoint, const Checkpoint& model, bool e
     layout.holdings.push_back(hold_as_stored(other, layout.world_size));
   }
   for (const Entry& other : model.entries()) {
-    if (exact && checkpoint.find(other.key) == nullptr) {
+    if (exact && state_dict.find(other.key) == nullptr) {
       throw_cannot_run("{}: only it has {}", misfit, quote(other.key));
     }
   }

@@ -3,9 +3,9 @@
 
 #include <vector>
 
-#include "lib/findings/findings.hpp"
 #include "lib/layout/mesh.hpp"
-#include "lib/model/checkpoint.hpp"
+#include "lib/state_dict/findings.hpp"
+#include "lib/state_dict/state_dict.hpp"
 #include "shardkit/plan.hpp"
 
 namespace shardkit {
@@ -44,15 +44,15 @@ struct Layout {
 /// The entry's own non-empty chunks, each on its rank modulo `world_size`.
 [[nodiscard]] Holding hold_as_stored(const Entry& entry, int world_size);
 
-[[nodiscard]] Layout layout_as_stored(const Checkpoint& checkpoint);
+[[nodiscard]] Layout layout_as_stored(const StateDict& state_dict);
 
 /// The layout of --world-size, with or without --shard-dim.
-[[nodiscard]] Layout layout_for_world_size(const Checkpoint& checkpoint,
+[[nodiscard]] Layout layout_for_world_size(const StateDict& state_dict,
                                            const LayoutOptions& options, Findings& warnings);
 
 /// The boxes and owners of `model`. With `exact` the two must have the same keys and dtypes too.
 /// Throws Error with the first difference.
-[[nodiscard]] Layout layout_like(const Checkpoint& checkpoint, const Checkpoint& model, bool exact);
+[[nodiscard]] Layout layout_like(const StateDict& state_dict, const StateDict& model, bool exact);
 
 /// Warns that fully_shard would refuse to shard these tensors so, if there are any.
 void warn_of_uneven_splits(std::span<const std::string> keys, Findings& warnings);

@@ -1,8 +1,8 @@
 #include "lib/layout/layout_file.hpp"
 
-#include "lib/support/json.hpp"
-#include "lib/support/limits.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/json.hpp"
+#include "lib/base/limits.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit {
 namespace {

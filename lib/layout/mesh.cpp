@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <set>
 
-#include "lib/support/limits.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/limits.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit {
 namespace {

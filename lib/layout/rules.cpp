@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "lib/base/keys.hpp"
+#include "lib/base/limits.hpp"
+#include "lib/base/text.hpp"
 #include "lib/geometry/coverage.hpp"
 #include "lib/layout/layout_file.hpp"
-#include "lib/support/limits.hpp"
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
 
 namespace shardkit {
 namespace {
@@ -157,10 +157,10 @@ class RuleApplier {
 
 }  // namespace
 
-Layout apply_layout_file(const LayoutFile& file, const Checkpoint& checkpoint, Findings& warnings) {
+Layout apply_layout_file(const LayoutFile& file, const StateDict& state_dict, Findings& warnings) {
   Layout layout{.world_size = file.mesh.world_size(), .mesh = file.mesh};
   RuleApplier rules(file);
-  for (const Entry& entry : checkpoint.entries()) layout.holdings.push_back(rules.hold(entry));
+  for (const Entry& entry : state_dict.entries()) layout.holdings.push_back(rules.hold(entry));
   rules.warn(warnings);
   return layout;
 }

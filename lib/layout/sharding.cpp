@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "lib/text/format.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit {
 
@@ -47,9 +47,9 @@ std::string describe_sharding(const Entry& entry) {
   return fmt::format("dims {} in {}", join(names, ","), join(counts, "x"));
 }
 
-int ranks_of(const Checkpoint& checkpoint) {
-  int ranks = checkpoint.world_size().value_or(1);
-  for (const Entry& entry : checkpoint.entries()) {
+int ranks_of(const StateDict& state_dict) {
+  int ranks = state_dict.world_size().value_or(1);
+  for (const Entry& entry : state_dict.entries()) {
     for_each_copy(entry, [&](ChunkRef chunk) { ranks = std::max(ranks, chunk.chunk().rank + 1); });
   }
   return ranks;

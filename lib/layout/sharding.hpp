@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "lib/model/checkpoint.hpp"
+#include "lib/state_dict/state_dict.hpp"
 #include "shardkit/inspect.hpp"
 
 namespace shardkit {
@@ -15,7 +15,7 @@ namespace shardkit {
 [[nodiscard]] std::string describe_sharding(const Entry& entry);
 
 /// The checkpoint's world size, or the highest rank that owns a chunk plus one if that is more.
-[[nodiscard]] int ranks_of(const Checkpoint& checkpoint);
+[[nodiscard]] int ranks_of(const StateDict& state_dict);
 
 /// What each rank stores, replicas included.
 [[nodiscard]] std::vector<RankLoad> loads_by_rank(std::span<const Entry> entries, int world_size);

@@ -6,10 +6,10 @@
 #include <cstring>
 #include <limits>
 
+#include "lib/base/bytes.hpp"
+#include "lib/base/vectors.hpp"
 #include "lib/numeric/cast.hpp"
 #include "lib/numeric/float_formats.hpp"
-#include "lib/support/bytes.hpp"
-#include "lib/support/vectors.hpp"
 
 namespace shardkit {
 namespace {

@@ -4,9 +4,9 @@
 #include <cmath>
 #include <cstring>
 
+#include "lib/base/bytes.hpp"
 #include "lib/numeric/cast.hpp"
 #include "lib/numeric/decode.hpp"
-#include "lib/support/bytes.hpp"
 
 namespace shardkit {
 namespace {

@@ -3,12 +3,12 @@
 #include <bit>
 #include <cmath>
 
+#include "lib/base/bytes.hpp"
+#include "lib/base/vectors.hpp"
 #include "lib/numeric/cast.hpp"
 #include "lib/numeric/decode.hpp"
 #include "lib/numeric/float_formats.hpp"
 #include "lib/numeric/lanes.hpp"
-#include "lib/support/bytes.hpp"
-#include "lib/support/vectors.hpp"
 
 namespace shardkit {
 namespace {

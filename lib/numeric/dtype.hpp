@@ -3,7 +3,7 @@
 #include <optional>
 #include <string_view>
 
-#include "lib/support/errors.hpp"
+#include "lib/base/errors.hpp"
 #include "shardkit/elements.hpp"
 
 namespace shardkit {

@@ -3,10 +3,10 @@
 #include <cmath>
 #include <limits>
 
+#include "lib/base/bytes.hpp"
+#include "lib/base/json.hpp"
 #include "lib/numeric/cast.hpp"
 #include "lib/numeric/decode.hpp"
-#include "lib/support/bytes.hpp"
-#include "lib/support/json.hpp"
 
 namespace shardkit {
 namespace {

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <vector>
 
+#include "lib/base/vectors.hpp"
 #include "lib/numeric/lanes.hpp"
-#include "lib/support/vectors.hpp"
 
 namespace shardkit {
 

@@ -3,7 +3,7 @@
 #include <limits>
 #include <span>
 
-#include "lib/support/errors.hpp"
+#include "lib/base/errors.hpp"
 
 namespace shardkit {
 

@@ -3,9 +3,9 @@
 #include <cmath>
 #include <utility>
 
+#include "lib/base/bytes.hpp"
+#include "lib/base/vectors.hpp"
 #include "lib/numeric/float_formats.hpp"
-#include "lib/support/bytes.hpp"
-#include "lib/support/vectors.hpp"
 
 namespace shardkit {
 namespace {

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cstring>
 
+#include "lib/base/limits.hpp"
+#include "lib/base/text.hpp"
 #include "lib/geometry/strided.hpp"
 #include "lib/numeric/decode.hpp"
-#include "lib/support/limits.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 
@@ -75,9 +75,9 @@ bool holds_last_element(BoxView box, BoxView chunk) {
 }
 
 /// From a part of a chunk that has a view of its own, to the start of a buffer.
-StridedCopy copy_of_part(const Checkpoint& checkpoint, ChunkRef chunk, const Box& part,
+StridedCopy copy_of_part(const StateDict& state_dict, ChunkRef chunk, const Box& part,
                          Shape to_strides) {
-  const View& view = checkpoint.own_view(chunk.chunk());
+  const View& view = state_dict.own_view(chunk.chunk());
   return {.sizes = part.sizes,
           .from_offset = view.offset + offset_in(chunk.box(), view.strides, part.offsets),
           .from_strides = view.strides,
@@ -85,16 +85,16 @@ StridedCopy copy_of_part(const Checkpoint& checkpoint, ChunkRef chunk, const Box
 }
 
 /// Whether the chunks lie in one computed record just as they lie in their tensor.
-bool show_one_computed_record(const Checkpoint& checkpoint, const Entry& entry,
+bool show_one_computed_record(const StateDict& state_dict, const Entry& entry,
                               std::span<const uint32_t> chunks) {
   const uint32_t record = entry.chunks()[chunks[0]].record;
-  if (checkpoint.computed(record) == nullptr) return false;
+  if (state_dict.computed(record) == nullptr) return false;
   const Box whole = whole_box(entry.shape);
   View in_place{.strides = row_major_strides(entry.shape)};
   return std::ranges::all_of(chunks, [&](uint32_t number) {
     const Chunk& chunk = entry.chunks()[number];
     in_place.offset = offset_in(whole, in_place.strides, entry.boxes()[number].offsets());
-    return chunk.record == record && checkpoint.own_view(chunk) == in_place;
+    return chunk.record == record && state_dict.own_view(chunk) == in_place;
   });
 }
 
@@ -124,7 +124,7 @@ void BoxReader::announce(const Entry& entry, BoxView box) {
   for (const uint32_t index : chunks_crossing(entry, box)) {
     const ChunkRef chunk{&entry, index};
     const uint32_t number = chunk.chunk().record;
-    const Record& record = source_.checkpoint().record(number);
+    const Record& record = source_.state_dict().record(number);
     if (record.computed != kNone) continue;
     if (chunk.has_own_view() && source_.is_shared(number)) {
       if (record.codec == Codec::none) announce_part(chunk, box);
@@ -139,7 +139,7 @@ void BoxReader::announce(const Entry& entry, BoxView box) {
 }
 
 void BoxReader::announce_part(ChunkRef chunk, BoxView box) {
-  const Gather job = blaming(source_.checkpoint(), chunk,
+  const Gather job = blaming(source_.state_dict(), chunk,
                              [&] { return locate(chunk, intersection(chunk.box(), box)); });
   // A part with gaps may be long, since those that it is interleaved with fill them.
   const Budget& budget = source_.budget();
@@ -154,7 +154,7 @@ void BoxReader::announce_part(ChunkRef chunk, BoxView box) {
 void BoxReader::read_ahead() {
   const std::span<char> room = records_.read_ahead(std::exchange(small_records_, {}));
   windows_.fill(room, [&](ChunkRef chunk, int64_t offset, std::span<char> into) {
-    blaming(source_.checkpoint(), chunk, [&] {
+    blaming(source_.state_dict(), chunk, [&] {
       OpenTensor& tensor = open(chunk).tensor;
       tensor.read(offset, into);
       note_bytes(chunk.chunk().record, tensor, offset, view_of(into), nullptr);
@@ -164,12 +164,12 @@ void BoxReader::read_ahead() {
 
 void BoxReader::read(const Entry& entry, BoxView box, char* out) {
   const std::vector<uint32_t> chunks = chunks_crossing(entry, box);
-  if (chunks.size() > 1 && show_one_computed_record(source_.checkpoint(), entry, chunks)) {
+  if (chunks.size() > 1 && show_one_computed_record(source_.state_dict(), entry, chunks)) {
     // Making the box chunk by chunk would only shorten the reads of the inputs.
     const ChunkRef first{&entry, chunks[0]};
     read_computed(
         first,
-        copy_of_part(source_.checkpoint(), first, box.copy(), row_major_strides(box.sizes())), out);
+        copy_of_part(source_.state_dict(), first, box.copy(), row_major_strides(box.sizes())), out);
     return;
   }
   std::optional<Run> run;
@@ -204,7 +204,7 @@ BoxReader::Gather BoxReader::locate(ChunkRef chunk, Box part) {
   Gather job{.tensor = tensor,
              .chunk = chunk,
              .record = where.record,
-             .view = source_.checkpoint().view_of(where, tensor.header()),
+             .view = source_.state_dict().view_of(where, tensor.header()),
              .dtype = chunk.entry->dtype,
              .sizes = std::move(part.sizes)};
   if (chunk.has_own_view()) require_view_fits(job.view, chunk.box().sizes(), job.dtype, data_bytes);
@@ -221,11 +221,11 @@ void BoxReader::read_part(ChunkRef chunk, BoxView box, char* out, std::optional<
   Shape to_strides = row_major_strides(box.sizes());
   char* const to =
       out + offset_in(box, to_strides, part.offsets) * element_bytes(chunk.entry->dtype);
-  if (source_.checkpoint().computed(chunk.chunk().record) != nullptr) {
-    read_computed(chunk, copy_of_part(source_.checkpoint(), chunk, part, to_strides), to);
+  if (source_.state_dict().computed(chunk.chunk().record) != nullptr) {
+    read_computed(chunk, copy_of_part(source_.state_dict(), chunk, part, to_strides), to);
     return;
   }
-  blaming(source_.checkpoint(), chunk, [&] {
+  blaming(source_.state_dict(), chunk, [&] {
     Gather job = locate(chunk, std::move(part));
     job.to_strides = std::move(to_strides);
     if (source_.is_shared(job.record)) {
@@ -259,7 +259,7 @@ void BoxReader::read_computed(ChunkRef chunk, const StridedCopy& copy, char* out
 
 /// The source treats each record of an input as shared, so any reads of it may overlap.
 void BoxReader::read_input(const Entry& input, const Grid& wanted, char* out) {
-  const Checkpoint& checkpoint = source_.checkpoint();
+  const StateDict& state_dict = source_.state_dict();
   const BoxIndex& index = input_indexes_.try_emplace(&input, input.boxes()).first->second;
   const Shape to_strides = row_major_strides(wanted.sizes);
   const Box all = whole_box(wanted.sizes);
@@ -273,13 +273,13 @@ void BoxReader::read_input(const Entry& input, const Grid& wanted, char* out) {
     for (size_t dim = 0; dim < wanted.ndim(); ++dim) {
       part.offsets[dim] = wanted.index(dim, part.offsets[dim]);
     }
-    if (checkpoint.computed(chunk.chunk().record) != nullptr) {
-      StridedCopy copy = copy_of_part(checkpoint, chunk, part, to_strides);
+    if (state_dict.computed(chunk.chunk().record) != nullptr) {
+      StridedCopy copy = copy_of_part(state_dict, chunk, part, to_strides);
       take_steps_of(wanted, copy.sizes, copy.from_strides);
       read_computed(chunk, copy, to);
       continue;
     }
-    blaming(checkpoint, chunk, [&] {
+    blaming(state_dict, chunk, [&] {
       Gather job = locate(chunk, std::move(part));
       take_steps_of(wanted, job.sizes, job.view.strides);
       job.to_strides = to_strides;
@@ -321,7 +321,7 @@ void BoxReader::deliver(Gather& job, char* to, std::optional<Run>& run) {
 void BoxReader::finish_run(std::optional<Run>& run) {
   if (!run) return;
   Run& waiting = *run;
-  blaming(source_.checkpoint(), waiting.first.chunk, [&] {
+  blaming(source_.state_dict(), waiting.first.chunk, [&] {
     fetch(waiting.first, waiting.first.view.offset, waiting.into,
           {.exact = true, .in_place = true});
   });
@@ -409,13 +409,13 @@ void BoxReader::note_bytes(uint32_t record, const OpenTensor& tensor, int64_t of
   } catch (const Fault& fault) {
     // Which chunk brings a record's last byte is a matter of timing, and must not show.
     throw DamagedError(
-        {record_finding(source_.checkpoint(), source_.first_chunk_in(record), fault)});
+        {record_finding(source_.state_dict(), source_.first_chunk_in(record), fault)});
   }
 }
 
 void BoxReader::finish() {
   for (auto& item : open_) {
-    blaming(source_.checkpoint(), item.second.chunk, [&] { item.second.tensor.finish(); });
+    blaming(source_.state_dict(), item.second.chunk, [&] { item.second.tensor.finish(); });
   }
   windows_.clear();
   open_.clear();

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "lib/model/checkpoint.hpp"
+#include "lib/state_dict/state_dict.hpp"
 
 namespace shardkit {
 
@@ -20,19 +20,19 @@ struct Budget {
 };
 
 /// What one thread needs to read the checkpoint.
-[[nodiscard]] int64_t least_memory(const Checkpoint& checkpoint);
+[[nodiscard]] int64_t least_memory(const StateDict& state_dict);
 
 /// Throws if the memory is too little for even one thread.
-[[nodiscard]] Budget make_budget(const Checkpoint& checkpoint, const Runtime& runtime);
+[[nodiscard]] Budget make_budget(const StateDict& state_dict, const Runtime& runtime);
 
 /// The same, with tasks and tiles that do not depend on the number of threads. It is for a job
 /// whose sums are rounded tile by tile.
-[[nodiscard]] Budget make_steady_budget(const Checkpoint& checkpoint, const Runtime& runtime);
+[[nodiscard]] Budget make_steady_budget(const StateDict& state_dict, const Runtime& runtime);
 
 /// `budget` with bands as near to `wanted_bytes` as the memory allows, for a pass that holds no
 /// other buffer of that size. It may have fewer workers, but its bands do not depend on their
 /// number.
 [[nodiscard]] Budget with_larger_bands(Budget budget, int64_t wanted_bytes,
-                                       const Checkpoint& checkpoint, const Resources& resources);
+                                       const StateDict& state_dict, const Resources& resources);
 
 }  // namespace shardkit

@@ -8,7 +8,7 @@ namespace shardkit {
 
 void ComputedReader::read(ChunkRef chunk, const StridedCopy& copy, char* out) {
   const uint32_t record = chunk.chunk().record;
-  const ComputedRecord& computed = *records_.source().checkpoint().computed(record);
+  const ComputedRecord& computed = *records_.source().state_dict().computed(record);
   if (record != latest_record_) {
     stored_strides_ = form_of_computed(records_, computed).strides;
     latest_record_ = record;
@@ -33,7 +33,7 @@ bool ComputedReader::is_worth_making(uint32_t record, const ViewPiece& piece,
                                      int64_t most_scratch) const {
   if (piece.copy.sizes.empty()) return true;
   const Source& source = records_.source();
-  const ComputedRecord& computed = *source.checkpoint().computed(record);
+  const ComputedRecord& computed = *source.state_dict().computed(record);
   const int64_t width = element_bytes(computed.dtype);
   const int64_t grid_bytes = volume(piece.grid.sizes) * width;
   const int64_t gap_bytes = grid_bytes - volume(piece.copy.sizes) * width;
@@ -44,8 +44,8 @@ bool ComputedReader::is_worth_making(uint32_t record, const ViewPiece& piece,
 }
 
 void ComputedReader::make(ChunkRef chunk, const ViewPiece& piece, char* out) {
-  const Checkpoint& checkpoint = records_.source().checkpoint();
-  const ComputedRecord& computed = *checkpoint.computed(chunk.chunk().record);
+  const StateDict& state_dict = records_.source().state_dict();
+  const ComputedRecord& computed = *state_dict.computed(chunk.chunk().record);
   const StridedCopy& copy = piece.copy;
   const int64_t width = element_bytes(computed.dtype);
   const int64_t count = volume(piece.grid.sizes);
@@ -65,7 +65,7 @@ void ComputedReader::make(ChunkRef chunk, const ViewPiece& piece, char* out) {
   computation.fill(piece.grid, read_input, room_in(scratch_, computation.scratch_bytes(piece.grid)),
                    made.data());
 
-  const View& view = checkpoint.own_view(chunk.chunk());
+  const View& view = state_dict.own_view(chunk.chunk());
   if (view.conjugate || view.negate) apply_signs(computed.dtype, made, view.conjugate, view.negate);
   if (!in_place) {
     copy_strided(to, copy.to_strides, made.data(), piece.strides_in_grid, copy.sizes, width);

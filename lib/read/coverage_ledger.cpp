@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "lib/support/crc.hpp"
-#include "lib/support/gather.hpp"
-#include "lib/support/limits.hpp"
+#include "lib/base/crc.hpp"
+#include "lib/base/gather.hpp"
+#include "lib/base/limits.hpp"
 
 namespace shardkit {
 namespace {

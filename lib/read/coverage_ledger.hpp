@@ -7,8 +7,8 @@
 #include <string_view>
 #include <vector>
 
-#include "lib/model/record.hpp"
 #include "lib/read/known_crcs.hpp"
+#include "lib/state_dict/record.hpp"
 #include "shardkit/team.hpp"
 
 namespace shardkit {

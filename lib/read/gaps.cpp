@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "lib/base/gather.hpp"
+#include "lib/base/limits.hpp"
 #include "lib/read/record_reader.hpp"
-#include "lib/support/gather.hpp"
-#include "lib/support/limits.hpp"
 
 namespace shardkit {
 namespace {

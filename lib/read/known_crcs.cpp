@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "lib/support/crc.hpp"
+#include "lib/base/crc.hpp"
 
 namespace shardkit {
 

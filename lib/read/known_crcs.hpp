@@ -3,7 +3,7 @@
 #include <string_view>
 #include <vector>
 
-#include "lib/support/errors.hpp"
+#include "lib/base/errors.hpp"
 
 namespace shardkit {
 

@@ -3,18 +3,18 @@
 #include <map>
 #include <set>
 
-#include "lib/support/limits.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/limits.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit {
 namespace {
 
 /// The stored records of the inputs that `entry` is computed from.
-std::set<uint32_t> records_of_inputs(const Checkpoint& checkpoint, const Entry& entry) {
+std::set<uint32_t> records_of_inputs(const StateDict& state_dict, const Entry& entry) {
   std::set<uint32_t> records;
-  for (const Entry* input : checkpoint.inputs_of({&entry, 1})) {
+  for (const Entry* input : state_dict.inputs_of({&entry, 1})) {
     for (const Chunk& chunk : input->chunks()) {
-      if (chunk.record != kNone && checkpoint.computed(chunk.record) == nullptr) {
+      if (chunk.record != kNone && state_dict.computed(chunk.record) == nullptr) {
         records.insert(chunk.record);
       }
     }
@@ -31,18 +31,18 @@ void waive_costly_records(Source& source, const Entry& entry) {
   for_each_copy(entry, [&](ChunkRef chunk) {
     const uint32_t record = chunk.chunk().record;
     if (record != kNone && chunk.has_own_view() &&
-        source.checkpoint().computed(record) == nullptr) {
+        source.state_dict().computed(record) == nullptr) {
       used_bytes[record] += entry.box_bytes(chunk.box());
     }
   });
-  for (const uint32_t record : records_of_inputs(source.checkpoint(), entry)) {
+  for (const uint32_t record : records_of_inputs(source.state_dict(), entry)) {
     used_bytes[record] += source.input_bytes(record);
   }
 
   std::vector<uint32_t> costly;
   int64_t costly_bytes = 0;
   for (const auto& [record, used] : used_bytes) {
-    const int64_t rest = source.checkpoint().record(record).stored.length - used;
+    const int64_t rest = source.state_dict().record(record).stored.length - used;
     if (source.state(record) != RecordState::unchecked || rest <= used / 4) continue;
     costly.push_back(record);
     // The sum stops at the first byte too many, so that it cannot overflow.
@@ -56,11 +56,11 @@ std::optional<Finding> unchecked_warning(const Source& source, const Entry& entr
   std::set<uint32_t> records;
   for_each_copy(entry, [&](ChunkRef chunk) {
     if (chunk.box().empty() || box.empty() || !crosses(chunk.box(), box)) return;
-    if (source.checkpoint().computed(chunk.chunk().record) == nullptr) {
+    if (source.state_dict().computed(chunk.chunk().record) == nullptr) {
       records.insert(chunk.chunk().record);
     }
   });
-  for (const uint32_t record : records_of_inputs(source.checkpoint(), entry)) {
+  for (const uint32_t record : records_of_inputs(source.state_dict(), entry)) {
     if (source.input_bytes(record) > 0) records.insert(record);
   }
   std::erase_if(records, [&](uint32_t record) {

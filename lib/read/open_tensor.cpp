@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "lib/base/limits.hpp"
 #include "lib/read/unpacked_records.hpp"
-#include "lib/support/limits.hpp"
 
 namespace shardkit {
 
@@ -11,7 +11,7 @@ OpenTensor::OpenTensor(RecordReader& reader, ChunkRef chunk, int64_t memory_byte
     : reader_(reader),
       chunk_(chunk),
       record_(chunk.chunk().record),
-      compressed_(reader.source().checkpoint().record(record_).codec != Codec::none),
+      compressed_(reader.source().state_dict().record(record_).codec != Codec::none),
       allowed_bytes_(memory_bytes) {
   UnpackedRecords* const lender = reader.source().unpacked_records();
   if (!compressed_) {

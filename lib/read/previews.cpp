@@ -1,19 +1,19 @@
 #include "lib/read/previews.hpp"
 
+#include "lib/base/limits.hpp"
 #include "lib/numeric/decode.hpp"
 #include "lib/read/box_reader.hpp"
 #include "lib/read/stored_forms.hpp"
-#include "lib/support/limits.hpp"
 
 namespace shardkit {
 namespace {
 
-bool has_small_value(const Checkpoint& checkpoint, const Entry& entry) {
+bool has_small_value(const StateDict& state_dict, const Entry& entry) {
   constexpr int64_t kSmallRecord = 8 * kKiB;
   if (entry.unusable() || !entry.shape.empty() || entry.chunks().size() != 1) return false;
   const Chunk& chunk = entry.chunks()[0];
-  return checkpoint.can_read(chunk.record) &&
-         (entry.is_tensor || checkpoint.stored_bytes(chunk) <= kSmallRecord);
+  return state_dict.can_read(chunk.record) &&
+         (entry.is_tensor || state_dict.stored_bytes(chunk) <= kSmallRecord);
 }
 
 std::optional<std::string> preview(BoxReader& reader, const Entry& entry, size_t most_bytes) {
@@ -34,7 +34,7 @@ std::optional<std::string> preview(BoxReader& reader, const Entry& entry, size_t
 }
 
 std::optional<std::string> subclass_of(RecordReader& reader, const Entry& entry) {
-  const std::optional<ChunkRef> chunk = first_stored_chunk(reader.source().checkpoint(), entry);
+  const std::optional<ChunkRef> chunk = first_stored_chunk(reader.source().state_dict(), entry);
   if (!chunk) return std::nullopt;
   try {
     TensorHeader header = reader.peek_header(*chunk);
@@ -49,29 +49,29 @@ std::optional<std::string> subclass_of(RecordReader& reader, const Entry& entry)
 
 }  // namespace
 
-std::vector<std::optional<std::string>> find_subclasses(const Checkpoint& checkpoint,
+std::vector<std::optional<std::string>> find_subclasses(const StateDict& state_dict,
                                                         const Runtime& runtime) {
-  std::vector<std::optional<std::string>> subclasses(checkpoint.entries().size());
-  if (!checkpoint.has_data()) return subclasses;
-  Source source(checkpoint, runtime);
+  std::vector<std::optional<std::string>> subclasses(state_dict.entries().size());
+  if (!state_dict.has_data()) return subclasses;
+  Source source(state_dict, runtime);
   PerWorker<RecordReader> readers(source.budget().workers);
   parallel_for(subclasses.size(), source.budget().workers, [&](int worker, size_t index) {
     runtime.check_cancelled();
-    subclasses[index] = subclass_of(readers.get(worker, source), checkpoint.entries()[index]);
+    subclasses[index] = subclass_of(readers.get(worker, source), state_dict.entries()[index]);
   });
   return subclasses;
 }
 
-std::vector<std::optional<std::string>> preview_values(const Checkpoint& checkpoint,
+std::vector<std::optional<std::string>> preview_values(const StateDict& state_dict,
                                                        std::span<const Entry* const> entries,
                                                        size_t most_bytes, const Runtime& runtime) {
   std::vector<std::optional<std::string>> values(entries.size());
   std::vector<size_t> small;
   for (size_t i = 0; i < entries.size(); ++i) {
-    if (has_small_value(checkpoint, *entries[i])) small.push_back(i);
+    if (has_small_value(state_dict, *entries[i])) small.push_back(i);
   }
   if (small.empty()) return values;
-  Source source(checkpoint, runtime);
+  Source source(state_dict, runtime);
   PerWorker<BoxReader> readers(source.budget().workers);
   parallel_for(small.size(), source.budget().workers, [&](int worker, size_t task) {
     values[small[task]] = preview(readers.get(worker, source), *entries[small[task]], most_bytes);

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "lib/model/checkpoint.hpp"
-#include "lib/support/runtime.hpp"
+#include "lib/base/runtime.hpp"
+#include "lib/state_dict/state_dict.hpp"
 
 namespace shardkit {
 
@@ -14,12 +14,12 @@ namespace shardkit {
 /// much as Python would print it, in at most `most_bytes`. Nothing for other entries, and for those
 /// that cannot be read.
 [[nodiscard]] std::vector<std::optional<std::string>> preview_values(
-    const Checkpoint& checkpoint, std::span<const Entry* const> entries, size_t most_bytes,
+    const StateDict& state_dict, std::span<const Entry* const> entries, size_t most_bytes,
     const Runtime& runtime);
 
 /// For each of the checkpoint's entries: the class of a tensor that is not a plain one. Nothing for
 /// other entries, and for those that cannot be read.
-[[nodiscard]] std::vector<std::optional<std::string>> find_subclasses(const Checkpoint& checkpoint,
+[[nodiscard]] std::vector<std::optional<std::string>> find_subclasses(const StateDict& state_dict,
                                                                       const Runtime& runtime);
 
 }  // namespace shardkit

@@ -5,8 +5,8 @@
 #include <string_view>
 #include <vector>
 
-#include "lib/model/path.hpp"
-#include "lib/model/record.hpp"
+#include "lib/state_dict/path.hpp"
+#include "lib/state_dict/record.hpp"
 
 namespace shardkit {
 
@@ -31,7 +31,7 @@ struct InnerFloats {
   bool complete = true;
 };
 
-class CheckpointBuilder;
+class StateDictBuilder;
 struct DataFile;
 
 /// Reads the headers of records from their plain bytes; a format supplies it. One thread uses one
@@ -54,7 +54,7 @@ class RecordParser {
 
   /// Adds the entries that the record's value would make if it lay at `path` in a state dict that
   /// is flattened. The content of `record` is its plain bytes.
-  virtual void add_flattened(CheckpointBuilder& builder, const DataFile& record,
+  virtual void add_flattened(StateDictBuilder& builder, const DataFile& record,
                              const NestingPath& path) = 0;
 
   /// Whether two records hold equal values, however each is spelled.

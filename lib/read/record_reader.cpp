@@ -4,22 +4,22 @@
 #include <array>
 #include <stdexcept>
 
-#include "lib/support/limits.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/limits.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit {
 
 RecordReader::RecordReader(Source& source)
     : source_(source),
-      checkpoint_(source.checkpoint()),
-      parsers_(checkpoint_.origins().size()),
+      state_dict_(source.state_dict()),
+      parsers_(state_dict_.origins().size()),
       scratch_(*source.runtime().posix, source.runtime().scratch_folder) {}
 
 RecordParser& RecordReader::parser_of(ChunkRef chunk) {
-  const uint32_t number = checkpoint_.file_of(chunk.chunk()).origin;
+  const uint32_t number = state_dict_.file_of(chunk.chunk()).origin;
   std::unique_ptr<RecordParser>& parser = parsers_[number];
   if (!parser) {
-    const Origin& origin = checkpoint_.origins()[number];
+    const Origin& origin = state_dict_.origins()[number];
     if (origin.make_parser == nullptr) {
       throw std::logic_error("a record with headers has no parser");
     }
@@ -31,7 +31,7 @@ RecordParser& RecordReader::parser_of(ChunkRef chunk) {
 std::span<char> RecordReader::read_ahead(std::vector<uint32_t> records) {
   held_.clear();
   const auto place = [&](uint32_t number) {
-    const Record& record = checkpoint_.record(number);
+    const Record& record = state_dict_.record(number);
     return std::tuple(record.file, record.stored.offset, number);
   };
   std::sort(records.begin(), records.end(),
@@ -42,11 +42,11 @@ std::span<char> RecordReader::read_ahead(std::vector<uint32_t> records) {
   std::span<char> room = ahead_.get(source_.budget().band_bytes);
   size_t next = 0;
   while (next < records.size()) {
-    const Record& first = checkpoint_.record(records[next]);
+    const Record& first = state_dict_.record(records[next]);
     if (first.stored.length > std::ssize(room)) break;
     int64_t run_bytes = 0;
     for (; next < records.size(); ++next) {
-      const Record& record = checkpoint_.record(records[next]);
+      const Record& record = state_dict_.record(records[next]);
       const bool follows =
           record.file == first.file && record.stored.offset == first.stored.offset + run_bytes;
       if (!follows || record.stored.length > std::ssize(room) - run_bytes) break;
@@ -54,7 +54,7 @@ std::span<char> RecordReader::read_ahead(std::vector<uint32_t> records) {
       run_bytes += record.stored.length;
     }
     try {
-      checkpoint_.file(first.file).content->read(first.stored.offset, room.first(run_bytes));
+      state_dict_.file(first.file).content->read(first.stored.offset, room.first(run_bytes));
     } catch (const Fault&) {
       // A file that is unpacked as it is read can be damaged. Each record is then read by itself,
       // by a caller that knows which key to blame.
@@ -69,15 +69,15 @@ std::span<char> RecordReader::read_ahead(std::vector<uint32_t> records) {
 }
 
 Slice RecordReader::in_file(uint32_t record) const {
-  const Record& where = checkpoint_.record(record);
-  return {*checkpoint_.file(where.file).content, where.stored};
+  const Record& where = state_dict_.record(record);
+  return {*state_dict_.file(where.file).content, where.stored};
 }
 
 Slice RecordReader::stored(uint32_t record) const {
   const auto held = std::partition_point(held_.begin(), held_.end(),
                                          [&](const Held& other) { return other.record < record; });
   if (held == held_.end() || held->record != record) return in_file(record);
-  return Slice({held->bytes, static_cast<size_t>(checkpoint_.record(record).stored.length)});
+  return Slice({held->bytes, static_cast<size_t>(state_dict_.record(record).stored.length)});
 }
 
 std::span<char> RecordReader::block(int64_t most_bytes) {
@@ -116,7 +116,7 @@ void RecordReader::decompress(ChunkRef chunk, const std::function<void(std::stri
 
 std::unique_ptr<Readable> RecordReader::plain(ChunkRef chunk, int64_t memory_bytes) {
   const uint32_t record = chunk.chunk().record;
-  if (checkpoint_.record(record).codec == Codec::none) {
+  if (state_dict_.record(record).codec == Codec::none) {
     const Slice bytes = stored(record);
     if (bytes.size() > memory_bytes) return std::make_unique<Slice>(in_file(record));
     return std::make_unique<MemoryBytes>(bytes.read({0, bytes.size()}));
@@ -154,7 +154,7 @@ void require_match(ChunkRef chunk, const TensorHeader& header) {
 }
 
 TensorHeader RecordReader::read_header(ChunkRef chunk, const Readable& plain) {
-  const Record& record = checkpoint_.record(chunk.chunk().record);
+  const Record& record = state_dict_.record(chunk.chunk().record);
   TensorHeader header = record.bare
                             ? TensorHeader{.data = {{0, plain.size()}, record.crc},
                                            .dtype = chunk.entry->dtype,
@@ -168,14 +168,14 @@ TensorHeader RecordReader::read_header(ChunkRef chunk, const Readable& plain) {
 
 TensorHeader RecordReader::peek_header(ChunkRef chunk) {
   const uint32_t record = chunk.chunk().record;
-  if (const ComputedRecord* computed = checkpoint_.computed(record)) {
-    return {.data = {.bytes = checkpoint_.record(record).stored},
+  if (const ComputedRecord* computed = state_dict_.computed(record)) {
+    return {.data = {.bytes = state_dict_.record(record).stored},
             .dtype = computed->dtype,
             .shape = computed->shape,
             .unwrapped = chunk.entry->traits().unwrapped,
             .wrapper_type = chunk.entry->traits().wrapper_type};
   }
-  if (checkpoint_.record(record).bare || !source_.is_shared(record)) return parse_head(chunk);
+  if (state_dict_.record(record).bare || !source_.is_shared(record)) return parse_head(chunk);
   if (std::optional<TensorHeader> kept = source_.kept_header(record)) {
     require_match(chunk, *kept);
     return std::move(*kept);
@@ -187,7 +187,7 @@ TensorHeader RecordReader::peek_header(ChunkRef chunk) {
 
 TensorHeader RecordReader::parse_head(ChunkRef chunk) {
   const uint32_t record = chunk.chunk().record;
-  if (checkpoint_.record(record).codec == Codec::none) return read_header(chunk, stored(record));
+  if (state_dict_.record(record).codec == Codec::none) return read_header(chunk, stored(record));
   std::unique_ptr<ZstdStream> stream = open_stream(record);
   const std::span<char> room = block(kHeadBytes);
   const std::string_view head = view_of(room.first(stream->pull(room)));
@@ -230,7 +230,7 @@ std::unique_ptr<Readable> read_whole_record(RecordReader& reader, ChunkRef chunk
   if (chunk.chunk().record == kNone) {
     throw_cannot_run("{} has a chunk with no record to read", quote(chunk.entry->key));
   }
-  return blaming(reader.source().checkpoint(), chunk, [&] {
+  return blaming(reader.source().state_dict(), chunk, [&] {
     std::unique_ptr<Readable> bytes = reader.plain(chunk, reader.source().budget().band_bytes);
     reader.verify(chunk.chunk().record, *bytes,
                   reader.parser_of(chunk).read_contents(*bytes).members);

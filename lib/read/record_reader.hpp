@@ -66,7 +66,7 @@ class RecordReader {
   [[nodiscard]] TensorHeader parse_head(ChunkRef chunk);
 
   Source& source_;
-  const Checkpoint& checkpoint_;
+  const StateDict& state_dict_;
   std::vector<std::unique_ptr<RecordParser>> parsers_;  ///< By origin, made when first needed.
   Buffer ahead_;
   std::vector<Held> held_;

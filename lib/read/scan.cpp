@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <map>
 
+#include "lib/base/gather.hpp"
+#include "lib/base/limits.hpp"
+#include "lib/base/text.hpp"
 #include "lib/read/gaps.hpp"
 #include "lib/read/open_tensor.hpp"
-#include "lib/support/gather.hpp"
-#include "lib/support/limits.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {
@@ -25,14 +25,14 @@ struct ScanTask {
 int64_t most_bytes_read_whole(const Source& source, ScanDepth depth) {
   const Budget& budget = source.budget();
   if (depth == ScanDepth::headers) return budget.request_bytes / 4;
-  return source.checkpoint().is_remote() ? budget.tile_bytes : budget.tile_bytes / 2;
+  return source.state_dict().is_remote() ? budget.tile_bytes : budget.tile_bytes / 2;
 }
 
 class Scan {
  public:
   Scan(Source& source, ScanDepth depth)
       : source_(source),
-        checkpoint_(source.checkpoint()),
+        state_dict_(source.state_dict()),
         deep_(depth == ScanDepth::every_byte),
         whole_bytes_(most_bytes_read_whole(source, depth)) {
     list_chunks();
@@ -88,7 +88,7 @@ class Scan {
   using KeysByRequirement = std::map<std::string, std::vector<std::string>>;
 
   [[nodiscard]] const Record& record_of(ChunkRef chunk) const {
-    return checkpoint_.record(chunk.chunk().record);
+    return state_dict_.record(chunk.chunk().record);
   }
 
   /// About how many bytes the scan reads of the chunk's record.
@@ -99,13 +99,13 @@ class Scan {
   }
 
   void list_chunks() {
-    std::vector<bool> listed(checkpoint_.record_count());
-    for (const Entry* entry : checkpoint_.with_inputs(checkpoint_.entries())) {
+    std::vector<bool> listed(state_dict_.record_count());
+    for (const Entry* entry : state_dict_.with_inputs(state_dict_.entries())) {
       if (entry->unusable()) continue;
       for_each_copy(*entry, [&](ChunkRef chunk) {
         const uint32_t record = chunk.chunk().record;
-        if (checkpoint_.computed(record) != nullptr) return;
-        if (!checkpoint_.can_read(record) || source_.state(record) != RecordState::unchecked ||
+        if (state_dict_.computed(record) != nullptr) return;
+        if (!state_dict_.can_read(record) || source_.state(record) != RecordState::unchecked ||
             listed[record] || (!deep_ && record_of(chunk).bare)) {
           return;
         }
@@ -121,7 +121,7 @@ class Scan {
 
   void make_tasks() {
     constexpr int64_t kPartBytes = 32 * kMiB;
-    const bool remote = checkpoint_.is_remote();
+    const bool remote = state_dict_.is_remote();
     size_t begin = 0;
     while (begin < chunks_.size()) {
       size_t end = begin + 1;
@@ -161,7 +161,7 @@ class Scan {
         }
       } catch (const Fault& fault) {
         // A split record that fails stays unproven, and is read again whole to be reported once.
-        if (task.parts == 1) findings.add(record_finding(checkpoint_, chunks_[i], fault));
+        if (task.parts == 1) findings.add(record_finding(state_dict_, chunks_[i], fault));
       }
       reader.drop_scratch();
     }
@@ -198,7 +198,7 @@ class Scan {
     const RecordContents contents = reader.parser_of(chunk).read_contents(*plain);
     if (contents.has_float_tensors) source_.note_hidden_floats(chunk.chunk().record);
     if (!contents.suspect_callables.empty()) {
-      Finding finding = suspect_callable_warning(checkpoint_.file_of(chunk.chunk()).name,
+      Finding finding = suspect_callable_warning(state_dict_.file_of(chunk.chunk()).name,
                                                  contents.suspect_callables);
       finding.key = chunk.entry->key;
       findings.add(std::move(finding));
@@ -209,14 +209,14 @@ class Scan {
 
   void note_requirements(ChunkRef chunk, const std::vector<std::string>& requirements) {
     // A made-up record is a part of a file that was judged as a whole when it was opened.
-    if (requirements.empty() || checkpoint_.file_of(chunk.chunk()).synthetic) return;
+    if (requirements.empty() || state_dict_.file_of(chunk.chunk()).synthetic) return;
     const std::lock_guard lock(mutex_);
     std::vector<std::string>& keys = keys_by_requirement_[join(requirements, " and ")];
     if (keys.empty() || keys.back() != chunk.entry->key) keys.push_back(chunk.entry->key);
   }
 
   Source& source_;
-  const Checkpoint& checkpoint_;
+  const StateDict& state_dict_;
   bool deep_;
   int64_t whole_bytes_;
   std::vector<ChunkRef> chunks_;
@@ -244,7 +244,7 @@ Findings scan_records(Source& source, ScanDepth depth) {
 void verify_rest(Source& source) {
   const Findings findings = scan_records(source, ScanDepth::every_byte);
   // Look for changed files first, since a file that is being rewritten also looks damaged.
-  source.checkpoint().require_unchanged();
+  source.state_dict().require_unchanged();
   findings.require_no_errors();
 }
 

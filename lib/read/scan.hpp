@@ -8,7 +8,7 @@ namespace shardkit {
 enum class ScanDepth : std::uint8_t { headers, every_byte };
 
 /// Collective. Checks each readable record that the source does not know yet, and carries on past
-/// damage. Records that Checkpoint::can_read() refuses are left to the check of the index.
+/// damage. Records that StateDict::can_read() refuses are left to the check of the index.
 [[nodiscard]] Findings scan_records(Source& source, ScanDepth depth);
 
 /// Collective. Ends a job's reading: checks whatever its reads left unchecked, and that no file

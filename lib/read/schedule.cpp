@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "lib/base/limits.hpp"
 #include "lib/geometry/strided.hpp"
 #include "lib/read/tiling.hpp"
 #include "lib/read/walk.hpp"
-#include "lib/support/limits.hpp"
 
 namespace shardkit {
 namespace {
@@ -40,7 +40,7 @@ Cutting choose_cutting(const Source& source, const WalkItem& item) {
     fan = std::max(fan, fan_out(entry.shape, *item.targets));
     pieces = std::max(pieces, static_cast<int64_t>(item.targets->size()));
   }
-  for (const Entry* input : source.checkpoint().inputs_of({&entry, 1})) {
+  for (const Entry* input : source.state_dict().inputs_of({&entry, 1})) {
     if (input->shape == entry.shape) fan = std::max(fan, fan_out(entry.shape, input->boxes()));
   }
   Cutting cutting{
@@ -155,7 +155,7 @@ Schedule make_schedule(const Source& source, std::span<const WalkItem> items, co
       if (bytes > 0) schedule.regions.push_back({index, std::move(box)});
     };
     const int64_t elements = std::max(task_bytes, cutting.tile_bytes) / cutting.width;
-    const bool is_compressed = source.checkpoint().is_compressed(entry);
+    const bool is_compressed = source.state_dict().is_compressed(entry);
     if (item.in_order || (item.region && is_compressed)) {
       add(region_of(item));
     } else if (is_compressed) {

@@ -1,8 +1,8 @@
 #include "lib/read/side_files.hpp"
 
+#include "lib/base/text.hpp"
 #include "lib/io/inputs.hpp"
-#include "lib/model/checkpoint.hpp"
-#include "lib/text/format.hpp"
+#include "lib/state_dict/state_dict.hpp"
 
 namespace shardkit {
 namespace {
@@ -42,9 +42,9 @@ std::vector<DataFile> list_files(const Origin& origin, FileKind kind) {
   return found;
 }
 
-std::vector<DataFile> list_side_files(const Checkpoint& checkpoint) {
+std::vector<DataFile> list_side_files(const StateDict& state_dict) {
   std::vector<DataFile> found;
-  for (const Origin& origin : checkpoint.origins()) {
+  for (const Origin& origin : state_dict.origins()) {
     for (DataFile& file : list_files(origin, FileKind::side)) found.push_back(std::move(file));
   }
   return found;

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "lib/model/checkpoint.hpp"
+#include "lib/state_dict/state_dict.hpp"
 
 namespace shardkit {
 
@@ -12,6 +12,6 @@ namespace shardkit {
 [[nodiscard]] std::vector<DataFile> list_files(const Origin& origin, FileKind kind);
 
 /// The side files of every origin.
-[[nodiscard]] std::vector<DataFile> list_side_files(const Checkpoint& checkpoint);
+[[nodiscard]] std::vector<DataFile> list_side_files(const StateDict& state_dict);
 
 }  // namespace shardkit

@@ -1,9 +1,9 @@
 #include "lib/read/source.hpp"
 
+#include "lib/base/gather.hpp"
+#include "lib/base/text.hpp"
 #include "lib/geometry/strided.hpp"
 #include "lib/read/unpacked_records.hpp"
-#include "lib/support/gather.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {
@@ -11,10 +11,10 @@ namespace {
 /// How many pieces the CoverageLedger may keep. It gets one for each chunk, since padding may
 /// follow any chunk and a piece is smaller than a chunk's place in the index. The further pieces of
 /// strided views get a sixteenth of the memory.
-int64_t most_coverage_pieces(const Checkpoint& checkpoint, const Resources& resources) {
+int64_t most_coverage_pieces(const StateDict& state_dict, const Resources& resources) {
   constexpr int64_t kBytesPerPiece = 64;
   int64_t count = resources.memory_bytes / 16 / kBytesPerPiece;
-  for (const Entry* entry : checkpoint.with_inputs(checkpoint.entries())) {
+  for (const Entry* entry : state_dict.with_inputs(state_dict.entries())) {
     count += std::ssize(entry->chunks());
   }
   return count;
@@ -22,32 +22,32 @@ int64_t most_coverage_pieces(const Checkpoint& checkpoint, const Resources& reso
 
 }  // namespace
 
-Source::Source(const Checkpoint& checkpoint, const Runtime& runtime)
-    : checkpoint_(checkpoint),
+Source::Source(const StateDict& state_dict, const Runtime& runtime)
+    : state_dict_(state_dict),
       runtime_(runtime),
-      is_remote_(checkpoint.is_remote()),
-      budget_(make_budget(checkpoint, runtime)),
-      states_(checkpoint.record_count()),
-      users_(checkpoint.record_count()),
-      input_bytes_(checkpoint.computed_depth() > 0 ? checkpoint.record_count() : 0),
-      coverage_(most_coverage_pieces(checkpoint, runtime), *runtime.team) {
-  if (!checkpoint.has_data()) {
-    throw_cannot_run("{} is a plan: it holds no values", printable(checkpoint.path()));
+      is_remote_(state_dict.is_remote()),
+      budget_(make_budget(state_dict, runtime)),
+      states_(state_dict.record_count()),
+      users_(state_dict.record_count()),
+      input_bytes_(state_dict.computed_depth() > 0 ? state_dict.record_count() : 0),
+      coverage_(most_coverage_pieces(state_dict, runtime), *runtime.team) {
+  if (!state_dict.has_data()) {
+    throw_cannot_run("{} is a plan: it holds no values", printable(state_dict.path()));
   }
   count_users();
-  if (checkpoint.has_zstd()) expect_shared_compressed_records();
+  if (state_dict.has_zstd()) expect_shared_compressed_records();
 }
 
 Source::~Source() = default;
 
 void Source::count_users() {
-  for (const Entry& entry : checkpoint_.entries()) {
+  for (const Entry& entry : state_dict_.entries()) {
     for_each_copy(entry, [&](ChunkRef ref) {
       const uint32_t record = ref.chunk().record;
       if (record != kNone && users_[record] < 2) ++users_[record];
     });
   }
-  for (const Entry* input : checkpoint_.inputs_of(checkpoint_.entries())) {
+  for (const Entry* input : state_dict_.inputs_of(state_dict_.entries())) {
     expect_overlapping_reads(*input);
   }
 }
@@ -59,11 +59,11 @@ void Source::expect_overlapping_reads(const Entry& entry) {
 }
 
 void Source::expect_shared_compressed_records() {
-  for (const Entry* entry : checkpoint_.with_inputs(checkpoint_.entries())) {
+  for (const Entry* entry : state_dict_.with_inputs(state_dict_.entries())) {
     for_each_copy(*entry, [&](ChunkRef ref) {
       const uint32_t record = ref.chunk().record;
       if (record == kNone || !is_shared(record) || !entry->is_tensor ||
-          checkpoint_.record(record).codec == Codec::none) {
+          state_dict_.record(record).codec == Codec::none) {
         return;
       }
       if (!unpacked_) unpacked_ = std::make_unique<UnpackedRecords>(runtime_, budget_);
@@ -87,7 +87,7 @@ Dims Source::transposed_strides(const Entry& entry) const {
 void Source::stream_shared_records() { unpacked_.reset(); }
 
 ChunkRef Source::first_chunk_in(uint32_t record) const {
-  for (const Entry* entry : checkpoint_.with_inputs(checkpoint_.entries())) {
+  for (const Entry* entry : state_dict_.with_inputs(state_dict_.entries())) {
     std::optional<ChunkRef> first;
     for_each_copy(*entry, [&](ChunkRef ref) {
       if (!first && ref.chunk().record == record) first = ref;

@@ -6,11 +6,11 @@
 #include <set>
 #include <vector>
 
-#include "lib/findings/blame.hpp"
-#include "lib/findings/findings.hpp"
+#include "lib/base/crc.hpp"
 #include "lib/read/budget.hpp"
 #include "lib/read/coverage_ledger.hpp"
-#include "lib/support/crc.hpp"
+#include "lib/state_dict/blame.hpp"
+#include "lib/state_dict/findings.hpp"
 
 namespace shardkit {
 
@@ -40,10 +40,10 @@ struct StoredForm {
 class Source {
  public:
   /// Both must outlive the source.
-  Source(const Checkpoint& checkpoint, const Runtime& runtime);
+  Source(const StateDict& state_dict, const Runtime& runtime);
   ~Source();
 
-  [[nodiscard]] const Checkpoint& checkpoint() const { return checkpoint_; }
+  [[nodiscard]] const StateDict& state_dict() const { return state_dict_; }
   [[nodiscard]] const Runtime& runtime() const { return runtime_; }
   [[nodiscard]] const Budget& budget() const { return budget_; }
   [[nodiscard]] bool is_remote() const { return is_remote_; }
@@ -57,7 +57,7 @@ class Source {
   /// Call learn_forms() first. The form is empty for an object and for a tensor that it skipped.
   [[nodiscard]] const StoredForm& form_of(const Entry& entry) const {
     static const StoredForm none;
-    const std::unique_ptr<StoredForm>& form = forms_.at(checkpoint_.position_of(entry));
+    const std::unique_ptr<StoredForm>& form = forms_.at(state_dict_.position_of(entry));
     return form ? *form : none;
   }
   /// The strides of the entry's form if they are not in row-major order, and else none.
@@ -124,7 +124,7 @@ class Source {
   void expect_shared_compressed_records();
   void pool_states();
 
-  const Checkpoint& checkpoint_;
+  const StateDict& state_dict_;
   const Runtime& runtime_;
   bool is_remote_;
   Budget budget_;

@@ -1,21 +1,21 @@
 #include "lib/read/stored_forms.hpp"
 
+#include "lib/base/limits.hpp"
+#include "lib/base/text.hpp"
 #include "lib/geometry/strided.hpp"
 #include "lib/read/view_pieces.hpp"
-#include "lib/support/limits.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {
 
 StoredForm form_of_chunk(RecordReader& reader, ChunkRef chunk) {
-  const Checkpoint& checkpoint = reader.source().checkpoint();
-  const TensorHeader header = blaming(checkpoint, chunk, [&] { return reader.peek_header(chunk); });
-  StoredForm form{.strides = checkpoint.view_of(chunk.chunk(), header).strides,
+  const StateDict& state_dict = reader.source().state_dict();
+  const TensorHeader header = blaming(state_dict, chunk, [&] { return reader.peek_header(chunk); });
+  StoredForm form{.strides = state_dict.view_of(chunk.chunk(), header).strides,
                   .quantization = header.quantization,
                   .unwrapped = header.unwrapped,
                   .foreign_type = header.foreign_type};
-  const ComputedRecord* computed = checkpoint.computed(chunk.chunk().record);
+  const ComputedRecord* computed = state_dict.computed(chunk.chunk().record);
   if (computed == nullptr || chunk.box().empty()) return form;
   const StoredForm of_record = form_of_computed(reader, *computed);
   form.unwrapped = form.unwrapped || of_record.unwrapped;
@@ -28,26 +28,26 @@ StoredForm form_of_chunk(RecordReader& reader, ChunkRef chunk) {
 /// A chunk of the input whose order the reads are to follow. Blocks suit both a transposed input
 /// and the others, so such a one is preferred.
 std::optional<ChunkRef> leading_chunk(RecordReader& reader, const ComputedRecord& computed) {
-  const Checkpoint& checkpoint = reader.source().checkpoint();
+  const StateDict& state_dict = reader.source().state_dict();
   for (const Entry& input : computed.inputs) {
     if (computed.inputs.size() < 2 || input.shape.size() < 2 || input.shape != computed.shape) {
       continue;
     }
-    const std::optional<ChunkRef> chunk = first_stored_chunk(checkpoint, input);
+    const std::optional<ChunkRef> chunk = first_stored_chunk(state_dict, input);
     if (chunk && is_transposed(chunk->box().sizes(), form_of_chunk(reader, *chunk).strides)) {
       return chunk;
     }
   }
-  return first_stored_chunk(checkpoint, computed.inputs[0]);
+  return first_stored_chunk(state_dict, computed.inputs[0]);
 }
 
 }  // namespace
 
-std::optional<ChunkRef> first_stored_chunk(const Checkpoint& checkpoint, const Entry& entry) {
+std::optional<ChunkRef> first_stored_chunk(const StateDict& state_dict, const Entry& entry) {
   if (!entry.is_tensor || entry.unusable() || entry.chunks().empty()) return std::nullopt;
   ChunkRef first{&entry, 0};
   while (first.box().empty() && first.copy + 1 < entry.chunks().size()) ++first.copy;
-  if (!checkpoint.can_read(first.chunk().record)) return std::nullopt;
+  if (!state_dict.can_read(first.chunk().record)) return std::nullopt;
   return first;
 }
 
@@ -71,13 +71,13 @@ StoredForm form_of_computed(RecordReader& reader, const ComputedRecord& computed
 }
 
 void learn_forms(Source& source, const std::set<const Entry*>& skipped) {
-  const Checkpoint& checkpoint = source.checkpoint();
-  std::vector<std::unique_ptr<StoredForm>> forms(checkpoint.entries().size());
+  const StateDict& state_dict = source.state_dict();
+  std::vector<std::unique_ptr<StoredForm>> forms(state_dict.entries().size());
   PerWorker<RecordReader> readers(source.budget().workers);
   parallel_for(forms.size(), source.budget().workers, [&](int worker, size_t index) {
     source.runtime().check_cancelled();
-    const Entry& entry = checkpoint.entries()[index];
-    const std::optional<ChunkRef> stored = first_stored_chunk(checkpoint, entry);
+    const Entry& entry = state_dict.entries()[index];
+    const std::optional<ChunkRef> stored = first_stored_chunk(state_dict, entry);
     if (!stored || skipped.contains(&entry)) return;
     forms[index] =
         std::make_unique<StoredForm>(form_of_chunk(readers.get(worker, source), *stored));

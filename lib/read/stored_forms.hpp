@@ -8,7 +8,7 @@ namespace shardkit {
 
 /// The chunk whose header tells a tensor's form: the first that is not empty, if any is not.
 /// Nothing for an object, and where that chunk cannot be read.
-[[nodiscard]] std::optional<ChunkRef> first_stored_chunk(const Checkpoint& checkpoint,
+[[nodiscard]] std::optional<ChunkRef> first_stored_chunk(const StateDict& state_dict,
                                                          const Entry& entry);
 
 /// The strides are those of the record's dims in the storage of its first input. They tell only

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <limits>
 
-#include "lib/support/limits.hpp"
+#include "lib/base/limits.hpp"
 
 namespace shardkit {
 

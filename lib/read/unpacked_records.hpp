@@ -7,9 +7,9 @@
 #include <set>
 #include <vector>
 
+#include "lib/base/bytes.hpp"
 #include "lib/io/file.hpp"
 #include "lib/read/budget.hpp"
-#include "lib/support/bytes.hpp"
 
 namespace shardkit {
 

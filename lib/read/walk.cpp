@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "lib/base/limits.hpp"
 #include "lib/read/box_reader.hpp"
 #include "lib/read/schedule.hpp"
 #include "lib/read/tiling.hpp"
-#include "lib/support/limits.hpp"
 
 namespace shardkit {
 namespace {
@@ -93,7 +93,7 @@ void make_room_for_bands(Source& source, std::span<const WalkItem> items) {
     if (item.in_order) wanted = std::max(wanted, wanted_band_bytes(source, item));
   }
   source.set_budget(
-      with_larger_bands(source.budget(), wanted, source.checkpoint(), source.runtime()));
+      with_larger_bands(source.budget(), wanted, source.state_dict(), source.runtime()));
 }
 
 int64_t walk_bytes(const Source& source, std::span<const WalkItem> items) {

@@ -3,8 +3,8 @@
 #include <memory>
 #include <span>
 
+#include "lib/base/bytes.hpp"
 #include "lib/io/readable.hpp"
-#include "lib/support/bytes.hpp"
 
 struct ZSTD_DCtx_s;
 

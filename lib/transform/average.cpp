@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <array>
 
-#include "lib/model/builder.hpp"
+#include "lib/base/text.hpp"
 #include "lib/numeric/cast.hpp"
 #include "lib/numeric/weighted_sum.hpp"
-#include "lib/text/format.hpp"
+#include "lib/state_dict/builder.hpp"
 
 namespace shardkit {
 namespace {
@@ -116,7 +116,7 @@ ResultType choose_result_type(DType of_last, std::optional<DType> output) {
 }
 
 /// The entry of `source` that goes into the mean of `like`.
-const Entry& input_for(const Entry& like, const Checkpoint& last, const Checkpoint& source) {
+const Entry& input_for(const Entry& like, const StateDict& last, const StateDict& source) {
   const Entry& input = source.entry(like.key);
   if (is_averaged(input) && !is_castable(traits_of(input.dtype).component)) {
     throw_cannot_run(
@@ -133,7 +133,7 @@ const Entry& input_for(const Entry& like, const Checkpoint& last, const Checkpoi
 }
 
 /// An entry with the boxes and owners of `like`, each of which shows its own part of the record.
-Entry laid_out_like(const Entry& like, ComputedRecord record, CheckpointBuilder& builder) {
+Entry laid_out_like(const Entry& like, ComputedRecord record, StateDictBuilder& builder) {
   Entry entry = like.emptied();
   entry.dtype = record.dtype;
   const uint32_t number = builder.add_computed(std::move(record));
@@ -162,14 +162,14 @@ bool is_averaged(const EntryInfo& entry) {
          !entry.shape.empty() && volume(entry.shape) > 0;
 }
 
-Checkpoint averaged(std::span<const WeightedSource> sources, std::optional<DType> output_dtype) {
-  const Checkpoint& last = *sources.back().checkpoint;
-  CheckpointBuilder builder = CheckpointBuilder::sharing_storage_of(last);
+StateDict averaged(std::span<const WeightedSource> sources, std::optional<DType> output_dtype) {
+  const StateDict& last = *sources.back().state_dict;
+  StateDictBuilder builder = StateDictBuilder::sharing_storage_of(last);
   builder.keep_findings_of(last);
   // The last source comes first, since the first input tells what origin a tensor is of.
   std::vector<std::pair<WeightedSource, AdoptedStorage>> inputs{{sources.back(), {}}};
   for (const WeightedSource& source : sources.first(sources.size() - 1)) {
-    inputs.emplace_back(source, builder.adopt_storage_of(*source.checkpoint, make_only_an_input));
+    inputs.emplace_back(source, builder.adopt_storage_of(*source.state_dict, make_only_an_input));
   }
 
   builder.reserve_entries(last.entries().size());
@@ -182,7 +182,7 @@ Checkpoint averaged(std::span<const WeightedSource> sources, std::optional<DType
     ComputedRecord record{.dtype = result.dtype, .shape = entry.shape};
     std::vector<WeightedMean::Term> terms;
     for (const auto& [source, storage] : inputs) {
-      const Entry& input = input_for(entry, last, *source.checkpoint);
+      const Entry& input = input_for(entry, last, *source.state_dict);
       // An input of weight 0 is no term, since 0 times a NaN would still be a NaN.
       if (source.weight != 0) terms.push_back({record.inputs.size(), input.dtype, source.weight});
       record.inputs.push_back(storage.renumbered(input));

@@ -3,12 +3,12 @@
 #include <optional>
 #include <span>
 
-#include "lib/model/checkpoint.hpp"
+#include "lib/state_dict/state_dict.hpp"
 
 namespace shardkit {
 
 struct WeightedSource {
-  const Checkpoint* checkpoint = nullptr;
+  const StateDict* state_dict = nullptr;
   double weight = 0;  ///< Not negative. Those of all sources add up to 1.
 };
 
@@ -21,7 +21,7 @@ struct WeightedSource {
 ///
 /// If the output will be cast to `output_dtype`, the tensors get a dtype from which that cast is
 /// the only rounding.
-[[nodiscard]] Checkpoint averaged(std::span<const WeightedSource> sources,
-                                  std::optional<DType> output_dtype);
+[[nodiscard]] StateDict averaged(std::span<const WeightedSource> sources,
+                                 std::optional<DType> output_dtype);
 
 }  // namespace shardkit

@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <cstring>
 
+#include "lib/base/bytes.hpp"
+#include "lib/base/limits.hpp"
+#include "lib/base/text.hpp"
 #include "lib/numeric/cast.hpp"
 #include "lib/numeric/decode.hpp"
 #include "lib/numeric/dequantize.hpp"
-#include "lib/support/bytes.hpp"
-#include "lib/support/limits.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {
@@ -173,7 +173,7 @@ Entry successor_of(const Entry& input, DType dtype, Shape shape) {
 }
 
 /// Gives `entry` all of the record as its one chunk.
-Entry viewing(CheckpointBuilder& builder, Entry entry, ComputedRecord record) {
+Entry viewing(StateDictBuilder& builder, Entry entry, ComputedRecord record) {
   require_plain_tensor(entry, "made");
   if (std::ranges::any_of(record.inputs, &Entry::unusable)) entry.mark_unusable();
   entry.add_chunk(whole_box(entry.shape),
@@ -192,7 +192,7 @@ std::vector<Entry> both_inputs(Entry first, Entry second) {
 
 }  // namespace
 
-Entry reshaped(CheckpointBuilder& builder, Entry input, Shape shape) {
+Entry reshaped(StateDictBuilder& builder, Entry input, Shape shape) {
   require_plain_tensor(input, "reshaped");
   if (checked_volume(shape) != volume(input.shape)) {
     throw_cannot_run("{} cannot be reshaped from {} to {}", quote(input.key),
@@ -205,7 +205,7 @@ Entry reshaped(CheckpointBuilder& builder, Entry input, Shape shape) {
   return viewing(builder, std::move(entry), std::move(record));
 }
 
-Entry dequantized_blocks(CheckpointBuilder& builder, Entry weights, Entry scales, Shape block,
+Entry dequantized_blocks(StateDictBuilder& builder, Entry weights, Entry scales, Shape block,
                          DType dtype) {
   require_dequantizable_to(weights, dtype);
   const size_t ndim = weights.shape.size();
@@ -239,7 +239,7 @@ Entry dequantized_blocks(CheckpointBuilder& builder, Entry weights, Entry scales
   return viewing(builder, std::move(entry), std::move(record));
 }
 
-Entry dequantized_mxfp4(CheckpointBuilder& builder, Entry blocks, Entry scales, DType dtype) {
+Entry dequantized_mxfp4(StateDictBuilder& builder, Entry blocks, Entry scales, DType dtype) {
   require_dequantizable_to(blocks, dtype);
   if (blocks.dtype != DType::uint8 || blocks.shape.size() < 2 ||
       blocks.shape.back() != Mxfp4Decoder::kGroupBytes) {
@@ -263,7 +263,7 @@ Entry dequantized_mxfp4(CheckpointBuilder& builder, Entry blocks, Entry scales, 
   return viewing(builder, std::move(entry), std::move(record));
 }
 
-Entry zeros(CheckpointBuilder& builder, EntryInfo info) {
+Entry zeros(StateDictBuilder& builder, EntryInfo info) {
   ComputedRecord record{.dtype = info.dtype,
                         .shape = info.shape,
                         .computation = std::make_shared<ZeroElements>(info.dtype)};

@@ -6,25 +6,25 @@
 /// do not fit throw Error.
 #pragma once
 
-#include "lib/model/builder.hpp"
+#include "lib/state_dict/builder.hpp"
 
 namespace shardkit {
 
 /// The same elements in row-major order.
-[[nodiscard]] Entry reshaped(CheckpointBuilder& builder, Entry input, Shape shape);
+[[nodiscard]] Entry reshaped(StateDictBuilder& builder, Entry input, Shape shape);
 
 /// The last two dims of the float8 `weights` are cut in blocks of `block`, of which the last may be
 /// partial. `scales` has a factor for each, in float32, bfloat16, float16 or float8_e8m0fnu. The
 /// product is taken in float32, and rounded once to the castable `dtype`.
-[[nodiscard]] Entry dequantized_blocks(CheckpointBuilder& builder, Entry weights, Entry scales,
+[[nodiscard]] Entry dequantized_blocks(StateDictBuilder& builder, Entry weights, Entry scales,
                                        Shape block, DType dtype);
 
 /// From uint8 `blocks` [..., G, 16] and uint8 `scales` [..., G], as Mxfp4Decoder describes them, to
 /// [..., G * 32] of the castable `dtype`.
-[[nodiscard]] Entry dequantized_mxfp4(CheckpointBuilder& builder, Entry blocks, Entry scales,
+[[nodiscard]] Entry dequantized_mxfp4(StateDictBuilder& builder, Entry blocks, Entry scales,
                                       DType dtype);
 
 /// A tensor with no bit set. It has no path.
-[[nodiscard]] Entry zeros(CheckpointBuilder& builder, EntryInfo info);
+[[nodiscard]] Entry zeros(StateDictBuilder& builder, EntryInfo info);
 
 }  // namespace shardkit

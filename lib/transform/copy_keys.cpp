@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "lib/model/builder.hpp"
-#include "lib/support/limits.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/limits.hpp"
+#include "lib/base/text.hpp"
+#include "lib/state_dict/builder.hpp"
 #include "lib/transform/rename.hpp"
 
 namespace shardkit {
@@ -22,7 +22,7 @@ size_t count_shared_containers(const NestingPath& path, std::string_view key) {
 
 /// A copy goes into the innermost dict or list that its key names. Beneath that, it is nested as
 /// the original is.
-NestingPath path_of_copy(const Checkpoint& all, const Entry& original, const std::string& key) {
+NestingPath path_of_copy(const StateDict& all, const Entry& original, const std::string& key) {
   NestingPath model = original.unpack_path();
   if (model.empty()) return model;
   size_t deepest = count_shared_containers(model, key);
@@ -38,10 +38,10 @@ NestingPath path_of_copy(const Checkpoint& all, const Entry& original, const std
 
 /// Throws if the copy's path lies inside another entry's, or the reverse. PyTorch would let one of
 /// the two replace the other when it nests them again.
-void require_own_place(const Checkpoint& checkpoint, const Entry& copy) {
+void require_own_place(const StateDict& state_dict, const Entry& copy) {
   const NestingPath path = copy.unpack_path();
   if (path.empty()) return;
-  for (const Entry& entry : checkpoint.entries()) {
+  for (const Entry& entry : state_dict.entries()) {
     const NestingPath other = entry.unpack_path();
     const auto [end, other_end] =
         std::ranges::mismatch(path, other, {}, &PathStep::text, &PathStep::text);
@@ -62,9 +62,9 @@ CopyRule parse_copy_rule(const std::string& text) {
   return {halves[0], halves[1]};
 }
 
-Checkpoint copy_entries(const Checkpoint& all, const Checkpoint& selected,
-                        std::span<const std::string> rules) {
-  CheckpointBuilder builder = CheckpointBuilder::sharing_storage_of(selected);
+StateDict copy_entries(const StateDict& all, const StateDict& selected,
+                       std::span<const std::string> rules) {
+  StateDictBuilder builder = StateDictBuilder::sharing_storage_of(selected);
   builder.keep_findings_of(selected);
   for (const Entry& entry : selected.entries()) builder.add_entry(entry);
   for (const std::string& text : rules) {
@@ -91,16 +91,16 @@ Checkpoint copy_entries(const Checkpoint& all, const Checkpoint& selected,
   return std::move(builder).finish();
 }
 
-void require_keys_to_copy(std::span<const Checkpoint* const> checkpoints,
+void require_keys_to_copy(std::span<const StateDict* const> state_dicts,
                           std::span<const std::string> rules) {
   for (const std::string& text : rules) {
     const std::string key = parse_copy_rule(text).key;
-    const auto may_have_it = [&](const Checkpoint* one) {
+    const auto may_have_it = [&](const StateDict* one) {
       return one->incomplete() || one->find(key) != nullptr;
     };
-    if (std::ranges::any_of(checkpoints, may_have_it)) continue;
+    if (std::ranges::any_of(state_dicts, may_have_it)) continue;
     throw_cannot_run("--copy {} matches no key{}", quote(key),
-                     hint_for_unmatched(*checkpoints[0], key));
+                     hint_for_unmatched(*state_dicts[0], key));
   }
 }
 

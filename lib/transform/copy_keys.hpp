@@ -3,7 +3,7 @@
 #include <span>
 #include <string>
 
-#include "lib/model/checkpoint.hpp"
+#include "lib/state_dict/state_dict.hpp"
 
 namespace shardkit {
 
@@ -17,12 +17,12 @@ struct CopyRule {
 
 /// `selected`, and for each rule whose key `all` has, another entry over the same chunks.
 /// `selected` shares the storage of `all`. Throws Error if a new key is taken.
-[[nodiscard]] Checkpoint copy_entries(const Checkpoint& all, const Checkpoint& selected,
-                                      std::span<const std::string> rules);
+[[nodiscard]] StateDict copy_entries(const StateDict& all, const StateDict& selected,
+                                     std::span<const std::string> rules);
 
 /// Throws Error unless the key of each rule is in one of the checkpoints, of which there is at
 /// least one.
-void require_keys_to_copy(std::span<const Checkpoint* const> checkpoints,
+void require_keys_to_copy(std::span<const StateDict* const> state_dicts,
                           std::span<const std::string> rules);
 
 }  // namespace shardkit

@@ -10,7 +10,7 @@ void FlatSpace::add(int64_t begin, int64_t length, Chunk chunk) {
   size_ = std::max(size_, begin + length);
 }
 
-void FlatSpace::carve(CheckpointBuilder& builder, size_t entry, const Stretch& stretch) const {
+void FlatSpace::carve(StateDictBuilder& builder, size_t entry, const Stretch& stretch) const {
   if (builder.so_far().entries()[entry].unusable()) return;
   const Shape shape = builder.so_far().entries()[entry].shape;
   std::vector<size_t> order = stretch.memory_order;

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "lib/model/builder.hpp"
+#include "lib/state_dict/builder.hpp"
 
 namespace shardkit {
 
@@ -28,7 +28,7 @@ class FlatSpace {
   };
 
   /// Adds to the entry the chunks that hold `stretch`.
-  void carve(CheckpointBuilder& builder, size_t entry, const Stretch& stretch) const;
+  void carve(StateDictBuilder& builder, size_t entry, const Stretch& stretch) const;
 
  private:
   struct Piece {

@@ -3,16 +3,16 @@
 #include <numeric>
 #include <unordered_map>
 
-#include "lib/model/builder.hpp"
+#include "lib/state_dict/builder.hpp"
 
 namespace shardkit {
 namespace {
 
 class Isolator {
  public:
-  explicit Isolator(const Checkpoint& source) : source_(source) {}
+  explicit Isolator(const StateDict& source) : source_(source) {}
 
-  Checkpoint run(const Entry& entry, std::span<const uint32_t> chunks) && {
+  StateDict run(const Entry& entry, std::span<const uint32_t> chunks) && {
     enter(source_.origin_of(entry));
     builder_.add_entry(copy_entry(entry, chunks));
     return std::move(builder_).finish();
@@ -67,8 +67,8 @@ class Isolator {
     return builder_.add_computed(std::move(record));
   }
 
-  const Checkpoint& source_;
-  CheckpointBuilder builder_;
+  const StateDict& source_;
+  StateDictBuilder builder_;
   const Origin* origin_ = nullptr;  ///< The source's, whose copy the builder is adding files to.
   std::unordered_map<uint32_t, uint32_t> new_files_;
   std::unordered_map<uint32_t, uint32_t> new_records_;
@@ -76,9 +76,9 @@ class Isolator {
 
 }  // namespace
 
-Checkpoint isolate(const Checkpoint& checkpoint, const Entry& entry,
-                   std::span<const uint32_t> chunks) {
-  return Isolator(checkpoint).run(entry, chunks);
+StateDict isolate(const StateDict& state_dict, const Entry& entry,
+                  std::span<const uint32_t> chunks) {
+  return Isolator(state_dict).run(entry, chunks);
 }
 
 std::vector<uint32_t> all_chunks(const Entry& entry) {

@@ -6,9 +6,9 @@
 #include <mutex>
 #include <set>
 
+#include "lib/base/text.hpp"
 #include "lib/geometry/box_index.hpp"
 #include "lib/read/record_reader.hpp"
-#include "lib/text/format.hpp"
 #include "lib/transform/computed.hpp"
 
 namespace shardkit {
@@ -124,11 +124,11 @@ bool is_plain_copy(const Rearrangement& tensor) {
 
 class Rearranger {
  public:
-  Rearranger(CheckpointBuilder& builder, int64_t most_views)
+  Rearranger(StateDictBuilder& builder, int64_t most_views)
       : builder_(builder), most_views_(most_views) {}
 
   /// A record's header may put its chunk in any order, so a view of it must start from that.
-  void read_headers(const Checkpoint& checkpoint, const std::set<const Entry*>& entries,
+  void read_headers(const StateDict& state_dict, const std::set<const Entry*>& entries,
                     const Runtime& runtime) {
     std::vector<ChunkRef> chunks;
     for (const Entry* entry : entries) {
@@ -137,7 +137,7 @@ class Rearranger {
         if (!chunk.has_own_view() && !chunk.box().empty()) chunks.push_back(chunk);
       });
     }
-    Source source(checkpoint, runtime);
+    Source source(state_dict, runtime);
     PerWorker<RecordReader> readers(source.budget().workers);
     std::mutex mutex;
     parallel_for(chunks.size(), source.budget().workers, [&](int worker, size_t index) {
@@ -145,7 +145,7 @@ class Rearranger {
       const ChunkRef chunk = chunks[index];
       RecordReader& reader = readers.get(worker, source);
       const TensorHeader header =
-          blaming(checkpoint, chunk, [&] { return reader.peek_header(chunk); });
+          blaming(state_dict, chunk, [&] { return reader.peek_header(chunk); });
       if (!header.foreign_type.empty()) {
         throw_cannot_run("{} is a {}, which cannot be cut", quote(chunk.entry->key),
                          printable(header.foreign_type));
@@ -263,7 +263,7 @@ class Rearranger {
     add_views(made, {&in_order, move.sizes, by_axis, move.to}, std::array{uint32_t{0}});
   }
 
-  CheckpointBuilder& builder_;
+  StateDictBuilder& builder_;
   int64_t most_views_;
   std::map<uint32_t, View> unusual_views_;  ///< By record: those that are not row-major.
   std::map<const Entry*, BoxIndex> indexes_;
@@ -271,8 +271,8 @@ class Rearranger {
 
 }  // namespace
 
-void add_rearranged(const Checkpoint& source, std::span<const Rearrangement> tensors,
-                    const Runtime& runtime, CheckpointBuilder& builder, int64_t most_views) {
+void add_rearranged(const StateDict& source, std::span<const Rearrangement> tensors,
+                    const Runtime& runtime, StateDictBuilder& builder, int64_t most_views) {
   std::set<const Entry*> cut;
   for (const Rearrangement& tensor : tensors) {
     if (is_plain_copy(tensor)) continue;

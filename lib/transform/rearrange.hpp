@@ -4,8 +4,8 @@
 #include <span>
 #include <vector>
 
-#include "lib/model/builder.hpp"
-#include "lib/support/runtime.hpp"
+#include "lib/base/runtime.hpp"
+#include "lib/state_dict/builder.hpp"
 
 namespace shardkit {
 
@@ -45,8 +45,8 @@ constexpr int64_t kMostViewsOfChunk = 256;
 
 /// Adds an entry for each of `tensors` to `builder`, which shares the storage of `source`. It reads
 /// the headers of the records that are cut. Throws DamagedError if one is damaged.
-void add_rearranged(const Checkpoint& source, std::span<const Rearrangement> tensors,
-                    const Runtime& runtime, CheckpointBuilder& builder,
+void add_rearranged(const StateDict& source, std::span<const Rearrangement> tensors,
+                    const Runtime& runtime, StateDictBuilder& builder,
                     int64_t most_views = kMostViewsOfChunk);
 
 }  // namespace shardkit

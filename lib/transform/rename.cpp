@@ -1,8 +1,8 @@
 #include "lib/transform/rename.hpp"
 
-#include "lib/model/builder.hpp"
-#include "lib/support/limits.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/limits.hpp"
+#include "lib/base/text.hpp"
+#include "lib/state_dict/builder.hpp"
 #include "lib/transform/rename_rule.hpp"
 
 namespace shardkit {
@@ -87,8 +87,8 @@ NestingPath keep_ends_of_path(std::span<const PathStep> old_steps, const std::st
   return path;
 }
 
-Checkpoint rename_entries(const Checkpoint& source, std::span<const std::string> rules) {
-  CheckpointBuilder builder = CheckpointBuilder::sharing_storage_of(source);
+StateDict rename_entries(const StateDict& source, std::span<const std::string> rules) {
+  StateDictBuilder builder = StateDictBuilder::sharing_storage_of(source);
   builder.keep_findings_of(source);
   std::vector<Entry> entries(source.entries().begin(), source.entries().end());
   std::vector<EmptyContainer> containers(source.empty_containers().begin(),

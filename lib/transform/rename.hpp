@@ -2,13 +2,12 @@
 
 #include <span>
 
-#include "lib/model/checkpoint.hpp"
+#include "lib/state_dict/state_dict.hpp"
 
 namespace shardkit {
 
 /// Applies each `REGEX=TEXT` in turn to every key and nesting path. Throws if two keys would meet.
-[[nodiscard]] Checkpoint rename_entries(const Checkpoint& source,
-                                        std::span<const std::string> rules);
+[[nodiscard]] StateDict rename_entries(const StateDict& source, std::span<const std::string> rules);
 
 /// A path for `key`: the old steps that it still begins and ends with, and one new step for what
 /// lies between them.

@@ -11,9 +11,9 @@
 #include <optional>
 #include <vector>
 
-#include "lib/support/limits.hpp"
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
+#include "lib/base/keys.hpp"
+#include "lib/base/limits.hpp"
+#include "lib/base/text.hpp"
 #include "lib/transform/rename_syntax.hpp"
 
 namespace shardkit {

@@ -6,7 +6,7 @@
 #include <regex>
 #include <vector>
 
-#include "lib/text/keys.hpp"
+#include "lib/base/keys.hpp"
 
 namespace shardkit {
 namespace {

@@ -4,9 +4,9 @@
 #include <map>
 #include <set>
 
-#include "lib/model/builder.hpp"
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
+#include "lib/state_dict/builder.hpp"
 
 namespace shardkit {
 namespace {
@@ -34,7 +34,7 @@ class GlobSet {
     return matches_name || matches_inside;
   }
 
-  void report_unused(const Checkpoint& source, CheckpointBuilder& builder) const {
+  void report_unused(const StateDict& source, StateDictBuilder& builder) const {
     for (size_t i = 0; i < globs_.size(); ++i) {
       if (used_[i]) continue;
       builder.report(
@@ -52,7 +52,7 @@ class GlobSet {
 
 /// Those that `is_kept` accepts, and those that they lie in.
 template <class IsKept>
-std::vector<EmptyContainer> select_containers(const Checkpoint& source, const IsKept& is_kept) {
+std::vector<EmptyContainer> select_containers(const StateDict& source, const IsKept& is_kept) {
   std::vector<EmptyContainer> kept;
   std::set<NestingPath> parents_of_kept;
   for (const EmptyContainer& container : source.empty_containers()) {
@@ -64,9 +64,9 @@ std::vector<EmptyContainer> select_containers(const Checkpoint& source, const Is
 }
 
 /// The entries that `is_kept` accepts, with the findings that concern them.
-CheckpointBuilder keep_where(const Checkpoint& source,
-                             const std::function<bool(const std::string& key)>& is_kept) {
-  CheckpointBuilder builder = CheckpointBuilder::sharing_storage_of(source);
+StateDictBuilder keep_where(const StateDict& source,
+                            const std::function<bool(const std::string& key)>& is_kept) {
+  StateDictBuilder builder = StateDictBuilder::sharing_storage_of(source);
   for (const Entry& entry : source.entries()) {
     if (is_kept(entry.key)) builder.add_entry(entry);
   }
@@ -87,15 +87,15 @@ CheckpointBuilder keep_where(const Checkpoint& source,
 
 }  // namespace
 
-Checkpoint select_keys(const Checkpoint& source,
-                       const std::function<bool(const std::string& key)>& is_kept) {
-  CheckpointBuilder builder = keep_where(source, is_kept);
+StateDict select_keys(const StateDict& source,
+                      const std::function<bool(const std::string& key)>& is_kept) {
+  StateDictBuilder builder = keep_where(source, is_kept);
   builder.set_empty_containers({});
   return std::move(builder).finish();
 }
 
-Checkpoint select_entries(const Checkpoint& source, std::span<const std::string> include,
-                          std::span<const std::string> exclude) {
+StateDict select_entries(const StateDict& source, std::span<const std::string> include,
+                         std::span<const std::string> exclude) {
   GlobSet included("--include", include);
   GlobSet excluded("--exclude", exclude);
   const auto is_kept = [&](const auto& key) {
@@ -104,7 +104,7 @@ Checkpoint select_entries(const Checkpoint& source, std::span<const std::string>
     const bool is_excluded = excluded.matches(key);
     return is_included && !is_excluded;
   };
-  CheckpointBuilder builder = keep_where(source, is_kept);
+  StateDictBuilder builder = keep_where(source, is_kept);
   builder.set_empty_containers(select_containers(source, is_kept));
 
   included.report_unused(source, builder);

@@ -3,19 +3,19 @@
 #include <span>
 #include <string>
 
-#include "lib/model/checkpoint.hpp"
+#include "lib/state_dict/state_dict.hpp"
 
 namespace shardkit {
 
 /// The entries that match one of `include` (or all, if it is empty) and none of `exclude`, with the
 /// findings that concern them. Empty containers are selected likewise. A glob that matches nothing
 /// gets a warning.
-[[nodiscard]] Checkpoint select_entries(const Checkpoint& source,
-                                        std::span<const std::string> include,
-                                        std::span<const std::string> exclude);
+[[nodiscard]] StateDict select_entries(const StateDict& source,
+                                       std::span<const std::string> include,
+                                       std::span<const std::string> exclude);
 
 /// The same for the keys that `is_kept` accepts, without the empty containers.
-[[nodiscard]] Checkpoint select_keys(const Checkpoint& source,
-                                     const std::function<bool(const std::string& key)>& is_kept);
+[[nodiscard]] StateDict select_keys(const StateDict& source,
+                                    const std::function<bool(const std::string& key)>& is_kept);
 
 }  // namespace shardkit

@@ -1,23 +1,23 @@
 #include "lib/transform/set_values.hpp"
 
-#include "lib/model/builder.hpp"
+#include "lib/base/json.hpp"
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
 #include "lib/numeric/encode.hpp"
 #include "lib/read/record_reader.hpp"
-#include "lib/support/json.hpp"
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
+#include "lib/state_dict/builder.hpp"
 
 namespace shardkit {
 namespace {
 
 class ValueSetter {
  public:
-  ValueSetter(const Checkpoint& source, const SetRule& rule, const Runtime& runtime)
-      : checkpoint_(source),
+  ValueSetter(const StateDict& source, const SetRule& rule, const Runtime& runtime)
+      : state_dict_(source),
         rule_(rule),
         source_(source, runtime),
         reader_(source_),
-        builder_(CheckpointBuilder::sharing_storage_of(source)) {
+        builder_(StateDictBuilder::sharing_storage_of(source)) {
     builder_.keep_findings_of(source);
     for (const Entry& entry : source.entries()) builder_.add_entry(entry);
   }
@@ -36,7 +36,7 @@ class ValueSetter {
     builder_.replace_entry(std::move(entry));
   }
 
-  Checkpoint finish() && { return std::move(builder_).finish(); }
+  StateDict finish() && { return std::move(builder_).finish(); }
 
  private:
   /// Runs `encode`, and makes a message of what it says is wanted.
@@ -72,14 +72,14 @@ class ValueSetter {
     std::string bytes =
         encoded_for(old, [&] { return reader_.parser_of(chunk).with_value(*stored, rule_.json); });
     reader_.drop_scratch();
-    return {.record = add_record(std::move(bytes), checkpoint_.file_of(chunk.chunk()).origin, {})};
+    return {.record = add_record(std::move(bytes), state_dict_.file_of(chunk.chunk()).origin, {})};
   }
 
-  const Checkpoint& checkpoint_;
+  const StateDict& state_dict_;
   const SetRule& rule_;
   Source source_;
   RecordReader reader_;
-  CheckpointBuilder builder_;
+  StateDictBuilder builder_;
 };
 
 }  // namespace
@@ -100,8 +100,8 @@ SetRule parse_set_rule(const std::string& text) {
   return rule;
 }
 
-std::optional<Checkpoint> set_values(const Checkpoint& source, const SetRule& rule,
-                                     const Runtime& runtime) {
+std::optional<StateDict> set_values(const StateDict& source, const SetRule& rule,
+                                    const Runtime& runtime) {
   std::vector<std::string> keys = keys_where(
       source, [&](const Entry& entry) { return glob_matches(rule.glob, entry.stored_key()); });
   if (keys.empty()) {

@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "lib/model/checkpoint.hpp"
+#include "lib/state_dict/state_dict.hpp"
 
 namespace shardkit {
 
@@ -20,7 +20,7 @@ struct SetRule {
 ///
 /// The source has passed check_index(). Its old values are read to learn their types. Throws Error
 /// if an entry cannot take the value.
-[[nodiscard]] std::optional<Checkpoint> set_values(const Checkpoint& source, const SetRule& rule,
-                                                   const Runtime& runtime);
+[[nodiscard]] std::optional<StateDict> set_values(const StateDict& source, const SetRule& rule,
+                                                  const Runtime& runtime);
 
 }  // namespace shardkit

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <map>
 
+#include "lib/base/crc.hpp"
+#include "lib/base/text.hpp"
 #include "lib/check/index_check.hpp"
 #include "lib/layout/sharding.hpp"
 #include "lib/read/record_reader.hpp"
-#include "lib/support/crc.hpp"
-#include "lib/text/format.hpp"
 #include "lib/transform/flat_space.hpp"
 
 namespace shardkit {
@@ -63,7 +63,7 @@ FlatRole role_of_key(std::string_view key, const UnitsByName& by_name,
 }
 
 /// By stored key.
-std::map<std::string, FlatRole> find_flat_roles(const Checkpoint& checkpoint,
+std::map<std::string, FlatRole> find_flat_roles(const StateDict& state_dict,
                                                 std::span<const FlatUnit> units) {
   UnitsByName by_name;
   UnitsByName by_number;
@@ -75,7 +75,7 @@ std::map<std::string, FlatRole> find_flat_roles(const Checkpoint& checkpoint,
     }
   }
   std::map<std::string, FlatRole> roles;
-  for (const Entry& entry : checkpoint.entries()) {
+  for (const Entry& entry : state_dict.entries()) {
     if (is_flat(entry)) {
       roles.emplace(entry.stored_key(), role_of_key(entry.stored_key(), by_name, by_number));
     }
@@ -115,7 +115,7 @@ NestingPath path_of_part(const Entry& flat, const FlatRole& role, const std::str
 /// shares.
 class FlatCarver {
  public:
-  FlatCarver(const Checkpoint& source, CheckpointBuilder& builder)
+  FlatCarver(const StateDict& source, StateDictBuilder& builder)
       : source_(source, runtime_), reader_(source_), builder_(builder) {}
 
   void add_parts(const Entry& flat, const FlatRole& role) {
@@ -173,7 +173,7 @@ class FlatCarver {
   /// Nothing, and a finding about the whole checkpoint, if the flat entry is damaged.
   std::optional<FlatSpace> space_of(const Entry& flat) {
     Findings findings;
-    check_geometry(flat, /*report_gaps=*/!source_.checkpoint().incomplete(), findings);
+    check_geometry(flat, /*report_gaps=*/!source_.state_dict().incomplete(), findings);
     FlatSpace space;
     try {
       for_each_copy(flat, [&](ChunkRef copy) {
@@ -193,9 +193,9 @@ class FlatCarver {
   View view_in_header(ChunkRef chunk) {
     // Any view will do for a record that cannot be read. The check of the index reports it later,
     // under the parameters' names.
-    if (!source_.checkpoint().can_read(chunk.chunk().record)) return {.strides = {1}};
+    if (!source_.state_dict().can_read(chunk.chunk().record)) return {.strides = {1}};
     const TensorHeader header =
-        blaming(source_.checkpoint(), chunk, [&] { return reader_.peek_header(chunk); });
+        blaming(source_.state_dict(), chunk, [&] { return reader_.peek_header(chunk); });
     if (!header.foreign_type.empty()) {
       throw_cannot_run("{} is a {}, and cannot be unflattened", quote(chunk.entry->key),
                        printable(header.foreign_type));
@@ -206,7 +206,7 @@ class FlatCarver {
   Runtime runtime_;
   Source source_;
   RecordReader reader_;
-  CheckpointBuilder& builder_;
+  StateDictBuilder& builder_;
 };
 
 }  // namespace
@@ -218,13 +218,13 @@ bool is_flat(const Entry& entry) {
          key.substr(0, key.rfind('.')).ends_with(kFlatParamName);
 }
 
-Checkpoint unflatten(const Checkpoint& source, std::span<const FlatUnit> units) {
+StateDict unflatten(const StateDict& source, std::span<const FlatUnit> units) {
   const std::map<std::string, FlatRole> roles = find_flat_roles(source, units);
   if (roles.empty() && !source.incomplete()) {
     throw_cannot_run("--flat-params does not apply: {} holds no flat parameter",
                      printable(source.path()));
   }
-  CheckpointBuilder builder = CheckpointBuilder::sharing_storage_of(source);
+  StateDictBuilder builder = StateDictBuilder::sharing_storage_of(source);
   for (const IndexFinding& found : source.findings()) {
     // A flat entry's key is about to go, so a finding about it must hold for the whole checkpoint.
     const bool is_about_flat = !found.scope.keys.empty() && roles.contains(found.scope.keys[0]);
@@ -249,9 +249,9 @@ Checkpoint unflatten(const Checkpoint& source, std::span<const FlatUnit> units) 
   return std::move(builder).finish();
 }
 
-Checkpoint repad(const Checkpoint& source, std::span<const FlatUnit> units, int world_size) {
+StateDict repad(const StateDict& source, std::span<const FlatUnit> units, int world_size) {
   const std::map<std::string, FlatRole> roles = find_flat_roles(source, units);
-  CheckpointBuilder builder = CheckpointBuilder::sharing_storage_of(source);
+  StateDictBuilder builder = StateDictBuilder::sharing_storage_of(source);
   builder.keep_findings_of(source);
 
   const int old_world_size = ranks_of(source);

@@ -5,16 +5,16 @@
 #include <span>
 
 #include "lib/layout/flat_params.hpp"
-#include "lib/model/checkpoint.hpp"
+#include "lib/state_dict/state_dict.hpp"
 
 namespace shardkit {
 
 /// Replaces the flat parameters and their optimizer state by tensors under the parameters' names.
-[[nodiscard]] Checkpoint unflatten(const Checkpoint& source, std::span<const FlatUnit> units);
+[[nodiscard]] StateDict unflatten(const StateDict& source, std::span<const FlatUnit> units);
 
 /// Gives the flat parameters and their optimizer state the padding of another world size.
-[[nodiscard]] Checkpoint repad(const Checkpoint& source, std::span<const FlatUnit> units,
-                               int world_size);
+[[nodiscard]] StateDict repad(const StateDict& source, std::span<const FlatUnit> units,
+                              int world_size);
 
 /// Whether the entry is a flat parameter, or optimizer state that was joined from the ranks.
 [[nodiscard]] bool is_flat(const Entry& entry);

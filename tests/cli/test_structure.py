@@ -5,12 +5,12 @@ import re
 from harness import ROOT
 
 LIB_LAYERS = [
-    *("include", "text", "support", "numeric", "geometry", "io", "model", "findings", "read"),
-    *("layout", "plan", "check", "compare", "copy", "transform", "format", "jobs"),
+    *("include", "base", "numeric", "geometry", "io", "state_dict", "read", "layout", "check"),
+    *("compare", "copy", "transform", "format", "jobs"),
 ]
 # Other formats may build on these, which come in this order. A new format needs no line here.
 SHARED_FORMATS = ["pickle", "common", "torch_save", "safetensors", "hugging_face"]
-HELPERS_OF_CLI = {"lib/text/format.hpp", "lib/text/keys.hpp", "lib/support/json.hpp"}
+HELPERS_OF_CLI = {"lib/base/text.hpp", "lib/base/keys.hpp", "lib/base/json.hpp"}
 
 FORMAT_KNOWLEDGE = re.compile(
     r"""megatron|accelerate|deepspeed|\bverl\b|torchtitan|hugging|safetensors|gguf|orbax

@@ -9,6 +9,7 @@
 #include "formats/pickle/show.hpp"
 #include "formats/torch_save/records.hpp"
 #include "formats/torch_save/zip_writer.hpp"
+#include "lib/base/text.hpp"
 #include "lib/check/json_syntax.hpp"
 #include "lib/compare/comparison.hpp"
 #include "lib/compare/summary.hpp"
@@ -20,9 +21,8 @@
 #include "lib/layout/flat_params_file.hpp"
 #include "lib/layout/layout_file.hpp"
 #include "lib/layout/rules.hpp"
+#include "lib/layout/save_plan.hpp"
 #include "lib/layout/sharding.hpp"
-#include "lib/plan/save_plan.hpp"
-#include "lib/text/format.hpp"
 #include "lib/transform/rename_rule.hpp"
 #include "tests/fuzz/condensing.hpp"
 #include "tests/fuzz/mapping.hpp"
@@ -55,19 +55,19 @@ bool exercise(std::map<std::string, std::string> files, const std::string& path,
            const StepLocation step =
                locate_step(std::make_shared<testing::MemoryStore>(std::move(files)), path);
            if (!step.main) throw Error("there is no checkpoint");
-           const Checkpoint checkpoint = read_checkpoint({&*step.main, 1}, runtime);
-           sound = run_validation(checkpoint, {.level = level}, runtime).ok;
-           if (!sound || ranks_of(checkpoint) > 64) return;
+           const StateDict state_dict = read_checkpoint({&*step.main, 1}, runtime);
+           sound = run_validation(state_dict, {.level = level}, runtime).ok;
+           if (!sound || ranks_of(state_dict) > 64) return;
            require_invariant(
-               run_comparison(checkpoint, checkpoint, {}, runtime).differences.empty(),
+               run_comparison(state_dict, state_dict, {}, runtime).differences.empty(),
                "a checkpoint differs from itself");
-           static_cast<void>(make_plan(checkpoint, {.world_size = 3}));
+           static_cast<void>(make_plan(state_dict, {.world_size = 3}));
            int64_t bytes = 0;
-           for (const Entry& entry : checkpoint.entries()) bytes += entry.tensor_bytes();
+           for (const Entry& entry : state_dict.entries()) bytes += entry.tensor_bytes();
            Findings warnings;
            // A stride of 0 lets a few bytes stand for a tensor that takes minutes to read.
            if (level == ValidationLevel::deep && bytes < kMiB) {
-             static_cast<void>(summarize_tensors(checkpoint, {.digests = true, .statistics = true},
+             static_cast<void>(summarize_tensors(state_dict, {.digests = true, .statistics = true},
                                                  runtime, warnings));
            }
          }) &&
@@ -154,16 +154,16 @@ bool fuzz_layout(std::string_view bytes) {
   return accepts([&] {
     const LayoutFile file = parse_layout_file("layout.json", bytes);
     if (file.mesh.world_size() > 64) return;
-    const Checkpoint checkpoint =
+    const StateDict state_dict =
         testing::checkpoint_of({Entry({.key = "table", .shape = {8, 8}}),
                                 Entry({.key = "a.attention.wq.weight", .shape = {9, 5}}),
                                 Entry({.key = "empty", .shape = {0, 3}}), Entry({.key = "step"})});
     Findings warnings;
     const SavePlan plan = make_save_plan(
-        checkpoint.entries(), apply_layout_file(file, checkpoint, warnings), Balance::as_pytorch);
+        state_dict.entries(), apply_layout_file(file, state_dict, warnings), Balance::as_pytorch);
     Origin without_data = testing::origin_in_memory();
     without_data.has_data = false;
-    const Checkpoint planned = testing::checkpoint_of(plan.entries, without_data);
+    const StateDict planned = testing::checkpoint_of(plan.entries, without_data);
     require_invariant(run_validation(planned, {}, Runtime()).ok,
                       "a layout gives a plan that does not validate");
   });

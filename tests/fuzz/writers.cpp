@@ -5,13 +5,13 @@
 #include <stdexcept>
 
 #include "formats/torch_save/zip_writer.hpp"
+#include "lib/base/limits.hpp"
+#include "lib/base/text.hpp"
 #include "lib/compare/summary.hpp"
 #include "lib/jobs/convert.hpp"
 #include "lib/jobs/open.hpp"
 #include "lib/jobs/steps/location.hpp"
 #include "lib/jobs/validate.hpp"
-#include "lib/support/limits.hpp"
-#include "lib/text/format.hpp"
 #include "tests/support/memory_store.hpp"
 
 namespace shardkit::fuzz {
@@ -74,7 +74,7 @@ Files unpack_files(std::string_view bytes) {
 }
 
 /// A stride of 0, or a large world size, lets a few bytes stand for minutes of writing.
-bool is_quick_to_write(const Checkpoint& source) {
+bool is_quick_to_write(const StateDict& source) {
   int64_t bytes = 0;
   for (const Entry& entry : source.entries()) {
     bytes += entry.tensor_bytes();
@@ -83,19 +83,18 @@ bool is_quick_to_write(const Checkpoint& source) {
   return ranks_of(source) <= 64;
 }
 
-bool is_sound(const Checkpoint& checkpoint, const Runtime& runtime) {
-  return run_validation(checkpoint, {.level = ValidationLevel::deep}, runtime).ok;
+bool is_sound(const StateDict& state_dict, const Runtime& runtime) {
+  return run_validation(state_dict, {.level = ValidationLevel::deep}, runtime).ok;
 }
 
 /// By key, dtype and shape, so that a tensor which a writer cast or padded matches no other.
-std::map<std::string, std::string> digests_of(const Checkpoint& checkpoint,
-                                              const Runtime& runtime) {
+std::map<std::string, std::string> digests_of(const StateDict& state_dict, const Runtime& runtime) {
   Findings unused;
   const std::vector<TensorSummary> summaries =
-      summarize_tensors(checkpoint, {.digests = true}, runtime, unused);
+      summarize_tensors(state_dict, {.digests = true}, runtime, unused);
   std::map<std::string, std::string> digests;
-  for (const Entry& entry : checkpoint.entries()) {
-    const std::optional<std::string>& digest = summaries[checkpoint.position_of(entry)].sha256;
+  for (const Entry& entry : state_dict.entries()) {
+    const std::optional<std::string>& digest = summaries[state_dict.position_of(entry)].sha256;
     if (!digest) continue;
     digests[fmt::format("{} {} {}", entry.key, dtype_name(entry.dtype),
                         format_shape(entry.shape))] = *digest;
@@ -106,7 +105,7 @@ std::map<std::string, std::string> digests_of(const Checkpoint& checkpoint,
 void require_faithful_copy(const std::map<std::string, std::string>& source_digests,
                            const std::string& target, const Runtime& runtime) {
   try {
-    const Checkpoint output = open_at(target, {}, runtime);
+    const StateDict output = open_at(target, {}, runtime);
     if (!is_sound(output, runtime)) throw std::logic_error("a sound source gave a damaged output");
     for (const auto& [tensor, digest] : digests_of(output, runtime)) {
       const auto wanted = source_digests.find(tensor);
@@ -120,7 +119,7 @@ void require_faithful_copy(const std::map<std::string, std::string>& source_dige
 }
 
 /// Returns whether the writer took the source. Either way it must leave nothing else behind.
-bool write_into(const OutputFolder& folder, const Checkpoint& source, const ConvertOptions& options,
+bool write_into(const OutputFolder& folder, const StateDict& source, const ConvertOptions& options,
                 const Runtime& runtime) {
   bool written = true;
   try {
@@ -134,7 +133,7 @@ bool write_into(const OutputFolder& folder, const Checkpoint& source, const Conv
   return written;
 }
 
-bool run_each_writer(const Checkpoint& source, const Runtime& runtime) {
+bool run_each_writer(const StateDict& source, const Runtime& runtime) {
   // With no format named, rank files stay rank files, so their editor runs too.
   const std::vector<ConvertOptions> writers = {
       {.layout = {.world_size = 3}},
@@ -165,7 +164,7 @@ bool fuzz_writers(std::string_view bytes) {
         locate_step(std::make_shared<testing::MemoryStore>(unpack_files(bytes)), "/nowhere/in");
     if (!step.main) throw Error("there is no checkpoint");
     const Location& location = *step.main;
-    const Checkpoint source = read_checkpoint({&location, 1}, runtime);
+    const StateDict source = read_checkpoint({&location, 1}, runtime);
     return is_quick_to_write(source) && run_each_writer(source, runtime);
   } catch (const Error&) {
     return false;

@@ -5,7 +5,7 @@
 #include <functional>
 #include <string_view>
 
-#include "lib/support/posix.hpp"
+#include "lib/base/posix.hpp"
 
 namespace shardkit::testing {
 

@@ -7,9 +7,9 @@
 #include <numeric>
 #include <sstream>
 
+#include "lib/base/bytes.hpp"
+#include "lib/base/crc.hpp"
 #include "lib/io/file.hpp"
-#include "lib/support/bytes.hpp"
-#include "lib/support/crc.hpp"
 #include "tests/support/memory_store.hpp"
 
 namespace shardkit::testing {
@@ -108,13 +108,13 @@ CountingCheckpoint& CountingCheckpoint::add(const std::string& key, const Shape&
 }
 
 bool counts_up(const std::string& path, const Resources& resources) {
-  const auto checkpoint = open_checkpoint(path);
-  bool all = !checkpoint->entries().empty();
-  for (const EntryInfo& entry : list_entries(*checkpoint)) {
+  const auto state_dict = open_checkpoint(path);
+  bool all = !state_dict->entries().empty();
+  for (const EntryInfo& entry : list_entries(*state_dict)) {
     std::vector<std::int32_t> wanted(volume(entry.shape));
     std::iota(wanted.begin(), wanted.end(), 0);
     std::vector<std::int32_t> found(wanted.size(), -1);
-    read_box(*checkpoint, entry.key, whole_box(entry.shape),
+    read_box(*state_dict, entry.key, whole_box(entry.shape),
              std::as_writable_bytes(std::span(found)), resources);
     all = all && found == wanted;
   }

@@ -4,7 +4,7 @@
 #include <map>
 #include <string>
 
-#include "lib/model/builder.hpp"
+#include "lib/state_dict/builder.hpp"
 #include "shardkit/checkpoint.hpp"
 
 namespace shardkit::testing {
@@ -50,10 +50,10 @@ class CountingCheckpoint {
   CountingCheckpoint& add(const std::string& key, const Shape& shape, const std::vector<Box>& boxes,
                           bool transposed = false);
 
-  [[nodiscard]] Checkpoint get() const { return CheckpointBuilder(builder_).finish(); }
+  [[nodiscard]] StateDict get() const { return StateDictBuilder(builder_).finish(); }
 
  private:
-  CheckpointBuilder builder_;
+  StateDictBuilder builder_;
 };
 
 /// Whether each tensor of the checkpoint at `path` counts from 0 up, with its CRCs right.

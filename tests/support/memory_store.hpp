@@ -4,7 +4,7 @@
 #include <string>
 
 #include "lib/io/store.hpp"
-#include "lib/model/builder.hpp"
+#include "lib/state_dict/builder.hpp"
 
 namespace shardkit::testing {
 
@@ -47,9 +47,9 @@ inline Origin origin_in_memory() {
 }
 
 /// A checkpoint of just these entries, none of which has a record.
-inline Checkpoint checkpoint_of(const std::vector<Entry>& entries,
-                                Origin origin = origin_in_memory()) {
-  CheckpointBuilder builder(std::move(origin));
+inline StateDict checkpoint_of(const std::vector<Entry>& entries,
+                               Origin origin = origin_in_memory()) {
+  StateDictBuilder builder(std::move(origin));
   for (const Entry& entry : entries) builder.add_entry(entry);
   return std::move(builder).finish();
 }

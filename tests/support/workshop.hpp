@@ -224,8 +224,8 @@ class Workshop {
     return tensors;
   }
 
-  [[nodiscard]] Checkpoint with(const std::vector<Entry>& entries = {}) const {
-    CheckpointBuilder copy = builder;
+  [[nodiscard]] StateDict with(const std::vector<Entry>& entries = {}) const {
+    StateDictBuilder copy = builder;
     for (const Entry& entry : entries) copy.add_entry(entry);
     return std::move(copy).finish();
   }
@@ -243,7 +243,7 @@ class Workshop {
     return static_cast<double>(read_bytes) / static_cast<double>(stored_bytes);
   }
 
-  CheckpointBuilder builder{origin_in_memory()};
+  StateDictBuilder builder{origin_in_memory()};
   std::vector<std::shared_ptr<MeteredFile>> files;
   int64_t requests = 0;  ///< Those of the last take_passes().
 

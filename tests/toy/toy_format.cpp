@@ -1,10 +1,10 @@
 #include "tests/toy/toy_format.hpp"
 
 #include "formats/common/index_file.hpp"
+#include "lib/base/bytes.hpp"
+#include "lib/base/limits.hpp"
+#include "lib/base/text.hpp"
 #include "lib/numeric/dtype.hpp"
-#include "lib/support/bytes.hpp"
-#include "lib/support/limits.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit::testing {
 namespace {
@@ -30,7 +30,7 @@ EntryInfo take_toy_header(ByteReader& input) {
   return info;
 }
 
-void read_toy_tensors(CheckpointBuilder& builder, uint32_t file, std::string_view bytes) {
+void read_toy_tensors(StateDictBuilder& builder, uint32_t file, std::string_view bytes) {
   ByteReader input(bytes, "the toy file");
   input.take(kToyMagic.size());
   while (!input.done()) {
@@ -63,7 +63,7 @@ class ToyFormat final : public Format {
     return name.ends_with(".toy") ? FileRole::whole : FileRole::unknown;
   }
 
-  void read(CheckpointBuilder& builder, const ReadRequest& request) const override {
+  void read(StateDictBuilder& builder, const ReadRequest& request) const override {
     read_index_file(
         builder, {.name = request.file}, [&](const std::shared_ptr<const Readable>& content) {
           const uint32_t file = builder.add_file({.name = request.file, .content = content});
@@ -79,7 +79,7 @@ class ToyFormat final : public Format {
     CopyPlan plan;
     const uint32_t file = plan.add_file(/*name=*/"");
     plan.append(file, std::string(kToyMagic));
-    for (const Entry& entry : job.checkpoint().entries()) {
+    for (const Entry& entry : job.state_dict().entries()) {
       if (!entry.is_tensor) {
         throw_cannot_run("a toy file cannot hold the object {}", quote(entry.key));
       }

@@ -22,7 +22,7 @@ namespace shardkit::testing {
 namespace {
 
 /// Writes DCP of one tensor "w" of [4, 3], which counts from 0 to 11 and is split by rows in two.
-std::shared_ptr<const Checkpoint> write_counting(const std::string& path) {
+std::shared_ptr<const StateDict> write_counting(const std::string& path) {
   convert(CountingCheckpoint().add("w", {4, 3}, {Box{{0, 0}, {4, 3}}}).get(), path,
           {.layout = {.world_size = 2}});
   return open_checkpoint(path);
@@ -45,11 +45,11 @@ std::string code_of_damage(const std::function<void()>& work) {
 
 TEST_CASE("inspect gives chunks, files, maps, digests and statistics") {
   const TempFolder work;
-  const auto checkpoint = write_counting(work / "in");
-  CHECK(describe(*checkpoint).format == "dcp");
-  CHECK(describe(*checkpoint).world_size == 2);
+  const auto state_dict = write_counting(work / "in");
+  CHECK(describe(*state_dict).format == "dcp");
+  CHECK(describe(*state_dict).world_size == 2);
 
-  const Inspection inspection = inspect(*checkpoint, {.chunks = true,
+  const Inspection inspection = inspect(*state_dict, {.chunks = true,
                                                       .files = true,
                                                       .sharding = true,
                                                       .maps = true,
@@ -116,10 +116,10 @@ TEST_CASE("a reader says what is wrong with a request") {
 }
 
 TEST_CASE("an object's value comes as JSON, and as a preview") {
-  const auto checkpoint = open_checkpoint(SHARDKIT_TESTS_DIR "/fixtures/demo/step-1000",
+  const auto state_dict = open_checkpoint(SHARDKIT_TESTS_DIR "/fixtures/demo/step-1000",
                                           {.include = {"optim.param_groups.0.betas"}});
-  CHECK(Reader(checkpoint).object_json("optim.param_groups.0.betas") == "[0.9,0.999]");
-  CHECK(inspect(*checkpoint, {.preview_bytes = 40}).entries.at(0).preview == "(0.9, 0.999)");
+  CHECK(Reader(state_dict).object_json("optim.param_groups.0.betas") == "[0.9,0.999]");
+  CHECK(inspect(*state_dict, {.preview_bytes = 40}).entries.at(0).preview == "(0.9, 0.999)");
 }
 
 TEST_CASE("a dry run reports the files that a cast then writes") {

@@ -3,8 +3,8 @@
 #include <map>
 #include <regex>
 
+#include "lib/base/text.hpp"
 #include "lib/io/file.hpp"
-#include "lib/text/format.hpp"
 #include "shardkit/findings.hpp"
 #include "tests/support/helpers.hpp"
 

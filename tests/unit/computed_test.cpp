@@ -10,6 +10,8 @@
 #include <numeric>
 #include <random>
 
+#include "lib/base/limits.hpp"
+#include "lib/base/text.hpp"
 #include "lib/compare/comparison.hpp"
 #include "lib/compare/summary.hpp"
 #include "lib/geometry/strided.hpp"
@@ -21,8 +23,6 @@
 #include "lib/read/scan.hpp"
 #include "lib/read/stored_forms.hpp"
 #include "lib/read/walk.hpp"
-#include "lib/support/limits.hpp"
-#include "lib/text/format.hpp"
 #include "shardkit/inspect.hpp"
 #include "shardkit/reader.hpp"
 #include "tests/support/helpers.hpp"
@@ -33,12 +33,12 @@
 namespace shardkit::testing {
 namespace {
 
-std::string elements_of(const Checkpoint& checkpoint, const std::string& key,
+std::string elements_of(const StateDict& state_dict, const std::string& key,
                         const std::optional<Box>& part = {}, const Resources& resources = {}) {
-  const Entry& entry = checkpoint.entry(key);
+  const Entry& entry = state_dict.entry(key);
   const Box box = part.value_or(whole_box(entry.shape));
   std::string elements(entry.box_bytes(box), '\0');
-  read_box(checkpoint, key, box, std::as_writable_bytes(std::span(elements)), resources);
+  read_box(state_dict, key, box, std::as_writable_bytes(std::span(elements)), resources);
   return elements;
 }
 
@@ -57,7 +57,7 @@ struct WalkOutcome {
   bool warns_of_no_checksum = false;
 };
 
-WalkOutcome walk_against(const std::vector<Modelled>& tensors, const Checkpoint& checkpoint,
+WalkOutcome walk_against(const std::vector<Modelled>& tensors, const StateDict& state_dict,
                          const Budget& budget, int team_size) {
   WalkOutcome outcome;
   std::mutex mutex;
@@ -68,11 +68,11 @@ WalkOutcome walk_against(const std::vector<Modelled>& tensors, const Checkpoint&
   };
   ThreadTeam::run(team_size, [&](Team& team) {
     const Runtime runtime{{}, &team};
-    Source source(checkpoint, runtime);
+    Source source(state_dict, runtime);
     source.set_budget(budget);
     learn_forms(source);
     std::vector<WalkItem> items;
-    for (const Entry& entry : checkpoint.entries()) items.push_back({.entry = &entry});
+    for (const Entry& entry : state_dict.entries()) items.push_back({.entry = &entry});
     ProgressMeter progress(runtime, 0);
     const auto met = damage_of([&] { walk_tensors(source, items, {.take = take}, progress); });
     const auto left = damage_of([&] { verify_rest(source); });
@@ -85,20 +85,20 @@ WalkOutcome walk_against(const std::vector<Modelled>& tensors, const Checkpoint&
 }
 
 /// Every job that reads all values must find `code`, and say that it is in `file`.
-void check_that_jobs_find(const Checkpoint& checkpoint, const std::string& code,
+void check_that_jobs_find(const StateDict& state_dict, const std::string& code,
                           const std::optional<std::string>& file) {
   const TempFolder work;
   const auto errors_at = [&](ValidationLevel level) {
-    return run_validation(checkpoint, {.level = level}, Runtime()).findings;
+    return run_validation(state_dict, {.level = level}, Runtime()).findings;
   };
   const std::vector<std::vector<Finding>> by_job{
       errors_at(ValidationLevel::deep),
       errors_at(ValidationLevel::finite),
       damage_of(
-          [&] { run_conversion(checkpoint, work / "out", {.layout = {.world_size = 2}}, {}); }),
-      damage_of([&] { static_cast<void>(inspect(checkpoint, {.digests = true})); }),
-      damage_of([&] { static_cast<void>(diff(checkpoint, checkpoint, {.values = true})); }),
-      damage_of([&] { elements_of(checkpoint, checkpoint.entries()[0].key); })};
+          [&] { run_conversion(state_dict, work / "out", {.layout = {.world_size = 2}}, {}); }),
+      damage_of([&] { static_cast<void>(inspect(state_dict, {.digests = true})); }),
+      damage_of([&] { static_cast<void>(diff(state_dict, state_dict, {.values = true})); }),
+      damage_of([&] { elements_of(state_dict, state_dict.entries()[0].key); })};
   for (size_t job = 0; job < by_job.size(); ++job) {
     INFO("job ", job, ", ", code);
     REQUIRE(by_job[job].size() == 1);
@@ -114,7 +114,7 @@ TEST_SUITE("engine") {
       INFO("seed ", seed);
       Workshop shop(seed);
       const std::vector<Modelled> tensors = shop.add_random_tensors();
-      const Checkpoint checkpoint = shop.with();
+      const StateDict state_dict = shop.with();
       const Budget budget{.workers = 1 + seed % 3,
                           .band_bytes = 16 * kKiB,
                           .tile_bytes = int64_t{64} << shop.below(9),
@@ -123,9 +123,9 @@ TEST_SUITE("engine") {
       int64_t bytes = 0;
       for (const Modelled& tensor : tensors) {
         bytes += std::ssize(tensor.elements);
-        CHECK((elements_of(checkpoint, tensor.entry.key) == tensor.elements));
+        CHECK((elements_of(state_dict, tensor.entry.key) == tensor.elements));
       }
-      const WalkOutcome sound = walk_against(tensors, checkpoint, budget, team_size);
+      const WalkOutcome sound = walk_against(tensors, state_dict, budget, team_size);
       CHECK(sound.damage.empty());
       CHECK(sound.right_bytes == bytes);
       CHECK_FALSE(sound.warns_of_no_checksum);
@@ -133,7 +133,7 @@ TEST_SUITE("engine") {
       const int64_t file = shop.below(std::ssize(shop.files));
       char& byte = shop.files[file]->bytes[shop.below(shop.files[file]->size())];
       byte = static_cast<char>(byte ^ (1 << shop.below(8)));
-      const WalkOutcome damaged = walk_against(tensors, checkpoint, budget, team_size);
+      const WalkOutcome damaged = walk_against(tensors, state_dict, budget, team_size);
       REQUIRE_FALSE(damaged.damage.empty());
       for (const Finding& finding : damaged.damage) {
         CHECK(finding.code == "checksum");
@@ -152,20 +152,20 @@ TEST_SUITE("engine") {
       INFO("seed ", seed);
       Workshop shop(seed);
       const std::vector<Modelled> tensors = shop.add_random_tensors();
-      const Checkpoint checkpoint = shop.with();
+      const StateDict state_dict = shop.with();
       const ConvertOptions& options = targets[seed % targets.size()];
       const TempFolder alone;
       const TempFolder together;
-      const ConvertReport report = run_conversion(checkpoint, alone / "out", options, {});
+      const ConvertReport report = run_conversion(state_dict, alone / "out", options, {});
       CHECK(std::ranges::count(report.warnings, "no-checksum", &Finding::code) == 0);
-      const Checkpoint written = open_at(alone / "out", {}, {});
+      const StateDict written = open_at(alone / "out", {}, {});
       for (const Modelled& tensor : tensors) {
         CHECK((elements_of(written, tensor.entry.key) == tensor.elements));
       }
-      CHECK(diff(written, checkpoint, {.values = true}).differences.empty());
+      CHECK(diff(written, state_dict, {.values = true}).differences.empty());
       if (options.zstd_level) continue;
       ThreadTeam::run(2, [&](Team& team) {
-        run_conversion(checkpoint, together / "out", options, {{.threads = 2}, &team});
+        run_conversion(state_dict, together / "out", options, {{.threads = 2}, &team});
       });
       CHECK((snapshot(alone.path()) == snapshot(together.path())));
     }
@@ -212,7 +212,7 @@ TEST_SUITE("engine") {
         }
       }
     }
-    const Checkpoint checkpoint = shop.with(entries);
+    const StateDict state_dict = shop.with(entries);
     const Runtime runtime{{.threads = 2}};
     const auto check_passes = [&](const std::string& job, double passes) {
       INFO(job);
@@ -222,20 +222,20 @@ TEST_SUITE("engine") {
       CHECK(shop.requests <= 400 * passes);
     };
     const TempFolder work;
-    run_conversion(checkpoint, work / "alone", {.layout = {.world_size = 2}}, runtime);
+    run_conversion(state_dict, work / "alone", {.layout = {.world_size = 2}}, runtime);
     check_passes("copy", 1);
     ThreadTeam::run(2, [&](Team& team) {
-      run_conversion(checkpoint, work / "team", {.layout = {.world_size = 2}}, {{}, &team});
+      run_conversion(state_dict, work / "team", {.layout = {.world_size = 2}}, {{}, &team});
     });
     check_passes("copy by a team", 1);
-    CHECK(inspect(checkpoint, {.digests = true, .statistics = true}, runtime).warnings.empty());
+    CHECK(inspect(state_dict, {.digests = true, .statistics = true}, runtime).warnings.empty());
     check_passes("digests and statistics", 1);
     for (const ValidationLevel level : {ValidationLevel::deep, ValidationLevel::finite}) {
-      CHECK(run_validation(checkpoint, {.level = level}, runtime).findings.empty());
+      CHECK(run_validation(state_dict, {.level = level}, runtime).findings.empty());
       check_passes("validation", 1);
     }
-    const Checkpoint written = open_at(work / "team", {}, runtime);
-    CHECK(run_comparison(written, checkpoint, {.values = true}, runtime).differences.empty());
+    const StateDict written = open_at(work / "team", {}, runtime);
+    CHECK(run_comparison(written, state_dict, {.values = true}, runtime).differences.empty());
     check_passes("comparison", 1);
   }
 
@@ -246,9 +246,9 @@ TEST_SUITE("engine") {
     const Entry rows = shop.stored("w", DType::uint8, {2 * kRows, kLength});
     const Entry input =
         shop.viewed(rows, "w", {kLength, kRows, 2}, {.strides = {1, kLength, kRows * kLength}});
-    const Checkpoint checkpoint = shop.with({reshaped(shop.builder, input, {kLength, 2 * kRows})});
+    const StateDict state_dict = shop.with({reshaped(shop.builder, input, {kLength, 2 * kRows})});
     const TempFolder work;
-    run_conversion(checkpoint, work / "out", {.format = "safetensors"},
+    run_conversion(state_dict, work / "out", {.format = "safetensors"},
                    {{.threads = 1, .memory_bytes = 4 * kMiB}});
     CHECK(shop.take_passes() == 1);
     CHECK(shop.requests < 40);
@@ -305,11 +305,11 @@ TEST_SUITE("engine") {
 
   TEST_CASE("damage in an input on disk is found by every job, in the file that has it") {
     const Shape shape{8, 600};
-    const Checkpoint counting = CountingCheckpoint().add("w", shape, {whole_box(shape)}).get();
+    const StateDict counting = CountingCheckpoint().add("w", shape, {whole_box(shape)}).get();
     const TempFolder work;
     const auto computed = [&] {
-      const Checkpoint stored = open_at(work / "in", {}, {});
-      CheckpointBuilder builder = CheckpointBuilder::sharing_storage_of(stored);
+      const StateDict stored = open_at(work / "in", {}, {});
+      StateDictBuilder builder = StateDictBuilder::sharing_storage_of(stored);
       const Entry flat = reshaped(builder, stored.entry("w"), {volume(shape)});
       builder.add_entry(reshaped(builder, flat, {600, 8}));
       return std::move(builder).finish();
@@ -343,9 +343,9 @@ TEST_SUITE("engine") {
     Workshop shop;
     Entry input = shop.stored("w", DType::float32, {6});
     input.add_replica(0, shop.stored("w", DType::float32, {6}).chunks()[0]);
-    const Checkpoint checkpoint = shop.with({reshaped(shop.builder, input, {2, 3})});
+    const StateDict state_dict = shop.with({reshaped(shop.builder, input, {2, 3})});
     const ValidationReport report =
-        run_validation(checkpoint, {.level = ValidationLevel::deep}, {});
+        run_validation(state_dict, {.level = ValidationLevel::deep}, {});
     REQUIRE(report.findings.size() == 1);
     CHECK(report.findings[0].code == "replica-mismatch");
   }
@@ -359,15 +359,15 @@ TEST_SUITE("engine") {
                       shop.chunk_of(std::string(3 * kMiB, 'x'), {.strides = {0, 1}}));
     }
     const Entry whole = reshaped(shop.builder, input, {9 * kMiB});
-    const Checkpoint checkpoint =
+    const StateDict state_dict =
         shop.with({shop.viewed(whole, "few", {9}, {.strides = {1}}),
                    shop.viewed(whole, "row", {3 * kMiB}, {.strides = {1}})});
     std::vector<Finding> warnings;
     const Resources resources{.warn = [&](const Finding& found) { warnings.push_back(found); }};
-    CHECK(elements_of(checkpoint, "row", {}, resources).size() == 3 * kMiB);
+    CHECK(elements_of(state_dict, "row", {}, resources).size() == 3 * kMiB);
     CHECK(warnings.empty());
     CHECK(shop.take_passes() == doctest::Approx(1.0 / 3));
-    CHECK(elements_of(checkpoint, "few", {}, resources) == "xxxxxxxxx");
+    CHECK(elements_of(state_dict, "few", {}, resources) == "xxxxxxxxx");
     CHECK(shop.take_passes() < 0.01);
     REQUIRE(warnings.size() == 1);
     CHECK(mentions(warnings[0].message, "the CRC of 1 record,"));
@@ -378,11 +378,11 @@ TEST_SUITE("engine") {
     std::string half;
     append(half, 0.5F);
     const Entry scalar = reshaped(shop.builder, shop.stored("half", DType::float32, {1}, half), {});
-    const Checkpoint checkpoint = shop.with(
+    const StateDict state_dict = shop.with(
         {scalar, shop.viewed(scalar, "minus", {}, {.negate = true}),
          zeros(shop.builder, {.key = "zeros", .dtype = DType::int64, .shape = {3, 5}}),
          zeros(shop.builder, {.key = "empty", .dtype = DType::float16, .shape = {3, 0}})});
-    const Inspection inspection = inspect(checkpoint, {.chunks = true,
+    const Inspection inspection = inspect(state_dict, {.chunks = true,
                                                        .files = true,
                                                        .sharding = true,
                                                        .maps = true,
@@ -394,10 +394,10 @@ TEST_SUITE("engine") {
     REQUIRE(inspection.files.size() == 1);
     CHECK(inspection.files[0].chunks == 1);
     const TempFolder work;
-    run_conversion(checkpoint, work / "out", {.layout = {.world_size = 2}}, {});
-    const Checkpoint written = open_at(work / "out", {}, {});
+    run_conversion(state_dict, work / "out", {.layout = {.world_size = 2}}, {});
+    const StateDict written = open_at(work / "out", {}, {});
     CHECK(elements_of(written, "zeros") == std::string(120, '\0'));
-    CHECK(elements_of(checkpoint, "zeros", Box{{1, 1}, {2, 2}}) == std::string(32, '\0'));
+    CHECK(elements_of(state_dict, "zeros", Box{{1, 1}, {2, 2}}) == std::string(32, '\0'));
     CHECK(written.entry("empty").shape == Shape{3, 0});
   }
 
@@ -408,7 +408,7 @@ TEST_SUITE("engine") {
       return shop.with({dequantized_mxfp4(
           shop.builder, blocks, shop.stored("s", DType::uint8, {1}, scale), DType::bfloat16)});
     };
-    const Checkpoint infinite = scaled_by("\xfe");
+    const StateDict infinite = scaled_by("\xfe");
     CHECK(run_validation(infinite, {.level = ValidationLevel::finite}, {}).totals["non-finite"] ==
           1);
     const DiffReport report = diff(scaled_by("\x7f"), infinite, {.values = true});
@@ -420,7 +420,7 @@ TEST_SUITE("engine") {
   TEST_CASE("the buffers of nested computations come out of the memory that is allowed") {
     Workshop shop;
     const Entry flat = reshaped(shop.builder, shop.stored("w", DType::uint8, {2, 3}), {6});
-    const Checkpoint nested = shop.with({reshaped(shop.builder, flat, {3, 2})});
+    const StateDict nested = shop.with({reshaped(shop.builder, flat, {3, 2})});
     for (const int64_t memory_bytes : {kMiB, 5 * kMiB, 64 * kMiB}) {
       const Budget budget = make_budget(nested, {{.threads = 2, .memory_bytes = memory_bytes}});
       CHECK(budget.workers * (5 + 2 * 2) * budget.band_bytes <= memory_bytes);
@@ -430,7 +430,7 @@ TEST_SUITE("engine") {
 
   TEST_CASE("inputs that do not fit are refused with their key and the reason") {
     Workshop shop;
-    CheckpointBuilder& builder = shop.builder;
+    StateDictBuilder& builder = shop.builder;
     const Entry weights = shop.stored("w", DType::float8_e4m3fn, {5, 16});
     const Entry scales = shop.stored("s", DType::float32, {2, 4});
     const Entry blocks = shop.stored("w", DType::uint8, {5, 16});

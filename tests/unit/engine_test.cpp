@@ -3,6 +3,7 @@
 #include <set>
 #include <thread>
 
+#include "lib/base/limits.hpp"
 #include "lib/geometry/coverage.hpp"
 #include "lib/io/shared_pages.hpp"
 #include "lib/jobs/convert.hpp"
@@ -10,7 +11,6 @@
 #include "lib/layout/mesh.hpp"
 #include "lib/read/schedule.hpp"
 #include "lib/read/stored_forms.hpp"
-#include "lib/support/limits.hpp"
 #include "tests/support/faulty_posix.hpp"
 #include "tests/support/helpers.hpp"
 #include "tests/support/memory_store.hpp"
@@ -29,26 +29,26 @@ std::vector<Box> cut(const Shape& shape, size_t dim, int count) {
 }
 
 /// About 7 MiB, in shapes that each need another way of tiling.
-const Checkpoint& awkward_tensors() {
-  static const Checkpoint made = CountingCheckpoint()
-                                     .add("rows", {700, 600}, cut({700, 600}, 0, 3))
-                                     .add("one_row", {1, 400'000}, cut({1, 400'000}, 1, 3))
-                                     .add("experts", {2, 500, 400}, cut({2, 500, 400}, 2, 3))
-                                     .add("transposed", {900, 500}, cut({900, 500}, 0, 1), true)
-                                     .add("tiny", {5, 3}, cut({5, 3}, 0, 3))
-                                     .add("scalar", {}, {Box{}})
-                                     .add("empty", {0, 4}, {whole_box(Shape{0, 4})})
-                                     .get();
+const StateDict& awkward_tensors() {
+  static const StateDict made = CountingCheckpoint()
+                                    .add("rows", {700, 600}, cut({700, 600}, 0, 3))
+                                    .add("one_row", {1, 400'000}, cut({1, 400'000}, 1, 3))
+                                    .add("experts", {2, 500, 400}, cut({2, 500, 400}, 2, 3))
+                                    .add("transposed", {900, 500}, cut({900, 500}, 0, 1), true)
+                                    .add("tiny", {5, 3}, cut({5, 3}, 0, 3))
+                                    .add("scalar", {}, {Box{}})
+                                    .add("empty", {0, 4}, {whole_box(Shape{0, 4})})
+                                    .get();
   return made;
 }
 
 /// How a walk would cut a tensor that is copied to `targets`.
 Schedule schedule_for(const Entry& entry, const BoxList* targets, const Runtime& runtime) {
-  const Checkpoint checkpoint = checkpoint_of({entry});
-  Source source(checkpoint, runtime);
+  const StateDict state_dict = checkpoint_of({entry});
+  Source source(state_dict, runtime);
   learn_forms(source);
   return make_schedule(
-      source, std::vector<WalkItem>{{.entry = checkpoint.entries().data(), .targets = targets}},
+      source, std::vector<WalkItem>{{.entry = state_dict.entries().data(), .targets = targets}},
       *runtime.team);
 }
 
@@ -132,7 +132,7 @@ TEST_SUITE("engine") {
   TEST_CASE("a team writes the bytes that one process writes") {
     const TempFolder work;
     run_conversion(awkward_tensors(), work / "in", {}, Runtime());
-    const Checkpoint source = open_at(work / "in", {}, Runtime());
+    const StateDict source = open_at(work / "in", {}, Runtime());
     for (const ConvertOptions& options :
          {ConvertOptions{.layout = {.world_size = 2, .shard_dim = 1}},
           ConvertOptions{.format = "torch"}}) {

@@ -1,8 +1,8 @@
 #include <doctest/doctest.h>
 
-#include "lib/findings/findings.hpp"
-#include "lib/support/gather.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/gather.hpp"
+#include "lib/base/text.hpp"
+#include "lib/state_dict/findings.hpp"
 
 namespace shardkit::testing {
 namespace {

@@ -6,11 +6,11 @@
 #include <cstring>
 #include <random>
 
+#include "lib/base/crc.hpp"
 #include "lib/geometry/strided.hpp"
 #include "lib/numeric/decode.hpp"
 #include "lib/numeric/distances.hpp"
 #include "lib/numeric/moments.hpp"
-#include "lib/support/crc.hpp"
 #include "tests/support/helpers.hpp"
 
 namespace shardkit::testing {

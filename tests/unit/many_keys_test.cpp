@@ -5,10 +5,10 @@
 
 #include "formats/pickle/decode.hpp"
 #include "formats/pickle/encode.hpp"
-#include "lib/model/packed_path.hpp"
-#include "lib/support/json_cursor.hpp"
-#include "lib/support/position_index.hpp"
-#include "lib/text/keys.hpp"
+#include "lib/base/json_cursor.hpp"
+#include "lib/base/keys.hpp"
+#include "lib/base/position_index.hpp"
+#include "lib/state_dict/packed_path.hpp"
 
 namespace shardkit::testing {
 namespace {

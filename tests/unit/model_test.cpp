@@ -18,14 +18,14 @@ namespace {
 
 using Texts = std::vector<std::string>;
 
-Texts keys_of(const Checkpoint& checkpoint) {
-  return keys_where(checkpoint, [](const Entry&) { return true; });
+Texts keys_of(const StateDict& state_dict) {
+  return keys_where(state_dict, [](const Entry&) { return true; });
 }
 
-std::vector<std::int32_t> read_vector(const Checkpoint& checkpoint, const std::string& key) {
-  const Shape& shape = checkpoint.entry(key).shape;
+std::vector<std::int32_t> read_vector(const StateDict& state_dict, const std::string& key) {
+  const Shape& shape = state_dict.entry(key).shape;
   std::vector<std::int32_t> values(volume(shape));
-  read_box(checkpoint, key, whole_box(shape), std::as_writable_bytes(std::span(values)));
+  read_box(state_dict, key, whole_box(shape), std::as_writable_bytes(std::span(values)));
   return values;
 }
 
@@ -34,7 +34,7 @@ Location location_of(const std::string& path) {
 }
 
 TEST_CASE("the builder refuses what would break a checkpoint") {
-  CheckpointBuilder builder(origin_in_memory());
+  StateDictBuilder builder(origin_in_memory());
   builder.add_entry(Entry({.key = "w", .shape = {2}}));
   CHECK(error_of([&] { builder.add_entry(Entry({.key = "w"})); }) == "two values have the key 'w'");
   CHECK_THROWS_WITH_AS(builder.add_record({.file = 0}), "a record is in no file", std::logic_error);
@@ -46,30 +46,30 @@ TEST_CASE("the builder refuses what would break a checkpoint") {
 }
 
 TEST_CASE("an entry that is past the limits is reported once, whatever else is wrong with it") {
-  CheckpointBuilder builder(origin_in_memory());
+  StateDictBuilder builder(origin_in_memory());
   builder.add_entry(Entry({.key = "w", .shape = {2}}));
   Entry huge({.key = "w", .shape = {int64_t{1} << 62}});
   huge.mark_unusable();
   builder.replace_entry(huge);
-  const Checkpoint checkpoint = std::move(builder).finish();
-  CHECK(select_entries(checkpoint, Texts{"w"}, {}).findings().size() == 1);
-  REQUIRE(checkpoint.findings().size() == 1);
-  CHECK(checkpoint.findings()[0].finding.code == "limit");
+  const StateDict state_dict = std::move(builder).finish();
+  CHECK(select_entries(state_dict, Texts{"w"}, {}).findings().size() == 1);
+  REQUIRE(state_dict.findings().size() == 1);
+  CHECK(state_dict.findings()[0].finding.code == "limit");
 }
 
 TEST_CASE("each transform leaves its source as it was, and shares its records") {
-  const Checkpoint source = CountingCheckpoint()
-                                .add("_flat_param", {5}, {Box{{0}, {3}}, Box{{3}, {2}}})
-                                .add("x", {1}, {Box{{0}, {1}}})
-                                .get();
+  const StateDict source = CountingCheckpoint()
+                               .add("_flat_param", {5}, {Box{{0}, {3}}, Box{{3}, {2}}})
+                               .add("x", {1}, {Box{{0}, {1}}})
+                               .get();
   const std::vector<FlatUnit> units =
       parse_flat_params("f", R"({"use_orig_params": true, "flat_params": {"_flat_param":
       {"params": [{"name": "a", "shape": [2], "offset": 0}, {"name": "b", "shape": [3], "offset": 2}]}}})");
 
-  const Checkpoint selected = select_entries(source, Texts{"x"}, {});
-  const Checkpoint renamed = rename_entries(source, Texts{"^x$=y"});
-  const Checkpoint unflattened = unflatten(source, units);
-  const Checkpoint repadded = repad(source, units, 4);
+  const StateDict selected = select_entries(source, Texts{"x"}, {});
+  const StateDict renamed = rename_entries(source, Texts{"^x$=y"});
+  const StateDict unflattened = unflatten(source, units);
+  const StateDict repadded = repad(source, units, 4);
 
   CHECK(keys_of(selected) == Texts{"x"});
   CHECK(renamed.find("x") == nullptr);
@@ -79,14 +79,14 @@ TEST_CASE("each transform leaves its source as it was, and shares its records") 
 
   CHECK(keys_of(source) == Texts{"_flat_param", "x"});
   CHECK(source.record_count() == 3);
-  for (const Checkpoint* made : {&selected, &renamed, &unflattened, &repadded}) {
+  for (const StateDict* made : {&selected, &renamed, &unflattened, &repadded}) {
     CHECK(&made->record(2) == &source.record(2));
   }
 }
 
 TEST_CASE("a finding about a prefix goes with its entries, and holds for all if it has none") {
   const auto errors_after_selecting_model = [](const std::vector<Entry>& entries) {
-    CheckpointBuilder builder(origin_in_memory());
+    StateDictBuilder builder(origin_in_memory());
     for (const Entry& entry : entries) builder.add_entry(entry);
     builder.report(make_finding(Code::missing_file, {}), {.prefix = "optim"});
     return select_entries(std::move(builder).finish(), Texts{"model.*"}, {}).findings().size();
@@ -102,7 +102,7 @@ TEST_CASE("a checkpoint of two origins in two formats is read, validated and wri
           {.format = "safetensors"});
   convert(CountingCheckpoint().add("b", {6}, {Box{{0}, {6}}}).get(), work / "b",
           {.layout = {.world_size = 3}});
-  const Checkpoint both =
+  const StateDict both =
       read_checkpoint(std::vector{location_of(work / "a"), location_of(work / "b")}, {});
 
   CHECK(keys_of(both) == Texts{"a", "b"});

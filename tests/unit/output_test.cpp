@@ -66,7 +66,7 @@ Runtime runtime_on(const Posix& posix) {
 
 ConvertReport write_table(const Posix& posix, const std::string& target,
                           const ConvertOptions& options = {.layout = {.world_size = 2}}) {
-  const Checkpoint table = CountingCheckpoint().add("w", {6, 4}, {Box{{0, 0}, {6, 4}}}).get();
+  const StateDict table = CountingCheckpoint().add("w", {6, 4}, {Box{{0, 0}, {6, 4}}}).get();
   return run_conversion(table, target, options, runtime_on(posix));
 }
 
@@ -211,7 +211,7 @@ void write_step(const std::string& source_folder, const std::string& target,
   output.add_copy("actor/secret", source_folder + "/actor/secret", source_folder);
   Findings warnings;
   output.stage(warnings);
-  const Checkpoint nothing = checkpoint_of({});
+  const StateDict nothing = checkpoint_of({});
   std::vector<OutputFile> all_files;
   for (const auto& [subfolder, names] : plans) {
     CopyPlan plan;

@@ -3,13 +3,13 @@
 
 #include <random>
 
+#include "lib/base/gather.hpp"
+#include "lib/base/limits.hpp"
+#include "lib/base/text.hpp"
 #include "lib/copy/rounds.hpp"
 #include "lib/jobs/conversion.hpp"
 #include "lib/jobs/local_output.hpp"
 #include "lib/jobs/open.hpp"
-#include "lib/support/gather.hpp"
-#include "lib/support/limits.hpp"
-#include "lib/text/format.hpp"
 #include "tests/support/faulty_posix.hpp"
 #include "tests/support/helpers.hpp"
 #include "tests/support/thread_team.hpp"
@@ -86,12 +86,12 @@ std::vector<std::string> messages_of(const Findings& findings) {
   return messages;
 }
 
-Written write_locally(const Checkpoint& source, const ConvertOptions& options) {
+Written write_locally(const StateDict& source, const ConvertOptions& options) {
   const TempFolder work;
   LocalOutput output(work / "out", /*force=*/false, Runtime());
   Findings unused;
   output.stage(unused);
-  Conversion conversion(std::make_shared<Checkpoint>(source), "", options, output.runtime());
+  Conversion conversion(std::make_shared<StateDict>(source), "", options, output.runtime());
   conversion.make_plan();
   conversion.copy(output);
   output.commit(conversion.plan().files);
@@ -103,13 +103,13 @@ Written write_locally(const Checkpoint& source, const ConvertOptions& options) {
   return written;
 }
 
-Written write_in_parts(const Checkpoint& source, const ConvertOptions& options, PartLimits limits,
+Written write_in_parts(const StateDict& source, const ConvertOptions& options, PartLimits limits,
                        int members, const Resources& resources) {
   Bucket bucket{.limits = limits};
   Written written;
   ThreadTeam::run(members, [&](Team& team) {
     const Runtime runtime = make_runtime(resources, &team);
-    Conversion conversion(std::make_shared<Checkpoint>(source), "", options, runtime);
+    Conversion conversion(std::make_shared<StateDict>(source), "", options, runtime);
     conversion.make_plan();
     BucketSink sink(bucket);
     conversion.copy(sink);
@@ -125,7 +125,7 @@ class Chooser {
     return std::uniform_int_distribution<int64_t>(least, most)(random_);
   }
 
-  Checkpoint checkpoint() {
+  StateDict state_dict() {
     CountingCheckpoint made;
     for (int64_t number = between(1, 4); number > 0; --number) {
       Shape shape(between(0, 3));
@@ -142,7 +142,7 @@ class Chooser {
     return made.get();
   }
 
-  void check_same_as_local(const Checkpoint& source, const ConvertOptions& options) {
+  void check_same_as_local(const StateDict& source, const ConvertOptions& options) {
     const Written local = write_locally(source, options);
     int64_t bytes = 0;
     for (const auto& [name, file] : local.files) bytes += std::ssize(file);
@@ -165,7 +165,7 @@ TEST_SUITE("engine") {
     Chooser choose;
     for (int round = 0; round < 60; ++round) {
       INFO("round ", round);
-      const Checkpoint source = choose.checkpoint();
+      const StateDict source = choose.state_dict();
       const auto ranks = static_cast<int>(round % 20 == 0 ? 100 : choose.between(1, 6));
       const LayoutOptions layout{.world_size = ranks, .shard_dim = -(round % 2)};
       choose.check_same_as_local(source, {.format = "dcp", .layout = layout});
@@ -179,14 +179,14 @@ TEST_SUITE("engine") {
     for (int round = 0; round < 3; ++round) {
       for (const char* name : {"good/objects", "good/zstd", "good/dtypes_classic_2_14"}) {
         INFO(std::string(name));
-        const Checkpoint source = open_at(fixture(name), {}, Runtime());
+        const StateDict source = open_at(fixture(name), {}, Runtime());
         choose.check_same_as_local(source, {.format = "torch", .dtype = DType::float16});
         choose.check_same_as_local(
             source, {.format = "dcp", .layout = {.world_size = 3}, .dtype = DType::float16});
       }
       for (const char* name : {"good/verl_small", "zero/stage2-sgd", "zero/stage3-sub-groups"}) {
         INFO(std::string(name));
-        const Checkpoint source = open_at(fixture(name), {}, Runtime());
+        const StateDict source = open_at(fixture(name), {}, Runtime());
         choose.check_same_as_local(source,
                                    {.format = source.origin().format, .layout = {.world_size = 3}});
       }
@@ -195,7 +195,7 @@ TEST_SUITE("engine") {
 
   TEST_CASE("a tensor that is larger than the scratch space is compressed in slices") {
     const Shape shape{1500, 1000};
-    const Checkpoint source = CountingCheckpoint().add("w", shape, {whole_box(shape)}).get();
+    const StateDict source = CountingCheckpoint().add("w", shape, {whole_box(shape)}).get();
     const ConvertOptions options{.layout = {.world_size = 2, .shard_dim = 1}, .zstd_level = 1};
     CHECK((write_in_parts(source, options, {20'000, 10'000}, 1, {}) ==
            write_locally(source, options)));
@@ -211,7 +211,7 @@ TEST_SUITE("engine") {
       const FaultyPosix posix;
       Runtime runtime;
       runtime.posix = &posix;
-      const auto source = std::make_shared<Checkpoint>(open_at(work / "in", {}, runtime));
+      const auto source = std::make_shared<StateDict>(open_at(work / "in", {}, runtime));
       Conversion conversion(source, "", {.layout = {.world_size = 6, .shard_dim = dim}}, runtime);
       conversion.make_plan();
       Bucket bucket{.limits = {50'000, 10'000}};

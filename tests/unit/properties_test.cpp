@@ -4,12 +4,12 @@
 
 #include <map>
 
+#include "lib/base/limits.hpp"
 #include "lib/geometry/coverage.hpp"
 #include "lib/jobs/convert.hpp"
 #include "lib/jobs/open.hpp"
-#include "lib/plan/load_plan.hpp"
+#include "lib/layout/load_plan.hpp"
 #include "lib/read/tiling.hpp"
-#include "lib/support/limits.hpp"
 #include "tests/support/helpers.hpp"
 
 namespace shardkit::testing {
@@ -120,7 +120,7 @@ TEST_CASE("resharding through any chain of layouts keeps every value" *
     const Shape shape =
         pick(0, 15) == 0 ? Shape{pick(1, 3), pick(150, 300), pick(200, 400)} : pick_shape(7);
     const TempFolder work;
-    Checkpoint current =
+    StateDict current =
         CountingCheckpoint().add("w", shape, pick_tiling(shape), pick(0, 1) == 1).get();
     for (int step = 0; step < 3; ++step) {
       const std::string model = work / fmt::format("model{}", step);

@@ -16,16 +16,16 @@ template <auto kFunction, class Signature>
 constexpr bool kIs = std::is_same_v<decltype(kFunction), Signature*>;
 
 static_assert(kIs<&open_checkpoint,
-                  std::shared_ptr<const Checkpoint>(const std::string&, const OpenOptions&)>);
-static_assert(kIs<&list_entries, std::vector<EntryInfo>(const Checkpoint&)>);
-static_assert(kIs<&read_box, void(const Checkpoint&, const std::string&, const Box&,
+                  std::shared_ptr<const StateDict>(const std::string&, const OpenOptions&)>);
+static_assert(kIs<&list_entries, std::vector<EntryInfo>(const StateDict&)>);
+static_assert(kIs<&read_box, void(const StateDict&, const std::string&, const Box&,
                                   std::span<std::byte>, const Resources&)>);
 static_assert(
-    kIs<&validate, ValidationReport(const Checkpoint&, const ValidateOptions&, const Resources&)>);
-static_assert(kIs<&make_plan, Plan(const Checkpoint&, const LayoutOptions&)>);
-static_assert(kIs<&compare, std::vector<Difference>(const Checkpoint&, const Checkpoint&,
+    kIs<&validate, ValidationReport(const StateDict&, const ValidateOptions&, const Resources&)>);
+static_assert(kIs<&make_plan, Plan(const StateDict&, const LayoutOptions&)>);
+static_assert(kIs<&compare, std::vector<Difference>(const StateDict&, const StateDict&,
                                                     const CompareOptions&, const Resources&)>);
-static_assert(kIs<&reshard, ReshardReport(const Checkpoint&, const std::string&,
+static_assert(kIs<&reshard, ReshardReport(const StateDict&, const std::string&,
                                           const ReshardOptions&, const Resources&)>);
 
 TEST_CASE("the released results keep their fields, and the released options their order") {

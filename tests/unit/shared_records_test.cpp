@@ -4,6 +4,7 @@
 #include <numeric>
 #include <random>
 
+#include "lib/base/limits.hpp"
 #include "lib/compare/comparison.hpp"
 #include "lib/compare/summary.hpp"
 #include "lib/geometry/strided.hpp"
@@ -14,7 +15,6 @@
 #include "lib/read/stored_forms.hpp"
 #include "lib/read/unpacked_records.hpp"
 #include "lib/read/walk.hpp"
-#include "lib/support/limits.hpp"
 #include "lib/transform/flat_space.hpp"
 #include "shardkit/reader.hpp"
 #include "tests/support/faulty_posix.hpp"
@@ -97,7 +97,7 @@ struct Views {
     }
   }
 
-  [[nodiscard]] Checkpoint get() const { return CheckpointBuilder(builder).finish(); }
+  [[nodiscard]] StateDict get() const { return StateDictBuilder(builder).finish(); }
 
   /// What has been read since the last call.
   [[nodiscard]] ReadTotals take_reads() const {
@@ -111,18 +111,18 @@ struct Views {
     return totals;
   }
 
-  CheckpointBuilder builder{origin_in_memory()};
+  StateDictBuilder builder{origin_in_memory()};
   DType dtype = DType::int32;
   std::vector<std::shared_ptr<LoggedFile>> files = {};
   int64_t stored_bytes = 0;
 };
 
 /// Whether each element of the tile holds the position in its record that its chunk's view gives.
-bool follows_views(const Checkpoint& checkpoint, const Entry& entry, const Tile& tile) {
+bool follows_views(const StateDict& state_dict, const Entry& entry, const Tile& tile) {
   const Shape strides = row_major_strides(tile.box.sizes());
   bool all = true;
   for (size_t i = 0; i < entry.chunks().size(); ++i) {
-    const View& view = checkpoint.own_view(entry.chunks()[i]);
+    const View& view = state_dict.own_view(entry.chunks()[i]);
     for_each_cell(intersection(entry.boxes()[i], tile.box), [&](const Shape& cell) {
       const auto found = load<std::int32_t>(&tile.elements[4 * offset_in(tile.box, strides, cell)]);
       all = all && found == view.offset + offset_in(entry.boxes()[i], view.strides, cell);
@@ -134,7 +134,7 @@ bool follows_views(const Checkpoint& checkpoint, const Entry& entry, const Tile&
 void walk_all(Source& source, const std::function<void(const Entry&, const Tile&)>& take = {}) {
   learn_forms(source);
   std::vector<WalkItem> items;
-  for (const Entry& entry : source.checkpoint().entries()) items.push_back({.entry = &entry});
+  for (const Entry& entry : source.state_dict().entries()) items.push_back({.entry = &entry});
   ProgressMeter progress(source.runtime(), 0);
   const auto pass_on = [&](int /*worker*/, const Tile& tile) {
     if (take) take(*items[tile.item].entry, tile);
@@ -142,8 +142,8 @@ void walk_all(Source& source, const std::function<void(const Entry&, const Tile&
   walk_tensors(source, items, {.take = pass_on}, progress);
 }
 
-void walk_and_verify(const Checkpoint& checkpoint, const Runtime& runtime) {
-  Source source(checkpoint, runtime);
+void walk_and_verify(const StateDict& state_dict, const Runtime& runtime) {
+  Source source(state_dict, runtime);
   walk_all(source);
   verify_rest(source);
 }
@@ -181,7 +181,7 @@ struct Verdict {
   bool values_are_right = true;
 };
 
-Verdict judge(const Checkpoint& checkpoint, const Budget& budget, int team_size) {
+Verdict judge(const StateDict& state_dict, const Budget& budget, int team_size) {
   Verdict verdict;
   std::mutex mutex;
   const auto catching = [&](const std::function<void()>& work) {
@@ -194,12 +194,12 @@ Verdict judge(const Checkpoint& checkpoint, const Budget& budget, int team_size)
   };
   ThreadTeam::run(team_size, [&](Team& team) {
     const Runtime runtime{{}, &team};
-    Source source(checkpoint, runtime);
+    Source source(state_dict, runtime);
     source.set_budget(budget);
     catching([&] {
       walk_all(source, [&](const Entry& entry, const Tile& tile) {
         const std::lock_guard lock(mutex);
-        if (!follows_views(checkpoint, entry, tile)) verdict.values_are_right = false;
+        if (!follows_views(state_dict, entry, tile)) verdict.values_are_right = false;
       });
     });
     catching([&] { verify_rest(source); });
@@ -208,8 +208,8 @@ Verdict judge(const Checkpoint& checkpoint, const Budget& budget, int team_size)
 }
 
 /// Two views of `fused` that take turns in it, `run` elements at a time, with padding at its end.
-Checkpoint interleaved_views_of(const Checkpoint& fused, int64_t run, int64_t rows) {
-  CheckpointBuilder builder = CheckpointBuilder::sharing_storage_of(fused);
+StateDict interleaved_views_of(const StateDict& fused, int64_t run, int64_t rows) {
+  StateDictBuilder builder = StateDictBuilder::sharing_storage_of(fused);
   for (const int64_t turn : {0, 1}) {
     Entry entry({.key = std::to_string(turn), .dtype = DType::int32, .shape = {rows, run}});
     entry.add_chunk(whole_box(entry.shape),
@@ -221,11 +221,11 @@ Checkpoint interleaved_views_of(const Checkpoint& fused, int64_t run, int64_t ro
 }
 
 /// The warnings of one read.
-std::vector<Finding> read_with_warnings(const Checkpoint& checkpoint, const std::string& key,
+std::vector<Finding> read_with_warnings(const StateDict& state_dict, const std::string& key,
                                         const Box& box) {
   std::vector<Finding> warnings;
   std::vector<std::byte> out(4 * volume(box.sizes));
-  read_box(checkpoint, key, box, out,
+  read_box(state_dict, key, box, out,
            {.warn = [&](const Finding& warning) { warnings.push_back(warning); }});
   return warnings;
 }
@@ -236,20 +236,20 @@ TEST_SUITE("engine") {
       INFO("seed ", seed);
       std::mt19937 random(seed);
       const Views views = random_views(random);
-      const Checkpoint checkpoint = views.get();
+      const StateDict state_dict = views.get();
       const Budget budget{.workers = 1 + seed % 3,
                           .band_bytes = 16 * kKiB,
                           .tile_bytes = int64_t{64} << (random() % 9),
                           .request_bytes = int64_t{8} << (random() % 11)};
       const int team_size = 1 + seed % 4;
-      const Verdict sound = judge(checkpoint, budget, team_size);
+      const Verdict sound = judge(state_dict, budget, team_size);
       CHECK(sound.codes.empty());
       CHECK(sound.values_are_right);
 
-      std::string& bytes = views.files.at(checkpoint.entries()[0].chunks()[0].record)->bytes;
+      std::string& bytes = views.files.at(state_dict.entries()[0].chunks()[0].record)->bytes;
       char& byte = bytes[random() % bytes.size()];
       byte = static_cast<char>(byte ^ (1 << (random() % 8)));
-      const Verdict damaged = judge(checkpoint, budget, team_size);
+      const Verdict damaged = judge(state_dict, budget, team_size);
       REQUIRE_FALSE(damaged.codes.empty());
       CHECK(std::ranges::count(damaged.codes, "checksum") == std::ssize(damaged.codes));
     }
@@ -260,9 +260,9 @@ TEST_SUITE("engine") {
       INFO("seed ", seed);
       std::mt19937 random(seed);
       const Views views = random_views(random);
-      const Checkpoint checkpoint = views.get();
+      const StateDict state_dict = views.get();
       const Runtime runtime;
-      Source source(checkpoint, runtime);
+      Source source(state_dict, runtime);
       source.set_budget(
           {.workers = 1 + seed % 3, .band_bytes = 4 * kKiB, .tile_bytes = 256, .request_bytes = 8});
       walk_all(source);
@@ -283,7 +283,7 @@ TEST_SUITE("engine") {
   TEST_CASE("every job reads flat partitions once") {
     Views views{.dtype = DType::float32};
     views.add_partitions({{301, 401}, {7}, {5, 33, 101}, {1}, {100, 1001}}, 3);
-    const Checkpoint checkpoint = views.get();
+    const StateDict state_dict = views.get();
     const Runtime runtime{{.threads = 3}};
     const auto check_reads = [&](const char* job, int64_t passes) {
       INFO(job);
@@ -294,24 +294,24 @@ TEST_SUITE("engine") {
 
     const TempFolder work;
     const ConvertOptions options{.layout = {.world_size = 2}};
-    run_conversion(checkpoint, work / "alone", options, runtime);
+    run_conversion(state_dict, work / "alone", options, runtime);
     check_reads("copy", 1);
     ThreadTeam::run(3, [&](Team& team) {
-      run_conversion(checkpoint, work / "team", options, {{.threads = 2}, &team});
+      run_conversion(state_dict, work / "team", options, {{.threads = 2}, &team});
     });
     check_reads("copy by a team", 1);
     CHECK((snapshot(work / "alone") == snapshot(work / "team")));
 
     Findings warnings;
-    CHECK(summarize_tensors(checkpoint, {.digests = true}, runtime, warnings).size() == 5);
+    CHECK(summarize_tensors(state_dict, {.digests = true}, runtime, warnings).size() == 5);
     check_reads("digests", 1);
-    CHECK(summarize_tensors(checkpoint, {.statistics = true}, runtime, warnings).size() == 5);
+    CHECK(summarize_tensors(state_dict, {.statistics = true}, runtime, warnings).size() == 5);
     check_reads("statistics", 1);
     for (const ValidationLevel level : {ValidationLevel::deep, ValidationLevel::finite}) {
-      CHECK(run_validation(checkpoint, {.level = level}, runtime).ok);
+      CHECK(run_validation(state_dict, {.level = level}, runtime).ok);
       check_reads("validation", 1);
     }
-    CHECK(run_comparison(checkpoint, checkpoint, {.values = true}, runtime).differences.empty());
+    CHECK(run_comparison(state_dict, state_dict, {.values = true}, runtime).differences.empty());
     check_reads("comparison with itself", 2);
   }
 
@@ -323,11 +323,11 @@ TEST_SUITE("engine") {
     views.add_tensor({1}, views.builder.add_record({.stored = {0, 4}, .file = file, .bare = true}),
                      {.strides = {1}});
     for (const std::shared_ptr<LoggedFile>& damaged : views.files) damaged->bytes[500] ^= 1;
-    const Checkpoint checkpoint = views.get();
+    const StateDict state_dict = views.get();
     for (const int team_size : {1, 3}) {
       ThreadTeam::run(team_size, [&](Team& team) {
         ValidationReport report =
-            run_validation(checkpoint, {.level = ValidationLevel::finite}, {{}, &team});
+            run_validation(state_dict, {.level = ValidationLevel::finite}, {{}, &team});
         if (!team.leads()) return;
         CHECK(report.totals["checksum"] == 2);
         CHECK(report.totals["non-finite"] == 1);
@@ -349,13 +349,13 @@ TEST_SUITE("engine") {
     Views views;
     const Shape shape{5, 7, 3001};
     views.add_partitions({shape}, 3);
-    const Checkpoint checkpoint = views.get();
-    REQUIRE(checkpoint.entries()[0].chunks().size() > 9);
+    const StateDict state_dict = views.get();
+    REQUIRE(state_dict.entries()[0].chunks().size() > 9);
     const Runtime runtime;
-    Source source(checkpoint, runtime);
+    Source source(state_dict, runtime);
     source.set_budget({.band_bytes = kMiB, .tile_bytes = kMiB, .request_bytes = 8});
     walk_all(source, [&](const Entry& entry, const Tile& tile) {
-      CHECK(follows_views(checkpoint, entry, tile));
+      CHECK(follows_views(state_dict, entry, tile));
     });
     CHECK(views.take_reads().requests == 3);
   }
@@ -366,10 +366,10 @@ TEST_SUITE("engine") {
     for (int name = 0; name < 2; ++name) {
       views.add_tensor({1000, 1024}, record, {.strides = {1024, 1}});
     }
-    const Checkpoint checkpoint = views.get();
+    const StateDict state_dict = views.get();
     for (const int team_size : {1, 2, 3, 5}) {
       ThreadTeam::run(team_size, [&](Team& team) {
-        walk_and_verify(checkpoint, {{.threads = 2}, &team});
+        walk_and_verify(state_dict, {{.threads = 2}, &team});
       });
       CHECK(views.take_reads().bytes == views.stored_bytes + 1000 * 1024 * 4);
     }
@@ -381,27 +381,27 @@ TEST_SUITE("engine") {
     for (const int64_t column : {0, 2}) {
       views.add_tensor({1500}, record, {.offset = column, .strides = {200}});
     }
-    const Checkpoint checkpoint = views.get();
+    const StateDict state_dict = views.get();
     const Runtime runtime{{.memory_bytes = kMiB}};
-    CHECK(error_of([&] { walk_and_verify(checkpoint, runtime); }) == "no error");
+    CHECK(error_of([&] { walk_and_verify(state_dict, runtime); }) == "no error");
     views.files[0]->bytes[4 * 1499 * 200] ^= 1;
-    CHECK(mentions(error_of([&] { walk_and_verify(checkpoint, runtime); }), "checksum"));
+    CHECK(mentions(error_of([&] { walk_and_verify(state_dict, runtime); }), "checksum"));
   }
 
   TEST_CASE("interleaved views of a record with headers read it once, compressed or not") {
     constexpr int64_t kRun = 512;
     constexpr int64_t kRows = 400;
     const Shape shape{2 * kRows + 3, kRun};
-    const Checkpoint counting = CountingCheckpoint().add("w", shape, {whole_box(shape)}).get();
+    const StateDict counting = CountingCheckpoint().add("w", shape, {whole_box(shape)}).get();
     for (const std::optional<int> level : {std::optional<int>(), std::optional<int>(1)}) {
       const TempFolder work;
       run_conversion(counting, work / "in", {.zstd_level = level}, Runtime());
       FaultyPosix posix;
       Runtime runtime{{.threads = 3}};
       runtime.posix = &posix;
-      const Checkpoint fused = open_at(work / "in", {}, runtime);
+      const StateDict fused = open_at(work / "in", {}, runtime);
       const int64_t stored = fused.record(0).stored.length;
-      const Checkpoint views = interleaved_views_of(fused, kRun, kRows);
+      const StateDict views = interleaved_views_of(fused, kRun, kRows);
       posix.read_bytes = 0;
       walk_and_verify(views, runtime);
       CHECK(posix.read_bytes >= stored - 4 * kKiB);
@@ -438,9 +438,9 @@ TEST_SUITE("engine") {
     Views views;
     views.add_partitions({{10, 101}, {1100, 1000}}, 2);
     views.add_partitions({{10, 101}, {1000}}, 2);
-    const Checkpoint checkpoint = views.get();
+    const StateDict state_dict = views.get();
     const auto read_whole = [&](const std::string& key) {
-      return read_with_warnings(checkpoint, key, whole_box(checkpoint.entry(key).shape));
+      return read_with_warnings(state_dict, key, whole_box(state_dict.entry(key).shape));
     };
 
     const std::vector<Finding> warnings = read_whole("t0");
@@ -462,11 +462,11 @@ TEST_SUITE("engine") {
   TEST_CASE("a read of a box warns of the records that it has only a part of") {
     const Shape shape{4, 3};
     const Box top{{0, 0}, {2, 3}};
-    const Checkpoint checkpoint =
+    const StateDict state_dict =
         CountingCheckpoint().add("w", shape, {top, {{2, 0}, {2, 3}}}).get();
-    CHECK(read_with_warnings(checkpoint, "w", top).empty());
-    CHECK(read_with_warnings(checkpoint, "w", {{1, 1}, {0, 1}}).empty());
-    const std::vector<Finding> warnings = read_with_warnings(checkpoint, "w", {{0, 0}, {3, 3}});
+    CHECK(read_with_warnings(state_dict, "w", top).empty());
+    CHECK(read_with_warnings(state_dict, "w", {{1, 1}, {0, 1}}).empty());
+    const std::vector<Finding> warnings = read_with_warnings(state_dict, "w", {{0, 0}, {3, 3}});
     REQUIRE(warnings.size() == 1);
     CHECK(mentions(warnings[0].message, "1 record,"));
   }

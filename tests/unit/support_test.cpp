@@ -6,12 +6,12 @@
 
 #include <random>
 
+#include "lib/base/cgroup.hpp"
+#include "lib/base/crc.hpp"
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
 #include "lib/io/s3/settings.hpp"
 #include "lib/io/store.hpp"
-#include "lib/support/cgroup.hpp"
-#include "lib/support/crc.hpp"
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
 #include "tests/support/helpers.hpp"
 
 namespace shardkit::testing {

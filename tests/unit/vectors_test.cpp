@@ -8,15 +8,15 @@
 #include <set>
 
 #include "formats/plan_file/reader.hpp"
+#include "lib/base/json.hpp"
 #include "lib/geometry/coverage.hpp"
 #include "lib/geometry/strided.hpp"
 #include "lib/io/file.hpp"
 #include "lib/layout/flat_params.hpp"
 #include "lib/layout/flat_params_file.hpp"
+#include "lib/layout/load_plan.hpp"
+#include "lib/layout/plan_cache.hpp"
 #include "lib/numeric/dtype.hpp"
-#include "lib/plan/load_plan.hpp"
-#include "lib/plan/plan_cache.hpp"
-#include "lib/support/json.hpp"
 #include "tests/support/helpers.hpp"
 #include "tests/support/memory_store.hpp"
 
@@ -81,7 +81,7 @@ TEST_CASE("overlaps, gaps and bounds") {
       Json chunks = in["chunks"];
       for (Json& chunk : chunks) chunk["rank"] = 0;
       const Json entry = {{"key", "t"}, {"dtype", "int8"}, {"shape", shape}, {"chunks", chunks}};
-      CheckpointBuilder plan(origin_in_memory());
+      StateDictBuilder plan(origin_in_memory());
       plan_file::read_plan(
           Json{{"format", "shardkit-plan"}, {"version", 1}, {"world_size", 1}, {"entries", {entry}}}
               .dump(),
@@ -274,7 +274,7 @@ std::vector<Entry> to_entries(const Json& list) {
 }
 
 void check_load_planner(const Json& in, const Json& out) {
-  const Checkpoint stored = checkpoint_of(to_entries(in["checkpoint"]));
+  const StateDict stored = checkpoint_of(to_entries(in["checkpoint"]));
   const LoadPlan plan =
       make_load_plan(stored, to_entries(in["state_dict"]), in["allow_partial_load"]);
   // PyTorch plans to load a tensor as an object and the reverse, and fails only when it reads.

@@ -1,6 +1,6 @@
 #include <doctest/doctest.h>
 
-#include "lib/text/format.hpp"
+#include "lib/base/text.hpp"
 #include "tests/fuzz/writers.hpp"
 #include "tests/support/helpers.hpp"
 

@@ -22,7 +22,8 @@
 namespace shardkit {
 
 /// An open checkpoint's index. It never changes, so any number of threads may use it at once.
-struct Checkpoint;
+struct StateDict;
+using Checkpoint = StateDict;
 
 /// The options apply in this order: `flat_params`, `include` and `exclude`, `copy`, `rename`, and
 /// then `model` or `mapping`.

@@ -7,7 +7,8 @@
 
 namespace shardkit {
 
-struct Checkpoint;
+struct StateDict;
+using Checkpoint = StateDict;
 
 /// A local path that has been checked before the work that fills it.
 class ReportFile {

@@ -4,8 +4,8 @@
 #include <array>
 #include <utility>
 
+#include "lib/base/text.hpp"
 #include "lib/io/s3/retries.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {

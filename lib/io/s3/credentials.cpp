@@ -5,12 +5,12 @@
 #include <ctime>
 #include <pugixml.hpp>
 
+#include "lib/base/json.hpp"
+#include "lib/base/text.hpp"
 #include "lib/io/child_process.hpp"
 #include "lib/io/file.hpp"
 #include "lib/io/s3/retries.hpp"
 #include "lib/io/s3/signing.hpp"
-#include "lib/support/json.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {

@@ -8,8 +8,8 @@
 #include <optional>
 #include <utility>
 
-#include "lib/support/limits.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/limits.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit {
 namespace {

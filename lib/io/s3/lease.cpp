@@ -6,9 +6,9 @@
 #include <csignal>
 #include <filesystem>
 
-#include "lib/support/json.hpp"
-#include "lib/support/posix.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/json.hpp"
+#include "lib/base/posix.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "lib/text/format.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <sstream>
 
+#include "lib/base/text.hpp"
 #include "lib/io/s3/listing.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {

@@ -6,8 +6,8 @@
 #include <cstdlib>
 #include <optional>
 
+#include "lib/base/text.hpp"
 #include "lib/io/file.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {

@@ -4,7 +4,7 @@
 #include <random>
 #include <thread>
 
-#include "lib/support/errors.hpp"
+#include "lib/base/errors.hpp"
 
 namespace shardkit {
 namespace {

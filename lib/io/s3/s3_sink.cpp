@@ -3,12 +3,12 @@
 #include <deque>
 #include <random>
 
+#include "lib/base/gather.hpp"
+#include "lib/base/limits.hpp"
+#include "lib/base/text.hpp"
 #include "lib/io/s3/listing.hpp"
 #include "lib/io/s3/multipart.hpp"
 #include "lib/io/s3/s3_site.hpp"
-#include "lib/support/gather.hpp"
-#include "lib/support/limits.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {

@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <set>
 
+#include "lib/base/limits.hpp"
+#include "lib/base/text.hpp"
 #include "lib/io/s3/listing.hpp"
 #include "lib/io/s3/multipart.hpp"
 #include "lib/io/sink.hpp"
 #include "lib/io/store.hpp"
-#include "lib/support/limits.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {

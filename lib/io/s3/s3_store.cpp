@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <map>
 
+#include "lib/base/limits.hpp"
+#include "lib/base/runtime.hpp"
+#include "lib/base/text.hpp"
 #include "lib/io/index_cache.hpp"
 #include "lib/io/s3/listing.hpp"
-#include "lib/support/limits.hpp"
-#include "lib/support/runtime.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {

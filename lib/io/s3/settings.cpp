@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
+#include "lib/base/text.hpp"
 #include "lib/io/s3/http.hpp"
 #include "lib/io/s3/profile.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {

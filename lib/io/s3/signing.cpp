@@ -9,11 +9,11 @@
 #include <array>
 #include <functional>
 
-#include "lib/support/bytes.hpp"
-#include "lib/support/crc.hpp"
-#include "lib/support/limits.hpp"
-#include "lib/support/sha256.hpp"
-#include "lib/text/format.hpp"
+#include "lib/base/bytes.hpp"
+#include "lib/base/crc.hpp"
+#include "lib/base/limits.hpp"
+#include "lib/base/sha256.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit {
 namespace {

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
 #include "lib/jobs/open.hpp"
 #include "lib/jobs/steps/names.hpp"
 #include "lib/jobs/steps/parts.hpp"
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
 
 namespace shardkit {
 namespace {
@@ -42,11 +42,11 @@ Parts parts_that_hold(const Step& step, const Parts& parts, const Runtime& runti
   });
 }
 
-bool has_keys(const Checkpoint& checkpoint) { return !checkpoint.entries().empty(); }
+bool has_keys(const StateDict& state_dict) { return !state_dict.entries().empty(); }
 
 /// A damaged part counts too, since it may have had tensors, and choosing it reports the damage.
-bool may_have_tensors(const Checkpoint& checkpoint) {
-  return checkpoint.incomplete() || std::ranges::any_of(checkpoint.entries(), &Entry::is_tensor);
+bool may_have_tensors(const StateDict& state_dict) {
+  return state_dict.incomplete() || std::ranges::any_of(state_dict.entries(), &Entry::is_tensor);
 }
 
 void refuse_pieces_among(const Step& step, const Parts& parts) {
@@ -94,7 +94,7 @@ Parts candidates_for_weights(const Step& step, const Runtime& runtime) {
   }
   if (const Part* main = step.main()) {
     // Only globs that ask for keys which the main part lacks lead elsewhere.
-    if (options.include.empty() || parts.size() == 1 || main->checkpoint->incomplete()) {
+    if (options.include.empty() || parts.size() == 1 || main->state_dict->incomplete()) {
       return {main};
     }
     if (!parts_that_hold(step, {main}, runtime, has_keys).empty()) return {main};
@@ -131,8 +131,8 @@ void throw_name_one_of(const Step& step) {
 
 void refuse_pieces(const Step& step) { refuse_pieces_among(step, all_parts_of(step)); }
 
-std::shared_ptr<const Checkpoint> open_weights(const Step& step) {
-  return choose_weights_part(step, Runtime{step.options.resources}).checkpoint;
+std::shared_ptr<const StateDict> open_weights(const Step& step) {
+  return choose_weights_part(step, Runtime{step.options.resources}).state_dict;
 }
 
 ChosenPart find_weights_part(const Step& step, const Runtime& runtime) {
@@ -141,26 +141,25 @@ ChosenPart find_weights_part(const Step& step, const Runtime& runtime) {
   return open_the_one(step, parts, runtime);
 }
 
-std::shared_ptr<const Checkpoint> find_weights(const Step& step) {
-  return find_weights_part(step, Runtime{step.options.resources}).checkpoint;
+std::shared_ptr<const StateDict> find_weights(const Step& step) {
+  return find_weights_part(step, Runtime{step.options.resources}).state_dict;
 }
 
-std::shared_ptr<const Checkpoint> open_part_with_key(const std::string& path,
-                                                     const std::string& key,
-                                                     const OpenOptions& options) {
+std::shared_ptr<const StateDict> open_part_with_key(const std::string& path, const std::string& key,
+                                                    const OpenOptions& options) {
   const Runtime runtime{options.resources};
   const StepLocation location = locate_step(store_for(path, runtime), path);
   // The main part nearly always has the key, and then the rest need not even be listed.
   if (location.main) {
-    auto main = std::make_shared<Checkpoint>(read_selected(*location.main, options, runtime));
+    auto main = std::make_shared<StateDict>(read_selected(*location.main, options, runtime));
     if (main->find(key) != nullptr || main->incomplete()) return main;
   }
   const Step step = open_step_at(location, options, runtime);
   const Parts with_key =
       parts_that_hold(step, all_parts_of(step), runtime,
-                      [&](const Checkpoint& part) { return part.find(key) != nullptr; });
-  if (!with_key.empty()) return open_the_one(step, with_key, runtime).checkpoint;
-  if (std::shared_ptr<const Checkpoint> weights = find_weights(step)) return weights;
+                      [&](const StateDict& part) { return part.find(key) != nullptr; });
+  if (!with_key.empty()) return open_the_one(step, with_key, runtime).state_dict;
+  if (std::shared_ptr<const StateDict> weights = find_weights(step)) return weights;
   throw_cannot_run("no part of {} has the key {}", printable(step.path), quote(key));
 }
 

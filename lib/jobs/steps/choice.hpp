@@ -9,7 +9,7 @@ namespace shardkit {
 
 struct ChosenPart {
   const Part* part = nullptr;
-  std::shared_ptr<const Checkpoint> checkpoint;  ///< As the step's options show it.
+  std::shared_ptr<const StateDict> state_dict;  ///< As the step's options show it.
 };
 
 /// As open_weights().

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
+#include "lib/base/gather.hpp"
+#include "lib/base/text.hpp"
 #include "lib/jobs/steps/names.hpp"
 #include "lib/jobs/steps/part_check.hpp"
 #include "lib/jobs/steps/shape_check.hpp"
-#include "lib/support/gather.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {

@@ -6,8 +6,8 @@
 #include <string>
 
 #include "lib/copy/copy_plan.hpp"
-#include "lib/findings/findings.hpp"
 #include "lib/jobs/steps/step.hpp"
+#include "lib/state_dict/findings.hpp"
 #include "shardkit/validate.hpp"
 
 namespace shardkit {

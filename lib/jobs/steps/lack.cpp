@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <map>
 
+#include "lib/base/text.hpp"
 #include "lib/format/registry.hpp"
 #include "lib/jobs/steps/parts.hpp"
 #include "lib/jobs/steps/pointer.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {

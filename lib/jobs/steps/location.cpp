@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
-#include "lib/findings/findings.hpp"
+#include "lib/base/text.hpp"
 #include "lib/format/registry.hpp"
 #include "lib/io/sink.hpp"
 #include "lib/jobs/steps/names.hpp"
 #include "lib/jobs/steps/pointer.hpp"
-#include "lib/text/format.hpp"
+#include "lib/state_dict/findings.hpp"
 
 namespace shardkit {
 namespace {

@@ -4,9 +4,9 @@
 #include <array>
 #include <map>
 
+#include "lib/base/text.hpp"
 #include "lib/jobs/steps/names.hpp"
 #include "lib/jobs/steps/parts.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {

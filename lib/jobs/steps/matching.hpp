@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "lib/findings/findings.hpp"
 #include "lib/jobs/steps/step.hpp"
+#include "lib/state_dict/findings.hpp"
 
 namespace shardkit {
 

@@ -4,9 +4,9 @@
 #include <array>
 #include <limits>
 
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
 #include "lib/format/registry.hpp"
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
 
 namespace shardkit {
 namespace {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "lib/base/gather.hpp"
 #include "lib/check/finite.hpp"
 #include "lib/check/index_check.hpp"
 #include "lib/check/replicas.hpp"
@@ -11,23 +12,22 @@
 #include "lib/jobs/rank_keys.hpp"
 #include "lib/read/record_reader.hpp"
 #include "lib/read/scan.hpp"
-#include "lib/support/gather.hpp"
 
 namespace shardkit {
 namespace {
 
 /// The entries and inputs whose values cannot be trusted or reached, given which records can.
-std::set<const Entry*> damaged_entries(const Checkpoint& checkpoint,
+std::set<const Entry*> damaged_entries(const StateDict& state_dict,
                                        const std::function<bool(uint32_t record)>& is_good) {
   std::set<const Entry*> damaged;
   const auto is_damaged = [&](const Entry& input) { return damaged.contains(&input); };
-  for (const Entry* entry : checkpoint.with_inputs(checkpoint.entries())) {
+  for (const Entry* entry : state_dict.with_inputs(state_dict.entries())) {
     Findings geometry;
     check_geometry(*entry, /*report_gaps=*/true, geometry);
     bool sound = !entry->unusable() && !geometry.has_errors();
     for_each_copy(*entry, [&](ChunkRef chunk) {
       const uint32_t record = chunk.chunk().record;
-      if (const ComputedRecord* computed = checkpoint.computed(record)) {
+      if (const ComputedRecord* computed = state_dict.computed(record)) {
         if (std::ranges::any_of(computed->inputs, is_damaged)) sound = false;
       } else if (!(record == kNone ? chunk.box().empty() : is_good(record))) {
         sound = false;
@@ -38,8 +38,8 @@ std::set<const Entry*> damaged_entries(const Checkpoint& checkpoint,
   return damaged;
 }
 
-void run_late_checks(const Checkpoint& checkpoint, Findings& findings) {
-  for (const Origin& origin : checkpoint.origins()) {
+void run_late_checks(const StateDict& state_dict, Findings& findings) {
+  for (const Origin& origin : state_dict.origins()) {
     for (const LateCheck& check : origin.late_checks) {
       try {
         check.run();
@@ -51,20 +51,20 @@ void run_late_checks(const Checkpoint& checkpoint, Findings& findings) {
   }
 }
 
-void check_data(const Checkpoint& checkpoint, ValidationLevel level, const Runtime& runtime,
+void check_data(const StateDict& state_dict, ValidationLevel level, const Runtime& runtime,
                 Findings& findings) {
-  if (runtime.team->leads()) run_late_checks(checkpoint, findings);
-  Source source(checkpoint, runtime);
+  if (runtime.team->leads()) run_late_checks(state_dict, findings);
+  Source source(state_dict, runtime);
   const bool deep = level >= ValidationLevel::deep;
   std::optional<NonFiniteCounts> counted;
   if (level == ValidationLevel::finite) {
-    const auto can_read = [&](uint32_t record) { return checkpoint.can_read(record); };
-    counted = count_before_scan(source, damaged_entries(checkpoint, can_read));
+    const auto can_read = [&](uint32_t record) { return state_dict.can_read(record); };
+    counted = count_before_scan(source, damaged_entries(state_dict, can_read));
   }
   findings.add(scan_records(source, deep ? ScanDepth::every_byte : ScanDepth::headers));
   if (!deep) return;
   const std::set<const Entry*> damaged = damaged_entries(
-      checkpoint, [&](uint32_t record) { return source.state(record) != RecordState::unchecked; });
+      state_dict, [&](uint32_t record) { return source.state(record) != RecordState::unchecked; });
   findings.add(compare_replicas(source, Severity::warning, damaged));
   if (level == ValidationLevel::finite) {
     check_finite(source, damaged, std::move(counted), findings);
@@ -79,8 +79,8 @@ Findings check_container(const Location& location, ValidationLevel level, const 
   Findings findings;
   const DataFile file{.name = location.file, .content = location.folder.open(location.file)};
   if (!file.content) return findings;
-  const Checkpoint nothing =
-      CheckpointBuilder({.path = location.path, .folder = location.folder}).finish();
+  const StateDict nothing =
+      StateDictBuilder({.path = location.path, .folder = location.folder}).finish();
   Source source(nothing, runtime);
   RecordReader reader(source);
   try {
@@ -102,7 +102,7 @@ void check_partly_read_files(const Origin& origin, ValidationLevel level, const 
                             .format = registry().first_with_role(name, FileRole::whole)};
     Findings of_file;
     try {
-      const Checkpoint file = read_checkpoint({&location, 1}, runtime);
+      const StateDict file = read_checkpoint({&location, 1}, runtime);
       check_data(file, level, runtime, of_file);
     } catch (const Error& error) {
       runtime.check_cancelled();
@@ -115,13 +115,13 @@ void check_partly_read_files(const Origin& origin, ValidationLevel level, const 
   }
 }
 
-void warn_of_no_data(const Checkpoint& checkpoint, Findings& findings) {
-  if (!holds_no_data(checkpoint) ||
+void warn_of_no_data(const StateDict& state_dict, Findings& findings) {
+  if (!holds_no_data(state_dict) ||
       findings.totals().contains(make_finding(Code::no_data, {}).code)) {
     return;
   }
   findings.add(make_finding(
-      Code::no_data, {.message = checkpoint.entries().empty() ? "it has no keys"
+      Code::no_data, {.message = state_dict.entries().empty() ? "it has no keys"
                                                               : "all of its tensors are empty"}));
 }
 
@@ -142,23 +142,23 @@ Findings check_part(const Part& part, const OpenPart& open, ValidationLevel leve
     findings.add(make_finding(Code::unread, {.message = open.refusal}));
     return findings;
   }
-  const Checkpoint& checkpoint = *open.selected;
+  const StateDict& state_dict = *open.selected;
   // A broken file beside a checkpoint's own has the codes of its container, which scripts rely on.
-  if (part.is_side_file && checkpoint.incomplete()) {
+  if (part.is_side_file && state_dict.incomplete()) {
     Findings findings = check_container(part.location, ValidationLevel::headers, runtime);
     if (findings.has_errors()) return findings;
   }
 
-  Findings findings = check_index(checkpoint, runtime);
-  if (!checkpoint.incomplete()) warn_of_rank_holes(checkpoint, findings);
+  Findings findings = check_index(state_dict, runtime);
+  if (!state_dict.incomplete()) warn_of_rank_holes(state_dict, findings);
   warn_of_no_data(*open.stored, findings);
-  if (level == ValidationLevel::metadata || !checkpoint.has_data()) return findings;
-  check_data(checkpoint, level, runtime, findings);
+  if (level == ValidationLevel::metadata || !state_dict.has_data()) return findings;
+  check_data(state_dict, level, runtime, findings);
   // Where keys are selected, damage in the others does not count.
-  const bool is_whole = open.stored->entries().size() == checkpoint.entries().size();
+  const bool is_whole = open.stored->entries().size() == state_dict.entries().size();
   if (level >= ValidationLevel::deep && is_whole &&
       !broadcast(*runtime.team, findings.has_errors())) {
-    check_partly_read_files(checkpoint.origin(), level, runtime, findings);
+    check_partly_read_files(state_dict.origin(), level, runtime, findings);
   }
   return findings;
 }

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "lib/findings/findings.hpp"
 #include "lib/jobs/steps/parts.hpp"
+#include "lib/state_dict/findings.hpp"
 #include "shardkit/validate.hpp"
 
 namespace shardkit {

@@ -4,38 +4,38 @@
 #include <filesystem>
 #include <set>
 
+#include "lib/base/text.hpp"
 #include "lib/check/index_check.hpp"
 #include "lib/format/registry.hpp"
 #include "lib/jobs/open.hpp"
 #include "lib/jobs/steps/choice.hpp"
 #include "lib/jobs/steps/names.hpp"
 #include "lib/jobs/steps/survey.hpp"
-#include "lib/text/format.hpp"
 #include "lib/transform/unflatten.hpp"
 
 namespace shardkit {
 namespace {
 
-bool has_flat_entries(const Checkpoint& checkpoint) {
-  return std::ranges::any_of(checkpoint.entries(), is_flat);
+bool has_flat_entries(const StateDict& state_dict) {
+  return std::ranges::any_of(state_dict.entries(), is_flat);
 }
 
-std::shared_ptr<const Checkpoint> select_in(const Step& step, const Part& part,
-                                            std::shared_ptr<const Checkpoint> stored) {
+std::shared_ptr<const StateDict> select_in(const Step& step, const Part& part,
+                                           std::shared_ptr<const StateDict> stored) {
   OpenOptions options = step.options;
   // If no part has flat parameters, the first keeps the option, so that its misuse is reported.
   const bool reports_misuse = &part == step.parts.data() && !has_flat_parameters(step);
   if (!options.flat_params.empty() && !has_flat_entries(*stored) && !reports_misuse) {
     options.flat_params.clear();
   }
-  std::optional<Checkpoint> changed = apply_key_options(*stored, options);
-  return changed ? std::make_shared<Checkpoint>(std::move(*changed)) : std::move(stored);
+  std::optional<StateDict> changed = apply_key_options(*stored, options);
+  return changed ? std::make_shared<StateDict>(std::move(*changed)) : std::move(stored);
 }
 
 /// Throws Error for a sound file that the reader would take for a damaged one.
-void require_readable_by_itself(const Step& step, const Part& part, const Checkpoint& checkpoint,
+void require_readable_by_itself(const Step& step, const Part& part, const StateDict& state_dict,
                                 const Runtime& runtime) {
-  const Findings findings = check_structure(checkpoint, runtime);
+  const Findings findings = check_structure(state_dict, runtime);
   for (const Finding& finding : findings.errors()) {
     if (has_code(finding, Code::limit)) throw_cannot_run("{}", finding.message);
     const auto is_alike = [&](const Part& other) {
@@ -68,18 +68,18 @@ Step open_step_at(const StepLocation& location, const OpenOptions& options,
 void see_as_model(Step& step, const Runtime& runtime) {
   const ChosenPart weights = choose_weights_part(step, runtime);
   Part& part = step.parts[weights.part - step.parts.data()];
-  part.checkpoint = read_part(step, part, runtime).stored;
-  part.as_model = std::make_shared<Checkpoint>(
-      registry().models->view(*weights.checkpoint, *part.checkpoint, step.options, runtime));
+  part.state_dict = read_part(step, part, runtime).stored;
+  part.as_model = std::make_shared<StateDict>(
+      registry().models->view(*weights.state_dict, *part.state_dict, step.options, runtime));
 }
 
 OpenPart read_part(const Step& step, const Part& part, const Runtime& runtime) {
-  if (part.is_main) return {.stored = part.checkpoint};
+  if (part.is_main) return {.stored = part.state_dict};
   if (part.refusal) return {.refusal = *part.refusal};
-  std::shared_ptr<const Checkpoint> stored = part.checkpoint;
+  std::shared_ptr<const StateDict> stored = part.state_dict;
   try {
     if (!stored) {
-      stored = std::make_shared<Checkpoint>(read_checkpoint({&part.location, 1}, runtime));
+      stored = std::make_shared<StateDict>(read_checkpoint({&part.location, 1}, runtime));
     }
     if (part.is_one_file) require_readable_by_itself(step, part, *stored, runtime);
   } catch (const Error& error) {
@@ -98,26 +98,26 @@ OpenPart open_part(const Step& step, const Part& part, const Runtime& runtime) {
 
 bool has_flat_parameters(const Step& step) {
   return std::ranges::any_of(step.parts, [](const Part& part) {
-    return part.checkpoint && has_flat_entries(*part.checkpoint);
+    return part.state_dict && has_flat_entries(*part.state_dict);
   });
 }
 
-bool holds_no_data(const Checkpoint& checkpoint) {
-  if (checkpoint.incomplete() || !checkpoint.has_data()) return false;
+bool holds_no_data(const StateDict& state_dict) {
+  if (state_dict.incomplete() || !state_dict.has_data()) return false;
   // A reader reports the tensors that have a shape and no values.
   std::set<std::string_view> valueless;
-  for (const IndexFinding& found : checkpoint.findings()) {
+  for (const IndexFinding& found : state_dict.findings()) {
     if (has_code(found.finding, Code::no_data)) {
       valueless.insert(found.scope.keys.begin(), found.scope.keys.end());
     }
   }
   bool has_tensors = !valueless.empty();
-  for (const Entry& entry : checkpoint.entries()) {
+  for (const Entry& entry : state_dict.entries()) {
     if (!entry.is_tensor || valueless.contains(entry.stored_key())) continue;
     if (entry.tensor_bytes() > 0 || entry.unusable()) return false;
     has_tensors = true;
   }
-  return has_tensors || checkpoint.entries().empty();
+  return has_tensors || state_dict.entries().empty();
 }
 
 std::vector<Finding> unread_warnings(const Step& step) {

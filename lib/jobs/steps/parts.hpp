@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "lib/findings/findings.hpp"
 #include "lib/jobs/steps/step.hpp"
+#include "lib/state_dict/findings.hpp"
 
 namespace shardkit {
 
@@ -20,8 +20,8 @@ void see_as_model(Step& step, const Runtime& runtime);
 
 /// A part's index, or why there is none.
 struct OpenPart {
-  std::shared_ptr<const Checkpoint> stored;    ///< Null if it cannot be read.
-  std::shared_ptr<const Checkpoint> selected;  ///< As the step's options show it.
+  std::shared_ptr<const StateDict> stored;    ///< Null if it cannot be read.
+  std::shared_ptr<const StateDict> selected;  ///< As the step's options show it.
   std::string refusal;
 };
 
@@ -35,7 +35,7 @@ struct OpenPart {
 [[nodiscard]] bool has_flat_parameters(const Step& step);
 
 /// Whether it has no keys, or tensors of which none has any data.
-[[nodiscard]] bool holds_no_data(const Checkpoint& checkpoint);
+[[nodiscard]] bool holds_no_data(const StateDict& state_dict);
 
 /// The warning for each of Step::unread.
 [[nodiscard]] std::vector<Finding> unread_warnings(const Step& step);

@@ -1,7 +1,7 @@
 #include "lib/jobs/steps/pointer.hpp"
 
+#include "lib/base/text.hpp"
 #include "lib/format/registry.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {

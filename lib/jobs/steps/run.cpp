@@ -6,13 +6,13 @@
 #include <map>
 #include <set>
 
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
 #include "lib/format/registry.hpp"
 #include "lib/jobs/locate.hpp"
 #include "lib/jobs/rank_keys.hpp"
 #include "lib/jobs/steps/names.hpp"
 #include "lib/jobs/steps/pointer.hpp"
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
 
 namespace shardkit {
 namespace {

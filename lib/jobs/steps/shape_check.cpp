@@ -4,6 +4,8 @@
 #include <map>
 #include <set>
 
+#include "lib/base/limits.hpp"
+#include "lib/base/text.hpp"
 #include "lib/check/json_syntax.hpp"
 #include "lib/format/registry.hpp"
 #include "lib/io/site.hpp"
@@ -11,8 +13,6 @@
 #include "lib/jobs/steps/names.hpp"
 #include "lib/jobs/steps/parts.hpp"
 #include "lib/jobs/steps/pointer.hpp"
-#include "lib/support/limits.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {

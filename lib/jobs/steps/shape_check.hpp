@@ -1,8 +1,8 @@
 /// The checks of a step that concern no single part.
 #pragma once
 
-#include "lib/findings/findings.hpp"
 #include "lib/jobs/steps/step.hpp"
+#include "lib/state_dict/findings.hpp"
 
 namespace shardkit {
 

@@ -36,9 +36,9 @@ struct Part {
   std::string format;
   std::optional<int> world_size;  ///< If its index has been read and tells it.
   /// Null if it is read anew for each use.
-  std::shared_ptr<const Checkpoint> checkpoint;
+  std::shared_ptr<const StateDict> state_dict;
   /// Set for the one part that has the weights, if the step's options name a model.
-  std::shared_ptr<const Checkpoint> as_model;
+  std::shared_ptr<const StateDict> as_model;
   /// Why it cannot be read, if that is known already.
   std::optional<std::string> refusal;
 

@@ -4,14 +4,14 @@
 #include <map>
 #include <set>
 
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
 #include "lib/format/registry.hpp"
 #include "lib/jobs/open.hpp"
 #include "lib/jobs/rank_keys.hpp"
 #include "lib/jobs/steps/names.hpp"
 #include "lib/jobs/steps/run.hpp"
 #include "lib/jobs/steps/tree.hpp"
-#include "lib/text/format.hpp"
-#include "lib/text/keys.hpp"
 
 namespace shardkit {
 namespace {
@@ -20,11 +20,11 @@ namespace {
 constexpr size_t kMostPartsKeptOpen = 8;
 
 /// The names of the files that a checkpoint was read from or points to, relative to its folder.
-std::set<std::string> files_of(const Checkpoint& checkpoint) {
-  const std::vector<std::string>& indexes = checkpoint.origin().index_files;
+std::set<std::string> files_of(const StateDict& state_dict) {
+  const std::vector<std::string>& indexes = state_dict.origin().index_files;
   std::set<std::string> names(indexes.begin(), indexes.end());
-  for (uint32_t number = 0; number < checkpoint.file_count(); ++number) {
-    if (checkpoint.file(number).origin == 0) names.insert(checkpoint.file(number).name);
+  for (uint32_t number = 0; number < state_dict.file_count(); ++number) {
+    if (state_dict.file(number).origin == 0) names.insert(state_dict.file(number).name);
   }
   return names;
 }
@@ -78,7 +78,7 @@ class Surveyor {
               .is_one_file = location.is_one_file,
               .pointer_file = location.pointer_file} {}
 
-  Step run(std::shared_ptr<const Checkpoint> main) && {
+  Step run(std::shared_ptr<const StateDict> main) && {
     FolderTree tree = list_tree(step_.folder, runtime_);
     step_.unread = std::move(tree.unlisted);
     for (const ListedFolder& listed : tree.folders) add_files(listed);
@@ -158,15 +158,15 @@ class Surveyor {
         {.name = name, .reason = std::move(reason), .is_among_files = files_.contains(name)});
   }
 
-  void add_main(std::shared_ptr<const Checkpoint> checkpoint) {
+  void add_main(std::shared_ptr<const StateDict> state_dict) {
     const Location& location = *location_.main;
     const bool is_at_top = location.folder.path() == step_.folder.path();
     const std::string prefix =
         is_at_top ? "" : location.folder.path().substr(step_.folder.path_of("").size()) + "/";
     Part part{.prefix = prefix, .location = location, .is_main = true};
-    part.is_one_file = !checkpoint->origin().kind_of_file;
+    part.is_one_file = !state_dict->origin().kind_of_file;
     part.name = part.is_one_file ? prefix + location.file : folder_name(prefix);
-    take_index(part, std::move(checkpoint));
+    take_index(part, std::move(state_dict));
     step_.parts.push_back(std::move(part));
   }
 
@@ -204,8 +204,7 @@ class Surveyor {
 
   void add_indexed_part(Part part) {
     try {
-      take_index(part,
-                 std::make_shared<Checkpoint>(read_checkpoint({&part.location, 1}, runtime_)));
+      take_index(part, std::make_shared<StateDict>(read_checkpoint({&part.location, 1}, runtime_)));
     } catch (const Error& error) {
       runtime_.check_cancelled();
       part.refusal = error.what();
@@ -217,30 +216,30 @@ class Surveyor {
         }
       }
     }
-    if (!part.is_main && step_.parts.size() >= kMostPartsKeptOpen) part.checkpoint = nullptr;
+    if (!part.is_main && step_.parts.size() >= kMostPartsKeptOpen) part.state_dict = nullptr;
     step_.parts.push_back(std::move(part));
   }
 
-  void take_index(Part& part, std::shared_ptr<const Checkpoint> checkpoint) {
-    const Origin& origin = checkpoint->origin();
+  void take_index(Part& part, std::shared_ptr<const StateDict> state_dict) {
+    const Origin& origin = state_dict->origin();
     part.format = origin.format;
-    part.world_size = checkpoint->world_size();
+    part.world_size = state_dict->world_size();
     if (part.is_one_file) claim(part, part.name);
-    for (const std::string& name : files_of(*checkpoint)) {
+    for (const std::string& name : files_of(*state_dict)) {
       pointed_to_.insert(part.prefix + name);
       claim(part, part.prefix + name);
     }
     for (const FileInfo& item : part.location.folder.listing()) {
       if (origin.kind_of_file && is_free(part.prefix + item.name)) {
-        sort_file_beside(part, *checkpoint, item);
+        sort_file_beside(part, *state_dict, item);
       }
     }
-    part.checkpoint = std::move(checkpoint);
+    part.state_dict = std::move(state_dict);
   }
 
   /// For a file in a checkpoint's folder that its index does not point to.
-  void sort_file_beside(Part& part, const Checkpoint& checkpoint, const FileInfo& item) {
-    const Origin& origin = checkpoint.origin();
+  void sort_file_beside(Part& part, const StateDict& state_dict, const FileInfo& item) {
+    const Origin& origin = state_dict.origin();
     const std::string name = part.prefix + item.name;
     const FileKind kind = origin.kind_of_file(item.name);
     if (kind == FileKind::other_weights) {
@@ -249,7 +248,7 @@ class Surveyor {
     } else if (kind == FileKind::own) {
       // A rank with nothing to save leaves an empty file, and a lost index points to nothing.
       const bool is_stray =
-          item.size > 0 && !checkpoint.incomplete() && looks_like_weights(item.name);
+          item.size > 0 && !state_dict.incomplete() && looks_like_weights(item.name);
       if (is_stray) {
         pass_over(name, "the index does not point to it, so it may be left from another save");
       } else {
@@ -346,19 +345,19 @@ class Surveyor {
 }  // namespace
 
 Step survey_step(const StepLocation& location, const Runtime& runtime) {
-  std::shared_ptr<const Checkpoint> main;
+  std::shared_ptr<const StateDict> main;
   if (location.main) {
-    main = std::make_shared<Checkpoint>(read_checkpoint({&*location.main, 1}, runtime));
+    main = std::make_shared<StateDict>(read_checkpoint({&*location.main, 1}, runtime));
   }
   return survey_step(location, std::move(main), runtime);
 }
 
-Step survey_step(const StepLocation& location, std::shared_ptr<const Checkpoint> main,
+Step survey_step(const StepLocation& location, std::shared_ptr<const StateDict> main,
                  const Runtime& runtime) {
   return Surveyor(location, runtime).run(std::move(main));
 }
 
-Step step_around(const Checkpoint& main, const Runtime& runtime) {
+Step step_around(const StateDict& main, const Runtime& runtime) {
   const Origin& origin = main.origin();
   StepLocation location{
       .path = origin.path, .folder = origin.folder, .is_one_file = !origin.kind_of_file};
@@ -371,7 +370,7 @@ Step step_around(const Checkpoint& main, const Runtime& runtime) {
                              {name, content ? content->size() : 0});
     location.main->file = name;
   }
-  const std::shared_ptr<const Checkpoint> borrowed(std::shared_ptr<void>(), &main);
+  const std::shared_ptr<const StateDict> borrowed(std::shared_ptr<void>(), &main);
   return survey_step(location, borrowed, runtime);
 }
 

@@ -10,10 +10,10 @@ namespace shardkit {
 [[nodiscard]] Step survey_step(const StepLocation& location, const Runtime& runtime);
 
 /// The same, where the index of the main part has been read already.
-[[nodiscard]] Step survey_step(const StepLocation& location, std::shared_ptr<const Checkpoint> main,
+[[nodiscard]] Step survey_step(const StepLocation& location, std::shared_ptr<const StateDict> main,
                                const Runtime& runtime);
 
 /// The step whose main part is `main`, which must outlive it: all that lies beneath its folder.
-[[nodiscard]] Step step_around(const Checkpoint& main, const Runtime& runtime);
+[[nodiscard]] Step step_around(const StateDict& main, const Runtime& runtime);
 
 }  // namespace shardkit

@@ -1,7 +1,7 @@
 #include "lib/jobs/steps/tree.hpp"
 
+#include "lib/base/text.hpp"
 #include "lib/io/inputs.hpp"
-#include "lib/text/format.hpp"
 
 namespace shardkit {
 namespace {

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <bit>
+#include <optional>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "lib/base/errors.hpp"
+
+namespace shardkit {
+
+[[nodiscard]] inline size_t hash_text(std::string_view text) {
+  return std::hash<std::string_view>()(text);
+}
+
+/// Finds the items of some list by their hashes. It holds only positions, in one flat table, so the
+/// items may move, and a million of them cost no million allocations as in std::unordered_map.
+class PositionIndex {
+ public:
+  explicit PositionIndex(size_t expected = 0) { reserve(expected); }
+
+  void reserve(size_t count) {
+    if (2 * count < slots_.size()) return;
+    const std::vector<Slot> old =
+        std::exchange(slots_, std::vector<Slot>(std::bit_ceil(2 * count + 1)));
+    for (const Slot& slot : old) {
+      if (slot.position != kFree) slots_[place_of(slot.hash, [](size_t) { return false; })] = slot;
+    }
+  }
+
+  /// The position with this hash that `matches` accepts.
+  template <class Matches>
+  [[nodiscard]] std::optional<size_t> find(size_t hash, const Matches& matches) const {
+    if (slots_.empty()) return std::nullopt;
+    const uint32_t position = slots_[place_of(hash, matches)].position;
+    return position != kFree ? std::optional<size_t>(position) : std::nullopt;
+  }
+
+  /// The same, but if there is none, it adds `position` and returns that.
+  template <class Matches>
+  size_t find_or_add(size_t hash, size_t position, const Matches& matches) {
+    reserve(count_ + 1);
+    Slot& slot = slots_[place_of(hash, matches)];
+    if (slot.position == kFree) {
+      slot = {static_cast<uint32_t>(hash), static_cast<uint32_t>(position)};
+      ++count_;
+    }
+    return slot.position;
+  }
+
+ private:
+  static constexpr uint32_t kFree = ~uint32_t{0};
+
+  struct Slot {
+    uint32_t hash = 0;
+    uint32_t position = kFree;
+  };
+
+  /// Of the slot that matches, or else of the free one where it would be.
+  template <class Matches>
+  [[nodiscard]] size_t place_of(size_t hash, const Matches& matches) const {
+    const auto short_hash = static_cast<uint32_t>(hash);
+    for (size_t place = short_hash;; ++place) {
+      place &= slots_.size() - 1;
+      const Slot& slot = slots_[place];
+      if (slot.position == kFree || (slot.hash == short_hash && matches(slot.position))) {
+        return place;
+      }
+    }
+  }
+
+  std::vector<Slot> slots_;
+  size_t count_ = 0;
+};
+
+}  // namespace shardkit

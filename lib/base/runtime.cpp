@@ -1,0 +1,141 @@
+#include "lib/base/runtime.hpp"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <exception>
+#include <numeric>
+#include <system_error>
+#include <thread>
+#include <vector>
+
+#include "lib/base/cgroup.hpp"
+#include "lib/base/gather.hpp"
+#include "lib/base/limits.hpp"
+
+namespace shardkit {
+
+namespace {
+
+class SoloTeam final : public Team {
+ public:
+  [[nodiscard]] int member() const override { return 0; }
+  [[nodiscard]] int size() const override { return 1; }
+  void collect(std::string_view message,
+               const std::function<void(std::string_view)>& receive) override {
+    receive(message);
+  }
+  std::string broadcast(std::string message) override { return message; }
+};
+
+}  // namespace
+
+Team& solo_team() {
+  static SoloTeam team;
+  return team;
+}
+
+Runtime make_runtime(const Resources& resources, Team* team) {
+  Runtime runtime{resources};
+  if (team == nullptr) return runtime;
+  struct Means {
+    int64_t memory_bytes;
+    int64_t threads;
+  };
+  Means least{resources.memory_bytes, thread_count(resources)};
+  gather(*team, least, [&](const Means& theirs) {
+    least = {std::min(least.memory_bytes, theirs.memory_bytes),
+             std::min(least.threads, theirs.threads)};
+  });
+  least = broadcast(*team, least);
+  runtime.team = team;
+  runtime.memory_bytes = least.memory_bytes;
+  runtime.threads_of_team = static_cast<int>(least.threads);
+  return runtime;
+}
+
+void Runtime::check_cancelled() const {
+  if (cancel != nullptr && cancel->load(std::memory_order_relaxed)) throw_cannot_run("interrupted");
+}
+
+int thread_count(const Resources& resources) {
+  if (resources.threads > 0) return resources.threads;
+  // A batch job is often confined to fewer cores than the machine has.
+  cpu_set_t allowed;
+  const int cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0
+                        ? CPU_COUNT(&allowed)
+                        : static_cast<int>(std::thread::hardware_concurrency());
+  return std::clamp(std::min(cores, cgroup_limits().cores.value_or(cores)), 1, kMostLocalThreads);
+}
+
+std::int64_t default_memory_bytes() {
+  constexpr int64_t kLeastBytes = 8 * kMiB;
+  const int64_t usual = Resources().memory_bytes;
+  const std::optional<int64_t> limit = cgroup_limits().memory_bytes;
+  // The index, the dirty pages of the output and other processes count against the limit too.
+  return limit ? std::clamp(*limit / 4, kLeastBytes, usual) : usual;
+}
+
+void parallel_for(size_t count, int workers, const std::function<void(int, size_t)>& work) {
+  std::atomic<size_t> next = 0;
+  std::mutex mutex;
+  std::exception_ptr failure;
+  size_t failed_task = count;
+  const auto run = [&](int worker) {
+    while (true) {
+      const size_t task = next.fetch_add(1);
+      if (task >= count) break;
+      try {
+        work(worker, task);
+      } catch (...) {
+        next = count;
+        const std::lock_guard lock(mutex);
+        if (task < failed_task) {
+          failed_task = task;
+          failure = std::current_exception();
+        }
+      }
+    }
+  };
+  std::vector<std::jthread> threads;
+  try {
+    for (int worker = 1; worker < workers && static_cast<size_t>(worker) < count; ++worker) {
+      threads.emplace_back(run, worker);
+    }
+  } catch (const std::system_error&) {
+    // A limit on threads only slows the work: those that did start take all the tasks.
+  }
+  run(0);
+  threads.clear();  // Joins them.
+  if (failure) std::rethrow_exception(failure);
+}
+
+TaskRange share_of(std::span<const int64_t> task_bytes, const Team& team) {
+  const int64_t total = std::accumulate(task_bytes.begin(), task_bytes.end(), int64_t{0});
+  const int64_t share = total / team.size() + 1;
+  TaskRange mine;
+  int64_t before = 0;
+  for (size_t task = 0; task < task_bytes.size(); ++task) {
+    // A task goes to the member whose share holds its middle byte.
+    const int64_t owner = (before + task_bytes[task] / 2) / share;
+    before += task_bytes[task];
+    if (owner > team.member()) break;
+    mine.end = task + 1;
+    if (owner < team.member()) {
+      mine.begin = mine.end;
+    } else {
+      mine.bytes += task_bytes[task];
+    }
+  }
+  return mine;
+}
+
+void ProgressMeter::advance(int64_t bytes) {
+  runtime_.check_cancelled();
+  if (!runtime_.progress) return;
+  const std::lock_guard lock(mutex_);
+  done_bytes_ = std::min(done_bytes_ + bytes, total_bytes_);
+  runtime_.progress(done_bytes_, total_bytes_);
+}
+
+}  // namespace shardkit

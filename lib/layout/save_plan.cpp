@@ -1,0 +1,204 @@
+#include "lib/layout/save_plan.hpp"
+
+#include <algorithm>
+#include <numeric>
+#include <unordered_map>
+
+#include "lib/base/huge_pages.hpp"
+#include "lib/base/text.hpp"
+
+namespace shardkit {
+namespace {
+
+/// An item is known by its key and offsets.
+size_t hash_of(const WriteItem& item) {
+  return hash_text(item.entry->key) * 31 + hash_dims(item.box.offsets());
+}
+
+bool is_same_item(const WriteItem& a, const WriteItem& b) {
+  return (a.entry == b.entry || a.entry->key == b.entry->key) &&
+         same_dims(a.box.offsets(), b.box.offsets());
+}
+
+/// One distinct item, and the ranks that could write it.
+struct Candidate {
+  const WriteItem* item = nullptr;
+  /// Its first holder, until the owners are chosen.
+  int owner = 0;
+  /// Empty while there is just that one, as for most items.
+  std::vector<int> holders;
+};
+
+void add_holder(Candidate& candidate, const WriteItem& item, int rank) {
+  if (candidate.item != nullptr && candidate.item->box.empty() != item.box.empty()) {
+    // Of an empty box and a non-empty one at the same offsets, only the non-empty one is written.
+    if (item.box.empty()) return;
+    candidate = {};
+  } else if (candidate.item != nullptr && !item.box.empty() &&
+             !same_box(candidate.item->box, item.box)) {
+    throw_cannot_run("ranks hold {} and {} of {}, which overlap", to_string(candidate.item->box),
+                     to_string(item.box), quote(item.entry->key));
+  }
+  if (candidate.item == nullptr) {
+    candidate.owner = rank;
+  } else {
+    if (candidate.holders.empty()) candidate.holders.push_back(candidate.owner);
+    candidate.holders.push_back(rank);
+  }
+  candidate.item = &item;
+}
+
+void choose_owners(std::vector<Candidate>& candidates, size_t world_size, Balance balance) {
+  std::vector<Candidate*> order;
+  for (Candidate& candidate : candidates) order.push_back(&candidate);
+  if (balance == Balance::by_bytes) {
+    std::stable_partition(order.begin(), order.end(), [](const Candidate* candidate) {
+      return !candidate->item->everywhere && candidate->holders.empty();
+    });
+  }
+  std::vector<int> all_ranks(world_size);
+  std::iota(all_ranks.begin(), all_ranks.end(), 0);
+  // Doubles, since weighing each chunk as its whole tensor can pass 64 bits.
+  std::vector<double> loads(world_size);
+  for (Candidate* candidate : order) {
+    const WriteItem& item = *candidate->item;
+    const std::vector<int>& holders = item.everywhere ? all_ranks : candidate->holders;
+    if (balance != Balance::lowest_rank && !holders.empty()) {
+      candidate->owner = std::ranges::min(holders, {}, [&](int rank) { return loads[rank]; });
+    }
+    const int64_t count =
+        volume(balance == Balance::by_bytes ? item.box.sizes() : Dims(item.entry->shape));
+    loads[candidate->owner] += item.entry->is_tensor && count > 0
+                                   ? static_cast<double>(count * element_bytes(item.entry->dtype))
+                                   : 1;
+  }
+}
+
+ItemType item_type_of(const Entry& entry, const Holding& holding) {
+  if (!entry.is_tensor) return ItemType::bytes;
+  return holding.everywhere ? ItemType::tensor : ItemType::shard;
+}
+
+/// As with an even split. The boxes then all differ in their offsets.
+bool has_rising_offsets(const BoxList& boxes) {
+  for (size_t i = 1; i < boxes.size(); ++i) {
+    if (!std::ranges::lexicographical_compare(boxes[i - 1].offsets(), boxes[i].offsets())) {
+      return false;
+    }
+  }
+  return true;
+}
+
+/// Entries like `known`, with no chunks, but with room for those that the plans have for them.
+std::vector<Entry> entries_with_room(std::span<const Entry> known,
+                                     std::span<const RankPlan> plans) {
+  std::vector<uint32_t> counts(known.size());
+  for (const RankPlan& items : plans) {
+    for (const WriteItem& item : items) {
+      if (item.entry_position < known.size()) ++counts[item.entry_position];
+    }
+  }
+  std::vector<Entry> entries;
+  reserve_huge(entries, known.size());
+  for (size_t i = 0; i < known.size(); ++i) {
+    entries.emplace_back(static_cast<const EntryInfo&>(known[i])).reserve_chunks(counts[i]);
+  }
+  return entries;
+}
+
+}  // namespace
+
+std::vector<RankPlan> local_plans(std::span<const Entry> entries, const Layout& layout) {
+  std::vector<RankPlan> plans(layout.world_size);
+  for (size_t i = 0; i < entries.size(); ++i) {
+    const Holding& holding = layout.holdings[i];
+    const ItemType type = item_type_of(entries[i], holding);
+    const auto position = static_cast<uint32_t>(i);
+    const bool is_unique = has_rising_offsets(holding.boxes);
+    if (holding.ranks.empty()) {
+      plans[0].push_back(
+          {&entries[i], holding.boxes[0], type, /*everywhere=*/true, is_unique, position});
+    }
+    for (size_t k = 0; k < holding.ranks.size(); ++k) {
+      plans[holding.ranks[k]].push_back(
+          {&entries[i], holding.boxes[k], type, /*everywhere=*/false, is_unique, position});
+    }
+  }
+  return plans;
+}
+
+void deduplicate(std::vector<RankPlan>& plans, Balance balance) {
+  std::vector<Candidate> candidates;
+  std::vector<uint32_t> candidate_of_item;
+  size_t count = 0;
+  for (const RankPlan& plan : plans) count += plan.size();
+  reserve_huge(candidates, count);
+  candidate_of_item.reserve(count);
+  PositionIndex known;
+  for (int rank = 0; rank < std::ssize(plans); ++rank) {
+    for (const WriteItem& item : plans[rank]) {
+      const auto is_it = [&](size_t other) { return is_same_item(*candidates[other].item, item); };
+      const size_t position = item.is_unique
+                                  ? candidates.size()
+                                  : known.find_or_add(hash_of(item), candidates.size(), is_it);
+      if (position == candidates.size()) candidates.emplace_back();
+      add_holder(candidates[position], item, rank);
+      candidate_of_item.push_back(position);
+    }
+  }
+  choose_owners(candidates, plans.size(), balance);
+
+  std::vector<size_t> counts(plans.size());
+  for (const Candidate& candidate : candidates) ++counts[candidate.owner];
+  std::vector<RankPlan> kept(plans.size());
+  for (size_t rank = 0; rank < kept.size(); ++rank) kept[rank].reserve(counts[rank]);
+  auto next = candidate_of_item.begin();
+  for (int rank = 0; rank < std::ssize(plans); ++rank) {
+    for (WriteItem item : plans[rank]) {
+      const Candidate& candidate = candidates[*next];
+      ++next;
+      const bool stands_for_owner = item.everywhere;
+      item.everywhere = false;
+      if ((stands_for_owner || candidate.owner == rank) &&
+          item.box.empty() == candidate.item->box.empty()) {
+        kept[candidate.owner].push_back(item);
+      }
+    }
+  }
+  plans = std::move(kept);
+}
+
+SavePlan make_global_plan(std::vector<RankPlan>& plans, std::span<const Entry> known) {
+  SavePlan global{.world_size = static_cast<int>(plans.size()),
+                  .entries = entries_with_room(known, plans)};
+  std::unordered_map<std::string_view, size_t> by_key;
+  const auto look_up = [&](const EntryInfo& info) -> Entry& {
+    const auto [found, is_new] = by_key.try_emplace(info.key, global.entries.size());
+    Entry& entry = is_new ? global.entries.emplace_back(info) : global.entries[found->second];
+    if (static_cast<const EntryInfo&>(entry) != info) {
+      throw_cannot_run("ranks disagree on {}: it is {} and {}", quote(entry.key),
+                       describe_entry(entry), describe_entry(info));
+    }
+    return entry;
+  };
+  for (int rank = 0; rank < global.world_size; ++rank) {
+    for (WriteItem& item : plans[rank]) {
+      Entry& entry = item.entry_position < known.size() ? global.entries[item.entry_position]
+                                                        : look_up(*item.entry);
+      if (!entry.chunks().empty() && item.type != ItemType::shard) {
+        throw_cannot_run("{} is planned twice", quote(entry.key));
+      }
+      if (entry.is_tensor) item.hint = static_cast<int>(entry.chunks().size());
+      entry.add_chunk(item.box, {.rank = rank});
+    }
+  }
+  return global;
+}
+
+SavePlan make_save_plan(std::span<const Entry> entries, const Layout& layout, Balance balance) {
+  std::vector<RankPlan> plans = local_plans(entries, layout);
+  deduplicate(plans, balance);
+  return make_global_plan(plans, entries);
+}
+
+}  // namespace shardkit

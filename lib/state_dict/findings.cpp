@@ -1,0 +1,82 @@
+#include "lib/state_dict/findings.hpp"
+
+#include <algorithm>
+
+#include "lib/base/gather.hpp"
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
+
+namespace shardkit {
+
+void Findings::add(Finding finding) {
+  int64_t& total = totals_[finding.code];
+  ++total;
+  if (total <= kListedPerCode) listed_.push_back(std::move(finding));
+}
+
+void Findings::add(const Findings& other) {
+  for (const Finding& finding : other.listed_) add(finding);
+  // Its listed findings have been counted above; this counts those that it did not list.
+  for (const auto& [code, total] : other.totals_) {
+    totals_[code] += std::max<int64_t>(0, total - kListedPerCode);
+  }
+}
+
+void Findings::warn_of_keys(Code code, std::string_view what, std::span<const std::string> keys) {
+  if (!keys.empty()) {
+    add(make_finding(code, {.message = fmt::format("{}: {}", what, summarize_keys(keys))}));
+  }
+}
+
+std::vector<Finding> Findings::take_out(Code code) {
+  const auto first = std::stable_partition(
+      listed_.begin(), listed_.end(), [&](const Finding& one) { return !has_code(one, code); });
+  std::vector<Finding> taken(first, listed_.end());
+  listed_.erase(first, listed_.end());
+  if (!taken.empty()) totals_.erase(taken[0].code);
+  return taken;
+}
+
+void Findings::edit(const std::function<void(Finding&)>& change) {
+  for (Finding& finding : listed_) change(finding);
+}
+
+bool Findings::has_errors() const {
+  return std::any_of(listed_.begin(), listed_.end(),
+                     [](const Finding& finding) { return finding.severity == Severity::error; });
+}
+
+std::vector<Finding> Findings::errors() const {
+  std::vector<Finding> errors = listed_;
+  std::erase_if(errors, [](const Finding& finding) { return finding.severity != Severity::error; });
+  return errors;
+}
+
+void Findings::require_no_errors() const {
+  if (has_errors()) throw DamagedError(errors());
+}
+
+void Findings::pool(Team& team) {
+  Findings all;
+  gather(team, *this, [&](const Findings& some) { all.add(some); });
+  *this = broadcast(team, std::move(all));
+}
+
+Finding wrong_ndim_finding(const EntryInfo& entry, Dims offsets, Dims sizes) {
+  return make_finding(Code::rank_mismatch,
+                      {.key = entry.key,
+                       .message = fmt::format(
+                           "a chunk has offsets {} and sizes {}, but the tensor's shape is {}",
+                           format_shape(offsets), format_shape(sizes), format_shape(entry.shape))});
+}
+
+Finding suspect_callable_warning(const std::string& file, std::span<const std::string> names) {
+  Finding finding =
+      make_finding(Code::suspect_callable,
+                   {.message = fmt::format("its pickle names {}, which no checkpoint needs",
+                                           printable(join(names, ", ")))});
+  finding.file = file;
+  return finding;
+}
+
+}  // namespace shardkit

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <string_view>
+#include <tuple>
+#include <vector>
+
+#include "lib/base/runtime.hpp"
+#include "lib/geometry/box.hpp"
+
+namespace shardkit {
+
+/// Collects findings. It lists only the first kListedPerCode of each code and counts the rest, so
+/// that a million faults cost no more than a few.
+class Findings {
+ public:
+  void add(Finding finding);
+  void add(const Findings& other);
+  /// Adds the warning "`what`: `keys`", unless there are none.
+  void warn_of_keys(Code code, std::string_view what, std::span<const std::string> keys);
+
+  /// Takes out all the findings of one code, and returns those that were listed.
+  std::vector<Finding> take_out(Code code);
+  /// `change` gets each listed finding, and leaves its code as it is.
+  void edit(const std::function<void(Finding&)>& change);
+
+  /// Collective. Gives every member all the members' findings.
+  void pool(Team& team);
+
+  [[nodiscard]] const std::vector<Finding>& listed() const { return listed_; }
+  /// By code, listed or not.
+  [[nodiscard]] const std::map<std::string, int64_t>& totals() const { return totals_; }
+  [[nodiscard]] bool has_errors() const;
+  /// The listed findings that are errors.
+  [[nodiscard]] std::vector<Finding> errors() const;
+
+  /// Throws DamagedError with the errors, if there are any.
+  void require_no_errors() const;
+
+  /// What gather() sends.
+  friend auto wire_fields(Findings& findings) {
+    return std::tie(findings.listed_, findings.totals_);
+  }
+
+ private:
+  std::vector<Finding> listed_;
+  std::map<std::string, int64_t> totals_;
+};
+
+[[nodiscard]] Finding wrong_ndim_finding(const EntryInfo& entry, Dims offsets, Dims sizes);
+
+[[nodiscard]] Finding suspect_callable_warning(const std::string& file,
+                                               std::span<const std::string> names);
+
+}  // namespace shardkit

@@ -1,0 +1,157 @@
+/// The one model that every format translates to and from.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "lib/base/position_index.hpp"
+#include "lib/state_dict/computation.hpp"
+#include "lib/state_dict/entry.hpp"
+#include "lib/state_dict/origin.hpp"
+#include "lib/state_dict/shared_table.hpp"
+
+namespace shardkit {
+
+struct DataFile {
+  std::string name;
+  std::shared_ptr<const Readable> content;  ///< Null if it is missing or its path is unsafe.
+  /// Made up in memory from parts of the file called `name`, so its offsets are not that file's.
+  bool synthetic = false;
+  uint32_t origin = 0;  ///< The builder sets it.
+};
+
+/// Some entries, by their stored keys. With neither field set, it is the whole checkpoint.
+struct KeyScope {
+  std::vector<std::string> keys;
+  /// For a file whose keys are known only by how they start.
+  std::string prefix;
+
+  [[nodiscard]] bool is_everything() const { return keys.empty() && prefix.empty(); }
+  [[nodiscard]] bool covers(const Entry& entry) const;
+};
+
+/// Something that opening the checkpoint found, and the entries that it concerns.
+struct IndexFinding {
+  Finding finding;
+  KeyScope scope;
+};
+
+/// Only a StateDictBuilder makes one, and nothing changes it afterwards. So its keys are distinct,
+/// every record, view and file that it refers to exists, and no sum of its sizes overflows.
+struct StateDict {
+ public:
+  /// There is at least one. The first is the main one, which gives the checkpoint its name.
+  [[nodiscard]] std::span<const Origin> origins() const { return origins_; }
+  [[nodiscard]] const Origin& origin() const { return origins_[0]; }
+  [[nodiscard]] const std::string& path() const { return origin().path; }
+  /// That of the entry's first record, or of its first input's. The main one if it has no record.
+  [[nodiscard]] const Origin& origin_of(const Entry& entry) const;
+  /// Whether other checkpoints go into it, so that a file's name alone does not tell which it is.
+  [[nodiscard]] bool has_other_inputs() const { return origins_.back().is_only_an_input; }
+  /// The largest that any origin tells.
+  [[nodiscard]] std::optional<int> world_size() const;
+  [[nodiscard]] bool has_data() const;
+  [[nodiscard]] bool is_remote() const;
+  /// Throws Error if a file that was opened has changed since.
+  void require_unchanged() const;
+
+  [[nodiscard]] std::span<const Entry> entries() const { return entries_; }
+  /// Null if there is no such key.
+  [[nodiscard]] const Entry* find(std::string_view key) const;
+  /// Throws Error, suggesting the nearest keys, if there is no such key.
+  [[nodiscard]] const Entry& entry(const std::string& key) const;
+  [[nodiscard]] bool has_entry_in(const KeyScope& scope) const;
+  /// `entry` must be one of entries().
+  [[nodiscard]] size_t position_of(const Entry& entry) const { return &entry - entries_.data(); }
+  /// Each comes after those inside it.
+  [[nodiscard]] std::span<const EmptyContainer> empty_containers() const {
+    return empty_containers_;
+  }
+
+  [[nodiscard]] std::span<const IndexFinding> findings() const { return findings_; }
+  /// A file that describes it could not be read, as a finding says. That explains any gaps.
+  [[nodiscard]] bool incomplete() const { return incomplete_; }
+
+  // The storage also has the files and records of entries that a transform has left out.
+  [[nodiscard]] size_t file_count() const { return files_.size(); }
+  [[nodiscard]] size_t record_count() const { return records_.size(); }
+  [[nodiscard]] const DataFile& file(uint32_t number) const { return files_[number]; }
+  /// Throws std::logic_error for kNone, which even a sound checkpoint has for an empty chunk.
+  [[nodiscard]] const Record& record(uint32_t number) const {
+    if (number == kNone) throw std::logic_error("a chunk that has no record is read");
+    return records_[number];
+  }
+  /// Null for a stored record, and for kNone.
+  [[nodiscard]] const ComputedRecord* computed(uint32_t record) const {
+    if (computed_depth_ == 0 || record == kNone) return nullptr;
+    const uint32_t number = records_[record].computed;
+    return number == kNone ? nullptr : &computed_[number];
+  }
+  /// The longest chain of computed records, each an input of the one before. 0 if there are none.
+  [[nodiscard]] int computed_depth() const { return computed_depth_; }
+  /// Whether any chunk of the entry views a computed record.
+  [[nodiscard]] bool is_computed(const Entry& entry) const;
+  /// The inputs of the computed records that `entries` view, and their inputs in turn. Each is
+  /// listed once, and after its own inputs.
+  [[nodiscard]] std::vector<const Entry*> inputs_of(std::span<const Entry> entries) const;
+  /// inputs_of(), and then `entries` themselves: all that reading them depends on.
+  [[nodiscard]] std::vector<const Entry*> with_inputs(std::span<const Entry> entries) const;
+  /// Whether any record is compressed with zstd.
+  [[nodiscard]] bool has_zstd() const { return has_zstd_; }
+  /// Whether any chunk has a view of its own.
+  [[nodiscard]] bool has_views() const { return views_.size() > 0; }
+
+  /// The file of a chunk that has a stored record.
+  [[nodiscard]] const DataFile& file_of(const Chunk& chunk) const {
+    const uint32_t number = record(chunk.record).file;
+    if (number == kNone) throw std::logic_error("a computed record is in no file");
+    return files_[number];
+  }
+  /// Where a chunk's elements lie in the tensor data of its record, whose header is `header`.
+  [[nodiscard]] const View& view_of(const Chunk& chunk, const TensorHeader& header) const {
+    return chunk.view == kNone ? header.view : views_[chunk.view];
+  }
+  /// The view of a chunk that has one of its own.
+  [[nodiscard]] const View& own_view(const Chunk& chunk) const { return views_[chunk.view]; }
+  /// Whether the record lies whole in a file that is there, under a codec that we have. For a
+  /// computed one, whether all records of its inputs do.
+  [[nodiscard]] bool can_read(uint32_t record) const;
+  /// The stored length of a chunk's record, or 0 if it has none.
+  [[nodiscard]] int64_t stored_bytes(const Chunk& chunk) const;
+  /// Whether any chunk of the entry is compressed. Inputs do not count, since any order suits them.
+  [[nodiscard]] bool is_compressed(const Entry& entry) const;
+
+ private:
+  friend class StateDictBuilder;
+  StateDict() = default;
+
+  std::vector<Origin> origins_;
+  SharedTable<DataFile> files_;
+  SharedTable<Record> records_;
+  SharedTable<View> views_;
+  SharedTable<ComputedRecord> computed_;
+  int computed_depth_ = 0;
+  bool has_zstd_ = false;
+
+  std::vector<Entry> entries_;
+  PositionIndex by_key_;
+  std::vector<EmptyContainer> empty_containers_;
+
+  std::vector<IndexFinding> findings_;
+  bool incomplete_ = false;
+};
+
+/// The keys of the entries that `matches` accepts.
+[[nodiscard]] std::vector<std::string> keys_where(const StateDict& state_dict,
+                                                  const std::function<bool(const Entry&)>& matches);
+
+/// For a key or glob that matches nothing: how to name the keys beneath it if there are any, or
+/// else the nearest keys. It starts with a semicolon, or is empty.
+[[nodiscard]] std::string hint_for_unmatched(const StateDict& state_dict, const std::string& glob);
+
+}  // namespace shardkit
