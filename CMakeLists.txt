@@ -1,10 +1,10 @@
 cmake_minimum_required(VERSION 3.25)
 project(
   shardkit
-  VERSION 0.2.0
+  VERSION 0.3.0
   DESCRIPTION "Inspect, validate, diff, reshard and convert PyTorch checkpoints"
   LANGUAGES C CXX)
-set(SHARDKIT_DATE 2026-12-29) # of the version above, for the man pages
+set(SHARDKIT_DATE 2027-01-02) # of the version above, for the man pages
 
 option(SHARDKIT_TESTS "Build the tests" OFF)
 option(SHARDKIT_FUZZ "Build the fuzz targets with libFuzzer; needs clang" OFF)
@@ -86,7 +86,7 @@ set(data ${CMAKE_INSTALL_DATADIR})
 install(FILES completions/shardkit.bash DESTINATION ${data}/bash-completion/completions RENAME shardkit)
 install(FILES completions/shardkit.zsh DESTINATION ${data}/zsh/vendor-completions RENAME _shardkit)
 install(FILES completions/shardkit.fish DESTINATION ${data}/fish/vendor_completions.d)
-install(FILES README.md DESTINATION ${CMAKE_INSTALL_DOCDIR})
+install(FILES README.md CHANGELOG.md DESTINATION ${CMAKE_INSTALL_DOCDIR})
 install(DIRECTORY docs DESTINATION ${CMAKE_INSTALL_DOCDIR})
 if(SHARDKIT_NOTICES)
   install(DIRECTORY ${SHARDKIT_NOTICES}/ DESTINATION ${CMAKE_INSTALL_DOCDIR}/notices)

@@ -1,4 +1,4 @@
-#include "shardkit/average.hpp"
+#include "shardkit/reshard.hpp"
 
 #include "cli/signals.hpp"
 #include "cli/write_command.hpp"

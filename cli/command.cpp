@@ -1,17 +1,17 @@
 #include "cli/command.hpp"
 
 #include "lib/base/text.hpp"
-#include "shardkit/inspect.hpp"
 
 namespace shardkit::cli {
 
-OpenOptions Session::with_resources(OpenOptions options) const {
+std::shared_ptr<const Checkpoint> Session::open(const std::string& path,
+                                                OpenOptions options) const {
+  static auto* const kept = new std::vector<std::shared_ptr<const Checkpoint>>();
   options.resources = resources;
-  return options;
+  return kept->emplace_back(open_checkpoint(path, options));
 }
 
-void Session::announce(const Checkpoint& checkpoint, const std::string& typed_path) {
-  const CheckpointInfo info = describe(checkpoint);
+void Session::announce(const CheckpointInfo& info, const std::string& typed_path) {
   note_if_beneath(info.path, typed_path);
   console.detail(fmt::format("opened {} as {}: {}", printable(info.path), info.format,
                              count_of(info.key_count, "key")));
@@ -29,11 +29,6 @@ void Session::make_way_for(const ReportFile& report) {
     throw_usage_error("--json and {} cannot share standard output", printable(report.path()));
   }
   console.stdout_taken = true;
-}
-
-std::shared_ptr<const Step> keep_until_exit(std::shared_ptr<const Step> step) {
-  static auto* const kept = new std::vector<std::shared_ptr<const Step>>();
-  return kept->emplace_back(std::move(step));
 }
 
 void require_selection(const OpenOptions& options, int64_t selected_keys) {

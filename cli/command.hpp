@@ -6,9 +6,9 @@
 
 #include "cli/console.hpp"
 #include "cli/flags.hpp"
+#include "shardkit/inspect.hpp"
 #include "shardkit/report_file.hpp"
-#include "shardkit/step.hpp"
-#include "shardkit/team.hpp"
+#include "shardkit/resources.hpp"
 
 namespace shardkit::cli {
 
@@ -40,21 +40,19 @@ struct Session {
 
   [[nodiscard]] bool leads() const { return team == nullptr || team->leads(); }
 
-  /// The same options, with this session's threads and its way to cancel.
-  [[nodiscard]] OpenOptions with_resources(OpenOptions options) const;
+  /// Opens a checkpoint with this session's threads and its way to cancel. It stays open until the
+  /// program ends, since the system frees a million keys far sooner than their destructors do.
+  [[nodiscard]] std::shared_ptr<const Checkpoint> open(const std::string& path,
+                                                       OpenOptions options) const;
 
-  /// Says where a checkpoint was found, and what the options did not match.
-  void announce(const Checkpoint& checkpoint, const std::string& typed_path);
+  /// Says where a part was found, and what the options did not match.
+  void announce(const CheckpointInfo& info, const std::string& typed_path);
   /// Says so if `found` lies beneath the path that was typed.
   void note_if_beneath(const std::string& found, std::string typed_path);
 
   /// If the report goes to standard output, nothing else is printed there from now on.
   void make_way_for(const ReportFile& report);
 };
-
-/// Keeps the step until the program ends. The system frees a million keys far sooner than their
-/// destructors do.
-std::shared_ptr<const Step> keep_until_exit(std::shared_ptr<const Step> step);
 
 [[nodiscard]] inline bool selects_keys(const OpenOptions& options) {
   return !options.include.empty() || !options.exclude.empty();

@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "shardkit/findings.hpp"
+#include "shardkit/error.hpp"
 
 namespace shardkit::cli {
 

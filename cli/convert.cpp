@@ -1,6 +1,6 @@
 #include "cli/write_command.hpp"
 
-#include "shardkit/formats.hpp"
+#include "shardkit/reshard.hpp"
 
 namespace shardkit::cli {
 namespace {
@@ -18,9 +18,10 @@ class ConvertCommand final : public WriteCommand {
   [[nodiscard]] Manual manual() const override {
     return {.name = "convert",
             .summary = "Write a checkpoint in another format",
-            .description = describe_targets() +
-                           "Of a step it takes the part with the weights, and names what stays "
-                           "behind. Reads and checks every byte.",
+            .description =
+                describe_targets() +
+                "Given a step, it converts the part that holds the weights, and names what stays "
+                "behind; to dcp, all parts come along. Reads and checks every byte.",
             .examples = {{"Just the weights, as a model folder",
                           "shardkit convert run/step-1000 model --to hf --dtype bfloat16 \\\n"
                           "      --include 'model.*' --rename '^model\\.='"},
@@ -37,9 +38,7 @@ class ConvertCommand final : public WriteCommand {
     add_shared_flags(flags, session);
   }
 
-  int run(Session& session) override {
-    return write_source(session, [](bool /*has_main_part*/) { return false; });
-  }
+  int run(Session& session) override { return write_source(session, convert); }
 };
 
 }  // namespace

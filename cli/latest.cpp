@@ -21,7 +21,7 @@ class LatestCommand final : public RunCommand {
     return {.name = "latest",
             .summary = "Print the newest step of a run that is sound",
             .description =
-                "The steps are the largest family of entries in RUN_DIR that are named alike but "
+                "The steps are the largest series of entries in RUN_DIR that are named alike but "
                 "for their numbers. "
                 "Only a step that is proven damaged, has no data, or lacks a part that the earlier "
                 "ones have is passed over, with a line on stderr. "

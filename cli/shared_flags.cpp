@@ -3,6 +3,59 @@
 #include "lib/base/text.hpp"
 
 namespace shardkit::cli {
+namespace {
+
+std::vector<MeshAxis> parse_mesh_axes(const std::string& text) {
+  std::vector<MeshAxis> axes;
+  for (const std::string& axis : split(text, ',')) {
+    const std::vector<std::string> halves = split(axis, '=');
+    if (halves.size() != 2 || halves[0].empty() || halves[0].find(' ') != std::string::npos) {
+      throw_wanted("axes with their sizes, such as ddp=2,fsdp=3");
+    }
+    axes.push_back({halves[0], to_int(halves[1], 1, kMostRanks)});
+  }
+  return axes;
+}
+
+int to_zstd_level(const std::string& text) {
+  constexpr int kDefaultLevel = 3;
+  constexpr int kHighestLevel = 22;
+  constexpr std::string_view kWithLevel = "zstd:";
+  if (text == "zstd") return kDefaultLevel;
+  if (!text.starts_with(kWithLevel)) throw_wanted("zstd or zstd:LEVEL");
+  return to_int(text.substr(kWithLevel.size()), 1, kHighestLevel);
+}
+
+void add_layout_flags(Flags& flags, LayoutOptions& options) {
+  flags.group("Layout");
+  flags.option(
+      {"--world-size", "N", "Split over N ranks, each tensor on the dim that it is split on now"},
+      [&](const std::string& text) { options.world_size = to_int(text, 1, kMostRanks); });
+  flags.option({"--shard-dim", "D|largest", "With --world-size: split every tensor on this dim"},
+               [&](const std::string& text) {
+                 options.shard_largest_dim = text == "largest";
+                 options.shard_dim = parse_integer(text);
+                 if (!options.shard_largest_dim && !options.shard_dim) {
+                   throw_wanted("a dim or 'largest'");
+                 }
+               });
+  flags.option({"--mesh", "NAME=N,...", "The new job's mesh, outermost axis first"},
+               [&](const std::string& text) { options.mesh = parse_mesh_axes(text); });
+  flags.option({"--layout", "FILE", "A mesh and placement rules; see shardkit-layout(5)"},
+               options.layout_file);
+  flags.option({"--like", "CKPT", "The boxes and owners of another checkpoint"}, options.like);
+  flags.option({"--plan", "FILE", "A plan that `shardkit plan -o` wrote"}, options.plan_file);
+  flags.choice({.names = "--dedup",
+                .help = "Which rank writes an item that several hold",
+                .fallback = "balanced"},
+               {"balanced", "lowest"}, [&](const std::string& text) {
+                 options.dedup = text == "lowest" ? Dedup::lowest : Dedup::balanced;
+               });
+  flags.exclusive({"--world-size", "--mesh", "--layout", "--like", "--plan"});
+  flags.needs("--shard-dim", "--world-size");
+}
+
+}  // namespace
 
 void add_key_flags(Flags& flags, OpenOptions& options) {
   flags.group("Keys");
@@ -24,31 +77,26 @@ void add_key_flags(Flags& flags, OpenOptions& options) {
                options.mapping);
 }
 
-void add_layout_flags(Flags& flags, LayoutOptions& options) {
-  flags.group("Layout");
-  flags.option(
-      {"--world-size", "N", "Split over N ranks, each tensor on the dim that it is split on now"},
-      [&](const std::string& text) { options.world_size = to_int(text, 1, kMostRanks); });
-  flags.option({"--shard-dim", "D|largest", "With --world-size: split every tensor on this dim"},
-               [&](const std::string& text) {
-                 options.shard_largest_dim = text == "largest";
-                 options.shard_dim = parse_integer(text);
-                 if (!options.shard_largest_dim && !options.shard_dim) {
-                   throw_wanted("a dim or 'largest'");
-                 }
-               });
-  flags.option({"--layout", "FILE", "A mesh and placement rules; see shardkit-layout(5)"},
-               options.layout_file);
-  flags.option({"--like", "CKPT", "The boxes and owners of another checkpoint"}, options.like);
-  flags.option({"--plan", "FILE", "A plan that `shardkit plan -o` wrote"}, options.plan_file);
-  flags.choice({.names = "--dedup",
-                .help = "Which rank writes an item that several hold",
-                .fallback = "balanced"},
-               {"balanced", "lowest"}, [&](const std::string& text) {
-                 options.dedup = text == "lowest" ? Dedup::lowest : Dedup::balanced;
-               });
-  flags.exclusive({"--world-size", "--layout", "--like", "--plan"});
-  flags.needs("--shard-dim", "--world-size");
+void add_content_flags(Flags& flags, OpenOptions& open, WriteOptions& options) {
+  add_layout_flags(flags, options.layout);
+  add_key_flags(flags, open);
+  flags.option({"--copy", "KEY=NEW_KEY", "Add a key with the value of another, before --rename"},
+               open.copy);
+  flags.option({"--set", "GLOB=JSON",
+                "Give objects or scalar tensors a new value, of the type that they have"},
+               options.set);
+  flags.group("Writing");
+  flags.choice({.names = "--dtype", .help = "Cast the tensors of these four types, except scalars"},
+               {"float32", "bfloat16", "float16", "float64"},
+               [&](const std::string& name) { options.dtype = find_dtype(name); });
+  flags.option({"--compress", "zstd[:LEVEL]",
+                "Compress DCP records, at level 3 unless told; loading them needs PyTorch 2.7"},
+               [&](const std::string& text) { options.zstd_level = to_zstd_level(text); });
+}
+
+void add_keep_format_flag(Flags& flags, WriteOptions& options) {
+  flags.flag("--keep-format", options.keep_format,
+             "Copy weights that have no ranks; without it, they may become DCP");
 }
 
 void add_resource_flags(Flags& flags, Resources& resources) {

@@ -4,14 +4,15 @@
 
 #include "cli/command.hpp"
 #include "cli/json_output.hpp"
+#include "cli/plan/report.hpp"
 #include "cli/shared_flags.hpp"
 #include "cli/signals.hpp"
 #include "cli/table.hpp"
 #include "lib/base/json.hpp"
 #include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
-#include "shardkit/elements.hpp"
-#include "shardkit/formats.hpp"
+#include "shardkit/reshard.hpp"
+#include "shardkit/types.hpp"
 
 namespace shardkit::cli {
 namespace {
@@ -30,15 +31,6 @@ const std::string& require_target(const std::string& name) {
     if (format.is_target && (name == format.name || names_dialect)) return name;
   }
   throw_wanted("one of {}", join(target_names(), ", "));
-}
-
-int to_zstd_level(const std::string& text) {
-  constexpr int kDefaultLevel = 3;
-  constexpr int kHighestLevel = 22;
-  constexpr std::string_view kWithLevel = "zstd:";
-  if (text == "zstd") return kDefaultLevel;
-  if (!text.starts_with(kWithLevel)) throw_wanted("zstd or zstd:LEVEL");
-  return to_int(text.substr(kWithLevel.size()), 1, kHighestLevel);
 }
 
 }  // namespace
@@ -62,48 +54,29 @@ void WriteCommand::add_format_flags(Flags& flags, const std::string& fallback) {
 }
 
 void WriteCommand::add_shared_flags(Flags& flags, Session& session) {
-  add_layout_flags(flags, options_.layout);
-  add_key_flags(flags, open_);
-  flags.option({"--copy", "KEY=NEW_KEY", "Add a key with the value of another, before --rename"},
-               open_.copy);
-  flags.option({"--set", "GLOB=JSON",
-                "Give objects or scalar tensors a new value, of the type that they have"},
-               options_.set);
-  flags.group("Writing");
-  flags.choice({.names = "--dtype", .help = "Cast the tensors of these four types, except scalars"},
-               {"float32", "bfloat16", "float16", "float64"},
-               [&](const std::string& name) { options_.dtype = find_dtype(name); });
-  flags.option({"--compress", "zstd[:LEVEL]",
-                "Compress DCP records, at level 3 unless told; loading them needs PyTorch 2.7"},
-               [&](const std::string& text) { options_.zstd_level = to_zstd_level(text); });
+  add_content_flags(flags, open_, options_);
   flags.flag("--dry-run", options_.dry_run, "Show what would be written, and write nothing");
   flags.flag("--force", options_.force,
              "Replace a checkpoint at the target, once the new one is complete");
   add_resource_flags(flags, session.resources);
 }
 
-int WriteCommand::write_source(Session& session,
-                               const std::function<bool(bool)>& takes_whole_step) {
+int WriteCommand::write_source(Session& session, Writer& writer) {
   return write(session, [&] {
-    const std::shared_ptr<const Step> source = keep_until_exit(open_step(source_, open_));
-    const StepInfo info = describe_step(*source);
-    const PartInfo& first = info.parts[0];
-    // --model picks one checkpoint out of the step, which then counts as its main part.
-    const bool is_whole = takes_whole_step(first.is_main || !open_.model.empty());
-    session.note_if_beneath(first.is_main && !is_whole ? first.path : info.path, source_);
+    const std::shared_ptr<const Checkpoint> source = session.open(source_, open_);
+    session.note_if_beneath(step_path(*source), source_);
     catch_stop_signals();
-    return is_whole ? reshard_whole_step(*source, target_, options_, session.resources)
-                    : convert_step(*source, target_, options_, session.resources);
+    return writer(*source, target_, options_, session.resources);
   });
 }
 
-int WriteCommand::write(Session& session, const std::function<ConvertReport()>& job) {
+int WriteCommand::write(Session& session, const std::function<WriteReport()>& job) {
   const auto started = std::chrono::steady_clock::now();
   open_.dequantize_to = options_.dtype;
   open_.resources = session.resources;
   options_.on_warning = [&](const Finding& warning) { session.console.warn(warning); };
   options_.team = session.team;
-  const ConvertReport report = job();
+  const WriteReport report = job();
   if (!options_.dry_run) session.console.committed_target = target_;
   const double seconds =
       std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
@@ -115,14 +88,14 @@ int WriteCommand::write(Session& session, const std::function<ConvertReport()>& 
   return kExitOk;
 }
 
-int64_t WriteCommand::bytes_of(const ConvertReport& report) const {
+int64_t WriteCommand::bytes_of(const WriteReport& report) const {
   if (!options_.dry_run) return report.written_bytes;
   int64_t planned = 0;
   for (const PlannedFile& file : report.files) planned += file.planned_bytes;
   return planned;
 }
 
-void WriteCommand::print_document(Console& console, const ConvertReport& report) const {
+void WriteCommand::print_document(Console& console, const WriteReport& report) const {
   Json files = Json::array();
   for (const PlannedFile& file : report.files) {
     files.push_back({{"name", file.name}, {"planned_bytes", file.planned_bytes}});
@@ -134,7 +107,8 @@ void WriteCommand::print_document(Console& console, const ConvertReport& report)
                    {"tensors", report.tensors},
                    {"objects", report.objects},
                    {"bytes", bytes_of(report)},
-                   {"files", std::move(files)}};
+                   {"files", std::move(files)},
+                   {"actions", actions_json(report.actions)}};
   if (console.verbose && !report.mapped.empty()) {
     Json& mapped = document["mapped"] = Json::array();
     for (const MappedKey& one : report.mapped) {
@@ -144,7 +118,7 @@ void WriteCommand::print_document(Console& console, const ConvertReport& report)
   print_json(console, std::move(document));
 }
 
-void WriteCommand::print_files(Console& console, const ConvertReport& report) const {
+void WriteCommand::print_files(Console& console, const WriteReport& report) const {
   std::vector<LabelledKey> names;
   for (const PlannedFile& file : report.files) {
     names.push_back(
@@ -157,7 +131,7 @@ void WriteCommand::print_files(Console& console, const ConvertReport& report) co
   table.print(console);
 }
 
-void WriteCommand::print_text(Console& console, const ConvertReport& report, double seconds) const {
+void WriteCommand::print_text(Console& console, const WriteReport& report, double seconds) const {
   if (console.verbose && !report.mapped.empty()) {
     Table table({{"tensor"}, {"from", Align::prose}});
     for (const MappedKey& mapped : report.mapped) {
@@ -166,7 +140,10 @@ void WriteCommand::print_text(Console& console, const ConvertReport& report, dou
     table.print(console);
     console.line();
   }
-  if (options_.dry_run) print_files(console, report);
+  if (options_.dry_run) {
+    print_actions(console, report.actions);
+    print_files(console, report);
+  }
   std::string text = fmt::format("{} {}: {}, ", options_.dry_run ? "would write" : "wrote",
                                  printable(target_), report.format);
   if (report.world_size) text += count_of(*report.world_size, "rank") + ", ";

@@ -3,7 +3,7 @@
 #include <functional>
 
 #include "cli/command.hpp"
-#include "shardkit/convert.hpp"
+#include "shardkit/reshard.hpp"
 
 namespace shardkit::cli {
 
@@ -17,23 +17,23 @@ class WriteCommand : public Command {
   void add_format_flags(Flags& flags, const std::string& fallback);
   void add_shared_flags(Flags& flags, Session& session);
 
-  /// Writes the one source. `takes_whole_step` says whether the target gets all of its step, and
-  /// not one part of it.
-  int write_source(Session& session,
-                   const std::function<bool(bool has_main_part)>& takes_whole_step);
+  using Writer = WriteReport(const Checkpoint&, const std::string&, const WriteOptions&,
+                             const Resources&);
+  /// Opens the one source, and has `writer` write it.
+  int write_source(Session& session, Writer& writer);
   /// Completes the options, runs `job` and prints its report.
-  int write(Session& session, const std::function<ConvertReport()>& job);
+  int write(Session& session, const std::function<WriteReport()>& job);
 
   OpenOptions open_;
-  ConvertOptions options_;
+  WriteOptions options_;
   std::string target_;
 
  private:
-  [[nodiscard]] int64_t bytes_of(const ConvertReport& report) const;
+  [[nodiscard]] int64_t bytes_of(const WriteReport& report) const;
 
-  void print_document(Console& console, const ConvertReport& report) const;
-  void print_files(Console& console, const ConvertReport& report) const;
-  void print_text(Console& console, const ConvertReport& report, double seconds) const;
+  void print_document(Console& console, const WriteReport& report) const;
+  void print_files(Console& console, const WriteReport& report) const;
+  void print_text(Console& console, const WriteReport& report, double seconds) const;
 
   std::string source_;
 };

@@ -97,6 +97,7 @@ _shardkit() {
         -o | --output) _shardkit_paths ;;
         --world-size) _shardkit_words '' ;;
         --shard-dim) _shardkit_words 'largest' ;;
+        --mesh) _shardkit_words '' ;;
         --layout) _shardkit_paths ;;
         --like) _shardkit_paths ;;
         --plan) _shardkit_paths ;;
@@ -107,8 +108,12 @@ _shardkit() {
         --flat-params) _shardkit_paths ;;
         --model) _shardkit_paths ;;
         --mapping) _shardkit_paths ;;
+        --copy) _shardkit_words '' ;;
+        --set) _shardkit_words '' ;;
+        --dtype) _shardkit_words 'float32 bfloat16 float16 float64' ;;
+        --compress) _shardkit_words 'zstd' ;;
         --color) _shardkit_words 'auto always never' ;;
-        *) _shardkit_flags_or_paths '-h --help --rank -o --output --world-size --shard-dim --layout --like --plan --dedup --include --exclude --rename --flat-params --model --mapping --json --color -q --quiet -v --verbose' ;;
+        *) _shardkit_flags_or_paths '-h --help --rank -o --output --keep-format --world-size --shard-dim --mesh --layout --like --plan --dedup --include --exclude --rename --flat-params --model --mapping --copy --set --dtype --compress --json --color -q --quiet -v --verbose' ;;
       esac
       ;;
     diff)
@@ -132,6 +137,7 @@ _shardkit() {
       case $previous in
         --world-size) _shardkit_words '' ;;
         --shard-dim) _shardkit_words 'largest' ;;
+        --mesh) _shardkit_words '' ;;
         --layout) _shardkit_paths ;;
         --like) _shardkit_paths ;;
         --plan) _shardkit_paths ;;
@@ -148,9 +154,8 @@ _shardkit() {
         --compress) _shardkit_words 'zstd' ;;
         --threads) _shardkit_words '' ;;
         --memory) _shardkit_words '' ;;
-        --mesh) _shardkit_words '' ;;
         --color) _shardkit_words 'auto always never' ;;
-        *) _shardkit_flags_or_paths '-h --help --keep-format --world-size --shard-dim --layout --like --plan --dedup --include --exclude --rename --flat-params --model --mapping --copy --set --dtype --compress --dry-run --force --threads --memory --mesh --json --color -q --quiet -v --verbose' ;;
+        *) _shardkit_flags_or_paths '-h --help --keep-format --world-size --shard-dim --mesh --layout --like --plan --dedup --include --exclude --rename --flat-params --model --mapping --copy --set --dtype --compress --dry-run --force --threads --memory --json --color -q --quiet -v --verbose' ;;
       esac
       ;;
     convert)
@@ -159,6 +164,7 @@ _shardkit() {
         --max-shard-size) _shardkit_words '' ;;
         --world-size) _shardkit_words '' ;;
         --shard-dim) _shardkit_words 'largest' ;;
+        --mesh) _shardkit_words '' ;;
         --layout) _shardkit_paths ;;
         --like) _shardkit_paths ;;
         --plan) _shardkit_paths ;;
@@ -176,7 +182,7 @@ _shardkit() {
         --threads) _shardkit_words '' ;;
         --memory) _shardkit_words '' ;;
         --color) _shardkit_words 'auto always never' ;;
-        *) _shardkit_flags_or_paths '-h --help --to --max-shard-size --world-size --shard-dim --layout --like --plan --dedup --include --exclude --rename --flat-params --model --mapping --copy --set --dtype --compress --dry-run --force --threads --memory --json --color -q --quiet -v --verbose' ;;
+        *) _shardkit_flags_or_paths '-h --help --to --max-shard-size --world-size --shard-dim --mesh --layout --like --plan --dedup --include --exclude --rename --flat-params --model --mapping --copy --set --dtype --compress --dry-run --force --threads --memory --json --color -q --quiet -v --verbose' ;;
       esac
       ;;
     average)
@@ -187,6 +193,7 @@ _shardkit() {
         --max-shard-size) _shardkit_words '' ;;
         --world-size) _shardkit_words '' ;;
         --shard-dim) _shardkit_words 'largest' ;;
+        --mesh) _shardkit_words '' ;;
         --layout) _shardkit_paths ;;
         --like) _shardkit_paths ;;
         --plan) _shardkit_paths ;;
@@ -204,7 +211,7 @@ _shardkit() {
         --threads) _shardkit_words '' ;;
         --memory) _shardkit_words '' ;;
         --color) _shardkit_words 'auto always never' ;;
-        *) _shardkit_flags_or_paths '-h --help -o --output --weights --to --max-shard-size --world-size --shard-dim --layout --like --plan --dedup --include --exclude --rename --flat-params --model --mapping --copy --set --dtype --compress --dry-run --force --threads --memory --json --color -q --quiet -v --verbose' ;;
+        *) _shardkit_flags_or_paths '-h --help -o --output --weights --to --max-shard-size --world-size --shard-dim --mesh --layout --like --plan --dedup --include --exclude --rename --flat-params --model --mapping --copy --set --dtype --compress --dry-run --force --threads --memory --json --color -q --quiet -v --verbose' ;;
       esac
       ;;
   esac

@@ -146,8 +146,10 @@ case $words[1] in
       '--rank=[List this rank'\''s write and read items]:R: ' \
       '-o+[Write the plan as JSON, for --plan, diff and validate]:FILE:_files' \
       '--output=[Write the plan as JSON, for --plan, diff and validate]:FILE:_files' \
+      '--keep-format[Copy weights that have no ranks; without it, they may become DCP]' \
       '--world-size=[Split over N ranks, each tensor on the dim that it is split on now]:N: ' \
       '--shard-dim=[With --world-size\: split every tensor on this dim]:D|largest:(largest)' \
+      '--mesh=[The new job'\''s mesh, outermost axis first]:NAME=N,...: ' \
       '--layout=[A mesh and placement rules; see shardkit-layout(5)]:FILE:_files' \
       '--like=[The boxes and owners of another checkpoint]:CKPT:_files' \
       '--plan=[A plan that `shardkit plan -o` wrote]:FILE:_files' \
@@ -158,6 +160,10 @@ case $words[1] in
       '--flat-params=[The names and shapes of the parameters in FSDP1'\''s flat ones]:FILE:_files' \
       '--model=[See only the weights, as the transformers model in this folder or config has them]:CKPT:_files' \
       '--mapping=[Rules for a model in place of the built-in ones; see shardkit-mapping(5)]:FILE:_files' \
+      '*--copy=[Add a key with the value of another, before --rename]:KEY=NEW_KEY: ' \
+      '*--set=[Give objects or scalar tensors a new value, of the type that they have]:GLOB=JSON: ' \
+      '--dtype=[Cast the tensors of these four types, except scalars]:float32|bfloat16|float16|float64:(float32 bfloat16 float16 float64)' \
+      '--compress=[Compress DCP records, at level 3 unless told; loading them needs PyTorch 2.7]:zstd[\:LEVEL]:(zstd)' \
       '--json[Print one JSON document]' \
       '--color=[When to use colour]:auto|always|never:(auto always never)' \
       '-q[Print only results and errors]' \
@@ -196,9 +202,10 @@ case $words[1] in
       ':DST:_files' \
       '-h[Print this help]' \
       '--help[Print this help]' \
-      '--keep-format[Write the whole step, with each part in its own format]' \
+      '--keep-format[Copy weights that have no ranks; without it, they may become DCP]' \
       '--world-size=[Split over N ranks, each tensor on the dim that it is split on now]:N: ' \
       '--shard-dim=[With --world-size\: split every tensor on this dim]:D|largest:(largest)' \
+      '--mesh=[The new job'\''s mesh, outermost axis first]:NAME=N,...: ' \
       '--layout=[A mesh and placement rules; see shardkit-layout(5)]:FILE:_files' \
       '--like=[The boxes and owners of another checkpoint]:CKPT:_files' \
       '--plan=[A plan that `shardkit plan -o` wrote]:FILE:_files' \
@@ -217,7 +224,6 @@ case $words[1] in
       '--force[Replace a checkpoint at the target, once the new one is complete]' \
       '--threads=[Use at most N threads]:N: ' \
       '--memory=[The bound on data buffers; most jobs use far less]:SIZE: ' \
-      '--mesh=[For rank files\: the new job'\''s mesh, outermost axis first]:NAME=N,...: ' \
       '--json[Print one JSON document]' \
       '--color=[When to use colour]:auto|always|never:(auto always never)' \
       '-q[Print only results and errors]' \
@@ -235,6 +241,7 @@ case $words[1] in
       '--max-shard-size=[With --to hf\: the most tensor data in a file of several tensors]:SIZE: ' \
       '--world-size=[Split over N ranks, each tensor on the dim that it is split on now]:N: ' \
       '--shard-dim=[With --world-size\: split every tensor on this dim]:D|largest:(largest)' \
+      '--mesh=[The new job'\''s mesh, outermost axis first]:NAME=N,...: ' \
       '--layout=[A mesh and placement rules; see shardkit-layout(5)]:FILE:_files' \
       '--like=[The boxes and owners of another checkpoint]:CKPT:_files' \
       '--plan=[A plan that `shardkit plan -o` wrote]:FILE:_files' \
@@ -272,6 +279,7 @@ case $words[1] in
       '--max-shard-size=[With --to hf\: the most tensor data in a file of several tensors]:SIZE: ' \
       '--world-size=[Split over N ranks, each tensor on the dim that it is split on now]:N: ' \
       '--shard-dim=[With --world-size\: split every tensor on this dim]:D|largest:(largest)' \
+      '--mesh=[The new job'\''s mesh, outermost axis first]:NAME=N,...: ' \
       '--layout=[A mesh and placement rules; see shardkit-layout(5)]:FILE:_files' \
       '--like=[The boxes and owners of another checkpoint]:CKPT:_files' \
       '--plan=[A plan that `shardkit plan -o` wrote]:FILE:_files' \

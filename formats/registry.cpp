@@ -2,16 +2,7 @@
 
 #include <array>
 
-#include "formats/dcp/format.hpp"
-#include "formats/deepspeed/format.hpp"
-#include "formats/frameworks/conventions.hpp"
-#include "formats/hugging_face/format.hpp"
-#include "formats/models/models.hpp"
-#include "formats/plan_file/format.hpp"
-#include "formats/rank_files/format.hpp"
-#include "formats/safetensors/format.hpp"
-#include "formats/torch_save/format.hpp"
-#include "formats/unsupported/format.hpp"
+#include "formats/common/formats.hpp"
 
 namespace shardkit {
 
@@ -33,7 +24,7 @@ Registry built_in_registry() {
       unsupported::make_tar_format,
       unsupported::make_unpacked_zip_format,
   };
-  Registry built_in{.conventions = frameworks::make_conventions(), .models = models::make_models()};
+  Registry built_in{.models = models::make_models()};
   for (const auto make_format : kRows) built_in.formats.push_back(make_format());
   return built_in;
 }

@@ -55,7 +55,7 @@ if(NOT SHARDKIT_PORTABLE AND NOT SKBUILD)
   include(CMakePackageConfigHelpers)
   set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/shardkit)
   configure_file(shardkit-config.cmake.in shardkit-config.cmake @ONLY)
-  write_basic_package_version_file(shardkit-config-version.cmake COMPATIBILITY AnyNewerVersion)
+  write_basic_package_version_file(shardkit-config-version.cmake COMPATIBILITY SameMinorVersion)
   install(TARGETS shardkit EXPORT shardkit-targets)
   install(EXPORT shardkit-targets NAMESPACE shardkit:: DESTINATION ${package_dir})
   install(FILES ${CMAKE_CURRENT_BINARY_DIR}/shardkit-config.cmake

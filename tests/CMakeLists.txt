@@ -33,6 +33,10 @@ target_compile_options(shardkit-toy PRIVATE -O0)
 add_library(failing-calls MODULE faults/failing_calls.cpp)
 target_link_libraries(failing-calls PRIVATE ${CMAKE_DL_LIBS})
 
+# cli/test_inventory.py loads this one.
+add_library(logged-opens MODULE faults/logged_opens.cpp)
+target_link_libraries(logged-opens PRIVATE ${CMAKE_DL_LIBS})
+
 # cli/test_shipped.py builds this against the installed package; here it is only compiled and linted.
 add_library(example OBJECT ${PROJECT_SOURCE_DIR}/docs/example/main.cpp)
 target_link_libraries(example PRIVATE shardkit)

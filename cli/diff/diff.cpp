@@ -50,8 +50,8 @@ class DiffCommand final : public Command {
   }
 
   int run(Session& session) override {
-    StepDiffReport result =
-        diff_steps(a_path_, b_path_, session.with_resources(open_), options_, session.resources);
+    const std::shared_ptr<const Checkpoint> a = session.open(a_path_, open_);
+    DiffReport result = compare(*a, *session.open(b_path_, open_), options_, session.resources);
     session.console.warn(result.warnings);
     require_selection(open_, result.compared_keys);
     if (top_) rank_by_change(result.differences);

@@ -11,7 +11,7 @@ void add_change(Json& object, const Change& change) {
   object["cosine"] = cosine ? Json(*cosine) : Json();
 }
 
-Json difference_json(const DetailedDifference& difference) {
+Json difference_json(const Difference& difference) {
   Json item = {{"key", difference.key},
                {"kind", to_string(difference.kind)},
                {"message", difference.message},
@@ -42,7 +42,7 @@ Json difference_json(const DetailedDifference& difference) {
 
 void print_diff_document(Console& console, const DiffReport& report, const DiffView& view) {
   Json document = {{"equal", report.differences.empty()}, {"differences", Json::array()}};
-  for (const DetailedDifference& difference : view.shown_of(report)) {
+  for (const Difference& difference : view.shown_of(report)) {
     document["differences"].push_back(difference_json(difference));
   }
   if (view.values) {

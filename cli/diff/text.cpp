@@ -11,7 +11,7 @@ namespace {
 
 /// Names the unchanged chunks, unless they are the majority. Then the change is small, and the
 /// count of differing elements already shows that.
-std::string unchanged_note(const DetailedDifference& difference) {
+std::string unchanged_note(const Difference& difference) {
   if (!difference.numbers) return "";
   const std::vector<OwnedBox>& chunks = difference.numbers->unchanged_chunks;
   if (chunks.empty() || 2 * std::ssize(chunks) > difference.numbers->chunk_count) return "";
@@ -20,16 +20,16 @@ std::string unchanged_note(const DetailedDifference& difference) {
                      chunks.size() > 1 ? fmt::format(" and {} more", chunks.size() - 1) : "");
 }
 
-std::string name_of(const DetailedDifference& difference, const StepDiffReport& report) {
+std::string name_of(const Difference& difference, const DiffReport& report) {
   const bool names_part =
       report.compared_parts > 1 && difference.part != "." && difference.part != difference.key;
   return names_part ? difference.part + ": " + difference.key : difference.key;
 }
 
-void print_in_key_order(Console& console, const StepDiffReport& report,
-                        std::span<const DetailedDifference> differences) {
+void print_in_key_order(Console& console, const DiffReport& report,
+                        std::span<const Difference> differences) {
   std::vector<LabelledKey> lines;
-  for (const DetailedDifference& difference : differences) {
+  for (const Difference& difference : differences) {
     lines.push_back(
         {name_of(difference, report), fmt::format("{:<8}{}{}", to_string(difference.kind),
                                                   difference.message, unchanged_note(difference))});
@@ -56,18 +56,18 @@ std::string bar_for(const NumericDifference& numbers, double largest) {
   return bar;
 }
 
-void print_ranked(Console& console, const StepDiffReport& report,
-                  std::span<const DetailedDifference> differences) {
+void print_ranked(Console& console, const DiffReport& report,
+                  std::span<const Difference> differences) {
   const auto end_of_numbers = std::ranges::find_if(
-      differences, [](const DetailedDifference& difference) { return !difference.numbers; });
+      differences, [](const Difference& difference) { return !difference.numbers; });
   const std::span measured(differences.begin(), end_of_numbers);
   double largest = 0;
-  for (const DetailedDifference& difference : measured) {
+  for (const Difference& difference : measured) {
     const double size = difference.numbers.value().change.relative_l2();
     if (std::isfinite(size)) largest = std::max(largest, size);
   }
   Table table({{"tensor"}, {"relative L2", Align::right}, {"cosine", Align::right}, {"change"}});
-  for (const DetailedDifference& difference : measured) {
+  for (const Difference& difference : measured) {
     const NumericDifference& numbers = difference.numbers.value();
     const std::optional<double> cosine = numbers.change.cosine();
     table.add({printable(name_of(difference, report)),
@@ -80,7 +80,7 @@ void print_ranked(Console& console, const StepDiffReport& report,
 }
 
 /// A key that only one side has must not go unnoticed behind the largest changes.
-void print_hidden(Console& console, std::span<const DetailedDifference> hidden) {
+void print_hidden(Console& console, std::span<const Difference> hidden) {
   if (hidden.empty()) return;
   const int64_t of_structure = std::ranges::count_if(
       hidden, [](const Difference& one) { return one.kind != DifferenceKind::values; });
@@ -106,7 +106,7 @@ void print_whole_change(Console& console, Change change) {
 
 }  // namespace
 
-void print_diff_text(Console& console, const StepDiffReport& report, const DiffView& view) {
+void print_diff_text(Console& console, const DiffReport& report, const DiffView& view) {
   const std::string keys =
       count_of(report.compared_keys, "key") +
       (report.compared_parts > 1 ? " of " + count_of(report.compared_parts, "part") : "");
@@ -116,7 +116,7 @@ void print_diff_text(Console& console, const StepDiffReport& report, const DiffV
                              view.values ? "value" : "layout"));
     return;
   }
-  const std::span<const DetailedDifference> shown = view.shown_of(report);
+  const std::span<const Difference> shown = view.shown_of(report);
   if (view.top) {
     print_ranked(console, report, shown);
   } else {

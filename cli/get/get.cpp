@@ -9,7 +9,6 @@
 #include "cli/signals.hpp"
 #include "lib/base/json.hpp"
 #include "lib/base/text.hpp"
-#include "shardkit/npy.hpp"
 #include "shardkit/reader.hpp"
 
 namespace shardkit::cli {
@@ -53,14 +52,11 @@ class GetCommand final : public Command {
       // No progress is shown, since it would be drawn in among the values.
       session.resources.progress = {};
     }
-    const std::shared_ptr<const Checkpoint> checkpoint =
-        open_part_with_key(path_, key_, session.with_resources(open_));
-    session.announce(*checkpoint, path_);
-    if (output) output->keep_as_private_as(*checkpoint);
-    Resources resources = session.resources;
-    // A warning waits for the values, so that it does not land among them.
-    resources.warn = [&](const Finding& warning) { warnings_.push_back(warning); };
-    const Reader reader(checkpoint, resources);
+    const std::shared_ptr<const Checkpoint> checkpoint = session.open(path_, open_);
+    session.announce(describe(*checkpoint, key_), path_);
+    if (output) output->keep_as_private_as(*checkpoint, key_);
+
+    const Reader reader(checkpoint, session.resources);
     const EntryInfo entry = reader.entry(key_);
     if (!entry.is_tensor) {
       print_object(session.console, reader);
@@ -86,9 +82,9 @@ class GetCommand final : public Command {
                    const ReportFile& output) const {
     const Selection selection = parse_slice(slice_, entry.shape);
     catch_stop_signals();
-    write_npy(reader, key_, selection.box, selection.shape(), output);
+    const ReadReport read = write_npy(reader, key_, selection.box, selection.shape(), output);
     if (!output.is_standard_output()) console.committed_target = output.path();
-    console.warn(warnings_);
+    console.warn(read.warnings);
     if (npy_widens(entry.dtype)) {
       console.note(fmt::format("NumPy has no {}, so its numbers are written as float32",
                                dtype_name(entry.dtype)));
@@ -116,25 +112,27 @@ class GetCommand final : public Command {
     ListWriter lists(entry.dtype, selection.shape(), console.json);
     // JSON is held back until the CRCs have been checked, so that the output is one document.
     std::string held;
-    reader.stream_box(key_, selection.box, [&](std::span<const std::byte> some) {
-      if (console.json) {
-        held += lists.add(some);
-      } else {
-        console.print(lists.add(some));
-      }
-    });
+    const ReadReport read =
+        reader.stream_box(key_, selection.box, [&](std::span<const std::byte> some) {
+          if (console.json) {
+            held += lists.add(some);
+          } else {
+            console.print(lists.add(some));
+          }
+        });
     held += lists.finish();
     if (console.json) {
-      console.warn(warnings_);
+      console.warn(read.warnings);
       const std::string warnings =
-          warnings_.empty() ? "" : R"(,"warnings":)" + dump_json(findings_json(console.warnings()));
+          read.warnings.empty() ? ""
+                                : R"(,"warnings":)" + dump_json(findings_json(console.warnings()));
       console.line(fmt::format(R"({{"key":{},"dtype":"{}","shape":{},"value":{}{}}})",
                                dump_json(key_), dtype_name(entry.dtype),
                                dump_json(selection.shape()), held, warnings));
       return;
     }
     console.line(held);
-    console.warn(warnings_);
+    console.warn(read.warnings);
     if (abbreviates) {
       console.note(fmt::format("this is {} of {}; use --slice, -o or -v for more",
                                format_box(selection.box), format_shape(entry.shape)));
@@ -146,7 +144,6 @@ class GetCommand final : public Command {
   std::string slice_;
   std::string output_path_;
   OpenOptions open_;
-  std::vector<Finding> warnings_;
 };
 
 }  // namespace

@@ -31,7 +31,7 @@ Json statistics_json(const Statistics& found) {
 }
 
 Json entry_json(const EntryDetails& entry, const InspectViews& views) {
-  Json item = {{"key", entry.key}};
+  Json item = {{"key", entry.key}, {"role", to_string(entry.role)}};
   if (entry.is_tensor) {
     item["dtype"] = dtype_name(entry.dtype);
     item["shape"] = entry.shape;
@@ -46,19 +46,33 @@ Json entry_json(const EntryDetails& entry, const InspectViews& views) {
   return item;
 }
 
+Json parts_json(const CheckpointInfo& step) {
+  Json parts = Json::array();
+  for (const PartInfo& part : step.parts) {
+    parts.push_back({{"name", part.name},
+                     {"format", part.format},
+                     {"path", part.path},
+                     {"bytes", part.bytes},
+                     {"main", part.holds_weights},
+                     {"piece", part.is_piece}});
+  }
+  return parts;
+}
+
 }  // namespace
 
-void print_inspection_json(Console& console, const StepInfo& step, const CheckpointInfo& info,
+void print_inspection_json(Console& console, const CheckpointInfo& info,
                            const Inspection& inspection, const InspectViews& views) {
   Json document = {{"format", info.format},
                    {"path", info.path},
                    {"writer", info.likely_writer.value_or("unknown")},
                    {"family", info.likely_family ? Json(*info.likely_family) : Json()},
+                   {"framework", info.framework ? Json(*info.framework) : Json()},
                    {"world_size", info.world_size ? Json(*info.world_size) : Json()},
                    {"tensors", Json::array()},
                    {"objects", Json::array()},
                    {"errors", findings_json(inspection.errors)},
-                   {"parts", parts_json(step)}};
+                   {"parts", parts_json(info)}};
   if (views.files) {
     document["files"] = Json::array();
     for (const FileUse& file : inspection.files) {

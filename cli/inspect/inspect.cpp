@@ -41,21 +41,17 @@ class InspectCommand final : public Command {
 
   int run(Session& session) override {
     Console& console = session.console;
-    const std::shared_ptr<const Step> step =
-        keep_until_exit(open_step(path_, session.with_resources(open_)));
-    const StepInfo step_info = describe_step(*step);
-    console.warn(step_info.warnings);
+    const std::shared_ptr<const Checkpoint> checkpoint = session.open(path_, open_);
+    const CheckpointInfo info = describe(*checkpoint);
+    console.warn(info.unread);
     const bool asks_for_keys =
         views_.chunks || views_.files || views_.map || views_.stats || views_.digest;
-    const std::shared_ptr<const Checkpoint> checkpoint =
-        asks_for_keys ? open_weights(*step) : find_weights(*step);
-    if (!checkpoint) {
-      print_only_parts(console, step_info);
+    if (std::ranges::any_of(info.parts, &PartInfo::holds_weights)) {
+      session.announce(info, path_);
+    } else if (!asks_for_keys) {
+      print_only_parts(console, info);
       return kExitOk;
     }
-
-    session.announce(*checkpoint, path_);
-    const CheckpointInfo info = describe(*checkpoint);
     Overview overview(info);
     InspectOptions options = options_for(console, info);
     if (!asks_for_keys && !console.json) {
@@ -64,13 +60,13 @@ class InspectCommand final : public Command {
     const Inspection inspection = inspect(*checkpoint, options, session.resources);
     console.warn(inspection.warnings);
     if (console.json) {
-      print_inspection_json(console, step_info, info, inspection, views_);
+      print_inspection_json(console, info, inspection, views_);
     } else {
       for (const EntryDetails& entry : inspection.entries) overview.count(entry);
       overview.print_head(console, inspection);
       overview.print_keys(console);
       print_views(console, inspection, views_);
-      if (!asks_for_keys && step_info.parts.size() > 1) print_parts(console, step_info, info.path);
+      if (!asks_for_keys && info.parts.size() > 1) print_parts(console, info);
     }
     if (inspection.errors.empty()) return kExitOk;
     console.report_damage(inspection.errors);

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "cli/console.hpp"
+#include "shardkit/checkpoint.hpp"
 #include "shardkit/inspect.hpp"
-#include "shardkit/step.hpp"
 
 namespace shardkit::cli {
 
@@ -20,14 +20,13 @@ struct InspectViews {
 };
 
 void print_views(Console& console, const Inspection& inspection, const InspectViews& views);
-void print_inspection_json(Console& console, const StepInfo& step, const CheckpointInfo& info,
+void print_inspection_json(Console& console, const CheckpointInfo& info,
                            const Inspection& inspection, const InspectViews& views);
 
-/// A table of the parts, which marks the one at `shown_path`.
-void print_parts(Console& console, const StepInfo& step, const std::string& shown_path);
-/// All that is printed, as text or JSON, of a step in which no one part has the weights.
-void print_only_parts(Console& console, const StepInfo& step);
-[[nodiscard]] nlohmann::ordered_json parts_json(const StepInfo& step);
+/// A table of the parts, which marks the one with the weights.
+void print_parts(Console& console, const CheckpointInfo& step);
+/// Prints, as text or JSON, a step in which no single part has the weights.
+void print_only_parts(Console& console, const CheckpointInfo& step);
 
 /// Draws which rank holds which part of each tensor.
 void print_maps(Console& console, const Inspection& inspection);

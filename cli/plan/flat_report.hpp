@@ -5,7 +5,7 @@
 #include <span>
 
 #include "cli/console.hpp"
-#include "shardkit/plan_report.hpp"
+#include "shardkit/plan.hpp"
 
 namespace shardkit::cli {
 

@@ -1,4 +1,5 @@
 
+#include "shardkit/plan.hpp"
 #include "cli/command.hpp"
 #include "cli/json_output.hpp"
 #include "cli/plan/flat_report.hpp"
@@ -6,7 +7,6 @@
 #include "cli/shared_flags.hpp"
 #include "cli/signals.hpp"
 #include "lib/base/json.hpp"
-#include "shardkit/plan_file.hpp"
 
 namespace shardkit::cli {
 namespace {
@@ -18,7 +18,8 @@ class PlanCommand final : public Command {
         .name = "plan",
         .summary = "Show what each rank would write and read in a layout",
         .description =
-            "Reads only the index, and says whether resharding would make loading quicker. Without "
+            "Plans as `reshard` does, and refuses what it refuses, but reads only the indexes. It "
+            "says whether resharding would make loading quicker. Without "
             "a layout it shows the checkpoint's own. With --flat-params and --world-size it shows "
             "which part of which parameter each FSDP1 rank holds, and then needs no CKPT.",
         .examples = {{"Is resharding for 16 ranks worth it?",
@@ -30,18 +31,18 @@ class PlanCommand final : public Command {
   }
 
   void add_flags(Flags& flags, Session& /*session*/) override {
-    flags.argument("CKPT", path_, "A checkpoint or a plan file", /*required=*/false);
+    flags.argument("CKPT", path_, "A run, a step, a checkpoint or a plan file", /*required=*/false);
     flags.option({"--rank", "R", "List this rank's write and read items"},
                  [&](const std::string& text) { rank_ = to_int(text, 0, kMostRanks); });
     flags.option({"-o,--output", "FILE", "Write the plan as JSON, for --plan, diff and validate"},
                  output_);
-    add_layout_flags(flags, layout_);
-    add_key_flags(flags, open_);
+    add_keep_format_flag(flags, write_);
+    add_content_flags(flags, open_, write_);
   }
 
   int run(Session& session) override {
     if (path_.empty() &&
-        (open_.flat_params.empty() || layout_.world_size == 0 || !output_.empty())) {
+        (open_.flat_params.empty() || write_.layout.world_size == 0 || !output_.empty())) {
       throw_usage_error(
           "CKPT is required, except with --flat-params and --world-size alone; see `shardkit plan "
           "--help`");
@@ -53,7 +54,7 @@ class PlanCommand final : public Command {
     }
     Json document = Json::object();
     if (!path_.empty()) plan_checkpoint(session, output, document);
-    if (!open_.flat_params.empty() && layout_.world_size > 0) {
+    if (!open_.flat_params.empty() && write_.layout.world_size > 0) {
       plan_flat_units(session.console, document);
     }
     if (session.console.json) print_json(session.console, std::move(document));
@@ -63,14 +64,16 @@ class PlanCommand final : public Command {
  private:
   void plan_checkpoint(Session& session, const std::optional<ReportFile>& output,
                        Json& document) const {
-    const std::shared_ptr<const Checkpoint> checkpoint =
-        open_weights(*open_step(path_, session.with_resources(open_)));
-    session.announce(*checkpoint, path_);
-    const PlanReport report = report_plan(*checkpoint, layout_, rank_, session.resources);
+    OpenOptions open = open_;
+    open.dequantize_to = write_.dtype;
+    const std::shared_ptr<const Checkpoint> checkpoint = session.open(path_, open);
+    session.note_if_beneath(step_path(*checkpoint), path_);
+    const Plan report = make_plan(
+        *checkpoint, {.write = write_, .rank = rank_, .lists_all_items = false}, session.resources);
     session.console.warn(report.warnings);
     if (output) {
       catch_stop_signals();
-      write_plan_file(*report.plan, *output);
+      write_plan_file(report, *output);
     }
     if (session.console.json) {
       document = plan_json(report, rank_);
@@ -81,19 +84,19 @@ class PlanCommand final : public Command {
 
   void plan_flat_units(Console& console, Json& document) const {
     const std::vector<FlatUnitShards> units =
-        plan_flat_shards(open_.flat_params, layout_.world_size, rank_);
+        plan_flat_shards(open_.flat_params, write_.layout.world_size, rank_);
     if (console.json) {
       document["flat_params"] = flat_shards_json(units);
       return;
     }
     if (!path_.empty()) console.line();
-    print_flat_shards(console, units, layout_.world_size);
+    print_flat_shards(console, units, write_.layout.world_size);
   }
 
   std::string path_;
   std::string output_;
   std::optional<int> rank_;
-  LayoutOptions layout_;
+  WriteOptions write_;
   OpenOptions open_;
 };
 

@@ -4,6 +4,7 @@
 #include "cli/table.hpp"
 #include "cli/wrap.hpp"
 #include "lib/base/json.hpp"
+#include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
 
 namespace shardkit::cli {
@@ -41,12 +42,12 @@ void print_ranks(Console& console, const std::vector<RankLoad>& loads) {
   table.print(console);
 }
 
-void print_items(Console& console, const PlanReport& report, int rank) {
+void print_items(Console& console, const Plan& report, int rank) {
   const auto size_of = [](std::optional<int64_t> bytes) {
     return bytes ? format_bytes(*bytes) : "object";
   };
   Table writes({{fmt::format("rank {} writes", rank)}, {"box"}, {"bytes", Align::right}});
-  for (const PlannedWrite& write : report.writes) {
+  for (const PlannedItem& write : report.ranks[rank]) {
     writes.add({printable(write.key), format_box(write.box), size_of(write.bytes)});
   }
   writes.print(console);
@@ -64,7 +65,7 @@ void print_items(Console& console, const PlanReport& report, int rank) {
   reads.print(console);
 }
 
-void print_load_cost(Console& console, const PlanReport& report) {
+void print_load_cost(Console& console, const Plan& report) {
   const std::string after = format_bytes(report.load_bytes_after);
   if (!report.load_bytes_now) {
     console.line(
@@ -84,24 +85,27 @@ void print_load_cost(Console& console, const PlanReport& report) {
 
 }  // namespace
 
-Json plan_json(const PlanReport& report, std::optional<int> rank) {
+Json plan_json(const Plan& report, std::optional<int> rank) {
   Json out = {{"world_size", report.ranks.size()},
               {"ranks", Json::array()},
               {"load_bytes_now", report.load_bytes_now ? Json(*report.load_bytes_now) : Json()},
               {"load_bytes_after", report.load_bytes_after},
-              {"gains", report.gains.value_or(true)}};
+              {"gains", report.gains.value_or(true)},
+              {"actions", actions_json(report.actions)}};
   for (size_t i = 0; i < report.ranks.size(); ++i) {
     out["ranks"].push_back(
-        {{"rank", i}, {"bytes", report.ranks[i].bytes}, {"items", report.ranks[i].items}});
+        {{"rank", i}, {"bytes", report.loads[i].bytes}, {"items", report.loads[i].items}});
   }
   if (!rank) return out;
   out["writes"] = Json::array();
   out["reads"] = Json::array();
-  for (const PlannedWrite& write : report.writes) {
-    out["writes"].push_back({{"key", write.key}, {"box", box_json(write.box)}});
+  for (const PlannedItem& write : report.ranks[*rank]) {
+    out["writes"].push_back(
+        {{"key", write.key}, {"part", write.part}, {"box", box_json(write.box)}});
   }
   for (const PlannedRead& read : report.reads) {
     out["reads"].push_back({{"key", read.key},
+                            {"part", read.part},
                             {"box", box_json(read.box)},
                             {"chunk", box_json(read.chunk)},
                             {"from_rank", read.from_rank}});
@@ -109,14 +113,48 @@ Json plan_json(const PlanReport& report, std::optional<int> rank) {
   return out;
 }
 
-void print_plan(Console& console, const PlanReport& report, std::optional<int> rank) {
+void print_plan(Console& console, const Plan& report, std::optional<int> rank) {
+  print_actions(console, report.actions);
+  if (std::ranges::count(report.actions, FileAction::Kind::rewrite, &FileAction::kind) == 0) {
+    return console.line("No part has ranks, so resharding would only copy.");
+  }
   if (rank) {
     print_items(console, report, *rank);
   } else {
-    print_ranks(console, report.ranks);
+    print_ranks(console, report.loads);
   }
+  if (report.load_bytes_after == 0) return;
   console.line();
   print_load_cost(console, report);
+}
+
+Json actions_json(const std::vector<FileAction>& actions) {
+  Json list = Json::array();
+  for (const FileAction& action : actions) {
+    list.push_back(
+        {{"file", action.file}, {"action", to_string(action.kind)}, {"reason", action.reason}});
+  }
+  return list;
+}
+
+void print_actions(Console& console, const std::vector<FileAction>& actions) {
+  const auto is_rewrite = [](const FileAction& one) {
+    return one.kind == FileAction::Kind::rewrite;
+  };
+  if (!console.verbose && std::ranges::all_of(actions, is_rewrite)) return;
+  std::vector<LabelledKey> files;
+  for (const FileAction& action : actions) {
+    files.push_back({action.file, fmt::format("{} {}", to_string(action.kind), action.reason)});
+  }
+  Table table({{"file"}, {"action"}, {"why", Align::prose}});
+  for (const FoldedKeys& row : fold_keys(files)) {
+    const FileAction& action = actions[row.members[0]];
+    std::string verb(to_string(action.kind));
+    std::ranges::replace(verb, '_', ' ');
+    table.add({row.pattern, verb, printable(action.reason)});
+  }
+  table.print(console);
+  console.line();
 }
 
 }  // namespace shardkit::cli

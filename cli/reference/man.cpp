@@ -3,7 +3,7 @@
 #include "cli/reference/reference.hpp"
 #include "cli/wrap.hpp"
 #include "lib/base/text.hpp"
-#include "shardkit/formats.hpp"
+#include "shardkit/reshard.hpp"
 
 namespace shardkit::cli {
 namespace {

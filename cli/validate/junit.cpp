@@ -1,7 +1,7 @@
 #include "cli/validate/junit.hpp"
 
 #include "lib/base/text.hpp"
-#include "shardkit/findings.hpp"
+#include "shardkit/error.hpp"
 
 namespace shardkit::cli {
 namespace {

@@ -119,7 +119,7 @@ class ValidateCommand final : public Command {
       session.make_way_for(*junit_);
     }
     session.console.warn(check_code_names(options_.ignore));
-    StepValidation report;
+    ValidationReport report;
     try {
       report = judge(session);
     } catch (const Error& error) {
@@ -132,6 +132,7 @@ class ValidateCommand final : public Command {
     if (session.console.json) {
       print_json(session.console, {{"ok", report.ok},
                                    {"path", report.path},
+                                   {"step", report.step},
                                    {"findings", findings_json(report.findings)},
                                    {"totals", report.totals}});
     } else {
@@ -151,17 +152,16 @@ class ValidateCommand final : public Command {
     return options_.strict || finding.severity == Severity::error;
   }
 
-  StepValidation judge(Session& session) {
-    const std::shared_ptr<const Step> step = open_step(path_, session.with_resources(open_));
-    std::shared_ptr<const Step> reference;
-    if (!against_.empty()) {
-      reference = open_step(
-          against_, session.with_resources({.include = open_.include, .exclude = open_.exclude}));
-    }
+  ValidationReport judge(Session& session) {
+    const std::shared_ptr<const Checkpoint> checkpoint = session.open(path_, open_);
     ValidateOptions options = options_;
+    if (!against_.empty()) {
+      options.against =
+          session.open(against_, {.include = open_.include, .exclude = open_.exclude}).get();
+    }
     options.level = level();
     options.team = session.team;
-    StepValidation report = validate_step(*step, reference.get(), options, session.resources);
+    ValidationReport report = validate(*checkpoint, options, session.resources);
     // Damage may be why no key is left, and is then the better answer.
     if (count_findings(report, Severity::error) > 0) return report;
     if (report.key_count == 0 && selects_keys(open_)) session.console.warn(report.findings);
@@ -175,7 +175,7 @@ class ValidateCommand final : public Command {
     junit_->write(document);
   }
 
-  void print_text(Console& console, const StepValidation& report) const {
+  void print_text(Console& console, const ValidationReport& report) const {
     std::set<std::string> printed_codes;
     for (const Finding& finding : report.findings) {
       if (printed_codes.contains(finding.code) || (console.quiet && !fails(finding))) continue;

@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "formats/pickle/requirements.hpp"
-#include "formats/pickle/suspects.hpp"
+#include "formats/pickle/globals.hpp"
 #include "lib/base/text.hpp"
 #include "lib/format/format.hpp"
 #include "lib/state_dict/findings.hpp"

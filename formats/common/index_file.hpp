@@ -1,4 +1,5 @@
-/// What every format's reader does with a file that describes the checkpoint.
+/// What every format's reader does with an index file, which is any file that says which entries a
+/// state dict has: open it, and turn what is wrong with it into a finding.
 #pragma once
 
 #include <functional>
@@ -12,24 +13,25 @@
 
 namespace shardkit {
 
-/// A file in the origin's folder, and what is known of the entries that need it.
+/// An index file in the origin's folder, and what is known beforehand of the entries in it.
 struct IndexFile {
   std::string name;
   Code missing_code = Code::missing_file;
-  /// The keys that an index lists for it, if one does.
+  /// The keys that another index lists for this file, if any does.
   std::vector<std::string> listed_keys;
-  /// What all of its keys start with, if that is known.
+  /// What all of the file's keys start with, if that is known.
   std::string key_prefix;
 };
 
-/// If the first bytes of a file show it to be one of the things that failed downloads and saves
-/// leave, says which; else empty.
+/// An impostor is what a failed download or save leaves under a file's name: nothing, zeros, an
+/// error page or a Git LFS pointer. Says which of these `raw_head` starts, or else returns "".
 [[nodiscard]] std::string describe_impostor(std::string_view raw_head);
 
 [[nodiscard]] bool is_lfs_pointer(std::string_view head);
 
-/// Runs `read` on the file. If the file is absent, an impostor or at Fault, that becomes a finding
-/// about its entries, the checkpoint is marked incomplete and the result is false.
+/// Runs `read` on the file. If the file is absent or an impostor, or `read` throws Fault, that
+/// becomes a finding about the file's entries, the state dict is marked incomplete, and the result
+/// is false.
 bool read_index_file(StateDictBuilder& builder, const IndexFile& file,
                      const std::function<void(const std::shared_ptr<const Readable>&)>& read);
 
@@ -37,8 +39,8 @@ bool read_index_file(StateDictBuilder& builder, const IndexFile& file,
 void warn_of_suspects(StateDictBuilder& builder, const IndexFile& file,
                       std::span<const pickle::Value> globals);
 
-/// For a pickle that holds values: gives that warning, and another that says what loading them
-/// needs.
+/// Gives the warning of warn_of_suspects(), and another that names the packages and versions
+/// without which the pickle's values do not load.
 void warn_of_suspects_and_requirements(StateDictBuilder& builder, const IndexFile& file,
                                        std::span<const pickle::Value> globals);
 

@@ -1,8 +1,6 @@
-#include "formats/dcp/format.hpp"
-
+#include "formats/common/formats.hpp"
 #include "formats/common/index_file.hpp"
-#include "formats/dcp/reader.hpp"
-#include "formats/dcp/writer.hpp"
+#include "formats/dcp/dcp.hpp"
 
 namespace shardkit::dcp {
 namespace {
@@ -31,9 +29,7 @@ class DcpFormat final : public Format {
 
   [[nodiscard]] bool owns_file(const std::string& name) const override { return is_own_file(name); }
 
-  [[nodiscard]] CopyPlan plan_write(const WriteJob& job) const override {
-    return plan_checkpoint(job);
-  }
+  [[nodiscard]] CopyPlan plan_write(const WriteJob& job) const override { return plan_folder(job); }
 
   [[nodiscard]] int64_t chunk_bytes(DType dtype, Dims sizes) const override {
     return record_bytes(dtype, sizes);

@@ -2,12 +2,13 @@
 
 #include <algorithm>
 
-#include "formats/dcp/placed_records.hpp"
-#include "formats/dcp/rows.hpp"
+#include "formats/dcp/index_rows.hpp"
 #include "formats/pickle/access.hpp"
 #include "formats/pickle/encode.hpp"
 #include "formats/torch_save/tensor_pickle.hpp"
 #include "lib/base/huge_pages.hpp"
+#include "lib/base/keys.hpp"
+#include "lib/base/limits.hpp"
 #include "lib/base/text.hpp"
 #include "lib/state_dict/findings.hpp"
 
@@ -28,7 +29,7 @@ namespace properties_field {
 enum : size_t { kDType, kLayout, kRequiresGrad, kMemoryFormat, kPinMemory, kCount };
 }
 
-// What a step of a path, an attribute and one dim of a chunk count for in the WorkBudget.
+// What a step of a nesting path, an attribute and one dim of a chunk cost in the WorkBudget.
 constexpr size_t kPathStepCost = 32;
 constexpr size_t kAttributeCost = 32;
 constexpr size_t kChunkDimCost = 16;
@@ -42,11 +43,11 @@ const std::vector<Value>& require_mapping(Value value, std::string_view name) {
 }
 
 /// A string that the pickle fetches again has the same address, which spares comparing its bytes.
-bool same_text(std::string_view a, std::string_view b) {
+bool is_same_text(std::string_view a, std::string_view b) {
   return a.size() == b.size() && (a.data() == b.data() || a == b);
 }
 
-/// A field of a TensorProperties. Its pickled state may be a plain tuple of all five.
+/// Reads a field of a TensorProperties, whose pickled state may be a plain tuple of all five.
 Value tensor_property(Value properties, std::string_view name, size_t position) {
   const Value state = properties.part(pickle::ObjectPart::state);
   if (state.is(Kind::tuple) && state.items().size() >= properties_field::kCount) {
@@ -62,7 +63,7 @@ bool has_strides(Value value) {
   return state.is(Kind::tuple) && state.items().size() > properties_field::kCount;
 }
 
-/// A TensorStorageMetadata, without its chunks.
+/// Reads a TensorStorageMetadata, without its chunks.
 Entry read_tensor_entry(std::string key, Value value) {
   Shape shape = pickle::to_shape(pickle::get_field(value, "size", tensor_metadata_field::kSize));
   const Value properties =
@@ -78,7 +79,8 @@ Entry read_tensor_entry(std::string key, Value value) {
   return Entry({.key = std::move(key), .dtype = dtype, .shape = std::move(shape)}, {}, traits);
 }
 
-/// Nothing unless it is what PyTorch's own planner writes: a name, then names and positions.
+/// Reads a nesting path as PyTorch's own planner writes it: a name, then names and positions.
+/// Returns nothing for any other value.
 std::optional<NestingPath> read_path(Value value, WorkBudget& budget) {
   if (!value.is(Kind::tuple) || value.items().empty() || !value.items()[0].is(Kind::text)) {
     return std::nullopt;
@@ -100,14 +102,14 @@ std::optional<NestingPath> read_path(Value value, WorkBudget& budget) {
 }
 
 /// Reads all of `content` into `buffer`, on several threads, since one fills fresh memory slowly.
-std::span<char> read_in_parts(const Readable& content, Buffer& buffer, int threads) {
-  constexpr int64_t kPartBytes = 16 * kMiB;
+std::span<char> read_in_blocks(const Readable& content, Buffer& buffer, int threads) {
+  constexpr int64_t kBlockBytes = 16 * kMiB;
   const std::span<char> bytes = buffer.get(content.size());
   prefer_huge_pages(bytes.data(), bytes.size());
-  parallel_for(ceil_div(content.size(), kPartBytes), threads, [&](int, size_t part) {
-    const std::span<char> rest = bytes.subspan(part * kPartBytes);
-    content.read(static_cast<int64_t>(part) * kPartBytes,
-                 rest.first(std::min(kPartBytes, std::ssize(rest))));
+  parallel_for(ceil_div(content.size(), kBlockBytes), threads, [&](int, size_t block) {
+    const std::span<char> rest = bytes.subspan(block * kBlockBytes);
+    content.read(static_cast<int64_t>(block) * kBlockBytes,
+                 rest.first(std::min(kBlockBytes, std::ssize(rest))));
   });
   return bytes;
 }
@@ -116,7 +118,7 @@ class IndexParser {
  public:
   IndexParser(const Readable& content, const IndexFile& file, StateDictBuilder& builder,
               FileTable& files, int threads)
-      : bytes_(read_in_parts(content, buffer_, threads)),
+      : bytes_(read_in_blocks(content, buffer_, threads)),
         file_(file),
         builder_(builder),
         files_(files),
@@ -144,7 +146,7 @@ class IndexParser {
       read_entry(items[i], items[i + 1], entry_attributes);
     }
     read_extras(decoded, entry_attributes);
-    rows_.forget_chunks();
+    rows_.free_chunk_rows();
 
     warn_of_suspects(builder_, file_, decoded.globals);
     for (Finding& finding : findings_) builder_.report(std::move(finding));
@@ -202,7 +204,7 @@ class IndexParser {
     }
   }
 
-  /// A dict of the object's other attributes.
+  /// A dict of the object's attributes that are not among `known`.
   Value attributes_except(Value object, std::initializer_list<std::string_view> known) {
     const Value others = document_.make(Kind::dict);
     if (!object.is_object()) return others;
@@ -285,9 +287,10 @@ class IndexParser {
   /// spares hashing the key.
   [[nodiscard]] size_t find_entry(std::string_view key, size_t latest) const {
     for (const size_t guess : {latest + 1, latest}) {
-      if (guess < keys_.size() && same_text(keys_[guess], key)) return guess;
+      if (guess < keys_.size() && is_same_text(keys_[guess], key)) return guess;
     }
-    return by_key_.find(hash_text(key), [&](size_t other) { return same_text(keys_[other], key); })
+    return by_key_
+        .find(hash_text(key), [&](size_t other) { return is_same_text(keys_[other], key); })
         .value_or(keys_.size());
   }
 
@@ -330,11 +333,33 @@ class IndexParser {
   WorkBudget budget_;
   Index index_;
   std::vector<Finding> findings_;
-  std::vector<std::string_view> keys_;  ///< Of the entries, in the pickle.
+  std::vector<std::string_view> keys_;  ///< The entries' keys, which point into the pickle.
   PositionIndex by_key_;
 };
 
 }  // namespace
+
+std::optional<int> rank_of_data_file(std::string_view name) {
+  const std::vector<int64_t> numbers = match_numbers("__#_#.distcp", name);
+  if (numbers.empty() || numbers[0] >= limits::kRanks) return std::nullopt;
+  return static_cast<int>(numbers[0]);
+}
+
+FileTable::File FileTable::find(std::string_view name) {
+  auto found = by_name_.find(name);
+  if (found == by_name_.end()) {
+    const std::string& kept = names_.emplace_back(name);
+    const uint32_t number = builder_.add_file(
+        {.name = kept,
+         .content = is_safe_path(kept) ? builder_.origin().folder.open(kept) : nullptr});
+    // Files with other names count as a rank each.
+    const int rank = rank_of_data_file(name_of(kept))
+                         .value_or(static_cast<int>(by_name_.size() % limits::kRanks));
+    found = by_name_.emplace(kept, File{number, rank}).first;
+  }
+
+  return found->second;
+}
 
 Index parse_index(const Readable& content, const IndexFile& file, StateDictBuilder& builder,
                   FileTable& files, int threads) {

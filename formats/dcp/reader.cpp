@@ -1,18 +1,107 @@
-#include "formats/dcp/reader.hpp"
-
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "formats/common/index_file.hpp"
-#include "formats/dcp/frameworks.hpp"
+#include "formats/dcp/dcp.hpp"
 #include "formats/dcp/index.hpp"
-#include "formats/dcp/safetensors_images.hpp"
+#include "formats/safetensors/safetensors.hpp"
 #include "formats/torch_save/records.hpp"
 #include "lib/base/keys.hpp"
 #include "lib/base/limits.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::dcp {
 namespace {
+
+/// With serialization_format=SAFETENSORS each data file holds an image of a safetensors file. The
+/// index does not record that. The only sign is that each tensor's record has exactly the length of
+/// its data, which leaves no room for a zip.
+bool holds_safetensors_images(const StateDictBuilder& builder) {
+  bool any = false;
+  for (const Entry& entry : builder.entries_of_origin()) {
+    for (size_t i = 0; entry.is_tensor && i < entry.chunks().size(); ++i) {
+      if (entry.chunks()[i].record == kNone) continue;
+      const Record& record = builder.so_far().record(entry.chunks()[i].record);
+      if (record.codec != Codec::none ||
+          record.stored.length != entry.box_bytes(entry.boxes()[i])) {
+        return false;
+      }
+      any = true;
+    }
+  }
+  return any;
+}
+
+/// The index gives each tensor only the start of its file's image, whose header tells the rest.
+class ImageReader {
+ public:
+  explicit ImageReader(StateDictBuilder& builder) : builder_(builder) {}
+
+  /// Returns a copy of the entry whose chunks point at their data in the image.
+  Entry relocate(const Entry& entry) {
+    Entry moved = entry;
+    for_each_copy(entry, [&](ChunkRef copy) {
+      if (moved.unusable() || copy.chunk().record == kNone) return;
+      try {
+        moved.place_copy(copy.copy, locate_chunk(copy));
+      } catch (const Fault& fault) {
+        moved.mark_unusable();
+        builder_.report(make_finding(fault.code_or(Code::bad_record),
+                                     {.key = entry.key,
+                                      .file = builder_.so_far().file_of(copy.chunk()).name,
+                                      .message = fault.what()}));
+      }
+    });
+    return moved;
+  }
+
+ private:
+  using Image = std::map<std::string, safetensors::StoredTensor>;
+
+  /// If the header is damaged, the first call throws and the later ones find an empty image.
+  const Image& image_at(const Record& start) {
+    const auto [image, is_new] = images_.try_emplace({start.file, start.stored.offset});
+    if (!is_new) return image->second;
+    const Readable& content = *builder_.so_far().file(start.file).content;
+    for (const auto& tensor : safetensors::read_header(content, start.stored.offset).tensors) {
+      image->second.emplace(tensor.key, tensor);
+    }
+    return image->second;
+  }
+
+  Chunk locate_chunk(ChunkRef copy) {
+    const Record start = builder_.so_far().record(copy.chunk().record);
+    const DataFile& file = builder_.so_far().file(start.file);
+    if (!file.content) return copy.chunk();
+    const Image& image = image_at(start);
+    const auto found = image.find(copy.entry->key);
+    if (found == image.end()) {
+      throw_damage("the safetensors image of {} does not hold it", printable(file.name));
+    }
+    const safetensors::StoredTensor& stored = found->second;
+    if (stored.dtype != copy.entry->dtype || !same_dims(stored.shape, copy.box().sizes())) {
+      throw_damage(Code::record_mismatch, "{} holds {}, not chunk {}", printable(file.name),
+                   describe_entry(stored), to_string(copy.box()));
+    }
+    return {
+        .rank = copy.chunk().rank,
+        .record = builder_.add_record({.stored = stored.bytes, .file = start.file, .bare = true}),
+        .view = builder_.add_view({.strides = row_major_strides(copy.box().sizes())})};
+  }
+
+  StateDictBuilder& builder_;
+  std::map<std::pair<uint32_t, int64_t>, Image> images_;  ///< By file and offset.
+};
+
+/// If the origin's tensors lie in safetensors images, makes each chunk's bare data its record.
+void locate_tensors_in_images(StateDictBuilder& builder) {
+  if (!holds_safetensors_images(builder)) return;
+  ImageReader images(builder);
+  for (const Entry& entry : builder.entries_of_origin()) {
+    if (entry.is_tensor && !entry.unusable()) builder.replace_entry(images.relocate(entry));
+  }
+}
 
 std::optional<int> rank_of_index(std::string_view name) {
   const std::vector<int64_t> numbers = match_numbers("__#.metadata", name);
@@ -117,7 +206,7 @@ void read_folder(StateDictBuilder& builder, int threads) {
   auto extras = std::make_shared<IndexExtras>(
       per_rank ? reader.read_rank_indexes(world_size_by_names(origin.folder, {}).value())
                : reader.read_one_index());
-  look_into_safetensors_images(builder);
+  locate_tensors_in_images(builder);
   report_compatibility(builder, *extras);
 
   const std::deque<std::string>& data_files = reader.files().names();
@@ -126,11 +215,8 @@ void read_folder(StateDictBuilder& builder, int threads) {
   if (per_rank) {
     origin.likely_writer = origin.likely_writer.value_or("unknown") + ", an index for each rank";
   }
-  origin.kind_of_file =
-      [named = std::set(data_files.begin(), data_files.end())](const std::string& name) {
-        const bool is_own = is_own_file(name) || named.contains(name) || name == kChecksumManifest;
-        return is_own ? FileKind::own : FileKind::side;
-      };
+  // The manifest describes the old files, so it must not be copied beside new ones.
+  if (origin.folder.has_file(kChecksumManifest)) origin.index_files.emplace_back(kChecksumManifest);
   origin.make_parser = torch_save::make_record_parser;
   origin.extras = std::move(extras);
   origin.loads_in_any_layout = has_one_index;

@@ -1,8 +1,7 @@
-#include "formats/deepspeed/flat_arrays.hpp"
+#include "formats/deepspeed/reader.hpp"
 
 #include <algorithm>
 
-#include "formats/deepspeed/model_files.hpp"
 #include "formats/deepspeed/partitions.hpp"
 #include "lib/base/bytes.hpp"
 #include "lib/base/limits.hpp"
@@ -19,14 +18,15 @@ class ArrayPlacer {
     for (size_t i = 0; i < group.params.size(); ++i) {
       offsets_.push_back(length_);
       length_ += group.params[i].size() + (group.gaps.empty() ? 0 : group.gaps[i]);
-      if (length_ > limits::kCheckpointBytes) throw_cannot_run("a group is past the size limit");
+      if (length_ > limits::kStateDictBytes) throw_cannot_run("a group is past the size limit");
     }
+    partition_length_ = partition_length(length_, world_size_);
   }
 
   bool place_stage_3() {
     int64_t needed = 0;
     for (const Param& param : group_.params) needed += ceil_div(param.size(), world_size_);
-    if (!std::ranges::all_of(array_.pieces,
+    if (!std::ranges::all_of(array_.partitions,
                              [&](const auto& one) { return one.length == needed; })) {
       return false;
     }
@@ -44,15 +44,17 @@ class ArrayPlacer {
     return true;
   }
 
-  /// The parts are of one length, but those at the end may have been saved without their padding.
+  /// The partitions are of one length, but those at the end may have been saved without their
+  /// padding.
   bool place_packed() {
     FlatSpace space;
-    for (const FlatArray::Piece& piece : array_.pieces) {
-      const bool is_short = piece.length < group_.length_on_rank_0;
-      if (piece.length > part_length() || (is_short && space.size() + piece.length < length_)) {
+    for (const FlatArray::Partition& partition : array_.partitions) {
+      const bool is_short = partition.length < group_.length_on_rank_0;
+      if (partition.length > partition_length_ ||
+          (is_short && space.size() + partition.length < length_)) {
         return false;
       }
-      if (piece.length > 0) space.append(piece.length, piece.chunk);
+      if (partition.length > 0) space.append(partition.length, partition.chunk);
     }
     if (space.size() < length_) return false;
     const std::vector<size_t> entries = declare_all();
@@ -63,12 +65,12 @@ class ArrayPlacer {
     return true;
   }
 
-  /// Under stages 1 and 2, Muon keeps all of each matrix that reaches into a rank's part.
+  /// Under stages 1 and 2, Muon keeps all of each matrix that reaches into a rank's partition.
   [[nodiscard]] bool has_whole_matrices() const {
     for (int rank = 0; rank < world_size_; ++rank) {
       int64_t needed = 0;
       for (const size_t i : reaching_into(rank)) needed += group_.params[i].size();
-      if (needed > 0 && array_.pieces[rank].length != needed) return false;
+      if (needed > 0 && array_.partitions[rank].length != needed) return false;
     }
     return true;
   }
@@ -86,15 +88,11 @@ class ArrayPlacer {
   }
 
  private:
-  [[nodiscard]] int64_t part_length() const {
-    return round_up(length_, 2 * int64_t{world_size_}) / world_size_;
-  }
-
   [[nodiscard]] std::vector<size_t> reaching_into(int rank) const {
     std::vector<size_t> positions;
     for (size_t i = 0; i < offsets_.size(); ++i) {
-      if (offsets_[i] < (rank + 1) * part_length() &&
-          offsets_[i] + group_.params[i].size() > rank * part_length()) {
+      if (offsets_[i] < (rank + 1) * partition_length_ &&
+          offsets_[i] + group_.params[i].size() > rank * partition_length_) {
         positions.push_back(i);
       }
     }
@@ -103,8 +101,8 @@ class ArrayPlacer {
 
   [[nodiscard]] FlatSpace space_of(int rank) const {
     FlatSpace space;
-    const FlatArray::Piece& piece = array_.pieces[rank];
-    if (piece.length > 0) space.append(piece.length, piece.chunk);
+    const FlatArray::Partition& partition = array_.partitions[rank];
+    if (partition.length > 0) space.append(partition.length, partition.chunk);
     return space;
   }
 
@@ -122,6 +120,7 @@ class ArrayPlacer {
   const FlatArray& array_;
   std::vector<int64_t> offsets_;
   int64_t length_ = 0;
+  int64_t partition_length_ = 0;
 };
 
 }  // namespace

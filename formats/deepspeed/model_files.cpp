@@ -1,11 +1,9 @@
-#include "formats/deepspeed/model_files.hpp"
+#include "formats/deepspeed/reader.hpp"
 
 #include <algorithm>
 #include <map>
 #include <set>
 
-#include "formats/deepspeed/fields.hpp"
-#include "formats/deepspeed/names.hpp"
 #include "formats/deepspeed/partitions.hpp"
 #include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
@@ -68,7 +66,7 @@ void refuse_parallelism(Value root) {
 /// A storage's key, and the offset, shape and strides in it. Tied tensors have the same identity.
 using Identity = std::tuple<std::string_view, int64_t, Shape, Shape>;
 
-/// Nothing for an empty tensor, which has no memory to share.
+/// Returns nothing for an empty tensor, which has no memory to share.
 std::optional<Identity> identity_of(Value value) {
   const std::optional<PlainTensor> tensor = torch_save::as_plain_tensor(value);
   if (!tensor || volume(tensor->shape) == 0) return std::nullopt;
@@ -258,6 +256,7 @@ void ModelFiles::add_tied_names() {
     const NestingPath path = path_of(tied);
     const Entry* original = builder_.so_far().find(join_path(path_of(stored)));
     if (original == nullptr || builder_.so_far().find(join_path(path)) != nullptr) continue;
+    job_.tied_keys.emplace_back(join_path(path), original->key);
     builder_.add_entry(original->copied_to(join_path(path), path));
   }
 }

@@ -1,9 +1,7 @@
-#include "formats/deepspeed/optimizer_files.hpp"
+#include "formats/deepspeed/writer.hpp"
 
 #include <algorithm>
 
-#include "formats/deepspeed/fields.hpp"
-#include "formats/deepspeed/names.hpp"
 #include "lib/base/text.hpp"
 
 namespace shardkit::deepspeed {
@@ -14,8 +12,8 @@ using pickle::Kind;
 using pickle::Value;
 using torch_save::Stretch;
 
-Value part_of_group(const RankFile& file, Value old, const PackedGroup& group,
-                    const std::string& state, bool keeps_padding) {
+Value partition_of_group(const EditedFile& file, Value old, const PackedGroup& group,
+                         const std::string& state, bool keeps_padding) {
   std::vector<Stretch> stretches;
   for (const PackedGroup::Fragment& fragment : group.contents(file.rank)) {
     stretches.push_back(
@@ -27,7 +25,7 @@ Value part_of_group(const RankFile& file, Value old, const PackedGroup& group,
   return file.flat_like(old, std::move(stretches));
 }
 
-Value slice_mapping(const RankFile& file, const PackedGroup& group) {
+Value slice_mapping(const EditedFile& file, const PackedGroup& group) {
   pickle::Document& document = file.archive.document();
   const Value type = document.make(
       Kind::global, {document.text(file.job.fragment_module), document.text("fragment_address")});
@@ -43,14 +41,14 @@ Value slice_mapping(const RankFile& file, const PackedGroup& group) {
 }
 
 /// BF16_Optimizer gives all of a group's padding to the last rank, whether or not it fits there.
-int64_t recorded_padding(const RankFile& file, const PackedGroup& group) {
+int64_t recorded_padding(const EditedFile& file, const PackedGroup& group) {
   if (!file.job.has_bf16_optimizer) return group.share(file.rank).padding;
   return file.rank == file.world_size - 1 ? group.padding() : 0;
 }
 
 /// A copy of a state's value for one sub-group alone. Two that shared a step count would each add
 /// to it.
-Value own_copy(const RankFile& file, Value value) {
+Value unshared_copy(const EditedFile& file, Value value) {
   const std::optional<torch_save::PlainTensor> tensor = torch_save::as_plain_tensor(value);
   if (!tensor || volume(tensor->shape) != 1) return value;
   const int64_t width = element_bytes(tensor->dtype);
@@ -63,11 +61,11 @@ Value own_copy(const RankFile& file, Value value) {
 
 }  // namespace
 
-const Entry& RankFile::entry(const Param& param, const std::string& state) const {
+const Entry& EditedFile::entry(const Param& param, const std::string& state) const {
   return source.entry(join_path(path_of(param.name, state)));
 }
 
-Value RankFile::flat_like(Value old, std::vector<Stretch> stretches) const {
+Value EditedFile::flat_like(Value old, std::vector<Stretch> stretches) const {
   torch_save::PlainTensor like = require_tensor(old);
   for (const Stretch& stretch : stretches) {
     if (stretch.entry != nullptr && stretch.entry->dtype != like.dtype) {
@@ -77,8 +75,8 @@ Value RankFile::flat_like(Value old, std::vector<Stretch> stretches) const {
   return archives.flat_tensor(archive.document(), std::move(stretches), std::move(like));
 }
 
-Value RankFile::stage_3_pieces(Value old, std::span<const Param* const> params,
-                               const std::string& state) const {
+Value EditedFile::stage_3_partition(Value old, std::span<const Param* const> params,
+                                    const std::string& state) const {
   std::vector<Stretch> stretches;
   for (const Param* param : params) {
     const Share share = stage_3_share(param->size(), world_size, rank);
@@ -88,7 +86,7 @@ Value RankFile::stage_3_pieces(Value old, std::span<const Param* const> params,
   return flat_like(old, std::move(stretches));
 }
 
-void edit_optimizer_file(const RankFile& file, std::span<const PackedGroup> groups) {
+void edit_optimizer_file(const EditedFile& file, std::span<const PackedGroup> groups) {
   pickle::Document& document = file.archive.document();
   const Value zero = get_item(file.archive.root(), "optimizer_state_dict");
   std::vector<Value>& masters =
@@ -100,12 +98,12 @@ void edit_optimizer_file(const RankFile& file, std::span<const PackedGroup> grou
   std::vector<Value> mappings;
   for (size_t number = 0; number < groups.size(); ++number) {
     const PackedGroup& group = groups[number];
-    masters[number] = part_of_group(file, masters[number], group, /*state=*/"",
-                                    /*keeps_padding=*/file.job.has_bf16_optimizer);
+    masters[number] = partition_of_group(file, masters[number], group, /*state=*/"",
+                                         /*keeps_padding=*/file.job.has_bf16_optimizer);
     for (const std::string& state : file.job.groups[number].states) {
       replace_item(states[number], state,
-                   part_of_group(file, get_item(states[number], state), group, state,
-                                 /*keeps_padding=*/true));
+                   partition_of_group(file, get_item(states[number], state), group, state,
+                                      /*keeps_padding=*/true));
     }
     paddings.push_back(recorded_padding(file, group));
     gaps.push_back(document.integers(Kind::list, group.gaps()));
@@ -123,7 +121,7 @@ void edit_optimizer_file(const RankFile& file, std::span<const PackedGroup> grou
   }
 }
 
-void edit_optimizer_file(const RankFile& file, std::span<const SubGroup> sub_groups) {
+void edit_optimizer_file(const EditedFile& file, std::span<const SubGroup> sub_groups) {
   pickle::Document& document = file.archive.document();
   const Value zero = get_item(file.archive.root(), "optimizer_state_dict");
   const Value inner = get_item(zero, "optimizer_state_dict");
@@ -139,15 +137,15 @@ void edit_optimizer_file(const RankFile& file, std::span<const SubGroup> sub_gro
     const int64_t number = std::ssize(masters);
     members.at(sub_group.param_group).push_back(number);
     masters.push_back(
-        file.stage_3_pieces(old_masters[sub_group.ancestor], sub_group.params, /*state=*/""));
+        file.stage_3_partition(old_masters[sub_group.ancestor], sub_group.params, /*state=*/""));
     if (old_states[sub_group.ancestor].is(Kind::none)) continue;
     const std::vector<std::string>& arrays = file.job.groups[sub_group.ancestor].states;
     std::vector<Value> state;
     for_each_item(old_states[sub_group.ancestor], [&](Value name, Value old) {
       const auto array = std::ranges::find(arrays, name.text());
       state.push_back(name);
-      state.push_back(array != arrays.end() ? file.stage_3_pieces(old, sub_group.params, *array)
-                                            : own_copy(file, old));
+      state.push_back(array != arrays.end() ? file.stage_3_partition(old, sub_group.params, *array)
+                                            : unshared_copy(file, old));
     });
     states.push_back(pickle::integer(number));
     states.push_back(document.make(Kind::dict, std::move(state)));

@@ -21,7 +21,7 @@ std::vector<size_t> stored_order(size_t count, int world_size, Packing packing) 
   return order;
 }
 
-/// In elements of the group's first parameter.
+/// The alignment of the parameters, counted in elements of the first one's dtype.
 int64_t alignment_of(std::span<const Param* const> params, Packing packing) {
   constexpr int64_t kAlignedBytes = 16;
   if (!packing.aligned || params.empty()) return 1;
@@ -37,15 +37,15 @@ bool may_share_dtype(const Param& a, const Param& b) {
   return !a.working_dtype || !b.working_dtype || a.working_dtype == b.working_dtype;
 }
 
-Share share_of_equal_parts(int64_t size, int64_t part, int rank) {
-  const int64_t length = std::clamp<int64_t>(size - rank * part, 0, part);
-  return {.begin = rank * part, .length = length, .padding = part - length};
+Share share_of_equal_partitions(int64_t size, int64_t partition, int rank) {
+  const int64_t length = std::clamp<int64_t>(size - rank * partition, 0, partition);
+  return {.begin = rank * partition, .length = length, .padding = partition - length};
 }
 
 }  // namespace
 
 Share stage_3_share(int64_t size, int world_size, int rank) {
-  return share_of_equal_parts(size, ceil_div(size, world_size), rank);
+  return share_of_equal_partitions(size, ceil_div(size, world_size), rank);
 }
 
 std::vector<size_t> stage_3_sub_groups(std::span<const Param* const> params, int world_size,
@@ -73,6 +73,10 @@ std::vector<size_t> stage_3_sub_groups(std::span<const Param* const> params, int
   return counts;
 }
 
+int64_t partition_length(int64_t group_length, int world_size) {
+  return round_up(group_length, 2 * int64_t{world_size}) / world_size;
+}
+
 PackedGroup::PackedGroup(std::vector<const Param*> params, int world_size, Packing packing)
     : params_(std::move(params)),
       world_size_(world_size),
@@ -85,8 +89,7 @@ PackedGroup::PackedGroup(std::vector<const Param*> params, int world_size, Packi
     gaps_.push_back(position == order_.back() ? 0 : round_up(length_, alignment) - length_);
     length_ += gaps_.back();
   }
-  // Each part has an even length, so that it starts at a multiple of four bytes.
-  part_length_ = round_up(length_, 2 * int64_t{world_size}) / world_size;
+  partition_length_ = partition_length(length_, world_size);
 }
 
 std::vector<const Param*> PackedGroup::stored_params() const {
@@ -96,15 +99,17 @@ std::vector<const Param*> PackedGroup::stored_params() const {
 }
 
 Share PackedGroup::share(int rank) const {
-  return share_of_equal_parts(length_, part_length_, rank);
+  return share_of_equal_partitions(length_, partition_length_, rank);
 }
 
 PackedGroup::Fragment PackedGroup::fragment_in(int rank, const Param* param, int64_t offset) const {
-  const int64_t part_begin = rank * part_length_;
-  const int64_t begin = std::max(offset, part_begin);
-  const int64_t end = std::min(offset + param->size(), part_begin + part_length_);
-  return {
-      .param = param, .begin = begin - offset, .start = begin - part_begin, .length = end - begin};
+  const int64_t partition_begin = rank * partition_length_;
+  const int64_t begin = std::max(offset, partition_begin);
+  const int64_t end = std::min(offset + param->size(), partition_begin + partition_length_);
+  return {.param = param,
+          .begin = begin - offset,
+          .start = begin - partition_begin,
+          .length = end - begin};
 }
 
 std::vector<PackedGroup::Fragment> PackedGroup::contents(int rank) const {

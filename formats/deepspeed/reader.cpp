@@ -4,10 +4,6 @@
 #include <map>
 #include <set>
 
-#include "formats/deepspeed/fields.hpp"
-#include "formats/deepspeed/flat_arrays.hpp"
-#include "formats/deepspeed/model_files.hpp"
-#include "formats/deepspeed/names.hpp"
 #include "lib/base/crc.hpp"
 #include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
@@ -124,8 +120,10 @@ class ZeroReader {
     }
   }
 
-  void note_obstacle(std::string obstacle) {
-    if (job_->obstacle.empty()) job_->obstacle = std::move(obstacle);
+  void forbid_reshard(std::string why_not_reshardable) {
+    if (job_->why_not_reshardable.empty()) {
+      job_->why_not_reshardable = std::move(why_not_reshardable);
+    }
   }
 
   void read_stage(Value state) {
@@ -178,7 +176,7 @@ class ZeroReader {
         item_or_none(state, job_->is_stage_3() ? "optimizer_state_dict" : "base_optimizer_state");
     const std::vector<Value> states = states_by_group(inner, groups_.size());
     for (size_t group = 0; group < groups_.size(); ++group) {
-      add_piece(importer, group, /*state=*/"", rank, require_tensor(masters[group]));
+      add_partition(importer, group, /*state=*/"", rank, require_tensor(masters[group]));
     }
     for (size_t group = 0; group < groups_.size(); ++group) {
       for_each_item(states[group], [&](Value name, Value value) {
@@ -196,7 +194,7 @@ class ZeroReader {
       has_step_ = true;
       compare_step(importer, value);
     } else if (tensor && !tensor->shape.empty() && !name.empty()) {
-      add_piece(importer, group, name, rank, *tensor);
+      add_partition(importer, group, name, rank, *tensor);
     } else if (rank == 0 && !value.is(Kind::none)) {
       importer.add_whole({"optim", "group_state", std::to_string(group), name}, value);
     }
@@ -219,7 +217,7 @@ class ZeroReader {
   }
 
   void read_settings(Importer& importer, Value state, Value inner) {
-    if (inner.is_sequence()) note_obstacle("it was saved with elastic_checkpoint");
+    if (inner.is_sequence()) forbid_reshard("it was saved with elastic_checkpoint");
     if (const Value* step = pickle::find_item(state, "base_optimizer_state_step")) {
       if (!has_step_) importer.add_whole({"optim", "step"}, *step);
     }
@@ -243,8 +241,8 @@ class ZeroReader {
     }
   }
 
-  void add_piece(Importer& importer, size_t group, const std::string& state, int rank,
-                 const PlainTensor& tensor) {
+  void add_partition(Importer& importer, size_t group, const std::string& state, int rank,
+                     const PlainTensor& tensor) {
     constexpr size_t kMostStates = 64;
     importer.archive().budget().spend(kItemCost);
     if (std::ranges::count(states_, state) == 0) states_.push_back(state);
@@ -261,8 +259,8 @@ class ZeroReader {
       array->is_irregular = true;
       return;
     }
-    array->pieces.resize(rank + 1);
-    array->pieces[rank] = {tensor.shape[0], importer.tensor_chunk(tensor)};
+    array->partitions.resize(rank + 1);
+    array->partitions[rank] = {tensor.shape[0], importer.tensor_chunk(tensor)};
   }
 
   void match_groups() {
@@ -273,8 +271,8 @@ class ZeroReader {
     }
     for (size_t number = 0; number < groups_.size(); ++number) {
       FlatGroup& group = job_->groups[number];
-      for (FlatArray& array : groups_[number].arrays) array.pieces.resize(job_->world_size);
-      group.length_on_rank_0 = groups_[number].arrays[0].pieces[0].length;
+      for (FlatArray& array : groups_[number].arrays) array.partitions.resize(job_->world_size);
+      group.length_on_rank_0 = groups_[number].arrays[0].partitions[0].length;
       group.gaps = groups_[number].gaps;
       if (!group.gaps.empty() && group.gaps.size() != group.params.size()) {
         throw_cannot_run("{}: param_alignment_paddings and param_shapes differ in length",
@@ -291,10 +289,10 @@ class ZeroReader {
       if (array == stored.arrays.end()) continue;
       FlatGroup& group = job_->groups[number];
       if (stored.uses_muon && !job_->is_stage_3()) {
-        note_obstacle("under stages 1 and 2, Muon's momentum is not partitioned");
+        forbid_reshard("under stages 1 and 2, Muon's momentum is not partitioned");
       }
       if (!place_array(builder_, *job_, group, *array, stored.uses_muon)) {
-        if (!has_layout_of_its_own(*array)) throw_misfit(number, state);
+        if (!has_layout_of_its_own(*array)) throw_unknown_layout(number, state);
         is_unread = true;
       } else if (!state.empty()) {
         group.states.push_back(state);
@@ -303,8 +301,8 @@ class ZeroReader {
     if (is_unread) leave_unread(state);
   }
 
-  /// A rank's part of a group may be all padding. No entry uses that record, so no job would check
-  /// its CRC, and it is checked here.
+  /// A rank's partition of a group may be all padding. No entry uses that record, so no job would
+  /// check its CRC, and it is checked here.
   void check_padding() {
     const StateDict& state_dict = builder_.so_far();
     std::vector<bool> is_used(state_dict.record_count());
@@ -330,12 +328,12 @@ class ZeroReader {
   /// all ranks alike.
   static bool has_layout_of_its_own(const FlatArray& array) {
     if (array.state.empty() || array.state.starts_with("exp_avg")) return false;
-    return array.is_irregular || std::ranges::all_of(array.pieces, [&](const auto& piece) {
-             return piece.length == array.pieces[0].length;
+    return array.is_irregular || std::ranges::all_of(array.partitions, [&](const auto& partition) {
+             return partition.length == array.partitions[0].length;
            });
   }
 
-  [[noreturn]] void throw_misfit(size_t group, const std::string& state) const {
+  [[noreturn]] void throw_unknown_layout(size_t group, const std::string& state) const {
     throw_cannot_run(
         "{}: the partitions of {} of group {} do not fit param_shapes; this ZeRO layout is not "
         "supported",
@@ -347,7 +345,7 @@ class ZeroReader {
   void leave_unread(const std::string& state) {
     const std::string reason =
         fmt::format("the optimizer's {} does not have one value for each element", quote(state));
-    note_obstacle(reason);
+    forbid_reshard(reason);
     builder_.report(make_finding(Code::unread, {.message = reason + ", and has no key"}),
                     {.prefix = "optim."});
     for (int rank = 0; rank < job_->world_size; ++rank) {
@@ -369,11 +367,6 @@ class ZeroReader {
 
 }  // namespace
 
-void read_folder(StateDictBuilder& builder) {
-  builder.origin().kind_of_file = [](const std::string& name) {
-    return is_optimizer_file(name) || is_model_file(name) ? FileKind::own : FileKind::side;
-  };
-  ZeroReader(builder).read();
-}
+void read_folder(StateDictBuilder& builder) { ZeroReader(builder).read(); }
 
 }  // namespace shardkit::deepspeed

@@ -1,10 +1,78 @@
+/// Reads ZeRO's files, and the universal format that DeepSpeed's ds_to_universal makes of them.
 #pragma once
 
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "formats/deepspeed/saved_job.hpp"
+#include "formats/torch_save/importer.hpp"
 #include "lib/state_dict/builder.hpp"
 
 namespace shardkit::deepspeed {
 
 /// Reads ZeRO-1, 2 or 3 as named master weights and optimizer states.
 void read_folder(StateDictBuilder& builder);
+
+[[nodiscard]] bool is_universal_folder(const Folder& folder);
+
+/// Reads the universal format, which has a folder for each parameter. The keys are those of the
+/// ZeRO checkpoint that it was made from.
+void read_universal(StateDictBuilder& builder);
+
+/// Adds what the model files hold to the state dict: frozen parameters, buffers and the engine's
+/// own values. The trained parameters are for the caller to add, from the master weights.
+class ModelFiles {
+ public:
+  ModelFiles(StateDictBuilder& builder, SavedJob& job) : builder_(builder), job_(job) {}
+
+  /// Fills in the parameters of the job's groups, and the frozen ones. Returns false if a file
+  /// could not be read. Where the job's world size is 0, it is taken from the first file.
+  bool read();
+
+  /// Adds each tied name as a second entry over the same chunks. The trained parameters must have
+  /// been added before.
+  void add_tied_names();
+
+  /// The keys of the module's state dict.
+  [[nodiscard]] const std::vector<std::string>& module_keys() const { return module_keys_; }
+
+ private:
+  void read_first(torch_save::Importer& importer);
+  void read_frozen(torch_save::Importer& importer, int rank);
+  void read_groups(torch_save::Importer& importer);
+  void read_module(torch_save::Importer& importer);
+
+  StateDictBuilder& builder_;
+  SavedJob& job_;
+  std::vector<std::string> module_keys_;
+  std::vector<std::pair<std::string, std::string>> tied_;  ///< Each alias, and its first name.
+};
+
+/// Declares the entry for a parameter's `state`, or for its weights if that is empty, and returns
+/// its position.
+size_t declare_param(StateDictBuilder& builder, const Param& param, const std::string& state,
+                     DType dtype);
+
+/// The master weights of one group, or one state of its optimizer.
+struct FlatArray {
+  struct Partition {
+    int64_t length = 0;
+    Chunk chunk;
+  };
+
+  std::string state;  ///< Empty for the master weights.
+  DType dtype = DType::float32;
+  /// Each rank's partition, which is empty if the rank lacks the array.
+  std::vector<Partition> partitions;
+  /// True if some partition is not a tensor of one dim and of that dtype.
+  bool is_irregular = false;
+};
+
+/// Adds an entry for each parameter of the group. If the lengths of the partitions fit no layout,
+/// it adds none and returns false.
+[[nodiscard]] bool place_array(StateDictBuilder& builder, const SavedJob& job,
+                               const FlatGroup& group, const FlatArray& array, bool uses_muon);
 
 }  // namespace shardkit::deepspeed

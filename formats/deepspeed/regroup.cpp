@@ -1,9 +1,6 @@
-#include "formats/deepspeed/regroup.hpp"
-
 #include <algorithm>
 
-#include "formats/deepspeed/fields.hpp"
-#include "formats/deepspeed/names.hpp"
+#include "formats/deepspeed/writer.hpp"
 #include "formats/torch_save/archive.hpp"
 #include "lib/base/text.hpp"
 
@@ -67,7 +64,7 @@ std::vector<Packing> infer_packings(const SavedJob& job, const Folder& folder) {
     }
   }
   for (int rank = 0; rank < job.world_size; ++rank) {
-    const torch_save::Archive file(folder.open(optimizer_file_name(job.is_bf16, rank)));
+    const torch_save::Archive file(folder.open_existing(optimizer_file_name(job.is_bf16, rank)));
     const Value mappings =
         item_or_none(item_or_none(file.root(), "optimizer_state_dict"), "param_slice_mappings");
     std::erase_if(packings, [&](Packing packing) {

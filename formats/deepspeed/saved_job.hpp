@@ -1,10 +1,14 @@
-/// What the reader learns of the job that saved a checkpoint, and the writer needs.
+/// The job that saved a ZeRO checkpoint: what the reader learns of it for the writer, the names of
+/// its files, and how to read and make the values in their pickles.
 #pragma once
 
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "formats/pickle/access.hpp"
+#include "formats/torch_save/tensor_pickle.hpp"
+#include "lib/state_dict/path.hpp"
 #include "lib/state_dict/state_dict.hpp"
 
 namespace shardkit::deepspeed {
@@ -31,18 +35,70 @@ struct FlatGroup {
 struct SavedJob final : FormatExtras {
   int64_t stage = 2;
   int world_size = 1;
-  bool is_bf16 = false;
+  bool is_bf16 = false;  ///< Whether the optimizer files' names start with "bf16_".
   /// BF16_Optimizer stands in for stage 1's own when gradients are summed in float32.
   bool has_bf16_optimizer = false;
   std::vector<FlatGroup> groups;
   std::vector<Param> frozen;
+  /// The key of each tied name, and the key of the entry whose chunks it shares.
+  std::vector<std::pair<std::string, std::string>> tied_keys;
   /// The module that has the class `fragment_address`, if any file names it.
   std::string fragment_module;
-  size_t entry_count = 0;
+  size_t entry_count = 0;  ///< How many entries the reader made, before any selection.
   /// Why the files cannot be written for other ranks; empty if they can.
-  std::string obstacle;
+  std::string why_not_reshardable;
 
   [[nodiscard]] bool is_stage_3() const { return stage == 3; }
 };
+
+struct OptimizerFile {
+  bool is_bf16 = false;
+  int64_t rank = 0;
+};
+
+/// Returns nothing if `name` is not that of an optimizer file.
+[[nodiscard]] std::optional<OptimizerFile> parse_optimizer_file(std::string_view name);
+[[nodiscard]] bool is_optimizer_file(const std::string& name);
+[[nodiscard]] std::string optimizer_file_name(bool is_bf16, int rank);
+
+[[nodiscard]] bool is_model_file(const std::string& name);
+/// Under stage 3 each rank has a model file; under the others there is one for all.
+[[nodiscard]] std::string model_file_name(bool is_stage_3, int rank);
+
+/// Whether a job writes a file of this name only under tensor, pipeline or expert parallelism.
+[[nodiscard]] bool shows_model_parallelism(const std::string& name);
+
+/// The path of the entry for a parameter's optimizer state, or for its weights if `state` is empty.
+[[nodiscard]] NestingPath path_of(const std::string& param, const std::string& state = "");
+
+/// What a parameter or a partition counts for in a file's WorkBudget.
+constexpr size_t kItemCost = 256;
+
+/// Visits the keys and values of a mapping, and nothing of any other value.
+template <class Visit>
+void for_each_item(pickle::Value mapping, const Visit& visit) {
+  const std::vector<pickle::Value>* items = pickle::mapping_items(mapping);
+  for (size_t i = 0; items != nullptr && i < items->size(); i += 2) {
+    visit((*items)[i], (*items)[i + 1]);
+  }
+}
+
+[[nodiscard]] pickle::Value item_or_none(pickle::Value mapping, std::string_view key);
+
+/// Whether Python would take the value for false.
+[[nodiscard]] bool is_falsy(pickle::Value value);
+
+/// Returns the tensor. Throws Fault unless the value is a plain tensor that is not quantized.
+[[nodiscard]] torch_save::PlainTensor require_tensor(pickle::Value value);
+
+/// The state of each group in `inner`, the wrapped optimizer's state dict; None if it has none.
+[[nodiscard]] std::vector<pickle::Value> states_by_group(pickle::Value inner, size_t group_count);
+
+/// Sets an item if the mapping has it. Other versions of DeepSpeed may not save it.
+void replace_item(pickle::Value mapping, std::string_view key, pickle::Value value);
+
+/// Makes an OrderedDict from keys and values in turn.
+[[nodiscard]] pickle::Value ordered_dict(pickle::Document& document,
+                                         std::vector<pickle::Value> items);
 
 }  // namespace shardkit::deepspeed

@@ -1,9 +1,8 @@
-#include "formats/deepspeed/settings.hpp"
+#include "formats/deepspeed/writer.hpp"
 
 #include <algorithm>
 #include <array>
 
-#include "formats/deepspeed/fields.hpp"
 #include "lib/base/text.hpp"
 
 namespace shardkit::deepspeed {

@@ -1,11 +1,8 @@
-#include "formats/deepspeed/universal.hpp"
+#include "formats/deepspeed/reader.hpp"
 
 #include <algorithm>
 #include <set>
 
-#include "formats/deepspeed/fields.hpp"
-#include "formats/deepspeed/model_files.hpp"
-#include "formats/deepspeed/names.hpp"
 #include "lib/base/text.hpp"
 #include "lib/transform/flat_space.hpp"
 
@@ -31,12 +28,13 @@ class UniversalReader {
     read_file(std::string(kSettingsFile), [&](torch_save::Importer& file) { read_settings(file); });
     ModelFiles model_files(builder_, job_);
     if (!model_files.read()) return;
-    // Only the pieces of frozen parameters still lie with ranks.
+    // Only the partitions of frozen parameters still lie with ranks.
     origin_.world_size = is_stage_3 ? job_.world_size : 1;
 
+    const Folder params = origin_.folder.subfolder(kParamsFolder);
     std::set<std::string> trained;
     for (const FlatGroup& group : job_.groups) {
-      const std::set<std::string> stems = stems_of(group);
+      const std::set<std::string> stems = state_names_of(group, params);
       for (const Param& param : group.params) {
         trained.insert(param.name);
         read_param(param, stems);
@@ -77,10 +75,10 @@ class UniversalReader {
     }
   }
 
-  /// The parameters of a group have the same states, so a file that one has the others need.
-  [[nodiscard]] std::set<std::string> stems_of(const FlatGroup& group) const {
+  /// The states that any parameter of the group has a file for. The others need such a file too.
+  [[nodiscard]] static std::set<std::string> state_names_of(const FlatGroup& group,
+                                                            const Folder& all) {
     std::set<std::string> folders;
-    const Folder all = origin_.folder.subfolder(kParamsFolder);
     for (const FileInfo& item : all.listing()) {
       if (item.is_folder) folders.insert(item.name);
     }
@@ -151,13 +149,6 @@ bool is_universal_folder(const Folder& folder) {
                         folder.store().stat(folder.path_of(kSettingsFile)).has_value());
 }
 
-void read_universal(StateDictBuilder& builder) {
-  UniversalReader(builder).read();
-  const std::vector<std::string>& read = builder.origin().index_files;
-  builder.origin().kind_of_file =
-      [own = std::set(read.begin(), read.end())](const std::string& name) {
-        return own.contains(name) ? FileKind::own : FileKind::side;
-      };
-}
+void read_universal(StateDictBuilder& builder) { UniversalReader(builder).read(); }
 
 }  // namespace shardkit::deepspeed

@@ -5,14 +5,10 @@
 #include <map>
 #include <set>
 
-#include "formats/deepspeed/fields.hpp"
-#include "formats/deepspeed/names.hpp"
-#include "formats/deepspeed/optimizer_files.hpp"
 #include "formats/pickle/encode.hpp"
-#include "formats/pickle/from_json.hpp"
+#include "formats/pickle/value_text.hpp"
 #include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
-#include "lib/read/side_files.hpp"
 
 namespace shardkit::deepspeed {
 namespace {
@@ -34,31 +30,70 @@ std::string digest_of(torch_save::Archive& archive, Value value) {
 /// its files, in a form that depends on the ranks.
 bool is_settable(const Entry& entry) { return !entry.is_tensor && entry.unpack_path().size() == 1; }
 
-/// Gives the item `name` of a dict the value that --set gave the entry `key`, if it gave any.
-void apply_new_value(const RankFile& file, const std::string& key, Value dict,
-                     std::string_view name) {
-  const Entry* entry = file.source.find(key);
-  Value* item = pickle::find_item(dict, name);
-  if (entry == nullptr || item == nullptr || entry->traits().new_value.empty()) return;
-  *item = pickle::value_like(*item, entry->traits().new_value, file.archive.document());
+/// Gives each top-level item of the file the value that --set gave its entry, if it gave any.
+void apply_new_values(const EditedFile& file, const Edits& edits) {
+  for (const auto& [key, json] : edits.new_values) {
+    if (Value* item = pickle::find_item(file.archive.root(), key)) {
+      *item = pickle::value_from_json(*item, json, file.archive.document());
+    }
+  }
+}
+
+void copy_boxes(const Entry& from, Entry& to) {
+  for (size_t i = 0; i < from.chunks().size(); ++i) {
+    to.add_chunk(from.boxes()[i], {.rank = from.chunks()[i].rank});
+  }
+}
+
+void require_rewritable(const StateDict& source, const Edits& edits, const SavedJob& saved) {
+  if (!saved.why_not_reshardable.empty()) throw_cannot_run("{}", saved.why_not_reshardable);
+  const bool is_renamed = std::ranges::any_of(
+      source.entries(), [](const Entry& entry) { return entry.key != entry.stored_key(); });
+  if (is_renamed || !edits.originals.empty() || source.entries().size() != saved.entry_count) {
+    throw_cannot_run(
+        "DeepSpeed loads it only whole, so no key may be left out or renamed, and none added");
+  }
+  for (const Entry& entry : source.entries()) {
+    if (edits.new_value_of(entry) != nullptr && !is_settable(entry)) {
+      throw_cannot_run("--set reaches only its top-level objects, not {}", quote(entry.key));
+    }
+  }
 }
 
 class ZeroWriter {
  public:
-  ZeroWriter(const WriteJob& job, const SavedJob& saved, CopyPlan& plan)
+  /// Throws Error if the source cannot be partitioned anew.
+  explicit ZeroWriter(const WriteJob& job)
       : job_(job),
         source_(job.state_dict()),
-        saved_(saved),
-        world_size_(job.layout.world_size),
-        archives_(plan) {}
+        saved_(dynamic_cast<const SavedJob&>(*source_.origin().extras)),
+        world_size_(job.layout.world_size) {
+    require_rewritable(source_, job_.edits, saved_);
+    partition_anew();
+  }
 
-  void write() {
-    lay_out();
+  [[nodiscard]] SavePlan plan_boxes() const {
+    SavePlan plan{.world_size = world_size_};
+    for (const EntryInfo& entry : source_.entries()) plan.entries.emplace_back(entry);
+    for (int rank = 0; rank < world_size_; ++rank) add_boxes_of_rank(plan, rank);
+    for (const auto& [tied, original] : saved_.tied_keys) {
+      copy_boxes(planned_entry(plan, original), planned_entry(plan, tied));
+    }
+    // All that is not partitioned stays whole in the files of rank 0.
+    for (Entry& entry : plan.entries) {
+      if (entry.chunks().empty()) copy_boxes(source_.entry(entry.key), entry);
+    }
+    return plan;
+  }
+
+  [[nodiscard]] CopyPlan plan_files() const {
+    CopyPlan plan;
+    torch_save::ArchiveSet archives(plan);
     for (int rank = 0; rank < world_size_; ++rank) {
       job_.source.runtime().check_cancelled();
       const int old_rank = rank % saved_.world_size;
-      rewrite(optimizer_file_name(saved_.is_bf16, old_rank),
-              optimizer_file_name(saved_.is_bf16, rank), rank, [&](const RankFile& file) {
+      rewrite(archives, optimizer_file_name(saved_.is_bf16, old_rank),
+              optimizer_file_name(saved_.is_bf16, rank), rank, [&](const EditedFile& file) {
                 if (saved_.is_stage_3()) {
                   edit_optimizer_file(file, sub_groups_);
                 } else {
@@ -66,22 +101,56 @@ class ZeroWriter {
                 }
               });
       if (rank > 0 && !saved_.is_stage_3()) continue;
-      rewrite(model_file_name(saved_.is_stage_3(), old_rank),
+      rewrite(archives, model_file_name(saved_.is_stage_3(), old_rank),
               model_file_name(saved_.is_stage_3(), rank), rank,
-              [&](const RankFile& file) { edit_model_file(file); });
+              [&](const EditedFile& file) { edit_model_file(file); });
     }
-    archives_.finish();
+    archives.finish();
     if (world_size_ != saved_.world_size) warn_of_new_size();
+    return plan;
   }
 
  private:
   [[nodiscard]] torch_save::Archive open(const std::string& name) const {
-    const std::shared_ptr<const Readable> content = source_.origin().folder.open(name);
-    if (!content) throw_cannot_run("{} has vanished", quote(name));
-    return torch_save::Archive(content);
+    return torch_save::Archive(source_.origin().folder.open_existing(name));
   }
 
-  void lay_out() {
+  [[nodiscard]] Entry& planned_entry(SavePlan& plan, const std::string& key) const {
+    return plan.entries[source_.position_of(source_.entry(key))];
+  }
+
+  void add_boxes_of_rank(SavePlan& plan, int rank) const {
+    const auto add = [&](const Param& param, std::vector<std::string> states, int64_t begin,
+                         int64_t length) {
+      states.emplace_back();  // The weights are cut as their states are.
+      for (const Box& box : boxes_of_flat_range(param.shape, begin, begin + length)) {
+        for (const std::string& state : states) {
+          planned_entry(plan, join_path(path_of(param.name, state))).add_chunk(box, {.rank = rank});
+        }
+      }
+    };
+    if (!saved_.is_stage_3()) {
+      for (size_t group = 0; group < packed_.size(); ++group) {
+        for (const PackedGroup::Fragment& fragment : packed_[group].contents(rank)) {
+          if (fragment.param == nullptr) continue;
+          add(*fragment.param, saved_.groups[group].states, fragment.begin, fragment.length);
+        }
+      }
+      return;
+    }
+    const auto add_share = [&](const Param& param, const std::vector<std::string>& states) {
+      const Share share = stage_3_share(param.size(), world_size_, rank);
+      add(param, states, share.begin, share.length);
+    };
+    for (const SubGroup& group : sub_groups_) {
+      for (const Param* param : group.params) {
+        add_share(*param, saved_.groups[group.ancestor].states);
+      }
+    }
+    for (const Param& param : saved_.frozen) add_share(param, /*states=*/{});
+  }
+
+  void partition_anew() {
     const torch_save::Archive first = open(optimizer_file_name(saved_.is_bf16, /*rank=*/0));
     settings_ = read_settings(item_or_none(first.root(), "ds_config"));
     if (saved_.is_stage_3()) {
@@ -96,21 +165,19 @@ class ZeroWriter {
     }
   }
 
-  /// An old rank's file is the pattern of the new one, so that all that is not cut comes along.
-  void rewrite(const std::string& old_name, std::string name, int rank,
-               const std::function<void(const RankFile&)>& edit) {
+  /// An old rank's file is the template of the new one, so that all that is not cut comes along.
+  void rewrite(torch_save::ArchiveSet& archives, const std::string& old_name, std::string name,
+               int rank, const std::function<void(const EditedFile&)>& edit) const {
     torch_save::Archive archive = open(old_name);
-    edit({source_, saved_, archives_, archive, world_size_, rank});
-    archives_.adopt_file(archive, source_, old_name);
-    archives_.end_file(std::move(name), archive.root());
+    edit({source_, saved_, archives, archive, world_size_, rank});
+    archives.adopt_file(archive, source_, old_name);
+    archives.end_file(std::move(name), archive.root());
   }
 
-  void edit_model_file(const RankFile& file) const {
+  void edit_model_file(const EditedFile& file) const {
     pickle::Document& document = file.archive.document();
     const Value root = file.archive.root();
-    for_each_item(root, [&](Value name, Value /*value*/) {
-      if (name.is(Kind::text)) apply_new_value(file, std::string(name.text()), root, name.text());
-    });
+    apply_new_values(file, job_.edits);
     replace_item(root, "dp_world_size", pickle::integer(world_size_));
 
     std::map<std::string_view, Value> shapes;
@@ -139,7 +206,8 @@ class ZeroWriter {
     std::vector<Value> fragments;
     for (const Param& param : saved_.frozen) {
       fragments.push_back(document.text(param.name));
-      fragments.push_back(file.stage_3_pieces(old[param.name], std::array{&param}, /*state=*/""));
+      fragments.push_back(
+          file.stage_3_partition(old[param.name], std::array{&param}, /*state=*/""));
     }
     if (!fragments.empty()) {
       replace_item(root, "frozen_param_fragments", ordered_dict(document, std::move(fragments)));
@@ -189,51 +257,30 @@ class ZeroWriter {
   const StateDict& source_;
   const SavedJob& saved_;
   int world_size_;
-  torch_save::ArchiveSet archives_;
   Settings settings_;
   std::vector<PackedGroup> packed_;
   std::vector<SubGroup> sub_groups_;
   std::vector<std::vector<const Param*>> stored_params_;  ///< By flat group of the output.
 };
 
-void require_rewritable(const StateDict& source, const SavedJob& saved) {
-  if (!saved.obstacle.empty()) throw_cannot_run("{}", saved.obstacle);
-  const bool is_renamed = std::ranges::any_of(
-      source.entries(), [](const Entry& entry) { return entry.key != entry.stored_key(); });
-  const bool has_copies = std::ranges::any_of(
-      source.entries(), [](const Entry& entry) { return !entry.traits().copy_of.empty(); });
-  if (is_renamed || has_copies || source.entries().size() != saved.entry_count) {
-    throw_cannot_run(
-        "DeepSpeed loads it only whole, so no key may be left out or renamed, and none added");
-  }
-  if (source.has_other_inputs()) {
-    throw_cannot_run("its working copy of the weights is not averaged");
-  }
-  for (const Entry& entry : source.entries()) {
-    if (!entry.traits().new_value.empty() && !is_settable(entry)) {
-      throw_cannot_run("--set reaches only its top-level objects, not {}", quote(entry.key));
-    }
+/// Returns what `plan` makes with a writer, and says of any refusal that it is about ZeRO.
+template <class Plan>
+auto with_writer(const WriteJob& job, const Plan& plan) {
+  try {
+    return std::invoke(plan, ZeroWriter(job));
+  } catch (const Error& reason) {
+    // The reader has passed these files, so even a Fault is about a field that only a rewrite
+    // needs.
+    job.source.runtime().check_cancelled();
+    throw_cannot_run("{} cannot stay ZeRO: {}; `shardkit convert --to dcp` can write it",
+                     printable(job.state_dict().path()), reason.what());
   }
 }
 
 }  // namespace
 
-CopyPlan plan_zero(const WriteJob& job) {
-  const StateDict& source = job.state_dict();
-  const auto& saved = dynamic_cast<const SavedJob&>(*source.origin().extras);
-  CopyPlan plan;
-  try {
-    require_rewritable(source, saved);
-    ZeroWriter(job, saved, plan).write();
-  } catch (const Error& reason) {
-    // The reader has passed these files, so even a Fault is about a field that only a rewrite
-    // needs.
-    job.source.runtime().check_cancelled();
-    throw_cannot_run("{} cannot stay ZeRO: {}; without --keep-format it becomes DCP",
-                     printable(source.path()), reason.what());
-  }
-  plan.add_side_files(list_side_files(source));
-  return plan;
-}
+SavePlan plan_zero_boxes(const WriteJob& job) { return with_writer(job, &ZeroWriter::plan_boxes); }
+
+CopyPlan plan_zero(const WriteJob& job) { return with_writer(job, &ZeroWriter::plan_files); }
 
 }  // namespace shardkit::deepspeed

@@ -5,10 +5,11 @@
 
 #include "formats/hugging_face/choice.hpp"
 #include "formats/hugging_face/reader.hpp"
-#include "formats/safetensors/reader.hpp"
+#include "formats/safetensors/safetensors.hpp"
 #include "lib/base/limits.hpp"
 #include "lib/base/text.hpp"
 #include "lib/io/file.hpp"
+#include "lib/io/tree.hpp"
 #include "lib/numeric/dtype.hpp"
 
 namespace shardkit::hugging_face {
@@ -52,16 +53,19 @@ std::string unquote_non_finite(std::string text) {
 }
 
 void read_model_folder(const Folder& folder, BaseModel& base) {
-  StateDictBuilder builder({.path = folder.path(),
-                            .folder = folder,
-                            .format = std::string(safetensors::kFormatName),
-                            .kind_of_file = [](const std::string&) { return FileKind::side; }});
+  StateDictBuilder builder(
+      {.path = folder.path(), .folder = folder, .format = std::string(safetensors::kFormatName)});
   if (holds_weights(folder)) {
     read_weights(builder, choose_weights(folder), thread_count(Resources()));
   }
   StateDict weights = std::move(builder).finish();
 
-  const SourceFiles files = list_source_files(weights);
+  std::vector<DataFile> side_files;
+  for (const FileInfo& file : files_in(list_tree(folder))) {
+    if (std::ranges::count(weights.origin().index_files, file.name) > 0) continue;
+    side_files.push_back({file.name, folder.open_existing(file.name)});
+  }
+  const SourceFiles files = as_in_model_folder(side_files);
   const auto config = files.find(kModelConfig);
   if (config == files.end()) {
     throw_cannot_run("{} has no {}; name the model's folder or its config with --model",
@@ -102,8 +106,11 @@ BaseModel open_base_model(const std::string& path, const Runtime& runtime) {
     if (info && info->is_folder) {
       read_model_folder(Folder(store, path), base);
     } else {
-      base.config_text = store->is_remote() ? read_all(*store->open(path), kLargestConfigBytes)
-                                            : read_text_file(path);
+      base.config_text =
+          store->is_remote()
+              ? read_all(*Folder(store, parent_of(path), *info).open_existing(info->name),
+                         kLargestConfigBytes)
+              : read_text_file(path);
       base.output_names = {Library::transformers,
                            stem_of(Library::transformers) + ".safetensors.index.json",
                            kModelConfig};

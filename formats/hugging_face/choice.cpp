@@ -5,7 +5,7 @@
 
 #include "formats/hugging_face/config.hpp"
 #include "formats/hugging_face/names.hpp"
-#include "formats/safetensors/reader.hpp"
+#include "formats/safetensors/safetensors.hpp"
 #include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
 #include "lib/format/registry.hpp"

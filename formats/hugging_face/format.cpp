@@ -1,5 +1,4 @@
-#include "formats/hugging_face/format.hpp"
-
+#include "formats/common/formats.hpp"
 #include "formats/hugging_face/choice.hpp"
 #include "formats/hugging_face/names.hpp"
 #include "formats/hugging_face/reader.hpp"

@@ -114,17 +114,6 @@ bool is_model_in_other_format(const std::string& name) {
   return is_for_other_runtime || is_original;
 }
 
-bool is_in_step_folder(const std::string& name) {
-  constexpr std::array kPatterns = {"checkpoint-#", "tmp-checkpoint-#", "global_step#",
-                                    "global_step_#"};
-  for (const std::string& folder : split(parent_of(name), '/')) {
-    for (const char* pattern : kPatterns) {
-      if (!match_numbers(pattern, folder).empty()) return true;
-    }
-  }
-  return false;
-}
-
 bool matches_any(const std::string& name, std::initializer_list<const char*> globs) {
   return std::any_of(globs.begin(), globs.end(),
                      [&](const char* glob) { return glob_matches(glob, name); });

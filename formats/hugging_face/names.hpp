@@ -48,8 +48,6 @@ struct WeightsName {
 /// Whether a file at any depth holds the model for another runtime, such as ONNX or TensorFlow, or
 /// in its authors' own format.
 [[nodiscard]] bool is_model_in_other_format(const std::string& name);
-/// Whether a file lies beneath a folder that is named as a training step, such as "checkpoint-500".
-[[nodiscard]] bool is_in_step_folder(const std::string& name);
 
 [[nodiscard]] bool matches_any(const std::string& name, std::initializer_list<const char*> globs);
 

@@ -5,39 +5,22 @@
 
 #include "formats/common/index_file.hpp"
 #include "formats/hugging_face/config.hpp"
-#include "formats/safetensors/reader.hpp"
+#include "formats/safetensors/safetensors.hpp"
 #include "formats/torch_save/importer.hpp"
 #include "lib/format/format.hpp"
-#include "lib/read/side_files.hpp"
+#include "lib/format/frameworks.hpp"
 
 namespace shardkit::hugging_face {
 namespace {
 
-std::vector<DataFile> other_files_of(const Origin& origin) {
-  std::vector<DataFile> found = list_files(origin, FileKind::side);
-  for (DataFile& file : list_files(origin, FileKind::other_weights)) {
-    found.push_back(std::move(file));
-  }
-  return found;
-}
-
-/// Whether a file shows its folder to be one that training resumes from.
 bool marks_training_checkpoint(const std::string& name) {
-  return matches_any(
-      name_of(name),
-      {// transformers' Trainer and accelerate write these.
-       "trainer_state.json", "optimizer*.pt", "optimizer*.bin", "optimizer.pt_*", "*-optimizer.pt",
-       "scheduler*.pt", "scheduler*.bin", "scaler.pt", "rng_state*.pth", "random_states_*.pkl",
-       "sampler*.bin", "dl_state_dict*.bin", "custom_checkpoint_*.pkl", "pytorch_model_fsdp*.bin",
-       // DCP, DeepSpeed, Megatron and verl write these.
-       ".metadata", "*.distcp", "*_model_states.pt", "*_optim_states.pt", "common.pt",
-       "model_optim_rng.pt", "distrib_optim.pt", "*train_state.pt", "*_world_size_*_rank_*.pt"});
+  return frameworks().says(Named::shows_training, name) != nullptr;
 }
 
 /// Whether a file only serves to resume training, though its name is too common to mark its folder.
 bool describes_training(const std::string& name) {
-  return matches_any(name_of(name), {"latest", "latest_checkpointed_iteration.txt",
-                                     "fsdp_config.json", "meta.pt"});
+  return frameworks().is_pointer(name_of(name)) ||
+         frameworks().says(Named::job_settings, name) != nullptr;
 }
 
 /// Whether a file that no model needs has not been fetched, as in a clone of just the weights.
@@ -71,7 +54,7 @@ class OtherFileSorter {
  private:
   [[nodiscard]] bool is_training_state(const std::string& name) const {
     if (marks_training_checkpoint(name) || describes_training(name)) return true;
-    if (is_in_step_folder(name)) return true;
+    if (frameworks().says_of_any(Named::step, parent_of(name)) != nullptr) return true;
     // Megatron describes its checkpoint under this common name.
     if (name == "metadata.json" && mentions(files_.at(name).content.get(), "\"sharded_backend\"")) {
       return true;
@@ -150,15 +133,15 @@ class OtherFileSorter {
 
 }  // namespace
 
-SourceFiles list_source_files(const StateDict& source) {
-  // verl keeps the model's files in a folder of their own.
-  constexpr std::string_view kVerlFolder = "huggingface/";
+SourceFiles as_in_model_folder(std::span<const DataFile> side_files) {
   SourceFiles files;
-  for (const Origin& origin : source.origins()) {
-    for (DataFile& file : other_files_of(origin)) {
-      if (file.name.starts_with(kVerlFolder)) file.name.erase(0, kVerlFolder.size());
-      files.emplace(file.name, file);
+  for (DataFile file : side_files) {
+    const size_t slash = file.name.find('/');
+    if (slash != std::string::npos &&
+        frameworks().says(Named::model_folder, file.name.substr(0, slash)) != nullptr) {
+      file.name.erase(0, slash + 1);
     }
+    files.emplace(file.name, file);
   }
   return files;
 }

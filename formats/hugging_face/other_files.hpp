@@ -13,8 +13,8 @@ namespace shardkit::hugging_face {
 /// By the names that they would have in a model folder.
 using SourceFiles = std::map<std::string, DataFile>;
 
-/// The files at any depth that the source's entries were not read through.
-[[nodiscard]] SourceFiles list_source_files(const StateDict& source);
+/// Gives a part's side files the names that they would have in a model folder.
+[[nodiscard]] SourceFiles as_in_model_folder(std::span<const DataFile> side_files);
 
 /// All of `files` but training state and other copies of the weights, which `library` loads.
 [[nodiscard]] std::vector<DataFile> files_that_go_along(const StateDict& source,

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "formats/hugging_face/config.hpp"
-#include "formats/safetensors/reader.hpp"
+#include "formats/safetensors/safetensors.hpp"
 
 namespace shardkit::hugging_face {
 namespace {
@@ -49,7 +49,7 @@ OutputNames choose_output_names(const StateDict& source, const SourceFiles& file
   // Another stem in a folder shows that some loader looks for it, unless there is a config whose
   // library would not. A file that was named by itself may be called anything.
   const WeightsName parsed = parse_weights_name(first_file).value_or(WeightsName());
-  const bool is_folders_own = source.origin().kind_of_file && !parsed.stem.empty() &&
+  const bool is_folders_own = !source.origin().is_single_file && !parsed.stem.empty() &&
                               !safetensors::rank_of_shard(first_file);
   if (by_name == Library::unknown &&
       (parsed.part == WeightsPart::index || (is_folders_own && !files.contains(kModelConfig)))) {

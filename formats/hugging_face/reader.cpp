@@ -4,7 +4,7 @@
 #include <set>
 
 #include "formats/hugging_face/names.hpp"
-#include "formats/safetensors/reader.hpp"
+#include "formats/safetensors/safetensors.hpp"
 #include "formats/torch_save/importer.hpp"
 #include "lib/base/json_cursor.hpp"
 #include "lib/base/limits.hpp"
@@ -150,17 +150,14 @@ void read_unindexed(StateDictBuilder& builder, const std::vector<std::string>& n
   }
 }
 
-/// Whether a file that was not read is a copy of the model that `library` loads, or a piece that
+/// Whether a file beside the weights is a copy of the model that `library` loads, or a shard that
 /// cannot stand alone. A further module, such as a value head or an adapter, is neither.
-bool is_passed_over(const std::string& name, Library library, bool lists_modules) {
-  if (is_model_in_other_format(name) || safetensors::rank_of_shard(name_of(name))) return true;
-  const std::optional<WeightsName> parsed = parse_weights_name(name_of(name));
+bool is_other_copy(const std::string& name, Library library) {
+  if (is_model_in_other_format(name) || safetensors::rank_of_shard(name)) return true;
+  const std::optional<WeightsName> parsed = parse_weights_name(name);
   if (!parsed) return false;
-  const Library owner = library_of_file(name_of(name));
-  const bool is_at_top = name == name_of(name);
-  if (!is_at_top && owner == Library::unknown) return false;
-  if (!is_at_top) return is_in_step_folder(name) || (owner == library && !lists_modules);
   if (parsed->part != WeightsPart::whole) return true;
+  const Library owner = library_of_file(name);
   return owner != Library::unknown && loads_adapters(owner) == loads_adapters(library);
 }
 
@@ -179,16 +176,6 @@ void warn_if_index_is_needed(StateDictBuilder& builder, const std::string& first
   builder.report(std::move(warning));
 }
 
-/// The files that the weights were read through are the folder's own.
-void sort_other_files(Origin& origin, Library library) {
-  const std::set<std::string> own(origin.index_files.begin(), origin.index_files.end());
-  origin.kind_of_file = [own, library, lists_modules = origin.folder.has_file(kModuleList)](
-                            const std::string& name) {
-    if (own.contains(name)) return FileKind::own;
-    return is_passed_over(name, library, lists_modules) ? FileKind::other_weights : FileKind::side;
-  };
-}
-
 }  // namespace
 
 void read_weights(StateDictBuilder& builder, const std::vector<std::string>& names, int threads) {
@@ -198,7 +185,10 @@ void read_weights(StateDictBuilder& builder, const std::vector<std::string>& nam
     read_unindexed(builder, names, threads);
     warn_if_index_is_needed(builder, names[0]);
   }
-  sort_other_files(builder.origin(), library_of_file(names[0]));
+  Origin& origin = builder.origin();
+  for (const FileInfo& file : origin.folder.listing()) {
+    if (is_other_copy(file.name, library_of_file(names[0]))) origin.other_copies.insert(file.name);
+  }
 }
 
 }  // namespace shardkit::hugging_face

@@ -6,7 +6,7 @@
 #include "formats/hugging_face/base_model.hpp"
 #include "formats/hugging_face/other_files.hpp"
 #include "formats/hugging_face/output_names.hpp"
-#include "formats/safetensors/writer.hpp"
+#include "formats/safetensors/safetensors.hpp"
 #include "lib/base/json.hpp"
 #include "lib/base/text.hpp"
 
@@ -54,36 +54,25 @@ void add_shards(CopyPlan& plan, const WriteJob& job, const std::vector<const Ent
   plan.append(plan.add_file(index_name), encode_weight_index(weight_map, total_bytes));
 }
 
-bool is_optimizer_word(const std::string& word) {
-  return word == "optim" || word.starts_with("optim_") || word.starts_with("optimizer") ||
-         word.starts_with("exp_avg") || word == "momentum_buffer";
-}
-
 /// PEFT moves a layer that it adapts to "base_layer", and puts the adapter's tensors beside it.
 bool is_adapter_word(const std::string& word) {
   return word == "base_layer" || word == "lora_a" || word == "lora_b" ||
          word.starts_with("lora_embedding_");
 }
 
-std::vector<std::string> keys_with_word(const std::vector<const Entry*>& tensors,
-                                        bool (*matches)(const std::string&)) {
-  std::vector<std::string> keys;
-  for (const Entry* entry : tensors) {
-    const std::vector<std::string> words = split(lower_case(entry->key), '.');
-    if (std::any_of(words.begin(), words.end(), matches)) keys.push_back(entry->key);
-  }
-  return keys;
-}
-
-void warn_of_adapters(const WriteJob& job, const std::vector<const Entry*>& tensors) {
+void warn_of_adapters(const WriteJob& job) {
+  const auto is_of_adapter = [](const Entry& entry) {
+    return entry.is_tensor &&
+           std::ranges::any_of(split(lower_case(entry.key), '.'), is_adapter_word);
+  };
   job.warnings.warn_of_keys(
       Code::unmerged_adapter,
       "the model will not load these until PEFT has merged their adapter into it",
-      keys_with_word(tensors, is_adapter_word));
+      keys_where(job.state_dict(), is_of_adapter));
 }
 
-void warn_if_it_will_not_load(const WriteJob& job, const std::vector<const Entry*>& tensors,
-                              const OutputNames& names, const SourceFiles& files) {
+void warn_if_it_will_not_load(const WriteJob& job, const OutputNames& names,
+                              const SourceFiles& files) {
   if (!names.config.empty() && !files.contains(names.config)) {
     job.warnings.add(make_finding(
         Code::no_config,
@@ -94,8 +83,9 @@ void warn_if_it_will_not_load(const WriteJob& job, const std::vector<const Entry
   job.warnings.warn_of_keys(
       Code::optimizer_in_export,
       "optimizer state is written among the weights; leave it out with --exclude",
-      keys_with_word(tensors, is_optimizer_word));
-  if (!loads_adapters(names.library)) warn_of_adapters(job, tensors);
+      keys_where(job.state_dict(),
+                 [](const Entry& entry) { return entry.role == EntryRole::optimizer_state; }));
+  if (!loads_adapters(names.library)) warn_of_adapters(job);
 }
 
 CopyPlan plan_weights(const WriteJob& job, const std::vector<const Entry*>& tensors,
@@ -133,15 +123,15 @@ std::string config_for_weights(const WriteJob& job, const std::vector<const Entr
 CopyPlan plan_folder(const WriteJob& job) {
   const std::vector<const Entry*> tensors = safetensors::writable_tensors(job);
   if (const BaseModel* base = base_model_of(job.state_dict())) {
-    warn_of_adapters(job, tensors);
+    warn_of_adapters(job);
     CopyPlan plan = plan_weights(job, tensors, base->output_names);
     plan.append(plan.add_file(kModelConfig), config_for_weights(job, tensors, *base));
     plan.add_side_files(base->other_files);
     return plan;
   }
-  const SourceFiles files = list_source_files(job.state_dict());
+  const SourceFiles files = as_in_model_folder(job.side_files);
   const OutputNames names = choose_output_names(job.state_dict(), files);
-  warn_if_it_will_not_load(job, tensors, names, files);
+  warn_if_it_will_not_load(job, names, files);
   CopyPlan plan = plan_weights(job, tensors, names);
   plan.add_side_files(files_that_go_along(job.state_dict(), files, names.library));
   return plan;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "lib/format/write_job.hpp"
+#include "lib/format/format.hpp"
 
 namespace shardkit::hugging_face {
 

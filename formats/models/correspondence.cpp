@@ -10,7 +10,7 @@
 namespace shardkit::models {
 namespace {
 
-/// Ten times what the largest models have, and little enough to work out in seconds.
+/// This is ten times what the largest models have, and few enough to make in seconds.
 constexpr int64_t kMostLinks = 2'000'000;
 
 std::string spell(const KeyPattern& key, const Indexes& indexes) {
@@ -34,7 +34,8 @@ struct SizedPattern {
   NamedTensor tensor;
   std::map<std::string, Place, std::less<>> places;
 
-  /// `free_axes` are the link's, and `indexes` fixes those that either side has in its key.
+  /// Places a link in this tensor. `free_axes` are the axes that the link runs along, and `indexes`
+  /// fixes the axes that either side has in its key.
   [[nodiscard]] AxisMap map_of(std::span<const std::string> free_axes, const Indexes& indexes,
                                std::span<const std::string> link_axes) const {
     AxisMap map{.origin = Shape(tensor.shape.size())};
@@ -66,7 +67,7 @@ class Side {
     }
     for (const std::string& name : tensor.names) {
       const auto [other, is_new] = positions_.emplace(name, tensors_.size());
-      if (!is_new) throw_twice(name, rule, other->second);
+      if (!is_new) throw_given_twice(name, rule, other->second);
     }
     tensors_.push_back(std::move(tensor));
     filled_.push_back(0);
@@ -82,19 +83,20 @@ class Side {
     const auto [owner, is_new] = owners_.try_emplace({position, std::move(slot)}, &rule);
     filled_[position] += count;
     if (owner->second != &rule || filled_[position] > volume(tensor.shape)) {
-      throw_twice(tensor.names[0], rule, position);
+      throw_given_twice(tensor.names[0], rule, position);
     }
   }
 
   [[nodiscard]] bool has_holes() const {
     for (size_t i = 0; i < tensors_.size(); ++i) {
-      if (!tensors_[i].stands_alone && filled_[i] != volume(tensors_[i].shape)) return true;
+      if (!tensors_[i].has_no_counterpart && filled_[i] != volume(tensors_[i].shape)) return true;
     }
     return false;
   }
 
  private:
-  [[noreturn]] void throw_twice(const std::string& name, const Rule& rule, size_t position) const {
+  [[noreturn]] void throw_given_twice(const std::string& name, const Rule& rule,
+                                      size_t position) const {
     const Rule* other = position < rules_.size() ? rules_[position] : &rule;
     throw_cannot_run("{}: it gives {}, and so does {}", rule.where, quote(name),
                      other == &rule ? "that rule itself once more" : other->where);
@@ -107,9 +109,9 @@ class Side {
   std::map<std::pair<size_t, Shape>, const Rule*> owners_;
 };
 
-class RuleWorker {
+class RuleExpander {
  public:
-  RuleWorker(const Dialect& dialect, Scope& scope, Correspondence& made)
+  RuleExpander(const Dialect& dialect, Scope& scope, Correspondence& made)
       : dialect_(dialect), scope_(scope), made_(made), stored_(made.stored), hf_(made.hf) {}
 
   void add(const Rule& rule) {
@@ -198,21 +200,21 @@ class RuleWorker {
     std::vector<std::string> free_axes = link_axes;
     std::erase_if(free_axes, [&](const std::string& axis) { return key_axes.contains(axis); });
 
-    std::optional<SizedPattern> of_stored;
-    std::optional<SizedPattern> of_hf;
+    std::optional<SizedPattern> sized_stored;
+    std::optional<SizedPattern> sized_hf;
     for_each_instance(rule, key_axes, [&](const Indexes& indexes) {
-      if (!of_stored) {
-        of_stored = fill_in(rule, stored, dialect_, rule.also);
-        of_stored->tensor.stands_alone = hf == nullptr;
-        of_stored->tensor.zeros = rule.zeros;
+      if (!sized_stored) {
+        sized_stored = fill_in(rule, stored, dialect_, rule.also);
+        sized_stored->tensor.has_no_counterpart = hf == nullptr;
+        sized_stored->tensor.zeros = rule.zeros;
       }
-      Link link{.stored = stored_.find_or_add(*of_stored, indexes, rule)};
+      Link link{.stored = stored_.find_or_add(*sized_stored, indexes, rule)};
       if (hf == nullptr) return;
-      if (!of_hf) of_hf = fill_in(rule, *hf, Dialect(), {});
-      link.hf = hf_.find_or_add(*of_hf, indexes, rule);
+      if (!sized_hf) sized_hf = fill_in(rule, *hf, Dialect(), {});
+      link.hf = hf_.find_or_add(*sized_hf, indexes, rule);
       for (const std::string& axis : free_axes) link.sizes.push_back(scope_.size_of(axis));
-      link.in_stored = of_stored->map_of(free_axes, indexes, link_axes);
-      link.in_hf = of_hf->map_of(free_axes, indexes, link_axes);
+      link.in_stored = sized_stored->map_of(free_axes, indexes, link_axes);
+      link.in_hf = sized_hf->map_of(free_axes, indexes, link_axes);
       stored_.fill(link.stored, link.in_stored, volume(link.sizes), rule);
       hf_.fill(link.hf, link.in_hf, volume(link.sizes), rule);
       made_.links.push_back(std::move(link));
@@ -244,7 +246,7 @@ std::pair<KeyPattern, std::vector<std::string>> unstack(const KeyPattern& key,
   return {std::move(rest), std::move(stacked)};
 }
 
-void Correspondence::keep_as_they_are(std::span<const NamedTensor> tensors) {
+void Correspondence::link_unchanged(std::span<const NamedTensor> tensors) {
   std::set<std::string> linked;
   for (const NamedTensor& tensor : hf) linked.insert(tensor.names[0]);
   for (const NamedTensor& tensor : tensors) {
@@ -257,11 +259,11 @@ void Correspondence::keep_as_they_are(std::span<const NamedTensor> tensors) {
   }
 }
 
-Correspondence work_out(const Framework& framework, const Dialect& dialect, Scope& scope) {
+Correspondence apply_config(const Framework& framework, const Dialect& dialect, Scope& scope) {
   Correspondence made;
-  RuleWorker worker(dialect, scope, made);
-  for (const Rule& rule : framework.rules) worker.add(rule);
-  made.has_holes = worker.has_holes();
+  RuleExpander expander(dialect, scope, made);
+  for (const Rule& rule : framework.rules) expander.add(rule);
+  made.has_holes = expander.has_holes();
   return made;
 }
 

@@ -1,4 +1,8 @@
-/// A framework's rules, worked out for one model: every tensor of both sides, and what links them.
+/// A family's rules applied to one config: the tensors that a framework stores, those that
+/// transformers has, and the links between the two sides, which serve both directions.
+///
+/// A mapping is only a transform. add_rearranged() turns the links into strided views of the stored
+/// records, so reading, copying and checking CRCs know nothing of models.
 #pragma once
 
 #include <optional>
@@ -12,18 +16,21 @@
 namespace shardkit::models {
 
 struct NamedTensor {
-  std::vector<std::string> names;  ///< The first is its usual one.
+  std::vector<std::string> names;  ///< The first is the tensor's usual name.
   Shape shape;
-  /// The dims on which a checkpoint may have more, which is padding.
+  /// The dims on which the stored tensor may be longer than `shape`. The surplus is padding.
   std::vector<size_t> padded_dims;
+  /// How many of the first dims stack the tensors of several layers or experts.
   size_t stacked_dims = 0;
-  /// The other side has no place for it.
-  bool stands_alone = false;
-  /// If it stands alone and the framework needs it: the dtype of the zeros that it gets.
+  /// The other side has no place for this tensor.
+  bool has_no_counterpart = false;
+  /// Set if the framework needs this tensor though it has no counterpart. It is then written as
+  /// zeros of this dtype.
   std::optional<DType> zeros;
 };
 
-/// The elements that a stored tensor and one of transformers share.
+/// The elements that a stored tensor and a tensor of transformers share. `stored` and `hf` are
+/// positions in the Correspondence's lists of those names.
 struct Link {
   size_t stored = 0;
   size_t hf = 0;
@@ -36,19 +43,21 @@ struct Correspondence {
   std::vector<NamedTensor> stored;
   std::vector<NamedTensor> hf;
   std::vector<Link> links;
-  /// Some stacked tensor has no place for the layers that differ from the others. If so, the
-  /// dialect cannot hold this model.
+  /// True if the links leave some stacked tensor partly unfilled, because the model's layers
+  /// differ. The dialect then cannot hold this model.
   bool has_holes = false;
 
-  /// Links each of `tensors` that `hf` lacks to a stored one of the same name and shape.
-  void keep_as_they_are(std::span<const NamedTensor> tensors);
+  /// Adds each of `tensors` that `hf` lacks to both sides, under the same name and shape.
+  void link_unchanged(std::span<const NamedTensor> tensors);
 };
 
-/// Throws Error if a formula has no value, or two rules give the same tensor.
-[[nodiscard]] Correspondence work_out(const Framework& framework, const Dialect& dialect,
-                                      Scope& scope);
+/// Fills the framework's rules with the sizes that `scope` gives. Throws Error if a formula has no
+/// value, or two rules give the same tensor.
+[[nodiscard]] Correspondence apply_config(const Framework& framework, const Dialect& dialect,
+                                          Scope& scope);
 
-/// The steps of a stored key in a dialect, and the axes that become its first dims.
+/// Splits a rule's key into the key that the dialect stores, and the axes that the dialect stacks,
+/// which become the tensor's first dims.
 [[nodiscard]] std::pair<KeyPattern, std::vector<std::string>> unstack(const KeyPattern& key,
                                                                       const Dialect& dialect);
 

@@ -7,7 +7,7 @@
 #include "lib/numeric/dtype.hpp"
 #include "lib/state_dict/builder.hpp"
 #include "lib/transform/computed.hpp"
-#include "shardkit/elements.hpp"
+#include "shardkit/types.hpp"
 
 namespace shardkit::models {
 namespace {
@@ -16,7 +16,7 @@ constexpr std::string_view kScalesOfBlocks = "_scale_inv";
 constexpr std::string_view kPackedBlocks = "_blocks";
 constexpr std::string_view kPackedScales = "_scales";
 
-/// Null if the entry is not quantized in either way.
+/// The entry that holds the scales of `entry`; null unless that is block-scaled fp8 or MXFP4.
 const Entry* scales_of(const StateDict& source, const Entry& entry) {
   if (!entry.is_tensor || element_bytes(entry.dtype) != 1) return nullptr;
   if (entry.dtype != DType::uint8) return source.find(entry.key + std::string(kScalesOfBlocks));
@@ -45,7 +45,7 @@ Shape block_in(const Json& config, const Entry& weights) {
   }
 }
 
-/// The packed form has the last two dims the other way round.
+/// Dequantizes an MXFP4 weight, whose packed form has the last two dims swapped.
 Entry unpack(StateDictBuilder& builder, const Entry& blocks, const Entry& scales, DType dtype) {
   const Entry stored = dequantized_mxfp4(builder, blocks, scales, dtype);
   const size_t ndim = stored.shape.size();
@@ -57,9 +57,9 @@ Entry unpack(StateDictBuilder& builder, const Entry& blocks, const Entry& scales
   std::swap(view.strides[ndim - 2], view.strides[ndim - 1]);
   chunk.view = builder.add_view(std::move(view));
   const std::string key = blocks.key.substr(0, blocks.key.size() - kPackedBlocks.size());
-  Entry turned({.key = key, .dtype = dtype, .shape = shape});
-  turned.add_chunk(whole_box(shape), chunk);
-  return turned;
+  Entry transposed({.key = key, .dtype = dtype, .shape = shape});
+  transposed.add_chunk(whole_box(shape), chunk);
+  return transposed;
 }
 
 }  // namespace
@@ -73,9 +73,9 @@ void require_scales_with_weights(const StateDict& selected, const StateDict& sto
   }
 }
 
-void require_dequantized(const StateDict& model, const Json& config) {
+void require_dequantized(const StateDict& mapped, const Json& config) {
   if (!config.contains("quantization_config")) return;
-  for (const Entry& entry : model.entries()) {
+  for (const Entry& entry : mapped.entries()) {
     if (is_castable(entry.dtype) && element_bytes(entry.dtype) > 1) continue;
     throw_cannot_run(
         "{} is {}, and of the kinds of quantization only block-scaled fp8 and MXFP4 are undone",

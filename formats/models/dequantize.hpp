@@ -1,3 +1,4 @@
+/// Undoing the two kinds of quantization that released models use: block-scaled fp8 and MXFP4.
 #pragma once
 
 #include <optional>
@@ -7,15 +8,15 @@
 
 namespace shardkit::models {
 
-/// The checkpoint with each block-scaled fp8 or MXFP4 weight as one plain tensor, without its
-/// scales; nothing if it has no such weight. `config` is the model's.
+/// Returns `source` with each quantized weight as one plain tensor and without its scales, or
+/// nothing if no weight is quantized. `config` gives the block size, and the default for `dtype`.
 [[nodiscard]] std::optional<StateDict> dequantize(const StateDict& source, const Json& config,
                                                   std::optional<DType> dtype);
 
 /// Throws Error if a quantized weight was selected and its scales were not.
 void require_scales_with_weights(const StateDict& selected, const StateDict& stored);
 
-/// Throws Error if a weight is still quantized in the way that the config tells of.
-void require_dequantized(const StateDict& model, const Json& config);
+/// Throws Error if the config has a quantization_config, and a weight is still quantized.
+void require_dequantized(const StateDict& mapped, const Json& config);
 
 }  // namespace shardkit::models

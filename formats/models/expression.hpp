@@ -1,17 +1,43 @@
-/// The formulas of a mapping file: a small part of Python's expressions, over JSON values.
+/// The formulas of a mapping file, which are a subset of Python's expressions over JSON values, and
+/// the scanner that they share with the notation for tensors.
 #pragma once
 
 #include <functional>
 #include <memory>
 #include <string>
+#include <string_view>
 
 #include "lib/base/json.hpp"
 
 namespace shardkit::models {
 
+/// Takes the words and signs of a formula or a shape from left to right, and skips the blanks
+/// between them. Throws Fault if something that is required is not there.
+class Scanner {
+ public:
+  explicit Scanner(std::string_view text) : rest_(text) {}
+
+  /// Consumes `token` if it comes next, and is not just the start of a longer word.
+  bool take(std::string_view token);
+  void require(std::string_view token);
+  void require_end();
+
+  /// Takes a word of letters, digits, underscores and dots. If none comes next, the message says
+  /// that `wanted` was expected.
+  std::string word(std::string_view wanted);
+  /// Returns the text before the next `end`, and consumes both.
+  std::string up_to(char end);
+
+ private:
+  void skip_blanks();
+  [[noreturn]] void throw_expected(std::string_view wanted) const;
+
+  std::string_view rest_;
+};
+
 class Expression {
  public:
-  /// Gives the value of a name, which may have dots in it. It throws Fault if it has none.
+  /// Gives the value of a name, which may have dots in it. Throws Fault if the name has no value.
   using Lookup = std::function<Json(const std::string& name)>;
   struct Node;
 
@@ -19,7 +45,7 @@ class Expression {
   explicit Expression(std::string text);
 
   [[nodiscard]] const std::string& text() const { return text_; }
-  /// The names in it, whether or not an evaluation would come to them.
+  /// The names in the formula, whether or not an evaluation would reach them.
   [[nodiscard]] const std::vector<std::string>& names() const { return names_; }
 
   /// Throws Fault if an operator gets values that it does not take.
@@ -31,10 +57,10 @@ class Expression {
   std::shared_ptr<const Node> root_;
 };
 
-/// As Python's bool() has it.
+/// Whether Python's bool() of the value would be True.
 [[nodiscard]] bool is_true(const Json& value);
 
-/// As Python's repr() has it, near enough for a message.
+/// Spells the value roughly as Python's repr() does, for a message.
 [[nodiscard]] std::string show_value(const Json& value);
 
 }  // namespace shardkit::models

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <set>
 
-#include "formats/models/built_in.hpp"
 #include "lib/base/errors.hpp"
 #include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
-#include "shardkit/elements.hpp"
+#include "lib/format/frameworks.hpp"
+#include "shardkit/types.hpp"
 
 namespace shardkit::models {
 namespace {
@@ -15,7 +15,7 @@ namespace {
 constexpr int64_t kVersion = 1;
 
 /// Runs `work`. A Fault in it becomes an Error whose message starts with `where`.
-void run_at(const std::string& where, const std::function<void()>& work) {
+void with_location(const std::string& where, const std::function<void()>& work) {
   try {
     work();
   } catch (const Fault& fault) {
@@ -23,7 +23,7 @@ void run_at(const std::string& where, const std::function<void()>& work) {
   }
 }
 
-/// A member that may be left out, or be one string in place of a list of them.
+/// Reads a list of strings. The member may be left out, or be one string in place of a list.
 std::vector<std::string> strings_of(const Json& object, const char* name) {
   if (!object.contains(name)) return {};
   if (object[name].is_string()) return {object[name].get<std::string>()};
@@ -53,13 +53,13 @@ void read_formulas(const Json& object, const char* name, const std::string& wher
   if (!object.contains(name)) return;
   for (const auto& member : json_object(object[name], name)) {
     const std::string place = fmt::format("{}, {} {}", where, name, quote(member.first));
-    run_at(place, [&] {
+    with_location(place, [&] {
       formulas.insert_or_assign(member.first, Formula{place, expression_of(member.second, "it")});
     });
   }
 }
 
-void require_sound(const Rule& rule) {
+void require_valid_rule(const Rule& rule) {
   if (rule.stored.empty()) throw_damage("it has no \"stored\"");
   if (rule.stored.size() > 1 && (rule.hf.size() != 1 || !rule.also.empty())) {
     throw_damage("with several stored tensors it takes one \"hf\" and no \"also\"");
@@ -97,7 +97,7 @@ Rule read_rule(const Json& json, const std::string& where) {
     rule.zeros = find_dtype(json_string(json["zeros"], "zeros"));
     if (!rule.zeros) throw_damage("\"zeros\" is no dtype");
   }
-  require_sound(rule);
+  require_valid_rule(rule);
   return rule;
 }
 
@@ -134,12 +134,12 @@ void read_framework(const Json& json, const std::string& where, Framework& frame
   const Json::array_t& checks = items_of(json, "checks");
   for (size_t i = 0; i < checks.size(); ++i) {
     const std::string place = fmt::format("{}, check {}", where, i + 1);
-    run_at(place, [&] { framework.checks.push_back(read_check(checks[i], place)); });
+    with_location(place, [&] { framework.checks.push_back(read_check(checks[i], place)); });
   }
   const Json::array_t& rules = items_of(json, "rules");
   for (size_t i = 0; i < rules.size(); ++i) {
     const std::string place = fmt::format("{}, rule {}", where, i + 1);
-    run_at(place, [&] { framework.rules.push_back(read_rule(rules[i], place)); });
+    with_location(place, [&] { framework.rules.push_back(read_rule(rules[i], place)); });
   }
 }
 
@@ -147,9 +147,10 @@ class MappingReader {
  public:
   explicit MappingReader(Mapping& mapping) : mapping_(mapping) {}
 
-  /// The files that it includes are read first, so it can add to what they say, or replace it.
+  /// Reads the files that `text` includes first, so that it can add to what they say, or replace
+  /// it.
   void read(const std::string& file, std::string_view text) {
-    run_at(printable(file), [&] { read_members(parse_json(text), printable(file)); });
+    with_location(printable(file), [&] { read_members(parse_json(text), printable(file)); });
   }
 
  private:
@@ -172,14 +173,14 @@ class MappingReader {
       auto framework = std::ranges::find(all, member.first, &Framework::name);
       if (framework == all.end()) framework = all.insert(framework, {.name = member.first});
       const std::string place = fmt::format("{}: {}", where, printable(member.first));
-      run_at(place, [&] { read_framework(member.second, place, *framework); });
+      with_location(place, [&] { read_framework(member.second, place, *framework); });
     }
   }
 
   void include(const std::string& name) {
     if (!included_.insert(name).second) return;
     std::vector<std::string_view> names;
-    for (const BuiltInFile& file : built_in_files()) {
+    for (const BuiltInFile& file : built_in_mappings()) {
       if (file.name == name) return read(name + ".json", file.text);
       names.push_back(file.name);
     }
@@ -190,7 +191,7 @@ class MappingReader {
   std::set<std::string> included_;
 };
 
-/// A misspelt name is an error at once, and not only for the models whose config leads to it.
+/// Makes a misspelt name an error at once, and not only for the models whose config leads to it.
 class NameChecker {
  public:
   NameChecker(const Mapping& mapping, const Framework& framework) {
@@ -266,7 +267,7 @@ Mapping parse_mapping(const std::string& file, std::string_view text) {
 const std::vector<Mapping>& built_in_families() {
   static const std::vector<Mapping> families = [] {
     std::vector<Mapping> parsed;
-    for (const BuiltInFile& file : built_in_files()) {
+    for (const BuiltInFile& file : built_in_mappings()) {
       if (!parse_json(file.text).contains("model_types")) continue;
       parsed.push_back(parse_mapping(std::string(file.name) + ".json", file.text));
     }

@@ -1,9 +1,12 @@
-/// A model family: how each framework's tensors relate to those of transformers.
+/// A parsed mapping file, which describes one model family: how each framework's tensors relate to
+/// those of transformers. docs/models.md gives the syntax.
 #pragma once
 
 #include <map>
 #include <optional>
+#include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "formats/models/expression.hpp"
@@ -12,20 +15,23 @@
 
 namespace shardkit::models {
 
+/// Relates stored tensors to tensors of transformers that hold the same elements.
 struct Rule {
-  std::string where;  ///< Its file and its number, for messages.
-  /// One of these two has a single tensor. `hf` is empty if that tensor has no counterpart.
+  std::string where;  ///< The rule's file and number, for messages.
+  /// One of `stored` and `hf` has a single tensor. `hf` is empty if the stored tensor has no
+  /// counterpart.
   std::vector<TensorPattern> stored;
   std::vector<TensorPattern> hf;
   /// Further names of the single stored tensor.
   std::vector<KeyPattern> also;
   std::optional<Expression> condition;
-  /// For a tensor with no counterpart that the framework needs: the dtype of the zeros that it
-  /// gets.
+  /// Set if the framework needs the stored tensor though it has no counterpart. It is then written
+  /// as zeros of this dtype.
   std::optional<DType> zeros;
 };
 
-/// It refuses a model if `refusal` holds, or else if the two of `equal` are known and differ.
+/// A check refuses a model if `refusal` holds, or if the two formulas of `equal` both have values
+/// and these differ. It applies only where `condition` holds.
 struct Check {
   std::string where;
   std::optional<Expression> condition;
@@ -34,6 +40,7 @@ struct Check {
   std::string reason;
 };
 
+/// One of the forms in which a framework stores a model, which depends on its version or settings.
 struct Dialect {
   std::string name;
   /// These axes leave the stored keys, and become first dims.
@@ -46,6 +53,7 @@ struct Formula {
 };
 using Formulas = std::map<std::string, Formula, std::less<>>;
 
+/// What a mapping says about one training framework.
 struct Framework {
   std::string name;
   std::vector<Dialect> dialects;  ///< In the order of preference.
@@ -65,15 +73,15 @@ struct Mapping {
   Formulas conditions;
   std::vector<Framework> frameworks;
 
-  /// Null if it has none of that name.
+  /// Null if the mapping has no framework of that name.
   [[nodiscard]] const Framework* framework(std::string_view name) const;
 };
 
-/// `file` is for messages. It may include built-in files. Throws Error with the file, the rule and
-/// the cause.
+/// Parses `text`, which may include built-in files. `file` names it in messages. Throws Error with
+/// the file, the rule and the cause.
 [[nodiscard]] Mapping parse_mapping(const std::string& file, std::string_view text);
 
-/// The built-in mappings that are whole families, and not parts for others to include.
+/// The built-in mappings that are whole families, without those that exist only to be included.
 [[nodiscard]] const std::vector<Mapping>& built_in_families();
 
 }  // namespace shardkit::models

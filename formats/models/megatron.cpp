@@ -1,6 +1,7 @@
 #include "formats/models/megatron.hpp"
 
 #include <fmt/ranges.h>
+
 #include <set>
 
 #include "formats/pickle/access.hpp"
@@ -56,7 +57,7 @@ Json args_in_entry(const StateDict& state_dict, const Entry& entry, const Runtim
   RecordReader reader(source);
   const ChunkRef chunk{&entry, 0};
   const std::unique_ptr<Readable> record = read_whole_record(reader, chunk);
-  return blaming(state_dict, chunk, [&] {
+  return with_file_context(state_dict, chunk, [&] {
     const torch_save::Archive archive(*record);
     const Value root = archive.root();
     return root.is_sequence() && !root.items().empty() ? args_in(root.items()[0]) : Json();
@@ -104,7 +105,8 @@ void add_extra_states(std::span<const NamedTensor> tensors, StateDictBuilder& bu
 }  // namespace
 
 Json read_megatron_args(const StateDict& state_dict, const Runtime& runtime) {
-  // Since version 0.19 they are an entry, and before it they were in a file beside the index.
+  // Since Megatron-Core 0.19 the arguments are in an entry. Before, they were in a file beside the
+  // index.
   const Entry* entry = state_dict.find("common_state/shard_0_1");
   if (entry != nullptr && !entry->is_tensor) return args_in_entry(state_dict, *entry, runtime);
   const Folder& folder = state_dict.origin().folder;
@@ -134,7 +136,8 @@ void complete_for_megatron(std::span<const NamedTensor> tensors, const Dialect& 
     output.files.push_back(
         {.name = std::move(name), .content = std::make_shared<MemoryBytes>(std::move(content))});
   };
-  // Under this tag it loads the weights alone, and asks for no iteration and no optimizer.
+  // From a folder of this name Megatron loads the weights alone, and asks for no iteration and no
+  // optimizer.
   output.folder = "release/";
   add(output.folder + kCommonFile, torch_saved(common));
   add(output.folder + kBackendFile,

@@ -6,11 +6,12 @@
 #include <utility>
 
 #include "formats/models/dequantize.hpp"
-#include "formats/models/guess.hpp"
+#include "formats/models/expression.hpp"
 #include "formats/models/megatron.hpp"
-#include "formats/models/tied_head.hpp"
 #include "formats/models/transfer.hpp"
-#include "formats/models/values.hpp"
+#include "formats/models/value_checks.hpp"
+#include "formats/models/weights.hpp"
+#include "lib/base/errors.hpp"
 #include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
 #include "lib/check/index_check.hpp"
@@ -20,6 +21,34 @@
 
 namespace shardkit::models {
 namespace {
+
+constexpr std::string_view kHead = "lm_head.weight";
+
+/// Whether `name` is the output layer, and the config ties that to the embedding.
+bool is_tied_head(std::string_view name, const Json& config) {
+  return name == kHead && is_true(config.value("tie_word_embeddings", Json()));
+}
+
+/// Leaves a tied output layer out. Throws Error if it should be tied and equals no other weight.
+StateDict without_tied_head(StateDict mapped, const Json& config, const Runtime& runtime) {
+  const Entry* head = mapped.find(kHead);
+  if (head == nullptr || !is_tied_head(kHead, config)) return mapped;
+  std::vector<const Entry*> alike{head};
+  for (const Entry& entry : mapped.entries()) {
+    if (&entry == head || entry.shape != head->shape) continue;
+    if (have_same_bits(mapped, entry, *head, runtime)) {
+      return select_keys(mapped, [](const std::string& key) { return key != kHead; });
+    }
+    alike.push_back(&entry);
+  }
+  // For some models transformers 5 always writes a tie, and marks the untied ones in this way.
+  if (config.value("scale_decoder_outputs", Json()) == false) return mapped;
+  require_undamaged(mapped, alike, runtime);
+  throw_cannot_run(
+      "the config disagrees with the checkpoint: it sets tie_word_embeddings, and {} is tied to no "
+      "other weight",
+      kHead);
+}
 
 using hugging_face::BaseModel;
 
@@ -55,9 +84,9 @@ std::shared_ptr<const Mapping> find_mapping(const BaseModel& base, const std::st
   return nullptr;
 }
 
-/// One way in which the checkpoint might hold the model.
+/// One way in which the state dict might hold the model.
 struct Candidate {
-  const Framework* framework = nullptr;  ///< Null if the names are the model's own.
+  const Framework* framework = nullptr;  ///< Null if the keys are transformers' own names.
   const Dialect* dialect = nullptr;
   Correspondence correspondence;
   Fit fit;
@@ -69,25 +98,25 @@ struct Candidate {
     return {fit.misfits() == 0 ? std::numeric_limits<int64_t>::min() : -found, fit.misfits()};
   }
 
-  [[nodiscard]] bool has_own_names() const {
+  [[nodiscard]] bool has_hf_names() const {
     return framework == nullptr || framework->keeps_the_rest;
   }
 };
 
 class ModelViewer {
  public:
-  ModelViewer(const StateDict& source, std::shared_ptr<const ViewExtras> extras, ModelFacts facts,
-              const Runtime& runtime)
+  ModelViewer(const StateDict& source, std::shared_ptr<const ViewExtras> extras,
+              ModelSettings settings, const Runtime& runtime)
       : source_(source),
         extras_(std::move(extras)),
         base_(*extras_->base),
-        facts_(std::move(facts)),
+        settings_(std::move(settings)),
         runtime_(runtime),
         weights_(possible_weights(source)) {
     if (!base_.weights) return;
     const std::optional<StateDict> plain = dequantize(*base_.weights, base_.config, {});
     for (const Weight& weight : possible_weights(plain ? *plain : *base_.weights)) {
-      in_folder_.push_back({.names = {weight.name}, .shape = weight.entry->shape});
+      base_tensors_.push_back({.names = {weight.name}, .shape = weight.entry->shape});
     }
   }
 
@@ -101,18 +130,18 @@ class ModelViewer {
       throw_cannot_run("{} has no weights of a model", printable(source_.path()));
     }
     if (best_->framework != nullptr) {
-      Scope(*extras_->mapping, *best_->framework, *best_->dialect, facts_).run_checks();
+      Scope(*extras_->mapping, *best_->framework, *best_->dialect, settings_).run_checks();
     }
 
-    const StateDict of_model = select_weights();
-    check_index(of_model, runtime_).require_no_errors();
-    if (best_->has_own_names() && best_->fit.missing.empty()) sort_out_extras();
-    require_whole_fit(best_->fit, subject());
-    StateDictBuilder builder = start_model(of_model, extras_);
+    const StateDict model_weights = select_weights();
+    check_index(model_weights, runtime_).require_no_errors();
+    if (best_->has_hf_names() && best_->fit.missing.empty()) classify_extra_weights();
+    require_exact_fit(best_->fit, subject());
+    StateDictBuilder builder = start_mapped_state_dict(model_weights, extras_);
     transfer(source_, best_->correspondence, best_->fit, Direction::to_hf, runtime_, builder);
     builder.origin().other_sources.push_back(parent_of(base_.config_path));
     for (Finding& warning : warnings_) builder.report(std::move(warning));
-    report_the_rest(of_model, builder);
+    report_dropped_tensors(model_weights, builder);
     return without_tied_head(std::move(builder).finish(), base_.config, runtime_);
   }
 
@@ -126,28 +155,29 @@ class ModelViewer {
     if (!best_ || candidate.penalty() < best_->penalty()) best_ = std::move(candidate);
   }
 
-  void try_own_names(std::span<const NamedTensor> tensors) {
+  void try_hf_names(std::span<const NamedTensor> tensors) {
     Candidate candidate;
-    candidate.correspondence.keep_as_they_are(tensors);
+    candidate.correspondence.link_unchanged(tensors);
     consider(std::move(candidate));
   }
 
   void try_without_rules() {
-    const std::vector<NamedTensor> guessed = guess_tensors(weights_);
-    if (!in_folder_.empty()) {
-      try_own_names(in_folder_);
+    const std::vector<NamedTensor> guessed = tensors_of_largest_dict(weights_);
+    if (!base_tensors_.empty()) {
+      try_hf_names(base_tensors_);
       // For some models transformers 5 renames or splits tensors as it saves, and loads both forms.
-      if (best_->fit.missing.empty() || count_elements(guessed) != count_elements(in_folder_)) {
+      if (best_->fit.missing.empty() || count_elements(guessed) != count_elements(base_tensors_)) {
         return;
       }
       best_.reset();
     }
-    try_own_names(guessed);
-    warn(Code::unverified,
-         fmt::format("the checkpoint's names and shapes are taken as they are, since {} {}",
-                     printable(base_.config_path),
-                     in_folder_.empty() ? "has no rules, and comes without a whole set of weights"
-                                        : "has as many weights under other names"));
+    try_hf_names(guessed);
+    warn(
+        Code::unverified,
+        fmt::format("the checkpoint's names and shapes are taken as they are, since {} {}",
+                    printable(base_.config_path),
+                    base_tensors_.empty() ? "has no rules, and comes without a whole set of weights"
+                                          : "has as many weights under other names"));
   }
 
   [[nodiscard]] int64_t count_elements(std::span<const NamedTensor> tensors) const {
@@ -171,28 +201,28 @@ class ModelViewer {
     }
   }
 
-  /// `all` are the model's tensors, as far as any dialect before this one has told them.
+  /// `all` holds the model's tensors, once an earlier dialect has listed them.
   void try_dialect(const Mapping& mapping, const Framework& framework, const Dialect& dialect,
                    std::vector<NamedTensor>& all) {
-    Scope scope(mapping, framework, dialect, facts_);
-    Candidate candidate{&framework, &dialect, work_out(framework, dialect, scope)};
+    Scope scope(mapping, framework, dialect, settings_);
+    Candidate candidate{&framework, &dialect, apply_config(framework, dialect, scope)};
     Correspondence& correspondence = candidate.correspondence;
     if (framework.keeps_the_rest) {
-      if (all.empty()) all = in_folder_;
-      correspondence.keep_as_they_are(all);
+      if (all.empty()) all = base_tensors_;
+      correspondence.link_unchanged(all);
     } else if (all.empty()) {
       all = correspondence.hf;
-      try_own_names(all);
+      try_hf_names(all);
     }
-    // A dialect whose rules leave out a part of the model is not one that the model is saved in.
+    // A model cannot be saved in a dialect whose rules leave out some of its tensors.
     if (!correspondence.has_holes && correspondence.hf.size() >= all.size()) {
       consider(std::move(candidate));
     }
   }
 
-  /// A checkpoint with the model's own names may hold more than the rules know. This keeps the
-  /// extras that have a place, such as biases, and drops the copies of tied weights.
-  void sort_out_extras() {
+  /// A state dict with transformers' names may hold more than the rules know. This keeps the extra
+  /// weights that have a place, such as biases, and drops the copies of tied weights.
+  void classify_extra_weights() {
     Fit& fit = best_->fit;
     std::set<std::string> known;
     for (const NamedTensor& tensor : best_->correspondence.hf) known.insert(tensor.names[0]);
@@ -203,7 +233,7 @@ class ModelViewer {
     std::vector<std::string> copies;
     for (Weight& weight : std::exchange(fit.extra, {})) {
       // Whether a head is tied is judged last, in one way for all.
-      const bool has_place = is_in_folder(weight) || is_tied_head(weight.name, base_.config) ||
+      const bool has_place = is_in_base_model(weight) || is_tied_head(weight.name, base_.config) ||
                              (is_bias(weight.name) && may_have_any_bias());
       if (has_place && known.insert(weight.name).second) {
         kept.push_back({.names = {weight.name}, .shape = weight.entry->shape});
@@ -214,8 +244,8 @@ class ModelViewer {
         fit.extra.push_back(std::move(weight));
       }
     }
-    best_->correspondence.keep_as_they_are(kept);
-    for (const NamedTensor& tensor : in_folder_) {
+    best_->correspondence.link_unchanged(kept);
+    for (const NamedTensor& tensor : base_tensors_) {
       const std::string& name = tensor.names[0];
       if (is_bias(name) && !known.contains(name)) fit.missing.push_back(name);
     }
@@ -224,15 +254,15 @@ class ModelViewer {
          "these are copies of other weights, and are left out as tied: " + summarize_keys(copies));
   }
 
-  [[nodiscard]] bool is_in_folder(const Weight& weight) const {
-    return std::ranges::any_of(in_folder_, [&](const NamedTensor& tensor) {
+  [[nodiscard]] bool is_in_base_model(const Weight& weight) const {
+    return std::ranges::any_of(base_tensors_, [&](const NamedTensor& tensor) {
       return tensor.names[0] == weight.name && tensor.shape == weight.entry->shape;
     });
   }
 
-  /// Without the model's own weights, only the config's switches tell of its biases.
+  /// Without the base model's weights, only the config's switches tell whether it has biases.
   [[nodiscard]] bool may_have_any_bias() const {
-    if (!extras_->mapping || !in_folder_.empty()) return false;
+    if (!extras_->mapping || !base_tensors_.empty()) return false;
     for (const auto& item : base_.config.items()) {
       if (item.key().ends_with("_bias") && is_true(item.value())) return true;
     }
@@ -254,11 +284,11 @@ class ModelViewer {
     return select_keys(source_, [&](const std::string& key) { return keys.contains(key); });
   }
 
-  void report_the_rest(const StateDict& of_model, StateDictBuilder& builder) const {
+  void report_dropped_tensors(const StateDict& model_weights, StateDictBuilder& builder) const {
     std::set<std::string> groups;
     for (const Entry& entry : source_.entries()) {
-      if (!entry.is_tensor || of_model.find(entry.key) != nullptr) continue;
-      groups.insert(group_outside(entry.key, of_model));
+      if (!entry.is_tensor || model_weights.find(entry.key) != nullptr) continue;
+      groups.insert(group_outside(entry.key, model_weights));
     }
     if (groups.empty()) return;
     builder.report(make_finding(
@@ -267,8 +297,8 @@ class ModelViewer {
   }
 
   /// The shortest glob that matches `key` but not the model's first key.
-  static std::string group_outside(const std::string& key, const StateDict& of_model) {
-    const std::string& inside = of_model.entries()[0].key;
+  static std::string group_outside(const std::string& key, const StateDict& model_weights) {
+    const std::string& inside = model_weights.entries()[0].key;
     const size_t dot = key.find('.', std::ranges::mismatch(key, inside).in1 - key.begin());
     return dot == std::string::npos ? key : key.substr(0, dot) + ".*";
   }
@@ -288,10 +318,10 @@ class ModelViewer {
   const StateDict& source_;
   std::shared_ptr<const ViewExtras> extras_;
   const BaseModel& base_;
-  ModelFacts facts_;
+  ModelSettings settings_;
   const Runtime& runtime_;
   std::vector<Weight> weights_;
-  std::vector<NamedTensor> in_folder_;  ///< The weights of the model's own folder.
+  std::vector<NamedTensor> base_tensors_;  ///< The weights in the base model's folder.
   std::optional<Candidate> best_;
   std::vector<Finding> warnings_;
 };
@@ -315,16 +345,18 @@ StateDict view_as_model(const StateDict& selected, const StateDict& stored,
                      printable(extras->base->config_path));
   }
 
-  ModelFacts facts{.config = extras->base->config, .args = read_megatron_args(stored, runtime)};
-  const std::optional<StateDict> plain = dequantize(selected, facts.config, options.dequantize_to);
+  ModelSettings settings{.config = extras->base->config,
+                         .args = read_megatron_args(stored, runtime)};
+  const std::optional<StateDict> plain =
+      dequantize(selected, settings.config, options.dequantize_to);
   const StateDict& source = plain ? *plain : selected;
-  if (!extras->mapping && (!facts.args.is_null() || has_framework_names(source))) {
+  if (!extras->mapping && (!settings.args.is_null() || has_framework_names(source))) {
     throw_cannot_run(
         "{} has a training framework's names, and no built-in mapping is for the model_type {}; "
         "write one, and pass it with --mapping",
-        printable(source.path()), quote(model_type_of(facts.config)));
+        printable(source.path()), quote(model_type_of(settings.config)));
   }
-  return ModelViewer(source, std::move(extras), std::move(facts), runtime).run();
+  return ModelViewer(source, std::move(extras), std::move(settings), runtime).run();
 }
 
 }  // namespace shardkit::models

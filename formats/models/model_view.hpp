@@ -1,4 +1,7 @@
-/// Seeing a training checkpoint as the transformers model that it is of.
+/// Viewing a training job's state dict under the names and shapes of its transformers model.
+///
+/// Each dialect of each framework in the model's family is tried against the keys. The best fit
+/// must be exact: no tensor of the model is missing, and no weight is left over.
 #pragma once
 
 #include "formats/hugging_face/base_model.hpp"
@@ -7,12 +10,13 @@
 
 namespace shardkit::models {
 
+/// What the origin of a state dict from view_as_model() carries.
 struct ViewExtras final : hugging_face::ModelExtras {
-  /// Null if the model is of no family that is known.
+  /// Null if the model belongs to no known family.
   std::shared_ptr<const Mapping> mapping;
 };
 
-/// As Models::view().
+/// Implements Models::view(), which states the contract.
 [[nodiscard]] StateDict view_as_model(const StateDict& selected, const StateDict& stored,
                                       const OpenOptions& options, const Runtime& runtime);
 

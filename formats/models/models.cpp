@@ -1,13 +1,12 @@
-#include "formats/models/models.hpp"
-
 #include <algorithm>
 #include <array>
 
+#include "formats/common/formats.hpp"
 #include "formats/models/dequantize.hpp"
-#include "formats/models/guess.hpp"
 #include "formats/models/megatron.hpp"
 #include "formats/models/model_view.hpp"
 #include "formats/models/transfer.hpp"
+#include "formats/models/weights.hpp"
 #include "lib/base/text.hpp"
 
 namespace shardkit::models {
@@ -17,7 +16,7 @@ struct Target {
   std::string_view name;
   std::string_view title;
   std::string_view description;
-  /// Null if its tensors are all that it needs.
+  /// Adds what the framework needs besides tensors. Null if it needs nothing.
   decltype(&complete_for_megatron) complete = nullptr;
 };
 
@@ -33,14 +32,14 @@ constexpr std::array kTargets = {
 std::pair<const Dialect*, Correspondence> choose_dialect(const Mapping& mapping,
                                                          const Framework& framework,
                                                          const std::string& wanted,
-                                                         const ModelFacts& facts) {
+                                                         const ModelSettings& settings) {
   std::vector<std::string> names;
   for (const Dialect& dialect : framework.dialects) {
     names.push_back(dialect.name);
     if (!wanted.empty() && dialect.name != wanted) continue;
-    Scope scope(mapping, framework, dialect, facts);
+    Scope scope(mapping, framework, dialect, settings);
     scope.run_checks();
-    Correspondence correspondence = work_out(framework, dialect, scope);
+    Correspondence correspondence = apply_config(framework, dialect, scope);
     if (!correspondence.has_holes) return {&dialect, std::move(correspondence)};
   }
   if (!wanted.empty() && std::ranges::count(names, wanted) == 0) {
@@ -51,7 +50,7 @@ std::pair<const Dialect*, Correspondence> choose_dialect(const Mapping& mapping,
 }
 
 FrameworkOutput write_for(const Target& target, const std::string& dialect_name,
-                          const StateDict& model, const ViewExtras& extras,
+                          const StateDict& mapped, const ViewExtras& extras,
                           const Runtime& runtime) {
   const hugging_face::BaseModel& base = *extras.base;
   const Framework* framework = extras.mapping ? extras.mapping->framework(target.name) : nullptr;
@@ -61,18 +60,18 @@ FrameworkOutput write_for(const Target& target, const std::string& dialect_name,
         "them with --mapping",
         target.name, show_value(base.config.value("model_type", Json())));
   }
-  require_dequantized(model, base.config);
+  require_dequantized(mapped, base.config);
   auto [dialect, correspondence] =
       choose_dialect(*extras.mapping, *framework, dialect_name, {.config = base.config});
   std::vector<Weight> weights;
-  for (const Entry& entry : model.entries()) weights.push_back({entry.key, &entry});
-  if (framework->keeps_the_rest) correspondence.keep_as_they_are(guess_tensors(weights));
+  for (const Entry& entry : mapped.entries()) weights.push_back({entry.key, &entry});
+  if (framework->keeps_the_rest) correspondence.link_unchanged(tensors_of_largest_dict(weights));
   const Fit fit = fit_weights(weights, correspondence.hf);
-  require_whole_fit(
-      fit, fmt::format("{} cannot be written for {}", printable(model.path()), target.name));
+  require_exact_fit(
+      fit, fmt::format("{} cannot be written for {}", printable(mapped.path()), target.name));
 
-  StateDictBuilder builder = start_model(model, nullptr);
-  transfer(model, correspondence, fit, Direction::from_hf, runtime, builder);
+  StateDictBuilder builder = start_mapped_state_dict(mapped, nullptr);
+  transfer(mapped, correspondence, fit, Direction::from_hf, runtime, builder);
   FrameworkOutput output;
   if (target.complete != nullptr) target.complete(correspondence.stored, *dialect, builder, output);
   output.state_dict = std::make_shared<StateDict>(std::move(builder).finish());
@@ -108,9 +107,9 @@ class BuiltInModels final : public Models {
     if (hugging_face::base_model_of(source) == nullptr) {
       viewed = view_as_model(source, source, {.dequantize_to = dtype}, runtime);
     }
-    const StateDict& model = viewed ? *viewed : source;
-    return write_for(*found, target.substr(std::min(colon + 1, target.size())), model,
-                     dynamic_cast<const ViewExtras&>(*model.origin().extras), runtime);
+    const StateDict& mapped = viewed ? *viewed : source;
+    return write_for(*found, target.substr(std::min(colon + 1, target.size())), mapped,
+                     dynamic_cast<const ViewExtras&>(*mapped.origin().extras), runtime);
   }
 
   [[nodiscard]] std::optional<std::string> guess_family(

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "formats/models/scanner.hpp"
+#include "formats/models/expression.hpp"
 #include "lib/base/limits.hpp"
 #include "lib/base/text.hpp"
 
@@ -114,20 +114,20 @@ TensorPattern parse_tensor(std::string_view text) {
   }
 }
 
-void require_partition(const TensorPattern& whole, std::span<const TensorPattern> parts) {
+void require_partition(const TensorPattern& whole, std::span<const TensorPattern> slices) {
   const Factor sum = whole.sum();
   std::vector<std::string> common = whole.axes();
   std::erase_if(common, [&](const std::string& axis) { return std::ranges::count(sum, axis) > 0; });
-  if (parts.size() != std::max<size_t>(sum.size(), 1)) {
+  if (slices.size() != std::max<size_t>(sum.size(), 1)) {
     throw_damage("one side has {}, so the other needs a sum of as many terms, and it has {}",
-                 count_of(std::ssize(parts), "tensor"), sum.size());
+                 count_of(std::ssize(slices), "tensor"), sum.size());
   }
-  for (size_t i = 0; i < parts.size(); ++i) {
-    const std::string name = quote(join(parts[i].key.steps, "."));
-    if (!parts[i].sum().empty()) throw_damage("{} has a sum, and so has the other side", name);
+  for (size_t i = 0; i < slices.size(); ++i) {
+    const std::string name = quote(join(slices[i].key.steps, "."));
+    if (!slices[i].sum().empty()) throw_damage("{} has a sum, and so has the other side", name);
     std::set<std::string> wanted(common.begin(), common.end());
     if (!sum.empty()) wanted.insert(sum[i]);
-    for (const std::string& axis : parts[i].axes()) {
+    for (const std::string& axis : slices[i].axes()) {
       if (wanted.erase(axis) == 0) {
         throw_damage("{} has the axis {}, which the other side does not give it", name,
                      quote(axis));

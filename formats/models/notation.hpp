@@ -1,4 +1,4 @@
-/// How a rule writes a tensor: "layers.{layer}.qkv [(group q+k+v head) hidden]".
+/// How a rule of a mapping file spells a tensor: "layers.{layer}.qkv [(group q+k+v head) hidden]".
 #pragma once
 
 #include <span>
@@ -7,11 +7,11 @@
 
 namespace shardkit::models {
 
-/// The last term of a sum may be this, for padding of any length.
+/// As the last term of a sum, this stands for padding of any length.
 constexpr std::string_view kPadding = "_";
 
 struct KeyPattern {
-  /// The parts between its dots. One in braces is an axis, whose index takes its place.
+  /// The key, split at its dots. A step in braces is an axis, whose index takes its place.
   std::vector<std::string> steps;
 
   /// The axis that a step stands for; empty if it is plain text.
@@ -19,7 +19,7 @@ struct KeyPattern {
   [[nodiscard]] std::vector<std::string> axes() const;
 };
 
-/// One axis, or several that lie end to end.
+/// A factor of a dim is one axis, or a sum of axes that lie end to end.
 using Factor = std::vector<std::string>;
 
 struct Dim {
@@ -31,17 +31,17 @@ struct TensorPattern {
   KeyPattern key;
   std::vector<Dim> dims;
 
-  /// Those of its key and of its dims.
+  /// The axes of the key, and then those of the dims.
   [[nodiscard]] std::vector<std::string> axes() const;
-  /// Its one factor of several terms; empty if it has none.
+  /// The tensor's one factor that has several terms; empty if there is none.
   [[nodiscard]] Factor sum() const;
 };
 
-// Each throws Fault.
+// Both throw Fault on bad syntax.
 [[nodiscard]] KeyPattern parse_key(std::string_view text);
 [[nodiscard]] TensorPattern parse_tensor(std::string_view text);
 
-/// Throws Fault unless `parts` have each element of `whole` just once.
-void require_partition(const TensorPattern& whole, std::span<const TensorPattern> parts);
+/// Throws Fault unless `slices` together hold each element of `whole` exactly once.
+void require_partition(const TensorPattern& whole, std::span<const TensorPattern> slices);
 
 }  // namespace shardkit::models

@@ -48,8 +48,8 @@ int64_t Scope::size_of(const std::string& axis) {
 }
 
 Json Scope::look_up(const std::string& name, const Indexes& indexes) {
-  if (name.starts_with("config.")) return member_at(facts_.config, name);
-  if (name.starts_with("args.")) return member_at(facts_.args, name);
+  if (name.starts_with("config.")) return member_at(settings_.config, name);
+  if (name.starts_with("args.")) return member_at(settings_.args, name);
   if (name == "dialect") return dialect_.name;
   if (const auto index = indexes.find(name); index != indexes.end()) return index->second;
   const auto condition = mapping_.conditions.find(name);

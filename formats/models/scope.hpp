@@ -9,7 +9,7 @@
 namespace shardkit::models {
 
 /// What is known of a model besides its tensors.
-struct ModelFacts {
+struct ModelSettings {
   Json config;
   Json args;  ///< The arguments that its training job saved, or null.
 };
@@ -17,12 +17,13 @@ struct ModelFacts {
 /// The index of each axis in a rule's keys.
 using Indexes = std::map<std::string, int64_t, std::less<>>;
 
-/// All of its arguments must outlive it. What has no value throws Error, with the formula's place.
+/// Evaluates a mapping's formulas for one framework, dialect and model, all of which must outlive
+/// it. A formula that has no value throws Error, which names the formula's place.
 class Scope {
  public:
   Scope(const Mapping& mapping, const Framework& framework, const Dialect& dialect,
-        const ModelFacts& facts)
-      : mapping_(mapping), framework_(framework), dialect_(dialect), facts_(facts) {}
+        const ModelSettings& settings)
+      : mapping_(mapping), framework_(framework), dialect_(dialect), settings_(settings) {}
 
   [[nodiscard]] int64_t size_of(const std::string& axis);
   [[nodiscard]] bool holds(const std::string& where, const Expression& condition,
@@ -39,7 +40,7 @@ class Scope {
   const Mapping& mapping_;
   const Framework& framework_;
   const Dialect& dialect_;
-  const ModelFacts& facts_;
+  const ModelSettings& settings_;
   std::map<std::string, int64_t, std::less<>> sizes_;
   int depth_ = 0;
   int64_t steps_ = 0;

@@ -3,10 +3,9 @@
 #include <algorithm>
 #include <set>
 
-#include "formats/models/values.hpp"
+#include "formats/models/value_checks.hpp"
 #include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
-#include "lib/state_dict/findings.hpp"
 #include "lib/transform/computed.hpp"
 
 namespace shardkit::models {
@@ -85,7 +84,7 @@ void transfer(const StateDict& source, const Correspondence& correspondence, con
     if (fit.found[i].empty()) continue;
     warn_of_long_padding(*fit.found[i][0], from[i], builder);
     require_equal_copies(source, fit.found[i], runtime);
-    if (from[i].stands_alone && !is_all_zeros(source, *fit.found[i][0], runtime)) {
+    if (from[i].has_no_counterpart && !is_all_zeros(source, *fit.found[i][0], runtime)) {
       lost.push_back(fit.found[i][0]->key);
     }
   }
@@ -125,7 +124,8 @@ void transfer(const StateDict& source, const Correspondence& correspondence, con
       made.set_made_from("zeros");
       builder.add_entry(std::move(made));
     }
-    for (size_t i = 1; i < tensor.names.size() && (tensor.zeros || !tensor.stands_alone); ++i) {
+    for (size_t i = 1; i < tensor.names.size() && (tensor.zeros || !tensor.has_no_counterpart);
+         ++i) {
       Entry copy =
           builder.so_far().entry(tensor.names[0]).copied_to(tensor.names[i], {tensor.names[i]});
       copy.set_path({});
@@ -134,10 +134,10 @@ void transfer(const StateDict& source, const Correspondence& correspondence, con
   }
 }
 
-void require_whole_fit(const Fit& fit, const std::string& subject) {
-  if (!fit.rivals.empty()) {
+void require_exact_fit(const Fit& fit, const std::string& subject) {
+  if (!fit.ambiguous_prefixes.empty()) {
     throw_cannot_run("the model is there under each of {}; choose one with --include",
-                     summarize_keys(fit.rivals));
+                     summarize_keys(fit.ambiguous_prefixes));
   }
   std::vector<std::string> faults;
   if (!fit.missing.empty()) faults.push_back("nothing fills " + summarize_keys(fit.missing));
@@ -150,20 +150,15 @@ void require_whole_fit(const Fit& fit, const std::string& subject) {
   if (!faults.empty()) throw_cannot_run("{}: {}", subject, join(faults, "; "));
 }
 
-StateDictBuilder start_model(const StateDict& source, std::shared_ptr<const FormatExtras> extras) {
+StateDictBuilder start_mapped_state_dict(const StateDict& source,
+                                         std::shared_ptr<const FormatExtras> extras) {
   StateDictBuilder builder = StateDictBuilder::sharing_storage_of(source);
   builder.set_empty_containers({});
   for (const IndexFinding& found : source.findings()) builder.report(found.finding, {});
   Origin& origin = builder.origin();
   origin.extras = std::move(extras);
-  origin.is_rearranged = true;
   origin.loads_in_any_layout = false;
   origin.partly_read_files.clear();
-  if (origin.kind_of_file) {
-    origin.kind_of_file = [kind_of = origin.kind_of_file](const std::string& name) {
-      return kind_of(name) == FileKind::own ? FileKind::own : FileKind::other_weights;
-    };
-  }
   return builder;
 }
 

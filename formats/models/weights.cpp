@@ -3,8 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <set>
 #include <unordered_map>
+#include <utility>
 
+#include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
 
 namespace shardkit::models {
@@ -15,7 +18,7 @@ bool is_wrapper(const std::string& step) {
          step == "_checkpoint_wrapped_module";
 }
 
-bool is_training_step(const std::string& step) {
+bool names_training_state(const std::string& step) {
   constexpr std::array kStarts = {"optimizer", "optim_", "rng", "exp_avg", "_extra_state"};
   constexpr std::array kWholes = {"optim", "lr_scheduler", "train_state", "dataloader",
                                   "momentum_buffer"};
@@ -38,7 +41,7 @@ std::string without_wrappers(const std::string& key) {
   return join(steps, ".");
 }
 
-/// What the names of the items of the entry's own dict start with; nothing if no nesting is known.
+/// The prefix of the dict that holds the entry; nothing if no nesting is known.
 std::optional<std::string> dict_of(const Entry& entry) {
   const NestingPath path = entry.unpack_path();
   if (path.empty()) return std::nullopt;
@@ -46,8 +49,8 @@ std::optional<std::string> dict_of(const Entry& entry) {
   return parent.empty() ? "" : parent + ".";
 }
 
-/// Tells a model from a copy of it, such as its moving average.
-bool names_the_model(const std::string& prefix) {
+/// False for the prefix of a copy of the model, such as its moving average.
+bool names_primary_copy(const std::string& prefix) {
   constexpr std::array kWords = {"ema", "ref", "reference", "teacher", "averaged"};
   std::string words = lower_case(prefix);
   std::ranges::replace(words, '_', '.');
@@ -76,8 +79,9 @@ std::vector<std::string> best_prefixes(std::span<const Weight> weights,
   return best;
 }
 
-/// Those of `others` that belong to the model under `prefix`. Its own `dict` bounds it, since a
-/// head may lie outside the prefix. Where no nesting is known, only the model's `copies` do.
+/// The weights among `others` that belong to the model under `prefix`. They are sought in the
+/// model's whole `dict`, since a head may lie outside the prefix. Where no nesting is known, only
+/// the prefixes of the model's `copies` are ruled out.
 std::vector<Weight> extras_among(std::span<const Weight* const> others, const std::string& prefix,
                                  const std::optional<std::string>& dict,
                                  std::span<const std::string> copies) {
@@ -101,12 +105,90 @@ std::vector<Weight> extras_among(std::span<const Weight* const> others, const st
   return extras;
 }
 
+/// A series stands for all keys that differ only in numbers, and has "#" for each number or axis.
+using SeriesSet = std::set<std::string>;
+
+std::string series_of(std::vector<std::string> steps) {
+  for (std::string& step : steps) {
+    const bool is_number = !step.empty() && std::ranges::all_of(step, is_digit);
+    if (is_number || step.starts_with('{')) step = "#";
+  }
+  return join(steps, ".");
+}
+
+/// The series that one dialect of one family stores.
+struct Signature {
+  std::string title;
+  SeriesSet series;
+};
+
+/// What a condition says of the model is not known here, so it is tried both ways.
+bool may_apply(const Rule& rule, const Dialect& dialect) {
+  if (!rule.condition) return true;
+  const auto holds_if = [&](bool unknown_value) {
+    return is_true(rule.condition->evaluate([&](const std::string& name) {
+      return name == "dialect" ? Json(dialect.name) : Json(unknown_value);
+    }));
+  };
+  return holds_if(/*unknown_value=*/true) || holds_if(/*unknown_value=*/false);
+}
+
+Signature signature_of(const Mapping& family, const Framework& framework, const Dialect& dialect) {
+  Signature signature{
+      .title = fmt::format("{}, as {}:{} saves it", family.family, framework.name, dialect.name)};
+  for (const Rule& rule : framework.rules) {
+    if (!may_apply(rule, dialect)) continue;
+    for (const TensorPattern& tensor : rule.stored) {
+      signature.series.insert(series_of(unstack(tensor.key, dialect).first.steps));
+    }
+    for (const KeyPattern& key : rule.also) {
+      signature.series.insert(series_of(unstack(key, dialect).first.steps));
+    }
+  }
+  return signature;
+}
+
+/// The smallest signatures come first, since a family with more rules also fits the keys of one
+/// with fewer.
+const std::vector<Signature>& signatures() {
+  static const std::vector<Signature> all = [] {
+    std::vector<Signature> made;
+    for (const Mapping& family : built_in_families()) {
+      for (const Framework& framework : family.frameworks) {
+        const bool is_refused = std::ranges::any_of(framework.checks, [](const Check& check) {
+          return check.refusal && !check.condition && check.refusal->names().empty();
+        });
+        if (framework.keeps_the_rest || is_refused) continue;
+        for (const Dialect& dialect : framework.dialects) {
+          made.push_back(signature_of(family, framework, dialect));
+        }
+      }
+    }
+    std::ranges::stable_sort(made, {}, [](const Signature& one) { return one.series.size(); });
+    return made;
+  }();
+  return all;
+}
+
+/// Fewer series than this, such as an embedding and a head alone, tell nothing.
+constexpr size_t kLeastSeries = 6;
+
+SeriesSet series_in(const StateDict& state_dict) {
+  SeriesSet series;
+  for (const Weight& weight : possible_weights(state_dict)) {
+    if (!weight.entry->shape.empty()) series.insert(series_of(split(weight.name, '.')));
+  }
+  return series;
+}
+
 }  // namespace
 
 std::vector<Weight> possible_weights(const StateDict& state_dict) {
   std::vector<Weight> weights;
   for (const Entry& entry : state_dict.entries()) {
-    if (!entry.is_tensor || std::ranges::any_of(split(entry.key, '.'), is_training_step)) continue;
+    if (!entry.is_tensor || std::ranges::any_of(split(entry.key, '.'), names_training_state)) {
+      continue;
+    }
     std::string name = without_wrappers(entry.key);
     if (!is_cache(name)) weights.push_back({std::move(name), &entry});
   }
@@ -120,9 +202,9 @@ Fit fit_weights(std::span<const Weight> weights, std::span<const NamedTensor> wa
   }
   Fit fit{.found = std::vector<std::vector<const Entry*>>(wanted.size())};
   std::vector<std::string> copies = best_prefixes(weights, positions);
-  const auto own_count = std::ranges::count_if(copies, names_the_model);
-  if (copies.size() > 1 && own_count != 1) fit.rivals = copies;
-  std::stable_partition(copies.begin(), copies.end(), names_the_model);
+  const auto own_count = std::ranges::count_if(copies, names_primary_copy);
+  if (copies.size() > 1 && own_count != 1) fit.ambiguous_prefixes = copies;
+  std::stable_partition(copies.begin(), copies.end(), names_primary_copy);
   const std::string prefix = copies.empty() ? "" : copies[0];
   if (!copies.empty()) copies.erase(copies.begin());
 
@@ -140,14 +222,16 @@ Fit fit_weights(std::span<const Weight> weights, std::span<const NamedTensor> wa
     if (first == nullptr) first = weight.entry;
   }
   for (size_t i = 0; i < wanted.size(); ++i) {
-    if (fit.found[i].empty() && !wanted[i].stands_alone) fit.missing.push_back(wanted[i].names[0]);
+    if (fit.found[i].empty() && !wanted[i].has_no_counterpart) {
+      fit.missing.push_back(wanted[i].names[0]);
+    }
   }
 
   if (first != nullptr) fit.extra = extras_among(others, prefix, dict_of(*first), copies);
   return fit;
 }
 
-std::vector<NamedTensor> guess_tensors(std::span<const Weight> weights) {
+std::vector<NamedTensor> tensors_of_largest_dict(std::span<const Weight> weights) {
   std::map<std::string, int64_t> bytes_by_dict;
   for (const Weight& weight : weights) {
     bytes_by_dict[dict_of(*weight.entry).value_or("")] += weight.entry->tensor_bytes();
@@ -155,7 +239,7 @@ std::vector<NamedTensor> guess_tensors(std::span<const Weight> weights) {
   if (bytes_by_dict.empty()) return {};
   // The model is preferred to a copy of it, and then the larger dict to the smaller.
   const auto preference = [](const auto& dict) {
-    return std::pair(names_the_model(dict.first), dict.second);
+    return std::pair(names_primary_copy(dict.first), dict.second);
   };
   std::string prefix = std::ranges::max_element(bytes_by_dict, {}, preference)->first;
   std::vector<const Weight*> inside;
@@ -174,6 +258,28 @@ std::vector<NamedTensor> guess_tensors(std::span<const Weight> weights) {
                        .shape = weight->entry->shape});
   }
   return tensors;
+}
+
+std::optional<std::string> guess_family(const StateDict& state_dict) {
+  // Most state dicts are ruled out here, without parsing the mappings or splitting every key.
+  const bool may_fit = std::ranges::any_of(state_dict.entries(), [](const Entry& entry) {
+    return entry.key.starts_with("layers.") || entry.key.starts_with("decoder.layers.");
+  });
+  if (!may_fit) return std::nullopt;
+  const SeriesSet series = series_in(state_dict);
+  if (series.size() < kLeastSeries) return std::nullopt;
+  for (const Signature& signature : signatures()) {
+    if (std::ranges::includes(signature.series, series)) return signature.title;
+  }
+  return std::nullopt;
+}
+
+bool has_framework_names(const StateDict& state_dict) {
+  const SeriesSet series = series_in(state_dict);
+  return std::ranges::any_of(signatures(), [&](const Signature& signature) {
+    const auto is_known = [&](const std::string& one) { return signature.series.contains(one); };
+    return std::cmp_greater_equal(std::ranges::count_if(series, is_known), kLeastSeries);
+  });
 }
 
 }  // namespace shardkit::models

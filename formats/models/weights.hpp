@@ -1,6 +1,7 @@
-/// Finding a model's weights among the keys of a training checkpoint.
+/// What the keys of a state dict tell: which are a model's weights, and of which family.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -11,31 +12,39 @@
 namespace shardkit::models {
 
 struct Weight {
-  std::string name;  ///< Its key, without the steps that wrappers such as torch.compile put in.
+  std::string name;  ///< The key, less what wrappers such as torch.compile put into it.
   const Entry* entry = nullptr;
 };
 
 /// The tensors that are not plainly training state, or a cache that a model makes for itself.
 [[nodiscard]] std::vector<Weight> possible_weights(const StateDict& state_dict);
 
-/// How some weights fit the tensors that are wanted.
+/// How the weights of a state dict fit the tensors that a model wants.
 struct Fit {
   /// For each wanted tensor, the entries under its names.
   std::vector<std::vector<const Entry*>> found;
+  /// The names of the wanted tensors that were not found.
   std::vector<std::string> missing;
-  /// The weights that lie with those that were found, and are not wanted. Their names have lost the
-  /// prefix.
+  /// The weights that lie in the same dict as the found ones, but are not wanted. Their names are
+  /// given without the model's prefix.
   std::vector<Weight> extra;
-  /// Prefixes that hold the model equally well, if there are several and none is plainly its own.
-  std::vector<std::string> rivals;
+  /// Set if several prefixes hold the model equally well, and their names do not tell the model
+  /// from its copies.
+  std::vector<std::string> ambiguous_prefixes;
 
   [[nodiscard]] size_t misfits() const { return missing.size() + extra.size(); }
 };
 
-/// Under the prefix that has the most of `wanted`.
+/// Looks for `wanted` among `weights`, under the prefix that has the most of them.
 [[nodiscard]] Fit fit_weights(std::span<const Weight> weights, std::span<const NamedTensor> wanted);
 
-/// For a model of which nothing is known: the tensors of the largest dict, under their keys in it.
-[[nodiscard]] std::vector<NamedTensor> guess_tensors(std::span<const Weight> weights);
+/// For a model that has no mapping: the tensors of the largest dict, under their keys in that dict.
+[[nodiscard]] std::vector<NamedTensor> tensors_of_largest_dict(std::span<const Weight> weights);
+
+/// Implements Models::guess_family(), which states the contract.
+[[nodiscard]] std::optional<std::string> guess_family(const StateDict& state_dict);
+
+/// Whether several weights have names that only a training framework gives, in any family.
+[[nodiscard]] bool has_framework_names(const StateDict& state_dict);
 
 }  // namespace shardkit::models

@@ -1,10 +1,10 @@
-#include "shardkit/npy.hpp"
+#include "shardkit/reader.hpp"
 
 #include "lib/base/bytes.hpp"
 #include "lib/base/limits.hpp"
 #include "lib/base/text.hpp"
 #include "lib/geometry/box.hpp"
-#include "lib/numeric/decode.hpp"
+#include "lib/numeric/element_values.hpp"
 
 namespace shardkit {
 namespace {
@@ -65,8 +65,8 @@ bool npy_widens(DType dtype) {
 
 ReportFile claim_npy_file(const std::string& path) { return {path, kNpyMagic}; }
 
-void write_npy(const Reader& reader, const std::string& key, const Box& box, Shape shape,
-               const ReportFile& file) {
+ReadReport write_npy(const Reader& reader, const std::string& key, const Box& box, Shape shape,
+                     const ReportFile& file) {
   const DType dtype = reader.entry(key).dtype;
   if (shape.size() > limits::kDims || checked_volume(shape) != checked_volume(box.sizes)) {
     throw_cannot_run("the sizes {} make no array of shape {}", format_shape(box.sizes),
@@ -74,9 +74,10 @@ void write_npy(const Reader& reader, const std::string& key, const Box& box, Sha
   }
   // Each element is two numbers once it is widened.
   if (dtype == DType::float4_e2m1fn_x2) shape.push_back(2);
+  ReadReport report;
   file.write_streamed([&](const ReportFile::Append& write) {
     write(npy_header(dtype, shape));
-    reader.stream_box(key, box, [&](std::span<const std::byte> bytes) {
+    report = reader.stream_box(key, box, [&](std::span<const std::byte> bytes) {
       const std::string_view elements(reinterpret_cast<const char*>(bytes.data()), bytes.size());
       if (npy_widens(dtype)) {
         write_widened(dtype, elements, write);
@@ -85,6 +86,7 @@ void write_npy(const Reader& reader, const std::string& key, const Box& box, Sha
       }
     });
   });
+  return report;
 }
 
 }  // namespace shardkit

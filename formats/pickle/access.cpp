@@ -1,9 +1,13 @@
 #include "formats/pickle/access.hpp"
 
+#include <algorithm>
 #include <array>
 #include <atomic>
+#include <unordered_map>
 #include <unordered_set>
 
+#include "lib/base/bytes.hpp"
+#include "lib/base/sha256.hpp"
 #include "lib/base/text.hpp"
 
 namespace shardkit::pickle {
@@ -79,6 +83,78 @@ Value copy_state(Document& document, Value state) {
   }
   return copy;
 }
+
+class Fingerprinter {
+ public:
+  explicit Fingerprinter(const std::function<std::string(Value)>& digest_persistent)
+      : digest_persistent_(digest_persistent) {}
+
+  std::string fingerprint_of(Value value, int depth) {
+    require_nesting(depth);
+    std::string tag(1, static_cast<char>(value.kind()));
+    if (value.is(Kind::none)) return tag;
+    if (!value.has_node() && !value.has_bytes()) {
+      append(tag, value.is(Kind::real) ? std::bit_cast<int64_t>(value.real()) : value.integer());
+      return tag;
+    }
+    if (value.has_bytes() && value.bytes().size() < kShortBytes) return tag.append(value.bytes());
+    const void* identity =
+        value.has_node() ? static_cast<const void*>(&value.node()) : value.bytes().data();
+    // A node that is met again inside itself stands for "a cycle".
+    const auto [known, is_new] = known_.emplace(identity, "cycle");
+    if (!is_new) return known->second;
+    std::string result = tag + digest(value, depth);
+    known_[identity] = result;
+    return result;
+  }
+
+ private:
+  static constexpr size_t kShortBytes = 64;
+
+  std::string digest(Value value, int depth) {
+    if (value.has_bytes()) return digest_of({std::string(value.bytes())});
+    if (value.is(Kind::global)) return digest_of({full_name(value)});
+    if (value.is(Kind::persistent)) return digest_persistent_(value.items()[0]);
+    const bool spells_set = value.is(Kind::call) &&
+                            (value.name() == "set" || value.name() == "frozenset") &&
+                            value.arguments().size() == 1 && value.arguments()[0].is(Kind::list);
+    if (spells_set) return digest_set(value.arguments()[0], depth);
+    const bool unordered = value.is(Kind::dict) || value.is(Kind::set) || value.is(Kind::frozenset);
+    return digest_items(value, unordered, depth);
+  }
+
+  /// The digest of the set that is made from `list`. It is kept, since many sets may be made from
+  /// one list.
+  std::string digest_set(Value list, int depth) {
+    const auto [known, is_new] = known_sets_.emplace(&list.node(), "cycle");
+    if (!is_new) return known->second;
+    std::string result = digest_items(list, /*unordered=*/true, depth);
+    known_sets_[&list.node()] = result;
+    return result;
+  }
+
+  std::string digest_items(Value value, bool unordered, int depth) {
+    std::vector<std::string> parts;
+    for (size_t i = 0; i < value.items().size(); ++i) {
+      // A dict's key and its value make one part, so that sorting keeps them together.
+      if (!value.is(Kind::dict) || i % 2 == 0) parts.emplace_back();
+      const std::string part = fingerprint_of(value.items()[i], depth + 1);
+      append_sized(parts.back(), part);
+    }
+    if (unordered) std::sort(parts.begin(), parts.end());
+    return digest_of(parts);
+  }
+
+  static std::string digest_of(const std::vector<std::string>& parts) {
+    Sha256 hash;
+    for (const std::string& part : parts) hash.add(part);
+    return hash.finish();
+  }
+
+  const std::function<std::string(Value)>& digest_persistent_;
+  std::unordered_map<const void*, std::string> known_;
+  std::unordered_map<const Node*, std::string> known_sets_;
+};
 
 }  // namespace
 
@@ -228,6 +304,14 @@ std::string full_name(Value value) {
 std::string describe_kind(Value value) {
   if (value.is_object()) return "a " + printable(shorten(full_name(value), 100));
   return kind_in_words(value.kind());
+}
+
+void Value::throw_wrong_kind(const char* wanted) const {
+  throw_damage("its pickle has {} where {} belongs", describe_kind(*this), wanted);
+}
+
+std::string fingerprint(Value root, const std::function<std::string(Value id)>& digest_persistent) {
+  return Fingerprinter(digest_persistent).fingerprint_of(root, 0);
 }
 
 }  // namespace shardkit::pickle

@@ -1,3 +1,5 @@
+/// The one pickle decoder, which serves indexes, records and whole torch.save files. It calls
+/// nothing that a pickle names, so a hostile file cannot run code.
 #pragma once
 
 #include "formats/pickle/value.hpp"
@@ -10,9 +12,9 @@ class Condenser {
  public:
   virtual ~Condenser() = default;
 
-  /// Is called with each finished object that nothing else can point into. Returns the number of
-  /// the Kind::token that is to stand for it, or kDeclined. The object's nodes are valid only
-  /// during the call.
+  /// The decoder calls this with each finished object that nothing else can point into. Returns the
+  /// number of the Kind::token that is to stand for the object, or kDeclined. The object's nodes
+  /// are valid only during the call.
   virtual int64_t condense(Value object) = 0;
 
   /// Stands in for an empty std::optional, which would be returned through memory and cost a tenth
@@ -30,7 +32,8 @@ struct Decoded {
 Decoded decode(std::string_view bytes, Document& document, Condenser* condenser = nullptr,
                int threads = 1);
 
-/// The same, but the bytes are used up: only the strings that the values point to stay in them.
+/// As decode(), but frees the pages of `bytes` as it goes. Only the strings that the values point
+/// to stay readable.
 Decoded decode_consuming(std::span<char> bytes, Document& document, Condenser* condenser,
                          int threads);
 

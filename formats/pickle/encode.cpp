@@ -5,6 +5,7 @@
 #include <bit>
 #include <limits>
 
+#include "formats/pickle/text_operands.hpp"
 #include "lib/base/bytes.hpp"
 
 namespace shardkit::pickle {
@@ -13,15 +14,7 @@ namespace {
 /// Protocol 2 has no bytes: Python spells them as text to be encoded in Latin-1.
 std::string latin1_as_utf8(std::string_view bytes) {
   std::string text;
-  for (const char letter : bytes) {
-    const auto byte = static_cast<unsigned char>(letter);
-    if (byte < 0x80) {
-      text += letter;
-    } else {
-      text += static_cast<char>(0xc0 | (byte >> 6));
-      text += static_cast<char>(0x80 | (byte & 0x3f));
-    }
-  }
+  for (const char byte : bytes) append_code_point(text, static_cast<unsigned char>(byte));
   return text;
 }
 
@@ -33,6 +26,14 @@ void Encoder::op_with(Op opcode, Operand operand) {
   std::array<char, 1 + sizeof operand> bytes = {static_cast<char>(opcode)};
   store(&bytes[1], operand);
   out_.append(bytes.data(), bytes.size());
+}
+
+void Encoder::op_with_count(Op short_form, Op long_form, size_t count) {
+  if (count <= 0xff) {
+    op_with(short_form, static_cast<std::uint8_t>(count));
+  } else {
+    op_with(long_form, static_cast<uint32_t>(count));
+  }
 }
 
 Encoder& Encoder::protocol() {
@@ -91,20 +92,12 @@ Encoder& Encoder::integers(std::span<const int64_t> numbers) {
 }
 
 uint32_t Encoder::memoize() {
-  if (next_slot_ <= 0xff) {
-    op_with(Op::binput, static_cast<std::uint8_t>(next_slot_));
-  } else {
-    op_with(Op::long_binput, next_slot_);
-  }
+  op_with_count(Op::binput, Op::long_binput, next_slot_);
   return next_slot_++;
 }
 
 Encoder& Encoder::fetch(uint32_t slot) {
-  if (slot <= 0xff) {
-    op_with(Op::binget, static_cast<std::uint8_t>(slot));
-  } else {
-    op_with(Op::long_binget, slot);
-  }
+  op_with_count(Op::binget, Op::long_binget, slot);
   return *this;
 }
 
@@ -148,7 +141,7 @@ void Encoder::write(Value value, int depth) {
     case Kind::big_integer: write_string(value); return;
     case Kind::list:
     case Kind::dict:
-      // It is memoized while it is still empty, so that its items can refer to it.
+      // The container is memoized while it is still empty, so that its items can refer to it.
       op(value.is(Kind::list) ? Op::empty_list : Op::empty_dict);
       memoize_once(&value.node());
       write_items(value, value.is(Kind::list) ? Op::appends : Op::setitems, depth);
@@ -174,11 +167,7 @@ void Encoder::write_string(Value value) {
   if (value.is(Kind::text)) {
     text(bytes);
   } else if (value.is(Kind::big_integer)) {
-    if (bytes.size() <= 0xff) {
-      op_with(Op::long1, static_cast<std::uint8_t>(bytes.size()));
-    } else {
-      op_with(Op::long4, static_cast<uint32_t>(bytes.size()));
-    }
+    op_with_count(Op::long1, Op::long4, bytes.size());
     out_ += bytes;
   } else {
     if (value.is(Kind::bytearray)) global("__builtin__", "bytearray");
@@ -192,7 +181,7 @@ void Encoder::write_string(Value value) {
   if (memoized) memoize_once(bytes.data());
 }
 
-/// A node that is made from all of its items at once.
+/// Writes a node that Python makes from all of its items at once.
 void Encoder::write_fixed(Value value, int depth) {
   if (value.is(Kind::global)) {
     budget_->spend(value.module().size() + value.name().size());

@@ -1,4 +1,5 @@
-/// Writing pickles. Always protocol 2, the only one that torch.load takes with weights_only.
+/// Writing pickles. They are always of protocol 2, the only one that torch.load takes with
+/// weights_only.
 #pragma once
 
 #include <span>
@@ -27,13 +28,14 @@ class Encoder {
   Encoder& real(double number);
   Encoder& text(std::string_view content);
   Encoder& global(std::string_view module, std::string_view name);
-  Encoder& integers(std::span<const int64_t> numbers);  ///< As a tuple.
+  Encoder& integers(std::span<const int64_t> numbers);  ///< Writes a tuple of the numbers.
 
   /// Memoizes the value on top of the stack, and returns the slot for fetch().
   uint32_t memoize();
   Encoder& fetch(uint32_t slot);
 
-  /// Any graph, with its sharing and cycles. Throws a `limit` Fault if it is too deep or costly.
+  /// Writes any graph, with its sharing and cycles. Throws a `limit` Fault if it is too deep or
+  /// costly.
   Encoder& value(Value root, WorkBudget& budget);
 
   void reserve(size_t bytes) { reserve_huge(out_, bytes); }
@@ -42,6 +44,8 @@ class Encoder {
  private:
   template <class Operand>
   void op_with(Op opcode, Operand operand);
+  /// Writes `short_form` if `count` fits in one byte, and else `long_form`, which takes four.
+  void op_with_count(Op short_form, Op long_form, size_t count);
   void write(Value value, int depth);
   void write_all(std::span<const Value> values, int depth);
   void write_string(Value value);

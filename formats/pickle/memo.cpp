@@ -13,7 +13,7 @@
 namespace shardkit::pickle {
 namespace {
 
-constexpr size_t kScannedPartBytes = 4 * kMiB;
+constexpr size_t kScannedBlockBytes = 4 * kMiB;
 constexpr size_t kMostRecentSlots = 1 << 18;
 
 void sort_unique(std::vector<uint32_t>& slots) {
@@ -21,11 +21,11 @@ void sort_unique(std::vector<uint32_t>& slots) {
   slots.erase(std::unique(slots.begin(), slots.end()), slots.end());
 }
 
-/// The operands, from `least` up, of the LONG_BINGETs that start in one part of the pickle. Any
+/// The operands, from `least` up, of the LONG_BINGETs that start in one block of the pickle. Any
 /// byte that looks like the opcode counts as one: a false match only keeps a slot in vain.
-std::vector<uint32_t> scan_part(std::string_view pickled, size_t part, uint32_t least) {
-  const size_t begin = part * kScannedPartBytes;
-  const std::string_view bytes = pickled.substr(begin, kScannedPartBytes + sizeof(uint32_t));
+std::vector<uint32_t> scan_block(std::string_view pickled, size_t block, uint32_t least) {
+  const size_t begin = block * kScannedBlockBytes;
+  const std::string_view bytes = pickled.substr(begin, kScannedBlockBytes + sizeof(uint32_t));
   const char opcode = static_cast<char>(Op::long_binget);
   std::vector<uint32_t> slots;
   // A small hash table of the slots met lately, which drops most repeats before the sort.
@@ -45,7 +45,7 @@ std::vector<uint32_t> scan_part(std::string_view pickled, size_t part, uint32_t 
   return slots;
 }
 
-/// The same for protocol 0's GET, whose operand is a line of digits.
+/// The operands, from `least` up, of protocol 0's GETs, each of which is a line of digits.
 std::vector<uint32_t> scan_text_fetches(std::string_view pickled, uint32_t least) {
   const char opcode = static_cast<char>(Op::get);
   std::vector<uint32_t> slots;
@@ -59,13 +59,13 @@ std::vector<uint32_t> scan_text_fetches(std::string_view pickled, uint32_t least
 }
 
 std::vector<uint32_t> scan_fetched_slots(std::string_view pickled, uint32_t least, int threads) {
-  std::vector<std::vector<uint32_t>> by_part(ceil_div(std::ssize(pickled), kScannedPartBytes));
-  parallel_for(by_part.size(), threads,
-               [&](int, size_t part) { by_part[part] = scan_part(pickled, part, least); });
+  std::vector<std::vector<uint32_t>> by_block(ceil_div(std::ssize(pickled), kScannedBlockBytes));
+  parallel_for(by_block.size(), threads,
+               [&](int, size_t block) { by_block[block] = scan_block(pickled, block, least); });
   const bool has_protocol = pickled.starts_with(static_cast<char>(Op::proto));
-  if (!has_protocol) by_part.push_back(scan_text_fetches(pickled, least));
+  if (!has_protocol) by_block.push_back(scan_text_fetches(pickled, least));
   std::vector<uint32_t> slots;
-  for (const std::vector<uint32_t>& some : by_part) {
+  for (const std::vector<uint32_t>& some : by_block) {
     slots.insert(slots.end(), some.begin(), some.end());
   }
   sort_unique(slots);

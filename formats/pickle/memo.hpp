@@ -1,3 +1,4 @@
+/// The decoder's memo: the numbered slots in which a pickle keeps values for later use.
 #pragma once
 
 #include <optional>
@@ -14,7 +15,7 @@ class Memo {
   /// Scans the pickle for the slots that it fetches.
   Memo(std::string_view pickled, int threads);
 
-  /// Null if the slot is never fetched.
+  /// Where the slot's value is kept; null if the pickle never fetches the slot.
   [[nodiscard]] std::optional<Value>* find(uint32_t slot) {
     if (slot < kShortSlots) return &values_[slot];
     if (is_in_gap(slot)) return nullptr;
@@ -22,7 +23,7 @@ class Memo {
     return recent.slot == slot ? &values_[recent.position] : search(slot);
   }
 
-  /// Null if the slot holds nothing.
+  /// The slot's value; null if the slot holds nothing.
   [[nodiscard]] const Value* fetch(uint32_t slot) {
     const std::optional<Value>* kept = find(slot);
     return kept != nullptr && kept->has_value() ? &**kept : nullptr;
@@ -41,7 +42,7 @@ class Memo {
   void pass_over(uint32_t count) { next_slot_ += count; }
 
  private:
-  /// BINGET's one byte reaches these, and they are all kept.
+  /// BINGET's one-byte operand reaches this many slots, all of which are kept.
   static constexpr uint32_t kShortSlots = 256;
 
   struct Recent {
@@ -59,8 +60,8 @@ class Memo {
   }
   [[gnu::noinline]] std::optional<Value>* search(uint32_t slot);
 
-  std::vector<uint32_t> long_slots_;          ///< Those that may be fetched, sorted.
-  std::vector<std::optional<Value>> values_;  ///< Of the short slots, then of `long_slots_`.
+  std::vector<uint32_t> long_slots_;          ///< The other slots that may be fetched, sorted.
+  std::vector<std::optional<Value>> values_;  ///< For the short slots, then for `long_slots_`.
   uint32_t next_slot_ = 0;
   /// Spares the search for the few slots, mostly names, that are fetched again and again.
   std::vector<Recent> recent_;

@@ -18,13 +18,14 @@ struct NumpyValue {
   bool is_big_endian = false;
   Value data;
 
-  /// What the dtype and the shape call for.
+  /// The size that `data` must have, given the dtype and the shape.
   [[nodiscard]] int64_t data_bytes() const;
-  /// In this machine's byte order. Nothing if `data` is not of the size that it should be.
+  /// The elements in this machine's byte order; nothing if `data` has the wrong size.
   [[nodiscard]] std::optional<std::string> elements() const;
 };
 
-/// Nothing for any other value, a malformed one included. It does not look at the data.
+/// Recognises a NumPy scalar or array, without looking at its data. Returns nothing for any other
+/// value, a malformed one included.
 [[nodiscard]] std::optional<NumpyValue> as_numpy(Value value);
 
 }  // namespace shardkit::pickle

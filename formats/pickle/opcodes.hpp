@@ -1,8 +1,11 @@
+/// The opcodes of a pickle, and finding a pickle's end by them without decoding it.
 #pragma once
 
 #include <cstdint>
 #include <cstring>
 #include <string_view>
+
+#include "lib/io/readable.hpp"
 
 namespace shardkit::pickle {
 
@@ -83,5 +86,9 @@ enum class Op : unsigned char {
   std::memcpy(&value, bytes.data(), bytes.size());
   return value;
 }
+
+/// The bytes of the pickle that starts at `offset`, for a file in which other data follows it.
+/// Reads at most a block past its end. Throws a `truncated-file` Fault if the file ends first.
+[[nodiscard]] ByteRange find_extent(const Readable& file, int64_t offset);
 
 }  // namespace shardkit::pickle

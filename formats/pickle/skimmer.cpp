@@ -24,7 +24,7 @@ class Skimmer::Pass {
   [[nodiscard]] const char* end() const { return at_; }
   [[nodiscard]] uint32_t memoized() const { return memoized_; }
 
-  /// Null if it is not of the grammar.
+  /// Returns null if the input does not follow the grammar.
   const Value* read_object(Value type) {
     const bool has_state = take(Op::empty_tuple);
     const Value& object = has_state ? skimmer_.instance_ : skimmer_.call_;

@@ -12,17 +12,17 @@ class SpentPages {
  public:
   explicit SpentPages(std::span<char> pickled);
 
-  /// `bytes` lie in the pickle, and are passed on.
+  /// Keeps the pages of `bytes`, which lie in the pickle, from being released. Returns `bytes`.
   std::string_view keep(std::string_view bytes);
 
-  /// Nothing before `position` will be read again, apart from what was kept.
+  /// The caller promises to read nothing before `position` again, apart from what it has kept.
   void release_before(const char* position);
 
  private:
   [[nodiscard]] size_t page_of(const char* position) const;
 
   size_t page_bytes_;
-  char* first_page_;  ///< It starts at or before the pickle, and is never released.
+  char* first_page_;  ///< This page starts at or before the pickle, and is never released.
   std::vector<bool> is_kept_;
   size_t next_page_ = 1;
 };

@@ -55,7 +55,19 @@ std::string twos_complement_of(std::string_view number) {
   return bytes;
 }
 
-/// A lone surrogate is encoded like any other code point, as Python's pickler does it.
+/// The byte that an escape stands for. Its backslash has been taken already.
+char take_escaped_byte(ByteReader& input) {
+  switch (const char letter = input.take<char>()) {
+    case 'n': return '\n';
+    case 'r': return '\r';
+    case 't': return '\t';
+    case 'x': return static_cast<char>(parse_unsigned(input.take(2), 16, "a byte"));
+    default: return letter;
+  }
+}
+
+}  // namespace
+
 void append_code_point(std::string& out, uint32_t code) {
   if (code < 0x80) {
     out += static_cast<char>(code);
@@ -71,19 +83,6 @@ void append_code_point(std::string& out, uint32_t code) {
     out += static_cast<char>(0x80 | ((code >> (6 * i)) & 0x3f));
   }
 }
-
-/// The byte that an escape stands for. Its backslash has been taken already.
-char take_escaped_byte(ByteReader& input) {
-  switch (const char letter = input.take<char>()) {
-    case 'n': return '\n';
-    case 'r': return '\r';
-    case 't': return '\t';
-    case 'x': return static_cast<char>(parse_unsigned(input.take(2), 16, "a byte"));
-    default: return letter;
-  }
-}
-
-}  // namespace
 
 Value parse_text_integer(std::string_view line, Document& document) {
   if (line == "00") return {Kind::boolean, int64_t{0}};

@@ -7,23 +7,27 @@
 
 namespace shardkit::pickle {
 
-/// Of INT or LONG: a bool, or an integer of any size.
+/// Parses the operand of INT or LONG: a bool, or an integer of any size.
 [[nodiscard]] Value parse_text_integer(std::string_view line, Document& document);
 
-/// Of FLOAT.
+/// Parses the operand of FLOAT.
 [[nodiscard]] Value parse_text_float(std::string_view line);
 
-/// Of GET or PUT.
+/// Parses the operand of GET or PUT.
 [[nodiscard]] uint32_t parse_text_slot(std::string_view line);
 
-/// Of UNICODE, which is in Python's raw-unicode-escape encoding.
+/// Parses the operand of UNICODE, which is in Python's raw-unicode-escape encoding.
 [[nodiscard]] Value parse_escaped_unicode(std::string_view line, Document& document);
 
-/// Of STRING, which is the repr() of a str of Python 2.
+/// Parses the operand of STRING, which is the repr() of a str of Python 2.
 [[nodiscard]] Value parse_quoted_string(std::string_view line, Document& document);
 
 /// A str of Python 2 held text or raw data, such as a NumPy array's. torch.load decodes it as
 /// UTF-8, so it is text if it can be, and else bytes.
 [[nodiscard]] Value python2_string(std::string_view bytes);
+
+/// Appends a character as UTF-8. A lone surrogate is encoded like any other code point, as Python's
+/// pickler does it.
+void append_code_point(std::string& out, uint32_t code);
 
 }  // namespace shardkit::pickle

@@ -1,4 +1,5 @@
-/// A pickle as data. Nothing in it is ever called: an object stays a note of how it would be made.
+/// A pickle as data. Nothing in it is ever called: an object stays a note of how Python would make
+/// it.
 #pragma once
 
 #include <deque>
@@ -31,17 +32,17 @@ enum class Kind : std::uint32_t {
   bytes,
   bytearray,
   big_integer,  ///< Little-endian two's complement.
-  opcodes,      ///< Already encoded; only for writing.
+  opcodes,      ///< Opcodes that the encoder writes as they are. The decoder never makes these.
   // These point to a node.
   tuple,
   list,
-  dict,  ///< Its items are key, value, key, value, ...
+  dict,  ///< The items are key, value, key, value, ...
   set,
   frozenset,
-  global,      ///< Module, name.
-  persistent,  ///< Its one item is the id.
-  call,        ///< Made by REDUCE; its items are ObjectPart's.
-  instance,    ///< Made by NEWOBJ, or by NEWOBJ_EX if it has keywords; likewise.
+  global,      ///< The items are the module and the name.
+  persistent,  ///< The one item is the persistent id.
+  call,        ///< Made by REDUCE. ObjectPart numbers the items.
+  instance,    ///< Made by NEWOBJ or NEWOBJ_EX, with the same items as a call.
 };
 
 /// The items of a call or an instance. Those after `arguments` may be None or left out.
@@ -59,7 +60,7 @@ class Value;
 
 struct Node {
   std::vector<Value> items;
-  /// Reachable from more than one place, or it may become so.
+  /// True if the node can be reached from more than one place, or may come to be.
   bool shared = false;
   /// How many times find_item() has had to search far into this dict.
   std::uint16_t long_searches = 0;
@@ -67,7 +68,8 @@ struct Node {
 static_assert(sizeof(Node) == sizeof(std::vector<Value>) + alignof(Node),
               "the small members of a Node must share one word");
 
-/// A handle that is valid while its Document lives. An accessor throws Fault on another kind.
+/// A handle to a decoded value, valid while its Document lives. Each accessor throws Fault if the
+/// value is of another kind.
 class Value {
  public:
   Value() = default;
@@ -84,7 +86,7 @@ class Value {
   [[nodiscard]] bool is_sequence() const { return is(Kind::tuple) || is(Kind::list); }
   [[nodiscard]] bool is_object() const { return kind_ >= Kind::call; }
 
-  /// Of an integer, a boolean or a token.
+  /// The number in an integer, a boolean or a token.
   [[nodiscard]] int64_t integer() const {
     require(kind_ == Kind::integer || kind_ == Kind::boolean || kind_ == Kind::token, "an integer");
     return integer_;
@@ -114,7 +116,7 @@ class Value {
     return node_->items;
   }
 
-  /// Of an object; None if it is absent.
+  /// One item of a call or an instance; None if it is absent.
   [[nodiscard]] Value part(ObjectPart which) const {
     require(is_object(), "an object");
     const auto index = static_cast<size_t>(which);
@@ -130,7 +132,8 @@ class Value {
     return part(ObjectPart::arguments).sequence(least);
   }
 
-  /// Of a global, or of the global that an object is made by; empty for anything else.
+  /// The module and the name of a global, or of the global that makes an object. Both are empty for
+  /// any other value.
   [[nodiscard]] std::string_view module() const { return global_part(kModuleItem); }
   [[nodiscard]] std::string_view name() const { return global_part(kNameItem); }
 
@@ -156,6 +159,7 @@ class Value {
       throw_wrong_kind(wanted);
     }
   }
+  /// Defined in access.cpp, beside the words for the kinds.
   [[noreturn, gnu::noinline]] void throw_wrong_kind(const char* wanted) const;
 
   [[nodiscard]] const Value& callee_or_self() const {
@@ -186,7 +190,7 @@ class Document {
   Document(const Document&) = delete;
   Document& operator=(const Document&) = delete;
 
-  /// A node with no items.
+  /// Makes a node with no items.
   Value make(Kind kind) {
     if (used_ == nodes_.size()) grow();
     Node* node = nodes_[used_];
@@ -196,14 +200,22 @@ class Document {
     node->long_searches = 0;
     return {kind, node};
   }
-  Value make(Kind kind, std::vector<Value> items);
+  Value make(Kind kind, std::vector<Value> items) {
+    const Value value = make(kind);
+    value.items() = std::move(items);
+    return value;
+  }
 
   std::string_view keep(std::string bytes) { return kept_.emplace_back(std::move(bytes)); }
   Value text(std::string_view content) { return {Kind::text, keep(std::string(content))}; }
-  Value integers(Kind kind, std::span<const int64_t> numbers);
+  Value integers(Kind kind, std::span<const int64_t> numbers) {
+    const Value value = make(kind);
+    for (const int64_t number : numbers) value.items().push_back(integer(number));
+    return value;
+  }
 
-  /// Another node with the same items; anything else as it is.
-  Value copy(Value value);
+  /// Makes another node with the same items. A value that has no node is returned as it is.
+  Value copy(Value value) { return value.has_node() ? make(value.kind(), value.items()) : value; }
 
   [[nodiscard]] size_t node_count() const { return used_; }
   /// Takes back the nodes made since node_count() was `count`. Nothing may point to them.

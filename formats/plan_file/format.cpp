@@ -1,5 +1,4 @@
-#include "formats/plan_file/format.hpp"
-
+#include "formats/common/formats.hpp"
 #include "formats/common/index_file.hpp"
 #include "formats/plan_file/reader.hpp"
 #include "lib/base/limits.hpp"
@@ -28,7 +27,7 @@ class PlanFileFormat final : public Format {
     builder.origin().has_data = false;
     read_index_file(builder, {.name = request.file},
                     [&](const std::shared_ptr<const Readable>& content) {
-                      read_plan(read_all(*content, limits::kJsonBytes), builder);
+                      read_plan(read_all(*content, limits::kJsonBytes), request.part, builder);
                     });
   }
 };

@@ -41,9 +41,20 @@ Entry read_planned_entry(const Json& value, int world_size, StateDictBuilder& bu
   return entry;
 }
 
+/// Reads what a format that makes its own boxes was asked for.
+void read_request(const Json& plan, Origin& origin) {
+  if (plan.contains("layout")) origin.layout_text = json_string(plan["layout"], "\"layout\"");
+  if (!plan.contains("mesh")) return;
+  for (const auto& [name, size] : json_object(plan["mesh"], "\"mesh\"")) {
+    const int64_t ranks = json_count(size, "the size of an axis");
+    if (ranks > limits::kRanks) throw_damage("an axis has more than {} ranks", limits::kRanks);
+    origin.mesh.push_back({name, static_cast<int>(ranks)});
+  }
+}
+
 }  // namespace
 
-void read_plan(std::string_view text, StateDictBuilder& builder) {
+void read_plan(std::string_view text, size_t part, StateDictBuilder& builder) {
   const Json root = parse_json(text);
   if (!root.contains("format") || root["format"] != kFormatTag) {
     throw_cannot_run("it is JSON, but no plan file{}",
@@ -54,12 +65,24 @@ void read_plan(std::string_view text, StateDictBuilder& builder) {
     throw_cannot_run("it is a plan of version {}, and this shardkit reads version {}", version,
                      kVersion);
   }
-  const int64_t world_size = json_count(json_member(root, "world_size"), "\"world_size\"");
+  // The first part is the document itself, so that a plan of one part needs no list.
+  std::vector<const Json*> parts{&root};
+  if (root.contains("parts")) {
+    for (const Json& further : json_array(root["parts"], "\"parts\"")) parts.push_back(&further);
+  }
+  for (const Json* one : parts) {
+    if (parts.size() == 1 && !one->contains("part")) break;
+    builder.origin().part_names.push_back(json_string(json_member(*one, "part"), "\"part\""));
+  }
+  if (part >= parts.size()) throw_damage("it has lost a part while it was read");
+  const Json& plan = *parts[part];
+  read_request(plan, builder.origin());
+  const int64_t world_size = json_count(json_member(plan, "world_size"), "\"world_size\"");
   if (world_size < 1 || world_size > limits::kRanks) {
     throw_damage("\"world_size\" must be from 1 to {}", limits::kRanks);
   }
   builder.origin().world_size = static_cast<int>(world_size);
-  for (const Json& value : json_array(json_member(root, "entries"), "\"entries\"")) {
+  for (const Json& value : json_array(json_member(plan, "entries"), "\"entries\"")) {
     try {
       Entry entry = read_planned_entry(value, static_cast<int>(world_size), builder);
       if (builder.so_far().find(entry.key) != nullptr) {

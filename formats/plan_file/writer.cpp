@@ -1,10 +1,9 @@
-#include "shardkit/plan_file.hpp"
+#include "shardkit/plan.hpp"
 
 #include "formats/plan_file/reader.hpp"
 #include "lib/base/json.hpp"
 #include "lib/base/text.hpp"
-#include "lib/check/index_check.hpp"
-#include "lib/layout/sharding.hpp"
+#include "lib/layout/save_plan.hpp"
 
 namespace shardkit {
 namespace {
@@ -12,12 +11,19 @@ namespace {
 /// What every plan file that we write starts with.
 std::string file_start() { return fmt::format(R"({{"format": "{}")", plan_file::kFormatTag); }
 
-std::string encode_plan_file(const StateDict& plan) {
+/// The members of one part's object.
+std::string encode_part(const Plan::Boxes::OfPart& part) {
+  std::string out = part.name.empty() ? "" : fmt::format("\"part\": {}, ", dump_json(part.name));
+  out += fmt::format("\"world_size\": {}, ", part.boxes.world_size);
+  Json mesh = Json::object();
+  for (const MeshAxis& axis : part.mesh) mesh[axis.name] = axis.size;
+  if (!mesh.empty()) out += fmt::format("\"mesh\": {}, ", dump_json(mesh));
+  if (!part.layout_text.empty())
+    out += fmt::format("\"layout\": {}, ", dump_json(part.layout_text));
   // One chunk a line, so that plans can be read, edited and compared as text.
-  std::string out = fmt::format("{}, \"version\": {}, \"world_size\": {}, \"entries\": [",
-                                file_start(), plan_file::kVersion, ranks_of(plan));
-  for (const Entry& entry : plan.entries()) {
-    out += fmt::format("{}\n {{\"key\": {}, ", &entry == plan.entries().data() ? "" : ",",
+  out += "\"entries\": [";
+  for (const Entry& entry : part.boxes.entries) {
+    out += fmt::format("{}\n {{\"key\": {}, ", &entry == part.boxes.entries.data() ? "" : ",",
                        dump_json(entry.key));
     if (!entry.is_tensor) {
       out += fmt::format("\"rank\": {}}}", entry.chunks()[0].rank);
@@ -33,16 +39,22 @@ std::string encode_plan_file(const StateDict& plan) {
     }
     out += "]}";
   }
-  return out + "]}\n";
+  return out + "]";
 }
 
 }  // namespace
 
 ReportFile claim_plan_file(const std::string& path) { return {path, file_start()}; }
 
-void write_plan_file(const StateDict& plan, const ReportFile& file) {
-  check_structure(plan, Resources()).require_no_errors();
-  file.write(encode_plan_file(plan));
+void write_plan_file(const Plan& plan, const ReportFile& file) {
+  if (!plan.boxes) throw_cannot_run("only a plan that make_plan() gave can be written");
+  const std::vector<Plan::Boxes::OfPart>& parts = plan.boxes->parts;
+  std::string out = fmt::format("{}, \"version\": {}, ", file_start(), plan_file::kVersion);
+  out += encode_part(parts[0]);
+  for (size_t i = 1; i < parts.size(); ++i) {
+    out += fmt::format("{}\n{{{}}}", i == 1 ? ",\n\"parts\": [" : ",", encode_part(parts[i]));
+  }
+  file.write(out + (parts.size() > 1 ? "]}\n" : "}\n"));
 }
 
 }  // namespace shardkit

@@ -8,7 +8,7 @@
 namespace shardkit::rank_files {
 namespace {
 
-/// Whether it is a torch.device that was pickled with its type and an index.
+/// Whether `value` is a torch.device that was pickled with its type and an index.
 bool is_indexed_device(pickle::Value value) {
   return value.is(pickle::Kind::call) && value.module() == "torch" && value.is_named("device") &&
          value.arguments().size() == 2 && value.arguments()[0].is(pickle::Kind::text) &&
@@ -17,7 +17,7 @@ bool is_indexed_device(pickle::Value value) {
 
 }  // namespace
 
-void RankDevices::note(int rank, std::string_view location) {
+void RankDevices::add_location(int rank, std::string_view location) {
   const size_t colon = location.find(':');
   if (colon == std::string_view::npos) return;
   const std::optional<int64_t> index = parse_integer(location.substr(colon + 1));
@@ -27,7 +27,7 @@ void RankDevices::note(int rank, std::string_view location) {
   if (!by_rank_[rank] && location.substr(0, colon) == type_) by_rank_[rank] = index;
 }
 
-void RankDevices::settle(int world_size) {
+void RankDevices::find_period(int world_size) {
   if (by_rank_.empty()) return;
   by_rank_.resize(world_size);
   const int64_t count = std::ranges::max(by_rank_).value_or(0) + 1;
@@ -44,7 +44,7 @@ std::optional<int64_t> RankDevices::index_for(int rank) const {
   return own ? own : by_rank_[0];
 }
 
-std::string RankDevices::doubt(int world_size) const {
+std::string RankDevices::describe_assumption(int world_size) const {
   const int64_t old_world_size = std::ssize(by_rank_);
   const bool shows_a_whole_host = period_ && *period_ < old_world_size;
   if (by_rank_.empty() || world_size <= old_world_size || shows_a_whole_host) return "";

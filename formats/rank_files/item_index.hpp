@@ -1,4 +1,5 @@
-/// torch_checkpointing's metadata.pkl: for each item, its files and how its tensors are sharded.
+/// torch_checkpointing's metadata.pkl, which lists each item's files and how its tensors are
+/// sharded. An item is one named value of the checkpoint, such as "model".
 #pragma once
 
 #include <memory>
@@ -8,15 +9,20 @@
 #include "formats/pickle/decode.hpp"
 #include "formats/rank_files/file_set.hpp"
 #include "lib/io/store.hpp"
+#include "lib/state_dict/builder.hpp"
 
 namespace shardkit::rank_files {
 
 constexpr const char* kItemIndexFile = "metadata.pkl";
 
-/// Whether the file at `path` starts as such an index does. Other programs use the name too.
-[[nodiscard]] bool is_item_index(const Store& store, const std::string& path);
+/// How many of its first bytes starts_like_item_index() needs of a file.
+constexpr int64_t kItemIndexHeadBytes = 4 * kKiB;
 
-/// The index as a pickle, so that a rewrite can keep what it does not know. All may throw Fault.
+/// Other programs call a file metadata.pkl too, so the name does not show that it is such an index.
+[[nodiscard]] bool starts_like_item_index(std::string_view head);
+
+/// The index as a pickle, so that a rewrite can keep what it does not know. Each method may throw
+/// Fault.
 class ItemIndex {
  public:
   /// Throws Error for a version that is not understood.
@@ -30,8 +36,8 @@ class ItemIndex {
   [[nodiscard]] int world_size() const;
   /// The dict of the items, by name.
   [[nodiscard]] pickle::Value items() const;
-  /// One for each item.
-  [[nodiscard]] std::vector<Family> families();
+  /// Returns one series for each item.
+  [[nodiscard]] std::vector<FileSeries> list_series();
 
  private:
   pickle::Document document_;
@@ -39,12 +45,17 @@ class ItemIndex {
   WorkBudget budget_;
 };
 
-/// The keys and values of a dict. Throws Fault if it is none.
+/// The keys and values of a dict. Throws Fault if `dict` is no dict.
 [[nodiscard]] std::vector<std::pair<pickle::Value, pickle::Value>> pairs_of(pickle::Value dict);
 
-/// From the JSON by which the index names a tensor in an item. Throws Fault.
+/// Parses the JSON by which the index names a tensor in an item. Throws Fault.
 [[nodiscard]] NestingPath parse_item_path(const std::string& item, std::string_view json);
-/// The reverse, for a path that starts with its item.
+/// Makes that JSON from a path that starts with its item.
 [[nodiscard]] std::string spell_item_path(const NestingPath& path);
+
+/// Reads an item that was saved as safetensors, where each file has only its rank's local shards.
+/// Returns the meshes that its tensors lie on. Throws Fault if the index is at fault.
+[[nodiscard]] std::vector<Mesh> read_bare_shards(StateDictBuilder& builder, ItemIndex& index,
+                                                 const FileSeries& series);
 
 }  // namespace shardkit::rank_files

@@ -1,4 +1,4 @@
-#include "formats/rank_files/item_index_writer.hpp"
+#include "formats/rank_files/rewriter.hpp"
 
 #include <algorithm>
 
@@ -25,10 +25,11 @@ class ItemIndexEditor {
   Value run() {
     const Value items = document_.make(Kind::dict);
     for (const auto& pair : pairs_of(index_.items())) {
-      const auto family = std::ranges::find_if(
-          rewriter_.families(), [&](const Family* one) { return one->stem == pair.first.text(); });
-      if (family == rewriter_.families().end()) continue;
-      items.items().insert(items.items().end(), {pair.first, edit_item(pair.second, **family)});
+      const auto series = std::ranges::find_if(
+          rewriter_.written_series(),
+          [&](const FileSeries* one) { return one->stem == pair.first.text(); });
+      if (series == rewriter_.written_series().end()) continue;
+      items.items().insert(items.items().end(), {pair.first, edit_item(pair.second, **series)});
     }
     return with(index_.root(),
                 {{"world_size", pickle::integer(job_.layout.world_size)}, {"metadata", items}});
@@ -46,13 +47,13 @@ class ItemIndexEditor {
     return copy;
   }
 
-  Value edit_item(Value item, const Family& family) {
+  Value edit_item(Value item, const FileSeries& series) {
     const Value first_layout = pairs_of(pickle::get_item(item, "rank_to_layout_info")).at(0).second;
     const Value layouts = document_.make(Kind::dict);
     for (int rank = 0; rank < job_.layout.world_size; ++rank) {
       Value layout = first_layout;
       if (!layout.is(Kind::none)) {
-        const std::string name = family.pattern.value().spell(everywhere_.job, rank);
+        const std::string name = series.pattern.value().spell(everywhere_.job, rank);
         layout = with(layout, {{"file_path", document_.text(name)}});
       }
       layouts.items().insert(layouts.items().end(), {pickle::integer(rank), layout});
@@ -61,7 +62,7 @@ class ItemIndexEditor {
     const Value tensors = document_.make(Kind::dict);
     for (const auto& [path, groups] : pairs_of(pickle::get_item(item, "nested_path_to_metadata"))) {
       const Entry* entry =
-          rewriter_.entry_stored_as(join_path(parse_item_path(family.stem, path.text())));
+          rewriter_.entry_stored_as(join_path(parse_item_path(series.stem, path.text())));
       if (entry == nullptr) continue;
       const bool is_renamed = entry->key != entry->stored_key();
       tensors.items().push_back(is_renamed ? document_.text(spell_item_path(entry->unpack_path()))
@@ -145,7 +146,7 @@ class ItemIndexEditor {
 
 std::string item_index_for(const WriteJob& job, const Rewriter& rewriter) {
   try {
-    ItemIndex index(*job.state_dict().origin().folder.open(kItemIndexFile));
+    ItemIndex index(*job.state_dict().origin().folder.open_existing(kItemIndexFile));
     WorkBudget budget(limits::kIndexBytes / 64, "the index of items");
     return pickle::encode(ItemIndexEditor(job, rewriter, index).run(), budget);
   } catch (const Fault& fault) {

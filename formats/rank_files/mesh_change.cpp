@@ -1,15 +1,14 @@
-#include "formats/rank_files/mesh_change.hpp"
+#include "formats/rank_files/meshes.hpp"
 
 #include <algorithm>
 
 #include "formats/pickle/access.hpp"
-#include "formats/rank_files/pickled_mesh.hpp"
 #include "lib/base/text.hpp"
 
 namespace shardkit::rank_files {
 namespace {
 
-/// "dp=2,tp=4", as --mesh takes it.
+/// Spells a mesh as "dp=2,tp=4", as --mesh takes it.
 std::string spell_mesh(const Mesh& mesh) {
   if (mesh.names.empty()) return format_shape(mesh.sizes);
   std::vector<std::string> axes;
@@ -77,21 +76,21 @@ Shape NewMesh::coordinate_of(int rank) const {
   return coordinate;
 }
 
-std::vector<Placement> NewMesh::placements_for(const torch_save::DTensorParts& old) const {
+std::vector<Placement> NewMesh::placements_for(const torch_save::DTensorFields& old) const {
   std::vector<Placement> placements(axes.size());
   for (size_t axis = 0; axis < axes.size(); ++axis) {
     if (!old_axes[axis]) continue;
     placements[axis] = old.placements[*old_axes[axis]];
     Placement& placement = placements[axis];
-    // fully_shard's split factor is the number of pieces that the later axes make of the same dim.
-    int64_t old_pieces = 1;
-    int64_t new_pieces = 1;
+    // fully_shard's split factor is the number of shards that the later axes make of the same dim.
+    int64_t old_shards = 1;
+    int64_t new_shards = 1;
     for (size_t later = axis + 1; placement.dim && later < axes.size(); ++later) {
       if (!old_axes[later] || old.placements[*old_axes[later]].dim != placement.dim) continue;
-      old_pieces *= old.mesh_sizes[*old_axes[later]];
-      new_pieces *= job.sizes[axes[later]];
+      old_shards *= old.mesh_sizes[*old_axes[later]];
+      new_shards *= job.sizes[axes[later]];
     }
-    if (placement.split_factor == old_pieces) placement.split_factor = new_pieces;
+    if (placement.split_factor == old_shards) placement.split_factor = new_shards;
   }
   return placements;
 }
@@ -117,7 +116,7 @@ MeshChanges::OldMesh& MeshChanges::remember(pickle::Value mesh, const std::strin
   return old;
 }
 
-void MeshChanges::note(const torch_save::DTensorParts& parts, const Entry& entry) {
+void MeshChanges::add(const torch_save::DTensorFields& parts, const Entry& entry) {
   OldMesh& mesh = remember(parts.mesh, entry.key);
   for (size_t axis = 0; axis < parts.placements.size(); ++axis) {
     if (parts.placements[axis].dim) mesh.sharded_axes.insert(axis);
@@ -148,33 +147,37 @@ MeshChanges::OldMesh& MeshChanges::find_root(OldMesh& mesh) {
   return *root;
 }
 
-Shape MeshChanges::sizes_for_world_size(const OldMesh& root, Findings& warnings) const {
+Mesh MeshChanges::mesh_for_world_size(const OldMesh& root, Findings& warnings) const {
   const Shape& old = root.axes.sizes;
   std::vector<size_t> sharded(root.sharded_axes.begin(), root.sharded_axes.end());
   if (sharded.size() > 1) std::erase_if(sharded, [&](size_t axis) { return old[axis] == 1; });
   const bool is_ambiguous = sharded.size() > 1 || root.has_smaller_slices ||
                             (sharded.empty() && !root.sharded_axes.empty());
   if (is_ambiguous) {
-    if (layout_.world_size == old_world_size_) return old;
+    if (layout_.world_size == old_world_size_) return root.axes;
     throw_cannot_run(
         "--world-size does not say how the mesh {} is to change; give the size of each axis with "
         "--mesh",
         spell_mesh(root.axes));
   }
-  Shape sizes(old.size(), 1);
+  Mesh mesh{.sizes = Shape(old.size(), 1), .names = root.axes.names};
   const size_t axis = sharded.empty() ? old.size() - 1 : sharded[0];
-  sizes[axis] = layout_.world_size;
-  if (old[axis] != old_world_size_) {
-    warnings.add(make_finding(Code::mesh_lost,
-                              {.message = fmt::format("the mesh had a replicate axis, and is now 1 "
-                                                      "x {}; use --mesh to keep or drop that axis",
-                                                      layout_.world_size)}));
+  mesh.sizes[axis] = layout_.world_size;
+  // verl builds the axis "ddp" only for a job with replicas, and loads no mesh but its own.
+  if (has_verl_names_ && mesh.names == std::vector<std::string>{"ddp", "fsdp"} &&
+      !root.sharded_axes.contains(0)) {
+    mesh = {.sizes = {layout_.world_size}, .names = {"fsdp"}};
   }
-  return sizes;
+  if (old[axis] != old_world_size_) {
+    warnings.add(make_finding(
+        Code::mesh_lost,
+        {.message = fmt::format("the mesh {} had replicas, and is now {}; use --mesh for another",
+                                spell_mesh(root.axes), spell_mesh(mesh))}));
+  }
+  return mesh;
 }
 
-void MeshChanges::match_by_names(const OldMesh& root, NewMesh& changed) const {
-  const Mesh& wanted = layout_.mesh.value();
+void MeshChanges::match_by_names(const OldMesh& root, const Mesh& wanted, NewMesh& changed) {
   const auto refuse = [&](const std::string& why) {
     throw_cannot_run("--mesh {} does not fit the saved mesh {}: {}", spell_mesh(wanted),
                      spell_mesh(root.axes), why);
@@ -211,10 +214,11 @@ void MeshChanges::match_by_names(const OldMesh& root, NewMesh& changed) const {
 
 NewMesh MeshChanges::change_root(const OldMesh& root, Findings& warnings) const {
   NewMesh changed{.job = root.axes, .groups = root.groups};
-  if (layout_.mesh && matches_names_) {
-    match_by_names(root, changed);
+  const Mesh wanted = layout_.mesh ? *layout_.mesh : mesh_for_world_size(root, warnings);
+  if (layout_.mesh ? matches_names_ : wanted.names != root.axes.names) {
+    match_by_names(root, wanted, changed);
   } else {
-    changed.job.sizes = layout_.mesh ? layout_.mesh->sizes : sizes_for_world_size(root, warnings);
+    changed.job.sizes = wanted.sizes;
     if (changed.job.sizes.size() != root.axes.sizes.size()) {
       throw_cannot_retarget(root.first_key,
                             "its mesh has another number of axes than the layout's, which only "
@@ -226,19 +230,19 @@ NewMesh MeshChanges::change_root(const OldMesh& root, Findings& warnings) const 
   }
   for (size_t axis = 0; axis < changed.job.sizes.size(); ++axis) changed.axes.push_back(axis);
 
-  if (const std::string doubt = root.groups.doubt(changed.job); !doubt.empty()) {
+  if (const std::string why = root.groups.why_names_may_be_wrong(changed.job); !why.empty()) {
     warnings.add(make_finding(
         Code::group_names,
         {.message = fmt::format(
              "the names of the process groups of the mesh {} cannot be known: {}. FSDP1 gathers "
              "over them as it loads, so with wrong names it fails or loads wrong weights; FSDP2 "
              "needs them only to gather a loaded tensor",
-             spell_mesh(changed.job), doubt)}));
+             spell_mesh(changed.job), why)}));
   }
   return changed;
 }
 
-void MeshChanges::settle(Findings& warnings) {
+void MeshChanges::decide(Findings& warnings) {
   std::vector<std::pair<OldMesh*, OldMesh*>> with_roots;
   for (auto& [identity, mesh] : meshes_) with_roots.emplace_back(&mesh, &find_root(mesh));
   for (const auto& [mesh, root] : with_roots) {

@@ -1,10 +1,10 @@
-#include "formats/rank_files/name_pattern.hpp"
-
 #include <algorithm>
 #include <set>
 
+#include "formats/rank_files/name_pattern.hpp"
 #include "lib/base/errors.hpp"
 #include "lib/base/keys.hpp"
+#include "lib/base/limits.hpp"
 #include "lib/base/text.hpp"
 
 namespace shardkit::rank_files {
@@ -28,6 +28,10 @@ bool is_one_of(const std::string& word, std::initializer_list<std::string_view> 
 }
 
 }  // namespace
+
+bool ends_with_any(std::string_view text, std::initializer_list<std::string_view> endings) {
+  return std::ranges::any_of(endings, [&](std::string_view end) { return text.ends_with(end); });
+}
 
 int64_t NameField::number() const { return parse_integer(digits).value_or(-1); }
 
@@ -82,10 +86,10 @@ std::string NamePattern::skeleton() const {
 }
 
 std::string NamePattern::stem() const {
-  std::vector<std::string> parts;
+  std::vector<std::string> words;
   const auto add = [&](std::string_view text) {
     text.remove_prefix(std::min(text.find_first_not_of(kSeparators), text.size()));
-    if (!text.empty()) parts.emplace_back(text);
+    if (!text.empty()) words.emplace_back(text);
   };
   std::string text;
   for (const NameField& field : fields) {
@@ -98,7 +102,7 @@ std::string NamePattern::stem() const {
     text.clear();
   }
   add(text + ending.substr(0, ending.rfind('.')));
-  return parts.empty() ? "ranks" : join(parts, "_");
+  return words.empty() ? "ranks" : join(words, "_");
 }
 
 const NameField* NamePattern::rank_field() const {
@@ -136,6 +140,20 @@ std::vector<std::string> NamePattern::spell_all(const Mesh& mesh) const {
   for (int rank = 0; rank < mesh.world_size(); ++rank) names.push_back(spell(mesh, rank));
   if (std::set<std::string_view>(names.begin(), names.end()).size() < names.size()) names.clear();
   return names;
+}
+
+std::optional<VerlName> parse_verl_name(const std::string& name) {
+  for (const std::string_view kind : kVerlKinds) {
+    const std::vector<int64_t> numbers =
+        match_numbers(fmt::format("{}_world_size_#_rank_#.pt", kind), name);
+    if (numbers.empty()) continue;
+    const int64_t world_size = numbers[0];
+    const int64_t rank = numbers[1];
+    if (rank < world_size && world_size <= limits::kRanks) {
+      return VerlName{kind, static_cast<int>(world_size)};
+    }
+  }
+  return std::nullopt;
 }
 
 }  // namespace shardkit::rank_files

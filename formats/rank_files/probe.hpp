@@ -1,29 +1,74 @@
-/// A look into a file, to learn what it belongs with. Damage is left for the reader to report.
+/// Looks into a file to learn which rank of which job saved it, and what it holds.
 #pragma once
 
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 
-#include "formats/rank_files/saver.hpp"
+#include "formats/torch_save/nesting.hpp"
 #include "lib/io/store.hpp"
+#include "lib/layout/mesh.hpp"
 
 namespace shardkit::rank_files {
 
-/// Judges by the start of the file alone, which does not count as opening it. It is true of a
-/// damaged file too, unless that plainly holds no sharded tensor.
-[[nodiscard]] bool may_hold_shards(const Store& store, const std::string& path);
+/// The rank and the job that saved a file, as its sharded tensors tell.
+struct Saver {
+  int rank = 0;
+  int world_size = 1;
+  /// If false, the job may be larger: an older slice, or a mesh built by hand, has only some ranks.
+  bool knows_world_size = false;
+  /// The largest mesh in the file.
+  Mesh mesh;
+  /// How many ranks, from rank 0 on, hold one copy of every tensor between them.
+  int replica_size = 1;
+  /// The rank's coordinate on an axis of pipeline stages; 0 if there is none.
+  int64_t stage = 0;
+};
+
+/// Returns nothing if no leaf is a sharded tensor that tells its rank.
+[[nodiscard]] std::optional<Saver> find_saver(std::span<const torch_save::Leaf> leaves);
 
 struct Probe {
+  /// Each key of a file, and whether its value is a sharded tensor.
+  using Keys = std::map<std::string, bool>;
+
   std::optional<Saver> saver;
-  /// Each key, and whether its value is a sharded tensor. Empty unless the file holds a state dict.
-  std::map<std::string, bool> keys;
+  /// The keys are empty unless the file holds a state dict. Files with equal keys share them.
+  const Keys* keys = nullptr;
   bool has_flat_state = false;
-  /// Equal for files that hold the same values. Empty if the file has no CRCs to tell that by.
+  /// The digest is equal for files that hold the same values. It is empty if the file has sharded
+  /// tensors, or no CRCs to tell its values by.
   std::string digest;
 };
 
-/// Nothing unless it is a torch.save file that can be read.
-[[nodiscard]] std::optional<Probe> probe_file(const Folder& folder, const std::string& name);
+/// Looks into the files of a folder, each at most once. Damage is left for the reader to report.
+class Prober {
+ public:
+  explicit Prober(Folder folder) : folder_(std::move(folder)) {}
+
+  [[nodiscard]] const Folder& folder() const { return folder_; }
+  /// Replaces a view of one file by the listing of its whole folder.
+  void list_folder() { folder_ = Folder(folder_.shared_store(), folder_.path()); }
+
+  /// Judges by the start of the file alone, which does not count as opening it. A damaged file may
+  /// hold shards too, unless its start plainly shows none.
+  [[nodiscard]] bool may_hold_shards(const std::string& name);
+
+  /// Decodes the file. Returns null unless it is a torch.save file that can be read.
+  [[nodiscard]] const Probe* probe(const std::string& name);
+
+ private:
+  [[nodiscard]] std::optional<Probe> decode(const std::string& name);
+
+  Folder folder_;
+  std::map<std::string, bool> may_hold_shards_;
+  std::map<std::string, std::optional<Probe>> probes_;
+  std::set<Probe::Keys> distinct_keys_;
+};
+
+/// The first bytes of a file, or none if it is absent or cannot be read.
+[[nodiscard]] std::string head_or_nothing(const Store& store, const std::string& path,
+                                          int64_t count);
 
 }  // namespace shardkit::rank_files

@@ -1,10 +1,8 @@
-#include "formats/rank_files/retarget.hpp"
-
 #include <algorithm>
+#include <numeric>
 
 #include "formats/pickle/access.hpp"
-#include "formats/rank_files/editor.hpp"
-#include "formats/rank_files/spec.hpp"
+#include "formats/rank_files/retarget.hpp"
 #include "lib/base/text.hpp"
 #include "lib/numeric/dtype.hpp"
 
@@ -15,6 +13,46 @@ using pickle::Kind;
 using pickle::ObjectPart;
 using pickle::Value;
 using enum torch_save::ShardedState;
+
+Value new_instance(pickle::Document& document, std::string_view module, std::string_view name,
+                   std::vector<Value> arguments) {
+  const Value type = document.make(Kind::global, {document.text(module), document.text(name)});
+  return document.make(Kind::instance, {type, document.make(Kind::tuple, std::move(arguments))});
+}
+
+Value pickled_placement(pickle::Document& document, std::string_view module,
+                        const Placement& placement) {
+  std::string_view name = "Replicate";
+  std::vector<Value> state;
+  if (placement.dim) {
+    name = "Shard";
+    state = {document.text("dim"), pickle::integer(*placement.dim)};
+  }
+  if (placement.split_factor > 1) {
+    name = "_StridedShard";
+    state.insert(state.end(),
+                 {document.text("split_factor"), pickle::integer(placement.split_factor)});
+  }
+  const Value object = new_instance(document, module, name, {});
+  object.set_part(ObjectPart::state, document.make(Kind::dict, std::move(state)));
+  return object;
+}
+
+/// For each sharded dim, the axes that cut it, from the outermost.
+Value default_shard_order(pickle::Document& document, std::string_view module,
+                          std::span<const Placement> placements) {
+  std::map<int64_t, Shape> axes_by_dim;
+  for (int64_t axis = 0; axis < std::ssize(placements); ++axis) {
+    if (placements[axis].dim) axes_by_dim[*placements[axis].dim].push_back(axis);
+  }
+  const Value order = document.make(Kind::tuple);
+  for (const auto& [dim, axes] : axes_by_dim) {
+    order.items().push_back(
+        new_instance(document, module, "ShardOrderEntry",
+                     {pickle::integer(dim), document.integers(Kind::tuple, axes)}));
+  }
+  return order;
+}
 
 // Positions among the arguments of _rebuild_parameter, _rebuild_from_type_v2 and
 // _rebuild_wrapper_subclass.
@@ -33,7 +71,41 @@ Value size_like(pickle::Document& document, Value like, Dims shape) {
   return size;
 }
 
+/// A copy of a DTensor's spec with other placements, and with the fields that follow from them.
+Value spec_with_placements(pickle::Document& document, const torch_save::DTensorFields& parts,
+                           std::span<const Placement> placements) {
+  if (std::ranges::equal(placements, parts.placements)) return parts.spec;
+  const std::span<const Value> old =
+      pickle::shape_items(pickle::get_attribute(parts.spec, "placements"));
+  const Value pickled = document.make(Kind::tuple);
+  for (const Placement& placement : placements) {
+    const auto same = std::ranges::find(parts.placements, placement);
+    pickled.items().push_back(same != parts.placements.end()
+                                  ? old[same - parts.placements.begin()]
+                                  : pickled_placement(document, old[0].module(), placement));
+  }
+  ObjectEditor spec(document, parts.spec);
+  constexpr const char* kStridedFlag = "use_strided_shard_as_shard_order";
+  const bool order_is_in_strides =
+      spec.find(kStridedFlag) != nullptr &&
+      std::ranges::any_of(placements, [](const Placement& one) { return one.split_factor > 1; });
+  spec.set("placements", pickled);
+  spec.set(kStridedFlag, {Kind::boolean, int64_t{order_is_in_strides ? 1 : 0}});
+  spec.set("shard_order", order_is_in_strides
+                              ? Value()
+                              : default_shard_order(document, parts.spec.module(), placements));
+  return spec.result();
+}
+
 }  // namespace
+
+Box rows_of_shard(const Shape& shape, int count, int shard) {
+  const Interval rows = torch_chunk(shape[0], count, shard);
+  Box box = whole_box(shape);
+  box.offsets[0] = rows.begin;
+  box.sizes[0] = rows.size;
+  return box;
+}
 
 Value Retargeter::dtype_global(DType dtype) {
   return document_.make(Kind::global, {document_.text("torch"), document_.text(dtype_name(dtype))});
@@ -72,52 +144,36 @@ Value Retargeter::with_wrapper(Value value, const Entry& entry, DType dtype, Val
   return changed;
 }
 
-Value Retargeter::dtensor(Value value, const torch_save::DTensorParts& parts, const Entry& entry,
-                          DType dtype, std::span<const Placement> wanted) {
-  const NewMesh& mesh = job_.meshes.of(parts.mesh);
-  const std::vector<Placement> placements = mesh.placements_for(parts);
-  // A layout file has a placement for each axis of the job, also those that a slice lacks.
-  std::vector<Placement> in_job(mesh.job.sizes.size());
-  for (size_t i = 0; i < placements.size(); ++i) in_job[mesh.axes[i]] = placements[i];
-  if (!wanted.empty() && !std::ranges::equal(wanted, in_job)) {
-    throw_cannot_retarget(entry.key,
-                          "the layout gives it other placements than the job that saved it");
-  }
-  const std::vector<Box> boxes = torch_save::dtensor_boxes(entry.shape, mesh.own_axes().sizes,
-                                                           placements, mesh.coordinate_of(rank_));
-  if (boxes.size() > 1) throw_cannot_retarget(entry.key, "its strided shard is not contiguous");
+Value Retargeter::dtensor(Value value, const torch_save::DTensorFields& parts, const Entry& entry,
+                          DType dtype, std::span<const Placement> placements, const Box& box) {
   torch_save::PlainTensor local = parts.local;
   local.dtype = dtype;
   const Value spec =
-      Editor(document_, spec_with_placements(document_, parts, placements))
-          .set("mesh", meshes_.retarget(parts.mesh))
+      ObjectEditor(document_, spec_with_placements(document_, parts, placements))
+          .set("mesh", device_mesh(parts.mesh))
           .set("tensor_meta", with_dtype(pickle::get_attribute(parts.spec, "tensor_meta"), dtype))
           .set("_hash", {})
           .result();
   Value state =
       pickle::state_with(document_, torch_save::as_foreign_tensor(value)->state, "_spec", spec);
   state = pickle::state_with(document_, state, "_local_tensor",
-                             archives_.tensor(document_, entry, boxes[0], std::move(local)));
+                             archives_.tensor(document_, entry, box, std::move(local)));
   return with_wrapper(value, entry, dtype, state);
 }
 
 Value Retargeter::remote_device(Value like, int rank) {
-  Editor remote(document_, like);
+  ObjectEditor remote(document_, like);
   remote.set("_rank", pickle::integer(rank));
   if (const Value* device = remote.find("_device")) {
-    remote.set("_device", job_.devices.device_for(document_, *device, rank));
+    remote.set("_device", devices_.device_for(document_, *device, rank));
   }
   return remote.result();
 }
 
-Value Retargeter::sharded_tensor(Value value, const Entry& entry, DType dtype) {
+Value Retargeter::sharded_tensor(Value value, const Entry& entry, DType dtype, int world_size) {
   const Value state = document_.copy(torch_save::as_foreign_tensor(value)->state);
   std::vector<Value>& parts = state.items();
-  if (parts[kLocalShards].sequence().empty() || entry.traits().split_dim != 0) {
-    throw_cannot_retarget(entry.key,
-                          "it is a ShardedTensor that is not split by rows from rank 0 on");
-  }
-  const Value old_shard = parts[kLocalShards].items()[0];
+  const Value old_shard = parts[kLocalShards].sequence(1)[0];
   const Value old_metadata = pickle::get_attribute(old_shard, "metadata");
   torch_save::PlainTensor local =
       torch_save::as_plain_tensor(pickle::get_attribute(old_shard, "tensor")).value();
@@ -126,46 +182,154 @@ Value Retargeter::sharded_tensor(Value value, const Entry& entry, DType dtype) {
   const Value shards = document_.make(Kind::list);
   const Value all_metadata = document_.make(Kind::list);
   const Value devices = document_.make(Kind::list);
-  Box box = whole_box(entry.shape);
-  for (int rank = 0; rank < job_.world_size; ++rank) {
+  for (int rank = 0; rank < world_size; ++rank) {
     const Value device = remote_device(pickle::get_attribute(old_metadata, "placement"), rank);
     devices.items().push_back(device);
-    const Interval rows = torch_chunk(entry.shape[0], job_.world_size, rank);
-    if (rows.size == 0) continue;
-    box.offsets[0] = rows.begin;
-    box.sizes[0] = rows.size;
-    const Value metadata = Editor(document_, old_metadata)
+    const Box box = rows_of_shard(entry.shape, world_size, rank);
+    if (box.sizes[0] == 0) continue;
+    const Value metadata = ObjectEditor(document_, old_metadata)
                                .set_integers("shard_offsets", box.offsets)
                                .set_integers("shard_sizes", box.sizes)
                                .set("placement", device)
                                .result();
     all_metadata.items().push_back(metadata);
     if (rank != rank_) continue;
-    shards.items().push_back(Editor(document_, old_shard)
+    shards.items().push_back(ObjectEditor(document_, old_shard)
                                  .set("tensor", archives_.tensor(document_, entry, box, local))
                                  .set("metadata", metadata)
                                  .result());
   }
   parts[kLocalShards] = shards;
   parts[kMetadata] =
-      Editor(document_, parts[kMetadata])
+      ObjectEditor(document_, parts[kMetadata])
           .set("shards_metadata", all_metadata)
           .set("size",
                size_like(document_, pickle::get_attribute(parts[kMetadata], "size"), entry.shape))
           .set("tensor_properties",
                with_dtype(pickle::get_attribute(parts[kMetadata], "tensor_properties"), dtype))
           .result();
-  Editor group(document_, parts[kProcessGroup]);
+  ObjectEditor group(document_, parts[kProcessGroup]);
   for (const char* name : {"local_rank", "global_rank"}) group.set(name, pickle::integer(rank_));
   for (const char* name : {"local_world_size", "global_world_size"}) {
-    group.set(name, pickle::integer(job_.world_size));
+    group.set(name, pickle::integer(world_size));
   }
   parts[kProcessGroup] = group.result();
-  parts[kSpec] = Editor(document_, parts[kSpec])
+  parts[kSpec] = ObjectEditor(document_, parts[kSpec])
                      .set("placements", devices)
                      .set("shards", all_metadata)
                      .result();
   return with_wrapper(value, entry, dtype, state);
+}
+
+Value Retargeter::rank_tensor(Value like, const Shape& shape, const Shape& ranks) {
+  const std::optional<torch_save::PlainTensor> old = torch_save::as_plain_tensor(like);
+  const DType dtype = old && old->dtype == DType::int64 ? DType::int64 : DType::int32;
+  std::string elements;
+  for (const int64_t rank : ranks) {
+    elements.append(reinterpret_cast<const char*>(&rank), element_bytes(dtype));
+  }
+  return archives_.literal_tensor(document_, {.dtype = dtype, .shape = shape}, std::move(elements));
+}
+
+Value Retargeter::mesh_layout(Value mesh, const NewMesh& changed) {
+  const Shape sizes = changed.own_axes().sizes;
+  const Shape strides_of_job = row_major_strides(changed.job.sizes);
+  Shape strides;
+  for (const size_t axis : changed.axes) strides.push_back(strides_of_job[axis]);
+  ObjectEditor layout(document_, pickle::get_attribute(mesh, "_layout"));
+  if (layout.find("axes") == nullptr) {
+    return layout.set_integers("shape", sizes).set_integers("stride", strides).result();
+  }
+  const Value old_axis = torch_save::mesh_layouts(mesh).at(0);
+  std::vector<Value> axes;
+  for (size_t axis = 0; axis < sizes.size(); ++axis) {
+    // PyTorch keeps an axis of one rank in its shortest form, with no sizes at all.
+    const size_t count = sizes[axis] > 1 ? 1 : 0;
+    axes.push_back(ObjectEditor(document_, old_axis)
+                       .set_integers("shape", {&sizes[axis], count})
+                       .set_integers("stride", {&strides[axis], count})
+                       .result());
+  }
+  return layout.set("axes", document_.make(Kind::tuple, std::move(axes))).result();
+}
+
+void Retargeter::set_axis_names(ObjectEditor& mesh, const NewMesh& changed) {
+  std::vector<Value> names;
+  for (const std::string& name : changed.own_axes().names) names.push_back(document_.text(name));
+  for (const char* attribute : {"_mesh_dim_names", "mesh_dim_names"}) {
+    const Value* old = mesh.find(attribute);
+    if (old == nullptr || names.empty()) continue;
+    mesh.set(attribute, document_.make(old->is(Kind::list) ? Kind::list : Kind::tuple, names));
+  }
+}
+
+void Retargeter::set_groups(ObjectEditor& mesh, const NewMesh& changed) {
+  if (group_names_in(mesh.result()).empty()) return;
+  std::vector<Value> names;
+  for (const size_t axis : changed.axes) {
+    names.push_back(document_.text(changed.groups.name_of(changed.job, rank_, axis)));
+  }
+  if (const Value* old = mesh.find("_dim_group_names"); old != nullptr && old->is_sequence()) {
+    mesh.set("_dim_group_names", document_.make(old->kind(), names));
+  }
+  const Value* old = mesh.find("_dim_group_infos");
+  if (old == nullptr) return;
+  const Value infos = document_.make(old->kind());
+  for (size_t i = 0; i < names.size(); ++i) {
+    const Value info = document_.copy(old->sequence(1)[0]);
+    std::vector<Value>& fields = info.sequence(kGroupInfoSize);
+    if (fields[kGroupTag].text().starts_with("ptd:")) {
+      fields[kGroupTag] = document_.text(std::string("ptd:").append(names[i].text()));
+    }
+    fields[kGroupRanks] =
+        document_.integers(Kind::list, peers_of(changed.job, rank_, {&changed.axes[i], 1}));
+    fields[kGroupName] = names[i];
+    infos.items().push_back(info);
+  }
+  mesh.set("_dim_group_infos", infos);
+}
+
+Value Retargeter::rebuild_mesh(Value old, const NewMesh& changed, Value root) {
+  Shape all_ranks(changed.job.world_size());
+  std::iota(all_ranks.begin(), all_ranks.end(), 0);
+  const Shape own_ranks = peers_of(changed.job, rank_, changed.axes);
+  ObjectEditor mesh(document_, old);
+  if (const Value* ranks = mesh.find("mesh")) {
+    mesh.set("mesh", rank_tensor(*ranks, changed.own_axes().sizes, own_ranks));
+  }
+  if (const Value* ranks = mesh.find("_rank_map")) {
+    mesh.set("_rank_map", rank_tensor(*ranks, {std::ssize(all_ranks)}, all_ranks));
+  }
+  if (mesh.find("_layout") != nullptr) mesh.set("_layout", mesh_layout(old, changed));
+  mesh.set_integers("_flatten_mesh_list", own_ranks).set_integers("_flatten_rank_map", all_ranks);
+  mesh.set_integers("_coordinate_on_dim", changed.coordinate_of(rank_));
+  mesh.set("_rank", pickle::integer(rank_));
+  mesh.set("_root_mesh", root).set("_parent_mesh", root);
+  // The meshes that were flattened from it have the old sizes, and no tensor needs them.
+  mesh.set("_flatten_mapping", document_.make(Kind::dict));
+  set_axis_names(mesh, changed);
+  set_groups(mesh, changed);
+  // A cached hash is stale now. Some versions mark "not computed yet" by None, which can stay, and
+  // the others by having no such attribute.
+  if (const Value* hash = mesh.find("_hash"); hash != nullptr && !hash->is(Kind::none)) {
+    mesh.drop("_hash");
+  }
+  return mesh.result();
+}
+
+Value Retargeter::device_mesh(Value old) {
+  const auto known = rebuilt_meshes_.find(&old.node());
+  if (known != rebuilt_meshes_.end()) return known->second;
+  const NewMesh& changed = meshes_.of(old);
+  Value root;
+  if (const Value old_root = root_of(old); changed.keeps_root && &old_root.node() != &old.node()) {
+    const auto [known_root, is_new] = rebuilt_meshes_.try_emplace(&old_root.node());
+    if (is_new) known_root->second = rebuild_mesh(old_root, meshes_.of(old_root), /*root=*/{});
+    root = known_root->second;
+  }
+  const Value rebuilt = rebuild_mesh(old, changed, root);
+  rebuilt_meshes_[&old.node()] = rebuilt;
+  return rebuilt;
 }
 
 }  // namespace shardkit::rank_files

@@ -1,38 +1,73 @@
+/// Edits the pickled meshes and sharded tensors of rank 0 into those of one rank of another job.
 #pragma once
 
-#include "formats/rank_files/device_mesh.hpp"
-#include "formats/rank_files/devices.hpp"
+#include <map>
+
+#include "formats/pickle/access.hpp"
+#include "formats/rank_files/meshes.hpp"
 #include "formats/torch_save/archive_set.hpp"
 #include "formats/torch_save/sharded.hpp"
 
 namespace shardkit::rank_files {
 
-/// What all ranks of the new job have in common.
-struct NewJob {
-  int world_size = 1;
-  const MeshChanges& meshes;
-  const RankDevices& devices;
+/// Makes a changed copy of an object. Setting an attribute that the object lacks does nothing, so a
+/// caller can set those of every version of PyTorch.
+class ObjectEditor {
+ public:
+  ObjectEditor(pickle::Document& document, pickle::Value object)
+      : document_(document), object_(object) {}
+
+  [[nodiscard]] pickle::Value result() const { return object_; }
+  [[nodiscard]] const pickle::Value* find(std::string_view name) const {
+    return pickle::find_attribute(object_, name);
+  }
+
+  ObjectEditor& set(std::string_view name, pickle::Value value) {
+    if (find(name) != nullptr) object_ = pickle::object_with(document_, object_, name, value);
+    return *this;
+  }
+
+  /// Stores the numbers as a list or a tuple, whichever the attribute was.
+  ObjectEditor& set_integers(std::string_view name, std::span<const int64_t> numbers) {
+    const pickle::Value* old = find(name);
+    if (old == nullptr) return *this;
+    const pickle::Kind kind =
+        old->is(pickle::Kind::list) ? pickle::Kind::list : pickle::Kind::tuple;
+    return set(name, document_.integers(kind, numbers));
+  }
+
+  void drop(std::string_view name) {
+    if (find(name) != nullptr) object_ = pickle::object_without(document_, object_, name);
+  }
+
+ private:
+  pickle::Document& document_;
+  pickle::Value object_;
 };
+
+/// The rows that torch.chunk gives to one of `count` shards, as FSDP1 cuts its tensors.
+[[nodiscard]] Box rows_of_shard(const Shape& shape, int count, int shard);
 
 /// Turns the sharded tensors of rank 0's pickle into those of one rank of another job. It changes
 /// the fields that depend on the rank or the world size, and keeps all the rest, so that the result
 /// suits the version of PyTorch that wrote the source.
 class Retargeter {
  public:
-  Retargeter(torch_save::Archive& archive, torch_save::ArchiveSet& archives, const NewJob& job,
-             int rank)
+  Retargeter(torch_save::Archive& archive, torch_save::ArchiveSet& archives,
+             const MeshChanges& meshes, const RankDevices& devices, int rank)
       : document_(archive.document()),
         archives_(archives),
-        job_(job),
-        rank_(rank),
-        meshes_(document_, archives, job.meshes, rank) {}
+        devices_(devices),
+        meshes_(meshes),
+        rank_(rank) {}
 
-  /// `wanted` are the placements that a layout file gives the entry, if any.
-  [[nodiscard]] pickle::Value dtensor(pickle::Value value, const torch_save::DTensorParts& parts,
+  /// `placements` are those on the new mesh, and `box` is the shard that they give this rank.
+  [[nodiscard]] pickle::Value dtensor(pickle::Value value, const torch_save::DTensorFields& parts,
                                       const Entry& entry, DType dtype,
-                                      std::span<const Placement> wanted);
+                                      std::span<const Placement> placements, const Box& box);
 
-  [[nodiscard]] pickle::Value sharded_tensor(pickle::Value value, const Entry& entry, DType dtype);
+  [[nodiscard]] pickle::Value sharded_tensor(pickle::Value value, const Entry& entry, DType dtype,
+                                             int world_size);
 
  private:
   pickle::Value remote_device(pickle::Value like, int rank);
@@ -41,11 +76,20 @@ class Retargeter {
   pickle::Value with_dtype(pickle::Value holder, DType dtype);
   pickle::Value dtype_global(DType dtype);
 
+  /// Returns the new DeviceMesh for an old one. Tensors that shared a mesh still do.
+  pickle::Value device_mesh(pickle::Value old);
+  pickle::Value rebuild_mesh(pickle::Value old, const NewMesh& changed, pickle::Value root);
+  pickle::Value mesh_layout(pickle::Value mesh, const NewMesh& changed);
+  void set_axis_names(ObjectEditor& mesh, const NewMesh& changed);
+  void set_groups(ObjectEditor& mesh, const NewMesh& changed);
+  pickle::Value rank_tensor(pickle::Value like, const Shape& shape, const Shape& ranks);
+
   pickle::Document& document_;
   torch_save::ArchiveSet& archives_;
-  NewJob job_;
+  const RankDevices& devices_;
+  const MeshChanges& meshes_;
   int rank_;
-  MeshRetargeter meshes_;
+  std::map<const pickle::Node*, pickle::Value> rebuilt_meshes_;  ///< By the old meshes.
 };
 
 }  // namespace shardkit::rank_files

@@ -4,21 +4,26 @@
 #include <deque>
 
 #include "formats/pickle/access.hpp"
-#include "formats/pickle/from_json.hpp"
-#include "formats/rank_files/own_values.hpp"
-#include "formats/torch_save/absent_data.hpp"
-#include "formats/torch_save/nest.hpp"
-#include "formats/torch_save/unshare.hpp"
+#include "formats/pickle/value_text.hpp"
+#include "formats/rank_files/unsharded.hpp"
+#include "formats/torch_save/importer.hpp"
+#include "formats/torch_save/nesting.hpp"
 #include "lib/base/text.hpp"
 
 namespace shardkit::rank_files {
 namespace {
 
-std::vector<torch_save::Leaf> leaves_of(torch_save::Archive& archive, const Family& family) {
+std::vector<torch_save::Leaf> leaves_of(torch_save::Archive& archive, const FileSeries& series) {
   std::vector<torch_save::Leaf> leaves =
-      torch_save::flatten(archive.root(), family.prefix(), archive.budget());
-  family.set_shared_keys_apart(leaves);
+      torch_save::flatten(archive.root(), series.prefix(), archive.budget());
+  series.set_shared_keys_apart(leaves);
   return leaves;
+}
+
+void require_container(const torch_save::Leaf& leaf, const FileSeries& series) {
+  if (leaf.siblings == nullptr) {
+    throw_cannot_run("{} holds no state dict", printable(series.names[0]));
+  }
 }
 
 void remove_leaf(const torch_save::Leaf& leaf) {
@@ -39,7 +44,7 @@ pickle::Value key_beside(const torch_save::Leaf& leaf, const Entry& entry,
   if (leaf.path.back().enters_list() || path.back().enters_list() ||
       !std::equal(leaf.path.begin(), leaf.path.end() - 1, path.begin(), path.end() - 1)) {
     throw_cannot_run("in rank files {} can change only the innermost name, not make {} of {}",
-                     entry.traits().copy_of.empty() ? "--rename" : "--copy", quote(entry.key),
+                     entry.stored_key() == entry.key ? "--copy" : "--rename", quote(entry.key),
                      quote(join_path(leaf.path)));
   }
   return torch_save::dict_key(archive.document(), path.back());
@@ -48,14 +53,15 @@ pickle::Value key_beside(const torch_save::Leaf& leaf, const Entry& entry,
 /// One old rank's file, which is decoded only if a value of it is asked for.
 class OldRankFile {
  public:
-  OldRankFile(Folder folder, const Family& family, int rank)
-      : folder_(std::move(folder)), family_(family), rank_(rank) {}
+  OldRankFile(Folder folder, const FileSeries& series, int rank)
+      : folder_(std::move(folder)), series_(series), rank_(rank) {}
 
-  /// The value lives as long as this object.
+  /// Returns the value at `path`, which lives as long as this object.
   pickle::Value value_at(const NestingPath& path) {
     if (!archive_) {
-      archive_ = std::make_unique<torch_save::Archive>(folder_.open(family_.names.at(rank_)));
-      for (const torch_save::Leaf& leaf : leaves_of(*archive_, family_)) {
+      archive_ =
+          std::make_unique<torch_save::Archive>(folder_.open_existing(series_.names.at(rank_)));
+      for (const torch_save::Leaf& leaf : leaves_of(*archive_, series_)) {
         values_.emplace(join_path(leaf.path), leaf.value);
       }
     }
@@ -73,7 +79,7 @@ class OldRankFile {
 
  private:
   Folder folder_;
-  const Family& family_;
+  const FileSeries& series_;
   int rank_;
   std::unique_ptr<torch_save::Archive> archive_;
   std::map<std::string, pickle::Value> values_;
@@ -84,65 +90,98 @@ class OldRankFile {
 Rewriter::Rewriter(const WriteJob& job, const FileSet& set)
     : job_(job),
       set_(set),
-      meshes_(job.layout, !job.options.layout.mesh.empty(), set.world_size()) {
+      folder_(job.state_dict().origin().folder),
+      meshes_(job.layout, !job.options.layout.mesh.empty(), set) {
   for (const Entry& entry : job.state_dict().entries()) {
-    if (entry.traits().copy_of.empty()) {
+    const std::string* original = job.edits.original_of(entry);
+    if (original == nullptr) {
       by_stored_key_.emplace(entry.stored_key(), &entry);
     } else if (set.naming == FileSet::Naming::torch_checkpointing) {
       throw_cannot_run(
           "--copy cannot add to torch_checkpointing's files; `shardkit convert --to dcp` can write "
           "them");
     } else {
-      copies_[entry.traits().copy_of].push_back(&entry);
+      copies_[*original].push_back(&entry);
     }
   }
-  std::deque<torch_save::Archive> patterns;
+  std::deque<torch_save::Archive> templates;
   std::set<const Entry*> placed;
-  std::map<const Entry*, torch_save::DTensorParts> dtensors;
-  for (const Family& family : set.families) {
-    if (family.content != Family::Content::state_dict) continue;
-    const auto may_be_its_own = [&](const Entry& entry) {
-      return !family.has_prefix || entry.stored_key().starts_with(family.stem + ".");
+  std::map<const Entry*, torch_save::DTensorFields> dtensors;
+  for (const FileSeries& series : set.series) {
+    if (series.content != FileSeries::Content::state_dict) continue;
+    const auto may_be_in_series = [&](const Entry& entry) {
+      return !series.has_prefix || entry.stored_key().starts_with(series.stem + ".");
     };
-    const std::shared_ptr<const Readable> pattern = open_pattern(family);
-    if (!pattern || std::ranges::none_of(job.state_dict().entries(), may_be_its_own)) continue;
-    torch_save::Archive& archive = patterns.emplace_back(pattern);
+    if (!is_safe_path(series.names[0]) ||
+        std::ranges::none_of(job.state_dict().entries(), may_be_in_series)) {
+      continue;
+    }
+    torch_save::Archive& archive = templates.emplace_back(folder_.open_existing(series.names[0]));
     const size_t placed_before = placed.size();
-    for (const torch_save::Leaf& leaf : leaves_of(archive, family)) {
+    for (const torch_save::Leaf& leaf : leaves_of(archive, series)) {
       std::vector<const Entry*> entries = copies_of(leaf);
       if (const Entry* own = entry_stored_as(join_path(leaf.path))) entries.push_back(own);
       if (entries.empty()) continue;
-      if (leaf.siblings == nullptr) {
-        throw_cannot_run("{} holds no state dict", printable(family.names[0]));
-      }
+      require_container(leaf, series);
       const std::optional<torch_save::ForeignTensor> foreign =
           torch_save::as_foreign_tensor(leaf.value);
       const auto parts = foreign ? as_dtensor(*foreign) : std::nullopt;
       for (const Entry* entry : entries) {
         placed.insert(entry);
         if (parts) {
-          meshes_.note(*parts, *entry);
+          meshes_.add(*parts, *entry);
           dtensors.emplace(entry, *parts);
         } else {
-          require_retargetable(*entry, leaf.value, archive);
+          note_other_value(*entry, leaf.value, archive);
         }
       }
     }
-    if (placed.size() > placed_before) families_.push_back(&family);
+    if (placed.size() > placed_before) written_series_.push_back(&series);
   }
-  account_for_unplaced(placed);
-  meshes_.settle(job.warnings);
-  for (const auto& [entry, parts] : dtensors) {
-    const NewMesh& mesh = meshes_.of(parts.mesh);
-    distributions_[entry] = {&mesh, mesh.placements_for(parts)};
-  }
+  check_entries_without_place(placed);
+  meshes_.decide(job.warnings);
+  for (const auto& [entry, parts] : dtensors) distribute(*entry, parts);
 }
 
-void Rewriter::account_for_unplaced(const std::set<const Entry*>& placed) const {
-  std::set<std::string> dealt;
+void Rewriter::distribute(const Entry& entry, const torch_save::DTensorFields& parts) {
+  const NewMesh& mesh = meshes_.of(parts.mesh);
+  const std::vector<Placement> placements = mesh.placements_for(parts);
+  // A layout file has a placement for each axis of the job, also those that a slice lacks.
+  std::vector<Placement> in_job(mesh.job.sizes.size());
+  for (size_t i = 0; i < placements.size(); ++i) in_job[mesh.axes[i]] = placements[i];
+  const std::vector<Placement>& wanted =
+      job_.layout.holdings[job_.state_dict().position_of(entry)].placements;
+  if (!wanted.empty() && wanted != in_job) {
+    throw_cannot_retarget(entry.key,
+                          "the layout gives it other placements than the job that saved it");
+  }
+  distributions_[&entry] = {&mesh, placements};
+}
+
+bool Rewriter::is_stored_whole(const Entry& entry) const {
+  return !distributions_.contains(&entry) && !sharded_tensors_.contains(&entry) &&
+         !entry.traits().joined_from_ranks;
+}
+
+Box Rewriter::box_on_rank(const Entry& entry, int rank) const {
+  if (is_stored_whole(entry)) return whole_box(entry.shape);
+  if (const NewDistribution* dtensor = distribution_of(entry)) {
+    const std::vector<Box> boxes =
+        torch_save::dtensor_boxes(entry.shape, dtensor->mesh->own_axes().sizes, dtensor->placements,
+                                  dtensor->mesh->coordinate_of(rank));
+    if (boxes.size() > 1) throw_cannot_retarget(entry.key, "its strided shard is not contiguous");
+    return boxes[0];
+  }
+  const int shards =
+      entry.traits().joined_from_ranks ? job_.layout.flat_shards() : job_.layout.world_size;
+  return rows_of_shard(entry.shape, shards, rank % shards);
+}
+
+void Rewriter::check_entries_without_place(const std::set<const Entry*>& placed) const {
+  std::set<std::string> repeated;
   for (const Entry& entry : job_.state_dict().entries()) {
     if (placed.contains(&entry)) continue;
-    const std::optional<std::string> plain_key = plain_key_of_own_value(entry.stored_key());
+    const std::optional<std::string> plain_key = plain_key_of_per_rank_value(entry.stored_key());
     if (!plain_key) {
       throw_cannot_run(
           "{} is not in rank 0's file, so its place in new rank files is unknown; `shardkit "
@@ -150,7 +189,7 @@ void Rewriter::account_for_unplaced(const std::set<const Entry*>& placed) const 
           quote(entry.key));
     }
     // A key that is left out takes the other ranks' values with it.
-    if (const Entry* plain = entry_stored_as(*plain_key)) dealt.insert(plain->key);
+    if (const Entry* plain = entry_stored_as(*plain_key)) repeated.insert(plain->key);
   }
   if (job_.layout.world_size == set_.saving_ranks) return;
   job_.warnings.warn_of_keys(
@@ -158,22 +197,30 @@ void Rewriter::account_for_unplaced(const std::set<const Entry*>& placed) const 
       fmt::format("rank R gets the value of old rank R mod {}, so any random stream or data "
                   "position in these repeats or ends",
                   set_.saving_ranks),
-      std::vector<std::string>(dealt.begin(), dealt.end()));
+      std::vector<std::string>(repeated.begin(), repeated.end()));
 }
 
-const Entry* Rewriter::own_value_at(const torch_save::Leaf& leaf, int old_rank) const {
+const Entry* Rewriter::per_rank_value_at(const torch_save::Leaf& leaf, int old_rank) const {
   if (set_.naming == FileSet::Naming::verl) return nullptr;
-  return entry_stored_as(join_path(path_of_own_value(leaf.path, old_rank)));
+  return entry_stored_as(join_path(path_of_per_rank_value(leaf.path, old_rank)));
 }
 
-void Rewriter::require_retargetable(const Entry& entry, pickle::Value value,
-                                    torch_save::Archive& archive) const {
+void Rewriter::note_other_value(const Entry& entry, pickle::Value value,
+                                torch_save::Archive& archive) {
   const std::optional<torch_save::ForeignTensor> foreign = torch_save::as_foreign_tensor(value);
   if (foreign && is_sharded_tensor(*foreign)) {
     if (job_.layout.mesh && job_.layout.mesh->sizes.back() != job_.layout.world_size) {
       throw_cannot_run("{} is a ShardedTensor, which has no mesh; give --world-size",
                        quote(entry.key));
     }
+    if (foreign->state.sequence(torch_save::kShardedStateSize)[torch_save::kLocalShards]
+            .sequence()
+            .empty() ||
+        entry.traits().split_dim != 0) {
+      throw_cannot_retarget(entry.key,
+                            "it is a ShardedTensor that is not split by rows from rank 0 on");
+    }
+    sharded_tensors_.insert(&entry);
   } else if (!torch_save::as_plain_tensor(value) &&
              torch_save::holds_sharded_tensor(archive, value)) {
     throw_cannot_run(
@@ -181,11 +228,6 @@ void Rewriter::require_retargetable(const Entry& entry, pickle::Value value,
         "--exclude",
         quote(entry.key));
   }
-}
-
-std::shared_ptr<const Readable> Rewriter::open_pattern(const Family& family) const {
-  if (!is_safe_path(family.names[0])) return nullptr;
-  return job_.state_dict().origin().folder.open(family.names[0]);
 }
 
 const Entry* Rewriter::entry_stored_as(const std::string& key) const {
@@ -203,22 +245,24 @@ const NewDistribution* Rewriter::distribution_of(const Entry& entry) const {
   return found != distributions_.end() ? &found->second : nullptr;
 }
 
-void Rewriter::add_file(torch_save::ArchiveSet& archives, const Family& family, int rank,
+void Rewriter::add_file(torch_save::ArchiveSet& archives, const FileSeries& series, int rank,
                         const std::string& name) const {
   job_.source.runtime().check_cancelled();
-  torch_save::Archive archive(open_pattern(family));
+  torch_save::Archive archive(folder_.open_existing(series.names[0]));
   set_.devices.move(archive, rank);
-  Retargeter retargeter(archive, archives, {job_.layout.world_size, meshes_, set_.devices}, rank);
+  Retargeter retargeter(archive, archives, meshes_, set_.devices, rank);
   torch_save::unshare_containers(archive);
-  std::vector<torch_save::Leaf> leaves = leaves_of(archive, family);
+  std::vector<torch_save::Leaf> leaves = leaves_of(archive, series);
   const int old_rank = rank % set_.saving_ranks;
-  OldRankFile old_file(job_.state_dict().origin().folder, family, old_rank);
+  OldRankFile old_file(folder_, series, old_rank);
   // Backwards, so that removing one leaves the positions of the others as they are.
   std::reverse(leaves.begin(), leaves.end());
   for (const torch_save::Leaf& leaf : leaves) {
+    require_container(leaf, series);
     const auto value_of = [&](const Entry& entry) {
       // A value that was set holds for all ranks.
-      const Entry* own = entry.traits().new_value.empty() ? own_value_at(leaf, old_rank) : nullptr;
+      const Entry* own =
+          job_.edits.new_value_of(entry) == nullptr ? per_rank_value_at(leaf, old_rank) : nullptr;
       const pickle::Value old = own != nullptr ? old_file.value_at(leaf.path) : leaf.value;
       return value_for(own != nullptr ? *own : entry, old, rank, archive, archives, retargeter);
     };
@@ -243,27 +287,23 @@ void Rewriter::add_file(torch_save::ArchiveSet& archives, const Family& family, 
 pickle::Value Rewriter::value_for(const Entry& entry, pickle::Value old, int rank,
                                   torch_save::Archive& archive, torch_save::ArchiveSet& archives,
                                   Retargeter& retargeter) const {
-  const Layout& layout = job_.layout;
   const DType dtype = job_.dtype(entry);
   if (const std::optional<torch_save::ForeignTensor> foreign = torch_save::as_foreign_tensor(old)) {
-    if (const std::optional<torch_save::DTensorParts> parts = as_dtensor(*foreign)) {
-      return retargeter.dtensor(old, *parts, entry, dtype,
-                                layout.holdings[job_.state_dict().position_of(entry)].placements);
+    if (const std::optional<torch_save::DTensorFields> parts = as_dtensor(*foreign)) {
+      return retargeter.dtensor(old, *parts, entry, dtype, distributions_.at(&entry).placements,
+                                box_on_rank(entry, rank));
     }
-    if (is_sharded_tensor(*foreign)) return retargeter.sharded_tensor(old, entry, dtype);
+    if (sharded_tensors_.contains(&entry)) {
+      return retargeter.sharded_tensor(old, entry, dtype, job_.layout.world_size);
+    }
   }
   std::optional<torch_save::PlainTensor> tensor = torch_save::as_plain_tensor(old);
   if (!tensor) {
-    const std::string& json = entry.traits().new_value;
-    return json.empty() ? old : pickle::value_like(old, json, archive.document());
-  }
-  Box box = whole_box(entry.shape);
-  if (entry.traits().joined_from_ranks) {
-    box.sizes[0] /= layout.flat_shards();
-    box.offsets[0] = rank % layout.flat_shards() * box.sizes[0];
+    const std::string* json = job_.edits.new_value_of(entry);
+    return json == nullptr ? old : pickle::value_from_json(old, *json, archive.document());
   }
   tensor->dtype = dtype;
-  return archives.tensor(archive.document(), entry, box, std::move(*tensor));
+  return archives.tensor(archive.document(), entry, box_on_rank(entry, rank), std::move(*tensor));
 }
 
 }  // namespace shardkit::rank_files

@@ -1,7 +1,5 @@
-#include "formats/safetensors/format.hpp"
-
-#include "formats/safetensors/reader.hpp"
-#include "formats/safetensors/writer.hpp"
+#include "formats/common/formats.hpp"
+#include "formats/safetensors/safetensors.hpp"
 
 namespace shardkit::safetensors {
 namespace {

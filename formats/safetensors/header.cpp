@@ -1,8 +1,7 @@
-#include "formats/safetensors/header.hpp"
-
 #include <algorithm>
 #include <array>
 
+#include "formats/safetensors/safetensors.hpp"
 #include "lib/base/bytes.hpp"
 #include "lib/base/json_cursor.hpp"
 #include "lib/base/limits.hpp"
@@ -103,7 +102,7 @@ StoredTensor make_tensor(std::string_view key, Fields fields, int64_t data_offse
   const Shape offsets = required(fields.data_offsets, "data_offsets");
   const int64_t length = *count * element_bytes(tensor.dtype);
   if (offsets.size() != 2 || offsets[1] - offsets[0] != length ||
-      offsets[1] > limits::kCheckpointBytes) {
+      offsets[1] > limits::kStateDictBytes) {
     throw_damage(Code::bad_record, "{} needs {} bytes, but its data_offsets are {}", quote(key),
                  length, format_shape(offsets));
   }
@@ -198,7 +197,7 @@ std::string encode_header(std::span<const EntryInfo> tensors, const Metadata& me
   return header;
 }
 
-std::string obstacle(const EntryInfo& tensor) {
+std::string why_unwritable(const EntryInfo& tensor) {
   if (name_in_header(tensor.dtype).empty()) {
     return fmt::format("it has no dtype {}", dtype_name(tensor.dtype));
   }

@@ -1,11 +1,10 @@
-#include "formats/safetensors/reader.hpp"
-
 #include <algorithm>
 #include <map>
 #include <numeric>
 #include <unordered_map>
 #include <unordered_set>
 
+#include "formats/safetensors/safetensors.hpp"
 #include "lib/base/huge_pages.hpp"
 #include "lib/base/json.hpp"
 #include "lib/base/keys.hpp"
@@ -17,7 +16,8 @@ namespace {
 
 constexpr const char* kShardingInfo = "DCP_SHARDING_INFO";
 
-struct Piece {
+/// What one file holds of one tensor: all of it, or one of DCP's shards.
+struct StoredChunk {
   StoredTensor tensor;
   Shape offsets;
   uint32_t file = 0;
@@ -36,10 +36,10 @@ std::map<std::string, Shape> read_saved_offsets(const Metadata& metadata) {
   return offsets;
 }
 
-std::vector<Piece> read_pieces(Header header, int rank) {
+std::vector<StoredChunk> read_chunks(Header header, int rank) {
   const std::map<std::string, Shape> saved_offsets = read_saved_offsets(header.metadata);
-  std::vector<Piece> pieces;
-  pieces.reserve(header.tensors.size());
+  std::vector<StoredChunk> chunks;
+  chunks.reserve(header.tensors.size());
   for (StoredTensor& tensor : header.tensors) {
     const auto saved = saved_offsets.find(tensor.key);
     Shape offsets = saved != saved_offsets.end() ? saved->second : Shape(tensor.shape.size());
@@ -51,20 +51,20 @@ std::vector<Piece> read_pieces(Header header, int rank) {
       throw_damage("{} is {} at the offsets {}", quote(tensor.key), describe_entry(tensor),
                    format_shape(offsets));
     }
-    pieces.push_back({.tensor = std::move(tensor), .offsets = std::move(offsets), .rank = rank});
+    chunks.push_back({.tensor = std::move(tensor), .offsets = std::move(offsets), .rank = rank});
   }
-  return pieces;
+  return chunks;
 }
 
-void mark_listed(std::vector<Piece>& pieces, const IndexFile& file) {
+void mark_listed(std::vector<StoredChunk>& chunks, const IndexFile& file) {
   const std::vector<std::string>& keys = file.listed_keys;
   PositionIndex listed(keys.size());
   for (size_t i = 0; i < keys.size(); ++i) {
     listed.find_or_add(hash_text(keys[i]), i, [&](size_t other) { return keys[other] == keys[i]; });
   }
-  for (Piece& piece : pieces) {
-    const std::string& key = piece.tensor.key;
-    piece.is_listed =
+  for (StoredChunk& stored : chunks) {
+    const std::string& key = stored.tensor.key;
+    stored.is_listed =
         listed.find(hash_text(key), [&](size_t other) { return keys[other] == key; }).has_value();
   }
 }
@@ -72,7 +72,7 @@ void mark_listed(std::vector<Piece>& pieces, const IndexFile& file) {
 /// What one file holds, or why that is not known.
 struct ParsedFile {
   Metadata metadata;
-  std::vector<Piece> pieces;
+  std::vector<StoredChunk> chunks;
   std::exception_ptr failure;
 };
 
@@ -83,8 +83,8 @@ ParsedFile parse_file(const Readable& content, const IndexFile& file) {
                  count_of(content.size() - header.end, "byte"));
   }
   ParsedFile parsed{.metadata = header.metadata};
-  parsed.pieces = read_pieces(std::move(header), rank_of_shard(file.name).value_or(0));
-  mark_listed(parsed.pieces, file);
+  parsed.chunks = read_chunks(std::move(header), rank_of_shard(file.name).value_or(0));
+  mark_listed(parsed.chunks, file);
   return parsed;
 }
 
@@ -106,91 +106,92 @@ std::vector<ParsedFile> parse_files(const Folder& folder, std::span<const IndexF
   return parsed;
 }
 
-/// Leaves out each tensor that is also in the file that an index names for it. The other pieces of
+/// Leaves out each tensor that is also in the file that an index names for it. The other chunks of
 /// a tensor that DCP has sharded stay.
-void drop_overruled(StateDictBuilder& builder, std::vector<Piece>& pieces) {
-  const auto is_listed = [](const Piece& piece) { return piece.is_listed; };
-  if (std::all_of(pieces.begin(), pieces.end(), is_listed)) return;
-  const auto starts_tensor = [](const Piece& piece) {
-    return piece.offsets == Shape(piece.offsets.size());
+void drop_overruled(StateDictBuilder& builder, std::vector<StoredChunk>& chunks) {
+  const auto is_listed = [](const StoredChunk& stored) { return stored.is_listed; };
+  if (std::all_of(chunks.begin(), chunks.end(), is_listed)) return;
+  const auto starts_tensor = [](const StoredChunk& stored) {
+    return stored.offsets == Shape(stored.offsets.size());
   };
   std::unordered_set<std::string> found_as_listed;
-  for (const Piece& piece : pieces) {
-    if (piece.is_listed && starts_tensor(piece)) found_as_listed.insert(piece.tensor.key);
+  for (const StoredChunk& stored : chunks) {
+    if (stored.is_listed && starts_tensor(stored)) found_as_listed.insert(stored.tensor.key);
   }
-  const auto is_overruled = [&](const Piece& piece) {
-    return !piece.is_listed && found_as_listed.contains(piece.tensor.key) && starts_tensor(piece);
+  const auto is_overruled = [&](const StoredChunk& stored) {
+    return !stored.is_listed && found_as_listed.contains(stored.tensor.key) &&
+           starts_tensor(stored);
   };
   std::map<uint32_t, std::vector<std::string>> keys_by_file;
-  for (const Piece& piece : pieces) {
-    if (is_overruled(piece)) keys_by_file[piece.file].push_back(piece.tensor.key);
+  for (const StoredChunk& stored : chunks) {
+    if (is_overruled(stored)) keys_by_file[stored.file].push_back(stored.tensor.key);
   }
-  std::erase_if(pieces, is_overruled);
+  std::erase_if(chunks, is_overruled);
   for (const auto& [file, keys] : keys_by_file) {
     report_overruled(builder, builder.so_far().file(file).name, keys);
   }
 }
 
-/// By piece: the position of the first one that has its key.
-std::vector<size_t> find_first_pieces(const std::vector<Piece>& pieces) {
-  std::vector<size_t> firsts(pieces.size());
+/// For each chunk, the position of the first chunk that has the same key.
+std::vector<size_t> find_first_chunks(const std::vector<StoredChunk>& chunks) {
+  std::vector<size_t> firsts(chunks.size());
   std::iota(firsts.begin(), firsts.end(), 0);
   // An index lists no key twice.
-  if (std::ranges::all_of(pieces, &Piece::is_listed)) return firsts;
-  PositionIndex by_key(pieces.size());
-  for (size_t i = 0; i < pieces.size(); ++i) {
-    const std::string& key = pieces[i].tensor.key;
-    const auto has_its_key = [&](size_t other) { return pieces[other].tensor.key == key; };
+  if (std::ranges::all_of(chunks, &StoredChunk::is_listed)) return firsts;
+  PositionIndex by_key(chunks.size());
+  for (size_t i = 0; i < chunks.size(); ++i) {
+    const std::string& key = chunks[i].tensor.key;
+    const auto has_its_key = [&](size_t other) { return chunks[other].tensor.key == key; };
     firsts[i] = by_key.find_or_add(hash_text(key), i, has_its_key);
   }
   return firsts;
 }
 
-/// Shard files do not record a tensor's whole shape: it is as far as its pieces reach.
-void extend_to(Shape& shape, const Piece& piece) {
-  for (size_t dim = 0; shape.size() == piece.offsets.size() && dim < shape.size(); ++dim) {
-    shape[dim] = std::max(shape[dim], piece.offsets[dim] + piece.tensor.shape[dim]);
+/// Shard files do not record a tensor's whole shape: it is as far as its chunks reach.
+void extend_to(Shape& shape, const StoredChunk& stored) {
+  for (size_t dim = 0; shape.size() == stored.offsets.size() && dim < shape.size(); ++dim) {
+    shape[dim] = std::max(shape[dim], stored.offsets[dim] + stored.tensor.shape[dim]);
   }
 }
 
-void assemble(StateDictBuilder& builder, std::vector<Piece> pieces) {
-  const std::vector<size_t> firsts = find_first_pieces(pieces);
-  // A tensor of several pieces has its whole shape here, under the position of its first piece.
+void assemble(StateDictBuilder& builder, std::vector<StoredChunk> chunks) {
+  const std::vector<size_t> firsts = find_first_chunks(chunks);
+  // A tensor of several chunks has its whole shape here, under the position of its first chunk.
   std::unordered_map<size_t, Shape> shapes_of_sharded;
-  for (size_t i = 0; i < pieces.size(); ++i) {
+  for (size_t i = 0; i < chunks.size(); ++i) {
     if (firsts[i] == i) continue;
-    const Piece& first = pieces[firsts[i]];
+    const StoredChunk& first = chunks[firsts[i]];
     Shape& shape = shapes_of_sharded.try_emplace(firsts[i], first.offsets.size()).first->second;
     extend_to(shape, first);
-    extend_to(shape, pieces[i]);
+    extend_to(shape, chunks[i]);
   }
 
-  builder.reserve_entries(builder.so_far().entries().size() + pieces.size());
-  builder.reserve_records(pieces.size());
+  builder.reserve_entries(builder.so_far().entries().size() + chunks.size());
+  builder.reserve_records(chunks.size());
   Box box;
   uint32_t view = kNone;
-  for (size_t i = 0; i < pieces.size(); ++i) {
-    Piece piece = std::move(pieces[i]);
-    if (view == kNone || box.sizes != piece.tensor.shape) {
-      view = builder.add_view({.strides = row_major_strides(piece.tensor.shape)});
+  for (size_t i = 0; i < chunks.size(); ++i) {
+    StoredChunk stored = std::move(chunks[i]);
+    if (view == kNone || box.sizes != stored.tensor.shape) {
+      view = builder.add_view({.strides = row_major_strides(stored.tensor.shape)});
     }
-    box.offsets = piece.offsets;
-    box.sizes = piece.tensor.shape;
-    const Chunk chunk{.rank = piece.rank,
+    box.offsets = stored.offsets;
+    box.sizes = stored.tensor.shape;
+    const Chunk chunk{.rank = stored.rank,
                       .record = builder.add_record(
-                          {.stored = piece.tensor.bytes, .file = piece.file, .bare = true}),
+                          {.stored = stored.tensor.bytes, .file = stored.file, .bare = true}),
                       .view = view};
     const auto sharded = shapes_of_sharded.find(firsts[i]);
     if (sharded == shapes_of_sharded.end()) {
-      extend_to(piece.tensor.shape, piece);
-      Entry entry(std::move(piece.tensor));
+      extend_to(stored.tensor.shape, stored);
+      Entry entry(std::move(stored.tensor));
       entry.add_chunk(box, chunk);
       builder.add_entry(std::move(entry));
       continue;
     }
-    if (sharded->second.size() == box.sizes.size()) piece.tensor.shape = sharded->second;
-    const std::string& file = builder.so_far().file(piece.file).name;
-    builder.add_chunk(builder.declare(Entry(std::move(piece.tensor)), file), box, chunk);
+    if (sharded->second.size() == box.sizes.size()) stored.tensor.shape = sharded->second;
+    const std::string& file = builder.so_far().file(stored.file).name;
+    builder.add_chunk(builder.declare(Entry(std::move(stored.tensor)), file), box, chunk);
   }
 }
 
@@ -217,12 +218,12 @@ std::vector<const IndexFile*> read_files(StateDictBuilder& builder,
   origin.likely_writer = "safetensors";
   origin.world_size = 1;
   auto extras = std::make_shared<MetadataExtras>();
-  std::vector<Piece> pieces;
+  std::vector<StoredChunk> chunks;
   std::vector<const IndexFile*> lacking;
   std::vector<ParsedFile> parsed_files = parse_files(origin.folder, files, threads);
-  size_t piece_count = 0;
-  for (const ParsedFile& parsed : parsed_files) piece_count += parsed.pieces.size();
-  reserve_huge(pieces, piece_count);
+  size_t chunk_count = 0;
+  for (const ParsedFile& parsed : parsed_files) chunk_count += parsed.chunks.size();
+  reserve_huge(chunks, chunk_count);
   for (size_t i = 0; i < files.size(); ++i) {
     const IndexFile& file = files[i];
     origin.world_size = std::max(*origin.world_size, rank_of_shard(file.name).value_or(0) + 1);
@@ -234,17 +235,18 @@ std::vector<const IndexFile*> read_files(StateDictBuilder& builder,
       }
       extras->metadata.merge(parsed.metadata);
       const uint32_t number = builder.add_file({.name = file.name, .content = content});
-      if (std::ranges::count_if(parsed.pieces, &Piece::is_listed) < std::ssize(file.listed_keys)) {
+      if (std::ranges::count_if(parsed.chunks, &StoredChunk::is_listed) <
+          std::ssize(file.listed_keys)) {
         lacking.push_back(&file);
       }
-      for (Piece& piece : parsed.pieces) {
-        piece.file = number;
-        pieces.push_back(std::move(piece));
+      for (StoredChunk& stored : parsed.chunks) {
+        stored.file = number;
+        chunks.push_back(std::move(stored));
       }
     });
   }
-  drop_overruled(builder, pieces);
-  assemble(builder, std::move(pieces));
+  drop_overruled(builder, chunks);
+  assemble(builder, std::move(chunks));
   std::erase_if(extras->metadata, [](const auto& item) { return item.first.starts_with("DCP_"); });
   origin.extras = std::move(extras);
   return lacking;

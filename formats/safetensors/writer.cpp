@@ -1,8 +1,6 @@
-#include "formats/safetensors/writer.hpp"
-
 #include <algorithm>
 
-#include "formats/safetensors/reader.hpp"
+#include "formats/safetensors/safetensors.hpp"
 #include "lib/base/text.hpp"
 
 namespace shardkit::safetensors {
@@ -19,9 +17,10 @@ std::vector<const Entry*> writable_tensors(const WriteJob& job) {
       objects.push_back(entry.key);
       continue;
     }
-    const std::string why = job.source.form_of(entry).is_foreign()
-                                ? "it is a " + printable(job.source.form_of(entry).foreign_type)
-                                : obstacle(entry);
+    const std::string why =
+        job.source.storage_layout_of(entry).is_foreign()
+            ? "it is a " + printable(job.source.storage_layout_of(entry).foreign_type)
+            : why_unwritable(entry);
     if (!why.empty()) {
       throw_cannot_run(
           "safetensors cannot hold {}: {}; leave it out with --exclude, or use --to torch",

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "formats/pickle/access.hpp"
-#include "formats/torch_save/inflate.hpp"
 #include "formats/torch_save/pre_zip.hpp"
 #include "formats/torch_save/remote.hpp"
 #include "lib/base/text.hpp"
@@ -160,12 +159,8 @@ Checksummed Archive::storage(const StorageRef& storage) {
   return found->second;
 }
 
-std::vector<Checksummed> Archive::storages_where(
-    const std::function<bool(std::string_view key)>& is_wanted) {
-  const std::string folder = StorageRef().member_name();
-  const auto is_chosen = [&](std::string_view name) {
-    return name.starts_with(folder) && is_wanted(name.substr(folder.size()));
-  };
+std::vector<Checksummed> Archive::members_where(
+    const std::function<bool(std::string_view name)>& is_chosen) {
   std::vector<Checksummed> chosen;
   if (located_) {
     for (const auto& [name, member] : *located_) {
@@ -179,16 +174,18 @@ std::vector<Checksummed> Archive::storages_where(
   return chosen;
 }
 
+std::vector<Checksummed> Archive::storages_where(
+    const std::function<bool(std::string_view key)>& is_wanted) {
+  const std::string folder = StorageRef().member_name();
+  return members_where([&](std::string_view name) {
+    return name.starts_with(folder) && is_wanted(name.substr(folder.size()));
+  });
+}
+
 std::vector<Checksummed> Archive::members() {
   pickle::for_each_persistent(
       root(), budget_, [&](pickle::Value id) { static_cast<void>(storage(parse_storage(id))); });
-  std::vector<Checksummed> all;
-  if (located_) {
-    for (const auto& [name, member] : *located_) all.push_back(member);
-  } else {
-    for (const zip::Member& member : zip_.members()) all.push_back(zip_.locate(member));
-  }
-  return all;
+  return members_where([](std::string_view /*name*/) { return true; });
 }
 
 }  // namespace shardkit::torch_save

@@ -1,3 +1,6 @@
+/// Opening what torch.save wrote. An Archive gives every form of it as one pickle, and storages
+/// that can be read at any offset: a pre-zip file's pickle is respelled as a zip's, and a deflated
+/// member is a Readable that inflates from the nearest cached position.
 #pragma once
 
 #include <functional>
@@ -14,26 +17,27 @@ namespace shardkit::torch_save {
 /// What one call of torch.save wrote, with its pickle decoded. Damage throws Fault.
 class Archive {
  public:
-  /// Of a record, which is an uncompressed zip. `record` must outlive the calls of storage() and
+  /// Opens a record, which is an uncompressed zip. `record` must outlive the calls of storage() and
   /// members(), whose ranges lie in it.
   explicit Archive(const Readable& record);
 
-  /// Of a whole file, which may also have deflated members or be in the pre-zip format. The ranges
-  /// that storage() and members() give lie in content().
+  /// Opens a whole file, which may also have deflated members or be in the pre-zip format. The
+  /// ranges that storage() and members() give lie in content().
   explicit Archive(const std::shared_ptr<const Readable>& file);
 
   /// The file itself, or if it has deflated members, the plain data of all its members.
   [[nodiscard]] const std::shared_ptr<const Readable>& content() const { return content_; }
-  /// How many bytes at the file's end are no part of what was saved.
+  /// How many bytes at the file's end follow what was saved.
   [[nodiscard]] int64_t trailing_bytes() const { return trailing_bytes_; }
 
-  /// Those of a remote file that were taken from its directory, with its local headers unread.
+  /// The data offsets of a remote file that were deduced from its directory. Their local headers
+  /// are still unread, and check_data_offsets() reads them.
   [[nodiscard]] const zip::DataOffsets& deduced_offsets() const { return deduced_offsets_; }
 
   [[nodiscard]] pickle::Value root() const { return decoded_.root; }
   [[nodiscard]] const std::vector<pickle::Value>& globals() const { return decoded_.globals; }
   [[nodiscard]] pickle::Document& document() { return document_; }
-  /// For all work on the pickle's values.
+  /// The budget that bounds all work on the pickle's values.
   [[nodiscard]] WorkBudget& budget() { return budget_; }
 
   [[nodiscard]] Checksummed storage(const StorageRef& storage);
@@ -47,10 +51,12 @@ class Archive {
 
  private:
   void open_pre_zip();
-  /// For a zip whose directory has been read.
+  /// Requires that the zip's directory has been read.
   void decode_pickle();
   /// Sets `content_` to the plain data of the members, end to end.
   void unpack_members();
+  std::vector<Checksummed> members_where(
+      const std::function<bool(std::string_view name)>& is_chosen);
 
   std::shared_ptr<const Readable> content_;
   std::shared_ptr<const Readable> index_view_;
@@ -65,13 +71,13 @@ class Archive {
   WorkBudget budget_;
 };
 
-/// Checks the small members beside the pickle and the storages. Throws Error if it is big-endian.
+/// Checks the small members beside the pickle and the storages. Throws Error for a big-endian zip.
 void check_bookkeeping(zip::Reader& zip);
 
 /// Throws Error unless `byteorder`, the member of that name, says little-endian.
 void require_little_endian(std::string_view byteorder);
 
-/// In a record. Throws Error if the storage is deflated.
+/// Finds a storage's bytes in the zip of a record. Throws Error if the storage is deflated.
 [[nodiscard]] Checksummed locate_storage(zip::Reader& zip, const StorageRef& storage);
 
 /// Throws Error if a record is in the pre-zip format, which only a whole file may be.

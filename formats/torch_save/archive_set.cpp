@@ -17,10 +17,10 @@ uint32_t crc_of_zeros(int64_t count) {
   return count % 2 == 0 ? even : crc_of(std::string_view("\0", 1), even);
 }
 
-std::shared_ptr<const Readable> part_of(const Archive& archive, ByteRange bytes) {
-  auto part = std::make_shared<Splice>();
-  part->append(archive.content(), bytes);
-  return part;
+std::shared_ptr<const Readable> slice_of(const Archive& archive, ByteRange bytes) {
+  auto slice = std::make_shared<Splice>();
+  slice->append(archive.content(), bytes);
+  return slice;
 }
 
 }  // namespace
@@ -28,19 +28,19 @@ std::shared_ptr<const Readable> part_of(const Archive& archive, ByteRange bytes)
 /// What the plan's callbacks need after the set is gone.
 struct ArchiveSet::Layouts {
   /// A member that holds many stretches. Its CRC is the sum of a term for each.
-  struct Joined {
+  struct JoinedMember {
     int64_t header_offset = 0;
     int64_t data_end = 0;
     uint32_t crc = 0;
 
-    void add_term(ByteRange part, uint32_t crc_of_part) {
-      crc ^= join_crcs(crc_of_part, 0, data_end - part.offset - part.length);
+    void add_term(ByteRange range, uint32_t crc_of_range) {
+      crc ^= join_crcs(crc_of_range, 0, data_end - range.offset - range.length);
     }
   };
   struct File {
     zip::Layout zip;
     int64_t directory_offset = 0;
-    std::map<uint32_t, Joined> joined;  ///< By member.
+    std::map<uint32_t, JoinedMember> joined;  ///< By member.
   };
   struct Place {
     uint32_t file = 0;
@@ -141,7 +141,7 @@ void ArchiveSet::adopt_record(Archive& archive, ChunkRef chunk) {
 
 void ArchiveSet::adopt_file(Archive& archive) {
   adopt(archive,
-        [&](const Checksummed& data) { return Storage{.content = part_of(archive, data.bytes)}; });
+        [&](const Checksummed& data) { return Storage{.content = slice_of(archive, data.bytes)}; });
 }
 
 uint32_t ArchiveSet::find_record(const StateDict& source, const std::string& name, int64_t offset) {
@@ -158,7 +158,7 @@ uint32_t ArchiveSet::find_record(const StateDict& source, const std::string& nam
 
 void ArchiveSet::adopt_file(Archive& archive, const StateDict& source, const std::string& name) {
   adopt(archive, [&](const Checksummed& data) {
-    Storage storage{.content = part_of(archive, data.bytes)};
+    Storage storage{.content = slice_of(archive, data.bytes)};
     if (data.crc != 0) {
       storage.provenance = std::make_shared<Provenance>(
           Provenance{name, data, find_record(source, name, data.bytes.offset)});
@@ -167,8 +167,8 @@ void ArchiveSet::adopt_file(Archive& archive, const StateDict& source, const std
   });
 }
 
-ArchiveSet::Taken& ArchiveSet::taken_from(const Entry& entry, DType dtype) {
-  const auto [found, is_new] = taken_.try_emplace(&entry);
+ArchiveSet::EntryCopies& ArchiveSet::copies_of(const Entry& entry, DType dtype) {
+  const auto [found, is_new] = copies_.try_emplace(&entry);
   if (is_new) {
     found->second.item = {.entry = &entry, .dtype = dtype, .boxes = BoxList(entry.shape.size())};
   }
@@ -182,16 +182,16 @@ void ArchiveSet::place(uint32_t file, uint32_t member, const Storage& storage) {
     plan_.append(file, storage.content, storage.provenance);
   } else if (storage.box) {
     // A box's CRC is known only after the copy, so its header is written then, as its frame.
-    Taken& taken = taken_from(*storage.entry, storage.dtype);
-    taken.item.boxes.push_back(*storage.box);
-    taken.slots.push_back(plan_.place_slot(file, storage.size, header.size()));
-    taken.members.push_back(member);
+    EntryCopies& copies = copies_of(*storage.entry, storage.dtype);
+    copies.item.boxes.push_back(*storage.box);
+    copies.slots.push_back(plan_.place_slot(file, storage.size, header.size()));
+    copies.members.push_back(member);
   } else if (storage.entry != nullptr) {
     plan_.append(file, std::move(header));
-    Taken& taken = taken_from(*storage.entry, storage.entry->dtype);
-    taken.item.excerpts.push_back(storage.excerpt);
-    taken.slots.push_back(plan_.place_slot(file, storage.size));
-    taken.members.push_back(kNone);
+    EntryCopies& copies = copies_of(*storage.entry, storage.entry->dtype);
+    copies.item.excerpts.push_back(storage.excerpt);
+    copies.slots.push_back(plan_.place_slot(file, storage.size));
+    copies.members.push_back(kNone);
   } else {
     int64_t& end = plan_.files[file].size;
     layouts_->files[file].joined[member] = {.header_offset = end,
@@ -211,12 +211,12 @@ void ArchiveSet::place_stretches(uint32_t file, uint32_t member, const Storage& 
       plan_.append(file, std::make_shared<Zeros>(zeros.length));
       continue;
     }
-    Taken& taken = taken_from(*stretch.entry, storage.dtype);
+    EntryCopies& copies = copies_of(*stretch.entry, storage.dtype);
     for (const Box& box :
          boxes_of_flat_range(stretch.entry->shape, stretch.begin, stretch.begin + stretch.length)) {
-      taken.item.boxes.push_back(box);
-      taken.slots.push_back(plan_.place_slot(file, volume(box.sizes) * width));
-      taken.members.push_back(member);
+      copies.item.boxes.push_back(box);
+      copies.slots.push_back(plan_.place_slot(file, volume(box.sizes) * width));
+      copies.members.push_back(member);
     }
   }
 }
@@ -224,7 +224,7 @@ void ArchiveSet::place_stretches(uint32_t file, uint32_t member, const Storage& 
 void ArchiveSet::end_file(std::string name, pickle::Value root) {
   const uint32_t file = plan_.add_file(std::move(name));
   Layouts::File& layout = layouts_->files[file];
-  // This budget can be generous, since each part of `root` was decoded within one of its own.
+  // This budget can be generous, since each value in `root` was decoded within a budget of its own.
   WorkBudget budget(limits::kIndexBytes / 64, "the pickle");
   plan_.append(file, layout.zip.add_preamble(pickle::encode(root, budget)));
   for (size_t i = 0; i < storages_.size(); ++i) {
@@ -239,15 +239,15 @@ void ArchiveSet::end_file(std::string name, pickle::Value root) {
 
 void ArchiveSet::finish() {
   layouts_->places.resize(plan_.slots.size());
-  for (auto& [entry, taken] : taken_) {
-    taken.item.first_slot = plan_.slots.size();
-    plan_.items.push_back(std::move(taken.item));
-    for (size_t i = 0; i < taken.slots.size(); ++i) {
-      plan_.slots.push_back(taken.slots[i]);
-      layouts_->places.push_back({taken.slots[i].file, taken.members[i]});
+  for (auto& [entry, copies] : copies_) {
+    copies.item.first_slot = plan_.slots.size();
+    plan_.items.push_back(std::move(copies.item));
+    for (size_t i = 0; i < copies.slots.size(); ++i) {
+      plan_.slots.push_back(copies.slots[i]);
+      layouts_->places.push_back({copies.slots[i].file, copies.members[i]});
     }
   }
-  taken_.clear();
+  copies_.clear();
 
   plan_.frame = [layouts = layouts_](const CopyItem& item, size_t index, uint32_t crc) {
     return layouts->frame(item.first_slot + index, crc);

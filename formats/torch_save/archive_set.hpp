@@ -1,3 +1,4 @@
+/// Planning the writing of whole torch.save files.
 #pragma once
 
 #include <functional>
@@ -5,6 +6,7 @@
 
 #include "formats/torch_save/archive.hpp"
 #include "lib/copy/copy_plan.hpp"
+#include "lib/format/format.hpp"
 
 namespace shardkit::torch_save {
 
@@ -15,8 +17,8 @@ struct Stretch {
   int64_t length = 0;
 };
 
-/// Plans whole torch.save files. For each: make the values, build the pickle around them, and call
-/// end_file(). Then finish() gives the plan its items.
+/// Adds torch.save files to a CopyPlan. For each file, make the tensors, build the pickle around
+/// them, and call end_file(). After the last file, finish() gives the plan its items.
 class ArchiveSet {
  public:
   explicit ArchiveSet(CopyPlan& plan);
@@ -37,10 +39,10 @@ class ArchiveSet {
   /// Takes over the storages that the archive's pickle names. `archive` is the record of `chunk`.
   void adopt_record(Archive& archive, ChunkRef chunk);
 
-  /// The same for an archive that is a whole file.
+  /// Takes over the storages that the archive's pickle names. `archive` is a whole file.
   void adopt_file(Archive& archive);
 
-  /// The same for the file `name` of `source`, whose storages are checked as they are copied.
+  /// As above, for the file `name` of `source`. The storages' CRCs are checked as they are copied.
   void adopt_file(Archive& archive, const StateDict& source, const std::string& name);
 
   void end_file(std::string name, pickle::Value root);
@@ -61,8 +63,8 @@ class ArchiveSet {
     std::shared_ptr<const Provenance> provenance;
     std::vector<Stretch> stretches;
   };
-  /// What the files so far take from one entry.
-  struct Taken {
+  /// What the files planned so far copy from one entry.
+  struct EntryCopies {
     CopyItem item;
     std::vector<Slot> slots;
     std::vector<uint32_t> members;  ///< For each slot, the zip member that it lies in.
@@ -73,17 +75,20 @@ class ArchiveSet {
   pickle::Value add(pickle::Document& document, PlainTensor tensor, Storage storage);
   void adopt(Archive& archive, const std::function<Storage(const Checksummed&)>& describe);
   uint32_t find_record(const StateDict& source, const std::string& name, int64_t offset);
-  Taken& taken_from(const Entry& entry, DType dtype);
+  EntryCopies& copies_of(const Entry& entry, DType dtype);
   void place(uint32_t file, uint32_t member, const Storage& storage);
   void place_stretches(uint32_t file, uint32_t member, const Storage& storage);
 
   CopyPlan& plan_;
-  std::vector<Storage> storages_;  ///< Of the file that is being made.
-  /// Entries lie in one array, so their addresses give the checkpoint's order.
-  std::map<const Entry*, Taken> taken_;
+  std::vector<Storage> storages_;  ///< The storages of the file that is being planned.
+  /// Entries lie in one array, so their addresses give the state dict's order.
+  std::map<const Entry*, EntryCopies> copies_;
   /// The source's bare records, by their file's name and their offset.
   std::map<std::pair<std::string_view, int64_t>, uint32_t> records_;
   std::shared_ptr<Layouts> layouts_;
 };
+
+/// Plans one torch.save file with the nesting and the objects restored, as dcp_to_torch_save does.
+[[nodiscard]] CopyPlan plan_torch_file(const WriteJob& job);
 
 }  // namespace shardkit::torch_save

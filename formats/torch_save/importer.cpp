@@ -1,18 +1,104 @@
 #include "formats/torch_save/importer.hpp"
 
 #include <algorithm>
-#include <set>
+#include <unordered_set>
 
 #include "formats/pickle/access.hpp"
 #include "formats/pickle/encode.hpp"
-#include "formats/torch_save/absent_data.hpp"
 #include "formats/torch_save/records.hpp"
 #include "formats/torch_save/remote.hpp"
+#include "formats/torch_save/sharded.hpp"
 #include "formats/torch_save/zip_writer.hpp"
 #include "lib/base/crc.hpp"
+#include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
+#include "lib/geometry/coverage.hpp"
 
 namespace shardkit::torch_save {
+namespace {
+
+using pickle::Value;
+
+/// Whether `matches` accepts `root` or any container, class or object that it reaches.
+bool reaches_any(Value root, WorkBudget& budget, const std::function<bool(Value)>& matches) {
+  std::unordered_set<const pickle::Node*> seen;
+  std::vector<Value> pending{root};
+  while (!pending.empty()) {
+    const Value value = pending.back();
+    pending.pop_back();
+    if (!value.has_node() || !seen.insert(&value.node()).second) continue;
+    if (matches(value)) return true;
+    budget.spend(value.items().size() + 1);
+    pending.insert(pending.end(), value.items().begin(), value.items().end());
+  }
+  return false;
+}
+
+bool makes_meta_tensor(Value value) { return value.is_named("_rebuild_meta_tensor_no_storage"); }
+
+bool is_sharded_class(Value global) {
+  return global.is_named("DTensor") || global.is_named("ShardedTensor");
+}
+
+/// A box of a sharded tensor that this rank does not hold; nothing if there is none.
+std::optional<Box> find_gap(const ForeignTensor& tensor, WorkBudget& budget) {
+  constexpr size_t kBoxCost = 64;
+  const std::optional<std::vector<Box>> held = held_boxes(tensor);
+  if (!held) return std::nullopt;
+  if (!checked_volume(tensor.shape)) throw_damage("its shape is {}", format_shape(tensor.shape));
+  budget.spend(kBoxCost * held->size());
+  BoxList boxes(tensor.shape.size());
+  for (const Box& box : *held) {
+    if (has_ndim(box, tensor.shape.size())) boxes.push_back(box);
+  }
+  const Coverage coverage = find_coverage(tensor.shape, boxes);
+  return coverage.gaps.empty() ? std::nullopt : std::optional(coverage.gaps[0]);
+}
+
+/// Adds one `no-data` warning, whose scope is the leaves that are or hold meta tensors.
+void report_meta_tensors(StateDictBuilder& builder, Importer& importer,
+                         std::span<const Leaf> leaves) {
+  Archive& archive = importer.archive();
+  if (std::none_of(archive.globals().begin(), archive.globals().end(), makes_meta_tensor)) return;
+  std::vector<std::string> keys;
+  for (const Leaf& leaf : leaves) {
+    if (reaches_any(leaf.value, archive.budget(), makes_meta_tensor)) {
+      keys.push_back(join_path(leaf.path));
+    }
+  }
+  if (keys.empty()) return;
+  Finding finding = make_finding(
+      Code::no_data,
+      {.file = importer.file().name,
+       .message = "tensors that were on the meta device have no values: " + summarize_keys(keys)});
+  builder.report(std::move(finding), {.keys = std::move(keys)});
+}
+
+/// For a file that is read without the other ranks' files: adds a `gap` for each leaf that is or
+/// holds a DTensor or ShardedTensor of which this file lacks some shards.
+void report_partial_tensors(StateDictBuilder& builder, Importer& importer,
+                            std::span<const Leaf> leaves) {
+  Archive& archive = importer.archive();
+  if (std::none_of(archive.globals().begin(), archive.globals().end(), is_sharded_class)) return;
+  importer.for_each_leaf(leaves, [&](const Leaf& leaf) {
+    reaches_any(leaf.value, archive.budget(), [&](Value value) {
+      const std::optional<ForeignTensor> tensor = as_foreign_tensor(value);
+      const std::optional<Box> gap = tensor ? find_gap(*tensor, archive.budget()) : std::nullopt;
+      if (!gap) return false;
+      builder.report(make_finding(
+          Code::gap,
+          {.key = join_path(leaf.path),
+           .file = importer.file().name,
+           .message = fmt::format("the file has only one rank's shards, and lacks {} of the shape "
+                                  "{}; the other ranks' files are needed",
+                                  format_box(*gap), format_shape(tensor->shape)),
+           .region = gap}));
+      return true;
+    });
+  });
+}
+
+}  // namespace
 
 Importer::Importer(StateDictBuilder& builder, const DataFile& file, int rank)
     : builder_(builder),
@@ -42,7 +128,7 @@ Importer::Importer(StateDictBuilder& builder, const DataFile& file, int rank)
 Chunk Importer::tensor_chunk(const PlainTensor& tensor) {
   auto known = storage_records_.find(tensor.storage.key);
   if (known == storage_records_.end()) {
-    taken_storages_.insert(tensor.storage.key);
+    used_storages_.insert(tensor.storage.key);
     const Checksummed data = archive_.storage(tensor.storage);
     const Record record{
         .stored = data.bytes, .file = storages_file_, .crc = data.crc, .bare = true};
@@ -65,7 +151,7 @@ Chunk Importer::object_chunk(pickle::Value value) {
   pickle::for_each_persistent(value, archive_.budget(), [&](pickle::Value id) {
     const StorageRef storage = parse_storage(id);
     if (!added.insert(storage.key).second) return;
-    taken_storages_.insert(storage.key);
+    used_storages_.insert(storage.key);
     constexpr size_t kMemberCost = 256;
     archive_.budget().spend(kMemberCost);
     const Checksummed data = archive_.storage(storage);
@@ -132,14 +218,14 @@ void Importer::for_each_leaf(std::span<const Leaf> leaves,
   }
 }
 
-std::vector<Checksummed> Importer::storages_left() {
+std::vector<Checksummed> Importer::unused_storages() {
   return archive_.storages_where(
-      [&](std::string_view key) { return !taken_storages_.contains(key); });
+      [&](std::string_view key) { return !used_storages_.contains(key); });
 }
 
 void Importer::warn_of_keyless_tensors() {
   // The storage of a broken tensor may be left too, and that tensor has its own finding.
-  if (has_broken_leaf_ || storages_left().empty()) return;
+  if (has_broken_leaf_ || unused_storages().empty()) return;
   builder_.report(make_finding(
       Code::unread,
       {.file = file_.name,
@@ -147,13 +233,13 @@ void Importer::warn_of_keyless_tensors() {
                   "their values are not checked, compared or converted"}));
 }
 
-void Importer::account_for_the_rest() {
+void Importer::check_unused_storages() {
   // A step count or a device mesh is not worth reading the whole file again for.
   constexpr int64_t kSmallBytes = kMiB;
-  std::vector<Checksummed> left = storages_left();
-  std::ranges::sort(left, {}, [](const Checksummed& storage) { return storage.bytes.length; });
+  std::vector<Checksummed> unused = unused_storages();
+  std::ranges::sort(unused, {}, [](const Checksummed& storage) { return storage.bytes.length; });
   int64_t bytes_read = 0;
-  for (const Checksummed& storage : left) {
+  for (const Checksummed& storage : unused) {
     bytes_read += storage.bytes.length;
     if (bytes_read > kSmallBytes) {
       builder_.origin().partly_read_files.insert(file_.name);
@@ -180,7 +266,7 @@ bool import_file(StateDictBuilder& builder, const IndexFile& file, int rank,
     }
     warn_of_suspects_and_requirements(builder, file, importer->archive().globals());
     read(*importer);
-    importer->account_for_the_rest();
+    importer->check_unused_storages();
   });
 }
 
@@ -202,6 +288,11 @@ std::vector<const IndexFile*> read_files(StateDictBuilder& builder,
     if (was_read) readable.push_back(&file);
   }
   return readable;
+}
+
+bool holds_sharded_tensor(Archive& archive, Value value) {
+  return std::ranges::any_of(archive.globals(), is_sharded_class) &&
+         reaches_any(value, archive.budget(), is_sharded_class);
 }
 
 }  // namespace shardkit::torch_save

@@ -1,5 +1,3 @@
-#include "formats/torch_save/inflate.hpp"
-
 #include <zlib.h>
 
 #include <algorithm>
@@ -7,6 +5,7 @@
 #include <list>
 #include <mutex>
 
+#include "formats/torch_save/zip_reader.hpp"
 #include "lib/base/bytes.hpp"
 #include "lib/base/limits.hpp"
 

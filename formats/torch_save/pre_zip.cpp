@@ -4,7 +4,7 @@
 #include <array>
 #include <unordered_set>
 
-#include "formats/pickle/extent.hpp"
+#include "formats/pickle/opcodes.hpp"
 #include "formats/torch_save/tensor_pickle.hpp"
 #include "lib/base/bytes.hpp"
 #include "lib/base/limits.hpp"
@@ -31,7 +31,7 @@ constexpr std::array kPreZipStarts = {
 namespace pre_zip_id {
 enum : size_t { kTag, kClass, kKey, kLocation, kElements, kView, kCount };
 }
-/// Before PyTorch 0.4, a storage could be a view of a part of another.
+/// Before PyTorch 0.4, a storage could be a view of a range of another.
 namespace storage_view {
 enum : size_t { kKey, kOffset, kElements, kCount };
 }
@@ -64,7 +64,7 @@ class PreZipReader {
   }
 
  private:
-  struct PartOfStorage {
+  struct StorageView {
     std::string_view whole_key;
     ByteRange bytes;
   };
@@ -115,10 +115,10 @@ class PreZipReader {
       const std::vector<Value>& view = old[pre_zip_id::kView].sequence(storage_view::kCount);
       id.items()[pre_zip_id::kKey] = view[storage_view::kKey];
       id.items()[pre_zip_id::kElements] = view[storage_view::kElements];
-      const StorageRef part = parse_storage(id);
+      const StorageRef viewed = parse_storage(id);
       const int64_t offset = view[storage_view::kOffset].integer();
-      if (offset < 0 || offset > storage.bytes) throw_view_outside(part.key);
-      views_[part.key] = {storage.key, {offset * element_bytes(storage.dtype), part.bytes}};
+      if (offset < 0 || offset > storage.bytes) throw_view_outside(viewed.key);
+      views_[viewed.key] = {storage.key, {offset * element_bytes(storage.dtype), viewed.bytes}};
     }
     persistent.items()[0] = id;
   }
@@ -166,7 +166,7 @@ class PreZipReader {
     position_ = data.offset + data.length;
   }
 
-  void locate_view(std::string_view key, const PartOfStorage& view) {
+  void locate_view(std::string_view key, const StorageView& view) {
     const ByteRange whole = result_.storages.at(view.whole_key);
     if (!range_within(view.bytes, whole.length)) throw_view_outside(key);
     result_.storages.try_emplace(key,
@@ -182,7 +182,7 @@ class PreZipReader {
   int64_t position_ = 0;
   int64_t pair_count_ = 0;
   std::map<std::string_view, StorageRef> named_;
-  std::map<std::string_view, PartOfStorage> views_;
+  std::map<std::string_view, StorageView> views_;
   PreZipFile result_;
 };
 

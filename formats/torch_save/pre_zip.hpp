@@ -19,7 +19,7 @@ struct PreZipFile {
   int64_t pickle_bytes = 0;
   /// Where the elements of each storage lie in the file, by its key.
   std::map<std::string_view, ByteRange> storages;
-  /// What follows the last storage. torch.load ignores it.
+  /// How many bytes follow the last storage. torch.load ignores them.
   int64_t trailing_bytes = 0;
 };
 

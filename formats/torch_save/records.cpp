@@ -3,23 +3,152 @@
 #include <algorithm>
 #include <deque>
 #include <map>
+#include <set>
+#include <unordered_set>
 
 #include "formats/pickle/access.hpp"
 #include "formats/pickle/encode.hpp"
-#include "formats/pickle/fingerprint.hpp"
-#include "formats/pickle/from_json.hpp"
-#include "formats/pickle/requirements.hpp"
-#include "formats/pickle/show.hpp"
-#include "formats/pickle/suspects.hpp"
+#include "formats/pickle/globals.hpp"
+#include "formats/pickle/value_text.hpp"
 #include "formats/torch_save/archive.hpp"
 #include "formats/torch_save/importer.hpp"
-#include "formats/torch_save/inner_floats.hpp"
 #include "formats/torch_save/zip_writer.hpp"
 #include "lib/base/sha256.hpp"
 #include "lib/base/text.hpp"
+#include "lib/numeric/dtype.hpp"
 
 namespace shardkit::torch_save {
 namespace {
+
+using pickle::Kind;
+using pickle::Value;
+
+/// A module keeps its children in these dicts, which the keys of its state dict leave out.
+bool is_table_of_module(Value key) {
+  return key.is_text("_modules") || key.is_text("_parameters") || key.is_text("_buffers");
+}
+
+/// Finds the tensors of floats that an archive's value reaches, each once, such as those inside a
+/// module, a tuple, a sparse tensor or a subclass. It keeps its own stack, since objects may be
+/// nested to any depth.
+class FloatFinder {
+ public:
+  explicit FloatFinder(Archive& archive) : archive_(archive) {}
+
+  InnerFloats run() {
+    pending_.push_back({.value = archive_.root()});
+    while (!pending_.empty()) {
+      const Place place = pending_.back();
+      pending_.pop_back();
+      visit(place);
+    }
+    if (!std::includes(viewed_storages_.begin(), viewed_storages_.end(), float_storages_.begin(),
+                       float_storages_.end())) {
+      found_.complete = false;
+    }
+    return std::move(found_);
+  }
+
+ private:
+  /// A dict's key or a position, and the step before it.
+  struct Step {
+    Value key;
+    std::optional<size_t> previous;
+  };
+  struct Place {
+    Value value;
+    std::optional<size_t> last_step;
+    /// Positions among the arguments of a call would mean nothing to a reader.
+    bool has_meaningful_positions = true;
+  };
+
+  void visit(const Place& place) {
+    const Value value = place.value;
+    if (!value.has_node() || value.is(Kind::global)) return;
+    const bool is_new = seen_.insert(&value.node()).second;
+    if (!is_new) return;
+    if (value.is(Kind::persistent)) {
+      const StorageRef storage = parse_storage(value.items()[0]);
+      if (is_floating(storage.dtype)) float_storages_.insert(storage.key);
+      return;
+    }
+    if (const std::optional<PlainTensor> tensor = view_made_by(value)) add(*tensor, place);
+    // The items go on the stack backwards, so that they are visited in their own order.
+    for (size_t i = value.items().size(); i-- > 0;) {
+      if (value.items()[i].has_node()) pending_.push_back(place_of_item(place, i));
+    }
+  }
+
+  std::optional<PlainTensor> view_made_by(Value value) {
+    try {
+      return as_storage_view(value);
+    } catch (const Fault&) {
+      throw;
+    } catch (const Error&) {
+      // The tensor's dtype is unknown, which is no damage.
+      found_.complete = false;
+      return std::nullopt;
+    }
+  }
+
+  Place place_of_item(const Place& parent, size_t position) {
+    const std::vector<Value>& items = parent.value.items();
+    Place place = parent;
+    place.value = items[position];
+    if (parent.value.is_object()) {
+      place.has_meaningful_positions = place.value.is(Kind::list);
+    } else if (parent.value.is(Kind::dict) && position % 2 == 1) {
+      place.has_meaningful_positions = true;
+      if (!is_table_of_module(items[position - 1])) add_step(place, items[position - 1]);
+    } else if (parent.value.is_sequence() && parent.has_meaningful_positions) {
+      add_step(place, pickle::integer(static_cast<int64_t>(position)));
+    }
+    return place;
+  }
+
+  void add_step(Place& place, Value key) {
+    steps_.push_back({key, place.last_step});
+    place.last_step = steps_.size() - 1;
+  }
+
+  /// Only the end of a very long name is given.
+  [[nodiscard]] std::string name_at(const Place& place) const {
+    constexpr size_t kMostSteps = 16;
+    constexpr size_t kMostStepBytes = 64;
+    std::vector<std::string> words;
+    for (std::optional<size_t> step = place.last_step; step && words.size() < kMostSteps;
+         step = steps_[*step].previous) {
+      const Value key = steps_[*step].key;
+      words.push_back(key.is(Kind::text) ? shorten(key.text(), kMostStepBytes)
+                                         : pickle::to_repr(key, kMostStepBytes));
+    }
+    std::reverse(words.begin(), words.end());
+    return join(words, ".");
+  }
+
+  void add(const PlainTensor& tensor, const Place& place) {
+    viewed_storages_.insert(tensor.storage.key);
+    if (!is_floating(tensor.dtype)) return;
+    std::string name = name_at(place);
+    // A tensor becomes an entry, which costs far more memory than its few bytes of pickle.
+    constexpr size_t kTensorCost = 256;
+    constexpr size_t kDimCost = 16;
+    archive_.budget().spend(kTensorCost + kDimCost * tensor.shape.size() + name.size());
+    found_.tensors.push_back({.name = std::move(name),
+                              .header = {.data = archive_.storage(tensor.storage),
+                                         .dtype = tensor.dtype,
+                                         .shape = tensor.shape,
+                                         .view = tensor.view}});
+  }
+
+  Archive& archive_;
+  std::vector<Place> pending_;
+  std::vector<Step> steps_;
+  std::unordered_set<const pickle::Node*> seen_;
+  std::set<std::string_view> float_storages_;
+  std::set<std::string_view> viewed_storages_;
+  InnerFloats found_;
+};
 
 std::string storage_digest(const Readable& record, ByteRange range) {
   constexpr int64_t kBlock = 64 * kKiB;
@@ -48,18 +177,18 @@ std::optional<std::string> abbreviate_tensor(pickle::Value value) {
   return fmt::format("tensor({} {})", dtype_name(tensor->dtype), format_shape(tensor->shape));
 }
 
-/// PyTorch pickles it as a layout and a tuple of one or two tensors of indices, the values and the
-/// shape.
+/// PyTorch pickles a sparse tensor as a layout and a tuple: one or two tensors of indices, the
+/// values and the shape.
 std::optional<std::string> abbreviate_sparse_tensor(pickle::Value value) {
   if (!value.is(pickle::Kind::call) || !value.is_named("_rebuild_sparse_tensor")) {
     return std::nullopt;
   }
-  const std::vector<pickle::Value>& parts = value.arguments(2)[1].sequence(3);
-  const size_t values_at = as_plain_tensor(parts[2]) ? 2 : 1;
-  const std::optional<PlainTensor> values = as_plain_tensor(parts[values_at]);
-  if (!values || values_at + 1 == parts.size()) return std::nullopt;
+  const std::vector<pickle::Value>& items = value.arguments(2)[1].sequence(3);
+  const size_t values_at = as_plain_tensor(items[2]) ? 2 : 1;
+  const std::optional<PlainTensor> values = as_plain_tensor(items[values_at]);
+  if (!values || values_at + 1 == items.size()) return std::nullopt;
   return fmt::format("sparse tensor({} {})", dtype_name(values->dtype),
-                     format_shape(pickle::to_shape(parts[values_at + 1])));
+                     format_shape(pickle::to_shape(items[values_at + 1])));
 }
 
 std::optional<std::string> abbreviate_any_tensor(pickle::Value value) {
@@ -106,7 +235,7 @@ class ZipRecordParser final : public RecordParser {
 
   InnerFloats find_inner_floats(const Readable& record) override {
     Archive archive(record);
-    return find_floats_within(archive);
+    return FloatFinder(archive).run();
   }
 
   void add_flattened(StateDictBuilder& builder, const DataFile& record,
@@ -126,7 +255,7 @@ class ZipRecordParser final : public RecordParser {
 
   std::string with_value(const Readable& record, std::string_view json) override {
     Archive archive(record);
-    const pickle::Value value = pickle::value_like(archive.root(), json, archive.document());
+    const pickle::Value value = pickle::value_from_json(archive.root(), json, archive.document());
     WorkBudget budget(record.size() + std::ssize(json), "the value");
     return zip::archive_of_pickle(pickle::encode(value, budget));
   }
@@ -139,7 +268,7 @@ class ZipRecordParser final : public RecordParser {
  private:
   struct DecodedHeader {
     std::string pickled;
-    StorageRef storage;  ///< It points into `pickled`.
+    StorageRef storage;  ///< Points into `pickled`.
     TensorHeader header;
   };
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <memory>
-#include <string>
 
 #include "lib/copy/copy_plan.hpp"
 #include "lib/read/record_parser.hpp"
@@ -11,7 +10,7 @@ namespace shardkit::torch_save {
 
 [[nodiscard]] std::unique_ptr<RecordParser> make_record_parser();
 
-/// What goes around the row-major data of a tensor to make it a record.
+/// The bytes that go before and after a tensor's row-major data to make it a record.
 [[nodiscard]] Frame frame_tensor(DType dtype, Dims sizes, std::optional<Quantization> quantization,
                                  uint32_t crc);
 

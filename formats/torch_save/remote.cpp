@@ -4,7 +4,7 @@
 #include <set>
 
 #include "formats/torch_save/zip_layout.hpp"
-#include "lib/base/keys.hpp"
+#include "lib/base/name.hpp"
 
 namespace shardkit::torch_save {
 namespace {
@@ -23,7 +23,8 @@ std::optional<int64_t> deduce_data_offset(const zip::Member& member, int64_t nex
   return std::nullopt;
 }
 
-/// Empty unless every storage fits.
+/// Deduces the offset of every storage, or returns none if any of them does not fit PyTorch's
+/// layout.
 zip::DataOffsets deduce_data_offsets(const zip::Reader& zip) {
   std::set<int64_t> starts{zip.directory_offset()};
   for (const zip::Member& member : zip.members()) starts.insert(member.header_offset);
@@ -98,7 +99,7 @@ void fetch_indexes_ahead(const Folder& folder, const std::string& name) {
   std::vector<std::string> names;
   for (const FileInfo& other : folder.listing()) {
     if (!other.is_folder && !natural_less(other.name, name) &&
-        without_digits(other.name) == without_digits(name)) {
+        Name(other.name).series() == Name(name).series()) {
       names.push_back(other.name);
     }
   }

@@ -46,24 +46,24 @@ Placement read_placement(Value value) {
 /// fully_shard cuts the pieces that tensor parallelism has already made, so the mesh's axes apply
 /// from last to first, each as a plain Shard. On a dim that does not divide evenly, this gives
 /// other boxes than the StridedShard that the DTensor records.
-std::vector<Box> boxes_as_fully_shard_cuts(const Shape& shape, DTensorParts parts) {
-  for (Placement& placement : parts.placements) placement.split_factor = 1;
-  std::reverse(parts.placements.begin(), parts.placements.end());
-  std::reverse(parts.mesh_sizes.begin(), parts.mesh_sizes.end());
-  std::reverse(parts.coordinate.begin(), parts.coordinate.end());
-  return boxes_at(shape, parts.mesh_sizes, parts.placements, parts.coordinate);
+std::vector<Box> boxes_as_fully_shard_cuts(const Shape& shape, DTensorFields fields) {
+  for (Placement& placement : fields.placements) placement.split_factor = 1;
+  std::reverse(fields.placements.begin(), fields.placements.end());
+  std::reverse(fields.mesh_sizes.begin(), fields.mesh_sizes.end());
+  std::reverse(fields.coordinate.begin(), fields.coordinate.end());
+  return boxes_at(shape, fields.mesh_sizes, fields.placements, fields.coordinate);
 }
 
 /// Whether the last two axes are FSDP's and tensor parallelism's, on the same dim of the tensor,
 /// and all the others replicate.
-bool is_fsdp_over_tp(const DTensorParts& parts) {
-  const size_t count = parts.placements.size();
+bool is_fsdp_over_tp(const DTensorFields& fields) {
+  const size_t count = fields.placements.size();
   if (count < 2) return false;
-  const Placement& fsdp = parts.placements[count - 2];
-  const Placement& tp = parts.placements[count - 1];
+  const Placement& fsdp = fields.placements[count - 2];
+  const Placement& tp = fields.placements[count - 1];
   return fsdp.split_factor > 1 && fsdp.dim == tp.dim &&
-         fsdp.split_factor == parts.mesh_sizes.back() &&
-         std::none_of(parts.placements.begin(), parts.placements.end() - 2,
+         fsdp.split_factor == fields.mesh_sizes.back() &&
+         std::none_of(fields.placements.begin(), fields.placements.end() - 2,
                       [](const Placement& other) { return other.dim.has_value(); });
 }
 
@@ -83,32 +83,32 @@ void require_default_shard_order(Value spec) {
   }
 }
 
-/// All of a DTensor's parts but its local tensor.
-DTensorParts read_distribution(const ForeignTensor& tensor) {
-  DTensorParts parts{.spec = state_item(tensor.state, "_spec")};
-  require_default_shard_order(parts.spec);
-  parts.mesh = pickle::get_attribute(parts.spec, "mesh");
-  parts.mesh_sizes = read_mesh_sizes(parts.mesh);
-  parts.coordinate = pickle::to_shape(pickle::get_attribute(parts.mesh, "_coordinate_on_dim"));
+/// Reads all of a DTensor's fields but its local tensor.
+DTensorFields read_distribution(const ForeignTensor& tensor) {
+  DTensorFields fields{.spec = state_item(tensor.state, "_spec")};
+  require_default_shard_order(fields.spec);
+  fields.mesh = pickle::get_attribute(fields.spec, "mesh");
+  fields.mesh_sizes = read_mesh_sizes(fields.mesh);
+  fields.coordinate = pickle::to_shape(pickle::get_attribute(fields.mesh, "_coordinate_on_dim"));
   for (const Value& placement :
-       pickle::shape_items(pickle::get_attribute(parts.spec, "placements"))) {
-    parts.placements.push_back(read_placement(placement));
+       pickle::shape_items(pickle::get_attribute(fields.spec, "placements"))) {
+    fields.placements.push_back(read_placement(placement));
   }
-  parts.placements = normalize(parts.placements, tensor.shape.size());
-  const size_t axes = parts.mesh_sizes.size();
-  if (parts.placements.size() != axes || parts.coordinate.size() != axes ||
-      !checked_volume(tensor.shape) || !checked_volume(parts.mesh_sizes) ||
-      !within_bounds(Box{parts.coordinate, Shape(axes, 1)}, parts.mesh_sizes)) {
+  fields.placements = normalize(fields.placements, tensor.shape.size());
+  const size_t axes = fields.mesh_sizes.size();
+  if (fields.placements.size() != axes || fields.coordinate.size() != axes ||
+      !checked_volume(tensor.shape) || !checked_volume(fields.mesh_sizes) ||
+      !within_bounds(Box{fields.coordinate, Shape(axes, 1)}, fields.mesh_sizes)) {
     throw_damage("its mesh {}, its coordinate {} and its placements do not agree",
-                 format_shape(parts.mesh_sizes), format_shape(parts.coordinate));
+                 format_shape(fields.mesh_sizes), format_shape(fields.coordinate));
   }
-  return parts;
+  return fields;
 }
 
-std::vector<Box> boxes_of(const Shape& shape, const DTensorParts& parts) {
-  return is_fsdp_over_tp(parts)
-             ? boxes_as_fully_shard_cuts(shape, parts)
-             : boxes_at(shape, parts.mesh_sizes, parts.placements, parts.coordinate);
+std::vector<Box> boxes_of(const Shape& shape, const DTensorFields& fields) {
+  return is_fsdp_over_tp(fields)
+             ? boxes_as_fully_shard_cuts(shape, fields)
+             : boxes_at(shape, fields.mesh_sizes, fields.placements, fields.coordinate);
 }
 
 const std::vector<Value>& shards_of_sharded_tensor(const ForeignTensor& tensor) {
@@ -121,13 +121,13 @@ Box box_of_shard(Value shard) {
           pickle::to_shape(pickle::get_attribute(metadata, "shard_sizes"))};
 }
 
-std::vector<LocalShard> dtensor_shards(const ForeignTensor& tensor, DTensorParts parts) {
-  const std::vector<Box> boxes = boxes_of(tensor.shape, parts);
+std::vector<LocalShard> dtensor_shards(const ForeignTensor& tensor, DTensorFields fields) {
+  const std::vector<Box> boxes = boxes_of(tensor.shape, fields);
   if (boxes.size() > 1) {
     throw_cannot_run("a DTensor whose strided shard is not contiguous is not supported");
   }
-  if (BoxView(boxes[0]).empty() && volume(parts.local.shape) == 0) return {};
-  return {{boxes[0], std::move(parts.local)}};
+  if (BoxView(boxes[0]).empty() && volume(fields.local.shape) == 0) return {};
+  return {{boxes[0], std::move(fields.local)}};
 }
 
 }  // namespace
@@ -143,12 +143,12 @@ Shape read_mesh_sizes(Value mesh) {
     return sizes.is_sequence() ? checked_volume(pickle::to_shape(sizes)).value_or(0)
                                : sizes.integer();
   };
-  const bool part_for_each_axis =
+  const bool has_layout_for_each_axis =
       pickle::find_attribute(pickle::get_attribute(mesh, "_layout"), "axes") != nullptr;
   Shape sizes;
-  for (const Value& part : layout_parts(mesh)) {
-    const Value shape = pickle::get_attribute(part, "shape");
-    if (part_for_each_axis || !shape.is_sequence()) {
+  for (const Value& layout : mesh_layouts(mesh)) {
+    const Value shape = pickle::get_attribute(layout, "shape");
+    if (has_layout_for_each_axis || !shape.is_sequence()) {
       sizes.push_back(product(shape));
     } else {
       for (const Value& axis : pickle::shape_items(shape)) sizes.push_back(product(axis));
@@ -168,7 +168,7 @@ std::optional<Value> dtensor_spec(const ForeignTensor& tensor) {
   return state_item(tensor.state, "_spec");
 }
 
-std::vector<Value> layout_parts(Value mesh) {
+std::vector<Value> mesh_layouts(Value mesh) {
   const Value* layout = pickle::find_attribute(mesh, "_layout");
   if (layout == nullptr) return {};
   const Value* axes = pickle::find_attribute(*layout, "axes");
@@ -177,12 +177,12 @@ std::vector<Value> layout_parts(Value mesh) {
   return axes->items();
 }
 
-std::optional<DTensorParts> as_dtensor(const ForeignTensor& tensor) {
+std::optional<DTensorFields> as_dtensor(const ForeignTensor& tensor) {
   if (!is_dtensor(tensor)) return std::nullopt;
   PlainTensor local = require_plain(state_item(tensor.state, "_local_tensor"), tensor);
-  DTensorParts parts = read_distribution(tensor);
-  parts.local = std::move(local);
-  return parts;
+  DTensorFields fields = read_distribution(tensor);
+  fields.local = std::move(local);
+  return fields;
 }
 
 bool is_sharded_tensor(const ForeignTensor& tensor) {
@@ -191,8 +191,8 @@ bool is_sharded_tensor(const ForeignTensor& tensor) {
 
 std::optional<std::vector<LocalShard>> local_shards(const ForeignTensor& tensor) {
   std::vector<LocalShard> shards;
-  if (std::optional<DTensorParts> parts = as_dtensor(tensor)) {
-    shards = dtensor_shards(tensor, std::move(*parts));
+  if (std::optional<DTensorFields> fields = as_dtensor(tensor)) {
+    shards = dtensor_shards(tensor, std::move(*fields));
   } else if (is_sharded_tensor(tensor)) {
     for (const Value& shard : shards_of_sharded_tensor(tensor)) {
       LocalShard local{box_of_shard(shard),

@@ -1,4 +1,4 @@
-/// The two kinds of sharded tensor, as one rank pickles them.
+/// DTensor and ShardedTensor, the two kinds of sharded tensor, as one rank pickles them.
 #pragma once
 
 #include <vector>
@@ -8,25 +8,28 @@
 
 namespace shardkit::torch_save {
 
-struct DTensorParts {
+struct DTensorFields {
   pickle::Value spec;
   pickle::Value mesh;
   Shape mesh_sizes;
   Shape coordinate;
-  std::vector<Placement> placements;  ///< Normalized.
+  std::vector<Placement> placements;  ///< As normalize() returns them.
   PlainTensor local;
 };
 
-/// Nothing if it is no DTensor. Throws Fault, or Error on what is not supported.
-[[nodiscard]] std::optional<DTensorParts> as_dtensor(const ForeignTensor& tensor);
+/// Returns nothing if `tensor` is no DTensor. Throws Fault on damage, and Error on a DTensor that
+/// is not supported.
+[[nodiscard]] std::optional<DTensorFields> as_dtensor(const ForeignTensor& tensor);
 
-/// Its DTensorSpec, whatever its placements are; nothing if it is no DTensor. Throws Fault.
+/// The tensor's DTensorSpec, whatever its placements are; nothing if it is no DTensor. Throws
+/// Fault.
 [[nodiscard]] std::optional<pickle::Value> dtensor_spec(const ForeignTensor& tensor);
 
 /// The sizes of a DeviceMesh's axes, outermost first. Throws Fault.
 [[nodiscard]] Shape read_mesh_sizes(pickle::Value mesh);
 
-/// As boxes_at(), but where FSDP and TP shard one dim, as fully_shard cuts it.
+/// The boxes that the rank at `coordinate` holds. They differ from those of boxes_at() only where
+/// FSDP and tensor parallelism shard the same dim, which is then cut as fully_shard cuts it.
 [[nodiscard]] std::vector<Box> dtensor_boxes(const Shape& shape, const Shape& mesh_sizes,
                                              const std::vector<Placement>& placements,
                                              const Shape& coordinate);
@@ -48,7 +51,8 @@ struct LocalShard {
 /// neither kind. Throws Fault, or Error on a placement that is not supported.
 [[nodiscard]] std::optional<std::vector<Box>> held_boxes(const ForeignTensor& tensor);
 
-/// The objects that each hold the shape and stride of a mesh's axes, outermost first.
-[[nodiscard]] std::vector<pickle::Value> layout_parts(pickle::Value mesh);
+/// The layout objects of a DeviceMesh, outermost first. Each holds the shape and stride of one
+/// axis, or in some versions of PyTorch of all axes.
+[[nodiscard]] std::vector<pickle::Value> mesh_layouts(pickle::Value mesh);
 
 }  // namespace shardkit::torch_save

@@ -193,17 +193,14 @@ std::optional<PlainTensor> plain_tensor(Value value, int depth) {
     if (tensor) tensor->requires_grad = arguments[parameter_args::kRequiresGrad].integer() != 0;
     return tensor;
   }
-  if (value.name() != "_rebuild_from_type_v2") {
-    return rebuild(value.part(pickle::ObjectPart::callee),
-                   value.part(pickle::ObjectPart::arguments));
+  if (value.name() == "_rebuild_from_type_v2") {
+    const std::vector<Value>& arguments = value.arguments(from_type_args::kCount);
+    if (arguments[from_type_args::kFunction].name() == "_rebuild_wrapper_subclass") {
+      return unwrap(as_foreign_tensor(value).value(), depth);
+    }
+    if (!is_stock_tensor_class(arguments[from_type_args::kClass])) return std::nullopt;
   }
-  const std::vector<Value>& arguments = value.arguments(from_type_args::kCount);
-  const Value function = arguments[from_type_args::kFunction];
-  if (function.name() == "_rebuild_wrapper_subclass") {
-    return unwrap(as_foreign_tensor(value).value(), depth);
-  }
-  if (!is_stock_tensor_class(arguments[from_type_args::kClass])) return std::nullopt;
-  return rebuild(function, arguments[from_type_args::kArguments]);
+  return as_storage_view(value);
 }
 
 const char* rebuild_function_for(const PlainTensor& tensor, bool has_typed_storage) {

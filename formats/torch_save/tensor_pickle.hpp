@@ -10,7 +10,7 @@
 namespace shardkit::torch_save {
 
 struct StorageRef {
-  std::string_view key;  ///< Its bytes are the zip member data/<key>.
+  std::string_view key;  ///< The storage's bytes are the zip member data/<key>.
   std::string_view location;
   DType dtype = DType::uint8;
   int64_t bytes = 0;
@@ -18,6 +18,7 @@ struct StorageRef {
   [[nodiscard]] std::string member_name() const { return std::string("data/").append(key); }
 };
 
+/// A tensor that is one strided view of one storage.
 struct PlainTensor {
   StorageRef storage;
   DType dtype = DType::uint8;
@@ -25,8 +26,8 @@ struct PlainTensor {
   View view;
   std::optional<Quantization> quantization;
   bool requires_grad = false;
-  bool unwrapped = false;    ///< It was found inside a wrapper subclass.
-  std::string wrapper_type;  ///< That subclass.
+  bool unwrapped = false;    ///< The tensor was found inside a wrapper subclass.
+  std::string wrapper_type;  ///< The name of that subclass.
 };
 
 /// A subclass, such as DTensor, or a kind of tensor that is more than one strided array.
@@ -43,21 +44,21 @@ void require_loadable_id(pickle::Value persistent_id);
 
 [[nodiscard]] StorageRef parse_storage(pickle::Value persistent_id);
 
-/// From a global such as torch.float32. Throws Error for a dtype that we do not know.
+/// Parses a global such as torch.float32. Throws Error for an unknown dtype.
 [[nodiscard]] DType parse_dtype(pickle::Value global);
 
 /// Whether a global is one by which a pickled tensor says that it holds floats.
 [[nodiscard]] bool names_float_type(pickle::Value global);
 
-/// Sees through parameters, buffers and wrapper subclasses that hold one plain tensor.
-/// Nothing if `value` is anything else; throws Fault if it is a broken tensor.
+/// Recognises a plain tensor, also inside a parameter, a buffer or a wrapper subclass that holds
+/// nothing else. Returns nothing for any other value, and throws Fault on a broken tensor.
 [[nodiscard]] std::optional<PlainTensor> as_plain_tensor(pickle::Value value);
 
 /// The view of a storage that `value` itself makes, whichever class it gives the result. It does
 /// not look into wrappers or attributes. Throws Fault if it is a broken tensor.
 [[nodiscard]] std::optional<PlainTensor> as_storage_view(pickle::Value value);
 
-/// For a value that as_plain_tensor() passed over.
+/// Recognises a foreign tensor, in a value for which as_plain_tensor() returned nothing.
 [[nodiscard]] std::optional<ForeignTensor> as_foreign_tensor(pickle::Value value);
 
 /// The opcodes that make a row-major tensor whose storage is all its own. They use no memo.

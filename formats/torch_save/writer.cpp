@@ -1,10 +1,8 @@
-#include "formats/torch_save/writer.hpp"
-
 #include <algorithm>
 #include <deque>
 
 #include "formats/torch_save/archive_set.hpp"
-#include "formats/torch_save/nest.hpp"
+#include "formats/torch_save/nesting.hpp"
 #include "lib/base/text.hpp"
 #include "lib/numeric/dtype.hpp"
 #include "lib/read/record_reader.hpp"
@@ -22,8 +20,8 @@ void require_one_scale(const WriteJob& job, RecordReader& reader, const Entry& e
   for_each_copy(entry, [&](ChunkRef chunk) {
     if (chunk.box().empty()) return;
     const TensorHeader header =
-        blaming(job.state_dict(), chunk, [&] { return reader.peek_header(chunk); });
-    if (header.quantization != job.source.form_of(entry).quantization) {
+        with_file_context(job.state_dict(), chunk, [&] { return reader.peek_header(chunk); });
+    if (header.quantization != job.source.storage_layout_of(entry).quantization) {
       throw_cannot_run(
           "the chunks of {} have different scales, so they make no one tensor; leave it out with "
           "--exclude",
@@ -38,15 +36,15 @@ ChunkRef only_chunk(const WriteJob& job, const Entry& entry) {
   }
   throw_cannot_run(
       "{} is a {} in several chunks, which cannot be joined; leave it out with --exclude",
-      quote(entry.key), printable(job.source.form_of(entry).foreign_type));
+      quote(entry.key), printable(job.source.storage_layout_of(entry).foreign_type));
 }
 
 bool is_copied_as_object(const WriteJob& job, const Entry& entry) {
-  return !entry.is_tensor || job.source.form_of(entry).is_foreign();
+  return !entry.is_tensor || job.source.storage_layout_of(entry).is_foreign();
 }
 
-/// By the position of their entries: the small objects, which are read on all threads since a
-/// remote store makes each read wait. The others are null.
+/// Reads the small objects on all threads, since a remote store makes each read wait. The result
+/// has an item for each entry, which is null unless the entry is such an object.
 std::vector<std::unique_ptr<Readable>> read_small_objects(const WriteJob& job) {
   const std::span<const Entry> entries = job.state_dict().entries();
   const Budget& budget = job.source.budget();
@@ -88,9 +86,10 @@ CopyPlan plan_torch_file(const WriteJob& job) {
   for (const Entry& entry : job.state_dict().entries()) {
     if (!is_copied_as_object(job, entry)) {
       if (is_quantized(entry.dtype)) require_one_scale(job, reader, entry);
-      nest.put(entry, archives.tensor(document, entry, whole_box(entry.shape),
-                                      {.dtype = job.dtype(entry),
-                                       .quantization = job.source.form_of(entry).quantization}));
+      nest.put(entry,
+               archives.tensor(document, entry, whole_box(entry.shape),
+                               {.dtype = job.dtype(entry),
+                                .quantization = job.source.storage_layout_of(entry).quantization}));
       continue;
     }
     const ChunkRef chunk = only_chunk(job, entry);

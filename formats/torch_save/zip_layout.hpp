@@ -31,7 +31,7 @@ constexpr std::uint16_t kHasDescriptor = 0x0008;
 constexpr std::uint16_t kUtf8Names = 0x0800;
 
 constexpr std::uint16_t kZip64Extra = 0x0001;
-/// In a 32-bit field: the true value is in the zip64 extra field.
+/// In a 32-bit field, this means that the true value is in the zip64 extra field.
 constexpr std::int64_t kSeeZip64 = 0xffffffff;
 
 /// A number of type T that lies this many bytes from the start of its record.
@@ -40,7 +40,7 @@ struct Field {
   int offset_bytes;
 };
 
-/// Every record starts with one.
+/// Every zip record starts with a signature.
 constexpr Field<std::uint32_t> kSignature{0};
 
 namespace local_header {

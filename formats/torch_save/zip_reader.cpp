@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 
-#include "formats/torch_save/inflate.hpp"
 #include "formats/torch_save/zip_layout.hpp"
 #include "lib/base/bytes.hpp"
 #include "lib/base/crc.hpp"

@@ -1,10 +1,13 @@
+/// Reading the zips that torch.save writes, also after a zip tool has packed them again.
 #pragma once
 
 #include <map>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "lib/io/readable.hpp"
 #include "lib/state_dict/record.hpp"
 
 namespace shardkit::zip {
@@ -13,15 +16,15 @@ namespace shardkit::zip {
 constexpr std::string_view kMagic = "PK\3\4";
 
 struct Member {
-  std::string_view name;  ///< Without the folder that all members share.
+  std::string_view name;  ///< The name without the folder that all members share.
   int64_t header_offset = 0;
   int64_t size = 0;
   uint32_t crc = 0;
-  int64_t stored_size = 0;  ///< What it takes in the zip.
+  int64_t stored_size = 0;  ///< The size in the zip, which is smaller if it is deflated.
   bool is_deflated = false;
 };
 
-/// Where the data of members starts, by where their local headers do.
+/// Maps the offset of a member's local header to the offset of its data.
 using DataOffsets = std::map<int64_t, int64_t>;
 
 /// The Fault of a zip that starts well but has no end record.
@@ -31,8 +34,7 @@ class CutShort : public Fault {
       : Fault(std::nullopt, "its zip has no end: it is cut short, or other bytes follow it") {}
 };
 
-/// Reads the zips that torch.save writes, also after a zip tool has packed them again. Damage
-/// throws Fault.
+/// Reads one zip at a time. Damage throws Fault.
 class Reader {
  public:
   /// Reads the directory of `bytes`, which must outlive its use. A reader can be used again.
@@ -72,19 +74,24 @@ class Reader {
   DataOffsets data_offsets_;
 };
 
-/// Where the data starts that follows `header`, which lies at `offset`. -1 if it is no local
-/// header.
+/// The offset of the data that follows the local `header` at `offset`; -1 if it is no local header.
 [[nodiscard]] int64_t data_offset_after(std::string_view header, int64_t offset);
 
 /// A member that was found by walking a zip from its front.
 struct LeadingMember {
   std::string_view name;
   int64_t data_offset = 0;
-  /// Its checked data, unless that runs past the bytes that were given.
+  /// The member's data with its CRC checked; nothing if it runs past the bytes that were given.
   std::optional<std::string_view> data;
 };
 
 /// The members that begin in `head`, as far as they can be made out.
 [[nodiscard]] std::vector<LeadingMember> leading_members(std::string_view head);
+
+/// The plain bytes of a deflated member, which lies at `stored` in `file`. They can be read at any
+/// offset, and are inflated as they are read, in memory that does not grow with their size.
+/// Reading in order is the quickest. A read of damaged data throws Fault.
+[[nodiscard]] std::shared_ptr<const Readable> inflated(std::shared_ptr<const Readable> file,
+                                                       ByteRange stored, int64_t plain_bytes);
 
 }  // namespace shardkit::zip

@@ -21,12 +21,12 @@ class Layout {
   /// Places what every torch.save zip starts with, and returns those bytes.
   [[nodiscard]] std::string add_preamble(std::string_view pickle);
 
-  /// What goes before the member's data. It aligns a storage to 64 bytes, as PyTorch does.
+  /// The bytes before the member's data. They align a storage to 64 bytes, as PyTorch does.
   [[nodiscard]] std::string header(size_t member, uint32_t crc) const;
 
   void set_crc(size_t member, uint32_t crc) { members_[member].crc = crc; }
 
-  /// What goes after the last member.
+  /// The bytes after the last member: the central directory and the end records.
   [[nodiscard]] std::string directory() const;
 
  private:
@@ -38,7 +38,7 @@ class Layout {
     uint32_t crc = 0;
   };
 
-  /// The run of fields that a local header and a central entry have in common.
+  /// Appends the fields that a local header and a central entry have in common.
   static void append_shared_fields(std::string& out, const Placed& member, uint32_t crc,
                                    size_t extra_bytes);
 

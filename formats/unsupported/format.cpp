@@ -1,5 +1,6 @@
-#include "formats/unsupported/format.hpp"
+/// Formats that are recognised only so that they can be refused by name.
 
+#include "formats/common/formats.hpp"
 #include "formats/common/index_file.hpp"
 #include "formats/torch_save/pre_zip.hpp"
 #include "lib/base/keys.hpp"

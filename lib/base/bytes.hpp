@@ -1,4 +1,4 @@
-/// Little-endian fields in byte strings.
+/// Little-endian fields in byte strings, and buffers of bytes.
 #pragma once
 
 #include <bit>
@@ -45,7 +45,7 @@ bool same_chars(const char* a, const char* b) {
   }
 }
 
-/// The counterpart of ByteReader::take_sized().
+/// Appends the length of `bytes` and then the bytes, as ByteReader::take_sized() reads them.
 inline void append_sized(std::string& out, std::string_view bytes) {
   append<std::uint64_t>(out, bytes.size());
   out += bytes;
@@ -88,7 +88,7 @@ class ByteReader {
 /// Working memory that is not cleared, so pages cost nothing until they are used.
 class Buffer {
  public:
-  /// Growing discards the contents.
+  /// Returns room for `bytes`. If the buffer has to grow, its contents are lost.
   std::span<char> get(int64_t bytes) {
     if (bytes > capacity_ || !data_) {
       data_.reset();
@@ -103,7 +103,7 @@ class Buffer {
   int64_t capacity_ = 0;
 };
 
-/// Hands out pieces of one buffer until it is full.
+/// Hands out ranges of one buffer until it is full.
 class Arena {
  public:
   explicit Arena(int64_t capacity) : capacity_(capacity) {}
@@ -111,11 +111,11 @@ class Arena {
   [[nodiscard]] bool fits(int64_t bytes) const { return used_ + bytes <= capacity_; }
   void clear() { used_ = 0; }
 
-  /// The piece must fit.
+  /// Returns room for `bytes`. Requires fits(bytes).
   char* take(int64_t bytes) {
-    char* piece = buffer_.get(capacity_).data() + used_;
+    char* room = buffer_.get(capacity_).data() + used_;
     used_ += bytes;
-    return piece;
+    return room;
   }
 
  private:

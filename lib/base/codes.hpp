@@ -1,10 +1,11 @@
-/// The library's names for the rows of the table of finding codes.
+/// The library's names for the rows of the table of finding codes. codes.cpp is that one table,
+/// with each code's severity, level and next step.
 #pragma once
 
 #include <cstdint>
 #include <string>
 
-#include "shardkit/findings.hpp"
+#include "shardkit/error.hpp"
 
 namespace shardkit {
 
@@ -66,7 +67,7 @@ enum class Code : std::uint8_t {
   lacks_keys,
 };
 
-/// Gives `details` the code's name and severity.
+/// Returns `details` with the code's name and severity.
 [[nodiscard]] Finding make_finding(Code code, Finding details);
 
 [[nodiscard]] bool has_code(const Finding& finding, Code code);

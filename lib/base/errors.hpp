@@ -1,4 +1,5 @@
-/// How the library stops a job. The choice of function decides the program's exit status.
+/// How the library stops a job. The choice of function decides the program's exit status: damage
+/// becomes a finding and gives 1, and any other error gives 2.
 #pragma once
 
 #include <fmt/format.h>
@@ -23,7 +24,7 @@ using std::uint32_t;
 /// caller that knows them turns it into a Finding.
 class Fault : public Error {
  public:
-  /// Without a `code`, the choice is left to that caller.
+  /// If `code` is empty, the caller that catches the Fault chooses one.
   Fault(std::optional<Code> code, const std::string& message) : Error(message), code_(code) {}
 
   [[nodiscard]] std::optional<Code> code() const { return code_; }
@@ -39,7 +40,7 @@ template <class... Args>
   throw Error(fmt::format(format, std::forward<Args>(args)...));
 }
 
-/// The same after a system call: "cannot <action> <path>: <what errno says>".
+/// As throw_cannot_run(), after a failed system call: "cannot <action> <path>: <what errno says>".
 [[noreturn]] void throw_errno(std::string_view action, std::string_view path);
 
 /// The checkpoint's bytes are wrong. The Fault becomes a finding with this code: exit status 1.
@@ -48,7 +49,8 @@ template <class... Args>
   throw Fault(code, fmt::format(format, std::forward<Args>(args)...));
 }
 
-/// The same, where only the caller knows whether the bytes are an index or a record.
+/// Reports damage without a code, where only the caller knows whether the bytes are an index or a
+/// record.
 template <class... Args>
 [[noreturn]] void throw_damage(fmt::format_string<Args...> format, Args&&... args) {
   throw Fault(std::nullopt, fmt::format(format, std::forward<Args>(args)...));

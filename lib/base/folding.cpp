@@ -39,9 +39,9 @@ void split_at_numbers(std::string_view key, std::vector<std::string_view>& texts
 }
 
 /// Keys with one label that differ only in their numbers.
-class Family {
+class KeySeries {
  public:
-  explicit Family(size_t width) : width_(width) {}
+  explicit KeySeries(size_t width) : width_(width) {}
 
   void add(size_t position, std::span<const int64_t> numbers) {
     positions_.push_back(position);
@@ -72,7 +72,7 @@ class Family {
  private:
   int64_t& cell(size_t row, size_t column) { return cells_[row * width_ + column]; }
 
-  /// By all columns but `skipped`, which may be past the last.
+  /// Compares two rows by all columns but `skipped`, which may be past the last.
   std::strong_ordering compare(size_t a, size_t b, size_t skipped) {
     for (size_t column = 0; column < width_; ++column) {
       if (column != skipped && cell(a, column) != cell(b, column)) {
@@ -122,7 +122,7 @@ class Family {
   }
 
   size_t width_;
-  std::vector<size_t> positions_;  ///< By row: that of its key in the input.
+  std::vector<size_t> positions_;  ///< For each row, the position of its key in the input.
   /// The numbers, row by row. Once rows have been joined, a negative one stands for one of `sets_`.
   std::vector<int64_t> cells_;
   std::vector<size_t> joined_to_;
@@ -133,24 +133,24 @@ class Family {
 }  // namespace
 
 std::vector<FoldedKeys> fold_keys(std::span<const LabelledKey> keys) {
-  // By their texts, and then their label.
-  std::map<std::vector<std::string_view>, Family> families;
+  // The series, keyed by their texts and then their label.
+  std::map<std::vector<std::string_view>, KeySeries> all_series;
   std::vector<std::string_view> texts;
   std::vector<int64_t> numbers;
-  // Neighbouring keys are mostly of one family, so the family seldom needs looking up.
-  auto latest = families.end();
+  // Neighbouring keys are mostly of one series, so the series seldom needs looking up.
+  auto latest = all_series.end();
   for (size_t i = 0; i < keys.size(); ++i) {
     texts.clear();
     numbers.clear();
     split_at_numbers(keys[i].key, texts, numbers);
     texts.emplace_back(keys[i].label);
-    if (latest == families.end() || latest->first != texts) {
-      latest = families.try_emplace(texts, numbers.size()).first;
+    if (latest == all_series.end() || latest->first != texts) {
+      latest = all_series.try_emplace(texts, numbers.size()).first;
     }
     latest->second.add(i, numbers);
   }
   std::vector<FoldedKeys> folded;
-  for (auto& [around, family] : families) family.fold(around, folded);
+  for (auto& [around, series] : all_series) series.fold(around, folded);
   std::ranges::sort(folded, [&](const FoldedKeys& a, const FoldedKeys& b) {
     const std::string& left = keys[a.members[0]].key;
     const std::string& right = keys[b.members[0]].key;

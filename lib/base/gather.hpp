@@ -14,7 +14,7 @@
 #include <vector>
 
 #include "lib/base/bytes.hpp"
-#include "shardkit/team.hpp"
+#include "shardkit/resources.hpp"
 
 namespace shardkit {
 
@@ -61,7 +61,7 @@ void put(std::string& out, T& value) {
   }
 }
 
-/// `value` is as its default constructor left it.
+/// Reads into `value`, which must be newly default-constructed.
 template <class T>
 void take(ByteReader& in, T& value) {
   if constexpr (Plain<T>) {
@@ -118,7 +118,7 @@ template <class T>
 /// Collective. Returns once the leader has come this far.
 inline void wait_for_leader(Team& team) { team.broadcast("ready"); }
 
-/// Collective. Returns on the leader once every member has come this far.
+/// Collective. The leader waits until every member has come this far.
 inline void wait_for_members(Team& team) {
   team.collect("ready", [](std::string_view /*message*/) {});
 }

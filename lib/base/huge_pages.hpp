@@ -7,8 +7,8 @@
 
 namespace shardkit {
 
-/// A hint for memory that is about to be filled from the front. With small pages, faults take a
-/// quarter of the time that a large index needs to open.
+/// Asks the kernel for huge pages, for memory that is about to be filled from the front. With small
+/// pages, faults take a quarter of the time that a large index needs to open.
 inline void prefer_huge_pages(void* begin, std::size_t bytes) {
   constexpr std::size_t kHugePage = 2 << 20;
   const std::size_t skipped = kHugePage - reinterpret_cast<std::uintptr_t>(begin) % kHugePage;
@@ -24,8 +24,8 @@ void reserve_huge(VectorOrString& items, std::size_t count) {
   prefer_huge_pages(items.data(), count * sizeof(*items.data()));
 }
 
-/// Before `count` items are added. A vector that is already large grows in few, long steps, since
-/// reserved pages that are never touched take no memory.
+/// Call this before adding `count` items. A vector that is already large grows in few, long steps,
+/// since reserved pages that are never touched take no memory.
 template <class T>
 void make_room_huge(std::vector<T>& items, std::size_t count) {
   constexpr std::size_t kLargeBytes = 1 << 20;

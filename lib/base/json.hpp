@@ -1,4 +1,5 @@
-/// A heavy header: include it only in files that read or build JSON.
+/// Parsing and printing JSON. This header is slow to compile, so include it only where JSON is read
+/// or built.
 #pragma once
 
 #include <initializer_list>
@@ -12,12 +13,12 @@ namespace shardkit {
 
 using Json = nlohmann::ordered_json;
 
-/// Accepts a byte-order mark and comments. Throws Fault on bad syntax, a repeated name or
-/// excessive nesting.
+/// Accepts a byte-order mark and comments. Throws Fault on bad syntax, a repeated name or excessive
+/// nesting.
 [[nodiscard]] Json parse_json(std::string_view text);
 
-/// Invalid UTF-8 becomes U+FFFD, and what could drive a terminal is escaped. A negative `indent`
-/// gives one line.
+/// Prints `value`. Invalid UTF-8 becomes U+FFFD, and what could drive a terminal is escaped. A
+/// negative `indent` gives one line.
 [[nodiscard]] std::string dump_json(const Json& value, int indent = -1);
 
 /// Adds a member that is known to be new, without the search that operator[] makes.

@@ -10,15 +10,17 @@
 
 namespace shardkit {
 
-/// Walks through a large JSON document without making a tree of it. It reads only objects, plain
-/// strings and lists of counts by itself, and gives every other value to parse_json(). So it
-/// accepts what that does, and throws the same Faults.
+/// Walks through a large JSON document in place, without making a tree of it, so that a header with
+/// a million keys costs little. It reads only objects, plain strings and lists of counts by itself,
+/// and gives every other value to parse_json(). So it accepts what parse_json() accepts, and throws
+/// the same Faults.
 class JsonCursor {
  public:
-  /// `text` must outlive it. The strings that it gives last as long as it does.
+  /// `text` must outlive the cursor. The strings that the cursor returns last as long as the
+  /// cursor.
   explicit JsonCursor(std::string_view text);
 
-  // Each takes the next value. `what` names it, if it is of another kind.
+  // Each of these takes the next value. If that is of another kind, the Fault calls it `what`.
 
   /// `visit` gets each name, and must take the value that follows it.
   void for_each_member(std::string_view what,
@@ -27,7 +29,7 @@ class JsonCursor {
   [[nodiscard]] Shape take_counts(std::string_view what);
   Json take_value();
 
-  /// After the outermost value.
+  /// Call this after the outermost value. Throws a Fault if anything follows it.
   void require_end();
 
  private:
@@ -42,7 +44,7 @@ class JsonCursor {
 
   std::string_view text_;
   size_t at_ = 0;
-  std::vector<std::string_view> names_;  ///< Of the objects that are open.
+  std::vector<std::string_view> names_;  ///< The member names of the objects that are open.
   std::deque<std::string> unescaped_;
 };
 

@@ -16,11 +16,6 @@ namespace shardkit {
   return std::isalpha(static_cast<unsigned char>(letter)) != 0;
 }
 
-[[nodiscard]] inline std::string without_digits(std::string name) {
-  std::erase_if(name, is_digit);
-  return name;
-}
-
 /// Orders runs of digits by value: "step-9" comes before "step-10".
 [[nodiscard]] bool natural_less(std::string_view left, std::string_view right);
 

@@ -18,7 +18,7 @@ constexpr int64_t kIndexBytes = 4 * kGiB - 1;
 constexpr int64_t kObjectBytes = 2 * kGiB;
 constexpr int64_t kJsonBytes = 2 * kGiB;
 constexpr int64_t kTensorBytes = int64_t{1} << 46;
-constexpr int64_t kCheckpointBytes = int64_t{1} << 56;
+constexpr int64_t kStateDictBytes = int64_t{1} << 56;
 constexpr int64_t kChunks = 200'000'000;
 constexpr int64_t kRanks = kMostRanks;
 constexpr size_t kKeyBytes = 8 * kKiB;
@@ -27,7 +27,8 @@ constexpr int kNesting = 500;
 
 }  // namespace limits
 
-/// Keeps the work that a file causes in proportion to its size, however it shares its parts.
+/// Keeps the work that a file causes in proportion to its size, however often it refers to the same
+/// data.
 class WorkBudget {
  public:
   WorkBudget(int64_t input_size, const char* subject)

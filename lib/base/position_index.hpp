@@ -29,7 +29,7 @@ class PositionIndex {
     }
   }
 
-  /// The position with this hash that `matches` accepts.
+  /// Returns the position that has this hash and that `matches` accepts.
   template <class Matches>
   [[nodiscard]] std::optional<size_t> find(size_t hash, const Matches& matches) const {
     if (slots_.empty()) return std::nullopt;
@@ -37,7 +37,7 @@ class PositionIndex {
     return position != kFree ? std::optional<size_t>(position) : std::nullopt;
   }
 
-  /// The same, but if there is none, it adds `position` and returns that.
+  /// As find(), but if nothing matches, it adds `position` and returns that.
   template <class Matches>
   size_t find_or_add(size_t hash, size_t position, const Matches& matches) {
     reserve(count_ + 1);
@@ -57,7 +57,7 @@ class PositionIndex {
     uint32_t position = kFree;
   };
 
-  /// Of the slot that matches, or else of the free one where it would be.
+  /// The index of the slot that matches, or else of the free slot where the item belongs.
   template <class Matches>
   [[nodiscard]] size_t place_of(size_t hash, const Matches& matches) const {
     const auto short_hash = static_cast<uint32_t>(hash);

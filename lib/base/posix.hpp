@@ -16,7 +16,7 @@ inline constexpr mode_t kAnyFolderMode = 0777;
 struct Mount {
   std::string type;
   std::string source;
-  std::string options;  ///< The file system's own, separated by commas.
+  std::string options;  ///< The file system's own options, separated by commas.
 };
 
 /// The system calls whose failure could cost data. Each behaves as its namesake does, errno too.
@@ -36,11 +36,11 @@ class Posix {
   /// `flags` are those of renameat2.
   virtual int rename(const char* from, const char* to, unsigned flags) const;
 
-  // What the kernel tells of itself. Each answer is empty or false if it does not tell.
+  // These ask the kernel for facts. Each returns an empty value or false if the kernel cannot tell.
 
   [[nodiscard]] virtual Mount mount_of(const char* path) const;
   [[nodiscard]] virtual bool is_mount_point(const char* path) const;
-  /// Differs between hosts, and between two boots of one.
+  /// An id that differs between hosts, and between two boots of one.
   [[nodiscard]] virtual std::string boot_id() const;
 };
 

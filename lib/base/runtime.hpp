@@ -1,6 +1,8 @@
-/// Who does the work: the threads of this process, and the processes of its team.
+/// Who does the work, and within what limits: the threads of this process, the processes of its
+/// team, and its control group.
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <mutex>
 #include <optional>
@@ -12,9 +14,21 @@
 #include "lib/base/errors.hpp"
 #include "lib/base/posix.hpp"
 #include "shardkit/resources.hpp"
-#include "shardkit/team.hpp"
 
 namespace shardkit {
+
+/// The limits that a batch system or a container puts on this process.
+struct CgroupLimits {
+  std::optional<int> cores;  ///< A quota of CPU time, rounded up.
+  std::optional<std::int64_t> memory_bytes;
+};
+
+/// Reads the tightest limits among the process's control group and the groups above it, under
+/// cgroup version 1 or 2. `root` stands for the root of the file system.
+[[nodiscard]] CgroupLimits read_cgroup_limits(const std::string& root);
+
+/// The limits of this process. They are read once, on the first call.
+[[nodiscard]] const CgroupLimits& cgroup_limits();
 
 /// A team of one. In this library a function is called collective if every member of the runtime's
 /// team must call it, in the same order.
@@ -25,7 +39,7 @@ struct Runtime : Resources {
   const Posix* posix = &system_posix();
   /// Where data that does not fit the memory may go; empty for the system's temporary folder.
   std::string scratch_folder;
-  /// The least thread_count() of any member; 0 if it works alone.
+  /// The least thread_count() of any member, or 0 if this process works alone.
   int threads_of_team = 0;
 
   void check_cancelled() const;
@@ -35,7 +49,7 @@ struct Runtime : Resources {
 /// the same tasks, so each gets the least memory and threads that any of them has.
 [[nodiscard]] Runtime make_runtime(const Resources& resources, Team* team);
 
-/// For a pass whose progress another one shows.
+/// Returns `runtime` without its progress callback, for a pass whose progress another pass shows.
 [[nodiscard]] inline Runtime without_progress(Runtime runtime) {
   runtime.progress = nullptr;
   return runtime;
@@ -44,7 +58,8 @@ struct Runtime : Resources {
 /// The most threads that a copy between local files can keep busy.
 constexpr int kMostLocalThreads = 16;
 
-/// Resources::threads; or else the cores that this process may use, up to kMostLocalThreads.
+/// Returns Resources::threads if it is set, and else the cores that this process may use, up to
+/// kMostLocalThreads.
 [[nodiscard]] int thread_count(const Resources& resources);
 
 /// Runs `work(worker, task)` for each task below `count`, starting them in order. After a failure
@@ -73,7 +88,7 @@ struct TaskRange {
   int64_t bytes = 0;
 };
 
-/// The run of tasks that falls to this member when they are dealt out evenly by bytes.
+/// The range of tasks that falls to this member when they are dealt out evenly by bytes.
 [[nodiscard]] TaskRange share_of(std::span<const int64_t> task_bytes, const Team& team);
 
 /// Reports one pass to Resources::progress, and is where a cancelled pass stops.

@@ -17,7 +17,7 @@ class Sha256 {
 
   void add(std::string_view bytes);
 
-  /// The digest in lower-case hex. Nothing may be added afterwards.
+  /// Returns the digest in lower-case hex. Nothing may be added afterwards.
   [[nodiscard]] std::string finish();
 
  private:

@@ -4,17 +4,23 @@
 /// A kernel is a function of plain loops that the compiler can turn into vector code. It takes its
 /// arguments by value and throws nothing. It gives the same bits on every unit, since the build
 /// fuses no operations and a kernel spells out the order of its sums.
+///
+/// Highway could choose the unit too, but Debian has no static build of it for the portable
+/// program.
 #pragma once
 
+#include <array>
+#include <cstddef>
 #include <cstdint>
+#include <functional>
 
 namespace shardkit {
 
 /// The baseline is SSE2 on x86-64 and NEON on ARM.
 enum class VectorUnit : std::uint8_t { baseline, avx2, avx512 };
 
-/// The widest that the processor has and SHARDKIT_VECTORS allows. Throws Error if that variable
-/// names no unit.
+/// The widest unit that the processor has and SHARDKIT_VECTORS allows. Throws Error if that
+/// variable names no unit.
 [[nodiscard]] VectorUnit vector_unit();
 
 #ifdef __x86_64__
@@ -39,5 +45,44 @@ auto run_kernel(Args... args) {
 #endif
   return kKernel(args...);
 }
+
+// Sums and extremes that a kernel can take in vectors.
+
+/// Element `i` goes to lane `i % kLanes`, whatever the width of the vectors, so each processor
+/// rounds alike. With fewer lanes, compilers unroll the loop over them and fail to vectorise it.
+constexpr size_t kLanes = 32;
+
+using Lanes = std::array<double, kLanes>;
+
+[[nodiscard]] inline Lanes lanes_of(double value) {
+  Lanes lanes;
+  lanes.fill(value);
+  return lanes;
+}
+
+/// Calls `step(i, lane)` for each `i` below `count`.
+template <class Step>
+void for_each_in_lanes(size_t count, const Step& step) {
+  size_t first = 0;
+  for (; first + kLanes <= count; first += kLanes) {
+    for (size_t lane = 0; lane < kLanes; ++lane) step(first + lane, lane);
+  }
+  for (size_t lane = 0; first + lane < count; ++lane) step(first + lane, lane);
+}
+
+/// Joins the lanes in pairs, so that the steps need not wait for each other.
+template <class Join>
+[[nodiscard]] double join_lanes(Lanes lanes, const Join& join) {
+  for (size_t half = kLanes / 2; half > 0; half /= 2) {
+    for (size_t lane = 0; lane < half; ++lane) lanes[lane] = join(lanes[lane], lanes[lane + half]);
+  }
+  return lanes[0];
+}
+
+// These two take values, since compilers do not vectorise a choice between references.
+inline double lesser(double a, double b) { return b < a ? b : a; }
+inline double greater(double a, double b) { return b > a ? b : a; }
+
+[[nodiscard]] inline double sum_of(const Lanes& lanes) { return join_lanes(lanes, std::plus()); }
 
 }  // namespace shardkit

@@ -1,13 +1,31 @@
+/// Looking for NaN and infinity: in plain tensors, and in the tensors that objects and foreign
+/// tensors are made of.
 #pragma once
 
+#include <algorithm>
+#include <limits>
 #include <map>
 #include <optional>
 #include <set>
 
-#include "lib/check/non_finite.hpp"
 #include "lib/read/source.hpp"
 
 namespace shardkit {
+
+struct NonFinite {
+  int64_t nans = 0;
+  int64_t infinities = 0;
+  /// The row-major position of the first NaN or infinity.
+  int64_t first = std::numeric_limits<int64_t>::max();
+
+  [[nodiscard]] bool any() const { return nans + infinities > 0; }
+
+  void merge(const NonFinite& other) {
+    nans += other.nans;
+    infinities += other.infinities;
+    first = std::min(first, other.first);
+  }
+};
 
 /// The counts of the plain tensors that hold NaN or infinity. Only the leader has them.
 using NonFiniteCounts = std::map<const Entry*, NonFinite>;

@@ -5,7 +5,6 @@
 
 #include "lib/base/text.hpp"
 #include "lib/geometry/coverage.hpp"
-#include "lib/state_dict/blame.hpp"
 
 namespace shardkit {
 namespace {

@@ -21,7 +21,8 @@ class ReplicaComparer {
   std::optional<ChunkRef> find_odd_one(const Copies& copies) {
     RecordReader& records = reader_.records();
     const auto header = [&](ChunkRef chunk) {
-      return blaming(source_.state_dict(), chunk, [&] { return records.peek_header(chunk); });
+      return with_file_context(source_.state_dict(), chunk,
+                               [&] { return records.peek_header(chunk); });
     };
     if (!copies[0].entry->is_tensor) return compare_records(copies);
     const TensorHeader first = header(copies[0]);
@@ -37,7 +38,7 @@ class ReplicaComparer {
     RecordReader& records = reader_.records();
     const std::unique_ptr<Readable> first = read_whole_record(records, copies[0]);
     const auto odd = std::find_if(copies.begin() + 1, copies.end(), [&](ChunkRef copy) {
-      return !blaming(source_.state_dict(), copy, [&] {
+      return !with_file_context(source_.state_dict(), copy, [&] {
         return records.parser_of(copy).same_value(*first, *read_whole_record(records, copy));
       });
     });

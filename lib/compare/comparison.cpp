@@ -1,19 +1,20 @@
 #include "lib/compare/comparison.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <deque>
+#include <limits>
 
 #include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
 #include "lib/check/index_check.hpp"
 #include "lib/compare/flattened.hpp"
-#include "lib/compare/values.hpp"
 #include "lib/geometry/box_index.hpp"
-#include "lib/layout/plan_cache.hpp"
-#include "lib/layout/sharding.hpp"
+#include "lib/layout/layout.hpp"
+#include "lib/layout/save_plan.hpp"
 #include "lib/numeric/dtype.hpp"
 #include "lib/read/previews.hpp"
-#include "lib/state_dict/blame.hpp"
+#include "lib/state_dict/findings.hpp"
 
 namespace shardkit {
 namespace {
@@ -80,7 +81,7 @@ void compare_layouts(const Entry& a, const Entry& b, DiffReport& result) {
   } else {
     message += " -> " + after;
   }
-  result.differences.push_back({{a.key, DifferenceKind::layout, message}});
+  result.differences.push_back({a.key, DifferenceKind::layout, message});
 }
 
 /// Reports what keys, shapes and dtypes tell, and returns the pairs that are left to look into.
@@ -92,7 +93,7 @@ std::vector<EntryPair> match_entries(const StateDict& a, const StateDict& b,
     const Entry* other = b.find(entry.key);
     const auto differs = [&](DifferenceKind kind) {
       const std::string after = other != nullptr ? " -> " + describe_entry(*other) : "";
-      result.differences.push_back({{entry.key, kind, describe_entry(entry) + after}});
+      result.differences.push_back({entry.key, kind, describe_entry(entry) + after});
     };
     if (other == nullptr) {
       differs(DifferenceKind::removed);
@@ -112,16 +113,16 @@ std::vector<EntryPair> match_entries(const StateDict& a, const StateDict& b,
   result.compared_keys = std::ssize(a.entries());
   for (const Entry& entry : b.entries()) {
     if (a.find(entry.key) != nullptr) continue;
-    result.differences.push_back({{entry.key, DifferenceKind::added, describe_entry(entry)}});
+    result.differences.push_back({entry.key, DifferenceKind::added, describe_entry(entry)});
     ++result.compared_keys;
   }
   return pairs;
 }
 
-/// Throws DamagedError if the index has errors. The findings name the checkpoint, since their
+/// Throws DamagedError if the index has errors. The findings name the state dict, since their
 /// relative file names would not tell which of the two is damaged.
 void require_sound(const StateDict& state_dict, bool with_data, const Resources& resources) {
-  naming_checkpoint(state_dict, [&] {
+  with_path_context(state_dict, [&] {
     const Findings findings =
         with_data ? check_index(state_dict, resources) : check_structure(state_dict, resources);
     findings.require_no_errors();
@@ -159,7 +160,7 @@ void compare_contents(const StateDict& a, const StateDict& b, const CompareOptio
   std::deque<Flattened> stages;
   const auto flatten_like = [&](const StateDict& source,
                                 const StateDict& other) -> const StateDict& {
-    naming_checkpoint(source, [&] { stages.emplace_back(source, other, runtime); });
+    with_path_context(source, [&] { stages.emplace_back(source, other, runtime); });
     return stages.back().state_dict();
   };
   const StateDict& a_so_far = flatten_like(a, b);
@@ -206,6 +207,36 @@ DiffReport run_comparison(const StateDict& a, const StateDict& b, const CompareO
       result.differences.begin(), result.differences.end(),
       [](const Difference& x, const Difference& y) { return natural_less(x.key, y.key); });
   return result;
+}
+
+Change& Change::operator+=(const Change& other) {
+  a_squares += other.a_squares;
+  b_squares += other.b_squares;
+  difference_squares += other.difference_squares;
+  products += other.products;
+  non_finite += other.non_finite;
+  return *this;
+}
+
+double Change::relative_l2() const {
+  if (non_finite > 0 || std::isinf(difference_squares)) {
+    return std::numeric_limits<double>::infinity();
+  }
+  return difference_squares == 0 ? 0 : std::sqrt(difference_squares) / std::sqrt(a_squares);
+}
+
+std::optional<double> Change::cosine() const {
+  const double ratio = products / std::sqrt(a_squares) / std::sqrt(b_squares);
+  return std::isfinite(ratio) ? std::optional(std::clamp(ratio, -1.0, 1.0)) : std::nullopt;
+}
+
+void rank_by_change(std::vector<Difference>& differences) {
+  const auto size_of = [](const Difference& difference) {
+    if (!difference.numbers) return std::pair(false, -1.0);
+    const Change& change = difference.numbers->change;
+    return std::pair(change.non_finite > 0, change.relative_l2());
+  };
+  std::ranges::stable_sort(differences, std::greater(), size_of);
 }
 
 }  // namespace shardkit

@@ -8,7 +8,7 @@
 namespace shardkit {
 namespace {
 
-/// The keys of a checkpoint, for asking what lies beneath one.
+/// The keys of a state dict, for asking what lies beneath one.
 class KeyTree {
  public:
   explicit KeyTree(const StateDict& state_dict) {
@@ -86,8 +86,8 @@ std::optional<StateDict> Flattened::parts_of(const Entry& entry) {
   const ChunkRef chunk{&entry, 0};
   RecordParser& parser = reader_->parser_of(chunk);
   DataFile record{.name = original_.file_of(chunk.chunk()).name, .synthetic = true};
-  blaming(original_, chunk, [&] {
-    // None of it is kept in memory, since any number of records may be open at once.
+  with_file_context(original_, chunk, [&] {
+    // None of the record is kept in memory, since any number of records may be open at once.
     record.content = reader_->plain(chunk, /*memory_bytes=*/0);
     reader_->verify(chunk.chunk().record, *record.content,
                     parser.read_contents(*record.content).members);
@@ -98,7 +98,8 @@ std::optional<StateDict> Flattened::parts_of(const Entry& entry) {
   try {
     parser.add_flattened(builder, record, {entry.key});
   } catch (const Error&) {
-    // It holds itself, say, or two of its parts would get one key. It is sound all the same.
+    // The object holds itself, say, or two of its parts would get one key. It is sound all the
+    // same.
     return std::nullopt;
   }
   StateDict parts = std::move(builder).finish();

@@ -1,4 +1,5 @@
-/// One format keeps a dict as one object, and another as a key for each thing in it.
+/// Lets two formats be compared when one keeps a dict as one object, and the other has a key for
+/// each item of it.
 #pragma once
 
 #include <memory>
@@ -8,20 +9,21 @@
 
 namespace shardkit {
 
-/// A checkpoint in which the objects that another one holds flattened are flattened too.
+/// A state dict whose objects are flattened wherever another state dict holds them flattened.
 class Flattened {
  public:
-  /// `source` must outlive this. An object that cannot be flattened stays as it is. Throws
+  /// `source` must outlive this object. An object that cannot be flattened stays as it is. Throws
   /// DamagedError if one that is to be flattened is damaged.
   Flattened(const StateDict& source, const StateDict& other, Runtime runtime);
   Flattened(const Flattened&) = delete;
   Flattened& operator=(const Flattened&) = delete;
 
-  /// It is valid while this lives, since some of its data may lie in this reader's scratch space.
+  /// The result is valid only while this object lives, since some of its data may lie in this
+  /// reader's scratch space.
   [[nodiscard]] const StateDict& state_dict() const { return result_ ? *result_ : original_; }
 
  private:
-  /// A checkpoint of just the parts of `entry`.
+  /// Flattens `entry` into a state dict of its own.
   std::optional<StateDict> parts_of(const Entry& entry);
 
   const StateDict& original_;

@@ -5,10 +5,10 @@
 #include <map>
 
 #include "lib/base/sha256.hpp"
-#include "lib/numeric/decode.hpp"
-#include "lib/numeric/moments.hpp"
+#include "lib/numeric/element_values.hpp"
+#include "lib/numeric/statistics.hpp"
 #include "lib/read/scan.hpp"
-#include "lib/read/stored_forms.hpp"
+#include "lib/read/storage_layouts.hpp"
 #include "lib/read/walk.hpp"
 
 namespace shardkit {
@@ -35,10 +35,10 @@ std::vector<TensorSummary> summarize_tensors(const StateDict& state_dict, Summar
                                              const Runtime& runtime, Findings& warnings) {
   Source source(state_dict, runtime);
   if (wanted.statistics) source.set_budget(make_steady_budget(state_dict, runtime));
-  learn_forms(source);
+  read_storage_layouts(source);
   std::vector<WalkItem> items;
   for (const Entry& entry : state_dict.entries()) {
-    if (source.form_of(entry).is_foreign()) {
+    if (source.storage_layout_of(entry).is_foreign()) {
       warnings.add(unreadable_warning(source, entry));
     } else if (entry.is_tensor) {
       items.push_back({.entry = &entry, .in_order = wanted.digests});

@@ -21,8 +21,9 @@ struct TensorSummary {
   std::optional<Statistics> statistics;
 };
 
-/// By entry; empty for objects and, with a warning, for foreign tensors. Reads and checks every
-/// tensor of a checkpoint that has passed check_index(). Throws DamagedError.
+/// Returns a summary for each entry, which is empty for objects and, with a warning, for foreign
+/// tensors. Reads and checks every tensor of a state dict that has passed check_index(). Throws
+/// DamagedError.
 [[nodiscard]] std::vector<TensorSummary> summarize_tensors(const StateDict& state_dict,
                                                            SummaryOptions wanted,
                                                            const Runtime& runtime,

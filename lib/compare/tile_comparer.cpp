@@ -5,9 +5,7 @@
 #include <cstring>
 
 #include "lib/base/vectors.hpp"
-#include "lib/numeric/decode.hpp"
-#include "lib/numeric/distances.hpp"
-#include "lib/read/walk.hpp"
+#include "lib/numeric/statistics.hpp"
 
 namespace shardkit {
 namespace {
@@ -54,7 +52,7 @@ ValueErrors TileComparer::compare(const EntryPair& pair, const Tile& tile,
                                   std::vector<uint32_t>& changed) {
   const std::span<char> other =
       buffer_.get(b_.budget().band_bytes).first(pair.b->box_bytes(tile.box));
-  naming_checkpoint(b_.state_dict(), [&] {
+  with_path_context(b_.state_dict(), [&] {
     reader_.announce(*pair.b, tile.box);
     reader_.read_ahead();
     reader_.known_crcs().clear();
@@ -91,7 +89,7 @@ ValueErrors TileComparer::compare(const EntryPair& pair, const Tile& tile,
 }
 
 void TileComparer::finish_task() {
-  naming_checkpoint(b_.state_dict(), [&] { reader_.finish(); });
+  with_path_context(b_.state_dict(), [&] { reader_.finish(); });
 }
 
 bool TileComparer::differs_within(BoxView part, BoxView tile) const {

@@ -5,7 +5,7 @@
 
 #include "lib/compare/comparison.hpp"
 #include "lib/layout/mesh.hpp"
-#include "lib/numeric/decode.hpp"
+#include "lib/numeric/element_values.hpp"
 #include "lib/read/box_reader.hpp"
 #include "lib/read/walk.hpp"
 
@@ -13,9 +13,10 @@ namespace shardkit {
 
 struct WorstElement {
   double error = -1;     ///< Below any real error, until an element differs.
-  int64_t position = 0;  ///< Row-major.
+  int64_t position = 0;  ///< The element's row-major position.
 
-  /// Of equal errors the earliest is kept, so the order of the calls does not matter.
+  /// Keeps the larger error. The earlier position wins a tie, so the order of the calls does not
+  /// matter.
   void consider(const WorstElement& other) {
     if (other.error > error || (other.error == error && other.position < position)) *this = other;
   }
@@ -29,7 +30,7 @@ struct ValueErrors {
   NonFiniteCount in_a;
   NonFiniteCount in_b;
 
-  /// The order of the calls decides how the sums are rounded.
+  /// Adds `other`. The order of the calls decides how the sums are rounded.
   void merge(const ValueErrors& other);
 };
 
@@ -51,7 +52,7 @@ class TileComparer {
     DType b_dtype;
     std::string_view a;
     std::string_view b;
-    Interval elements;  ///< In the tile.
+    Interval elements;  ///< Where the block lies in the tile.
   };
 
   void compare_block(const Block& block, ValueErrors& errors);
@@ -78,7 +79,7 @@ class TileComparer {
   std::vector<double> b_numbers_;
   std::vector<double> absolute_ = std::vector<double>(kDecodeBlock);
   std::vector<double> relative_ = std::vector<double>(kDecodeBlock);
-  std::vector<std::uint8_t> differs_;  ///< By element of the tile; empty until one differs.
+  std::vector<std::uint8_t> differs_;  ///< A flag for each element; empty until one differs.
 };
 
 }  // namespace shardkit

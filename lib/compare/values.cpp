@@ -1,4 +1,4 @@
-#include "lib/compare/values.hpp"
+#include "lib/compare/comparison.hpp"
 
 #include <algorithm>
 #include <map>
@@ -6,7 +6,7 @@
 #include "lib/base/text.hpp"
 #include "lib/compare/tile_comparer.hpp"
 #include "lib/read/scan.hpp"
-#include "lib/read/stored_forms.hpp"
+#include "lib/read/storage_layouts.hpp"
 #include "lib/read/walk.hpp"
 
 namespace shardkit {
@@ -60,15 +60,15 @@ class ValueComparison {
   }
 
   void run(std::span<const EntryPair> pairs, std::optional<Tolerance> tolerance) {
-    naming_checkpoint(a_.state_dict(), [&] { learn_forms(a_); });
-    naming_checkpoint(b_.state_dict(), [&] { learn_forms(b_); });
+    with_path_context(a_.state_dict(), [&] { read_storage_layouts(a_); });
+    with_path_context(b_.state_dict(), [&] { read_storage_layouts(b_); });
     RecordReader a_reader(a_);
     RecordReader b_reader(b_);
     std::vector<EntryPair> walked;
     std::vector<WalkItem> items;
     for (const EntryPair& pair : pairs) {
-      if (!pair.a->is_tensor || a_.form_of(*pair.a).is_foreign() ||
-          b_.form_of(*pair.b).is_foreign()) {
+      if (!pair.a->is_tensor || a_.storage_layout_of(*pair.a).is_foreign() ||
+          b_.storage_layout_of(*pair.b).is_foreign()) {
         if (!same_records(pair, a_reader, b_reader)) report_difference(pair, "the values differ");
       } else if (scales_of(*pair.a, a_reader) != scales_of(*pair.b, b_reader)) {
         report_difference(pair, "the scales or zero points differ");
@@ -84,11 +84,11 @@ class ValueComparison {
     make_room_for_bands(a_, items);
     share_budgets(a_.budget(), with_larger_bands(b_.budget(), a_.budget().band_bytes,
                                                  b_.state_dict(), runtime_));
-    naming_checkpoint(a_.state_dict(), [&] {
+    with_path_context(a_.state_dict(), [&] {
       compare_tensors(walked, items, tolerance);
       verify_rest(a_);
     });
-    naming_checkpoint(b_.state_dict(), [&] { verify_rest(b_); });
+    with_path_context(b_.state_dict(), [&] { verify_rest(b_); });
   }
 
  private:
@@ -120,18 +120,18 @@ class ValueComparison {
   void report_difference(const EntryPair& pair, std::string message,
                          std::optional<NumericDifference> numbers = {}) {
     result_.differences.push_back(
-        {{pair.a->key, DifferenceKind::values, std::move(message)}, std::move(numbers)});
+        {pair.a->key, DifferenceKind::values, std::move(message), std::move(numbers)});
   }
 
   /// The scale of each chunk of a quantized tensor, without repeats.
   static std::vector<Quantization> scales_of(const Entry& entry, RecordReader& reader) {
     std::vector<Quantization> scales;
-    if (!reader.source().form_of(entry).quantization) return scales;
+    if (!reader.source().storage_layout_of(entry).quantization) return scales;
     for (uint32_t i = 0; i < entry.chunks().size(); ++i) {
       const ChunkRef chunk{&entry, i};
       if (chunk.box().empty()) continue;
-      const TensorHeader header =
-          blaming(reader.source().state_dict(), chunk, [&] { return reader.peek_header(chunk); });
+      const TensorHeader header = with_file_context(reader.source().state_dict(), chunk,
+                                                    [&] { return reader.peek_header(chunk); });
       if (scales.empty() || scales.back() != header.quantization) {
         scales.push_back(header.quantization.value_or(Quantization()));
       }
@@ -156,13 +156,13 @@ class ValueComparison {
       }
       std::unique_ptr<Readable> a_bytes;
       std::unique_ptr<Readable> b_bytes;
-      naming_checkpoint(a_.state_dict(), [&] {
+      with_path_context(a_.state_dict(), [&] {
         a_bytes = read_whole_record(a_reader, {pair.a, i});
       });
-      naming_checkpoint(b_.state_dict(), [&] {
+      with_path_context(b_.state_dict(), [&] {
         b_bytes = read_whole_record(b_reader, {pair.b, found[0]});
       });
-      same = blaming(a_.state_dict(), {pair.a, i}, [&] {
+      same = with_file_context(a_.state_dict(), {pair.a, i}, [&] {
         return a_reader.parser_of({pair.a, i}).same_value(*a_bytes, *b_bytes);
       });
       a_reader.drop_scratch();
@@ -177,8 +177,8 @@ class ValueComparison {
 
   void compare_tensors(std::span<const EntryPair> pairs, std::span<const WalkItem> items,
                        std::optional<Tolerance> tolerance) {
-    // They are merged in the order of the tasks, so that rounding does not depend on which thread
-    // was quicker.
+    // The errors are merged in the order of the tasks, so that rounding does not depend on which
+    // thread was quicker.
     std::map<std::pair<size_t, size_t>, ValueErrors> by_item_and_task;
     std::vector<std::vector<bool>> changed(pairs.size());
     PerWorker<TileComparer> comparers(a_.budget().workers);

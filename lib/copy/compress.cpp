@@ -9,10 +9,51 @@
 
 #include "lib/base/gather.hpp"
 #include "lib/base/text.hpp"
-#include "lib/copy/spool.hpp"
+#include "lib/copy/output_ranges.hpp"
+#include "lib/io/file.hpp"
 
 namespace shardkit {
 namespace {
+
+/// Some ranges of an output, in one scratch file. What is written outside them is dropped.
+class Spool final : public Writable {
+ public:
+  explicit Spool(const Runtime& runtime) : scratch_(*runtime.posix, runtime.scratch_folder) {}
+
+  /// Makes room for `ranges`, in place of the ranges before.
+  void hold(OutputRanges ranges);
+
+  void write(uint32_t file, int64_t offset, std::span<const std::string_view> parts) override;
+  void read(uint32_t file, int64_t offset, std::span<char> into) const;
+
+ private:
+  ScratchFile scratch_;
+  OutputRanges ranges_;
+  /// For each file, what to add to an offset in it to get the offset in the scratch file.
+  std::map<uint32_t, int64_t> shifts_;
+};
+
+void Spool::hold(OutputRanges ranges) {
+  ranges_ = std::move(ranges);
+  shifts_.clear();
+  int64_t size = 0;
+  for (const auto& [file, range] : ranges_) {
+    shifts_[file] = size - range.offset;
+    size += range.length;
+  }
+  scratch_.resize(size);
+}
+
+void Spool::write(uint32_t file, int64_t offset, std::span<const std::string_view> parts) {
+  const ByteRange kept = clip(&ranges_, file, {offset, total_size(parts)});
+  if (kept.length == 0) return;
+  scratch_.write(kept.offset + shifts_.at(file),
+                 cut_out(parts, {kept.offset - offset, kept.length}));
+}
+
+void Spool::read(uint32_t file, int64_t offset, std::span<char> into) const {
+  scratch_.read(offset + shifts_.at(file), into);
+}
 
 /// The plain bytes in each zstd frame. Changing this changes the bytes that a run writes.
 constexpr int64_t kFrameBytes = kMiB;
@@ -132,19 +173,19 @@ class Compression {
     return frames;
   }
 
-  [[nodiscard]] Portion portion_of(const PlainFrames& frames) const {
-    Portion portion;
+  [[nodiscard]] OutputRanges ranges_of(const PlainFrames& frames) const {
+    OutputRanges ranges;
     for (const PlainFrame& frame : frames) {
-      const auto range = portion.try_emplace(file_of(frame), ByteRange{frame.range.offset, 0});
+      const auto range = ranges.try_emplace(file_of(frame), ByteRange{frame.range.offset, 0});
       range.first->second.length += frame.range.length;
     }
-    return portion;
+    return ranges;
   }
 
   /// A slot's first frame holds its CRC, so an item that is too large for the scratch space is read
   /// twice: once for its CRCs, and once to be compressed.
   void run_in_slices(const PlainFrames& frames, int64_t count) {
-    const Portion whole = portion_of(frames);
+    const OutputRanges whole = ranges_of(frames);
     std::map<int64_t, PlainFrames> slices;
     for (const PlainFrame& frame : frames) {
       const ByteRange in_file = whole.at(file_of(frame));
@@ -152,14 +193,14 @@ class Compression {
       slices[(frame.range.offset - in_file.offset) / slice_bytes].push_back(frame);
     }
     spool_.hold({});
-    for (const auto& [number, slice] : slices) copier_.copy_portion(portion_of(slice), spool_);
+    for (const auto& [number, slice] : slices) copier_.copy_ranges(ranges_of(slice), spool_);
     for (const auto& [number, slice] : slices) run_round(slice);
   }
 
   void run_round(const PlainFrames& frames) {
-    const Portion portion = portion_of(frames);
-    spool_.hold(portion);
-    copier_.copy_portion(portion, spool_);
+    const OutputRanges ranges = ranges_of(frames);
+    spool_.hold(ranges);
+    copier_.copy_ranges(ranges, spool_);
 
     Turnstile turnstile;
     PerWorker<FrameCompressor> compressors(threads_);

@@ -16,9 +16,10 @@ namespace shardkit {
 struct Streams {
   /// Called for one frame at a time, in the order of each file's bytes.
   std::function<void(uint32_t file, int64_t offset, std::string_view bytes)> append;
-  /// How many may be unfinished at once, and how much scratch space their plain bytes may take.
+  /// How many files may be unfinished at once, and how much scratch space their plain bytes may
+  /// take.
   size_t most_open = std::numeric_limits<size_t>::max();
-  int64_t most_scratch_bytes = limits::kCheckpointBytes;
+  int64_t most_scratch_bytes = limits::kStateDictBytes;
   /// Optional. Called after a file's last write.
   std::function<void(uint32_t file, int64_t size)> close;
 };

@@ -1,4 +1,5 @@
-/// Which bytes go where. A format's writer settles all of it before any byte moves.
+/// Which bytes go where. A format's writer fixes every offset before any byte moves. Threads and
+/// MPI ranks then fill separate ranges, so their number changes nothing in the output.
 #pragma once
 
 #include <functional>
@@ -52,7 +53,7 @@ struct Attachment {
   uint32_t file = 0;
   int64_t offset = 0;
   std::shared_ptr<const Readable> content;
-  /// If it is set, the copy checks the bytes against it.
+  /// If this is set, the copy checks the bytes against its CRC.
   std::shared_ptr<const Provenance> provenance;
 };
 
@@ -62,9 +63,9 @@ struct Frame {
 };
 
 struct CopyResult {
-  /// By slot. Only those of boxes are set, and only if the plan has frames.
+  /// The CRC of each slot. It is set only for the slots of boxes, and only if the plan has frames.
   std::vector<uint32_t> crcs;
-  /// By slot: where it lies with its frame, which compression changes.
+  /// Where each slot lies with its frame, which compression changes.
   std::vector<ByteRange> stored;
 };
 
@@ -126,7 +127,7 @@ struct CopyPlan {
 
   [[nodiscard]] const CopyItem& item_of(size_t slot) const;
 
-  /// Adds each as a file of its own. Throws if a name is taken.
+  /// Adds each side file as a file of its own. Throws if a name is taken.
   void add_side_files(std::vector<DataFile> side_files);
 };
 

@@ -4,13 +4,13 @@
 
 #include "lib/base/gather.hpp"
 #include "lib/copy/compress.hpp"
-#include "lib/copy/part_copy.hpp"
-#include "lib/io/shared_pages.hpp"
+#include "lib/copy/upload_rounds.hpp"
+#include "lib/io/output_files.hpp"
 
 namespace shardkit {
 namespace {
 
-/// What to reserve: compressed slots have no size yet.
+/// The plan's files with the sizes to reserve. Compressed slots have no size yet.
 std::vector<OutputFile> files_to_create(const CopyPlan& plan) {
   std::vector<OutputFile> files = plan.files;
   if (plan.zstd_level) {
@@ -58,11 +58,11 @@ CopyOutcome copy_at_offsets(Source& source, const CopyPlan& plan, OutputFiles& f
   }
   guard.hand_over(team);
   if (!team.leads()) return {};
-  result.crcs = copier.tally().crcs();
+  result.crcs = copier.sums().crcs();
   if (plan.finish) plan.finish(result, files);
   if (plan.index_file) files.write_bytes(*plan.index_file, 0, plan.make_index(plan, result));
   files.sync(runtime);
-  return {.written_bytes = files.total_bytes(), .losses = copier.tally().losses()};
+  return {.written_bytes = files.total_bytes(), .losses = copier.sums().losses()};
 }
 
 }  // namespace
@@ -73,7 +73,7 @@ CopyOutcome run_copy_plan(Source& source, const CopyPlan& plan, Sink& sink,
   if (const auto* local = std::get_if<std::unique_ptr<OutputFiles>>(&files)) {
     return copy_at_offsets(source, plan, **local);
   }
-  return copy_in_parts(source, plan, *std::get<std::unique_ptr<PartFiles>>(files));
+  return copy_in_upload_parts(source, plan, *std::get<std::unique_ptr<UploadFiles>>(files));
 }
 
 }  // namespace shardkit

@@ -11,7 +11,7 @@ namespace shardkit {
 
 struct CopyOutcome {
   int64_t written_bytes = 0;
-  std::vector<CastLosses> losses;  ///< By item.
+  std::vector<CastLosses> losses;  ///< What the cast of each item lost.
 };
 
 /// Collective. Carries out `plan` beneath `folder` of the sink, checks every record of the source,

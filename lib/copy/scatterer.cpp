@@ -7,26 +7,77 @@
 
 namespace shardkit {
 
-Scatterer::Scatterer(const CopyPlan& plan, const Portion* portion, const Budget& budget,
-                     Tally& tally, Writable& files)
+void WriteQueue::add(uint32_t file, int64_t offset, std::string_view bytes) {
+  if (bytes.empty()) return;
+  writes_.push_back({file, offset, bytes});
+  // Counted twice, since a vector that grows by doubling can have twice the room that it uses.
+  used_bytes_ += 2 * sizeof(Write);
+  if (used_bytes_ > memory_bytes_) flush();
+}
+
+void WriteQueue::add_owned(uint32_t file, int64_t offset, std::string bytes) {
+  used_bytes_ += static_cast<int64_t>(bytes.capacity());
+  add(file, offset, owned_.emplace_back(std::move(bytes)));
+}
+
+size_t WriteQueue::end_of_run(size_t first) const {
+  const uint32_t file = writes_[first].file;
+  int64_t next_offset = writes_[first].offset;
+  size_t end = first;
+  while (end < writes_.size() && writes_[end].file == file && writes_[end].offset == next_offset) {
+    next_offset += std::ssize(writes_[end].bytes);
+    ++end;
+  }
+  return end;
+}
+
+void WriteQueue::write_run(size_t first, size_t end) {
+  parts_.clear();
+  for (size_t i = first; i < end; ++i) parts_.push_back(writes_[i].bytes);
+  files_.write(writes_[first].file, writes_[first].offset, parts_);
+}
+
+void WriteQueue::flush() {
+  std::sort(writes_.begin(), writes_.end(), [](const Write& a, const Write& b) {
+    return std::tie(a.file, a.offset) < std::tie(b.file, b.offset);
+  });
+  // A file that another thread is writing is left for last, by when it is usually free.
+  std::vector<size_t> put_off;
+  for (size_t first = 0; first < writes_.size();) {
+    const size_t end = end_of_run(first);
+    if (files_.is_busy(writes_[first].file)) {
+      put_off.push_back(first);
+    } else {
+      write_run(first, end);
+    }
+    first = end;
+  }
+  for (const size_t first : put_off) write_run(first, end_of_run(first));
+  writes_.clear();
+  owned_.clear();
+  used_bytes_ = 0;
+}
+
+Scatterer::Scatterer(const CopyPlan& plan, const OutputRanges* ranges, const Budget& budget,
+                     OutputSums& sums, Writable& files)
     : plan_(plan),
-      portion_(portion),
-      tally_(tally),
+      ranges_(ranges),
+      sums_(sums),
       queue_(files, budget.band_bytes / 4),
       cast_(budget.band_bytes),
       packed_(budget.band_bytes) {}
 
 template <class Visit>
-void Scatterer::for_each_run(const Piece& piece, const Visit& visit) const {
-  const BoxView target = piece.item.boxes[piece.index];
-  const Slot& slot = plan_.slots[piece.item.first_slot + piece.index];
+void Scatterer::for_each_run(const Crossing& crossing, const Visit& visit) const {
+  const BoxView target = crossing.item.boxes[crossing.index];
+  const Slot& slot = plan_.slots[crossing.item.first_slot + crossing.index];
   const Shape strides = row_major_strides(target.sizes());
-  const int64_t width = element_bytes(piece.item.dtype);
-  const int64_t run = run_length(piece.box, target);
-  for (int64_t done = 0, count = volume(piece.box.sizes); done < count; done += run) {
+  const int64_t width = element_bytes(crossing.item.dtype);
+  const int64_t run = run_length(crossing.box, target);
+  for (int64_t done = 0, count = volume(crossing.box.sizes); done < count; done += run) {
     const int64_t offset =
-        slot.data.offset + offset_in(target, strides, position_in(piece.box, done)) * width;
-    const ByteRange kept = clip(portion_, slot.file, {offset, run * width});
+        slot.data.offset + offset_in(target, strides, position_in(crossing.box, done)) * width;
+    const ByteRange kept = clip(ranges_, slot.file, {offset, run * width});
     if (kept.length > 0) visit(Run{done * width + kept.offset - offset, kept});
   }
 }
@@ -45,14 +96,15 @@ void Scatterer::take(const CopyItem& item, const Tile& tile) {
     elements = out;
   }
   const bool has_losses = losses.overflows > 0 || losses.underflows > 0;
-  if (has_losses && portion_ == nullptr) tally_.add_losses(item, losses);
+  if (has_losses && ranges_ == nullptr) sums_.add_losses(item, losses);
 
   for (const uint32_t index : index_->find(tile.box)) {
     const Slot& slot = plan_.slots[item.first_slot + index];
-    const Piece piece{item, index, intersection(item.boxes[index], tile.box)};
-    if (volume(piece.box.sizes) == 0 || clip(portion_, slot.file, slot.data).length == 0) continue;
-    if (has_losses && portion_ != nullptr) count_losses(piece, tile);
-    queue_piece(piece, pack(piece.box, tile, elements, width), tile.crcs);
+    const Crossing crossing{item, index, intersection(item.boxes[index], tile.box)};
+    if (volume(crossing.box.sizes) == 0 || clip(ranges_, slot.file, slot.data).length == 0)
+      continue;
+    if (has_losses && ranges_ != nullptr) count_losses(crossing, tile);
+    queue_crossing(crossing, pack(crossing.box, tile, elements, width), tile.crcs);
   }
 }
 
@@ -78,43 +130,43 @@ const char* Scatterer::pack(const Box& box, const Tile& tile, const char* elemen
   return to;
 }
 
-void Scatterer::queue_piece(const Piece& piece, const char* elements, KnownCrcs& known) {
-  const size_t number = piece.item.first_slot + piece.index;
+void Scatterer::queue_crossing(const Crossing& crossing, const char* elements, KnownCrcs& known) {
+  const size_t number = crossing.item.first_slot + crossing.index;
   const Slot& slot = plan_.slots[number];
-  for_each_run(piece, [&](const Run& run) {
-    const std::string_view bytes(elements + run.offset_in_piece, run.in_file.length);
+  for_each_run(crossing, [&](const Run& run) {
+    const std::string_view bytes(elements + run.offset_in_crossing, run.in_file.length);
     queue_.add(slot.file, run.in_file.offset, bytes);
-    if (!plan_.frame || tally_.crc(number)) return;
+    if (!plan_.frame || sums_.crc(number)) return;
     // Whoever brings a slot's last part knows its CRC, and so writes its frame.
-    const std::optional<uint32_t> crc = tally_.add_part(
+    const std::optional<uint32_t> crc = sums_.add_part(
         number, {run.in_file.offset - slot.data.offset, run.in_file.length}, known.recall(bytes));
-    if (crc && portion_ == nullptr) queue_frame(plan_, piece.item, piece.index, *crc, queue_);
+    if (crc && ranges_ == nullptr) queue_frame(plan_, crossing.item, crossing.index, *crc, queue_);
   });
 }
 
-/// The tiles of different portions overlap, so an element counts only where its first byte is
-/// first written, in the first of the slots that are copies of each other.
-void Scatterer::count_losses(const Piece& piece, const Tile& tile) {
-  const CopyItem& item = piece.item;
+/// The tiles of different rounds overlap, so an element counts only where its first byte is first
+/// written, in the first of the slots that are copies of each other.
+void Scatterer::count_losses(const Crossing& crossing, const Tile& tile) {
+  const CopyItem& item = crossing.item;
   const auto is_earlier_copy = [&](uint32_t other) {
-    return other < piece.index && same_box(item.boxes[other], item.boxes[piece.index]);
+    return other < crossing.index && same_box(item.boxes[other], item.boxes[crossing.index]);
   };
-  if (std::ranges::any_of(index_->find(piece.box), is_earlier_copy)) return;
+  if (std::ranges::any_of(index_->find(crossing.box), is_earlier_copy)) return;
   const int64_t width = element_bytes(item.dtype);
   const int64_t stored_width = element_bytes(item.entry->dtype);
-  const char* stored = pack(piece.box, tile, tile.elements.data(), stored_width);
+  const char* stored = pack(crossing.box, tile, tile.elements.data(), stored_width);
   std::string cast_again;
   CastLosses losses;
-  for_each_run(piece, [&](const Run& run) {
-    if (tally_.crc(item.first_slot + piece.index)) return;
-    const int64_t first = ceil_div(run.offset_in_piece, width);
-    const int64_t count = ceil_div(run.offset_in_piece + run.in_file.length, width) - first;
+  for_each_run(crossing, [&](const Run& run) {
+    if (sums_.crc(item.first_slot + crossing.index)) return;
+    const int64_t first = ceil_div(run.offset_in_crossing, width);
+    const int64_t count = ceil_div(run.offset_in_crossing + run.in_file.length, width) - first;
     cast_again.resize(count * width);
     losses += cast_elements(item.entry->dtype,
                             std::string_view(stored + first * stored_width, count * stored_width),
                             item.dtype, cast_again.data());
   });
-  tally_.add_losses(item, losses);
+  sums_.add_losses(item, losses);
 }
 
 void queue_frame(const CopyPlan& plan, const CopyItem& item, size_t index, uint32_t crc,

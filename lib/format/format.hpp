@@ -2,14 +2,17 @@
 /// to be recognised; one that is written also overrides plan_write().
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
 
-#include "lib/format/write_job.hpp"
-#include "lib/read/record_reader.hpp"
+#include "lib/copy/copy_plan.hpp"
+#include "lib/layout/save_plan.hpp"
+#include "lib/numeric/cast.hpp"
+#include "lib/read/source.hpp"
 #include "lib/state_dict/builder.hpp"
-#include "shardkit/validate.hpp"
+#include "shardkit/plan.hpp"
 
 namespace shardkit {
 
@@ -25,10 +28,10 @@ struct WriteTraits {
   Sharding sharding = Sharding::whole_tensors;
   bool holds_objects = false;
   bool can_compress = false;
-  /// It heeds ConvertOptions::max_shard_bytes.
+  /// It heeds WriteOptions::max_shard_bytes.
   bool limits_file_size = false;
-  /// For Sharding::as_saved: a reshard keeps the format only when it is told to.
-  bool is_kept_only_on_request = false;
+  /// Its files hold a second copy of the weights that is no entry, which an average would miss.
+  bool holds_weights_twice = false;
   /// OpenOptions::model names a folder in this format, so weights that are seen through a model are
   /// written in it by default.
   bool is_a_model = false;
@@ -60,9 +63,58 @@ enum class FileRole : std::uint8_t {
 };
 
 struct ReadRequest {
-  /// The file in the origin's folder that was recognised; empty if it was the folder.
+  /// The file in the origin's folder that was recognised; empty if it was the folder. Where each
+  /// rank has a file, it tells which save is meant, as a folder may hold several.
   std::string file;
   int threads = 1;
+  size_t part = 0;  ///< For a file that has several parts: its position in Origin::part_names.
+};
+
+/// What --set and --copy did, by the entries' stored keys. A writer that takes the source's own
+/// files as its pattern must make the same changes to them.
+struct Edits {
+  std::map<std::string, std::string> new_values;  ///< Each is JSON text.
+  std::map<std::string, std::string> originals;   ///< The stored key that each copy was made of.
+  /// The flat parameters have the padding of the new ranks.
+  bool is_repadded = false;
+
+  // Each gives null if the entry was not so edited.
+  [[nodiscard]] const std::string* new_value_of(const Entry& entry) const {
+    const auto found = new_values.find(entry.stored_key());
+    return found == new_values.end() ? nullptr : &found->second;
+  }
+  [[nodiscard]] const std::string* original_of(const Entry& entry) const {
+    const auto found = originals.find(entry.stored_key());
+    return found == originals.end() ? nullptr : &found->second;
+  }
+};
+
+/// What a format's writer is given to make its CopyPlan from.
+struct WriteJob {
+  /// The source has passed check_index(), and read_storage_layouts() has loaded its tensors'
+  /// strides.
+  Source& source;
+  const WriteOptions& options;
+  const Layout& layout;
+  /// For Sharding::any_layout: the source's entries, in their order, with their new boxes and
+  /// owners. It takes the place of the layout's holdings, and lasts only until the CopyPlan is
+  /// made.
+  const SavePlan& save_plan;
+  const Edits& edits;
+  /// The other files beneath the part's folder, under their names there. A format whose output is a
+  /// model chooses among them; for any other, the plan of the write does.
+  std::span<const DataFile> side_files;
+  Findings& warnings;
+
+  [[nodiscard]] const StateDict& state_dict() const { return source.state_dict(); }
+
+  /// The dtype that the entry has in the output.
+  [[nodiscard]] DType dtype(const Entry& entry) const {
+    // A scalar, such as Adam's step, would stop counting in a narrower type.
+    const bool casts = options.dtype && entry.is_tensor && is_castable(entry.dtype) &&
+                       !entry.shape.empty() && !source.storage_layout_of(entry).is_foreign();
+    return casts ? *options.dtype : entry.dtype;
+  }
 };
 
 /// A format keeps no state, and any thread may call it.
@@ -102,11 +154,6 @@ class Format {
   /// reported to the builder; what is not supported throws Error.
   virtual void read(StateDictBuilder& builder, const ReadRequest& request) const = 0;
 
-  /// Reports the damage in a file beside a checkpoint that read() could not take in whole, as far
-  /// as its container shows any.
-  virtual void check_side_file(const DataFile& /*file*/, ValidationLevel /*level*/,
-                               RecordReader& /*reader*/, Findings& /*findings*/) const {}
-
   // Writing, for a format whose traits say so.
 
   /// Whether a file of this name in a folder is the index or the data of such an output. --force
@@ -116,16 +163,25 @@ class Format {
   [[nodiscard]] virtual bool starts_like_output(std::string_view /*head*/) const { return false; }
 
   /// Throws Error on options that the format cannot follow, before any work is done.
-  virtual void check_options(const ConvertOptions& /*options*/) const {}
+  virtual void check_options(const WriteOptions& /*options*/) const {}
   /// Settles which bytes go where. The plan may point into `job`. Throws Error if the format cannot
   /// hold an entry.
   [[nodiscard]] virtual CopyPlan plan_write(const WriteJob& /*job*/) const {
     throw_cannot_run("{} cannot be written", traits().title);
   }
+  /// The source's entries, in their order, with the boxes and owners that they have in the output
+  /// of plan_write(). The chunks have no records, and a box that several ranks store is listed
+  /// once, with the lowest of them. It adds no warnings, since plan_write() gives those.
+  [[nodiscard]] virtual SavePlan plan_boxes(const WriteJob& job) const { return job.save_plan; }
   /// What a chunk takes in the output, uncompressed and with its headers.
   [[nodiscard]] virtual int64_t chunk_bytes(DType dtype, Dims sizes) const {
     return volume(sizes) * element_bytes(dtype);
   }
 };
+
+/// Whether the format's output is a folder that a model's library loads.
+[[nodiscard]] inline bool is_a_model(const Format& format) {
+  return format.traits().writes.value_or(WriteTraits()).is_a_model;
+}
 
 }  // namespace shardkit

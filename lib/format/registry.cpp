@@ -4,7 +4,7 @@
 #include <stdexcept>
 
 #include "lib/base/text.hpp"
-#include "shardkit/formats.hpp"
+#include "shardkit/reshard.hpp"
 
 namespace shardkit {
 namespace {

@@ -1,3 +1,4 @@
+/// The formats and the model families that this build knows.
 #pragma once
 
 #include <functional>
@@ -6,21 +7,52 @@
 #include <string_view>
 #include <vector>
 
-#include "lib/format/conventions.hpp"
 #include "lib/format/format.hpp"
-#include "lib/format/models.hpp"
+#include "shardkit/reshard.hpp"
 
 namespace shardkit {
 
+/// What a training framework starts from.
+struct FrameworkOutput {
+  /// It is to be written in the format that takes any layout.
+  std::shared_ptr<const StateDict> state_dict;
+  std::string folder;           ///< Where that goes: nothing, or a name and a slash.
+  std::vector<DataFile> files;  ///< The others, by their paths in the output.
+};
+
+/// All that the jobs know of model families.
+class Models {
+ public:
+  virtual ~Models() = default;
+
+  /// The weights among `selected`, under the names and shapes of the options' model. `stored` is
+  /// the checkpoint that they were selected from.
+  [[nodiscard]] virtual StateDict view(const StateDict& selected, const StateDict& stored,
+                                       const OpenOptions& options,
+                                       const Runtime& runtime) const = 0;
+
+  /// The frameworks that a model can be written for.
+  [[nodiscard]] virtual std::vector<FormatInfo> targets() const = 0;
+
+  /// Nothing unless `target` names one of those, with or without a colon and a dialect. A source
+  /// that view() did not make must lie beside its config, and is dequantized to `dtype`.
+  [[nodiscard]] virtual std::optional<FrameworkOutput> for_framework(
+      const StateDict& source, const std::string& target, std::optional<DType> dtype,
+      const Runtime& runtime) const = 0;
+
+  /// For people: the family and the framework that the keys fit, if they fit any.
+  [[nodiscard]] virtual std::optional<std::string> guess_family(
+      const StateDict& state_dict) const = 0;
+};
+
 struct Registry {
   std::vector<std::unique_ptr<const Format>> formats;
-  Conventions conventions;
   std::unique_ptr<const Models> models;
 
   /// Null if there is no format of that name.
   [[nodiscard]] const Format* find(std::string_view name) const;
 
-  /// What a source is resharded to unless it keeps its own format: the first that takes any layout.
+  /// The first format that takes any layout. Weights that have no ranks are resharded to it.
   [[nodiscard]] const Format& default_target() const;
 
   /// The format with the strongest evidence; null if none has any.
@@ -29,7 +61,12 @@ struct Registry {
   /// The first format that gives the name this role; null if none does.
   [[nodiscard]] const Format* first_with_role(const std::string& name, FileRole role) const;
 
-  /// Whether any format does; see Format::owns_file().
+  /// Whether a file of this name can be a checkpoint by itself, in any format.
+  [[nodiscard]] bool names_whole_file(const std::string& name) const {
+    return first_with_role(name, FileRole::whole) != nullptr;
+  }
+
+  /// Whether any format owns a file of this name; see Format::owns_file().
   [[nodiscard]] bool owns_file(const std::string& name) const;
 };
 

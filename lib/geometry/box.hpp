@@ -1,3 +1,4 @@
+/// Boxes and grids: sets of a tensor's elements. They know nothing of files.
 #pragma once
 
 #include <optional>
@@ -45,7 +46,7 @@ class BoxView {
   size_t ndim_ = 0;
 };
 
-/// Boxes of one ndim in one flat array, since a checkpoint can have millions.
+/// Boxes of one ndim in one flat array, since a state dict can have millions.
 class BoxList {
  public:
   explicit BoxList(size_t ndim = 0) : ndim_(ndim) {}
@@ -54,7 +55,7 @@ class BoxList {
   [[nodiscard]] size_t size() const { return count_; }
   [[nodiscard]] bool empty() const { return count_ == 0; }
 
-  /// Valid until the next push_back().
+  /// The view is valid until the next push_back().
   BoxView operator[](size_t index) const {
     const int64_t* at = numbers_.data() + 2 * ndim_ * index;
     return {at, at + ndim_, ndim_};
@@ -114,13 +115,13 @@ class BoxList {
   return box.offsets.size() == ndim && box.sizes.size() == ndim;
 }
 
-/// Has a size of 0 where the boxes do not meet.
+/// The result has a size of 0 where the boxes do not meet.
 [[nodiscard]] Box intersection(BoxView a, BoxView b);
 
 /// Grows `box` by `next` if the two together are a box, and says whether it did.
 bool absorb(Box& box, BoxView next);
 
-/// In elements, for a tensor stored row by row.
+/// The strides, in elements, of a tensor that is stored row by row.
 [[nodiscard]] Shape row_major_strides(Dims sizes);
 
 /// Where the element at `position` lies in memory that holds `frame` with `strides`.
@@ -129,7 +130,7 @@ bool absorb(Box& box, BoxView next);
 /// The coordinates of the element that is `index`th in `box`, row by row.
 [[nodiscard]] Shape position_in(BoxView box, int64_t index);
 
-/// The elements in each contiguous run that `part` makes in row-major `frame`.
+/// How many elements of `part` lie end to end at a time in the row-major `frame`.
 [[nodiscard]] int64_t run_length(BoxView part, BoxView frame);
 
 /// The fewest boxes that hold elements [begin, end) of a row-major tensor, in order.
@@ -137,5 +138,27 @@ bool absorb(Box& box, BoxView next);
 
 /// "[0:4, 2:6]"
 [[nodiscard]] std::string to_string(BoxView box);
+
+/// A box that may skip indices, such as every second row. On each dim it has `sizes` indices, which
+/// start at `offsets` and lie `steps` apart. It is never empty, and its elements are numbered row
+/// by row, as those of a box of its sizes are.
+struct Grid {
+  Shape offsets;
+  Shape sizes;
+  Shape steps;
+
+  [[nodiscard]] size_t ndim() const { return sizes.size(); }
+  [[nodiscard]] int64_t index(size_t dim, int64_t nth) const {
+    return offsets[dim] + nth * steps[dim];
+  }
+  [[nodiscard]] int64_t last(size_t dim) const { return index(dim, sizes[dim] - 1); }
+
+  /// The smallest box that holds the grid.
+  [[nodiscard]] Box bounds() const;
+
+  /// Which of the grid's indices lie in `box`, counted from its first on each dim. The result may
+  /// be empty.
+  [[nodiscard]] Box part_in(BoxView box) const;
+};
 
 }  // namespace shardkit

@@ -113,7 +113,7 @@ class CoverageSearch {
   std::vector<int64_t> edges_;
 };
 
-/// The search cuts one missing region into pieces, which should be reported as one.
+/// The search cuts one missing region into several boxes, which should be reported as one.
 void merge_gaps(std::vector<Box>& gaps) {
   constexpr size_t kMostWorthMerging = 500;
   bool changed = gaps.size() <= kMostWorthMerging;

@@ -19,8 +19,9 @@ struct Coverage {
   }
 };
 
-/// Empty boxes count for nothing. `shape` has passed checked_volume(); the boxes may hold any
-/// numbers. Takes about n log n steps, and throws a `limit` Fault on boxes contrived to take more.
+/// Finds how `boxes` fail to tile a tensor of `shape`. Empty boxes are ignored. `shape` has passed
+/// checked_volume(); the boxes may hold any numbers. Takes about n log n steps, and throws a
+/// `limit` Fault on boxes contrived to take more.
 [[nodiscard]] Coverage find_coverage(Dims shape, const BoxList& boxes);
 
 }  // namespace shardkit

@@ -7,8 +7,8 @@
 
 namespace shardkit {
 
-/// The elements from the first to the last that a non-empty view touches, gaps included.
-/// Nothing if a stride is negative or the count overflows.
+/// Counts the elements from the first to the last that a non-empty view touches, gaps included.
+/// Returns nothing if a stride is negative or the count overflows.
 [[nodiscard]] std::optional<int64_t> strided_span(Dims sizes, Dims strides);
 
 /// Whether the view has no gaps and repeats no element, in whatever order its dims lie.
@@ -28,7 +28,8 @@ namespace shardkit {
 void copy_strided(char* to, Dims to_strides, const char* from, Dims from_strides, Dims sizes,
                   int64_t element_bytes);
 
-/// Whether the dims lie in another order than row by row. False if the two do not go together.
+/// Whether the dims lie in another order than row by row. False if `shape` and `strides` differ in
+/// length.
 [[nodiscard]] bool is_transposed(Dims shape, Dims strides);
 
 /// The strides that keep the dims in the order of `strides`, and leave no gaps.

@@ -1,5 +1,7 @@
 /// Local files. Every failure throws an Error that names the path and the cause. A wait on a pipe
 /// could last for ever, so a signal whose handler does not restart system calls ends it.
+///
+/// Reads use pread, since mmap is slow on network file systems and turns an I/O error into SIGBUS.
 #pragma once
 
 #include <atomic>
@@ -28,7 +30,8 @@ class File {
   /// Writes `parts` end to end.
   void write(int64_t offset, std::span<const std::string_view> parts) const;
   void sync() const;
-  /// Reports what the destructor cannot: on NFS, a failed write may show only now.
+  /// Closes the file and reports a failure, which the destructor cannot. On NFS, a failed write may
+  /// show only now.
   void close();
 
  private:
@@ -47,10 +50,10 @@ class LazyFile {
   LazyFile& operator=(const LazyFile&) = delete;
   ~LazyFile() { release(); }
 
-  /// May be called from several threads at once.
+  /// Calls `work` with the open file. May be called from several threads at once.
   void use(const std::function<void(const File&)>& work) const;
 
-  /// No use() may be running.
+  /// Closes the file. No use() may be running.
   void close();
 
  private:
@@ -69,9 +72,9 @@ class ScratchFile final : public Readable {
   /// An empty `folder` means the system's temporary folder.
   ScratchFile(const Posix& posix, std::string folder) : posix_(posix), folder_(std::move(folder)) {}
 
-  /// Sets size(), and makes the file if need be. Not safe beside other calls.
+  /// Sets size(), and makes the file if need be. No other call may run meanwhile.
   void resize(int64_t size);
-  /// Within size(); safe from several threads.
+  /// The range must lie within size(). Several threads may write at once.
   void write(int64_t offset, std::span<const std::string_view> parts) const;
 
   [[nodiscard]] int64_t size() const override { return size_; }
@@ -90,5 +93,22 @@ void sync_folder(const Posix& posix, const std::string& folder);
 
 /// The whole of a file that the user named. It may be a pipe.
 [[nodiscard]] std::string read_text_file(const std::string& path);
+
+// Hints to the kernel's page cache; none can fail in a way that matters.
+//
+// A job that cannot fit the cache gives its pages back as it goes. The same few are then used
+// again, which is quicker than having the kernel evict other programs' pages to find more.
+
+/// Whether this many bytes, once read and written, would fill half of the memory that this process
+/// may use.
+[[nodiscard]] bool outgrows_page_cache(int64_t bytes);
+
+/// Drops the pages of a range that was just read, unless it is so short that it may be a header.
+void forget_read_pages(const File& file, ByteRange range);
+
+/// Drops the pages that have reached the disk, and starts the write-back of the others.
+void forget_written_pages(const File& file);
+
+void start_write_back(const File& file);
 
 }  // namespace shardkit

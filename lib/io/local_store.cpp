@@ -12,10 +12,8 @@
 
 #include "lib/base/text.hpp"
 #include "lib/io/file.hpp"
-#include "lib/io/inputs.hpp"
-#include "lib/io/page_cache.hpp"
 #include "lib/io/paths.hpp"
-#include "lib/io/pinned_links.hpp"
+#include "lib/io/staging_paths.hpp"
 
 namespace shardkit {
 namespace {
@@ -81,21 +79,16 @@ class LocalStore final : public Store {
   }
 
   [[nodiscard]] std::vector<FileInfo> list(const std::string& folder) const override {
-    std::vector<FileInfo> files;
-    for (const std::string& name : list_names(folder)) {
-      if (auto info = stat(fmt::format("{}/{}", folder, name))) files.push_back(std::move(*info));
-    }
-    return files;
+    return listing_of(folder).files;
   }
 
   [[nodiscard]] std::vector<std::string> broken_links(const std::string& folder) const override {
-    std::vector<std::string> names = list_names(folder);
-    std::erase_if(names, [&](const std::string& name) {
-      const std::string path = fmt::format("{}/{}", folder, name);
-      std::error_code error;
-      return !std::filesystem::is_symlink(path, error) || version_of(path);
-    });
-    return names;
+    return listing_of(folder).broken_links;
+  }
+
+  void forget_listings() const override {
+    const std::lock_guard lock(listings_mutex_);
+    listings_.clear();
   }
 
   [[nodiscard]] std::optional<std::string> link_target(const std::string& path) const override {
@@ -104,31 +97,34 @@ class LocalStore final : public Store {
     return error ? std::nullopt : std::optional(target.string());
   }
 
-  [[nodiscard]] std::optional<std::string> glance(const std::string& path,
-                                                  int64_t count) const override {
+  [[nodiscard]] std::optional<std::string> read_head(const std::string& path,
+                                                     int64_t count) const override {
     const std::string pinned = links_.resolve(path);
     const std::optional<FileVersion> version = version_of(pinned);
     if (!version || version->is_folder) return std::nullopt;
-    return read_head(LocalFile(posix_, path, pinned, version->size, opened_bytes_), count);
+    return shardkit::read_head(*file_at(path, pinned, *version), count);
   }
 
   [[nodiscard]] std::shared_ptr<const Readable> open(const std::string& asked_path) const override {
     const std::string path = links_.resolve(asked_path);
     const std::optional<FileVersion> version = version_of(path);
     if (!version || version->is_folder) return nullptr;
+    std::shared_ptr<const LocalFile> file = file_at(asked_path, path, *version);
     const std::lock_guard lock(mutex_);
     const bool is_new = opened_.emplace(path, *version).second;
     if (is_new) {
       *opened_bytes_ += version->size;
       note_as_input(path);
     }
-    return std::make_shared<LocalFile>(posix_, asked_path, path, version->size, opened_bytes_);
+    return file;
   }
 
   void require_unchanged() const override {
     const std::lock_guard lock(mutex_);
     for (const auto& [path, version] : opened_) {
-      if (version_of(path) != version) {
+      const std::optional<FileVersion> now = version_of(path);
+      if (!now) throw_cannot_run("{} has vanished", printable(path));
+      if (now != version) {
         throw_cannot_run("{} changed while it was read; is a job still saving it?",
                          printable(path));
       }
@@ -136,6 +132,39 @@ class LocalStore final : public Store {
   }
 
  private:
+  struct Listing {
+    std::vector<FileInfo> files;
+    std::vector<std::string> broken_links;
+  };
+
+  Listing listing_of(std::string folder) const {
+    while (folder.size() > 1 && folder.ends_with('/')) folder.pop_back();
+    const std::lock_guard lock(listings_mutex_);
+    if (const auto known = listings_.find(folder); known != listings_.end()) return known->second;
+    Listing listing;
+    for (const std::string& name : list_names(parent_of(links_.resolve(folder + "/.")))) {
+      const std::string path = fmt::format("{}/{}", folder, name);
+      if (std::optional<FileInfo> info = stat(path)) {
+        listing.files.push_back(std::move(*info));
+      } else if (link_target(path)) {
+        listing.broken_links.push_back(name);
+      }
+    }
+    return listings_[folder] = std::move(listing);
+  }
+
+  /// All who ask for one version of a file share it, so the system opens it only once.
+  std::shared_ptr<const LocalFile> file_at(const std::string& asked_path, const std::string& path,
+                                           const FileVersion& version) const {
+    const std::lock_guard lock(mutex_);
+    auto& [known_version, file] = files_[asked_path];
+    if (!file || known_version != version) {
+      known_version = version;
+      file = std::make_shared<LocalFile>(posix_, asked_path, path, version.size, opened_bytes_);
+    }
+    return file;
+  }
+
   /// Resolving a path is slow, so the first file of a folder stands for the ordinary ones after it.
   void note_as_input(const std::string& path) const {
     const bool is_first = noted_folders_.insert(parent_of(path)).second;
@@ -148,7 +177,10 @@ class LocalStore final : public Store {
   mutable PinnedLinks links_;
   mutable std::mutex mutex_;
   mutable std::map<std::string, FileVersion> opened_;
+  mutable std::map<std::string, std::pair<FileVersion, std::shared_ptr<const LocalFile>>> files_;
   mutable std::set<std::string> noted_folders_;
+  mutable std::mutex listings_mutex_;
+  mutable std::map<std::string, Listing> listings_;
   /// The total size of the opened files. They share it, since they may outlive the store.
   std::shared_ptr<std::atomic<int64_t>> opened_bytes_ = std::make_shared<std::atomic<int64_t>>();
 };

@@ -1,6 +1,9 @@
+/// Writing the files of a local output at offsets, from several threads and team members.
 #pragma once
 
 #include <deque>
+#include <map>
+#include <mutex>
 #include <span>
 #include <string>
 #include <string_view>
@@ -26,22 +29,23 @@ class Writable {
   }
 };
 
-/// Of `parts` end to end: their length, and those of their bytes that lie in `range`.
+/// The length of `parts`, taken end to end.
 [[nodiscard]] int64_t total_size(std::span<const std::string_view> parts);
+/// The bytes that lie in `range`, of `parts` taken end to end.
 [[nodiscard]] std::vector<std::string_view> cut_out(std::span<const std::string_view> parts,
                                                     ByteRange range);
 
 struct OutputFile {
   /// Relative to the output's folder; empty if the output is this one file.
   std::string name;
-  /// What is reserved up front. The file may grow beyond it.
+  /// The size that is reserved up front. The file may grow beyond it.
   int64_t size = 0;
 };
 
 /// The files of one output, under its staging name.
 class OutputFiles final : public Writable {
  public:
-  /// `root` is where they go, and `shown_root` what messages call it. They will hold about
+  /// `root` is where the files go, and `shown_root` what messages call it. They will hold about
   /// `expected_bytes`.
   OutputFiles(const Posix& posix, std::string root, const std::string& shown_root,
               std::span<const OutputFile> files, int64_t expected_bytes);
@@ -93,5 +97,33 @@ class OutputFiles final : public Writable {
 
 /// The sizes of `files`, added up.
 [[nodiscard]] int64_t planned_bytes(std::span<const OutputFile> files);
+
+/// Keeps the members of a team from writing within one page of a file. On NFS each host writes back
+/// whole pages, so one host's stale copy of a page could undo another's bytes.
+///
+/// Only whole pages pass through at once. The ends of a write wait here until this member has all
+/// of their page; what is left when the copy ends goes to the leader.
+class SharedPageGuard final : public Writable {
+ public:
+  SharedPageGuard(Writable& files, int64_t page_bytes) : files_(files), page_bytes_(page_bytes) {}
+
+  void write(uint32_t file, int64_t offset, std::span<const std::string_view> parts) override;
+
+  /// Collective, once every member has synced its own writes. The leader writes what is left.
+  void hand_over(Team& team);
+
+ private:
+  struct Page {
+    std::map<int64_t, std::string> fragments;
+    int64_t filled = 0;
+  };
+
+  void hold(uint32_t file, int64_t offset, std::string_view bytes);
+
+  Writable& files_;
+  int64_t page_bytes_;
+  std::mutex mutex_;
+  std::map<std::pair<uint32_t, int64_t>, Page> pages_;  ///< Keyed by file and offset.
+};
 
 }  // namespace shardkit

@@ -1,6 +1,8 @@
 /// Where local paths really lead.
 #pragma once
 
+#include <map>
+#include <mutex>
 #include <string>
 #include <vector>
 
@@ -9,7 +11,7 @@ namespace shardkit {
 /// The absolute path of `target` with links resolved. The folders above it need not exist.
 [[nodiscard]] std::string resolve_target(const std::string& target);
 
-/// The same, but throws if its folder does not exist.
+/// As resolve_target(), but throws if the target's folder does not exist.
 [[nodiscard]] std::string resolve_in_existing_folder(const std::string& target);
 
 /// `path` if it exists, else the closest folder above it that does.
@@ -30,5 +32,19 @@ namespace shardkit {
 
 /// Whether anything has that name, even a broken link.
 [[nodiscard]] bool path_exists(const std::string& path);
+
+/// Remembers where each link to a folder led when it was first followed. A trainer moves its
+/// `latest` link at every save, and a job that is reading through it must stay with one step.
+class PinnedLinks {
+ public:
+  /// `path`, with each link to a folder on the way to it replaced by its first target.
+  [[nodiscard]] std::string resolve(const std::string& path);
+
+ private:
+  std::string resolve_folder(const std::string& folder);
+
+  std::mutex mutex_;
+  std::map<std::string, std::string> folders_;
+};
 
 }  // namespace shardkit

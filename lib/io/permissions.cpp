@@ -68,7 +68,7 @@ void narrow_mode(const std::string& path, mode_t limit) {
   if (excess != 0) set_mode(path, mode & ~excess);
 }
 
-/// Empty if there is none.
+/// Reads an access list. Returns an empty string if there is none.
 std::string read_access_list(const std::string& path, const char* kind) {
   const ssize_t size = getxattr(path.c_str(), kind, nullptr, 0);
   if (size <= 0) return {};

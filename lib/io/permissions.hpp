@@ -12,31 +12,33 @@ namespace shardkit {
 /// The most that an output may allow its group and others, given what it was made from.
 class ModeLimits {
  public:
-  /// A file whose contents may go into any file of the output.
+  /// Limits the output by a source file whose contents may go into any file of the output.
   void add_data_file(const std::string& path);
-  /// A folder that holds such files.
+  /// Limits the output by a source folder that holds such files.
   void add_data_folder(const std::string& path);
-  /// The file `name` of the output is a copy of `path`, which lies beneath the source's `folder`.
-  /// It limits that file and the folders that are copied with it, and nothing else.
+  /// Notes that the file `name` of the output is a copy of `path`, which lies beneath the source's
+  /// `folder`. It limits that file and the folders that are copied with it, and nothing else.
   void add_copy(const std::string& name, const std::string& path, const std::string& folder);
 
   /// The most that an output of one file may allow.
   [[nodiscard]] mode_t for_lone_file() const;
 
-  /// Takes what is not allowed from `output` and all beneath it. `keeps_top_mode` says that the
-  /// mode of `output` itself will be another's, so that it protects nothing.
+  /// Removes the permissions that are not allowed from `output` and all beneath it.
+  /// `keeps_top_mode` says that the mode of `output` itself will be replaced by the target's, so
+  /// that it protects nothing.
   void apply(const std::string& output, bool keeps_top_mode) const;
 
  private:
   mode_t files_ = ACCESSPERMS;
   mode_t folders_ = ACCESSPERMS;
-  std::map<std::string, mode_t> copies_;  ///< By their names in the output.
+  /// The limits of the copied files, by their names in the output.
+  std::map<std::string, mode_t> copies_;
 };
 
 /// The mode, owner, group and access lists of a target that the output takes the place of.
 class Ownership {
  public:
-  /// Nothing if there is no such file or folder.
+  /// Returns nothing if there is no such file or folder.
   [[nodiscard]] static std::optional<Ownership> of(const std::string& path);
 
   /// Whether this process may give a new file or folder the same owner and group.
@@ -45,11 +47,12 @@ class Ownership {
   /// Makes what is created in the private `folder` inherit what it would in the target.
   void pass_down_through(const std::string& folder) const;
 
-  /// Gives it all to `path`. Where the group cannot be kept, the new one gets no more than others.
-  /// A folder stays writable by its owner, since it could not be moved otherwise.
+  /// Gives `path` this mode, owner, group and access lists. Where the group cannot be kept, the new
+  /// one gets no more than others. A folder stays writable by its owner, since it could not be
+  /// moved otherwise.
   void give_to(const std::string& path) const;
 
-  /// Makes a folder that was read-only so again, once it is in place.
+  /// Makes a published folder read-only again, if the target was.
   void restore_owner_mode(const std::string& path) const;
 
  private:

@@ -64,7 +64,7 @@ void Slice::read_within(int64_t offset, std::span<char> into) const {
 void Splice::append(std::shared_ptr<const Readable> from, ByteRange range) {
   from->require_within(range);
   size_ += range.length;
-  if (range.length > 0) pieces_.push_back({size_, std::move(from), range});
+  if (range.length > 0) segments_.push_back({size_, std::move(from), range});
 }
 
 void Splice::append(std::string bytes) {
@@ -73,13 +73,13 @@ void Splice::append(std::string bytes) {
 }
 
 void Splice::read_within(int64_t offset, std::span<char> into) const {
-  auto piece = std::partition_point(pieces_.begin(), pieces_.end(), [&](const Piece& candidate) {
-    return candidate.end <= offset;
-  });
-  for (; !into.empty(); ++piece) {
-    const int64_t left = piece->end - offset;
+  auto segment =
+      std::partition_point(segments_.begin(), segments_.end(),
+                           [&](const Segment& candidate) { return candidate.end <= offset; });
+  for (; !into.empty(); ++segment) {
+    const int64_t left = segment->end - offset;
     const int64_t count = std::min(left, std::ssize(into));
-    piece->from->read(piece->range.offset + piece->range.length - left, into.first(count));
+    segment->from->read(segment->range.offset + segment->range.length - left, into.first(count));
     into = into.subspan(count);
     offset += count;
   }

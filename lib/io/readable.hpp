@@ -10,7 +10,7 @@
 
 namespace shardkit {
 
-/// So many requests at once hide the delay of a remote store.
+/// How many requests run at once, to hide the delay of a remote store.
 constexpr int kRemoteThreads = 32;
 
 /// Bytes that any number of threads can read at any offset.
@@ -35,8 +35,8 @@ class Readable {
   /// The path that a store was asked for, if these are the bytes of one of its files. Else empty.
   [[nodiscard]] virtual std::string_view path() const { return {}; }
 
-  /// Null unless each read waits for a server. Else the same bytes, for the small reads of an
-  /// index, which the store keeps with their surroundings.
+  /// For a remote file, returns the same bytes behind a cache, which suits the many small reads of
+  /// an index. Returns null for any other.
   [[nodiscard]] virtual std::shared_ptr<const Readable> index_view() const { return nullptr; }
   /// Whether index_view() would have to ask the server for the last bytes.
   [[nodiscard]] virtual bool is_unfetched() const { return false; }
@@ -91,7 +91,7 @@ class Slice final : public Readable {
   ByteRange range_;
 };
 
-/// Pieces of other Readables, end to end.
+/// Ranges of other Readables, end to end.
 class Splice final : public Readable {
  public:
   void append(std::shared_ptr<const Readable> from, ByteRange range);
@@ -100,7 +100,7 @@ class Splice final : public Readable {
   [[nodiscard]] int64_t size() const override { return size_; }
 
  private:
-  struct Piece {
+  struct Segment {
     int64_t end = 0;
     std::shared_ptr<const Readable> from;
     ByteRange range;
@@ -108,7 +108,7 @@ class Splice final : public Readable {
 
   void read_within(int64_t offset, std::span<char> into) const override;
 
-  std::vector<Piece> pieces_;
+  std::vector<Segment> segments_;
   int64_t size_ = 0;
 };
 
@@ -118,18 +118,18 @@ class Splice final : public Readable {
          range.length <= size - range.offset;
 }
 
-/// Up to `count` bytes from the start.
+/// Reads up to `count` bytes from the start.
 [[nodiscard]] std::string read_head(const Readable& bytes, int64_t count);
 
 /// Throws a `limit` Fault if there are more than `limit_bytes`.
 void require_size_within(const Readable& bytes, int64_t limit_bytes);
 
-/// Everything, after require_size_within().
+/// Reads all the bytes, after require_size_within().
 [[nodiscard]] std::string read_all(const Readable& bytes, int64_t limit_bytes);
 
 [[nodiscard]] bool same_bytes(const Readable& a, const Readable& b);
 
-/// A few bytes that are needed to open a file. A remote one may have them at hand already.
+/// Reads a few bytes that are needed to open a file, through its index_view() if it has one.
 [[nodiscard]] inline std::string read_for_index(const Readable& file, ByteRange range) {
   const std::shared_ptr<const Readable> view = file.index_view();
   return (view ? *view : file).read(range);

@@ -1,4 +1,7 @@
-/// Where the files of an output go.
+/// Sinks: where the files of an output go.
+///
+/// A local file takes writes at any offset, but an object store takes only whole upload parts. The
+/// same CopyPlan serves both; lib/copy/upload_rounds.hpp tells how it is cut into upload parts.
 #pragma once
 
 #include <memory>
@@ -11,35 +14,36 @@
 
 namespace shardkit {
 
-struct PartLimits {
-  /// The size of all parts but a file's last, unless a file would then have too many.
+struct UploadLimits {
+  /// The size of all upload parts but a file's last, unless a file would then have too many.
   int64_t usual_bytes = 0;
   int64_t most_parts = 0;
 };
 
-/// Numbered files that take no writes at offsets, but whole parts in any order.
-class PartFiles {
+/// Numbered files that take no writes at offsets, but whole upload parts in any order.
+class UploadFiles {
  public:
-  virtual ~PartFiles() = default;
+  virtual ~UploadFiles() = default;
 
-  [[nodiscard]] virtual PartLimits limits() const = 0;
+  [[nodiscard]] virtual UploadLimits limits() const = 0;
 
-  /// Any thread of any member may send a part. They count from 0, and an empty file gets none.
+  /// Sends one upload part. Any thread of any member may do so. The parts count from 0, and an
+  /// empty file gets none.
   virtual void put(uint32_t file, int64_t number, const Readable& bytes) = 0;
 
   /// Collective, once all parts are sent. Returns the size of all files, on the leader.
   virtual int64_t finish() = 0;
 };
 
-using SinkFiles = std::variant<std::unique_ptr<OutputFiles>, std::unique_ptr<PartFiles>>;
+using SinkFiles = std::variant<std::unique_ptr<OutputFiles>, std::unique_ptr<UploadFiles>>;
 
-/// No reader takes its files for a checkpoint before they are committed. One that is destroyed
-/// without a commit removes them.
+/// The place that an output is written to. No reader takes its files for a checkpoint before they
+/// are committed. A sink that is destroyed without a commit removes them.
 class Sink {
  public:
   virtual ~Sink() = default;
 
-  /// Collective. Makes `files` beneath `folder`, which is nothing or a relative path and a slash.
+  /// Collective. Makes `files` beneath `folder`, which is empty or a relative path and a slash.
   /// They will hold about `expected_bytes`, and must not outlive the sink.
   [[nodiscard]] virtual SinkFiles create(const std::string& folder,
                                          std::span<const OutputFile> files,
@@ -60,7 +64,8 @@ class RemoteSink : public Sink {
   /// whole output. Only an output of one file can replace anything.
   virtual void claim(std::span<const OutputFile> files, bool replaces) = 0;
 
-  /// On the leader. The files of each group in `last` appear after all before them.
+  /// Publishes the output; only the leader calls it. The files of each group in `last` appear after
+  /// all the files before them.
   virtual void commit(std::span<const std::vector<std::string>> last) = 0;
 };
 

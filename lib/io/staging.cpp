@@ -1,13 +1,15 @@
 #include "lib/io/staging.hpp"
 
 #include <fcntl.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <cstdio>
 #include <filesystem>
+#include <utility>
 
+#include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
-#include "lib/io/inputs.hpp"
 #include "lib/io/paths.hpp"
 #include "lib/io/store.hpp"
 
@@ -18,7 +20,8 @@ namespace fs = std::filesystem;
 
 bool is_unsupported(int error) { return error == EINVAL || error == ENOSYS || error == EOPNOTSUPP; }
 
-/// As the copy does: creates the file, opens it again, and writes its end before its start.
+/// Does what the copy will do: creates the file, opens it again, and writes its end before its
+/// start.
 void write_out_of_order(const Posix& posix, const std::string& path) {
   const std::string shown = "a trial file";
   File(posix, path, O_WRONLY | O_CREAT | O_EXCL, shown).close();
@@ -29,25 +32,35 @@ void write_out_of_order(const Posix& posix, const std::string& path) {
   file.close();
 }
 
+void append_to_stream(int fd, const std::string& path, std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t written = ::write(fd, bytes.data(), bytes.size());
+    if (written < 0 && errno == EINTR) throw_cannot_run("interrupted");
+    if (written < 0) throw_errno("write", path);
+    bytes.remove_prefix(written);
+  }
+}
+
 }  // namespace
 
 std::string Staging::output_in(const std::string& folder) { return folder + "/output"; }
 
-Staging::Staging(const Posix& posix, Site site)
+Staging::Staging(const Posix& posix, StagingPaths paths)
     : posix_(posix),
-      site_(std::move(site)),
-      run_(posix, site_.staging, site_.target),
-      output_(output_in(run_.path())) {
-  if (site_.fills_in_place) return;
-  if (path_exists(site_.backup) && !holds_input(site_.backup)) {
-    run_.exclusively([&] { restore_backup(); });
+      paths_(std::move(paths)),
+      work_(posix, paths_.staging, paths_.target),
+      output_(output_in(work_.path())) {
+  if (paths_.fills_in_place) return;
+  if (path_exists(paths_.backup) && !holds_input(paths_.backup)) {
+    work_.exclusively([&] { restore_backup(); });
   }
-  if (const auto ownership = Ownership::of(site_.target)) ownership->pass_down_through(run_.path());
+  if (const auto ownership = Ownership::of(paths_.target))
+    ownership->pass_down_through(work_.path());
 }
 
 void Staging::rehearse(bool renames_folder) const {
-  const std::string trial = run_.path() + "/trial";
-  const std::string moved = run_.path() + "/trial-moved";
+  const std::string trial = work_.path() + "/trial";
+  const std::string moved = work_.path() + "/trial-moved";
   try {
     if (renames_folder && posix_.mkdir(trial.c_str(), kAnyFolderMode) != 0) {
       throw_errno("create", "a trial folder");
@@ -59,15 +72,15 @@ void Staging::rehearse(bool renames_folder) const {
     }
   } catch (const Error& error) {
     throw_cannot_run("the file system of {} cannot take the output: {}; write somewhere else",
-                     printable(site_.target), error.what());
+                     printable(paths_.target), error.what());
   }
   static_cast<void>(remove_tree(moved));
 }
 
 void Staging::restore_backup() const {
-  if (!path_exists(site_.backup) || path_exists(site_.target)) return;
-  move(site_.backup, site_.target);
-  sync_folder(posix_, parent_of(site_.target));
+  if (!path_exists(paths_.backup) || path_exists(paths_.target)) return;
+  move(paths_.backup, paths_.target);
+  sync_folder(posix_, parent_of(paths_.target));
 }
 
 void Staging::move(const std::string& from, const std::string& to) const {
@@ -78,7 +91,7 @@ void Staging::move(const std::string& from, const std::string& to) const {
 
 void Staging::sync_or_undo(const std::function<void()>& undo) const {
   try {
-    sync_folder(posix_, parent_of(site_.target));
+    sync_folder(posix_, parent_of(paths_.target));
   } catch (const Error&) {
     undo();
     throw;
@@ -86,16 +99,16 @@ void Staging::sync_or_undo(const std::function<void()>& undo) const {
 }
 
 void Staging::throw_appeared() const {
-  throw_cannot_run("{} appeared while it was being written", printable(site_.target));
+  throw_cannot_run("{} appeared while it was being written", printable(paths_.target));
 }
 
 void Staging::commit(bool replace, std::span<const std::string> last) {
-  run_.exclusively([&] {
-    if (site_.fills_in_place) {
+  work_.exclusively([&] {
+    if (paths_.fills_in_place) {
       publish_in_place(last);
       return;
     }
-    const std::optional<Ownership> ownership = Ownership::of(site_.target);
+    const std::optional<Ownership> ownership = Ownership::of(paths_.target);
     if (!ownership) {
       publish_new();
       return;
@@ -106,7 +119,7 @@ void Staging::commit(bool replace, std::span<const std::string> last) {
     } else {
       publish_over_empty(*ownership);
     }
-    ownership->restore_owner_mode(site_.target);
+    ownership->restore_owner_mode(paths_.target);
   });
 }
 
@@ -115,27 +128,27 @@ void Staging::publish_over_empty(const Ownership& ownership) const {
     publish_new();
   } catch (const Error&) {
     // Taking the output away again does not bring back the folder whose place it took.
-    if (posix_.mkdir(site_.target.c_str(), S_IRWXU) == 0) {
-      ownership.give_to(site_.target);
-      ownership.restore_owner_mode(site_.target);
+    if (posix_.mkdir(paths_.target.c_str(), S_IRWXU) == 0) {
+      ownership.give_to(paths_.target);
+      ownership.restore_owner_mode(paths_.target);
     }
     throw;
   }
 }
 
 void Staging::publish_in_place(std::span<const std::string> last) const {
-  if (!is_vacant(site_.target)) throw_appeared();
+  if (!is_vacant(paths_.target)) throw_appeared();
   std::vector<std::string> first = list_names(output_);
   for (const std::string& name : last) std::erase(first, name);
 
   std::vector<std::string> published;
   const auto publish = [&](std::span<const std::string> names) {
     for (const std::string& name : names) {
-      const std::string path = site_.target + "/" + name;
+      const std::string path = paths_.target + "/" + name;
       move(output_ + "/" + name, path);
       published.push_back(path);
     }
-    sync_folder(posix_, site_.target);
+    sync_folder(posix_, paths_.target);
   };
   try {
     // The data is durable under its names before any index is, whenever the host may crash.
@@ -148,7 +161,7 @@ void Staging::publish_in_place(std::span<const std::string> last) const {
 }
 
 void Staging::publish_new() const {
-  const std::string& target = site_.target;
+  const std::string& target = paths_.target;
   // A plain rename puts a folder only over an empty one, but would replace any file.
   if (fs::is_directory(output_)) {
     move(output_, target);
@@ -162,23 +175,23 @@ void Staging::publish_new() const {
 
 void Staging::publish_over_old() const {
   const auto exchange = [&] {
-    return posix_.rename(output_.c_str(), site_.target.c_str(), RENAME_EXCHANGE);
+    return posix_.rename(output_.c_str(), paths_.target.c_str(), RENAME_EXCHANGE);
   };
   if (exchange() == 0) {
     // A second exchange undoes the first.
     sync_or_undo(exchange);
     return;
   }
-  if (!is_unsupported(errno)) throw_errno("replace", site_.target);
+  if (!is_unsupported(errno)) throw_errno("replace", paths_.target);
   publish_by_backup();
 }
 
 void Staging::publish_by_backup() const {
-  const std::string& backup = site_.backup;
+  const std::string& backup = paths_.backup;
   if (path_exists(backup)) {
     throw_cannot_run("{} holds an earlier output; move or remove it first", printable(backup));
   }
-  move(site_.target, backup);
+  move(paths_.target, backup);
   try {
     publish_new();
   } catch (const Error&) {
@@ -186,8 +199,52 @@ void Staging::publish_by_backup() const {
     throw;
   }
   // Move the backup into the staging folder, to be deleted with it. Deleted in place, it could be
-  // left half gone, and a later run would take it for a whole one.
-  posix_.rename(backup.c_str(), (run_.path() + "/replaced").c_str(), 0);
+  // left half gone, and a later writer would take it for a whole one.
+  posix_.rename(backup.c_str(), (work_.path() + "/replaced").c_str(), 0);
+}
+
+std::optional<int> descriptor_named(const std::string& path) {
+  if (path == "/dev/stdout") return STDOUT_FILENO;
+  if (path == "/dev/stderr") return STDERR_FILENO;
+  for (const char* pattern : {"/dev/fd/#", "/proc/self/fd/#"}) {
+    const std::vector<int64_t> numbers = match_numbers(pattern, path);
+    if (!numbers.empty() && std::in_range<int>(numbers[0])) return static_cast<int>(numbers[0]);
+  }
+  return std::nullopt;
+}
+
+bool is_stream(const std::string& path) {
+  std::error_code error;
+  return descriptor_named(path) || std::filesystem::is_other(path, error);
+}
+
+void write_whole_file(const Posix& posix, const std::string& path, mode_t mode,
+                      const std::function<void(const Append&)>& produce) {
+  // Write through the descriptor itself. If it is redirected to a plain file, opening the path
+  // would give a second file offset, and our bytes and the descriptor's would overwrite each other.
+  if (const std::optional<int> fd = descriptor_named(path)) {
+    produce([&](std::string_view bytes) { append_to_stream(*fd, path, bytes); });
+    return;
+  }
+  if (is_stream(path)) {
+    const File stream(posix, path, O_WRONLY);
+    produce([&](std::string_view bytes) { append_to_stream(stream.fd(), path, bytes); });
+    return;
+  }
+  const std::string target = resolve_in_existing_folder(path);
+  if (std::filesystem::is_directory(target)) {
+    throw_cannot_run("cannot write {}: it is a folder", printable(path));
+  }
+  Staging staging(posix, make_staging_paths(target, /*in_place=*/false));
+  File file(posix, Staging::output_in(staging.folder()), O_WRONLY | O_CREAT | O_EXCL, path, mode);
+  int64_t end = 0;
+  produce([&](std::string_view bytes) {
+    file.write(end, {&bytes, 1});
+    end += std::ssize(bytes);
+  });
+  file.sync();
+  file.close();
+  staging.commit(/*replace=*/true);
 }
 
 }  // namespace shardkit

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "lib/base/text.hpp"
 #include "lib/io/local_store.hpp"
 #include "lib/io/s3/s3_sink.hpp"
 #include "lib/io/s3/s3_store.hpp"
@@ -17,9 +18,9 @@ std::string_view without_trailing_slashes(std::string_view path) {
 
 }  // namespace
 
-std::optional<std::string> Store::glance(const std::string& path, int64_t count) const {
+std::optional<std::string> Store::read_head(const std::string& path, int64_t count) const {
   const std::shared_ptr<const Readable> content = open(path);
-  return content ? std::optional(read_head(*content, count)) : std::nullopt;
+  return content ? std::optional(shardkit::read_head(*content, count)) : std::nullopt;
 }
 
 Folder::Folder(std::shared_ptr<const Store> store, std::string path)
@@ -49,6 +50,12 @@ std::shared_ptr<const Readable> Folder::open(std::string_view name) const {
   const bool in_subfolder = name.find('/') != std::string_view::npos;
   if (!in_subfolder && !has_file(name)) return nullptr;
   return store_->open(path_of(name));
+}
+
+std::shared_ptr<const Readable> Folder::open_existing(std::string_view name) const {
+  std::shared_ptr<const Readable> content = open(name);
+  if (!content) throw_cannot_run("{} has vanished", printable(path_of(name)));
+  return content;
 }
 
 bool is_s3_url(std::string_view path) { return path.starts_with("s3://"); }

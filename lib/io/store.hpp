@@ -29,8 +29,11 @@ class Store {
   /// Nothing if there is neither a file nor a folder at `path`. Links are followed.
   [[nodiscard]] virtual std::optional<FileInfo> stat(const std::string& path) const = 0;
 
-  /// The files and folders directly in `folder`, by name.
+  /// The files and folders directly in `folder`, by name. A store lists each folder only once, so
+  /// that all of a job sees the same files.
   [[nodiscard]] virtual std::vector<FileInfo> list(const std::string& folder) const = 0;
+  /// Makes list() look again, for a job that must know whether its source has changed.
+  virtual void forget_listings() const {}
 
   /// The names in `folder` that list() leaves out because they are links to nothing.
   [[nodiscard]] virtual std::vector<std::string> broken_links(const std::string& /*folder*/) const {
@@ -44,8 +47,8 @@ class Store {
 
   /// Up to `count` bytes from the start of a file; nothing if there is none. The file does not
   /// count as opened, so it may change afterwards.
-  [[nodiscard]] virtual std::optional<std::string> glance(const std::string& path,
-                                                          int64_t count) const;
+  [[nodiscard]] virtual std::optional<std::string> read_head(const std::string& path,
+                                                             int64_t count) const;
 
   /// The file as stat() or list() first saw it; null if there is none. Opening reads none of its
   /// bytes.
@@ -74,12 +77,27 @@ class Folder {
 
   /// Null if there is no such file. `name` may hold slashes, and has passed is_safe_path().
   [[nodiscard]] std::shared_ptr<const Readable> open(std::string_view name) const;
+  /// As open(), for a file that was there earlier. Throws Error if it has vanished since.
+  [[nodiscard]] std::shared_ptr<const Readable> open_existing(std::string_view name) const;
 
  private:
   std::shared_ptr<const Store> store_;
   std::string path_;
   std::shared_ptr<const std::vector<FileInfo>> listing_ = std::make_shared<std::vector<FileInfo>>();
 };
+
+/// Runs `work`, which parses files of `store` for a second time and relies on finding what was
+/// found at first. If it fails and a file has changed or vanished, the Error names that file
+/// instead.
+template <class Work>
+auto blame_changed_files(const Store& store, const Work& work) {
+  try {
+    return work();
+  } catch (const std::exception&) {
+    store.require_unchanged();
+    throw;
+  }
+}
 
 [[nodiscard]] bool is_s3_url(std::string_view path);
 

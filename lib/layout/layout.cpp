@@ -1,9 +1,9 @@
 #include "lib/layout/layout.hpp"
 
 #include <algorithm>
+#include <set>
 
 #include "lib/base/text.hpp"
-#include "lib/layout/sharding.hpp"
 
 namespace shardkit {
 namespace {
@@ -22,7 +22,7 @@ class DimChooser {
             std::all_of(state_dict.entries().begin(), state_dict.entries().end(),
                         [](const Entry& entry) { return entry.chunks().size() <= 1; })) {}
 
-  /// None if it stays whole.
+  /// Returns nothing if the tensor stays whole.
   std::optional<size_t> choose(const Entry& entry) {
     const Shape& shape = entry.shape;
     if (shape.empty() || volume(shape) == 0) return std::nullopt;
@@ -71,10 +71,10 @@ Holding hold_chunked(const Shape& shape, size_t dim, int world_size) {
   holding.ranks.reserve(count);
   Box box = whole_box(shape);
   for (int rank = 0; rank < world_size; ++rank) {
-    const Interval piece = torch_chunk(shape[dim], world_size, rank);
-    if (piece.size == 0) break;
-    box.offsets[dim] = piece.begin;
-    box.sizes[dim] = piece.size;
+    const Interval shard = torch_chunk(shape[dim], world_size, rank);
+    if (shard.size == 0) break;
+    box.offsets[dim] = shard.begin;
+    box.sizes[dim] = shard.size;
     holding.add(box, rank);
   }
   return holding;
@@ -138,13 +138,13 @@ Layout layout_for_world_size(const StateDict& state_dict, const LayoutOptions& o
   return layout;
 }
 
-Layout layout_like(const StateDict& state_dict, const StateDict& model, bool exact) {
+Layout layout_like(const StateDict& state_dict, const StateDict& like, bool exact) {
   const std::string misfit =
-      fmt::format("{} does not fit {}", printable(model.path()), printable(state_dict.path()));
-  Layout layout{.world_size = ranks_of(model)};
+      fmt::format("{} does not fit {}", printable(like.path()), printable(state_dict.path()));
+  Layout layout{.world_size = ranks_of(like)};
 
   for (const Entry& entry : state_dict.entries()) {
-    const Entry* found = model.find(entry.key);
+    const Entry* found = like.find(entry.key);
     if (found == nullptr) {
       if (exact || entry.is_tensor) throw_cannot_run("{}: it has no {}", misfit, quote(entry.key));
       layout.holdings.push_back(hold_everywhere(entry));
@@ -158,12 +158,71 @@ Layout layout_like(const StateDict& state_dict, const StateDict& model, bool exa
     }
     layout.holdings.push_back(hold_as_stored(other, layout.world_size));
   }
-  for (const Entry& other : model.entries()) {
+  for (const Entry& other : like.entries()) {
     if (exact && state_dict.find(other.key) == nullptr) {
       throw_cannot_run("{}: only it has {}", misfit, quote(other.key));
     }
   }
   return layout;
+}
+
+std::vector<size_t> split_dims(const Entry& entry) {
+  // Empty chunks count only if the others show no cut. A tensor of one row on four ranks has three
+  // empty chunks, and is still split by rows.
+  for (const bool of_empty : {false, true}) {
+    std::vector<size_t> dims;
+    for (size_t dim = 0; dim < entry.boxes().ndim(); ++dim) {
+      for (size_t i = 0; i < entry.boxes().size(); ++i) {
+        if (entry.boxes()[i].begin(dim) == 0 || entry.boxes()[i].empty() != of_empty) continue;
+        dims.push_back(dim);
+        break;
+      }
+    }
+    if (!dims.empty()) return dims;
+  }
+  return {};
+}
+
+std::string describe_sharding(const Entry& entry) {
+  int64_t chunks = 0;
+  for (size_t i = 0; i < entry.boxes().size(); ++i) chunks += entry.boxes()[i].empty() ? 0 : 1;
+  if (chunks <= 1) return "whole";
+  const std::vector<size_t> dims = split_dims(entry);
+  if (dims.empty()) return count_of(chunks, "chunk");
+  if (dims.size() == 1) return fmt::format("dim {} in {}", dims[0], chunks);
+  std::vector<std::string> names;
+  std::vector<std::string> counts;
+  double cells = 1;
+  for (const size_t dim : dims) {
+    std::set<int64_t> cuts;
+    for (size_t i = 0; i < entry.boxes().size(); ++i) {
+      if (!entry.boxes()[i].empty()) cuts.insert(entry.boxes()[i].begin(dim));
+    }
+    names.push_back(std::to_string(dim));
+    counts.push_back(std::to_string(cuts.size()));
+    cells *= static_cast<double>(cuts.size());
+  }
+  if (cells != static_cast<double>(chunks)) return fmt::format("irregular in {}", chunks);
+  return fmt::format("dims {} in {}", join(names, ","), join(counts, "x"));
+}
+
+int ranks_of(const StateDict& state_dict) {
+  int ranks = state_dict.world_size().value_or(1);
+  for (const Entry& entry : state_dict.entries()) {
+    for_each_copy(entry, [&](ChunkRef chunk) { ranks = std::max(ranks, chunk.chunk().rank + 1); });
+  }
+  return ranks;
+}
+
+std::vector<RankLoad> loads_by_rank(std::span<const Entry> entries, int world_size) {
+  std::vector<RankLoad> loads(world_size);
+  for (const Entry& entry : entries) {
+    for_each_copy(entry, [&](ChunkRef chunk) {
+      loads[chunk.chunk().rank].bytes += entry.box_bytes(chunk.box());
+      ++loads[chunk.chunk().rank].items;
+    });
+  }
+  return loads;
 }
 
 }  // namespace shardkit

@@ -1,20 +1,24 @@
-/// Which rank of a job holds which box of each entry.
+/// Which rank of a job holds which box of each entry: as it is stored, or in a new layout.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "lib/layout/mesh.hpp"
 #include "lib/state_dict/findings.hpp"
 #include "lib/state_dict/state_dict.hpp"
+#include "shardkit/inspect.hpp"
 #include "shardkit/plan.hpp"
 
 namespace shardkit {
 
+/// The boxes of one entry, and the rank that holds each.
 struct Holding {
   /// A box is listed once for each rank that holds it. None is empty, unless the tensor is.
   BoxList boxes;
   std::vector<int> ranks;
-  /// Every rank holds the one box. `ranks` then names its writer, or is empty to leave that open.
+  /// True if every rank holds the one box. `ranks` then names its writer, or is empty to leave that
+  /// open.
   bool everywhere = false;
   /// The normalized placements that gave the boxes, if they come from a layout file's rule.
   std::vector<Placement> placements;
@@ -29,10 +33,10 @@ struct Layout {
   int world_size = 1;
   /// Set if the layout comes from a layout file, or from --mesh.
   std::optional<Mesh> mesh;
-  /// One for each of the checkpoint's entries.
+  /// There is one for each of the state dict's entries.
   std::vector<Holding> holdings;
 
-  /// The pieces that FSDP1 cuts flat state into. The outer axes of its mesh only replicate.
+  /// How many shards FSDP1 cuts flat state into. The outer axes of its mesh only replicate.
   [[nodiscard]] int flat_shards() const {
     return mesh ? static_cast<int>(mesh->sizes.back()) : world_size;
   }
@@ -50,11 +54,23 @@ struct Layout {
 [[nodiscard]] Layout layout_for_world_size(const StateDict& state_dict,
                                            const LayoutOptions& options, Findings& warnings);
 
-/// The boxes and owners of `model`. With `exact` the two must have the same keys and dtypes too.
-/// Throws Error with the first difference.
-[[nodiscard]] Layout layout_like(const StateDict& state_dict, const StateDict& model, bool exact);
+/// The layout with the boxes and owners of `like`. With `exact` the two state dicts must have the
+/// same keys and dtypes too. Throws Error with the first difference.
+[[nodiscard]] Layout layout_like(const StateDict& state_dict, const StateDict& like, bool exact);
 
 /// Warns that fully_shard would refuse to shard these tensors so, if there are any.
 void warn_of_uneven_splits(std::span<const std::string> keys, Findings& warnings);
+
+/// The dims on which an entry's chunks are cut, ascending.
+[[nodiscard]] std::vector<size_t> split_dims(const Entry& entry);
+
+/// "whole", "dim 0 in 4", "dims 0,1 in 2x2".
+[[nodiscard]] std::string describe_sharding(const Entry& entry);
+
+/// The state dict's world size, or the highest rank that owns a chunk plus one if that is more.
+[[nodiscard]] int ranks_of(const StateDict& state_dict);
+
+/// What each rank stores, replicas included.
+[[nodiscard]] std::vector<RankLoad> loads_by_rank(std::span<const Entry> entries, int world_size);
 
 }  // namespace shardkit

@@ -4,13 +4,15 @@
 #include <string>
 #include <vector>
 
+#include "lib/layout/layout.hpp"
 #include "lib/layout/mesh.hpp"
 
 namespace shardkit {
 
 struct LayoutRule {
   std::string match;
-  /// One for each axis of the mesh; or none, and `chunks` lists the boxes with their ranks.
+  /// There is one placement for each axis of the mesh. If there are none, `chunks` lists the boxes
+  /// with their ranks.
   std::vector<Placement> placements;
   std::vector<std::pair<int, Box>> chunks;
 };
@@ -21,10 +23,15 @@ struct LayoutFile {
   std::vector<LayoutRule> rules;
 };
 
-/// Throws an Error that names the file, the rule and the cause.
+/// Parses a layout file. Throws an Error that names the file, the rule and the cause.
 [[nodiscard]] LayoutFile parse_layout_file(std::string name, std::string_view text);
 
 /// "rule 2 ('*.wq')", for messages.
 [[nodiscard]] std::string rule_label(size_t index, const std::string& match);
+
+/// Places each entry by the first rule that matches it. Throws an Error that names the file, the
+/// rule and the cause.
+[[nodiscard]] Layout apply_layout_file(const LayoutFile& file, const StateDict& state_dict,
+                                       Findings& warnings);
 
 }  // namespace shardkit

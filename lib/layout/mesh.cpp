@@ -27,10 +27,10 @@ IndexSet apply_placement(const IndexSet& held, const Placement& placement, int64
   auto run = held.begin();
   int64_t before_run = 0;  // How many held indices come before `run`.
   for (int64_t i = 0; i < placement.split_factor; ++i) {
-    const Interval piece = torch_chunk(count, placement.split_factor, i);
-    if (piece.size == 0) break;
-    const Interval part = torch_chunk(piece.size, ranks, rank);
-    for (int64_t at = piece.begin + part.begin, end = at + part.size; at < end;) {
+    const Interval split = torch_chunk(count, placement.split_factor, i);
+    if (split.size == 0) break;
+    const Interval part = torch_chunk(split.size, ranks, rank);
+    for (int64_t at = split.begin + part.begin, end = at + part.size; at < end;) {
       while (at >= before_run + run->size) {
         before_run += run->size;
         ++run;

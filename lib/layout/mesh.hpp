@@ -16,20 +16,21 @@ struct Interval {
   friend bool operator==(const Interval&, const Interval&) = default;
 };
 
-/// The `index`th of the `count` pieces that torch.chunk makes of `length` elements. Each has
+/// The `index`th of the `count` intervals that torch.chunk makes of `length` elements. Each has
 /// ceil(length / count), so the last ones may be short or empty; an empty one begins at `length`.
 [[nodiscard]] Interval torch_chunk(int64_t length, int64_t count, int64_t index);
 
 struct Placement {
-  /// None to replicate. A negative one counts from the last.
+  /// The dim to shard, or nothing to replicate. A negative dim counts from the last.
   std::optional<int64_t> dim;
-  /// Above 1 it is a StridedShard: the dim is cut into this many pieces, and each is sharded.
+  /// Above 1, the placement is a StridedShard: the dim is cut into this many intervals, and each is
+  /// sharded.
   int64_t split_factor = 1;
 
   friend bool operator==(const Placement&, const Placement&) = default;
 };
 
-/// Takes any letter case and spacing, and PyTorch's own spellings. Throws Fault.
+/// Accepts any letter case and spacing, and PyTorch's own spellings. Throws Fault.
 [[nodiscard]] Placement parse_placement(std::string_view text);
 [[nodiscard]] std::string to_string(const Placement& placement);
 
@@ -40,7 +41,7 @@ struct Placement {
 [[nodiscard]] std::optional<size_t> only_sharded_dim(std::span<const Placement> placements);
 
 struct Mesh {
-  Shape sizes;  ///< Outermost first; ranks are numbered row by row.
+  Shape sizes;  ///< The axes, outermost first; ranks are numbered row by row.
   std::vector<std::string> names;
 
   [[nodiscard]] int world_size() const { return static_cast<int>(volume(sizes)); }

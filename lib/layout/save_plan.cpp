@@ -23,9 +23,9 @@ bool is_same_item(const WriteItem& a, const WriteItem& b) {
 /// One distinct item, and the ranks that could write it.
 struct Candidate {
   const WriteItem* item = nullptr;
-  /// Its first holder, until the owners are chosen.
+  /// The item's first holder, until the owners are chosen.
   int owner = 0;
-  /// Empty while there is just that one, as for most items.
+  /// Empty while the item has just one holder, as for most items.
   std::vector<int> holders;
 };
 
@@ -79,7 +79,7 @@ ItemType item_type_of(const Entry& entry, const Holding& holding) {
   return holding.everywhere ? ItemType::tensor : ItemType::shard;
 }
 
-/// As with an even split. The boxes then all differ in their offsets.
+/// Whether the boxes ascend, as those of an even split do. They then all differ in their offsets.
 bool has_rising_offsets(const BoxList& boxes) {
   for (size_t i = 1; i < boxes.size(); ++i) {
     if (!std::ranges::lexicographical_compare(boxes[i - 1].offsets(), boxes[i].offsets())) {
@@ -199,6 +199,34 @@ SavePlan make_save_plan(std::span<const Entry> entries, const Layout& layout, Ba
   std::vector<RankPlan> plans = local_plans(entries, layout);
   deduplicate(plans, balance);
   return make_global_plan(plans, entries);
+}
+
+bool same_plan(const RankPlan& a, const RankPlan& b) {
+  return std::equal(a.begin(), a.end(), b.begin(), b.end(),
+                    [](const WriteItem& x, const WriteItem& y) {
+                      return x.type == y.type && x.hint == y.hint && same_box(x.box, y.box) &&
+                             *x.entry == *y.entry;
+                    });
+}
+
+PlanDelta make_delta(std::span<const RankPlan> cached, std::span<const RankPlan> current) {
+  PlanDelta delta(current.size());
+  for (size_t rank = 0; rank < current.size(); ++rank) {
+    if (rank >= cached.size() || !same_plan(cached[rank], current[rank])) {
+      delta[rank] = current[rank];
+    }
+  }
+  return delta;
+}
+
+std::vector<RankPlan> merge_delta(std::span<const RankPlan> cached, const PlanDelta& delta) {
+  std::vector<RankPlan> merged;
+  for (size_t rank = 0; rank < delta.size(); ++rank) {
+    const std::optional<RankPlan>& change = delta[rank];
+    if (!change && rank >= cached.size()) throw_cannot_run("rank {} has no cached plan", rank);
+    merged.push_back(change ? *change : cached[rank]);
+  }
+  return merged;
 }
 
 }  // namespace shardkit

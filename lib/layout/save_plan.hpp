@@ -2,6 +2,7 @@
 /// and the global plan.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -11,17 +12,18 @@ namespace shardkit {
 
 enum class ItemType : std::uint8_t { shard, tensor, bytes };
 
-/// Its entry and its box belong to whoever made the item.
+/// One box that a rank will write. The item only points to its entry and its box.
 struct WriteItem {
   const EntryInfo* entry = nullptr;
   BoxView box;
   ItemType type = ItemType::shard;
-  /// Stands for the same item in every rank's plan. Listing it for each rank of a large job would
-  /// take too much memory.
+  /// True if this stands for the same item in every rank's plan. Listing it for each rank of a
+  /// large job would take too much memory.
   bool everywhere = false;
-  /// It is known that no other item has its key and offsets, which spares looking for one.
+  /// True if no other item has its key and offsets, which spares looking for one.
   bool is_unique = false;
-  /// That of its entry in a list that all ranks share, if there is one. It spares a search by key.
+  /// The entry's position in a list that all ranks share, if there is such a list. It spares a
+  /// search by key.
   uint32_t entry_position = kNone;
   /// The chunk's position in the global plan's list, once there is one.
   int hint = -1;
@@ -29,7 +31,7 @@ struct WriteItem {
 
 using RankPlan = std::vector<WriteItem>;
 
-/// A checkpoint's index before anything is written: each entry's boxes and their owners.
+/// A state dict's index before anything is written: each entry's boxes and their owners.
 struct SavePlan {
   int world_size = 1;
   std::vector<Entry> entries;
@@ -37,7 +39,7 @@ struct SavePlan {
 
 enum class Balance : std::uint8_t {
   lowest_rank,
-  /// PyTorch's: in order of first appearance, each item weighing as much as its whole tensor.
+  /// PyTorch's rule: in order of first appearance, each item weighing as much as its whole tensor.
   as_pytorch,
   /// Shared items go last, each to the rank with the fewest bytes.
   by_bytes,
@@ -57,8 +59,39 @@ void deduplicate(std::vector<RankPlan>& plans, Balance balance);
 [[nodiscard]] SavePlan make_global_plan(std::vector<RankPlan>& plans,
                                         std::span<const Entry> known = {});
 
-/// All three steps. The result has `entries` in their own order.
+/// Runs local_plans(), deduplicate() and make_global_plan(). The result has `entries` in their own
+/// order.
 [[nodiscard]] SavePlan make_save_plan(std::span<const Entry> entries, const Layout& layout,
                                       Balance balance);
+
+/// What a plan file holds.
+struct Plan::Boxes {
+  struct OfPart {
+    std::string name;  ///< Empty for a part that is all that its checkpoint is.
+    SavePlan boxes;
+    /// What a format that makes its own boxes needs in order to make these again.
+    std::vector<MeshAxis> mesh;
+    std::string layout_text;
+  };
+  std::vector<OfPart> parts;  ///< There is at least one.
+};
+
+// Plan caching: between two saves, only the plans that changed need to travel.
+
+/// For each rank, its new plan, or nothing if the cached one still holds.
+using PlanDelta = std::vector<std::optional<RankPlan>>;
+
+/// Compares the items with their order and hints, as PyTorch does. Unlike PyTorch, it compares
+/// their dtypes too.
+[[nodiscard]] bool same_plan(const RankPlan& a, const RankPlan& b);
+
+/// Finds the plans that changed. The result has an element for each rank of `current`.
+[[nodiscard]] PlanDelta make_delta(std::span<const RankPlan> cached,
+                                   std::span<const RankPlan> current);
+
+/// Returns a plan for each rank of `delta`. Throws Error if one is neither in `delta` nor in the
+/// cache.
+[[nodiscard]] std::vector<RankPlan> merge_delta(std::span<const RankPlan> cached,
+                                                const PlanDelta& delta);
 
 }  // namespace shardkit

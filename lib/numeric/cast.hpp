@@ -6,7 +6,7 @@
 
 namespace shardkit {
 
-/// float64, float32, float16 and bfloat16.
+/// Whether `dtype` is one of float64, float32, float16 and bfloat16.
 [[nodiscard]] bool is_castable(DType dtype);
 
 struct CastLosses {

@@ -6,7 +6,7 @@
 
 #include "lib/base/bytes.hpp"
 #include "lib/numeric/cast.hpp"
-#include "lib/numeric/decode.hpp"
+#include "lib/numeric/element_values.hpp"
 
 namespace shardkit {
 namespace {

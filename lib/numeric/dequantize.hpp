@@ -1,4 +1,4 @@
-/// From small floats and their scales to a castable type.
+/// Dequantising: multiplying small floats by their scales, to give a castable type.
 #pragma once
 
 #include <array>
@@ -9,7 +9,7 @@
 
 namespace shardkit {
 
-/// The float8 types that have a sign and a mantissa, which float8_e8m0fnu has not.
+/// Whether `dtype` is a float8 type with a sign and a mantissa. float8_e8m0fnu has neither.
 [[nodiscard]] bool is_signed_float8(DType dtype);
 
 /// Multiplies float8 elements by a scale in float32, and rounds the product once.
@@ -25,8 +25,8 @@ class Float8Scaler {
 };
 
 /// MXFP4: a group is 32 float4 codes, two in a byte with the earlier in the low half, and has one
-/// scale byte. A value is its code's times 2^(scale - 127), rounded once. That holds for a scale of
-/// 255 too, which float8_e8m0fnu would take for a NaN.
+/// scale byte. A value is its code's number times 2^(scale - 127), rounded once. That holds for a
+/// scale of 255 too, which float8_e8m0fnu would take for a NaN.
 class Mxfp4Decoder {
  public:
   static constexpr int64_t kGroupElements = 32;
@@ -39,11 +39,11 @@ class Mxfp4Decoder {
     int64_t step = 1;
   };
 
-  /// The decoder to a castable type.
+  /// Returns the decoder whose output has the castable `dtype`.
   [[nodiscard]] static const Mxfp4Decoder& to(DType dtype);
 
-  /// `packed` has an equal number of bytes for each of `scales`. Decodes `wanted` of each such
-  /// part.
+  /// `packed` holds equally many bytes for each of `scales`. Decodes the `wanted` codes of each
+  /// scale's bytes.
   void decode(std::string_view packed, std::string_view scales, Codes wanted, char* out) const;
 
  private:

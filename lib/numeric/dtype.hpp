@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "lib/base/errors.hpp"
-#include "shardkit/elements.hpp"
+#include "shardkit/types.hpp"
 
 namespace shardkit {
 

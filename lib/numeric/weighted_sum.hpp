@@ -15,17 +15,18 @@ enum class Rounding : std::uint8_t {
   for_later_cast,
 };
 
-/// All types here are castable, and each call covers all of the sums.
+/// One running sum for each element of a block. Every dtype must be castable, and each call covers
+/// all of the sums.
 class WeightedSum {
  public:
   static constexpr int64_t kBytesPerNumber = sizeof(double);
 
-  /// `room` is for the sums, and holds earlier ones unless `is_empty`. It need not be aligned.
+  /// `room` stores the sums, and already holds some unless `is_empty`. It need not be aligned.
   WeightedSum(std::span<char> room, bool is_empty) : room_(room), is_empty_(is_empty) {}
 
   void add(DType dtype, const char* numbers, double weight);
 
-  /// After at least one add().
+  /// Writes the sums to `out` as `dtype`. Requires at least one add().
   void round_to(DType dtype, Rounding rounding, char* out) const;
 
   /// Whether round_to() has made infinity of a finite sum.

@@ -6,7 +6,7 @@
 #include "lib/base/limits.hpp"
 #include "lib/base/text.hpp"
 #include "lib/geometry/strided.hpp"
-#include "lib/numeric/decode.hpp"
+#include "lib/numeric/element_values.hpp"
 
 namespace shardkit {
 
@@ -15,39 +15,42 @@ struct BoxReader::Gather {
   OpenTensor& tensor;
   ChunkRef chunk;
   uint32_t record;
-  View view;  ///< Of the part.
+  View view;  ///< Where the part lies in the record.
   DType dtype;
-  Shape sizes;  ///< Of what is left to do; halved and restored as the work divides.
+  Shape sizes;  ///< The sizes of what is left to do; halved and restored as the work divides.
   Shape to_strides = {};
-  /// The chunk is alone in its record and has each byte of it once, so its reads simply add up.
+  /// True if the chunk is alone in its record and has each byte of it once, so its reads simply add
+  /// up.
   bool fills_record = false;
-  /// It is gathered in the order in which it is stored, and will be transposed afterwards.
-  bool is_unturned = false;
+  /// True while the part is gathered in the order in which it is stored, and will be transposed
+  /// afterwards.
+  bool keeps_stored_order = false;
 
   [[nodiscard]] bool flips_signs() const { return view.conjugate || view.negate; }
   [[nodiscard]] int64_t used_bytes() const { return volume(sizes) * element_bytes(dtype); }
-  /// From the part's first byte to its last.
+  /// The range from the part's first byte to its last.
   [[nodiscard]] ByteRange span() const {
     const int64_t width = element_bytes(dtype);
     return {view.offset * width, strided_span(sizes, view.strides).value() * width};
   }
   [[nodiscard]] bool is_one_run() const {
-    if (!is_unturned) return is_row_major(sizes, view.strides) && is_row_major(sizes, to_strides);
+    if (!keeps_stored_order)
+      return is_row_major(sizes, view.strides) && is_row_major(sizes, to_strides);
     for (size_t dim = 0; dim < sizes.size(); ++dim) {
       if (sizes[dim] > 1 && view.strides[dim] != to_strides[dim]) return false;
     }
     return span().length == used_bytes();
   }
-  [[nodiscard]] bool needs_turning() const {
-    return !is_unturned && is_transposed(sizes, view.strides);
+  [[nodiscard]] bool needs_transposing() const {
+    return !keeps_stored_order && is_transposed(sizes, view.strides);
   }
 
   /// The dim with the largest stride, so that the runs in the record stay whole.
   [[nodiscard]] size_t dim_to_halve() const {
     // With fewer runs than this at a time, a transposition writes only parts of cache lines.
-    constexpr int64_t kLeastTurnedRuns = 32;
-    const bool spares_last =
-        needs_turning() && sizes.back() < 2 * kLeastTurnedRuns && volume(sizes) > sizes.back();
+    constexpr int64_t kLeastTransposedRuns = 32;
+    const bool spares_last = needs_transposing() && sizes.back() < 2 * kLeastTransposedRuns &&
+                             volume(sizes) > sizes.back();
     size_t dim = 0;
     for (size_t other = 1; other < sizes.size() - (spares_last ? 1 : 0); ++other) {
       if (sizes[other] > 1 && (sizes[dim] == 1 || view.strides[other] > view.strides[dim])) {
@@ -74,7 +77,7 @@ bool holds_last_element(BoxView box, BoxView chunk) {
   return true;
 }
 
-/// From a part of a chunk that has a view of its own, to the start of a buffer.
+/// The copy from a part of a chunk that has a view of its own, to the start of a buffer.
 StridedCopy copy_of_part(const StateDict& state_dict, ChunkRef chunk, const Box& part,
                          Shape to_strides) {
   const View& view = state_dict.own_view(chunk.chunk());
@@ -139,8 +142,8 @@ void BoxReader::announce(const Entry& entry, BoxView box) {
 }
 
 void BoxReader::announce_part(ChunkRef chunk, BoxView box) {
-  const Gather job = blaming(source_.state_dict(), chunk,
-                             [&] { return locate(chunk, intersection(chunk.box(), box)); });
+  const Gather job = with_file_context(
+      source_.state_dict(), chunk, [&] { return locate(chunk, intersection(chunk.box(), box)); });
   // A part with gaps may be long, since those that it is interleaved with fill them.
   const Budget& budget = source_.budget();
   const ByteRange span = job.span();
@@ -154,7 +157,7 @@ void BoxReader::announce_part(ChunkRef chunk, BoxView box) {
 void BoxReader::read_ahead() {
   const std::span<char> room = records_.read_ahead(std::exchange(small_records_, {}));
   windows_.fill(room, [&](ChunkRef chunk, int64_t offset, std::span<char> into) {
-    blaming(source_.state_dict(), chunk, [&] {
+    with_file_context(source_.state_dict(), chunk, [&] {
       OpenTensor& tensor = open(chunk).tensor;
       tensor.read(offset, into);
       note_bytes(chunk.chunk().record, tensor, offset, view_of(into), nullptr);
@@ -225,7 +228,7 @@ void BoxReader::read_part(ChunkRef chunk, BoxView box, char* out, std::optional<
     read_computed(chunk, copy_of_part(source_.state_dict(), chunk, part, to_strides), to);
     return;
   }
-  blaming(source_.state_dict(), chunk, [&] {
+  with_file_context(source_.state_dict(), chunk, [&] {
     Gather job = locate(chunk, std::move(part));
     job.to_strides = std::move(to_strides);
     if (source_.is_shared(job.record)) {
@@ -279,7 +282,7 @@ void BoxReader::read_input(const Entry& input, const Grid& wanted, char* out) {
       read_computed(chunk, copy, to);
       continue;
     }
-    blaming(state_dict, chunk, [&] {
+    with_file_context(state_dict, chunk, [&] {
       Gather job = locate(chunk, std::move(part));
       take_steps_of(wanted, job.sizes, job.view.strides);
       job.to_strides = to_strides;
@@ -321,7 +324,7 @@ void BoxReader::deliver(Gather& job, char* to, std::optional<Run>& run) {
 void BoxReader::finish_run(std::optional<Run>& run) {
   if (!run) return;
   Run& waiting = *run;
-  blaming(source_.state_dict(), waiting.first.chunk, [&] {
+  with_file_context(source_.state_dict(), waiting.first.chunk, [&] {
     fetch(waiting.first, waiting.first.view.offset, waiting.into,
           {.exact = true, .in_place = true});
   });
@@ -346,8 +349,8 @@ void BoxReader::gather(Gather& job, int64_t from_element, char* to) {
     copy_strided(to, job.to_strides, staged.data(), strides, job.sizes, width);
     return;
   }
-  if (count * width <= stage_bytes && job.needs_turning()) {
-    return gather_and_turn(job, from_element, to);
+  if (count * width <= stage_bytes && job.needs_transposing()) {
+    return gather_and_transpose(job, from_element, to);
   }
 
   const size_t dim = job.dim_to_halve();
@@ -366,19 +369,20 @@ bool BoxReader::reads_through_gaps(const Gather& job, int64_t span) const {
   const int64_t gaps = count_gaps(job.sizes, job.view.strides);
   // The gaps of a transposed tensor hold its other tiles, which would be read again and again.
   constexpr int64_t kLeastWorthARequest = 256;
-  const bool is_turned = job.is_unturned || job.needs_turning();
-  if (is_turned && !source_.is_remote() && job.used_bytes() >= (gaps + 1) * kLeastWorthARequest) {
+  const bool is_transposing = job.keeps_stored_order || job.needs_transposing();
+  if (is_transposing && !source_.is_remote() &&
+      job.used_bytes() >= (gaps + 1) * kLeastWorthARequest) {
     return false;
   }
   return gap_bytes <= gaps * source_.short_gap_bytes(job.record);
 }
 
 /// Many runs are read before any is moved, since a single one would write a cache line an element.
-void BoxReader::gather_and_turn(Gather& job, int64_t from_element, char* to) {
-  char* const staged = unturned_.get(source_.budget().tile_bytes / 2).data();
+void BoxReader::gather_and_transpose(Gather& job, int64_t from_element, char* to) {
+  char* const staged = in_stored_order_.get(source_.budget().tile_bytes / 2).data();
   Gather as_stored = job;
   as_stored.to_strides = dense_strides_like(job.sizes, job.view.strides);
-  as_stored.is_unturned = true;
+  as_stored.keeps_stored_order = true;
   gather(as_stored, from_element, staged);
   copy_strided(to, job.to_strides, staged, as_stored.to_strides, job.sizes,
                element_bytes(job.dtype));
@@ -390,7 +394,7 @@ void BoxReader::fetch(Gather& job, int64_t from_element, std::span<char> into,
   job.tensor.read(offset, into);
   // A computation may change what it reads, or read something else to the same place.
   const bool stays_as_read =
-      options.in_place && !job.flips_signs() && !job.is_unturned && computing_ == 0;
+      options.in_place && !job.flips_signs() && !job.keeps_stored_order && computing_ == 0;
   KnownCrcs* const known = stays_as_read ? &known_crcs_ : nullptr;
   if (!job.fills_record) {
     note_bytes(job.record, job.tensor, offset, view_of(into), known);
@@ -415,7 +419,8 @@ void BoxReader::note_bytes(uint32_t record, const OpenTensor& tensor, int64_t of
 
 void BoxReader::finish() {
   for (auto& item : open_) {
-    blaming(source_.state_dict(), item.second.chunk, [&] { item.second.tensor.finish(); });
+    with_file_context(source_.state_dict(), item.second.chunk,
+                      [&] { item.second.tensor.finish(); });
   }
   windows_.clear();
   open_.clear();

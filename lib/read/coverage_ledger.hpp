@@ -7,13 +7,13 @@
 #include <string_view>
 #include <vector>
 
-#include "lib/read/known_crcs.hpp"
+#include "lib/base/crc.hpp"
 #include "lib/state_dict/record.hpp"
-#include "shardkit/team.hpp"
+#include "shardkit/resources.hpp"
 
 namespace shardkit {
 
-/// The parts of a record's data that no read has counted. They count from the start of the data.
+/// The parts of a record's data that no read has counted. Offsets count from the start of the data.
 struct UnreadParts {
   uint32_t record = 0;
   Checksummed data;
@@ -25,13 +25,15 @@ inline auto wire_fields(UnreadParts& parts) {
 }
 
 /// Assembles the CRCs of records from reads that may overlap and leave gaps. Unlike a CrcLedger it
-/// knows which bytes it has counted, and counts each once. Pieces that touch become one, so its
-/// size follows the number of gaps, and not that of the reads.
+/// knows which bytes it has counted, and counts each once. Spans of counted bytes that touch become
+/// one, so its size follows the number of gaps, and not that of the reads. In the end verify_rest()
+/// reads only the gaps, such as padding and keys that were left out.
 class CoverageLedger {
  public:
-  /// With `most_pieces` in hand it ignores the reads that touch none of them, and these stay gaps.
-  CoverageLedger(int64_t most_pieces, const Team& team)
-      : most_pieces_(most_pieces), in_team_(team.size() > 1) {}
+  /// Once the ledger has `most_spans`, it ignores the reads that touch none of them, and these stay
+  /// gaps.
+  CoverageLedger(int64_t most_spans, const Team& team)
+      : most_spans_(most_spans), in_team_(team.size() > 1) {}
 
   /// Counts what is new of `bytes`, which lie at `offset` in the record's `data`. Returns the CRC
   /// of the data once all is counted, and then forgets the record. `known`, if given, learns the
@@ -43,23 +45,23 @@ class CoverageLedger {
   /// records that are now whole and have the right CRC.
   std::vector<uint32_t> pool(Team& team);
 
-  /// For each record that has been counted in part, in the order of their numbers.
+  /// Lists the gaps of each record that has been counted in part, in the order of their numbers.
   [[nodiscard]] std::vector<UnreadParts> unread_parts() const;
 
   void forget_if(const std::function<bool(uint32_t record)>& matches);
 
  private:
-  struct Piece {
+  struct Span {
     int64_t end = 0;
-    uint32_t term = 0;  ///< What its bytes add to the CRC of the whole data.
+    uint32_t term = 0;  ///< What the span's bytes add to the CRC of the whole data.
   };
   struct Account {
     Checksummed data;
     int64_t covered_bytes = 0;
-    std::map<int64_t, Piece> pieces;  ///< By their first byte. They do not overlap.
+    std::map<int64_t, Span> spans;  ///< Keyed by first byte; none overlap.
 
     friend auto wire_fields(Account& account) {
-      return std::tie(account.data, account.covered_bytes, account.pieces);
+      return std::tie(account.data, account.covered_bytes, account.spans);
     }
   };
   using Accounts = std::map<uint32_t, Account>;
@@ -68,15 +70,15 @@ class CoverageLedger {
   [[nodiscard]] static std::vector<ByteRange> gaps_within(const Account& account, ByteRange range);
   [[nodiscard]] std::vector<ByteRange> new_parts(const Account& account, ByteRange range) const;
   Account& account_of(uint32_t record, const Checksummed& data);
-  void insert(Account& account, int64_t begin, Piece piece);
-  void insert_if_longer(Account& account, int64_t begin, Piece piece);
+  void insert(Account& account, int64_t begin, Span span);
+  void insert_if_longer(Account& account, int64_t begin, Span span);
   std::optional<uint32_t> close_if_whole(uint32_t record);
 
-  int64_t most_pieces_;
+  int64_t most_spans_;
   bool in_team_;
   std::mutex mutex_;
   Accounts accounts_;
-  int64_t piece_count_ = 0;
+  int64_t span_count_ = 0;
 };
 
 }  // namespace shardkit

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "lib/base/limits.hpp"
-#include "lib/read/unpacked_records.hpp"
+#include "lib/read/compressed_records.hpp"
 
 namespace shardkit {
 

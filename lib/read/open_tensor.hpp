@@ -9,16 +9,16 @@ namespace shardkit {
 /// The tensor data of one record, open for reading. Damage throws Fault.
 ///
 /// A compressed record is streamed if the memory allows and the reads go forward. Otherwise it is
-/// unpacked once, into memory or scratch space, so no order of reads costs more than two passes.
-/// One that chunks share comes from the source's UnpackedRecords.
+/// unpacked once, into memory or scratch space, so no order of reads costs more than two passes. A
+/// record that chunks share comes from the source's UnpackedRecords.
 class OpenTensor {
  public:
   enum class Use : std::uint8_t {
     chunks,
-    whole,  ///< It is only checked, once, so no other thread will want its plain bytes.
+    whole,  ///< The record is only checked, once, so no other thread will want its plain bytes.
   };
 
-  /// `reader` must outlive this. The tensor holds no more than `memory_bytes`.
+  /// `reader` must outlive the tensor. The tensor holds no more than `memory_bytes`.
   OpenTensor(RecordReader& reader, ChunkRef chunk, int64_t memory_bytes, Use use = Use::chunks);
 
   [[nodiscard]] const TensorHeader& header() const { return header_; }
@@ -30,7 +30,7 @@ class OpenTensor {
   /// `offset` counts from the start of the tensor data.
   void read(int64_t offset, std::span<char> into);
 
-  /// Says that so many bytes of a chunk are done with, so that a shared record can be let go.
+  /// Notes that so many bytes of a chunk are done with, so that a shared record can be let go.
   void note_delivered(int64_t bytes) const;
 
   /// Reads a streamed record to its end, and checks it.

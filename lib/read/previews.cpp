@@ -1,9 +1,9 @@
 #include "lib/read/previews.hpp"
 
 #include "lib/base/limits.hpp"
-#include "lib/numeric/decode.hpp"
+#include "lib/numeric/element_values.hpp"
 #include "lib/read/box_reader.hpp"
-#include "lib/read/stored_forms.hpp"
+#include "lib/read/storage_layouts.hpp"
 
 namespace shardkit {
 namespace {

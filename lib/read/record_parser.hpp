@@ -21,7 +21,7 @@ struct RecordContents {
 
 /// A plain tensor that is a part of an object or of a foreign tensor.
 struct InnerTensor {
-  std::string name;  ///< For people. It may be empty, or the same as another's.
+  std::string name;  ///< A name for messages. It may be empty, and need not be unique.
   TensorHeader header;
 };
 
@@ -34,17 +34,17 @@ struct InnerFloats {
 class StateDictBuilder;
 struct DataFile;
 
-/// Reads the headers of records from their plain bytes; a format supplies it. One thread uses one
-/// parser. Damage throws Fault.
+/// Reads the headers of records from their plain bytes; a format supplies it. Each thread has its
+/// own parser. Damage throws Fault.
 class RecordParser {
  public:
   virtual ~RecordParser() = default;
 
-  /// Reads little more than the record's two ends.
+  /// Parses a tensor's header, and reads little more than the record's two ends.
   virtual TensorHeader read_tensor(const Readable& record) = 0;
 
-  /// From the record's first bytes alone, which do not hold the CRC; nothing if they do not
-  /// suffice.
+  /// Parses a tensor's header from the record's first bytes alone, which do not hold the CRC.
+  /// Returns nothing if they do not suffice.
   virtual std::optional<TensorHeader> read_tensor_head(std::string_view head) = 0;
 
   virtual RecordContents read_contents(const Readable& record) = 0;

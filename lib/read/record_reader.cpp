@@ -230,7 +230,7 @@ std::unique_ptr<Readable> read_whole_record(RecordReader& reader, ChunkRef chunk
   if (chunk.chunk().record == kNone) {
     throw_cannot_run("{} has a chunk with no record to read", quote(chunk.entry->key));
   }
-  return blaming(reader.source().state_dict(), chunk, [&] {
+  return with_file_context(reader.source().state_dict(), chunk, [&] {
     std::unique_ptr<Readable> bytes = reader.plain(chunk, reader.source().budget().band_bytes);
     reader.verify(chunk.chunk().record, *bytes,
                   reader.parser_of(chunk).read_contents(*bytes).members);

@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "lib/io/file.hpp"
+#include "lib/read/compressed_records.hpp"
 #include "lib/read/record_parser.hpp"
 #include "lib/read/source.hpp"
-#include "lib/read/zstd_stream.hpp"
 
 namespace shardkit {
 
@@ -45,7 +45,7 @@ class RecordReader {
   /// so the CRC of a large compressed record is left out.
   [[nodiscard]] TensorHeader peek_header(ChunkRef chunk);
 
-  /// The same, in full, from the record's plain bytes.
+  /// As peek_header(), but reads the whole header, from the record's plain bytes.
   [[nodiscard]] TensorHeader read_header(ChunkRef chunk, const Readable& plain);
 
   /// Checks every CRC of a record that is taken as a whole, and notes the result in the source.
@@ -67,7 +67,7 @@ class RecordReader {
 
   Source& source_;
   const StateDict& state_dict_;
-  std::vector<std::unique_ptr<RecordParser>> parsers_;  ///< By origin, made when first needed.
+  std::vector<std::unique_ptr<RecordParser>> parsers_;  ///< One for each origin, made on demand.
   Buffer ahead_;
   std::vector<Held> held_;
   Buffer block_;

@@ -5,7 +5,6 @@
 #include "lib/base/limits.hpp"
 #include "lib/geometry/strided.hpp"
 #include "lib/read/tiling.hpp"
-#include "lib/read/walk.hpp"
 
 namespace shardkit {
 namespace {
@@ -22,9 +21,9 @@ int64_t fan_out(Dims shape, const BoxList& boxes) {
   return 1;
 }
 
-/// Empty unless the entry or its counterpart is known to be transposed.
+/// Returns no strides unless the entry or its counterpart is known to be transposed.
 Dims strides_if_transposed(const Source& source, const WalkItem& item) {
-  const Dims own = source.knows_forms() ? source.transposed_strides(*item.entry) : Dims();
+  const Dims own = source.knows_storage_layouts() ? source.transposed_strides(*item.entry) : Dims();
   return own.empty() ? item.other_strides : own;
 }
 
@@ -35,10 +34,10 @@ Cutting choose_cutting(const Source& source, const WalkItem& item) {
   const Budget& budget = source.budget();
   const Entry& entry = *item.entry;
   int64_t fan = fan_out(entry.shape, entry.boxes());
-  auto pieces = static_cast<int64_t>(entry.boxes().size());
+  auto box_count = static_cast<int64_t>(entry.boxes().size());
   if (item.targets != nullptr) {
     fan = std::max(fan, fan_out(entry.shape, *item.targets));
-    pieces = std::max(pieces, static_cast<int64_t>(item.targets->size()));
+    box_count = std::max(box_count, static_cast<int64_t>(item.targets->size()));
   }
   for (const Entry* input : source.state_dict().inputs_of({&entry, 1})) {
     if (input->shape == entry.shape) fan = std::max(fan, fan_out(entry.shape, input->boxes()));
@@ -55,8 +54,8 @@ Cutting choose_cutting(const Source& source, const WalkItem& item) {
     if (cutting.transposed) wanted = kTransposedBytes;
   }
   cutting.tile_bytes = std::clamp(wanted, budget.tile_bytes, budget.band_bytes);
-  const bool tiny_pieces = entry.tensor_bytes() < pieces * budget.request_bytes / 16;
-  cutting.batch_bytes = tiny_pieces
+  const bool has_tiny_boxes = entry.tensor_bytes() < box_count * budget.request_bytes / 16;
+  cutting.batch_bytes = has_tiny_boxes
                             ? std::clamp(kLargestBatch, cutting.tile_bytes, budget.band_bytes)
                             : cutting.tile_bytes;
   return cutting;

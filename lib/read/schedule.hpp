@@ -1,4 +1,9 @@
 /// How a walk's work is cut into tasks and tiles.
+///
+/// A tile is a band of rows that fits the cache. It is contiguous in every row-major chunk that it
+/// crosses, so it serves a change of the sharded dim too. Bands grow with the number of chunks side
+/// by side, and transposed sources get square blocks. Tasks take the target files by turns, since
+/// the kernel lets one thread write a file at a time.
 #pragma once
 
 #include <span>
@@ -20,23 +25,23 @@ struct Cutting {
   int64_t tile_bytes = 0;
   /// Tiles that are smaller than this wait for others, to share their reads and writes.
   int64_t batch_bytes = 0;
-  /// Whether it is stored with its dims in another order, as `source_strides` then say.
+  /// Whether the tensor is stored with its dims in another order, as `source_strides` then say.
   bool transposed = false;
   Dims source_strides;
 };
 
 /// The regions of a walk, grouped into tasks of about equal size.
 struct Schedule {
-  std::vector<Cutting> cuttings;  ///< By item.
+  std::vector<Cutting> cuttings;  ///< One for each item.
   std::vector<Region> regions;
-  std::vector<size_t> task_ends;  ///< By task: the position after its last region.
+  std::vector<size_t> task_ends;  ///< For each task, the position after its last region.
   std::vector<int64_t> task_bytes;
 };
 
 [[nodiscard]] Schedule make_schedule(const Source& source, std::span<const WalkItem> items,
                                      const Team& team);
 
-/// For an item that comes in order: the size of band that reads it well, or 0 if any size does.
+/// The size of band that suits an item which is read in order, or 0 if any size does.
 [[nodiscard]] int64_t wanted_band_bytes(const Source& source, const WalkItem& item);
 
 /// The bytes of the items' regions.

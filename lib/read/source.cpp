@@ -1,19 +1,25 @@
 #include "lib/read/source.hpp"
 
+#include <algorithm>
+
 #include "lib/base/gather.hpp"
+#include "lib/base/limits.hpp"
 #include "lib/base/text.hpp"
 #include "lib/geometry/strided.hpp"
-#include "lib/read/unpacked_records.hpp"
+#include "lib/read/compressed_records.hpp"
 
 namespace shardkit {
 namespace {
 
-/// How many pieces the CoverageLedger may keep. It gets one for each chunk, since padding may
-/// follow any chunk and a piece is smaller than a chunk's place in the index. The further pieces of
-/// strided views get a sixteenth of the memory.
-int64_t most_coverage_pieces(const StateDict& state_dict, const Resources& resources) {
-  constexpr int64_t kBytesPerPiece = 64;
-  int64_t count = resources.memory_bytes / 16 / kBytesPerPiece;
+/// PyTorch's zstd streams each need a window of 2 MiB.
+constexpr int64_t kLeastWithStreams = 8 * kMiB;
+
+/// How many spans the CoverageLedger may keep. It gets one for each chunk, since padding may follow
+/// any chunk and a span is smaller than a chunk's place in the index. The further spans of strided
+/// views get a sixteenth of the memory.
+int64_t most_coverage_spans(const StateDict& state_dict, const Resources& resources) {
+  constexpr int64_t kBytesPerSpan = 64;
+  int64_t count = resources.memory_bytes / 16 / kBytesPerSpan;
   for (const Entry* entry : state_dict.with_inputs(state_dict.entries())) {
     count += std::ssize(entry->chunks());
   }
@@ -21,6 +27,62 @@ int64_t most_coverage_pieces(const StateDict& state_dict, const Resources& resou
 }
 
 }  // namespace
+
+int64_t least_memory(const StateDict& state_dict) {
+  return state_dict.has_zstd() ? kLeastWithStreams : kMiB;
+}
+
+Budget make_budget(const StateDict& state_dict, const Runtime& runtime) {
+  // A worker holds a band, the records read ahead for it, and the band's cast and repacked forms.
+  // The fifth share covers its small buffers and its queue of writes.
+  constexpr int64_t kBuffersPerWorker = 5;
+  const bool remote = state_dict.is_remote();
+  const int64_t least_share = least_memory(state_dict);
+
+  if (runtime.memory_bytes < least_share) {
+    throw_cannot_run("--memory is too small: reading {} needs at least {}",
+                     printable(state_dict.path()), format_bytes(least_share));
+  }
+  int wanted = runtime.threads_of_team > 0 ? runtime.threads_of_team : thread_count(runtime);
+  if (remote && runtime.threads <= 0) wanted = kRemoteThreads;
+
+  Budget budget;
+  budget.workers = static_cast<int>(std::min<int64_t>(wanted, runtime.memory_bytes / least_share));
+  budget.planned_workers = budget.workers;
+  const int64_t share = runtime.memory_bytes / budget.workers;
+  budget.stream_bytes = state_dict.has_zstd() ? share / 2 : 0;
+  // Each level of computed records takes two bands more.
+  const int64_t buffers = kBuffersPerWorker + 2 * state_dict.computed_depth();
+  budget.band_bytes = (share - budget.stream_bytes) / buffers / kKiB * kKiB;
+  budget.tile_bytes = std::min(remote ? 8 * kMiB : 512 * kKiB, budget.band_bytes);
+  budget.request_bytes = std::min(remote ? kMiB : 64 * kKiB, budget.band_bytes);
+  return budget;
+}
+
+Budget make_steady_budget(const StateDict& state_dict, const Runtime& runtime) {
+  const Budget usual = make_budget(state_dict, runtime);
+  Runtime with_all_threads = runtime;
+  with_all_threads.threads = state_dict.is_remote() ? kRemoteThreads : kMostLocalThreads;
+  Budget budget = make_budget(state_dict, with_all_threads);
+  if (usual.workers < budget.workers) {
+    budget.workers = usual.workers;
+    budget.stream_bytes = usual.stream_bytes;
+  }
+  return budget;
+}
+
+Budget with_larger_bands(Budget budget, int64_t wanted_bytes, const StateDict& state_dict,
+                         const Resources& resources) {
+  // Beside the band there are the records read ahead, and two bands for each level of computing.
+  const int64_t buffers = 2 + 2 * state_dict.computed_depth();
+  const int64_t for_buffers = resources.memory_bytes / (state_dict.has_zstd() ? 2 : 1);
+  const int64_t band_bytes = std::min(wanted_bytes, for_buffers / buffers - 2 * budget.tile_bytes);
+  if (band_bytes <= budget.band_bytes) return budget;
+  budget.band_bytes = band_bytes;
+  budget.workers = static_cast<int>(std::min<int64_t>(
+      budget.workers, for_buffers / buffers / (band_bytes + 2 * budget.tile_bytes)));
+  return budget;
+}
 
 Source::Source(const StateDict& state_dict, const Runtime& runtime)
     : state_dict_(state_dict),
@@ -30,7 +92,7 @@ Source::Source(const StateDict& state_dict, const Runtime& runtime)
       states_(state_dict.record_count()),
       users_(state_dict.record_count()),
       input_bytes_(state_dict.computed_depth() > 0 ? state_dict.record_count() : 0),
-      coverage_(most_coverage_pieces(state_dict, runtime), *runtime.team) {
+      coverage_(most_coverage_spans(state_dict, runtime), *runtime.team) {
   if (!state_dict.has_data()) {
     throw_cannot_run("{} is a plan: it holds no values", printable(state_dict.path()));
   }
@@ -73,8 +135,8 @@ void Source::expect_shared_compressed_records() {
 }
 
 Dims Source::transposed_strides(const Entry& entry) const {
-  const Dims strides = form_of(entry).strides;
-  // The form tells of the first chunk that has elements. Where its size is 1, a stride means
+  const Dims strides = storage_layout_of(entry).strides;
+  // The layout describes the first chunk that has elements. Where its size is 1, a stride means
   // nothing.
   for (size_t i = 0; i < entry.boxes().size(); ++i) {
     if (!entry.boxes()[i].empty()) {

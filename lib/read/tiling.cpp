@@ -7,13 +7,13 @@
 namespace shardkit {
 namespace {
 
-/// Steps `piece` through `box` on the first `ndim` dims, like an odometer. False after the last.
-bool advance_piece(Box& piece, BoxView box, Dims steps, size_t ndim) {
+/// Steps `tile` through `box` on the first `ndim` dims, like an odometer. False after the last.
+bool advance_tile(Box& tile, BoxView box, Dims steps, size_t ndim) {
   for (size_t dim = ndim; dim-- > 0;) {
-    piece.offsets[dim] += steps[dim];
-    const bool wraps = piece.offsets[dim] >= box.end(dim);
-    if (wraps) piece.offsets[dim] = box.begin(dim);
-    piece.sizes[dim] = std::min(steps[dim], box.end(dim) - piece.offsets[dim]);
+    tile.offsets[dim] += steps[dim];
+    const bool wraps = tile.offsets[dim] >= box.end(dim);
+    if (wraps) tile.offsets[dim] = box.begin(dim);
+    tile.sizes[dim] = std::min(steps[dim], box.end(dim) - tile.offsets[dim]);
     if (!wraps) return true;
   }
   return false;
@@ -68,7 +68,7 @@ void for_each_band(BoxView box, int64_t most_elements, const BoxList& chunks,
       band.sizes[dim] = end - begin;
       visit(band);
     }
-  } while (advance_piece(band, box, ones, dim));
+  } while (advance_tile(band, box, ones, dim));
 }
 
 void for_each_block(BoxView box, int64_t most_elements, Dims strides, const BoxVisitor& visit) {
@@ -98,7 +98,7 @@ void for_each_block(BoxView box, int64_t most_elements, Dims strides, const BoxV
   Box block{box.copy().offsets, extents};
   do {
     visit(block);
-  } while (advance_piece(block, box, extents, box.ndim()));
+  } while (advance_tile(block, box, extents, box.ndim()));
 }
 
 void for_each_uncut_slab(Dims shape, int64_t least_elements, const BoxList& chunks,

@@ -1,4 +1,4 @@
-/// Cutting a box into pieces that fit a buffer.
+/// Cutting a box into tiles that fit a buffer.
 #pragma once
 
 #include <functional>

@@ -5,21 +5,23 @@
 #include <functional>
 #include <span>
 
-#include "lib/read/known_crcs.hpp"
+#include "lib/base/crc.hpp"
 #include "lib/read/source.hpp"
 
 namespace shardkit {
 
 struct WalkItem {
-  /// A tensor whose chunks tile it. Unless it is read in order, the source has learnt its form.
+  /// A tensor whose chunks tile it. Unless it is read in order, the walk requires
+  /// read_storage_layouts(source).
   const Entry* entry = nullptr;
   /// The boxes that the consumer cuts tiles into, if it does. Tiles grow with their number.
   const BoxList* targets = nullptr;
   /// The consumer's element size, if that is larger than the entry's.
   int64_t widest_element_bytes = 0;
-  /// One thread is to get all of its tiles, in row-major order.
+  /// True if one thread must get all of the tensor's tiles, in row-major order.
   bool in_order = false;
-  /// If the consumer reads each tile's box from a transposed tensor: the strides of that.
+  /// The strides of a second tensor, if the consumer reads each tile's box from it and it is
+  /// transposed.
   Dims other_strides;
   /// The part to read, if not all.
   std::optional<Box> region;
@@ -30,7 +32,7 @@ struct Tile {
   /// Tiles of one task come to one worker, one after another. Tasks are numbered in order.
   size_t task = 0;
   BoxView box;
-  std::string_view elements;  ///< Row by row; valid until the worker's next flush.
+  std::string_view elements;  ///< Stored row by row, and valid until the worker's next flush.
   KnownCrcs& crcs;
 };
 
@@ -40,25 +42,26 @@ struct TileConsumer {
   std::function<void(int worker, const Tile&)> take;
   std::function<void(int worker)> flush;        ///< Optional: called before tiles are overwritten.
   std::function<void(int worker)> finish_task;  ///< Optional.
-  /// Threads are to work far apart, since neighbouring tasks would wait for the lock of one file.
+  /// True if threads should work far apart, since neighbouring tasks would wait for the lock of one
+  /// file.
   bool spreads_threads = false;
 };
 
-/// Gives a source that knows its forms larger buffers, and fewer threads, if some of the items are
-/// transposed and must come in order. Call it before any reading, for a consumer that holds no
-/// buffers of its own.
+/// Gives the source larger buffers, and fewer threads, if some of the items are transposed and must
+/// come in order. Call this after read_storage_layouts() and before any reading, for a consumer
+/// that holds no buffers of its own.
 void make_room_for_bands(Source& source, std::span<const WalkItem> items);
 
-/// Does this team member's share. Throws DamagedError on the damage that its reads reveal; only
-/// verify_rest() tells that there is no other.
+/// Hands this team member's share of the tiles to `consumer`. Throws DamagedError on the damage
+/// that its reads reveal; only verify_rest() tells that there is no other.
 void walk_tensors(Source& source, std::span<const WalkItem> items, const TileConsumer& consumer,
                   ProgressMeter& progress);
 
-/// The same, shared out among another team than the runtime's.
+/// Shares the walk out among `team` instead of the runtime's team.
 void walk_tensors(Source& source, std::span<const WalkItem> items, const TileConsumer& consumer,
                   ProgressMeter& progress, const Team& team);
 
-/// What walk_tensors() will report to its meter.
+/// The bytes that walk_tensors() will report to its meter.
 [[nodiscard]] int64_t walk_bytes(const Source& source, std::span<const WalkItem> items);
 
 }  // namespace shardkit

@@ -72,16 +72,12 @@ Entry AdoptedStorage::renumbered(Entry entry) const {
   return entry;
 }
 
-AdoptedStorage StateDictBuilder::adopt_storage_of(const StateDict& other,
-                                                  const std::function<void(Origin&)>& edit) {
+AdoptedStorage StateDictBuilder::adopt_storage_of(const StateDict& other) {
   const auto first_origin = static_cast<uint32_t>(state_dict_.origins_.size());
   const auto first_file = static_cast<uint32_t>(state_dict_.file_count());
   const AdoptedStorage adopted{.first_record = static_cast<uint32_t>(state_dict_.record_count()),
                                .first_view = static_cast<uint32_t>(state_dict_.views_.size())};
-  for (const Origin& one : other.origins()) {
-    add_origin(one);
-    if (edit) edit(origin());
-  }
+  for (const Origin& one : other.origins()) add_origin(one);
   for (uint32_t i = 0; i < other.file_count(); ++i) {
     add_file(other.file(i), first_origin + other.file(i).origin);
   }
@@ -269,12 +265,12 @@ void StateDictBuilder::keep_findings_of(const StateDict& source) {
 void StateDictBuilder::limit_total_size() {
   int64_t total = 0;
   for (const Entry& entry : state_dict_.entries_) {
-    total = std::min(total + entry.tensor_bytes(), limits::kCheckpointBytes + 1);
+    total = std::min(total + entry.tensor_bytes(), limits::kStateDictBytes + 1);
   }
-  if (total <= limits::kCheckpointBytes) return;
+  if (total <= limits::kStateDictBytes) return;
   for (Entry& entry : state_dict_.entries_) entry.mark_unusable();
   report(make_finding(Code::limit, {.message = "its tensors add up past the limit of " +
-                                               format_bytes(limits::kCheckpointBytes)}));
+                                               format_bytes(limits::kStateDictBytes)}));
 }
 
 /// If every file under a prefix is lost, no entry has that prefix, and nothing tells which keys are

@@ -10,12 +10,12 @@ namespace shardkit {
 /// Whether a tensor's sizes are not negative, and keep it within the limit of bytes.
 [[nodiscard]] bool has_sane_size(const EntryInfo& tensor);
 
-/// Where the records and views of one checkpoint have come to lie in another.
+/// Where the records and views of one state dict have come to lie in another.
 struct AdoptedStorage {
   uint32_t first_record = 0;
   uint32_t first_view = 0;
 
-  /// An entry of the first checkpoint, made fit for the second.
+  /// Renumbers an entry of the adopted state dict, so that it refers to the adopted storage.
   [[nodiscard]] Entry renumbered(Entry entry) const;
 };
 
@@ -27,8 +27,8 @@ class StateDictBuilder {
   StateDictBuilder() = default;
   explicit StateDictBuilder(Origin origin);
 
-  /// For a transform: has all that `source` has but its entries and findings, and shares its
-  /// storage, so chunks of `source` stay valid.
+  /// Starts a transform. The builder has all that `source` has but its entries and findings, and
+  /// shares its storage, so chunks of `source` stay valid.
   [[nodiscard]] static StateDictBuilder sharing_storage_of(const StateDict& source);
 
   /// The files that are added from now on belong to `origin`.
@@ -44,16 +44,14 @@ class StateDictBuilder {
     return state_dict_.entries().subspan(first_entry_of_origin_);
   }
 
-  /// Adds the origins, files, records and views of `other`, but none of its entries. `edit` may
-  /// change each origin.
-  AdoptedStorage adopt_storage_of(const StateDict& other,
-                                  const std::function<void(Origin&)>& edit = {});
+  /// Adds the origins, files, records and views of `other`, but none of its entries.
+  AdoptedStorage adopt_storage_of(const StateDict& other);
 
-  // Each returns the number by which records and chunks refer to what it added.
+  // Each of these returns the number by which records and chunks refer to what it added.
   uint32_t add_file(DataFile file);
   uint32_t add_file(DataFile file, uint32_t origin);
   uint32_t add_record(const Record& record);
-  /// A chunk in it has the record's dtype and a view of its own.
+  /// Adds a computed record. A chunk in it must have the record's dtype and a view of its own.
   uint32_t add_computed(ComputedRecord record);
   uint32_t add_view(View view);
   void reserve_records(size_t count) { state_dict_.records_.reserve(count); }
@@ -66,24 +64,26 @@ class StateDictBuilder {
   /// Puts an entry in the place of the one with its key.
   void replace_entry(Entry entry);
   void add_empty_container(EmptyContainer container);
-  /// For a transform: replaces those that came from its source.
+  /// Replaces the empty containers that a transform took over from its source.
   void set_empty_containers(std::vector<EmptyContainer> containers) {
     state_dict_.empty_containers_ = std::move(containers);
   }
 
-  /// For files that each describe a part of an entry: the position of the entry with this key,
-  /// which is added without its chunks if it is new. If `file` disagrees with an earlier one on the
-  /// dtype, shape or scale, that is reported and the entry is marked unusable.
+  /// Serves formats in which several files each describe some chunks of an entry. Returns the
+  /// position of the entry with this key, which is added without its chunks if it is new. If `file`
+  /// disagrees with an earlier one on the dtype, shape or scale, that is reported and the entry is
+  /// marked unusable.
   size_t declare(const Entry& entry, const std::string& file);
-  /// Adds a chunk to a declared entry. A box that it has already makes a replica.
+  /// Adds a chunk to a declared entry. If the entry has that box already, the chunk becomes a
+  /// replica.
   void add_chunk(size_t entry, BoxView box, Chunk chunk);
 
-  /// Adds a finding that concerns its key, or the whole checkpoint if it has none.
+  /// Adds a finding that concerns its key, or the whole state dict if it has none.
   void report(Finding finding);
   void report(Finding finding, KeyScope scope);
-  /// For a transform: adds each finding of `source`, with its scope.
+  /// Lets a transform keep each finding of `source`, with its scope.
   void keep_findings_of(const StateDict& source);
-  /// See StateDict::incomplete(). The reason has been reported.
+  /// Sets StateDict::incomplete(). The caller must have reported the reason.
   void mark_incomplete() { state_dict_.incomplete_ = true; }
 
   [[nodiscard]] StateDict finish() &&;
@@ -104,7 +104,7 @@ class StateDictBuilder {
     size_t entry = 0;
     uint32_t chunk = 0;
   };
-  std::vector<DeclaredBox> boxes_;  ///< Those that add_chunk() has added.
+  std::vector<DeclaredBox> boxes_;  ///< The boxes that add_chunk() has added.
   PositionIndex by_box_;
 };
 

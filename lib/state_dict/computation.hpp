@@ -1,4 +1,6 @@
-/// Computed records: tensors that no file holds, whose elements are made from other entries.
+/// Computed records: tensors that no file holds, whose elements are made on demand from other
+/// entries. Reshaping, dequantising and averaging all work so. Chunks view a computed record as
+/// they view a stored one, and the pass that reads it checks the CRCs of its inputs.
 #pragma once
 
 #include <functional>
@@ -6,7 +8,7 @@
 #include <span>
 #include <vector>
 
-#include "lib/geometry/grid.hpp"
+#include "lib/geometry/box.hpp"
 #include "lib/state_dict/entry.hpp"
 
 namespace shardkit {
@@ -32,7 +34,7 @@ class Computation {
 struct ComputedRecord {
   DType dtype = DType::uint8;
   Shape shape;
-  /// Tensors in the checkpoint's storage that need not be among its entries, and may be computed
+  /// Tensors in the state dict's storage that need not be among its entries, and may be computed
   /// too. Reads follow the order in which the first is stored, if it has as many dims as `shape`,
   /// or else that of a transposed one with this very shape.
   std::vector<Entry> inputs;

@@ -23,12 +23,6 @@ void Entry::set_made_from(std::string text) {
   traits_ = std::move(changed);
 }
 
-void Entry::set_copy_of(std::string key_of_original) {
-  auto changed = std::make_shared<TensorTraits>(traits());
-  changed->copy_of = std::move(key_of_original);
-  traits_ = std::move(changed);
-}
-
 int64_t Entry::tensor_bytes() const {
   return is_tensor && !unusable_ ? volume(shape) * element_bytes(dtype) : 0;
 }
@@ -40,6 +34,7 @@ int64_t Entry::box_bytes(BoxView box) const {
 
 Entry Entry::emptied(Shape new_shape, const TensorTraits& traits) const {
   Entry empty({key, is_tensor, dtype, std::move(new_shape)}, {}, traits);
+  empty.role = role;
   empty.path_ = path_;
   empty.stored_key_ = stored_key_;
   empty.unusable_ = unusable_;

@@ -1,4 +1,4 @@
-/// One key of a checkpoint, and the chunks that hold it.
+/// One key of a state dict, and the chunks that hold it.
 #pragma once
 
 #include <memory>
@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "lib/geometry/box.hpp"
-#include "lib/state_dict/packed_path.hpp"
+#include "lib/state_dict/path.hpp"
 #include "lib/state_dict/record.hpp"
 
 namespace shardkit {
@@ -16,8 +16,9 @@ namespace shardkit {
 /// Who holds one box of an entry, and where its bytes are.
 struct Chunk {
   int rank = 0;
-  uint32_t record = kNone;  ///< None in a plan, and where the index has lost it.
-  /// None if the chunk is all of the tensor in its record. StateDict::view_of() covers both cases.
+  uint32_t record = kNone;  ///< kNone in a plan, and where the index has lost the record.
+  /// Either the index places a chunk in its record, by this view, or the record's header does, and
+  /// this is kNone. StateDict::view_of() gives whichever applies.
   uint32_t view = kNone;
 };
 
@@ -31,50 +32,48 @@ struct Replica {
 struct TensorTraits {
   /// The dim that the source is known to be split on, where its boxes would mislead.
   std::optional<size_t> split_dim;
-  /// This and `unwrapped` stand in for the TensorHeader that a bare record does not have.
+  /// This field and `unwrapped` stand in for the TensorHeader that a bare record does not have.
   std::optional<Quantization> quantization;
   bool unwrapped = false;
-  /// It is a flat piece from each rank, end to end, with whatever padding that job needed.
+  /// True if the tensor is each rank's flat shard, end to end, with the padding that its job
+  /// needed.
   bool joined_from_ranks = false;
   bool requires_grad = false;
   bool pin_memory = false;
   /// The class that an `unwrapped` tensor was found in, if the index tells it.
   std::string wrapper_type;
-  /// Set if its boxes are pieces of other tensors, and so no layout. Each index of this many of its
-  /// first dims is then a tensor by itself, such as a layer's.
+  /// Set for a tensor that a mapping made. Its chunks follow the source tensors, so they do not
+  /// show how a job sharded it. The number counts the leading dims along which separate tensors,
+  /// such as those of the layers, are stacked.
   std::optional<uint8_t> stacked_dims;
-  /// For people: the tensors that a transform made it of.
+  /// Names the tensors that a transform made this one of, for messages.
   std::string made_from;
-  // These two are for a writer that takes the source's own files as its pattern.
-  /// The JSON text that --set gave it.
-  std::string new_value;
-  /// The stored key of the entry that --copy made it of.
-  std::string copy_of;
 
   friend bool operator==(const TensorTraits&, const TensorTraits&) = default;
 };
 
-/// Each chunk has one box, of the entry's number of dims. An object has one chunk, whose box has no
-/// dims. A checkpoint hands out only const entries.
+/// A tensor or an object under one key. Each chunk has one box, of the entry's number of dims. An
+/// object has one chunk, whose box has no dims. A state dict hands out only const entries.
 class Entry : public EntryInfo {
  public:
   Entry() = default;
-  /// It starts with no chunks.
+  /// The entry starts with no chunks.
   explicit Entry(EntryInfo info, NestingPath path = {}, const TensorTraits& traits = {});
 
   [[nodiscard]] const BoxList& boxes() const { return boxes_; }
   [[nodiscard]] const std::vector<Chunk>& chunks() const { return chunks_; }
   [[nodiscard]] const std::vector<Replica>& replicas() const { return replicas_; }
-  /// Empty if the source records no nesting.
+  /// The entry's nesting path, which is empty if the source records no nesting.
   [[nodiscard]] NestingPath unpack_path() const { return path_.unpack(key); }
   [[nodiscard]] bool has_path() const { return !path_.empty(); }
   /// The key before any renaming.
   [[nodiscard]] const std::string& stored_key() const { return stored_key_ ? *stored_key_ : key; }
   [[nodiscard]] const TensorTraits& traits() const;
-  /// Its index is at fault, as a finding says, so its boxes are not to be judged or used.
+  /// True if the index is wrong about this entry. A finding says how, and its boxes must not be
+  /// checked or used.
   [[nodiscard]] bool unusable() const { return unusable_; }
 
-  /// Of the whole tensor; 0 for an object or an unusable entry.
+  /// The size of the whole tensor; 0 for an object or an unusable entry.
   [[nodiscard]] int64_t tensor_bytes() const;
   [[nodiscard]] int64_t box_bytes(BoxView box) const;
 
@@ -103,17 +102,18 @@ class Entry : public EntryInfo {
 
   void set_path(PackedPath path) { path_ = std::move(path); }
   void set_made_from(std::string text);
-  void set_copy_of(std::string key_of_original);
-  /// The stored key stays.
+  /// Changes the key and the path. stored_key() stays as it was.
   void rename(std::string new_key, NestingPath path);
   void mark_unusable() { unusable_ = true; }
+
+  EntryRole role = EntryRole::unknown;
 
  private:
   BoxList boxes_;
   std::vector<Chunk> chunks_;
   std::vector<Replica> replicas_;
   PackedPath path_;
-  // Most entries have no other stored key and no traits, and a checkpoint can have a million.
+  // Most entries have no other stored key and no traits, and a state dict can have a million.
   std::shared_ptr<const std::string> stored_key_;
   std::shared_ptr<const TensorTraits> traits_;
   bool unusable_ = false;

@@ -7,6 +7,15 @@
 #include "lib/base/text.hpp"
 
 namespace shardkit {
+namespace {
+
+/// Damage whose messages already name their state dict.
+class NamedDamage : public DamagedError {
+ public:
+  using DamagedError::DamagedError;
+};
+
+}  // namespace
 
 void Findings::add(Finding finding) {
   int64_t& total = totals_[finding.code];
@@ -16,7 +25,7 @@ void Findings::add(Finding finding) {
 
 void Findings::add(const Findings& other) {
   for (const Finding& finding : other.listed_) add(finding);
-  // Its listed findings have been counted above; this counts those that it did not list.
+  // The findings that `other` lists were counted above; this counts the rest.
   for (const auto& [code, total] : other.totals_) {
     totals_[code] += std::max<int64_t>(0, total - kListedPerCode);
   }
@@ -77,6 +86,42 @@ Finding suspect_callable_warning(const std::string& file, std::span<const std::s
                                            printable(join(names, ", ")))});
   finding.file = file;
   return finding;
+}
+
+Finding record_finding(const StateDict& state_dict, ChunkRef chunk, const Fault& fault) {
+  const Record& record = state_dict.record(chunk.chunk().record);
+  const DataFile& file = state_dict.file(record.file);
+  Finding finding =
+      make_finding(fault.code_or(Code::bad_record), {.key = chunk.entry->key, .file = file.name});
+  if (state_dict.has_several_origins()) {
+    finding.file = state_dict.origins()[file.origin].folder.path_of(file.name);
+  }
+  std::string subject = "the record";
+  if (chunk.box().ndim() > 0) {
+    finding.region = chunk.box().copy();
+    subject = "chunk " + to_string(chunk.box());
+  }
+  if (!file.synthetic) {
+    finding.bytes = record.stored;
+    subject += fmt::format(" (bytes {} to {})", record.stored.offset,
+                           record.stored.offset + record.stored.length);
+  }
+  finding.message = fmt::format("{}: {}", subject, fault.what());
+  return finding;
+}
+
+void with_path_context(const StateDict& state_dict, const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const NamedDamage&) {
+    throw;
+  } catch (const DamagedError& damage) {
+    std::vector<Finding> findings = damage.findings();
+    for (Finding& finding : findings) {
+      finding.message += fmt::format(" (in {})", printable(state_dict.path()));
+    }
+    throw NamedDamage(std::move(findings));
+  }
 }
 
 }  // namespace shardkit

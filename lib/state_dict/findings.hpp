@@ -1,5 +1,8 @@
+/// Collecting findings, and turning the damage that a parser found into findings that say where it
+/// is.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <string>
 #include <string_view>
@@ -8,6 +11,7 @@
 
 #include "lib/base/runtime.hpp"
 #include "lib/geometry/box.hpp"
+#include "lib/state_dict/state_dict.hpp"
 
 namespace shardkit {
 
@@ -29,7 +33,7 @@ class Findings {
   void pool(Team& team);
 
   [[nodiscard]] const std::vector<Finding>& listed() const { return listed_; }
-  /// By code, listed or not.
+  /// How many findings there are of each code, listed or not.
   [[nodiscard]] const std::map<std::string, int64_t>& totals() const { return totals_; }
   [[nodiscard]] bool has_errors() const;
   /// The listed findings that are errors.
@@ -38,7 +42,7 @@ class Findings {
   /// Throws DamagedError with the errors, if there are any.
   void require_no_errors() const;
 
-  /// What gather() sends.
+  /// The fields that gather() sends.
   friend auto wire_fields(Findings& findings) {
     return std::tie(findings.listed_, findings.totals_);
   }
@@ -52,5 +56,23 @@ class Findings {
 
 [[nodiscard]] Finding suspect_callable_warning(const std::string& file,
                                                std::span<const std::string> names);
+
+/// A finding about the record of one chunk: it names the key, the file, the box and the bytes.
+[[nodiscard]] Finding record_finding(const StateDict& state_dict, ChunkRef chunk,
+                                     const Fault& fault);
+
+/// Runs `work`, and turns a Fault in it into a DamagedError about the record of `chunk`.
+template <class Work>
+auto with_file_context(const StateDict& state_dict, ChunkRef chunk, const Work& work) {
+  try {
+    return work();
+  } catch (const Fault& fault) {
+    throw DamagedError({record_finding(state_dict, chunk, fault)});
+  }
+}
+
+/// Runs `work`, and makes the findings of a DamagedError in it name the path of `state_dict`.
+/// Findings that name a path already are left alone, so the innermost call wins.
+void with_path_context(const StateDict& state_dict, const std::function<void()>& work);
 
 }  // namespace shardkit

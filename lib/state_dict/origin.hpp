@@ -8,21 +8,16 @@
 #include <vector>
 
 #include "lib/io/store.hpp"
+#include "shardkit/plan.hpp"
 
 namespace shardkit {
 
 class RecordParser;
 
-/// What a format's reader keeps for its own writer, beyond the model.
+/// What a format's reader keeps for its own writer, beyond the entries.
 class FormatExtras {
  public:
   virtual ~FormatExtras() = default;
-};
-
-enum class FileKind : std::uint8_t {
-  own,            ///< The format's index or data, which a rewrite replaces.
-  side,           ///< A config, a tokenizer or the like, which a rewrite carries along.
-  other_weights,  ///< Another copy of the model, which a rewrite leaves out with a warning.
 };
 
 /// A check of something that a reader took on trust, to save requests.
@@ -33,37 +28,44 @@ struct LateCheck {
 
 /// A folder or file, in one format, that entries were read from.
 struct Origin {
-  std::string path;  ///< Of the folder, or of the one file.
+  std::string path;  ///< The path of the folder, or of the one file.
   Folder folder;     ///< What the names of its files are relative to.
 
   std::string format;
+  bool is_single_file = false;
 
   // The format's reader fills in the rest.
   std::optional<std::string> likely_writer;
   std::optional<int> world_size;
+  /// The mesh of the job that saved it, as LayoutOptions::mesh takes it. It is empty unless the
+  /// files record a mesh of several axes, since the world size says all about a single axis.
+  std::vector<MeshAxis> mesh;
   /// The files that were read to learn what it holds.
   std::vector<std::string> index_files;
-  /// Those of them that are checkpoints by themselves and hold tensors which are no entries here.
+  /// The index files that can be read by themselves and hold tensors which are no entries here.
   std::set<std::string> partly_read_files;
   /// A validation runs them from the default level on.
   std::vector<LateCheck> late_checks;
   /// Folders elsewhere that go into an output too, and so must not be replaced by it.
   std::vector<std::string> other_sources;
-  /// Tells the kind of a file beneath `folder` from its relative name. Unset if the origin is one
-  /// file.
-  std::function<FileKind(const std::string& name)> kind_of_file;
+  /// Index files that hold no entries, but one rank's own state. A conversion copies them.
+  std::set<std::string> carried_files;
+  /// Files in `folder` that are another copy of the weights, which their library does not load.
+  std::set<std::string> other_copies;
+  /// Files in `folder` that are named like its own, but are of another save.
+  std::set<std::string> other_saves;
+  /// For a plan file: the names of the parts that it plans, if it gives them; and the text of
+  /// the layout file that this one was planned by, if its format needs that to be written again.
+  std::vector<std::string> part_names;
+  std::string layout_text;
   /// Null if all of its records are bare.
   std::unique_ptr<RecordParser> (*make_parser)() = nullptr;
   std::shared_ptr<const FormatExtras> extras;
 
-  /// It is one of the sources of an average, and gives the output nothing but values.
-  bool is_only_an_input = false;
   /// A plan has boxes and owners but no records.
   bool has_data = true;
   /// PyTorch can load it as it is, into any layout.
   bool loads_in_any_layout = false;
-  /// The entries are no longer laid out as its format lays them, so it cannot keep that format.
-  bool is_rearranged = false;
   /// Its paths spell a dict's integer keys as names.
   bool has_only_text_keys = false;
 };

@@ -2,12 +2,15 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
 namespace shardkit {
 
+/// One level of a nesting path.
 class PathStep {
  public:
   enum class Kind : std::uint8_t {
@@ -31,11 +34,11 @@ class PathStep {
 
   [[nodiscard]] Kind kind() const { return kind_; }
   [[nodiscard]] bool enters_list() const { return kind_ == Kind::position; }
-  /// The step as a key spells it.
+  /// How this level is spelled in a key.
   [[nodiscard]] const std::string& text() const { return text_; }
-  /// Of an integer key or a position.
+  /// The number of an integer key or of a position.
   [[nodiscard]] std::int64_t number() const { return std::stoll(text_); }
-  /// Of an `other_key`.
+  /// The key itself, if the kind is `other_key`.
   [[nodiscard]] const std::string& encoded_key() const { return encoded_key_; }
 
   // clang-tidy 14 takes the 0 in a defaulted comparison for a pointer.
@@ -52,7 +55,7 @@ class PathStep {
 
 using NestingPath = std::vector<PathStep>;
 
-/// The key that flattening a state dict makes of a path.
+/// Joins a path with dots, as flattening a nested dict does.
 [[nodiscard]] inline std::string join_path(const NestingPath& path) {
   std::string key;
   for (const PathStep& step : path) {
@@ -66,6 +69,23 @@ using NestingPath = std::vector<PathStep>;
 struct EmptyContainer {
   NestingPath path;
   bool is_list = false;
+};
+
+/// A path in little memory. Nearly every path joins to its entry's key, so only where that key is
+/// cut needs to be kept.
+class PackedPath {
+ public:
+  PackedPath() = default;
+  PackedPath(NestingPath path, std::string_view key);
+
+  [[nodiscard]] bool empty() const { return cuts_.empty() && !whole_; }
+  /// `key` must be the key that the path was packed with.
+  [[nodiscard]] NestingPath unpack(std::string_view key) const;
+
+ private:
+  /// Two bytes a step: its kind and its length. A string holds a few of them without an allocation.
+  std::string cuts_;
+  std::shared_ptr<const NestingPath> whole_;  ///< Holds a path that does not join to its key.
 };
 
 }  // namespace shardkit

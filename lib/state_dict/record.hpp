@@ -16,13 +16,14 @@ constexpr uint32_t kNone = std::numeric_limits<uint32_t>::max();
 enum class Codec : std::uint8_t { none, zstd, unknown };
 
 struct Record {
-  ByteRange stored;  ///< Compressed bytes, if there is a codec.
+  ByteRange stored;  ///< Where the record lies in its file, compressed if it has a codec.
   uint32_t file = 0;
-  uint32_t crc = 0;  ///< Of a bare record; 0 if none was recorded.
+  uint32_t crc = 0;  ///< The CRC of a bare record, or 0 if none was recorded.
   Codec codec = Codec::none;
   /// A bare record is tensor data alone. Any other has headers, which RecordParser reads.
   bool bare = false;
-  /// For StateDict::computed(). A computed record is bare, and its `file` is kNone.
+  /// The position of a computed record among the state dict's, or kNone. A computed record is bare,
+  /// and its `file` is kNone.
   uint32_t computed = kNone;
 };
 
@@ -56,7 +57,8 @@ struct TensorHeader {
   Shape shape;
   View view;
   std::optional<Quantization> quantization;
-  /// It is the one plain tensor in a wrapper subclass, whose class and attributes a rewrite loses.
+  /// True if this is the one plain tensor in a wrapper subclass, whose class and attributes a
+  /// rewrite loses.
   bool unwrapped = false;
   /// Names a kind of tensor whose values we cannot read. The other fields then mean nothing.
   std::string foreign_type;

@@ -39,12 +39,6 @@ const Origin& StateDict::origin_of(const Entry& entry) const {
   return origin();
 }
 
-std::optional<int> StateDict::world_size() const {
-  std::optional<int> largest;
-  for (const Origin& one : origins_) largest = std::max(largest, one.world_size);
-  return largest;
-}
-
 bool StateDict::has_data() const {
   return std::all_of(origins_.begin(), origins_.end(),
                      [](const Origin& one) { return one.has_data; });
@@ -74,12 +68,6 @@ const Entry& StateDict::entry(const std::string& key) const {
 bool StateDict::has_entry_in(const KeyScope& scope) const {
   return std::any_of(entries_.begin(), entries_.end(),
                      [&](const Entry& one) { return scope.covers(one); });
-}
-
-bool StateDict::is_computed(const Entry& entry) const {
-  return computed_depth_ > 0 && std::ranges::any_of(entry.chunks(), [&](const Chunk& chunk) {
-           return computed(chunk.record) != nullptr;
-         });
 }
 
 std::vector<const Entry*> StateDict::inputs_of(std::span<const Entry> entries) const {

@@ -1,4 +1,11 @@
-/// The one model that every format translates to and from.
+/// The state dict: the entries of one part of a checkpoint. Every format translates to and from it.
+///
+/// A tensor is a list of chunks. A chunk is a box of the tensor, the rank that owns it, and a
+/// strided view of a record. Many chunks may share a record, so unflattening an optimizer's flat
+/// arrays makes new views and moves no data.
+///
+/// A state dict never changes. A transform returns a new one that shares the old one's files,
+/// records and views.
 #pragma once
 
 #include <functional>
@@ -7,25 +14,70 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
+#include "lib/base/errors.hpp"
+#include "lib/base/huge_pages.hpp"
 #include "lib/base/position_index.hpp"
 #include "lib/state_dict/computation.hpp"
 #include "lib/state_dict/entry.hpp"
 #include "lib/state_dict/origin.hpp"
-#include "lib/state_dict/shared_table.hpp"
 
 namespace shardkit {
 
-struct DataFile {
-  std::string name;
-  std::shared_ptr<const Readable> content;  ///< Null if it is missing or its path is unsafe.
-  /// Made up in memory from parts of the file called `name`, so its offsets are not that file's.
-  bool synthetic = false;
-  uint32_t origin = 0;  ///< The builder sets it.
+/// A numbered list that only grows. A copy shares the items so far, and then grows by itself.
+template <class T>
+class SharedTable {
+ public:
+  [[nodiscard]] size_t size() const { return size_; }
+
+  const T& operator[](size_t number) const {
+    const Block* block = &blocks_.back();
+    while (number < block->first) --block;
+    return (*block->items)[number - block->first];
+  }
+
+  /// Returns the item's number.
+  uint32_t add(T item) {
+    own_items().push_back(std::move(item));
+    ++size_;
+    return static_cast<uint32_t>(size_ - 1);
+  }
+
+  /// Makes room for the first `count` items, if there are none yet.
+  void reserve(size_t count) {
+    if (size_ == 0) reserve_huge(own_items(), count);
+  }
+
+ private:
+  struct Block {
+    size_t first = 0;
+    std::shared_ptr<std::vector<T>> items;
+  };
+
+  /// A block that another table can see never changes, so new items then start a block.
+  std::vector<T>& own_items() {
+    if (blocks_.empty() || blocks_.back().items.use_count() > 1) {
+      blocks_.push_back({size_, std::make_shared<std::vector<T>>()});
+    }
+    return *blocks_.back().items;
+  }
+
+  std::vector<Block> blocks_;
+  size_t size_ = 0;
 };
 
-/// Some entries, by their stored keys. With neither field set, it is the whole checkpoint.
+struct DataFile {
+  std::string name;
+  std::shared_ptr<const Readable> content;  ///< Null if the file is missing or its path is unsafe.
+  /// True if `content` was put together in memory from ranges of the file called `name`, so that
+  /// its offsets are not that file's.
+  bool synthetic = false;
+  uint32_t origin = 0;  ///< The position of the file's origin, which the builder sets.
+};
+
+/// Some entries, by their stored keys. With neither field set, it is the whole state dict.
 struct KeyScope {
   std::vector<std::string> keys;
   /// For a file whose keys are known only by how they start.
@@ -35,58 +87,69 @@ struct KeyScope {
   [[nodiscard]] bool covers(const Entry& entry) const;
 };
 
-/// Something that opening the checkpoint found, and the entries that it concerns.
+/// A finding from opening the state dict. It comes with the entries that it concerns, so that a
+/// selection can leave it out along with them.
 struct IndexFinding {
   Finding finding;
   KeyScope scope;
 };
 
-/// Only a StateDictBuilder makes one, and nothing changes it afterwards. So its keys are distinct,
-/// every record, view and file that it refers to exists, and no sum of its sizes overflows.
+/// Only a StateDictBuilder makes a StateDict, and nothing changes it afterwards. So its keys are
+/// distinct, every record, view and file that it refers to exists, and no sum of its sizes
+/// overflows.
 struct StateDict {
  public:
-  /// There is at least one. The first is the main one, which gives the checkpoint its name.
+  /// The folders or files that the entries come from. There is at least one, and the first gives
+  /// the state dict its path.
   [[nodiscard]] std::span<const Origin> origins() const { return origins_; }
   [[nodiscard]] const Origin& origin() const { return origins_[0]; }
   [[nodiscard]] const std::string& path() const { return origin().path; }
-  /// That of the entry's first record, or of its first input's. The main one if it has no record.
+  /// The origin of the entry's first record, or of its first input. An entry with no record gets
+  /// the first origin.
   [[nodiscard]] const Origin& origin_of(const Entry& entry) const;
-  /// Whether other checkpoints go into it, so that a file's name alone does not tell which it is.
-  [[nodiscard]] bool has_other_inputs() const { return origins_.back().is_only_an_input; }
-  /// The largest that any origin tells.
-  [[nodiscard]] std::optional<int> world_size() const;
+  /// Whether other state dicts are inputs of this one, so that a file's name alone is ambiguous.
+  [[nodiscard]] bool has_several_origins() const { return origins_.size() > 1; }
+  [[nodiscard]] std::optional<int> world_size() const { return origin().world_size; }
   [[nodiscard]] bool has_data() const;
   [[nodiscard]] bool is_remote() const;
   /// Throws Error if a file that was opened has changed since.
   void require_unchanged() const;
 
   [[nodiscard]] std::span<const Entry> entries() const { return entries_; }
-  /// Null if there is no such key.
+  /// Gives each entry whose role is unknown the one that `role_of` tells. Call it before the state
+  /// dict is shared.
+  void give_roles(const std::function<EntryRole(const Entry&)>& role_of) {
+    for (Entry& entry : entries_) {
+      if (entry.role == EntryRole::unknown) entry.role = role_of(entry);
+    }
+  }
+  /// Returns null if there is no such key.
   [[nodiscard]] const Entry* find(std::string_view key) const;
   /// Throws Error, suggesting the nearest keys, if there is no such key.
   [[nodiscard]] const Entry& entry(const std::string& key) const;
   [[nodiscard]] bool has_entry_in(const KeyScope& scope) const;
   /// `entry` must be one of entries().
   [[nodiscard]] size_t position_of(const Entry& entry) const { return &entry - entries_.data(); }
-  /// Each comes after those inside it.
+  /// The dicts and lists that hold no entry. Each is listed after those inside it.
   [[nodiscard]] std::span<const EmptyContainer> empty_containers() const {
     return empty_containers_;
   }
 
   [[nodiscard]] std::span<const IndexFinding> findings() const { return findings_; }
-  /// A file that describes it could not be read, as a finding says. That explains any gaps.
+  /// True if one of the index files could not be read. A finding says which, and that explains any
+  /// gaps.
   [[nodiscard]] bool incomplete() const { return incomplete_; }
 
   // The storage also has the files and records of entries that a transform has left out.
   [[nodiscard]] size_t file_count() const { return files_.size(); }
   [[nodiscard]] size_t record_count() const { return records_.size(); }
   [[nodiscard]] const DataFile& file(uint32_t number) const { return files_[number]; }
-  /// Throws std::logic_error for kNone, which even a sound checkpoint has for an empty chunk.
+  /// Throws std::logic_error for kNone, which even a sound state dict has for an empty chunk.
   [[nodiscard]] const Record& record(uint32_t number) const {
     if (number == kNone) throw std::logic_error("a chunk that has no record is read");
     return records_[number];
   }
-  /// Null for a stored record, and for kNone.
+  /// How a record is computed. Returns null for a stored record, and for kNone.
   [[nodiscard]] const ComputedRecord* computed(uint32_t record) const {
     if (computed_depth_ == 0 || record == kNone) return nullptr;
     const uint32_t number = records_[record].computed;
@@ -94,8 +157,6 @@ struct StateDict {
   }
   /// The longest chain of computed records, each an input of the one before. 0 if there are none.
   [[nodiscard]] int computed_depth() const { return computed_depth_; }
-  /// Whether any chunk of the entry views a computed record.
-  [[nodiscard]] bool is_computed(const Entry& entry) const;
   /// The inputs of the computed records that `entries` view, and their inputs in turn. Each is
   /// listed once, and after its own inputs.
   [[nodiscard]] std::vector<const Entry*> inputs_of(std::span<const Entry> entries) const;
@@ -118,7 +179,7 @@ struct StateDict {
   }
   /// The view of a chunk that has one of its own.
   [[nodiscard]] const View& own_view(const Chunk& chunk) const { return views_[chunk.view]; }
-  /// Whether the record lies whole in a file that is there, under a codec that we have. For a
+  /// Whether the record lies whole in a file that is there, under a codec that we can decode. For a
   /// computed one, whether all records of its inputs do.
   [[nodiscard]] bool can_read(uint32_t record) const;
   /// The stored length of a chunk's record, or 0 if it has none.
@@ -150,8 +211,8 @@ struct StateDict {
 [[nodiscard]] std::vector<std::string> keys_where(const StateDict& state_dict,
                                                   const std::function<bool(const Entry&)>& matches);
 
-/// For a key or glob that matches nothing: how to name the keys beneath it if there are any, or
-/// else the nearest keys. It starts with a semicolon, or is empty.
+/// A hint for a key or glob that matches nothing: how to name the keys beneath it if there are any,
+/// or else the nearest keys. It starts with a semicolon, or is empty.
 [[nodiscard]] std::string hint_for_unmatched(const StateDict& state_dict, const std::string& glob);
 
 }  // namespace shardkit

@@ -31,7 +31,7 @@ class WeightedMean final : public Computation {
     double weight;
   };
 
-  /// There is at least one term.
+  /// The weighted sum of the inputs. It requires at least one term.
   WeightedMean(std::string key, std::vector<Term> terms, ResultType result)
       : key_(std::move(key)), terms_(std::move(terms)), result_(result) {
     for (const Term& term : terms_) {
@@ -149,12 +149,6 @@ Entry laid_out_like(const Entry& like, ComputedRecord record, StateDictBuilder& 
   return entry;
 }
 
-void make_only_an_input(Origin& origin) {
-  origin.is_only_an_input = true;
-  origin.world_size.reset();
-  origin.kind_of_file = nullptr;
-}
-
 }  // namespace
 
 bool is_averaged(const EntryInfo& entry) {
@@ -169,7 +163,7 @@ StateDict averaged(std::span<const WeightedSource> sources, std::optional<DType>
   // The last source comes first, since the first input tells what origin a tensor is of.
   std::vector<std::pair<WeightedSource, AdoptedStorage>> inputs{{sources.back(), {}}};
   for (const WeightedSource& source : sources.first(sources.size() - 1)) {
-    inputs.emplace_back(source, builder.adopt_storage_of(*source.state_dict, make_only_an_input));
+    inputs.emplace_back(source, builder.adopt_storage_of(*source.state_dict));
   }
 
   builder.reserve_entries(last.entries().size());

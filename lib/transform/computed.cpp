@@ -7,8 +7,8 @@
 #include "lib/base/limits.hpp"
 #include "lib/base/text.hpp"
 #include "lib/numeric/cast.hpp"
-#include "lib/numeric/decode.hpp"
 #include "lib/numeric/dequantize.hpp"
+#include "lib/numeric/element_values.hpp"
 
 namespace shardkit {
 namespace {

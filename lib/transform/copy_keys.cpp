@@ -62,46 +62,28 @@ CopyRule parse_copy_rule(const std::string& text) {
   return {halves[0], halves[1]};
 }
 
-StateDict copy_entries(const StateDict& all, const StateDict& selected,
-                       std::span<const std::string> rules) {
+StateDict copy_entry(const StateDict& all, const Entry& original, const StateDict& selected,
+                     const std::string& new_key) {
+  if (selected.find(new_key) != nullptr) {
+    throw_cannot_run(
+        "--copy cannot add {}, which is there already; to replace it, --exclude it too",
+        quote(new_key));
+  }
+  Entry copy = original.copied_to(new_key, path_of_copy(all, original, new_key));
+  require_own_place(selected, copy);
   StateDictBuilder builder = StateDictBuilder::sharing_storage_of(selected);
   builder.keep_findings_of(selected);
   for (const Entry& entry : selected.entries()) builder.add_entry(entry);
-  for (const std::string& text : rules) {
-    const auto [key, new_key] = parse_copy_rule(text);
-    const Entry* original = all.find(key);
-    if (original == nullptr) continue;
-    if (builder.so_far().find(new_key) != nullptr) {
-      throw_cannot_run(
-          "--copy cannot add {}, which is there already; to replace it, --exclude it too",
-          quote(new_key));
-    }
-    Entry copy = original->copied_to(new_key, path_of_copy(all, *original, new_key));
-    require_own_place(builder.so_far(), copy);
-    copy.set_copy_of(original->stored_key());
-    builder.add_entry(std::move(copy));
-    if (selected.find(key) != nullptr) continue;
+  builder.add_entry(std::move(copy));
+  if (selected.find(original.key) == nullptr) {
     // The findings about the original were left out with it.
     for (const IndexFinding& found : all.findings()) {
-      if (!found.scope.is_everything() && found.scope.covers(*original)) {
+      if (!found.scope.is_everything() && found.scope.covers(original)) {
         builder.report(found.finding, {.keys = {new_key}});
       }
     }
   }
   return std::move(builder).finish();
-}
-
-void require_keys_to_copy(std::span<const StateDict* const> state_dicts,
-                          std::span<const std::string> rules) {
-  for (const std::string& text : rules) {
-    const std::string key = parse_copy_rule(text).key;
-    const auto may_have_it = [&](const StateDict* one) {
-      return one->incomplete() || one->find(key) != nullptr;
-    };
-    if (std::ranges::any_of(state_dicts, may_have_it)) continue;
-    throw_cannot_run("--copy {} matches no key{}", quote(key),
-                     hint_for_unmatched(*state_dicts[0], key));
-  }
 }
 
 }  // namespace shardkit

@@ -15,14 +15,9 @@ struct CopyRule {
 /// Parses KEY=NEW_KEY. Throws Error if it is malformed.
 [[nodiscard]] CopyRule parse_copy_rule(const std::string& text);
 
-/// `selected`, and for each rule whose key `all` has, another entry over the same chunks.
-/// `selected` shares the storage of `all`. Throws Error if a new key is taken.
-[[nodiscard]] StateDict copy_entries(const StateDict& all, const StateDict& selected,
-                                     std::span<const std::string> rules);
-
-/// Throws Error unless the key of each rule is in one of the checkpoints, of which there is at
-/// least one.
-void require_keys_to_copy(std::span<const StateDict* const> state_dicts,
-                          std::span<const std::string> rules);
+/// `selected`, with another entry over the chunks of `original`, which is one of `all`. `selected`
+/// shares the storage of `all`. Throws Error if the new key is taken.
+[[nodiscard]] StateDict copy_entry(const StateDict& all, const Entry& original,
+                                   const StateDict& selected, const std::string& new_key);
 
 }  // namespace shardkit

@@ -6,7 +6,7 @@
 namespace shardkit {
 
 void FlatSpace::add(int64_t begin, int64_t length, Chunk chunk) {
-  pieces_.push_back({begin, length, chunk});
+  segments_.push_back({begin, length, chunk});
   size_ = std::max(size_, begin + length);
 }
 
@@ -23,14 +23,15 @@ void FlatSpace::carve(StateDictBuilder& builder, size_t entry, const Stretch& st
   const Shape stored_strides = row_major_strides(stored_shape);
 
   const int64_t shift = stretch.tensor_begin - stretch.flat_begin;
-  for (const Piece& piece : pieces_) {
-    int64_t at = std::max(piece.begin, stretch.flat_begin);
-    const int64_t end = std::min(piece.begin + piece.length, stretch.flat_begin + stretch.length);
+  for (const Segment& segment : segments_) {
+    int64_t at = std::max(segment.begin, stretch.flat_begin);
+    const int64_t end =
+        std::min(segment.begin + segment.length, stretch.flat_begin + stretch.length);
     for (const Box& stored : boxes_of_flat_range(stored_shape, at + shift, end + shift)) {
-      View view = builder.so_far().own_view(piece.chunk);
+      View view = builder.so_far().own_view(segment.chunk);
       // The stride of a single element means nothing, and so may be any number.
-      const int64_t step = piece.length > 1 ? view.strides.at(0) : 0;
-      view.offset += (at - piece.begin) * step;
+      const int64_t step = segment.length > 1 ? view.strides.at(0) : 0;
+      view.offset += (at - segment.begin) * step;
       view.strides.resize(shape.size());
       Box box = stored;
       for (size_t i = 0; i < order.size(); ++i) {
@@ -39,7 +40,7 @@ void FlatSpace::carve(StateDictBuilder& builder, size_t entry, const Stretch& st
         view.strides[order[i]] = stored.sizes[i] > 1 ? stored_strides[i] * step : 1;
       }
       const uint32_t view_number = builder.add_view(std::move(view));
-      builder.add_chunk(entry, box, {piece.chunk.rank, piece.chunk.record, view_number});
+      builder.add_chunk(entry, box, {segment.chunk.rank, segment.chunk.record, view_number});
       at += volume(box.sizes);
     }
   }

@@ -69,7 +69,8 @@ class Isolator {
 
   const StateDict& source_;
   StateDictBuilder builder_;
-  const Origin* origin_ = nullptr;  ///< The source's, whose copy the builder is adding files to.
+  /// The source's origin, whose copy the builder is adding files to.
+  const Origin* origin_ = nullptr;
   std::unordered_map<uint32_t, uint32_t> new_files_;
   std::unordered_map<uint32_t, uint32_t> new_records_;
 };

@@ -6,7 +6,7 @@
 
 namespace shardkit {
 
-/// A checkpoint of just some chunks of one entry, with only their files and records. The work of a
+/// A state dict of just some chunks of one entry, with only their files and records. The work of a
 /// pass grows with the storage that it sees, so this does not share that of `state_dict`.
 [[nodiscard]] StateDict isolate(const StateDict& state_dict, const Entry& entry,
                                 std::span<const uint32_t> chunks);

@@ -8,6 +8,7 @@
 
 #include "lib/base/text.hpp"
 #include "lib/geometry/box_index.hpp"
+#include "lib/numeric/dtype.hpp"
 #include "lib/read/record_reader.hpp"
 #include "lib/transform/computed.hpp"
 
@@ -84,8 +85,8 @@ struct Block {
 
 /// How a block falls into boxes of the target, each with a view of its own.
 struct Splitting {
-  Shape sizes;    ///< Of each box.
-  Shape strides;  ///< Of each view.
+  Shape sizes;    ///< The sizes of each box.
+  Shape strides;  ///< The strides of each view.
   /// For each axis: how many boxes lie along it.
   Shape counts;
 };
@@ -145,7 +146,7 @@ class Rearranger {
       const ChunkRef chunk = chunks[index];
       RecordReader& reader = readers.get(worker, source);
       const TensorHeader header =
-          blaming(state_dict, chunk, [&] { return reader.peek_header(chunk); });
+          with_file_context(state_dict, chunk, [&] { return reader.peek_header(chunk); });
       if (!header.foreign_type.empty()) {
         throw_cannot_run("{} is a {}, which cannot be cut", quote(chunk.entry->key),
                          printable(header.foreign_type));
@@ -209,8 +210,8 @@ class Rearranger {
   }
 
   /// The boxes of the target that one stored copy fills, each with its chunk.
-  std::vector<std::pair<Box, Chunk>> pieces_of(const Move& move, ChunkRef chunk) {
-    std::vector<std::pair<Box, Chunk>> pieces;
+  std::vector<std::pair<Box, Chunk>> target_chunks_of(const Move& move, ChunkRef chunk) {
+    std::vector<std::pair<Box, Chunk>> targets;
     for (const Block& block : blocks_of(move, chunk)) {
       const Splitting splitting = split_block(block, move.to);
       const Box corners{block.box.offsets, splitting.counts};
@@ -219,25 +220,25 @@ class Rearranger {
         View view = block.view;
         view.offset += offset_in(block.box, block.view.strides, corner);
         view.strides = splitting.strides;
-        pieces.emplace_back(
+        targets.emplace_back(
             Box{position_of(move.to, corner), splitting.sizes},
             Chunk{chunk.chunk().rank, chunk.chunk().record, builder_.add_view(std::move(view))});
       }
     }
-    return pieces;
+    return targets;
   }
 
   void add_views(Entry& made, const Move& move, std::span<const uint32_t> chunks) {
     const Entry& source = *move.source;
     for (const uint32_t chunk : chunks) {
       const auto first = static_cast<uint32_t>(made.chunks().size());
-      const auto pieces = pieces_of(move, {&source, chunk});
-      for (const auto& [box, piece] : pieces) made.add_chunk(box, piece);
+      const auto targets = target_chunks_of(move, {&source, chunk});
+      for (const auto& [box, target] : targets) made.add_chunk(box, target);
       for (uint32_t number = 0; number < source.replicas().size(); ++number) {
         if (source.replicas()[number].of != chunk) continue;
-        const auto copies =
-            pieces_of(move, {&source, static_cast<uint32_t>(source.chunks().size()) + number});
-        if (copies.size() != pieces.size()) {
+        const auto copies = target_chunks_of(
+            move, {&source, static_cast<uint32_t>(source.chunks().size()) + number});
+        if (copies.size() != targets.size()) {
           throw_cannot_run("the ranks store {} in different orders", quote(source.key));
         }
         for (uint32_t i = 0; i < copies.size(); ++i) made.add_replica(first + i, copies[i].second);
@@ -265,7 +266,7 @@ class Rearranger {
 
   StateDictBuilder& builder_;
   int64_t most_views_;
-  std::map<uint32_t, View> unusual_views_;  ///< By record: those that are not row-major.
+  std::map<uint32_t, View> unusual_views_;  ///< The views that are not row-major, by record.
   std::map<const Entry*, BoxIndex> indexes_;
 };
 

@@ -1,4 +1,5 @@
-/// Making tensors of the elements of others, as views of the same records.
+/// Making tensors of the elements of others. Each stored chunk is cut into strided views of its own
+/// record, so the walk and the check of CRCs need to know nothing of the rearrangement.
 #pragma once
 
 #include <span>
@@ -28,7 +29,7 @@ struct AxisMap {
 /// Elements that go from one tensor to another.
 struct Move {
   const Entry* source = nullptr;
-  Shape sizes;  ///< Of the axes.
+  Shape sizes;  ///< The length of each axis.
   AxisMap from;
   AxisMap to;
 };
@@ -36,7 +37,8 @@ struct Move {
 struct Rearrangement {
   EntryInfo info;
   TensorTraits traits;
-  /// Together they fill the tensor. Their sources have its dtype, and have passed check_index().
+  /// Together the moves fill the tensor. Their sources have its dtype, and have passed
+  /// check_index().
   std::vector<Move> moves;
 };
 

@@ -34,13 +34,11 @@ class GlobSet {
     return matches_name || matches_inside;
   }
 
-  void report_unused(const StateDict& source, StateDictBuilder& builder) const {
+  void list_unused(const StateDict& source, Unmatched& unmatched) const {
     for (size_t i = 0; i < globs_.size(); ++i) {
       if (used_[i]) continue;
-      builder.report(
-          make_finding(Code::unmatched,
-                       {.message = fmt::format("{} {} matches no key{}", flag_, quote(globs_[i]),
-                                               hint_for_unmatched(source, globs_[i]))}));
+      unmatched.push_back({fmt::format("{} {} matches no key", flag_, quote(globs_[i])),
+                           hint_for_unmatched(source, globs_[i])});
     }
   }
 
@@ -95,7 +93,7 @@ StateDict select_keys(const StateDict& source,
 }
 
 StateDict select_entries(const StateDict& source, std::span<const std::string> include,
-                         std::span<const std::string> exclude) {
+                         std::span<const std::string> exclude, Unmatched& unmatched) {
   GlobSet included("--include", include);
   GlobSet excluded("--exclude", exclude);
   const auto is_kept = [&](const auto& key) {
@@ -107,8 +105,8 @@ StateDict select_entries(const StateDict& source, std::span<const std::string> i
   StateDictBuilder builder = keep_where(source, is_kept);
   builder.set_empty_containers(select_containers(source, is_kept));
 
-  included.report_unused(source, builder);
-  excluded.report_unused(source, builder);
+  included.list_unused(source, unmatched);
+  excluded.list_unused(source, unmatched);
   return std::move(builder).finish();
 }
 

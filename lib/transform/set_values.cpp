@@ -3,7 +3,7 @@
 #include "lib/base/json.hpp"
 #include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
-#include "lib/numeric/encode.hpp"
+#include "lib/numeric/element_values.hpp"
 #include "lib/read/record_reader.hpp"
 #include "lib/state_dict/builder.hpp"
 
@@ -27,9 +27,7 @@ class ValueSetter {
       throw_cannot_run("--set changes only objects and scalars, and {} is {}", quote(old.key),
                        describe_entry(old));
     }
-    TensorTraits traits = old.traits();
-    traits.new_value = rule_.json;
-    Entry entry = old.emptied(old.shape, traits);
+    Entry entry = old.emptied();
     Chunk chunk = old.is_tensor ? scalar_chunk(old) : object_chunk(old);
     chunk.rank = old.chunks().at(0).rank;
     entry.add_chunk(whole_box(old.shape), chunk);
@@ -100,15 +98,18 @@ SetRule parse_set_rule(const std::string& text) {
   return rule;
 }
 
-std::optional<StateDict> set_values(const StateDict& source, const SetRule& rule,
-                                    const Runtime& runtime) {
+std::vector<std::string> keys_to_set(const StateDict& source, const SetRule& rule) {
   std::vector<std::string> keys = keys_where(
       source, [&](const Entry& entry) { return glob_matches(rule.glob, entry.stored_key()); });
   if (keys.empty()) {
     keys =
         keys_where(source, [&](const Entry& entry) { return glob_matches(rule.glob, entry.key); });
   }
-  if (keys.empty()) return std::nullopt;
+  return keys;
+}
+
+StateDict set_values(const StateDict& source, std::span<const std::string> keys,
+                     const SetRule& rule, const Runtime& runtime) {
   ValueSetter setter(source, rule, runtime);
   for (const std::string& key : keys) setter.set(source.entry(key));
   return std::move(setter).finish();

@@ -15,12 +15,13 @@ struct SetRule {
 /// Parses GLOB=JSON. Throws Error if it is malformed.
 [[nodiscard]] SetRule parse_set_rule(const std::string& text);
 
-/// The checkpoint with a new value in each entry that the rule matches; nothing if there is none.
-/// It goes by the keys before any renaming, and if none of those matches, by the keys after.
-///
-/// The source has passed check_index(). Its old values are read to learn their types. Throws Error
-/// if an entry cannot take the value.
-[[nodiscard]] std::optional<StateDict> set_values(const StateDict& source, const SetRule& rule,
-                                                  const Runtime& runtime);
+/// The keys that the rule matches. It goes by the keys before any renaming, and if none of those
+/// matches, by the keys after.
+[[nodiscard]] std::vector<std::string> keys_to_set(const StateDict& source, const SetRule& rule);
+
+/// `source`, which has passed check_index(), with the rule's value under each of `keys`. The old
+/// values are read to learn their types. Throws Error if an entry cannot take the value.
+[[nodiscard]] StateDict set_values(const StateDict& source, std::span<const std::string> keys,
+                                   const SetRule& rule, const Runtime& runtime);
 
 }  // namespace shardkit

@@ -6,7 +6,7 @@
 #include "lib/base/crc.hpp"
 #include "lib/base/text.hpp"
 #include "lib/check/index_check.hpp"
-#include "lib/layout/sharding.hpp"
+#include "lib/layout/layout.hpp"
 #include "lib/read/record_reader.hpp"
 #include "lib/transform/flat_space.hpp"
 
@@ -20,7 +20,8 @@ struct FlatRole {
   const FlatUnit* unit = nullptr;
   /// What stands before a parameter's name in the key of its part.
   std::string prefix;
-  /// What stands after it, such as "exp_avg". Empty for the flat parameter itself.
+  /// What stands after the parameter's name, such as "exp_avg". Empty for the flat parameter
+  /// itself.
   std::string moment;
 
   [[nodiscard]] std::string key_of_part(const std::string& name) const {
@@ -62,7 +63,7 @@ FlatRole role_of_key(std::string_view key, const UnitsByName& by_name,
           .moment = std::string(key.substr(std::min(stem.size() + 1, key.size())))};
 }
 
-/// By stored key.
+/// The roles of the flat entries, by stored key.
 std::map<std::string, FlatRole> find_flat_roles(const StateDict& state_dict,
                                                 std::span<const FlatUnit> units) {
   UnitsByName by_name;
@@ -85,7 +86,7 @@ std::map<std::string, FlatRole> find_flat_roles(const StateDict& state_dict,
 
 void require_fit(const Entry& entry, const FlatUnit& unit, int world_size) {
   const int64_t length = entry.shape[0];
-  // Under hybrid sharding there are fewer pieces than ranks.
+  // Under hybrid sharding there are fewer shards than ranks.
   if (entry.traits().joined_from_ranks && !entry.replicas().empty()) {
     world_size = static_cast<int>(entry.chunks().size());
   }
@@ -170,7 +171,8 @@ class FlatCarver {
             .view = builder_.add_view({.strides = {0}})};
   }
 
-  /// Nothing, and a finding about the whole checkpoint, if the flat entry is damaged.
+  /// If the flat entry is damaged, this reports a finding about the whole state dict and returns
+  /// nothing.
   std::optional<FlatSpace> space_of(const Entry& flat) {
     Findings findings;
     check_geometry(flat, /*report_gaps=*/!source_.state_dict().incomplete(), findings);
@@ -195,7 +197,7 @@ class FlatCarver {
     // under the parameters' names.
     if (!source_.state_dict().can_read(chunk.chunk().record)) return {.strides = {1}};
     const TensorHeader header =
-        blaming(source_.state_dict(), chunk, [&] { return reader_.peek_header(chunk); });
+        with_file_context(source_.state_dict(), chunk, [&] { return reader_.peek_header(chunk); });
     if (!header.foreign_type.empty()) {
       throw_cannot_run("{} is a {}, and cannot be unflattened", quote(chunk.entry->key),
                        printable(header.foreign_type));
@@ -220,13 +222,9 @@ bool is_flat(const Entry& entry) {
 
 StateDict unflatten(const StateDict& source, std::span<const FlatUnit> units) {
   const std::map<std::string, FlatRole> roles = find_flat_roles(source, units);
-  if (roles.empty() && !source.incomplete()) {
-    throw_cannot_run("--flat-params does not apply: {} holds no flat parameter",
-                     printable(source.path()));
-  }
   StateDictBuilder builder = StateDictBuilder::sharing_storage_of(source);
   for (const IndexFinding& found : source.findings()) {
-    // A flat entry's key is about to go, so a finding about it must hold for the whole checkpoint.
+    // A flat entry's key is about to go, so a finding about it must hold for the whole state dict.
     const bool is_about_flat = !found.scope.keys.empty() && roles.contains(found.scope.keys[0]);
     builder.report(found.finding, is_about_flat ? KeyScope() : found.scope);
   }

@@ -1,5 +1,5 @@
-/// Changing a checkpoint's flat parameters by what a --flat-params file says of them.
-/// Both throw Error where the file and the checkpoint disagree. Neither moves any data.
+/// Changing a state dict's flat parameters by what a --flat-params file says of them. unflatten()
+/// and repad() throw Error where the file and the state dict disagree. Neither moves any data.
 #pragma once
 
 #include <span>

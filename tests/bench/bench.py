@@ -296,7 +296,7 @@ def zero():
     source = workload("zero3")
     tag = source / (source / "latest").read_text()
     source_bytes = sum(file.stat().st_size for file in tag.iterdir())
-    rewrite = f"{RESHARD} 6 --keep-format"
+    rewrite = f"{RESHARD} 6"
     (ours, copy, copy_by_two), rounds = medians(
         partial(measure, rewrite, source),
         partial(measure, "cp -r --reflink=never {src} {out} && sync -f {out}", source),

@@ -74,7 +74,7 @@ def test_a_value_keeps_its_python_type(tmp_path, source, target):
         ("--set", "lr", "takes KEY=JSON"),
         ("--set", "name=b", "is no JSON value"),
         ("--set", "amsgrad=True", "is no JSON value"),
-        ("--set", "epock=1", "matches no key; did you mean 'epoch'?"),
+        ("--set", "epock=1", "matches no key that is written anew; did you mean 'epoch'?"),
         ("--set", 'lr="fast"', "it takes a number"),
         ("--set", "lr=null", "it takes a number"),
         ("--set", "epoch=0.5", "a whole number"),
@@ -183,7 +183,6 @@ def test_zero_takes_its_top_level_values_and_names_what_it_cannot(tmp_path):
         tmp_path / "out",
         "--world-size",
         3,
-        "--keep-format",
     )
     assert "only its top-level objects" in refusal(*words, "--set", "model.gain=1")
     assert "none added" in refusal(*words, "--copy", "epoch=twin")
@@ -196,7 +195,7 @@ def test_zero_takes_its_top_level_values_and_names_what_it_cannot(tmp_path):
 def test_in_a_whole_step_one_part_suffices(tmp_path):
     step = two_part_step(tmp_path / "step")
     words = "reshard", step, tmp_path / "out", "--world-size", 3
-    assert "in the parts that are written anew" in refusal(*words, "--set", "absent=1")
+    assert "no key that is written anew" in refusal(*words, "--set", "absent=1")
     assert "--copy 'absent' matches no key" in refusal(*words, "--copy", "absent=x")
     part = sorted(folder for folder in step.iterdir() if (folder / ".metadata").exists())[-1]
     key = next(iter(digests(part)))

@@ -109,12 +109,13 @@ def test_tensors_without_data_are_named_by_a_writer_too(tmp_path):
     )
 
 
-def test_a_reshard_carries_no_copy_of_the_weights_from_a_subfolder(tmp_path, model):
+def test_a_reshard_keeps_the_further_checkpoints_in_a_model_folder(tmp_path, model):
     shutil.copytree(model, model / "best_model")
     shutil.copytree(fixture("good/hf_distributed"), model / "sharded")
     written = report("reshard", model, tmp_path / "out", "--world-size", 2)
-    assert [name for name in snapshot(tmp_path / "out") if name.endswith(".safetensors")] == []
-    assert "best_model/model.safetensors, sharded" in said(written["warnings"], "dropped")
+    for folder in ("best_model", "sharded"):
+        assert snapshot(tmp_path / "out" / folder) == snapshot(model / folder)
+    assert said(written["warnings"], "dropped") == ""
 
 
 def test_megatrons_description_of_its_checkpoint_stays_behind(model):

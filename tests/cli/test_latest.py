@@ -54,7 +54,7 @@ def test_unfinished_steps_are_passed_over(tmp_path):
     assert [(step["path"], step["finding"]["code"]) for step in found["passed_over"]] == [
         (f"{tmp_path}/tmp-step-5", "missing-metadata"),
         (f"{tmp_path}/step-4.tmp", "missing-metadata"),
-        (f"{tmp_path}/step-3", "bad-record"),
+        (f"{tmp_path}/step-3", "truncated-file"),
         (f"{tmp_path}/step-2", "missing-metadata"),
     ]
 

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 import rank_pickles
-from harness import DEMO, FIXTURES, SHARDKIT, codes, digests, fixture, refusal, report, run
+from harness import FIXTURES, SHARDKIT, codes, digests, fixture, refusal, report, run
 from rank_pickles import mesh_of, placements_of, text
 
 RANKS = FIXTURES / "ranks"
@@ -59,7 +59,7 @@ def test_the_split_factor_and_the_slices_follow_the_size_of_tp(tmp_path):
         (FLAT, ["--mesh", "2x2"], "such as ddp=2,fsdp=3"),
         (FLAT, ["--mesh", "a=4096,fsdp=4096"], "must have from 1 to"),
         (HYBRID, ["--mesh", "fsdp=3"], "--flat-params"),
-        (DEMO, ["--mesh", "dp=2"], "applies only where rank files"),
+        (fixture("zero/stage2-sgd"), ["--mesh", "dp=2,tp=2"], "has only one axis"),
         (fixture("ecosystem/verl-fsdp1-shardedtensor-w4"), ["--mesh", "a=2,b=2"], "has no mesh"),
         (RANKS / "torch-checkpointing-safetensors/ckpt", ["--world-size", 2], "is only read"),
     ],
@@ -85,6 +85,23 @@ def test_group_names_that_the_source_cannot_show_get_a_warning(tmp_path):
     dropped = report("reshard", tmp_path / "a", tmp_path / "b", "--mesh", "fsdp=3")
     assert "group-names" not in codes(dropped["warnings"])
     assert mesh_of(weight(tmp_path / "b", 3, 1))["_dim_group_names"] == ["0"]
+
+
+def test_a_verl_job_without_replicas_gets_a_mesh_of_one_axis(tmp_path):
+    run("reshard", FLAT, tmp_path / "hybrid", "--mesh", "ddp=2,fsdp=2")
+    done = report("reshard", tmp_path / "hybrid", tmp_path / "out", "--world-size", 3)
+    assert "mesh-lost" in codes(done["warnings"])
+    tensor = weight(tmp_path / "out", 3, 1)
+    assert tuple(mesh_of(tensor)["_mesh_dim_names"]) == ("fsdp",)
+    assert placements_of(tensor) == [("Shard", 0)]
+    assert digests(tmp_path / "out") == digests(FLAT)
+
+
+def test_a_replicate_axis_that_is_not_verls_stays_with_the_size_one(tmp_path):
+    run("reshard", FLAT, tmp_path / "hybrid", "--mesh", "replicate=2,fsdp=2")
+    done = run("reshard", tmp_path / "hybrid", tmp_path / "out", "--world-size", 3)
+    assert "is now replicate=1,fsdp=3" in done.stderr
+    assert placements_of(weight(tmp_path / "out", 3, 1)) == [("Replicate",), ("Shard", 0)]
 
 
 def with_group_names(tmp_path, ddp, fsdp):

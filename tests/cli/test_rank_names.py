@@ -24,7 +24,7 @@ def true_digests(file):
 
 
 def saved_as(folder, name_of, kind="model", source=FLAT):
-    """Copies one family of a job of four ranks under other names."""
+    """Copies one series of a job of four ranks under other names."""
     for rank in range(4):
         target = folder / name_of(rank)
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -121,7 +121,45 @@ def test_a_path_to_one_file_means_its_checkpoint_unless_it_is_alone(tmp_path):
     )
 
 
-def test_families_are_told_apart_where_they_share_keys(tmp_path):
+@pytest.mark.parametrize(
+    "meant, other",
+    [("_final", "_0012499"), ("_step1", "_step2"), ("_step2", "_last"), ("", "_best"), ("_7", "")],
+)
+def test_a_path_to_one_file_means_only_the_files_of_its_save(tmp_path, meant, other):
+    run("reshard", FLAT, tmp_path / "two", "--world-size", 2)
+    source, kinds = tmp_path / "in", {"model": "model", "optim": "optim", "extra_state": "rng"}
+    for kind, stem in kinds.items():
+        saved_as(source, f"{stem}{meant}.rank_{{}}.pth".format, kind)
+    alone, names = digests(source), names_in(source)
+    for file in (tmp_path / "two").glob("*.pt"):
+        kind, rank = file.stem.split("_world_size_2_rank_")
+        shutil.copy(file, source / f"{kinds[kind]}{other}.rank_{rank}.pth")
+    (source / f"optim{other}.rank_1.pth").write_bytes(b"")
+
+    named = source / f"model{meant}.rank_1.pth"
+    assert digests(named) == alone
+    assert findings_of(named, status=0) == []
+    run("reshard", named, tmp_path / "out", "--world-size", 4)
+    assert names_in(tmp_path / "out") == names
+    assert "world sizes" in refusal("inspect", source)
+
+
+def test_files_that_only_look_like_another_save_are_read_with_the_named_one(tmp_path):
+    source = saved_as(tmp_path, lambda rank: f"state_1_rank{rank}.pt")
+    saved_as(source, lambda rank: f"state_2_rank{rank}.pt", "optim")
+    saved_as(source, lambda rank: f"ema_99_rank{rank}.pt")
+    assert digests(source / "state_1_rank0.pt") == digests(source)
+
+
+def test_a_path_to_one_of_verls_files_chooses_its_world_size(tmp_path):
+    run("reshard", FLAT, tmp_path / "in", "--world-size", 2)
+    source = shutil.copytree(FLAT, tmp_path / "in", dirs_exist_ok=True)
+    assert "world sizes" in refusal("inspect", source)
+    assert report("inspect", source / "optim_world_size_2_rank_1.pt")["world_size"] == 2
+    assert digests(source / "model_world_size_4_rank_0.pt") == digests(FLAT)
+
+
+def test_series_are_told_apart_where_they_share_keys(tmp_path):
     source = saved_as(tmp_path / "in", lambda rank: f"model_rank{rank}.pt")
     saved_as(source, lambda rank: f"optim_rank{rank}.pt", "optim")
     assert {"embed.weight", "state.0.exp_avg"} <= set(digests(source))

@@ -129,7 +129,7 @@ def test_a_zip_that_another_tool_laid_out_has_its_headers_read(tmp_path, port, m
 @pytest.mark.parametrize("case", ["ranks/own-names-tp", "good/verl_small", "zero/stage2-sgd"])
 def test_the_files_of_many_ranks_are_opened_together(tmp_path, port, case):
     size = ("--mesh", "dp=12,tp=2") if case.endswith("tp") else ("--world-size", 24)
-    run("reshard", fixture(case), tmp_path / "wide", *size, "--keep-format")
+    run("reshard", fixture(case), tmp_path / "wide", *size)
     url = s3.upload(port, tmp_path / "wide", f"wide/{case}")
     with delayed(port) as proxy:
         run("inspect", url, env=s3.environment(proxy.port))

@@ -27,7 +27,7 @@ WRITERS = {
     "hf": ("convert", "medium", "--to", "hf", "--max-shard-size", "10MB", "--dtype", "float16"),
     "from zstd": ("reshard", "good/zstd", "--world-size", 3),
     "rank files": ("reshard", "good/verl_small", "--world-size", 3),
-    "zero": ("reshard", "zero/stage3-sub-groups", "--world-size", 3, "--keep-format"),
+    "zero": ("reshard", "zero/stage3-sub-groups", "--world-size", 3),
     "step": ("reshard", "step", "--world-size", 3),
     "export": ("convert", "megatron-qwen3/ckpt", "--to", "hf", "--model", "base"),
     "megatron": ("convert", "megatron-qwen3/hf", "--to", "megatron"),
@@ -203,7 +203,7 @@ def test_credentials_for_just_the_prefix_and_no_listing_of_uploads_suffice(port,
 
 def test_the_pointer_to_a_step_appears_after_all_of_it(port, key):
     with s3.Proxy(port) as proxy:
-        words = reshard(key, "--keep-format", source=fixture("zero/stage2-sgd"))
+        words = reshard(key, source=fixture("zero/stage2-sgd"))
         run(*words, env=s3.environment(proxy.port))
     assert "/latest?" in [line for line in proxy.requests if s3.is_completion(line)][-1]
 

@@ -89,7 +89,7 @@ def test_pieces_are_refused_as_model_parallel(tmp_path, case):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_step_with_no_main_part_is_resharded_whole(tmp_path):
+def test_each_part_of_a_step_is_resharded_or_copied(tmp_path):
     step, out = two_part_step(tmp_path / "step"), tmp_path / "new/out"
     written = report("reshard", step, out, "--world-size", 3)
     for part in ("pytorch_model_fsdp_0", "optimizer_0"):
@@ -108,14 +108,6 @@ def test_a_step_with_no_main_part_is_resharded_whole(tmp_path):
     assert report("diff", out, tmp_path / "alike")["equal"]
 
 
-def test_keep_format_writes_the_step_around_its_main_part(tmp_path):
-    alone = report("reshard", saved("verl-lora"), tmp_path / "alone", "--world-size", 3)
-    assert said(alone["warnings"], "dropped").endswith("left out: data.pt")
-    run("reshard", saved("verl-lora"), tmp_path / "whole", "--world-size", 3, "--keep-format")
-    assert snapshot(tmp_path / "whole/actor") == snapshot(tmp_path / "alone")
-    assert (tmp_path / "whole/data.pt").exists()
-
-
 def test_a_step_that_is_only_copied_is_not_said_to_have_no_tensors(tmp_path):
     step = plain_step(tmp_path / "step")
     done = run("reshard", step, tmp_path / "out", "--world-size", 3, "--keep-format")
@@ -127,7 +119,7 @@ def test_a_step_that_is_only_copied_is_not_said_to_have_no_tensors(tmp_path):
 def test_a_part_inside_another_is_resharded_once(tmp_path):
     dcp_steps(tmp_path, "step", "step/optimizer")
     (tmp_path / "step/optimizer/notes.txt").write_text("kept")
-    run("reshard", tmp_path / "step", tmp_path / "out", "--world-size", 4, "--keep-format")
+    run("reshard", tmp_path / "step", tmp_path / "out", "--world-size", 4)
     for part in ("out", "out/optimizer"):
         assert len(checkpoints.read_index(tmp_path / part).state_dict_metadata["w"].chunks) == 4
     assert (tmp_path / "out/optimizer/notes.txt").read_text() == "kept"

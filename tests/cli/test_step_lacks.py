@@ -159,7 +159,7 @@ def test_a_blank_file_under_one_of_accelerates_names_is_damage(tmp_path, name, c
     (step / name).write_bytes(content)
     [finding] = report("validate", step, status=1)["findings"]
     assert (finding["severity"], finding["file"]) == ("error", name)
-    words = ("reshard", step, tmp_path / "out", "--world-size", 2, "--keep-format")
+    words = ("reshard", step, tmp_path / "out", "--world-size", 2)
     assert f"[{finding['code']}] {name}" in refusal(*words, status=1)
 
 

@@ -35,12 +35,13 @@ def test_nan_in_the_optimizer_file_is_found_and_placed(tmp_path):
     assert (found["file"], found["key"]) == ("optimizer.pt", "state.0.exp_avg")
 
 
-def test_files_are_named_from_the_main_part(tmp_path):
+def test_files_are_named_from_the_step(tmp_path):
     run_folder = copy(saved("verl-lora"), tmp_path / "run")
     os.truncate(run_folder / "global_step_1/data.pt", 300)
     found = report("validate", run_folder, status=1)
     assert found["path"] == f"{run_folder}/global_step_1/actor"
-    assert places(found["findings"], "truncated-file") == ["../data.pt"]
+    assert found["step"] == f"{run_folder}/global_step_1"
+    assert places(found["findings"], "truncated-file") == ["data.pt"]
 
 
 def test_zero_inside_a_trainer_step_is_a_part_with_or_without_the_weights(tmp_path):
@@ -52,7 +53,7 @@ def test_zero_inside_a_trainer_step_is_a_part_with_or_without_the_weights(tmp_pa
     step = copy(saved("trainer-deepspeed") / "checkpoint-1", tmp_path / "step")
     (step / "model.safetensors").unlink()
     (step / "trainer_state.json").write_text("{")
-    assert places(findings(step, status=1), "bad-metadata") == ["../trainer_state.json"]
+    assert places(findings(step, status=1), "bad-metadata") == ["trainer_state.json"]
 
 
 @pytest.mark.parametrize(
@@ -95,17 +96,22 @@ def test_logs_and_the_files_of_editors_are_no_damage(tmp_path):
     assert codes(findings(step, status=0)) == set()
 
 
+def test_a_folder_that_cannot_be_listed_gives_no_verdict(tmp_path):
+    dcp_steps(tmp_path, "step")
+    (tmp_path / "step/loop").mkdir()
+    (tmp_path / "step/loop/again").symlink_to(".")
+    assert "lies in a link to itself" in refusal("validate", tmp_path / "step")
+
+
 def test_what_no_reader_takes_is_named_and_is_not_called_ok(tmp_path):
     dcp_steps(tmp_path, "step")
     step = tmp_path / "step"
     shutil.copy(step / "__1_0.distcp", step / "__7_0.distcp")
     (step / "model.onnx").write_bytes(b"\x08\x07")
     (step / "tokens.bin").write_bytes(bytes(600) + b"raw")
-    (step / "loop").mkdir()
-    (step / "loop/again").symlink_to(".")
     torch.jit.script(torch.nn.ReLU()).save(step / "scripted.pt")
     unread = places(findings(step, status=0), "unread")
-    assert sorted(unread) == ["__7_0.distcp", "loop", "model.onnx", "scripted.pt", "tokens.bin"]
+    assert sorted(unread) == ["__7_0.distcp", "model.onnx", "scripted.pt", "tokens.bin"]
     assert f"{step}: no fault found" in run("validate", step).stdout
 
 
@@ -136,7 +142,7 @@ def test_checkpoints_beside_a_pointer_are_checked_or_named(tmp_path):
     (tmp_path / "latest").write_text("tag-1")
     assert places(findings(tmp_path, status=0), "unread") == ["../export"]
     (tmp_path / "ema.pt").write_bytes(b"PK")
-    assert places(findings(tmp_path, status=1), "truncated-file") == ["../ema.pt"]
+    assert places(findings(tmp_path, status=1), "truncated-file") == ["ema.pt"]
 
 
 def test_the_numbered_components_of_a_pipeline_are_parts_and_no_steps(tmp_path):
@@ -181,8 +187,8 @@ def test_a_part_that_the_reference_has_must_be_there(tmp_path):
     whole = two_part_step(tmp_path / "whole")
     half = tmp_path / "half"
     copy(whole / "pytorch_model_fsdp_0", half / "pytorch_model_fsdp_0")
-    missing = ["../optimizer_0", "../rng_state_0.pth", "../rng_state_1.pth", "../scheduler.pt"]
-    missing.append("../trainer_state.json")
+    missing = ["optimizer_0", "rng_state_0.pth", "rng_state_1.pth", "scheduler.pt"]
+    missing.append("trainer_state.json")
     assert places(findings(half, "--against", whole, status=1), "missing-part") == missing
     lenient = findings(half, "--against", whole, "--allow-partial", status=0)
     assert places(lenient, "missing-part") == missing

@@ -6,14 +6,14 @@ from harness import ROOT
 
 LIB_LAYERS = [
     *("include", "base", "numeric", "geometry", "io", "state_dict", "read", "layout", "check"),
-    *("compare", "copy", "transform", "format", "jobs"),
+    *("compare", "copy", "format", "transform", "inventory", "verdict", "write", "api"),
 ]
 # Other formats may build on these, which come in this order. A new format needs no line here.
 SHARED_FORMATS = ["pickle", "common", "torch_save", "safetensors", "hugging_face"]
 HELPERS_OF_CLI = {"lib/base/text.hpp", "lib/base/keys.hpp", "lib/base/json.hpp"}
 
 FORMAT_KNOWLEDGE = re.compile(
-    r"""megatron|accelerate|deepspeed|\bverl\b|torchtitan|hugging|safetensors|gguf|orbax
+    r"""megatron|accelerate|deepspeed|\bverl\b|lightning|olmo|torchtitan|hugging|safetensors|gguf|orbax
     |torch\.save|distcp|\.metadata\b|"\.(pt|pth|bin|ckpt|npy)"|PK\\3|\\x93|shardkit-plan""",
     re.I | re.X,
 )
@@ -68,7 +68,7 @@ def test_the_command_line_includes_only_the_installed_headers_and_its_helpers():
 def test_a_format_includes_no_job_and_only_the_shared_formats():
     def is_allowed(path, header):
         if header.startswith("lib/"):
-            return folder_of(header) != "jobs"
+            return folder_of(header) not in ("inventory", "verdict", "write", "api")
         if not header.startswith("formats/"):
             return False
         own, other = folder_of(path), folder_of(header)

@@ -81,12 +81,9 @@ def test_a_signal_leaves_the_earlier_output(tmp_path, large, stop):
     assert os.listdir(tmp_path) == ["out"]
 
 
-@pytest.mark.parametrize(
-    "hidden", [".out.shardkit-staging/output", ".out.shardkit-staging/run.disk.1/output"]
-)
 @pytest.mark.parametrize("through_link", [False, True])
-def test_a_source_that_a_dead_run_left_is_not_cleared(tmp_path, hidden, through_link):
-    source = shutil.copytree(DEMO, tmp_path / hidden)
+def test_a_source_that_a_dead_run_left_is_not_cleared(tmp_path, through_link):
+    source = shutil.copytree(DEMO, tmp_path / ".out.shardkit-staging/run.disk.1/output")
     (tmp_path / "link").symlink_to(source)
     named = tmp_path / "link" if through_link else source
     run("reshard", named, tmp_path / "out", "--world-size", 3)
@@ -108,7 +105,7 @@ def test_a_source_that_is_the_staging_folder_is_refused(tmp_path):
 
 
 def test_a_report_does_not_clear_its_source(tmp_path):
-    source = shutil.copytree(DEMO, tmp_path / ".plan.json.shardkit-staging/output")
+    source = shutil.copytree(DEMO, tmp_path / ".plan.json.shardkit-staging/run.disk.1/output")
     run("plan", source, "-o", tmp_path / "plan.json")
     assert snapshot(source) == snapshot(DEMO)
 

@@ -35,7 +35,7 @@ def test_it_is_inspected_and_read(toy):
     document = report("inspect", toy, **TOY)
     assert document["format"] == "toy"
     assert document["tensors"] == [
-        {"key": "w", "dtype": "int32", "shape": [2, 3], "chunks": 1, "bytes": 24}
+        {"key": "w", "role": "weight", "dtype": "int32", "shape": [2, 3], "chunks": 1, "bytes": 24}
     ]
     assert report("get", toy, "w", "--slice", ":,1:", **TOY)["value"] == [[2, 3], [5, 6]]
 

@@ -115,12 +115,11 @@ def test_against_fails_on_another_shape_even_if_partial_loads_are_allowed(tmp_pa
     assert "would not load" in shown
 
 
-@pytest.mark.parametrize(
-    "content, code", [(b"", "truncated-file"), (bytes(900), "bad-record")], ids=["empty", "zeros"]
-)
-def test_a_side_file_that_was_never_filled_is_damage(tmp_path, content, code):
+@pytest.mark.parametrize("content", [b"", bytes(900)], ids=["empty", "zeros"])
+def test_a_side_file_that_was_never_filled_is_damage(tmp_path, content):
     (shutil.copytree(DEMO, tmp_path / "in") / "optimizer.pt").write_bytes(content)
-    assert code in codes(report("validate", tmp_path / "in", status=1)["findings"])
+    damage = report("validate", tmp_path / "in", status=1)["findings"][0]
+    assert (damage["code"], damage["file"]) == ("bad-metadata", "optimizer.pt")
 
 
 def test_a_glob_that_leaves_no_key_does_not_pass_as_sound():

@@ -27,12 +27,12 @@ def test_each_job_that_leaves_a_blockwise_state_out_says_so(tmp_path, stage):
     run = Layout(training(stage), 3).write(tmp_path / "run")
     edit(run / TAG, "*optim*", lambda content: first_state(content).update(absmax1=torch.ones(256)))
     for words in (
-        ("reshard", run, tmp_path / "out", "--world-size", 2),
+        ("convert", run, tmp_path / "out", "--to", "dcp", "--world-size", 2),
         ("diff", run, tmp_path / "out", "--values"),
     ):
         unread = [found for found in report(*words)["warnings"] if found["code"] == "unread"]
         assert "absmax1" in unread[0]["message"]
-    assert "absmax1" in refusal("reshard", run, tmp_path / "z", "--world-size", 2, "--keep-format")
+    assert "absmax1" in refusal("reshard", run, tmp_path / "z", "--world-size", 2)
 
 
 @pytest.mark.parametrize("stage", [2, 3])
@@ -57,7 +57,7 @@ def test_a_stage_that_is_pickled_by_name_means_the_same(tmp_path, monkeypatch, s
     for form, reduce in forms.items():
         monkeypatch.setattr(ZeroStageEnum, "__reduce_ex__", reduce)
         run = Layout(job, 3).write(tmp_path / form)
-        report("reshard", run, tmp_path / f"{form}-2", "--world-size", 2, "--keep-format")
+        report("reshard", run, tmp_path / f"{form}-2", "--world-size", 2)
     written = next((tmp_path / "name-2" / TAG).glob("*optim*")).read_bytes()
     assert b"getattr" in written
     assert (
@@ -104,7 +104,7 @@ def test_a_wrapper_that_the_state_dict_hides_changes_nothing(tmp_path, stage):
     keys = [tensor["key"] for tensor in report("inspect", run)["tensors"]]
     assert f"model.{wrapped}" in keys
     assert "model.b.weight" not in keys
-    written = report("reshard", run, tmp_path / "out", "--world-size", 2, "--keep-format")
+    written = report("reshard", run, tmp_path / "out", "--world-size", 2)
     assert codes(written["warnings"]) == {"batch-size"}
 
 

@@ -89,7 +89,7 @@ def test_a_rewrite_is_what_a_job_of_the_new_size_would_have_saved(tmp_path, seed
 
     for threads in (1, 3):
         target = tmp_path / f"out{threads}"
-        run("reshard", source, target, "--world-size", new, "--keep-format", "--threads", threads)
+        run("reshard", source, target, "--world-size", new, "--threads", threads)
     assert snapshot(tmp_path / "out1") == snapshot(tmp_path / "out3")
     assert_same_files(load_folder(tmp_path / "out1" / TAG), dict(Layout(training, new).files()))
     for file in (tmp_path / "out1" / TAG).iterdir():
@@ -111,7 +111,7 @@ def large_job(request, tmp_path_factory):
 
 def test_arrays_larger_than_the_buffers_keep_their_values_and_crcs(tmp_path, large_job):
     training, source = large_job
-    run("reshard", source, tmp_path / "out", "--world-size", 2, "--keep-format", "--memory", "1MiB")
+    run("reshard", source, tmp_path / "out", "--world-size", 2, "--memory", "1MiB")
     assert_same_files(load_folder(tmp_path / "out" / TAG), dict(Layout(training, 2).files()))
     for file in (tmp_path / "out" / TAG).iterdir():
         assert zipfile.ZipFile(file).testzip() is None
@@ -119,7 +119,7 @@ def test_arrays_larger_than_the_buffers_keep_their_values_and_crcs(tmp_path, lar
 
 def test_a_rewrite_reads_its_source_once(tmp_path, large_job):
     _, source = large_job
-    command = [SHARDKIT, "reshard", source, tmp_path / "out", "--world-size", 2, "--keep-format"]
+    command = [SHARDKIT, "reshard", source, tmp_path / "out", "--world-size", 2]
     # The kernel adds what a process read to its parent's count when it ends.
     printed = run("-c", '"$@" && grep rchar /proc/$$/io', "sh", *command, program="sh").stdout
     source_bytes = sum(file.stat().st_size for file in (source / TAG).iterdir())

@@ -42,9 +42,8 @@ def test_the_engines_counters_come_along(case):
 
 
 @pytest.mark.parametrize("case", NAMED)
-def test_a_reshard_gives_dcp_and_says_that_deepspeed_cannot_load_it(tmp_path, case):
-    written = report("reshard", fixture(case), tmp_path / "out", "--world-size", 2)
-    assert "format-changed" in codes(written["warnings"])
+def test_a_conversion_to_dcp_holds_the_jobs_tensors(tmp_path, case):
+    run("convert", fixture(case), tmp_path / "out", "--to", "dcp", "--world-size", 2)
     checkpoints.assert_holds(checkpoints.load(tmp_path / "out"), expected(case)["tensors"])
 
 

@@ -1,4 +1,4 @@
-"""`reshard --keep-format` of DeepSpeed's checkpoints: its folders, warnings and refusals."""
+"""`reshard` of DeepSpeed's checkpoints: its folders, warnings and refusals."""
 
 import struct
 import zipfile
@@ -21,7 +21,7 @@ STAGE_2 = fixture("zero/stage2-sgd")
 
 
 def rewrite(source, target, world):
-    return ["reshard", source, target, "--world-size", world, "--keep-format"]
+    return ["reshard", source, target, "--world-size", world]
 
 
 def optimizer_files(world, prefix="bf16_"):

@@ -31,14 +31,14 @@ void require_link_inside(const AxisMap& map, const Shape& sizes, const Shape& sh
 
 }  // namespace
 
-void work_out_mapping(std::string_view text) {
-  static const models::ModelFacts facts{.config = parse_json(kSmallConfig),
-                                        .args = parse_json(R"({"num_layers": 2, "depth": 3})")};
+void apply_mapping(std::string_view text) {
+  static const models::ModelSettings facts{.config = parse_json(kSmallConfig),
+                                           .args = parse_json(R"({"num_layers": 2, "depth": 3})")};
   const models::Mapping mapping = models::parse_mapping("mapping.json", text);
   for (const models::Framework& framework : mapping.frameworks) {
     for (const models::Dialect& dialect : framework.dialects) {
       models::Scope scope(mapping, framework, dialect, facts);
-      const models::Correspondence made = models::work_out(framework, dialect, scope);
+      const models::Correspondence made = models::apply_config(framework, dialect, scope);
       for (const models::Link& link : made.links) {
         require_link_inside(link.in_stored, link.sizes, made.stored.at(link.stored).shape);
         require_link_inside(link.in_hf, link.sizes, made.hf.at(link.hf).shape);

@@ -66,6 +66,7 @@ def seeds(target):
         "index": lambda: read("*.metadata"),
         "safetensors": lambda: read("*.safetensors"),
         "flat_params": lambda: read("flat_params.json"),
+        "texts": lambda: map(Path.read_bytes, (HERE / "../../formats/frameworks").glob("*.json")),
         "mapping": lambda: map(Path.read_bytes, (HERE / "../../formats/mappings").glob("*.json")),
     }
     yield from from_fixtures.get(target, list)()

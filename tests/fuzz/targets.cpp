@@ -2,28 +2,27 @@
 
 #include <stdexcept>
 
+#include "formats/pickle/access.hpp"
 #include "formats/pickle/decode.hpp"
 #include "formats/pickle/encode.hpp"
-#include "formats/pickle/extent.hpp"
-#include "formats/pickle/fingerprint.hpp"
-#include "formats/pickle/show.hpp"
+#include "formats/pickle/opcodes.hpp"
+#include "formats/pickle/value_text.hpp"
 #include "formats/torch_save/records.hpp"
 #include "formats/torch_save/zip_writer.hpp"
+#include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
 #include "lib/check/json_syntax.hpp"
-#include "lib/compare/comparison.hpp"
-#include "lib/compare/summary.hpp"
-#include "lib/jobs/open.hpp"
-#include "lib/jobs/steps/pointer.hpp"
-#include "lib/jobs/steps/run.hpp"
-#include "lib/jobs/validate.hpp"
+#include "lib/format/frameworks.hpp"
+#include "lib/inventory/checkpoint.hpp"
+#include "lib/inventory/run.hpp"
 #include "lib/layout/flat_params.hpp"
-#include "lib/layout/flat_params_file.hpp"
+#include "lib/layout/layout.hpp"
 #include "lib/layout/layout_file.hpp"
-#include "lib/layout/rules.hpp"
 #include "lib/layout/save_plan.hpp"
-#include "lib/layout/sharding.hpp"
-#include "lib/transform/rename_rule.hpp"
+#include "lib/transform/rename.hpp"
+#include "shardkit/compare.hpp"
+#include "shardkit/plan.hpp"
+#include "shardkit/validate.hpp"
 #include "tests/fuzz/condensing.hpp"
 #include "tests/fuzz/mapping.hpp"
 #include "tests/fuzz/writers.hpp"
@@ -46,30 +45,33 @@ void require_invariant(bool holds, const char* what) {
   if (!holds) throw std::logic_error(what);
 }
 
-/// Opens the files as a checkpoint, and does with it what the commands would.
+/// Does with a sound checkpoint what the other commands would.
+void use(const Checkpoint& checkpoint, ValidationLevel level, const Runtime& runtime) {
+  int64_t bytes = 0;
+  for (const Part& part : checkpoint.inventory().parts) {
+    const PartView view = checkpoint.readable_view(part);
+    if (ranks_of(*view.shown) > 64) return;
+    for (const Entry& entry : view.shown->entries()) bytes += entry.tensor_bytes();
+  }
+  require_invariant(compare(checkpoint, checkpoint, {}, runtime).empty(),
+                    "a checkpoint differs from itself");
+  static_cast<void>(make_plan(checkpoint, {.write = {.layout = {.world_size = 3}}}, runtime));
+  // A stride of 0 lets a few bytes stand for a tensor that takes minutes to read.
+  if (level == ValidationLevel::deep && bytes < kMiB) {
+    static_cast<void>(inspect(checkpoint, {.digests = true, .statistics = true}, runtime));
+  }
+}
+
+/// Opens the files as a checkpoint, validates it, and uses it if it is sound.
 bool exercise(std::map<std::string, std::string> files, const std::string& path,
               ValidationLevel level) {
   bool sound = false;
   return accepts([&] {
            const Runtime runtime{{.threads = 1, .memory_bytes = 8 * kMiB}};
-           const StepLocation step =
-               locate_step(std::make_shared<testing::MemoryStore>(std::move(files)), path);
-           if (!step.main) throw Error("there is no checkpoint");
-           const StateDict state_dict = read_checkpoint({&*step.main, 1}, runtime);
-           sound = run_validation(state_dict, {.level = level}, runtime).ok;
-           if (!sound || ranks_of(state_dict) > 64) return;
-           require_invariant(
-               run_comparison(state_dict, state_dict, {}, runtime).differences.empty(),
-               "a checkpoint differs from itself");
-           static_cast<void>(make_plan(state_dict, {.world_size = 3}));
-           int64_t bytes = 0;
-           for (const Entry& entry : state_dict.entries()) bytes += entry.tensor_bytes();
-           Findings warnings;
-           // A stride of 0 lets a few bytes stand for a tensor that takes minutes to read.
-           if (level == ValidationLevel::deep && bytes < kMiB) {
-             static_cast<void>(summarize_tensors(state_dict, {.digests = true, .statistics = true},
-                                                 runtime, warnings));
-           }
+           const auto checkpoint = open_checkpoint(
+               path, {}, runtime, std::make_shared<testing::MemoryStore>(std::move(files)));
+           sound = validate(*checkpoint, {.level = level}, runtime).ok;
+           if (sound) use(*checkpoint, level, runtime);
          }) &&
          sound;
 }
@@ -155,7 +157,7 @@ bool fuzz_layout(std::string_view bytes) {
     const LayoutFile file = parse_layout_file("layout.json", bytes);
     if (file.mesh.world_size() > 64) return;
     const StateDict state_dict =
-        testing::checkpoint_of({Entry({.key = "table", .shape = {8, 8}}),
+        testing::state_dict_of({Entry({.key = "table", .shape = {8, 8}}),
                                 Entry({.key = "a.attention.wq.weight", .shape = {9, 5}}),
                                 Entry({.key = "empty", .shape = {0, 3}}), Entry({.key = "step"})});
     Findings warnings;
@@ -163,8 +165,8 @@ bool fuzz_layout(std::string_view bytes) {
         state_dict.entries(), apply_layout_file(file, state_dict, warnings), Balance::as_pytorch);
     Origin without_data = testing::origin_in_memory();
     without_data.has_data = false;
-    const StateDict planned = testing::checkpoint_of(plan.entries, without_data);
-    require_invariant(run_validation(planned, {}, Runtime()).ok,
+    const StateDict planned = testing::state_dict_of(plan.entries, without_data);
+    require_invariant(validate(testing::checkpoint_of(planned)).ok,
                       "a layout gives a plan that does not validate");
   });
 }
@@ -185,10 +187,26 @@ bool fuzz_flat_params(std::string_view bytes) {
 }
 
 bool fuzz_mapping(std::string_view bytes) {
-  return accepts([&] { work_out_mapping(bytes); });
+  return accepts([&] { apply_mapping(bytes); });
 }
 
-/// The same text as a JSON file, a run's pointer, a run's listing and a --rename rule.
+/// Adds the profile to an empty set, and asks its rules about some names.
+void use_profile(std::string_view text) {
+  Frameworks rules;
+  rules.add_profile("profile.json", text);
+  for (const std::string path :
+       {"tmp-step-10/mp_rank_01/rng_state_3.pth", "loader.dp_rank_2", ""}) {
+    static_cast<void>(rules.says_training_state(path));
+    static_cast<void>(rules.says_of_any(Named::step, path));
+    static_cast<void>(rules.counts_steps(Name(path)));
+    if (const std::optional<RankInName> found = rules.rank_of_file(path)) {
+      require_invariant(glob_matches(found->series, path), "a file is not of its own series");
+    }
+  }
+}
+
+/// The same text as a JSON file, a run's pointer, a run's listing, a --rename rule and a
+/// framework's profile.
 bool fuzz_texts(std::string_view bytes) {
   const std::string text(bytes);
   const bool is_json = !find_json_fault(text);
@@ -196,14 +214,15 @@ bool fuzz_texts(std::string_view bytes) {
   std::map<std::string, std::string> files{{"latest", text}};
   for (const std::string& line : split(text, '\n')) files.emplace(line + ".pt", "");
   const Folder run(std::make_shared<testing::MemoryStore>(std::move(files)), "run");
-  accepts([&] { static_cast<void>(follow_pointer(run)); });
+  accepts([&] { static_cast<void>(read_pointers(run)); });
   static_cast<void>(find_steps_among(split(text, '\n')));
   bool is_run = false;
   accepts([&] { is_run = !list_run(run, /*glob=*/"").steps.empty(); });
 
   const bool is_rule =
       accepts([&] { static_cast<void>(RenameRule(text).apply("model.layers.10.wq.weight")); });
-  return is_json || is_run || is_rule;
+  const bool is_profile = accepts([&] { use_profile(text); });
+  return is_json || is_run || is_rule || is_profile;
 }
 
 }  // namespace

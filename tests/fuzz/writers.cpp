@@ -7,11 +7,10 @@
 #include "formats/torch_save/zip_writer.hpp"
 #include "lib/base/limits.hpp"
 #include "lib/base/text.hpp"
-#include "lib/compare/summary.hpp"
-#include "lib/jobs/convert.hpp"
-#include "lib/jobs/open.hpp"
-#include "lib/jobs/steps/location.hpp"
-#include "lib/jobs/validate.hpp"
+#include "lib/inventory/checkpoint.hpp"
+#include "lib/layout/layout.hpp"
+#include "shardkit/reshard.hpp"
+#include "shardkit/validate.hpp"
 #include "tests/support/memory_store.hpp"
 
 namespace shardkit::fuzz {
@@ -74,30 +73,33 @@ Files unpack_files(std::string_view bytes) {
 }
 
 /// A stride of 0, or a large world size, lets a few bytes stand for minutes of writing.
-bool is_quick_to_write(const StateDict& source) {
+bool is_quick_to_write(const Checkpoint& source) {
   int64_t bytes = 0;
-  for (const Entry& entry : source.entries()) {
-    bytes += entry.tensor_bytes();
-    if (bytes > kMiB) return false;
+  for (const Part& part : source.inventory().parts) {
+    const PartView view = source.view(part);
+    if (!view.shown) continue;
+    if (ranks_of(*view.shown) > 64) return false;
+    for (const Entry& entry : view.shown->entries()) {
+      bytes += entry.tensor_bytes();
+      if (bytes > kMiB) return false;
+    }
   }
-  return ranks_of(source) <= 64;
+  return true;
 }
 
-bool is_sound(const StateDict& state_dict, const Runtime& runtime) {
-  return run_validation(state_dict, {.level = ValidationLevel::deep}, runtime).ok;
+bool is_sound(const Checkpoint& checkpoint, const Runtime& runtime) {
+  return validate(checkpoint, {.level = ValidationLevel::deep}, runtime).ok;
 }
 
-/// By key, dtype and shape, so that a tensor which a writer cast or padded matches no other.
-std::map<std::string, std::string> digests_of(const StateDict& state_dict, const Runtime& runtime) {
-  Findings unused;
-  const std::vector<TensorSummary> summaries =
-      summarize_tensors(state_dict, {.digests = true}, runtime, unused);
+/// The digests of the weights by key, dtype and shape, so that a tensor which a writer cast or
+/// padded matches no other.
+std::map<std::string, std::string> digests_of(const Checkpoint& checkpoint,
+                                              const Runtime& runtime) {
   std::map<std::string, std::string> digests;
-  for (const Entry& entry : state_dict.entries()) {
-    const std::optional<std::string>& digest = summaries[state_dict.position_of(entry)].sha256;
-    if (!digest) continue;
+  for (const EntryDetails& entry : inspect(checkpoint, {.digests = true}, runtime).entries) {
+    if (!entry.sha256) continue;
     digests[fmt::format("{} {} {}", entry.key, dtype_name(entry.dtype),
-                        format_shape(entry.shape))] = *digest;
+                        format_shape(entry.shape))] = *entry.sha256;
   }
   return digests;
 }
@@ -105,9 +107,9 @@ std::map<std::string, std::string> digests_of(const StateDict& state_dict, const
 void require_faithful_copy(const std::map<std::string, std::string>& source_digests,
                            const std::string& target, const Runtime& runtime) {
   try {
-    const StateDict output = open_at(target, {}, runtime);
-    if (!is_sound(output, runtime)) throw std::logic_error("a sound source gave a damaged output");
-    for (const auto& [tensor, digest] : digests_of(output, runtime)) {
+    const auto output = open_checkpoint(target, {}, runtime);
+    if (!is_sound(*output, runtime)) throw std::logic_error("a sound source gave a damaged output");
+    for (const auto& [tensor, digest] : digests_of(*output, runtime)) {
       const auto wanted = source_digests.find(tensor);
       if (wanted != source_digests.end() && wanted->second != digest) {
         throw std::logic_error("a writer changed the values of " + tensor);
@@ -119,11 +121,15 @@ void require_faithful_copy(const std::map<std::string, std::string>& source_dige
 }
 
 /// Returns whether the writer took the source. Either way it must leave nothing else behind.
-bool write_into(const OutputFolder& folder, const StateDict& source, const ConvertOptions& options,
+bool write_into(const OutputFolder& folder, const Checkpoint& source, const WriteOptions& options,
                 const Runtime& runtime) {
   bool written = true;
   try {
-    run_conversion(source, folder.target(), options, runtime);
+    if (options.format.empty()) {
+      reshard(source, folder.target(), options, runtime);
+    } else {
+      convert(source, folder.target(), options, runtime);
+    }
   } catch (const Error&) {
     written = false;
   }
@@ -133,9 +139,9 @@ bool write_into(const OutputFolder& folder, const StateDict& source, const Conve
   return written;
 }
 
-bool run_each_writer(const StateDict& source, const Runtime& runtime) {
-  // With no format named, rank files stay rank files, so their editor runs too.
-  const std::vector<ConvertOptions> writers = {
+bool run_each_writer(const Checkpoint& source, const Runtime& runtime) {
+  // The first reshards, which keeps rank files as they are, so their editor runs too.
+  const std::vector<WriteOptions> writers = {
       {.layout = {.world_size = 3}},
       {.format = "dcp", .layout = {.world_size = 2}, .dtype = DType::bfloat16, .zstd_level = 1},
       {.format = "safetensors"},
@@ -146,7 +152,7 @@ bool run_each_writer(const StateDict& source, const Runtime& runtime) {
   std::map<std::string, std::string> digests;
   if (sound) digests = digests_of(source, runtime);
   bool taken = false;
-  for (const ConvertOptions& options : writers) {
+  for (const WriteOptions& options : writers) {
     const OutputFolder folder;
     if (!write_into(folder, source, options, runtime) || !sound) continue;
     require_faithful_copy(digests, folder.target(), runtime);
@@ -160,12 +166,9 @@ bool run_each_writer(const StateDict& source, const Runtime& runtime) {
 bool fuzz_writers(std::string_view bytes) {
   const Runtime runtime{{.threads = 1, .memory_bytes = 32 * kMiB}};
   try {
-    const StepLocation step =
-        locate_step(std::make_shared<testing::MemoryStore>(unpack_files(bytes)), "/nowhere/in");
-    if (!step.main) throw Error("there is no checkpoint");
-    const Location& location = *step.main;
-    const StateDict source = read_checkpoint({&location, 1}, runtime);
-    return is_quick_to_write(source) && run_each_writer(source, runtime);
+    const auto source = open_checkpoint(
+        "/nowhere/in", {}, runtime, std::make_shared<testing::MemoryStore>(unpack_files(bytes)));
+    return is_quick_to_write(*source) && run_each_writer(*source, runtime);
   } catch (const Error&) {
     return false;
   }

@@ -1,16 +1,14 @@
-"""Real DeepSpeed, alone and under transformers' Trainer, resumes from rewritten checkpoints.
+"""Real DeepSpeed resumes from rewritten checkpoints.
 
 Each batch of jobs runs in one other process, since importing DeepSpeed takes longer than a job.
 """
 
 import functools
-import subprocess
-import sys
 
 import pytest
 import torch
 from checkpoints import describe
-from harness import ROOT, digests, run
+from harness import digests, run, run_script
 from zero_files import TAG, assert_same_files, flattened, load_folder
 from zero_jobs import JOBS
 
@@ -23,12 +21,6 @@ RESUMABLE = [name for name in JOBS if name != "stage2-muon"]
 # At another size the gradients are summed in another order, and mostly in bfloat16.
 BF16_TOLERANCE = 0.01
 FP32_TOLERANCE = 1e-5
-
-
-def launch(script, *arguments):
-    command = [sys.executable, ROOT / "tests/support" / script, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=1800)
-    assert done.returncode == 0, done.stderr[-3000:]
 
 
 def record_of(folder):
@@ -49,7 +41,7 @@ def widen_momenta(mapping):
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("saved")
-    launch("zero_engine.py", "save", folder, SAVED_AT, *JOBS)
+    run_script("zero_engine.py", "save", folder, SAVED_AT, *JOBS)
     return folder
 
 
@@ -63,12 +55,12 @@ def resumed(saved, tmp_path_factory):
         for job in RESUMABLE:
             (folder / job).mkdir()
             paths = saved / job / "ckpt", folder / job / "ckpt"
-            done = run("reshard", *paths, "--world-size", world, "--keep-format", status=(0, 1, 2))
+            done = run("reshard", *paths, "--world-size", world, status=(0, 1, 2))
             if done.returncode == 0:
                 rewritten.append(job)
             else:
                 (folder / job / "error.txt").write_text(done.stderr)
-        launch("zero_engine.py", "resume", folder, world, *rewritten)
+        run_script("zero_engine.py", "resume", folder, world, *rewritten)
         return folder
 
     return at
@@ -100,24 +92,3 @@ def test_deepspeed_resumes_at_another_size(saved, resumed, world, job):
     # Loading ignores many fields that DeepSpeed's converters rely on. Saving again shows them.
     if job in PARTITIONED:
         assert_same_files(rewritten, load_folder(folder / "again" / TAG))
-
-
-@pytest.fixture(scope="module")
-def trainer_runs(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("trainer")
-    launch("zero_trainer.py", folder, SAVED_AT)
-    return folder
-
-
-@pytest.mark.parametrize("world", RESUMED_AT)
-def test_a_trainer_resumes_at_another_size(tmp_path, trainer_runs, world):
-    stages, step = ["stage2", "stage3"], "checkpoint-3"
-    for stage in stages:
-        paths = trainer_runs / stage / step, tmp_path / stage / step
-        run("reshard", *paths, "--world-size", world, "--keep-format")
-    launch("zero_trainer.py", tmp_path, world, step)
-    for stage in stages:
-        before, after = record_of(trainer_runs / stage), record_of(tmp_path / stage)
-        assert flattened(after["tensors"]) == flattened(before["tensors"])
-        assert len(after["losses"]) == 2
-        assert after["losses"] == pytest.approx(before["losses"], abs=FP32_TOLERANCE)

@@ -3,14 +3,12 @@
 The libraries are imported inside the tests, so that a quick run does not need them.
 """
 
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import quantized
 import torch
-from harness import ROOT, run
+from harness import ROOT, run, run_script
 from model_cases import assert_same, config_of, weights, write_model
 
 pytestmark = pytest.mark.slow
@@ -61,12 +59,6 @@ def tiny_model(model_type, **more):
 
     torch.manual_seed(0)
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **TINY | more))
-
-
-def run_script(name, *words):
-    command = [sys.executable, "-W", "ignore", ROOT / "tests/support" / name, *words]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, done.stderr[-4000:]
 
 
 def megatron_logits(folder, tokens, work, *flags):

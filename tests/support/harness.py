@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -41,6 +42,13 @@ def refusal(*words, status=2, **options):
     done = run(*words, status=status, **options)
     assert done.stdout == ""
     return done.stderr
+
+
+def run_script(name, *words):
+    """Runs a framework's job from tests/support in a process of its own."""
+    command = [sys.executable, "-W", "ignore", ROOT / "tests/support" / name, *map(str, words)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=1800)
+    assert done.returncode == 0, done.stderr[-4000:]
 
 
 def bytes_read(*words, **options):

@@ -10,6 +10,7 @@
 #include "lib/base/bytes.hpp"
 #include "lib/base/crc.hpp"
 #include "lib/io/file.hpp"
+#include "lib/write/write_plan.hpp"
 #include "tests/support/memory_store.hpp"
 
 namespace shardkit::testing {
@@ -81,10 +82,10 @@ void for_each_cell(BoxView box, const std::function<void(const Shape&)>& visit) 
   }
 }
 
-CountingCheckpoint::CountingCheckpoint() : builder_(origin_in_memory()) {}
+CountingStateDict::CountingStateDict() : builder_(origin_in_memory()) {}
 
-CountingCheckpoint& CountingCheckpoint::add(const std::string& key, const Shape& shape,
-                                            const std::vector<Box>& boxes, bool transposed) {
+CountingStateDict& CountingStateDict::add(const std::string& key, const Shape& shape,
+                                          const std::vector<Box>& boxes, bool transposed) {
   Entry entry({.key = key, .dtype = DType::int32, .shape = shape});
   const Shape whole_strides = row_major_strides(shape);
   for (const Box& box : boxes) {
@@ -107,14 +108,27 @@ CountingCheckpoint& CountingCheckpoint::add(const std::string& key, const Shape&
   return *this;
 }
 
+StateDict read_weights(const std::string& path, const Runtime& runtime) {
+  const auto checkpoint = open_checkpoint(path, {}, runtime);
+  return *checkpoint->readable_view(checkpoint->weights()).shown;
+}
+
+WriteReport write_state_dict(const StateDict& source, const std::string& target,
+                             const WriteOptions& options, const Runtime& runtime) {
+  const Checkpoint checkpoint = checkpoint_of(source);
+  const std::string format = options.format.empty() ? "dcp" : options.format;
+  return run_write(convert_recipe(checkpoint, options, format), target, runtime);
+}
+
 bool counts_up(const std::string& path, const Resources& resources) {
-  const auto state_dict = open_checkpoint(path);
-  bool all = !state_dict->entries().empty();
-  for (const EntryInfo& entry : list_entries(*state_dict)) {
+  const auto checkpoint = open_checkpoint(path);
+  const std::vector<EntryInfo> entries = list_entries(*checkpoint);
+  bool all = !entries.empty();
+  for (const EntryInfo& entry : entries) {
     std::vector<std::int32_t> wanted(volume(entry.shape));
     std::iota(wanted.begin(), wanted.end(), 0);
     std::vector<std::int32_t> found(wanted.size(), -1);
-    read_box(*state_dict, entry.key, whole_box(entry.shape),
+    read_box(*checkpoint, entry.key, whole_box(entry.shape),
              std::as_writable_bytes(std::span(found)), resources);
     all = all && found == wanted;
   }

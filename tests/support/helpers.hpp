@@ -4,8 +4,9 @@
 #include <map>
 #include <string>
 
+#include "lib/base/runtime.hpp"
 #include "lib/state_dict/builder.hpp"
-#include "shardkit/checkpoint.hpp"
+#include "shardkit/reshard.hpp"
 
 namespace shardkit::testing {
 
@@ -41,20 +42,27 @@ using Snapshot = std::map<std::string, std::string>;
 /// Calls `visit` with the coordinates of each element of `box`, row by row.
 void for_each_cell(BoxView box, const std::function<void(const Shape&)>& visit);
 
-/// Builds a checkpoint in memory whose int32 elements each hold their own row-major position.
-class CountingCheckpoint {
+/// Builds a state dict in memory whose int32 elements each hold their own row-major position.
+class CountingStateDict {
  public:
-  CountingCheckpoint();
+  CountingStateDict();
 
   /// Box i goes to rank i. With `transposed`, each lies in memory with its dims reversed.
-  CountingCheckpoint& add(const std::string& key, const Shape& shape, const std::vector<Box>& boxes,
-                          bool transposed = false);
+  CountingStateDict& add(const std::string& key, const Shape& shape, const std::vector<Box>& boxes,
+                         bool transposed = false);
 
   [[nodiscard]] StateDict get() const { return StateDictBuilder(builder_).finish(); }
 
  private:
   StateDictBuilder builder_;
 };
+
+/// The entries of the part at `path` that holds the weights.
+[[nodiscard]] StateDict read_weights(const std::string& path, const Runtime& runtime = {});
+
+/// Converts a state dict to the format that the options name, or else to DCP.
+WriteReport write_state_dict(const StateDict& source, const std::string& target,
+                             const WriteOptions& options = {}, const Runtime& runtime = {});
 
 /// Whether each tensor of the checkpoint at `path` counts from 0 up, with its CRCs right.
 [[nodiscard]] bool counts_up(const std::string& path, const Resources& resources = {});

@@ -21,9 +21,10 @@ from megatron.training.models.gpt import GPTModelBuilder
 WITHOUT_A_GPU = """--transformer-impl local --distributed-backend gloo --use-cpu-initialization
     --no-rope-fusion --no-persist-layer-norm --no-gradient-accumulation-fusion
     --no-masked-softmax-fusion --no-bias-swiglu-fusion --no-bias-dropout-fusion"""
-ANY_RUN = """--seq-length 32 --micro-batch-size 1 --train-iters 10 --lr 1e-4 --eval-iters 0
-    --eval-interval 100 --save-interval 100 --mock-data --no-one-logger --no-save-optim
-    --no-save-rng --tokenizer-type NullTokenizer --ckpt-format torch_dist"""
+ANY_RUN = """--eval-iters 0 --eval-interval 100 --save-interval 100 --mock-data --no-one-logger
+    --tokenizer-type NullTokenizer --ckpt-format torch_dist"""
+WEIGHTS_ONLY = """--seq-length 32 --micro-batch-size 1 --train-iters 10 --lr 1e-4 --no-save-optim
+    --no-save-rng"""
 
 
 def is_gpu(device):
@@ -42,6 +43,9 @@ class OnTheCpu(torch.overrides.TorchFunctionMode):
             positional = ["cpu" if is_gpu(one) else one for one in positional]
         if function is torch.Tensor.cuda:
             return positional[0]
+        if function is torch.Tensor.type and len(positional) == 1 and not named:
+            # Megatron's optimizers tell the dtypes apart by names such as torch.cuda.FloatTensor.
+            return function(*positional).replace("torch.", "torch.cuda.")
         return function(*positional, **named)
 
 
@@ -80,7 +84,8 @@ def flags_for(config):
     return flags + ["--untie-embeddings-and-output-weights"] * (not config["tie_word_embeddings"])
 
 
-def build_model(flags):
+def initialize_megatron(flags):
+    """Returns the settings that Megatron makes of the flags."""
     sys.argv[1:] = [*WITHOUT_A_GPU.split(), *ANY_RUN.split(), *flags]
     args = arguments.parse_and_validate_args()
     data = argument_utils.gpt_data_config_from_args(args)
@@ -90,6 +95,11 @@ def build_model(flags):
     initialize.initialize_megatron(
         allow_no_cuda=True, skip_dependency_compilation=True, training=True
     )
+    return settings
+
+
+def build_model(flags):
+    settings = initialize_megatron([*WEIGHTS_ONLY.split(), *flags])
     groups = ProcessGroupCollection.use_mpu_process_groups()
     [model] = GPTModelBuilder(settings.model).build_distributed_models(groups, wrap_with_ddp=False)
     return utils.unwrap_model(model).eval().requires_grad_(False)

@@ -3,6 +3,9 @@
 #include <map>
 #include <string>
 
+#include "lib/format/entry_roles.hpp"
+#include "lib/format/registry.hpp"
+#include "lib/inventory/checkpoint.hpp"
 #include "lib/io/store.hpp"
 #include "lib/state_dict/builder.hpp"
 
@@ -46,12 +49,30 @@ inline Origin origin_in_memory() {
           .format = "memory"};
 }
 
-/// A checkpoint of just these entries, none of which has a record.
-inline StateDict checkpoint_of(const std::vector<Entry>& entries,
+/// A state dict of just these entries, none of which has a record.
+inline StateDict state_dict_of(const std::vector<Entry>& entries,
                                Origin origin = origin_in_memory()) {
   StateDictBuilder builder(std::move(origin));
   for (const Entry& entry : entries) builder.add_entry(entry);
   return std::move(builder).finish();
+}
+
+/// A step whose one part is `state_dict`, for the public functions. The step lists no files, so a
+/// writer finds nothing to copy.
+inline Checkpoint checkpoint_of(StateDict state_dict) {
+  const Origin nowhere = origin_in_memory();
+  const Format* format = registry().find(state_dict.origin().format);
+  give_roles(state_dict, /*is_optimizer=*/false);
+  Inventory step{.path = nowhere.path, .found_at = nowhere.path, .folder = nowhere.folder};
+  step.parts.push_back(
+      {.name = ".",
+       .location = {.path = nowhere.path,
+                    .folder = nowhere.folder,
+                    .format = format != nullptr ? format : &registry().default_target()},
+       .format = state_dict.origin().format,
+       .world_size = state_dict.world_size(),
+       .state_dict = std::make_shared<StateDict>(std::move(state_dict))});
+  return {std::move(step), OpenOptions(), Runtime()};
 }
 
 }  // namespace shardkit::testing

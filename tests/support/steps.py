@@ -18,7 +18,7 @@ def copy(source, target):
 
 
 def two_part_step(path, world=2):
-    """As the Hugging Face Trainer saves under FSDP. It has no main part."""
+    """As the Hugging Face Trainer saves under FSDP."""
     checkpoints.save({"model.w": torch.rand(64, 33)}, path / "pytorch_model_fsdp_0", world)
     checkpoints.save({"optimizer.w.exp_avg": torch.rand(64, 33)}, path / "optimizer_0", world)
     torch.save({"last_epoch": 1}, path / "scheduler.pt")
@@ -29,7 +29,7 @@ def two_part_step(path, world=2):
 
 
 def plain_step(path, moment=0.5):
-    """As it saves with no sharding. The weights are the main part."""
+    """As it saves with no sharding."""
     path.mkdir(parents=True)
     save_file({"w": torch.ones(4, 3)}, path / "model.safetensors")
     torch.save({"state": {0: {"exp_avg": torch.full((400, 3), moment)}}}, path / "optimizer.pt")

@@ -6,7 +6,7 @@
 #include <thread>
 #include <vector>
 
-#include "shardkit/team.hpp"
+#include "shardkit/resources.hpp"
 
 namespace shardkit::testing {
 

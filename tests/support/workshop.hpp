@@ -10,7 +10,7 @@
 
 #include "lib/geometry/strided.hpp"
 #include "lib/numeric/cast.hpp"
-#include "lib/numeric/decode.hpp"
+#include "lib/numeric/element_values.hpp"
 #include "lib/transform/computed.hpp"
 #include "tests/support/helpers.hpp"
 
@@ -69,7 +69,7 @@ inline std::string rounded_to(DType dtype, double number) {
   return element;
 }
 
-/// Builds a checkpoint in memory. Each stored record has a CRC, and is a file named by its number.
+/// Builds a state dict in memory. Each stored record has a CRC, and is a file named by its number.
 class Workshop {
  public:
   explicit Workshop(int seed = 0) : random_(seed) {}

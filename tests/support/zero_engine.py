@@ -10,22 +10,19 @@ import os
 
 os.environ |= {
     "DS_ACCELERATOR": "cpu",
-    "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
     "TORCHDYNAMO_DISABLE": "1",
 }
 
-import gc
 import importlib
 import sys
-import tempfile
 from pathlib import Path
 
 import deepspeed
 import torch
-import torch._dynamo  # every rank would import it on making an optimizer, which takes seconds
 import torch.distributed as dist
 from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
+from forked_ranks import from_all_ranks, on_ranks
 from torch import nn
 from zero_jobs import BATCH, JOBS
 
@@ -94,12 +91,6 @@ def train(engine, steps):
         engine.step()
         losses.append(sum(from_all_ranks(loss.item())) / dist.get_world_size())
     return losses
-
-
-def from_all_ranks(value):
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
 
 
 def states_of(zero, master):
@@ -210,26 +201,6 @@ def resume(job, folder):
     assert path is not None, "DeepSpeed found no checkpoint"
     write_checkpoint(engine, job, folder / "again")
     record(engine, client_state, folder)
-
-
-def join_and_call(rank, world, store, function, arguments):
-    os.environ |= dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank))
-    os.environ |= dict.fromkeys(["WORLD_SIZE", "LOCAL_SIZE", "LOCAL_WORLD_SIZE"], str(world))
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=world)
-    function(*arguments)
-    dist.barrier()
-
-
-def on_ranks(world, function, *arguments):
-    """Forks the ranks, so that DeepSpeed is imported only once."""
-    gc.freeze()  # DeepSpeed collects often, and need not look through all that was imported
-    with tempfile.TemporaryDirectory() as scratch:
-        torch.multiprocessing.start_processes(
-            join_and_call,
-            (world, f"{scratch}/store", function, arguments),
-            nprocs=world,
-            start_method="fork",
-        )
 
 
 if __name__ == "__main__":

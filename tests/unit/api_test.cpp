@@ -5,26 +5,25 @@
 #include <atomic>
 #include <filesystem>
 #include <fstream>
+#include <ranges>
 #include <thread>
 
-#include "shardkit/convert.hpp"
-#include "shardkit/diff.hpp"
-#include "shardkit/elements.hpp"
-#include "shardkit/formats.hpp"
+#include "shardkit/compare.hpp"
 #include "shardkit/latest.hpp"
-#include "shardkit/npy.hpp"
-#include "shardkit/plan_file.hpp"
-#include "shardkit/plan_report.hpp"
+#include "shardkit/plan.hpp"
+#include "shardkit/reader.hpp"
 #include "shardkit/reshard.hpp"
+#include "shardkit/types.hpp"
 #include "tests/support/helpers.hpp"
 
 namespace shardkit::testing {
 namespace {
 
-/// Writes DCP of one tensor "w" of [4, 3], which counts from 0 to 11 and is split by rows in two.
-std::shared_ptr<const StateDict> write_counting(const std::string& path) {
-  convert(CountingCheckpoint().add("w", {4, 3}, {Box{{0, 0}, {4, 3}}}).get(), path,
-          {.layout = {.world_size = 2}});
+/// Writes DCP of one tensor of [4, 3], which counts from 0 to 11 and is split by rows in two.
+std::shared_ptr<const Checkpoint> write_counting(const std::string& path,
+                                                 const std::string& key = "w") {
+  write_state_dict(CountingStateDict().add(key, {4, 3}, {Box{{0, 0}, {4, 3}}}).get(), path,
+                   {.layout = {.world_size = 2}});
   return open_checkpoint(path);
 }
 
@@ -45,11 +44,11 @@ std::string code_of_damage(const std::function<void()>& work) {
 
 TEST_CASE("inspect gives chunks, files, maps, digests and statistics") {
   const TempFolder work;
-  const auto state_dict = write_counting(work / "in");
-  CHECK(describe(*state_dict).format == "dcp");
-  CHECK(describe(*state_dict).world_size == 2);
+  const auto checkpoint = write_counting(work / "in");
+  CHECK(describe(*checkpoint).format == "dcp");
+  CHECK(describe(*checkpoint).world_size == 2);
 
-  const Inspection inspection = inspect(*state_dict, {.chunks = true,
+  const Inspection inspection = inspect(*checkpoint, {.chunks = true,
                                                       .files = true,
                                                       .sharding = true,
                                                       .maps = true,
@@ -116,18 +115,18 @@ TEST_CASE("a reader says what is wrong with a request") {
 }
 
 TEST_CASE("an object's value comes as JSON, and as a preview") {
-  const auto state_dict = open_checkpoint(SHARDKIT_TESTS_DIR "/fixtures/demo/step-1000",
+  const auto checkpoint = open_checkpoint(SHARDKIT_TESTS_DIR "/fixtures/demo/step-1000",
                                           {.include = {"optim.param_groups.0.betas"}});
-  CHECK(Reader(state_dict).object_json("optim.param_groups.0.betas") == "[0.9,0.999]");
-  CHECK(inspect(*state_dict, {.preview_bytes = 40}).entries.at(0).preview == "(0.9, 0.999)");
+  CHECK(Reader(checkpoint).object_json("optim.param_groups.0.betas") == "[0.9,0.999]");
+  CHECK(inspect(*checkpoint, {.preview_bytes = 40}).entries.at(0).preview == "(0.9, 0.999)");
 }
 
 TEST_CASE("a dry run reports the files that a cast then writes") {
   const TempFolder work;
   const auto source =
       open_checkpoint(fixture("good/version_2_14"), {.include = {"table", "step", "typo"}});
-  ConvertOptions options{.format = "safetensors", .dtype = DType::bfloat16, .dry_run = true};
-  const ConvertReport planned = convert(*source, work / "out", options);
+  WriteOptions options{.format = "safetensors", .dtype = DType::bfloat16, .dry_run = true};
+  const WriteReport planned = convert(*source, work / "out", options);
   CHECK(snapshot(work.path()).empty());
   CHECK(planned.warnings.at(0).code == "unmatched");
   CHECK(planned.warnings.at(1).code == "dropped");
@@ -168,7 +167,8 @@ TEST_CASE("diff gives the numbers of a difference") {
   bytes[bytes.size() - 4] = 13;
   std::ofstream(work / "c") << bytes;
 
-  const DiffReport report = diff_steps(work / "a", work / "c", {}, {.values = true});
+  const DiffReport report =
+      compare(*open_checkpoint(work / "a"), *open_checkpoint(work / "c"), {.values = true});
   const NumericDifference& numbers = report.differences.at(0).numbers.value();
   CHECK(numbers.differing == 1);
   CHECK(numbers.absolute.size == 2);
@@ -209,25 +209,181 @@ TEST_CASE("a trainer may move its pointer while a step is being copied") {
   }
 
   point_to("step-1");
-  const std::shared_ptr<const Step> step = open_step(typed);
+  const auto step = open_checkpoint(typed);
   point_to("step-2/");
-  convert_step(*step, work / "out", {});
+  convert(*step, work / "out", {.format = "dcp"});
   CHECK(snapshot(work / "out") == snapshot(work / "run/step-1"));
+}
+
+/// Writes a step whose parts "model" and "optimizer" have the tensors "w" and "moment".
+std::shared_ptr<const Checkpoint> write_two_parts(const std::string& path) {
+  write_counting(path + "/model");
+  write_counting(path + "/optimizer", "moment");
+  std::ofstream(path + "/notes.txt") << "kept";
+  return open_checkpoint(path);
+}
+
+std::vector<std::int32_t> read_last_row(const Checkpoint& checkpoint, const std::string& key) {
+  std::vector<std::int32_t> row(3);
+  read_box(checkpoint, key, {{3, 0}, {1, 3}}, std::as_writable_bytes(std::span(row)));
+  return row;
+}
+
+using ActionsByFile = std::map<std::string, std::string>;
+
+ActionsByFile kinds_of(const std::vector<FileAction>& actions) {
+  ActionsByFile kinds;
+  for (const FileAction& action : actions) {
+    CHECK_FALSE(action.reason.empty());
+    kinds[action.file] = to_string(action.kind);
+  }
+  return kinds;
+}
+
+TEST_CASE("the options of opening reach the listing, the verdict, the plan and the output") {
+  const auto source = open_checkpoint(fixture("good/version_2_14"),
+                                      {.include = {"table", "nothing"}, .rename = {"table=t"}});
+  const EntryInfo entry = list_entries(*source).at(0);
+  CHECK(std::tuple(entry.key, entry.is_tensor, entry.dtype, entry.shape.size()) ==
+        std::tuple("t", true, DType::float32, 2U));
+
+  const ValidationReport verdict = validate(*source, {.level = ValidationLevel::deep});
+  CHECK(verdict.ok);
+  CHECK(verdict.findings.size() == verdict.totals.size());
+  CHECK(verdict.totals.at("unmatched") == 1);
+
+  const Plan plan = make_plan(*source, LayoutOptions{.world_size = 2});
+  CHECK(plan.ranks.size() == 2);
+  CHECK(plan.warnings.at(0).code == "unmatched");
+
+  const TempFolder work;
+  const WriteReport written = reshard(*source, work / "out", {.layout = {.world_size = 3}});
+  CHECK(written.written_bytes > 0);
+  CHECK(written.warnings.at(0).severity == Severity::warning);
+  CHECK(written.warnings.at(0).code == "unmatched");
+
+  const DiffReport changes = compare(*source, *open_checkpoint(work / "out"));
+  REQUIRE(changes.size() == 1);
+  CHECK(changes[0].key == "t");
+  CHECK(changes[0].kind == DifferenceKind::layout);
+}
+
+TEST_CASE("a read says when it has left a CRC unchecked") {
+  const TempFolder work;
+  const auto checkpoint = write_counting(work / "in");
+  const auto warnings_of = [&](const Box& box) {
+    std::vector<std::byte> out(4 * volume(box.sizes));
+    return read_box(*checkpoint, "w", box, out).warnings;
+  };
+  CHECK(warnings_of({{0, 0}, {4, 3}}).empty());
+  CHECK(warnings_of({{2, 0}, {2, 3}}).empty());
+  const Box half_a_chunk{{0, 0}, {1, 3}};
+  CHECK(warnings_of(half_a_chunk).at(0).code == "unchecked");
+  const ReadReport streamed = Reader(checkpoint).stream_box("w", half_a_chunk, [](auto) {});
+  CHECK(streamed.warnings.at(0).code == "unchecked");
+}
+
+TEST_CASE("a key is read from the part that has it, and from the weights first") {
+  const TempFolder work;
+  const auto step = write_two_parts(work / "step");
+  REQUIRE(list_entries(*step).size() == 1);
+  CHECK(list_entries(*step)[0].key == "w");
+  CHECK(read_last_row(*step, "moment") == std::vector{9, 10, 11});
+  CHECK(describe(*step, "moment").path == work / "step/optimizer");
+  CHECK(Reader(step).contains("moment"));
+  CHECK(mentions(error_of([&] { read_last_row(*step, "v"); }), "has no key 'v'"));
+
+  write_counting(work / "step/scheduler", "w");
+  write_counting(work / "step/sampler", "moment");
+  const auto larger = open_checkpoint(work / "step");
+  CHECK(describe(*larger, "w").path == work / "step/model");
+  CHECK(mentions(error_of([&] { read_last_row(*larger, "moment"); }), "name one of"));
+}
+
+TEST_CASE("damage in any part makes the step unsound, and is named by its path in the step") {
+  const TempFolder work;
+  const ValidationReport sound = validate(*write_two_parts(work / "step"));
+  CHECK(std::tuple(sound.ok, sound.part_count, sound.key_count) == std::tuple(true, 2, 2));
+
+  std::filesystem::remove(work / "step/optimizer/__1_0.distcp");
+  const auto damaged = open_checkpoint(work / "step");
+  const ValidationReport report = validate(*damaged);
+  CHECK_FALSE(report.ok);
+  CHECK(report.findings.at(0).code == "missing-file");
+  CHECK(report.findings.at(0).file == "optimizer/__1_0.distcp");
+  CHECK(read_last_row(*damaged, "w") == std::vector{9, 10, 11});
+  CHECK(code_of_damage([&] { reshard(*damaged, work / "out", {.layout = {.world_size = 3}}); }) ==
+        "missing-file");
+  CHECK_FALSE(std::filesystem::exists(work / "out"));
+}
+
+TEST_CASE("a comparison covers every part, and is the range of its differences") {
+  static_assert(std::ranges::random_access_range<DiffReport>);
+  const TempFolder work;
+  const auto before = write_two_parts(work / "before");
+  reshard(*before, work / "after", {.layout = {.world_size = 4}});
+  const auto after = open_checkpoint(work / "after");
+
+  const DiffReport of_values = compare(*before, *after, {.values = true});
+  CHECK(of_values.empty());
+  CHECK(of_values.compared_parts == 2);
+
+  const DiffReport of_layouts = compare(*before, *after);
+  std::vector<std::string> changed;
+  for (const Difference& difference : of_layouts) {
+    CHECK(difference.kind == DifferenceKind::layout);
+    changed.push_back(difference.part + ": " + difference.key);
+  }
+  CHECK(changed == std::vector<std::string>{"model: w", "optimizer: moment"});
+  REQUIRE(of_layouts.size() == 2);
+  CHECK(of_layouts[1].key == "moment");
+}
+
+TEST_CASE("a plan gives each file the action that resharding then takes") {
+  const TempFolder work;
+  write_two_parts(work / "run/step-1");
+  std::ofstream(work / "run/latest") << "step-1";
+  const auto run = open_checkpoint(work / "run");
+  CHECK(step_path(*run) == work / "run/step-1");
+
+  const Plan plan = make_plan(*run, LayoutOptions{.world_size = 4});
+  CHECK(kinds_of(plan.actions) == ActionsByFile{{"latest", "create"},
+                                                {"model/.metadata", "rewrite"},
+                                                {"model/__0_0.distcp", "rewrite"},
+                                                {"model/__1_0.distcp", "rewrite"},
+                                                {"notes.txt", "copy"},
+                                                {"optimizer/.metadata", "rewrite"},
+                                                {"optimizer/__0_0.distcp", "rewrite"},
+                                                {"optimizer/__1_0.distcp", "rewrite"}});
+  REQUIRE(plan.ranks.at(3).size() == 2);
+  CHECK(plan.ranks[3][1].part == "optimizer");
+  CHECK(plan.loads.at(3).bytes == 2 * 12);
+
+  const WriteReport written = reshard(*run, work / "out", {.layout = {.world_size = 4}});
+  CHECK(kinds_of(written.actions) == kinds_of(plan.actions));
+  const Snapshot output = snapshot(work / "out");
+  CHECK(output.at("latest") == "step-1");
+  CHECK(output.at("step-1/notes.txt") == "kept");
+  CHECK(output.contains("step-1/optimizer/__3_0.distcp"));
+  CHECK(counts_up(work / "out/step-1/optimizer"));
+
+  const WriteReport exported = convert(*run, work / "export", {.format = "safetensors"});
+  CHECK(kinds_of(exported.actions).at("optimizer/.metadata") == "leave_out");
 }
 
 TEST_CASE("a step is opened, validated, resharded and listed with all of its parts") {
   const TempFolder work;
-  write_counting(work / "run/step-1/model");
-  write_counting(work / "run/step-1/optimizer");
-  const std::shared_ptr<const Step> step = open_step(work / "run/step-1");
-  CHECK(describe_step(*step).parts.at(1).name == "optimizer");
-  CHECK(describe(*open_weights(*step)).path == work / "run/step-1/model");
+  const auto step = write_two_parts(work / "run/step-1");
+  CHECK(describe(*step).parts.at(1).name == "optimizer");
+  CHECK(describe(*step).path == work / "run/step-1/model");
 
-  reshard_whole_step(*step, work / "run/step-2", {.layout = {.world_size = 3}});
-  CHECK(validate_step(*open_step(work / "run/step-2"), step.get()).part_count == 2);
+  reshard(*step, work / "run/step-2", {.layout = {.world_size = 3}});
+  const auto validate_copy = [&] {
+    return validate(*open_checkpoint(work / "run/step-2"), {.against = step.get()});
+  };
+  CHECK(validate_copy().part_count == 2);
   std::filesystem::remove_all(work / "run/step-2/optimizer");
-  CHECK(validate_step(*open_step(work / "run/step-2"), step.get()).findings.at(0).code ==
-        "missing-part");
+  CHECK(validate_copy().findings.at(0).code == "missing-part");
   const RunReport run = list_steps(work / "run");
   CHECK(run.steps.at(0).verdict == Verdict::sound);
   CHECK(run.steps.at(1).verdict == Verdict::unsound);
@@ -236,14 +392,14 @@ TEST_CASE("a step is opened, validated, resharded and listed with all of its par
 TEST_CASE("a plan is reported, saved, and then followed") {
   const TempFolder work;
   const auto source = write_counting(work / "in");
-  const PlanReport report = report_plan(*source, {.world_size = 4}, /*rank=*/3);
-  CHECK(report.gains == true);
-  CHECK(report.writes.at(0).box == Box{{3, 0}, {1, 3}});
-  CHECK(report.reads.at(0).from_rank == 1);
+  const Plan plan = make_plan(*source, {.write = {.layout = {.world_size = 4}}, .rank = 3});
+  CHECK(plan.gains == true);
+  CHECK(plan.ranks.at(3).at(0).box == Box{{3, 0}, {1, 3}});
+  CHECK(plan.reads.at(0).from_rank == 1);
 
-  write_plan_file(*report.plan, claim_plan_file(work / "plan.json"));
-  convert(*source, work / "out", {.layout = {.plan_file = work / "plan.json"}});
-  CHECK(compare(*report.plan, *open_checkpoint(work / "out")).empty());
+  write_plan_file(plan, claim_plan_file(work / "plan.json"));
+  reshard(*source, work / "out", {.layout = {.plan_file = work / "plan.json"}});
+  CHECK(compare(*open_checkpoint(work / "plan.json"), *open_checkpoint(work / "out")).empty());
   CHECK(mentions(error_of([&] { static_cast<void>(claim_npy_file(work / "plan.json")); }),
                  "is another kind of file"));
   const auto write_array = [&] {

@@ -5,7 +5,7 @@
 
 #include "lib/base/text.hpp"
 #include "lib/io/file.hpp"
-#include "shardkit/findings.hpp"
+#include "shardkit/error.hpp"
 #include "tests/support/helpers.hpp"
 
 namespace shardkit::testing {

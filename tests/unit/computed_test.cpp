@@ -15,16 +15,14 @@
 #include "lib/compare/comparison.hpp"
 #include "lib/compare/summary.hpp"
 #include "lib/geometry/strided.hpp"
-#include "lib/jobs/convert.hpp"
-#include "lib/jobs/open.hpp"
-#include "lib/jobs/validate.hpp"
 #include "lib/numeric/cast.hpp"
-#include "lib/numeric/decode.hpp"
+#include "lib/numeric/element_values.hpp"
 #include "lib/read/scan.hpp"
-#include "lib/read/stored_forms.hpp"
+#include "lib/read/storage_layouts.hpp"
 #include "lib/read/walk.hpp"
 #include "shardkit/inspect.hpp"
 #include "shardkit/reader.hpp"
+#include "shardkit/validate.hpp"
 #include "tests/support/helpers.hpp"
 #include "tests/support/memory_store.hpp"
 #include "tests/support/thread_team.hpp"
@@ -38,8 +36,13 @@ std::string elements_of(const StateDict& state_dict, const std::string& key,
   const Entry& entry = state_dict.entry(key);
   const Box box = part.value_or(whole_box(entry.shape));
   std::string elements(entry.box_bytes(box), '\0');
-  read_box(state_dict, key, box, std::as_writable_bytes(std::span(elements)), resources);
+  read_box(checkpoint_of(state_dict), key, box, std::as_writable_bytes(std::span(elements)),
+           resources);
   return elements;
+}
+
+DiffReport compare_by_value(const StateDict& a, const StateDict& b) {
+  return compare(checkpoint_of(a), checkpoint_of(b), {.values = true});
 }
 
 std::vector<Finding> damage_of(const std::function<void()>& work) {
@@ -70,7 +73,7 @@ WalkOutcome walk_against(const std::vector<Modelled>& tensors, const StateDict& 
     const Runtime runtime{{}, &team};
     Source source(state_dict, runtime);
     source.set_budget(budget);
-    learn_forms(source);
+    read_storage_layouts(source);
     std::vector<WalkItem> items;
     for (const Entry& entry : state_dict.entries()) items.push_back({.entry = &entry});
     ProgressMeter progress(runtime, 0);
@@ -89,15 +92,15 @@ void check_that_jobs_find(const StateDict& state_dict, const std::string& code,
                           const std::optional<std::string>& file) {
   const TempFolder work;
   const auto errors_at = [&](ValidationLevel level) {
-    return run_validation(state_dict, {.level = level}, Runtime()).findings;
+    return validate(checkpoint_of(state_dict), {.level = level}).findings;
   };
   const std::vector<std::vector<Finding>> by_job{
       errors_at(ValidationLevel::deep),
       errors_at(ValidationLevel::finite),
       damage_of(
-          [&] { run_conversion(state_dict, work / "out", {.layout = {.world_size = 2}}, {}); }),
-      damage_of([&] { static_cast<void>(inspect(state_dict, {.digests = true})); }),
-      damage_of([&] { static_cast<void>(diff(state_dict, state_dict, {.values = true})); }),
+          [&] { write_state_dict(state_dict, work / "out", {.layout = {.world_size = 2}}, {}); }),
+      damage_of([&] { static_cast<void>(inspect(checkpoint_of(state_dict), {.digests = true})); }),
+      damage_of([&] { static_cast<void>(compare_by_value(state_dict, state_dict)); }),
       damage_of([&] { elements_of(state_dict, state_dict.entries()[0].key); })};
   for (size_t job = 0; job < by_job.size(); ++job) {
     INFO("job ", job, ", ", code);
@@ -143,7 +146,7 @@ TEST_SUITE("engine") {
   }
 
   TEST_CASE("every writer writes computed tensors, and a team writes the same bytes") {
-    const std::vector<ConvertOptions> targets{
+    const std::vector<WriteOptions> targets{
         {.layout = {.world_size = 3, .shard_largest_dim = true}},
         {.layout = {.world_size = 2}, .zstd_level = 1},
         {.format = "safetensors"},
@@ -153,19 +156,19 @@ TEST_SUITE("engine") {
       Workshop shop(seed);
       const std::vector<Modelled> tensors = shop.add_random_tensors();
       const StateDict state_dict = shop.with();
-      const ConvertOptions& options = targets[seed % targets.size()];
+      const WriteOptions& options = targets[seed % targets.size()];
       const TempFolder alone;
       const TempFolder together;
-      const ConvertReport report = run_conversion(state_dict, alone / "out", options, {});
+      const WriteReport report = write_state_dict(state_dict, alone / "out", options, {});
       CHECK(std::ranges::count(report.warnings, "no-checksum", &Finding::code) == 0);
-      const StateDict written = open_at(alone / "out", {}, {});
+      const StateDict written = read_weights(alone / "out");
       for (const Modelled& tensor : tensors) {
         CHECK((elements_of(written, tensor.entry.key) == tensor.elements));
       }
-      CHECK(diff(written, state_dict, {.values = true}).differences.empty());
+      CHECK(compare_by_value(written, state_dict).differences.empty());
       if (options.zstd_level) continue;
       ThreadTeam::run(2, [&](Team& team) {
-        run_conversion(state_dict, together / "out", options, {{.threads = 2}, &team});
+        write_state_dict(state_dict, together / "out", options, {{.threads = 2}, &team});
       });
       CHECK((snapshot(alone.path()) == snapshot(together.path())));
     }
@@ -222,19 +225,20 @@ TEST_SUITE("engine") {
       CHECK(shop.requests <= 400 * passes);
     };
     const TempFolder work;
-    run_conversion(state_dict, work / "alone", {.layout = {.world_size = 2}}, runtime);
+    write_state_dict(state_dict, work / "alone", {.layout = {.world_size = 2}}, runtime);
     check_passes("copy", 1);
     ThreadTeam::run(2, [&](Team& team) {
-      run_conversion(state_dict, work / "team", {.layout = {.world_size = 2}}, {{}, &team});
+      write_state_dict(state_dict, work / "team", {.layout = {.world_size = 2}}, {{}, &team});
     });
     check_passes("copy by a team", 1);
-    CHECK(inspect(state_dict, {.digests = true, .statistics = true}, runtime).warnings.empty());
+    CHECK(inspect(checkpoint_of(state_dict), {.digests = true, .statistics = true}, runtime)
+              .warnings.empty());
     check_passes("digests and statistics", 1);
     for (const ValidationLevel level : {ValidationLevel::deep, ValidationLevel::finite}) {
-      CHECK(run_validation(state_dict, {.level = level}, runtime).findings.empty());
+      CHECK(validate(checkpoint_of(state_dict), {.level = level}, runtime).findings.empty());
       check_passes("validation", 1);
     }
-    const StateDict written = open_at(work / "team", {}, runtime);
+    const StateDict written = read_weights(work / "team", runtime);
     CHECK(run_comparison(written, state_dict, {.values = true}, runtime).differences.empty());
     check_passes("comparison", 1);
   }
@@ -248,8 +252,8 @@ TEST_SUITE("engine") {
         shop.viewed(rows, "w", {kLength, kRows, 2}, {.strides = {1, kLength, kRows * kLength}});
     const StateDict state_dict = shop.with({reshaped(shop.builder, input, {kLength, 2 * kRows})});
     const TempFolder work;
-    run_conversion(state_dict, work / "out", {.format = "safetensors"},
-                   {{.threads = 1, .memory_bytes = 4 * kMiB}});
+    write_state_dict(state_dict, work / "out", {.format = "safetensors"},
+                     {{.threads = 1, .memory_bytes = 4 * kMiB}});
     CHECK(shop.take_passes() == 1);
     CHECK(shop.requests < 40);
   }
@@ -305,10 +309,10 @@ TEST_SUITE("engine") {
 
   TEST_CASE("damage in an input on disk is found by every job, in the file that has it") {
     const Shape shape{8, 600};
-    const StateDict counting = CountingCheckpoint().add("w", shape, {whole_box(shape)}).get();
+    const StateDict counting = CountingStateDict().add("w", shape, {whole_box(shape)}).get();
     const TempFolder work;
     const auto computed = [&] {
-      const StateDict stored = open_at(work / "in", {}, {});
+      const StateDict stored = read_weights(work / "in");
       StateDictBuilder builder = StateDictBuilder::sharing_storage_of(stored);
       const Entry flat = reshaped(builder, stored.entry("w"), {volume(shape)});
       builder.add_entry(reshaped(builder, flat, {600, 8}));
@@ -317,12 +321,13 @@ TEST_SUITE("engine") {
     const std::string name = "__1_0.distcp";
     const std::string path = work / ("in/" + name);
     for (const std::optional<int> level : {std::optional<int>(1), std::optional<int>()}) {
-      run_conversion(
+      write_state_dict(
           counting, work / "in",
           {.layout = {.world_size = 2, .shard_dim = 1}, .zstd_level = level, .force = true}, {});
-      run_conversion(computed(), work / "out", {.layout = {.world_size = 3}, .force = true}, {});
+      write_state_dict(computed(), work / "out", {.layout = {.world_size = 3}, .force = true}, {});
       CHECK(counts_up(work / "out"));
-      CHECK(run_validation(computed(), {.level = ValidationLevel::finite}, {}).findings.empty());
+      CHECK(
+          validate(checkpoint_of(computed()), {.level = ValidationLevel::finite}).findings.empty());
     }
     std::fstream(path, std::ios::in | std::ios::out).seekp(5000).put('\x55');
     check_that_jobs_find(computed(), "checksum", name);
@@ -345,7 +350,7 @@ TEST_SUITE("engine") {
     input.add_replica(0, shop.stored("w", DType::float32, {6}).chunks()[0]);
     const StateDict state_dict = shop.with({reshaped(shop.builder, input, {2, 3})});
     const ValidationReport report =
-        run_validation(state_dict, {.level = ValidationLevel::deep}, {});
+        validate(checkpoint_of(state_dict), {.level = ValidationLevel::deep});
     REQUIRE(report.findings.size() == 1);
     CHECK(report.findings[0].code == "replica-mismatch");
   }
@@ -362,12 +367,15 @@ TEST_SUITE("engine") {
     const StateDict state_dict =
         shop.with({shop.viewed(whole, "few", {9}, {.strides = {1}}),
                    shop.viewed(whole, "row", {3 * kMiB}, {.strides = {1}})});
-    std::vector<Finding> warnings;
-    const Resources resources{.warn = [&](const Finding& found) { warnings.push_back(found); }};
-    CHECK(elements_of(state_dict, "row", {}, resources).size() == 3 * kMiB);
-    CHECK(warnings.empty());
+    const Checkpoint checkpoint = checkpoint_of(state_dict);
+    std::string row(3 * kMiB, '\0');
+    CHECK(read_box(checkpoint, "row", {{0}, {3 * kMiB}}, std::as_writable_bytes(std::span(row)))
+              .warnings.empty());
     CHECK(shop.take_passes() == doctest::Approx(1.0 / 3));
-    CHECK(elements_of(state_dict, "few", {}, resources) == "xxxxxxxxx");
+    std::string few(9, '\0');
+    const std::vector<Finding> warnings =
+        read_box(checkpoint, "few", {{0}, {9}}, std::as_writable_bytes(std::span(few))).warnings;
+    CHECK(few == "xxxxxxxxx");
     CHECK(shop.take_passes() < 0.01);
     REQUIRE(warnings.size() == 1);
     CHECK(mentions(warnings[0].message, "the CRC of 1 record,"));
@@ -382,20 +390,20 @@ TEST_SUITE("engine") {
         {scalar, shop.viewed(scalar, "minus", {}, {.negate = true}),
          zeros(shop.builder, {.key = "zeros", .dtype = DType::int64, .shape = {3, 5}}),
          zeros(shop.builder, {.key = "empty", .dtype = DType::float16, .shape = {3, 0}})});
-    const Inspection inspection = inspect(state_dict, {.chunks = true,
-                                                       .files = true,
-                                                       .sharding = true,
-                                                       .maps = true,
-                                                       .preview_bytes = 9,
-                                                       .subclasses = true});
+    const Inspection inspection = inspect(checkpoint_of(state_dict), {.chunks = true,
+                                                                      .files = true,
+                                                                      .sharding = true,
+                                                                      .maps = true,
+                                                                      .preview_bytes = 9,
+                                                                      .subclasses = true});
     CHECK(inspection.entries[0].preview == "0.5");
     CHECK(inspection.entries[1].preview == "-0.5");
     CHECK_FALSE(inspection.entries[0].chunks.at(0).file);
     REQUIRE(inspection.files.size() == 1);
     CHECK(inspection.files[0].chunks == 1);
     const TempFolder work;
-    run_conversion(state_dict, work / "out", {.layout = {.world_size = 2}}, {});
-    const StateDict written = open_at(work / "out", {}, {});
+    write_state_dict(state_dict, work / "out", {.layout = {.world_size = 2}}, {});
+    const StateDict written = read_weights(work / "out");
     CHECK(elements_of(written, "zeros") == std::string(120, '\0'));
     CHECK(elements_of(state_dict, "zeros", Box{{1, 1}, {2, 2}}) == std::string(32, '\0'));
     CHECK(written.entry("empty").shape == Shape{3, 0});
@@ -409,9 +417,9 @@ TEST_SUITE("engine") {
           shop.builder, blocks, shop.stored("s", DType::uint8, {1}, scale), DType::bfloat16)});
     };
     const StateDict infinite = scaled_by("\xfe");
-    CHECK(run_validation(infinite, {.level = ValidationLevel::finite}, {}).totals["non-finite"] ==
-          1);
-    const DiffReport report = diff(scaled_by("\x7f"), infinite, {.values = true});
+    CHECK(validate(checkpoint_of(infinite), {.level = ValidationLevel::finite})
+              .totals["non-finite"] == 1);
+    const DiffReport report = compare_by_value(scaled_by("\x7f"), infinite);
     REQUIRE(report.differences.size() == 1);
     CHECK(report.differences[0].numbers.value_or(NumericDifference()).differing == 32);
     CHECK(report.stale_files.empty());

@@ -5,12 +5,10 @@
 
 #include "lib/base/limits.hpp"
 #include "lib/geometry/coverage.hpp"
-#include "lib/io/shared_pages.hpp"
-#include "lib/jobs/convert.hpp"
-#include "lib/jobs/open.hpp"
+#include "lib/io/output_files.hpp"
 #include "lib/layout/mesh.hpp"
 #include "lib/read/schedule.hpp"
-#include "lib/read/stored_forms.hpp"
+#include "lib/read/storage_layouts.hpp"
 #include "tests/support/faulty_posix.hpp"
 #include "tests/support/helpers.hpp"
 #include "tests/support/memory_store.hpp"
@@ -30,7 +28,7 @@ std::vector<Box> cut(const Shape& shape, size_t dim, int count) {
 
 /// About 7 MiB, in shapes that each need another way of tiling.
 const StateDict& awkward_tensors() {
-  static const StateDict made = CountingCheckpoint()
+  static const StateDict made = CountingStateDict()
                                     .add("rows", {700, 600}, cut({700, 600}, 0, 3))
                                     .add("one_row", {1, 400'000}, cut({1, 400'000}, 1, 3))
                                     .add("experts", {2, 500, 400}, cut({2, 500, 400}, 2, 3))
@@ -44,9 +42,9 @@ const StateDict& awkward_tensors() {
 
 /// How a walk would cut a tensor that is copied to `targets`.
 Schedule schedule_for(const Entry& entry, const BoxList* targets, const Runtime& runtime) {
-  const StateDict state_dict = checkpoint_of({entry});
+  const StateDict state_dict = state_dict_of({entry});
   Source source(state_dict, runtime);
-  learn_forms(source);
+  read_storage_layouts(source);
   return make_schedule(
       source, std::vector<WalkItem>{{.entry = state_dict.entries().data(), .targets = targets}},
       *runtime.team);
@@ -56,11 +54,10 @@ TEST_SUITE("engine") {
   TEST_CASE("neither threads nor memory change a byte") {
     for (const std::optional<int> level : {std::optional<int>(), std::optional<int>(1)}) {
       const TempFolder work;
-      const ConvertOptions options{.layout = {.world_size = 4, .shard_dim = 1},
-                                   .zstd_level = level};
+      const WriteOptions options{.layout = {.world_size = 4, .shard_dim = 1}, .zstd_level = level};
       for (const int threads : {1, 2, 7}) {
-        run_conversion(awkward_tensors(), work / std::to_string(threads), options,
-                       {{.threads = threads, .memory_bytes = threads * threads * 4 * kMiB}});
+        write_state_dict(awkward_tensors(), work / std::to_string(threads), options,
+                         {{.threads = threads, .memory_bytes = threads * threads * 4 * kMiB}});
       }
       CHECK(counts_up(work / "1"));
       CHECK((snapshot(work / "1") == snapshot(work / "2")));
@@ -71,15 +68,16 @@ TEST_SUITE("engine") {
   TEST_CASE("each source byte is read once, also across a change of axis and from zstd") {
     for (const std::optional<int> level : {std::optional<int>(), std::optional<int>(1)}) {
       const TempFolder work;
-      run_conversion(awkward_tensors(), work / "in",
-                     {.layout = {.world_size = 2, .shard_dim = 0}, .zstd_level = level}, Runtime());
+      write_state_dict(awkward_tensors(), work / "in",
+                       {.layout = {.world_size = 2, .shard_dim = 0}, .zstd_level = level},
+                       Runtime());
       int64_t stored = 0;
       for (const auto& [name, bytes] : snapshot(work / "in")) stored += std::ssize(bytes);
       FaultyPosix posix;
       Runtime runtime;
       runtime.posix = &posix;
-      run_conversion(open_at(work / "in", {}, runtime), work / "out",
-                     {.layout = {.world_size = 5, .shard_dim = -1}}, runtime);
+      write_state_dict(read_weights(work / "in", runtime), work / "out",
+                       {.layout = {.world_size = 5, .shard_dim = -1}}, runtime);
       CHECK(posix.read_bytes >= stored);
       // Headers are read again, and with them the first block of a compressed tensor.
       CHECK(posix.read_bytes < stored + 64 * kKiB + (level ? 4 * (128 * kKiB) : 0));
@@ -90,14 +88,14 @@ TEST_SUITE("engine") {
   TEST_CASE("more zstd streams than fit the memory are unpacked to scratch space") {
     const TempFolder work;
     const Shape shape{400, 2000};
-    run_conversion(CountingCheckpoint().add("w", shape, cut(shape, 1, 10)).get(), work / "in",
-                   {.zstd_level = 1}, Runtime());
+    write_state_dict(CountingStateDict().add("w", shape, cut(shape, 1, 10)).get(), work / "in",
+                     {.zstd_level = 1}, Runtime());
     FaultyPosix posix;
     Runtime runtime{{.memory_bytes = 8 * kMiB}};
     runtime.posix = &posix;
-    const ConvertReport report =
-        run_conversion(open_at(work / "in", {}, runtime), work / "out",
-                       {.layout = {.world_size = 2, .shard_dim = 0}}, runtime);
+    const WriteReport report =
+        write_state_dict(read_weights(work / "in", runtime), work / "out",
+                         {.layout = {.world_size = 2, .shard_dim = 0}}, runtime);
     CHECK(posix.written_bytes > report.written_bytes);
     CHECK(counts_up(work / "out"));
   }
@@ -131,15 +129,14 @@ TEST_SUITE("engine") {
 
   TEST_CASE("a team writes the bytes that one process writes") {
     const TempFolder work;
-    run_conversion(awkward_tensors(), work / "in", {}, Runtime());
-    const StateDict source = open_at(work / "in", {}, Runtime());
-    for (const ConvertOptions& options :
-         {ConvertOptions{.layout = {.world_size = 2, .shard_dim = 1}},
-          ConvertOptions{.format = "torch"}}) {
+    write_state_dict(awkward_tensors(), work / "in", {}, Runtime());
+    const StateDict source = read_weights(work / "in");
+    for (const WriteOptions& options : {WriteOptions{.layout = {.world_size = 2, .shard_dim = 1}},
+                                        WriteOptions{.format = "torch"}}) {
       const TempFolder outputs;
-      run_conversion(source, outputs / "alone", options, Runtime());
+      write_state_dict(source, outputs / "alone", options, Runtime());
       ThreadTeam::run(3, [&](Team& team) {
-        run_conversion(source, outputs / "team", options, {{.threads = 2}, &team});
+        write_state_dict(source, outputs / "team", options, {{.threads = 2}, &team});
       });
       CHECK((snapshot(outputs / "alone") == snapshot(outputs / "team")));
     }

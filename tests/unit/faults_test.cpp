@@ -5,8 +5,7 @@
 #include <filesystem>
 
 #include "lib/io/staging.hpp"
-#include "lib/jobs/convert.hpp"
-#include "lib/jobs/open.hpp"
+#include "lib/write/write_plan.hpp"
 #include "tests/support/faulty_posix.hpp"
 #include "tests/support/helpers.hpp"
 
@@ -16,16 +15,15 @@ namespace {
 /// One writer, with an earlier output in its way.
 class Replacement {
  public:
-  Replacement(const std::string& source, ConvertOptions options,
-              const std::vector<std::string>& keys)
+  Replacement(const std::string& source, WriteOptions options, const std::vector<std::string>& keys)
       : options_(std::move(options)), open_{.include = keys} {
     std::filesystem::copy(fixture(source), work_ / "in", std::filesystem::copy_options::recursive);
     options_.force = true;
-    run_conversion(open_at(work_ / "in", open_, Runtime()), work_ / "out", options_, Runtime());
+    write(work_ / "out", options_, Runtime());
     finished = snapshot(work_.path());
-    ConvertOptions other = options_;
+    WriteOptions other = options_;
     other.dtype = DType::float64;
-    run_conversion(open_at(work_ / "in", open_, Runtime()), spare_ / "earlier", other, Runtime());
+    write(spare_ / "earlier", other, Runtime());
     reset();
     untouched = snapshot(work_.path());
   }
@@ -41,9 +39,7 @@ class Replacement {
                                 const std::atomic<bool>* cancel = nullptr) const {
     Runtime runtime{{.threads = 1, .cancel = cancel}};
     runtime.posix = &posix;
-    return error_of([&] {
-      run_conversion(open_at(work_ / "in", open_, runtime), work_ / "out", options_, runtime);
-    });
+    return error_of([&] { write(work_ / "out", options_, runtime); });
   }
 
   /// Without a backup, which a failure to clear it may leave beside a finished output.
@@ -62,9 +58,17 @@ class Replacement {
   Snapshot finished;
 
  private:
+  /// Converts the source if the options name a format, and else reshards it.
+  void write(const std::string& target, const WriteOptions& options, const Runtime& runtime) const {
+    const auto source = open_checkpoint(work_ / "in", open_, runtime);
+    run_write(options.format.empty() ? reshard_recipe(*source, options)
+                                     : convert_recipe(*source, options, options.format),
+              target, runtime);
+  }
+
   TempFolder work_;
   TempFolder spare_;
-  ConvertOptions options_;
+  WriteOptions options_;
   OpenOptions open_;
 };
 
@@ -118,7 +122,7 @@ TEST_CASE("each system call of each writer fails or is cut short in turn") {
   test({"good/version_2_14", {.format = "safetensors"}, some});
   test({"good/version_2_14", {.format = "hf", .max_shard_bytes = 16}, some});
   test({"good/objects", {.format = "torch"}, {"w", "tensors_in_tuple"}});
-  test({"good/verl_small", {.format = "rank-files", .layout = {.world_size = 3}}, {}});
+  test({"good/verl_small", {.layout = {.world_size = 3}}, {}});
 }
 
 TEST_CASE("a full disk and a read-only target are named") {
@@ -171,7 +175,7 @@ TEST_CASE("a run that is cancelled at any call leaves the old output or the new"
 
 TEST_CASE("a second run to one target is refused, and leaves the first alone") {
   const Replacement job = small_dcp_job();
-  const Staging first(system_posix(), choose_site(system_posix(), job.path("out")));
+  const Staging first(system_posix(), choose_staging_paths(system_posix(), job.path("out")));
   const std::string partial = Staging::output_in(first.folder());
   File(system_posix(), partial, O_WRONLY | O_CREAT).close();
   CHECK(mentions(job.run(system_posix()), "another run is writing"));
@@ -189,7 +193,8 @@ TEST_CASE("a second run to one target is refused, and leaves the first alone") {
 TEST_CASE("the backup of a run that died between its two renames is restored") {
   const Replacement job = small_dcp_job();
   std::filesystem::rename(job.path("out"), job.path(".out.shardkit-backup"));
-  std::filesystem::create_directories(job.path(".out.shardkit-staging/output"));
+  const std::string scope = lock_scope_of(system_posix(), job.path("."));
+  std::filesystem::create_directories(job.path(".out.shardkit-staging/run." + scope + ".1/output"));
   FaultyPosix posix;
   posix.decide = [](std::string_view call) {
     return call == "pwritev" ? ENOSPC : FaultyPosix::kPass;

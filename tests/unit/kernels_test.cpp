@@ -8,9 +8,8 @@
 
 #include "lib/base/crc.hpp"
 #include "lib/geometry/strided.hpp"
-#include "lib/numeric/decode.hpp"
-#include "lib/numeric/distances.hpp"
-#include "lib/numeric/moments.hpp"
+#include "lib/numeric/element_values.hpp"
+#include "lib/numeric/statistics.hpp"
 #include "tests/support/helpers.hpp"
 
 namespace shardkit::testing {

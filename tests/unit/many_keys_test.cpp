@@ -8,7 +8,7 @@
 #include "lib/base/json_cursor.hpp"
 #include "lib/base/keys.hpp"
 #include "lib/base/position_index.hpp"
-#include "lib/state_dict/packed_path.hpp"
+#include "lib/state_dict/path.hpp"
 
 namespace shardkit::testing {
 namespace {

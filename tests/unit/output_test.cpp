@@ -1,6 +1,4 @@
 /// Where an output is built and how it is published, on file systems that the tests pretend.
-#include "lib/jobs/local_output.hpp"
-
 #include <doctest/doctest.h>
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -11,9 +9,8 @@
 
 #include "lib/copy/engine.hpp"
 #include "lib/io/paths.hpp"
-#include "lib/jobs/convert.hpp"
-#include "lib/jobs/open.hpp"
-#include "lib/jobs/target.hpp"
+#include "lib/write/overwrite.hpp"
+#include "lib/write/target.hpp"
 #include "tests/support/faulty_posix.hpp"
 #include "tests/support/helpers.hpp"
 #include "tests/support/memory_store.hpp"
@@ -64,10 +61,10 @@ Runtime runtime_on(const Posix& posix) {
   return runtime;
 }
 
-ConvertReport write_table(const Posix& posix, const std::string& target,
-                          const ConvertOptions& options = {.layout = {.world_size = 2}}) {
-  const StateDict table = CountingCheckpoint().add("w", {6, 4}, {Box{{0, 0}, {6, 4}}}).get();
-  return run_conversion(table, target, options, runtime_on(posix));
+WriteReport write_table(const Posix& posix, const std::string& target,
+                        const WriteOptions& options = {.layout = {.world_size = 2}}) {
+  const StateDict table = CountingStateDict().add("w", {6, 4}, {Box{{0, 0}, {6, 4}}}).get();
+  return write_state_dict(table, target, options, runtime_on(posix));
 }
 
 void put_file(const std::string& path) {
@@ -78,8 +75,8 @@ void put_file(const std::string& path) {
 TEST_CASE(
     "two hosts whose locks do not meet publish one whole output, whenever the second starts") {
   const TempFolder alone;
-  const ConvertOptions two_ranks{.layout = {.world_size = 2}, .force = true};
-  const ConvertOptions three_ranks{.layout = {.world_size = 3}, .force = true};
+  const WriteOptions two_ranks{.layout = {.world_size = 2}, .force = true};
+  const WriteOptions three_ranks{.layout = {.world_size = 3}, .force = true};
   write_table(system_posix(), alone / "first", two_ranks);
   write_table(system_posix(), alone / "second", three_ranks);
   int both_finished = 0;
@@ -113,7 +110,7 @@ TEST_CASE("a run clears what a dead run of its own host left, and only names ano
   const TempFolder work;
   put_file(work / ".out.shardkit-staging/run.one.1234/output/data");
   put_file(work / ".out.shardkit-staging/run.two.1234/output/data");
-  const ConvertReport report = write_table(Host(), work / "out");
+  const WriteReport report = write_table(Host(), work / "out");
   CHECK(list_names(work / ".out.shardkit-staging") == Names{"run.two.1234"});
   REQUIRE(report.warnings.size() == 1);
   CHECK(mentions(report.warnings[0].message, "run.two.1234; remove it once no run"));
@@ -143,7 +140,7 @@ TEST_CASE("a dry run finds out a file system that takes no writes at offsets") {
   Host bucket;
   bucket.mount = {.type = "fuse", .source = "mountpoint-s3"};
   for (const bool dry_run : {true, false}) {
-    const ConvertOptions options{.layout = {.world_size = 2}, .dry_run = dry_run};
+    const WriteOptions options{.layout = {.world_size = 2}, .dry_run = dry_run};
     CHECK(mentions(error_of([&] { write_table(bucket, work / "out", options); }),
                    "takes no writes at offsets"));
   }
@@ -169,7 +166,7 @@ TEST_CASE("an empty mount point is filled with its index last, and a full one is
 
   fs::remove(work / "volume/lost+found");
   const Snapshot before = snapshot(work.path());
-  const ConvertOptions forced{.layout = {.world_size = 3}, .force = true};
+  const WriteOptions forced{.layout = {.world_size = 3}, .force = true};
   CHECK(mentions(error_of([&] { write_table(host, host.mount_point, forced); }),
                  "since it is a mount point"));
   CHECK((snapshot(work.path()) == before));
@@ -206,12 +203,12 @@ void write_step(const std::string& source_folder, const std::string& target,
       {"actor/model", {"a", "b"}}, {"", {"state.json", "logs/x/y"}},
       {"actor/model", {"c"}},      {"actor/rng.pt", {""}},
       {"actor", {"secret"}},       {"empty", {}}};
-  LocalOutput output(target, /*force=*/true, runtime);
-  output.add_source_folder(source_folder);
-  output.add_copy("actor/secret", source_folder + "/actor/secret", source_folder);
+  const std::unique_ptr<Target> output = make_local_target(target, /*force=*/true, runtime);
+  output->add_source_folder(source_folder);
+  output->add_copy("actor/secret", source_folder + "/actor/secret", source_folder);
   Findings warnings;
-  output.stage(warnings);
-  const StateDict nothing = checkpoint_of({});
+  output->stage(warnings);
+  const StateDict nothing = state_dict_of({});
   std::vector<OutputFile> all_files;
   for (const auto& [subfolder, names] : plans) {
     CopyPlan plan;
@@ -220,10 +217,10 @@ void write_step(const std::string& source_folder, const std::string& target,
       plan.append(plan.add_file(name), path + std::string(10000, '.'));
       all_files.push_back({.name = path});
     }
-    Source source(nothing, output.runtime());
-    run_copy_plan(source, plan, output, subfolder.empty() ? "" : subfolder + "/");
+    Source source(nothing, output->runtime());
+    run_copy_plan(source, plan, *output, subfolder.empty() ? "" : subfolder + "/");
   }
-  if (runtime.team->leads()) output.commit(all_files);
+  if (runtime.team->leads()) output->commit(all_files);
 }
 
 TEST_CASE("several plans go out in one commit, alone or in a team, with the source's modes") {

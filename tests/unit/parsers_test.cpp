@@ -2,12 +2,13 @@
 
 #include <algorithm>
 
+#include "formats/pickle/access.hpp"
 #include "formats/pickle/decode.hpp"
 #include "formats/pickle/encode.hpp"
-#include "formats/pickle/fingerprint.hpp"
-#include "formats/pickle/show.hpp"
-#include "formats/torch_save/flatten.hpp"
+#include "formats/pickle/value_text.hpp"
+#include "formats/torch_save/nesting.hpp"
 #include "formats/torch_save/records.hpp"
+#include "lib/format/frameworks.hpp"
 #include "lib/io/file.hpp"
 #include "lib/layout/mesh.hpp"
 #include "tests/fuzz/targets.hpp"
@@ -122,6 +123,9 @@ TEST_CASE("the fuzz targets take their seeds, and survive all that they ever fou
       CHECK((target(bytes) || file.starts_with("found-")));
     }
     CHECK_FALSE(target("\x80\x02("));
+  }
+  for (const BuiltInFile& profile : built_in_profiles()) {
+    CHECK(fuzz::targets().at("texts")(profile.text));
   }
   CHECK(fuzz::targets().at("index")(read_text_file(fixture("good/version_2_14") + "/.metadata")));
   CHECK(fuzz::targets().at("record")(read_text_file(fixture("good/torch_nested") + "/model.pt")));

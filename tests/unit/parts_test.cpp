@@ -6,12 +6,14 @@
 #include "lib/base/gather.hpp"
 #include "lib/base/limits.hpp"
 #include "lib/base/text.hpp"
-#include "lib/copy/rounds.hpp"
-#include "lib/jobs/conversion.hpp"
-#include "lib/jobs/local_output.hpp"
-#include "lib/jobs/open.hpp"
+#include "lib/copy/engine.hpp"
+#include "lib/copy/upload_rounds.hpp"
+#include "lib/write/target.hpp"
+#include "lib/write/warnings.hpp"
+#include "lib/write/write_plan.hpp"
 #include "tests/support/faulty_posix.hpp"
 #include "tests/support/helpers.hpp"
+#include "tests/support/memory_store.hpp"
 #include "tests/support/thread_team.hpp"
 
 namespace shardkit::testing {
@@ -19,7 +21,7 @@ namespace {
 
 /// What the members of a team have sent.
 struct Bucket {
-  PartLimits limits;
+  UploadLimits limits;
   std::mutex mutex;
   std::map<std::string, std::multimap<int64_t, std::string>> parts;
 
@@ -41,7 +43,7 @@ struct Bucket {
   }
 };
 
-class BucketFiles final : public PartFiles {
+class BucketFiles final : public UploadFiles {
  public:
   BucketFiles(Bucket& bucket, std::span<const OutputFile> files)
       : bucket_(bucket), files_(files.begin(), files.end()) {
@@ -49,7 +51,7 @@ class BucketFiles final : public PartFiles {
     for (const OutputFile& file : files) bucket_.parts[file.name];
   }
 
-  [[nodiscard]] PartLimits limits() const override { return bucket_.limits; }
+  [[nodiscard]] UploadLimits limits() const override { return bucket_.limits; }
   void put(uint32_t file, int64_t number, const Readable& bytes) override {
     const std::lock_guard lock(bucket_.mutex);
     bucket_.parts[files_[file].name].emplace(number, bytes.read({0, bytes.size()}));
@@ -80,40 +82,52 @@ struct Written {
   bool operator==(const Written&) const = default;
 };
 
-std::vector<std::string> messages_of(const Findings& findings) {
-  std::vector<std::string> messages;
-  for (const Finding& finding : findings.listed()) messages.push_back(finding.message);
-  return messages;
+struct Copied {
+  std::vector<OutputFile> files;
+  std::vector<std::string> warnings;  ///< They are complete only on the leader.
+};
+
+/// Does what a write of one part does between staging and committing.
+Copied copy_into(Sink& sink, const StateDict& source, const WriteOptions& options,
+                 const Runtime& runtime) {
+  const Checkpoint checkpoint = checkpoint_of(source);
+  const Recipe recipe = weights_recipe(checkpoint, options, *registry().find(options.format));
+  WritePlan plan = plan_layouts(recipe, runtime);
+  PartPlan& part = plan.parts.at(0);
+  plan_bytes(plan, part);
+  const CopyOutcome outcome = run_copy_plan(part.source.value(), part.copy, sink, /*folder=*/"");
+  if (runtime.team->leads()) warn_of_cast_losses(part.copy, outcome.losses, part.warnings);
+
+  Copied copied{.files = part.copy.files};
+  const Findings warnings = take_warnings(plan);
+  for (const Finding& warning : warnings.listed()) copied.warnings.push_back(warning.message);
+  return copied;
 }
 
-Written write_locally(const StateDict& source, const ConvertOptions& options) {
+Written write_locally(const StateDict& source, const WriteOptions& options) {
   const TempFolder work;
-  LocalOutput output(work / "out", /*force=*/false, Runtime());
+  const std::unique_ptr<Target> target =
+      make_local_target(work / "out", /*force=*/false, Runtime());
   Findings unused;
-  output.stage(unused);
-  Conversion conversion(std::make_shared<StateDict>(source), "", options, output.runtime());
-  conversion.make_plan();
-  conversion.copy(output);
-  output.commit(conversion.plan().files);
-  Written written{.warnings = messages_of(conversion.take_warnings())};
+  target->stage(unused);
+  const Copied copied = copy_into(*target, source, options, target->runtime());
+  target->commit(copied.files);
+  Written written{.warnings = copied.warnings};
   const Snapshot all = snapshot(work.path());
-  for (const OutputFile& file : conversion.plan().files) {
+  for (const OutputFile& file : copied.files) {
     written.files[file.name] = all.at(file.name.empty() ? "out" : "out/" + file.name);
   }
   return written;
 }
 
-Written write_in_parts(const StateDict& source, const ConvertOptions& options, PartLimits limits,
+Written write_in_parts(const StateDict& source, const WriteOptions& options, UploadLimits limits,
                        int members, const Resources& resources) {
   Bucket bucket{.limits = limits};
   Written written;
   ThreadTeam::run(members, [&](Team& team) {
-    const Runtime runtime = make_runtime(resources, &team);
-    Conversion conversion(std::make_shared<StateDict>(source), "", options, runtime);
-    conversion.make_plan();
     BucketSink sink(bucket);
-    conversion.copy(sink);
-    if (team.leads()) written.warnings = messages_of(conversion.take_warnings());
+    const Copied copied = copy_into(sink, source, options, make_runtime(resources, &team));
+    if (team.leads()) written.warnings = copied.warnings;
   });
   written.files = bucket.joined();
   return written;
@@ -126,7 +140,7 @@ class Chooser {
   }
 
   StateDict state_dict() {
-    CountingCheckpoint made;
+    CountingStateDict made;
     for (int64_t number = between(1, 4); number > 0; --number) {
       Shape shape(between(0, 3));
       for (int64_t& size : shape) size = between(number == 3 ? 0 : 1, 14);
@@ -142,13 +156,13 @@ class Chooser {
     return made.get();
   }
 
-  void check_same_as_local(const StateDict& source, const ConvertOptions& options) {
+  void check_same_as_local(const StateDict& source, const WriteOptions& options) {
     const Written local = write_locally(source, options);
     int64_t bytes = 0;
     for (const auto& [name, file] : local.files) bytes += std::ssize(file);
     // An index has no planned size, and so no say in the size of the parts.
-    const PartLimits limits{.usual_bytes = 1 + bytes / between(2, 400),
-                            .most_parts = options.format == "dcp" ? 1000 : between(5, 1000)};
+    const UploadLimits limits{.usual_bytes = 1 + bytes / between(2, 400),
+                              .most_parts = options.format == "dcp" ? 1000 : between(5, 1000)};
     const auto members = static_cast<int>(between(1, 3));
     const Resources resources{.threads = static_cast<int>(between(1, 3)),
                               .memory_bytes = between(0, 1) == 1 ? 64 * kMiB : 16 * kMiB};
@@ -179,14 +193,14 @@ TEST_SUITE("engine") {
     for (int round = 0; round < 3; ++round) {
       for (const char* name : {"good/objects", "good/zstd", "good/dtypes_classic_2_14"}) {
         INFO(std::string(name));
-        const StateDict source = open_at(fixture(name), {}, Runtime());
+        const StateDict source = read_weights(fixture(name));
         choose.check_same_as_local(source, {.format = "torch", .dtype = DType::float16});
         choose.check_same_as_local(
             source, {.format = "dcp", .layout = {.world_size = 3}, .dtype = DType::float16});
       }
       for (const char* name : {"good/verl_small", "zero/stage2-sgd", "zero/stage3-sub-groups"}) {
         INFO(std::string(name));
-        const StateDict source = open_at(fixture(name), {}, Runtime());
+        const StateDict source = read_weights(fixture(name));
         choose.check_same_as_local(source,
                                    {.format = source.origin().format, .layout = {.world_size = 3}});
       }
@@ -195,28 +209,27 @@ TEST_SUITE("engine") {
 
   TEST_CASE("a tensor that is larger than the scratch space is compressed in slices") {
     const Shape shape{1500, 1000};
-    const StateDict source = CountingCheckpoint().add("w", shape, {whole_box(shape)}).get();
-    const ConvertOptions options{.layout = {.world_size = 2, .shard_dim = 1}, .zstd_level = 1};
+    const StateDict source = CountingStateDict().add("w", shape, {whole_box(shape)}).get();
+    const WriteOptions options{
+        .format = "dcp", .layout = {.world_size = 2, .shard_dim = 1}, .zstd_level = 1};
     CHECK((write_in_parts(source, options, {20'000, 10'000}, 1, {}) ==
            write_locally(source, options)));
   }
 
   TEST_CASE("parts cost few more reads of the source, also across a change of axis") {
     const TempFolder work;
-    CountingCheckpoint counting;
+    CountingStateDict counting;
     const Shape shape{300, 400};
     for (int i = 0; i < 20; ++i) counting.add(fmt::format("w{}", i), shape, {whole_box(shape)});
-    convert(counting.get(), work / "in", {.layout = {.world_size = 2}});
+    write_state_dict(counting.get(), work / "in", {.layout = {.world_size = 2}});
     for (const int dim : {0, 1}) {
       const FaultyPosix posix;
       Runtime runtime;
       runtime.posix = &posix;
-      const auto source = std::make_shared<StateDict>(open_at(work / "in", {}, runtime));
-      Conversion conversion(source, "", {.layout = {.world_size = 6, .shard_dim = dim}}, runtime);
-      conversion.make_plan();
       Bucket bucket{.limits = {50'000, 10'000}};
       BucketSink sink(bucket);
-      conversion.copy(sink);
+      copy_into(sink, read_weights(work / "in", runtime),
+                {.format = "dcp", .layout = {.world_size = 6, .shard_dim = dim}}, runtime);
       CHECK(posix.read_bytes.load() < 20 * volume(shape) * 4 * 115 / 100);
     }
   }
@@ -229,8 +242,8 @@ TEST_CASE("the parts that are held at once fit 2 GiB, for any size and any numbe
                                     {5000, kKiB}}) {
     CopyPlan plan;
     for (int i = 0; i < count; ++i) plan.append_slot(plan.add_file(std::to_string(i)), size);
-    const PartBudget budget =
-        make_part_budget(plan, {8 * kMiB, 10'000}, /*wants_long_rounds=*/true);
+    const UploadBudget budget =
+        make_upload_budget(plan, {8 * kMiB, 10'000}, /*wants_long_rounds=*/true);
     CHECK(budget.part_bytes >= 5 * kMiB);
     CHECK(ceil_div(size, budget.part_bytes) <= 10'000);
     int64_t bytes = 0;
@@ -254,8 +267,8 @@ TEST_CASE("progress follows the compression, and not the copy before it") {
     steps.push_back(done);
     total = all;
   };
-  convert(CountingCheckpoint().add("w", shape, {whole_box(shape)}).get(), work / "out",
-          {.zstd_level = 1}, {.threads = 1, .progress = note});
+  write_state_dict(CountingStateDict().add("w", shape, {whole_box(shape)}).get(), work / "out",
+                   {.zstd_level = 1}, {{.threads = 1, .progress = note}});
   REQUIRE(steps.size() == static_cast<size_t>(ceil_div(total, kMiB)));
   CHECK(steps[0] == kMiB);
   CHECK(steps.back() == total);

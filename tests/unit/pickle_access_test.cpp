@@ -4,7 +4,7 @@
 #include <string>
 
 #include "formats/pickle/access.hpp"
-#include "formats/rank_files/editor.hpp"
+#include "formats/rank_files/retarget.hpp"
 
 namespace shardkit::testing {
 namespace {
@@ -87,7 +87,7 @@ TEST_CASE("an attribute is dropped from either dict of a (dict, slots) state, in
   object.set_part(pickle::ObjectPart::state,
                   document.make(pickle::Kind::tuple, {numbered_dict(document, 2), slots}));
   for (const std::string_view dropped : {"key0", "key1", "slot"}) {
-    rank_files::Editor editor(document, object);
+    rank_files::ObjectEditor editor(document, object);
     editor.drop(dropped);
     for (const std::string_view name : {"key0", "key1", "slot"}) {
       CHECK((editor.find(name) == nullptr) == (name == dropped));

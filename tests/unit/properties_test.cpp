@@ -6,8 +6,6 @@
 
 #include "lib/base/limits.hpp"
 #include "lib/geometry/coverage.hpp"
-#include "lib/jobs/convert.hpp"
-#include "lib/jobs/open.hpp"
 #include "lib/layout/load_plan.hpp"
 #include "lib/read/tiling.hpp"
 #include "tests/support/helpers.hpp"
@@ -121,12 +119,12 @@ TEST_CASE("resharding through any chain of layouts keeps every value" *
         pick(0, 15) == 0 ? Shape{pick(1, 3), pick(150, 300), pick(200, 400)} : pick_shape(7);
     const TempFolder work;
     StateDict current =
-        CountingCheckpoint().add("w", shape, pick_tiling(shape), pick(0, 1) == 1).get();
+        CountingStateDict().add("w", shape, pick_tiling(shape), pick(0, 1) == 1).get();
     for (int step = 0; step < 3; ++step) {
       const std::string model = work / fmt::format("model{}", step);
-      run_conversion(CountingCheckpoint().add("w", shape, pick_tiling(shape)).get(), model, {},
-                     Runtime());
-      ConvertOptions options{.layout = {.like = model}};
+      write_state_dict(CountingStateDict().add("w", shape, pick_tiling(shape)).get(), model, {},
+                       Runtime());
+      WriteOptions options{.layout = {.like = model}};
       if (pick(0, 2) == 0)
         options.layout = {.world_size = static_cast<int>(pick(1, 9)), .shard_dim = pick(-1, 3)};
       if (pick(0, 2) == 0) options.zstd_level = 1;
@@ -134,9 +132,9 @@ TEST_CASE("resharding through any chain of layouts keeps every value" *
       const Runtime runtime{{.threads = static_cast<int>(pick(1, 3)),
                              .memory_bytes = (needs_zstd ? 8 : 1) * pick(1, 3) * kMiB}};
       const std::string out = work / std::to_string(step);
-      run_conversion(current, out, options, runtime);
+      write_state_dict(current, out, options, runtime);
       RC_ASSERT(counts_up(out, runtime));
-      current = open_at(out, {}, Runtime());
+      current = read_weights(out);
     }
   }));
 }

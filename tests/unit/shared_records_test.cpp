@@ -8,15 +8,13 @@
 #include "lib/compare/comparison.hpp"
 #include "lib/compare/summary.hpp"
 #include "lib/geometry/strided.hpp"
-#include "lib/jobs/convert.hpp"
-#include "lib/jobs/open.hpp"
-#include "lib/jobs/validate.hpp"
+#include "lib/read/compressed_records.hpp"
 #include "lib/read/scan.hpp"
-#include "lib/read/stored_forms.hpp"
-#include "lib/read/unpacked_records.hpp"
+#include "lib/read/storage_layouts.hpp"
 #include "lib/read/walk.hpp"
 #include "lib/transform/flat_space.hpp"
 #include "shardkit/reader.hpp"
+#include "shardkit/validate.hpp"
 #include "tests/support/faulty_posix.hpp"
 #include "tests/support/helpers.hpp"
 #include "tests/support/memory_store.hpp"
@@ -132,7 +130,7 @@ bool follows_views(const StateDict& state_dict, const Entry& entry, const Tile& 
 }
 
 void walk_all(Source& source, const std::function<void(const Entry&, const Tile&)>& take = {}) {
-  learn_forms(source);
+  read_storage_layouts(source);
   std::vector<WalkItem> items;
   for (const Entry& entry : source.state_dict().entries()) items.push_back({.entry = &entry});
   ProgressMeter progress(source.runtime(), 0);
@@ -223,11 +221,8 @@ StateDict interleaved_views_of(const StateDict& fused, int64_t run, int64_t rows
 /// The warnings of one read.
 std::vector<Finding> read_with_warnings(const StateDict& state_dict, const std::string& key,
                                         const Box& box) {
-  std::vector<Finding> warnings;
   std::vector<std::byte> out(4 * volume(box.sizes));
-  read_box(state_dict, key, box, out,
-           {.warn = [&](const Finding& warning) { warnings.push_back(warning); }});
-  return warnings;
+  return read_box(checkpoint_of(state_dict), key, box, out).warnings;
 }
 
 TEST_SUITE("engine") {
@@ -293,11 +288,11 @@ TEST_SUITE("engine") {
     };
 
     const TempFolder work;
-    const ConvertOptions options{.layout = {.world_size = 2}};
-    run_conversion(state_dict, work / "alone", options, runtime);
+    const WriteOptions options{.layout = {.world_size = 2}};
+    write_state_dict(state_dict, work / "alone", options, runtime);
     check_reads("copy", 1);
     ThreadTeam::run(3, [&](Team& team) {
-      run_conversion(state_dict, work / "team", options, {{.threads = 2}, &team});
+      write_state_dict(state_dict, work / "team", options, {{.threads = 2}, &team});
     });
     check_reads("copy by a team", 1);
     CHECK((snapshot(work / "alone") == snapshot(work / "team")));
@@ -308,7 +303,7 @@ TEST_SUITE("engine") {
     CHECK(summarize_tensors(state_dict, {.statistics = true}, runtime, warnings).size() == 5);
     check_reads("statistics", 1);
     for (const ValidationLevel level : {ValidationLevel::deep, ValidationLevel::finite}) {
-      CHECK(run_validation(state_dict, {.level = level}, runtime).ok);
+      CHECK(validate(checkpoint_of(state_dict), {.level = level}, runtime).ok);
       check_reads("validation", 1);
     }
     CHECK(run_comparison(state_dict, state_dict, {.values = true}, runtime).differences.empty());
@@ -327,7 +322,7 @@ TEST_SUITE("engine") {
     for (const int team_size : {1, 3}) {
       ThreadTeam::run(team_size, [&](Team& team) {
         ValidationReport report =
-            run_validation(state_dict, {.level = ValidationLevel::finite}, {{}, &team});
+            validate(checkpoint_of(state_dict), {.level = ValidationLevel::finite, .team = &team});
         if (!team.leads()) return;
         CHECK(report.totals["checksum"] == 2);
         CHECK(report.totals["non-finite"] == 1);
@@ -392,14 +387,14 @@ TEST_SUITE("engine") {
     constexpr int64_t kRun = 512;
     constexpr int64_t kRows = 400;
     const Shape shape{2 * kRows + 3, kRun};
-    const StateDict counting = CountingCheckpoint().add("w", shape, {whole_box(shape)}).get();
+    const StateDict counting = CountingStateDict().add("w", shape, {whole_box(shape)}).get();
     for (const std::optional<int> level : {std::optional<int>(), std::optional<int>(1)}) {
       const TempFolder work;
-      run_conversion(counting, work / "in", {.zstd_level = level}, Runtime());
+      write_state_dict(counting, work / "in", {.zstd_level = level}, Runtime());
       FaultyPosix posix;
       Runtime runtime{{.threads = 3}};
       runtime.posix = &posix;
-      const StateDict fused = open_at(work / "in", {}, runtime);
+      const StateDict fused = read_weights(work / "in", runtime);
       const int64_t stored = fused.record(0).stored.length;
       const StateDict views = interleaved_views_of(fused, kRun, kRows);
       posix.read_bytes = 0;
@@ -462,8 +457,7 @@ TEST_SUITE("engine") {
   TEST_CASE("a read of a box warns of the records that it has only a part of") {
     const Shape shape{4, 3};
     const Box top{{0, 0}, {2, 3}};
-    const StateDict state_dict =
-        CountingCheckpoint().add("w", shape, {top, {{2, 0}, {2, 3}}}).get();
+    const StateDict state_dict = CountingStateDict().add("w", shape, {top, {{2, 0}, {2, 3}}}).get();
     CHECK(read_with_warnings(state_dict, "w", top).empty());
     CHECK(read_with_warnings(state_dict, "w", {{1, 1}, {0, 1}}).empty());
     const std::vector<Finding> warnings = read_with_warnings(state_dict, "w", {{0, 0}, {3, 3}});

@@ -4,7 +4,7 @@
 
 #include <random>
 
-#include "formats/pickle/show.hpp"
+#include "formats/pickle/value_text.hpp"
 #include "lib/io/file.hpp"
 #include "tests/fuzz/condensing.hpp"
 

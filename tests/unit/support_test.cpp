@@ -6,9 +6,9 @@
 
 #include <random>
 
-#include "lib/base/cgroup.hpp"
 #include "lib/base/crc.hpp"
 #include "lib/base/keys.hpp"
+#include "lib/base/runtime.hpp"
 #include "lib/base/text.hpp"
 #include "lib/io/s3/settings.hpp"
 #include "lib/io/store.hpp"

@@ -13,9 +13,8 @@
 #include "lib/geometry/strided.hpp"
 #include "lib/io/file.hpp"
 #include "lib/layout/flat_params.hpp"
-#include "lib/layout/flat_params_file.hpp"
 #include "lib/layout/load_plan.hpp"
-#include "lib/layout/plan_cache.hpp"
+#include "lib/layout/save_plan.hpp"
 #include "lib/numeric/dtype.hpp"
 #include "tests/support/helpers.hpp"
 #include "tests/support/memory_store.hpp"
@@ -85,7 +84,7 @@ TEST_CASE("overlaps, gaps and bounds") {
       plan_file::read_plan(
           Json{{"format", "shardkit-plan"}, {"version", 1}, {"world_size", 1}, {"entries", {entry}}}
               .dump(),
-          plan);
+          /*part=*/0, plan);
       REQUIRE(plan.so_far().findings().size() == 1);
       CHECK(plan.so_far().findings()[0].finding.code == "rank-mismatch");
       return;
@@ -274,7 +273,7 @@ std::vector<Entry> to_entries(const Json& list) {
 }
 
 void check_load_planner(const Json& in, const Json& out) {
-  const StateDict stored = checkpoint_of(to_entries(in["checkpoint"]));
+  const StateDict stored = state_dict_of(to_entries(in["checkpoint"]));
   const LoadPlan plan =
       make_load_plan(stored, to_entries(in["state_dict"]), in["allow_partial_load"]);
   // PyTorch plans to load a tensor as an object and the reverse, and fails only when it reads.

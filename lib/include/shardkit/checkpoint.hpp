@@ -21,14 +21,15 @@
 
 namespace shardkit {
 
-/// An open checkpoint's index. It never changes, so any number of threads may use it at once.
-struct StateDict;
-using Checkpoint = StateDict;
+/// All that a path holds: a step with each of its parts, or one part that was named by itself. Any
+/// number of threads may use it at once.
+class Checkpoint;
 
-/// The options apply in this order: `flat_params`, `include` and `exclude`, `copy`, `rename`, and
-/// then `model` or `mapping`.
+/// The options apply to each part, in this order: `flat_params`, `include` and `exclude`, `copy`,
+/// `rename`, and then `model` or `mapping`.
 struct OpenOptions {
   /// A file that names the parameters in FSDP1's flat ones, which then appear under those names.
+  /// reshard() leaves them flat, and pads them for the new ranks.
   std::string flat_params;
   /// Globs of the keys to keep (all, if there are none) and to leave out. `*` crosses dots.
   std::vector<std::string> include;
@@ -51,20 +52,29 @@ struct OpenOptions {
   std::vector<std::string> copy = {};
 };
 
-/// Reads the index at a local path or an s3:// URL, in any supported format. A damaged checkpoint
-/// opens too, as far as it can be read, so that validate() can say what is wrong with it. Of a step
-/// this is the main part, and one without a main part throws Error; see open_step().
+/// Lists a local path or an s3:// URL, and reads the indexes there. Given a run, it opens the step
+/// that the run's pointer names. A damaged checkpoint opens too, as far as it can be read, so that
+/// validate() can say what is wrong with it. Throws Error if the path holds no checkpoint, or
+/// several steps and no pointer.
 [[nodiscard]] std::shared_ptr<const Checkpoint> open_checkpoint(const std::string& path,
                                                                 const OpenOptions& options = {});
 
-/// In the checkpoint's own order. Throws DamagedError if a part of the index could not be read.
+/// Where the step lies, which is beneath the path that was opened if that is a run.
+[[nodiscard]] const std::string& step_path(const Checkpoint& checkpoint);
+
+/// The entries of the part that holds the weights, in its own order. To list another part, open its
+/// path. Throws DamagedError if some of the index could not be read.
 [[nodiscard]] std::vector<EntryInfo> list_entries(const Checkpoint& checkpoint);
 
+struct ReadReport {
+  /// Has an `unchecked` warning if the read left a CRC unchecked. See Reader for the rule.
+  std::vector<Finding> warnings;
+};
+
 /// Fills `out` with the elements of `box`, row by row, whatever the tensor's sharding. `out` has
-/// exactly their size. CRCs cover whole records, so only a read of the whole tensor checks them
-/// all, unless it is a small part of large records. Resources::warn is told of any that were left
-/// unchecked. See Reader for the rule; it is also quicker for many boxes.
-void read_box(const Checkpoint& checkpoint, const std::string& key, const Box& box,
-              std::span<std::byte> out, const Resources& resources = {});
+/// exactly their size. The key is that of the part with the weights or, if that lacks it, of the
+/// one other part that has it. A Reader is quicker for many boxes.
+ReadReport read_box(const Checkpoint& checkpoint, const std::string& key, const Box& box,
+                    std::span<std::byte> out, const Resources& resources = {});
 
 }  // namespace shardkit

@@ -22,17 +22,98 @@ struct CompareOptions {
   std::optional<Tolerance> tolerance;
 };
 
+struct LargestError {
+  /// Infinite where only one side is finite; 0 where only the bits differ, as those of 0 and -0.
+  double size = 0;
+  Shape at;
+};
+
+struct OwnedBox {
+  Box box;
+  int rank = 0;
+};
+
+/// How much some numbers changed from A to B. The sums cover the places where both are finite.
+struct Change {
+  double a_squares = 0;
+  double b_squares = 0;
+  double difference_squares = 0;
+  double products = 0;
+  /// The places that differ and hold NaN or an infinity on either side.
+  std::int64_t non_finite = 0;
+
+  Change& operator+=(const Change& other);
+
+  /// |b - a| / |a|. It is infinite if `non_finite` is not 0, or if only B is other than zero.
+  [[nodiscard]] double relative_l2() const;
+  /// Nothing if either side is all zeros.
+  [[nodiscard]] std::optional<double> cosine() const;
+};
+
+struct NonFiniteCount {
+  std::int64_t nans = 0;
+  std::int64_t infinities = 0;
+};
+
+struct NumericDifference {
+  std::int64_t differing = 0;  ///< Elements.
+  LargestError absolute;       ///< |a - b|
+  LargestError relative;       ///< |a - b| / |b|
+  /// The chunks of B in which nothing differs. B has `chunk_count` in all.
+  std::vector<OwnedBox> unchanged_chunks;
+  std::int64_t chunk_count = 0;
+  /// The change of all its numbers, also those within the tolerance.
+  Change change = {};
+  NonFiniteCount non_finite_in_a = {};
+  NonFiniteCount non_finite_in_b = {};
+};
+
 enum class DifferenceKind : std::uint8_t { added, removed, dtype, shape, layout, values };
+
+/// The enumerator's own name, such as "added".
+[[nodiscard]] std::string_view to_string(DifferenceKind kind);
 
 struct Difference {
   std::string key;
   DifferenceKind kind = DifferenceKind::values;
   std::string message;  ///< For people; the wording may change.
+  /// Set for a tensor whose elements differ.
+  std::optional<NumericDifference> numbers = {};
+  std::string part = {};  ///< The PartInfo::name that the part has in A.
 };
 
-/// Empty if they are equal. A key that only `b` has is `added`.
-[[nodiscard]] std::vector<Difference> compare(const Checkpoint& a, const Checkpoint& b,
-                                              const CompareOptions& options = {},
-                                              const Resources& resources = {});
+/// It is also the range of its differences, and so empty if the checkpoints are equal.
+struct DiffReport {
+  std::vector<Difference> differences;  ///< Part by part, in natural order of keys.
+  std::int64_t compared_keys = 0;
+  std::int64_t compared_parts = 0;
+  /// Where layouts are compared: the ranks whose plans differ, and the bytes that get another
+  /// owner.
+  std::vector<std::int64_t> changed_ranks;
+  std::int64_t moved_bytes = 0;
+  /// Where values are compared: B's files in which nothing changed, although the rest of their
+  /// tensors did; and the change of all floating tensors but scalars, equal ones too.
+  std::vector<std::string> stale_files;
+  Change change = {};
+  /// Such as for a part that only one side has, or a glob that matched nothing on either side.
+  std::vector<Finding> warnings;
+
+  [[nodiscard]] bool empty() const { return differences.empty(); }
+  [[nodiscard]] std::size_t size() const { return differences.size(); }
+  [[nodiscard]] auto begin() const { return differences.begin(); }
+  [[nodiscard]] auto end() const { return differences.end(); }
+  [[nodiscard]] const Difference& operator[](std::size_t i) const { return differences[i]; }
+};
+
+/// Compares the parts that match. A key that only `b` has is `added`. An option that both were
+/// opened with need apply to only one, so that a checkpoint with flat parameters can be held
+/// against its own export. Throws Error if no parts match.
+[[nodiscard]] DiffReport compare(const Checkpoint& a, const Checkpoint& b,
+                                 const CompareOptions& options = {},
+                                 const Resources& resources = {});
+
+/// Puts the tensors with new NaN or infinities first, and then the others by Change::relative_l2().
+/// Differences that have no numbers come last. Equals keep their order.
+void rank_by_change(std::vector<Difference>& differences);
 
 }  // namespace shardkit

@@ -4,17 +4,31 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "shardkit/checkpoint.hpp"
-#include "shardkit/shard_map.hpp"
 
 namespace shardkit {
 
+struct PartInfo {
+  /// The name of its folder or its one file in the step; "." for the part in the step's own folder.
+  std::string name;
+  std::string path;
+  std::string format;
+  std::int64_t bytes = 0;  ///< The size of its files.
+  bool holds_weights = false;
+  /// It is one of several model-parallel pieces.
+  bool is_piece = false;
+};
+
+/// The fields from `format` to `likely_family` describe one part: that with the weights, unless a
+/// key was asked for. If no single part has the weights, `format` is "step".
 struct CheckpointInfo {
-  std::string path;  ///< Where it was found, which may be beneath the path that was opened.
+  /// Where that part was found, which may be beneath the path that was opened; or else the step.
+  std::string path;
   /// A FormatInfo::name. A folder of files in another format goes by the name of that format.
   std::string format;
   std::optional<std::string> likely_writer;
@@ -24,14 +38,52 @@ struct CheckpointInfo {
   bool is_remote = false;
   bool is_compressed = false;
   /// What every job's user should know, such as a glob that matched no key. The reports of
-  /// validate(), reshard() and convert() repeat these.
+  /// validate() and of the writers repeat these.
   std::vector<Finding> warnings;
   /// For people: the model family and the framework that its keys fit, if they fit any.
   std::optional<std::string> likely_family = {};
+
+  std::vector<PartInfo> parts = {};
+  /// An `unread` warning for each file that may hold weights and is in no part.
+  std::vector<Finding> unread = {};
+  /// The name of the framework whose profile recognises the step, if one does.
+  std::optional<std::string> framework = {};
 };
 
-/// Reads nothing, and works on a damaged checkpoint too.
-[[nodiscard]] CheckpointInfo describe(const Checkpoint& checkpoint);
+/// Reads no tensor data, and works on a damaged checkpoint too. Given a key, it describes the part
+/// that read_box() would read it from.
+[[nodiscard]] CheckpointInfo describe(const Checkpoint& checkpoint,
+                                      const std::optional<std::string>& key = std::nullopt);
+
+/// Which rank holds which region of a tensor. It works on a tensor whose chunks leave gaps or
+/// overlap too. Copies are cheap, and none needs the checkpoint to stay open.
+class ShardMap {
+ public:
+  /// Throws Error if `key` is no tensor, or its index is too damaged to tell its boxes.
+  ShardMap(const Checkpoint& checkpoint, const std::string& key);
+
+  /// A move is a copy too, so no map is ever empty.
+  ShardMap(const ShardMap&) = default;
+  ShardMap& operator=(const ShardMap&) = default;
+  ~ShardMap() = default;
+
+  /// The dims on which the tensor is cut, ascending.
+  [[nodiscard]] const std::vector<std::size_t>& split_dims() const;
+
+  /// Where chunks begin or end on `dim`, ascending, from 0 to the dim's size.
+  [[nodiscard]] std::vector<std::int64_t> edges(std::size_t dim) const;
+
+  /// The regions that no chunk holds, and those that two hold.
+  [[nodiscard]] const std::vector<Box>& gaps() const;
+  [[nodiscard]] const std::vector<Box>& overlaps() const;
+
+  /// The rank of each chunk that holds the element, replicas aside. A sound tensor gives one.
+  [[nodiscard]] std::vector<int> ranks_at(const Shape& element) const;
+
+ private:
+  struct State;
+  std::shared_ptr<const State> state_;
+};
 
 struct EntryDetails;
 
@@ -60,14 +112,14 @@ struct ChunkInfo {
   bool is_replica = false;
   /// Nothing in a plan, where the index has lost the chunk, and where its values are computed.
   std::optional<std::string> file;
-  /// Of the chunk's record, which other chunks may share. It has no offset if it is not one range
-  /// of the file.
+  /// Where the chunk's record lies; other chunks may share it. A record that is not one range of
+  /// the file has no offset.
   std::optional<std::int64_t> record_offset;
   std::int64_t record_bytes = 0;
 };
 
-/// Over the numbers of a tensor, of which a complex element has two. The first four leave NaN and
-/// infinity out, and are absent if too few numbers remain.
+/// Statistics over the numbers of a tensor, of which a complex element has two. The first four
+/// leave NaN and infinity out, and are absent if too few numbers remain.
 struct Statistics {
   std::optional<double> min;
   std::optional<double> max;
@@ -80,14 +132,16 @@ struct Statistics {
 };
 
 struct EntryDetails : EntryInfo {
-  std::int64_t bytes = 0;         ///< Of a tensor's elements, or of an object's record.
+  EntryRole role = EntryRole::unknown;
+  std::int64_t bytes = 0;         ///< The size of a tensor's elements, or an object's record.
   std::int64_t chunk_count = 0;   ///< Without replicas.
   std::vector<ChunkInfo> chunks;  ///< With `chunks`. Replicas come last.
   /// With `sharding`, for people: "whole", "dim 0 in 4", "damaged".
   std::string sharding;
   std::optional<ShardMap> map;         ///< With `maps`, for a tensor that has dims and elements.
   std::optional<std::string> preview;  ///< With `preview_bytes`, much as Python would print it.
-  /// With `digests`: of the tensor's row-major bytes, so the same in every layout and format.
+  /// With `digests`: the digest of the tensor's row-major bytes, so the same in every layout and
+  /// format.
   std::optional<std::string> sha256;
   std::optional<Statistics> statistics;  ///< With `statistics`.
   /// With `subclasses`, for a tensor that is not a plain one: its class, or else its kind in words.
@@ -101,7 +155,7 @@ struct FileUse {
 };
 
 struct RankLoad {
-  std::int64_t bytes = 0;  ///< Of tensor data.
+  std::int64_t bytes = 0;  ///< Only tensor data counts.
   std::int64_t items = 0;
 };
 
@@ -113,8 +167,8 @@ struct Inspection {
   std::vector<Finding> warnings;
 };
 
-/// Shows a damaged checkpoint as far as it can. Throws DamagedError if no key could be read, or if
-/// digests or statistics are asked of it.
+/// Shows the part with the weights, as far as it can if that is damaged. Throws DamagedError if no
+/// key could be read, or if digests or statistics are asked of it.
 [[nodiscard]] Inspection inspect(const Checkpoint& checkpoint, const InspectOptions& options = {},
                                  const Resources& resources = {});
 

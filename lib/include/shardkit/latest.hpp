@@ -11,9 +11,9 @@
 
 namespace shardkit {
 
-/// The steps of a run are the largest family of its entries that are named alike but for their
+/// The steps of a run are the largest series of its entries that are named alike but for their
 /// numbers. A step is sound if it validates, its weights hold data, and it has each part and
-/// last-written file that every earlier sound step has.
+/// needed file that every earlier sound step has.
 struct RunOptions {
   ValidationLevel level = ValidationLevel::headers;
   /// If not empty, only the entries whose names match this glob can be steps.
@@ -49,8 +49,8 @@ struct StepSummary {
   std::string path;
   Verdict verdict = Verdict::sound;
   std::optional<Finding> finding;  ///< The reason, unless it is sound.
-  std::int64_t bytes = 0;          ///< Of all its files.
-  /// Of its main part, or else of the first that may hold weights.
+  std::int64_t bytes = 0;          ///< The size of all its files.
+  /// The format of its first part that may hold the weights.
   std::optional<std::string> format;
   std::optional<int> world_size;  ///< The largest that a part tells.
 };

@@ -1,11 +1,15 @@
-/// Which rank would write what, in another layout.
+/// What a write would do: which rank would write what, and what would become of each file.
 #pragma once
 
+#include <cstdint>
+#include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "shardkit/checkpoint.hpp"
+#include "shardkit/inspect.hpp"
+#include "shardkit/report_file.hpp"
 
 namespace shardkit {
 
@@ -34,24 +38,139 @@ struct LayoutOptions {
 
   Dedup dedup = Dedup::balanced;
 
-  /// Only to write rank files anew: the new job's mesh, outermost axis first.
+  /// The new job's mesh, outermost axis first.
   std::vector<MeshAxis> mesh;
 };
 
 /// Whether the options ask for any layout but the checkpoint's own.
 [[nodiscard]] bool names_a_layout(const LayoutOptions& options);
 
+struct WriteOptions {
+  /// For convert() and average(): the name of a target in list_formats().
+  std::string format;
+  /// Only for a format that has ranks.
+  LayoutOptions layout;
+  /// Casts among float64, float32, float16 and bfloat16, rounding as PyTorch does. Scalars stay.
+  std::optional<DType> dtype;
+  std::optional<int> zstd_level;
+  /// For a format that fills one file after another: the most tensor data in a file of several
+  /// tensors.
+  std::optional<std::int64_t> max_shard_bytes;
+
+  /// Plan the output and check the target, but write nothing.
+  bool dry_run = false;
+  /// Replace a checkpoint at the target, once the new one is complete.
+  bool force = false;
+
+  /// Told each warning as soon as it is known, which for most is before the copy starts.
+  std::function<void(const Finding&)> on_warning;
+  /// If set, its members share the work, and the leader's report is the whole one.
+  Team* team = nullptr;
+
+  /// Each is GLOB=JSON, and gives a new value to objects or scalar tensors, which keep their types.
+  /// It is an Error if the glob matches no key that is written, or the value is of another kind.
+  std::vector<std::string> set = {};
+  /// For reshard(): copy weights that have no ranks, where they would else get the default format.
+  bool keep_format = false;
+};
+
+/// What a write does with one file of its source, or why its output has a file that is new.
+struct FileAction {
+  enum class Kind : std::uint8_t { rewrite, copy, leave_out, create };
+
+  std::string file;  ///< Relative to the source's step; to the target if it is created.
+  Kind kind = Kind::copy;
+  std::string reason;  ///< For people.
+};
+
+/// The enumerator's own name, such as "leave_out".
+[[nodiscard]] std::string_view to_string(FileAction::Kind kind);
+
 struct PlannedItem {
   std::string key;
-  Box box;  ///< Has no dims for a scalar or an object.
+  Box box;                                 ///< Has no dims for a scalar or an object.
+  std::optional<std::int64_t> bytes = {};  ///< Nothing for an object.
+  std::string part = {};
 };
 
+struct PlannedRead : PlannedItem {
+  /// The stored chunk that holds `box`, and its owner.
+  Box chunk;
+  int from_rank = 0;
+};
+
+struct PlanOptions {
+  WriteOptions write;
+  /// Lists the items and the reads of this rank alone.
+  std::optional<int> rank;
+  /// Without a `rank`: lists the items of every rank, which takes much memory for a large job.
+  bool lists_all_items = true;
+};
+
+/// A plan covers all parts that would be written anew.
 struct Plan {
-  std::vector<std::vector<PlannedItem>> ranks;
+  std::vector<std::vector<PlannedItem>> ranks;  ///< What each rank would write, if it is listed.
   std::vector<Finding> warnings;
+  std::vector<RankLoad> loads;  ///< How much each rank would write.
+  std::vector<FileAction> actions;
+  /// What PlanOptions::rank reads from the checkpoint as it is.
+  std::vector<PlannedRead> reads;
+
+  /// The bytes that PyTorch reads, over all ranks, to load into the layout. The first is for the
+  /// checkpoint as it is, and is absent if PyTorch cannot load it so. The second is after
+  /// resharding, and counts only the parts that PyTorch then loads in any layout.
+  std::optional<std::int64_t> load_bytes_now;
+  std::int64_t load_bytes_after = 0;
+  /// Whether resharding spares any rank the reading of elements that it does not need. It is
+  /// absent where `load_bytes_now` is.
+  std::optional<bool> gains;
+
+  struct Boxes;
+  std::shared_ptr<const Boxes> boxes;  ///< What write_plan_file() writes.
 };
 
-/// Reads no tensor data.
-[[nodiscard]] Plan make_plan(const Checkpoint& checkpoint, const LayoutOptions& options);
+/// Plans as reshard() does, and refuses what it refuses, but reads no tensor data. So the data
+/// files of a checkpoint that has an index need not be there. With no layout, it gives the
+/// checkpoint's own.
+[[nodiscard]] Plan make_plan(const Checkpoint& checkpoint, const PlanOptions& options,
+                             const Resources& resources = {});
+
+[[nodiscard]] inline Plan make_plan(const Checkpoint& checkpoint, const LayoutOptions& layout) {
+  return make_plan(checkpoint, PlanOptions{.write = {.layout = layout}});
+}
+
+[[nodiscard]] ReportFile claim_plan_file(const std::string& path);
+
+/// open_checkpoint() and LayoutOptions::plan_file read what this writes.
+void write_plan_file(const Plan& plan, const ReportFile& file);
+
+/// The elements of one parameter, from `begin` up to `end` in its memory order, that a rank holds.
+struct FlatPiece {
+  std::string name;
+  Shape shape;
+  Shape strides;
+  std::int64_t begin = 0;
+  std::int64_t end = 0;
+  std::int64_t offset_in_shard = 0;
+};
+
+struct FlatRankShard {
+  int rank = 0;
+  std::vector<FlatPiece> pieces;
+  std::int64_t padding = 0;  ///< The elements at the shard's end that lie beyond the unit.
+};
+
+struct FlatUnitShards {
+  std::string name;
+  std::int64_t elements = 0;
+  std::int64_t padded_elements = 0;  ///< A multiple of the world size.
+  std::vector<FlatRankShard> shards;
+};
+
+/// How a job of `world_size` cuts the units in a file as for OpenOptions::flat_params. With `rank`,
+/// only that rank's shards are listed.
+[[nodiscard]] std::vector<FlatUnitShards> plan_flat_shards(const std::string& flat_params_file,
+                                                           int world_size,
+                                                           std::optional<int> rank = std::nullopt);
 
 }  // namespace shardkit

@@ -1,4 +1,4 @@
-/// Reading many values from one checkpoint.
+/// Reading many values from one checkpoint, and saving them for NumPy.
 #pragma once
 
 #include <cstddef>
@@ -8,18 +8,18 @@
 #include <string>
 
 #include "shardkit/checkpoint.hpp"
+#include "shardkit/report_file.hpp"
 
 namespace shardkit {
 
-/// It checks and indexes a tensor's chunks once, so that each further read costs only as much as
-/// the chunks that it touches. Any number of threads may use one reader, each read within
+/// A reader checks and indexes a tensor's chunks once, so that each further read costs only as much
+/// as the chunks that it touches. Any number of threads may use one reader, each read within
 /// `resources`.
 ///
 /// CRCs cover whole records, so a read checks those that lie in its box whole, and compressed ones.
 /// A read of a whole tensor also reads the rest of its records to check them. Where the tensor is
 /// less than four fifths of a record, as a parameter in a flat partition is, it does so only if the
-/// rest of all such records is at most 4 MiB. A read that leaves a CRC unchecked gives
-/// Resources::warn an `unchecked` warning.
+/// rest of all such records is at most 4 MiB. Keys are found as by read_box().
 class Reader {
  public:
   explicit Reader(std::shared_ptr<const Checkpoint> checkpoint, const Resources& resources = {});
@@ -29,7 +29,7 @@ class Reader {
   Reader& operator=(const Reader&) = default;
   ~Reader() = default;
 
-  /// Whether the index lists the key. It checks nothing, and is quick.
+  /// Whether any part lists the key. It checks nothing.
   [[nodiscard]] bool contains(const std::string& key) const;
 
   /// Throws DamagedError if the index has an error that concerns the key, or that may be why the
@@ -37,12 +37,12 @@ class Reader {
   [[nodiscard]] EntryInfo entry(const std::string& key) const;
 
   /// Fills `out` with the elements of `box`, row by row. `out` has exactly their size.
-  void read_box(const std::string& key, const Box& box, std::span<std::byte> out) const;
+  ReadReport read_box(const std::string& key, const Box& box, std::span<std::byte> out) const;
 
   /// Gives `take` the same elements some at a time, in order and from this thread, so that a box
   /// may be larger than the memory. A wrong CRC may show only after its elements have been given.
-  void stream_box(const std::string& key, const Box& box,
-                  const std::function<void(std::span<const std::byte> elements)>& take) const;
+  ReadReport stream_box(const std::string& key, const Box& box,
+                        const std::function<void(std::span<const std::byte> elements)>& take) const;
 
   /// The value of an entry that is no tensor, as the JSON text that docs/json.md describes.
   [[nodiscard]] std::string object_json(const std::string& key) const;
@@ -51,5 +51,14 @@ class Reader {
   class State;
   std::shared_ptr<State> state_;
 };
+
+[[nodiscard]] ReportFile claim_npy_file(const std::string& path);
+
+/// Whether NumPy lacks the dtype, so that write_npy() widens its numbers to float32, exactly.
+[[nodiscard]] bool npy_widens(DType dtype);
+
+/// Writes `box` as an array of `shape`, which has as many elements.
+ReadReport write_npy(const Reader& reader, const std::string& key, const Box& box, Shape shape,
+                     const ReportFile& file);
 
 }  // namespace shardkit

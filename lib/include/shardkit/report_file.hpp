@@ -7,8 +7,7 @@
 
 namespace shardkit {
 
-struct StateDict;
-using Checkpoint = StateDict;
+class Checkpoint;
 
 /// A local path that has been checked before the work that fills it.
 class ReportFile {
@@ -23,8 +22,9 @@ class ReportFile {
   /// Whether the path is a name for this process's standard output.
   [[nodiscard]] bool is_standard_output() const;
 
-  /// For a file that will hold values of `source`. If it is new, it is no more readable than they.
-  void keep_as_private_as(const Checkpoint& source);
+  /// Call it if the file will hold the values of `key`. A new file is then no more readable than
+  /// the part that has the key.
+  void keep_as_private_as(const Checkpoint& source, const std::string& key);
 
   /// The file appears whole or is left as it was. A pipe or a device is written in place.
   /// Throws Error if `contents` are of another kind.

@@ -1,11 +1,11 @@
-/// What a call that reads tensor data may use.
+/// What a job may use: threads, memory, and other processes, such as those of an MPI launch.
 #pragma once
 
 #include <atomic>
 #include <cstdint>
 #include <functional>
-
-#include "shardkit/error.hpp"
+#include <string>
+#include <string_view>
 
 namespace shardkit {
 
@@ -19,12 +19,30 @@ struct Resources {
   const std::atomic<bool>* cancel = nullptr;
   /// Told how far a pass over the data is. Called from any thread, but by one at a time.
   std::function<void(std::int64_t done_bytes, std::int64_t total_bytes)> progress;
-  /// Gets the warnings of the calls that return no report: read_box(), write_npy() and the reads of
-  /// a Reader. Called before such a call returns, from its thread, and by one thread at a time.
-  std::function<void(const Finding& warning)> warn = {};
 };
 
 /// The usual Resources::memory_bytes, or less where the process's control group allows little.
 [[nodiscard]] std::int64_t default_memory_bytes();
+
+/// Processes that run the same build of the library on a shared file system. Each calls the same
+/// job with the same arguments, and the job calls the team from that thread alone. If the job
+/// throws on one member, the others may wait for it for ever, so the caller must then end them all.
+class Team {
+ public:
+  virtual ~Team() = default;
+
+  /// This process's number, from 0 up to size().
+  [[nodiscard]] virtual int member() const = 0;
+  [[nodiscard]] virtual int size() const = 0;
+  [[nodiscard]] bool leads() const { return member() == 0; }
+
+  /// Every member calls it. The leader's `receive` gets each member's message in order, its own
+  /// first.
+  virtual void collect(std::string_view message,
+                       const std::function<void(std::string_view)>& receive) = 0;
+
+  /// Every member calls it, and gets the leader's message.
+  virtual std::string broadcast(std::string message) = 0;
+};
 
 }  // namespace shardkit

@@ -1,7 +1,10 @@
-/// The plain values that describe what a checkpoint holds.
+/// The plain values that describe what a checkpoint holds, and its elements as numbers or text.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -59,6 +62,21 @@ struct Box {
   friend bool operator==(const Box&, const Box&) = default;
 };
 
+/// What an entry is to the job that saved it.
+enum class EntryRole : std::uint8_t {
+  unknown,
+  weight,
+  buffer,           ///< A tensor of the model that is not trained.
+  scale,            ///< The scale of a quantized weight.
+  optimizer_state,  ///< A tensor that an optimizer keeps for a parameter.
+  counter,          ///< A scalar tensor of an optimizer, or any that is an integer.
+  per_rank_state,   ///< State that belongs to the rank that its key names.
+  setting,          ///< Any other object.
+};
+
+/// The enumerator's own name, such as "optimizer_state".
+[[nodiscard]] std::string_view to_string(EntryRole role);
+
 /// A tensor, or a non-tensor value (an object), for which `dtype` and `shape` mean nothing.
 struct EntryInfo {
   std::string key;
@@ -68,5 +86,19 @@ struct EntryInfo {
 
   friend bool operator==(const EntryInfo&, const EntryInfo&) = default;
 };
+
+/// The reverse of dtype_name().
+[[nodiscard]] std::optional<DType> find_dtype(std::string_view name);
+
+/// Whether it can hold fractions, and so perhaps NaN.
+[[nodiscard]] bool is_floating(DType dtype);
+
+/// Replaces `numbers` with those of `elements`: one each, or two for a complex element or a pair of
+/// float4. A quantized element gives its stored integer, and a 64-bit integer may be rounded.
+void decode_elements(DType dtype, std::span<const std::byte> elements,
+                     std::vector<double>& numbers);
+
+/// One element as Python would print it, with the fewest digits that give it back.
+[[nodiscard]] std::string element_text(DType dtype, std::span<const std::byte> element);
 
 }  // namespace shardkit

@@ -1,3 +1,4 @@
+/// Signed requests to S3, with retries, and the listings that are made of them.
 #pragma once
 
 #include <atomic>
@@ -12,13 +13,13 @@ namespace shardkit {
 
 struct S3Path {
   std::string bucket;
-  std::string key;  ///< With no slash at its end.
+  std::string key;  ///< Has no slash at its end.
 
   /// Throws Error if the URL names no bucket.
   explicit S3Path(std::string_view url);
 
   [[nodiscard]] std::string spelled() const;
-  /// What the keys beneath it start with.
+  /// What the keys beneath this path start with.
   [[nodiscard]] std::string prefix() const { return key.empty() ? "" : key + "/"; }
   [[nodiscard]] S3Path operator/(std::string_view name) const;
 };
@@ -26,21 +27,21 @@ struct S3Path {
 /// What happens to a request when the job is cancelled.
 enum class Duty : std::uint8_t {
   stops_at_once,
-  /// It gets some seconds to end, so that what it has changed is known.
+  /// The request gets some seconds to end, so that what it has changed is known.
   ends_its_attempt,
-  /// It is sent all the same, but with few attempts.
+  /// The request is sent all the same, but with few attempts.
   cleans_up,
 };
 
 struct S3Request {
   S3Path path;
   std::string method = "GET";
-  /// It goes to the bucket, and `path` is only what messages name.
+  /// True if the request goes to the bucket, and `path` is only what messages name.
   bool is_listing = false;
   Query query;
   http::Headers headers;
   const Readable* body = nullptr;
-  /// If not empty, it gets the object's bytes from `offset` on.
+  /// If not empty, this buffer gets the object's bytes from `offset` on.
   std::span<char> into;
   int64_t offset = 0;
   /// The statuses of failure that the caller deals with.
@@ -68,7 +69,7 @@ class S3Client {
   pugi::xml_node list(const S3Request& request, const char* root,
                       pugi::xml_document& document) const;
 
-  /// Says that the server exists, so that it is waited for if it cannot be reached.
+  /// Notes that the server exists, so that it is waited for if it cannot be reached.
   void note_answer() const { has_been_answered_ = true; }
 
  private:
@@ -82,5 +83,33 @@ class S3Client {
   mutable CredentialCache credentials_;
   mutable std::atomic<bool> has_been_answered_ = false;
 };
+
+struct ObjectVersion {
+  int64_t size = 0;
+  std::string etag;
+  /// The id of the shardkit writer that uploaded the object, if one did. A listing leaves it empty.
+  std::string writer_id;
+};
+
+/// The header under which an object keeps ObjectVersion::writer_id.
+inline constexpr const char* kWriterHeader = "x-amz-meta-shardkit-run";
+
+/// What lies beneath a prefix, by names that are relative to it.
+struct S3Listing {
+  std::vector<std::pair<std::string, ObjectVersion>> objects;
+  std::vector<std::string> folders;
+};
+
+/// The objects and folders directly beneath `folder`.
+[[nodiscard]] S3Listing list_folder(const S3Client& client, const S3Path& folder);
+
+/// The names of the objects at any depth, though the listing may stop once it has `enough`. The
+/// empty objects that consoles make for folders do not count.
+[[nodiscard]] std::vector<std::string> list_objects(const S3Client& client, const S3Path& folder,
+                                                    size_t enough);
+
+[[nodiscard]] std::optional<ObjectVersion> look_at_object(const S3Client& client,
+                                                          const S3Path& path,
+                                                          Duty duty = Duty::stops_at_once);
 
 }  // namespace shardkit

@@ -12,14 +12,14 @@ namespace shardkit {
 /// call throws Error, which holds no secret, if there are no valid ones to be had.
 class CredentialCache {
  public:
-  /// The references must outlive it, and `cancel` may be null.
+  /// The references must outlive the cache, and `cancel` may be null.
   CredentialCache(const S3Settings& settings, const HttpClient& http,
                   const std::atomic<bool>* cancel)
       : settings_(settings), http_(http), cancel_(cancel) {}
 
   [[nodiscard]] Credentials get();
 
-  /// For when a server has refused `used`. Returns whether there are others now.
+  /// Call this when a server has refused `used`. Returns whether there are other credentials now.
   [[nodiscard]] bool replace(const Credentials& used);
 
  private:

@@ -1,14 +1,16 @@
+/// HTTP requests through libcurl, and the pauses between their attempts.
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
-#include <chrono>
 #include "lib/io/readable.hpp"
 
 namespace shardkit {
@@ -32,7 +34,7 @@ enum Status : long {
   kNotImplemented = 501,
 };
 
-/// By their names in lower case.
+/// Header values, by their names in lower case.
 using Headers = std::map<std::string, std::string>;
 }  // namespace http
 
@@ -41,12 +43,12 @@ struct HttpRequest {
   std::string url;
   http::Headers headers;
   const Readable* body = nullptr;
-  /// If not empty, it gets the resource's bytes from `offset` on.
+  /// If not empty, this buffer gets the resource's bytes from `offset` on.
   std::span<char> into;
   int64_t offset = 0;
-  /// If it is set and turns true, the transfer is broken off.
+  /// If this flag is set and turns true, the transfer is broken off.
   const std::atomic<bool>* cancel = nullptr;
-  /// How long it may still go on then.
+  /// How long the transfer may go on after it is cancelled.
   std::chrono::seconds grace{0};
   /// The server may think for minutes before it answers.
   bool is_slow = false;
@@ -57,7 +59,7 @@ struct HttpReply {
   enum class Trouble : std::uint8_t { none, unreachable, passing, lasting };
 
   Trouble trouble = Trouble::none;
-  std::string failure;  ///< In words, if there was trouble.
+  std::string failure;  ///< Describes the trouble, if there was any.
   long status = 0;
   http::Headers headers;
   std::string body;
@@ -69,7 +71,7 @@ struct HttpReply {
   [[nodiscard]] bool is_passing_failure() const;
 };
 
-/// Single attempts, over connections that are used again. Any thread may make one.
+/// Makes single attempts at requests, and reuses its connections. Any thread may make one.
 class HttpClient {
  public:
   /// An empty `ca_bundle` stands for the system's certificates.
@@ -92,5 +94,26 @@ class HttpClient {
 
 /// Seconds since 1970, for a date as headers spell it. Negative if it is none.
 [[nodiscard]] int64_t parse_http_date(const std::string& text);
+
+/// Counts and paces the attempts at one request.
+class Retries {
+ public:
+  /// Without `most_attempts`, the attempts go on for long enough to outlast a minute's outage.
+  /// `cancel` may be null.
+  Retries(std::optional<int> most_attempts, const std::atomic<bool>* cancel)
+      : most_attempts_(most_attempts), cancel_(cancel) {}
+
+  /// Call this after a failed attempt. Waits and returns true, unless that was the last. Throws
+  /// Error if the job is cancelled.
+  [[nodiscard]] bool pause_for_another();
+
+  [[nodiscard]] int attempts() const { return attempts_; }
+
+ private:
+  std::optional<int> most_attempts_;
+  const std::atomic<bool>* cancel_;
+  int attempts_ = 1;
+  std::chrono::steady_clock::time_point first_failure_;
+};
 
 }  // namespace shardkit

@@ -36,12 +36,12 @@ std::optional<FoundLease> read_lease(const S3Client& client, const S3Path& path,
   try {
     const Json lease = parse_json(reply.body);
     FoundLease found{.etag = printable(reply.header("etag")),
-                     .run = json_string(json_member(lease, "run"), "run"),
+                     .writer_id = json_string(json_member(lease, "run"), "run"),
                      .seconds_left = json_count(json_member(lease, "seconds"), "seconds")};
     for (const Json& name : json_array(json_member(lease, "files"), "files")) {
       found.files.names.push_back(json_string(name, "a file"));
     }
-    found.files.run = json_string(json_member(lease, "files_of"), "files_of");
+    found.files.writer_id = json_string(json_member(lease, "files_of"), "files_of");
     const int64_t now = parse_http_date(reply.header("date"));
     const int64_t renewed = parse_http_date(reply.header("last-modified"));
     // Both dates are cut to whole seconds, so the age may be one less than their difference.
@@ -56,13 +56,13 @@ std::optional<FoundLease> read_lease(const S3Client& client, const S3Path& path,
 
 bool Lease::write() {
   // The count gives each version another ETag.
-  const MemoryBytes body(dump_json({{"run", run_},
+  const MemoryBytes body(dump_json({{"run", writer_id_},
                                     {"renewals", renewals_++},
                                     {"seconds", client_.settings().lease_seconds},
                                     {"process_table", process_table_id()},
                                     {"process", getpid()},
                                     {"files", files_.names},
-                                    {"files_of", files_.run}}));
+                                    {"files_of", files_.writer_id}}));
   for (bool is_first = true;; is_first = false) {
     S3Request request{.path = path_,
                       .method = "PUT",
@@ -81,9 +81,9 @@ bool Lease::write() {
       etag_ = printable(reply.header("etag"));
       return true;
     }
-    // The version that stands in the way may be this run's own, if the reply to it was lost.
+    // The version that stands in the way may be this writer's own, if the reply to it was lost.
     const std::optional<FoundLease> found = read_lease(client_, path_);
-    if (!found || found->run != run_) return false;
+    if (!found || found->writer_id != writer_id_) return false;
     if (!is_first && found->etag == etag_) {
       throw_cannot_run("cannot renew {}: the server does not take If-Match",
                        printable(path_.spelled()));
@@ -128,14 +128,14 @@ void Lease::confirm() {
   const std::lock_guard lock(mutex_);
   // Reading it first also serves where a server ignores the conditions of a write.
   const std::optional<FoundLease> found = read_lease(client_, path_);
-  if (!found || found->run != run_ || !write()) is_lost_ = true;
+  if (!found || found->writer_id != writer_id_ || !write()) is_lost_ = true;
   require_held();
 }
 
 void Lease::set_files(std::vector<std::string> names) {
   {
     const std::lock_guard lock(mutex_);
-    files_ = {std::move(names), run_};
+    files_ = {std::move(names), writer_id_};
   }
   confirm();
 }
@@ -143,7 +143,7 @@ void Lease::set_files(std::vector<std::string> names) {
 bool Lease::stop_and_check(Duty duty) {
   renewer_ = {};
   const std::optional<FoundLease> found = read_lease(client_, path_, duty);
-  is_lost_ = !found || found->run != run_;
+  is_lost_ = !found || found->writer_id != writer_id_;
   if (!is_lost_) etag_ = found->etag;
   return !is_lost_;
 }
@@ -161,7 +161,7 @@ void Lease::release(Duty duty) {
     request.tolerated = {http::kNotFound};
     client_.send(request);
   }
-  // After a lost reply, the lease that stands in the way is that of a run which came later.
+  // After a lost reply, the lease that stands in the way is that of a writer which came later.
   const bool was_not_ours =
       reply.status == http::kPreconditionFailed || reply.status == http::kNotFound;
   if (was_not_ours && !reply.was_repeated) is_lost_ = true;

@@ -4,7 +4,6 @@
 #include <sstream>
 
 #include "lib/base/text.hpp"
-#include "lib/io/s3/listing.hpp"
 
 namespace shardkit {
 namespace {
@@ -32,7 +31,7 @@ void begin_upload(const S3Client& client, Upload& upload) {
   S3Request request{.path = upload.path,
                     .method = "POST",
                     .query = {{"uploads", ""}},
-                    .headers = {{kRunHeader, upload.run}},
+                    .headers = {{kWriterHeader, upload.writer_id}},
                     .duty = Duty::ends_its_attempt};
   if (!client.settings().sends_md5) request.headers["x-amz-checksum-algorithm"] = "CRC32";
   upload.may_have_twins = true;
@@ -75,7 +74,7 @@ void complete_upload(const S3Client& client, Upload& upload) {
   if (reply.status == http::kOk) return;
   // An attempt whose reply was lost may have made the object, and used the upload up.
   const std::optional<ObjectVersion> object = look_at_object(client, upload.path);
-  if (object && object->run == upload.run) return;
+  if (object && object->writer_id == upload.writer_id) return;
   upload.may_be_complete = false;
   throw_cannot_run("cannot write {}: {}", printable(upload.path.spelled()),
                    reply.status == http::kNotFound

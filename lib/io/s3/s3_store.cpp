@@ -1,16 +1,86 @@
 #include "lib/io/s3/s3_store.hpp"
 
 #include <algorithm>
+#include <deque>
 #include <map>
+#include <memory>
+#include <mutex>
 
 #include "lib/base/limits.hpp"
 #include "lib/base/runtime.hpp"
 #include "lib/base/text.hpp"
-#include "lib/io/index_cache.hpp"
-#include "lib/io/s3/listing.hpp"
+#include "lib/io/readable.hpp"
+#include "lib/io/s3/client.hpp"
 
 namespace shardkit {
 namespace {
+
+/// Keeps the small reads by which remote files are opened. Each fetches some of its surroundings
+/// too, so that a file takes a few requests however often it is opened. Any thread may read.
+class IndexCache {
+ public:
+  /// `file` has a path, and the same bytes as any other that had this path.
+  void read(const Readable& file, int64_t offset, std::span<char> into);
+
+  [[nodiscard]] bool has_end_of(const Readable& file) const;
+
+ private:
+  /// A path and an offset.
+  using Place = std::pair<std::string, int64_t>;
+
+  /// Returns the bytes of `range`, or null unless one block has all of them.
+  [[nodiscard]] std::shared_ptr<const char> find(const Readable& file, ByteRange range) const;
+  void keep(Place place, std::shared_ptr<const std::string> block);
+
+  mutable std::mutex mutex_;
+  std::multimap<Place, std::shared_ptr<const std::string>> blocks_;
+  std::deque<decltype(blocks_)::iterator> oldest_first_;
+  int64_t held_bytes_ = 0;
+};
+
+constexpr int64_t kCacheBytes = 64 * kMiB;
+constexpr int64_t kSurroundingBytes = 32 * kKiB;
+
+std::shared_ptr<const char> IndexCache::find(const Readable& file, ByteRange range) const {
+  const std::string path(file.path());
+  const std::lock_guard lock(mutex_);
+  for (auto block = blocks_.lower_bound({path, 0});
+       block != blocks_.end() && block->first <= Place(path, range.offset); ++block) {
+    const int64_t offset = range.offset - block->first.second;
+    if (offset + range.length <= std::ssize(*block->second)) {
+      return {block->second, block->second->data() + offset};
+    }
+  }
+  return nullptr;
+}
+
+void IndexCache::keep(Place place, std::shared_ptr<const std::string> block) {
+  const std::lock_guard lock(mutex_);
+  held_bytes_ += std::ssize(*block);
+  oldest_first_.push_back(blocks_.emplace(std::move(place), std::move(block)));
+  while (held_bytes_ > kCacheBytes) {
+    held_bytes_ -= std::ssize(*oldest_first_.front()->second);
+    blocks_.erase(oldest_first_.front());
+    oldest_first_.pop_front();
+  }
+}
+
+void IndexCache::read(const Readable& file, int64_t offset, std::span<char> into) {
+  if (std::ssize(into) > kCacheBytes / 4) return file.read(offset, into);
+  if (const std::shared_ptr<const char> kept = find(file, {offset, std::ssize(into)})) {
+    std::copy_n(kept.get(), into.size(), into.data());
+    return;
+  }
+  const int64_t begin = std::max<int64_t>(0, offset - kSurroundingBytes);
+  const int64_t end = std::min(file.size(), offset + std::ssize(into) + kSurroundingBytes);
+  auto block = std::make_shared<const std::string>(file.read({begin, end - begin}));
+  block->copy(into.data(), into.size(), offset - begin);
+  keep({std::string(file.path()), begin}, std::move(block));
+}
+
+bool IndexCache::has_end_of(const Readable& file) const {
+  return file.size() == 0 || find(file, {file.size() - 1, 1}) != nullptr;
+}
 
 /// What the objects of a store share.
 struct Connection {
@@ -124,16 +194,21 @@ class S3Store final : public Store {
     return files;
   }
 
+  void forget_listings() const override {
+    const std::lock_guard lock(mutex_);
+    listings_.clear();
+  }
+
   [[nodiscard]] std::shared_ptr<const Readable> open(const std::string& path) const override {
     const S3Path where(path);
     const std::optional<ObjectVersion> version = find_object(where);
     return version ? std::make_shared<S3Object>(connection_, where, *version) : nullptr;
   }
 
-  [[nodiscard]] std::optional<std::string> glance(const std::string& path,
-                                                  int64_t count) const override {
+  [[nodiscard]] std::optional<std::string> read_head(const std::string& path,
+                                                     int64_t count) const override {
     const std::shared_ptr<const Readable> object = open(path);
-    return object ? std::optional(read_head(*object->index_view(), count)) : std::nullopt;
+    return object ? std::optional(shardkit::read_head(*object->index_view(), count)) : std::nullopt;
   }
 
   /// There is nothing to check: each read names the ETag that was listed, and fails if it changed.

@@ -7,7 +7,7 @@
 
 namespace shardkit {
 
-/// Objects under s3://bucket/key, with slashes for folders. `cancel` may be null.
+/// A store of the objects under s3://bucket/key, with slashes for folders. `cancel` may be null.
 [[nodiscard]] std::shared_ptr<const Store> make_s3_store(S3Settings settings,
                                                          const std::atomic<bool>* cancel);
 

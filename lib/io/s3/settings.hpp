@@ -9,11 +9,11 @@
 namespace shardkit {
 
 struct Credentials {
-  /// Empty to go anonymously.
+  /// Empty for anonymous requests.
   std::string access_key;
   std::string secret_key;
   std::string session_token;
-  /// In seconds since 1970.
+  /// When the credentials expire, in seconds since 1970.
   std::optional<std::int64_t> expiry;
 };
 
@@ -49,15 +49,16 @@ struct S3Settings {
   bool uses_dualstack = false;
   std::string ca_bundle;
   bool is_requester_paying = false;
-  /// For servers that do not know S3's newer checksums.
+  /// Sends MD5 checksums, for servers that do not know S3's newer ones.
   bool sends_md5 = false;
   std::optional<int> most_attempts;
   /// How long a lease holds after its last renewal.
   std::int64_t lease_seconds = 300;
 };
 
-/// From the AWS_* variables and the credentials and config files, and from nowhere else: the
-/// instance metadata service is never asked. Throws Error, which never holds a secret.
+/// Reads the settings from the AWS_* variables and the credentials and config files, and from
+/// nowhere else: the instance metadata service is never asked. Throws Error, which never holds a
+/// secret.
 [[nodiscard]] S3Settings s3_settings_from_environment();
 
 /// The URL of an object, or of the bucket if `key` is empty.

@@ -15,7 +15,7 @@ namespace shardkit {
 
 using Query = std::map<std::string, std::string>;
 
-/// Encoded and sorted, as a signature needs it.
+/// The query string, encoded and sorted as a signature needs it.
 [[nodiscard]] std::string query_text(const Query& query);
 
 /// Adds the headers that sign `request` for S3. Its URL is encoded, with a query from query_text().
@@ -23,7 +23,7 @@ using Query = std::map<std::string, std::string>;
 void sign(HttpRequest& request, const Credentials& credentials, const std::string& region,
           std::time_t now);
 
-/// Each in base64, as its header has it.
+/// These return the checksum in base64, as its header has it.
 [[nodiscard]] std::string crc32_checksum(const Readable& body);
 [[nodiscard]] std::string md5_checksum(const Readable& body);
 

@@ -1,0 +1,71 @@
+/// Between nested dicts and lists, as torch.save has them, and the flat keys of a state dict.
+#pragma once
+
+#include <map>
+#include <set>
+#include <vector>
+
+#include "formats/pickle/value.hpp"
+#include "formats/torch_save/archive.hpp"
+#include "lib/base/limits.hpp"
+#include "lib/state_dict/state_dict.hpp"
+
+namespace shardkit::torch_save {
+
+/// A value that becomes one entry.
+struct Leaf {
+  NestingPath path;
+  pickle::Value value;
+  /// The items of the dict or list that holds the leaf, and its position among them. `siblings` is
+  /// null for the root.
+  std::vector<pickle::Value>* siblings = nullptr;
+  size_t position = 0;
+};
+
+/// The leaves of a state dict as DCP 2.14 finds them: every dict is entered, and a list if it
+/// holds a tensor or a dict. A dict whose keys are tensors, or spelled alike though of different
+/// types, is a leaf. Paths begin with `prefix`. Throws a `limit` Fault on a cycle.
+/// `empty_containers`, if given, gets the containers that hold no leaf, each after those inside it.
+[[nodiscard]] std::vector<Leaf> flatten(pickle::Value root, const NestingPath& prefix,
+                                        WorkBudget& budget,
+                                        std::vector<EmptyContainer>* empty_containers = nullptr);
+
+/// Copies the dicts and lists that the archive's pickle reaches by several paths, so that changing
+/// one of flatten()'s leaves in place changes no other. The leaves themselves are not copied.
+void unshare_containers(Archive& archive);
+
+/// The Python value of the dict key that `step` stands for.
+[[nodiscard]] pickle::Value dict_key(pickle::Document& document, const PathStep& step);
+
+/// Builds nested dicts and lists from paths: the reverse of flatten().
+class Nest {
+ public:
+  Nest(pickle::Document& document, size_t entry_count)
+      : document_(document),
+        root_(container(pickle::Kind::dict)),
+        budget_(static_cast<int64_t>(entry_count), "the nesting") {}
+
+  [[nodiscard]] pickle::Value root() const { return root_; }
+
+  /// Puts `value` at the entry's path. Throws Error if that path clashes with another entry's.
+  void put(const Entry& entry, pickle::Value value);
+
+  /// Adds an empty dict or list, unless its parent was left out or renamed, or its place is taken.
+  void put(const EmptyContainer& empty);
+
+ private:
+  pickle::Value container(pickle::Kind kind);
+  /// Whether `parent` was made by container(), and is of the kind that `step` leads into.
+  [[nodiscard]] bool can_enter(pickle::Value parent, const PathStep& step) const;
+  /// Adds a place for `step` to the parent's items, and returns its position among them. A list's
+  /// missing positions become None, as in PyTorch.
+  size_t make_room(pickle::Value parent, const PathStep& step);
+
+  pickle::Document& document_;
+  std::set<const pickle::Node*> containers_;
+  pickle::Value root_;
+  WorkBudget budget_;
+  std::map<std::pair<const pickle::Node*, PathStep>, size_t> places_;
+};
+
+}  // namespace shardkit::torch_save

@@ -1,0 +1,194 @@
+#include "shardkit/reader.hpp"
+
+#include <cstring>
+#include <map>
+#include <mutex>
+
+#include "lib/base/text.hpp"
+#include "lib/check/index_check.hpp"
+#include "lib/geometry/box_index.hpp"
+#include "lib/inventory/checkpoint.hpp"
+#include "lib/read/record_reader.hpp"
+#include "lib/read/scan.hpp"
+#include "lib/read/storage_layouts.hpp"
+#include "lib/read/waived_crcs.hpp"
+#include "lib/read/walk.hpp"
+#include "lib/transform/isolate.hpp"
+
+namespace shardkit {
+
+using TakeElements = std::function<void(std::span<const std::byte>)>;
+
+/// Reads the values of one part.
+class PartReader {
+ public:
+  /// `runtime` must outlive the reader.
+  PartReader(std::shared_ptr<const StateDict> state_dict, const Runtime& runtime)
+      : owned_(std::move(state_dict)), state_dict_(*owned_), runtime_(runtime) {}
+
+  [[nodiscard]] bool contains(const std::string& key) const {
+    return state_dict_.find(key) != nullptr;
+  }
+
+  const Entry& sound_entry(const std::string& key) {
+    // The key may be missing because of some damage, which is then the better explanation.
+    if (!contains(key)) check_structure(state_dict_, runtime_).require_no_errors();
+    const Entry& entry = state_dict_.entry(key);
+    const std::lock_guard lock(mutex_);
+    if (!checked_.contains(&entry)) {
+      check_entry(state_dict_, entry).require_no_errors();
+      checked_.try_emplace(&entry, entry.boxes());
+    }
+    return entry;
+  }
+
+  ReadReport read_box(const std::string& key, const Box& box, std::span<std::byte> out) {
+    const DType dtype = sound_entry(key).dtype;
+    const std::optional<int64_t> count = checked_volume(box.sizes);
+    const int64_t width = element_bytes(dtype);
+    if (std::ssize(out) % width != 0 || count != std::ssize(out) / width) {
+      throw_cannot_run("a buffer of {} bytes does not suit {} {}", out.size(), dtype_name(dtype),
+                       format_shape(box.sizes));
+    }
+    return stream_box(key, box, [&](std::span<const std::byte> elements) {
+      std::memcpy(out.data(), elements.data(), elements.size());
+      out = out.subspan(elements.size());
+    });
+  }
+
+  ReadReport stream_box(const std::string& key, const Box& box, const TakeElements& take) {
+    const Entry& entry = sound_entry(key);
+    if (!entry.is_tensor) throw_cannot_run("{} is no tensor", quote(key));
+    if (!has_ndim(box, entry.shape.size()) || !within_bounds(box, entry.shape)) {
+      throw_cannot_run("offsets {} and sizes {} are not within {} of shape {}",
+                       format_shape(box.offsets), format_shape(box.sizes), quote(key),
+                       format_shape(entry.shape));
+    }
+    const bool is_whole = box.sizes == entry.shape;
+    const StateDict part =
+        isolate(state_dict_, entry, is_whole ? all_chunks(entry) : chunks_crossing(entry, box));
+    Source source(part, runtime_);
+    source.stream_shared_records();
+    const std::vector<WalkItem> items{
+        {.entry = part.entries().data(), .in_order = true, .region = box}};
+    // For a small box, the order in which it is stored is not worth another look at a header.
+    if (box.sizes.size() > 1 && entry.box_bytes(box) > source.budget().tile_bytes) {
+      read_storage_layouts(source);
+      make_room_for_bands(source, items);
+    }
+    ProgressMeter progress(runtime_, walk_bytes(source, items));
+    const auto pass_on = [&](int, const Tile& tile) {
+      take(std::as_bytes(std::span(tile.elements)));
+    };
+    walk_tensors(source, items, {.take = pass_on}, progress);
+    if (is_whole) {
+      waive_costly_records(source, part.entries()[0]);
+      verify_rest(source);
+    }
+    const std::optional<Finding> unchecked = unchecked_warning(source, part.entries()[0], box);
+    return unchecked ? ReadReport{{*unchecked}} : ReadReport();
+  }
+
+  std::string object_json(const std::string& key) {
+    const Entry& entry = sound_entry(key);
+    if (entry.is_tensor) throw_cannot_run("{} is a tensor, not an object", quote(key));
+    const StateDict part = isolate(state_dict_, entry, all_chunks(entry));
+    Source source(part, runtime_);
+    RecordReader reader(source);
+    const ChunkRef chunk{part.entries().data(), 0};
+    const std::unique_ptr<Readable> record = read_whole_record(reader, chunk);
+    try {
+      return reader.parser_of(chunk).value_as_json(*record);
+    } catch (const Fault& fault) {
+      throw_cannot_run("{} cannot be shown as JSON: {}", quote(key), fault.what());
+    }
+  }
+
+ private:
+  std::vector<uint32_t> chunks_crossing(const Entry& entry, const Box& box) {
+    // An empty box may lie anywhere, even where the search's sums would overflow.
+    if (BoxView(box).empty()) return {};
+    const std::lock_guard lock(mutex_);
+    return checked_.at(&entry).find(box);
+  }
+
+  std::shared_ptr<const StateDict> owned_;
+  const StateDict& state_dict_;
+  const Runtime& runtime_;
+  std::mutex mutex_;
+  /// The entries that have proved sound, each with the index of its chunks.
+  std::map<const Entry*, BoxIndex> checked_;
+};
+
+class Reader::State {
+ public:
+  State(std::shared_ptr<const Checkpoint> checkpoint, const Resources& resources)
+      : checkpoint_(std::move(checkpoint)), runtime_{resources} {
+    if (!resources.progress) return;
+    // Each read has a meter of its own, but the callback is promised one caller at a time.
+    runtime_.progress = [this, progress = resources.progress](int64_t done, int64_t total) {
+      const std::lock_guard lock(progress_mutex_);
+      progress(done, total);
+    };
+  }
+
+  /// Gives `work` the reader of the part that has the key.
+  template <class Work>
+  auto with_part_of(const std::string& key, const Work& work) {
+    const Part& part = checkpoint_->part_with_key(key);
+    std::unique_lock lock(mutex_);
+    std::optional<PartReader>& reader = parts_[&part];
+    if (!reader) reader.emplace(checkpoint_->readable_view(part).shown, runtime_);
+    lock.unlock();
+    return placing_damage(checkpoint_->inventory(), part, [&] { return work(*reader); });
+  }
+
+  [[nodiscard]] bool contains(const std::string& key) const {
+    return std::ranges::any_of(checkpoint_->inventory().parts, [&](const Part& part) {
+      const std::shared_ptr<const StateDict> shown = checkpoint_->view(part).shown;
+      return shown && shown->find(key) != nullptr;
+    });
+  }
+
+ private:
+  std::shared_ptr<const Checkpoint> checkpoint_;
+  Runtime runtime_;
+  std::mutex progress_mutex_;
+  std::mutex mutex_;
+  std::map<const Part*, std::optional<PartReader>> parts_;
+};
+
+Reader::Reader(std::shared_ptr<const Checkpoint> checkpoint, const Resources& resources) {
+  if (!checkpoint) throw_cannot_run("a reader needs a checkpoint");
+  state_ = std::make_shared<State>(std::move(checkpoint), resources);
+}
+
+bool Reader::contains(const std::string& key) const { return state_->contains(key); }
+
+EntryInfo Reader::entry(const std::string& key) const {
+  return state_->with_part_of(key,
+                              [&](PartReader& part) { return EntryInfo(part.sound_entry(key)); });
+}
+
+ReadReport Reader::read_box(const std::string& key, const Box& box,
+                            std::span<std::byte> out) const {
+  return state_->with_part_of(key, [&](PartReader& part) { return part.read_box(key, box, out); });
+}
+
+ReadReport Reader::stream_box(const std::string& key, const Box& box,
+                              const TakeElements& take) const {
+  return state_->with_part_of(key,
+                              [&](PartReader& part) { return part.stream_box(key, box, take); });
+}
+
+std::string Reader::object_json(const std::string& key) const {
+  return state_->with_part_of(key, [&](PartReader& part) { return part.object_json(key); });
+}
+
+ReadReport read_box(const Checkpoint& checkpoint, const std::string& key, const Box& box,
+                    std::span<std::byte> out, const Resources& resources) {
+  // The reader does not outlive this call, so it need not own the checkpoint.
+  return Reader({std::shared_ptr<void>(), &checkpoint}, resources).read_box(key, box, out);
+}
+
+}  // namespace shardkit

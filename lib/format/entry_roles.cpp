@@ -1,0 +1,135 @@
+#include "lib/format/entry_roles.hpp"
+
+#include <algorithm>
+#include <map>
+#include <unordered_map>
+
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
+#include "lib/format/frameworks.hpp"
+
+namespace shardkit {
+namespace {
+
+// Every PyTorch optimizer saves a dict with these two items.
+constexpr std::string_view kState = "state.";
+constexpr std::string_view kParamGroups = "param_groups";
+
+/// By series, then by rank: the position of the entry.
+using PerRankKeys = std::map<std::string, std::map<int64_t, size_t>>;
+
+PerRankKeys find_per_rank_keys(std::span<const Entry> entries) {
+  PerRankKeys found;
+  for (size_t i = 0; i < entries.size(); ++i) {
+    if (auto key = frameworks().rank_in_key(entries[i].key)) {
+      found[std::move(key->series)].emplace(key->rank, i);
+    }
+  }
+  // A matrix has a rank too, and a lone "rank_8" is more likely that.
+  std::erase_if(found, [](const auto& series) {
+    const auto& [name, members] = series;
+    return members.size() == 1 && !members.contains(0) &&
+           !frameworks().has_word(WordList::sure_rank, Name(name));
+  });
+  return found;
+}
+
+/// What the keys of each optimizer's state start with.
+std::vector<std::string> find_optimizer_states(std::span<const Entry> entries) {
+  std::vector<std::string> prefixes;
+  for (const Entry& entry : entries) {
+    const size_t at = entry.is_tensor ? std::string::npos : entry.key.find(kParamGroups);
+    if (at == std::string::npos || (at > 0 && entry.key[at - 1] != '.')) continue;
+    const std::string prefix = entry.key.substr(0, at).append(kState);
+    if (std::ranges::count(prefixes, prefix) == 0) prefixes.push_back(prefix);
+  }
+  return prefixes;
+}
+
+/// Asks the profiles about each distinct name between the keys' dots only once.
+class RolesByWords {
+ public:
+  EntryRole role_of(std::string_view key) {
+    EntryRole role = EntryRole::weight;
+    while (!key.empty()) {
+      const std::string_view name = key.substr(0, key.find('.'));
+      key.remove_prefix(std::min(name.size() + 1, key.size()));
+      if (name.empty() || is_digit(name[0])) continue;
+      const auto [known, is_new] = known_.try_emplace(name, EntryRole::unknown);
+      if (is_new) known->second = ask_profiles(Name(name));
+      // An optimizer names its state after the parameter, whatever that is called.
+      if (known->second == EntryRole::optimizer_state) return known->second;
+      if (known->second != EntryRole::unknown) role = known->second;
+    }
+    return role;
+  }
+
+ private:
+  static EntryRole ask_profiles(const Name& name) {
+    for (const KeyRule& rule : frameworks().key_rules) {
+      if (name.matches(rule.pattern)) return rule.role;
+    }
+    return EntryRole::unknown;
+  }
+
+  std::unordered_map<std::string_view, EntryRole> known_;
+};
+
+}  // namespace
+
+void give_roles(StateDict& state_dict, bool is_optimizer) {
+  const std::span<const Entry> entries = state_dict.entries();
+  if (std::ranges::count(entries, EntryRole::unknown, &Entry::role) == 0) return;
+  const KeyRanks ranks = ranks_in_keys(entries);
+  const std::vector<std::string> optimizers = find_optimizer_states(entries);
+  RolesByWords by_words;
+  state_dict.give_roles([&](const Entry& entry) {
+    if (ranks[state_dict.position_of(entry)]) return EntryRole::per_rank_state;
+    if (!entry.is_tensor) return EntryRole::setting;
+    const auto holds_it = [&](const std::string& state) { return entry.key.starts_with(state); };
+    const EntryRole role = is_optimizer || std::ranges::any_of(optimizers, holds_it)
+                               ? EntryRole::optimizer_state
+                               : by_words.role_of(entry.key);
+    const bool counts = role == EntryRole::optimizer_state || !is_floating(entry.dtype);
+    return entry.shape.empty() && counts ? EntryRole::counter : role;
+  });
+}
+
+std::string_view to_string(EntryRole role) {
+  constexpr std::array kNames = {"unknown",         "weight",  "buffer",         "scale",
+                                 "optimizer_state", "counter", "per_rank_state", "setting"};
+  return kNames.at(static_cast<size_t>(role));
+}
+
+std::string_view parameter_and_slot(std::string_view key) {
+  return key.substr(std::min(key.find(kState), key.size()));
+}
+
+bool lists_parameters(const Entry& entry) {
+  return !entry.is_tensor && glob_matches("*param_groups.*params", entry.key);
+}
+
+KeyRanks ranks_in_keys(std::span<const Entry> entries) {
+  KeyRanks ranks(entries.size());
+  for (const auto& [series, members] : find_per_rank_keys(entries)) {
+    for (const auto& [rank, entry] : members) ranks[entry] = rank;
+  }
+  return ranks;
+}
+
+void warn_of_rank_holes(const StateDict& state_dict, Findings& warnings) {
+  for (const auto& [series, members] : find_per_rank_keys(state_dict.entries())) {
+    const int64_t highest_rank = members.rbegin()->first;
+    if (highest_rank + 1 == std::ssize(members)) continue;
+    std::vector<int64_t> present;
+    for (const auto& [rank, entry] : members) present.push_back(rank);
+    int64_t first_missing = 0;
+    while (members.contains(first_missing)) ++first_missing;
+    warnings.add(make_finding(
+        Code::rank_hole,
+        {.message = fmt::format("{} is there for ranks {}, but not for rank {}", printable(series),
+                                shorten(format_runs(present), 80), first_missing)}));
+  }
+}
+
+}  // namespace shardkit

@@ -1,0 +1,48 @@
+#include "lib/io/tree.hpp"
+
+#include "lib/base/text.hpp"
+#include "lib/io/staging_paths.hpp"
+
+namespace shardkit {
+namespace {
+
+bool is_housekeeping(const std::string& name) {
+  // A clone's history and a downloader's cache hold the weights once more.
+  return name == ".git" || name == ".cache" || name == "lost+found" || !is_safe_path(name) ||
+         is_staging_or_backup(name);
+}
+
+void list_beneath(const ListedFolder& listed, int levels_left, std::vector<ListedFolder>& tree) {
+  if (levels_left < 0) {
+    throw_cannot_run("{} is nested too deeply, or lies in a link to itself",
+                     printable(listed.folder.path()));
+  }
+  tree.push_back(listed);
+  for (const FileInfo& item : listed.folder.listing()) {
+    if (!item.is_folder || is_housekeeping(item.name)) continue;
+    list_beneath({listed.prefix + item.name + "/", listed.folder.subfolder(item.name)},
+                 levels_left - 1, tree);
+  }
+}
+
+}  // namespace
+
+std::vector<ListedFolder> list_tree(const Folder& top) {
+  constexpr int kDeepest = 16;
+  std::vector<ListedFolder> tree;
+  list_beneath({"", top}, kDeepest, tree);
+  return tree;
+}
+
+std::vector<FileInfo> files_in(const std::vector<ListedFolder>& tree) {
+  std::vector<FileInfo> files;
+  for (const ListedFolder& listed : tree) {
+    for (const FileInfo& item : listed.folder.listing()) {
+      if (item.is_folder || is_housekeeping(item.name)) continue;
+      files.push_back({listed.prefix + item.name, item.size});
+    }
+  }
+  return files;
+}
+
+}  // namespace shardkit

@@ -1,0 +1,28 @@
+/// The one walk over all that lies beneath a folder.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "lib/io/store.hpp"
+
+namespace shardkit {
+
+struct ListedFolder {
+  std::string prefix;  ///< Its name beneath the top with a slash, or nothing for the top itself.
+  Folder folder;
+};
+
+/// Each folder comes before those inside it. Leaves out what version control, downloaders, the file
+/// system and shardkit itself keep for their own use. Throws Error if any folder cannot be listed.
+[[nodiscard]] std::vector<ListedFolder> list_tree(const Folder& top);
+
+/// The files of those folders, under their names beneath the top.
+[[nodiscard]] std::vector<FileInfo> files_in(const std::vector<ListedFolder>& tree);
+
+/// Whether any name in the path starts with a dot.
+[[nodiscard]] inline bool is_hidden(const std::string& path) {
+  return path.starts_with('.') || path.find("/.") != std::string::npos;
+}
+
+}  // namespace shardkit

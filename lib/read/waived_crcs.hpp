@@ -1,0 +1,19 @@
+/// The CRCs that a read of one tensor leaves unchecked. A job that writes checks them all, and uses
+/// none of this.
+#pragma once
+
+#include <optional>
+
+#include "lib/read/source.hpp"
+
+namespace shardkit {
+
+/// Call this after a walk of the whole of `entry`. It waives the records that hold so much besides
+/// it that to check them would cost far more than the walk did.
+void waive_costly_records(Source& source, const Entry& entry);
+
+/// An `unchecked` warning, if `box` has elements from records whose CRCs have not been checked.
+[[nodiscard]] std::optional<Finding> unchecked_warning(const Source& source, const Entry& entry,
+                                                       BoxView box);
+
+}  // namespace shardkit

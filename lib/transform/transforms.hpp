@@ -1,0 +1,61 @@
+/// The one list of transforms, each of which makes a new state dict of a part's. None moves any
+/// data: the result shares the files, records and views of its source.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "lib/format/format.hpp"
+#include "lib/layout/flat_params.hpp"
+#include "lib/transform/average.hpp"
+#include "lib/transform/unmatched.hpp"
+
+namespace shardkit {
+
+/// A part as some transforms show it.
+struct PartView {
+  std::shared_ptr<const StateDict> stored;  ///< Null if the part cannot be read.
+  std::shared_ptr<const StateDict> shown;
+  std::string refusal;  ///< Why it cannot be read.
+  Unmatched unmatched;
+  Edits edits;
+  /// For a training framework: the folder that it loads `shown` from, and the files around that.
+  std::string framework_folder;
+  std::vector<DataFile> framework_files;
+};
+
+using Transform = std::function<void(PartView&, const Runtime&)>;
+using Transforms = std::vector<Transform>;
+
+/// What a job asks for. The transforms apply in the order of these fields.
+struct TransformRequest {
+  /// The units of --flat-params, if there are any. They are unflattened, unless they are repadded.
+  std::shared_ptr<const std::vector<FlatUnit>> flat_units;
+  /// Selects, copies and renames keys, and names the model that the weights are seen as.
+  OpenOptions keys;
+  /// For a mean: the sources before this one, which must outlive the transforms, and its own
+  /// weight.
+  std::vector<WeightedSource> earlier_sources = {};
+  std::optional<double> weight = {};
+  std::string framework = {};       ///< A target for Models::for_framework().
+  std::optional<DType> dtype = {};  ///< What the writer will cast to.
+  std::vector<std::string> set = {};
+  /// The number of shards that the flat parameters get the padding of.
+  std::optional<int> repad_for = {};
+};
+
+[[nodiscard]] inline bool names_a_model(const OpenOptions& options) {
+  return !options.model.empty() || !options.mapping.empty();
+}
+
+/// Throws Error if a rule is malformed.
+[[nodiscard]] Transforms list_transforms(const TransformRequest& request);
+
+/// Applies the transforms to `view.stored`, unless that is null. Throws Error if one does not fit.
+[[nodiscard]] PartView apply_transforms(const Transforms& transforms, PartView view,
+                                        const Runtime& runtime);
+
+}  // namespace shardkit

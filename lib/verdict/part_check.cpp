@@ -1,0 +1,147 @@
+#include <algorithm>
+#include <set>
+
+#include "lib/base/gather.hpp"
+#include "lib/check/finite.hpp"
+#include "lib/check/index_check.hpp"
+#include "lib/check/replicas.hpp"
+#include "lib/format/entry_roles.hpp"
+#include "lib/format/registry.hpp"
+#include "lib/read/scan.hpp"
+#include "lib/verdict/checks.hpp"
+
+namespace shardkit {
+namespace {
+
+/// The entries and inputs whose values cannot be trusted or reached, given which records can.
+std::set<const Entry*> damaged_entries(const StateDict& state_dict,
+                                       const std::function<bool(uint32_t record)>& is_good) {
+  std::set<const Entry*> damaged;
+  const auto is_damaged = [&](const Entry& input) { return damaged.contains(&input); };
+  for (const Entry* entry : state_dict.with_inputs(state_dict.entries())) {
+    Findings geometry;
+    check_geometry(*entry, /*report_gaps=*/true, geometry);
+    bool sound = !entry->unusable() && !geometry.has_errors();
+    for_each_copy(*entry, [&](ChunkRef chunk) {
+      const uint32_t record = chunk.chunk().record;
+      if (const ComputedRecord* computed = state_dict.computed(record)) {
+        if (std::ranges::any_of(computed->inputs, is_damaged)) sound = false;
+      } else if (!(record == kNone ? chunk.box().empty() : is_good(record))) {
+        sound = false;
+      }
+    });
+    if (!sound) damaged.insert(entry);
+  }
+  return damaged;
+}
+
+void run_late_checks(const StateDict& state_dict, Findings& findings) {
+  for (const Origin& origin : state_dict.origins()) {
+    for (const LateCheck& check : origin.late_checks) {
+      try {
+        check.run();
+      } catch (const Fault& fault) {
+        findings.add(make_finding(fault.code_or(Code::bad_record),
+                                  {.file = check.file, .message = fault.what()}));
+      }
+    }
+  }
+}
+
+void check_data(const StateDict& state_dict, ValidationLevel level, const Runtime& runtime,
+                Findings& findings) {
+  if (runtime.team->leads()) run_late_checks(state_dict, findings);
+  Source source(state_dict, runtime);
+  const bool deep = level >= ValidationLevel::deep;
+  std::optional<NonFiniteCounts> counted;
+  if (level == ValidationLevel::finite) {
+    const auto can_read = [&](uint32_t record) { return state_dict.can_read(record); };
+    counted = count_before_scan(source, damaged_entries(state_dict, can_read));
+  }
+  findings.add(scan_records(source, deep ? ScanDepth::every_byte : ScanDepth::headers));
+  if (!deep) return;
+  const std::set<const Entry*> damaged = damaged_entries(
+      state_dict, [&](uint32_t record) { return source.state(record) != RecordState::unchecked; });
+  findings.add(compare_replicas(source, Severity::warning, damaged));
+  if (level == ValidationLevel::finite) {
+    check_finite(source, damaged, std::move(counted), findings);
+  }
+  if (auto warning = source.no_checksum_warning("so that data is not verifiable")) {
+    findings.add(std::move(*warning));
+  }
+}
+
+/// Checks the tensors that lie in a checkpoint's files and are none of its entries.
+void check_partly_read_files(const Origin& origin, ValidationLevel level, const Runtime& runtime,
+                             Findings& findings) {
+  for (const std::string& name : origin.partly_read_files) {
+    const Location location{.path = origin.folder.path_of(name),
+                            .folder = origin.folder,
+                            .file = name,
+                            .format = registry().first_with_role(name, FileRole::whole)};
+    Findings of_file;
+    try {
+      check_data(*read_part(location, PartRole::training_state, runtime), level, runtime, of_file);
+    } catch (const Error& error) {
+      runtime.check_cancelled();
+      findings.add(make_finding(Code::unread, {.file = name, .message = error.what()}));
+    }
+    for (Finding finding : of_file.errors()) {
+      finding.file = name;
+      findings.add(std::move(finding));
+    }
+  }
+}
+
+void warn_of_no_data(const StateDict& state_dict, Findings& findings) {
+  if (!holds_no_data(state_dict) ||
+      findings.totals().contains(make_finding(Code::no_data, {}).code)) {
+    return;
+  }
+  findings.add(make_finding(
+      Code::no_data, {.message = state_dict.entries().empty() ? "it has no keys"
+                                                              : "all of its tensors are empty"}));
+}
+
+}  // namespace
+
+bool holds_no_data(const StateDict& state_dict) {
+  if (state_dict.incomplete() || !state_dict.has_data()) return false;
+  // A reader reports the tensors that have a shape and no values.
+  std::set<std::string_view> valueless;
+  for (const IndexFinding& found : state_dict.findings()) {
+    if (has_code(found.finding, Code::no_data)) {
+      valueless.insert(found.scope.keys.begin(), found.scope.keys.end());
+    }
+  }
+  bool has_tensors = !valueless.empty();
+  for (const Entry& entry : state_dict.entries()) {
+    if (!entry.is_tensor || valueless.contains(entry.stored_key())) continue;
+    if (entry.tensor_bytes() > 0 || entry.unusable()) return false;
+    has_tensors = true;
+  }
+  return has_tensors || state_dict.entries().empty();
+}
+
+Findings check_part(const PartView& part, ValidationLevel level, const Runtime& runtime) {
+  if (!part.shown) {
+    Findings findings;
+    findings.add(make_finding(Code::unread, {.message = part.refusal}));
+    return findings;
+  }
+  const StateDict& state_dict = *part.shown;
+  Findings findings = check_index(state_dict, runtime);
+  if (!state_dict.incomplete()) warn_of_rank_holes(state_dict, findings);
+  warn_of_no_data(*part.stored, findings);
+  if (level == ValidationLevel::metadata || !state_dict.has_data()) return findings;
+  check_data(state_dict, level, runtime, findings);
+  // Where keys are selected, damage in the others does not count.
+  const bool is_whole = part.stored->entries().size() == state_dict.entries().size();
+  if (level >= ValidationLevel::deep && is_whole &&
+      !broadcast(*runtime.team, findings.has_errors())) {
+    check_partly_read_files(state_dict.origin(), level, runtime, findings);
+  }
+  return findings;
+}
+
+}  // namespace shardkit

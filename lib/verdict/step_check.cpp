@@ -1,0 +1,140 @@
+#include <algorithm>
+#include <map>
+
+#include "lib/base/gather.hpp"
+#include "lib/base/text.hpp"
+#include "lib/verdict/checks.hpp"
+#include "lib/verdict/missing_parts.hpp"
+
+namespace shardkit {
+namespace {
+
+StateDict only_tensors_of(const StateDict& state_dict) {
+  StateDictBuilder builder = StateDictBuilder::sharing_storage_of(state_dict);
+  for (const Entry& entry : state_dict.entries()) {
+    if (entry.is_tensor) builder.add_entry(entry);
+  }
+  builder.keep_findings_of(state_dict);
+  return std::move(builder).finish();
+}
+
+class StepChecker {
+ public:
+  StepChecker(const Checkpoint& checkpoint, const ValidateOptions& options, const Runtime& runtime)
+      : checkpoint_(checkpoint),
+        step_(checkpoint.inventory()),
+        options_(options),
+        runtime_(runtime) {}
+
+  StepFindings run() && {
+    if (options_.against != nullptr) match_reference(options_.against->inventory());
+    for (const Part& part : step_.parts) check(part);
+    unmatched_.report(result_.findings);
+    for (const Finding& finding : missing_) result_.findings.add(finding);
+    if (runtime_.team->leads()) check_files(step_, result_);
+    step_.folder.store().require_unchanged();
+
+    if (weights_have_data_) result_.no_weights.reset();
+    if (refusal_ && !broadcast(*runtime_.team, result_.findings.has_errors())) {
+      throw Error(*refusal_);
+    }
+    return std::move(result_);
+  }
+
+ private:
+  void match_reference(const Inventory& reference) {
+    const PartMatch match = match_parts(step_, reference);
+    for (const PartPair& pair : match.pairs) counterparts_[pair.a] = pair.b;
+    // A plan says nothing of the parts that are only copied.
+    if (!match.pairs.empty() && (step_.is_plan() || reference.is_plan())) return;
+    for (const Finding& finding : find_missing_parts(match, "the reference")) {
+      missing_.push_back(options_.allow_partial ? as_warning(finding) : finding);
+    }
+    // A conversion has the side files of its own format, and one file has none.
+    const auto is_alike = [](const PartPair& pair) { return pair.a->format == pair.b->format; };
+    if (step_.is_one_file || !std::ranges::all_of(match.pairs, is_alike)) return;
+    for (const Finding& lost : find_lost_side_files(step_, reference, match, "the reference")) {
+      missing_.push_back(as_warning(lost));
+    }
+  }
+
+  void check(const Part& part) {
+    const PartView view = checkpoint_.view(part);
+    Findings findings = check_part(view, options_.level, runtime_);
+    if (view.shown) {
+      unmatched_.add_part(view.unmatched);
+      ++result_.part_count;
+      result_.key_count += std::ssize(view.shown->entries());
+      check_against_counterpart(part, *view.shown, findings);
+    }
+    note_what_it_holds(part, view);
+    findings.edit([&](Finding& finding) { place_in_step(step_, part, finding); });
+    result_.findings.add(findings);
+  }
+
+  void check_against_counterpart(const Part& part, const StateDict& state_dict,
+                                 Findings& findings) const {
+    const auto counterpart = counterparts_.find(&part);
+    if (counterpart == counterparts_.end()) return;
+    // A job loads such a file whole, so its sampler or scheduler may well have other keys than
+    // before.
+    const bool is_loaded_whole = part.is_one_file && !step_.is_plan() && step_.parts.size() > 1 &&
+                                 options_.against->inventory().parts.size() > 1;
+    const bool is_not_meant =
+        part.kind == PartKind::per_rank ||
+        (part.role != PartRole::weights && !checkpoint_.options().rename.empty());
+    if (is_loaded_whole && is_not_meant) return;
+    const PartView wanted = options_.against->view(*counterpart->second);
+    if (!wanted.shown) {
+      findings.add(make_finding(
+          Code::unread, {.message = "the reference's part cannot be read: " + wanted.refusal}));
+    } else if (is_loaded_whole) {
+      check_against(state_dict, only_tensors_of(*wanted.shown), options_.allow_partial, runtime_,
+                    findings);
+    } else {
+      check_against(state_dict, *wanted.shown, options_.allow_partial, runtime_, findings);
+    }
+  }
+
+  void note_what_it_holds(const Part& part, const PartView& view) {
+    // Among further checkpoints, only an engine's folder can have the job's weights too.
+    const bool may_hold_weights =
+        part.role == PartRole::weights || (part.role == PartRole::further && !part.is_one_file);
+    if (!view.stored) {
+      weights_have_data_ = weights_have_data_ || may_hold_weights;
+      // A verdict on the rest would pass for one on the model or its optimizer.
+      const bool is_needed =
+          part.is_one_file
+              ? may_hold_weights && std::ranges::all_of(step_.parts, &Part::is_one_file)
+              : part.role != PartRole::further;
+      if (is_needed && !refusal_) {
+        refusal_ = fmt::format("cannot read {}: {}", printable(part.location.path), view.refusal);
+      }
+    } else if (may_hold_weights && holds_no_data(*view.stored)) {
+      result_.no_weights = make_finding(
+          Code::no_data, {.file = part.label(), .message = "the weights hold no data"});
+    } else if (may_hold_weights && std::ranges::any_of(view.stored->entries(), &Entry::is_tensor)) {
+      weights_have_data_ = true;
+    }
+  }
+
+  const Checkpoint& checkpoint_;
+  const Inventory& step_;
+  const ValidateOptions& options_;
+  const Runtime& runtime_;
+  std::map<const Part*, const Part*> counterparts_;
+  std::vector<Finding> missing_;
+  UnmatchedInAll unmatched_;
+  bool weights_have_data_ = false;
+  std::optional<std::string> refusal_;
+  StepFindings result_;
+};
+
+}  // namespace
+
+StepFindings check_step(const Checkpoint& checkpoint, const ValidateOptions& options,
+                        const Runtime& runtime) {
+  return StepChecker(checkpoint, options, runtime).run();
+}
+
+}  // namespace shardkit

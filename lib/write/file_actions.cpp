@@ -1,0 +1,254 @@
+// What a write does with each file of its source.
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "lib/base/gather.hpp"
+#include "lib/base/text.hpp"
+#include "lib/verdict/checks.hpp"
+#include "lib/write/write_plan.hpp"
+
+namespace shardkit {
+namespace {
+
+using Kind = FileAction::Kind;
+
+class FilePlanner {
+ public:
+  explicit FilePlanner(WritePlan& plan) : plan_(plan), step_(plan.step()) {
+    for (const PartPlan& part : plan.parts) {
+      rewritten_[part.rewrite.part->name] = &part;
+      for (const OutputFile& file : part.copy.files) {
+        outputs_.insert(part.folder + file.name);
+        made_anew_.insert(part.rewrite.part->prefix + file.name);
+      }
+      for (const Attachment& attachment : part.copy.attachments) {
+        taken_by_writers_.emplace(attachment.content->path());
+      }
+    }
+  }
+
+  void plan() {
+    for (const StepFile& file : step_.files) {
+      plan_.actions.push_back(decide(file));
+      if (plan_.actions.back().kind == Kind::copy) copied_.insert(file.name);
+    }
+    for (PartPlan& part : plan_.parts) {
+      for (DataFile& file : part.view.framework_files) {
+        create(std::move(file), "the framework reads it");
+      }
+    }
+    if (plan_.recipe.keeps_run && step_.run) plan_run(*step_.run);
+    for (const Part& part : step_.parts) {
+      const auto is_copied = [&](const std::string& name) { return copied_.contains(name); };
+      if (!rewritten_.contains(part.name) && std::ranges::any_of(part.files, is_copied)) {
+        plan_.copied_parts.push_back(&part);
+      }
+    }
+    warn_of_what_stays_behind();
+    warn_of_unchanged_copies();
+  }
+
+ private:
+  FileAction decide(const StepFile& file) {
+    const auto found = rewritten_.find(file.part);
+    const PartPlan* part = found != rewritten_.end() ? found->second : nullptr;
+    if (part != nullptr && is_rewritten_with(file, *part)) {
+      return {file.name, Kind::rewrite,
+              fmt::format("its part is written as {}", part->rewrite.format->traits().name)};
+    }
+    if (taken_by_writers_.contains(step_.folder.path_of(file.name))) {
+      return {file.name, Kind::copy, "it belongs to the model"};
+    }
+    if (file.role == StepFile::Role::side && made_anew_.contains(file.name)) {
+      return {file.name, Kind::rewrite, "it describes the output"};
+    }
+    if (std::ranges::count(plan_.emptied, file.part, &Part::name) > 0) {
+      return {file.name, Kind::leave_out, "the key flags leave nothing of its part"};
+    }
+    if (part != nullptr && !file.is_loaded_with_part()) {
+      return {file.name, Kind::leave_out, file.reason};
+    }
+    const std::optional<std::string>& folder = plan_.recipe.copied_folder;
+    if (!folder || !file.name.starts_with(*folder)) {
+      return {file.name, Kind::leave_out, file.reason + ", and the output has only the weights"};
+    }
+    // A copy of a lone file is a lone file too.
+    const bool is_lone = step_.is_one_file && !step_.run;
+    add({is_lone ? "" : plan_.step_folder + file.name.substr(folder->size()),
+         step_.folder.open_existing(file.name)});
+    const bool is_of_copied_part = part == nullptr && file.is_loaded_with_part();
+    return {file.name, Kind::copy,
+            file.reason + (is_of_copied_part ? ", and has no ranks to change" : "")};
+  }
+
+  static bool is_rewritten_with(const StepFile& file, const PartPlan& part) {
+    const bool keeps_format = part.rewrite.format == part.rewrite.part->location.format;
+    return file.role == StepFile::Role::in_part ||
+           (file.role == StepFile::Role::carried && keeps_format);
+  }
+
+  void add(DataFile file) {
+    if (!outputs_.insert(file.name).second) {
+      throw_cannot_run("the side file {} has the name of an output file", quote(file.name));
+    }
+    plan_.copies.append(plan_.copies.add_file(std::move(file.name)), std::move(file.content));
+  }
+
+  void create(DataFile file, std::string reason) {
+    plan_.actions.push_back({file.name, Kind::create, std::move(reason)});
+    add(std::move(file));
+  }
+
+  /// A job may save its next step meanwhile, so nothing here is read from the run any later.
+  void plan_run(const RunAround& run) {
+    const std::string step_name = name_of(step_.path);
+    for (const Pointer& pointer : run.pointers) {
+      // A step that is reached only through a link has the link's name, and needs no pointer.
+      if (pointer.name == step_name) continue;
+      const std::string tag = pointer.is_link ? step_name : name_of(pointer.tag);
+      create({run.prefix + pointer.name, std::make_shared<MemoryBytes>(tag)},
+             "the job finds the step by it");
+      if (pointer.is_link) plan_.links.emplace_back(run.prefix + pointer.name, step_name);
+    }
+    for (const RunFile& rule : frameworks().run_files) {
+      const auto item = std::ranges::find(run.folder.listing(), rule.file, &FileInfo::name);
+      if (item == run.folder.listing().end() || item->is_folder) continue;
+      if (rule.copy_of.empty()) {
+        const std::optional<std::string> bytes =
+            run.folder.store().read_head(run.folder.path_of(rule.file), item->size);
+        if (!bytes) throw_cannot_run("{} has vanished", printable(run.folder.path_of(rule.file)));
+        create({run.prefix + rule.file, std::make_shared<MemoryBytes>(*bytes)},
+               "it belongs to the run");
+      } else if (step_.find_file(rule.copy_of) != nullptr) {
+        create({run.prefix + rule.file, step_.folder.open_existing(rule.copy_of)},
+               "the job finds the step by it");
+      } else {
+        left_in_run_.push_back("../" + rule.file);
+      }
+    }
+  }
+
+  void warn_of_dropped(std::string_view what, const std::vector<std::string>& names) {
+    if (names.empty()) return;
+    plan_.warnings.add(make_finding(
+        Code::dropped, {.message = fmt::format("{} left out: {}", what, summarize_names(names))}));
+  }
+
+  void warn_of_what_stays_behind() {
+    std::set<std::string> left_out;
+    for (const FileAction& action : plan_.actions) {
+      if (action.kind == Kind::leave_out &&
+          step_.find_file(action.file)->role != StepFile::Role::other_save)
+        left_out.insert(action.file);
+    }
+    std::vector<std::string> parts;
+    for (const Part& part : step_.parts) {
+      if (rewritten_.contains(part.name)) continue;
+      std::vector<std::string> files;
+      for (const std::string& name : part.files) {
+        if (left_out.erase(name) > 0) files.push_back(name);
+      }
+      // The folder's name would mislead if other files in it do come along.
+      const auto next_copied = copied_.lower_bound(part.prefix);
+      if (!files.empty() &&
+          (next_copied == copied_.end() || !next_copied->starts_with(part.prefix))) {
+        files = {part.label()};
+      }
+      parts.insert(parts.end(), files.begin(), files.end());
+    }
+    std::vector<std::string> files(left_out.begin(), left_out.end());
+    files.insert(files.end(), left_in_run_.begin(), left_in_run_.end());
+    for (const Finding& unread : step_.unread) {
+      if (step_.find_file(unread.file.value()) == nullptr) files.push_back(*unread.file);
+    }
+    warn_of_dropped("these parts of the step are", parts);
+    warn_of_dropped("these files are", files);
+  }
+
+  /// Warns of the copies that the layout or the other options were meant to change.
+  void warn_of_unchanged_copies() {
+    if (!plan_.recipe.copied_folder) return;
+    std::map<std::string, std::vector<std::string>> by_series;
+    for (const std::string& name : copied_) {
+      // The number of a model-parallel piece has nothing to do with the number of replicas.
+      const auto rank = frameworks().rank_of_file(name);
+      if (rank && frameworks().says_of_any(Named::piece, name) == nullptr)
+        by_series[rank->series].push_back(name);
+    }
+    std::vector<std::string> per_rank;
+    for (const auto& [series, names] : by_series) {
+      if (plan_.world_size && plan_.world_size != std::ssize(names)) {
+        per_rank.insert(per_rank.end(), names.begin(), names.end());
+      }
+    }
+    plan_.warnings.warn_of_keys(
+        Code::per_rank_state,
+        "files that belong to one rank are kept as they are, and a job with "
+        "other ranks cannot use them",
+        per_rank);
+
+    const TransformRequest& asked = plan_.recipe.transforms;
+    const bool changes_contents = asked.dtype || !asked.keys.include.empty() ||
+                                  !asked.keys.exclude.empty() || !asked.keys.rename.empty() ||
+                                  !asked.keys.copy.empty() || !asked.set.empty();
+    if (!plan_.parts.empty() && !changes_contents) return;
+    std::vector<std::string> labels;
+    for (const Part* part : plan_.copied_parts) labels.push_back(part->label());
+    plan_.warnings.warn_of_keys(Code::uncut, "parts that have no ranks are copied as they are",
+                                labels);
+  }
+
+  WritePlan& plan_;
+  const Inventory& step_;
+  std::map<std::string, const PartPlan*> rewritten_;  ///< By the part's name.
+  std::set<std::string> outputs_;
+  std::set<std::string>
+      made_anew_;  ///< The writers' files, under the names of their like in the step.
+  std::set<std::string, std::less<>> taken_by_writers_;  ///< The paths that writers copy from.
+  std::set<std::string> copied_;
+  std::vector<std::string> left_in_run_;
+};
+
+}  // namespace
+
+std::string_view to_string(FileAction::Kind kind) {
+  constexpr std::array kNames = {"rewrite", "copy", "leave_out", "create"};
+  return kNames.at(static_cast<size_t>(kind));
+}
+
+void plan_files(WritePlan& plan) { FilePlanner(plan).plan(); }
+
+void check_copies(WritePlan& plan, ValidationLevel level) {
+  const Inventory& step = plan.step();
+  const Runtime& runtime = plan.runtime;
+  for (const Part* part : plan.copied_parts) {
+    // All of it is copied, whichever keys are selected.
+    Findings findings =
+        broadcast(*runtime.team, check_part(plan.recipe.source.stored(*part), level, runtime));
+    findings.edit([&](Finding& finding) { place_in_step(step, *part, finding); });
+    std::vector<Finding> damage;
+    for (const Finding& finding : findings.listed()) {
+      const bool is_error = finding.severity == Severity::error;
+      if (is_error && code_of(finding).proves_damage) {
+        damage.push_back(finding);
+      } else if (is_error || has_code(finding, Code::unread)) {
+        plan.warnings.add(make_finding(
+            Code::unread,
+            {.file = finding.file, .message = "it is copied unchecked, since " + finding.message}));
+      }
+    }
+    if (!damage.empty()) throw DamagedError(std::move(damage));
+  }
+
+  // A copy of a broken config is no worse than the original, and the weights are worth having.
+  Findings of_json;
+  for (const FileAction& action : plan.actions) {
+    if (runtime.team->leads() && action.kind == Kind::copy) {
+      check_json_file(step, *step.find_file(action.file), of_json);
+    }
+  }
+  for (const Finding& finding : of_json.listed()) plan.warnings.add(as_warning(finding));
+}
+
+}  // namespace shardkit

@@ -1,0 +1,209 @@
+#include "lib/write/overwrite.hpp"
+
+#include <algorithm>
+#include <filesystem>
+#include <map>
+#include <set>
+
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
+#include "lib/format/registry.hpp"
+#include "lib/inventory/inventory.hpp"
+#include "lib/io/local_store.hpp"
+#include "lib/io/paths.hpp"
+
+namespace shardkit {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// The names of the index and data files that one origin of `source` has.
+std::vector<std::string> own_file_names(const StateDict& source, size_t origin) {
+  std::vector<std::string> names = source.origins()[origin].index_files;
+  for (uint32_t number = 0; number < source.file_count(); ++number) {
+    const DataFile& file = source.file(number);
+    if (file.origin == origin && !file.synthetic && is_safe_path(file.name)) {
+      names.push_back(file.name);
+    }
+  }
+  return names;
+}
+
+/// The files of one save that --force may replace. A file that was merely found beside the shards
+/// is among them only if the output has its like. `prefix` is the folder's place in the target.
+std::vector<std::string> replaceable_files(const StateDict& old, const std::string& prefix,
+                                           std::span<const OutputFile> output) {
+  std::set<std::string> written;
+  for (const OutputFile& file : output) written.insert(Name(file.name).series());
+  std::map<std::string, std::set<std::string>> alike;
+  for (const std::string& name : own_file_names(old, 0)) {
+    alike[Name(prefix + name).series()].insert(name);
+  }
+  std::vector<std::string> files;
+  for (const auto& [pattern, names] : alike) {
+    // If there are more such files than ranks, they come from several saves, and none is replaced.
+    if (std::ssize(names) > old.world_size()) continue;
+    for (const std::string& name : names) {
+      const bool holds_entries = !old.origin().carried_files.contains(name);
+      if (holds_entries || written.contains(pattern)) files.push_back(name);
+    }
+  }
+  return files;
+}
+
+/// The files of a checkpoint whose names depend on its ranks, and the folders that they lie in.
+/// Their names alone need not show that they are checkpoint data.
+std::set<std::string> files_locked_to_ranks(const std::string& target, const std::string& inner,
+                                            std::span<const OutputFile> output) {
+  const std::string prefix = inner == "." ? "" : inner + "/";
+  const std::string path = inner == "." ? target : target + "/" + inner;
+  if (!fs::is_directory(path)) return {};
+  std::set<std::string> names;
+  try {
+    const Folder folder(make_local_store(system_posix()), path);
+    const Location location{.path = path, .folder = folder, .format = Finder().format_of(folder)};
+    if (location.format == nullptr || !location.format->traits().is_locked_to_ranks) return {};
+    const std::shared_ptr<const StateDict> old = read_part(location, PartRole::weights, {});
+    for (const std::string& file : replaceable_files(*old, prefix, output)) {
+      for (std::string name = file; name != "."; name = parent_of(name)) {
+        names.insert(prefix + name);
+      }
+    }
+  } catch (const Error&) {
+    // What cannot be read is not known to be a checkpoint, and so is not replaced.
+    return {};
+  }
+  return names;
+}
+
+void require_only_checkpoint(const std::string& target, const std::string& shown,
+                             std::span<const OutputFile> files) {
+  std::set<std::string> expected;
+  std::set<std::string> data_folders{"."};
+  for (const OutputFile& file : files) {
+    if (registry().owns_file(name_of(file.name))) data_folders.insert(parent_of(file.name));
+    for (std::string name = file.name; name != "."; name = parent_of(name)) expected.insert(name);
+  }
+  std::set<std::string> searched;
+  std::set<std::string> of_ranks;
+  for (auto walk = fs::recursive_directory_iterator(target); walk != fs::end(walk); ++walk) {
+    const fs::directory_entry& item = *walk;
+    const std::string name = item.path().lexically_relative(target);
+    if (name == kInnerStaging) {
+      walk.disable_recursion_pending();
+      continue;
+    }
+    // The iterator's own error would not name the folder that it cannot enter.
+    if (item.is_directory() && !item.is_symlink()) static_cast<void>(fs::is_empty(item.path()));
+    const bool is_checkpoint_data = !item.is_directory() && registry().owns_file(name_of(name)) &&
+                                    data_folders.contains(parent_of(name));
+    if (expected.contains(name) || is_checkpoint_data) continue;
+    const std::string folder = parent_of(name);
+    const bool is_written_to = folder == "." || expected.contains(folder);
+    if (is_written_to && searched.insert(folder).second) {
+      of_ranks.merge(files_locked_to_ranks(target, folder, files));
+    }
+    if (!of_ranks.contains(name)) {
+      throw_cannot_run(
+          "{} holds {}, which is no checkpoint data; --force replaces only checkpoints",
+          printable(shown), quote(name));
+    }
+  }
+}
+
+bool overlaps_path(const StagingPaths& staging_paths, const std::string& source) {
+  return path_contains(source, staging_paths.target) ||
+         path_contains(staging_paths.target, source) ||
+         path_contains(source, staging_paths.staging);
+}
+
+[[noreturn]] void throw_overlap(const std::string& shown, const std::string& source) {
+  throw_cannot_run("{} overlaps the source {}; write somewhere else", printable(shown),
+                   printable(source));
+}
+
+bool overlaps_origin(const StagingPaths& staging_paths, const StateDict& source, size_t number) {
+  const std::string& target = staging_paths.target;
+  const Origin& origin = source.origins()[number];
+  if (origin.folder.store().is_remote()) return false;
+  if (overlaps_path(staging_paths, origin.path)) return true;
+  if (!fs::exists(target)) return false;
+  // The source may be a folder of links to files that lie in the target.
+  const std::vector<std::string> names = own_file_names(source, number);
+  return std::any_of(names.begin(), names.end(), [&](const std::string& name) {
+    const std::string path = origin.folder.path_of(name);
+    return fs::exists(path) && path_contains(target, path);
+  });
+}
+
+}  // namespace
+
+void limit_modes_by(const StateDict& source, ModeLimits& limits) {
+  for (size_t number = 0; number < source.origins().size(); ++number) {
+    const Origin& origin = source.origins()[number];
+    if (origin.folder.store().is_remote()) continue;
+    std::error_code error;
+    if (fs::is_directory(origin.path, error)) {
+      limits.add_data_folder(origin.path);
+    } else {
+      limits.add_data_file(origin.path);
+    }
+    for (const std::string& name : own_file_names(source, number)) {
+      limits.add_data_file(origin.folder.path_of(name));
+      for (std::string folder = parent_of(name); folder != "."; folder = parent_of(folder)) {
+        limits.add_data_folder(origin.folder.path_of(folder));
+      }
+    }
+  }
+}
+
+void require_checkpoint_file(const Store& store, const std::string& path,
+                             const std::string& shown) {
+  const std::optional<std::string> head = store.read_head(path, Format::kHeadSize);
+  const auto wrote_it = [&](const auto& format) { return format->starts_like_output(*head); };
+  if (head && (head->empty() || std::ranges::any_of(registry().formats, wrote_it))) return;
+  throw_cannot_run("{} is no checkpoint; --force replaces only checkpoints", printable(shown));
+}
+
+void require_apart(const StateDict& source, const StagingPaths& staging_paths,
+                   const std::string& shown) {
+  for (size_t origin = 0; origin < source.origins().size(); ++origin) {
+    if (overlaps_origin(staging_paths, source, origin))
+      throw_overlap(shown, source.origins()[origin].path);
+    for (const std::string& path : source.origins()[origin].other_sources) {
+      if (!is_s3_url(path) && path_contains(staging_paths.target, path)) throw_overlap(shown, path);
+    }
+  }
+}
+
+void require_apart(const std::string& source, const StagingPaths& staging_paths,
+                   const std::string& shown) {
+  if (overlaps_path(staging_paths, source)) throw_overlap(shown, source);
+  if (!fs::exists(staging_paths.target) || !fs::is_directory(source)) return;
+  // The source may be a folder of links to files that lie in the target.
+  for (const fs::directory_entry& item :
+       fs::recursive_directory_iterator(source, fs::directory_options::skip_permission_denied)) {
+    if (item.is_symlink() && path_contains(staging_paths.target, item.path()))
+      throw_overlap(shown, source);
+  }
+}
+
+bool must_replace(const std::string& target, const std::string& shown,
+                  std::span<const OutputFile> files, bool force) {
+  if (!fs::exists(target)) return false;
+  const bool writes_folder = is_folder_output(files);
+  if (fs::is_directory(target) != writes_folder) {
+    throw_cannot_run("{} is {}, but the output is a {}", printable(shown),
+                     writes_folder ? "no folder" : "a folder", writes_folder ? "folder" : "file");
+  }
+  if (writes_folder && is_vacant(target)) return false;
+  if (!force) throw_cannot_run("{} exists; pass --force to replace it", printable(shown));
+  if (writes_folder) {
+    require_only_checkpoint(target, shown, files);
+  } else {
+    require_checkpoint_file(*make_local_store(system_posix()), target, shown);
+  }
+  return true;
+}
+
+}  // namespace shardkit

@@ -1,0 +1,193 @@
+#include "lib/write/recipe.hpp"
+
+#include <algorithm>
+#include <map>
+
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
+#include "lib/format/registry.hpp"
+
+namespace shardkit {
+namespace {
+
+Recipe empty_recipe(const Checkpoint& source, const WriteOptions& options) {
+  Recipe recipe{source, options, source.request()};
+  recipe.transforms.dtype = options.dtype;
+  recipe.transforms.set = options.set;
+  return recipe;
+}
+
+/// Whether the part may hold an optimizer's state. A mere word is enough, since the answer only
+/// ever keeps a part as it is, or refuses.
+bool may_hold_optimizer(const Part& part) {
+  return part.role == PartRole::optimizer ||
+         frameworks().says_of_any(Named::whole_state, part.name) != nullptr ||
+         frameworks().has_word(WordList::optimizer, Name(part.name));
+}
+
+/// The parts that have no ranks to change, and that a job cannot do without.
+std::vector<const Part*> essential_copies(const Checkpoint& source) {
+  const std::vector<const Part*>& weights = source.candidates_for_weights();
+  std::vector<const Part*> parts;
+  for (const Part& part : source.inventory().parts) {
+    if (has_ranks(part)) continue;
+    if (may_hold_optimizer(part) ||
+        (part.role == PartRole::weights &&
+         (part.kind == PartKind::piece || std::ranges::count(weights, &part) > 0))) {
+      parts.push_back(&part);
+    }
+  }
+  return parts;
+}
+
+/// A copy of the shares that each rank saved would fit only the old ranks. Files that are merely
+/// numbered from 0 may be such shares too, and only the user can tell.
+void refuse_uncut_shares(const Inventory& step, const std::vector<const Part*>& parts,
+                         bool copies_when_in_doubt) {
+  std::map<std::string, std::vector<const Part*>> by_series;
+  for (const Part* part : parts) by_series[Name(part->name).series()].push_back(part);
+  for (const auto& [series, members] : by_series) {
+    const bool are_of_ranks = members[0]->kind == PartKind::per_rank;
+    const bool counts_from_zero = std::ranges::count(Name(members[0]->name).values(), 0) > 0;
+    const bool is_in_doubt = counts_from_zero && !copies_when_in_doubt;
+    if (members.size() < 2 || (!are_of_ranks && !is_in_doubt)) continue;
+    std::vector<std::string> names;
+    for (const Part* part : members) names.push_back(part->name);
+    throw_cannot_run(
+        "{} cannot be cut for other ranks, since these files do not say what they are shares of: "
+        "{}{}",
+        printable(step.path), summarize_keys(names),
+        are_of_ranks ? "" : "; if their numbers are no ranks, --keep-format copies them");
+  }
+}
+
+/// Whether the source is a lone file, or weights that no job could resume from as they are.
+bool is_only_weights(const Checkpoint& source) {
+  const Inventory& step = source.inventory();
+  if (step.run) return false;
+  if (step.is_one_file) return true;
+  const Part* weights = source.find_weights();
+  if (weights == nullptr || !weights->location.format->traits().writes) return false;
+  const auto trains = [](const Part& part) { return has_ranks(part) || may_hold_optimizer(part); };
+  if (std::ranges::any_of(step.parts, trains)) return false;
+  const std::shared_ptr<const StateDict> stored = source.stored(*weights).stored;
+  return step.files.size() == 1 || !stored ||
+         std::ranges::count(stored->entries(), EntryRole::optimizer_state, &Entry::role) == 0;
+}
+
+/// Adds each part that has ranks, in `format` or else in its own.
+void add_parts_with_ranks(Recipe& recipe, const Format* format) {
+  const Part* weights = recipe.source.find_weights();
+  for (const Part& part : recipe.source.inventory().parts) {
+    if (!has_ranks(part)) continue;
+    recipe.rewrites.insert(&part == weights ? recipe.rewrites.begin() : recipe.rewrites.end(),
+                           {&part, format != nullptr ? format : part.location.format, part.prefix});
+  }
+}
+
+/// Every part comes along, and those with ranks and the weights get the format that takes any
+/// layout.
+Recipe whole_step_in_any_layout(const Checkpoint& source, const WriteOptions& options) {
+  const Format& format = registry().default_target();
+  if (names_a_model(source.options())) return weights_recipe(source, options, format);
+  const Inventory& step = source.inventory();
+  refuse_pieces(step, source.candidates_for_weights());
+  Recipe recipe = empty_recipe(source, options);
+  recipe.copied_folder = "";
+  add_parts_with_ranks(recipe, &format);
+  if (step.is_plan()) {
+    for (const Part& part : step.parts) recipe.rewrites.push_back({&part, &format, ""});
+    return recipe;
+  }
+  const Part* weights = recipe.rewrites.empty() ? &source.weights() : source.find_weights();
+  if (weights != nullptr && !has_ranks(*weights)) {
+    recipe.rewrites.insert(recipe.rewrites.begin(), {weights, &format, weights->prefix});
+  }
+  return recipe;
+}
+
+}  // namespace
+
+bool has_ranks(const Part& part) {
+  const std::optional<WriteTraits> writes = part.location.format->traits().writes;
+  return !part.is_one_file && writes && writes->sharding != Sharding::whole_tensors;
+}
+
+const Format& format_of_target(const std::string& name) {
+  std::vector<std::string> targets;
+  for (const FormatInfo& target : list_formats()) {
+    if (!target.is_target) continue;
+    if (target.has_dialects && target.name == name.substr(0, name.find(':'))) {
+      return registry().default_target();
+    }
+    if (target.name == name) return *registry().find(name);
+    targets.push_back(target.name);
+  }
+  throw_cannot_run("nothing can be written as {}; the formats are {}", quote(name),
+                   join(targets, ", "));
+}
+
+Recipe weights_recipe(const Checkpoint& source, const WriteOptions& options, const Format& format) {
+  Recipe recipe = empty_recipe(source, options);
+  const Part& weights = source.weights();
+  recipe.rewrites.push_back({&weights, &format, ""});
+  if (!options.format.empty() && options.format != format.traits().name) {
+    recipe.transforms.framework = options.format;
+  }
+  // A model has the files of its base, a model's writer chooses its own, and one file has no room.
+  const bool is_model = names_a_model(source.options()) || !recipe.transforms.framework.empty();
+  const bool is_folder = format.traits().writes.value().sharding != Sharding::whole_tensors;
+  if (is_folder && !is_model && !weights.is_one_file) {
+    recipe.copied_folder = weights.prefix;
+  }
+  return recipe;
+}
+
+Recipe convert_recipe(const Checkpoint& source, const WriteOptions& options,
+                      const std::string& format_name) {
+  if (format_name == registry().default_target().traits().name) {
+    return whole_step_in_any_layout(source, options);
+  }
+  return weights_recipe(source, options, format_of_target(format_name));
+}
+
+void warn_if_format_changes(Recipe& recipe) {
+  const Rewrite& weights = recipe.rewrites.at(0);
+  const Format& own = *weights.part->location.format;
+  if (&own == weights.format || is_a_model(*weights.format)) return;
+  recipe.warnings.add(make_finding(
+      Code::format_changed,
+      {.message = fmt::format("the output is {}, which a program that loads {} cannot load",
+                              weights.format->traits().title, own.traits().title)}));
+}
+
+Recipe reshard_recipe(const Checkpoint& source, const WriteOptions& options) {
+  if (!options.format.empty()) throw_cannot_run("reshard keeps each part's format; use convert");
+  const Inventory& step = source.inventory();
+  const bool is_model = names_a_model(source.options());
+  if (is_model && options.keep_format) {
+    throw_cannot_run("with --model there is no step to keep, but only its weights; use convert");
+  }
+  if (is_model || step.is_plan() || (!options.keep_format && is_only_weights(source))) {
+    Recipe recipe = whole_step_in_any_layout(source, options);
+    recipe.keeps_flat = true;
+    if (!step.is_plan()) warn_if_format_changes(recipe);
+    return recipe;
+  }
+
+  const std::vector<const Part*> essential = essential_copies(source);
+  refuse_pieces(step, essential);
+  refuse_uncut_shares(step, essential, /*copies_when_in_doubt=*/options.keep_format);
+  // A copy of what cannot be read might fit only its old ranks, too.
+  for (const Part* part : essential) {
+    if (!part->is_one_file) static_cast<void>(source.readable_view(*part));
+  }
+  Recipe recipe = empty_recipe(source, options);
+  recipe.copied_folder = "";
+  recipe.keeps_run = true;
+  recipe.keeps_flat = true;
+  add_parts_with_ranks(recipe, /*format=*/nullptr);
+  return recipe;
+}
+
+}  // namespace shardkit

@@ -1,0 +1,178 @@
+// Carrying a plan out, as a list of passes.
+#include <filesystem>
+
+#include "lib/base/text.hpp"
+#include "lib/check/replicas.hpp"
+#include "lib/copy/engine.hpp"
+#include "lib/write/target.hpp"
+#include "lib/write/warnings.hpp"
+#include "lib/write/write_plan.hpp"
+
+namespace shardkit {
+namespace {
+
+std::vector<const Inventory*> steps_read_by(const Recipe& recipe) {
+  std::vector<const Inventory*> steps{&recipe.source.inventory()};
+  for (const auto& other : recipe.other_sources) steps.push_back(&other->inventory());
+  return steps;
+}
+
+/// Tells the target of all that it must not replace, and that it may be no more readable than.
+void guard_sources(const WritePlan& plan, Target& target) {
+  // Training state is kept even if it is not read. An earlier export in the step may be replaced.
+  for (const Inventory* step : steps_read_by(plan.recipe)) {
+    for (const Part& part : step->parts) {
+      if (!part.may_hold_weights()) target.require_apart_from(part.location.path);
+    }
+  }
+  const Inventory& step = plan.step();
+  for (const PartPlan& part : plan.parts) {
+    target.add_source(part.state_dict());
+    const Part& source = *part.rewrite.part;
+    if (!source.is_one_file) target.require_apart_from(source.location.path);
+    if (part.rewrite.folder.empty()) continue;
+    // A folder between the step's and the part's may be what keeps others out.
+    for (std::string above = parent_of(source.prefix); above != "."; above = parent_of(above)) {
+      target.add_source_folder(step.folder.path_of(above));
+    }
+  }
+  if (plan.recipe.copied_folder == "" && !step.is_one_file) target.add_source_folder(step.path);
+  if (plan.parts.empty() && step.is_one_file) {
+    target.add_source(*plan.recipe.source.readable_view(step.parts[0]).stored);
+  }
+  if (plan.recipe.keeps_run && step.run) target.add_enclosing_folder(step.run->folder.path());
+}
+
+/// Adds the files of one copy plan to those of the whole output, and to the report.
+void list_files(const CopyPlan& copy, const std::string& folder, std::vector<OutputFile>& files,
+                WriteReport& report) {
+  for (uint32_t number = 0; number < copy.files.size(); ++number) {
+    const OutputFile& file = copy.files[number];
+    files.push_back({.name = folder + file.name, .size = file.size});
+    report.files.push_back({folder + file.name, file.size, copy.index_file == number});
+  }
+}
+
+void limit_modes_of_copies(const CopyPlan& copy, const std::string& folder, const Inventory& step,
+                           Target& target) {
+  for (const Attachment& attachment : copy.attachments) {
+    const std::string& name = copy.files[attachment.file].name;
+    const std::string path(attachment.content->path());
+    if (!path.empty() && !name.empty()) target.add_copy(folder + name, path, step.folder.path());
+  }
+}
+
+WriteReport describe(const WritePlan& plan) {
+  WriteReport report{.format = plan.step().parts[0].format, .actions = plan.actions};
+  if (!plan.parts.empty()) {
+    const PartPlan& first = plan.parts[0];
+    const std::string& framework = plan.recipe.transforms.framework;
+    report.format = framework.empty() ? std::string(first.rewrite.format->traits().name)
+                                      : framework.substr(0, framework.find(':'));
+    if (first.sharding() != Sharding::whole_tensors) report.world_size = first.layout.world_size;
+  }
+  for (const PartPlan& part : plan.parts) {
+    const bool holds_objects = part.rewrite.format->traits().writes.value().holds_objects;
+    for (const Entry& entry : part.state_dict().entries()) {
+      if (part.options.dry_run && !entry.traits().made_from.empty()) {
+        report.mapped.push_back({entry.key, entry.traits().made_from});
+      }
+      report.tensors += int{entry.is_tensor};
+      report.objects += int{!entry.is_tensor && holds_objects};
+    }
+  }
+  return report;
+}
+
+/// Returns the number of bytes written, on the leader.
+int64_t copy_part(PartPlan& part, Target& target) {
+  Source& source = part.source.value();
+  compare_replicas(source, Severity::error).require_no_errors();
+  const CopyOutcome outcome = run_copy_plan(source, part.copy, target, part.folder);
+  if (!source.runtime().team->leads()) return 0;
+
+  warn_of_cast_losses(part.copy, outcome.losses, part.warnings);
+  // An output with CRCs of its own would vouch for data that nothing has checked.
+  const bool output_has_crcs = part.copy.frame != nullptr;
+  const std::optional<Finding> unchecked =
+      source.no_checksum_warning("so that data was copied unchecked");
+  if (unchecked && output_has_crcs) part.warnings.add(*unchecked);
+  return outcome.written_bytes;
+}
+
+int64_t copy_the_rest(const WritePlan& plan, Target& target) {
+  if (plan.copies.files.empty()) return 0;
+  const StateDict no_entries =
+      StateDictBuilder({.path = plan.step().path, .folder = plan.step().folder}).finish();
+  Source source(no_entries, plan.runtime);
+  return run_copy_plan(source, plan.copies, target, /*folder=*/"").written_bytes;
+}
+
+/// Runs `work` on one part. The findings of an average have the whole paths of their files already.
+void work_on(const WritePlan& plan, const PartPlan& part, const std::function<void()>& work) {
+  if (part.state_dict().has_several_origins()) return work();
+  placing_damage(plan.step(), *part.rewrite.part, work);
+}
+
+WriteReport plan_and_write(const Recipe& recipe, const std::string& path, Target& target) {
+  const WriteOptions& options = recipe.options;
+  WritePlan plan = plan_layouts(recipe, target.runtime());
+  guard_sources(plan, target);
+  // Reading a compressed record's header may need the scratch space that staging makes.
+  if (!options.dry_run) target.stage(plan.warnings);
+  for (PartPlan& part : plan.parts) work_on(plan, part, [&] { plan_bytes(plan, part); });
+  plan_files(plan);
+
+  WriteReport report = describe(plan);
+  std::vector<OutputFile> files;
+  for (const PartPlan& part : plan.parts) {
+    list_files(part.copy, part.folder, files, report);
+    limit_modes_of_copies(part.copy, part.folder, plan.step(), target);
+  }
+  list_files(plan.copies, "", files, report);
+  limit_modes_of_copies(plan.copies, "", plan.step(), target);
+  for (const auto& [name, destination] : plan.links) target.make_link(name, destination);
+  if (!is_folder_output(files)) report.files[0].name = name_of(path);
+  const auto pass_on_warnings = [&] {
+    const Findings warnings = take_warnings(plan);
+    for (const Finding& warning : warnings.listed()) {
+      report.warnings.push_back(warning);
+      if (options.on_warning) options.on_warning(warning);
+    }
+  };
+
+  // A target that may not be replaced is refused now, and not only after a long copy.
+  target.require_room_for(files);
+  pass_on_warnings();
+  check_copies(plan, options.dry_run ? ValidationLevel::metadata : ValidationLevel::deep);
+  pass_on_warnings();
+  if (options.dry_run) return report;
+
+  for (PartPlan& part : plan.parts) {
+    work_on(plan, part, [&] { report.written_bytes += copy_part(part, target); });
+  }
+  report.written_bytes += copy_the_rest(plan, target);
+  target.hand_over();
+  if (!plan.runtime.team->leads()) return report;
+  for (const Inventory* step : steps_read_by(recipe)) step->require_unchanged(path);
+  pass_on_warnings();
+  target.commit(files);
+  return report;
+}
+
+}  // namespace
+
+WriteReport run_write(const Recipe& recipe, const std::string& target, const Runtime& runtime) {
+  try {
+    return plan_and_write(recipe, target, *make_target(target, recipe.options.force, runtime));
+  } catch (const DamagedError&) {
+    // A source that a job is still writing looks damaged too, and that is the better explanation.
+    recipe.source.inventory().require_unchanged(target);
+    throw;
+  } catch (const std::filesystem::filesystem_error& error) {
+    throw_cannot_run("cannot look at {}: {}", printable(error.path1().string()),
+                     error.code().message());
+  }
+}
+
+}  // namespace shardkit

@@ -1,0 +1,100 @@
+#include "lib/write/warnings.hpp"
+
+#include <algorithm>
+
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
+#include "lib/check/index_check.hpp"
+#include "lib/format/entry_roles.hpp"
+#include "lib/transform/unflatten.hpp"
+
+namespace shardkit {
+namespace {
+
+/// Whether --rename changed the name of the parameter that some optimizer state belongs to.
+bool renames_parameter(const Entry& entry) {
+  return parameter_and_slot(entry.key) != parameter_and_slot(entry.stored_key());
+}
+
+/// Warns of the state that no resharding fits to another job.
+void warn_of_resume_blockers(const StateDict& state_dict, Findings& warnings) {
+  warnings.warn_of_keys(
+      Code::per_rank_state,
+      "state that belongs to one rank is kept as it is, and a job with other ranks must skip it on "
+      "load",
+      keys_where(state_dict,
+                 [](const Entry& entry) { return entry.role == EntryRole::per_rank_state; }));
+  for (const ResumeBlocker& blocker : frameworks().resume_blockers) {
+    const std::vector<std::string> keys = keys_where(state_dict, [&](const Entry& entry) {
+      return (entry.is_tensor || !blocker.is_only_tensors) && glob_matches(blocker.glob, entry.key);
+    });
+    if (keys.empty()) continue;
+    Finding warning = blocker.warning;
+    warning.message += ": " + summarize_keys(keys);
+    warnings.add(std::move(warning));
+  }
+}
+
+void warn_of_flat_parameters(const StateDict& state_dict, Findings& warnings) {
+  const std::vector<std::string> flat = keys_where(state_dict, is_flat);
+  if (flat.empty()) return;
+  warnings.add(make_finding(
+      Code::flat_params,
+      {.message = fmt::format("these stay flat, without their parameters' names and shapes: {}; {}",
+                              summarize_keys(flat), kFlatParamsHint)}));
+}
+
+}  // namespace
+
+void warn_before_writing(PartPlan& part) {
+  const StateDict& state_dict = part.state_dict();
+  for (const IndexFinding& found : state_dict.findings()) {
+    if (tells_of_missing_values(found.finding)) part.warnings.add(found.finding);
+  }
+  // A format that is written as it was saved judges flat parameters and per-rank state itself.
+  if (part.sharding() == Sharding::as_saved) return;
+  if (!part.view.edits.is_repadded) warn_of_flat_parameters(state_dict, part.warnings);
+  if (names_a_layout(part.options.layout)) warn_of_resume_blockers(state_dict, part.warnings);
+}
+
+void warn_of_planned_losses(const WriteJob& job) {
+  const StateDict& source = job.state_dict();
+  const auto is_narrowed = [&](const Entry& entry) {
+    return entry.role == EntryRole::optimizer_state && job.dtype(entry) != entry.dtype &&
+           element_bytes(job.dtype(entry)) <= element_bytes(entry.dtype);
+  };
+  const auto is_unwrapped = [&](const Entry& entry) {
+    return job.source.storage_layout_of(entry).unwrapped;
+  };
+  job.warnings.warn_of_keys(Code::narrowed_state,
+                            "optimizer state loses precision, so training will not resume exactly",
+                            keys_where(source, is_narrowed));
+  job.warnings.warn_of_keys(
+      Code::unwrapped,
+      "wrapper subclasses become the plain tensors in them, without their other attributes",
+      keys_where(source, is_unwrapped));
+  if (std::any_of(source.entries().begin(), source.entries().end(), renames_parameter)) {
+    job.warnings.warn_of_keys(Code::stale_names,
+                              "--rename changes no value, so these still list the old names, and "
+                              "the optimizer will not load",
+                              keys_where(source, lists_parameters));
+  }
+}
+
+void warn_of_cast_losses(const CopyPlan& plan, std::span<const CastLosses> losses,
+                         Findings& warnings) {
+  const auto warn = [&](Code code, int64_t CastLosses::*field, std::string_view outcome) {
+    int64_t total = 0;
+    std::vector<std::string> keys;
+    for (size_t i = 0; i < losses.size(); ++i) {
+      total += losses[i].*field;
+      if (losses[i].*field > 0) keys.push_back(plan.items[i].entry->key);
+    }
+    warnings.warn_of_keys(code, fmt::format("{} became {}", count_of(total, "value"), outcome),
+                          keys);
+  };
+  warn(Code::overflow, &CastLosses::overflows, "infinite");
+  warn(Code::underflow, &CastLosses::underflows, "zero");
+}
+
+}  // namespace shardkit

@@ -1,0 +1,188 @@
+#include "lib/write/write_plan.hpp"
+
+#include <algorithm>
+
+#include "lib/base/text.hpp"
+#include "lib/check/index_check.hpp"
+#include "lib/copy/compress.hpp"
+#include "lib/format/registry.hpp"
+#include "lib/read/storage_layouts.hpp"
+#include "lib/write/warnings.hpp"
+
+namespace shardkit {
+namespace {
+
+/// The formats whose writers have an ability, each by its name or its title.
+std::string formats_that(bool WriteTraits::*ability, std::string_view FormatTraits::*label) {
+  std::vector<std::string_view> labels;
+  for (const auto& format : registry().formats) {
+    const FormatTraits traits = format->traits();
+    if (traits.writes && (*traits.writes).*ability) labels.push_back(traits.*label);
+  }
+  return join(labels, " or ");
+}
+
+/// Throws Error if the format cannot follow one of the options.
+void check_options(const Format& format, const WriteOptions& options, const Runtime& runtime) {
+  const WriteTraits writes = format.traits().writes.value();
+  if (options.max_shard_bytes && !writes.limits_file_size) {
+    throw_cannot_run("--max-shard-size needs --to {}",
+                     formats_that(&WriteTraits::limits_file_size, &FormatTraits::name));
+  }
+  if (options.max_shard_bytes && *options.max_shard_bytes <= 0) {
+    throw_cannot_run("--max-shard-size must be above 0");
+  }
+  if (writes.sharding == Sharding::whole_tensors && names_a_layout(options.layout)) {
+    throw_cannot_run("{} holds whole tensors, so a layout does not apply", format.traits().name);
+  }
+  if (options.dtype && !is_castable(*options.dtype)) {
+    throw_cannot_run("nothing can be cast to {}", dtype_name(*options.dtype));
+  }
+  if (options.zstd_level) {
+    if (!writes.can_compress) {
+      throw_cannot_run("only {} can be compressed",
+                       formats_that(&WriteTraits::can_compress, &FormatTraits::title));
+    }
+    // This throws on a bad level or too little memory, which should be known before the work.
+    static_cast<void>(compression_threads(*options.zstd_level, runtime));
+  }
+  format.check_options(options);
+}
+
+/// Adds the part to the plan, unless the key flags leave nothing of it.
+void plan_part(WritePlan& plan, const Rewrite& rewrite, const LayoutChoice& layouts,
+               UnmatchedInAll& unmatched) {
+  const Recipe& recipe = plan.recipe;
+  const Part& part = *rewrite.part;
+  const Format& format = *rewrite.format;
+  PartLayout asked = layouts.of_part(
+      part, format, recipe.rewrites.size() == 1 || &part == recipe.source.find_weights());
+  WriteOptions options = recipe.options;
+  options.layout = asked.options;
+  check_options(format, options, plan.runtime);
+
+  TransformRequest request = recipe.transforms;
+  if (recipe.keeps_flat) request.repad_for = asked.flat_shards(format, part.world_size.value_or(1));
+  PartView view =
+      apply_transforms(list_transforms(request), recipe.source.stored(part), plan.runtime);
+  if (!view.shown)
+    throw_cannot_run("cannot read {}: {}", printable(part.location.path), view.refusal);
+  warn_of_opening(view, unmatched, plan.warnings);
+  check_structure(*view.shown, plan.runtime).require_no_errors();
+  if (view.shown->entries().empty()) {
+    plan.emptied.push_back(&part);
+    return;
+  }
+
+  PartPlan& planned = plan.parts.emplace_back();
+  planned.rewrite = rewrite;
+  planned.folder = plan.step_folder + rewrite.folder + view.framework_folder;
+  planned.view = std::move(view);
+  planned.asked = std::move(asked);
+  planned.options = std::move(options);
+}
+
+void lay_out(PartPlan& part, UnmatchedInAll& unmatched_rules) {
+  Findings warnings;
+  part.layout = part.asked.lay_out(part.state_dict(), warnings);
+  Unmatched rules;
+  for (const Finding& rule : warnings.take_out(Code::unmatched)) rules.push_back({rule.message});
+  unmatched_rules.add_part(rules);
+  // Unless a layout file is given, the other formats do not use the layout's boxes, so warnings
+  // about those boxes would mislead.
+  if (part.sharding() == Sharding::any_layout || !part.options.layout.layout_file.empty()) {
+    part.warnings.add(warnings);
+  }
+  warn_before_writing(part);
+}
+
+/// The files beneath the part's folder that are not its own.
+std::vector<DataFile> side_files_of(const Inventory& step, const Part& part) {
+  std::vector<DataFile> files;
+  for (const StepFile& file : step.files) {
+    const bool is_own = file.part == part.name && file.role == StepFile::Role::in_part;
+    if (part.is_one_file || is_own || !file.name.starts_with(part.prefix)) continue;
+    files.push_back({file.name.substr(part.prefix.size()), step.folder.open_existing(file.name)});
+  }
+  return files;
+}
+
+}  // namespace
+
+WritePlan plan_layouts(const Recipe& recipe, const Runtime& runtime) {
+  const Inventory& step = recipe.source.inventory();
+  if (step.cut_short) throw DamagedError({*step.cut_short});
+  const LayoutChoice layouts(recipe.options.layout, step, runtime);
+  WritePlan plan{recipe, runtime, layouts.world_size()};
+  plan.warnings = recipe.warnings;
+  if (recipe.keeps_run && step.run) {
+    plan.step_folder = step.run->prefix + (step.is_one_file ? "" : name_of(step.path) + "/");
+  }
+
+  UnmatchedInAll unmatched;
+  for (const Rewrite& rewrite : recipe.rewrites) {
+    placing_damage(step, *rewrite.part, [&] { plan_part(plan, rewrite, layouts, unmatched); });
+  }
+  unmatched.report(plan.warnings);
+  if (plan.parts.empty() && !plan.emptied.empty()) {
+    for (const Finding& warning : plan.warnings.listed()) {
+      if (recipe.options.on_warning) recipe.options.on_warning(warning);
+    }
+    throw_cannot_run("there is nothing to write: {} has no keys, or none was selected",
+                     printable(step.found_at));
+  }
+  if (plan.parts.empty() && (!recipe.options.set.empty() || !recipe.transforms.keys.copy.empty())) {
+    throw_cannot_run("--set and --copy match no key, since no part is written anew");
+  }
+  UnmatchedInAll unmatched_rules;
+  for (PartPlan& part : plan.parts) lay_out(part, unmatched_rules);
+  unmatched_rules.report(plan.warnings);
+  return plan;
+}
+
+void plan_bytes(const WritePlan& plan, PartPlan& part) {
+  const StateDict& state_dict = part.state_dict();
+  const Format& format = *part.rewrite.format;
+  check_index(state_dict, plan.runtime).require_no_errors();
+  Source& source = part.source.emplace(state_dict, plan.runtime);
+  read_storage_layouts(source);
+  if (part.sharding() == Sharding::any_layout) {
+    part.save_plan =
+        plan_save(state_dict, part.layout, part.options.layout, part.warnings,
+                  [&](const Entry& entry) { return source.storage_layout_of(entry).is_foreign(); });
+    part.layout.holdings = std::vector<Holding>();
+  }
+  if (is_a_model(format) && !names_a_model(plan.recipe.source.options())) {
+    part.side_files = side_files_of(plan.step(), *part.rewrite.part);
+  }
+  const WriteJob& job = part.job.emplace(WriteJob{source, part.options, part.layout, part.save_plan,
+                                                  part.view.edits, part.side_files, part.warnings});
+  part.copy = format.plan_write(job);
+  part.save_plan = {};
+  if (part.sharding() == Sharding::as_saved && part.asked.pattern) {
+    part.asked.require_boxes_of_pattern(format.plan_boxes(job), format);
+  }
+  warn_of_planned_losses(job);
+}
+
+SavePlan plan_boxes(const WritePlan& plan, PartPlan& part) {
+  if (part.sharding() != Sharding::as_saved) {
+    return plan_save(part.state_dict(), part.layout, part.options.layout, part.warnings,
+                     [](const Entry&) { return false; });
+  }
+  plan_bytes(plan, part);
+  return part.rewrite.format->plan_boxes(part.job.value());
+}
+
+Findings take_warnings(WritePlan& plan) {
+  Findings all = std::exchange(plan.warnings, {});
+  for (PartPlan& part : plan.parts) {
+    Findings warnings = std::exchange(part.warnings, {});
+    warnings.edit(
+        [&](Finding& warning) { place_in_step(plan.step(), *part.rewrite.part, warning); });
+    all.add(warnings);
+  }
+  return all;
+}
+
+}  // namespace shardkit

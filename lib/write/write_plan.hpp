@@ -1,0 +1,90 @@
+/// A write as a value: what becomes of each file of the source, and which bytes go where. `plan`
+/// and
+/// `--dry-run` print it, and run_write() carries it out.
+#pragma once
+
+#include <deque>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "lib/write/layout_choice.hpp"
+#include "lib/write/recipe.hpp"
+#include "shardkit/reshard.hpp"
+#include "shardkit/validate.hpp"
+
+namespace shardkit {
+
+/// A part that is written anew. Its copy plan points into it, so it must stay where it is.
+struct PartPlan {
+  Rewrite rewrite;
+  std::string folder;  ///< Where it goes in the output: nothing, or a path and a slash.
+  PartView view;
+  PartLayout asked;
+  WriteOptions options;  ///< The recipe's, with the layout of `asked`.
+  Layout layout;
+  Findings warnings;
+
+  // plan_bytes() fills in the rest.
+  std::optional<Source> source;
+  SavePlan save_plan;
+  std::vector<DataFile> side_files;
+  std::optional<WriteJob> job;
+  CopyPlan copy;
+
+  [[nodiscard]] const StateDict& state_dict() const { return *view.shown; }
+  [[nodiscard]] Sharding sharding() const {
+    return rewrite.format->traits().writes.value().sharding;
+  }
+};
+
+struct WritePlan {
+  const Recipe& recipe;
+  const Runtime& runtime;
+  std::optional<int> world_size = {};  ///< What the layout options ask for.
+  /// Where the step lies in the output: nothing, or a path and a slash.
+  std::string step_folder = {};
+  std::deque<PartPlan> parts = {};
+  /// The parts in which the key flags leave nothing.
+  std::vector<const Part*> emptied = {};
+  Findings warnings = {};  ///< The warnings that concern no single part.
+
+  // plan_files() fills in the rest.
+  std::vector<FileAction> actions = {};
+  CopyPlan copies = {};  ///< The files that no part's writer makes.
+  /// The parts of which some file is copied, and that must therefore be checked.
+  std::vector<const Part*> copied_parts = {};
+  /// The names of the output that are links, each with what it leads to.
+  std::vector<std::pair<std::string, std::string>> links = {};
+
+  [[nodiscard]] const Inventory& step() const { return recipe.source.inventory(); }
+};
+
+// A plan is made in three passes, all of which are collective. Each throws Error or DamagedError if
+// the write is to be refused.
+
+/// Transforms each part, and gives it its layout. It reads no more than the indexes, and needs no
+/// data file to be there. Both arguments must outlive the plan.
+[[nodiscard]] WritePlan plan_layouts(const Recipe& recipe, const Runtime& runtime);
+
+/// Settles which bytes of one part go where.
+void plan_bytes(const WritePlan& plan, PartPlan& part);
+
+/// Gives every file of the source its action, and warns of what stays behind.
+void plan_files(WritePlan& plan);
+
+/// For a part that plan_bytes() has not seen: its entries with their new boxes and owners. It reads
+/// only what the format keeps as its index.
+[[nodiscard]] SavePlan plan_boxes(const WritePlan& plan, PartPlan& part);
+
+/// Collective. Throws DamagedError if a part that is copied is damaged. Warns of those that cannot
+/// be read, and of copied JSON that does not parse.
+void check_copies(WritePlan& plan, ValidationLevel level);
+
+/// The warnings of the plan and its parts since the last call.
+[[nodiscard]] Findings take_warnings(WritePlan& plan);
+
+/// Collective. Plans the recipe and, unless it is a dry run, writes and commits the target.
+WriteReport run_write(const Recipe& recipe, const std::string& target, const Runtime& runtime);
+
+}  // namespace shardkit
