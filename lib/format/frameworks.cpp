@@ -121,7 +121,7 @@ void Frameworks::add_profile(const std::string& source, std::string_view text) t
     if (!step.empty() && (digits == 0 || step.rfind('#') - step.find('#') + 1 != digits)) {
       throw_invalid("'step' must have one run of '#', unlike {}", quote(step));
     }
-    pointers.push_back({file_name_in(rule, "file"), step});
+    pointers.push_back({file_name_in(rule, "file"), step, &profiles.back()});
   }
   for (const Json& rule : list_in(root, "run_files")) {
     require_known_members(rule, {"file", "copy_of"});
@@ -196,6 +196,14 @@ bool Frameworks::is_piece(const Name& name) const {
 
 bool Frameworks::is_pointer(std::string_view name) const {
   return std::ranges::count(pointers, name, &PointerRule::file) > 0;
+}
+
+bool Frameworks::are_of_one_framework(std::string_view pointer, std::string_view other) const {
+  return std::ranges::any_of(pointers, [&](const PointerRule& a) {
+    return std::ranges::any_of(pointers, [&](const PointerRule& b) {
+      return a.file == pointer && b.file == other && a.profile == b.profile;
+    });
+  });
 }
 
 bool Frameworks::is_run_file(std::string_view name) const {

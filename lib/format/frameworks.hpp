@@ -64,6 +64,7 @@ struct PointerRule {
   std::string file;
   /// The name of a step that the file gives only the number of, with a `#` for each digit.
   std::string step;
+  const Profile* profile = nullptr;
 };
 
 struct RunFile {
@@ -121,6 +122,8 @@ class Frameworks {
   [[nodiscard]] bool counts_steps(const Name& name) const;
   [[nodiscard]] bool is_piece(const Name& name) const;
   [[nodiscard]] bool is_pointer(std::string_view name) const;
+  /// Whether one framework writes both pointers, and so knows which of them counts.
+  [[nodiscard]] bool are_of_one_framework(std::string_view pointer, std::string_view other) const;
   [[nodiscard]] bool is_run_file(std::string_view name) const;
   /// The first profile by which a name in the path is an optimizer, a scheduler or the like.
   [[nodiscard]] const Profile* says_training_state(std::string_view path) const;

@@ -196,7 +196,7 @@ class Surveyor {
     const std::vector<std::string> names = part.state_dict->origin().part_names;
     step_.parts.push_back(part);
     // A plan file has a part for each that it plans.
-    if (!names.empty()) step_.parts[0].name = names[0];
+    if (!names.empty()) files_.at(part.name).part = step_.parts[0].name = names[0];
     for (size_t position = 1; position < names.size(); ++position) {
       part.name = names[position];
       part.location.part = position;
@@ -349,6 +349,7 @@ class Surveyor {
     for (const std::string& link : folder.store().broken_links(folder.path())) {
       // A part whose index points to it reports the loss itself.
       if (!pointed_to_.contains(listed.prefix + link)) {
+        step_.broken_links.push_back(listed.prefix + link);
         warn_unread(listed.prefix + link, "it is a link to nothing");
       }
     }

@@ -89,6 +89,7 @@ struct Inventory {
   std::vector<Part> parts;             ///< A lone outermost one first, then in natural order.
   std::vector<StepFile> files;         ///< At any depth, in the order of their names.
   std::vector<std::string> empty_folders;
+  std::vector<std::string> broken_links;  ///< The links to nothing that no part's index names.
   /// An `unread` warning for all that may hold weights and was not read, also around the step.
   std::vector<Finding> unread;
   /// Set if a run of shardkit has moved only some of its output into the step.

@@ -55,7 +55,9 @@ std::optional<Pointer> read_link(const Folder& folder, const std::string& name) 
   if (leads_to_text) return std::nullopt;
   Pointer pointer{.name = name, .tag = *target, .is_link = true, .step = followed};
   // A step beside the link goes by its own name; any other is read through the link.
-  if (followed && parent_of(*target) == ".") pointer.step->name = name_of(*target);
+  if (followed && store.are_the_same(folder.path_of(name), folder.path_of(name_of(*target)))) {
+    pointer.step->name = name_of(*target);
+  }
   return pointer;
 }
 
@@ -245,9 +247,6 @@ std::optional<StepLocation> Finder::locate_pointed_step(const Folder& folder,
   if (pointers.empty()) return std::nullopt;
   const FileInfo pointed = follow(folder, pointers[0]);
   if (wraps_its_pointer(folder, pointed)) return std::nullopt;
-  std::erase_if(pointers, [&](const Pointer& pointer) {
-    return !pointer.step || pointer.step->name != pointed.name;
-  });
   StepLocation step = locate_step_in(folder, pointed);
   step.run = RunAround{folder, prefix, std::move(pointers), find_others_in_run(folder, pointed)};
   return step;

@@ -36,7 +36,7 @@ struct Pointer {
 struct RunAround {
   Folder folder;
   std::string prefix;  ///< The way to it from the path that was given, with a slash; or nothing.
-  std::vector<Pointer> pointers;  ///< All that lead to the step.
+  std::vector<Pointer> pointers;  ///< The first leads to the step, and the others may.
   /// The names of the checkpoints beside the pointer that are no steps.
   std::vector<std::string> others;
 };

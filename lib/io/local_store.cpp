@@ -87,7 +87,7 @@ class LocalStore final : public Store {
   }
 
   void forget_listings() const override {
-    const std::lock_guard lock(listings_mutex_);
+    const std::lock_guard lock(mutex_);
     listings_.clear();
   }
 
@@ -95,6 +95,11 @@ class LocalStore final : public Store {
     std::error_code error;
     const std::filesystem::path target = std::filesystem::read_symlink(links_.resolve(path), error);
     return error ? std::nullopt : std::optional(target.string());
+  }
+
+  [[nodiscard]] bool are_the_same(const std::string& a, const std::string& b) const override {
+    std::error_code error;
+    return std::filesystem::equivalent(links_.resolve(a), links_.resolve(b), error);
   }
 
   [[nodiscard]] std::optional<std::string> read_head(const std::string& path,
@@ -111,7 +116,8 @@ class LocalStore final : public Store {
     if (!version || version->is_folder) return nullptr;
     std::shared_ptr<const LocalFile> file = file_at(asked_path, path, *version);
     const std::lock_guard lock(mutex_);
-    const bool is_new = opened_.emplace(path, *version).second;
+    // A file that has changed since it was listed may be of a later save than those beside it.
+    const bool is_new = opened_.emplace(path, listed_.emplace(path, *version).first->second).second;
     if (is_new) {
       *opened_bytes_ += version->size;
       note_as_input(path);
@@ -139,13 +145,15 @@ class LocalStore final : public Store {
 
   Listing listing_of(std::string folder) const {
     while (folder.size() > 1 && folder.ends_with('/')) folder.pop_back();
-    const std::lock_guard lock(listings_mutex_);
+    const std::lock_guard lock(mutex_);
     if (const auto known = listings_.find(folder); known != listings_.end()) return known->second;
     Listing listing;
     for (const std::string& name : list_names(parent_of(links_.resolve(folder + "/.")))) {
       const std::string path = fmt::format("{}/{}", folder, name);
-      if (std::optional<FileInfo> info = stat(path)) {
-        listing.files.push_back(std::move(*info));
+      const std::string pinned = links_.resolve(path);
+      if (const std::optional<FileVersion> version = version_of(pinned)) {
+        listing.files.push_back({name, version->is_folder ? 0 : version->size, version->is_folder});
+        listed_.emplace(pinned, *version);
       } else if (link_target(path)) {
         listing.broken_links.push_back(name);
       }
@@ -176,10 +184,10 @@ class LocalStore final : public Store {
   const Posix& posix_;
   mutable PinnedLinks links_;
   mutable std::mutex mutex_;
+  mutable std::map<std::string, FileVersion> listed_;
   mutable std::map<std::string, FileVersion> opened_;
   mutable std::map<std::string, std::pair<FileVersion, std::shared_ptr<const LocalFile>>> files_;
   mutable std::set<std::string> noted_folders_;
-  mutable std::mutex listings_mutex_;
   mutable std::map<std::string, Listing> listings_;
   /// The total size of the opened files. They share it, since they may outlive the store.
   std::shared_ptr<std::atomic<int64_t>> opened_bytes_ = std::make_shared<std::atomic<int64_t>>();

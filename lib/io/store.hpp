@@ -45,6 +45,11 @@ class Store {
     return std::nullopt;
   }
 
+  /// Whether links make the two paths lead to one file or folder.
+  [[nodiscard]] virtual bool are_the_same(const std::string& a, const std::string& b) const {
+    return a == b;
+  }
+
   /// Up to `count` bytes from the start of a file; nothing if there is none. The file does not
   /// count as opened, so it may change afterwards.
   [[nodiscard]] virtual std::optional<std::string> read_head(const std::string& path,

@@ -27,9 +27,8 @@ struct StepFindings {
 [[nodiscard]] Findings check_part(const PartView& part, ValidationLevel level,
                                   const Runtime& runtime);
 
-/// Adds what concerns no single part: the files that no reader took, pieces and per-rank files that
-/// their numbering shows to be missing, files that lack a companion, empty parts, and JSON files
-/// that do not parse.
+/// Adds what the names in the step show: pieces and per-rank files that their numbering shows to be
+/// missing, files that lack a companion, empty parts, and a pointer that leads nowhere.
 void check_files(const Inventory& step, StepFindings& result);
 
 /// Reports the file if it is JSON that no part's reader has parsed, and does not parse.

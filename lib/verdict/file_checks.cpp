@@ -178,7 +178,6 @@ void check_json_file(const Inventory& step, const StepFile& file, Findings& find
 
 void check_files(const Inventory& step, StepFindings& result) {
   Findings& findings = result.findings;
-  for (const Finding& warning : step.unread) findings.add(warning);
   if (step.is_one_file) return;
   check_piece_numbers(step, findings);
   check_rank_numbers(step, result);
@@ -198,7 +197,6 @@ void check_files(const Inventory& step, StepFindings& result) {
     findings.add(
         make_finding(Code::no_data, {.file = name, .message = "the folder holds no files"}));
   }
-  for (const StepFile& file : step.files) check_json_file(step, file, findings);
 }
 
 }  // namespace shardkit

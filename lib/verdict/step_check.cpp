@@ -31,7 +31,11 @@ class StepChecker {
     for (const Part& part : step_.parts) check(part);
     unmatched_.report(result_.findings);
     for (const Finding& finding : missing_) result_.findings.add(finding);
-    if (runtime_.team->leads()) check_files(step_, result_);
+    if (runtime_.team->leads()) {
+      for (const Finding& warning : step_.unread) result_.findings.add(warning);
+      check_files(step_, result_);
+      for (const StepFile& file : step_.files) check_json_file(step_, file, result_.findings);
+    }
     step_.folder.store().require_unchanged();
 
     if (weights_have_data_) result_.no_weights.reset();

@@ -38,7 +38,6 @@ class FilePlanner {
         create(std::move(file), "the framework reads it");
       }
     }
-    if (plan_.recipe.keeps_run && step_.run) plan_run(*step_.run);
     for (const Part& part : step_.parts) {
       const auto is_copied = [&](const std::string& name) { return copied_.contains(name); };
       if (!rewritten_.contains(part.name) && std::ranges::any_of(part.files, is_copied)) {
@@ -46,6 +45,7 @@ class FilePlanner {
       }
     }
     warn_of_what_stays_behind();
+    if (plan_.recipe.keeps_run && step_.run) plan_run(*step_.run);
     warn_of_unchanged_copies();
   }
 
@@ -105,7 +105,7 @@ class FilePlanner {
     const std::string step_name = name_of(step_.path);
     for (const Pointer& pointer : run.pointers) {
       // A step that is reached only through a link has the link's name, and needs no pointer.
-      if (pointer.name == step_name) continue;
+      if (pointer.name == step_name || !pointer.step || pointer.step->name != step_name) continue;
       const std::string tag = pointer.is_link ? step_name : name_of(pointer.tag);
       create({run.prefix + pointer.name, std::make_shared<MemoryBytes>(tag)},
              "the job finds the step by it");
@@ -123,9 +123,12 @@ class FilePlanner {
       } else if (step_.find_file(rule.copy_of) != nullptr) {
         create({run.prefix + rule.file, step_.folder.open_existing(rule.copy_of)},
                "the job finds the step by it");
-      } else {
-        left_in_run_.push_back("../" + rule.file);
       }
+    }
+    for (const FileInfo& item : run.folder.listing()) {
+      if (item.name == step_name || outputs_.contains(run.prefix + item.name)) continue;
+      plan_.actions.push_back({(step_.is_one_file ? "" : "../") + item.name, Kind::leave_out,
+                               "it lies in the run, and the step does not need it"});
     }
   }
 
@@ -138,9 +141,8 @@ class FilePlanner {
   void warn_of_what_stays_behind() {
     std::set<std::string> left_out;
     for (const FileAction& action : plan_.actions) {
-      if (action.kind == Kind::leave_out &&
-          step_.find_file(action.file)->role != StepFile::Role::other_save)
-        left_out.insert(action.file);
+      const StepFile* file = action.kind == Kind::leave_out ? step_.find_file(action.file) : nullptr;
+      if (file != nullptr && file->role != StepFile::Role::other_save) left_out.insert(action.file);
     }
     std::vector<std::string> parts;
     for (const Part& part : step_.parts) {
@@ -158,7 +160,6 @@ class FilePlanner {
       parts.insert(parts.end(), files.begin(), files.end());
     }
     std::vector<std::string> files(left_out.begin(), left_out.end());
-    files.insert(files.end(), left_in_run_.begin(), left_in_run_.end());
     for (const Finding& unread : step_.unread) {
       if (step_.find_file(unread.file.value()) == nullptr) files.push_back(*unread.file);
     }
@@ -188,11 +189,7 @@ class FilePlanner {
         "other ranks cannot use them",
         per_rank);
 
-    const TransformRequest& asked = plan_.recipe.transforms;
-    const bool changes_contents = asked.dtype || !asked.keys.include.empty() ||
-                                  !asked.keys.exclude.empty() || !asked.keys.rename.empty() ||
-                                  !asked.keys.copy.empty() || !asked.set.empty();
-    if (!plan_.parts.empty() && !changes_contents) return;
+    if (!plan_.parts.empty() && !plan_.recipe.changes_contents()) return;
     std::vector<std::string> labels;
     for (const Part* part : plan_.copied_parts) labels.push_back(part->label());
     plan_.warnings.warn_of_keys(Code::uncut, "parts that have no ranks are copied as they are",
@@ -207,7 +204,6 @@ class FilePlanner {
       made_anew_;  ///< The writers' files, under the names of their like in the step.
   std::set<std::string, std::less<>> taken_by_writers_;  ///< The paths that writers copy from.
   std::set<std::string> copied_;
-  std::vector<std::string> left_in_run_;
 };
 
 }  // namespace
@@ -239,6 +235,14 @@ void check_copies(WritePlan& plan, ValidationLevel level) {
       }
     }
     if (!damage.empty()) throw DamagedError(std::move(damage));
+  }
+
+  if (plan.recipe.copied_folder == "") {
+    // What the step lacks, its mirror lacks too.
+    StepFindings of_step;
+    check_files(step, of_step);
+    of_step.findings.require_no_errors();
+    plan.warnings.add(of_step.findings);
   }
 
   // A copy of a broken config is no worse than the original, and the weights are worth having.

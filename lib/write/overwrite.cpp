@@ -76,6 +76,28 @@ std::set<std::string> files_locked_to_ranks(const std::string& target, const std
   return names;
 }
 
+/// A pointer and its step may replace a pointer and an older step. So the output's files get the
+/// names that they would have in the step that the target's pointer leads to.
+std::vector<OutputFile> named_as_in_target(const std::string& target,
+                                           std::span<const OutputFile> output) {
+  std::vector<OutputFile> files(output.begin(), output.end());
+  for (const OutputFile& pointer : output) {
+    const std::string prefix = pointer.name.substr(0, pointer.name.rfind('/') + 1);
+    const std::string run = target + "/" + prefix;
+    if (!frameworks().is_pointer(name_of(pointer.name)) || !fs::is_directory(run)) continue;
+    const std::vector<Pointer> old = read_pointers(Folder(make_local_store(system_posix()), run));
+    if (old.empty() || !old[0].step) continue;
+    const Name old_step(old[0].step->name);
+    for (OutputFile& file : files) {
+      if (!file.name.starts_with(prefix)) continue;
+      const std::string step = split(file.name.substr(prefix.size()), '/')[0];
+      if (Name(step).series() != old_step.series() || fs::exists(run + step)) continue;
+      file.name.replace(prefix.size(), step.size(), old_step.text());
+    }
+  }
+  return files;
+}
+
 void require_only_checkpoint(const std::string& target, const std::string& shown,
                              std::span<const OutputFile> files) {
   std::set<std::string> expected;
@@ -199,7 +221,7 @@ bool must_replace(const std::string& target, const std::string& shown,
   if (writes_folder && is_vacant(target)) return false;
   if (!force) throw_cannot_run("{} exists; pass --force to replace it", printable(shown));
   if (writes_folder) {
-    require_only_checkpoint(target, shown, files);
+    require_only_checkpoint(target, shown, named_as_in_target(target, files));
   } else {
     require_checkpoint_file(*make_local_store(system_posix()), target, shown);
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
@@ -17,27 +18,67 @@ Recipe empty_recipe(const Checkpoint& source, const WriteOptions& options) {
   return recipe;
 }
 
-/// Whether the part may hold an optimizer's state. A mere word is enough, since the answer only
-/// ever keeps a part as it is, or refuses.
-bool may_hold_optimizer(const Part& part) {
-  return part.role == PartRole::optimizer ||
-         frameworks().says_of_any(Named::whole_state, part.name) != nullptr ||
-         frameworks().has_word(WordList::optimizer, Name(part.name));
+/// The parts that may hold an optimizer's state, by their names or their contents. A mere word is
+/// enough, since the answer only ever keeps a part as it is, or refuses.
+std::set<const Part*> find_optimizers(const Checkpoint& source) {
+  std::set<const Part*> optimizers;
+  // One file of a series stands for the others, of which there may be one for each rank.
+  std::map<std::string, bool> by_series;
+  for (const Part& part : source.inventory().parts) {
+    const Name name(part.name);
+    const auto [known, is_new] = by_series.try_emplace(
+        name.series(), part.role == PartRole::optimizer ||
+                           frameworks().says_of_any(Named::whole_state, part.name) != nullptr ||
+                           frameworks().has_word(WordList::optimizer, name));
+    if (is_new && !known->second && !has_ranks(part)) {
+      const std::shared_ptr<const StateDict> stored = source.stored(part).stored;
+      known->second = stored && std::ranges::count(stored->entries(), EntryRole::optimizer_state,
+                                                   &Entry::role) > 0;
+    }
+    if (known->second) optimizers.insert(&part);
+  }
+  return optimizers;
 }
 
 /// The parts that have no ranks to change, and that a job cannot do without.
-std::vector<const Part*> essential_copies(const Checkpoint& source) {
-  const std::vector<const Part*>& weights = source.candidates_for_weights();
+std::vector<const Part*> essential_copies(const Checkpoint& source,
+                                          const std::set<const Part*>& optimizers) {
+  const std::set<const Part*> weights(source.candidates_for_weights().begin(),
+                                      source.candidates_for_weights().end());
   std::vector<const Part*> parts;
   for (const Part& part : source.inventory().parts) {
-    if (has_ranks(part)) continue;
-    if (may_hold_optimizer(part) ||
-        (part.role == PartRole::weights &&
-         (part.kind == PartKind::piece || std::ranges::count(weights, &part) > 0))) {
-      parts.push_back(&part);
-    }
+    const bool is_weights =
+        part.role == PartRole::weights && (part.kind == PartKind::piece || weights.contains(&part));
+    if (!has_ranks(part) && (is_weights || optimizers.contains(&part))) parts.push_back(&part);
   }
   return parts;
+}
+
+/// A link to nothing may stand for a part on a disk that is not mounted, or that was not fetched.
+void refuse_unreachable_parts(const Inventory& step) {
+  for (const std::string& link : step.broken_links) {
+    const bool may_be_part = registry().names_whole_file(link) ||
+                             frameworks().says_training_state(link) != nullptr ||
+                             frameworks().says(Named::step, link) != nullptr ||
+                             frameworks().says(Named::numbered_model, link) != nullptr;
+    if (!may_be_part) continue;
+    throw_cannot_run("{} is a link to nothing, so the output would lack that part; mend or remove it",
+                     printable(step.folder.path_of(link)));
+  }
+}
+
+/// Nothing tells which framework will resume, and so which of their pointers counts.
+void refuse_rival_pointers(const RunAround& run) {
+  const Pointer& followed = run.pointers[0];
+  for (const Pointer& other : run.pointers) {
+    if (!other.step || other.step->name == followed.step.value().name ||
+        frameworks().are_of_one_framework(followed.name, other.name)) {
+      continue;
+    }
+    throw_cannot_run("in {}, {} leads to {} and {} to {}; mend or remove the one that is stale",
+                     printable(run.folder.path()), quote(followed.name), quote(followed.tag),
+                     quote(other.name), quote(other.step->name));
+  }
 }
 
 /// A copy of the shares that each rank saved would fit only the old ranks. Files that are merely
@@ -62,17 +103,13 @@ void refuse_uncut_shares(const Inventory& step, const std::vector<const Part*>& 
 }
 
 /// Whether the source is a lone file, or weights that no job could resume from as they are.
-bool is_only_weights(const Checkpoint& source) {
+bool is_only_weights(const Checkpoint& source, const std::set<const Part*>& optimizers) {
   const Inventory& step = source.inventory();
   if (step.run) return false;
   if (step.is_one_file) return true;
   const Part* weights = source.find_weights();
   if (weights == nullptr || !weights->location.format->traits().writes) return false;
-  const auto trains = [](const Part& part) { return has_ranks(part) || may_hold_optimizer(part); };
-  if (std::ranges::any_of(step.parts, trains)) return false;
-  const std::shared_ptr<const StateDict> stored = source.stored(*weights).stored;
-  return step.files.size() == 1 || !stored ||
-         std::ranges::count(stored->entries(), EntryRole::optimizer_state, &Entry::role) == 0;
+  return std::ranges::none_of(step.parts, has_ranks) && (optimizers.empty() || step.files.size() == 1);
 }
 
 /// Adds each part that has ranks, in `format` or else in its own.
@@ -92,6 +129,7 @@ Recipe whole_step_in_any_layout(const Checkpoint& source, const WriteOptions& op
   if (names_a_model(source.options())) return weights_recipe(source, options, format);
   const Inventory& step = source.inventory();
   refuse_pieces(step, source.candidates_for_weights());
+  refuse_unreachable_parts(step);
   Recipe recipe = empty_recipe(source, options);
   recipe.copied_folder = "";
   add_parts_with_ranks(recipe, &format);
@@ -168,14 +206,17 @@ Recipe reshard_recipe(const Checkpoint& source, const WriteOptions& options) {
   if (is_model && options.keep_format) {
     throw_cannot_run("with --model there is no step to keep, but only its weights; use convert");
   }
-  if (is_model || step.is_plan() || (!options.keep_format && is_only_weights(source))) {
+  const std::set<const Part*> optimizers = find_optimizers(source);
+  if (is_model || step.is_plan() || (!options.keep_format && is_only_weights(source, optimizers))) {
     Recipe recipe = whole_step_in_any_layout(source, options);
     recipe.keeps_flat = true;
     if (!step.is_plan()) warn_if_format_changes(recipe);
     return recipe;
   }
 
-  const std::vector<const Part*> essential = essential_copies(source);
+  if (step.run) refuse_rival_pointers(*step.run);
+  refuse_unreachable_parts(step);
+  const std::vector<const Part*> essential = essential_copies(source, optimizers);
   refuse_pieces(step, essential);
   refuse_uncut_shares(step, essential, /*copies_when_in_doubt=*/options.keep_format);
   // A copy of what cannot be read might fit only its old ranks, too.

@@ -30,6 +30,13 @@ struct Recipe {
   /// The further sources of an average.
   std::vector<std::shared_ptr<const Checkpoint>> other_sources = {};
   Findings warnings = {};
+
+  /// Whether the options ask for other keys or values, which a copy of a part cannot give.
+  [[nodiscard]] bool changes_contents() const {
+    const OpenOptions& keys = transforms.keys;
+    return options.dtype || !options.set.empty() || !keys.include.empty() || !keys.exclude.empty() ||
+           !keys.rename.empty() || !keys.copy.empty();
+  }
 };
 
 // Each of these throws Error if the job cannot be done with this source. The arguments must outlive

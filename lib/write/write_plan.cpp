@@ -7,6 +7,7 @@
 #include "lib/copy/compress.hpp"
 #include "lib/format/registry.hpp"
 #include "lib/read/storage_layouts.hpp"
+#include "lib/verdict/checks.hpp"
 #include "lib/write/warnings.hpp"
 
 namespace shardkit {
@@ -131,8 +132,11 @@ WritePlan plan_layouts(const Recipe& recipe, const Runtime& runtime) {
     throw_cannot_run("there is nothing to write: {} has no keys, or none was selected",
                      printable(step.found_at));
   }
-  if (plan.parts.empty() && (!recipe.options.set.empty() || !recipe.transforms.keys.copy.empty())) {
-    throw_cannot_run("--set and --copy match no key, since no part is written anew");
+  if (plan.parts.empty() && (recipe.changes_contents() || recipe.options.zstd_level)) {
+    throw_cannot_run(
+        "no part of {} has ranks, so all would be copied, and no flag could change its keys, values "
+        "or compression; use `shardkit convert`",
+        printable(step.path));
   }
   UnmatchedInAll unmatched_rules;
   for (PartPlan& part : plan.parts) lay_out(part, unmatched_rules);
@@ -167,6 +171,13 @@ void plan_bytes(const WritePlan& plan, PartPlan& part) {
 
 SavePlan plan_boxes(const WritePlan& plan, PartPlan& part) {
   if (part.sharding() != Sharding::as_saved) {
+    // An index is worth planning without its data files, but not without a word about them.
+    const std::vector<Finding> errors = check_index(part.state_dict(), plan.runtime).errors();
+    if (!errors.empty()) {
+      Finding warning = as_warning(errors[0]);
+      warning.message += "; reshard would refuse it";
+      part.warnings.add(std::move(warning));
+    }
     return plan_save(part.state_dict(), part.layout, part.options.layout, part.warnings,
                      [](const Entry&) { return false; });
   }

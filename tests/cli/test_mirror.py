@@ -51,11 +51,74 @@ def test_a_megatron_run_gets_both_trackers_and_only_the_newest_step(tmp_path):
     assert torch.load(out / "run/latest_train_state.pt") == {"step": 10}
     assert [step.name for step in (out / "run").glob("iter_*")] == ["iter_0000010"]
     assert written["warnings"] == []
+    assert actions(written)["../iter_0000005"] == "leave_out"
 
 
-def test_a_pointer_that_is_a_link_stays_one(tmp_path):
+def test_pointers_of_two_frameworks_must_agree(tmp_path):
+    dcp_steps(source := tmp_path / "run", "iter_0000010", "iter_0000020")
+    (source / "latest_checkpointed_iteration.txt").write_text("20")
+    (source / "latest").symlink_to("iter_0000010")
+    words = "reshard", source, tmp_path / "out", "--world-size", 3
+    assert "the one that is stale" in refusal(*words)
+    (source / "latest_checkpointed_iteration.txt").write_text("10")
+    run(*words)
+    assert (tmp_path / "out/latest_checkpointed_iteration.txt").read_text() == "10"
+
+
+def test_force_replaces_a_run_of_one_older_step_and_no_longer_one(tmp_path):
+    source, out = tmp_path / "run", tmp_path / "out"
+    words = "reshard", source, out, "--world-size", 3, "--force"
+    for step in ("step-5", "step-6"):
+        dcp_steps(source, step)
+        (source / "latest").write_text(step)
+        run(*words)
+        assert sorted(os.listdir(out)) == ["latest", step]
+    dcp_steps(out, "step-4")
+    assert "step-4" in refusal(*words)
+
+
+@pytest.mark.parametrize("name", ["optimizer_0", "scheduler.pt"])
+def test_a_part_behind_a_broken_link_is_not_left_out(tmp_path, name):
+    dcp_steps(step := tmp_path / "step", "model")
+    (step / "logs").symlink_to("nowhere")
+    run("reshard", step, tmp_path / "sound", "--world-size", 3)
+    (step / name).symlink_to("nowhere")
+    reason = refusal("reshard", step, tmp_path / "out", "--world-size", 3)
+    assert f"{name} is a link to nothing" in reason
+
+
+def test_what_a_step_lacks_is_said_of_its_mirror(tmp_path):
+    dcp_steps(step := tmp_path / "step", "model")
+    (step / "optimizer").mkdir()
+    written = report("reshard", step, tmp_path / "out", "--world-size", 3)
+    assert said(written["warnings"], "no-data") == "the folder holds no files"
+
+
+ADAM = {"state": {0: {"m": torch.ones(3)}}, "param_groups": [{"lr": 0.1, "params": [0]}]}
+
+
+def test_an_optimizer_is_known_by_its_contents(tmp_path):
+    step = plain_step(tmp_path / "step")
+    (step / "optimizer.pt").unlink()
+    torch.save(ADAM, step / "recipe.pt")
+    run("reshard", step, tmp_path / "out", "--world-size", 4)
+    assert snapshot(tmp_path / "out") == snapshot(step)
+    for rank in range(2):
+        torch.save(ADAM, step / f"zero_rank{rank}.pt")
+    assert "zero_rank{0..1}.pt" in refusal("reshard", step, tmp_path / "no", "--world-size", 4)
+
+
+@pytest.mark.parametrize("flags", [("--dtype", "bfloat16"), ("--exclude", "w"), ("--set", "a=1")])
+def test_a_flag_that_no_copy_can_follow_is_refused(tmp_path, flags):
+    step = plain_step(tmp_path / "step")
+    reason = refusal("reshard", step, tmp_path / "out", "--world-size", 2, *flags)
+    assert "all would be copied" in reason
+
+
+@pytest.mark.parametrize("way", ["step2", "../run/step2", "{}/run/step2"])
+def test_a_pointer_that_is_a_link_stays_one(tmp_path, way):
     dcp_steps(tmp_path / "run", "step1", "step2")
-    (tmp_path / "run/latest").symlink_to("step2")
+    (tmp_path / "run/latest").symlink_to(way.format(tmp_path))
     for _ in range(2):
         run("reshard", tmp_path / "run", tmp_path / "out", "--world-size", 3, "--force")
         assert os.readlink(tmp_path / "out/latest") == "step2"
@@ -88,8 +151,7 @@ def test_only_weights_become_dcp(tmp_path):
 def test_a_step_whose_one_file_has_the_optimizer_too_is_copied(tmp_path):
     step = tmp_path / "step"
     step.mkdir()
-    optimizer = {"state": {0: {"m": torch.ones(3)}}, "param_groups": [{"lr": 0.1, "params": [0]}]}
-    torch.save({"net": {"w": torch.ones(3)}, "opt": optimizer}, step / "all.pt")
+    torch.save({"net": {"w": torch.ones(3)}, "opt": ADAM}, step / "all.pt")
     (step / "job.yaml").write_text("lr: 0.1")
     run("reshard", step, tmp_path / "out", "--world-size", 2)
     assert snapshot(tmp_path / "out") == snapshot(step)
@@ -213,6 +275,19 @@ def test_a_plan_of_the_weights_alone_gives_the_other_parts_its_ranks(tmp_path):
     assert report("inspect", tmp_path / "out/optimizer_0")["world_size"] == 3
 
 
+def test_a_plan_of_several_parts_can_be_planned_again(tmp_path):
+    step, plan = two_part_step(tmp_path / "step"), tmp_path / "plan.json"
+    run("plan", step, "--world-size", 3, "-o", plan)
+    again, direct = (report("plan", path, "--world-size", 4) for path in (plan, step))
+    assert (again["ranks"], actions(again)) == (direct["ranks"], {"plan.json": "rewrite"})
+
+
+def test_an_index_is_planned_without_its_data_but_with_a_warning(tmp_path):
+    (copy(DEMO, tmp_path / "step") / "__1_0.distcp").unlink()
+    planned = report("plan", tmp_path / "step", "--world-size", 3)
+    assert "reshard would refuse it" in said(planned["warnings"], "missing-file")
+
+
 def reshard_during(change, source, work):
     """The layout comes through a pipe, so the change falls between the listing and the copy."""
     os.mkfifo(work / "layout")
@@ -231,6 +306,12 @@ def test_a_step_that_gains_a_part_meanwhile_is_refused(tmp_path):
     dcp_steps(step := tmp_path / "step", "model")
     errors = reshard_during(lambda: dcp_steps(step, "optimizer"), step, tmp_path)
     assert "optimizer/.metadata appeared" in errors
+
+
+def test_a_side_file_that_is_saved_again_meanwhile_is_refused(tmp_path):
+    state = two_part_step(step := tmp_path / "step") / "trainer_state.json"
+    errors = reshard_during(lambda: state.write_text('{"global_step": 20}'), step, tmp_path)
+    assert "trainer_state.json changed" in errors
 
 
 @pytest.mark.parametrize("name", ["scheduler.pt", "trainer_state.json", "optimizer_0/__1_0.distcp"])

@@ -11,7 +11,7 @@ import pytest
 from harness import BUILD, DEMO, ROOT, fixture, run, snapshot
 
 COMMANDS = "inspect get validate latest list plan diff reshard convert average".split()
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def shell(*command, **options):
@@ -41,7 +41,7 @@ def test_the_example_builds_against_the_installed_package(tmp_path):
 def test_each_installed_header_compiles_by_itself(tmp_path):
     shell("cmake", "--install", BUILD, "--prefix", tmp_path)
     headers = sorted((tmp_path / "include/shardkit").iterdir())
-    assert {header.name for header in headers} >= {"checkpoint.hpp", "convert.hpp"}
+    assert {header.name for header in headers} >= {"checkpoint.hpp", "reshard.hpp"}
     shell("c++", "-std=c++20", "-fsyntax-only", "-I", tmp_path / "include", *headers)
 
 
