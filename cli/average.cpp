@@ -15,7 +15,7 @@ std::vector<double> parse_weights(const std::string& text) {
       weights.push_back(to_non_negative(number));
     }
   } catch (const WrongValue&) {
-    throw_wanted("numbers from 0 up, such as 1,2,5");
+    throw_wrong_value("numbers from 0 up, such as 1,2,5");
   }
   return weights;
 }
@@ -29,7 +29,8 @@ class AverageCommand final : public WriteCommand {
         .description =
             "The sources may have any layouts and formats, but must have the same keys and "
             "shapes. Floating tensors are summed in float64 and rounded once. Integers, scalars, "
-            "objects, dtypes, side files and the layout are the last source's. Reads and checks "
+            "objects, dtypes, side files and the layout come from the last source. Reads and "
+            "checks "
             "every byte that goes into the output.",
         .examples = {{"Just the weights",
                       "shardkit average run/step-500 run/step-1000 -o mean --include 'model.*'"},
@@ -48,9 +49,9 @@ class AverageCommand final : public WriteCommand {
          .help = "Where to write, on a disk or under s3://; it appears whole or not at all",
          .required = true},
         target_);
-    flags.option(
-        {"--weights", "X,Y,...", "One for each source; they are divided by their sum", "equal"},
-        [&](const std::string& text) { weights_ = parse_weights(text); });
+    flags.option({"--weights", "X,Y,...", "A weight for each source; they are divided by their sum",
+                  "equal"},
+                 [&](const std::string& text) { weights_ = parse_weights(text); });
     add_format_flags(flags, "that of the last source");
     add_shared_flags(flags, session);
   }

@@ -23,7 +23,7 @@ void Session::note_if_beneath(const std::string& found, std::string typed_path) 
   if (found.starts_with(typed_path + "/")) console.note("using " + printable(found));
 }
 
-void Session::make_way_for(const ReportFile& report) {
+void Session::yield_stdout_to(const ReportFile& report) {
   if (!report.is_standard_output()) return;
   if (console.json) {
     throw_usage_error("--json and {} cannot share standard output", printable(report.path()));

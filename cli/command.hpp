@@ -1,3 +1,4 @@
+/// What each command implements, and what it is given to run with.
 #pragma once
 
 #include <memory>
@@ -27,31 +28,32 @@ struct Manual {
   std::string summary;
   std::string description;
   std::vector<Example> examples;
-  std::string exit_ok;
-  std::string exit_negative;
+  std::string exit_ok;        ///< Completes "Exit status: 0 if".
+  std::string exit_negative;  ///< The same for exit status 1.
   bool runs_under_mpi = false;
 };
 
-/// What a command runs with.
+/// The state that a command runs with: where it prints, and what it may use.
 struct Session {
   Console console;
   Resources resources;
-  Team* team = nullptr;  ///< Null unless it runs under MPI.
+  Team* team = nullptr;  ///< Null unless the program runs under MPI.
 
   [[nodiscard]] bool leads() const { return team == nullptr || team->leads(); }
 
-  /// Opens a checkpoint with this session's threads and its way to cancel. It stays open until the
-  /// program ends, since the system frees a million keys far sooner than their destructors do.
+  /// Opens a checkpoint with this session's threads and cancel flag. The checkpoint stays open
+  /// until the program ends, since the system frees a million keys far sooner than their
+  /// destructors do.
   [[nodiscard]] std::shared_ptr<const Checkpoint> open(const std::string& path,
                                                        OpenOptions options) const;
 
-  /// Says where a part was found, and what the options did not match.
+  /// Says where a part was found, and prints the warnings of opening it.
   void announce(const CheckpointInfo& info, const std::string& typed_path);
-  /// Says so if `found` lies beneath the path that was typed.
+  /// Names `found` if it lies beneath the path that was typed, as a run's step does.
   void note_if_beneath(const std::string& found, std::string typed_path);
 
   /// If the report goes to standard output, nothing else is printed there from now on.
-  void make_way_for(const ReportFile& report);
+  void yield_stdout_to(const ReportFile& report);
 };
 
 [[nodiscard]] inline bool selects_keys(const OpenOptions& options) {

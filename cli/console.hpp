@@ -23,9 +23,10 @@ class Console {
   bool quiet = false;
   bool verbose = false;
   ColorMode color = ColorMode::automatic;
-  /// For a team's other members, whose leader speaks for them. Errors are printed all the same.
+  /// Set on every MPI process but the leader, so that nothing is printed twice. Errors are printed
+  /// all the same.
   bool silent = false;
-  /// A report goes to standard output, so print() drops its text.
+  /// Set if a report file goes to standard output. Then print() drops its text.
   bool stdout_taken = false;
   /// Set once a writer has committed, so that a failure to print says that the output is there.
   std::optional<std::string> committed_target;
@@ -37,9 +38,9 @@ class Console {
 
   /// Prints to stderr, unless -q was given.
   void note(std::string_view text);
-  /// As note(), but only with -v.
+  /// Like note(), but prints only with -v.
   void detail(std::string_view text);
-  /// As note(), and keeps the warning for the JSON document.
+  /// Like note(), and keeps the warning for the JSON document.
   void warn(const Finding& warning);
   void warn(std::span<const Finding> warnings);
   void error(std::string_view message);
@@ -48,15 +49,17 @@ class Console {
 
   [[nodiscard]] const std::vector<Finding>& warnings() const { return warnings_; }
 
-  /// A finding with its label in colour, for stdout.
+  /// The text of a finding with its label in colour, for stdout.
   [[nodiscard]] std::string describe(const Finding& finding) const;
   [[nodiscard]] std::string paint(Style style, std::string_view text) const;
 
-  /// The columns of the terminal. If stdout is not one, a width so large that nothing wraps.
+  /// The columns of the terminal. If stdout is no terminal, the width is so large that nothing
+  /// wraps.
   [[nodiscard]] static size_t width();
   [[nodiscard]] static bool is_terminal();
 
-  /// A Resources::progress that draws on stderr, if that is a terminal; else empty.
+  /// A callback for Resources::progress that draws on stderr. It is empty unless stderr is a
+  /// terminal.
   [[nodiscard]] std::function<void(int64_t, int64_t)> progress_callback();
 
  private:
@@ -77,7 +80,7 @@ class Console {
   Clock::time_point next_draw_;
 };
 
-/// "0.4 s", "3 min 05 s", "1 h 02 min".
+/// Gives a text such as "0.40 s", "3 min 05 s" or "1 h 02 min".
 [[nodiscard]] std::string format_duration(double seconds);
 
 }  // namespace shardkit::cli

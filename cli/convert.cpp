@@ -1,7 +1,5 @@
 #include "cli/write_command.hpp"
 
-#include "shardkit/reshard.hpp"
-
 namespace shardkit::cli {
 namespace {
 
@@ -21,7 +19,7 @@ class ConvertCommand final : public WriteCommand {
             .description =
                 describe_targets() +
                 "Given a step, it converts the part that holds the weights, and names what stays "
-                "behind; to dcp, all parts come along. Reads and checks every byte.",
+                "behind. With --to dcp, all parts come along. Reads and checks every byte.",
             .examples = {{"Just the weights, as a model folder",
                           "shardkit convert run/step-1000 model --to hf --dtype bfloat16 \\\n"
                           "      --include 'model.*' --rename '^model\\.='"},

@@ -56,7 +56,7 @@ void Flags::option(const FlagSpec& option, std::function<void(const std::string&
 void Flags::option(const FlagSpec& option, std::string& target) {
   this->option(option, [&target](const std::string& value) {
     // An unset shell variable gives an empty value, which must not read as the option being absent.
-    if (value.empty()) throw_wanted("a value");
+    if (value.empty()) throw_wrong_value("a value");
     target = value;
   });
 }
@@ -71,7 +71,7 @@ void Flags::choice(FlagSpec option, const std::vector<std::string>& words,
   option.value = join(words, "|");
   this->option(option, [words, take = std::move(take)](const std::string& value) {
     if (std::find(words.begin(), words.end(), value) == words.end()) {
-      throw_wanted("one of {}", join(words, ", "));
+      throw_wrong_value("one of {}", join(words, ", "));
     }
     take(value);
   });
@@ -90,14 +90,14 @@ void Flags::needs(const std::string& name, const std::string& other) {
 int to_int(const std::string& text, int least, int most) {
   const std::optional<int64_t> number = parse_integer(text);
   if (!number || *number < least || *number > most) {
-    throw_wanted("a whole number from {} to {}", least, most);
+    throw_wrong_value("a whole number from {} to {}", least, most);
   }
   return static_cast<int>(*number);
 }
 
 int64_t to_size(const std::string& text) {
   const std::optional<int64_t> bytes = parse_size(text);
-  if (!bytes || *bytes == 0) throw_wanted("a size such as 512MiB or 5GB");
+  if (!bytes || *bytes == 0) throw_wrong_value("a size such as 512MiB or 5GB");
   return *bytes;
 }
 
@@ -105,7 +105,7 @@ double to_non_negative(const std::string& text) {
   double number = -1;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
   if (error != std::errc() || end != text.data() + text.size() || !(number >= 0)) {
-    throw_wanted("a number from 0 up");
+    throw_wrong_value("a number from 0 up");
   }
   return number;
 }

@@ -2,12 +2,16 @@
 /// help, the man pages and the completions all come from what is declared here.
 #pragma once
 
+#include <fmt/format.h>
+
 #include <cstdint>
 #include <functional>
+#include <stdexcept>
 #include <string>
+#include <utility>
 #include <vector>
 
-#include "cli/errors.hpp"
+#include "shardkit/error.hpp"
 
 namespace CLI {
 class App;
@@ -15,6 +19,24 @@ class Option;
 }  // namespace CLI
 
 namespace shardkit::cli {
+
+/// Throws the Error for a command line that asks for something impossible. The exit status is 2.
+template <class... Args>
+[[noreturn]] void throw_usage_error(fmt::format_string<Args...> format, Args&&... args) {
+  throw Error(fmt::format(format, std::forward<Args>(args)...));
+}
+
+/// An option's value is wrong. The text says what it should have been, such as "a number from 0
+/// up", and Flags adds the option's name and the value.
+class WrongValue : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+template <class... Args>
+[[noreturn]] void throw_wrong_value(fmt::format_string<Args...> format, Args&&... args) {
+  throw WrongValue(fmt::format(format, std::forward<Args>(args)...));
+}
 
 struct FlagSpec {
   std::string names;  ///< "-o,--output"
@@ -30,12 +52,12 @@ class Flags {
  public:
   explicit Flags(CLI::App& app) : app_(app) {}
 
-  /// The heading of the options that follow.
+  /// Sets the heading under which the help lists the options that follow.
   void group(std::string title) { group_ = std::move(title); }
 
   void argument(const std::string& name, std::string& target, const std::string& help,
                 bool required = true);
-  /// A positional argument that takes one or more values.
+  /// Adds a positional argument that takes one or more values.
   void arguments(const std::string& name, std::vector<std::string>& target,
                  const std::string& help);
   void flag(const std::string& names, bool& target, const std::string& help);
@@ -45,11 +67,12 @@ class Flags {
   void option(const FlagSpec& option, std::string& target);
   void option(FlagSpec option, std::vector<std::string>& target);
 
-  /// An option whose value is one of `words`, which the help shows in place of FlagSpec::value.
+  /// Adds an option whose value is one of `words`, which the help shows in place of
+  /// FlagSpec::value.
   void choice(FlagSpec option, const std::vector<std::string>& words,
               std::function<void(const std::string&)> take);
 
-  /// At most one of these may be given.
+  /// At most one of these options may be given.
   void exclusive(const std::vector<std::string>& names);
   /// The option `name` may be given only together with `other`.
   void needs(const std::string& name, const std::string& other);
@@ -59,7 +82,7 @@ class Flags {
   std::string group_ = "Options";
 };
 
-// Each throws WrongValue.
+// Each of these parses an option's value, and throws WrongValue if it does not fit.
 [[nodiscard]] int to_int(const std::string& text, int least, int most);
 [[nodiscard]] int64_t to_size(const std::string& text);
 [[nodiscard]] double to_non_negative(const std::string& text);

@@ -7,10 +7,11 @@
 
 namespace shardkit::cli {
 
-/// Makes `app` and the commands that are added to it later print their help our way.
+/// Makes `app` and the commands that are added to it later print their help in 80 columns, with
+/// defaults.
 void format_help_of(CLI::App& app);
 
-/// The examples and the exit statuses.
+/// The end of a command's help: its examples and its exit statuses.
 [[nodiscard]] std::string make_footer(const Manual& manual);
 
 /// An option's help with its default and the like, as the help and the man pages give it.

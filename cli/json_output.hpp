@@ -1,4 +1,4 @@
-/// The parts of JSON documents that several commands share. docs/json.md describes them.
+/// The JSON values that several commands print. docs/json.md describes them.
 #pragma once
 
 #include <nlohmann/json_fwd.hpp>

@@ -21,7 +21,7 @@ class MpiTeam final : public Team {
   [[nodiscard]] int member() const override { return member_; }
   [[nodiscard]] int size() const override { return size_; }
 
-  /// One member at a time, so that the leader never holds more than one message.
+  /// Receives from one member at a time, so that the leader never holds more than one message.
   void collect(std::string_view message,
                const std::function<void(std::string_view)>& receive) override {
     if (!leads()) {
@@ -55,18 +55,19 @@ class MpiTeam final : public Team {
   using Start = std::function<void(char* data, int count, MPI_Request*)>;
 
   /// Moves a length and then the bytes, in whichever direction `start` does. The bytes go in
-  /// parts, since MPI counts them in an int.
+  /// blocks, since MPI counts them in an int.
   static void transfer(std::string& message, const Start& start) {
-    constexpr size_t kPartBytes = 1 << 30;
+    constexpr size_t kBlockBytes = 1 << 30;
     size_t length = message.size();
     wait(start, reinterpret_cast<char*>(&length), sizeof length);
     message.resize(length);
-    for (size_t done = 0; done < length; done += kPartBytes) {
-      wait(start, &message[done], std::min(kPartBytes, length - done));
+    for (size_t done = 0; done < length; done += kBlockBytes) {
+      wait(start, &message[done], std::min(kBlockBytes, length - done));
     }
   }
 
-  /// MPI's own wait spins on a core that a copying thread could use, and is deaf to signals.
+  /// Starts a transfer and polls until it ends. MPI's own wait spins on a core that a copying
+  /// thread could use, and is deaf to signals.
   static void wait(const Start& start, char* data, size_t count) {
     MPI_Request request = MPI_REQUEST_NULL;
     start(data, static_cast<int>(count), &request);

@@ -16,7 +16,8 @@ class Program {
   Program& operator=(const Program&) = delete;
   ~Program();
 
-  /// Parses, runs and reports. Returns the exit status. `team` is null unless it runs under MPI.
+  /// Parses, runs and reports. Returns the exit status. `team` is null unless the program runs
+  /// under MPI.
   int run(int argc, char** argv, Team* team = nullptr);
 
   /// Whether the job ended in an exception, which other members of a team may know nothing of.
@@ -26,7 +27,7 @@ class Program {
   [[nodiscard]] std::vector<Manual> manuals() const;
 
  private:
-  /// Null if help or the version was asked for, and has been printed.
+  /// Returns the command to run, or null if it has printed the help or the version instead.
   Command* parse(int argc, char** argv);
   [[noreturn]] void explain_usage_error(const std::exception& error) const;
   int report_failure(const std::exception& error, bool wants_json);

@@ -12,12 +12,9 @@ class ReshardCommand final : public WriteCommand {
         .summary = "Write a checkpoint for another number of ranks, or another layout",
         .description =
             "Writes what the job would have saved at the new size: a run's pointer and its step, "
-            "or "
-            "a step. Each part keeps its format, and the rest is checked and copied. A lone file, "
-            "or "
-            "weights that have no ranks and no optimizer beside them, become DCP. Reads every "
-            "byte, "
-            "checks it against its CRC, and refuses a damaged source.",
+            "or a step. Each part keeps its format, and the rest is checked and copied. A lone "
+            "file, or weights that have no ranks and no optimizer beside them, become DCP. Reads "
+            "every byte, checks it against its CRC, and refuses a damaged source.",
         .examples =
             {{"From any number of ranks to 6", "shardkit reshard run/step-1000 out --world-size 6"},
              {"For a mesh, without the optimizer",

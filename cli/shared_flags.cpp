@@ -10,7 +10,7 @@ std::vector<MeshAxis> parse_mesh_axes(const std::string& text) {
   for (const std::string& axis : split(text, ',')) {
     const std::vector<std::string> halves = split(axis, '=');
     if (halves.size() != 2 || halves[0].empty() || halves[0].find(' ') != std::string::npos) {
-      throw_wanted("axes with their sizes, such as ddp=2,fsdp=3");
+      throw_wrong_value("axes with their sizes, such as ddp=2,fsdp=3");
     }
     axes.push_back({halves[0], to_int(halves[1], 1, kMostRanks)});
   }
@@ -22,7 +22,7 @@ int to_zstd_level(const std::string& text) {
   constexpr int kHighestLevel = 22;
   constexpr std::string_view kWithLevel = "zstd:";
   if (text == "zstd") return kDefaultLevel;
-  if (!text.starts_with(kWithLevel)) throw_wanted("zstd or zstd:LEVEL");
+  if (!text.starts_with(kWithLevel)) throw_wrong_value("zstd or zstd:LEVEL");
   return to_int(text.substr(kWithLevel.size()), 1, kHighestLevel);
 }
 
@@ -36,14 +36,14 @@ void add_layout_flags(Flags& flags, LayoutOptions& options) {
                  options.shard_largest_dim = text == "largest";
                  options.shard_dim = parse_integer(text);
                  if (!options.shard_largest_dim && !options.shard_dim) {
-                   throw_wanted("a dim or 'largest'");
+                   throw_wrong_value("a dim or 'largest'");
                  }
                });
   flags.option({"--mesh", "NAME=N,...", "The new job's mesh, outermost axis first"},
                [&](const std::string& text) { options.mesh = parse_mesh_axes(text); });
   flags.option({"--layout", "FILE", "A mesh and placement rules; see shardkit-layout(5)"},
                options.layout_file);
-  flags.option({"--like", "CKPT", "The boxes and owners of another checkpoint"}, options.like);
+  flags.option({"--like", "CKPT", "Take the boxes and owners of another checkpoint"}, options.like);
   flags.option({"--plan", "FILE", "A plan that `shardkit plan -o` wrote"}, options.plan_file);
   flags.choice({.names = "--dedup",
                 .help = "Which rank writes an item that several hold",
@@ -65,9 +65,8 @@ void add_key_flags(Flags& flags, OpenOptions& options) {
   flags.option({"--rename", "REGEX=TEXT",
                 "Replace each match in the keys, after choosing them; $1 is a group"},
                options.rename);
-  flags.option(
-      {"--flat-params", "FILE", "The names and shapes of the parameters in FSDP1's flat ones"},
-      options.flat_params);
+  flags.option({"--flat-params", "FILE", "The names and shapes inside FSDP1's flat parameters"},
+               options.flat_params);
   flags.option(
       {"--model", "CKPT",
        "See only the weights, as the transformers model in this folder or config has them"},

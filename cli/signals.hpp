@@ -12,9 +12,10 @@ void prepare_process();
 /// that a writer can clean up.
 void catch_stop_signals();
 
+/// The flag for Resources::cancel.
 [[nodiscard]] const std::atomic<bool>& cancel_flag();
 
-/// If such a signal came, dies of it, so that the shell sees what happened.
+/// If one of those signals came, ends the program with it, so that the shell sees what happened.
 void die_if_signalled();
 
 }  // namespace shardkit::cli

@@ -10,7 +10,7 @@ namespace {
 
 constexpr size_t kColumnGap = 2;
 
-/// What these columns take, with a gap after each.
+/// The width of these columns together, with a gap after each.
 size_t width_with_gaps(std::span<const size_t> widths) {
   return std::accumulate(widths.begin(), widths.end(), kColumnGap * widths.size());
 }

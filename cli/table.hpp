@@ -23,7 +23,7 @@ class Table {
  public:
   explicit Table(std::vector<Column> columns) : columns_(std::move(columns)) {}
 
-  /// There is a cell for each column.
+  /// Adds a row, which must have a cell for each column.
   void add(std::vector<std::string> cells) { rows_.push_back(std::move(cells)); }
 
   /// Prints nothing if there are no rows. Where the terminal is too narrow, a long first cell gets

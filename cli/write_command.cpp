@@ -2,17 +2,14 @@
 
 #include <chrono>
 
-#include "cli/command.hpp"
 #include "cli/json_output.hpp"
-#include "cli/plan/report.hpp"
+#include "cli/plan/output.hpp"
 #include "cli/shared_flags.hpp"
 #include "cli/signals.hpp"
 #include "cli/table.hpp"
 #include "lib/base/json.hpp"
 #include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
-#include "shardkit/reshard.hpp"
-#include "shardkit/types.hpp"
 
 namespace shardkit::cli {
 namespace {
@@ -30,13 +27,13 @@ const std::string& require_target(const std::string& name) {
     const bool names_dialect = format.has_dialects && name.starts_with(format.name + ":");
     if (format.is_target && (name == format.name || names_dialect)) return name;
   }
-  throw_wanted("one of {}", join(target_names(), ", "));
+  throw_wrong_value("one of {}", join(target_names(), ", "));
 }
 
 }  // namespace
 
 void WriteCommand::add_paths(Flags& flags) {
-  flags.argument("SRC", source_, "The step or checkpoint to read; it is never changed");
+  flags.argument("SRC", source_, "The run, step or checkpoint to read; it is never changed");
   flags.argument("DST", target_,
                  "Where to write, on a disk or under s3://; it appears whole or not at all");
 }
@@ -81,9 +78,9 @@ int WriteCommand::write(Session& session, const std::function<WriteReport()>& jo
   const double seconds =
       std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
   if (session.console.json) {
-    print_document(session.console, report);
+    print_report_json(session.console, report);
   } else if (!session.console.quiet || options_.dry_run) {
-    print_text(session.console, report, seconds);
+    print_report_text(session.console, report, seconds);
   }
   return kExitOk;
 }
@@ -95,7 +92,7 @@ int64_t WriteCommand::bytes_of(const WriteReport& report) const {
   return planned;
 }
 
-void WriteCommand::print_document(Console& console, const WriteReport& report) const {
+void WriteCommand::print_report_json(Console& console, const WriteReport& report) const {
   Json files = Json::array();
   for (const PlannedFile& file : report.files) {
     files.push_back({{"name", file.name}, {"planned_bytes", file.planned_bytes}});
@@ -131,7 +128,8 @@ void WriteCommand::print_files(Console& console, const WriteReport& report) cons
   table.print(console);
 }
 
-void WriteCommand::print_text(Console& console, const WriteReport& report, double seconds) const {
+void WriteCommand::print_report_text(Console& console, const WriteReport& report,
+                                     double seconds) const {
   if (console.verbose && !report.mapped.empty()) {
     Table table({{"tensor"}, {"from", Align::prose}});
     for (const MappedKey& mapped : report.mapped) {

@@ -10,10 +10,10 @@ namespace shardkit::cli {
 /// What the commands that write a checkpoint share.
 class WriteCommand : public Command {
  protected:
-  /// The arguments SRC and DST, for a command that has one source.
+  /// Adds the arguments SRC and DST, for a command that has one source.
   void add_paths(Flags& flags);
-  /// --to, and what depends on it. `fallback` is its default, as the help shows it; without one it
-  /// is required.
+  /// Adds --to and the flags that depend on it. `fallback` is the default of --to, as the help
+  /// shows it. If `fallback` is empty, --to is required.
   void add_format_flags(Flags& flags, const std::string& fallback);
   void add_shared_flags(Flags& flags, Session& session);
 
@@ -31,9 +31,9 @@ class WriteCommand : public Command {
  private:
   [[nodiscard]] int64_t bytes_of(const WriteReport& report) const;
 
-  void print_document(Console& console, const WriteReport& report) const;
+  void print_report_json(Console& console, const WriteReport& report) const;
   void print_files(Console& console, const WriteReport& report) const;
-  void print_text(Console& console, const WriteReport& report, double seconds) const;
+  void print_report_text(Console& console, const WriteReport& report, double seconds) const;
 
   std::string source_;
 };

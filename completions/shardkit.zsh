@@ -30,13 +30,13 @@ case $words[1] in
       '--help[Print this help]' \
       '--chunks[List every chunk, with its rank, file and bytes]' \
       '--files[List the data files]' \
-      '--map[Draw which rank holds which part, with gaps and overlaps]' \
+      '--map[Draw which rank holds which region, with gaps and overlaps]' \
       '--stats[Give min, max, mean, standard deviation, norm, and counts of NaN, Inf and zeros]' \
       '--digest[Give each tensor'\''s SHA-256, which no layout or format changes]' \
       '*--include=[Use only the keys that match; * crosses dots]:GLOB: ' \
       '*--exclude=[Leave out the keys that match]:GLOB: ' \
       '*--rename=[Replace each match in the keys, after choosing them; $1 is a group]:REGEX=TEXT: ' \
-      '--flat-params=[The names and shapes of the parameters in FSDP1'\''s flat ones]:FILE:_files' \
+      '--flat-params=[The names and shapes inside FSDP1'\''s flat parameters]:FILE:_files' \
       '--model=[See only the weights, as the transformers model in this folder or config has them]:CKPT:_files' \
       '--mapping=[Rules for a model in place of the built-in ones; see shardkit-mapping(5)]:FILE:_files' \
       '--threads=[Use at most N threads]:N: ' \
@@ -60,7 +60,7 @@ case $words[1] in
       '*--include=[Use only the keys that match; * crosses dots]:GLOB: ' \
       '*--exclude=[Leave out the keys that match]:GLOB: ' \
       '*--rename=[Replace each match in the keys, after choosing them; $1 is a group]:REGEX=TEXT: ' \
-      '--flat-params=[The names and shapes of the parameters in FSDP1'\''s flat ones]:FILE:_files' \
+      '--flat-params=[The names and shapes inside FSDP1'\''s flat parameters]:FILE:_files' \
       '--model=[See only the weights, as the transformers model in this folder or config has them]:CKPT:_files' \
       '--mapping=[Rules for a model in place of the built-in ones; see shardkit-mapping(5)]:FILE:_files' \
       '--threads=[Use at most N threads]:N: ' \
@@ -88,7 +88,7 @@ case $words[1] in
       '*--include=[Use only the keys that match; * crosses dots]:GLOB: ' \
       '*--exclude=[Leave out the keys that match]:GLOB: ' \
       '*--rename=[Replace each match in the keys, after choosing them; $1 is a group]:REGEX=TEXT: ' \
-      '--flat-params=[The names and shapes of the parameters in FSDP1'\''s flat ones]:FILE:_files' \
+      '--flat-params=[The names and shapes inside FSDP1'\''s flat parameters]:FILE:_files' \
       '--model=[See only the weights, as the transformers model in this folder or config has them]:CKPT:_files' \
       '--mapping=[Rules for a model in place of the built-in ones; see shardkit-mapping(5)]:FILE:_files' \
       '--threads=[Use at most N threads]:N: ' \
@@ -151,13 +151,13 @@ case $words[1] in
       '--shard-dim=[With --world-size\: split every tensor on this dim]:D|largest:(largest)' \
       '--mesh=[The new job'\''s mesh, outermost axis first]:NAME=N,...: ' \
       '--layout=[A mesh and placement rules; see shardkit-layout(5)]:FILE:_files' \
-      '--like=[The boxes and owners of another checkpoint]:CKPT:_files' \
+      '--like=[Take the boxes and owners of another checkpoint]:CKPT:_files' \
       '--plan=[A plan that `shardkit plan -o` wrote]:FILE:_files' \
       '--dedup=[Which rank writes an item that several hold]:balanced|lowest:(balanced lowest)' \
       '*--include=[Use only the keys that match; * crosses dots]:GLOB: ' \
       '*--exclude=[Leave out the keys that match]:GLOB: ' \
       '*--rename=[Replace each match in the keys, after choosing them; $1 is a group]:REGEX=TEXT: ' \
-      '--flat-params=[The names and shapes of the parameters in FSDP1'\''s flat ones]:FILE:_files' \
+      '--flat-params=[The names and shapes inside FSDP1'\''s flat parameters]:FILE:_files' \
       '--model=[See only the weights, as the transformers model in this folder or config has them]:CKPT:_files' \
       '--mapping=[Rules for a model in place of the built-in ones; see shardkit-mapping(5)]:FILE:_files' \
       '*--copy=[Add a key with the value of another, before --rename]:KEY=NEW_KEY: ' \
@@ -184,7 +184,7 @@ case $words[1] in
       '*--include=[Use only the keys that match; * crosses dots]:GLOB: ' \
       '*--exclude=[Leave out the keys that match]:GLOB: ' \
       '*--rename=[Replace each match in the keys, after choosing them; $1 is a group]:REGEX=TEXT: ' \
-      '--flat-params=[The names and shapes of the parameters in FSDP1'\''s flat ones]:FILE:_files' \
+      '--flat-params=[The names and shapes inside FSDP1'\''s flat parameters]:FILE:_files' \
       '--model=[See only the weights, as the transformers model in this folder or config has them]:CKPT:_files' \
       '--mapping=[Rules for a model in place of the built-in ones; see shardkit-mapping(5)]:FILE:_files' \
       '--threads=[Use at most N threads]:N: ' \
@@ -207,13 +207,13 @@ case $words[1] in
       '--shard-dim=[With --world-size\: split every tensor on this dim]:D|largest:(largest)' \
       '--mesh=[The new job'\''s mesh, outermost axis first]:NAME=N,...: ' \
       '--layout=[A mesh and placement rules; see shardkit-layout(5)]:FILE:_files' \
-      '--like=[The boxes and owners of another checkpoint]:CKPT:_files' \
+      '--like=[Take the boxes and owners of another checkpoint]:CKPT:_files' \
       '--plan=[A plan that `shardkit plan -o` wrote]:FILE:_files' \
       '--dedup=[Which rank writes an item that several hold]:balanced|lowest:(balanced lowest)' \
       '*--include=[Use only the keys that match; * crosses dots]:GLOB: ' \
       '*--exclude=[Leave out the keys that match]:GLOB: ' \
       '*--rename=[Replace each match in the keys, after choosing them; $1 is a group]:REGEX=TEXT: ' \
-      '--flat-params=[The names and shapes of the parameters in FSDP1'\''s flat ones]:FILE:_files' \
+      '--flat-params=[The names and shapes inside FSDP1'\''s flat parameters]:FILE:_files' \
       '--model=[See only the weights, as the transformers model in this folder or config has them]:CKPT:_files' \
       '--mapping=[Rules for a model in place of the built-in ones; see shardkit-mapping(5)]:FILE:_files' \
       '*--copy=[Add a key with the value of another, before --rename]:KEY=NEW_KEY: ' \
@@ -243,13 +243,13 @@ case $words[1] in
       '--shard-dim=[With --world-size\: split every tensor on this dim]:D|largest:(largest)' \
       '--mesh=[The new job'\''s mesh, outermost axis first]:NAME=N,...: ' \
       '--layout=[A mesh and placement rules; see shardkit-layout(5)]:FILE:_files' \
-      '--like=[The boxes and owners of another checkpoint]:CKPT:_files' \
+      '--like=[Take the boxes and owners of another checkpoint]:CKPT:_files' \
       '--plan=[A plan that `shardkit plan -o` wrote]:FILE:_files' \
       '--dedup=[Which rank writes an item that several hold]:balanced|lowest:(balanced lowest)' \
       '*--include=[Use only the keys that match; * crosses dots]:GLOB: ' \
       '*--exclude=[Leave out the keys that match]:GLOB: ' \
       '*--rename=[Replace each match in the keys, after choosing them; $1 is a group]:REGEX=TEXT: ' \
-      '--flat-params=[The names and shapes of the parameters in FSDP1'\''s flat ones]:FILE:_files' \
+      '--flat-params=[The names and shapes inside FSDP1'\''s flat parameters]:FILE:_files' \
       '--model=[See only the weights, as the transformers model in this folder or config has them]:CKPT:_files' \
       '--mapping=[Rules for a model in place of the built-in ones; see shardkit-mapping(5)]:FILE:_files' \
       '*--copy=[Add a key with the value of another, before --rename]:KEY=NEW_KEY: ' \
@@ -274,20 +274,20 @@ case $words[1] in
       '--help[Print this help]' \
       '-o+[Where to write, on a disk or under s3\://; it appears whole or not at all]:CKPT:_files' \
       '--output=[Where to write, on a disk or under s3\://; it appears whole or not at all]:CKPT:_files' \
-      '--weights=[One for each source; they are divided by their sum]:X,Y,...: ' \
+      '--weights=[A weight for each source; they are divided by their sum]:X,Y,...: ' \
       '--to=[The format to write; a framework may be followed by \:DIALECT]:dcp|safetensors|hf|torch|megatron|torchtitan:(dcp safetensors hf torch megatron torchtitan)' \
       '--max-shard-size=[With --to hf\: the most tensor data in a file of several tensors]:SIZE: ' \
       '--world-size=[Split over N ranks, each tensor on the dim that it is split on now]:N: ' \
       '--shard-dim=[With --world-size\: split every tensor on this dim]:D|largest:(largest)' \
       '--mesh=[The new job'\''s mesh, outermost axis first]:NAME=N,...: ' \
       '--layout=[A mesh and placement rules; see shardkit-layout(5)]:FILE:_files' \
-      '--like=[The boxes and owners of another checkpoint]:CKPT:_files' \
+      '--like=[Take the boxes and owners of another checkpoint]:CKPT:_files' \
       '--plan=[A plan that `shardkit plan -o` wrote]:FILE:_files' \
       '--dedup=[Which rank writes an item that several hold]:balanced|lowest:(balanced lowest)' \
       '*--include=[Use only the keys that match; * crosses dots]:GLOB: ' \
       '*--exclude=[Leave out the keys that match]:GLOB: ' \
       '*--rename=[Replace each match in the keys, after choosing them; $1 is a group]:REGEX=TEXT: ' \
-      '--flat-params=[The names and shapes of the parameters in FSDP1'\''s flat ones]:FILE:_files' \
+      '--flat-params=[The names and shapes inside FSDP1'\''s flat parameters]:FILE:_files' \
       '--model=[See only the weights, as the transformers model in this folder or config has them]:CKPT:_files' \
       '--mapping=[Rules for a model in place of the built-in ones; see shardkit-mapping(5)]:FILE:_files' \
       '*--copy=[Add a key with the value of another, before --rename]:KEY=NEW_KEY: ' \

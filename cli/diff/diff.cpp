@@ -10,25 +10,26 @@ namespace {
 class DiffCommand final : public Command {
  public:
   [[nodiscard]] Manual manual() const override {
-    return {.name = "diff",
-            .summary = "Compare two steps, checkpoints or plans",
-            .description =
-                "Compares keys, dtypes, shapes, boxes and their owners, from the indexes alone. "
-                "With --values it reads every byte of both and compares contents, whatever their "
-                "sharding or format. Of two steps it compares the parts that match, and warns of "
-                "the others. The key flags apply to both sides.",
-            .examples = {{"Is it laid out the same?", "shardkit diff run/step-500 run/step-1000"},
-                         {"Does it hold the same, to the bit?",
-                          "shardkit diff run/step-1000 copy --values"},
-                         {"What moved most?",
-                          "shardkit diff run/step-500 run/step-1000 --values --top 10"}},
-            .exit_ok = "they are equal",
-            .exit_negative = "they differ, or what was read of one is damaged"};
+    return {
+        .name = "diff",
+        .summary = "Compare two steps, checkpoints or plans",
+        .description =
+            "Compares keys, dtypes, shapes, boxes and their owners, from the indexes alone. "
+            "With --values it reads every byte of both and compares contents, whatever their "
+            "sharding or format. Given two steps, it compares the parts that match, and warns of "
+            "the others. The key flags apply to both sides.",
+        .examples = {{"Is it laid out the same?", "shardkit diff run/step-500 run/step-1000"},
+                     {"Does it hold the same, to the bit?",
+                      "shardkit diff run/step-1000 copy --values"},
+                     {"What moved most?",
+                      "shardkit diff run/step-500 run/step-1000 --values --top 10"}},
+        .exit_ok = "they are equal",
+        .exit_negative = "they differ, or what was read of one is damaged"};
   }
 
   void add_flags(Flags& flags, Session& session) override {
     flags.argument("A", a_path_, "A step, a checkpoint or a plan file");
-    flags.argument("B", b_path_, "Another");
+    flags.argument("B", b_path_, "The one to compare it with");
     flags.flag("--values", options_.values, "Compare contents in place of layouts");
     const auto tolerance = [&]() -> Tolerance& {
       return options_.tolerance ? *options_.tolerance : options_.tolerance.emplace();
@@ -57,7 +58,7 @@ class DiffCommand final : public Command {
     if (top_) rank_by_change(result.differences);
     const DiffView view{options_.values, top_};
     if (session.console.json) {
-      print_diff_document(session.console, result, view);
+      print_diff_json(session.console, result, view);
     } else {
       print_diff_text(session.console, result, view);
     }

@@ -1,3 +1,4 @@
+/// Printing the result of `diff`, as text or JSON.
 #pragma once
 
 #include <optional>
@@ -7,9 +8,10 @@
 
 namespace shardkit::cli {
 
+/// The flags that decide how the differences are shown.
 struct DiffView {
   bool values = false;
-  /// If it is set, the differences have been ranked, and only so many are shown.
+  /// The number of differences to show. If it is set, they have been sorted by rank_by_change().
   std::optional<size_t> top;
 
   [[nodiscard]] std::span<const Difference> shown_of(const DiffReport& report) const {
@@ -18,7 +20,7 @@ struct DiffView {
   }
 };
 
-void print_diff_document(Console& console, const DiffReport& report, const DiffView& view);
+void print_diff_json(Console& console, const DiffReport& report, const DiffView& view);
 void print_diff_text(Console& console, const DiffReport& report, const DiffView& view);
 
 }  // namespace shardkit::cli

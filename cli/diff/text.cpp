@@ -41,7 +41,8 @@ void print_in_key_order(Console& console, const DiffReport& report,
   table.print(console);
 }
 
-/// What stands beside a change: a bar that is full at `largest`, or why it has no size.
+/// A bar for the size of a change, which is full at `largest`. A change that has no size gets the
+/// reason instead.
 std::string bar_for(const NumericDifference& numbers, double largest) {
   constexpr double kFullBar = 20;
   if (numbers.change.non_finite > 0) {
@@ -79,7 +80,8 @@ void print_ranked(Console& console, const DiffReport& report,
   print_in_key_order(console, report, {end_of_numbers, differences.end()});
 }
 
-/// A key that only one side has must not go unnoticed behind the largest changes.
+/// Counts the differences that --top hides, so that a key which only one side has does not go
+/// unnoticed.
 void print_hidden(Console& console, std::span<const Difference> hidden) {
   if (hidden.empty()) return;
   const int64_t of_structure = std::ranges::count_if(

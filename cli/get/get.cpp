@@ -22,8 +22,8 @@ class GetCommand final : public Command {
         .summary = "Print a tensor, a slice of one, or another value",
         .description =
             "Reads only what it needs. A CRC covers a whole record, so the data of a slice is not "
-            "checked. That of a whole tensor is, unless it is a small part of large records, as a "
-            "parameter in a flat partition is. A warning says when a CRC was left unchecked. A "
+            "checked. A whole tensor is checked, unless it fills little of some large records, as "
+            "a parameter in a flat partition does. A warning says when a CRC was left unchecked. A "
             "value that is no tensor is printed as JSON. On a terminal a large tensor shows only "
             "its first corner.",
         .examples = {{"Two rows", "shardkit get run/step-1000 model.output.weight --slice 0:2,:"},
@@ -47,7 +47,7 @@ class GetCommand final : public Command {
     std::optional<ReportFile> output;
     if (!output_path_.empty()) {
       output = claim_npy_file(output_path_);
-      session.make_way_for(*output);
+      session.yield_stdout_to(*output);
     } else {
       // No progress is shown, since it would be drawn in among the values.
       session.resources.progress = {};

@@ -3,7 +3,6 @@
 #include "cli/json_output.hpp"
 #include "lib/base/json.hpp"
 #include "lib/base/text.hpp"
-#include "shardkit/types.hpp"
 
 namespace shardkit::cli {
 

@@ -9,12 +9,12 @@
 
 namespace shardkit::cli {
 
-/// Spells elements as nested lists, as they stream by.
+/// Turns a stream of a tensor's elements into the text of nested lists, such as "[[1, 2], [3, 4]]".
 class ListWriter {
  public:
   ListWriter(DType dtype, Shape shape, bool json);
 
-  /// The text of these elements, which goes on from that of the last.
+  /// Returns the text of these elements, which continues the text that the last call returned.
   [[nodiscard]] std::string add(std::span<const std::byte> elements);
   [[nodiscard]] std::string finish() const { return written_ == 0 ? "[]" : ""; }
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "cli/errors.hpp"
+#include "cli/flags.hpp"
 #include "lib/base/text.hpp"
 
 namespace shardkit::cli {
@@ -10,14 +10,14 @@ namespace shardkit::cli {
 Selection parse_slice(std::string text, const Shape& shape) {
   const std::string typed = quote(text);
   std::erase_if(text, [](char letter) { return letter == ' ' || letter == '[' || letter == ']'; });
-  std::vector<std::string> parts = text.empty() ? std::vector<std::string>() : split(text, ',');
-  if (parts.size() > shape.size()) {
+  std::vector<std::string> ranges = text.empty() ? std::vector<std::string>() : split(text, ',');
+  if (ranges.size() > shape.size()) {
     throw_usage_error("--slice {} has more dims than the shape {}", typed, format_shape(shape));
   }
-  parts.resize(shape.size(), ":");
+  ranges.resize(shape.size(), ":");
   Selection selection{.box = {.offsets = Shape(shape.size()), .sizes = shape}};
   for (size_t dim = 0; dim < shape.size(); ++dim) {
-    const std::vector<std::string> bounds = split(parts[dim], ':');
+    const std::vector<std::string> bounds = split(ranges[dim], ':');
     const auto parse_bound = [&](const std::string& bound, std::optional<int64_t> fallback) {
       const std::optional<int64_t> number = bound.empty() ? fallback : parse_integer(bound);
       if (!number || bounds.size() > 2) {

@@ -7,9 +7,10 @@
 
 namespace shardkit::cli {
 
-/// A box, and the dims of it that remain once those picked by a single index are dropped.
+/// The elements that --slice selects.
 struct Selection {
   Box box;
+  /// The dims that the result keeps. A dim that a single index picks from is dropped.
   std::vector<size_t> dims;
 
   [[nodiscard]] Shape shape() const {
@@ -19,7 +20,8 @@ struct Selection {
   }
 };
 
-/// As in Python, without steps: ranges are clipped, and negative numbers count from the end.
+/// Parses a slice as Python does, but without steps: ranges are clipped, and negative numbers count
+/// from the end.
 [[nodiscard]] Selection parse_slice(std::string text, const Shape& shape);
 
 }  // namespace shardkit::cli

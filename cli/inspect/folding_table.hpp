@@ -9,7 +9,8 @@
 
 namespace shardkit::cli {
 
-/// Rows with equal cells whose keys differ only in their numbers become one.
+/// A table whose first column holds keys. Rows share a line if their keys are of one series and
+/// their other cells are equal.
 class FoldingTable {
  public:
   explicit FoldingTable(std::vector<Column> columns) : columns_(std::move(columns)) {}

@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "cli/command.hpp"
-#include "cli/inspect/inspection.hpp"
+#include "cli/inspect/output.hpp"
 #include "cli/inspect/overview.hpp"
 #include "cli/shared_flags.hpp"
 #include "lib/base/keys.hpp"
@@ -16,9 +16,10 @@ class InspectCommand final : public Command {
         .name = "inspect",
         .summary = "Show what a step, a checkpoint or a plan file holds",
         .description =
-            "Reads the index and the small values, such as the step; on S3, those only with "
-            "-v. Keys that differ only in a number share a line. Only --stats and --digest "
-            "read every byte. Of a step it shows the part with the weights, and lists the others.",
+            "Reads the index and the small values, such as the step. On S3 it reads those values "
+            "only with -v. Keys that differ only in a number share a line. Only --stats and "
+            "--digest read every byte. Given a step, it shows the part that holds the weights, and "
+            "lists the others.",
         .examples = {{"An overview", "shardkit inspect run/step-1000"},
                      {"Which rank holds what of some tensors",
                       "shardkit inspect run/step-1000 --map --include 'model.output.*'"}},
@@ -30,7 +31,7 @@ class InspectCommand final : public Command {
     flags.argument("CKPT", path_, "A step, a checkpoint or a plan file");
     flags.flag("--chunks", views_.chunks, "List every chunk, with its rank, file and bytes");
     flags.flag("--files", views_.files, "List the data files");
-    flags.flag("--map", views_.map, "Draw which rank holds which part, with gaps and overlaps");
+    flags.flag("--map", views_.map, "Draw which rank holds which region, with gaps and overlaps");
     flags.flag("--stats", views_.stats,
                "Give min, max, mean, standard deviation, norm, and counts of NaN, Inf and zeros");
     flags.flag("--digest", views_.digest,

@@ -1,14 +1,15 @@
 #include <algorithm>
 #include <set>
 
-#include "cli/inspect/inspection.hpp"
+#include "cli/inspect/output.hpp"
 #include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
 
 namespace shardkit::cli {
 namespace {
 
-/// A stretch of one dim that no chunk's edge cuts, or a run of them that is left out.
+/// A stretch of one dim that no chunk's edge cuts, or several such stretches that the drawing
+/// leaves out.
 struct Stripe {
   int64_t begin = 0;
   int64_t end = 0;
@@ -116,7 +117,7 @@ class MapDrawing {
   const ShardMap& map_;
   std::vector<Box> faults_;
   size_t row_dim_ = 0;
-  std::optional<size_t> column_dim_;  ///< Nothing if the tensor has one dim.
+  std::optional<size_t> column_dim_;  ///< Absent if the tensor has one dim.
 };
 
 }  // namespace

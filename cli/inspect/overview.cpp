@@ -39,7 +39,8 @@ std::optional<std::string> setting_pattern(const std::string& key) {
   return key.substr(0, name) + "*" + key.substr(setting);
 }
 
-/// A subclass only presents itself as having its dtype, so it is named too.
+/// A tensor subclass may store something other than the dtype that it presents, so its class is
+/// named too.
 std::string describe_dtype(const EntryDetails& entry) {
   const std::string dtype(dtype_name(entry.dtype));
   return entry.subclass ? fmt::format("{} as {}", printable(*entry.subclass), dtype) : dtype;
@@ -121,7 +122,8 @@ void Overview::print_groups(Console& console) const {
   table.print(console);
 }
 
-/// A pattern stands for its keys if there are several, and all have one value.
+/// Prints the objects and scalars. The keys of one setting_pattern() share a line if there are
+/// several, and all have one value.
 void Overview::print_values(Console& console) const {
   FoldingTable table({{"key"}, {"value"}});
   std::map<std::string, std::vector<const Value*>> by_pattern;

@@ -14,7 +14,7 @@ class Overview {
 
   /// Counts an entry, for print_head().
   void count(const EntryDetails& entry);
-  /// Counts it, and keeps it for print_keys().
+  /// Counts an entry, and keeps it for print_keys().
   void add(EntryDetails entry);
 
   void print_head(Console& console, const Inspection& inspection) const;

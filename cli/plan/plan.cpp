@@ -1,9 +1,8 @@
-
 #include "shardkit/plan.hpp"
+
 #include "cli/command.hpp"
 #include "cli/json_output.hpp"
-#include "cli/plan/flat_report.hpp"
-#include "cli/plan/report.hpp"
+#include "cli/plan/output.hpp"
 #include "cli/shared_flags.hpp"
 #include "cli/signals.hpp"
 #include "lib/base/json.hpp"
@@ -19,9 +18,9 @@ class PlanCommand final : public Command {
         .summary = "Show what each rank would write and read in a layout",
         .description =
             "Plans as `reshard` does, and refuses what it refuses, but reads only the indexes. It "
-            "says whether resharding would make loading quicker. Without "
-            "a layout it shows the checkpoint's own. With --flat-params and --world-size it shows "
-            "which part of which parameter each FSDP1 rank holds, and then needs no CKPT.",
+            "says whether resharding would make loading quicker. Without a layout it shows the "
+            "checkpoint's own. With --flat-params and --world-size it shows which elements of "
+            "which parameter each FSDP1 rank holds, and then needs no CKPT.",
         .examples = {{"Is resharding for 16 ranks worth it?",
                       "shardkit plan run/step-1000 --world-size 16"},
                      {"Keep a plan, to review it or to run it later",
@@ -50,7 +49,7 @@ class PlanCommand final : public Command {
     std::optional<ReportFile> output;
     if (!output_.empty()) {
       output = claim_plan_file(output_);
-      session.make_way_for(*output);
+      session.yield_stdout_to(*output);
     }
     Json document = Json::object();
     if (!path_.empty()) plan_checkpoint(session, output, document);

@@ -16,7 +16,7 @@ std::string roff(std::string text) {
   return replace_all(text, "`", "\\(ga");
 }
 
-/// No line may start with a dot, and mandoc warns of long lines.
+/// Escapes and wraps a paragraph. No line may start with a dot, and mandoc warns of long lines.
 std::string roff_prose(const std::string& text) {
   constexpr size_t kLineWidth = 76;
   return replace_all(wrap(roff(text), kLineWidth, 0), "\n.", "\n\\&.") + "\n";

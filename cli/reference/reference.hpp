@@ -29,7 +29,7 @@ struct CommandFacts {
   std::vector<OptionFacts> options;
 };
 
-/// By path from the top of the source tree.
+/// The text of each file, by its path from the top of the source tree.
 using GeneratedFiles = std::map<std::string, std::string>;
 
 void add_man_pages(const std::vector<CommandFacts>& commands, GeneratedFiles& files);

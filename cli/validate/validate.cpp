@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <array>
 #include <set>
 
 #include "cli/command.hpp"
@@ -55,7 +54,7 @@ std::string verdict_of(const Console& console, const ValidationReport& report) {
   return console.paint(Style::green, unverifiable ? "no fault found" : "ok");
 }
 
-/// The findings of one code, with what to do about them.
+/// Prints the findings that have the code of `first`, with what to do about them.
 void print_findings_like(Console& console, const ValidationReport& report, const Finding& first) {
   constexpr int64_t kUsuallyShown = 10;
   const int64_t most_shown = console.verbose ? kListedPerCode : kUsuallyShown;
@@ -82,8 +81,8 @@ class ValidateCommand final : public Command {
         .summary = "Check that a step, a checkpoint or a plan file is sound",
         .description =
             "Checks the index, the geometry of the chunks, the files and each record's header, in "
-            "every part of a step, and "
-            "reports all faults in one run. Only --deep and --finite read every byte.",
+            "every part of a step, and reports all faults at once. Only --deep and --finite read "
+            "every byte.",
         .examples = {{"Before a large job loads it", "shardkit validate run/step-1000 --deep"},
                      {"In CI: would it load where the last one did?",
                       "shardkit validate run/step-1000 --against run/step-500 --junit report.xml"}},
@@ -116,7 +115,7 @@ class ValidateCommand final : public Command {
   int run(Session& session) override {
     if (!junit_path_.empty() && session.leads()) {
       junit_.emplace(junit_path_, kXmlStart);
-      session.make_way_for(*junit_);
+      session.yield_stdout_to(*junit_);
     }
     session.console.warn(check_code_names(options_.ignore));
     ValidationReport report;

@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "formats/hugging_face/choice.hpp"
-#include "formats/hugging_face/reader.hpp"
+#include "formats/hugging_face/hugging_face.hpp"
 #include "formats/safetensors/safetensors.hpp"
 #include "lib/base/limits.hpp"
 #include "lib/base/text.hpp"
@@ -74,8 +73,8 @@ void read_model_folder(const Folder& folder, BaseModel& base) {
   base.config_path = folder.path_of(kModelConfig);
   base.config_text = read_all(*config->second.content, kLargestConfigBytes);
   base.output_names = choose_output_names(weights, files);
-  base.other_files = files_that_go_along(weights, files, base.output_names.library);
-  std::erase_if(base.other_files, [](const DataFile& file) { return file.name == kModelConfig; });
+  base.side_files = files_that_go_along(weights, files, base.output_names.library);
+  std::erase_if(base.side_files, [](const DataFile& file) { return file.name == kModelConfig; });
   if (loads_adapters(base.output_names.library)) {
     throw_cannot_run("{} holds an adapter, and --model needs a whole model",
                      printable(folder.path()));
@@ -83,7 +82,7 @@ void read_model_folder(const Folder& folder, BaseModel& base) {
   if (!weights.incomplete() && !weights.entries().empty()) base.weights = std::move(weights);
 }
 
-/// The config of a model with several towers has one within it for each.
+/// Sets the dtype in nested configs too, since a model with several towers has one for each.
 void set_dtype(Json& config, std::string_view name) {
   for (auto item = config.begin(); item != config.end(); ++item) {
     if ((item.key() == "dtype" || item.key() == "torch_dtype") && item->is_string()) {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "formats/hugging_face/output_names.hpp"
+#include "formats/hugging_face/export_files.hpp"
 #include "lib/base/json.hpp"
 #include "lib/base/runtime.hpp"
 
@@ -16,26 +16,26 @@ struct BaseModel {
   std::string config_path;
   std::string config_text;
   Json config;
-  /// Nothing if it is a config alone, or its weights are not all there.
+  /// Absent if --model names only a config, or if some of the weights are missing.
   std::optional<StateDict> weights;
-  /// Those that go into an export beside the weights and the config.
-  std::vector<DataFile> other_files;
+  /// The files, such as a tokenizer's, that go into an export beside the weights and the config.
+  std::vector<DataFile> side_files;
   OutputNames output_names;
 };
 
-/// `path` is a folder or its config. Throws Error.
+/// `path` is a model's folder or its config. Throws Error if it is neither.
 [[nodiscard]] BaseModel open_base_model(const std::string& path, const Runtime& runtime);
 
-/// What a checkpoint carries whose keys have been made those of `base`.
+/// Marks a state dict whose keys have been mapped to those of `base`.
 struct ModelExtras : FormatExtras {
   std::shared_ptr<const BaseModel> base;
 };
 
-/// Null unless the checkpoint is seen as a model.
+/// The model that the state dict's keys were mapped to; null if they were not mapped.
 [[nodiscard]] const BaseModel* base_model_of(const StateDict& state_dict);
 
-/// The text of the config, for weights that are mostly of `dtype`. Nothing else in it changes, but
-/// that `is_quantized` false takes the quantization out.
+/// The text of the base's config, with `dtype` as the dtype of the weights. Its quantization is
+/// taken out unless `is_quantized`. Nothing else in it changes.
 [[nodiscard]] std::string config_for_export(const BaseModel& base, std::optional<DType> dtype,
                                             bool is_quantized);
 

@@ -1,13 +1,13 @@
 #include "formats/hugging_face/config.hpp"
 
-#include "formats/hugging_face/names.hpp"
+#include "formats/hugging_face/file_names.hpp"
 #include "lib/base/json.hpp"
 #include "lib/io/store.hpp"
 
 namespace shardkit::hugging_face {
 namespace {
 
-/// Empty if there is no file, or it is too large to be a config.
+/// Returns an empty string if there is no file, or it is too large to be a config.
 std::string text_of_config(const Readable* file) {
   constexpr int64_t kLargestConfig = 16 << 20;
   if (file == nullptr || file->size() > kLargestConfig) return "";

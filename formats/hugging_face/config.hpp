@@ -1,5 +1,5 @@
-/// The little that is read from a model's JSON files. They are not judged here, so one that cannot
-/// be understood says nothing.
+/// The few fields of a model's JSON files that decide which weights are loaded. The files are not
+/// validated here, so one that does not parse counts as having no fields.
 #pragma once
 
 #include <optional>
@@ -10,7 +10,7 @@
 
 namespace shardkit::hugging_face {
 
-/// False if `file` is null.
+/// Whether the file contains `text`. A null file contains nothing.
 [[nodiscard]] bool mentions(const Readable* file, std::string_view text);
 
 [[nodiscard]] bool is_diffusers_config(const Readable* config);

@@ -1,9 +1,9 @@
-#include "formats/hugging_face/reader.hpp"
+#include "formats/hugging_face/hugging_face.hpp"
 
 #include <map>
 #include <set>
 
-#include "formats/hugging_face/names.hpp"
+#include "formats/hugging_face/file_names.hpp"
 #include "formats/safetensors/safetensors.hpp"
 #include "formats/torch_save/importer.hpp"
 #include "lib/base/json_cursor.hpp"
@@ -54,7 +54,7 @@ std::vector<IndexFile> read_weight_index(StateDictBuilder& builder, const std::s
 }
 
 /// Adds the leaves of a torch.save file whose keys `wanted` accepts, and returns the other keys.
-/// Nothing if the file could not be read.
+/// Returns nothing if the file could not be read.
 std::optional<std::vector<std::string>> import_keys(
     StateDictBuilder& builder, const IndexFile& file,
     const std::function<bool(const std::string&)>& wanted) {
@@ -74,8 +74,8 @@ std::optional<std::vector<std::string>> import_keys(
   return passed_over;
 }
 
-/// Of the `keys` that `file` holds although the index names other files for them, reads those that
-/// the named files turned out to lack. The libraries find such keys too.
+/// `file` holds `keys`, although the index names other files for them. This reads the keys that
+/// those other files turned out to lack, since the libraries find such keys too.
 void settle_misplaced(StateDictBuilder& builder, const IndexFile& file,
                       const std::vector<std::string>& keys) {
   std::set<std::string> lacking;
@@ -156,7 +156,7 @@ bool is_other_copy(const std::string& name, Library library) {
   if (is_model_in_other_format(name) || safetensors::rank_of_shard(name)) return true;
   const std::optional<WeightsName> parsed = parse_weights_name(name);
   if (!parsed) return false;
-  if (parsed->part != WeightsPart::whole) return true;
+  if (parsed->kind != WeightsFileKind::whole) return true;
   const Library owner = library_of_file(name);
   return owner != Library::unknown && loads_adapters(owner) == loads_adapters(library);
 }
@@ -164,7 +164,7 @@ bool is_other_copy(const std::string& name, Library library) {
 /// The shards of a series can be read without their index, but no library looks for them.
 void warn_if_index_is_needed(StateDictBuilder& builder, const std::string& first_name) {
   const std::optional<WeightsName> parsed = parse_weights_name(first_name);
-  if (!parsed || parsed->part != WeightsPart::shard ||
+  if (!parsed || parsed->kind != WeightsFileKind::shard ||
       library_of_file(first_name) == Library::unknown) {
     return;
   }

@@ -1,11 +1,10 @@
-#include "formats/hugging_face/writer.hpp"
+#include "formats/hugging_face/hugging_face.hpp"
 
 #include <algorithm>
 #include <map>
 
 #include "formats/hugging_face/base_model.hpp"
-#include "formats/hugging_face/other_files.hpp"
-#include "formats/hugging_face/output_names.hpp"
+#include "formats/hugging_face/export_files.hpp"
 #include "formats/safetensors/safetensors.hpp"
 #include "lib/base/json.hpp"
 #include "lib/base/text.hpp"
@@ -126,7 +125,7 @@ CopyPlan plan_folder(const WriteJob& job) {
     warn_of_adapters(job);
     CopyPlan plan = plan_weights(job, tensors, base->output_names);
     plan.append(plan.add_file(kModelConfig), config_for_weights(job, tensors, *base));
-    plan.add_side_files(base->other_files);
+    plan.add_side_files(base->side_files);
     return plan;
   }
   const SourceFiles files = as_in_model_folder(job.side_files);

@@ -41,8 +41,9 @@ Entry read_planned_entry(const Json& value, int world_size, StateDictBuilder& bu
   return entry;
 }
 
-/// Reads what a format that makes its own boxes was asked for.
-void read_request(const Json& plan, Origin& origin) {
+/// Reads the layout file or the mesh that the plan was made with. A format that makes its own boxes
+/// needs them to make the same boxes again.
+void read_layout_and_mesh(const Json& plan, Origin& origin) {
   if (plan.contains("layout")) origin.layout_text = json_string(plan["layout"], "\"layout\"");
   if (!plan.contains("mesh")) return;
   for (const auto& [name, size] : json_object(plan["mesh"], "\"mesh\"")) {
@@ -76,7 +77,7 @@ void read_plan(std::string_view text, size_t part, StateDictBuilder& builder) {
   }
   if (part >= parts.size()) throw_damage("it has lost a part while it was read");
   const Json& plan = *parts[part];
-  read_request(plan, builder.origin());
+  read_layout_and_mesh(plan, builder.origin());
   const int64_t world_size = json_count(json_member(plan, "world_size"), "\"world_size\"");
   if (world_size < 1 || world_size > limits::kRanks) {
     throw_damage("\"world_size\" must be from 1 to {}", limits::kRanks);

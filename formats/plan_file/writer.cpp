@@ -8,18 +8,20 @@
 namespace shardkit {
 namespace {
 
-/// What every plan file that we write starts with.
+/// The text that every plan file starts with, by which an existing one is known to be safe to
+/// replace.
 std::string file_start() { return fmt::format(R"({{"format": "{}")", plan_file::kFormatTag); }
 
-/// The members of one part's object.
+/// The members of one part's JSON object, without the braces.
 std::string encode_part(const Plan::Boxes::OfPart& part) {
   std::string out = part.name.empty() ? "" : fmt::format("\"part\": {}, ", dump_json(part.name));
   out += fmt::format("\"world_size\": {}, ", part.boxes.world_size);
   Json mesh = Json::object();
   for (const MeshAxis& axis : part.mesh) mesh[axis.name] = axis.size;
   if (!mesh.empty()) out += fmt::format("\"mesh\": {}, ", dump_json(mesh));
-  if (!part.layout_text.empty())
+  if (!part.layout_text.empty()) {
     out += fmt::format("\"layout\": {}, ", dump_json(part.layout_text));
+  }
   // One chunk a line, so that plans can be read, edited and compared as text.
   out += "\"entries\": [";
   for (const Entry& entry : part.boxes.entries) {

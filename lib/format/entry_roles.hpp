@@ -16,13 +16,14 @@ namespace shardkit {
 /// that the whole part is known to be an optimizer's.
 void give_roles(StateDict& state_dict, bool is_optimizer);
 
-/// What follows "state." in the key of an optimizer's state: its parameter, and then its slot.
+/// The key of an optimizer's state from "state." on, which names the parameter and then the slot.
+/// It is empty for other keys.
 [[nodiscard]] std::string_view parameter_and_slot(std::string_view key);
 
 /// Whether the entry is the list of an optimizer's parameters in one of its `param_groups`.
 [[nodiscard]] bool lists_parameters(const Entry& entry);
 
-/// By entry: the rank that its key names, such as 3 for `dataloader.dp_rank_3`.
+/// For each entry, the rank that its key names, such as 3 for `dataloader.dp_rank_3`.
 [[nodiscard]] KeyRanks ranks_in_keys(std::span<const Entry> entries);
 
 /// Warns of each series of per-rank keys in which a rank is missing.

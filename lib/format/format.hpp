@@ -1,5 +1,5 @@
-/// All that the jobs know of a format. One that is only read overrides traits(), read() and one way
-/// to be recognised; one that is written also overrides plan_write().
+/// All that the jobs know of a format. A format that is only read overrides traits(), read() and
+/// one way to be recognised; one that is written also overrides plan_write().
 #pragma once
 
 #include <map>
@@ -18,9 +18,10 @@ namespace shardkit {
 
 /// How a format's output is divided among ranks.
 enum class Sharding : std::uint8_t {
-  whole_tensors,  ///< It has no ranks.
-  any_layout,     ///< Its writer gets a SavePlan.
-  /// Only the number of ranks can change, so it is written only from a source in the same format.
+  whole_tensors,  ///< The format has no ranks.
+  any_layout,     ///< The format can store any boxes, and its writer gets a SavePlan.
+  /// Only the number of ranks can change, so the format is written only from a source in the same
+  /// format.
   as_saved,
 };
 
@@ -28,14 +29,15 @@ struct WriteTraits {
   Sharding sharding = Sharding::whole_tensors;
   bool holds_objects = false;
   bool can_compress = false;
-  /// It heeds WriteOptions::max_shard_bytes.
+  /// The writer heeds WriteOptions::max_shard_bytes.
   bool limits_file_size = false;
-  /// Its files hold a second copy of the weights that is no entry, which an average would miss.
+  /// The format's files hold a second copy of the weights that is no entry, which an average would
+  /// miss.
   bool holds_weights_twice = false;
   /// OpenOptions::model names a folder in this format, so weights that are seen through a model are
   /// written in it by default.
   bool is_a_model = false;
-  /// Its files record a mesh, which LayoutOptions::mesh can change.
+  /// The format's files record a mesh, which LayoutOptions::mesh can change.
   bool takes_mesh = false;
 };
 
@@ -43,9 +45,9 @@ struct FormatTraits {
   std::string_view name;
   std::string_view title;        ///< As FormatInfo::title.
   std::string_view description;  ///< As FormatInfo::description.
-  /// False for one that is recognised only to be refused by name.
+  /// False for a format that is recognised only so that the refusal can name it.
   bool is_supported = true;
-  /// Its files fit only a job with the number of ranks that saved them.
+  /// The format's files fit only a job with the number of ranks that saved them.
   bool is_locked_to_ranks = false;
   std::optional<WriteTraits> writes;
 };
@@ -57,9 +59,9 @@ enum class Evidence : std::uint8_t { none, guess, name, content };
 /// What the name of a file says of it.
 enum class FileRole : std::uint8_t {
   unknown,
-  whole,   ///< Such a file can be a checkpoint by itself.
-  member,  ///< A path to it means the checkpoint in its folder.
-  index,   ///< As `member`, and the checkpoint is to be read through this file.
+  whole,   ///< Such a file can be a part by itself.
+  member,  ///< A path to such a file means the part in its folder.
+  index,   ///< As `member`, and the part is to be read through this file.
 };
 
 struct ReadRequest {
@@ -73,12 +75,12 @@ struct ReadRequest {
 /// What --set and --copy did, by the entries' stored keys. A writer that takes the source's own
 /// files as its pattern must make the same changes to them.
 struct Edits {
-  std::map<std::string, std::string> new_values;  ///< Each is JSON text.
+  std::map<std::string, std::string> new_values;  ///< The JSON text of each value that --set gave.
   std::map<std::string, std::string> originals;   ///< The stored key that each copy was made of.
   /// The flat parameters have the padding of the new ranks.
   bool is_repadded = false;
 
-  // Each gives null if the entry was not so edited.
+  // Each of these returns null if the entry was not edited in that way.
   [[nodiscard]] const std::string* new_value_of(const Entry& entry) const {
     const auto found = new_values.find(entry.stored_key());
     return found == new_values.end() ? nullptr : &found->second;
@@ -102,7 +104,7 @@ struct WriteJob {
   const SavePlan& save_plan;
   const Edits& edits;
   /// The other files beneath the part's folder, under their names there. A format whose output is a
-  /// model chooses among them; for any other, the plan of the write does.
+  /// model chooses among them. For any other format the WritePlan chooses, and this is empty.
   std::span<const DataFile> side_files;
   Findings& warnings;
 
@@ -139,8 +141,8 @@ class Format {
   [[nodiscard]] virtual FileRole role_of(const std::string& /*name*/) const {
     return FileRole::unknown;
   }
-  /// For files that only their contents show to belong together. That takes reading, so it is asked
-  /// only of a folder for which no format has other evidence.
+  /// Whether the contents of the folder's files show that they belong together. That takes reading,
+  /// so it is asked only of a folder for which no format has other evidence.
   [[nodiscard]] virtual bool recognize_contents(const Folder& /*folder*/) const { return false; }
   /// Whether the file's contents give it the role of a `member` in this format.
   [[nodiscard]] virtual bool is_member_by_contents(const std::shared_ptr<const Store>& /*store*/,
@@ -159,7 +161,7 @@ class Format {
   /// Whether a file of this name in a folder is the index or the data of such an output. --force
   /// may then replace it, and a report may not.
   [[nodiscard]] virtual bool owns_file(const std::string& /*name*/) const { return false; }
-  /// The same for an output that is one file, by its first bytes.
+  /// Whether a file's first bytes show that it is a one-file output of this format.
   [[nodiscard]] virtual bool starts_like_output(std::string_view /*head*/) const { return false; }
 
   /// Throws Error on options that the format cannot follow, before any work is done.
@@ -171,9 +173,9 @@ class Format {
   }
   /// The source's entries, in their order, with the boxes and owners that they have in the output
   /// of plan_write(). The chunks have no records, and a box that several ranks store is listed
-  /// once, with the lowest of them. It adds no warnings, since plan_write() gives those.
+  /// once, with the lowest of them. This adds no warnings, since plan_write() gives those.
   [[nodiscard]] virtual SavePlan plan_boxes(const WriteJob& job) const { return job.save_plan; }
-  /// What a chunk takes in the output, uncompressed and with its headers.
+  /// The bytes that a chunk takes in the output, uncompressed and with its headers.
   [[nodiscard]] virtual int64_t chunk_bytes(DType dtype, Dims sizes) const {
     return volume(sizes) * element_bytes(dtype);
   }

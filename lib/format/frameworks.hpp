@@ -17,56 +17,59 @@ namespace shardkit {
 
 /// The lists under a profile's "names": what a file or folder of some name is.
 enum class Named : std::uint8_t {
-  step,
-  step_file,
-  never_step,
-  unfinished,
-  optimizer,
-  whole_state,
-  training_state,
-  numbered_model,
-  piece,
-  sparse_piece,
-  per_rank,
-  counted,
-  marker,
-  config,
-  pipeline_index,
-  torch_save,
-  other_weights,
-  added_suffix,
-  model_folder,
-  shows_training,
-  job_settings,
+  step,            ///< A step's folder.
+  step_file,       ///< A file that can be a step, though no format knows its suffix.
+  never_step,      ///< A name whose number counts something other than steps.
+  unfinished,      ///< A step that gets another name once its save has ended.
+  optimizer,       ///< An optimizer's state.
+  whole_state,     ///< Weights together with training state.
+  training_state,  ///< A scheduler, random states, a data loader or the like.
+  numbered_model,  ///< One of several models in a step, numbered from 0.
+  piece,           ///< A model-parallel piece, numbered from 0 without gaps.
+  sparse_piece,    ///< A model-parallel piece whose numbers may have gaps.
+  per_rank,        ///< One rank's file. The first number in its name is the rank.
+  counted,         ///< A file whose last number says how many such files there are.
+  marker,          ///< A file that is written last, and so shows that the save ended.
+  config,          ///< The config that a model needs in order to load.
+  pipeline_index,  ///< The list of the models in a pipeline's subfolders.
+  torch_save,      ///< An archive of PyTorch's, under a suffix that does not say so.
+  other_weights,   ///< A file that may hold weights in a format that is not read.
+  added_suffix,    ///< A name with a second suffix, such as that of a compressor.
+  model_folder,    ///< A subfolder that holds a model's config and tokenizer.
+  shows_training,  ///< A file that shows its folder to be training state.
+  job_settings,    ///< A file that only serves to resume, and that no export brings.
 };
 
 /// The lists under a profile's "words".
 enum class WordList : std::uint8_t {
-  step,
-  rank,
-  sure_rank,
-  not_rank,
-  unfinished,
-  kept_copy,
-  weights,
-  optimizer,
-  step_suffix,
-  unfinished_marker,
+  step,               ///< A word that the number of a step follows.
+  rank,               ///< A word that the number of a rank follows.
+  sure_rank,          ///< A word that shows a rank even if no other rank has such a key.
+  not_rank,           ///< A word that ends like a rank's, but means something else.
+  unfinished,         ///< A word that may mark the temporary name of a step.
+  kept_copy,          ///< A word that marks a copy beside the steps, such as the best.
+  weights,            ///< A word that suggests that a file holds the weights.
+  optimizer,          ///< A word that suggests that a file holds an optimizer's state.
+  step_suffix,        ///< A suffix after a step's number that leaves it in its series.
+  unfinished_marker,  ///< The suffix of a file that marks the step beside it unfinished.
 };
 
+/// The rules of a profile that apply only to the steps of its own framework.
 struct Profile {
   std::string name;
-  std::vector<std::string> recognized_by;
-  std::vector<std::string> needs;
+  std::vector<std::string> recognized_by;  ///< Patterns of the files that show the framework.
+  std::vector<std::string> needs;  ///< Patterns of the files that it needs in order to resume.
 };
 
+/// A file or link in a run that names the newest step.
 struct PointerRule {
   std::string file;
-  /// The name of a step that the file gives only the number of, with a `#` for each digit.
+  /// If the file holds only a number: the name of the step, with a `#` for each digit.
   std::string step;
   const Profile* profile = nullptr;
 };
 
+/// A file beside a run's steps that a resharded run needs too.
 struct RunFile {
   std::string file;
   std::string copy_of;  ///< The file of the newest step that it is a copy of, if there is one.
@@ -103,7 +106,7 @@ class Frameworks {
   /// Throws an Error that names `source` if the text is no profile.
   void add_profile(const std::string& source, std::string_view text);
 
-  /// The first profile that says so of the name; null if none does.
+  /// The first profile whose list `kind` matches the name; null if none does.
   [[nodiscard]] const Profile* says(Named kind, const Name& name) const;
   /// The same for the last name in a path.
   [[nodiscard]] const Profile* says(Named kind, std::string_view path) const;
@@ -115,7 +118,7 @@ class Frameworks {
     return words_[static_cast<size_t>(kind)];
   }
   [[nodiscard]] bool has_word(WordList kind, const Name& name) const;
-  /// The first number that follows such a word; null if none does.
+  /// The first number in the name that follows a word of the list `kind`; null if none does.
   [[nodiscard]] const Name::Number* number_after(WordList kind, const Name& name) const;
 
   /// Whether a number in the name follows a word such as "step", or the name has no words.
@@ -149,7 +152,7 @@ class Frameworks {
 /// The built-in profiles, and those that SHARDKIT_FRAMEWORKS names.
 [[nodiscard]] const Frameworks& frameworks();
 
-/// A data file that the build has made a part of the program.
+/// A data file that the build has compiled into the program.
 struct BuiltInFile {
   std::string_view name;  ///< Without its extension.
   std::string_view text;

@@ -4,7 +4,6 @@
 #include <stdexcept>
 
 #include "lib/base/text.hpp"
-#include "shardkit/reshard.hpp"
 
 namespace shardkit {
 namespace {

@@ -12,12 +12,12 @@
 
 namespace shardkit {
 
-/// What a training framework starts from.
+/// A model in the form that a training framework loads.
 struct FrameworkOutput {
-  /// It is to be written in the format that takes any layout.
+  /// The weights, which are to be written in the format that takes any layout.
   std::shared_ptr<const StateDict> state_dict;
-  std::string folder;           ///< Where that goes: nothing, or a name and a slash.
-  std::vector<DataFile> files;  ///< The others, by their paths in the output.
+  std::string folder;           ///< Where the weights go: nothing, or a name and a slash.
+  std::vector<DataFile> files;  ///< The other files, by their paths in the output.
 };
 
 /// All that the jobs know of model families.
@@ -26,7 +26,7 @@ class Models {
   virtual ~Models() = default;
 
   /// The weights among `selected`, under the names and shapes of the options' model. `stored` is
-  /// the checkpoint that they were selected from.
+  /// the state dict that they were selected from.
   [[nodiscard]] virtual StateDict view(const StateDict& selected, const StateDict& stored,
                                        const OpenOptions& options,
                                        const Runtime& runtime) const = 0;
@@ -34,8 +34,9 @@ class Models {
   /// The frameworks that a model can be written for.
   [[nodiscard]] virtual std::vector<FormatInfo> targets() const = 0;
 
-  /// Nothing unless `target` names one of those, with or without a colon and a dialect. A source
-  /// that view() did not make must lie beside its config, and is dequantized to `dtype`.
+  /// The weights as the framework `target` loads them. Returns nothing unless `target` is one of
+  /// targets(), with or without a colon and a dialect. A source that view() did not make must lie
+  /// beside its config, and is dequantized to `dtype`.
   [[nodiscard]] virtual std::optional<FrameworkOutput> for_framework(
       const StateDict& source, const std::string& target, std::optional<DType> dtype,
       const Runtime& runtime) const = 0;
@@ -49,7 +50,7 @@ struct Registry {
   std::vector<std::unique_ptr<const Format>> formats;
   std::unique_ptr<const Models> models;
 
-  /// Null if there is no format of that name.
+  /// The format of that name; null if there is none.
   [[nodiscard]] const Format* find(std::string_view name) const;
 
   /// The first format that takes any layout. Weights that have no ranks are resharded to it.
@@ -61,7 +62,7 @@ struct Registry {
   /// The first format that gives the name this role; null if none does.
   [[nodiscard]] const Format* first_with_role(const std::string& name, FileRole role) const;
 
-  /// Whether a file of this name can be a checkpoint by itself, in any format.
+  /// Whether a file of this name can be a part by itself, in any format.
   [[nodiscard]] bool names_whole_file(const std::string& name) const {
     return first_with_role(name, FileRole::whole) != nullptr;
   }
@@ -76,7 +77,7 @@ struct Registry {
 /// Adds a format whose name is new. No job may be running.
 void register_format(std::unique_ptr<const Format> format);
 
-/// The table of formats. It is defined beside them, since this library includes none.
+/// The table of formats. It is defined in formats/, since lib/ includes no format.
 [[nodiscard]] Registry built_in_registry();
 
 }  // namespace shardkit

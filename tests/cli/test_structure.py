@@ -85,7 +85,7 @@ def test_only_the_registry_lies_beside_the_formats():
 
 
 def test_lib_and_the_command_line_name_no_format_file_or_framework():
-    assert FORMAT_KNOWLEDGE.search(sources("formats")["formats/torch_save/format.cpp"])
+    assert FORMAT_KNOWLEDGE.search(sources("formats")["formats/torch_save/torch_save_format.cpp"])
     mentions = [
         (path, match[0])
         for path, text in (sources("lib") | sources("cli")).items()

@@ -28,16 +28,16 @@ class Checkpoint;
 /// The options apply to each part, in this order: `flat_params`, `include` and `exclude`, `copy`,
 /// `rename`, and then `model` or `mapping`.
 struct OpenOptions {
-  /// A file that names the parameters in FSDP1's flat ones, which then appear under those names.
-  /// reshard() leaves them flat, and pads them for the new ranks.
+  /// A file that names the parameters inside FSDP1's flat parameters. They then appear under those
+  /// names. reshard() leaves them flat, and pads them for the new ranks.
   std::string flat_params;
   /// Globs of the keys to keep (all, if there are none) and to leave out. `*` crosses dots.
   std::vector<std::string> include;
   std::vector<std::string> exclude;
-  /// Each is REGEX=TEXT.
+  /// Rules of the form REGEX=TEXT, which replace each match in the keys.
   std::vector<std::string> rename;
-  /// The threads that may read the index, and the way to cancel requests to a remote store. That
-  /// flag must outlive the checkpoint.
+  /// The threads that may read the index, and the flag that cancels requests to a remote store.
+  /// That flag must outlive the checkpoint.
   Resources resources = {};
   /// The folder of the transformers model that this is a checkpoint of, or its config. Only the
   /// weights are then seen, under that model's names and shapes.
@@ -45,10 +45,11 @@ struct OpenOptions {
   /// A file of rules, in the place of the built-in ones. Without `model`, the config is the one
   /// beside the checkpoint.
   std::string mapping = {};
-  /// What the model's quantized weights are seen as; if unset, the dtype that its config names.
+  /// The dtype that the model's quantized weights get. The default is the one that its config
+  /// names.
   std::optional<DType> dequantize_to = {};
-  /// Each is KEY=NEW_KEY, and adds a key with the same value. It comes before `rename`, and KEY
-  /// need not be among those that are kept.
+  /// Rules of the form KEY=NEW_KEY, which add a key with the same value. They apply before
+  /// `rename`, and KEY may be one that `include` and `exclude` leave out.
   std::vector<std::string> copy = {};
 };
 
@@ -59,7 +60,7 @@ struct OpenOptions {
 [[nodiscard]] std::shared_ptr<const Checkpoint> open_checkpoint(const std::string& path,
                                                                 const OpenOptions& options = {});
 
-/// Where the step lies, which is beneath the path that was opened if that is a run.
+/// The path of the step. If a run was opened, the step lies beneath the path that was given.
 [[nodiscard]] const std::string& step_path(const Checkpoint& checkpoint);
 
 /// The entries of the part that holds the weights, in its own order. To list another part, open its
@@ -72,8 +73,8 @@ struct ReadReport {
 };
 
 /// Fills `out` with the elements of `box`, row by row, whatever the tensor's sharding. `out` has
-/// exactly their size. The key is that of the part with the weights or, if that lacks it, of the
-/// one other part that has it. A Reader is quicker for many boxes.
+/// exactly their size. The key is looked up in the part with the weights, and then in the other
+/// parts, of which only one may have it. A Reader is quicker for many boxes.
 ReadReport read_box(const Checkpoint& checkpoint, const std::string& key, const Box& box,
                     std::span<std::byte> out, const Resources& resources = {});
 

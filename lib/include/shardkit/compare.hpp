@@ -18,14 +18,15 @@ struct Tolerance {
 struct CompareOptions {
   /// Compare contents, whatever the sharding or format, in place of boxes and their owners.
   bool values = false;
-  /// Without one, values must be equal to the bit. With one, dtypes may differ too.
+  /// Without a tolerance, values must be equal to the bit. With one, dtypes may differ too.
   std::optional<Tolerance> tolerance;
 };
 
 struct LargestError {
-  /// Infinite where only one side is finite; 0 where only the bits differ, as those of 0 and -0.
+  /// The size is infinite where only one side is finite. It is 0 where only the bits differ, as
+  /// those of 0 and -0 do.
   double size = 0;
-  Shape at;
+  Shape at;  ///< The index of the element.
 };
 
 struct OwnedBox {
@@ -39,14 +40,14 @@ struct Change {
   double b_squares = 0;
   double difference_squares = 0;
   double products = 0;
-  /// The places that differ and hold NaN or an infinity on either side.
+  /// The number of places that differ and hold NaN or an infinity on either side.
   std::int64_t non_finite = 0;
 
   Change& operator+=(const Change& other);
 
   /// |b - a| / |a|. It is infinite if `non_finite` is not 0, or if only B is other than zero.
   [[nodiscard]] double relative_l2() const;
-  /// Nothing if either side is all zeros.
+  /// The cosine of the angle between A and B; nothing if either side is all zeros.
   [[nodiscard]] std::optional<double> cosine() const;
 };
 
@@ -56,13 +57,13 @@ struct NonFiniteCount {
 };
 
 struct NumericDifference {
-  std::int64_t differing = 0;  ///< Elements.
+  std::int64_t differing = 0;  ///< The number of elements that differ.
   LargestError absolute;       ///< |a - b|
   LargestError relative;       ///< |a - b| / |b|
   /// The chunks of B in which nothing differs. B has `chunk_count` in all.
   std::vector<OwnedBox> unchanged_chunks;
   std::int64_t chunk_count = 0;
-  /// The change of all its numbers, also those within the tolerance.
+  /// The change of all the tensor's numbers, including those within the tolerance.
   Change change = {};
   NonFiniteCount non_finite_in_a = {};
   NonFiniteCount non_finite_in_b = {};
@@ -82,7 +83,7 @@ struct Difference {
   std::string part = {};  ///< The PartInfo::name that the part has in A.
 };
 
-/// It is also the range of its differences, and so empty if the checkpoints are equal.
+/// A report is also a range of its differences, and so is empty if the checkpoints are equal.
 struct DiffReport {
   std::vector<Difference> differences;  ///< Part by part, in natural order of keys.
   std::int64_t compared_keys = 0;
@@ -95,7 +96,8 @@ struct DiffReport {
   /// tensors did; and the change of all floating tensors but scalars, equal ones too.
   std::vector<std::string> stale_files;
   Change change = {};
-  /// Such as for a part that only one side has, or a glob that matched nothing on either side.
+  /// Warnings, such as of a part that only one side has, or of a glob that matched nothing on
+  /// either side.
   std::vector<Finding> warnings;
 
   [[nodiscard]] bool empty() const { return differences.empty(); }

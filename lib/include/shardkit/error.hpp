@@ -29,7 +29,7 @@ struct Finding {
   std::optional<std::string> file;  ///< Relative to the step.
   std::string message;              ///< For people; the wording may change.
   std::optional<Box> region;        ///< The elements concerned.
-  std::optional<ByteRange> bytes;   ///< The part of `file` concerned.
+  std::optional<ByteRange> bytes;   ///< The bytes of `file` concerned.
 };
 
 /// The work could not be done: a bad argument, a failed read or write, an unsupported format.

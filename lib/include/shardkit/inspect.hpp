@@ -20,16 +20,19 @@ struct PartInfo {
   std::string format;
   std::int64_t bytes = 0;  ///< The size of its files.
   bool holds_weights = false;
-  /// It is one of several model-parallel pieces.
+  /// True if the part is one of several model-parallel pieces.
   bool is_piece = false;
 };
 
-/// The fields from `format` to `likely_family` describe one part: that with the weights, unless a
-/// key was asked for. If no single part has the weights, `format` is "step".
+/// The fields from `format` to `likely_family` describe one part. That is the part with the
+/// weights, unless describe() was given a key. If no single part has the weights, `format` is
+/// "step".
 struct CheckpointInfo {
-  /// Where that part was found, which may be beneath the path that was opened; or else the step.
+  /// The path of that part, which may lie beneath the path that was opened. If no part is
+  /// described, it is the path of the step.
   std::string path;
-  /// A FormatInfo::name. A folder of files in another format goes by the name of that format.
+  /// A FormatInfo::name. A model folder is reported under the format of the files that hold its
+  /// weights.
   std::string format;
   std::optional<std::string> likely_writer;
   std::optional<int> world_size;
@@ -95,13 +98,13 @@ struct InspectOptions {
   bool maps = false;
   /// If not 0, scalars and small objects are read, and shown in at most this many bytes.
   std::size_t preview_bytes = 0;
-  /// These two read every byte, and check it.
+  /// Digests and statistics each read every byte, and check it.
   bool digests = false;
   bool statistics = false;
   /// Reads one header of each tensor.
   bool subclasses = false;
-  /// If it is set, it gets each entry in turn, and Inspection::entries stays empty. That saves much
-  /// memory where there are many keys.
+  /// If this callback is set, it gets each entry in turn, and Inspection::entries stays empty. That
+  /// saves much memory where there are many keys.
   std::function<void(EntryDetails)> take_entry = {};
 };
 
@@ -110,7 +113,7 @@ struct ChunkInfo {
   Box box;
   int rank = 0;
   bool is_replica = false;
-  /// Nothing in a plan, where the index has lost the chunk, and where its values are computed.
+  /// The file is absent in a plan, if the index has lost the chunk, or if its values are computed.
   std::optional<std::string> file;
   /// Where the chunk's record lies; other chunks may share it. A record that is not one range of
   /// the file has no offset.
@@ -150,7 +153,7 @@ struct EntryDetails : EntryInfo {
 
 struct FileUse {
   std::string name;
-  std::optional<std::int64_t> bytes;  ///< Nothing if it is missing.
+  std::optional<std::int64_t> bytes;  ///< Absent if the file is missing.
   std::int64_t chunks = 0;
 };
 
@@ -167,8 +170,8 @@ struct Inspection {
   std::vector<Finding> warnings;
 };
 
-/// Shows the part with the weights, as far as it can if that is damaged. Throws DamagedError if no
-/// key could be read, or if digests or statistics are asked of it.
+/// Shows the part with the weights, or as much of it as damage allows. Throws DamagedError if no
+/// key could be read, or if digests or statistics are asked of a damaged part.
 [[nodiscard]] Inspection inspect(const Checkpoint& checkpoint, const InspectOptions& options = {},
                                  const Resources& resources = {});
 

@@ -11,14 +11,14 @@
 
 namespace shardkit {
 
-/// The steps of a run are the largest series of its entries that are named alike but for their
-/// numbers. A step is sound if it validates, its weights hold data, and it has each part and
+/// The steps of a run are the largest series of its files or folders that are named alike but for
+/// their numbers. A step is sound if it validates, its weights hold data, and it has each part and
 /// needed file that every earlier sound step has.
 struct RunOptions {
   ValidationLevel level = ValidationLevel::headers;
-  /// If not empty, only the entries whose names match this glob can be steps.
+  /// If not empty, only the files or folders whose names match this glob can be steps.
   std::string steps;
-  /// A step may lack what the earlier ones have.
+  /// Accept a step that lacks what the earlier ones have.
   bool allow_partial = false;
   /// Globs of keys whose damage does not count, such as a best loss that starts at infinity.
   std::vector<std::string> exclude;
@@ -30,7 +30,7 @@ struct PassedOver {
 };
 
 struct LatestReport {
-  std::optional<std::string> path;      ///< Nothing if no step is sound.
+  std::optional<std::string> path;      ///< Absent if no step is sound.
   std::vector<PassedOver> passed_over;  ///< Newest first.
   /// The names of the run's other numbered checkpoints, which were not taken for steps.
   std::vector<std::string> others;
@@ -50,9 +50,9 @@ struct StepSummary {
   Verdict verdict = Verdict::sound;
   std::optional<Finding> finding;  ///< The reason, unless it is sound.
   std::int64_t bytes = 0;          ///< The size of all its files.
-  /// The format of its first part that may hold the weights.
+  /// The format of the step's first part that may hold the weights.
   std::optional<std::string> format;
-  std::optional<int> world_size;  ///< The largest that a part tells.
+  std::optional<int> world_size;  ///< The largest world size among its parts.
 };
 
 struct RunReport {

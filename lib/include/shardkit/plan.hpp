@@ -48,7 +48,7 @@ struct LayoutOptions {
 struct WriteOptions {
   /// For convert() and average(): the name of a target in list_formats().
   std::string format;
-  /// Only for a format that has ranks.
+  /// A layout applies only to a format that has ranks.
   LayoutOptions layout;
   /// Casts among float64, float32, float16 and bfloat16, rounding as PyTorch does. Scalars stay.
   std::optional<DType> dtype;
@@ -62,15 +62,17 @@ struct WriteOptions {
   /// Replace a checkpoint at the target, once the new one is complete.
   bool force = false;
 
-  /// Told each warning as soon as it is known, which for most is before the copy starts.
+  /// Called with each warning as soon as it is known. Most are known before the copy starts.
   std::function<void(const Finding&)> on_warning;
-  /// If set, its members share the work, and the leader's report is the whole one.
+  /// If a team is set, its members share the work, and the leader's report is the whole one.
   Team* team = nullptr;
 
-  /// Each is GLOB=JSON, and gives a new value to objects or scalar tensors, which keep their types.
-  /// It is an Error if the glob matches no key that is written, or the value is of another kind.
+  /// Rules of the form GLOB=JSON, which give a new value to objects or scalar tensors, which keep
+  /// their types. It is an Error if the glob matches no key that is written, or the value is of
+  /// another kind.
   std::vector<std::string> set = {};
-  /// For reshard(): copy weights that have no ranks, where they would else get the default format.
+  /// For reshard(): copy weights that have no ranks, instead of converting them to the default
+  /// format.
   bool keep_format = false;
 };
 
@@ -89,8 +91,8 @@ struct FileAction {
 struct PlannedItem {
   std::string key;
   Box box;                                 ///< Has no dims for a scalar or an object.
-  std::optional<std::int64_t> bytes = {};  ///< Nothing for an object.
-  std::string part = {};
+  std::optional<std::int64_t> bytes = {};  ///< Absent for an object.
+  std::string part = {};                   ///< The PartInfo::name of the entry's part.
 };
 
 struct PlannedRead : PlannedItem {
@@ -139,6 +141,7 @@ struct Plan {
   return make_plan(checkpoint, PlanOptions{.write = {.layout = layout}});
 }
 
+/// Checks that a plan may be written to `path`. Throws Error if another kind of file is there.
 [[nodiscard]] ReportFile claim_plan_file(const std::string& path);
 
 /// open_checkpoint() and LayoutOptions::plan_file read what this writes.
@@ -167,8 +170,8 @@ struct FlatUnitShards {
   std::vector<FlatRankShard> shards;
 };
 
-/// How a job of `world_size` cuts the units in a file as for OpenOptions::flat_params. With `rank`,
-/// only that rank's shards are listed.
+/// How a job of `world_size` ranks cuts its flat parameters. The file is of the kind that
+/// OpenOptions::flat_params takes. With `rank`, only that rank's shards are listed.
 [[nodiscard]] std::vector<FlatUnitShards> plan_flat_shards(const std::string& flat_params_file,
                                                            int world_size,
                                                            std::optional<int> rank = std::nullopt);

@@ -52,6 +52,7 @@ class Reader {
   std::shared_ptr<State> state_;
 };
 
+/// Checks that an array may be written to `path`. Throws Error if another kind of file is there.
 [[nodiscard]] ReportFile claim_npy_file(const std::string& path);
 
 /// Whether NumPy lacks the dtype, so that write_npy() widens its numbers to float32, exactly.

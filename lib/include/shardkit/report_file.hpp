@@ -1,4 +1,4 @@
-/// Writing a small result, such as a plan or an array, where it can do no harm.
+/// Writing a small result, such as a plan or an array, without replacing a file of another kind.
 #pragma once
 
 #include <functional>
@@ -29,7 +29,8 @@ class ReportFile {
   /// The file appears whole or is left as it was. A pipe or a device is written in place.
   /// Throws Error if `contents` are of another kind.
   void write(std::string_view contents) const;
-  /// The same for what `produce` appends. Its first piece must show the kind.
+  /// Like write(), for the bytes that `produce` appends. The first bytes that it appends must begin
+  /// with `start`.
   void write_streamed(const std::function<void(const Append&)>& produce) const;
 
  private:

@@ -17,11 +17,12 @@ namespace shardkit {
 struct FormatInfo {
   std::string name;   ///< Stable; what WriteOptions::format takes.
   std::string title;  ///< For people.
-  /// Any checkpoint can be converted to it.
+  /// True if any checkpoint can be converted to this format.
   bool is_target = false;
   /// For a target: a sentence for people on what its output is.
   std::string description;
-  /// It is a training framework, and "NAME:DIALECT" chooses among the ways in which it saves.
+  /// True for a training framework, for which "NAME:DIALECT" chooses among the ways in which it
+  /// saves.
   bool has_dialects = false;
 };
 
@@ -30,7 +31,7 @@ struct FormatInfo {
 struct PlannedFile {
   std::string name;
   std::int64_t planned_bytes = 0;  ///< Before any compression.
-  /// It is an index whose size is not known until the rest is written, so `planned_bytes` is 0.
+  /// True for an index whose size is not known until the rest is written. Its `planned_bytes` is 0.
   bool written_last = false;
 };
 
@@ -42,7 +43,7 @@ struct MappedKey {
 struct WriteReport {
   /// The format and the ranks are those of the weights, if several parts are written.
   std::string format;
-  std::optional<int> world_size;  ///< Nothing if the format has no ranks.
+  std::optional<int> world_size;  ///< Absent if the format has no ranks.
   std::int64_t tensors = 0;
   std::int64_t objects = 0;
   std::vector<PlannedFile> files;
@@ -66,7 +67,7 @@ WriteReport convert(const Checkpoint& source, const std::string& target,
                     const WriteOptions& options, const Resources& resources = {});
 
 struct AverageOptions {
-  /// One for each source, or none for equal weights. They are not negative, and are divided by
+  /// A weight for each source, or none for equal weights. They are not negative, and are divided by
   /// their sum.
   std::vector<double> weights;
   /// Each source is opened with these.
@@ -76,9 +77,9 @@ struct AverageOptions {
 };
 
 /// Writes the weighted mean of the sources' floating tensors, which is summed in float64 and
-/// rounded once. Integers, scalars, objects, dtypes, side files and the layout are the last
-/// source's. The sources must have the same keys and shapes. Given a step, it takes the part with
-/// the weights.
+/// rounded once. Integers, scalars, objects, dtypes, side files and the layout come from the last
+/// source. The sources must have the same keys and shapes. Given a step, it takes the part with the
+/// weights.
 WriteReport average(const std::vector<std::string>& sources, const std::string& target,
                     const AverageOptions& options = {}, const Resources& resources = {});
 

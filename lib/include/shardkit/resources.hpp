@@ -9,7 +9,7 @@
 
 namespace shardkit {
 
-/// None of these changes a byte of any output.
+/// The limits of a job. None of them changes a byte of any output.
 struct Resources {
   /// At most this many threads; 0 chooses by the machine and the store.
   int threads = 0;
@@ -17,7 +17,8 @@ struct Resources {
   std::int64_t memory_bytes = std::int64_t{512} << 20;
   /// Once this turns true, the call undoes its work and throws Error.
   const std::atomic<bool>* cancel = nullptr;
-  /// Told how far a pass over the data is. Called from any thread, but by one at a time.
+  /// Called with the progress of a pass over the data. Any thread may call it, but only one at a
+  /// time.
   std::function<void(std::int64_t done_bytes, std::int64_t total_bytes)> progress;
 };
 

@@ -90,7 +90,7 @@ struct EntryInfo {
 /// The reverse of dtype_name().
 [[nodiscard]] std::optional<DType> find_dtype(std::string_view name);
 
-/// Whether it can hold fractions, and so perhaps NaN.
+/// Whether the dtype can hold fractions, and so perhaps NaN.
 [[nodiscard]] bool is_floating(DType dtype);
 
 /// Replaces `numbers` with those of `elements`: one each, or two for a complex element or a pair of

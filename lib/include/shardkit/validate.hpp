@@ -1,4 +1,4 @@
-/// Is a checkpoint sound?
+/// Checking whether a checkpoint is sound.
 #pragma once
 
 #include <map>
@@ -27,17 +27,19 @@ struct ValidateOptions {
   bool strict = false;
   /// The codes of warnings to leave out. Errors stay.
   std::vector<std::string> ignore = {};
-  /// If set, its members share the work, and the leader's report is the whole one.
+  /// If a team is set, its members share the work, and the leader's report is the whole one.
   Team* team = nullptr;
 };
 
 struct ValidationReport {
   bool ok = true;                 ///< No finding is an error, or a warning under `strict`.
   std::vector<Finding> findings;  ///< Errors first; at most 100 of each code.
-  std::map<std::string, std::int64_t> totals;  ///< By code, listed or not.
+  std::map<std::string, std::int64_t>
+      totals;  ///< The number of findings of each code, listed or not.
 
   std::string step;  ///< The path that the findings' files are relative to.
-  /// Where the checkpoint was found: the step, or the only checkpoint in it.
+  /// Where the checkpoint was found: the step, or the one part that all else in the step lies in or
+  /// around.
   std::string path;
   std::int64_t part_count = 0;  ///< The parts that were read.
   std::int64_t key_count = 0;   ///< The keys of all those parts.

@@ -1,4 +1,4 @@
-#include "formats/hugging_face/other_files.hpp"
+#include "formats/hugging_face/export_files.hpp"
 
 #include <algorithm>
 #include <set>
@@ -30,9 +30,9 @@ bool is_placeholder(const DataFile& file) {
   return is_optional && is_lfs_pointer(read_head(*file.content, Format::kHeadSize));
 }
 
-class OtherFileSorter {
+class SideFileSorter {
  public:
-  OtherFileSorter(const StateDict& source, const SourceFiles& files, Library library)
+  SideFileSorter(const StateDict& source, const SourceFiles& files, Library library)
       : source_(source), files_(files), library_(library) {
     for (const auto& [name, file] : files) {
       if (marks_training_checkpoint(name)) training_folders_.insert(parent_of(name));
@@ -84,7 +84,7 @@ class OtherFileSorter {
            files_.contains(kModuleList);
   }
 
-  /// Tells a copy from a further part of the model, such as a value head, by its keys.
+  /// Tells a copy from a further module of the model, such as a value head, by its keys.
   [[nodiscard]] bool is_copy_under_other_name(const DataFile& file) const {
     if (matches_any(file.name, {"model.pt", "model.pth", "model.ckpt*", "pytorch_model.pt"})) {
       return true;
@@ -92,7 +92,7 @@ class OtherFileSorter {
     const std::optional<WeightsName> parsed = parse_weights_name(file.name);
     if (!parsed) return false;
     // An index or a shard that was not read is stale, and might take the name of a new one.
-    if (parsed->part != WeightsPart::whole) return true;
+    if (parsed->kind != WeightsFileKind::whole) return true;
     return parsed->is_safetensors && shares_keys(file);
   }
 
@@ -131,6 +131,24 @@ class OtherFileSorter {
   std::set<std::string> stored_keys_;
 };
 
+/// Returns null if there is no such file.
+const Readable* content_of(const SourceFiles& files, const std::string& name) {
+  const auto found = files.find(name);
+  return found == files.end() ? nullptr : found->second.content.get();
+}
+
+/// Tells the library from the config files, for a source whose own name tells nothing, such as a
+/// model that was resharded to DCP.
+Library library_by_config(const SourceFiles& files) {
+  if (is_diffusers_config(content_of(files, kModelConfig))) return Library::diffusers;
+  const bool has_adapter_file = std::any_of(files.begin(), files.end(), [](const auto& file) {
+    return library_of_file(file.first) == Library::peft;
+  });
+  const bool is_adapter =
+      files.contains(kAdapterConfig) && !files.contains(kModelConfig) && !has_adapter_file;
+  return is_adapter ? Library::peft : Library::transformers;
+}
+
 }  // namespace
 
 SourceFiles as_in_model_folder(std::span<const DataFile> side_files) {
@@ -148,12 +166,43 @@ SourceFiles as_in_model_folder(std::span<const DataFile> side_files) {
 
 std::vector<DataFile> files_that_go_along(const StateDict& source, const SourceFiles& files,
                                           Library library) {
-  const OtherFileSorter sorter(source, files, library);
+  const SideFileSorter sorter(source, files, library);
   std::vector<DataFile> chosen;
   for (const auto& [name, file] : files) {
     if (sorter.goes_along(file)) chosen.push_back(file);
   }
   return chosen;
+}
+
+OutputNames choose_output_names(const StateDict& source, const SourceFiles& files) {
+  const std::vector<std::string>& read_through = source.origin().index_files;
+  const std::string first_file = read_through.empty() ? "" : read_through[0];
+  const Library by_name = library_of_file(first_file);
+  // Weights under transformers' name may be an earlier export of a model that diffusers must load.
+  const bool is_misnamed =
+      by_name == Library::transformers && is_diffusers_config(content_of(files, kModelConfig));
+  const Library library =
+      by_name == Library::unknown || is_misnamed ? library_by_config(files) : by_name;
+  std::string stem = stem_of(library);
+  if (library == Library::peft) return {library, stem + ".safetensors", kAdapterConfig};
+  if (library == Library::diffusers_lora) return {library, stem + ".safetensors", ""};
+  // sentence-transformers reads a static embedding by itself, from one file.
+  if (mentions(content_of(files, kModuleList), "StaticEmbedding\"")) {
+    return {library, stem + ".safetensors", ""};
+  }
+
+  const std::optional<std::string> named = weights_named_by(content_of(files, kModelConfig));
+  if (named) return {library, *named, kModelConfig};
+  // Another stem in a folder shows that some loader looks for it, unless there is a config whose
+  // library would not. A file that was named by itself may be called anything.
+  const WeightsName parsed = parse_weights_name(first_file).value_or(WeightsName());
+  const bool is_folders_own = !source.origin().is_single_file && !parsed.stem.empty() &&
+                              !safetensors::rank_of_shard(first_file);
+  if (by_name == Library::unknown && (parsed.kind == WeightsFileKind::index ||
+                                      (is_folders_own && !files.contains(kModelConfig)))) {
+    stem = parsed.stem;
+  }
+  return {library, stem + ".safetensors.index.json", kModelConfig};
 }
 
 }  // namespace shardkit::hugging_face

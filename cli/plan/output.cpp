@@ -1,4 +1,4 @@
-#include "cli/plan/report.hpp"
+#include "cli/plan/output.hpp"
 
 #include "cli/json_output.hpp"
 #include "cli/table.hpp"
@@ -10,7 +10,8 @@
 namespace shardkit::cli {
 namespace {
 
-/// Of many ranks, neighbours that look alike share a row.
+/// Prints how much each rank writes. If there are many ranks, neighbours with equal cells share a
+/// row.
 void print_ranks(Console& console, const std::vector<RankLoad>& loads) {
   constexpr size_t kMostListed = 16;
   int64_t total = 0;
@@ -155,6 +156,58 @@ void print_actions(Console& console, const std::vector<FileAction>& actions) {
   }
   table.print(console);
   console.line();
+}
+
+void print_flat_shards(Console& console, std::span<const FlatUnitShards> units, int world_size) {
+  for (const FlatUnitShards& unit : units) {
+    const int64_t shard_elements = unit.padded_elements / world_size;
+    if (&unit != units.data()) console.line();
+    console.line(fmt::format("{}: {}, {} a rank", console.paint(Style::bold, printable(unit.name)),
+                             count_of(unit.elements, "element"), format_count(shard_elements)));
+    Table table({{"parameter"},
+                 {"shape"},
+                 {"rank", Align::right},
+                 {"holds elements"},
+                 {"at", Align::right}});
+    for (const FlatRankShard& shard : unit.shards) {
+      const std::string rank = std::to_string(shard.rank);
+      for (const FlatPiece& piece : shard.pieces) {
+        table.add({printable(piece.name), format_shape(piece.shape), rank,
+                   fmt::format("{}:{}", piece.begin, piece.end),
+                   std::to_string(piece.offset_in_shard)});
+      }
+      if (shard.padding > 0) {
+        table.add({"(padding)", format_shape(Shape{shard.padding}), rank, "",
+                   std::to_string(shard_elements - shard.padding)});
+      }
+    }
+    table.print(console);
+  }
+}
+
+Json flat_shards_json(std::span<const FlatUnitShards> units) {
+  Json list = Json::array();
+  for (const FlatUnitShards& unit : units) {
+    Json ranks = Json::array();
+    for (const FlatRankShard& shard : unit.shards) {
+      Json params = Json::array();
+      for (const FlatPiece& piece : shard.pieces) {
+        params.push_back({{"name", piece.name},
+                          {"shape", piece.shape},
+                          {"strides", piece.strides},
+                          {"begin", piece.begin},
+                          {"end", piece.end},
+                          {"offset_in_shard", piece.offset_in_shard}});
+      }
+      ranks.push_back(
+          {{"rank", shard.rank}, {"params", std::move(params)}, {"padding", shard.padding}});
+    }
+    list.push_back({{"name", unit.name},
+                    {"numel", unit.elements},
+                    {"padded_numel", unit.padded_elements},
+                    {"ranks", std::move(ranks)}});
+  }
+  return list;
 }
 
 }  // namespace shardkit::cli

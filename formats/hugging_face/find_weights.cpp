@@ -1,10 +1,10 @@
-#include "formats/hugging_face/choice.hpp"
+#include "formats/hugging_face/hugging_face.hpp"
 
 #include <algorithm>
 #include <array>
 
 #include "formats/hugging_face/config.hpp"
-#include "formats/hugging_face/names.hpp"
+#include "formats/hugging_face/file_names.hpp"
 #include "formats/safetensors/safetensors.hpp"
 #include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
@@ -13,8 +13,8 @@
 namespace shardkit::hugging_face {
 namespace {
 
-/// What the libraries look for, in their order. transformers prefers a whole file to an index, and
-/// diffusers an index of safetensors to a whole file.
+/// The file names that the libraries look for, in the order in which they do. transformers prefers
+/// a whole file to an index, and diffusers an index of safetensors to a whole file.
 constexpr std::array kUsualNames = {
     "model.safetensors",
     "model.safetensors.index.json",
@@ -51,7 +51,8 @@ bool is_bin_index(const std::string& name) {
   return is_index_name(name) && !names_safetensors(name);
 }
 
-/// The first of the usual names that the folder has. Those that `preferred` loads come first.
+/// The first of the usual names that the folder has. The names that the `preferred` library loads
+/// come first.
 std::optional<std::string> usual_name_in(const Folder& folder, Library preferred) {
   std::vector<std::string> present;
   for (const char* name : kUsualNames) {
@@ -64,7 +65,8 @@ std::optional<std::string> usual_name_in(const Folder& folder, Library preferred
   return present[0];
 }
 
-/// Whether the folder is a checkpoint whatever lies beneath it.
+/// Whether the folder has weights under a name so common that it is a model folder, whatever lies
+/// beneath it.
 bool has_plain_weights(const Folder& folder) {
   return has_file_where(folder, [](const std::string& name) {
     return is_safetensors_data(name) ||
@@ -92,12 +94,12 @@ bool has_checkpoint_beneath(const Folder& folder, int levels) {
 std::vector<std::string> series_of(const std::string& name) {
   constexpr int64_t kLargestNumber = 99999;
   const WeightsName parsed = parse_weights_name(name).value_or(WeightsName());
-  if (parsed.part != WeightsPart::shard) return {};
+  if (parsed.kind != WeightsFileKind::shard) return {};
   const size_t number_end = name.rfind("-of-");
   const size_t number_begin = name.rfind('-', number_end - 1) + 1;
   std::vector<std::string> series;
-  for (int64_t part = 1; part <= std::min(parsed.shard_count, kLargestNumber); ++part) {
-    series.push_back(fmt::format("{}{:0{}}{}", name.substr(0, number_begin), part,
+  for (int64_t shard = 1; shard <= std::min(parsed.shard_count, kLargestNumber); ++shard) {
+    series.push_back(fmt::format("{}{:0{}}{}", name.substr(0, number_begin), shard,
                                  number_end - number_begin, name.substr(number_end)));
   }
   return series;
@@ -110,7 +112,7 @@ bool is_index_of_shard(const std::string& index_name, const std::string& shard_n
 }
 
 /// Chooses among the data files and the indexes of one format, none of which has a usual name.
-/// Empty if there are several files and nothing that joins them.
+/// The result is empty if there are several files and nothing that joins them.
 std::vector<std::string> choose_only_set(const Folder& folder, const std::vector<std::string>& data,
                                          const std::vector<std::string>& indexes) {
   if (!data.empty()) {

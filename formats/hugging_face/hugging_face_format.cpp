@@ -1,13 +1,12 @@
 #include "formats/common/formats.hpp"
-#include "formats/hugging_face/choice.hpp"
-#include "formats/hugging_face/names.hpp"
-#include "formats/hugging_face/reader.hpp"
-#include "formats/hugging_face/writer.hpp"
+#include "formats/hugging_face/file_names.hpp"
+#include "formats/hugging_face/hugging_face.hpp"
 
 namespace shardkit::hugging_face {
 namespace {
 
-/// A folder that is read goes by the format of its weights, safetensors or torch.
+/// Only an output is reported as "hf". A folder that is read is reported under the format of its
+/// weights, safetensors or torch.
 class HuggingFaceFormat final : public Format {
  public:
   [[nodiscard]] FormatTraits traits() const override {
@@ -38,7 +37,7 @@ class HuggingFaceFormat final : public Format {
   [[nodiscard]] bool owns_file(const std::string& name) const override {
     const std::optional<WeightsName> parsed = parse_weights_name(name);
     if (!parsed || !parsed->is_safetensors || !parsed->variant.empty()) return false;
-    return parsed->part != WeightsPart::whole || library_of(parsed->stem) != Library::unknown;
+    return parsed->kind != WeightsFileKind::whole || library_of(parsed->stem) != Library::unknown;
   }
 
   [[nodiscard]] CopyPlan plan_write(const WriteJob& job) const override { return plan_folder(job); }

@@ -1,4 +1,4 @@
-#include "formats/hugging_face/names.hpp"
+#include "formats/hugging_face/file_names.hpp"
 
 #include <algorithm>
 #include <array>
@@ -31,7 +31,7 @@ std::optional<WeightsName> parse_index_name(const std::vector<std::string>& word
   return WeightsName{.stem = join(std::span(words.begin(), suffix), "."),
                      .variant = join(variant, "."),
                      .is_safetensors = *suffix == "safetensors",
-                     .part = WeightsPart::index};
+                     .kind = WeightsFileKind::index};
 }
 
 /// Moves a numbering such as "-00001-of-00002" from the stem to the other fields.
@@ -46,7 +46,7 @@ void take_numbering(WeightsName& name) {
       match_numbers("-#-of-#", name.stem.substr(begin, end - begin));
   if (numbers.empty()) return;
   name.stem.erase(begin, end - begin);
-  name.part = WeightsPart::shard;
+  name.kind = WeightsFileKind::shard;
   name.shard_count = numbers[1];
 }
 
@@ -95,7 +95,7 @@ std::string stem_of(Library library) {
 
 bool is_index_name(const std::string& name) {
   const std::optional<WeightsName> parsed = parse_weights_name(name);
-  return parsed && parsed->part == WeightsPart::index;
+  return parsed && parsed->kind == WeightsFileKind::index;
 }
 
 bool names_safetensors(const std::string& name) {

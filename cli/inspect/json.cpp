@@ -1,6 +1,6 @@
-#include "cli/inspect/inspection.hpp"
-#include "cli/json_output.hpp"
 #include "lib/base/json.hpp"
+#include "cli/inspect/output.hpp"
+#include "cli/json_output.hpp"
 
 namespace shardkit::cli {
 namespace {

@@ -1,16 +1,14 @@
-/// The ways in which `inspect` shows what it has learnt.
+/// Printing the result of `inspect`, as text or JSON.
 #pragma once
 
-#include <nlohmann/json_fwd.hpp>
 #include <vector>
 
 #include "cli/console.hpp"
-#include "shardkit/checkpoint.hpp"
 #include "shardkit/inspect.hpp"
 
 namespace shardkit::cli {
 
-/// What was asked for by a flag. With none, the text is an overview of the keys.
+/// The views that the flags ask for. With none, the text is an overview of the keys.
 struct InspectViews {
   bool chunks = false;
   bool files = false;
@@ -23,15 +21,15 @@ void print_views(Console& console, const Inspection& inspection, const InspectVi
 void print_inspection_json(Console& console, const CheckpointInfo& info,
                            const Inspection& inspection, const InspectViews& views);
 
-/// A table of the parts, which marks the one with the weights.
+/// Prints a table of the parts, which marks the one with the weights.
 void print_parts(Console& console, const CheckpointInfo& step);
 /// Prints, as text or JSON, a step in which no single part has the weights.
 void print_only_parts(Console& console, const CheckpointInfo& step);
 
-/// Draws which rank holds which part of each tensor.
+/// Draws which rank holds which region of each tensor.
 void print_maps(Console& console, const Inspection& inspection);
 
-/// In the natural order of their keys.
+/// The entries, in the natural order of their keys.
 [[nodiscard]] std::vector<const EntryDetails*> sorted_entries(const Inspection& inspection);
 
 }  // namespace shardkit::cli

@@ -12,13 +12,14 @@ namespace shardkit::hugging_face {
 constexpr std::string_view kFormatName = "hf";
 constexpr const char* kModelConfig = "config.json";
 constexpr const char* kAdapterConfig = "adapter_config.json";
-/// Where sentence-transformers lists the parts of a model.
+/// The file in which sentence-transformers lists the modules of a model.
 constexpr const char* kModuleList = "modules.json";
 
-/// The loader that looks for weights under a stem.
+/// A library that loads weights. Each looks for files with its own stem, such as "adapter_model".
 enum class Library : std::uint8_t { unknown, transformers, diffusers, peft, diffusers_lora };
 
-enum class WeightsPart : std::uint8_t { whole, shard, index };
+/// Whether a file holds all the weights, some of them, or the index of the shards.
+enum class WeightsFileKind : std::uint8_t { whole, shard, index };
 
 /// A name such as "model.safetensors", "pytorch_model.fp16-00001-of-00002.bin" or
 /// "model.safetensors.index.fp16.json".
@@ -26,11 +27,11 @@ struct WeightsName {
   std::string stem;
   std::string variant;         ///< Such as "fp16", or empty.
   bool is_safetensors = true;  ///< Otherwise the weights are torch.save files.
-  WeightsPart part = WeightsPart::whole;
-  int64_t shard_count = 0;  ///< Of a shard.
+  WeightsFileKind kind = WeightsFileKind::whole;
+  int64_t shard_count = 0;  ///< For a shard: the number after "-of-".
 };
 
-/// Nothing for any other name, and for one in a subfolder.
+/// Returns nothing if the name is not that of weights or of their index, or lies in a subfolder.
 [[nodiscard]] std::optional<WeightsName> parse_weights_name(const std::string& name);
 
 [[nodiscard]] Library library_of(std::string_view stem);

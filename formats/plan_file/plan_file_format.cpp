@@ -12,8 +12,8 @@ class PlanFileFormat final : public Format {
     return {.name = "plan", .title = "plan files"};
   }
 
-  /// Any JSON object, perhaps after a byte-order mark or a comment. read() then says what else it
-  /// is.
+  /// Takes any JSON object, perhaps after a byte-order mark or a comment, so that read() can
+  /// explain why another kind of JSON is no plan.
   [[nodiscard]] Evidence recognize_file(const std::string& /*name*/,
                                         std::string_view head) const override {
     const size_t first = head.find_first_not_of(" \t\r\n\xef\xbb\xbf");

@@ -1,6 +1,6 @@
+#include "lib/base/json.hpp"
 #include "cli/diff/output.hpp"
 #include "cli/json_output.hpp"
-#include "lib/base/json.hpp"
 
 namespace shardkit::cli {
 namespace {
@@ -40,7 +40,7 @@ Json difference_json(const Difference& difference) {
 
 }  // namespace
 
-void print_diff_document(Console& console, const DiffReport& report, const DiffView& view) {
+void print_diff_json(Console& console, const DiffReport& report, const DiffView& view) {
   Json document = {{"equal", report.differences.empty()}, {"differences", Json::array()}};
   for (const Difference& difference : view.shown_of(report)) {
     document["differences"].push_back(difference_json(difference));

@@ -1,0 +1,36 @@
+/// The files of an export: what its weights are called, and which of the source's side files come
+/// along.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "formats/hugging_face/file_names.hpp"
+#include "lib/state_dict/state_dict.hpp"
+
+namespace shardkit::hugging_face {
+
+/// A source's side files, by the names that they would have in a model folder.
+using SourceFiles = std::map<std::string, DataFile>;
+
+/// Gives a part's side files the names that they would have in a model folder.
+[[nodiscard]] SourceFiles as_in_model_folder(std::span<const DataFile> side_files);
+
+/// The side files that an export brings: all but training state and other copies of the weights.
+/// `library` is the one that will load the export.
+[[nodiscard]] std::vector<DataFile> files_that_go_along(const StateDict& source,
+                                                        const SourceFiles& files, Library library);
+
+/// The names under which a model's library will look for the export.
+struct OutputNames {
+  Library library = Library::transformers;
+  /// The index, or the one file where the loader takes no index.
+  std::string weights;
+  /// The file that the loader needs beside the weights; empty if it needs none.
+  std::string config;
+};
+
+[[nodiscard]] OutputNames choose_output_names(const StateDict& source, const SourceFiles& files);
+
+}  // namespace shardkit::hugging_face
