@@ -142,11 +142,11 @@ Plan make_plan(const Checkpoint& checkpoint, const PlanOptions& options,
                const Resources& resources) {
   const Runtime runtime{resources};
   // With no layout there is nothing to reshard, and the checkpoint's own boxes are shown.
-  const Recipe recipe =
-      names_a_layout(options.write.layout)
-          ? reshard_recipe(checkpoint, options.write)
-          : convert_recipe(checkpoint, options.write,
-                           std::string(registry().default_target().traits().name));
+  Recipe recipe = names_a_layout(options.write.layout)
+                      ? reshard_recipe(checkpoint, options.write)
+                      : convert_recipe(checkpoint, options.write,
+                                       std::string(registry().default_target().traits().name));
+  if (!names_a_layout(options.write.layout)) recipe.transforms.flat_units = nullptr;
   WritePlan write = plan_layouts(recipe, runtime);
 
   Plan plan{.load_bytes_now = 0, .gains = false};

@@ -102,7 +102,9 @@ std::string_view to_string(EntryRole role) {
 }
 
 std::string_view parameter_and_slot(std::string_view key) {
-  return key.substr(std::min(key.find(kState), key.size()));
+  if (key.starts_with(kState)) return key;
+  const size_t dot = key.find("." + std::string(kState));
+  return dot == std::string_view::npos ? "" : key.substr(dot + 1);
 }
 
 bool lists_parameters(const Entry& entry) {

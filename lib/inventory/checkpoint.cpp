@@ -59,12 +59,17 @@ void require_readable_by_itself(const Inventory& step, const Part& part,
   }
 }
 
-/// The view that is kept for the part, or else a new one from `make`.
+/// The view that is kept for the part, or else a new one from `make`. The first few parts stay, and
+/// so does the latest, since a job mostly asks for one part many times in a row.
 template <class Make>
-PartView kept_or_made(std::map<const Part*, PartView>& kept, const Part& part, const Make& make) {
-  if (const auto found = kept.find(&part); found != kept.end()) return found->second;
+PartView kept_or_made(std::vector<std::pair<const Part*, PartView>>& kept, const Part& part,
+                      const Make& make) {
+  for (const auto& [known, view] : kept) {
+    if (known == &part) return view;
+  }
   PartView view = make();
-  if (kept.size() < kMostPartsKeptOpen) kept.emplace(&part, view);
+  if (kept.size() > kMostPartsKeptOpen) kept.pop_back();
+  kept.emplace_back(&part, view);
   return view;
 }
 
@@ -117,7 +122,7 @@ PartView Checkpoint::readable_view(const Part& part) const {
   throw_cannot_run("cannot read {}: {}", printable(part.location.path), readable.refusal);
 }
 
-std::vector<const Part*> Checkpoint::rank_candidates() const {
+std::vector<const Part*> Checkpoint::narrow_candidates() const {
   Parts parts = all_parts_of(inventory_);
   // A damaged part counts too, since it may have had the keys, and choosing it reports the damage.
   const auto may_have = [&](const auto& is_wanted) {
@@ -150,7 +155,7 @@ std::vector<const Part*> Checkpoint::rank_candidates() const {
 
 const std::vector<const Part*>& Checkpoint::candidates_for_weights() const {
   const std::lock_guard lock(mutex_);
-  if (candidates_.empty()) candidates_ = rank_candidates();
+  if (candidates_.empty()) candidates_ = narrow_candidates();
   return candidates_;
 }
 
@@ -170,13 +175,15 @@ const Part& Checkpoint::part_with_key(const std::string& key) const {
     const std::shared_ptr<const StateDict> shown = view(*of_weights).shown;
     if (shown && (shown->find(key) != nullptr || shown->incomplete())) return *of_weights;
   }
+  const std::lock_guard lock(mutex_);
+  if (const auto known = other_keys_.find(key); known != other_keys_.end()) return *known->second;
   const Parts with_key = parts_where(all_parts_of(inventory_), [&](const Part& part) {
     const std::shared_ptr<const StateDict> shown = view(part).shown;
     return shown && shown->find(key) != nullptr;
   });
   refuse_pieces(inventory_, with_key);
   if (with_key.size() > 1) throw_several(inventory_, with_key);
-  if (!with_key.empty()) return *with_key[0];
+  if (!with_key.empty()) return *(other_keys_[key] = with_key[0]);
   if (of_weights != nullptr) return *of_weights;
   throw_cannot_run("no part of {} has the key {}", printable(inventory_.path), quote(key));
 }

@@ -42,7 +42,7 @@ class Checkpoint {
 
  private:
   [[nodiscard]] PartView selected(const Part& part) const;
-  [[nodiscard]] std::vector<const Part*> rank_candidates() const;
+  [[nodiscard]] std::vector<const Part*> narrow_candidates() const;
 
   Inventory inventory_;
   Runtime runtime_;
@@ -50,10 +50,11 @@ class Checkpoint {
   Transforms key_transforms_;
 
   mutable std::recursive_mutex mutex_;
-  mutable std::map<const Part*, PartView> stored_;
-  mutable std::map<const Part*, PartView> selected_;
+  mutable std::vector<std::pair<const Part*, PartView>> stored_;
+  mutable std::vector<std::pair<const Part*, PartView>> selected_;
   mutable std::optional<PartView> model_;
   mutable std::vector<const Part*> candidates_;
+  mutable std::map<std::string, const Part*> other_keys_;  ///< Found outside the weights' part.
 };
 
 /// open_checkpoint(), with `runtime` in the place of the options' resources. Several checkpoints

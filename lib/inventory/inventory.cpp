@@ -36,6 +36,10 @@ bool looks_like_weights(std::string name) {
          frameworks().says(Named::other_weights, name) != nullptr;
 }
 
+bool is_floating_weight(const Entry& entry) {
+  return entry.role == EntryRole::weight && is_floating(entry.dtype) && !entry.shape.empty();
+}
+
 std::string name_of_folder(const std::string& prefix) {
   return prefix.empty() ? "." : prefix.substr(0, prefix.size() - 1);
 }
@@ -177,11 +181,13 @@ class Surveyor {
     if (frameworks().says_of_any(Named::optimizer, part.name) != nullptr)
       return PartRole::optimizer;
     if (frameworks().says_training_state(part.name) != nullptr) return PartRole::training_state;
-    const auto outranks_it = [&](const Part& other) {
-      if (other.role != PartRole::weights || step_.is_one_file) return false;
-      return location_.outermost || (!other.is_one_file && part.prefix.starts_with(other.prefix));
-    };
-    return std::ranges::any_of(step_.parts, outranks_it) ? PartRole::further : PartRole::weights;
+    if (step_.is_one_file || weights_folders_.empty()) return PartRole::weights;
+    if (location_.outermost || weights_folders_.contains(".")) return PartRole::further;
+    for (std::string folder = name_of_folder(part.prefix); folder != ".";
+         folder = parent_of(folder)) {
+      if (weights_folders_.contains(folder)) return PartRole::further;
+    }
+    return PartRole::weights;
   }
 
   void add_outermost(Location location) {
@@ -193,6 +199,7 @@ class Surveyor {
     part.location = std::move(location);
     part.role = role_of(part);
     read_index(part);
+    if (part.role == PartRole::weights) weights_folders_.insert(name_of_folder(prefix));
     const std::vector<std::string> names = part.state_dict->origin().part_names;
     step_.parts.push_back(part);
     // A plan file has a part for each that it plans.
@@ -244,6 +251,7 @@ class Surveyor {
         if (!registry().names_whole_file(item.name)) claim(part, part.prefix + item.name);
       }
     }
+    if (part.role == PartRole::weights) weights_folders_.insert(name_of_folder(part.prefix));
     if (step_.parts.size() >= kMostPartsKeptOpen) part.state_dict = nullptr;
     step_.parts.push_back(std::move(part));
   }
@@ -253,6 +261,11 @@ class Surveyor {
     part.state_dict = read_part(part.location, part.role, runtime_);
     const StateDict& state_dict = *part.state_dict;
     const Origin& origin = state_dict.origin();
+    // The contents outrank a name such as "train", where nothing else could hold the weights.
+    if (part.role == PartRole::training_state && step_.is_found_at(part) &&
+        std::ranges::any_of(state_dict.entries(), is_floating_weight)) {
+      part.role = PartRole::weights;
+    }
     part.format = origin.format;
     part.world_size = origin.world_size;
     std::set<std::string> names(origin.index_files.begin(), origin.index_files.end());
@@ -393,7 +406,8 @@ class Surveyor {
   std::vector<ListedFolder> tree_;
   Inventory step_;
   std::map<std::string, StepFile> files_;
-  std::set<std::string> pointed_to_;  ///< The files that an index names, be they there or not.
+  std::set<std::string> weights_folders_;  ///< The folders of the indexed parts with that role.
+  std::set<std::string> pointed_to_;       ///< The files that an index names, be they there or not.
 };
 
 }  // namespace

@@ -73,24 +73,30 @@ const FileInfo& follow(const Folder& folder, const Pointer& pointer) {
                    quote(shorten(pointer.tag, 60)));
 }
 
-/// Some trainers save an engine's checkpoint, with its pointer, inside each of their own steps.
-/// Such a folder has just the one tag, and other state beside it.
-bool wraps_its_pointer(const Folder& folder, const FileInfo& pointed) {
-  if (!pointed.is_folder) return false;
-  const Name tag(pointed.name);
-  bool has_state_beside = false;
+/// The files directly in the folder that hold a job's state, or mark the end of its save.
+std::vector<std::string> loose_state_in(const Folder& folder) {
+  std::vector<std::string> names;
   for (const FileInfo& item : folder.listing()) {
-    if (item.name == pointed.name || frameworks().is_run_file(item.name)) continue;
-    if (Name(item.name).series() == tag.series()) return false;
+    if (item.is_folder || frameworks().is_run_file(item.name)) continue;
     const bool is_state = registry().names_whole_file(item.name) ||
                           frameworks().says_training_state(item.name) != nullptr ||
                           frameworks().says(Named::marker, item.name) != nullptr;
     // A link that a trainer keeps to its best step is no state of this one.
-    if (is_state && !item.is_folder && !folder.store().link_target(folder.path_of(item.name))) {
-      has_state_beside = true;
-    }
+    if (is_state && !folder.store().link_target(folder.path_of(item.name)))
+      names.push_back(item.name);
   }
-  return has_state_beside;
+  return names;
+}
+
+/// Some trainers save an engine's checkpoint, with its pointer, inside each of their own steps.
+/// That pointer has just the one tag, and other state lies beside it or above it.
+bool is_inside_a_step(const Folder& folder, const FileInfo& pointed, bool has_state_above) {
+  const Name tag(pointed.name);
+  const auto is_other_tag = [&](const FileInfo& item) {
+    return item.name != pointed.name && Name(item.name).series() == tag.series();
+  };
+  return pointed.is_folder && std::ranges::none_of(folder.listing(), is_other_tag) &&
+         (has_state_above || !loose_state_in(folder).empty());
 }
 
 }  // namespace
@@ -239,16 +245,17 @@ std::vector<std::string> Finder::find_others_in_run(const Folder& run, const Fil
 }
 
 /// The step that the folder points to, if it is a run with a pointer.
-std::optional<StepLocation> Finder::locate_pointed_step(const Folder& folder,
-                                                        const std::string& prefix) {
+std::optional<StepLocation> Finder::locate_pointed_step(
+    const Folder& folder, const std::string& prefix, const std::vector<std::string>& state_above) {
   require_no_lease(folder);
   if (format_of(folder) != nullptr) return std::nullopt;
   std::vector<Pointer> pointers = read_pointers(folder);
   if (pointers.empty()) return std::nullopt;
   const FileInfo pointed = follow(folder, pointers[0]);
-  if (wraps_its_pointer(folder, pointed)) return std::nullopt;
+  if (is_inside_a_step(folder, pointed, !state_above.empty())) return std::nullopt;
   StepLocation step = locate_step_in(folder, pointed);
   step.run = RunAround{folder, prefix, std::move(pointers), find_others_in_run(folder, pointed)};
+  step.run->others.insert(step.run->others.end(), state_above.begin(), state_above.end());
   return step;
 }
 
@@ -259,7 +266,7 @@ StepLocation Finder::locate_step(const std::shared_ptr<const Store>& store,
   if (!info->is_folder) return locate_step_of_file(store, path, *info);
 
   Folder folder(store, path);
-  if (std::optional<StepLocation> pointed = locate_pointed_step(folder, "")) return *pointed;
+  if (std::optional<StepLocation> pointed = locate_pointed_step(folder, "", {})) return *pointed;
   StepLocation step = locate_step_of_folder(folder);
   if (!step.outermost || step.outermost->path == step.path) return step;
 
@@ -267,10 +274,15 @@ StepLocation Finder::locate_step(const std::shared_ptr<const Store>& store,
   std::vector<std::string> way = split(step.outermost->path.substr(folder.path_of("").size()), '/');
   way.pop_back();
   std::string prefix;
+  std::vector<std::string> state_above;
   for (const std::string& name : way) {
+    std::ranges::copy(loose_state_in(folder), std::back_inserter(state_above));
+    for (std::string& file : state_above) file.insert(0, "../");
     folder = folder.subfolder(name);
     prefix += name + "/";
-    if (std::optional<StepLocation> pointed = locate_pointed_step(folder, prefix)) return *pointed;
+    if (std::optional<StepLocation> pointed = locate_pointed_step(folder, prefix, state_above)) {
+      return *pointed;
+    }
   }
   return step;
 }

@@ -37,7 +37,7 @@ struct RunAround {
   Folder folder;
   std::string prefix;  ///< The way to it from the path that was given, with a slash; or nothing.
   std::vector<Pointer> pointers;  ///< The first leads to the step, and the others may.
-  /// The names of the checkpoints beside the pointer that are no steps.
+  /// The names of the checkpoints beside the pointer, or above it, that are no steps.
   std::vector<std::string> others;
 };
 
@@ -78,7 +78,8 @@ class Finder {
   StepLocation locate_step_of_file(const std::shared_ptr<const Store>& store,
                                    const std::string& path, const FileInfo& file);
   StepLocation locate_step_of_folder(const Folder& folder);
-  std::optional<StepLocation> locate_pointed_step(const Folder& folder, const std::string& prefix);
+  std::optional<StepLocation> locate_pointed_step(const Folder& folder, const std::string& prefix,
+                                                  const std::vector<std::string>& state_above);
   void find_outermost(const Folder& folder, int levels_left, std::vector<Location>& found);
   std::vector<std::string> find_others_in_run(const Folder& run, const FileInfo& pointed);
 

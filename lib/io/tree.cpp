@@ -1,5 +1,7 @@
 #include "lib/io/tree.hpp"
 
+#include <algorithm>
+
 #include "lib/base/text.hpp"
 #include "lib/io/staging_paths.hpp"
 
@@ -12,14 +14,26 @@ bool is_housekeeping(const std::string& name) {
          is_staging_or_backup(name);
 }
 
+/// Whether a subfolder is a link back to a folder that it lies in, and so holds nothing new.
+bool leads_back(const ListedFolder& listed, const std::string& name) {
+  const Store& store = listed.folder.store();
+  const std::string path = listed.folder.path_of(name);
+  if (!store.link_target(path)) return false;
+  std::string above = listed.folder.path();
+  for (int64_t level = std::ranges::count(listed.prefix, '/'); level >= 0; --level) {
+    if (store.are_the_same(path, above)) return true;
+    above = parent_of(above);
+  }
+  return false;
+}
+
 void list_beneath(const ListedFolder& listed, int levels_left, std::vector<ListedFolder>& tree) {
   if (levels_left < 0) {
-    throw_cannot_run("{} is nested too deeply, or lies in a link to itself",
-                     printable(listed.folder.path()));
+    throw_cannot_run("{} is nested too deeply", printable(listed.folder.path()));
   }
   tree.push_back(listed);
   for (const FileInfo& item : listed.folder.listing()) {
-    if (!item.is_folder || is_housekeeping(item.name)) continue;
+    if (!item.is_folder || is_housekeeping(item.name) || leads_back(listed, item.name)) continue;
     list_beneath({listed.prefix + item.name + "/", listed.folder.subfolder(item.name)},
                  levels_left - 1, tree);
   }

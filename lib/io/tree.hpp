@@ -14,7 +14,8 @@ struct ListedFolder {
 };
 
 /// Each folder comes before those inside it. Leaves out what version control, downloaders, the file
-/// system and shardkit itself keep for their own use. Throws Error if any folder cannot be listed.
+/// system and shardkit itself keep for their own use, and links back to a folder above. Throws
+/// Error if any folder cannot be listed.
 [[nodiscard]] std::vector<ListedFolder> list_tree(const Folder& top);
 
 /// The files of those folders, under their names beneath the top.

@@ -20,7 +20,7 @@ RecordParser& RecordReader::parser_of(ChunkRef chunk) {
   std::unique_ptr<RecordParser>& parser = parsers_[number];
   if (!parser) {
     const Origin& origin = state_dict_.origins()[number];
-    if (origin.make_parser == nullptr) {
+    if (origin.has_only_bare_records()) {
       throw std::logic_error("a record with headers has no parser");
     }
     parser = origin.make_parser();

@@ -68,6 +68,8 @@ struct Origin {
   bool loads_in_any_layout = false;
   /// Its paths spell a dict's integer keys as names.
   bool has_only_text_keys = false;
+
+  [[nodiscard]] bool has_only_bare_records() const { return make_parser == nullptr; }
 };
 
 }  // namespace shardkit

@@ -98,7 +98,7 @@ std::vector<Entry> wanted_entries(const StateDict& state_dict, const StateDict& 
   const Origin& origin = state_dict.origin();
   // A format of bare tensors cannot give one of them two names, so its loaders tie weights again.
   // The loaders of other formats insist on every name.
-  const bool has_only_bare_tensors = origin.has_data && origin.make_parser == nullptr;
+  const bool has_only_bare_tensors = origin.has_data && origin.has_only_bare_records();
   if (has_only_bare_tensors) {
     drop_tied_names(state_dict, reference, wanted);
   } else if (origin.loads_in_any_layout) {

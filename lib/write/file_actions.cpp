@@ -19,7 +19,7 @@ class FilePlanner {
     for (const PartPlan& part : plan.parts) {
       rewritten_[part.rewrite.part->name] = &part;
       for (const OutputFile& file : part.copy.files) {
-        outputs_.insert(part.folder + file.name);
+        claim_name(part.folder + file.name);
         made_anew_.insert(part.rewrite.part->prefix + file.name);
       }
       for (const Attachment& attachment : part.copy.attachments) {
@@ -77,9 +77,7 @@ class FilePlanner {
     const bool is_lone = step_.is_one_file && !step_.run;
     add({is_lone ? "" : plan_.step_folder + file.name.substr(folder->size()),
          step_.folder.open_existing(file.name)});
-    const bool is_of_copied_part = part == nullptr && file.is_loaded_with_part();
-    return {file.name, Kind::copy,
-            file.reason + (is_of_copied_part ? ", and has no ranks to change" : "")};
+    return {file.name, Kind::copy, file.reason};
   }
 
   static bool is_rewritten_with(const StepFile& file, const PartPlan& part) {
@@ -88,10 +86,13 @@ class FilePlanner {
            (file.role == StepFile::Role::carried && keeps_format);
   }
 
+  void claim_name(const std::string& name) {
+    if (outputs_.insert(name).second) return;
+    throw_cannot_run("the side file {} has the name of an output file", quote(name));
+  }
+
   void add(DataFile file) {
-    if (!outputs_.insert(file.name).second) {
-      throw_cannot_run("the side file {} has the name of an output file", quote(file.name));
-    }
+    claim_name(file.name);
     plan_.copies.append(plan_.copies.add_file(std::move(file.name)), std::move(file.content));
   }
 
@@ -141,7 +142,8 @@ class FilePlanner {
   void warn_of_what_stays_behind() {
     std::set<std::string> left_out;
     for (const FileAction& action : plan_.actions) {
-      const StepFile* file = action.kind == Kind::leave_out ? step_.find_file(action.file) : nullptr;
+      const StepFile* file =
+          action.kind == Kind::leave_out ? step_.find_file(action.file) : nullptr;
       if (file != nullptr && file->role != StepFile::Role::other_save) left_out.insert(action.file);
     }
     std::vector<std::string> parts;
@@ -172,14 +174,15 @@ class FilePlanner {
     if (!plan_.recipe.copied_folder) return;
     std::map<std::string, std::vector<std::string>> by_series;
     for (const std::string& name : copied_) {
-      // The number of a model-parallel piece has nothing to do with the number of replicas.
-      const auto rank = frameworks().rank_of_file(name);
-      if (rank && frameworks().says_of_any(Named::piece, name) == nullptr)
+      if (const auto rank = frameworks().rank_of_file(name))
         by_series[rank->series].push_back(name);
     }
     std::vector<std::string> per_rank;
     for (const auto& [series, names] : by_series) {
-      if (plan_.world_size && plan_.world_size != std::ssize(names)) {
+      // A model that is in one piece has that piece whatever its number of replicas.
+      const bool is_only_piece =
+          names.size() == 1 && frameworks().says_of_any(Named::piece, names[0]) != nullptr;
+      if (!is_only_piece && plan_.world_size && plan_.world_size != std::ssize(names)) {
         per_rank.insert(per_rank.end(), names.begin(), names.end());
       }
     }

@@ -35,8 +35,7 @@ class LayoutChoice {
   LayoutChoice(const LayoutOptions& options, const Inventory& source, const Runtime& runtime);
 
   /// `stands_for_all` says that the part holds the weights or is the only one written. If no part
-  /// of
-  /// --like or --plan has its name, it then follows the weights there.
+  /// of --like or --plan has its name, it then follows the weights there.
   [[nodiscard]] PartLayout of_part(const Part& part, const Format& format,
                                    bool stands_for_all) const;
   /// The number of ranks that the options ask for; nothing if they name no layout.

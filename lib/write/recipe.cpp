@@ -62,8 +62,9 @@ void refuse_unreachable_parts(const Inventory& step) {
                              frameworks().says(Named::step, link) != nullptr ||
                              frameworks().says(Named::numbered_model, link) != nullptr;
     if (!may_be_part) continue;
-    throw_cannot_run("{} is a link to nothing, so the output would lack that part; mend or remove it",
-                     printable(step.folder.path_of(link)));
+    throw_cannot_run(
+        "{} is a link to nothing, so the output would lack that part; mend or remove it",
+        printable(step.folder.path_of(link)));
   }
 }
 
@@ -109,7 +110,8 @@ bool is_only_weights(const Checkpoint& source, const std::set<const Part*>& opti
   if (step.is_one_file) return true;
   const Part* weights = source.find_weights();
   if (weights == nullptr || !weights->location.format->traits().writes) return false;
-  return std::ranges::none_of(step.parts, has_ranks) && (optimizers.empty() || step.files.size() == 1);
+  return std::ranges::none_of(step.parts, has_ranks) &&
+         (optimizers.empty() || step.files.size() == 1);
 }
 
 /// Adds each part that has ranks, in `format` or else in its own.

@@ -34,8 +34,8 @@ struct Recipe {
   /// Whether the options ask for other keys or values, which a copy of a part cannot give.
   [[nodiscard]] bool changes_contents() const {
     const OpenOptions& keys = transforms.keys;
-    return options.dtype || !options.set.empty() || !keys.include.empty() || !keys.exclude.empty() ||
-           !keys.rename.empty() || !keys.copy.empty();
+    return options.dtype || !options.set.empty() || !keys.include.empty() ||
+           !keys.exclude.empty() || !keys.rename.empty() || !keys.copy.empty();
   }
 };
 

@@ -134,7 +134,8 @@ WritePlan plan_layouts(const Recipe& recipe, const Runtime& runtime) {
   }
   if (plan.parts.empty() && (recipe.changes_contents() || recipe.options.zstd_level)) {
     throw_cannot_run(
-        "no part of {} has ranks, so all would be copied, and no flag could change its keys, values "
+        "no part of {} has ranks, so all would be copied, and no flag could change its keys, "
+        "values "
         "or compression; use `shardkit convert`",
         printable(step.path));
   }

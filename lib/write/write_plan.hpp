@@ -1,6 +1,5 @@
 /// A write as a value: what becomes of each file of the source, and which bytes go where. `plan`
-/// and
-/// `--dry-run` print it, and run_write() carries it out.
+/// and `--dry-run` print it, and run_write() carries it out.
 #pragma once
 
 #include <deque>

@@ -65,6 +65,25 @@ def test_pointers_of_two_frameworks_must_agree(tmp_path):
     assert (tmp_path / "out/latest_checkpointed_iteration.txt").read_text() == "10"
 
 
+def test_state_above_an_engines_pointer_is_part_of_the_step(tmp_path):
+    step = tmp_path / "step"
+    copy(FIXTURES / "zero/stage2-sgd/ckpt", step / "engine")
+    torch.save({"last_epoch": 3}, step / "scheduler.pt")
+    run("reshard", step, tmp_path / "out", "--world-size", 2)
+    assert {"engine/latest", "scheduler.pt"} <= set(snapshot(tmp_path / "out"))
+    (step / "engine/global_step1").mkdir()
+    written = report("reshard", step, tmp_path / "run", "--world-size", 2)
+    assert said(written["warnings"], "dropped").endswith("../../scheduler.pt")
+
+
+def test_a_plan_of_flat_parameters_as_they_are_stored_can_be_run(tmp_path):
+    source = fixture("ecosystem/fsdp1-local-dcp-origparams-w4")
+    flags = "--flat-params", source.parent / "flat_params.json"
+    run("plan", source, *flags, "-o", tmp_path / "plan.json")
+    run("reshard", source, tmp_path / "out", *flags, "--plan", tmp_path / "plan.json")
+    assert report("diff", source, tmp_path / "out", "--values", *flags)["equal"]
+
+
 def test_force_replaces_a_run_of_one_older_step_and_no_longer_one(tmp_path):
     source, out = tmp_path / "run", tmp_path / "out"
     words = "reshard", source, out, "--world-size", 3, "--force"

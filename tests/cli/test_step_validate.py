@@ -96,11 +96,18 @@ def test_logs_and_the_files_of_editors_are_no_damage(tmp_path):
     assert codes(findings(step, status=0)) == set()
 
 
-def test_a_folder_that_cannot_be_listed_gives_no_verdict(tmp_path):
+def test_a_link_back_into_the_step_is_passed_over_and_a_bottomless_folder_is_not(tmp_path):
     dcp_steps(tmp_path, "step")
     (tmp_path / "step/loop").mkdir()
-    (tmp_path / "step/loop/again").symlink_to(".")
-    assert "lies in a link to itself" in refusal("validate", tmp_path / "step")
+    (tmp_path / "step/loop/again").symlink_to("..")
+    assert codes(findings(tmp_path / "step", status=0)) == {"not-portable"}
+    (tmp_path / "step" / ("deep/" * 20)).mkdir(parents=True)
+    assert "is nested too deeply" in refusal("validate", tmp_path / "step")
+
+
+def test_weights_under_a_name_for_training_state_are_weights(tmp_path):
+    dcp_steps(tmp_path / "step", "train")
+    assert codes(findings(tmp_path / "step", status=0)) == {"not-portable"}
 
 
 def test_what_no_reader_takes_is_named_and_is_not_called_ok(tmp_path):
@@ -133,7 +140,7 @@ def test_a_broken_link_is_named(tmp_path):
     (step / "optimizer.pt").unlink()
     (step / "optimizer.pt").symlink_to("not-fetched")
     assert places(findings(step, status=0), "unread") == ["optimizer.pt"]
-    written = report("reshard", step, tmp_path / "out", "--world-size", 2)
+    written = report("convert", step, tmp_path / "out", "--to", "hf")
     assert "optimizer.pt" in said(written["warnings"], "dropped")
 
 
