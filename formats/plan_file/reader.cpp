@@ -4,6 +4,7 @@
 #include "lib/base/limits.hpp"
 #include "lib/base/text.hpp"
 #include "lib/numeric/dtype.hpp"
+#include "lib/state_dict/findings.hpp"
 
 namespace shardkit::plan_file {
 namespace {

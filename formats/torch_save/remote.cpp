@@ -4,6 +4,7 @@
 #include <set>
 
 #include "formats/torch_save/zip_layout.hpp"
+#include "lib/base/keys.hpp"
 #include "lib/base/name.hpp"
 
 namespace shardkit::torch_save {

@@ -79,8 +79,9 @@ void add_items(const PartPlan& part, const SavePlan& boxes, std::optional<int> r
   for (const Entry& entry : boxes.entries) {
     for_each_copy(entry, [&](ChunkRef chunk) {
       const int owner = chunk.chunk().rank;
-      if (owner == rank.value_or(owner))
+      if (owner == rank.value_or(owner)) {
         plan.ranks[owner].push_back(item_of(part, entry, chunk.box()));
+      }
     });
   }
 }
@@ -164,8 +165,9 @@ Plan make_plan(const Checkpoint& checkpoint, const PlanOptions& options,
          .mesh = is_as_stored ? part.state_dict().origin().mesh : part.options.layout.mesh,
          .layout_text = is_as_saved ? part.asked.layout_text : ""});
   }
-  if (write.parts.empty())
+  if (write.parts.empty()) {
     boxes->parts.push_back({.boxes = {.world_size = static_cast<int>(plan.ranks.size())}});
+  }
   require_rank_in_world(options.rank, static_cast<int>(plan.ranks.size()));
   plan_files(write);
   check_copies(write, ValidationLevel::metadata);

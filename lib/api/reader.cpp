@@ -1,5 +1,6 @@
 #include "shardkit/reader.hpp"
 
+#include <algorithm>
 #include <cstring>
 #include <map>
 #include <mutex>

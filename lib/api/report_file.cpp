@@ -7,9 +7,9 @@
 #include "lib/base/text.hpp"
 #include "lib/format/registry.hpp"
 #include "lib/inventory/checkpoint.hpp"
-#include "lib/io/local_store.hpp"
 #include "lib/io/paths.hpp"
 #include "lib/io/staging.hpp"
+#include "lib/io/store.hpp"
 #include "lib/write/overwrite.hpp"
 
 namespace shardkit {

@@ -48,7 +48,7 @@ void require_keys_of(const StateDict& one, const StateDict& other) {
 /// The weights of one source of an average, which must be sound.
 std::shared_ptr<const StateDict> weights_to_average(const Checkpoint& source) {
   if (source.inventory().cut_short) throw DamagedError({*source.inventory().cut_short});
-  const std::shared_ptr<const StateDict> weights = source.readable_view(source.weights()).shown;
+  std::shared_ptr<const StateDict> weights = source.readable_view(source.weights()).shown;
   if (!weights->has_data()) {
     throw_cannot_run("{} is a plan: it holds no values", printable(step_path(source)));
   }

@@ -18,8 +18,9 @@ bool is_same_letter(char a, char b) {
 }
 
 bool splits_word(std::string_view text, size_t at) {
-  if (at == 0 || at >= text.size() || !is_letter(text[at - 1]) || !is_letter(text[at]))
+  if (at == 0 || at >= text.size() || !is_letter(text[at - 1]) || !is_letter(text[at])) {
     return false;
+  }
   return is_capital(text[at - 1]) || !is_capital(text[at]);
 }
 

@@ -101,8 +101,9 @@ void Scatterer::take(const CopyItem& item, const Tile& tile) {
   for (const uint32_t index : index_->find(tile.box)) {
     const Slot& slot = plan_.slots[item.first_slot + index];
     const Crossing crossing{item, index, intersection(item.boxes[index], tile.box)};
-    if (volume(crossing.box.sizes) == 0 || clip(ranges_, slot.file, slot.data).length == 0)
+    if (volume(crossing.box.sizes) == 0 || clip(ranges_, slot.file, slot.data).length == 0) {
       continue;
+    }
     if (has_losses && ranges_ != nullptr) count_losses(crossing, tile);
     queue_crossing(crossing, pack(crossing.box, tile, elements, width), tile.crcs);
   }

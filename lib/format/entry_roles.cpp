@@ -46,33 +46,44 @@ std::vector<std::string> find_optimizer_states(std::span<const Entry> entries) {
   return prefixes;
 }
 
-/// Asks the profiles about each distinct name between the keys' dots only once.
-class RolesByWords {
+/// What the profiles say of the names between the keys' dots. They are asked about each name only
+/// once, and neighbouring keys mostly share their names, which spares even looking those up.
+class KeyWords {
  public:
   EntryRole role_of(std::string_view key) {
     EntryRole role = EntryRole::weight;
-    while (!key.empty()) {
+    for (size_t depth = 0; !key.empty(); ++depth) {
       const std::string_view name = key.substr(0, key.find('.'));
       key.remove_prefix(std::min(name.size() + 1, key.size()));
-      if (name.empty() || is_digit(name[0])) continue;
-      const auto [known, is_new] = known_.try_emplace(name, EntryRole::unknown);
-      if (is_new) known->second = ask_profiles(Name(name));
+      if (depth == latest_.size()) latest_.emplace_back("", EntryRole::unknown);
+      if (latest_[depth].first != name) latest_[depth] = {name, look_up(name)};
       // An optimizer names its state after the parameter, whatever that is called.
-      if (known->second == EntryRole::optimizer_state) return known->second;
-      if (known->second != EntryRole::unknown) role = known->second;
+      if (latest_[depth].second != EntryRole::unknown && role != EntryRole::optimizer_state) {
+        role = latest_[depth].second;
+      }
     }
     return role;
   }
 
+  /// Whether any key so far has had a word that may come before a rank.
+  [[nodiscard]] bool has_seen_rank_word() const { return has_seen_rank_word_; }
+
  private:
-  static EntryRole ask_profiles(const Name& name) {
+  EntryRole look_up(std::string_view text) {
+    if (std::ranges::all_of(text, is_digit)) return EntryRole::unknown;
+    const auto [known, is_new] = known_.try_emplace(text, EntryRole::unknown);
+    if (!is_new) return known->second;
+    const Name name(text);
+    has_seen_rank_word_ = has_seen_rank_word_ || frameworks().has_word(WordList::rank, name);
     for (const KeyRule& rule : frameworks().key_rules) {
-      if (name.matches(rule.pattern)) return rule.role;
+      if (name.matches(rule.pattern)) return known->second = rule.role;
     }
     return EntryRole::unknown;
   }
 
   std::unordered_map<std::string_view, EntryRole> known_;
+  std::vector<std::pair<std::string_view, EntryRole>> latest_;  ///< By their place in a key.
+  bool has_seen_rank_word_ = false;
 };
 
 }  // namespace
@@ -80,16 +91,19 @@ class RolesByWords {
 void give_roles(StateDict& state_dict, bool is_optimizer) {
   const std::span<const Entry> entries = state_dict.entries();
   if (std::ranges::count(entries, EntryRole::unknown, &Entry::role) == 0) return;
-  const KeyRanks ranks = ranks_in_keys(entries);
+  KeyWords words;
+  std::vector<EntryRole> by_words;
+  for (const Entry& entry : entries) by_words.push_back(words.role_of(entry.key));
+  const KeyRanks ranks = words.has_seen_rank_word() ? ranks_in_keys(entries) : KeyRanks();
   const std::vector<std::string> optimizers = find_optimizer_states(entries);
-  RolesByWords by_words;
   state_dict.give_roles([&](const Entry& entry) {
-    if (ranks[state_dict.position_of(entry)]) return EntryRole::per_rank_state;
+    const size_t position = state_dict.position_of(entry);
+    if (!ranks.empty() && ranks[position]) return EntryRole::per_rank_state;
     if (!entry.is_tensor) return EntryRole::setting;
     const auto holds_it = [&](const std::string& state) { return entry.key.starts_with(state); };
     const EntryRole role = is_optimizer || std::ranges::any_of(optimizers, holds_it)
                                ? EntryRole::optimizer_state
-                               : by_words.role_of(entry.key);
+                               : by_words[position];
     const bool counts = role == EntryRole::optimizer_state || !is_floating(entry.dtype);
     return entry.shape.empty() && counts ? EntryRole::counter : role;
   });

@@ -100,7 +100,7 @@ class Surveyor {
               .run = location.run} {}
 
   Inventory survey() && {
-    for (const FileInfo& file : files_in(tree_)) {
+    for (const FileInfo& file : step_.is_one_file ? step_.folder.listing() : files_in(tree_)) {
       files_[file.name] = {.name = file.name, .size = file.size, .reason = "it is a side file"};
     }
     if (!location_.outermost && !location_.is_surely_a_step) refuse_run();
@@ -178,8 +178,9 @@ class Surveyor {
   /// The profiles decide first, and then the part's place among those that have been found.
   [[nodiscard]] PartRole role_of(const Part& part) const {
     if (step_.is_one_file && step_.parts.empty()) return PartRole::weights;
-    if (frameworks().says_of_any(Named::optimizer, part.name) != nullptr)
+    if (frameworks().says_of_any(Named::optimizer, part.name) != nullptr) {
       return PartRole::optimizer;
+    }
     if (frameworks().says_training_state(part.name) != nullptr) return PartRole::training_state;
     if (step_.is_one_file || weights_folders_.empty()) return PartRole::weights;
     if (location_.outermost || weights_folders_.contains(".")) return PartRole::further;
@@ -194,7 +195,7 @@ class Surveyor {
     const bool is_at_top = location.folder.path() == step_.folder.path();
     const std::string prefix =
         is_at_top ? "" : location.folder.path().substr(step_.folder.path_of("").size()) + "/";
-    Part part{.prefix = prefix, .is_one_file = location.path != location.folder.path()};
+    Part part{.prefix = prefix, .is_one_file = location.is_single_file()};
     part.name = part.is_one_file ? prefix + location.file : name_of_folder(prefix);
     part.location = std::move(location);
     part.role = role_of(part);
@@ -421,7 +422,7 @@ std::shared_ptr<const StateDict> read_part(const Location& location, PartRole ro
   StateDictBuilder builder({.path = location.path,
                             .folder = location.folder,
                             .format = std::string(location.format->traits().name),
-                            .is_single_file = location.path != location.folder.path()});
+                            .is_single_file = location.is_single_file()});
   location.format->read(
       builder, {.file = location.file, .threads = thread_count(resources), .part = location.part});
   StateDict state_dict = std::move(builder).finish();

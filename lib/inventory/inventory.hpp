@@ -44,7 +44,7 @@ struct Part {
   std::shared_ptr<const StateDict> state_dict;  ///< Null unless the index was read and kept.
   std::optional<std::string> refusal;  ///< Why it cannot be read, if that is known already.
 
-  /// Its files fit only a job with the number of ranks that saved them.
+  /// Whether the part's files fit only a job with the number of ranks that saved them.
   [[nodiscard]] bool is_locked_to_ranks() const {
     return location.format->traits().is_locked_to_ranks;
   }

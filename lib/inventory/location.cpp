@@ -82,8 +82,9 @@ std::vector<std::string> loose_state_in(const Folder& folder) {
                           frameworks().says_training_state(item.name) != nullptr ||
                           frameworks().says(Named::marker, item.name) != nullptr;
     // A link that a trainer keeps to its best step is no state of this one.
-    if (is_state && !folder.store().link_target(folder.path_of(item.name)))
+    if (is_state && !folder.store().link_target(folder.path_of(item.name))) {
       names.push_back(item.name);
+    }
   }
   return names;
 }
@@ -120,8 +121,9 @@ std::vector<Pointer> read_pointers(const Folder& folder) {
 }
 
 const Format* Finder::format_of(const Folder& folder) {
-  if (const auto known = formats_.find(folder.path()); known != formats_.end())
+  if (const auto known = formats_.find(folder.path()); known != formats_.end()) {
     return known->second;
+  }
   const Format* format =
       registry().best_by([&](const Format& one) { return one.recognize_folder(folder); });
   if (format == nullptr) {
@@ -146,10 +148,8 @@ Location Finder::locate_file(const std::shared_ptr<const Store>& store, const st
                              const FileInfo& file) {
   const std::string& name = file.name;
   if (const Format* format = registry().first_with_role(name, FileRole::index)) {
-    return {.path = parent_of(path),
-            .folder = Folder(store, parent_of(path)),
-            .file = name,
-            .format = format};
+    const Folder folder(store, parent_of(path));
+    return {folder.path(), folder, name, format};
   }
   if (registry().first_with_role(name, FileRole::member) != nullptr) {
     const Folder folder(store, parent_of(path));

@@ -18,6 +18,11 @@ struct Location {
   std::string file;  ///< As ReadRequest::file.
   const Format* format = nullptr;
   size_t part = 0;  ///< As ReadRequest::part.
+
+  /// Whether the part is just the file at `path`, and not a folder's files or those of an index.
+  [[nodiscard]] bool is_single_file() const {
+    return path != folder.path() && format->role_of(file) != FileRole::index;
+  }
 };
 
 /// A run names its newest step in a small file, or by a link.

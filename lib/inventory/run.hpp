@@ -10,7 +10,7 @@
 namespace shardkit {
 
 struct RunEntry : FileInfo {
-  /// Its name, or a marker beside it, says that the save has not ended.
+  /// The entry's name, or a marker beside it, says that the save has not ended.
   bool is_unfinished = false;
   bool is_temporary = false;  ///< It gets another name once the save has ended.
   bool is_broken_link = false;

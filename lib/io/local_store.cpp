@@ -1,4 +1,4 @@
-#include "lib/io/local_store.hpp"
+#include "lib/io/store.hpp"
 
 #include <fcntl.h>
 #include <sys/stat.h>

@@ -54,8 +54,9 @@ Staging::Staging(const Posix& posix, StagingPaths paths)
   if (path_exists(paths_.backup) && !holds_input(paths_.backup)) {
     work_.exclusively([&] { restore_backup(); });
   }
-  if (const auto ownership = Ownership::of(paths_.target))
+  if (const auto ownership = Ownership::of(paths_.target)) {
     ownership->pass_down_through(work_.path());
+  }
 }
 
 void Staging::rehearse(bool renames_folder) const {

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "lib/base/text.hpp"
-#include "lib/io/local_store.hpp"
 #include "lib/io/s3/s3_sink.hpp"
 #include "lib/io/s3/s3_store.hpp"
 #include "lib/io/sink.hpp"

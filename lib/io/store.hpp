@@ -106,6 +106,9 @@ auto blame_changed_files(const Store& store, const Work& work) {
 
 [[nodiscard]] bool is_s3_url(std::string_view path);
 
+/// The local file system. `posix` must outlive the store and its files.
+[[nodiscard]] std::shared_ptr<const Store> make_local_store(const Posix& posix);
+
 /// The store that serves `path`: S3 for an s3:// URL, else the local file system.
 [[nodiscard]] std::shared_ptr<const Store> store_for(const std::string& path,
                                                      const Runtime& runtime);

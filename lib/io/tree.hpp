@@ -9,7 +9,7 @@
 namespace shardkit {
 
 struct ListedFolder {
-  std::string prefix;  ///< Its name beneath the top with a slash, or nothing for the top itself.
+  std::string prefix;  ///< The folder's path beneath the top and a slash; empty for the top.
   Folder folder;
 };
 

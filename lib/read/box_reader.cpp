@@ -34,8 +34,9 @@ struct BoxReader::Gather {
     return {view.offset * width, strided_span(sizes, view.strides).value() * width};
   }
   [[nodiscard]] bool is_one_run() const {
-    if (!keeps_stored_order)
+    if (!keeps_stored_order) {
       return is_row_major(sizes, view.strides) && is_row_major(sizes, to_strides);
+    }
     for (size_t dim = 0; dim < sizes.size(); ++dim) {
       if (sizes[dim] > 1 && view.strides[dim] != to_strides[dim]) return false;
     }

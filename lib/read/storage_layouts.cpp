@@ -60,8 +60,9 @@ StorageLayout layout_of_computed(RecordReader& reader, const ComputedRecord& com
   StorageLayout of_input = layout_of_chunk(reader, *first);
   layout.unwrapped = of_input.unwrapped;
   const Dims sizes = first->box().sizes();
-  if (sizes.size() != layout.strides.size() || sizes.size() != of_input.strides.size())
+  if (sizes.size() != layout.strides.size() || sizes.size() != of_input.strides.size()) {
     return layout;
+  }
 
   // Where the chunk has one index, its stride means nothing, and the next lies in another chunk.
   constexpr int64_t kAnotherChunk = limits::kTensorBytes;

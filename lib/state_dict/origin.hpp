@@ -66,7 +66,7 @@ struct Origin {
   bool has_data = true;
   /// PyTorch can load it as it is, into any layout.
   bool loads_in_any_layout = false;
-  /// Its paths spell a dict's integer keys as names.
+  /// The format's nesting paths spell a dict's integer keys as names.
   bool has_only_text_keys = false;
 
   [[nodiscard]] bool has_only_bare_records() const { return make_parser == nullptr; }

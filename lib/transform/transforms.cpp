@@ -24,8 +24,9 @@ void show(PartView& view, StateDict changed) {
 
 /// Notes the option as unmatched unless the part has flat parameters, or may have lost them.
 bool may_have_flat_parameters(PartView& view) {
-  if (view.stored->incomplete() || std::ranges::any_of(view.stored->entries(), is_flat))
+  if (view.stored->incomplete() || std::ranges::any_of(view.stored->entries(), is_flat)) {
     return true;
+  }
   view.unmatched.push_back(
       {.complaint = "--flat-params does not apply",
        .hint = fmt::format("; {} holds no flat parameter", printable(view.shown->path())),

@@ -102,8 +102,9 @@ std::vector<std::string> find_lost_model_files(const Inventory& step, const Inve
   }
   for (const std::string& config : frameworks().patterns(Named::config)) {
     if (sound.find_file(pair.b->prefix + config) == nullptr) continue;
-    if (step.find_file(pair.a->prefix + config) == nullptr)
+    if (step.find_file(pair.a->prefix + config) == nullptr) {
       names.push_back(pair.a->prefix + config);
+    }
     break;
   }
   return names;

@@ -174,8 +174,9 @@ class FilePlanner {
     if (!plan_.recipe.copied_folder) return;
     std::map<std::string, std::vector<std::string>> by_series;
     for (const std::string& name : copied_) {
-      if (const auto rank = frameworks().rank_of_file(name))
+      if (const auto rank = frameworks().rank_of_file(name)) {
         by_series[rank->series].push_back(name);
+      }
     }
     std::vector<std::string> per_rank;
     for (const auto& [series, names] : by_series) {

@@ -180,8 +180,9 @@ Layout PartLayout::lay_out(const StateDict& state_dict, Findings& warnings) cons
     return apply_layout_file(parse_layout_file(options.layout_file, layout_text), state_dict,
                              warnings);
   }
-  if (options.mesh.empty())
+  if (options.mesh.empty()) {
     return as_pattern ? std::move(*as_pattern) : layout_as_stored(state_dict);
+  }
   // The placements are those of the source's own files, which only its writer knows.
   const Mesh mesh = mesh_of(options.mesh);
   Layout layout{.world_size = mesh.world_size(), .mesh = mesh};

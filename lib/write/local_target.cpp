@@ -56,8 +56,9 @@ LocalTarget::LocalTarget(std::string shown, bool force, Runtime runtime)
     : shown_(std::move(shown)), force_(force), runtime_(std::move(runtime)) {
   // Only the leader looks at the target before it is staged. An NFS client remembers that a name
   // was missing, and would go on saying so after the leader has made it.
-  if (runtime_.team->leads())
+  if (runtime_.team->leads()) {
     staging_paths_ = choose_staging_paths(*runtime_.posix, resolve_target(shown_));
+  }
 }
 
 void LocalTarget::add_source(const StateDict& source) {

@@ -9,8 +9,8 @@
 #include "lib/base/text.hpp"
 #include "lib/format/registry.hpp"
 #include "lib/inventory/inventory.hpp"
-#include "lib/io/local_store.hpp"
 #include "lib/io/paths.hpp"
+#include "lib/io/store.hpp"
 
 namespace shardkit {
 namespace {
@@ -190,8 +190,9 @@ void require_checkpoint_file(const Store& store, const std::string& path,
 void require_apart(const StateDict& source, const StagingPaths& staging_paths,
                    const std::string& shown) {
   for (size_t origin = 0; origin < source.origins().size(); ++origin) {
-    if (overlaps_origin(staging_paths, source, origin))
+    if (overlaps_origin(staging_paths, source, origin)) {
       throw_overlap(shown, source.origins()[origin].path);
+    }
     for (const std::string& path : source.origins()[origin].other_sources) {
       if (!is_s3_url(path) && path_contains(staging_paths.target, path)) throw_overlap(shown, path);
     }
@@ -205,8 +206,9 @@ void require_apart(const std::string& source, const StagingPaths& staging_paths,
   // The source may be a folder of links to files that lie in the target.
   for (const fs::directory_entry& item :
        fs::recursive_directory_iterator(source, fs::directory_options::skip_permission_denied)) {
-    if (item.is_symlink() && path_contains(staging_paths.target, item.path()))
+    if (item.is_symlink() && path_contains(staging_paths.target, item.path())) {
       throw_overlap(shown, source);
+    }
   }
 }
 

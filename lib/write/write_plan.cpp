@@ -66,10 +66,14 @@ void plan_part(WritePlan& plan, const Rewrite& rewrite, const LayoutChoice& layo
   if (recipe.keeps_flat) request.repad_for = asked.flat_shards(format, part.world_size.value_or(1));
   PartView view =
       apply_transforms(list_transforms(request), recipe.source.stored(part), plan.runtime);
-  if (!view.shown)
+  if (!view.shown) {
     throw_cannot_run("cannot read {}: {}", printable(part.location.path), view.refusal);
+  }
   warn_of_opening(view, unmatched, plan.warnings);
-  check_structure(*view.shown, plan.runtime).require_no_errors();
+  Findings of_index = check_index(*view.shown, plan.runtime);
+  if (of_index.has_errors() && check_structure(*view.shown, plan.runtime).has_errors()) {
+    of_index.require_no_errors();
+  }
   if (view.shown->entries().empty()) {
     plan.emptied.push_back(&part);
     return;
@@ -79,6 +83,7 @@ void plan_part(WritePlan& plan, const Rewrite& rewrite, const LayoutChoice& layo
   planned.rewrite = rewrite;
   planned.folder = plan.step_folder + rewrite.folder + view.framework_folder;
   planned.view = std::move(view);
+  planned.of_index = std::move(of_index);
   planned.asked = std::move(asked);
   planned.options = std::move(options);
 }
@@ -148,7 +153,7 @@ WritePlan plan_layouts(const Recipe& recipe, const Runtime& runtime) {
 void plan_bytes(const WritePlan& plan, PartPlan& part) {
   const StateDict& state_dict = part.state_dict();
   const Format& format = *part.rewrite.format;
-  check_index(state_dict, plan.runtime).require_no_errors();
+  part.of_index.require_no_errors();
   Source& source = part.source.emplace(state_dict, plan.runtime);
   read_storage_layouts(source);
   if (part.sharding() == Sharding::any_layout) {
@@ -173,7 +178,7 @@ void plan_bytes(const WritePlan& plan, PartPlan& part) {
 SavePlan plan_boxes(const WritePlan& plan, PartPlan& part) {
   if (part.sharding() != Sharding::as_saved) {
     // An index is worth planning without its data files, but not without a word about them.
-    const std::vector<Finding> errors = check_index(part.state_dict(), plan.runtime).errors();
+    const std::vector<Finding> errors = part.of_index.errors();
     if (!errors.empty()) {
       Finding warning = as_warning(errors[0]);
       warning.message += "; reshard would refuse it";

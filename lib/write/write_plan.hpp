@@ -19,6 +19,9 @@ struct PartPlan {
   Rewrite rewrite;
   std::string folder;  ///< Where it goes in the output: nothing, or a path and a slash.
   PartView view;
+  /// What check_index() found. Its errors concern only the data files, which a layout does not
+  /// need.
+  Findings of_index;
   PartLayout asked;
   WriteOptions options;  ///< The recipe's, with the layout of `asked`.
   Layout layout;

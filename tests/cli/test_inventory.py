@@ -52,7 +52,9 @@ def test_an_innocent_name_marks_no_unfinished_save(tmp_path, stem):
     assert report("latest", tmp_path)["path"] == f"{tmp_path}/{stem}-200"
 
 
-@pytest.mark.parametrize("name", ["step-3.tmp", "tmp_step-3", "partial-step-3", "step-3_incomplete"])
+@pytest.mark.parametrize(
+    "name", ["step-3.tmp", "tmp_step-3", "partial-step-3", "step-3_incomplete"]
+)
 def test_a_word_marks_an_unfinished_save_where_the_other_steps_lack_it(tmp_path, name):
     dcp_steps(tmp_path, "step-1", "step-2", name)
     found = report("latest", tmp_path)

@@ -245,7 +245,7 @@ class Workshop {
 
   StateDictBuilder builder{origin_in_memory()};
   std::vector<std::shared_ptr<MeteredFile>> files;
-  int64_t requests = 0;  ///< Those of the last take_passes().
+  int64_t requests = 0;  ///< The requests of the last take_passes().
 
  private:
   std::vector<Box> random_cuts(const Shape& shape) {
