@@ -7,7 +7,7 @@
 
 #include "cli/console.hpp"
 #include "cli/flags.hpp"
-#include "shardkit/inspect.hpp"
+#include "shardkit/plan.hpp"
 #include "shardkit/report_file.hpp"
 #include "shardkit/resources.hpp"
 
@@ -83,5 +83,13 @@ class Command {
 [[nodiscard]] std::unique_ptr<Command> make_reshard_command();
 [[nodiscard]] std::unique_ptr<Command> make_convert_command();
 [[nodiscard]] std::unique_ptr<Command> make_average_command();
+
+void add_key_flags(Flags& flags, OpenOptions& options);
+/// The flags that decide what a write holds, which `plan` takes too: the layout, the keys, the
+/// dtype and the compression.
+void add_content_flags(Flags& flags, OpenOptions& open, WriteOptions& options);
+void add_keep_format_flag(Flags& flags, WriteOptions& options);
+void add_resource_flags(Flags& flags, Resources& resources);
+void add_output_flags(Flags& flags, Console& console);
 
 }  // namespace shardkit::cli

@@ -3,7 +3,6 @@
 
 #include "cli/command.hpp"
 #include "cli/json_output.hpp"
-#include "cli/shared_flags.hpp"
 #include "cli/table.hpp"
 #include "lib/base/json.hpp"
 #include "lib/base/keys.hpp"

@@ -3,9 +3,9 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
 
+#include "cli/command.hpp"
 #include "cli/help.hpp"
 #include "cli/json_output.hpp"
-#include "cli/shared_flags.hpp"
 #include "cli/signals.hpp"
 #include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"

@@ -1,4 +1,4 @@
-#include "cli/shared_flags.hpp"
+#include "cli/command.hpp"
 #include "cli/write_command.hpp"
 
 namespace shardkit::cli {

@@ -1,4 +1,4 @@
-#include "cli/shared_flags.hpp"
+#include "cli/command.hpp"
 
 #include "lib/base/text.hpp"
 

@@ -2,9 +2,9 @@
 
 #include <chrono>
 
+#include "cli/command.hpp"
 #include "cli/json_output.hpp"
 #include "cli/plan/output.hpp"
-#include "cli/shared_flags.hpp"
 #include "cli/signals.hpp"
 #include "cli/table.hpp"
 #include "lib/base/json.hpp"

@@ -2,7 +2,6 @@
 
 #include "cli/command.hpp"
 #include "cli/diff/output.hpp"
-#include "cli/shared_flags.hpp"
 
 namespace shardkit::cli {
 namespace {

@@ -5,7 +5,6 @@
 #include "cli/get/list_writer.hpp"
 #include "cli/get/slice.hpp"
 #include "cli/json_output.hpp"
-#include "cli/shared_flags.hpp"
 #include "cli/signals.hpp"
 #include "lib/base/json.hpp"
 #include "lib/base/text.hpp"

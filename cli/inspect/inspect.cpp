@@ -3,7 +3,6 @@
 #include "cli/command.hpp"
 #include "cli/inspect/output.hpp"
 #include "cli/inspect/overview.hpp"
-#include "cli/shared_flags.hpp"
 #include "lib/base/keys.hpp"
 
 namespace shardkit::cli {

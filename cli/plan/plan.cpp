@@ -3,7 +3,6 @@
 #include "cli/command.hpp"
 #include "cli/json_output.hpp"
 #include "cli/plan/output.hpp"
-#include "cli/shared_flags.hpp"
 #include "cli/signals.hpp"
 #include "lib/base/json.hpp"
 

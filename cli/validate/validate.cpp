@@ -3,7 +3,6 @@
 
 #include "cli/command.hpp"
 #include "cli/json_output.hpp"
-#include "cli/shared_flags.hpp"
 #include "cli/signals.hpp"
 #include "cli/validate/junit.hpp"
 #include "cli/wrap.hpp"

@@ -9,6 +9,7 @@
 #include "lib/base/json_cursor.hpp"
 #include "lib/base/limits.hpp"
 #include "lib/base/text.hpp"
+#include "lib/io/tree.hpp"
 
 namespace shardkit::hugging_face {
 namespace {
@@ -150,7 +151,7 @@ void read_unindexed(StateDictBuilder& builder, const std::vector<std::string>& n
   }
 }
 
-/// Whether a file beside the weights is a copy of the model that `library` loads, or a shard that
+/// Whether a file at any depth is a copy of the model that `library` loads, or a shard that
 /// cannot stand alone. A further module, such as a value head or an adapter, is neither.
 bool is_other_copy(const std::string& name, Library library) {
   if (is_model_in_other_format(name) || safetensors::rank_of_shard(name)) return true;
@@ -186,7 +187,7 @@ void read_weights(StateDictBuilder& builder, const std::vector<std::string>& nam
     warn_if_index_is_needed(builder, names[0]);
   }
   Origin& origin = builder.origin();
-  for (const FileInfo& file : origin.folder.listing()) {
+  for (const FileInfo& file : files_in(list_tree(origin.folder))) {
     if (is_other_copy(file.name, library_of_file(names[0]))) origin.other_copies.insert(file.name);
   }
 }

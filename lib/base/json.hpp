@@ -4,6 +4,7 @@
 
 #include <initializer_list>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -35,5 +36,10 @@ void append_member(Json& object, std::string name, Json value);
 
 /// Throws a Fault, with a suggestion, if `object` has a member that is not in `known`.
 void require_known_members(const Json& object, std::initializer_list<std::string_view> known);
+
+/// Why Python's json module would refuse the text; nothing if it would load it. Python accepts NaN
+/// and Infinity, repeated names and lone surrogates, but no comments. A log with one document on
+/// each line passes too.
+[[nodiscard]] std::optional<std::string> find_json_fault(std::string text);
 
 }  // namespace shardkit

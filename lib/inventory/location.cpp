@@ -275,12 +275,23 @@ StepLocation Finder::locate_step(const std::shared_ptr<const Store>& store,
   way.pop_back();
   std::string prefix;
   std::vector<std::string> state_above;
+  std::vector<std::string> all_above;
   for (const std::string& name : way) {
     std::ranges::copy(loose_state_in(folder), std::back_inserter(state_above));
+    for (const FileInfo& item : folder.listing()) {
+      if (item.name == name) continue;
+      all_above.push_back(item.name);
+      if (item.is_folder && !is_hidden(item.name) && item.name != "lost+found" &&
+          holds_checkpoint(folder.subfolder(item.name))) {
+        state_above.push_back(item.name);
+      }
+    }
     for (std::string& file : state_above) file.insert(0, "../");
+    for (std::string& file : all_above) file.insert(0, "../");
     folder = folder.subfolder(name);
     prefix += name + "/";
     if (std::optional<StepLocation> pointed = locate_pointed_step(folder, prefix, state_above)) {
+      pointed->run.value().above = std::move(all_above);
       return *pointed;
     }
   }

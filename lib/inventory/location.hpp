@@ -44,6 +44,8 @@ struct RunAround {
   std::vector<Pointer> pointers;  ///< The first leads to the step, and the others may.
   /// The names of the checkpoints beside the pointer, or above it, that are no steps.
   std::vector<std::string> others;
+  /// All else that lies on the way from the path that was given, named as from the run.
+  std::vector<std::string> above = {};
 };
 
 struct StepLocation {

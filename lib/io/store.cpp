@@ -3,8 +3,7 @@
 #include <algorithm>
 
 #include "lib/base/text.hpp"
-#include "lib/io/s3/s3_sink.hpp"
-#include "lib/io/s3/s3_store.hpp"
+#include "lib/io/s3/s3.hpp"
 #include "lib/io/sink.hpp"
 
 namespace shardkit {

@@ -50,7 +50,8 @@ struct Origin {
   std::vector<std::string> other_sources;
   /// Index files that hold no entries, but one rank's own state. A conversion copies them.
   std::set<std::string> carried_files;
-  /// Files in `folder` that are another copy of the weights, which their library does not load.
+  /// Files beneath `folder` that are another copy of the weights, which their library does not
+  /// load.
   std::set<std::string> other_copies;
   /// Files in `folder` that are named like its own, but are of another save.
   std::set<std::string> other_saves;

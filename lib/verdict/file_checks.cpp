@@ -2,9 +2,9 @@
 #include <map>
 #include <set>
 
+#include "lib/base/json.hpp"
 #include "lib/base/limits.hpp"
 #include "lib/base/text.hpp"
-#include "lib/check/json_syntax.hpp"
 #include "lib/io/tree.hpp"
 #include "lib/verdict/checks.hpp"
 

@@ -22,6 +22,9 @@ class FilePlanner {
         claim_name(part.folder + file.name);
         made_anew_.insert(part.rewrite.part->prefix + file.name);
       }
+      for (const std::string& name : part.view.stored->origin().other_copies) {
+        other_copies_.insert(part.rewrite.part->prefix + name);
+      }
       for (const Attachment& attachment : part.copy.attachments) {
         taken_by_writers_.emplace(attachment.content->path());
       }
@@ -64,10 +67,13 @@ class FilePlanner {
       return {file.name, Kind::rewrite, "it describes the output"};
     }
     if (std::ranges::count(plan_.emptied, file.part, &Part::name) > 0) {
-      return {file.name, Kind::leave_out, "the key flags leave nothing of its part"};
+      return {file.name, Kind::leave_out, "its part has no keys, or the key flags leave none"};
     }
     if (part != nullptr && !file.is_loaded_with_part()) {
       return {file.name, Kind::leave_out, file.reason};
+    }
+    if (other_copies_.contains(file.name)) {
+      return {file.name, Kind::leave_out, "it is another copy of the weights"};
     }
     const std::optional<std::string>& folder = plan_.recipe.copied_folder;
     if (!folder || !file.name.starts_with(*folder)) {
@@ -126,10 +132,18 @@ class FilePlanner {
                "the job finds the step by it");
       }
     }
+    std::vector<std::string> left = run.above;
     for (const FileInfo& item : run.folder.listing()) {
-      if (item.name == step_name || outputs_.contains(run.prefix + item.name)) continue;
-      plan_.actions.push_back({(step_.is_one_file ? "" : "../") + item.name, Kind::leave_out,
-                               "it lies in the run, and the step does not need it"});
+      if (item.name == step_name) continue;
+      if (!outputs_.contains(run.prefix + item.name)) {
+        left.push_back(item.name);
+      } else if (!item.is_folder) {
+        plan_.run_files.push_back(item.name);
+      }
+    }
+    for (const std::string& name : left) {
+      plan_.actions.push_back({(step_.is_one_file ? "" : "../") + name, Kind::leave_out,
+                               "it lies outside the step, which does not need it"});
     }
   }
 
@@ -207,6 +221,7 @@ class FilePlanner {
   std::set<std::string>
       made_anew_;  ///< The writers' files, under the names of their like in the step.
   std::set<std::string, std::less<>> taken_by_writers_;  ///< The paths that writers copy from.
+  std::set<std::string> other_copies_;  ///< The copies of weights that are written anew.
   std::set<std::string> copied_;
 };
 

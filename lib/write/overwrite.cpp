@@ -88,11 +88,18 @@ std::vector<OutputFile> named_as_in_target(const std::string& target,
     const std::vector<Pointer> old = read_pointers(Folder(make_local_store(system_posix()), run));
     if (old.empty() || !old[0].step) continue;
     const Name old_step(old[0].step->name);
+    const auto step_of = [&](const OutputFile& file) {
+      const std::string top = file.name.starts_with(prefix) ? file.name.substr(prefix.size()) : "";
+      const Name step(top.substr(0, top.find('/')));
+      return step.series() == old_step.series() ? step.text() : "";
+    };
+    std::set<std::string> steps{""};
+    for (const OutputFile& file : files) steps.insert(step_of(file));
+    // An output of several steps stands for no other, lest it replace a whole run.
+    if (steps.size() != 2) continue;
     for (OutputFile& file : files) {
-      if (!file.name.starts_with(prefix)) continue;
-      const std::string step = split(file.name.substr(prefix.size()), '/')[0];
-      if (Name(step).series() != old_step.series() || fs::exists(run + step)) continue;
-      file.name.replace(prefix.size(), step.size(), old_step.text());
+      const std::string step = step_of(file);
+      if (!step.empty()) file.name.replace(prefix.size(), step.size(), old_step.text());
     }
   }
   return files;
@@ -101,7 +108,9 @@ std::vector<OutputFile> named_as_in_target(const std::string& target,
 void require_only_checkpoint(const std::string& target, const std::string& shown,
                              std::span<const OutputFile> files) {
   std::set<std::string> expected;
-  std::set<std::string> data_folders{"."};
+  // What lies beside a pointer, such as a run's final model, is no earlier output.
+  std::set<std::string> data_folders;
+  if (read_pointers(Folder(make_local_store(system_posix()), target)).empty()) data_folders = {"."};
   for (const OutputFile& file : files) {
     if (registry().owns_file(name_of(file.name))) data_folders.insert(parent_of(file.name));
     for (std::string name = file.name; name != "."; name = parent_of(name)) expected.insert(name);

@@ -56,8 +56,10 @@ std::vector<const Part*> essential_copies(const Checkpoint& source,
 
 /// A link to nothing may stand for a part on a disk that is not mounted, or that was not fetched.
 void refuse_unreachable_parts(const Inventory& step) {
+  const bool has_weights = std::ranges::count(step.parts, PartRole::weights, &Part::role) > 0;
   for (const std::string& link : step.broken_links) {
-    const bool may_be_part = registry().names_whole_file(link) ||
+    const bool may_be_part = !has_weights ||
+                             frameworks().has_word(WordList::optimizer, Name(link)) ||
                              frameworks().says_training_state(link) != nullptr ||
                              frameworks().says(Named::step, link) != nullptr ||
                              frameworks().says(Named::numbered_model, link) != nullptr;
@@ -108,6 +110,8 @@ bool is_only_weights(const Checkpoint& source, const std::set<const Part*>& opti
   const Inventory& step = source.inventory();
   if (step.run) return false;
   if (step.is_one_file) return true;
+  const std::vector<Pointer> pointers = read_pointers(step.folder);
+  if (!pointers.empty() && pointers[0].step) return false;
   const Part* weights = source.find_weights();
   if (weights == nullptr || !weights->location.format->traits().writes) return false;
   return std::ranges::none_of(step.parts, has_ranks) &&

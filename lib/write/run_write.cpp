@@ -131,6 +131,10 @@ WriteReport plan_and_write(const Recipe& recipe, const std::string& path, Target
   }
   list_files(plan.copies, "", files, report);
   limit_modes_of_copies(plan.copies, "", plan.step(), target);
+  for (const std::string& name : plan.run_files) {
+    const RunAround& run = plan.step().run.value();
+    target.add_copy(run.prefix + name, run.folder.path_of(name), run.folder.path());
+  }
   for (const auto& [name, destination] : plan.links) target.make_link(name, destination);
   if (!is_folder_output(files)) report.files[0].name = name_of(path);
   const auto pass_on_warnings = [&] {

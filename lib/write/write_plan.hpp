@@ -56,6 +56,8 @@ struct WritePlan {
   CopyPlan copies = {};  ///< The files that no part's writer makes.
   /// The parts of which some file is copied, and that must therefore be checked.
   std::vector<const Part*> copied_parts = {};
+  /// The files of the source's run that the output has too, and whose modes bound the new ones.
+  std::vector<std::string> run_files = {};
   /// The names of the output that are links, each with what it leads to.
   std::vector<std::pair<std::string, std::string>> links = {};
 

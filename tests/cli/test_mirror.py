@@ -65,15 +65,17 @@ def test_pointers_of_two_frameworks_must_agree(tmp_path):
     assert (tmp_path / "out/latest_checkpointed_iteration.txt").read_text() == "10"
 
 
-def test_state_above_an_engines_pointer_is_part_of_the_step(tmp_path):
+@pytest.mark.parametrize("state", ["scheduler.pt", "optim/state.pt"])
+def test_state_above_an_engines_pointer_is_part_of_the_step(tmp_path, state):
     step = tmp_path / "step"
     copy(FIXTURES / "zero/stage2-sgd/ckpt", step / "engine")
-    torch.save({"last_epoch": 3}, step / "scheduler.pt")
+    (step / state).parent.mkdir(exist_ok=True)
+    torch.save({"last_epoch": 3}, step / state)
     run("reshard", step, tmp_path / "out", "--world-size", 2)
-    assert {"engine/latest", "scheduler.pt"} <= set(snapshot(tmp_path / "out"))
+    assert {"engine/latest", state} <= set(snapshot(tmp_path / "out"))
     (step / "engine/global_step1").mkdir()
     written = report("reshard", step, tmp_path / "run", "--world-size", 2)
-    assert said(written["warnings"], "dropped").endswith("../../scheduler.pt")
+    assert said(written["warnings"], "dropped").endswith("../../" + state.split("/")[0])
 
 
 def test_a_plan_of_flat_parameters_as_they_are_stored_can_be_run(tmp_path):
@@ -92,8 +94,40 @@ def test_force_replaces_a_run_of_one_older_step_and_no_longer_one(tmp_path):
         (source / "latest").write_text(step)
         run(*words)
         assert sorted(os.listdir(out)) == ["latest", step]
+    save_file({"w": torch.ones(2)}, out / "model.safetensors")
+    assert "holds 'model.safetensors'" in refusal(*words)
+    (out / "model.safetensors").unlink()
     dcp_steps(out, "step-4")
-    assert "step-4" in refusal(*words)
+    assert "holds 'step-4'" in refusal(*words)
+
+
+def test_force_lets_no_folder_of_several_steps_stand_for_another(tmp_path):
+    for folder, newest in (("a", "step-30"), ("b", "step-99")):
+        dcp_steps(tmp_path / folder, "step-2", newest)
+        (tmp_path / folder / "latest").write_text(newest)
+    save_file({"w": torch.ones(2)}, tmp_path / "a/model.safetensors")
+    words = "reshard", tmp_path / "a", tmp_path / "b", "--world-size", 3, "--force"
+    assert "holds 'step-99'" in refusal(*words)
+
+
+def test_a_runs_own_files_keep_their_modes(tmp_path):
+    source = copy(FIXTURES / "zero/stage2-sgd/ckpt", tmp_path / "run")
+    (source / "zero_to_fp32.py").write_text("pass")
+    for name in ("latest", "zero_to_fp32.py"):
+        (source / name).chmod(0o600)
+    run("reshard", source, tmp_path / "out", "--world-size", 2)
+    for name in ("latest", "zero_to_fp32.py"):
+        assert (tmp_path / "out" / name).stat().st_mode & 0o777 == 0o600
+
+
+def test_a_models_weights_in_their_authors_format_stay_behind(tmp_path):
+    (model := tmp_path / "model/original").mkdir(parents=True)
+    (model / "consolidated.00.pth").write_text("version https://git-lfs.github.com/spec/v1\n")
+    save_file({"w": torch.ones(4)}, model.parent / "model.safetensors")
+    (model.parent / "pytorch_model.bin").symlink_to("not-fetched")
+    written = report("convert", model.parent, tmp_path / "out", "--to", "dcp")
+    assert actions(written)["original/consolidated.00.pth"] == "leave_out"
+    assert "original/consolidated.00.pth" in said(written["warnings"], "dropped")
 
 
 @pytest.mark.parametrize("name", ["optimizer_0", "scheduler.pt"])

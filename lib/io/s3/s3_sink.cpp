@@ -1,4 +1,4 @@
-#include "lib/io/s3/s3_sink.hpp"
+#include "lib/io/s3/s3.hpp"
 
 #include <algorithm>
 #include <deque>

@@ -1,9 +1,17 @@
+/// Reading from S3, and writing to it.
 #pragma once
+
+#include <atomic>
 
 #include "lib/io/s3/settings.hpp"
 #include "lib/io/sink.hpp"
+#include "lib/io/store.hpp"
 
 namespace shardkit {
+
+/// A store of the objects under s3://bucket/key, with slashes for folders. `cancel` may be null.
+[[nodiscard]] std::shared_ptr<const Store> make_s3_store(S3Settings settings,
+                                                         const std::atomic<bool>* cancel);
 
 /// Every file is a multipart upload, however small, so that none can be seen before the commit.
 /// `runtime` must outlive the sink.

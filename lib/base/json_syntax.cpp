@@ -1,4 +1,4 @@
-#include "lib/check/json_syntax.hpp"
+#include "lib/base/json.hpp"
 
 #include <algorithm>
 #include <array>
