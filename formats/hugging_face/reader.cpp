@@ -169,12 +169,10 @@ void warn_if_index_is_needed(StateDictBuilder& builder, const std::string& first
       library_of_file(first_name) == Library::unknown) {
     return;
   }
-  Finding warning =
+  builder.report(as_warning(
       make_finding(Code::missing_metadata,
                    {.message = "the shards have no index, and their library will not find them "
-                               "without one; `shardkit convert --to hf` writes it"});
-  warning.severity = Severity::warning;
-  builder.report(std::move(warning));
+                               "without one; `shardkit convert --to hf` writes it"})));
 }
 
 }  // namespace

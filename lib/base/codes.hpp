@@ -70,6 +70,12 @@ enum class Code : std::uint8_t {
 /// Returns `details` with the code's name and severity.
 [[nodiscard]] Finding make_finding(Code code, Finding details);
 
+/// Lowers a finding that is an error elsewhere, where it proves no damage.
+[[nodiscard]] inline Finding as_warning(Finding finding) {
+  finding.severity = Severity::warning;
+  return finding;
+}
+
 [[nodiscard]] bool has_code(const Finding& finding, Code code);
 
 }  // namespace shardkit

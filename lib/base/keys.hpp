@@ -3,6 +3,7 @@
 
 #include <cctype>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -29,6 +30,18 @@ namespace shardkit {
 
 /// The numbers that `name` has where `pattern` has `#`; empty if it does not match.
 [[nodiscard]] std::vector<int64_t> match_numbers(std::string_view pattern, std::string_view name);
+
+/// The lowest number from 0 that `numbers` skips; nothing if it skips none. They are sorted and
+/// distinct.
+template <class Numbers>
+[[nodiscard]] std::optional<int64_t> first_hole(const Numbers& numbers) {
+  int64_t expected = 0;
+  for (const int64_t number : numbers) {
+    if (number != expected) return expected;
+    ++expected;
+  }
+  return std::nullopt;
+}
 
 /// "; did you mean 'a' or 'b'?", or nothing if no candidate is near.
 [[nodiscard]] std::string did_you_mean(std::string_view typed,

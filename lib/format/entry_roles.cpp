@@ -135,16 +135,14 @@ KeyRanks ranks_in_keys(std::span<const Entry> entries) {
 
 void warn_of_rank_holes(const StateDict& state_dict, Findings& warnings) {
   for (const auto& [series, members] : find_per_rank_keys(state_dict.entries())) {
-    const int64_t highest_rank = members.rbegin()->first;
-    if (highest_rank + 1 == std::ssize(members)) continue;
     std::vector<int64_t> present;
     for (const auto& [rank, entry] : members) present.push_back(rank);
-    int64_t first_missing = 0;
-    while (members.contains(first_missing)) ++first_missing;
+    const std::optional<int64_t> hole = first_hole(present);
+    if (!hole) continue;
     warnings.add(make_finding(
         Code::rank_hole,
         {.message = fmt::format("{} is there for ranks {}, but not for rank {}", printable(series),
-                                shorten(format_runs(present), 80), first_missing)}));
+                                shorten(format_runs(present), 80), *hole)}));
   }
 }
 

@@ -119,7 +119,7 @@ PartView Checkpoint::view(const Part& part) const {
 PartView Checkpoint::readable_view(const Part& part) const {
   PartView readable = view(part);
   if (readable.shown) return readable;
-  throw_cannot_run("cannot read {}: {}", printable(part.location.path), readable.refusal);
+  throw Error(cannot_read(part, readable));
 }
 
 std::vector<const Part*> Checkpoint::narrow_candidates() const {
@@ -211,6 +211,10 @@ std::shared_ptr<const Checkpoint> open_checkpoint(const std::string& path,
 }
 
 const std::string& step_path(const Checkpoint& checkpoint) { return checkpoint.inventory().path; }
+
+std::string cannot_read(const Part& part, const PartView& view) {
+  return fmt::format("cannot read {}: {}", printable(part.location.path), view.refusal);
+}
 
 void refuse_pieces(const Inventory& step, std::span<const Part* const> parts) {
   std::vector<std::string> names;

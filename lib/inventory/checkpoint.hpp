@@ -63,6 +63,9 @@ class Checkpoint {
     const std::string& path, const OpenOptions& options, const Runtime& runtime,
     std::shared_ptr<const Store> store = nullptr);
 
+/// The message of a job that needs a part whose view has only a refusal.
+[[nodiscard]] std::string cannot_read(const Part& part, const PartView& view);
+
 /// Throws Error if any of the parts is a model-parallel piece.
 void refuse_pieces(const Inventory& step, std::span<const Part* const> parts);
 

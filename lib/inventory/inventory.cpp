@@ -451,7 +451,7 @@ void Inventory::require_unchanged(const std::string& output) const {
   }
   for (const StepFile& file : files) {
     if (now.contains(file.name)) continue;
-    throw_cannot_run("{} has vanished", printable(folder.path_of(file.name)));
+    throw_vanished(folder.path_of(file.name));
   }
 }
 

@@ -21,6 +21,10 @@ void require_no_lease(const Folder& folder) {
                               printable(folder.path()))})});
 }
 
+bool may_hold_parts(const FileInfo& item) {
+  return item.is_folder && !is_hidden(item.name) && item.name != "lost+found";
+}
+
 /// The names that a step may have, if a pointer file holds this tag.
 std::vector<std::string> names_of_step(const std::string& tag) {
   std::vector<std::string> names{tag};
@@ -186,7 +190,7 @@ void Finder::find_outermost(const Folder& folder, int levels_left, std::vector<L
     return;
   }
   for (const FileInfo& item : folder.listing()) {
-    if (item.is_folder && !is_hidden(item.name) && item.name != "lost+found") {
+    if (may_hold_parts(item)) {
       find_outermost(folder.subfolder(item.name), levels_left - 1, found);
     }
   }
@@ -281,8 +285,7 @@ StepLocation Finder::locate_step(const std::shared_ptr<const Store>& store,
     for (const FileInfo& item : folder.listing()) {
       if (item.name == name) continue;
       all_above.push_back(item.name);
-      if (item.is_folder && !is_hidden(item.name) && item.name != "lost+found" &&
-          holds_checkpoint(folder.subfolder(item.name))) {
+      if (may_hold_parts(item) && holds_checkpoint(folder.subfolder(item.name))) {
         state_above.push_back(item.name);
       }
     }

@@ -117,8 +117,8 @@ class LocalStore final : public Store {
     std::shared_ptr<const LocalFile> file = file_at(asked_path, path, *version);
     const std::lock_guard lock(mutex_);
     // A file that has changed since it was listed may be of a later save than those beside it.
-    const bool is_new = opened_.emplace(path, listed_.emplace(path, *version).first->second).second;
-    if (is_new) {
+    first_seen_.emplace(path, *version);
+    if (opened_.insert(path).second) {
       *opened_bytes_ += version->size;
       note_as_input(path);
     }
@@ -127,10 +127,10 @@ class LocalStore final : public Store {
 
   void require_unchanged() const override {
     const std::lock_guard lock(mutex_);
-    for (const auto& [path, version] : opened_) {
+    for (const std::string& path : opened_) {
       const std::optional<FileVersion> now = version_of(path);
-      if (!now) throw_cannot_run("{} has vanished", printable(path));
-      if (now != version) {
+      if (!now) throw_vanished(path);
+      if (now != first_seen_.at(path)) {
         throw_cannot_run("{} changed while it was read; is a job still saving it?",
                          printable(path));
       }
@@ -153,7 +153,7 @@ class LocalStore final : public Store {
       const std::string pinned = links_.resolve(path);
       if (const std::optional<FileVersion> version = version_of(pinned)) {
         listing.files.push_back({name, version->is_folder ? 0 : version->size, version->is_folder});
-        listed_.emplace(pinned, *version);
+        first_seen_.emplace(pinned, *version);
       } else if (link_target(path)) {
         listing.broken_links.push_back(name);
       }
@@ -184,8 +184,8 @@ class LocalStore final : public Store {
   const Posix& posix_;
   mutable PinnedLinks links_;
   mutable std::mutex mutex_;
-  mutable std::map<std::string, FileVersion> listed_;
-  mutable std::map<std::string, FileVersion> opened_;
+  mutable std::map<std::string, FileVersion> first_seen_;
+  mutable std::set<std::string> opened_;
   mutable std::map<std::string, std::pair<FileVersion, std::shared_ptr<const LocalFile>>> files_;
   mutable std::set<std::string> noted_folders_;
   mutable std::map<std::string, Listing> listings_;

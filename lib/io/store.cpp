@@ -52,8 +52,12 @@ std::shared_ptr<const Readable> Folder::open(std::string_view name) const {
 
 std::shared_ptr<const Readable> Folder::open_existing(std::string_view name) const {
   std::shared_ptr<const Readable> content = open(name);
-  if (!content) throw_cannot_run("{} has vanished", printable(path_of(name)));
+  if (!content) throw_vanished(path_of(name));
   return content;
+}
+
+void throw_vanished(const std::string& path) {
+  throw_cannot_run("{} has vanished", printable(path));
 }
 
 bool is_s3_url(std::string_view path) { return path.starts_with("s3://"); }

@@ -104,6 +104,9 @@ auto blame_changed_files(const Store& store, const Work& work) {
   }
 }
 
+/// Throws the Error for a file that was there earlier.
+[[noreturn]] void throw_vanished(const std::string& path);
+
 [[nodiscard]] bool is_s3_url(std::string_view path);
 
 /// The local file system. `posix` must outlive the store and its files.

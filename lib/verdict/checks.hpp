@@ -42,10 +42,4 @@ void check_against(const StateDict& state_dict, const StateDict& reference, bool
 /// Whether the state dict has no keys, or tensors of which none has any data.
 [[nodiscard]] bool holds_no_data(const StateDict& state_dict);
 
-/// For a finding that is an error elsewhere, where it proves no damage.
-[[nodiscard]] inline Finding as_warning(Finding finding) {
-  finding.severity = Severity::warning;
-  return finding;
-}
-
 }  // namespace shardkit

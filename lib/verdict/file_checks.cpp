@@ -3,6 +3,7 @@
 #include <set>
 
 #include "lib/base/json.hpp"
+#include "lib/base/keys.hpp"
 #include "lib/base/limits.hpp"
 #include "lib/base/text.hpp"
 #include "lib/io/tree.hpp"
@@ -10,16 +11,6 @@
 
 namespace shardkit {
 namespace {
-
-/// The lowest number from 0 that `numbers` skips; nothing if it skips none.
-std::optional<int64_t> first_hole(const std::set<int64_t>& numbers) {
-  int64_t expected = 0;
-  for (const int64_t number : numbers) {
-    if (number != expected) return expected;
-    ++expected;
-  }
-  return std::nullopt;
-}
 
 void check_piece_numbers(const Inventory& step, Findings& findings) {
   // By the pieces' name with `*` for their numbers, then by the place of a number in the name.

@@ -112,7 +112,7 @@ class StepChecker {
               ? may_hold_weights && std::ranges::all_of(step_.parts, &Part::is_one_file)
               : part.role != PartRole::further;
       if (is_needed && !refusal_) {
-        refusal_ = fmt::format("cannot read {}: {}", printable(part.location.path), view.refusal);
+        refusal_ = cannot_read(part, view);
       }
     } else if (may_hold_weights && holds_no_data(*view.stored)) {
       result_.no_weights = make_finding(

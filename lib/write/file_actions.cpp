@@ -124,7 +124,7 @@ class FilePlanner {
       if (rule.copy_of.empty()) {
         const std::optional<std::string> bytes =
             run.folder.store().read_head(run.folder.path_of(rule.file), item->size);
-        if (!bytes) throw_cannot_run("{} has vanished", printable(run.folder.path_of(rule.file)));
+        if (!bytes) throw_vanished(run.folder.path_of(rule.file));
         create({run.prefix + rule.file, std::make_shared<MemoryBytes>(*bytes)},
                "it belongs to the run");
       } else if (step_.find_file(rule.copy_of) != nullptr) {

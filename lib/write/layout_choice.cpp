@@ -37,10 +37,9 @@ Mesh mesh_of(std::span<const MeshAxis> axes) {
 }
 
 /// The mesh of --mesh or --layout, if either is given.
-std::optional<Mesh> mesh_in(const LayoutOptions& options, const std::string& layout_text) {
+std::optional<Mesh> mesh_in(const LayoutOptions& options, const LayoutFile* layout_file) {
   if (!options.mesh.empty()) return mesh_of(options.mesh);
-  if (options.layout_file.empty()) return std::nullopt;
-  return parse_layout_file(options.layout_file, layout_text).mesh;
+  return layout_file != nullptr ? std::optional(layout_file->mesh) : std::nullopt;
 }
 
 /// For a format whose files record no mesh. One that takes any layout loads under any mesh.
@@ -90,7 +89,11 @@ LayoutChoice::LayoutChoice(const LayoutOptions& options, const Inventory& source
   if (options.world_size == 0 && (options.shard_dim || options.shard_largest_dim)) {
     throw_cannot_run("--shard-dim needs --world-size");
   }
-  if (!options.layout_file.empty()) layout_text_ = read_text_file(options.layout_file);
+  if (!options.layout_file.empty()) {
+    layout_text_ = read_text_file(options.layout_file);
+    layout_file_ =
+        std::make_shared<LayoutFile>(parse_layout_file(options.layout_file, layout_text_));
+  }
   if (options.like.empty() && options.plan_file.empty()) return;
   like_ = open_checkpoint(options.like + options.plan_file, {}, runtime);
   if (!options.plan_file.empty() && !like_->inventory().is_plan()) {
@@ -113,7 +116,7 @@ std::shared_ptr<const StateDict> LayoutChoice::read_pattern(const Part& part) co
 }
 
 std::optional<int> LayoutChoice::world_size() const {
-  if (const std::optional<Mesh> mesh = mesh_in(options_, layout_text_)) return mesh->world_size();
+  if (const auto mesh = mesh_in(options_, layout_file_.get())) return mesh->world_size();
   if (!like_) return options_.world_size > 0 ? std::optional(options_.world_size) : std::nullopt;
   int largest = 1;
   for (const Part& part : like_->inventory().parts) {
@@ -124,7 +127,7 @@ std::optional<int> LayoutChoice::world_size() const {
 
 PartLayout LayoutChoice::of_part(const Part& part, const Format& format,
                                  bool stands_for_all) const {
-  PartLayout layout{options_, layout_text_};
+  PartLayout layout{options_, layout_text_, layout_file_};
   const WriteTraits writes = format.traits().writes.value();
   if (!options_.mesh.empty() && !writes.takes_mesh) {
     layout.options.world_size = world_size_for_mesh(std::exchange(layout.options.mesh, {}), format);
@@ -149,6 +152,8 @@ PartLayout LayoutChoice::of_part(const Part& part, const Format& format,
   if (!origin.layout_text.empty()) {
     layout.options = {.layout_file = origin.path};
     layout.layout_text = origin.layout_text;
+    layout.layout_file =
+        std::make_shared<LayoutFile>(parse_layout_file(origin.path, origin.layout_text));
   } else if (!origin.mesh.empty()) {
     layout.options = {.mesh = origin.mesh};
   }
@@ -156,7 +161,7 @@ PartLayout LayoutChoice::of_part(const Part& part, const Format& format,
 }
 
 int PartLayout::flat_shards(const Format& format, int old_world_size) const {
-  if (const std::optional<Mesh> mesh = mesh_in(options, layout_text)) {
+  if (const std::optional<Mesh> mesh = mesh_in(options, layout_file.get())) {
     const Layout layout{.world_size = mesh->world_size(), .mesh = mesh};
     return format.traits().writes.value().takes_mesh ? layout.flat_shards() : layout.world_size;
   }
@@ -176,10 +181,7 @@ Layout PartLayout::lay_out(const StateDict& state_dict, Findings& warnings) cons
                    [&](const Entry& entry) { return state_dict.find(entry.key) == nullptr; }));
   }
   if (options.world_size > 0) return layout_for_world_size(state_dict, options, warnings);
-  if (!options.layout_file.empty()) {
-    return apply_layout_file(parse_layout_file(options.layout_file, layout_text), state_dict,
-                             warnings);
-  }
+  if (layout_file) return apply_layout_file(*layout_file, state_dict, warnings);
   if (options.mesh.empty()) {
     return as_pattern ? std::move(*as_pattern) : layout_as_stored(state_dict);
   }

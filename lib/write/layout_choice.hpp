@@ -15,7 +15,9 @@ struct PartLayout {
   /// The options as the part's format takes them. Where only the ranks can change, --like and
   /// --plan have become a world size, a mesh or a layout file.
   LayoutOptions options;
-  std::string layout_text;  ///< The text of `options.layout_file`.
+  /// `options.layout_file` as it was read and parsed; empty and null if there is none.
+  std::string layout_text;
+  std::shared_ptr<const LayoutFile> layout_file;
   /// The part of --like or --plan that this one is to be laid out as.
   std::shared_ptr<const StateDict> pattern;
   bool is_planned = false;  ///< The pattern is a plan, and so must have just the same keys.
@@ -46,6 +48,7 @@ class LayoutChoice {
 
   LayoutOptions options_;
   std::string layout_text_;
+  std::shared_ptr<const LayoutFile> layout_file_;
   std::shared_ptr<const Checkpoint> like_;  ///< The checkpoint of --like or --plan.
   std::map<const Part*, const Part*> counterparts_;
   const Runtime& runtime_;

@@ -7,7 +7,6 @@
 #include "lib/copy/compress.hpp"
 #include "lib/format/registry.hpp"
 #include "lib/read/storage_layouts.hpp"
-#include "lib/verdict/checks.hpp"
 #include "lib/write/warnings.hpp"
 
 namespace shardkit {
@@ -66,9 +65,7 @@ void plan_part(WritePlan& plan, const Rewrite& rewrite, const LayoutChoice& layo
   if (recipe.keeps_flat) request.repad_for = asked.flat_shards(format, part.world_size.value_or(1));
   PartView view =
       apply_transforms(list_transforms(request), recipe.source.stored(part), plan.runtime);
-  if (!view.shown) {
-    throw_cannot_run("cannot read {}: {}", printable(part.location.path), view.refusal);
-  }
+  if (!view.shown) throw Error(cannot_read(part, view));
   warn_of_opening(view, unmatched, plan.warnings);
   Findings of_index = check_index(*view.shown, plan.runtime);
   if (of_index.has_errors() && check_structure(*view.shown, plan.runtime).has_errors()) {
@@ -140,8 +137,7 @@ WritePlan plan_layouts(const Recipe& recipe, const Runtime& runtime) {
   if (plan.parts.empty() && (recipe.changes_contents() || recipe.options.zstd_level)) {
     throw_cannot_run(
         "no part of {} has ranks, so all would be copied, and no flag could change its keys, "
-        "values "
-        "or compression; use `shardkit convert`",
+        "values or compression; use `shardkit convert`",
         printable(step.path));
   }
   UnmatchedInAll unmatched_rules;
