@@ -94,8 +94,9 @@ void Console::detail(std::string_view text) {
 }
 
 void Console::warn(const Finding& warning) {
-  warnings_.push_back(warning);
-  note(describe_for(STDERR_FILENO, warning));
+  const bool is_note = warning.severity == Severity::note;
+  (is_note ? notes_ : warnings_).push_back(warning);
+  if (verbose || !is_note) note(describe_for(STDERR_FILENO, warning));
 }
 
 void Console::warn(std::span<const Finding> warnings) {
@@ -134,9 +135,9 @@ std::string Console::describe(const Finding& finding) const {
 std::string Console::describe_for(int fd, const Finding& finding) const {
   const std::string text = wrap(to_string(finding), width_of(fd), kHangingIndent);
   const size_t label = text.find(']') + 1;
-  return styled(colors(fd), finding.severity == Severity::error ? Style::red : Style::yellow,
-                text.substr(0, label)) +
-         text.substr(label);
+  constexpr std::array kStyles = {Style::red, Style::yellow, Style::dim};
+  const Style style = kStyles.at(static_cast<size_t>(finding.severity));
+  return styled(colors(fd), style, text.substr(0, label)) + text.substr(label);
 }
 
 bool Console::is_terminal() { return isatty(STDOUT_FILENO) != 0; }

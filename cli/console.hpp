@@ -40,7 +40,8 @@ class Console {
   void note(std::string_view text);
   /// Like note(), but prints only with -v.
   void detail(std::string_view text);
-  /// Like note(), and keeps the warning for the JSON document.
+  /// Like note(), and keeps the finding for the JSON document. One whose severity is `note` is
+  /// printed only under -v.
   void warn(const Finding& warning);
   void warn(std::span<const Finding> warnings);
   void error(std::string_view message);
@@ -48,6 +49,7 @@ class Console {
   void report_damage(std::span<const Finding> findings);
 
   [[nodiscard]] const std::vector<Finding>& warnings() const { return warnings_; }
+  [[nodiscard]] const std::vector<Finding>& notes() const { return notes_; }
 
   /// The text of a finding with its label in colour, for stdout.
   [[nodiscard]] std::string describe(const Finding& finding) const;
@@ -73,6 +75,7 @@ class Console {
   void clear_progress();
 
   std::vector<Finding> warnings_;
+  std::vector<Finding> notes_;
   bool progress_shown_ = false;
   int64_t progress_done_ = 0;
   int64_t progress_total_ = -1;

@@ -12,7 +12,7 @@ Json findings_json(std::span<const Finding> findings) {
   Json list = Json::array();
   for (const Finding& finding : findings) {
     Json item = {{"code", finding.code},
-                 {"severity", finding.severity == Severity::error ? "error" : "warning"},
+                 {"severity", to_string(finding.severity)},
                  {"key", finding.key ? Json(*finding.key) : Json()},
                  {"file", finding.file ? Json(*finding.file) : Json()},
                  {"message", finding.message}};
@@ -36,6 +36,7 @@ Json number_json(double number) {
 
 void print_json(Console& console, Json document) {
   document["warnings"] = findings_json(console.warnings());
+  document["notes"] = findings_json(console.notes());
   constexpr int kIndented = 2;
   constexpr int kOnOneLine = -1;
   console.line(dump_json(document, Console::is_terminal() ? kIndented : kOnOneLine));

@@ -21,7 +21,7 @@ bool has_only_errors_from_against(const ValidationReport& report) {
 std::string_view what_was_read(ValidationLevel level) {
   switch (level) {
     case ValidationLevel::metadata: return "the index and file sizes";
-    case ValidationLevel::headers: return "the index and record headers; --deep checks the data";
+    case ValidationLevel::headers: return "the index and record headers, and no data";
     case ValidationLevel::deep: return "every byte";
     case ValidationLevel::finite: break;
   }
@@ -79,10 +79,10 @@ class ValidateCommand final : public Command {
         .name = "validate",
         .summary = "Check that a step, a checkpoint or a plan file is sound",
         .description =
-            "Checks the index, the geometry of the chunks, the files and each record's header, in "
-            "every part of a step, and reports all faults at once. Only --deep and --finite read "
-            "every byte.",
-        .examples = {{"Before a large job loads it", "shardkit validate run/step-1000 --deep"},
+            "Reads every byte of every part of a step. It checks the index, the geometry of the "
+            "chunks, the files, the CRCs, and that all of them are of one save, and reports all "
+            "faults at once.",
+        .examples = {{"Before a large job loads it", "shardkit validate run/step-1000"},
                      {"In CI: would it load where the last one did?",
                       "shardkit validate run/step-1000 --against run/step-500 --junit report.xml"}},
         .exit_ok = "it is sound",
@@ -93,8 +93,9 @@ class ValidateCommand final : public Command {
   void add_flags(Flags& flags, Session& session) override {
     flags.argument("CKPT", path_, "A step, a checkpoint or a plan file");
     flags.flag("--metadata-only", metadata_only_, "Read only the index and the sizes of the files");
-    flags.flag("--deep", deep_, "Read every byte: check CRCs, and compare replicas");
-    flags.flag("--finite", finite_, "As --deep, and look for NaN and Inf");
+    flags.flag("--quick", quick_, "Read the index and each record's header, but no data");
+    flags.flag("--deep", deep_, "Read every byte, which is the default");
+    flags.flag("--finite", finite_, "Also look for NaN, Inf and stray zeros");
     flags.option(
         {"--against", "CKPT", "Also check that it would load where this step or checkpoint loads"},
         against_);
@@ -104,8 +105,8 @@ class ValidateCommand final : public Command {
     flags.option({"--ignore", "CODE", "Leave out the warnings of this code; errors stay"},
                  options_.ignore);
     flags.option({"--junit", "FILE", "Also write a JUnit XML report"}, junit_path_);
-    flags.exclusive({"--metadata-only", "--deep"});
-    flags.exclusive({"--metadata-only", "--finite"});
+    flags.exclusive({"--metadata-only", "--quick", "--deep"});
+    flags.exclusive({"--metadata-only", "--quick", "--finite"});
     flags.needs("--allow-partial", "--against");
     add_key_flags(flags, open_);
     add_resource_flags(flags, session.resources);
@@ -142,12 +143,12 @@ class ValidateCommand final : public Command {
  private:
   [[nodiscard]] ValidationLevel level() const {
     if (finite_) return ValidationLevel::finite;
-    if (deep_) return ValidationLevel::deep;
-    return metadata_only_ ? ValidationLevel::metadata : ValidationLevel::headers;
+    if (quick_) return ValidationLevel::headers;
+    return metadata_only_ ? ValidationLevel::metadata : ValidationLevel::deep;
   }
 
   [[nodiscard]] bool fails(const Finding& finding) const {
-    return options_.strict || finding.severity == Severity::error;
+    return finding.severity <= (options_.strict ? Severity::warning : Severity::error);
   }
 
   ValidationReport judge(Session& session) {
@@ -177,6 +178,7 @@ class ValidateCommand final : public Command {
     std::set<std::string> printed_codes;
     for (const Finding& finding : report.findings) {
       if (printed_codes.contains(finding.code) || (console.quiet && !fails(finding))) continue;
+      if (finding.severity == Severity::note && !console.verbose) continue;
       printed_codes.insert(finding.code);
       print_findings_like(console, report, finding);
     }
@@ -197,6 +199,7 @@ class ValidateCommand final : public Command {
   OpenOptions open_;
   ValidateOptions options_;
   bool metadata_only_ = false;
+  bool quick_ = false;
   bool deep_ = false;
   bool finite_ = false;
   std::string against_;

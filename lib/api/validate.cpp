@@ -9,18 +9,22 @@ namespace {
 
 ValidationReport make_report(const Findings& findings, const ValidateOptions& options) {
   ValidationReport report{.findings = findings.errors(), .totals = findings.totals()};
-  for (const Finding& finding : findings.listed()) {
-    if (finding.severity != Severity::warning) continue;
-    if (std::ranges::count(options.ignore, finding.code) == 0) {
-      report.findings.push_back(finding);
-    } else if (std::ranges::count(report.findings, finding.code, &Finding::code) == 0) {
-      report.totals.erase(finding.code);
-    } else {
-      // The code has errors too, and they stay.
-      --report.totals[finding.code];
+  for (const Severity severity : {Severity::warning, Severity::note}) {
+    for (const Finding& finding : findings.listed()) {
+      if (finding.severity != severity) continue;
+      if (std::ranges::count(options.ignore, finding.code) == 0) {
+        report.findings.push_back(finding);
+      } else if (std::ranges::count(report.findings, finding.code, &Finding::code) == 0) {
+        report.totals.erase(finding.code);
+      } else {
+        // The code has errors too, and they stay.
+        --report.totals[finding.code];
+      }
     }
   }
-  report.ok = options.strict ? report.findings.empty() : !findings.has_errors();
+  const bool has_warnings =
+      std::ranges::count(report.findings, Severity::warning, &Finding::severity) > 0;
+  report.ok = !findings.has_errors() && !(options.strict && has_warnings);
   return report;
 }
 

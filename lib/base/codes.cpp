@@ -33,6 +33,11 @@ constexpr CodeRow warning(Code code, std::string_view name, Level level,
           {.name = name, .severity = Severity::warning, .level = level, .next_step = next_step}};
 }
 
+constexpr CodeRow note(Code code, std::string_view name, Level level,
+                       std::string_view next_step = {}) {
+  return {code, {.name = name, .severity = Severity::note, .level = level, .next_step = next_step}};
+}
+
 constexpr std::string_view kCopyAgain =
     "copy the file again from where it was saved, or use an earlier step";
 constexpr std::string_view kBadSave =
@@ -64,6 +69,10 @@ constexpr std::array kCodeRows = {
     damage(Code::checksum, "checksum", Level::deep, kCopyAgain),
     damage(Code::replica_mismatch, "replica-mismatch", Level::deep,
            "the ranks disagree on it: leave the key out with --exclude"),
+    damage(Code::mixed_saves, "mixed-saves", Level::deep,
+           "copy that file again from this step's save, or use an earlier step"),
+    damage(Code::shape_conflict, "shape-conflict", Level::metadata,
+           "look for a lost file on the job's other hosts; else use an earlier step"),
     damage(Code::non_finite, "non-finite", Level::finite,
            "if the run diverged, use an earlier step; if it is a mask, --exclude this key"),
     other_error(Code::missing_key, "missing-key", Level::against,
@@ -77,9 +86,9 @@ constexpr std::array kCodeRows = {
     warning(Code::newer_version, "newer-version", Level::opening),
     warning(Code::suspect_callable, "suspect-callable", Level::opening, kDistrust),
     warning(Code::unverified, "unverified", Level::opening),
-    warning(Code::not_portable, "not-portable", Level::metadata,
-            "`shardkit convert --to dcp` writes an index that every version opens; a value keeps "
-            "its needs unless --exclude leaves it out"),
+    note(Code::not_portable, "not-portable", Level::metadata,
+         "`shardkit convert --to dcp` writes an index that every version opens; a value keeps "
+         "its needs unless --exclude leaves it out"),
     warning(Code::rank_hole, "rank-hole", Level::metadata,
             "check that every rank took part in the save"),
     warning(
@@ -89,8 +98,17 @@ constexpr std::array kCodeRows = {
             "the verdict does not cover it; check it by itself if it matters"),
     warning(Code::megatron_optimizer, "megatron-optimizer", Level::metadata),
     warning(Code::unreadable, "unreadable", Level::headers),
-    warning(Code::no_checksum, "no-checksum", Level::deep,
-            "compare it with a trusted copy, using diff --values"),
+    warning(Code::missing_state, "missing-state", Level::headers,
+            "a new job asks for that state; load with allow_partial_load, or freeze the parameter"),
+    warning(Code::uneven_steps, "uneven-steps", Level::deep,
+            "compare it with the step before, using diff; a file may be left from that save"),
+    warning(
+        Code::unlike_master, "unlike-master", Level::deep,
+        "a job that loads the optimizer goes on from the master weights; check that this is meant"),
+    warning(Code::zeros, "zeros", Level::finite,
+            "check that the file was copied whole, and that every rank saved its values"),
+    note(Code::no_checksum, "no-checksum", Level::deep,
+         "compare it with a trusted copy, using diff --values"),
     warning(Code::unchecked, "unchecked", Level::reading,
             "`shardkit validate --deep` checks every CRC"),
     warning(Code::dtype_change, "dtype-change", Level::against,
@@ -134,6 +152,11 @@ static_assert(std::none_of(kCodes.begin(), kCodes.end(),
 const FindingCode& facts_of(Code code) { return kCodes.at(static_cast<size_t>(code)); }
 
 }  // namespace
+
+std::string_view to_string(Severity severity) {
+  constexpr std::array kNames = {"error", "warning", "note"};
+  return kNames.at(static_cast<size_t>(severity));
+}
 
 std::span<const FindingCode> finding_codes() { return kCodes; }
 

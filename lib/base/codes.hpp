@@ -26,6 +26,8 @@ enum class Code : std::uint8_t {
   record_mismatch,
   checksum,
   replica_mismatch,
+  mixed_saves,
+  shape_conflict,
   non_finite,
   missing_key,
   size_mismatch,
@@ -40,6 +42,10 @@ enum class Code : std::uint8_t {
   unread,
   megatron_optimizer,
   unreadable,
+  missing_state,
+  uneven_steps,
+  unlike_master,
+  zeros,
   no_checksum,
   unchecked,
   dtype_change,
@@ -73,6 +79,12 @@ enum class Code : std::uint8_t {
 /// Lowers a finding that is an error elsewhere, where it proves no damage.
 [[nodiscard]] inline Finding as_warning(Finding finding) {
   finding.severity = Severity::warning;
+  return finding;
+}
+
+/// Lowers a finding that is a warning elsewhere, where it is merely true.
+[[nodiscard]] inline Finding as_note(Finding finding) {
+  finding.severity = Severity::note;
   return finding;
 }
 

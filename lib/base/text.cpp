@@ -202,8 +202,8 @@ std::string to_string(const Finding& finding) {
   if (finding.file) {
     subject += fmt::format(" {}{}", finding.key ? "in " : "", printable(*finding.file));
   }
-  return fmt::format("{}[{}]{}: {}", finding.severity == Severity::error ? "error" : "warning",
-                     finding.code, subject, finding.message);
+  return fmt::format("{}[{}]{}: {}", to_string(finding.severity), finding.code, subject,
+                     finding.message);
 }
 
 std::optional<int64_t> parse_integer(std::string_view text) {

@@ -14,7 +14,14 @@
 
 namespace shardkit {
 
-enum class Severity : std::uint8_t { error, warning };
+enum class Severity : std::uint8_t {
+  error,
+  warning,
+  note,  ///< It is true of many sound checkpoints, and calls for no action.
+};
+
+/// The enumerator's own name, such as "error".
+[[nodiscard]] std::string_view to_string(Severity severity);
 
 struct ByteRange {
   std::int64_t offset = 0;
@@ -70,7 +77,7 @@ struct FindingCode {
   /// A job may lower an error to a warning, as `allow_partial` does with a missing key.
   Severity severity = Severity::error;
   FindingLevel level = FindingLevel::metadata;
-  /// False for a warning, and for an error that a checkpoint which loads can also have.
+  /// False for a warning or a note, and for an error that a checkpoint which loads can also have.
   bool proves_damage = false;
   /// What to do about it. Empty if the finding's message says it all.
   std::string_view next_step;

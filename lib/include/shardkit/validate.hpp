@@ -18,7 +18,7 @@ enum class ValidationLevel : std::uint8_t {
 };
 
 struct ValidateOptions {
-  ValidationLevel level = ValidationLevel::headers;
+  ValidationLevel level = ValidationLevel::deep;
   /// If set, also checks that the checkpoint would load where this one loads, and has its parts.
   const Checkpoint* against = nullptr;
   /// With `against`: a missing key or part is only a warning.
