@@ -19,10 +19,13 @@ class RunCommand : public Command {
     flags.argument("RUN_DIR", path_, "The folder that holds the steps");
     flags.option({"--steps", "GLOB", "Only the entries whose names match can be steps"},
                  options_.steps);
-    flags.flag("--deep", deep_, "Read every byte of a step before accepting it");
+    flags.flag("--quick", quick_, "Read only indexes and record headers; the default of `list`");
+    flags.flag("--deep", deep_, "Read every byte of a step; the default of `latest`");
     flags.flag("--finite", finite_, "As --deep, and accept no NaN or Inf");
+    flags.exclusive({"--quick", "--deep"});
+    flags.exclusive({"--quick", "--finite"});
     flags.flag("--allow-partial", options_.allow_partial,
-               "Accept a step that lacks a part which the earlier ones have");
+               "Accept a step that lacks some of what the earlier ones have");
     flags.option(
         {"--exclude", "GLOB", "Leave out the keys that match, such as a tensor that starts at inf"},
         options_.exclude);
@@ -34,6 +37,7 @@ class RunCommand : public Command {
 
   [[nodiscard]] RunOptions options() const {
     RunOptions options = options_;
+    if (quick_) options.level = ValidationLevel::headers;
     if (deep_) options.level = ValidationLevel::deep;
     if (finite_) options.level = ValidationLevel::finite;
     return options;
@@ -42,6 +46,7 @@ class RunCommand : public Command {
  private:
   std::string path_;
   RunOptions options_;
+  bool quick_ = false;
   bool deep_ = false;
   bool finite_ = false;
 };
@@ -65,16 +70,19 @@ Json latest_json(const LatestReport& report) {
 class LatestCommand final : public RunCommand {
  public:
   [[nodiscard]] Manual manual() const override {
-    return {.name = "latest",
-            .summary = "Print the newest step of a run that is sound",
-            .description =
-                "The steps are the largest series of entries in RUN_DIR that are named alike but "
-                "for their numbers. A step is passed over, with a line on stderr, only if it is "
-                "proven damaged, has no data, or lacks a part that the earlier ones have. A step "
-                "that cannot be judged is an error, so that no job rolls back by accident.",
-            .examples = {{"In a job script", "STEP=$(shardkit latest run)"}},
-            .exit_ok = "a sound step was found",
-            .exit_negative = "there is none"};
+    return {
+        .name = "latest",
+        .summary = "Print the newest step of a run that the job can resume from",
+        .description =
+            "The steps are a series of entries in RUN_DIR that are named alike but for their "
+            "numbers. Every byte of the chosen one is read. A step is passed over, with a line on "
+            "stderr, only if it is proven damaged, has no weights, or lacks training state that "
+            "its framework requires or the steps before it have. A failed read, a step that cannot "
+            "be judged and a choice that would be a guess are errors, so that no job rolls back by "
+            "accident.",
+        .examples = {{"In a job script", "STEP=$(shardkit latest run)"}},
+        .exit_ok = "a sound step was found",
+        .exit_negative = "there is none"};
   }
 
   int run(Session& session) override {
@@ -84,6 +92,7 @@ class LatestCommand final : public RunCommand {
     };
     const LatestReport report = find_latest(path(), options(), session.resources, note);
     note_others(console, report.others);
+    console.warn(report.warnings);
     if (!report.path) {
       console.error(fmt::format("{} holds no step{}", printable(path()),
                                 report.passed_over.empty() ? "" : " that is sound"));
@@ -136,7 +145,8 @@ class ListCommand final : public RunCommand {
     return {.name = "list",
             .summary = "Show each step of a run, with its verdict",
             .description =
-                "Judges every step as `latest` does, oldest first. If none is unsound and one "
+                "Judges every step as `latest` does, oldest first, but reads no data unless it is "
+                "asked to. If none is unsound and one "
                 "cannot be judged, the exit status is 2.",
             .examples = {{"Where did the run diverge?", "shardkit list run --finite"}},
             .exit_ok = "all steps are sound",
@@ -147,11 +157,16 @@ class ListCommand final : public RunCommand {
     Console& console = session.console;
     const RunReport report = list_steps(path(), options(), session.resources);
     note_others(console, report.others);
+    const bool is_quick = options().level < ValidationLevel::deep;
     if (report.steps.empty()) console.error(fmt::format("{} holds no step", printable(path())));
     if (console.json) {
-      print_json(console, steps_json(report));
+      Json document = steps_json(report);
+      document["read_data"] = !is_quick;
+      print_json(console, std::move(document));
     } else {
       print_steps(console, report);
+      if (is_quick && !report.steps.empty())
+        console.note("read only indexes and record headers; --deep checks the data");
     }
     const auto has = [&](Verdict verdict) {
       return std::ranges::count(report.steps, verdict, &StepSummary::verdict) > 0;

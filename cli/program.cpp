@@ -119,7 +119,7 @@ int Program::report_failure(const std::exception& error, bool wants_json) {
   } catch (const Error&) {
     // Standard output cannot be written. The failure is already reported on standard error.
   }
-  return damage != nullptr ? kExitNegative : kExitFailed;
+  return damage == nullptr || are_inconclusive(damage->findings()) ? kExitFailed : kExitNegative;
 }
 
 int Program::run(int argc, char** argv, Team* team) {

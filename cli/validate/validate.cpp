@@ -12,6 +12,8 @@
 namespace shardkit::cli {
 namespace {
 
+constexpr std::string_view kUnjudged = "cannot be judged";
+
 bool has_only_errors_from_against(const ValidationReport& report) {
   return std::all_of(report.findings.begin(), report.findings.end(), [](const Finding& finding) {
     return finding.severity != Severity::error || code_of(finding).level == FindingLevel::against;
@@ -42,15 +44,15 @@ int64_t count_findings(const ValidationReport& report, Severity severity) {
 }
 
 std::string verdict_of(const Console& console, const ValidationReport& report) {
+  if (are_inconclusive(report.findings)) return console.paint(Style::red, kUnjudged);
   if (count_findings(report, Severity::error) > 0) {
     return console.paint(Style::red,
                          has_only_errors_from_against(report) ? "would not load" : "damaged");
   }
   if (!report.ok) return console.paint(Style::red, "refused by --strict");
-  const bool unverifiable =
-      report.totals.contains("no-checksum") || report.totals.contains("unread") ||
-      report.totals.contains("unreadable") || report.totals.contains("no-data");
-  return console.paint(Style::green, unverifiable ? "no fault found" : "ok");
+  const bool is_sure =
+      count_findings(report, Severity::warning) == 0 && !report.totals.contains("no-checksum");
+  return console.paint(Style::green, is_sure ? "ok" : "no fault found");
 }
 
 /// Prints the findings that have the code of `first`, with what to do about them.
@@ -124,6 +126,10 @@ class ValidateCommand final : public Command {
     } catch (const Error& error) {
       // CI must not go on showing the report of an earlier run.
       write_junit(junit_of_error(path_, error));
+      if (dynamic_cast<const IoError*>(&error) != nullptr && !session.console.json) {
+        session.console.line(fmt::format("{}: {} (a read failed)", printable(path_),
+                                         session.console.paint(Style::red, kUnjudged)));
+      }
       throw;
     }
     write_junit(junit_of_report(report.path, report,
@@ -137,6 +143,7 @@ class ValidateCommand final : public Command {
     } else {
       print_text(session.console, report);
     }
+    if (are_inconclusive(report.findings)) return kExitFailed;
     return report.ok ? kExitOk : kExitNegative;
   }
 
@@ -187,11 +194,12 @@ class ValidateCommand final : public Command {
     const int64_t errors = count_findings(report, Severity::error);
     const int64_t warnings = count_findings(report, Severity::warning);
     const std::string text =
-        fmt::format("{}: {}{}{} ({}read {})", printable(report.path), verdict_of(console, report),
+        fmt::format("{}: {}{}{} ({}read {}{})", printable(report.path), verdict_of(console, report),
                     errors > 0 ? ", " + count_of(errors, "error") : "",
                     warnings > 0 ? ", " + count_of(warnings, "warning") : "",
                     report.part_count > 1 ? count_of(report.part_count, "part") + "; " : "",
-                    report.has_data ? what_was_read(level()) : "the plan");
+                    report.has_data ? what_was_read(level()) : "the plan",
+                    report.totals.contains("no-checksum") ? "; some data has no checksum" : "");
     console.line(wrap(text, Console::width(), 0));
   }
 

@@ -94,14 +94,20 @@ bool ModelFiles::read() {
   bool all_read = true;
   // The world size may be unknown until rank 0's file has been read.
   for (int rank = 0; rank == 0 || (job_.is_stage_3() && rank < job_.world_size); ++rank) {
-    const IndexFile file{.name = model_file_name(job_.is_stage_3(), rank)};
-    // The file also has the working copy of the weights, in the dtype that the job computes in.
-    builder_.origin().partly_read_files.insert(file.name);
+    const IndexFile file{.name = job_.model_file(rank)};
+    // Each rank's file has that rank's own buffers and client state, and only rank 0's are entries.
+    if (job_.is_stage_3()) builder_.origin().partly_read_files.insert(file.name);
     const bool was_read = torch_save::import_file(builder_, file, rank, [&](Importer& importer) {
+      const Value root = importer.archive().root();
       if (rank == 0) {
-        read_first(importer);
-      } else {
-        read_frozen(importer, rank);
+        refuse_parallelism(root);
+        read_job_size(root);
+      }
+      check_job_size(root);
+      read_frozen(importer, rank);
+      if (rank == 0) read_first(importer);
+      for (const char* counter : {"global_steps", "global_samples", "skipped_steps"}) {
+        counters_.add(importer, counter, item_or_none(root, counter));
       }
     });
     all_read = all_read && was_read;
@@ -109,15 +115,38 @@ bool ModelFiles::read() {
   return all_read;
 }
 
-void ModelFiles::read_first(Importer& importer) {
-  const Value root = importer.archive().root();
-  refuse_parallelism(root);
+void ModelFiles::read_job_size(Value root) {
+  const Value config = item_or_none(root, "ds_config");
+  const Value shards = item_or_none(item_or_none(config, "zero_optimization"), "mics_shard_size");
+  const bool names_mics = job_.is_stage_3() && shards.is(Kind::integer) && shards.integer() > 0;
   if (job_.world_size == 0) {
-    const int64_t size = pickle::get_item(root, "dp_world_size").integer();
-    if (size < 1 || size > limits::kRanks) throw_damage("its dp_world_size is {}", size);
+    const int64_t size = (names_mics ? shards : pickle::get_item(root, "dp_world_size")).integer();
+    if (size < 1 || size > limits::kRanks) throw_damage("it was saved by {} ranks", size);
     job_.world_size = static_cast<int>(size);
   }
-  read_frozen(importer, /*rank=*/0);
+  job_size_ = job_.world_size;
+
+  const Value size = item_or_none(root, "dp_world_size");
+  const bool has_replicas = size.is(Kind::integer) && size.integer() > job_.world_size &&
+                            size.integer() % job_.world_size == 0;
+  // A job that was given the path of its config saved only that, so the sizes alone must tell.
+  const bool may_be_mics = job_.is_stage_3() && pickle::mapping_items(config) == nullptr;
+  if (!names_mics && !(may_be_mics && has_replicas)) return;
+  if (has_replicas) job_size_ = size.integer();
+  job_.forbid_reshard(
+      "it was saved under MiCS, whose partitions follow mics_shard_size and not the world size");
+}
+
+void ModelFiles::check_job_size(Value root) const {
+  const Value size = item_or_none(root, "dp_world_size");
+  if (size.is(Kind::integer) && size.integer() != job_size_) {
+    throw_damage(Code::record_mismatch, "it was saved by {} ranks, and the other files by {}",
+                 size.integer(), job_size_);
+  }
+}
+
+void ModelFiles::read_first(Importer& importer) {
+  const Value root = importer.archive().root();
   read_groups(importer);
   read_module(importer);
 
@@ -135,11 +164,6 @@ void ModelFiles::read_first(Importer& importer) {
 
 void ModelFiles::read_frozen(Importer& importer, int rank) {
   const Value root = importer.archive().root();
-  const Value size = item_or_none(root, "dp_world_size");
-  if (size.is(Kind::integer) && size.integer() != job_.world_size) {
-    throw_damage(Code::record_mismatch, "it was saved by {} ranks, and the other files by {}",
-                 size.integer(), job_.world_size);
-  }
   const std::map<std::string_view, Value> fragments =
       by_name(item_or_none(root, "frozen_param_fragments"));
   for (const Param& param :
@@ -184,9 +208,19 @@ void ModelFiles::read_groups(Importer& importer) {
       if (found == module.end()) continue;
       if (const std::optional<PlainTensor> working = torch_save::as_plain_tensor(found->second)) {
         param.working_dtype = working->dtype;
+        add_working_copy(importer, param, *working);
       }
     }
   }
+}
+
+void ModelFiles::add_working_copy(Importer& importer, const Param& param,
+                                  const PlainTensor& tensor) {
+  // Stage 3 saves only placeholders, and makes its working weights anew from the masters.
+  if (job_.is_stage_3() || tensor.shape != param.shape || tensor.quantization) return;
+  Entry weights({.key = "module." + param.name, .dtype = tensor.dtype, .shape = tensor.shape});
+  weights.add_chunk(whole_box(tensor.shape), importer.tensor_chunk(tensor));
+  builder_.add_working_copy({join_path(path_of(param.name)), std::move(weights)});
 }
 
 void ModelFiles::read_module(Importer& importer) {

@@ -73,7 +73,7 @@ class ZeroReader {
     find_files();
     bool all_read = true;
     for (int rank = 0; rank < job_->world_size; ++rank) {
-      const IndexFile file{.name = optimizer_file_name(job_->is_bf16, rank)};
+      const IndexFile file{.name = job_->optimizer_file(rank)};
       const auto read_file = [&](Importer& importer) { read_optimizer(importer, rank); };
       const bool was_read = torch_save::import_file(builder_, file, rank, read_file);
       all_read = all_read && was_read;
@@ -118,11 +118,11 @@ class ZeroReader {
       has_files = true;
       job_->is_bf16 = parsed->is_bf16;
     }
-  }
-
-  void forbid_reshard(std::string why_not_reshardable) {
-    if (job_->why_not_reshardable.empty()) {
-      job_->why_not_reshardable = std::move(why_not_reshardable);
+    job_->sequence_ranks = find_sequence_ranks(origin_.folder).value_or(1);
+    if (job_->sequence_ranks > 1) {
+      job_->forbid_reshard(
+          "its files are named after the sequence-parallel ranks of Ulysses, and the names that a "
+          "new job looks for depend on its version and its groups");
     }
   }
 
@@ -183,6 +183,7 @@ class ZeroReader {
         read_state(importer, group, std::string(name.text()), rank, value);
       });
     }
+    add_other_counters(importer, state, inner);
     if (rank == 0) read_settings(importer, state, inner);
   }
 
@@ -190,9 +191,7 @@ class ZeroReader {
                   Value value) {
     const std::optional<PlainTensor> tensor = torch_save::as_plain_tensor(value);
     if (name == "step") {
-      if (rank == 0 && !has_step_) importer.add_whole({"optim", "step"}, value);
-      has_step_ = true;
-      compare_step(importer, value);
+      read_step(importer, group, rank, value);
     } else if (tensor && !tensor->shape.empty() && !name.empty()) {
       add_partition(importer, group, name, rank, *tensor);
     } else if (rank == 0 && !value.is(Kind::none)) {
@@ -200,24 +199,41 @@ class ZeroReader {
     }
   }
 
-  /// All groups and ranks have the same step count, unless a file is left from another save.
-  void compare_step(Importer& importer, Value step) {
-    const std::optional<PlainTensor> tensor = torch_save::as_plain_tensor(step);
-    if (!tensor && !step.is(Kind::integer)) return;
-    const int64_t mark = tensor ? importer.archive().storage(tensor->storage).crc : step.integer();
-    std::optional<int64_t>& first = tensor ? first_step_crc_ : first_step_number_;
-    if (!first) first = mark;
-    if (first == mark || steps_differ_) return;
-    steps_differ_ = true;
-    builder_.report(
-        make_finding(Code::unread, {.file = importer.file().name,
-                                    .message = "it has another step count than optim.step, "
-                                               "so it may be left from another save"}),
-        {.prefix = "optim."});
+  void read_step(Importer& importer, size_t group, int rank, Value step) {
+    const std::optional<double> count =
+        counters_.add(importer, fmt::format("step of group {}", group), step);
+    if (rank > 0) return;
+    if (!has_step_) {
+      importer.add_whole({"optim", "step"}, step);
+      has_step_ = true;
+      first_step_ = count;
+    } else if (first_step_ && count && count != first_step_) {
+      first_step_.reset();
+      builder_.report(
+          make_finding(Code::unread, {.message = fmt::format("group {} has another step count than "
+                                                             "optim.step, and that has no key",
+                                                             group)}),
+          {.prefix = "optim."});
+    }
+  }
+
+  /// Some optimizers count their steps in param_groups, and a dynamic loss scaler counts too.
+  void add_other_counters(Importer& importer, Value state, Value inner) {
+    counters_.add(importer, "base_optimizer_state_step",
+                  item_or_none(state, "base_optimizer_state_step"));
+    if (const Value* count =
+            pickle::find_attribute(item_or_none(state, "loss_scaler"), "cur_iter")) {
+      counters_.add(importer, "loss_scaler.cur_iter", *count);
+    }
+    const Value settings = item_or_none(inner, "param_groups");
+    for (size_t group = 0; settings.is_sequence() && group < settings.items().size(); ++group) {
+      counters_.add(importer, fmt::format("param_groups.{}.step", group),
+                    item_or_none(settings.items()[group], "step"));
+    }
   }
 
   void read_settings(Importer& importer, Value state, Value inner) {
-    if (inner.is_sequence()) forbid_reshard("it was saved with elastic_checkpoint");
+    if (inner.is_sequence()) job_->forbid_reshard("it was saved with elastic_checkpoint");
     if (const Value* step = pickle::find_item(state, "base_optimizer_state_step")) {
       if (!has_step_) importer.add_whole({"optim", "step"}, *step);
     }
@@ -289,7 +305,7 @@ class ZeroReader {
       if (array == stored.arrays.end()) continue;
       FlatGroup& group = job_->groups[number];
       if (stored.uses_muon && !job_->is_stage_3()) {
-        forbid_reshard("under stages 1 and 2, Muon's momentum is not partitioned");
+        job_->forbid_reshard("under stages 1 and 2, Muon's momentum is not partitioned");
       }
       if (!place_array(builder_, *job_, group, *array, stored.uses_muon)) {
         if (!has_layout_of_its_own(*array)) throw_unknown_layout(number, state);
@@ -306,9 +322,9 @@ class ZeroReader {
   void check_padding() {
     const StateDict& state_dict = builder_.so_far();
     std::vector<bool> is_used(state_dict.record_count());
-    for (const Entry& entry : state_dict.entries()) {
-      for_each_copy(entry, [&](ChunkRef copy) { is_used[copy.chunk().record] = true; });
-    }
+    const auto use = [&](ChunkRef copy) { is_used[copy.chunk().record] = true; };
+    for (const Entry& entry : state_dict.entries()) for_each_copy(entry, use);
+    for (const WorkingCopy& copy : state_dict.working_copies()) for_each_copy(copy.weights, use);
     for (uint32_t number = 0; number < is_used.size(); ++number) {
       const Record& record = state_dict.record(number);
       const DataFile& file = state_dict.file(record.file);
@@ -345,11 +361,11 @@ class ZeroReader {
   void leave_unread(const std::string& state) {
     const std::string reason =
         fmt::format("the optimizer's {} does not have one value for each element", quote(state));
-    forbid_reshard(reason);
+    job_->forbid_reshard(reason);
     builder_.report(make_finding(Code::unread, {.message = reason + ", and has no key"}),
                     {.prefix = "optim."});
     for (int rank = 0; rank < job_->world_size; ++rank) {
-      origin_.partly_read_files.insert(optimizer_file_name(job_->is_bf16, rank));
+      origin_.partly_read_files.insert(job_->optimizer_file(rank));
     }
   }
 
@@ -358,9 +374,9 @@ class ZeroReader {
   std::shared_ptr<SavedJob> job_;
   bool has_groups_ = false;
   bool has_step_ = false;
-  std::optional<int64_t> first_step_crc_;     ///< Of the first step count that is a tensor.
-  std::optional<int64_t> first_step_number_;  ///< The first that is an integer.
-  bool steps_differ_ = false;
+  /// The value of optim.step, until a group has been reported for having another.
+  std::optional<double> first_step_;
+  torch_save::CounterCopies counters_{builder_};
   std::vector<StoredGroup> groups_;
   std::vector<std::string> states_;  ///< The names of all arrays, as they first came.
 };

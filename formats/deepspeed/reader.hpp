@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "formats/deepspeed/saved_job.hpp"
+#include "formats/torch_save/counter_copies.hpp"
 #include "formats/torch_save/importer.hpp"
 #include "lib/state_dict/builder.hpp"
 
@@ -40,12 +41,19 @@ class ModelFiles {
 
  private:
   void read_first(torch_save::Importer& importer);
+  void read_job_size(pickle::Value root);
+  void check_job_size(pickle::Value root) const;
   void read_frozen(torch_save::Importer& importer, int rank);
   void read_groups(torch_save::Importer& importer);
+  void add_working_copy(torch_save::Importer& importer, const Param& param,
+                        const torch_save::PlainTensor& tensor);
   void read_module(torch_save::Importer& importer);
 
   StateDictBuilder& builder_;
   SavedJob& job_;
+  /// The ranks that the job had. Under MiCS, only the first shard group of them has files.
+  int64_t job_size_ = 0;
+  torch_save::CounterCopies counters_{builder_};
   std::vector<std::string> module_keys_;
   std::vector<std::pair<std::string, std::string>> tied_;  ///< Each alias, and its first name.
 };

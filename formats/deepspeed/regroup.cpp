@@ -64,7 +64,7 @@ std::vector<Packing> infer_packings(const SavedJob& job, const Folder& folder) {
     }
   }
   for (int rank = 0; rank < job.world_size; ++rank) {
-    const torch_save::Archive file(folder.open_existing(optimizer_file_name(job.is_bf16, rank)));
+    const torch_save::Archive file(folder.open_existing(job.optimizer_file(rank)));
     const Value mappings =
         item_or_none(item_or_none(file.root(), "optimizer_state_dict"), "param_slice_mappings");
     std::erase_if(packings, [&](Packing packing) {

@@ -1,6 +1,7 @@
-
-
 #include "formats/deepspeed/saved_job.hpp"
+
+#include <numeric>
+
 #include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
 
@@ -25,21 +26,50 @@ std::optional<OptimizerFile> parse_optimizer_file(std::string_view name) {
 
 bool is_optimizer_file(const std::string& name) { return parse_optimizer_file(name).has_value(); }
 
-std::string optimizer_file_name(bool is_bf16, int rank) {
-  return fmt::format("{}zero_pp_rank_{}_mp_rank_00_optim_states.pt", is_bf16 ? kBf16Prefix : "",
-                     rank);
-}
-
 bool is_model_file(const std::string& name) { return name.ends_with("_model_states.pt"); }
 
-std::string model_file_name(bool is_stage_3, int rank) {
-  return (is_stage_3 ? fmt::format("zero_pp_rank_{}_", rank) : "") + "mp_rank_00_model_states.pt";
+void SavedJob::forbid_reshard(std::string reason) {
+  if (why_not_reshardable.empty()) why_not_reshardable = std::move(reason);
+}
+
+std::string SavedJob::optimizer_file(int rank) const {
+  return fmt::format("{}zero_pp_rank_{}_mp_rank_{:02}_optim_states.pt", is_bf16 ? kBf16Prefix : "",
+                     rank, rank % sequence_ranks);
+}
+
+std::string SavedJob::model_file(int rank) const {
+  if (!is_stage_3()) return "mp_rank_00_model_states.pt";
+  return fmt::format("zero_pp_rank_{}_mp_rank_{:02}_model_states.pt", rank, rank % sequence_ranks);
 }
 
 bool shows_model_parallelism(const std::string& name) {
   if (!name.ends_with("states.pt")) return false;
   if (name.find("expert_") != std::string::npos || name.starts_with("layer_")) return true;
   return name.find("mp_rank_") != std::string::npos && name.find("mp_rank_00") == std::string::npos;
+}
+
+std::optional<int64_t> find_sequence_ranks(const Folder& folder) {
+  int64_t last_place = 0;
+  int64_t size = 0;
+  for (const FileInfo& file : folder.listing()) {
+    if (file.is_folder) continue;
+    std::string_view name = file.name;
+    if (name.starts_with(kBf16Prefix)) name.remove_prefix(kBf16Prefix.size());
+    std::vector<int64_t> numbers = match_numbers("zero_pp_rank_#_mp_rank_#_optim_states.pt", name);
+    if (numbers.empty()) numbers = match_numbers("zero_pp_rank_#_mp_rank_#_model_states.pt", name);
+    if (numbers.empty()) {
+      if (shows_model_parallelism(file.name)) return std::nullopt;
+      continue;
+    }
+    if (numbers[1] > numbers[0]) return std::nullopt;
+    last_place = std::max(last_place, numbers[1]);
+    // The first rank of each group is a multiple of the groups' size.
+    size = std::gcd(size, numbers[0] - numbers[1]);
+  }
+  if (last_place == 0) return 1;
+  // If there is only one group, every rank is its own place.
+  if (size == 0) return limits::kRanks;
+  return size > last_place ? std::optional(size) : std::nullopt;
 }
 
 NestingPath path_of(const std::string& param, const std::string& state) {

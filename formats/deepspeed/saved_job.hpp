@@ -36,6 +36,9 @@ struct SavedJob final : FormatExtras {
   int64_t stage = 2;
   int world_size = 1;
   bool is_bf16 = false;  ///< Whether the optimizer files' names start with "bf16_".
+  /// Before DeepSpeed 0.20, a Ulysses job has rank R's place in its sequence-parallel group, which
+  /// is R modulo this size, as the mp_rank in that rank's file names.
+  int64_t sequence_ranks = 1;
   /// BF16_Optimizer stands in for stage 1's own when gradients are summed in float32.
   bool has_bf16_optimizer = false;
   std::vector<FlatGroup> groups;
@@ -49,6 +52,12 @@ struct SavedJob final : FormatExtras {
   std::string why_not_reshardable;
 
   [[nodiscard]] bool is_stage_3() const { return stage == 3; }
+  /// Sets `why_not_reshardable`, unless there is a reason already.
+  void forbid_reshard(std::string reason);
+
+  [[nodiscard]] std::string optimizer_file(int rank) const;
+  /// Under stage 3 each rank has a model file; under the others there is one for all.
+  [[nodiscard]] std::string model_file(int rank) const;
 };
 
 struct OptimizerFile {
@@ -59,14 +68,16 @@ struct OptimizerFile {
 /// Returns nothing if `name` is not that of an optimizer file.
 [[nodiscard]] std::optional<OptimizerFile> parse_optimizer_file(std::string_view name);
 [[nodiscard]] bool is_optimizer_file(const std::string& name);
-[[nodiscard]] std::string optimizer_file_name(bool is_bf16, int rank);
 
 [[nodiscard]] bool is_model_file(const std::string& name);
-/// Under stage 3 each rank has a model file; under the others there is one for all.
-[[nodiscard]] std::string model_file_name(bool is_stage_3, int rank);
 
-/// Whether a job writes a file of this name only under tensor, pipeline or expert parallelism.
+/// Whether a job writes a file of this name only under tensor, pipeline, expert or sequence
+/// parallelism.
 [[nodiscard]] bool shows_model_parallelism(const std::string& name);
+
+/// SavedJob::sequence_ranks, as the names in the folder show it. Returns nothing if they are those
+/// of a model-parallel job, in which each partition has a file for every mp_rank.
+[[nodiscard]] std::optional<int64_t> find_sequence_ranks(const Folder& folder);
 
 /// The path of the entry for a parameter's optimizer state, or for its weights if `state` is empty.
 [[nodiscard]] NestingPath path_of(const std::string& param, const std::string& state = "");

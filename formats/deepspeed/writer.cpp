@@ -92,8 +92,8 @@ class ZeroWriter {
     for (int rank = 0; rank < world_size_; ++rank) {
       job_.source.runtime().check_cancelled();
       const int old_rank = rank % saved_.world_size;
-      rewrite(archives, optimizer_file_name(saved_.is_bf16, old_rank),
-              optimizer_file_name(saved_.is_bf16, rank), rank, [&](const EditedFile& file) {
+      rewrite(archives, saved_.optimizer_file(old_rank), saved_.optimizer_file(rank), rank,
+              [&](const EditedFile& file) {
                 if (saved_.is_stage_3()) {
                   edit_optimizer_file(file, sub_groups_);
                 } else {
@@ -101,8 +101,7 @@ class ZeroWriter {
                 }
               });
       if (rank > 0 && !saved_.is_stage_3()) continue;
-      rewrite(archives, model_file_name(saved_.is_stage_3(), old_rank),
-              model_file_name(saved_.is_stage_3(), rank), rank,
+      rewrite(archives, saved_.model_file(old_rank), saved_.model_file(rank), rank,
               [&](const EditedFile& file) { edit_model_file(file); });
     }
     archives.finish();
@@ -151,7 +150,7 @@ class ZeroWriter {
   }
 
   void partition_anew() {
-    const torch_save::Archive first = open(optimizer_file_name(saved_.is_bf16, /*rank=*/0));
+    const torch_save::Archive first = open(saved_.optimizer_file(/*rank=*/0));
     settings_ = read_settings(item_or_none(first.root(), "ds_config"));
     if (saved_.is_stage_3()) {
       const Value inner =
@@ -219,7 +218,7 @@ class ZeroWriter {
     std::map<std::string, std::string> of_first;
     std::set<std::string> differing;
     for (int rank = 0; rank < saved_.world_size; ++rank) {
-      torch_save::Archive archive = open(model_file_name(/*is_stage_3=*/true, rank));
+      torch_save::Archive archive = open(saved_.model_file(rank));
       const auto compare = [&](const std::string& key, Value value) {
         if (source_.find(key) == nullptr) return;
         const std::string digest = digest_of(archive, value);

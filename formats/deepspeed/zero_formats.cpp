@@ -19,8 +19,9 @@ class DeepSpeedFormat final : public Format {
 
   /// The files of a model-parallel job cannot be joined, so each is a part of its step.
   [[nodiscard]] Evidence recognize_folder(const Folder& folder) const override {
-    if (has_file_where(folder, shows_model_parallelism)) return Evidence::none;
-    return has_file_where(folder, is_optimizer_file) ? Evidence::name : Evidence::none;
+    return has_file_where(folder, is_optimizer_file) && find_sequence_ranks(folder)
+               ? Evidence::name
+               : Evidence::none;
   }
 
   [[nodiscard]] FileRole role_of(const std::string& name) const override {

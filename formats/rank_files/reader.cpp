@@ -5,10 +5,12 @@
 
 #include "formats/rank_files/discovery.hpp"
 #include "formats/rank_files/unsharded.hpp"
+#include "formats/torch_save/counter_copies.hpp"
 #include "formats/torch_save/importer.hpp"
 #include "formats/torch_save/sharded.hpp"
 #include "lib/base/text.hpp"
 #include "lib/format/format.hpp"
+#include "lib/format/frameworks.hpp"
 
 namespace shardkit::rank_files {
 namespace {
@@ -49,7 +51,12 @@ class RankFileReader {
         torch_save::import_file(builder_, file, rank,
                                 [&](Importer& importer) { add_entries(importer, series, rank); });
       } else if (is_torch_file(file.name)) {
-        torch_save::import_file(builder_, file, rank, [](Importer& /*importer*/) {});
+        torch_save::import_file(builder_, file, rank, [&](Importer& importer) {
+          // Files whose numbers may not be ranks may be those of several saves.
+          if (set_.naming != FileSet::Naming::custom || frameworks().rank_of_file(file.name)) {
+            counters_.add_all(importer, series.stem);
+          }
+        });
       } else {
         read_index_file(builder_, file, [](const std::shared_ptr<const Readable>& /*content*/) {});
       }
@@ -209,6 +216,7 @@ class RankFileReader {
   StateDictBuilder& builder_;
   FileSet& set_;
   FlatStateJoiner flat_state_;
+  torch_save::CounterCopies counters_{builder_};
   PerRankValueFinder per_rank_values_;
   int replica_size_;
   std::map<std::string, Owner> owners_;

@@ -114,7 +114,7 @@ CheckpointInfo describe(const Checkpoint& checkpoint, const std::optional<std::s
   const Part* weights =
       names_a_model(checkpoint.options()) ? &checkpoint.weights() : checkpoint.find_weights();
   CheckpointInfo info{.path = step.path, .format = "step", .unread = step.unread};
-  if (step.framework != nullptr) info.framework = step.framework->name;
+  if (!step.profiles.empty()) info.framework = step.profiles[0]->name;
   for (const Part& part : step.parts) {
     info.parts.push_back({.name = part.name,
                           .path = part.location.path,

@@ -3,189 +3,170 @@
 #include <algorithm>
 
 #include "lib/base/text.hpp"
-#include "lib/inventory/run.hpp"
-#include "lib/verdict/checks.hpp"
+#include "lib/read/previews.hpp"
 #include "lib/verdict/missing_parts.hpp"
+#include "lib/verdict/run_judge.hpp"
 
 namespace shardkit {
 namespace {
 
-Folder open_run(const std::string& path, const Runtime& runtime) {
-  const std::shared_ptr<const Store> store = store_for(path, runtime);
-  const std::optional<FileInfo> info = store->stat(path);
-  if (!info || !info->is_folder) throw_cannot_run("{}: no such folder", printable(path));
-  return {store, path};
+RunListing list_for(RunJudge& judge, const RunOptions& options) {
+  return list_run(judge.folder(), options.steps,
+                  [&](const RunSeries& series) { return judge.can_resume(series); });
 }
 
-void add_facts(const Inventory& step, StepSummary& summary) {
-  for (const StepFile& file : step.files) summary.bytes += file.size;
-  if (step.parts.empty()) return;
-  const auto weights = std::ranges::find_if(step.parts, &Part::may_hold_weights);
-  summary.format = (weights != step.parts.end() ? *weights : step.parts[0]).format;
-  for (const Part& part : step.parts) {
-    summary.world_size = std::max(summary.world_size, part.world_size);
+std::vector<std::string> names_of_others(const RunListing& listing) {
+  std::vector<std::string> names;
+  for (const RunSeries& series : listing.others) {
+    for (const RunEntry& entry : series) names.push_back(entry.name);
   }
+  return names;
 }
 
-/// A step that is still being written may fail to open. Returns the finding if `error` is of that
-/// kind.
-std::optional<Finding> reason_to_be_unfinished(const Error& error) {
-  const auto* damage = dynamic_cast<const DamagedError*>(&error);
-  if (damage == nullptr || !has_code(damage->findings().at(0), Code::missing_metadata)) {
-    return std::nullopt;
-  }
-  return damage->findings()[0];
+[[noreturn]] void throw_cannot_judge(const StepSummary& step) {
+  const Finding& reason = step.finding.value();
+  const bool is_refusal = has_code(reason, Code::unread) && !reason.file;
+  throw_cannot_run("cannot judge {}: {}", printable(step.path),
+                   is_refusal ? reason.message : to_string(reason));
 }
 
-class Run {
+/// A job that saves no optimizer's state resumes all the same, and says nothing.
+std::optional<Finding> warn_of_no_optimizer(const KnownStep& step) {
+  const Inventory& files = step.inventory;
+  const bool is_of_a_job = std::ranges::any_of(files.files, [](const StepFile& file) {
+    return frameworks().says_training_state(file.name) != nullptr;
+  });
+  if (step.has_optimizer || files.is_one_file || !is_of_a_job) return std::nullopt;
+  return as_warning(make_finding(
+      Code::missing_part,
+      {.message = "the step has no optimizer's state, so a job that resumes starts that anew"}));
+}
+
+class LatestFinder {
  public:
-  Run(const std::string& path, const RunOptions& options, const Runtime& runtime)
-      : options_(options),
-        runtime_(runtime),
-        folder_(open_run(path, runtime)),
-        listing_(list_run(folder_, options.steps)) {}
+  LatestFinder(const std::string& path, const RunOptions& options, const Runtime& runtime)
+      : runtime_(runtime),
+        level_(options.level.value_or(ValidationLevel::deep)),
+        judge_(path, options, runtime),
+        listing_(list_for(judge_, options)) {}
 
-  LatestReport find_latest(const std::function<void(const PassedOver&)>& on_pass_over) {
-    LatestReport report{.others = listing_.others};
+  LatestReport find(const std::function<void(const PassedOver&)>& on_pass_over) {
+    LatestReport report{.others = names_of_others(listing_)};
     for (size_t position = listing_.steps.size(); position-- > 0;) {
-      look_for_oldest_sound_before(position);
-      const StepSummary step = judge(position, options_.level);
-      if (step.verdict == Verdict::unknown) {
-        throw_cannot_run("cannot judge {}: {}", printable(step.path), reason_of(step));
+      JudgedStep step = judge_.judge(listing_.steps, position, level_);
+      if (step.summary.verdict == Verdict::unknown) throw_cannot_judge(step.summary);
+      if (step.summary.verdict == Verdict::unsound) {
+        report.passed_over.push_back({step.summary.path, step.summary.finding.value()});
+        if (on_pass_over) on_pass_over(report.passed_over.back());
+        continue;
       }
-      if (step.verdict == Verdict::sound) {
-        report.path = step.path;
-        break;
+      require_whole_model(position);
+      require_no_later_rival(listing_.steps[position], step);
+      if (std::optional<JudgedStep> copy = find_later_copy(listing_.steps[position], step)) {
+        step = std::move(*copy);
       }
-      report.passed_over.push_back({step.path, *step.finding});
-      if (on_pass_over) on_pass_over(report.passed_over.back());
-    }
-    return report;
-  }
-
-  RunReport list() {
-    RunReport report{.others = listing_.others};
-    for (size_t position = 0; position < listing_.steps.size(); ++position) {
-      report.steps.push_back(judge(position, options_.level));
+      report.path = step.summary.path;
+      report.warnings = std::move(step.warnings);
+      if (const auto warning = warn_of_no_optimizer(*step.known))
+        report.warnings.push_back(*warning);
+      break;
     }
     return report;
   }
 
  private:
-  /// A step that lacks what all earlier sound ones have is unsound itself. So every sound step has
-  /// all that the oldest sound one has, and no other need be looked at.
-  struct OldestSound {
-    size_t position = 0;
-    Inventory step;
-  };
-
-  static std::string reason_of(const StepSummary& step) {
-    return has_code(*step.finding, Code::unread) ? step.finding->message : to_string(*step.finding);
-  }
-
-  void look_for_oldest_sound_before(size_t end) {
-    // Only the names of its parts are needed, and these do not depend on every byte.
-    const ValidationLevel level = std::min(options_.level, ValidationLevel::headers);
-    for (; !oldest_sound_ && looked_at_ < end; ++looked_at_) judge(looked_at_, level);
-  }
-
-  StepSummary judge(size_t position, ValidationLevel level) {
+  /// Files that are numbered by their shard look like steps, until their keys are compared.
+  void require_whole_model(size_t position) const {
     const RunEntry& entry = listing_.steps[position];
-    StepSummary summary{.path = folder_.path_of(entry.name)};
-    try {
-      const Checkpoint step(open_entry(entry), {.exclude = options_.exclude}, runtime_);
-      add_facts(step.inventory(), summary);
-      if (!entry.is_unfinished) judge_contents(step, position, level, summary);
-      if (!entry.is_unfinished && !summary.finding && !oldest_sound_) {
-        oldest_sound_ = {position, step.inventory()};
-      }
-    } catch (const Error& error) {
-      runtime_.check_cancelled();
-      summary.finding = reason_to_be_unfinished(error);
-      summary.verdict = summary.finding ? Verdict::unsound : Verdict::unknown;
-      if (!summary.finding) summary.finding = make_finding(Code::unread, {.message = error.what()});
-    }
-    if (entry.is_unfinished) {
-      summary.verdict = Verdict::unsound;
-      summary.finding = make_finding(Code::missing_metadata,
-                                     {.message = "its name marks a save that has not finished"});
-    }
-    return summary;
+    const Name name(entry.name);
+    if (entry.is_folder || name.numbers().empty() || frameworks().counts_steps(name)) return;
+    const auto has_other_first_number = [&](const RunEntry& other) {
+      return Name(other.name).values().at(0) != name.values()[0];
+    };
+    const auto before = std::span(listing_.steps).first(position);
+    const auto other = std::find_if(before.rbegin(), before.rend(), has_other_first_number);
+    if (other == before.rend()) return;
+    bool shares_a_key = true;
+    refusal_of([&] {
+      const std::shared_ptr<const StateDict> own = weights_of(entry);
+      const std::shared_ptr<const StateDict> earlier = weights_of(*other);
+      if (earlier->incomplete() || earlier->entries().empty()) return;
+      shares_a_key = std::ranges::any_of(
+          earlier->entries(), [&](const Entry& one) { return own->find(one.key) != nullptr; });
+    });
+    if (shares_a_key) return;
+    throw_cannot_run(
+        "{} and {} in {} share no key, so they may be shards of one model; a step must be one file "
+        "or one folder, so choose among them with --steps",
+        quote(other->name), quote(entry.name), printable(judge_.folder().path()));
   }
 
-  void judge_contents(const Checkpoint& checkpoint, size_t position, ValidationLevel level,
-                      StepSummary& summary) const {
-    const Inventory& step = checkpoint.inventory();
-    const Inventory* earlier =
-        oldest_sound_ && oldest_sound_->position < position ? &oldest_sound_->step : nullptr;
-    const StepFindings checked = check_step(checkpoint, {.level = level}, runtime_);
-    const std::vector<Finding> errors = checked.findings.errors();
-    const auto damage = std::ranges::find_if(
-        errors, [](const Finding& error) { return code_of(error).proves_damage; });
-    if (damage != errors.end()) {
-      summary.finding = *damage;
-    } else if (!errors.empty()) {
-      summary.verdict = Verdict::unknown;
-      summary.finding = errors[0];
-      return;
-    } else if (step.parts.empty()) {
-      summary.finding = explain_lack_of_parts(step, earlier);
-    } else if (checked.no_weights) {
-      summary.finding = checked.no_weights;
-    } else if (checked.lost_rank_file && !options_.allow_partial) {
-      summary.finding = checked.lost_rank_file;
-    } else if (earlier != nullptr) {
-      summary.finding = hold_against(*earlier, step, position);
-    }
-    if (summary.finding) summary.verdict = Verdict::unsound;
+  [[nodiscard]] std::shared_ptr<const StateDict> weights_of(const RunEntry& entry) const {
+    const std::unique_ptr<const Checkpoint> step = judge_.open(entry);
+    if (step->inventory().parts.empty()) throw_cannot_run("it holds no checkpoint");
+    return step->readable_view(step->weights()).stored;
   }
 
-  static Finding explain_lack_of_parts(const Inventory& step, const Inventory* earlier) {
-    if (step.unread.empty() && step.files.empty()) {
-      return make_finding(Code::missing_metadata, {.message = "the folder holds no files"});
-    }
-    if (earlier == nullptr || !is_start_of(step, *earlier)) {
-      throw_cannot_run("it holds files, but no checkpoint in a format that shardkit knows");
-    }
-    return make_finding(Code::missing_part,
-                        {.message = "it has none of the parts that the earlier steps have"});
+  /// Whether the job could resume from `other` as well as from `step`.
+  static bool is_as_good(const JudgedStep& other, const JudgedStep& step) {
+    return other.known && other.known->has_floating_weights >= step.known->has_floating_weights &&
+           other.known->has_optimizer >= step.known->has_optimizer;
   }
 
-  [[nodiscard]] std::optional<Finding> hold_against(const Inventory& earlier, const Inventory& step,
-                                                    size_t position) const {
-    if (std::optional<Finding> empty = find_empty_part(step, earlier)) return empty;
-    if (options_.allow_partial) return std::nullopt;
-    return find_first_missing(step, earlier, [&] { return open_step_before(position); });
-  }
-
-  /// The nearest one that has parts and is not marked as unfinished.
-  [[nodiscard]] std::optional<Inventory> open_step_before(size_t position) const {
-    while (position-- > 0) {
-      if (listing_.steps[position].is_unfinished) continue;
-      try {
-        if (Inventory step = open_entry(listing_.steps[position]); !step.parts.empty()) return step;
-      } catch (const Error&) {
-        runtime_.check_cancelled();
-        break;
+  /// Nothing tells whether a later step under another name is of this job or of another.
+  void require_no_later_rival(const RunEntry& chosen, const JudgedStep& step) const {
+    for (const RunSeries& series : listing_.others) {
+      for (auto entry = series.rbegin(); entry != series.rend(); ++entry) {
+        const RunEntry& rival = *entry;
+        if (!names_a_later_step(rival.name, chosen.name) || is_by_product(rival.name)) break;
+        const JudgedStep other = judge_.judge_alone(rival, ValidationLevel::metadata);
+        if (!other.known) continue;
+        if (!is_as_good(other, step)) break;
+        throw_cannot_run(
+            "{} in {} is later than {} and may resume the job too, but is not named like the "
+            "steps; "
+            "say which count with --steps",
+            quote(rival.name), printable(judge_.folder().path()), quote(chosen.name));
       }
     }
-    return std::nullopt;
   }
 
-  [[nodiscard]] Inventory open_entry(const RunEntry& entry) const {
-    if (entry.is_broken_link) throw_cannot_run("it is a broken link");
-    // A store watches all that it has opened, and the trainer may delete an old step meanwhile.
-    const Folder run(store_for(folder_.path(), runtime_), folder_.path(), entry);
-    Finder finder;
-    return take_inventory(finder.locate_step_in(run, entry), finder, runtime_);
+  /// The number of its step, as the job saved it among the weights' entries.
+  [[nodiscard]] std::optional<int64_t> saved_step_number(const RunEntry& entry) const {
+    std::optional<int64_t> number;
+    refusal_of([&] {
+      const std::shared_ptr<const StateDict> state_dict = weights_of(entry);
+      for (const std::string& key : frameworks().words(WordList::step_key)) {
+        if (!number) number = parse_integer(value_as_text(*state_dict, key, runtime_).value_or(""));
+      }
+    });
+    return number;
   }
 
-  const RunOptions& options_;
+  /// A trainer that numbers only its best steps keeps the newest under a name such as "last".
+  [[nodiscard]] std::optional<JudgedStep> find_later_copy(const RunEntry& chosen,
+                                                          const JudgedStep& step) const {
+    std::optional<int64_t> newest =
+        listing_.kept_copies.empty() ? std::nullopt : saved_step_number(chosen);
+    if (!newest) return std::nullopt;
+    std::optional<JudgedStep> found;
+    for (const RunEntry& entry : listing_.kept_copies) {
+      const std::optional<int64_t> number = saved_step_number(entry);
+      if (number <= newest) continue;
+      JudgedStep copy = judge_.judge_alone(entry, level_);
+      if (copy.known) judge_.hold_to(std::array{step.known.get()}, copy);
+      if (copy.summary.verdict == Verdict::unknown) throw_cannot_judge(copy.summary);
+      if (copy.summary.verdict == Verdict::unsound) continue;
+      newest = number;
+      found = std::move(copy);
+    }
+    return found;
+  }
+
   const Runtime& runtime_;
-  Folder folder_;
+  ValidationLevel level_;
+  RunJudge judge_;
   RunListing listing_;
-  std::optional<OldestSound> oldest_sound_;
-  size_t looked_at_ = 0;
 };
 
 }  // namespace
@@ -194,13 +175,27 @@ LatestReport find_latest(const std::string& run_folder, const RunOptions& option
                          const Resources& resources,
                          const std::function<void(const PassedOver&)>& on_pass_over) {
   const Runtime runtime{resources};
-  return Run(run_folder, options, runtime).find_latest(on_pass_over);
+  return LatestFinder(run_folder, options, runtime).find(on_pass_over);
 }
 
 RunReport list_steps(const std::string& run_folder, const RunOptions& options,
                      const Resources& resources) {
   const Runtime runtime{resources};
-  return Run(run_folder, options, runtime).list();
+  RunJudge judge(run_folder, options, runtime);
+  const RunListing listing = list_for(judge, options);
+  RunReport report{.others = names_of_others(listing)};
+  for (size_t position = 0; position < listing.steps.size(); ++position) {
+    try {
+      const ValidationLevel level = options.level.value_or(ValidationLevel::headers);
+      report.steps.push_back(judge.judge(listing.steps, position, level).summary);
+    } catch (const IoError& error) {
+      runtime.check_cancelled();
+      report.steps.push_back({.path = judge.folder().path_of(listing.steps[position].name),
+                              .verdict = Verdict::unknown,
+                              .finding = make_finding(Code::unread, {.message = error.what()})});
+    }
+  }
+  return report;
 }
 
 }  // namespace shardkit

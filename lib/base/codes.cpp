@@ -27,6 +27,11 @@ constexpr CodeRow other_error(Code code, std::string_view name, Level level,
   return {code, {.name = name, .level = level, .next_step = next_step}};
 }
 
+constexpr CodeRow inconclusive(Code code, std::string_view name, Level level,
+                               std::string_view next_step) {
+  return {code, {.name = name, .level = level, .next_step = next_step, .is_inconclusive = true}};
+}
+
 constexpr CodeRow warning(Code code, std::string_view name, Level level,
                           std::string_view next_step = {}) {
   return {code,
@@ -50,8 +55,8 @@ constexpr std::array kCodeRows = {
         Code::missing_metadata, "missing-metadata", Level::metadata,
         "if the save has ended, look for the index on its other hosts; else use an earlier step"),
     damage(Code::bad_metadata, "bad-metadata", Level::metadata, kCopyAgain),
-    other_error(Code::limit, "limit", Level::metadata,
-                "no real checkpoint comes near this limit, so suspect the index"),
+    inconclusive(Code::limit, "limit", Level::metadata,
+                 "no real checkpoint comes near this limit, so suspect the index"),
     damage(Code::rank_mismatch, "rank-mismatch", Level::metadata, kBadSave),
     damage(Code::out_of_bounds, "out-of-bounds", Level::metadata, kBadSave),
     damage(Code::overlap, "overlap", Level::metadata, kBadSave),
@@ -62,13 +67,13 @@ constexpr std::array kCodeRows = {
         Code::missing_file, "missing-file", Level::metadata,
         "copy the file from where it was saved, which may be another host, or use an earlier step"),
     damage(Code::truncated_file, "truncated-file", Level::metadata, kCopyAgain),
-    other_error(Code::unknown_transform, "unknown-transform", Level::metadata,
-                "load it with the extension that wrote it, and save it without"),
+    inconclusive(Code::unknown_transform, "unknown-transform", Level::metadata,
+                 "load it with the extension that wrote it, and save it without"),
     damage(Code::bad_record, "bad-record", Level::headers, kCopyAgain),
     damage(Code::record_mismatch, "record-mismatch", Level::headers, kBadSave),
     damage(Code::checksum, "checksum", Level::deep, kCopyAgain),
     damage(Code::replica_mismatch, "replica-mismatch", Level::deep,
-           "the ranks disagree on it: leave the key out with --exclude"),
+           "use an earlier step if it is a parameter; leave a buffer out with --exclude"),
     damage(Code::mixed_saves, "mixed-saves", Level::deep,
            "copy that file again from this step's save, or use an earlier step"),
     damage(Code::shape_conflict, "shape-conflict", Level::metadata,
@@ -109,8 +114,7 @@ constexpr std::array kCodeRows = {
             "check that the file was copied whole, and that every rank saved its values"),
     note(Code::no_checksum, "no-checksum", Level::deep,
          "compare it with a trusted copy, using diff --values"),
-    warning(Code::unchecked, "unchecked", Level::reading,
-            "`shardkit validate --deep` checks every CRC"),
+    warning(Code::unchecked, "unchecked", Level::reading, "`shardkit validate` checks every CRC"),
     warning(Code::dtype_change, "dtype-change", Level::against,
             "PyTorch casts without a word; check that this is meant"),
     warning(Code::per_rank_state, "per-rank-state", Level::writing),
@@ -184,6 +188,20 @@ const FindingCode& code_of(const Finding& finding) {
   const FindingCode* code = find_finding_code(finding.code);
   if (code == nullptr) throw_cannot_run("{} is no finding code", quote(finding.code));
   return *code;
+}
+
+bool are_inconclusive(std::span<const Finding> findings) {
+  const auto is_error = [](const Finding& finding) { return finding.severity == Severity::error; };
+  return std::ranges::any_of(findings, is_error) &&
+         std::ranges::all_of(findings, [&](const Finding& finding) {
+           return !is_error(finding) || code_of(finding).is_inconclusive;
+         });
+}
+
+bool proves_damage(const Finding& finding) {
+  const FindingCode& code = code_of(finding);
+  return finding.severity == Severity::error &&
+         (code.proves_damage || code.severity != Severity::error);
 }
 
 Finding make_finding(Code code, Finding details) {

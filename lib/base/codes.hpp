@@ -76,6 +76,15 @@ enum class Code : std::uint8_t {
 /// Returns `details` with the code's name and severity.
 [[nodiscard]] Finding make_finding(Code code, Finding details);
 
+/// Raises a finding that is a warning elsewhere, where it proves damage.
+[[nodiscard]] inline Finding as_damage(Finding finding) {
+  finding.severity = Severity::error;
+  return finding;
+}
+
+/// Whether the finding is an error that no checkpoint which loads can have.
+[[nodiscard]] bool proves_damage(const Finding& finding);
+
 /// Lowers a finding that is an error elsewhere, where it proves no damage.
 [[nodiscard]] inline Finding as_warning(Finding finding) {
   finding.severity = Severity::warning;

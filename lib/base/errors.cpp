@@ -22,8 +22,21 @@ DamagedError::DamagedError(std::vector<Finding> findings)
 
 void throw_errno(std::string_view action, std::string_view path) {
   const int cause = errno;
-  throw_cannot_run("cannot {} {}: {}", action, printable(path),
-                   std::generic_category().message(cause));
+  const std::string message = fmt::format("cannot {} {}: {}", action, printable(path),
+                                          std::generic_category().message(cause));
+  if (cause == ENOENT) throw ChangedError(message);
+  throw IoError(message);
+}
+
+std::optional<std::string> refusal_of(const std::function<void()>& work) {
+  try {
+    work();
+    return std::nullopt;
+  } catch (const IoError&) {
+    throw;
+  } catch (const Error& error) {
+    return error.what();
+  }
 }
 
 }  // namespace shardkit

@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -34,13 +35,28 @@ class Fault : public Error {
   std::optional<Code> code_;
 };
 
+/// A file has vanished or changed since it was listed.
+class ChangedError : public IoError {
+ public:
+  using IoError::IoError;
+};
+
+/// Runs `work`, and returns the message of the Error with which it refused, if it did. An IoError
+/// is thrown on, since a file that could not be read must not pass for one in an unknown format.
+std::optional<std::string> refusal_of(const std::function<void()>& work);
+
 /// The job cannot be done, and that proves nothing about the checkpoint: exit status 2.
 template <class... Args>
 [[noreturn]] void throw_cannot_run(fmt::format_string<Args...> format, Args&&... args) {
   throw Error(fmt::format(format, std::forward<Args>(args)...));
 }
 
-/// As throw_cannot_run(), after a failed system call: "cannot <action> <path>: <what errno says>".
+template <class Failure = IoError, class... Args>
+[[noreturn]] void throw_io(fmt::format_string<Args...> format, Args&&... args) {
+  throw Failure(fmt::format(format, std::forward<Args>(args)...));
+}
+
+/// As throw_io(), after a failed system call: "cannot <action> <path>: <what errno says>".
 [[noreturn]] void throw_errno(std::string_view action, std::string_view path);
 
 /// The checkpoint's bytes are wrong. The Fault becomes a finding with this code: exit status 1.

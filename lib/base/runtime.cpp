@@ -107,7 +107,7 @@ Runtime make_runtime(const Resources& resources, Team* team) {
 }
 
 void Runtime::check_cancelled() const {
-  if (cancel != nullptr && cancel->load(std::memory_order_relaxed)) throw_cannot_run("interrupted");
+  if (cancel != nullptr && cancel->load(std::memory_order_relaxed)) throw_io("interrupted");
 }
 
 int thread_count(const Resources& resources) {

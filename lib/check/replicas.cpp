@@ -13,43 +13,75 @@ namespace {
 /// A chunk and its replicas.
 using Copies = std::vector<ChunkRef>;
 
+/// Two copies that differ. The odd one is the likelier to be wrong.
+struct Mismatch {
+  ChunkRef odd;
+  ChunkRef other;
+};
+
+/// `differs` says of each copy whether it differs from the first.
+std::optional<Mismatch> find_mismatch(const Copies& copies, const std::vector<bool>& differs) {
+  const auto count = static_cast<size_t>(std::count(differs.begin(), differs.end(), true));
+  if (count == 0) return std::nullopt;
+  const ChunkRef unlike = copies[std::find(differs.begin(), differs.end(), true) - differs.begin()];
+  return 2 * count > copies.size() ? Mismatch{copies[0], unlike} : Mismatch{unlike, copies[0]};
+}
+
 class ReplicaComparer {
  public:
   explicit ReplicaComparer(Source& source) : source_(source), reader_(source) {}
 
-  /// A copy that differs from the first, if there is one.
-  std::optional<ChunkRef> find_odd_one(const Copies& copies) {
-    RecordReader& records = reader_.records();
-    const auto header = [&](ChunkRef chunk) {
-      return with_file_context(source_.state_dict(), chunk,
-                               [&] { return records.peek_header(chunk); });
-    };
-    if (!copies[0].entry->is_tensor) return compare_records(copies);
-    const TensorHeader first = header(copies[0]);
-    if (!first.foreign_type.empty()) return compare_records(copies);
-    for (const ChunkRef copy : copies) {
-      if (first.quantization && header(copy).quantization != first.quantization) return copy;
+  std::optional<Mismatch> compare(const Copies& copies) {
+    std::vector<bool> differs(copies.size());
+    const bool is_plain = copies[0].entry->is_tensor && header_of(copies[0]).foreign_type.empty();
+    if (!is_plain) {
+      compare_records(copies, differs);
+    } else if (!compare_headers(copies, differs)) {
+      compare_values(copies, differs);
     }
-    return compare_values(copies);
+    return find_mismatch(copies, differs);
   }
 
  private:
-  std::optional<ChunkRef> compare_records(const Copies& copies) {
-    RecordReader& records = reader_.records();
-    const std::unique_ptr<Readable> first = read_whole_record(records, copies[0]);
-    const auto odd = std::find_if(copies.begin() + 1, copies.end(), [&](ChunkRef copy) {
-      return !with_file_context(source_.state_dict(), copy, [&] {
-        return records.parser_of(copy).same_value(*first, *read_whole_record(records, copy));
-      });
-    });
-    records.drop_scratch();
-    return odd != copies.end() ? std::optional(*odd) : std::nullopt;
+  TensorHeader header_of(ChunkRef chunk) {
+    return with_file_context(source_.state_dict(), chunk,
+                             [&] { return reader_.records().peek_header(chunk); });
   }
 
-  std::optional<ChunkRef> compare_values(const Copies& copies) {
+  /// Returns true if the headers settle it. Copies that have passed their CRCs, and are the same
+  /// view of data with the same CRC, are equal and need not be read again.
+  bool compare_headers(const Copies& copies, std::vector<bool>& differs) {
+    const StateDict& state_dict = source_.state_dict();
+    const TensorHeader first = header_of(copies[0]);
+    bool are_equal = first.data.crc != 0;
+    for (size_t i = 0; i < copies.size(); ++i) {
+      are_equal = are_equal && source_.state(copies[i].chunk().record) == RecordState::sound;
+      if (i == 0 || (!are_equal && !first.quantization)) continue;
+      const TensorHeader header = header_of(copies[i]);
+      differs[i] = header.quantization != first.quantization;
+      are_equal = are_equal && header.data.crc == first.data.crc &&
+                  header.data.bytes.length == first.data.bytes.length &&
+                  state_dict.view_of(copies[i].chunk(), header) ==
+                      state_dict.view_of(copies[0].chunk(), first);
+    }
+    return are_equal;
+  }
+
+  void compare_records(const Copies& copies, std::vector<bool>& differs) {
+    RecordReader& records = reader_.records();
+    const std::unique_ptr<Readable> first = read_whole_record(records, copies[0]);
+    for (size_t i = 1; i < copies.size(); ++i) {
+      differs[i] = !with_file_context(source_.state_dict(), copies[i], [&] {
+        return records.parser_of(copies[i]).same_value(*first,
+                                                       *read_whole_record(records, copies[i]));
+      });
+    }
+    records.drop_scratch();
+  }
+
+  void compare_values(const Copies& copies, std::vector<bool>& differs) {
     const Entry& entry = *copies[0].entry;
     const int64_t tile_bytes = source_.budget().tile_bytes;
-    std::optional<ChunkRef> odd;
     for_each_band(
         copies[0].box(), tile_bytes / element_bytes(entry.dtype), BoxList(), [&](const Box& band) {
           source_.runtime().check_cancelled();
@@ -58,12 +90,11 @@ class ReplicaComparer {
           reader_.read(copies[0], band, first.data());
           for (size_t i = 1; i < copies.size(); ++i) {
             reader_.read(copies[i], band, other.data());
-            if (!odd && view_of(first) != view_of(other)) odd = copies[i];
+            if (view_of(first) != view_of(other)) differs[i] = true;
             reader_.known_crcs().clear();
           }
         });
     reader_.finish();
-    return odd;
   }
 
   Source& source_;
@@ -74,8 +105,7 @@ class ReplicaComparer {
 
 }  // namespace
 
-Findings compare_replicas(Source& source, Severity severity,
-                          const std::set<const Entry*>& skipped) {
+Findings compare_replicas(Source& source, const std::set<const Entry*>& skipped) {
   const StateDict& state_dict = source.state_dict();
   std::vector<Copies> tasks;
   std::vector<int64_t> task_bytes;
@@ -97,26 +127,34 @@ Findings compare_replicas(Source& source, Severity severity,
   const TaskRange mine = share_of(task_bytes, *source.runtime().team);
   ProgressMeter progress(source.runtime(), mine.bytes);
   PerWorker<ReplicaComparer> comparers(source.budget().workers);
-  std::vector<std::optional<ChunkRef>> odd(tasks.size());
+  std::vector<std::optional<Mismatch>> mismatches(tasks.size());
   parallel_for(mine.end - mine.begin, source.budget().workers, [&](int worker, size_t index) {
-    odd[mine.begin + index] = comparers.get(worker, source).find_odd_one(tasks[mine.begin + index]);
+    mismatches[mine.begin + index] =
+        comparers.get(worker, source).compare(tasks[mine.begin + index]);
     progress.advance(task_bytes[mine.begin + index]);
   });
   source.settle();
 
   Findings findings;
   const Entry* reported = nullptr;
-  for (size_t task = 0; task < tasks.size(); ++task) {
-    if (!odd[task] || odd[task]->entry == reported) continue;
-    reported = odd[task]->entry;
-    const std::string& first_file = state_dict.file_of(tasks[task][0].chunk()).name;
-    Finding finding = record_finding(
-        state_dict, *odd[task],
-        Fault(Code::replica_mismatch, "it differs from the copy in " + printable(first_file)));
-    finding.severity = severity;
-    findings.add(std::move(finding));
+  Findings warnings;
+  for (const std::optional<Mismatch>& mismatch : mismatches) {
+    if (!mismatch || mismatch->odd.entry == reported) continue;
+    reported = mismatch->odd.entry;
+    const std::string& other_file = state_dict.file_of(mismatch->other.chunk()).name;
+    const Finding finding = record_finding(
+        state_dict, mismatch->odd,
+        Fault(Code::replica_mismatch, "it differs from the copy in " + printable(other_file)));
+    if (reported->agreement == Agreement::parameter) {
+      findings.add(finding);
+    } else {
+      warnings.add(as_warning(finding));
+    }
   }
+  // Only the first findings of a code are listed, and many buffers must not hide a parameter.
   findings.pool(*source.runtime().team);
+  warnings.pool(*source.runtime().team);
+  findings.add(warnings);
   return findings;
 }
 

@@ -6,10 +6,10 @@
 
 namespace shardkit {
 
-/// Collective. Compares each replica with the copy that is used, and gives a `replica-mismatch` of
-/// `severity` for each entry in which they differ. Entries in `skipped` are passed over; the others
-/// have passed check_index(). Throws DamagedError.
-[[nodiscard]] Findings compare_replicas(Source& source, Severity severity,
-                                        const std::set<const Entry*>& skipped = {});
+/// Collective. Compares each replica with the copy that is used, and gives a `replica-mismatch` for
+/// each entry in which they differ. That is an error for a parameter or its state, and else a
+/// warning. Entries in `skipped` are passed over; the others have passed check_index(). Throws
+/// DamagedError.
+[[nodiscard]] Findings compare_replicas(Source& source, const std::set<const Entry*>& skipped = {});
 
 }  // namespace shardkit

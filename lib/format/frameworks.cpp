@@ -15,14 +15,15 @@ namespace {
 
 // These two spell the values of Named and of WordList, in their order.
 constexpr auto kNameLists = std::to_array<std::string_view>(
-    {"step",        "step_file",      "never_step",     "unfinished",   "optimizer",
-     "whole_state", "training_state", "numbered_model", "piece",        "sparse_piece",
-     "per_rank",    "counted",        "marker",         "config",       "pipeline_index",
-     "torch_save",  "other_weights",  "added_suffix",   "model_folder", "shows_training",
-     "job_settings"});
+    {"step",         "step_file",      "never_step",     "unfinished",      "optimizer",
+     "whole_state",  "training_state", "numbered_model", "piece",           "sparse_piece",
+     "per_rank",     "counted",        "marker",         "unfinished_mark", "by_product",
+     "config",       "pipeline_index", "torch_save",     "other_weights",   "added_suffix",
+     "model_folder", "shows_training", "job_settings"});
 constexpr auto kWordLists = std::to_array<std::string_view>(
-    {"step", "rank", "sure_rank", "not_rank", "unfinished", "kept_copy", "weights", "optimizer",
-     "step_suffix", "unfinished_marker"});
+    {"step", "rank", "sure_rank", "not_rank", "counted_rank", "sparse_rank", "step_key",
+     "unfinished", "kept_copy", "weights", "optimizer", "step_suffix", "unfinished_marker",
+     "counter", "own_counters", "parameter"});
 constexpr auto kKeyLists = std::to_array<std::string_view>({"optimizer_state", "buffer", "scale"});
 constexpr std::array kKeyRoles = {EntryRole::optimizer_state, EntryRole::buffer, EntryRole::scale};
 
@@ -42,6 +43,10 @@ std::vector<std::string> texts_in(const Json& object, const std::string& field) 
 
 std::string text_in(const Json& object, const char* field) {
   return json_string(json_member(object, field), quote(field));
+}
+
+std::string optional_text_in(const Json& object, const char* field) {
+  return object.contains(field) ? text_in(object, field) : "";
 }
 
 /// A name that will be joined to a folder's path, in the source or in an output.
@@ -79,6 +84,15 @@ ResumeBlocker parse_resume_blocker(const Json& rule) {
           {.severity = Severity::warning, .code = code, .message = text_in(rule, "message")}};
 }
 
+Requirement parse_requirement(const Json& rule, const Profile& profile) {
+  require_known_members(rule, {"any_of", "beside"});
+  Requirement requirement{texts_in(rule, "any_of"), texts_in(rule, "beside"), &profile};
+  if (requirement.any_of.empty() || requirement.beside.empty()) {
+    throw_invalid("each item of 'requires' needs patterns in 'any_of' and in 'beside'");
+  }
+  return requirement;
+}
+
 std::optional<RankInName> rank_at(const std::string& text, const Name::Number& number,
                                   size_t offset) {
   if (number.value >= limits::kRanks) return std::nullopt;
@@ -106,32 +120,41 @@ void Frameworks::add_profile(const std::string& source, std::string_view text) t
   static_assert(kNameLists.size() == std::tuple_size_v<decltype(names_)>);
   static_assert(kWordLists.size() == std::tuple_size_v<decltype(words_)>);
   const Json root = parse_json(text);
-  require_known_members(
-      root, {"version", "name", "checked_against", "recognized_by", "pointers", "run_files",
-             "needs", "companions", "names", "words", "keys", "resume_blockers"});
+  require_known_members(root, {"version", "name", "checked_against", "recognized_by", "pointers",
+                               "run_files", "needs", "requires", "companions", "manifests", "names",
+                               "words", "keys", "resume_blockers"});
   if (const int64_t version = json_count(json_member(root, "version"), "'version'"); version != 1) {
     throw_invalid("it has version {}, and this shardkit reads version 1", version);
   }
   profiles.push_back(
       {text_in(root, "name"), texts_in(root, "recognized_by"), texts_in(root, "needs")});
   for (const Json& rule : list_in(root, "pointers")) {
-    require_known_members(rule, {"file", "step"});
+    require_known_members(rule, {"file", "step", "key", "flag"});
     const std::string step = rule.contains("step") ? file_name_in(rule, "step") : "";
     const auto digits = static_cast<size_t>(std::ranges::count(step, '#'));
     if (!step.empty() && (digits == 0 || step.rfind('#') - step.find('#') + 1 != digits)) {
       throw_invalid("'step' must have one run of '#', unlike {}", quote(step));
     }
-    pointers.push_back({file_name_in(rule, "file"), step, &profiles.back()});
+    pointers.push_back({file_name_in(rule, "file"), step, &profiles.back(),
+                        optional_text_in(rule, "key"), optional_text_in(rule, "flag")});
   }
   for (const Json& rule : list_in(root, "run_files")) {
     require_known_members(rule, {"file", "copy_of"});
     if (is_run_file(file_name_in(rule, "file"))) continue;
-    run_files.push_back(
-        {file_name_in(rule, "file"), rule.contains("copy_of") ? text_in(rule, "copy_of") : ""});
+    run_files.push_back({file_name_in(rule, "file"), optional_text_in(rule, "copy_of")});
   }
   for (const Json& rule : list_in(root, "companions")) {
     require_known_members(rule, {"file", "needs"});
     companions.push_back({file_name_in(rule, "file"), file_name_in(rule, "needs")});
+  }
+  for (const Json& rule : list_in(root, "requires")) {
+    requirements.push_back(parse_requirement(rule, profiles.back()));
+  }
+  for (const Json& rule : list_in(root, "manifests")) {
+    require_known_members(rule, {"file", "sha256", "paths"});
+    const bool has_digests = rule.contains("sha256");
+    manifests.push_back(
+        {file_name_in(rule, "file"), text_in(rule, has_digests ? "sha256" : "paths"), has_digests});
   }
   for (const Json& rule : list_in(root, "resume_blockers")) {
     resume_blockers.push_back(parse_resume_blocker(rule));
@@ -208,6 +231,10 @@ bool Frameworks::are_of_one_framework(std::string_view pointer, std::string_view
 
 bool Frameworks::is_run_file(std::string_view name) const {
   return std::ranges::count(run_files, name, &RunFile::file) > 0;
+}
+
+bool Frameworks::is_manifest(std::string_view name) const {
+  return std::ranges::count(manifests, name, &ManifestRule::file) > 0;
 }
 
 const Profile* Frameworks::says_training_state(std::string_view path) const {

@@ -17,27 +17,29 @@ namespace shardkit {
 
 /// The lists under a profile's "names": what a file or folder of some name is.
 enum class Named : std::uint8_t {
-  step,            ///< A step's folder.
-  step_file,       ///< A file that can be a step, though no format knows its suffix.
-  never_step,      ///< A name whose number counts something other than steps.
-  unfinished,      ///< A step that gets another name once its save has ended.
-  optimizer,       ///< An optimizer's state.
-  whole_state,     ///< Weights together with training state.
-  training_state,  ///< A scheduler, random states, a data loader or the like.
-  numbered_model,  ///< One of several models in a step, numbered from 0.
-  piece,           ///< A model-parallel piece, numbered from 0 without gaps.
-  sparse_piece,    ///< A model-parallel piece whose numbers may have gaps.
-  per_rank,        ///< One rank's file. The first number in its name is the rank.
-  counted,         ///< A file whose last number says how many such files there are.
-  marker,          ///< A file that is written last, and so shows that the save ended.
-  config,          ///< The config that a model needs in order to load.
-  pipeline_index,  ///< The list of the models in a pipeline's subfolders.
-  torch_save,      ///< An archive of PyTorch's, under a suffix that does not say so.
-  other_weights,   ///< A file that may hold weights in a format that is not read.
-  added_suffix,    ///< A name with a second suffix, such as that of a compressor.
-  model_folder,    ///< A subfolder that holds a model's config and tokenizer.
-  shows_training,  ///< A file that shows its folder to be training state.
-  job_settings,    ///< A file that only serves to resume, and that no export brings.
+  step,             ///< A step's folder.
+  step_file,        ///< A file that can be a step, though no format knows its suffix.
+  never_step,       ///< A name whose number counts something other than steps.
+  unfinished,       ///< A step that gets another name once its save has ended.
+  optimizer,        ///< An optimizer's state.
+  whole_state,      ///< Weights together with training state.
+  training_state,   ///< A scheduler, random states, a data loader or the like.
+  numbered_model,   ///< One of several models in a step, numbered from 0.
+  piece,            ///< A model-parallel piece, numbered from 0 without gaps.
+  sparse_piece,     ///< A model-parallel piece whose numbers may have gaps.
+  per_rank,         ///< One rank's file. The first number in its name is the rank.
+  counted,          ///< A file whose last number says how many such files there are.
+  marker,           ///< A file that is written last, and so shows that the save ended.
+  unfinished_mark,  ///< A file that lies in a step until its save has ended.
+  by_product,       ///< What another job makes of a step, such as an export or test results.
+  config,           ///< The config that a model needs in order to load.
+  pipeline_index,   ///< The list of the models in a pipeline's subfolders.
+  torch_save,       ///< An archive of PyTorch's, under a suffix that does not say so.
+  other_weights,    ///< A file that may hold weights in a format that is not read.
+  added_suffix,     ///< A name with a second suffix, such as that of a compressor.
+  model_folder,     ///< A subfolder that holds a model's config and tokenizer.
+  shows_training,   ///< A file that shows its folder to be training state.
+  job_settings,     ///< A file that only serves to resume, and that no export brings.
 };
 
 /// The lists under a profile's "words".
@@ -46,12 +48,18 @@ enum class WordList : std::uint8_t {
   rank,               ///< A word that the number of a rank follows.
   sure_rank,          ///< A word that shows a rank even if no other rank has such a key.
   not_rank,           ///< A word that ends like a rank's, but means something else.
+  counted_rank,       ///< A word that a rank follows, and then "of" and the number of ranks.
+  sparse_rank,        ///< A word that ends like those, though not every rank has such a file.
+  step_key,           ///< The key under which a job saves the number of its step.
   unfinished,         ///< A word that may mark the temporary name of a step.
   kept_copy,          ///< A word that marks a copy beside the steps, such as the best.
   weights,            ///< A word that suggests that a file holds the weights.
   optimizer,          ///< A word that suggests that a file holds an optimizer's state.
   step_suffix,        ///< A suffix after a step's number that leaves it in its series.
   unfinished_marker,  ///< The suffix of a file that marks the step beside it unfinished.
+  counter,            ///< The whole last name of a key that counts the job's steps.
+  own_counters,       ///< A word earlier in a key, under which each rank may count for itself.
+  parameter,          ///< The whole last name of a key that is a parameter's.
 };
 
 /// The rules of a profile that apply only to the steps of its own framework.
@@ -67,6 +75,10 @@ struct PointerRule {
   /// If the file holds only a number: the name of the step, with a `#` for each digit.
   std::string step;
   const Profile* profile = nullptr;
+  /// If the file is a checkpoint and no text: the key of that number, and that of a flag which, if
+  /// it is true, is the step's name.
+  std::string key = {};
+  std::string flag = {};
 };
 
 /// A file beside a run's steps that a resharded run needs too.
@@ -79,6 +91,22 @@ struct RunFile {
 struct Companion {
   std::string file;
   std::string needs;
+};
+
+/// A file that a framework always saves along with some others, and needs in order to resume.
+struct Requirement {
+  std::vector<std::string> any_of;  ///< Patterns of the file or folder; the first is for messages.
+  std::vector<std::string> beside;  ///< Patterns of what lies in the same folder, all of it.
+  const Profile* profile = nullptr;
+};
+
+/// A JSON file in which a framework lists what it saved in the file's folder.
+struct ManifestRule {
+  std::string file;
+  std::string member;  ///< The name of the object that is the list.
+  /// The object gives each file's SHA-256 under its name. Otherwise each of its values has a
+  /// "path".
+  bool has_digests = false;
 };
 
 /// State that no resharding can fit to another job.
@@ -128,6 +156,7 @@ class Frameworks {
   /// Whether one framework writes both pointers, and so knows which of them counts.
   [[nodiscard]] bool are_of_one_framework(std::string_view pointer, std::string_view other) const;
   [[nodiscard]] bool is_run_file(std::string_view name) const;
+  [[nodiscard]] bool is_manifest(std::string_view name) const;
   /// The first profile by which a name in the path is an optimizer, a scheduler or the like.
   [[nodiscard]] const Profile* says_training_state(std::string_view path) const;
   [[nodiscard]] std::optional<RankInName> rank_in_key(std::string_view key) const;
@@ -137,6 +166,8 @@ class Frameworks {
   std::vector<PointerRule> pointers;  ///< In order of precedence.
   std::vector<RunFile> run_files;
   std::vector<Companion> companions;
+  std::vector<Requirement> requirements;
+  std::vector<ManifestRule> manifests;
   std::vector<ResumeBlocker> resume_blockers;
   std::vector<KeyRule> key_rules;
 
@@ -146,7 +177,7 @@ class Frameworks {
     const Profile* profile = nullptr;
   };
   std::array<std::vector<Rule>, static_cast<size_t>(Named::job_settings) + 1> names_;
-  std::array<std::vector<std::string>, static_cast<size_t>(WordList::unfinished_marker) + 1> words_;
+  std::array<std::vector<std::string>, static_cast<size_t>(WordList::parameter) + 1> words_;
 };
 
 /// The built-in profiles, and those that SHARDKIT_FRAMEWORKS names.

@@ -92,14 +92,13 @@ PartView Checkpoint::stored(const Part& part) const {
   if (part.refusal) return {.refusal = *part.refusal};
   const std::lock_guard lock(mutex_);
   return kept_or_made(stored_, part, [&]() -> PartView {
-    try {
-      const auto state_dict = read_part(part.location, part.role, runtime_);
+    std::shared_ptr<const StateDict> state_dict;
+    const std::optional<std::string> refusal = refusal_of([&] {
+      state_dict = read_part(part.location, part.role, runtime_);
       if (part.is_one_file) require_readable_by_itself(inventory_, part, *state_dict, runtime_);
-      return {state_dict, state_dict};
-    } catch (const Error& error) {
-      runtime_.check_cancelled();
-      return {.refusal = error.what()};
-    }
+    });
+    if (refusal) return {.refusal = *refusal};
+    return {state_dict, state_dict};
   });
 }
 

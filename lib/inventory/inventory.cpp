@@ -6,6 +6,7 @@
 
 #include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
+#include "lib/format/agreement.hpp"
 #include "lib/format/entry_roles.hpp"
 #include "lib/format/registry.hpp"
 #include "lib/inventory/run.hpp"
@@ -36,10 +37,6 @@ bool looks_like_weights(std::string name) {
          frameworks().says(Named::other_weights, name) != nullptr;
 }
 
-bool is_floating_weight(const Entry& entry) {
-  return entry.role == EntryRole::weight && is_floating(entry.dtype) && !entry.shape.empty();
-}
-
 std::string name_of_folder(const std::string& prefix) {
   return prefix.empty() ? "." : prefix.substr(0, prefix.size() - 1);
 }
@@ -64,26 +61,24 @@ void set_kinds(std::vector<Part>& parts) {
   }
 }
 
-/// Of several profiles that fit, the one with the most signs wins, since frameworks build on
-/// others.
-const Profile* recognize_framework(const std::vector<StepFile>& files) {
+/// The profiles that fit, the one with the most signs first, since frameworks build on others.
+std::vector<const Profile*> recognize_frameworks(const std::vector<StepFile>& files) {
   std::map<std::string, Name> by_series;
   for (const StepFile& file : files) {
     Name name(name_of(file.name));
     by_series.try_emplace(std::string(name.series()), std::move(name));
   }
-  const Profile* best = nullptr;
-  int64_t most_signs = 0;
+  std::multimap<int64_t, const Profile*, std::greater<>> by_signs;
   for (const Profile& profile : frameworks().profiles) {
     const int64_t signs = std::ranges::count_if(profile.recognized_by, [&](const auto& pattern) {
       return std::ranges::any_of(by_series,
                                  [&](const auto& one) { return one.second.matches(pattern); });
     });
-    if (signs <= most_signs) continue;
-    most_signs = signs;
-    best = &profile;
+    if (signs > 0) by_signs.emplace(signs, &profile);
   }
-  return best;
+  std::vector<const Profile*> profiles;
+  for (const auto& [signs, profile] : by_signs) profiles.push_back(profile);
+  return profiles;
 }
 
 class Surveyor {
@@ -117,7 +112,7 @@ class Surveyor {
     std::stable_sort(step_.parts.begin() + first_of_rest, step_.parts.end(),
                      [](const Part& a, const Part& b) { return natural_less(a.name, b.name); });
     set_kinds(step_.parts);
-    step_.framework = recognize_framework(step_.files);
+    step_.profiles = recognize_frameworks(step_.files);
     return std::move(step_);
   }
 
@@ -199,7 +194,7 @@ class Surveyor {
     part.name = part.is_one_file ? prefix + location.file : name_of_folder(prefix);
     part.location = std::move(location);
     part.role = role_of(part);
-    read_index(part);
+    read_and_claim(part);
     if (part.role == PartRole::weights) weights_folders_.insert(name_of_folder(prefix));
     const std::vector<std::string> names = part.state_dict->origin().part_names;
     step_.parts.push_back(part);
@@ -209,7 +204,7 @@ class Surveyor {
       part.name = names[position];
       part.location.part = position;
       part.role = role_of(part);
-      read_index(part);
+      read_and_claim(part);
       step_.parts.push_back(part);
     }
   }
@@ -241,11 +236,8 @@ class Surveyor {
 
   void add_indexed_part(Part part) {
     part.role = role_of(part);
-    try {
-      read_index(part);
-    } catch (const Error& error) {
-      runtime_.check_cancelled();
-      part.refusal = error.what();
+    part.refusal = refusal_of([&] { read_and_claim(part); });
+    if (part.refusal) {
       part.format = part.location.format->traits().name;
       // Those of its files that can be read one by one are left to become parts.
       for (const FileInfo& item : part.location.folder.listing()) {
@@ -258,7 +250,7 @@ class Surveyor {
   }
 
   /// Reads the part's index, and claims the files that it was read from or points to.
-  void read_index(Part& part) {
+  void read_and_claim(Part& part) {
     part.state_dict = read_part(part.location, part.role, runtime_);
     const StateDict& state_dict = *part.state_dict;
     const Origin& origin = state_dict.origin();
@@ -318,10 +310,14 @@ class Surveyor {
              .is_one_file = true});
       }
     }
+    std::vector<std::optional<std::string>> failures(candidates.size());
     const bool hides_delay = step_.folder.store().is_remote() && runtime_.threads <= 0;
     parallel_for(candidates.size(), hides_delay ? kRemoteThreads : thread_count(runtime_),
-                 [&](int, size_t i) { recognize(candidates[i]); });
+                 [&](int, size_t i) { failures[i] = recognize(candidates[i]); });
     runtime_.check_cancelled();
+    for (std::optional<std::string>& failure : failures) {
+      if (failure && !step_.failed_read) step_.failed_read = std::move(failure);
+    }
     for (Part& part : candidates) {
       if (part.location.format != nullptr) {
         part.format = part.location.format->traits().name;
@@ -334,9 +330,11 @@ class Surveyor {
     }
   }
 
-  /// Gives the candidate a format and a role, if it is a part.
-  void recognize(Part& candidate) const {
+  /// Gives the candidate a format and a role, if it is a part. Returns why its first bytes could
+  /// not be read, since a job that needs only another part can go on without them.
+  std::optional<std::string> recognize(Part& candidate) const {
     Location& location = candidate.location;
+    std::optional<std::string> failure;
     if (is_hidden(candidate.name)) {
       candidate.refusal = "it is hidden, and so no part of the step";
     } else if (!location.file.ends_with(".json")) {
@@ -344,13 +342,14 @@ class Surveyor {
         const std::optional<std::string> head =
             step_.folder.store().read_head(location.path, Format::kHeadSize);
         if (head) location.format = format_of_loose_file(location.file, *head);
-      } catch (const Error& error) {
+      } catch (const IoError& error) {
         // A part that cannot be read is still there, and its step does not lack it.
         location.format = registry().first_with_role(location.file, FileRole::whole);
-        candidate.refusal = error.what();
+        failure = error.what();
       }
     }
     if (location.format != nullptr) candidate.role = role_of(candidate);
+    return failure;
   }
 
   /// Notes what a folder shows besides its files.
@@ -366,6 +365,14 @@ class Surveyor {
         step_.broken_links.push_back(listed.prefix + link);
         warn_unread(listed.prefix + link, "it is a link to nothing");
       }
+    }
+    for (const FileInfo& item : folder.listing()) {
+      if (item.is_folder || frameworks().says(Named::unfinished_mark, item.name) == nullptr)
+        continue;
+      step_.cut_short = make_finding(
+          Code::missing_metadata,
+          {.file = listed.prefix + item.name,
+           .message = "the job removes this file when its save has ended, and it has not"});
     }
     // A target that is filled in place gets its entries one at a time, under this mark.
     const std::string mark = fmt::format("{}/commit", kInnerStaging);
@@ -419,20 +426,34 @@ Inventory take_inventory(const StepLocation& location, Finder& finder, const Run
 
 std::shared_ptr<const StateDict> read_part(const Location& location, PartRole role,
                                            const Resources& resources) {
-  StateDictBuilder builder({.path = location.path,
-                            .folder = location.folder,
-                            .format = std::string(location.format->traits().name),
-                            .is_single_file = location.is_single_file()});
-  location.format->read(
-      builder, {.file = location.file, .threads = thread_count(resources), .part = location.part});
-  StateDict state_dict = std::move(builder).finish();
+  StateDict state_dict = read_index(location, resources);
   give_roles(state_dict, role == PartRole::optimizer);
+  mark_agreements(state_dict);
   return std::make_shared<StateDict>(std::move(state_dict));
 }
 
 const StepFile* Inventory::find_file(const std::string& name) const {
   const auto found = std::ranges::lower_bound(files, name, {}, &StepFile::name);
   return found != files.end() && found->name == name ? &*found : nullptr;
+}
+
+void Inventory::require_all_read() const {
+  if (failed_read) throw IoError(*failed_read);
+}
+
+bool Inventory::is_needed(std::string_view name) const {
+  const Name parsed(name_of(name));
+  return std::ranges::any_of(frameworks().profiles, [&](const Profile& profile) {
+    const bool applies =
+        profile.recognized_by.empty() || std::ranges::count(profiles, &profile) > 0;
+    return applies && std::ranges::any_of(profile.needs, [&](const std::string& pattern) {
+             return parsed.matches(pattern);
+           });
+  });
+}
+
+bool is_floating_weight(const Entry& entry) {
+  return entry.role == EntryRole::weight && is_floating(entry.dtype) && !entry.shape.empty();
 }
 
 void Inventory::require_unchanged(const std::string& output) const {

@@ -85,15 +85,17 @@ struct Inventory {
   Folder folder;
   bool is_one_file = false;
   std::optional<RunAround> run;
-  const Profile* framework = nullptr;  ///< Null if no profile recognises the step.
-  std::vector<Part> parts;             ///< A lone outermost one first, then in natural order.
-  std::vector<StepFile> files;         ///< At any depth, in the order of their names.
+  std::vector<const Profile*> profiles;  ///< Those that recognise the step, the best first.
+  std::vector<Part> parts;               ///< A lone outermost one first, then in natural order.
+  std::vector<StepFile> files;           ///< At any depth, in the order of their names.
   std::vector<std::string> empty_folders;
   std::vector<std::string> broken_links;  ///< The links to nothing that no part's index names.
   /// An `unread` warning for all that may hold weights and was not read, also around the step.
   std::vector<Finding> unread;
-  /// Set if a run of shardkit has moved only some of its output into the step.
+  /// Set if a mark in the step says that its writer has not ended.
   std::optional<Finding> cut_short;
+  /// Set if a file could not be read, so that its role is only what its name suggests.
+  std::optional<std::string> failed_read;
 
   [[nodiscard]] bool is_found_at(const Part& part) const { return part.location.path == found_at; }
   /// Null if the step has no such file.
@@ -102,6 +104,12 @@ struct Inventory {
   [[nodiscard]] bool is_plan() const {
     return !parts.empty() && parts[0].state_dict && !parts[0].state_dict->has_data();
   }
+  /// Whether a profile of the step lists a file of this name among its `needs`.
+  [[nodiscard]] bool is_needed(std::string_view name) const;
+
+  /// Throws IoError if there was a failed read. A job that speaks for the whole step calls it.
+  void require_all_read() const;
+
   /// Lists the step again. Throws Error if it has gained or lost a file, or if one that was opened
   /// has changed. The job's own `output` may lie in the step, and does not count.
   void require_unchanged(const std::string& output) const;
@@ -119,6 +127,9 @@ constexpr size_t kMostPartsKeptOpen = 8;
 /// Reads one part's index, and gives its entries their roles.
 [[nodiscard]] std::shared_ptr<const StateDict> read_part(const Location& location, PartRole role,
                                                          const Resources& resources);
+
+/// Whether the entry shows that its part holds a model's weights.
+[[nodiscard]] bool is_floating_weight(const Entry& entry);
 
 /// Makes a finding about one part say where in the step it lies.
 void place_in_step(const Inventory& step, const Part& part, Finding& finding);

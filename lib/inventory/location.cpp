@@ -2,11 +2,13 @@
 
 #include <algorithm>
 
+#include "lib/base/limits.hpp"
 #include "lib/base/text.hpp"
 #include "lib/format/frameworks.hpp"
 #include "lib/format/registry.hpp"
 #include "lib/io/sink.hpp"
 #include "lib/io/tree.hpp"
+#include "lib/read/previews.hpp"
 
 namespace shardkit {
 namespace {
@@ -65,6 +67,37 @@ std::optional<Pointer> read_link(const Folder& folder, const std::string& name) 
   return pointer;
 }
 
+std::string tag_in_text(const Folder& folder, const std::string& name) {
+  constexpr int64_t kLongestTag = 4096;
+  const std::string text = folder.store().read_head(folder.path_of(name), kLongestTag).value_or("");
+  // Editors and shells put these around the text.
+  return std::string(without_outer_blanks(without_byte_order_mark(text)));
+}
+
+/// The tag of a pointer that is a small checkpoint. Throws Error if it cannot be read.
+std::string tag_in_checkpoint(const Folder& folder, const PointerRule& rule) {
+  // The job may replace the file at any time, so it is read once, and no store watches it.
+  const std::string path = folder.path_of(rule.file);
+  constexpr int64_t kLargest = 16 * kMiB;
+  const auto bytes =
+      std::make_shared<MemoryBytes>(folder.store().read_head(path, kLargest).value_or(""));
+  const Location location{path, Folder::of_one_file(folder.path(), rule.file, bytes), rule.file,
+                          registry().first_with_role(rule.file, FileRole::whole)};
+  std::optional<std::string> tag;
+  if (location.format != nullptr) {
+    refusal_of([&] {
+      const StateDict state_dict = read_index(location, Resources());
+      const bool is_flagged = value_as_text(state_dict, rule.flag, Runtime()) == "True";
+      tag = is_flagged ? rule.flag : value_as_text(state_dict, rule.key, Runtime());
+    });
+  }
+  if (tag) return *tag;
+  throw_cannot_run(
+      "{} should name a step under the key {}, but is damaged or has no such key; "
+      "name the step itself, or ask `shardkit latest`",
+      printable(path), quote(rule.key));
+}
+
 /// The entry that the first of the folder's pointers leads to. Throws Error if it is not there.
 const FileInfo& follow(const Folder& folder, const Pointer& pointer) {
   if (pointer.step) return *pointer.step;
@@ -106,18 +139,26 @@ bool is_inside_a_step(const Folder& folder, const FileInfo& pointed, bool has_st
 
 }  // namespace
 
+StateDict read_index(const Location& location, const Resources& resources) {
+  StateDictBuilder builder({.path = location.path,
+                            .folder = location.folder,
+                            .format = std::string(location.format->traits().name),
+                            .is_single_file = location.is_single_file()});
+  location.format->read(
+      builder, {.file = location.file, .threads = thread_count(resources), .part = location.part});
+  return std::move(builder).finish();
+}
+
 std::vector<Pointer> read_pointers(const Folder& folder) {
-  constexpr int64_t kLongestTag = 4096;
   std::vector<Pointer> pointers;
   for (const PointerRule& rule : frameworks().pointers) {
     if (std::ranges::count(pointers, rule.file, &Pointer::name) > 0) continue;
-    if (std::optional<Pointer> link = read_link(folder, rule.file)) {
+    const bool is_text = rule.key.empty();
+    if (std::optional<Pointer> link = is_text ? read_link(folder, rule.file) : std::nullopt) {
       pointers.push_back(std::move(*link));
     } else if (folder.has_file(rule.file)) {
-      const std::string text =
-          folder.store().read_head(folder.path_of(rule.file), kLongestTag).value_or("");
-      // Editors and shells put these around the text.
-      const std::string tag(without_outer_blanks(without_byte_order_mark(text)));
+      const std::string tag =
+          is_text ? tag_in_text(folder, rule.file) : tag_in_checkpoint(folder, rule);
       pointers.push_back({.name = rule.file, .tag = tag, .step = find_tagged(folder, tag)});
     }
   }
@@ -240,7 +281,7 @@ std::vector<std::string> Finder::find_others_in_run(const Folder& run, const Fil
       const bool is_checkpoint = item.is_folder ? holds_checkpoint(run.subfolder(item.name))
                                                 : registry().names_whole_file(item.name);
       if (is_checkpoint) names.push_back(item.name);
-    } catch (const Error&) {
+    } catch (const IoError&) {
       // A folder that cannot be listed may hold one too.
       names.push_back(item.name);
     }

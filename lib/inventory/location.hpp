@@ -1,4 +1,4 @@
-/// Which step a path means, and what lies where. Nothing here reads an index.
+/// Which step a path means, and what lies where.
 #pragma once
 
 #include <map>
@@ -24,6 +24,9 @@ struct Location {
     return path != folder.path() && format->role_of(file) != FileRole::index;
   }
 };
+
+/// Has the part's format read it. The entries have no roles yet.
+[[nodiscard]] StateDict read_index(const Location& location, const Resources& resources);
 
 /// A run names its newest step in a small file, or by a link.
 struct Pointer {

@@ -15,8 +15,6 @@
 namespace shardkit {
 namespace {
 
-using Series = std::vector<RunEntry>;
-
 /// Whether a number such as a loss, and not a step, puts two names in their order.
 bool differ_first_in_a_decimal(const std::string& a, const std::string& b) {
   if (a == b) return false;
@@ -145,7 +143,7 @@ bool is_temporary(const std::string& entry, const std::set<std::string>& all_ser
 
 /// Whether any entry is a checkpoint or holds one. A folder of logs may have a number in its name
 /// too.
-bool has_a_checkpoint(const Folder& run, const Series& series, Finder& finder) {
+bool has_a_checkpoint(const Folder& run, const RunSeries& series, Finder& finder) {
   return std::ranges::any_of(series, [&](const RunEntry& entry) {
     if (entry.is_broken_link) return false;
     return !entry.is_folder || finder.holds_checkpoint(run.subfolder(entry.name));
@@ -159,7 +157,7 @@ bool is_older(const RunEntry& a, const RunEntry& b) {
 }
 
 /// The entries that may be steps, by series, each oldest first.
-std::map<std::string, Series> group_entries(const Folder& run, const std::string& glob) {
+std::map<std::string, RunSeries> group_entries(const Folder& run, const std::string& glob) {
   std::set<std::string> all_series;
   for (const FileInfo& item : run.listing()) all_series.insert(series_in_run(item.name));
   std::vector<RunEntry> entries;
@@ -174,7 +172,7 @@ std::map<std::string, Series> group_entries(const Folder& run, const std::string
         {{.name = link}, /*is_unfinished=*/false, /*is_temporary=*/false, /*is_broken_link=*/true});
   }
   std::ranges::sort(entries, is_older);
-  std::map<std::string, Series> by_series;
+  std::map<std::string, RunSeries> by_series;
   for (const RunEntry& entry : entries) {
     const bool is_wanted =
         glob.empty() ? !numbers_in(entry.name).empty() : glob_matches(glob, entry.name);
@@ -192,8 +190,8 @@ std::map<std::string, Series> group_entries(const Folder& run, const std::string
 
 /// Some jobs save each step as two files, such as "model_20.pt" and "optim_20.pt". Those series
 /// tie, and the half of a save that was cut short must not settle that.
-bool differ_by_half_a_save(const Series& longer, const Series& shorter) {
-  const auto is_state = [](const Series& series) {
+bool differ_by_half_a_save(const RunSeries& longer, const RunSeries& shorter) {
+  const auto is_state = [](const RunSeries& series) {
     return frameworks().says_training_state(series[0].name) != nullptr;
   };
   const auto numbers = [](const RunEntry& entry) { return numbers_in(entry.name); };
@@ -203,19 +201,39 @@ bool differ_by_half_a_save(const Series& longer, const Series& shorter) {
                             numbers);
 }
 
+/// The numbers that count steps: those after a word such as "step", or else the first.
+std::vector<int64_t> step_numbers(const Name& name) {
+  std::vector<int64_t> numbers;
+  for (const Name::Number& number : name.numbers()) {
+    const auto is_before = [&](const std::string& word) { return name.precedes(word, number); };
+    if (std::ranges::any_of(frameworks().words(WordList::step), is_before)) {
+      numbers.push_back(number.value);
+    }
+  }
+  // The number in "last-v2" counts copies.
+  if (numbers.empty() && !name.numbers().empty() && !is_kept_copy(name.text()))
+    numbers.push_back(name.numbers()[0].value);
+  return numbers;
+}
+
 /// Takes the steps out of `all_series`, of which there is at least one.
-Series take_largest(const Folder& run, std::vector<Series>& all_series) {
+RunSeries take_steps(const Folder& run, std::vector<RunSeries>& all_series,
+                     const std::function<bool(const RunSeries&)>& can_resume) {
   // Copies such as "last-v1" count only where there is nothing else.
-  const auto weight = [](const Series& series) {
-    return std::pair(!is_kept_copy(series_in_run(series[0].name)), series.size());
-  };
+  using Weight = std::tuple<bool, bool, size_t>;
+  std::map<std::string, Weight> weights;
+  for (const RunSeries& series : all_series) {
+    weights[series[0].name] = {!is_kept_copy(series_in_run(series[0].name)),
+                               all_series.size() > 1 && can_resume(series), series.size()};
+  }
+  const auto weight = [&](const RunSeries& series) { return weights.at(series[0].name); };
   std::ranges::stable_sort(all_series, {}, weight);
-  Series steps = std::move(all_series.back());
+  RunSeries steps = std::move(all_series.back());
   all_series.pop_back();
   if (!all_series.empty() && weight(all_series.back()) == weight(steps)) {
     throw_no_order(run, steps.back().name, all_series.back().back().name);
   }
-  for (const Series& other : all_series) {
+  for (const RunSeries& other : all_series) {
     if (!differ_by_half_a_save(steps, other)) continue;
     throw_cannot_run(
         "{} in {} has no file like {} beside it, as the steps before it have; a step must be one "
@@ -224,7 +242,8 @@ Series take_largest(const Folder& run, std::vector<Series>& all_series) {
   }
   for (size_t i = 1; i < steps.size(); ++i) {
     if (differ_first_in_a_decimal(steps[i].name, steps[i - 1].name) ||
-        differ_first_in_a_decimal(steps[i - 1].name, steps[i].name)) {
+        differ_first_in_a_decimal(steps[i - 1].name, steps[i].name) ||
+        names_a_later_step(steps[i - 1].name, steps[i].name)) {
       throw_no_order(run, steps[i].name, steps[i - 1].name);
     }
     if (are_ranks_of_one_save(steps[i].name, steps[i - 1].name)) {
@@ -234,6 +253,18 @@ Series take_largest(const Folder& run, std::vector<Series>& all_series) {
     }
   }
   return steps;
+}
+
+std::vector<RunEntry> find_kept_copies(const Folder& run, const RunSeries& steps, Finder& finder) {
+  std::vector<RunEntry> copies;
+  for (const FileInfo& item : run.listing()) {
+    const bool may_be_copy = is_kept_copy(item.name) && may_be_step(item) &&
+                             !is_hidden(item.name) && !frameworks().is_run_file(item.name) &&
+                             frameworks().says(Named::unfinished, item.name) == nullptr &&
+                             std::ranges::count(steps, item.name, &FileInfo::name) == 0;
+    if (may_be_copy && has_a_checkpoint(run, {{item}}, finder)) copies.push_back({item});
+  }
+  return copies;
 }
 
 bool is_engine_folder(const Folder& run, const FileInfo& entry, Finder& finder) {
@@ -256,15 +287,25 @@ bool are_steps(const std::vector<std::string>& names, const std::set<std::string
 
 }  // namespace
 
-RunListing list_run(const Folder& run, const std::string& glob) {
+bool names_a_later_step(const std::string& a, const std::string& b) {
+  std::vector<int64_t> of_a = step_numbers(Name(a));
+  std::vector<int64_t> of_b = step_numbers(Name(b));
+  // "epoch-1-step-900" is held to "step-800" by its last number.
+  const auto shared = std::min(std::ssize(of_a), std::ssize(of_b));
+  return std::lexicographical_compare(of_b.end() - shared, of_b.end(), of_a.end() - shared,
+                                      of_a.end());
+}
+
+RunListing list_run(const Folder& run, const std::string& glob,
+                    const std::function<bool(const RunSeries&)>& can_resume) {
   Finder finder;
   bool has_parts = std::ranges::any_of(
       run.listing(), [](const FileInfo& item) { return registry().owns_file(item.name); });
   const auto has_entry = [&](const std::string& name) {
     return std::ranges::count(run.listing(), name, &FileInfo::name) > 0;
   };
-  std::vector<Series> finished;
-  std::map<std::string, Series> temporary;
+  std::vector<RunSeries> finished;
+  std::map<std::string, RunSeries> temporary;
   for (auto& [name, series] : group_entries(run, glob)) {
     if (glob.empty() && starts_parts_of_a_step(series[0].name, has_entry)) {
       has_parts = true;
@@ -276,29 +317,29 @@ RunListing list_run(const Folder& run, const std::string& glob) {
   }
 
   // The numbers of files that are all one checkpoint count its ranks, and not steps.
-  const auto is_of_ranks = [&](const Series& series) {
+  const auto is_of_ranks = [&](const RunSeries& series) {
     return !series[0].is_folder && !series[0].is_broken_link &&
            std::ranges::any_of(registry().formats, [&](const auto& format) {
              return format->is_member_by_contents(run.shared_store(), run.path_of(series[0].name));
            });
   };
   if (glob.empty() && std::ranges::any_of(finished, is_of_ranks)) {
-    std::erase_if(finished, [](const Series& series) { return !series[0].is_folder; });
+    std::erase_if(finished, [](const RunSeries& series) { return !series[0].is_folder; });
     has_parts = true;
   }
 
   RunListing listing;
-  if (!finished.empty()) listing.steps = take_largest(run, finished);
+  if (!finished.empty()) listing.steps = take_steps(run, finished, can_resume);
   // A trainer's step may wrap an engine's checkpoint, which is numbered too.
-  const bool wraps_an_engine = listing.steps.size() == 1 && !read_pointers(run).empty() &&
-                               is_engine_folder(run, listing.steps[0], finder);
+  const bool wraps_an_engine = listing.steps.size() == 1 &&
+                               is_engine_folder(run, listing.steps[0], finder) &&
+                               !read_pointers(run).empty();
   if (glob.empty() && has_parts && (listing.steps.empty() || wraps_an_engine)) {
     throw_cannot_run("{} is a checkpoint; name the folder that holds the steps",
                      printable(run.path()));
   }
-  for (const Series& series : finished) {
-    for (const RunEntry& entry : series) listing.others.push_back(entry.name);
-  }
+  listing.others = std::move(finished);
+  if (glob.empty()) listing.kept_copies = find_kept_copies(run, listing.steps, finder);
   const std::string of_steps = listing.steps.empty() ? "" : series_in_run(listing.steps[0].name);
   for (const auto& [name, series] : temporary) {
     const bool becomes_a_step = !of_steps.empty() && name.find(of_steps) != std::string::npos;

@@ -42,7 +42,7 @@ bool reserve_descriptor() {
 /// where trying again could wait for ever.
 void stop_if_pipe(const std::string& path) {
   std::error_code error;
-  if (std::filesystem::is_other(path, error)) throw_cannot_run("interrupted");
+  if (std::filesystem::is_other(path, error)) throw_io("interrupted");
 }
 
 }  // namespace
@@ -68,7 +68,8 @@ void File::read(int64_t offset, std::span<char> into) const {
     if (count < 0 && errno == EINTR) continue;
     if (count < 0) throw_errno("read", name_);
     if (count == 0) {
-      throw_cannot_run("{} shrank while it was read: it has no byte {}", printable(name_), offset);
+      throw_io<ChangedError>("{} shrank while it was read: it has no byte {}", printable(name_),
+                             offset);
     }
     into = into.subspan(count);
     offset += count;

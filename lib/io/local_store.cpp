@@ -131,8 +131,8 @@ class LocalStore final : public Store {
       const std::optional<FileVersion> now = version_of(path);
       if (!now) throw_vanished(path);
       if (now != first_seen_.at(path)) {
-        throw_cannot_run("{} changed while it was read; is a job still saving it?",
-                         printable(path));
+        throw_io<ChangedError>("{} changed while it was read; is a job still saving it?",
+                               printable(path));
       }
     }
   }

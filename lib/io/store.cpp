@@ -14,6 +14,28 @@ std::string_view without_trailing_slashes(std::string_view path) {
   return path;
 }
 
+class OneFileStore final : public Store {
+ public:
+  OneFileStore(FileInfo file, std::shared_ptr<const Readable> content)
+      : file_(std::move(file)), content_(std::move(content)) {}
+
+  [[nodiscard]] bool is_remote() const override { return false; }
+  [[nodiscard]] std::optional<FileInfo> stat(const std::string& path) const override {
+    return name_of(path) == file_.name ? std::optional(file_) : std::nullopt;
+  }
+  [[nodiscard]] std::vector<FileInfo> list(const std::string& /*folder*/) const override {
+    return {file_};
+  }
+  [[nodiscard]] std::shared_ptr<const Readable> open(const std::string& path) const override {
+    return stat(path) ? content_ : nullptr;
+  }
+  void require_unchanged() const override {}
+
+ private:
+  FileInfo file_;
+  std::shared_ptr<const Readable> content_;
+};
+
 }  // namespace
 
 std::optional<std::string> Store::read_head(const std::string& path, int64_t count) const {
@@ -32,6 +54,12 @@ Folder::Folder(std::shared_ptr<const Store> store, std::string path, const FileI
     : store_(std::move(store)),
       path_(std::move(path)),
       listing_(std::make_shared<std::vector<FileInfo>>(1, only)) {}
+
+Folder Folder::of_one_file(std::string path, const std::string& name,
+                           std::shared_ptr<const Readable> content) {
+  FileInfo file{name, content->size()};
+  return {std::make_shared<OneFileStore>(std::move(file), std::move(content)), std::move(path)};
+}
 
 std::string Folder::path_of(std::string_view name) const {
   return fmt::format("{}{}{}", path_, path_.ends_with('/') ? "" : "/", name);
@@ -57,7 +85,7 @@ std::shared_ptr<const Readable> Folder::open_existing(std::string_view name) con
 }
 
 void throw_vanished(const std::string& path) {
-  throw_cannot_run("{} has vanished", printable(path));
+  throw_io<ChangedError>("{} has vanished", printable(path));
 }
 
 bool is_s3_url(std::string_view path) { return path.starts_with("s3://"); }

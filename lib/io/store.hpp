@@ -17,8 +17,8 @@ struct FileInfo {
   bool is_folder = false;
 };
 
-/// Files under slash-separated paths. Every method may be called from any thread, and throws Error
-/// when it cannot get an answer.
+/// Files under slash-separated paths. Every method may be called from any thread, and throws
+/// IoError when it cannot get an answer.
 class Store {
  public:
   virtual ~Store() = default;
@@ -70,6 +70,10 @@ class Folder {
   Folder(std::shared_ptr<const Store> store, std::string path);
   /// A view of a folder that shows only one of its files, and so needs no listing.
   Folder(std::shared_ptr<const Store> store, std::string path, const FileInfo& only);
+
+  /// A folder that is in no file system, and has one file with this content.
+  [[nodiscard]] static Folder of_one_file(std::string path, const std::string& name,
+                                          std::shared_ptr<const Readable> content);
 
   [[nodiscard]] const Store& store() const { return *store_; }
   [[nodiscard]] const std::shared_ptr<const Store>& shared_store() const { return store_; }

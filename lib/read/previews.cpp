@@ -79,4 +79,12 @@ std::vector<std::optional<std::string>> preview_values(const StateDict& state_di
   return values;
 }
 
+std::optional<std::string> value_as_text(const StateDict& state_dict, std::string_view key,
+                                         const Runtime& runtime) {
+  constexpr size_t kMostBytes = 64;
+  const Entry* entry = state_dict.find(key);
+  if (entry == nullptr) return std::nullopt;
+  return preview_values(state_dict, {&entry, 1}, kMostBytes, runtime)[0];
+}
+
 }  // namespace shardkit

@@ -22,4 +22,9 @@ namespace shardkit {
 [[nodiscard]] std::vector<std::optional<std::string>> find_subclasses(const StateDict& state_dict,
                                                                       const Runtime& runtime);
 
+/// The value of one small entry, as preview_values() gives it. Nothing if there is no such key.
+[[nodiscard]] std::optional<std::string> value_as_text(const StateDict& state_dict,
+                                                       std::string_view key,
+                                                       const Runtime& runtime);
+
 }  // namespace shardkit

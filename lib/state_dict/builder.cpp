@@ -248,6 +248,15 @@ void StateDictBuilder::add_chunk(size_t entry, BoxView box, Chunk chunk) {
   target.add_chunk(box, chunk);
 }
 
+void StateDictBuilder::add_counter_copy(CounterCopy copy) {
+  state_dict_.counter_copies_.push_back(std::move(copy));
+}
+
+void StateDictBuilder::add_working_copy(WorkingCopy copy) {
+  check_entry(copy.weights);
+  state_dict_.working_copies_.push_back(std::move(copy));
+}
+
 void StateDictBuilder::report(Finding finding) {
   KeyScope scope;
   if (finding.key) scope.keys.push_back(*finding.key);

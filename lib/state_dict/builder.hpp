@@ -27,8 +27,8 @@ class StateDictBuilder {
   StateDictBuilder() = default;
   explicit StateDictBuilder(Origin origin);
 
-  /// Starts a transform. The builder has all that `source` has but its entries and findings, and
-  /// shares its storage, so chunks of `source` stay valid.
+  /// Starts a transform. The builder has all that `source` has but its entries, its findings and
+  /// what its files repeat. It shares the storage, so chunks of `source` stay valid.
   [[nodiscard]] static StateDictBuilder sharing_storage_of(const StateDict& source);
 
   /// The files that are added from now on belong to `origin`.
@@ -77,6 +77,10 @@ class StateDictBuilder {
   /// Adds a chunk to a declared entry. If the entry has that box already, the chunk becomes a
   /// replica.
   void add_chunk(size_t entry, BoxView box, Chunk chunk);
+
+  /// Each of these states what a file stores beside the entries. The value of a counter is no NaN.
+  void add_counter_copy(CounterCopy copy);
+  void add_working_copy(WorkingCopy copy);
 
   /// Adds a finding that concerns its key, or the whole state dict if it has none.
   void report(Finding finding);

@@ -35,6 +35,7 @@ int64_t Entry::box_bytes(BoxView box) const {
 Entry Entry::emptied(Shape new_shape, const TensorTraits& traits) const {
   Entry empty({key, is_tensor, dtype, std::move(new_shape)}, {}, traits);
   empty.role = role;
+  empty.agreement = agreement;
   empty.path_ = path_;
   empty.stored_key_ = stored_key_;
   empty.unusable_ = unusable_;

@@ -52,6 +52,13 @@ struct TensorTraits {
   friend bool operator==(const TensorTraits&, const TensorTraits&) = default;
 };
 
+/// Why all the ranks that store an entry must have the same value for it.
+enum class Agreement : std::uint8_t {
+  none,       ///< They need not, as far as is known. Each may have its own buffers and settings.
+  parameter,  ///< It is a parameter, or an optimizer's state for one.
+  counter,    ///< It counts the steps of the job, or those of one parameter.
+};
+
 /// A tensor or an object under one key. Each chunk has one box, of the entry's number of dims. An
 /// object has one chunk, whose box has no dims. A state dict hands out only const entries.
 class Entry : public EntryInfo {
@@ -107,6 +114,7 @@ class Entry : public EntryInfo {
   void mark_unusable() { unusable_ = true; }
 
   EntryRole role = EntryRole::unknown;
+  Agreement agreement = Agreement::none;
 
  private:
   BoxList boxes_;

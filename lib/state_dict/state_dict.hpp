@@ -23,6 +23,7 @@
 #include "lib/state_dict/computation.hpp"
 #include "lib/state_dict/entry.hpp"
 #include "lib/state_dict/origin.hpp"
+#include "lib/state_dict/repeated.hpp"
 
 namespace shardkit {
 
@@ -123,6 +124,11 @@ struct StateDict {
       if (entry.role == EntryRole::unknown) entry.role = role_of(entry);
     }
   }
+  /// Gives each entry the agreement that `agreement_of` tells. Call it before the state dict is
+  /// shared.
+  void mark_agreements(const std::function<Agreement(const Entry&)>& agreement_of) {
+    for (Entry& entry : entries_) entry.agreement = agreement_of(entry);
+  }
   /// Returns null if there is no such key.
   [[nodiscard]] const Entry* find(std::string_view key) const;
   /// Throws Error, suggesting the nearest keys, if there is no such key.
@@ -134,6 +140,10 @@ struct StateDict {
   [[nodiscard]] std::span<const EmptyContainer> empty_containers() const {
     return empty_containers_;
   }
+
+  // Only a state dict that a reader made has these two. A transform leaves them behind.
+  [[nodiscard]] std::span<const CounterCopy> counter_copies() const { return counter_copies_; }
+  [[nodiscard]] std::span<const WorkingCopy> working_copies() const { return working_copies_; }
 
   [[nodiscard]] std::span<const IndexFinding> findings() const { return findings_; }
   /// True if one of the index files could not be read. A finding says which, and that explains any
@@ -202,6 +212,8 @@ struct StateDict {
   std::vector<Entry> entries_;
   PositionIndex by_key_;
   std::vector<EmptyContainer> empty_containers_;
+  std::vector<CounterCopy> counter_copies_;
+  std::vector<WorkingCopy> working_copies_;
 
   std::vector<IndexFinding> findings_;
   bool incomplete_ = false;

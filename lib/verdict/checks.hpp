@@ -11,25 +11,38 @@ struct StepFindings {
   Findings findings;
   int64_t part_count = 0;
   int64_t key_count = 0;
-  /// Set if the parts that may hold the weights have no data at all.
+  /// Set if the step has only training state, or if its weights have no data at all.
   std::optional<Finding> no_weights;
-  /// The first of the findings that says a rank's file is missing.
-  std::optional<Finding> lost_rank_file;
+  /// What the contents of its parts show, whatever their names suggest.
+  bool has_floating_weights = false;
+  bool has_optimizer = false;
 };
 
-/// Checks every part, and the step as a whole. Throws Error if nothing is wrong with what could be
-/// read, and that is too little for a verdict.
+/// Checks every part, and the step as a whole. Throws IoError on a failed read, and Error if
+/// nothing is wrong with the parts that have a known format, and these are too few for a verdict.
 [[nodiscard]] StepFindings check_step(const Checkpoint& checkpoint, const ValidateOptions& options,
                                       const Runtime& runtime);
 
 /// What one part shows by itself at that level, with files named as in its own folder. A part that
-/// could not be read gets an `unread` warning.
+/// its reader refused gets an `unread` warning.
 [[nodiscard]] Findings check_part(const PartView& part, ValidationLevel level,
                                   const Runtime& runtime);
 
-/// Adds what the names in the step show: pieces and per-rank files that their numbering shows to be
-/// missing, files that lack a companion, empty parts, and a pointer that leads nowhere.
-void check_files(const Inventory& step, StepFindings& result);
+/// Adds what the step's list of files shows: all that the next three find, files that lack a
+/// companion, empty parts, and a pointer that leads nowhere.
+void check_files(const Inventory& step, Findings& findings);
+
+/// Adds the files that the numbers in the names of these parts show to be missing.
+void check_numbering(const Inventory& step, std::span<const Part> parts, Findings& findings);
+
+/// Adds the files and folders that a manifest lists and the step lacks.
+void check_listed_paths(const Inventory& step, Findings& findings);
+
+/// The files that a framework always saves beside some that the step has, and needs to resume.
+[[nodiscard]] std::vector<Finding> find_unmet_requirements(const Inventory& step);
+
+/// Reads each file whose digest a manifest gives, and adds those that have another.
+void check_listed_digests(const Inventory& step, const Runtime& runtime, Findings& findings);
 
 /// Reports the file if it is JSON that no part's reader has parsed, and does not parse.
 void check_json_file(const Inventory& step, const StepFile& file, Findings& findings);

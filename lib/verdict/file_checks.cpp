@@ -1,9 +1,8 @@
+// What the names of a step's files, and its JSON files, show to be missing or broken.
 #include <algorithm>
 #include <map>
-#include <set>
 
 #include "lib/base/json.hpp"
-#include "lib/base/keys.hpp"
 #include "lib/base/limits.hpp"
 #include "lib/base/text.hpp"
 #include "lib/io/tree.hpp"
@@ -11,84 +10,6 @@
 
 namespace shardkit {
 namespace {
-
-void check_piece_numbers(const Inventory& step, Findings& findings) {
-  // By the pieces' name with `*` for their numbers, then by the place of a number in the name.
-  std::map<std::string, std::map<size_t, std::set<int64_t>>> ranks;
-  for (const Part& part : step.parts) {
-    std::string folder;
-    for (const std::string& name : split(part.name, '/')) {
-      const Name piece(name);
-      if (frameworks().says(Named::piece, piece) != nullptr &&
-          frameworks().says(Named::sparse_piece, piece) == nullptr) {
-        const std::string series = piece.shown_series();
-        const std::vector<int64_t> numbers = piece.values();
-        for (size_t i = 0; i < numbers.size(); ++i) ranks[folder + series][i].insert(numbers[i]);
-      }
-      folder += name + "/";
-    }
-  }
-  for (const auto& [series, by_place] : ranks) {
-    for (const auto& [place, numbers] : by_place) {
-      const std::optional<int64_t> hole = first_hole(numbers);
-      if (!hole) continue;
-      findings.add(
-          make_finding(Code::missing_file,
-                       {.file = series,
-                        .message = fmt::format("there is a piece for rank {}, but none for rank {}",
-                                               *numbers.rbegin(), *hole)}));
-    }
-  }
-}
-
-void check_rank_numbers(const Inventory& step, StepFindings& result) {
-  std::map<std::string, std::set<int64_t>> ranks;
-  for (const Part& part : step.parts) {
-    if (part.kind != PartKind::per_rank) continue;
-    if (const std::optional<RankInName> rank = frameworks().rank_of_file(part.name)) {
-      ranks[rank->series].insert(rank->rank);
-    }
-  }
-  for (const auto& [series, numbers] : ranks) {
-    const std::optional<int64_t> hole = first_hole(numbers);
-    if (!hole) continue;
-    const Finding lost =
-        make_finding(Code::rank_hole,
-                     {.file = series,
-                      .message = fmt::format("there is a file for rank {}, but none for rank {}",
-                                             *numbers.rbegin(), *hole)});
-    result.findings.add(lost);
-    if (!result.lost_rank_file) result.lost_rank_file = lost;
-  }
-}
-
-/// Epochs and folds are counted in the same words as shards, but not with so many leading zeros.
-bool is_counted_shard(const Name& name) {
-  if (frameworks().says(Named::counted, name) == nullptr || frameworks().counts_steps(name) ||
-      name.numbers().empty()) {
-    return false;
-  }
-  return name.text().compare(name.numbers().back().begin, 2, "00") == 0;
-}
-
-/// A part with an index checks its own files, so this is for those that lie loose.
-void check_counted_files(const Inventory& step, Findings& findings) {
-  std::map<std::string, std::vector<int64_t>> counts_by_series;
-  for (const Part& part : step.parts) {
-    const Name name(name_of(part.name));
-    if (!part.is_one_file || !is_counted_shard(name)) continue;
-    counts_by_series[part.prefix + name.shown_series()].push_back(name.values().back());
-  }
-  for (const auto& [series, counts] : counts_by_series) {
-    const int64_t wanted = std::ranges::min(counts);
-    if (std::ssize(counts) >= wanted) continue;
-    findings.add(make_finding(
-        Code::missing_file,
-        {.file = series,
-         .message = fmt::format("the step has {} of the {} files that their names count",
-                                counts.size(), wanted)}));
-  }
-}
 
 /// A pipeline may be shared without one of its models, for the user to supply, so this is no
 /// damage.
@@ -154,33 +75,58 @@ void check_json_file(const Inventory& step, const StepFile& file, Findings& find
   if (file.size > limits::kJsonBytes) {
     return add(Code::unread, "it is too large to be checked as JSON");
   }
-  try {
-    // A log may grow while the step is read, and that is no change to the step.
-    std::optional<std::string> text =
-        step.folder.store().read_head(step.folder.path_of(file.name), limits::kJsonBytes);
-    if (!text) return add(Code::unread, "it has vanished");
-    if (std::optional<std::string> fault = find_json_fault(std::move(*text))) {
-      add(Code::bad_metadata, std::move(*fault));
-    }
-  } catch (const Error& error) {
-    add(Code::unread, error.what());
+  // A log may grow while the step is read, and that is no change to the step.
+  const std::string path = step.folder.path_of(file.name);
+  std::optional<std::string> text = step.folder.store().read_head(path, limits::kJsonBytes);
+  if (!text) throw_vanished(path);
+  if (std::optional<std::string> fault = find_json_fault(std::move(*text))) {
+    add(Code::bad_metadata, std::move(*fault));
   }
 }
 
-void check_files(const Inventory& step, StepFindings& result) {
-  Findings& findings = result.findings;
+std::vector<Finding> find_unmet_requirements(const Inventory& step) {
+  if (step.is_one_file) return {};
+  // By folder: one name of each series of the files and folders directly in it.
+  std::map<std::string, std::map<std::string, Name>> folders;
+  for (const StepFile& file : step.files) {
+    std::string folder;
+    for (const std::string& text : split(file.name, '/')) {
+      const Name name(text);
+      folders[folder].try_emplace(name.series(), name);
+      folder += text + "/";
+    }
+  }
+  std::vector<Finding> unmet;
+  for (const auto& folder : folders) {
+    const auto is_there = [&](const std::string& pattern) {
+      return std::ranges::any_of(folder.second,
+                                 [&](const auto& one) { return one.second.matches(pattern); });
+    };
+    for (const Requirement& rule : frameworks().requirements) {
+      const std::string file = folder.first + rule.any_of[0];
+      if (!std::ranges::all_of(rule.beside, is_there) ||
+          std::ranges::any_of(rule.any_of, is_there) ||
+          std::ranges::count(unmet, file, &Finding::file) > 0) {
+        continue;
+      }
+      unmet.push_back(make_finding(
+          Code::missing_part,
+          {.file = file,
+           .message = fmt::format("the file is missing, and {} needs it in order to resume",
+                                  rule.profile->name)}));
+    }
+  }
+  return unmet;
+}
+
+void check_files(const Inventory& step, Findings& findings) {
   if (step.is_one_file) return;
-  check_piece_numbers(step, findings);
-  check_rank_numbers(step, result);
-  check_counted_files(step, findings);
+  check_numbering(step, step.parts, findings);
   check_pipeline(step, findings);
   check_companions(step, findings);
-  if (!step.parts.empty() && std::ranges::none_of(step.parts, &Part::may_hold_weights)) {
-    findings.add(make_finding(
-        Code::no_data,
-        {.message =
-             "by their names, all of its parts are training state, and none has the weights"}));
-  }
+  check_listed_paths(step, findings);
+  // People delete training state to save space and keep the weights, so its lack is no damage.
+  for (const Finding& unmet : find_unmet_requirements(step)) findings.add(as_warning(unmet));
   check_own_pointer(step, findings);
   if (step.cut_short) findings.add(*step.cut_short);
   for (const std::string& name : step.empty_folders) {

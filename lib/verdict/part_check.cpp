@@ -4,6 +4,8 @@
 #include "lib/base/gather.hpp"
 #include "lib/check/finite.hpp"
 #include "lib/check/index_check.hpp"
+#include "lib/check/master_weights.hpp"
+#include "lib/check/one_save.hpp"
 #include "lib/check/replicas.hpp"
 #include "lib/format/entry_roles.hpp"
 #include "lib/format/registry.hpp"
@@ -48,10 +50,22 @@ void run_late_checks(const StateDict& state_dict, Findings& findings) {
   }
 }
 
-void check_data(const StateDict& state_dict, ValidationLevel level, const Runtime& runtime,
-                Findings& findings) {
-  if (runtime.team->leads()) run_late_checks(state_dict, findings);
+void check_replicas(Source& source, std::set<const Entry*> skipped, const SaveCheck& one_save,
+                    Findings& findings) {
+  // A `mixed-saves` has said already that the counters differ.
+  if (one_save.findings.has_errors()) {
+    for (const Entry& entry : source.state_dict().entries()) {
+      if (entry.agreement == Agreement::counter) skipped.insert(&entry);
+    }
+  }
+  findings.add(compare_replicas(source, skipped));
+}
+
+/// `one_save` is what check_one_save() has learnt of the same storage.
+void check_data(const StateDict& state_dict, const SaveCheck& one_save, ValidationLevel level,
+                const Runtime& runtime, Findings& findings) {
   Source source(state_dict, runtime);
+  for (const uint32_t record : one_save.sound_records) source.set_state(record, RecordState::sound);
   const bool deep = level >= ValidationLevel::deep;
   std::optional<NonFiniteCounts> counted;
   if (level == ValidationLevel::finite) {
@@ -62,7 +76,7 @@ void check_data(const StateDict& state_dict, ValidationLevel level, const Runtim
   if (!deep) return;
   const std::set<const Entry*> damaged = damaged_entries(
       state_dict, [&](uint32_t record) { return source.state(record) != RecordState::unchecked; });
-  findings.add(compare_replicas(source, Severity::warning, damaged));
+  check_replicas(source, damaged, one_save, findings);
   if (level == ValidationLevel::finite) {
     check_finite(source, damaged, std::move(counted), findings);
   }
@@ -80,17 +94,25 @@ void check_partly_read_files(const Origin& origin, ValidationLevel level, const 
                             .file = name,
                             .format = registry().first_with_role(name, FileRole::whole)};
     Findings of_file;
-    try {
-      check_data(*read_part(location, PartRole::training_state, runtime), level, runtime, of_file);
-    } catch (const Error& error) {
-      runtime.check_cancelled();
-      findings.add(make_finding(Code::unread, {.file = name, .message = error.what()}));
-    }
+    const std::optional<std::string> refusal = refusal_of([&] {
+      const auto whole_file = read_part(location, PartRole::training_state, runtime);
+      if (runtime.team->leads()) run_late_checks(*whole_file, of_file);
+      check_data(*whole_file, /*one_save=*/{}, level, runtime, of_file);
+    });
+    if (refusal) findings.add(make_finding(Code::unread, {.file = name, .message = *refusal}));
     for (Finding finding : of_file.errors()) {
       finding.file = name;
       findings.add(std::move(finding));
     }
   }
+}
+
+void check_working_copies(const StateDict& stored, const SaveCheck& one_save, ValidationLevel level,
+                          const Runtime& runtime, Findings& findings) {
+  if (stored.working_copies().empty()) return;
+  Findings of_copies;
+  check_data(working_copies_of(stored), one_save, level, runtime, of_copies);
+  for (const Finding& finding : of_copies.errors()) findings.add(finding);
 }
 
 void warn_of_no_data(const StateDict& state_dict, Findings& findings) {
@@ -134,11 +156,16 @@ Findings check_part(const PartView& part, ValidationLevel level, const Runtime& 
   if (!state_dict.incomplete()) warn_of_rank_holes(state_dict, findings);
   warn_of_no_data(*part.stored, findings);
   if (level == ValidationLevel::metadata || !state_dict.has_data()) return findings;
-  check_data(state_dict, level, runtime, findings);
-  // Where keys are selected, damage in the others does not count.
+  if (runtime.team->leads()) run_late_checks(state_dict, findings);
+  const bool deep = level >= ValidationLevel::deep;
+  // Where keys are selected, damage in the others does not count, but a file of another save does.
   const bool is_whole = part.stored->entries().size() == state_dict.entries().size();
-  if (level >= ValidationLevel::deep && is_whole &&
-      !broadcast(*runtime.team, findings.has_errors())) {
+  const Comparing comparing = is_whole ? Comparing::everything : Comparing::samples_first;
+  const SaveCheck one_save = deep ? check_one_save(*part.stored, comparing, runtime) : SaveCheck();
+  findings.add(one_save.findings);
+  check_data(state_dict, one_save, level, runtime, findings);
+  if (deep && is_whole && !broadcast(*runtime.team, findings.has_errors())) {
+    check_working_copies(*part.stored, one_save, level, runtime, findings);
     check_partly_read_files(state_dict.origin(), level, runtime, findings);
   }
   return findings;

@@ -3,6 +3,7 @@
 
 #include "lib/base/gather.hpp"
 #include "lib/base/text.hpp"
+#include "lib/format/entry_roles.hpp"
 #include "lib/verdict/checks.hpp"
 #include "lib/verdict/missing_parts.hpp"
 
@@ -27,18 +28,13 @@ class StepChecker {
         runtime_(runtime) {}
 
   StepFindings run() && {
+    step_.require_all_read();
     if (options_.against != nullptr) match_reference(options_.against->inventory());
     for (const Part& part : step_.parts) check(part);
     unmatched_.report(result_.findings);
     for (const Finding& finding : missing_) result_.findings.add(finding);
-    if (runtime_.team->leads()) {
-      for (const Finding& warning : step_.unread) result_.findings.add(warning);
-      check_files(step_, result_);
-      for (const StepFile& file : step_.files) check_json_file(step_, file, result_.findings);
-    }
+    if (runtime_.team->leads()) check_as_a_whole();
     step_.folder.store().require_unchanged();
-
-    if (weights_have_data_) result_.no_weights.reset();
     if (refusal_ && !broadcast(*runtime_.team, result_.findings.has_errors())) {
       throw Error(*refusal_);
     }
@@ -46,7 +42,35 @@ class StepChecker {
   }
 
  private:
+  void check_as_a_whole() {
+    Findings& findings = result_.findings;
+    for (const Finding& warning : step_.unread) findings.add(warning);
+    check_files(step_, findings);
+    for (const StepFile& file : step_.files) check_json_file(step_, file, findings);
+    check_for_weights();
+    if (options_.level >= ValidationLevel::deep && !findings.has_errors()) {
+      check_listed_digests(step_, runtime_, findings);
+    }
+  }
+
+  void check_for_weights() {
+    if (weights_have_data_) {
+      result_.no_weights.reset();
+    } else if (result_.no_weights) {
+      result_.findings.add(*result_.no_weights);
+    } else if (!step_.parts.empty() && std::ranges::none_of(step_.parts, &Part::may_hold_weights)) {
+      const Finding finding = make_finding(
+          Code::no_data,
+          {.message = "all of its parts are training state, and none has the weights"});
+      result_.no_weights = as_damage(finding);
+      // Without a sign that this is a whole step, it may be a folder of state within one.
+      const bool is_a_step = !step_.profiles.empty() && step_.unread.empty();
+      result_.findings.add(is_a_step ? *result_.no_weights : finding);
+    }
+  }
+
   void match_reference(const Inventory& reference) {
+    reference.require_all_read();
     const PartMatch match = match_parts(step_, reference);
     for (const PartPair& pair : match.pairs) counterparts_[pair.a] = pair.b;
     // A plan says nothing of the parts that are only copied.
@@ -57,8 +81,12 @@ class StepChecker {
     // A conversion has the side files of its own format, and one file has none.
     const auto is_alike = [](const PartPair& pair) { return pair.a->format == pair.b->format; };
     if (step_.is_one_file || !std::ranges::all_of(match.pairs, is_alike)) return;
+    const std::vector<Finding> unmet = find_unmet_requirements(step_);
     for (const Finding& lost : find_lost_side_files(step_, reference, match, "the reference")) {
-      missing_.push_back(as_warning(lost));
+      // A profile may require the file outright, which is reported without any reference.
+      if (std::ranges::count(unmet, lost.file, &Finding::file) == 0) {
+        missing_.push_back(as_warning(lost));
+      }
     }
   }
 
@@ -115,10 +143,18 @@ class StepChecker {
         refusal_ = cannot_read(part, view);
       }
     } else if (may_hold_weights && holds_no_data(*view.stored)) {
-      result_.no_weights = make_finding(
-          Code::no_data, {.file = part.label(), .message = "the weights hold no data"});
+      result_.no_weights = as_damage(make_finding(
+          Code::no_data, {.file = part.label(), .message = "the weights hold no data"}));
     } else if (may_hold_weights && std::ranges::any_of(view.stored->entries(), &Entry::is_tensor)) {
       weights_have_data_ = true;
+    }
+    if (part.role == PartRole::optimizer) result_.has_optimizer = true;
+    for (const Entry& entry : view.stored ? view.stored->entries() : std::span<const Entry>()) {
+      if (entry.role == EntryRole::optimizer_state || lists_parameters(entry)) {
+        result_.has_optimizer = true;
+      } else if (part.role != PartRole::training_state && is_floating_weight(entry)) {
+        result_.has_floating_weights = true;
+      }
     }
   }
 

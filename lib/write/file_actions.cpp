@@ -72,6 +72,9 @@ class FilePlanner {
     if (part != nullptr && !file.is_loaded_with_part()) {
       return {file.name, Kind::leave_out, file.reason};
     }
+    if (!plan_.emptied.empty() && frameworks().is_manifest(name_of(file.name))) {
+      return {file.name, Kind::leave_out, "it lists a part that the output lacks"};
+    }
     if (other_copies_.contains(file.name)) {
       return {file.name, Kind::leave_out, "it is another copy of the weights"};
     }
@@ -113,6 +116,7 @@ class FilePlanner {
     for (const Pointer& pointer : run.pointers) {
       // A step that is reached only through a link has the link's name, and needs no pointer.
       if (pointer.name == step_name || !pointer.step || pointer.step->name != step_name) continue;
+      if (frameworks().is_run_file(pointer.name)) continue;
       const std::string tag = pointer.is_link ? step_name : name_of(pointer.tag);
       create({run.prefix + pointer.name, std::make_shared<MemoryBytes>(tag)},
              "the job finds the step by it");
@@ -121,13 +125,13 @@ class FilePlanner {
     for (const RunFile& rule : frameworks().run_files) {
       const auto item = std::ranges::find(run.folder.listing(), rule.file, &FileInfo::name);
       if (item == run.folder.listing().end() || item->is_folder) continue;
-      if (rule.copy_of.empty()) {
+      if (step_.find_file(rule.copy_of) == nullptr) {
         const std::optional<std::string> bytes =
             run.folder.store().read_head(run.folder.path_of(rule.file), item->size);
         if (!bytes) throw_vanished(run.folder.path_of(rule.file));
         create({run.prefix + rule.file, std::make_shared<MemoryBytes>(*bytes)},
                "it belongs to the run");
-      } else if (step_.find_file(rule.copy_of) != nullptr) {
+      } else {
         create({run.prefix + rule.file, step_.folder.open_existing(rule.copy_of)},
                "the job finds the step by it");
       }
@@ -153,12 +157,26 @@ class FilePlanner {
         Code::dropped, {.message = fmt::format("{} left out: {}", what, summarize_names(names))}));
   }
 
+  /// Whether the file only serves to resume training, which no job does from this output anyway.
+  [[nodiscard]] bool is_left_out_by_nature(const StepFile& file) const {
+    const auto can_resume = [](const PartPlan& part) {
+      return part.rewrite.format->traits().writes.value().holds_objects;
+    };
+    if (plan_.recipe.copied_folder || std::ranges::any_of(plan_.parts, can_resume)) return false;
+    return frameworks().says_training_state(file.name) != nullptr ||
+           frameworks().says(Named::marker, file.name) != nullptr ||
+           frameworks().says(Named::job_settings, file.name) != nullptr;
+  }
+
   void warn_of_what_stays_behind() {
     std::set<std::string> left_out;
     for (const FileAction& action : plan_.actions) {
       const StepFile* file =
           action.kind == Kind::leave_out ? step_.find_file(action.file) : nullptr;
-      if (file != nullptr && file->role != StepFile::Role::other_save) left_out.insert(action.file);
+      if (file != nullptr && file->role != StepFile::Role::other_save &&
+          !is_left_out_by_nature(*file)) {
+        left_out.insert(action.file);
+      }
     }
     std::vector<std::string> parts;
     for (const Part& part : step_.parts) {
@@ -244,10 +262,9 @@ void check_copies(WritePlan& plan, ValidationLevel level) {
     findings.edit([&](Finding& finding) { place_in_step(step, *part, finding); });
     std::vector<Finding> damage;
     for (const Finding& finding : findings.listed()) {
-      const bool is_error = finding.severity == Severity::error;
-      if (is_error && code_of(finding).proves_damage) {
+      if (proves_damage(finding)) {
         damage.push_back(finding);
-      } else if (is_error || has_code(finding, Code::unread)) {
+      } else if (finding.severity == Severity::error || has_code(finding, Code::unread)) {
         plan.warnings.add(make_finding(
             Code::unread,
             {.file = finding.file, .message = "it is copied unchecked, since " + finding.message}));
@@ -256,14 +273,21 @@ void check_copies(WritePlan& plan, ValidationLevel level) {
     if (!damage.empty()) throw DamagedError(std::move(damage));
   }
 
+  Findings of_names;
   if (plan.recipe.copied_folder == "") {
     // What the step lacks, its mirror lacks too.
-    StepFindings of_step;
-    check_files(step, of_step);
-    of_step.findings.require_no_errors();
-    plan.warnings.add(of_step.findings);
+    step.require_all_read();
+    check_files(step, of_names);
+  } else {
+    // One file of a series may have been chosen on purpose, but a part of several must be whole.
+    for (const PartPlan& part : plan.parts) {
+      const Part& source = *part.rewrite.part;
+      const bool is_alone = step.parts.size() == 1;
+      if (is_alone || source.name == ".") check_numbering(step, {&source, 1}, of_names);
+    }
   }
-
+  of_names.require_no_errors();
+  if (plan.recipe.copied_folder == "") plan.warnings.add(of_names);
   // A copy of a broken config is no worse than the original, and the weights are worth having.
   Findings of_json;
   for (const FileAction& action : plan.actions) {

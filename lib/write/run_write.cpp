@@ -1,7 +1,9 @@
 // Carrying a plan out, as a list of passes.
 #include <filesystem>
 
+#include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
+#include "lib/check/one_save.hpp"
 #include "lib/check/replicas.hpp"
 #include "lib/copy/engine.hpp"
 #include "lib/write/target.hpp"
@@ -84,10 +86,48 @@ WriteReport describe(const WritePlan& plan) {
   return report;
 }
 
+/// Throws DamagedError if the files of a part that is read are not of one save, and else returns
+/// the warnings.
+Findings require_one_save(const Checkpoint& source, const Part& part, const Runtime& runtime) {
+  const std::shared_ptr<const StateDict> stored = source.stored(part).stored;
+  Findings findings = check_one_save(*stored, Comparing::samples_first, runtime).findings;
+  findings.edit([&](Finding& finding) { place_in_step(source.inventory(), part, finding); });
+  findings.require_no_errors();
+  return findings;
+}
+
+void check_sources(WritePlan& plan) {
+  const Recipe& recipe = plan.recipe;
+  for (const auto& other : recipe.other_sources) {
+    with_path_context(*other->stored(other->weights()).stored, [&] {
+      plan.warnings.add(require_one_save(*other, other->weights(), plan.runtime));
+    });
+  }
+  for (const PartPlan& part : plan.parts) {
+    plan.warnings.add(require_one_save(recipe.source, *part.rewrite.part, plan.runtime));
+  }
+}
+
+/// An output takes one copy of each chunk. Buffers that differ prove no damage, but all ranks'
+/// values but one would be lost.
+void require_equal_replicas(Source& source) {
+  const Findings mismatches = compare_replicas(source);
+  mismatches.require_no_errors();
+  std::vector<std::string> keys;
+  for (const Finding& mismatch : mismatches.listed()) {
+    if (keys.empty() || keys.back() != mismatch.key) keys.push_back(mismatch.key.value());
+  }
+  if (keys.empty()) return;
+  throw_cannot_run(
+      "the ranks of {} have different values of {}, and the output would keep only one; leave "
+      "them out with --exclude",
+      printable(source.state_dict().path()), summarize_keys(keys));
+}
+
 /// Returns the number of bytes written, on the leader.
 int64_t copy_part(PartPlan& part, Target& target) {
   Source& source = part.source.value();
-  compare_replicas(source, Severity::error).require_no_errors();
+  require_equal_replicas(source);
   const CopyOutcome outcome = run_copy_plan(source, part.copy, target, part.folder);
   if (!source.runtime().team->leads()) return 0;
 
@@ -148,6 +188,7 @@ WriteReport plan_and_write(const Recipe& recipe, const std::string& path, Target
   // A target that may not be replaced is refused now, and not only after a long copy.
   target.require_room_for(files);
   pass_on_warnings();
+  if (!options.dry_run) check_sources(plan);
   check_copies(plan, options.dry_run ? ValidationLevel::metadata : ValidationLevel::deep);
   pass_on_warnings();
   if (options.dry_run) return report;

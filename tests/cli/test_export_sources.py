@@ -70,7 +70,7 @@ def test_files_that_were_never_fetched_or_are_another_programs_do_not_stop_it(mo
     (model / ".old.shardkit-staging").mkdir()
     (model / ".old.shardkit-staging/left").write_text("over")
     out, warnings = export(model)
-    assert "training_args.bin" in said(warnings, "dropped")
+    assert not (out / "training_args.bin").exists()
     assert places(warnings, "unread") == ["other.bin"]
     assert not (out / ".old.shardkit-staging").exists()
 
@@ -120,4 +120,6 @@ def test_a_reshard_keeps_the_further_checkpoints_in_a_model_folder(tmp_path, mod
 
 def test_megatrons_description_of_its_checkpoint_stays_behind(model):
     (model / "metadata.json").write_text('{"sharded_backend": "torch_dist"}')
-    assert "metadata.json" in said(export(model)[1], "dropped")
+    out, warnings = export(model)
+    assert not (out / "metadata.json").exists()
+    assert said(warnings, "dropped") == ""

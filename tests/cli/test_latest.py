@@ -34,8 +34,8 @@ def test_only_proven_damage_is_passed_over(tmp_path):
     assert "step-200: error[missing-metadata]" in done.stderr
 
     shutil.copytree(fixture("damaged/flipped-bit"), tmp_path / "step-11")
-    assert report("latest", tmp_path)["path"] == f"{tmp_path}/step-11"
-    assert report("latest", tmp_path, "--deep")["path"] == f"{tmp_path}/step-10"
+    assert report("latest", tmp_path, "--quick")["path"] == f"{tmp_path}/step-11"
+    assert report("latest", tmp_path)["path"] == f"{tmp_path}/step-10"
 
     shutil.copytree(fixture("damaged/unknown-transform"), tmp_path / "step-300")
     assert f"cannot judge {tmp_path}/step-300: error[unknown-transform]" in refusal(
@@ -119,7 +119,7 @@ def test_the_broken_steps_of_real_runs_are_passed_over(case, sound, broken, code
     assert verdicts(saved(case), status=1) == {sound: True, broken: code}
 
 
-def test_a_step_must_have_what_every_earlier_sound_step_has(tmp_path):
+def test_a_step_must_have_what_the_sound_steps_before_it_have(tmp_path):
     whole = two_part_step(tmp_path / "checkpoint-2")
     # The oldest is damaged, so what it has besides is no measure.
     torch.save({}, copy(whole, tmp_path / "checkpoint-1") / "extra.pt")

@@ -44,7 +44,7 @@ def test_a_megatron_run_gets_both_trackers_and_only_the_newest_step(tmp_path):
     source, out = tmp_path / "work/run", tmp_path / "out"
     dcp_steps(source, "iter_0000005", "iter_0000010")
     torch.save({"step": 10}, source / "iter_0000010/train_state.pt")
-    torch.save({"step": 15}, source / "latest_train_state.pt")
+    torch.save({"step": 10}, source / "latest_train_state.pt")
     (source / "latest_checkpointed_iteration.txt").write_text("\ufeff10\r\n")
     written = report("reshard", tmp_path / "work", out, "--world-size", 3)
     assert (out / "run/latest_checkpointed_iteration.txt").read_text() == "10"
@@ -52,6 +52,20 @@ def test_a_megatron_run_gets_both_trackers_and_only_the_newest_step(tmp_path):
     assert [step.name for step in (out / "run").glob("iter_*")] == ["iter_0000010"]
     assert written["warnings"] == []
     assert actions(written)["../iter_0000005"] == "leave_out"
+
+
+def test_megatrons_train_state_overrides_its_text_tracker(tmp_path):
+    source, out = tmp_path / "run", tmp_path / "out"
+    dcp_steps(source, "iter_0000005", "iter_0000010", "release")
+    (source / "latest_checkpointed_iteration.txt").write_text("5")
+    state = source / "latest_train_state.pt"
+    for is_release, step in ((True, "release"), (False, "iter_0000010")):
+        torch.save({"step": torch.tensor(10), "release": torch.tensor(is_release)}, state)
+        assert report("validate", source)["step"] == str(source / step)
+    run("reshard", source, out, "--world-size", 3)
+    assert report("validate", out)["step"] == str(out / "iter_0000010")
+    state.write_bytes(state.read_bytes()[:100])
+    assert "latest_train_state.pt should name a step" in refusal("validate", source)
 
 
 def test_pointers_of_two_frameworks_must_agree(tmp_path):

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from harness import FIXTURES, cases, codes, digests, fixture, refusal, report, run
+from harness import complaints, FIXTURES, cases, codes, digests, fixture, refusal, report, run
 
 RANKS = FIXTURES / "ranks"
 FLAT = RANKS / "verl-fsdp2-flat/ckpt"
@@ -37,7 +37,7 @@ def names_in(folder):
 
 
 def findings_of(path, status):
-    return [(f["code"], f.get("file")) for f in report("validate", path, status=status)["findings"]]
+    return [(f["code"], f.get("file")) for f in complaints(path, status=status)]
 
 
 @pytest.mark.parametrize("case", cases("ranks"))

@@ -59,14 +59,17 @@ def test_an_own_object_with_tensors_is_refused_by_name(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "values_of",
-    [lambda rank: {"global_step": rank // 3}, lambda rank: {"expert": torch.full([3], rank / 2)}],
+    "values_of, code",
+    [
+        (lambda rank: {"global_step": rank // 3}, "mixed-saves"),
+        (lambda rank: {"expert": torch.full([3], rank / 2).requires_grad_()}, "replica-mismatch"),
+    ],
 )
-def test_steps_and_weights_that_differ_are_still_a_mismatch(tmp_path, values_of):
+def test_steps_and_weights_that_differ_are_damage(tmp_path, values_of, code):
     source = saved_with(tmp_path / "in", values_of)
-    assert codes(report("validate", source, "--deep")["findings"]) == {"replica-mismatch"}
+    assert codes(report("validate", source, status=1)["findings"]) == {code}
     done = run("reshard", source, tmp_path / "out", "--world-size", 2, status=1)
-    assert "replica-mismatch" in done.stderr
+    assert code in done.stderr
 
 
 def test_a_copy_of_an_own_value_is_each_ranks_own(tmp_path):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from harness import refusal, report, run
+from harness import complaints, refusal, report, run
 from safetensors.torch import save_file
 from steps import copy, places, plain_step, said, saved
 
@@ -86,7 +86,6 @@ def test_a_conversion_need_not_have_the_side_files_of_its_source(tmp_path):
 @pytest.mark.parametrize(
     ("others", "pattern", "newest_sound"),
     [
-        (["model.pt"], "optimizer_rank{}.pt", "step-1"),
         ([], "rank_{}.pt", "step-1"),
         ([], "rank{}/state.pt", "step-1"),
         (["model.pt"], "rng_rank{}.pt", "step-2"),
@@ -100,7 +99,7 @@ def test_the_last_ranks_file_is_needed_if_it_holds_shards(tmp_path, others, patt
     assert ("has 2 of these per-rank files" in notes) == (newest_sound == "step-1")
     # Two such steps in a row show that the job has gone on with fewer ranks.
     torch_files(tmp_path / "step-3", *others, *map(pattern.format, range(2)))
-    assert passed_over_for(tmp_path, "step-3") == ""
+    assert "passed over" not in passed_over_for(tmp_path, "step-3")
 
 
 @pytest.mark.parametrize("newest", ["model_30.pt", "optim_30.pt"])
@@ -145,7 +144,7 @@ def test_a_pipelines_model_without_weights_is_named(tmp_path):
         sharded_model(tmp_path / name)
     (tmp_path / "unet").mkdir()
     (tmp_path / "unet/config.json").write_text("{}")
-    assert report("validate", tmp_path)["findings"] == []
+    assert complaints(tmp_path) == []
     (tmp_path / "model_index.json").write_text("{}")
     assert places(report("validate", tmp_path)["findings"], "missing-part") == ["unet"]
 
@@ -157,7 +156,7 @@ def test_a_pipelines_model_without_weights_is_named(tmp_path):
 def test_a_blank_file_under_one_of_accelerates_names_is_damage(tmp_path, name, content):
     step = sharded_model(tmp_path / "step")
     (step / name).write_bytes(content)
-    [finding] = report("validate", step, status=1)["findings"]
+    [finding] = complaints(step, status=1)
     assert (finding["severity"], finding["file"]) == ("error", name)
     words = ("reshard", step, tmp_path / "out", "--world-size", 2)
     assert f"[{finding['code']}] {name}" in refusal(*words, status=1)

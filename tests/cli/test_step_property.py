@@ -8,20 +8,9 @@ import struct
 import zipfile
 
 import pytest
-from harness import FIXTURES, cases, fixture, report, run
-from steps import copy, flip, saved
+from harness import report, run
+from steps import REAL_STEPS, copy, flip
 
-STEPS = {
-    "trainer": saved("trainer") / "checkpoint-2",
-    "trainer-deepspeed": saved("trainer-deepspeed") / "checkpoint-1",
-    "megatron-legacy": saved("megatron-legacy") / "iter_0000010",
-    "zero-pipeline": saved("zero-pipeline"),
-    "verl-lora": saved("verl-lora"),
-    "lightning": saved("lightning"),
-    "accelerate": saved("accelerate"),
-    "hf_index": fixture("good/hf_index"),
-    "no_collectives": fixture("good/no_collectives_2_14"),
-} | {case: FIXTURES / case / "ckpt" for case in cases("ecosystem")}
 ENDINGS = (".pt", ".pth", ".bin", ".safetensors", ".distcp", ".metadata", ".index.json")
 FLIPS_PER_FILE = int(os.environ.get("SHARDKIT_FLIPS", 3))
 
@@ -69,9 +58,9 @@ def findings(step, sound, status):
     return {(f["code"], f["severity"], f["file"], f["key"]) for f in found}
 
 
-@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.parametrize("name", REAL_STEPS)
 def test_harm_to_any_file_of_a_part_adds_a_finding(tmp_path, name):
-    sound = STEPS[name]
+    sound = REAL_STEPS[name]
     step = copy(sound, tmp_path / "step")
     before = findings(step, sound, status=0)
     seeded = random.Random(name)

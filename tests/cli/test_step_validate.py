@@ -8,13 +8,13 @@ from collections import OrderedDict
 import checkpoints
 import pytest
 import torch
-from harness import codes, fixture, refusal, report, run, single_spaced
+from harness import complaints, codes, fixture, refusal, report, run, single_spaced
 from safetensors.torch import save_file
 from steps import copy, dcp_steps, flip, piece_step, places, plain_step, said, saved, two_part_step
 
 
 def findings(*words, status):
-    return report("validate", *words, status=status)["findings"]
+    return complaints(*words, status=status)
 
 
 def test_a_step_with_no_main_part_is_validated_whole(tmp_path):
@@ -156,7 +156,7 @@ def test_the_numbered_components_of_a_pipeline_are_parts_and_no_steps(tmp_path):
     for name in ("text_encoder", "text_encoder_2", "text_encoder_3"):
         (tmp_path / name).mkdir()
         save_file({"w": torch.ones(2)}, tmp_path / name / "model.safetensors")
-    assert "ok (3 parts; " in run("validate", tmp_path).stdout
+    assert "no fault found (3 parts; " in run("validate", tmp_path).stdout
     assert "is a checkpoint" in refusal("latest", tmp_path)
 
 
@@ -164,6 +164,9 @@ def test_a_step_of_training_state_alone_is_not_called_ok(tmp_path):
     step = two_part_step(tmp_path / "step")
     for name in ("pytorch_model_fsdp_0", "optimizer_0"):
         shutil.rmtree(step / name)
+    assert "none has the weights" in said(findings(step, status=1), "no-data")
+    # Without a framework's sign, it may be a folder of state that was named by itself.
+    (step / "trainer_state.json").unlink()
     assert "none has the weights" in said(findings(step, status=0), "no-data")
 
 
@@ -177,7 +180,7 @@ def test_a_torch_file_is_a_part_under_any_name(tmp_path):
 def test_a_folder_of_several_safetensors_files_is_a_step(tmp_path):
     for name in ("weights", "ema"):
         save_file({"w": torch.ones(40)}, tmp_path / f"{name}.safetensors")
-    assert "ok (2 parts; " in run("validate", tmp_path).stdout
+    assert "no fault found (2 parts; " in run("validate", tmp_path).stdout
 
 
 def test_a_part_without_data_gets_a_warning_and_one_of_objects_does_not(tmp_path):

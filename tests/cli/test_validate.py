@@ -32,7 +32,9 @@ def test_damage_gets_its_code_and_its_place(case):
     for field in ("key", "file"):
         if damage[field] is not None:
             wanted[field] = damage[field]
-    found = report("validate", fixture(case), "--finite", status=1)
+    # These two say only that shardkit cannot tell.
+    status = 2 if damage["finding"] in ("limit", "unknown-transform") else 1
+    found = report("validate", fixture(case), "--finite", status=status)
     assert not found["ok"]
     assert any(wanted.items() <= error.items() for error in errors(found))
 
@@ -85,11 +87,14 @@ def test_warnings_fail_only_under_strict(tmp_path):
     found = report("validate", tmp_path / "in")
     assert codes(found["findings"]) == {"rank-hole", "suspect-callable", "not-portable"}
     strict = run("validate", tmp_path / "in", "--strict", status=1)
-    assert "refused by --strict, 3 warnings" in strict.stdout
+    assert "refused by --strict, 2 warnings" in strict.stdout
+    assert "not-portable" not in strict.stdout
+    assert "note[not-portable]" in run("validate", tmp_path / "in", "-v").stdout
 
 
 def test_records_without_a_crc_are_called_not_verifiable():
-    assert "not verifiable" in run("validate", fixture("good/no_crc"), "--deep").stdout
+    [line] = run("validate", fixture("good/no_crc"), "--strict").stdout.splitlines()
+    assert line.endswith("no fault found (read every byte; some data has no checksum)")
 
 
 @pytest.fixture
@@ -105,7 +110,7 @@ def test_against_fails_on_a_missing_key_unless_partial_loads_are_allowed(tmp_pat
     assert {("missing-key", "b"), ("dtype-change", "a")} <= found
     allowed = run("validate", partial, "--against", reference, "--allow-partial").stdout
     assert "warning[missing-key] b" in allowed
-    assert f"{partial}: ok" in allowed
+    assert f"{partial}: no fault found" in allowed
 
 
 def test_against_fails_on_another_shape_even_if_partial_loads_are_allowed(tmp_path, reference):

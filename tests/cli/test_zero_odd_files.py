@@ -75,13 +75,13 @@ def test_a_model_file_from_a_job_of_another_size_is_damage(tmp_path):
     assert [found["file"] for found in findings if found["code"] == "record-mismatch"] == [name]
 
 
-def test_a_rank_with_another_step_count_is_named(tmp_path):
-    run = Layout(training(2), 3).write(tmp_path / "run")
+def test_a_group_at_another_step_is_named_since_only_one_count_has_a_key(tmp_path):
+    job = Training({"stage": 2}, [[parameter("a", 7, 5)], [parameter("b", 9)]])
+    run = Layout(job, 3).write(tmp_path / "run")
     late = torch.tensor(900.0)
-    edit(run / TAG, "*rank_1_*optim*", lambda content: first_state(content).update(step=late))
+    edit(run / TAG, "*optim*", lambda content: first_state(content).update(step=late))
     unread = [found for found in report("validate", run)["findings"] if found["code"] == "unread"]
-    assert "rank_1_" in unread[0]["file"]
-    assert "step count" in unread[0]["message"]
+    assert "group 1 has another step count" in unread[0]["message"]
 
 
 def test_optimizer_files_of_two_precisions_are_refused(tmp_path):

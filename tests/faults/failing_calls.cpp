@@ -1,5 +1,6 @@
 /// A library for LD_PRELOAD. Of the calls by which a program changes files, number FAULT_AT raises
-/// the signal FAULT_SIGNAL, or fails if that is 0. It first makes the folder FAULT_MARK.
+/// the signal FAULT_SIGNAL, or fails if that is 0. It first makes the folder FAULT_MARK. If
+/// FAULT_IN_READS is set, the calls that read a file or a folder are counted instead.
 #include <dlfcn.h>
 #include <sys/types.h>
 
@@ -26,16 +27,31 @@ bool should_fail() {
   return signal == 0;
 }
 
+bool counts_reads() { return std::getenv("FAULT_IN_READS") != nullptr; }
+
 template <class Result, class... Args>
 Result intercept(const char* name, Args... args) {
-  if (!should_fail()) return call_real<Result>(name, args...);
+  if (counts_reads() || !should_fail()) return call_real<Result>(name, args...);
   errno = EIO;
   return -1;
+}
+
+template <class Result, class... Args>
+Result intercept_read(const char* name, Result failure, Args... args) {
+  if (!counts_reads() || !should_fail()) return call_real<Result>(name, args...);
+  errno = EIO;
+  return failure;
 }
 
 }  // namespace
 
 extern "C" {
+
+ssize_t pread(int fd, void* into, size_t count, off_t offset) {
+  return intercept_read<ssize_t>("pread", -1, fd, into, count, offset);
+}
+
+void* opendir(const char* path) { return intercept_read<void*>("opendir", nullptr, path); }
 
 ssize_t pwritev(int fd, const void* parts, int count, off_t offset) {
   return intercept<ssize_t>("pwritev", fd, parts, count, offset);

@@ -217,7 +217,9 @@ bool fuzz_texts(std::string_view bytes) {
   accepts([&] { static_cast<void>(read_pointers(run)); });
   static_cast<void>(find_steps_among(split(text, '\n')));
   bool is_run = false;
-  accepts([&] { is_run = !list_run(run, /*glob=*/"").steps.empty(); });
+  accepts([&] {
+    is_run = !list_run(run, /*glob=*/"", [](const RunSeries&) { return false; }).steps.empty();
+  });
 
   const bool is_rule =
       accepts([&] { static_cast<void>(RenameRule(text).apply("model.layers.10.wq.weight")); });

@@ -33,6 +33,6 @@ def test_copies_that_differ_between_ranks_get_a_warning(unequal_copies):
 
 
 def test_copies_that_differ_between_ranks_are_not_merged(tmp_path, unequal_copies):
-    reason = refusal("convert", unequal_copies, tmp_path / "out", "--to", "dcp", status=1)
-    assert "error[replica-mismatch] model.buffer" in reason
+    reason = refusal("convert", unequal_copies, tmp_path / "out", "--to", "dcp")
+    assert "different values of model.buffer" in reason
     assert not (tmp_path / "out").exists()

@@ -75,6 +75,12 @@ def wait_for_copy(target):
     wait_for(lambda: any(staging.glob("run.*/output")))
 
 
+def complaints(*words, status=0):
+    """The errors and warnings of `validate`."""
+    found = report("validate", *words, status=status)["findings"]
+    return [finding for finding in found if finding["severity"] != "note"]
+
+
 def codes(findings):
     return {finding["code"] for finding in findings}
 

@@ -4,13 +4,27 @@ import shutil
 
 import checkpoints
 import torch
-from harness import FIXTURES
+from harness import FIXTURES, cases, fixture
 from safetensors.torch import save_file
 
 
 def saved(case):
     """The folder that a real framework wrote, such as "trainer"."""
     return FIXTURES / "steps" / case / "ckpt"
+
+
+# One sound step of each kind that a real framework wrote.
+REAL_STEPS = {
+    "trainer": saved("trainer") / "checkpoint-2",
+    "trainer-deepspeed": saved("trainer-deepspeed") / "checkpoint-1",
+    "megatron-legacy": saved("megatron-legacy") / "iter_0000010",
+    "zero-pipeline": saved("zero-pipeline"),
+    "verl-lora": saved("verl-lora"),
+    "lightning": saved("lightning"),
+    "accelerate": saved("accelerate"),
+    "hf_index": fixture("good/hf_index"),
+    "no_collectives": fixture("good/no_collectives_2_14"),
+} | {case: FIXTURES / case / "ckpt" for case in cases("ecosystem") + cases("ranks")}
 
 
 def copy(source, target):
@@ -61,3 +75,8 @@ def places(findings, code):
 
 def said(findings, code):
     return " ".join(finding["message"] for finding in findings if finding["code"] == code)
+
+
+def left_out(written):
+    """The files that a writer's report says it leaves behind."""
+    return {action["file"] for action in written["actions"] if action["action"] == "leave_out"}

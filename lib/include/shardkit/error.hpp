@@ -45,6 +45,13 @@ class Error : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+/// A read, a write or a listing failed. That says nothing about the checkpoint, and trying again
+/// may succeed.
+class IoError : public Error {
+ public:
+  using Error::Error;
+};
+
 /// The work was refused because the checkpoint is damaged.
 class DamagedError : public Error {
  public:
@@ -81,6 +88,8 @@ struct FindingCode {
   bool proves_damage = false;
   /// What to do about it. Empty if the finding's message says it all.
   std::string_view next_step;
+  /// True for an error that only says that shardkit cannot tell, such as a limit.
+  bool is_inconclusive = false;
 };
 
 /// Every code of this release.
@@ -92,6 +101,9 @@ struct FindingCode {
 /// A warning for each of ValidateOptions::ignore that is no code. validate() itself lets these
 /// pass, even under `strict`, since a script may name a code that only a later release has.
 [[nodiscard]] std::vector<Finding> check_code_names(std::span<const std::string> names);
+
+/// Whether there are errors, and all are inconclusive. The checkpoint may then well be sound.
+[[nodiscard]] bool are_inconclusive(std::span<const Finding> findings);
 
 /// Looks up the code of a finding that the library gave. Throws Error if the code is unknown.
 [[nodiscard]] const FindingCode& code_of(const Finding& finding);

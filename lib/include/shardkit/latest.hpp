@@ -11,14 +11,16 @@
 
 namespace shardkit {
 
-/// The steps of a run are the largest series of its files or folders that are named alike but for
-/// their numbers. A step is sound if it validates, its weights hold data, and it has each part and
-/// needed file that every earlier sound step has.
+/// The steps of a run are a series of its files or folders that are named alike but for their
+/// numbers. A step is sound if it validates, has weights, has what its framework requires, and has
+/// the training state and the end markers of the sound steps just before it.
 struct RunOptions {
-  ValidationLevel level = ValidationLevel::headers;
+  /// By default find_latest() reads every byte of the step that it gives, and list_steps() reads
+  /// only headers.
+  std::optional<ValidationLevel> level;
   /// If not empty, only the files or folders whose names match this glob can be steps.
   std::string steps;
-  /// Accept a step that lacks what the earlier ones have.
+  /// Accept a step that lacks what its framework requires or the earlier ones have.
   bool allow_partial = false;
   /// Globs of keys whose damage does not count, such as a best loss that starts at infinity.
   std::vector<std::string> exclude;
@@ -34,11 +36,12 @@ struct LatestReport {
   std::vector<PassedOver> passed_over;  ///< Newest first.
   /// The names of the run's other numbered checkpoints, which were not taken for steps.
   std::vector<std::string> others;
+  std::vector<Finding> warnings = {};  ///< About the step at `path`.
 };
 
-/// The newest sound step. Only proven damage is passed over. A step that cannot be judged throws
-/// Error, so that no job rolls back by accident. `on_pass_over` is told of each step as soon as it
-/// is passed over, since judging the next may take long.
+/// The newest sound step. A step that cannot be judged, a failed read and a choice that would
+/// rest on a guess throw Error, so that no job rolls back by accident. `on_pass_over` is told of
+/// each step as soon as it is passed over, since judging the next may take long.
 [[nodiscard]] LatestReport find_latest(
     const std::string& run_folder, const RunOptions& options = {}, const Resources& resources = {},
     const std::function<void(const PassedOver&)>& on_pass_over = {});

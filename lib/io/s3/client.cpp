@@ -95,8 +95,7 @@ S3Listing list_pages(const S3Client& client, const S3Path& folder, Query query, 
     }
     const std::string next = page.child_value("NextContinuationToken");
     if (next.empty() || next == query["continuation-token"]) {
-      throw_cannot_run("cannot list {}: the server's listing does not go on",
-                       printable(folder.spelled()));
+      throw_io("cannot list {}: the server's listing does not go on", printable(folder.spelled()));
     }
     query["continuation-token"] = next;
   }
@@ -158,7 +157,7 @@ HttpReply S3Client::send(const S3Request& request) const {
   constexpr int kAttemptsToConnect = 6;
   const bool cleans_up = request.duty == Duty::cleans_up;
   const auto require_not_cancelled = [&] {
-    if (!cleans_up && cancel_ != nullptr && cancel_->load()) throw_cannot_run("interrupted");
+    if (!cleans_up && cancel_ != nullptr && cancel_->load()) throw_io("interrupted");
   };
   std::optional<int> most_attempts = settings_.most_attempts;
   if (cleans_up) most_attempts = kAttemptsToCleanUp;
@@ -197,8 +196,8 @@ pugi::xml_node S3Client::list(const S3Request& request, const char* root,
   const HttpReply reply = send(request);
   if (reply.status != http::kOk) return {};
   if (!document.load_buffer(reply.body.data(), reply.body.size()) || document.child(root).empty()) {
-    throw_cannot_run("cannot list {}: the server's answer is no S3 listing",
-                     printable(request.path.spelled()));
+    throw_io("cannot list {}: the server's answer is no S3 listing",
+             printable(request.path.spelled()));
   }
   return document.child(root);
 }
@@ -211,7 +210,7 @@ void S3Client::throw_failure(const S3Request& request, const HttpReply& reply, i
   const std::string subject =
       fmt::format("cannot {} {}{}", is_reading ? "read" : "write", path,
                   attempts > 0 ? " after " + count_of(attempts, "attempt") : "");
-  if (reply.trouble != HttpReply::Trouble::none) throw_cannot_run("{}: {}", subject, reply.failure);
+  if (reply.trouble != HttpReply::Trouble::none) throw_io("{}: {}", subject, reply.failure);
   const auto [code, region] = error_in(request, reply);
   const long status = reply.status;
   const std::string answer = fmt::format("HTTP {}{}{}", status, code.empty() ? "" : " ", code);
@@ -219,26 +218,25 @@ void S3Client::throw_failure(const S3Request& request, const HttpReply& reply, i
   if (status == http::kMovedPermanently || status == http::kTemporaryRedirect ||
       code == "AuthorizationHeaderMalformed" ||
       (status == http::kBadRequest && !region.empty() && region != settings_.region)) {
-    throw_cannot_run(
-        "{} is in {}, not in {}; set AWS_REGION", path,
-        region.empty() ? "another region" : "the region " + printable(shorten(region, 40)),
-        settings_.region);
+    throw_io("{} is in {}, not in {}; set AWS_REGION", path,
+             region.empty() ? "another region" : "the region " + printable(shorten(region, 40)),
+             settings_.region);
   }
   if (is_denial(reply, code)) {
-    throw_cannot_run("access to {} is denied ({}); {}", path, answer,
-                     advice_on_denial(is_reading, is_anonymous));
+    throw_io("access to {} is denied ({}); {}", path, answer,
+             advice_on_denial(is_reading, is_anonymous));
   }
   if (is_reading && (status == http::kPreconditionFailed || status == http::kRangeNotSatisfiable)) {
-    throw_cannot_run("{} changed while it was read; is a job still saving it?", path);
+    throw_io<ChangedError>("{} changed while it was read; is a job still saving it?", path);
   }
   if (code == "NoSuchUpload") {
-    throw_cannot_run("{}: its upload was aborted, by another run or rank, or by the bucket's rules",
-                     subject);
+    throw_io("{}: its upload was aborted, by another run or rank, or by the bucket's rules",
+             subject);
   }
   if (status == http::kNotFound) {
-    throw_cannot_run("{}: no such {}", path, code == "NoSuchBucket" ? "bucket" : "object");
+    throw_io<ChangedError>("{}: no such {}", path, code == "NoSuchBucket" ? "bucket" : "object");
   }
-  throw_cannot_run("{}: {}", subject, answer);
+  throw_io("{}: {}", subject, answer);
 }
 
 S3Listing list_folder(const S3Client& client, const S3Path& folder) {

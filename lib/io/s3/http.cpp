@@ -275,7 +275,7 @@ bool Retries::pause_for_another() {
     return false;
   }
   for (const auto end = now + pause_after(attempts_); Clock::now() < end;) {
-    if (cancel_ != nullptr && cancel_->load()) throw_cannot_run("interrupted");
+    if (cancel_ != nullptr && cancel_->load()) throw_io("interrupted");
     std::this_thread::sleep_for(kNap);
   }
   ++attempts_;

@@ -1,0 +1,134 @@
+#include "lib/format/agreement.hpp"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
+#include "lib/format/entry_roles.hpp"
+#include "lib/format/frameworks.hpp"
+
+namespace shardkit {
+namespace {
+
+std::string_view last_name_of(std::string_view key) { return key.substr(key.rfind('.') + 1); }
+
+bool ends_in_word_of(WordList list, std::string_view key) {
+  return std::ranges::count(frameworks().words(list), last_name_of(key)) > 0;
+}
+
+/// The parameter, by its name or its number, that a key of an optimizer's state belongs to. It is
+/// empty for other keys.
+std::string_view parameter_of_state(std::string_view key) {
+  std::string_view rest = parameter_and_slot(key);
+  if (rest.empty()) return rest;
+  rest.remove_prefix(rest.find('.') + 1);
+  return rest.substr(0, rest.find('.') == rest.npos ? 0 : rest.rfind('.'));
+}
+
+/// An optimizer's state for a parameter that has no dims has the role of a counter too.
+bool is_state_of_parameter(const Entry& entry) {
+  return entry.role == EntryRole::optimizer_state ||
+         (entry.role == EntryRole::counter && is_floating(entry.dtype));
+}
+
+bool is_step_count(const Entry& entry) {
+  if (entry.role == EntryRole::per_rank_state || !ends_in_word_of(WordList::counter, entry.key)) {
+    return false;
+  }
+  if (entry.is_tensor && volume(entry.shape) != 1) return false;
+  const bool is_of_optimizer = is_state_of_parameter(entry) ||
+                               (entry.role != EntryRole::weight && entry.key.ends_with(".step") &&
+                                !parameter_of_state(entry.key).empty());
+  if (is_of_optimizer) return true;
+  // A tensor that lies deeper is some layer's buffer, even if no name says that it is in a model.
+  const bool is_nested = entry.is_tensor && std::ranges::count(entry.key, '.') > 1;
+  return !is_nested && counts_steps_of_job(entry.key);
+}
+
+bool may_be_parameter(const Entry& entry) {
+  return entry.role == EntryRole::weight && is_floating(entry.dtype);
+}
+
+bool is_split_among_ranks(const Entry& entry) {
+  return entry.traits().split_dim || entry.chunks().size() > 1;
+}
+
+/// Tells a model's parameters from its buffers, by what else the state dict holds.
+class ParameterFinder {
+ public:
+  explicit ParameterFinder(std::span<const Entry> entries) {
+    for (const Entry& entry : entries) {
+      if (may_be_parameter(entry)) {
+        ++weights_by_shape_[entry.shape];
+        has_split_weights_ = has_split_weights_ || is_split_among_ranks(entry);
+      } else if (is_state_of_parameter(entry) && !is_step_count(entry)) {
+        add_state(entry);
+      }
+    }
+  }
+
+  [[nodiscard]] bool is_parameter(const Entry& entry) const {
+    if (!may_be_parameter(entry)) return false;
+    // Sharding leaves buffers whole.
+    if (entry.traits().requires_grad || is_split_among_ranks(entry)) return true;
+    if (has_named_state(entry) || has_numbered_state(entry)) return true;
+    return !has_split_weights_ && named_.empty() && ends_in_word_of(WordList::parameter, entry.key);
+  }
+
+ private:
+  void add_state(const Entry& state) {
+    const std::string_view parameter = parameter_of_state(state.key);
+    if (parameter.empty()) return;
+    if (!std::ranges::all_of(parameter, is_digit)) {
+      named_.emplace(parameter, state.shape);
+    } else if (!state.traits().joined_from_ranks) {
+      numbered_by_shape_[state.shape].insert(parameter);
+    }
+  }
+
+  /// The optimizer's name for a parameter lacks the prefix that the model is stored under.
+  [[nodiscard]] bool has_named_state(const Entry& entry) const {
+    for (std::string_view name = entry.key;; name.remove_prefix(name.find('.') + 1)) {
+      if (named_.contains({name, entry.shape})) return true;
+      if (name.find('.') == name.npos) return false;
+    }
+  }
+
+  /// State that is kept by number shows only how many parameters have each shape. If that is all
+  /// the tensors of the shape, then none of them is a buffer.
+  [[nodiscard]] bool has_numbered_state(const Entry& entry) const {
+    const auto states = numbered_by_shape_.find(entry.shape);
+    return states != numbered_by_shape_.end() &&
+           states->second.size() >= weights_by_shape_.at(entry.shape);
+  }
+
+  std::set<std::pair<std::string_view, Shape>> named_;
+  std::map<Shape, std::set<std::string_view>> numbered_by_shape_;
+  std::map<Shape, size_t> weights_by_shape_;
+  bool has_split_weights_ = false;
+};
+
+}  // namespace
+
+bool counts_steps_of_job(std::string_view key) {
+  if (!ends_in_word_of(WordList::counter, key)) return false;
+  const Name owner(key.substr(0, key.size() - last_name_of(key).size()));
+  return !frameworks().has_word(WordList::own_counters, owner);
+}
+
+void mark_agreements(StateDict& state_dict) {
+  // Few state dicts have replicas, and the others need not pay for the finder.
+  std::optional<ParameterFinder> finder;
+  state_dict.mark_agreements([&](const Entry& entry) {
+    if (entry.unusable()) return Agreement::none;
+    if (entry.shape.size() <= 1 && is_step_count(entry)) return Agreement::counter;
+    if (entry.replicas().empty()) return Agreement::none;
+    if (!finder) finder.emplace(state_dict.entries());
+    const bool is_trained = is_state_of_parameter(entry) || finder->is_parameter(entry);
+    return is_trained ? Agreement::parameter : Agreement::none;
+  });
+}
+
+}  // namespace shardkit

@@ -1,0 +1,102 @@
+// Holding a step to the lists of its files that its framework wrote.
+#include <algorithm>
+
+#include "lib/base/json.hpp"
+#include "lib/base/limits.hpp"
+#include "lib/base/sha256.hpp"
+#include "lib/base/text.hpp"
+#include "lib/verdict/checks.hpp"
+
+namespace shardkit {
+namespace {
+
+struct Listed {
+  std::string manifest;
+  std::string path;    ///< A file or a folder, named as from the step.
+  std::string sha256;  ///< Empty if the manifest gives none.
+};
+
+void add_listed(const StepFile& file, const ManifestRule& rule, std::string_view text,
+                std::vector<Listed>& all) {
+  const std::string folder = file.name.substr(0, file.name.size() - rule.file.size());
+  const Json root = parse_json(text);
+  for (const auto& [name, value] :
+       json_object(json_member(root, rule.member.c_str()), "the list")) {
+    const std::string& stated =
+        json_string(rule.has_digests ? value : json_member(value, "path"), "an item");
+    const Listed listed{file.name, folder + (rule.has_digests ? name : stated),
+                        rule.has_digests ? lower_case(stated) : ""};
+    constexpr size_t kDigestLetters = 64;
+    const bool is_usable = !rule.has_digests || stated.size() == kDigestLetters;
+    const bool is_new =
+        rule.has_digests || std::ranges::count(all, listed.path, &Listed::path) == 0;
+    if (is_usable && is_new) all.push_back(listed);
+  }
+}
+
+std::vector<Listed> read_manifests(const Inventory& step) {
+  std::vector<Listed> all;
+  for (const StepFile& file : step.files) {
+    const auto rule =
+        std::ranges::find(frameworks().manifests, name_of(file.name), &ManifestRule::file);
+    if (rule == frameworks().manifests.end()) continue;
+    // A file of this name with other contents is no manifest, and broken JSON is reported as such.
+    refusal_of([&] {
+      add_listed(file, *rule, read_head(*step.folder.open_existing(file.name), limits::kJsonBytes),
+                 all);
+    });
+  }
+  return all;
+}
+
+bool has_file_or_folder(const Inventory& step, const std::string& path) {
+  const auto inside = std::ranges::lower_bound(step.files, path + "/", {}, &StepFile::name);
+  return step.find_file(path) != nullptr ||
+         (inside != step.files.end() && inside->name.starts_with(path + "/"));
+}
+
+std::string digest_of(const Readable& file, const Runtime& runtime) {
+  std::string block(256 * kKiB, '\0');
+  Sha256 digest;
+  for (int64_t offset = 0; offset < file.size(); offset += std::ssize(block)) {
+    runtime.check_cancelled();
+    block.resize(std::min(std::ssize(block), file.size() - offset));
+    file.read(offset, block);
+    digest.add(block);
+  }
+  return digest.finish();
+}
+
+}  // namespace
+
+void check_listed_paths(const Inventory& step, Findings& findings) {
+  for (const Listed& listed : read_manifests(step)) {
+    const bool is_reported = std::ranges::count(findings.listed(), listed.path, &Finding::file) > 0;
+    if (is_reported || has_file_or_folder(step, listed.path)) continue;
+    findings.add(make_finding(
+        Code::missing_file,
+        {.file = listed.path,
+         .message = fmt::format("it is missing, and {} lists it", printable(listed.manifest))}));
+  }
+}
+
+void check_listed_digests(const Inventory& step, const Runtime& runtime, Findings& findings) {
+  std::vector<Listed> files = read_manifests(step);
+  std::erase_if(files, [&](const Listed& listed) {
+    return listed.sha256.empty() || step.find_file(listed.path) == nullptr;
+  });
+  std::vector<std::string> digests(files.size());
+  parallel_for(files.size(), thread_count(runtime), [&](int, size_t i) {
+    digests[i] = digest_of(*step.folder.open_existing(files[i].path), runtime);
+  });
+  for (size_t i = 0; i < files.size(); ++i) {
+    if (digests[i] == files[i].sha256) continue;
+    findings.add(
+        make_finding(Code::checksum,
+                     {.file = files[i].path,
+                      .message = fmt::format("the file does not have the SHA-256 that {} gives it",
+                                             printable(files[i].manifest))}));
+  }
+}
+
+}  // namespace shardkit

@@ -1,0 +1,209 @@
+#include "lib/verdict/run_judge.hpp"
+
+#include <algorithm>
+
+#include "lib/base/text.hpp"
+#include "lib/verdict/checks.hpp"
+#include "lib/verdict/missing_parts.hpp"
+
+namespace shardkit {
+namespace {
+
+/// A job may save its optimizer only every few steps, so this many earlier ones are searched for
+/// one.
+constexpr size_t kMostEarlierSteps = 16;
+
+Folder open_run(const std::string& path, const Runtime& runtime) {
+  const std::shared_ptr<const Store> store = store_for(path, runtime);
+  const std::optional<FileInfo> info = store->stat(path);
+  if (!info || !info->is_folder) throw_cannot_run("{}: no such folder", printable(path));
+  return {store, path};
+}
+
+void add_facts(const Inventory& step, StepSummary& summary) {
+  for (const StepFile& file : step.files) summary.bytes += file.size;
+  if (step.parts.empty()) return;
+  const auto weights = std::ranges::find_if(step.parts, &Part::may_hold_weights);
+  summary.format = (weights != step.parts.end() ? *weights : step.parts[0]).format;
+  for (const Part& part : step.parts) {
+    summary.world_size = std::max(summary.world_size, part.world_size);
+  }
+}
+
+void set_verdict(StepSummary& step, Verdict verdict, Finding reason) {
+  step.verdict = verdict;
+  step.finding = std::move(reason);
+}
+
+/// Whether the finding is about what another job is making of the step, beside the step's weights.
+bool is_about_a_by_product(const Inventory& step, const Finding& finding) {
+  return finding.file && is_by_product(*finding.file) &&
+         std::ranges::any_of(step.parts, [](const Part& part) {
+           return part.may_hold_weights() && !is_by_product(part.name);
+         });
+}
+
+std::shared_ptr<const KnownStep> remember(Inventory step, const StepFindings& checked) {
+  for (Part& part : step.parts) part.state_dict = nullptr;
+  const bool has_rank_hole = std::ranges::any_of(checked.findings.listed(), [](const Finding& one) {
+    return has_code(one, Code::rank_hole) && one.file;
+  });
+  return std::make_shared<KnownStep>(KnownStep{std::move(step), checked.has_floating_weights,
+                                               checked.has_optimizer, has_rank_hole});
+}
+
+void judge_contents(const Inventory& step, const StepFindings& checked, JudgedStep& judged) {
+  std::vector<Finding> errors;
+  for (const Finding& finding : checked.findings.listed()) {
+    if (finding.severity == Severity::note) continue;
+    if (finding.severity == Severity::error && !is_about_a_by_product(step, finding)) {
+      errors.push_back(finding);
+    } else {
+      judged.warnings.push_back(as_warning(finding));
+    }
+  }
+  if (const auto damage = std::ranges::find_if(errors, proves_damage); damage != errors.end()) {
+    set_verdict(judged.summary, Verdict::unsound, *damage);
+  } else if (!errors.empty()) {
+    set_verdict(judged.summary, Verdict::unknown, errors[0]);
+  } else if (checked.no_weights && step.unread.empty()) {
+    set_verdict(judged.summary, Verdict::unsound, *checked.no_weights);
+  } else if (checked.no_weights) {
+    set_verdict(judged.summary, Verdict::unknown, step.unread[0]);
+  } else if (step.files.empty() && step.unread.empty()) {
+    set_verdict(judged.summary, Verdict::unsound,
+                make_finding(Code::missing_metadata, {.message = "the folder holds no files"}));
+  } else if (step.parts.empty()) {
+    set_verdict(judged.summary, Verdict::unknown,
+                make_finding(Code::unread, {.message = "it holds files, but no checkpoint in a "
+                                                       "format that shardkit knows"}));
+  } else {
+    judged.known = remember(step, checked);
+  }
+}
+
+/// Says more of a step that is not sound by itself, by the sound one before it.
+void explain_by(const Inventory& earlier, const Inventory& step, StepSummary& summary) {
+  Finding& reason = summary.finding.value();
+  if (summary.verdict == Verdict::unknown && step.parts.empty() && is_start_of(step, earlier)) {
+    set_verdict(summary, Verdict::unsound,
+                make_finding(Code::missing_part,
+                             {.message = "it has none of the parts that the earlier steps have"}));
+  } else if (has_code(reason, Code::missing_metadata) && reason.file) {
+    const std::optional<std::string> index = find_index_that_may_fit(step, *reason.file, earlier);
+    if (!index) return;
+    reason.message += fmt::format(
+        "; {} may fit, since its data files have the same names and sizes: copy it into this step, "
+        "and `shardkit validate` proves it by each record's shape and CRC",
+        printable(*index));
+  }
+}
+
+}  // namespace
+
+RunJudge::RunJudge(const std::string& path, const RunOptions& options, const Runtime& runtime)
+    : options_(options), runtime_(runtime), folder_(open_run(path, runtime)) {}
+
+std::unique_ptr<const Checkpoint> RunJudge::open(const RunEntry& entry) const {
+  if (entry.is_broken_link) throw_cannot_run("it is a broken link");
+  // A store watches all that it has opened, and the trainer may delete an old step meanwhile.
+  const Folder run(store_for(folder_.path(), runtime_), folder_.path(), entry);
+  Finder finder;
+  return std::make_unique<Checkpoint>(
+      take_inventory(finder.locate_step_in(run, entry), finder, runtime_),
+      OpenOptions{.exclude = options_.exclude}, runtime_);
+}
+
+JudgedStep RunJudge::judge_alone(const RunEntry& entry, ValidationLevel level) const {
+  JudgedStep judged{.summary = {.path = folder_.path_of(entry.name)}};
+  try {
+    const std::unique_ptr<const Checkpoint> step = open(entry);
+    add_facts(step->inventory(), judged.summary);
+    judged.inventory = step->inventory();
+    if (!entry.is_unfinished) {
+      judge_contents(step->inventory(), check_step(*step, {.level = level}, runtime_), judged);
+    }
+  } catch (const IoError&) {
+    runtime_.check_cancelled();
+    if (!entry.is_unfinished) throw;
+  } catch (const DamagedError& damage) {
+    const Finding& reason = damage.findings().at(0);
+    set_verdict(judged.summary, proves_damage(reason) ? Verdict::unsound : Verdict::unknown,
+                reason);
+  } catch (const Error& error) {
+    set_verdict(judged.summary, Verdict::unknown,
+                make_finding(Code::unread, {.message = error.what()}));
+  }
+  if (entry.is_unfinished) {
+    set_verdict(judged.summary, Verdict::unsound,
+                make_finding(Code::missing_metadata,
+                             {.message = "its name marks a save that has not finished"}));
+  }
+  return judged;
+}
+
+JudgedStep RunJudge::judge(const RunSeries& series, size_t position, ValidationLevel level) {
+  JudgedStep judged = judge_alone(series[position], level);
+  known_[series[position].name] = judged.known;
+  if (position > kMostEarlierSteps) known_.erase(series[position - kMostEarlierSteps - 1].name);
+  if (judged.known && !options_.allow_partial) {
+    hold_to(sound_steps_before(series, position, judged.known->has_optimizer), judged);
+  } else if (!judged.known && judged.inventory && !series[position].is_unfinished) {
+    const std::vector<const KnownStep*> earlier = sound_steps_before(series, position, true);
+    if (!earlier.empty()) explain_by(earlier[0]->inventory, *judged.inventory, judged.summary);
+  }
+  return judged;
+}
+
+void RunJudge::hold_to(std::span<const KnownStep* const> earlier, JudgedStep& step) const {
+  if (options_.allow_partial) return;
+  const std::optional<Lack> lack = find_lack(*step.known, earlier);
+  const std::vector<Finding> unmet = find_unmet_requirements(step.known->inventory);
+  if (lack && !lack->is_in_doubt) {
+    set_verdict(step.summary, Verdict::unsound, lack->finding);
+  } else if (!unmet.empty()) {
+    set_verdict(step.summary, Verdict::unsound, unmet[0]);
+  } else if (lack) {
+    set_verdict(step.summary, Verdict::unknown, lack->finding);
+    step.summary.finding->message +=
+        "; if the job does without it, pass --allow-partial, and else leave the step out with "
+        "--steps";
+  }
+}
+
+bool RunJudge::can_resume(const RunSeries& series) {
+  constexpr size_t kNewest = 3;
+  const std::span<const RunEntry> newest = std::span(series).last(std::min(kNewest, series.size()));
+  return std::any_of(newest.rbegin(), newest.rend(), [&](const RunEntry& entry) {
+    const KnownStep* step = known(entry);
+    return step != nullptr && step->has_floating_weights && step->has_optimizer;
+  });
+}
+
+const KnownStep* RunJudge::known(const RunEntry& entry) {
+  const auto [step, is_new] = known_.try_emplace(entry.name);
+  if (!is_new) return step->second.get();
+  try {
+    step->second = judge_alone(entry, ValidationLevel::metadata).known;
+  } catch (const ChangedError&) {
+    // The trainer is deleting an old step, or another job is exporting one.
+    return nullptr;
+  }
+  return step->second.get();
+}
+
+std::vector<const KnownStep*> RunJudge::sound_steps_before(const RunSeries& series, size_t position,
+                                                           bool has_optimizer) {
+  constexpr size_t kNearest = 2;
+  std::vector<const KnownStep*> earlier;
+  for (size_t back = 1; back <= std::min(position, kMostEarlierSteps); ++back) {
+    if (earlier.size() >= kNearest && has_optimizer) break;
+    const KnownStep* step = known(series[position - back]);
+    if (step == nullptr || (earlier.size() >= kNearest && !step->has_optimizer)) continue;
+    earlier.push_back(step);
+    has_optimizer = has_optimizer || step->has_optimizer;
+  }
+  return earlier;
+}
+
+}  // namespace shardkit
