@@ -232,6 +232,7 @@ std::vector<const IndexFile*> read_files(StateDictBuilder& builder,
       if (parsed.failure) std::rethrow_exception(parsed.failure);
       if (parsed.metadata.contains(kShardingInfo)) {
         origin.likely_writer = "PyTorch's HuggingFaceStorageWriter";
+        origin.has_inferred_shapes = true;
       }
       extras->metadata.merge(parsed.metadata);
       const uint32_t number = builder.add_file({.name = file.name, .content = content});

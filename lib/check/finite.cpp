@@ -38,14 +38,17 @@ NonFinite count_in_tile(const Entry& entry, const Tile& tile, std::vector<double
   return found;
 }
 
-/// Counts NaN and infinity in this team member's share of each item. Throws DamagedError.
-std::vector<NonFinite> count_non_finite(Source& source, std::span<const WalkItem> items) {
+/// Counts NaN and infinity in this team member's share of each item, and shows the tiles to `zeros`
+/// too, if that is set. Throws DamagedError.
+std::vector<NonFinite> count_non_finite(Source& source, std::span<const WalkItem> items,
+                                        ZeroWatcher* zeros = nullptr) {
   std::vector<NonFinite> found(items.size());
   std::vector<std::vector<double>> numbers(source.budget().workers);
   std::mutex mutex;
   ProgressMeter progress(source.runtime(), walk_bytes(source, items));
   const auto take = [&](int worker, const Tile& tile) {
     const NonFinite in_tile = count_in_tile(*items[tile.item].entry, tile, numbers[worker]);
+    if (zeros != nullptr) zeros->take(tile);
     const std::lock_guard lock(mutex);
     found[tile.item].merge(in_tile);
   };
@@ -238,43 +241,48 @@ bool is_composite(const Source& source, const Entry& entry) {
   return !entry.is_tensor || source.storage_layout_of(entry).is_foreign();
 }
 
-/// Counts NaN and infinity in this member's share of each entry.
-std::vector<NonFinite> count_own_share(Source& source, const std::set<const Entry*>& skipped) {
-  const StateDict& state_dict = source.state_dict();
-  read_storage_layouts(source, skipped);
-  std::vector<WalkItem> items;
-  for (const Entry& entry : state_dict.entries()) {
-    if (!skipped.contains(&entry) && !is_composite(source, entry) && is_floating(entry.dtype)) {
-      items.push_back({.entry = &entry});
-    }
-  }
-  const std::vector<NonFinite> by_item = count_non_finite(source, items);
-  std::vector<NonFinite> by_entry(state_dict.entries().size());
-  for (size_t i = 0; i < items.size(); ++i) {
-    by_entry[state_dict.position_of(*items[i].entry)] = by_item[i];
-  }
-  return by_entry;
-}
+/// One pass over the plain tensors of floats, which the team shares.
+class ValuePass {
+ public:
+  explicit ValuePass(Source& source) : source_(source) {}
 
-/// Collective.
-NonFiniteCounts pool_counts(const Source& source, std::vector<NonFinite> own_share) {
-  NonFiniteCounts counts;
-  gather(*source.runtime().team, std::move(own_share), [&](const std::vector<NonFinite>& share) {
-    for (size_t i = 0; i < share.size(); ++i) {
-      if (share[i].any()) counts[&source.state_dict().entries()[i]].merge(share[i]);
+  void read_own_share(const std::set<const Entry*>& skipped) {
+    read_storage_layouts(source_, skipped);
+    for (const Entry& entry : source_.state_dict().entries()) {
+      if (!skipped.contains(&entry) && !is_composite(source_, entry) && is_floating(entry.dtype)) {
+        items_.push_back({.entry = &entry});
+      }
     }
-  });
-  return counts;
-}
+    own_share_ = count_non_finite(source_, items_, &zeros_.emplace(source_, items_));
+  }
+
+  /// Collective. Requires that every member has read its share.
+  ValueCounts pool() && {
+    ValueCounts counts{.zeros = std::move(zeros_.value()).pool()};
+    gather(*source_.runtime().team, std::move(own_share_),
+           [&](const std::vector<NonFinite>& share) {
+             for (size_t i = 0; i < share.size(); ++i) {
+               if (share[i].any()) counts.non_finite[items_[i].entry].merge(share[i]);
+             }
+           });
+    return counts;
+  }
+
+ private:
+  Source& source_;
+  std::vector<WalkItem> items_;
+  std::optional<ZeroWatcher> zeros_;
+  std::vector<NonFinite> own_share_;
+};
 
 }  // namespace
 
-std::optional<NonFiniteCounts> count_before_scan(Source& source,
-                                                 const std::set<const Entry*>& skipped) {
-  std::vector<NonFinite> own_share;
+std::optional<ValueCounts> count_before_scan(Source& source,
+                                             const std::set<const Entry*>& skipped) {
+  ValuePass pass(source);
   bool failed = false;
   try {
-    own_share = count_own_share(source, skipped);
+    pass.read_own_share(skipped);
   } catch (const Error&) {
     // The scan reports all damage, and not only the first. Any other failure will come again.
     source.runtime().check_cancelled();
@@ -282,16 +290,20 @@ std::optional<NonFiniteCounts> count_before_scan(Source& source,
   }
   Team& team = *source.runtime().team;
   gather(team, failed, [&](bool member_failed) { failed = failed || member_failed; });
-  if (!broadcast(team, failed)) return pool_counts(source, std::move(own_share));
+  if (!broadcast(team, failed)) return std::move(pass).pool();
   source.start_over();
   return std::nullopt;
 }
 
-void check_finite(Source& source, const std::set<const Entry*>& skipped,
-                  std::optional<NonFiniteCounts> counted, Findings& findings) {
+std::vector<MatrixZeros> check_finite(Source& source, const std::set<const Entry*>& skipped,
+                                      std::optional<ValueCounts> counted, Findings& findings) {
   const StateDict& state_dict = source.state_dict();
-  if (!counted) counted = pool_counts(source, count_own_share(source, skipped));
-  for (const auto& [entry, found] : *counted) {
+  if (!counted) {
+    ValuePass pass(source);
+    pass.read_own_share(skipped);
+    counted = std::move(pass).pool();
+  }
+  for (const auto& [entry, found] : counted->non_finite) {
     if (!skipped.contains(entry)) findings.add(non_finite_finding(state_dict, *entry, found));
   }
   std::vector<const Entry*> composites;
@@ -299,6 +311,9 @@ void check_finite(Source& source, const std::set<const Entry*>& skipped,
     if (!skipped.contains(&entry) && is_composite(source, entry)) composites.push_back(&entry);
   }
   check_finite_within(source, composites, findings);
+  std::erase_if(counted->zeros,
+                [&](const MatrixZeros& one) { return skipped.contains(one.entry); });
+  return std::move(counted->zeros);
 }
 
 }  // namespace shardkit

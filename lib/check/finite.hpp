@@ -1,5 +1,5 @@
 /// Looking for NaN and infinity: in plain tensors, and in the tensors that objects and foreign
-/// tensors are made of.
+/// tensors are made of. The same pass notes where the matrices are zeros.
 #pragma once
 
 #include <algorithm>
@@ -8,6 +8,7 @@
 #include <optional>
 #include <set>
 
+#include "lib/check/zero_chunks.hpp"
 #include "lib/read/source.hpp"
 
 namespace shardkit {
@@ -27,20 +28,26 @@ struct NonFinite {
   }
 };
 
-/// The counts of the plain tensors that hold NaN or infinity. Only the leader has them.
-using NonFiniteCounts = std::map<const Entry*, NonFinite>;
+/// What a pass over the plain tensors has seen. Only the leader has it.
+struct ValueCounts {
+  std::map<const Entry*, NonFinite> non_finite;  ///< Only the tensors that hold NaN or infinity.
+  std::vector<MatrixZeros> zeros;
+};
 
 /// Collective. Counts NaN and infinity before the scan, so that these reads also check the CRCs and
 /// the scan has only the rest to read. If it meets damage, it returns nothing and marks every
 /// record as unchecked again.
 /// Entries in `skipped` are passed over; the others have sound boxes and readable records.
-[[nodiscard]] std::optional<NonFiniteCounts> count_before_scan(
-    Source& source, const std::set<const Entry*>& skipped);
+[[nodiscard]] std::optional<ValueCounts> count_before_scan(Source& source,
+                                                           const std::set<const Entry*>& skipped);
 
 /// Collective. Gives the leader a `non-finite` finding for each tensor that holds NaN or infinity,
 /// and for each object that holds such a tensor. It reads the tensors unless they are `counted`.
 /// Entries in `skipped` are passed over; the others have passed check_index() and a scan.
-void check_finite(Source& source, const std::set<const Entry*>& skipped,
-                  std::optional<NonFiniteCounts> counted, Findings& findings);
+/// Returns the zeros that it has seen, to the leader.
+[[nodiscard]] std::vector<MatrixZeros> check_finite(Source& source,
+                                                    const std::set<const Entry*>& skipped,
+                                                    std::optional<ValueCounts> counted,
+                                                    Findings& findings);
 
 }  // namespace shardkit

@@ -20,10 +20,26 @@ constexpr auto kNameLists = std::to_array<std::string_view>(
      "per_rank",     "counted",        "marker",         "unfinished_mark", "by_product",
      "config",       "pipeline_index", "torch_save",     "other_weights",   "added_suffix",
      "model_folder", "shows_training", "job_settings"});
-constexpr auto kWordLists = std::to_array<std::string_view>(
-    {"step", "rank", "sure_rank", "not_rank", "counted_rank", "sparse_rank", "step_key",
-     "unfinished", "kept_copy", "weights", "optimizer", "step_suffix", "unfinished_marker",
-     "counter", "own_counters", "parameter"});
+constexpr auto kWordLists = std::to_array<std::string_view>({"step",
+                                                             "rank",
+                                                             "sure_rank",
+                                                             "not_rank",
+                                                             "counted_rank",
+                                                             "sparse_rank",
+                                                             "piece_rank",
+                                                             "step_key",
+                                                             "unfinished",
+                                                             "kept_copy",
+                                                             "weights",
+                                                             "optimizer",
+                                                             "adapter",
+                                                             "starts_at_zero",
+                                                             "vocabulary",
+                                                             "step_suffix",
+                                                             "unfinished_marker",
+                                                             "counter",
+                                                             "own_counters",
+                                                             "parameter"});
 constexpr auto kKeyLists = std::to_array<std::string_view>({"optimizer_state", "buffer", "scale"});
 constexpr std::array kKeyRoles = {EntryRole::optimizer_state, EntryRole::buffer, EntryRole::scale};
 

@@ -44,18 +44,22 @@ enum class Named : std::uint8_t {
 
 /// The lists under a profile's "words".
 enum class WordList : std::uint8_t {
-  step,               ///< A word that the number of a step follows.
-  rank,               ///< A word that the number of a rank follows.
-  sure_rank,          ///< A word that shows a rank even if no other rank has such a key.
-  not_rank,           ///< A word that ends like a rank's, but means something else.
-  counted_rank,       ///< A word that a rank follows, and then "of" and the number of ranks.
-  sparse_rank,        ///< A word that ends like those, though not every rank has such a file.
-  step_key,           ///< The key under which a job saves the number of its step.
-  unfinished,         ///< A word that may mark the temporary name of a step.
-  kept_copy,          ///< A word that marks a copy beside the steps, such as the best.
-  weights,            ///< A word that suggests that a file holds the weights.
-  optimizer,          ///< A word that suggests that a file holds an optimizer's state.
-  step_suffix,        ///< A suffix after a step's number that leaves it in its series.
+  step,            ///< A word that the number of a step follows.
+  rank,            ///< A word that the number of a rank follows.
+  sure_rank,       ///< A word that shows a rank even if no other rank has such a key.
+  not_rank,        ///< A word that ends like a rank's, but means something else.
+  counted_rank,    ///< A word that a rank follows, and then "of" and the number of ranks.
+  sparse_rank,     ///< A word that ends like those, though not every rank has such a file.
+  piece_rank,      ///< A word that the rank of a piece follows, in each kind of file that it saves.
+  step_key,        ///< The key under which a job saves the number of its step.
+  unfinished,      ///< A word that may mark the temporary name of a step.
+  kept_copy,       ///< A word that marks a copy beside the steps, such as the best.
+  weights,         ///< A word that suggests that a file holds the weights.
+  optimizer,       ///< A word that suggests that a file holds an optimizer's state.
+  adapter,         ///< A name in a key that shows an adapter, beside which the rest is frozen.
+  starts_at_zero,  ///< A name in the key of a matrix that training may start at zero.
+  vocabulary,      ///< A name in the key of a matrix whose last rows may be padding.
+  step_suffix,     ///< A suffix after a step's number that leaves it in its series.
   unfinished_marker,  ///< The suffix of a file that marks the step beside it unfinished.
   counter,            ///< The whole last name of a key that counts the job's steps.
   own_counters,       ///< A word earlier in a key, under which each rank may count for itself.

@@ -67,6 +67,8 @@ struct Origin {
   bool has_data = true;
   /// PyTorch can load it as it is, into any layout.
   bool loads_in_any_layout = false;
+  /// The files record no whole shapes, so a tensor is as large as the shards that are there.
+  bool has_inferred_shapes = false;
   /// The format's nesting paths spell a dict's integer keys as names.
   bool has_only_text_keys = false;
 

@@ -50,6 +50,34 @@ void check_piece_numbers(std::span<const Part> parts, Findings& findings) {
   }
 }
 
+/// Each rank of a model-parallel job saves one file of each kind, such as its weights and its
+/// optimizer's state, so the kind with the most ranks shows that another has lost its last.
+void check_last_pieces(std::span<const Part> parts, Findings& findings) {
+  std::map<std::string, std::map<std::string, int64_t>> last_ranks;  // By folder, then by series.
+  for (const Part& part : parts) {
+    const Name name(name_of(part.name));
+    const Name::Number* rank = frameworks().number_after(WordList::piece_rank, name);
+    if (rank == nullptr || !part.is_one_file ||
+        frameworks().says(Named::sparse_piece, name) != nullptr) {
+      continue;
+    }
+    int64_t& last = last_ranks[part.prefix][name.shown_series()];
+    last = std::max(last, rank->value);
+  }
+  for (const auto& [folder, by_series] : last_ranks) {
+    const auto fullest =
+        std::ranges::max_element(by_series, {}, [](auto& one) { return one.second; });
+    for (const auto& [series, last] : by_series) {
+      if (last == fullest->second) continue;
+      findings.add(make_finding(
+          Code::missing_file,
+          {.file = folder + series,
+           .message = fmt::format("there is no such piece for rank {}, though there is one of {}",
+                                  fullest->second, printable(fullest->first))}));
+    }
+  }
+}
+
 /// A job goes on without one rank's random state, so that hole is no damage. Nor is one in a series
 /// that is mostly holes, since "rank_8" and "rank_16" more likely tell of matrices.
 void check_rank_numbers(const Inventory& step, std::span<const Part> parts, Findings& findings) {
@@ -137,6 +165,7 @@ void check_counted_files(std::span<const Part> parts, Findings& findings) {
 void check_numbering(const Inventory& step, std::span<const Part> parts, Findings& findings) {
   if (step.is_one_file) return;
   check_piece_numbers(parts, findings);
+  check_last_pieces(parts, findings);
   check_rank_numbers(step, parts, findings);
   check_counted_files(parts, findings);
 }

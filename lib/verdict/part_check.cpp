@@ -11,6 +11,7 @@
 #include "lib/format/registry.hpp"
 #include "lib/read/scan.hpp"
 #include "lib/verdict/checks.hpp"
+#include "lib/verdict/zeros.hpp"
 
 namespace shardkit {
 namespace {
@@ -67,7 +68,7 @@ void check_data(const StateDict& state_dict, const SaveCheck& one_save, Validati
   Source source(state_dict, runtime);
   for (const uint32_t record : one_save.sound_records) source.set_state(record, RecordState::sound);
   const bool deep = level >= ValidationLevel::deep;
-  std::optional<NonFiniteCounts> counted;
+  std::optional<ValueCounts> counted;
   if (level == ValidationLevel::finite) {
     const auto can_read = [&](uint32_t record) { return state_dict.can_read(record); };
     counted = count_before_scan(source, damaged_entries(state_dict, can_read));
@@ -78,7 +79,8 @@ void check_data(const StateDict& state_dict, const SaveCheck& one_save, Validati
       state_dict, [&](uint32_t record) { return source.state(record) != RecordState::unchecked; });
   check_replicas(source, damaged, one_save, findings);
   if (level == ValidationLevel::finite) {
-    check_finite(source, damaged, std::move(counted), findings);
+    warn_of_zeros(state_dict, check_finite(source, damaged, std::move(counted), findings),
+                  findings);
   }
   if (auto warning = source.no_checksum_warning("so that data is not verifiable")) {
     findings.add(std::move(*warning));

@@ -6,6 +6,9 @@
 #include "lib/format/entry_roles.hpp"
 #include "lib/verdict/checks.hpp"
 #include "lib/verdict/missing_parts.hpp"
+#include "lib/verdict/missing_state.hpp"
+#include "lib/verdict/series_counters.hpp"
+#include "lib/verdict/shape_conflicts.hpp"
 
 namespace shardkit {
 namespace {
@@ -46,6 +49,8 @@ class StepChecker {
     Findings& findings = result_.findings;
     for (const Finding& warning : step_.unread) findings.add(warning);
     check_files(step_, findings);
+    shapes_.report(findings);
+    counters_.report(findings);
     for (const StepFile& file : step_.files) check_json_file(step_, file, findings);
     check_for_weights();
     if (options_.level >= ValidationLevel::deep && !findings.has_errors()) {
@@ -93,6 +98,11 @@ class StepChecker {
   void check(const Part& part) {
     const PartView view = checkpoint_.view(part);
     Findings findings = check_part(view, options_.level, runtime_);
+    check_missing_state(part, view, options_.level, runtime_, findings);
+    shapes_.add_part(part, view);
+    if (options_.level >= ValidationLevel::deep && runtime_.team->leads()) {
+      counters_.add_part(part, view, runtime_);
+    }
     if (view.shown) {
       unmatched_.add_part(view.unmatched);
       ++result_.part_count;
@@ -165,6 +175,8 @@ class StepChecker {
   std::map<const Part*, const Part*> counterparts_;
   std::vector<Finding> missing_;
   UnmatchedInAll unmatched_;
+  ShapeConflicts shapes_;
+  SeriesCounters counters_;
   bool weights_have_data_ = false;
   std::optional<std::string> refusal_;
   StepFindings result_;

@@ -34,8 +34,8 @@ def test_only_proven_damage_is_passed_over(tmp_path):
     assert "step-200: error[missing-metadata]" in done.stderr
 
     shutil.copytree(fixture("damaged/flipped-bit"), tmp_path / "step-11")
-    assert report("latest", tmp_path, "--quick")["path"] == f"{tmp_path}/step-11"
-    assert report("latest", tmp_path)["path"] == f"{tmp_path}/step-10"
+    assert latest(tmp_path, "--allow-partial", "--quick") == "step-11"
+    assert latest(tmp_path, "--allow-partial") == "step-10"
 
     shutil.copytree(fixture("damaged/unknown-transform"), tmp_path / "step-300")
     assert f"cannot judge {tmp_path}/step-300: error[unknown-transform]" in refusal(

@@ -21,7 +21,7 @@ def test_a_step_with_no_main_part_is_validated_whole(tmp_path):
     step = two_part_step(tmp_path / "step")
     assert (
         f"{step}: ok (5 parts; "
-        in run("validate", step, "--finite", "--ignore", "not-portable").stdout
+        in run("validate", step, "--finite").stdout
     )
     flip(step / "optimizer_0/__1_0.distcp")
     assert places(findings(step, "--deep", status=1), "checksum") == ["optimizer_0/__1_0.distcp"]
@@ -100,14 +100,14 @@ def test_a_link_back_into_the_step_is_passed_over_and_a_bottomless_folder_is_not
     dcp_steps(tmp_path, "step")
     (tmp_path / "step/loop").mkdir()
     (tmp_path / "step/loop/again").symlink_to("..")
-    assert codes(findings(tmp_path / "step", status=0)) == {"not-portable"}
+    assert findings(tmp_path / "step", status=0) == []
     (tmp_path / "step" / ("deep/" * 20)).mkdir(parents=True)
     assert "is nested too deeply" in refusal("validate", tmp_path / "step")
 
 
 def test_weights_under_a_name_for_training_state_are_weights(tmp_path):
     dcp_steps(tmp_path / "step", "train")
-    assert codes(findings(tmp_path / "step", status=0)) == {"not-portable"}
+    assert findings(tmp_path / "step", status=0) == []
 
 
 def test_what_no_reader_takes_is_named_and_is_not_called_ok(tmp_path):
