@@ -16,6 +16,7 @@ Json difference_json(const Difference& difference) {
                {"kind", to_string(difference.kind)},
                {"message", difference.message},
                {"part", difference.part}};
+  if (!difference.file.empty()) item["file"] = difference.file;
   if (!difference.numbers) return item;
   const NumericDifference& numbers = *difference.numbers;
   const auto largest = [](const LargestError& error) {
@@ -45,11 +46,17 @@ void print_diff_json(Console& console, const DiffReport& report, const DiffView&
   for (const Difference& difference : view.shown_of(report)) {
     document["differences"].push_back(difference_json(difference));
   }
-  if (view.values) {
+  document["compared"] = view.compared_in(report);
+  document["side_files"] = Json::array();
+  for (const SideFileDifference& file : report.side_files) {
+    document["side_files"].push_back({{"name", file.name}, {"kind", to_string(file.kind)}});
+  }
+  if (report.compared_values) {
     document["stale_files"] = report.stale_files;
     document["difference_count"] = report.differences.size();
-    add_change(document, report.change);
-  } else {
+    if (!view.has_digests) add_change(document, report.change);
+  }
+  if (report.compared_layouts) {
     document["changed_ranks"] = report.changed_ranks;
     document["moved_bytes"] = report.moved_bytes;
   }

@@ -21,6 +21,8 @@ std::string unchanged_note(const Difference& difference) {
 }
 
 std::string name_of(const Difference& difference, const DiffReport& report) {
+  if (!difference.file.empty()) return difference.file;
+  if (difference.key.empty()) return difference.part;
   const bool names_part =
       report.compared_parts > 1 && difference.part != "." && difference.part != difference.key;
   return names_part ? difference.part + ": " + difference.key : difference.key;
@@ -31,7 +33,7 @@ void print_in_key_order(Console& console, const DiffReport& report,
   std::vector<LabelledKey> lines;
   for (const Difference& difference : differences) {
     lines.push_back(
-        {name_of(difference, report), fmt::format("{:<8}{}{}", to_string(difference.kind),
+        {name_of(difference, report), fmt::format("{:<7} {}{}", to_string(difference.kind),
                                                   difference.message, unchanged_note(difference))});
   }
   Table table({{"key"}, {"difference", Align::prose}});
@@ -84,8 +86,10 @@ void print_ranked(Console& console, const DiffReport& report,
 /// unnoticed.
 void print_hidden(Console& console, std::span<const Difference> hidden) {
   if (hidden.empty()) return;
-  const int64_t of_structure = std::ranges::count_if(
-      hidden, [](const Difference& one) { return one.kind != DifferenceKind::values; });
+  const int64_t of_structure = std::ranges::count_if(hidden, [](const Difference& one) {
+    return one.kind != DifferenceKind::values && one.kind != DifferenceKind::replicas &&
+           one.kind != DifferenceKind::bytes;
+  });
   console.line(fmt::format("not shown: {}{}", count_of(std::ssize(hidden), "difference"),
                            of_structure > 0 ? fmt::format(", {} of them in keys, dtypes or shapes",
                                                           format_count(of_structure))
@@ -106,6 +110,29 @@ void print_whole_change(Console& console, Change change) {
   console.line(text);
 }
 
+void print_side_files(Console& console, const DiffReport& report) {
+  constexpr size_t kMostPatterns = 24;
+  for (const auto& [kind, what] : {std::pair(DifferenceKind::bytes, "that differ"),
+                                   std::pair(DifferenceKind::removed, "that only the first has"),
+                                   std::pair(DifferenceKind::added, "that only the second has")}) {
+    std::vector<std::string> names;
+    for (const SideFileDifference& file : report.side_files) {
+      if (file.kind == kind) names.push_back(file.name);
+    }
+    if (names.empty()) continue;
+    console.line(fmt::format("side files {}: {}", what, summarize_keys(names, kMostPatterns)));
+  }
+}
+
+/// Names the flag that accepts what only one side has, where that is all that differs.
+void print_hint_for_lone_parts(Console& console, const DiffReport& report) {
+  const bool are_all_lone = std::ranges::all_of(report, [](const Difference& one) {
+    return one.key.empty() &&
+           (one.kind == DifferenceKind::added || one.kind == DifferenceKind::removed);
+  });
+  if (are_all_lone) console.note("--allow-partial compares only what both sides have");
+}
+
 }  // namespace
 
 void print_diff_text(Console& console, const DiffReport& report, const DiffView& view) {
@@ -114,8 +141,11 @@ void print_diff_text(Console& console, const DiffReport& report, const DiffView&
       (report.compared_parts > 1 ? " of " + count_of(report.compared_parts, "part") : "");
   if (report.differences.empty()) {
     if (console.quiet) return;
-    console.line(fmt::format("{}: {}, by {}", console.paint(Style::green, "equal"), keys,
-                             view.values ? "value" : "layout"));
+    const std::string files =
+        report.compared_files > 0 ? " and " + count_of(report.compared_files, "other file") : "";
+    console.line(fmt::format("{}: {}{}, by {}", console.paint(Style::green, "equal"), keys, files,
+                             join(view.compared_in(report), " and ")));
+    print_side_files(console, report);
     return;
   }
   const std::span<const Difference> shown = view.shown_of(report);
@@ -138,6 +168,8 @@ void print_diff_text(Console& console, const DiffReport& report, const DiffView&
                     "from an earlier step",
                     summarize_keys(report.stale_files)));
   }
+  print_side_files(console, report);
+  print_hint_for_lone_parts(console, report);
 }
 
 }  // namespace shardkit::cli

@@ -20,9 +20,11 @@ class GetCommand final : public Command {
         .name = "get",
         .summary = "Print a tensor, a slice of one, or another value",
         .description =
-            "Reads only what it needs. A CRC covers a whole record, so the data of a slice is not "
-            "checked. A whole tensor is checked, unless it fills little of some large records, as "
-            "a parameter in a flat partition does. A warning says when a CRC was left unchecked. A "
+            "Reads little more than it needs. A CRC covers a whole record, and each record of up "
+            "to "
+            "4 MiB is checked, even for a slice. A larger one is checked if the slice holds it "
+            "whole, or if a whole tensor fills most of it. A warning says when a CRC was left "
+            "unchecked. A "
             "value that is no tensor is printed as JSON. On a terminal a large tensor shows only "
             "its first corner.",
         .examples = {{"Two rows", "shardkit get run/step-1000 model.output.weight --slice 0:2,:"},

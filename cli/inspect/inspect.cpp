@@ -21,7 +21,9 @@ class InspectCommand final : public Command {
             "lists the others.",
         .examples = {{"An overview", "shardkit inspect run/step-1000"},
                      {"Which rank holds what of some tensors",
-                      "shardkit inspect run/step-1000 --map --include 'model.output.*'"}},
+                      "shardkit inspect run/step-1000 --map --include 'model.output.*'"},
+                     {"Digests that prove a copy elsewhere",
+                      "shardkit inspect run/step-1000 --digest --json"}},
         .exit_ok = "it was shown",
         .exit_negative = "its index shows damage"};
   }
@@ -33,8 +35,10 @@ class InspectCommand final : public Command {
     flags.flag("--map", views_.map, "Draw which rank holds which region, with gaps and overlaps");
     flags.flag("--stats", views_.stats,
                "Give min, max, mean, standard deviation, norm, and counts of NaN, Inf and zeros");
-    flags.flag("--digest", views_.digest,
-               "Give each tensor's SHA-256, which no layout or format changes");
+    flags.flag(
+        "--digest", views_.digest,
+        "Give each tensor's SHA-256, which no layout or format changes; with --json, those of "
+        "every part and file, for diff");
     add_key_flags(flags, open_);
     add_resource_flags(flags, session.resources);
   }
@@ -60,7 +64,7 @@ class InspectCommand final : public Command {
     const Inspection inspection = inspect(*checkpoint, options, session.resources);
     console.warn(inspection.warnings);
     if (console.json) {
-      print_inspection_json(console, info, inspection, views_);
+      print_inspection_json(console, info, inspection, views_, open_);
     } else {
       for (const EntryDetails& entry : inspection.entries) overview.count(entry);
       overview.print_head(console, inspection);
@@ -85,7 +89,8 @@ class InspectCommand final : public Command {
                            .maps = views_.map && !console.json,
                            .digests = views_.digest,
                            .statistics = views_.stats,
-                           .subclasses = console.verbose};
+                           .subclasses = console.verbose,
+                           .digests_of_everything = console.json};
     // On a remote store each value would cost a request.
     if (!info.is_remote || console.verbose) {
       options.preview_bytes = console.json || console.verbose ? kLongPreview : kShortPreview;
@@ -100,13 +105,11 @@ class InspectCommand final : public Command {
 
 }  // namespace
 
-std::vector<const EntryDetails*> sorted_entries(const Inspection& inspection) {
-  std::vector<const EntryDetails*> entries;
-  for (const EntryDetails& entry : inspection.entries) entries.push_back(&entry);
-  std::sort(entries.begin(), entries.end(), [](const EntryDetails* a, const EntryDetails* b) {
-    return natural_less(a->key, b->key);
-  });
-  return entries;
+std::vector<const EntryDetails*> sorted_entries(std::span<const EntryDetails> entries) {
+  std::vector<const EntryDetails*> sorted;
+  for (const EntryDetails& entry : entries) sorted.push_back(&entry);
+  std::ranges::sort(sorted, natural_less, &EntryDetails::key);
+  return sorted;
 }
 
 std::unique_ptr<Command> make_inspect_command() { return std::make_unique<InspectCommand>(); }

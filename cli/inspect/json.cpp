@@ -30,6 +30,22 @@ Json statistics_json(const Statistics& found) {
           {"zeros", found.zeros},       {"l2", number_json(found.l2)}};
 }
 
+void add_digests(Json& item, const EntryDetails& entry) {
+  if (entry.sha256) item["sha256"] = *entry.sha256;
+  if (!entry.further_sha256.empty()) item["further_sha256"] = entry.further_sha256;
+  if (!entry.items) return;
+  Json items = Json::array();
+  for (const EntryDetails& inner : *entry.items) {
+    items.push_back({{"key", inner.key}});
+    if (inner.is_tensor) {
+      items.back()["dtype"] = dtype_name(inner.dtype);
+      items.back()["shape"] = inner.shape;
+    }
+    add_digests(items.back(), inner);
+  }
+  item["items"] = std::move(items);
+}
+
 Json entry_json(const EntryDetails& entry, const InspectViews& views) {
   Json item = {{"key", entry.key}, {"role", to_string(entry.role)}};
   if (entry.is_tensor) {
@@ -40,7 +56,7 @@ Json entry_json(const EntryDetails& entry, const InspectViews& views) {
   item["bytes"] = entry.bytes;
   if (entry.subclass) item["subclass"] = *entry.subclass;
   if (entry.preview) item["repr"] = *entry.preview;
-  if (entry.sha256) item["sha256"] = *entry.sha256;
+  add_digests(item, entry);
   if (entry.statistics) item["stats"] = statistics_json(*entry.statistics);
   if (views.chunks || views.map) item["chunk_list"] = chunks_json(entry);
   return item;
@@ -59,10 +75,43 @@ Json parts_json(const CheckpointInfo& step) {
   return parts;
 }
 
+void add_entries(Json& holder, std::span<const EntryDetails> entries, const InspectViews& views) {
+  holder["tensors"] = Json::array();
+  holder["objects"] = Json::array();
+  for (const EntryDetails* entry : sorted_entries(entries)) {
+    holder[entry->is_tensor ? "tensors" : "objects"].push_back(entry_json(*entry, views));
+  }
+}
+
+/// Adds what makes the document one side of a `diff`, which reads it in open_digests().
+void add_digests_of_the_rest(Json& document, const CheckpointInfo& info,
+                             const Inspection& inspection, const OpenOptions& open) {
+  for (size_t i = 0; i < inspection.parts.size(); ++i) {
+    const PartDigests& part = inspection.parts[i];
+    Json& item = document["parts"][i];
+    item["prefix"] = part.prefix;
+    item["world_size"] = part.world_size ? Json(*part.world_size) : Json();
+    if (info.parts[i].holds_weights) add_entries(item, inspection.entries, {});
+    if (part.entries) add_entries(item, *part.entries, {});
+  }
+  Json files = Json::array();
+  for (const OtherFile& file : inspection.other_files) {
+    files.push_back({{"name", file.name},
+                     {"role", to_string(file.role)},
+                     {"reason", file.reason},
+                     {"bytes", file.bytes},
+                     {"sha256", file.sha256}});
+    if (!file.part.empty()) files.back()["part"] = file.part;
+  }
+  document["other_files"] = std::move(files);
+  document["selection"] = {{"include", open.include}, {"exclude", open.exclude}};
+}
+
 }  // namespace
 
 void print_inspection_json(Console& console, const CheckpointInfo& info,
-                           const Inspection& inspection, const InspectViews& views) {
+                           const Inspection& inspection, const InspectViews& views,
+                           const OpenOptions& open) {
   Json document = {{"format", info.format},
                    {"path", info.path},
                    {"writer", info.likely_writer.value_or("unknown")},
@@ -81,9 +130,8 @@ void print_inspection_json(Console& console, const CheckpointInfo& info,
                                    {"chunks", file.chunks}});
     }
   }
-  for (const EntryDetails* entry : sorted_entries(inspection)) {
-    document[entry->is_tensor ? "tensors" : "objects"].push_back(entry_json(*entry, views));
-  }
+  add_entries(document, inspection.entries, views);
+  if (views.digest) add_digests_of_the_rest(document, info, inspection, open);
   print_json(console, std::move(document));
 }
 

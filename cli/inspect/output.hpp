@@ -1,6 +1,7 @@
 /// Printing the result of `inspect`, as text or JSON.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "cli/console.hpp"
@@ -19,7 +20,8 @@ struct InspectViews {
 
 void print_views(Console& console, const Inspection& inspection, const InspectViews& views);
 void print_inspection_json(Console& console, const CheckpointInfo& info,
-                           const Inspection& inspection, const InspectViews& views);
+                           const Inspection& inspection, const InspectViews& views,
+                           const OpenOptions& open);
 
 /// Prints a table of the parts, which marks the one with the weights.
 void print_parts(Console& console, const CheckpointInfo& step);
@@ -30,6 +32,7 @@ void print_only_parts(Console& console, const CheckpointInfo& step);
 void print_maps(Console& console, const Inspection& inspection);
 
 /// The entries, in the natural order of their keys.
-[[nodiscard]] std::vector<const EntryDetails*> sorted_entries(const Inspection& inspection);
+[[nodiscard]] std::vector<const EntryDetails*> sorted_entries(
+    std::span<const EntryDetails> entries);
 
 }  // namespace shardkit::cli

@@ -42,7 +42,7 @@ void print_chunks(Console& console, const Inspection& inspection) {
                {"file"},
                {"offset", Align::right},
                {"bytes", Align::right}});
-  for (const EntryDetails* entry : sorted_entries(inspection)) {
+  for (const EntryDetails* entry : sorted_entries(inspection.entries)) {
     for (const ChunkInfo& chunk : entry->chunks) {
       const std::string box = entry->is_tensor ? format_box(chunk.box) : "object";
       table.add({printable(entry->key), box + (chunk.is_replica ? " (replica)" : ""),
@@ -94,7 +94,7 @@ void print_parts(Console& console, const CheckpointInfo& step) {
 }
 
 void print_only_parts(Console& console, const CheckpointInfo& step) {
-  if (console.json) return print_inspection_json(console, step, {}, {});
+  if (console.json) return print_inspection_json(console, step, {}, {}, {});
   console.line(console.paint(Style::bold, printable(step.path)));
   console.line(fmt::format("a step of {}; name one to see its keys",
                            count_of(std::ssize(step.parts), "part")));

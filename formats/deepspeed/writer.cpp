@@ -267,10 +267,11 @@ template <class Plan>
 auto with_writer(const WriteJob& job, const Plan& plan) {
   try {
     return std::invoke(plan, ZeroWriter(job));
+  } catch (const IoError&) {
+    throw;
   } catch (const Error& reason) {
     // The reader has passed these files, so even a Fault is about a field that only a rewrite
     // needs.
-    job.source.runtime().check_cancelled();
     throw_cannot_run("{} cannot stay ZeRO: {}; `shardkit convert --to dcp` can write it",
                      printable(job.state_dict().path()), reason.what());
   }

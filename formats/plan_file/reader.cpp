@@ -59,6 +59,9 @@ void read_layout_and_mesh(const Json& plan, Origin& origin) {
 void read_plan(std::string_view text, size_t part, StateDictBuilder& builder) {
   const Json root = parse_json(text);
   if (!root.contains("format") || root["format"] != kFormatTag) {
+    if (root.contains("tensors") && root.contains("objects")) {
+      throw_cannot_run("it is the output of `shardkit inspect`, which only `shardkit diff` reads");
+    }
     throw_cannot_run("it is JSON, but no plan file{}",
                      root.contains("mesh") ? "; pass a layout with --layout" : "");
   }

@@ -51,7 +51,7 @@ std::optional<FileSet> find_verl_series(const Folder& folder,
 }
 
 std::string head_of_item_index(const Store& store, const std::string& folder) {
-  return head_or_nothing(store, folder + "/" + kItemIndexFile, kItemIndexHeadBytes);
+  return store.read_head(folder + "/" + kItemIndexFile, kItemIndexHeadBytes).value_or("");
 }
 
 /// An index that was cut short may have lost all that would tell whose it is, so that counts too.
@@ -185,8 +185,10 @@ bool is_one_of_rank_files(const std::shared_ptr<const Store>& store, const std::
     FileGroups groups = group_files_by_name(prober.folder());
     remove_other_saves(prober, groups, name);
     return is_in_a_series_of_several(prober.folder(), find_sharded_series(prober, groups), name);
+  } catch (const IoError&) {
+    throw;
   } catch (const Error&) {
-    // Whatever is wrong with its neighbours, the file can still be read alone.
+    // Whatever is wrong with its neighbours' contents, the file can still be read alone.
     return false;
   }
 }

@@ -106,7 +106,8 @@ MeshChanges::OldMesh& MeshChanges::remember(pickle::Value mesh, const std::strin
   if (!is_new) return old;
   old.axes = axes_of(mesh);
   old.first_key = key;
-  if (!std::ranges::is_sorted(ranks_in(mesh))) {
+  const Shape ranks = ranks_in(mesh);
+  if (!std::ranges::is_sorted(ranks) || (ranks.empty() && !group_names_in(mesh).empty())) {
     throw_cannot_retarget(key, "its mesh has the ranks in an order of its own");
   }
   if (old.axes.world_size() == old_world_size_) {

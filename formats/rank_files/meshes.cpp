@@ -10,6 +10,7 @@
 #include "formats/pickle/access.hpp"
 #include "formats/rank_files/meshes.hpp"
 #include "formats/torch_save/sharded.hpp"
+#include "lib/base/keys.hpp"
 #include "lib/base/limits.hpp"
 #include "lib/base/text.hpp"
 
@@ -24,6 +25,39 @@ std::span<const pickle::Value> items_under(pickle::Value mesh,
     if (found != nullptr && found->is_sequence()) return found->items();
   }
   return {};
+}
+
+int64_t checked_rank(int64_t rank) {
+  if (rank < 0 || rank >= limits::kRanks) throw_damage("its mesh has the rank {}", rank);
+  return rank;
+}
+
+/// PyTorch 2.1 lists a mesh's ranks only in a tensor, whose data is not in the pickle. They follow
+/// from the saving rank's groups, which are the lines through its place along each axis. Returns
+/// none unless the mesh has one axis or the result is all ranks of a job.
+Shape ranks_from_groups(pickle::Value mesh) {
+  const std::span<const pickle::Value> groups = items_under(mesh, {"_dim_group_infos"});
+  const std::span<const pickle::Value> coordinate = items_under(mesh, {"_coordinate_on_dim"});
+  const Shape sizes = axes_of(mesh).sizes;
+  if (groups.size() != sizes.size() || coordinate.size() != sizes.size()) return {};
+  Shape ranks;
+  for (size_t axis = 0; axis < sizes.size(); ++axis) {
+    Shape line;
+    for (const pickle::Value& rank : groups[axis].sequence(kGroupName)[kGroupRanks].sequence()) {
+      line.push_back(checked_rank(rank.integer()));
+    }
+    const int64_t place = coordinate[axis].integer();
+    if (std::ssize(line) != sizes[axis] || place < 0 || place >= sizes[axis]) return {};
+    if (axis == 0) ranks = {line[place]};
+    Shape more;
+    for (const int64_t rank : ranks) {
+      for (const int64_t peer : line) more.push_back(rank + peer - line[place]);
+    }
+    ranks = std::move(more);
+  }
+  Shape sorted = ranks;
+  std::ranges::sort(sorted);
+  return sizes.size() == 1 || !first_hole(sorted) ? ranks : Shape();
 }
 
 constexpr std::string_view kDefaultGroup = "0";
@@ -59,12 +93,9 @@ Mesh axes_of(pickle::Value mesh) {
 Shape ranks_in(pickle::Value mesh) {
   Shape ranks;
   for (const pickle::Value& rank : items_under(mesh, {"_flatten_rank_map", "_flatten_mesh_list"})) {
-    if (rank.integer() < 0 || rank.integer() >= limits::kRanks) {
-      throw_damage("its mesh has the rank {}", rank.integer());
-    }
-    ranks.push_back(rank.integer());
+    ranks.push_back(checked_rank(rank.integer()));
   }
-  return ranks;
+  return ranks.empty() ? ranks_from_groups(mesh) : ranks;
 }
 
 std::vector<std::string> group_names_in(pickle::Value mesh) {
@@ -73,7 +104,10 @@ std::vector<std::string> group_names_in(pickle::Value mesh) {
     names.emplace_back(name.text());
   }
   for (const pickle::Value& info : items_under(mesh, {"_dim_group_infos"})) {
-    names.emplace_back(info.sequence(kGroupInfoSize)[kGroupName].text());
+    const std::vector<pickle::Value>& fields = info.sequence(kGroupName);
+    std::string_view name = fields[fields.size() > kGroupName ? kGroupName : kGroupTag].text();
+    if (name.starts_with(kGroupTagPrefix)) name.remove_prefix(kGroupTagPrefix.size());
+    names.emplace_back(name);
   }
   return names;
 }

@@ -14,7 +14,8 @@ namespace shardkit::rank_files {
 /// The sizes of the mesh's axes, and their names if they have any.
 [[nodiscard]] Mesh axes_of(pickle::Value mesh);
 
-/// The mesh's global ranks. Newer versions list those of the root for a slice too.
+/// The mesh's global ranks; none if it does not tell them. Newer versions list those of the root
+/// for a slice too.
 [[nodiscard]] Shape ranks_in(pickle::Value mesh);
 
 /// The names of the saving rank's process groups, by axis; none if the mesh has no groups.
@@ -23,8 +24,11 @@ namespace shardkit::rank_files {
 /// The mesh that `mesh` was sliced from, if it records one; else `mesh` itself.
 [[nodiscard]] pickle::Value root_of(pickle::Value mesh);
 
-/// The positions in each tuple of an older mesh's `_dim_group_infos`.
-enum GroupInfo : size_t { kGroupTag, kGroupRanks, kGroupName, kGroupInfoSize };
+/// The positions in each tuple of an older mesh's `_dim_group_infos`. PyTorch 2.1 stores no name.
+enum GroupInfo : size_t { kGroupTag, kGroupRanks, kGroupName };
+
+/// The tag of a group that its program gave none is this prefix and the group's name.
+constexpr std::string_view kGroupTagPrefix = "ptd:";
 
 /// The ranks that differ from `rank` only on the given axes, row by row.
 [[nodiscard]] Shape peers_of(const Mesh& mesh, int rank, std::span<const size_t> axes);

@@ -147,20 +147,12 @@ std::optional<Saver> find_saver(std::span<const torch_save::Leaf> leaves) {
   return is_sane ? saver : std::nullopt;
 }
 
-std::string head_or_nothing(const Store& store, const std::string& path, int64_t count) {
-  try {
-    return store.read_head(path, count).value_or("");
-  } catch (const Error&) {
-    return "";
-  }
-}
-
 bool Prober::may_hold_shards(const std::string& name) {
   constexpr int64_t kHeadBytes = 16 * kKiB;
   const auto [known, is_new] = may_hold_shards_.try_emplace(name);
   if (is_new) {
     known->second =
-        starts_like_shards(head_or_nothing(folder_.store(), folder_.path_of(name), kHeadBytes));
+        starts_like_shards(folder_.store().read_head(folder_.path_of(name), kHeadBytes).value_or(""));
   }
   return known->second;
 }
@@ -188,6 +180,8 @@ std::optional<Probe> Prober::decode(const std::string& name) {
     probe.keys = &*distinct_keys_.insert(std::move(keys)).first;
     if (!probe.saver) probe.digest = digest_of_values(archive);
     return probe;
+  } catch (const IoError&) {
+    throw;
   } catch (const Error&) {
     return std::nullopt;
   }

@@ -67,8 +67,4 @@ class Prober {
   std::set<Probe::Keys> distinct_keys_;
 };
 
-/// The first bytes of a file, or none if it is absent or cannot be read.
-[[nodiscard]] std::string head_or_nothing(const Store& store, const std::string& path,
-                                          int64_t count);
-
 }  // namespace shardkit::rank_files

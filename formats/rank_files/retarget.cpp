@@ -277,13 +277,13 @@ void Retargeter::set_groups(ObjectEditor& mesh, const NewMesh& changed) {
   const Value infos = document_.make(old->kind());
   for (size_t i = 0; i < names.size(); ++i) {
     const Value info = document_.copy(old->sequence(1)[0]);
-    std::vector<Value>& fields = info.sequence(kGroupInfoSize);
-    if (fields[kGroupTag].text().starts_with("ptd:")) {
-      fields[kGroupTag] = document_.text(std::string("ptd:").append(names[i].text()));
+    std::vector<Value>& fields = info.sequence(kGroupName);
+    if (fields[kGroupTag].text().starts_with(kGroupTagPrefix)) {
+      fields[kGroupTag] = document_.text(std::string(kGroupTagPrefix).append(names[i].text()));
     }
     fields[kGroupRanks] =
         document_.integers(Kind::list, peers_of(changed.job, rank_, {&changed.axes[i], 1}));
-    fields[kGroupName] = names[i];
+    if (fields.size() > kGroupName) fields[kGroupName] = names[i];
     infos.items().push_back(info);
   }
   mesh.set("_dim_group_infos", infos);

@@ -302,13 +302,9 @@ FileGroups group_files_by_name(const Folder& folder, bool with_all_subfolders) {
     add("", item);
     if (!item.is_folder || item.name.starts_with('.') || !is_safe_path(item.name)) continue;
     if (!with_all_subfolders && !has_rank_word(item.name)) continue;
-    try {
-      const Folder inner = folder.subfolder(item.name);
-      for (const FileInfo& file : inner.listing()) add(item.name + "/", file);
-    } catch (const Error&) {
-      // Whoever lists the whole step reports a folder that cannot be listed.
-      continue;
-    }
+    if (item.name == "lost+found") continue;
+    const Folder inner = folder.subfolder(item.name);
+    for (const FileInfo& file : inner.listing()) add(item.name + "/", file);
   }
   for (auto& [skeleton, names] : groups) std::ranges::sort(names, natural_less);
   return groups;

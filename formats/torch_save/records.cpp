@@ -249,6 +249,12 @@ class ZipRecordParser final : public RecordParser {
     return same_bytes(a, b) || value_fingerprint(a) == value_fingerprint(b);
   }
 
+  std::string value_digest(const Readable& record) override {
+    Sha256 hash;
+    hash.add(value_fingerprint(record));
+    return hash.finish();
+  }
+
   std::string value_as_text(const Readable& record, size_t most_bytes) override {
     return pickle::to_repr(Archive(record).root(), most_bytes, abbreviate_any_tensor);
   }

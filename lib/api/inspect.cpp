@@ -10,6 +10,7 @@
 #include "lib/inventory/checkpoint.hpp"
 #include "lib/layout/layout.hpp"
 #include "lib/read/previews.hpp"
+#include "lib/verdict/other_files.hpp"
 
 namespace shardkit {
 namespace {
@@ -72,18 +73,28 @@ std::vector<FileUse> list_file_uses(const StateDict& state_dict) {
   return uses;
 }
 
+void move_summary(EntrySummary& summary, EntryDetails& details) {
+  details.sha256 = std::move(summary.sha256);
+  details.statistics = summary.statistics;
+  details.further_sha256 = std::move(summary.further_sha256);
+  if (!summary.items) return;
+  std::vector<EntryDetails>& items = details.items.emplace();
+  for (ItemSummary& item : *summary.items) {
+    items.push_back({std::move(item.info)});
+    move_summary(item.summary, items.back());
+  }
+}
+
 /// What has to be read from the records. Each list is by entry, or empty if it was not asked for.
 struct ReadDetails {
   std::vector<std::optional<std::string>> previews;
   std::vector<std::optional<std::string>> subclasses;
-  std::vector<TensorSummary> summaries;
+  std::vector<EntrySummary> summaries;
 
   void move_into(EntryDetails& details, size_t entry) {
     if (!previews.empty()) details.preview = std::move(previews[entry]);
     if (!subclasses.empty()) details.subclass = std::move(subclasses[entry]);
-    if (summaries.empty()) return;
-    details.sha256 = std::move(summaries[entry].sha256);
-    details.statistics = summaries[entry].statistics;
+    if (!summaries.empty()) move_summary(summaries[entry], details);
   }
 };
 
@@ -100,11 +111,82 @@ ReadDetails read_details(const StateDict& state_dict, const InspectOptions& opti
   }
   if (options.subclasses) read.subclasses = find_subclasses(state_dict, runtime);
   if (options.digests || options.statistics) {
-    read.summaries = summarize_tensors(
-        state_dict, {.digests = options.digests, .statistics = options.statistics}, runtime,
-        warnings);
+    read.summaries =
+        summarize_entries(state_dict,
+                          {.digests = options.digests,
+                           .statistics = options.statistics,
+                           .further_digests = options.digests && options.digests_of_everything},
+                          runtime, warnings);
   }
   return read;
+}
+
+Inspection inspect_part(const Checkpoint& checkpoint, const Part& part,
+                        const InspectOptions& options, const Resources& resources) {
+  const std::shared_ptr<const StateDict> shown = checkpoint.readable_view(part).shown;
+  const StateDict& state_dict = *shown;
+  const Runtime runtime{resources};
+  const bool reads_every_byte = options.digests || options.statistics;
+  Findings findings = check_index(state_dict, resources);
+  findings.edit([&](Finding& finding) { place_in_step(checkpoint.inventory(), part, finding); });
+  if (state_dict.entries().empty() || reads_every_byte) findings.require_no_errors();
+
+  Inspection inspection{.errors = findings.errors()};
+  Findings warnings;
+  ReadDetails read = placing_damage(checkpoint.inventory(), part, [&] {
+    return read_details(state_dict, options, runtime, warnings);
+  });
+  inspection.warnings = warnings.listed();
+  if (!options.take_entry) inspection.entries.reserve(state_dict.entries().size());
+  for (const Entry& entry : state_dict.entries()) {
+    EntryDetails details = details_in_index(state_dict, entry, options);
+    if (options.maps && entry.tensor_bytes() > 0 && !entry.shape.empty()) {
+      details.map.emplace(checkpoint, entry.key);
+    }
+    read.move_into(details, state_dict.position_of(entry));
+    if (options.take_entry) {
+      options.take_entry(std::move(details));
+    } else {
+      inspection.entries.push_back(std::move(details));
+    }
+  }
+  if (options.files) inspection.files = list_file_uses(state_dict);
+  if (options.sharding) {
+    inspection.ranks = loads_by_rank(state_dict.entries(), ranks_of(state_dict));
+  }
+  return inspection;
+}
+
+/// Adds the digests of all but the entries of `weights`, which may be null.
+void digest_the_rest(const Checkpoint& checkpoint, const Part* weights,
+                     const InspectOptions& options, const Resources& resources,
+                     Inspection& inspection) {
+  const Inventory& step = checkpoint.inventory();
+  step.require_all_read();
+  const InspectOptions of_part{
+      .preview_bytes = options.preview_bytes, .digests = true, .digests_of_everything = true};
+  std::vector<OtherFile>& files = inspection.other_files;
+  for (const Part& part : step.parts) {
+    inspection.parts.push_back({.prefix = part.prefix, .world_size = part.world_size});
+    if (names_a_model(checkpoint.options())) continue;
+    const PartView view = checkpoint.view(part);
+    if (view.shown && &part != weights) {
+      Inspection found = inspect_part(checkpoint, part, of_part, resources);
+      inspection.parts.back().entries = std::move(found.entries);
+      std::ranges::move(found.warnings, std::back_inserter(inspection.warnings));
+    }
+    std::ranges::copy(files_beyond_entries(checkpoint, part, view), std::back_inserter(files));
+    if (part.is_one_file && part.kind == PartKind::per_rank &&
+        part.role == PartRole::training_state) {
+      files.push_back(only_file_of(part));
+    }
+  }
+  for (OtherFile& file : files_outside_parts(step)) {
+    if (file.role == OtherFileRole::side || !names_wanted_keys(checkpoint.options())) {
+      files.push_back(std::move(file));
+    }
+  }
+  for (OtherFile& file : files) file.sha256 = digest_of_file(step, file, Runtime{resources});
 }
 
 }  // namespace
@@ -154,38 +236,14 @@ std::vector<EntryInfo> list_entries(const Checkpoint& checkpoint) {
 
 Inspection inspect(const Checkpoint& checkpoint, const InspectOptions& options,
                    const Resources& resources) {
-  const Part& part = checkpoint.weights();
-  const std::shared_ptr<const StateDict> shown = checkpoint.readable_view(part).shown;
-  const StateDict& state_dict = *shown;
-  const Runtime runtime{resources};
-  const bool reads_every_byte = options.digests || options.statistics;
-  Findings findings = check_index(state_dict, resources);
-  findings.edit([&](Finding& finding) { place_in_step(checkpoint.inventory(), part, finding); });
-  if (state_dict.entries().empty() || reads_every_byte) findings.require_no_errors();
-
-  Inspection inspection{.errors = findings.errors()};
-  Findings warnings;
-  ReadDetails read = placing_damage(checkpoint.inventory(), part, [&] {
-    return read_details(state_dict, options, runtime, warnings);
-  });
-  inspection.warnings = warnings.listed();
-  if (!options.take_entry) inspection.entries.reserve(state_dict.entries().size());
-  for (const Entry& entry : state_dict.entries()) {
-    EntryDetails details = details_in_index(state_dict, entry, options);
-    if (options.maps && entry.tensor_bytes() > 0 && !entry.shape.empty()) {
-      details.map.emplace(checkpoint, entry.key);
-    }
-    read.move_into(details, state_dict.position_of(entry));
-    if (options.take_entry) {
-      options.take_entry(std::move(details));
-    } else {
-      inspection.entries.push_back(std::move(details));
-    }
+  if (!options.digests || !options.digests_of_everything) {
+    return inspect_part(checkpoint, checkpoint.weights(), options, resources);
   }
-  if (options.files) inspection.files = list_file_uses(state_dict);
-  if (options.sharding) {
-    inspection.ranks = loads_by_rank(state_dict.entries(), ranks_of(state_dict));
-  }
+  const Part* weights =
+      names_a_model(checkpoint.options()) ? &checkpoint.weights() : checkpoint.find_weights();
+  Inspection inspection;
+  if (weights != nullptr) inspection = inspect_part(checkpoint, *weights, options, resources);
+  digest_the_rest(checkpoint, weights, options, resources, inspection);
   return inspection;
 }
 

@@ -4,6 +4,8 @@
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <set>
+#include <tuple>
 
 #include "lib/base/text.hpp"
 #include "lib/check/index_check.hpp"
@@ -78,14 +80,24 @@ class PartReader {
       make_room_for_bands(source, items);
     }
     ProgressMeter progress(runtime_, walk_bytes(source, items));
+    // A small box waits until its records are checked, so that no damaged value of it is shown.
+    const bool is_held_back = entry.box_bytes(box) <= source.budget().tile_bytes;
+    std::string held_back;
     const auto pass_on = [&](int, const Tile& tile) {
-      take(std::as_bytes(std::span(tile.elements)));
+      if (is_held_back) {
+        held_back += tile.elements;
+      } else {
+        take(std::as_bytes(std::span(tile.elements)));
+      }
     };
     walk_tensors(source, items, {.take = pass_on}, progress);
-    if (is_whole) {
-      waive_costly_records(source, part.entries()[0]);
+    recall_sound_records(source);
+    if (is_whole) waive_costly_records(source, part.entries()[0]);
+    if (is_whole || waive_all_but_small_records(source, part.entries()[0], box)) {
       verify_rest(source);
     }
+    remember_sound_records(source);
+    if (!held_back.empty()) take(std::as_bytes(std::span(held_back)));
     const std::optional<Finding> unchecked = unchecked_warning(source, part.entries()[0], box);
     return unchecked ? ReadReport{{*unchecked}} : ReadReport();
   }
@@ -106,6 +118,32 @@ class PartReader {
   }
 
  private:
+  /// A record's file, offset and length. Its number would not do, since each read has its own.
+  using RecordPlace = std::tuple<const Readable*, int64_t, int64_t>;
+
+  static std::optional<RecordPlace> place_of(const StateDict& part, uint32_t number) {
+    if (part.computed(number) != nullptr) return std::nullopt;
+    const Record& record = part.record(number);
+    return RecordPlace(part.file(record.file).content.get(), record.stored.offset,
+                       record.stored.length);
+  }
+
+  void recall_sound_records(Source& source) {
+    const std::lock_guard lock(mutex_);
+    for (uint32_t record = 0; record < source.state_dict().record_count(); ++record) {
+      const std::optional<RecordPlace> place = place_of(source.state_dict(), record);
+      if (place && sound_records_.contains(*place)) source.set_state(record, RecordState::sound);
+    }
+  }
+
+  void remember_sound_records(const Source& source) {
+    const std::lock_guard lock(mutex_);
+    for (uint32_t record = 0; record < source.state_dict().record_count(); ++record) {
+      const std::optional<RecordPlace> place = place_of(source.state_dict(), record);
+      if (place && source.state(record) == RecordState::sound) sound_records_.insert(*place);
+    }
+  }
+
   std::vector<uint32_t> chunks_crossing(const Entry& entry, const Box& box) {
     // An empty box may lie anywhere, even where the search's sums would overflow.
     if (BoxView(box).empty()) return {};
@@ -119,6 +157,8 @@ class PartReader {
   std::mutex mutex_;
   /// The entries that have proved sound, each with the index of its chunks.
   std::map<const Entry*, BoxIndex> checked_;
+  /// The records whose CRCs earlier reads have checked, so that no later one reads them whole.
+  std::set<RecordPlace> sound_records_;
 };
 
 class Reader::State {

@@ -283,9 +283,10 @@ std::optional<ValueCounts> count_before_scan(Source& source,
   bool failed = false;
   try {
     pass.read_own_share(skipped);
+  } catch (const IoError&) {
+    throw;
   } catch (const Error&) {
-    // The scan reports all damage, and not only the first. Any other failure will come again.
-    source.runtime().check_cancelled();
+    // The scan reports all damage, and not only the first. Any other refusal will come again.
     failed = true;
   }
   Team& team = *source.runtime().team;

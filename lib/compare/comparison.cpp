@@ -84,51 +84,6 @@ void compare_layouts(const Entry& a, const Entry& b, DiffReport& result) {
   result.differences.push_back({a.key, DifferenceKind::layout, message});
 }
 
-/// Reports what keys, shapes and dtypes tell, and returns the pairs that are left to look into.
-std::vector<EntryPair> match_entries(const StateDict& a, const StateDict& b,
-                                     const CompareOptions& options, DiffReport& result) {
-  std::vector<EntryPair> pairs;
-
-  for (const Entry& entry : a.entries()) {
-    const Entry* other = b.find(entry.key);
-    const auto differs = [&](DifferenceKind kind) {
-      const std::string after = other != nullptr ? " -> " + describe_entry(*other) : "";
-      result.differences.push_back({entry.key, kind, describe_entry(entry) + after});
-    };
-    if (other == nullptr) {
-      differs(DifferenceKind::removed);
-    } else if (entry.is_tensor != other->is_tensor) {
-      differs(DifferenceKind::dtype);
-    } else if (entry.shape != other->shape) {
-      differs(DifferenceKind::shape);
-    } else {
-      const bool comparable =
-          entry.dtype == other->dtype ||
-          (options.values && options.tolerance &&
-           traits_of(entry.dtype).components == traits_of(other->dtype).components);
-      if (!comparable) differs(DifferenceKind::dtype);
-      if (comparable || !options.values) pairs.push_back({&entry, other});
-    }
-  }
-  result.compared_keys = std::ssize(a.entries());
-  for (const Entry& entry : b.entries()) {
-    if (a.find(entry.key) != nullptr) continue;
-    result.differences.push_back({entry.key, DifferenceKind::added, describe_entry(entry)});
-    ++result.compared_keys;
-  }
-  return pairs;
-}
-
-/// Throws DamagedError if the index has errors. The findings name the state dict, since their
-/// relative file names would not tell which of the two is damaged.
-void require_sound(const StateDict& state_dict, bool with_data, const Resources& resources) {
-  with_path_context(state_dict, [&] {
-    const Findings findings =
-        with_data ? check_index(state_dict, resources) : check_structure(state_dict, resources);
-    findings.require_no_errors();
-  });
-}
-
 /// Replaces the message about a small value with its old and new value. For a step or a learning
 /// rate, "500 -> 1000" says more than a count of differing elements.
 void show_small_values(const StateDict& a, const StateDict& b, const Runtime& runtime,
@@ -174,6 +129,52 @@ void compare_contents(const StateDict& a, const StateDict& b, const CompareOptio
 
 }  // namespace
 
+std::vector<EntryPair> match_entries(const StateDict& a, const StateDict& b,
+                                     const CompareOptions& options, DiffReport& result) {
+  std::vector<EntryPair> pairs;
+
+  for (const Entry& entry : a.entries()) {
+    const Entry* other = b.find(entry.key);
+    const auto differs = [&](DifferenceKind kind) {
+      const std::string after = other != nullptr ? " -> " + describe_entry(*other) : "";
+      result.differences.push_back({entry.key, kind, describe_entry(entry) + after});
+    };
+    if (other == nullptr) {
+      differs(DifferenceKind::removed);
+    } else if (entry.is_tensor != other->is_tensor) {
+      differs(DifferenceKind::dtype);
+    } else if (entry.shape != other->shape) {
+      differs(DifferenceKind::shape);
+    } else {
+      const bool comparable =
+          entry.dtype == other->dtype ||
+          (options.values && options.tolerance &&
+           traits_of(entry.dtype).components == traits_of(other->dtype).components);
+      if (!comparable) differs(DifferenceKind::dtype);
+      if (comparable || !options.values) pairs.push_back({&entry, other});
+    }
+  }
+  result.compared_keys = std::ssize(a.entries());
+  for (const Entry& entry : b.entries()) {
+    if (a.find(entry.key) != nullptr) continue;
+    result.differences.push_back({entry.key, DifferenceKind::added, describe_entry(entry)});
+    ++result.compared_keys;
+  }
+  return pairs;
+}
+
+void require_sound(const StateDict& state_dict, bool with_data, const Resources& resources) {
+  with_path_context(state_dict, [&] {
+    const Findings findings =
+        with_data ? check_index(state_dict, resources) : check_structure(state_dict, resources);
+    findings.require_no_errors();
+  });
+}
+
+void sort_by_key(std::vector<Difference>& differences) {
+  std::ranges::stable_sort(differences, natural_less, &Difference::key);
+}
+
 std::string_view to_string(DifferenceKind kind) {
   switch (kind) {
     case DifferenceKind::added: return "added";
@@ -181,6 +182,8 @@ std::string_view to_string(DifferenceKind kind) {
     case DifferenceKind::dtype: return "dtype";
     case DifferenceKind::shape: return "shape";
     case DifferenceKind::layout: return "layout";
+    case DifferenceKind::replicas: return "replicas";
+    case DifferenceKind::bytes: return "bytes";
     case DifferenceKind::values: break;
   }
   return "values";
@@ -203,9 +206,7 @@ DiffReport run_comparison(const StateDict& a, const StateDict& b, const CompareO
       if (delta[rank]) result.changed_ranks.push_back(rank);
     }
   }
-  std::stable_sort(
-      result.differences.begin(), result.differences.end(),
-      [](const Difference& x, const Difference& y) { return natural_less(x.key, y.key); });
+  sort_by_key(result.differences);
   return result;
 }
 

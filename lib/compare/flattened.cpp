@@ -72,7 +72,8 @@ Flattened::Flattened(const StateDict& source, const StateDict& other, Runtime ru
   reader_.emplace(*source_);
   StateDictBuilder builder = StateDictBuilder::sharing_storage_of(source);
   for (const Entry& entry : source.entries()) {
-    const std::optional<StateDict> parts = chosen.contains(&entry) ? parts_of(entry) : std::nullopt;
+    const std::optional<StateDict> parts =
+        chosen.contains(&entry) ? flatten_entry(entry, *reader_) : std::nullopt;
     if (parts) {
       add_parts(builder, *parts);
     } else {
@@ -82,26 +83,23 @@ Flattened::Flattened(const StateDict& source, const StateDict& other, Runtime ru
   result_ = std::move(builder).finish();
 }
 
-std::optional<StateDict> Flattened::parts_of(const Entry& entry) {
+std::optional<StateDict> flatten_entry(const Entry& entry, RecordReader& reader) {
+  const StateDict& source = reader.source().state_dict();
+  if (!is_one_whole_record(source, entry)) return std::nullopt;
   const ChunkRef chunk{&entry, 0};
-  RecordParser& parser = reader_->parser_of(chunk);
-  DataFile record{.name = original_.file_of(chunk.chunk()).name, .synthetic = true};
-  with_file_context(original_, chunk, [&] {
+  RecordParser& parser = reader.parser_of(chunk);
+  DataFile record{.name = source.file_of(chunk.chunk()).name, .synthetic = true};
+  with_file_context(source, chunk, [&] {
     // None of the record is kept in memory, since any number of records may be open at once.
-    record.content = reader_->plain(chunk, /*memory_bytes=*/0);
-    reader_->verify(chunk.chunk().record, *record.content,
-                    parser.read_contents(*record.content).members);
+    record.content = reader.plain(chunk, /*memory_bytes=*/0);
+    reader.verify(chunk.chunk().record, *record.content,
+                  parser.read_contents(*record.content).members);
   });
-  const Origin& origin = original_.origin_of(entry);
+  const Origin& origin = source.origin_of(entry);
   StateDictBuilder builder(
       {.path = origin.path, .folder = origin.folder, .make_parser = origin.make_parser});
-  try {
-    parser.add_flattened(builder, record, {entry.key});
-  } catch (const Error&) {
-    // The object holds itself, say, or two of its parts would get one key. It is sound all the
-    // same.
-    return std::nullopt;
-  }
+  // The object may hold itself, or two of its parts would get one key. It is sound all the same.
+  if (refusal_of([&] { parser.add_flattened(builder, record, {entry.key}); })) return std::nullopt;
   StateDict parts = std::move(builder).finish();
   if (!parts.findings().empty()) return std::nullopt;
   return parts;

@@ -23,14 +23,15 @@ class Flattened {
   [[nodiscard]] const StateDict& state_dict() const { return result_ ? *result_ : original_; }
 
  private:
-  /// Flattens `entry` into a state dict of its own.
-  std::optional<StateDict> parts_of(const Entry& entry);
-
   const StateDict& original_;
   Runtime runtime_;
   std::optional<Source> source_;
   std::optional<RecordReader> reader_;
   std::optional<StateDict> result_;
 };
+
+/// Flattens `entry` into a state dict of its own, whose data may lie in the reader's scratch space.
+/// Returns nothing if it cannot be flattened, and throws DamagedError if it is damaged.
+[[nodiscard]] std::optional<StateDict> flatten_entry(const Entry& entry, RecordReader& reader);
 
 }  // namespace shardkit

@@ -5,6 +5,8 @@
 #include <map>
 
 #include "lib/base/sha256.hpp"
+#include "lib/compare/flattened.hpp"
+#include "lib/compare/further_digests.hpp"
 #include "lib/numeric/element_values.hpp"
 #include "lib/numeric/statistics.hpp"
 #include "lib/read/scan.hpp"
@@ -29,10 +31,56 @@ Statistics statistics_of(const Moments& moments) {
           .l2 = moments.norm()};
 }
 
+/// Nothing unless the object is a container, or a tensor, that another format would flatten.
+std::optional<std::vector<ItemSummary>> summarize_items(const Entry& object, RecordReader& reader) {
+  const std::optional<StateDict> flat = flatten_entry(object, reader);
+  const Entry* itself = flat ? flat->find(object.key) : nullptr;
+  if (!flat || (itself != nullptr && !itself->is_tensor)) return std::nullopt;
+  // This runs on one of the job's threads, and has only that thread's share of the memory.
+  Runtime runtime = reader.source().runtime();
+  runtime.threads = 1;
+  runtime.memory_bytes =
+      std::max(runtime.memory_bytes / reader.source().budget().workers, least_memory(*flat));
+  runtime.progress = {};
+  Findings unused_warnings;
+  std::vector<EntrySummary> summaries = summarize_entries(
+      *flat, {.digests = true, .further_digests = true}, runtime, unused_warnings);
+  std::vector<ItemSummary> items;
+  for (const Entry& entry : flat->entries()) {
+    items.push_back({entry, std::move(summaries[flat->position_of(entry)])});
+    items.back().info.key.erase(0, object.key.size());
+  }
+  return items;
+}
+
+void add_further_digests(Source& source, std::vector<EntrySummary>& summaries) {
+  std::vector<std::optional<std::string>> of_replicas = digest_unequal_replicas(source);
+  PerWorker<RecordReader> readers(source.budget().workers);
+  parallel_for(summaries.size(), source.budget().workers, [&](int worker, size_t position) {
+    source.runtime().check_cancelled();
+    const Entry& entry = source.state_dict().entries()[position];
+    const StorageLayout& layout = source.storage_layout_of(entry);
+    RecordReader& reader = readers.get(worker, source);
+    EntrySummary& summary = summaries[position];
+    if (!entry.is_tensor) {
+      summary.sha256 = digest_of_records(entry, reader);
+      summary.items = summarize_items(entry, reader);
+      reader.drop_scratch();
+    } else if (layout.is_foreign()) {
+      summary.further_sha256[kRecordsDigest] = digest_of_records(entry, reader);
+    } else if (layout.quantization) {
+      summary.further_sha256[kScalesDigest] = digest_of_scales(scales_of(entry, reader));
+    }
+    if (std::optional<std::string>& digest = of_replicas[position]) {
+      summary.further_sha256[kReplicasDigest] = std::move(*digest);
+    }
+  });
+}
+
 }  // namespace
 
-std::vector<TensorSummary> summarize_tensors(const StateDict& state_dict, SummaryOptions wanted,
-                                             const Runtime& runtime, Findings& warnings) {
+std::vector<EntrySummary> summarize_entries(const StateDict& state_dict, SummaryOptions wanted,
+                                            const Runtime& runtime, Findings& warnings) {
   Source source(state_dict, runtime);
   if (wanted.statistics) source.set_budget(make_steady_budget(state_dict, runtime));
   read_storage_layouts(source);
@@ -67,6 +115,8 @@ std::vector<TensorSummary> summarize_tensors(const StateDict& state_dict, Summar
   };
   ProgressMeter progress(runtime, walk_bytes(source, items));
   walk_tensors(source, items, {.take = take}, progress);
+  std::vector<EntrySummary> summaries(state_dict.entries().size());
+  if (wanted.further_digests) add_further_digests(source, summaries);
   verify_rest(source);
 
   std::vector<Moments> by_item(items.size());
@@ -74,9 +124,8 @@ std::vector<TensorSummary> summarize_tensors(const StateDict& state_dict, Summar
     const size_t item = item_and_task.first;
     by_item[item].merge(part);
   }
-  std::vector<TensorSummary> summaries(state_dict.entries().size());
   for (size_t item = 0; item < items.size(); ++item) {
-    TensorSummary& summary = summaries[state_dict.position_of(*items[item].entry)];
+    EntrySummary& summary = summaries[state_dict.position_of(*items[item].entry)];
     if (wanted.digests) summary.sha256 = hashes[item].finish();
     if (wanted.statistics) summary.statistics = statistics_of(by_item[item]);
   }

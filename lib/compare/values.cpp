@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "lib/base/text.hpp"
+#include "lib/compare/further_digests.hpp"
 #include "lib/compare/tile_comparer.hpp"
 #include "lib/read/scan.hpp"
 #include "lib/read/storage_layouts.hpp"
@@ -84,11 +86,18 @@ class ValueComparison {
     make_room_for_bands(a_, items);
     share_budgets(a_.budget(), with_larger_bands(b_.budget(), a_.budget().band_bytes,
                                                  b_.state_dict(), runtime_));
+    std::vector<std::optional<std::string>> replicas_of_a;
+    std::vector<std::optional<std::string>> replicas_of_b;
     with_path_context(a_.state_dict(), [&] {
       compare_tensors(walked, items, tolerance);
+      replicas_of_a = digest_unequal_replicas(a_);
       verify_rest(a_);
     });
-    with_path_context(b_.state_dict(), [&] { verify_rest(b_); });
+    with_path_context(b_.state_dict(), [&] {
+      replicas_of_b = digest_unequal_replicas(b_);
+      verify_rest(b_);
+    });
+    report_replicas(pairs, replicas_of_a, replicas_of_b);
   }
 
  private:
@@ -123,20 +132,20 @@ class ValueComparison {
         {pair.a->key, DifferenceKind::values, std::move(message), std::move(numbers)});
   }
 
-  /// The scale of each chunk of a quantized tensor, without repeats.
-  static std::vector<Quantization> scales_of(const Entry& entry, RecordReader& reader) {
-    std::vector<Quantization> scales;
-    if (!reader.source().storage_layout_of(entry).quantization) return scales;
-    for (uint32_t i = 0; i < entry.chunks().size(); ++i) {
-      const ChunkRef chunk{&entry, i};
-      if (chunk.box().empty()) continue;
-      const TensorHeader header = with_file_context(reader.source().state_dict(), chunk,
-                                                    [&] { return reader.peek_header(chunk); });
-      if (scales.empty() || scales.back() != header.quantization) {
-        scales.push_back(header.quantization.value_or(Quantization()));
-      }
+  /// Reports the entries whose replicas differ, unless their values already do.
+  void report_replicas(std::span<const EntryPair> pairs,
+                       std::span<const std::optional<std::string>> of_a,
+                       std::span<const std::optional<std::string>> of_b) {
+    std::set<std::string> reported;
+    for (const Difference& difference : result_.differences) reported.insert(difference.key);
+    for (const EntryPair& pair : pairs) {
+      const std::optional<std::string>& in_a = of_a[a_.state_dict().position_of(*pair.a)];
+      const std::optional<std::string>& in_b = of_b[b_.state_dict().position_of(*pair.b)];
+      if (in_a == in_b || reported.contains(pair.a->key)) continue;
+      result_.differences.push_back(
+          {pair.a->key, DifferenceKind::replicas,
+           describe_unequal_replicas(in_a.has_value(), in_b.has_value())});
     }
-    return scales;
   }
 
   /// Compares two objects or foreign tensors, which can be done only chunk by chunk.

@@ -31,8 +31,8 @@ void match_group(Group group, PartMatch& match) {
   const bool counts_differ = kind != PartKind::ordinary && !group.of_a.empty() &&
                              !group.of_b.empty() && group.of_a.size() != group.of_b.size();
   if (counts_differ) {
-    match.mismatches.push_back(
-        {Name(group.of_a[0]->name).shown_series(), kind, group.of_a.size(), group.of_b.size()});
+    match.mismatches.push_back({Name(group.of_a[0]->name).shown_series(), kind, group.of_a.size(),
+                                group.of_b.size(), group.of_a, group.of_b});
     return;
   }
 
@@ -99,6 +99,26 @@ PartMatch match_parts(const Inventory& a, const Inventory& b) {
   std::ranges::sort(match.pairs, {}, &PartPair::a);
   std::ranges::sort(match.only_in_a);
   std::ranges::sort(match.only_in_b);
+  return match;
+}
+
+PartMatch match_ranks(const CountMismatch& files) {
+  const auto rank_of = [](const Part* part) {
+    return frameworks().rank_of_file(part->name).value_or(RankInName()).rank;
+  };
+  std::multimap<int64_t, const Part*> left_of_b;
+  for (const Part* part : files.of_b) left_of_b.emplace(rank_of(part), part);
+  PartMatch match;
+  for (const Part* part : files.of_a) {
+    const auto same = left_of_b.lower_bound(rank_of(part));
+    if (same == left_of_b.end() || same->first != rank_of(part)) {
+      match.only_in_a.push_back(part);
+    } else {
+      match.pairs.push_back({part, same->second});
+      left_of_b.erase(same);
+    }
+  }
+  for (const auto& [rank, part] : left_of_b) match.only_in_b.push_back(part);
   return match;
 }
 

@@ -19,6 +19,8 @@ struct CountMismatch {
   PartKind kind = PartKind::ordinary;
   size_t in_a = 0;
   size_t in_b = 0;
+  std::vector<const Part*> of_a;
+  std::vector<const Part*> of_b;
 };
 
 struct PartMatch {
@@ -31,5 +33,8 @@ struct PartMatch {
 /// Parts match by name, with step numbers aside. Two parts that are left over match if each
 /// is where its checkpoint was found.
 [[nodiscard]] PartMatch match_parts(const Inventory& a, const Inventory& b);
+
+/// Matches per-rank files by their ranks. A file whose name has no rank is that of rank 0.
+[[nodiscard]] PartMatch match_ranks(const CountMismatch& files);
 
 }  // namespace shardkit

@@ -18,33 +18,31 @@ bool has_small_value(const StateDict& state_dict, const Entry& entry) {
 
 std::optional<std::string> preview(BoxReader& reader, const Entry& entry, size_t most_bytes) {
   const ChunkRef chunk{&entry, 0};
-  try {
+  std::optional<std::string> text;
+  // A damaged value is simply not shown. It is for validate to say what is wrong.
+  refusal_of([&] {
     if (!entry.is_tensor) {
       RecordReader& records = reader.records();
-      return records.parser_of(chunk).value_as_text(*read_whole_record(records, chunk), most_bytes);
+      text = records.parser_of(chunk).value_as_text(*read_whole_record(records, chunk), most_bytes);
+      return;
     }
     std::string element(element_bytes(entry.dtype), '\0');
     reader.read(chunk, {}, element.data());
     reader.finish();
-    return format_element(entry.dtype, element.data());
-  } catch (const Error&) {
-    // A value that cannot be read is simply not shown. It is for validate to say what is wrong.
-    return std::nullopt;
-  }
+    text = format_element(entry.dtype, element.data());
+  });
+  return text;
 }
 
 std::optional<std::string> subclass_of(RecordReader& reader, const Entry& entry) {
   const std::optional<ChunkRef> chunk = first_stored_chunk(reader.source().state_dict(), entry);
   if (!chunk) return std::nullopt;
-  try {
-    TensorHeader header = reader.peek_header(*chunk);
-    if (!header.foreign_type.empty()) return std::move(header.foreign_type);
-    if (!header.unwrapped) return std::nullopt;
-    return header.wrapper_type.empty() ? "wrapper subclass" : header.wrapper_type;
-  } catch (const Error&) {
-    // As with a preview, it is for validate to say what is wrong.
-    return std::nullopt;
-  }
+  TensorHeader header;
+  // As with a preview, it is for validate to say what is wrong.
+  if (refusal_of([&] { header = reader.peek_header(*chunk); })) return std::nullopt;
+  if (!header.foreign_type.empty()) return std::move(header.foreign_type);
+  if (!header.unwrapped) return std::nullopt;
+  return header.wrapper_type.empty() ? "wrapper subclass" : header.wrapper_type;
 }
 
 }  // namespace

@@ -12,13 +12,13 @@ namespace shardkit {
 
 /// For each of `entries`, which belong to `state_dict`, returns the value of a small object or of a
 /// scalar, much as Python would print it, in at most `most_bytes`. Nothing for other entries, and
-/// for those that cannot be read.
+/// for those that are damaged.
 [[nodiscard]] std::vector<std::optional<std::string>> preview_values(
     const StateDict& state_dict, std::span<const Entry* const> entries, size_t most_bytes,
     const Runtime& runtime);
 
 /// For each entry, returns the class of a tensor that is not a plain one. Nothing for other
-/// entries, and for those that cannot be read.
+/// entries, and for those that are damaged.
 [[nodiscard]] std::vector<std::optional<std::string>> find_subclasses(const StateDict& state_dict,
                                                                       const Runtime& runtime);
 

@@ -60,6 +60,10 @@ class RecordParser {
   /// Whether two records hold equal values, however each is spelled.
   virtual bool same_value(const Readable& a, const Readable& b) = 0;
 
+  /// A SHA-256 that two records share just if same_value() holds of them. Users save it, so it is
+  /// the same in every release.
+  virtual std::string value_digest(const Readable& record) = 0;
+
   /// An object's value, much as Python would print it, in at most `most_bytes`.
   virtual std::string value_as_text(const Readable& record, size_t most_bytes) = 0;
 

@@ -22,6 +22,27 @@ std::set<uint32_t> records_of_inputs(const StateDict& state_dict, const Entry& e
   return records;
 }
 
+/// The stored records that a walk of `box` has read from.
+std::set<uint32_t> records_read_for(const Source& source, const Entry& entry, BoxView box) {
+  std::set<uint32_t> records;
+  for_each_copy(entry, [&](ChunkRef chunk) {
+    if (chunk.box().empty() || box.empty() || !crosses(chunk.box(), box)) return;
+    if (source.state_dict().computed(chunk.chunk().record) == nullptr) {
+      records.insert(chunk.chunk().record);
+    }
+  });
+  for (const uint32_t record : records_of_inputs(source.state_dict(), entry)) {
+    if (source.input_bytes(record) > 0) records.insert(record);
+  }
+  return records;
+}
+
+/// Whether a record is checked however little of it is wanted: it has up to 4 MiB of data, and
+/// perhaps headers.
+bool is_small_record(const Source& source, uint32_t record) {
+  return source.state_dict().record(record).stored.length <= 4 * kMiB + 64 * kKiB;
+}
+
 }  // namespace
 
 void waive_costly_records(Source& source, const Entry& entry) {
@@ -44,6 +65,7 @@ void waive_costly_records(Source& source, const Entry& entry) {
   for (const auto& [record, used] : used_bytes) {
     const int64_t rest = source.state_dict().record(record).stored.length - used;
     if (source.state(record) != RecordState::unchecked || rest <= used / 4) continue;
+    if (used > 0 && is_small_record(source, record)) continue;
     costly.push_back(record);
     // The sum stops at the first byte too many, so that it cannot overflow.
     costly_bytes += std::min(rest, kCheapBytes + 1 - costly_bytes);
@@ -52,17 +74,22 @@ void waive_costly_records(Source& source, const Entry& entry) {
   for (const uint32_t record : costly) source.set_state(record, RecordState::waived);
 }
 
-std::optional<Finding> unchecked_warning(const Source& source, const Entry& entry, BoxView box) {
-  std::set<uint32_t> records;
-  for_each_copy(entry, [&](ChunkRef chunk) {
-    if (chunk.box().empty() || box.empty() || !crosses(chunk.box(), box)) return;
-    if (source.state_dict().computed(chunk.chunk().record) == nullptr) {
-      records.insert(chunk.chunk().record);
+bool waive_all_but_small_records(Source& source, const Entry& entry, BoxView box) {
+  const std::set<uint32_t> read = records_read_for(source, entry, box);
+  bool has_small_ones = false;
+  for (uint32_t record = 0; record < source.state_dict().record_count(); ++record) {
+    if (source.state(record) != RecordState::unchecked) continue;
+    if (read.contains(record) && is_small_record(source, record)) {
+      has_small_ones = true;
+    } else {
+      source.set_state(record, RecordState::waived);
     }
-  });
-  for (const uint32_t record : records_of_inputs(source.state_dict(), entry)) {
-    if (source.input_bytes(record) > 0) records.insert(record);
   }
+  return has_small_ones;
+}
+
+std::optional<Finding> unchecked_warning(const Source& source, const Entry& entry, BoxView box) {
+  std::set<uint32_t> records = records_read_for(source, entry, box);
   std::erase_if(records, [&](uint32_t record) {
     const RecordState state = source.state(record);
     return state != RecordState::unchecked && state != RecordState::waived;

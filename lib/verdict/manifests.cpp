@@ -3,9 +3,9 @@
 
 #include "lib/base/json.hpp"
 #include "lib/base/limits.hpp"
-#include "lib/base/sha256.hpp"
 #include "lib/base/text.hpp"
 #include "lib/verdict/checks.hpp"
+#include "lib/verdict/other_files.hpp"
 
 namespace shardkit {
 namespace {
@@ -55,18 +55,6 @@ bool has_file_or_folder(const Inventory& step, const std::string& path) {
          (inside != step.files.end() && inside->name.starts_with(path + "/"));
 }
 
-std::string digest_of(const Readable& file, const Runtime& runtime) {
-  std::string block(256 * kKiB, '\0');
-  Sha256 digest;
-  for (int64_t offset = 0; offset < file.size(); offset += std::ssize(block)) {
-    runtime.check_cancelled();
-    block.resize(std::min(std::ssize(block), file.size() - offset));
-    file.read(offset, block);
-    digest.add(block);
-  }
-  return digest.finish();
-}
-
 }  // namespace
 
 void check_listed_paths(const Inventory& step, Findings& findings) {
@@ -86,8 +74,11 @@ void check_listed_digests(const Inventory& step, const Runtime& runtime, Finding
     return listed.sha256.empty() || step.find_file(listed.path) == nullptr;
   });
   std::vector<std::string> digests(files.size());
-  parallel_for(files.size(), thread_count(runtime), [&](int, size_t i) {
-    digests[i] = digest_of(*step.folder.open_existing(files[i].path), runtime);
+  const int threads = thread_count(runtime);
+  Runtime of_thread = runtime;
+  of_thread.memory_bytes /= threads;
+  parallel_for(files.size(), threads, [&](int, size_t i) {
+    digests[i] = digest_of_file(step, {.path = step.folder.path_of(files[i].path)}, of_thread);
   });
   for (size_t i = 0; i < files.size(); ++i) {
     if (digests[i] == files[i].sha256) continue;

@@ -5,7 +5,7 @@ import json
 import checkpoints
 import pytest
 import torch
-from harness import codes, fixture, refusal, report, run
+from harness import bytes_read, codes, fixture, refusal, report, run
 from steps import flip
 
 
@@ -85,6 +85,25 @@ def test_a_writer_checks_the_whole_record_of_a_small_tensor(tmp_path):
     assert "error[checksum] first" in refusal(*words, status=1)
 
 
-def test_a_slice_warns_unless_it_holds_its_records_whole(source):
-    assert "warning[unchecked] weight" in run("get", source, "weight", "--slice", "0").stderr
-    assert "unchecked" not in run("get", source, "weight", "--slice", ":,:,2:").stderr
+def test_a_slice_warns_unless_it_holds_its_large_records_whole(tmp_path):
+    source = checkpoints.save({"w": torch.ones(4, 550_000)}, tmp_path / "in", 2)
+    words = "get", source, "w", "-o", tmp_path / "w.npy", "--slice"
+    assert "warning[unchecked] w" in run(*words, "0").stderr
+    assert "unchecked" not in run(*words, "2:").stderr
+    assert bytes_read(*words, "0,0:3") < 1_000_000
+
+
+@pytest.mark.parametrize("rows", [2, 1024])
+def test_a_slice_is_checked_against_all_of_each_small_record_that_it_touches(tmp_path, rows):
+    source = checkpoints.save({"w": torch.ones(2 * rows, 1024)}, tmp_path / "in", 2)
+    flip(source / "__1_0.distcp")
+    done = run("get", source, "w", "--slice", "0,0:2")
+    assert (done.stdout, done.stderr) == ("[1.0, 1.0]\n", "")
+    reason = refusal("get", source, "w", "--slice", "-1,-2:", status=1)
+    assert "error[checksum] w in __1_0.distcp" in reason
+
+
+def test_a_slice_of_a_view_is_checked_against_its_small_storage(tmp_path):
+    path = save_views(tmp_path / "a.pt", 10_000)
+    flip(path)
+    assert "error[checksum]" in refusal("get", path, "first", "--slice", "0:1", status=1)

@@ -6,7 +6,7 @@ import checkpoints
 import pytest
 import torch
 from harness import codes, digests, refusal, report, run, snapshot
-from steps import copy, dcp_steps, flip, piece_step, places, plain_step, said, saved, two_part_step
+from steps import left_out, copy, dcp_steps, flip, piece_step, places, plain_step, said, saved, two_part_step
 
 
 def test_a_difference_names_its_part(tmp_path):
@@ -16,26 +16,24 @@ def test_a_difference_names_its_part(tmp_path):
     assert "optimizer.pt: state.0.exp_avg" in run("diff", a, b, "--values", status=1).stdout
 
 
-def test_an_export_equals_its_source_and_both_jobs_name_what_it_lacks(tmp_path):
+def test_both_jobs_name_what_an_export_lacks_of_its_source(tmp_path):
     step = plain_step(tmp_path / "step")
     written = report("convert", step, tmp_path / "export", "--to", "hf")
-    assert (
-        said(written["warnings"], "dropped") == "these parts of the step are left out: optimizer.pt"
-    )
-    compared = report("diff", step, tmp_path / "export", "--values")
+    assert (said(written["warnings"], "dropped"), left_out(written)) == ("", {"optimizer.pt"})
+    compared = report("diff", step, tmp_path / "export", "--values", "--allow-partial")
     assert said(compared["warnings"], "missing-part").endswith("has them: optimizer.pt")
 
 
 def test_steps_with_no_matching_parts_cannot_be_compared(tmp_path):
     step = two_part_step(tmp_path / "step")
     assert "no parts match for the weights" in refusal("diff", step, plain_step(tmp_path / "other"))
-    assert report("diff", step / "optimizer_0", step, "--values")["equal"]
+    assert report("diff", step / "optimizer_0", step, "--values", "--allow-partial")["equal"]
 
 
 def test_the_weights_are_compared_under_whatever_name_their_part_has(tmp_path):
     step = two_part_step(tmp_path / "step")
     run("convert", step, tmp_path / "export", "--to", "hf")
-    assert report("diff", step, tmp_path / "export", "--values")["equal"]
+    assert report("diff", step, tmp_path / "export", "--values", "--allow-partial")["equal"]
     other = two_part_step(tmp_path / "other")
     (other / "pytorch_model_fsdp_0").rename(other / "model")
     differences = report("diff", step, other, "--values", status=1)["differences"]
@@ -60,8 +58,7 @@ def test_convert_takes_the_weights_or_the_part_that_the_globs_ask_for(tmp_path):
     step = two_part_step(tmp_path / "step")
     written = report("convert", step, tmp_path / "w.safetensors", "--to", "safetensors")
     assert digests(tmp_path / "w.safetensors") == digests(step / "pytorch_model_fsdp_0")
-    for name in ("optimizer_0", "rng_state_{0..1}.pth", "scheduler.pt", "trainer_state.json"):
-        assert name in said(written["warnings"], "dropped")
+    assert left_out(written) >= {"optimizer_0/.metadata", "scheduler.pt", "trainer_state.json"}
     run("convert", step, tmp_path / "o.safetensors", "--to", "safetensors", "--include", "optim*")
     assert digests(tmp_path / "o.safetensors") == digests(step / "optimizer_0")
 

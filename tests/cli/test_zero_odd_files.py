@@ -28,7 +28,7 @@ def test_each_job_that_leaves_a_blockwise_state_out_says_so(tmp_path, stage):
     edit(run / TAG, "*optim*", lambda content: first_state(content).update(absmax1=torch.ones(256)))
     for words in (
         ("convert", run, tmp_path / "out", "--to", "dcp", "--world-size", 2),
-        ("diff", run, tmp_path / "out", "--values"),
+        ("diff", run, tmp_path / "out", "--values", "--allow-partial"),
     ):
         unread = [found for found in report(*words)["warnings"] if found["code"] == "unread"]
         assert "absmax1" in unread[0]["message"]

@@ -186,7 +186,7 @@ def test_values_in_the_oldest_pickle_protocols_survive(tmp_path, protocol, is_zi
     assert found == values
     assert found["others"][1] is True
     assert found["others"][-1] is found["others"][-2][-1]
-    run("diff", tmp_path / "in.pt", tmp_path / "new.pt")
+    run("diff", tmp_path / "in.pt", tmp_path / "new.pt", "--metadata-only")
 
 
 @pytest.mark.parametrize("protocol", [0, 2, 4])

@@ -358,18 +358,18 @@ TEST_SUITE("engine") {
   TEST_CASE(
       "a read of a small part of a computed tensor reads little, and says what is unchecked") {
     Workshop shop;
-    Entry input({.key = "w", .dtype = DType::uint8, .shape = {3, 3 * kMiB}});
+    Entry input({.key = "w", .dtype = DType::uint8, .shape = {3, 5 * kMiB}});
     for (const int64_t row : {0, 1, 2}) {
-      input.add_chunk(Box{{row, 0}, {1, 3 * kMiB}},
-                      shop.chunk_of(std::string(3 * kMiB, 'x'), {.strides = {0, 1}}));
+      input.add_chunk(Box{{row, 0}, {1, 5 * kMiB}},
+                      shop.chunk_of(std::string(5 * kMiB, 'x'), {.strides = {0, 1}}));
     }
-    const Entry whole = reshaped(shop.builder, input, {9 * kMiB});
+    const Entry whole = reshaped(shop.builder, input, {15 * kMiB});
     const StateDict state_dict =
         shop.with({shop.viewed(whole, "few", {9}, {.strides = {1}}),
-                   shop.viewed(whole, "row", {3 * kMiB}, {.strides = {1}})});
+                   shop.viewed(whole, "row", {5 * kMiB}, {.strides = {1}})});
     const Checkpoint checkpoint = checkpoint_of(state_dict);
-    std::string row(3 * kMiB, '\0');
-    CHECK(read_box(checkpoint, "row", {{0}, {3 * kMiB}}, std::as_writable_bytes(std::span(row)))
+    std::string row(5 * kMiB, '\0');
+    CHECK(read_box(checkpoint, "row", {{0}, {5 * kMiB}}, std::as_writable_bytes(std::span(row)))
               .warnings.empty());
     CHECK(shop.take_passes() == doctest::Approx(1.0 / 3));
     std::string few(9, '\0');
@@ -379,6 +379,22 @@ TEST_SUITE("engine") {
     CHECK(shop.take_passes() < 0.01);
     REQUIRE(warnings.size() == 1);
     CHECK(mentions(warnings[0].message, "the CRC of 1 record,"));
+  }
+
+  TEST_CASE("a reader checks a small record once, however many boxes it reads from it") {
+    Workshop shop;
+    Entry entry({.key = "w", .dtype = DType::uint8, .shape = {kMiB}});
+    entry.add_chunk(Box{{0}, {kMiB}}, shop.chunk_of(std::string(kMiB, 'x'), {.strides = {1}}));
+    const StateDict state_dict = shop.with({entry});
+    const Checkpoint checkpoint = checkpoint_of(state_dict);
+    const Reader reader({std::shared_ptr<void>(), &checkpoint});
+    std::array<std::byte, 8> few{};
+    CHECK(reader.read_box("w", {{0}, {8}}, few).warnings.empty());
+    CHECK(shop.take_passes() == doctest::Approx(1).epsilon(0.01));
+    for (const int64_t offset : {8, 5000, 900000}) {
+      CHECK(reader.read_box("w", {{offset}, {8}}, few).warnings.empty());
+    }
+    CHECK(shop.take_passes() < 0.05);
   }
 
   TEST_CASE("zeros, scalars, empty tensors and negated views are inspected and written") {

@@ -298,9 +298,9 @@ TEST_SUITE("engine") {
     CHECK((snapshot(work / "alone") == snapshot(work / "team")));
 
     Findings warnings;
-    CHECK(summarize_tensors(state_dict, {.digests = true}, runtime, warnings).size() == 5);
+    CHECK(summarize_entries(state_dict, {.digests = true}, runtime, warnings).size() == 5);
     check_reads("digests", 1);
-    CHECK(summarize_tensors(state_dict, {.statistics = true}, runtime, warnings).size() == 5);
+    CHECK(summarize_entries(state_dict, {.statistics = true}, runtime, warnings).size() == 5);
     check_reads("statistics", 1);
     for (const ValidationLevel level : {ValidationLevel::deep, ValidationLevel::finite}) {
       CHECK(validate(checkpoint_of(state_dict), {.level = level}, runtime).ok);
@@ -431,7 +431,7 @@ TEST_SUITE("engine") {
 
   TEST_CASE("a read of one tensor checks the rest of its records only where that is cheap") {
     Views views;
-    views.add_partitions({{10, 101}, {1100, 1000}}, 2);
+    views.add_partitions({{10, 101}, {2200, 1000}}, 2);
     views.add_partitions({{10, 101}, {1000}}, 2);
     const StateDict state_dict = views.get();
     const auto read_whole = [&](const std::string& key) {
@@ -454,13 +454,15 @@ TEST_SUITE("engine") {
     CHECK(mentions(error_of([&] { read_whole("t2"); }), "checksum"));
   }
 
-  TEST_CASE("a read of a box warns of the records that it has only a part of") {
-    const Shape shape{4, 3};
-    const Box top{{0, 0}, {2, 3}};
-    const StateDict state_dict = CountingStateDict().add("w", shape, {top, {{2, 0}, {2, 3}}}).get();
+  TEST_CASE("a read of a box warns of the large records that it has only a part of") {
+    const int64_t columns = 600000;
+    const Box top{{0, 0}, {2, columns}};
+    const StateDict state_dict =
+        CountingStateDict().add("w", {4, columns}, {top, {{2, 0}, {2, columns}}}).get();
     CHECK(read_with_warnings(state_dict, "w", top).empty());
     CHECK(read_with_warnings(state_dict, "w", {{1, 1}, {0, 1}}).empty());
-    const std::vector<Finding> warnings = read_with_warnings(state_dict, "w", {{0, 0}, {3, 3}});
+    const std::vector<Finding> warnings =
+        read_with_warnings(state_dict, "w", {{0, 0}, {3, columns}});
     REQUIRE(warnings.size() == 1);
     CHECK(mentions(warnings[0].message, "1 record,"));
   }

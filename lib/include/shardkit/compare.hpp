@@ -1,6 +1,7 @@
 /// How two checkpoints differ.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -15,11 +16,36 @@ struct Tolerance {
   double relative = 0;
 };
 
+/// By default the layouts are compared, and then the values if the layouts are equal and neither
+/// side is a plan.
 struct CompareOptions {
   /// Compare contents, whatever the sharding or format, in place of boxes and their owners.
   bool values = false;
   /// Without a tolerance, values must be equal to the bit. With one, dtypes may differ too.
   std::optional<Tolerance> tolerance;
+  /// Compare only the layouts, which takes only the indexes.
+  bool metadata_only = false;
+  /// Only warn of a part or a file that one side lacks, or that saved digests do not cover.
+  bool allow_partial = false;
+};
+
+/// The document that `shardkit inspect --digest --json` printed. It stands for a checkpoint that is
+/// out of reach.
+class SavedDigests;
+
+/// Returns null if `path` is no document of `inspect`, and throws Error if it is one that cannot be
+/// used. Of the options, only those that select, copy and rename keys apply to it.
+[[nodiscard]] std::shared_ptr<const SavedDigests> open_digests(const std::string& path,
+                                                               const OpenOptions& options = {});
+
+/// One side of a comparison. It refers to what it is made from.
+struct Compared {
+  // These are implicit, so that compare() takes either kind as it is.
+  Compared(const Checkpoint& side) : checkpoint(&side) {}
+  Compared(const SavedDigests& side) : digests(&side) {}
+
+  const Checkpoint* checkpoint = nullptr;
+  const SavedDigests* digests = nullptr;
 };
 
 struct LargestError {
@@ -69,18 +95,35 @@ struct NumericDifference {
   NonFiniteCount non_finite_in_b = {};
 };
 
-enum class DifferenceKind : std::uint8_t { added, removed, dtype, shape, layout, values };
+enum class DifferenceKind : std::uint8_t {
+  added,
+  removed,
+  dtype,
+  shape,
+  layout,
+  values,
+  replicas,  ///< The values that are read are equal, but the copies of other ranks are not.
+  bytes,     ///< A file that is compared as a whole differs.
+};
 
 /// The enumerator's own name, such as "added".
 [[nodiscard]] std::string_view to_string(DifferenceKind kind);
 
 struct Difference {
-  std::string key;
+  std::string key = {};  ///< Empty if a whole part or a file differs.
   DifferenceKind kind = DifferenceKind::values;
   std::string message;  ///< For people; the wording may change.
   /// Set for a tensor whose elements differ.
   std::optional<NumericDifference> numbers = {};
-  std::string part = {};  ///< The PartInfo::name that the part has in A.
+  /// The PartInfo::name that the part has in A, or in B if A lacks it. A series of per-rank files
+  /// has `*` for the rank. It is empty for a file that is in no part.
+  std::string part = {};
+  std::string file = {};  ///< Set if a file differs: its name in the step.
+};
+
+struct SideFileDifference {
+  std::string name;
+  DifferenceKind kind = DifferenceKind::bytes;  ///< Or `added`, or `removed`.
 };
 
 /// A report is also a range of its differences, and so is empty if the checkpoints are equal.
@@ -96,9 +139,15 @@ struct DiffReport {
   /// tensors did; and the change of all floating tensors but scalars, equal ones too.
   std::vector<std::string> stale_files;
   Change change = {};
-  /// Warnings, such as of a part that only one side has, or of a glob that matched nothing on
-  /// either side.
+  /// Warnings, such as of a glob that matched nothing on either side.
   std::vector<Finding> warnings;
+  bool compared_layouts = false;
+  bool compared_values = false;
+  /// The files besides side files that proved equal by their bytes, such as ranks' own files.
+  std::int64_t compared_files = 0;
+  /// The side files that differ, which does not make the checkpoints unequal. Where values are not
+  /// compared, only their names and sizes are.
+  std::vector<SideFileDifference> side_files = {};
 
   [[nodiscard]] bool empty() const { return differences.empty(); }
   [[nodiscard]] std::size_t size() const { return differences.size(); }
@@ -107,10 +156,12 @@ struct DiffReport {
   [[nodiscard]] const Difference& operator[](std::size_t i) const { return differences[i]; }
 };
 
-/// Compares the parts that match. A key that only `b` has is `added`. An option that both were
-/// opened with need apply to only one, so that a checkpoint with flat parameters can be held
-/// against its own export. Throws Error if no parts match.
-[[nodiscard]] DiffReport compare(const Checkpoint& a, const Checkpoint& b,
+/// Compares every part and replica, and the bytes of the files that may hold values under no key.
+/// What only `b` has is `added`. If a side was opened as a model, only the weights are compared. An
+/// option that both were opened with need apply to only one, so that a checkpoint with flat
+/// parameters can be held against its own export. Throws Error if no parts match, or if nothing
+/// differs but something could not be compared.
+[[nodiscard]] DiffReport compare(const Compared& a, const Compared& b,
                                  const CompareOptions& options = {},
                                  const Resources& resources = {});
 

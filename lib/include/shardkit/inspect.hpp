@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -106,6 +107,9 @@ struct InspectOptions {
   /// If this callback is set, it gets each entry in turn, and Inspection::entries stays empty. That
   /// saves much memory where there are many keys.
   std::function<void(EntryDetails)> take_entry = {};
+  /// With `digests`: digest all else that the path holds too, which is what compare() needs of a
+  /// saved document. No single part then has to hold the weights.
+  bool digests_of_everything = false;
 };
 
 /// One stored copy of one box of an entry.
@@ -144,11 +148,49 @@ struct EntryDetails : EntryInfo {
   std::optional<ShardMap> map;         ///< With `maps`, for a tensor that has dims and elements.
   std::optional<std::string> preview;  ///< With `preview_bytes`, much as Python would print it.
   /// With `digests`: the digest of the tensor's row-major bytes, so the same in every layout and
-  /// format.
+  /// format. With `digests_of_everything`, an object has the digest of its value.
   std::optional<std::string> sha256;
   std::optional<Statistics> statistics;  ///< With `statistics`.
   /// With `subclasses`, for a tensor that is not a plain one: its class, or else its kind in words.
   std::optional<std::string> subclass;
+  /// With `digests_of_everything`, the digests of what `sha256` does not cover, where there is any:
+  /// the "scales" of a quantized tensor, the "records" of a tensor whose elements cannot be read,
+  /// and the "replicas" that differ from the copy that is read.
+  std::map<std::string, std::string> further_sha256 = {};
+  /// With `digests_of_everything`, for an object that another format would keep as several entries:
+  /// the keys, dtypes, shapes and digests of those. Each key is what follows the object's own.
+  std::optional<std::vector<EntryDetails>> items = {};
+};
+
+struct PartDigests {
+  std::string
+      prefix;  ///< What the names of its files start with: nothing, or a folder and a slash.
+  std::optional<int> world_size;
+  /// Absent for the part with the weights, whose entries are the inspection's own; for a part that
+  /// cannot be read; and for every part if the checkpoint is seen as a model.
+  std::optional<std::vector<EntryDetails>> entries;
+};
+
+enum class OtherFileRole : std::uint8_t {
+  side,         ///< A config, a tokenizer or the like.
+  unread,       ///< It may hold values that have no key.
+  per_rank,     ///< One rank's own state, which a part carries.
+  second_copy,  ///< It holds tensors that follow from the entries, such as rounded weights.
+  part,         ///< A part of one file, which another step may hold as one rank's own state.
+};
+
+/// The enumerator's own name, such as "side".
+[[nodiscard]] std::string_view to_string(OtherFileRole role);
+
+/// A file that the entries of the parts do not cover.
+struct OtherFile {
+  std::string name = {};  ///< Relative to the step.
+  OtherFileRole role = OtherFileRole::side;
+  std::string part = {};    ///< The PartInfo::name of its part; empty if it is in none.
+  std::string reason = {};  ///< For people: why it has its role.
+  std::string path = {};
+  std::int64_t bytes = 0;
+  std::string sha256 = {};  ///< The digest of its bytes, or of a second copy's tensors.
 };
 
 struct FileUse {
@@ -168,6 +210,9 @@ struct Inspection {
   std::vector<RankLoad> ranks;        ///< With `sharding`: what each stores, replicas included.
   std::vector<Finding> errors;        ///< The damage that the index shows.
   std::vector<Finding> warnings;
+  /// With `digests_of_everything`: the parts, in the order of CheckpointInfo::parts, and the files.
+  std::vector<PartDigests> parts = {};
+  std::vector<OtherFile> other_files = {};
 };
 
 /// Shows the part with the weights, or as much of it as damage allows. Throws DamagedError if no

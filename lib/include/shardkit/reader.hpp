@@ -16,10 +16,11 @@ namespace shardkit {
 /// as the chunks that it touches. Any number of threads may use one reader, each read within
 /// `resources`.
 ///
-/// CRCs cover whole records, so a read checks those that lie in its box whole, and compressed ones.
-/// A read of a whole tensor also reads the rest of its records to check them. Where the tensor is
-/// less than four fifths of a record, as a parameter in a flat partition is, it does so only if the
-/// rest of all such records is at most 4 MiB. Keys are found as by read_box().
+/// CRCs cover whole records. A read checks those that lie in its box whole, compressed ones, and
+/// every record of up to 4 MiB that it touches; a reader reads such a record whole only once. A
+/// read of a whole tensor also reads the rest of its larger records to check them. Where the tensor
+/// is less than four fifths of a record, as a parameter in a flat partition is, it does so only if
+/// the rest of all such records is at most 4 MiB. Keys are found as by read_box().
 class Reader {
  public:
   explicit Reader(std::shared_ptr<const Checkpoint> checkpoint, const Resources& resources = {});
