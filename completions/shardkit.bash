@@ -68,7 +68,7 @@ _shardkit() {
         --threads) _shardkit_words '' ;;
         --memory) _shardkit_words '' ;;
         --color) _shardkit_words 'auto always never' ;;
-        *) _shardkit_flags_or_paths '-h --help --metadata-only --deep --finite --against --allow-partial --strict --ignore --junit --include --exclude --rename --flat-params --model --mapping --threads --memory --json --color -q --quiet -v --verbose' ;;
+        *) _shardkit_flags_or_paths '-h --help --metadata-only --quick --deep --finite --against --allow-partial --strict --ignore --junit --include --exclude --rename --flat-params --model --mapping --threads --memory --json --color -q --quiet -v --verbose' ;;
       esac
       ;;
     latest)
@@ -78,7 +78,7 @@ _shardkit() {
         --threads) _shardkit_words '' ;;
         --memory) _shardkit_words '' ;;
         --color) _shardkit_words 'auto always never' ;;
-        *) _shardkit_flags_or_paths '-h --help --steps --deep --finite --allow-partial --exclude --threads --memory --json --color -q --quiet -v --verbose' ;;
+        *) _shardkit_flags_or_paths '-h --help --steps --quick --deep --finite --allow-partial --exclude --threads --memory --json --color -q --quiet -v --verbose' ;;
       esac
       ;;
     list)
@@ -88,7 +88,7 @@ _shardkit() {
         --threads) _shardkit_words '' ;;
         --memory) _shardkit_words '' ;;
         --color) _shardkit_words 'auto always never' ;;
-        *) _shardkit_flags_or_paths '-h --help --steps --deep --finite --allow-partial --exclude --threads --memory --json --color -q --quiet -v --verbose' ;;
+        *) _shardkit_flags_or_paths '-h --help --steps --quick --deep --finite --allow-partial --exclude --threads --memory --json --color -q --quiet -v --verbose' ;;
       esac
       ;;
     plan)
@@ -130,7 +130,7 @@ _shardkit() {
         --threads) _shardkit_words '' ;;
         --memory) _shardkit_words '' ;;
         --color) _shardkit_words 'auto always never' ;;
-        *) _shardkit_flags_or_paths '-h --help --values --atol --rtol --top --include --exclude --rename --flat-params --model --mapping --threads --memory --json --color -q --quiet -v --verbose' ;;
+        *) _shardkit_flags_or_paths '-h --help --values --metadata-only --allow-partial --atol --rtol --top --include --exclude --rename --flat-params --model --mapping --threads --memory --json --color -q --quiet -v --verbose' ;;
       esac
       ;;
     reshard)

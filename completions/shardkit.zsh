@@ -6,10 +6,10 @@ if (( CURRENT == 2 )); then
     'inspect:Show what a step, a checkpoint or a plan file holds'
     'get:Print a tensor, a slice of one, or another value'
     'validate:Check that a step, a checkpoint or a plan file is sound'
-    'latest:Print the newest step of a run that is sound'
+    'latest:Print the newest step of a run that the job can resume from'
     'list:Show each step of a run, with its verdict'
     'plan:Show what each rank would write and read in a layout'
-    'diff:Compare two steps, checkpoints or plans'
+    'diff:Compare two steps, checkpoints, plans or saved digests'
     'reshard:Write a checkpoint for another number of ranks, or another layout'
     'convert:Write a checkpoint in another format'
     'average:Write the mean of several steps'
@@ -32,7 +32,7 @@ case $words[1] in
       '--files[List the data files]' \
       '--map[Draw which rank holds which region, with gaps and overlaps]' \
       '--stats[Give min, max, mean, standard deviation, norm, and counts of NaN, Inf and zeros]' \
-      '--digest[Give each tensor'\''s SHA-256, which no layout or format changes]' \
+      '--digest[Give each tensor'\''s SHA-256, which no layout or format changes; with --json, those of every part and file, for diff]' \
       '*--include=[Use only the keys that match; * crosses dots]:GLOB: ' \
       '*--exclude=[Leave out the keys that match]:GLOB: ' \
       '*--rename=[Replace each match in the keys, after choosing them; $1 is a group]:REGEX=TEXT: ' \
@@ -78,8 +78,9 @@ case $words[1] in
       '-h[Print this help]' \
       '--help[Print this help]' \
       '--metadata-only[Read only the index and the sizes of the files]' \
-      '--deep[Read every byte\: check CRCs, and compare replicas]' \
-      '--finite[As --deep, and look for NaN and Inf]' \
+      '--quick[Read the index and each record'\''s header, but no data]' \
+      '--deep[Read every byte, which is the default]' \
+      '--finite[Also look for NaN, Inf and stray zeros]' \
       '--against=[Also check that it would load where this step or checkpoint loads]:CKPT:_files' \
       '--allow-partial[With --against\: a missing key or part is only a warning]' \
       '--strict[Exit 1 on a warning too]' \
@@ -106,9 +107,10 @@ case $words[1] in
       '-h[Print this help]' \
       '--help[Print this help]' \
       '--steps=[Only the entries whose names match can be steps]:GLOB: ' \
-      '--deep[Read every byte of a step before accepting it]' \
+      '--quick[Read only indexes and record headers; the default of `list`]' \
+      '--deep[Read every byte of a step; the default of `latest`]' \
       '--finite[As --deep, and accept no NaN or Inf]' \
-      '--allow-partial[Accept a step that lacks a part which the earlier ones have]' \
+      '--allow-partial[Accept a step that lacks some of what the earlier ones have]' \
       '*--exclude=[Leave out the keys that match, such as a tensor that starts at inf]:GLOB: ' \
       '--threads=[Use at most N threads]:N: ' \
       '--memory=[The bound on data buffers; most jobs use far less]:SIZE: ' \
@@ -125,9 +127,10 @@ case $words[1] in
       '-h[Print this help]' \
       '--help[Print this help]' \
       '--steps=[Only the entries whose names match can be steps]:GLOB: ' \
-      '--deep[Read every byte of a step before accepting it]' \
+      '--quick[Read only indexes and record headers; the default of `list`]' \
+      '--deep[Read every byte of a step; the default of `latest`]' \
       '--finite[As --deep, and accept no NaN or Inf]' \
-      '--allow-partial[Accept a step that lacks a part which the earlier ones have]' \
+      '--allow-partial[Accept a step that lacks some of what the earlier ones have]' \
       '*--exclude=[Leave out the keys that match, such as a tensor that starts at inf]:GLOB: ' \
       '--threads=[Use at most N threads]:N: ' \
       '--memory=[The bound on data buffers; most jobs use far less]:SIZE: ' \
@@ -177,7 +180,9 @@ case $words[1] in
       ':B:_files' \
       '-h[Print this help]' \
       '--help[Print this help]' \
-      '--values[Compare contents in place of layouts]' \
+      '--values[Compare only the values, whatever the layouts]' \
+      '--metadata-only[Compare only the layouts, from the indexes alone]' \
+      '--allow-partial[Only warn of parts and files that one side lacks, or has no digests of]' \
       '--atol=[Allow |a - b| up to X + rtol * |b|, also across dtypes]:X: ' \
       '--rtol=[Allow |a - b| up to atol + X * |b|, also across dtypes]:X: ' \
       '--top=[Show only the N largest changes by |b - a| / |a|, NaN and Inf first]:N: ' \

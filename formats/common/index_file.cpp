@@ -29,8 +29,10 @@ std::optional<Finding> try_to_read(
     const std::string impostor = describe_impostor(read_head(*content, Format::kHeadSize));
     if (!impostor.empty()) return finding(Code::bad_metadata, impostor);
     return finding(fault.code_or(Code::bad_metadata), fault.what());
+  } catch (const IoError&) {
+    throw;
   } catch (const Error& error) {
-    // A parser's refusal does not know the file, while a failed read names it already.
+    // A parser's refusal mostly does not know the file.
     const std::string path = printable(folder.path_of(file.name));
     const bool names_file = std::string_view(error.what()).find(path) != std::string_view::npos;
     if (names_file) throw;

@@ -84,6 +84,22 @@ void report_compatibility(StateDictBuilder& builder, const IndexExtras& extras) 
         {.message = fmt::format("the index has DCP version {}; it was read as {}, the newest known",
                                 quote(extras.version), kVersion)}));
   }
+  if (!extras.unknown_names.empty()) {
+    builder.report(make_finding(
+        Code::newer_version,
+        {.message = fmt::format(
+             "the index names {}, which only a fork or a PyTorch newer than 2.16 may have",
+             join(extras.unknown_names, " and "))}));
+  }
+  const Folder& folder = builder.origin().folder;
+  if (extras.attribute_names.contains("mcore_data") && folder.has_file("metadata.json") &&
+      !folder.has_file("common.pt") && !has_key_starting(builder, "common_state/")) {
+    builder.report(as_warning(make_finding(
+        Code::missing_part,
+        {.file = "common.pt",
+         .message =
+             "the file is missing, and Megatron loads no checkpoint without its common state"})));
+  }
   if (has_key_starting(builder, "optimizer.state.fp32_param.")) {
     builder.report(make_finding(
         Code::megatron_optimizer,

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "formats/common/garbled_names.hpp"
 #include "formats/dcp/index_rows.hpp"
+#include "formats/dcp/stock_classes.hpp"
 #include "formats/pickle/access.hpp"
 #include "formats/pickle/encode.hpp"
 #include "formats/torch_save/tensor_pickle.hpp"
@@ -101,6 +103,47 @@ std::optional<NestingPath> read_path(Value value, WorkBudget& budget) {
   return path;
 }
 
+/// The planner's data spells each nested key a second time, as a path, which can show a flipped
+/// bit. A script that renames keys may leave their paths as they were, so it takes more than a
+/// mismatch to prove damage: only one key may differ from its path, and only in one bit.
+class KeySpellings {
+ public:
+  void compare(std::string_view key, const NestingPath& path) {
+    if (joins_to(path, key)) return;
+    ++mismatches_;
+    if (mismatches_ > 1) return;
+    key_ = key;
+    joined_path_ = join_path(path);
+  }
+
+  [[nodiscard]] std::optional<Finding> find_garbled_key(const std::string& file) const {
+    if (mismatches_ != 1 || !differs_in_one_bit(key_, joined_path_)) return std::nullopt;
+    return make_finding(
+        Code::bad_metadata,
+        {.key = key_,
+         .file = file,
+         .message = fmt::format("the index also spells this key {}, so a bit of one is flipped",
+                                quote(joined_path_))});
+  }
+
+ private:
+  static bool joins_to(const NestingPath& path, std::string_view key) {
+    for (const PathStep& step : path) {
+      if (&step != path.data()) {
+        if (!key.starts_with('.')) return false;
+        key.remove_prefix(1);
+      }
+      if (!key.starts_with(step.text())) return false;
+      key.remove_prefix(step.text().size());
+    }
+    return key.empty();
+  }
+
+  size_t mismatches_ = 0;
+  std::string key_;
+  std::string joined_path_;
+};
+
 /// Reads all of `content` into `buffer`, on several threads, since one fills fresh memory slowly.
 std::span<char> read_in_blocks(const Readable& content, Buffer& buffer, int threads) {
   constexpr int64_t kBlockBytes = 16 * kMiB;
@@ -138,6 +181,7 @@ class IndexParser {
       warn_of_suspects(builder_, file_, decoded.globals);
       throw_damage("it holds {}, not a Metadata object", pickle::describe_kind(root));
     }
+    index_.extras.unknown_names = check_classes(decoded);
     const std::vector<Value>& items = require_mapping(*entries, "state_dict_metadata");
     const Value entry_attributes = document_.make(Kind::dict);
     reserve_huge(index_.entries, items.size() / 2);
@@ -169,6 +213,7 @@ class IndexParser {
     if (!chunks && !value.name().ends_with("BytesStorageMetadata")) {
       throw_damage("the entry of {} is {}", quote(key.text()), pickle::describe_kind(value));
     }
+    require_class(value, chunks ? "TensorStorageMetadata" : "BytesStorageMetadata");
     Entry entry = chunks ? read_tensor_entry(std::string(key.text()), value)
                          : Entry({.key = std::string(key.text()), .is_tensor = false});
     if (chunks) {
@@ -192,6 +237,7 @@ class IndexParser {
     budget_.spend(chunks.size() * kChunkDimCost * (entry.shape.size() + 1));
     entry.reserve_chunks(chunks.size());
     for (const Value& chunk : chunks) {
+      if (chunk.is_object()) require_class(chunk, "ChunkStorageMetadata");
       const IndexRows::ChunkRow row = rows_.chunk(chunk);
       const Dims offsets = rows_.numbers(row.offsets);
       const Dims sizes = rows_.numbers(row.sizes);
@@ -226,6 +272,7 @@ class IndexParser {
     std::vector<std::pair<size_t, PackedPath>> paths;
     const std::vector<Value>& items = planner_data.items();
     paths.reserve(items.size() / 2);
+    KeySpellings spellings;
     for (size_t i = 0; i < items.size(); i += 2) {
       std::optional<NestingPath> path = read_path(items[i + 1], budget_);
       if (!path || !items[i].is(Kind::text) || items[i].text().size() > limits::kKeyBytes) {
@@ -233,8 +280,12 @@ class IndexParser {
       }
       const size_t entry = find_entry(items[i].text(), paths.empty() ? 0 : paths.back().first);
       if (entry < keys_.size()) {
+        spellings.compare(keys_[entry], *path);
         paths.emplace_back(entry, PackedPath(std::move(*path), keys_[entry]));
       }
+    }
+    if (std::optional<Finding> finding = spellings.find_garbled_key(file_.name)) {
+      findings_.push_back(std::move(*finding));
     }
     for (auto& [entry, path] : paths) index_.entries[entry].set_path(std::move(path));
     return true;
@@ -270,6 +321,11 @@ class IndexParser {
     const Value save =
         pickle::find_field(decoded.root, "storage_meta", metadata_field::kStorageMeta)
             .value_or(Value());
+    // PyTorch's reader sets an attribute of it.
+    if (!save.is(Kind::none) && !save.is_object()) {
+      throw_damage("its storage_meta is {}", pickle::describe_kind(save));
+    }
+    require_class(save, "StorageMeta");
     extras.has_save_modules = pickle::find_attribute(save, "modules") != nullptr;
   }
 
@@ -301,6 +357,8 @@ class IndexParser {
     std::optional<IndexRows::Name> file_name;
     FileTable::File file;
     for (size_t i = 0; i < items.size(); i += 2) {
+      if (items[i].is_object()) require_class(items[i], "MetadataIndex");
+      if (items[i + 1].is_object()) require_class(items[i + 1], "_StorageInfo");
       const IndexRows::KeyRow key = rows_.key(items[i]);
       const IndexRows::StorageRow storage = rows_.storage(items[i + 1]);
       budget_.spend((key.key.count + storage.file.count) / 16);

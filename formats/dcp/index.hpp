@@ -46,6 +46,8 @@ struct IndexExtras final : FormatExtras {
   std::string attributes;
   std::set<std::string> attribute_names;
   std::set<std::string> classes;  ///< Each is spelled "module.name".
+  /// What the index takes from PyTorch's own modules, and no known version of PyTorch has.
+  std::vector<std::string> unknown_names;
   std::string version;
   bool has_save_modules = false;
   /// Some tensor's properties end in its strides, a sixth field that PyTorch 2.14 refuses.

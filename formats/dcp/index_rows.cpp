@@ -4,8 +4,11 @@
 #include <array>
 #include <numeric>
 
+#include "formats/common/garbled_names.hpp"
 #include "formats/pickle/access.hpp"
 #include "lib/base/huge_pages.hpp"
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
 
 namespace shardkit::dcp {
 
@@ -41,7 +44,11 @@ std::array<Value, sizeof...(Names)> fields_of(Value object, const Names&... name
     const std::vector<Value>& items = state.items();
     for (size_t i = 0; i < items.size(); i += 2) {
       const size_t position = position_among(items[i], names...);
-      if (position < fields.size()) fields[position] = items[i + 1];
+      if (position < fields.size()) {
+        fields[position] = items[i + 1];
+      } else if (!items[i].is(Kind::text)) {
+        throw_damage("its pickle has a field whose name is no string");
+      }
     }
   } else {
     const std::array<std::string_view, sizeof...(Names)> name_at{names...};
@@ -50,6 +57,18 @@ std::array<Value, sizeof...(Names)> fields_of(Value object, const Names&... name
     }
   }
   return fields;
+}
+
+[[gnu::noinline]] Codec codec_named(std::string_view descriptor) {
+  constexpr std::string_view kZstd = "stream.zstd/1";
+  if (descriptor == kZstd) return Codec::zstd;
+  // Another number at its end may be a later version of the transform.
+  if (differs_in_one_bit(descriptor, kZstd) &&
+      (descriptor.back() == kZstd.back() || !is_digit(descriptor.back()))) {
+    throw_damage("it names the transform {}, which is {} with a flipped bit", quote(descriptor),
+                 quote(kZstd));
+  }
+  return Codec::unknown;
 }
 
 /// The chunks of one entry by their offsets, for the records whose hints do not lead to theirs.
@@ -168,7 +187,7 @@ IndexRows::ChunkRow IndexRows::chunk(Value value) {
 IndexRows::KeyRow IndexRows::key(Value value) {
   if (value.is(Kind::token)) return look_up(value, kKeys, keys_);
   const auto [name, offsets, hint] = fields_of(value, "fqn", "offset", "index");
-  KeyRow row{.key = name_in_pickle(name)};
+  KeyRow row{.key = name_in_pickle(name), .offsets = Numbers::none()};
   if (!offsets.is(Kind::none)) row.offsets = add_numbers(offsets, latest_offsets_);
 
   if (hint.is(Kind::integer)) row.hint = static_cast<int>(hint.integer());
@@ -185,9 +204,8 @@ IndexRows::StorageRow IndexRows::storage(Value value) {
   }
 
   if (!transforms.is(Kind::none) && !transforms.sequence().empty()) {
-    const bool is_zstd =
-        transforms.items().size() == 1 && transforms.items()[0].text() == "stream.zstd/1";
-    row.codec = is_zstd ? Codec::zstd : Codec::unknown;
+    row.codec =
+        transforms.items().size() == 1 ? codec_named(transforms.items()[0].text()) : Codec::unknown;
   }
   return row;
 }
@@ -199,11 +217,13 @@ void attach_records(Entry& entry, const std::vector<PlacedRecord>& records, cons
     return *sorted;
   };
   for (const PlacedRecord& placed : records) {
-    const Dims offsets = rows.numbers(placed.offsets);
-    const bool hint_holds = placed.hint >= 0 && placed.hint < std::ssize(entry.chunks()) &&
-                            same_dims(entry.boxes()[placed.hint].offsets(), offsets);
+    // PyTorch looks an object up by a key without offsets, and a chunk by one with them.
+    if (entry.is_tensor == (placed.offsets == IndexRows::Numbers::none())) continue;
     std::optional<uint32_t> chunk = 0;  // An object has only one.
     if (entry.is_tensor) {
+      const Dims offsets = rows.numbers(placed.offsets);
+      const bool hint_holds = placed.hint >= 0 && placed.hint < std::ssize(entry.chunks()) &&
+                              same_dims(entry.boxes()[placed.hint].offsets(), offsets);
       chunk = hint_holds ? static_cast<uint32_t>(placed.hint) : by_offsets().find(offsets);
     }
     if (chunk) entry.place_copy(*chunk, {.rank = placed.rank, .record = placed.record});

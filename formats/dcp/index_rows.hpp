@@ -21,6 +21,9 @@ class IndexRows final : public pickle::Condenser {
     uint32_t begin = 0;
     uint32_t count = 0;
 
+    /// Stands for None, which an object's key has as its offsets. Those of a scalar are empty.
+    static constexpr Numbers none() { return {kNone, 0}; }
+
     friend bool operator==(Numbers, Numbers) = default;
   };
   /// A string of the pickle, in half the room of a string_view.

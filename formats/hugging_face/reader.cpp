@@ -4,55 +4,14 @@
 #include <set>
 
 #include "formats/hugging_face/file_names.hpp"
+#include "formats/hugging_face/weight_index.hpp"
 #include "formats/safetensors/safetensors.hpp"
 #include "formats/torch_save/importer.hpp"
-#include "lib/base/json_cursor.hpp"
-#include "lib/base/limits.hpp"
 #include "lib/base/text.hpp"
 #include "lib/io/tree.hpp"
 
 namespace shardkit::hugging_face {
 namespace {
-
-using KeysByFile = std::map<std::string, std::vector<std::string>>;
-
-KeysByFile parse_weight_map(std::string_view text) {
-  std::optional<KeysByFile> keys;
-  JsonCursor json(text);
-  json.for_each_member("the index", [&](std::string_view name) {
-    if (name != "weight_map") {
-      json.take_value();
-      return;
-    }
-    keys.emplace();
-    // Neighbouring keys mostly lie in one file, so the file seldom needs looking up.
-    auto latest = keys->end();
-    json.for_each_member(name, [&](std::string_view key) {
-      const std::string_view file = json.take_string("a file name");
-      if (latest == keys->end() || latest->first != file) {
-        latest = keys->try_emplace(std::string(file)).first;
-      }
-      latest->second.emplace_back(key);
-    });
-  });
-  json.require_end();
-  if (!keys) throw_damage(R"("weight_map" is missing)");
-  return std::move(*keys);
-}
-
-/// The files that an index names, in the order of their names, each with its keys.
-std::vector<IndexFile> read_weight_index(StateDictBuilder& builder, const std::string& index_name) {
-  KeysByFile keys_by_file;
-  read_index_file(builder, {.name = index_name, .missing_code = Code::missing_metadata},
-                  [&](const auto& content) {
-                    keys_by_file = parse_weight_map(read_all(*content, limits::kJsonBytes));
-                  });
-  std::vector<IndexFile> files;
-  for (auto& [name, keys] : keys_by_file) {
-    files.push_back({.name = name, .listed_keys = std::move(keys)});
-  }
-  return files;
-}
 
 /// Adds the leaves of a torch.save file whose keys `wanted` accepts, and returns the other keys.
 /// Returns nothing if the file could not be read.
@@ -122,15 +81,29 @@ std::vector<const IndexFile*> read_bin_shards(StateDictBuilder& builder,
   return readable;
 }
 
+/// The keys of the outermost dicts of the files that have been read.
+std::set<std::string> outermost_keys(const StateDictBuilder& builder) {
+  std::set<std::string> keys;
+  for (const Entry& entry : builder.entries_of_origin()) keys.insert(path_or_key(entry)[0].text());
+  for (const EmptyContainer& container : builder.so_far().empty_containers()) {
+    keys.insert(container.path[0].text());
+  }
+  return keys;
+}
+
 void read_indexed(StateDictBuilder& builder, const std::string& index_name, int threads) {
   const std::vector<IndexFile> files = read_weight_index(builder, index_name);
   const std::vector<const IndexFile*> may_lack_keys =
       names_safetensors(index_name) ? safetensors::read_files(builder, files, threads)
                                     : read_bin_shards(builder, files);
+  std::optional<std::set<std::string>> outermost;
   // A file that could not be read is one finding already, so its keys are not reported one by one.
   for (const IndexFile* file : may_lack_keys) {
     for (const std::string& key : file->listed_keys) {
       if (builder.so_far().find(key) != nullptr) continue;
+      // An index of an optimizer's shards lists each parameter, whose state is a dict of entries.
+      if (!outermost) outermost = outermost_keys(builder);
+      if (outermost->contains(key)) continue;
       builder.report(make_finding(
           Code::missing_storage,
           {.key = key,

@@ -55,6 +55,7 @@ class Decoder {
           SpentPages* spent)
       : size_(bytes.size()),
         input_(bytes, "the pickle"),
+        frame_end_(bytes.data()),
         document_(document),
         condenser_(condenser),
         spent_(spent),
@@ -65,6 +66,7 @@ class Decoder {
   [[gnu::noinline]] SHARDKIT_INLINE_CALLS Decoded run() {
     read_protocol();
     for (Op op = input_.take<Op>(); op != Op::stop; op = input_.take<Op>()) step(op);
+    if (next_frame_ != nullptr && next_frame_ < input_.rest().data()) throw_misplaced_frame();
     return {pop(), std::move(globals_)};
   }
 
@@ -81,7 +83,7 @@ class Decoder {
 
   void step(Op op) {
     switch (op) {
-      case Op::frame: input_.take<std::uint64_t>(); return;
+      case Op::frame: return start_frame();
       case Op::mark: return mark();
       case Op::pop: return discard();
       case Op::pop_mark: return stack_.cut_to(close_mark());
@@ -98,9 +100,9 @@ class Decoder {
       case Op::binfloat:
         return push(Value(std::bit_cast<double>(__builtin_bswap64(input_.take<std::uint64_t>()))));
 
-      case Op::short_binunicode: return push({Kind::text, take_counted_bytes<std::uint8_t>()});
-      case Op::binunicode: return push({Kind::text, take_counted_bytes<uint32_t>()});
-      case Op::binunicode8: return push({Kind::text, take_counted_bytes<std::uint64_t>()});
+      case Op::short_binunicode: return push_text(take_counted_bytes<std::uint8_t>());
+      case Op::binunicode: return push_text(take_counted_bytes<uint32_t>());
+      case Op::binunicode8: return push_text(take_counted_bytes<std::uint64_t>());
       case Op::short_binbytes: return push({Kind::bytes, take_counted_bytes<std::uint8_t>()});
       case Op::binbytes: return push({Kind::bytes, take_counted_bytes<uint32_t>()});
       case Op::binbytes8: return push({Kind::bytes, take_counted_bytes<std::uint64_t>()});
@@ -131,7 +133,7 @@ class Decoder {
 
       case Op::memoize: return put(memo_.next_slot());
       case Op::binput: return put(input_.take<std::uint8_t>());
-      case Op::long_binput: return put(input_.take<uint32_t>());
+      case Op::long_binput: return put(take_long_slot());
       case Op::binget: return get(input_.take<std::uint8_t>());
       case Op::long_binget: return get(input_.take<uint32_t>());
       default: return step_old(op);
@@ -166,6 +168,25 @@ class Decoder {
 
   [[noreturn, gnu::noinline]] void throw_malformed(std::string_view what) const {
     throw_damage("the pickle has {}, before byte {}", what, size_ - input_.rest().size());
+  }
+
+  [[noreturn]] void throw_misplaced_frame() const {
+    throw_malformed("a frame of the wrong length");
+  }
+
+  /// Python reads a frame whole, and loses its place if the frame ends inside an opcode. Most
+  /// frames end where the next one starts, which that one then confirms at no cost. Only the
+  /// opcodes of the others are walked.
+  [[gnu::noinline]] void start_frame() {
+    const char* const start = input_.rest().data() - sizeof(Op);
+    if (next_frame_ != nullptr ? start != next_frame_ : start < frame_end_) throw_misplaced_frame();
+    const auto length = input_.take<std::uint64_t>();
+    const std::string_view rest = input_.rest();
+    if (length > rest.size()) throw_damage("the pickle is cut short");
+    frame_end_ = rest.data() + length;
+    const bool is_last = length == rest.size();
+    next_frame_ = !is_last && static_cast<Op>(rest[length]) == Op::frame ? frame_end_ : nullptr;
+    if (!is_last && next_frame_ == nullptr) require_whole_opcodes(rest.substr(0, length));
   }
 
   std::string_view take_lasting(size_t count) {
@@ -248,6 +269,13 @@ class Decoder {
     return first;
   }
 
+  void push_text(std::string_view bytes) {
+    if (!is_pickled_text(bytes)) [[unlikely]] {
+      throw_malformed("a string that is not UTF-8");
+    }
+    push({Kind::text, bytes});
+  }
+
   void push_long(std::string_view bytes) {
     push(bytes.size() > sizeof(int64_t) ? Value(Kind::big_integer, bytes)
                                         : integer(small_long(bytes)));
@@ -289,7 +317,7 @@ class Decoder {
 
   /// GLOBAL is followed by the module and the name, each on a line of its own.
   void inline_global() {
-    for (int line = 0; line < 2; ++line) push({Kind::text, take_line()});
+    for (int line = 0; line < 2; ++line) push_text(take_line());
     make_global();
   }
 
@@ -306,7 +334,11 @@ class Decoder {
 
   void make_object(Kind kind) {
     if (!top().value.is(Kind::tuple)) throw_malformed("a call whose arguments are no tuple");
-    wrap(kind, first_of_top(2));
+    const size_t first = first_of_top(2);
+    if (const Value& callee = stack_[first].value; !callee.has_node() && !callee.is(Kind::token)) {
+      throw_malformed("a call of a value that is no class or function");
+    }
+    wrap(kind, first);
   }
 
   void call() {
@@ -379,6 +411,15 @@ class Decoder {
     return value;
   }
 
+  /// A pickler numbers its slots in order, so there are never more than it has written bytes.
+  /// Python would try to make room for all the slots below this one, which may take 64 GiB.
+  uint32_t take_long_slot() {
+    constexpr size_t kHarmlessSlots = 1 << 20;
+    const auto slot = input_.take<uint32_t>();
+    if (slot > size_ + kHarmlessSlots) throw_malformed("a slot past any that it could have filled");
+    return slot;
+  }
+
   void put(uint32_t slot) {
     const Value& value = top().value;
     memo_.note_filled(slot);
@@ -402,6 +443,8 @@ class Decoder {
 
   size_t size_;
   ByteReader input_;
+  const char* frame_end_;             ///< Where the latest frame ends.
+  const char* next_frame_ = nullptr;  ///< That place, if another frame seems to start there.
   Document& document_;
   Condenser* condenser_;
   SpentPages* spent_;

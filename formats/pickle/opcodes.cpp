@@ -21,6 +21,15 @@ class OpcodeWalker {
     return position_;
   }
 
+  /// As run(), but the file may also end between two opcodes.
+  void run_to_end() {
+    while (position_ < file_.size()) {
+      const auto op = static_cast<Op>(take_byte());
+      if (op == Op::stop) return;
+      skip_operand(op);
+    }
+  }
+
  private:
   static constexpr int64_t kBlockBytes = 16 * kKiB;
 
@@ -117,6 +126,16 @@ class OpcodeWalker {
 
 ByteRange find_extent(const Readable& file, int64_t offset) {
   return {offset, OpcodeWalker(file, offset).run() - offset};
+}
+
+void require_whole_opcodes(std::string_view frame) {
+  const Slice bytes(frame);
+  try {
+    OpcodeWalker(bytes, 0).run_to_end();
+  } catch (const Fault&) {
+    // The walker's message would speak of a file, and count its bytes from the frame's start.
+    throw_damage("the pickle has a frame that does not hold whole opcodes");
+  }
 }
 
 }  // namespace shardkit::pickle

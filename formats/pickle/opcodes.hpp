@@ -91,4 +91,7 @@ enum class Op : unsigned char {
 /// Reads at most a block past its end. Throws a `truncated-file` Fault if the file ends first.
 [[nodiscard]] ByteRange find_extent(const Readable& file, int64_t offset);
 
+/// Throws Fault unless `frame` holds whole opcodes with their operands, up to its end or a STOP.
+void require_whole_opcodes(std::string_view frame);
+
 }  // namespace shardkit::pickle

@@ -1,6 +1,7 @@
 #include "formats/pickle/skimmer.hpp"
 
 #include "formats/pickle/opcodes.hpp"
+#include "formats/pickle/text_operands.hpp"
 
 namespace shardkit::pickle {
 
@@ -123,6 +124,7 @@ class Skimmer::Pass {
       fetched = skimmer_.memo_.fetch(operand<std::uint8_t>());
     } else if (take(Op::short_binunicode)) {
       items.emplace_back(Kind::text, take_counted_bytes());
+      if (!is_pickled_text(items.back().bytes())) return false;
       if (skimmer_.spent_ != nullptr) skimmer_.spent_->keep(items.back().bytes());
       allow_memoize();
       return true;

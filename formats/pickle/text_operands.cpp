@@ -135,4 +135,20 @@ Value python2_string(std::string_view bytes) {
   return {is_utf8(bytes) ? Kind::text : Kind::bytes, bytes};
 }
 
+bool is_utf8_with_surrogates(std::string_view bytes) {
+  constexpr size_t kSurrogateBytes = 3;
+  const auto is_within = [&](size_t at, int least) {
+    const int byte = at < bytes.size() ? static_cast<unsigned char>(bytes[at]) : 0;
+    return byte >= least && byte <= 0xbf;
+  };
+  size_t begin = 0;
+  for (size_t at = bytes.find('\xed'); at != std::string_view::npos;
+       at = bytes.find('\xed', at + 1)) {
+    if (!is_within(at + 1, 0xa0) || !is_within(at + 2, 0x80)) continue;
+    if (!is_utf8(bytes.substr(begin, at - begin))) return false;
+    begin = at + kSurrogateBytes;
+  }
+  return is_utf8(bytes.substr(begin));
+}
+
 }  // namespace shardkit::pickle

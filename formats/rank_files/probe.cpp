@@ -151,8 +151,8 @@ bool Prober::may_hold_shards(const std::string& name) {
   constexpr int64_t kHeadBytes = 16 * kKiB;
   const auto [known, is_new] = may_hold_shards_.try_emplace(name);
   if (is_new) {
-    known->second =
-        starts_like_shards(folder_.store().read_head(folder_.path_of(name), kHeadBytes).value_or(""));
+    known->second = starts_like_shards(
+        folder_.store().read_head(folder_.path_of(name), kHeadBytes).value_or(""));
   }
   return known->second;
 }

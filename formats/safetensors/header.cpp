@@ -1,10 +1,12 @@
 #include <algorithm>
 #include <array>
 
+#include "formats/common/garbled_names.hpp"
 #include "formats/safetensors/safetensors.hpp"
 #include "lib/base/bytes.hpp"
 #include "lib/base/json_cursor.hpp"
 #include "lib/base/limits.hpp"
+#include "lib/base/position_index.hpp"
 #include "lib/base/text.hpp"
 #include "lib/geometry/box.hpp"
 
@@ -45,30 +47,55 @@ std::string_view name_in_header(DType dtype) {
   return {};
 }
 
-DType dtype_named(std::string_view name) {
+/// Whether a newer library may have a dtype of this name, which is spelled like "F6_E2M3" and is no
+/// known name with a flipped bit.
+bool may_be_newer_dtype(std::string_view name) {
+  constexpr size_t kLongestFamily = 4;
+  const size_t family_bytes = name.find_first_not_of("ABCDEFGHIJKLMNOPQRSTUVWXYZ");
+  return family_bytes > 0 && family_bytes <= kLongestFamily && has_plausible_width(name) &&
+         name.find_first_not_of("ABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_") == name.npos &&
+         std::ranges::none_of(
+             kDTypeNames, [&](const auto& known) { return is_garbled_dtype(name, known.second); });
+}
+
+std::optional<DType> dtype_named(std::string_view name) {
   for (const auto& [dtype, known] : kDTypeNames) {
     if (known == name) return dtype;
   }
-  throw_cannot_run("the safetensors dtype {} is not supported", quote(shorten(name, 40)));
+  return std::nullopt;
 }
 
 struct Fields {
-  std::optional<std::string_view> dtype;
+  std::optional<std::string_view> dtype;  ///< Empty if it is no string.
   std::optional<Shape> shape;
   std::optional<Shape> data_offsets;
 };
 
+void require_first(bool was_given, std::string_view name) {
+  if (was_given) throw_damage("{} is given twice", quote(name));
+}
+
 Fields take_fields(JsonCursor& json) {
+  // The library's parser allows 127 levels, of which the header and the tensor take two.
+  constexpr int64_t kDeepestField = 125;
   Fields fields;
   json.for_each_member("a tensor", [&](std::string_view name) {
     if (name == "dtype") {
-      fields.dtype = json.take_string("a dtype");
+      require_first(fields.dtype.has_value(), name);
+      if (json.peek() == '"') {
+        fields.dtype = json.take_string("a dtype");
+      } else {
+        fields.dtype = "";
+        json.skip_value();
+      }
     } else if (name == "shape") {
+      require_first(fields.shape.has_value(), name);
       fields.shape = json.take_counts("a shape");
     } else if (name == "data_offsets") {
+      require_first(fields.data_offsets.has_value(), name);
       fields.data_offsets = json.take_counts(name);
-    } else {
-      json.take_value();
+    } else if (json.skip_value() > kDeepestField) {
+      throw_damage("the field {} is nested too deeply", quote(shorten(name, 40)));
     }
   });
   return fields;
@@ -80,49 +107,138 @@ T required(std::optional<T>& field, std::string_view name) {
   return std::move(*field);
 }
 
-StoredTensor make_tensor(std::string_view key, Fields fields, int64_t data_offset) {
-  require_key_length(key.size());
-  StoredTensor tensor;
-  tensor.key = key;
-  tensor.dtype = dtype_named(required(fields.dtype, "dtype"));
-  tensor.shape = required(fields.shape, "shape");
-  // safetensors counts float4 values, and PyTorch pairs of them.
-  if (tensor.dtype == DType::float4_e2m1fn_x2) {
-    if (tensor.shape.empty() || tensor.shape.back() % 2 != 0) {
-      throw_cannot_run("{} has an odd number of float4 values a row, which is not supported",
-                       quote(key));
+/// Reads the header's text. What is only unsupported is kept until the whole header has proved
+/// sound, since damage anywhere in it counts for more.
+class HeaderParser {
+ public:
+  HeaderParser(std::string_view text, int64_t data_offset)
+      : json_(text, JsonDialect::strict), data_offset_(data_offset) {}
+
+  Header parse() && {
+    json_.for_each_member("the header", [&](std::string_view key) {
+      if (key == kMetadataKey) {
+        take_metadata();
+      } else {
+        add_tensor(key, take_fields(json_));
+      }
+    });
+    json_.require_end();
+    header_.end = sort_and_find_end();
+    if (!refusal_.empty()) throw_cannot_run("{}", refusal_);
+    if (!header_.broken.empty()) {
+      std::erase_if(header_.tensors, [&](const StoredTensor& tensor) {
+        return header_.broken.contains(tensor.key);
+      });
+    }
+    return std::move(header_);
+  }
+
+ private:
+  void take_metadata() {
+    require_first(has_metadata_, kMetadataKey);
+    has_metadata_ = true;
+    if (json_.peek() == 'n') {
+      json_.skip_value();  // No other value than null starts so.
+      return;
+    }
+    json_.for_each_member(kMetadataKey, [&](std::string_view name) {
+      header_.metadata[std::string(name)] = json_.take_string("metadata");
+    });
+  }
+
+  void add_tensor(std::string_view key, Fields fields) {
+    require_key_length(key.size());
+    StoredTensor tensor;
+    tensor.key = key;
+    tensor.shape = required(fields.shape, "shape");
+    const Shape offsets = required(fields.data_offsets, "data_offsets");
+    if (offsets.size() != 2 || offsets[1] < offsets[0] || offsets[1] > limits::kStateDictBytes) {
+      throw_damage(Code::bad_record, "the data_offsets of {} are {}", quote(key),
+                   format_shape(offsets));
+    }
+    tensor.bytes = {data_offset_ + offsets[0], offsets[1] - offsets[0]};
+
+    header_.broken.erase(tensor.key);
+    const std::string_view name = fields.dtype.value_or("");
+    if (const std::optional<DType> dtype = dtype_named(name)) {
+      tensor.dtype = *dtype;
+      check_size(tensor, offsets);
+    } else if (may_be_newer_dtype(name)) {
+      refusal_ = fmt::format("the safetensors dtype {} is not supported", quote(shorten(name, 40)));
+    } else {
+      header_.broken[tensor.key] =
+          name.empty() ? "its entry in the header has no dtype"
+                       : fmt::format("its entry in the header has {}, which is no dtype",
+                                     quote(shorten(name, 40)));
+    }
+
+    // As in the library, a key that is given again replaces its earlier entry.
+    std::vector<StoredTensor>& tensors = header_.tensors;
+    const size_t position = by_key_.find_or_add(
+        hash_text(key), tensors.size(), [&](size_t other) { return tensors[other].key == key; });
+    if (position < tensors.size()) {
+      tensors[position] = std::move(tensor);
+    } else {
+      tensors.push_back(std::move(tensor));
+    }
+  }
+
+  /// Checks the shape against the offsets, and then makes it PyTorch's.
+  void check_size(StoredTensor& tensor, const Shape& offsets) {
+    // safetensors counts float4 values, and PyTorch pairs of them.
+    const bool is_float4 = tensor.dtype == DType::float4_e2m1fn_x2;
+    const std::optional<int64_t> count = checked_volume(tensor.shape);
+    if (!count || *count > limits::kStateDictBytes || (is_float4 && *count % 2 != 0)) {
+      throw_damage(Code::bad_record, "the shape {} of {} does not fit its data_offsets {}",
+                   format_shape(tensor.shape), quote(tensor.key), format_shape(offsets));
+    }
+    const int64_t length = is_float4 ? *count / 2 : *count * element_bytes(tensor.dtype);
+    if (length != tensor.bytes.length) {
+      throw_damage(Code::bad_record, "{} needs {} bytes, but its data_offsets are {}",
+                   quote(tensor.key), length, format_shape(offsets));
+    }
+    if (*count > limits::kTensorBytes) {
+      throw_damage(Code::limit, "the shape {} of {} is past the limit of {} a tensor",
+                   format_shape(tensor.shape), quote(tensor.key),
+                   format_bytes(limits::kTensorBytes));
+    }
+    if (!is_float4) return;
+    if (tensor.shape.back() % 2 != 0) {
+      refusal_ = fmt::format("{} has an odd number of float4 values a row, which is not supported",
+                             quote(tensor.key));
     }
     tensor.shape.back() /= 2;
   }
-  const std::optional<int64_t> count = checked_volume(tensor.shape);
-  if (!count || *count > limits::kTensorBytes) {
-    throw_damage(Code::limit, "the shape {} of {} is past the limit of {} a tensor",
-                 format_shape(tensor.shape), quote(key), format_bytes(limits::kTensorBytes));
-  }
-  const Shape offsets = required(fields.data_offsets, "data_offsets");
-  const int64_t length = *count * element_bytes(tensor.dtype);
-  if (offsets.size() != 2 || offsets[1] - offsets[0] != length ||
-      offsets[1] > limits::kStateDictBytes) {
-    throw_damage(Code::bad_record, "{} needs {} bytes, but its data_offsets are {}", quote(key),
-                 length, format_shape(offsets));
-  }
-  tensor.bytes = {data_offset + offsets[0], length};
-  return tensor;
-}
 
-void take_members(std::string_view text, Header& header) {
-  JsonCursor json(text);
-  json.for_each_member("the header", [&](std::string_view key) {
-    if (key != kMetadataKey) {
-      header.tensors.push_back(make_tensor(key, take_fields(json), header.end));
-    } else if (const Json metadata = json.take_value(); !metadata.is_null()) {
-      for (const auto& [name, value] : json_object(metadata, kMetadataKey)) {
-        header.metadata[name] = json_string(value, "metadata");
-      }
+  /// Puts the tensors in the order of their data, which must lie end to end.
+  int64_t sort_and_find_end() {
+    const auto place = [](const StoredTensor& tensor) {
+      return std::pair(tensor.bytes.offset, tensor.bytes.length);
+    };
+    // Most writers list the tensors in order, and a stable sort would still move each several
+    // times.
+    if (!std::ranges::is_sorted(header_.tensors, {}, place)) {
+      std::ranges::stable_sort(header_.tensors, {}, place);
     }
-  });
-  json.require_end();
-}
+    int64_t end = data_offset_;
+    for (const StoredTensor& tensor : header_.tensors) {
+      if (tensor.bytes.offset != end) {
+        throw_damage(Code::bad_record,
+                     "the data of {} starts at byte {}, but what comes before it ends at byte {}",
+                     quote(tensor.key), tensor.bytes.offset, end);
+      }
+      end += tensor.bytes.length;
+    }
+    return end;
+  }
+
+  JsonCursor json_;
+  int64_t data_offset_;
+  Header header_;
+  PositionIndex by_key_;
+  bool has_metadata_ = false;
+  std::string refusal_;  ///< Why the file is not supported; empty if it is.
+};
 
 }  // namespace
 
@@ -132,42 +248,20 @@ Header read_header(const Readable& file, int64_t offset) {
   }
   const std::string start = file.read({offset, kHeaderLengthBytes + 1});
   const auto length = load<int64_t>(start.data());
-  if (start.back() != '{' || length < 0) {
+  constexpr std::string_view kFirstLetters = "{ \t\r\n";
+  if (kFirstLetters.find(start.back()) == std::string_view::npos || length < 0) {
     throw_damage("it does not start with a safetensors header");
   }
   if (length > kHeaderLimit) {
-    throw_damage(Code::limit, "its header of {} bytes is past the limit of {}", length,
+    throw_damage("its header claims {} bytes, and safetensors reads no more than {}", length,
                  kHeaderLimit);
   }
   if (!range_within({offset + kHeaderLengthBytes, length}, file.size())) {
     throw_damage(Code::truncated_file, "it ends inside its header");
   }
 
-  Header header{.end = offset + kHeaderLengthBytes + length};
   const std::string text = file.read({offset + kHeaderLengthBytes, length});
-  try {
-    take_members(text, header);
-  } catch (const Error&) {
-    // Text that is no JSON is damage, even if a tensor before the fault is only unsupported.
-    static_cast<void>(parse_json(text));
-    throw;
-  }
-  const auto place = [](const StoredTensor& tensor) {
-    return std::pair(tensor.bytes.offset, tensor.bytes.length);
-  };
-  // Most writers list the tensors in order, and a stable sort would still move each several times.
-  if (!std::ranges::is_sorted(header.tensors, {}, place)) {
-    std::ranges::stable_sort(header.tensors, {}, place);
-  }
-  for (const StoredTensor& tensor : header.tensors) {
-    if (tensor.bytes.offset != header.end) {
-      throw_damage(Code::bad_record,
-                   "the data of {} starts at byte {}, but what comes before it ends at byte {}",
-                   quote(tensor.key), tensor.bytes.offset, header.end);
-    }
-    header.end += tensor.bytes.length;
-  }
-  return header;
+  return HeaderParser(text, offset + kHeaderLengthBytes + length).parse();
 }
 
 std::string encode_header(std::span<const EntryInfo> tensors, const Metadata& metadata) {

@@ -73,6 +73,7 @@ void mark_listed(std::vector<StoredChunk>& chunks, const IndexFile& file) {
 struct ParsedFile {
   Metadata metadata;
   std::vector<StoredChunk> chunks;
+  std::map<std::string, std::string> broken;  ///< As in Header.
   std::exception_ptr failure;
 };
 
@@ -82,7 +83,7 @@ ParsedFile parse_file(const Readable& content, const IndexFile& file) {
     throw_damage(Code::bad_record, "{} follow its last tensor",
                  count_of(content.size() - header.end, "byte"));
   }
-  ParsedFile parsed{.metadata = header.metadata};
+  ParsedFile parsed{.metadata = header.metadata, .broken = std::move(header.broken)};
   parsed.chunks = read_chunks(std::move(header), rank_of_shard(file.name).value_or(0));
   mark_listed(parsed.chunks, file);
   return parsed;
@@ -195,6 +196,14 @@ void assemble(StateDictBuilder& builder, std::vector<StoredChunk> chunks) {
   }
 }
 
+/// Gives a key whose dtype is unknown an entry, so that a selection can leave it out by its name.
+void add_unusable(StateDictBuilder& builder, const std::string& key) {
+  if (builder.so_far().find(key) != nullptr) return;
+  Entry entry({.key = key, .dtype = DType::uint8, .shape = {0}});
+  entry.mark_unusable();
+  builder.add_entry(std::move(entry));
+}
+
 }  // namespace
 
 std::optional<int> rank_of_shard(const std::string& name) {
@@ -220,6 +229,7 @@ std::vector<const IndexFile*> read_files(StateDictBuilder& builder,
   auto extras = std::make_shared<MetadataExtras>();
   std::vector<StoredChunk> chunks;
   std::vector<const IndexFile*> lacking;
+  std::vector<std::string> broken_keys;
   std::vector<ParsedFile> parsed_files = parse_files(origin.folder, files, threads);
   size_t chunk_count = 0;
   for (const ParsedFile& parsed : parsed_files) chunk_count += parsed.chunks.size();
@@ -240,6 +250,11 @@ std::vector<const IndexFile*> read_files(StateDictBuilder& builder,
           std::ssize(file.listed_keys)) {
         lacking.push_back(&file);
       }
+      for (const auto& [key, message] : parsed.broken) {
+        builder.report(
+            make_finding(Code::bad_metadata, {.key = key, .file = file.name, .message = message}));
+        broken_keys.push_back(key);
+      }
       for (StoredChunk& stored : parsed.chunks) {
         stored.file = number;
         chunks.push_back(std::move(stored));
@@ -248,6 +263,7 @@ std::vector<const IndexFile*> read_files(StateDictBuilder& builder,
   }
   drop_overruled(builder, chunks);
   assemble(builder, std::move(chunks));
+  for (const std::string& key : broken_keys) add_unusable(builder, key);
   std::erase_if(extras->metadata, [](const auto& item) { return item.first.starts_with("DCP_"); });
   origin.extras = std::move(extras);
   return lacking;

@@ -27,6 +27,9 @@ using Metadata = std::map<std::string, std::string>;
 
 struct Header {
   std::vector<StoredTensor> tensors;  ///< In the order of their data.
+  /// The keys whose entries have no dtype that any library could know, each with a message. They
+  /// are damage, and are not among `tensors`.
+  std::map<std::string, std::string> broken;
   Metadata metadata;
   int64_t end = 0;  ///< Where the last tensor's data ends.
 };

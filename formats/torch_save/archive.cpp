@@ -1,10 +1,12 @@
 #include "formats/torch_save/archive.hpp"
 
 #include <algorithm>
+#include <charconv>
 
 #include "formats/pickle/access.hpp"
 #include "formats/torch_save/pre_zip.hpp"
 #include "formats/torch_save/remote.hpp"
+#include "lib/base/crc.hpp"
 #include "lib/base/text.hpp"
 
 namespace shardkit::torch_save {
@@ -32,6 +34,24 @@ bool has_version(const zip::Reader& zip) {
   return zip.find("version") != nullptr || zip.find(".data/version") != nullptr;
 }
 
+bool starts_with_pickle(std::string_view head) {
+  const std::vector<zip::LeadingMember> members = zip::leading_members(head);
+  return !members.empty() && members[0].name == "data.pkl";
+}
+
+/// PyTorch reads the number that the member starts with, and refuses one that it does not know.
+void check_version(std::string_view text) {
+  constexpr int64_t kNewestVersion = 10;
+  const std::string_view digits = without_outer_blanks(text);
+  int64_t version = 0;
+  std::from_chars(digits.data(), digits.data() + digits.size(), version);
+  if (version < 1) throw_damage("its version is {}", quote(shorten(text, 20)));
+  if (version > kNewestVersion) {
+    throw_cannot_run("a zip of torch.save's version {} is not supported; the newest is {}", version,
+                     kNewestVersion);
+  }
+}
+
 void refuse_torchscript(const zip::Reader& zip) {
   if (zip.find("constants.pkl") != nullptr) {
     throw_cannot_run("TorchScript archives are not supported; save the module's state_dict");
@@ -39,7 +59,7 @@ void refuse_torchscript(const zip::Reader& zip) {
 }
 
 /// Other programs, and other parts of PyTorch, also write zips and call them .pt or .bin.
-void refuse_other_zips(const zip::Reader& zip) {
+void refuse_other_zips(const zip::Reader& zip, std::string_view head) {
   refuse_torchscript(zip);
   if (zip.find("data.pkl") != nullptr) return;
   if (zip.find(".data/extern_modules") != nullptr) {
@@ -48,7 +68,8 @@ void refuse_other_zips(const zip::Reader& zip) {
   if (zip.find("archive_format") != nullptr) {
     throw_cannot_run("torch.export archives are not supported; save the module's state_dict");
   }
-  if (!has_version(zip)) {
+  // A directory that is cut short lists neither, but the first header still tells.
+  if (!has_version(zip) && !starts_with_pickle(head)) {
     throw_cannot_run("it is a zip that torch.save did not write, since it has no data.pkl");
   }
 }
@@ -65,12 +86,45 @@ void require_little_endian(std::string_view byteorder) {
 
 void check_bookkeeping(zip::Reader& zip) {
   constexpr int64_t kSmallBytes = 256;
+  zip.require_loadable();
   if (!has_version(zip)) throw_damage("its zip has no version");
   for (const zip::Member& member : zip.members()) {
-    if (member.name.starts_with("data") || member.size > kSmallBytes) continue;
+    if (member.name.starts_with("data") || member.stored_size > kSmallBytes) continue;
     // Every small member is read, since reading checks its CRC.
     const std::string_view data = zip.read(member);
     if (member.name == "byteorder") require_little_endian(data);
+    if (member.name == "version" || member.name == ".data/version") check_version(data);
+    if (member.name == ".storage_alignment" && !parse_integer(without_outer_blanks(data))) {
+      throw_damage("its storage alignment is {}", quote(shorten(data, 20)));
+    }
+  }
+}
+
+void check_container(const std::shared_ptr<const Readable>& file, const Runtime& runtime) {
+  if (!read_head(*file, kFormatHeadBytes).starts_with(zip::kMagic)) return;
+  zip::Reader zip;
+  try {
+    zip.open(*file);
+  } catch (const zip::UnsupportedMethod&) {
+    return;
+  }
+  // Another program's zip may be encrypted, and its CRCs would then seem wrong.
+  if (zip.find("data.pkl") == nullptr) return;
+  zip.require_loadable();
+  Buffer buffer;
+  for (const zip::Member& member : zip.members()) {
+    const ByteRange stored = zip.locate(member).bytes;
+    if (member.crc == 0) continue;
+    const std::shared_ptr<const Readable> data = member.is_deflated
+                                                     ? zip::inflated(file, stored, member.size)
+                                                     : std::make_shared<Slice>(*file, stored);
+    uint32_t crc = 0;
+    for (int64_t done = 0; done < data->size(); done += kMiB) {
+      runtime.check_cancelled();
+      crc = crc_of(data->peek(done, buffer.get(std::min(kMiB, data->size() - done))), crc);
+    }
+    if (crc != member.crc)
+      throw_damage(Code::checksum, "its {} fails its CRC", printable(member.name));
   }
 }
 
@@ -110,7 +164,7 @@ Archive::Archive(const std::shared_ptr<const Readable>& file)
     throw_cannot_run("it is {}, which is not supported; {}", kTarTitle, kTarAdvice);
   }
   zip_.open(index);
-  refuse_other_zips(zip_);
+  refuse_other_zips(zip_, head);
   decode_pickle();
   if (index_view_) deduced_offsets_ = locate_storages_at_once(zip_, *file);
   if (has_deflated_members(zip_)) unpack_members();

@@ -11,6 +11,7 @@
 #include "formats/torch_save/tensor_pickle.hpp"
 #include "formats/torch_save/zip_reader.hpp"
 #include "lib/base/limits.hpp"
+#include "lib/base/runtime.hpp"
 
 namespace shardkit::torch_save {
 
@@ -71,8 +72,13 @@ class Archive {
   WorkBudget budget_;
 };
 
-/// Checks the small members beside the pickle and the storages. Throws Error for a big-endian zip.
+/// Checks the directory as PyTorch does, and the small members beside the pickle and the storages.
+/// Throws Error for a zip that is big-endian or of a newer version.
 void check_bookkeeping(zip::Reader& zip);
+
+/// Checks the directory and every CRC of a whole file without decoding its pickle, for a file that
+/// Archive or its user has refused as not supported. Does nothing unless the file is PyTorch's zip.
+void check_container(const std::shared_ptr<const Readable>& file, const Runtime& runtime);
 
 /// Throws Error unless `byteorder`, the member of that name, says little-endian.
 void require_little_endian(std::string_view byteorder);

@@ -2,6 +2,7 @@
 #include <array>
 
 #include "formats/common/formats.hpp"
+#include "formats/common/garbled_names.hpp"
 #include "formats/torch_save/archive_set.hpp"
 #include "formats/torch_save/importer.hpp"
 #include "formats/torch_save/pre_zip.hpp"
@@ -36,9 +37,15 @@ class TorchSaveFormat final : public Format {
     if (head.starts_with(zip::kMagic) || (has_magic_length && is_pre_zip(head))) {
       return Evidence::content;
     }
+    const bool has_flipped_magic =
+        differs_in_one_bit(head.substr(0, zip::kMagic.size()), zip::kMagic);
+    if (has_flipped_magic && head.find("/data.pkl") != std::string_view::npos) {
+      return Evidence::content;
+    }
     // Other programs use these suffixes too, so the name counts only where the content is plainly
     // broken.
-    const bool is_broken = !has_magic_length || !describe_impostor(head).empty();
+    const bool is_broken =
+        !has_magic_length || has_flipped_magic || !describe_impostor(head).empty();
     const bool is_named_so = role_of(name) == FileRole::whole || is_named_by_a_trainer(name);
     if (!is_broken || !is_named_so) return Evidence::none;
     // Raw data may well start with zeros, or be only a few bytes.
@@ -57,6 +64,11 @@ class TorchSaveFormat final : public Format {
   void read(StateDictBuilder& builder, const ReadRequest& request) const override {
     const IndexFile file{.name = request.file};
     read_files(builder, {&file, 1});
+  }
+
+  void check_refused_file(const std::shared_ptr<const Readable>& file,
+                          const Runtime& runtime) const override {
+    check_container(file, runtime);
   }
 
   [[nodiscard]] bool starts_like_output(std::string_view head) const override {

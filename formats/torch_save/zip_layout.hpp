@@ -29,6 +29,11 @@ constexpr std::uint16_t kDeflated = 8;
 // Flags.
 constexpr std::uint16_t kHasDescriptor = 0x0008;
 constexpr std::uint16_t kUtf8Names = 0x0800;
+/// The flags for encryption, a patch, strong encryption and a masked header.
+constexpr std::uint16_t kUnreadableFlags = 0x0001 | 0x0020 | 0x0040 | 0x2000;
+
+/// The external attribute that makes a member a folder.
+constexpr std::uint32_t kFolderAttribute = 0x10;
 
 constexpr std::uint16_t kZip64Extra = 0x0001;
 /// In a 32-bit field, this means that the true value is in the zip64 extra field.
@@ -59,6 +64,7 @@ constexpr Field<std::uint32_t> kSize{12};
 }  // namespace data_descriptor
 
 namespace central_entry {
+constexpr Field<std::uint16_t> kFlags{8};
 constexpr Field<std::uint16_t> kMethod{10};
 constexpr Field<std::uint32_t> kCrc{16};
 constexpr Field<std::uint32_t> kStoredSize{20};
@@ -66,10 +72,15 @@ constexpr Field<std::uint32_t> kSize{24};
 constexpr Field<std::uint16_t> kNameBytes{28};
 constexpr Field<std::uint16_t> kExtraBytes{30};
 constexpr Field<std::uint16_t> kCommentBytes{32};
+constexpr Field<std::uint16_t> kDisk{34};
+constexpr Field<std::uint32_t> kAttributes{38};
 constexpr Field<std::uint32_t> kHeaderOffset{42};
 }  // namespace central_entry
 
 namespace end_record {
+constexpr Field<std::uint16_t> kDisk{4};
+constexpr Field<std::uint16_t> kDirectoryDisk{6};
+constexpr Field<std::uint16_t> kMembersOnDisk{8};
 constexpr Field<std::uint16_t> kMemberCount{10};
 constexpr Field<std::uint32_t> kDirectoryBytes{12};
 constexpr Field<std::uint32_t> kDirectoryOffset{16};
@@ -77,6 +88,12 @@ constexpr Field<std::uint16_t> kCommentBytes{20};
 }  // namespace end_record
 
 namespace end64_record {
+/// The record's length, which counts neither its signature nor this field.
+constexpr Field<std::uint64_t> kLength{4};
+constexpr std::uint64_t kLeastLength = 44;
+constexpr Field<std::uint32_t> kDisk{16};
+constexpr Field<std::uint32_t> kDirectoryDisk{20};
+constexpr Field<std::int64_t> kMembersOnDisk{24};
 constexpr Field<std::int64_t> kMemberCount{32};
 constexpr Field<std::int64_t> kDirectoryBytes{40};
 constexpr Field<std::int64_t> kDirectoryOffset{48};
@@ -84,6 +101,7 @@ constexpr Field<std::int64_t> kDirectoryOffset{48};
 
 namespace end64_locator {
 constexpr Field<std::int64_t> kEnd64Offset{8};
+constexpr Field<std::uint32_t> kDiskCount{16};
 }  // namespace end64_locator
 
 }  // namespace shardkit::zip

@@ -19,6 +19,8 @@ constexpr int64_t kEdgeBytes = 1024;
 /// Up to this many members are left unsorted, and searched one by one.
 constexpr size_t kFewMembers = 16;
 
+constexpr const char* kSeveralDisks = "the end of its zip says that it spans several disks";
+
 template <class T>
 T load_field(const char* record, Field<T> field) {
   return load<T>(record + field.offset_bytes);
@@ -45,12 +47,35 @@ void require_known_method(uint16_t method) {
   // These are deflate64, bzip2, LZMA, zstd and xz.
   constexpr std::array<uint16_t, 5> kOtherMethods = {9, 12, 14, 93, 95};
   if (std::find(kOtherMethods.begin(), kOtherMethods.end(), method) != kOtherMethods.end()) {
-    throw_cannot_run(
+    throw UnsupportedMethod(fmt::format(
         "a zip with compression method {} is not supported, nor does PyTorch load it; zip it again "
         "with deflate or no compression",
-        method);
+        method));
   }
   throw_damage("a zip member has the unknown method {}", method);
+}
+
+/// Why PyTorch cannot read the member that a central `entry` describes; null if it can. `folder` is
+/// that of the first member, with its slash.
+const char* why_unreadable(const char* entry, std::string_view name, std::string_view folder,
+                           uint32_t disk) {
+  if (folder.empty() || !name.starts_with(folder)) {
+    return "is not in the one folder that all members must share";
+  }
+  // PyTorch looks a member up by a string that ends at the first zero byte.
+  if (folder.find('\0') != std::string_view::npos) return "has a zero byte in its folder's name";
+  const std::string_view inner = name.substr(folder.size());
+  const bool is_ascii = std::ranges::all_of(inner, [](unsigned char byte) { return byte < 0x80; });
+  if (!is_ascii && !is_utf8(inner)) return "has a name that is not UTF-8";
+  if ((load_field(entry, central_entry::kFlags) & kUnreadableFlags) != 0) {
+    return "is marked as encrypted or as a patch";
+  }
+  // Some programs count disks from 1.
+  const uint16_t its_disk = load_field(entry, central_entry::kDisk);
+  if (its_disk != disk && its_disk != 1) return "is said to lie on another disk";
+  // PyTorch reads nothing of such a member, and goes on with whatever its memory held.
+  const bool is_marked = (load_field(entry, central_entry::kAttributes) & kFolderAttribute) != 0;
+  return is_marked && !name.ends_with('/') ? "is marked as a folder" : nullptr;
 }
 
 bool sizes_agree(const Member& member) {
@@ -100,6 +125,7 @@ void Reader::open(const Readable& bytes) {
   head_.clear();
   tail_.clear();
   data_offsets_.clear();
+  why_unloadable_.clear();
   if (bytes.memory() == nullptr) {
     head_ = read_head(bytes, bytes.size() <= 2 * kEdgeBytes ? bytes.size() : kEdgeBytes);
     if (std::ssize(head_) < bytes.size()) {
@@ -113,9 +139,16 @@ void Reader::open(const Readable& bytes) {
     throw_damage("it is no torch.save record: it starts with {}",
                  zeros ? "zeros" : quote(start.substr(0, 8)));
   }
-  const auto [directory, count] = find_directory();
-  directory_offset_ = directory.offset;
-  read_directory(view(directory, directory_), count);
+  read_directory(find_directory());
+}
+
+void Reader::require_loadable() const {
+  if (!why_unloadable_.empty()) throw_damage("{}", why_unloadable_);
+}
+
+void Reader::note_unloadable(std::string_view name, const char* reason) {
+  if (!why_unloadable_.empty()) return;
+  why_unloadable_ = fmt::format("its zip member {} {}", quote(shorten(name, 80)), reason);
 }
 
 std::string_view Reader::view(ByteRange range, std::string& spare) const {
@@ -154,38 +187,60 @@ int64_t Reader::find_end_record() {
   throw CutShort();
 }
 
-std::pair<ByteRange, int64_t> Reader::find_directory() {
+Reader::Directory Reader::find_directory() {
   const int64_t end_offset = find_end_record();
   const char* end = view({end_offset, kEndBytes}, spare_).data();
-  int64_t count = load_field(end, end_record::kMemberCount);
-  ByteRange directory{load_field(end, end_record::kDirectoryOffset),
-                      load_field(end, end_record::kDirectoryBytes)};
-  if (end_offset >= kLocatorBytes + kEnd64Bytes) {
-    const char* locator = view({end_offset - kLocatorBytes, kLocatorBytes}, spare_).data();
-    if (load_field(locator, kSignature) == kLocatorSignature) {
-      const int64_t end64_offset = load_field(locator, end64_locator::kEnd64Offset);
-      const char* end64 = view({end64_offset, kEnd64Bytes}, spare_).data();
-      if (load_field(end64, kSignature) != kEnd64Signature) {
-        throw_damage("its zip64 end record is not where it should be");
-      }
-      count = load_field(end64, end64_record::kMemberCount);
-      directory = {load_field(end64, end64_record::kDirectoryOffset),
-                   load_field(end64, end64_record::kDirectoryBytes)};
-    }
+  const Directory plain{.bytes = {load_field(end, end_record::kDirectoryOffset),
+                                  load_field(end, end_record::kDirectoryBytes)},
+                        .count = load_field(end, end_record::kMemberCount),
+                        .count_on_disk = load_field(end, end_record::kMembersOnDisk),
+                        .disk = load_field(end, end_record::kDisk),
+                        .first_disk = load_field(end, end_record::kDirectoryDisk)};
+  if (end_offset < kLocatorBytes + kEnd64Bytes) return plain;
+  const char* locator = view({end_offset - kLocatorBytes, kLocatorBytes}, spare_).data();
+  if (load_field(locator, kSignature) != kLocatorSignature) return plain;
+  if (load_field(locator, end64_locator::kDiskCount) != 1) why_unloadable_ = kSeveralDisks;
+  const int64_t end64_offset = load_field(locator, end64_locator::kEnd64Offset);
+  const char* end64 = view({end64_offset, kEnd64Bytes}, spare_).data();
+  if (load_field(end64, kSignature) != kEnd64Signature) {
+    throw_damage("its zip64 end record is not where it should be");
   }
-  return {directory, count};
+  if (load_field(end64, end64_record::kLength) < end64_record::kLeastLength) {
+    throw_damage("its zip64 end record is garbled");
+  }
+  return {.bytes = {load_field(end64, end64_record::kDirectoryOffset),
+                    load_field(end64, end64_record::kDirectoryBytes)},
+          .count = load_field(end64, end64_record::kMemberCount),
+          .count_on_disk = load_field(end64, end64_record::kMembersOnDisk),
+          .disk = load_field(end64, end64_record::kDisk),
+          .first_disk = load_field(end64, end64_record::kDirectoryDisk)};
 }
 
-void Reader::read_directory(std::string_view directory, int64_t count) {
+void Reader::check_method(const Member& member, uint16_t method) {
+  // Deflate hardly ever keeps the size, so this spares nearly all members a read of their header.
+  if (method == kStored || (method == kDeflated && member.size != member.stored_size)) return;
+  const char* header = view({member.header_offset, kLocalBytes}, spare_).data();
+  if (load_field(header, local_header::kMethod) != method) {
+    throw_damage("its zip gives {} two compression methods", quote(member.name));
+  }
+  require_known_method(method);
+}
+
+void Reader::read_directory(const Directory& directory) {
+  if (directory.count != directory.count_on_disk || directory.disk != directory.first_disk ||
+      directory.disk > 1) {
+    why_unloadable_ = kSeveralDisks;
+  }
+  directory_offset_ = directory.bytes.offset;
   members_.clear();
-  ByteReader reader(directory, "its zip directory");
-  for (int64_t i = 0; i < count; ++i) {
+  ByteReader reader(view(directory.bytes, directory_), "its zip directory");
+  std::string_view folder;
+  for (int64_t i = 0; i < directory.count; ++i) {
     const char* entry = reader.take(kCentralBytes).data();
     if (load_field(entry, kSignature) != kCentralSignature) {
       throw_damage("its zip directory is garbled");
     }
     const uint16_t method = load_field(entry, central_entry::kMethod);
-    require_known_method(method);
     const std::string_view name = reader.take(load_field(entry, central_entry::kNameBytes));
     const std::string_view extra = reader.take(load_field(entry, central_entry::kExtraBytes));
     Member member{.name = without_folder(name),
@@ -196,11 +251,20 @@ void Reader::read_directory(std::string_view directory, int64_t count) {
                   .is_deflated = method == kDeflated};
     apply_zip64(extra, {&member.size, &member.stored_size, &member.header_offset});
     reader.take(load_field(entry, central_entry::kCommentBytes));
+    if (!range_within({member.header_offset, kLocalBytes}, directory_offset_)) {
+      throw_damage("its zip directory places {} outside the zip", quote(member.name));
+    }
+    check_method(member, method);
     if (!sizes_agree(member)) {
       throw_damage("its zip directory gives {} two sizes", quote(member.name));
     }
-    members_.push_back(member);
+    if (i == 0) folder = name.substr(0, name.find('/') + 1);
+    if (const char* reason = why_unreadable(entry, name, folder, directory.disk)) {
+      note_unloadable(name, reason);
+    }
+    if (!name.ends_with('/')) members_.push_back(member);
   }
+  if (members_.empty()) throw_damage("its zip directory lists no files");
   // The members together must fit before the directory. Otherwise many could overlap, and a small
   // zip could make its reader go over the same bytes again and again.
   int64_t room = directory_offset_;

@@ -34,12 +34,23 @@ class CutShort : public Fault {
       : Fault(std::nullopt, "its zip has no end: it is cut short, or other bytes follow it") {}
 };
 
+/// The Error of a zip whose members are compressed in a way that PyTorch does not read either.
+class UnsupportedMethod : public Error {
+ public:
+  using Error::Error;
+};
+
 /// Reads one zip at a time. Damage throws Fault.
 class Reader {
  public:
   /// Reads the directory of `bytes`, which must outlive its use. A reader can be used again.
   void open(const Readable& bytes);
 
+  /// Throws Fault if the directory has something that PyTorch's reader refuses, though a zip of
+  /// another program may have it: a member outside the one folder, encryption, or several disks.
+  void require_loadable() const;
+
+  /// The members that are files.
   [[nodiscard]] const std::vector<Member>& members() const { return members_; }
   [[nodiscard]] const Member* find(std::string_view name) const;
   [[nodiscard]] const Member& get(std::string_view name) const;
@@ -55,13 +66,24 @@ class Reader {
   [[nodiscard]] std::string_view read(const Member& member);
 
  private:
+  /// What an end record says.
+  struct Directory {
+    ByteRange bytes;
+    int64_t count = 0;
+    int64_t count_on_disk = 0;
+    uint32_t disk = 0;
+    uint32_t first_disk = 0;
+  };
+
   /// The bytes of `range`: in place if they are in memory already, else read into `spare`.
   std::string_view view(ByteRange range, std::string& spare) const;
   /// Where the end record is, which only a comment may follow.
   int64_t find_end_record();
-  /// Where the central directory is, and how many members it lists.
-  std::pair<ByteRange, int64_t> find_directory();
-  void read_directory(std::string_view directory, int64_t count);
+  Directory find_directory();
+  void read_directory(const Directory& directory);
+  /// Throws Error for a method that is not supported, and Fault if the method is only garbled.
+  void check_method(const Member& member, std::uint16_t method);
+  void note_unloadable(std::string_view name, const char* reason);
 
   const Readable* bytes_ = nullptr;
   int64_t directory_offset_ = 0;
@@ -72,6 +94,7 @@ class Reader {
   std::string directory_;
   std::string spare_;
   DataOffsets data_offsets_;
+  std::string why_unloadable_;  ///< Empty if require_loadable() has nothing to say.
 };
 
 /// The offset of the data that follows the local `header` at `offset`; -1 if it is no local header.

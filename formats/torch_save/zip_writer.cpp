@@ -37,8 +37,7 @@ std::string zip64_extra(std::initializer_list<int64_t> values) {
 
 void append_zip64_end(std::string& out, int64_t count, ByteRange directory) {
   append(out, kEnd64Signature);
-  // The record's length counts neither its signature nor this field.
-  append<int64_t>(out, kEnd64Bytes - sizeof kEnd64Signature - sizeof(int64_t));
+  append(out, end64_record::kLeastLength);
   append(out, kZip64Version);  // made by
   append(out, kZip64Version);  // needed to extract
   append<int64_t>(out, 0);     // disk numbers

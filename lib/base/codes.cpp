@@ -53,7 +53,9 @@ constexpr std::string_view kDistrust =
 constexpr std::array kCodeRows = {
     damage(
         Code::missing_metadata, "missing-metadata", Level::metadata,
-        "if the save has ended, look for the index on its other hosts; else use an earlier step"),
+        "if the save has ended, look for the index on its other hosts. If only the index is lost, "
+        "the previous step's may fit: copy it here, and validate proves it by each record's shape "
+        "and CRC. Else use an earlier step"),
     damage(Code::bad_metadata, "bad-metadata", Level::metadata, kCopyAgain),
     inconclusive(Code::limit, "limit", Level::metadata,
                  "no real checkpoint comes near this limit, so suspect the index"),

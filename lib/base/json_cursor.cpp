@@ -5,7 +5,6 @@
 
 #include "lib/base/keys.hpp"
 #include "lib/base/limits.hpp"
-#include "lib/base/position_index.hpp"
 #include "lib/base/text.hpp"
 
 namespace shardkit {
@@ -23,36 +22,15 @@ bool is_plain_ascii(std::string_view text) {
 
 }  // namespace
 
-JsonCursor::JsonCursor(std::string_view text) : text_(text) {
-  constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
-  if (text.starts_with(kByteOrderMark)) at_ = kByteOrderMark.size();
-}
-
-/// Lets parse_json() throw if it can, since its message says best where the fault lies.
 void JsonCursor::throw_syntax_fault() const {
-  static_cast<void>(parse_json(text_));
-  throw_damage("not valid JSON, at byte {}", at_);
-}
-
-/// As in the library, a zero byte ends a comment of one line, and breaks the other kind.
-size_t JsonCursor::last_of_comment() const {
-  using namespace std::string_view_literals;
-  const std::string_view rest = text_.substr(at_);
-  if (rest.starts_with("//")) {
-    return at_ + std::min(rest.find_first_of("\r\n\0"sv), rest.size() - 1);
-  }
-  const size_t end = rest.find("*/", 2);
-  const bool is_whole = end != rest.npos && rest.substr(0, end).find('\0') == rest.npos;
-  if (!rest.starts_with("/*") || !is_whole) throw_syntax_fault();
-  return at_ + end + 1;
+  if (at_ >= text_.size()) throw_damage("not valid JSON: it ends too soon");
+  throw_damage("not valid JSON: it has {} at byte {}", quote(shorten(text_.substr(at_), 24)), at_);
 }
 
 char JsonCursor::peek() {
   for (; at_ < text_.size(); ++at_) {
     const char letter = text_[at_];
-    if (letter == ' ' || letter == '\n' || letter == '\r' || letter == '\t') continue;
-    if (letter != '/') return letter;
-    at_ = last_of_comment();
+    if (letter != ' ' && letter != '\n' && letter != '\r' && letter != '\t') return letter;
   }
   return 0;
 }
@@ -71,9 +49,10 @@ void JsonCursor::skip_string() {
   ++at_;
 }
 
-Json JsonCursor::take_value() {
+int64_t JsonCursor::skip_value() {
   const bool is_string = peek() == '"';
   const size_t begin = at_;
+  int64_t deepest = 0;
   for (int64_t depth = 0; !is_string || at_ == begin;) {
     const char letter = peek();
     const bool closes = letter == '}' || letter == ']';
@@ -83,15 +62,26 @@ Json JsonCursor::take_value() {
       continue;
     }
     depth += int{letter == '{' || letter == '['} - int{closes};
+    deepest = std::max(deepest, depth);
     ++at_;
   }
-  // The space keeps parse_json() from accepting a byte-order mark at the start of the value.
+  // The space keeps the parser from accepting a byte-order mark at the start of the value.
   const std::string value = " " + std::string(text_.substr(begin, at_ - begin));
-  try {
-    return parse_json(value);
-  } catch (const Fault&) {
+  // The parser would take a zero byte for the end of the text.
+  const bool is_json = dialect_ == JsonDialect::python
+                           ? !find_json_fault(value)
+                           : value.find('\0') == std::string::npos && Json::accept(value);
+  if (!is_json) {
+    at_ = begin;
     throw_syntax_fault();
   }
+  return deepest;
+}
+
+Json JsonCursor::take_value() {
+  const size_t begin = at_;
+  skip_value();
+  return parse_json(text_.substr(begin, at_ - begin));
 }
 
 std::string_view JsonCursor::take_string(std::string_view what) {
@@ -128,17 +118,6 @@ Shape JsonCursor::take_counts(std::string_view what) {
   return json_counts(take_value(), what);
 }
 
-void JsonCursor::require_distinct_names(size_t first) const {
-  const std::span<const std::string_view> names = std::span(names_).subspan(first);
-  PositionIndex seen(names.size());
-  for (size_t i = 0; i < names.size(); ++i) {
-    const auto is_same = [&](size_t other) { return names[other] == names[i]; };
-    if (seen.find_or_add(hash_text(names[i]), i, is_same) != i) {
-      throw_damage("{} is given twice", quote(names[i]));
-    }
-  }
-}
-
 void JsonCursor::for_each_member(std::string_view what,
                                  const std::function<void(std::string_view)>& visit) {
   if (!skip('{')) {
@@ -146,20 +125,18 @@ void JsonCursor::for_each_member(std::string_view what,
     throw_syntax_fault();
   }
   if (skip('}')) return;
-  const size_t first = names_.size();
   do {
     if (peek() != '"') throw_syntax_fault();
-    const std::string_view name = names_.emplace_back(take_string("a name"));
+    const std::string_view name = take_string("a name");
     if (!skip(':')) throw_syntax_fault();
     visit(name);
   } while (skip(','));
   if (!skip('}')) throw_syntax_fault();
-  require_distinct_names(first);
-  names_.resize(first);
 }
 
 void JsonCursor::require_end() {
-  if (peek() != 0) throw_syntax_fault();
+  peek();
+  if (at_ < text_.size()) throw_syntax_fault();
 }
 
 }  // namespace shardkit

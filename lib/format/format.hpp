@@ -164,6 +164,11 @@ class Format {
   /// Whether a file's first bytes show that it is a one-file output of this format.
   [[nodiscard]] virtual bool starts_like_output(std::string_view /*head*/) const { return false; }
 
+  /// Checks what can be checked of a whole file that read() has refused as not supported, such as
+  /// its checksums. Throws Fault.
+  virtual void check_refused_file(const std::shared_ptr<const Readable>& /*file*/,
+                                  const Runtime& /*runtime*/) const {}
+
   /// Throws Error on options that the format cannot follow, before any work is done.
   virtual void check_options(const WriteOptions& /*options*/) const {}
   /// Settles which bytes go where. The plan may point into `job`. Throws Error if the format cannot

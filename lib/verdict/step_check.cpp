@@ -95,9 +95,25 @@ class StepChecker {
     }
   }
 
+  /// A file whose values cannot be interpreted may still prove damaged by its checksums.
+  void check_refused_file(const Part& part, Findings& findings) const {
+    if (!part.is_one_file || options_.level < ValidationLevel::deep || !runtime_.team->leads()) {
+      return;
+    }
+    const Location& location = part.location;
+    const std::shared_ptr<const Readable> file = location.folder.open(location.file);
+    try {
+      if (file) location.format->check_refused_file(file, runtime_);
+    } catch (const Fault& fault) {
+      findings.add(make_finding(fault.code_or(Code::bad_metadata),
+                                {.file = location.file, .message = fault.what()}));
+    }
+  }
+
   void check(const Part& part) {
     const PartView view = checkpoint_.view(part);
     Findings findings = check_part(view, options_.level, runtime_);
+    if (!view.shown) check_refused_file(part, findings);
     check_missing_state(part, view, options_.level, runtime_, findings);
     shapes_.add_part(part, view);
     if (options_.level >= ValidationLevel::deep && runtime_.team->leads()) {

@@ -43,7 +43,9 @@ def saved_as(name, tensors):
     stem, suffix, _, *variant, _ = name.split(".")
     stem = ".".join([stem, *variant])
     files = {key: f"{stem}-{n:05}-of-00002.{suffix}" for n, key in enumerate(tensors, 1)}
-    return {name: {"weight_map": files}} | {file: {k: tensors[k]} for k, file in files.items()}
+    return {name: {"metadata": {}, "weight_map": files}} | {
+        file: {k: tensors[k]} for k, file in files.items()
+    }
 
 
 def export(source, target, *flags):
@@ -114,7 +116,7 @@ def test_variants_of_which_none_is_the_default_must_be_named(tmp_path):
 
 
 def test_a_variants_index_without_its_shards_is_damage(tmp_path):
-    index = {"weight_map": {"a": "model.fp16-00001-of-00001.safetensors"}}
+    index = {"metadata": {}, "weight_map": {"a": "model.fp16-00001-of-00001.safetensors"}}
     write(tmp_path, {"model.safetensors.index.fp16.json": index})
     assert codes(report("validate", tmp_path, status=1)["findings"]) == {"missing-file"}
 
@@ -146,7 +148,7 @@ def test_each_key_comes_from_the_file_that_the_index_names(tmp_path, index):
 def test_a_key_that_is_only_in_another_shard_is_found_there(tmp_path, index):
     files = saved_as(index, weights(1))
     first, second = files[index]["weight_map"].values()
-    files[index] = {"weight_map": {"a": second, "b": first}}
+    files[index] = {"metadata": {}, "weight_map": {"a": second, "b": first}}
     assert digests(write(tmp_path, files)) == digests_of(weights(1))
     run("validate", tmp_path, "--deep")
 

@@ -14,7 +14,9 @@ def sharded_model(path):
     files = {key: f"model-0000{n}-of-00002.safetensors" for n, key in enumerate("ab", start=1)}
     for key, name in files.items():
         save_file({key: torch.ones(2)}, path / name)
-    (path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    (path / "model.safetensors.index.json").write_text(
+        json.dumps({"metadata": {}, "weight_map": files})
+    )
     (path / "config.json").write_text("{}")
     return path
 

@@ -76,7 +76,9 @@ def test_it_is_read_as_the_shards_of_a_hugging_face_folder(tmp_path, form):
     (tmp_path / "hf").mkdir()
     for key, name in files.items():
         SAVERS[form]({key: tensors[key]}, tmp_path / "hf" / name)
-    (tmp_path / "hf/pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
+    (tmp_path / "hf/pytorch_model.bin.index.json").write_text(
+        json.dumps({"metadata": {}, "weight_map": files})
+    )
     torch.testing.assert_close(converted(tmp_path / "hf"), tensors)
 
 

@@ -1,6 +1,7 @@
 /// The shortcuts that large indexes take give what the plain ways give.
 #include <doctest/doctest.h>
 
+#include <cstring>
 #include <random>
 
 #include "formats/pickle/decode.hpp"
@@ -13,9 +14,10 @@
 namespace shardkit::testing {
 namespace {
 
-/// Reads {"name": {"s": TEXT, "c": COUNTS, ...}, ...} in the way that a header is read.
+/// Reads {"name": {"s": TEXT, "c": COUNTS, ...}, ...} in the way that a header is read. Other
+/// fields become null.
 Json read_by_cursor(std::string_view text) {
-  JsonCursor cursor(text);
+  JsonCursor cursor(text, JsonDialect::strict);
   Json root = Json::object();
   cursor.for_each_member("it", [&](std::string_view key) {
     Json& fields = root[std::string(key)] = Json::object();
@@ -23,8 +25,10 @@ Json read_by_cursor(std::string_view text) {
       Json& field = fields[std::string(name)];
       if (name == "s") {
         field = cursor.take_string("it");
+      } else if (name == "c") {
+        field = cursor.take_counts("it");
       } else {
-        field = name == "c" ? Json(cursor.take_counts("it")) : cursor.take_value();
+        cursor.skip_value();
       }
     });
   });
@@ -33,28 +37,37 @@ Json read_by_cursor(std::string_view text) {
 }
 
 Json read_by_tree(std::string_view text) {
+  // The parser takes a zero byte for the end of the text.
+  if (!Json::accept(text) || text.find('\0') != text.npos) throw_damage("it is no JSON");
   Json root = parse_json(text);
-  for (const auto& [key, fields] : json_object(root, "it")) {
-    for (const auto& [name, field] : json_object(fields, "it")) {
-      if (name == "s") static_cast<void>(json_string(field, "it"));
-      if (name == "c") static_cast<void>(json_counts(field, "it"));
+  static_cast<void>(json_object(root, "it"));
+  for (auto& [key, fields] : root.get_ref<Json::object_t&>()) {
+    static_cast<void>(json_object(fields, "it"));
+    for (auto& [name, field] : fields.get_ref<Json::object_t&>()) {
+      if (name == "s") {
+        static_cast<void>(json_string(field, "it"));
+      } else if (name == "c") {
+        static_cast<void>(json_counts(field, "it"));
+      } else {
+        field = nullptr;
+      }
     }
   }
   return root;
 }
 
-TEST_CASE("the JSON cursor takes just the documents that the parser takes") {
+TEST_CASE("the JSON cursor takes just the documents that a strict parser takes") {
   const std::string sound =
-      "\xef\xbb\xbf"
-      R"({"a": {"s": "x", "c": [0, 10], "o": [1.5, {"]": null}]}, /* } */ "\u00e9\"é": {"c": [], "s": "\n"}, // ,)"
+      R"({"a": {"s": "x", "c": [0, 10], "o": [1.5, {"]": null}]}, "\u00e9\"é": {"c": [], "s": "\n"},)"
       "\n \"b\": {}} ";
   using namespace std::string_view_literals;
   constexpr auto kLetters = "{}[]\",:\\/*01.-eab sc\n\xff\0"sv;
   const auto outcome = [](const auto& read, std::string_view text) {
     try {
       return dump_json(read(text));
-    } catch (const Fault&) {
-      return std::string("refused");
+    } catch (const Fault& fault) {
+      return std::string(std::strstr(fault.what(), "given twice") != nullptr ? "repeats"
+                                                                             : "refused");
     }
   };
   REQUIRE(outcome(read_by_cursor, sound) != "refused");
@@ -67,6 +80,8 @@ TEST_CASE("the JSON cursor takes just the documents that the parser takes") {
                    kLetters[random() % kLetters.size()]);
     }
     const std::string wanted = outcome(read_by_tree, text);
+    // The cursor leaves a repeated name to its caller.
+    if (wanted == "repeats") continue;
     REQUIRE_MESSAGE(outcome(read_by_cursor, text) == wanted, text);
     taken += wanted != "refused" ? 1 : 0;
   }
