@@ -165,8 +165,9 @@ class ListCommand final : public RunCommand {
       print_json(console, std::move(document));
     } else {
       print_steps(console, report);
-      if (is_quick && !report.steps.empty())
+      if (is_quick && !report.steps.empty()) {
         console.note("read only indexes and record headers; --deep checks the data");
+      }
     }
     const auto has = [&](Verdict verdict) {
       return std::ranges::count(report.steps, verdict, &StepSummary::verdict) > 0;

@@ -166,8 +166,10 @@ const Probe* Prober::probe(const std::string& name) {
 
 std::optional<Probe> Prober::decode(const std::string& name) {
   try {
+    const std::shared_ptr<const Readable> content = folder_.open(name);
+    if (!content) return std::nullopt;
     torch_save::fetch_indexes_ahead(folder_, name);
-    torch_save::Archive archive(folder_.open_existing(name));
+    torch_save::Archive archive(content);
     const std::vector<torch_save::Leaf> leaves =
         torch_save::flatten(archive.root(), {}, archive.budget());
     Probe probe{.saver = find_saver(leaves),

@@ -123,8 +123,9 @@ void check_container(const std::shared_ptr<const Readable>& file, const Runtime&
       runtime.check_cancelled();
       crc = crc_of(data->peek(done, buffer.get(std::min(kMiB, data->size() - done))), crc);
     }
-    if (crc != member.crc)
+    if (crc != member.crc) {
       throw_damage(Code::checksum, "its {} fails its CRC", printable(member.name));
+    }
   }
 }
 

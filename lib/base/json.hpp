@@ -3,6 +3,7 @@
 #pragma once
 
 #include <initializer_list>
+#include <map>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
@@ -41,5 +42,9 @@ void require_known_members(const Json& object, std::initializer_list<std::string
 /// and Infinity, repeated names and lone surrogates, but no comments. A log with one document on
 /// each line passes too.
 [[nodiscard]] std::optional<std::string> find_json_fault(std::string text);
+
+/// The members of a JSON object that are integers, in text that Python's json module would load.
+/// Any other text has none.
+[[nodiscard]] std::map<std::string, std::int64_t> find_integer_members(std::string text);
 
 }  // namespace shardkit

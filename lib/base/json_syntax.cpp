@@ -102,4 +102,16 @@ std::optional<std::string> find_json_fault(std::string text) {
   return fmt::format("it is no JSON that Python would load: line {} is wrong", line);
 }
 
+std::map<std::string, int64_t> find_integer_members(std::string text) {
+  respell_as_strict_json(text);
+  const auto is_at_the_top = [](int depth, auto /*event*/, auto& /*value*/) { return depth <= 1; };
+  const auto root = nlohmann::json::parse(text, is_at_the_top, /*allow_exceptions=*/false);
+  std::map<std::string, int64_t> integers;
+  if (!root.is_object()) return integers;
+  for (const auto& [name, value] : root.items()) {
+    if (value.is_number_integer()) integers.emplace(name, value.get<int64_t>());
+  }
+  return integers;
+}
+
 }  // namespace shardkit

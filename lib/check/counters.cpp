@@ -29,8 +29,9 @@ std::optional<StepKey> parse_step_key(std::string_view key) {
   const size_t end = state != key.npos ? state : key.find('.');
   if (end == key.npos) return std::nullopt;
   StepKey parsed{.optimizer = key.substr(0, end), .layer = key};
-  if (key.ends_with(".weight") || key.ends_with(".bias"))
+  if (key.ends_with(".weight") || key.ends_with(".bias")) {
     parsed.layer = key.substr(0, key.rfind('.'));
+  }
   return parsed;
 }
 

@@ -15,11 +15,13 @@ namespace {
 
 // These two spell the values of Named and of WordList, in their order.
 constexpr auto kNameLists = std::to_array<std::string_view>(
-    {"step",         "step_file",      "never_step",     "unfinished",      "optimizer",
-     "whole_state",  "training_state", "numbered_model", "piece",           "sparse_piece",
-     "per_rank",     "counted",        "marker",         "unfinished_mark", "by_product",
-     "config",       "pipeline_index", "torch_save",     "other_weights",   "added_suffix",
-     "model_folder", "shows_training", "job_settings"});
+    {"step",          "step_file",      "never_step",     "unfinished",
+     "optimizer",     "whole_state",    "training_state", "state_file",
+     "model_file",    "numbered_model", "piece",          "sparse_piece",
+     "per_rank",      "counted",        "marker",         "unfinished_mark",
+     "by_product",    "config",         "pipeline_index", "torch_save",
+     "other_weights", "added_suffix",   "model_folder",   "shows_training",
+     "job_settings"});
 constexpr auto kWordLists = std::to_array<std::string_view>({"step",
                                                              "rank",
                                                              "sure_rank",

@@ -17,19 +17,21 @@ namespace shardkit {
 
 /// The lists under a profile's "names": what a file or folder of some name is.
 enum class Named : std::uint8_t {
-  step,             ///< A step's folder.
-  step_file,        ///< A file that can be a step, though no format knows its suffix.
-  never_step,       ///< A name whose number counts something other than steps.
-  unfinished,       ///< A step that gets another name once its save has ended.
-  optimizer,        ///< An optimizer's state.
-  whole_state,      ///< Weights together with training state.
-  training_state,   ///< A scheduler, random states, a data loader or the like.
-  numbered_model,   ///< One of several models in a step, numbered from 0.
-  piece,            ///< A model-parallel piece, numbered from 0 without gaps.
-  sparse_piece,     ///< A model-parallel piece whose numbers may have gaps.
-  per_rank,         ///< One rank's file. The first number in its name is the rank.
-  counted,          ///< A file whose last number says how many such files there are.
-  marker,           ///< A file that is written last, and so shows that the save ended.
+  step,            ///< A step's folder.
+  step_file,       ///< A file that can be a step, though no format knows its suffix.
+  never_step,      ///< A name whose number counts something other than steps.
+  unfinished,      ///< A step that gets another name once its save has ended.
+  optimizer,       ///< An optimizer's state.
+  whole_state,     ///< Weights together with training state.
+  training_state,  ///< A scheduler, random states, a data loader or the like.
+  state_file,      ///< A file in no checkpoint's format that can hold training state, unlike a log.
+  model_file,      ///< A file beside its config that a model needs, such as its tokenizer.
+  numbered_model,  ///< One of several models in a step, numbered from 0.
+  piece,           ///< A model-parallel piece, numbered from 0 without gaps.
+  sparse_piece,    ///< A model-parallel piece whose numbers may have gaps.
+  per_rank,        ///< One rank's file. The first number in its name is the rank.
+  counted,         ///< A file whose last number says how many such files there are.
+  marker,          ///< A file that is written last, and so shows that the save ended.
   unfinished_mark,  ///< A file that lies in a step until its save has ended.
   by_product,       ///< What another job makes of a step, such as an export or test results.
   config,           ///< The config that a model needs in order to load.

@@ -367,8 +367,9 @@ class Surveyor {
       }
     }
     for (const FileInfo& item : folder.listing()) {
-      if (item.is_folder || frameworks().says(Named::unfinished_mark, item.name) == nullptr)
+      if (item.is_folder || frameworks().says(Named::unfinished_mark, item.name) == nullptr) {
         continue;
+      }
       step_.cut_short = make_finding(
           Code::missing_metadata,
           {.file = listed.prefix + item.name,

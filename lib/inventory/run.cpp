@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <functional>
+#include <limits>
 #include <map>
 #include <set>
 
@@ -188,43 +189,65 @@ std::map<std::string, RunSeries> group_entries(const Folder& run, const std::str
       quote(a), quote(b), printable(run.path()));
 }
 
-/// Some jobs save each step as two files, such as "model_20.pt" and "optim_20.pt". Those series
-/// tie, and the half of a save that was cut short must not settle that.
-bool differ_by_half_a_save(const RunSeries& longer, const RunSeries& shorter) {
+/// The number, times what a letter after it stands for, as in "900k".
+int64_t with_unit(const Name& name, const Name::Number& number) {
+  constexpr int64_t kThousand = 1000;
+  const std::string rest = name.text().substr(number.end);
+  const bool is_one_letter = rest.size() == 1 || (rest.size() > 1 && !is_letter(rest[1]));
+  const size_t unit = is_one_letter ? std::string_view("km").find(lower_case(rest)[0]) : rest.npos;
+  if (unit == rest.npos || number.value > std::numeric_limits<int32_t>::max()) return number.value;
+  return number.value * (unit == 0 ? kThousand : kThousand * kThousand);
+}
+
+/// The numbers that count steps: the last in a row that follow words such as "epoch" and "step",
+/// or else the first number.
+std::vector<int64_t> step_numbers(const Name& name) {
+  std::vector<int64_t> numbers;
+  bool is_in_row = false;
+  for (const Name::Number& number : name.numbers()) {
+    const auto is_before = [&](const std::string& word) { return name.precedes(word, number); };
+    const bool counts = std::ranges::any_of(frameworks().words(WordList::step), is_before);
+    if (counts && !is_in_row) numbers.clear();
+    if (counts) numbers.push_back(with_unit(name, number));
+    is_in_row = counts;
+  }
+  // The number in "last-v2" counts copies.
+  if (numbers.empty() && !name.numbers().empty() && !is_kept_copy(name.text())) {
+    numbers.push_back(with_unit(name, name.numbers()[0]));
+  }
+  return numbers;
+}
+
+/// Some jobs save each step as several files, such as "model_20.pt" and "optim_20.pt". Whether
+/// `other` has files for the steps before the newest, but none for that.
+bool differ_by_half_a_save(const RunSeries& steps, const RunSeries& other) {
   const auto is_state = [](const RunSeries& series) {
     return frameworks().says_training_state(series[0].name) != nullptr;
   };
-  const auto numbers = [](const RunEntry& entry) { return numbers_in(entry.name); };
-  return is_state(longer) != is_state(shorter) && !is_kept_copy(shorter[0].name) &&
-         !longer[0].is_folder &&
-         std::ranges::equal(std::span(longer).first(longer.size() - 1), shorter, {}, numbers,
-                            numbers);
-}
-
-/// The numbers that count steps: those after a word such as "step", or else the first.
-std::vector<int64_t> step_numbers(const Name& name) {
-  std::vector<int64_t> numbers;
-  for (const Name::Number& number : name.numbers()) {
-    const auto is_before = [&](const std::string& word) { return name.precedes(word, number); };
-    if (std::ranges::any_of(frameworks().words(WordList::step), is_before)) {
-      numbers.push_back(number.value);
-    }
+  if (is_state(steps) == is_state(other) || is_kept_copy(other[0].name) || steps[0].is_folder ||
+      steps.size() < 2) {
+    return false;
   }
-  // The number in "last-v2" counts copies.
-  if (numbers.empty() && !name.numbers().empty() && !is_kept_copy(name.text()))
-    numbers.push_back(name.numbers()[0].value);
-  return numbers;
+  const auto has_its_like = [&](const RunEntry& step) {
+    return std::ranges::any_of(other, [&](const RunEntry& one) {
+      return step_numbers(Name(one.name)) == step_numbers(Name(step.name));
+    });
+  };
+  const auto before = std::span(steps).first(steps.size() - 1);
+  return !has_its_like(steps.back()) &&
+         std::ranges::all_of(before.last(std::min<size_t>(2, before.size())), has_its_like);
 }
 
 /// Takes the steps out of `all_series`, of which there is at least one.
 RunSeries take_steps(const Folder& run, std::vector<RunSeries>& all_series,
                      const std::function<bool(const RunSeries&)>& can_resume) {
   // Copies such as "last-v1" count only where there is nothing else.
-  using Weight = std::tuple<bool, bool, size_t>;
+  using Weight = std::tuple<bool, bool, bool, size_t>;
   std::map<std::string, Weight> weights;
   for (const RunSeries& series : all_series) {
-    weights[series[0].name] = {!is_kept_copy(series_in_run(series[0].name)),
-                               all_series.size() > 1 && can_resume(series), series.size()};
+    weights[series[0].name] = {
+        !is_kept_copy(series_in_run(series[0].name)), all_series.size() > 1 && can_resume(series),
+        frameworks().says(Named::by_product, series[0].name) == nullptr, series.size()};
   }
   const auto weight = [&](const RunSeries& series) { return weights.at(series[0].name); };
   std::ranges::stable_sort(all_series, {}, weight);
@@ -348,6 +371,13 @@ RunListing list_run(const Folder& run, const std::string& glob,
     }
   }
   std::ranges::sort(listing.steps, is_older);
+  // A job script takes "no step" for a reason to start from scratch.
+  if (glob.empty() && listing.steps.empty() && finder.holds_checkpoint(run)) {
+    throw_cannot_run(
+        "{} holds checkpoints, but none that is numbered like a step; name the folder that holds "
+        "the steps, or choose among its entries with --steps",
+        printable(run.path()));
+  }
   return listing;
 }
 

@@ -2,6 +2,8 @@
 /// result is whole only on the leader.
 #pragma once
 
+#include <set>
+
 #include "lib/inventory/checkpoint.hpp"
 #include "shardkit/validate.hpp"
 
@@ -16,6 +18,7 @@ struct StepFindings {
   /// What the contents of its parts show, whatever their names suggest.
   bool has_floating_weights = false;
   bool has_optimizer = false;
+  std::set<std::string> parts_with_parameters;
 };
 
 /// Checks every part, and the step as a whole. Throws IoError on a failed read, and Error if

@@ -9,6 +9,8 @@
 namespace shardkit {
 namespace {
 
+using Weight = Lack::Weight;
+
 /// Parts, or side files of training state, whose names differ only in their numbers.
 struct FileSeries {
   std::string shown;
@@ -27,8 +29,7 @@ std::map<std::string, FileSeries> series_in_step(const Inventory& step) {
   };
   for (const Part& part : step.parts) add(part.name, &part, part.bytes);
   for (const StepFile& file : step.files) {
-    const bool is_state = frameworks().says_training_state(file.name) != nullptr;
-    if (file.role == StepFile::Role::side && is_state) add(file.name, nullptr, file.size);
+    if (is_loose_state(step, file)) add(file.name, nullptr, file.size);
   }
   return all;
 }
@@ -45,7 +46,7 @@ bool have_grown(const FileSeries& fewer, const FileSeries& before) {
          before.largest_bytes * (fewer.count + before.count);
 }
 
-bool is_training_state(const Part& part) { return !part.may_hold_weights(); }
+bool is_sharded(const Part& part) { return part.world_size > 1 || part.is_locked_to_ranks(); }
 
 /// Holds a step to one earlier step.
 class LackFinder {
@@ -56,48 +57,38 @@ class LackFinder {
         step_(step.inventory),
         earlier_(earlier.inventory),
         earlier_name_(printable(name_of(earlier_.path))),
-        match_(match_parts(step_, earlier_)) {}
+        match_(match_parts(step_, earlier_)),
+        series_(series_in_step(step_)) {}
 
-  /// Training state and end markers.
-  [[nodiscard]] std::vector<Lack> of_state() const {
+  /// An optimizer's state, and the marks that a save has ended.
+  [[nodiscard]] std::vector<Lack> of_essentials() const {
     std::vector<Lack> lacks;
-    for (const Part* part : match_.only_in_b) {
-      if (!is_training_state(*part) || is_by_product(part->name)) continue;
-      // A job that has gone on under another engine saves its optimizer under another name.
-      const auto is_new_optimizer = [](const Part* other) {
-        return other->role == PartRole::optimizer;
-      };
-      const bool may_be_renamed = part->role == PartRole::optimizer &&
-                                  std::ranges::any_of(match_.only_in_a, is_new_optimizer);
-      lacks.push_back({lost_part(*part), may_be_renamed});
-    }
-    if (const auto lost = find_lost_rank_files(match_, earlier_name_)) lacks.push_back({*lost});
-    for (const Finding& lost : find_lost_side_files(step_, earlier_, match_, earlier_name_)) {
-      if (!is_config(lost)) lacks.push_back({lost});
+    for (const Finding& lost : find_lost_markers(step_, earlier_, earlier_name_)) {
+      // A step with another marker has ended, and the lost one may be that of an upload.
+      const bool is_second = lost.file == name_of(lost.file.value()) && has_end_marker(step_);
+      lacks.push_back({lost, is_second ? Weight::in_doubt : Weight::sure});
     }
     if (known_earlier_.has_optimizer && !known_.has_optimizer) {
-      lacks.push_back({make_finding(
-          Code::missing_part,
-          {.message = earlier_name_ + " has an optimizer's state, and the step does not"})});
+      const auto part = std::ranges::find(match_.only_in_b, PartRole::optimizer, &Part::role);
+      lacks.push_back({part != match_.only_in_b.end()
+                           ? lost_part(**part)
+                           : make_finding(Code::missing_part,
+                                          {.message = earlier_name_ + " has an optimizer's state, "
+                                                                      "and the step does not"})});
     }
     return lacks;
   }
 
-  /// Parts that may hold weights, and their configs.
-  [[nodiscard]] std::vector<Lack> of_weights() const {
+  /// Other parts, and the side files that a job needs.
+  [[nodiscard]] std::vector<Lack> of_the_rest() const {
     std::vector<Lack> lacks;
     for (const Part* part : match_.only_in_b) {
-      if (is_training_state(*part) || is_by_product(part->name)) continue;
-      const bool is_known = earlier_.is_needed(part->name) || has_empty_folder(*part) ||
-                            (part->role == PartRole::weights && is_surely_of_the_job(*part));
-      if (is_known) {
-        lacks.push_back({lost_part(*part)});
-      } else if (part->role == PartRole::weights && !has_end_marker()) {
-        lacks.push_back({lost_part(*part), /*is_in_doubt=*/true});
-      }
+      if (is_by_product(part->name) || is_one_of_ranks(*part)) continue;
+      lacks.push_back({lost_part(*part), weigh(*part)});
     }
+    if (const auto lost = find_lost_rank_files(match_, earlier_name_)) lacks.push_back({*lost});
     for (const Finding& lost : find_lost_side_files(step_, earlier_, match_, earlier_name_)) {
-      if (is_config(lost)) lacks.push_back({lost});
+      lacks.push_back({lost});
     }
     return lacks;
   }
@@ -105,38 +96,61 @@ class LackFinder {
   /// The last ranks' files, whose loss only the counts show.
   [[nodiscard]] std::vector<Lack> of_ranks() const {
     std::vector<Lack> lacks;
-    const std::map<std::string, FileSeries> present = series_in_step(step_);
     for (const auto& [name, before] : series_in_step(earlier_)) {
-      const auto now = present.find(name);
-      const bool is_of_ranks =
-          before.member == nullptr || before.member->kind != PartKind::ordinary;
-      if (!is_of_ranks || now == present.end() || now->second.count >= before.count) continue;
+      const auto now = series_.find(name);
+      if (now == series_.end() || now->second.count >= before.count) continue;
+      if (before.member != nullptr && !is_one_of_ranks(*before.member)) continue;
       if (std::optional<Lack> lack = judge_fewer(now->second, before)) lacks.push_back(*lack);
     }
     return lacks;
   }
 
  private:
-  static bool is_config(const Finding& lost) {
-    return frameworks().says(Named::config, lost.file.value_or("")) != nullptr;
+  /// Whether the step has files like this part of the earlier one, whose numbers may be ranks.
+  [[nodiscard]] bool is_one_of_ranks(const Part& part) const {
+    const bool is_numbered_state =
+        part.is_one_file && !part.may_hold_weights() && !earlier_.is_needed(part.name);
+    return (part.kind != PartKind::ordinary || is_numbered_state) &&
+           series_.contains(Name(part.name).series());
   }
 
-  [[nodiscard]] bool is_surely_of_the_job(const Part& part) const {
-    const bool is_export = is_a_model(*part.location.format) && part.name != ".";
-    return !known_.has_floating_weights ||
-           (!is_export &&
-            (!part.is_one_file || frameworks().has_word(WordList::weights, Name(part.name))));
+  [[nodiscard]] Weight weigh(const Part& part) const {
+    if (earlier_.is_needed(part.name) || has_empty_folder(part)) return Weight::sure;
+    return part.may_hold_weights() ? weigh_weights(part) : weigh_state(part);
+  }
+
+  [[nodiscard]] Weight weigh_state(const Part& part) const {
+    // State that lies with other weights which the step lacks too shares their fate.
+    for (const Part* other : match_.only_in_b) {
+      if (other->may_hold_weights() && !part.prefix.empty() && other->prefix == part.prefix) {
+        return weigh_weights(*other);
+      }
+    }
+    // A job that has gone on under another engine saves its optimizer under another name.
+    const auto is_new_optimizer = [](const Part* other) {
+      return other->role == PartRole::optimizer &&
+             frameworks().says(Named::unfinished, other->name) == nullptr;
+    };
+    const bool may_be_renamed =
+        part.role == PartRole::optimizer && std::ranges::any_of(match_.only_in_a, is_new_optimizer);
+    return may_be_renamed ? Weight::in_doubt : Weight::sure;
+  }
+
+  [[nodiscard]] Weight weigh_weights(const Part& part) const {
+    const bool is_own = part.role == PartRole::weights;
+    if (is_own && (!known_.has_floating_weights || is_sharded(part))) return Weight::sure;
+    // Whole tensors beside sharded weights, or in a folder of their own, are an export.
+    const bool has_sharded_weights = std::ranges::any_of(
+        step_.parts, [](const Part& one) { return one.may_hold_weights() && is_sharded(one); });
+    if (has_sharded_weights || (!is_own && !part.prefix.empty())) return Weight::remark;
+    if (is_own && part.name == ".") return has_end_marker(step_) ? Weight::sure : Weight::in_doubt;
+    const bool may_be_trained = known_earlier_.parts_with_parameters.contains(part.name) ||
+                                (is_own && !has_end_marker(step_));
+    return may_be_trained ? Weight::in_doubt : Weight::remark;
   }
 
   [[nodiscard]] bool has_empty_folder(const Part& part) const {
     return std::ranges::count(step_.empty_folders, part.name) > 0;
-  }
-
-  [[nodiscard]] bool has_end_marker() const {
-    return std::ranges::any_of(step_.files, [](const StepFile& file) {
-      return file.name == name_of(file.name) &&
-             frameworks().says(Named::marker, file.name) != nullptr;
-    });
   }
 
   [[nodiscard]] Finding lost_part(const Part& part) const {
@@ -163,20 +177,16 @@ class LackFinder {
     }
     const Part* member = before.member;
     if (member == nullptr || have_grown(now, before)) return std::nullopt;
-    if (member->kind == PartKind::piece || are_the_weights(*member)) return Lack{lost};
-    // Each rank may have saved a whole copy of the optimizer, which does not grow.
-    if (member->role == PartRole::optimizer) return Lack{lost, /*is_in_doubt=*/true};
+    const Name name(member->name);
+    const bool has_model =
+        member->may_hold_weights() && frameworks().has_word(WordList::weights, name);
+    if (member->kind == PartKind::piece || has_model) return Lack{lost};
+    // Each rank may have saved a whole copy, which does not grow.
+    const bool is_all_there_is = std::ranges::all_of(earlier_.parts, [&](const Part& part) {
+      return !part.may_hold_weights() || Name(part.name).series() == name.series();
+    });
+    if (member->role == PartRole::optimizer || is_all_there_is) return Lack{lost, Weight::in_doubt};
     return std::nullopt;
-  }
-
-  /// Whether the series of `member` has the model by its name, or is all that may have it.
-  [[nodiscard]] bool are_the_weights(const Part& member) const {
-    const Name name(member.name);
-    return member.may_hold_weights() && (frameworks().has_word(WordList::weights, name) ||
-                                         std::ranges::all_of(earlier_.parts, [&](const Part& part) {
-                                           return !part.may_hold_weights() ||
-                                                  Name(part.name).series() == name.series();
-                                         }));
   }
 
   const KnownStep& known_;
@@ -185,30 +195,33 @@ class LackFinder {
   const Inventory& earlier_;
   std::string earlier_name_;
   PartMatch match_;
+  std::map<std::string, FileSeries> series_;
 };
 
 }  // namespace
 
 std::optional<Lack> find_lack(const KnownStep& step, std::span<const KnownStep* const> earlier) {
   if (earlier.empty()) return std::nullopt;
-  const LackFinder nearest(step, *earlier[0]);
-  std::vector<Lack> lacks = nearest.of_weights();
-  if (earlier.size() > 1) {
-    const std::vector<Lack> before = LackFinder(step, *earlier[1]).of_weights();
-    const auto series_of = [](const Lack& lack) {
-      return Name(lack.finding.file.value()).series();
-    };
-    std::erase_if(lacks, [&](const Lack& lack) {
-      return std::ranges::count(before, series_of(lack), series_of) == 0;
-    });
-  }
+  std::vector<Lack> lacks;
+  std::vector<const KnownStep*> whole;
   for (const KnownStep* one : earlier) {
-    std::ranges::copy(LackFinder(step, *one).of_state(), std::back_inserter(lacks));
+    std::ranges::copy(LackFinder(step, *one).of_essentials(), std::back_inserter(lacks));
+    const auto has_more = [&](const KnownStep* other) {
+      return other != one && !LackFinder(*one, *other).of_essentials().empty();
+    };
+    if (std::ranges::none_of(earlier, has_more)) whole.push_back(one);
+  }
+  if (whole.empty()) whole.push_back(earlier[0]);
+
+  const LackFinder nearest(step, *whole[0]);
+  const std::vector<Lack> before = LackFinder(step, *whole[whole.size() > 1 ? 1 : 0]).of_the_rest();
+  const auto series_of = [](const Lack& lack) { return Name(lack.finding.file.value()).series(); };
+  for (const Lack& lack : nearest.of_the_rest()) {
+    if (std::ranges::count(before, series_of(lack), series_of) > 0) lacks.push_back(lack);
   }
   std::ranges::copy(nearest.of_ranks(), std::back_inserter(lacks));
   if (lacks.empty()) return std::nullopt;
-  // The first that is sure, or else the first.
-  return *std::ranges::min_element(lacks, {}, &Lack::is_in_doubt);
+  return *std::ranges::min_element(lacks, {}, &Lack::weight);
 }
 
 std::optional<std::string> find_index_that_may_fit(const Inventory& step,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <span>
 
 #include "lib/inventory/inventory.hpp"
@@ -14,17 +15,23 @@ struct KnownStep {
   bool has_floating_weights = false;
   bool has_optimizer = false;
   bool has_rank_hole = false;
+  std::set<std::string> parts_with_parameters;
 };
 
 struct Lack {
+  enum class Weight : std::uint8_t {
+    sure,
+    in_doubt,  ///< A job that has changed, or a file that no job needs, would explain it as well.
+    remark,    ///< It is most likely an export, or the work of another job.
+  };
+
   Finding finding;
-  /// True if a job that has changed, or a file that no job needs, would explain it just as well.
-  bool is_in_doubt = false;
+  Weight weight = Weight::sure;
 };
 
-/// What keeps the job from resuming from `step`. `earlier` has the nearest step first. Training
-/// state and end markers are needed if any of those steps has them. People export into steps, so
-/// weights and configs are needed only if the nearest two have them.
+/// The weightiest thing that `step` lacks. `earlier` has the nearest step first. An optimizer's
+/// state and an end marker are needed if any of those steps has them. People add files to steps, so
+/// all else is needed only if the nearest two whole steps have it.
 [[nodiscard]] std::optional<Lack> find_lack(const KnownStep& step,
                                             std::span<const KnownStep* const> earlier);
 

@@ -127,6 +127,14 @@ void check_files(const Inventory& step, Findings& findings) {
   check_listed_paths(step, findings);
   // People delete training state to save space and keep the weights, so its lack is no damage.
   for (const Finding& unmet : find_unmet_requirements(step)) findings.add(as_warning(unmet));
+  for (const StepFile& file : step.files) {
+    // An empty JSON file is reported as broken JSON.
+    if (file.size > 0 || file.role != StepFile::Role::side || is_json_to_check(file) ||
+        frameworks().says(Named::state_file, file.name) == nullptr || !step.is_needed(file.name)) {
+      continue;
+    }
+    findings.add(make_finding(Code::truncated_file, {.file = file.name, .message = "it is empty"}));
+  }
   check_own_pointer(step, findings);
   if (step.cut_short) findings.add(*step.cut_short);
   for (const std::string& name : step.empty_folders) {

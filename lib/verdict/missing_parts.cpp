@@ -85,6 +85,16 @@ std::optional<std::string> working_pointer_in(const Inventory& step) {
   return works ? std::optional(pointers[0].name) : std::nullopt;
 }
 
+/// A marker in a folder that has none of the job's parts is that of some other job.
+bool is_end_marker(const Inventory& step, const StepFile& file) {
+  if (frameworks().says(Named::marker, file.name) == nullptr) return false;
+  const std::string folder = file.name.substr(0, file.name.size() - name_of(file.name).size());
+  return folder.empty() || std::ranges::any_of(step.parts, [&](const Part& part) {
+           return part.role != PartRole::further && !part.is_one_file &&
+                  part.prefix.starts_with(folder) && !is_by_product(part.name);
+         });
+}
+
 Finding missing_file(const std::string& name, std::string_view sound_name, std::string_view what) {
   return make_finding(
       Code::missing_part,
@@ -136,20 +146,39 @@ std::vector<Finding> find_lost_side_files(const Inventory& step, const Inventory
       name && !working_pointer_in(step)) {
     lost.push_back(missing_file(*name, sound_name, "a pointer that leads to its checkpoint"));
   }
-  const NamesBySeries present = all_files_of(step);
-  // A part that is lacking is reported as a part.
-  const auto is_side_file = [](const StepFile& file) {
-    return file.role == StepFile::Role::side && !is_by_product(file.name);
-  };
-  for (const auto& [series, name] : files_where(sound, is_side_file)) {
-    if (present.contains(series)) continue;
-    if (frameworks().says(Named::marker, name) != nullptr) {
-      lost.push_back(missing_file(name, sound_name, "this file, which is written last"));
-    } else if (sound.is_needed(name) || frameworks().says_training_state(name) != nullptr) {
-      lost.push_back(missing_file(name, sound_name, "this file, which a job needs to resume"));
-    }
+  const auto is_state = [&](const StepFile& file) { return is_loose_state(sound, file); };
+  if (const auto name = first_not_in(files_where(sound, is_state), all_files_of(step))) {
+    lost.push_back(missing_file(*name, sound_name, "this file of training state"));
   }
   return lost;
+}
+
+std::vector<Finding> find_lost_markers(const Inventory& step, const Inventory& sound,
+                                       std::string_view sound_name) {
+  const NamesBySeries present = all_files_of(step);
+  std::vector<Finding> lost;
+  const auto is_marker = [&](const StepFile& file) { return is_end_marker(sound, file); };
+  for (const auto& [series, name] : files_where(sound, is_marker)) {
+    if (present.contains(series)) continue;
+    lost.push_back(missing_file(name, sound_name, "this file, which is written last"));
+  }
+  return lost;
+}
+
+bool has_end_marker(const Inventory& step) {
+  return !step.is_one_file && has_end_marker(step.folder);
+}
+
+bool has_end_marker(const Folder& step) {
+  return std::ranges::any_of(step.listing(), [](const FileInfo& item) {
+    return !item.is_folder && frameworks().says(Named::marker, item.name) != nullptr;
+  });
+}
+
+bool is_loose_state(const Inventory& step, const StepFile& file) {
+  return file.part.empty() && frameworks().says(Named::state_file, file.name) != nullptr &&
+         frameworks().says(Named::marker, file.name) == nullptr && !is_by_product(file.name) &&
+         (step.is_needed(file.name) || frameworks().says_training_state(file.name) != nullptr);
 }
 
 bool is_by_product(std::string_view path) {

@@ -20,12 +20,22 @@ namespace shardkit {
                                                           std::string_view sound_name);
 
 /// The files of `sound` that hold no weights, that a job needs all the same, and that `step` lacks:
-/// a model's index and config, the step's own pointer, training state, end markers, and what a
-/// profile needs. `match` has `step` as A.
+/// a model's index and config, the step's own pointer, and training state. `match` has `step` as A.
 [[nodiscard]] std::vector<Finding> find_lost_side_files(const Inventory& step,
                                                         const Inventory& sound,
                                                         const PartMatch& match,
                                                         std::string_view sound_name);
+
+/// The files that show the end of the save of `sound`, and that `step` lacks.
+[[nodiscard]] std::vector<Finding> find_lost_markers(const Inventory& step, const Inventory& sound,
+                                                     std::string_view sound_name);
+
+/// Whether a file at the top of the step shows that its save has ended.
+[[nodiscard]] bool has_end_marker(const Inventory& step);
+[[nodiscard]] bool has_end_marker(const Folder& step);
+
+/// Whether the file is in no part, and holds training state by what the profiles say of its name.
+[[nodiscard]] bool is_loose_state(const Inventory& step, const StepFile& file);
 
 /// Whether the file or part is, or lies in, something that another job has made of the step.
 [[nodiscard]] bool is_by_product(std::string_view path);

@@ -35,12 +35,32 @@ void set_verdict(StepSummary& step, Verdict verdict, Finding reason) {
   step.finding = std::move(reason);
 }
 
-/// Whether the finding is about what another job is making of the step, beside the step's weights.
+/// Whether the side file is JSON that no profile knows, and that lies with none of the job's parts.
+bool is_stray_json(const Inventory& step, const StepFile& file) {
+  if (!file.name.ends_with(".json") || is_loose_state(step, file)) return false;
+  if (file.name == name_of(file.name)) {
+    return std::ranges::none_of(std::array{Named::marker, Named::config, Named::model_file},
+                                [&](Named kind) { return frameworks().says(kind, file.name); });
+  }
+  return std::ranges::none_of(step.parts, [&](const Part& part) {
+    return part.role != PartRole::further && !part.prefix.empty() &&
+           file.name.starts_with(part.prefix);
+  });
+}
+
+/// Whether the finding is about something that another job is adding to the step. Its name may say
+/// so. Or else the step's own save has ended, and the file is none that a job is known to need.
 bool is_about_a_by_product(const Inventory& step, const Finding& finding) {
-  return finding.file && is_by_product(*finding.file) &&
-         std::ranges::any_of(step.parts, [](const Part& part) {
-           return part.may_hold_weights() && !is_by_product(part.name);
-         });
+  const auto has_own_weights = [](const Part& part) {
+    return part.may_hold_weights() && !is_by_product(part.name);
+  };
+  if (!finding.file || std::ranges::none_of(step.parts, has_own_weights)) return false;
+  if (is_by_product(*finding.file)) return true;
+  const StepFile* file = step.find_file(*finding.file);
+  if (file == nullptr || !has_end_marker(step) || step.is_needed(file->name)) return false;
+  const auto part = std::ranges::find(step.parts, file->part, &Part::name);
+  if (part == step.parts.end()) return is_stray_json(step, *file);
+  return part->role == PartRole::further && !part->prefix.empty() && !part->is_locked_to_ranks();
 }
 
 std::shared_ptr<const KnownStep> remember(Inventory step, const StepFindings& checked) {
@@ -49,7 +69,8 @@ std::shared_ptr<const KnownStep> remember(Inventory step, const StepFindings& ch
     return has_code(one, Code::rank_hole) && one.file;
   });
   return std::make_shared<KnownStep>(KnownStep{std::move(step), checked.has_floating_weights,
-                                               checked.has_optimizer, has_rank_hole});
+                                               checked.has_optimizer, has_rank_hole,
+                                               checked.parts_with_parameters});
 }
 
 void judge_contents(const Inventory& step, const StepFindings& checked, JudgedStep& judged) {
@@ -104,14 +125,23 @@ void explain_by(const Inventory& earlier, const Inventory& step, StepSummary& su
 RunJudge::RunJudge(const std::string& path, const RunOptions& options, const Runtime& runtime)
     : options_(options), runtime_(runtime), folder_(open_run(path, runtime)) {}
 
+RunListing RunJudge::list() {
+  return list_run(folder_, options_.steps,
+                  [&](const RunSeries& series) { return can_resume(series); });
+}
+
 std::unique_ptr<const Checkpoint> RunJudge::open(const RunEntry& entry) const {
   if (entry.is_broken_link) throw_cannot_run("it is a broken link");
   // A store watches all that it has opened, and the trainer may delete an old step meanwhile.
   const Folder run(store_for(folder_.path(), runtime_), folder_.path(), entry);
   Finder finder;
-  return std::make_unique<Checkpoint>(
-      take_inventory(finder.locate_step_in(run, entry), finder, runtime_),
-      OpenOptions{.exclude = options_.exclude}, runtime_);
+  StepLocation location = finder.locate_step_in(run, entry);
+  // A number that no word shows to count steps may count runs, as in "seed2".
+  if (entry.is_folder) location.is_surely_a_step = frameworks().counts_steps(Name(entry.name));
+  Inventory step = take_inventory(location, finder, runtime_);
+  step.require_all_read();
+  return std::make_unique<Checkpoint>(std::move(step), OpenOptions{.exclude = options_.exclude},
+                                      runtime_);
 }
 
 JudgedStep RunJudge::judge_alone(const RunEntry& entry, ValidationLevel level) const {
@@ -147,9 +177,9 @@ JudgedStep RunJudge::judge(const RunSeries& series, size_t position, ValidationL
   known_[series[position].name] = judged.known;
   if (position > kMostEarlierSteps) known_.erase(series[position - kMostEarlierSteps - 1].name);
   if (judged.known && !options_.allow_partial) {
-    hold_to(sound_steps_before(series, position, judged.known->has_optimizer), judged);
+    hold_to(sound_steps_before(series, position, judged.known.get()), judged);
   } else if (!judged.known && judged.inventory && !series[position].is_unfinished) {
-    const std::vector<const KnownStep*> earlier = sound_steps_before(series, position, true);
+    const std::vector<const KnownStep*> earlier = sound_steps_before(series, position, nullptr);
     if (!earlier.empty()) explain_by(earlier[0]->inventory, *judged.inventory, judged.summary);
   }
   return judged;
@@ -159,10 +189,12 @@ void RunJudge::hold_to(std::span<const KnownStep* const> earlier, JudgedStep& st
   if (options_.allow_partial) return;
   const std::optional<Lack> lack = find_lack(*step.known, earlier);
   const std::vector<Finding> unmet = find_unmet_requirements(step.known->inventory);
-  if (lack && !lack->is_in_doubt) {
+  if (lack && lack->weight == Lack::Weight::sure) {
     set_verdict(step.summary, Verdict::unsound, lack->finding);
   } else if (!unmet.empty()) {
     set_verdict(step.summary, Verdict::unsound, unmet[0]);
+  } else if (lack && lack->weight == Lack::Weight::remark) {
+    step.warnings.push_back(as_warning(lack->finding));
   } else if (lack) {
     set_verdict(step.summary, Verdict::unknown, lack->finding);
     step.summary.finding->message +=
@@ -192,16 +224,32 @@ const KnownStep* RunJudge::known(const RunEntry& entry) {
   return step->second.get();
 }
 
+bool RunJudge::shows_end_marker(const RunEntry& entry) const {
+  try {
+    return entry.is_folder && has_end_marker(folder_.subfolder(entry.name));
+  } catch (const ChangedError&) {
+    return false;
+  }
+}
+
 std::vector<const KnownStep*> RunJudge::sound_steps_before(const RunSeries& series, size_t position,
-                                                           bool has_optimizer) {
+                                                           const KnownStep* step) {
   constexpr size_t kNearest = 2;
+  bool seeks_optimizer = step != nullptr && !step->has_optimizer;
+  bool seeks_marker = step != nullptr && !has_end_marker(step->inventory);
   std::vector<const KnownStep*> earlier;
   for (size_t back = 1; back <= std::min(position, kMostEarlierSteps); ++back) {
-    if (earlier.size() >= kNearest && has_optimizer) break;
-    const KnownStep* step = known(series[position - back]);
-    if (step == nullptr || (earlier.size() >= kNearest && !step->has_optimizer)) continue;
-    earlier.push_back(step);
-    has_optimizer = has_optimizer || step->has_optimizer;
+    const RunEntry& entry = series[position - back];
+    const bool is_near = earlier.size() < kNearest;
+    // A listing is far cheaper than the indexes.
+    if (!is_near && !seeks_optimizer && !(seeks_marker && shows_end_marker(entry))) continue;
+    const KnownStep* one = known(entry);
+    if (one == nullptr) continue;
+    const bool has_optimizer = seeks_optimizer && one->has_optimizer;
+    const bool has_marker = seeks_marker && has_end_marker(one->inventory);
+    if (is_near || has_optimizer || has_marker) earlier.push_back(one);
+    seeks_optimizer = seeks_optimizer && !has_optimizer;
+    seeks_marker = seeks_marker && !has_marker;
   }
   return earlier;
 }

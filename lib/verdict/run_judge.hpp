@@ -25,6 +25,11 @@ class RunJudge {
 
   [[nodiscard]] const Folder& folder() const { return folder_; }
 
+  [[nodiscard]] const Runtime& runtime() const { return runtime_; }
+
+  /// As list_run().
+  [[nodiscard]] RunListing list();
+
   /// Throws Error if the entry cannot be opened.
   [[nodiscard]] std::unique_ptr<const Checkpoint> open(const RunEntry& entry) const;
 
@@ -37,14 +42,15 @@ class RunJudge {
   /// Makes the step unsound, or its verdict unknown, if it lacks something that those steps have.
   void hold_to(std::span<const KnownStep* const> earlier, JudgedStep& step) const;
 
+ private:
   /// Whether one of the newest entries has both weights and an optimizer's state.
   [[nodiscard]] bool can_resume(const RunSeries& series);
-
- private:
   /// Null unless the step's index and files show it to be sound by itself.
   const KnownStep* known(const RunEntry& entry);
+  [[nodiscard]] bool shows_end_marker(const RunEntry& entry) const;
+  /// The nearest two, and the nearest with an optimizer or an end marker if `step` has none.
   std::vector<const KnownStep*> sound_steps_before(const RunSeries& series, size_t position,
-                                                   bool has_optimizer);
+                                                   const KnownStep* step);
 
   const RunOptions& options_;
   const Runtime& runtime_;

@@ -133,8 +133,9 @@ class DigestsReader {
     if (root_.contains("parts")) {
       for (const Json& item : list_under(root_, "parts")) read_part(item);
     }
-    if (step_.parts.empty())
+    if (step_.parts.empty()) {
       read_part({{"name", "."}, {"path", text_under(root_, "path")}, {"main", true}});
+    }
 
     // These options compute new tensors, which takes values. They apply to the other side alone.
     options.flat_params.clear();

@@ -17,7 +17,8 @@ class SeriesCounters {
   /// Call it for each part of the step. It reads the job's counters in a piece or a rank's file.
   void add_part(const Part& part, const PartView& view, const Runtime& runtime);
 
-  /// Adds one `mixed-saves` for each part that has another count than most of its series.
+  /// Adds one `mixed-saves` for each part that has another count than most of its series, or
+  /// `uneven-steps` if only its parameters' steps differ.
   void report(Findings& findings) const;
 
  private:

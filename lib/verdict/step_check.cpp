@@ -22,6 +22,11 @@ StateDict only_tensors_of(const StateDict& state_dict) {
   return std::move(builder).finish();
 }
 
+bool is_named_like_a_parameter(std::string_view key) {
+  return std::ranges::count(frameworks().words(WordList::parameter),
+                            key.substr(key.rfind('.') + 1)) > 0;
+}
+
 class StepChecker {
  public:
   StepChecker(const Checkpoint& checkpoint, const ValidateOptions& options, const Runtime& runtime)
@@ -87,7 +92,10 @@ class StepChecker {
     const auto is_alike = [](const PartPair& pair) { return pair.a->format == pair.b->format; };
     if (step_.is_one_file || !std::ranges::all_of(match.pairs, is_alike)) return;
     const std::vector<Finding> unmet = find_unmet_requirements(step_);
-    for (const Finding& lost : find_lost_side_files(step_, reference, match, "the reference")) {
+    std::vector<Finding> all_lost = find_lost_side_files(step_, reference, match, "the reference");
+    std::ranges::copy(find_lost_markers(step_, reference, "the reference"),
+                      std::back_inserter(all_lost));
+    for (const Finding& lost : all_lost) {
       // A profile may require the file outright, which is reported without any reference.
       if (std::ranges::count(unmet, lost.file, &Finding::file) == 0) {
         missing_.push_back(as_warning(lost));
@@ -126,6 +134,13 @@ class StepChecker {
       check_against_counterpart(part, *view.shown, findings);
     }
     note_what_it_holds(part, view);
+    note_roles(part, view);
+    for (Finding& empty : findings.take_out(Code::no_data)) {
+      // A job may well have nothing to save in a file of its state.
+      if (part.role == PartRole::training_state) continue;
+      if (!empty.file && part.name == "." && step_.parts.size() > 1) empty.file = part.label();
+      findings.add(std::move(empty));
+    }
     findings.edit([&](Finding& finding) { place_in_step(step_, part, finding); });
     result_.findings.add(findings);
   }
@@ -174,14 +189,20 @@ class StepChecker {
     } else if (may_hold_weights && std::ranges::any_of(view.stored->entries(), &Entry::is_tensor)) {
       weights_have_data_ = true;
     }
+  }
+
+  void note_roles(const Part& part, const PartView& view) {
     if (part.role == PartRole::optimizer) result_.has_optimizer = true;
+    bool has_parameters = false;
     for (const Entry& entry : view.stored ? view.stored->entries() : std::span<const Entry>()) {
       if (entry.role == EntryRole::optimizer_state || lists_parameters(entry)) {
         result_.has_optimizer = true;
       } else if (part.role != PartRole::training_state && is_floating_weight(entry)) {
         result_.has_floating_weights = true;
+        if (!has_parameters) has_parameters = is_named_like_a_parameter(entry.key);
       }
     }
+    if (has_parameters) result_.parts_with_parameters.insert(part.name);
   }
 
   const Checkpoint& checkpoint_;

@@ -41,5 +41,7 @@ def test_a_failed_read_is_exit_2(tmp_path, command, name):
     enough = next(4**power for power in itertools.count(1) if not attempt(4**power))
     numbers = random.Random(name).sample(range(enough), enough)
     hits = filter(lambda hit: hit[1], ((number, attempt(number)) for number in numbers))
-    for number, done in itertools.islice(hits, TRIES):
+    tried = list(itertools.islice(hits, TRIES))
+    assert any("cannot read" in done.stderr for _, done in tried)
+    for number, done in tried:
         assert (done.returncode, "Input/output error" in done.stderr) == (2, True), number

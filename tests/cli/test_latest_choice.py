@@ -61,9 +61,9 @@ def test_what_the_steps_before_have_saved_is_needed(tmp_path, name):
 
 @pytest.mark.parametrize("name", [".incomplete", "checkpoint-is-incomplete.txt"])
 def test_a_step_that_is_marked_as_unfinished_is_damaged(tmp_path, name):
-    newest = plain_run(tmp_path)[-1]
+    newest = trainer_run(tmp_path)[-1]
     (newest / name).touch()
-    assert latest(tmp_path) == "step-2"
+    assert latest(tmp_path) == "checkpoint-200"
     assert places(complaints(newest, status=1), "missing-metadata") == [name]
 
 
@@ -198,3 +198,103 @@ def test_list_says_that_it_reads_no_data(tmp_path):
         False,
         True,
     ]
+
+
+def trainer_run(folder, count=3):
+    steps = [folder / f"checkpoint-{number}00" for number in range(1, count + 1)]
+    return [copy(saved("trainer") / "checkpoint-2", step) for step in steps]
+
+
+def put(file, value):
+    file.parent.mkdir(exist_ok=True)
+    if isinstance(value, str):
+        file.write_text(value)
+    else:
+        (save_file if file.suffix == ".safetensors" else torch.save)(value, file)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "steps"),
+    [
+        ("optimizer_old.pt", {"exp_avg": torch.ones(2)}, 1),
+        ("trainer_state_old.json", "{}", 1),
+        ("trainer_log.jsonl", "{}", 2),
+        ("ema_samples.png", "a picture", 2),
+        ("mmlu/_SUCCESS", "", 2),
+        ("awq/model.safetensors", {"a.weight": torch.ones(2)}, 2),
+        ("embeddings.pt", {"vectors": torch.ones(2)}, 2),
+    ],
+)
+def test_a_stray_file_in_older_steps_rolls_nothing_back(tmp_path, name, value, steps):
+    for step in trainer_run(tmp_path)[2 - steps : 2]:
+        put(step / name, value)
+    assert latest(tmp_path) == "checkpoint-300"
+
+
+@pytest.mark.parametrize(
+    ("name", "chosen"),
+    [("mmlu.json", 300), ("awq/model.safetensors", 300), ("tokenizer.json", 200)],
+)
+def test_an_ended_step_is_passed_over_only_for_a_broken_file_of_its_own(tmp_path, name, chosen):
+    (file := trainer_run(tmp_path)[-1] / name).parent.mkdir(exist_ok=True)
+    file.write_text('{"a":')
+    assert latest(tmp_path) == f"checkpoint-{chosen}"
+
+
+def test_a_lost_second_model_is_not_guessed_at(tmp_path):
+    for step in trainer_run(tmp_path)[:2]:
+        put(step / "mm_projector.bin", {"proj.weight": torch.ones(2, 2)})
+    assert "mm_projector.bin: checkpoint-200 has this part" in refusal("latest", tmp_path)
+
+
+def test_a_consolidated_copy_of_sharded_weights_is_not_needed(tmp_path):
+    for number in (1, 2, 3):
+        step = two_part_step(tmp_path / f"step-{number}")
+        if number < 3:
+            put(step / "model.safetensors", {"a.weight": torch.ones(2)})
+    assert latest(tmp_path) == "step-3"
+
+
+def test_many_steps_without_the_marker_do_not_excuse_the_next(tmp_path):
+    (plain_run(tmp_path, 5)[0] / ".done").touch()
+    assert latest(tmp_path) == "step-1"
+
+
+def test_fewer_files_of_random_state_are_a_smaller_job(tmp_path):
+    for step, ranks in zip(plain_run(tmp_path), (4, 4, 2)):
+        for rank in range(ranks):
+            put(step / f"rng_{rank}.pt", {"seed": rank})
+    assert latest(tmp_path) == "step-3"
+
+
+def test_a_kept_copy_of_a_trainers_step_counts_in_its_json(tmp_path):
+    last = copy(trainer_run(tmp_path)[0], tmp_path / "last-checkpoint")
+    (last / "trainer_state.json").write_text('{"global_step": 350, "best_metric": NaN}')
+    assert latest(tmp_path) == "last-checkpoint"
+
+
+@pytest.mark.parametrize(
+    ("counts", "reason"),
+    [
+        ({"ckpt_0": 40, "ckpt_1": 20, "ckpt_2": 30}, "has saved a higher count of steps"),
+        ({"step-800k": 1, "step-900k": 2, "step-1M": 3}, "'step-1M.pt' in"),
+        ({"ckpt_12-31_step200": 1, "ckpt_01-01_step300": 2}, "cannot tell whether"),
+        ({"last": 2, "best": 1}, "none that is numbered like a step"),
+    ],
+)
+def test_names_that_do_not_give_the_order_are_refused(tmp_path, counts, reason):
+    for name, count in counts.items():
+        put(tmp_path / f"{name}.pt", {"w": torch.ones(2), "step": count})
+    assert reason in refusal("latest", tmp_path)
+
+
+def test_a_folder_of_runs_is_no_run(tmp_path):
+    for seed in (1, 2):
+        plain_run(tmp_path / f"seed{seed}", 2)
+    assert "seed2 holds 2 steps" in refusal("latest", tmp_path)
+
+
+def test_an_empty_file_that_the_framework_needs_is_damage(tmp_path):
+    dcp_steps(tmp_path, "iter_0000001")
+    (tmp_path / "iter_0000001/run_config.yaml").touch()
+    assert reasons(tmp_path, status=1) == ["run_config.yaml: it is empty"]

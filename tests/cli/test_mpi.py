@@ -67,9 +67,9 @@ def test_mpi_reports_what_objects_hold_and_need_once(tmp_path):
     state = {f"state{n}": eight_bit(torch.nan if n == 4 else 1.0) for n in range(5)}
     torch.save(state | {"pair": (torch.tensor([torch.inf]),)}, tmp_path / "a.pt")
     run("convert", tmp_path / "a.pt", tmp_path / "in", "--to", "dcp")
-    alone = run("validate", tmp_path / "in", "--finite", status=1).stdout
-    assert (alone.count("error[non-finite]"), alone.count("warning[not-portable]")) == (2, 1)
-    assert alone in finish(mpirun(3, "validate", tmp_path / "in", "--finite"), status=1)
+    alone = run("validate", tmp_path / "in", "--finite", "-v", status=1).stdout
+    assert (alone.count("error[non-finite]"), alone.count("note[not-portable]")) == (2, 1)
+    assert alone in finish(mpirun(3, "validate", tmp_path / "in", "--finite", "-v"), status=1)
 
 
 def test_mpi_ends_with_nothing_published_when_a_rank_is_killed(tmp_path, large):

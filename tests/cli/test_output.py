@@ -122,16 +122,13 @@ def test_sigterm_ends_a_wait_on_a_pipe_that_is_full_or_empty(tmp_path, large):
 
 @pytest.fixture
 def bad_key(tmp_path):
-    """A checkpoint whose key holds markup, an escape character and bytes that are not UTF-8."""
-    source = checkpoints.save({"<&\x1b XY": torch.ones(4)}, tmp_path / "in", 2)
-    index = source / ".metadata"
-    index.write_bytes(index.read_bytes().replace(b" XY", b" \xff\xfe"))
-    return source
+    """A checkpoint whose key holds markup, an escape character and a lone surrogate, which is no UTF-8."""
+    return checkpoints.save({"<&\x1b \udcff": torch.ones(4)}, tmp_path / "in", 2)
 
 
 def test_a_bad_key_breaks_neither_json_nor_the_terminal(bad_key):
-    assert report("inspect", bad_key)["tensors"][0]["key"] == "<&\x1b \ufffd\ufffd"
-    assert r"<&\x1b \xff\xfe" in run("inspect", bad_key).stdout
+    assert report("inspect", bad_key)["tensors"][0]["key"] == "<&\x1b \ufffd\ufffd\ufffd"
+    assert r"<&\x1b \xed\xb3\xbf" in run("inspect", bad_key).stdout
 
 
 def test_a_bad_key_does_not_break_a_junit_report(tmp_path, bad_key):

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from harness import complaints, FIXTURES, cases, codes, digests, fixture, refusal, report, run
+from harness import FIXTURES, cases, codes, complaints, digests, fixture, refusal, report, run
 
 RANKS = FIXTURES / "ranks"
 FLAT = RANKS / "verl-fsdp2-flat/ckpt"

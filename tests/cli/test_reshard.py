@@ -17,7 +17,8 @@ UNCOPYABLE = [
 
 @pytest.mark.parametrize("case", UNCOPYABLE)
 def test_damage_is_named_and_not_copied(tmp_path, case):
-    reason = refusal("reshard", fixture(case), tmp_path / "out", "--world-size", 3, status=1)
+    status = 2 if expected(case)["finding"] in ("limit", "unknown-transform") else 1
+    reason = refusal("reshard", fixture(case), tmp_path / "out", "--world-size", 3, status=status)
     assert f"error[{expected(case)['finding']}]" in reason
     assert not list(tmp_path.iterdir())
 
@@ -54,8 +55,8 @@ def test_state_of_single_ranks_is_kept_and_named(tmp_path):
 
 
 def test_data_that_was_copied_unchecked_is_named(tmp_path):
-    done = run("reshard", fixture("good/no_crc"), tmp_path / "out", "--world-size", 2)
-    assert "warning[no-checksum]: there is no CRC for 8 records" in done.stderr
+    done = run("reshard", fixture("good/no_crc"), tmp_path / "out", "--world-size", 2, "-v")
+    assert "note[no-checksum]: there is no CRC for 8 records" in done.stderr
 
 
 def test_other_weights_that_are_left_behind_are_named(tmp_path):

@@ -6,7 +6,18 @@ import checkpoints
 import pytest
 import torch
 from harness import codes, digests, refusal, report, run, snapshot
-from steps import left_out, copy, dcp_steps, flip, piece_step, places, plain_step, said, saved, two_part_step
+from steps import (
+    copy,
+    dcp_steps,
+    flip,
+    left_out,
+    piece_step,
+    places,
+    plain_step,
+    said,
+    saved,
+    two_part_step,
+)
 
 
 def test_a_difference_names_its_part(tmp_path):

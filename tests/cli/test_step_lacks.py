@@ -88,8 +88,8 @@ def test_a_conversion_need_not_have_the_side_files_of_its_source(tmp_path):
 @pytest.mark.parametrize(
     ("others", "pattern", "newest_sound"),
     [
-        ([], "rank_{}.pt", "step-1"),
-        ([], "rank{}/state.pt", "step-1"),
+        ([], "model_rank_{}.pt", "step-1"),
+        ([], "rank{}/weights.pt", "step-1"),
         (["model.pt"], "rng_rank{}.pt", "step-2"),
         (["model.pt"], "rank_{}.pt", "step-2"),
     ],

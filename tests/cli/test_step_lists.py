@@ -71,7 +71,9 @@ def test_a_name_that_counts_its_ranks_shows_that_the_last_is_lost(tmp_path, patt
         ("svd_rank{}.pt", (8, 16), "warning"),
     ],
 )
-def test_a_hole_among_the_ranks_is_damage_where_they_hold_shares(tmp_path, pattern, ranks, severity):
+def test_a_hole_among_the_ranks_is_damage_where_they_hold_shares(
+    tmp_path, pattern, ranks, severity
+):
     for name in ("weights.pt", *map(pattern.format, ranks)):
         torch.save({"w": torch.ones(2)}, tmp_path / name)
     [finding] = complaints(tmp_path, status=int(severity == "error"))
@@ -84,3 +86,20 @@ def test_a_later_piece_alone_is_no_model(tmp_path):
     save_file({"w": torch.ones(2)}, model / "model-rank-1-part-0.safetensors")
     assert "none for rank 0" in said(complaints(model, status=1), "missing-file")
     assert "none for rank 0" in refusal("convert", model, tmp_path / "out", "--to", "hf", status=1)
+
+
+@pytest.mark.parametrize("pattern", ["mp_rank_0{}/model_optim_rng.pt", "state_rank{}.pt"])
+def test_files_of_a_series_must_count_the_same_steps(tmp_path, pattern):
+    def save(rank, iteration, adam_step):
+        (file := tmp_path / pattern.format(rank)).parent.mkdir(exist_ok=True)
+        optimizer = {"state": {0: {"step": torch.tensor(adam_step)}}, "param_groups": [{"lr": 1.0}]}
+        torch.save({"w": torch.ones(2), "iteration": iteration, "optimizer": optimizer}, file)
+
+    for rank in range(3):
+        save(rank, 20, 20.0)
+    assert complaints(tmp_path) == []
+    save(1, 20, 10.0)
+    assert places(complaints(tmp_path), "uneven-steps") == [pattern.format(1)]
+    save(1, 10, 10.0)
+    [finding] = complaints(tmp_path, status=1)
+    assert (finding["code"], finding["file"]) == ("mixed-saves", pattern.format(1))

@@ -8,7 +8,7 @@ from collections import OrderedDict
 import checkpoints
 import pytest
 import torch
-from harness import complaints, codes, fixture, refusal, report, run, single_spaced
+from harness import codes, complaints, fixture, refusal, report, run, single_spaced
 from safetensors.torch import save_file
 from steps import copy, dcp_steps, flip, piece_step, places, plain_step, said, saved, two_part_step
 
@@ -19,10 +19,7 @@ def findings(*words, status):
 
 def test_a_step_with_no_main_part_is_validated_whole(tmp_path):
     step = two_part_step(tmp_path / "step")
-    assert (
-        f"{step}: ok (5 parts; "
-        in run("validate", step, "--finite").stdout
-    )
+    assert f"{step}: ok (5 parts; " in run("validate", step, "--finite").stdout
     flip(step / "optimizer_0/__1_0.distcp")
     assert places(findings(step, "--deep", status=1), "checksum") == ["optimizer_0/__1_0.distcp"]
     (step / "optimizer_0/.metadata").unlink()

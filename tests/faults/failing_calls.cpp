@@ -47,7 +47,10 @@ Result intercept_read(const char* name, Result failure, Args... args) {
 
 extern "C" {
 
-ssize_t pread(int fd, void* into, size_t count, off_t offset) {
+// The C library's headers have declared pread, and may have defined it, so this has another name.
+ssize_t failing_pread(int fd, void* into, size_t count, off_t offset) __asm__("pread");
+
+ssize_t failing_pread(int fd, void* into, size_t count, off_t offset) {
   return intercept_read<ssize_t>("pread", -1, fd, into, count, offset);
 }
 

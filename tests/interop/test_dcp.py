@@ -73,7 +73,7 @@ def flipped_bit(tmp_path):
 
 
 def test_only_deep_validation_finds_a_flipped_bit_in_a_large_zstd_record(flipped_bit):
-    assert codes(report("validate", flipped_bit)["findings"]) <= {"not-portable"}
+    assert codes(report("validate", flipped_bit, "--quick")["findings"]) <= {"not-portable"}
     assert "checksum" in codes(report("validate", flipped_bit, "--deep", status=1)["findings"])
 
 

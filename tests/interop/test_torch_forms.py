@@ -11,7 +11,7 @@ import checkpoints
 import pytest
 import torch
 import torch_files
-from harness import codes, digests, refusal, report, run
+from harness import codes, complaints, digests, refusal, report, run
 
 DTYPES = [
     *(torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.complex64, torch.bool),
@@ -134,7 +134,7 @@ def test_bytes_after_a_pre_zip_file_are_named(tmp_path):
     with (tmp_path / "in.pt").open("wb") as file:
         save_pre_zip({"a": torch.ones(5)}, file)
         file.write(b"more")
-    [finding] = report("validate", tmp_path / "in.pt")["findings"]
+    [finding] = complaints(tmp_path / "in.pt")
     assert finding["code"] == "unread"
     assert "4 bytes" in finding["message"]
 

@@ -154,7 +154,7 @@ def test_dicts_that_multiply_by_sharing_are_past_the_limits(tmp_path):
     for _ in range(40):
         state = {"a": state, "b": state}
     torch.save(state, tmp_path / "in.pt")
-    assert codes(report("validate", tmp_path / "in.pt", status=1)["findings"]) == {"limit"}
+    assert codes(report("validate", tmp_path / "in.pt", status=2)["findings"]) == {"limit"}
 
 
 TOP_LEVEL_VALUES = {

@@ -73,7 +73,11 @@ def dcp_index(content):
     index = FrameworkStandIns(io.BytesIO(content)).load()
     stored = {(i.fqn, i.offset): vars(where) for i, where in index.storage_data.items()}
     return {
-        key: (entry.properties.dtype, entry.size, [(c, stored[key, c.offsets]) for c in entry.chunks])
+        key: (
+            entry.properties.dtype,
+            entry.size,
+            [(c, stored[key, c.offsets]) for c in entry.chunks],
+        )
         if hasattr(entry, "chunks")
         else stored[key, None]
         for key, entry in index.state_dict_metadata.items()
