@@ -59,6 +59,7 @@ class GetCommand final : public Command {
 
     const Reader reader(checkpoint, session.resources);
     const EntryInfo entry = reader.entry(key_);
+    session.console.warn(reader.check_copies(key_).warnings);
     if (!entry.is_tensor) {
       print_object(session.console, reader);
     } else if (output) {
@@ -70,12 +71,19 @@ class GetCommand final : public Command {
   }
 
  private:
+  /// The text that adds the warnings to a JSON object, if there are any.
+  static std::string warnings_member(const Console& console) {
+    if (console.warnings().empty()) return "";
+    return R"(,"warnings":)" + dump_json(findings_json(console.warnings()));
+  }
+
   void print_object(Console& console, const Reader& reader) const {
     if (!slice_.empty() || !output_path_.empty()) {
       throw_usage_error("{} is no tensor, so --slice and -o do not apply", quote(key_));
     }
     const std::string value = reader.object_json(key_);
-    console.line(console.json ? fmt::format(R"({{"key":{},"value":{}}})", dump_json(key_), value)
+    console.line(console.json ? fmt::format(R"({{"key":{},"value":{}{}}})", dump_json(key_), value,
+                                            warnings_member(console))
                               : value);
   }
 
@@ -124,12 +132,9 @@ class GetCommand final : public Command {
     held += lists.finish();
     if (console.json) {
       console.warn(read.warnings);
-      const std::string warnings =
-          read.warnings.empty() ? ""
-                                : R"(,"warnings":)" + dump_json(findings_json(console.warnings()));
       console.line(fmt::format(R"({{"key":{},"dtype":"{}","shape":{},"value":{}{}}})",
                                dump_json(key_), dtype_name(entry.dtype),
-                               dump_json(selection.shape()), held, warnings));
+                               dump_json(selection.shape()), held, warnings_member(console)));
       return;
     }
     console.line(held);

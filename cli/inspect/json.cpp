@@ -93,6 +93,14 @@ void add_digests_of_the_rest(Json& document, const CheckpointInfo& info,
     item["world_size"] = part.world_size ? Json(*part.world_size) : Json();
     if (info.parts[i].holds_weights) add_entries(item, inspection.entries, {});
     if (part.entries) add_entries(item, *part.entries, {});
+    for (const KeylessValue& value : part.keyless) {
+      Json one = {{"key", value.key},
+                  {"kind", to_string(value.kind)},
+                  {"rank", value.rank},
+                  {"file", value.file}};
+      if (!value.sha256.empty()) one["sha256"] = value.sha256;
+      item["keyless"].push_back(std::move(one));
+    }
   }
   Json files = Json::array();
   for (const OtherFile& file : inspection.other_files) {

@@ -73,6 +73,15 @@ std::optional<Identity> identity_of(Value value) {
   return Identity{tensor->storage.key, tensor->view.offset, tensor->shape, tensor->view.strides};
 }
 
+/// Whether a top-level item is the engine's own state, or what the user passed as client_state.
+bool is_training_state(Value name) {
+  static const std::set<std::string_view> described = {
+      "module",       "buffer_names",        "optimizer",
+      "param_shapes", "frozen_param_shapes", "frozen_param_fragments",
+      "shared_params"};
+  return name.is(Kind::text) && !described.contains(name.text());
+}
+
 bool is_empty_tensor(Value value) {
   const std::optional<PlainTensor> tensor = torch_save::as_plain_tensor(value);
   return tensor && volume(tensor->shape) == 0;
@@ -106,6 +115,7 @@ bool ModelFiles::read() {
       check_job_size(root);
       read_frozen(importer, rank);
       if (rank == 0) read_first(importer);
+      if (job_.is_stage_3()) add_copies(importer);
       for (const char* counter : {"global_steps", "global_samples", "skipped_steps"}) {
         counters_.add(importer, counter, item_or_none(root, counter));
       }
@@ -150,16 +160,31 @@ void ModelFiles::read_first(Importer& importer) {
   read_groups(importer);
   read_module(importer);
 
-  // The rest is the training state, and whatever the user passed as client_state.
-  static const std::set<std::string_view> described = {
-      "module",       "buffer_names",        "optimizer",
-      "param_shapes", "frozen_param_shapes", "frozen_param_fragments",
-      "shared_params"};
   for_each_item(root, [&](Value name, Value value) {
-    if (name.is(Kind::text) && !described.contains(name.text())) {
-      importer.add_whole({std::string(name.text())}, value);
-    }
+    if (!is_training_state(name)) return;
+    importer.add_whole({std::string(name.text())}, value);
+    whole_in_root_.emplace(name.text());
   });
+  importer.mark_as_layout("dp_world_size");
+}
+
+void ModelFiles::add_copies(Importer& importer) {
+  // An item that only rank 0 has counts as None on the other ranks.
+  const auto add = [&](Value mapping, const std::set<std::string>& of_rank_0, bool is_module) {
+    std::map<std::string, Value> items;
+    for (const std::string& name : of_rank_0) items[name] = Value();
+    for_each_item(mapping, [&](Value name, Value value) {
+      if (is_module ? of_rank_0.contains(std::string(name.text())) : is_training_state(name)) {
+        items[std::string(name.text())] = value;
+      }
+    });
+    for (const auto& [name, value] : items) {
+      importer.add_keyless(is_module ? join_path(path_of(name)) : name, KeylessKind::copy, value);
+    }
+  };
+  const Value root = importer.archive().root();
+  add(root, whole_in_root_, /*is_module=*/false);
+  add(item_or_none(root, "module"), whole_in_module_, /*is_module=*/true);
 }
 
 void ModelFiles::read_frozen(Importer& importer, int rank) {
@@ -271,6 +296,7 @@ void ModelFiles::read_module(Importer& importer) {
       // Stage 1 has its frozen parameters only here. An empty tensor is kept even if it is listed
       // as an alias, since DeepSpeed takes all empty tensors for tied ones.
       importer.add_whole(path_of(name), value);
+      whole_in_module_.insert(name);
     }
   });
   for_each_item(item_or_none(root, "shared_params"), [&](Value tied, Value stored) {

@@ -184,7 +184,25 @@ class ZeroReader {
       });
     }
     add_other_counters(importer, state, inner);
+    if (const Value* settings = pickle::find_item(inner, "param_groups")) {
+      add_param_groups(importer, *settings, rank);
+    }
+    add_keyless_values(importer, state, inner);
     if (rank == 0) read_settings(importer, state, inner);
+  }
+
+  static void add_keyless_values(Importer& importer, Value state, Value inner) {
+    const Value root = importer.archive().root();
+    add_own_values(importer, state, item_or_none(root, "ds_config"));
+    // The job loads its config and its version from the model files, and never from here.
+    for_each_item(root, [&](Value name, Value value) {
+      if (!name.is(Kind::text) || name.is_text("optimizer_state_dict")) return;
+      importer.add_keyless(fmt::format("optim.{}", name.text()), KeylessKind::setting, value);
+    });
+    for_each_item(inner, [&](Value name, Value value) {
+      if (!name.is(Kind::text) || name.is_text("state") || name.is_text("param_groups")) return;
+      importer.add_keyless(fmt::format("optim.{}", name.text()), KeylessKind::state, value);
+    });
   }
 
   void read_state(Importer& importer, size_t group, const std::string& name, int rank,
@@ -194,14 +212,17 @@ class ZeroReader {
       read_step(importer, group, rank, value);
     } else if (tensor && !tensor->shape.empty() && !name.empty()) {
       add_partition(importer, group, name, rank, *tensor);
-    } else if (rank == 0 && !value.is(Kind::none)) {
-      importer.add_whole({"optim", "group_state", std::to_string(group), name}, value);
+    } else if (!value.is(Kind::none)) {
+      const NestingPath path{"optim", "group_state", std::to_string(group), name};
+      if (rank == 0) importer.add_whole(path, value);
+      importer.add_keyless(join_path(path), KeylessKind::copy, value);
     }
   }
 
   void read_step(Importer& importer, size_t group, int rank, Value step) {
     const std::optional<double> count =
         counters_.add(importer, fmt::format("step of group {}", group), step);
+    if (count) importer.add_keyless("optim.step", KeylessKind::copy, Value(*count));
     if (rank > 0) return;
     if (!has_step_) {
       importer.add_whole({"optim", "step"}, step);
@@ -219,8 +240,10 @@ class ZeroReader {
 
   /// Some optimizers count their steps in param_groups, and a dynamic loss scaler counts too.
   void add_other_counters(Importer& importer, Value state, Value inner) {
-    counters_.add(importer, "base_optimizer_state_step",
-                  item_or_none(state, "base_optimizer_state_step"));
+    if (const auto count = counters_.add(importer, "base_optimizer_state_step",
+                                         item_or_none(state, "base_optimizer_state_step"))) {
+      importer.add_keyless("optim.step", KeylessKind::copy, Value(*count));
+    }
     if (const Value* count =
             pickle::find_attribute(item_or_none(state, "loss_scaler"), "cur_iter")) {
       counters_.add(importer, "loss_scaler.cur_iter", *count);
@@ -238,7 +261,6 @@ class ZeroReader {
       if (!has_step_) importer.add_whole({"optim", "step"}, *step);
     }
     if (const Value* settings = pickle::find_item(inner, "param_groups")) {
-      importer.add_whole({"optim", "param_groups"}, *settings);
       const std::vector<Value>& each = settings->sequence();
       for (size_t group = 0; group < std::min(each.size(), groups_.size()); ++group) {
         groups_[group].uses_muon = !is_falsy(item_or_none(each[group], "use_muon"));

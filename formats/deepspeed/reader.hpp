@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -48,6 +49,7 @@ class ModelFiles {
   void add_working_copy(torch_save::Importer& importer, const Param& param,
                         const torch_save::PlainTensor& tensor);
   void read_module(torch_save::Importer& importer);
+  void add_copies(torch_save::Importer& importer);
 
   StateDictBuilder& builder_;
   SavedJob& job_;
@@ -55,8 +57,18 @@ class ModelFiles {
   int64_t job_size_ = 0;
   torch_save::CounterCopies counters_{builder_};
   std::vector<std::string> module_keys_;
+  /// The items of the module that are entries as they stand, such as buffers.
+  std::set<std::string> whole_in_module_;
+  /// The same for the top-level items of the file.
+  std::set<std::string> whole_in_root_;
   std::vector<std::pair<std::string, std::string>> tied_;  ///< Each alias, and its first name.
 };
+
+/// States the loss scaler and the other values that ZeRO's optimizer keeps for itself in `state`.
+void add_own_values(torch_save::Importer& importer, pickle::Value state, pickle::Value ds_config);
+
+/// Adds a rank's param_groups: rank 0's as an entry, and any other's as a copy of that.
+void add_param_groups(torch_save::Importer& importer, pickle::Value groups, int rank);
 
 /// Declares the entry for a parameter's `state`, or for its weights if that is empty, and returns
 /// its position.

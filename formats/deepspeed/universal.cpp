@@ -62,6 +62,9 @@ class UniversalReader {
 
   void add_step(torch_save::Importer& file, pickle::Value step) {
     if (builder_.so_far().find("optim.step") == nullptr) file.add_whole({"optim", "step"}, step);
+    if (const std::optional<double> count = counters_.number_of(file.archive(), step)) {
+      file.add_keyless("optim.step", KeylessKind::copy, pickle::Value(*count));
+    }
   }
 
   void read_settings(torch_save::Importer& file) {
@@ -71,8 +74,9 @@ class UniversalReader {
       if (const pickle::Value* step = pickle::find_item(state, "step")) add_step(file, *step);
     });
     if (const pickle::Value* settings = pickle::find_item(root, "param_groups")) {
-      file.add_whole({"optim", "param_groups"}, *settings);
+      add_param_groups(file, *settings, /*rank=*/0);
     }
+    add_own_values(file, root, item_or_none(root, "ds_config"));
   }
 
   /// The states that any parameter of the group has a file for. The others need such a file too.
@@ -137,6 +141,7 @@ class UniversalReader {
   StateDictBuilder& builder_;
   Origin& origin_;
   SavedJob job_;
+  torch_save::CounterCopies counters_{builder_};
 };
 
 }  // namespace

@@ -86,8 +86,8 @@ Value copy_state(Document& document, Value state) {
 
 class Fingerprinter {
  public:
-  explicit Fingerprinter(const std::function<std::string(Value)>& digest_persistent)
-      : digest_persistent_(digest_persistent) {}
+  explicit Fingerprinter(std::function<std::string(Value)> digest_persistent)
+      : digest_persistent_(std::move(digest_persistent)) {}
 
   std::string fingerprint_of(Value value, int depth) {
     require_nesting(depth);
@@ -151,7 +151,7 @@ class Fingerprinter {
     return hash.finish();
   }
 
-  const std::function<std::string(Value)>& digest_persistent_;
+  std::function<std::string(Value)> digest_persistent_;
   std::unordered_map<const void*, std::string> known_;
   std::unordered_map<const Node*, std::string> known_sets_;
 };
@@ -312,6 +312,13 @@ void Value::throw_wrong_kind(const char* wanted) const {
 
 std::string fingerprint(Value root, const std::function<std::string(Value id)>& digest_persistent) {
   return Fingerprinter(digest_persistent).fingerprint_of(root, 0);
+}
+
+std::function<std::string(Value root)> make_fingerprinter(
+    std::function<std::string(Value id)> digest_persistent) {
+  return [all = Fingerprinter(std::move(digest_persistent))](Value root) mutable {
+    return all.fingerprint_of(root, 0);
+  };
 }
 
 }  // namespace shardkit::pickle

@@ -73,4 +73,8 @@ void for_each_persistent(Value root, WorkBudget& budget,
 [[nodiscard]] std::string fingerprint(
     Value root, const std::function<std::string(Value id)>& digest_persistent);
 
+/// Does what fingerprint() does for many values of one document, and visits what they share once.
+[[nodiscard]] std::function<std::string(Value root)> make_fingerprinter(
+    std::function<std::string(Value id)> digest_persistent);
+
 }  // namespace shardkit::pickle

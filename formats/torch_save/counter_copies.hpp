@@ -22,9 +22,11 @@ class CounterCopies {
   /// start with `prefix`, which the files of one series share.
   void add_all(Importer& importer, const std::string& prefix);
 
+  /// The number that add() would return, without stating it.
+  [[nodiscard]] std::optional<double> number_of(Archive& archive, pickle::Value value);
+
  private:
   void add_within(Importer& importer, const std::string& key, pickle::Value value, int depth);
-  [[nodiscard]] std::optional<double> number_of(Archive& archive, pickle::Value value);
 
   StateDictBuilder& builder_;
   /// The numbers that have been read, by their dtype and CRC. The ranks mostly agree, so this

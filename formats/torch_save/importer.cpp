@@ -11,6 +11,7 @@
 #include "formats/torch_save/zip_writer.hpp"
 #include "lib/base/crc.hpp"
 #include "lib/base/keys.hpp"
+#include "lib/base/sha256.hpp"
 #include "lib/base/text.hpp"
 #include "lib/geometry/coverage.hpp"
 
@@ -18,6 +19,10 @@ namespace shardkit::torch_save {
 namespace {
 
 using pickle::Value;
+
+/// So many bytes of storages that are no entries are read on opening a file. A step count or a
+/// device mesh is not worth reading the whole file again for.
+constexpr int64_t kSmallBytes = kMiB;
 
 /// Whether `matches` accepts `root` or any container, class or object that it reaches.
 bool reaches_any(Value root, WorkBudget& budget, const std::function<bool(Value)>& matches) {
@@ -177,6 +182,9 @@ void Importer::add_whole(const NestingPath& path, pickle::Value value) {
               .requires_grad = tensor->requires_grad,
               .wrapper_type = tensor->wrapper_type};
     chunk = tensor_chunk(*tensor);
+    if (const std::optional<Value> attributes = attributes_of(value)) {
+      add_keyless(info.key, KeylessKind::attributes, *attributes);
+    }
   } else if (const std::optional<ForeignTensor> foreign = as_foreign_tensor(value)) {
     info.dtype = foreign->dtype;
     info.shape = foreign->shape;
@@ -187,6 +195,33 @@ void Importer::add_whole(const NestingPath& path, pickle::Value value) {
   }
   const size_t position = builder_.declare(Entry(info, path, traits), file_.name);
   builder_.add_chunk(position, whole_box(info.shape), chunk);
+}
+
+/// A storage's CRC stands for its bytes, so that opening a file reads no tensors. A large storage
+/// that is no entry is compared with the rest of its file.
+std::string Importer::describe_storage(const StorageRef& storage) {
+  Checksummed data = archive_.storage(storage);
+  if (data.crc == 0 && data.bytes.length <= kSmallBytes) {
+    data.crc = crc_of(read_for_index(*archive_.content(), data.bytes));
+  }
+  return fmt::format("{} {} {}", dtype_name(storage.dtype), data.bytes.length, data.crc);
+}
+
+void Importer::add_keyless(std::string key, KeylessKind kind, Value value) {
+  constexpr size_t kValueCost = 16;
+  require_key_length(key.size());
+  archive_.budget().spend(kValueCost + key.size());
+  if (!fingerprint_of_) {
+    fingerprint_of_ = pickle::make_fingerprinter(
+        [this](Value id) { return describe_storage(parse_storage(id)); });
+  }
+  Sha256 hash;
+  hash.add(fingerprint_of_(value));
+  builder_.add_keyless({std::move(key), kind, rank_, file_.name, hash.finish()});
+}
+
+void Importer::mark_as_layout(std::string key) {
+  builder_.add_keyless({std::move(key), KeylessKind::without_layout, rank_, file_.name});
 }
 
 std::vector<Leaf> Importer::leaves(const NestingPath& prefix) {
@@ -234,8 +269,6 @@ void Importer::warn_of_keyless_tensors() {
 }
 
 void Importer::check_unused_storages() {
-  // A step count or a device mesh is not worth reading the whole file again for.
-  constexpr int64_t kSmallBytes = kMiB;
   std::vector<Checksummed> unused = unused_storages();
   std::ranges::sort(unused, {}, [](const Checksummed& storage) { return storage.bytes.length; });
   int64_t bytes_read = 0;

@@ -20,6 +20,8 @@ class Importer {
  public:
   /// Opens the file, which must exist, and adds it to the builder. Throws Fault.
   Importer(StateDictBuilder& builder, const DataFile& file, int rank);
+  Importer(const Importer&) = delete;
+  Importer& operator=(const Importer&) = delete;
 
   [[nodiscard]] Archive& archive() { return archive_; }
   [[nodiscard]] const DataFile& file() const { return file_; }
@@ -33,6 +35,11 @@ class Importer {
 
   /// Adds a value that this file holds whole: a tensor or an object.
   void add_whole(const NestingPath& path, pickle::Value value);
+
+  /// States that the file holds `value` though no entry shows it. See KeylessValue.
+  void add_keyless(std::string key, KeylessKind kind, pickle::Value value);
+  /// States that all of an entry only describes the layout.
+  void mark_as_layout(std::string key);
 
   /// The file's leaves, under `prefix`. Also adds rank 0's empty containers to the state dict, and
   /// reports tensors that were on the meta device.
@@ -51,6 +58,7 @@ class Importer {
 
  private:
   [[nodiscard]] std::vector<Checksummed> unused_storages();
+  [[nodiscard]] std::string describe_storage(const StorageRef& storage);
 
   StateDictBuilder& builder_;
   DataFile file_;
@@ -63,6 +71,7 @@ class Importer {
   std::set<std::string_view> used_storages_;
   std::shared_ptr<Splice> objects_;
   uint32_t objects_file_ = kNone;
+  std::function<std::string(pickle::Value)> fingerprint_of_;
   bool has_broken_leaf_ = false;
 };
 

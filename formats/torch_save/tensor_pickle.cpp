@@ -55,9 +55,9 @@ enum : size_t { kQuantizer = 4, kCount };
 namespace quantizer_fields {
 enum : size_t { kScheme, kScale, kZeroPoint, kCount };
 }
-/// The arguments of _rebuild_parameter and its variants.
+/// The arguments of _rebuild_parameter and its variants. Only one of them has kState.
 namespace parameter_args {
-enum : size_t { kData, kRequiresGrad, kCount };
+enum : size_t { kData, kRequiresGrad, kCount, kState = 3 };
 }
 /// The arguments of _rebuild_from_type_v2, which calls a function and gives the result a class.
 namespace from_type_args {
@@ -265,6 +265,16 @@ bool names_float_type(Value global) {
 }
 
 std::optional<PlainTensor> as_plain_tensor(Value value) { return plain_tensor(value, 0); }
+
+std::optional<Value> attributes_of(Value tensor) {
+  Value state;
+  if (tensor.is_named("_rebuild_parameter_with_state")) {
+    state = tensor.arguments(parameter_args::kState + 1)[parameter_args::kState];
+  } else if (tensor.is_named("_rebuild_from_type_v2") && as_storage_view(tensor)) {
+    state = tensor.arguments(from_type_args::kCount)[from_type_args::kState];
+  }
+  return state.has_node() && !state.items().empty() ? std::optional(state) : std::nullopt;
+}
 
 std::optional<PlainTensor> as_storage_view(Value value) {
   if (!value.is(Kind::call)) return std::nullopt;

@@ -54,6 +54,10 @@ void require_loadable_id(pickle::Value persistent_id);
 /// nothing else. Returns nothing for any other value, and throws Fault on a broken tensor.
 [[nodiscard]] std::optional<PlainTensor> as_plain_tensor(pickle::Value value);
 
+/// The Python attributes of a value that as_plain_tensor() accepts, if it has any. Those of a
+/// wrapper subclass hold the tensor itself, and do not count.
+[[nodiscard]] std::optional<pickle::Value> attributes_of(pickle::Value tensor);
+
 /// The view of a storage that `value` itself makes, whichever class it gives the result. It does
 /// not look into wrappers or attributes. Throws Fault if it is a broken tensor.
 [[nodiscard]] std::optional<PlainTensor> as_storage_view(pickle::Value value);

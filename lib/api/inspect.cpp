@@ -10,6 +10,7 @@
 #include "lib/inventory/checkpoint.hpp"
 #include "lib/layout/layout.hpp"
 #include "lib/read/previews.hpp"
+#include "lib/verdict/keyless_values.hpp"
 #include "lib/verdict/other_files.hpp"
 
 namespace shardkit {
@@ -170,6 +171,7 @@ void digest_the_rest(const Checkpoint& checkpoint, const Part* weights,
     inspection.parts.push_back({.prefix = part.prefix, .world_size = part.world_size});
     if (names_a_model(checkpoint.options())) continue;
     const PartView view = checkpoint.view(part);
+    inspection.parts.back().keyless = keyless_values_of(checkpoint, view);
     if (view.shown && &part != weights) {
       Inspection found = inspect_part(checkpoint, part, of_part, resources);
       inspection.parts.back().entries = std::move(found.entries);

@@ -8,7 +8,9 @@
 #include <tuple>
 
 #include "lib/base/text.hpp"
+#include "lib/check/counters.hpp"
 #include "lib/check/index_check.hpp"
+#include "lib/check/replicas.hpp"
 #include "lib/geometry/box_index.hpp"
 #include "lib/inventory/checkpoint.hpp"
 #include "lib/read/record_reader.hpp"
@@ -16,6 +18,7 @@
 #include "lib/read/storage_layouts.hpp"
 #include "lib/read/waived_crcs.hpp"
 #include "lib/read/walk.hpp"
+#include "lib/state_dict/builder.hpp"
 #include "lib/transform/isolate.hpp"
 
 namespace shardkit {
@@ -26,8 +29,8 @@ using TakeElements = std::function<void(std::span<const std::byte>)>;
 class PartReader {
  public:
   /// `runtime` must outlive the reader.
-  PartReader(std::shared_ptr<const StateDict> state_dict, const Runtime& runtime)
-      : owned_(std::move(state_dict)), state_dict_(*owned_), runtime_(runtime) {}
+  PartReader(const PartView& view, const Runtime& runtime)
+      : owned_(view.shown), stored_(view.stored), state_dict_(*owned_), runtime_(runtime) {}
 
   [[nodiscard]] bool contains(const std::string& key) const {
     return state_dict_.find(key) != nullptr;
@@ -102,6 +105,25 @@ class PartReader {
     return unchecked ? ReadReport{{*unchecked}} : ReadReport();
   }
 
+  ReadReport check_copies(const std::string& key) {
+    const Entry& entry = sound_entry(key);
+    Findings findings = compare_small_replicas(entry);
+    for (const KeylessValue& value : stored_->origin().keyless_values) {
+      if (value.kind != KeylessKind::copy || value.key != entry.stored_key()) continue;
+      findings.add(as_warning(make_finding(
+          Code::replica_mismatch, {.key = key,
+                                   .file = value.file,
+                                   .message = "this copy differs from the one that is given"})));
+      break;
+    }
+    findings.require_no_errors();
+    const bool may_count = entry.agreement == Agreement::counter || !entry.is_tensor;
+    if (may_count && !findings.listed().empty()) {
+      check_counters(*stored_, runtime_).findings.require_no_errors();
+    }
+    return {findings.listed()};
+  }
+
   std::string object_json(const std::string& key) {
     const Entry& entry = sound_entry(key);
     if (entry.is_tensor) throw_cannot_run("{} is a tensor, not an object", quote(key));
@@ -128,6 +150,21 @@ class PartReader {
                        record.stored.length);
   }
 
+  [[nodiscard]] Findings compare_small_replicas(const Entry& entry) const {
+    constexpr int64_t kMostBytes = 4 * kMiB;
+    int64_t bytes = 0;
+    for_each_copy(entry, [&](ChunkRef copy) {
+      bytes +=
+          entry.is_tensor ? entry.box_bytes(copy.box()) : state_dict_.stored_bytes(copy.chunk());
+    });
+    if (entry.replicas().empty() || bytes > kMostBytes) return {};
+    StateDictBuilder builder = StateDictBuilder::sharing_storage_of(state_dict_);
+    builder.add_entry(entry);
+    const StateDict alone = std::move(builder).finish();
+    Source source(alone, runtime_);
+    return compare_replicas(source);
+  }
+
   void recall_sound_records(Source& source) {
     const std::lock_guard lock(mutex_);
     for (uint32_t record = 0; record < source.state_dict().record_count(); ++record) {
@@ -152,6 +189,7 @@ class PartReader {
   }
 
   std::shared_ptr<const StateDict> owned_;
+  std::shared_ptr<const StateDict> stored_;
   const StateDict& state_dict_;
   const Runtime& runtime_;
   std::mutex mutex_;
@@ -179,7 +217,7 @@ class Reader::State {
     const Part& part = checkpoint_->part_with_key(key);
     std::unique_lock lock(mutex_);
     std::optional<PartReader>& reader = parts_[&part];
-    if (!reader) reader.emplace(checkpoint_->readable_view(part).shown, runtime_);
+    if (!reader) reader.emplace(checkpoint_->readable_view(part), runtime_);
     lock.unlock();
     return placing_damage(checkpoint_->inventory(), part, [&] { return work(*reader); });
   }
@@ -220,6 +258,10 @@ ReadReport Reader::stream_box(const std::string& key, const Box& box,
                               const TakeElements& take) const {
   return state_->with_part_of(key,
                               [&](PartReader& part) { return part.stream_box(key, box, take); });
+}
+
+ReadReport Reader::check_copies(const std::string& key) const {
+  return state_->with_part_of(key, [&](PartReader& part) { return part.check_copies(key); });
 }
 
 std::string Reader::object_json(const std::string& key) const {

@@ -196,6 +196,7 @@ Findings judge_masters(const StateDict& pairs, std::span<const MasterTask> tasks
   struct Rank {
     Rounds rounds = Rounds::trivially;
     std::vector<const MasterTask*> differing;
+    size_t exact_tasks = 0;
   };
   std::map<int, Rank> ranks;
   std::vector<const MasterTask*> differing;
@@ -205,6 +206,7 @@ Findings judge_masters(const StateDict& pairs, std::span<const MasterTask> tasks
     if (volume(tasks[i].working->shape) == 1) continue;
     Rank& rank = ranks[tasks[i].master.chunk().rank];
     rank.rounds = std::max(rank.rounds, results[i]);
+    if (results[i] == Rounds::exactly) ++rank.exact_tasks;
     if (results[i] == Rounds::otherwise) rank.differing.push_back(&tasks[i]);
   }
   Findings findings;
@@ -213,15 +215,27 @@ Findings judge_masters(const StateDict& pairs, std::span<const MasterTask> tasks
   const std::string& working_file = pairs.file_of(differing[0]->working->chunks()[0]).name;
   const int64_t exact_ranks = std::ranges::count_if(
       ranks, [](const auto& rank) { return rank.second.rounds == Rounds::exactly; });
+  std::vector<const MasterTask*> among_exact;
   for (const auto& [number, rank] : ranks) {
     if (exact_ranks == 0 || rank.differing.empty()) continue;
     findings.add(make_finding(
         Code::mixed_saves,
         {.file = pairs.file_of(rank.differing[0]->master.chunk()).name,
          .message = fmt::format("its master weights do not round to the weights in {}, as those of "
-                                "{} do, so the files are not of one save: {}",
+                                "{} do, so one of the two files is not of this save: {}",
                                 printable(working_file), count_of(exact_ranks, "other rank"),
                                 summarize_masters(rank.differing))}));
+    if (rank.exact_tasks > 0) std::ranges::copy(rank.differing, std::back_inserter(among_exact));
+  }
+  // A rank's file of another save would differ throughout, so here the other file is as suspect.
+  if (!among_exact.empty()) {
+    findings.add(make_finding(
+        Code::mixed_saves,
+        {.file = working_file,
+         .message = fmt::format("only some of its weights differ from the master weights in {}, so "
+                                "either file may have changed: {}",
+                                printable(pairs.file_of(among_exact[0]->master.chunk()).name),
+                                summarize_masters(among_exact))}));
   }
   if (findings.has_errors()) return findings;
   findings.add(make_finding(Code::unlike_master,

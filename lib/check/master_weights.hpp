@@ -7,8 +7,9 @@
 namespace shardkit {
 
 /// Collective. If some ranks' master weights round to the working copies exactly, it gives a
-/// `mixed-saves` for the file of each rank whose weights do not. Any other difference is one
-/// `unlike-master`. If the data is damaged, it gives nothing.
+/// `mixed-saves` for the file of each rank whose weights do not, and one for the working copies'
+/// file if only some of such a rank's do not. Any other difference is one `unlike-master`. If the
+/// data is damaged, it gives nothing.
 [[nodiscard]] SaveCheck check_master_weights(const StateDict& stored, Comparing comparing,
                                              const Runtime& runtime);
 

@@ -55,6 +55,16 @@ bool is_split_among_ranks(const Entry& entry) {
   return entry.traits().split_dim || entry.chunks().size() > 1;
 }
 
+/// Whether the key says that each rank may have another tensor under it, as under expert
+/// parallelism. Copies of a shard are true replicas, whatever they are called.
+bool is_named_rank_local(const Entry& entry) {
+  return !is_split_among_ranks(entry) &&
+         frameworks().has_word(WordList::rank_local, Name(entry.key));
+}
+
+/// A key of an optimizer's state without its last name, which all state of one parameter shares.
+std::string_view owner_of_state(std::string_view key) { return key.substr(0, key.rfind('.')); }
+
 /// Tells a model's parameters from its buffers, by what else the state dict holds.
 class ParameterFinder {
  public:
@@ -63,21 +73,46 @@ class ParameterFinder {
       if (may_be_parameter(entry)) {
         ++weights_by_shape_[entry.shape];
         has_split_weights_ = has_split_weights_ || is_split_among_ranks(entry);
+        if (is_split_among_ranks(entry) || ends_in_word_of(WordList::parameter, entry.key)) {
+          widen_model(entry.key);
+        }
+        if (!entry.replicas().empty() && is_named_rank_local(entry))
+          local_shapes_.insert(entry.shape);
       } else if (is_state_of_parameter(entry) && !is_step_count(entry)) {
         add_state(entry);
       }
     }
+    for (const Entry& entry : entries) {
+      if (is_state_of_parameter(entry) && local_shapes_.contains(entry.shape) &&
+          !is_split_among_ranks(entry) &&
+          std::ranges::all_of(parameter_of_state(entry.key), is_digit)) {
+        local_states_.insert(owner_of_state(entry.key));
+      }
+    }
+  }
+
+  /// State that is kept by number counts as a rank's own if it has the shape of such a parameter.
+  [[nodiscard]] bool is_rank_local(const Entry& entry) const {
+    return is_named_rank_local(entry) || local_states_.contains(owner_of_state(entry.key));
   }
 
   [[nodiscard]] bool is_parameter(const Entry& entry) const {
     if (!may_be_parameter(entry)) return false;
     // Sharding leaves buffers whole.
-    if (entry.traits().requires_grad || is_split_among_ranks(entry)) return true;
+    if (is_split_among_ranks(entry)) return true;
+    // A loss or an output that was not detached requires a gradient too, but lies beside the model.
+    const bool is_in_model = model_ && !model_->empty() && entry.key.starts_with(*model_);
+    if (entry.traits().requires_grad && is_in_model && !entry.shape.empty()) return true;
     if (has_named_state(entry) || has_numbered_state(entry)) return true;
     return !has_split_weights_ && named_.empty() && ends_in_word_of(WordList::parameter, entry.key);
   }
 
  private:
+  void widen_model(std::string_view key) {
+    if (model_) key = key.substr(0, std::ranges::mismatch(key, *model_).in1 - key.begin());
+    model_ = key.substr(0, key.rfind('.') + 1);
+  }
+
   void add_state(const Entry& state) {
     const std::string_view parameter = parameter_of_state(state.key);
     if (parameter.empty()) return;
@@ -107,6 +142,10 @@ class ParameterFinder {
   std::set<std::pair<std::string_view, Shape>> named_;
   std::map<Shape, std::set<std::string_view>> numbered_by_shape_;
   std::map<Shape, size_t> weights_by_shape_;
+  /// What the keys of all evident parameters start with, up to a dot.
+  std::optional<std::string_view> model_;
+  std::set<Shape> local_shapes_;
+  std::set<std::string_view> local_states_;  ///< As owner_of_state() gives them.
   bool has_split_weights_ = false;
 };
 
@@ -123,9 +162,11 @@ void mark_agreements(StateDict& state_dict) {
   std::optional<ParameterFinder> finder;
   state_dict.mark_agreements([&](const Entry& entry) {
     if (entry.unusable()) return Agreement::none;
-    if (entry.shape.size() <= 1 && is_step_count(entry)) return Agreement::counter;
-    if (entry.replicas().empty()) return Agreement::none;
+    const bool counts_steps = entry.shape.size() <= 1 && is_step_count(entry);
+    if (entry.replicas().empty()) return counts_steps ? Agreement::counter : Agreement::none;
     if (!finder) finder.emplace(state_dict.entries());
+    if (finder->is_rank_local(entry)) return Agreement::none;
+    if (counts_steps) return Agreement::counter;
     const bool is_trained = is_state_of_parameter(entry) || finder->is_parameter(entry);
     return is_trained ? Agreement::parameter : Agreement::none;
   });

@@ -41,6 +41,7 @@ constexpr auto kWordLists = std::to_array<std::string_view>({"step",
                                                              "unfinished_marker",
                                                              "counter",
                                                              "own_counters",
+                                                             "rank_local",
                                                              "parameter"});
 constexpr auto kKeyLists = std::to_array<std::string_view>({"optimizer_state", "buffer", "scale"});
 constexpr std::array kKeyRoles = {EntryRole::optimizer_state, EntryRole::buffer, EntryRole::scale};

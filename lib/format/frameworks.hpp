@@ -65,6 +65,7 @@ enum class WordList : std::uint8_t {
   unfinished_marker,  ///< The suffix of a file that marks the step beside it unfinished.
   counter,            ///< The whole last name of a key that counts the job's steps.
   own_counters,       ///< A word earlier in a key, under which each rank may count for itself.
+  rank_local,         ///< A word in the key of a parameter of which each rank may have its own.
   parameter,          ///< The whole last name of a key that is a parameter's.
 };
 

@@ -257,6 +257,15 @@ void StateDictBuilder::add_working_copy(WorkingCopy copy) {
   state_dict_.working_copies_.push_back(std::move(copy));
 }
 
+void StateDictBuilder::add_keyless(KeylessValue value) {
+  const auto [first, is_new] =
+      first_keyless_digests_.try_emplace({value.key, value.kind}, value.sha256);
+  const bool is_entry = value.kind == KeylessKind::copy && value.rank == 0;
+  if (is_new ? !is_entry : first->second != value.sha256) {
+    origin().keyless_values.push_back(std::move(value));
+  }
+}
+
 void StateDictBuilder::report(Finding finding) {
   KeyScope scope;
   if (finding.key) scope.keys.push_back(*finding.key);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <string>
 #include <utility>
 
@@ -81,6 +82,9 @@ class StateDictBuilder {
   /// Each of these states what a file stores beside the entries. The value of a counter is no NaN.
   void add_counter_copy(CounterCopy copy);
   void add_working_copy(WorkingCopy copy);
+  /// Keeps the value unless it repeats the first of its key and kind. The first copy of an entry,
+  /// on rank 0, is the entry itself.
+  void add_keyless(KeylessValue value);
 
   /// Adds a finding that concerns its key, or the whole state dict if it has none.
   void report(Finding finding);
@@ -110,6 +114,7 @@ class StateDictBuilder {
   };
   std::vector<DeclaredBox> boxes_;  ///< The boxes that add_chunk() has added.
   PositionIndex by_box_;
+  std::map<std::pair<std::string, KeylessKind>, std::string> first_keyless_digests_;
 };
 
 }  // namespace shardkit

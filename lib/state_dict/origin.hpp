@@ -44,6 +44,8 @@ struct Origin {
   std::vector<std::string> index_files;
   /// The index files that can be read by themselves and hold tensors which are no entries here.
   std::set<std::string> partly_read_files;
+  /// By their stored keys. StateDictBuilder::add_keyless() adds them.
+  std::vector<KeylessValue> keyless_values;
   /// A validation runs them from the default level on.
   std::vector<LateCheck> late_checks;
   /// Folders elsewhere that go into an output too, and so must not be replaced by it.

@@ -141,6 +141,7 @@ std::string_view to_string(OtherFileRole role) {
     case OtherFileRole::unread: return "unread";
     case OtherFileRole::per_rank: return "per_rank";
     case OtherFileRole::second_copy: return "second_copy";
+    case OtherFileRole::working_copy: return "working_copy";
     case OtherFileRole::part: break;
   }
   return "part";
@@ -185,10 +186,17 @@ std::vector<OtherFile> files_beyond_entries(const Checkpoint& checkpoint, const 
   if (part.is_one_file || view.shown->entries().size() < view.stored->entries().size()) {
     return files;
   }
-  for (const std::string& name : origin.partly_read_files) {
+  std::map<std::string, OtherFileRole> copies;
+  for (const std::string& name : origin.partly_read_files)
+    copies[name] = OtherFileRole::second_copy;
+  for (const WorkingCopy& copy : view.stored->working_copies()) {
+    copies[view.stored->file_of(copy.weights.chunks().at(0)).name] = OtherFileRole::working_copy;
+  }
+  for (const auto& [name, role] : copies) {
     if (keyless.contains(part.prefix + name)) continue;
-    add(part.prefix + name, OtherFileRole::second_copy,
-        "it holds tensors besides the entries, such as a working copy of the weights");
+    add(part.prefix + name, role,
+        role == OtherFileRole::working_copy ? "it holds a working copy of the weights"
+                                            : "it holds tensors besides the entries");
   }
   return files;
 }
@@ -203,7 +211,7 @@ OtherFile only_file_of(const Part& part) {
 }
 
 std::string digest_of_file(const Inventory& step, const OtherFile& file, const Runtime& runtime) {
-  if (file.role == OtherFileRole::second_copy) {
+  if (is_second_copy(file)) {
     if (auto digest = digest_of_tensors_in(step, file, runtime)) return std::move(*digest);
   }
   return digest_of_bytes(step, file, runtime);

@@ -25,6 +25,11 @@ namespace shardkit {
   return !options.include.empty() || names_a_model(options);
 }
 
+/// Whether the file's tensors count and not its bytes. A working copy is one kind of second copy.
+[[nodiscard]] inline bool is_second_copy(const OtherFile& file) {
+  return file.role == OtherFileRole::second_copy || file.role == OtherFileRole::working_copy;
+}
+
 /// Reads the file, and gives what OtherFile::sha256 describes. Throws DamagedError if it is a
 /// second copy, and damaged.
 [[nodiscard]] std::string digest_of_file(const Inventory& step, const OtherFile& file,

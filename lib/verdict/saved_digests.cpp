@@ -107,11 +107,31 @@ OtherFile read_other_file(const Json& item) {
   if (item.contains("part")) file.part = text_under(item, "part");
   // A role of a later release counts as `unread`, so that the file's bytes must be equal.
   file.role = OtherFileRole::unread;
-  for (const OtherFileRole role : {OtherFileRole::side, OtherFileRole::per_rank,
-                                   OtherFileRole::second_copy, OtherFileRole::part}) {
+  for (const OtherFileRole role :
+       {OtherFileRole::side, OtherFileRole::per_rank, OtherFileRole::second_copy,
+        OtherFileRole::working_copy, OtherFileRole::part}) {
     if (text_under(item, "role") == to_string(role)) file.role = role;
   }
   return file;
+}
+
+std::vector<KeylessValue> read_keyless_values(const Json& part) {
+  std::vector<KeylessValue> values;
+  if (!part.contains("keyless")) return values;
+  for (const Json& item : list_under(part, "keyless")) {
+    const int64_t rank = json_count(json_member(item, "rank"), "'rank'");
+    KeylessValue value{.key = text_under(item, "key"),
+                       .rank = static_cast<int>(std::min<int64_t>(rank, limits::kRanks)),
+                       .file = text_under(item, "file")};
+    if (item.contains("sha256")) value.sha256 = read_digest(item["sha256"]);
+    // A kind of a later release counts as `state`, so that the other side must have the value.
+    for (const KeylessKind kind : {KeylessKind::setting, KeylessKind::copy, KeylessKind::attributes,
+                                   KeylessKind::without_layout}) {
+      if (text_under(item, "kind") == to_string(kind)) value.kind = kind;
+    }
+    values.push_back(std::move(value));
+  }
+  return values;
 }
 
 class DigestsReader {
@@ -187,7 +207,8 @@ class DigestsReader {
 
     if (holds_weights && item.contains("tensors")) require_same_digests(item);
     if (holds_weights || item.contains("tensors")) {
-      part.state_dict = read_entries(holds_weights ? root_ : item, values);
+      part.state_dict =
+          read_entries(holds_weights ? root_ : item, read_keyless_values(item), values);
     } else {
       part.refusal = "the document has no digests of its entries";
     }
@@ -231,8 +252,10 @@ class DigestsReader {
   }
 
   [[nodiscard]] std::shared_ptr<const StateDict> read_entries(const Json& holder,
+                                                              std::vector<KeylessValue> keyless,
                                                               SavedDigests::Values& values) const {
-    StateDictBuilder builder({.path = saved_.path, .has_data = false});
+    StateDictBuilder builder(
+        {.path = saved_.path, .keyless_values = std::move(keyless), .has_data = false});
     for (const bool is_tensor : {true, false}) {
       for (const Json& item : list_under(holder, is_tensor ? "tensors" : "objects")) {
         Entry entry(read_entry_info(item, is_tensor));

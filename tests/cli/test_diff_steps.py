@@ -138,7 +138,7 @@ def test_tensors_under_no_key_are_not_passed_over(tmp_path):
             torch.save({"w": weight}, file)
     torch.save({"w": torch.ones(2)}, tmp_path / "plain.pt")
     assert report("diff", tmp_path / "a.pt", tmp_path / "same.pt")["warnings"] == []
-    assert differences(tmp_path / "a.pt", tmp_path / "other.pt") == [("bytes", "a.pt")]
+    assert ("bytes", "a.pt") in differences(tmp_path / "a.pt", tmp_path / "other.pt")
     assert differences(tmp_path / "a.pt", tmp_path / "plain.pt") == [("removed", "a.pt")]
 
 

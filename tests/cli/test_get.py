@@ -63,7 +63,7 @@ def test_a_small_part_of_a_large_record_is_given_with_a_warning(tmp_path):
     assert "warning[unchecked] first" in done.stderr
     [warning] = report("get", path, "first")["warnings"]
     assert (warning["code"], warning["key"]) == ("unchecked", "first")
-    assert "validate --deep" in warning["next"]
+    assert "`shardkit validate` checks every CRC" in warning["next"]
     saved = report("get", path, "first", "-o", tmp_path / "first.npy")
     assert codes(saved["warnings"]) == {"unchecked"}
 

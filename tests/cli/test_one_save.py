@@ -6,7 +6,7 @@ import checkpoints
 import pytest
 import torch
 import torch.distributed.tensor  # Lets torch.load make DTensors.
-from harness import FIXTURES, refusal, report
+from harness import FIXTURES, refusal, report, run
 
 FLAT = FIXTURES / "ranks/verl-fsdp2-flat/ckpt"
 
@@ -80,6 +80,41 @@ def test_buffers_may_differ(tmp_path, key, dtype, is_sharded, state):
     reason = refusal(*words)
     assert f"model.{key}" in reason and "--exclude" in reason
     report(*words, "--exclude", f"model.{key}")
+
+
+def save_whole_states(folder, extras_of):
+    for rank in range(4):
+        model = torch.load(FLAT / model_file(rank), weights_only=False)
+        torch.save({"model": model} | extras_of(rank), folder / f"rank_{rank}.pt")
+    return folder
+
+
+@pytest.mark.parametrize("shape", [(), (2, 3)])
+def test_an_output_that_was_not_detached_is_no_parameter(tmp_path, shape):
+    def extras_of(rank):
+        return {"loss": torch.full(shape, float(rank), requires_grad=True) * 2}
+
+    assert found(save_whole_states(tmp_path, extras_of)) == [("replica-mismatch", "rank_0.pt")]
+    [warning] = report("get", tmp_path, "loss")["warnings"]
+    assert warning["code"] == "replica-mismatch"
+
+
+@pytest.mark.parametrize("name, status", [("experts", 0), ("dense", 1)])
+@pytest.mark.parametrize("is_numbered", [True, False])
+def test_each_rank_may_have_its_own_experts(tmp_path, name, status, is_numbered):
+    def extras_of(rank):
+        own = torch.full((2, 17), float(rank))
+        parameter = 0 if is_numbered else f"{name}.weight"
+        state = {parameter: {"exp_avg": own + 1, "step": torch.tensor(3.0 + rank % 2)}}
+        optimizer = {"state": state, "param_groups": [{"params": [parameter]}]}
+        return {name: {"weight": own}, "optim": optimizer}
+
+    step = save_whole_states(tmp_path, extras_of)
+    assert "replica-mismatch" in {code for code, _ in found(step, status=status)}
+    assert "replica-mismatch" in run("get", step, f"{name}.weight", status=status).stderr
+    key = f"optim.state.{0 if is_numbered else name + '.weight'}.step"
+    code = "mixed-saves" if status else "replica-mismatch"
+    assert code in run("get", step, key, status=status).stderr
 
 
 def test_many_buffers_that_differ_hide_no_parameter(tmp_path):

@@ -62,7 +62,7 @@ def test_an_own_object_with_tensors_is_refused_by_name(tmp_path):
     "values_of, code",
     [
         (lambda rank: {"global_step": rank // 3}, "mixed-saves"),
-        (lambda rank: {"expert": torch.full([3], rank / 2).requires_grad_()}, "replica-mismatch"),
+        (lambda rank: {"optim": {"exp_avg": torch.full([3], rank / 2)}}, "replica-mismatch"),
     ],
 )
 def test_steps_and_weights_that_differ_are_damage(tmp_path, values_of, code):

@@ -162,6 +162,28 @@ struct EntryDetails : EntryInfo {
   std::optional<std::vector<EntryDetails>> items = {};
 };
 
+enum class KeylessKind : std::uint8_t {
+  state,       ///< A job loads it, as it does a loss scaler.
+  setting,     ///< A job has it from its config anyway.
+  copy,        ///< A rank's copy of an entry, which differs from that entry.
+  attributes,  ///< The Python attributes of a tensor.
+  /// An entry without what only describes the layout. With no digest, that is all of the entry.
+  without_layout,
+};
+
+/// The enumerator's own name, such as "state".
+[[nodiscard]] std::string_view to_string(KeylessKind kind);
+
+/// A value that a part's file holds and that no entry shows. Where every rank has such a value, a
+/// later rank's is listed only if it differs from the first.
+struct KeylessValue {
+  std::string key = {};  ///< The entry that it belongs to, or else a name by which globs select it.
+  KeylessKind kind = KeylessKind::state;
+  int rank = 0;
+  std::string file = {};  ///< Relative to the part.
+  std::string sha256 = {};
+};
+
 struct PartDigests {
   std::string
       prefix;  ///< What the names of its files start with: nothing, or a folder and a slash.
@@ -169,14 +191,16 @@ struct PartDigests {
   /// Absent for the part with the weights, whose entries are the inspection's own; for a part that
   /// cannot be read; and for every part if the checkpoint is seen as a model.
   std::optional<std::vector<EntryDetails>> entries;
+  std::vector<KeylessValue> keyless = {};
 };
 
 enum class OtherFileRole : std::uint8_t {
-  side,         ///< A config, a tokenizer or the like.
-  unread,       ///< It may hold values that have no key.
-  per_rank,     ///< One rank's own state, which a part carries.
-  second_copy,  ///< It holds tensors that follow from the entries, such as rounded weights.
-  part,         ///< A part of one file, which another step may hold as one rank's own state.
+  side,          ///< A config, a tokenizer or the like.
+  unread,        ///< It may hold values that have no key.
+  per_rank,      ///< One rank's own state, which a part carries.
+  second_copy,   ///< It holds tensors besides the entries, in a form that depends on the ranks.
+  working_copy,  ///< It holds the weights once more, rounded, and alike for any number of ranks.
+  part,          ///< A part of one file, which another step may hold as one rank's own state.
 };
 
 /// The enumerator's own name, such as "side".
@@ -190,7 +214,8 @@ struct OtherFile {
   std::string reason = {};  ///< For people: why it has its role.
   std::string path = {};
   std::int64_t bytes = 0;
-  std::string sha256 = {};  ///< The digest of its bytes, or of a second copy's tensors.
+  std::string sha256 =
+      {};  ///< The digest of its bytes, or of the tensors in a second or working copy.
 };
 
 struct FileUse {

@@ -45,6 +45,11 @@ class Reader {
   ReadReport stream_box(const std::string& key, const Box& box,
                         const std::function<void(std::span<const std::byte> elements)>& take) const;
 
+  /// A read gives one copy of a value that several ranks store. This compares the copies, unless
+  /// they take more than 4 MiB in all. Where they differ, it throws DamagedError if a validation
+  /// would call that damage, and else warns.
+  [[nodiscard]] ReadReport check_copies(const std::string& key) const;
+
   /// The value of an entry that is no tensor, as the JSON text that docs/json.md describes.
   [[nodiscard]] std::string object_json(const std::string& key) const;
 
