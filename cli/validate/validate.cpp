@@ -34,9 +34,11 @@ int64_t count_findings(const ValidationReport& report, Severity severity) {
   int64_t count = 0;
   for (const auto& total : report.totals) {
     const auto has_this_code = [&](const Finding& finding) { return finding.code == total.first; };
-    const auto first = std::ranges::find_if(report.findings, has_this_code);
-    // Findings that are counted but not listed take the severity of the first one with their code.
-    if (first != report.findings.end() && first->severity == severity) {
+    // Findings that are counted but not listed are of the severity whose list is full.
+    const auto is_of_this_kind = [&](const Finding& finding) {
+      return has_this_code(finding) && finding.severity == severity;
+    };
+    if (std::ranges::count_if(report.findings, is_of_this_kind) == kListedPerCode) {
       count += total.second - std::ranges::count_if(report.findings, has_this_code);
     }
   }

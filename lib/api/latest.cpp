@@ -1,6 +1,8 @@
 #include "shardkit/latest.hpp"
 
+#include <algorithm>
 #include "lib/verdict/run_judge.hpp"
+
 #include "lib/verdict/step_choice.hpp"
 
 namespace shardkit {
@@ -10,6 +12,9 @@ std::vector<std::string> names_of_others(const RunListing& listing) {
   std::vector<std::string> names;
   for (const RunSeries& series : listing.others) {
     for (const RunEntry& entry : series) names.push_back(entry.name);
+  }
+  for (const RunEntry& copy : listing.kept_copies) {
+    if (std::ranges::count(names, copy.name) == 0) names.push_back(copy.name);
   }
   return names;
 }
@@ -25,6 +30,7 @@ LatestReport find_latest(const std::string& run_folder, const RunOptions& option
   LatestReport report =
       choose_step(judge, listing, options.level.value_or(ValidationLevel::deep), on_pass_over);
   report.others = names_of_others(listing);
+  std::erase(report.others, name_of(report.path.value_or("")));
   return report;
 }
 

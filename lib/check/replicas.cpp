@@ -137,7 +137,6 @@ Findings compare_replicas(Source& source, const std::set<const Entry*>& skipped)
 
   Findings findings;
   const Entry* reported = nullptr;
-  Findings warnings;
   for (const std::optional<Mismatch>& mismatch : mismatches) {
     if (!mismatch || mismatch->odd.entry == reported) continue;
     reported = mismatch->odd.entry;
@@ -145,16 +144,9 @@ Findings compare_replicas(Source& source, const std::set<const Entry*>& skipped)
     const Finding finding = record_finding(
         state_dict, mismatch->odd,
         Fault(Code::replica_mismatch, "it differs from the copy in " + printable(other_file)));
-    if (reported->agreement == Agreement::parameter) {
-      findings.add(finding);
-    } else {
-      warnings.add(as_warning(finding));
-    }
+    findings.add(reported->agreement == Agreement::parameter ? finding : as_warning(finding));
   }
-  // Only the first findings of a code are listed, and many buffers must not hide a parameter.
   findings.pool(*source.runtime().team);
-  warnings.pool(*source.runtime().team);
-  findings.add(warnings);
   return findings;
 }
 

@@ -76,8 +76,9 @@ class ParameterFinder {
         if (is_split_among_ranks(entry) || ends_in_word_of(WordList::parameter, entry.key)) {
           widen_model(entry.key);
         }
-        if (!entry.replicas().empty() && is_named_rank_local(entry))
+        if (!entry.replicas().empty() && is_named_rank_local(entry)) {
           local_shapes_.insert(entry.shape);
+        }
       } else if (is_state_of_parameter(entry) && !is_step_count(entry)) {
         add_state(entry);
       }

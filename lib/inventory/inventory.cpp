@@ -438,6 +438,12 @@ const StepFile* Inventory::find_file(const std::string& name) const {
   return found != files.end() && found->name == name ? &*found : nullptr;
 }
 
+std::optional<int> Inventory::world_size() const {
+  std::optional<int> largest;
+  for (const Part& part : parts) largest = std::max(largest, part.world_size);
+  return largest;
+}
+
 void Inventory::require_all_read() const {
   if (failed_read) throw IoError(*failed_read);
 }

@@ -104,6 +104,9 @@ struct Inventory {
   [[nodiscard]] bool is_plan() const {
     return !parts.empty() && parts[0].state_dict && !parts[0].state_dict->has_data();
   }
+  /// The largest among its parts, if any tells its own.
+  [[nodiscard]] std::optional<int> world_size() const;
+
   /// Whether a profile of the step lists a file of this name among its `needs`.
   [[nodiscard]] bool is_needed(std::string_view name) const;
 

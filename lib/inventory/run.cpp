@@ -283,9 +283,11 @@ std::vector<RunEntry> find_kept_copies(const Folder& run, const RunSeries& steps
   for (const FileInfo& item : run.listing()) {
     const bool may_be_copy = is_kept_copy(item.name) && may_be_step(item) &&
                              !is_hidden(item.name) && !frameworks().is_run_file(item.name) &&
+                             !run.store().link_target(run.path_of(item.name)) &&
                              frameworks().says(Named::unfinished, item.name) == nullptr &&
                              std::ranges::count(steps, item.name, &FileInfo::name) == 0;
-    if (may_be_copy && has_a_checkpoint(run, {{item}}, finder)) copies.push_back({item});
+    const RunSeries alone(1, RunEntry{item});
+    if (may_be_copy && has_a_checkpoint(run, alone, finder)) copies.push_back(alone[0]);
   }
   return copies;
 }

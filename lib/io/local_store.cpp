@@ -127,17 +127,25 @@ class LocalStore final : public Store {
 
   void require_unchanged() const override {
     const std::lock_guard lock(mutex_);
-    for (const std::string& path : opened_) {
-      const std::optional<FileVersion> now = version_of(path);
-      if (!now) throw_vanished(path);
-      if (now != first_seen_.at(path)) {
-        throw_io<ChangedError>("{} changed while it was read; is a job still saving it?",
-                               printable(path));
-      }
-    }
+    for (const std::string& path : opened_) require_as_first_seen(path);
+  }
+
+  void require_file_unchanged(const std::string& asked_path) const override {
+    const std::string path = links_.resolve(asked_path);
+    const std::lock_guard lock(mutex_);
+    if (opened_.contains(path)) require_as_first_seen(path);
   }
 
  private:
+  void require_as_first_seen(const std::string& path) const {
+    const std::optional<FileVersion> now = version_of(path);
+    if (!now) throw_vanished(path);
+    if (now != first_seen_.at(path)) {
+      throw_io<ChangedError>("{} changed while it was read; is a job still saving it?",
+                             printable(path));
+    }
+  }
+
   struct Listing {
     std::vector<FileInfo> files;
     std::vector<std::string> broken_links;

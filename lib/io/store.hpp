@@ -61,6 +61,9 @@ class Store {
 
   /// Throws if a file that was opened has changed since.
   virtual void require_unchanged() const = 0;
+
+  /// The same for one file. A step may have thousands, each of which is a part.
+  virtual void require_file_unchanged(const std::string& /*path*/) const { require_unchanged(); }
 };
 
 /// A listed folder of a store. Copies share the listing.

@@ -15,19 +15,26 @@ class NamedDamage : public DamagedError {
   using DamagedError::DamagedError;
 };
 
+std::string kind_of(const Finding& finding) {
+  return fmt::format("{} {}", finding.code, to_string(finding.severity));
+}
+
 }  // namespace
 
 void Findings::add(Finding finding) {
-  int64_t& total = totals_[finding.code];
-  ++total;
-  if (total <= kListedPerCode) listed_.push_back(std::move(finding));
+  ++totals_[finding.code];
+  // Each severity has its own room, lest many warnings hide an error of the same code.
+  int64_t& count = listed_counts_[kind_of(finding)];
+  if (count == kListedPerCode) return;
+  ++count;
+  listed_.push_back(std::move(finding));
 }
 
 void Findings::add(const Findings& other) {
-  for (const Finding& finding : other.listed_) add(finding);
-  // The findings that `other` lists were counted above; this counts the rest.
-  for (const auto& [code, total] : other.totals_) {
-    totals_[code] += std::max<int64_t>(0, total - kListedPerCode);
+  for (const auto& [code, total] : other.totals_) totals_[code] += total;
+  for (const Finding& finding : other.listed_) {
+    --totals_[finding.code];
+    add(finding);
   }
 }
 
@@ -42,7 +49,10 @@ std::vector<Finding> Findings::take_out(Code code) {
       listed_.begin(), listed_.end(), [&](const Finding& one) { return !has_code(one, code); });
   std::vector<Finding> taken(first, listed_.end());
   listed_.erase(first, listed_.end());
-  if (!taken.empty()) totals_.erase(taken[0].code);
+  for (const Finding& finding : taken) {
+    totals_.erase(finding.code);
+    listed_counts_.erase(kind_of(finding));
+  }
   return taken;
 }
 

@@ -15,8 +15,8 @@
 
 namespace shardkit {
 
-/// Collects findings. It lists only the first kListedPerCode of each code and counts the rest, so
-/// that a million faults cost no more than a few.
+/// Collects findings. It lists only the first kListedPerCode of each code and severity, and counts
+/// the rest, so that a million faults cost no more than a few.
 class Findings {
  public:
   void add(Finding finding);
@@ -44,12 +44,13 @@ class Findings {
 
   /// The fields that gather() sends.
   friend auto wire_fields(Findings& findings) {
-    return std::tie(findings.listed_, findings.totals_);
+    return std::tie(findings.listed_, findings.totals_, findings.listed_counts_);
   }
 
  private:
   std::vector<Finding> listed_;
   std::map<std::string, int64_t> totals_;
+  std::map<std::string, int64_t> listed_counts_;  ///< By code and severity.
 };
 
 [[nodiscard]] Finding wrong_ndim_finding(const EntryInfo& entry, Dims offsets, Dims sizes);

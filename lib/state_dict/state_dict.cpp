@@ -50,7 +50,15 @@ bool StateDict::is_remote() const {
 }
 
 void StateDict::require_unchanged() const {
-  for (const Origin& one : origins_) one.folder.store().require_unchanged();
+  for (const Origin& one : origins_) {
+    if (!one.is_single_file) {
+      one.folder.store().require_unchanged();
+      continue;
+    }
+    for (const std::string& name : one.index_files) {
+      one.folder.store().require_file_unchanged(one.folder.path_of(name));
+    }
+  }
 }
 
 const Entry* StateDict::find(std::string_view key) const {

@@ -21,10 +21,13 @@ struct StepFindings {
   std::set<std::string> parts_with_parameters;
 };
 
+using Waiver = std::function<bool(const Finding&)>;
+
 /// Checks every part, and the step as a whole. Throws IoError on a failed read, and Error if
 /// nothing is wrong with the parts that have a known format, and these are too few for a verdict.
+/// An error for which `is_waived` holds becomes a warning, and stops no further check.
 [[nodiscard]] StepFindings check_step(const Checkpoint& checkpoint, const ValidateOptions& options,
-                                      const Runtime& runtime);
+                                      const Runtime& runtime, const Waiver& is_waived = {});
 
 /// What one part shows by itself at that level, with files named as in its own folder. A part that
 /// its reader refused gets an `unread` warning.

@@ -30,12 +30,6 @@ bool ComparedStep::wants_only_named_keys() const {
          (saved_ != nullptr && !saved_->include.empty());
 }
 
-std::optional<int> ComparedStep::world_size() const {
-  std::optional<int> largest;
-  for (const Part& part : inventory().parts) largest = std::max(largest, part.world_size);
-  return largest;
-}
-
 std::vector<OtherFile> ComparedStep::files_outside_parts() const {
   if (!lists_files()) return {};
   return saved_ != nullptr ? saved_files_of("", /*is_the_part=*/false)

@@ -25,8 +25,6 @@ class ComparedStep {
   [[nodiscard]] bool selects_keys() const;
   /// Whether only named keys are wanted, now or when its digests were saved.
   [[nodiscard]] bool wants_only_named_keys() const;
-  /// The largest of its parts' world sizes, if any part has one.
-  [[nodiscard]] std::optional<int> world_size() const;
 
   /// See the functions of these names in other_files.hpp.
   [[nodiscard]] std::vector<OtherFile> files_outside_parts() const;

@@ -34,12 +34,6 @@ std::map<std::string, FileSeries> series_in_step(const Inventory& step) {
   return all;
 }
 
-std::optional<int> world_size_of(const Inventory& step) {
-  std::optional<int> largest;
-  for (const Part& part : step.parts) largest = std::max(largest, part.world_size);
-  return largest;
-}
-
 /// Whether the fewer files are at least halfway to the size that the same data would give them.
 bool have_grown(const FileSeries& fewer, const FileSeries& before) {
   return 2 * fewer.largest_bytes * fewer.count >=
@@ -82,8 +76,10 @@ class LackFinder {
   /// Other parts, and the side files that a job needs.
   [[nodiscard]] std::vector<Lack> of_the_rest() const {
     std::vector<Lack> lacks;
+    std::set<std::string> lost_series;
     for (const Part* part : match_.only_in_b) {
       if (is_by_product(part->name) || is_one_of_ranks(*part)) continue;
+      if (!lost_series.insert(Name(part->name).series()).second) continue;
       lacks.push_back({lost_part(*part), weigh(*part)});
     }
     if (const auto lost = find_lost_rank_files(match_, earlier_name_)) lacks.push_back({*lost});
@@ -172,8 +168,8 @@ class LackFinder {
          .message = fmt::format("the step has {} of these per-rank files, and {} has {}", now.count,
                                 earlier_name_, before.count)});
     if (known_.has_rank_hole && !known_earlier_.has_rank_hole) return Lack{lost};
-    if (world_size_of(earlier_) == before.count && world_size_of(step_)) {
-      return world_size_of(step_) > now.count ? std::optional(Lack{lost}) : std::nullopt;
+    if (earlier_.world_size() == before.count && step_.world_size()) {
+      return step_.world_size() > now.count ? std::optional(Lack{lost}) : std::nullopt;
     }
     const Part* member = before.member;
     if (member == nullptr || have_grown(now, before)) return std::nullopt;

@@ -102,8 +102,9 @@ class FileComparison {
       if (is_second_copy(*file)) {
         if (options_.values) static_cast<void>(side.step.digest_of(*file, runtime_));
       } else if (file->role == OtherFileRole::side) {
-        if (other.step.lists_files())
+        if (other.step.lists_files()) {
           result_.report.side_files.push_back({file->name, side.kind_if_lone});
+        }
       } else if (other.step.is_plan()) {
         if (file->role == OtherFileRole::unread) warn_unread(side, *file);
       } else if (!other.step.lists_files()) {

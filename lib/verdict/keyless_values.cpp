@@ -70,8 +70,9 @@ std::string_view to_string(KeylessKind kind) {
 std::vector<KeylessValue> keyless_values_of(const Checkpoint& checkpoint, const PartView& view) {
   if (!view.shown || view.stored->origin().keyless_values.empty()) return {};
   std::multimap<std::string_view, std::string_view> shown_keys;
-  for (const Entry& entry : view.shown->entries())
+  for (const Entry& entry : view.shown->entries()) {
     shown_keys.emplace(entry.stored_key(), entry.key);
+  }
   const OpenOptions& options = checkpoint.options();
   std::vector<KeylessValue> values;
   for (const KeylessValue& value : view.stored->origin().keyless_values) {

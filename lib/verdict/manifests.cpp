@@ -59,8 +59,7 @@ bool has_file_or_folder(const Inventory& step, const std::string& path) {
 
 void check_listed_paths(const Inventory& step, Findings& findings) {
   for (const Listed& listed : read_manifests(step)) {
-    const bool is_reported = std::ranges::count(findings.listed(), listed.path, &Finding::file) > 0;
-    if (is_reported || has_file_or_folder(step, listed.path)) continue;
+    if (has_file_or_folder(step, listed.path)) continue;
     findings.add(make_finding(
         Code::missing_file,
         {.file = listed.path,

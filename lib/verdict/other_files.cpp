@@ -187,8 +187,9 @@ std::vector<OtherFile> files_beyond_entries(const Checkpoint& checkpoint, const 
     return files;
   }
   std::map<std::string, OtherFileRole> copies;
-  for (const std::string& name : origin.partly_read_files)
+  for (const std::string& name : origin.partly_read_files) {
     copies[name] = OtherFileRole::second_copy;
+  }
   for (const WorkingCopy& copy : view.stored->working_copies()) {
     copies[view.stored->file_of(copy.weights.chunks().at(0)).name] = OtherFileRole::working_copy;
   }

@@ -25,9 +25,7 @@ void add_facts(const Inventory& step, StepSummary& summary) {
   if (step.parts.empty()) return;
   const auto weights = std::ranges::find_if(step.parts, &Part::may_hold_weights);
   summary.format = (weights != step.parts.end() ? *weights : step.parts[0]).format;
-  for (const Part& part : step.parts) {
-    summary.world_size = std::max(summary.world_size, part.world_size);
-  }
+  summary.world_size = step.world_size();
 }
 
 void set_verdict(StepSummary& step, Verdict verdict, Finding reason) {
@@ -48,19 +46,35 @@ bool is_stray_json(const Inventory& step, const StepFile& file) {
   });
 }
 
-/// Whether the finding is about something that another job is adding to the step. Its name may say
-/// so. Or else the step's own save has ended, and the file is none that a job is known to need.
-bool is_about_a_by_product(const Inventory& step, const Finding& finding) {
+enum class Maker : std::uint8_t { the_job, unknown, another_job };
+
+/// Who wrote the file that a finding is about. A name may show that another job is adding it. So
+/// may the end marker of the step's own save, if the file is none that a job is known to need.
+Maker maker_of(const Inventory& step, const Finding& finding) {
   const auto has_own_weights = [](const Part& part) {
     return part.may_hold_weights() && !is_by_product(part.name);
   };
-  if (!finding.file || std::ranges::none_of(step.parts, has_own_weights)) return false;
-  if (is_by_product(*finding.file)) return true;
+  if (!finding.file || std::ranges::none_of(step.parts, has_own_weights)) return Maker::the_job;
   const StepFile* file = step.find_file(*finding.file);
-  if (file == nullptr || !has_end_marker(step) || step.is_needed(file->name)) return false;
-  const auto part = std::ranges::find(step.parts, file->part, &Part::name);
-  if (part == step.parts.end()) return is_stray_json(step, *file);
-  return part->role == PartRole::further && !part->prefix.empty() && !part->is_locked_to_ranks();
+  const auto part = std::ranges::find(step.parts, file != nullptr ? file->part : "", &Part::name);
+  const bool is_in_part = part != step.parts.end();
+  const bool is_own_state = is_in_part && !part->may_hold_weights() && part->prefix.empty();
+  if (is_by_product(*finding.file) && !is_own_state) return Maker::another_job;
+  if (file == nullptr || !has_end_marker(step) ||
+      step.is_needed(is_in_part ? part->name : file->name)) {
+    return Maker::the_job;
+  }
+  if (!is_in_part) return is_stray_json(step, *file) ? Maker::another_job : Maker::the_job;
+  const bool may_be_export =
+      part->role == PartRole::further && !part->prefix.empty() && !part->is_locked_to_ranks();
+  return may_be_export ? Maker::unknown : Maker::the_job;
+}
+
+void set_doubt(StepSummary& step, Finding reason) {
+  reason.message +=
+      "; if the job does without it, pass --allow-partial, and else leave the step out with "
+      "--steps";
+  set_verdict(step, Verdict::unknown, std::move(reason));
 }
 
 std::shared_ptr<const KnownStep> remember(Inventory step, const StepFindings& checked) {
@@ -74,17 +88,16 @@ std::shared_ptr<const KnownStep> remember(Inventory step, const StepFindings& ch
 }
 
 void judge_contents(const Inventory& step, const StepFindings& checked, JudgedStep& judged) {
-  std::vector<Finding> errors;
-  for (const Finding& finding : checked.findings.listed()) {
-    if (finding.severity == Severity::note) continue;
-    if (finding.severity == Severity::error && !is_about_a_by_product(step, finding)) {
-      errors.push_back(finding);
-    } else {
-      judged.warnings.push_back(as_warning(finding));
-    }
-  }
-  if (const auto damage = std::ranges::find_if(errors, proves_damage); damage != errors.end()) {
+  std::ranges::copy_if(checked.findings.listed(), std::back_inserter(judged.warnings),
+                       [](const Finding& one) { return one.severity == Severity::warning; });
+  const std::vector<Finding> errors = checked.findings.errors();
+  const auto damage = std::ranges::find_if(errors, [&](const Finding& error) {
+    return proves_damage(error) && maker_of(step, error) == Maker::the_job;
+  });
+  if (damage != errors.end()) {
     set_verdict(judged.summary, Verdict::unsound, *damage);
+  } else if (!errors.empty() && maker_of(step, errors[0]) == Maker::unknown) {
+    set_doubt(judged.summary, errors[0]);
   } else if (!errors.empty()) {
     set_verdict(judged.summary, Verdict::unknown, errors[0]);
   } else if (checked.no_weights && step.unread.empty()) {
@@ -151,7 +164,12 @@ JudgedStep RunJudge::judge_alone(const RunEntry& entry, ValidationLevel level) c
     add_facts(step->inventory(), judged.summary);
     judged.inventory = step->inventory();
     if (!entry.is_unfinished) {
-      judge_contents(step->inventory(), check_step(*step, {.level = level}, runtime_), judged);
+      const auto is_waived = [&](const Finding& error) {
+        const Maker maker = maker_of(step->inventory(), error);
+        return maker == Maker::another_job || (maker == Maker::unknown && options_.allow_partial);
+      };
+      judge_contents(step->inventory(), check_step(*step, {.level = level}, runtime_, is_waived),
+                     judged);
     }
   } catch (const IoError&) {
     runtime_.check_cancelled();
@@ -176,6 +194,7 @@ JudgedStep RunJudge::judge(const RunSeries& series, size_t position, ValidationL
   JudgedStep judged = judge_alone(series[position], level);
   known_[series[position].name] = judged.known;
   if (position > kMostEarlierSteps) known_.erase(series[position - kMostEarlierSteps - 1].name);
+  // The earlier steps are not even opened if nothing is held to them.
   if (judged.known && !options_.allow_partial) {
     hold_to(sound_steps_before(series, position, judged.known.get()), judged);
   } else if (!judged.known && judged.inventory && !series[position].is_unfinished) {
@@ -196,10 +215,7 @@ void RunJudge::hold_to(std::span<const KnownStep* const> earlier, JudgedStep& st
   } else if (lack && lack->weight == Lack::Weight::remark) {
     step.warnings.push_back(as_warning(lack->finding));
   } else if (lack) {
-    set_verdict(step.summary, Verdict::unknown, lack->finding);
-    step.summary.finding->message +=
-        "; if the job does without it, pass --allow-partial, and else leave the step out with "
-        "--steps";
+    set_doubt(step.summary, lack->finding);
   }
 }
 

@@ -4,6 +4,7 @@
 #include "lib/base/gather.hpp"
 #include "lib/base/text.hpp"
 #include "lib/format/entry_roles.hpp"
+#include "lib/format/registry.hpp"
 #include "lib/verdict/checks.hpp"
 #include "lib/verdict/missing_parts.hpp"
 #include "lib/verdict/missing_state.hpp"
@@ -29,16 +30,19 @@ bool is_named_like_a_parameter(std::string_view key) {
 
 class StepChecker {
  public:
-  StepChecker(const Checkpoint& checkpoint, const ValidateOptions& options, const Runtime& runtime)
+  StepChecker(const Checkpoint& checkpoint, const ValidateOptions& options, const Runtime& runtime,
+              const Waiver& is_waived)
       : checkpoint_(checkpoint),
         step_(checkpoint.inventory()),
         options_(options),
-        runtime_(runtime) {}
+        runtime_(runtime),
+        is_waived_(is_waived) {}
 
   StepFindings run() && {
     step_.require_all_read();
     if (options_.against != nullptr) match_reference(options_.against->inventory());
     for (const Part& part : step_.parts) check(part);
+    refuse_weights_behind_broken_link();
     unmatched_.report(result_.findings);
     for (const Finding& finding : missing_) result_.findings.add(finding);
     if (runtime_.team->leads()) check_as_a_whole();
@@ -50,16 +54,47 @@ class StepChecker {
   }
 
  private:
+  void add(Findings findings) {
+    findings.edit([&](Finding& finding) {
+      if (finding.severity == Severity::error && is_waived_ && is_waived_(finding)) {
+        finding.severity = Severity::warning;
+      }
+    });
+    result_.findings.add(findings);
+  }
+
   void check_as_a_whole() {
-    Findings& findings = result_.findings;
-    for (const Finding& warning : step_.unread) findings.add(warning);
-    check_files(step_, findings);
-    shapes_.report(findings);
-    counters_.report(findings);
-    for (const StepFile& file : step_.files) check_json_file(step_, file, findings);
+    for (const Finding& warning : step_.unread) result_.findings.add(warning);
+    Findings of_names;
+    check_files(step_, of_names);
+    // A manifest lists the files whose loss a part has reported already.
+    for (const Finding& lost : of_names.take_out(Code::missing_file)) {
+      const auto& known = result_.findings.listed();
+      if (std::ranges::count(known, lost.file, &Finding::file) == 0) of_names.add(lost);
+    }
+    add(std::move(of_names));
+    Findings of_parts;
+    shapes_.report(of_parts);
+    counters_.report(of_parts);
+    add(std::move(of_parts));
+    for (const StepFile& file : step_.files) {
+      Findings of_file;
+      check_json_file(step_, file, of_file);
+      add(std::move(of_file));
+    }
     check_for_weights();
-    if (options_.level >= ValidationLevel::deep && !findings.has_errors()) {
-      check_listed_digests(step_, runtime_, findings);
+    if (options_.level >= ValidationLevel::deep && !result_.findings.has_errors()) {
+      check_listed_digests(step_, runtime_, result_.findings);
+    }
+  }
+
+  /// The weights may be whole at the link's other end, once that is mounted.
+  void refuse_weights_behind_broken_link() {
+    if (refusal_ || std::ranges::any_of(step_.parts, &Part::may_hold_weights)) return;
+    for (const std::string& link : step_.broken_links) {
+      if (!registry().names_whole_file(name_of(link))) continue;
+      refusal_ = fmt::format("cannot read {}: it is a link to nothing",
+                             printable(step_.folder.path_of(link)));
     }
   }
 
@@ -142,7 +177,7 @@ class StepChecker {
       findings.add(std::move(empty));
     }
     findings.edit([&](Finding& finding) { place_in_step(step_, part, finding); });
-    result_.findings.add(findings);
+    add(std::move(findings));
   }
 
   void check_against_counterpart(const Part& part, const StateDict& state_dict,
@@ -209,6 +244,7 @@ class StepChecker {
   const Inventory& step_;
   const ValidateOptions& options_;
   const Runtime& runtime_;
+  const Waiver& is_waived_;
   std::map<const Part*, const Part*> counterparts_;
   std::vector<Finding> missing_;
   UnmatchedInAll unmatched_;
@@ -222,8 +258,8 @@ class StepChecker {
 }  // namespace
 
 StepFindings check_step(const Checkpoint& checkpoint, const ValidateOptions& options,
-                        const Runtime& runtime) {
-  return StepChecker(checkpoint, options, runtime).run();
+                        const Runtime& runtime, const Waiver& is_waived) {
+  return StepChecker(checkpoint, options, runtime, is_waived).run();
 }
 
 }  // namespace shardkit

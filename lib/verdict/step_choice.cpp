@@ -78,8 +78,9 @@ class StepChooser {
       if (const auto warning = warn_of_no_optimizer(*step.known)) {
         report.warnings.push_back(*warning);
       }
-      break;
+      return report;
     }
+    require_no_sound_other();
     return report;
   }
 
@@ -129,8 +130,12 @@ class StepChooser {
         const RunEntry& rival = *entry;
         if (!names_a_later_step(rival.name, chosen.name) || is_by_product(rival.name)) break;
         const JudgedStep other = judge_.judge_alone(rival, ValidationLevel::metadata);
-        if (!other.known) continue;
-        if (!is_as_good(other, step)) break;
+        const bool has_only_side_files =
+            other.inventory && other.inventory->parts.empty() && other.inventory->unread.empty();
+        if (other.summary.verdict == Verdict::unknown && !has_only_side_files) {
+          throw_cannot_judge(other.summary);
+        }
+        if (!is_as_good(other, step)) continue;
         throw_cannot_run(
             "{} in {} is later than {} and may resume the job too, but is not named like the "
             "steps; say which count with --steps",
@@ -139,7 +144,23 @@ class StepChooser {
     }
   }
 
-  /// Those among the weights' entries, and those in JSON files of training state.
+  /// A job script takes "no sound step" for a reason to start from scratch.
+  void require_no_sound_other() const {
+    std::vector<RunEntry> others = listing_.kept_copies;
+    for (const RunSeries& series : listing_.others) {
+      others.insert(others.end(), series.rbegin(), series.rend());
+    }
+    for (const RunEntry& other : others) {
+      if (is_by_product(other.name) ||
+          !judge_.judge_alone(other, ValidationLevel::metadata).known) {
+        continue;
+      }
+      throw_cannot_run("no step in {} is sound, but {} may resume the job; choose it with --steps",
+                       printable(judge_.folder().path()), quote(other.name));
+    }
+  }
+
+  /// Those among the parts' entries, and those in JSON files of training state.
   [[nodiscard]] SavedCounts saved_counts(const RunEntry& entry) const {
     SavedCounts counts;
     refusal_of([&] {

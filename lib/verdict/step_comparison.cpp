@@ -119,8 +119,8 @@ class StepComparison {
     const PartMatch of_ranks = match_ranks(mismatch);
     match.pairs.insert(match.pairs.end(), of_ranks.pairs.begin(), of_ranks.pairs.end());
     if (mismatch.of_a[0]->role == PartRole::training_state &&
-        a_.step.world_size() == std::ssize(mismatch.of_a) &&
-        b_.step.world_size() == std::ssize(mismatch.of_b)) {
+        a_.step.inventory().world_size() == std::ssize(mismatch.of_a) &&
+        b_.step.inventory().world_size() == std::ssize(mismatch.of_b)) {
       result_.warn_of_further_ranks(labels_of_parts(of_ranks.only_in_a));
       result_.warn_of_further_ranks(labels_of_parts(of_ranks.only_in_b));
       return;
@@ -149,8 +149,9 @@ class StepComparison {
     for (const IndexFinding& found : view.shown->findings()) {
       const bool is_left_to_files =
           !sees_models_ && std::ranges::count(files, found.finding.message, &OtherFile::reason) > 0;
-      if (tells_of_missing_values(found.finding) && !is_left_to_files)
+      if (tells_of_missing_values(found.finding) && !is_left_to_files) {
         result_.warnings.add(found.finding);
+      }
     }
     return view;
   }
@@ -209,8 +210,9 @@ class StepComparison {
       return;
     }
     const SaveCheck check = check_master_weights(*view.stored, Comparing::samples_first, runtime_);
-    for (const Finding& finding : check.findings.listed())
+    for (const Finding& finding : check.findings.listed()) {
       result_.warnings.add(as_warning(finding));
+    }
   }
 
   DiffReport compare_entries(const PartPair& pair, const PartView& a, const PartView& b) {
@@ -336,7 +338,11 @@ class StepComparison {
 
 DiffReport compare_steps(const ComparedStep& a, const ComparedStep& b,
                          const CompareOptions& options, const Runtime& runtime) {
-  return StepComparison(a, b, options, runtime).run();
+  DiffReport report = StepComparison(a, b, options, runtime).run();
+  for (const ComparedStep* side : {&a, &b}) {
+    if (side->saved() == nullptr) side->inventory().folder.store().require_unchanged();
+  }
+  return report;
 }
 
 }  // namespace shardkit

@@ -118,11 +118,7 @@ std::shared_ptr<const StateDict> LayoutChoice::read_pattern(const Part& part) co
 std::optional<int> LayoutChoice::world_size() const {
   if (const auto mesh = mesh_in(options_, layout_file_.get())) return mesh->world_size();
   if (!like_) return options_.world_size > 0 ? std::optional(options_.world_size) : std::nullopt;
-  int largest = 1;
-  for (const Part& part : like_->inventory().parts) {
-    largest = std::max(largest, part.world_size.value_or(1));
-  }
-  return largest;
+  return like_->inventory().world_size().value_or(1);
 }
 
 PartLayout LayoutChoice::of_part(const Part& part, const Format& format,

@@ -1,13 +1,14 @@
 """The document of `inspect --digest --json` as a side of `diff`."""
 
 import json
+import random
 import shutil
 
 import checkpoints
 import pytest
 import torch
 from harness import DEMO, SHARDKIT, fixture, refusal, report, run
-from steps import copy, flip, piece_step, said, two_part_step
+from steps import REAL_STEPS, copy, flip, piece_step, said, two_part_step
 
 
 def saved(path, target, *flags):
@@ -193,3 +194,27 @@ def test_a_document_of_release_0_2_proves_what_it_holds(step, document, tmp_path
     torch.save({"w": torch.ones(2), "x": (torch.ones(2),)}, tmp_path / "a.pt")
     of_file = as_release_0_2(saved(tmp_path / "a.pt", tmp_path / "a.json"))
     assert "do not cover the values of x" in refusal("diff", of_file, tmp_path / "a.pt")
+
+
+def members_of(node):
+    """Each container in a JSON value, with each of its keys."""
+    items = node.items() if isinstance(node, dict) else enumerate(node)
+    for key, value in items:
+        yield node, key
+        if isinstance(value, (dict, list)):
+            yield from members_of(value)
+
+
+def test_a_document_that_was_edited_wrongly_never_crashes_the_comparison(tmp_path):
+    step = REAL_STEPS["trainer-deepspeed"]
+    document, seeded = report("inspect", step, "--digest"), random.Random(0)
+    by_name = {
+        key if isinstance(key, str) else 0: (node, key) for node, key in members_of(document)
+    }
+    for node, key in by_name.values():
+        sound = node[key]
+        node[key] = seeded.choice([None, -1, 2**63, "", "../x", [], [[-1]], {}])
+        (tmp_path / "digests.json").write_text(json.dumps(document))
+        node[key] = sound
+        done = run("diff", tmp_path / "digests.json", step, "--values", status=(0, 1, 2))
+        assert done.returncode < 2 or "digests.json" in done.stderr, (key, done.stderr)

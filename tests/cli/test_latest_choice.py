@@ -233,11 +233,16 @@ def test_a_stray_file_in_older_steps_rolls_nothing_back(tmp_path, name, value, s
 
 @pytest.mark.parametrize(
     ("name", "chosen"),
-    [("mmlu.json", 300), ("awq/model.safetensors", 300), ("tokenizer.json", 200)],
+    [
+        ("mmlu.json", 300),
+        ("tokenizer.json", 200),
+        ("2_Dense/model.safetensors", 200),
+        ("optimizer_unsharded.pt", 200),
+    ],
 )
 def test_an_ended_step_is_passed_over_only_for_a_broken_file_of_its_own(tmp_path, name, chosen):
     (file := trainer_run(tmp_path)[-1] / name).parent.mkdir(exist_ok=True)
-    file.write_text('{"a":')
+    file.write_text("PK\x03\x04, and no more")
     assert latest(tmp_path) == f"checkpoint-{chosen}"
 
 
@@ -298,3 +303,33 @@ def test_an_empty_file_that_the_framework_needs_is_damage(tmp_path):
     dcp_steps(tmp_path, "iter_0000001")
     (tmp_path / "iter_0000001/run_config.yaml").touch()
     assert reasons(tmp_path, status=1) == ["run_config.yaml: it is empty"]
+
+
+def test_a_broken_model_in_a_subfolder_may_be_the_jobs_own(tmp_path):
+    put(trainer_run(tmp_path)[-1] / "critic/model.safetensors", "cut")
+    assert "critic/model.safetensors" in refusal("latest", tmp_path)
+    assert latest(tmp_path, "--allow-partial") == "checkpoint-300"
+
+
+def test_many_broken_results_hide_no_damage_of_the_steps_own(tmp_path):
+    newest = trainer_run(tmp_path)[-1]
+    for number in range(120):
+        put(newest / f"eval/{number}.json", "{")
+    put(newest / "trainer_state.json", "{")
+    assert reasons(tmp_path) == ["trainer_state.json: it is cut short in the middle of its JSON"]
+
+
+@pytest.mark.parametrize("name", ["last", "step-9-preempted"])
+def test_a_sound_other_checkpoint_keeps_a_job_from_starting_anew(tmp_path, name):
+    dcp_steps(tmp_path, "step-1", "step-2", name)
+    for step in ("step-1", "step-2"):
+        (tmp_path / step / "__1_0.distcp").unlink()
+    assert f"but '{name}' may resume the job" in refusal("latest", tmp_path)
+
+
+def test_weights_behind_a_broken_link_cannot_be_judged(tmp_path):
+    [step] = trainer_run(tmp_path, 1)
+    (step / "model.safetensors").unlink()
+    (step / "model.safetensors").symlink_to("not-mounted")
+    for words in (("validate", step), ("latest", tmp_path)):
+        assert "model.safetensors: it is a link to nothing" in refusal(*words)

@@ -53,11 +53,13 @@ void use(const Checkpoint& checkpoint, ValidationLevel level, const Runtime& run
     if (ranks_of(*view.shown) > 64) return;
     for (const Entry& entry : view.shown->entries()) bytes += entry.tensor_bytes();
   }
-  require_invariant(compare(checkpoint, checkpoint, {}, runtime).empty(),
-                    "a checkpoint differs from itself");
-  static_cast<void>(make_plan(checkpoint, {.write = {.layout = {.world_size = 3}}}, runtime));
   // A stride of 0 lets a few bytes stand for a tensor that takes minutes to read.
-  if (level == ValidationLevel::deep && bytes < kMiB) {
+  const bool reads_values = level == ValidationLevel::deep && bytes < kMiB;
+  require_invariant(
+      compare(checkpoint, checkpoint, {.metadata_only = !reads_values}, runtime).empty(),
+      "a checkpoint differs from itself");
+  static_cast<void>(make_plan(checkpoint, {.write = {.layout = {.world_size = 3}}}, runtime));
+  if (reads_values) {
     static_cast<void>(inspect(checkpoint, {.digests = true, .statistics = true}, runtime));
   }
 }

@@ -68,13 +68,14 @@ STALE_UNSEEN_IN = {
 class Step:
     def __init__(self, name, folder):
         self.path = copy(REAL_STEPS[name], folder / "step")
-        self.before = self.verdict()
-        assert self.before[0]
+        self.before = self.verdict(status=0)
 
-    def verdict(self):
-        found = report("validate", self.path, status=(0, 1, 2))
-        findings = found.get("findings", [])
-        return found.get("ok"), [f["code"] for f in findings if f["severity"] != "note"]
+    def verdict(self, status=(0, 1, 2)):
+        """The codes of the errors and warnings, or the message of a refusal."""
+        found = report("validate", self.path, status=status)
+        if "error" in found:
+            return found["error"]["message"]
+        return [f["code"] for f in found["findings"] if f["severity"] != "note"]
 
     def files(self):
         return sorted(f for f in self.path.rglob("*") if f.is_file() and f.stat().st_size > 0)
@@ -85,6 +86,8 @@ class Step:
         file.unlink() if content is None else file.write_bytes(content)
         verdict = self.verdict()
         file.write_bytes(sound)
+        is_refusal = isinstance(verdict, str)
+        assert not is_refusal or file.name in verdict or content is None, verdict
         return verdict == self.before
 
     def name_of(self, file):

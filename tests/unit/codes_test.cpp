@@ -5,6 +5,7 @@
 
 #include "lib/base/text.hpp"
 #include "lib/io/file.hpp"
+#include "lib/state_dict/findings.hpp"
 #include "shardkit/error.hpp"
 #include "tests/support/helpers.hpp"
 
@@ -15,8 +16,8 @@ std::string_view level_in_docs(FindingLevel level) {
   switch (level) {
     case FindingLevel::opening: return "any command";
     case FindingLevel::metadata: return "metadata";
-    case FindingLevel::headers: return "default";
-    case FindingLevel::deep: return "`--deep`";
+    case FindingLevel::headers: return "`--quick`";
+    case FindingLevel::deep: return "default";
     case FindingLevel::finite: return "`--finite`";
     case FindingLevel::against: return "`--against`";
     case FindingLevel::reading: return "`get`";
@@ -39,12 +40,24 @@ std::map<std::string, std::string> documented_codes() {
   return codes;
 }
 
+TEST_CASE("many warnings hide no error of the same code") {
+  Findings part;
+  for (int i = 0; i < 150; ++i) part.add(as_warning(make_finding(Code::replica_mismatch, {})));
+  Findings step;
+  step.add(part);
+  step.add(make_finding(Code::replica_mismatch, {}));
+  CHECK(step.has_errors());
+  CHECK(step.listed().size() == 101);
+  CHECK(step.totals().at("replica-mismatch") == 151);
+}
+
 TEST_CASE("docs/findings.md lists each code of the table once, with its severity and level") {
   std::map<std::string, std::string> documented = documented_codes();
   CHECK(documented.size() == finding_codes().size());
   for (const FindingCode& code : finding_codes()) {
     INFO(code.name);
-    const char* heading = code.severity == Severity::error ? "## Errors" : "## Warnings";
+    constexpr std::array kHeadings = {"## Errors", "## Warnings", "## Notes"};
+    const char* heading = kHeadings.at(static_cast<size_t>(code.severity));
     CHECK(documented[std::string(code.name)] ==
           fmt::format("{}, {}", heading, level_in_docs(code.level)));
   }

@@ -64,7 +64,7 @@ class DamagedError : public Error {
   std::vector<Finding> findings_;
 };
 
-/// A report lists this many findings of each code, and only counts the rest.
+/// A report lists this many findings of each code and severity, and only counts the rest.
 inline constexpr std::int64_t kListedPerCode = 100;
 
 /// The least work that can give a finding.

@@ -34,7 +34,7 @@ struct PassedOver {
 struct LatestReport {
   std::optional<std::string> path;      ///< Absent if no step is sound.
   std::vector<PassedOver> passed_over;  ///< Newest first.
-  /// The names of the run's other numbered checkpoints, which were not taken for steps.
+  /// The names of the run's other checkpoints, which were not taken for steps.
   std::vector<std::string> others;
   std::vector<Finding> warnings = {};  ///< About the step at `path`.
 };

@@ -33,7 +33,7 @@ struct ValidateOptions {
 
 struct ValidationReport {
   bool ok = true;                 ///< No finding is an error, or a warning under `strict`.
-  std::vector<Finding> findings;  ///< Errors first; at most 100 of each code.
+  std::vector<Finding> findings;  ///< Errors first; see kListedPerCode.
   std::map<std::string, std::int64_t>
       totals;  ///< The number of findings of each code, listed or not.
 
