@@ -42,8 +42,8 @@ def replace(file, old, new):
         (flips.dcp_records, 0),
         (flips.torch_file, 0),
         (partial(flips.torch_file, method=zipfile.ZIP_DEFLATED), 0),
-        (flips.safetensors_index, 0),
-        (flips.safetensors_shard, 32),
+        pytest.param(flips.safetensors_index, 0, marks=pytest.mark.slow),
+        pytest.param(flips.safetensors_shard, 32, marks=pytest.mark.slow),
     ],
 )
 def test_a_flipped_bit_is_named_or_changes_no_value(tmp_path, make, data_bytes):
@@ -209,6 +209,7 @@ def test_a_dtype_that_a_newer_safetensors_may_have_is_no_damage(tmp_path, dtype)
     assert f"'{dtype}' is not supported" in refusal("validate", tmp_path / "in.safetensors")
 
 
+@pytest.mark.slow
 def test_an_index_of_weights_is_read_as_transformers_reads_it(tmp_path):
     subject = flips.safetensors_index(tmp_path)
     sound = subject.outcome()
