@@ -8,6 +8,7 @@
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
+#include <set>
 #include <system_error>
 
 #include "cli/wrap.hpp"
@@ -96,7 +97,8 @@ void Console::detail(std::string_view text) {
 void Console::warn(const Finding& warning) {
   const bool is_note = warning.severity == Severity::note;
   (is_note ? notes_ : warnings_).push_back(warning);
-  if (verbose || !is_note) note(describe_for(STDERR_FILENO, warning));
+  if (silent || (is_note && !verbose)) return;
+  if (!quiet || code_of(warning).is_loss) to_stderr(describe_for(STDERR_FILENO, warning));
 }
 
 void Console::warn(std::span<const Finding> warnings) {
@@ -116,6 +118,17 @@ void Console::report_damage(std::span<const Finding> findings) {
   if (const std::string_view step = code_of(findings[0]).next_step; !step.empty()) {
     note(wrap(fmt::format("next: {}", step), width_of(STDERR_FILENO), kHangingIndent));
   }
+}
+
+void Console::report_losses(const LossError& refusal) {
+  std::set<std::string> advised;
+  for (const Finding& loss : refusal.losses()) {
+    to_stderr(describe_for(STDERR_FILENO, loss));
+    if (!advised.insert(loss.code).second) continue;
+    note(wrap(fmt::format("next: {}", code_of(loss).next_step), width_of(STDERR_FILENO),
+              kHangingIndent));
+  }
+  error(refusal.what());
 }
 
 bool Console::colors(int fd) const {

@@ -47,6 +47,8 @@ class Console {
   void error(std::string_view message);
   /// Prints the first few findings to stderr, and what to do next. There must be at least one.
   void report_damage(std::span<const Finding> findings);
+  /// Lists the losses, and ends with the flags that accept them.
+  void report_losses(const LossError& refusal);
 
   [[nodiscard]] const std::vector<Finding>& warnings() const { return warnings_; }
   [[nodiscard]] const std::vector<Finding>& notes() const { return notes_; }

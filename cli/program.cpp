@@ -105,16 +105,18 @@ int Program::report_failure(const std::exception& error, bool wants_json) {
   const auto* damage = dynamic_cast<const DamagedError*>(&error);
   const std::string message =
       dynamic_cast<const std::bad_alloc*>(&error) != nullptr ? "out of memory" : error.what();
+  std::span<const Finding> findings;
   if (damage != nullptr) {
-    console.report_damage(damage->findings());
+    findings = damage->findings();
+    console.report_damage(findings);
+  } else if (const auto* refusal = dynamic_cast<const LossError*>(&error)) {
+    findings = refusal->losses();
+    console.report_losses(*refusal);
   } else {
     console.error(message);
   }
   try {
-    if (wants_json) {
-      print_json_error(console, message,
-                       damage != nullptr ? damage->findings() : std::vector<Finding>());
-    }
+    if (wants_json) print_json_error(console, message, findings);
     console.flush();
   } catch (const Error&) {
     // Standard output cannot be written. The failure is already reported on standard error.

@@ -91,6 +91,13 @@ void add_content_flags(Flags& flags, OpenOptions& open, WriteOptions& options) {
   flags.option({"--compress", "zstd[:LEVEL]",
                 "Compress DCP records, at level 3 unless told; loading them needs PyTorch 2.7"},
                [&](const std::string& text) { options.zstd_level = to_zstd_level(text); });
+  flags.option({.names = "--allow",
+                .value = "CODE",
+                .help = "Accept one kind of loss, by the code that a refusal names",
+                .repeats = true},
+               [&](const std::string& text) {
+                 std::ranges::copy(split(text, ','), std::back_inserter(options.allow));
+               });
 }
 
 void add_keep_format_flag(Flags& flags, WriteOptions& options) {

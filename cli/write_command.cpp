@@ -105,7 +105,8 @@ void WriteCommand::print_report_json(Console& console, const WriteReport& report
                    {"objects", report.objects},
                    {"bytes", bytes_of(report)},
                    {"files", std::move(files)},
-                   {"actions", actions_json(report.actions)}};
+                   {"actions", actions_json(report.actions)},
+                   {"key_actions", key_actions_json(report.key_actions)}};
   if (console.verbose && !report.mapped.empty()) {
     Json& mapped = document["mapped"] = Json::array();
     for (const MappedKey& one : report.mapped) {
@@ -140,6 +141,7 @@ void WriteCommand::print_report_text(Console& console, const WriteReport& report
   }
   if (options_.dry_run) {
     print_actions(console, report.actions);
+    print_key_actions(console, report.key_actions);
     print_files(console, report);
   }
   std::string text = fmt::format("{} {}: {}, ", options_.dry_run ? "would write" : "wrote",

@@ -112,8 +112,9 @@ _shardkit() {
         --set) _shardkit_words '' ;;
         --dtype) _shardkit_words 'float32 bfloat16 float16 float64' ;;
         --compress) _shardkit_words 'zstd' ;;
+        --allow) _shardkit_words '' ;;
         --color) _shardkit_words 'auto always never' ;;
-        *) _shardkit_flags_or_paths '-h --help --rank -o --output --keep-format --world-size --shard-dim --mesh --layout --like --plan --dedup --include --exclude --rename --flat-params --model --mapping --copy --set --dtype --compress --json --color -q --quiet -v --verbose' ;;
+        *) _shardkit_flags_or_paths '-h --help --rank -o --output --keep-format --world-size --shard-dim --mesh --layout --like --plan --dedup --include --exclude --rename --flat-params --model --mapping --copy --set --dtype --compress --allow --json --color -q --quiet -v --verbose' ;;
       esac
       ;;
     diff)
@@ -152,10 +153,11 @@ _shardkit() {
         --set) _shardkit_words '' ;;
         --dtype) _shardkit_words 'float32 bfloat16 float16 float64' ;;
         --compress) _shardkit_words 'zstd' ;;
+        --allow) _shardkit_words '' ;;
         --threads) _shardkit_words '' ;;
         --memory) _shardkit_words '' ;;
         --color) _shardkit_words 'auto always never' ;;
-        *) _shardkit_flags_or_paths '-h --help --keep-format --world-size --shard-dim --mesh --layout --like --plan --dedup --include --exclude --rename --flat-params --model --mapping --copy --set --dtype --compress --dry-run --force --threads --memory --json --color -q --quiet -v --verbose' ;;
+        *) _shardkit_flags_or_paths '-h --help --keep-format --world-size --shard-dim --mesh --layout --like --plan --dedup --include --exclude --rename --flat-params --model --mapping --copy --set --dtype --compress --allow --dry-run --force --threads --memory --json --color -q --quiet -v --verbose' ;;
       esac
       ;;
     convert)
@@ -179,10 +181,11 @@ _shardkit() {
         --set) _shardkit_words '' ;;
         --dtype) _shardkit_words 'float32 bfloat16 float16 float64' ;;
         --compress) _shardkit_words 'zstd' ;;
+        --allow) _shardkit_words '' ;;
         --threads) _shardkit_words '' ;;
         --memory) _shardkit_words '' ;;
         --color) _shardkit_words 'auto always never' ;;
-        *) _shardkit_flags_or_paths '-h --help --to --max-shard-size --world-size --shard-dim --mesh --layout --like --plan --dedup --include --exclude --rename --flat-params --model --mapping --copy --set --dtype --compress --dry-run --force --threads --memory --json --color -q --quiet -v --verbose' ;;
+        *) _shardkit_flags_or_paths '-h --help --to --max-shard-size --world-size --shard-dim --mesh --layout --like --plan --dedup --include --exclude --rename --flat-params --model --mapping --copy --set --dtype --compress --allow --dry-run --force --threads --memory --json --color -q --quiet -v --verbose' ;;
       esac
       ;;
     average)
@@ -208,10 +211,11 @@ _shardkit() {
         --set) _shardkit_words '' ;;
         --dtype) _shardkit_words 'float32 bfloat16 float16 float64' ;;
         --compress) _shardkit_words 'zstd' ;;
+        --allow) _shardkit_words '' ;;
         --threads) _shardkit_words '' ;;
         --memory) _shardkit_words '' ;;
         --color) _shardkit_words 'auto always never' ;;
-        *) _shardkit_flags_or_paths '-h --help -o --output --weights --to --max-shard-size --world-size --shard-dim --mesh --layout --like --plan --dedup --include --exclude --rename --flat-params --model --mapping --copy --set --dtype --compress --dry-run --force --threads --memory --json --color -q --quiet -v --verbose' ;;
+        *) _shardkit_flags_or_paths '-h --help -o --output --weights --to --max-shard-size --world-size --shard-dim --mesh --layout --like --plan --dedup --include --exclude --rename --flat-params --model --mapping --copy --set --dtype --compress --allow --dry-run --force --threads --memory --json --color -q --quiet -v --verbose' ;;
       esac
       ;;
   esac

@@ -167,6 +167,7 @@ case $words[1] in
       '*--set=[Give objects or scalar tensors a new value, of the type that they have]:GLOB=JSON: ' \
       '--dtype=[Cast the tensors of these four types, except scalars]:float32|bfloat16|float16|float64:(float32 bfloat16 float16 float64)' \
       '--compress=[Compress DCP records, at level 3 unless told; loading them needs PyTorch 2.7]:zstd[\:LEVEL]:(zstd)' \
+      '*--allow=[Accept one kind of loss, by the code that a refusal names]:CODE: ' \
       '--json[Print one JSON document]' \
       '--color=[When to use colour]:auto|always|never:(auto always never)' \
       '-q[Print only results and errors]' \
@@ -225,6 +226,7 @@ case $words[1] in
       '*--set=[Give objects or scalar tensors a new value, of the type that they have]:GLOB=JSON: ' \
       '--dtype=[Cast the tensors of these four types, except scalars]:float32|bfloat16|float16|float64:(float32 bfloat16 float16 float64)' \
       '--compress=[Compress DCP records, at level 3 unless told; loading them needs PyTorch 2.7]:zstd[\:LEVEL]:(zstd)' \
+      '*--allow=[Accept one kind of loss, by the code that a refusal names]:CODE: ' \
       '--dry-run[Show what would be written, and write nothing]' \
       '--force[Replace a checkpoint at the target, once the new one is complete]' \
       '--threads=[Use at most N threads]:N: ' \
@@ -261,6 +263,7 @@ case $words[1] in
       '*--set=[Give objects or scalar tensors a new value, of the type that they have]:GLOB=JSON: ' \
       '--dtype=[Cast the tensors of these four types, except scalars]:float32|bfloat16|float16|float64:(float32 bfloat16 float16 float64)' \
       '--compress=[Compress DCP records, at level 3 unless told; loading them needs PyTorch 2.7]:zstd[\:LEVEL]:(zstd)' \
+      '*--allow=[Accept one kind of loss, by the code that a refusal names]:CODE: ' \
       '--dry-run[Show what would be written, and write nothing]' \
       '--force[Replace a checkpoint at the target, once the new one is complete]' \
       '--threads=[Use at most N threads]:N: ' \
@@ -299,6 +302,7 @@ case $words[1] in
       '*--set=[Give objects or scalar tensors a new value, of the type that they have]:GLOB=JSON: ' \
       '--dtype=[Cast the tensors of these four types, except scalars]:float32|bfloat16|float16|float64:(float32 bfloat16 float16 float64)' \
       '--compress=[Compress DCP records, at level 3 unless told; loading them needs PyTorch 2.7]:zstd[\:LEVEL]:(zstd)' \
+      '*--allow=[Accept one kind of loss, by the code that a refusal names]:CODE: ' \
       '--dry-run[Show what would be written, and write nothing]' \
       '--force[Replace a checkpoint at the target, once the new one is complete]' \
       '--threads=[Use at most N threads]:N: ' \

@@ -84,6 +84,12 @@ void print_load_cost(Console& console, const Plan& report) {
            Console::width(), 0));
 }
 
+std::string verb_of(FileAction::Kind kind) {
+  std::string verb(to_string(kind));
+  std::ranges::replace(verb, '_', ' ');
+  return verb;
+}
+
 }  // namespace
 
 Json plan_json(const Plan& report, std::optional<int> rank) {
@@ -92,7 +98,8 @@ Json plan_json(const Plan& report, std::optional<int> rank) {
               {"load_bytes_now", report.load_bytes_now ? Json(*report.load_bytes_now) : Json()},
               {"load_bytes_after", report.load_bytes_after},
               {"gains", report.gains.value_or(true)},
-              {"actions", actions_json(report.actions)}};
+              {"actions", actions_json(report.actions)},
+              {"key_actions", key_actions_json(report.key_actions)}};
   for (size_t i = 0; i < report.ranks.size(); ++i) {
     out["ranks"].push_back(
         {{"rank", i}, {"bytes", report.loads[i].bytes}, {"items", report.loads[i].items}});
@@ -116,6 +123,7 @@ Json plan_json(const Plan& report, std::optional<int> rank) {
 
 void print_plan(Console& console, const Plan& report, std::optional<int> rank) {
   print_actions(console, report.actions);
+  print_key_actions(console, report.key_actions);
   if (std::ranges::count(report.actions, FileAction::Kind::rewrite, &FileAction::kind) == 0) {
     return console.line("No part has ranks, so resharding would only copy.");
   }
@@ -150,9 +158,29 @@ void print_actions(Console& console, const std::vector<FileAction>& actions) {
   Table table({{"file"}, {"action"}, {"why", Align::prose}});
   for (const FoldedKeys& row : fold_keys(files)) {
     const FileAction& action = actions[row.members[0]];
-    std::string verb(to_string(action.kind));
-    std::ranges::replace(verb, '_', ' ');
-    table.add({row.pattern, verb, printable(action.reason)});
+    table.add({row.pattern, verb_of(action.kind), printable(action.reason)});
+  }
+  table.print(console);
+  console.line();
+}
+
+Json key_actions_json(const std::vector<KeyAction>& actions) {
+  Json list = Json::array();
+  for (const KeyAction& action : actions) {
+    list.push_back({{"part", action.part},
+                    {"keys", action.keys},
+                    {"action", to_string(action.kind)},
+                    {"reason", action.reason}});
+  }
+  return list;
+}
+
+void print_key_actions(Console& console, const std::vector<KeyAction>& actions) {
+  if (actions.empty()) return;
+  Table table({{"keys"}, {"action"}, {"why", Align::prose}});
+  for (const KeyAction& action : actions) {
+    const std::string part = action.part == "." ? "" : printable(action.part) + ": ";
+    table.add({part + summarize_keys(action.keys), verb_of(action.kind), printable(action.reason)});
   }
   table.print(console);
   console.line();

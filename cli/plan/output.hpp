@@ -20,6 +20,9 @@ void print_plan(Console& console, const Plan& report, std::optional<int> rank);
 /// Prints what becomes of each file, unless all are just written anew.
 void print_actions(Console& console, const std::vector<FileAction>& actions);
 
+[[nodiscard]] nlohmann::ordered_json key_actions_json(const std::vector<KeyAction>& actions);
+void print_key_actions(Console& console, const std::vector<KeyAction>& actions);
+
 // These two show which elements of which parameter each FSDP1 rank holds.
 void print_flat_shards(Console& console, std::span<const FlatUnitShards> units, int world_size);
 

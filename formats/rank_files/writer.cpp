@@ -155,8 +155,9 @@ Entry plan_entry(const Entry& entry, const Rewriter& rewriter, int world_size) {
 
 SavePlan plan_rank_boxes(const WriteJob& job) {
   Findings unused;
+  KeyActions unused_actions;
   const WriteJob silent{job.source, job.options,    job.layout, job.save_plan,
-                        job.edits,  job.side_files, unused};
+                        job.edits,  job.side_files, unused,     unused_actions};
   const std::shared_ptr<const Rewriter> rewriter = make_rewriter(silent);
   SavePlan plan{.world_size = job.layout.world_size};
   for (const Entry& entry : job.state_dict().entries()) {

@@ -6,6 +6,7 @@
 #include "lib/io/file.hpp"
 #include "lib/layout/flat_params.hpp"
 #include "lib/layout/layout.hpp"
+#include "lib/write/losses.hpp"
 #include "lib/write/write_plan.hpp"
 
 namespace shardkit {
@@ -172,7 +173,8 @@ Plan make_plan(const Checkpoint& checkpoint, const PlanOptions& options,
   plan_files(write);
   check_copies(write, ValidationLevel::metadata);
   plan.actions = std::move(write.actions);
-  plan.warnings = take_warnings(write).listed();
+  plan.key_actions = list_key_actions(write);
+  plan.warnings = take_accepted_warnings(write);
   plan.boxes = std::move(boxes);
   return plan;
 }

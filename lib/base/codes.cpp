@@ -38,6 +38,16 @@ constexpr CodeRow warning(Code code, std::string_view name, Level level,
           {.name = name, .severity = Severity::warning, .level = level, .next_step = next_step}};
 }
 
+/// `next_step` says how to do without the loss.
+constexpr CodeRow loss(Code code, std::string_view name, std::string_view next_step) {
+  return {code,
+          {.name = name,
+           .severity = Severity::warning,
+           .level = Level::writing,
+           .next_step = next_step,
+           .is_loss = true}};
+}
+
 constexpr CodeRow note(Code code, std::string_view name, Level level,
                        std::string_view next_step = {}) {
   return {code, {.name = name, .severity = Severity::note, .level = level, .next_step = next_step}};
@@ -123,25 +133,35 @@ constexpr std::array kCodeRows = {
     warning(Code::batch_size, "batch-size", Level::writing),
     warning(Code::format_changed, "format-changed", Level::writing),
     warning(Code::mesh_lost, "mesh-lost", Level::writing),
-    warning(Code::group_names, "group-names", Level::writing),
     warning(Code::uneven_split, "uneven-split", Level::writing),
     warning(Code::scattered_shard, "scattered-shard", Level::writing),
     warning(Code::uncut, "uncut", Level::writing),
-    warning(Code::unwrapped, "unwrapped", Level::writing),
     warning(Code::flat_params, "flat-params", Level::writing),
-    warning(Code::stale_names, "stale-names", Level::writing),
-    warning(Code::text_keys, "text-keys", Level::writing),
     warning(Code::dropped, "dropped", Level::writing),
     warning(Code::no_config, "no-config", Level::writing),
     warning(Code::optimizer_in_export, "optimizer-in-export", Level::writing),
-    warning(Code::unmerged_adapter, "unmerged-adapter", Level::writing),
-    warning(Code::narrowed_state, "narrowed-state", Level::writing),
-    warning(Code::overflow, "overflow", Level::writing),
     warning(Code::underflow, "underflow", Level::writing),
     warning(Code::backup, "backup", Level::writing),
     warning(Code::averaged_optimizer, "averaged-optimizer", Level::writing),
-    warning(Code::lacks_keys, "lacks-keys", Level::writing,
-            "if one is a tied weight, add it with --copy"),
+    loss(Code::lost_state, "lost-state",
+         "`convert --to dcp` keeps all of a step; for only its weights, name their part, or choose "
+         "them with --include"),
+    loss(Code::data_position, "data-position",
+         "resume with as many ranks as saved it, or have the new job find its place in the data"),
+    loss(Code::stale_names, "stale-names", "leave the optimizer out with --exclude"),
+    loss(Code::text_keys, "text-keys", "`convert --to dcp` keeps the keys as their job loads them"),
+    loss(Code::overflow, "overflow", "bfloat16 has the range of float32"),
+    loss(Code::narrowed_state, "narrowed-state",
+         "cast only the weights, as --dtype does by itself"),
+    loss(Code::keyless, "keyless", "`reshard` keeps the format, and with it these values"),
+    loss(Code::unwrapped, "unwrapped", "leave these keys out with --exclude"),
+    loss(Code::unused_flag, "unused-flag", "`shardkit inspect` lists the keys"),
+    loss(Code::unplaced, "unplaced",
+         "leave them out with --exclude if the model does without them"),
+    loss(Code::unmerged_adapter, "unmerged-adapter", "merge the adapter with PEFT"),
+    loss(Code::lacks_keys, "lacks-keys", "if one is a tied weight, add it with --copy"),
+    loss(Code::group_names, "group-names", "`convert --to dcp` needs no such names"),
+    loss(Code::outside_link, "outside-link", "put a copy in the link's place, or remove the link"),
 };
 
 /// The rows in the order of the enum, so that a Code is a position.

@@ -1,5 +1,6 @@
 #include "lib/base/errors.hpp"
 
+#include <algorithm>
 #include <cerrno>
 #include <system_error>
 
@@ -15,7 +16,20 @@ std::string describe_first_error(const std::vector<Finding>& findings) {
   return "the checkpoint is damaged";
 }
 
+std::string describe_losses(const std::vector<Finding>& losses) {
+  std::vector<std::string> flags;
+  for (const Finding& loss : losses) {
+    std::string flag = "--allow " + loss.code;
+    if (std::ranges::count(flags, flag) == 0) flags.push_back(std::move(flag));
+  }
+  return fmt::format("nothing is written; to accept {}, add {}",
+                     losses.size() == 1 ? "this loss" : "these losses", join(flags, " "));
+}
+
 }  // namespace
+
+LossError::LossError(std::vector<Finding> losses)
+    : Error(describe_losses(losses)), losses_(std::move(losses)) {}
 
 DamagedError::DamagedError(std::vector<Finding> findings)
     : Error(describe_first_error(findings)), findings_(std::move(findings)) {}

@@ -91,6 +91,19 @@ struct Edits {
   }
 };
 
+/// The lines that one part's transforms and its writer add to the plan.
+struct KeyActions {
+  std::vector<KeyAction> listed;
+
+  /// Does nothing if there are no keys.
+  void add(FileAction::Kind kind, std::string reason, std::vector<std::string> keys) {
+    if (!keys.empty()) listed.push_back({std::move(keys), kind, std::move(reason)});
+  }
+  void leave_out(std::string reason, std::vector<std::string> keys) {
+    add(FileAction::Kind::leave_out, std::move(reason), std::move(keys));
+  }
+};
+
 /// What a format's writer is given to make its CopyPlan from.
 struct WriteJob {
   /// The source has passed check_index(), and read_storage_layouts() has loaded its tensors'
@@ -106,7 +119,9 @@ struct WriteJob {
   /// The other files beneath the part's folder, under their names there. A format whose output is a
   /// model chooses among them. For any other format the WritePlan chooses, and this is empty.
   std::span<const DataFile> side_files;
+  /// A finding whose code is a loss refuses the write, unless the options allow it.
   Findings& warnings;
+  KeyActions& key_actions;
 
   [[nodiscard]] const StateDict& state_dict() const { return source.state_dict(); }
 

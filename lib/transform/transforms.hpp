@@ -22,6 +22,7 @@ struct PartView {
   std::string refusal;  ///< Why it cannot be read.
   Unmatched unmatched;
   Edits edits;
+  KeyActions key_actions;
   /// For a training framework: the folder that it loads `shown` from, and the files around that.
   std::string framework_folder;
   std::vector<DataFile> framework_files;

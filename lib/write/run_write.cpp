@@ -6,6 +6,7 @@
 #include "lib/check/one_save.hpp"
 #include "lib/check/replicas.hpp"
 #include "lib/copy/engine.hpp"
+#include "lib/write/losses.hpp"
 #include "lib/write/target.hpp"
 #include "lib/write/warnings.hpp"
 #include "lib/write/write_plan.hpp"
@@ -65,7 +66,9 @@ void limit_modes_of_copies(const CopyPlan& copy, const std::string& folder, cons
 }
 
 WriteReport describe(const WritePlan& plan) {
-  WriteReport report{.format = plan.step().parts[0].format, .actions = plan.actions};
+  WriteReport report{.format = plan.step().parts[0].format,
+                     .actions = plan.actions,
+                     .key_actions = list_key_actions(plan)};
   if (!plan.parts.empty()) {
     const PartPlan& first = plan.parts[0];
     const std::string& framework = plan.recipe.transforms.framework;
@@ -178,16 +181,15 @@ WriteReport plan_and_write(const Recipe& recipe, const std::string& path, Target
   for (const auto& [name, destination] : plan.links) target.make_link(name, destination);
   if (!is_folder_output(files)) report.files[0].name = name_of(path);
   const auto pass_on_warnings = [&] {
-    const Findings warnings = take_warnings(plan);
-    for (const Finding& warning : warnings.listed()) {
+    for (const Finding& warning : take_accepted_warnings(plan)) {
       report.warnings.push_back(warning);
       if (options.on_warning) options.on_warning(warning);
     }
   };
 
+  pass_on_warnings();
   // A target that may not be replaced is refused now, and not only after a long copy.
   target.require_room_for(files);
-  pass_on_warnings();
   if (!options.dry_run) check_sources(plan);
   check_copies(plan, options.dry_run ? ValidationLevel::metadata : ValidationLevel::deep);
   pass_on_warnings();
@@ -195,12 +197,12 @@ WriteReport plan_and_write(const Recipe& recipe, const std::string& path, Target
 
   for (PartPlan& part : plan.parts) {
     work_on(plan, part, [&] { report.written_bytes += copy_part(part, target); });
+    pass_on_warnings();
   }
   report.written_bytes += copy_the_rest(plan, target);
   target.hand_over();
   if (!plan.runtime.team->leads()) return report;
   for (const Inventory* step : steps_read_by(recipe)) step->require_unchanged(path);
-  pass_on_warnings();
   target.commit(files);
   return report;
 }

@@ -7,6 +7,7 @@
 #include "lib/copy/compress.hpp"
 #include "lib/format/registry.hpp"
 #include "lib/read/storage_layouts.hpp"
+#include "lib/write/losses.hpp"
 #include "lib/write/warnings.hpp"
 
 namespace shardkit {
@@ -115,6 +116,7 @@ std::vector<DataFile> side_files_of(const Inventory& step, const Part& part) {
 WritePlan plan_layouts(const Recipe& recipe, const Runtime& runtime) {
   const Inventory& step = recipe.source.inventory();
   if (step.cut_short) throw DamagedError({*step.cut_short});
+  check_allowed_codes(recipe.options.allow);
   const LayoutChoice layouts(recipe.options.layout, step, runtime);
   WritePlan plan{recipe, runtime, layouts.world_size()};
   plan.warnings = recipe.warnings;
@@ -161,8 +163,9 @@ void plan_bytes(const WritePlan& plan, PartPlan& part) {
   if (is_a_model(format) && !names_a_model(plan.recipe.source.options())) {
     part.side_files = side_files_of(plan.step(), *part.rewrite.part);
   }
-  const WriteJob& job = part.job.emplace(WriteJob{source, part.options, part.layout, part.save_plan,
-                                                  part.view.edits, part.side_files, part.warnings});
+  const WriteJob& job =
+      part.job.emplace(WriteJob{source, part.options, part.layout, part.save_plan, part.view.edits,
+                                part.side_files, part.warnings, part.view.key_actions});
   part.copy = format.plan_write(job);
   part.save_plan = {};
   if (part.sharding() == Sharding::as_saved && part.asked.pattern) {
@@ -187,13 +190,13 @@ SavePlan plan_boxes(const WritePlan& plan, PartPlan& part) {
   return part.rewrite.format->plan_boxes(part.job.value());
 }
 
-Findings take_warnings(WritePlan& plan) {
-  Findings all = std::exchange(plan.warnings, {});
-  for (PartPlan& part : plan.parts) {
-    Findings warnings = std::exchange(part.warnings, {});
-    warnings.edit(
-        [&](Finding& warning) { place_in_step(plan.step(), *part.rewrite.part, warning); });
-    all.add(warnings);
+std::vector<KeyAction> list_key_actions(const WritePlan& plan) {
+  std::vector<KeyAction> all = plan.key_actions;
+  for (const PartPlan& part : plan.parts) {
+    for (const KeyAction& action : part.view.key_actions.listed) {
+      all.push_back(action);
+      all.back().part = part.rewrite.part->name;
+    }
   }
   return all;
 }

@@ -51,6 +51,7 @@ struct WritePlan {
   std::vector<const Part*> emptied = {};
   Findings warnings = {};  ///< The warnings that concern no single part.
 
+  std::vector<KeyAction> key_actions = {};  ///< Those of the parts that are not written anew.
   // plan_files() fills in the rest.
   std::vector<FileAction> actions = {};
   CopyPlan copies = {};  ///< The files that no part's writer makes.
@@ -85,8 +86,8 @@ void plan_files(WritePlan& plan);
 /// be read, and of copied JSON that does not parse.
 void check_copies(WritePlan& plan, ValidationLevel level);
 
-/// The warnings of the plan and its parts since the last call.
-[[nodiscard]] Findings take_warnings(WritePlan& plan);
+/// The key actions of all parts.
+[[nodiscard]] std::vector<KeyAction> list_key_actions(const WritePlan& plan);
 
 /// Collective. Plans the recipe and, unless it is a dry run, writes and commits the target.
 WriteReport run_write(const Recipe& recipe, const std::string& target, const Runtime& runtime);

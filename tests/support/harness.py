@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -42,6 +43,46 @@ def refusal(*words, status=2, **options):
     done = run(*words, status=status, **options)
     assert done.stdout == ""
     return done.stderr
+
+
+def losses(*words, **options):
+    """The message of each loss for which a writer refuses, by its code."""
+    found = {}
+    for loss in report(*words, status=2, **options)["error"]["findings"]:
+        found[loss["code"]] = found.get(loss["code"], "") + loss["message"] + "\n"
+    return found
+
+
+def allow_loss(code, text, out, *words):
+    """Holds a writer to the contract of a loss, and leaves its output at `out`.
+
+    It must refuse for just that loss, with `text` in the message and the flag at the end, and
+    write nothing. With the flag it must write, and warn even under -q.
+    """
+    said = refusal(*words)
+    assert f"error[{code}]" in said and text in said, said
+    assert said.rstrip().endswith(f"add --allow {code}"), said
+    assert not out.exists()
+    assert not list(out.parent.glob(".*.shardkit-staging"))
+    said = run(*words, "--allow", code, "-q").stderr
+    assert f"warning[{code}]" in said and text in said, said
+    assert out.exists()
+
+
+def run_allowing(*words, **options):
+    """For tests of bytes: accepts each loss that a refusal names. The writer must then succeed."""
+    done = run(*words, status=(0, 2), **options)
+    if done.returncode == 0:
+        return done
+    flags = re.search(r"add ((?: ?--allow [a-z-]+)+)$", done.stderr.rstrip())
+    assert flags, done.stderr
+    return run_allowing(*words, *flags[1].split(), **options)
+
+
+def key_actions(document, action="leave_out"):
+    """The reason for each key that a writer's or a plan's document gives this action."""
+    lines = [line for line in document["key_actions"] if line["action"] == action]
+    return {key: line["reason"] for line in lines for key in line["keys"]}
 
 
 def run_script(name, *words):

@@ -57,16 +57,18 @@ TEST_CASE("docs/findings.md lists each code of the table once, with its severity
   for (const FindingCode& code : finding_codes()) {
     INFO(code.name);
     constexpr std::array kHeadings = {"## Errors", "## Warnings", "## Notes"};
-    const char* heading = kHeadings.at(static_cast<size_t>(code.severity));
+    const char* heading =
+        code.is_loss ? "## Losses" : kHeadings.at(static_cast<size_t>(code.severity));
     CHECK(documented[std::string(code.name)] ==
           fmt::format("{}, {}", heading, level_in_docs(code.level)));
   }
 }
 
-TEST_CASE("every error says what to do next") {
+TEST_CASE("every error and every loss says what to do next") {
   for (const FindingCode& code : finding_codes()) {
     INFO(code.name);
-    CHECK((code.severity == Severity::warning || !code.next_step.empty()));
+    const bool is_mere_warning = code.severity == Severity::warning && !code.is_loss;
+    CHECK((is_mere_warning || !code.next_step.empty()));
   }
 }
 

@@ -8,6 +8,7 @@
 #include "lib/base/text.hpp"
 #include "lib/copy/engine.hpp"
 #include "lib/copy/upload_rounds.hpp"
+#include "lib/write/losses.hpp"
 #include "lib/write/target.hpp"
 #include "lib/write/warnings.hpp"
 #include "lib/write/write_plan.hpp"
@@ -99,8 +100,8 @@ Copied copy_into(Sink& sink, const StateDict& source, const WriteOptions& option
   if (runtime.team->leads()) warn_of_cast_losses(part.copy, outcome.losses, part.warnings);
 
   Copied copied{.files = part.copy.files};
-  const Findings warnings = take_warnings(plan);
-  for (const Finding& warning : warnings.listed()) copied.warnings.push_back(warning.message);
+  const std::vector<Finding> warnings = take_accepted_warnings(plan);
+  for (const Finding& warning : warnings) copied.warnings.push_back(warning.message);
   return copied;
 }
 

@@ -64,6 +64,17 @@ class DamagedError : public Error {
   std::vector<Finding> findings_;
 };
 
+/// A write was refused because its output would lose something. Nothing is left at the target.
+class LossError : public Error {
+ public:
+  /// `losses` is not empty. WriteOptions::allow accepts each by its code.
+  explicit LossError(std::vector<Finding> losses);
+  [[nodiscard]] const std::vector<Finding>& losses() const { return losses_; }
+
+ private:
+  std::vector<Finding> losses_;
+};
+
 /// A report lists this many findings of each code and severity, and only counts the rest.
 inline constexpr std::int64_t kListedPerCode = 100;
 
@@ -90,6 +101,8 @@ struct FindingCode {
   std::string_view next_step;
   /// True for an error that only says that shardkit cannot tell, such as a limit.
   bool is_inconclusive = false;
+  /// True for what a writer refuses unless WriteOptions::allow names it. It is then a warning.
+  bool is_loss = false;
 };
 
 /// Every code of this release.

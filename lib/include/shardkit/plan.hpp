@@ -74,7 +74,13 @@ struct WriteOptions {
   /// For reshard(): copy weights that have no ranks, instead of converting them to the default
   /// format.
   bool keep_format = false;
+  /// The codes of the losses that are accepted, each of which is then a warning. Any other loss
+  /// throws LossError.
+  std::vector<std::string> allow = {};
 };
+
+/// Whether the options accept the loss that has this code.
+[[nodiscard]] bool allows(const WriteOptions& options, std::string_view code);
 
 /// What a write does with one file of its source, or why its output has a file that is new.
 struct FileAction {
@@ -87,6 +93,17 @@ struct FileAction {
 
 /// The enumerator's own name, such as "leave_out".
 [[nodiscard]] std::string_view to_string(FileAction::Kind kind);
+
+/// What a write does with some keys of one part, where that is not simply to write their values.
+struct KeyAction {
+  /// As the source has them, or as the output has them if they are created or copied. A value that
+  /// has no key goes by the name that compare() gives it.
+  std::vector<std::string> keys;
+  /// `copy` means that the keys are spared what the options do to the others, such as a cast.
+  FileAction::Kind kind = FileAction::Kind::leave_out;
+  std::string reason;     ///< For people.
+  std::string part = {};  ///< The PartInfo::name of their part.
+};
 
 struct PlannedItem {
   std::string key;
@@ -115,6 +132,7 @@ struct Plan {
   std::vector<Finding> warnings;
   std::vector<RankLoad> loads;  ///< How much each rank would write.
   std::vector<FileAction> actions;
+  std::vector<KeyAction> key_actions;
   /// What PlanOptions::rank reads from the checkpoint as it is.
   std::vector<PlannedRead> reads;
 

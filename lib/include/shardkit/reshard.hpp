@@ -52,6 +52,7 @@ struct WriteReport {
   /// In a dry run of a model: where each tensor of the output comes from.
   std::vector<MappedKey> mapped = {};
   std::vector<FileAction> actions = {};
+  std::vector<KeyAction> key_actions = {};
 };
 
 /// Writes what the job would have saved with the new layout: a run's pointer and step, or a step.
