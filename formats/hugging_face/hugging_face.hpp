@@ -24,4 +24,7 @@ void read_weights(StateDictBuilder& builder, const std::vector<std::string>& nam
 /// side files.
 [[nodiscard]] CopyPlan plan_folder(const WriteJob& job);
 
+/// Plans only the shards of the weights, and their index.
+[[nodiscard]] CopyPlan plan_shards(const WriteJob& job, const std::string& index_name);
+
 }  // namespace shardkit::hugging_face

@@ -1,6 +1,7 @@
 #include "formats/common/formats.hpp"
 #include "formats/hugging_face/file_names.hpp"
 #include "formats/hugging_face/hugging_face.hpp"
+#include "formats/safetensors/safetensors.hpp"
 
 namespace shardkit::hugging_face {
 namespace {
@@ -41,6 +42,16 @@ class HuggingFaceFormat final : public Format {
   }
 
   [[nodiscard]] CopyPlan plan_write(const WriteJob& job) const override { return plan_folder(job); }
+
+  [[nodiscard]] bool can_write_in_place(const StateDict& part) const override {
+    const Origin& origin = part.origin();
+    return origin.format == safetensors::kFormatName && !origin.index_files.empty() &&
+           is_index_name(origin.index_files[0]);
+  }
+
+  [[nodiscard]] CopyPlan plan_in_place(const WriteJob& job) const override {
+    return plan_shards(job, job.state_dict().origin().index_files[0]);
+  }
 };
 
 }  // namespace

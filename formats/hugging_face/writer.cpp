@@ -136,4 +136,10 @@ CopyPlan plan_folder(const WriteJob& job) {
   return plan;
 }
 
+CopyPlan plan_shards(const WriteJob& job, const std::string& index_name) {
+  CopyPlan plan;
+  add_shards(plan, job, safetensors::writable_tensors(job), index_name);
+  return plan;
+}
+
 }  // namespace shardkit::hugging_face

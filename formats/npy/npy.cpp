@@ -1,8 +1,12 @@
 #include "shardkit/reader.hpp"
 
+#include <algorithm>
+#include <array>
+
 #include "lib/base/bytes.hpp"
 #include "lib/base/limits.hpp"
 #include "lib/base/text.hpp"
+#include "lib/format/registry.hpp"
 #include "lib/geometry/box.hpp"
 #include "lib/numeric/element_values.hpp"
 
@@ -63,7 +67,19 @@ bool npy_widens(DType dtype) {
          dtype != DType::float16;
 }
 
-ReportFile claim_npy_file(const std::string& path) { return {path, kNpyMagic}; }
+ReportFile claim_npy_file(const std::string& path) {
+  const std::string name = lower_case(name_of(path));
+  const auto ends_so = [&](const char* suffix) { return name.ends_with(suffix); };
+  if (registry().names_whole_file(name) ||
+      std::ranges::any_of(std::array{".npz", ".pkl", ".json", ".csv", ".txt"}, ends_so)) {
+    throw_cannot_run(
+        "{} is named as another format than NumPy's, which is what -o writes; end its name in "
+        ".npy, "
+        "or use `shardkit convert --include KEY`",
+        printable(path));
+  }
+  return {path, kNpyMagic};
+}
 
 ReadReport write_npy(const Reader& reader, const std::string& key, const Box& box, Shape shape,
                      const ReportFile& file) {

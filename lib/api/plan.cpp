@@ -152,21 +152,27 @@ Plan make_plan(const Checkpoint& checkpoint, const PlanOptions& options,
   WritePlan write = plan_layouts(recipe, runtime);
 
   Plan plan{.load_bytes_now = 0, .gains = false};
-  plan.ranks.resize(write.parts.empty() ? write.world_size.value_or(1) : 0);
+  const auto parts_with_ranks = std::ranges::count_if(
+      write.parts, [](const PartPlan& part) { return !part.rewrite.is_in_place; });
+  plan.ranks.resize(parts_with_ranks == 0 ? write.world_size.value_or(1) : 0);
   plan.loads.resize(plan.ranks.size());
   auto boxes = std::make_shared<Plan::Boxes>();
   for (PartPlan& part : write.parts) {
     const Part& source = *part.rewrite.part;
+    if (part.rewrite.is_in_place) {
+      placing_damage(write.step(), source, [&] { plan_bytes(write, part); });
+      continue;
+    }
     const bool is_as_saved = part.sharding() == Sharding::as_saved;
     const bool is_as_stored = !names_a_layout(part.options.layout);
     boxes->parts.push_back(
-        {.name = write.parts.size() == 1 && write.step().is_found_at(source) ? "" : source.name,
+        {.name = parts_with_ranks == 1 && write.step().is_found_at(source) ? "" : source.name,
          .boxes = placing_damage(write.step(), source,
                                  [&] { return add_part(write, part, options, plan); }),
          .mesh = is_as_stored ? part.state_dict().origin().mesh : part.options.layout.mesh,
          .layout_text = is_as_saved ? part.asked.layout_text : ""});
   }
-  if (write.parts.empty()) {
+  if (parts_with_ranks == 0) {
     boxes->parts.push_back({.boxes = {.world_size = static_cast<int>(plan.ranks.size())}});
   }
   require_rank_in_world(options.rank, static_cast<int>(plan.ranks.size()));

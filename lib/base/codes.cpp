@@ -144,8 +144,8 @@ constexpr std::array kCodeRows = {
     warning(Code::backup, "backup", Level::writing),
     warning(Code::averaged_optimizer, "averaged-optimizer", Level::writing),
     loss(Code::lost_state, "lost-state",
-         "`convert --to dcp` keeps all of a step; for only its weights, name their part, or choose "
-         "them with --include"),
+         "`convert --to dcp` keeps all that lies in a step; for only the weights, name their part, "
+         "or choose them with --include"),
     loss(Code::data_position, "data-position",
          "resume with as many ranks as saved it, or have the new job find its place in the data"),
     loss(Code::stale_names, "stale-names", "leave the optimizer out with --exclude"),

@@ -191,6 +191,13 @@ class Format {
   [[nodiscard]] virtual CopyPlan plan_write(const WriteJob& /*job*/) const {
     throw_cannot_run("{} cannot be written", traits().title);
   }
+  /// For a format whose output is a folder without ranks: whether it can write just this part anew,
+  /// with files of the same kind as it has. plan_in_place() then does so.
+  [[nodiscard]] virtual bool can_write_in_place(const StateDict& /*part*/) const { return false; }
+  [[nodiscard]] virtual CopyPlan plan_in_place(const WriteJob& job) const {
+    return plan_write(job);
+  }
+
   /// The source's entries, in their order, with the boxes and owners that they have in the output
   /// of plan_write(). The chunks have no records, and a box that several ranks store is listed
   /// once, with the lowest of them. This adds no warnings, since plan_write() gives those.

@@ -32,16 +32,17 @@ enum class Named : std::uint8_t {
   per_rank,        ///< One rank's file. The first number in its name is the rank.
   counted,         ///< A file whose last number says how many such files there are.
   marker,          ///< A file that is written last, and so shows that the save ended.
-  unfinished_mark,  ///< A file that lies in a step until its save has ended.
-  by_product,       ///< What another job makes of a step, such as an export or test results.
-  config,           ///< The config that a model needs in order to load.
-  pipeline_index,   ///< The list of the models in a pipeline's subfolders.
-  torch_save,       ///< An archive of PyTorch's, under a suffix that does not say so.
-  other_weights,    ///< A file that may hold weights in a format that is not read.
-  added_suffix,     ///< A name with a second suffix, such as that of a compressor.
-  model_folder,     ///< A subfolder that holds a model's config and tokenizer.
-  shows_training,   ///< A file that shows its folder to be training state.
-  job_settings,     ///< A file that only serves to resume, and that no export brings.
+  unfinished_mark,     ///< A file that lies in a step until its save has ended.
+  by_product,          ///< What another job makes of a step, such as an export or test results.
+  config,              ///< The config that a model needs in order to load.
+  pipeline_index,      ///< The list of the models in a pipeline's subfolders.
+  torch_save,          ///< An archive of PyTorch's, under a suffix that does not say so.
+  other_weights,       ///< A file that may hold weights in a format that is not read.
+  added_suffix,        ///< A name with a second suffix, such as that of a compressor.
+  model_folder,        ///< A subfolder that holds a model's config and tokenizer.
+  shows_training,      ///< A file that shows its folder to be training state.
+  rest_of_state_dict,  ///< A file whose keys a job merges with those of the shards beside it.
+  job_settings,        ///< A file that only serves to resume, and that no export brings.
 };
 
 /// The lists under a profile's "words".

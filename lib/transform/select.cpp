@@ -13,8 +13,7 @@ namespace {
 
 class GlobSet {
  public:
-  GlobSet(const char* flag, std::span<const std::string> globs)
-      : flag_(flag), globs_(globs), used_(globs.size()) {}
+  explicit GlobSet(std::span<const std::string> globs) : globs_(globs), used_(globs.size()) {}
 
   bool matches(const std::string& key) {
     bool any = false;
@@ -34,16 +33,18 @@ class GlobSet {
     return matches_name || matches_inside;
   }
 
-  void list_unused(const StateDict& source, Unmatched& unmatched) const {
+  void list_unused(const StateDict& source, bool excludes, Unmatched& unmatched) const {
     for (size_t i = 0; i < globs_.size(); ++i) {
       if (used_[i]) continue;
-      unmatched.push_back({fmt::format("{} {} matches no key", flag_, quote(globs_[i])),
-                           hint_for_unmatched(source, globs_[i])});
+      unmatched.push_back(
+          {.complaint = fmt::format("{} {} matches no key", excludes ? "--exclude" : "--include",
+                                    quote(globs_[i])),
+           .hint = hint_for_unmatched(source, globs_[i]),
+           .is_exclusion = excludes});
     }
   }
 
  private:
-  const char* flag_;
   std::span<const std::string> globs_;
   std::vector<bool> used_;
 };
@@ -94,8 +95,8 @@ StateDict select_keys(const StateDict& source,
 
 StateDict select_entries(const StateDict& source, std::span<const std::string> include,
                          std::span<const std::string> exclude, Unmatched& unmatched) {
-  GlobSet included("--include", include);
-  GlobSet excluded("--exclude", exclude);
+  GlobSet included(include);
+  GlobSet excluded(exclude);
   const auto is_kept = [&](const auto& key) {
     // Both sets see every key, so that each learns which of its globs match something.
     const bool is_included = include.empty() || included.matches(key);
@@ -105,8 +106,8 @@ StateDict select_entries(const StateDict& source, std::span<const std::string> i
   StateDictBuilder builder = keep_where(source, is_kept);
   builder.set_empty_containers(select_containers(source, is_kept));
 
-  included.list_unused(source, unmatched);
-  excluded.list_unused(source, unmatched);
+  included.list_unused(source, /*excludes=*/false, unmatched);
+  excluded.list_unused(source, /*excludes=*/true, unmatched);
   return std::move(builder).finish();
 }
 

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 
+#include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
 #include "lib/check/index_check.hpp"
 #include "lib/format/entry_roles.hpp"
 #include "lib/format/registry.hpp"
+#include "lib/transform/added_keys.hpp"
 #include "lib/transform/copy_keys.hpp"
 #include "lib/transform/rename.hpp"
 #include "lib/transform/select.hpp"
@@ -22,6 +24,21 @@ void show(PartView& view, StateDict changed) {
   view.shown = std::make_shared<StateDict>(std::move(changed));
 }
 
+using Kind = FileAction::Kind;
+
+/// Shows `changed`, and gives the plan a line for the keys that it no longer has.
+void show_without_some(PartView& view, StateDict changed, Kind kind, std::string reason) {
+  const auto is_gone = [&](const Entry& entry) { return changed.find(entry.key) == nullptr; };
+  view.key_actions.add(kind, std::move(reason), keys_where(*view.shown, is_gone));
+  show(view, std::move(changed));
+}
+
+Transform joining(std::shared_ptr<const StateDict> other) {
+  return [other = std::move(other)](PartView& view, const Runtime&) {
+    show(view, joined(*view.shown, *other));
+  };
+}
+
 /// Notes the option as unmatched unless the part has flat parameters, or may have lost them.
 bool may_have_flat_parameters(PartView& view) {
   if (view.stored->incomplete() || std::ranges::any_of(view.stored->entries(), is_flat)) {
@@ -36,7 +53,9 @@ bool may_have_flat_parameters(PartView& view) {
 
 Transform unflattening(FlatUnits units) {
   return [units = std::move(units)](PartView& view, const Runtime&) {
-    if (may_have_flat_parameters(view)) show(view, unflatten(*view.shown, *units));
+    if (!may_have_flat_parameters(view)) return;
+    show_without_some(view, unflatten(*view.shown, *units), Kind::rewrite,
+                      "--flat-params gives their parameters keys of their own");
   };
 }
 
@@ -46,7 +65,8 @@ Transform selecting(const OpenOptions& keys) {
   for (const std::string& text : keys.copy) copies.push_back(parse_copy_rule(text));
   return [include = keys.include, exclude = keys.exclude, copies](PartView& view, const Runtime&) {
     const std::shared_ptr<const StateDict> all = view.shown;
-    show(view, select_entries(*all, include, exclude, view.unmatched));
+    show_without_some(view, select_entries(*all, include, exclude, view.unmatched), Kind::leave_out,
+                      "the key flags leave them out");
     for (const CopyRule& rule : copies) {
       if (const Entry* original = all->find(rule.key)) {
         show(view, copy_entry(*all, *original, *view.shown, rule.new_key));
@@ -61,7 +81,8 @@ Transform selecting(const OpenOptions& keys) {
 
 Transform renaming(std::vector<std::string> rules) {
   return [rules = std::move(rules)](PartView& view, const Runtime&) {
-    show(view, rename_entries(*view.shown, rules, view.unmatched));
+    show_without_some(view, rename_entries(*view.shown, rules, view.unmatched), Kind::rewrite,
+                      "--rename gives them other names");
   };
 }
 
@@ -97,11 +118,12 @@ Transform setting(const std::string& text) {
     const std::vector<std::string> keys = keys_to_set(*view.shown, rule);
     if (keys.empty()) {
       view.unmatched.push_back(
-          {fmt::format("--set {} matches no key that is written anew", quote(rule.glob)),
+          {fmt::format("--set {} matches no key that is written", quote(rule.glob)),
            hint_for_unmatched(*view.shown, rule.glob), /*stops_job=*/true});
       return;
     }
     show(view, set_values(*view.shown, keys, rule, runtime));
+    view.key_actions.add(Kind::rewrite, "--set gives them another value", keys);
     for (const std::string& key : keys) {
       view.edits.new_values[view.shown->entry(key).stored_key()] = rule.json;
     }
@@ -114,14 +136,51 @@ Transform repadding(FlatUnits units, int shards) {
     check_index(*view.shown, runtime).require_no_errors();
     show(view, repad(*view.shown, *units, shards));
     view.edits.is_repadded = true;
+    view.key_actions.add(Kind::rewrite, "they are padded for the new ranks",
+                         keys_where(*view.shown, is_flat));
+  };
+}
+
+/// Zeros, and a count of no steps, are the state that an optimizer starts a parameter with.
+Transform filling(const TransformRequest& request) {
+  return [pattern = request.filled_like, keys = request.keys](PartView& view, const Runtime&) {
+    std::vector<const Entry*> state = entries_lacking(view, *pattern, keys);
+    std::erase_if(state, [](const Entry* entry) {
+      const bool counts_for_a_parameter =
+          entry->role == EntryRole::counter && !parameter_and_slot(entry->key).empty();
+      const bool is_state = entry->role == EntryRole::optimizer_state || counts_for_a_parameter;
+      return !is_state || !entry->is_tensor || entry->unusable();
+    });
+    if (state.empty()) return;
+    for (const Entry* entry : state) view.filled.push_back(entry->key);
+    view.key_actions.add(Kind::create, "--like has this state, which starts from zero",
+                         view.filled);
+    show(view, with_zeros_like(*view.shown, state));
   };
 }
 
 }  // namespace
 
+std::vector<const Entry*> entries_lacking(const PartView& view, const StateDict& pattern,
+                                          const OpenOptions& keys) {
+  std::vector<const Entry*> lacking;
+  for (const Entry& entry : pattern.entries()) {
+    const auto matches = [&](const std::string& glob) { return glob_matches(glob, entry.key); };
+    // The globs are for the keys before --rename, so then only the source can tell what they chose.
+    const bool is_included = keys.include.empty() || std::ranges::any_of(keys.include, matches) ||
+                             (!keys.rename.empty() && view.stored->find(entry.key) == nullptr);
+    if (view.shown->find(entry.key) == nullptr && entry.role != EntryRole::per_rank_state &&
+        is_included && std::ranges::none_of(keys.exclude, matches)) {
+      lacking.push_back(&entry);
+    }
+  }
+  return lacking;
+}
+
 Transforms list_transforms(const TransformRequest& request) {
   const OpenOptions& keys = request.keys;
   Transforms list;
+  for (const auto& other : request.joined_parts) list.push_back(joining(other));
   if (request.flat_units && !request.repad_for) list.push_back(unflattening(request.flat_units));
   if (!keys.include.empty() || !keys.exclude.empty() || !keys.copy.empty()) {
     list.push_back(selecting(keys));
@@ -136,6 +195,7 @@ Transforms list_transforms(const TransformRequest& request) {
   if (request.flat_units && request.repad_for) {
     list.push_back(repadding(request.flat_units, *request.repad_for));
   }
+  if (request.filled_like) list.push_back(filling(request));
   return list;
 }
 
@@ -155,10 +215,18 @@ void UnmatchedInAll::add_part(const Unmatched& of_part) {
   in_all_ = std::move(in_both);
 }
 
-void UnmatchedInAll::report(Findings& findings) const {
+void UnmatchedInAll::add_part_left_out(const Unmatched& of_part) {
+  if (!in_all_) return;
+  std::erase_if(*in_all_, [&](const UnmatchedOption& option) {
+    return option.is_exclusion &&
+           std::ranges::count(of_part, option.complaint, &UnmatchedOption::complaint) == 0;
+  });
+}
+
+void UnmatchedInAll::report(Findings& findings, Code code) const {
   for (const UnmatchedOption& option : in_all_.value_or(Unmatched())) {
     if (option.stops_job) throw Error(option.complaint + option.hint);
-    findings.add(make_finding(Code::unmatched, {.message = option.complaint + option.hint}));
+    findings.add(make_finding(code, {.message = option.complaint + option.hint}));
   }
 }
 

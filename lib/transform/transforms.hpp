@@ -23,6 +23,7 @@ struct PartView {
   Unmatched unmatched;
   Edits edits;
   KeyActions key_actions;
+  std::vector<std::string> filled;  ///< The keys that were added as zeros.
   /// For a training framework: the folder that it loads `shown` from, and the files around that.
   std::string framework_folder;
   std::vector<DataFile> framework_files;
@@ -33,6 +34,8 @@ using Transforms = std::vector<Transform>;
 
 /// What a job asks for. The transforms apply in the order of these fields.
 struct TransformRequest {
+  /// Other parts, whose entries go into the same state dict.
+  std::vector<std::shared_ptr<const StateDict>> joined_parts = {};
   /// The units of --flat-params, if there are any. They are unflattened, unless they are repadded.
   std::shared_ptr<const std::vector<FlatUnit>> flat_units;
   /// Selects, copies and renames keys, and names the model that the weights are seen as.
@@ -46,11 +49,19 @@ struct TransformRequest {
   std::vector<std::string> set = {};
   /// The number of shards that the flat parameters get the padding of.
   std::optional<int> repad_for = {};
+  /// The part of --like. The optimizer state that only it has is added, as zeros.
+  std::shared_ptr<const StateDict> filled_like = {};
 };
 
 [[nodiscard]] inline bool names_a_model(const OpenOptions& options) {
   return !options.model.empty() || !options.mapping.empty();
 }
+
+/// The entries of `pattern` that the view lacks, though the options' globs select them. Per-rank
+/// state is not among them, since each job has its own.
+[[nodiscard]] std::vector<const Entry*> entries_lacking(const PartView& view,
+                                                        const StateDict& pattern,
+                                                        const OpenOptions& keys);
 
 /// Throws Error if a rule is malformed.
 [[nodiscard]] Transforms list_transforms(const TransformRequest& request);

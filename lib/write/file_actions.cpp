@@ -47,7 +47,7 @@ class FilePlanner {
         plan_.copied_parts.push_back(&part);
       }
     }
-    warn_of_what_stays_behind();
+    warn_of_what_stays_behind(plan_);
     if (plan_.recipe.keeps_run && step_.run) plan_run(*step_.run);
     warn_of_unchanged_copies();
   }
@@ -60,6 +60,9 @@ class FilePlanner {
       return {file.name, Kind::rewrite,
               fmt::format("its part is written as {}", part->rewrite.format->traits().name)};
     }
+    if (std::ranges::count(plan_.recipe.joined, file.part, &Part::name) > 0) {
+      return {file.name, Kind::rewrite, "its keys go beside those of the weights"};
+    }
     if (taken_by_writers_.contains(step_.folder.path_of(file.name))) {
       return {file.name, Kind::copy, "it belongs to the model"};
     }
@@ -69,24 +72,29 @@ class FilePlanner {
     if (std::ranges::count(plan_.emptied, file.part, &Part::name) > 0) {
       return {file.name, Kind::leave_out, "its part has no keys, or the key flags leave none"};
     }
-    if (part != nullptr && !file.is_loaded_with_part()) {
+    if (part != nullptr && !file.is_loaded_with_part() && !part->rewrite.is_in_place) {
       return {file.name, Kind::leave_out, file.reason};
     }
-    if (!plan_.emptied.empty() && frameworks().is_manifest(name_of(file.name))) {
-      return {file.name, Kind::leave_out, "it lists a part that the output lacks"};
+    if (changes_other_parts() && frameworks().is_manifest(name_of(file.name))) {
+      return {file.name, Kind::leave_out, "it lists a part that the output lacks or has changed"};
     }
     if (other_copies_.contains(file.name)) {
       return {file.name, Kind::leave_out, "it is another copy of the weights"};
     }
-    const std::optional<std::string>& folder = plan_.recipe.copied_folder;
-    if (!folder || !file.name.starts_with(*folder)) {
+    if (!plan_.recipe.copies(file.name)) {
       return {file.name, Kind::leave_out, file.reason + ", and the output has only the weights"};
     }
     // A copy of a lone file is a lone file too.
     const bool is_lone = step_.is_one_file && !step_.run;
-    add({is_lone ? "" : plan_.step_folder + file.name.substr(folder->size()),
+    add({is_lone ? ""
+                 : plan_.step_folder + file.name.substr(plan_.recipe.copied_folder.value().size()),
          step_.folder.open_existing(file.name)});
     return {file.name, Kind::copy, file.reason};
+  }
+
+  [[nodiscard]] bool changes_other_parts() const {
+    const auto is_in_place = [](const PartPlan& part) { return part.rewrite.is_in_place; };
+    return !plan_.emptied.empty() || std::ranges::any_of(plan_.parts, is_in_place);
   }
 
   static bool is_rewritten_with(const StepFile& file, const PartPlan& part) {
@@ -146,59 +154,9 @@ class FilePlanner {
       }
     }
     for (const std::string& name : left) {
-      plan_.actions.push_back({(step_.is_one_file ? "" : "../") + name, Kind::leave_out,
-                               "it lies outside the step, which does not need it"});
+      plan_.actions.push_back(
+          {(step_.is_one_file ? "" : "../") + name, Kind::leave_out, "it lies outside the step"});
     }
-  }
-
-  void warn_of_dropped(std::string_view what, const std::vector<std::string>& names) {
-    if (names.empty()) return;
-    plan_.warnings.add(make_finding(
-        Code::dropped, {.message = fmt::format("{} left out: {}", what, summarize_names(names))}));
-  }
-
-  /// Whether the file only serves to resume training, which no job does from this output anyway.
-  [[nodiscard]] bool is_left_out_by_nature(const StepFile& file) const {
-    const auto can_resume = [](const PartPlan& part) {
-      return part.rewrite.format->traits().writes.value().holds_objects;
-    };
-    if (plan_.recipe.copied_folder || std::ranges::any_of(plan_.parts, can_resume)) return false;
-    return frameworks().says_training_state(file.name) != nullptr ||
-           frameworks().says(Named::marker, file.name) != nullptr ||
-           frameworks().says(Named::job_settings, file.name) != nullptr;
-  }
-
-  void warn_of_what_stays_behind() {
-    std::set<std::string> left_out;
-    for (const FileAction& action : plan_.actions) {
-      const StepFile* file =
-          action.kind == Kind::leave_out ? step_.find_file(action.file) : nullptr;
-      if (file != nullptr && file->role != StepFile::Role::other_save &&
-          !is_left_out_by_nature(*file)) {
-        left_out.insert(action.file);
-      }
-    }
-    std::vector<std::string> parts;
-    for (const Part& part : step_.parts) {
-      if (rewritten_.contains(part.name)) continue;
-      std::vector<std::string> files;
-      for (const std::string& name : part.files) {
-        if (left_out.erase(name) > 0) files.push_back(name);
-      }
-      // The folder's name would mislead if other files in it do come along.
-      const auto next_copied = copied_.lower_bound(part.prefix);
-      if (!files.empty() &&
-          (next_copied == copied_.end() || !next_copied->starts_with(part.prefix))) {
-        files = {part.label()};
-      }
-      parts.insert(parts.end(), files.begin(), files.end());
-    }
-    std::vector<std::string> files(left_out.begin(), left_out.end());
-    for (const Finding& unread : step_.unread) {
-      if (step_.find_file(unread.file.value()) == nullptr) files.push_back(*unread.file);
-    }
-    warn_of_dropped("these parts of the step are", parts);
-    warn_of_dropped("these files are", files);
   }
 
   /// Warns of the copies that the layout or the other options were meant to change.
@@ -225,11 +183,11 @@ class FilePlanner {
         "other ranks cannot use them",
         per_rank);
 
-    if (!plan_.parts.empty() && !plan_.recipe.changes_contents()) return;
+    if (!plan_.recipe.rewrites.empty()) return;
     std::vector<std::string> labels;
-    for (const Part* part : plan_.copied_parts) labels.push_back(part->label());
-    plan_.warnings.warn_of_keys(Code::uncut, "parts that have no ranks are copied as they are",
-                                labels);
+    for (const Part& part : step_.parts) labels.push_back(part.label());
+    plan_.warnings.warn_of_keys(Code::uncut,
+                                "no part has ranks, so the layout changes none of these", labels);
   }
 
   WritePlan& plan_;

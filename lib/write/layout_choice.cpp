@@ -167,15 +167,7 @@ int PartLayout::flat_shards(const Format& format, int old_world_size) const {
 
 Layout PartLayout::lay_out(const StateDict& state_dict, Findings& warnings) const {
   std::optional<Layout> as_pattern;
-  if (pattern) {
-    as_pattern = layout_like(state_dict, *pattern, /*exact=*/is_planned);
-    // A job that loads the pattern's keys would fail on these.
-    warnings.warn_of_keys(
-        Code::lacks_keys,
-        fmt::format("the output will lack these keys of {}", printable(pattern->path())),
-        keys_where(*pattern,
-                   [&](const Entry& entry) { return state_dict.find(entry.key) == nullptr; }));
-  }
+  if (pattern) as_pattern = layout_like(state_dict, *pattern, /*exact=*/is_planned);
   if (options.world_size > 0) return layout_for_world_size(state_dict, options, warnings);
   if (layout_file) return apply_layout_file(*layout_file, state_dict, warnings);
   if (options.mesh.empty()) {

@@ -128,6 +128,19 @@ void add_parts_with_ranks(Recipe& recipe, const Format* format) {
   }
 }
 
+/// Some frameworks save the rest of a state dict in a file beside its shards, and merge the two as
+/// they load.
+void join_rest_of_state_dict(Recipe& recipe, const Part& weights) {
+  for (const Part& part : recipe.source.inventory().parts) {
+    if (frameworks().says(Named::rest_of_state_dict, part.name) == nullptr ||
+        part.prefix != weights.prefix || !has_ranks(weights)) {
+      continue;
+    }
+    recipe.joined.push_back(&part);
+    recipe.transforms.joined_parts.push_back(recipe.source.readable_view(part).stored);
+  }
+}
+
 /// Every part comes along, and those with ranks and the weights get the format that takes any
 /// layout.
 Recipe whole_step_in_any_layout(const Checkpoint& source, const WriteOptions& options) {
@@ -178,11 +191,13 @@ Recipe weights_recipe(const Checkpoint& source, const WriteOptions& options, con
   if (!options.format.empty() && options.format != format.traits().name) {
     recipe.transforms.framework = options.format;
   }
-  // A model has the files of its base, a model's writer chooses its own, and one file has no room.
-  const bool is_model = names_a_model(source.options()) || !recipe.transforms.framework.empty();
-  const bool is_folder = format.traits().writes.value().sharding != Sharding::whole_tensors;
-  if (is_folder && !is_model && !weights.is_one_file) {
+  // A model has the files of its base, and a lone file has none beside it.
+  if (recipe.maps_a_model() || weights.is_one_file) return recipe;
+  const WriteTraits writes = format.traits().writes.value();
+  if (writes.sharding != Sharding::whole_tensors) {
     recipe.copied_folder = weights.prefix;
+  } else if (writes.holds_objects) {
+    join_rest_of_state_dict(recipe, weights);
   }
   return recipe;
 }

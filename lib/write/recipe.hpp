@@ -14,6 +14,11 @@ struct Rewrite {
   const Part* part = nullptr;
   const Format* format = nullptr;
   std::string folder;  ///< Where it goes in the output's step: nothing, or a path and a slash.
+  /// The part has no ranks, and would be copied if the options did not change it. Its files keep
+  /// their names, and no layout applies.
+  bool is_in_place = false;
+  /// For such a part, if its format writes one file: that file's name in `folder`.
+  std::string file = {};
 };
 
 struct Recipe {
@@ -21,6 +26,8 @@ struct Recipe {
   const WriteOptions& options;
   TransformRequest transforms;
   std::vector<Rewrite> rewrites = {};  ///< The weights come first, if they are among them.
+  /// The parts whose entries go into the same file as the weights.
+  std::vector<const Part*> joined = {};
   /// The other files beneath this prefix of the step are copied, to the top of the output's step.
   std::optional<std::string> copied_folder = {};
   /// The output is a run, if the source is one.
@@ -31,11 +38,22 @@ struct Recipe {
   std::vector<std::shared_ptr<const Checkpoint>> other_sources = {};
   Findings warnings = {};
 
-  /// Whether the options ask for other keys or values, which a copy of a part cannot give.
+  [[nodiscard]] bool selects_keys() const {
+    return !transforms.keys.include.empty() || !transforms.keys.exclude.empty();
+  }
+  [[nodiscard]] bool changes_keys() const {
+    return selects_keys() || !transforms.keys.rename.empty() || !transforms.keys.copy.empty();
+  }
   [[nodiscard]] bool changes_contents() const {
-    const OpenOptions& keys = transforms.keys;
-    return options.dtype || !options.set.empty() || !keys.include.empty() ||
-           !keys.exclude.empty() || !keys.rename.empty() || !keys.copy.empty();
+    return changes_keys() || options.dtype || !options.set.empty();
+  }
+  /// Whether the weights are seen as a model's, or written for a framework.
+  [[nodiscard]] bool maps_a_model() const {
+    return names_a_model(transforms.keys) || !transforms.framework.empty();
+  }
+  /// Whether the file of the step, or the folder, is in the part of the step that is copied.
+  [[nodiscard]] bool copies(const std::string& name) const {
+    return copied_folder && name.starts_with(*copied_folder);
   }
 };
 

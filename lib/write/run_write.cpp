@@ -69,7 +69,7 @@ WriteReport describe(const WritePlan& plan) {
   WriteReport report{.format = plan.step().parts[0].format,
                      .actions = plan.actions,
                      .key_actions = list_key_actions(plan)};
-  if (!plan.parts.empty()) {
+  if (!plan.parts.empty() && !plan.parts[0].rewrite.is_in_place) {
     const PartPlan& first = plan.parts[0];
     const std::string& framework = plan.recipe.transforms.framework;
     report.format = framework.empty() ? std::string(first.rewrite.format->traits().name)

@@ -8,6 +8,7 @@
 #include "lib/format/registry.hpp"
 #include "lib/read/storage_layouts.hpp"
 #include "lib/write/losses.hpp"
+#include "lib/write/other_parts.hpp"
 #include "lib/write/warnings.hpp"
 
 namespace shardkit {
@@ -56,14 +57,22 @@ void plan_part(WritePlan& plan, const Rewrite& rewrite, const LayoutChoice& layo
   const Recipe& recipe = plan.recipe;
   const Part& part = *rewrite.part;
   const Format& format = *rewrite.format;
-  PartLayout asked = layouts.of_part(
-      part, format, recipe.rewrites.size() == 1 || &part == recipe.source.find_weights());
   WriteOptions options = recipe.options;
+  PartLayout asked;
+  TransformRequest request = recipe.transforms;
+  if (rewrite.is_in_place) {
+    request = request_for_other_parts(recipe);
+    options.zstd_level.reset();
+  } else {
+    asked = layouts.of_part(part, format,
+                            recipe.rewrites.size() == 1 || &part == recipe.source.find_weights());
+    if (recipe.keeps_flat)
+      request.repad_for = asked.flat_shards(format, part.world_size.value_or(1));
+    const bool takes_new_keys = format.traits().writes.value().sharding == Sharding::any_layout;
+    if (takes_new_keys && !asked.is_planned) request.filled_like = asked.pattern;
+  }
   options.layout = asked.options;
   check_options(format, options, plan.runtime);
-
-  TransformRequest request = recipe.transforms;
-  if (recipe.keeps_flat) request.repad_for = asked.flat_shards(format, part.world_size.value_or(1));
   PartView view =
       apply_transforms(list_transforms(request), recipe.source.stored(part), plan.runtime);
   if (!view.shown) throw Error(cannot_read(part, view));
@@ -84,6 +93,44 @@ void plan_part(WritePlan& plan, const Rewrite& rewrite, const LayoutChoice& layo
   planned.of_index = std::move(of_index);
   planned.asked = std::move(asked);
   planned.options = std::move(options);
+}
+
+void require_something_to_write(const WritePlan& plan, const UnmatchedInAll& unmatched) {
+  const Recipe& recipe = plan.recipe;
+  if (recipe.rewrites.empty() && recipe.options.zstd_level) {
+    throw_cannot_run("no part of {} has ranks, so none would be compressed; use `shardkit convert`",
+                     printable(plan.step().path));
+  }
+  const auto is_copied = [&](const Part& part) {
+    return recipe.copies(part.prefix) && std::ranges::count(plan.emptied, &part) == 0;
+  };
+  // The files beside an emptied part are worth writing only if a glob has asked for their keys.
+  const bool counts_copies = recipe.rewrites.empty() || !recipe.transforms.keys.include.empty();
+  if (!plan.parts.empty() || (counts_copies && std::ranges::any_of(plan.step().parts, is_copied))) {
+    return;
+  }
+  Findings causes;
+  unmatched.report(causes);
+  for (const Finding& cause : causes.listed()) {
+    if (recipe.options.on_warning) recipe.options.on_warning(cause);
+  }
+  throw_cannot_run("there is nothing to write: {} has no keys, or none was selected",
+                   printable(plan.step().found_at));
+}
+
+/// A job that loads the keys of --like would fail on those that the output lacks.
+void warn_of_lacking_keys(PartPlan& part, const OpenOptions& keys) {
+  const StateDict& pattern = *part.asked.pattern;
+  part.warnings.warn_of_keys(Code::lacks_keys,
+                             fmt::format("only {} has this optimizer state, so it starts from zero",
+                                         printable(pattern.path())),
+                             part.view.filled);
+  std::vector<std::string> lacking;
+  for (const Entry* entry : entries_lacking(part.view, pattern, keys))
+    lacking.push_back(entry->key);
+  part.warnings.warn_of_keys(
+      Code::lacks_keys, fmt::format("the output lacks these keys of {}", printable(pattern.path())),
+      lacking);
 }
 
 void lay_out(PartPlan& part, UnmatchedInAll& unmatched_rules) {
@@ -128,22 +175,16 @@ WritePlan plan_layouts(const Recipe& recipe, const Runtime& runtime) {
   for (const Rewrite& rewrite : recipe.rewrites) {
     placing_damage(step, *rewrite.part, [&] { plan_part(plan, rewrite, layouts, unmatched); });
   }
-  unmatched.report(plan.warnings);
-  if (plan.parts.empty() && !plan.emptied.empty()) {
-    for (const Finding& warning : plan.warnings.listed()) {
-      if (recipe.options.on_warning) recipe.options.on_warning(warning);
-    }
-    throw_cannot_run("there is nothing to write: {} has no keys, or none was selected",
-                     printable(step.found_at));
+  for (const Rewrite& rewrite : apply_options_to_other_parts(plan, unmatched)) {
+    placing_damage(step, *rewrite.part, [&] { plan_part(plan, rewrite, layouts, unmatched); });
   }
-  if (plan.parts.empty() && (recipe.changes_contents() || recipe.options.zstd_level)) {
-    throw_cannot_run(
-        "no part of {} has ranks, so all would be copied, and no flag could change its keys, "
-        "values or compression; use `shardkit convert`",
-        printable(step.path));
-  }
+  require_something_to_write(plan, unmatched);
+  unmatched.report(plan.warnings, Code::unused_flag);
   UnmatchedInAll unmatched_rules;
-  for (PartPlan& part : plan.parts) lay_out(part, unmatched_rules);
+  for (PartPlan& part : plan.parts) {
+    lay_out(part, unmatched_rules);
+    if (part.asked.pattern) warn_of_lacking_keys(part, recipe.transforms.keys);
+  }
   unmatched_rules.report(plan.warnings);
   return plan;
 }
@@ -160,13 +201,15 @@ void plan_bytes(const WritePlan& plan, PartPlan& part) {
                   [&](const Entry& entry) { return source.storage_layout_of(entry).is_foreign(); });
     part.layout.holdings = std::vector<Holding>();
   }
-  if (is_a_model(format) && !names_a_model(plan.recipe.source.options())) {
+  if (is_a_model(format) && !part.rewrite.is_in_place &&
+      !names_a_model(plan.recipe.source.options())) {
     part.side_files = side_files_of(plan.step(), *part.rewrite.part);
   }
   const WriteJob& job =
       part.job.emplace(WriteJob{source, part.options, part.layout, part.save_plan, part.view.edits,
                                 part.side_files, part.warnings, part.view.key_actions});
-  part.copy = format.plan_write(job);
+  part.copy = part.rewrite.is_in_place ? format.plan_in_place(job) : format.plan_write(job);
+  if (!part.rewrite.file.empty()) part.copy.files.at(0).name = part.rewrite.file;
   part.save_plan = {};
   if (part.sharding() == Sharding::as_saved && part.asked.pattern) {
     part.asked.require_boxes_of_pattern(format.plan_boxes(job), format);
@@ -191,7 +234,7 @@ SavePlan plan_boxes(const WritePlan& plan, PartPlan& part) {
 }
 
 std::vector<KeyAction> list_key_actions(const WritePlan& plan) {
-  std::vector<KeyAction> all = plan.key_actions;
+  std::vector<KeyAction> all;
   for (const PartPlan& part : plan.parts) {
     for (const KeyAction& action : part.view.key_actions.listed) {
       all.push_back(action);

@@ -51,7 +51,6 @@ struct WritePlan {
   std::vector<const Part*> emptied = {};
   Findings warnings = {};  ///< The warnings that concern no single part.
 
-  std::vector<KeyAction> key_actions = {};  ///< Those of the parts that are not written anew.
   // plan_files() fills in the rest.
   std::vector<FileAction> actions = {};
   CopyPlan copies = {};  ///< The files that no part's writer makes.
@@ -77,6 +76,10 @@ void plan_bytes(const WritePlan& plan, PartPlan& part);
 
 /// Gives every file of the source its action, and warns of what stays behind.
 void plan_files(WritePlan& plan);
+
+/// The part of plan_files() that judges the step's files which are left out. Training state is a
+/// loss if a job could resume from the output, and other weights get a warning.
+void warn_of_what_stays_behind(WritePlan& plan);
 
 /// For a part that plan_bytes() has not seen: its entries with their new boxes and owners. It reads
 /// only what the format keeps as its index.

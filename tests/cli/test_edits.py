@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from harness import DEMO, codes, digests, fixture, refusal, report, run
-from steps import copy, flip, said, two_part_step
+from harness import DEMO, digests, fixture, refusal, report, run
+from steps import copy, flip, two_part_step
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 STATE = {
@@ -74,7 +74,7 @@ def test_a_value_keeps_its_python_type(tmp_path, source, target):
         ("--set", "lr", "takes KEY=JSON"),
         ("--set", "name=b", "is no JSON value"),
         ("--set", "amsgrad=True", "is no JSON value"),
-        ("--set", "epock=1", "matches no key that is written anew; did you mean 'epoch'?"),
+        ("--set", "epock=1", "matches no key that is written; did you mean 'epoch'?"),
         ("--set", 'lr="fast"', "it takes a number"),
         ("--set", "lr=null", "it takes a number"),
         ("--set", "epoch=0.5", "a whole number"),
@@ -195,21 +195,12 @@ def test_zero_takes_its_top_level_values_and_names_what_it_cannot(tmp_path):
 def test_in_a_whole_step_one_part_suffices(tmp_path):
     step = two_part_step(tmp_path / "step")
     words = "reshard", step, tmp_path / "out", "--world-size", 3
-    assert "no key that is written anew" in refusal(*words, "--set", "absent=1")
+    assert "no key that is written" in refusal(*words, "--set", "absent=1")
     assert "--copy 'absent' matches no key" in refusal(*words, "--copy", "absent=x")
     part = sorted(folder for folder in step.iterdir() if (folder / ".metadata").exists())[-1]
     key = next(iter(digests(part)))
     run(*words, "--copy", f"{key}=twin")
     assert digests(tmp_path / "out" / part.name)["twin"] == digests(part)[key]
-
-
-def test_like_names_the_keys_that_the_output_will_lack(tmp_path):
-    flags = "--like", DEMO, "--exclude", "model.output.weight", "--force"
-    found = report("reshard", DEMO, tmp_path / "out", *flags)
-    assert codes(found["warnings"]) == {"lacks-keys"}
-    assert "model.output.weight" in said(found["warnings"], "lacks-keys")
-    tied = "--copy", "model.tok_embeddings.weight=model.output.weight"
-    assert report("reshard", DEMO, tmp_path / "out", *flags, *tied)["warnings"] == []
 
 
 def test_the_name_of_a_subtree_gets_a_hint(tmp_path):
@@ -219,5 +210,5 @@ def test_the_name_of_a_subtree_gets_a_hint(tmp_path):
     assert hint in refusal(*reshard, "--set", "optim.param_groups=[]")
     assert hint in refusal(*reshard, "--copy", "optim.param_groups=x")
     assert hint in refusal("validate", DEMO, "--include", "optim.param_groups")
-    assert hint in run(*reshard, "--exclude", "optim.param_groups").stderr
+    assert hint in refusal(*reshard, "--exclude", "optim.param_groups")
     assert "'model.layers.?.*'" in run("inspect", DEMO, "--exclude", "model.layers.?").stderr

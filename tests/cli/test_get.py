@@ -5,7 +5,7 @@ import json
 import checkpoints
 import pytest
 import torch
-from harness import bytes_read, codes, fixture, refusal, report, run
+from harness import DEMO, bytes_read, codes, fixture, refusal, report, run
 from steps import flip
 
 
@@ -107,3 +107,10 @@ def test_a_slice_of_a_view_is_checked_against_its_small_storage(tmp_path):
     path = save_views(tmp_path / "a.pt", 10_000)
     flip(path)
     assert "error[checksum]" in refusal("get", path, "first", "--slice", "0:1", status=1)
+
+
+@pytest.mark.parametrize("name", ["x.pt", "x.safetensors", "X.CSV"])
+def test_numpys_bytes_are_not_written_under_another_formats_name(tmp_path, name):
+    said = refusal("get", DEMO, "model.output.weight", "-o", tmp_path / name)
+    assert "end its name in .npy" in said
+    assert list(tmp_path.iterdir()) == []

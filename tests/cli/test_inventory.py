@@ -36,7 +36,9 @@ def calls_beneath(source, log, *words):
 
 
 @pytest.mark.parametrize("source", SOURCES.values(), ids=SOURCES)
-@pytest.mark.parametrize("command", ["inspect", "validate --deep", "convert --to torch"])
+@pytest.mark.parametrize(
+    "command", ["inspect", "validate --deep", "convert --to torch --allow lost-state"]
+)
 def test_a_command_lists_each_folder_once_and_opens_each_file_once(tmp_path, source, command):
     name, *flags = command.split()
     target = [tmp_path / "out.pt"] if name == "convert" else []

@@ -15,6 +15,7 @@ from harness import (
     codes,
     digests,
     fixture,
+    losses,
     refusal,
     report,
     run,
@@ -88,8 +89,8 @@ def test_state_above_an_engines_pointer_is_part_of_the_step(tmp_path, state):
     run("reshard", step, tmp_path / "out", "--world-size", 2)
     assert {"engine/latest", state} <= set(snapshot(tmp_path / "out"))
     (step / "engine/global_step1").mkdir()
-    written = report("reshard", step, tmp_path / "run", "--world-size", 2)
-    assert said(written["warnings"], "dropped").endswith("../../" + state.split("/")[0])
+    left = losses("reshard", step, tmp_path / "run", "--world-size", 2)["lost-state"]
+    assert left.endswith(f"../../{state.split('/')[0]}\n")
 
 
 def test_a_plan_of_flat_parameters_as_they_are_stored_can_be_run(tmp_path):
@@ -141,7 +142,7 @@ def test_a_models_weights_in_their_authors_format_stay_behind(tmp_path):
     (model.parent / "pytorch_model.bin").symlink_to("not-fetched")
     written = report("convert", model.parent, tmp_path / "out", "--to", "dcp")
     assert actions(written)["original/consolidated.00.pth"] == "leave_out"
-    assert "original/consolidated.00.pth" in said(written["warnings"], "dropped")
+    assert said(written["warnings"], "dropped").endswith("left out: pytorch_model.bin")
 
 
 @pytest.mark.parametrize("name", ["optimizer_0", "scheduler.pt"])
@@ -175,11 +176,10 @@ def test_an_optimizer_is_known_by_its_contents(tmp_path):
     assert "zero_rank{0..1}.pt" in refusal("reshard", step, tmp_path / "no", "--world-size", 4)
 
 
-@pytest.mark.parametrize("flags", [("--dtype", "bfloat16"), ("--exclude", "w"), ("--set", "a=1")])
-def test_a_flag_that_no_copy_can_follow_is_refused(tmp_path, flags):
+def test_a_step_that_has_no_ranks_cannot_be_compressed(tmp_path):
     step = plain_step(tmp_path / "step")
-    reason = refusal("reshard", step, tmp_path / "out", "--world-size", 2, *flags)
-    assert "all would be copied" in reason
+    reason = refusal("reshard", step, tmp_path / "out", "--world-size", 2, "--compress", "zstd")
+    assert "none would be compressed" in reason
 
 
 @pytest.mark.parametrize("way", ["step2", "../run/step2", "{}/run/step2"])

@@ -13,6 +13,7 @@ from harness import DEMO, cases, digests, expected, fixture, refusal, report, ru
 UNCOPYABLE = [
     case for case in cases("damaged") if expected(case)["finding"] not in (None, "non-finite")
 ]
+from steps import left_out
 
 
 @pytest.mark.parametrize("case", UNCOPYABLE)
@@ -59,11 +60,11 @@ def test_data_that_was_copied_unchecked_is_named(tmp_path):
     assert "note[no-checksum]: there is no CRC for 8 records" in done.stderr
 
 
-def test_other_weights_that_are_left_behind_are_named(tmp_path):
+def test_another_copy_of_the_weights_is_left_out(tmp_path):
     source = shutil.copytree(fixture("good/hf_index"), tmp_path / "in")
     (source / "pytorch_model.bin").touch()
-    done = run("reshard", source, tmp_path / "out", "--world-size", 2)
-    assert "are left out: pytorch_model.bin" in done.stderr
+    written = report("reshard", source, tmp_path / "out", "--world-size", 2)
+    assert left_out(written) == {"pytorch_model.bin"}
 
 
 def test_flat_params_may_describe_keys_that_are_left_out(tmp_path):

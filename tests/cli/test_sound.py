@@ -2,15 +2,9 @@
 
 import model_cases
 import pytest
-from harness import DEMO, FIXTURES, cases, codes, complaints, fixture, run
-from steps import REAL_STEPS
+from harness import codes, complaints, run
+from steps import SOUND
 
-SOUND = (
-    {case: fixture(case) for case in cases("good")}
-    | {case: FIXTURES / case / "ckpt" for case in cases("zero")}
-    | REAL_STEPS
-    | {"demo": DEMO}
-)
 # The warnings that are true of a fixture, and that its owner should know of.
 CAVEATS = {
     "ecosystem/megatron-0.12-model-space-tp2-dp2": {"megatron-optimizer"},

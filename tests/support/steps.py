@@ -4,7 +4,7 @@ import shutil
 
 import checkpoints
 import torch
-from harness import FIXTURES, cases, fixture
+from harness import DEMO, FIXTURES, cases, fixture
 from safetensors.torch import save_file
 
 
@@ -25,6 +25,13 @@ REAL_STEPS = {
     "hf_index": fixture("good/hf_index"),
     "no_collectives": fixture("good/no_collectives_2_14"),
 } | {case: FIXTURES / case / "ckpt" for case in cases("ecosystem") + cases("ranks")}
+# Every sound fixture.
+SOUND = (
+    {case: fixture(case) for case in cases("good")}
+    | {case: FIXTURES / case / "ckpt" for case in cases("zero")}
+    | REAL_STEPS
+    | {"demo": DEMO}
+)
 
 
 def copy(source, target):

@@ -1,0 +1,19 @@
+/// What the options do to the parts that a recipe only copies, or leaves out.
+#pragma once
+
+#include <vector>
+
+#include "lib/write/write_plan.hpp"
+
+namespace shardkit {
+
+/// Tries the options on each such part. Returns a rewrite for each copy that they change, adds the
+/// parts of which they leave nothing to WritePlan::emptied, and adds a loss for each part that they
+/// cannot reach.
+[[nodiscard]] std::vector<Rewrite> apply_options_to_other_parts(WritePlan& plan,
+                                                                UnmatchedInAll& unmatched);
+
+/// The recipe's transforms, without those that concern only the part with the weights.
+[[nodiscard]] TransformRequest request_for_other_parts(const Recipe& recipe);
+
+}  // namespace shardkit
