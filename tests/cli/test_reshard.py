@@ -8,12 +8,12 @@ import checkpoints
 import pytest
 import torch
 from harness import DEMO, cases, digests, expected, fixture, refusal, report, run, snapshot
+from steps import left_out
 
 # NaN and Inf are copied as they are, and damage without a finding cannot be seen.
 UNCOPYABLE = [
     case for case in cases("damaged") if expected(case)["finding"] not in (None, "non-finite")
 ]
-from steps import left_out
 
 
 @pytest.mark.parametrize("case", UNCOPYABLE)
