@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <unordered_map>
 
 #include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
 #include "lib/format/frameworks.hpp"
+#include "lib/format/quantization.hpp"
 
 namespace shardkit {
 namespace {
@@ -34,84 +36,190 @@ PerRankKeys find_per_rank_keys(std::span<const Entry> entries) {
   return found;
 }
 
-/// What the keys of each optimizer's state start with.
-std::vector<std::string> find_optimizer_states(std::span<const Entry> entries) {
-  std::vector<std::string> prefixes;
+/// What the keys of each optimizer's state and groups start with. A format that holds only tensors
+/// has no groups, but most optimizers count the steps of each parameter.
+std::vector<std::string> find_optimizer_prefixes(std::span<const Entry> entries) {
+  std::set<std::string_view> optimizers;
   for (const Entry& entry : entries) {
-    const size_t at = entry.is_tensor ? std::string::npos : entry.key.find(kParamGroups);
-    if (at == std::string::npos || (at > 0 && entry.key[at - 1] != '.')) continue;
-    const std::string prefix = entry.key.substr(0, at).append(kState);
-    if (std::ranges::count(prefixes, prefix) == 0) prefixes.push_back(prefix);
+    const std::string_view key = entry.key;
+    if (!entry.is_tensor) {
+      const size_t at = key.find(kParamGroups);
+      if (at != key.npos && (at == 0 || key[at - 1] == '.')) optimizers.insert(key.substr(0, at));
+    } else if (key.ends_with(".step") && entry.shape.size() <= 1) {
+      const std::string_view state = parameter_and_slot(key);
+      if (std::ranges::count(state, '.') < 2) continue;
+      optimizers.insert(key.substr(0, key.size() - state.size()));
+    }
+  }
+  std::vector<std::string> prefixes;
+  for (const std::string_view optimizer : optimizers) {
+    prefixes.push_back(std::string(optimizer).append(kState));
+    prefixes.push_back(std::string(optimizer).append(kParamGroups).append("."));
   }
   return prefixes;
 }
 
-/// What the profiles say of the names between the keys' dots. They are asked about each name only
-/// once, and neighbouring keys mostly share their names, which spares even looking those up.
+bool ends_like_a_parameter(std::string_view key) {
+  return std::ranges::count(frameworks().words(WordList::parameter), last_name_of(key)) > 0;
+}
+
+/// What the profiles say of the names between the keys' dots. They are asked about each series of
+/// names only once, and neighbouring keys mostly share their names, which spares even looking those
+/// up.
 class KeyWords {
  public:
+  /// Returns `weight` only for a key that says that it is in a model, and `unknown` if it says
+  /// nothing.
   EntryRole role_of(std::string_view key) {
-    EntryRole role = EntryRole::weight;
-    for (size_t depth = 0; !key.empty(); ++depth) {
-      const std::string_view name = key.substr(0, key.find('.'));
-      key.remove_prefix(std::min(name.size() + 1, key.size()));
+    EntryRole role = EntryRole::unknown;
+    std::string_view rest = key;
+    for (size_t depth = 0; !rest.empty(); ++depth) {
+      const std::string_view name = rest.substr(0, rest.find('.'));
+      rest.remove_prefix(std::min(name.size() + 1, rest.size()));
       if (depth == latest_.size()) latest_.emplace_back("", EntryRole::unknown);
       if (latest_[depth].first != name) latest_[depth] = {name, look_up(name)};
-      // An optimizer names its state after the parameter, whatever that is called.
-      if (latest_[depth].second != EntryRole::unknown && role != EntryRole::optimizer_state) {
-        role = latest_[depth].second;
-      }
+      if (overrides(latest_[depth].second, role)) role = latest_[depth].second;
     }
-    return role;
+    return role == EntryRole::training_state && ends_like_a_parameter(key) ? EntryRole::weight
+                                                                           : role;
   }
 
   /// Whether any key so far has had a word that may come before a rank.
   [[nodiscard]] bool has_seen_rank_word() const { return has_seen_rank_word_; }
 
  private:
-  EntryRole look_up(std::string_view text) {
-    if (std::ranges::all_of(text, is_digit)) return EntryRole::unknown;
-    const auto [known, is_new] = known_.try_emplace(text, EntryRole::unknown);
-    if (!is_new) return known->second;
-    const Name name(text);
-    has_seen_rank_word_ = has_seen_rank_word_ || frameworks().has_word(WordList::rank, name);
-    for (const KeyRule& rule : frameworks().key_rules) {
-      if (name.matches(rule.pattern)) return known->second = rule.role;
-    }
-    return EntryRole::unknown;
+  /// An optimizer names its state after the parameter, whatever that is called, and a model may
+  /// have a module that is called a scheduler.
+  static bool overrides(EntryRole later, EntryRole earlier) {
+    return later != EntryRole::unknown && earlier != EntryRole::optimizer_state &&
+           (later != EntryRole::training_state || earlier != EntryRole::weight);
   }
 
-  std::unordered_map<std::string_view, EntryRole> known_;
+  EntryRole look_up(std::string_view text) {
+    if (std::ranges::all_of(text, is_digit)) return EntryRole::unknown;
+    if (const auto known = by_name_.find(text); known != by_name_.end()) return known->second;
+    const Name name(text);
+    const auto [known, is_new] = by_series_.try_emplace(name.series(), EntryRole::unknown);
+    if (!is_new) return known->second;
+    has_seen_rank_word_ = has_seen_rank_word_ || frameworks().has_word(WordList::rank, name);
+    const auto rule = std::ranges::find_if(
+        frameworks().key_rules, [&](const KeyRule& one) { return name.matches(one.pattern); });
+    if (rule != frameworks().key_rules.end()) known->second = rule->role;
+    return by_name_[text] = known->second;
+  }
+
+  std::unordered_map<std::string_view, EntryRole> by_name_;
+  std::unordered_map<std::string, EntryRole> by_series_;
   std::vector<std::pair<std::string_view, EntryRole>> latest_;  ///< By their place in a key.
   bool has_seen_rank_word_ = false;
 };
 
+/// The path of the dict that holds the entry. Without nesting, all entries are in one.
+std::string dict_holding(const Entry& entry) {
+  NestingPath path = entry.unpack_path();
+  if (!path.empty()) path.pop_back();
+  return join_path(path);
+}
+
+class RoleFinder {
+ public:
+  RoleFinder(std::span<const Entry> entries, EntryRole of_part)
+      : entries_(entries),
+        of_part_(of_part),
+        optimizers_(find_optimizer_prefixes(entries)),
+        quantization_(find_quantization(entries)) {
+    KeyWords words;
+    for (const Entry& entry : entries) by_words_.push_back(words.role_of(entry.key));
+    if (words.has_seen_rank_word()) ranks_ = ranks_in_keys(entries);
+  }
+
+  EntryRole role_at(size_t position) {
+    const Entry& entry = entries_[position];
+    if (!ranks_.empty() && ranks_[position]) return EntryRole::per_rank_state;
+    if (!entry.is_tensor) return EntryRole::setting;
+    const EntryRole role = role_of_tensor(position);
+    const bool counts = role == EntryRole::optimizer_state || !is_floating(entry.dtype);
+    if (entry.shape.empty() && counts) return EntryRole::counter;
+    if (role != EntryRole::weight) return role;
+    const bool lies_apart = entry.shape.empty() && by_words_[position] != EntryRole::weight &&
+                            !ends_like_a_parameter(entry.key) && !is_among_weights(entry);
+    return lies_apart || tells_progress(entry) ? EntryRole::training_state : role;
+  }
+
+ private:
+  [[nodiscard]] EntryRole role_of_tensor(size_t position) const {
+    const std::string& key = entries_[position].key;
+    const auto holds_it = [&](const std::string& prefix) { return key.starts_with(prefix); };
+    if (of_part_ == EntryRole::optimizer_state || std::ranges::any_of(optimizers_, holds_it)) {
+      return EntryRole::optimizer_state;
+    }
+    const EntryRole said = by_words_[position];
+    if (said != EntryRole::unknown && said != EntryRole::weight) return said;
+    if (quantization_[position] == InQuantization::scale) return EntryRole::scale;
+    return said == EntryRole::weight || ends_like_a_parameter(key) ? EntryRole::weight : of_part_;
+  }
+
+  /// A module's state dict holds its learned scalars beside its other weights, while a job keeps
+  /// its own numbers beside that dict.
+  bool is_among_weights(const Entry& scalar) {
+    if (!dicts_of_weights_) {
+      dicts_of_weights_.emplace();
+      for (size_t i = 0; i < entries_.size(); ++i) {
+        const Entry& entry = entries_[i];
+        if (entry.is_tensor && is_floating(entry.dtype) && !entry.shape.empty() &&
+            role_of_tensor(i) == EntryRole::weight) {
+          dicts_of_weights_->insert(dict_holding(entry));
+        }
+      }
+    }
+    return dicts_of_weights_->empty() || dicts_of_weights_->contains(dict_holding(scalar));
+  }
+
+  std::span<const Entry> entries_;
+  EntryRole of_part_;
+  std::vector<std::string> optimizers_;
+  std::vector<InQuantization> quantization_;
+  std::vector<EntryRole> by_words_;
+  KeyRanks ranks_;
+  std::optional<std::set<std::string>> dicts_of_weights_;  ///< Found when a scalar needs them.
+};
+
 }  // namespace
 
-void give_roles(StateDict& state_dict, bool is_optimizer) {
+void give_roles(StateDict& state_dict, EntryRole of_part) {
   const std::span<const Entry> entries = state_dict.entries();
   if (std::ranges::count(entries, EntryRole::unknown, &Entry::role) == 0) return;
-  KeyWords words;
-  std::vector<EntryRole> by_words;
-  for (const Entry& entry : entries) by_words.push_back(words.role_of(entry.key));
-  const KeyRanks ranks = words.has_seen_rank_word() ? ranks_in_keys(entries) : KeyRanks();
-  const std::vector<std::string> optimizers = find_optimizer_states(entries);
-  state_dict.give_roles([&](const Entry& entry) {
-    const size_t position = state_dict.position_of(entry);
-    if (!ranks.empty() && ranks[position]) return EntryRole::per_rank_state;
-    if (!entry.is_tensor) return EntryRole::setting;
-    const auto holds_it = [&](const std::string& state) { return entry.key.starts_with(state); };
-    const EntryRole role = is_optimizer || std::ranges::any_of(optimizers, holds_it)
-                               ? EntryRole::optimizer_state
-                               : by_words[position];
-    const bool counts = role == EntryRole::optimizer_state || !is_floating(entry.dtype);
-    return entry.shape.empty() && counts ? EntryRole::counter : role;
-  });
+  RoleFinder finder(entries, of_part);
+  state_dict.give_roles(
+      [&](const Entry& entry) { return finder.role_at(state_dict.position_of(entry)); });
+}
+
+EntryRole role_by_words(std::string_view key) {
+  const EntryRole role = KeyWords().role_of(key);
+  return role == EntryRole::unknown ? EntryRole::weight : role;
+}
+
+EntryRole role_apart_from_rank(const Entry& entry) {
+  if (entry.role != EntryRole::per_rank_state) return entry.role;
+  const EntryRole role = role_by_words(entry.key);
+  // A rank's shard of the model has the names of parameters, unlike its random state.
+  return role != EntryRole::weight || ends_like_a_parameter(entry.key) ? role
+                                                                       : EntryRole::training_state;
+}
+
+bool tells_progress(const Entry& entry) {
+  if (!entry.is_tensor || std::ranges::any_of(entry.shape, [](auto size) { return size != 1; })) {
+    return false;
+  }
+  const std::string_view name = last_name_of(entry.key);
+  return std::ranges::count(frameworks().words(WordList::counter), name) > 0 ||
+         frameworks().matches_word(WordList::progress, Name(name));
 }
 
 std::string_view to_string(EntryRole role) {
-  constexpr std::array kNames = {"unknown",         "weight",  "buffer",         "scale",
-                                 "optimizer_state", "counter", "per_rank_state", "setting"};
+  constexpr std::array kNames = {"unknown",        "weight",          "buffer",
+                                 "scale",          "optimizer_state", "counter",
+                                 "per_rank_state", "setting",         "training_state"};
   return kNames.at(static_cast<size_t>(role));
 }
 

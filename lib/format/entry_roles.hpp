@@ -12,9 +12,30 @@
 
 namespace shardkit {
 
-/// Gives a role to each entry that has none yet, so a role outlasts a renaming. `is_optimizer` says
-/// that the whole part is known to be an optimizer's.
-void give_roles(StateDict& state_dict, bool is_optimizer);
+/// Gives a role to each entry that has none yet, so a role outlasts a renaming. `of_part` is
+/// `optimizer_state` or `training_state` if the whole part is known to be that.
+void give_roles(StateDict& state_dict, EntryRole of_part = EntryRole::weight);
+
+/// The role that the profiles give a tensor for the words of its key alone.
+[[nodiscard]] EntryRole role_by_words(std::string_view key);
+
+/// The entry's role, or for a tensor whose key names a rank, the one that its other words suggest.
+[[nodiscard]] EntryRole role_apart_from_rank(const Entry& entry);
+
+/// Whether the tensor is a single number, with dims or without, whose name says that it tells how
+/// far or how well the job has trained.
+[[nodiscard]] bool tells_progress(const Entry& entry);
+
+/// What follows the key's last dot.
+[[nodiscard]] inline std::string_view last_name_of(std::string_view key) {
+  return key.substr(key.rfind('.') + 1);
+}
+
+/// What comes before the key's last dot. It is empty if the key has none.
+[[nodiscard]] inline std::string_view module_of(std::string_view key) {
+  const size_t dot = key.rfind('.');
+  return key.substr(0, dot == key.npos ? 0 : dot);
+}
 
 /// The key of an optimizer's state from "state." on, which names the parameter and then the slot.
 /// It is empty for other keys.
