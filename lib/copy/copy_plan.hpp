@@ -82,6 +82,9 @@ struct CopyPlan {
   /// The file whose size is not known before the result is, and what makes its bytes.
   std::optional<uint32_t> index_file;
   std::function<std::string(const CopyPlan&, const CopyResult&)> make_index;
+  /// If it is set, any thread calls it when the cast of an item makes a value infinite. It may
+  /// throw, to end the copy.
+  std::function<void(const CopyItem&)> on_overflow;
   /// Compresses each framed slot by itself. A file's slots must then lie end to end, in order.
   std::optional<int> zstd_level;
 

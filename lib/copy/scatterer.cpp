@@ -95,6 +95,7 @@ void Scatterer::take(const CopyItem& item, const Tile& tile) {
     losses = cast_elements(item.entry->dtype, tile.elements, item.dtype, out);
     elements = out;
   }
+  if (losses.overflows > 0 && plan_.on_overflow) plan_.on_overflow(item);
   const bool has_losses = losses.overflows > 0 || losses.underflows > 0;
   if (has_losses && ranges_ == nullptr) sums_.add_losses(item, losses);
 

@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "lib/copy/copy_plan.hpp"
+#include "lib/format/cast_choice.hpp"
 #include "lib/layout/save_plan.hpp"
 #include "lib/numeric/cast.hpp"
 #include "lib/read/source.hpp"
@@ -127,10 +128,8 @@ struct WriteJob {
 
   /// The dtype that the entry has in the output.
   [[nodiscard]] DType dtype(const Entry& entry) const {
-    // A scalar, such as Adam's step, would stop counting in a narrower type.
-    const bool casts = options.dtype && entry.is_tensor && is_castable(entry.dtype) &&
-                       !entry.shape.empty() && !source.storage_layout_of(entry).is_foreign();
-    return casts ? *options.dtype : entry.dtype;
+    if (!options.dtype || source.storage_layout_of(entry).is_foreign()) return entry.dtype;
+    return cast_of(options).dtype_of(entry);
   }
 };
 

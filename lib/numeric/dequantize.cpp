@@ -22,6 +22,12 @@ std::vector<double> numbers_of_bytes(DType dtype, size_t count) {
   return numbers;
 }
 
+bool has_infinities(DType dtype, std::string_view elements) {
+  std::vector<double> numbers;
+  decode_numbers(dtype, elements, numbers);
+  return std::ranges::any_of(numbers, [](double number) { return std::isinf(number); });
+}
+
 template <int64_t kWidth>
 void look_up_codes(const char* table, std::string_view packed, std::string_view scales,
                    Mxfp4Decoder::Codes wanted, char* out) {
@@ -53,22 +59,23 @@ Float8Scaler::Float8Scaler(DType from, DType to) : to_(to) {
   }
 }
 
-void Float8Scaler::scale(std::string_view elements, float factor, char* out) const {
+CastLosses Float8Scaler::scale(std::string_view elements, float factor, char* out) const {
   constexpr size_t kBlock = 128;
   const int64_t width = element_bytes(to_);
   std::array<char, kBlock * sizeof(float)> products;
+  CastLosses losses;
   for (size_t done = 0; done < elements.size(); done += kBlock) {
     const std::string_view some = elements.substr(done, kBlock);
     for (size_t i = 0; i < some.size(); ++i) {
       store(&products[i * sizeof(float)], values_[static_cast<std::uint8_t>(some[i])] * factor);
     }
-    cast_elements(DType::float32, {products.data(), some.size() * sizeof(float)}, to_,
-                  out + done * width);
+    losses += cast_elements(DType::float32, {products.data(), some.size() * sizeof(float)}, to_,
+                            out + done * width);
   }
+  return losses;
 }
 
-Mxfp4Decoder::Mxfp4Decoder(DType dtype) : width_(element_bytes(dtype)) {
-  constexpr int kScales = 256;
+Mxfp4Decoder::Mxfp4Decoder(DType dtype) : dtype_(dtype), width_(element_bytes(dtype)) {
   constexpr int kScaleBias = 127;
   // Each byte gives two numbers, of which the first is that of its low half.
   const std::vector<double> pairs = numbers_of_bytes(DType::float4_e2m1fn_x2, kFloat4Codes);
@@ -85,6 +92,11 @@ Mxfp4Decoder::Mxfp4Decoder(DType dtype) : width_(element_bytes(dtype)) {
   }
   table_.resize(kScales * kFloat4Codes * width_);
   cast_elements(DType::float64, exact, dtype, table_.data());
+  const int64_t row_bytes = kFloat4Codes * width_;
+  while (has_infinities(
+      dtype, {&table_[largest_safe_scale_ * row_bytes], static_cast<size_t>(row_bytes)})) {
+    --largest_safe_scale_;
+  }
 }
 
 const Mxfp4Decoder& Mxfp4Decoder::to(DType dtype) {
@@ -102,6 +114,18 @@ void Mxfp4Decoder::decode(std::string_view packed, std::string_view scales, Code
     case 4: return look_up_codes<4>(table_.data(), packed, scales, wanted, out);
     default: return look_up_codes<8>(table_.data(), packed, scales, wanted, out);
   }
+}
+
+bool Mxfp4Decoder::has_overflowed(std::string_view scales, Codes wanted,
+                                  const char* decoded) const {
+  const size_t group_bytes = wanted.count * width_;
+  for (size_t i = 0; i < scales.size(); ++i) {
+    if (static_cast<std::uint8_t>(scales[i]) > largest_safe_scale_ &&
+        has_infinities(dtype_, {decoded + i * group_bytes, group_bytes})) {
+      return true;
+    }
+  }
+  return false;
 }
 
 }  // namespace shardkit

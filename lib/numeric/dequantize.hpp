@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "lib/numeric/dtype.hpp"
+#include "lib/numeric/cast.hpp"
 
 namespace shardkit {
 
@@ -17,7 +17,7 @@ class Float8Scaler {
  public:
   Float8Scaler(DType from, DType to);
 
-  void scale(std::string_view elements, float factor, char* out) const;
+  CastLosses scale(std::string_view elements, float factor, char* out) const;
 
  private:
   std::array<float, 256> values_{};
@@ -46,10 +46,18 @@ class Mxfp4Decoder {
   /// scale's bytes.
   void decode(std::string_view packed, std::string_view scales, Codes wanted, char* out) const;
 
+  /// Whether decode() has put an infinity into `decoded`, which no code and scale stand for.
+  [[nodiscard]] bool has_overflowed(std::string_view scales, Codes wanted,
+                                    const char* decoded) const;
+
  private:
+  static constexpr int kScales = 256;
+
   explicit Mxfp4Decoder(DType dtype);
 
+  DType dtype_;
   int64_t width_;
+  int largest_safe_scale_ = kScales - 1;  ///< No code overflows under a scale up to this one.
   std::string table_;  ///< An element for each scale and, within that, each code.
 };
 
