@@ -28,10 +28,10 @@ class AverageCommand final : public WriteCommand {
         .summary = "Write the mean of several steps",
         .description =
             "The sources may have any layouts and formats, but must have the same keys and "
-            "shapes. Floating tensors are summed in float64 and rounded once. Integers, scalars, "
-            "objects, dtypes, side files and the layout come from the last source. Reads and "
-            "checks "
-            "every byte that goes into the output.",
+            "shapes. The steps of one run are taken oldest first. Weights, learned scalars and "
+            "optimizer state are summed in float64 and rounded once. Integers, counters, other "
+            "training state, objects, dtypes, side files and the layout come from the last source. "
+            "Reads and checks every byte that goes into the output.",
         .examples = {{"Just the weights",
                       "shardkit average run/step-500 run/step-1000 -o mean --include 'model.*'"},
                      {"Later steps count more",
@@ -49,9 +49,11 @@ class AverageCommand final : public WriteCommand {
          .help = "Where to write, on a disk or under s3://; it appears whole or not at all",
          .required = true},
         target_);
-    flags.option({"--weights", "X,Y,...", "A weight for each source; they are divided by their sum",
-                  "equal"},
-                 [&](const std::string& text) { weights_ = parse_weights(text); });
+    flags.option(
+        {"--weights", "X,Y,...",
+         "A weight for each source, with steps oldest first; they are divided by their sum",
+         "equal"},
+        [&](const std::string& text) { weights_ = parse_weights(text); });
     add_format_flags(flags, "that of the last source");
     add_shared_flags(flags, session);
   }

@@ -3,11 +3,12 @@
 #include <map>
 #include <numeric>
 
-#include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
 #include "lib/check/index_check.hpp"
 #include "lib/format/registry.hpp"
 #include "lib/state_dict/findings.hpp"
+#include "lib/verdict/step_order.hpp"
+#include "lib/write/average_checks.hpp"
 #include "lib/write/write_plan.hpp"
 #include "shardkit/reshard.hpp"
 
@@ -28,21 +29,21 @@ std::vector<double> normalized(std::vector<double> weights, size_t source_count)
   return weights;
 }
 
-/// A key that belongs to one rank is excused, since the sources may have other numbers of ranks.
-void require_keys_of(const StateDict& one, const StateDict& other) {
-  const std::vector<std::string> lacking = keys_where(one, [&](const Entry& entry) {
-    const Entry* match = other.find(entry.key);
-    if (match == nullptr) return entry.role != EntryRole::per_rank_state || is_averaged(entry);
-    if (match->shape != entry.shape || is_averaged(*match) != is_averaged(entry)) {
-      throw_cannot_run("{} is {} in {}, but {} in {}", quote(entry.key), describe_entry(entry),
-                       printable(one.path()), describe_entry(*match), printable(other.path()));
-    }
-    return false;
-  });
-  if (lacking.empty()) return;
+/// With unequal weights and steps that are out of order, the user may have meant the weights for
+/// either order.
+void require_order_for_weights(std::span<const std::string> sources, std::span<const size_t> order,
+                               std::span<const double> shares) {
+  std::vector<std::string> in_order;
+  bool moves_a_weight = false;
+  for (size_t place = 0; place < order.size(); ++place) {
+    in_order.push_back(printable(sources[order[place]]));
+    moves_a_weight = moves_a_weight || shares[order[place]] != shares[place];
+  }
+  if (!moves_a_weight) return;
   throw_cannot_run(
-      "{} lacks these keys of {}: {}; choose the keys to average with --include or --exclude",
-      printable(other.path()), printable(one.path()), summarize_keys(lacking));
+      "the steps are out of order, so --weights may not go to the ones that you meant; list the "
+      "sources and their weights oldest first: {}",
+      join(in_order, " "));
 }
 
 /// The weights of one source of an average, which must be sound.
@@ -92,38 +93,30 @@ WriteReport average(const std::vector<std::string>& sources, const std::string& 
   const std::vector<double> shares = normalized(options.weights, sources.size());
   const Runtime runtime = make_runtime(resources, options.write.team);
   std::map<bool, std::shared_ptr<const Store>> stores;  // by whether it is remote
-  std::vector<std::shared_ptr<const Checkpoint>> opened;
-  std::vector<std::shared_ptr<const StateDict>> weights;
+  std::vector<std::shared_ptr<const Checkpoint>> listed;
   for (const std::string& path : sources) {
     std::shared_ptr<const Store>& store = stores[is_s3_url(path)];
     if (!store) store = store_for(path, runtime);
-    opened.push_back(open_checkpoint(path, options.open, runtime, store));
+    listed.push_back(open_checkpoint(path, options.open, runtime, store));
+  }
+  const std::vector<size_t> order = in_step_order(listed, runtime);
+  require_order_for_weights(sources, order, shares);
+  std::vector<std::shared_ptr<const Checkpoint>> opened;
+  std::vector<std::shared_ptr<const StateDict>> weights;
+  for (const size_t position : order) {
+    opened.push_back(listed[position]);
     weights.push_back(weights_to_average(*opened.back()));
   }
 
-  const StateDict& last = *weights.back();
   Recipe recipe = weights_recipe(*opened.back(), options.write,
                                  format_of_average(*opened.back(), options.write));
   if (options.write.format.empty()) warn_if_format_changes(recipe);
   recipe.other_sources.assign(opened.begin(), opened.end() - 1);
   recipe.transforms.weight = shares.back();
   for (size_t i = 0; i + 1 < weights.size(); ++i) {
-    require_keys_of(*weights[i], last);
-    require_keys_of(last, *weights[i]);
     recipe.transforms.earlier_sources.push_back({weights[i].get(), shares[i]});
   }
-  if (!last.entries().empty() && std::ranges::none_of(last.entries(), is_averaged)) {
-    throw_cannot_run(
-        "there is nothing to average: {} has no floating tensors but scalars, or none was selected",
-        printable(last.path()));
-  }
-  recipe.warnings.warn_of_keys(Code::averaged_optimizer,
-                               "optimizer state is averaged too, which no job would have had; to "
-                               "average only the weights, use --include",
-                               keys_where(last, [](const Entry& entry) {
-                                 return is_averaged(entry) &&
-                                        entry.role == EntryRole::optimizer_state;
-                               }));
+  require_averageable(recipe.transforms.earlier_sources, *weights.back());
   return run_write(recipe, target, runtime);
 }
 

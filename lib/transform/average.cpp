@@ -4,6 +4,7 @@
 #include <array>
 
 #include "lib/base/text.hpp"
+#include "lib/format/entry_roles.hpp"
 #include "lib/numeric/cast.hpp"
 #include "lib/numeric/weighted_sum.hpp"
 #include "lib/state_dict/builder.hpp"
@@ -32,8 +33,8 @@ class WeightedMean final : public Computation {
   };
 
   /// The weighted sum of the inputs. It requires at least one term.
-  WeightedMean(std::string key, std::vector<Term> terms, ResultType result)
-      : key_(std::move(key)), terms_(std::move(terms)), result_(result) {
+  WeightedMean(std::vector<Term> terms, ResultType result)
+      : terms_(std::move(terms)), result_(result) {
     for (const Term& term : terms_) {
       widest_ = std::max(widest_, element_bytes(term.dtype));
       may_overflow_ |= has_wider_range(term.dtype, result.dtype);
@@ -94,13 +95,9 @@ class WeightedMean final : public Computation {
     const DType component = traits_of(result_.dtype).component;
     char* const rounded = out + first_number * element_bytes(component);
     sum.round_to(component, result_.rounding, rounded);
-    if (may_overflow_ && sum.has_overflowed(component, rounded)) {
-      throw_cannot_run("the mean of {} is too large for {}; choose a wider type with --dtype",
-                       quote(key_), dtype_name(result_.dtype));
-    }
+    if (may_overflow_ && sum.has_overflowed(component, rounded)) note_overflow();
   }
 
-  std::string key_;
   std::vector<Term> terms_;
   ResultType result_;
   int64_t widest_ = 0;
@@ -108,23 +105,16 @@ class WeightedMean final : public Computation {
 };
 
 /// A narrowing is left to the writer, which counts the values that it loses.
-ResultType choose_result_type(DType of_last, std::optional<DType> output) {
-  if (!output || *output == of_last || !is_castable(of_last)) return {of_last};
-  if (element_bytes(*output) > element_bytes(of_last)) return {*output};
-  if (*output == DType::float32) return {DType::float64};
+ResultType choose_result_type(DType of_last, DType output) {
+  if (output == of_last || element_bytes(output) > element_bytes(of_last)) return {output};
+  if (output == DType::float32) return {DType::float64};
   return {DType::float32, Rounding::for_later_cast};
 }
 
 /// The entry of `source` that goes into the mean of `like`.
 const Entry& input_for(const Entry& like, const StateDict& last, const StateDict& source) {
   const Entry& input = source.entry(like.key);
-  if (is_averaged(input) && !is_castable(traits_of(input.dtype).component)) {
-    throw_cannot_run(
-        "{} is {} in {}, which means nothing without its scales; dequantise it with --model, or "
-        "leave it out with --exclude",
-        quote(like.key), dtype_name(input.dtype), printable(source.path()));
-  }
-  if (!is_averaged(input) || input.shape != like.shape ||
+  if (!has_a_mean(input) || input.shape != like.shape ||
       traits_of(input.dtype).components != traits_of(like.dtype).components) {
     throw_cannot_run("{} is {} in {}, but {} in {}", quote(like.key), describe_entry(input),
                      printable(source.path()), describe_entry(like), printable(last.path()));
@@ -151,12 +141,43 @@ Entry laid_out_like(const Entry& like, ComputedRecord record, StateDictBuilder& 
 
 }  // namespace
 
-bool is_averaged(const EntryInfo& entry) {
-  return entry.is_tensor && (is_floating(entry.dtype) || is_quantized(entry.dtype)) &&
-         !entry.shape.empty() && volume(entry.shape) > 0;
+bool has_a_mean(const EntryInfo& entry) {
+  return entry.is_tensor && is_castable(traits_of(entry.dtype).component) &&
+         volume(entry.shape) > 0;
 }
 
-StateDict averaged(std::span<const WeightedSource> sources, std::optional<DType> output_dtype) {
+AveragedEntries::AveragedEntries(const StateDict& state_dict) {
+  for (const Entry& entry : state_dict.entries()) {
+    if (entry.role == EntryRole::weight && entry.shape.empty()) {
+      learned_scalars_.insert(last_name_of(entry.key));
+    }
+  }
+}
+
+bool AveragedEntries::has(const Entry& entry) const {
+  if (!has_a_mean(entry) || tells_progress(entry)) return false;
+  switch (entry.role) {
+    case EntryRole::training_state: return false;
+    case EntryRole::counter: return is_state_of_a_scalar(entry);
+    case EntryRole::optimizer_state:
+      // An optimizer may keep its loss scaler among its own state.
+      return volume(entry.shape) > 1 ||
+             role_by_words(last_name_of(module_of(entry.key))) != EntryRole::training_state;
+    case EntryRole::per_rank_state:
+      return !entry.shape.empty() && role_by_words(entry.key) != EntryRole::training_state;
+    default: return true;
+  }
+}
+
+/// An optimizer's scalars are its counters and settings, but for the moments and the master weight
+/// of a learned scalar. The key of these ends with their slot, or with that parameter.
+bool AveragedEntries::is_state_of_a_scalar(const Entry& entry) const {
+  const std::string_view name = last_name_of(entry.key);
+  if (learned_scalars_.empty() || entry.key.find("param_groups") != std::string::npos) return false;
+  return learned_scalars_.contains(name) || role_by_words(name) == EntryRole::optimizer_state;
+}
+
+StateDict averaged(std::span<const WeightedSource> sources, const Cast& cast) {
   const StateDict& last = *sources.back().state_dict;
   StateDictBuilder builder = StateDictBuilder::sharing_storage_of(last);
   builder.keep_findings_of(last);
@@ -166,13 +187,14 @@ StateDict averaged(std::span<const WeightedSource> sources, std::optional<DType>
     inputs.emplace_back(source, builder.adopt_storage_of(*source.state_dict));
   }
 
+  const AveragedEntries averaged_entries(last);
   builder.reserve_entries(last.entries().size());
   for (const Entry& entry : last.entries()) {
-    if (!is_averaged(entry)) {
+    if (!averaged_entries.has(entry)) {
       builder.add_entry(entry);
       continue;
     }
-    const ResultType result = choose_result_type(entry.dtype, output_dtype);
+    const ResultType result = choose_result_type(entry.dtype, cast.dtype_of(entry));
     ComputedRecord record{.dtype = result.dtype, .shape = entry.shape};
     std::vector<WeightedMean::Term> terms;
     for (const auto& [source, storage] : inputs) {
@@ -181,7 +203,7 @@ StateDict averaged(std::span<const WeightedSource> sources, std::optional<DType>
       if (source.weight != 0) terms.push_back({record.inputs.size(), input.dtype, source.weight});
       record.inputs.push_back(storage.renumbered(input));
     }
-    record.computation = std::make_shared<WeightedMean>(entry.key, std::move(terms), result);
+    record.computation = std::make_shared<WeightedMean>(std::move(terms), result);
     builder.add_entry(laid_out_like(entry, std::move(record), builder));
   }
   return std::move(builder).finish();

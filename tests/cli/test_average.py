@@ -12,7 +12,19 @@ import pytest
 import s3
 import torch
 import torch.distributed.checkpoint as dcp
-from harness import DEMO, bytes_read, codes, digests, fixture, refusal, report, run, snapshot
+from harness import (
+    DEMO,
+    allow_loss,
+    bytes_read,
+    codes,
+    digests,
+    fixture,
+    key_actions,
+    refusal,
+    report,
+    run,
+    snapshot,
+)
 from mpi import finish, mpirun
 from safetensors.torch import load_file, save_file
 from steps import copy, flip
@@ -93,7 +105,7 @@ def test_all_but_the_floating_tensors_is_the_last_sources(tmp_path):
             "count": torch.full((3,), n),
             "note": f"step {n}",
         }
-        state |= {"scalar": torch.tensor(float(n)), "empty": torch.zeros(0, 2)}
+        state |= {"step": torch.tensor(float(n)), "empty": torch.zeros(0, 2)}
         dcp.save(state, checkpoint_id=tmp_path / str(n), no_dist=True)
         (tmp_path / f"{n}/notes.txt").write_text(str(n))
     (tmp_path / "1/only-here.txt").write_text("x")
@@ -221,8 +233,9 @@ def test_a_mean_that_its_dtype_cannot_hold_is_refused(tmp_path):
     wide, narrow, out = tmp_path / "wide", tmp_path / "narrow", tmp_path / "out"
     torch.save({"w": torch.tensor([1e6, torch.inf])}, wide)
     torch.save({"w": torch.zeros(2).half()}, narrow)
-    assert "'w' is too large for float16" in refusal("average", wide, narrow, "-o", out)
-    run("average", wide, narrow, "-o", out, "--dtype", "float32")
+    allow_loss("overflow", "too large for their dtype: w", out, "average", wide, narrow, "-o", out)
+    assert torch.load(out)["w"].isinf().all()
+    run("average", wide, narrow, "-o", out, "--dtype", "float32", "--force")
     assert torch.load(out)["w"].tolist() == [5e5, torch.inf]
 
 
@@ -237,3 +250,160 @@ def test_no_source_loses_its_optimizer_to_the_output(tmp_path):
         assert "overlaps the source" in refusal("average", *steps, "-o", target, "--force")
         assert "overlaps the source" in refusal("convert", step, target, "--to", "dcp", "--force")
     assert snapshot(tmp_path) == before
+
+
+def step_of(n):
+    """A training state in which every number is `n`."""
+
+    def number(*shape):
+        return torch.full(shape, float(n))
+
+    return {
+        "encoder": {"w": number(2, 2), "temperature": number(), "ids": number(3).long()},
+        "criterion": {"logit_scale": number()},
+        "solver": {
+            "state": {0: {"step": number(), "exp_avg": number()}, 1: {"step": number(1)}},
+            "param_groups": [{"lr": number(), "params": [0, 1]}],
+        },
+        "optimizer": {"fp32_param": {"temperature": number()}, "grad_scaler": {"scale": number(1)}},
+        "scaler": {"scale": number(1)},
+        "scheduler": {"base_lrs": number(2)},
+        "step": number(),
+        "score": number(),
+    }
+
+
+@pytest.mark.parametrize("flags", [["--to", "torch"], ["--world-size", 2, "--dtype", "float16"]])
+def test_learned_scalars_are_averaged_and_counters_are_not(tmp_path, flags):
+    sources = [tmp_path / "a.pt", tmp_path / "b.pt"]
+    for n, path in zip((1, 3), sources):
+        torch.save(step_of(n), path)
+    found = report("average", *sources, "-o", tmp_path / "out", *flags)
+    stats = report("inspect", tmp_path / "out", "--stats")["tensors"]
+    values = {tensor["key"]: tensor["stats"]["max"] for tensor in stats}
+    means = {"encoder.w", "encoder.temperature", "criterion.logit_scale"}
+    means |= {"solver.state.0.exp_avg", "optimizer.fp32_param.temperature"}
+    assert values == {key: 2 if key in means else 3 for key in values}
+    assert set(values) - means <= set(key_actions(found, "copy"))
+
+
+def test_the_scalars_of_a_flat_file_go_by_their_names(tmp_path):
+    for n in 1, 3:
+        scalars = {
+            key: torch.tensor(float(n)) for key in ("gate", "global_step", "best_loss", "lr")
+        }
+        save_file(scalars | {"w": torch.ones(2)}, tmp_path / str(n))
+    run("average", tmp_path / "1", tmp_path / "3", "-o", tmp_path / "out")
+    found = {key: t.item() for key, t in load_file(tmp_path / "out").items() if key != "w"}
+    assert found == {"gate": 2, "global_step": 3, "best_loss": 3, "lr": 3}
+
+
+@pytest.mark.parametrize(
+    "codes_key, dtype, scales_key, scales_dtype",
+    [
+        ("up.qweight", torch.int32, "up.scales", torch.float16),
+        ("up.weight", torch.uint8, "up.weight.absmax", torch.float32),
+        ("up.weight", torch.int8, "up.SCB", torch.float32),
+        ("moe.up_blocks", torch.uint8, "moe.up_scales", torch.uint8),
+        ("optim.state.0.state1", torch.uint8, "optim.state.0.absmax1", torch.float32),
+    ],
+)
+def test_packed_tensors_are_refused(tmp_path, codes_key, dtype, scales_key, scales_dtype):
+    packed = {codes_key: torch.ones(4, 4, dtype=dtype), scales_key: torch.ones(4).to(scales_dtype)}
+    save_file(packed | {"norm.weight": torch.ones(4)}, tmp_path / "a")
+    said = refusal("average", tmp_path / "a", tmp_path / "a", "-o", tmp_path / "out")
+    assert f"means nothing without its scales: {codes_key};" in said
+
+
+def test_an_integer_buffer_beside_a_scale_is_not_packed(tmp_path):
+    buffers = {"attn.bias": torch.ones(1, 4, 4).byte(), "attn.index": torch.ones(4, 4).int()}
+    save_file(buffers | {"attn.scale": torch.ones(4)}, tmp_path / "a")
+    found = report("average", tmp_path / "a", tmp_path / "a", "-o", tmp_path / "out")
+    assert set(key_actions(found, "copy")) == set(buffers)
+
+
+@pytest.mark.parametrize("hide", [lambda: (torch.rand(3), 1), lambda: torch.nn.Linear(2, 2)])
+def test_weights_inside_objects_are_a_loss_unless_they_are_equal(tmp_path, hide):
+    constant = (torch.rand(3), 1)
+    for n, name in enumerate("ab"):
+        state = {"w": torch.full((2,), float(n)), "head": hide(), "mean": constant}
+        torch.save(state, tmp_path / name)
+    out = tmp_path / "out"
+    allow_loss(
+        "unaveraged",
+        "last source's: head\n",
+        out,
+        "average",
+        tmp_path / "a",
+        tmp_path / "b",
+        "-o",
+        out,
+    )
+    found = torch.load(out, weights_only=False)
+    assert found["w"].tolist() == [0.5, 0.5] and str(found["head"]) == str(state["head"])
+
+
+def test_the_weights_of_a_further_part_are_a_loss_unless_they_are_equal(tmp_path):
+    for name, head in ("a", 1.0), ("b", 1.0), ("c", 2.0):
+        model_cases.write_model(tmp_path / name, {"model_type": "other"}, {"w": torch.rand(2)})
+        save_file({"v.weight": torch.full((2,), head)}, tmp_path / name / "value_head.safetensors")
+    run("average", tmp_path / "a", tmp_path / "b", "-o", tmp_path / "same")
+    out = tmp_path / "out"
+    allow_loss(
+        "unaveraged", "value_head", out, "average", tmp_path / "a", tmp_path / "c", "-o", out
+    )
+    assert load_file(out / "value_head.safetensors")["v.weight"].tolist() == [2, 2]
+
+
+def test_flat_buckets_must_be_cut_alike(tmp_path):
+    state = {"w": torch.rand(12), "optimizer.distributed.dp_group_idx_0.param": torch.rand(12)}
+    two, three = (checkpoints.save(state, tmp_path / name, n) for name, n in (("a", 2), ("b", 3)))
+    words = "-o", tmp_path / "out", "--force"
+    assert "cut these flat arrays differently" in refusal("average", two, three, *words)
+    run("average", two, three, *words, "--include", "w")
+    run("average", two, two, *words)
+
+
+@pytest.mark.parametrize(
+    "names, counts, last",
+    [
+        (["step-1000.pt", "step-1500.pt", "step-500.pt"], None, 1),
+        (["run/step-10/model/w.pt", "run/step-9/model/w.pt"], None, 0),
+        (["epoch=10-loss=0.1.ckpt", "epoch=9-loss=0.3.ckpt"], None, 0),
+        (["model_1000.pt", "model_500.pt"], None, 0),
+        (["1000/w.pt", "500/w.pt"], None, 0),
+        (["last.pt", "step-500.pt"], [900, 500], 0),
+        (["ckpt-0.pt", "ckpt-1.pt"], [900, 500], 0),
+        (["base/w.pt", "run/step-20.pt", "run/step-10.pt"], None, 1),
+        # The others are no steps of one run.
+        (["a/step-20.pt", "b/step-10.pt"], [20, 10], 1),
+        (["run1/step-20.pt", "run2/step-10.pt"], [20, 10], 1),
+        (["seed-10.pt", "seed-9.pt"], [900, 500], 1),
+        (["lr1-step-20.pt", "lr3-step-10.pt"], None, 1),
+        (["math/w.pt", "code/w.pt"], [900, 500], 1),
+        (["m2.pt", "m1.pt"], None, 1),
+    ],
+)
+def test_the_steps_of_one_run_are_taken_oldest_first(tmp_path, names, counts, last):
+    sources = [tmp_path / name for name in names]
+    for n, path in enumerate(sources):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        count = {"step": counts[n]} if counts else {}
+        torch.save({"w": torch.full((2,), float(n)), "source": n} | count, path)
+    words = "average", *sources, "-o", tmp_path / "out", "--force"
+    run(*words)
+    assert torch.load(tmp_path / "out")["source"] == last
+    weights = "--weights", ",".join(str(n + 1) for n in range(len(names)))
+    if last == len(names) - 1:
+        run(*words, *weights)
+    else:
+        assert refusal(*words, *weights).rstrip().endswith(str(sources[last]))
+
+
+def test_a_mean_on_ranks_keeps_its_config_and_can_be_exported(tmp_path, models):
+    case = models / "megatron-qwen3"
+    flags = "--model", case / "hf", "--world-size", 2
+    run("average", case / "ckpt", case / "hf", "-o", tmp_path / "mean", *flags)
+    assert report("convert", tmp_path / "mean", tmp_path / "hf", "--to", "hf")["warnings"] == []
+    assert model_cases.config_of(tmp_path / "hf") == model_cases.config_of(case / "hf")
+    assert digests(tmp_path / "hf") == digests(case / "hf")
