@@ -85,7 +85,9 @@ void add_content_flags(Flags& flags, OpenOptions& open, WriteOptions& options) {
                 "Give objects or scalar tensors a new value, of the type that they have"},
                options.set);
   flags.group("Writing");
-  flags.choice({.names = "--dtype", .help = "Cast the tensors of these four types, except scalars"},
+  flags.choice({.names = "--dtype",
+                .help = "Cast the weights; optimizer state, scales and what a model keeps in "
+                        "float32 are spared"},
                {"float32", "bfloat16", "float16", "float64"},
                [&](const std::string& name) { options.dtype = find_dtype(name); });
   flags.option({"--compress", "zstd[:LEVEL]",

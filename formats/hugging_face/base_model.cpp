@@ -82,18 +82,6 @@ void read_model_folder(const Folder& folder, BaseModel& base) {
   if (!weights.incomplete() && !weights.entries().empty()) base.weights = std::move(weights);
 }
 
-/// Sets the dtype in nested configs too, since a model with several towers has one for each.
-void set_dtype(Json& config, std::string_view name) {
-  for (auto item = config.begin(); item != config.end(); ++item) {
-    if ((item.key() == "dtype" || item.key() == "torch_dtype") && item->is_string()) {
-      *item = name;
-    } else if (item->is_object() && item.key().ends_with("_config") &&
-               item.key() != kQuantization) {
-      set_dtype(*item, name);
-    }
-  }
-}
-
 }  // namespace
 
 BaseModel open_base_model(const std::string& path, const Runtime& runtime) {
@@ -127,11 +115,9 @@ const BaseModel* base_model_of(const StateDict& state_dict) {
   return extras != nullptr ? extras->base.get() : nullptr;
 }
 
-std::string config_for_export(const BaseModel& base, std::optional<DType> dtype,
-                              bool is_quantized) {
+std::string config_for_export(const BaseModel& base, bool is_quantized) {
   Json config = base.config;
   if (!is_quantized) config.erase(kQuantization);
-  if (dtype && !config.contains(kQuantization)) set_dtype(config, dtype_name(*dtype));
   // Python's json takes neither a byte-order mark nor comments.
   const bool is_plain =
       Json::accept(quote_non_finite(base.config_text)) && !base.config_text.starts_with('\xef');

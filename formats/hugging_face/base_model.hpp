@@ -34,9 +34,8 @@ struct ModelExtras : FormatExtras {
 /// The model that the state dict's keys were mapped to; null if they were not mapped.
 [[nodiscard]] const BaseModel* base_model_of(const StateDict& state_dict);
 
-/// The text of the base's config, with `dtype` as the dtype of the weights. Its quantization is
-/// taken out unless `is_quantized`. Nothing else in it changes.
-[[nodiscard]] std::string config_for_export(const BaseModel& base, std::optional<DType> dtype,
-                                            bool is_quantized);
+/// The text of the base's config. Its quantization is taken out unless `is_quantized`. Nothing else
+/// in it changes.
+[[nodiscard]] std::string config_for_export(const BaseModel& base, bool is_quantized);
 
 }  // namespace shardkit::hugging_face

@@ -1,10 +1,10 @@
 #include "formats/hugging_face/hugging_face.hpp"
 
 #include <algorithm>
-#include <map>
 
 #include "formats/hugging_face/base_model.hpp"
 #include "formats/hugging_face/export_files.hpp"
+#include "formats/hugging_face/output_config.hpp"
 #include "formats/safetensors/safetensors.hpp"
 #include "lib/base/json.hpp"
 #include "lib/base/text.hpp"
@@ -98,25 +98,6 @@ CopyPlan plan_weights(const WriteJob& job, const std::vector<const Entry*>& tens
   return plan;
 }
 
-/// transformers loads in the config's dtype, so that must be the one that the weights mostly have.
-std::string config_for_weights(const WriteJob& job, const std::vector<const Entry*>& tensors,
-                               const BaseModel& base) {
-  std::map<DType, int64_t> counts;
-  bool is_quantized = false;
-  for (const Entry* entry : tensors) {
-    if (is_castable(entry->dtype)) {
-      counts[job.dtype(*entry)] += volume(entry->shape);
-    } else if (entry->shape.size() > 1 && element_bytes(entry->dtype) < int{sizeof(int64_t)} &&
-               entry->dtype != DType::boolean) {
-      is_quantized = true;
-    }
-  }
-  const auto most =
-      std::ranges::max_element(counts, {}, [](const auto& one) { return one.second; });
-  return config_for_export(base, most != counts.end() ? std::optional(most->first) : std::nullopt,
-                           is_quantized);
-}
-
 }  // namespace
 
 CopyPlan plan_folder(const WriteJob& job) {
@@ -124,7 +105,8 @@ CopyPlan plan_folder(const WriteJob& job) {
   if (const BaseModel* base = base_model_of(job.state_dict())) {
     warn_of_adapters(job);
     CopyPlan plan = plan_weights(job, tensors, base->output_names);
-    plan.append(plan.add_file(kModelConfig), config_for_weights(job, tensors, *base));
+    plan.append(plan.add_file(kModelConfig),
+                config_for_weights(job.state_dict(), cast_of(job.options), *base));
     plan.add_side_files(base->side_files);
     return plan;
   }
@@ -132,7 +114,8 @@ CopyPlan plan_folder(const WriteJob& job) {
   const OutputNames names = choose_output_names(job.state_dict(), files);
   warn_if_it_will_not_load(job, names, files);
   CopyPlan plan = plan_weights(job, tensors, names);
-  plan.add_side_files(files_that_go_along(job.state_dict(), files, names.library));
+  plan.add_side_files(files_after_cast(files_that_go_along(job.state_dict(), files, names.library),
+                                       job.state_dict(), cast_of(job.options)));
   return plan;
 }
 

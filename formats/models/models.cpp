@@ -2,7 +2,10 @@
 #include <array>
 
 #include "formats/common/formats.hpp"
+#include "formats/hugging_face/config.hpp"
+#include "formats/hugging_face/output_config.hpp"
 #include "formats/models/dequantize.hpp"
+#include "formats/models/float32.hpp"
 #include "formats/models/megatron.hpp"
 #include "formats/models/model_view.hpp"
 #include "formats/models/transfer.hpp"
@@ -110,6 +113,24 @@ class BuiltInModels final : public Models {
     const StateDict& mapped = viewed ? *viewed : source;
     return write_for(*found, target.substr(std::min(colon + 1, target.size())), mapped,
                      dynamic_cast<const ViewExtras&>(*mapped.origin().extras), runtime);
+  }
+
+  [[nodiscard]] std::optional<StateDict> mark_float32(const StateDict& weights,
+                                                      std::span<const DataFile> configs,
+                                                      DType dtype) const override {
+    return models::mark_float32(weights, configs, dtype);
+  }
+
+  [[nodiscard]] std::shared_ptr<const Readable> config_with_dtype(const Readable& config,
+                                                                  DType dtype) const override {
+    // A job's own settings may have the same name, and their dtype is the one to compute in.
+    return hugging_face::is_config_of_model(config) ? hugging_face::config_with_dtype(config, dtype)
+                                                    : nullptr;
+  }
+
+  [[nodiscard]] std::vector<DataFile> files_of_model(const StateDict& weights,
+                                                     const Cast& cast) const override {
+    return hugging_face::files_of_model(weights, cast);
   }
 
   [[nodiscard]] std::optional<std::string> guess_family(

@@ -61,6 +61,7 @@ void finish_rearrangement(Rearrangement& tensor) {
   tensor.info.dtype = tensor.moves[0].source->dtype;
   for (const Move& move : tensor.moves) {
     sources.push_back(describe_source(move));
+    tensor.traits.is_kept_in_float32 |= move.source->traits().is_kept_in_float32;
     if (move.source->dtype == tensor.info.dtype) continue;
     throw_cannot_run("{} and {} differ in dtype, and {} must hold both",
                      quote(tensor.moves[0].source->key), quote(move.source->key),

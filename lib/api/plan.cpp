@@ -21,8 +21,8 @@ void require_rank_in_world(std::optional<int> rank, int world_size) {
 /// The lengths of the records that resharding would write.
 class PlannedRecordBytes {
  public:
-  PlannedRecordBytes(const StateDict& source, const SavePlan& plan)
-      : source_(source), plan_(plan) {}
+  PlannedRecordBytes(const StateDict& source, const SavePlan& plan, Cast cast)
+      : source_(source), plan_(plan), cast_(cast) {}
 
   int64_t operator()(size_t entry, uint32_t chunk) {
     const Entry& planned = plan_.entries[entry];
@@ -32,7 +32,8 @@ class PlannedRecordBytes {
     if (latest_entry_ != entry || !same_dims(latest_sizes_, sizes)) {
       latest_entry_ = entry;
       latest_sizes_.assign(sizes.begin(), sizes.end());
-      latest_bytes_ = registry().default_target().chunk_bytes(planned.dtype, sizes);
+      latest_bytes_ =
+          registry().default_target().chunk_bytes(cast_.dtype_of(source_.entries()[entry]), sizes);
     }
     return latest_bytes_;
   }
@@ -40,6 +41,7 @@ class PlannedRecordBytes {
  private:
   const StateDict& source_;
   const SavePlan& plan_;
+  Cast cast_;
   std::optional<size_t> latest_entry_;
   Shape latest_sizes_;
   int64_t latest_bytes_ = 0;
@@ -55,7 +57,8 @@ void add_load(const PartPlan& part, const SavePlan& boxes, const KeyRanks& key_r
   };
   if (part.sharding() == Sharding::any_layout) {
     plan.load_bytes_after +=
-        bytes_to_load(boxes.entries, part.layout, key_ranks, PlannedRecordBytes(source, boxes));
+        bytes_to_load(boxes.entries, part.layout, key_ranks,
+                      PlannedRecordBytes(source, boxes, cast_of(part.options)));
   }
   // PyTorch knows nothing of the views that unflattening makes.
   if (!plan.load_bytes_now || !source.origin().loads_in_any_layout || source.has_views()) {
@@ -99,6 +102,17 @@ void add_reads(const PartPlan& part, const KeyRanks& key_ranks, int rank, Plan& 
   }
 }
 
+/// The boxes with the dtypes that the cast gives them. Nothing if it changes none.
+std::optional<SavePlan> after_cast(const PartPlan& part, const SavePlan& boxes) {
+  const Cast cast = cast_of(part.options);
+  if (!cast.changes(part.state_dict())) return std::nullopt;
+  SavePlan cast_boxes = boxes;
+  for (const Entry& entry : part.state_dict().entries()) {
+    cast_boxes.entries[part.state_dict().position_of(entry)].dtype = cast.dtype_of(entry);
+  }
+  return cast_boxes;
+}
+
 /// Adds one part to the plan, and returns its boxes.
 SavePlan add_part(const WritePlan& write, PartPlan& part, const PlanOptions& options, Plan& plan) {
   SavePlan boxes = plan_boxes(write, part);
@@ -111,14 +125,17 @@ SavePlan add_part(const WritePlan& write, PartPlan& part, const PlanOptions& opt
   }
   plan.ranks.resize(std::max<size_t>(plan.ranks.size(), boxes.world_size));
   plan.loads.resize(plan.ranks.size());
-  const std::vector<RankLoad> loads = loads_by_rank(boxes.entries, boxes.world_size);
+  // A plan file keeps the source's dtypes, since it is held to the source.
+  const std::optional<SavePlan> cast_boxes = after_cast(part, boxes);
+  const SavePlan& written = cast_boxes ? *cast_boxes : boxes;
+  const std::vector<RankLoad> loads = loads_by_rank(written.entries, boxes.world_size);
   for (size_t rank = 0; rank < loads.size(); ++rank) {
     plan.loads[rank].bytes += loads[rank].bytes;
     plan.loads[rank].items += loads[rank].items;
   }
   const KeyRanks key_ranks = ranks_in_keys(part.state_dict().entries());
   add_load(part, boxes, key_ranks, plan);
-  if (options.rank || options.lists_all_items) add_items(part, boxes, options.rank, plan);
+  if (options.rank || options.lists_all_items) add_items(part, written, options.rank, plan);
   if (options.rank) add_reads(part, key_ranks, *options.rank, plan);
   return boxes;
 }

@@ -69,6 +69,7 @@ enum class Code : std::uint8_t {
   text_keys,
   overflow,
   narrowed_state,
+  unaveraged,
   keyless,
   unwrapped,
   unused_flag,

@@ -12,8 +12,6 @@
 namespace shardkit {
 namespace {
 
-std::string_view last_name_of(std::string_view key) { return key.substr(key.rfind('.') + 1); }
-
 bool ends_in_word_of(WordList list, std::string_view key) {
   return std::ranges::count(frameworks().words(list), last_name_of(key)) > 0;
 }

@@ -59,10 +59,16 @@ constexpr auto kWordLists = std::to_array<std::string_view>({"step",
                                                              "unfinished_marker",
                                                              "counter",
                                                              "own_counters",
+                                                             "progress",
+                                                             "codes",
+                                                             "scale",
+                                                             "own_run",
                                                              "rank_local",
                                                              "parameter"});
-constexpr auto kKeyLists = std::to_array<std::string_view>({"optimizer_state", "buffer", "scale"});
-constexpr std::array kKeyRoles = {EntryRole::optimizer_state, EntryRole::buffer, EntryRole::scale};
+constexpr auto kKeyLists = std::to_array<std::string_view>(
+    {"optimizer_state", "buffer", "scale", "training_state", "weight"});
+constexpr std::array kKeyRoles = {EntryRole::optimizer_state, EntryRole::buffer, EntryRole::scale,
+                                  EntryRole::training_state, EntryRole::weight};
 
 const Json::array_t& list_in(const Json& object, const std::string& field) {
   static const Json::array_t none;
@@ -234,6 +240,10 @@ std::vector<std::string> Frameworks::patterns(Named kind) const {
 
 bool Frameworks::has_word(WordList kind, const Name& name) const {
   return std::ranges::any_of(words(kind), [&](const auto& word) { return name.has_word(word); });
+}
+
+bool Frameworks::matches_word(WordList kind, const Name& name) const {
+  return std::ranges::any_of(words(kind), [&](const auto& word) { return name.matches(word); });
 }
 
 const Name::Number* Frameworks::number_after(WordList kind, const Name& name) const {

@@ -66,6 +66,10 @@ enum class WordList : std::uint8_t {
   unfinished_marker,  ///< The suffix of a file that marks the step beside it unfinished.
   counter,            ///< The whole last name of a key that counts the job's steps.
   own_counters,       ///< A word earlier in a key, under which each rank may count for itself.
+  progress,           ///< A pattern of the last name of a number that a job keeps, such as a loss.
+  codes,              ///< A pattern of the last name of a weight that may be packed into integers.
+  scale,              ///< A word in the name of a scale that lies beside quantized codes.
+  own_run,            ///< A word whose number tells runs apart, and not steps.
   rank_local,         ///< A word in the key of a parameter of which each rank may have its own.
   parameter,          ///< The whole last name of a key that is a parameter's.
 };
@@ -154,6 +158,8 @@ class Frameworks {
     return words_[static_cast<size_t>(kind)];
   }
   [[nodiscard]] bool has_word(WordList kind, const Name& name) const;
+  /// For a list of patterns: whether one of them matches the whole name.
+  [[nodiscard]] bool matches_word(WordList kind, const Name& name) const;
   /// The first number in the name that follows a word of the list `kind`; null if none does.
   [[nodiscard]] const Name::Number* number_after(WordList kind, const Name& name) const;
 

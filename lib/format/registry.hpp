@@ -41,6 +41,22 @@ class Models {
       const StateDict& source, const std::string& target, std::optional<DType> dtype,
       const Runtime& runtime) const = 0;
 
+  /// `weights`, with a mark on each tensor that their model keeps in float32 when the others are
+  /// cast to `dtype`. Returns nothing if there is none. Unless view() made the weights, `configs`
+  /// tell their model.
+  [[nodiscard]] virtual std::optional<StateDict> mark_float32(const StateDict& weights,
+                                                              std::span<const DataFile> configs,
+                                                              DType dtype) const = 0;
+
+  /// A model's config with `dtype` as that of its weights. Null if the file is no model's config,
+  /// or needs no change.
+  [[nodiscard]] virtual std::shared_ptr<const Readable> config_with_dtype(const Readable& config,
+                                                                          DType dtype) const = 0;
+
+  /// The config, the tokenizer and the like for weights that view() made. Empty for any others.
+  [[nodiscard]] virtual std::vector<DataFile> files_of_model(const StateDict& weights,
+                                                             const Cast& cast) const = 0;
+
   /// For people: the family and the framework that the keys fit, if they fit any.
   [[nodiscard]] virtual std::optional<std::string> guess_family(
       const StateDict& state_dict) const = 0;

@@ -428,7 +428,9 @@ Inventory take_inventory(const StepLocation& location, Finder& finder, const Run
 std::shared_ptr<const StateDict> read_part(const Location& location, PartRole role,
                                            const Resources& resources) {
   StateDict state_dict = read_index(location, resources);
-  give_roles(state_dict, role == PartRole::optimizer);
+  give_roles(state_dict, role == PartRole::optimizer        ? EntryRole::optimizer_state
+                         : role == PartRole::training_state ? EntryRole::training_state
+                                                            : EntryRole::weight);
   mark_agreements(state_dict);
   return std::make_shared<StateDict>(std::move(state_dict));
 }

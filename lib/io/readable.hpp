@@ -50,8 +50,11 @@ class Readable {
 
 class MemoryBytes final : public Readable {
  public:
-  explicit MemoryBytes(std::string bytes) : bytes_(std::move(bytes)) {}
+  /// `path` names the file that the bytes are an edit of, whose mode then bounds that of a copy.
+  explicit MemoryBytes(std::string bytes, std::string path = {})
+      : bytes_(std::move(bytes)), path_(std::move(path)) {}
 
+  [[nodiscard]] std::string_view path() const override { return path_; }
   [[nodiscard]] int64_t size() const override { return std::ssize(bytes_); }
   [[nodiscard]] const char* memory() const override { return bytes_.data(); }
 
@@ -59,6 +62,7 @@ class MemoryBytes final : public Readable {
   void read_within(int64_t offset, std::span<char> into) const override;
 
   std::string bytes_;
+  std::string path_;
 };
 
 /// Zero bytes, which take no memory.

@@ -3,6 +3,7 @@
 /// they view a stored one, and the pass that reads it checks the CRCs of its inputs.
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <span>
@@ -28,6 +29,15 @@ class Computation {
   /// Makes the `wanted` elements of the record in `out`. Neither buffer is aligned.
   virtual void fill(const Grid& wanted, const ReadInput& read, std::span<char> scratch,
                     char* out) const = 0;
+
+  /// Whether fill() has made a value infinite because the record's dtype cannot hold it.
+  [[nodiscard]] bool has_overflowed() const { return has_overflowed_; }
+
+ protected:
+  void note_overflow() const { has_overflowed_ = true; }
+
+ private:
+  mutable std::atomic<bool> has_overflowed_ = false;
 };
 
 /// A row-major tensor, which chunks view as they do the data of a stored record.

@@ -23,6 +23,12 @@ void Entry::set_made_from(std::string text) {
   traits_ = std::move(changed);
 }
 
+void Entry::keep_in_float32() {
+  auto changed = std::make_shared<TensorTraits>(traits());
+  changed->is_kept_in_float32 = true;
+  traits_ = std::move(changed);
+}
+
 int64_t Entry::tensor_bytes() const {
   return is_tensor && !unusable_ ? volume(shape) * element_bytes(dtype) : 0;
 }

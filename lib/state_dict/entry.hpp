@@ -40,6 +40,9 @@ struct TensorTraits {
   bool joined_from_ranks = false;
   bool requires_grad = false;
   bool pin_memory = false;
+  /// True if its model keeps the tensor in float32, where the other weights get the 16 bits that
+  /// the job casts to.
+  bool is_kept_in_float32 = false;
   /// The class that an `unwrapped` tensor was found in, if the index tells it.
   std::string wrapper_type;
   /// Set for a tensor that a mapping made. Its chunks follow the source tensors, so they do not
@@ -109,6 +112,7 @@ class Entry : public EntryInfo {
 
   void set_path(PackedPath path) { path_ = std::move(path); }
   void set_made_from(std::string text);
+  void keep_in_float32();
   /// Changes the key and the path. stored_key() stays as it was.
   void rename(std::string new_key, NestingPath path);
   void mark_unusable() { unusable_ = true; }

@@ -88,7 +88,9 @@ class ScaledBlocks final : public Computation {
             ceil_div(block_[1] - index % block_[1], wanted.steps[columns]);
         const int64_t run = std::min(left_in_block, length - column);
         const int64_t at = row * length + column;
-        scaler.scale(weight_bytes.substr(at, run), static_cast<float>(factor[0]), out + at * width);
+        const CastLosses losses = scaler.scale(weight_bytes.substr(at, run),
+                                               static_cast<float>(factor[0]), out + at * width);
+        if (losses.overflows > 0) note_overflow();
         column += run;
       }
     }
@@ -124,7 +126,9 @@ class Mxfp4Groups final : public Computation {
     const Mxfp4Decoder::Codes codes{.first = wanted.offsets.back() % 2,
                                     .count = wanted.sizes.back(),
                                     .step = wanted.steps.back()};
-    Mxfp4Decoder::to(dtype_).decode(view_of(packed), view_of(scales), codes, out);
+    const Mxfp4Decoder& decoder = Mxfp4Decoder::to(dtype_);
+    decoder.decode(view_of(packed), view_of(scales), codes, out);
+    if (decoder.has_overflowed(view_of(scales), codes, out)) note_overflow();
   }
 
  private:

@@ -20,7 +20,7 @@ namespace {
 using FlatUnits = std::shared_ptr<const std::vector<FlatUnit>>;
 
 void show(PartView& view, StateDict changed) {
-  give_roles(changed, /*is_optimizer=*/false);
+  give_roles(changed);
   view.shown = std::make_shared<StateDict>(std::move(changed));
 }
 
@@ -92,12 +92,19 @@ Transform seeing_as_model(const OpenOptions& keys) {
   };
 }
 
+Transform marking_float32(std::vector<DataFile> configs, DType dtype) {
+  return [configs = std::move(configs), dtype](PartView& view, const Runtime&) {
+    std::optional<StateDict> marked = registry().models->mark_float32(*view.shown, configs, dtype);
+    if (marked) show(view, std::move(*marked));
+  };
+}
+
 Transform averaging(const TransformRequest& request) {
-  return [earlier = request.earlier_sources, weight = request.weight.value(),
-          dtype = request.dtype](PartView& view, const Runtime&) {
+  return [earlier = request.earlier_sources, weight = request.weight.value(), cast = request.cast](
+             PartView& view, const Runtime&) {
     std::vector<WeightedSource> sources = earlier;
     sources.push_back({view.shown.get(), weight});
-    show(view, averaged(sources, dtype));
+    show(view, averaged(sources, cast));
   };
 }
 
@@ -187,9 +194,10 @@ Transforms list_transforms(const TransformRequest& request) {
   }
   if (!keys.rename.empty()) list.push_back(renaming(keys.rename));
   if (names_a_model(keys)) list.push_back(seeing_as_model(keys));
+  if (request.cast.dtype) list.push_back(marking_float32(request.configs, *request.cast.dtype));
   if (request.weight) list.push_back(averaging(request));
   if (!request.framework.empty()) {
-    list.push_back(fitting_to_framework(request.framework, request.dtype));
+    list.push_back(fitting_to_framework(request.framework, request.cast.dtype));
   }
   for (const std::string& rule : request.set) list.push_back(setting(rule));
   if (request.flat_units && request.repad_for) {

@@ -44,8 +44,10 @@ struct TransformRequest {
   /// weight.
   std::vector<WeightedSource> earlier_sources = {};
   std::optional<double> weight = {};
-  std::string framework = {};       ///< A target for Models::for_framework().
-  std::optional<DType> dtype = {};  ///< What the writer will cast to.
+  std::string framework = {};  ///< A target for Models::for_framework().
+  Cast cast = {};              ///< What the writer will cast.
+  /// For a cast: the configs that lie with the part, which tell what its model keeps in float32.
+  std::vector<DataFile> configs = {};
   std::vector<std::string> set = {};
   /// The number of shards that the flat parameters get the padding of.
   std::optional<int> repad_for = {};

@@ -2,36 +2,12 @@
 
 #include <algorithm>
 
-#include "lib/base/json.hpp"
-#include "lib/base/limits.hpp"
 #include "lib/base/text.hpp"
-#include "lib/read/previews.hpp"
 #include "lib/verdict/missing_parts.hpp"
+#include "lib/verdict/saved_counts.hpp"
 
 namespace shardkit {
 namespace {
-
-/// The counts of its steps that a job saved, by their keys.
-using SavedCounts = std::map<std::string, int64_t>;
-
-/// By the first key of the profiles' list that both have. False if they share none.
-bool counts_more(const SavedCounts& a, const SavedCounts& b) {
-  for (const std::string& key : frameworks().words(WordList::step_key)) {
-    if (a.contains(key) && b.contains(key)) return a.at(key) > b.at(key);
-  }
-  return false;
-}
-
-void add_counts_in_json(const Inventory& step, SavedCounts& counts) {
-  for (const StepFile& file : step.files) {
-    if (!file.name.ends_with(".json") || file.name != name_of(file.name) ||
-        frameworks().says_training_state(file.name) == nullptr) {
-      continue;
-    }
-    counts.merge(
-        find_integer_members(read_head(*step.folder.open_existing(file.name), limits::kJsonBytes)));
-  }
-}
 
 [[noreturn]] void throw_cannot_judge(const StepSummary& step) {
   const Finding& reason = step.finding.value();
@@ -160,24 +136,9 @@ class StepChooser {
     }
   }
 
-  /// Those among the parts' entries, and those in JSON files of training state.
   [[nodiscard]] SavedCounts saved_counts(const RunEntry& entry) const {
     SavedCounts counts;
-    refusal_of([&] {
-      const std::unique_ptr<const Checkpoint> step = judge_.open(entry);
-      for (const Part& part : step->inventory().parts) {
-        const std::shared_ptr<const StateDict> stored = step->stored(part).stored;
-        if (!stored || part.kind != PartKind::ordinary || part.role == PartRole::optimizer) {
-          continue;
-        }
-        for (const std::string& key : frameworks().words(WordList::step_key)) {
-          const auto count =
-              parse_integer(value_as_text(*stored, key, judge_.runtime()).value_or(""));
-          if (count) counts.emplace(key, *count);
-        }
-      }
-      add_counts_in_json(step->inventory(), counts);
-    });
+    refusal_of([&] { add_saved_counts(*judge_.open(entry), judge_.runtime(), counts); });
     return counts;
   }
 

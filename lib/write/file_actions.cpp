@@ -6,6 +6,7 @@
 #include "lib/base/gather.hpp"
 #include "lib/base/text.hpp"
 #include "lib/verdict/checks.hpp"
+#include "lib/write/casts.hpp"
 #include "lib/write/write_plan.hpp"
 
 namespace shardkit {
@@ -83,6 +84,10 @@ class FilePlanner {
     }
     if (!plan_.recipe.copies(file.name)) {
       return {file.name, Kind::leave_out, file.reason + ", and the output has only the weights"};
+    }
+    if (std::shared_ptr<const Readable> config = config_after_cast(plan_, file)) {
+      add({plan_.step_folder + file.name.substr(folder->size()), std::move(config)});
+      return {file.name, Kind::rewrite, "it names the dtype of the weights"};
     }
     // A copy of a lone file is a lone file too.
     const bool is_lone = step_.is_one_file && !step_.run;

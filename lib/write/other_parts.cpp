@@ -3,19 +3,16 @@
 #include <algorithm>
 
 #include "lib/base/text.hpp"
+#include "lib/format/cast_choice.hpp"
 #include "lib/format/registry.hpp"
 
 namespace shardkit {
 namespace {
 
 bool is_changed(const PartView& view, const WriteOptions& options) {
-  const auto is_cast = [&](const Entry& entry) {
-    return options.dtype && entry.role == EntryRole::weight && is_castable(entry.dtype) &&
-           entry.dtype != *options.dtype;
-  };
   return !view.key_actions.listed.empty() || !view.edits.originals.empty() ||
          view.shown->empty_containers().size() != view.stored->empty_containers().size() ||
-         std::ranges::any_of(view.shown->entries(), is_cast);
+         cast_of(options).changes(*view.shown);
 }
 
 /// Nothing if no writer gives the part's files again, in their format and under their names.

@@ -7,13 +7,15 @@
 #include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
 #include "lib/format/registry.hpp"
+#include "lib/write/casts.hpp"
 
 namespace shardkit {
 namespace {
 
 Recipe empty_recipe(const Checkpoint& source, const WriteOptions& options) {
   Recipe recipe{source, options, source.request()};
-  recipe.transforms.dtype = options.dtype;
+  recipe.transforms.cast = cast_of(options);
+  if (options.dtype) recipe.transforms.configs = find_model_configs(source.inventory());
   recipe.transforms.set = options.set;
   return recipe;
 }

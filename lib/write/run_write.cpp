@@ -6,9 +6,10 @@
 #include "lib/check/one_save.hpp"
 #include "lib/check/replicas.hpp"
 #include "lib/copy/engine.hpp"
+#include "lib/write/average_checks.hpp"
+#include "lib/write/casts.hpp"
 #include "lib/write/losses.hpp"
 #include "lib/write/target.hpp"
-#include "lib/write/warnings.hpp"
 #include "lib/write/write_plan.hpp"
 
 namespace shardkit {
@@ -131,10 +132,11 @@ void require_equal_replicas(Source& source) {
 int64_t copy_part(PartPlan& part, Target& target) {
   Source& source = part.source.value();
   require_equal_replicas(source);
+  stop_early_on_overflow(part);
   const CopyOutcome outcome = run_copy_plan(source, part.copy, target, part.folder);
+  warn_of_cast_losses(part, outcome.losses);
   if (!source.runtime().team->leads()) return 0;
 
-  warn_of_cast_losses(part.copy, outcome.losses, part.warnings);
   // An output with CRCs of its own would vouch for data that nothing has checked.
   const bool output_has_crcs = part.copy.frame != nullptr;
   const std::optional<Finding> unchecked =
@@ -165,6 +167,7 @@ WriteReport plan_and_write(const Recipe& recipe, const std::string& path, Target
   if (!options.dry_run) target.stage(plan.warnings);
   for (PartPlan& part : plan.parts) work_on(plan, part, [&] { plan_bytes(plan, part); });
   plan_files(plan);
+  plan_unaveraged(plan);
 
   WriteReport report = describe(plan);
   std::vector<OutputFile> files;

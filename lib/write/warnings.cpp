@@ -59,16 +59,9 @@ void warn_before_writing(PartPlan& part) {
 
 void warn_of_planned_losses(const WriteJob& job) {
   const StateDict& source = job.state_dict();
-  const auto is_narrowed = [&](const Entry& entry) {
-    return entry.role == EntryRole::optimizer_state && job.dtype(entry) != entry.dtype &&
-           element_bytes(job.dtype(entry)) <= element_bytes(entry.dtype);
-  };
   const auto is_unwrapped = [&](const Entry& entry) {
     return job.source.storage_layout_of(entry).unwrapped;
   };
-  job.warnings.warn_of_keys(Code::narrowed_state,
-                            "optimizer state loses precision, so training will not resume exactly",
-                            keys_where(source, is_narrowed));
   job.warnings.warn_of_keys(
       Code::unwrapped,
       "wrapper subclasses become the plain tensors in them, without their other attributes",
@@ -79,22 +72,6 @@ void warn_of_planned_losses(const WriteJob& job) {
                               "the optimizer will not load",
                               keys_where(source, lists_parameters));
   }
-}
-
-void warn_of_cast_losses(const CopyPlan& plan, std::span<const CastLosses> losses,
-                         Findings& warnings) {
-  const auto warn = [&](Code code, int64_t CastLosses::*field, std::string_view outcome) {
-    int64_t total = 0;
-    std::vector<std::string> keys;
-    for (size_t i = 0; i < losses.size(); ++i) {
-      total += losses[i].*field;
-      if (losses[i].*field > 0) keys.push_back(plan.items[i].entry->key);
-    }
-    warnings.warn_of_keys(code, fmt::format("{} became {}", count_of(total, "value"), outcome),
-                          keys);
-  };
-  warn(Code::overflow, &CastLosses::overflows, "infinite");
-  warn(Code::underflow, &CastLosses::underflows, "zero");
 }
 
 }  // namespace shardkit

@@ -1,8 +1,6 @@
 /// Warnings of what a rewrite loses or cannot fit to a new job, whatever format it writes.
 #pragma once
 
-#include <span>
-
 #include "lib/write/write_plan.hpp"
 
 namespace shardkit {
@@ -12,9 +10,5 @@ void warn_before_writing(PartPlan& part);
 
 /// Names what the output will lack, or will hold that no longer agrees with the rest.
 void warn_of_planned_losses(const WriteJob& job);
-
-/// `losses` are by item of `plan`.
-void warn_of_cast_losses(const CopyPlan& plan, std::span<const CastLosses> losses,
-                         Findings& warnings);
 
 }  // namespace shardkit

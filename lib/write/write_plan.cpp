@@ -7,6 +7,7 @@
 #include "lib/copy/compress.hpp"
 #include "lib/format/registry.hpp"
 #include "lib/read/storage_layouts.hpp"
+#include "lib/write/casts.hpp"
 #include "lib/write/losses.hpp"
 #include "lib/write/other_parts.hpp"
 #include "lib/write/warnings.hpp"
@@ -84,6 +85,12 @@ void plan_part(WritePlan& plan, const Rewrite& rewrite, const LayoutChoice& layo
   if (view.shown->entries().empty()) {
     plan.emptied.push_back(&part);
     return;
+  }
+
+  // With its config, the output can be exported later without its base.
+  if (format.traits().writes.value().sharding == Sharding::any_layout &&
+      request.framework.empty()) {
+    view.framework_files = registry().models->files_of_model(*view.shown, request.cast);
   }
 
   PartPlan& planned = plan.parts.emplace_back();
@@ -186,6 +193,7 @@ WritePlan plan_layouts(const Recipe& recipe, const Runtime& runtime) {
     if (part.asked.pattern) warn_of_lacking_keys(part, recipe.transforms.keys);
   }
   unmatched_rules.report(plan.warnings);
+  plan_casts(plan);
   return plan;
 }
 

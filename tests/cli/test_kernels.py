@@ -25,18 +25,9 @@ def test_every_vector_unit_gives_the_same_bits(tmp_path):
         reads = [("inspect", a, "--stats", "--digest"), ("validate", a, "--finite")]
         reads += [("diff", a, b, "--values"), ("diff", a, b, "--values", "--rtol", 2)]
         for dtype in ("float16", "bfloat16", "float32", "float64"):
-            run("convert", a, tmp_path / unit / dtype, "--to", "torch", "--dtype", dtype, **options)
-            run(
-                "average",
-                a,
-                b,
-                a,
-                "-o",
-                tmp_path / unit / f"mean-{dtype}",
-                "--dtype",
-                dtype,
-                **options,
-            )
+            cast = "--dtype", dtype, "--allow", "overflow"
+            run("convert", a, tmp_path / unit / dtype, "--to", "torch", *cast, **options)
+            run("average", a, b, a, "-o", tmp_path / unit / f"mean-{dtype}", *cast, **options)
         assert len(snapshot(tmp_path / unit)) == 8
         return [run(*words, "--json", **options).stdout for words in reads], snapshot(
             tmp_path / unit

@@ -21,7 +21,8 @@ def test_casts_round_as_pytorch_does(tmp_path, target):
         "count": halves,
     }
     source = checkpoints.save(tensors, tmp_path / "in", 3)
-    done = report("convert", source, tmp_path / "out", "--to", "safetensors", "--dtype", target)
+    flags = "--dtype", target, "--allow", "overflow", "--allow", "narrowed-state"
+    done = report("convert", source, tmp_path / "out", "--to", "safetensors", *flags)
     for key, found in load_file(tmp_path / "out").items():
         # PyTorch 2.14 goes from float64 to 16 bits through float32, and 2.16 no longer does.
         wide = tensors[key] if target == "float64" else tensors[key].float()

@@ -62,7 +62,7 @@ inline StateDict state_dict_of(const std::vector<Entry>& entries,
 inline Checkpoint checkpoint_of(StateDict state_dict) {
   const Origin nowhere = origin_in_memory();
   const Format* format = registry().find(state_dict.origin().format);
-  give_roles(state_dict, /*is_optimizer=*/false);
+  give_roles(state_dict);
   Inventory step{.path = nowhere.path, .found_at = nowhere.path, .folder = nowhere.folder};
   step.parts.push_back(
       {.name = ".",

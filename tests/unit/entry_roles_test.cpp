@@ -20,11 +20,11 @@ EntryInfo scalar_at(const std::string& key, DType dtype) { return {.key = key, .
 EntryInfo object_at(const std::string& key) { return {.key = key, .is_tensor = false}; }
 
 /// Makes one state dict of the entries, and checks the role that each is given.
-void check_roles(const std::vector<EntryWithRole>& rows, bool is_optimizer = false) {
+void check_roles(const std::vector<EntryWithRole>& rows, EntryRole of_part = EntryRole::weight) {
   std::vector<Entry> entries;
   for (const EntryWithRole& row : rows) entries.emplace_back(row.info);
   StateDict state_dict = state_dict_of(entries);
-  give_roles(state_dict, is_optimizer);
+  give_roles(state_dict, of_part);
   for (const EntryWithRole& row : rows) {
     INFO(row.info.key);
     CHECK(std::string(to_string(state_dict.entry(row.info.key).role)) ==
@@ -48,7 +48,7 @@ TEST_CASE("every tensor of an optimizer's part is its state") {
   check_roles({{matrix_at("w"), EntryRole::optimizer_state},
                {scalar_at("step", DType::float32), EntryRole::counter},
                {object_at("lr"), EntryRole::setting}},
-              /*is_optimizer=*/true);
+              EntryRole::optimizer_state);
 }
 
 TEST_CASE("where there is no structure, the whole words of a key give its role") {
@@ -63,6 +63,24 @@ TEST_CASE("where there is no structure, the whole words of a key give its role")
                {matrix_at("upscaler.weight"), EntryRole::weight},
                {matrix_at("partial_fc.weight"), EntryRole::weight},
                {matrix_at("h.0.attn.bias"), EntryRole::weight}});
+}
+
+TEST_CASE("state that counts the steps of each parameter is an optimizer's without its groups") {
+  check_roles({{scalar_at("solver.state.0.step", DType::float32), EntryRole::counter},
+               {matrix_at("solver.state.0.sum"), EntryRole::optimizer_state},
+               {scalar_at("rnn.state.step", DType::int64), EntryRole::counter},
+               {matrix_at("rnn.state.w"), EntryRole::weight}});
+}
+
+TEST_CASE("the names of training state count only outside a model") {
+  check_roles({{matrix_at("lr_scheduler.base_lrs"), EntryRole::training_state},
+               {scalar_at("best_loss", DType::float32), EntryRole::training_state},
+               {matrix_at("scheduler.net.table"), EntryRole::weight},
+               {matrix_at("scaler.weight"), EntryRole::weight},
+               {matrix_at("model.scheduler.table"), EntryRole::weight}});
+  check_roles({{matrix_at("history"), EntryRole::training_state},
+               {matrix_at("fc.weight"), EntryRole::weight}},
+              EntryRole::training_state);
 }
 
 TEST_CASE("a key belongs to a rank if it has others beside it, or if its word is a sure one") {
@@ -89,7 +107,7 @@ TEST_CASE("a role outlasts a rename") {
   Entry known(matrix_at("optim.v"));
   known.role = EntryRole::weight;
   StateDict mixed = state_dict_of({known, Entry(matrix_at("optim.u"))});
-  give_roles(mixed, /*is_optimizer=*/false);
+  give_roles(mixed);
   CHECK(mixed.entry("optim.v").role == EntryRole::weight);
   CHECK(mixed.entry("optim.u").role == EntryRole::optimizer_state);
 }

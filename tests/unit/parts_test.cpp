@@ -8,9 +8,9 @@
 #include "lib/base/text.hpp"
 #include "lib/copy/engine.hpp"
 #include "lib/copy/upload_rounds.hpp"
+#include "lib/write/casts.hpp"
 #include "lib/write/losses.hpp"
 #include "lib/write/target.hpp"
-#include "lib/write/warnings.hpp"
 #include "lib/write/write_plan.hpp"
 #include "tests/support/faulty_posix.hpp"
 #include "tests/support/helpers.hpp"
@@ -97,7 +97,7 @@ Copied copy_into(Sink& sink, const StateDict& source, const WriteOptions& option
   PartPlan& part = plan.parts.at(0);
   plan_bytes(plan, part);
   const CopyOutcome outcome = run_copy_plan(part.source.value(), part.copy, sink, /*folder=*/"");
-  if (runtime.team->leads()) warn_of_cast_losses(part.copy, outcome.losses, part.warnings);
+  warn_of_cast_losses(part, outcome.losses);
 
   Copied copied{.files = part.copy.files};
   const std::vector<Finding> warnings = take_accepted_warnings(plan);
@@ -195,9 +195,12 @@ TEST_SUITE("engine") {
       for (const char* name : {"good/objects", "good/zstd", "good/dtypes_classic_2_14"}) {
         INFO(std::string(name));
         const StateDict source = read_weights(fixture(name));
-        choose.check_same_as_local(source, {.format = "torch", .dtype = DType::float16});
         choose.check_same_as_local(
-            source, {.format = "dcp", .layout = {.world_size = 3}, .dtype = DType::float16});
+            source, {.format = "torch", .dtype = DType::float16, .allow = {"overflow"}});
+        choose.check_same_as_local(source, {.format = "dcp",
+                                            .layout = {.world_size = 3},
+                                            .dtype = DType::float16,
+                                            .allow = {"overflow"}});
       }
       for (const char* name : {"good/verl_small", "zero/stage2-sgd", "zero/stage3-sub-groups"}) {
         INFO(std::string(name));

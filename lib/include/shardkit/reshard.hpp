@@ -77,10 +77,11 @@ struct AverageOptions {
   WriteOptions write;
 };
 
-/// Writes the weighted mean of the sources' floating tensors, which is summed in float64 and
-/// rounded once. Integers, scalars, objects, dtypes, side files and the layout come from the last
-/// source. The sources must have the same keys and shapes. Given a step, it takes the part with the
-/// weights.
+/// Writes the weighted mean of the sources' weights and optimizer state, which is summed in float64
+/// and rounded once. Integers, counters, objects, dtypes, side files and the layout come from the
+/// last source. The steps of one run are taken oldest first, and it is an Error if that would move
+/// unequal weights. The sources must have the same keys and shapes. Given a step, it takes the part
+/// with the weights.
 WriteReport average(const std::vector<std::string>& sources, const std::string& target,
                     const AverageOptions& options = {}, const Resources& resources = {});
 

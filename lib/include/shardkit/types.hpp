@@ -72,6 +72,7 @@ enum class EntryRole : std::uint8_t {
   counter,          ///< A scalar tensor of an optimizer, or any that is an integer.
   per_rank_state,   ///< State that belongs to the rank that its key names.
   setting,          ///< Any other object.
+  training_state,   ///< A tensor of a scheduler or a loss scaler, a loss, or the like.
 };
 
 /// The enumerator's own name, such as "optimizer_state".
