@@ -7,7 +7,9 @@
 #include "formats/pickle/numpy.hpp"
 #include "lib/base/json.hpp"
 #include "lib/base/text.hpp"
+#include "lib/format/secrets.hpp"
 #include "lib/numeric/element_values.hpp"
+#include "lib/read/previews.hpp"
 
 namespace shardkit::pickle {
 namespace {
@@ -55,10 +57,24 @@ int64_t step_bytes(const NumpyValue& numpy, size_t dim) {
   return numpy.data_bytes() == 0 ? 0 : numpy.strides[dim] * element_bytes(numpy.dtype);
 }
 
+/// The text that names an item: its key in a dict, the flag before it in a command line, or the
+/// first of a pair. Empty if there is none.
+std::string_view name_of_item(std::span<const Value> items, size_t position, bool pairs) {
+  if (position == 0 || !items[position - 1].is(Kind::text)) return "";
+  const std::string_view before = items[position - 1].text();
+  if (pairs) return position % 2 == 1 ? before : "";
+  const bool is_bare_flag = before.starts_with('-') && before.find('=') == before.npos;
+  return is_bare_flag || items.size() == 2 ? before : "";
+}
+
 class ReprWriter {
  public:
-  ReprWriter(size_t most_bytes, const Abbreviate& abbreviate)
-      : most_bytes_(most_bytes), abbreviate_(abbreviate) {}
+  /// Secrets are masked if there is a `key`.
+  ReprWriter(size_t most_bytes, const Abbreviate& abbreviate, std::optional<std::string_view> key)
+      : most_bytes_(most_bytes),
+        abbreviate_(abbreviate),
+        masks_(key.has_value()),
+        key_(key.value_or("")) {}
 
   std::string run(Value value) {
     write(value, 0);
@@ -66,6 +82,9 @@ class ReprWriter {
   }
 
  private:
+  /// A password in a URL is known only by what follows it.
+  static constexpr size_t kLookAhead = 4 * kKiB;
+
   void write(Value value, int depth) {
     if (out_.size() > most_bytes_ || depth > limits::kNesting) return;
     const std::optional<std::string> brief = abbreviate_ ? abbreviate_(value) : std::nullopt;
@@ -73,8 +92,8 @@ class ReprWriter {
       out_ += *brief;
     } else if (const std::optional<NumpyValue> numpy = as_numpy(value)) {
       write_numpy(*numpy);
-    } else if (const auto bytes = as_bytes(value, most_bytes_)) {
-      out_ += "b" + quote(*bytes);
+    } else if (const auto bytes = as_bytes(value, most_bytes_ + kLookAhead)) {
+      write_string("b", *bytes);
     } else if (const auto collection = as_collection(value); collection && value.name() != "Size") {
       write_items("{", collection->items(), "}", depth);
     } else if (const std::vector<Value>* items = mapping_items(value)) {
@@ -91,7 +110,7 @@ class ReprWriter {
       case Kind::integer: out_ += std::to_string(value.integer()); return;
       case Kind::big_integer: out_ += big_integer_text(value.bytes()); return;
       case Kind::real: out_ += real_text(value.real()); return;
-      case Kind::text: out_ += quote(value.text().substr(0, most_bytes_)); return;
+      case Kind::text: write_string("", value.text()); return;
       case Kind::list: write_items("[", value.items(), "]", depth); return;
       case Kind::tuple:
         write_items("(", value.items(), value.items().size() == 1 ? ",)" : ")", depth);
@@ -101,6 +120,16 @@ class ReprWriter {
       case Kind::instance: write_object(value, depth); return;
       default: out_ += "<" + describe_kind(value) + ">";
     }
+  }
+
+  void write_string(std::string_view prefix, std::string_view text) {
+    if (masks_ && !text.empty() && names_a_secret(key_)) {
+      out_ += kSecretMask;
+      return;
+    }
+    text = text.substr(0, most_bytes_ + kLookAhead);
+    const std::string shown = masks_ ? mask_secrets_in(text) : std::string(text);
+    out_.append(prefix).append(quote(shown.substr(0, most_bytes_)));
   }
 
   /// An array that could never fit is shown by its dtype and shape.
@@ -146,13 +175,19 @@ class ReprWriter {
     out_ += open;
     for (size_t i = 0; i < items.size() && out_.size() <= most_bytes_; ++i) {
       if (i > 0) out_ += pairs && i % 2 == 1 ? ": " : ", ";
+      const size_t outer_size = key_.size();
+      const std::string_view name = name_of_item(items, i, pairs);
+      if (masks_ && !name.empty()) key_.append(".").append(name.substr(0, most_bytes_));
       write(items[i], depth + 1);
+      key_.resize(outer_size);
     }
     out_ += close;
   }
 
   size_t most_bytes_;
   const Abbreviate& abbreviate_;
+  bool masks_;
+  std::string key_;  ///< The names that lead to the value that is being written, with dots between.
   std::string out_;
 };
 
@@ -351,7 +386,12 @@ class JsonConverter {
 }  // namespace
 
 std::string to_repr(Value value, size_t most_bytes, const Abbreviate& abbreviate) {
-  return ReprWriter(most_bytes, abbreviate).run(value);
+  return ReprWriter(most_bytes, abbreviate, std::nullopt).run(value);
+}
+
+std::string to_masked_repr(Value value, std::string_view key, size_t most_bytes,
+                           const Abbreviate& abbreviate) {
+  return ReprWriter(most_bytes, abbreviate, key).run(value);
 }
 
 std::string to_json_text(Value value, WorkBudget& budget, const Abbreviate& abbreviate) {

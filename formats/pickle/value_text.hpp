@@ -18,6 +18,11 @@ using Abbreviate = std::function<std::optional<std::string>(Value)>;
 [[nodiscard]] std::string to_repr(Value value, size_t most_bytes,
                                   const Abbreviate& abbreviate = {});
 
+/// As to_repr(), but with a mask for each string that is a secret by its name, be that `key` or a
+/// name within the value.
+[[nodiscard]] std::string to_masked_repr(Value value, std::string_view key, size_t most_bytes,
+                                         const Abbreviate& abbreviate);
+
 /// Spells a value as JSON, as docs/json.md describes. Throws a `limit` Fault on a cycle or
 /// excessive sharing.
 [[nodiscard]] std::string to_json_text(Value value, WorkBudget& budget,

@@ -130,8 +130,12 @@ std::optional<bool> have_same_value(const Entry& entry, const SavedValue& a, con
 
 std::string describe_other_digests(const SavedValue& a, const SavedValue& b) {
   constexpr size_t kMostShownBytes = 40;
-  if (a.preview && b.preview && a.preview != b.preview &&
-      std::max(a.preview->size(), b.preview->size()) <= kMostShownBytes) {
+  // A document of an earlier release may show what the other side masks.
+  const auto can_show = [&](const std::string& preview) {
+    return preview.size() <= kMostShownBytes && preview.find(kSecretMask) == std::string::npos;
+  };
+  if (a.preview && b.preview && a.preview != b.preview && can_show(*a.preview) &&
+      can_show(*b.preview)) {
     return printable(*a.preview) + " -> " + printable(*b.preview);
   }
   return further_digest(a, kRecordsDigest) ? "the values or the boxes of this subclass differ"

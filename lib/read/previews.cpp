@@ -23,7 +23,8 @@ std::optional<std::string> preview(BoxReader& reader, const Entry& entry, size_t
   refusal_of([&] {
     if (!entry.is_tensor) {
       RecordReader& records = reader.records();
-      text = records.parser_of(chunk).value_as_text(*read_whole_record(records, chunk), most_bytes);
+      text = records.parser_of(chunk).value_as_text(*read_whole_record(records, chunk),
+                                                    entry.stored_key(), most_bytes);
       return;
     }
     std::string element(element_bytes(entry.dtype), '\0');

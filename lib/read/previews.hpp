@@ -10,9 +10,12 @@
 
 namespace shardkit {
 
+/// What a preview shows in the place of a token or a password.
+constexpr std::string_view kSecretMask = "<secret>";
+
 /// For each of `entries`, which belong to `state_dict`, returns the value of a small object or of a
 /// scalar, much as Python would print it, in at most `most_bytes`. Nothing for other entries, and
-/// for those that are damaged.
+/// for those that are damaged. Secrets are masked.
 [[nodiscard]] std::vector<std::optional<std::string>> preview_values(
     const StateDict& state_dict, std::span<const Entry* const> entries, size_t most_bytes,
     const Runtime& runtime);
