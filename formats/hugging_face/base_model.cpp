@@ -7,8 +7,9 @@
 #include "formats/safetensors/safetensors.hpp"
 #include "lib/base/limits.hpp"
 #include "lib/base/text.hpp"
+#include "lib/format/links.hpp"
+#include "lib/format/secrets.hpp"
 #include "lib/io/file.hpp"
-#include "lib/io/tree.hpp"
 #include "lib/numeric/dtype.hpp"
 
 namespace shardkit::hugging_face {
@@ -60,7 +61,7 @@ void read_model_folder(const Folder& folder, BaseModel& base) {
   StateDict weights = std::move(builder).finish();
 
   std::vector<DataFile> side_files;
-  for (const FileInfo& file : files_in(list_tree(folder))) {
+  for (const FileInfo& file : files_in(list_own_tree(folder))) {
     if (std::ranges::count(weights.origin().index_files, file.name) > 0) continue;
     side_files.push_back({file.name, folder.open_existing(file.name)});
   }
@@ -74,7 +75,9 @@ void read_model_folder(const Folder& folder, BaseModel& base) {
   base.config_text = read_all(*config->second.content, kLargestConfigBytes);
   base.output_names = choose_output_names(weights, files);
   base.side_files = files_that_go_along(weights, files, base.output_names.library);
-  std::erase_if(base.side_files, [](const DataFile& file) { return file.name == kModelConfig; });
+  std::erase_if(base.side_files.files,
+                [](const DataFile& file) { return file.name == kModelConfig; });
+  base.side_files.reasons.erase(std::string(config->second.content->path()));
   if (loads_adapters(base.output_names.library)) {
     throw_cannot_run("{} holds an adapter, and --model needs a whole model",
                      printable(folder.path()));
@@ -102,6 +105,7 @@ BaseModel open_base_model(const std::string& path, const Runtime& runtime) {
                            stem_of(Library::transformers) + ".safetensors.index.json",
                            kModelConfig};
     }
+    remove_secrets(base.config_text);
     base.config = parse_json(quote_non_finite(base.config_text));
     static_cast<void>(json_object(base.config, "it"));
   } catch (const Fault& fault) {

@@ -19,7 +19,7 @@ struct BaseModel {
   /// Absent if --model names only a config, or if some of the weights are missing.
   std::optional<StateDict> weights;
   /// The files, such as a tokenizer's, that go into an export beside the weights and the config.
-  std::vector<DataFile> side_files;
+  ExportedFiles side_files;
   OutputNames output_names;
 };
 

@@ -7,6 +7,7 @@
 #include "formats/hugging_face/config.hpp"
 #include "formats/safetensors/safetensors.hpp"
 #include "formats/torch_save/importer.hpp"
+#include "lib/base/keys.hpp"
 #include "lib/format/format.hpp"
 #include "lib/format/frameworks.hpp"
 
@@ -15,12 +16,6 @@ namespace {
 
 bool marks_training_checkpoint(const std::string& name) {
   return frameworks().says(Named::shows_training, name) != nullptr;
-}
-
-/// Whether a file only serves to resume training, though its name is too common to mark its folder.
-bool describes_training(const std::string& name) {
-  return frameworks().is_pointer(name_of(name)) ||
-         frameworks().says(Named::job_settings, name) != nullptr;
 }
 
 /// Whether a file that no model needs has not been fetched, as in a clone of just the weights.
@@ -46,19 +41,20 @@ class SideFileSorter {
     }
   }
 
-  [[nodiscard]] bool goes_along(const DataFile& file) const {
-    return !is_training_state(file.name) && !is_copy_of_weights(file) &&
-           !folders_of_copies_.contains(parent_of(file.name)) && !is_placeholder(file);
+  /// Why the file stays behind even if it has the name of a model's file; empty if it need not.
+  [[nodiscard]] std::string_view why_not_along(const DataFile& file) const {
+    if (is_training_state(file.name)) return "it is training state";
+    if (is_copy_of_weights(file)) return "it is another copy of the weights";
+    if (folders_of_copies_.contains(parent_of(file.name))) {
+      return "it belongs to another copy of the weights";
+    }
+    return is_placeholder(file) ? "it stands for a file that was never fetched" : "";
   }
 
  private:
   [[nodiscard]] bool is_training_state(const std::string& name) const {
-    if (marks_training_checkpoint(name) || describes_training(name)) return true;
+    if (marks_training_checkpoint(name) || frameworks().is_pointer(name_of(name))) return true;
     if (frameworks().says_of_any(Named::step, parent_of(name)) != nullptr) return true;
-    // Megatron describes its checkpoint under this common name.
-    if (name == "metadata.json" && mentions(files_.at(name).content.get(), "\"sharded_backend\"")) {
-      return true;
-    }
     for (std::string folder = parent_of(name); folder != "."; folder = parent_of(folder)) {
       if (training_folders_.contains(folder)) return true;
     }
@@ -164,14 +160,31 @@ SourceFiles as_in_model_folder(std::span<const DataFile> side_files) {
   return files;
 }
 
-std::vector<DataFile> files_that_go_along(const StateDict& source, const SourceFiles& files,
-                                          Library library) {
+ExportedFiles files_that_go_along(const StateDict& source, const SourceFiles& files,
+                                  Library library) {
   const SideFileSorter sorter(source, files, library);
-  std::vector<DataFile> chosen;
+  ExportedFiles exported;
+  SourceFiles candidates;
   for (const auto& [name, file] : files) {
-    if (sorter.goes_along(file)) chosen.push_back(file);
+    if (const std::string_view reason = sorter.why_not_along(file); !reason.empty()) {
+      exported.reasons.emplace(file.content->path(), reason);
+    } else {
+      candidates.emplace(name, file);
+    }
   }
-  return chosen;
+  const std::map<std::string, std::string> foreign = find_foreign_files(candidates);
+  for (auto& [name, file] : candidates) {
+    if (const auto reason = foreign.find(name); reason != foreign.end()) {
+      exported.reasons.emplace(file.content->path(), reason->second);
+      continue;
+    }
+    if (const std::vector<std::string> keys = remove_secrets_from(file); !keys.empty()) {
+      exported.reasons.emplace(file.content->path(),
+                               "its secrets are taken out: " + summarize_keys(keys));
+    }
+    exported.files.push_back(std::move(file));
+  }
+  return exported;
 }
 
 OutputNames choose_output_names(const StateDict& source, const SourceFiles& files) {

@@ -7,20 +7,23 @@
 #include <vector>
 
 #include "formats/hugging_face/file_names.hpp"
-#include "lib/state_dict/state_dict.hpp"
+#include "formats/hugging_face/model_files.hpp"
 
 namespace shardkit::hugging_face {
-
-/// A source's side files, by the names that they would have in a model folder.
-using SourceFiles = std::map<std::string, DataFile>;
 
 /// Gives a part's side files the names that they would have in a model folder.
 [[nodiscard]] SourceFiles as_in_model_folder(std::span<const DataFile> side_files);
 
-/// The side files that an export brings: all but training state and other copies of the weights.
-/// `library` is the one that will load the export.
-[[nodiscard]] std::vector<DataFile> files_that_go_along(const StateDict& source,
-                                                        const SourceFiles& files, Library library);
+struct ExportedFiles {
+  std::vector<DataFile> files;
+  /// As CopyPlan::side_file_reasons.
+  std::map<std::string, std::string> reasons;
+};
+
+/// The side files that an export brings: those that the model is made of, without their secrets,
+/// and no other copy of the weights. `library` is the one that will load the export.
+[[nodiscard]] ExportedFiles files_that_go_along(const StateDict& source, const SourceFiles& files,
+                                                Library library);
 
 /// The names under which a model's library will look for the export.
 struct OutputNames {

@@ -31,20 +31,22 @@ std::string config_for_weights(const StateDict& weights, const Cast& cast, const
 std::vector<DataFile> files_of_model(const StateDict& weights, const Cast& cast) {
   const BaseModel* base = base_model_of(weights);
   if (base == nullptr) return {};
-  std::vector<DataFile> files = base->side_files;
+  std::vector<DataFile> files = base->side_files.files;
   files.push_back(
       {kModelConfig, std::make_shared<MemoryBytes>(config_for_weights(weights, cast, *base))});
   return files;
 }
 
-std::vector<DataFile> files_after_cast(std::vector<DataFile> files, const StateDict& weights,
-                                       const Cast& cast) {
-  const auto config = std::ranges::find(files, kModelConfig, &DataFile::name);
-  if (config == files.end() || !cast.dtype || !cast.reaches_weights_of(weights)) return files;
+ExportedFiles files_after_cast(ExportedFiles exported, const StateDict& weights, const Cast& cast) {
+  const auto config = std::ranges::find(exported.files, kModelConfig, &DataFile::name);
+  if (config == exported.files.end() || !cast.dtype || !cast.reaches_weights_of(weights)) {
+    return exported;
+  }
   if (auto changed = config_with_dtype(*config->content, *cast.dtype)) {
+    exported.reasons.emplace(config->content->path(), "it names the new dtype");
     config->content = std::move(changed);
   }
-  return files;
+  return exported;
 }
 
 }  // namespace shardkit::hugging_face

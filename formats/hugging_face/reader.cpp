@@ -8,7 +8,7 @@
 #include "formats/safetensors/safetensors.hpp"
 #include "formats/torch_save/importer.hpp"
 #include "lib/base/text.hpp"
-#include "lib/io/tree.hpp"
+#include "lib/format/links.hpp"
 
 namespace shardkit::hugging_face {
 namespace {
@@ -158,7 +158,7 @@ void read_weights(StateDictBuilder& builder, const std::vector<std::string>& nam
     warn_if_index_is_needed(builder, names[0]);
   }
   Origin& origin = builder.origin();
-  for (const FileInfo& file : files_in(list_tree(origin.folder))) {
+  for (const FileInfo& file : files_in(list_own_tree(origin.folder))) {
     if (is_other_copy(file.name, library_of_file(names[0]))) origin.other_copies.insert(file.name);
   }
 }

@@ -8,6 +8,8 @@
 #include "formats/safetensors/safetensors.hpp"
 #include "lib/base/json.hpp"
 #include "lib/base/text.hpp"
+#include "lib/format/secrets.hpp"
+#include "lib/transform/unflatten.hpp"
 
 namespace shardkit::hugging_face {
 namespace {
@@ -26,7 +28,7 @@ std::string encode_weight_index(const WeightMap& weight_map, int64_t total_bytes
 }
 
 void add_shards(CopyPlan& plan, const WriteJob& job, const std::vector<const Entry*>& tensors,
-                const std::string& index_name) {
+                const std::string& index_name, const safetensors::Metadata& metadata) {
   const int64_t max_shard_bytes = job.options.max_shard_bytes.value_or(kDefaultShardBytes);
   std::vector<std::vector<const Entry*>> shards(1);
   int64_t shard_bytes = 0;
@@ -48,7 +50,7 @@ void add_shards(CopyPlan& plan, const WriteJob& job, const std::vector<const Ent
     const std::string name =
         fmt::format("{}-{:05}-of-{:05}.safetensors", stem, shard + 1, shards.size());
     for (const Entry* entry : shards[shard]) weight_map.emplace_back(entry->key, name);
-    safetensors::add_file(plan, job, name, shards[shard]);
+    safetensors::add_file(plan, job, name, shards[shard], metadata);
   }
   plan.append(plan.add_file(index_name), encode_weight_index(weight_map, total_bytes));
 }
@@ -59,41 +61,77 @@ bool is_adapter_word(const std::string& word) {
          word.starts_with("lora_embedding_");
 }
 
-void warn_of_adapters(const WriteJob& job) {
-  const auto is_of_adapter = [](const Entry& entry) {
-    return entry.is_tensor &&
-           std::ranges::any_of(split(lower_case(entry.key), '.'), is_adapter_word);
-  };
+/// Adds a loss for each kind of tensor that the model's library would pass over.
+void warn_of_unloadable(const WriteJob& job, const std::vector<const Entry*>& tensors,
+                        Library library) {
+  std::vector<std::string> of_adapters;
+  std::vector<std::string> flat;
+  for (const Entry* entry : tensors) {
+    if (is_flat(*entry)) flat.push_back(entry->key);
+    if (!loads_adapters(library) &&
+        std::ranges::any_of(split(lower_case(entry->key), '.'), is_adapter_word)) {
+      of_adapters.push_back(entry->key);
+    }
+  }
   job.warnings.warn_of_keys(
       Code::unmerged_adapter,
-      "the model will not load these until PEFT has merged their adapter into it",
-      keys_where(job.state_dict(), is_of_adapter));
+      "the model will not load these until PEFT has merged their adapter into it", of_adapters);
+  job.warnings.warn_of_keys(
+      Code::unplaced,
+      "the model will not load flat parameters until --flat-params has given them their names and "
+      "shapes",
+      flat);
 }
 
-void warn_if_it_will_not_load(const WriteJob& job, const OutputNames& names,
-                              const SourceFiles& files) {
-  if (!names.config.empty() && !files.contains(names.config)) {
-    job.warnings.add(make_finding(
-        Code::no_config,
-        {.message = fmt::format(
-             "the source has no {}, so name the model with --model, or add its own to the output",
-             names.config)}));
+/// A reader names the parameters that a job left unsaved, which have no entries, in a finding that
+/// has no scope. An adapter does without them.
+void warn_of_unsaved_weights(const WriteJob& job) {
+  for (const auto& [finding, scope] : job.state_dict().findings()) {
+    if (!has_code(finding, Code::no_data) || !scope.is_everything()) continue;
+    job.warnings.add(make_finding(Code::unplaced,
+                                  {.message = "the model would lack weights: " + finding.message}));
   }
+}
+
+void warn_of_missing_config(const WriteJob& job, const std::string& config) {
+  job.warnings.add(make_finding(
+      Code::no_config,
+      {.message = fmt::format(
+           "the source has no {}, so name the model with --model, or add its own to the output",
+           config)}));
   job.warnings.warn_of_keys(
       Code::optimizer_in_export,
       "optimizer state is written among the weights; leave it out with --exclude",
       keys_where(job.state_dict(),
                  [](const Entry& entry) { return entry.role == EntryRole::optimizer_state; }));
-  if (!loads_adapters(names.library)) warn_of_adapters(job);
+}
+
+/// Some trainers keep their arguments in the metadata, one by one or as JSON.
+safetensors::Metadata metadata_without_secrets(const WriteJob& job) {
+  safetensors::Metadata kept;
+  std::vector<std::string> changed;
+  for (auto [name, value] : safetensors::metadata_of(job.state_dict())) {
+    const bool is_secret = !value.empty() && names_a_secret(name);
+    if (is_secret || !remove_secrets(value).empty()) changed.push_back("__metadata__." + name);
+    if (!is_secret) kept.emplace(name, std::move(value));
+  }
+  job.key_actions.leave_out("an export holds no secrets", std::move(changed));
+  return kept;
+}
+
+void add_exported(CopyPlan& plan, ExportedFiles exported) {
+  plan.add_side_files(std::move(exported.files));
+  plan.side_file_reasons = std::move(exported.reasons);
 }
 
 CopyPlan plan_weights(const WriteJob& job, const std::vector<const Entry*>& tensors,
                       const OutputNames& names) {
   CopyPlan plan;
+  const safetensors::Metadata metadata = metadata_without_secrets(job);
   if (is_index_name(name_of(names.weights))) {
-    add_shards(plan, job, tensors, names.weights);
+    add_shards(plan, job, tensors, names.weights, metadata);
   } else {
-    safetensors::add_file(plan, job, names.weights, tensors);
+    safetensors::add_file(plan, job, names.weights, tensors, metadata);
   }
   return plan;
 }
@@ -101,27 +139,37 @@ CopyPlan plan_weights(const WriteJob& job, const std::vector<const Entry*>& tens
 }  // namespace
 
 CopyPlan plan_folder(const WriteJob& job) {
-  const std::vector<const Entry*> tensors = safetensors::writable_tensors(job);
+  using safetensors::Purpose;
   if (const BaseModel* base = base_model_of(job.state_dict())) {
-    warn_of_adapters(job);
+    // The mapping has chosen the tensors.
+    const std::vector<const Entry*> tensors = safetensors::writable_tensors(job, Purpose::tensors);
+    warn_of_unloadable(job, tensors, base->output_names.library);
     CopyPlan plan = plan_weights(job, tensors, base->output_names);
     plan.append(plan.add_file(kModelConfig),
                 config_for_weights(job.state_dict(), cast_of(job.options), *base));
-    plan.add_side_files(base->side_files);
+    add_exported(plan, base->side_files);
     return plan;
   }
   const SourceFiles files = as_in_model_folder(job.side_files);
   const OutputNames names = choose_output_names(job.state_dict(), files);
-  warn_if_it_will_not_load(job, names, files);
+  const bool is_model = names.config.empty() || files.contains(names.config);
+  const std::vector<const Entry*> tensors =
+      safetensors::writable_tensors(job, is_model ? Purpose::model : Purpose::tensors);
+  if (is_model) {
+    warn_of_unloadable(job, tensors, names.library);
+    if (!loads_adapters(names.library)) warn_of_unsaved_weights(job);
+  } else {
+    warn_of_missing_config(job, names.config);
+  }
   CopyPlan plan = plan_weights(job, tensors, names);
-  plan.add_side_files(files_after_cast(files_that_go_along(job.state_dict(), files, names.library),
-                                       job.state_dict(), cast_of(job.options)));
+  add_exported(plan, files_after_cast(files_that_go_along(job.state_dict(), files, names.library),
+                                      job.state_dict(), cast_of(job.options)));
   return plan;
 }
 
 CopyPlan plan_shards(const WriteJob& job, const std::string& index_name) {
   CopyPlan plan;
-  add_shards(plan, job, safetensors::writable_tensors(job), index_name);
+  add_shards(plan, job, safetensors::writable_tensors(job, safetensors::Purpose::tensors), index_name, safetensors::metadata_of(job));
   return plan;
 }
 

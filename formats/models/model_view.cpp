@@ -106,11 +106,12 @@ struct Candidate {
 class ModelViewer {
  public:
   ModelViewer(const StateDict& source, std::shared_ptr<const ViewExtras> extras,
-              ModelSettings settings, const Runtime& runtime)
+              ModelSettings settings, Accounts& accounts, const Runtime& runtime)
       : source_(source),
         extras_(std::move(extras)),
         base_(*extras_->base),
         settings_(std::move(settings)),
+        accounts_(accounts),
         runtime_(runtime),
         weights_(possible_weights(source)) {
     if (!base_.weights) return;
@@ -136,13 +137,18 @@ class ModelViewer {
     const StateDict model_weights = select_weights();
     check_index(model_weights, runtime_).require_no_errors();
     if (best_->has_hf_names() && best_->fit.missing.empty()) classify_extra_weights();
-    require_exact_fit(best_->fit, subject());
+    require_exact_fit(best_->fit, subject(), accounts_);
     StateDictBuilder builder = start_mapped_state_dict(model_weights, extras_);
-    transfer(source_, best_->correspondence, best_->fit, Direction::to_hf, runtime_, builder);
+    transfer(source_, best_->correspondence, best_->fit, Direction::to_hf, accounts_, runtime_,
+             builder);
     builder.origin().other_sources.push_back(parent_of(base_.config_path));
     for (Finding& warning : warnings_) builder.report(std::move(warning));
-    report_dropped_tensors(model_weights, builder);
-    return without_tied_head(std::move(builder).finish(), base_.config, runtime_);
+    account_for_padding();
+    accounts_.sort_the_rest(source_, used_entries(best_->fit), runtime_);
+    accounts_.report_to_reader(builder);
+    StateDict mapped = without_tied_head(std::move(builder).finish(), base_.config, runtime_);
+    if (mapped.find(kHead) == nullptr) leave_out_head();
+    return mapped;
   }
 
  private:
@@ -230,7 +236,6 @@ class ModelViewer {
       return name.ends_with(".bias") && known.contains(name.substr(0, name.rfind('.')) + ".weight");
     };
     std::vector<NamedTensor> kept;
-    std::vector<std::string> copies;
     for (Weight& weight : std::exchange(fit.extra, {})) {
       // Whether a head is tied is judged last, in one way for all.
       const bool has_place = is_in_base_model(weight) || is_tied_head(weight.name, base_.config) ||
@@ -239,7 +244,7 @@ class ModelViewer {
         kept.push_back({.names = {weight.name}, .shape = weight.entry->shape});
         fit.found.push_back({weight.entry});
       } else if (!extras_->mapping && is_copy_of_a_weight(*weight.entry)) {
-        copies.push_back(weight.entry->key);
+        accounts_.leave_out(*weight.entry, kTiedCopies);
       } else {
         fit.extra.push_back(std::move(weight));
       }
@@ -249,9 +254,6 @@ class ModelViewer {
       const std::string& name = tensor.names[0];
       if (is_bias(name) && !known.contains(name)) fit.missing.push_back(name);
     }
-    if (copies.empty()) return;
-    warn(Code::dropped,
-         "these are copies of other weights, and are left out as tied: " + summarize_keys(copies));
   }
 
   [[nodiscard]] bool is_in_base_model(const Weight& weight) const {
@@ -284,23 +286,23 @@ class ModelViewer {
     return select_keys(source_, [&](const std::string& key) { return keys.contains(key); });
   }
 
-  void report_dropped_tensors(const StateDict& model_weights, StateDictBuilder& builder) const {
-    std::set<std::string> groups;
-    for (const Entry& entry : source_.entries()) {
-      if (!entry.is_tensor || model_weights.find(entry.key) != nullptr) continue;
-      groups.insert(group_outside(entry.key, model_weights));
+  void account_for_padding() {
+    const Candidate& best = best_.value();
+    // A user's own mapping may be for a framework that pads in any way.
+    const bool is_built_in = std::ranges::any_of(
+        built_in_families(), [&](const Mapping& one) { return &one == extras_->mapping.get(); });
+    for (size_t i = 0; i < best.fit.found.size(); ++i) {
+      if (best.fit.found[i].empty()) continue;
+      accounts_.cut_rows(*best.fit.found[i][0], best.correspondence.stored[i], is_built_in);
     }
-    if (groups.empty()) return;
-    builder.report(make_finding(
-        Code::dropped, {.message = "these tensors are no weights of the model, and are left out: " +
-                                   summarize_keys(std::vector(groups.begin(), groups.end()))}));
   }
 
-  /// The shortest glob that matches `key` but not the model's first key.
-  static std::string group_outside(const std::string& key, const StateDict& model_weights) {
-    const std::string& inside = model_weights.entries()[0].key;
-    const size_t dot = key.find('.', std::ranges::mismatch(key, inside).in1 - key.begin());
-    return dot == std::string::npos ? key : key.substr(0, dot) + ".*";
+  void leave_out_head() {
+    const Candidate& best = best_.value();
+    for (const Link& link : best.correspondence.links) {
+      if (best.correspondence.hf[link.hf].names[0] != kHead) continue;
+      accounts_.leave_out(*best.fit.found[link.stored][0], kTiedCopies);
+    }
   }
 
   [[nodiscard]] std::string subject() const {
@@ -319,6 +321,7 @@ class ModelViewer {
   std::shared_ptr<const ViewExtras> extras_;
   const BaseModel& base_;
   ModelSettings settings_;
+  Accounts& accounts_;
   const Runtime& runtime_;
   std::vector<Weight> weights_;
   std::vector<NamedTensor> base_tensors_;  ///< The weights in the base model's folder.
@@ -329,7 +332,7 @@ class ModelViewer {
 }  // namespace
 
 StateDict view_as_model(const StateDict& selected, const StateDict& stored,
-                        const OpenOptions& options, const Runtime& runtime) {
+                        const OpenOptions& options, WriteNotes* notes, const Runtime& runtime) {
   // Keys that were lost with a file would otherwise pass for a model that does not fit.
   if (selected.incomplete()) check_index(selected, runtime).require_no_errors();
   if (!selected.has_data()) {
@@ -356,7 +359,12 @@ StateDict view_as_model(const StateDict& selected, const StateDict& stored,
         "write one, and pass it with --mapping",
         printable(source.path()), quote(model_type_of(settings.config)));
   }
-  return ModelViewer(source, std::move(extras), std::move(settings), runtime).run();
+  Accounts accounts(notes);
+  StateDict mapped =
+      ModelViewer(source, std::move(extras), std::move(settings), accounts, runtime).run();
+  accounts.list_as_mapped(selected);
+  accounts.report_to_writer();
+  return mapped;
 }
 
 }  // namespace shardkit::models

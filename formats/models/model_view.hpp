@@ -1,11 +1,13 @@
 /// Viewing a training job's state dict under the names and shapes of its transformers model.
 ///
 /// Each dialect of each framework in the model's family is tried against the keys. The best fit
-/// must be exact: no tensor of the model is missing, and no weight is left over.
+/// must be exact: no tensor of the model is missing, and only a writer may lose a weight that is
+/// left over.
 #pragma once
 
 #include "formats/hugging_face/base_model.hpp"
 #include "formats/models/mapping.hpp"
+#include "lib/format/registry.hpp"
 #include "shardkit/checkpoint.hpp"
 
 namespace shardkit::models {
@@ -18,6 +20,7 @@ struct ViewExtras final : hugging_face::ModelExtras {
 
 /// Implements Models::view(), which states the contract.
 [[nodiscard]] StateDict view_as_model(const StateDict& selected, const StateDict& stored,
-                                      const OpenOptions& options, const Runtime& runtime);
+                                      const OpenOptions& options, WriteNotes* notes,
+                                      const Runtime& runtime);
 
 }  // namespace shardkit::models

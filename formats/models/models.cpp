@@ -53,7 +53,7 @@ std::pair<const Dialect*, Correspondence> choose_dialect(const Mapping& mapping,
 }
 
 FrameworkOutput write_for(const Target& target, const std::string& dialect_name,
-                          const StateDict& mapped, const ViewExtras& extras,
+                          const StateDict& mapped, const ViewExtras& extras, WriteNotes& notes,
                           const Runtime& runtime) {
   const hugging_face::BaseModel& base = *extras.base;
   const Framework* framework = extras.mapping ? extras.mapping->framework(target.name) : nullptr;
@@ -70,11 +70,15 @@ FrameworkOutput write_for(const Target& target, const std::string& dialect_name,
   for (const Entry& entry : mapped.entries()) weights.push_back({entry.key, &entry});
   if (framework->keeps_the_rest) correspondence.link_unchanged(tensors_of_largest_dict(weights));
   const Fit fit = fit_weights(weights, correspondence.hf);
+  Accounts accounts(&notes);
   require_exact_fit(
-      fit, fmt::format("{} cannot be written for {}", printable(mapped.path()), target.name));
+      fit, fmt::format("{} cannot be written for {}", printable(mapped.path()), target.name),
+      accounts);
 
   StateDictBuilder builder = start_mapped_state_dict(mapped, nullptr);
-  transfer(mapped, correspondence, fit, Direction::from_hf, runtime, builder);
+  transfer(mapped, correspondence, fit, Direction::from_hf, accounts, runtime, builder);
+  accounts.sort_the_rest(mapped, used_entries(fit), runtime);
+  accounts.report_to_writer();
   FrameworkOutput output;
   if (target.complete != nullptr) target.complete(correspondence.stored, *dialect, builder, output);
   output.state_dict = std::make_shared<StateDict>(std::move(builder).finish());
@@ -84,8 +88,9 @@ FrameworkOutput write_for(const Target& target, const std::string& dialect_name,
 class BuiltInModels final : public Models {
  public:
   [[nodiscard]] StateDict view(const StateDict& selected, const StateDict& stored,
-                               const OpenOptions& options, const Runtime& runtime) const override {
-    return view_as_model(selected, stored, options, runtime);
+                               const OpenOptions& options, WriteNotes* notes,
+                               const Runtime& runtime) const override {
+    return view_as_model(selected, stored, options, notes, runtime);
   }
 
   [[nodiscard]] std::vector<FormatInfo> targets() const override {
@@ -102,17 +107,17 @@ class BuiltInModels final : public Models {
 
   [[nodiscard]] std::optional<FrameworkOutput> for_framework(
       const StateDict& source, const std::string& target, std::optional<DType> dtype,
-      const Runtime& runtime) const override {
+      WriteNotes& notes, const Runtime& runtime) const override {
     const size_t colon = std::min(target.find(':'), target.size());
     const auto* found = std::ranges::find(kTargets, target.substr(0, colon), &Target::name);
     if (found == kTargets.end()) return std::nullopt;
     std::optional<StateDict> viewed;
     if (hugging_face::base_model_of(source) == nullptr) {
-      viewed = view_as_model(source, source, {.dequantize_to = dtype}, runtime);
+      viewed = view_as_model(source, source, {.dequantize_to = dtype}, &notes, runtime);
     }
     const StateDict& mapped = viewed ? *viewed : source;
     return write_for(*found, target.substr(std::min(colon + 1, target.size())), mapped,
-                     dynamic_cast<const ViewExtras&>(*mapped.origin().extras), runtime);
+                     dynamic_cast<const ViewExtras&>(*mapped.origin().extras), notes, runtime);
   }
 
   [[nodiscard]] std::optional<StateDict> mark_float32(const StateDict& weights,

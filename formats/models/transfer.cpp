@@ -21,21 +21,6 @@ void require_shape(const Entry& entry, const NamedTensor& wanted) {
                    quote(entry.key), format_shape(entry.shape), format_shape(wanted.shape));
 }
 
-/// Megatron pads a vocabulary to a multiple of 128 rows for each tensor-parallel rank.
-void warn_of_long_padding(const Entry& entry, const NamedTensor& wanted,
-                          StateDictBuilder& builder) {
-  constexpr int64_t kUsualPadding = int64_t{128} * 8;
-  for (const size_t dim : wanted.padded_dims) {
-    const int64_t cut = entry.shape[dim] - wanted.shape[dim];
-    if (cut < kUsualPadding) continue;
-    builder.report(make_finding(
-        Code::unverified,
-        {.message = fmt::format("{} has {} rows more than the config says, which are left out as "
-                                "padding; check that the config is this model's",
-                                quote(entry.key), cut)}));
-  }
-}
-
 void require_equal_copies(const StateDict& source, std::span<const Entry* const> copies,
                           const Runtime& runtime) {
   for (const Entry* copy : copies.subspan(1)) {
@@ -73,27 +58,25 @@ void finish_rearrangement(Rearrangement& tensor) {
 }  // namespace
 
 void transfer(const StateDict& source, const Correspondence& correspondence, const Fit& fit,
-              Direction direction, const Runtime& runtime, StateDictBuilder& builder) {
+              Direction direction, Accounts& accounts, const Runtime& runtime,
+              StateDictBuilder& builder) {
   const bool is_to_hf = direction == Direction::to_hf;
   const std::vector<NamedTensor>& from = is_to_hf ? correspondence.stored : correspondence.hf;
   const std::vector<NamedTensor>& to = is_to_hf ? correspondence.hf : correspondence.stored;
   for (size_t i = 0; i < from.size(); ++i) {
     for (const Entry* entry : fit.found[i]) require_shape(*entry, from[i]);
   }
-  std::vector<std::string> lost;
   for (size_t i = 0; i < from.size(); ++i) {
-    if (fit.found[i].empty()) continue;
-    warn_of_long_padding(*fit.found[i][0], from[i], builder);
-    require_equal_copies(source, fit.found[i], runtime);
-    if (from[i].has_no_counterpart && !is_all_zeros(source, *fit.found[i][0], runtime)) {
-      lost.push_back(fit.found[i][0]->key);
+    const std::span<const Entry* const> copies = fit.found[i];
+    if (copies.empty()) continue;
+    require_equal_copies(source, copies, runtime);
+    for (const Entry* copy : copies.subspan(1)) accounts.leave_out(*copy, kTiedCopies);
+    if (!from[i].has_no_counterpart) continue;
+    if (is_all_zeros(source, *copies[0], runtime)) {
+      accounts.leave_out(*copies[0], "they are zeros, which the model does without");
+    } else {
+      accounts.lose(copies.first(1));
     }
-  }
-  if (!lost.empty()) {
-    builder.report(make_finding(
-        Code::dropped, {.message = "these weights are not zero, and the model has no place for "
-                                   "them, so it will compute something else: " +
-                                   summarize_keys(lost)}));
   }
 
   std::vector<Rearrangement> tensors(to.size());
@@ -135,14 +118,16 @@ void transfer(const StateDict& source, const Correspondence& correspondence, con
   }
 }
 
-void require_exact_fit(const Fit& fit, const std::string& subject) {
+void require_exact_fit(const Fit& fit, const std::string& subject, Accounts& accounts) {
   if (!fit.ambiguous_prefixes.empty()) {
     throw_cannot_run("the model is there under each of {}; choose one with --include",
                      summarize_keys(fit.ambiguous_prefixes));
   }
   std::vector<std::string> faults;
   if (!fit.missing.empty()) faults.push_back("nothing fills " + summarize_keys(fit.missing));
-  if (!fit.extra.empty()) {
+  if (faults.empty() && accounts.is_for_writer()) {
+    for (const Weight& weight : fit.extra) accounts.lose({&weight.entry, 1});
+  } else if (!fit.extra.empty()) {
     std::vector<std::string> keys;
     for (const Weight& weight : fit.extra) keys.push_back(weight.entry->key);
     faults.push_back(fmt::format("the model has no place for {}, which --exclude can leave out",

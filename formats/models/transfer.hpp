@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "formats/models/accounting.hpp"
 #include "formats/models/weights.hpp"
 #include "lib/state_dict/builder.hpp"
 
@@ -12,13 +13,15 @@ enum class Direction : std::uint8_t { to_hf, from_hf };
 
 /// Adds the tensors of the side that `direction` leads to, under all their names, to `builder`.
 /// `fit` must have found every tensor of the other side in `source`. Throws Error if a shape is not
-/// the config's, or the copies of a tied weight differ.
+/// the config's, or the copies of a tied weight differ. `accounts` learns what is left out.
 void transfer(const StateDict& source, const Correspondence& correspondence, const Fit& fit,
-              Direction direction, const Runtime& runtime, StateDictBuilder& builder);
+              Direction direction, Accounts& accounts, const Runtime& runtime,
+              StateDictBuilder& builder);
 
-/// Throws Error unless every wanted tensor was found and no weight is left over. The message starts
-/// with `subject`, which says what was tried.
-void require_exact_fit(const Fit& fit, const std::string& subject);
+/// Throws Error unless every wanted tensor was found. A weight that is left over is a writer's
+/// loss, and an Error for any other job. The message starts with `subject`, which says what was
+/// tried.
+void require_exact_fit(const Fit& fit, const std::string& subject, Accounts& accounts);
 
 /// Starts the state dict that transfer() fills. It shares the storage and the findings of `source`,
 /// but drops the side files and the properties that describe only how `source` is stored.

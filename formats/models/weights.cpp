@@ -9,6 +9,7 @@
 
 #include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
+#include "lib/format/training_state.hpp"
 
 namespace shardkit::models {
 namespace {
@@ -16,23 +17,6 @@ namespace {
 bool is_wrapper(const std::string& step) {
   return step == "_orig_mod" || step == "_fsdp_wrapped_module" ||
          step == "_checkpoint_wrapped_module";
-}
-
-bool names_training_state(const std::string& step) {
-  constexpr std::array kStarts = {"optimizer", "optim_", "rng", "exp_avg", "_extra_state"};
-  constexpr std::array kWholes = {"optim", "lr_scheduler", "train_state", "dataloader",
-                                  "momentum_buffer"};
-  return std::ranges::any_of(kStarts, [&](const char* start) { return step.starts_with(start); }) ||
-         std::ranges::count(kWholes, step) > 0;
-}
-
-/// Some versions of a library save these buffers and others do not, and none loads them.
-bool is_cache(const std::string& name) {
-  constexpr std::array kEnds = {".rotary_emb.inv_freq", ".embeddings.position_ids",
-                                ".attn.bias",           ".masked_bias",
-                                ".freqs_cis",           ".tokens_per_expert"};
-  const std::string dotted = "." + name;
-  return std::ranges::any_of(kEnds, [&](const char* end) { return dotted.ends_with(end); });
 }
 
 std::string without_wrappers(const std::string& key) {
@@ -47,16 +31,6 @@ std::optional<std::string> dict_of(const Entry& entry) {
   if (path.empty()) return std::nullopt;
   const std::string parent = without_wrappers(join_path({path.begin(), path.end() - 1}));
   return parent.empty() ? "" : parent + ".";
-}
-
-/// False for the prefix of a copy of the model, such as its moving average.
-bool names_primary_copy(const std::string& prefix) {
-  constexpr std::array kWords = {"ema", "ref", "reference", "teacher", "averaged"};
-  std::string words = lower_case(prefix);
-  std::ranges::replace(words, '_', '.');
-  return std::ranges::none_of(split(words, '.'), [&](const std::string& word) {
-    return std::ranges::count(kWords, word) > 0;
-  });
 }
 
 /// The prefixes under which the most names are found.
@@ -183,16 +157,38 @@ SeriesSet series_in(const StateDict& state_dict) {
 
 }  // namespace
 
+bool is_cache(const Entry& tensor) {
+  constexpr std::array kEnds = {".rotary_emb.inv_freq", ".embeddings.position_ids", ".masked_bias",
+                                ".freqs_cis", ".tokens_per_expert"};
+  const std::string dotted = "." + tensor.key;
+  // GPT-2 keeps its causal mask, of four dims, under a name that a parameter may have too.
+  if (dotted.ends_with(".attn.bias")) return tensor.shape.size() == 4;
+  return std::ranges::any_of(kEnds, [&](const char* end) { return dotted.ends_with(end); });
+}
+
+bool names_primary_copy(const std::string& key) {
+  constexpr std::array kWords = {"ema", "ref", "reference", "teacher", "averaged"};
+  std::string words = lower_case(key);
+  std::ranges::replace(words, '_', '.');
+  return std::ranges::none_of(split(words, '.'), [&](const std::string& word) {
+    return std::ranges::count(kWords, word) > 0;
+  });
+}
+
 std::vector<Weight> possible_weights(const StateDict& state_dict) {
+  TrainingState state;
   std::vector<Weight> weights;
   for (const Entry& entry : state_dict.entries()) {
-    if (!entry.is_tensor || std::ranges::any_of(split(entry.key, '.'), names_training_state)) {
-      continue;
-    }
-    std::string name = without_wrappers(entry.key);
-    if (!is_cache(name)) weights.push_back({std::move(name), &entry});
+    if (!entry.is_tensor || state.has(entry) || is_cache(entry)) continue;
+    weights.push_back({without_wrappers(entry.key), &entry});
   }
   return weights;
+}
+
+std::set<const Entry*> used_entries(const Fit& fit) {
+  std::set<const Entry*> used;
+  for (const std::vector<const Entry*>& found : fit.found) used.insert(found.begin(), found.end());
+  return used;
 }
 
 Fit fit_weights(std::span<const Weight> weights, std::span<const NamedTensor> wanted) {

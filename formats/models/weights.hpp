@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -15,6 +16,12 @@ struct Weight {
   std::string name;  ///< The key, less what wrappers such as torch.compile put into it.
   const Entry* entry = nullptr;
 };
+
+/// Whether the tensor is a buffer which some versions of a library save, and none loads.
+[[nodiscard]] bool is_cache(const Entry& tensor);
+
+/// False for a key or a prefix of a copy of the model, such as its moving average.
+[[nodiscard]] bool names_primary_copy(const std::string& key);
 
 /// The tensors that are not plainly training state, or a cache that a model makes for itself.
 [[nodiscard]] std::vector<Weight> possible_weights(const StateDict& state_dict);
@@ -34,6 +41,9 @@ struct Fit {
 
   [[nodiscard]] size_t misfits() const { return missing.size() + extra.size(); }
 };
+
+/// The entries that were found.
+[[nodiscard]] std::set<const Entry*> used_entries(const Fit& fit);
 
 /// Looks for `wanted` among `weights`, under the prefix that has the most of them.
 [[nodiscard]] Fit fit_weights(std::span<const Weight> weights, std::span<const NamedTensor> wanted);

@@ -73,15 +73,25 @@ void report_overruled(StateDictBuilder& builder, const std::string& file,
 std::vector<const IndexFile*> read_files(StateDictBuilder& builder,
                                          std::span<const IndexFile> files, int threads);
 
-/// The source's tensors. Warns that its objects are left out, and throws Error if safetensors
-/// cannot hold one of the tensors, or there is none.
-[[nodiscard]] std::vector<const Entry*> writable_tensors(const WriteJob& job);
+/// What a writer's output is for.
+enum class Purpose : std::uint8_t {
+  tensors,  ///< It holds all the tensors that were selected.
+  model,    ///< A model's library is to load it, so it has no training state and needs all weights.
+};
+
+/// The source's tensors that the output holds. Gives each other entry its line in the plan, and
+/// adds a loss for the objects that have weights inside. Throws Error if safetensors cannot hold
+/// one of the tensors, or there is none.
+[[nodiscard]] std::vector<const Entry*> writable_tensors(const WriteJob& job, Purpose purpose);
+
+/// The `__metadata__` that the source had.
+[[nodiscard]] Metadata metadata_of(const StateDict& source);
 
 /// The size of the tensor's data in the output.
 [[nodiscard]] int64_t written_bytes(const WriteJob& job, const Entry& entry);
 
 /// Adds to `plan` a file of whole tensors.
 void add_file(CopyPlan& plan, const WriteJob& job, std::string name,
-              std::vector<const Entry*> tensors);
+              std::vector<const Entry*> tensors, Metadata metadata);
 
 }  // namespace shardkit::safetensors

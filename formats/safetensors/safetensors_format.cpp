@@ -34,7 +34,8 @@ class SafetensorsFormat final : public Format {
 
   [[nodiscard]] CopyPlan plan_write(const WriteJob& job) const override {
     CopyPlan plan;
-    add_file(plan, job, /*name=*/"", writable_tensors(job));
+    add_file(plan, job, /*name=*/"", writable_tensors(job, Purpose::tensors),
+             metadata_of(job.state_dict()));
     return plan;
   }
 };

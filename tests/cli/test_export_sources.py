@@ -33,11 +33,12 @@ def mode(path):
 
 def test_what_a_link_leads_to_stays_closed_to_those_who_could_not_follow_it(tmp_path, model):
     (tmp_path / "private/data").mkdir(parents=True)
-    (tmp_path / "private/data/train.jsonl").write_text("secret")
+    (tmp_path / "private/data/vocab.txt").write_text("secret")
     (tmp_path / "private").chmod(0o700)
-    (model / "data").symlink_to("../private/data")
+    (model / "tokenizer").symlink_to("../private/data")
     out, _ = export(model)
-    assert (mode(out / "data"), mode(out / "data/train.jsonl"), mode(out / "config.json")) == (
+    names = ("tokenizer", "tokenizer/vocab.txt", "config.json")
+    assert tuple(mode(out / name) for name in names) == (
         0o700,
         0o600,
         0o644,
@@ -60,7 +61,7 @@ def test_a_copy_of_the_model_in_a_subfolder_stays_behind_and_another_model_comes
     save_file({"v": torch.ones(2)}, model / "vocoder/model.safetensors")
     out, warnings = export(model)
     assert {name for name in snapshot(out) if "/" in name} == {"vocoder/model.safetensors"}
-    assert "best_model" in said(warnings, "dropped")
+    assert warnings == []
 
 
 def test_files_that_were_never_fetched_or_are_another_programs_do_not_stop_it(model):
@@ -71,7 +72,7 @@ def test_files_that_were_never_fetched_or_are_another_programs_do_not_stop_it(mo
     (model / ".old.shardkit-staging/left").write_text("over")
     out, warnings = export(model)
     assert not (out / "training_args.bin").exists()
-    assert places(warnings, "unread") == ["other.bin"]
+    assert warnings == [] and not (out / "other.bin").exists()
     assert not (out / ".old.shardkit-staging").exists()
 
 

@@ -6,7 +6,7 @@ import json
 import pytest
 import torch
 from checkpoints import describe
-from harness import codes, digests, fixture, refusal, report, run, snapshot
+from harness import codes, digests, fixture, losses, refusal, report, run, snapshot
 from safetensors.torch import load_file, save_file
 
 DIFFUSION = "diffusion_pytorch_model"
@@ -250,7 +250,9 @@ def test_an_export_with_an_unmerged_adapter_says_so(tmp_path):
     adapter = {"q.lora_A.default.weight": torch.ones(1, 2)}
     model = adapter | {"q.base_layer.weight": torch.ones(2, 2)}
     write(tmp_path / "model", {"model.safetensors": model, "config.json": {}})
-    assert codes(export(tmp_path / "model", tmp_path / "a")) == {"unmerged-adapter"}
+    assert losses("convert", tmp_path / "model", tmp_path / "a", "--to", "hf").keys() == {
+        "unmerged-adapter"
+    }
     write(tmp_path / "adapter", {"adapter_model.safetensors": adapter, "adapter_config.json": {}})
     assert codes(export(tmp_path / "adapter", tmp_path / "b")) == set()
     assert load_file(tmp_path / "b/adapter_model.safetensors").keys() == adapter.keys()

@@ -6,7 +6,7 @@ import checkpoints
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from harness import FIXTURES, codes, refusal, report
+from harness import FIXTURES, codes, key_actions, refusal, report
 from model_cases import assert_same, config_of, messages, weights, write_model
 from zero_files import Layout, Parameter, Training
 
@@ -103,12 +103,12 @@ def test_one_command_gives_the_weights_alone_in_their_dtype(base, tmp_path, save
 
 
 def test_what_is_left_out_is_named(base, tmp_path):
-    assert "ema.*" in messages(
-        export(beside_an_average(tmp_path / "in"), base, tmp_path / "a"), "dropped"
-    )
-    assert "app.optim.*" in messages(
-        export(under_dcp(tmp_path / "other"), base, tmp_path / "b"), "dropped"
-    )
+    averaged = export(beside_an_average(tmp_path / "in"), base, tmp_path / "a")
+    assert "another copy" in key_actions(averaged)[f"ema.{EMBEDDING}"]
+    trained = export(under_dcp(tmp_path / "other"), base, tmp_path / "b")
+    assert "training state" in key_actions(trained)[f"app.optim.state.{EMBEDDING}.exp_avg"]
+    assert "tied" in key_actions(trained)[f"app.model.{HEAD}"]
+    assert averaged["warnings"] == trained["warnings"] == []
 
 
 def test_include_chooses_the_average(base, tmp_path):
@@ -186,7 +186,8 @@ def test_both_spellings_of_a_config_give_the_same_model(models, tmp_path):
     config["dtype"] = config.pop("torch_dtype")
     config["num_local_experts"] = config.pop("num_experts")
     config["rope_parameters"] = {"rope_theta": config.pop("rope_theta"), "rope_type": "default"}
-    export(case / "ckpt", write_model(tmp_path / "base", config), tmp_path / "out")
+    base = write_model(tmp_path / "base", config)
+    export(case / "ckpt", base, tmp_path / "out", "--allow", "unplaced")
     assert_same(weights(tmp_path / "out"), weights(case / "hf"))
 
 
@@ -263,7 +264,7 @@ def test_a_head_outside_the_prefix_of_a_flat_file_is_refused(base, tmp_path):
 def test_a_tied_copy_that_is_no_head_is_named(base, tmp_path):
     model = TRAINED | {"decoder.embed.weight": TRAINED[EMBEDDING]}
     document = export(save_dcp({"model": model}, tmp_path / "in"), base, tmp_path / "out")
-    assert "left out as tied: model.decoder.embed.weight" in messages(document, "dropped")
+    assert "tied" in key_actions(document)["model.decoder.embed.weight"]
     assert_same(weights(tmp_path / "out"), TRAINED)
 
 

@@ -9,7 +9,7 @@ import numpy
 import pytest
 import torch
 from checkpoints import assert_holds, describe
-from harness import DEMO, codes, digests, refusal, report, run, single_spaced
+from harness import DEMO, allow_loss, digests, refusal, report, run, single_spaced
 from model_cases import CASES, assert_same, config_of, messages, weights, write_model
 
 QKV = "decoder.layers.self_attention.linear_qkv"
@@ -33,12 +33,13 @@ def save_with_args(tensors, path, **args):
 def test_a_checkpoint_becomes_its_hugging_face_folder(models, tmp_path, name):
     case, out = models / name, tmp_path / "out"
     flags = ["--model", case / "hf/config.json", "--max-shard-size", "20KB"]
-    document = report("convert", case / "ckpt", out, "--to", "hf", *flags)
+    convert = ["convert", case / "ckpt", out, "--to", "hf", *flags]
+    if json.loads((case / "expected.json").read_text())["unmapped"]:
+        allow_loss("unplaced", "expert_bias", out, *convert)
+    else:
+        assert report(*convert)["warnings"] == []
     assert_same(weights(out), weights(case / "hf"))
     assert (out / "config.json").read_bytes() == (case / "hf/config.json").read_bytes()
-    assert not {"no-config", "optimizer-in-export"} & codes(document["warnings"])
-    loses_a_weight = bool(json.loads((case / "expected.json").read_text())["unmapped"])
-    assert ("expert_bias" in messages(document, "dropped")) == loses_a_weight
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -277,10 +278,13 @@ def test_arguments_that_the_model_cannot_express_are_refused_by_name(models, tmp
         assert name in refusal(*command)
 
 
-def test_more_padding_than_megatron_adds_gets_a_warning(models, tmp_path):
+def test_more_padding_than_megatron_adds_is_a_loss(models, tmp_path):
     case, key = models / "megatron-qwen3", "embedding.word_embeddings.weight"
     tensors = stored_tensors(case, tmp_path)
     tensors[key] = tensors[key].repeat(20, 1)
     source = checkpoints.save(tensors, tmp_path / "in", 2)
-    document = report("convert", source, tmp_path / "out", "--to", "hf", "--model", case / "hf")
-    assert "1221 rows more" in messages(document, "unverified")
+    out, model = tmp_path / "out", ["--model", case / "hf"]
+    allow_loss("unplaced", "1,221 rows more", out, "convert", source, out, "--to", "hf", *model)
+    assert_same(weights(out), weights(case / "hf"))
+    document = report("inspect", source, *model)
+    assert "1,221 rows more" in messages(document, "unverified")

@@ -66,6 +66,22 @@ def test_transformers_loads_the_export(tmp_path, export, options):
     assert weights_of(loaded) == weights_of(model)
 
 
+def test_transformers_loads_a_tokenizer_with_its_templates_and_no_secret(tmp_path, export):
+    from tokenizers import Tokenizer, models
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    source, templates = tmp_path / "in", {"default": "{{ 1 }}", "tools": "{{ 2 }}"}
+    tiny_llama().save_pretrained(source)
+    words = Tokenizer(models.WordLevel({"?": 0, "token": 1}, unk_token="?"))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, chat_template=templates)
+    tokenizer.save_pretrained(source)
+    config = source / "tokenizer_config.json"
+    config.write_text(config.read_text().replace("{", '{"token": "s3cr3t",', 1))
+    loaded = AutoTokenizer.from_pretrained(export(source))
+    assert (loaded.chat_template, loaded.encode("token")) == (templates, [1])
+    assert "s3cr3t" not in (tmp_path / "out" / config.name).read_text()
+
+
 def test_transformers_and_shardkit_choose_the_same_weights(tmp_path):
     from transformers import AutoModelForCausalLM
 

@@ -4,7 +4,7 @@ import json
 
 import torch
 from checkpoints import assert_holds, describe
-from harness import expected, fixture, refusal, run
+from harness import expected, fixture, key_actions, refusal, report, run
 from safetensors.torch import load_file
 
 
@@ -34,6 +34,6 @@ def test_a_dtype_that_safetensors_lacks_is_refused(tmp_path):
 
 
 def test_objects_are_left_out_and_named(tmp_path):
-    done = run("convert", fixture("good/zstd"), tmp_path / "out", "--to", "safetensors")
-    assert "3 values are left out: config.layers, config.name, step" in done.stderr
+    done = report("convert", fixture("good/zstd"), tmp_path / "out", "--to", "safetensors")
+    assert key_actions(done).keys() == {"config.layers", "config.name", "step"}
     assert load_file(tmp_path / "out").keys() == expected("good/zstd")["tensors"].keys()
