@@ -18,7 +18,7 @@ namespace shardkit::hugging_face {
 [[nodiscard]] std::vector<DataFile> files_of_model(const StateDict& weights, const Cast& cast);
 
 /// The files of a model's folder, in which the config names the dtype that the cast gives.
-[[nodiscard]] ExportedFiles files_after_cast(ExportedFiles exported,
-                                                     const StateDict& weights, const Cast& cast);
+[[nodiscard]] ExportedFiles files_after_cast(ExportedFiles exported, const StateDict& weights,
+                                             const Cast& cast);
 
 }  // namespace shardkit::hugging_face

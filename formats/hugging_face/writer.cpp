@@ -169,7 +169,8 @@ CopyPlan plan_folder(const WriteJob& job) {
 
 CopyPlan plan_shards(const WriteJob& job, const std::string& index_name) {
   CopyPlan plan;
-  add_shards(plan, job, safetensors::writable_tensors(job, safetensors::Purpose::tensors), index_name, safetensors::metadata_of(job));
+  add_shards(plan, job, safetensors::writable_tensors(job, safetensors::Purpose::tensors),
+             index_name, safetensors::metadata_of(job.state_dict()));
   return plan;
 }
 

@@ -229,6 +229,8 @@ class ZipRecordParser final : public RecordParser {
     RecordContents contents{archive.members(), pickle::suspect_callables(archive.globals())};
     contents.has_float_tensors =
         std::any_of(archive.globals().begin(), archive.globals().end(), names_float_type);
+    contents.has_quantized_tensors = std::ranges::any_of(
+        archive.globals(), [](Value global) { return global.is_named("_rebuild_qtensor"); });
     contents.requirements = pickle::requirements_of(archive.globals());
     return contents;
   }
@@ -255,8 +257,9 @@ class ZipRecordParser final : public RecordParser {
     return hash.finish();
   }
 
-  std::string value_as_text(const Readable& record, size_t most_bytes) override {
-    return pickle::to_repr(Archive(record).root(), most_bytes, abbreviate_any_tensor);
+  std::string value_as_text(const Readable& record, std::string_view key,
+                            size_t most_bytes) override {
+    return pickle::to_masked_repr(Archive(record).root(), key, most_bytes, abbreviate_any_tensor);
   }
 
   std::string with_value(const Readable& record, std::string_view json) override {

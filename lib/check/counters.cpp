@@ -63,7 +63,7 @@ double read_counter(BoxReader& reader, ChunkRef copy) {
     constexpr size_t kMostCharacters = 64;
     const std::string text = with_file_context(stored, copy, [&] {
       return records.parser_of(copy).value_as_text(*read_whole_record(records, copy),
-                                                   kMostCharacters);
+                                                   copy.entry->key, kMostCharacters);
     });
     double value = 0;
     const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);

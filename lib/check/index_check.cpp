@@ -170,8 +170,7 @@ Findings check_entry(const StateDict& state_dict, const Entry& entry) {
 }
 
 bool tells_of_missing_values(const Finding& finding) {
-  return has_code(finding, Code::no_data) || has_code(finding, Code::unread) ||
-         has_code(finding, Code::dropped);
+  return has_code(finding, Code::no_data) || has_code(finding, Code::unread);
 }
 
 std::vector<Finding> opening_warnings(const StateDict& state_dict) {

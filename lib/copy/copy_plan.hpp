@@ -3,6 +3,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -74,6 +75,9 @@ struct CopyPlan {
   std::vector<CopyItem> items;
   std::vector<Slot> slots;
   std::vector<Attachment> attachments;
+  /// By the path of a side file: why the writer leaves it out or, if it is an attachment, changes
+  /// it.
+  std::map<std::string, std::string> side_file_reasons;
   /// Frames the `index`th box of an item. Unset if the format has no CRCs. Called from any thread.
   std::function<Frame(const CopyItem& item, size_t index, uint32_t crc)> frame;
   /// Writes the planned bytes that depend on the result and are in no frame. Any member of a team

@@ -39,6 +39,11 @@ constexpr auto kNameLists = std::to_array<std::string_view>({"step",
                                                              "model_folder",
                                                              "shows_training",
                                                              "rest_of_state_dict",
+                                                             "exported",
+                                                             "exported_folder",
+                                                             "log",
+                                                             "data_set",
+                                                             "content_store",
                                                              "job_settings"});
 constexpr auto kWordLists = std::to_array<std::string_view>({"step",
                                                              "rank",
@@ -64,6 +69,9 @@ constexpr auto kWordLists = std::to_array<std::string_view>({"step",
                                                              "scale",
                                                              "own_run",
                                                              "rank_local",
+                                                             "secret",
+                                                             "holds_words",
+                                                             "state_key",
                                                              "parameter"});
 constexpr auto kKeyLists = std::to_array<std::string_view>(
     {"optimizer_state", "buffer", "scale", "training_state", "weight"});

@@ -42,6 +42,11 @@ enum class Named : std::uint8_t {
   model_folder,        ///< A subfolder that holds a model's config and tokenizer.
   shows_training,      ///< A file that shows its folder to be training state.
   rest_of_state_dict,  ///< A file whose keys a job merges with those of the shards beside it.
+  exported,            ///< One of the files that a model is made of, which an export brings.
+  exported_folder,     ///< A subfolder of a model, even if it has no config.
+  log,                 ///< A log, or a folder of them.
+  data_set,            ///< A folder of training data.
+  content_store,       ///< A folder in which a cache keeps files under their digests.
   job_settings,        ///< A file that only serves to resume, and that no export brings.
 };
 
@@ -71,6 +76,9 @@ enum class WordList : std::uint8_t {
   scale,              ///< A word in the name of a scale that lies beside quantized codes.
   own_run,            ///< A word whose number tells runs apart, and not steps.
   rank_local,         ///< A word in the key of a parameter of which each rank may have its own.
+  secret,             ///< A pattern of the name of a token, a password or the like.
+  holds_words,        ///< A pattern of a name beneath which the names are a vocabulary's words.
+  state_key,          ///< A pattern of a name in the key of training state.
   parameter,          ///< The whole last name of a key that is a parameter's.
 };
 

@@ -20,15 +20,21 @@ struct FrameworkOutput {
   std::vector<DataFile> files;  ///< The other files, by their paths in the output.
 };
 
+/// Where a model that is to be written says what becomes of each key of its source.
+struct WriteNotes {
+  KeyActions& key_actions;
+  Findings& losses;
+};
+
 /// All that the jobs know of model families.
 class Models {
  public:
   virtual ~Models() = default;
 
   /// The weights among `selected`, under the names and shapes of the options' model. `stored` is
-  /// the state dict that they were selected from.
+  /// the state dict that they were selected from. `notes` is null unless a writer asks.
   [[nodiscard]] virtual StateDict view(const StateDict& selected, const StateDict& stored,
-                                       const OpenOptions& options,
+                                       const OpenOptions& options, WriteNotes* notes,
                                        const Runtime& runtime) const = 0;
 
   /// The frameworks that a model can be written for.
@@ -39,7 +45,7 @@ class Models {
   /// beside its config, and is dequantized to `dtype`.
   [[nodiscard]] virtual std::optional<FrameworkOutput> for_framework(
       const StateDict& source, const std::string& target, std::optional<DType> dtype,
-      const Runtime& runtime) const = 0;
+      WriteNotes& notes, const Runtime& runtime) const = 0;
 
   /// `weights`, with a mark on each tensor that their model keeps in float32 when the others are
   /// cast to `dtype`. Returns nothing if there is none. Unless view() made the weights, `configs`

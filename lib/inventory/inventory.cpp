@@ -8,6 +8,7 @@
 #include "lib/base/text.hpp"
 #include "lib/format/agreement.hpp"
 #include "lib/format/entry_roles.hpp"
+#include "lib/format/links.hpp"
 #include "lib/format/registry.hpp"
 #include "lib/inventory/run.hpp"
 #include "lib/io/staging_paths.hpp"
@@ -87,12 +88,12 @@ class Surveyor {
       : location_(location),
         finder_(finder),
         runtime_(runtime),
-        tree_(list_tree(location.folder)),
         step_{.path = location.path,
               .found_at = location.outermost ? location.outermost->path : location.path,
               .folder = location.folder,
               .is_one_file = location.is_one_file,
-              .run = location.run} {}
+              .run = location.run},
+        tree_(list_own_tree(location.folder, &step_.unlisted_links)) {}
 
   Inventory survey() && {
     for (const FileInfo& file : step_.is_one_file ? step_.folder.listing() : files_in(tree_)) {
@@ -412,8 +413,8 @@ class Surveyor {
   const StepLocation& location_;
   Finder& finder_;
   const Runtime& runtime_;
-  std::vector<ListedFolder> tree_;
   Inventory step_;
+  std::vector<ListedFolder> tree_;
   std::map<std::string, StepFile> files_;
   std::set<std::string> weights_folders_;  ///< The folders of the indexed parts with that role.
   std::set<std::string> pointed_to_;       ///< The files that an index names, be they there or not.
@@ -470,7 +471,7 @@ void Inventory::require_unchanged(const std::string& output) const {
   if (is_one_file) return;
   folder.store().forget_listings();
   std::set<std::string> now;
-  for (FileInfo& file : files_in(list_tree(Folder(folder.shared_store(), folder.path())))) {
+  for (FileInfo& file : files_in(list_own_tree(Folder(folder.shared_store(), folder.path())))) {
     const bool is_output = (folder.path_of(file.name) + "/")
                                .starts_with(output.ends_with('/') ? output : output + "/");
     if (!is_output && find_file(file.name) == nullptr) {

@@ -90,6 +90,8 @@ struct Inventory {
   std::vector<StepFile> files;           ///< At any depth, in the order of their names.
   std::vector<std::string> empty_folders;
   std::vector<std::string> broken_links;  ///< The links to nothing that no part's index names.
+  /// The links out of the step to logs or data sets, whose files are not listed.
+  std::vector<std::string> unlisted_links;
   /// An `unread` warning for all that may hold weights and was not read, also around the step.
   std::vector<Finding> unread;
   /// Set if a mark in the step says that its writer has not ended.

@@ -27,24 +27,28 @@ bool leads_back(const ListedFolder& listed, const std::string& name) {
   return false;
 }
 
-void list_beneath(const ListedFolder& listed, int levels_left, std::vector<ListedFolder>& tree) {
+void list_beneath(const ListedFolder& listed, int levels_left,
+                  const std::function<bool(const std::string&)>& enters,
+                  std::vector<ListedFolder>& tree) {
   if (levels_left < 0) {
     throw_cannot_run("{} is nested too deeply", printable(listed.folder.path()));
   }
   tree.push_back(listed);
   for (const FileInfo& item : listed.folder.listing()) {
     if (!item.is_folder || is_housekeeping(item.name) || leads_back(listed, item.name)) continue;
+    if (enters && !enters(listed.prefix + item.name)) continue;
     list_beneath({listed.prefix + item.name + "/", listed.folder.subfolder(item.name)},
-                 levels_left - 1, tree);
+                 levels_left - 1, enters, tree);
   }
 }
 
 }  // namespace
 
-std::vector<ListedFolder> list_tree(const Folder& top) {
+std::vector<ListedFolder> list_tree(const Folder& top,
+                                    const std::function<bool(const std::string&)>& enters) {
   constexpr int kDeepest = 16;
   std::vector<ListedFolder> tree;
-  list_beneath({"", top}, kDeepest, tree);
+  list_beneath({"", top}, kDeepest, enters, tree);
   return tree;
 }
 

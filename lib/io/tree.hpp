@@ -1,6 +1,7 @@
 /// The one walk over all that lies beneath a folder.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -15,8 +16,10 @@ struct ListedFolder {
 
 /// Each folder comes before those inside it. Leaves out what version control, downloaders, the file
 /// system and shardkit itself keep for their own use, and links back to a folder above. Throws
-/// Error if any folder cannot be listed.
-[[nodiscard]] std::vector<ListedFolder> list_tree(const Folder& top);
+/// Error if any folder cannot be listed. If `enters` is set, it is asked about each subfolder, by
+/// its path beneath the top.
+[[nodiscard]] std::vector<ListedFolder> list_tree(
+    const Folder& top, const std::function<bool(const std::string&)>& enters = {});
 
 /// The files of those folders, under their names beneath the top.
 [[nodiscard]] std::vector<FileInfo> files_in(const std::vector<ListedFolder>& tree);

@@ -15,6 +15,7 @@ struct RecordContents {
   std::vector<Checksummed> members;
   std::vector<std::string> suspect_callables;
   bool has_float_tensors = false;
+  bool has_quantized_tensors = false;
   /// What it takes to load the value, such as "the package x".
   std::vector<std::string> requirements;
 };
@@ -64,8 +65,10 @@ class RecordParser {
   /// the same in every release.
   virtual std::string value_digest(const Readable& record) = 0;
 
-  /// An object's value, much as Python would print it, in at most `most_bytes`.
-  virtual std::string value_as_text(const Readable& record, size_t most_bytes) = 0;
+  /// An object's value, much as Python would print it, in at most `most_bytes`. Secrets are
+  /// masked, be they named by its `key` or within it.
+  virtual std::string value_as_text(const Readable& record, std::string_view key,
+                                    size_t most_bytes) = 0;
 
   /// A record like that of an object, with the value that `json` spells in the object's own types.
   /// Throws a Fault, which says what is wanted, if that value is of another kind.

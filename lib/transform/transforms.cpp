@@ -86,9 +86,11 @@ Transform renaming(std::vector<std::string> rules) {
   };
 }
 
-Transform seeing_as_model(const OpenOptions& keys) {
-  return [keys](PartView& view, const Runtime& runtime) {
-    show(view, registry().models->view(*view.shown, *view.stored, keys, runtime));
+Transform seeing_as_model(const OpenOptions& keys, bool is_for_writer) {
+  return [keys, is_for_writer](PartView& view, const Runtime& runtime) {
+    WriteNotes notes{view.key_actions, view.losses};
+    show(view, registry().models->view(*view.shown, *view.stored, keys,
+                                       is_for_writer ? &notes : nullptr, runtime));
   };
 }
 
@@ -110,8 +112,9 @@ Transform averaging(const TransformRequest& request) {
 
 Transform fitting_to_framework(const std::string& target, std::optional<DType> dtype) {
   return [target, dtype](PartView& view, const Runtime& runtime) {
+    WriteNotes notes{view.key_actions, view.losses};
     FrameworkOutput output =
-        registry().models->for_framework(*view.shown, target, dtype, runtime).value();
+        registry().models->for_framework(*view.shown, target, dtype, notes, runtime).value();
     view.shown = std::move(output.state_dict);
     view.framework_folder = std::move(output.folder);
     view.framework_files = std::move(output.files);
@@ -193,7 +196,7 @@ Transforms list_transforms(const TransformRequest& request) {
     list.push_back(selecting(keys));
   }
   if (!keys.rename.empty()) list.push_back(renaming(keys.rename));
-  if (names_a_model(keys)) list.push_back(seeing_as_model(keys));
+  if (names_a_model(keys)) list.push_back(seeing_as_model(keys, request.is_for_writer));
   if (request.cast.dtype) list.push_back(marking_float32(request.configs, *request.cast.dtype));
   if (request.weight) list.push_back(averaging(request));
   if (!request.framework.empty()) {

@@ -24,6 +24,7 @@ struct PartView {
   Edits edits;
   KeyActions key_actions;
   std::vector<std::string> filled;  ///< The keys that were added as zeros.
+  Findings losses;                  ///< Empty unless the transforms are for a writer.
   /// For a training framework: the folder that it loads `shown` from, and the files around that.
   std::string framework_folder;
   std::vector<DataFile> framework_files;
@@ -53,6 +54,8 @@ struct TransformRequest {
   std::optional<int> repad_for = {};
   /// The part of --like. The optimizer state that only it has is added, as zeros.
   std::shared_ptr<const StateDict> filled_like = {};
+  /// Weights that a model has no place for are then a loss, and else a warning.
+  bool is_for_writer = false;
 };
 
 [[nodiscard]] inline bool names_a_model(const OpenOptions& options) {

@@ -7,6 +7,7 @@
 #include "lib/base/text.hpp"
 #include "lib/verdict/checks.hpp"
 #include "lib/write/casts.hpp"
+#include "lib/write/link_rules.hpp"
 #include "lib/write/write_plan.hpp"
 
 namespace shardkit {
@@ -16,7 +17,7 @@ using Kind = FileAction::Kind;
 
 class FilePlanner {
  public:
-  explicit FilePlanner(WritePlan& plan) : plan_(plan), step_(plan.step()) {
+  explicit FilePlanner(WritePlan& plan) : plan_(plan), step_(plan.step()), links_(step_) {
     for (const PartPlan& part : plan.parts) {
       rewritten_[part.rewrite.part->name] = &part;
       for (const OutputFile& file : part.copy.files) {
@@ -26,6 +27,8 @@ class FilePlanner {
       for (const std::string& name : part.view.stored->origin().other_copies) {
         other_copies_.insert(part.rewrite.part->prefix + name);
       }
+      writers_reasons_.insert(part.copy.side_file_reasons.begin(),
+                              part.copy.side_file_reasons.end());
       for (const Attachment& attachment : part.copy.attachments) {
         taken_by_writers_.emplace(attachment.content->path());
       }
@@ -37,6 +40,15 @@ class FilePlanner {
       plan_.actions.push_back(decide(file));
       if (plan_.actions.back().kind == Kind::copy) copied_.insert(file.name);
     }
+    for (const std::string& link : step_.unlisted_links) {
+      plan_.actions.push_back(
+          {link, Kind::leave_out, "it is a link to logs or data outside the step"});
+    }
+    const std::vector<std::string> lost(lost_links_.begin(), lost_links_.end());
+    plan_.warnings.warn_of_keys(Code::outside_link,
+                                "these links lead out of the step to no checkpoint and no file of "
+                                "a model, and are not followed",
+                                lost);
     for (PartPlan& part : plan_.parts) {
       for (DataFile& file : part.view.framework_files) {
         create(std::move(file), "the framework reads it");
@@ -48,7 +60,7 @@ class FilePlanner {
         plan_.copied_parts.push_back(&part);
       }
     }
-    warn_of_what_stays_behind(plan_);
+    warn_of_what_stays_behind(plan_, explained_);
     if (plan_.recipe.keeps_run && step_.run) plan_run(*step_.run);
     warn_of_unchanged_copies();
   }
@@ -64,9 +76,13 @@ class FilePlanner {
     if (std::ranges::count(plan_.recipe.joined, file.part, &Part::name) > 0) {
       return {file.name, Kind::rewrite, "its keys go beside those of the weights"};
     }
-    if (taken_by_writers_.contains(step_.folder.path_of(file.name))) {
-      return {file.name, Kind::copy, "it belongs to the model"};
+    const std::string path = step_.folder.path_of(file.name);
+    if (const auto said = writers_reasons_.find(path); said != writers_reasons_.end()) {
+      explained_.insert(file.name);
+      return {file.name, taken_by_writers_.contains(path) ? Kind::rewrite : Kind::leave_out,
+              said->second};
     }
+    if (taken_by_writers_.contains(path)) return {file.name, Kind::copy, "it belongs to the model"};
     if (file.role == StepFile::Role::side && made_anew_.contains(file.name)) {
       return {file.name, Kind::rewrite, "it describes the output"};
     }
@@ -76,8 +92,8 @@ class FilePlanner {
     if (part != nullptr && !file.is_loaded_with_part() && !part->rewrite.is_in_place) {
       return {file.name, Kind::leave_out, file.reason};
     }
-    if (changes_other_parts() && frameworks().is_manifest(name_of(file.name))) {
-      return {file.name, Kind::leave_out, "it lists a part that the output lacks or has changed"};
+    if (is_stale_manifest(name_of(file.name))) {
+      return {file.name, Kind::leave_out, "it lists files that the output lacks or has changed"};
     }
     if (other_copies_.contains(file.name)) {
       return {file.name, Kind::leave_out, "it is another copy of the weights"};
@@ -85,21 +101,28 @@ class FilePlanner {
     if (!plan_.recipe.copies(file.name)) {
       return {file.name, Kind::leave_out, file.reason + ", and the output has only the weights"};
     }
-    if (std::shared_ptr<const Readable> config = config_after_cast(plan_, file)) {
-      add({plan_.step_folder + file.name.substr(folder->size()), std::move(config)});
-      return {file.name, Kind::rewrite, "it names the dtype of the weights"};
+    if (const std::optional<UnfollowedLink> link = links_.link_that_bars(file)) {
+      if (link->may_be_state) lost_links_.insert(link->name);
+      explained_.insert(file.name);
+      return {file.name, Kind::leave_out, "it lies behind a link that leads out of the step"};
     }
     // A copy of a lone file is a lone file too.
     const bool is_lone = step_.is_one_file && !step_.run;
-    add({is_lone ? ""
-                 : plan_.step_folder + file.name.substr(plan_.recipe.copied_folder.value().size()),
-         step_.folder.open_existing(file.name)});
+    const size_t outside = plan_.recipe.copied_folder.value().size();
+    const std::string name = is_lone ? "" : plan_.step_folder + file.name.substr(outside);
+    if (std::shared_ptr<const Readable> config = config_after_cast(plan_, file)) {
+      add({name, std::move(config)});
+      return {file.name, Kind::rewrite, "it names the dtype of the weights"};
+    }
+    add({name, step_.folder.open_existing(file.name)});
     return {file.name, Kind::copy, file.reason};
   }
 
-  [[nodiscard]] bool changes_other_parts() const {
-    const auto is_in_place = [](const PartPlan& part) { return part.rewrite.is_in_place; };
-    return !plan_.emptied.empty() || std::ranges::any_of(plan_.parts, is_in_place);
+  [[nodiscard]] bool is_stale_manifest(const std::string& name) const {
+    return std::ranges::any_of(frameworks().manifests, [&](const ManifestRule& rule) {
+      return rule.file == name &&
+             (!plan_.emptied.empty() || (rule.has_digests && !plan_.parts.empty()));
+    });
   }
 
   static bool is_rewritten_with(const StepFile& file, const PartPlan& part) {
@@ -197,7 +220,11 @@ class FilePlanner {
 
   WritePlan& plan_;
   const Inventory& step_;
-  std::map<std::string, const PartPlan*> rewritten_;  ///< By the part's name.
+  LinkRules links_;
+  std::set<std::string> lost_links_;
+  std::set<std::string> explained_;  ///< The files whose line in the plan needs no warning.
+  std::map<std::string, std::string> writers_reasons_;  ///< By the files' paths.
+  std::map<std::string, const PartPlan*> rewritten_;    ///< By the part's name.
   std::set<std::string> outputs_;
   std::set<std::string>
       made_anew_;  ///< The writers' files, under the names of their like in the step.

@@ -41,10 +41,11 @@ class LeftBehind {
     }
   }
 
-  void warn() {
+  void warn(const std::set<std::string>& judged) {
     for (const FileAction& action : plan_.actions) {
       const StepFile* file = step_.find_file(action.file);
-      if (file != nullptr && action.kind == FileAction::Kind::leave_out) judge(*file);
+      if (file == nullptr || action.kind != FileAction::Kind::leave_out) continue;
+      if (!judged.contains(file->name)) judge(*file);
     }
     for (const Finding& unread : step_.unread) {
       const std::string& name = unread.file.value();
@@ -111,6 +112,8 @@ class LeftBehind {
 
 }  // namespace
 
-void warn_of_what_stays_behind(WritePlan& plan) { LeftBehind(plan).warn(); }
+void warn_of_what_stays_behind(WritePlan& plan, const std::set<std::string>& judged) {
+  LeftBehind(plan).warn(judged);
+}
 
 }  // namespace shardkit

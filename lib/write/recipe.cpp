@@ -16,6 +16,7 @@ Recipe empty_recipe(const Checkpoint& source, const WriteOptions& options) {
   Recipe recipe{source, options, source.request()};
   recipe.transforms.cast = cast_of(options);
   if (options.dtype) recipe.transforms.configs = find_model_configs(source.inventory());
+  recipe.transforms.is_for_writer = true;
   recipe.transforms.set = options.set;
   return recipe;
 }

@@ -78,6 +78,7 @@ void plan_part(WritePlan& plan, const Rewrite& rewrite, const LayoutChoice& layo
       apply_transforms(list_transforms(request), recipe.source.stored(part), plan.runtime);
   if (!view.shown) throw Error(cannot_read(part, view));
   warn_of_opening(view, unmatched, plan.warnings);
+  plan.warnings.add(view.losses);
   Findings of_index = check_index(*view.shown, plan.runtime);
   if (of_index.has_errors() && check_structure(*view.shown, plan.runtime).has_errors()) {
     of_index.require_no_errors();

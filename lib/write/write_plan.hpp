@@ -78,8 +78,9 @@ void plan_bytes(const WritePlan& plan, PartPlan& part);
 void plan_files(WritePlan& plan);
 
 /// The part of plan_files() that judges the step's files which are left out. Training state is a
-/// loss if a job could resume from the output, and other weights get a warning.
-void warn_of_what_stays_behind(WritePlan& plan);
+/// loss if a job could resume from the output, and other weights get a warning. It passes over the
+/// files that a writer or a rule for links has `judged` already.
+void warn_of_what_stays_behind(WritePlan& plan, const std::set<std::string>& judged);
 
 /// For a part that plan_bytes() has not seen: its entries with their new boxes and owners. It reads
 /// only what the format keeps as its index.

@@ -2,7 +2,7 @@
 
 import model_cases
 import pytest
-from harness import codes, complaints, run
+from harness import codes, complaints, run, run_allowing
 from steps import SOUND
 
 # The warnings that are true of a fixture, and that its owner should know of.
@@ -33,7 +33,7 @@ def test_a_sound_checkpoint_gets_one_line(name):
 @pytest.mark.parametrize("case", model_cases.CASES)
 def test_a_sound_model_gets_one_line_on_its_way_there_and_back(tmp_path, models, case):
     step, base = models / case / "ckpt", models / case / "hf"
-    run("convert", step, tmp_path / "hf", "--to", "hf", "--model", base)
+    run_allowing("convert", step, tmp_path / "hf", "--to", "hf", "--model", base)
     run("convert", base, tmp_path / "back", "--to", case.split("-")[0])
     for path in (step, base, tmp_path / "hf", tmp_path / "back"):
         assert_one_line(path)

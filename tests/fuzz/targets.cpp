@@ -124,7 +124,7 @@ bool fuzz_record(std::string_view bytes) {
   const bool is_file = exercise({{"a.pt", std::string(bytes)}}, "in/a.pt", ValidationLevel::deep);
   const bool is_record = accepts([&] {
     parser->read_contents(record);
-    static_cast<void>(parser->value_as_text(record, 200));
+    static_cast<void>(parser->value_as_text(record, "key", 200));
     for (const InnerTensor& tensor : parser->find_inner_floats(record).tensors) {
       require_invariant(range_within(tensor.header.data.bytes, record.size()),
                         "an inner tensor's data lies outside its record");

@@ -130,7 +130,7 @@ TEST_CASE("a dry run reports the files that a cast then writes") {
   const WriteReport planned = convert(*source, work / "out", options);
   CHECK(snapshot(work.path()).empty());
   CHECK(planned.warnings.at(0).code == "unmatched");
-  CHECK(planned.warnings.at(1).code == "dropped");
+  CHECK(planned.key_actions.back().keys == std::vector<std::string>{"step"});
 
   options.dry_run = false;
   CHECK(convert(*source, work / "out", options).written_bytes == planned.files.at(0).planned_bytes);
