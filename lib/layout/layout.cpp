@@ -4,6 +4,7 @@
 #include <set>
 
 #include "lib/base/text.hpp"
+#include "lib/numeric/dtype.hpp"
 
 namespace shardkit {
 namespace {
@@ -11,6 +12,21 @@ namespace {
 size_t longest_of(const std::vector<size_t>& dims, const Shape& shape) {
   return *std::max_element(dims.begin(), dims.end(),
                            [&](size_t a, size_t b) { return shape[a] < shape[b]; });
+}
+
+/// Whether the chunks are those of a mesh with several sharded axes, which gives each rank one.
+/// Chunks of one index on a dim are separate tensors in a stack, such as those of the layers.
+bool shows_a_mesh(const Entry& entry, const std::vector<size_t>& dims) {
+  std::set<int> ranks;
+  std::set<size_t> cut_dims;
+  for (size_t i = 0; i < entry.chunks().size(); ++i) {
+    if (entry.boxes()[i].empty()) continue;
+    if (!ranks.insert(entry.chunks()[i].rank).second) return false;
+    for (const size_t dim : dims) {
+      if (entry.boxes()[i].size(dim) > 1) cut_dims.insert(dim);
+    }
+  }
+  return cut_dims.size() > 1;
 }
 
 /// Chooses the dim that --world-size cuts each tensor on.
@@ -37,7 +53,7 @@ class DimChooser {
     if (nothing_is_split_) return 0;
     const std::vector<size_t> dims = split_dims(entry);
     if (dims.empty()) return std::nullopt;
-    if (dims.size() > 1) split_on_several.push_back(entry.key);
+    if (dims.size() > 1 && shows_a_mesh(entry, dims)) split_on_several.push_back(entry.key);
     const auto long_enough = std::find_if(
         dims.begin(), dims.end(), [&](size_t dim) { return shape[dim] >= options_.world_size; });
     return long_enough != dims.end() ? *long_enough : longest_of(dims, shape);
@@ -107,10 +123,15 @@ Layout layout_as_stored(const StateDict& state_dict) {
   return layout_like(state_dict, state_dict, /*exact=*/true);
 }
 
+bool fully_shard_may_cut(const Entry& entry) {
+  return entry.role == EntryRole::weight && is_floating(entry.dtype);
+}
+
 void warn_of_uneven_splits(std::span<const std::string> keys, Findings& warnings) {
-  warnings.warn_of_keys(
-      Code::uneven_split,
-      "fully_shard would refuse this layout, since it splits unevenly on a dim other than 0", keys);
+  warnings.warn_of_keys(Code::uneven_split,
+                        "these are split unevenly on a dim other than 0, which the fully_shard of "
+                        "PyTorch 2.14 refuses and that of 2.16 takes",
+                        keys);
 }
 
 Layout layout_for_world_size(const StateDict& state_dict, const LayoutOptions& options,
@@ -118,13 +139,16 @@ Layout layout_for_world_size(const StateDict& state_dict, const LayoutOptions& o
   Layout layout{.world_size = options.world_size};
   layout.holdings.reserve(state_dict.entries().size());
   DimChooser chooser(state_dict, options);
+  // A dim that the source was cut on may be that of tensor or expert parallelism, or of a stack.
+  const bool chooses_dims = options.shard_dim || options.shard_largest_dim;
   std::vector<std::string> uneven;
   for (const Entry& entry : state_dict.entries()) {
     const std::optional<size_t> dim = chooser.choose(entry);
     layout.holdings.push_back(dim ? hold_chunked(entry.shape, *dim, layout.world_size)
                                   : hold_everywhere(entry));
-    if (dim && fully_shard_refuses(entry.shape, Shape{layout.world_size},
-                                   std::vector<Placement>{{.dim = *dim}}, /*axis=*/0)) {
+    if (dim && chooses_dims && fully_shard_may_cut(entry) &&
+        fully_shard_refuses(entry.shape, Shape{layout.world_size},
+                            std::vector<Placement>{{.dim = *dim}}, /*axis=*/0)) {
       uneven.push_back(entry.key);
     }
   }
