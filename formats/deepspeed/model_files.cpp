@@ -5,6 +5,7 @@
 #include <set>
 
 #include "formats/deepspeed/partitions.hpp"
+#include "formats/torch_save/own_values.hpp"
 #include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
 #include "lib/transform/flat_space.hpp"
@@ -73,13 +74,12 @@ std::optional<Identity> identity_of(Value value) {
   return Identity{tensor->storage.key, tensor->view.offset, tensor->shape, tensor->view.strides};
 }
 
-/// Whether a top-level item is the engine's own state, or what the user passed as client_state.
-bool is_training_state(Value name) {
-  static const std::set<std::string_view> described = {
-      "module",       "buffer_names",        "optimizer",
-      "param_shapes", "frozen_param_shapes", "frozen_param_fragments",
-      "shared_params"};
-  return name.is(Kind::text) && !described.contains(name.text());
+/// The engine's own values are the same on all ranks of a sound save, unlike its client's.
+bool is_engine_state(const std::string& name) {
+  static const std::set<std::string_view> names = {
+      "global_steps",  "global_samples", "skipped_steps", "lr_scheduler",
+      "dp_world_size", "mp_world_size",  "ds_config",     "ds_version"};
+  return names.contains(name);
 }
 
 bool is_empty_tensor(Value value) {
@@ -104,7 +104,7 @@ bool ModelFiles::read() {
   // The world size may be unknown until rank 0's file has been read.
   for (int rank = 0; rank == 0 || (job_.is_stage_3() && rank < job_.world_size); ++rank) {
     const IndexFile file{.name = job_.model_file(rank)};
-    // Each rank's file has that rank's own buffers and client state, and only rank 0's are entries.
+    // Each rank's file has that rank's own buffers, and only rank 0's are entries.
     if (job_.is_stage_3()) builder_.origin().partly_read_files.insert(file.name);
     const bool was_read = torch_save::import_file(builder_, file, rank, [&](Importer& importer) {
       const Value root = importer.archive().root();
@@ -115,7 +115,7 @@ bool ModelFiles::read() {
       check_job_size(root);
       read_frozen(importer, rank);
       if (rank == 0) read_first(importer);
-      if (job_.is_stage_3()) add_copies(importer);
+      if (job_.is_stage_3()) add_copies(importer, rank);
       for (const char* counter : {"global_steps", "global_samples", "skipped_steps"}) {
         counters_.add(importer, counter, item_or_none(root, counter));
       }
@@ -168,7 +168,7 @@ void ModelFiles::read_first(Importer& importer) {
   importer.mark_as_layout("dp_world_size");
 }
 
-void ModelFiles::add_copies(Importer& importer) {
+void ModelFiles::add_copies(Importer& importer, int rank) {
   // An item that only rank 0 has counts as None on the other ranks.
   const auto add = [&](Value mapping, const std::set<std::string>& of_rank_0, bool is_module) {
     std::map<std::string, Value> items;
@@ -179,12 +179,29 @@ void ModelFiles::add_copies(Importer& importer) {
       }
     });
     for (const auto& [name, value] : items) {
-      importer.add_keyless(is_module ? join_path(path_of(name)) : name, KeylessKind::copy, value);
+      if (is_module || is_engine_state(name)) {
+        importer.add_keyless(is_module ? join_path(path_of(name)) : name, KeylessKind::copy, value);
+      } else {
+        add_client_state(importer, name, value, rank);
+      }
     }
   };
   const Value root = importer.archive().root();
   add(root, whole_in_root_, /*is_module=*/false);
   add(item_or_none(root, "module"), whole_in_module_, /*is_module=*/true);
+}
+
+void ModelFiles::add_client_state(Importer& importer, const std::string& name, Value value,
+                                  int rank) {
+  OwnValues values;
+  torch_save::list_own_values(importer.archive(), name, value, values);
+  std::string digest;
+  for (const auto& [key, own] : values) digest += key + own.digest;
+  if (rank == 0) {
+    client_digests_[name] = std::move(digest);
+  } else if (digest != client_digests_[name]) {
+    importer.add_whole(path_of_per_rank_value({name}, rank), value);
+  }
 }
 
 void ModelFiles::read_frozen(Importer& importer, int rank) {

@@ -20,13 +20,28 @@ bool follows_from_config(Value scaler, Value state, Value ds_config) {
              as_number(item_or_none(item_or_none(ds_config, "fp16"), "loss_scale"));
 }
 
+/// Each attribute gets a key, so that a job needs no class of DeepSpeed's to load it.
+void add_loss_scaler(torch_save::Importer& importer, Value scaler, int rank) {
+  const Value attributes = scaler.is_object() ? scaler.part(pickle::ObjectPart::state) : scaler;
+  if (pickle::mapping_items(attributes) == nullptr) {
+    importer.add_keyless("optim.loss_scaler", KeylessKind::state, scaler);
+  }
+  for_each_item(attributes, [&](Value name, Value value) {
+    const NestingPath path{"optim", "loss_scaler", std::string(name.text())};
+    if (rank == 0) importer.add_whole(path, value);
+    importer.add_keyless(join_path(path), KeylessKind::copy, value);
+  });
+}
+
 }  // namespace
 
-void add_own_values(torch_save::Importer& importer, Value state, Value ds_config) {
+void add_own_values(torch_save::Importer& importer, Value state, Value ds_config, int rank) {
   if (const Value* scaler = pickle::find_item(state, "loss_scaler")) {
-    const bool is_setting = follows_from_config(*scaler, state, ds_config);
-    importer.add_keyless("optim.loss_scaler",
-                         is_setting ? KeylessKind::setting : KeylessKind::state, *scaler);
+    if (follows_from_config(*scaler, state, ds_config)) {
+      importer.add_keyless("optim.loss_scaler", KeylessKind::setting, *scaler);
+    } else {
+      add_loss_scaler(importer, *scaler, rank);
+    }
   }
   // Each step sets `overflow` anew before it is used.
   for (const std::string name : {"dynamic_loss_scale", "overflow", "clip_grad"}) {

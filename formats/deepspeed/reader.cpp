@@ -6,7 +6,9 @@
 
 #include "lib/base/crc.hpp"
 #include "lib/base/keys.hpp"
+#include "lib/base/sha256.hpp"
 #include "lib/base/text.hpp"
+#include "lib/numeric/dtype.hpp"
 
 namespace shardkit::deepspeed {
 namespace {
@@ -64,6 +66,10 @@ void refuse_nvme(Value root) {
   }
 }
 
+NestingPath path_of_group_state(size_t group, const std::string& name) {
+  return {"optim", "group_state", std::to_string(group), name};
+}
+
 class ZeroReader {
  public:
   explicit ZeroReader(StateDictBuilder& builder)
@@ -85,6 +91,7 @@ class ZeroReader {
 
     match_groups();
     for (const std::string& state : states_) place(state);
+    forbid_reshard_of_own_group_state();
     model_files.add_tied_names();
     check_padding();
     job_->entry_count = builder_.entries_of_origin().size();
@@ -97,6 +104,7 @@ class ZeroReader {
     std::vector<FlatArray> arrays;  ///< The master weights come first.
     std::vector<int64_t> gaps;
     bool uses_muon = false;
+    bool has_own_step = false;  ///< Its count of steps is not that of optim.step.
   };
 
   void find_files() {
@@ -187,13 +195,13 @@ class ZeroReader {
     if (const Value* settings = pickle::find_item(inner, "param_groups")) {
       add_param_groups(importer, *settings, rank);
     }
-    add_keyless_values(importer, state, inner);
+    add_keyless_values(importer, state, inner, rank);
     if (rank == 0) read_settings(importer, state, inner);
   }
 
-  static void add_keyless_values(Importer& importer, Value state, Value inner) {
+  static void add_keyless_values(Importer& importer, Value state, Value inner, int rank) {
     const Value root = importer.archive().root();
-    add_own_values(importer, state, item_or_none(root, "ds_config"));
+    add_own_values(importer, state, item_or_none(root, "ds_config"), rank);
     // The job loads its config and its version from the model files, and never from here.
     for_each_item(root, [&](Value name, Value value) {
       if (!name.is(Kind::text) || name.is_text("optimizer_state_dict")) return;
@@ -213,29 +221,30 @@ class ZeroReader {
     } else if (tensor && !tensor->shape.empty() && !name.empty()) {
       add_partition(importer, group, name, rank, *tensor);
     } else if (!value.is(Kind::none)) {
-      const NestingPath path{"optim", "group_state", std::to_string(group), name};
+      const NestingPath path = path_of_group_state(group, name);
       if (rank == 0) importer.add_whole(path, value);
       importer.add_keyless(join_path(path), KeylessKind::copy, value);
+      if (torch_save::as_foreign_tensor(value)) {
+        job_->forbid_reshard(fmt::format("the optimizer's {} is a tensor subclass", quote(name)));
+      }
     }
   }
 
   void read_step(Importer& importer, size_t group, int rank, Value step) {
     const std::optional<double> count =
         counters_.add(importer, fmt::format("step of group {}", group), step);
-    if (count) importer.add_keyless("optim.step", KeylessKind::copy, Value(*count));
-    if (rank > 0) return;
-    if (!has_step_) {
+    if (rank == 0 && !has_step_) {
       importer.add_whole({"optim", "step"}, step);
       has_step_ = true;
       first_step_ = count;
-    } else if (first_step_ && count && count != first_step_) {
-      first_step_.reset();
-      builder_.report(
-          make_finding(Code::unread, {.message = fmt::format("group {} has another step count than "
-                                                             "optim.step, and that has no key",
-                                                             group)}),
-          {.prefix = "optim."});
+    } else if (rank == 0 && first_step_ && count && count != first_step_) {
+      importer.add_whole(path_of_group_state(group, "step"), step);
+      groups_[group].has_own_step = true;
     }
+    if (!count) return;
+    importer.add_keyless(
+        groups_[group].has_own_step ? join_path(path_of_group_state(group, "step")) : "optim.step",
+        KeylessKind::copy, Value(*count));
   }
 
   /// Some optimizers count their steps in param_groups, and a dynamic loss scaler counts too.
@@ -292,6 +301,9 @@ class ZeroReader {
     if (array == arrays.end()) {
       array = arrays.insert(array, {.state = state, .dtype = tensor.dtype});
     }
+    array->storages[rank] =
+        fmt::format("{} {} {}", dtype_name(tensor.dtype), format_shape(tensor.shape),
+                    importer.archive().storage(tensor.storage).crc);
     if (tensor.shape.size() != 1 || tensor.shape[0] > limits::kTensorBytes ||
         tensor.dtype != array->dtype || tensor.quantization) {
       array->is_irregular = true;
@@ -331,12 +343,33 @@ class ZeroReader {
       }
       if (!place_array(builder_, *job_, group, *array, stored.uses_muon)) {
         if (!has_layout_of_its_own(*array)) throw_unknown_layout(number, state);
+        add_keyless_array(number, *array);
         is_unread = true;
       } else if (!state.empty()) {
         group.states.push_back(state);
       }
     }
     if (is_unread) leave_unread(state);
+  }
+
+  /// The name lies among those of the parameters' states, so that a glob which selects an 8-bit
+  /// optimizer's codes selects their scales too.
+  void add_keyless_array(size_t group, const FlatArray& array) {
+    for (const auto& [rank, storage] : array.storages) {
+      Sha256 hash;
+      hash.add(storage);
+      builder_.add_keyless({join_path(path_of(fmt::format("group_{}", group), array.state)),
+                            KeylessKind::state, rank, job_->optimizer_file(rank), hash.finish()});
+    }
+  }
+
+  /// A value that differs between ranks describes their partitions, as the scale of 8-bit codes
+  /// does, and fits no others.
+  void forbid_reshard_of_own_group_state() {
+    for (const KeylessValue& value : origin_.keyless_values) {
+      if (!value.key.starts_with("optim.group_state.") || value.key.ends_with(".step")) continue;
+      job_->forbid_reshard(fmt::format("{} differs between ranks", quote(value.key)));
+    }
   }
 
   /// A rank's partition of a group may be all padding. No entry uses that record, so no job would
@@ -396,8 +429,7 @@ class ZeroReader {
   std::shared_ptr<SavedJob> job_;
   bool has_groups_ = false;
   bool has_step_ = false;
-  /// The value of optim.step, until a group has been reported for having another.
-  std::optional<double> first_step_;
+  std::optional<double> first_step_;  ///< The value of optim.step.
   torch_save::CounterCopies counters_{builder_};
   std::vector<StoredGroup> groups_;
   std::vector<std::string> states_;  ///< The names of all arrays, as they first came.

@@ -1,6 +1,7 @@
 /// Reads ZeRO's files, and the universal format that DeepSpeed's ds_to_universal makes of them.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
@@ -49,7 +50,10 @@ class ModelFiles {
   void add_working_copy(torch_save::Importer& importer, const Param& param,
                         const torch_save::PlainTensor& tensor);
   void read_module(torch_save::Importer& importer);
-  void add_copies(torch_save::Importer& importer);
+  void add_copies(torch_save::Importer& importer, int rank);
+  /// Gives a rank's item the key "@R.NAME" if it differs from rank 0's.
+  void add_client_state(torch_save::Importer& importer, const std::string& name,
+                        pickle::Value value, int rank);
 
   StateDictBuilder& builder_;
   SavedJob& job_;
@@ -61,11 +65,14 @@ class ModelFiles {
   std::set<std::string> whole_in_module_;
   /// The same for the top-level items of the file.
   std::set<std::string> whole_in_root_;
+  std::map<std::string, std::string> client_digests_;      ///< Those of rank 0's client state.
   std::vector<std::pair<std::string, std::string>> tied_;  ///< Each alias, and its first name.
 };
 
-/// States the loss scaler and the other values that ZeRO's optimizer keeps for itself in `state`.
-void add_own_values(torch_save::Importer& importer, pickle::Value state, pickle::Value ds_config);
+/// Adds the values that ZeRO's optimizer keeps for itself in `state`. A loss scaler that has learnt
+/// its scale gets keys, and all that the job's config fixes is keyless.
+void add_own_values(torch_save::Importer& importer, pickle::Value state, pickle::Value ds_config,
+                    int rank);
 
 /// Adds a rank's param_groups: rank 0's as an entry, and any other's as a copy of that.
 void add_param_groups(torch_save::Importer& importer, pickle::Value groups, int rank);
@@ -88,6 +95,8 @@ struct FlatArray {
   std::vector<Partition> partitions;
   /// True if some partition is not a tensor of one dim and of that dtype.
   bool is_irregular = false;
+  /// What stands for each rank's storage, in case the array gets no key.
+  std::map<int, std::string> storages = {};
 };
 
 /// Adds an entry for each parameter of the group. If the lengths of the partitions fit no layout,

@@ -81,6 +81,14 @@ Value item_or_none(Value mapping, std::string_view key) {
   return found != nullptr ? *found : Value();
 }
 
+bool is_training_state(pickle::Value name) {
+  static const std::set<std::string_view> described = {
+      "module",       "buffer_names",        "optimizer",
+      "param_shapes", "frozen_param_shapes", "frozen_param_fragments",
+      "shared_params"};
+  return name.is(pickle::Kind::text) && !described.contains(name.text());
+}
+
 bool is_falsy(Value value) {
   if (value.is(Kind::boolean) || value.is(Kind::integer)) return value.integer() == 0;
   if (value.is(Kind::real)) return value.real() == 0;

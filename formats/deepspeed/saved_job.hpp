@@ -96,6 +96,9 @@ void for_each_item(pickle::Value mapping, const Visit& visit) {
 
 [[nodiscard]] pickle::Value item_or_none(pickle::Value mapping, std::string_view key);
 
+/// Whether a top-level item is the engine's own state, or what the user passed as client_state.
+[[nodiscard]] bool is_training_state(pickle::Value name);
+
 /// Whether Python would take the value for false.
 [[nodiscard]] bool is_falsy(pickle::Value value);
 

@@ -76,7 +76,7 @@ class UniversalReader {
     if (const pickle::Value* settings = pickle::find_item(root, "param_groups")) {
       add_param_groups(file, *settings, /*rank=*/0);
     }
-    add_own_values(file, root, item_or_none(root, "ds_config"));
+    add_own_values(file, root, item_or_none(root, "ds_config"), /*rank=*/0);
   }
 
   /// The states that any parameter of the group has a file for. The others need such a file too.

@@ -5,8 +5,8 @@
 #include <map>
 #include <set>
 
-#include "formats/pickle/encode.hpp"
 #include "formats/pickle/value_text.hpp"
+#include "formats/torch_save/own_values.hpp"
 #include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
 
@@ -17,31 +17,23 @@ using pickle::get_item;
 using pickle::Kind;
 using pickle::Value;
 
-/// Two ranks' values have the same digest if they are equal, wherever each file keeps its tensors.
-std::string digest_of(torch_save::Archive& archive, Value value) {
-  std::string crcs;
-  pickle::for_each_persistent(value, archive.budget(), [&](Value id) {
-    crcs += fmt::format("{:08x}", archive.storage(torch_save::parse_storage(id)).crc);
-  });
-  return crcs.empty() ? pickle::encode(value, archive.budget()) : crcs;
-}
-
 /// Only the top-level objects of the model file can be set. The optimizer's values are spread over
 /// its files, in a form that depends on the ranks.
 bool is_settable(const Entry& entry) { return !entry.is_tensor && entry.unpack_path().size() == 1; }
 
 /// Gives each top-level item of the file the value that --set gave its entry, if it gave any.
-void apply_new_values(const EditedFile& file, const Edits& edits) {
+/// The optimizer files repeat some of these, such as ds_config.
+void apply_new_values(torch_save::Archive& archive, const Edits& edits) {
   for (const auto& [key, json] : edits.new_values) {
-    if (Value* item = pickle::find_item(file.archive.root(), key)) {
-      *item = pickle::value_from_json(*item, json, file.archive.document());
+    if (Value* item = pickle::find_item(archive.root(), key)) {
+      *item = pickle::value_from_json(*item, json, archive.document());
     }
   }
 }
 
-void copy_boxes(const Entry& from, Entry& to) {
+void copy_boxes(const Entry& from, Entry& to, int world_size) {
   for (size_t i = 0; i < from.chunks().size(); ++i) {
-    to.add_chunk(from.boxes()[i], {.rank = from.chunks()[i].rank});
+    to.add_chunk(from.boxes()[i], {.rank = from.chunks()[i].rank % world_size});
   }
 }
 
@@ -52,6 +44,9 @@ void require_rewritable(const StateDict& source, const Edits& edits, const Saved
   if (is_renamed || !edits.originals.empty() || source.entries().size() != saved.entry_count) {
     throw_cannot_run(
         "DeepSpeed loads it only whole, so no key may be left out or renamed, and none added");
+  }
+  if (edits.new_values.contains("dp_world_size")) {
+    throw_cannot_run("its dp_world_size follows from the layout, so --set cannot change it");
   }
   for (const Entry& entry : source.entries()) {
     if (edits.new_value_of(entry) != nullptr && !is_settable(entry)) {
@@ -77,11 +72,11 @@ class ZeroWriter {
     for (const EntryInfo& entry : source_.entries()) plan.entries.emplace_back(entry);
     for (int rank = 0; rank < world_size_; ++rank) add_boxes_of_rank(plan, rank);
     for (const auto& [tied, original] : saved_.tied_keys) {
-      copy_boxes(planned_entry(plan, original), planned_entry(plan, tied));
+      copy_boxes(planned_entry(plan, original), planned_entry(plan, tied), world_size_);
     }
-    // All that is not partitioned stays whole in the files of rank 0.
+    // All that is not partitioned stays whole in the files of one rank.
     for (Entry& entry : plan.entries) {
-      if (entry.chunks().empty()) copy_boxes(source_.entry(entry.key), entry);
+      if (entry.chunks().empty()) copy_boxes(source_.entry(entry.key), entry, world_size_);
     }
     return plan;
   }
@@ -150,8 +145,15 @@ class ZeroWriter {
   }
 
   void partition_anew() {
-    const torch_save::Archive first = open(saved_.optimizer_file(/*rank=*/0));
+    torch_save::Archive first = open(saved_.optimizer_file(/*rank=*/0));
+    const Settings stored = read_settings(item_or_none(first.root(), "ds_config"));
+    apply_new_values(first, job_.edits);
     settings_ = read_settings(item_or_none(first.root(), "ds_config"));
+    if (settings_.packing.round_robin != stored.packing.round_robin ||
+        settings_.packing.aligned != stored.packing.aligned ||
+        settings_.sub_group_size != stored.sub_group_size) {
+      throw_cannot_run("--set cannot change the settings in ds_config that decide the layout");
+    }
     if (saved_.is_stage_3()) {
       const Value inner =
           get_item(get_item(first.root(), "optimizer_state_dict"), "optimizer_state_dict");
@@ -168,6 +170,7 @@ class ZeroWriter {
   void rewrite(torch_save::ArchiveSet& archives, const std::string& old_name, std::string name,
                int rank, const std::function<void(const EditedFile&)>& edit) const {
     torch_save::Archive archive = open(old_name);
+    apply_new_values(archive, job_.edits);
     edit({source_, saved_, archives, archive, world_size_, rank});
     archives.adopt_file(archive, source_, old_name);
     archives.end_file(std::move(name), archive.root());
@@ -176,7 +179,6 @@ class ZeroWriter {
   void edit_model_file(const EditedFile& file) const {
     pickle::Document& document = file.archive.document();
     const Value root = file.archive.root();
-    apply_new_values(file, job_.edits);
     replace_item(root, "dp_world_size", pickle::integer(world_size_));
 
     std::map<std::string_view, Value> shapes;
@@ -214,24 +216,24 @@ class ZeroWriter {
   }
 
   /// Under stage 3 each rank saves its own buffers and client state.
-  [[nodiscard]] std::vector<std::string> values_that_differ_by_rank() const {
-    std::map<std::string, std::string> of_first;
-    std::set<std::string> differing;
-    for (int rank = 0; rank < saved_.world_size; ++rank) {
-      torch_save::Archive archive = open(saved_.model_file(rank));
-      const auto compare = [&](const std::string& key, Value value) {
-        if (source_.find(key) == nullptr) return;
-        const std::string digest = digest_of(archive, value);
-        if (of_first.try_emplace(key, digest).first->second != digest) differing.insert(key);
-      };
-      for_each_item(archive.root(), [&](Value name, Value value) {
-        if (name.is(Kind::text)) compare(std::string(name.text()), value);
-      });
-      for_each_item(item_or_none(archive.root(), "module"), [&](Value name, Value value) {
-        compare(join_path(path_of(std::string(name.text()))), value);
-      });
-    }
-    return {differing.begin(), differing.end()};
+  [[nodiscard]] OwnValues own_values_of(int rank) const {
+    torch_save::Archive archive = open(saved_.model_file(rank));
+    OwnValues values;
+    for_each_item(item_or_none(archive.root(), "module"), [&](Value name, Value value) {
+      const std::string key = join_path(path_of(std::string(name.text())));
+      const std::optional<torch_save::PlainTensor> tensor = torch_save::as_plain_tensor(value);
+      if (tensor && volume(tensor->shape) == 0) return;
+      torch_save::list_own_values(archive, key, value, values);
+      if (tensor) values[key].form = OwnValue::Form::buffer;
+    });
+    for_each_item(archive.root(), [&](Value name, Value value) {
+      if (!is_training_state(name)) return;
+      const std::string key(name.text());
+      if (!job_.edits.new_values.contains(key)) {
+        torch_save::list_own_values(archive, key, value, values);
+      }
+    });
+    return values;
   }
 
   void warn_of_new_size() const {
@@ -245,11 +247,11 @@ class ZeroWriter {
           {.message = "the job saved only the path of its ds_config, so sub_group_size is taken to "
                       "be the default; with another, DeepSpeed may refuse to load the output"}));
     }
-    job_.warnings.warn_of_keys(
-        Code::per_rank_state,
-        fmt::format("these differ between ranks, and rank R gets those of old rank R mod {}",
+    report_rank_differences(
+        compare_ranks(saved_.world_size, "", [&](int rank) { return own_values_of(rank); }),
+        fmt::format("rank R gets the buffers and the client state of old rank R mod {}",
                     saved_.world_size),
-        values_that_differ_by_rank());
+        job_.warnings);
   }
 
   const WriteJob& job_;

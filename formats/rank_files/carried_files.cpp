@@ -18,22 +18,19 @@ std::shared_ptr<const Readable> config_for(const DataFile& file, int world_size)
   }
 }
 
-void warn_of_per_rank_state(const WriteJob& job, const FileSet& set, const FileSeries& series) {
-  const int old_ranks = set.saving_ranks;
-  if (job.layout.world_size == old_ranks) return;
-  const bool grows = job.layout.world_size > old_ranks;
-  std::string message;
-  if (series.stem == kVerlExtraState) {
-    message = fmt::format("rank R gets the extra state of old rank R mod {}, so {}", old_ranks,
-                          grows ? "random streams repeat between ranks; seed them anew"
-                                : "the random streams of the other ranks end here");
-  } else {
-    message = fmt::format("rank R gets the file {} of old rank R mod {}, so {}",
-                          quote(series.pattern.value().skeleton()), old_ranks,
-                          grows ? "any random stream or data position in it repeats between ranks"
-                                : "the files of the other ranks are left out");
-  }
-  job.warnings.add(make_finding(Code::per_rank_state, {.message = std::move(message)}));
+void report_repeated_files(const WriteJob& job, const FileSet& set, const FileSeries& series) {
+  if (job.layout.world_size == set.saving_ranks) return;
+  const Folder& folder = job.state_dict().origin().folder;
+  const std::string skeleton = series.pattern.value().skeleton();
+  const RankDifferences differences = compare_ranks(set.saving_ranks, skeleton, [&](int rank) {
+    job.source.runtime().check_cancelled();
+    const std::string& name = series.names.at(rank);
+    return name.empty() ? OwnValues() : read_own_values(folder.open_existing(name));
+  });
+  report_rank_differences(differences,
+                          fmt::format("rank R gets the file {} of old rank R mod {}",
+                                      quote(skeleton), set.saving_ranks),
+                          job.warnings);
 }
 
 }  // namespace
@@ -60,14 +57,12 @@ std::vector<DataFile> carry_files(const WriteJob& job, const FileSet& set, const
       const std::string& old = series.names[rank % series.names.size()];
       if (!old.empty()) files.push_back({names[rank], folder.open_existing(old)});
     }
-    warn_of_per_rank_state(job, set, series);
+    report_repeated_files(job, set, series);
   }
   if (folder.has_file(kVerlConfigFile)) {
     const DataFile config{kVerlConfigFile, folder.open_existing(kVerlConfigFile)};
     files.push_back({config.name, config_for(config, job.layout.world_size)});
   }
-  job.warnings.warn_of_keys(Code::dropped, "files of ranks that the job did not have are left out",
-                            set.strays);
   return files;
 }
 

@@ -1,6 +1,7 @@
 /// The files that the ranks of one job saved: what the reader learns of them for the writer.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
@@ -64,6 +65,10 @@ struct FileSet final : FormatExtras {
   std::vector<std::pair<std::string, size_t>> series_with_gaps;
   /// The devices are known only once the reader has been through the files.
   RankDevices devices;
+  /// The "@R.KEY" of each value that a rank has for itself, with its KEY.
+  std::map<std::string, std::string> per_rank_keys;
+  /// False once something shows that FSDP1 did not save the files, and so will not load them.
+  bool may_be_of_fsdp1 = true;
 
   [[nodiscard]] int world_size() const { return mesh.world_size(); }
 };

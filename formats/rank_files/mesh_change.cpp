@@ -232,13 +232,16 @@ NewMesh MeshChanges::change_root(const OldMesh& root, Findings& warnings) const 
   for (size_t axis = 0; axis < changed.job.sizes.size(); ++axis) changed.axes.push_back(axis);
 
   if (const std::string why = root.groups.why_names_may_be_wrong(changed.job); !why.empty()) {
+    const std::string_view outcome =
+        may_be_of_fsdp1_
+            ? "The files may be FSDP1's, which gathers over these groups as it loads, so with "
+              "wrong names it fails or loads wrong weights"
+            : "FSDP2 loads and trains all the same, and needs them only to gather a loaded tensor";
     warnings.add(make_finding(
-        Code::group_names,
-        {.message = fmt::format(
-             "the names of the process groups of the mesh {} cannot be known: {}. FSDP1 gathers "
-             "over them as it loads, so with wrong names it fails or loads wrong weights; FSDP2 "
-             "needs them only to gather a loaded tensor",
-             spell_mesh(changed.job), why)}));
+        may_be_of_fsdp1_ ? Code::guessed_groups : Code::group_names,
+        {.message =
+             fmt::format("the names of the process groups of the mesh {} cannot be known: {}. {}",
+                         spell_mesh(changed.job), why, outcome)}));
   }
   return changed;
 }

@@ -82,11 +82,12 @@ struct NewMesh {
 class MeshChanges {
  public:
   /// With `matches_names`, the layout's mesh is matched by the names of its axes, else by position.
-  MeshChanges(const Layout& layout, bool matches_names, const FileSet& set)
+  MeshChanges(const Layout& layout, bool matches_names, const FileSet& set, bool may_be_of_fsdp1)
       : layout_(layout),
         matches_names_(matches_names),
         old_world_size_(set.world_size()),
-        has_verl_names_(set.naming == FileSet::Naming::verl) {}
+        has_verl_names_(set.naming == FileSet::Naming::verl),
+        may_be_of_fsdp1_(may_be_of_fsdp1) {}
 
   /// Takes a DTensor of rank 0 that will be written.
   void add(const torch_save::DTensorFields& parts, const Entry& entry);
@@ -123,6 +124,7 @@ class MeshChanges {
   bool matches_names_;
   int old_world_size_;
   bool has_verl_names_;
+  bool may_be_of_fsdp1_;
   std::map<Identity, OldMesh> meshes_;
 };
 

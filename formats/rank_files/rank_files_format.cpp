@@ -1,6 +1,7 @@
 #include "formats/common/formats.hpp"
 #include "formats/common/index_file.hpp"
 #include "formats/rank_files/discovery.hpp"
+#include "formats/torch_save/own_values.hpp"
 
 namespace shardkit::rank_files {
 namespace {
@@ -38,6 +39,11 @@ class RankFilesFormat final : public Format {
 
   void read(StateDictBuilder& builder, const ReadRequest& request) const override {
     read_folder(builder, request.file);
+  }
+
+  [[nodiscard]] std::optional<OwnValues> decode_own_values(
+      const std::shared_ptr<const Readable>& file) const override {
+    return torch_save::decode_own_values(file);
   }
 
   [[nodiscard]] bool owns_file(const std::string& name) const override {

@@ -34,6 +34,19 @@ std::optional<size_t> split_dim_of(const torch_save::ForeignTensor& tensor,
   return by_rows ? std::optional<size_t>(0) : std::nullopt;
 }
 
+/// FSDP1 has no strided shards. Its optimizer's own state dict, which numbers the parameters, has
+/// only plain tensors.
+bool rules_out_fsdp1(const Leaf& leaf, const torch_save::ForeignTensor& tensor) {
+  const std::optional<DTensorFields> parts = as_dtensor(tensor);
+  if (!parts) return false;
+  const auto is_strided = [](const Placement& placement) { return placement.split_factor > 1; };
+  const auto numbers_a_parameter = [](const PathStep& step, const PathStep& next) {
+    return step == PathStep("state") && next.kind() == PathStep::Kind::integer_key;
+  };
+  return std::ranges::any_of(parts->placements, is_strided) ||
+         std::ranges::adjacent_find(leaf.path, numbers_a_parameter) != leaf.path.end();
+}
+
 class RankFileReader {
  public:
   RankFileReader(StateDictBuilder& builder, FileSet& set)
@@ -77,6 +90,9 @@ class RankFileReader {
   void finish() {
     flat_state_.finish(replica_size_);
     set_.devices.find_period(set_.saving_ranks);
+    for (const Entry& entry : builder_.entries_of_origin()) {
+      if (auto key = plain_key_of_per_rank_value(entry.key)) set_.per_rank_keys[entry.key] = *key;
+    }
   }
 
  private:
@@ -166,6 +182,9 @@ class RankFileReader {
       require_one_owner(key, {&series, saver ? saver->stage : 0}, shards.has_value());
       if (shards) {
         add_sharded(importer, leaf, *foreign, *shards);
+        if (rank == 0 && set_.may_be_of_fsdp1) {
+          set_.may_be_of_fsdp1 = !rules_out_fsdp1(leaf, *foreign);
+        }
         for (const LocalShard& shard : *shards) {
           set_.devices.add_location(rank, shard.tensor.storage.location);
         }

@@ -8,6 +8,8 @@
 #include "formats/rank_files/unsharded.hpp"
 #include "formats/torch_save/importer.hpp"
 #include "formats/torch_save/nesting.hpp"
+#include "formats/torch_save/own_values.hpp"
+#include "lib/base/json.hpp"
 #include "lib/base/text.hpp"
 
 namespace shardkit::rank_files {
@@ -18,6 +20,12 @@ std::vector<torch_save::Leaf> leaves_of(torch_save::Archive& archive, const File
       torch_save::flatten(archive.root(), series.prefix(), archive.budget());
   series.set_shared_keys_apart(leaves);
   return leaves;
+}
+
+bool may_be_of_fsdp1(const FileSet& set, const Folder& folder) {
+  if (!set.may_be_of_fsdp1 || !folder.has_file(kVerlConfigFile)) return set.may_be_of_fsdp1;
+  const std::string config = read_head(*folder.open_existing(kVerlConfigFile), kMiB);
+  return find_integer_members(config)["FSDP_version"] != 2;
 }
 
 void require_container(const torch_save::Leaf& leaf, const FileSeries& series) {
@@ -91,7 +99,7 @@ Rewriter::Rewriter(const WriteJob& job, const FileSet& set)
     : job_(job),
       set_(set),
       folder_(job.state_dict().origin().folder),
-      meshes_(job.layout, !job.options.layout.mesh.empty(), set) {
+      meshes_(job.layout, !job.options.layout.mesh.empty(), set, may_be_of_fsdp1(set, folder_)) {
   for (const Entry& entry : job.state_dict().entries()) {
     const std::string* original = job.edits.original_of(entry);
     if (original == nullptr) {
@@ -178,26 +186,45 @@ Box Rewriter::box_on_rank(const Entry& entry, int rank) const {
 }
 
 void Rewriter::check_entries_without_place(const std::set<const Entry*>& placed) const {
-  std::set<std::string> repeated;
   for (const Entry& entry : job_.state_dict().entries()) {
-    if (placed.contains(&entry)) continue;
-    const std::optional<std::string> plain_key = plain_key_of_per_rank_value(entry.stored_key());
-    if (!plain_key) {
-      throw_cannot_run(
-          "{} is not in rank 0's file, so its place in new rank files is unknown; `shardkit "
-          "convert --to dcp` can write it",
-          quote(entry.key));
-    }
-    // A key that is left out takes the other ranks' values with it.
-    if (const Entry* plain = entry_stored_as(*plain_key)) repeated.insert(plain->key);
+    if (placed.contains(&entry) || plain_key_of_per_rank_value(entry.stored_key())) continue;
+    throw_cannot_run(
+        "{} is not in rank 0's file, so its place in new rank files is unknown; `shardkit "
+        "convert --to dcp` can write it",
+        quote(entry.key));
   }
-  if (job_.layout.world_size == set_.saving_ranks) return;
-  job_.warnings.warn_of_keys(
-      Code::per_rank_state,
-      fmt::format("rank R gets the value of old rank R mod {}, so any random stream or data "
-                  "position in these repeats or ends",
-                  set_.saving_ranks),
-      std::vector<std::string>(repeated.begin(), repeated.end()));
+}
+
+void Rewriter::report_per_rank_values() const {
+  // A key that is left out takes the other ranks' values with it, and one that is set replaces
+  // them.
+  std::set<std::string> keys;
+  bool is_any_left_out = false;
+  for (const auto& [own_key, key] : set_.per_rank_keys) {
+    const Entry* entry = entry_stored_as(key);
+    if (entry != nullptr ? job_.edits.new_value_of(*entry) != nullptr : !copies_.contains(key)) {
+      continue;
+    }
+    const bool is_left_out = entry_stored_as(own_key) == nullptr;
+    if (is_left_out || job_.layout.world_size != set_.saving_ranks) keys.insert(key);
+    is_any_left_out = is_any_left_out || is_left_out;
+  }
+  if (keys.empty()) return;
+  const RankDifferences differences = compare_ranks(set_.saving_ranks, "", [&](int rank) {
+    job_.source.runtime().check_cancelled();
+    OwnValues values;
+    for (const FileSeries* series : written_series_) {
+      torch_save::Archive archive(folder_.open_existing(series->names.at(rank)));
+      torch_save::list_own_values(archive, leaves_of(archive, *series), keys, values);
+    }
+    return values;
+  });
+  report_rank_differences(
+      differences,
+      is_any_left_out
+          ? "a rank whose own value is left out gets rank 0's"
+          : fmt::format("rank R gets the values of old rank R mod {}", set_.saving_ranks),
+      job_.warnings);
 }
 
 const Entry* Rewriter::per_rank_value_at(const torch_save::Leaf& leaf, int old_rank) const {

@@ -40,6 +40,9 @@ class Rewriter {
   /// Whether each new rank stores all of the entry.
   [[nodiscard]] bool is_stored_whole(const Entry& entry) const;
 
+  /// Tells what becomes of the values that the ranks have for themselves among their shards.
+  void report_per_rank_values() const;
+
   /// Adds the file of `rank` to `archives`. Any thread may call it, and the same arguments give the
   /// same bytes.
   void add_file(torch_save::ArchiveSet& archives, const FileSeries& series, int rank,

@@ -21,10 +21,6 @@ bool lies_under(const NestingPath& path, const NestingPath& parent) {
   return path.size() > parent.size() && std::equal(parent.begin(), parent.end(), path.begin());
 }
 
-/// The mark is not the word "rank", since the checks would then take these keys for a per-rank
-/// series that lacks rank 0.
-constexpr std::string_view kPerRankMark = "@";
-
 /// Whether the value tells how far training has come. Ranks that disagree on it are probably from
 /// different saves.
 bool tells_progress(const NestingPath& path) {
@@ -132,21 +128,6 @@ void FlatStateJoiner::join(size_t position, std::span<const FlatShard> shards, i
     }
   }
   builder_.replace_entry(std::move(joined));
-}
-
-NestingPath path_of_per_rank_value(const NestingPath& path, int rank) {
-  NestingPath own{fmt::format("{}{}", kPerRankMark, rank)};
-  own.insert(own.end(), path.begin(), path.end());
-  return own;
-}
-
-std::optional<std::string> plain_key_of_per_rank_value(const std::string& key) {
-  if (!key.starts_with(kPerRankMark)) return std::nullopt;
-  const size_t end = key.find_first_not_of("0123456789", kPerRankMark.size());
-  if (end == kPerRankMark.size() || end == std::string::npos || key[end] != '.') {
-    return std::nullopt;
-  }
-  return key.substr(end + 1);
 }
 
 NestingPath PerRankValueFinder::path_for(torch_save::Archive& archive, const torch_save::Leaf& leaf,

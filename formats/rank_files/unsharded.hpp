@@ -5,6 +5,7 @@
 #include <set>
 
 #include "formats/torch_save/importer.hpp"
+#include "lib/format/per_rank_state.hpp"
 
 namespace shardkit::rank_files {
 
@@ -37,14 +38,8 @@ class FlatStateJoiner {
   std::map<size_t, std::vector<FlatShard>> shards_;  ///< By the entry's position.
 };
 
-/// A per-rank value, such as a random state, is one that each rank keeps for itself. Rank 0's has
-/// the plain key. This returns the path of rank R's, "@R.KEY", which it has if it differs.
-[[nodiscard]] NestingPath path_of_per_rank_value(const NestingPath& path, int rank);
-
-/// The KEY of "@R.KEY"; nothing for any other key.
-[[nodiscard]] std::optional<std::string> plain_key_of_per_rank_value(const std::string& key);
-
-/// Tells per-rank values from copies of rank 0's. It must see rank 0's file first.
+/// Tells per-rank values, which each rank keeps for itself, from copies of rank 0's. It must see
+/// rank 0's file first.
 class PerRankValueFinder {
  public:
   /// The path that the leaf's entry is to have. The leaf holds no sharded tensor.

@@ -107,8 +107,11 @@ void check_flat_parameters(const WriteJob& job) {
         "the files do not say how much of this flat optimizer state is padding: {}; {}",
         summarize_keys(padded), kFlatParamsHint);
   }
+  // Only use_orig_params saves padding, which makes the shards even. With the old padding, a shard
+  // is either right or of a length that FSDP refuses.
   const std::vector<std::string> flat = keys_where(source, [](const Entry& entry) {
-    return is_flat(entry) && !entry.traits().joined_from_ranks;
+    return is_flat(entry) && !entry.traits().joined_from_ranks &&
+           is_split_evenly(entry, static_cast<int>(entry.chunks().size()));
   });
   if (!flat.empty() && job.layout.world_size != source.world_size()) {
     job.warnings.add(
@@ -181,6 +184,7 @@ CopyPlan plan_rank_files(const WriteJob& job) {
   if (set.naming == FileSet::Naming::torch_checkpointing) {
     plan.append(plan.add_file(kItemIndexFile), item_index_for(job, *rewriter));
   }
+  rewriter->report_per_rank_values();
   plan.add_side_files(carry_files(job, set, mesh));
   const std::string assumption = set.devices.describe_assumption(job.layout.world_size);
   if (!assumption.empty()) {

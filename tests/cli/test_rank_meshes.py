@@ -9,7 +9,7 @@ import sys
 
 import pytest
 import rank_pickles
-from harness import FIXTURES, SHARDKIT, codes, digests, fixture, refusal, report, run
+from harness import FIXTURES, SHARDKIT, allow_loss, codes, digests, fixture, refusal, report, run
 from rank_pickles import mesh_of, placements_of, text
 
 RANKS = FIXTURES / "ranks"
@@ -85,6 +85,19 @@ def test_group_names_that_the_source_cannot_show_get_a_warning(tmp_path):
     dropped = report("reshard", tmp_path / "a", tmp_path / "b", "--mesh", "fsdp=3")
     assert "group-names" not in codes(dropped["warnings"])
     assert mesh_of(weight(tmp_path / "b", 3, 1))["_dim_group_names"] == ["0"]
+
+
+@pytest.mark.parametrize("evidence", ["optim*", "fsdp_config.json"])
+def test_guessed_group_names_are_a_loss_unless_the_files_are_fsdp2s(tmp_path, evidence):
+    source, out = shutil.copytree(FLAT, tmp_path / "in"), tmp_path / "out"
+    for file in {*source.glob("optim*"), source / "fsdp_config.json"} - {*source.glob(evidence)}:
+        file.unlink()
+    mesh = "--mesh", "ddp=2,fsdp=2"
+    assert codes(report("plan", source, *mesh)["warnings"]) == {"group-names"}
+    for file in list(source.glob(evidence)):
+        file.unlink()
+    allow_loss("guessed-groups", "may be FSDP1's", out, "reshard", source, out, *mesh)
+    assert mesh_of(weight(out, 4, 1))["_dim_group_names"] == ["2", "3"]
 
 
 def test_a_verl_job_without_replicas_gets_a_mesh_of_one_axis(tmp_path):

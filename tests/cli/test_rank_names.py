@@ -182,8 +182,9 @@ def test_each_new_rank_gets_the_own_state_of_an_old_one(tmp_path):
     for rank in range(4):
         torch.save({"position": rank}, source / f"loader_rank{rank}.pt")
     (source / "log_rank0.txt").write_text("step 1")
-    done = run("reshard", source, tmp_path / "out", "--world-size", 6)
-    assert "'loader_rank#.pt' of old rank R mod 4" in done.stderr and "log_rank0.txt" in done.stderr
+    done = run("reshard", source, tmp_path / "out", "--world-size", 6, "--allow", "data-position")
+    assert "'loader_rank#.pt' of old rank R mod 4" in done.stderr
+    assert (tmp_path / "out/log_rank0.txt").exists()
     positions = [torch.load(tmp_path / f"out/loader_rank{r}.pt")["position"] for r in range(6)]
     assert positions == [0, 1, 2, 3, 0, 1]
     (source / "loader_rank3.pt").unlink()

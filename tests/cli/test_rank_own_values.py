@@ -6,6 +6,7 @@ import torch.distributed.tensor  # Lets torch.load make DTensors.
 from harness import FIXTURES, codes, digests, refusal, report, run
 
 FLAT = FIXTURES / "ranks/verl-fsdp2-flat/ckpt"
+ALLOW = "--allow", "data-position"
 
 
 def saved_with(folder, values_of):
@@ -28,7 +29,7 @@ def own_values(rank):
 def test_each_new_rank_gets_the_own_values_of_an_old_one(tmp_path, world_size):
     source = saved_with(tmp_path / "in", own_values)
     assert report("validate", source, "--deep")["findings"] == []
-    done = run("reshard", source, tmp_path / "out", "--world-size", world_size)
+    done = run("reshard", source, tmp_path / "out", "--world-size", world_size, *ALLOW)
     assert ("old rank R mod 4" in done.stderr) == (world_size != 4)
     run("validate", tmp_path / "out", "--deep", "--strict")
     for rank in range(world_size):
@@ -47,7 +48,7 @@ def test_another_format_keeps_the_value_of_every_rank(tmp_path):
 
 def test_leaving_a_key_out_leaves_it_out_for_every_rank(tmp_path):
     source = saved_with(tmp_path / "in", own_values)
-    run("reshard", source, tmp_path / "out", "--world-size", 2, "--exclude", "rng")
+    run("reshard", source, tmp_path / "out", "--world-size", 2, "--exclude", "rng", *ALLOW)
     assert "rng" not in torch.load(tmp_path / "out/rank1.pt", weights_only=False)
 
 
@@ -74,7 +75,7 @@ def test_steps_and_weights_that_differ_are_damage(tmp_path, values_of, code):
 
 def test_a_copy_of_an_own_value_is_each_ranks_own(tmp_path):
     source = saved_with(tmp_path / "in", own_values)
-    run("reshard", source, tmp_path / "out", "--world-size", 3, "--copy", "rng=twin")
+    run("reshard", source, tmp_path / "out", "--world-size", 3, "--copy", "rng=twin", *ALLOW)
     run("validate", tmp_path / "out", "--deep")
     for rank in range(3):
         state = torch.load(tmp_path / f"out/rank{rank}.pt", weights_only=False)

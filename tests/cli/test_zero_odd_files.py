@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from harness import codes, fixture, refusal, report
+from harness import allow_loss, codes, fixture, losses, refusal, report
 from zero_files import TAG, Layout, Parameter, Training, ZeroStageEnum, edit
 
 
@@ -23,15 +23,16 @@ def first_state(content):
 
 
 @pytest.mark.parametrize("stage", [2, 3])
-def test_each_job_that_leaves_a_blockwise_state_out_says_so(tmp_path, stage):
+def test_a_blockwise_state_is_a_loss_in_another_format_and_fits_no_other_ranks(tmp_path, stage):
     run = Layout(training(stage), 3).write(tmp_path / "run")
     edit(run / TAG, "*optim*", lambda content: first_state(content).update(absmax1=torch.ones(256)))
-    for words in (
-        ("convert", run, tmp_path / "out", "--to", "dcp", "--world-size", 2),
-        ("diff", run, tmp_path / "out", "--values", "--allow-partial"),
-    ):
-        unread = [found for found in report(*words)["warnings"] if found["code"] == "unread"]
-        assert "absmax1" in unread[0]["message"]
+    out = tmp_path / "out"
+    words = ["convert", run, out, "--to", "dcp"]
+    assert "keyless" in losses(*words, "--include", "optim.state.*")
+    report(*words, "--exclude", "optim.*", "--dry-run")
+    allow_loss("keyless", "absmax1", out, *words)
+    compared = report("diff", run, out, "--values", "--allow-partial")
+    assert any("absmax1" in found["message"] for found in compared["warnings"])
     assert "absmax1" in refusal("reshard", run, tmp_path / "z", "--world-size", 2)
 
 
@@ -75,13 +76,47 @@ def test_a_model_file_from_a_job_of_another_size_is_damage(tmp_path):
     assert [found["file"] for found in findings if found["code"] == "record-mismatch"] == [name]
 
 
-def test_a_group_at_another_step_is_named_since_only_one_count_has_a_key(tmp_path):
+def test_a_group_at_another_step_has_a_key_for_it(tmp_path):
     job = Training({"stage": 2}, [[parameter("a", 7, 5)], [parameter("b", 9)]])
     run = Layout(job, 3).write(tmp_path / "run")
     late = torch.tensor(900.0)
     edit(run / TAG, "*optim*", lambda content: first_state(content).update(step=late))
-    unread = [found for found in report("validate", run)["findings"] if found["code"] == "unread"]
-    assert "group 1 has another step count" in unread[0]["message"]
+    report("convert", run, tmp_path / "out.pt", "--to", "torch")
+    optim = torch.load(tmp_path / "out.pt", weights_only=False)["optim"]
+    assert (optim["step"], optim["group_state"]["1"]["step"]) == (late, job.step)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_dynamic_loss_scaler_has_keys(tmp_path, stage):
+    def make_dynamic(content):
+        zero = content["optimizer_state_dict"]
+        zero["dynamic_loss_scale"] = True
+        vars(zero["loss_scaler"]).update(cur_scale=512.0, cur_iter=7, dynamic=True)
+
+    run = Layout(training(stage), 3).write(tmp_path / "run")
+    edit(run / TAG, "*optim*", make_dynamic)
+    report("reshard", run, tmp_path / "zero", "--world-size", 2)
+    report("convert", tmp_path / "zero", tmp_path / "out.pt", "--to", "torch")
+    scaler = torch.load(tmp_path / "out.pt", weights_only=False)["optim"]["loss_scaler"]
+    assert scaler == {"cur_scale": 512.0, "cur_iter": 7, "dynamic": True}
+
+
+def test_a_scale_of_each_ranks_partition_fits_no_other_ranks(tmp_path):
+    run = Layout(training(2), 3).write(tmp_path / "run")
+    scales = iter(torch.arange(3.0))
+    edit(
+        run / TAG, "*optim*", lambda content: first_state(content).update(max1=next(scales).clone())
+    )
+    reason = refusal("reshard", run, tmp_path / "out", "--world-size", 2)
+    assert "'optim.group_state.0.max1' differs between ranks" in reason
+
+
+def test_a_blockwise_state_is_a_keyless_value_of_each_rank(tmp_path):
+    run = Layout(training(2), 3).write(tmp_path / "run")
+    edit(run / TAG, "*optim*", lambda content: first_state(content).update(absmax1=torch.rand(2)))
+    [part] = report("inspect", run, "--digest")["parts"]
+    state = [(one["key"], one["rank"]) for one in part["keyless"] if one["kind"] == "state"]
+    assert state == [("optim.state.group_0.absmax1", rank) for rank in range(3)]
 
 
 def test_optimizer_files_of_two_precisions_are_refused(tmp_path):

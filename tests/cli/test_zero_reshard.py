@@ -1,5 +1,6 @@
 """`reshard` of DeepSpeed's checkpoints: its folders, warnings and refusals."""
 
+import json
 import struct
 import zipfile
 
@@ -88,7 +89,7 @@ def test_a_trainers_step_keeps_its_shape(tmp_path):
 
     assert "batch-size" in codes(warnings)
     assert not codes(warnings) & {"dropped", "format-changed"}
-    assert names_in(target) == names_in(step)
+    assert names_in(target) == sorted([*names_in(step), "rng_state_2.pth"])
     before, after = snapshot(step), snapshot(target)
     for name in set(names_in(step)) - {"global_step1"}:
         assert after[name] == before[name]
@@ -115,13 +116,15 @@ def test_the_same_size_needs_no_warning(tmp_path):
     assert report(*rewrite(STAGE_2, tmp_path / "out", 2))["warnings"] == []
 
 
-def test_client_state_that_differs_by_rank_is_dealt_out_with_a_warning(tmp_path):
-    folder = copy_fixture("stage3-sub-groups", tmp_path / "run")
-    edit(folder, "*rank_1_*model_states.pt", lambda content: content.update(epoch=5))
-    warnings = report(*rewrite(folder, tmp_path / "out", 5))["warnings"]
-    assert said(warnings, "per-rank-state").endswith(": epoch")
-    files = load_folder(tmp_path / "out")
-    assert [content["epoch"] for content in files.values() if "epoch" in content] == [4, 5, 4, 4, 5]
+def test_a_new_config_reaches_every_file_unless_it_changes_the_layout(tmp_path):
+    words = [*rewrite(STAGE_2, tmp_path / "out", 3), "--set"]
+    config = load_folder(STAGE_2 / TAG)["mp_rank_00_model_states.pt"]["ds_config"]
+    other = config | {"zero_optimization": {"stage": 2, "round_robin_gradients": True}}
+    assert "decide the layout" in refusal(*words, f"ds_config={json.dumps(other)}")
+    assert "follows from the layout" in refusal(*words, "dp_world_size=9")
+    run(*words, f"ds_config={json.dumps(config | {'steps_per_print': 7})}")
+    files = load_folder(tmp_path / "out" / TAG).values()
+    assert [content["ds_config"]["steps_per_print"] for content in files] == [7] * 4
 
 
 @pytest.mark.parametrize("case", ["stage0", "universal-stage2", "universal-stage3"])

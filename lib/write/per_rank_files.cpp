@@ -1,0 +1,204 @@
+#include "lib/write/per_rank_files.hpp"
+
+#include <algorithm>
+#include <deque>
+#include <map>
+
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
+#include "lib/format/registry.hpp"
+#include "lib/transform/rename.hpp"
+#include "lib/transform/set_values.hpp"
+
+namespace shardkit {
+namespace {
+
+/// Files whose names differ only in one number.
+struct RankSeries {
+  std::map<int64_t, std::string> files;  ///< By that number.
+  /// A word or a profile says that the number is a rank. Otherwise only the count of files does.
+  bool is_named_for_ranks = false;
+
+  [[nodiscard]] int count() const { return static_cast<int>(files.size()); }
+  [[nodiscard]] bool has_no_gap() const { return files.rbegin()->first == count() - 1; }
+};
+
+bool is_named_for_data(const std::string& path) {
+  return frameworks().has_word(WordList::data_position, Name(name_of(path)));
+}
+
+/// Logs, samples and test results are numbered by rank too, and no job loads them.
+bool may_hold_own_state(const StepFile& file) {
+  if (file.role == StepFile::Role::carried) return true;
+  const Name name(name_of(file.name));
+  for (const Named other : {Named::not_per_rank, Named::by_product, Named::whole_state}) {
+    if (frameworks().says(other, name) != nullptr) return false;
+  }
+  if (file.role == StepFile::Role::in_part) return file.part == file.name;
+  return frameworks().says(Named::state_file, name) != nullptr ||
+         (name.matches("*.txt") && is_named_for_data(file.name));
+}
+
+/// The series that the file is of if its last number is a rank, though no word says so.
+std::optional<RankInName> rank_by_last_number(const std::string& path) {
+  const Frameworks& known = frameworks();
+  const Name name(path);
+  if (name.numbers().empty()) return std::nullopt;
+  const Name::Number& last = name.numbers().back();
+  if (path.find('/', last.end) != std::string::npos ||
+      known.number_after(WordList::step, name) == &last ||
+      known.says_of_any(Named::numbered_model, path) != nullptr ||
+      known.says_of_any(Named::piece, path) != nullptr ||
+      known.says_of_any(Named::by_product, path) != nullptr) {
+    return std::nullopt;
+  }
+  return RankInName{std::string(path).replace(last.begin, last.end - last.begin, "*"), last.value};
+}
+
+/// By the files' names with `*` for the rank.
+std::map<std::string, RankSeries> find_rank_series(const Inventory& step,
+                                                   const std::set<std::string>& copied) {
+  std::map<std::string, RankSeries> found;
+  for (const std::string& name : copied) {
+    const StepFile& file = *step.find_file(name);
+    if (!may_hold_own_state(file)) continue;
+    const std::optional<RankInName> named = frameworks().rank_of_file(name);
+    const std::optional<RankInName> rank = named ? named : rank_by_last_number(name);
+    if (!rank) continue;
+    RankSeries& series = found[rank->series];
+    series.files.emplace(rank->rank, name);
+    series.is_named_for_ranks = named || file.role == StepFile::Role::carried;
+  }
+  std::erase_if(found, [&](const auto& one) {
+    const auto& [pattern, series] = one;
+    if (series.is_named_for_ranks) {
+      // A model that is in one piece has that piece whatever its number of replicas.
+      return series.count() == 1 &&
+             frameworks().says_of_any(Named::piece, series.files.begin()->second) != nullptr;
+    }
+    // Only one rank of each data-parallel replica may save its place in the data.
+    const int ranks = step.world_size().value_or(0);
+    const bool fits_ranks =
+        is_named_for_data(pattern) ? ranks % series.count() == 0 : ranks == series.count();
+    return series.count() == 1 || !series.has_no_gap() || !fits_ranks;
+  });
+  return found;
+}
+
+/// Whether the names of further ranks' files follow from these. They do not if another number in
+/// them may be the number of ranks.
+bool tells_further_names(const std::string& pattern, const RankSeries& series) {
+  const Name name(pattern);
+  const Name::Number* step = frameworks().number_after(WordList::step, name);
+  return series.has_no_gap() && std::ranges::count(pattern, '*') == 1 &&
+         std::ranges::none_of(name.numbers(), [&](const Name::Number& number) {
+           return &number != step && number.value == series.count();
+         });
+}
+
+/// The keys in a file that the options would leave out or change.
+std::vector<std::string> keys_that_flags_match(const StateDict& file,
+                                               const TransformRequest& request) {
+  std::vector<std::string> globs = request.keys.exclude;
+  for (const std::string& rule : request.set) globs.push_back(parse_set_rule(rule).glob);
+  std::deque<RenameRule> renames(request.keys.rename.begin(), request.keys.rename.end());
+  return keys_where(file, [&](const Entry& entry) {
+    const auto matches = [&](const std::string& glob) { return glob_matches(glob, entry.key); };
+    const auto changes = [&](RenameRule& rule) { return rule.apply(entry.key) != entry.key; };
+    return std::ranges::any_of(globs, matches) || std::ranges::any_of(renames, changes);
+  });
+}
+
+/// Null if no format reads the file by itself, so that it has no keys.
+std::shared_ptr<const StateDict> read_carried_file(const Inventory& step, const std::string& name,
+                                                   const Runtime& runtime) {
+  const std::string head = read_head(*step.folder.open_existing(name), Format::kHeadSize);
+  const Format* format =
+      registry().best_by([&](const Format& one) { return one.recognize_file(name, head); });
+  if (format == nullptr) return nullptr;
+  std::shared_ptr<const StateDict> file;
+  const auto read = [&] {
+    file = read_part({step.folder.path_of(name), step.folder, name, format},
+                     PartRole::training_state, runtime);
+  };
+  return refusal_of(read) ? nullptr : file;
+}
+
+}  // namespace
+
+std::vector<RepeatedFile> plan_per_rank_files(WritePlan& plan,
+                                              const std::set<std::string>& copied) {
+  if (!plan.world_size) return {};
+  const Inventory& step = plan.step();
+  const int new_ranks = *plan.world_size;
+  std::vector<RepeatedFile> repeated;
+  for (const auto& [pattern, series] : find_rank_series(step, copied)) {
+    const int old_ranks = std::max(step.world_size().value_or(0), series.count());
+    if (new_ranks == series.count() || new_ranks == old_ranks) continue;
+    std::vector<std::string> names;
+    for (const auto& [rank, name] : series.files) names.push_back(name);
+    const auto warn_of_lacking_files = [&] {
+      plan.warnings.warn_of_keys(Code::per_rank_state,
+                                 "these files are copied, and further ranks have none", names);
+    };
+    // One rank often saves a file for the whole job.
+    if (series.count() == 1 && old_ranks > 1) {
+      if (is_named_for_data(pattern) && new_ranks > old_ranks) warn_of_lacking_files();
+      continue;
+    }
+
+    const RankDifferences differences = compare_ranks(series.count(), pattern, [&](int rank) {
+      plan.runtime.check_cancelled();
+      return read_own_values(step.folder.open_existing(names[rank]));
+    });
+    // Models and configs are numbered too, and a file that is not understood may be either.
+    const bool is_opaque = differences.positions == std::vector{pattern};
+    if (!series.is_named_for_ranks && !is_named_for_data(pattern) &&
+        (differences.has_floats || is_opaque)) {
+      continue;
+    }
+    std::string outcome = fmt::format("{} are copied as they are for a job of {}",
+                                      summarize_keys(names), count_of(new_ranks, "rank"));
+    if (new_ranks > series.count() && differences.positions.empty()) {
+      if (!tells_further_names(pattern, series)) {
+        warn_of_lacking_files();
+        continue;
+      }
+      const size_t digits = names[0].size() + 1 - pattern.size();
+      for (int rank = series.count(); rank < new_ranks; ++rank) {
+        repeated.push_back({std::string(pattern).replace(pattern.find('*'), 1,
+                                                         fmt::format("{:0{}}", rank, digits)),
+                            names[rank % series.count()]});
+      }
+      outcome = fmt::format("of {}, rank R gets that of old rank R mod {}", summarize_keys(names),
+                            series.count());
+    }
+    report_rank_differences(differences, outcome, plan.warnings);
+  }
+  return repeated;
+}
+
+void warn_of_flags_on_carried_files(WritePlan& plan) {
+  const TransformRequest& request = plan.recipe.transforms;
+  if (request.keys.exclude.empty() && request.keys.rename.empty() && request.set.empty()) return;
+  const Inventory& step = plan.step();
+  std::set<std::string> seen_series;
+  for (const FileAction& action : plan.actions) {
+    const bool is_kept =
+        action.kind == FileAction::Kind::copy || action.kind == FileAction::Kind::rewrite;
+    const StepFile* file = is_kept ? step.find_file(action.file) : nullptr;
+    if (file == nullptr || file->role != StepFile::Role::carried) continue;
+    // The first rank's file stands for those of the others.
+    const Name name(file->name);
+    if (!seen_series.insert(name.series()).second) continue;
+    if (const auto keys = read_carried_file(step, file->name, plan.runtime)) {
+      plan.warnings.warn_of_keys(
+          Code::unused_flag,
+          fmt::format("the files {} are carried along whole, so the flags do not reach their keys",
+                      quote(name.shown_series())),
+          keys_that_flags_match(*keys, request));
+    }
+  }
+}
+
+}  // namespace shardkit
