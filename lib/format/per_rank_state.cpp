@@ -157,8 +157,7 @@ void report_rank_differences(const RankDifferences& differences, std::string_vie
       differences.positions);
   warnings.warn_of_keys(
       Code::per_rank_state,
-      fmt::format("{}, so random streams and other values of single ranks repeat or end",
-                  outcome),
+      fmt::format("{}, so random streams and other values of single ranks repeat or end", outcome),
       differences.harmless);
 }
 

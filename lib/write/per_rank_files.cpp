@@ -139,7 +139,8 @@ std::vector<RepeatedFile> plan_per_rank_files(WritePlan& plan,
     for (const auto& [rank, name] : series.files) names.push_back(name);
     const auto warn_of_lacking_files = [&] {
       plan.warnings.warn_of_keys(Code::per_rank_state,
-                                 "these files are copied, and further ranks have none", names);
+                                 "these files keep their names, so some new ranks may find none",
+                                 names);
     };
     // One rank often saves a file for the whole job.
     if (series.count() == 1 && old_ranks > 1) {
@@ -159,11 +160,9 @@ std::vector<RepeatedFile> plan_per_rank_files(WritePlan& plan,
     }
     std::string outcome = fmt::format("{} are copied as they are for a job of {}",
                                       summarize_keys(names), count_of(new_ranks, "rank"));
-    if (new_ranks > series.count() && differences.positions.empty()) {
-      if (!tells_further_names(pattern, series)) {
-        warn_of_lacking_files();
-        continue;
-      }
+    if (differences.positions.empty() && !tells_further_names(pattern, series)) {
+      warn_of_lacking_files();
+    } else if (differences.positions.empty() && new_ranks > series.count()) {
       const size_t digits = names[0].size() + 1 - pattern.size();
       for (int rank = series.count(); rank < new_ranks; ++rank) {
         repeated.push_back({std::string(pattern).replace(pattern.find('*'), 1,

@@ -166,6 +166,14 @@ def test_files_that_are_no_state_of_a_rank_are_only_copied(tmp_path, name):
     assert not (tmp_path / "out" / name.format(4)).exists()
 
 
+@pytest.mark.parametrize("world", [2, 6])
+def test_names_that_hold_the_number_of_ranks_are_not_made_up(tmp_path, world):
+    source = beside_dcp(tmp_path / "in", lambda rank: {"at": 9}, "own_rank{}_of_4.pt")
+    warnings = report("reshard", source, tmp_path / "out", "--world-size", world)["warnings"]
+    assert "may find none: own_rank{0..3}_of_4.pt" in said(warnings, "per-rank-state")
+    assert len(list((tmp_path / "out").glob("own*"))) == 4
+
+
 def test_the_position_of_a_single_rank_is_known_by_its_name(tmp_path):
     source = beside_dcp(tmp_path / "in", lambda rank: {"at": 9}, "loader_rank{}.pt", 1, 1)
     assert set(losses("plan", source, "--world-size", 2)) == {"data-position"}
