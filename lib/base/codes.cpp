@@ -133,6 +133,7 @@ constexpr std::array kCodeRows = {
     warning(Code::batch_size, "batch-size", Level::writing),
     warning(Code::format_changed, "format-changed", Level::writing),
     warning(Code::mesh_lost, "mesh-lost", Level::writing),
+    warning(Code::group_names, "group-names", Level::writing),
     warning(Code::uneven_split, "uneven-split", Level::writing),
     warning(Code::scattered_shard, "scattered-shard", Level::writing),
     warning(Code::uncut, "uncut", Level::writing),
@@ -164,7 +165,7 @@ constexpr std::array kCodeRows = {
          "leave them out with --exclude if the model does without them"),
     loss(Code::unmerged_adapter, "unmerged-adapter", "merge the adapter with PEFT"),
     loss(Code::lacks_keys, "lacks-keys", "if one is a tied weight, add it with --copy"),
-    loss(Code::group_names, "group-names", "`convert --to dcp` needs no such names"),
+    loss(Code::guessed_groups, "guessed-groups", "`convert --to dcp` needs no such names"),
     loss(Code::outside_link, "outside-link", "put a copy in the link's place, or remove the link"),
 };
 

@@ -53,6 +53,7 @@ enum class Code : std::uint8_t {
   batch_size,
   format_changed,
   mesh_lost,
+  group_names,
   uneven_split,
   scattered_shard,
   uncut,
@@ -76,7 +77,7 @@ enum class Code : std::uint8_t {
   unplaced,
   unmerged_adapter,
   lacks_keys,
-  group_names,
+  guessed_groups,
   outside_link,
 };
 

@@ -9,6 +9,7 @@
 
 #include "lib/copy/copy_plan.hpp"
 #include "lib/format/cast_choice.hpp"
+#include "lib/format/per_rank_state.hpp"
 #include "lib/layout/save_plan.hpp"
 #include "lib/numeric/cast.hpp"
 #include "lib/read/source.hpp"
@@ -169,6 +170,11 @@ class Format {
   /// Fills in the builder's latest origin, and adds its files, records and entries. Damage is
   /// reported to the builder; what is not supported throws Error.
   virtual void read(StateDictBuilder& builder, const ReadRequest& request) const = 0;
+  /// The values in a file of one rank's own state; nothing if the format cannot decode the file.
+  [[nodiscard]] virtual std::optional<OwnValues> decode_own_values(
+      const std::shared_ptr<const Readable>& /*file*/) const {
+    return std::nullopt;
+  }
 
   // Writing, for a format whose traits say so.
 

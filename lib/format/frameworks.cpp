@@ -27,6 +27,7 @@ constexpr auto kNameLists = std::to_array<std::string_view>({"step",
                                                              "piece",
                                                              "sparse_piece",
                                                              "per_rank",
+                                                             "not_per_rank",
                                                              "counted",
                                                              "marker",
                                                              "unfinished_mark",
@@ -72,6 +73,8 @@ constexpr auto kWordLists = std::to_array<std::string_view>({"step",
                                                              "secret",
                                                              "holds_words",
                                                              "state_key",
+                                                             "random",
+                                                             "data_position",
                                                              "parameter"});
 constexpr auto kKeyLists = std::to_array<std::string_view>(
     {"optimizer_state", "buffer", "scale", "training_state", "weight"});

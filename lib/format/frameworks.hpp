@@ -30,6 +30,7 @@ enum class Named : std::uint8_t {
   piece,           ///< A model-parallel piece, numbered from 0 without gaps.
   sparse_piece,    ///< A model-parallel piece whose numbers may have gaps.
   per_rank,        ///< One rank's file. The first number in its name is the rank.
+  not_per_rank,    ///< A numbered file whose number is no rank, even if each rank has one.
   counted,         ///< A file whose last number says how many such files there are.
   marker,          ///< A file that is written last, and so shows that the save ended.
   unfinished_mark,     ///< A file that lies in a step until its save has ended.
@@ -79,6 +80,8 @@ enum class WordList : std::uint8_t {
   secret,             ///< A pattern of the name of a token, a password or the like.
   holds_words,        ///< A pattern of a name beneath which the names are a vocabulary's words.
   state_key,          ///< A pattern of a name in the key of training state.
+  random,             ///< A word in the name of a random stream.
+  data_position,      ///< A word in the name of a rank's place in its data.
   parameter,          ///< The whole last name of a key that is a parameter's.
 };
 

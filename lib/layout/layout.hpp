@@ -58,7 +58,10 @@ struct Layout {
 /// same keys and dtypes too. Throws Error with the first difference.
 [[nodiscard]] Layout layout_like(const StateDict& state_dict, const StateDict& like, bool exact);
 
-/// Warns that fully_shard would refuse to shard these tensors so, if there are any.
+/// fully_shard shards only parameters, and leaves buffers and all else as they are.
+[[nodiscard]] bool fully_shard_may_cut(const Entry& entry);
+
+/// Warns that fully_shard may refuse to shard these tensors so, if there are any.
 void warn_of_uneven_splits(std::span<const std::string> keys, Findings& warnings);
 
 /// The dims on which an entry's chunks are cut, ascending.

@@ -177,7 +177,8 @@ class RuleApplier {
     Holding holding{.boxes = BoxList(entry.shape.size()),
                     .placements = normalize(rule.placements, entry.shape.size())};
     const std::optional<size_t> axis = fsdp_axis(mesh, holding.placements);
-    if (axis && fully_shard_refuses(entry.shape, mesh.sizes, holding.placements, *axis)) {
+    if (axis && fully_shard_may_cut(entry) &&
+        fully_shard_refuses(entry.shape, mesh.sizes, holding.placements, *axis)) {
       uneven_.push_back(entry.key);
     }
     bool scattered = false;

@@ -8,6 +8,7 @@
 #include "lib/verdict/checks.hpp"
 #include "lib/write/casts.hpp"
 #include "lib/write/link_rules.hpp"
+#include "lib/write/per_rank_files.hpp"
 #include "lib/write/write_plan.hpp"
 
 namespace shardkit {
@@ -60,6 +61,7 @@ class FilePlanner {
         plan_.copied_parts.push_back(&part);
       }
     }
+    fit_per_rank_files();
     warn_of_what_stays_behind(plan_, explained_);
     if (plan_.recipe.keeps_run && step_.run) plan_run(*step_.run);
     warn_of_unchanged_copies();
@@ -146,6 +148,16 @@ class FilePlanner {
     add(std::move(file));
   }
 
+  void fit_per_rank_files() {
+    warn_of_flags_on_carried_files(plan_);
+    if (!plan_.recipe.copied_folder) return;
+    for (const RepeatedFile& file : plan_per_rank_files(plan_, copied_)) {
+      create({plan_.step_folder + file.name.substr(plan_.recipe.copied_folder->size()),
+              step_.folder.open_existing(file.original)},
+             fmt::format("a new rank needs it, and it is a copy of {}", file.original));
+    }
+  }
+
   /// A job may save its next step meanwhile, so nothing here is read from the run any later.
   void plan_run(const RunAround& run) {
     const std::string step_name = name_of(step_.path);
@@ -190,27 +202,6 @@ class FilePlanner {
   /// Warns of the copies that the layout or the other options were meant to change.
   void warn_of_unchanged_copies() {
     if (!plan_.recipe.copied_folder) return;
-    std::map<std::string, std::vector<std::string>> by_series;
-    for (const std::string& name : copied_) {
-      if (const auto rank = frameworks().rank_of_file(name)) {
-        by_series[rank->series].push_back(name);
-      }
-    }
-    std::vector<std::string> per_rank;
-    for (const auto& [series, names] : by_series) {
-      // A model that is in one piece has that piece whatever its number of replicas.
-      const bool is_only_piece =
-          names.size() == 1 && frameworks().says_of_any(Named::piece, names[0]) != nullptr;
-      if (!is_only_piece && plan_.world_size && plan_.world_size != std::ssize(names)) {
-        per_rank.insert(per_rank.end(), names.begin(), names.end());
-      }
-    }
-    plan_.warnings.warn_of_keys(
-        Code::per_rank_state,
-        "files that belong to one rank are kept as they are, and a job with "
-        "other ranks cannot use them",
-        per_rank);
-
     if (!plan_.recipe.rewrites.empty()) return;
     std::vector<std::string> labels;
     for (const Part& part : step_.parts) labels.push_back(part.label());

@@ -34,7 +34,8 @@ def changed_copy(name, folder, glob, change):
 
 
 def messages(*words):
-    return " ".join(one["message"] for one in report("diff", *words, status=1)["differences"])
+    found = report("diff", *words, status=1)["differences"]
+    return " ".join(f"{one['key']} {one['message']}" for one in found)
 
 
 def digests_of(path, file):
@@ -57,7 +58,7 @@ def digests_of(path, file):
         (STAGE_2, "*optim*", rescale, "optim.loss_scaler"),
         (STAGE_2, "*optim*", lambda x: zero_of(x).update(clip_grad=9.0), "optim.clip_grad"),
         (STAGE_3, "*rank_1_*model*", lambda x: x.update(global_steps=77), "own global_steps"),
-        (STAGE_3, "*rank_1_*model*", lambda x: x.update(position=2), "own position"),
+        (STAGE_3, "*rank_1_*model*", lambda x: x.update(position=2), "@1.position"),
         (STAGE_3, "*rank_1_*model*", lambda x: x.pop("lr_scheduler"), "own lr_scheduler"),
     ],
 )
@@ -80,15 +81,15 @@ def test_globs_select_among_the_values_without_keys(tmp_path):
 @pytest.mark.parametrize(
     "name, glob, change, named",
     [
-        (STAGE_2, "*optim*", rescale, "optim.loss_scaler"),
-        (STAGE_3, "*rank_1_*model*", lambda x: x.update(position=2), "rank 1's own position"),
+        (STAGE_2, "*optim*", rescale, "optim.loss_scaler.cur_scale"),
+        (STAGE_3, "*rank_1_*model*", lambda x: x.update(position=2), "@1.position"),
     ],
 )
-def test_state_that_a_conversion_lacks_is_a_difference(tmp_path, name, glob, change, named):
+def test_a_conversion_has_the_scaler_and_the_client_state(tmp_path, name, glob, change, named):
     source, out = changed_copy(name, tmp_path / "in", glob, change), tmp_path / "out"
     run("convert", source, out, "--to", "dcp")
-    assert named in messages(source, out, "--values")
-    assert named in run("diff", source, out, "--values", "--allow-partial").stderr
+    assert report("diff", source, out, "--values")["differences"] == []
+    assert named in messages(fixture(name), out, "--values")
 
 
 def test_settings_that_a_conversion_lacks_are_named(tmp_path):
@@ -138,7 +139,10 @@ def test_get_refuses_a_step_that_the_ranks_disagree_on(tmp_path):
     assert "warnings" not in report("get", changed, "global_steps")
 
 
-def test_get_warns_of_client_state_that_differs_by_rank(tmp_path):
-    changed = changed_copy(STAGE_3, tmp_path / "in", "*rank_1_*model*", lambda x: x.update(epoch=2))
-    [warning] = report("get", changed, "epoch")["warnings"]
+def test_get_warns_of_a_value_of_the_engine_that_differs_by_rank(tmp_path):
+    def change(content):
+        content["lr_scheduler"] = {"rate": 2}
+
+    changed = changed_copy(STAGE_3, tmp_path / "in", "*rank_1_*model*", change)
+    [warning] = report("get", changed, "lr_scheduler")["warnings"]
     assert warning["code"] == "replica-mismatch" and "rank_1_" in warning["file"]

@@ -51,6 +51,20 @@ def test_the_loss_of_a_mesh_is_named():
     assert "mesh-lost" in codes(found["warnings"])
 
 
+def test_a_stack_of_layers_is_no_mesh_and_none_of_fully_shards_business():
+    source = fixture("ecosystem/megatron-0.12-model-space-tp2-dp2")
+    assert codes(report("plan", source, "--world-size", 5)["warnings"]) == {"per-rank-state"}
+
+
+def test_an_uneven_split_is_named_for_parameters_on_a_dim_that_was_asked_for():
+    words = ["plan", fixture("good/fsdp2_tp_2x2"), "--world-size", 7]
+    for flags in ([], ["--shard-dim", 0]):
+        assert "uneven-split" not in codes(report(*words, *flags)["warnings"])
+    [warning] = report(*words, "--shard-dim", 1)["warnings"]
+    assert warning["code"] == "uneven-split" and "model.down.weight" in warning["message"]
+    assert "optim" not in warning["message"]
+
+
 def test_flat_parameters_are_shown_without_a_checkpoint():
     flat_params = ROOT / "tests/fuzz/seeds/flat_params/computed.json"
     shown = run("plan", "--flat-params", flat_params, "--world-size", 2).stdout

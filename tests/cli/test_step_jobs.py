@@ -97,9 +97,10 @@ def test_each_part_of_a_step_is_resharded_or_copied(tmp_path):
         [before], [after] = (checkpoints.load(side / part).values() for side in (step, out))
         assert torch.equal(before, after)
     copied = {name: digest for name, digest in snapshot(step).items() if "/" not in name}
+    copied["rng_state_2.pth"] = copied["rng_state_0.pth"]
     assert {name: digest for name, digest in snapshot(out).items() if "/" not in name} == copied
     assert {file["name"] for file in written["files"]} == set(snapshot(out))
-    assert "rng_state_{0..1}.pth" in said(written["warnings"], "per-rank-state")
+    assert "per-rank-state" not in codes(written["warnings"])
     assert "dropped" not in codes(written["warnings"])
 
     run("reshard", step, out, "--world-size", 4, "--force")

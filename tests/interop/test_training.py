@@ -107,7 +107,7 @@ def test_rank_files_of_four_ranks_train_on_on_three(tmp_path, python, style):
         assert "--flat-params" in refusal.stderr
         flags = ["--flat-params", tmp_path / "w4-flat-0.json"]
     done = run("reshard", tmp_path / "w4", tmp_path / "w3", "--world-size", 3, *flags)
-    assert "extra state" in done.stderr
+    assert "per-rank-state" not in done.stderr  # The ranks have equal extra state.
     assert ("mesh-lost" in done.stderr) == (style == "hsdp")
     (resumed,) = jobs(python, tmp_path, ("w3", new, True), style=style, rank_files=True)
     assert_identical(resumed, saved)
