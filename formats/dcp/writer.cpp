@@ -11,6 +11,7 @@
 #include "formats/torch_save/records.hpp"
 #include "lib/base/huge_pages.hpp"
 #include "lib/base/text.hpp"
+#include "lib/format/wrappers.hpp"
 #include "lib/geometry/box_index.hpp"
 #include "lib/numeric/dtype.hpp"
 #include "lib/read/record_reader.hpp"
@@ -247,7 +248,7 @@ class IndexEncoder {
 /// Objects, and tensors whose records hold more than shardkit can rebuild, are copied byte for
 /// byte.
 bool is_copied_whole(const WriteJob& job, const Entry& entry) {
-  return !entry.is_tensor || job.source.storage_layout_of(entry).is_foreign() ||
+  return !entry.is_tensor || keeps_records(job, entry) ||
          (is_quantized(entry.dtype) && !entry.traits().quantization);
 }
 
@@ -303,17 +304,18 @@ void add_boxes(CopyPlan& plan, const Entry& entry, DType dtype, const Entry& pla
   }
 }
 
-void warn_of_dropped(const WriteJob& job, const IndexExtras& extras) {
+void account_for_old_save(const WriteJob& job, const IndexExtras& extras) {
   if (extras.attribute_names.contains("all_local_plans")) {
-    job.warnings.add(make_finding(
-        Code::dropped,
-        {.message =
-             "the cached save plans (all_local_plans) describe the old files, and are left out"}));
+    job.key_actions.leave_out("the index's cached save plans describe the old files",
+                              {"all_local_plans"});
   }
+  // Only a job that verifies the manifest writes one, and it then refuses to load without it.
   if (job.state_dict().origin().folder.has_file(kChecksumManifest)) {
     job.warnings.add(make_finding(
-        Code::dropped, {.message = fmt::format("{} describes the old files, and is left out",
-                                               kChecksumManifest)}));
+        Code::dropped,
+        {.message = fmt::format(
+             "{} describes the old files, and is left out; resume without --verify-integrity",
+             kChecksumManifest)}));
   }
 }
 
@@ -353,7 +355,7 @@ CopyPlan plan_folder(const WriteJob& job) {
   }
 
   const auto* extras = dynamic_cast<const IndexExtras*>(state_dict.origin().extras.get());
-  if (extras != nullptr) warn_of_dropped(job, *extras);
+  if (extras != nullptr) account_for_old_save(job, *extras);
   plan.frame = [](const CopyItem& item, size_t index, uint32_t crc) {
     return torch_save::frame_tensor(item.dtype, item.boxes[index].sizes(),
                                     item.entry->traits().quantization, crc);

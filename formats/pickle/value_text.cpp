@@ -318,7 +318,11 @@ class JsonConverter {
       case Kind::integer:
       case Kind::big_integer:
         if (const std::optional<int64_t> number = as_whole_number(value)) return integer(*number);
-        throw_invalid("a whole number of at most 64 bits, since it is an int");
+        // A setting that is 0 was often written as an int, and Python takes a float in its place.
+        if (value.is_number_float() && value.get<double>() != std::trunc(value.get<double>())) {
+          return Value(value.get<double>());
+        }
+        throw_invalid("a whole number of at most 64 bits, or a fraction");
       case Kind::real:
         if (!value.is_number()) throw_invalid("a number");
         return Value(value.get<double>());

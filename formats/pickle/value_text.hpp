@@ -29,8 +29,9 @@ using Abbreviate = std::function<std::optional<std::string>(Value)>;
                                        const Abbreviate& abbreviate = {});
 
 /// The value that `json` spells, in the Python types of `old`: a float stays a float and a tuple a
-/// tuple, at any depth. Where `old` is None, each JSON type becomes its usual Python one. If the
-/// two are of different kinds, throws a Fault that says which kind is wanted.
+/// tuple, at any depth. Only a fraction makes a float of an int. Where `old` is None, each JSON
+/// type becomes its usual Python one. If the two are of different kinds, throws a Fault that says
+/// which kind is wanted.
 [[nodiscard]] Value value_from_json(Value old, std::string_view json, Document& document);
 
 }  // namespace shardkit::pickle

@@ -2,6 +2,7 @@
 
 #include "formats/pickle/access.hpp"
 #include "formats/pickle/encode.hpp"
+#include "formats/torch_save/viewed_bytes.hpp"
 #include "formats/torch_save/zip_writer.hpp"
 #include "lib/base/crc.hpp"
 
@@ -114,34 +115,51 @@ pickle::Value ArchiveSet::literal_tensor(pickle::Document& document, PlainTensor
   return add(document, std::move(like), std::move(storage));
 }
 
-void ArchiveSet::adopt(Archive& archive,
-                       const std::function<Storage(const Checksummed&)>& describe) {
+void ArchiveSet::adopt(Archive& archive, pickle::Value root, const Describe& describe) {
   constexpr size_t kKeyInStorageId = 2;
   std::map<std::string_view, pickle::Value> new_keys;
-  pickle::for_each_persistent(archive.root(), archive.budget(), [&](pickle::Value id) {
+  pickle::for_each_persistent(root, archive.budget(), [&](pickle::Value id) {
     const StorageRef storage = parse_storage(id);
     const auto [found, is_new] = new_keys.try_emplace(storage.key);
     pickle::Value& new_key = found->second;
     if (is_new) {
       new_key = archive.document().text(next_key());
       const Checksummed data = archive.storage(storage);
-      Storage& added = storages_.emplace_back(describe(data));
-      added.size = data.bytes.length;
-      added.crc = data.crc;
+      storages_.push_back({.size = data.bytes.length, .crc = data.crc});
+      describe(storage, data, storages_.back());
     }
     id.items()[kKeyInStorageId] = new_key;
   });
 }
 
 void ArchiveSet::adopt_record(Archive& archive, ChunkRef chunk) {
-  adopt(archive, [&](const Checksummed& data) {
-    return Storage{.entry = chunk.entry, .excerpt = {chunk.copy, data.bytes.offset}};
+  adopt(archive, archive.root(), [&](const StorageRef&, const Checksummed& data, Storage& storage) {
+    storage.entry = chunk.entry;
+    storage.excerpt = {chunk.copy, data.bytes.offset};
   });
 }
 
 void ArchiveSet::adopt_file(Archive& archive) {
-  adopt(archive,
-        [&](const Checksummed& data) { return Storage{.content = slice_of(archive, data.bytes)}; });
+  adopt(archive, archive.root(), [&](const StorageRef&, const Checksummed& data, Storage& storage) {
+    storage.content = slice_of(archive, data.bytes);
+  });
+}
+
+void ArchiveSet::adopt_values(Archive& archive, pickle::Value values, const std::string& name,
+                              bool blanks_unviewed) try {
+  const ViewedBytes viewed(blanks_unviewed ? values : pickle::Value(), archive.budget());
+  adopt(archive, values, [&](const StorageRef& old, const Checksummed& data, Storage& storage) {
+    storage.content = viewed.blanked(old, archive.content(), data.bytes);
+    if (storage.content) {
+      storage.crc = crc_of_blanked(*storage.content, *archive.content(), data);
+      return;
+    }
+    storage.content = slice_of(archive, data.bytes);
+    if (data.crc != 0) storage.provenance = std::make_shared<Provenance>(Provenance{name, data});
+  });
+} catch (const Fault& fault) {
+  throw DamagedError(
+      {make_finding(fault.code_or(Code::bad_record), {.file = name, .message = fault.what()})});
 }
 
 uint32_t ArchiveSet::find_record(const StateDict& source, const std::string& name, int64_t offset) {
@@ -157,13 +175,12 @@ uint32_t ArchiveSet::find_record(const StateDict& source, const std::string& nam
 }
 
 void ArchiveSet::adopt_file(Archive& archive, const StateDict& source, const std::string& name) {
-  adopt(archive, [&](const Checksummed& data) {
-    Storage storage{.content = slice_of(archive, data.bytes)};
+  adopt(archive, archive.root(), [&](const StorageRef&, const Checksummed& data, Storage& storage) {
+    storage.content = slice_of(archive, data.bytes);
     if (data.crc != 0) {
       storage.provenance = std::make_shared<Provenance>(
           Provenance{name, data, find_record(source, name, data.bytes.offset)});
     }
-    return storage;
   });
 }
 

@@ -45,6 +45,11 @@ class ArchiveSet {
   /// As above, for the file `name` of `source`. The storages' CRCs are checked as they are copied.
   void adopt_file(Archive& archive, const StateDict& source, const std::string& name);
 
+  /// Takes over the storages that `values` reaches in `archive`, which is the whole file `name`.
+  /// With `blanks_unviewed`, they get zeros where no tensor in `values` views them.
+  void adopt_values(Archive& archive, pickle::Value values, const std::string& name,
+                    bool blanks_unviewed);
+
   void end_file(std::string name, pickle::Value root);
 
   void finish();
@@ -73,7 +78,9 @@ class ArchiveSet {
 
   std::string next_key() const { return std::to_string(storages_.size()); }
   pickle::Value add(pickle::Document& document, PlainTensor tensor, Storage storage);
-  void adopt(Archive& archive, const std::function<Storage(const Checksummed&)>& describe);
+  /// `describe` gets each storage with its old CRC and size, and says where its data comes from.
+  using Describe = std::function<void(const StorageRef&, const Checksummed&, Storage&)>;
+  void adopt(Archive& archive, pickle::Value root, const Describe& describe);
   uint32_t find_record(const StateDict& source, const std::string& name, int64_t offset);
   EntryCopies& copies_of(const Entry& entry, DType dtype);
   void place(uint32_t file, uint32_t member, const Storage& storage);

@@ -5,6 +5,7 @@
 
 #include "formats/pickle/access.hpp"
 #include "formats/pickle/encode.hpp"
+#include "formats/torch_save/dict_attributes.hpp"
 #include "formats/torch_save/records.hpp"
 #include "formats/torch_save/remote.hpp"
 #include "formats/torch_save/sharded.hpp"
@@ -13,6 +14,7 @@
 #include "lib/base/keys.hpp"
 #include "lib/base/sha256.hpp"
 #include "lib/base/text.hpp"
+#include "lib/format/wrappers.hpp"
 #include "lib/geometry/coverage.hpp"
 
 namespace shardkit::torch_save {
@@ -43,6 +45,15 @@ bool makes_meta_tensor(Value value) { return value.is_named("_rebuild_meta_tenso
 
 bool is_sharded_class(Value global) {
   return global.is_named("DTensor") || global.is_named("ShardedTensor");
+}
+
+/// Whether a tensor's attributes are only flags and names, such as `_is_buffer`. The code that
+/// makes the tensor sets those anew, whereas a number or a tensor may have been learned.
+bool are_only_labels(Value attributes) {
+  using pickle::Kind;
+  return attributes.is(Kind::dict) && std::ranges::all_of(attributes.items(), [](Value item) {
+           return item.is(Kind::text) || item.is(Kind::boolean) || item.is(Kind::none);
+         });
 }
 
 /// A box of a sharded tensor that this rank does not hold; nothing if there is none.
@@ -181,10 +192,15 @@ void Importer::add_whole(const NestingPath& path, pickle::Value value) {
               .unwrapped = tensor->unwrapped,
               .requires_grad = tensor->requires_grad,
               .wrapper_type = tensor->wrapper_type};
-    chunk = tensor_chunk(*tensor);
+    // An unknown wrapper gets a record of its own, so that a writer can copy it whole.
+    const bool is_unknown = tensor->unwrapped && !is_plain_wrapper(tensor->wrapper_type);
+    chunk = is_unknown ? object_chunk(value) : tensor_chunk(*tensor);
     if (const std::optional<Value> attributes = attributes_of(value)) {
-      add_keyless(info.key, KeylessKind::attributes, *attributes);
+      add_keyless(info.key,
+                  are_only_labels(*attributes) ? KeylessKind::setting : KeylessKind::attributes,
+                  *attributes);
     }
+    if (is_more_than_elements(value)) note_nested_file();
   } else if (const std::optional<ForeignTensor> foreign = as_foreign_tensor(value)) {
     info.dtype = foreign->dtype;
     info.shape = foreign->shape;
@@ -224,10 +240,22 @@ void Importer::mark_as_layout(std::string key) {
   builder_.add_keyless({std::move(key), KeylessKind::without_layout, rank_, file_.name});
 }
 
+void Importer::note_nested_file() {
+  if (nested_file_) builder_.origin().nested_files.push_back(std::move(*nested_file_));
+  nested_file_.reset();
+}
+
 std::vector<Leaf> Importer::leaves(const NestingPath& prefix) {
   std::vector<EmptyContainer> empty_containers;
-  std::vector<Leaf> found =
-      flatten(archive_.root(), prefix, archive_.budget(), rank_ == 0 ? &empty_containers : nullptr);
+  std::vector<DictOfClass> dicts;
+  std::vector<Leaf> found = flatten(archive_.root(), prefix, archive_.budget(),
+                                    rank_ == 0 ? &empty_containers : nullptr, &dicts);
+  if (rank_ == 0) nested_file_ = NestedFile{file_.name, prefix};
+  if (!dicts.empty() || (prefix.empty() && is_bare_root(archive_.root(), found)))
+    note_nested_file();
+  for (auto& [name, attributes] : find_keyless_attributes(archive_, dicts, found)) {
+    add_keyless(std::move(name), KeylessKind::attributes, attributes);
+  }
   for (EmptyContainer& container : empty_containers) {
     builder_.add_empty_container(std::move(container));
   }
@@ -265,7 +293,7 @@ void Importer::warn_of_keyless_tensors() {
       Code::unread,
       {.file = file_.name,
        .message = "it has tensors under no key, such as attributes of another tensor or of a dict; "
-                  "their values are not checked, compared or converted"}));
+                  "their values are not checked"}));
 }
 
 void Importer::check_unused_storages() {

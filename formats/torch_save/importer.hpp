@@ -59,6 +59,8 @@ class Importer {
  private:
   [[nodiscard]] std::vector<Checksummed> unused_storages();
   [[nodiscard]] std::string describe_storage(const StorageRef& storage);
+  /// Adds the file to Origin::nested_files, once, if it is rank 0's and leaves() has flattened it.
+  void note_nested_file();
 
   StateDictBuilder& builder_;
   DataFile file_;
@@ -72,6 +74,7 @@ class Importer {
   std::shared_ptr<Splice> objects_;
   uint32_t objects_file_ = kNone;
   std::function<std::string(pickle::Value)> fingerprint_of_;
+  std::optional<NestedFile> nested_file_;
   bool has_broken_leaf_ = false;
 };
 

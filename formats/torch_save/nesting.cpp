@@ -16,22 +16,6 @@ namespace {
 using pickle::Kind;
 using pickle::Value;
 
-/// The keys and values of a dict, or of a standard Mapping that pickles one inside it; else null.
-std::vector<Value>* items_of(Value value) {
-  if (!value.is_object()) return pickle::mapping_items(value);
-  if (value.module() == "collections" && value.is_named("Counter") && !value.arguments().empty()) {
-    return pickle::mapping_items(value.arguments()[0]);
-  }
-  // Protocols 0 and 1 make a subclass of dict as _reconstructor(its class, dict, its items).
-  const bool is_reconstructed = value.is_named("_reconstructor") && value.arguments().size() == 3;
-  if (is_reconstructed && value.arguments()[2].is(Kind::dict)) return &value.arguments()[2].items();
-  const Value type = is_reconstructed ? value.arguments()[0] : value;
-  // Protocol 2 gives UserDict its name in Python 2.
-  const bool is_user_dict = type.is_named("UserDict") || type.is_named("IterableUserDict");
-  const Value* data = is_user_dict ? pickle::find_attribute(value, "data") : nullptr;
-  return pickle::mapping_items(data != nullptr ? *data : value);
-}
-
 bool is_mapping(Value value) {
   // The pickle of an empty defaultdict or OrderedDict sets no items, so only its class tells.
   return items_of(value) != nullptr ||
@@ -41,8 +25,12 @@ bool is_mapping(Value value) {
 
 class Flattener {
  public:
-  Flattener(NestingPath prefix, WorkBudget& budget, std::vector<EmptyContainer>* empty_containers)
-      : path_(std::move(prefix)), budget_(budget), empty_containers_(empty_containers) {}
+  Flattener(NestingPath prefix, WorkBudget& budget, std::vector<EmptyContainer>* empty_containers,
+            std::vector<DictOfClass>* dicts)
+      : path_(std::move(prefix)),
+        budget_(budget),
+        empty_containers_(empty_containers),
+        dicts_(dicts) {}
 
   std::vector<Leaf> run(Value root) {
     visit({.value = root});
@@ -63,7 +51,7 @@ class Flattener {
     const bool is_dict = is_mapping(leaf.value);
     if (!is_dict || !enter_dict(leaf.value)) {
       // A key needs a name, also where the file holds a bare tensor or list.
-      if (path_.empty()) path_.emplace_back("value");
+      if (path_.empty()) path_.emplace_back(kBareRootKey);
       if (!is_entered_list(leaf.value, /*depth=*/0)) {
         spend_on_path(is_first_visit);
         leaf.path = path_;
@@ -71,6 +59,9 @@ class Flattener {
         return;
       }
       enter_list(leaf.value.items());
+    } else if (dicts_ != nullptr && leaf.value.is_object()) {
+      if (!path_.empty()) spend_on_path(is_first_visit);
+      dicts_->push_back({path_, leaf.value, leaves_before, leaves_.size() - leaves_before});
     }
     if (empty_containers_ != nullptr && leaves_.size() == leaves_before && !path_.empty()) {
       spend_on_path(is_first_visit);
@@ -113,6 +104,7 @@ class Flattener {
     }
     const size_t leaves_before = leaves_.size();
     const size_t empty_before = empty_containers_ != nullptr ? empty_containers_->size() : 0;
+    const size_t dicts_before = dicts_ != nullptr ? dicts_->size() : 0;
     const bool is_first_visit = entered_.insert(items).second;
     for (size_t i = 0; i < items->size(); i += 2) {
       enter(step_of_key((*items)[i]), *items, i + 1, is_first_visit);
@@ -122,6 +114,7 @@ class Flattener {
     if (has_one_key_type || are_distinct(std::span(leaves_).subspan(leaves_before))) return true;
     leaves_.resize(leaves_before);
     if (empty_containers_ != nullptr) empty_containers_->resize(empty_before);
+    if (dicts_ != nullptr) dicts_->resize(dicts_before);
     return false;
   }
 
@@ -173,6 +166,7 @@ class Flattener {
   NestingPath path_;
   WorkBudget& budget_;
   std::vector<EmptyContainer>* empty_containers_;
+  std::vector<DictOfClass>* dicts_;
   std::vector<Leaf> leaves_;
   std::unordered_set<const std::vector<Value>*> entered_;
 };
@@ -233,9 +227,29 @@ Kind kind_entered_by(const PathStep& step) { return step.enters_list() ? Kind::l
 
 }  // namespace
 
+std::vector<Value>* items_of(Value value) {
+  if (!value.is_object()) return pickle::mapping_items(value);
+  if (value.module() == "collections" && value.is_named("Counter") && !value.arguments().empty()) {
+    return pickle::mapping_items(value.arguments()[0]);
+  }
+  // Protocols 0 and 1 make a subclass of dict as _reconstructor(its class, dict, its items).
+  const bool is_reconstructed = value.is_named("_reconstructor") && value.arguments().size() == 3;
+  if (is_reconstructed && value.arguments()[2].is(Kind::dict)) return &value.arguments()[2].items();
+  const Value type = is_reconstructed ? value.arguments()[0] : value;
+  // Protocol 2 gives UserDict its name in Python 2.
+  const bool is_user_dict = type.is_named("UserDict") || type.is_named("IterableUserDict");
+  const Value* data = is_user_dict ? pickle::find_attribute(value, "data") : nullptr;
+  return pickle::mapping_items(data != nullptr ? *data : value);
+}
+
 std::vector<Leaf> flatten(Value root, const NestingPath& prefix, WorkBudget& budget,
-                          std::vector<EmptyContainer>* empty_containers) {
-  return Flattener(prefix, budget, empty_containers).run(root);
+                          std::vector<EmptyContainer>* empty_containers,
+                          std::vector<DictOfClass>* dicts) {
+  return Flattener(prefix, budget, empty_containers, dicts).run(root);
+}
+
+bool is_bare_root(Value root, std::span<const Leaf> leaves) {
+  return !is_mapping(root) || (leaves.size() == 1 && leaves[0].siblings == nullptr);
 }
 
 void unshare_containers(Archive& archive) { Unsharer(archive).run(archive.root()); }
@@ -249,8 +263,7 @@ Value dict_key(pickle::Document& document, const PathStep& step) {
                                                     : document.text(step.text());
 }
 
-void Nest::put(const Entry& entry, Value value) {
-  const NestingPath path = path_or_key(entry);
+void Nest::put(const Entry& entry, const NestingPath& path, Value value) {
   Value parent = root_;
   for (size_t depth = 0; depth < path.size(); ++depth) {
     if (!can_enter(parent, path[depth])) throw_nesting_clash(entry);
@@ -279,6 +292,17 @@ void Nest::put(const EmptyContainer& empty) {
   if (!is_new) return;
   place->second = make_room(parent, empty.path.back());
   parent.items()[place->second] = container(empty.is_list ? Kind::list : Kind::dict);
+}
+
+Value* Nest::find(std::span<const PathStep> path) {
+  Value* value = &root_;
+  for (const PathStep& step : path) {
+    if (!can_enter(*value, step)) return nullptr;
+    const auto place = places_.find({&value->node(), step});
+    if (place == places_.end()) return nullptr;
+    value = &value->items()[place->second];
+  }
+  return value->is(Kind::dict) && containers_.contains(&value->node()) ? value : nullptr;
 }
 
 Value Nest::container(Kind kind) {

@@ -22,13 +22,32 @@ struct Leaf {
   size_t position = 0;
 };
 
+/// A dict whose class is not `dict`, such as an OrderedDict, with the range of the leaves in it.
+struct DictOfClass {
+  NestingPath path;
+  pickle::Value value;
+  size_t first_leaf = 0;
+  size_t leaf_count = 0;
+};
+
+/// The key of a file's one value, if that is no dict.
+constexpr char kBareRootKey[] = "value";  // NOLINT(modernize-avoid-c-arrays): is_text() takes it.
+
+/// The keys and values of a dict, or of a standard Mapping that pickles one inside it; else null.
+[[nodiscard]] std::vector<pickle::Value>* items_of(pickle::Value value);
+
 /// The leaves of a state dict as DCP 2.14 finds them: every dict is entered, and a list if it
 /// holds a tensor or a dict. A dict whose keys are tensors, or spelled alike though of different
 /// types, is a leaf. Paths begin with `prefix`. Throws a `limit` Fault on a cycle.
 /// `empty_containers`, if given, gets the containers that hold no leaf, each after those inside it.
+/// `dicts` gets the dicts of other classes in the same order.
 [[nodiscard]] std::vector<Leaf> flatten(pickle::Value root, const NestingPath& prefix,
                                         WorkBudget& budget,
-                                        std::vector<EmptyContainer>* empty_containers = nullptr);
+                                        std::vector<EmptyContainer>* empty_containers = nullptr,
+                                        std::vector<DictOfClass>* dicts = nullptr);
+
+/// Whether flatten(), with no prefix, had to put `root` under kBareRootKey to give these leaves.
+[[nodiscard]] bool is_bare_root(pickle::Value root, std::span<const Leaf> leaves);
 
 /// Copies the dicts and lists that the archive's pickle reaches by several paths, so that changing
 /// one of flatten()'s leaves in place changes no other. The leaves themselves are not copied.
@@ -47,11 +66,15 @@ class Nest {
 
   [[nodiscard]] pickle::Value root() const { return root_; }
 
-  /// Puts `value` at the entry's path. Throws Error if that path clashes with another entry's.
-  void put(const Entry& entry, pickle::Value value);
+  /// Puts the entry's value at `path`. Throws Error if that path clashes with another entry's.
+  void put(const Entry& entry, const NestingPath& path, pickle::Value value);
 
   /// Adds an empty dict or list, unless its parent was left out or renamed, or its place is taken.
   void put(const EmptyContainer& empty);
+
+  /// The place of the dict that this object made at `path`; null if there is none. The dict may be
+  /// replaced there, after which nothing inside it can be found.
+  [[nodiscard]] pickle::Value* find(std::span<const PathStep> path);
 
  private:
   pickle::Value container(pickle::Kind kind);

@@ -12,6 +12,8 @@
 #include "formats/pickle/value_text.hpp"
 #include "formats/torch_save/archive.hpp"
 #include "formats/torch_save/importer.hpp"
+#include "formats/torch_save/record_edits.hpp"
+#include "formats/torch_save/viewed_bytes.hpp"
 #include "formats/torch_save/zip_writer.hpp"
 #include "lib/base/sha256.hpp"
 #include "lib/base/text.hpp"
@@ -159,14 +161,21 @@ std::string storage_digest(const Readable& record, ByteRange range) {
   return hash.finish();
 }
 
-std::string value_fingerprint(const Readable& record) {
+std::string value_fingerprint(const Readable& record, bool only_viewed) {
   Archive archive(record);
+  const ViewedBytes viewed(only_viewed ? archive.root() : Value(), archive.budget());
+  const auto content = std::make_shared<Slice>(record, ByteRange{0, record.size()});
   std::map<std::string_view, std::string> digests;
   // The device is left out: each rank names its own.
   return pickle::fingerprint(archive.root(), [&](pickle::Value id) {
     const StorageRef storage = parse_storage(id);
     std::string& digest = digests[storage.key];
-    if (digest.empty()) digest = storage_digest(record, archive.storage(storage).bytes);
+    if (digest.empty()) {
+      const ByteRange range = archive.storage(storage).bytes;
+      const std::shared_ptr<const Readable> blanked = viewed.blanked(storage, content, range);
+      digest =
+          blanked ? storage_digest(*blanked, {0, range.length}) : storage_digest(record, range);
+    }
     return digest + std::string(dtype_name(storage.dtype));
   });
 }
@@ -248,12 +257,13 @@ class ZipRecordParser final : public RecordParser {
   }
 
   bool same_value(const Readable& a, const Readable& b) override {
-    return same_bytes(a, b) || value_fingerprint(a) == value_fingerprint(b);
+    return same_bytes(a, b) ||
+           value_fingerprint(a, /*only_viewed=*/true) == value_fingerprint(b, /*only_viewed=*/true);
   }
 
   std::string value_digest(const Readable& record) override {
     Sha256 hash;
-    hash.add(value_fingerprint(record));
+    hash.add(value_fingerprint(record, /*only_viewed=*/false));
     return hash.finish();
   }
 
@@ -267,6 +277,21 @@ class ZipRecordParser final : public RecordParser {
     const pickle::Value value = pickle::value_from_json(archive.root(), json, archive.document());
     WorkBudget budget(record.size() + std::ssize(json), "the value");
     return zip::archive_of_pickle(pickle::encode(value, budget));
+  }
+
+  std::vector<std::string> parameter_names(const Readable& record) override {
+    return list_parameter_names(record);
+  }
+
+  std::shared_ptr<const Readable> with_parameter_names(
+      const std::shared_ptr<const Readable>& record,
+      const std::map<std::string, std::string, std::less<>>& new_names) override {
+    return new_names.empty() ? nullptr : rename_parameters(record, new_names);
+  }
+
+  std::shared_ptr<const Readable> with_unviewed_blanked(
+      const std::shared_ptr<const Readable>& record) override {
+    return blank_unviewed_bytes(record);
   }
 
   std::string value_as_json(const Readable& record) override {

@@ -276,6 +276,38 @@ std::optional<Value> attributes_of(Value tensor) {
   return state.has_node() && !state.items().empty() ? std::optional(state) : std::nullopt;
 }
 
+bool is_more_than_elements(Value value) {
+  if (!value.is(Kind::call)) return false;
+  if (is_parameter(value) || value.is_named("_rebuild_from_type_v2")) return true;
+  if (!value.name().starts_with("_rebuild_tensor_v")) return false;
+  const Value arguments = value.part(pickle::ObjectPart::arguments);
+  if (!arguments.is_sequence() || arguments.items().size() <= tensor_args::kRequiresGrad) {
+    return false;
+  }
+  const Value flag = arguments.items()[tensor_args::kRequiresGrad];
+  return flag.is(Kind::boolean) && flag.integer() != 0;
+}
+
+Value with_elements(Value original, Value elements, pickle::Document& document) {
+  const Value arguments = document.copy(original.part(pickle::ObjectPart::arguments));
+  if (is_parameter(original)) {
+    Value& data = arguments.items()[parameter_args::kData];
+    data = with_elements(data, elements, document);
+  } else if (original.is_named("_rebuild_from_type_v2") && as_storage_view(original)) {
+    // The opcodes are a global of two lines, the tuple of its arguments, and one byte for the call.
+    const std::string_view opcodes = elements.bytes();
+    const size_t tuple = opcodes.find('\n', opcodes.find('\n') + 1) + 1;
+    arguments.items()[from_type_args::kFunction] = {Kind::opcodes, opcodes.substr(0, tuple)};
+    arguments.items()[from_type_args::kArguments] = {
+        Kind::opcodes, opcodes.substr(tuple, opcodes.size() - tuple - 1)};
+  } else {
+    return elements;
+  }
+  const Value result = document.copy(original);
+  result.set_part(pickle::ObjectPart::arguments, arguments);
+  return result;
+}
+
 std::optional<PlainTensor> as_storage_view(Value value) {
   if (!value.is(Kind::call)) return std::nullopt;
   if (value.name() != "_rebuild_from_type_v2") {

@@ -58,6 +58,15 @@ void require_loadable_id(pickle::Value persistent_id);
 /// wrapper subclass hold the tensor itself, and do not count.
 [[nodiscard]] std::optional<pickle::Value> attributes_of(pickle::Value tensor);
 
+/// Whether `value` may be a plain tensor that with_elements() has something to keep of: a
+/// parameter, one that has attributes, or one that requires a gradient.
+[[nodiscard]] bool is_more_than_elements(pickle::Value value);
+
+/// `original`, which as_plain_tensor() accepts, with the tensor that the tensor_opcodes() in
+/// `elements` make in place of its own. It keeps all but a wrapper subclass.
+[[nodiscard]] pickle::Value with_elements(pickle::Value original, pickle::Value elements,
+                                          pickle::Document& document);
+
 /// The view of a storage that `value` itself makes, whichever class it gives the result. It does
 /// not look into wrappers or attributes. Throws Fault if it is a broken tensor.
 [[nodiscard]] std::optional<PlainTensor> as_storage_view(pickle::Value value);

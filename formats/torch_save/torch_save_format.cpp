@@ -28,7 +28,7 @@ class TorchSaveFormat final : public Format {
     return {.name = kFormatName,
             .title = "torch.save files",
             .description = "torch is one torch.save file with the nesting restored.",
-            .writes = WriteTraits{.holds_objects = true}};
+            .writes = WriteTraits{.holds_objects = true, .holds_attributes = true}};
   }
 
   [[nodiscard]] Evidence recognize_file(const std::string& name,

@@ -3,17 +3,51 @@
 
 #include "formats/torch_save/archive_set.hpp"
 #include "formats/torch_save/nesting.hpp"
+#include "formats/torch_save/number_keys.hpp"
+#include "formats/torch_save/original_forms.hpp"
 #include "lib/base/text.hpp"
+#include "lib/format/frameworks.hpp"
+#include "lib/format/wrappers.hpp"
 #include "lib/numeric/dtype.hpp"
 #include "lib/read/record_reader.hpp"
 
 namespace shardkit::torch_save {
 namespace {
 
-bool has_number_as_name(const Entry& entry) {
-  return std::ranges::any_of(entry.unpack_path(), [](const PathStep& step) {
-    return !step.enters_list() && parse_integer(step.text());
-  });
+/// The rule of the framework that saved the source, unless the user has moved the weights already.
+const OneFileRule* find_one_file_rule(const StateDict& source) {
+  for (const OneFileRule& rule : frameworks().one_file_rules) {
+    // A source that is one file is in that form.
+    if (source.origin().is_single_file || source.find(rule.beside) == nullptr) continue;
+    const auto is_in_place = [&](const Entry& entry) {
+      return entry.key == rule.to || entry.key.starts_with(rule.to + ".");
+    };
+    if (std::ranges::none_of(source.entries(), is_in_place)) return &rule;
+  }
+  return nullptr;
+}
+
+/// Returns whether the rule moves the path.
+bool move_weight(const OneFileRule& rule, NestingPath& path) {
+  if (path.size() < 2 || path[0].text() != rule.from) return false;
+  path[0] = rule.to;
+  if (path[1].text().starts_with(rule.without)) {
+    path[1] = path[1].text().substr(rule.without.size());
+  }
+  return true;
+}
+
+/// DCP stores no empty dict, and an optimizer that has no state yet does not load without its own.
+void add_empty_states(const WriteJob& job, Nest& nest) {
+  if (!job.state_dict().origin().has_only_text_keys || job.edits.is_selected) return;
+  for (const Entry& entry : job.state_dict().entries()) {
+    if (entry.is_tensor || !entry.key.ends_with("param_groups.0.params")) continue;
+    NestingPath path = entry.unpack_path();
+    if (path.size() < 3 || path.end()[-3].text() != "param_groups") continue;
+    path.erase(path.end() - 2, path.end());
+    path.back() = "state";
+    nest.put(EmptyContainer{.path = std::move(path)});
+  }
 }
 
 void require_one_scale(const WriteJob& job, RecordReader& reader, const Entry& entry) {
@@ -40,7 +74,9 @@ ChunkRef only_chunk(const WriteJob& job, const Entry& entry) {
 }
 
 bool is_copied_as_object(const WriteJob& job, const Entry& entry) {
-  return !entry.is_tensor || job.source.storage_layout_of(entry).is_foreign();
+  if (!entry.is_tensor || job.source.storage_layout_of(entry).is_foreign()) return true;
+  // The elements of several wrappers can be joined, but not the wrappers.
+  return entry.chunks().size() == 1 && keeps_records(job, entry);
 }
 
 /// Reads the small objects on all threads, since a remote store makes each read wait. The result
@@ -83,13 +119,15 @@ CopyPlan plan_torch_file(const WriteJob& job) {
   RecordReader reader(job.source);
   std::deque<Archive> objects;
   std::vector<std::unique_ptr<Readable>> small_objects = read_small_objects(job);
+  OriginalForms originals(job, archives, document);
+  const OneFileRule* rule = find_one_file_rule(job.state_dict());
+  std::vector<std::string> moved;
   for (const Entry& entry : job.state_dict().entries()) {
+    NestingPath path = path_or_key(entry);
+    if (rule != nullptr && move_weight(*rule, path)) moved.push_back(entry.stored_key());
     if (!is_copied_as_object(job, entry)) {
       if (is_quantized(entry.dtype)) require_one_scale(job, reader, entry);
-      nest.put(entry,
-               archives.tensor(document, entry, whole_box(entry.shape),
-                               {.dtype = job.dtype(entry),
-                                .quantization = job.source.storage_layout_of(entry).quantization}));
+      nest.put(entry, path, originals.tensor(entry));
       continue;
     }
     const ChunkRef chunk = only_chunk(job, entry);
@@ -98,21 +136,22 @@ CopyPlan plan_torch_file(const WriteJob& job) {
     if (!record) record = read_whole_record(reader, chunk);
     Archive& object = objects.emplace_back(*record);
     archives.adopt_record(object, chunk);
-    nest.put(entry, object.root());
+    nest.put(entry, path, object.root());
     reader.drop_scratch();
   }
   // Backwards, so that each container is there before those inside it.
   const std::span<const EmptyContainer> empty = job.state_dict().empty_containers();
   std::for_each(empty.rbegin(), empty.rend(), [&](const EmptyContainer& one) { nest.put(one); });
+  add_empty_states(job, nest);
+  if (rule != nullptr) {
+    job.key_actions.add(
+        FileAction::Kind::rewrite,
+        fmt::format("it goes under {}, where its framework looks for the weights", quote(rule->to)),
+        std::move(moved));
+  }
 
-  const auto may_have_had_integer_key = [&](const Entry& entry) {
-    return job.state_dict().origin_of(entry).has_only_text_keys && has_number_as_name(entry);
-  };
-  job.warnings.warn_of_keys(Code::text_keys,
-                            "DCP spells integer dict keys as text, so an optimizer or scheduler "
-                            "will ignore these until you make their keys integers",
-                            keys_where(job.state_dict(), may_have_had_integer_key));
-  archives.end_file(/*name=*/"", nest.root());
+  restore_number_keys(job, nest, document);
+  archives.end_file(/*name=*/"", originals.finish(nest));
   archives.finish();
   return plan;
 }

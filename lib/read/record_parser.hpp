@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -58,11 +60,12 @@ class RecordParser {
   virtual void add_flattened(StateDictBuilder& builder, const DataFile& record,
                              const NestingPath& path) = 0;
 
-  /// Whether two records hold equal values, however each is spelled.
+  /// Whether two records hold equal values, however each is spelled, and whatever the bytes are
+  /// that no tensor in them views.
   virtual bool same_value(const Readable& a, const Readable& b) = 0;
 
-  /// A SHA-256 that two records share just if same_value() holds of them. Users save it, so it is
-  /// the same in every release.
+  /// A SHA-256 that two records share if they have the same value and the same unviewed bytes.
+  /// Users save it, so it is the same in every release.
   virtual std::string value_digest(const Readable& record) = 0;
 
   /// An object's value, much as Python would print it, in at most `most_bytes`. Secrets are
@@ -73,6 +76,21 @@ class RecordParser {
   /// A record like that of an object, with the value that `json` spells in the object's own types.
   /// Throws a Fault, which says what is wanted, if that value is of another kind.
   virtual std::string with_value(const Readable& record, std::string_view json) = 0;
+
+  /// The names by which an optimizer's groups in the object list their parameters. The object may
+  /// also be one such list.
+  virtual std::vector<std::string> parameter_names(const Readable& record) = 0;
+
+  // These two return another record, which reads from `record`, or null if it would be the same.
+
+  /// Gives each of parameter_names() the name that `new_names` has for it.
+  virtual std::shared_ptr<const Readable> with_parameter_names(
+      const std::shared_ptr<const Readable>& record,
+      const std::map<std::string, std::string, std::less<>>& new_names) = 0;
+
+  /// Puts zeros in the place of the tensor data that no tensor in the record views.
+  virtual std::shared_ptr<const Readable> with_unviewed_blanked(
+      const std::shared_ptr<const Readable>& record) = 0;
 
   /// An object's whole value as JSON text.
   virtual std::string value_as_json(const Readable& record) = 0;

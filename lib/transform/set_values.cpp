@@ -3,12 +3,19 @@
 #include "lib/base/json.hpp"
 #include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
+#include "lib/format/frameworks.hpp"
 #include "lib/numeric/element_values.hpp"
 #include "lib/read/record_reader.hpp"
 #include "lib/state_dict/builder.hpp"
 
 namespace shardkit {
 namespace {
+
+/// Whether a word such as "step" in the last name of the key says that its value counts something.
+bool is_named_a_count(const Entry& entry) {
+  const std::string& key = entry.stored_key();
+  return frameworks().has_word(WordList::counter, Name(key.substr(key.rfind('.') + 1)));
+}
 
 class ValueSetter {
  public:
@@ -37,6 +44,8 @@ class ValueSetter {
   StateDict finish() && { return std::move(builder_).finish(); }
 
  private:
+  static constexpr size_t kLongestInteger = 32;
+
   /// Runs `encode`, and makes a message of what it says is wanted.
   std::string encoded_for(const Entry& entry, const std::function<std::string()>& encode) const {
     try {
@@ -67,8 +76,14 @@ class ValueSetter {
   Chunk object_chunk(const Entry& old) {
     const ChunkRef chunk{&old, 0};
     const std::unique_ptr<Readable> stored = read_whole_record(reader_, chunk);
-    std::string bytes =
-        encoded_for(old, [&] { return reader_.parser_of(chunk).with_value(*stored, rule_.json); });
+    RecordParser& parser = reader_.parser_of(chunk);
+    std::string bytes = encoded_for(old, [&] {
+      if (is_named_a_count(old) && !as_whole_number(parse_json(rule_.json)) &&
+          parse_integer(parser.value_as_text(*stored, kLongestInteger))) {
+        throw_invalid("a whole number, since it counts");
+      }
+      return parser.with_value(*stored, rule_.json);
+    });
     reader_.drop_scratch();
     return {.record = add_record(std::move(bytes), state_dict_.file_of(chunk.chunk()).origin, {})};
   }

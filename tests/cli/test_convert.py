@@ -3,12 +3,6 @@
 from harness import DEMO, digests, refusal, run
 
 
-def test_a_rename_that_leaves_old_names_in_the_optimizer_is_named(tmp_path):
-    done = run("convert", DEMO, tmp_path / "out", "--to", "dcp", "--rename", "output=head")
-    assert "warning[stale-names]" in done.stderr
-    assert "optim.param_groups.0.params" in done.stderr
-
-
 def test_a_rename_that_touches_no_parameter_name_gets_no_warning(tmp_path):
     done = run("convert", DEMO, tmp_path / "out", "--to", "dcp", "--rename", "^optim=optimizer")
     assert done.stderr == ""

@@ -9,7 +9,17 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from checkpoints import assert_holds, describe, read_index
-from harness import codes, digests, expected, fixture, refusal, report, run, sound_cases
+from harness import (
+    codes,
+    digests,
+    expected,
+    fixture,
+    key_actions,
+    refusal,
+    report,
+    run,
+    sound_cases,
+)
 from torch.distributed.checkpoint._extension import ZStandard
 
 LOADABLE = [case for case in sound_cases() if "quantized" not in case]
@@ -114,7 +124,11 @@ def test_unknown_attributes_side_files_and_nesting_survive_a_rename(tmp_path):
     assert written.custom == index.custom
     assert written.version == "1.0.0"
     assert not hasattr(written, "all_local_plans")
-    assert [warning["code"] for warning in done["warnings"]] == ["dropped", "dropped"]
+    assert "cached save plans" in key_actions(done)["all_local_plans"]
+    [warning] = done["warnings"]
+    assert warning["message"].endswith("resume without --verify-integrity")
+    [manifest] = [line for line in done["actions"] if line["file"] == "integrity.json"]
+    assert manifest["action"] == "leave_out"
     assert [file.name for file in out.glob("[a-z]*")] == ["notes.txt"]
 
 

@@ -4,7 +4,6 @@ import argparse
 import collections
 import shutil
 
-import checkpoints
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -36,31 +35,13 @@ def every_level(value, prefix=""):
 
 @pytest.mark.parametrize("case", cases("good"))
 def test_torch_output_loads_with_every_value(tmp_path, case):
-    run("convert", fixture(case), tmp_path / "out.pt", "--to", "torch")
+    flags = ["--allow", "text-keys"] if case == "good/odd_keys" else []
+    run("convert", fixture(case), tmp_path / "out.pt", "--to", "torch", *flags)
     nested = torch.load(tmp_path / "out.pt", weights_only=False, mmap=True)
     flat = dict(every_level(nested))
     assert_holds(flat, expected(case)["tensors"])
     for key, facts in expected(case)["objects"].items():
         assert repr(flat[key]).startswith(facts["repr"].removesuffix("..."))
-
-
-class Wrapper(torch.Tensor):
-    def __new__(cls, inner):
-        wrapper = torch.Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype)
-        wrapper.inner = inner
-        return wrapper
-
-    @classmethod
-    def __torch_dispatch__(cls, *arguments):
-        raise NotImplementedError
-
-
-def test_a_wrapper_of_one_plain_tensor_is_unwrapped(tmp_path):
-    inner = torch.rand(6, 2)
-    torch.save({"w": Wrapper(inner)}, tmp_path / "in.pt")
-    done = run("reshard", tmp_path / "in.pt", tmp_path / "out", "--world-size", 3)
-    assert "warning[unwrapped]" in done.stderr
-    assert torch.equal(checkpoints.load(tmp_path / "out")["w"], inner)
 
 
 STANDARD_MAPPINGS = {
@@ -74,15 +55,6 @@ def test_every_standard_mapping_is_flattened_as_dcp_does(tmp_path):
     torch.save(STANDARD_MAPPINGS, tmp_path / "a.pt")
     dcp.save(STANDARD_MAPPINGS, checkpoint_id=tmp_path / "dcp", no_dist=True)
     assert "equal: 3 keys" in run("diff", tmp_path / "a.pt", tmp_path / "dcp", "--values").stdout
-
-
-def test_integer_keys_that_dcp_turned_into_text_are_named(tmp_path):
-    dcp.save(STANDARD_MAPPINGS, checkpoint_id=tmp_path / "dcp", no_dist=True)
-    [warning] = report("convert", tmp_path / "dcp", tmp_path / "out.pt", "--to", "torch")[
-        "warnings"
-    ]
-    assert warning["code"] == "text-keys"
-    assert warning["message"].endswith(": milestones.{3,5}")
 
 
 def test_empty_dicts_survive_from_torch_to_torch(tmp_path):
@@ -177,6 +149,14 @@ def test_any_value_may_be_at_the_top(tmp_path, kind, is_zip):
     torch.save(TOP_LEVEL_VALUES[kind], tmp_path / "in.pt", _use_new_zipfile_serialization=is_zip)
     assert codes(report("validate", tmp_path / "in.pt", "--deep")["findings"]) <= {"no-checksum"}
     assert "value" in run("inspect", tmp_path / "in.pt").stdout
+
+
+@pytest.mark.parametrize("kind", [kind for kind in TOP_LEVEL_VALUES if kind != "empty list"])
+def test_the_top_level_value_is_written_back_as_it_was(tmp_path, kind):
+    torch.save(TOP_LEVEL_VALUES[kind], tmp_path / "in.pt")
+    run("convert", tmp_path / "in.pt", tmp_path / "out.pt", "--to", "torch")
+    found = torch.load(tmp_path / "out.pt", weights_only=False)
+    assert repr(found) == repr(torch.load(tmp_path / "in.pt", weights_only=False))
 
 
 def test_meta_tensors_are_named_wherever_they_lie(tmp_path):

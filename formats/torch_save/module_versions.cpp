@@ -1,0 +1,68 @@
+#include "formats/torch_save/module_versions.hpp"
+
+namespace shardkit::torch_save {
+namespace {
+
+/// All but the last name. The outermost module has the empty name.
+std::string_view enclosing_module(std::string_view name) {
+  const size_t dot = name.rfind('.');
+  return name.substr(0, dot == std::string_view::npos ? 0 : dot);
+}
+
+std::string_view name_within(std::string_view name, std::string_view module) {
+  return name.substr(module.empty() ? 0 : module.size() + 1);
+}
+
+}  // namespace
+
+void ModuleMoves::add(std::string_view key, std::optional<std::string_view> new_key) {
+  const std::string_view owner = enclosing_module(key);
+  for (std::string_view name = owner;; name = enclosing_module(name)) {
+    Module& module = modules_[std::string(name)];
+    const std::string_view rest = name_within(key, name);
+    if (new_key) {
+      module.has_keys_left = true;
+      // A module's own keys tell best where it went.
+      if (name == owner) {
+        module.new_name = enclosing_module(*new_key);
+      } else if (!module.new_name && *new_key == rest) {
+        module.new_name = "";
+      } else if (!module.new_name && new_key->ends_with("." + std::string(rest))) {
+        module.new_name = new_key->substr(0, new_key->size() - rest.size() - 1);
+      }
+    }
+    if (name.empty()) return;
+  }
+}
+
+/// A module whose keys tell nothing, such as an activation, moves with the one that it lies in.
+std::optional<std::string> ModuleMoves::new_name_of(std::string_view name) const {
+  for (std::string_view outer = name;; outer = enclosing_module(outer)) {
+    if (const auto found = modules_.find(outer); found != modules_.end()) {
+      if (!found->second.has_keys_left) return std::nullopt;
+      if (const std::optional<std::string>& moved = found->second.new_name) {
+        if (outer == name) return moved;
+        return (moved->empty() ? "" : *moved + ".").append(name_within(name, outer));
+      }
+    }
+    if (outer.empty()) return std::string(name);
+  }
+}
+
+std::vector<pickle::Value> ModuleMoves::follow(const std::vector<pickle::Value>& versions,
+                                               pickle::Document& document) const {
+  std::map<std::string, size_t> places;
+  std::vector<pickle::Value> followed;
+  for (size_t i = 0; i < versions.size(); i += 2) {
+    if (!versions[i].is(pickle::Kind::text)) continue;
+    const std::optional<std::string> name = new_name_of(versions[i].text());
+    if (!name) continue;
+    const auto [place, is_new] = places.try_emplace(*name, followed.size());
+    if (is_new) followed.insert(followed.end(), {document.text(*name), versions[i + 1]});
+    // A module that moves out of a wrapper takes the wrapper's name, and keeps its own version.
+    if (*name != versions[i].text()) followed[place->second + 1] = versions[i + 1];
+  }
+  return followed;
+}
+
+}  // namespace shardkit::torch_save

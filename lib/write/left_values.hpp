@@ -1,0 +1,12 @@
+/// What the source holds besides the values of its keys, and the output will not: keyless values,
+/// and the wrappers of tensors. Each becomes a loss or a line of the plan.
+#pragma once
+
+#include "lib/write/write_plan.hpp"
+
+namespace shardkit {
+
+/// Requires that the part's format has planned its bytes.
+void account_for_left_values(const WritePlan& plan, PartPlan& part);
+
+}  // namespace shardkit

@@ -1,0 +1,84 @@
+"""An optimizer's groups follow `--rename`, and `--set` takes a fraction for an int."""
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from harness import allow_loss, refusal, run
+from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+
+
+def job(name, lr, kind=torch.optim.Adam, flatten=False):
+    model = nn.ModuleDict({name: nn.Linear(4, 4), "head": nn.Linear(4, 2)})
+    optimizer = kind([{"params": part.parameters()} for part in model.values()], lr=lr)
+    options = StateDictOptions(flatten_optimizer_state_dict=flatten)
+    weights, state = get_state_dict(model, optimizer, options=options)
+    return model, optimizer, {"model": weights, "optim": state}, options
+
+
+@pytest.mark.parametrize(
+    ("kind", "flatten", "rules"),
+    [
+        (torch.optim.Adam, False, [r"\bold\.=new."]),
+        (
+            torch.optim.Adam,
+            False,
+            [r"^model\.old=model.new", r"^optim\.state\.old=optim.state.new"],
+        ),
+        (torch.optim.Adam, True, [r"\bold\.=new."]),
+        (torch.optim.SGD, False, [r"\bold\.=new."]),
+        (torch.optim.SGD, False, [r"^model\.old=model.new"]),
+    ],
+)
+def test_a_renamed_parameter_keeps_its_settings(tmp_path, kind, flatten, rules):
+    dcp.save(job("old", 1e-5, kind, flatten)[2], checkpoint_id=tmp_path / "in", no_dist=True)
+    flags = [word for rule in rules for word in ("--rename", rule)]
+    assert run("reshard", tmp_path / "in", tmp_path / "out", "--world-size", 2, *flags).stderr == ""
+    model, optimizer, state, options = job("new", 1e-3, kind, flatten)
+    dcp.load(state, checkpoint_id=tmp_path / "out", no_dist=True)
+    set_state_dict(
+        model,
+        optimizer,
+        model_state_dict=state["model"],
+        optim_state_dict=state["optim"],
+        options=options,
+    )
+    assert [group["lr"] for group in optimizer.param_groups] == [1e-5, 1e-5]
+
+
+def test_names_follow_in_groups_that_are_one_object_and_without_the_model(tmp_path):
+    groups = ({"params": [0], "param_names": ["old.weight"], "lr": torch.tensor(0.5)},)
+    torch.save({"state": {0: {"m": torch.ones(2)}}, "param_groups": groups}, tmp_path / "in.pt")
+    run("convert", tmp_path / "in.pt", tmp_path / "out.pt", "--to", "torch", "--rename", "old=new")
+    found = torch.load(tmp_path / "out.pt")["param_groups"]
+    assert found == (groups[0] | {"param_names": ["new.weight"]},)
+
+
+@pytest.mark.parametrize(
+    ("flatten", "rule", "named"),
+    [
+        (False, r"^model\.old=model.new", "optim.param_groups"),
+        (False, r"old(?=\.weight\.exp_avg$)=new", "optim.param_groups"),
+        (True, r"(model|state)\.old=$1.new", "optim.param_groups.old"),
+    ],
+)
+def test_a_name_that_changes_in_only_some_keys_is_a_loss(tmp_path, flatten, rule, named):
+    source, out = tmp_path / "in", tmp_path / "out.pt"
+    dcp.save(job("old", 1e-5, flatten=flatten)[2], checkpoint_id=source, no_dist=True)
+    allow_loss("stale-names", named, out, "convert", source, out, "--to", "torch", "--rename", rule)
+    optimizer = torch.load(out)["optim"]
+    if flatten:
+        assert optimizer["param_groups.old.weight.lr"] == 1e-5
+    else:
+        assert optimizer["param_groups"][0]["params"] == ["old.weight", "old.bias"]
+
+
+def test_an_int_takes_a_fraction_unless_it_counts(tmp_path):
+    state = {"weight_decay": 0, "betas": (0, 0.9), "warm": 0, "_step_count": 3, "epoch": 1.0}
+    torch.save(state, tmp_path / "in.pt")
+    convert = ("convert", tmp_path / "in.pt", tmp_path / "out.pt", "--to", "torch")
+    assert "since it counts" in refusal(*convert, "--set", "_step_count=0.5")
+    rules = ["weight_decay=0.1", "betas=[0.5, 0.9]", "warm=2.0", "epoch=2.5"]
+    run(*convert, *(word for rule in rules for word in ("--set", rule)))
+    wanted = state | {"weight_decay": 0.1, "betas": (0.5, 0.9), "warm": 2, "epoch": 2.5}
+    assert repr(torch.load(tmp_path / "out.pt")) == repr(wanted)
