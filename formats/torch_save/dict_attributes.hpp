@@ -9,7 +9,7 @@
 
 namespace shardkit::torch_save {
 
-/// The attribute that ModuleMoves describes.
+/// The attribute in which a state dict has the versions of its modules.
 constexpr std::string_view kModuleVersions = "_metadata";
 
 /// The names and values of the dict's attributes, in turn; null if it has none.

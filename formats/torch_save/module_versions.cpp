@@ -1,5 +1,10 @@
 #include "formats/torch_save/module_versions.hpp"
 
+#include <algorithm>
+
+#include "formats/pickle/access.hpp"
+#include "formats/torch_save/dict_attributes.hpp"
+
 namespace shardkit::torch_save {
 namespace {
 
@@ -13,7 +18,28 @@ std::string_view name_within(std::string_view name, std::string_view module) {
   return name.substr(module.empty() ? 0 : module.size() + 1);
 }
 
-}  // namespace
+/// Learns from the keys of one state dict what the key flags did to its modules.
+class ModuleMoves {
+ public:
+  /// Notes a key of the state dict, with its new name there, or with nothing if it is gone.
+  void add(std::string_view key, std::optional<std::string_view> new_key);
+
+  /// The keys and values of `_metadata` under the modules' new names, without the modules that are
+  /// gone.
+  [[nodiscard]] std::vector<pickle::Value> follow(const std::vector<pickle::Value>& versions,
+                                                  pickle::Document& document) const;
+
+ private:
+  struct Module {
+    bool has_keys_left = false;
+    std::optional<std::string> new_name;
+  };
+
+  /// Returns nothing for a module that is gone.
+  [[nodiscard]] std::optional<std::string> new_name_of(std::string_view name) const;
+
+  std::map<std::string, Module, std::less<>> modules_;  ///< Those that had keys.
+};
 
 void ModuleMoves::add(std::string_view key, std::optional<std::string_view> new_key) {
   const std::string_view owner = enclosing_module(key);
@@ -63,6 +89,37 @@ std::vector<pickle::Value> ModuleMoves::follow(const std::vector<pickle::Value>&
     if (*name != versions[i].text()) followed[place->second + 1] = versions[i + 1];
   }
   return followed;
+}
+
+}  // namespace
+
+void follow_modules(const DictOfClass& dict, std::span<const Leaf> leaves,
+                    const NestingPath& new_path, pickle::Document& document,
+                    const NewPathOf& new_path_of) {
+  const std::vector<pickle::Value>* versions = module_versions_of(dict.value);
+  if (versions == nullptr) return;
+  ModuleMoves moves;
+  for (const Leaf& leaf : leaves.subspan(dict.first_leaf, dict.leaf_count)) {
+    const NestingPath path = new_path_of(leaf).value_or(NestingPath());
+    const bool stays =
+        path.size() > new_path.size() && std::equal(new_path.begin(), new_path.end(), path.begin());
+    moves.add(leaf.path[dict.path.size()].text(),
+              stays ? std::optional<std::string_view>(path[new_path.size()].text()) : std::nullopt);
+  }
+  // Another state dict may share the versions, so this one gets a copy.
+  const pickle::Value items = document.make(pickle::Kind::dict, moves.follow(*versions, document));
+  pickle::Value& attribute = *pickle::find_attribute(dict.value, kModuleVersions);
+  attribute = attribute.is_object() ? document.copy(attribute) : items;
+  if (attribute.is_object()) attribute.set_part(pickle::ObjectPart::dict_items, items);
+}
+
+void follow_modules(Archive& archive, const NestingPath& prefix, const NewPathOf& new_path_of) {
+  WorkBudget budget = archive.budget();
+  std::vector<DictOfClass> dicts;
+  const std::vector<Leaf> leaves = flatten(archive.root(), prefix, budget, nullptr, &dicts);
+  for (const DictOfClass& dict : dicts) {
+    follow_modules(dict, leaves, dict.path, archive.document(), new_path_of);
+  }
 }
 
 }  // namespace shardkit::torch_save

@@ -3,36 +3,23 @@
 /// them.
 #pragma once
 
-#include <map>
+#include <functional>
 #include <optional>
-#include <string>
-#include <vector>
 
-#include "formats/pickle/value.hpp"
+#include "formats/torch_save/nesting.hpp"
 
 namespace shardkit::torch_save {
 
-/// Learns from the keys of one state dict what the key flags did to its modules.
-class ModuleMoves {
- public:
-  /// Notes a key of the state dict, with its new name there, or with nothing if it is gone.
-  void add(std::string_view key, std::optional<std::string_view> new_key);
+/// The path that a leaf has in the output; nothing if it is left out.
+using NewPathOf = std::function<std::optional<NestingPath>(const Leaf&)>;
 
-  /// The keys and values of `_metadata` under the modules' new names, without the modules that are
-  /// gone.
-  [[nodiscard]] std::vector<pickle::Value> follow(const std::vector<pickle::Value>& versions,
-                                                  pickle::Document& document) const;
+/// Gives the versions of `dict`, which is to lie at `new_path`, the new names of their modules, and
+/// removes those of the modules that are gone. `leaves` are all those of its file.
+void follow_modules(const DictOfClass& dict, std::span<const Leaf> leaves,
+                    const NestingPath& new_path, pickle::Document& document,
+                    const NewPathOf& new_path_of);
 
- private:
-  struct Module {
-    bool has_keys_left = false;
-    std::optional<std::string> new_name;
-  };
-
-  /// Returns nothing for a module that is gone.
-  [[nodiscard]] std::optional<std::string> new_name_of(std::string_view name) const;
-
-  std::map<std::string, Module, std::less<>> modules_;  ///< Those that had keys.
-};
+/// Does so for each dict of a file in which the dicts stay where they are.
+void follow_modules(Archive& archive, const NestingPath& prefix, const NewPathOf& new_path_of);
 
 }  // namespace shardkit::torch_save

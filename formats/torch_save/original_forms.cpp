@@ -167,28 +167,6 @@ std::optional<NestingPath> OriginalForms::new_path_of(const File& file,
   return std::ranges::max_element(votes, {}, [](const auto& vote) { return vote.second; })->first;
 }
 
-void OriginalForms::follow_modules(const File& file, const DictOfClass& dict,
-                                   const NestingPath& new_path) {
-  const std::vector<Value>* versions = module_versions_of(dict.value);
-  if (versions == nullptr || entries_.empty()) return;
-  ModuleMoves moves;
-  for (const Leaf& leaf : std::span(file.leaves).subspan(dict.first_leaf, dict.leaf_count)) {
-    const NestingPath path = new_path_of(leaf).value_or(NestingPath());
-    const bool stays =
-        path.size() > new_path.size() && std::equal(new_path.begin(), new_path.end(), path.begin());
-    moves.add(leaf.path[dict.path.size()].text(),
-              stays ? std::optional<std::string_view>(path[new_path.size()].text()) : std::nullopt);
-  }
-  // Another state dict may share the versions, so this one gets a copy.
-  Value copy = document_.make(Kind::dict, moves.follow(*versions, document_));
-  Value& attribute = *pickle::find_attribute(dict.value, kModuleVersions);
-  if (attribute.is_object()) {
-    const Value items = std::exchange(copy, document_.copy(attribute));
-    copy.set_part(pickle::ObjectPart::dict_items, items);
-  }
-  attribute = copy;
-}
-
 Value OriginalForms::finish(Nest& nest) {
   std::map<NestingPath, Refill> refills;
   std::vector<std::pair<Value, Value>> merges;
@@ -196,7 +174,10 @@ Value OriginalForms::finish(Nest& nest) {
     for (const DictOfClass& dict : file.dicts) {
       const std::optional<NestingPath> path = new_path_of(file, dict);
       if (!path || nest.find(*path) == nullptr) continue;
-      follow_modules(file, dict, *path);
+      if (!entries_.empty()) {
+        follow_modules(dict, file.leaves, *path, document_,
+                       [&](const Leaf& leaf) { return new_path_of(leaf); });
+      }
       Refill refill(dict.value, document_);
       std::vector<Value>* attributes = attribute_items(dict.value);
       if (attributes != nullptr && job_.edits.is_selected &&

@@ -41,7 +41,6 @@ class OriginalForms {
   [[nodiscard]] std::optional<NestingPath> new_path_of(const Leaf& leaf) const;
   [[nodiscard]] std::optional<NestingPath> new_path_of(const File& file,
                                                        const DictOfClass& dict) const;
-  void follow_modules(const File& file, const DictOfClass& dict, const NestingPath& new_path);
 
   const WriteJob& job_;
   ArchiveSet& archives_;

@@ -291,7 +291,7 @@ bool is_more_than_elements(Value value) {
 Value with_elements(Value original, Value elements, pickle::Document& document) {
   const Value arguments = document.copy(original.part(pickle::ObjectPart::arguments));
   if (is_parameter(original)) {
-    Value& data = arguments.items()[parameter_args::kData];
+    Value& data = arguments.sequence(parameter_args::kCount)[parameter_args::kData];
     data = with_elements(data, elements, document);
   } else if (original.is_named("_rebuild_from_type_v2") && as_storage_view(original)) {
     // The opcodes are a global of two lines, the tuple of its arguments, and one byte for the call.

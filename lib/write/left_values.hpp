@@ -1,5 +1,6 @@
 /// What the source holds besides the values of its keys, and the output will not: keyless values,
-/// and the wrappers of tensors. Each becomes a loss or a line of the plan.
+/// the wrappers of tensors, and the tie between a parameter and its name in an optimizer. Each
+/// becomes a loss or a line of the plan.
 #pragma once
 
 #include "lib/write/write_plan.hpp"

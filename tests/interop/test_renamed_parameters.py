@@ -73,6 +73,12 @@ def test_a_name_that_changes_in_only_some_keys_is_a_loss(tmp_path, flatten, rule
         assert optimizer["param_groups"][0]["params"] == ["old.weight", "old.bias"]
 
 
+def test_an_export_has_no_names_that_could_be_stale(tmp_path):
+    dcp.save(job("old", 1e-5)[2], checkpoint_id=tmp_path / "in", no_dist=True)
+    flags = ["--to", "safetensors", "--rename", r"^model\.old=model.new"]
+    assert "stale-names" not in run("convert", tmp_path / "in", tmp_path / "out", *flags).stderr
+
+
 def test_an_int_takes_a_fraction_unless_it_counts(tmp_path):
     state = {"weight_decay": 0, "betas": (0, 0.9), "warm": 0, "_step_count": 3, "epoch": 1.0}
     torch.save(state, tmp_path / "in.pt")

@@ -126,6 +126,16 @@ def test_the_versions_of_several_files_are_joined(tmp_path):
     assert {"a.0", "b.0"} <= load(tmp_path / "out.pt")._metadata.keys()
 
 
+def test_the_versions_in_rank_files_follow_a_rename(tmp_path):
+    (tmp_path / "in").mkdir()
+    for rank in range(2):
+        file = tmp_path / f"in/model_world_size_2_rank_{rank}.pt"
+        torch.save(observed("old").state_dict(), file)
+    run("reshard", tmp_path / "in", tmp_path / "out", "--world-size", 3, "--rename", "old=new")
+    run("convert", tmp_path / "out", tmp_path / "out.pt", "--to", "torch")
+    assert load(tmp_path / "out.pt")["model"]._metadata == observed("new").state_dict()._metadata
+
+
 class Mirrored(dict):
     """Has each item as an attribute too."""
 
