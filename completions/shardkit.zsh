@@ -165,7 +165,7 @@ case $words[1] in
       '--mapping=[Rules for a model in place of the built-in ones; see shardkit-mapping(5)]:FILE:_files' \
       '*--copy=[Add a key with the value of another, before --rename]:KEY=NEW_KEY: ' \
       '*--set=[Give objects or scalar tensors a new value, of the type that they have]:GLOB=JSON: ' \
-      '--dtype=[Cast the tensors of these four types, except scalars]:float32|bfloat16|float16|float64:(float32 bfloat16 float16 float64)' \
+      '--dtype=[Cast the weights; optimizer state, scales and what a model keeps in float32 are spared]:float32|bfloat16|float16|float64:(float32 bfloat16 float16 float64)' \
       '--compress=[Compress DCP records, at level 3 unless told; loading them needs PyTorch 2.7]:zstd[\:LEVEL]:(zstd)' \
       '*--allow=[Accept one kind of loss, by the code that a refusal names]:CODE: ' \
       '--json[Print one JSON document]' \
@@ -224,7 +224,7 @@ case $words[1] in
       '--mapping=[Rules for a model in place of the built-in ones; see shardkit-mapping(5)]:FILE:_files' \
       '*--copy=[Add a key with the value of another, before --rename]:KEY=NEW_KEY: ' \
       '*--set=[Give objects or scalar tensors a new value, of the type that they have]:GLOB=JSON: ' \
-      '--dtype=[Cast the tensors of these four types, except scalars]:float32|bfloat16|float16|float64:(float32 bfloat16 float16 float64)' \
+      '--dtype=[Cast the weights; optimizer state, scales and what a model keeps in float32 are spared]:float32|bfloat16|float16|float64:(float32 bfloat16 float16 float64)' \
       '--compress=[Compress DCP records, at level 3 unless told; loading them needs PyTorch 2.7]:zstd[\:LEVEL]:(zstd)' \
       '*--allow=[Accept one kind of loss, by the code that a refusal names]:CODE: ' \
       '--dry-run[Show what would be written, and write nothing]' \
@@ -261,7 +261,7 @@ case $words[1] in
       '--mapping=[Rules for a model in place of the built-in ones; see shardkit-mapping(5)]:FILE:_files' \
       '*--copy=[Add a key with the value of another, before --rename]:KEY=NEW_KEY: ' \
       '*--set=[Give objects or scalar tensors a new value, of the type that they have]:GLOB=JSON: ' \
-      '--dtype=[Cast the tensors of these four types, except scalars]:float32|bfloat16|float16|float64:(float32 bfloat16 float16 float64)' \
+      '--dtype=[Cast the weights; optimizer state, scales and what a model keeps in float32 are spared]:float32|bfloat16|float16|float64:(float32 bfloat16 float16 float64)' \
       '--compress=[Compress DCP records, at level 3 unless told; loading them needs PyTorch 2.7]:zstd[\:LEVEL]:(zstd)' \
       '*--allow=[Accept one kind of loss, by the code that a refusal names]:CODE: ' \
       '--dry-run[Show what would be written, and write nothing]' \
@@ -282,7 +282,7 @@ case $words[1] in
       '--help[Print this help]' \
       '-o+[Where to write, on a disk or under s3\://; it appears whole or not at all]:CKPT:_files' \
       '--output=[Where to write, on a disk or under s3\://; it appears whole or not at all]:CKPT:_files' \
-      '--weights=[A weight for each source; they are divided by their sum]:X,Y,...: ' \
+      '--weights=[A weight for each source, with steps oldest first; they are divided by their sum]:X,Y,...: ' \
       '--to=[The format to write; a framework may be followed by \:DIALECT]:dcp|safetensors|hf|torch|megatron|torchtitan:(dcp safetensors hf torch megatron torchtitan)' \
       '--max-shard-size=[With --to hf\: the most tensor data in a file of several tensors]:SIZE: ' \
       '--world-size=[Split over N ranks, each tensor on the dim that it is split on now]:N: ' \
@@ -300,7 +300,7 @@ case $words[1] in
       '--mapping=[Rules for a model in place of the built-in ones; see shardkit-mapping(5)]:FILE:_files' \
       '*--copy=[Add a key with the value of another, before --rename]:KEY=NEW_KEY: ' \
       '*--set=[Give objects or scalar tensors a new value, of the type that they have]:GLOB=JSON: ' \
-      '--dtype=[Cast the tensors of these four types, except scalars]:float32|bfloat16|float16|float64:(float32 bfloat16 float16 float64)' \
+      '--dtype=[Cast the weights; optimizer state, scales and what a model keeps in float32 are spared]:float32|bfloat16|float16|float64:(float32 bfloat16 float16 float64)' \
       '--compress=[Compress DCP records, at level 3 unless told; loading them needs PyTorch 2.7]:zstd[\:LEVEL]:(zstd)' \
       '*--allow=[Accept one kind of loss, by the code that a refusal names]:CODE: ' \
       '--dry-run[Show what would be written, and write nothing]' \

@@ -222,9 +222,12 @@ class RankFileReader {
   void add_sharded(Importer& importer, const Leaf& leaf, const torch_save::ForeignTensor& tensor,
                    std::span<const LocalShard> shards) {
     constexpr size_t kShardCost = 256;
-    const Entry entry(
-        {.key = join_path(leaf.path), .dtype = tensor.dtype, .shape = tensor.shape}, leaf.path,
-        {.split_dim = split_dim_of(tensor, shards), .requires_grad = tensor.requires_grad});
+    const Entry entry({.key = join_path(leaf.path), .dtype = tensor.dtype, .shape = tensor.shape},
+                      leaf.path,
+                      {.split_dim = split_dim_of(tensor, shards),
+                       .unwrapped = !shards.empty() && shards[0].tensor.unwrapped,
+                       .requires_grad = tensor.requires_grad,
+                       .wrapper_type = shards.empty() ? "" : shards[0].tensor.wrapper_type});
     const size_t position = builder_.declare(entry, importer.file().name);
     importer.archive().budget().spend(kShardCost * shards.size());
     for (const LocalShard& shard : shards) {

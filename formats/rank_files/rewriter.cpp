@@ -7,10 +7,12 @@
 #include "formats/pickle/value_text.hpp"
 #include "formats/rank_files/unsharded.hpp"
 #include "formats/torch_save/importer.hpp"
+#include "formats/torch_save/module_versions.hpp"
 #include "formats/torch_save/nesting.hpp"
 #include "formats/torch_save/own_values.hpp"
 #include "lib/base/json.hpp"
 #include "lib/base/text.hpp"
+#include "lib/format/wrappers.hpp"
 
 namespace shardkit::rank_files {
 namespace {
@@ -75,8 +77,11 @@ class OldRankFile {
     }
     const std::string key = join_path(path);
     const pickle::Value value = values_.at(key);
-    if (torch_save::as_plain_tensor(value)) return value;
-    pickle::for_each_persistent(value, archive_->budget(), [&](pickle::Value /*id*/) {
+    // Of a plain tensor, only the attributes go into the new file as they are.
+    const pickle::Value kept = torch_save::as_plain_tensor(value)
+                                   ? torch_save::attributes_of(value).value_or(pickle::Value())
+                                   : value;
+    pickle::for_each_persistent(kept, archive_->budget(), [&](pickle::Value /*id*/) {
       throw_cannot_run(
           "{} differs between ranks and is an object with tensors inside, which cannot be moved to "
           "another rank's file; with --exclude '@*' every rank gets rank 0's",
@@ -279,6 +284,13 @@ void Rewriter::add_file(torch_save::ArchiveSet& archives, const FileSeries& seri
   set_.devices.move(archive, rank);
   Retargeter retargeter(archive, archives, meshes_, set_.devices, rank);
   torch_save::unshare_containers(archive);
+  const auto is_renamed = [](const Entry& entry) { return entry.key != entry.stored_key(); };
+  if (std::ranges::any_of(job_.state_dict().entries(), is_renamed)) {
+    torch_save::follow_modules(archive, series.prefix(), [&](const torch_save::Leaf& leaf) {
+      const Entry* entry = entry_stored_as(join_path(leaf.path));
+      return entry != nullptr ? std::optional(entry->unpack_path()) : std::nullopt;
+    });
+  }
   std::vector<torch_save::Leaf> leaves = leaves_of(archive, series);
   const int old_rank = rank % set_.saving_ranks;
   OldRankFile old_file(folder_, series, old_rank);
@@ -307,7 +319,11 @@ void Rewriter::add_file(torch_save::ArchiveSet& archives, const FileSeries& seri
       leaf.siblings->at(leaf.position - 1) = key_beside(leaf, *entry, archive);
     }
   }
-  archives.adopt_file(archive);
+  if (job_.edits.is_selected) {
+    archives.adopt_values(archive, archive.root(), series.names[0], /*blanks_unviewed=*/true);
+  } else {
+    archives.adopt_file(archive);
+  }
   archives.end_file(name, archive.root());
 }
 
@@ -329,8 +345,12 @@ pickle::Value Rewriter::value_for(const Entry& entry, pickle::Value old, int ran
     const std::string* json = job_.edits.new_value_of(entry);
     return json == nullptr ? old : pickle::value_from_json(old, *json, archive.document());
   }
+  // A wrapper that only this rank has lies in another file than `archive`, and cannot be kept.
+  if (keeps_records(job_, entry) && entry.chunks()[0].rank == 0) return old;
   tensor->dtype = dtype;
-  return archives.tensor(archive.document(), entry, box_on_rank(entry, rank), std::move(*tensor));
+  const pickle::Value elements =
+      archives.tensor(archive.document(), entry, box_on_rank(entry, rank), std::move(*tensor));
+  return torch_save::with_elements(old, elements, archive.document());
 }
 
 }  // namespace shardkit::rank_files

@@ -149,8 +149,12 @@ constexpr std::array kCodeRows = {
          "or choose them with --include"),
     loss(Code::data_position, "data-position",
          "resume with as many ranks as saved it, or have the new job find its place in the data"),
-    loss(Code::stale_names, "stale-names", "leave the optimizer out with --exclude"),
-    loss(Code::text_keys, "text-keys", "`convert --to dcp` keeps the keys as their job loads them"),
+    loss(Code::stale_names, "stale-names",
+         "write a rule that matches the name in all of its keys, or leave the optimizer out with "
+         "--exclude"),
+    loss(Code::text_keys, "text-keys",
+         "leave these keys out with --exclude; `convert --to dcp` keeps them as their job loads "
+         "them"),
     loss(Code::overflow, "overflow",
          "choose a --dtype with a wider range; bfloat16 has that of float32"),
     loss(Code::narrowed_state, "narrowed-state",
@@ -158,8 +162,12 @@ constexpr std::array kCodeRows = {
     loss(Code::unaveraged, "unaveraged",
          "save an object's state_dict() in its place, or leave it out with --exclude; average a "
          "further part by its own path"),
-    loss(Code::keyless, "keyless", "`reshard` keeps the format, and with it these values"),
-    loss(Code::unwrapped, "unwrapped", "leave these keys out with --exclude"),
+    loss(
+        Code::keyless, "keyless",
+        "write the format of the source, which keeps them, or leave their keys out with --exclude"),
+    loss(Code::unwrapped, "unwrapped",
+         "`convert --to dcp` without --dtype keeps a wrapper; or leave these keys out with "
+         "--exclude"),
     loss(Code::unused_flag, "unused-flag", "`shardkit inspect` lists the keys"),
     loss(Code::unplaced, "unplaced",
          "leave them out with --exclude if the model does without them"),

@@ -30,6 +30,8 @@ enum class Sharding : std::uint8_t {
 struct WriteTraits {
   Sharding sharding = Sharding::whole_tensors;
   bool holds_objects = false;
+  /// The writer keeps the attributes that the values in Origin::nested_files have.
+  bool holds_attributes = false;
   bool can_compress = false;
   /// The writer heeds WriteOptions::max_shard_bytes.
   bool limits_file_size = false;
@@ -81,6 +83,11 @@ struct Edits {
   std::map<std::string, std::string> originals;   ///< The stored key that each copy was made of.
   /// The flat parameters have the padding of the new ranks.
   bool is_repadded = false;
+  /// The keys that still name a parameter as it was called before --rename.
+  std::vector<std::string> stale_names;
+  /// Whether --include and --exclude keep a stored key, or the name of a keyless value. It is unset
+  /// if neither flag was given.
+  std::function<bool(const std::string&)> is_selected;
 
   // Each of these returns null if the entry was not edited in that way.
   [[nodiscard]] const std::string* new_value_of(const Entry& entry) const {

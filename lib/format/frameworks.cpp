@@ -61,6 +61,8 @@ constexpr auto kWordLists = std::to_array<std::string_view>({"step",
                                                              "adapter",
                                                              "starts_at_zero",
                                                              "vocabulary",
+                                                             "plain_wrapper",
+                                                             "number_counter",
                                                              "step_suffix",
                                                              "unfinished_marker",
                                                              "counter",
@@ -176,7 +178,7 @@ void Frameworks::add_profile(const std::string& source, std::string_view text) t
   const Json root = parse_json(text);
   require_known_members(root, {"version", "name", "checked_against", "recognized_by", "pointers",
                                "run_files", "needs", "requires", "companions", "manifests", "names",
-                               "words", "keys", "resume_blockers"});
+                               "words", "keys", "resume_blockers", "one_file"});
   if (const int64_t version = json_count(json_member(root, "version"), "'version'"); version != 1) {
     throw_invalid("it has version {}, and this shardkit reads version 1", version);
   }
@@ -203,6 +205,11 @@ void Frameworks::add_profile(const std::string& source, std::string_view text) t
   }
   for (const Json& rule : list_in(root, "requires")) {
     requirements.push_back(parse_requirement(rule, profiles.back()));
+  }
+  for (const Json& rule : list_in(root, "one_file")) {
+    require_known_members(rule, {"beside", "from", "to", "without"});
+    one_file_rules.push_back({text_in(rule, "beside"), text_in(rule, "from"), text_in(rule, "to"),
+                              optional_text_in(rule, "without")});
   }
   for (const Json& rule : list_in(root, "manifests")) {
     require_known_members(rule, {"file", "sha256", "paths"});

@@ -68,6 +68,8 @@ enum class WordList : std::uint8_t {
   adapter,         ///< A name in a key that shows an adapter, beside which the rest is frozen.
   starts_at_zero,  ///< A name in the key of a matrix that training may start at zero.
   vocabulary,      ///< A name in the key of a matrix whose last rows may be padding.
+  plain_wrapper,   ///< A glob of the wrapper subclasses whose value is just the tensor in them.
+  number_counter,  ///< The name of a Counter whose keys are numbers.
   step_suffix,     ///< A suffix after a step's number that leaves it in its series.
   unfinished_marker,  ///< The suffix of a file that marks the step beside it unfinished.
   counter,            ///< The whole last name of a key that counts the job's steps.
@@ -145,6 +147,14 @@ struct KeyRule {
   EntryRole role = EntryRole::unknown;
 };
 
+/// Where a framework's one-file checkpoint has the weights that its sharded one has elsewhere.
+struct OneFileRule {
+  std::string beside;   ///< A top-level key that shows the framework.
+  std::string from;     ///< The top-level dict in which the sharded checkpoint shows the weights.
+  std::string to;       ///< The top-level dict in which the one file has them.
+  std::string without;  ///< A prefix of their names that the one file does not have.
+};
+
 /// A key, or the name of a file, that belongs to one rank.
 struct RankInName {
   std::string series;  ///< The name with `*` for the rank.
@@ -193,6 +203,7 @@ class Frameworks {
   std::vector<Companion> companions;
   std::vector<Requirement> requirements;
   std::vector<ManifestRule> manifests;
+  std::vector<OneFileRule> one_file_rules;
   std::vector<ResumeBlocker> resume_blockers;
   std::vector<KeyRule> key_rules;
 

@@ -44,19 +44,24 @@ void prefer(Parts& parts, const Test& test) {
                    count_of(std::ssize(parts), "checkpoint"), summarize_keys(paths));
 }
 
-/// Throws Error for a sound file that the reader would take for a damaged one.
-void require_readable_by_itself(const Inventory& step, const Part& part,
-                                const StateDict& state_dict, const Runtime& runtime) {
+/// The view of a part of one file. A sound file that the reader would take for a damaged one gets a
+/// refusal.
+PartView view_of_one_file(const Inventory& step, const Part& part,
+                          const std::shared_ptr<const StateDict>& state_dict,
+                          const Runtime& runtime) {
   const auto is_alike = [&](const Part& other) {
     return &other != &part && Name(other.name).unnumbered() == Name(part.name).unnumbered();
   };
-  for (const Finding& finding : check_structure(state_dict, runtime).errors()) {
-    if (has_code(finding, Code::limit)) throw_cannot_run("{}", finding.message);
+  for (const Finding& finding : check_structure(*state_dict, runtime).errors()) {
+    if (has_code(finding, Code::limit)) return {.refusal = finding.message};
     if (has_code(finding, Code::gap) && std::ranges::any_of(step.parts, is_alike)) {
-      throw_cannot_run(
-          "it holds one rank's shards; name this file to read it with those of the other ranks");
+      return {
+          .refusal =
+              "it holds one rank's shards; name this file to read it with those of the other ranks",
+          .holds_one_ranks_shards = true};
     }
   }
+  return {state_dict, state_dict};
 }
 
 /// The view that is kept for the part, or else a new one from `make`. The first few parts stay, and
@@ -93,11 +98,10 @@ PartView Checkpoint::stored(const Part& part) const {
   const std::lock_guard lock(mutex_);
   return kept_or_made(stored_, part, [&]() -> PartView {
     std::shared_ptr<const StateDict> state_dict;
-    const std::optional<std::string> refusal = refusal_of([&] {
-      state_dict = read_part(part.location, part.role, runtime_);
-      if (part.is_one_file) require_readable_by_itself(inventory_, part, *state_dict, runtime_);
-    });
+    const std::optional<std::string> refusal =
+        refusal_of([&] { state_dict = read_part(part.location, part.role, runtime_); });
     if (refusal) return {.refusal = *refusal};
+    if (part.is_one_file) return view_of_one_file(inventory_, part, state_dict, runtime_);
     return {state_dict, state_dict};
   });
 }

@@ -64,7 +64,7 @@ struct StorageLayout {
   /// For a computed tensor, the strides tell only the order in which an input is stored.
   Shape strides;
   std::optional<Quantization> quantization;
-  bool unwrapped = false;
+  std::string wrapper_type;  ///< The wrapper subclass that holds the tensor, if one does.
   std::string foreign_type;  ///< See TensorHeader::foreign_type.
 
   /// Whether the tensor's values cannot be read, so that it can only be handled record by record.

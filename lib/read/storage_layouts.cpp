@@ -14,12 +14,12 @@ StorageLayout layout_of_chunk(RecordReader& reader, ChunkRef chunk) {
       with_file_context(state_dict, chunk, [&] { return reader.peek_header(chunk); });
   StorageLayout layout{.strides = state_dict.view_of(chunk.chunk(), header).strides,
                        .quantization = header.quantization,
-                       .unwrapped = header.unwrapped,
+                       .wrapper_type = header.wrapper_type,
                        .foreign_type = header.foreign_type};
   const ComputedRecord* computed = state_dict.computed(chunk.chunk().record);
   if (computed == nullptr || chunk.box().empty()) return layout;
   const StorageLayout of_record = layout_of_computed(reader, *computed);
-  layout.unwrapped = layout.unwrapped || of_record.unwrapped;
+  if (layout.wrapper_type.empty()) layout.wrapper_type = of_record.wrapper_type;
   for (int64_t& stride : layout.strides) {
     stride = stored_distance(stride, computed->shape, of_record.strides);
   }
@@ -58,7 +58,7 @@ StorageLayout layout_of_computed(RecordReader& reader, const ComputedRecord& com
   const std::optional<ChunkRef> first = leading_chunk(reader, computed);
   if (!first) return layout;
   StorageLayout of_input = layout_of_chunk(reader, *first);
-  layout.unwrapped = of_input.unwrapped;
+  layout.wrapper_type = of_input.wrapper_type;
   const Dims sizes = first->box().sizes();
   if (sizes.size() != layout.strides.size() || sizes.size() != of_input.strides.size()) {
     return layout;

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "lib/io/store.hpp"
+#include "lib/state_dict/path.hpp"
 #include "shardkit/plan.hpp"
 
 namespace shardkit {
@@ -24,6 +25,13 @@ class FormatExtras {
 struct LateCheck {
   std::string file;
   std::function<void()> run;  ///< Throws Fault.
+};
+
+/// A file whose dicts or tensors have classes or attributes, which entries do not show. A writer
+/// that can hold those reads the file again.
+struct NestedFile {
+  std::string name;
+  NestingPath prefix;  ///< What the paths of its entries start with.
 };
 
 /// A folder or file, in one format, that entries were read from.
@@ -46,6 +54,7 @@ struct Origin {
   std::set<std::string> partly_read_files;
   /// By their stored keys. StateDictBuilder::add_keyless() adds them.
   std::vector<KeylessValue> keyless_values;
+  std::vector<NestedFile> nested_files;
   /// A validation runs them from the default level on.
   std::vector<LateCheck> late_checks;
   /// Folders elsewhere that go into an output too, and so must not be replaced by it.

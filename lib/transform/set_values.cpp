@@ -79,7 +79,7 @@ class ValueSetter {
     RecordParser& parser = reader_.parser_of(chunk);
     std::string bytes = encoded_for(old, [&] {
       if (is_named_a_count(old) && !as_whole_number(parse_json(rule_.json)) &&
-          parse_integer(parser.value_as_text(*stored, kLongestInteger))) {
+          parse_integer(parser.value_as_text(*stored, old.key, kLongestInteger))) {
         throw_invalid("a whole number, since it counts");
       }
       return parser.with_value(*stored, rule_.json);

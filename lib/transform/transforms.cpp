@@ -9,6 +9,7 @@
 #include "lib/format/registry.hpp"
 #include "lib/transform/added_keys.hpp"
 #include "lib/transform/copy_keys.hpp"
+#include "lib/transform/parameter_names.hpp"
 #include "lib/transform/rename.hpp"
 #include "lib/transform/select.hpp"
 #include "lib/transform/set_values.hpp"
@@ -59,6 +60,13 @@ Transform unflattening(FlatUnits units) {
   };
 }
 
+bool globs_select(std::span<const std::string> include, std::span<const std::string> exclude,
+                  const std::string& key) {
+  const auto matches = [&](const std::string& glob) { return glob_matches(glob, key); };
+  return (include.empty() || std::ranges::any_of(include, matches)) &&
+         std::ranges::none_of(exclude, matches);
+}
+
 /// Selecting and copying are one transform, since a key that is left out may still be copied.
 Transform selecting(const OpenOptions& keys) {
   std::vector<CopyRule> copies;
@@ -67,6 +75,11 @@ Transform selecting(const OpenOptions& keys) {
     const std::shared_ptr<const StateDict> all = view.shown;
     show_without_some(view, select_entries(*all, include, exclude, view.unmatched), Kind::leave_out,
                       "the key flags leave them out");
+    if (!include.empty() || !exclude.empty()) {
+      view.edits.is_selected = [include, exclude](const std::string& key) {
+        return globs_select(include, exclude, key);
+      };
+    }
     for (const CopyRule& rule : copies) {
       if (const Entry* original = all->find(rule.key)) {
         show(view, copy_entry(*all, *original, *view.shown, rule.new_key));
@@ -80,9 +93,17 @@ Transform selecting(const OpenOptions& keys) {
 }
 
 Transform renaming(std::vector<std::string> rules) {
-  return [rules = std::move(rules)](PartView& view, const Runtime&) {
+  return [rules = std::move(rules)](PartView& view, const Runtime& runtime) {
     show_without_some(view, rename_entries(*view.shown, rules, view.unmatched), Kind::rewrite,
                       "--rename gives them other names");
+    if (auto followed = follow_renamed_parameters(*view.shown, rules, view.edits, runtime)) {
+      show(view, std::move(*followed));
+      const auto is_edited = [&](const Entry& entry) {
+        return view.edits.new_value_of(entry) != nullptr;
+      };
+      view.key_actions.add(Kind::rewrite, "they list the parameters' new names",
+                           keys_where(*view.shown, is_edited));
+    }
   };
 }
 
@@ -175,12 +196,11 @@ std::vector<const Entry*> entries_lacking(const PartView& view, const StateDict&
                                           const OpenOptions& keys) {
   std::vector<const Entry*> lacking;
   for (const Entry& entry : pattern.entries()) {
-    const auto matches = [&](const std::string& glob) { return glob_matches(glob, entry.key); };
-    // The globs are for the keys before --rename, so then only the source can tell what they chose.
-    const bool is_included = keys.include.empty() || std::ranges::any_of(keys.include, matches) ||
-                             (!keys.rename.empty() && view.stored->find(entry.key) == nullptr);
-    if (view.shown->find(entry.key) == nullptr && entry.role != EntryRole::per_rank_state &&
-        is_included && std::ranges::none_of(keys.exclude, matches)) {
+    if (view.shown->find(entry.key) != nullptr || entry.role == EntryRole::per_rank_state) continue;
+    // --include is for the keys before --rename, so then only the source can tell what it chose.
+    const bool is_new_name = !keys.rename.empty() && view.stored->find(entry.key) == nullptr;
+    if (globs_select(is_new_name ? std::span<const std::string>() : keys.include, keys.exclude,
+                     entry.key)) {
       lacking.push_back(&entry);
     }
   }

@@ -19,7 +19,8 @@ namespace shardkit {
 struct PartView {
   std::shared_ptr<const StateDict> stored;  ///< Null if the part cannot be read.
   std::shared_ptr<const StateDict> shown;
-  std::string refusal;  ///< Why it cannot be read.
+  std::string refusal;                  ///< Why it cannot be read.
+  bool holds_one_ranks_shards = false;  ///< That is why, and the other ranks' files lie beside it.
   Unmatched unmatched;
   Edits edits;
   KeyActions key_actions;

@@ -69,6 +69,10 @@ class FilePlanner {
 
  private:
   FileAction decide(const StepFile& file) {
+    if (is_stale_manifest(name_of(file.name))) {
+      explained_.insert(file.name);
+      return {file.name, Kind::leave_out, "it lists files that the output lacks or has changed"};
+    }
     const auto found = rewritten_.find(file.part);
     const PartPlan* part = found != rewritten_.end() ? found->second : nullptr;
     if (part != nullptr && is_rewritten_with(file, *part)) {
@@ -93,9 +97,6 @@ class FilePlanner {
     }
     if (part != nullptr && !file.is_loaded_with_part() && !part->rewrite.is_in_place) {
       return {file.name, Kind::leave_out, file.reason};
-    }
-    if (is_stale_manifest(name_of(file.name))) {
-      return {file.name, Kind::leave_out, "it lists files that the output lacks or has changed"};
     }
     if (other_copies_.contains(file.name)) {
       return {file.name, Kind::leave_out, "it is another copy of the weights"};

@@ -108,6 +108,23 @@ void refuse_uncut_shares(const Inventory& step, const std::vector<const Part*>& 
   }
 }
 
+/// Rank files that lie among the files of another part are not read as a part of their own, and a
+/// copy of them would fit only the old ranks.
+void refuse_loose_shards(const Checkpoint& source) {
+  std::set<std::string> seen_series;
+  for (const Part& part : source.inventory().parts) {
+    if (!part.is_one_file || Name(part.name).numbers().empty() ||
+        !seen_series.insert(Name(part.name).series()).second ||
+        !source.stored(part).holds_one_ranks_shards) {
+      continue;
+    }
+    throw_cannot_run(
+        "{} holds one rank's shards, which cannot be cut among the files of another checkpoint; "
+        "move each rank's such file into one subfolder",
+        printable(part.location.path));
+  }
+}
+
 /// Whether the source is a lone file, or weights that no job could resume from as they are.
 bool is_only_weights(const Checkpoint& source, const std::set<const Part*>& optimizers) {
   const Inventory& step = source.inventory();
@@ -152,6 +169,7 @@ Recipe whole_step_in_any_layout(const Checkpoint& source, const WriteOptions& op
   const Inventory& step = source.inventory();
   refuse_pieces(step, source.candidates_for_weights());
   refuse_unreachable_parts(step);
+  if (names_a_layout(options.layout)) refuse_loose_shards(source);
   Recipe recipe = empty_recipe(source, options);
   recipe.copied_folder = "";
   add_parts_with_ranks(recipe, &format);
@@ -242,6 +260,7 @@ Recipe reshard_recipe(const Checkpoint& source, const WriteOptions& options) {
   refuse_unreachable_parts(step);
   const std::vector<const Part*> essential = essential_copies(source, optimizers);
   refuse_pieces(step, essential);
+  refuse_loose_shards(source);
   refuse_uncut_shares(step, essential, /*copies_when_in_doubt=*/options.keep_format);
   // A copy of what cannot be read might fit only its old ranks, too.
   for (const Part* part : essential) {

@@ -11,11 +11,6 @@
 namespace shardkit {
 namespace {
 
-/// Whether --rename changed the name of the parameter that some optimizer state belongs to.
-bool renames_parameter(const Entry& entry) {
-  return parameter_and_slot(entry.key) != parameter_and_slot(entry.stored_key());
-}
-
 /// Warns of the state that no resharding fits to another job.
 void warn_of_resume_blockers(const StateDict& state_dict, Findings& warnings) {
   warnings.warn_of_keys(
@@ -55,23 +50,6 @@ void warn_before_writing(PartPlan& part) {
   if (part.sharding() == Sharding::as_saved) return;
   if (!part.view.edits.is_repadded) warn_of_flat_parameters(state_dict, part.warnings);
   if (names_a_layout(part.options.layout)) warn_of_resume_blockers(state_dict, part.warnings);
-}
-
-void warn_of_planned_losses(const WriteJob& job) {
-  const StateDict& source = job.state_dict();
-  const auto is_unwrapped = [&](const Entry& entry) {
-    return job.source.storage_layout_of(entry).unwrapped;
-  };
-  job.warnings.warn_of_keys(
-      Code::unwrapped,
-      "wrapper subclasses become the plain tensors in them, without their other attributes",
-      keys_where(source, is_unwrapped));
-  if (std::any_of(source.entries().begin(), source.entries().end(), renames_parameter)) {
-    job.warnings.warn_of_keys(Code::stale_names,
-                              "--rename changes no value, so these still list the old names, and "
-                              "the optimizer will not load",
-                              keys_where(source, lists_parameters));
-  }
 }
 
 }  // namespace shardkit

@@ -8,7 +8,4 @@ namespace shardkit {
 /// Adds the warnings that the part's index and layout give reason for.
 void warn_before_writing(PartPlan& part);
 
-/// Names what the output will lack, or will hold that no longer agrees with the rest.
-void warn_of_planned_losses(const WriteJob& job);
-
 }  // namespace shardkit

@@ -6,8 +6,11 @@
 #include "lib/check/index_check.hpp"
 #include "lib/copy/compress.hpp"
 #include "lib/format/registry.hpp"
+#include "lib/format/wrappers.hpp"
 #include "lib/read/storage_layouts.hpp"
+#include "lib/transform/edit_records.hpp"
 #include "lib/write/casts.hpp"
+#include "lib/write/left_values.hpp"
 #include "lib/write/losses.hpp"
 #include "lib/write/other_parts.hpp"
 #include "lib/write/warnings.hpp"
@@ -155,6 +158,20 @@ void lay_out(PartPlan& part, UnmatchedInAll& unmatched_rules) {
   warn_before_writing(part);
 }
 
+/// Opens the part for reading. What the key flags leave out must not come along inside an object.
+Source& open_source(PartPlan& part, const Runtime& runtime) {
+  read_storage_layouts(part.source.emplace(part.state_dict(), runtime));
+  const bool copies_records = part.rewrite.format->traits().writes.value().holds_objects &&
+                              part.sharding() != Sharding::as_saved;
+  if (!copies_records || !part.view.edits.is_selected) return *part.source;
+  if (std::optional<StateDict> blanked = blank_unviewed(*part.source)) {
+    part.source.reset();
+    part.view.shown = std::make_shared<StateDict>(std::move(*blanked));
+    read_storage_layouts(part.source.emplace(part.state_dict(), runtime));
+  }
+  return part.source.value();
+}
+
 /// The files beneath the part's folder that are not its own.
 std::vector<DataFile> side_files_of(const Inventory& step, const Part& part) {
   std::vector<DataFile> files;
@@ -199,15 +216,14 @@ WritePlan plan_layouts(const Recipe& recipe, const Runtime& runtime) {
 }
 
 void plan_bytes(const WritePlan& plan, PartPlan& part) {
-  const StateDict& state_dict = part.state_dict();
   const Format& format = *part.rewrite.format;
   part.of_index.require_no_errors();
-  Source& source = part.source.emplace(state_dict, plan.runtime);
-  read_storage_layouts(source);
+  Source& source = open_source(part, plan.runtime);
+  const StateDict& state_dict = part.state_dict();
   if (part.sharding() == Sharding::any_layout) {
     part.save_plan =
         plan_save(state_dict, part.layout, part.options.layout, part.warnings,
-                  [&](const Entry& entry) { return source.storage_layout_of(entry).is_foreign(); });
+                  [&](const Entry& entry) { return needs_its_records(source, entry); });
     part.layout.holdings = std::vector<Holding>();
   }
   if (is_a_model(format) && !part.rewrite.is_in_place &&
@@ -223,7 +239,7 @@ void plan_bytes(const WritePlan& plan, PartPlan& part) {
   if (part.sharding() == Sharding::as_saved && part.asked.pattern) {
     part.asked.require_boxes_of_pattern(format.plan_boxes(job), format);
   }
-  warn_of_planned_losses(job);
+  account_for_left_values(plan, part);
 }
 
 SavePlan plan_boxes(const WritePlan& plan, PartPlan& part) {

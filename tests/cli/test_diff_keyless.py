@@ -130,7 +130,9 @@ def test_the_attributes_of_a_tensor_are_compared(tmp_path, make):
     assert "the attributes of v" in messages(a, b, "--rename", "^w=v")
     assert report("diff", a, b, "--exclude", "w")["differences"] == []
     run("convert", a, tmp_path / "out.pt", "--to", "torch")
-    assert "the attributes of w" in messages(a, tmp_path / "out.pt", "--values")
+    assert report("diff", a, tmp_path / "out.pt", "--values")["differences"] == []
+    run("convert", a, tmp_path / "dcp", "--to", "dcp", "--allow", "keyless")
+    assert "the attributes of w" in messages(a, tmp_path / "dcp", "--values")
 
 
 def test_get_refuses_a_step_that_the_ranks_disagree_on(tmp_path):

@@ -190,6 +190,18 @@ def test_a_part_that_cannot_be_written_is_out_of_reach(tmp_path):
     assert not (out / "optimizer_0").exists()
 
 
+def test_rank_files_among_the_files_of_another_part_are_never_copied(tmp_path):
+    step, out = shutil.copytree(DEMO, tmp_path / "step"), tmp_path / "out"
+    ranks = FIXTURES / "ranks/torch-2.1-one-axis/ckpt"
+    shutil.copytree(ranks, step, dirs_exist_ok=True)
+    assert "holds one rank's shards" in refusal("reshard", step, out, "--world-size", 3)
+    (step / "ema").mkdir()
+    for file in ranks.iterdir():
+        (step / file.name).rename(step / "ema" / file.name)
+    run("reshard", step, out, "--world-size", 3)
+    assert report("inspect", out / "ema")["world_size"] == 3
+
+
 def adam_job(trained):
     """A job whose optimizer has state only for the layers that are named."""
     torch.manual_seed(0)

@@ -300,7 +300,8 @@ def test_a_tensor_that_is_an_attribute_is_named_by_each_job(tmp_path, owner):
     state.get(owner, state).main = torch.full((3,), float("nan"))
     torch.save(state, tmp_path / "a.pt")
     assert "no fault found" in run("validate", tmp_path / "a.pt", "--finite").stdout
-    written = report("convert", tmp_path / "a.pt", tmp_path / "b.pt", "--to", "torch")
-    compared = report("diff", tmp_path / "a.pt", tmp_path / "b.pt", "--values", "--allow-partial")
+    flags = ["--to", "dcp", "--allow", "keyless"]
+    written = report("convert", tmp_path / "a.pt", tmp_path / "b", *flags)
+    compared = report("diff", tmp_path / "a.pt", tmp_path / "b", "--values", "--allow-partial")
     for warnings in (written["warnings"], compared["warnings"]):
         assert "it has tensors under no key" in said(warnings, "unread")
