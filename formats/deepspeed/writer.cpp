@@ -100,7 +100,12 @@ class ZeroWriter {
               [&](const EditedFile& file) { edit_model_file(file); });
     }
     archives.finish();
-    if (world_size_ != saved_.world_size) warn_of_new_size();
+    if (world_size_ == saved_.world_size) return plan;
+    warn_of_new_size();
+    job_.key_actions.add(FileAction::Kind::rewrite, "they describe the layout, and follow it",
+                         keys_where(source_, [](const Entry& entry) {
+                           return entry.key == "dp_world_size" || entry.key == "optim.param_groups";
+                         }));
     return plan;
   }
 

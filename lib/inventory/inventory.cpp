@@ -252,12 +252,13 @@ class Surveyor {
 
   /// Reads the part's index, and claims the files that it was read from or points to.
   void read_and_claim(Part& part) {
-    part.state_dict = read_part(part.location, part.role, runtime_);
+    // The contents outrank a name such as "train", where nothing else could hold the weights.
+    const bool may_be_weights = part.role == PartRole::training_state && step_.is_found_at(part);
+    part.state_dict =
+        read_part(part.location, may_be_weights ? PartRole::weights : part.role, runtime_);
     const StateDict& state_dict = *part.state_dict;
     const Origin& origin = state_dict.origin();
-    // The contents outrank a name such as "train", where nothing else could hold the weights.
-    if (part.role == PartRole::training_state && step_.is_found_at(part) &&
-        std::ranges::any_of(state_dict.entries(), is_floating_weight)) {
+    if (may_be_weights && std::ranges::any_of(state_dict.entries(), is_floating_weight)) {
       part.role = PartRole::weights;
     }
     part.format = origin.format;

@@ -149,7 +149,9 @@ bool apply_rename_rule(RenameRule& rule, std::vector<Entry>& entries) {
 
 /// Moves empty containers as the rule would move a key in them, and drops those whose name it
 /// erases.
-void rename_containers(RenameRule& rule, std::vector<EmptyContainer>& containers) {
+/// Returns whether it changed any.
+bool rename_containers(RenameRule& rule, std::vector<EmptyContainer>& containers) {
+  bool changed = false;
   for (EmptyContainer& container : containers) {
     const std::string old_key = join_path(container.path);
     std::string key = rule.apply(old_key);
@@ -158,10 +160,12 @@ void rename_containers(RenameRule& rule, std::vector<EmptyContainer>& containers
       if (key.ends_with('.')) key.pop_back();
     }
     if (key == old_key) continue;
+    changed = true;
     require_key_length(key.size());
     container.path = key.empty() ? NestingPath() : fit_path(container.path, key, rule);
   }
   std::erase_if(containers, [](const EmptyContainer& container) { return container.path.empty(); });
+  return changed;
 }
 
 }  // namespace
@@ -274,8 +278,8 @@ StateDict rename_entries(const StateDict& source, std::span<const std::string> r
                                          source.empty_containers().end());
   for (const std::string& text : rules) {
     RenameRule rule(text);
-    rename_containers(rule, containers);
-    const bool changed = apply_rename_rule(rule, entries);
+    const bool changed_containers = rename_containers(rule, containers);
+    const bool changed = apply_rename_rule(rule, entries) || changed_containers;
     if (!changed) unmatched.push_back({fmt::format("--rename {} changes no key", quote(text))});
   }
   builder.set_empty_containers(std::move(containers));

@@ -40,7 +40,8 @@ std::vector<Finding> take_accepted_warnings(WritePlan& plan) {
     refused.push_back(finding);
     refused.back().severity = Severity::error;
   }
-  if (!refused.empty()) throw LossError(std::move(refused));
+  // Only the leader can remove the output, and its failure ends the other members.
+  if (!refused.empty() && plan.runtime.team->leads()) throw LossError(std::move(refused));
   return all.listed();
 }
 

@@ -13,8 +13,8 @@ namespace shardkit {
 /// Throws Error if one of the codes is no loss.
 void check_allowed_codes(std::span<const std::string> allowed);
 
-/// Takes the findings that the plan and its parts have gained since the last call. Throws LossError
-/// with all the losses among them that the options do not allow.
+/// Takes the findings that the plan and its parts have gained since the last call. Throws
+/// LossError, on the leader, with all the losses among them that the options do not allow.
 [[nodiscard]] std::vector<Finding> take_accepted_warnings(WritePlan& plan);
 
 }  // namespace shardkit

@@ -137,6 +137,9 @@ std::vector<RepeatedFile> plan_per_rank_files(WritePlan& plan,
     if (new_ranks == series.count() || new_ranks == old_ranks) continue;
     std::vector<std::string> names;
     for (const auto& [rank, name] : series.files) names.push_back(name);
+    // A recipe copies numbered files of the weights only if the user says that they have no ranks.
+    if (std::ranges::count(plan.recipe.source.candidates_for_weights(), names[0], &Part::name) > 0)
+      continue;
     const auto warn_of_lacking_files = [&] {
       plan.warnings.warn_of_keys(Code::per_rank_state,
                                  "these files keep their names, so some new ranks may find none",

@@ -190,10 +190,11 @@ WriteReport plan_and_write(const Recipe& recipe, const std::string& path, Target
     }
   };
 
-  pass_on_warnings();
   // A target that may not be replaced is refused now, and not only after a long copy.
   target.require_room_for(files);
+  // Damage comes first, since it may be what looks like a loss.
   if (!options.dry_run) check_sources(plan);
+  pass_on_warnings();
   check_copies(plan, options.dry_run ? ValidationLevel::metadata : ValidationLevel::deep);
   pass_on_warnings();
   if (options.dry_run) return report;

@@ -20,17 +20,27 @@ PIECES = "model-parallel pieces"
 NOT_RESHARDED = {
     "megatron-legacy": PIECES,
     "zero-pipeline": PIECES,
+    "zero/stage2-muon": "Muon's momentum is not partitioned",
+    "ecosystem/verl-fsdp1-shardedtensor-w4": "pass --flat-params",
+    "ranks/verl-fsdp1-hybrid": "pass --flat-params",
+    "ranks/own-names-tp": "give the size of each axis with --mesh",
+    "ranks/torch-2.1-dtensor": "give the size of each axis with --mesh",
+    "ranks/torch-checkpointing-tp": "give the size of each axis with --mesh",
+    "ranks/torch-checkpointing-safetensors": "safetensors layout, which is only read",
 }
 # What else a writer may refuse: a value that its format or its sum has no place for.
 CANNOT_HOLD = re.compile(f"{PIECES}|safetensors cannot hold|means nothing without its scales")
 
 
 def values_by_part(path):
-    """The digest of each key, tensor or not."""
-    parts = report("inspect", path, "--digest")["parts"]
+    """The digest of each key. A dict that is one object here may be several keys elsewhere."""
     return {
-        part["name"]: {one["key"]: one.get("sha256") for one in part["tensors"] + part["objects"]}
-        for part in parts
+        part["name"]: {
+            one["key"] + item["key"]: item.get("sha256")
+            for one in part["tensors"] + part["objects"]
+            for item in one.get("items") or [one | {"key": ""}]
+        }
+        for part in report("inspect", path, "--digest")["parts"]
     }
 
 
@@ -55,10 +65,12 @@ def check_keys(source, out, written, left_out):
     named = {key for line in written["key_actions"] for key in line["keys"]}
     # These hold NaNs, whose bits a mean does not keep.
     named |= {"special.bfloat16"} if out.name == "average" else set()
+    beneath = tuple(f"{key}." for key in named)
     for name, values in source.items():
         if any(file == name or file.startswith(f"{name}/") for file in left_out):
             continue
-        assert [key for key, _ in values.items() - kept if key not in named] == [], name
+        unkept = [key for key, _ in values.items() - kept if key not in named]
+        assert [key for key in unkept if not key.startswith(beneath)] == [], name
 
 
 @pytest.mark.parametrize("name", SOUND)

@@ -50,7 +50,8 @@ def test_digests_prove_a_copy_in_another_layout_from_either_side(step, document,
     other = saved(tmp_path / "copy", tmp_path / "copy.json")
     for pair in ((document, tmp_path / "copy"), (tmp_path / "copy", document), (document, other)):
         done = run("diff", *pair, "--values")
-        assert (done.stdout, done.stderr) == ("equal: 5 keys of 5 parts, by digest\n", "")
+        assert done.stdout == "equal: 5 keys of 5 parts, by digest\n"
+        assert done.stderr.endswith("the other job has no such ranks: rng_state_2.pth\n")
 
 
 def test_every_part_and_object_is_covered(step, document):

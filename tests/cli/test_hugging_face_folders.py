@@ -8,6 +8,7 @@ import torch
 from checkpoints import describe
 from harness import codes, digests, fixture, losses, refusal, report, run, snapshot
 from safetensors.torch import load_file, save_file
+from steps import left_out
 
 DIFFUSION = "diffusion_pytorch_model"
 
@@ -75,8 +76,7 @@ def test_the_weights_that_the_library_prefers_win_and_the_others_are_named(tmp_p
     source = write(tmp_path / "in", saved_as(winner, weights(1)) | passed_over)
     assert digests(source) == digests_of(weights(1))
 
-    warnings = report("reshard", source, tmp_path / "dcp", "--world-size", 2)["warnings"]
-    assert any(w["code"] == "dropped" and loser in w["message"] for w in warnings)
+    assert loser in left_out(report("reshard", source, tmp_path / "dcp", "--world-size", 2))
     assert not passed_over.keys() & snapshot(tmp_path / "dcp").keys()
 
     export(source, tmp_path / "hf")

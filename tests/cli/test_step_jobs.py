@@ -80,6 +80,7 @@ def test_two_models_in_a_step_are_not_chosen_between(tmp_path):
     assert f"name one of {tmp_path}/step/actor, {tmp_path}/step/critic" in reason
 
 
+@pytest.mark.parametrize("case", ["megatron-legacy", "zero-pipeline"])
 def test_pieces_are_refused_as_model_parallel(tmp_path, case):
     for command, *flags in (["convert", "--to", "hf"], ["reshard", "--world-size", 2]):
         reason = refusal(command, saved(case), tmp_path / "out", *flags)

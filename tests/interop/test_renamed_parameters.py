@@ -49,7 +49,8 @@ def test_a_renamed_parameter_keeps_its_settings(tmp_path, kind, flatten, rules):
 def test_names_follow_in_groups_that_are_one_object_and_without_the_model(tmp_path):
     groups = ({"params": [0], "param_names": ["old.weight"], "lr": torch.tensor(0.5)},)
     torch.save({"state": {0: {"m": torch.ones(2)}}, "param_groups": groups}, tmp_path / "in.pt")
-    run("convert", tmp_path / "in.pt", tmp_path / "out.pt", "--to", "torch", "--rename", "old=new")
+    flags = "--to", "torch", "--rename", "old=new", "--allow", "unused-flag"
+    run("convert", tmp_path / "in.pt", tmp_path / "out.pt", *flags)
     found = torch.load(tmp_path / "out.pt")["param_groups"]
     assert found == (groups[0] | {"param_names": ["new.weight"]},)
 

@@ -35,7 +35,8 @@ def every_level(value, prefix=""):
 
 @pytest.mark.parametrize("case", cases("good"))
 def test_torch_output_loads_with_every_value(tmp_path, case):
-    flags = ["--allow", "text-keys"] if case == "good/odd_keys" else []
+    loss = {"good/odd_keys": "text-keys", "good/verl_small": "lost-state"}.get(case)
+    flags = ["--allow", loss] if loss else []
     run("convert", fixture(case), tmp_path / "out.pt", "--to", "torch", *flags)
     nested = torch.load(tmp_path / "out.pt", weights_only=False, mmap=True)
     flat = dict(every_level(nested))

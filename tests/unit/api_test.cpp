@@ -395,7 +395,7 @@ TEST_CASE("a plan is reported, saved, and then followed") {
   write_plan_file(plan, claim_plan_file(work / "plan.json"));
   reshard(*source, work / "out", {.layout = {.plan_file = work / "plan.json"}});
   CHECK(compare(*open_checkpoint(work / "plan.json"), *open_checkpoint(work / "out")).empty());
-  CHECK(mentions(error_of([&] { static_cast<void>(claim_npy_file(work / "plan.json")); }),
+  CHECK(mentions(error_of([&] { static_cast<void>(claim_npy_file(work / "out/.metadata")); }),
                  "is another kind of file"));
   const auto write_array = [&] {
     write_npy(Reader(source), "w", {{0, 0}, {4, 3}}, {12}, claim_plan_file(work / "plan.json"));
