@@ -87,7 +87,8 @@ def test_every_key_and_file_is_accounted_for(tmp_path, name):
         elif done.returncode == 2 and "--allow" in done.stderr:
             done = run_allowing(*words, "--json")
         elif done.returncode == 2:
-            assert CANNOT_HOLD.search(done.stderr), done.stderr
+            # An average keeps its source's format, as a reshard does.
+            assert CANNOT_HOLD.search(done.stderr) or NOT_RESHARDED[name] in done.stderr
         if done.returncode == 2:
             assert not out.exists()
             continue
