@@ -105,7 +105,12 @@ BaseModel open_base_model(const std::string& path, const Runtime& runtime) {
                            stem_of(Library::transformers) + ".safetensors.index.json",
                            kModelConfig};
     }
-    remove_secrets(base.config_text);
+    const std::vector<std::string> secrets = remove_secrets(base.config_text);
+    if (!info || !info->is_folder) {
+      for (const std::string& key : secrets) {
+        base.side_files.secrets.push_back(fmt::format("{}: {}", kModelConfig, key));
+      }
+    }
     base.config = parse_json(quote_non_finite(base.config_text));
     static_cast<void>(json_object(base.config, "it"));
   } catch (const Fault& fault) {

@@ -5,6 +5,8 @@
 
 #include "formats/common/index_file.hpp"
 #include "formats/hugging_face/config.hpp"
+#include "formats/hugging_face/file_secrets.hpp"
+#include "formats/hugging_face/further_weights.hpp"
 #include "formats/safetensors/safetensors.hpp"
 #include "formats/torch_save/importer.hpp"
 #include "lib/base/keys.hpp"
@@ -172,19 +174,44 @@ ExportedFiles files_that_go_along(const StateDict& source, const SourceFiles& fi
       candidates.emplace(name, file);
     }
   }
-  const std::map<std::string, std::string> foreign = find_foreign_files(candidates);
+  const std::map<std::string, ForeignFile> foreign = find_foreign_files(source, candidates);
   for (auto& [name, file] : candidates) {
-    if (const auto reason = foreign.find(name); reason != foreign.end()) {
-      exported.reasons.emplace(file.content->path(), reason->second);
+    if (const auto found = foreign.find(name); found != foreign.end()) {
+      exported.reasons.emplace(file.content->path(), found->second.reason);
+      if (found->second.code) exported.missed.insert(*found);
       continue;
     }
     if (const std::vector<std::string> keys = remove_secrets_from(file); !keys.empty()) {
       exported.reasons.emplace(file.content->path(),
                                "its secrets are taken out: " + summarize_keys(keys));
+      for (const std::string& key : keys)
+        exported.secrets.push_back(fmt::format("{}: {}", name, key));
     }
     exported.files.push_back(std::move(file));
   }
   return exported;
+}
+
+ExportedFiles with_own_modules(ExportedFiles of_base, const ExportedFiles& of_source) {
+  const auto take_reason = [&](const DataFile& file) {
+    const auto reason = of_source.reasons.find(std::string(file.content->path()));
+    if (reason != of_source.reasons.end()) of_base.reasons.insert(*reason);
+  };
+  for (const DataFile& file : of_source.files) {
+    if (!has_name_of_weights(file.name)) continue;
+    const auto same = std::ranges::find(of_base.files, file.name, &DataFile::name);
+    // A module in a subfolder would lack its config.
+    if (same == of_base.files.end() && parent_of(file.name) != ".") continue;
+    (same == of_base.files.end() ? of_base.files.emplace_back() : *same) = file;
+    take_reason(file);
+  }
+  // The base's module must not stand in for one of the source's that cannot come along.
+  for (const auto& [name, missed] : of_source.missed) {
+    if (missed.code != Code::unplaced) continue;
+    std::erase_if(of_base.files, [&](const DataFile& file) { return file.name == name; });
+    of_base.missed.insert_or_assign(name, missed);
+  }
+  return of_base;
 }
 
 OutputNames choose_output_names(const StateDict& source, const SourceFiles& files) {

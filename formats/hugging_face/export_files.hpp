@@ -18,12 +18,20 @@ struct ExportedFiles {
   std::vector<DataFile> files;
   /// As CopyPlan::side_file_reasons.
   std::map<std::string, std::string> reasons;
+  /// The files that stay behind though the model may need them, by their names.
+  std::map<std::string, ForeignFile> missed;
+  /// The secrets that were taken out, each as its file's name and its key.
+  std::vector<std::string> secrets;
 };
 
 /// The side files that an export brings: those that the model is made of, without their secrets,
 /// and no other copy of the weights. `library` is the one that will load the export.
 [[nodiscard]] ExportedFiles files_that_go_along(const StateDict& source, const SourceFiles& files,
                                                 Library library);
+
+/// The files of the base, with the source's own further modules in the place of the base's, since
+/// the job may have trained those.
+[[nodiscard]] ExportedFiles with_own_modules(ExportedFiles of_base, const ExportedFiles& of_source);
 
 /// The names under which a model's library will look for the export.
 struct OutputNames {

@@ -3,9 +3,10 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
-#include <vector>
 
+#include "lib/base/codes.hpp"
 #include "lib/state_dict/state_dict.hpp"
 
 namespace shardkit::hugging_face {
@@ -13,11 +14,21 @@ namespace shardkit::hugging_face {
 /// A source's side files, by the names that they would have in a model folder.
 using SourceFiles = std::map<std::string, DataFile>;
 
-/// For each of the files that is no part of the model, the reason.
-[[nodiscard]] std::map<std::string, std::string> find_foreign_files(const SourceFiles& files);
+/// Whether the file holds settings. The strings of a vocabulary only look like names or secrets.
+[[nodiscard]] bool is_settings(const std::string& name);
 
-/// If the file is a config with secrets, gives it contents without them, and returns their keys.
-/// Its path() stays that of the stored file.
-std::vector<std::string> remove_secrets_from(DataFile& file);
+/// The whole of a config or a script; empty if the file is too large to be one.
+[[nodiscard]] std::string text_of(const DataFile& file);
+
+/// A file that an export does not bring.
+struct ForeignFile {
+  std::string_view reason;
+  /// Set if the model may need the file, so that a line of the plan does not say enough.
+  std::optional<Code> code = {};
+};
+
+/// Those of the files beside the weights of `model` that an export does not bring, by their names.
+[[nodiscard]] std::map<std::string, ForeignFile> find_foreign_files(const StateDict& model,
+                                                                    const SourceFiles& files);
 
 }  // namespace shardkit::hugging_face

@@ -4,11 +4,11 @@
 
 #include "formats/hugging_face/base_model.hpp"
 #include "formats/hugging_face/export_files.hpp"
+#include "formats/hugging_face/file_secrets.hpp"
 #include "formats/hugging_face/output_config.hpp"
 #include "formats/safetensors/safetensors.hpp"
 #include "lib/base/json.hpp"
 #include "lib/base/text.hpp"
-#include "lib/format/secrets.hpp"
 #include "lib/transform/unflatten.hpp"
 
 namespace shardkit::hugging_face {
@@ -106,20 +106,18 @@ void warn_of_missing_config(const WriteJob& job, const std::string& config) {
                  [](const Entry& entry) { return entry.role == EntryRole::optimizer_state; }));
 }
 
-/// Some trainers keep their arguments in the metadata, one by one or as JSON.
-safetensors::Metadata metadata_without_secrets(const WriteJob& job) {
-  safetensors::Metadata kept;
-  std::vector<std::string> changed;
-  for (auto [name, value] : safetensors::metadata_of(job.state_dict())) {
-    const bool is_secret = !value.empty() && names_a_secret(name);
-    if (is_secret || !remove_secrets(value).empty()) changed.push_back("__metadata__." + name);
-    if (!is_secret) kept.emplace(name, std::move(value));
-  }
-  job.key_actions.leave_out("an export holds no secrets", std::move(changed));
-  return kept;
-}
+constexpr const char* kNoSecrets = "an export holds no secrets";
 
-void add_exported(CopyPlan& plan, ExportedFiles exported) {
+void add_exported(CopyPlan& plan, const WriteJob& job, ExportedFiles exported) {
+  std::map<std::pair<Code, std::string_view>, std::vector<std::string>> missed;
+  for (const auto& [name, file] : exported.missed) {
+    missed[{file.code.value(), file.reason}].push_back(name);
+  }
+  for (const auto& [why, names] : missed) {
+    job.warnings.warn_of_keys(
+        why.first, fmt::format("each of these is left out, since {}", why.second), names);
+  }
+  job.key_actions.leave_out(kNoSecrets, std::move(exported.secrets));
   plan.add_side_files(std::move(exported.files));
   plan.side_file_reasons = std::move(exported.reasons);
 }
@@ -127,7 +125,8 @@ void add_exported(CopyPlan& plan, ExportedFiles exported) {
 CopyPlan plan_weights(const WriteJob& job, const std::vector<const Entry*>& tensors,
                       const OutputNames& names) {
   CopyPlan plan;
-  const safetensors::Metadata metadata = metadata_without_secrets(job);
+  safetensors::Metadata metadata = safetensors::metadata_of(job.state_dict());
+  job.key_actions.leave_out(kNoSecrets, remove_secrets_from(metadata));
   if (is_index_name(name_of(names.weights))) {
     add_shards(plan, job, tensors, names.weights, metadata);
   } else {
@@ -140,6 +139,7 @@ CopyPlan plan_weights(const WriteJob& job, const std::vector<const Entry*>& tens
 
 CopyPlan plan_folder(const WriteJob& job) {
   using safetensors::Purpose;
+  const SourceFiles files = as_in_model_folder(job.side_files);
   if (const BaseModel* base = base_model_of(job.state_dict())) {
     // The mapping has chosen the tensors.
     const std::vector<const Entry*> tensors = safetensors::writable_tensors(job, Purpose::tensors);
@@ -147,10 +147,12 @@ CopyPlan plan_folder(const WriteJob& job) {
     CopyPlan plan = plan_weights(job, tensors, base->output_names);
     plan.append(plan.add_file(kModelConfig),
                 config_for_weights(job.state_dict(), cast_of(job.options), *base));
-    add_exported(plan, base->side_files);
+    add_exported(
+        plan, job,
+        with_own_modules(base->side_files,
+                         files_that_go_along(job.state_dict(), files, base->output_names.library)));
     return plan;
   }
-  const SourceFiles files = as_in_model_folder(job.side_files);
   const OutputNames names = choose_output_names(job.state_dict(), files);
   const bool is_model = names.config.empty() || files.contains(names.config);
   const std::vector<const Entry*> tensors =
@@ -162,8 +164,9 @@ CopyPlan plan_folder(const WriteJob& job) {
     warn_of_missing_config(job, names.config);
   }
   CopyPlan plan = plan_weights(job, tensors, names);
-  add_exported(plan, files_after_cast(files_that_go_along(job.state_dict(), files, names.library),
-                                      job.state_dict(), cast_of(job.options)));
+  add_exported(plan, job,
+               files_after_cast(files_that_go_along(job.state_dict(), files, names.library),
+                                job.state_dict(), cast_of(job.options)));
   return plan;
 }
 

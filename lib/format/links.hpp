@@ -19,6 +19,14 @@ struct OutsideLink {
 [[nodiscard]] std::vector<OutsideLink> outside_links(const std::string& top,
                                                      const std::string& name);
 
+/// Whether a link to a file leads to what its own name promises: to a file of a like name, or to
+/// one that a cache keeps under its digest. A link called "README.md" may as well lead to a private
+/// key.
+[[nodiscard]] bool leads_to_its_like(const OutsideLink& link);
+
+/// The nearest folder above `path` that a profile knows as a store of contents; else empty.
+[[nodiscard]] std::string content_store_of(const std::string& path);
+
 /// As list_tree(), but does not walk through the links out of `top` that lead to logs or data sets,
 /// which may be huge. Their names are added to `passed_over`, unless that is null.
 [[nodiscard]] std::vector<ListedFolder> list_own_tree(

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "lib/base/keys.hpp"
 #include "lib/base/limits.hpp"
 #include "lib/base/text.hpp"
 #include "lib/format/frameworks.hpp"
+#include "lib/io/store.hpp"
 #include "lib/read/previews.hpp"
 
 namespace shardkit {
@@ -24,7 +26,8 @@ std::string in_snake_case(std::string_view name) {
     if ((is_sign || is_hump) && !words.empty() && words.back() != '_') words += '_';
     if (!is_sign) words += name[i];
   }
-  if (words.ends_with('_')) words.pop_back();
+  // A job may number its keys, as in "api_key_2".
+  words.resize(words.find_last_not_of("_0123456789") + 1);
   return lower_case(words);
 }
 
@@ -74,6 +77,7 @@ std::string mask_url_passwords(std::string_view text) {
 std::string_view value_after_name(std::string_view text, size_t at, bool is_flag) {
   const size_t sign = first_not_of(text, " \t", first_not_of(text, "\"'", at));
   const bool has_sign = sign < text.size() && (text[sign] == '=' || text[sign] == ':');
+  if (text.substr(sign).starts_with("==")) return {};
   if (!has_sign && !(is_flag && sign > at)) return {};
   const size_t begin = has_sign ? first_not_of(text, " \t", sign + 1) : sign;
   if (begin == text.size() || text.substr(begin).starts_with("--")) return {};
@@ -99,6 +103,71 @@ bool is_special_token(std::string_view text) {
          (text.starts_with('[') && text.ends_with(']'));
 }
 
+/// A secret that free text gives to a name.
+struct NamedSecret {
+  std::string_view name;
+  std::string_view value;
+  char before = ' ';  ///< The character before the name.
+
+  [[nodiscard]] bool is_in_url() const { return before == '?' || before == '&'; }
+};
+
+/// Whether the name at `begin` is a word of a sentence, as in "Predict the next token: ...".
+bool is_in_sentence(std::string_view text, size_t begin, size_t end) {
+  return begin >= 2 && text[begin - 1] == ' ' && is_letter(text[begin - 2]) &&
+         text.substr(end).starts_with(':') &&
+         std::ranges::all_of(text.substr(begin, end - begin), is_letter);
+}
+
+std::vector<NamedSecret> find_named_secrets(std::string_view text) {
+  std::vector<NamedSecret> secrets;
+  for (size_t at = 0; at < text.size();) {
+    const size_t begin = at;
+    size_t end = at;
+    while (end < text.size() && is_part_of_name(text[end])) ++end;
+    at = std::max(end, at + 1);
+    const size_t next = first_not_of(text, "\"' \t", end);
+    NamedSecret secret{text.substr(begin, end - begin), {}, begin > 0 ? text[begin - 1] : ' '};
+    const bool is_flag = secret.name.starts_with('-');
+    const bool has_sign = next < text.size() && (text[next] == '=' || text[next] == ':');
+    if (secret.name.empty() || !(is_flag || has_sign) || is_in_sentence(text, begin, end) ||
+        !names_a_secret(secret.name)) {
+      continue;
+    }
+    secret.value = value_after_name(text, end, is_flag);
+    if (secret.is_in_url()) secret.value = secret.value.substr(0, secret.value.find('&'));
+    if (secret.value.empty()) continue;
+    at = static_cast<size_t>(secret.value.data() - text.data()) + secret.value.size();
+    secrets.push_back(secret);
+  }
+  return secrets;
+}
+
+/// `secrets` lie in `text`, in order. The passwords of its URLs are masked too.
+std::string with_masks(std::string_view text, std::span<const NamedSecret> secrets) {
+  std::string masked;
+  size_t copied = 0;
+  for (const NamedSecret& secret : secrets) {
+    const auto begin = static_cast<size_t>(secret.value.data() - text.data());
+    masked.append(text.substr(copied, begin - copied)).append(kSecretMask);
+    copied = begin + secret.value.size();
+  }
+  return mask_url_passwords(masked.append(text.substr(copied)));
+}
+
+/// A config's string may be a prompt or a template that the model needs as it is. So only flags,
+/// environment variables and the parts of URLs are masked in it.
+std::string mask_setting(std::string_view text) {
+  std::vector<NamedSecret> secrets = find_named_secrets(text);
+  std::erase_if(secrets, [](const NamedSecret& secret) {
+    const bool is_variable =
+        secret.name.find('_') != std::string_view::npos &&
+        std::ranges::none_of(secret.name, [](char letter) { return letter >= 'a'; });
+    return !secret.name.starts_with("--") && !is_variable && !secret.is_in_url();
+  });
+  return with_masks(text, secrets);
+}
+
 }  // namespace
 
 bool names_a_secret(std::string_view key) {
@@ -115,22 +184,22 @@ bool names_a_secret(std::string_view key) {
   return false;
 }
 
+bool is_file_of_secrets(const std::string& path) {
+  const std::string name = name_of(path);
+  return names_a_secret(name.substr(0, name.rfind('.')));
+}
+
+bool spells_out_secret(std::string_view code) {
+  constexpr size_t kShortestKey = 8;
+  return std::ranges::any_of(find_named_secrets(code), [&](const NamedSecret& secret) {
+    const char opening = code[static_cast<size_t>(secret.value.data() - code.data()) - 1];
+    return (opening == '"' || opening == '\'') && secret.value.size() >= kShortestKey &&
+           !is_special_token(secret.value) && secret.value.find(' ') == std::string_view::npos;
+  });
+}
+
 std::string mask_secrets_in(std::string_view text) {
-  std::string masked;
-  size_t copied = 0;
-  for (size_t at = 0; at < text.size();) {
-    size_t end = at;
-    while (end < text.size() && is_part_of_name(text[end])) ++end;
-    const std::string_view name = text.substr(at, end - at);
-    at = std::max(end, at + 1);
-    if (name.empty()) continue;
-    const std::string_view value = value_after_name(text, end, name.starts_with("--"));
-    if (value.empty() || !names_a_secret(name)) continue;
-    const auto begin = static_cast<size_t>(value.data() - text.data());
-    masked.append(text.substr(copied, begin - copied)).append(kSecretMask);
-    at = copied = begin + value.size();
-  }
-  return mask_url_passwords(masked.append(text.substr(copied)));
+  return with_masks(text, find_named_secrets(text));
 }
 
 std::vector<std::string> remove_secrets(std::string& json) {
@@ -142,12 +211,14 @@ std::vector<std::string> remove_secrets(std::string& json) {
   std::string kept;
   size_t copied = 0;
   size_t depth = 0;
+  bool follows_flag = false;
   for (size_t at = first_of(text, kMarks, 0); at < text.size();
        at = first_of(text, kMarks, at + 1)) {
     if (text[at] == '{' || text[at] == '[') ++depth;
     if ((text[at] == '}' || text[at] == ']') && depth > 0) --depth;
     // Python loads nothing that is nested deeper, and the keys would fill the memory.
     keys.resize(2 + std::min<size_t>(depth, limits::kNesting), std::string(keys.back()));
+    const bool is_value_of_flag = std::exchange(follows_flag, false);
     if (text[at] != '"') continue;
     const size_t begin = at;
     at = closing_quote(text, begin);
@@ -159,8 +230,11 @@ std::vector<std::string> remove_secrets(std::string& json) {
       continue;
     }
     if (content.empty() || is_special_token(content)) continue;
-    const std::string value =
-        names_a_secret(keys.back()) ? "null" : '"' + mask_url_passwords(content) + '"';
+    const bool is_flag = content.starts_with("--");
+    follows_flag =
+        is_flag && content.find_first_of("= ") == content.npos && names_a_secret(content);
+    const bool is_secret = (is_value_of_flag && !is_flag) || names_a_secret(keys.back());
+    const std::string value = is_secret ? "null" : '"' + mask_setting(content) + '"';
     if (value != "null" && value.compare(1, value.size() - 2, content) == 0) continue;
     kept.append(text.substr(copied, begin - copied)).append(value);
     copied = std::min(at + 1, text.size());

@@ -6,14 +6,6 @@
 namespace shardkit {
 namespace {
 
-/// The nearest folder above `path` that a profile knows as a store of contents; else empty.
-std::string content_store_of(const std::string& path) {
-  for (std::string above = parent_of(path); above.size() > 1; above = parent_of(above)) {
-    if (frameworks().says(Named::content_store, above) != nullptr) return above;
-  }
-  return "";
-}
-
 /// `path` without the names at its end that `name` ends with too. For a link to a file of the same
 /// name in another copy of the step, that is the other copy's folder.
 std::string folder_that_mirrors(const std::string& path, const std::string& name) {
@@ -68,7 +60,8 @@ bool LinkRules::has_known_name(const std::string& path) const {
 }
 
 bool LinkRules::follows_to_file(const StepFile& file, const OutsideLink& link) const {
-  return !file.part.empty() || has_known_name(file.name) ||
+  return !file.part.empty() ||
+         (has_known_name(file.name) && (leads_to_its_like(link) || has_known_name(link.target))) ||
          real_folders_.contains(folder_that_mirrors(link.target, link.name)) ||
          content_stores_.contains(content_store_of(link.target));
 }

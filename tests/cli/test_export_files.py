@@ -1,5 +1,6 @@
 """An export brings the files that a model is made of, and no writer follows a stray link."""
 
+import argparse
 import hashlib
 import json
 import shutil
@@ -9,6 +10,8 @@ import pytest
 import torch
 from harness import allow_loss, codes, digests, losses, report, snapshot
 from model_cases import write_model
+from safetensors import safe_open
+from safetensors.torch import save_file
 
 WEIGHTS = {"w": torch.ones(4)}
 OWN = [
@@ -22,16 +25,18 @@ OWN = [
 FOREIGN = {
     "it holds the job's settings": [
         *("training_args.bin", "args.json", "run_config.yaml", "ds_config.json"),
-        *("training_config.json", "zero_to_fp32.py"),
+        *("training_config.json", "zero_to_fp32.py", "train.py"),
     ],
+    "it holds the job's data": ["train.jsonl"],
+    "it is named as a secret": ["credentials.json", "api_tokens.json"],
     "it is hidden": [".env", ".hydra/config.yaml", ".ssh/README.md"],
     "it is a log of the job": [
         *("wandb/run-1/files/config.json", "runs/a/events.out.tfevents.1.host", "train.log"),
     ],
     "it is training state": ["trainer_state.json", "old/trainer_state.json", "old/config.json"],
     "it is none of the files that a model is made of": [
-        *("notes.txt", "credentials.json", "config.yaml", "all_results.json", "data/README.md"),
-        *("scripts/upload.py", "train.jsonl"),
+        *("notes.txt", "config.yaml", "all_results.json", "data/README.md"),
+        *("scripts/upload.py", "eval_vocab.txt"),
     ],
 }
 
@@ -88,8 +93,8 @@ def test_what_the_code_and_the_configs_name_comes_along(tmp_path, model):
 
 def test_an_export_follows_only_the_links_that_have_a_models_names(tmp_path, model):
     far = write(tmp_path / "far", ["key", "vocab.txt", "config.json", "deep/config.json"])
-    for name in ("notes.txt", "merges.txt"):
-        (model / name).symlink_to(far / "key")
+    (model / "notes.txt").symlink_to(far / "key")
+    (model / "merges.txt").symlink_to(write(far, ["merges-old"]) / "merges-old")
     for name in ("stuff", "data", "tokenizer", "1_Pooling"):
         (model / name).symlink_to(far)
     (model / "modules.json").write_text(json.dumps([{"path": "1_Pooling"}]))
@@ -97,6 +102,67 @@ def test_an_export_follows_only_the_links_that_have_a_models_names(tmp_path, mod
     linked = {f"{a}/{b}" for a in ("tokenizer", "1_Pooling") for b in ("vocab.txt", "config.json")}
     assert side_files(tmp_path / "out") == {"config.json", "modules.json", "merges.txt", *linked}
     assert "link" in left_out(done)["stuff/config.json"] and "link" in left_out(done)["data"]
+
+
+def test_a_jobs_script_comes_along_only_if_the_model_loads_it(tmp_path, model):
+    write(model, ["upload.py"], 'login(token="made-up-7319")\nopen("notes.csv")')
+    write(model, ["run_model.py"], "from . import a, train_utils\ntoken = tokens[0]")
+    write(model, ["handler.py"], 'token = "<|image_pad|>"')
+    write(model, ["train_utils.py", "train.py", "notes.csv"])
+    write(model, ["processor_config.json"], '{"auto_map": "run_model.Model", "set": "train.json"}')
+    done = report("convert", model, tmp_path / "out", "--to", "hf")
+    code = {"run_model.py", "train_utils.py", "handler.py"}
+    assert side_files(tmp_path / "out") == {"config.json", "processor_config.json", *code}
+    assert "secret" in left_out(done)["upload.py"]
+
+
+@pytest.mark.parametrize("with_base", [False, True])
+def test_further_modules_come_along_and_other_weights_are_warned_of(tmp_path, model, with_base):
+    base = shutil.copytree(model, tmp_path / "base")
+    for folder in (base, model):
+        for name in ("pooler.pt", "colbert_linear.pt"):
+            torch.save(torch.nn.Linear(2, 2).state_dict(), folder / name)
+    torch.save(torch.nn.Linear(2, 2).state_dict(), model / "reducer.bin")
+    torch.save(WEIGHTS | {"bias": torch.ones(2)}, model / "copy.pt")
+    torch.save({"inputs": torch.ones(2)}, model / "batch.pt")
+    torch.save({"weight": torch.ones(2), "note": "private"}, model / "mixed.pt")
+    out = tmp_path / "out"
+    done = report("convert", model, out, "--to", "hf", *(["--model", base] if with_base else []))
+    modules = {"pooler.pt", "colbert_linear.pt", "reducer.bin"}
+    assert side_files(out) == {"config.json", *modules}
+    assert all((out / name).read_bytes() == (model / name).read_bytes() for name in modules)
+    [dropped] = done["warnings"]
+    assert dropped["code"] == "dropped"
+    assert dropped["message"].endswith(": batch.pt, copy.pt, mixed.pt")
+
+
+def test_a_models_files_outside_the_folder_of_the_weights_are_warned_of(tmp_path):
+    step = write(tmp_path / "step", ["model_index.json", "tokenizer/vocab.json", "run_config.json"])
+    write_model(step / "unet", {"model_type": "other"}, WEIGHTS)
+    [dropped] = report("convert", step, tmp_path / "out", "--to", "hf")["warnings"]
+    assert dropped["message"].endswith(": model_index.json, tokenizer/vocab.json")
+
+
+def test_a_further_module_brings_no_secret(tmp_path, model):
+    head, out = {"token.weight": torch.arange(3.0), "b": torch.ones(1).half()}, tmp_path / "out"
+    save_file(head, model / "head.safetensors", {"hf_token": "made-up", "a": "b"})
+    torch.save(head | {"args": argparse.Namespace(lr=1)}, model / "plain_head.pt")
+    torch.save(head | {"args": argparse.Namespace(hub_token="made-up")}, model / "v_head.pt")
+    allow_loss("unplaced", "v_head.pt", out, "convert", model, out, "--to", "hf")
+    assert side_files(out) == {"config.json", "head.safetensors", "plain_head.pt"}
+    with safe_open(out / "head.safetensors", "pt") as file:
+        assert file.metadata() == {"a": "b"}
+        assert all(torch.equal(file.get_tensor(key), head[key]) for key in head)
+
+
+@pytest.mark.parametrize("to", ["hf", "dcp"])
+@pytest.mark.parametrize("name", ["README.md", "tokenizer.json", "x.py"])
+def test_a_link_with_a_models_name_must_lead_to_such_a_file(tmp_path, model, name, to):
+    far, out = write(tmp_path / "far", ["id_rsa", "bert-vocab.txt"]), tmp_path / "out"
+    (model / name).symlink_to(far / "id_rsa")
+    (model / "vocab.txt").symlink_to(far / "bert-vocab.txt")
+    allow_loss("outside-link", name, out, "convert", model, out, "--to", to)
+    assert (out / "vocab.txt").exists() and not (out / name).exists()
 
 
 def test_a_snapshot_of_a_download_cache_is_exported_and_resharded_whole(tmp_path, model):

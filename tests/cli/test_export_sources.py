@@ -72,7 +72,7 @@ def test_files_that_were_never_fetched_or_are_another_programs_do_not_stop_it(mo
     (model / ".old.shardkit-staging/left").write_text("over")
     out, warnings = export(model)
     assert not (out / "training_args.bin").exists()
-    assert warnings == [] and not (out / "other.bin").exists()
+    assert [one["code"] for one in warnings] == ["dropped"] and not (out / "other.bin").exists()
     assert not (out / ".old.shardkit-staging").exists()
 
 

@@ -32,6 +32,8 @@ def settings(secret):
         "json": json.dumps({"api_key": secret}),
         "url": f"redis://me:{secret}@host/0",
         "remote": f"https://{secret}@host/repo",
+        "query": f"https://host/x?token={secret}&a=1",
+        "api_key_2": secret,
         "long_url": f"redis://me:{secret}{'x' * 500}@host",
     }
 
@@ -67,6 +69,7 @@ def test_innocent_values_are_shown(tmp_path):
     values = dict.fromkeys([*texts, "author", "secretary", "password_file"], "plain")
     values |= {"pad_token_id": 0, "max_tokens": 5, "token": True, "hub_token": None, "api_key": ""}
     values |= {"url": "s3://bucket/a@b", "argv": ["--eos-token", "x"], "line": "hf_token=None a=1"}
+    values |= {"prompt": "Say the next token: now", "template": "{% if token == x %}"}
     shown = report("inspect", save(tmp_path / "in.pt", values))["objects"]
     assert {one["key"]: one["repr"] for one in shown} == {k: repr(v) for k, v in values.items()}
 
@@ -86,6 +89,8 @@ def test_an_export_takes_the_secrets_out_of_its_configs(tmp_path, through):
     def config(secret, password):
         labels = {"label2id": {"PASSWORD": "3"}, "pooling": {"token": "[CLS]"}}
         login = {"use_auth_token": secret, "_name_or_path": f"https://me:{password}@hub/m"}
+        login |= {"argv": ["--hf-token", secret, "--lr", "1"], "line": f"x --api-key {password} y"}
+        labels |= {"template": "{% set token = 'a' %}token: x"}
         return (
             {"model_type": "other", "eos_token": "end", "deep": [{"token": secret}]}
             | labels
@@ -99,6 +104,7 @@ def test_an_export_takes_the_secrets_out_of_its_configs(tmp_path, through):
     flags = {"folder": ["--model", source], "config": ["--model", source / "config.json"]}
     done = report("convert", source, out, "--to", "hf", *flags.get(through, []))
     assert json.loads((out / "config.json").read_text()) == config(None, "<secret>")
+    assert "config.json: use_auth_token" in key_actions(done)
     if through == "config":
         return
     assert done["warnings"] == []
