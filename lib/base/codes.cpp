@@ -169,8 +169,7 @@ constexpr std::array kCodeRows = {
          "`convert --to dcp` without --dtype keeps a wrapper; or leave these keys out with "
          "--exclude"),
     loss(Code::unused_flag, "unused-flag", "`shardkit inspect` lists the keys"),
-    loss(Code::unplaced, "unplaced",
-         "leave them out with --exclude if the model does without them"),
+    loss(Code::unplaced, "unplaced", "--exclude leaves out the keys that the model does without"),
     loss(Code::unmerged_adapter, "unmerged-adapter", "merge the adapter with PEFT"),
     loss(Code::lacks_keys, "lacks-keys", "if one is a tied weight, add it with --copy"),
     loss(Code::guessed_groups, "guessed-groups", "`convert --to dcp` needs no such names"),

@@ -54,6 +54,9 @@ class LeftBehind {
     }
     add(Code::lost_state, "this training state is left behind", state_);
     add(Code::dropped, "these may hold other weights, and are left out", weights_);
+    add(Code::dropped,
+        "these files of a model lie outside the folder of the weights, and are left out",
+        model_files_);
   }
 
  private:
@@ -70,7 +73,23 @@ class LeftBehind {
       if (could_resume_) state_.insert(label);
     } else if (is_whole_part || file.role == StepFile::Role::unread) {
       weights_.insert(label);
+    } else if (is_missed_by_export(file.name)) {
+      model_files_.insert(file.name);
     }
+  }
+
+  /// An export chooses only among the files beside its weights, or takes those of its base.
+  [[nodiscard]] bool is_missed_by_export(const std::string& name) const {
+    if (plan_.parts.empty() || !is_a_model(*plan_.parts[0].rewrite.format) ||
+        plan_.recipe.maps_a_model()) {
+      return false;
+    }
+    const Frameworks& all = frameworks();
+    return all.says(Named::pipeline_index, name) != nullptr ||
+           (all.says(Named::model_file, name) != nullptr && !is_hidden(name) &&
+            all.says(Named::job_settings, name) == nullptr &&
+            all.says_of_any(Named::log, name) == nullptr &&
+            all.says_of_any(Named::by_product, name) == nullptr);
   }
 
   /// The globs of --include say all that is wanted, and select nothing in a file without keys.
@@ -108,6 +127,7 @@ class LeftBehind {
   std::map<const Part*, bool> holds_state_;
   std::set<std::string> state_;
   std::set<std::string> weights_;
+  std::set<std::string> model_files_;
 };
 
 }  // namespace

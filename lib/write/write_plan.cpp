@@ -226,8 +226,7 @@ void plan_bytes(const WritePlan& plan, PartPlan& part) {
                   [&](const Entry& entry) { return needs_its_records(source, entry); });
     part.layout.holdings = std::vector<Holding>();
   }
-  if (is_a_model(format) && !part.rewrite.is_in_place &&
-      !names_a_model(plan.recipe.source.options())) {
+  if (is_a_model(format) && !part.rewrite.is_in_place) {
     part.side_files = side_files_of(plan.step(), *part.rewrite.part);
   }
   const WriteJob& job =
