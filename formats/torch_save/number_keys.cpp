@@ -30,14 +30,26 @@ std::optional<Value> number_spelled(const std::string& text) {
   return pickle::to_repr(real, limits::kKeyBytes) == text ? std::optional(real) : std::nullopt;
 }
 
+/// Whether `text` is how Python prints a dict key that is no string.
+bool may_not_be_text(const std::string& text) {
+  if (text.empty()) return false;
+  if (text == "None" || text == "True" || text == "False") return true;
+  if (text.front() == '(') return text.back() == ')' && text.find(',') != std::string::npos;
+  return (is_digit(text[0]) || text[0] == '-') && number_spelled(text).has_value();
+}
+
 bool names_a_counter(const PathStep& step) {
   return std::ranges::count(frameworks().words(WordList::number_counter), step.text()) > 0;
 }
 
 /// A module that is a ParameterList has the keys "0", "1" and so on in its state dict.
 bool is_numbered_weight(const Entry& entry, const NestingPath& path, size_t depth) {
-  return depth + 1 == path.size() && entry.role == EntryRole::weight && is_floating(entry.dtype) &&
-         (depth == 0 || frameworks().has_word(WordList::weights, Name(path[depth - 1].text())));
+  if (depth + 1 < path.size() || entry.role != EntryRole::weight || !is_floating(entry.dtype)) {
+    return false;
+  }
+  // A list of such lists has keys like "0.1", and tensors are hardly ever kept by a float.
+  return depth == 0 || path[depth].text().find('.') != std::string::npos ||
+         frameworks().has_word(WordList::weights, Name(path[depth - 1].text()));
 }
 
 class NumberKeyRestorer {
@@ -50,12 +62,11 @@ class NumberKeyRestorer {
     bool is_known = true;
     for (size_t depth = 0; depth < path.size(); ++depth) {
       if (path[depth].kind() != PathStep::Kind::name) continue;
-      const bool is_integer = integer_spelled(path[depth].text()).has_value();
-      if (!is_integer && (depth == 0 || !names_a_counter(path[depth - 1]))) continue;
+      if (!may_not_be_text(path[depth].text())) continue;
       const std::span<const PathStep> dict = std::span(path).first(depth);
       const auto [settled, is_new] = settled_.try_emplace(NestingPath(dict.begin(), dict.end()));
       if (is_new) settled->second = depth > 0 && (restore_state(dict) || restore_counter(dict));
-      if (is_integer && !settled->second && !is_numbered_weight(entry, path, depth)) {
+      if (!settled->second && !is_numbered_weight(entry, path, depth)) {
         is_known = false;
       }
     }
@@ -116,8 +127,8 @@ void restore_number_keys(const WriteJob& job, Nest& nest, pickle::Document& docu
   NumberKeyRestorer restorer(nest, document);
   job.warnings.warn_of_keys(
       Code::text_keys,
-      "DCP spells a dict's integer keys as text, and nothing shows whether the numbers in these "
-      "were integers; a job that looks for 0 will not find \"0\"",
+      "DCP spells all dict keys as text, and nothing shows whether those in these were numbers, "
+      "tuples or the like; a job that looks for 0 will not find \"0\"",
       keys_where(source, [&](const Entry& entry) {
         return source.origin_of(entry).has_only_text_keys && !restorer.restore_path(entry);
       }));

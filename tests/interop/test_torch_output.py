@@ -78,6 +78,14 @@ def test_numbers_of_which_nothing_is_known_are_a_loss(tmp_path):
     assert load(out)["seen"] == {"0": 5, "1": 6}
 
 
+@pytest.mark.parametrize("key", [(1, "a"), None, True, 0.5])
+def test_other_keys_that_were_no_text_are_a_loss_too(tmp_path, key):
+    source, out = tmp_path / "in", tmp_path / "out.pt"
+    dcp.save({"seen": {key: 5}, "w": torch.ones(2)}, checkpoint_id=source, no_dist=True)
+    allow_loss("text-keys", f"seen.{key}", out, "convert", source, out, "--to", "torch")
+    assert load(out)["seen"] == {str(key): 5}
+
+
 def observed(name):
     return nn.ModuleDict({name: nn.Sequential(MinMaxObserver(eps=2**-12), nn.ReLU())})
 
