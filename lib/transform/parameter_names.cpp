@@ -4,6 +4,7 @@
 #include <deque>
 #include <mutex>
 #include <set>
+#include <utility>
 
 #include "lib/base/text.hpp"
 #include "lib/format/frameworks.hpp"
@@ -38,13 +39,36 @@ struct Optimizer {
   NewNames new_names;  ///< Only those that change.
 };
 
+bool has_weights(const StateDict& state_dict) {
+  return std::ranges::count(state_dict.entries(), EntryRole::weight, &Entry::role) > 0;
+}
+
+/// Whether a weight that was called `name` in its model still is. PyTorch leaves the names of
+/// wrappers out of an optimizer's keys, so those do not count.
+bool keeps_name(const Entry& weight, const std::string& name) {
+  if (weight.key != name && !weight.key.ends_with("." + name)) return false;
+  const NestingPath path = weight.unpack_path();
+  // The name may only seem to be there, with that of its dict as its start.
+  if (path.size() == 2 && weight.key == name) return weight.stored_key() == name;
+  if (path.size() < 2 || weight.stored_key().ends_with(path.back().text())) return true;
+  std::string_view rest = path.back().text();
+  while (rest.size() > name.size()) {
+    const std::string_view outer = rest.substr(0, rest.find('.'));
+    if (std::ranges::count(frameworks().words(WordList::module_wrapper), outer) == 0) return false;
+    rest.remove_prefix(outer.size() + 1);
+  }
+  return true;
+}
+
 /// Tells what became of a parameter's name from what became of the keys that have it in them.
 class NameFollower {
  public:
-  NameFollower(const StateDict& renamed, std::span<const std::string> rules) {
-    for (const std::string& rule : rules) rules_.emplace_back(rule);
-    for (const Entry& entry : renamed.entries()) {
-      by_stored_key_.emplace(entry.stored_key(), &entry);
+  NameFollower(const StateDict& renamed, const StateDict& weights,
+               std::span<const std::string> rules, Unmatched& unmatched)
+      : unmatched_(unmatched) {
+    for (const std::string& rule : rules) rules_.emplace_back(complaint_of_unused_rule(rule), rule);
+    for (const Entry& entry : renamed.entries()) by_stored_key_.emplace(entry.stored_key(), &entry);
+    for (const Entry& entry : weights.entries()) {
       if (entry.role != EntryRole::weight) continue;
       for (std::string_view name = entry.stored_key();; name.remove_prefix(name.find('.') + 1)) {
         weights_by_ending_.emplace(name, &entry);
@@ -70,17 +94,31 @@ class NameFollower {
       }
     }
     const std::optional<std::string> of_weight = name_of_weight(name);
-    if (in_keys.empty()) {
-      if (of_weight) return of_weight;
-      std::string key = prefix + "state." + name + ".step";
-      for (RenameRule& rule : rules_) key = rule.apply(key);
-      return name_in(key, new_prefix + "state.", name, "step");
-    }
+    if (in_keys.empty()) return of_weight ? of_weight : name_by_rules(name, prefix, new_prefix);
     const bool is_left_behind = of_weight && *in_keys.begin() == name;
     return in_keys.size() == 1 && !is_left_behind ? *in_keys.begin() : std::nullopt;
   }
 
  private:
+  /// For a name that no key shows the fate of: the rules get the key that its state would have, or,
+  /// where there is no model, the name itself.
+  std::optional<std::string> name_by_rules(const std::string& name, const std::string& prefix,
+                                           const std::string& new_prefix) {
+    const std::string key = prefix + "state." + name + ".step";
+    const std::string new_key = apply_rules(key);
+    if (new_key == key && weights_by_ending_.empty()) return apply_rules(name);
+    return name_in(new_key, new_prefix + "state.", name, "step");
+  }
+
+  std::string apply_rules(std::string text) {
+    for (auto& rule : rules_) {
+      const std::string before = std::exchange(text, rule.second.apply(text));
+      if (text == before) continue;
+      std::erase_if(unmatched_, [&](const auto& option) { return option.complaint == rule.first; });
+    }
+    return text;
+  }
+
   /// The name in `key`, which was once a prefix, `name`, a dot and `slot`.
   static std::optional<std::string> name_in(std::string_view key, const std::string& new_start,
                                             const std::string& name, std::string_view slot) {
@@ -97,7 +135,7 @@ class NameFollower {
     std::optional<std::string> new_name;
     for (auto [found, end] = weights_by_ending_.equal_range(name); found != end; ++found) {
       const Entry& weight = *found->second;
-      if (weight.key == name || weight.key.ends_with("." + name)) return std::nullopt;
+      if (keeps_name(weight, name)) return std::nullopt;
       const std::string_view stored = weight.stored_key();
       const std::string_view model = stored.substr(0, stored.size() - name.size());
       if (!new_name && weight.key.starts_with(model)) new_name = weight.key.substr(model.size());
@@ -105,7 +143,8 @@ class NameFollower {
     return new_name;
   }
 
-  std::deque<RenameRule> rules_;
+  Unmatched& unmatched_;
+  std::deque<std::pair<std::string, RenameRule>> rules_;  ///< Each after its complaint.
   std::map<std::string_view, const Entry*> by_stored_key_;
   std::multimap<std::string_view, const Entry*> weights_by_ending_;
 };
@@ -113,8 +152,9 @@ class NameFollower {
 }  // namespace
 
 std::optional<StateDict> follow_renamed_parameters(const StateDict& renamed,
-                                                   std::span<const std::string> rules, Edits& edits,
-                                                   const Runtime& runtime) {
+                                                   std::span<const std::string> rules,
+                                                   const FindWeights& find_weights, Edits& edits,
+                                                   Unmatched& unmatched, const Runtime& runtime) {
   std::map<std::string, Optimizer> optimizers;
   std::map<const Entry*, Optimizer*> optimizer_of;
   std::vector<const Entry*> lists;
@@ -148,7 +188,9 @@ std::optional<StateDict> follow_renamed_parameters(const StateDict& renamed,
         return nullptr;
       }));
 
-  NameFollower follower(renamed, rules);
+  const std::shared_ptr<const StateDict> model =
+      find_weights && !has_weights(renamed) ? find_weights() : nullptr;
+  NameFollower follower(renamed, model ? *model : renamed, rules, unmatched);
   for (auto& [prefix, optimizer] : optimizers) {
     bool is_stale = false;
     for (const std::string& name : optimizer.names) {

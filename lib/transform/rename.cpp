@@ -8,10 +8,13 @@
 #include <cstdlib>
 #include <limits>
 #include <new>
+#include <set>
+#include <utility>
 
 #include "lib/base/keys.hpp"
 #include "lib/base/limits.hpp"
 #include "lib/base/text.hpp"
+#include "lib/format/training_state.hpp"
 #include "lib/state_dict/builder.hpp"
 
 namespace shardkit {
@@ -134,14 +137,65 @@ NestingPath fit_path(const NestingPath& old_path, const std::string& key, Rename
   return join_path(stepwise) == key ? stepwise : keep_ends_of_path(old_path, key);
 }
 
+/// As fit_path(), but it tells a dict from a name in it that starts alike. `^model\.=` takes the
+/// dict `model` from around `model.norm.weight`, and not that name's start, which a stand-in for
+/// the name shows.
+NestingPath renamed_path(NestingPath old_path, const std::string& key, RenameRule& rule) {
+  NestingPath path = fit_path(old_path, key, rule);
+  if (old_path.size() < 2 || path.back() == old_path.back() ||
+      !key.ends_with(old_path.back().text())) {
+    return path;
+  }
+  const PathStep stand_in(kNoOnesName);
+  const PathStep name = std::exchange(old_path.back(), stand_in);
+  const std::string other_key = rule.apply(join_path(old_path));
+  if (other_key != key.substr(0, key.size() - name.text().size()) + kNoOnesName) return path;
+  NestingPath other_path = fit_path(old_path, other_key, rule);
+  if (other_path.back() != stand_in) return path;
+  other_path.back() = name;
+  return other_path;
+}
+
+/// The paths of the dicts whose keys are the names of parameters, such as a module's state dict.
+/// The root is not among them, since fit_path() leaves a flat one flat.
+std::set<NestingPath> find_dicts_of_parameters(std::span<const Entry> entries) {
+  std::set<NestingPath> dicts;
+  for (const Entry& entry : entries) {
+    NestingPath path = entry.unpack_path();
+    while (!path.empty() && !names_a_parameter(path.back().text())) path.pop_back();
+    if (path.size() < 2) continue;
+    path.pop_back();
+    dicts.insert(std::move(path));
+  }
+  return dicts;
+}
+
+/// A module loads only a flat dict, so text that a rule puts before a name in one, as `module.`
+/// before `fc.weight`, becomes part of that name and no dict of its own.
+void join_prefix_to_name(const NestingPath& old_path, NestingPath& path,
+                         const std::set<NestingPath>& dicts_of_parameters) {
+  if (path.size() != old_path.size() + 1) return;
+  const auto [name, prefix] = std::ranges::mismatch(old_path, path);
+  if (name == old_path.end() || !std::equal(name, old_path.end(), prefix + 1) ||
+      !dicts_of_parameters.contains(NestingPath(old_path.begin(), name))) {
+    return;
+  }
+  *prefix = PathStep(prefix->text() + "." + name->text());
+  path.erase(prefix + 1);
+}
+
 /// Returns whether the rule changed any key.
 bool apply_rename_rule(RenameRule& rule, std::vector<Entry>& entries) {
+  const std::set<NestingPath> dicts_of_parameters = find_dicts_of_parameters(entries);
   bool changed = false;
   for (Entry& entry : entries) {
     const std::string key = rule.apply(entry.key);
     if (key == entry.key) continue;
     require_key_length(key.size());
-    entry.rename(key, fit_path(entry.unpack_path(), key, rule));
+    const NestingPath old_path = entry.unpack_path();
+    NestingPath path = renamed_path(old_path, key, rule);
+    join_prefix_to_name(old_path, path, dicts_of_parameters);
+    entry.rename(key, std::move(path));
     changed = true;
   }
   return changed;
@@ -269,6 +323,10 @@ NestingPath keep_ends_of_path(std::span<const PathStep> old_steps, const std::st
   return path;
 }
 
+std::string complaint_of_unused_rule(const std::string& rule) {
+  return fmt::format("--rename {} changes no key", quote(rule));
+}
+
 StateDict rename_entries(const StateDict& source, std::span<const std::string> rules,
                          Unmatched& unmatched) {
   StateDictBuilder builder = StateDictBuilder::sharing_storage_of(source);
@@ -280,7 +338,7 @@ StateDict rename_entries(const StateDict& source, std::span<const std::string> r
     RenameRule rule(text);
     const bool changed_containers = rename_containers(rule, containers);
     const bool changed = apply_rename_rule(rule, entries) || changed_containers;
-    if (!changed) unmatched.push_back({fmt::format("--rename {} changes no key", quote(text))});
+    if (!changed) unmatched.push_back({complaint_of_unused_rule(text)});
   }
   builder.set_empty_containers(std::move(containers));
   builder.reserve_entries(entries.size());

@@ -12,6 +12,9 @@
 
 namespace shardkit {
 
+/// A name that no real key has, to learn what a rule does to any name.
+inline constexpr const char* kNoOnesName = "?";
+
 /// One `REGEX=TEXT`, where REGEX has PCRE2's syntax. TEXT names a group by its number or its name,
 /// as `$1`, `${1}`, `\1` or `\g<1>`. The time and memory of a rule are bounded, whatever the regex.
 class RenameRule {
@@ -32,6 +35,9 @@ class RenameRule {
 /// Applies each `REGEX=TEXT` in turn to every key and nesting path. Throws if two keys would meet.
 [[nodiscard]] StateDict rename_entries(const StateDict& source, std::span<const std::string> rules,
                                        Unmatched& unmatched);
+
+/// The UnmatchedOption::complaint of a rule that changes nothing.
+[[nodiscard]] std::string complaint_of_unused_rule(const std::string& rule);
 
 /// A path for `key`: the old path steps that it still begins and ends with, and one new step for
 /// what lies between them.

@@ -6,10 +6,10 @@
 #include "lib/base/text.hpp"
 #include "lib/check/index_check.hpp"
 #include "lib/format/entry_roles.hpp"
+#include "lib/format/frameworks.hpp"
 #include "lib/format/registry.hpp"
 #include "lib/transform/added_keys.hpp"
 #include "lib/transform/copy_keys.hpp"
-#include "lib/transform/parameter_names.hpp"
 #include "lib/transform/rename.hpp"
 #include "lib/transform/select.hpp"
 #include "lib/transform/set_values.hpp"
@@ -92,18 +92,22 @@ Transform selecting(const OpenOptions& keys) {
   };
 }
 
-Transform renaming(std::vector<std::string> rules) {
-  return [rules = std::move(rules)](PartView& view, const Runtime& runtime) {
+Transform renaming(const TransformRequest& request) {
+  return [rules = request.keys.rename, find_weights = request.find_weights](
+             PartView& view, const Runtime& runtime) {
     show_without_some(view, rename_entries(*view.shown, rules, view.unmatched), Kind::rewrite,
                       "--rename gives them other names");
-    if (auto followed = follow_renamed_parameters(*view.shown, rules, view.edits, runtime)) {
-      show(view, std::move(*followed));
-      const auto is_edited = [&](const Entry& entry) {
-        return view.edits.new_value_of(entry) != nullptr;
-      };
-      view.key_actions.add(Kind::rewrite, "they list the parameters' new names",
-                           keys_where(*view.shown, is_edited));
-    }
+    std::optional<StateDict> followed = follow_renamed_parameters(
+        *view.shown, rules, find_weights, view.edits, view.unmatched, runtime);
+    if (!followed) return;
+    const auto is_edited = [&](const Entry& entry) {
+      return !entry.is_tensor &&
+             !std::ranges::equal(entry.chunks(), view.shown->entry(entry.key).chunks(), {},
+                                 &Chunk::record, &Chunk::record);
+    };
+    view.key_actions.add(Kind::rewrite, "they list the parameters' new names",
+                         keys_where(*followed, is_edited));
+    show(view, std::move(*followed));
   };
 }
 
@@ -172,7 +176,16 @@ Transform repadding(FlatUnits units, int shards) {
   };
 }
 
-/// Zeros, and a count of no steps, are the state that an optimizer starts a parameter with.
+bool is_copy_of_weight(std::string_view key) {
+  for (;; key.remove_prefix(key.find('.') + 1)) {
+    const Name name(key.substr(0, key.find('.')));
+    if (frameworks().matches_word(WordList::weight_copy, name)) return true;
+    if (key.find('.') == std::string_view::npos) return false;
+  }
+}
+
+/// Zeros, and a count of no steps, are the state that an optimizer starts a parameter with. Its
+/// master weights are not made up, since its next step would copy the zeros into the model.
 Transform filling(const TransformRequest& request) {
   return [pattern = request.filled_like, keys = request.keys](PartView& view, const Runtime&) {
     std::vector<const Entry*> state = entries_lacking(view, *pattern, keys);
@@ -180,7 +193,7 @@ Transform filling(const TransformRequest& request) {
       const bool counts_for_a_parameter =
           entry->role == EntryRole::counter && !parameter_and_slot(entry->key).empty();
       const bool is_state = entry->role == EntryRole::optimizer_state || counts_for_a_parameter;
-      return !is_state || !entry->is_tensor || entry->unusable();
+      return !is_state || !entry->is_tensor || entry->unusable() || is_copy_of_weight(entry->key);
     });
     if (state.empty()) return;
     for (const Entry* entry : state) view.filled.push_back(entry->key);
@@ -215,7 +228,7 @@ Transforms list_transforms(const TransformRequest& request) {
   if (!keys.include.empty() || !keys.exclude.empty() || !keys.copy.empty()) {
     list.push_back(selecting(keys));
   }
-  if (!keys.rename.empty()) list.push_back(renaming(keys.rename));
+  if (!keys.rename.empty()) list.push_back(renaming(request));
   if (names_a_model(keys)) list.push_back(seeing_as_model(keys, request.is_for_writer));
   if (request.cast.dtype) list.push_back(marking_float32(request.configs, *request.cast.dtype));
   if (request.weight) list.push_back(averaging(request));

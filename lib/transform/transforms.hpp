@@ -11,6 +11,7 @@
 #include "lib/format/format.hpp"
 #include "lib/layout/flat_params.hpp"
 #include "lib/transform/average.hpp"
+#include "lib/transform/parameter_names.hpp"
 #include "lib/transform/unmatched.hpp"
 
 namespace shardkit {
@@ -42,6 +43,7 @@ struct TransformRequest {
   std::shared_ptr<const std::vector<FlatUnit>> flat_units;
   /// Selects, copies and renames keys, and names the model that the weights are seen as.
   OpenOptions keys;
+  FindWeights find_weights = {};  ///< An optimizer's names follow those of these weights.
   /// For a mean: the sources before this one, which must outlive the transforms, and its own
   /// weight.
   std::vector<WeightedSource> earlier_sources = {};

@@ -37,6 +37,12 @@ class FilePlanner {
         taken_by_writers_.emplace(attachment.content->path());
       }
     }
+    for (const Part* part : plan.emptied) emptied_.insert(part->name);
+    if (emptied_.empty() || step_.is_one_file) return;
+    for (const Pointer& pointer : read_pointers(step_.folder)) {
+      if (pointer.step && emptied_.contains(pointer.step->name))
+        stale_pointers_.insert(pointer.name);
+    }
   }
 
   void plan() {
@@ -72,7 +78,7 @@ class FilePlanner {
 
  private:
   FileAction decide(const StepFile& file) {
-    if (is_stale_manifest(name_of(file.name))) {
+    if (is_stale_manifest(name_of(file.name)) || stale_pointers_.contains(file.name)) {
       explained_.insert(file.name);
       return {file.name, Kind::leave_out, "it lists files that the output lacks or has changed"};
     }
@@ -95,7 +101,7 @@ class FilePlanner {
     if (file.role == StepFile::Role::side && made_anew_.contains(file.name)) {
       return {file.name, Kind::rewrite, "it describes the output"};
     }
-    if (std::ranges::count(plan_.emptied, file.part, &Part::name) > 0) {
+    if (emptied_.contains(file.part)) {
       return {file.name, Kind::leave_out, "its part has no keys, or the key flags leave none"};
     }
     if (part != nullptr && !file.is_loaded_with_part() && !part->rewrite.is_in_place) {
@@ -155,11 +161,21 @@ class FilePlanner {
   void fit_per_rank_files() {
     warn_of_flags_on_carried_files(plan_);
     if (!plan_.recipe.copied_folder) return;
-    for (const RepeatedFile& file : plan_per_rank_files(plan_, copied_)) {
+    std::set<std::string> kept = copied_;
+    for (const auto& [name, part] : rewritten_) {
+      if (part->rewrite.is_in_place && part->rewrite.part->is_one_file) kept.insert(name);
+    }
+    std::vector<std::string> unchanged;
+    for (const RepeatedFile& file : plan_per_rank_files(plan_, kept)) {
+      if (!copied_.contains(file.original)) unchanged.push_back(file.name);
       create({plan_.step_folder + file.name.substr(plan_.recipe.copied_folder->size()),
               step_.folder.open_existing(file.original)},
              fmt::format("a new rank needs it, and it is a copy of {}", file.original));
     }
+    plan_.warnings.warn_of_keys(
+        Code::unused_flag,
+        "further ranks get plain copies of the source's files, so the flags do not reach these",
+        unchanged);
   }
 
   /// A job may save its next step meanwhile, so nothing here is read from the run any later.
@@ -217,7 +233,9 @@ class FilePlanner {
   const Inventory& step_;
   LinkRules links_;
   std::set<std::string> lost_links_;
-  std::set<std::string> explained_;  ///< The files whose line in the plan needs no warning.
+  std::set<std::string> emptied_;  ///< The names of the parts that the key flags leave nothing of.
+  std::set<std::string> stale_pointers_;  ///< The files of the step that name such a part.
+  std::set<std::string> explained_;       ///< The files whose line in the plan needs no warning.
   std::map<std::string, std::string> writers_reasons_;  ///< By the files' paths.
   std::map<std::string, const PartPlan*> rewritten_;    ///< By the part's name.
   std::set<std::string> outputs_;

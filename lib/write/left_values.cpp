@@ -34,19 +34,6 @@ void account_for_wrappers(PartPlan& part) {
   }
 }
 
-/// Stale names matter only in an output that has the optimizer's groups.
-void warn_of_stale_names(PartPlan& part) {
-  if (!part.rewrite.format->traits().writes.value().holds_objects) return;
-  std::vector<std::string> keys = part.view.edits.stale_names;
-  std::erase_if(keys,
-                [&](const std::string& key) { return part.state_dict().find(key) == nullptr; });
-  part.warnings.warn_of_keys(
-      Code::stale_names,
-      "--rename gives a parameter a new name in only some of the keys of its weight, its state and "
-      "its settings, so the optimizer will not find all that these name",
-      keys);
-}
-
 class KeylessAccount {
  public:
   KeylessAccount(const WritePlan& plan, PartPlan& part)
@@ -130,8 +117,19 @@ class KeylessAccount {
 
 }  // namespace
 
+void warn_of_stale_names(PartPlan& part) {
+  if (!part.rewrite.format->traits().writes.value().holds_objects) return;
+  std::vector<std::string> keys = part.view.edits.stale_names;
+  std::erase_if(keys,
+                [&](const std::string& key) { return part.state_dict().find(key) == nullptr; });
+  part.warnings.warn_of_keys(
+      Code::stale_names,
+      "--rename gives a parameter a new name in only some of the keys of its weight, its state and "
+      "its settings, so the optimizer will not find all that these name",
+      keys);
+}
+
 void account_for_left_values(const WritePlan& plan, PartPlan& part) {
-  warn_of_stale_names(part);
   account_for_wrappers(part);
   const std::vector<KeylessValue>& values = part.view.stored->origin().keyless_values;
   if (values.empty()) return;

@@ -7,6 +7,9 @@
 
 namespace shardkit {
 
+/// Stale names matter only in an output that has the optimizer's groups.
+void warn_of_stale_names(PartPlan& part);
+
 /// Requires that the part's format has planned its bytes.
 void account_for_left_values(const WritePlan& plan, PartPlan& part);
 

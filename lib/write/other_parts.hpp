@@ -13,7 +13,4 @@ namespace shardkit {
 [[nodiscard]] std::vector<Rewrite> apply_options_to_other_parts(WritePlan& plan,
                                                                 UnmatchedInAll& unmatched);
 
-/// The recipe's transforms, without those that concern only the part with the weights.
-[[nodiscard]] TransformRequest request_for_other_parts(const Recipe& recipe);
-
 }  // namespace shardkit

@@ -18,6 +18,10 @@ Recipe empty_recipe(const Checkpoint& source, const WriteOptions& options) {
   if (options.dtype) recipe.transforms.configs = find_model_configs(source.inventory());
   recipe.transforms.is_for_writer = true;
   recipe.transforms.set = options.set;
+  recipe.transforms.find_weights = [&source] {
+    const Part* weights = source.find_weights();
+    return weights != nullptr ? source.view(*weights).shown : nullptr;
+  };
   return recipe;
 }
 

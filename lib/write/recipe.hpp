@@ -19,6 +19,8 @@ struct Rewrite {
   bool is_in_place = false;
   /// For such a part, if its format writes one file: that file's name in `folder`.
   std::string file = {};
+  /// For such a part: the transforms that it gets in place of the recipe's.
+  TransformRequest transforms = {};
 };
 
 struct Recipe {

@@ -65,7 +65,7 @@ void plan_part(WritePlan& plan, const Rewrite& rewrite, const LayoutChoice& layo
   PartLayout asked;
   TransformRequest request = recipe.transforms;
   if (rewrite.is_in_place) {
-    request = request_for_other_parts(recipe);
+    request = rewrite.transforms;
     options.zstd_level.reset();
   } else {
     asked = layouts.of_part(part, format,
@@ -201,13 +201,15 @@ WritePlan plan_layouts(const Recipe& recipe, const Runtime& runtime) {
     placing_damage(step, *rewrite.part, [&] { plan_part(plan, rewrite, layouts, unmatched); });
   }
   for (const Rewrite& rewrite : apply_options_to_other_parts(plan, unmatched)) {
-    placing_damage(step, *rewrite.part, [&] { plan_part(plan, rewrite, layouts, unmatched); });
+    UnmatchedInAll known_already;
+    placing_damage(step, *rewrite.part, [&] { plan_part(plan, rewrite, layouts, known_already); });
   }
   require_something_to_write(plan, unmatched);
   unmatched.report(plan.warnings, Code::unused_flag);
   UnmatchedInAll unmatched_rules;
   for (PartPlan& part : plan.parts) {
     lay_out(part, unmatched_rules);
+    warn_of_stale_names(part);
     if (part.asked.pattern) warn_of_lacking_keys(part, recipe.transforms.keys);
   }
   unmatched_rules.report(plan.warnings);

@@ -24,6 +24,8 @@ from steps import left_out, plain_step, said, saved, two_part_step
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
+MEGATRON = FIXTURES / "ecosystem/megatron-0.12-model-space-tp2-dp2/ckpt"
+
 
 def test_a_refusal_lists_every_loss_and_ends_with_their_flags(tmp_path):
     step, out = two_part_step(tmp_path / "step"), tmp_path / "out.pt"
@@ -154,6 +156,48 @@ def test_a_part_of_which_the_globs_leave_nothing_is_left_out(tmp_path):
     assert not (out / "scheduler.pt").exists()
 
 
+def test_a_pointer_to_such_a_part_is_left_out_with_it(tmp_path):
+    step, out = saved("trainer-deepspeed") / "checkpoint-1", tmp_path / "out"
+    written = report("reshard", step, out, "--world-size", 2, "--include", "lm_head.*")
+    assert "latest" in left_out(written)
+    run("validate", out, "--strict")
+
+
+@pytest.mark.parametrize(
+    ("step", "glob", "name", "key"),
+    [
+        (saved("lightning"), "state_dict.*", "meta.pt", "epoch"),
+        (MEGATRON, "decoder.*", "common.pt", "iteration"),
+    ],
+)
+def test_included_shards_keep_the_file_that_they_load_with(tmp_path, step, glob, name, key):
+    words = "reshard", step, tmp_path / "out", "--world-size", 3, "--include", glob, "--force"
+    run(*words)
+    assert (tmp_path / "out" / name).read_bytes() == (step / name).read_bytes()
+    run(*words, "--exclude", key)
+    assert digests(tmp_path / "out" / name) == digests(step / name, "--exclude", key)
+    assert "'absent'" in losses(*words, "--exclude", key, "--include", "absent")["unused-flag"]
+
+
+def test_a_prefix_for_every_key_spares_the_files_of_training_state(tmp_path):
+    step, out = saved("trainer") / "checkpoint-2", tmp_path / "out"
+    run("reshard", step, out, "--world-size", 2, "--rename", "^=module.")
+    assert all(key.startswith("module.") for key in load_file(out / "model.safetensors"))
+    for name in ("optimizer.pt", "scheduler.pt", "rng_state.pth", "training_args.bin"):
+        assert (out / name).read_bytes() == (step / name).read_bytes()
+
+
+def test_per_rank_files_that_a_flag_changes_are_still_per_rank(tmp_path):
+    step, out = two_part_step(tmp_path / "step"), tmp_path / "out"
+    for rank in range(2):
+        torch.save({"offset": rank, "epoch": 1}, step / f"loader_rank{rank}.pt")
+    words = "reshard", step, out, "--world-size", 3, "--set", "epoch=0"
+    assert losses(*words).keys() == {"data-position"}
+    torch.save({"offset": 0, "epoch": 1}, step / "loader_rank1.pt")
+    allow_loss("unused-flag", "loader_rank2.pt", out, *words)
+    assert [torch.load(out / f"loader_rank{rank}.pt")["epoch"] for rank in range(3)] == [0, 0, 1]
+
+
 def test_a_model_beside_its_optimizer_is_rewritten_under_its_own_names(tmp_path):
     step, out = saved("trainer") / "checkpoint-2", tmp_path / "out"
     run("reshard", step, out, "--world-size", 3, "--exclude", "lm_head.*", "--dtype", "bfloat16")
@@ -233,6 +277,17 @@ def test_optimizer_state_that_only_the_new_job_has_starts_from_zero(tmp_path):
     for job in (old, new):
         step_layers(*job, ["used", "idle"])
     torch.testing.assert_close(new[0].state_dict(), old[0].state_dict(), rtol=0, atol=0)
+
+
+def test_master_weights_do_not_start_from_zero(tmp_path):
+    weights = {"decoder.weight": torch.rand(4, 2)}
+    slots = ("exp_avg", "param", "fp32_param")
+    state = {f"optimizer.state.{slot}.decoder.weight": torch.rand(4, 2) for slot in slots}
+    source = checkpoints.save(weights, tmp_path / "in", 3)
+    like, out = checkpoints.save(weights | state, tmp_path / "like", 2), tmp_path / "out"
+    written = report("reshard", source, out, "--like", like, "--allow", "lacks-keys")
+    assert digests(out).keys() == {"decoder.weight", "optimizer.state.exp_avg.decoder.weight"}
+    assert "lacks these keys" in written["warnings"][-1]["message"]
 
 
 def test_a_weight_that_only_the_new_job_has_is_never_made_up(tmp_path):

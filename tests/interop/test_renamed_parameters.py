@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from harness import allow_loss, refusal, run
+from harness import allow_loss, losses, refusal, run
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
@@ -49,8 +49,8 @@ def test_a_renamed_parameter_keeps_its_settings(tmp_path, kind, flatten, rules):
 def test_names_follow_in_groups_that_are_one_object_and_without_the_model(tmp_path):
     groups = ({"params": [0], "param_names": ["old.weight"], "lr": torch.tensor(0.5)},)
     torch.save({"state": {0: {"m": torch.ones(2)}}, "param_groups": groups}, tmp_path / "in.pt")
-    flags = "--to", "torch", "--rename", "old=new", "--allow", "unused-flag"
-    run("convert", tmp_path / "in.pt", tmp_path / "out.pt", *flags)
+    flags = "--to", "torch", "--rename", "^old=new"
+    assert run("convert", tmp_path / "in.pt", tmp_path / "out.pt", *flags).stderr == ""
     found = torch.load(tmp_path / "out.pt")["param_groups"]
     assert found == (groups[0] | {"param_names": ["new.weight"]},)
 
@@ -59,6 +59,7 @@ def test_names_follow_in_groups_that_are_one_object_and_without_the_model(tmp_pa
     ("flatten", "rule", "named"),
     [
         (False, r"^model\.old=model.new", "optim.param_groups"),
+        (False, r"^model\.old=model.outer.old", "optim.param_groups"),
         (False, r"old(?=\.weight\.exp_avg$)=new", "optim.param_groups"),
         (True, r"(model|state)\.old=$1.new", "optim.param_groups.old"),
     ],
@@ -72,6 +73,61 @@ def test_a_name_that_changes_in_only_some_keys_is_a_loss(tmp_path, flatten, rule
         assert optimizer["param_groups.old.weight.lr"] == 1e-5
     else:
         assert optimizer["param_groups"][0]["params"] == ["old.weight", "old.bias"]
+
+
+def test_a_prefix_becomes_part_of_the_names_in_a_state_dict(tmp_path):
+    def network():
+        return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+
+    model = network()
+    weights, state = get_state_dict(model, torch.optim.Adam(model.parameters()))
+    torch.save({"model": weights, "optim": state}, tmp_path / "in.pt")
+    convert = "convert", tmp_path / "in.pt", tmp_path / "out.pt", "--to", "torch", "--force"
+    run(*convert, "--rename", r"^model\.=model.module.")
+    nn.ModuleDict({"module": network()}).load_state_dict(torch.load(tmp_path / "out.pt")["model"])
+
+    run(*convert, "--rename", r"^(model|optim\.state)\.=$1.body.")
+    found, outer = torch.load(tmp_path / "out.pt"), nn.ModuleDict({"body": network()})
+    optimizer = torch.optim.Adam(outer.parameters(), lr=9)
+    set_state_dict(
+        outer, optimizer, model_state_dict=found["model"], optim_state_dict=found["optim"]
+    )
+    assert torch.equal(outer.body[0].weight, model[0].weight)
+    assert optimizer.param_groups[0]["lr"] == 1e-3
+
+
+def test_a_dict_is_told_from_a_name_that_starts_alike(tmp_path):
+    model, _, state, _ = job("model", 1e-5)
+    dcp.save(state, checkpoint_id=tmp_path / "in", no_dist=True)
+    convert = "convert", tmp_path / "in", tmp_path / "out.pt", "--to", "torch"
+    assert losses(*convert, "--rename", r"^model\.model\.=model.").keys() == {"stale-names"}
+    run(*convert, "--include", "model.*", "--rename", r"^model\.=")
+    model.load_state_dict(torch.load(tmp_path / "out.pt"))
+
+
+def two_parts(step, kind, has_ranks):
+    state = job("old", 1e-5, kind)[2]
+    dcp.save({"model": state["model"]}, checkpoint_id=step / "model", no_dist=True)
+    if has_ranks:
+        dcp.save({"optim": state["optim"]}, checkpoint_id=step / "optimizer", no_dist=True)
+    else:
+        torch.save(state["optim"], step / "optimizer.pt")
+    return step
+
+
+@pytest.mark.parametrize("has_ranks", [False, True])
+def test_an_optimizer_in_another_part_is_not_left_with_old_names(tmp_path, has_ranks):
+    step, out = two_parts(tmp_path / "step", torch.optim.Adam, has_ranks), tmp_path / "out"
+    flags = "--world-size", 2, "--rename", r"^model\.old=model.new"
+    assert losses("plan", step, *flags).keys() == {"stale-names"}
+    allow_loss("stale-names", "param_groups", out, "reshard", step, out, *flags)
+
+
+def test_groups_in_another_part_follow_the_weights(tmp_path):
+    step, out = two_parts(tmp_path / "step", torch.optim.SGD, False), tmp_path / "out"
+    run("reshard", step, out, "--world-size", 2, "--rename", r"^model\.old=model.new")
+    groups = torch.load(out / "optimizer.pt")["param_groups"]
+    assert groups[0]["params"] == ["new.weight", "new.bias"]
 
 
 def test_an_export_has_no_names_that_could_be_stale(tmp_path):
