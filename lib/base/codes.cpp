@@ -171,7 +171,8 @@ constexpr std::array kCodeRows = {
     loss(Code::unused_flag, "unused-flag", "`shardkit inspect` lists the keys"),
     loss(Code::unplaced, "unplaced", "--exclude leaves out the keys that the model does without"),
     loss(Code::unmerged_adapter, "unmerged-adapter", "merge the adapter with PEFT"),
-    loss(Code::lacks_keys, "lacks-keys", "if one is a tied weight, add it with --copy"),
+    loss(Code::lacks_keys, "lacks-keys",
+         "if one is a tied weight or a master weight, add it with --copy"),
     loss(Code::guessed_groups, "guessed-groups", "`convert --to dcp` needs no such names"),
     loss(Code::outside_link, "outside-link", "put a copy in the link's place, or remove the link"),
 };

@@ -43,6 +43,7 @@ enum class Named : std::uint8_t {
   model_folder,        ///< A subfolder that holds a model's config and tokenizer.
   shows_training,      ///< A file that shows its folder to be training state.
   rest_of_state_dict,  ///< A file whose keys a job merges with those of the shards beside it.
+  needed_by_shards,    ///< A file without which a job does not load the shards beside it.
   exported,            ///< One of the files that a model is made of, which an export brings.
   exported_folder,     ///< A subfolder of a model, even if it has no config.
   log,                 ///< A log, or a folder of them.
@@ -70,6 +71,8 @@ enum class WordList : std::uint8_t {
   vocabulary,      ///< A name in the key of a matrix whose last rows may be padding.
   plain_wrapper,   ///< A glob of the wrapper subclasses whose value is just the tensor in them.
   number_counter,  ///< The name of a Counter whose keys are numbers.
+  module_wrapper,  ///< A name that a wrapper, such as DDP, puts before those of its parameters.
+  weight_copy,     ///< A pattern of a name in the key of an optimizer's own copy of a weight.
   step_suffix,     ///< A suffix after a step's number that leaves it in its series.
   unfinished_marker,  ///< The suffix of a file that marks the step beside it unfinished.
   counter,            ///< The whole last name of a key that counts the job's steps.
