@@ -80,8 +80,7 @@ class KeyWords {
       if (latest_[depth].first != name) latest_[depth] = {name, look_up(name)};
       if (overrides(latest_[depth].second, role)) role = latest_[depth].second;
     }
-    return role == EntryRole::training_state && ends_like_a_parameter(key) ? EntryRole::weight
-                                                                           : role;
+    return role;
   }
 
   /// Whether any key so far has had a word that may come before a rank.
@@ -130,6 +129,8 @@ class RoleFinder {
         quantization_(find_quantization(entries)) {
     KeyWords words;
     for (const Entry& entry : entries) by_words_.push_back(words.role_of(entry.key));
+    is_bare_model_ =
+        of_part == EntryRole::weight && std::ranges::count(by_words_, EntryRole::weight) == 0;
     if (words.has_seen_rank_word()) ranks_ = ranks_in_keys(entries);
   }
 
@@ -140,6 +141,7 @@ class RoleFinder {
     const EntryRole role = role_of_tensor(position);
     const bool counts = role == EntryRole::optimizer_state || !is_floating(entry.dtype);
     if (entry.shape.empty() && counts) return EntryRole::counter;
+    if (role == EntryRole::training_state && is_of_a_module(entry)) return EntryRole::weight;
     if (role != EntryRole::weight) return role;
     const bool lies_apart = entry.shape.empty() && by_words_[position] != EntryRole::weight &&
                             !ends_like_a_parameter(entry.key) && !is_among_weights(entry);
@@ -147,21 +149,58 @@ class RoleFinder {
   }
 
  private:
-  [[nodiscard]] EntryRole role_of_tensor(size_t position) const {
+  EntryRole role_of_tensor(size_t position) {
     const std::string& key = entries_[position].key;
     const auto holds_it = [&](const std::string& prefix) { return key.starts_with(prefix); };
     if (of_part_ == EntryRole::optimizer_state || std::ranges::any_of(optimizers_, holds_it)) {
       return EntryRole::optimizer_state;
     }
     const EntryRole said = by_words_[position];
-    if (said != EntryRole::unknown && said != EntryRole::weight) return said;
+    if (said == EntryRole::training_state && ends_like_a_parameter(key)) return EntryRole::weight;
+    if (said != EntryRole::unknown && said != EntryRole::weight) {
+      return is_parameter_of_its_own(key) ? EntryRole::weight : said;
+    }
     if (quantization_[position] == InQuantization::scale) return EntryRole::scale;
     return said == EntryRole::weight || ends_like_a_parameter(key) ? EntryRole::weight : of_part_;
   }
 
+  /// A module may be called "scheduler". If no key marks a model off from the rest, an array of
+  /// floats in the very dict of the weights is that module's.
+  bool is_of_a_module(const Entry& entry) {
+    return is_bare_model_ && is_floating(entry.dtype) && volume(entry.shape) > 1 &&
+           !module_of(entry.key).empty() && is_among_weights(entry) &&
+           !dicts_of_weights_.value().empty();
+  }
+
+  /// A layer may be called "optim_head". What an optimizer keeps for a parameter differs from that
+  /// layer's weight in that its key ends like the key of another.
+  bool is_parameter_of_its_own(std::string_view key) {
+    const std::string_view top = key.substr(0, key.find('.'));
+    if (!ends_like_a_parameter(key) || !parameter_and_slot(key).empty() ||
+        std::ranges::count(frameworks().words(WordList::optimizer), top) > 0) {
+      return false;
+    }
+    if (!layers_) layers_ = find_layers();
+    return !layers_->empty() && !layers_->contains(last_name_of(module_of(key)));
+  }
+
+  /// Empty if the model is a single layer, since the keys of its parameters then name none.
+  [[nodiscard]] std::set<std::string_view> find_layers() const {
+    std::set<std::string_view> layers;
+    for (size_t i = 0; i < entries_.size(); ++i) {
+      const bool is_in_model = by_words_[i] == EntryRole::weight;
+      if (!is_in_model && by_words_[i] != EntryRole::unknown) continue;
+      const std::string& key = entries_[i].key;
+      if (!ends_like_a_parameter(key)) continue;
+      if (std::ranges::count(key, '.') == (is_in_model ? 1 : 0)) return {};
+      layers.insert(last_name_of(module_of(key)));
+    }
+    return layers;
+  }
+
   /// A module's state dict holds its learned scalars beside its other weights, while a job keeps
   /// its own numbers beside that dict.
-  bool is_among_weights(const Entry& scalar) {
+  bool is_among_weights(const Entry& tensor) {
     if (!dicts_of_weights_) {
       dicts_of_weights_.emplace();
       for (size_t i = 0; i < entries_.size(); ++i) {
@@ -172,7 +211,7 @@ class RoleFinder {
         }
       }
     }
-    return dicts_of_weights_->empty() || dicts_of_weights_->contains(dict_holding(scalar));
+    return dicts_of_weights_->empty() || dicts_of_weights_->contains(dict_holding(tensor));
   }
 
   std::span<const Entry> entries_;
@@ -180,8 +219,11 @@ class RoleFinder {
   std::vector<std::string> optimizers_;
   std::vector<InQuantization> quantization_;
   std::vector<EntryRole> by_words_;
+  bool is_bare_model_ = false;
   KeyRanks ranks_;
-  std::optional<std::set<std::string>> dicts_of_weights_;  ///< Found when a scalar needs them.
+  /// The last names of the model's layers. They are found when a key needs them.
+  std::optional<std::set<std::string_view>> layers_;
+  std::optional<std::set<std::string>> dicts_of_weights_;  ///< Found when a key needs them.
 };
 
 }  // namespace
@@ -196,7 +238,8 @@ void give_roles(StateDict& state_dict, EntryRole of_part) {
 
 EntryRole role_by_words(std::string_view key) {
   const EntryRole role = KeyWords().role_of(key);
-  return role == EntryRole::unknown ? EntryRole::weight : role;
+  const bool is_of_a_layer = role == EntryRole::training_state && ends_like_a_parameter(key);
+  return role == EntryRole::unknown || is_of_a_layer ? EntryRole::weight : role;
 }
 
 EntryRole role_apart_from_rank(const Entry& entry) {

@@ -32,8 +32,16 @@ std::optional<std::string> stem_of_scale(std::string_view name) {
   return std::nullopt;
 }
 
-bool is_named_like_codes(const Entry& entry) {
-  return frameworks().matches_word(WordList::codes, Name(last_name_of(entry.key)));
+bool is_named_like_codes(std::string_view key) {
+  return frameworks().matches_word(WordList::codes, Name(last_name_of(key)));
+}
+
+/// A tensor subclass may be saved as its private fields. This is "up.weight" for
+/// "up.weight._data", and the key itself for most others.
+std::string_view without_fields(std::string_view key) {
+  std::string_view owner = key;
+  while (last_name_of(owner).starts_with('_')) owner = module_of(owner);
+  return owner.size() < key.size() && is_named_like_codes(owner) ? owner : key;
 }
 
 /// The tensors directly in one module that may be codes.
@@ -63,7 +71,7 @@ class QuantizationFinder {
       for (const auto& [last_name, position] : module.positions) {
         // A mask or a random state may lie beside a norm's scale, but not in an optimizer.
         if (role_by_words(entries_[position].key) == EntryRole::optimizer_state ||
-            !parameter_and_slot(entries_[position].key).empty()) {
+            std::ranges::count(parameter_and_slot(entries_[position].key), '.') > 1) {
           found_[position] = InQuantization::codes;
         }
       }
@@ -75,9 +83,10 @@ class QuantizationFinder {
   void add_possible_codes(size_t position) {
     const Entry& entry = entries_[position];
     if (stem_of_scale(last_name_of(entry.key))) return;
-    CodesOfModule& module = modules_[module_of(entry.key)];
-    module.positions.emplace(last_name_of(entry.key), position);
-    const bool is_weight = entry.shape.size() > 1 && is_named_like_codes(entry);
+    const std::string_view key = without_fields(entry.key);
+    CodesOfModule& module = modules_[module_of(key)];
+    module.positions.emplace(last_name_of(key), position);
+    const bool is_weight = entry.shape.size() > 1 && is_named_like_codes(key);
     if (is_weight || is_floating(entry.dtype) || is_quantized(entry.dtype)) {
       found_[position] = InQuantization::codes;
     }
@@ -91,6 +100,11 @@ class QuantizationFinder {
       const auto codes = above->second.positions.find(last_name_of(owner));
       if (codes != above->second.positions.end() &&
           found_[codes->second] == InQuantization::codes) {
+        return true;
+      }
+      // A layer may keep its scales in quantizers, which are modules of their own.
+      if (above->second.has_quantized_weight && !above->first.empty() &&
+          stem_of_scale(last_name_of(entry.key))) {
         return true;
       }
     }

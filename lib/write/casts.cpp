@@ -73,13 +73,15 @@ bool plan_quantized_weights(PartPlan& part) {
   return has_any;
 }
 
-/// Whether the output has the step's weights, though no part's writer makes them.
-bool copies_the_weights(const WritePlan& plan) {
-  const Part* weights = plan.recipe.source.find_weights();
-  return weights != nullptr && plan.recipe.copied_folder &&
-         std::ranges::count(plan.emptied, weights) == 0 &&
-         std::ranges::none_of(plan.parts,
-                              [&](const PartPlan& part) { return part.rewrite.part == weights; });
+/// Whether a part is only copied because its weights have the cast's dtype already.
+bool copies_weights_of_that_dtype(const WritePlan& plan, const Cast& cast) {
+  std::set<const Part*> not_copied(plan.emptied.begin(), plan.emptied.end());
+  for (const PartPlan& part : plan.parts) not_copied.insert(part.rewrite.part);
+  return std::ranges::any_of(plan.step().parts, [&](const Part& part) {
+    if (!plan.recipe.copies(part.prefix) || not_copied.contains(&part)) return false;
+    const std::shared_ptr<const StateDict> stored = plan.recipe.source.stored(part).stored;
+    return stored && cast.reaches_weights_of(*stored);
+  });
 }
 
 /// The prefix of the files that a config speaks of. A framework may keep the config in a subfolder.
@@ -137,14 +139,23 @@ void plan_casts(WritePlan& plan) {
   const Cast cast = cast_of(plan.recipe.options);
   if (!cast.dtype) return;
   bool has_weights = false;
+  bool has_spared = false;
   std::vector<std::string> spared;
   for (PartPlan& part : plan.parts) {
     const std::vector<std::string> keys = plan_spared(part, cast, *cast.dtype);
     spared.insert(spared.end(), keys.begin(), keys.end());
     has_weights =
         plan_quantized_weights(part) || has_weights || cast.reaches_weights_of(part.state_dict());
+    has_spared = has_spared || std::ranges::any_of(part.state_dict().entries(), Cast::can_reach);
   }
-  if (has_weights || copies_the_weights(plan)) return;
+  if (has_weights || copies_weights_of_that_dtype(plan, cast)) return;
+  if (!has_spared) {
+    plan.warnings.add(make_finding(
+        Code::unused_flag,
+        {.message =
+             "--dtype finds nothing to cast; it reaches no integer, no scalar, and no tensor "
+             "inside an object such as a pickled module"}));
+  }
   plan.warnings.warn_of_keys(Code::narrowed_state,
                              "--dtype finds no weights to cast, but only what it spares", spared);
 }

@@ -12,7 +12,7 @@ namespace shardkit {
 [[nodiscard]] std::vector<DataFile> find_model_configs(const Inventory& step);
 
 /// Lists what the cast spares in each part, and adds `narrowed-state` where it spares nothing or
-/// everything.
+/// everything. It adds `unused-flag` if the cast can reach no entry at all.
 void plan_casts(WritePlan& plan);
 
 /// For a file of the step that is to be copied: its new content, if it is the config of weights

@@ -100,6 +100,8 @@ QUANTIZED = {
     "bnb-8": ({"up.weight": torch.int8}, ["up.SCB"]),
     "compressed": ({"up.weight_packed": torch.int32}, ["up.weight_scale", "up.weight_zero_point"]),
     "nvfp4": ({"up.weight": torch.uint8, "up.weight_scale": FP8}, ["up.weight_scale_2"]),
+    "quanto": ({"up.weight._data._data": torch.uint8}, ["up.weight._scale", "up.weight._shift"]),
+    "modelopt": ({"up.weight": FP8}, ["up.weight_quantizer._scale"]),
     "unknown": ({"up.weight": torch.int8}, ["up.alpha"]),
     "te": ({}, ["up.fp8_meta.amax_history_fwd", "up.fp8_meta.scale_fwd"]),
 }
@@ -112,6 +114,28 @@ def test_scales_are_spared_and_innocent_names_are_not(tmp_path, kind):
     tensors = {key: torch.ones(4, 4).to(dtype) for key, dtype in codes.items()}
     tensors |= {key: torch.rand(4) for key in scales + INNOCENT}
     assert spared_of(tmp_path, tensors) == set(scales)
+
+
+def test_a_layer_may_be_named_like_an_optimizer(tmp_path):
+    layers = ["model.fc", "model.optim_head", "optimizer_net.0", "model.amax"]
+    state = {"master_params.fc.weight", "opt_state.mu.fc.weight", "optim.m.other.weight"}
+    tensors = {key: torch.rand(4) for key in [f"{layer}.weight" for layer in layers] + list(state)}
+    assert spared_of(tmp_path, tensors) == state
+    of_one_layer = {key: torch.rand(4) for key in ("model.weight", "master_params.weight")}
+    (tmp_path / "out").unlink()
+    assert spared_of(tmp_path, of_one_layer) == {"master_params.weight"}
+
+
+@pytest.mark.parametrize("words", [["convert", "--to", "torch"], ["reshard", "--keep-format"]])
+def test_a_cast_that_reaches_nothing_is_a_loss(tmp_path, words):
+    words = words + ["--world-size", 2] * (words[0] == "reshard")
+    torch.save({"model": nn.Linear(2, 2), "epoch": 3}, tmp_path / "in.pt")
+    out = tmp_path / "out.pt"
+    command = *words, tmp_path / "in.pt", out, "--dtype", "float16"
+    allow_loss("unused-flag", "--dtype finds nothing to cast", out, *command)
+    assert torch.load(out, weights_only=False)["model"].weight.dtype == torch.float32
+    torch.save(nn.Linear(2, 2).half().state_dict(), tmp_path / "in.pt")
+    run(*command, "--force")
 
 
 def test_what_any_model_keeps_in_float32(tmp_path):
