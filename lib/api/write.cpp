@@ -46,10 +46,21 @@ void require_order_for_weights(std::span<const std::string> sources, std::span<c
       join(in_order, " "));
 }
 
-/// The weights of one source of an average, which must be sound.
-std::shared_ptr<const StateDict> weights_to_average(const Checkpoint& source) {
+/// The weights of one source of an average, which must be sound. What the model of --model has no
+/// place for goes into `losses`.
+std::shared_ptr<const StateDict> weights_to_average(const Checkpoint& source,
+                                                    const Runtime& runtime, Findings& losses) {
   if (source.inventory().cut_short) throw DamagedError({*source.inventory().cut_short});
-  std::shared_ptr<const StateDict> weights = source.readable_view(source.weights()).shown;
+  TransformRequest request = source.request();
+  request.is_for_writer = true;
+  const PartView view =
+      apply_transforms(list_transforms(request), source.stored(source.weights()), runtime);
+  if (!view.shown) throw Error(cannot_read(source.weights(), view));
+  for (Finding loss : view.losses.listed()) {
+    loss.message = fmt::format("in {}, {}", printable(step_path(source)), loss.message);
+    losses.add(std::move(loss));
+  }
+  std::shared_ptr<const StateDict> weights = view.shown;
   if (!weights->has_data()) {
     throw_cannot_run("{} is a plan: it holds no values", printable(step_path(source)));
   }
@@ -103,13 +114,17 @@ WriteReport average(const std::vector<std::string>& sources, const std::string& 
   require_order_for_weights(sources, order, shares);
   std::vector<std::shared_ptr<const Checkpoint>> opened;
   std::vector<std::shared_ptr<const StateDict>> weights;
+  Findings of_earlier;
+  Findings of_last;  // The plan finds these again.
   for (const size_t position : order) {
     opened.push_back(listed[position]);
-    weights.push_back(weights_to_average(*opened.back()));
+    weights.push_back(weights_to_average(*opened.back(), runtime,
+                                         position == order.back() ? of_last : of_earlier));
   }
 
   Recipe recipe = weights_recipe(*opened.back(), options.write,
                                  format_of_average(*opened.back(), options.write));
+  recipe.warnings.add(of_earlier);
   if (options.write.format.empty()) warn_if_format_changes(recipe);
   recipe.other_sources.assign(opened.begin(), opened.end() - 1);
   recipe.transforms.weight = shares.back();

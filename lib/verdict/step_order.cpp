@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <numeric>
 
+#include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
 #include "lib/inventory/run.hpp"
 #include "lib/verdict/saved_counts.hpp"
@@ -37,17 +38,44 @@ bool is_unnumbered_step(const Name& name) {
          frameworks().has_word(WordList::step, name);
 }
 
+/// The text without its decimal fractions, which in a step's name are scores such as its loss.
+std::string without_scores(std::string text) {
+  const Name name(text);
+  for (size_t i = name.numbers().size(); i >= 2; --i) {
+    const Name::Number& whole = name.numbers()[i - 2];
+    const Name::Number& fraction = name.numbers()[i - 1];
+    if (whole.end + 1 != fraction.begin || text[whole.end] != '.') continue;
+    text.erase(whole.begin, fraction.end - whole.begin);
+    --i;
+  }
+  return text;
+}
+
+/// The name up to the end of the setting that tells runs apart: "seed42" for "seed42_500.pt". It is
+/// empty if the name has no word for such a setting, and the whole name if no number follows that.
+std::string_view own_run_of(const Name& name) {
+  if (!frameworks().has_word(WordList::own_run, name)) return "";
+  const std::string_view text = name.text();
+  const Name::Number* number = frameworks().number_after(WordList::own_run, name);
+  if (number == nullptr) return text;
+  // The setting may go on, as in "lr0.01" and "lr1e-4".
+  size_t end = number->end;
+  while (end < text.size() && text[end] != '_' && (text[end] != '-' || text[end - 1] == 'e')) ++end;
+  const bool is_last = std::ranges::none_of(frameworks().words(WordList::own_run), [&](auto& word) {
+    return Name(text.substr(end)).has_word(word);
+  });
+  return is_last ? text.substr(0, end) : text;
+}
+
 /// Whether two entries of one folder may be steps of one run.
 bool may_be_of_one_run(const std::string& a, const std::string& b, bool are_files) {
   const std::optional<std::string> before_a = text_before_step(a);
   const std::optional<std::string> before_b = text_before_step(b);
-  if (before_a && before_b) return before_a == before_b;
+  if (before_a && before_a == before_b) return true;
   const Name one(a);
   const Name other(b);
-  if (frameworks().has_word(WordList::own_run, one) ||
-      frameworks().has_word(WordList::own_run, other)) {
-    return false;
-  }
+  if (own_run_of(one) != own_run_of(other)) return false;
+  if (before_a && before_b) return without_scores(*before_a) == without_scores(*before_b);
   // Folders under free names are mostly the outputs of different jobs.
   return are_files || one.series() == other.series() ||
          ((before_a || is_unnumbered_step(one)) && (before_b || is_unnumbered_step(other)));
@@ -117,8 +145,18 @@ class StepSorter {
       const std::vector<int64_t> numbers = Name(name_at(one)).values();
       return numbers.size() == 1 && numbers[0] <= kMostSlots;
     };
-    const bool names_tell =
-        std::ranges::all_of(members, has_step) && !std::ranges::all_of(members, may_be_slot);
+    const auto is_earlier = [&](size_t a, size_t b) {
+      return names_a_later_step(name_at(b), name_at(a));
+    };
+    // Several saves within an epoch may all be named for that epoch.
+    const auto has_a_twin = [&](size_t one) {
+      return std::ranges::any_of(members, [&](size_t other) {
+        return name_at(other) != name_at(one) && !is_earlier(one, other) && !is_earlier(other, one);
+      });
+    };
+    const bool names_tell = std::ranges::all_of(members, has_step) &&
+                            !std::ranges::all_of(members, may_be_slot) &&
+                            std::ranges::none_of(members, has_a_twin);
     if (!names_tell && sort_by_counts(members)) return;
 
     // Other numbers are taken for steps only where a shell seems to have sorted them as text.
@@ -127,8 +165,10 @@ class StepSorter {
         std::ranges::is_sorted(members, {}, name_at) &&
         std::ranges::count(members, series_at(members[0]), series_at) == std::ssize(members);
     if (!is_from_a_glob) std::erase_if(members, std::not_fn(has_step));
-    sort_places(members,
-                [&](size_t a, size_t b) { return names_a_later_step(name_at(b), name_at(a)); });
+    sort_places(members, [&](size_t a, size_t b) {
+      if (!is_from_a_glob || is_earlier(a, b) || is_earlier(b, a)) return is_earlier(a, b);
+      return natural_less(name_at(a), name_at(b));
+    });
   }
 
   /// Returns false unless all the members have saved counts, and some of these differ.

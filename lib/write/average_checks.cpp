@@ -7,6 +7,7 @@
 #include "lib/base/text.hpp"
 #include "lib/format/entry_roles.hpp"
 #include "lib/format/quantization.hpp"
+#include "lib/format/training_state.hpp"
 #include "lib/read/record_reader.hpp"
 #include "lib/transform/unflatten.hpp"
 
@@ -75,13 +76,10 @@ void require_equal_flat_layouts(const StateDict& one, const StateDict& other) {
       printable(one.path()), printable(other.path()), summarize_keys(keys));
 }
 
-/// For each key, the digest of its object if floating tensors with dims lie inside that. The text
-/// is empty for other keys.
-std::vector<std::string> digest_objects_with_weights(const StateDict& state_dict,
-                                                     std::span<const std::string> keys,
-                                                     const Runtime& runtime) {
+/// The digest of each key's object. It is empty if the key is no object's.
+std::vector<std::string> digest_objects(const StateDict& state_dict,
+                                        std::span<const std::string> keys, const Runtime& runtime) {
   std::vector<std::string> digests(keys.size());
-  if (keys.empty()) return digests;
   Source source(state_dict, runtime);
   PerWorker<RecordReader> readers(source.budget().workers);
   parallel_for(keys.size(), source.budget().workers, [&](int worker, size_t index) {
@@ -93,39 +91,29 @@ std::vector<std::string> digest_objects_with_weights(const StateDict& state_dict
     reader.drop_scratch();
     with_file_context(state_dict, chunk, [&] {
       const auto record = reader.plain(chunk, source.budget().request_bytes);
-      RecordParser& parser = reader.parser_of(chunk);
-      const auto has_dims = [](const InnerTensor& one) { return !one.header.shape.empty(); };
-      if (std::ranges::any_of(parser.find_inner_floats(*record).tensors, has_dims)) {
-        digests[index] = parser.value_digest(*record);
-      }
+      digests[index] = reader.parser_of(chunk).value_digest(*record);
     });
   });
   return digests;
 }
 
 /// The objects, such as pickled modules and tuples, that hold weights and differ among the sources.
-std::vector<std::string> find_hidden_weights(const WritePlan& plan, const PartPlan& part) {
-  const StateDict& mean = part.state_dict();
+std::vector<std::string> find_hidden_weights(const WritePlan& plan, const StateDict& mean) {
   Runtime alone = without_progress(plan.runtime);
   alone.team = &solo_team();
-  const std::vector<std::string> objects = keys_where(mean, [](const Entry& entry) {
-    return entry.role == EntryRole::setting && !lists_parameters(entry);
-  });
-  std::vector<std::string> keys;
-  std::vector<std::string> digests;
-  const std::vector<std::string> of_last = digest_objects_with_weights(mean, objects, alone);
-  for (size_t i = 0; i < objects.size(); ++i) {
-    const EntryRole role = of_last[i].empty() ? EntryRole::setting : role_by_words(objects[i]);
-    if (role != EntryRole::weight && role != EntryRole::optimizer_state) continue;
-    keys.push_back(objects[i]);
-    digests.push_back(of_last[i]);
+  std::vector<const Entry*> objects;
+  for (const Entry& entry : mean.entries()) {
+    if (!entry.is_tensor) objects.push_back(&entry);
   }
+  const std::vector<std::string> keys = objects_with_weights(mean, objects, alone);
+  if (keys.empty()) return {};
+  const std::vector<std::string> of_last = digest_objects(mean, keys, alone);
   std::set<std::string> differing;
   for (const WeightedSource& source : plan.recipe.transforms.earlier_sources) {
     with_path_context(*source.state_dict, [&] {
-      const auto of_source = digest_objects_with_weights(*source.state_dict, keys, alone);
+      const std::vector<std::string> of_source = digest_objects(*source.state_dict, keys, alone);
       for (size_t i = 0; i < keys.size(); ++i) {
-        if (of_source[i] != digests[i]) differing.insert(keys[i]);
+        if (of_source[i] != of_last[i]) differing.insert(keys[i]);
       }
     });
   }
@@ -159,8 +147,9 @@ std::vector<std::string> find_copied_weights(const WritePlan& plan) {
   };
   std::vector<std::string> labels;
   for (const Part& part : plan.step().parts) {
-    if (&part == plan.parts[0].rewrite.part || std::ranges::none_of(part.files, is_copied))
+    if (&part == plan.parts[0].rewrite.part || std::ranges::none_of(part.files, is_copied)) {
       continue;
+    }
     const std::shared_ptr<const StateDict> stored = plan.recipe.source.stored(part).stored;
     if (stored && std::ranges::any_of(stored->entries(), is_floating_weight) &&
         std::ranges::any_of(part.files, differs)) {
@@ -211,7 +200,7 @@ void plan_unaveraged(WritePlan& plan) {
   if (holds_objects) {
     plan.warnings.warn_of_keys(Code::unaveraged,
                                "the tensors inside these objects differ, and are the last source's",
-                               find_hidden_weights(plan, part));
+                               find_hidden_weights(plan, mean));
   }
   plan.warnings.warn_of_keys(Code::unaveraged,
                              "the weights in these further parts differ, and are the last source's",

@@ -304,6 +304,7 @@ def test_the_scalars_of_a_flat_file_go_by_their_names(tmp_path):
         ("up.qweight", torch.int32, "up.scales", torch.float16),
         ("up.weight", torch.uint8, "up.weight.absmax", torch.float32),
         ("up.weight", torch.int8, "up.SCB", torch.float32),
+        ("up.weight._data", torch.int8, "up.weight._scale", torch.float32),
         ("moe.up_blocks", torch.uint8, "moe.up_scales", torch.uint8),
         ("optim.state.0.state1", torch.uint8, "optim.state.0.absmax1", torch.float32),
     ],
@@ -317,12 +318,19 @@ def test_packed_tensors_are_refused(tmp_path, codes_key, dtype, scales_key, scal
 
 def test_an_integer_buffer_beside_a_scale_is_not_packed(tmp_path):
     buffers = {"attn.bias": torch.ones(1, 4, 4).byte(), "attn.index": torch.ones(4, 4).int()}
-    save_file(buffers | {"attn.scale": torch.ones(4)}, tmp_path / "a")
+    buffers["state.index"] = torch.ones(4).int()
+    save_file(buffers | {"attn.scale": torch.ones(4), "state.scale": torch.ones(4)}, tmp_path / "a")
     found = report("average", tmp_path / "a", tmp_path / "a", "-o", tmp_path / "out")
     assert set(key_actions(found, "copy")) == set(buffers)
 
 
-@pytest.mark.parametrize("hide", [lambda: (torch.rand(3), 1), lambda: torch.nn.Linear(2, 2)])
+def packed_weight():
+    return torch.quantize_per_tensor(torch.rand(4, 4), 0.01, 0, torch.qint8), None
+
+
+@pytest.mark.parametrize(
+    "hide", [lambda: (torch.rand(3), 1), lambda: torch.nn.Linear(2, 2), packed_weight]
+)
 def test_weights_inside_objects_are_a_loss_unless_they_are_equal(tmp_path, hide):
     constant = (torch.rand(3), 1)
     for n, name in enumerate("ab"):
@@ -375,11 +383,18 @@ def test_flat_buckets_must_be_cut_alike(tmp_path):
         (["last.pt", "step-500.pt"], [900, 500], 0),
         (["ckpt-0.pt", "ckpt-1.pt"], [900, 500], 0),
         (["base/w.pt", "run/step-20.pt", "run/step-10.pt"], None, 1),
+        (["loss=0.40-epoch=10.ckpt", "loss=0.51-epoch=9.ckpt"], None, 0),
+        (["epoch=1-loss=0.2.ckpt", "epoch=1-loss=0.3.ckpt"], [900, 500], 0),
+        (["ep0-ba1000-rank0.pt", "ep0-ba500-rank0.pt"], None, 0),
+        (["checkpoint_1_1000.pt", "checkpoint_1_500.pt"], None, 0),
+        (["seed42_1000.pt", "seed42_500.pt"], None, 0),
         # The others are no steps of one run.
         (["a/step-20.pt", "b/step-10.pt"], [20, 10], 1),
         (["run1/step-20.pt", "run2/step-10.pt"], [20, 10], 1),
         (["seed-10.pt", "seed-9.pt"], [900, 500], 1),
         (["lr1-step-20.pt", "lr3-step-10.pt"], None, 1),
+        (["lr0.01-step-20.pt", "lr0.1-step-10.pt"], None, 1),
+        (["run1_seed10.pt", "run1_seed9.pt"], [900, 500], 1),
         (["math/w.pt", "code/w.pt"], [900, 500], 1),
         (["m2.pt", "m1.pt"], None, 1),
     ],
@@ -407,3 +422,27 @@ def test_a_mean_on_ranks_keeps_its_config_and_can_be_exported(tmp_path, models):
     assert report("convert", tmp_path / "mean", tmp_path / "hf", "--to", "hf")["warnings"] == []
     assert model_cases.config_of(tmp_path / "hf") == model_cases.config_of(case / "hf")
     assert digests(tmp_path / "hf") == digests(case / "hf")
+
+
+@pytest.mark.parametrize("with_head", ["a", "b"])
+def test_weights_that_the_model_has_no_place_for_are_a_loss_in_any_source(tmp_path, with_head):
+    config, out = {"model_type": "other"}, tmp_path / "out"
+    for n, name in enumerate(["base", "a", "b"]):
+        head = {"head.weight": torch.ones(2, 3)} if name == with_head else {}
+        tensors = {"fc.weight": torch.full((2, 2), float(n))} | head
+        model_cases.write_model(tmp_path / name, config, tensors)
+    words = "average", tmp_path / "a", tmp_path / "b", "-o", out, "--model", tmp_path / "base"
+    allow_loss("unplaced", "head.weight", out, *words)
+    model_cases.assert_same(model_cases.weights(out), {"fc.weight": torch.full((2, 2), 1.5)})
+
+
+def test_a_module_may_be_named_like_training_state(tmp_path):
+    for n in 1, 3:
+        model = torch.nn.ModuleDict({"loops": torch.nn.MultiheadAttention(2, 1)})
+        torch.nn.utils.vector_to_parameters(torch.full((24,), float(n)), model.parameters())
+        state = {"gen": model.state_dict(), "scheduler": {"base_lrs": torch.full((2,), float(n))}}
+        torch.save(state, tmp_path / str(n))
+    run("average", tmp_path / "1", tmp_path / "3", "-o", tmp_path / "out")
+    found = torch.load(tmp_path / "out")
+    assert all((tensor == 2).all() for tensor in found["gen"].values())
+    assert found["scheduler"]["base_lrs"].tolist() == [3, 3]
