@@ -5,6 +5,7 @@
 #include "lib/base/json.hpp"
 #include "lib/base/sha256.hpp"
 #include "lib/base/text.hpp"
+#include "lib/format/entry_roles.hpp"
 #include "lib/format/frameworks.hpp"
 #include "lib/format/registry.hpp"
 
@@ -92,23 +93,25 @@ struct ValuesOfKey {
 };
 
 /// Whether the values only say which rank saved them. A local rank is no higher than the rank.
-bool identify_their_ranks(const std::string& key, const ValuesOfKey& values) {
-  const std::string name = lower_case(key.substr(key.rfind('.') + 1));
-  if (meaning_of_words(name) == Meaning::position) return false;
-  const auto ends_name = [&](const std::string& word) { return name.ends_with(word); };
+bool identify_their_ranks(const std::string& name, const ValuesOfKey& values) {
+  const auto ends_name = [&](const std::string& word) { return lower_case(name).ends_with(word); };
   const bool is_called_rank = std::ranges::any_of(frameworks().words(WordList::rank), ends_name);
-  return name == "device" || (is_called_rank && !values.exceed_their_ranks) ||
-         (values.equal_their_ranks && meaning_of_words(key) != Meaning::position);
+  return values.equal_their_ranks || (is_called_rank && !values.exceed_their_ranks);
 }
 
+/// `of_series` counts where the key's own words say nothing.
 bool are_positions(const std::string& key, const ValuesOfKey& values, Meaning of_series) {
   const OwnValue::Form form = values.have_one_form ? values.first.form : OwnValue::Form::other;
   if (form == OwnValue::Form::random_state || form == OwnValue::Form::buffer) return false;
-  Meaning meaning = meaning_of_words(key);
-  if (meaning == Meaning::unknown) meaning = of_series;
-  if (meaning == Meaning::random || identify_their_ranks(key, values)) return false;
+  const std::string name(last_name_of(key));
+  if (const Meaning meaning = meaning_of_words(key); meaning != Meaning::unknown) {
+    return meaning == Meaning::position;
+  }
+  if (frameworks().has_word(WordList::rank_note, Name(name))) return false;
+  // A loader that restores the number of its rank reads that rank's data.
+  if (of_series != Meaning::unknown) return of_series == Meaning::position;
   // The first rank often keeps notes for the whole job, such as the id of its log.
-  return meaning == Meaning::position || values.count > 1 || values.first_rank > 0;
+  return !identify_their_ranks(name, values) && (values.count > 1 || values.first_rank > 0);
 }
 
 }  // namespace
@@ -134,13 +137,19 @@ RankDifferences compare_ranks(int rank_count, std::string_view series,
     }
   }
   const Meaning of_series = meaning_of_words(series);
+  const bool has_random_states = std::ranges::any_of(by_key, [](const auto& one) {
+    return one.second.first.form == OwnValue::Form::random_state;
+  });
   RankDifferences differences;
   for (const auto& [key, values] : by_key) {
     const bool is_same = rank_count > 1 ? values.are_equal && values.count == rank_count
                                         : of_series != Meaning::position &&
                                               values.first.form != OwnValue::Form::random_state;
     if (is_same) continue;
-    const bool is_position = are_positions(key, values, of_series);
+    // An integer beside the generators' whole states is no seed, whatever its file is called.
+    const bool is_no_seed =
+        of_series == Meaning::random && has_random_states && values.first.integer;
+    const bool is_position = are_positions(key, values, is_no_seed ? Meaning::unknown : of_series);
     (is_position ? differences.positions : differences.harmless)
         .push_back(key.empty() ? std::string(series) : key);
     if (is_position && values.first.form == OwnValue::Form::floats) differences.has_floats = true;

@@ -41,7 +41,7 @@ using OwnValues = std::map<std::string, OwnValue>;
 /// The keys whose values are not the same on all ranks.
 struct RankDifferences {
   std::vector<std::string> positions;
-  /// Random streams, buffers, the ranks' own numbers, and notes that only the first rank keeps.
+  /// Random streams, buffers, the ranks' own numbers, and notes such as a loss.
   std::vector<std::string> harmless;
   /// Whether any of the positions is a tensor of floats, as weights would be.
   bool has_floats = false;

@@ -85,15 +85,43 @@ std::map<std::string, RankSeries> find_rank_series(const Inventory& step,
   return found;
 }
 
-/// Whether the names of further ranks' files follow from these. They do not if another number in
-/// them may be the number of ranks.
-bool tells_further_names(const std::string& pattern, const RankSeries& series) {
+/// The names of the series in a job of `new_ranks`, with `*` for the rank. Nothing if they cannot
+/// be known, as when a number in them may or may not be the number of ranks.
+std::optional<std::string> new_pattern(std::string pattern, const RankSeries& series,
+                                       int new_ranks) {
+  if (!series.has_no_gap() || std::ranges::count(pattern, '*') != 1) return std::nullopt;
   const Name name(pattern);
+  const Name::Number* count = frameworks().number_after(WordList::rank_count, name);
+  if (count != nullptr && count->value == series.count()) {
+    const size_t digits = count->end - count->begin;
+    return pattern.replace(
+        count->begin, digits,
+        fmt::format("{:0{}}", new_ranks, pattern[count->begin] == '0' ? digits : 1));
+  }
   const Name::Number* step = frameworks().number_after(WordList::step, name);
-  return series.has_no_gap() && std::ranges::count(pattern, '*') == 1 &&
-         std::ranges::none_of(name.numbers(), [&](const Name::Number& number) {
-           return &number != step && number.value == series.count();
-         });
+  const bool is_in_doubt = std::ranges::any_of(name.numbers(), [&](const Name::Number& number) {
+    return &number != step && number.value == series.count();
+  });
+  return is_in_doubt ? std::nullopt : std::optional(pattern);
+}
+
+/// Gives each rank of the new job a file of a series that holds no positions. Returns false if the
+/// files can only stay as they are.
+bool repeat_files(const std::string& pattern, const RankSeries& series, int new_ranks,
+                  RepeatedFiles& repeated) {
+  const std::optional<std::string> renamed = new_pattern(pattern, series, new_ranks);
+  if (!renamed) return false;
+  const bool keeps_names = renamed == pattern;
+  const size_t digits = series.files.at(0).size() + 1 - pattern.size();
+  for (int rank = keeps_names ? series.count() : 0; rank < new_ranks; ++rank) {
+    std::string name = *renamed;
+    name.replace(name.find('*'), 1, fmt::format("{:0{}}", rank, digits));
+    repeated.copies.push_back({std::move(name), series.files.at(rank % series.count())});
+  }
+  if (!keeps_names) {
+    for (const auto& [rank, name] : series.files) repeated.replaced.insert(name);
+  }
+  return true;
 }
 
 /// The keys in a file that the options would leave out or change.
@@ -126,30 +154,24 @@ std::shared_ptr<const StateDict> read_carried_file(const Inventory& step, const 
 
 }  // namespace
 
-std::vector<RepeatedFile> plan_per_rank_files(WritePlan& plan,
-                                              const std::set<std::string>& copied) {
+RepeatedFiles plan_per_rank_files(WritePlan& plan, const std::set<std::string>& copied) {
   if (!plan.world_size) return {};
   const Inventory& step = plan.step();
   const int new_ranks = *plan.world_size;
-  std::vector<RepeatedFile> repeated;
+  RepeatedFiles repeated;
   for (const auto& [pattern, series] : find_rank_series(step, copied)) {
     const int old_ranks = std::max(step.world_size().value_or(0), series.count());
     if (new_ranks == series.count() || new_ranks == old_ranks) continue;
     std::vector<std::string> names;
     for (const auto& [rank, name] : series.files) names.push_back(name);
     // A recipe copies numbered files of the weights only if the user says that they have no ranks.
-    if (std::ranges::count(plan.recipe.source.candidates_for_weights(), names[0], &Part::name) > 0)
-      continue;
-    const auto warn_of_lacking_files = [&] {
-      plan.warnings.warn_of_keys(Code::per_rank_state,
-                                 "these files keep their names, so some new ranks may find none",
-                                 names);
-    };
-    // One rank often saves a file for the whole job.
-    if (series.count() == 1 && old_ranks > 1) {
-      if (is_named_for_data(pattern) && new_ranks > old_ranks) warn_of_lacking_files();
+    if (std::ranges::count(plan.recipe.source.candidates_for_weights(), names[0], &Part::name) >
+        0) {
       continue;
     }
+    // One rank often saves a file for the whole job, unless the file is the only replica's loader.
+    const bool may_need_more = is_named_for_data(pattern) && new_ranks > old_ranks;
+    if (series.count() == 1 && old_ranks > 1 && !may_need_more) continue;
 
     const RankDifferences differences = compare_ranks(series.count(), pattern, [&](int rank) {
       plan.runtime.check_cancelled();
@@ -161,19 +183,20 @@ std::vector<RepeatedFile> plan_per_rank_files(WritePlan& plan,
         (differences.has_floats || is_opaque)) {
       continue;
     }
-    std::string outcome = fmt::format("{} are copied as they are for a job of {}",
+    std::string outcome = fmt::format("the output has {} unchanged for a job of {}",
                                       summarize_keys(names), count_of(new_ranks, "rank"));
-    if (differences.positions.empty() && !tells_further_names(pattern, series)) {
-      warn_of_lacking_files();
-    } else if (differences.positions.empty() && new_ranks > series.count()) {
-      const size_t digits = names[0].size() + 1 - pattern.size();
-      for (int rank = series.count(); rank < new_ranks; ++rank) {
-        repeated.push_back({std::string(pattern).replace(pattern.find('*'), 1,
-                                                         fmt::format("{:0{}}", rank, digits)),
-                            names[rank % series.count()]});
+    if (differences.positions.empty()) {
+      if (!repeat_files(pattern, series, new_ranks, repeated)) {
+        const bool is_random = frameworks().has_word(WordList::random, Name(pattern));
+        plan.warnings.warn_of_keys(
+            is_random ? Code::per_rank_state : Code::data_position,
+            "the names of these files in the new job are not known, so a rank that finds none may "
+            "start anew",
+            names);
+      } else if (new_ranks > series.count() || repeated.replaced.contains(names[0])) {
+        outcome = fmt::format("of {}, rank R gets that of old rank R mod {}", summarize_keys(names),
+                              series.count());
       }
-      outcome = fmt::format("of {}, rank R gets that of old rank R mod {}", summarize_keys(names),
-                            series.count());
     }
     report_rank_differences(differences, outcome, plan.warnings);
   }

@@ -9,16 +9,22 @@
 
 namespace shardkit {
 
-/// A file that a new rank needs, and gets from an old one.
-struct RepeatedFile {
-  std::string name;  ///< Relative to the step, as `original` is.
-  std::string original;
+/// The files that new ranks need, and get from old ones. Names are relative to the step.
+struct RepeatedFiles {
+  struct Copy {
+    std::string name;
+    std::string original;
+  };
+
+  std::vector<Copy> copies;
+  /// The old files whose names hold the number of ranks. The output has only their copies.
+  std::set<std::string> replaced;
 };
 
 /// Judges each series of per-rank files among `copied`, if the number of ranks changes. One that
 /// holds data positions is a loss. For any other, this returns the files that the new ranks lack.
-[[nodiscard]] std::vector<RepeatedFile> plan_per_rank_files(WritePlan& plan,
-                                                            const std::set<std::string>& copied);
+[[nodiscard]] RepeatedFiles plan_per_rank_files(WritePlan& plan,
+                                                const std::set<std::string>& copied);
 
 /// Adds the loss `unused-flag` if --exclude, --rename or --set matches a key in the files that a
 /// part carries along whole.

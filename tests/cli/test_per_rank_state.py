@@ -67,7 +67,7 @@ PLACES = [beside_dcp, among_shards, beside_shards, in_zero]
 
 
 def harmless(rank):
-    """Only their shapes tell the first four, and only their words the next two."""
+    """Only their shapes tell the first four, and only their words the next five."""
     return {
         "a": generator_state(rank),
         "b": random.Random(rank).getstate(),
@@ -75,6 +75,9 @@ def harmless(rank):
         "d": np.random.default_rng(rank).bit_generator.state,
         "rng": {"cuda": torch.full([16], rank, dtype=torch.uint8)},
         "loader": {"base_seed": 7 * rank, "batches": 40},
+        "cuda": torch.full([16], rank, dtype=torch.uint8),
+        "train_loss": rank / 7,
+        "hostname": f"node{rank}",
         "rank": rank,
         "args": argparse.Namespace(local_rank=rank % 2, world_size=4),
         "log_id": "first" if rank == 0 else None,
@@ -118,6 +121,8 @@ def test_positions_fit_as_many_ranks_as_saved_them(tmp_path, place):
     "state_of, key",
     [
         (lambda rank: {"shard": rank}, "shard"),
+        (lambda rank: {"loader": {"part": rank, "line": 40}}, "loader.part"),
+        (lambda rank: {"sampler": {"rank": rank}}, "sampler.rank"),
         (lambda rank: {"random_sampler": {"at": 5 * rank}}, "random_sampler.at"),
         (lambda rank: {"rng": {"cpu": generator_state(rank), "offset": 5 * rank}}, "rng.offset"),
         (lambda rank: {"both": (generator_state(rank), 5 * rank)}, "both.1"),
@@ -155,6 +160,31 @@ def test_copied_files_are_judged_and_new_ranks_get_theirs(tmp_path, name, files,
     created = [action["file"] for action in done["actions"] if action["action"] == "create"]
     assert created == [name.format(rank) for rank in range(files, 6)]
     run("validate", out, "--against", equal)
+    run("diff", equal, out, "--values")
+    run("diff", out, equal, "--values")
+
+
+@pytest.mark.parametrize("name", ["own_rank{}.pt", "random_states_{}.pkl"])
+def test_a_further_ranks_file_is_a_difference_unless_it_is_a_copy(tmp_path, name):
+    source, out = beside_dcp(tmp_path / "in", lambda rank: {"at": 9}, name), tmp_path / "out"
+    run("reshard", source, out, "--world-size", 6)
+    assert "no such ranks" in said(
+        report("diff", source, out, "--values")["warnings"], "missing-part"
+    )
+    save({"at": 8}, out / name.format(5))
+    assert name.format(5) in run("diff", source, out, "--values", status=1).stdout
+
+
+@pytest.mark.parametrize(
+    "name, state_of",
+    [
+        ("loader_rank{}.pt", lambda rank: {"part": rank, "line": 40}),
+        ("rng_state_{}.pth", lambda rank: {"cpu": generator_state(rank), "part": 7 * rank}),
+    ],
+)
+def test_a_files_name_hides_no_position(tmp_path, name, state_of):
+    source = beside_dcp(tmp_path / "in", state_of, name)
+    assert losses("plan", source, "--world-size", 6)["data-position"].endswith(": part\n")
 
 
 @pytest.mark.parametrize(
@@ -167,11 +197,30 @@ def test_files_that_are_no_state_of_a_rank_are_only_copied(tmp_path, name):
 
 
 @pytest.mark.parametrize("world", [2, 6])
-def test_names_that_hold_the_number_of_ranks_are_not_made_up(tmp_path, world):
-    source = beside_dcp(tmp_path / "in", lambda rank: {"at": 9}, "own_rank{}_of_4.pt")
-    warnings = report("reshard", source, tmp_path / "out", "--world-size", world)["warnings"]
-    assert "may find none: own_rank{0..3}_of_4.pt" in said(warnings, "per-rank-state")
-    assert len(list((tmp_path / "out").glob("own*"))) == 4
+@pytest.mark.parametrize("name", ["own_rank{}_of_N.pt", "data_world_size_N_rank_{}.pt"])
+def test_names_that_hold_the_number_of_ranks_follow_it(tmp_path, name, world):
+    source = beside_dcp(tmp_path / "in", lambda rank: {"at": 9}, name.replace("N", "4"))
+    out = tmp_path / "out"
+    assert report("reshard", source, out, "--world-size", world)["warnings"] == []
+    names = [name.replace("N", str(world)).format(rank) for rank in range(world)]
+    assert {file.name: torch.load(file) for file in out.glob("*.pt")} == dict.fromkeys(
+        names, {"at": 9}
+    )
+    run("validate", out)
+    run("diff", source, out, "--values", *["--allow-partial"] * (world < 4))
+
+
+def test_names_that_may_hold_the_number_of_ranks_are_not_made_up(tmp_path):
+    source = beside_dcp(tmp_path / "in", lambda rank: {"at": 9}, "own_n4_rank{}.pt")
+    out = tmp_path / "out"
+    allow_loss("data-position", "may start anew", out, "reshard", source, out, "--world-size", 6)
+    assert len(list(out.glob("own*"))) == 4
+
+
+def test_the_loader_of_the_only_replica_is_a_loss_if_the_job_grows(tmp_path):
+    source = beside_dcp(tmp_path / "in", lambda rank: {"at": 9}, "loader_rank{}.pt", files=1)
+    assert set(losses("plan", source, "--world-size", 8)) == {"data-position"}
+    assert report("plan", source, "--world-size", 2)["warnings"] == []
 
 
 def test_the_position_of_a_single_rank_is_known_by_its_name(tmp_path):
