@@ -28,10 +28,13 @@ std::string config_for_weights(const StateDict& weights, const Cast& cast, const
   return with_dtype(text, std::ranges::max_element(counts, {}, count_of_dtype)->first);
 }
 
-std::vector<DataFile> files_of_model(const StateDict& weights, const Cast& cast) {
+std::vector<DataFile> files_of_model(const StateDict& weights, std::span<const DataFile> side_files,
+                                     const Cast& cast) {
   const BaseModel* base = base_model_of(weights);
   if (base == nullptr) return {};
-  std::vector<DataFile> files = base->side_files.files;
+  const ExportedFiles of_source =
+      files_that_go_along(weights, as_in_model_folder(side_files), base->output_names.library);
+  std::vector<DataFile> files = with_own_modules(base->side_files, of_source).files;
   files.push_back(
       {kModelConfig, std::make_shared<MemoryBytes>(config_for_weights(weights, cast, *base))});
   return files;

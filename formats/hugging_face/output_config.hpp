@@ -15,7 +15,9 @@ namespace shardkit::hugging_face {
                                              const BaseModel& base);
 
 /// Implements Models::files_of_model(), which states the contract.
-[[nodiscard]] std::vector<DataFile> files_of_model(const StateDict& weights, const Cast& cast);
+[[nodiscard]] std::vector<DataFile> files_of_model(const StateDict& weights,
+                                                   std::span<const DataFile> side_files,
+                                                   const Cast& cast);
 
 /// The files of a model's folder, in which the config names the dtype that the cast gives.
 [[nodiscard]] ExportedFiles files_after_cast(ExportedFiles exported, const StateDict& weights,

@@ -134,8 +134,9 @@ class BuiltInModels final : public Models {
   }
 
   [[nodiscard]] std::vector<DataFile> files_of_model(const StateDict& weights,
+                                                     std::span<const DataFile> side_files,
                                                      const Cast& cast) const override {
-    return hugging_face::files_of_model(weights, cast);
+    return hugging_face::files_of_model(weights, side_files, cast);
   }
 
   [[nodiscard]] std::optional<std::string> guess_family(

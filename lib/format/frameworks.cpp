@@ -57,9 +57,9 @@ constexpr auto kWordLists =
                                      "weight_copy",   "step_suffix",    "unfinished_marker",
                                      "counter",       "own_counters",   "progress",
                                      "codes",         "scale",          "own_run",
-                                     "rank_local",    "secret",         "holds_words",
-                                     "state_key",     "random",         "data_position",
-                                     "parameter"});
+                                     "rank_count",    "rank_note",      "rank_local",
+                                     "secret",        "holds_words",    "state_key",
+                                     "random",        "data_position",  "parameter"});
 constexpr auto kKeyLists = std::to_array<std::string_view>(
     {"optimizer_state", "buffer", "scale", "training_state", "weight"});
 constexpr std::array kKeyRoles = {EntryRole::optimizer_state, EntryRole::buffer, EntryRole::scale,

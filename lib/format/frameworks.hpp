@@ -81,6 +81,8 @@ enum class WordList : std::uint8_t {
   codes,              ///< A pattern of the last name of a weight that may be packed into integers.
   scale,              ///< A word in the name of a scale that lies beside quantized codes.
   own_run,            ///< A word whose number tells runs apart, and not steps.
+  rank_count,         ///< A word in a file's name that the number of ranks follows.
+  rank_note,          ///< A word in the name of what a rank only notes down, such as its loss.
   rank_local,         ///< A word in the key of a parameter of which each rank may have its own.
   secret,             ///< A pattern of the name of a token, a password or the like.
   holds_words,        ///< A pattern of a name beneath which the names are a vocabulary's words.

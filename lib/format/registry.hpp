@@ -59,8 +59,10 @@ class Models {
   [[nodiscard]] virtual std::shared_ptr<const Readable> config_with_dtype(const Readable& config,
                                                                           DType dtype) const = 0;
 
-  /// The config, the tokenizer and the like for weights that view() made. Empty for any others.
+  /// The config, the tokenizer and the like for weights that view() made, with the further
+  /// modules among their `side_files`. Empty for any other weights.
   [[nodiscard]] virtual std::vector<DataFile> files_of_model(const StateDict& weights,
+                                                             std::span<const DataFile> side_files,
                                                              const Cast& cast) const = 0;
 
   /// For people: the family and the framework that the keys fit, if they fit any.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
@@ -46,6 +47,8 @@ class FileComparison {
         lone_files[pair.a != nullptr ? &a_ : &b_].push_back(&pair.either());
       }
     }
+    take_out_repeated_files(a_, b_, lone_files[&a_], of_further_ranks);
+    take_out_repeated_files(b_, a_, lone_files[&b_], of_further_ranks);
     result_.warn_of_further_ranks(of_further_ranks);
     report_lone_files(a_, lone_files[&a_], b_);
     report_lone_files(b_, lone_files[&b_], a_);
@@ -53,6 +56,45 @@ class FileComparison {
   }
 
  private:
+  /// The larger of two jobs may have a file for each of its ranks, and those of its further ranks
+  /// may only repeat files that both jobs have. This moves their names from `lone` to `repeated`.
+  void take_out_repeated_files(ComparisonSide& side, const ComparisonSide& other,
+                               std::vector<const OtherFile*>& lone,
+                               std::vector<std::string>& repeated) const {
+    const int ranks = side.step.inventory().world_size().value_or(0);
+    if (lone.empty() || ranks <= other.step.inventory().world_size().value_or(ranks)) return;
+    std::map<std::string, std::map<std::string, OtherFile>> by_series;
+    const auto add = [&](const OtherFile& file) {
+      by_series[Name(file.name).series()].emplace(file.name, file);
+    };
+    for (const OtherFile& file : side.files) {
+      if (file.role == OtherFileRole::unread) add(file);
+    }
+    for (const Part& part : side.step.inventory().parts) {
+      if (const auto file = side.step.only_file_of(part)) add(*file);
+    }
+    const auto content_of = [&](const OtherFile& file) {
+      return options_.values ? side.step.digest_of(file, runtime_) : std::to_string(file.bytes);
+    };
+    std::set<std::string> lone_names;
+    for (const OtherFile* file : lone) lone_names.insert(file->name);
+    std::set<std::string> found;
+    for (const auto& [series, files] : by_series) {
+      const auto is_lone = [&](const auto& one) { return lone_names.contains(one.first); };
+      if (std::ssize(files) != ranks || std::ranges::none_of(files, is_lone)) continue;
+      std::set<std::string> in_both;
+      for (const auto& one : files) {
+        if (!is_lone(one)) in_both.insert(content_of(one.second));
+      }
+      for (const auto& one : files) {
+        if (is_lone(one) && in_both.contains(content_of(one.second))) found.insert(one.first);
+      }
+    }
+    std::erase_if(lone, [&](const OtherFile* file) { return found.contains(file->name); });
+    std::erase_if(side.lone_parts, [&](const Part* part) { return found.contains(part->name); });
+    repeated.insert(repeated.end(), found.begin(), found.end());
+  }
+
   void compare_file_pair(const OtherFile& a, const OtherFile& b) {
     if (is_second_copy(a) || is_second_copy(b)) {
       return compare_second_copies(a, b);

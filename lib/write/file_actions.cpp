@@ -36,6 +36,9 @@ class FilePlanner {
       for (const Attachment& attachment : part.copy.attachments) {
         taken_by_writers_.emplace(attachment.content->path());
       }
+      for (const DataFile& file : part.view.framework_files) {
+        taken_by_writers_.emplace(file.content->path());
+      }
     }
     for (const Part* part : plan.emptied) emptied_.insert(part->name);
     if (emptied_.empty() || step_.is_one_file) return;
@@ -70,7 +73,7 @@ class FilePlanner {
         plan_.copied_parts.push_back(&part);
       }
     }
-    fit_per_rank_files();
+    add_copies();
     warn_of_what_stays_behind(plan_, explained_);
     if (plan_.recipe.keeps_run && step_.run) plan_run(*step_.run);
     warn_of_unchanged_copies();
@@ -126,7 +129,7 @@ class FilePlanner {
       add({name, std::move(config)});
       return {file.name, Kind::rewrite, "it names the dtype of the weights"};
     }
-    add({name, step_.folder.open_existing(file.name)});
+    to_copy_.emplace_back(file.name, name);
     return {file.name, Kind::copy, file.reason};
   }
 
@@ -158,15 +161,24 @@ class FilePlanner {
     add(std::move(file));
   }
 
-  void fit_per_rank_files() {
+  void add_copies() {
     warn_of_flags_on_carried_files(plan_);
     if (!plan_.recipe.copied_folder) return;
     std::set<std::string> kept = copied_;
     for (const auto& [name, part] : rewritten_) {
       if (part->rewrite.is_in_place && part->rewrite.part->is_one_file) kept.insert(name);
     }
+    const RepeatedFiles repeated = plan_per_rank_files(plan_, kept);
+    for (const auto& [original, name] : to_copy_) {
+      if (!repeated.replaced.contains(original)) add({name, step_.folder.open_existing(original)});
+    }
+    for (FileAction& action : plan_.actions) {
+      if (!repeated.replaced.contains(action.file)) continue;
+      action.kind = Kind::rewrite;
+      action.reason = "its name holds the number of ranks";
+    }
     std::vector<std::string> unchanged;
-    for (const RepeatedFile& file : plan_per_rank_files(plan_, kept)) {
+    for (const RepeatedFiles::Copy& file : repeated.copies) {
       if (!copied_.contains(file.original)) unchanged.push_back(file.name);
       create({plan_.step_folder + file.name.substr(plan_.recipe.copied_folder->size()),
               step_.folder.open_existing(file.original)},
@@ -244,6 +256,8 @@ class FilePlanner {
   std::set<std::string, std::less<>> taken_by_writers_;  ///< The paths that writers copy from.
   std::set<std::string> other_copies_;  ///< The copies of weights that are written anew.
   std::set<std::string> copied_;
+  /// The files that are copied as they are, by their names in the step and in the output.
+  std::vector<std::pair<std::string, std::string>> to_copy_;
 };
 
 }  // namespace

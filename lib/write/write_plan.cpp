@@ -55,6 +55,17 @@ void check_options(const Format& format, const WriteOptions& options, const Runt
   format.check_options(options);
 }
 
+/// The files beneath the part's folder that are not its own.
+std::vector<DataFile> side_files_of(const Inventory& step, const Part& part) {
+  std::vector<DataFile> files;
+  for (const StepFile& file : step.files) {
+    const bool is_own = file.part == part.name && file.role == StepFile::Role::in_part;
+    if (part.is_one_file || is_own || !file.name.starts_with(part.prefix)) continue;
+    files.push_back({file.name.substr(part.prefix.size()), step.folder.open_existing(file.name)});
+  }
+  return files;
+}
+
 /// Adds the part to the plan, unless the key flags leave nothing of it.
 void plan_part(WritePlan& plan, const Rewrite& rewrite, const LayoutChoice& layouts,
                UnmatchedInAll& unmatched) {
@@ -93,8 +104,9 @@ void plan_part(WritePlan& plan, const Rewrite& rewrite, const LayoutChoice& layo
 
   // With its config, the output can be exported later without its base.
   if (format.traits().writes.value().sharding == Sharding::any_layout &&
-      request.framework.empty()) {
-    view.framework_files = registry().models->files_of_model(*view.shown, request.cast);
+      names_a_model(request.keys) && request.framework.empty()) {
+    view.framework_files = registry().models->files_of_model(
+        *view.shown, side_files_of(plan.step(), part), request.cast);
   }
 
   PartPlan& planned = plan.parts.emplace_back();
@@ -170,17 +182,6 @@ Source& open_source(PartPlan& part, const Runtime& runtime) {
     read_storage_layouts(part.source.emplace(part.state_dict(), runtime));
   }
   return part.source.value();
-}
-
-/// The files beneath the part's folder that are not its own.
-std::vector<DataFile> side_files_of(const Inventory& step, const Part& part) {
-  std::vector<DataFile> files;
-  for (const StepFile& file : step.files) {
-    const bool is_own = file.part == part.name && file.role == StepFile::Role::in_part;
-    if (part.is_one_file || is_own || !file.name.starts_with(part.prefix)) continue;
-    files.push_back({file.name.substr(part.prefix.size()), step.folder.open_existing(file.name)});
-  }
-  return files;
 }
 
 }  // namespace

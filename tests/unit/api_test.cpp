@@ -127,9 +127,13 @@ TEST_CASE("a dry run reports the files that a cast then writes") {
   const auto source =
       open_checkpoint(fixture("good/version_2_14"), {.include = {"table", "step", "typo"}});
   WriteOptions options{.format = "safetensors", .dtype = DType::bfloat16, .dry_run = true};
+  CHECK_THROWS_WITH_AS(convert(*source, work / "out", options),
+                       "nothing is written; to accept this loss, add --allow unused-flag",
+                       LossError);
+  options.allow = {"unused-flag"};
   const WriteReport planned = convert(*source, work / "out", options);
   CHECK(snapshot(work.path()).empty());
-  CHECK(planned.warnings.at(0).code == "unmatched");
+  CHECK(planned.warnings.at(0).code == "unused-flag");
   CHECK(planned.key_actions.back().keys == std::vector<std::string>{"step"});
 
   options.dry_run = false;
@@ -253,15 +257,16 @@ TEST_CASE("the options of opening reach the listing, the verdict, the plan and t
   CHECK(verdict.findings.size() == verdict.totals.size());
   CHECK(verdict.totals.at("unmatched") == 1);
 
-  const Plan plan = make_plan(*source, LayoutOptions{.world_size = 2});
-  CHECK(plan.ranks.size() == 2);
-  CHECK(plan.warnings.at(0).code == "unmatched");
+  const WriteOptions options{.layout = {.world_size = 3}, .allow = {"unused-flag"}};
+  const Plan plan = make_plan(*source, PlanOptions{.write = options});
+  CHECK(plan.ranks.size() == 3);
+  CHECK(plan.warnings.at(0).code == "unused-flag");
 
   const TempFolder work;
-  const WriteReport written = reshard(*source, work / "out", {.layout = {.world_size = 3}});
+  const WriteReport written = reshard(*source, work / "out", options);
   CHECK(written.written_bytes > 0);
   CHECK(written.warnings.at(0).severity == Severity::warning);
-  CHECK(written.warnings.at(0).code == "unmatched");
+  CHECK(written.warnings.at(0).code == "unused-flag");
 
   const DiffReport changes = compare(*source, *open_checkpoint(work / "out"));
   REQUIRE(changes.size() == 1);
