@@ -382,7 +382,11 @@ RACES = {
         race, "llama", f"{SHARDKIT} diff {{src}} {{other}} --values", "compare {other}", READ_BOTH
     ),
     "cast": partial(
-        race, "llama", f"{CONVERT} hf --dtype bfloat16 --max-shard-size 300MB", "cast", COPY
+        race,
+        "llama",
+        f"{CONVERT} hf --dtype bfloat16 --allow narrowed-state --max-shard-size 300MB",
+        "cast",
+        COPY,
     ),
     "turned": partial(race, "turned", f"{CONVERT} safetensors", "straighten", JOIN),
     "average": partial(

@@ -136,6 +136,16 @@ def test_further_modules_come_along_and_other_weights_are_warned_of(tmp_path, mo
     assert dropped["message"].endswith(": batch.pt, copy.pt, mixed.pt")
 
 
+def test_a_trained_module_outlives_a_stay_in_dcp(tmp_path, model):
+    base = shutil.copytree(model, tmp_path / "base")
+    for folder in (base, model):
+        torch.save(torch.nn.Linear(2, 2).state_dict(), folder / "pooler.pt")
+    done = report("convert", model, tmp_path / "dcp", "--to", "dcp", "--model", base)
+    assert done["warnings"] == []
+    report("convert", tmp_path / "dcp", tmp_path / "out", "--to", "hf")
+    assert (tmp_path / "out/pooler.pt").read_bytes() == (model / "pooler.pt").read_bytes()
+
+
 def test_a_models_files_outside_the_folder_of_the_weights_are_warned_of(tmp_path):
     step = write(tmp_path / "step", ["model_index.json", "tokenizer/vocab.json", "run_config.json"])
     write_model(step / "unet", {"model_type": "other"}, WEIGHTS)

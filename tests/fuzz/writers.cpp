@@ -152,7 +152,11 @@ bool run_each_writer(const Checkpoint& source, const Runtime& runtime) {
   std::map<std::string, std::string> digests;
   if (sound) digests = digests_of(source, runtime);
   bool taken = false;
-  for (const WriteOptions& options : writers) {
+  for (WriteOptions options : writers) {
+    // A loss would end the write before its copy.
+    for (const FindingCode& code : finding_codes()) {
+      if (code.is_loss) options.allow.emplace_back(code.name);
+    }
     const OutputFolder folder;
     if (!write_into(folder, source, options, runtime) || !sound) continue;
     require_faithful_copy(digests, folder.target(), runtime);
