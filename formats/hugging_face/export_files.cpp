@@ -184,8 +184,9 @@ ExportedFiles files_that_go_along(const StateDict& source, const SourceFiles& fi
     if (const std::vector<std::string> keys = remove_secrets_from(file); !keys.empty()) {
       exported.reasons.emplace(file.content->path(),
                                "its secrets are taken out: " + summarize_keys(keys));
-      for (const std::string& key : keys)
+      for (const std::string& key : keys) {
         exported.secrets.push_back(fmt::format("{}: {}", name, key));
+      }
     }
     exported.files.push_back(std::move(file));
   }
@@ -208,7 +209,8 @@ ExportedFiles with_own_modules(ExportedFiles of_base, const ExportedFiles& of_so
   // The base's module must not stand in for one of the source's that cannot come along.
   for (const auto& [name, missed] : of_source.missed) {
     if (missed.code != Code::unplaced) continue;
-    std::erase_if(of_base.files, [&](const DataFile& file) { return file.name == name; });
+    const auto same = std::ranges::find(of_base.files, name, &DataFile::name);
+    if (same != of_base.files.end()) of_base.files.erase(same);
     of_base.missed.insert_or_assign(name, missed);
   }
   return of_base;

@@ -19,8 +19,9 @@ std::vector<std::string> weights_without_values(const StateDict& source,
   TrainingState state;
   std::vector<std::string> keys;
   for (const Entry* object : objects) {
-    if (valueless.contains(object->stored_key()) && !state.has(*object))
+    if (valueless.contains(object->stored_key()) && !state.has(*object)) {
       keys.push_back(object->key);
+    }
   }
   return keys;
 }

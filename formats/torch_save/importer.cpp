@@ -251,8 +251,9 @@ std::vector<Leaf> Importer::leaves(const NestingPath& prefix) {
   std::vector<Leaf> found = flatten(archive_.root(), prefix, archive_.budget(),
                                     rank_ == 0 ? &empty_containers : nullptr, &dicts);
   if (rank_ == 0) nested_file_ = NestedFile{file_.name, prefix};
-  if (!dicts.empty() || (prefix.empty() && is_bare_root(archive_.root(), found)))
+  if (!dicts.empty() || (prefix.empty() && is_bare_root(archive_.root(), found))) {
     note_nested_file();
+  }
   for (auto& [name, attributes] : find_keyless_attributes(archive_, dicts, found)) {
     add_keyless(std::move(name), KeylessKind::attributes, attributes);
   }

@@ -76,8 +76,9 @@ class OwnValueLister {
     };
     if (value.is_sequence()) {
       const std::vector<Value>& items = value.items();
-      if (items.size() > kLongestList || std::ranges::none_of(items, &Value::has_node))
+      if (items.size() > kLongestList || std::ranges::none_of(items, &Value::has_node)) {
         return false;
+      }
       for (size_t i = 0; i < items.size(); ++i) add_part(std::to_string(i), items[i]);
       return true;
     }

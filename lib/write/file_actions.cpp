@@ -43,8 +43,9 @@ class FilePlanner {
     for (const Part* part : plan.emptied) emptied_.insert(part->name);
     if (emptied_.empty() || step_.is_one_file) return;
     for (const Pointer& pointer : read_pointers(step_.folder)) {
-      if (pointer.step && emptied_.contains(pointer.step->name))
+      if (pointer.step && emptied_.contains(pointer.step->name)) {
         stale_pointers_.insert(pointer.name);
+      }
     }
   }
 

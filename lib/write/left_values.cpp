@@ -16,7 +16,7 @@ void account_for_wrappers(PartPlan& part) {
   std::vector<std::string> plain;
   std::map<std::string, std::vector<std::string>> unknown;
   for (const CopyItem& item : part.copy.items) {
-    if (item.boxes.size() == 0) continue;
+    if (item.boxes.empty()) continue;
     const std::string& type = source.storage_layout_of(*item.entry).wrapper_type;
     if (type.empty()) continue;
     (is_plain_wrapper(type) ? plain : unknown[type]).push_back(item.entry->stored_key());

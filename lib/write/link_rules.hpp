@@ -28,7 +28,7 @@ class LinkRules {
   [[nodiscard]] std::optional<UnfollowedLink> link_that_bars(const StepFile& file) const;
 
  private:
-  [[nodiscard]] bool has_known_name(const std::string& name) const;
+  [[nodiscard]] bool has_known_name(const std::string& path) const;
   [[nodiscard]] bool follows_to_file(const StepFile& file, const OutsideLink& link) const;
   [[nodiscard]] bool follows_to_folder(const StepFile& file, const OutsideLink& link) const;
 

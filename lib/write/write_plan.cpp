@@ -81,8 +81,9 @@ void plan_part(WritePlan& plan, const Rewrite& rewrite, const LayoutChoice& layo
   } else {
     asked = layouts.of_part(part, format,
                             recipe.rewrites.size() == 1 || &part == recipe.source.find_weights());
-    if (recipe.keeps_flat)
+    if (recipe.keeps_flat) {
       request.repad_for = asked.flat_shards(format, part.world_size.value_or(1));
+    }
     const bool takes_new_keys = format.traits().writes.value().sharding == Sharding::any_layout;
     if (takes_new_keys && !asked.is_planned) request.filled_like = asked.pattern;
   }
@@ -149,8 +150,9 @@ void warn_of_lacking_keys(PartPlan& part, const OpenOptions& keys) {
                                          printable(pattern.path())),
                              part.view.filled);
   std::vector<std::string> lacking;
-  for (const Entry* entry : entries_lacking(part.view, pattern, keys))
+  for (const Entry* entry : entries_lacking(part.view, pattern, keys)) {
     lacking.push_back(entry->key);
+  }
   part.warnings.warn_of_keys(
       Code::lacks_keys, fmt::format("the output lacks these keys of {}", printable(pattern.path())),
       lacking);
