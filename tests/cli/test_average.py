@@ -304,6 +304,8 @@ def test_the_scalars_of_a_flat_file_go_by_their_names(tmp_path):
         ("up.qweight", torch.int32, "up.scales", torch.float16),
         ("up.weight", torch.uint8, "up.weight.absmax", torch.float32),
         ("up.weight", torch.int8, "up.SCB", torch.float32),
+        ("up.B", torch.int32, "up.s", torch.float16),
+        ("up.indices", torch.int16, "up.centroids.weight", torch.float16),
         ("up.weight._data", torch.int8, "up.weight._scale", torch.float32),
         ("moe.up_blocks", torch.uint8, "moe.up_scales", torch.uint8),
         ("optim.state.0.state1", torch.uint8, "optim.state.0.absmax1", torch.float32),

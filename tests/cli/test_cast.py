@@ -102,6 +102,7 @@ QUANTIZED = {
     "nvfp4": ({"up.weight": torch.uint8, "up.weight_scale": FP8}, ["up.weight_scale_2"]),
     "quanto": ({"up.weight._data._data": torch.uint8}, ["up.weight._scale", "up.weight._shift"]),
     "modelopt": ({"up.weight": FP8}, ["up.weight_quantizer._scale"]),
+    "marlin": ({"up.B": torch.int32}, ["up.s"]),
     "unknown": ({"up.weight": torch.int8}, ["up.alpha"]),
     "te": ({}, ["up.fp8_meta.amax_history_fwd", "up.fp8_meta.scale_fwd"]),
 }
