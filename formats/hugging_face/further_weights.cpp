@@ -2,6 +2,7 @@
 
 #include "formats/pickle/value_text.hpp"
 #include "formats/torch_save/nesting.hpp"
+#include "lib/format/entry_roles.hpp"
 #include "lib/format/frameworks.hpp"
 #include "lib/format/registry.hpp"
 #include "lib/format/training_state.hpp"
@@ -51,7 +52,7 @@ WeightsContents FurtherWeights::look_into(const DataFile& file) {
     for (const torch_save::Leaf& leaf : torch_save::flatten(archive.root(), {}, archive.budget())) {
       const std::string key = join_path(leaf.path);
       if (!torch_save::as_plain_tensor(leaf.value) || model_has(key)) return;
-      has_parameter |= names_a_parameter(key);
+      has_parameter |= ends_like_a_parameter(key);
     }
     // A moving average may be saved under other keys than the model's.
     contents.is_further_module = has_parameter && !Name(file.name).has_word("ema");

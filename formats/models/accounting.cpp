@@ -6,6 +6,7 @@
 #include "formats/models/weights.hpp"
 #include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
+#include "lib/format/entry_roles.hpp"
 #include "lib/format/training_state.hpp"
 #include "lib/numeric/dtype.hpp"
 
@@ -15,8 +16,8 @@ namespace {
 /// Beside a model, a scalar is a count or a score, and integers are positions in the data.
 bool may_be_trained(const Entry& tensor) {
   if (tensor.role == EntryRole::buffer || tensor.tensor_bytes() == 0) return false;
-  return names_a_parameter(tensor.key) || (tensor.role != EntryRole::per_rank_state &&
-                                           is_floating(tensor.dtype) && !tensor.shape.empty());
+  return ends_like_a_parameter(tensor.key) || (tensor.role != EntryRole::per_rank_state &&
+                                               is_floating(tensor.dtype) && !tensor.shape.empty());
 }
 
 /// Megatron pads a vocabulary to a multiple of a power of two, mostly 128, times the number of

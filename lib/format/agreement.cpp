@@ -12,10 +12,6 @@
 namespace shardkit {
 namespace {
 
-bool ends_in_word_of(WordList list, std::string_view key) {
-  return std::ranges::count(frameworks().words(list), last_name_of(key)) > 0;
-}
-
 /// The parameter, by its name or its number, that a key of an optimizer's state belongs to. It is
 /// empty for other keys.
 std::string_view parameter_of_state(std::string_view key) {
@@ -32,7 +28,7 @@ bool is_state_of_parameter(const Entry& entry) {
 }
 
 bool is_step_count(const Entry& entry) {
-  if (entry.role == EntryRole::per_rank_state || !ends_in_word_of(WordList::counter, entry.key)) {
+  if (entry.role == EntryRole::per_rank_state || !ends_like_a_counter(entry.key)) {
     return false;
   }
   if (entry.is_tensor && volume(entry.shape) != 1) return false;
@@ -71,7 +67,7 @@ class ParameterFinder {
       if (may_be_parameter(entry)) {
         ++weights_by_shape_[entry.shape];
         has_split_weights_ = has_split_weights_ || is_split_among_ranks(entry);
-        if (is_split_among_ranks(entry) || ends_in_word_of(WordList::parameter, entry.key)) {
+        if (is_split_among_ranks(entry) || ends_like_a_parameter(entry.key)) {
           widen_model(entry.key);
         }
         if (!entry.replicas().empty() && is_named_rank_local(entry)) {
@@ -103,7 +99,7 @@ class ParameterFinder {
     const bool is_in_model = model_ && !model_->empty() && entry.key.starts_with(*model_);
     if (entry.traits().requires_grad && is_in_model && !entry.shape.empty()) return true;
     if (has_named_state(entry) || has_numbered_state(entry)) return true;
-    return !has_split_weights_ && named_.empty() && ends_in_word_of(WordList::parameter, entry.key);
+    return !has_split_weights_ && named_.empty() && ends_like_a_parameter(entry.key);
   }
 
  private:
@@ -151,7 +147,7 @@ class ParameterFinder {
 }  // namespace
 
 bool counts_steps_of_job(std::string_view key) {
-  if (!ends_in_word_of(WordList::counter, key)) return false;
+  if (!ends_like_a_counter(key)) return false;
   const Name owner(key.substr(0, key.size() - last_name_of(key).size()));
   return !frameworks().has_word(WordList::own_counters, owner);
 }

@@ -59,10 +59,6 @@ std::vector<std::string> find_optimizer_prefixes(std::span<const Entry> entries)
   return prefixes;
 }
 
-bool ends_like_a_parameter(std::string_view key) {
-  return std::ranges::count(frameworks().words(WordList::parameter), last_name_of(key)) > 0;
-}
-
 /// What the profiles say of the names between the keys' dots. They are asked about each series of
 /// names only once, and neighbouring keys mostly share their names, which spares even looking those
 /// up.
@@ -250,13 +246,20 @@ EntryRole role_apart_from_rank(const Entry& entry) {
                                                                        : EntryRole::training_state;
 }
 
+bool ends_like_a_parameter(std::string_view key) {
+  return std::ranges::count(frameworks().words(WordList::parameter), last_name_of(key)) > 0;
+}
+
+bool ends_like_a_counter(std::string_view key) {
+  return std::ranges::count(frameworks().words(WordList::counter), last_name_of(key)) > 0;
+}
+
 bool tells_progress(const Entry& entry) {
   if (!entry.is_tensor || std::ranges::any_of(entry.shape, [](auto size) { return size != 1; })) {
     return false;
   }
-  const std::string_view name = last_name_of(entry.key);
-  return std::ranges::count(frameworks().words(WordList::counter), name) > 0 ||
-         frameworks().matches_word(WordList::progress, Name(name));
+  return ends_like_a_counter(entry.key) ||
+         frameworks().matches_word(WordList::progress, Name(last_name_of(entry.key)));
 }
 
 std::string_view to_string(EntryRole role) {

@@ -31,6 +31,10 @@ void give_roles(StateDict& state_dict, EntryRole of_part = EntryRole::weight);
   return key.substr(key.rfind('.') + 1);
 }
 
+/// Whether the key's last name is one such as "weight", or one such as "step".
+[[nodiscard]] bool ends_like_a_parameter(std::string_view key);
+[[nodiscard]] bool ends_like_a_counter(std::string_view key);
+
 /// What comes before the key's last dot. It is empty if the key has none.
 [[nodiscard]] inline std::string_view module_of(std::string_view key) {
   const size_t dot = key.rfind('.');

@@ -40,11 +40,6 @@ bool has_weights_inside(RecordReader& reader, const Entry& object) {
 
 }  // namespace
 
-bool names_a_parameter(std::string_view key) {
-  const std::string_view last = key.substr(key.rfind('.') + 1);
-  return std::ranges::count(frameworks().words(WordList::parameter), last) > 0;
-}
-
 bool TrainingState::has(const Entry& entry) {
   if (entry.role == EntryRole::optimizer_state) return true;
   // A model has counters of its own, such as that of a batch norm.
@@ -57,7 +52,7 @@ bool TrainingState::has(const Entry& entry) {
 
 bool TrainingState::has_key(std::string_view key) {
   // A module may have any name, and a job may keep its model inside its state.
-  if (names_a_parameter(key)) return false;
+  if (ends_like_a_parameter(key)) return false;
   while (!key.empty()) {
     const std::string_view name = key.substr(0, key.find('.'));
     key.remove_prefix(std::min(name.size() + 1, key.size()));

@@ -24,9 +24,6 @@ class TrainingState {
   std::unordered_map<std::string, bool> known_names_;
 };
 
-/// Whether the last name in the key is that of a parameter, such as "weight".
-[[nodiscard]] bool names_a_parameter(std::string_view key);
-
 /// The keys of those `objects` that are no training state and have weights inside, such as a
 /// module, a tuple of tensors or a sparse tensor. Reads their records, and throws DamagedError.
 [[nodiscard]] std::vector<std::string> objects_with_weights(const StateDict& state_dict,

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "lib/base/text.hpp"
+#include "lib/format/entry_roles.hpp"
 #include "lib/format/frameworks.hpp"
 #include "lib/transform/edit_records.hpp"
 #include "lib/transform/rename.hpp"
@@ -22,7 +23,7 @@ using NewNames = std::map<std::string, std::string, std::less<>>;
 std::optional<std::string> optimizer_prefix(std::string_view key) {
   const size_t at = ("." + std::string(key) + ".").find(fmt::format(".{}.", kGroupsName));
   if (at != std::string::npos) return std::string(key.substr(0, at));
-  const std::string_view name = key.substr(key.rfind('.') + 1);
+  const std::string_view name = last_name_of(key);
   if (std::ranges::count(frameworks().words(WordList::optimizer), name) == 0) return std::nullopt;
   return std::string(key) + ".";
 }

@@ -14,6 +14,7 @@
 #include "lib/base/keys.hpp"
 #include "lib/base/limits.hpp"
 #include "lib/base/text.hpp"
+#include "lib/format/entry_roles.hpp"
 #include "lib/format/training_state.hpp"
 #include "lib/state_dict/builder.hpp"
 
@@ -162,7 +163,7 @@ std::set<NestingPath> find_dicts_of_parameters(std::span<const Entry> entries) {
   std::set<NestingPath> dicts;
   for (const Entry& entry : entries) {
     NestingPath path = entry.unpack_path();
-    while (!path.empty() && !names_a_parameter(path.back().text())) path.pop_back();
+    while (!path.empty() && !ends_like_a_parameter(path.back().text())) path.pop_back();
     if (path.size() < 2) continue;
     path.pop_back();
     dicts.insert(std::move(path));

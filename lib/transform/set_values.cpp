@@ -3,6 +3,7 @@
 #include "lib/base/json.hpp"
 #include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
+#include "lib/format/entry_roles.hpp"
 #include "lib/format/frameworks.hpp"
 #include "lib/numeric/element_values.hpp"
 #include "lib/read/record_reader.hpp"
@@ -13,8 +14,7 @@ namespace {
 
 /// Whether a word such as "step" in the last name of the key says that its value counts something.
 bool is_named_a_count(const Entry& entry) {
-  const std::string& key = entry.stored_key();
-  return frameworks().has_word(WordList::counter, Name(key.substr(key.rfind('.') + 1)));
+  return frameworks().has_word(WordList::counter, Name(last_name_of(entry.stored_key())));
 }
 
 class ValueSetter {

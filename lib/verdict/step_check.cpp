@@ -23,11 +23,6 @@ StateDict only_tensors_of(const StateDict& state_dict) {
   return std::move(builder).finish();
 }
 
-bool is_named_like_a_parameter(std::string_view key) {
-  return std::ranges::count(frameworks().words(WordList::parameter),
-                            key.substr(key.rfind('.') + 1)) > 0;
-}
-
 class StepChecker {
  public:
   StepChecker(const Checkpoint& checkpoint, const ValidateOptions& options, const Runtime& runtime,
@@ -234,7 +229,7 @@ class StepChecker {
         result_.has_optimizer = true;
       } else if (part.role != PartRole::training_state && is_floating_weight(entry)) {
         result_.has_floating_weights = true;
-        if (!has_parameters) has_parameters = is_named_like_a_parameter(entry.key);
+        if (!has_parameters) has_parameters = ends_like_a_parameter(entry.key);
       }
     }
     if (has_parameters) result_.parts_with_parameters.insert(part.name);
