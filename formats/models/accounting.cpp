@@ -107,6 +107,7 @@ std::vector<std::string> Accounts::describe_losses() const {
 
 void Accounts::report_to_reader(StateDictBuilder& builder) const {
   if (is_for_writer()) return;
+  for (const Finding& finding : findings_) builder.report(finding);
   for (const std::string& message : describe_losses()) {
     builder.report(make_finding(Code::unverified, {.message = message}));
   }
@@ -114,6 +115,7 @@ void Accounts::report_to_reader(StateDictBuilder& builder) const {
 
 void Accounts::report_to_writer() const {
   if (!is_for_writer()) return;
+  for (const Finding& finding : findings_) notes_->losses.add(finding);
   for (const std::string& message : describe_losses()) {
     notes_->losses.add(make_finding(Code::unplaced, {.message = message}));
   }

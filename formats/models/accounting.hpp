@@ -31,6 +31,9 @@ class Accounts {
   /// `pads_to_multiples`, the framework is known to pad as Megatron does.
   void cut_rows(const Entry& entry, const NamedTensor& wanted, bool pads_to_multiples);
 
+  /// Passes a finding on. One whose code is a loss is only a warning, unless a writer asks.
+  void report(Finding finding) { findings_.push_back(std::move(finding)); }
+
   /// Sorts the entries of `source` that are neither `used` nor left out yet.
   void sort_the_rest(const StateDict& source, const std::set<const Entry*>& used,
                      const Runtime& runtime);
@@ -51,6 +54,7 @@ class Accounts {
   std::map<std::string, std::vector<std::string>, std::less<>> stored_keys_by_reason_;
   std::vector<std::string> unplaced_;
   std::vector<std::string> cuts_;  ///< A message for each tensor that loses rows.
+  std::vector<Finding> findings_;
 };
 
 }  // namespace shardkit::models

@@ -102,8 +102,6 @@ void add_extra_states(std::span<const NamedTensor> tensors, StateDictBuilder& bu
   }
 }
 
-}  // namespace
-
 Json read_megatron_args(const StateDict& state_dict, const Runtime& runtime) {
   // Since Megatron-Core 0.19 the arguments are in an entry. Before, they were in a file beside the
   // index.
@@ -120,6 +118,12 @@ Json read_megatron_args(const StateDict& state_dict, const Runtime& runtime) {
     throw DamagedError({make_finding(fault.code_or(Code::bad_metadata),
                                      {.file = kCommonFile, .message = fault.what()})});
   }
+}
+
+}  // namespace
+
+ModelSettings read_settings(const Json& config, const ModelRequest& request) {
+  return {.config = config, .args = read_megatron_args(request.stored, request.runtime)};
 }
 
 void complete_for_megatron(std::span<const NamedTensor> tensors, const Dialect& dialect,

@@ -9,9 +9,9 @@
 
 namespace shardkit::models {
 
-/// The arguments that the training job saved, as far as they are numbers, text, flags or lists of
-/// those. Null if the job saved none.
-[[nodiscard]] Json read_megatron_args(const StateDict& state_dict, const Runtime& runtime);
+/// The config, and the settings that the training job saved, as far as they are numbers, text,
+/// flags or lists of those.
+[[nodiscard]] ModelSettings read_settings(const Json& config, const ModelRequest& request);
 
 /// Adds the `_extra_state` objects that Megatron's modules ask for, and sets the output's folder
 /// and side files.

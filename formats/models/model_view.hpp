@@ -19,8 +19,10 @@ struct ViewExtras final : hugging_face::ModelExtras {
 };
 
 /// Implements Models::view(), which states the contract.
-[[nodiscard]] StateDict view_as_model(const StateDict& selected, const StateDict& stored,
-                                      const OpenOptions& options, WriteNotes* notes,
-                                      const Runtime& runtime);
+[[nodiscard]] StateDict view_as_model(const StateDict& selected, const ModelRequest& request);
+
+/// Implements Models::view_for_export(), which states the contract.
+[[nodiscard]] std::optional<StateDict> view_for_export(const StateDict& selected,
+                                                       const ModelRequest& request);
 
 }  // namespace shardkit::models

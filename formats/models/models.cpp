@@ -87,10 +87,14 @@ FrameworkOutput write_for(const Target& target, const std::string& dialect_name,
 
 class BuiltInModels final : public Models {
  public:
-  [[nodiscard]] StateDict view(const StateDict& selected, const StateDict& stored,
-                               const OpenOptions& options, WriteNotes* notes,
-                               const Runtime& runtime) const override {
-    return view_as_model(selected, stored, options, notes, runtime);
+  [[nodiscard]] StateDict view(const StateDict& selected,
+                               const ModelRequest& request) const override {
+    return view_as_model(selected, request);
+  }
+
+  [[nodiscard]] std::optional<StateDict> view_for_export(
+      const StateDict& selected, const ModelRequest& request) const override {
+    return models::view_for_export(selected, request);
   }
 
   [[nodiscard]] std::vector<FormatInfo> targets() const override {
@@ -113,7 +117,7 @@ class BuiltInModels final : public Models {
     if (found == kTargets.end()) return std::nullopt;
     std::optional<StateDict> viewed;
     if (hugging_face::base_model_of(source) == nullptr) {
-      viewed = view_as_model(source, source, {.dequantize_to = dtype}, &notes, runtime);
+      viewed = view_as_model(source, {{.dequantize_to = dtype}, source, {}, &notes, runtime});
     }
     const StateDict& mapped = viewed ? *viewed : source;
     return write_for(*found, target.substr(std::min(colon + 1, target.size())), mapped,

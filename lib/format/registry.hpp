@@ -26,16 +26,30 @@ struct WriteNotes {
   Findings& losses;
 };
 
+/// What tells which model a part's weights are of.
+struct ModelRequest {
+  const OpenOptions& options;
+  const StateDict& stored;  ///< The state dict that the weights were selected from.
+  /// The step's own config, tokenizer and settings, under the names that they would have in a
+  /// model's folder.
+  std::span<const DataFile> own_files;
+  WriteNotes* notes;  ///< Null unless a writer asks.
+  const Runtime& runtime;
+};
+
 /// All that the jobs know of model families.
 class Models {
  public:
   virtual ~Models() = default;
 
-  /// The weights among `selected`, under the names and shapes of the options' model. `stored` is
-  /// the state dict that they were selected from. `notes` is null unless a writer asks.
-  [[nodiscard]] virtual StateDict view(const StateDict& selected, const StateDict& stored,
-                                       const OpenOptions& options, WriteNotes* notes,
-                                       const Runtime& runtime) const = 0;
+  /// The weights among `selected`, under the names and shapes of the options' model.
+  [[nodiscard]] virtual StateDict view(const StateDict& selected,
+                                       const ModelRequest& request) const = 0;
+
+  /// The same for an export whose options name no model, so that the step's own files must. Returns
+  /// nothing if the keys are to be written as they are stored.
+  [[nodiscard]] virtual std::optional<StateDict> view_for_export(
+      const StateDict& selected, const ModelRequest& request) const = 0;
 
   /// The frameworks that a model can be written for.
   [[nodiscard]] virtual std::vector<FormatInfo> targets() const = 0;

@@ -5,6 +5,7 @@
 #include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
 #include "lib/check/index_check.hpp"
+#include "lib/inventory/own_files.hpp"
 #include "lib/io/file.hpp"
 #include "lib/layout/flat_params.hpp"
 
@@ -115,7 +116,11 @@ PartView Checkpoint::selected(const Part& part) const {
 PartView Checkpoint::view(const Part& part) const {
   if (!names_a_model(options()) || &part != &weights()) return selected(part);
   const std::lock_guard lock(mutex_);
-  if (!model_) model_ = apply_transforms(list_transforms(request_), stored(part), runtime_);
+  if (!model_) {
+    TransformRequest request = request_;
+    request.own_files = own_files_of(inventory_, part);
+    model_ = apply_transforms(list_transforms(request), stored(part), runtime_);
+  }
   return *model_;
 }
 

@@ -111,11 +111,17 @@ Transform renaming(const TransformRequest& request) {
   };
 }
 
-Transform seeing_as_model(const OpenOptions& keys, bool is_for_writer) {
-  return [keys, is_for_writer](PartView& view, const Runtime& runtime) {
+Transform seeing_as_model(const TransformRequest& request) {
+  return [keys = request.keys, own_files = request.own_files,
+          is_for_writer = request.is_for_writer](PartView& view, const Runtime& runtime) {
     WriteNotes notes{view.key_actions, view.losses};
-    show(view, registry().models->view(*view.shown, *view.stored, keys,
-                                       is_for_writer ? &notes : nullptr, runtime));
+    const ModelRequest asked{keys, *view.stored, own_files, is_for_writer ? &notes : nullptr,
+                             runtime};
+    const Models& models = *registry().models;
+    std::optional<StateDict> model = names_a_model(keys)
+                                         ? models.view(*view.shown, asked)
+                                         : models.view_for_export(*view.shown, asked);
+    if (model) show(view, std::move(*model));
   };
 }
 
@@ -229,7 +235,7 @@ Transforms list_transforms(const TransformRequest& request) {
     list.push_back(selecting(keys));
   }
   if (!keys.rename.empty()) list.push_back(renaming(request));
-  if (names_a_model(keys)) list.push_back(seeing_as_model(keys, request.is_for_writer));
+  if (names_a_model(keys) || request.is_export) list.push_back(seeing_as_model(request));
   if (request.cast.dtype) list.push_back(marking_float32(request.configs, *request.cast.dtype));
   if (request.weight) list.push_back(averaging(request));
   if (!request.framework.empty()) {

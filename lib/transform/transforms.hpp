@@ -43,6 +43,10 @@ struct TransformRequest {
   std::shared_ptr<const std::vector<FlatUnit>> flat_units;
   /// Selects, copies and renames keys, and names the model that the weights are seen as.
   OpenOptions keys;
+  /// As ModelRequest::own_files. It is needed only where the weights are seen as a model.
+  std::vector<DataFile> own_files = {};
+  /// The output is a model's folder, so the step's own config says what the weights are called.
+  bool is_export = false;
   FindWeights find_weights = {};  ///< An optimizer's names follow those of these weights.
   /// For a mean: the sources before this one, which must outlive the transforms, and its own
   /// weight.

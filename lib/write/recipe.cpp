@@ -7,6 +7,7 @@
 #include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
 #include "lib/format/registry.hpp"
+#include "lib/inventory/own_files.hpp"
 #include "lib/write/casts.hpp"
 
 namespace shardkit {
@@ -215,6 +216,10 @@ Recipe weights_recipe(const Checkpoint& source, const WriteOptions& options, con
   recipe.rewrites.push_back({&weights, &format, ""});
   if (!options.format.empty() && options.format != format.traits().name) {
     recipe.transforms.framework = options.format;
+  }
+  recipe.transforms.is_export = is_a_model(format);
+  if (recipe.transforms.is_export || recipe.maps_a_model()) {
+    recipe.transforms.own_files = own_files_of(source.inventory(), weights);
   }
   // A model has the files of its base, and a lone file has none beside it.
   if (recipe.maps_a_model() || weights.is_one_file) return recipe;
