@@ -33,15 +33,20 @@ bool is_next_multiple(int64_t stored_rows, int64_t cut_rows) {
 }  // namespace
 
 void Accounts::leave_out(const Entry& entry, std::string_view reason) {
-  if (!left_out_.insert(entry.key).second) return;
+  if (!left_out_.insert(entry.stored_key()).second) return;
   stored_keys_by_reason_[std::string(reason)].push_back(entry.stored_key());
 }
 
 void Accounts::lose(std::span<const Entry* const> entries) {
   for (const Entry* entry : entries) {
-    unplaced_.push_back(entry->key);
+    unplaced_.push_back(entry->stored_key());
     leave_out(*entry, "the model has no place for them");
   }
+}
+
+void Accounts::list_as_added(std::string reason, std::vector<std::string> keys) const {
+  if (!is_for_writer()) return;
+  notes_->key_actions.add(FileAction::Kind::create, std::move(reason), std::move(keys));
 }
 
 void Accounts::cut_rows(const Entry& entry, const NamedTensor& wanted, bool pads_to_multiples) {
@@ -64,7 +69,7 @@ void Accounts::sort_the_rest(const StateDict& source, const std::set<const Entry
   std::vector<const Entry*> objects;
   std::vector<const Entry*> trained;
   for (const Entry& entry : source.entries()) {
-    if (used.contains(&entry) || left_out_.contains(entry.key)) continue;
+    if (used.contains(&entry) || left_out_.contains(entry.stored_key())) continue;
     if (state.has(entry)) {
       leave_out(entry, "they are training state");
     } else if (!names_primary_copy(entry.key)) {
@@ -90,7 +95,7 @@ void Accounts::list_as_mapped(const StateDict& source) const {
   if (!is_for_writer()) return;
   std::vector<std::string> keys;
   for (const Entry& entry : source.entries()) {
-    if (!left_out_.contains(entry.key)) keys.push_back(entry.stored_key());
+    if (!left_out_.contains(entry.stored_key())) keys.push_back(entry.stored_key());
   }
   notes_->key_actions.add(FileAction::Kind::rewrite, "they become the model's weights",
                           std::move(keys));

@@ -31,6 +31,9 @@ class Accounts {
   /// `pads_to_multiples`, the framework is known to pad as Megatron does.
   void cut_rows(const Entry& entry, const NamedTensor& wanted, bool pads_to_multiples);
 
+  /// Gives a writer's plan a line for what the output gains.
+  void list_as_added(std::string reason, std::vector<std::string> keys) const;
+
   /// Passes a finding on. One whose code is a loss is only a warning, unless a writer asks.
   void report(Finding finding) { findings_.push_back(std::move(finding)); }
 
@@ -50,7 +53,7 @@ class Accounts {
   [[nodiscard]] std::vector<std::string> describe_losses() const;
 
   WriteNotes* notes_;
-  std::set<std::string> left_out_;  ///< By their keys.
+  std::set<std::string> left_out_;  ///< By their stored keys.
   std::map<std::string, std::vector<std::string>, std::less<>> stored_keys_by_reason_;
   std::vector<std::string> unplaced_;
   std::vector<std::string> cuts_;  ///< A message for each tensor that loses rows.

@@ -3,10 +3,13 @@
 #include <algorithm>
 #include <set>
 
+#include "formats/models/misfit_causes.hpp"
 #include "formats/models/value_checks.hpp"
 #include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
+#include "lib/check/index_check.hpp"
 #include "lib/transform/computed.hpp"
+#include "lib/transform/select.hpp"
 
 namespace shardkit::models {
 namespace {
@@ -17,8 +20,10 @@ void require_shape(const Entry& entry, const NamedTensor& wanted) {
     if (dim < unpadded.size()) unpadded[dim] = std::min(unpadded[dim], wanted.shape[dim]);
   }
   if (unpadded == wanted.shape) return;
-  throw_cannot_run("the config disagrees with the checkpoint: {} is {}, and by the model it is {}",
-                   quote(entry.key), format_shape(entry.shape), format_shape(wanted.shape));
+  throw_cannot_run(
+      "the config disagrees with the checkpoint: {} is {}, and by the model it is {}; {}",
+      quote(entry.stored_key()), format_shape(entry.shape), format_shape(wanted.shape),
+      cause_of_other_shape(entry.shape, wanted.shape));
 }
 
 void require_equal_copies(const StateDict& source, std::span<const Entry* const> copies,
@@ -38,7 +43,8 @@ std::string describe_source(const Move& move) {
   std::set<size_t> moving_dims;
   for (const AxisMap::Step& step : move.from.steps) moving_dims.insert(step.dim);
   const size_t fixed = moving_dims.empty() ? move.from.origin.size() : *moving_dims.begin();
-  return move.source->key + (fixed == 0 ? "" : format_shape(Dims(move.from.origin).first(fixed)));
+  const std::string& earlier = move.source->traits().made_from;
+  return (earlier.empty() ? move.source->stored_key() : earlier) + (fixed == 0 ? "" : format_shape(Dims(move.from.origin).first(fixed)));
 }
 
 void finish_rearrangement(Rearrangement& tensor) {
@@ -80,16 +86,19 @@ void transfer(const StateDict& source, const Correspondence& correspondence, con
   }
 
   std::vector<Rearrangement> tensors(to.size());
+  std::vector<bool> is_unfilled(to.size());
   for (const Link& link : correspondence.links) {
-    if (is_to_hf) {
-      tensors[link.hf].moves.push_back(
-          {fit.found[link.stored][0], link.sizes, link.in_stored, link.in_hf});
+    const std::vector<const Entry*>& found = fit.found[is_to_hf ? link.stored : link.hf];
+    if (found.empty()) {
+      is_unfilled[is_to_hf ? link.hf : link.stored] = true;
+    } else if (is_to_hf) {
+      tensors[link.hf].moves.push_back({found[0], link.sizes, link.in_stored, link.in_hf});
     } else {
-      tensors[link.stored].moves.push_back(
-          {fit.found[link.hf][0], link.sizes, link.in_hf, link.in_stored});
+      tensors[link.stored].moves.push_back({found[0], link.sizes, link.in_hf, link.in_stored});
     }
   }
   for (size_t i = 0; i < to.size(); ++i) {
+    if (is_unfilled[i]) tensors[i].moves.clear();
     tensors[i].info = {.key = to[i].names[0], .shape = to[i].shape};
     tensors[i].traits.stacked_dims = to[i].stacked_dims;
     if (!to[i].shape.empty()) tensors[i].traits.split_dim = 0;
@@ -118,21 +127,26 @@ void transfer(const StateDict& source, const Correspondence& correspondence, con
   }
 }
 
-void require_exact_fit(const Fit& fit, const std::string& subject, Accounts& accounts) {
-  if (!fit.ambiguous_prefixes.empty()) {
-    throw_cannot_run("the model is there under each of {}; choose one with --include",
-                     summarize_keys(fit.ambiguous_prefixes));
-  }
+void require_one_model(const Fit& fit) {
+  if (fit.ambiguous_prefixes.empty()) return;
+  throw_cannot_run("the model is there under each of {}; choose one with --include",
+                   summarize_keys(fit.ambiguous_prefixes));
+}
+
+void require_exact_fit(const Fit& fit, const std::string& subject, Accounts& accounts,
+                       const std::string& cause) {
+  require_one_model(fit);
   std::vector<std::string> faults;
   if (!fit.missing.empty()) faults.push_back("nothing fills " + summarize_keys(fit.missing));
   if (faults.empty() && accounts.is_for_writer()) {
     for (const Weight& weight : fit.extra) accounts.lose({&weight.entry, 1});
   } else if (!fit.extra.empty()) {
     std::vector<std::string> keys;
-    for (const Weight& weight : fit.extra) keys.push_back(weight.entry->key);
+    for (const Weight& weight : fit.extra) keys.push_back(weight.entry->stored_key());
     faults.push_back(fmt::format("the model has no place for {}, which --exclude can leave out",
                                  summarize_keys(keys)));
   }
+  if (!fit.missing.empty() && !cause.empty()) faults.push_back(cause);
   if (!faults.empty()) throw_cannot_run("{}: {}", subject, join(faults, "; "));
 }
 
@@ -141,11 +155,31 @@ StateDictBuilder start_mapped_state_dict(const StateDict& source,
   StateDictBuilder builder = StateDictBuilder::sharing_storage_of(source);
   builder.set_empty_containers({});
   for (const IndexFinding& found : source.findings()) builder.report(found.finding, {});
-  Origin& origin = builder.origin();
+  Origin& origin = builder.first_origin();
   origin.extras = std::move(extras);
   origin.loads_in_any_layout = false;
   origin.partly_read_files.clear();
   return builder;
+}
+
+StateDictBuilder start_with_weights_of(const StateDict& source, const Fit& fit,
+                                       const Runtime& runtime) {
+  std::set<std::string_view> keys;
+  for (const Entry* entry : used_entries(fit)) keys.insert(entry->key);
+  for (const Weight& weight : fit.extra) keys.insert(weight.entry->key);
+  const StateDict weights =
+      select_keys(source, [&](const std::string& key) { return keys.contains(key); });
+  check_index(weights, runtime).require_no_errors();
+  return start_mapped_state_dict(weights, nullptr);
+}
+
+void add_under_their_names(std::span<const Weight> weights, StateDictBuilder& builder) {
+  for (const Weight& weight : weights) {
+    Entry entry = *weight.entry;
+    if (builder.so_far().find(weight.name) == nullptr) entry.rename(weight.name, {weight.name});
+    entry.set_path({});
+    builder.add_entry(std::move(entry));
+  }
 }
 
 }  // namespace shardkit::models

@@ -1,304 +1,397 @@
 #include "formats/models/viewer.hpp"
 
 #include <algorithm>
-#include <limits>
-#include <set>
+#include <unordered_map>
 #include <utility>
 
 #include "formats/models/architecture.hpp"
+#include "formats/models/base_modules.hpp"
+#include "formats/models/config_fit.hpp"
+#include "formats/models/conversion.hpp"
 #include "formats/models/dequantize.hpp"
+#include "formats/models/dialects.hpp"
 #include "formats/models/expression.hpp"
-#include "formats/models/megatron.hpp"
-#include "formats/models/settings_check.hpp"
+#include "formats/models/misfit_causes.hpp"
+#include "formats/models/own_names.hpp"
+#include "formats/models/ties.hpp"
 #include "formats/models/transfer.hpp"
 #include "formats/models/value_checks.hpp"
-#include "formats/models/weights.hpp"
-#include "lib/base/errors.hpp"
+#include "formats/models/vocabulary.hpp"
 #include "lib/base/keys.hpp"
+#include "lib/base/name.hpp"
 #include "lib/base/text.hpp"
-#include "lib/check/index_check.hpp"
-#include "lib/io/file.hpp"
 #include "lib/io/paths.hpp"
-#include "lib/transform/select.hpp"
+#include "lib/numeric/cast.hpp"
 
 namespace shardkit::models {
 namespace {
 
 using hugging_face::BaseModel;
 
-constexpr std::string_view kHead = "lm_head.weight";
-
-/// Whether `name` is the output layer, and the config ties that to the embedding.
-bool is_tied_head(std::string_view name, const Json& config) {
-  return name == kHead && is_true(config.value("tie_word_embeddings", Json()));
+bool has_packed_matrices(const StateDict& state_dict) {
+  return std::ranges::any_of(state_dict.entries(), [](const Entry& entry) {
+    return entry.is_tensor && entry.shape.size() > 1 && !is_castable(entry.dtype) &&
+           entry.dtype != DType::int64 && entry.role != EntryRole::optimizer_state;
+  });
 }
 
-/// Leaves a tied output layer out. Throws Error if it should be tied and equals no other weight.
-StateDict without_tied_head(StateDict mapped, const Json& config, const Runtime& runtime) {
-  const Entry* head = mapped.find(kHead);
-  if (head == nullptr || !is_tied_head(kHead, config)) return mapped;
-  std::vector<const Entry*> alike{head};
-  for (const Entry& entry : mapped.entries()) {
-    if (&entry == head || entry.shape != head->shape) continue;
-    if (have_same_bits(mapped, entry, *head, runtime)) {
-      return select_keys(mapped, [](const std::string& key) { return key != kHead; });
-    }
-    alike.push_back(&entry);
+/// The base's weights, dequantized. Nothing if it has none that could be of a kind with `source`.
+std::optional<StateDict> plain_weights_of(const BaseModel& base, const StateDict& source) {
+  if (!base.weights) return std::nullopt;
+  StateDict plain = dequantize(*base.weights, base.config_of_weights, {}).value_or(*base.weights);
+  if (base.config_of_weights.contains("quantization_config") && has_packed_matrices(plain) &&
+      !has_packed_matrices(source)) {
+    return std::nullopt;
   }
-  // For some models transformers 5 always writes a tie, and marks the untied ones in this way.
-  if (config.value("scale_decoder_outputs", Json()) == false) return mapped;
-  require_undamaged(mapped, alike, runtime);
-  throw_cannot_run(
-      "the config disagrees with the checkpoint: it sets tie_word_embeddings, and {} is tied to no "
-      "other weight",
-      kHead);
+  return plain;
 }
 
-/// One way in which the state dict might hold the model.
-struct Candidate {
-  const Framework* framework = nullptr;  ///< Null if the keys are transformers' own names.
-  const Dialect* dialect = nullptr;
-  Correspondence correspondence;
-  Fit fit;
-
-  /// Lower is better. Misfits alone would favour a dialect that has few names, and finds none.
-  [[nodiscard]] std::pair<int64_t, size_t> penalty() const {
-    int64_t found = 0;
-    for (const std::vector<const Entry*>& entries : fit.found) found += std::ssize(entries);
-    return {fit.misfits() == 0 ? std::numeric_limits<int64_t>::min() : -found, fit.misfits()};
-  }
-
-  [[nodiscard]] bool has_hf_names() const {
-    return framework == nullptr || framework->keeps_the_rest;
-  }
-};
-
+/// The steps are those of run(). Each makes a state dict of views, and tells `accounts` what it
+/// leaves out.
 class ModelViewer {
  public:
-  ModelViewer(const StateDict& source, std::shared_ptr<const ViewExtras> extras,
-              ModelSettings settings, Accounts& accounts, const Runtime& runtime)
+  ModelViewer(const StateDict& source, const ViewExtras& extras, ModelSettings settings,
+              Accounts& accounts, const Runtime& runtime)
       : source_(source),
-        extras_(std::move(extras)),
-        base_(*extras_->base),
+        mapping_(extras.mapping),
+        base_(*extras.base),
+        config_(base_.config),
         settings_(std::move(settings)),
+        architecture_(Architecture::of(config_)),
+        ties_(settings_.config, architecture_),
+        base_weights_(plain_weights_of(base_, source)),
         accounts_(accounts),
-        runtime_(runtime),
-        weights_(possible_weights(source)) {
-    if (!base_.weights) return;
-    const std::optional<StateDict> plain = dequantize(*base_.weights, base_.config, {});
-    for (const Weight& weight : possible_weights(plain ? *plain : *base_.weights)) {
-      base_tensors_.push_back({.names = {weight.name}, .shape = weight.entry->shape});
-    }
+        runtime_(runtime) {
+    if (mapping_) of_family_ = tensors_of_family(*mapping_, settings_);
+    list_wanted(base_weights_ ? as_tensors(possible_weights(*base_weights_)) : of_family_);
   }
 
   StateDict run() && {
-    if (extras_->mapping) {
-      try_frameworks(*extras_->mapping);
-    } else {
-      try_without_rules();
+    StateDict model = find_model();
+    const bool is_listed = !loading_.hf.empty();
+    if (is_listed) {
+      model = in_a_wanted_form(std::move(model));
+      follow_vocabulary(model);
     }
-    if (!best_ || best_->correspondence.stored.empty()) {
-      throw_cannot_run("{} has no weights of a model", printable(source_.path()));
-    }
-    if (best_->framework != nullptr) {
-      for (Finding& finding :
-           judge_settings(*extras_->mapping, *best_->framework, *best_->dialect, settings_)) {
-        accounts_.report(std::move(finding));
-      }
-    }
-
-    const StateDict model_weights = select_weights();
-    check_index(model_weights, runtime_).require_no_errors();
-    if (best_->has_hf_names() && best_->fit.missing.empty()) classify_extra_weights();
-    require_exact_fit(best_->fit, subject(), accounts_);
-    StateDictBuilder builder = start_mapped_state_dict(model_weights, extras_);
-    transfer(source_, best_->correspondence, best_->fit, Direction::to_hf, accounts_, runtime_,
-             builder);
-    builder.origin().other_sources.push_back(parent_of(base_.config_path));
-    for (Finding& warning : warnings_) builder.report(std::move(warning));
-    account_for_padding();
-    accounts_.sort_the_rest(source_, used_entries(best_->fit), runtime_);
-    accounts_.report_to_reader(builder);
-    StateDict mapped = without_tied_head(std::move(builder).finish(), base_.config, runtime_);
-    if (mapped.find(kHead) == nullptr) leave_out_head();
-    return mapped;
+    model = ties_.without_copies(
+        model, [&](const std::string& name) { return is_wanted(name, is_listed); }, accounts_,
+        runtime_);
+    if (!is_listed) list_as_saved(model);
+    model = in_saved_form(model);
+    if (!base_weights_) forget_absent_mtp(model);
+    require_fit_to_config(model);
+    return finish(model);
   }
 
  private:
-  void warn(Code code, std::string message) {
-    warnings_.push_back(make_finding(code, {.message = std::move(message)}));
+  void list_wanted(std::span<const NamedTensor> saved) {
+    loading_ = conversion_on_load(config_, saved);
+    index_wanted();
   }
 
-  void consider(Candidate candidate) {
-    candidate.fit = fit_weights(weights_, candidate.correspondence.stored);
-    if (!best_ || candidate.penalty() < best_->penalty()) best_ = std::move(candidate);
+  void index_wanted() {
+    wanted_names_.clear();
+    for (const NamedTensor& tensor : wanted()) wanted_names_.insert(tensor.names[0]);
   }
 
-  void try_hf_names(std::span<const NamedTensor> tensors) {
-    Candidate candidate;
-    candidate.correspondence.link_unchanged(tensors);
-    consider(std::move(candidate));
+  /// The model's tensors, in the form that the job has them in.
+  [[nodiscard]] const std::vector<NamedTensor>& wanted() const {
+    return is_in_memory_ ? loading_.stored : loading_.hf;
   }
 
-  void try_without_rules() {
-    const std::vector<NamedTensor> guessed = tensors_of_largest_dict(weights_);
-    if (!base_tensors_.empty()) {
-      try_hf_names(base_tensors_);
-      // For some models transformers 5 renames or splits tensors as it saves, and loads both forms.
-      if (best_->fit.missing.empty() || count_elements(guessed) != count_elements(base_tensors_)) {
-        return;
-      }
-      best_.reset();
+  [[nodiscard]] bool is_wanted(const std::string& name, bool is_listed) const {
+    if (is_listed) return wanted_names_.contains(name);
+    return architecture_ && architecture_->has_tensor(name) && !ties_.original_of(name);
+  }
+
+  [[nodiscard]] FoundModel search(std::span<const Weight> weights, bool is_likely_saved) const {
+    return loading_.hf.empty() ? find_unlisted_model(weights, architecture_)
+                               : find_listed_model(weights, loading_, architecture_, is_likely_saved);
+  }
+
+  /// The weights that were found, under the names that they have in the model.
+  StateDict take(const StateDict& from, const FoundModel& found) {
+    require_one_model(found.fit);
+    is_in_memory_ = found.is_in_memory;
+    index_wanted();
+    StateDictBuilder builder = start_with_weights_of(from, found.fit, runtime_);
+    add_under_their_names(found.weights, builder);
+    return std::move(builder).finish();
+  }
+
+  StateDict find_model() {
+    const std::vector<Weight> weights = possible_weights(source_);
+    if (weights.empty()) throw_cannot_run("{} has no weights of a model", printable(source_.path()));
+    const FoundModel found = search(weights, /*is_likely_saved=*/false);
+    std::optional<DialectFit> dialect;
+    if (mapping_) {
+      dialect = find_dialect(weights, *mapping_, settings_, of_family_.size(),
+                             loading_.hf.empty() ? Fit() : found.fit);
     }
-    try_hf_names(guessed);
-    warn(
-        Code::unverified,
-        fmt::format("the checkpoint's names and shapes are taken as they are, since {} {}",
-                    printable(base_.config_path),
-                    base_tensors_.empty() ? "has no rules, and comes without a whole set of weights"
-                                          : "has as many weights under other names"));
+    if (dialect) {
+      const StateDict mapped = undo_dialect(source_, std::move(*dialect), *mapping_, settings_,
+                                            subject(), accounts_, runtime_);
+      return take(mapped, with_all_of(mapped, search(weights_of(mapped), /*is_likely_saved=*/true)));
+    }
+    StateDict model = take(source_, found);
+    std::set<const Entry*> used;
+    for (const Weight& weight : found.weights) used.insert(weight.entry);
+    accounts_.sort_the_rest(source_, used, runtime_);
+    return model;
   }
 
-  [[nodiscard]] int64_t count_elements(std::span<const NamedTensor> tensors) const {
-    int64_t count = 0;
-    for (const NamedTensor& tensor : tensors) {
-      if (!is_tied_head(tensor.names[0], base_.config)) count += volume(tensor.shape);
-    }
-    return count;
+  static std::vector<Weight> weights_of(const StateDict& model) {
+    std::vector<Weight> weights;
+    for (const Entry& entry : model.entries()) weights.push_back({entry.key, &entry});
+    return weights;
   }
 
-  void try_frameworks(const Mapping& mapping) {
-    std::vector<NamedTensor> all;
-    for (const bool keeps_the_rest : {false, true}) {
-      for (const Framework& framework : mapping.frameworks) {
-        if (framework.keeps_the_rest != keeps_the_rest) continue;
-        for (const Dialect& dialect : framework.dialects) {
-          if (best_ && best_->fit.misfits() == 0) return;
-          try_dialect(mapping, framework, dialect, all);
-        }
-      }
+  /// All that a family's rules have made is the model's, even if the base has no place for it.
+  static FoundModel with_all_of(const StateDict& mapped, FoundModel found) {
+    std::set<const Entry*> taken;
+    for (const Weight& weight : found.weights) taken.insert(weight.entry);
+    for (const Entry& entry : mapped.entries()) {
+      if (!taken.contains(&entry)) found.weights.push_back({entry.key, &entry});
     }
+    return found;
   }
 
-  /// `all` holds the model's tensors, once an earlier dialect has listed them.
-  void try_dialect(const Mapping& mapping, const Framework& framework, const Dialect& dialect,
-                   std::vector<NamedTensor>& all) {
-    Scope scope(mapping, framework, dialect, settings_);
-    Candidate candidate{&framework, &dialect, apply_config(framework, dialect, scope)};
-    Correspondence& correspondence = candidate.correspondence;
-    if (framework.keeps_the_rest) {
-      if (all.empty()) all = base_tensors_;
-      correspondence.link_unchanged(all);
-    } else if (all.empty()) {
-      all = correspondence.hf;
-      try_hf_names(all);
-    }
-    // A model cannot be saved in a dialect whose rules leave out some of its tensors.
-    if (!correspondence.has_holes && correspondence.hf.size() >= all.size()) {
-      consider(std::move(candidate));
-    }
+  static size_t count_unfit(const StateDict& model, std::span<const NamedTensor> tensors) {
+    return model.entries().size() - std::ranges::count_if(tensors, [&](const NamedTensor& tensor) {
+             const Entry* entry = model.find(tensor.names[0]);
+             return entry != nullptr && entry->shape == tensor.shape;
+           });
   }
 
-  /// A state dict with transformers' names may hold more than the rules know. This keeps the extra
-  /// weights that have a place, such as biases, and drops the copies of tied weights.
-  void classify_extra_weights() {
-    Fit& fit = best_->fit;
-    std::set<std::string> known;
-    for (const NamedTensor& tensor : best_->correspondence.hf) known.insert(tensor.names[0]);
-    const auto is_bias = [&](const std::string& name) {
-      return name.ends_with(".bias") && known.contains(name.substr(0, name.rfind('.')) + ".weight");
+  /// transformers loads some models from several forms, and the job may have another than the base.
+  StateDict in_a_wanted_form(StateDict model) {
+    const size_t unfit = count_unfit(model, wanted());
+    if (unfit == 0) return model;
+    StateDict loaded = as_in_memory(model, config_, runtime_);
+    if (count_unfit(loaded, loading_.stored) >= unfit) return model;
+    is_in_memory_ = true;
+    index_wanted();
+    return loaded;
+  }
+
+  void follow_vocabulary(const StateDict& model) {
+    const std::optional<int64_t> old_size =
+        vocabulary_size_of(base_weights_ ? base_.config_of_weights : config_);
+    if (!old_size) return;
+    const std::optional<int64_t> size = find_new_vocabulary_size(model, wanted(), *old_size);
+    if (!size) return;
+    std::vector<NamedTensor> saved = loading_.hf;
+    for (const Link& link : loading_.links) {
+      const Entry* entry = model.find(wanted()[is_in_memory_ ? link.stored : link.hf].names[0]);
+      Shape& shape = saved[link.hf].shape;
+      if (entry == nullptr || shape.empty() || shape[0] != *old_size) continue;
+      if (!entry->shape.empty() && entry->shape[0] == *size) shape[0] = *size;
+    }
+    list_wanted(saved);
+    replaced_vocabulary_size_ = old_size;
+    if (vocabulary_size_of(config_) == size) return;
+    set_vocabulary_size(config_, *size);
+    warn(fmt::format(
+        "the job has {} where {} says {}, so vocab_size follows the job; the tokenizer must be the "
+        "job's too",
+        count_of(*size, "token"), printable(base_.config_path), *old_size));
+  }
+
+  /// With no list of the model's tensors, the job's own are taken for them.
+  void list_as_saved(const StateDict& model) {
+    std::vector<Weight> weights = weights_of(model);
+    const auto is_known = [&](const Weight& one) { return architecture_->has_tensor(one.name); };
+    if (architecture_ && std::cmp_greater(2 * std::ranges::count_if(weights, is_known), weights.size())) {
+      std::erase_if(weights, [&](const Weight& weight) { return is_outside_class(weight.name); });
+    }
+    if (!architecture_) {
+      warn(fmt::format(
+          "the checkpoint's names and shapes are taken as they are, since {} is of no known "
+          "architecture, and comes without a whole set of weights",
+          printable(base_.config_path)));
+    }
+    loading_ = conversion_on_save(config_, as_tensors(weights));
+    is_in_memory_ = true;
+  }
+
+  /// Whether from_pretrained would pass over the tensor, as it does a value head.
+  [[nodiscard]] bool is_outside_class(const std::string& name) const {
+    const std::string module = name.substr(0, name.find('.'));
+    return architecture_ && !is_of_mtp(name, config_) && architecture_->lacks_module(module) &&
+           architecture_->lacks_module(architecture_->body_prefix() + "." + module);
+  }
+
+  /// Whether the config gives a place to a tensor that the list of wanted ones does not have.
+  [[nodiscard]] bool has_place(const std::string& name) const {
+    const auto has_name = [&](const NamedTensor& tensor) { return tensor.names[0] == name; };
+    // A tied weight that is still here has proved to be a weight of its own.
+    if (ties_.original_of(name) || is_of_mtp(name, config_)) return true;
+    if (base_weights_) {
+      // The job may have untied the head.
+      const std::optional<Architecture> of_base = Architecture::of(base_.config_of_weights);
+      return Ties(base_.config_of_weights, of_base).original_of(name).has_value();
+    }
+    // A family's rules may lack the biases that a switch of the config adds.
+    const bool is_bias = name.ends_with(".bias") &&
+                         wanted_names_.contains(name.substr(0, name.rfind('.')) + ".weight");
+    for (const auto& item : config_.items()) {
+      if (is_bias && item.key().ends_with("_bias") && is_true(item.value())) return true;
+    }
+    return std::ranges::any_of(of_family_, has_name);
+  }
+
+  [[nodiscard]] bool is_copy_of_a_weight(const StateDict& model, const Entry& entry,
+                                         const Fit& fit) const {
+    return !mapping_ && std::ranges::any_of(fit.found, [&](const std::vector<const Entry*>& found) {
+      return !found.empty() && have_same_bits(model, *found[0], entry, runtime_);
+    });
+  }
+
+  /// Sorts the wanted tensors that the job lacks: some come from the base, and the rest are missing.
+  std::vector<std::string> sort_the_absent(Fit& fit) const {
+    BaseModules modules(base_.config_of_weights, architecture_);
+    const auto is_found = [&](const Link& link) {
+      return !fit.found[is_in_memory_ ? link.stored : link.hf].empty();
     };
-    std::vector<NamedTensor> kept;
-    for (Weight& weight : std::exchange(fit.extra, {})) {
-      // Whether a head is tied is judged last, in one way for all.
-      const bool has_place = is_in_base_model(weight) || is_tied_head(weight.name, base_.config) ||
-                             (is_bias(weight.name) && may_have_any_bias());
-      if (has_place && known.insert(weight.name).second) {
-        kept.push_back({.names = {weight.name}, .shape = weight.entry->shape});
-        fit.found.push_back({weight.entry});
-      } else if (!extras_->mapping && is_copy_of_a_weight(*weight.entry)) {
+    for (const Link& link : loading_.links) {
+      if (is_found(link)) modules.add_trained(loading_.stored[link.stored].names[0]);
+    }
+    std::set<std::string> filled;
+    std::set<std::string> missing;
+    for (const Link& link : loading_.links) {
+      const std::string& in_memory = loading_.stored[link.stored].names[0];
+      if (is_found(link)) continue;
+      if (base_weights_ && modules.may_fill(in_memory)) {
+        filled.insert(loading_.hf[link.hf].names[0]);
+      } else if (!is_spare_copy(in_memory)) {
+        missing.insert(wanted()[is_in_memory_ ? link.stored : link.hf].names[0]);
+      }
+    }
+    fit.missing.assign(missing.begin(), missing.end());
+    return {filled.begin(), filled.end()};
+  }
+
+  /// Whether the list has the tensor, and also the one that it is tied to.
+  [[nodiscard]] bool is_spare_copy(const std::string& name) const {
+    const std::optional<std::string> original = ties_.original_of(name);
+    const auto is_original = [&](const NamedTensor& one) { return one.names[0] == *original; };
+    return original && (original->empty() || std::ranges::any_of(loading_.stored, is_original));
+  }
+
+  StateDict in_saved_form(const StateDict& model) {
+    Fit fit;
+    for (const NamedTensor& tensor : wanted()) {
+      const Entry* entry = model.find(tensor.names[0]);
+      fit.found.push_back(entry != nullptr ? std::vector{entry} : std::vector<const Entry*>());
+    }
+    filled_ = sort_the_absent(fit);
+    const std::set<const Entry*> used = used_entries(fit);
+    std::vector<Weight> placed;
+    for (Weight& weight : weights_of(model)) {
+      if (used.contains(weight.entry)) continue;
+      if (has_place(weight.name)) {
+        placed.push_back(std::move(weight));
+      } else if (is_copy_of_a_weight(model, *weight.entry, fit)) {
         accounts_.leave_out(*weight.entry, kTiedCopies);
       } else {
         fit.extra.push_back(std::move(weight));
       }
     }
-    best_->correspondence.link_unchanged(kept);
-    for (const NamedTensor& tensor : base_tensors_) {
-      const std::string& name = tensor.names[0];
-      if (is_bias(name) && !known.contains(name)) fit.missing.push_back(name);
+    require_exact_fit(fit, subject(), accounts_,
+                      cause_of_missing(fit, base_weights_ ? base_.config_path : ""));
+
+    StateDictBuilder builder = start_mapped_state_dict(model, nullptr);
+    Correspondence unchanged;
+    if (!is_in_memory_) unchanged.link_unchanged(loading_.hf);
+    transfer(model, is_in_memory_ ? loading_ : unchanged, fit, Direction::to_hf, accounts_, runtime_,
+             builder);
+    Fit of_placed;
+    for (const Weight& weight : placed) of_placed.found.push_back({weight.entry});
+    transfer(model, conversion_on_save(config_, as_tensors(placed)), of_placed, Direction::to_hf,
+             accounts_, runtime_, builder);
+    fill_from_base(builder);
+    return std::move(builder).finish();
+  }
+
+  void fill_from_base(StateDictBuilder& builder) const {
+    if (filled_.empty() || !base_weights_) return;
+    const AdoptedStorage storage = builder.adopt_storage_of(*base_weights_);
+    const std::set<std::string_view> names(filled_.begin(), filled_.end());
+    for (const Weight& weight : possible_weights(*base_weights_)) {
+      if (!names.contains(weight.name)) continue;
+      Entry entry = storage.renumbered(*weight.entry);
+      if (entry.shape.size() == 2 && entry.shape[0] == replaced_vocabulary_size_) {
+        throw_cannot_run(
+            "{} would come from the base, and has a row for each of the base's tokens; --model {} "
+            "leaves out what the job never had",
+            quote(weight.name), printable(base_.config_path));
+      }
+      entry.set_made_from("the base");
+      add_under_their_names(std::array{Weight{weight.name, &entry}}, builder);
     }
+    accounts_.list_as_added("the job never had them, so they come from the base", filled_);
   }
 
-  [[nodiscard]] bool is_in_base_model(const Weight& weight) const {
-    return std::ranges::any_of(base_tensors_, [&](const NamedTensor& tensor) {
-      return tensor.names[0] == weight.name && tensor.shape == weight.entry->shape;
-    });
+  /// A server that is told of MTP layers looks for their weights.
+  void forget_absent_mtp(const StateDict& model) {
+    const auto is_mtp = [&](const Entry& entry) { return is_of_mtp(entry.key, config_); };
+    if (std::ranges::any_of(model.entries(), is_mtp)) return;
+    accounts_.list_as_added("the config says 0, since the job has no MTP layer and no base gives one",
+                            remove_mtp_counts(config_));
   }
 
-  /// Without the base model's weights, only the config's switches tell whether it has biases.
-  [[nodiscard]] bool may_have_any_bias() const {
-    if (!extras_->mapping || !base_tensors_.empty()) return false;
-    for (const auto& item : base_.config.items()) {
-      if (item.key().ends_with("_bias") && is_true(item.value())) return true;
-    }
-    return false;
+  /// A base's weights decide over its config, so the model may misfit that as the base does.
+  void require_fit_to_config(const StateDict& model) const {
+    const std::vector<std::string> misfits = find_misfits(model, config_);
+    if (misfits.empty()) return;
+    if (base_weights_ && !find_misfits(*base_weights_, base_.config_of_weights).empty()) return;
+    throw_cannot_run("{}: {}", subject(), join(misfits, "; "));
   }
 
-  [[nodiscard]] bool is_copy_of_a_weight(const Entry& entry) const {
-    return std::ranges::any_of(best_->fit.found, [&](const std::vector<const Entry*>& found) {
-      return have_same_bits(source_, *found[0], entry, runtime_);
-    });
+  StateDict finish(const StateDict& model) {
+    auto extras = std::make_shared<ViewExtras>();
+    auto base = std::make_shared<BaseModel>(base_);
+    base->config = config_;
+    extras->base = std::move(base);
+    extras->mapping = mapping_;
+    StateDictBuilder builder = start_mapped_state_dict(model, std::move(extras));
+    builder.first_origin().other_sources.push_back(parent_of(base_.config_path));
+    for (Finding& warning : warnings_) builder.report(std::move(warning));
+    accounts_.report_to_reader(builder);
+    // Layer by layer is the order in which a loader wants them.
+    std::vector<Weight> weights = weights_of(model);
+    std::ranges::sort(weights, natural_less, &Weight::name);
+    add_under_their_names(weights, builder);
+    return std::move(builder).finish();
   }
 
-  [[nodiscard]] StateDict select_weights() const {
-    std::set<std::string_view> keys;
-    for (const std::vector<const Entry*>& found : best_->fit.found) {
-      for (const Entry* entry : found) keys.insert(entry->key);
-    }
-    for (const Weight& weight : best_->fit.extra) keys.insert(weight.entry->key);
-    return select_keys(source_, [&](const std::string& key) { return keys.contains(key); });
-  }
-
-  void account_for_padding() {
-    const Candidate& best = best_.value();
-    // A user's own mapping may be for a framework that pads in any way.
-    const bool is_built_in = std::ranges::any_of(
-        built_in_families(), [&](const Mapping& one) { return &one == extras_->mapping.get(); });
-    for (size_t i = 0; i < best.fit.found.size(); ++i) {
-      if (best.fit.found[i].empty()) continue;
-      accounts_.cut_rows(*best.fit.found[i][0], best.correspondence.stored[i], is_built_in);
-    }
-  }
-
-  void leave_out_head() {
-    const Candidate& best = best_.value();
-    for (const Link& link : best.correspondence.links) {
-      if (best.correspondence.hf[link.hf].names[0] != kHead) continue;
-      accounts_.leave_out(*best.fit.found[link.stored][0], kTiedCopies);
-    }
+  void warn(std::string message) {
+    warnings_.push_back(make_finding(Code::unverified, {.message = std::move(message)}));
   }
 
   [[nodiscard]] std::string subject() const {
-    std::string text = fmt::format("{} does not fit the model of {}", printable(source_.path()),
-                                   printable(base_.config_path));
-    if (best_->framework != nullptr) {
-      text += fmt::format(" as {} saves it", printable(best_->framework->name));
-    } else if (!extras_->mapping) {
-      text += fmt::format(", whose model_type {} has no built-in mapping",
-                          quote(model_type_of(base_.config)));
-    }
-    return text;
+    return fmt::format("{} does not fit the model of {}", printable(source_.path()),
+                       printable(base_.config_path));
   }
 
   const StateDict& source_;
-  std::shared_ptr<const ViewExtras> extras_;
+  std::shared_ptr<const Mapping> mapping_;
   const BaseModel& base_;
+  Json config_;  ///< The output's.
   ModelSettings settings_;
+  std::optional<Architecture> architecture_;
+  Ties ties_;
+  std::optional<StateDict> base_weights_;
   Accounts& accounts_;
   const Runtime& runtime_;
-  std::vector<Weight> weights_;
-  std::vector<NamedTensor> base_tensors_;  ///< The weights in the base model's folder.
-  std::optional<Candidate> best_;
+
+  std::vector<NamedTensor> of_family_;
+  /// The tensors that the output is to have, which are its `hf` side, and their form in memory.
+  Correspondence loading_;
+  bool is_in_memory_ = true;
+  std::set<std::string> wanted_names_;
+  std::optional<int64_t> replaced_vocabulary_size_;
+  std::vector<std::string> filled_;
   std::vector<Finding> warnings_;
 };
 
@@ -306,7 +399,7 @@ class ModelViewer {
 
 StateDict fit_to_model(const StateDict& source, std::shared_ptr<const ViewExtras> extras,
                        ModelSettings settings, Accounts& accounts, const Runtime& runtime) {
-  return ModelViewer(source, std::move(extras), std::move(settings), accounts, runtime).run();
+  return ModelViewer(source, *extras, std::move(settings), accounts, runtime).run();
 }
 
 }  // namespace shardkit::models

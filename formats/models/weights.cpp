@@ -35,14 +35,14 @@ std::optional<std::string> dict_of(const Entry& entry) {
 
 /// The prefixes under which the most names are found.
 std::vector<std::string> best_prefixes(std::span<const Weight> weights,
-                                       const std::unordered_map<std::string_view, size_t>& names) {
+                                       const std::function<bool(std::string_view)>& is_known) {
   std::map<std::string_view, size_t> counts;
   size_t most = 0;
   for (const Weight& weight : weights) {
     const std::string_view name = weight.name;
     for (size_t start = 0; start < name.size();
          start = std::min(name.find('.', start), name.size()) + 1) {
-      if (!names.contains(name.substr(start))) continue;
+      if (!is_known(name.substr(start))) continue;
       most = std::max(most, ++counts[name.substr(0, start)]);
     }
   }
@@ -197,7 +197,7 @@ Fit fit_weights(std::span<const Weight> weights, std::span<const NamedTensor> wa
     for (const std::string& name : wanted[i].names) positions.emplace(name, i);
   }
   Fit fit{.found = std::vector<std::vector<const Entry*>>(wanted.size())};
-  std::vector<std::string> copies = best_prefixes(weights, positions);
+  std::vector<std::string> copies = best_prefixes(weights, [&](std::string_view name) { return positions.contains(name); });
   const auto own_count = std::ranges::count_if(copies, names_primary_copy);
   if (copies.size() > 1 && own_count != 1) fit.ambiguous_prefixes = copies;
   std::stable_partition(copies.begin(), copies.end(), names_primary_copy);
@@ -225,6 +225,24 @@ Fit fit_weights(std::span<const Weight> weights, std::span<const NamedTensor> wa
 
   if (first != nullptr) fit.extra = extras_among(others, prefix, dict_of(*first), copies);
   return fit;
+}
+
+std::vector<NamedTensor> tensors_with_known_names(
+    std::span<const Weight> weights, const std::function<bool(std::string_view)>& is_known) {
+  const std::vector<std::string> prefixes = best_prefixes(weights, is_known);
+  std::vector<NamedTensor> tensors;
+  for (const Weight& weight : weights) {
+    if (prefixes.empty() || !weight.name.starts_with(prefixes[0])) continue;
+    std::string name = weight.name.substr(prefixes[0].size());
+    if (is_known(name)) tensors.push_back({{std::move(name)}, weight.entry->shape});
+  }
+  return tensors;
+}
+
+std::vector<NamedTensor> as_tensors(std::span<const Weight> weights) {
+  std::vector<NamedTensor> tensors;
+  for (const Weight& weight : weights) tensors.push_back({{weight.name}, weight.entry->shape});
+  return tensors;
 }
 
 std::vector<NamedTensor> tensors_of_largest_dict(std::span<const Weight> weights) {

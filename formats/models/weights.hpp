@@ -1,6 +1,7 @@
 /// What the keys of a state dict tell: which are a model's weights, and of which family.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <set>
 #include <span>
@@ -47,6 +48,12 @@ struct Fit {
 
 /// Looks for `wanted` among `weights`, under the prefix that has the most of them.
 [[nodiscard]] Fit fit_weights(std::span<const Weight> weights, std::span<const NamedTensor> wanted);
+
+/// The weights that have known names under the prefix that has the most of those.
+[[nodiscard]] std::vector<NamedTensor> tensors_with_known_names(
+    std::span<const Weight> weights, const std::function<bool(std::string_view)>& is_known);
+
+[[nodiscard]] std::vector<NamedTensor> as_tensors(std::span<const Weight> weights);
 
 /// For a model that has no mapping: the tensors of the largest dict, under their keys in that dict.
 [[nodiscard]] std::vector<NamedTensor> tensors_of_largest_dict(std::span<const Weight> weights);

@@ -37,6 +37,8 @@ class StateDictBuilder {
   /// The latest origin, for its reader to fill in.
   [[nodiscard]] Origin& origin() { return state_dict_.origins_.back(); }
   [[nodiscard]] const Origin& origin() const { return state_dict_.origins_.back(); }
+  /// The origin that gives the state dict its path.
+  [[nodiscard]] Origin& first_origin() { return state_dict_.origins_.front(); }
   /// What has been added so far. References into it are valid until the next change.
   [[nodiscard]] const StateDict& so_far() const { return state_dict_; }
 
