@@ -1,8 +1,8 @@
 shardkit_add_sources(shardkit FOLDERS .)
 
-# The frameworks' profiles and the model families are data, and are built in so that the program
-# needs no file beside it.
-foreach(folder frameworks mappings)
+# The frameworks' profiles, the model families and the tables of transformers are data, and are built
+# in so that the program needs no file beside it.
+foreach(folder frameworks mappings transformers)
   file(GLOB files CONFIGURE_DEPENDS ${folder}/*.json)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${files})
   foreach(file IN LISTS files)

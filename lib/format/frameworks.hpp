@@ -230,8 +230,9 @@ struct BuiltInFile {
   std::string_view text;
 };
 
-/// The files of formats/frameworks, and those of formats/mappings.
+/// The files of formats/frameworks, those of formats/mappings, and those of formats/transformers.
 [[nodiscard]] std::span<const BuiltInFile> built_in_profiles();
 [[nodiscard]] std::span<const BuiltInFile> built_in_mappings();
+[[nodiscard]] std::span<const BuiltInFile> built_in_transformers_data();
 
 }  // namespace shardkit
