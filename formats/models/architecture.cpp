@@ -1,17 +1,203 @@
+// A row of architectures.json has these members, each left out if it is empty.
+//   class, bare  The class with the type's usual head, and the one with none.
+//   body         The attribute in which the first holds the second.
+//   tensors      The tree of the first's modules. Null is a tensor, true is a module that only some
+//                settings add, and a number stands for the row of that name.
+//   layers, rows For a list of layers or a tensor, the config's member that gives its length.
+//   ties         Ties, grouped by the configs under which they hold; see add_ties().
+//   defaults     Settings, of which some have other names under `aliases`.
 #include "formats/models/architecture.hpp"
 
+#include <algorithm>
+
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
+#include "lib/format/frameworks.hpp"
+
 namespace shardkit::models {
+namespace {
+
+/// Each row of the table has one line, so only the wanted one is parsed. Null if there is none.
+Json architecture_row(const std::string& name) {
+  const std::string_view table =
+      std::ranges::find(built_in_transformers_data(), "architectures", &BuiltInFile::name)->text;
+  const std::string start = "\n" + dump_json(name) + ":";
+  const size_t at = table.find(start);
+  if (at == table.npos) return {};
+  const std::string_view row = table.substr(at + start.size());
+  return parse_json(row.substr(0, row.rfind('}', row.find('\n')) + 1));
+}
+
+Json row_for_config(const Json& config) {
+  const std::string type = model_type_of(config);
+  return parse_integer(type) ? Json() : architecture_row(type);
+}
+
+/// Null if the config has no member of that dotted name.
+Json config_member(const Json& config, std::string_view name) {
+  const Json* value = &config;
+  for (const std::string& step : split(name, '.')) {
+    if (!value->contains(step)) return {};
+    value = &(*value)[step];
+  }
+  return *value;
+}
+
+std::string with_numbers_blanked(std::string_view name) {
+  std::vector<std::string> steps = split(name, '.');
+  for (std::string& step : steps) {
+    if (!step.empty() && std::ranges::all_of(step, is_digit)) step = "#";
+  }
+  return join(steps, ".");
+}
+
+/// Whether the config has the setting in any of the ways that transformers reads it.
+bool states_setting(const Json& config, const std::string& name, const Json& aliases) {
+  const auto has = [&](const char* member) { return !config_member(config, member).is_null(); };
+  if (name == "rope_scaling") return has("rope_scaling") || has("rope_parameters");
+  if (name == "rope_theta") {
+    return has("rope_theta") || has("rope_parameters.rope_theta") || has("rope_scaling.rope_theta");
+  }
+  for (const auto& alias : aliases.items()) {
+    const std::string other = alias.value();
+    if (alias.key() == name && config.contains(other)) return true;
+    if (other == name && config.contains(alias.key())) return true;
+  }
+  return config.contains(name);
+}
+
+/// 0 if the config omits the switch, 1 if it is off and 2 if it is on.
+size_t state_of_switch(const Json& config, std::string_view name) {
+  const Json value = config_member(config, name);
+  if (!value.is_boolean()) return 0;
+  return value.get<bool>() ? 2 : 1;
+}
+
+}  // namespace
 
 std::string model_type_of(const Json& config) {
-  const Json type = config.value("model_type", Json());
+  const Json type = config_member(config, "model_type");
   return type.is_string() ? type.get<std::string>() : "";
 }
 
-Json with_defaults(const Json& config) { return config; }
+Json with_defaults(const Json& config) {
+  const Json row = row_for_config(config);
+  Json whole = config;
+  if (!row.contains("defaults")) return whole;
+  const Json aliases = row.value("aliases", Json::object());
+  for (const auto& item : row["defaults"].items()) {
+    if (!states_setting(config, item.key(), aliases)) whole[item.key()] = item.value();
+  }
+  return whole;
+}
 
-std::optional<Architecture> Architecture::of(const Json&) { return {}; }
-bool Architecture::has_tensor(std::string_view) const { return false; }
-bool Architecture::lacks_module(std::string_view) const { return false; }
-std::optional<std::string> Architecture::tied_to(std::string_view) const { return {}; }
+std::optional<Architecture> Architecture::of(const Json& config) {
+  const Json row = row_for_config(config);
+  if (row.is_null() || !config_member(config, "auto_map").empty()) return std::nullopt;
+  return Architecture(row, config);
+}
+
+Architecture::Architecture(const Json& row, const Json& config)
+    : body_prefix_(row.value("body", "")) {
+  const Json classes = config_member(config, "architectures");
+  const Json named = classes.is_array() && classes.size() == 1 ? classes[0] : Json();
+  const auto names = [&](const char* member) {
+    return row.contains(member) && row[member] == named;
+  };
+  is_bare_ = names("bare") || (named.is_null() && !row.contains("class"));
+  knows_class_ = names("bare") || names("class");
+  add_tensors(row["tensors"], "");
+  add_ties(row, config);
+  layer_counts_ = stated_sizes(row.value("layers", Json::object()), config);
+  vocabulary_rows_ = stated_sizes(row.value("rows", Json::object()), config);
+}
+
+std::optional<std::string> Architecture::own_name(const std::string& name) const {
+  if (!is_bare_) return name;
+  if (!name.starts_with(body_prefix_ + ".")) return std::nullopt;
+  return name.substr(body_prefix_.size() + 1);
+}
+
+void Architecture::add_tensors(const Json& node, const std::string& name) {
+  if (node.is_number()) return add_tensors(architecture_row(node.dump()), name);
+  if (const std::optional<std::string> own = own_name(name)) {
+    (node.is_null() ? tensors_ : modules_).insert(*own);
+  }
+  if (!node.is_object()) return;
+  for (const auto& child : node.items()) {
+    add_tensors(child.value(), name.empty() ? child.key() : name + "." + child.key());
+  }
+}
+
+/// The name of a group has a digit for each state of the config's switch, which is 1 if the group
+/// is then tied. Where there is a text_config, it has three for each state of the switch in that.
+void Architecture::add_ties(const Json& row, const Json& config) {
+  const size_t at_top = state_of_switch(config, "tie_word_embeddings");
+  const size_t in_text = state_of_switch(config, "text_config.tie_word_embeddings");
+  const Json groups = row.value("ties", Json::object());
+  for (const auto& group : groups.items()) {
+    const std::string& digits = group.key();
+    const bool is_tied = digits[(at_top + 3 * in_text) % digits.size()] == '1';
+    // Some classes tie whatever the config says, and then load a head that differs all the same.
+    if (is_tied && at_top == 1 && digits[1] == '1') continue;
+    for (const auto& tie : group.value().items()) {
+      const std::optional<std::string> copy = own_name(tie.key());
+      const std::optional<std::string> source = own_name(tie.value());
+      if (!copy || !source) continue;
+      if (is_tied) {
+        ties_.emplace(*copy, *source);
+      } else {
+        untied_.push_back(*copy);
+      }
+    }
+  }
+}
+
+StatedSizes Architecture::stated_sizes(const Json& members, const Json& config) const {
+  StatedSizes sizes;
+  for (const auto& item : members.items()) {
+    const std::string member = item.value();
+    const Json size = config_member(config, member);
+    const std::optional<std::string> name = own_name(item.key());
+    if (name && size.is_number_integer()) sizes[*name] = {member, size.get<int64_t>()};
+  }
+  return sizes;
+}
+
+bool Architecture::has_tensor(std::string_view name) const {
+  return tensors_.contains(with_numbers_blanked(name));
+}
+
+std::optional<std::string> Architecture::loaded_as(std::string_view key) const {
+  if (has_tensor(key)) return std::string(key);
+  const std::string prefix = body_prefix_ + ".";
+  if (key.starts_with(prefix) && has_tensor(key.substr(prefix.size()))) {
+    return std::string(key.substr(prefix.size()));
+  }
+  std::string longer = prefix + std::string(key);
+  if (has_tensor(longer)) return longer;
+  return std::nullopt;
+}
+
+bool Architecture::lacks_module(std::string_view name) const {
+  for (const auto& [list, count] : layer_counts_) {
+    if (!name.starts_with(list + ".")) continue;
+    const auto number = parse_integer(split(name.substr(list.size() + 1), '.')[0]);
+    if (number && *number >= count.size) return true;
+  }
+  if (!knows_class_) return false;
+  // The table has the optional modules only of the model itself and of its body.
+  const std::vector<std::string> steps = split(with_numbers_blanked(name), '.');
+  const bool is_in_body =
+      steps.size() > 1 && steps[0] == body_prefix_ && !is_bare_ && modules_.contains(body_prefix_);
+  const std::string outermost = is_in_body ? steps[0] + "." + steps[1] : steps[0];
+  return !modules_.contains(outermost) && !tensors_.contains(outermost);
+}
+
+std::optional<std::string> Architecture::tied_to(std::string_view name) const {
+  const auto found = ties_.find(name);
+  if (found == ties_.end()) return std::nullopt;
+  return found->second;
+}
 
 }  // namespace shardkit::models

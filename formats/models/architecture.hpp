@@ -1,6 +1,9 @@
 /// What transformers knows of the class that a config names.
 #pragma once
 
+#include <map>
+#include <set>
+
 #include "lib/base/json.hpp"
 
 namespace shardkit::models {
@@ -10,6 +13,13 @@ namespace shardkit::models {
 
 /// The config, with transformers' default for each setting that it leaves out and that we know.
 [[nodiscard]] Json with_defaults(const Json& config);
+
+/// A size that a config states, with the dotted name of the member that does.
+struct StatedSize {
+  std::string member;
+  int64_t size = 0;
+};
+using StatedSizes = std::map<std::string, StatedSize, std::less<>>;
 
 /// All names here are those that the model has in memory.
 class Architecture {
@@ -29,8 +39,36 @@ class Architecture {
   /// The tensor that this one is tied to under the config. save_pretrained writes only that one.
   [[nodiscard]] std::optional<std::string> tied_to(std::string_view name) const;
 
+  /// Whether the config names the class whose head we know, or the bare model.
+  [[nodiscard]] bool knows_class() const { return knows_class_; }
+  /// The tensor that a key fills, if it is known, once the body's prefix is added or removed.
+  [[nodiscard]] std::optional<std::string> loaded_as(std::string_view key) const;
+  /// The length of each list of layers, by the list's name.
+  [[nodiscard]] const StatedSizes& layer_counts() const { return layer_counts_; }
+  /// The rows of each tensor that has one for each token.
+  [[nodiscard]] const StatedSizes& vocabulary_rows() const { return vocabulary_rows_; }
+  /// The tensors that the class can tie, and that need values of their own under the config.
+  [[nodiscard]] const std::vector<std::string>& untied() const { return untied_; }
+
  private:
+  Architecture(const Json& row, const Json& config);
+
+  /// The name that a tensor of the class with a head has in the config's class, if that has it.
+  [[nodiscard]] std::optional<std::string> own_name(const std::string& name) const;
+  void add_tensors(const Json& node, const std::string& name);
+  void add_ties(const Json& row, const Json& config);
+  [[nodiscard]] StatedSizes stated_sizes(const Json& members, const Json& config) const;
+
   std::string body_prefix_;
+  bool is_bare_ = false;
+  bool knows_class_ = false;
+  /// In these two, `#` stands for each number of a name.
+  std::set<std::string, std::less<>> tensors_;
+  std::set<std::string, std::less<>> modules_;
+  std::map<std::string, std::string, std::less<>> ties_;
+  std::vector<std::string> untied_;
+  StatedSizes layer_counts_;
+  StatedSizes vocabulary_rows_;
 };
 
 }  // namespace shardkit::models
