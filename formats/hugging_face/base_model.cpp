@@ -113,6 +113,7 @@ BaseModel open_base_model(const std::string& path, const Runtime& runtime) {
     }
     base.config = parse_json(quote_non_finite(base.config_text));
     static_cast<void>(json_object(base.config, "it"));
+    base.config_of_weights = base.config;
   } catch (const Fault& fault) {
     throw_cannot_run("{} is no model's config: {}", printable(base.config_path), fault.what());
   }

@@ -16,6 +16,9 @@ struct BaseModel {
   std::string config_path;
   std::string config_text;
   Json config;
+  /// The config that came with `weights`, which says how they are quantized. It differs from
+  /// `config` where the step has its own.
+  Json config_of_weights;
   /// Absent if --model names only a config, or if some of the weights are missing.
   std::optional<StateDict> weights;
   /// The files, such as a tokenizer's, that go into an export beside the weights and the config.
