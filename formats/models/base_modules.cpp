@@ -12,9 +12,9 @@ namespace {
 
 constexpr std::array kMtpCounts = {"num_nextn_predict_layers", "mtp_num_hidden_layers",
                                    "num_mtp_layers", "num_mtp_modules"};
-constexpr std::array kTowerWords = {"vision", "visual",    "image",     "video",     "audio",
-                                    "speech", "projector", "connector", "resampler", "aligner",
-                                    "talker", "vqmodel"};
+constexpr std::array kTowerWords = {"vision",    "visual",  "image",     "video",
+                                    "audio",     "speech",  "projector", "connector",
+                                    "resampler", "aligner", "talker",    "vqmodel"};
 
 bool names_a_tower(std::string_view step) {
   const Name name(step);

@@ -83,15 +83,15 @@ StateDict undo_dialect(const StateDict& source, DialectFit found, const Mapping&
   std::set<const Entry*> used = used_entries(fit);
   std::vector<Weight> kept;
   if (found.framework->keeps_the_rest) kept = std::exchange(fit.extra, {});
-  require_exact_fit(fit, fmt::format("{} as {} saves it", subject, printable(found.framework->name)),
-                    accounts);
+  require_exact_fit(
+      fit, fmt::format("{} as {} saves it", subject, printable(found.framework->name)), accounts);
   transfer(source, found.correspondence, fit, Direction::to_hf, accounts, runtime, builder);
   add_under_their_names(kept, builder);
   for (const Weight& weight : kept) used.insert(weight.entry);
 
   // A user's own mapping may be for a framework that pads in any way.
-  const bool is_built_in =
-      std::ranges::any_of(built_in_families(), [&](const Mapping& one) { return &one == &mapping; });
+  const bool is_built_in = std::ranges::any_of(
+      built_in_families(), [&](const Mapping& one) { return &one == &mapping; });
   for (size_t i = 0; i < fit.found.size(); ++i) {
     if (fit.found[i].empty()) continue;
     accounts.cut_rows(*fit.found[i][0], found.correspondence.stored[i], is_built_in);

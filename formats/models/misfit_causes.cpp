@@ -19,8 +19,9 @@ std::string_view cause_of_other_shape(const Shape& stored, const Shape& wanted) 
   const auto [at, other] = std::ranges::mismatch(stored, wanted);
   const bool is_share = stored.size() == wanted.size() && *other % *at == 0 &&
                         std::equal(at + 1, stored.end(), other + 1);
-  return is_share ? "it may be one rank's share, or --model may name a model of another size"
-                  : "--model must name the model that the job started from, or the job's own config";
+  return is_share
+             ? "it may be one rank's share, or --model may name a model of another size"
+             : "--model must name the model that the job started from, or the job's own config";
 }
 
 std::string cause_of_missing(const Fit& fit, const std::string& config_path) {
@@ -33,7 +34,8 @@ std::string cause_of_missing(const Fit& fit, const std::string& config_path) {
     return "if the job's model has another head, give the config that it trained with to --model";
   }
   if (fit.extra.empty()) {
-    return "the job may have saved only some layers, such as one pipeline stage or what it trained, "
+    return "the job may have saved only some layers, such as one pipeline stage or what it "
+           "trained, "
            "or --model names a deeper model";
   }
   return "the job's modules have other names, which --rename can mend" +

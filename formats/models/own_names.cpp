@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-
 namespace shardkit::models {
 namespace {
 
@@ -77,8 +76,8 @@ FoundModel find_unlisted_model(std::span<const Weight> weights,
   const std::vector<NamedTensor> largest = tensors_of_largest_dict(weights);
   for (const Branch& branch : branches_of(architecture)) {
     if (!architecture || !branch.in_job.empty()) break;
-    const std::vector<NamedTensor> known = tensors_with_known_names(
-        weights, [&](std::string_view name) {
+    const std::vector<NamedTensor> known =
+        tensors_with_known_names(weights, [&](std::string_view name) {
           return architecture->has_tensor(branch.in_model + std::string(name));
         });
     // A few names, such as that of a head, say nothing about a model in another form.

@@ -48,7 +48,8 @@ StateDict Ties::without_copies(const StateDict& model,
     } else {
       require_undamaged(model, alike, runtime);
       throw_cannot_run(
-          "the config disagrees with the checkpoint: it sets tie_word_embeddings, and {} is tied to "
+          "the config disagrees with the checkpoint: it sets tie_word_embeddings, and {} is tied "
+          "to "
           "no other weight; if the job trained them apart, give --model a config without that tie",
           printable(copy->key));
     }

@@ -44,7 +44,8 @@ std::string describe_source(const Move& move) {
   for (const AxisMap::Step& step : move.from.steps) moving_dims.insert(step.dim);
   const size_t fixed = moving_dims.empty() ? move.from.origin.size() : *moving_dims.begin();
   const std::string& earlier = move.source->traits().made_from;
-  return (earlier.empty() ? move.source->stored_key() : earlier) + (fixed == 0 ? "" : format_shape(Dims(move.from.origin).first(fixed)));
+  return (earlier.empty() ? move.source->stored_key() : earlier) +
+         (fixed == 0 ? "" : format_shape(Dims(move.from.origin).first(fixed)));
 }
 
 void finish_rearrangement(Rearrangement& tensor) {

@@ -12,8 +12,8 @@ namespace shardkit::models {
 enum class Direction : std::uint8_t { to_hf, from_hf };
 
 /// Adds the tensors of the side that `direction` leads to, under all their names, to `builder`.
-/// Those whose sources `fit` has not all found in `source` are passed over. Throws Error if a shape is not
-/// the config's, or the copies of a tied weight differ. `accounts` learns what is left out.
+/// Those whose sources `fit` has not all found in `source` are passed over. Throws Error if a shape
+/// is not the config's, or the copies of a tied weight differ. `accounts` learns what is left out.
 void transfer(const StateDict& source, const Correspondence& correspondence, const Fit& fit,
               Direction direction, Accounts& accounts, const Runtime& runtime,
               StateDictBuilder& builder);

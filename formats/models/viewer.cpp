@@ -105,8 +105,9 @@ class ModelViewer {
   }
 
   [[nodiscard]] FoundModel search(std::span<const Weight> weights, bool is_likely_saved) const {
-    return loading_.hf.empty() ? find_unlisted_model(weights, architecture_)
-                               : find_listed_model(weights, loading_, architecture_, is_likely_saved);
+    return loading_.hf.empty()
+               ? find_unlisted_model(weights, architecture_)
+               : find_listed_model(weights, loading_, architecture_, is_likely_saved);
   }
 
   /// The weights that were found, under the names that they have in the model.
@@ -121,7 +122,8 @@ class ModelViewer {
 
   StateDict find_model() {
     const std::vector<Weight> weights = possible_weights(source_);
-    if (weights.empty()) throw_cannot_run("{} has no weights of a model", printable(source_.path()));
+    if (weights.empty())
+      throw_cannot_run("{} has no weights of a model", printable(source_.path()));
     const FoundModel found = search(weights, /*is_likely_saved=*/false);
     std::optional<DialectFit> dialect;
     if (mapping_) {
@@ -131,7 +133,8 @@ class ModelViewer {
     if (dialect) {
       const StateDict mapped = undo_dialect(source_, std::move(*dialect), *mapping_, settings_,
                                             subject(), accounts_, runtime_);
-      return take(mapped, with_all_of(mapped, search(weights_of(mapped), /*is_likely_saved=*/true)));
+      return take(mapped,
+                  with_all_of(mapped, search(weights_of(mapped), /*is_likely_saved=*/true)));
     }
     StateDict model = take(source_, found);
     std::set<const Entry*> used;
@@ -201,7 +204,8 @@ class ModelViewer {
   void list_as_saved(const StateDict& model) {
     std::vector<Weight> weights = weights_of(model);
     const auto is_known = [&](const Weight& one) { return architecture_->has_tensor(one.name); };
-    if (architecture_ && std::cmp_greater(2 * std::ranges::count_if(weights, is_known), weights.size())) {
+    if (architecture_ &&
+        std::cmp_greater(2 * std::ranges::count_if(weights, is_known), weights.size())) {
       std::erase_if(weights, [&](const Weight& weight) { return is_outside_class(weight.name); });
     }
     if (!architecture_) {
@@ -247,7 +251,8 @@ class ModelViewer {
     });
   }
 
-  /// Sorts the wanted tensors that the job lacks: some come from the base, and the rest are missing.
+  /// Sorts the wanted tensors that the job lacks: some come from the base, and the rest are
+  /// missing.
   std::vector<std::string> sort_the_absent(Fit& fit) const {
     BaseModules modules(base_.config_of_weights, architecture_);
     const auto is_found = [&](const Link& link) {
@@ -303,8 +308,8 @@ class ModelViewer {
     StateDictBuilder builder = start_mapped_state_dict(model, nullptr);
     Correspondence unchanged;
     if (!is_in_memory_) unchanged.link_unchanged(loading_.hf);
-    transfer(model, is_in_memory_ ? loading_ : unchanged, fit, Direction::to_hf, accounts_, runtime_,
-             builder);
+    transfer(model, is_in_memory_ ? loading_ : unchanged, fit, Direction::to_hf, accounts_,
+             runtime_, builder);
     Fit of_placed;
     for (const Weight& weight : placed) of_placed.found.push_back({weight.entry});
     transfer(model, conversion_on_save(config_, as_tensors(placed)), of_placed, Direction::to_hf,
@@ -336,8 +341,9 @@ class ModelViewer {
   void forget_absent_mtp(const StateDict& model) {
     const auto is_mtp = [&](const Entry& entry) { return is_of_mtp(entry.key, config_); };
     if (std::ranges::any_of(model.entries(), is_mtp)) return;
-    accounts_.list_as_added("the config says 0, since the job has no MTP layer and no base gives one",
-                            remove_mtp_counts(config_));
+    accounts_.list_as_added(
+        "the config says 0, since the job has no MTP layer and no base gives one",
+        remove_mtp_counts(config_));
   }
 
   /// A base's weights decide over its config, so the model may misfit that as the base does.

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-
 namespace shardkit::models {
 namespace {
 
@@ -25,7 +24,8 @@ void set_vocabulary_size(Json& config, int64_t size) {
   if (config.contains("text_config") && vocabulary_size_of(config["text_config"])) {
     config["text_config"][kVocabularySize] = size;
   }
-  if (old_size && config.value(kVocabularySize, Json()) == *old_size) config[kVocabularySize] = size;
+  if (old_size && config.value(kVocabularySize, Json()) == *old_size)
+    config[kVocabularySize] = size;
 }
 
 std::optional<int64_t> find_new_vocabulary_size(const StateDict& model,

@@ -197,7 +197,8 @@ Fit fit_weights(std::span<const Weight> weights, std::span<const NamedTensor> wa
     for (const std::string& name : wanted[i].names) positions.emplace(name, i);
   }
   Fit fit{.found = std::vector<std::vector<const Entry*>>(wanted.size())};
-  std::vector<std::string> copies = best_prefixes(weights, [&](std::string_view name) { return positions.contains(name); });
+  std::vector<std::string> copies =
+      best_prefixes(weights, [&](std::string_view name) { return positions.contains(name); });
   const auto own_count = std::ranges::count_if(copies, names_primary_copy);
   if (copies.size() > 1 && own_count != 1) fit.ambiguous_prefixes = copies;
   std::stable_partition(copies.begin(), copies.end(), names_primary_copy);
