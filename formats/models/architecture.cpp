@@ -66,6 +66,15 @@ bool states_setting(const Json& config, const std::string& name, const Json& ali
   return config.contains(name);
 }
 
+/// Empty if the config names none. FSDP2 puts its name before that of the class which it wraps.
+std::string class_named_by(const Json& config) {
+  constexpr std::string_view kWrapped = "FSDP";
+  const Json classes = config_member(config, "architectures");
+  if (!classes.is_array() || classes.empty() || !classes[0].is_string()) return "";
+  const std::string name = classes[0];
+  return name.starts_with(kWrapped) ? name.substr(kWrapped.size()) : name;
+}
+
 /// 0 if the config omits the switch, 1 if it is off and 2 if it is on.
 size_t state_of_switch(const Json& config, std::string_view name) {
   const Json value = config_member(config, name);
@@ -99,13 +108,14 @@ std::optional<Architecture> Architecture::of(const Json& config) {
 
 Architecture::Architecture(const Json& row, const Json& config)
     : body_prefix_(row.value("body", "")) {
-  const Json classes = config_member(config, "architectures");
-  const Json named = classes.is_array() && classes.size() == 1 ? classes[0] : Json();
-  const auto names = [&](const char* member) {
-    return row.contains(member) && row[member] == named;
-  };
-  is_bare_ = names("bare") || (named.is_null() && !row.contains("class"));
-  knows_class_ = names("bare") || names("class");
+  const std::string named = class_named_by(config);
+  const std::string with_head = row.value("class", "");
+  const std::string bare = row.value("bare", "");
+  is_bare_ = named.empty() ? with_head.empty() : named == bare;
+  knows_class_ = !named.empty() && (named == bare || named == with_head);
+  const std::string& usual = bare.empty() ? with_head : bare;
+  const std::string stem = usual.substr(0, usual.rfind(bare.empty() ? "For" : "Model"));
+  holds_body_ = named.empty() || knows_class_ || named.starts_with(stem + "For");
   add_tensors(row["tensors"], "");
   add_ties(row, config);
   layer_counts_ = stated_sizes(row.value("layers", Json::object()), config);
@@ -140,6 +150,7 @@ void Architecture::add_ties(const Json& row, const Json& config) {
     const bool is_tied = digits[(at_top + 3 * in_text) % digits.size()] == '1';
     // Some classes tie whatever the config says, and then load a head that differs all the same.
     if (is_tied && at_top == 1 && digits[1] == '1') continue;
+    if (is_tied && digits[1] == '0') has_optional_ties_ = true;
     for (const auto& tie : group.value().items()) {
       const std::optional<std::string> copy = own_name(tie.key());
       const std::optional<std::string> source = own_name(tie.value());

@@ -41,6 +41,11 @@ class Architecture {
 
   /// Whether the config names the class whose head we know, or the bare model.
   [[nodiscard]] bool knows_class() const { return knows_class_; }
+  /// Whether the config names no class, or one that is called as transformers calls the body with
+  /// some head. Any other class may keep the body anywhere.
+  [[nodiscard]] bool holds_body() const { return holds_body_; }
+  /// Whether some tensors are tied only because the config says so.
+  [[nodiscard]] bool has_optional_ties() const { return has_optional_ties_; }
   /// The tensor that a key fills, if it is known, once the body's prefix is added or removed.
   [[nodiscard]] std::optional<std::string> loaded_as(std::string_view key) const;
   /// The length of each list of layers, by the list's name.
@@ -62,6 +67,8 @@ class Architecture {
   std::string body_prefix_;
   bool is_bare_ = false;
   bool knows_class_ = false;
+  bool holds_body_ = false;
+  bool has_optional_ties_ = false;
   /// In these two, `#` stands for each number of a name.
   std::set<std::string, std::less<>> tensors_;
   std::set<std::string, std::less<>> modules_;

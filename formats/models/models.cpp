@@ -6,6 +6,7 @@
 #include "formats/hugging_face/output_config.hpp"
 #include "formats/models/dequantize.hpp"
 #include "formats/models/float32.hpp"
+#include "formats/models/folder_fit.hpp"
 #include "formats/models/megatron.hpp"
 #include "formats/models/model_view.hpp"
 #include "formats/models/transfer.hpp"
@@ -141,6 +142,11 @@ class BuiltInModels final : public Models {
                                                      std::span<const DataFile> side_files,
                                                      const Cast& cast) const override {
     return hugging_face::files_of_model(weights, side_files, cast);
+  }
+
+  [[nodiscard]] std::vector<Finding> check_fit(const StateDict& stored, bool reads_values,
+                                               const Runtime& runtime) const override {
+    return check_folder_fit(stored, reads_values, runtime);
   }
 
   [[nodiscard]] std::optional<std::string> guess_family(

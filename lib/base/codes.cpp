@@ -90,6 +90,8 @@ constexpr std::array kCodeRows = {
            "copy that file again from this step's save, or use an earlier step"),
     damage(Code::shape_conflict, "shape-conflict", Level::metadata,
            "look for a lost file on the job's other hosts; else use an earlier step"),
+    damage(Code::misfit, "misfit", Level::metadata,
+           "correct the config or export the model again; else use an earlier step"),
     damage(Code::non_finite, "non-finite", Level::finite,
            "if the run diverged, use an earlier step; if it is a mask, --exclude this key"),
     other_error(Code::missing_key, "missing-key", Level::against,

@@ -28,6 +28,7 @@ enum class Code : std::uint8_t {
   replica_mismatch,
   mixed_saves,
   shape_conflict,
+  misfit,
   non_finite,
   missing_key,
   size_mismatch,

@@ -79,6 +79,11 @@ class Models {
                                                              std::span<const DataFile> side_files,
                                                              const Cast& cast) const = 0;
 
+  /// How a whole part fails to fit the config beside it. Empty unless its files are those that a
+  /// library loads a model or an adapter from. With `reads_values`, its data must be sound.
+  [[nodiscard]] virtual std::vector<Finding> check_fit(const StateDict& stored, bool reads_values,
+                                                       const Runtime& runtime) const = 0;
+
   /// For people: the family and the framework that the keys fit, if they fit any.
   [[nodiscard]] virtual std::optional<std::string> guess_family(
       const StateDict& state_dict) const = 0;

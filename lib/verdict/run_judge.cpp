@@ -1,3 +1,4 @@
+#include "lib/format/registry.hpp"
 #include "lib/verdict/run_judge.hpp"
 
 #include <algorithm>
@@ -68,6 +69,16 @@ Maker maker_of(const Inventory& step, const Finding& finding) {
   const bool may_be_export =
       part->role == PartRole::further && !part->prefix.empty() && !part->is_locked_to_ranks();
   return may_be_export ? Maker::unknown : Maker::the_job;
+}
+
+/// A job that has saved its weights in shards resumes from those, whatever it has put beside them
+/// for from_pretrained.
+bool is_misfit_beside_shards(const Inventory& step, const Finding& finding) {
+  return has_code(finding, Code::misfit) && std::ranges::any_of(step.parts, [](const Part& part) {
+           const bool is_sharded = part.is_locked_to_ranks() ||
+                                   part.location.format == &registry().default_target();
+           return is_sharded && part.may_hold_weights();
+         });
 }
 
 void set_doubt(StepSummary& step, Finding reason) {
@@ -165,6 +176,7 @@ JudgedStep RunJudge::judge_alone(const RunEntry& entry, ValidationLevel level) c
     judged.inventory = step->inventory();
     if (!entry.is_unfinished) {
       const auto is_waived = [&](const Finding& error) {
+        if (is_misfit_beside_shards(step->inventory(), error)) return true;
         const Maker maker = maker_of(step->inventory(), error);
         return maker == Maker::another_job || (maker == Maker::unknown && options_.allow_partial);
       };

@@ -148,10 +148,26 @@ class StepChecker {
     }
   }
 
+  /// A file that is lost or a key that is left out would pass for a misfit.
+  void check_fit(const Part& part, const PartView& view, Findings& findings) const {
+    const OpenOptions& keys = checkpoint_.options();
+    const bool is_as_stored = view.shown && keys.rename.empty() && !names_a_model(keys) &&
+                              view.shown->entries().size() == view.stored->entries().size();
+    if (!is_as_stored || view.stored->incomplete() || step_.is_one_file ||
+        part.kind != PartKind::ordinary || !runtime_.team->leads() || findings.has_errors()) {
+      return;
+    }
+    const bool reads_values = options_.level >= ValidationLevel::deep;
+    for (Finding& finding : registry().models->check_fit(*view.stored, reads_values, runtime_)) {
+      findings.add(std::move(finding));
+    }
+  }
+
   void check(const Part& part) {
     const PartView view = checkpoint_.view(part);
     Findings findings = check_part(view, options_.level, runtime_);
     if (!view.shown) check_refused_file(part, findings);
+    check_fit(part, view, findings);
     check_missing_state(part, view, options_.level, runtime_, findings);
     shapes_.add_part(part, view);
     if (options_.level >= ValidationLevel::deep && runtime_.team->leads()) {
