@@ -145,7 +145,7 @@ CopyPlan plan_folder(const WriteJob& job) {
     const std::vector<const Entry*> tensors = safetensors::writable_tensors(job, Purpose::tensors);
     warn_of_unloadable(job, tensors, base->output_names.library);
     CopyPlan plan = plan_weights(job, tensors, base->output_names);
-    plan.append(plan.add_file(kModelConfig),
+    plan.append(plan.add_file(base->output_names.library == Library::peft ? kAdapterConfig : kModelConfig),
                 config_for_weights(job.state_dict(), cast_of(job.options), *base));
     add_exported(
         plan, job,

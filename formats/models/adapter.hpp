@@ -11,7 +11,8 @@ namespace shardkit::models {
                                                        const ModelRequest& request);
 
 /// The whole model with the adapter in `selected` merged into it, under the names that it has in
-/// memory. What `selected` lacks comes from `base`. Nothing if it holds no adapter.
+/// memory. What `selected` lacks comes from `base`. Nothing if it holds no adapter. If the adapter
+/// unties the output layer, base_model_of() the result is the base that must take the place of this.
 [[nodiscard]] std::optional<StateDict> merge_adapter(const StateDict& selected,
                                                      const hugging_face::BaseModel& base,
                                                      const ModelRequest& request,

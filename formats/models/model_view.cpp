@@ -67,6 +67,10 @@ StateDict view_as_model(const StateDict& selected, const ModelRequest& request) 
   ModelSettings settings = read_settings(extras->base->config, request);
   Accounts accounts(notes);
   std::optional<StateDict> plain = merge_adapter(selected, *extras->base, request, accounts);
+  if (const BaseModel* untied = plain ? hugging_face::base_model_of(*plain) : nullptr) {
+    extras->base = std::make_shared<BaseModel>(*untied);
+    settings.config = untied->config;
+  }
   if (!plain) plain = dequantize(selected, settings.config, options.dequantize_to);
   const StateDict& source = plain ? *plain : selected;
   if (!extras->mapping && (!settings.args.is_null() || has_framework_names(source))) {

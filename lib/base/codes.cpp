@@ -172,7 +172,7 @@ constexpr std::array kCodeRows = {
          "--exclude"),
     loss(Code::unused_flag, "unused-flag", "`shardkit inspect` lists the keys"),
     loss(Code::unplaced, "unplaced", "--exclude leaves out the keys that the model does without"),
-    loss(Code::unmerged_adapter, "unmerged-adapter", "merge the adapter with PEFT"),
+    loss(Code::unmerged_adapter, "unmerged-adapter", "merge the adapter into its base with --model"),
     loss(Code::lacks_keys, "lacks-keys",
          "if one is a tied weight or a master weight, add it with --copy"),
     loss(Code::guessed_groups, "guessed-groups", "`convert --to dcp` needs no such names"),

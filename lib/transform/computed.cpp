@@ -22,6 +22,25 @@ class SameElements final : public Computation {
   }
 };
 
+class WiderElements final : public Computation {
+ public:
+  WiderElements(DType from, DType to) : from_(from), to_(to) {}
+
+  [[nodiscard]] int64_t scratch_bytes(const Grid& wanted) const override {
+    return volume(wanted.sizes) * element_bytes(from_);
+  }
+
+  void fill(const Grid& wanted, const ReadInput& read, std::span<char> scratch,
+            char* out) const override {
+    read(0, wanted, scratch.data());
+    cast_elements(from_, view_of(scratch.first(scratch_bytes(wanted))), to_, out);
+  }
+
+ private:
+  DType from_;
+  DType to_;
+};
+
 class ZeroElements final : public Computation {
  public:
   explicit ZeroElements(DType dtype) : dtype_(dtype) {}
@@ -195,6 +214,19 @@ std::vector<Entry> both_inputs(Entry first, Entry second) {
 }
 
 }  // namespace
+
+Entry in_place_of_first_input(StateDictBuilder& builder, ComputedRecord record) {
+  Entry entry = successor_of(record.inputs.at(0), record.dtype, record.shape);
+  return viewing(builder, std::move(entry), std::move(record));
+}
+
+Entry widened(StateDictBuilder& builder, Entry input, DType dtype) {
+  ComputedRecord record{.dtype = dtype,
+                        .shape = input.shape,
+                        .computation = std::make_shared<WiderElements>(input.dtype, dtype)};
+  record.inputs.push_back(std::move(input));
+  return in_place_of_first_input(builder, std::move(record));
+}
 
 Entry reshaped(StateDictBuilder& builder, Entry input, Shape shape) {
   require_plain_tensor(input, "reshaped");

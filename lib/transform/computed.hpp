@@ -10,6 +10,12 @@
 
 namespace shardkit {
 
+/// All of a record that the caller has set up.
+[[nodiscard]] Entry in_place_of_first_input(StateDictBuilder& builder, ComputedRecord record);
+
+/// The elements of `input` in a castable `dtype` that is at least as wide, and so holds them all.
+[[nodiscard]] Entry widened(StateDictBuilder& builder, Entry input, DType dtype);
+
 /// The elements of `input`, in row-major order, under another shape.
 [[nodiscard]] Entry reshaped(StateDictBuilder& builder, Entry input, Shape shape);
 

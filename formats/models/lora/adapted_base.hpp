@@ -1,0 +1,43 @@
+/// The base model's tensors, as an adapter names them.
+#pragma once
+
+#include <map>
+
+#include "formats/hugging_face/base_model.hpp"
+#include "formats/models/lora/adapter_state.hpp"
+#include "lib/state_dict/builder.hpp"
+
+namespace shardkit::models {
+
+using TensorsByName = std::map<std::string, Entry, std::less<>>;
+
+/// A job's class may have a head around the body that the base's files hold, or the other way
+/// round. Then the names of one have the body's prefix, and those of the other do not.
+struct BodyPrefix {
+  std::string removed;
+  std::string added;
+
+  /// The name that `tensors` has, or would have, for one of the adapter's.
+  [[nodiscard]] std::string name_in(const TensorsByName& tensors, const std::string& name) const;
+};
+
+struct AdaptedBase {
+  /// Dequantized where that can be done. It is empty if the base is only a config.
+  TensorsByName tensors;
+  BodyPrefix prefix;
+};
+
+/// Adds the storage of the base's weights to `builder`. Throws DamagedError if their index is wrong.
+[[nodiscard]] AdaptedBase adopt_base(const hugging_face::BaseModel& base, const AdapterState& state,
+                                     const ModelRequest& request, StateDictBuilder& builder);
+
+/// The embedding among `tensors` that the config ties the tensor `head` to.
+[[nodiscard]] std::optional<std::string> find_tied_embedding(const Json& config,
+                                                             const TensorsByName& tensors,
+                                                             const std::string& head);
+
+/// The base as it would be if `head` were not tied. Its weights get only the shape of that tensor.
+[[nodiscard]] hugging_face::BaseModel with_own_head(hugging_face::BaseModel base,
+                                                    const Entry& head);
+
+}  // namespace shardkit::models

@@ -1,0 +1,297 @@
+// The model that an adapter and its base make together.
+#include <algorithm>
+#include <set>
+
+#include "formats/models/adapter.hpp"
+#include "formats/models/architecture.hpp"
+#include "formats/models/dequantize.hpp"
+#include "formats/models/lora/adapted_base.hpp"
+#include "formats/models/lora/mergeable.hpp"
+#include "formats/models/value_checks.hpp"
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
+#include "lib/format/entry_roles.hpp"
+#include "lib/numeric/cast.hpp"
+#include "lib/transform/computed.hpp"
+#include "lib/transform/low_rank_update.hpp"
+#include "lib/transform/select.hpp"
+
+namespace shardkit::models {
+namespace {
+
+class AdapterMerger {
+ public:
+  AdapterMerger(const StateDict& source, const hugging_face::BaseModel& base,
+                const ModelRequest& request, Accounts& accounts)
+      : source_(source),
+        base_(base),
+        request_(request),
+        accounts_(accounts),
+        state_(read_adapter_state(source, request)),
+        builder_(StateDictBuilder::sharing_storage_of(source)),
+        updater_(builder_, request.runtime) {}
+
+  StateDict run() && {
+    require_mergeable(state_);
+    take_tensors();
+    settle_tied_head();
+    require_no_other_ties();
+    // Each update looks at its neighbours as they were, so none is put in place before all are made.
+    TensorsByName merged;
+    for (const auto& [name, module] : modules_) merged.emplace(name, merge(name, *module));
+    widen_the_like_of(merged);
+    for (auto& [name, entry] : merged) tensors_.at(name) = std::move(entry);
+
+    accounts_.sort_the_rest(source_, used_, request_.runtime);
+    const auto is_used = [&](const std::string& key) { return used_.contains(source_.find(key)); };
+    builder_.keep_findings_of(select_keys(source_, is_used));
+    builder_.set_empty_containers({});
+    std::vector<std::string> names;
+    for (const auto& tensor : tensors_) names.push_back(tensor.first);
+    std::ranges::sort(names, natural_less);
+    for (const std::string& name : names) {
+      Entry& entry = tensors_.at(name);
+      entry.rename(name, {});
+      builder_.add_entry(std::move(entry));
+    }
+    return std::move(builder_).finish();
+  }
+
+ private:
+  using Module = std::pair<const std::string, AdaptedModule>;
+
+  /// The job's own tensors count before the base's, and its trained copies before both.
+  void take_tensors() {
+    extras_ = std::make_shared<hugging_face::ModelExtras>();
+    builder_.origin().extras = extras_;
+    AdaptedBase base = adopt_base(base_, state_, request_, builder_);
+    for (const Module& module : state_.modules) {
+      modules_[base.prefix.name_in(base.tensors, module.first + ".weight")] = &module;
+    }
+    tensors_ = base.tensors;
+    for (const PeftTensor& tensor : state_.tensors) {
+      used_.insert(tensor.entry);
+      if (tensor.key.model_key.empty()) continue;
+      const std::string name = base.prefix.name_in(base.tensors, tensor.key.model_key);
+      (state_.is_saved_whole(tensor) ? saved_ : own_)[name] = tensor.entry;
+    }
+    for (const auto& [name, entry] : own_) tensors_.insert_or_assign(name, *entry);
+    frozen_ = tensors_;
+    for (const auto& [name, entry] : saved_) {
+      if (own_.contains(name)) leave_out_own(name, "a trained copy takes their place");
+      tensors_.insert_or_assign(name, *entry);
+    }
+    embedding_ = find_tied_embedding(base_.config, base_.weights ? base.tensors : tensors_, head_);
+  }
+
+  void leave_out_own(const std::string& name, std::string_view reason) {
+    if (own_.contains(name)) accounts_.leave_out(*own_.at(name), reason);
+  }
+
+  [[nodiscard]] bool is_trained(const std::string& name) const {
+    return saved_.contains(name) || modules_.contains(name);
+  }
+
+  /// An adapter on only one of two tied layers, or a trained copy of one, leaves the other as it
+  /// was. The model is then no longer tied.
+  void settle_tied_head() {
+    if (!embedding_) return;
+    const std::string& embedding = *embedding_;
+    const bool keeps_tie = state_.config.setting("ensure_weight_tying") == true;
+    if (keeps_tie && is_trained(embedding) && saved_.contains(head_) == saved_.contains(embedding)) {
+      // The head's factors are then the embedding's, transposed.
+      modules_.erase(head_);
+    }
+    const bool follows_embedding = keeps_tie && is_trained(embedding) && !is_trained(head_);
+    if (!own_.contains(head_) && !saved_.contains(head_)) {
+      const Entry& table = (frozen_.contains(embedding) ? frozen_ : tensors_).at(embedding);
+      tensors_.insert_or_assign(head_, table.copied_to(head_, {}));
+      if (!is_trained(embedding) && !is_trained(head_)) return drop_head();
+    }
+    const bool has_factors = modules_.contains(head_) || modules_.contains(embedding);
+    if (follows_embedding ||
+        (!has_factors && have_same_bits(builder_.so_far(), tensors_.at(head_),
+                                        tensors_.at(embedding), request_.runtime))) {
+      return drop_head();
+    }
+    // Frozen tensors that differ are no work of the adapter, so the config is not the job's.
+    if (!is_trained(embedding) && !is_trained(head_)) return;
+    Entry head = tensors_.at(head_);
+    head.rename(head_, {});
+    extras_->base = std::make_shared<hugging_face::BaseModel>(with_own_head(base_, head));
+  }
+
+  void drop_head() {
+    leave_out_own(head_, kTiedCopies);
+    if (saved_.contains(head_)) accounts_.leave_out(*saved_.at(head_), kTiedCopies);
+    tensors_.erase(head_);
+  }
+
+  /// Only the tie of the output layer to the embedding can be undone in the config.
+  void require_no_other_ties() const {
+    const std::optional<Architecture> architecture = Architecture::of(base_.config);
+    if (!architecture) return;
+    for (const auto& [name, module] : modules_) {
+      const std::optional<std::string> tied = architecture->tied_to(name);
+      const bool is_settled = embedding_ && (name == head_ || name == *embedding_);
+      if (is_settled || (!tied && !(module->second.is_embedding && is_tied_table(name)))) continue;
+      throw_cannot_run(
+          "{} is tied to another weight, which the adapter does not change; no merged model can "
+          "hold both, so leave out --model to export the adapter",
+          quote(name));
+    }
+  }
+
+  [[nodiscard]] bool is_tied_table(const std::string& name) const {
+    const Json config = with_defaults(base_.config);
+    const auto table = tensors_.find(name);
+    return config.value("tie_word_embeddings", Json()) == true && table != tensors_.end() &&
+           !table->second.shape.empty() &&
+           config.value("vocab_size", Json()) == table->second.shape[0];
+  }
+
+  [[nodiscard]] const Entry& weights_to_adapt(const std::string& name) const {
+    const auto found = tensors_.find(name);
+    const bool is_quantized = base_.config.contains("quantization_config");
+    if (found == tensors_.end() && !base_.weights) {
+      throw_cannot_run("the checkpoint lacks {}, and {} comes without a whole set of weights to take it from; "
+                       "give --model the folder of the base model",
+                       quote(name), printable(base_.config_path));
+    }
+    if (found == tensors_.end()) {
+      throw_cannot_run("the adapter is for {}, which the model of {} lacks; {}", quote(name),
+                       printable(base_.config_path),
+                       is_quantized ? "it is quantized, so give --model the unquantized one"
+                                    : "it was most likely trained on another model");
+    }
+    if (!is_castable(found->second.dtype)) {
+      throw_cannot_run("{} is quantized as {}, and no adapter is merged into that; {}", quote(name),
+                       dtype_name(found->second.dtype),
+                       own_.contains(name)
+                           ? "take it from the base with --exclude '*.base_layer.weight*'"
+                           : "give --model the unquantized model");
+    }
+    if (!own_.contains(name)) require_unchanged_base(state_.config);
+    return found->second;
+  }
+
+  /// PEFT goes by the class of a layer, and saves in fan_in_fan_out only what it found last. So a
+  /// square layer follows those beside it whose shapes tell, and only then the config.
+  [[nodiscard]] bool is_stored_transposed(const std::string& name, const Module& module) const {
+    if (module.second.is_embedding) return true;
+    const Shape& shape = tensors_.at(name).shape;
+    if (shape.size() != 2) return false;
+    if (shape[0] != shape[1]) return shape[0] != module.second.b->shape[0];
+    const std::string parent = std::string(module_of(module_of(name))) + ".";
+    for (auto other = tensors_.lower_bound(parent);
+         other != tensors_.end() && other->first.starts_with(parent); ++other) {
+      const Shape& sizes = other->second.shape;
+      if (sizes.size() != 2 || sizes[0] == sizes[1]) continue;
+      const auto bias = tensors_.find(std::string(module_of(other->first)) + ".bias");
+      if (bias != tensors_.end()) return bias->second.shape == Shape{sizes[1]};
+      const auto adapted = modules_.find(other->first);
+      if (adapted != modules_.end() && !adapted->second->second.is_embedding) {
+        return sizes[0] != adapted->second->second.b->shape[0];
+      }
+    }
+    return state_.config.setting("fan_in_fan_out") == true;
+  }
+
+  /// A narrowing by --dtype is left to the writer, which counts the values that it loses.
+  [[nodiscard]] DType dtype_of_sum(DType stored) const {
+    const DType asked = request_.options.dequantize_to.value_or(stored);
+    if (asked == stored) return stored;
+    return asked == DType::float64 || stored == DType::float64 ? DType::float64 : DType::float32;
+  }
+
+  Entry with_shape(const Entry& entry, const Shape& shape) {
+    return entry.shape == shape ? entry : reshaped(builder_, entry, shape);
+  }
+
+  Entry merge(const std::string& name, const Module& module) {
+    const Entry& weights = weights_to_adapt(name);
+    const AdaptedModule& factors = module.second;
+    const int64_t rank = factors.a->shape[0];
+    const int64_t inputs = volume(factors.a->shape) / rank;
+    const int64_t outputs = factors.b->shape[0];
+    LowRankUpdate update{.scale = state_.config.scale_of(module.first),
+                         .is_transposed = is_stored_transposed(name, module)};
+    // A convolution is a matrix whose rows have the shape of those of A.
+    Shape product = factors.a->shape;
+    product[0] = outputs;
+    if (update.is_transposed) std::ranges::reverse(product);
+    if (product != weights.shape || volume(factors.b->shape) != outputs * rank ||
+        (factors.magnitude != nullptr && volume(factors.magnitude->shape) != outputs)) {
+      throw_cannot_run(
+          "{} is {}, and its adapter's factors {} and {} do not fit that; the adapter was most "
+          "likely trained on another model, or with added tokens",
+          quote(name), format_shape(weights.shape), format_shape(factors.a->shape),
+          format_shape(factors.b->shape));
+    }
+    for (const Entry* input : {factors.a, factors.b, factors.magnitude}) {
+      if (input == nullptr || is_castable(input->dtype)) continue;
+      throw_cannot_run("{} cannot be merged: it is {}", quote(input->key), describe_entry(*input));
+    }
+    update.weights = update.is_transposed ? weights : with_shape(weights, {outputs, inputs});
+    update.a = with_shape(*factors.a, {rank, inputs});
+    update.b = with_shape(*factors.b, {outputs, rank});
+    if (factors.magnitude != nullptr) update.lengths = with_shape(*factors.magnitude, {outputs});
+    return with_shape(updater_.updated(update, dtype_of_sum(weights.dtype)), weights.shape);
+  }
+
+  /// A mapping may join a merged weight with its neighbours, so they must keep one dtype.
+  void widen_the_like_of(const TensorsByName& merged) {
+    std::set<std::pair<std::string, DType>> kinds;
+    const auto kind_of = [&](const std::string& name) {
+      return std::pair(std::string(module_of(module_of(name))), tensors_.at(name).dtype);
+    };
+    for (const auto& [name, entry] : merged) {
+      if (entry.dtype != tensors_.at(name).dtype) kinds.insert(kind_of(name));
+    }
+    for (auto& [name, entry] : tensors_) {
+      if (merged.contains(name) || entry.shape.size() < 2 || !kinds.contains(kind_of(name))) continue;
+      entry = widened(builder_, entry, dtype_of_sum(entry.dtype));
+    }
+  }
+
+  const StateDict& source_;
+  const hugging_face::BaseModel& base_;
+  const ModelRequest& request_;
+  Accounts& accounts_;
+  AdapterState state_;
+  StateDictBuilder builder_;
+  LowRankUpdater updater_;
+  std::shared_ptr<hugging_face::ModelExtras> extras_;
+  std::set<const Entry*> used_;
+
+  // All of these go by the names that the base has for its tensors.
+  TensorsByName tensors_;                         ///< The model, as far as it is made.
+  TensorsByName frozen_;                          ///< The model without its trained copies.
+  std::map<std::string, const Entry*> own_;       ///< The tensors of the base that the job saved.
+  std::map<std::string, const Entry*> saved_;     ///< The trained copies of `modules_to_save`.
+  std::map<std::string, const Module*> modules_;  ///< The modules that are adapted.
+  const std::string head_ = std::string(kOutputLayer) + ".weight";
+  std::optional<std::string> embedding_;  ///< What the head is tied to.
+};
+
+}  // namespace
+
+std::optional<StateDict> merge_adapter(const StateDict& selected,
+                                       const hugging_face::BaseModel& base,
+                                       const ModelRequest& request, Accounts& accounts) {
+  if (!has_lora_factors(selected)) {
+    const bool may_be_adapter = has_peft_prefix(selected) || selected.find("prompt_embeddings") != nullptr;
+    const auto config = may_be_adapter ? find_adapter_config(request) : std::nullopt;
+    if (config && !config->is_lora()) refuse_other_kind(*config);
+    return std::nullopt;
+  }
+  // Some models have LoRA layers of their own, which a job trains as it does any other.
+  if (base.weights && has_lora_factors(*base.weights) && !has_peft_prefix(selected)) {
+    return std::nullopt;
+  }
+  const std::optional<StateDict> plain =
+      dequantize(selected, base.config, request.options.dequantize_to);
+  return AdapterMerger(plain ? *plain : selected, base, request, accounts).run();
+}
+
+}  // namespace shardkit::models

@@ -1,0 +1,196 @@
+#include "formats/models/lora/adapter_state.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include "formats/hugging_face/file_names.hpp"
+#include "formats/models/weights.hpp"
+#include "lib/base/keys.hpp"
+#include "lib/base/text.hpp"
+#include "lib/check/index_check.hpp"
+#include "lib/transform/select.hpp"
+
+namespace shardkit::models {
+namespace {
+
+constexpr std::string_view kUsualAdapter = "default";
+/// Where verl saved an adapter's config before it had a file of its own for the settings.
+constexpr const char* kVerlAdapterFolder = "lora_adapter";
+
+/// Where kPeftPrefix starts in a key, or npos.
+size_t find_peft_prefix(const std::string& key) {
+  return ("." + key).find("." + std::string(kPeftPrefix));
+}
+
+/// What comes before the name of a factor's module. An adapter that was put into a model without
+/// PEFT's wrapper shows that only by the dict that it is in, and by a wrapper for data parallelism.
+std::string prefix_of_model(const Weight& factor) {
+  const size_t start = find_peft_prefix(factor.name);
+  if (start != std::string::npos) return factor.name.substr(0, start + kPeftPrefix.size());
+  NestingPath dict = factor.entry->unpack_path();
+  if (!dict.empty()) dict.pop_back();
+  std::string prefix = dict.empty() ? "" : join_path(dict) + ".";
+  if (!factor.name.starts_with(prefix)) prefix.clear();
+  return factor.name.starts_with(prefix + "module.") ? prefix + "module." : prefix;
+}
+
+std::string choose_adapted_model(std::span<const Weight> weights, const std::string& path) {
+  std::set<std::string> prefixes;
+  for (const Weight& weight : weights) {
+    if (parse_lora_key(weight.name).is_factor()) prefixes.insert(prefix_of_model(weight));
+  }
+  if (std::ranges::any_of(prefixes, names_primary_copy)) {
+    std::erase_if(prefixes, [](const std::string& prefix) { return !names_primary_copy(prefix); });
+  }
+  if (prefixes.size() != 1) {
+    throw_cannot_run("{} holds adapters of several models, under {}; choose one with --include {}",
+                     printable(path), printable(join(prefixes, " and ")),
+                     quote(*prefixes.rbegin() + "*"));
+  }
+  return *prefixes.begin();
+}
+
+std::string name_of_only_adapter(std::span<const PeftTensor> tensors, const std::string& path) {
+  std::set<std::string> names;
+  for (const PeftTensor& tensor : tensors) {
+    if (tensor.key.is_factor() || tensor.key.tensor == LoraTensor::saved) {
+      names.insert(tensor.key.adapter);
+    }
+  }
+  if (names.size() > 1) {
+    throw_cannot_run(
+        "{} holds the adapters {}; choose one with --include {}, or leave the others out with "
+        "--exclude",
+        printable(path), printable(join(names, " and ")), quote("*." + *names.rbegin() + "*"));
+  }
+  return names.empty() ? "" : *names.begin();
+}
+
+std::optional<AdapterConfig> config_in_subfolder(const StateDict& stored, const std::string& name) {
+  const Origin& origin = stored.origin();
+  if (origin.is_single_file || name.find('/') != std::string::npos) return std::nullopt;
+  const DataFile file{hugging_face::kAdapterConfig,
+                      origin.folder.open(name + "/" + hugging_face::kAdapterConfig)};
+  return AdapterConfig::find({&file, 1});
+}
+
+bool has_usual_adapter(const StateDict& stored) {
+  return std::ranges::any_of(stored.entries(), [](const Entry& entry) {
+    return parse_lora_key(entry.key).adapter == kUsualAdapter;
+  });
+}
+
+void require_whole_module(const std::string& name, const AdaptedModule& module,
+                          const AdapterConfig& config) {
+  if (module.a == nullptr || module.b == nullptr) {
+    throw_cannot_run("the adapter lacks lora_{} of {}, which was left out or never saved",
+                     module.a == nullptr ? 'A' : 'B', quote(name));
+  }
+  const int64_t rank = config.rank_of(name);
+  const Shape& a = module.a->shape;
+  const Shape& b = module.b->shape;
+  // PEFT stacks the factors of packed experts, and block-diagonal ones have fewer columns.
+  const auto is_set = [&](const char* setting) { return !config.setting(setting).empty(); };
+  const bool has_own_shapes = is_set("target_parameters") || is_set("use_bdlora");
+  if (a.size() < 2 || b.size() < 2 || volume(a) == 0 || volume(b) == 0) {
+    throw_cannot_run(
+        "the factors of {} are {} and {}, which are no matrices; a sharded job has most likely "
+        "saved its adapter without gathering it, so name the folder of its shards",
+        quote(name), format_shape(a), format_shape(b));
+  }
+  if (!has_own_shapes && (a[0] != rank || b[1] != rank)) {
+    throw_cannot_run(
+        "{} gives {} the rank {}, but its factors are {} and {}; either the config is of another "
+        "job, or the tensors are only one rank's shards",
+        printable(config.path()), quote(name), rank, format_shape(a), format_shape(b));
+  }
+  if (config.alpha_of(name) == 0 && config.setting("lora_alpha") == 0) {
+    throw_cannot_run("{} has a lora_alpha of 0, which turns the adapter off; put the job's there",
+                     printable(config.path()));
+  }
+}
+
+void gather_modules(AdapterState& state) {
+  for (const auto& [key, entry] : state.tensors) {
+    if (!key.is_factor() && key.tensor != LoraTensor::magnitude) continue;
+    AdaptedModule& module = state.modules[key.module];
+    module.is_embedding |= key.is_of_embedding;
+    if (key.is_factor()) {
+      (key.tensor == LoraTensor::a ? module.a : module.b) = entry;
+    } else {
+      module.magnitude = entry;
+    }
+  }
+  for (const auto& [name, module] : state.modules) require_whole_module(name, module, state.config);
+}
+
+}  // namespace
+
+bool has_lora_factors(const StateDict& state_dict) {
+  // Most state dicts have no adapter, and some have a million keys.
+  const auto may_be_factor = [](const Entry& entry) {
+    return entry.key.find("lora_") != std::string::npos;
+  };
+  return std::ranges::any_of(state_dict.entries(), may_be_factor) &&
+         std::ranges::any_of(possible_weights(state_dict), [](const Weight& weight) {
+           return parse_lora_key(weight.name).is_factor();
+         });
+}
+
+bool has_peft_prefix(const StateDict& state_dict) {
+  return std::ranges::any_of(state_dict.entries(), [](const Entry& entry) {
+    return entry.key.find(kPeftPrefix) != std::string::npos;
+  });
+}
+
+std::optional<AdapterConfig> find_adapter_config(const ModelRequest& request,
+                                                 const std::string& adapter) {
+  if (!adapter.empty() && adapter != kUsualAdapter) {
+    // PEFT saves the config of each further adapter in a folder with its name.
+    if (auto config = config_in_subfolder(request.stored, adapter)) return config;
+    if (has_usual_adapter(request.stored)) return std::nullopt;
+  }
+  if (auto config = AdapterConfig::find(request.own_files)) return config;
+  return adapter.empty() ? std::nullopt : config_in_subfolder(request.stored, kVerlAdapterFolder);
+}
+
+AdapterState read_adapter_state(const StateDict& selected, const ModelRequest& request) {
+  const std::vector<Weight> weights = possible_weights(selected);
+  const std::string prefix = choose_adapted_model(weights, selected.path());
+  std::vector<PeftTensor> tensors;
+  std::set<std::string_view> keys;
+  for (const Weight& weight : weights) {
+    if (!weight.name.starts_with(prefix)) continue;
+    tensors.push_back({parse_lora_key(weight.name.substr(prefix.size())), weight.entry});
+    keys.insert(weight.entry->key);
+  }
+  // What was lost with a file would otherwise pass for a module that the job did not adapt.
+  const auto is_of_model = [&](const std::string& key) {
+    return keys.contains(key) || selected.find(key) == nullptr;
+  };
+  check_index(select_keys(selected, is_of_model), request.runtime).require_no_errors();
+
+  const std::string name = name_of_only_adapter(tensors, selected.path());
+  std::optional<AdapterConfig> config = find_adapter_config(request, name);
+  if (!config) {
+    const bool is_further = !name.empty() && name != kUsualAdapter;
+    throw_cannot_run(
+        "{} holds a LoRA adapter, but not the alpha that scales it; put the job's "
+        "{} in {}, with at least {}",
+        printable(selected.path()), hugging_face::kAdapterConfig,
+        printable(is_further ? selected.origin().folder.path_of(name)
+                             : selected.origin().folder.path()),
+        R"("peft_type": "LORA", "r", "lora_alpha" and "target_modules")");
+  }
+  if (!config->is_lora()) refuse_other_kind(*config);
+  AdapterState state{std::move(*config), std::move(tensors), {}};
+  gather_modules(state);
+  return state;
+}
+
+void refuse_other_kind(const AdapterConfig& config) {
+  throw_cannot_run("the peft_type of {} is {}, and only LORA adapters are exported or merged here",
+                   printable(config.path()), shorten(dump_json(config.setting("peft_type")), 40));
+}
+
+}  // namespace shardkit::models

@@ -1,0 +1,58 @@
+/// Finding the one PEFT model among the keys of a state dict, and the config that goes with it.
+#pragma once
+
+#include <map>
+
+#include "formats/models/lora/adapter_config.hpp"
+#include "formats/models/lora/adapter_keys.hpp"
+#include "lib/format/registry.hpp"
+
+namespace shardkit::models {
+
+/// A tensor of the PEFT model. The key that was parsed starts with the name of a module.
+struct PeftTensor {
+  LoraKey key;
+  const Entry* entry = nullptr;
+};
+
+struct AdaptedModule {
+  const Entry* a = nullptr;
+  const Entry* b = nullptr;
+  const Entry* magnitude = nullptr;
+  bool is_embedding = false;
+};
+
+struct AdapterState {
+  AdapterConfig config;
+  std::vector<PeftTensor> tensors;
+  /// Each has both factors, and their rank is the config's.
+  std::map<std::string, AdaptedModule> modules;
+
+  /// Whether the tensor is the trained copy of one of `modules_to_save`.
+  [[nodiscard]] bool is_saved_whole(const PeftTensor& tensor) const {
+    return tensor.key.tensor == LoraTensor::saved ||
+           (tensor.key.tensor == LoraTensor::plain && config.saves_whole(tensor.key.model_key));
+  }
+};
+
+/// The name that transformers gives the output layer of nearly every language model.
+constexpr std::string_view kOutputLayer = "lm_head";
+
+[[nodiscard]] bool has_lora_factors(const StateDict& state_dict);
+
+/// Whether any key shows that PEFT's own wrapper held the model.
+[[nodiscard]] bool has_peft_prefix(const StateDict& state_dict);
+
+/// The config of the adapter with this name, or of the only one, wherever its job keeps it.
+[[nodiscard]] std::optional<AdapterConfig> find_adapter_config(const ModelRequest& request,
+                                                               const std::string& adapter = {});
+
+/// Requires has_lora_factors(). Throws Error unless there is one whole LoRA adapter whose settings
+/// are known. The result points into `selected`.
+[[nodiscard]] AdapterState read_adapter_state(const StateDict& selected,
+                                              const ModelRequest& request);
+
+/// Throws Error, which names the kind, for an adapter that is no LoRA.
+[[noreturn]] void refuse_other_kind(const AdapterConfig& config);
+
+}  // namespace shardkit::models
