@@ -103,5 +103,5 @@ set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
 set(CPACK_DEBIAN_PACKAGE_RECOMMENDS ca-certificates)
 # For shardkit-mpi, and for programs that link the library.
 set(CPACK_DEBIAN_PACKAGE_SUGGESTS
-    "openmpi-bin, libcurl4-openssl-dev, libdeflate-dev, libfmt-dev, libpcre2-dev, libpugixml-dev, libssl-dev, libzstd-dev, pkg-config, zlib1g-dev")
+    "openmpi-bin, libcurl4-openssl-dev, libdeflate-dev, libfmt-dev, libpcre2-dev, libpugixml-dev, libssl-dev, libyaml-dev, libzstd-dev, pkg-config, zlib1g-dev")
 include(CPack)

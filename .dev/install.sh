@@ -3,12 +3,12 @@
 
 APT_BUILD=(g++ cmake ninja-build pkgconf libcli11-dev nlohmann-json3-dev libzstd-dev
   libdeflate-dev zlib1g-dev libfmt-dev libssl-dev libcurl4-openssl-dev libpugixml-dev
-  libpcre2-dev libopenmpi-dev doctest-dev librapidcheck-dev)
+  libpcre2-dev libyaml-dev libopenmpi-dev doctest-dev librapidcheck-dev)
 APT_TEST=(ca-certificates python3-venv openmpi-bin mandoc zsh fish)
 # The old sysroot lets the programs run on hosts as old as RHEL 8.
 CONDA_TOOLCHAIN=(gcc gxx "sysroot_linux-$(uname -m | sed s/x86_//)=2.28" cmake ninja pkg-config cli11
-  nlohmann_json zstd libdeflate zlib fmt openssl libcurl pugixml pcre2 openmpi doctest rapidcheck
-  zsh fish)
+  nlohmann_json zstd libdeflate zlib fmt openssl libcurl pugixml pcre2 yaml openmpi doctest
+  rapidcheck zsh fish)
 PYTHON_PACKAGES=(pytest pytest-xdist numpy safetensors zstandard boto3)
 TORCH_VERSION=2.14.1
 ENVIRONMENTS=${XDG_CACHE_HOME:-$HOME/.cache}/shardkit

@@ -7,7 +7,8 @@
 
 PORTABLE=$PWD/build/portable
 PORTABLE_TAG=manylinux_2_28_x86_64
-STATIC_PACKAGES=(libzstd-dev libdeflate-dev zlib1g-dev libssl-dev libpugixml-dev libpcre2-dev)
+STATIC_PACKAGES=(libzstd-dev libdeflate-dev zlib1g-dev libssl-dev libpugixml-dev libpcre2-dev
+  libyaml-dev)
 
 use_portable_compiler() {
   local folder

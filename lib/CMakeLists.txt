@@ -25,6 +25,7 @@ find_package(ZLIB REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(shardkit_codecs REQUIRED IMPORTED_TARGET libzstd libdeflate)
 pkg_check_modules(shardkit_pcre2 REQUIRED IMPORTED_TARGET libpcre2-8)
+pkg_check_modules(shardkit_yaml REQUIRED IMPORTED_TARGET yaml-0.1)
 
 # What code needs that includes the library's own headers: the library, the programs and the tests.
 add_library(shardkit_internals INTERFACE)
@@ -33,7 +34,8 @@ target_compile_definitions(shardkit_internals INTERFACE SHARDKIT_VERSION="${PROJ
 target_link_libraries(shardkit_internals INTERFACE ${fmt_library} nlohmann_json::nlohmann_json Threads::Threads)
 target_link_libraries(
   shardkit PRIVATE $<BUILD_INTERFACE:shardkit_internals> ${fmt_library} OpenSSL::Crypto
-                   PkgConfig::shardkit_codecs PkgConfig::shardkit_pcre2 Threads::Threads ZLIB::ZLIB)
+                   PkgConfig::shardkit_codecs PkgConfig::shardkit_pcre2 PkgConfig::shardkit_yaml
+                   Threads::Threads ZLIB::ZLIB)
 
 set(SHARDKIT_WITH_S3 OFF)
 if(SHARDKIT_S3)

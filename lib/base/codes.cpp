@@ -177,6 +177,9 @@ constexpr std::array kCodeRows = {
          "if one is a tied weight or a master weight, add it with --copy"),
     loss(Code::guessed_groups, "guessed-groups", "`convert --to dcp` needs no such names"),
     loss(Code::outside_link, "outside-link", "put a copy in the link's place, or remove the link"),
+    loss(Code::unmapped_setting, "unmapped-setting",
+         "if the model has such a setting, compare the two in a check of your own --mapping"),
+    note(Code::unknown_setting, "unknown-setting", Level::opening),
 };
 
 /// The rows in the order of the enum, so that a Code is a position.

@@ -80,6 +80,8 @@ enum class Code : std::uint8_t {
   lacks_keys,
   guessed_groups,
   outside_link,
+  unmapped_setting,
+  unknown_setting,
 };
 
 /// Returns `details` with the code's name and severity.

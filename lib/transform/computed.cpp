@@ -256,8 +256,9 @@ Entry dequantized_blocks(StateDictBuilder& builder, Entry weights, Entry scales,
   Shape block_counts = weights.shape;
   block_counts[ndim - 2] = ceil_div(block_counts[ndim - 2], block[0]);
   block_counts[ndim - 1] = ceil_div(block_counts[ndim - 1], block[1]);
-  const bool is_scale_type = scales.dtype == DType::float8_e8m0fnu ||
-                             (is_castable(scales.dtype) && scales.dtype != DType::float64);
+  const DType scale_type = scales.dtype == DType::uint8 ? DType::float8_e8m0fnu : scales.dtype;
+  const bool is_scale_type = scale_type == DType::float8_e8m0fnu ||
+                             (is_castable(scale_type) && scale_type != DType::float64);
   if (!scales.is_tensor || !is_scale_type || scales.shape != block_counts) {
     throw_cannot_run(
         "{} cannot be dequantised: in blocks of {} it needs {} scales of float32, bfloat16, "
@@ -267,7 +268,7 @@ Entry dequantized_blocks(StateDictBuilder& builder, Entry weights, Entry scales,
   }
   Entry entry = successor_of(weights, dtype, weights.shape);
   const ScaledBlocks::Types types{
-      .weights = weights.dtype, .scales = scales.dtype, .result = dtype};
+      .weights = weights.dtype, .scales = scale_type, .result = dtype};
   ComputedRecord record{.dtype = dtype,
                         .shape = entry.shape,
                         .inputs = both_inputs(std::move(weights), std::move(scales)),

@@ -20,8 +20,9 @@ namespace shardkit {
 [[nodiscard]] Entry reshaped(StateDictBuilder& builder, Entry input, Shape shape);
 
 /// The last two dims of the float8 `weights` are cut in blocks of `block`, of which the last may be
-/// partial. `scales` has a factor for each, in float32, bfloat16, float16 or float8_e8m0fnu. The
-/// product is taken in float32, and rounded once to the castable `dtype`.
+/// partial. `scales` has a factor for each, in float32, bfloat16, float16 or float8_e8m0fnu, whose
+/// bits may be stored as uint8. The product is taken in float32, and rounded once to the castable
+/// `dtype`.
 [[nodiscard]] Entry dequantized_blocks(StateDictBuilder& builder, Entry weights, Entry scales,
                                        Shape block, DType dtype);
 
