@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <array>
 
+#include "formats/hugging_face/config.hpp"
 #include "formats/hugging_face/hugging_face.hpp"
 #include "formats/safetensors/safetensors.hpp"
 #include "lib/base/limits.hpp"
 #include "lib/base/text.hpp"
+#include "lib/format/frameworks.hpp"
 #include "lib/format/links.hpp"
 #include "lib/format/secrets.hpp"
 #include "lib/io/file.hpp"
@@ -16,7 +18,6 @@ namespace shardkit::hugging_face {
 namespace {
 
 constexpr int64_t kLargestConfigBytes = 16 * kMiB;
-constexpr const char* kQuantization = "quantization_config";
 
 /// Python writes these words for numbers that JSON lacks. While a config is parsed they are strings
 /// with this mark.
@@ -52,6 +53,25 @@ std::string unquote_non_finite(std::string text) {
   return text;
 }
 
+/// A framework may keep a model's config and tokenizer in a subfolder.
+SourceFiles as_in_model_folder(std::span<const DataFile> side_files) {
+  SourceFiles files = by_name(side_files);
+  const auto config = std::ranges::find_if(side_files, [](const DataFile& file) {
+    const std::string folder = parent_of(file.name);
+    return name_of(file.name) == kModelConfig && folder == name_of(folder) &&
+           frameworks().says(Named::model_folder, folder) != nullptr;
+  });
+  if (files.contains(kModelConfig) || config == side_files.end()) return files;
+  const std::string prefix = parent_of(config->name) + "/";
+  for (DataFile file : side_files) {
+    if (!file.name.starts_with(prefix)) continue;
+    files.erase(file.name);
+    file.name.erase(0, prefix.size());
+    files.emplace(file.name, file);
+  }
+  return files;
+}
+
 void read_model_folder(const Folder& folder, BaseModel& base) {
   StateDictBuilder builder(
       {.path = folder.path(), .folder = folder, .format = std::string(safetensors::kFormatName)});
@@ -71,7 +91,8 @@ void read_model_folder(const Folder& folder, BaseModel& base) {
     throw_cannot_run("{} has no {}; name the model's folder or its config with --model",
                      printable(folder.path()), kModelConfig);
   }
-  base.config_path = folder.path_of(kModelConfig);
+  base.is_folder = true;
+  base.config_path = config->second.content->path();
   base.config_text = read_all(*config->second.content, kLargestConfigBytes);
   base.output_names = choose_output_names(weights, files);
   base.side_files = files_that_go_along(weights, files, base.output_names.library);
@@ -85,39 +106,62 @@ void read_model_folder(const Folder& folder, BaseModel& base) {
   if (!weights.incomplete() && !weights.entries().empty()) base.weights = std::move(weights);
 }
 
+/// Has `read` fill in the model's `config_text`, and fills in what follows from that.
+template <class Read>
+BaseModel read_base_model(const std::string& path, const Read& read) {
+  BaseModel base{.config_path = path};
+  try {
+    read(base);
+    const std::vector<std::string> secrets = remove_secrets(base.config_text);
+    base.config_text = without_wrapper_class(std::move(base.config_text));
+    base.config = parse_config(base.config_text);
+    base.config_of_weights = base.config;
+    if (base.is_folder) return base;
+    for (const std::string& key : secrets) {
+      base.side_files.secrets.push_back(fmt::format("{}: {}", kModelConfig, key));
+    }
+  } catch (const Fault& fault) {
+    throw_cannot_run("{} is no model's config: {}", printable(base.config_path), fault.what());
+  }
+  base.output_names = names_for_config(MemoryBytes(base.config_text), Library::transformers);
+  return base;
+}
+
 }  // namespace
 
 BaseModel open_base_model(const std::string& path, const Runtime& runtime) {
   const std::shared_ptr<const Store> store = store_for(path, runtime);
   const std::optional<FileInfo> info = store->stat(path);
   if (!info && store->is_remote()) throw_cannot_run("{}: no such file or folder", printable(path));
-  BaseModel base{.config_path = path};
-  try {
-    if (info && info->is_folder) {
-      read_model_folder(Folder(store, path), base);
-    } else {
-      base.config_text =
-          store->is_remote()
-              ? read_all(*Folder(store, parent_of(path), *info).open_existing(info->name),
-                         kLargestConfigBytes)
-              : read_text_file(path);
-      base.output_names = {Library::transformers,
-                           stem_of(Library::transformers) + ".safetensors.index.json",
-                           kModelConfig};
-    }
-    const std::vector<std::string> secrets = remove_secrets(base.config_text);
-    if (!info || !info->is_folder) {
-      for (const std::string& key : secrets) {
-        base.side_files.secrets.push_back(fmt::format("{}: {}", kModelConfig, key));
-      }
-    }
-    base.config = parse_json(quote_non_finite(base.config_text));
-    static_cast<void>(json_object(base.config, "it"));
-    base.config_of_weights = base.config;
-  } catch (const Fault& fault) {
-    throw_cannot_run("{} is no model's config: {}", printable(base.config_path), fault.what());
+  return read_base_model(path, [&](BaseModel& base) {
+    if (info && info->is_folder) return read_model_folder(Folder(store, path), base);
+    base.config_text =
+        info && store->is_remote()
+            ? read_all(*Folder(store, parent_of(path), *info).open_existing(info->name),
+                       kLargestConfigBytes)
+            : read_text_file(path);
+  });
+}
+
+BaseModel model_of_config(const Readable& config) {
+  return read_base_model(std::string(config.path()), [&](BaseModel& base) {
+    base.config_text = read_all(config, kLargestConfigBytes);
+  });
+}
+
+void replace_config(BaseModel& base, BaseModel other) {
+  if (base.config.contains(kNameOfWeights) || other.config.contains(kNameOfWeights)) {
+    base.output_names = std::move(other.output_names);
   }
-  return base;
+  base.config_path = std::move(other.config_path);
+  base.config_text = std::move(other.config_text);
+  base.config = std::move(other.config);
+}
+
+Json parse_config(std::string_view text) {
+  Json config = parse_json(quote_non_finite(text));
+  static_cast<void>(json_object(config, "it"));
+  return config;
 }
 
 const BaseModel* base_model_of(const StateDict& state_dict) {
@@ -127,11 +171,11 @@ const BaseModel* base_model_of(const StateDict& state_dict) {
 
 std::string config_for_export(const BaseModel& base, bool is_quantized) {
   Json config = base.config;
-  if (!is_quantized) config.erase(kQuantization);
+  if (!is_quantized) config.erase(kQuantizationConfig);
   // Python's json takes neither a byte-order mark nor comments.
   const bool is_plain =
       Json::accept(quote_non_finite(base.config_text)) && !base.config_text.starts_with('\xef');
-  if (config == base.config && is_plain) return base.config_text;
+  if (is_plain && config == parse_config(base.config_text)) return base.config_text;
   return unquote_non_finite(dump_json(config, /*indent=*/2)) + "\n";
 }
 

@@ -71,11 +71,10 @@ bool is_diffusers_config(const Readable* config) {
 }
 
 std::optional<std::string> weights_named_by(const Readable* config) {
-  constexpr const char* kField = "transformers_weights";
-  if (!mentions(config, kField)) return std::nullopt;
+  if (!mentions(config, kNameOfWeights)) return std::nullopt;
   try {
     const Json fields = parse_json(text_of_config(config));
-    std::string name = json_string(json_member(fields, kField), kField);
+    std::string name = json_string(json_member(fields, kNameOfWeights), kNameOfWeights);
     if (!is_safe_path(name) || !names_safetensors(name)) return std::nullopt;
     return name;
   } catch (const Fault&) {
@@ -111,6 +110,22 @@ std::string with_dtype(const std::string& text, DType dtype) {
     done = value.data() + value.size();
   }
   return changed.append(done, text.data() + text.size());
+}
+
+std::string without_wrapper_class(std::string text) {
+  constexpr std::string_view kMember = "\"architectures\"";
+  constexpr std::string_view kWrapper = "FSDP";
+  for (size_t at = text.find(kMember); at != std::string::npos; at = text.find(kMember, at + 1)) {
+    const size_t list = text.find_first_not_of(": \t\r\n", at + kMember.size());
+    if (list == std::string::npos || text[list] != '[') continue;
+    for (size_t mark = text.find('"', list); mark < text.find(']', list);
+         mark = text.find('"', mark + 1)) {
+      if (text.compare(mark + 1, kWrapper.size(), kWrapper) == 0) {
+        text.erase(mark + 1, kWrapper.size());
+      }
+    }
+  }
+  return text;
 }
 
 std::shared_ptr<const Readable> config_with_dtype(const Readable& config, DType dtype) {

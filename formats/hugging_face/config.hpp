@@ -13,6 +13,9 @@
 
 namespace shardkit::hugging_face {
 
+/// The setting by which a config names the file of its weights.
+constexpr const char* kNameOfWeights = "transformers_weights";
+
 /// Whether the file contains `text`. A null file contains nothing.
 [[nodiscard]] bool mentions(const Readable* file, std::string_view text);
 
@@ -32,7 +35,11 @@ namespace shardkit::hugging_face {
 /// other byte changes.
 [[nodiscard]] std::string with_dtype(const std::string& text, DType dtype);
 
-/// The same for a file, whose path the result keeps. Null if nothing changes.
+/// The text of a config whose `architectures` lack the prefix that FSDP gives a class's name. No
+/// other byte changes.
+[[nodiscard]] std::string without_wrapper_class(std::string text);
+
+/// with_dtype() for a file, whose path the result keeps. Null if nothing changes.
 [[nodiscard]] std::shared_ptr<const Readable> config_with_dtype(const Readable& config,
                                                                 DType dtype);
 

@@ -149,17 +149,10 @@ Library library_by_config(const SourceFiles& files) {
 
 }  // namespace
 
-SourceFiles as_in_model_folder(std::span<const DataFile> side_files) {
-  SourceFiles files;
-  for (DataFile file : side_files) {
-    const size_t slash = file.name.find('/');
-    if (slash != std::string::npos &&
-        frameworks().says(Named::model_folder, file.name.substr(0, slash)) != nullptr) {
-      file.name.erase(0, slash + 1);
-    }
-    files.emplace(file.name, file);
-  }
-  return files;
+SourceFiles by_name(std::span<const DataFile> files) {
+  SourceFiles named;
+  for (const DataFile& file : files) named.emplace(file.name, file);
+  return named;
 }
 
 ExportedFiles files_that_go_along(const StateDict& source, const SourceFiles& files,
@@ -193,27 +186,10 @@ ExportedFiles files_that_go_along(const StateDict& source, const SourceFiles& fi
   return exported;
 }
 
-ExportedFiles with_own_modules(ExportedFiles of_base, const ExportedFiles& of_source) {
-  const auto take_reason = [&](const DataFile& file) {
-    const auto reason = of_source.reasons.find(std::string(file.content->path()));
-    if (reason != of_source.reasons.end()) of_base.reasons.insert(*reason);
-  };
-  for (const DataFile& file : of_source.files) {
-    if (!has_name_of_weights(file.name)) continue;
-    const auto same = std::ranges::find(of_base.files, file.name, &DataFile::name);
-    // A module in a subfolder would lack its config.
-    if (same == of_base.files.end() && parent_of(file.name) != ".") continue;
-    (same == of_base.files.end() ? of_base.files.emplace_back() : *same) = file;
-    take_reason(file);
-  }
-  // The base's module must not stand in for one of the source's that cannot come along.
-  for (const auto& [name, missed] : of_source.missed) {
-    if (missed.code != Code::unplaced) continue;
-    const auto same = std::ranges::find(of_base.files, name, &DataFile::name);
-    if (same != of_base.files.end()) of_base.files.erase(same);
-    of_base.missed.insert_or_assign(name, missed);
-  }
-  return of_base;
+OutputNames names_for_config(const Readable& config, Library library) {
+  const std::optional<std::string> named = weights_named_by(&config);
+  return {library, named.value_or(stem_of(library) + ".safetensors.index.json"), kModelConfig,
+          /*needs_index=*/named.has_value()};
 }
 
 OutputNames choose_output_names(const StateDict& source, const SourceFiles& files) {
@@ -225,7 +201,7 @@ OutputNames choose_output_names(const StateDict& source, const SourceFiles& file
       by_name == Library::transformers && is_diffusers_config(content_of(files, kModelConfig));
   const Library library =
       by_name == Library::unknown || is_misnamed ? library_by_config(files) : by_name;
-  std::string stem = stem_of(library);
+  const std::string stem = stem_of(library);
   if (library == Library::peft) return {library, stem + ".safetensors", kAdapterConfig};
   if (library == Library::diffusers_lora) return {library, stem + ".safetensors", ""};
   // sentence-transformers reads a static embedding by itself, from one file.
@@ -233,8 +209,8 @@ OutputNames choose_output_names(const StateDict& source, const SourceFiles& file
     return {library, stem + ".safetensors", ""};
   }
 
-  const std::optional<std::string> named = weights_named_by(content_of(files, kModelConfig));
-  if (named) return {library, *named, kModelConfig};
+  const Readable* config = content_of(files, kModelConfig);
+  if (weights_named_by(config)) return names_for_config(*config, library);
   // Another stem in a folder shows that some loader looks for it, unless there is a config whose
   // library would not. A file that was named by itself may be called anything.
   const WeightsName parsed = parse_weights_name(first_file).value_or(WeightsName());
@@ -242,7 +218,8 @@ OutputNames choose_output_names(const StateDict& source, const SourceFiles& file
                               !safetensors::rank_of_shard(first_file);
   if (by_name == Library::unknown && (parsed.kind == WeightsFileKind::index ||
                                       (is_folders_own && !files.contains(kModelConfig)))) {
-    stem = parsed.stem;
+    return {library, parsed.stem + ".safetensors.index.json", kModelConfig,
+            /*needs_index=*/parsed.kind == WeightsFileKind::index};
   }
   return {library, stem + ".safetensors.index.json", kModelConfig};
 }

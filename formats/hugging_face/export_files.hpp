@@ -11,8 +11,7 @@
 
 namespace shardkit::hugging_face {
 
-/// Gives a part's side files the names that they would have in a model folder.
-[[nodiscard]] SourceFiles as_in_model_folder(std::span<const DataFile> side_files);
+[[nodiscard]] SourceFiles by_name(std::span<const DataFile> files);
 
 struct ExportedFiles {
   std::vector<DataFile> files;
@@ -29,10 +28,6 @@ struct ExportedFiles {
 [[nodiscard]] ExportedFiles files_that_go_along(const StateDict& source, const SourceFiles& files,
                                                 Library library);
 
-/// The files of the base, with the source's own further modules in the place of the base's, since
-/// the job may have trained those.
-[[nodiscard]] ExportedFiles with_own_modules(ExportedFiles of_base, const ExportedFiles& of_source);
-
 /// The names under which a model's library will look for the export.
 struct OutputNames {
   Library library = Library::transformers;
@@ -40,7 +35,12 @@ struct OutputNames {
   std::string weights;
   /// The file that the loader needs beside the weights; empty if it needs none.
   std::string config;
+  /// The loader is known to ask for the index. Otherwise weights that fit into one file get none.
+  bool needs_index = false;
 };
+
+/// The names that `library` looks for beside this config.
+[[nodiscard]] OutputNames names_for_config(const Readable& config, Library library);
 
 [[nodiscard]] OutputNames choose_output_names(const StateDict& source, const SourceFiles& files);
 

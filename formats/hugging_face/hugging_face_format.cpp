@@ -14,8 +14,8 @@ class HuggingFaceFormat final : public Format {
     return {.name = kFormatName,
             .title = "Hugging Face folders",
             .description =
-                "hf is a Hugging Face folder of safetensors files, with the source's config and "
-                "tokenizer files.",
+                "hf is a Hugging Face folder with the step's own config and tokenizer, and the "
+                "weights under the names that this config loads.",
             .writes = WriteTraits{.limits_file_size = true, .is_a_model = true}};
   }
 

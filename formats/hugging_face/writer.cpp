@@ -28,7 +28,8 @@ std::string encode_weight_index(const WeightMap& weight_map, int64_t total_bytes
 }
 
 void add_shards(CopyPlan& plan, const WriteJob& job, const std::vector<const Entry*>& tensors,
-                const std::string& index_name, const safetensors::Metadata& metadata) {
+                const OutputNames& names, const safetensors::Metadata& metadata) {
+  const std::string& index_name = names.weights;
   const int64_t max_shard_bytes = job.options.max_shard_bytes.value_or(kDefaultShardBytes);
   std::vector<std::vector<const Entry*>> shards(1);
   int64_t shard_bytes = 0;
@@ -45,6 +46,9 @@ void add_shards(CopyPlan& plan, const WriteJob& job, const std::vector<const Ent
   }
 
   const std::string stem = index_name.substr(0, index_name.rfind(".safetensors"));
+  if (shards.size() == 1 && !names.needs_index) {
+    return safetensors::add_file(plan, job, stem + ".safetensors", tensors, metadata);
+  }
   WeightMap weight_map;
   for (size_t shard = 0; shard < shards.size(); ++shard) {
     const std::string name =
@@ -128,7 +132,7 @@ CopyPlan plan_weights(const WriteJob& job, const std::vector<const Entry*>& tens
   safetensors::Metadata metadata = safetensors::metadata_of(job.state_dict());
   job.key_actions.leave_out(kNoSecrets, remove_secrets_from(metadata));
   if (is_index_name(name_of(names.weights))) {
-    add_shards(plan, job, tensors, names.weights, metadata);
+    add_shards(plan, job, tensors, names, metadata);
   } else {
     safetensors::add_file(plan, job, names.weights, tensors, metadata);
   }
@@ -139,20 +143,15 @@ CopyPlan plan_weights(const WriteJob& job, const std::vector<const Entry*>& tens
 
 CopyPlan plan_folder(const WriteJob& job) {
   using safetensors::Purpose;
-  const SourceFiles files = as_in_model_folder(job.side_files);
   if (const BaseModel* base = base_model_of(job.state_dict())) {
     // The mapping has chosen the tensors.
     const std::vector<const Entry*> tensors = safetensors::writable_tensors(job, Purpose::tensors);
     warn_of_unloadable(job, tensors, base->output_names.library);
     CopyPlan plan = plan_weights(job, tensors, base->output_names);
-    plan.append(plan.add_file(base->output_names.library == Library::peft ? kAdapterConfig : kModelConfig),
-                config_for_weights(job.state_dict(), cast_of(job.options), *base));
-    add_exported(
-        plan, job,
-        with_own_modules(base->side_files,
-                         files_that_go_along(job.state_dict(), files, base->output_names.library)));
+    add_exported(plan, job, files_of_mapped(job.state_dict(), *base, job.side_files, cast_of(job.options)));
     return plan;
   }
+  const SourceFiles files = by_name(job.side_files);
   const OutputNames names = choose_output_names(job.state_dict(), files);
   const bool is_model = names.config.empty() || files.contains(names.config);
   const std::vector<const Entry*> tensors =
@@ -165,7 +164,7 @@ CopyPlan plan_folder(const WriteJob& job) {
   }
   CopyPlan plan = plan_weights(job, tensors, names);
   add_exported(plan, job,
-               files_after_cast(files_that_go_along(job.state_dict(), files, names.library),
+               with_mended_config(files_that_go_along(job.state_dict(), files, names.library),
                                 job.state_dict(), cast_of(job.options)));
   return plan;
 }
@@ -173,7 +172,7 @@ CopyPlan plan_folder(const WriteJob& job) {
 CopyPlan plan_shards(const WriteJob& job, const std::string& index_name) {
   CopyPlan plan;
   add_shards(plan, job, safetensors::writable_tensors(job, safetensors::Purpose::tensors),
-             index_name, safetensors::metadata_of(job.state_dict()));
+             {.weights = index_name, .needs_index = true}, safetensors::metadata_of(job.state_dict()));
   return plan;
 }
 

@@ -4,6 +4,7 @@
 #include "formats/common/formats.hpp"
 #include "formats/hugging_face/config.hpp"
 #include "formats/hugging_face/output_config.hpp"
+#include "formats/hugging_face/own_config.hpp"
 #include "formats/models/dequantize.hpp"
 #include "formats/models/float32.hpp"
 #include "formats/models/folder_fit.hpp"
@@ -111,24 +112,23 @@ class BuiltInModels final : public Models {
   }
 
   [[nodiscard]] std::optional<FrameworkOutput> for_framework(
-      const StateDict& source, const std::string& target, std::optional<DType> dtype,
+      const StateDict& source, const std::string& target,
       WriteNotes& notes, const Runtime& runtime) const override {
     const size_t colon = std::min(target.find(':'), target.size());
     const auto* found = std::ranges::find(kTargets, target.substr(0, colon), &Target::name);
     if (found == kTargets.end()) return std::nullopt;
-    std::optional<StateDict> viewed;
-    if (hugging_face::base_model_of(source) == nullptr) {
-      viewed = view_as_model(source, {{.dequantize_to = dtype}, source, {}, &notes, runtime});
-    }
-    const StateDict& mapped = viewed ? *viewed : source;
-    return write_for(*found, target.substr(std::min(colon + 1, target.size())), mapped,
-                     dynamic_cast<const ViewExtras&>(*mapped.origin().extras), notes, runtime);
+    return write_for(*found, target.substr(std::min(colon + 1, target.size())), source,
+                     dynamic_cast<const ViewExtras&>(*source.origin().extras), notes, runtime);
   }
 
   [[nodiscard]] std::optional<StateDict> mark_float32(const StateDict& weights,
                                                       std::span<const DataFile> configs,
                                                       DType dtype) const override {
     return models::mark_float32(weights, configs, dtype);
+  }
+
+  [[nodiscard]] bool describes_a_model(const DataFile& config) const override {
+    return hugging_face::describes_a_model(config);
   }
 
   [[nodiscard]] std::shared_ptr<const Readable> config_with_dtype(const Readable& config,

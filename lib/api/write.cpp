@@ -6,6 +6,7 @@
 #include "lib/base/text.hpp"
 #include "lib/check/index_check.hpp"
 #include "lib/format/registry.hpp"
+#include "lib/inventory/own_files.hpp"
 #include "lib/state_dict/findings.hpp"
 #include "lib/verdict/step_order.hpp"
 #include "lib/write/average_checks.hpp"
@@ -47,12 +48,21 @@ void require_order_for_weights(std::span<const std::string> sources, std::span<c
 }
 
 /// The weights of one source of an average, which must be sound. What the model of --model has no
-/// place for goes into `losses`.
-std::shared_ptr<const StateDict> weights_to_average(const Checkpoint& source,
+/// place for goes into `losses`. `of_last` is the request for the last source, whose own files
+/// supply those that this one lacks.
+std::shared_ptr<const StateDict> weights_to_average(const Checkpoint& source, const TransformRequest& of_last,
                                                     const Runtime& runtime, Findings& losses) {
   if (source.inventory().cut_short) throw DamagedError({*source.inventory().cut_short});
   TransformRequest request = source.request();
   request.is_for_writer = true;
+  request.is_export = of_last.is_export;
+  if (request.is_export || names_a_model(request.keys)) {
+    request.own_files = own_files_of(source.inventory(), source.weights());
+    for (const DataFile& file : of_last.own_files) {
+      if (std::ranges::count(request.own_files, file.name, &DataFile::name) > 0) continue;
+      request.own_files.push_back(file);
+    }
+  }
   const PartView view =
       apply_transforms(list_transforms(request), source.stored(source.weights()), runtime);
   if (!view.shown) throw Error(cannot_read(source.weights(), view));
@@ -112,18 +122,18 @@ WriteReport average(const std::vector<std::string>& sources, const std::string& 
   }
   const std::vector<size_t> order = in_step_order(listed, runtime);
   require_order_for_weights(sources, order, shares);
+  const Checkpoint& last = *listed[order.back()];
+  Recipe recipe = weights_recipe(last, options.write, format_of_average(last, options.write));
   std::vector<std::shared_ptr<const Checkpoint>> opened;
   std::vector<std::shared_ptr<const StateDict>> weights;
   Findings of_earlier;
   Findings of_last;  // The plan finds these again.
   for (const size_t position : order) {
     opened.push_back(listed[position]);
-    weights.push_back(weights_to_average(*opened.back(), runtime,
+    weights.push_back(weights_to_average(*opened.back(), recipe.transforms, runtime,
                                          position == order.back() ? of_last : of_earlier));
   }
 
-  Recipe recipe = weights_recipe(*opened.back(), options.write,
-                                 format_of_average(*opened.back(), options.write));
   recipe.warnings.add(of_earlier);
   if (options.write.format.empty()) warn_if_format_changes(recipe);
   recipe.other_sources.assign(opened.begin(), opened.end() - 1);

@@ -142,6 +142,7 @@ constexpr std::array kCodeRows = {
     warning(Code::flat_params, "flat-params", Level::writing),
     warning(Code::dropped, "dropped", Level::writing),
     warning(Code::no_config, "no-config", Level::writing),
+    warning(Code::own_config, "own-config", Level::opening),
     warning(Code::optimizer_in_export, "optimizer-in-export", Level::writing),
     warning(Code::underflow, "underflow", Level::writing),
     warning(Code::backup, "backup", Level::writing),

@@ -61,6 +61,7 @@ enum class Code : std::uint8_t {
   flat_params,
   dropped,
   no_config,
+  own_config,
   optimizer_in_export,
   underflow,
   backup,

@@ -41,6 +41,7 @@ enum class Named : std::uint8_t {
   other_weights,       ///< A file that may hold weights in a format that is not read.
   added_suffix,        ///< A name with a second suffix, such as that of a compressor.
   model_folder,        ///< A subfolder that holds a model's config and tokenizer.
+  inner_part,          ///< A part that a framework saves inside a step, below the model's config.
   shows_training,      ///< A file that shows its folder to be training state.
   rest_of_state_dict,  ///< A file whose keys a job merges with those of the shards beside it.
   needed_by_shards,    ///< A file without which a job does not load the shards beside it.

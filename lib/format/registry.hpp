@@ -55,11 +55,10 @@ class Models {
   [[nodiscard]] virtual std::vector<FormatInfo> targets() const = 0;
 
   /// The weights as the framework `target` loads them. Returns nothing unless `target` is one of
-  /// targets(), with or without a colon and a dialect. A source that view() did not make must lie
-  /// beside its config, and is dequantized to `dtype`.
+  /// targets(), with or without a colon and a dialect. view() must have made the source.
   [[nodiscard]] virtual std::optional<FrameworkOutput> for_framework(
-      const StateDict& source, const std::string& target, std::optional<DType> dtype,
-      WriteNotes& notes, const Runtime& runtime) const = 0;
+      const StateDict& source, const std::string& target, WriteNotes& notes,
+      const Runtime& runtime) const = 0;
 
   /// `weights`, with a mark on each tensor that their model keeps in float32 when the others are
   /// cast to `dtype`. Returns nothing if there is none. Unless view() made the weights, `configs`
@@ -68,13 +67,16 @@ class Models {
                                                               std::span<const DataFile> configs,
                                                               DType dtype) const = 0;
 
+  /// Whether a file that has the name of a config is one, and not the settings of a job.
+  [[nodiscard]] virtual bool describes_a_model(const DataFile& config) const = 0;
+
   /// A model's config with `dtype` as that of its weights. Null if the file is no model's config,
   /// or needs no change.
   [[nodiscard]] virtual std::shared_ptr<const Readable> config_with_dtype(const Readable& config,
                                                                           DType dtype) const = 0;
 
-  /// The config, the tokenizer and the like for weights that view() made, with the further
-  /// modules among their `side_files`. Empty for any other weights.
+  /// The config, the tokenizer and the like for weights that view() made, among which
+  /// their own `side_files` win. Empty for any other weights.
   [[nodiscard]] virtual std::vector<DataFile> files_of_model(const StateDict& weights,
                                                              std::span<const DataFile> side_files,
                                                              const Cast& cast) const = 0;

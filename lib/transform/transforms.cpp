@@ -121,6 +121,7 @@ Transform seeing_as_model(const TransformRequest& request) {
     std::optional<StateDict> model = names_a_model(keys)
                                          ? models.view(*view.shown, asked)
                                          : models.view_for_export(*view.shown, asked);
+    view.is_model = model.has_value();
     if (model) show(view, std::move(*model));
   };
 }
@@ -141,11 +142,18 @@ Transform averaging(const TransformRequest& request) {
   };
 }
 
-Transform fitting_to_framework(const std::string& target, std::optional<DType> dtype) {
-  return [target, dtype](PartView& view, const Runtime& runtime) {
+Transform fitting_to_framework(const TransformRequest& request) {
+  return [target = request.framework, own_files = request.own_files, dtype = request.cast.dtype](
+             PartView& view, const Runtime& runtime) {
     WriteNotes notes{view.key_actions, view.losses};
-    FrameworkOutput output =
-        registry().models->for_framework(*view.shown, target, dtype, notes, runtime).value();
+    const Models& models = *registry().models;
+    if (!view.is_model) {
+      const OpenOptions options{.dequantize_to = dtype};
+      view.shown = std::make_shared<StateDict>(
+          models.view(*view.shown, {options, *view.stored, own_files, &notes, runtime}));
+      view.is_model = true;
+    }
+    FrameworkOutput output = models.for_framework(*view.shown, target, notes, runtime).value();
     view.shown = std::move(output.state_dict);
     view.framework_folder = std::move(output.folder);
     view.framework_files = std::move(output.files);
@@ -238,9 +246,7 @@ Transforms list_transforms(const TransformRequest& request) {
   if (names_a_model(keys) || request.is_export) list.push_back(seeing_as_model(request));
   if (request.cast.dtype) list.push_back(marking_float32(request.configs, *request.cast.dtype));
   if (request.weight) list.push_back(averaging(request));
-  if (!request.framework.empty()) {
-    list.push_back(fitting_to_framework(request.framework, request.cast.dtype));
-  }
+  if (!request.framework.empty()) list.push_back(fitting_to_framework(request));
   for (const std::string& rule : request.set) list.push_back(setting(rule));
   if (request.flat_units && request.repad_for) {
     list.push_back(repadding(request.flat_units, *request.repad_for));

@@ -22,6 +22,7 @@ struct PartView {
   std::shared_ptr<const StateDict> shown;
   std::string refusal;                  ///< Why it cannot be read.
   bool holds_one_ranks_shards = false;  ///< That is why, and the other ranks' files lie beside it.
+  bool is_model = false;                ///< The weights are seen as a model's, under new keys.
   Unmatched unmatched;
   Edits edits;
   KeyActions key_actions;

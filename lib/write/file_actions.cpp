@@ -29,7 +29,7 @@ class FilePlanner {
       writers_reasons_.insert(part.copy.side_file_reasons.begin(),
                               part.copy.side_file_reasons.end());
       for (const DataFile& file : part.view.framework_files) {
-        writers_reasons_.emplace(file.content->path(), "the output gets it from --model");
+        writers_reasons_.emplace(file.content->path(), "it belongs to the model");
       }
       for (const Attachment& attachment : part.copy.attachments) {
         taken_by_writers_.emplace(attachment.content->path());

@@ -78,13 +78,15 @@ class LeftBehind {
     }
   }
 
-  /// An export chooses only among the files beside its weights, or takes those of its base.
+  /// An export chooses only among the files around its weights, or takes those of its base. A file
+  /// that stays behind in a framework's folder for a model has a nearer one of its name.
   [[nodiscard]] bool is_missed_by_export(const std::string& name) const {
     if (plan_.parts.empty() || !is_a_model(*plan_.parts[0].rewrite.format) ||
         plan_.recipe.maps_a_model()) {
       return false;
     }
     const Frameworks& all = frameworks();
+    if (all.says_of_any(Named::model_folder, parent_of(name)) != nullptr) return false;
     return all.says(Named::pipeline_index, name) != nullptr ||
            (all.says(Named::model_file, name) != nullptr && !is_hidden(name) &&
             all.says(Named::job_settings, name) == nullptr &&

@@ -36,13 +36,12 @@ void account_for_wrappers(PartPlan& part) {
 
 class KeylessAccount {
  public:
-  KeylessAccount(const WritePlan& plan, PartPlan& part)
+  explicit KeylessAccount(PartPlan& part)
       : part_(part),
         stored_(*part.view.stored),
         writes_(part.rewrite.format->traits().writes.value()),
-        is_model_(names_a_model(plan.recipe.transforms.keys)),
-        can_resume_(writes_.holds_objects && !is_model_ &&
-                    plan.recipe.transforms.framework.empty()) {
+        is_model_(part.view.is_model),
+        can_resume_(writes_.holds_objects && !is_model_) {
     for (const Entry& entry : part.state_dict().entries()) {
       const std::string* original = part.view.edits.original_of(entry);
       written_.insert(original != nullptr ? *original : entry.stored_key());
@@ -129,11 +128,11 @@ void warn_of_stale_names(PartPlan& part) {
       keys);
 }
 
-void account_for_left_values(const WritePlan& plan, PartPlan& part) {
+void account_for_left_values(PartPlan& part) {
   account_for_wrappers(part);
   const std::vector<KeylessValue>& values = part.view.stored->origin().keyless_values;
   if (values.empty()) return;
-  KeylessAccount account(plan, part);
+  KeylessAccount account(part);
   for (const KeylessValue& value : values) account.add(value);
   account.report();
 }

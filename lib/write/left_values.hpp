@@ -11,6 +11,6 @@ namespace shardkit {
 void warn_of_stale_names(PartPlan& part);
 
 /// Requires that the part's format has planned its bytes.
-void account_for_left_values(const WritePlan& plan, PartPlan& part);
+void account_for_left_values(PartPlan& part);
 
 }  // namespace shardkit

@@ -220,6 +220,10 @@ Recipe weights_recipe(const Checkpoint& source, const WriteOptions& options, con
   recipe.transforms.is_export = is_a_model(format);
   if (recipe.transforms.is_export || recipe.maps_a_model()) {
     recipe.transforms.own_files = own_files_of(source.inventory(), weights);
+    recipe.transforms.configs = recipe.transforms.own_files;
+    std::erase_if(recipe.transforms.configs, [](const DataFile& file) {
+      return frameworks().says(Named::config, file.name) == nullptr;
+    });
   }
   // A model has the files of its base, and a lone file has none beside it.
   if (recipe.maps_a_model() || weights.is_one_file) return recipe;

@@ -7,6 +7,7 @@
 #include "lib/copy/compress.hpp"
 #include "lib/format/registry.hpp"
 #include "lib/format/wrappers.hpp"
+#include "lib/inventory/own_files.hpp"
 #include "lib/read/storage_layouts.hpp"
 #include "lib/transform/edit_records.hpp"
 #include "lib/write/casts.hpp"
@@ -55,17 +56,6 @@ void check_options(const Format& format, const WriteOptions& options, const Runt
   format.check_options(options);
 }
 
-/// The files beneath the part's folder that are not its own.
-std::vector<DataFile> side_files_of(const Inventory& step, const Part& part) {
-  std::vector<DataFile> files;
-  for (const StepFile& file : step.files) {
-    const bool is_own = file.part == part.name && file.role == StepFile::Role::in_part;
-    if (part.is_one_file || is_own || !file.name.starts_with(part.prefix)) continue;
-    files.push_back({file.name.substr(part.prefix.size()), step.folder.open_existing(file.name)});
-  }
-  return files;
-}
-
 /// Adds the part to the plan, unless the key flags leave nothing of it.
 void plan_part(WritePlan& plan, const Rewrite& rewrite, const LayoutChoice& layouts,
                UnmatchedInAll& unmatched) {
@@ -107,7 +97,7 @@ void plan_part(WritePlan& plan, const Rewrite& rewrite, const LayoutChoice& layo
   if (format.traits().writes.value().sharding == Sharding::any_layout &&
       names_a_model(request.keys) && request.framework.empty()) {
     view.framework_files = registry().models->files_of_model(
-        *view.shown, side_files_of(plan.step(), part), request.cast);
+        *view.shown, files_around(plan.step(), part), request.cast);
   }
 
   PartPlan& planned = plan.parts.emplace_back();
@@ -232,7 +222,7 @@ void plan_bytes(const WritePlan& plan, PartPlan& part) {
     part.layout.holdings = std::vector<Holding>();
   }
   if (is_a_model(format) && !part.rewrite.is_in_place) {
-    part.side_files = side_files_of(plan.step(), *part.rewrite.part);
+    part.side_files = files_around(plan.step(), *part.rewrite.part);
   }
   const WriteJob& job =
       part.job.emplace(WriteJob{source, part.options, part.layout, part.save_plan, part.view.edits,
@@ -243,7 +233,7 @@ void plan_bytes(const WritePlan& plan, PartPlan& part) {
   if (part.sharding() == Sharding::as_saved && part.asked.pattern) {
     part.asked.require_boxes_of_pattern(format.plan_boxes(job), format);
   }
-  account_for_left_values(plan, part);
+  account_for_left_values(part);
 }
 
 SavePlan plan_boxes(const WritePlan& plan, PartPlan& part) {
