@@ -126,6 +126,8 @@ ExportedFiles files_of_step_and_base(const StateDict& weights, const BaseModel& 
                                      std::span<const DataFile> side_files, std::string config) {
   const SourceFiles files = by_name(side_files);
   ExportedFiles merged = files_that_go_along(weights, files, base.output_names.library);
+  const std::string config_name =
+      base.output_names.library == Library::peft ? kAdapterConfig : kModelConfig;
   leave_out_adapter(merged, base.has_merged_adapter);
   leave_out_files(merged, "the output has the config of --model",
                   [](const std::string& name) { return name == kModelConfig; });
@@ -133,12 +135,12 @@ ExportedFiles files_of_step_and_base(const StateDict& weights, const BaseModel& 
 
   // The path tells the plan which file of the step the config was made of.
   std::string path;
-  const auto own = files.find(kModelConfig);
+  const auto own = files.find(config_name);
   if (own != files.end() && own->second.content->path() == base.config_path) {
     path = base.config_path;
     merged.reasons[path] = "it describes the output";
   }
-  merged.files.push_back({kModelConfig, std::make_shared<MemoryBytes>(std::move(config), path)});
+  merged.files.push_back({config_name, std::make_shared<MemoryBytes>(std::move(config), path)});
   return merged;
 }
 
