@@ -11,8 +11,8 @@ namespace shardkit {
 namespace {
 
 bool is_recognized_by(const Profile& profile, const Folder& folder) {
-  return has_file_where(folder, [&](const std::string& file) {
-    const Name name(file);
+  return std::ranges::any_of(folder.listing(), [&](const FileInfo& file) {
+    const Name name(file.name);
     return std::ranges::any_of(profile.recognized_by,
                                [&](const std::string& pattern) { return name.matches(pattern); });
   });

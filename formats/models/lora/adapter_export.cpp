@@ -123,7 +123,7 @@ std::shared_ptr<const FormatExtras> folder_for(const AdapterState& state, const 
   folder->output_names = {Library::peft, hugging_face::stem_of(Library::peft) + ".safetensors",
                           kAdapterConfig};
   hugging_face::ExportedFiles& files = folder->side_files;
-  files = hugging_face::files_that_go_along(selected, hugging_face::as_in_model_folder(own_files),
+  files = hugging_face::files_that_go_along(selected, hugging_face::by_name(own_files),
                                             Library::peft);
   std::erase_if(files.files, [&](const DataFile& file) {
     const bool is_of_whole_model = file.name == hugging_face::kModelConfig ||
