@@ -12,14 +12,20 @@
 namespace shardkit::models {
 namespace {
 
-constexpr std::string_view kScalesOfBlocks = "_scale_inv";
+/// Despite its name, this is the factor that the weights are multiplied by, as the next one is.
+constexpr std::string_view kInverseScales = "_scale_inv";
+constexpr std::string_view kPlainScales = "_scale";
 constexpr std::string_view kPackedBlocks = "_blocks";
 constexpr std::string_view kPackedScales = "_scales";
 
-/// The entry that holds the scales of `entry`; null unless that is block-scaled fp8 or MXFP4.
+/// The entry that holds the scales of `entry`; null unless that is fp8 or MXFP4.
 const Entry* scales_of(const StateDict& source, const Entry& entry) {
   if (!entry.is_tensor || element_bytes(entry.dtype) != 1) return nullptr;
-  if (entry.dtype != DType::uint8) return source.find(entry.key + std::string(kScalesOfBlocks));
+  if (entry.dtype != DType::uint8) {
+    const Entry* inverse = source.find(entry.key + std::string(kInverseScales));
+    if (inverse != nullptr || !is_floating(entry.dtype)) return inverse;
+    return source.find(entry.key + std::string(kPlainScales));
+  }
   if (!entry.key.ends_with(kPackedBlocks)) return nullptr;
   return source.find(entry.key.substr(0, entry.key.size() - kPackedBlocks.size()) +
                      std::string(kPackedScales));
@@ -43,6 +49,42 @@ Shape block_in(const Json& config, const Entry& weights) {
         "{} has scales, and the config has no quantization_config.weight_block_size for them",
         quote(weights.key));
   }
+}
+
+/// The block that the shape of the scales proves: a whole matrix, a row, or the 32 elements of a
+/// row that share an exponent in MXFP8. Other shapes fit several sizes, since a last block may be
+/// partial.
+std::optional<Shape> block_shown_by(const Entry& weights, const Entry& scales) {
+  constexpr int64_t kMxBlock = 32;
+  const size_t ndim = weights.shape.size();
+  if (ndim < 2 || !scales.is_tensor) return std::nullopt;
+  const Shape matrix{weights.shape[ndim - 2], weights.shape[ndim - 1]};
+  if (volume(scales.shape) == volume(Dims(weights.shape).first(ndim - 2))) return matrix;
+  if (scales.shape.size() != ndim || scales.shape[ndim - 2] != matrix[0]) return std::nullopt;
+  if (scales.shape.back() == 1) return Shape{1, matrix[1]};
+  if (element_bytes(scales.dtype) == 1 && scales.shape.back() * kMxBlock == matrix[1]) {
+    return Shape{1, kMxBlock};
+  }
+  return std::nullopt;
+}
+
+Entry rescale_fp8(StateDictBuilder& builder, const Entry& weights, Entry scales, const Json& config,
+                  DType dtype) {
+  const std::optional<Shape> block = block_shown_by(weights, scales);
+  if (block && scales.shape.size() != weights.shape.size()) {
+    Shape one_each(weights.shape.begin(), weights.shape.end() - 2);
+    one_each.insert(one_each.end(), {1, 1});
+    scales = reshaped(builder, std::move(scales), std::move(one_each));
+  }
+  return dequantized_blocks(builder, weights, std::move(scales),
+                            block ? *block : block_in(config, weights), dtype);
+}
+
+/// The keys that may hold the scale of a quantized weight's inputs, which a plain weight has no use
+/// for.
+std::vector<std::string> keys_of_input_scales(const Entry& weights) {
+  const std::string module = weights.key.substr(0, weights.key.rfind('.') + 1);
+  return {module + "activation_scale", module + "input_scale", weights.key + "_activation_scale"};
 }
 
 /// Dequantizes an MXFP4 weight, whose packed form has the last two dims swapped.
@@ -78,7 +120,7 @@ void require_dequantized(const StateDict& mapped, const Json& config) {
   for (const Entry& entry : mapped.entries()) {
     if (is_castable(entry.dtype) && element_bytes(entry.dtype) > 1) continue;
     throw_cannot_run(
-        "{} is {}, and of the kinds of quantization only block-scaled fp8 and MXFP4 are undone",
+        "{} is {}, and of the kinds of quantization only fp8 with scales and MXFP4 are undone",
         quote(entry.key), dtype_name(entry.dtype));
   }
 }
@@ -87,7 +129,10 @@ std::optional<StateDict> dequantize(const StateDict& source, const Json& config,
                                     std::optional<DType> dtype) {
   std::set<const Entry*> all_scales;
   for (const Entry& entry : source.entries()) {
-    if (const Entry* scales = scales_of(source, entry)) all_scales.insert(scales);
+    const Entry* scales = scales_of(source, entry);
+    if (scales == nullptr) continue;
+    all_scales.insert(scales);
+    for (const std::string& key : keys_of_input_scales(entry)) all_scales.insert(source.find(key));
   }
   if (all_scales.empty()) return std::nullopt;
   if (!dtype) dtype = dtype_in(config);
@@ -102,8 +147,7 @@ std::optional<StateDict> dequantize(const StateDict& source, const Json& config,
     } else if (entry.dtype == DType::uint8) {
       builder.add_entry(unpack(builder, entry, *scales, *dtype));
     } else {
-      builder.add_entry(
-          dequantized_blocks(builder, entry, *scales, block_in(config, entry), *dtype));
+      builder.add_entry(rescale_fp8(builder, entry, *scales, config, *dtype));
     }
   }
   return std::move(builder).finish();

@@ -1,4 +1,5 @@
-/// Undoing the two kinds of quantization that released models use: block-scaled fp8 and MXFP4.
+/// Undoing the quantization of released models: fp8 with a scale for each tensor, row or block,
+/// MXFP8 and MXFP4.
 #pragma once
 
 #include <optional>

@@ -10,7 +10,7 @@
 namespace shardkit::models {
 
 struct Expression::Node {
-  /// An operator as it is spelled, or one of "value", "name", "list" and "if".
+  /// An operator as it is spelled, or one of "value", "name", "list", "item" and "if".
   std::string_view kind;
   Json value;  ///< A literal's value, or a name.
   std::vector<Node> operands;
@@ -79,7 +79,15 @@ class ExpressionParser {
   }
 
   Node sum() { return chain({"+", "-"}, &ExpressionParser::product); }
-  Node product() { return chain({"*", "//", "%"}, &ExpressionParser::atom); }
+  Node product() { return chain({"*", "//", "%"}, &ExpressionParser::item); }
+
+  Node item() {
+    Node whole = atom();
+    if (!scanner_.take("[")) return whole;
+    Node index = conditional();
+    scanner_.require("]");
+    return {.kind = "item", .operands = {std::move(whole), std::move(index)}};
+  }
 
   Node atom() {
     if (scanner_.take("(")) {
@@ -138,6 +146,11 @@ Json calculate(std::string_view kind, const Json& left, const Json& right) {
 Json combine(std::string_view kind, const Json& left, const Json& right) {
   if (kind == "==") return left == right;
   if (kind == "!=") return left != right;
+  if (kind == "item") {
+    if (!right.is_number_integer()) throw_operands(kind, left, right);
+    return left.is_array() && right.get<size_t>() < left.size() ? left[right.get<size_t>()]
+                                                                : Json();
+  }
   if (kind == "in") {
     if (!right.is_array()) throw_operands(kind, left, right);
     return std::find(right.begin(), right.end(), left) != right.end();
@@ -224,6 +237,16 @@ Expression::Expression(std::string text) : text_(std::move(text)) {
 }
 
 Json Expression::evaluate(const Lookup& lookup) const { return evaluate_node(*root_, lookup); }
+
+Json member_at(const Json& root, const std::string& path) {
+  const Json* value = &root;
+  const std::vector<std::string> steps = split(path, '.');
+  for (size_t i = 1; i < steps.size(); ++i) {
+    if (!value->is_object() || !value->contains(steps[i])) return {};
+    value = &(*value)[steps[i]];
+  }
+  return *value;
+}
 
 bool is_true(const Json& value) {
   if (value.is_boolean()) return value.get<bool>();

@@ -57,6 +57,9 @@ class Expression {
   std::shared_ptr<const Node> root_;
 };
 
+/// `path` is "config.a.b" or the like, whose first step `root` stands for. What is absent is None.
+[[nodiscard]] Json member_at(const Json& root, const std::string& path);
+
 /// Whether Python's bool() of the value would be True.
 [[nodiscard]] bool is_true(const Json& value);
 

@@ -48,6 +48,10 @@ std::optional<Expression> optional_expression(const Json& object, const char* na
   return expression_of(object[name], name);
 }
 
+void read_switch(const Json& object, const char* name, bool& value) {
+  if (object.contains(name)) value = json_boolean(object[name], name);
+}
+
 void read_formulas(const Json& object, const char* name, const std::string& where,
                    Formulas& formulas) {
   if (!object.contains(name)) return;
@@ -103,15 +107,21 @@ Rule read_rule(const Json& json, const std::string& where) {
 
 Check read_check(const Json& json, const std::string& where) {
   static_cast<void>(json_object(json, "it"));
-  require_known_members(json, {"if", "refuse", "equal", "because"});
+  require_known_members(json, {"if", "refuse", "lose", "equal", "none_is", "because"});
+  const bool is_loss = json.contains("lose");
   Check check{.where = where,
               .condition = optional_expression(json, "if"),
-              .refusal = optional_expression(json, "refuse")};
+              .refusal = optional_expression(json, is_loss ? "lose" : "refuse"),
+              .is_loss = is_loss,
+              .none_is = json.value("none_is", Json())};
   for (const Json& item : items_of(json, "equal")) {
     check.equal.push_back(expression_of(item, "equal"));
   }
-  if (check.equal.size() != (check.refusal ? 0 : 2)) {
-    throw_damage("it needs either \"refuse\", or \"equal\" with two formulas");
+  if (check.equal.size() != (check.refusal ? 0 : 2) || (is_loss && json.contains("refuse"))) {
+    throw_damage("it needs either \"refuse\", or \"lose\", or \"equal\" with two formulas");
+  }
+  if (!check.none_is.is_null() && !check.compared_setting()) {
+    throw_damage("\"none_is\" is for an \"equal\" whose first formula is args.NAME");
   }
   if (json.contains("because")) check.reason = json_string(json["because"], "because");
   return check;
@@ -119,7 +129,8 @@ Check read_check(const Json& json, const std::string& where) {
 
 void read_framework(const Json& json, const std::string& where, Framework& framework) {
   static_cast<void>(json_object(json, "it"));
-  require_known_members(json, {"dialects", "sizes", "checks", "rules", "keeps_the_rest"});
+  require_known_members(json, {"dialects", "sizes", "checks", "rules", "keeps_the_rest",
+                               "accounts_for_settings", "args"});
   if (json.contains("dialects")) framework.dialects.clear();
   for (const Json& item : items_of(json, "dialects")) {
     static_cast<void>(json_object(item, "a dialect"));
@@ -127,9 +138,9 @@ void read_framework(const Json& json, const std::string& where, Framework& frame
     framework.dialects.push_back(
         {json_string(json_member(item, "name"), "name"), strings_of(item, "stacked")});
   }
-  if (json.contains("keeps_the_rest")) {
-    framework.keeps_the_rest = json_boolean(json["keeps_the_rest"], "keeps_the_rest");
-  }
+  read_switch(json, "keeps_the_rest", framework.keeps_the_rest);
+  read_switch(json, "accounts_for_settings", framework.accounts_for_settings);
+  read_formulas(json, "args", where, framework.args);
   read_formulas(json, "sizes", where, framework.sizes);
   const Json::array_t& checks = items_of(json, "checks");
   for (size_t i = 0; i < checks.size(); ++i) {
@@ -160,11 +171,12 @@ class MappingReader {
     if (version != kVersion) {
       throw_damage("it is of version {}, and this shardkit reads version {}", version, kVersion);
     }
-    require_known_members(
-        json, {"version", "family", "model_types", "include", "sizes", "conditions", "frameworks"});
+    require_known_members(json, {"version", "family", "model_types", "include", "sizes",
+                                 "conditions", "frameworks", "takes_defaults"});
     for (const std::string& name : strings_of(json, "include")) include(name);
     mapping_.family = json.contains("family") ? json_string(json["family"], "family") : "";
     mapping_.model_types = strings_of(json, "model_types");
+    read_switch(json, "takes_defaults", mapping_.takes_defaults);
     read_formulas(json, "sizes", where, mapping_.sizes);
     read_formulas(json, "conditions", where, mapping_.conditions);
     if (!json.contains("frameworks")) return;
@@ -198,8 +210,9 @@ class NameChecker {
     for (const Formulas* formulas : {&mapping.sizes, &framework.sizes}) {
       for (const auto& [name, formula] : *formulas) sizes_.emplace_back(name);
     }
+    for (const auto& [name, formula] : mapping.conditions) conditions_.emplace_back(name);
     all_ = sizes_;
-    for (const auto& [name, formula] : mapping.conditions) all_.emplace_back(name);
+    all_.insert(all_.end(), conditions_.begin(), conditions_.end());
     all_.emplace_back("dialect");
   }
 
@@ -207,7 +220,7 @@ class NameChecker {
     if (!expression) return;
     for (const std::string& name : expression->names()) {
       if (name.starts_with("config.") || name.starts_with("args.")) continue;
-      if (std::ranges::count(all_, name) > 0) continue;
+      if (std::ranges::count(all_, name) > 0 || is_member_or_list(name)) continue;
       throw_cannot_run("{}: {} is not defined{}", where, quote(name), did_you_mean(name, all_));
     }
   }
@@ -223,13 +236,24 @@ class NameChecker {
   }
 
  private:
+  /// Whether the name is CONDITION.MEMBER or AXIS.CONDITION.
+  [[nodiscard]] bool is_member_or_list(std::string_view name) const {
+    const size_t dot = name.find('.');
+    if (dot == name.npos) return false;
+    return std::ranges::count(conditions_, name.substr(0, dot)) > 0 ||
+           (std::ranges::count(sizes_, name.substr(0, dot)) > 0 &&
+            std::ranges::count(conditions_, name.substr(dot + 1)) > 0);
+  }
+
   std::vector<std::string_view> sizes_;
+  std::vector<std::string_view> conditions_;
   std::vector<std::string_view> all_;
 };
 
 void check_names(const Mapping& mapping, const Framework& framework) {
   const NameChecker checker(mapping, framework);
-  for (const Formulas* formulas : {&mapping.sizes, &mapping.conditions, &framework.sizes}) {
+  for (const Formulas* formulas :
+       {&mapping.sizes, &mapping.conditions, &framework.sizes, &framework.args}) {
     for (const auto& [name, formula] : *formulas) checker.check(formula.where, formula.expression);
   }
   for (const Check& check : framework.checks) {
@@ -245,6 +269,14 @@ void check_names(const Mapping& mapping, const Framework& framework) {
 }
 
 }  // namespace
+
+std::optional<std::string> Check::compared_setting() const {
+  constexpr std::string_view kPrefix = "args.";
+  if (equal.empty()) return std::nullopt;
+  const std::string& text = equal[0].text();
+  if (!text.starts_with(kPrefix) || equal[0].names() != std::vector{text}) return std::nullopt;
+  return text.substr(kPrefix.size());
+}
 
 const Framework* Mapping::framework(std::string_view name) const {
   const auto found = std::ranges::find(frameworks, name, &Framework::name);

@@ -38,6 +38,13 @@ struct Check {
   std::optional<Expression> refusal;
   std::vector<Expression> equal;
   std::string reason;
+  /// The refusal is a loss, which the user may allow.
+  bool is_loss = false;
+  /// What the compared setting stands for if the job saved it as None.
+  Json none_is;
+
+  /// NAME, if the first formula of `equal` is just args.NAME.
+  [[nodiscard]] std::optional<std::string> compared_setting() const;
 };
 
 /// One of the forms in which a framework stores a model, which depends on its version or settings.
@@ -62,6 +69,10 @@ struct Framework {
   std::vector<Rule> rules;
   /// The tensors that no rule names are stored under their own names and shapes.
   bool keeps_the_rest = false;
+  /// The formulas name each of Megatron's model settings that the family can express.
+  bool accounts_for_settings = false;
+  /// The settings that a new job needs beyond those that the checks compare.
+  Formulas args;
 };
 
 struct Mapping {
@@ -72,6 +83,8 @@ struct Mapping {
   /// Named conditions, in which an axis of a rule's keys stands for its index.
   Formulas conditions;
   std::vector<Framework> frameworks;
+  /// A member that the config leaves out has transformers' default, and not None.
+  bool takes_defaults = false;
 
   /// Null if the mapping has no framework of that name.
   [[nodiscard]] const Framework* framework(std::string_view name) const;

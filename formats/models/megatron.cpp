@@ -2,8 +2,12 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <set>
 
+#include "formats/models/megatron_settings.hpp"
+#include "formats/models/weights.hpp"
+#include "formats/models/yaml.hpp"
 #include "formats/pickle/access.hpp"
 #include "formats/pickle/encode.hpp"
 #include "formats/torch_save/archive.hpp"
@@ -21,6 +25,9 @@ using pickle::Value;
 
 constexpr const char* kCommonFile = "common.pt";
 constexpr const char* kBackendFile = "metadata.json";
+constexpr const char* kRunConfigFile = "run_config.yaml";
+constexpr const char* kTransformerConfigFile = "transformer_config.json";
+constexpr const char* kVersionKey = "checkpoint_version";
 
 Json to_json(Value value, bool is_in_list) {
   if (value.is(Kind::boolean)) return value.integer() != 0;
@@ -36,11 +43,11 @@ Json to_json(Value value, bool is_in_list) {
   return items;
 }
 
-Json args_in(Value common) {
-  const Value* args = pickle::find_item(common, "args");
-  if (args == nullptr || !args->is_object()) return {};
+/// The attributes of a namespace, as far as they are numbers, text, flags or lists of those.
+Json attributes_of(Value args) {
+  if (!args.is_object()) return {};
   const std::vector<Value>* items =
-      pickle::mapping_items(pickle::state_dicts(args->part(pickle::ObjectPart::state))[0]);
+      pickle::mapping_items(pickle::state_dicts(args.part(pickle::ObjectPart::state))[0]);
   if (items == nullptr) return {};
   constexpr size_t kMostArgs = 8192;
   Json found = Json::object();
@@ -48,26 +55,47 @@ Json args_in(Value common) {
     append_member(found, std::string((*items)[i].text()),
                   to_json((*items)[i + 1], /*is_in_list=*/false));
   }
-  return found;
+  return with_current_names(std::move(found));
 }
 
-Json args_in_entry(const StateDict& state_dict, const Entry& entry, const Runtime& runtime) {
+Json args_in(Value common) {
+  const Value* args = pickle::find_item(common, "args");
+  return args != nullptr ? attributes_of(*args) : Json();
+}
+
+Json args_in_list(Value states) {
+  return states.is_sequence() && !states.items().empty() ? args_in(states.items()[0]) : Json();
+}
+
+Json args_in_entry(const StateDict& state_dict, const Entry& entry, Json (*find)(Value root),
+                   const Runtime& runtime) {
   check_entry(state_dict, entry).require_no_errors();
   Source source(state_dict, runtime);
   RecordReader reader(source);
   const ChunkRef chunk{&entry, 0};
   const std::unique_ptr<Readable> record = read_whole_record(reader, chunk);
-  return with_file_context(state_dict, chunk, [&] {
-    const torch_save::Archive archive(*record);
-    const Value root = archive.root();
-    return root.is_sequence() && !root.items().empty() ? args_in(root.items()[0]) : Json();
-  });
+  return with_file_context(state_dict, chunk,
+                           [&] { return find(torch_save::Archive(*record).root()); });
 }
 
 /// What torch.save writes for a value that has no tensors.
 std::string torch_saved(Value value) {
   WorkBudget budget(kMiB, "the pickle");
   return zip::archive_of_pickle(pickle::encode(value, budget));
+}
+
+/// The modules that hold the tensor under its names. With Transformer Engine, Megatron-Core up to
+/// 0.14 also keeps state for the attention itself, which has no tensor.
+std::vector<std::string> modules_of(const NamedTensor& tensor) {
+  constexpr std::string_view kProjection = "linear_proj";
+  std::vector<std::string> modules;
+  for (const std::string& name : tensor.names) {
+    const std::string module = name.substr(0, name.rfind('.'));
+    modules.push_back(module);
+    if (!module.ends_with(kProjection)) continue;
+    modules.push_back(module.substr(0, module.size() - kProjection.size()) + "core_attention");
+  }
+  return modules;
 }
 
 /// Each module has an object for each tensor of its stack, named by its position there.
@@ -88,8 +116,7 @@ void add_extra_states(std::span<const NamedTensor> tensors, StateDictBuilder& bu
                       ? Shape{1}
                       : Shape(tensor.shape.begin(),
                               tensor.shape.begin() + static_cast<int64_t>(tensor.stacked_dims)));
-    for (const std::string& name : tensor.names) {
-      const std::string module = name.substr(0, name.rfind('.'));
+    for (const std::string& module : modules_of(tensor)) {
       if (!modules.insert(module).second) continue;
       for (int64_t i = 0; i < volume(stack.sizes); ++i) {
         Entry entry({.key = fmt::format("{}._extra_state/shard_{}_{}", module,
@@ -102,11 +129,12 @@ void add_extra_states(std::span<const NamedTensor> tensors, StateDictBuilder& bu
   }
 }
 
-Json read_megatron_args(const StateDict& state_dict, const Runtime& runtime) {
+Json args_of_common_state(const StateDict& state_dict, const Runtime& runtime) {
   // Since Megatron-Core 0.19 the arguments are in an entry. Before, they were in a file beside the
   // index.
   const Entry* entry = state_dict.find("common_state/shard_0_1");
-  if (entry != nullptr && !entry->is_tensor) return args_in_entry(state_dict, *entry, runtime);
+  if (entry != nullptr && !entry->is_tensor)
+    return args_in_entry(state_dict, *entry, args_in_list, runtime);
   const Folder& folder = state_dict.origin().folder;
   const std::shared_ptr<const Readable> file =
       folder.has_file(kCommonFile) && folder.has_file(kBackendFile) ? folder.open(kCommonFile)
@@ -120,21 +148,66 @@ Json read_megatron_args(const StateDict& state_dict, const Runtime& runtime) {
   }
 }
 
+/// Any job may save a key "args" or a file run_config.yaml.
+bool is_saved_by_megatron(const StateDict& stored) {
+  return stored.find(kVersionKey) != nullptr || has_framework_names(stored) ||
+         (!stored.origin().is_single_file && stored.origin().folder.has_file(kBackendFile) &&
+          stored.origin().folder.has_file(kCommonFile));
+}
+
+/// Null if the step has no such file, or no model's settings in it.
+Json args_in_file(std::span<const DataFile> files, const char* name,
+                  Json (*model_in)(std::string_view text)) {
+  constexpr int64_t kLargest = 16 * kMiB;
+  const auto file = std::ranges::find(files, name, &DataFile::name);
+  if (file == files.end() || !file->content) return {};
+  try {
+    const Json model = model_in(read_all(*file->content, kLargest));
+    return model.is_object() && !model.empty() ? args_of_model_config(model) : Json();
+  } catch (const Fault& fault) {
+    throw_cannot_run("{} holds the job's settings, and cannot be read: {}", name, fault.what());
+  }
+}
+
+Json model_in_run_config(std::string_view text) {
+  const Json sections = parse_yaml(text);
+  return sections.contains("model") ? sections["model"] : Json();
+}
+
+/// A config is what the model was built from, so it decides over the flags that it was made of.
+void overlay_settings(const Json& config, Json& args) {
+  for (const auto& item : config.items()) {
+    if (!item.value().is_null() || !args.contains(item.key())) args[item.key()] = item.value();
+  }
+}
+
 }  // namespace
 
 ModelSettings read_settings(const Json& config, const ModelRequest& request) {
-  return {.config = config, .args = read_megatron_args(request.stored, request.runtime)};
+  const StateDict& stored = request.stored;
+  Json args = args_of_common_state(stored, request.runtime);
+  if (args.is_null() && !is_saved_by_megatron(stored)) return {.config = config};
+  // The formats torch and fsdp_dtensor have no common state.
+  const Entry* own_key = args.is_null() ? stored.find("args") : nullptr;
+  if (own_key != nullptr && !own_key->is_tensor) {
+    args = args_in_entry(stored, *own_key, attributes_of, request.runtime);
+  }
+  overlay_settings(args_in_file(request.own_files, kTransformerConfigFile, parse_json), args);
+  overlay_settings(args_in_file(request.own_files, kRunConfigFile, model_in_run_config), args);
+  return {.config = config, .args = std::move(args)};
 }
 
 void complete_for_megatron(std::span<const NamedTensor> tensors, const Dialect& dialect,
-                           StateDictBuilder& builder, FrameworkOutput& output) {
+                           const Json& args, StateDictBuilder& builder, FrameworkOutput& output) {
   add_extra_states(tensors, builder);
   pickle::Document document;
-  const Value common = document.make(Kind::dict);
+  // Megatron takes a missing version for one from before virtual pipelines.
+  constexpr double kVersion = 3.0;
+  const Value common = document.make(Kind::dict, {document.text(kVersionKey), Value(kVersion)});
   if (dialect.name == "singleton") {
     const Value metadata = document.make(
         Kind::dict, {document.text("singleton_local_shards"), Value(Kind::boolean, int64_t{1})});
-    common.items() = {document.text("content_metadata"), metadata};
+    common.items().insert(common.items().end(), {document.text("content_metadata"), metadata});
   }
   const auto add = [&](std::string name, std::string content) {
     output.files.push_back(
@@ -146,6 +219,7 @@ void complete_for_megatron(std::span<const NamedTensor> tensors, const Dialect& 
   add(output.folder + kCommonFile, torch_saved(common));
   add(output.folder + kBackendFile,
       R"({"sharded_backend": "torch_dist", "sharded_backend_version": 1})");
+  if (!args.is_null()) add(output.folder + kRunConfigFile, dump_yaml(run_config_of(args)));
   add("latest_checkpointed_iteration.txt", "release");
 }
 

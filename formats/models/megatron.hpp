@@ -9,13 +9,13 @@
 
 namespace shardkit::models {
 
-/// The config, and the settings that the training job saved, as far as they are numbers, text,
-/// flags or lists of those.
+/// The config, and the settings that the training job saved, wherever Megatron keeps them. Throws
+/// Error if a file of them cannot be understood.
 [[nodiscard]] ModelSettings read_settings(const Json& config, const ModelRequest& request);
 
 /// Adds the `_extra_state` objects that Megatron's modules ask for, and sets the output's folder
-/// and side files.
+/// and side files. `args` are the job's settings, or null.
 void complete_for_megatron(std::span<const NamedTensor> tensors, const Dialect& dialect,
-                           StateDictBuilder& builder, FrameworkOutput& output);
+                           const Json& args, StateDictBuilder& builder, FrameworkOutput& output);
 
 }  // namespace shardkit::models

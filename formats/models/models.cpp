@@ -10,6 +10,7 @@
 #include "formats/models/folder_fit.hpp"
 #include "formats/models/megatron.hpp"
 #include "formats/models/model_view.hpp"
+#include "formats/models/settings_check.hpp"
 #include "formats/models/transfer.hpp"
 #include "formats/models/weights.hpp"
 #include "lib/base/text.hpp"
@@ -80,9 +81,13 @@ FrameworkOutput write_for(const Target& target, const std::string& dialect_name,
   StateDictBuilder builder = start_mapped_state_dict(mapped, nullptr);
   transfer(mapped, correspondence, fit, Direction::from_hf, accounts, runtime, builder);
   accounts.sort_the_rest(mapped, used_entries(fit), runtime);
+  JobSettings job = settings_for_job(*extras.mapping, *framework, *dialect, base.config);
+  for (Finding& loss : job.losses) accounts.report(std::move(loss));
   accounts.report_to_writer();
   FrameworkOutput output;
-  if (target.complete != nullptr) target.complete(correspondence.stored, *dialect, builder, output);
+  if (target.complete != nullptr) {
+    target.complete(correspondence.stored, *dialect, job.args, builder, output);
+  }
   output.state_dict = std::make_shared<StateDict>(std::move(builder).finish());
   return output;
 }
@@ -112,8 +117,8 @@ class BuiltInModels final : public Models {
   }
 
   [[nodiscard]] std::optional<FrameworkOutput> for_framework(
-      const StateDict& source, const std::string& target,
-      WriteNotes& notes, const Runtime& runtime) const override {
+      const StateDict& source, const std::string& target, WriteNotes& notes,
+      const Runtime& runtime) const override {
     const size_t colon = std::min(target.find(':'), target.size());
     const auto* found = std::ranges::find(kTargets, target.substr(0, colon), &Target::name);
     if (found == kTargets.end()) return std::nullopt;

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
+#include <vector>
 
 #include "formats/models/mapping.hpp"
 
@@ -22,26 +24,36 @@ using Indexes = std::map<std::string, int64_t, std::less<>>;
 class Scope {
  public:
   Scope(const Mapping& mapping, const Framework& framework, const Dialect& dialect,
-        const ModelSettings& settings)
-      : mapping_(mapping), framework_(framework), dialect_(dialect), settings_(settings) {}
+        const ModelSettings& settings);
 
   [[nodiscard]] int64_t size_of(const std::string& axis);
   [[nodiscard]] bool holds(const std::string& where, const Expression& condition,
                            const Indexes& indexes = {});
 
-  /// Throws Error at the first of the framework's checks that fails.
-  void run_checks();
+  [[nodiscard]] Json value_of(const std::string& where, const Expression& expression) {
+    return evaluate(where, expression, {});
+  }
+
+  [[nodiscard]] bool applies(const Check& check);
+  /// If the check fails: its formulas and its reason, for a message.
+  [[nodiscard]] std::optional<std::string> run_check(const Check& check);
+  /// Throws Error at the first of the framework's checks that fails, but returns those whose
+  /// failure is a loss.
+  std::vector<std::string> run_checks();
 
  private:
   Json evaluate(const std::string& where, const Expression& expression, const Indexes& indexes);
   Json look_up(const std::string& name, const Indexes& indexes);
+  Json for_each_index(const std::string& axis, const Formula& condition);
   [[nodiscard]] const Formula& formula_of(const std::string& name) const;
 
   const Mapping& mapping_;
   const Framework& framework_;
   const Dialect& dialect_;
   const ModelSettings& settings_;
+  Json config_;
   std::map<std::string, int64_t, std::less<>> sizes_;
+  bool is_in_list_ = false;
   int depth_ = 0;
   int64_t steps_ = 0;
 };

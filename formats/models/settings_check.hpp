@@ -1,4 +1,4 @@
-/// Holding the settings that a job saved to the config of its model.
+/// Holding the settings of a job to the config of its model, in both directions.
 #pragma once
 
 #include "formats/models/scope.hpp"
@@ -12,5 +12,14 @@ namespace shardkit::models {
                                                   const Framework& framework,
                                                   const Dialect& dialect,
                                                   const ModelSettings& settings);
+
+struct JobSettings {
+  Json args;                    ///< Null unless the mapping accounts for all settings.
+  std::vector<Finding> losses;  ///< What the config says and no `args` can.
+};
+
+/// The settings with which a job builds the model of `config`: the checks, run backwards.
+[[nodiscard]] JobSettings settings_for_job(const Mapping& mapping, const Framework& framework,
+                                           const Dialect& dialect, const Json& config);
 
 }  // namespace shardkit::models

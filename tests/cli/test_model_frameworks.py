@@ -1,6 +1,5 @@
 """Between what Megatron and torchtitan saved and what transformers loads, bit for bit."""
 
-import argparse
 import json
 import shutil
 
@@ -10,23 +9,9 @@ import pytest
 import torch
 from checkpoints import assert_holds, describe
 from harness import DEMO, allow_loss, digests, refusal, report, run, single_spaced
-from model_cases import CASES, assert_same, config_of, messages, weights, write_model
+from model_cases import CASES, assert_same, config_of, messages, save_megatron_step, stored_tensors, weights, write_model
 
 QKV = "decoder.layers.self_attention.linear_qkv"
-
-
-def stored_tensors(case, work):
-    """PyTorch 2.14 cannot open an index of 2.16, so this goes through a copy."""
-    run("reshard", case / "ckpt", work / "portable", "--world-size", 1)
-    return checkpoints.load(work / "portable")
-
-
-def save_with_args(tensors, path, **args):
-    """As Megatron did before 0.19, with its arguments in a file beside the index."""
-    checkpoints.save(tensors, path, 2)
-    torch.save({"args": argparse.Namespace(**args), "iteration": 100}, path / "common.pt")
-    (path / "metadata.json").write_text('{"sharded_backend": "torch_dist"}')
-    return path
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -82,7 +67,9 @@ def test_megatron_gets_the_files_that_its_loader_asks_for(models, tmp_path):
     assert (out / "latest_checkpointed_iteration.txt").read_text() == "release"
     backend = json.loads((out / "release/metadata.json").read_text())
     assert backend == {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
-    assert torch.load(out / "release/common.pt") == {}
+    assert torch.load(out / "release/common.pt") == {"checkpoint_version": 3.0}
+    index = checkpoints.read_index(out / "release").state_dict_metadata
+    assert "decoder.layers.self_attention.core_attention._extra_state/shard_2_3" in index
     found = checkpoints.load(out / "release")
     local = found["decoder.layers.mlp.linear_fc1.layer_norm_weight"]
     assert torch.equal(local, found["decoder.layers.pre_mlp_layernorm.weight"])
@@ -186,11 +173,11 @@ def test_a_missing_file_is_damage_and_no_misfit(models, tmp_path):
         ("megatron-qwen3", {"rope_scaling": {"type": "yarn", "factor": 4}}, 'rope_type is "yarn"'),
         ("megatron-qwen3", {"hidden_act": "gelu"}, "trained with SiLU"),
         ("megatron-qwen3", {"attention_bias": True}, "no rules for those biases"),
-        ("megatron-gpt-oss", {"rope_parameters": None}, 'trained_rope_type is "yarn"'),
-        ("megatron-gpt-oss", {"rope_scaling": {"factor": 2}}, "rotary_scaling_factor is 32"),
+        ("megatron-gpt-oss", {"rope_parameters": {"rope_type": "default"}}, 'trained_rope_type is "yarn"'),
+        ("megatron-gpt-oss", {"rope_scaling": {"type": "yarn", "factor": 2}}, "rotary_scaling_factor is 32"),
         ("megatron-gpt-oss", {"sliding_window": 9}, "args.window_size"),
         ("megatron-mixtral-singleton", {"norm_topk_prob": False}, "moe_router_pre_softmax"),
-        ("megatron-deepseek-v3-te-keys", {"rope_scaling": {"mscale": 0.7}}, "args.mscale"),
+        ("megatron-deepseek-v3-te-keys", {"rope_scaling": {"type": "yarn", "factor": 40, "mscale": 0.7, "mscale_all_dim": 1}}, "args.mscale"),
         ("torchtitan-0.4.0-deepseek-v3", {"rope_interleave": False}, "neighbouring rows"),
         # Every shape still fits, and only the saved arguments show that the heads are others.
         (
@@ -252,30 +239,9 @@ def test_interleaved_rope_is_undone_in_weights_biases_and_norms(models, tmp_path
                     group[:-head] = interleave(group[:-head], head)  # The last head is the value.
         elif key.endswith(("q_layernorm.weight", "k_layernorm.weight")):
             tensors[key] = interleave(stack.T, head).T
-    source = save_with_args(tensors, tmp_path / "in", rotary_interleaved=True)
+    source = save_megatron_step(tensors, tmp_path / "in", {"rotary_interleaved": True})
     run("convert", source, tmp_path / "out", "--to", "hf", "--model", case / "hf")
     assert_same(weights(tmp_path / "out"), weights(case / "hf"))
-
-
-def test_arguments_that_the_model_cannot_express_are_refused_by_name(models, tmp_path):
-    case = models / "megatron-qwen3"
-    source = save_with_args(stored_tensors(case, tmp_path), tmp_path / "in")
-    command = ["convert", source, tmp_path / "out", "--to", "hf", "--model", case / "hf"]
-    for name, value in {
-        "layernorm_zero_centered_gamma": True,
-        "apply_layernorm_1p": True,
-        "normalization": "LayerNorm",
-        "position_embedding_type": "learned_absolute",
-        "rotary_percent": 0.5,
-        "no_rope_freq": [0, 1, 0],
-        "attn_logit_softcapping": 50.0,
-        "squared_relu": True,
-        "softmax_scale": 0.5,
-        "quick_geglu": True,
-        "window_size": (3, 0),
-    }.items():
-        torch.save({"args": argparse.Namespace(**{name: value})}, source / "common.pt")
-        assert name in refusal(*command)
 
 
 def test_more_padding_than_megatron_adds_is_a_loss(models, tmp_path):

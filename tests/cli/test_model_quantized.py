@@ -1,4 +1,4 @@
-"""Block-scaled fp8 and MXFP4 weights are dequantised as PyTorch would."""
+"""Scaled fp8, MXFP8 and MXFP4 weights are dequantised as PyTorch would."""
 
 import checkpoints
 import pytest
@@ -80,6 +80,52 @@ def test_scales_that_the_config_does_not_explain_are_refused(models, tmp_path, s
     assert reason in refusal("convert", source, tmp_path / "out", "--to", "torchtitan")
 
 
+def one_scale(rows, columns):
+    return torch.rand(()) + 0.5
+
+
+def a_scale_for_each_row(rows, columns):
+    return torch.rand(rows, 1) + 0.5
+
+
+def an_exponent_for_each_32(rows, columns):
+    return torch.randint(120, 130, (rows, columns // 32), dtype=torch.uint8)
+
+
+@pytest.mark.parametrize(
+    "make_scales, suffix, of_inputs",
+    [
+        (one_scale, "weight_scale_inv", "activation_scale"),
+        (one_scale, "weight_scale", "input_scale"),
+        (a_scale_for_each_row, "weight_scale", None),
+        (an_exponent_for_each_32, "weight_scale_inv", None),
+    ],
+)
+def test_scales_whose_shape_tells_their_block_need_no_block_size(
+    models, tmp_path, make_scales, suffix, of_inputs
+):
+    folder, grown = models / "megatron-qwen3/hf", {12: 64}
+    values = {
+        key: torch.randn([grown.get(size, size) for size in tensor.shape])
+        for key, tensor in weights(folder).items()
+    }
+    stored = dict(values)
+    for key in [key for key in values if key.endswith(("q_proj.weight", "up_proj.weight"))]:
+        module, scales = key.removesuffix("weight"), make_scales(*values[key].shape)
+        stored[key], stored[module + suffix] = values[key].to(torch.float8_e4m3fn), scales
+        if of_inputs:
+            stored[module + of_inputs] = torch.tensor(3.0)
+        if scales.dtype == torch.uint8:
+            scales = (2.0 ** (scales.float() - 127)).repeat_interleave(32, 1)
+        values[key] = stored[key].float() * scales
+    settings = {"quant_method": "fp8", "weight_block_size": None}
+    config = {"hidden_size": 64, "dtype": "float32", "quantization_config": settings}
+    source = write_model(tmp_path / "in", config_of(folder) | config, stored)
+    run("convert", source, tmp_path / "out", "--to", "hf", "--model", source)
+    assert_same(weights(tmp_path / "out"), values)
+    assert "quantization_config" not in config_of(tmp_path / "out")
+
+
 def test_weights_without_their_scales_are_refused(released):
     source, _ = released
     assert "without its scales" in refusal(
@@ -92,4 +138,4 @@ def test_another_kind_of_quantization_is_refused_for_a_framework(models, tmp_pat
     unscaled = {key: tensor for key, tensor in stored.items() if "_scale" not in key}
     source = write_model(tmp_path / "in", config, unscaled)
     reason = refusal("convert", source, tmp_path / "out", "--to", "torchtitan")
-    assert "only block-scaled fp8 and MXFP4" in reason
+    assert "only fp8 with scales and MXFP4" in reason

@@ -1,10 +1,13 @@
 """The checkpoints in fixtures/models, and what the tests of models share."""
 
+import argparse
 import json
 import tarfile
 
+import checkpoints
+import torch
 from checkpoints import describe
-from harness import FIXTURES
+from harness import FIXTURES, run
 from safetensors.torch import load_file, save_file
 
 # Each case, with the --to that writes its dialect and the family that its keys show.
@@ -50,6 +53,21 @@ def write_model(folder, config, tensors=None):
         copies = {key: tensor.contiguous().clone() for key, tensor in tensors.items()}
         save_file(copies, folder / "model.safetensors", metadata={"format": "pt"})
     return folder
+
+
+def stored_tensors(case, work):
+    """PyTorch 2.14 cannot open an index of 2.16, so this goes through a copy."""
+    run("reshard", case / "ckpt", work / "portable", "--world-size", 1)
+    return checkpoints.load(work / "portable")
+
+
+def save_megatron_step(tensors, path, args=None):
+    """As Megatron did before 0.19, with its common state in a file beside the index."""
+    checkpoints.save(tensors, path, 2)
+    common = {} if args is None else {"args": argparse.Namespace(**args)}
+    torch.save(common | {"iteration": 100}, path / "common.pt")
+    (path / "metadata.json").write_text('{"sharded_backend": "torch_dist"}')
+    return path
 
 
 def assert_same(found, wanted):
