@@ -20,7 +20,9 @@ class ConvertCommand final : public WriteCommand {
                 describe_targets() +
                 "Given a step, it converts the part that holds the weights, and names what stays "
                 "behind. With --to dcp, all parts come along. Reads and checks every byte.",
-            .examples = {{"Just the weights, as a model folder",
+            .examples = {{"A model that transformers loads, with the help of its base",
+                          "shardkit convert megatron-run export --to hf --model base"},
+                         {"Just the weights, from a step that has no config",
                           "shardkit convert run/step-1000 model --to hf --dtype bfloat16 \\\n"
                           "      --include 'model.*' --rename '^model\\.='"},
                          {"Everything, in one file",

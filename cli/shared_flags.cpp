@@ -69,7 +69,8 @@ void add_key_flags(Flags& flags, OpenOptions& options) {
                options.flat_params);
   flags.option(
       {"--model", "CKPT",
-       "See only the weights, as the transformers model in this folder or config has them"},
+       "See only the weights, as the transformers model in this folder or config has them, with "
+       "LoRA merged; a step's own config and tokenizer win over a folder's"},
       options.model);
   flags.option({"--mapping", "FILE",
                 "Rules for a model in place of the built-in ones; see shardkit-mapping(5)"},

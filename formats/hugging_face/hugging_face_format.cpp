@@ -11,12 +11,15 @@ namespace {
 class HuggingFaceFormat final : public Format {
  public:
   [[nodiscard]] FormatTraits traits() const override {
-    return {.name = kFormatName,
-            .title = "Hugging Face folders",
-            .description =
-                "hf is a Hugging Face folder with the step's own config and tokenizer, and the "
-                "weights under the names that this config loads.",
-            .writes = WriteTraits{.limits_file_size = true, .is_a_model = true}};
+    return {
+        .name = kFormatName,
+        .title = "Hugging Face folders",
+        .description =
+            "hf is a Hugging Face folder with the step's own config and tokenizer, and the "
+            "weights under the names that this config loads; --model supplies what the step "
+            "lacks. A LoRA job's state becomes an adapter for PEFT or, with --model, the merged "
+            "model.",
+        .writes = WriteTraits{.limits_file_size = true, .is_a_model = true}};
   }
 
   [[nodiscard]] Evidence recognize_folder(const Folder& folder) const override {

@@ -1,7 +1,6 @@
 #include "formats/hugging_face/merged_files.hpp"
 
 #include <algorithm>
-#include <set>
 
 #include "lib/base/text.hpp"
 
@@ -18,10 +17,9 @@ bool is_half_of_vocabulary(const std::string& name) {
 }
 
 bool is_vocabulary(const std::string& name) {
-  return name == name_of(name) &&
-         (is_half_of_vocabulary(name) ||
-          matches_any(name, {kFastTokenizer, "tokenizer.model*", "*.model", "*.tiktoken",
-                             "tekken.json", "vocab.txt"}));
+  return name == name_of(name) && (is_half_of_vocabulary(name) ||
+                                   matches_any(name, {kFastTokenizer, "tokenizer.model*", "*.model",
+                                                      "*.tiktoken", "tekken.json", "vocab.txt"}));
 }
 
 bool is_template(const std::string& name) {
@@ -93,8 +91,17 @@ void leave_out_adapter(ExportedFiles& of_step, bool is_merged) {
     return library_of_file(file.name) == Library::peft;
   });
   if (!has_exported(of_step, kAdapterConfig) || (has_weights && !is_merged)) return;
-  leave_out_files(of_step, "it is of an adapter, and the output is a whole model",
-                  [](const std::string& name) { return is_of_adapter(name) || name == "README.md"; });
+  leave_out_files(
+      of_step, "it is of an adapter, and the output is a whole model",
+      [](const std::string& name) { return is_of_adapter(name) || name == "README.md"; });
+}
+
+/// from_pretrained takes a folder with a model's config for a model, and not for an adapter.
+void leave_out_whole_model(ExportedFiles& of_step) {
+  leave_out_files(of_step, "it is of a whole model, and the output is an adapter",
+                  [](const std::string& name) {
+                    return name == kModelConfig || library_of_file(name) != Library::unknown;
+                  });
 }
 
 void add_files_of_base(ExportedFiles& merged, const ExportedFiles& of_base) {
@@ -126,11 +133,15 @@ ExportedFiles files_of_step_and_base(const StateDict& weights, const BaseModel& 
                                      std::span<const DataFile> side_files, std::string config) {
   const SourceFiles files = by_name(side_files);
   ExportedFiles merged = files_that_go_along(weights, files, base.output_names.library);
-  const std::string config_name =
-      base.output_names.library == Library::peft ? kAdapterConfig : kModelConfig;
-  leave_out_adapter(merged, base.has_merged_adapter);
+  const bool is_adapter = base.output_names.library == Library::peft;
+  if (is_adapter) {
+    leave_out_whole_model(merged);
+  } else {
+    leave_out_adapter(merged, base.has_merged_adapter);
+  }
+  const std::string config_name = is_adapter ? kAdapterConfig : kModelConfig;
   leave_out_files(merged, "the output has the config of --model",
-                  [](const std::string& name) { return name == kModelConfig; });
+                  [&](const std::string& name) { return name == config_name; });
   add_files_of_base(merged, base.side_files);
 
   // The path tells the plan which file of the step the config was made of.

@@ -6,7 +6,8 @@
 namespace shardkit::hugging_face {
 
 /// All files but the weights for a state dict that was mapped to `base`, with `config` as the text
-/// of the config. `side_files` are the step's.
+/// of the config. `side_files` are the step's. An adapter's folder gets no file of a whole model,
+/// and a merged model none of its adapter.
 [[nodiscard]] ExportedFiles files_of_step_and_base(const StateDict& weights, const BaseModel& base,
                                                    std::span<const DataFile> side_files,
                                                    std::string config);

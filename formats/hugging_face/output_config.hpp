@@ -25,6 +25,6 @@ namespace shardkit::hugging_face {
 /// The files of a model's folder, in which the config names the dtype that the cast gives, and a
 /// class that no wrapper has renamed.
 [[nodiscard]] ExportedFiles with_mended_config(ExportedFiles exported, const StateDict& weights,
-                                             const Cast& cast);
+                                               const Cast& cast);
 
 }  // namespace shardkit::hugging_face

@@ -148,7 +148,8 @@ CopyPlan plan_folder(const WriteJob& job) {
     const std::vector<const Entry*> tensors = safetensors::writable_tensors(job, Purpose::tensors);
     warn_of_unloadable(job, tensors, base->output_names.library);
     CopyPlan plan = plan_weights(job, tensors, base->output_names);
-    add_exported(plan, job, files_of_mapped(job.state_dict(), *base, job.side_files, cast_of(job.options)));
+    add_exported(plan, job,
+                 files_of_mapped(job.state_dict(), *base, job.side_files, cast_of(job.options)));
     return plan;
   }
   const SourceFiles files = by_name(job.side_files);
@@ -165,14 +166,15 @@ CopyPlan plan_folder(const WriteJob& job) {
   CopyPlan plan = plan_weights(job, tensors, names);
   add_exported(plan, job,
                with_mended_config(files_that_go_along(job.state_dict(), files, names.library),
-                                job.state_dict(), cast_of(job.options)));
+                                  job.state_dict(), cast_of(job.options)));
   return plan;
 }
 
 CopyPlan plan_shards(const WriteJob& job, const std::string& index_name) {
   CopyPlan plan;
   add_shards(plan, job, safetensors::writable_tensors(job, safetensors::Purpose::tensors),
-             {.weights = index_name, .needs_index = true}, safetensors::metadata_of(job.state_dict()));
+             {.weights = index_name, .needs_index = true},
+             safetensors::metadata_of(job.state_dict()));
   return plan;
 }
 

@@ -71,6 +71,21 @@ ModelChoice with_own_config(BaseModel base, BaseModel own, const ModelRequest& r
   return {std::move(base), has_other_tensors};
 }
 
+/// A config that --model names by itself is the way to overrule the step's, even a damaged one.
+void report_overruled(const DataFile& own, const BaseModel& named, Accounts& accounts) {
+  if (find_json_fault(hugging_face::text_of(own))) return;
+  const BaseModel of_step = hugging_face::model_of_config(*own.content);
+  const std::vector<std::string> settings =
+      hugging_face::compare_configs(with_defaults(named.config), with_defaults(of_step.config))
+          .shaping;
+  if (settings.empty()) return;
+  accounts.report(make_finding(
+      Code::own_config,
+      {.message = fmt::format("{} overrules the step's own config: {}; to keep the step's, give "
+                              "--model a folder or leave it out",
+                              printable(named.config_path), join(settings, "; "))}));
+}
+
 /// Whether the config lies in the very folder of the weights, as in a model's folder.
 bool lies_with_weights(const std::string& config_path, const StateDict& weights) {
   return config_path == weights.origin().folder.path_of(hugging_face::kModelConfig);
@@ -119,13 +134,13 @@ bool has_saved_form(const StateDict& selected, const Json& config,
 ModelChoice choose_model(const ModelRequest& request, Accounts& accounts) {
   const DataFile* own = hugging_face::find_own_config(request.own_files);
   if (request.options.model.empty()) {
-    if (own != nullptr &&
-        !lies_with_weights(std::string(own->content->path()), request.stored)) {
+    if (own != nullptr && !lies_with_weights(std::string(own->content->path()), request.stored)) {
       return {hugging_face::model_of_config(*own->content)};
     }
     return {hugging_face::open_base_model(request.stored.origin().folder.path(), request.runtime)};
   }
   BaseModel base = hugging_face::open_base_model(request.options.model, request.runtime);
+  if (own != nullptr && !base.is_folder) report_overruled(*own, base, accounts);
   if (own == nullptr || !base.is_folder) return {std::move(base)};
   return with_own_config(std::move(base), hugging_face::model_of_config(*own->content), request,
                          accounts);

@@ -63,10 +63,9 @@ StateDict view_as_chosen(const StateDict& selected, ModelChoice choice, bool kee
     throw_cannot_run("{} is no model's config: it has no model_type", printable(base->config_path));
   }
 
-  ModelSettings settings = read_settings(base->config, request);
   std::optional<StateDict> plain = merge_adapter(selected, *base, request, accounts);
   if (const BaseModel* untied = plain ? hugging_face::base_model_of(*plain) : nullptr) {
-    base->config = settings.config = untied->config;
+    *base = *untied;
   }
   base->has_merged_adapter = plain.has_value();
   if (choice.has_other_tensors) base->weights.reset();
@@ -75,6 +74,7 @@ StateDict view_as_chosen(const StateDict& selected, ModelChoice choice, bool kee
     plain = dequantize(selected, tells_blocks ? base->config : base->config_of_weights,
                        request.options.dequantize_to);
   }
+  ModelSettings settings = read_settings(base->config, request);
   const StateDict& source = plain ? *plain : selected;
   if (!extras->mapping && (!settings.args.is_null() || has_framework_names(source))) {
     throw_cannot_run(

@@ -50,7 +50,8 @@ void require_order_for_weights(std::span<const std::string> sources, std::span<c
 /// The weights of one source of an average, which must be sound. What the model of --model has no
 /// place for goes into `losses`. `of_last` is the request for the last source, whose own files
 /// supply those that this one lacks.
-std::shared_ptr<const StateDict> weights_to_average(const Checkpoint& source, const TransformRequest& of_last,
+std::shared_ptr<const StateDict> weights_to_average(const Checkpoint& source,
+                                                    const TransformRequest& of_last,
                                                     const Runtime& runtime, Findings& losses) {
   if (source.inventory().cut_short) throw DamagedError({*source.inventory().cut_short});
   TransformRequest request = source.request();

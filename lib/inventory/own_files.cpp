@@ -127,8 +127,8 @@ class OwnFileFinder {
       const bool is_wanted =
           name == name_of(name)
               ? frameworks().says(Named::config, name) == nullptr
-              : takes_all || (is_for_export_ &&
-                              frameworks().says(Named::exported_folder, parent_of(name)) != nullptr);
+              : takes_all || (is_for_export_ && frameworks().says(Named::exported_folder,
+                                                                  parent_of(name)) != nullptr);
       if (is_wanted && !found_.contains(name)) found_[name] = root.open_existing(prefix + name);
     }
   }
