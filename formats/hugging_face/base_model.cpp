@@ -112,6 +112,7 @@ BaseModel read_base_model(const std::string& path, const Read& read) {
   BaseModel base{.config_path = path};
   try {
     read(base);
+    base.folder = parent_of(base.config_path);
     const std::vector<std::string> secrets = remove_secrets(base.config_text);
     base.config_text = without_wrapper_class(std::move(base.config_text));
     base.config = parse_config(base.config_text);

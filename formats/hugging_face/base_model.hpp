@@ -16,6 +16,8 @@ constexpr const char* kQuantizationConfig = "quantization_config";
 
 struct BaseModel {
   std::string config_path;
+  /// Where the model lies, which no output may replace. The config may be the step's, elsewhere.
+  std::string folder;
   std::string config_text;
   Json config;
   /// The config that came with `weights`, which says how they are quantized. It differs from

@@ -168,7 +168,9 @@ def test_a_template_inside_the_bases_tokenizer_config_is_kept(tmp_path, base, tu
 
 @pytest.mark.parametrize("has_base", [False, True])
 def test_the_class_loses_the_prefix_of_fsdp(tmp_path, base, config, tuned, out, has_base):
-    source = write_model(tmp_path / "in", config | {"architectures": ["FSDPQwen3ForCausalLM"]}, tuned)
+    source = write_model(
+        tmp_path / "in", config | {"architectures": ["FSDPQwen3ForCausalLM"]}, tuned
+    )
     assert export(source, out, *(["--model", base] if has_base else []))["warnings"] == []
     assert config_of(out) == config
 
@@ -197,7 +199,11 @@ def lora_step(tmp_path, config, tuned):
 
 def test_an_adapter_gets_no_config_of_a_model(lora_step, out):
     assert export(lora_step, out)["warnings"] == []
-    assert set(snapshot(out)) == {"adapter_config.json", "adapter_model.safetensors", "tokenizer.json"}
+    assert set(snapshot(out)) == {
+        "adapter_config.json",
+        "adapter_model.safetensors",
+        "tokenizer.json",
+    }
     assert json.loads((out / "adapter_config.json").read_text()) == ADAPTER_CONFIG
     assert len(load_file(out / "adapter_model.safetensors")) == 2
 
@@ -215,3 +221,9 @@ def test_a_merged_model_gets_no_file_of_its_adapter(tmp_path, lora_step, base, o
         "value_head.safetensors",
     }
     assert (out / "README.md").read_text() == "base"
+
+
+def test_the_base_is_not_replaced_though_its_config_is_unused(tmp_path, base, config, tuned):
+    step = trainer_step(tmp_path / "step", tuned, {"config.json": config})
+    said = refusal("convert", step, base, "--to", "hf", "--model", base, "--force")
+    assert "overlaps the source" in said
