@@ -1,7 +1,11 @@
 #include "formats/models/own_names.hpp"
 
 #include <algorithm>
+#include <map>
+#include <set>
 #include <utility>
+
+#include "formats/models/conversion.hpp"
 
 namespace shardkit::models {
 namespace {
@@ -11,7 +15,18 @@ namespace {
 struct Branch {
   std::string in_job;
   std::string in_model;
+
+  [[nodiscard]] std::string name_in_job(const std::string& name) const {
+    return name.starts_with(in_model) ? in_job + name.substr(in_model.size()) : name;
+  }
+
+  [[nodiscard]] std::string name_in_model(std::string_view name) const {
+    return name.starts_with(in_job) ? in_model + std::string(name.substr(in_job.size()))
+                                    : std::string(name);
+  }
 };
+
+std::string first_step_of(const std::string& name) { return name.substr(0, name.find('.')); }
 
 std::vector<Branch> branches_of(const std::optional<Architecture>& architecture) {
   if (!architecture || architecture->body_prefix().empty()) return {{}};
@@ -23,10 +38,12 @@ std::vector<Branch> branches_of(const std::optional<Architecture>& architecture)
 FoundModel find_branch(std::span<const Weight> weights, std::span<const NamedTensor> tensors,
                        const Branch& branch) {
   std::vector<NamedTensor> sought;
+  std::set<std::string> modules;
   for (const NamedTensor& tensor : tensors) {
-    std::string name = tensor.names[0];
-    if (name.starts_with(branch.in_model)) name.replace(0, branch.in_model.size(), branch.in_job);
-    sought.push_back({.names = {std::move(name)}});
+    sought.push_back({.names = {branch.name_in_job(tensor.names[0])}});
+    if (tensor.names[0].starts_with(branch.in_model)) {
+      modules.insert(first_step_of(sought.back().names[0]));
+    }
   }
   FoundModel found{fit_weights(weights, sought)};
   for (size_t i = 0; i < tensors.size(); ++i) {
@@ -34,7 +51,11 @@ FoundModel find_branch(std::span<const Weight> weights, std::span<const NamedTen
       found.weights.push_back({tensors[i].names[0], entry});
     }
   }
-  found.weights.insert(found.weights.end(), found.fit.extra.begin(), found.fit.extra.end());
+  for (const Weight& extra : found.fit.extra) {
+    const bool is_in_branch = modules.contains(first_step_of(extra.name));
+    found.weights.push_back(
+        {is_in_branch ? branch.name_in_model(extra.name) : extra.name, extra.entry});
+  }
   return found;
 }
 
@@ -49,41 +70,94 @@ std::pair<size_t, size_t> count_found(const Fit& fit, std::span<const NamedTenso
   return counts;
 }
 
+/// The prefixes that most of the tensors have, from the empty one to the longest.
+std::vector<std::string> majority_prefixes(std::span<const NamedTensor> tensors) {
+  std::map<std::string, size_t> counts;
+  for (const NamedTensor& tensor : tensors) {
+    const std::string& name = tensor.names[0];
+    for (size_t dot = name.find('.'); dot != name.npos; dot = name.find('.', dot + 1)) {
+      ++counts[name.substr(0, dot + 1)];
+    }
+  }
+  std::vector<std::string> prefixes{""};
+  for (const auto& [prefix, count] : counts) {
+    if (2 * count > tensors.size()) prefixes.push_back(prefix);
+  }
+  return prefixes;
+}
+
+/// Those of `tensors` that from_pretrained would load, beneath the prefix that has the most of
+/// them.
+std::vector<NamedTensor> tensors_that_load(std::span<const NamedTensor> tensors, const Json& config,
+                                           const Architecture& architecture) {
+  std::vector<NamedTensor> best;
+  for (const std::string& prefix : majority_prefixes(tensors)) {
+    std::vector<NamedTensor> inner;
+    for (const NamedTensor& tensor : tensors) {
+      if (!tensor.names[0].starts_with(prefix)) continue;
+      inner.push_back({{tensor.names[0].substr(prefix.size())}, tensor.shape});
+    }
+    const Correspondence loading = conversion_on_load(config, inner);
+    std::set<size_t> known;
+    for (const Link& link : loading.links) {
+      if (architecture.has_tensor(loading.stored[link.stored].names[0])) known.insert(link.hf);
+    }
+    if (known.size() <= best.size()) continue;
+    best.clear();
+    for (const size_t position : known) best.push_back(inner[position]);
+  }
+  return best;
+}
+
 }  // namespace
 
-FoundModel find_listed_model(std::span<const Weight> weights, const Correspondence& loading,
-                             const std::optional<Architecture>& architecture,
-                             bool is_likely_saved) {
-  std::optional<FoundModel> best;
-  std::pair<size_t, size_t> most;
+FoundModel find_listed_model(std::span<const Weight> weights, const WantedTensors& wanted,
+                             const std::optional<Architecture>& architecture, ModelForm likely) {
+  const ModelForm other = likely == ModelForm::saved ? ModelForm::in_memory : ModelForm::saved;
+  FoundModel best;
+  std::optional<std::pair<size_t, size_t>> most;
   for (const Branch& branch : branches_of(architecture)) {
-    for (const bool is_in_memory : {!is_likely_saved, is_likely_saved}) {
-      const std::vector<NamedTensor>& tensors = is_in_memory ? loading.stored : loading.hf;
+    for (const ModelForm form : {likely, other}) {
+      const std::vector<NamedTensor>& tensors = wanted.in_form(form);
       FoundModel found = find_branch(weights, tensors, branch);
-      found.is_in_memory = is_in_memory;
+      found.form = form;
       const std::pair<size_t, size_t> counts = count_found(found.fit, tensors);
       if (counts.second == tensors.size()) return found;
-      if (best && counts <= most) continue;
+      if (counts <= most) continue;
       best = std::move(found);
       most = counts;
     }
   }
-  return std::move(best).value();
+  return best;
 }
 
-FoundModel find_unlisted_model(std::span<const Weight> weights,
-                               const std::optional<Architecture>& architecture) {
+FoundModel find_unlisted_model(std::span<const Weight> weights, const Json& config,
+                               const std::optional<Architecture>& architecture, ModelForm likely) {
   const std::vector<NamedTensor> largest = tensors_of_largest_dict(weights);
+  if (!architecture) return find_branch(weights, largest, {});
+  std::vector<NamedTensor> known;
+  Branch best;
   for (const Branch& branch : branches_of(architecture)) {
-    if (!architecture || !branch.in_job.empty()) break;
-    const std::vector<NamedTensor> known =
+    std::vector<NamedTensor> tensors =
         tensors_with_known_names(weights, [&](std::string_view name) {
-          return architecture->has_tensor(branch.in_model + std::string(name));
+          return architecture->has_tensor(branch.name_in_model(name));
         });
-    // A few names, such as that of a head, say nothing about a model in another form.
-    if (2 * known.size() > largest.size()) return find_branch(weights, known, {});
+    if (tensors.size() <= known.size()) continue;
+    for (NamedTensor& tensor : tensors) tensor.names[0] = branch.name_in_model(tensor.names[0]);
+    known = std::move(tensors);
+    best = branch;
   }
-  return find_branch(weights, largest, {});
+  const std::vector<NamedTensor> saved = tensors_that_load(largest, config, *architecture);
+  // A few names, such as that of a head, say nothing about a model under other names.
+  if (2 * std::max(known.size(), saved.size()) <= largest.size()) {
+    return find_branch(weights, largest, {});
+  }
+  if (saved.size() == known.size() ? likely == ModelForm::in_memory : saved.size() < known.size()) {
+    return find_branch(weights, known, best);
+  }
+  FoundModel found = find_branch(weights, saved, {});
+  found.form = ModelForm::saved;
+  return found;
 }
 
 }  // namespace shardkit::models

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "formats/models/architecture.hpp"
+#include "formats/models/wanted_tensors.hpp"
 #include "formats/models/weights.hpp"
 
 namespace shardkit::models {
@@ -14,20 +15,19 @@ struct FoundModel {
   Fit fit;
   /// All weights in the model's dict, each under the name that it has in the model.
   std::vector<Weight> weights;
-  /// Their form: that of a model in memory, or else that of the folder which it was loaded from.
-  bool is_in_memory = true;
+  ModelForm form = ModelForm::in_memory;
 };
 
-/// Looks for either side of `loading`, whose `stored` side is the form in memory. On a tie it takes
-/// that form, unless `is_likely_saved`.
+/// Looks for the tensors in either form. Where both fit equally, it takes the `likely` one.
 [[nodiscard]] FoundModel find_listed_model(std::span<const Weight> weights,
-                                           const Correspondence& loading,
+                                           const WantedTensors& wanted,
                                            const std::optional<Architecture>& architecture,
-                                           bool is_likely_saved);
+                                           ModelForm likely);
 
 /// For a model whose tensors nothing lists. It goes by the names that the architecture is known to
-/// have, or else takes the largest dict.
-[[nodiscard]] FoundModel find_unlisted_model(std::span<const Weight> weights,
-                                             const std::optional<Architecture>& architecture);
+/// have, in either form, or else takes the largest dict.
+[[nodiscard]] FoundModel find_unlisted_model(std::span<const Weight> weights, const Json& config,
+                                             const std::optional<Architecture>& architecture,
+                                             ModelForm likely);
 
 }  // namespace shardkit::models

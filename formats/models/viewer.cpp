@@ -1,7 +1,6 @@
 #include "formats/models/viewer.hpp"
 
 #include <algorithm>
-#include <unordered_map>
 #include <utility>
 
 #include "formats/models/architecture.hpp"
@@ -10,15 +9,12 @@
 #include "formats/models/conversion.hpp"
 #include "formats/models/dequantize.hpp"
 #include "formats/models/dialects.hpp"
-#include "formats/models/expression.hpp"
-#include "formats/models/misfit_causes.hpp"
 #include "formats/models/own_names.hpp"
+#include "formats/models/placement.hpp"
 #include "formats/models/ties.hpp"
 #include "formats/models/transfer.hpp"
-#include "formats/models/value_checks.hpp"
 #include "formats/models/vocabulary.hpp"
 #include "lib/base/keys.hpp"
-#include "lib/base/name.hpp"
 #include "lib/base/text.hpp"
 #include "lib/io/paths.hpp"
 #include "lib/numeric/cast.hpp"
@@ -46,6 +42,23 @@ std::optional<StateDict> plain_weights_of(const BaseModel& base, const StateDict
   return plain;
 }
 
+size_t count_unfit(const StateDict& model, std::span<const NamedTensor> tensors) {
+  return model.entries().size() - std::ranges::count_if(tensors, [&](const NamedTensor& tensor) {
+           const Entry* entry = model.find(tensor.names[0]);
+           return entry != nullptr && entry->shape == tensor.shape;
+         });
+}
+
+/// All that a family's rules have made is the model's, even if the base has no place for it.
+FoundModel with_all_of(const StateDict& mapped, FoundModel found) {
+  std::set<const Entry*> taken;
+  for (const Weight& weight : found.weights) taken.insert(weight.entry);
+  for (const Entry& entry : mapped.entries()) {
+    if (!taken.contains(&entry)) found.weights.push_back({entry.key, &entry});
+  }
+  return found;
+}
+
 /// The steps are those of run(). Each makes a state dict of views, and tells `accounts` what it
 /// leaves out.
 class ModelViewer {
@@ -55,66 +68,45 @@ class ModelViewer {
       : source_(source),
         mapping_(extras.mapping),
         base_(*extras.base),
-        config_(base_.config),
         settings_(std::move(settings)),
-        architecture_(Architecture::of(config_)),
-        ties_(settings_.config, architecture_),
-        base_weights_(plain_weights_of(base_, source)),
+        target_{.base = base_,
+                .config = base_.config,
+                .architecture = Architecture::of(base_.config),
+                .base_weights = plain_weights_of(base_, source)},
         accounts_(accounts),
         runtime_(runtime) {
-    if (mapping_) of_family_ = tensors_of_family(*mapping_, settings_);
-    list_wanted(base_weights_ ? as_tensors(possible_weights(*base_weights_)) : of_family_);
+    if (mapping_) target_.of_family = tensors_of_family(*mapping_, settings_);
+    list_wanted(target_.base_weights ? as_tensors(possible_weights(*target_.base_weights))
+                                     : target_.of_family);
   }
 
   StateDict run() && {
     StateDict model = find_model();
-    const bool is_listed = !loading_.hf.empty();
-    if (is_listed) {
-      model = in_a_wanted_form(std::move(model));
-      follow_vocabulary(model);
-    }
-    model = ties_.without_copies(
-        model, [&](const std::string& name) { return is_wanted(name, is_listed); }, accounts_,
-        runtime_);
-    if (!is_listed) list_as_saved(model);
-    model = in_saved_form(model);
-    if (!base_weights_) forget_absent_mtp(model);
+    if (!target_.wanted.empty()) model = in_a_wanted_form(std::move(model));
+    follow_vocabulary(model);
+    model = without_tied_copies(model);
+    if (target_.wanted.empty()) list_the_jobs_own(model);
+    model = place_weights(model, target_, subject(), accounts_, runtime_);
+    if (!target_.base_weights) forget_absent_mtp(model);
     require_fit_to_config(model);
     return finish(model);
   }
 
  private:
   void list_wanted(std::span<const NamedTensor> saved) {
-    loading_ = conversion_on_load(config_, saved);
-    index_wanted();
+    target_.wanted = {conversion_on_load(target_.config, saved), target_.wanted.form_of_job()};
   }
 
-  void index_wanted() {
-    wanted_names_.clear();
-    for (const NamedTensor& tensor : wanted()) wanted_names_.insert(tensor.names[0]);
-  }
-
-  /// The model's tensors, in the form that the job has them in.
-  [[nodiscard]] const std::vector<NamedTensor>& wanted() const {
-    return is_in_memory_ ? loading_.stored : loading_.hf;
-  }
-
-  [[nodiscard]] bool is_wanted(const std::string& name, bool is_listed) const {
-    if (is_listed) return wanted_names_.contains(name);
-    return architecture_ && architecture_->has_tensor(name) && !ties_.original_of(name);
-  }
-
-  [[nodiscard]] FoundModel search(std::span<const Weight> weights, bool is_likely_saved) const {
-    return loading_.hf.empty()
-               ? find_unlisted_model(weights, architecture_)
-               : find_listed_model(weights, loading_, architecture_, is_likely_saved);
+  [[nodiscard]] FoundModel search(std::span<const Weight> weights, ModelForm likely) const {
+    return target_.wanted.empty()
+               ? find_unlisted_model(weights, target_.config, target_.architecture, likely)
+               : find_listed_model(weights, target_.wanted, target_.architecture, likely);
   }
 
   /// The weights that were found, under the names that they have in the model.
   StateDict take(const StateDict& from, const FoundModel& found) {
     require_one_model(found.fit);
-    is_in_memory_ = found.is_in_memory;
-    index_wanted();
+    target_.wanted.set_form_of_job(found.form);
     StateDictBuilder builder = start_with_weights_of(from, found.fit, runtime_);
     add_under_their_names(found.weights, builder);
     return std::move(builder).finish();
@@ -122,19 +114,19 @@ class ModelViewer {
 
   StateDict find_model() {
     const std::vector<Weight> weights = possible_weights(source_);
-    if (weights.empty())
+    if (weights.empty()) {
       throw_cannot_run("{} has no weights of a model", printable(source_.path()));
-    const FoundModel found = search(weights, /*is_likely_saved=*/false);
+    }
+    const FoundModel found = search(weights, ModelForm::in_memory);
     std::optional<DialectFit> dialect;
     if (mapping_) {
-      dialect = find_dialect(weights, *mapping_, settings_, of_family_.size(),
-                             loading_.hf.empty() ? Fit() : found.fit);
+      dialect = find_dialect(weights, *mapping_, settings_, target_.of_family.size(),
+                             target_.wanted.empty() ? Fit() : found.fit);
     }
     if (dialect) {
       const StateDict mapped = undo_dialect(source_, std::move(*dialect), *mapping_, settings_,
                                             subject(), accounts_, runtime_);
-      return take(mapped,
-                  with_all_of(mapped, search(weights_of(mapped), /*is_likely_saved=*/true)));
+      return take(mapped, with_all_of(mapped, search(weights_of(mapped), ModelForm::saved)));
     }
     StateDict model = take(source_, found);
     std::set<const Entry*> used;
@@ -143,221 +135,111 @@ class ModelViewer {
     return model;
   }
 
-  static std::vector<Weight> weights_of(const StateDict& model) {
-    std::vector<Weight> weights;
-    for (const Entry& entry : model.entries()) weights.push_back({entry.key, &entry});
-    return weights;
-  }
-
-  /// All that a family's rules have made is the model's, even if the base has no place for it.
-  static FoundModel with_all_of(const StateDict& mapped, FoundModel found) {
-    std::set<const Entry*> taken;
-    for (const Weight& weight : found.weights) taken.insert(weight.entry);
-    for (const Entry& entry : mapped.entries()) {
-      if (!taken.contains(&entry)) found.weights.push_back({entry.key, &entry});
-    }
-    return found;
-  }
-
-  static size_t count_unfit(const StateDict& model, std::span<const NamedTensor> tensors) {
-    return model.entries().size() - std::ranges::count_if(tensors, [&](const NamedTensor& tensor) {
-             const Entry* entry = model.find(tensor.names[0]);
-             return entry != nullptr && entry->shape == tensor.shape;
-           });
-  }
-
   /// transformers loads some models from several forms, and the job may have another than the base.
   StateDict in_a_wanted_form(StateDict model) {
-    const size_t unfit = count_unfit(model, wanted());
+    WantedTensors& wanted = target_.wanted;
+    const size_t unfit = count_unfit(model, wanted.in_job());
     if (unfit == 0) return model;
-    StateDict loaded = as_in_memory(model, config_, runtime_);
-    if (count_unfit(loaded, loading_.stored) >= unfit) return model;
-    is_in_memory_ = true;
-    index_wanted();
+    StateDict loaded = as_in_memory(model, target_.config, runtime_);
+    if (count_unfit(loaded, wanted.in_form(ModelForm::in_memory)) >= unfit) return model;
+    wanted.set_form_of_job(ModelForm::in_memory);
     return loaded;
   }
 
   void follow_vocabulary(const StateDict& model) {
     const std::optional<int64_t> old_size =
-        vocabulary_size_of(base_weights_ ? base_.config_of_weights : config_);
+        vocabulary_size_of(target_.base_weights ? base_.config_of_weights : target_.config);
     if (!old_size) return;
-    const std::optional<int64_t> size = find_new_vocabulary_size(model, wanted(), *old_size);
-    if (!size) return;
-    std::vector<NamedTensor> saved = loading_.hf;
-    for (const Link& link : loading_.links) {
-      const Entry* entry = model.find(wanted()[is_in_memory_ ? link.stored : link.hf].names[0]);
-      Shape& shape = saved[link.hf].shape;
-      if (entry == nullptr || shape.empty() || shape[0] != *old_size) continue;
-      if (!entry->shape.empty() && entry->shape[0] == *size) shape[0] = *size;
+    std::optional<int64_t> size;
+    if (!target_.wanted.empty()) {
+      size = find_new_vocabulary_size(model, target_.wanted.in_job(), *old_size);
+    } else if (target_.architecture) {
+      const StateDict loaded = as_in_memory(model, target_.config, runtime_);
+      size = find_new_vocabulary_size(
+          loaded, tensors_with_token_rows(loaded, *target_.architecture), *old_size);
     }
-    list_wanted(saved);
-    replaced_vocabulary_size_ = old_size;
-    if (vocabulary_size_of(config_) == size) return;
-    set_vocabulary_size(config_, *size);
+    if (!size) return;
+    list_wanted(with_shapes_of(model, target_.wanted));
+    target_.replaced_vocabulary_size = old_size;
+    if (vocabulary_size_of(target_.config) == size) return;
+    set_vocabulary_size(target_.config, *size);
     warn(fmt::format(
         "the job has {} where {} says {}, so vocab_size follows the job; the tokenizer must be the "
         "job's too",
         count_of(*size, "token"), printable(base_.config_path), *old_size));
   }
 
+  StateDict without_tied_copies(const StateDict& model) {
+    const Ties ties(settings_.config, target_.architecture);
+    const auto is_wanted = [&](const std::string& name) {
+      if (!target_.wanted.empty()) return target_.wanted.has(name);
+      return is_known(name) && !ties.original_of(name);
+    };
+    return ties.without_copies(model, is_wanted, accounts_, runtime_);
+  }
+
+  [[nodiscard]] bool is_known(const std::string& name) const {
+    return target_.architecture && target_.architecture->has_tensor(name);
+  }
+
   /// With no list of the model's tensors, the job's own are taken for them.
-  void list_as_saved(const StateDict& model) {
+  void list_the_jobs_own(const StateDict& model) {
     std::vector<Weight> weights = weights_of(model);
-    const auto is_known = [&](const Weight& one) { return architecture_->has_tensor(one.name); };
-    if (architecture_ &&
-        std::cmp_greater(2 * std::ranges::count_if(weights, is_known), weights.size())) {
-      std::erase_if(weights, [&](const Weight& weight) { return is_outside_class(weight.name); });
-    }
-    if (!architecture_) {
+    if (!target_.architecture) {
       warn(fmt::format(
           "the checkpoint's names and shapes are taken as they are, since {} is of no known "
           "architecture, and comes without a whole set of weights",
           printable(base_.config_path)));
     }
-    loading_ = conversion_on_save(config_, as_tensors(weights));
-    is_in_memory_ = true;
+    if (target_.wanted.form_of_job() == ModelForm::saved) {
+      const Correspondence loading = conversion_on_load(target_.config, as_tensors(weights));
+      std::set<std::string> outside;
+      for (const Link& link : loading.links) {
+        if (!is_outside_class(loading.stored[link.stored].names[0])) continue;
+        outside.insert(loading.hf[link.hf].names[0]);
+      }
+      std::erase_if(weights, [&](const Weight& one) { return outside.contains(one.name); });
+      return list_wanted(as_tensors(weights));
+    }
+    const auto known =
+        std::ranges::count_if(weights, [&](const Weight& one) { return is_known(one.name); });
+    if (2 * known > std::ssize(weights)) {
+      std::erase_if(weights, [&](const Weight& one) { return is_outside_class(one.name); });
+    }
+    target_.wanted = {conversion_on_save(target_.config, as_tensors(weights)),
+                      ModelForm::in_memory};
   }
 
   /// Whether from_pretrained would pass over the tensor, as it does a value head.
   [[nodiscard]] bool is_outside_class(const std::string& name) const {
+    const std::optional<Architecture>& architecture = target_.architecture;
     const std::string module = name.substr(0, name.find('.'));
-    return architecture_ && !is_of_mtp(name, config_) && architecture_->lacks_module(module) &&
-           architecture_->lacks_module(architecture_->body_prefix() + "." + module);
-  }
-
-  /// Whether the config gives a place to a tensor that the list of wanted ones does not have.
-  [[nodiscard]] bool has_place(const std::string& name) const {
-    const auto has_name = [&](const NamedTensor& tensor) { return tensor.names[0] == name; };
-    // A tied weight that is still here has proved to be a weight of its own.
-    if (ties_.original_of(name) || is_of_mtp(name, config_)) return true;
-    if (base_weights_) {
-      // The job may have untied the head.
-      const std::optional<Architecture> of_base = Architecture::of(base_.config_of_weights);
-      return Ties(base_.config_of_weights, of_base).original_of(name).has_value();
-    }
-    // A family's rules may lack the biases that a switch of the config adds.
-    const bool is_bias = name.ends_with(".bias") &&
-                         wanted_names_.contains(name.substr(0, name.rfind('.')) + ".weight");
-    for (const auto& item : config_.items()) {
-      if (is_bias && item.key().ends_with("_bias") && is_true(item.value())) return true;
-    }
-    return std::ranges::any_of(of_family_, has_name);
-  }
-
-  [[nodiscard]] bool is_copy_of_a_weight(const StateDict& model, const Entry& entry,
-                                         const Fit& fit) const {
-    return !mapping_ && std::ranges::any_of(fit.found, [&](const std::vector<const Entry*>& found) {
-      return !found.empty() && have_same_bits(model, *found[0], entry, runtime_);
-    });
-  }
-
-  /// Sorts the wanted tensors that the job lacks: some come from the base, and the rest are
-  /// missing.
-  std::vector<std::string> sort_the_absent(Fit& fit) const {
-    BaseModules modules(base_.config_of_weights, architecture_);
-    const auto is_found = [&](const Link& link) {
-      return !fit.found[is_in_memory_ ? link.stored : link.hf].empty();
-    };
-    for (const Link& link : loading_.links) {
-      if (is_found(link)) modules.add_trained(loading_.stored[link.stored].names[0]);
-    }
-    std::set<std::string> filled;
-    std::set<std::string> missing;
-    for (const Link& link : loading_.links) {
-      const std::string& in_memory = loading_.stored[link.stored].names[0];
-      if (is_found(link)) continue;
-      if (base_weights_ && modules.may_fill(in_memory)) {
-        filled.insert(loading_.hf[link.hf].names[0]);
-      } else if (!is_spare_copy(in_memory)) {
-        missing.insert(wanted()[is_in_memory_ ? link.stored : link.hf].names[0]);
-      }
-    }
-    fit.missing.assign(missing.begin(), missing.end());
-    return {filled.begin(), filled.end()};
-  }
-
-  /// Whether the list has the tensor, and also the one that it is tied to.
-  [[nodiscard]] bool is_spare_copy(const std::string& name) const {
-    const std::optional<std::string> original = ties_.original_of(name);
-    const auto is_original = [&](const NamedTensor& one) { return one.names[0] == *original; };
-    return original && (original->empty() || std::ranges::any_of(loading_.stored, is_original));
-  }
-
-  StateDict in_saved_form(const StateDict& model) {
-    Fit fit;
-    for (const NamedTensor& tensor : wanted()) {
-      const Entry* entry = model.find(tensor.names[0]);
-      fit.found.push_back(entry != nullptr ? std::vector{entry} : std::vector<const Entry*>());
-    }
-    filled_ = sort_the_absent(fit);
-    const std::set<const Entry*> used = used_entries(fit);
-    std::vector<Weight> placed;
-    for (Weight& weight : weights_of(model)) {
-      if (used.contains(weight.entry)) continue;
-      if (has_place(weight.name)) {
-        placed.push_back(std::move(weight));
-      } else if (is_copy_of_a_weight(model, *weight.entry, fit)) {
-        accounts_.leave_out(*weight.entry, kTiedCopies);
-      } else {
-        fit.extra.push_back(std::move(weight));
-      }
-    }
-    require_exact_fit(fit, subject(), accounts_,
-                      cause_of_missing(fit, base_weights_ ? base_.config_path : ""));
-
-    StateDictBuilder builder = start_mapped_state_dict(model, nullptr);
-    Correspondence unchanged;
-    if (!is_in_memory_) unchanged.link_unchanged(loading_.hf);
-    transfer(model, is_in_memory_ ? loading_ : unchanged, fit, Direction::to_hf, accounts_,
-             runtime_, builder);
-    Fit of_placed;
-    for (const Weight& weight : placed) of_placed.found.push_back({weight.entry});
-    transfer(model, conversion_on_save(config_, as_tensors(placed)), of_placed, Direction::to_hf,
-             accounts_, runtime_, builder);
-    fill_from_base(builder);
-    return std::move(builder).finish();
-  }
-
-  void fill_from_base(StateDictBuilder& builder) const {
-    if (filled_.empty() || !base_weights_) return;
-    const AdoptedStorage storage = builder.adopt_storage_of(*base_weights_);
-    const std::set<std::string_view> names(filled_.begin(), filled_.end());
-    for (const Weight& weight : possible_weights(*base_weights_)) {
-      if (!names.contains(weight.name)) continue;
-      Entry entry = storage.renumbered(*weight.entry);
-      if (entry.shape.size() == 2 && entry.shape[0] == replaced_vocabulary_size_) {
-        throw_cannot_run(
-            "{} would come from the base, and has a row for each of the base's tokens; --model {} "
-            "leaves out what the job never had",
-            quote(weight.name), printable(base_.config_path));
-      }
-      entry.set_made_from("the base");
-      add_under_their_names(std::array{Weight{weight.name, &entry}}, builder);
-    }
-    accounts_.list_as_added("the job never had them, so they come from the base", filled_);
+    return architecture && !is_of_mtp(name, target_.config) && architecture->lacks_module(module) &&
+           architecture->lacks_module(architecture->body_prefix() + "." + module);
   }
 
   /// A server that is told of MTP layers looks for their weights.
   void forget_absent_mtp(const StateDict& model) {
-    const auto is_mtp = [&](const Entry& entry) { return is_of_mtp(entry.key, config_); };
+    const auto is_mtp = [&](const Entry& entry) { return is_of_mtp(entry.key, target_.config); };
     if (std::ranges::any_of(model.entries(), is_mtp)) return;
     accounts_.list_as_added(
         "the config says 0, since the job has no MTP layer and no base gives one",
-        remove_mtp_counts(config_));
+        remove_mtp_counts(target_.config));
   }
 
   /// A base's weights decide over its config, so the model may misfit that as the base does.
   void require_fit_to_config(const StateDict& model) const {
-    const std::vector<std::string> misfits = find_misfits(model, config_);
+    const std::vector<std::string> misfits = find_misfits(model, target_.config);
     if (misfits.empty()) return;
-    if (base_weights_ && !find_misfits(*base_weights_, base_.config_of_weights).empty()) return;
+    const std::optional<StateDict>& of_base = target_.base_weights;
+    if (of_base && !find_misfits(*of_base, base_.config_of_weights).empty()) return;
     throw_cannot_run("{}: {}", subject(), join(misfits, "; "));
   }
 
   StateDict finish(const StateDict& model) {
     auto extras = std::make_shared<ViewExtras>();
     auto base = std::make_shared<BaseModel>(base_);
-    base->config = config_;
+    base->config = target_.config;
     extras->base = std::move(base);
     extras->mapping = mapping_;
     StateDictBuilder builder = start_mapped_state_dict(model, std::move(extras));
@@ -383,21 +265,10 @@ class ModelViewer {
   const StateDict& source_;
   std::shared_ptr<const Mapping> mapping_;
   const BaseModel& base_;
-  Json config_;  ///< The output's.
   ModelSettings settings_;
-  std::optional<Architecture> architecture_;
-  Ties ties_;
-  std::optional<StateDict> base_weights_;
+  TargetModel target_;
   Accounts& accounts_;
   const Runtime& runtime_;
-
-  std::vector<NamedTensor> of_family_;
-  /// The tensors that the output is to have, which are its `hf` side, and their form in memory.
-  Correspondence loading_;
-  bool is_in_memory_ = true;
-  std::set<std::string> wanted_names_;
-  std::optional<int64_t> replaced_vocabulary_size_;
-  std::vector<std::string> filled_;
   std::vector<Finding> warnings_;
 };
 

@@ -1,7 +1,5 @@
 #include "formats/models/vocabulary.hpp"
 
-#include <algorithm>
-
 namespace shardkit::models {
 namespace {
 
@@ -24,8 +22,9 @@ void set_vocabulary_size(Json& config, int64_t size) {
   if (config.contains("text_config") && vocabulary_size_of(config["text_config"])) {
     config["text_config"][kVocabularySize] = size;
   }
-  if (old_size && config.value(kVocabularySize, Json()) == *old_size)
+  if (old_size && config.value(kVocabularySize, Json()) == *old_size) {
     config[kVocabularySize] = size;
+  }
 }
 
 std::optional<int64_t> find_new_vocabulary_size(const StateDict& model,
@@ -34,18 +33,43 @@ std::optional<int64_t> find_new_vocabulary_size(const StateDict& model,
   std::optional<int64_t> size;
   for (const NamedTensor& tensor : tensors) {
     const Entry* entry = model.find(tensor.names[0]);
-    if (entry == nullptr || entry->shape == tensor.shape) continue;
-    const bool differs_only_in_rows =
-        entry->shape.size() == tensor.shape.size() &&
-        std::equal(tensor.shape.begin() + 1, tensor.shape.end(), entry->shape.begin() + 1);
-    if (!differs_only_in_rows || tensor.shape[0] != old_size || entry->shape[0] == 0 ||
-        entry->shape[0] != size.value_or(entry->shape[0])) {
-      return std::nullopt;
+    if (entry == nullptr) continue;
+    if (entry->shape.size() != tensor.shape.size()) return std::nullopt;
+    for (size_t dim = 0; dim < tensor.shape.size(); ++dim) {
+      const int64_t length = entry->shape[dim];
+      if (length == tensor.shape[dim]) continue;
+      if (tensor.shape[dim] != old_size || length == 0 || length != size.value_or(length)) {
+        return std::nullopt;
+      }
+      size = length;
     }
-    size = entry->shape[0];
   }
   // A half or a quarter of the rows is what one tensor-parallel rank has.
   return size && old_size % *size == 0 ? std::nullopt : size;
+}
+
+std::vector<NamedTensor> tensors_with_token_rows(const StateDict& model,
+                                                 const Architecture& architecture) {
+  std::vector<NamedTensor> tensors;
+  for (const auto& [name, rows] : architecture.vocabulary_rows()) {
+    const Entry* entry = model.find(name);
+    if (entry == nullptr || entry->shape.size() < 2) continue;
+    tensors.push_back({.names = {name}, .shape = entry->shape});
+    tensors.back().shape[0] = rows.size;
+  }
+  return tensors;
+}
+
+std::vector<NamedTensor> with_shapes_of(const StateDict& model, const WantedTensors& wanted) {
+  std::vector<NamedTensor> saved = wanted.loading().hf;
+  for (const Link& link : wanted.loading().links) {
+    const NamedTensor& in_job = wanted.in_job(link);
+    const Entry* entry = model.find(in_job.names[0]);
+    if (entry != nullptr && saved[link.hf].shape == in_job.shape) {
+      saved[link.hf].shape = entry->shape;
+    }
+  }
+  return saved;
 }
 
 }  // namespace shardkit::models

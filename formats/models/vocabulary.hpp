@@ -4,7 +4,8 @@
 #include <optional>
 #include <span>
 
-#include "formats/models/correspondence.hpp"
+#include "formats/models/architecture.hpp"
+#include "formats/models/wanted_tensors.hpp"
 #include "lib/base/json.hpp"
 
 namespace shardkit::models {
@@ -14,10 +15,18 @@ namespace shardkit::models {
 
 void set_vocabulary_size(Json& config, int64_t size);
 
-/// If `model` has those of the `tensors` that have `old_size` rows with some other number of rows,
-/// that number.
+/// If `model` has `tensors` with one other size in the place of `old_size`, and differs from them
+/// in no other way, that size.
 [[nodiscard]] std::optional<int64_t> find_new_vocabulary_size(const StateDict& model,
                                                               std::span<const NamedTensor> tensors,
                                                               int64_t old_size);
+
+/// The tensors of `model` that have a row for each token, as they are under the config.
+[[nodiscard]] std::vector<NamedTensor> tensors_with_token_rows(const StateDict& model,
+                                                               const Architecture& architecture);
+
+/// The output's tensors. Each that is only renamed takes the shape that it has in `model`.
+[[nodiscard]] std::vector<NamedTensor> with_shapes_of(const StateDict& model,
+                                                      const WantedTensors& wanted);
 
 }  // namespace shardkit::models

@@ -185,6 +185,12 @@ std::vector<Weight> possible_weights(const StateDict& state_dict) {
   return weights;
 }
 
+std::vector<Weight> weights_of(const StateDict& model) {
+  std::vector<Weight> weights;
+  for (const Entry& entry : model.entries()) weights.push_back({entry.key, &entry});
+  return weights;
+}
+
 std::set<const Entry*> used_entries(const Fit& fit) {
   std::set<const Entry*> used;
   for (const std::vector<const Entry*>& found : fit.found) used.insert(found.begin(), found.end());

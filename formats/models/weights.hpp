@@ -27,6 +27,9 @@ struct Weight {
 /// The tensors that are not plainly training state, or a cache that a model makes for itself.
 [[nodiscard]] std::vector<Weight> possible_weights(const StateDict& state_dict);
 
+/// Each entry of a state dict that holds only a model, under its key.
+[[nodiscard]] std::vector<Weight> weights_of(const StateDict& model);
+
 /// How the weights of a state dict fit the tensors that a model wants.
 struct Fit {
   /// For each wanted tensor, the entries under its names.

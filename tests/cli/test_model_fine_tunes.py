@@ -248,11 +248,12 @@ def test_names_that_nothing_vouches_for_get_a_warning(base, tmp_path):
     assert "taken as they are" in messages(alone, "unverified")
 
 
-def test_a_model_that_is_saved_under_other_names_keeps_those_of_its_training(base, tmp_path):
+def test_a_base_with_other_names_is_refused_and_its_config_alone_is_not(base, tmp_path):
     write_model(base, CONFIG, {f"saved.{len(t)}": t for t in random_weights(1).values()})
-    document = export(under_dcp(tmp_path / "in"), base, tmp_path / "out")
-    assert "under other names" in messages(document, "unverified")
-    assert_same(weights(tmp_path / "out"), TRAINED)
+    source, out = under_dcp(tmp_path / "in"), tmp_path / "out"
+    assert "no key has a name of this model" in refusal("inspect", source, "--model", base)
+    export(source, base / "config.json", out)
+    assert_same(weights(out), TRAINED)
 
 
 def test_a_head_outside_the_prefix_of_a_flat_file_is_refused(base, tmp_path):

@@ -36,7 +36,8 @@ void apply_renames(std::span<Rule> renames, std::span<Conversion> conversions) {
       if (number && *number < INT32_MAX && (rule.add != 0 || rule.divide != 1)) {
         match.group = std::to_string((*number + rule.add) / rule.divide);
       }
-      *name = match.before + with_replaced(rule.to[match.pattern], "\\1", match.group) + match.after;
+      *name =
+          match.before + with_replaced(rule.to[match.pattern], "\\1", match.group) + match.after;
     }
   }
 }
@@ -107,9 +108,9 @@ std::vector<Conversion> apply_converters(std::span<Rule> converters,
     for (size_t target = 0; target < results->size(); ++target) {
       size_t number = 0;
       for (Assembly& tensor : (*results)[target]) {
-        conversion.names.push_back(fmt::format(
-            "{}{}{}", before, with_replaced(rule->to[target], "*", std::to_string(number++)),
-            after));
+        conversion.names.push_back(
+            fmt::format("{}{}{}", before,
+                        with_replaced(rule->to[target], "*", std::to_string(number++)), after));
         conversion.tensors.push_back(std::move(tensor));
       }
     }
@@ -178,10 +179,10 @@ std::vector<Conversion> rename_for_load(ModelRules& rules, std::span<const Named
 std::vector<bool> find_saved_forms(ModelRules& rules, std::span<const NamedTensor> input) {
   std::vector<bool> is_saved(input.size());
   for (const Conversion& single : rename_for_load(rules, input)) {
-    is_saved[single.sources[0]] =
-        !changes_nothing(single, input) ||
-        std::ranges::any_of(rules.on_load.converters,
-                            [&](Rule& rule) { return rule.match(single.names[0]).has_value(); });
+    is_saved[single.sources[0]] = !changes_nothing(single, input) ||
+                                  std::ranges::any_of(rules.on_load.converters, [&](Rule& rule) {
+                                    return rule.match(single.names[0]).has_value();
+                                  });
   }
   return is_saved;
 }
@@ -213,9 +214,10 @@ std::vector<Conversion> convert_for_save(const Json& config,
   if (rules.on_save.renames.empty() && rules.on_save.converters.empty()) return {};
   const std::vector<bool> is_saved = find_saved_forms(rules, in_memory);
   // transformers also loads the form in memory, so a tensor that we cannot convert may keep it.
-  std::vector<Conversion> conversions = apply_converters(
-      rules.on_save.converters, start_conversions(in_memory, [&](size_t i) { return !is_saved[i]; }),
-      in_memory, OnUnknown::leave);
+  std::vector<Conversion> conversions =
+      apply_converters(rules.on_save.converters,
+                       start_conversions(in_memory, [&](size_t i) { return !is_saved[i]; }),
+                       in_memory, OnUnknown::leave);
   apply_renames(rules.on_save.renames, conversions);
   return finish(std::move(conversions), in_memory);
 }

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "formats/models/correspondence.hpp"
-#include "lib/base/json.hpp"
 #include "formats/models/saved_names/operations.hpp"
+#include "lib/base/json.hpp"
 
 namespace shardkit::models::saved_names {
 

@@ -146,8 +146,9 @@ bool split_one(const Operation& operation, size_t target_count, Operands& operan
 void transpose(Assembly& tensor, const Operation& operation) {
   const size_t dim = operation.dim;
   const size_t other = operation.other_dim;
-  if (!operation.sizes.empty() && (operation.sizes[0] == operation.sizes[1] ||
-                                   operation.sizes != Shape{tensor.shape[other], tensor.shape[dim]})) {
+  if (!operation.sizes.empty() &&
+      (operation.sizes[0] == operation.sizes[1] ||
+       operation.sizes != Shape{tensor.shape[other], tensor.shape[dim]})) {
     return;
   }
   std::swap(tensor.shape[dim], tensor.shape[other]);
