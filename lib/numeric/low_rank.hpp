@@ -6,10 +6,11 @@
 namespace shardkit {
 
 /// The kernel reads whole vectors, so this many numbers must follow the last row of `right`.
-constexpr int64_t kLowRankPadding = 32;
+constexpr int64_t kLowRankPadding = 80;
 
-/// out = (weights + scale * left * right) * row_factors * column_factors, computed in `Number`,
-/// which is float or double. All matrices are stored row by row, and strides count elements.
+/// weights = (weights + scale * left * right) * row_factors * column_factors, computed in `Number`.
+/// That is double for float64 weights, and float for those of the other castable dtypes. All
+/// matrices are stored row by row, and strides count elements.
 template <class Number>
 struct LowRankBlock {
   int64_t rows = 0;
@@ -22,11 +23,8 @@ struct LowRankBlock {
   const Number* row_factors = nullptr;     ///< Optional.
   const Number* column_factors = nullptr;  ///< Optional.
 
-  // These two need not be aligned. If their castable dtypes are equal, they may be one buffer.
-  DType weights_dtype = DType::float32;
-  const char* weights = nullptr;
-  DType out_dtype = DType::float32;
-  char* out = nullptr;
+  DType dtype = DType::float32;
+  char* weights = nullptr;  ///< It need not be aligned.
   int64_t stride = 0;
 };
 

@@ -92,8 +92,7 @@ class UpdatedWeights final : public Computation {
 
   UpdatedWeights(const ComputedRecord& record, const LowRankUpdate& update,
                  std::shared_ptr<FactorCache> cache)
-      : dtype_(record.dtype),
-        all_rows_{.count = record.shape[0]},
+      : all_rows_{.count = record.shape[0]},
         all_columns_{.count = record.shape[1]},
         rank_(record.inputs[kA].shape[0]),
         scale_(static_cast<Number>(update.scale)),
@@ -102,21 +101,16 @@ class UpdatedWeights final : public Computation {
     for (const Entry& input : record.inputs) dtypes_.push_back(input.dtype);
   }
 
-  /// The factors pass through small buffers of their own. If they counted here, a reader would cut
-  /// its tiles down to single rows and gain nothing.
-  [[nodiscard]] int64_t scratch_bytes(const Grid& wanted) const override {
-    return works_in_place() ? 0 : volume(wanted.sizes) * element_bytes(dtypes_[kWeights]);
-  }
-
-  void fill(const Grid& wanted, const ReadInput& read, std::span<char> scratch,
+  /// The factors pass through small buffers of their own. If they counted as scratch, a reader
+  /// would cut its tiles down to single rows and gain nothing.
+  void fill(const Grid& wanted, const ReadInput& read, std::span<char> /*scratch*/,
             char* out) const override {
     const auto slot = cache_->slot_of(this, rank_ * padded(all_columns_.count) * sizeof(Number));
     const Prepared& prepared = prepare(*slot, read);
-    char* const weights = works_in_place() ? out : scratch.data();
-    read(kWeights, wanted, weights);
+    read(kWeights, wanted, out);
     const Lines rows{wanted.offsets[0], wanted.sizes[0], wanted.steps[0]};
     const Lines columns{wanted.offsets[1], wanted.sizes[1], wanted.steps[1]};
-    if (add_product(rows, columns, read, prepared, weights, dtype_, out)) note_overflow();
+    if (add_product(rows, columns, read, prepared, dtypes_[kWeights], out)) note_overflow();
   }
 
  private:
@@ -126,7 +120,6 @@ class UpdatedWeights final : public Computation {
   /// The padding also keeps rows whose length is a power of two out of each other's cache sets.
   static int64_t padded(int64_t columns) { return columns + kLowRankPadding; }
 
-  [[nodiscard]] bool works_in_place() const { return dtypes_[kWeights] == dtype_; }
   [[nodiscard]] int64_t lines_in_buffer() const {
     return std::max<int64_t>(kBufferNumbers / rank_, 1);
   }
@@ -187,15 +180,13 @@ class UpdatedWeights final : public Computation {
     const int64_t width = std::min(all_columns_.count, kBufferNumbers / 2);
     const int64_t height = 2 * kBufferNumbers / width;
     std::vector<double> squares(outputs);
-    std::vector<char> weights(height * width * element_bytes(dtypes_[kWeights]));
     std::vector<Number> sums(height * width);
     for (int64_t row = 0; row < all_rows_.count; row += height) {
       for (int64_t column = 0; column < all_columns_.count; column += width) {
         const Lines rows = all_rows_.part(row, height);
         const Lines columns = all_columns_.part(column, width);
-        read(kWeights, grid_of_lines(rows, columns), weights.data());
-        add_product(rows, columns, read, prepared, weights.data(), kOwnDType,
-                    reinterpret_cast<char*>(sums.data()));
+        read_numbers(kWeights, grid_of_lines(rows, columns), read, sums.data(), columns.count, 1);
+        add_product(rows, columns, read, prepared, kOwnDType, reinterpret_cast<char*>(sums.data()));
         for (int64_t j = 0; j < columns.count; ++j) {
           for (int64_t i = 0; i < rows.count; ++i) {
             const double sum = sums[i * columns.count + j];
@@ -214,14 +205,11 @@ class UpdatedWeights final : public Computation {
 
   /// Returns whether a number has overflowed.
   bool add_product(Lines rows, Lines columns, const ReadInput& read, const Prepared& prepared,
-                   const char* weights, DType dtype, char* out) const {
+                   DType dtype, char* weights) const {
     const bool has_right = !prepared.right.empty() && columns.step == 1;
     const int64_t width = has_right ? columns.count : lines_in_buffer();
-    LowRankBlock<Number> block{.rank = rank_,
-                               .scale = scale_,
-                               .weights_dtype = dtypes_[kWeights],
-                               .out_dtype = dtype,
-                               .stride = columns.count};
+    LowRankBlock<Number> block{
+        .rank = rank_, .scale = scale_, .dtype = dtype, .stride = columns.count};
     std::vector<Number> left(std::min(rows.count, lines_in_buffer()) * rank_);
     std::vector<Number> right;
     std::vector<Number> factors;
@@ -245,16 +233,13 @@ class UpdatedWeights final : public Computation {
           }
           (is_transposed_ ? block.column_factors : block.row_factors) = factors.data();
         }
-        const int64_t first = row * columns.count + column;
-        block.weights = weights + first * element_bytes(block.weights_dtype);
-        block.out = out + first * element_bytes(dtype);
+        block.weights = weights + (row * columns.count + column) * element_bytes(dtype);
         overflows |= add_low_rank(block);
       }
     }
     return overflows;
   }
 
-  DType dtype_;
   std::vector<DType> dtypes_;  ///< The dtype of each input.
   Lines all_rows_;
   Lines all_columns_;
@@ -269,12 +254,12 @@ class UpdatedWeights final : public Computation {
 LowRankUpdater::LowRankUpdater(StateDictBuilder& builder, const Runtime& runtime)
     : builder_(builder), cache_(std::make_shared<FactorCache>(runtime)) {}
 
-Entry LowRankUpdater::updated(const LowRankUpdate& update, DType dtype) {
-  ComputedRecord record{.dtype = dtype,
+Entry LowRankUpdater::updated(const LowRankUpdate& update) {
+  ComputedRecord record{.dtype = update.weights.dtype,
                         .shape = update.weights.shape,
                         .inputs = {update.weights, update.a, update.b}};
   if (update.lengths) record.inputs.push_back(*update.lengths);
-  if (dtype == DType::float64) {
+  if (record.dtype == DType::float64) {
     record.computation = std::make_shared<UpdatedWeights<double>>(record, update, cache_);
   } else {
     record.computation = std::make_shared<UpdatedWeights<float>>(record, update, cache_);

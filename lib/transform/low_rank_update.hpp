@@ -29,9 +29,10 @@ class LowRankUpdater {
   /// `builder` has the storage of the inputs, and must outlive the updater.
   LowRankUpdater(StateDictBuilder& builder, const Runtime& runtime);
 
-  /// Returns an entry as the functions of computed.hpp do. The sum is taken in float32, or in
-  /// float64 if that is `dtype`, and is rounded once. Its bits do not depend on how it is read.
-  [[nodiscard]] Entry updated(const LowRankUpdate& update, DType dtype);
+  /// Returns an entry as the functions of computed.hpp do. The sum is taken in float32, or in the
+  /// weights' float64, and is rounded once to their dtype. Its bits do not depend on how it is
+  /// read.
+  [[nodiscard]] Entry updated(const LowRankUpdate& update);
 
  private:
   StateDictBuilder& builder_;
