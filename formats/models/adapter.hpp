@@ -12,7 +12,7 @@ namespace shardkit::models {
 
 /// The whole model with the adapter in `selected` merged into it, under the names that it has in
 /// memory. What `selected` lacks comes from `base`. Nothing if it holds no adapter. If the adapter
-/// unties the output layer, base_model_of() the result is the base that must take the place of this.
+/// unties the output layer, base_model_of() the result has the config that says so.
 [[nodiscard]] std::optional<StateDict> merge_adapter(const StateDict& selected,
                                                      const hugging_face::BaseModel& base,
                                                      const ModelRequest& request,

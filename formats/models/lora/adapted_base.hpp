@@ -27,17 +27,9 @@ struct AdaptedBase {
   BodyPrefix prefix;
 };
 
-/// Adds the storage of the base's weights to `builder`. Throws DamagedError if their index is wrong.
+/// Adds the storage of the base's weights to `builder`. Throws DamagedError if their index is
+/// wrong.
 [[nodiscard]] AdaptedBase adopt_base(const hugging_face::BaseModel& base, const AdapterState& state,
                                      const ModelRequest& request, StateDictBuilder& builder);
-
-/// The embedding among `tensors` that the config ties the tensor `head` to.
-[[nodiscard]] std::optional<std::string> find_tied_embedding(const Json& config,
-                                                             const TensorsByName& tensors,
-                                                             const std::string& head);
-
-/// The base as it would be if `head` were not tied. Its weights get only the shape of that tensor.
-[[nodiscard]] hugging_face::BaseModel with_own_head(hugging_face::BaseModel base,
-                                                    const Entry& head);
 
 }  // namespace shardkit::models

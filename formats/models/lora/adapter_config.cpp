@@ -100,10 +100,11 @@ double AdapterConfig::scale_of(const std::string& module) const {
 
 bool AdapterConfig::saves_whole(const std::string& tensor) const {
   const Json listed = setting("modules_to_save");
-  // PEFT takes each module whose name ends with one of these, even in the middle of a word.
-  return listed.is_array() && std::any_of(listed.begin(), listed.end(), [&](const Json& end) {
-           return end.is_string() && tensor.find(end.get<std::string>() + ".") != std::string::npos;
-         });
+  const auto holds_tensor = [&](const Json& module) {
+    return module.is_string() &&
+           ("." + tensor).find("." + module.get<std::string>() + ".") != std::string::npos;
+  };
+  return listed.is_array() && std::any_of(listed.begin(), listed.end(), holds_tensor);
 }
 
 }  // namespace shardkit::models

@@ -22,7 +22,8 @@ class AdapterConfig {
   [[nodiscard]] static std::optional<AdapterConfig> find(std::span<const DataFile> files);
 
   [[nodiscard]] const std::string& path() const { return path_; }
-  /// The text of PEFT's own file. It is empty if the settings are from verl's, which has only a few.
+  /// The text of PEFT's own file. It is empty if the settings are from verl's, which has only a
+  /// few.
   [[nodiscard]] const std::string& text() const { return text_; }
   [[nodiscard]] const Json& settings() const { return settings_; }
   /// Null if the config lacks the setting.

@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <set>
 
-
 #include "formats/models/adapter.hpp"
 #include "formats/models/lora/adapter_state.hpp"
 #include "formats/models/transfer.hpp"
@@ -114,26 +113,14 @@ std::string config_from_keys(const AdapterState& state) {
 }
 
 /// Describes the folder to the writer.
-std::shared_ptr<const FormatExtras> folder_for(const AdapterState& state, const StateDict& selected,
-                                               std::span<const DataFile> own_files) {
+std::shared_ptr<const FormatExtras> folder_for(const AdapterState& state) {
   using hugging_face::kAdapterConfig;
   auto folder = std::make_shared<hugging_face::BaseModel>();
   folder->config_path = state.config.path();
   folder->config_text = state.config.text().empty() ? config_from_keys(state) : state.config.text();
   folder->output_names = {Library::peft, hugging_face::stem_of(Library::peft) + ".safetensors",
                           kAdapterConfig};
-  hugging_face::ExportedFiles& files = folder->side_files;
-  files = hugging_face::files_that_go_along(selected, hugging_face::by_name(own_files),
-                                            Library::peft);
-  std::erase_if(files.files, [&](const DataFile& file) {
-    const bool is_of_whole_model = file.name == hugging_face::kModelConfig ||
-                                   hugging_face::library_of_file(file.name) != Library::unknown;
-    if (is_of_whole_model) {
-      files.reasons[std::string(file.content->path())] = "transformers would load it as a model";
-    }
-    return is_of_whole_model || file.name == kAdapterConfig;
-  });
-  // The secrets of a file that went along are listed already.
+  // The plan lists these secrets with the file that they were in.
   static_cast<void>(remove_secrets(folder->config_text));
   folder->config = parse_json(folder->config_text);
   auto extras = std::make_shared<hugging_face::ModelExtras>();
@@ -162,10 +149,9 @@ std::optional<StateDict> view_as_adapter(const StateDict& selected, const ModelR
   accounts.list_as_mapped(selected);
   accounts.report_to_writer();
 
-  const StateDict kept =
-      select_keys(selected, [&](const std::string& key) { return used.contains(selected.find(key)); });
-  StateDictBuilder builder =
-      start_mapped_state_dict(kept, folder_for(state, selected, request.own_files));
+  const StateDict kept = select_keys(
+      selected, [&](const std::string& key) { return used.contains(selected.find(key)); });
+  StateDictBuilder builder = start_mapped_state_dict(kept, folder_for(state));
   builder.add_entries(std::move(entries));
   return std::move(builder).finish();
 }

@@ -1,4 +1,5 @@
-/// The keys that PEFT gives the tensors of a model with LoRA, in a job's state and in its own files.
+/// The keys that PEFT gives the tensors of a model with LoRA, in a job's state and in its own
+/// files.
 #pragma once
 
 #include <cstdint>
@@ -33,7 +34,9 @@ struct LoraKey {
   std::string model_key;
   bool is_of_embedding = false;  ///< For a factor.
 
-  [[nodiscard]] bool is_factor() const { return tensor == LoraTensor::a || tensor == LoraTensor::b; }
+  [[nodiscard]] bool is_factor() const {
+    return tensor == LoraTensor::a || tensor == LoraTensor::b;
+  }
 };
 
 /// Takes any key. Remove kPeftPrefix first, to get modules that an AdapterConfig can match.

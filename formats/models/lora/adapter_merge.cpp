@@ -3,10 +3,10 @@
 #include <set>
 
 #include "formats/models/adapter.hpp"
-#include "formats/models/architecture.hpp"
 #include "formats/models/dequantize.hpp"
 #include "formats/models/lora/adapted_base.hpp"
 #include "formats/models/lora/mergeable.hpp"
+#include "formats/models/lora/tied_tensors.hpp"
 #include "formats/models/value_checks.hpp"
 #include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
@@ -34,13 +34,14 @@ class AdapterMerger {
   StateDict run() && {
     require_mergeable(state_);
     take_tensors();
-    settle_tied_head();
-    require_no_other_ties();
-    // Each update looks at its neighbours as they were, so none is put in place before all are made.
+    fill_tied_copies();
+    // Each update looks at its neighbours as they were, so none is put in place before all are
+    // made.
     TensorsByName merged;
     for (const auto& [name, module] : modules_) merged.emplace(name, merge(name, *module));
     widen_the_like_of(merged);
     for (auto& [name, entry] : merged) tensors_.at(name) = std::move(entry);
+    settle_ties();
 
     accounts_.sort_the_rest(source_, used_, request_.runtime);
     const auto is_used = [&](const std::string& key) { return used_.contains(source_.find(key)); };
@@ -68,7 +69,7 @@ class AdapterMerger {
     for (const Module& module : state_.modules) {
       modules_[base.prefix.name_in(base.tensors, module.first + ".weight")] = &module;
     }
-    tensors_ = base.tensors;
+    tensors_ = of_base_ = base.tensors;
     for (const PeftTensor& tensor : state_.tensors) {
       used_.insert(tensor.entry);
       if (tensor.key.model_key.empty()) continue;
@@ -81,7 +82,6 @@ class AdapterMerger {
       if (own_.contains(name)) leave_out_own(name, "a trained copy takes their place");
       tensors_.insert_or_assign(name, *entry);
     }
-    embedding_ = find_tied_embedding(base_.config, base_.weights ? base.tensors : tensors_, head_);
   }
 
   void leave_out_own(const std::string& name, std::string_view reason) {
@@ -92,71 +92,67 @@ class AdapterMerger {
     return saved_.contains(name) || modules_.contains(name);
   }
 
+  [[nodiscard]] bool have_same_values(const TensorsByName& tensors, const std::string& one,
+                                      const std::string& other) {
+    return have_same_bits(builder_.so_far(), tensors.at(one), tensors.at(other), request_.runtime);
+  }
+
+  /// Gives each tied copy that the adapter may part from its original a tensor of its own.
+  void fill_tied_copies() {
+    // Only the base's shapes are sure to be those of the config.
+    ties_ = find_ties(base_.config, base_.weights ? of_base_ : tensors_);
+    for (const auto& [copy, original] : ties_) {
+      const bool is_touched = is_trained(copy) || is_trained(original) || own_.contains(original);
+      if (!is_touched) continue;
+      // transformers does not tie two tensors that a folder gives other values.
+      const bool has_both = of_base_.contains(copy) && of_base_.contains(original);
+      if (has_both && !have_same_values(of_base_, copy, original)) continue;
+      // Some savers keep a tied weight under the name of its copy.
+      if (frozen_.contains(copy)) frozen_.emplace(original, frozen_.at(copy));
+      if (frozen_.contains(original)) tensors_.emplace(original, frozen_.at(original));
+      if (!own_.contains(copy) && !saved_.contains(copy)) tensors_.erase(copy);
+      if (!is_trained(copy) && (!is_trained(original) || follows_original(copy))) continue;
+      if (!tensors_.contains(copy) && frozen_.contains(original)) {
+        tensors_.emplace(copy, frozen_.at(original));
+      }
+      if (tensors_.contains(copy)) parted_.push_back(copy);
+    }
+  }
+
+  /// Whether PEFT ties the copy, which the checkpoint lacks, to its trained original. It knows an
+  /// embedding only by this name.
+  [[nodiscard]] bool follows_original(const std::string& copy) const {
+    return state_.config.setting("ensure_weight_tying") == true && !own_.contains(copy) &&
+           last_name_of(module_of(ties_.at(copy))) == "embed_tokens";
+  }
+
   /// An adapter on only one of two tied layers, or a trained copy of one, leaves the other as it
   /// was. The model is then no longer tied.
-  void settle_tied_head() {
-    if (!embedding_) return;
-    const std::string& embedding = *embedding_;
-    const bool keeps_tie = state_.config.setting("ensure_weight_tying") == true;
-    if (keeps_tie && is_trained(embedding) && saved_.contains(head_) == saved_.contains(embedding)) {
-      // The head's factors are then the embedding's, transposed.
-      modules_.erase(head_);
+  void settle_ties() {
+    for (const std::string& copy : parted_) {
+      if (have_same_values(tensors_, copy, ties_.at(copy))) {
+        leave_out_own(copy, kTiedCopies);
+        if (saved_.contains(copy)) accounts_.leave_out(*saved_.at(copy), kTiedCopies);
+        tensors_.erase(copy);
+        continue;
+      }
+      auto untied = std::make_shared<hugging_face::BaseModel>(base_);
+      untied->config = without_tie(base_.config, ties_, copy);
+      extras_->base = std::move(untied);
+      accounts_.list_as_added(
+          "the adapter has trained it apart from the embedding, so the config no longer ties them",
+          {copy});
     }
-    const bool follows_embedding = keeps_tie && is_trained(embedding) && !is_trained(head_);
-    if (!own_.contains(head_) && !saved_.contains(head_)) {
-      const Entry& table = (frozen_.contains(embedding) ? frozen_ : tensors_).at(embedding);
-      tensors_.insert_or_assign(head_, table.copied_to(head_, {}));
-      if (!is_trained(embedding) && !is_trained(head_)) return drop_head();
-    }
-    const bool has_factors = modules_.contains(head_) || modules_.contains(embedding);
-    if (follows_embedding ||
-        (!has_factors && have_same_bits(builder_.so_far(), tensors_.at(head_),
-                                        tensors_.at(embedding), request_.runtime))) {
-      return drop_head();
-    }
-    // Frozen tensors that differ are no work of the adapter, so the config is not the job's.
-    if (!is_trained(embedding) && !is_trained(head_)) return;
-    Entry head = tensors_.at(head_);
-    head.rename(head_, {});
-    extras_->base = std::make_shared<hugging_face::BaseModel>(with_own_head(base_, head));
-  }
-
-  void drop_head() {
-    leave_out_own(head_, kTiedCopies);
-    if (saved_.contains(head_)) accounts_.leave_out(*saved_.at(head_), kTiedCopies);
-    tensors_.erase(head_);
-  }
-
-  /// Only the tie of the output layer to the embedding can be undone in the config.
-  void require_no_other_ties() const {
-    const std::optional<Architecture> architecture = Architecture::of(base_.config);
-    if (!architecture) return;
-    for (const auto& [name, module] : modules_) {
-      const std::optional<std::string> tied = architecture->tied_to(name);
-      const bool is_settled = embedding_ && (name == head_ || name == *embedding_);
-      if (is_settled || (!tied && !(module->second.is_embedding && is_tied_table(name)))) continue;
-      throw_cannot_run(
-          "{} is tied to another weight, which the adapter does not change; no merged model can "
-          "hold both, so leave out --model to export the adapter",
-          quote(name));
-    }
-  }
-
-  [[nodiscard]] bool is_tied_table(const std::string& name) const {
-    const Json config = with_defaults(base_.config);
-    const auto table = tensors_.find(name);
-    return config.value("tie_word_embeddings", Json()) == true && table != tensors_.end() &&
-           !table->second.shape.empty() &&
-           config.value("vocab_size", Json()) == table->second.shape[0];
   }
 
   [[nodiscard]] const Entry& weights_to_adapt(const std::string& name) const {
     const auto found = tensors_.find(name);
-    const bool is_quantized = base_.config.contains("quantization_config");
+    const bool is_quantized = base_.config_of_weights.contains(hugging_face::kQuantizationConfig);
     if (found == tensors_.end() && !base_.weights) {
-      throw_cannot_run("the checkpoint lacks {}, and {} comes without a whole set of weights to take it from; "
-                       "give --model the folder of the base model",
-                       quote(name), printable(base_.config_path));
+      throw_cannot_run(
+          "the checkpoint lacks {}, and {} comes without a whole set of weights to take it from; "
+          "give --model the folder of the base model",
+          quote(name), printable(base_.config_path));
     }
     if (found == tensors_.end()) {
       throw_cannot_run("the adapter is for {}, which the model of {} lacks; {}", quote(name),
@@ -186,7 +182,7 @@ class AdapterMerger {
     for (auto other = tensors_.lower_bound(parent);
          other != tensors_.end() && other->first.starts_with(parent); ++other) {
       const Shape& sizes = other->second.shape;
-      if (sizes.size() != 2 || sizes[0] == sizes[1]) continue;
+      if (sizes.size() != 2 || sizes[0] == sizes[1] || !other->first.ends_with(".weight")) continue;
       const auto bias = tensors_.find(std::string(module_of(other->first)) + ".bias");
       if (bias != tensors_.end()) return bias->second.shape == Shape{sizes[1]};
       const auto adapted = modules_.find(other->first);
@@ -204,12 +200,17 @@ class AdapterMerger {
     return asked == DType::float64 || stored == DType::float64 ? DType::float64 : DType::float32;
   }
 
+  Entry in_dtype_of_sum(const Entry& entry) {
+    const DType dtype = dtype_of_sum(entry.dtype);
+    return entry.dtype == dtype ? entry : widened(builder_, entry, dtype);
+  }
+
   Entry with_shape(const Entry& entry, const Shape& shape) {
     return entry.shape == shape ? entry : reshaped(builder_, entry, shape);
   }
 
   Entry merge(const std::string& name, const Module& module) {
-    const Entry& weights = weights_to_adapt(name);
+    const Entry weights = in_dtype_of_sum(weights_to_adapt(name));
     const AdaptedModule& factors = module.second;
     const int64_t rank = factors.a->shape[0];
     const int64_t inputs = volume(factors.a->shape) / rank;
@@ -236,7 +237,7 @@ class AdapterMerger {
     update.a = with_shape(*factors.a, {rank, inputs});
     update.b = with_shape(*factors.b, {outputs, rank});
     if (factors.magnitude != nullptr) update.lengths = with_shape(*factors.magnitude, {outputs});
-    return with_shape(updater_.updated(update, dtype_of_sum(weights.dtype)), weights.shape);
+    return with_shape(updater_.updated(update), weights.shape);
   }
 
   /// A mapping may join a merged weight with its neighbours, so they must keep one dtype.
@@ -249,8 +250,9 @@ class AdapterMerger {
       if (entry.dtype != tensors_.at(name).dtype) kinds.insert(kind_of(name));
     }
     for (auto& [name, entry] : tensors_) {
-      if (merged.contains(name) || entry.shape.size() < 2 || !kinds.contains(kind_of(name))) continue;
-      entry = widened(builder_, entry, dtype_of_sum(entry.dtype));
+      if (merged.contains(name) || entry.shape.size() < 2 || !kinds.contains(kind_of(name)))
+        continue;
+      entry = in_dtype_of_sum(entry);
     }
   }
 
@@ -265,13 +267,14 @@ class AdapterMerger {
   std::set<const Entry*> used_;
 
   // All of these go by the names that the base has for its tensors.
-  TensorsByName tensors_;                         ///< The model, as far as it is made.
+  TensorsByName tensors_;  ///< The model, as far as it is made.
+  TensorsByName of_base_;
   TensorsByName frozen_;                          ///< The model without its trained copies.
   std::map<std::string, const Entry*> own_;       ///< The tensors of the base that the job saved.
   std::map<std::string, const Entry*> saved_;     ///< The trained copies of `modules_to_save`.
   std::map<std::string, const Module*> modules_;  ///< The modules that are adapted.
-  const std::string head_ = std::string(kOutputLayer) + ".weight";
-  std::optional<std::string> embedding_;  ///< What the head is tied to.
+  TiedNames ties_;
+  std::vector<std::string> parted_;  ///< The tied copies that may come to differ.
 };
 
 }  // namespace
@@ -280,7 +283,8 @@ std::optional<StateDict> merge_adapter(const StateDict& selected,
                                        const hugging_face::BaseModel& base,
                                        const ModelRequest& request, Accounts& accounts) {
   if (!has_lora_factors(selected)) {
-    const bool may_be_adapter = has_peft_prefix(selected) || selected.find("prompt_embeddings") != nullptr;
+    const bool may_be_adapter =
+        has_peft_prefix(selected) || selected.find("prompt_embeddings") != nullptr;
     const auto config = may_be_adapter ? find_adapter_config(request) : std::nullopt;
     if (config && !config->is_lora()) refuse_other_kind(*config);
     return std::nullopt;

@@ -8,21 +8,22 @@
 namespace shardkit::models {
 namespace {
 
-constexpr std::string_view kMergeWithPeft = "merge it with PEFT, or leave out --model to export it as an adapter";
+constexpr std::string_view kMergeWithPeft =
+    "merge it with PEFT, or leave out --model to export it as an adapter";
 
 // These follow LoraConfig of PEFT 0.22.
-constexpr auto kMergeableSettings = std::to_array<std::string_view>({
-    // The merge applies these.
-    "peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora",
-    "fan_in_fan_out", "modules_to_save", "ensure_weight_tying", "init_lora_weights",
-    // The keys show what these have done.
-    "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias",
-    // These count only under a switch that has its own rule.
-    "loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config", "megatron_core",
-    "qalora_group_size",
-    // These do not shape the trained model. The last is from PEFT's first releases.
-    "lora_dropout", "runtime_config", "inference_mode", "task_type", "auto_mapping", "revision",
-    "base_model_name_or_path", "peft_version", "merge_weights"});
+constexpr auto kMergeableSettings = std::to_array<std::string_view>(
+    {// The merge applies these.
+     "peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora",
+     "fan_in_fan_out", "modules_to_save", "ensure_weight_tying", "init_lora_weights",
+     // The keys show what these have done.
+     "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias",
+     // These count only under a switch that has its own rule.
+     "loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config",
+     "megatron_core", "qalora_group_size",
+     // These do not shape the trained model. The last is from PEFT's first releases.
+     "lora_dropout", "runtime_config", "inference_mode", "task_type", "auto_mapping", "revision",
+     "base_model_name_or_path", "peft_version", "merge_weights"});
 
 constexpr auto kInitsOfFactorsAlone =
     std::to_array<std::string_view>({"gaussian", "eva", "orthogonal", "mica", "nora"});
