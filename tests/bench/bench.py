@@ -91,6 +91,13 @@ def race(name, command, peer, floor=None):
     )
 
 
+def merge():
+    """PEFT's side is its load, merge and save."""
+    command = f"{SHARDKIT} convert {{src}}/adapter {{out}} -q --to hf --model {{src}}/base"
+    copy = COPY.replace("{src}", "{src}/base")
+    return race("lora", f"{command} --max-shard-size 300MB", "merge", copy)
+
+
 def disk():
     source = workload("llama")
     (ours, copy), _ = medians(
@@ -404,7 +411,7 @@ RACES = {
 STUDIES = {
     job.__name__: job
     for job in (disk, scale, chunks, memory, compression, syscalls, planning, mpi, remote, zero)
-} | {job.__name__: job for job in (deepseek, upload, round_trips, growth, many_sources)}
+} | {job.__name__: job for job in (deepseek, upload, round_trips, growth, many_sources, merge)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -19,6 +19,7 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 sys.path.append(str(Path(__file__).resolve().parents[1] / "support"))
 import checkpoints  # noqa: E402
 import key_workloads  # noqa: E402
+import lora_workloads  # noqa: E402
 import model_workloads  # noqa: E402
 import zero_files  # noqa: E402
 
@@ -115,6 +116,7 @@ MAKERS = {
     "megatron": model_workloads.qwen_for_megatron,
     "deepseek": model_workloads.deepseek_for_megatron,
     "deepseek-fp8": model_workloads.deepseek_as_released,
+    "lora": lora_workloads.base_and_adapter,
     "wide": index_only,
     "tiny": lambda path: checkpoints.save(
         {f"w{n}": torch.rand(1000) for n in range(10_000)}, path, 1
@@ -175,6 +177,7 @@ PEERS = {
     "resave": key_workloads.resave,
     "shapes": key_workloads.list_shapes,
     "model": model_workloads.export_qwen,
+    "merge": lora_workloads.merge_with_peft,
     "read": lambda source, out: checkpoints.load(source),
     "index": lambda source, out: checkpoints.read_index(source),
     "overlap": lambda source, out: _validate_global_plan(
@@ -186,6 +189,8 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
     job, first, second, *rest = sys.argv[1:]
+    if job == "merge":
+        lora_workloads.import_libraries()
     started = time.perf_counter()
     kept = (
         MAKERS[first](Path(second))
