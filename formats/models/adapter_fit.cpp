@@ -54,6 +54,12 @@ std::optional<Finding> judge_factors(const std::string& module, const StoredFact
 std::optional<Finding> judge_adapter(const StateDict& adapter, const AdapterConfig& config) {
   if (std::optional<Finding> placeholders = find_placeholders(adapter)) return placeholders;
   if (!config.is_lora()) return std::nullopt;
+  if (adapter.entries().empty()) {
+    return adapter_misfit(fmt::format(
+        "it has no tensors, so PEFT would keep its initial values. The save filtered the keys "
+        "twice, or ran on a rank that had not gathered them; {}",
+        kExportTheShards));
+  }
   std::map<std::string, StoredFactors> modules;
   std::optional<Finding> doubt;
   for (const Entry& entry : adapter.entries()) {

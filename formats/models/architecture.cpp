@@ -1,8 +1,11 @@
 // A row of architectures.json has these members, each left out if it is empty.
 //   class, bare  The class with the type's usual head, and the one with none.
 //   body         The attribute in which the first holds the second.
-//   tensors      The tree of the first's modules. Null is a tensor, true is a module that only some
-//                settings add, and a number stands for the row of that name.
+//   tensors      The tree of the first's modules. A list is a tensor that every config gives, with
+//                the members that state its dims, and null is any other tensor. True is a module
+//                that only some settings add, and a number stands for the row of that name.
+//   heads        For each other class that holds the body, its tree without that.
+//   parts        For a submodel, the member that gives its model_type, and the type in the tree.
 //   layers, rows For a list of layers or a tensor, the config's member that gives its length.
 //   ties         Ties, grouped by the configs under which they hold; see add_ties().
 //   defaults     Settings, of which some have other names under `aliases`.
@@ -43,12 +46,16 @@ Json config_member(const Json& config, std::string_view name) {
   return *value;
 }
 
-std::string with_numbers_blanked(std::string_view name) {
-  std::vector<std::string> steps = split(name, '.');
-  for (std::string& step : steps) {
-    if (!step.empty() && std::ranges::all_of(step, is_digit)) step = "#";
-  }
-  return join(steps, ".");
+/// The tree of a module, which the table may keep in a row of its own.
+Json module_tree(const Json& node) {
+  return node.is_number() ? architecture_row(node.dump()) : node;
+}
+
+StatedSize size_stated_by(const Json& config, const Json& member) {
+  if (!member.is_string()) return {};
+  const std::string name = member;
+  const Json size = config_member(config, name);
+  return size.is_number_integer() ? StatedSize{name, size.get<int64_t>()} : StatedSize();
 }
 
 /// Whether the config has the setting in any of the ways that transformers reads it.
@@ -84,6 +91,14 @@ size_t state_of_switch(const Json& config, std::string_view name) {
 
 }  // namespace
 
+std::string with_numbers_blanked(std::string_view name) {
+  std::vector<std::string> steps = split(name, '.');
+  for (std::string& step : steps) {
+    if (!step.empty() && std::ranges::all_of(step, is_digit)) step = "#";
+  }
+  return join(steps, ".");
+}
+
 std::string model_type_of(const Json& config) {
   const Json type = config_member(config, "model_type");
   return type.is_string() ? type.get<std::string>() : "";
@@ -112,14 +127,37 @@ Architecture::Architecture(const Json& row, const Json& config)
   const std::string with_head = row.value("class", "");
   const std::string bare = row.value("bare", "");
   is_bare_ = named.empty() ? with_head.empty() : named == bare;
-  knows_class_ = !named.empty() && (named == bare || named == with_head);
-  const std::string& usual = bare.empty() ? with_head : bare;
-  const std::string stem = usual.substr(0, usual.rfind(bare.empty() ? "For" : "Model"));
-  holds_body_ = named.empty() || knows_class_ || named.starts_with(stem + "For");
-  add_tensors(row["tensors"], "");
+  const Json other_head = row.value("heads", Json::object()).value(named, Json());
+  knows_class_ = !named.empty() && (named == bare || named == with_head || !other_head.is_null());
+  holds_body_ = named.empty() || knows_class_;
+
+  const Json parts = row.value("parts", Json::object());
+  for (const auto& part : parts.items()) {
+    const Json type = config_member(config, part.value()[0].get<std::string>());
+    const std::optional<std::string> name = own_name(part.key());
+    if (name && !type.is_null() && type != part.value()[1]) unknown_parts_.push_back(*name + ".");
+  }
+  Json tree = module_tree(row["tensors"]);
+  if (!other_head.is_null()) {
+    Json body = tree[body_prefix_];
+    tree = module_tree(other_head);
+    tree[body_prefix_] = std::move(body);
+  }
+  add_tensors(tree, "", config);
   add_ties(row, config);
   layer_counts_ = stated_sizes(row.value("layers", Json::object()), config);
   vocabulary_rows_ = stated_sizes(row.value("rows", Json::object()), config);
+  if (other_head.is_null()) return;
+  const auto is_of_usual_head = [&](const auto& counted) {
+    return !counted.first.starts_with(body_prefix_ + ".");
+  };
+  std::erase_if(layer_counts_, is_of_usual_head);
+  std::erase_if(vocabulary_rows_, is_of_usual_head);
+}
+
+bool Architecture::is_in_unknown_part(std::string_view name) const {
+  return std::ranges::any_of(unknown_parts_,
+                             [&](const std::string& part) { return name.starts_with(part); });
 }
 
 std::optional<std::string> Architecture::own_name(const std::string& name) const {
@@ -128,14 +166,18 @@ std::optional<std::string> Architecture::own_name(const std::string& name) const
   return name.substr(body_prefix_.size() + 1);
 }
 
-void Architecture::add_tensors(const Json& node, const std::string& name) {
-  if (node.is_number()) return add_tensors(architecture_row(node.dump()), name);
+void Architecture::add_tensors(const Json& node, const std::string& name, const Json& config) {
+  if (node.is_number()) return add_tensors(module_tree(node), name, config);
   if (const std::optional<std::string> own = own_name(name)) {
-    (node.is_null() ? tensors_ : modules_).insert(*own);
+    (node.is_null() || node.is_array() ? tensors_ : modules_).insert(*own);
+    if (node.is_array() && !is_in_unknown_part(*own)) {
+      std::vector<StatedSize>& dims = certain_tensors_[*own];
+      for (const Json& member : node) dims.push_back(size_stated_by(config, member));
+    }
   }
   if (!node.is_object()) return;
   for (const auto& child : node.items()) {
-    add_tensors(child.value(), name.empty() ? child.key() : name + "." + child.key());
+    add_tensors(child.value(), name.empty() ? child.key() : name + "." + child.key(), config);
   }
 }
 
@@ -149,12 +191,16 @@ void Architecture::add_ties(const Json& row, const Json& config) {
     const std::string& digits = group.key();
     const bool is_tied = digits[(at_top + 3 * in_text) % digits.size()] == '1';
     // Some classes tie whatever the config says, and then load a head that differs all the same.
-    if (is_tied && at_top == 1 && digits[1] == '1') continue;
+    const bool may_differ = is_tied && at_top == 1 && digits[1] == '1';
     if (is_tied && digits[1] == '0') has_optional_ties_ = true;
     for (const auto& tie : group.value().items()) {
       const std::optional<std::string> copy = own_name(tie.key());
       const std::optional<std::string> source = own_name(tie.value());
-      if (!copy || !source) continue;
+      if (!source) continue;
+      std::vector<std::string>& copies = stand_ins_[*source];
+      if (!copy) continue;
+      if (is_tied) copies.push_back(*copy);
+      if (!has_tensor(*copy) || may_differ) continue;
       if (is_tied) {
         ties_.emplace(*copy, *source);
       } else {
@@ -167,10 +213,9 @@ void Architecture::add_ties(const Json& row, const Json& config) {
 StatedSizes Architecture::stated_sizes(const Json& members, const Json& config) const {
   StatedSizes sizes;
   for (const auto& item : members.items()) {
-    const std::string member = item.value();
-    const Json size = config_member(config, member);
+    StatedSize size = size_stated_by(config, item.value());
     const std::optional<std::string> name = own_name(item.key());
-    if (name && size.is_number_integer()) sizes[*name] = {member, size.get<int64_t>()};
+    if (name && !size.member.empty()) sizes[*name] = std::move(size);
   }
   return sizes;
 }
@@ -203,6 +248,14 @@ bool Architecture::lacks_module(std::string_view name) const {
       steps.size() > 1 && steps[0] == body_prefix_ && !is_bare_ && modules_.contains(body_prefix_);
   const std::string outermost = is_in_body ? steps[0] + "." + steps[1] : steps[0];
   return !modules_.contains(outermost) && !tensors_.contains(outermost);
+}
+
+std::optional<std::vector<std::string>> Architecture::stand_ins(const std::string& name) const {
+  const auto found = stand_ins_.find(name);
+  if (found == stand_ins_.end() || ties_.contains(name) || is_in_unknown_part(name)) {
+    return std::nullopt;
+  }
+  return found->second;
 }
 
 std::optional<std::string> Architecture::tied_to(std::string_view name) const {

@@ -1,7 +1,9 @@
 #include "formats/models/config_fit.hpp"
 
 #include <algorithm>
+#include <array>
 
+#include "formats/models/certain_tensors.hpp"
 #include "formats/models/conversion.hpp"
 #include "formats/models/loaded_tensors.hpp"
 #include "formats/models/value_checks.hpp"
@@ -14,34 +16,25 @@
 namespace shardkit::models {
 namespace {
 
-/// Packed weights have names and shapes of their own. Some tools say nothing of them in the config.
-bool looks_quantized(const StateDict& weights, const Json& config) {
+/// Whether the names and shapes within a layer may be others than the class's own, as they are for
+/// packed weights. Some tools say nothing of those in the config.
+bool has_irregular_layers(const StateDict& weights, const Json& config) {
   const std::string text = dump_json(config);
   const auto is_stated = [&](std::string_view member) {
-    return text.find(fmt::format("\"{}\":{{", member)) != text.npos;
+    return text.find(fmt::format("\"{}\":{{\"", member)) != text.npos;
   };
-  if (is_stated("quantization_config") || is_stated("compression_config")) return true;
+  constexpr std::array kMembers = {"quantization_config", "compression_config", "per_layer_config",
+                                   "pruned_heads"};
+  if (std::ranges::any_of(kMembers, is_stated)) return true;
   return std::ranges::any_of(weights.entries(), [](const Entry& entry) {
     return entry.is_tensor && entry.key.ends_with("weight") &&
            (!is_castable(entry.dtype) || element_bytes(entry.dtype) == 1);
   });
 }
 
-/// The tensors that a built-in family's rules give for the config. Empty if there are no such
-/// rules, or if they cannot be applied to it.
-std::vector<NamedTensor> tensors_by_family_rules(const Json& config) {
-  const ModelSettings settings{.config = with_defaults(config)};
-  for (const Mapping& mapping : built_in_families()) {
-    if (std::ranges::count(mapping.model_types, model_type_of(config)) == 0) continue;
-    for (const Framework& framework : mapping.frameworks) {
-      if (framework.keeps_the_rest || framework.dialects.empty()) continue;
-      const Dialect& dialect = framework.dialects.back();
-      Scope scope(mapping, framework, dialect, settings);
-      std::vector<NamedTensor> tensors;
-      if (!refusal_of([&] { tensors = apply_config(framework, dialect, scope).hf; })) return tensors;
-    }
-  }
-  return {};
+std::string module_of_tensor(const std::string& name) {
+  const size_t dot = name.rfind('.');
+  return dot == name.npos ? "" : name.substr(0, dot);
 }
 
 /// The checks go from causes to symptoms, and the first that finds something ends them.
@@ -51,29 +44,35 @@ class FitJudge {
       : config_(config),
         architecture_(architecture),
         loaded_(named_tensors_of(weights), config, architecture),
-        is_quantized_(looks_quantized(weights, config)) {}
+        is_irregular_(has_irregular_layers(weights, config)),
+        body_(architecture.body_prefix() + ".") {}
 
   std::vector<Finding> run() && {
     check_wrappers();
-    if (!found_.empty() || !architecture_.holds_body()) return std::move(found_);
-    if (loaded_.layers.empty()) check_that_names_load();
-    if (!found_.empty() || loaded_.known.empty()) return std::move(found_);
-    check_for_flat_tensors();
-    if (found_.empty()) check_layer_counts();
-    if (found_.empty() && !is_quantized_) check_vocabulary();
-    if (found_.empty() && !is_quantized_ && !loaded_.layers.empty()) check_by_family_rules();
-    check_for_towers();
+    if (!architecture_.holds_body()) return std::move(found_);
+    if (!has_fault_ && loaded_.layers.empty()) check_that_names_load();
+    if (has_fault_ || loaded_.known.empty()) return std::move(found_);
+    if (!is_irregular_) check_for_flat_tensors();
+    if (!has_fault_) check_layer_counts();
+    if (!has_fault_) check_for_absent_lists();
+    if (!has_fault_ && !is_irregular_) check_vocabulary();
+    if (!has_fault_ && !is_irregular_) check_each_tensor();
     return std::move(found_);
   }
 
  private:
   void fault(std::string message) {
     found_.push_back(make_finding(Code::misfit, {.message = std::move(message)}));
+    has_fault_ = true;
   }
 
   void warn(std::string message) {
-    fault(std::move(message));
-    found_.back() = as_warning(found_.back());
+    found_.push_back(as_warning(make_finding(Code::misfit, {.message = std::move(message)})));
+  }
+
+  /// If the config names no class, the head may be any.
+  [[nodiscard]] bool is_judged(const std::string& name) const {
+    return architecture_.knows_class() || name.starts_with(body_) || architecture_.is_bare();
   }
 
   void check_wrappers() {
@@ -82,11 +81,13 @@ class FitJudge {
       if (plain.library.empty()) continue;
       const std::optional<std::string> own = architecture_.loaded_as(plain.key);
       if (!own || loaded_.known.contains(*own)) continue;
-      return fault(fmt::format(
+      const std::string message = fmt::format(
           "from_pretrained would pass over keys such as {}, and leave those weights random. The "
           "model was saved inside the wrapper of {}; `shardkit convert --to hf` writes it under "
           "its own names",
-          quote(name), plain.library));
+          quote(name), plain.library);
+      // A class of the user's may well have an attribute that is called as a wrapper's.
+      return architecture_.holds_body() ? fault(message) : warn(message);
     }
   }
 
@@ -114,10 +115,11 @@ class FitJudge {
       const auto tensor = loaded_.known.find(counted.first);
       has_flat_ones = has_flat_ones || (tensor != loaded_.known.end() && is_flat(*tensor));
     }
-    if (!has_flat_ones || is_quantized_) return;
-    fault(fmt::format("its matrices are flat. They are one rank's shards, saved under FSDP or "
-                      "ZeRO-3 without gathering; {}",
-                      kExportTheShards));
+    if (!has_flat_ones) return;
+    fault(
+        fmt::format("its matrices are flat. They are one rank's shards, saved under FSDP or "
+                    "ZeRO-3 without gathering; {}",
+                    kExportTheShards));
   }
 
   void check_layer_counts() {
@@ -142,42 +144,50 @@ class FitJudge {
   /// A layer for multi-token prediction follows the model's own, and has further tensors.
   [[nodiscard]] bool is_plain_layer(const std::string& list, int64_t number) const {
     const std::string end = fmt::format("{}.{}.", split(list, '.').back(), number);
-    return std::ranges::none_of(loaded_.others,
-                                [&](const std::string& name) { return name.find(end) != name.npos; });
+    return std::ranges::none_of(
+        loaded_.others, [&](const std::string& name) { return name.find(end) != name.npos; });
   }
 
-  /// Serving only the language model is a use too, so this is no damage.
-  void check_for_towers() {
-    if (!architecture_.knows_class() || loaded_.layers.empty()) return;
+  /// Whether every config gives the class a module of this name.
+  [[nodiscard]] bool is_certain_module(const std::string& name) const {
+    const std::string start = name.empty() ? "" : name + ".";
+    const auto first = architecture_.certain_tensors().lower_bound(start);
+    return first != architecture_.certain_tensors().end() && first->first.starts_with(start);
+  }
+
+  void check_for_absent_lists() {
     for (const auto& [list, count] : architecture_.layer_counts()) {
-      if (loaded_.layers.contains(list) || count.size <= 0) continue;
-      warn(fmt::format(
-          "there is no tensor of {}, which from_pretrained would leave random. If the job never "
-          "had that part, `shardkit convert --to hf --model BASE` takes it from the base",
-          list));
+      if (loaded_.layers.contains(list) || count.size <= 0 ||
+          !is_certain_module(module_of_tensor(list))) {
+        continue;
+      }
+      lacks_tower_ = true;
+      if (!architecture_.knows_class()) continue;
+      const std::string lack =
+          fmt::format("there is no tensor of {}, which from_pretrained would leave random", list);
+      if (loaded_.layers.empty()) {
+        return fault(lack +
+                     ". The layers have a training framework's names, which `shardkit convert "
+                     "--to hf` maps, or only the trained tensors were saved");
+      }
+      // Serving only the language model is a use too, so this is no damage.
+      warn(lack +
+           ". If the job never had that part, `shardkit convert --to hf --model BASE` takes it "
+           "from the base");
     }
   }
 
-  /// A folder may well hold the body alone, or with a head of its own, under the base's config.
-  [[nodiscard]] bool must_have_head() const {
-    const std::string body = architecture_.body_prefix() + ".";
-    return architecture_.knows_class() && !loaded_.is_body_alone &&
-           std::ranges::all_of(loaded_.others,
-                               [&](const std::string& name) { return name.starts_with(body); });
-  }
-
   void check_vocabulary() {
-    const std::string body = architecture_.body_prefix() + ".";
     for (const auto& [name, rows] : architecture_.vocabulary_rows()) {
       const auto tensor = loaded_.known.find(name);
       if (tensor == loaded_.known.end()) {
-        if (std::ranges::count(architecture_.untied(), name) == 0 || !must_have_head()) continue;
+        if (std::ranges::count(architecture_.untied(), name) == 0 || !must_be_stored(name))
+          continue;
         fault(fmt::format(
             "there is no {}, and the config does not tie it, so from_pretrained would leave it "
             "random. If the job tied it to the embedding, set tie_word_embeddings",
             name));
-      } else if (tensor->second[0] != rows.size &&
-                 (architecture_.knows_class() || name.starts_with(body))) {
+      } else if (tensor->second[0] != rows.size && is_judged(name)) {
         return fault(fmt::format(
             "{} has {} rows, and the config has {} = {}, so from_pretrained refuses it. {}", name,
             tensor->second[0], rows.member, rows.size,
@@ -188,52 +198,97 @@ class FitJudge {
     }
   }
 
-  void check_by_family_rules() {
-    const LoadedTensors wanted(tensors_by_family_rules(config_), config_, architecture_);
-    const std::string body = architecture_.body_prefix() + ".";
-    std::vector<std::string> missing;
-    std::vector<std::string> reshaped;
-    for (const auto& [name, shape] : wanted.known) {
-      const auto tensor = loaded_.known.find(name);
-      if (tensor != loaded_.known.end()) {
-        const bool is_judged = architecture_.knows_class() || name.starts_with(body);
-        if (is_judged && tensor->second != shape) reshaped.push_back(name);
-      } else if (must_be_stored(name)) {
-        missing.push_back(name);
+  void check_each_tensor() {
+    for (const auto& [name, dims] : tensors_by_constructors(architecture_, loaded_)) {
+      const Shape* shape = look_for(name);
+      for (size_t dim = 0; shape != nullptr && dim < dims.size(); ++dim) {
+        if (dims[dim].member.empty() || (dim < shape->size() && (*shape)[dim] == dims[dim].size)) {
+          continue;
+        }
+        reshaped_.emplace(name, fmt::format("has {} = {}", dims[dim].member, dims[dim].size));
       }
     }
-    if (!missing.empty()) {
-      fault(fmt::format(
-          "it lacks {}, which from_pretrained would leave random. The save dropped them as shared "
-          "or frozen, or the config is of another model; {}",
-          summarize_keys(missing), kExportTheShards));
-    }
-    if (!reshaped.empty()) {
-      fault(fmt::format(
-          "{} is {}, and the config makes it {}, so from_pretrained refuses it ({} in all). The "
-          "config is of another model, or the tensors are one rank's shares",
-          reshaped[0], format_shape(loaded_.known.at(reshaped[0])),
-          format_shape(wanted.known.at(reshaped[0])), count_of(std::ssize(reshaped), "tensor")));
+    for (const auto& counted : architecture_.vocabulary_rows()) look_for_tied(counted.first);
+    // The rules know the tensors that depend on settings, and every dim.
+    if (missing_.empty() && reshaped_.empty() && !loaded_.layers.empty()) check_by_family_rules();
+    report_each_tensor();
+  }
+
+  void check_by_family_rules() {
+    for (const auto& [name, wanted] : tensors_by_family_rules(config_, architecture_)) {
+      // The rules follow neither ties nor the switches for biases.
+      const bool may_be_absent = name.ends_with("bias") || architecture_.tied_to(name) ||
+                                 architecture_.stand_ins(name) ||
+                                 std::ranges::count(architecture_.untied(), name) > 0;
+      if (may_be_absent && !loaded_.known.contains(name)) continue;
+      const Shape* shape = look_for(name);
+      if (shape != nullptr && *shape != wanted) {
+        reshaped_.emplace(name, "makes it " + format_shape(wanted));
+      }
     }
   }
 
-  /// The rules do not follow the switches for biases, and check_vocabulary() has judged the head.
+  /// Notes a tensor that is missing. Null unless it is stored and its shape can be judged.
+  const Shape* look_for(const std::string& name) {
+    const auto tensor = loaded_.known.find(name);
+    if (tensor != loaded_.known.end()) return is_judged(name) ? &tensor->second : nullptr;
+    if (must_be_stored(name)) missing_.insert(name);
+    return nullptr;
+  }
+
+  /// Any of the tensors that are tied together may be the one that was saved.
+  void look_for_tied(const std::string& name) {
+    const std::optional<std::vector<std::string>> copies = architecture_.stand_ins(name);
+    const auto is_stored = [&](const std::string& copy) { return loaded_.known.contains(copy); };
+    if (copies && std::ranges::none_of(*copies, is_stored)) look_for(name);
+  }
+
   [[nodiscard]] bool must_be_stored(const std::string& name) const {
-    if (name.ends_with(".bias") || architecture_.tied_to(name) ||
-        std::ranges::count(architecture_.untied(), name) > 0) {
-      return false;
+    // A module may keep its weight in another form, as one with weight_norm does.
+    if (!is_judged(name) || loaded_.has_others_in(module_of_tensor(name))) return false;
+    // What belongs to an absent tower is not known: it may have a projector elsewhere.
+    if (lacks_tower_) {
+      return std::ranges::any_of(
+          loaded_.layers, [&](const auto& list) { return name.starts_with(list.first + "."); });
     }
-    // Either of two tied tensors may be the one that was saved.
-    return std::ranges::none_of(architecture_.vocabulary_rows(), [&](const auto& other) {
-      return architecture_.tied_to(other.first) == name && loaded_.known.contains(other.first);
-    });
+    if (name.starts_with(body_) || architecture_.is_bare() ||
+        !is_certain_module(architecture_.body_prefix())) {
+      return true;
+    }
+    // A folder may well hold the body alone, or with a head of its own, under the base's config.
+    return !loaded_.is_body_alone &&
+           std::ranges::all_of(loaded_.others,
+                               [&](const std::string& other) { return other.starts_with(body_); });
+  }
+
+  void report_each_tensor() {
+    if (!missing_.empty()) {
+      fault(fmt::format(
+          "it lacks {}, which from_pretrained would leave random. The save dropped them as shared "
+          "or frozen, or the config is of another model; {}",
+          summarize_keys(std::vector(missing_.begin(), missing_.end())), kExportTheShards));
+    }
+    if (reshaped_.empty()) return;
+    const auto& [name, wish] = *reshaped_.begin();
+    fault(fmt::format(
+        "{} is {}, and the config {}, so from_pretrained refuses it ({} in all). The config is of "
+        "another model, or the tensors are one rank's shares; use the config that the job had, or "
+        "export its sharded state",
+        name, format_shape(loaded_.known.at(name)), wish,
+        count_of(std::ssize(reshaped_), "tensor")));
   }
 
   const Json& config_;
   const Architecture& architecture_;
   LoadedTensors loaded_;
-  bool is_quantized_;
+  bool is_irregular_;
+  std::string body_;  ///< The body's prefix, with its dot.
+  bool lacks_tower_ = false;
+  std::set<std::string> missing_;
+  /// For each tensor of a wrong shape, what the config says of it.
+  std::map<std::string, std::string> reshaped_;
   std::vector<Finding> found_;
+  bool has_fault_ = false;
 };
 
 }  // namespace
@@ -262,7 +317,12 @@ std::vector<Finding> judge_fit(const StateDict& weights, const Json& config) {
   if (std::optional<Finding> placeholders = find_placeholders(weights)) {
     findings.push_back(std::move(*placeholders));
   } else if (architecture) {
-    findings = FitJudge(weights, config, *architecture).run();
+    const std::optional<std::string> refusal =
+        refusal_of([&] { findings = FitJudge(weights, config, *architecture).run(); });
+    if (refusal)
+      return {make_finding(Code::unverified,
+                           {.message = "its fit to the config was not checked, since transformers "
+                                       "converts its tensors in a way that shardkit cannot"})};
   }
   if (!findings.empty() && !Architecture::of(config)) {
     for (Finding& finding : findings) finding = as_warning(finding);
@@ -273,7 +333,9 @@ std::vector<Finding> judge_fit(const StateDict& weights, const Json& config) {
 std::vector<std::string> find_misfits(const StateDict& weights, const Json& config) {
   if (!Architecture::of(config)) return {};
   std::vector<std::string> messages;
-  for (Finding& finding : judge_fit(weights, config)) messages.push_back(std::move(finding.message));
+  for (Finding& finding : judge_fit(weights, config)) {
+    if (has_code(finding, Code::misfit)) messages.push_back(std::move(finding.message));
+  }
   return messages;
 }
 

@@ -2,6 +2,7 @@
 
 #include "formats/hugging_face/config.hpp"
 #include "formats/hugging_face/file_names.hpp"
+#include "formats/hugging_face/hugging_face.hpp"
 #include "formats/models/adapter_fit.hpp"
 #include "formats/models/config_fit.hpp"
 #include "lib/base/codes.hpp"
@@ -28,10 +29,23 @@ std::vector<Finding> check_adapter_file(const StateDict& stored) {
                       stored.origin().folder.open(hugging_face::kAdapterConfig)};
   std::optional<Finding> misfit;
   const std::optional<std::string> refusal = refusal_of([&] {
-    if (const auto config = AdapterConfig::find({&file, 1})) misfit = judge_adapter(stored, *config);
+    if (const auto config = AdapterConfig::find({&file, 1}))
+      misfit = judge_adapter(stored, *config);
   });
   if (refusal) return {make_finding(Code::unverified, {.message = *refusal})};
   return misfit ? std::vector{*misfit} : std::vector<Finding>();
+}
+
+/// Whether the library would pass over `file` for another one, as for an old pytorch_model.bin
+/// beside a model.safetensors. An adapter's library is PEFT, whatever else the folder has.
+bool is_passed_over(const Folder& folder, const std::string& file) {
+  std::vector<std::string> chosen;
+  if (refusal_of([&] { chosen = hugging_face::choose_weights(folder); })) return true;
+  if (chosen.size() != 1) return true;
+  const auto is_adapter = [](const std::string& name) {
+    return hugging_face::library_of_file(name) == hugging_face::Library::peft;
+  };
+  return chosen[0] != file && (!is_adapter(file) || is_adapter(chosen[0]));
 }
 
 }  // namespace
@@ -53,7 +67,11 @@ std::vector<Finding> check_folder_fit(const StateDict& stored, bool reads_values
     findings = judge_fit(stored, config);
     if (findings.empty() && reads_values) findings = judge_ties(stored, config, runtime);
   }
-  for (Finding& finding : findings) finding.file = file;
+  const bool is_spare = !findings.empty() && is_passed_over(origin.folder, file);
+  for (Finding& finding : findings) {
+    finding.file = file;
+    if (is_spare) finding = as_warning(finding);
+  }
   return findings;
 }
 

@@ -1,5 +1,6 @@
 #include "formats/models/loaded_tensors.hpp"
 
+#include <algorithm>
 #include <array>
 
 #include "formats/models/conversion.hpp"
@@ -23,6 +24,13 @@ constexpr std::array kWrapperMarks = {
     WrapperMark{"_checkpoint_wrapped_module.", "activation checkpointing", true},
     WrapperMark{"module.", "DistributedDataParallel or DeepSpeed"},
 };
+
+/// The forms of a name that from_pretrained takes for the same, beginning with the name itself.
+std::vector<std::string> with_and_without(const std::string& prefix, const std::string& name) {
+  std::vector<std::string> forms = {name, prefix + name};
+  if (name.starts_with(prefix)) forms.push_back(name.substr(prefix.size()));
+  return forms;
+}
 
 /// Any name counts, since a quantized layer may have none that we know.
 std::set<int64_t> layers_beneath(std::string_view prefix, std::span<const NamedTensor> tensors) {
@@ -54,27 +62,35 @@ SurplusPrefix commonest_prefix(std::span<const std::string> names, const Loads& 
 }  // namespace
 
 LoadedTensors::LoadedTensors(std::span<const NamedTensor> saved, const Json& config,
-                             const Architecture& architecture) {
+                             const Architecture& architecture)
+    : body_(architecture.body_prefix() + ".") {
   const std::vector<NamedTensor> in_memory = conversion_on_load(config, saved).stored;
   for (const NamedTensor& tensor : in_memory) {
     const std::string& name = tensor.names[0];
     if (std::optional<std::string> own = architecture.loaded_as(name)) {
-      is_body_alone = is_body_alone || own->size() > name.size();
       known.emplace(std::move(*own), tensor.shape);
     } else {
       others.push_back(name);
     }
   }
-  const std::string body = architecture.body_prefix() + ".";
+  std::ranges::sort(others);
+  is_body_alone = std::ranges::any_of(saved, [&](const NamedTensor& tensor) {
+    return !known.contains(tensor.names[0]) && known.contains(body_ + tensor.names[0]);
+  });
   for (const auto& counted : architecture.layer_counts()) {
-    const std::string list = counted.first + ".";
-    std::set<int64_t> numbers = layers_beneath(list, in_memory);
-    if (numbers.empty()) numbers = layers_beneath(body + list, in_memory);
-    if (numbers.empty() && list.starts_with(body)) {
-      numbers = layers_beneath(list.substr(body.size()), in_memory);
+    std::set<int64_t> numbers;
+    for (const std::string& list : with_and_without(body_, counted.first + ".")) {
+      if (numbers.empty()) numbers = layers_beneath(list, in_memory);
     }
     if (!numbers.empty()) layers[counted.first] = std::move(numbers);
   }
+}
+
+bool LoadedTensors::has_others_in(const std::string& module) const {
+  return std::ranges::any_of(with_and_without(body_, module + "."), [&](const std::string& start) {
+    const auto first = std::ranges::lower_bound(others, start);
+    return !start.empty() && first != others.end() && first->starts_with(start);
+  });
 }
 
 std::vector<NamedTensor> named_tensors_of(const StateDict& weights) {

@@ -17,14 +17,20 @@ struct LoadedTensors {
   LoadedTensors(std::span<const NamedTensor> saved, const Json& config,
                 const Architecture& architecture);
 
+  /// Whether a tensor that the class is not known to have lies in the module of this name.
+  [[nodiscard]] bool has_others_in(const std::string& module) const;
+
   /// The tensors that the class is known to have, under its own names.
   ShapesByName known;
-  /// The names of the rest, as the conversion leaves them.
+  /// The names of the rest, as the conversion leaves them, in sorted order.
   std::vector<std::string> others;
   /// For each counted list of layers, the numbers that have any tensor.
   std::map<std::string, std::set<int64_t>> layers;
   /// Whether the body's prefix had to be added, as for a model that was saved without its head.
   bool is_body_alone = false;
+
+ private:
+  std::string body_;  ///< The body's prefix, with its dot.
 };
 
 [[nodiscard]] std::vector<NamedTensor> named_tensors_of(const StateDict& weights);

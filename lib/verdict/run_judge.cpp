@@ -1,9 +1,9 @@
-#include "lib/format/registry.hpp"
 #include "lib/verdict/run_judge.hpp"
 
 #include <algorithm>
 
 #include "lib/base/text.hpp"
+#include "lib/format/registry.hpp"
 #include "lib/verdict/checks.hpp"
 #include "lib/verdict/missing_parts.hpp"
 
@@ -75,8 +75,8 @@ Maker maker_of(const Inventory& step, const Finding& finding) {
 /// for from_pretrained.
 bool is_misfit_beside_shards(const Inventory& step, const Finding& finding) {
   return has_code(finding, Code::misfit) && std::ranges::any_of(step.parts, [](const Part& part) {
-           const bool is_sharded = part.is_locked_to_ranks() ||
-                                   part.location.format == &registry().default_target();
+           const bool is_sharded =
+               part.is_locked_to_ranks() || part.location.format == &registry().default_target();
            return is_sharded && part.may_hold_weights();
          });
 }
