@@ -6,7 +6,6 @@
 #include <set>
 
 #include "formats/models/megatron_settings.hpp"
-#include "formats/models/weights.hpp"
 #include "formats/models/yaml.hpp"
 #include "formats/pickle/access.hpp"
 #include "formats/pickle/encode.hpp"
@@ -150,9 +149,9 @@ Json args_of_common_state(const StateDict& state_dict, const Runtime& runtime) {
 
 /// Any job may save a key "args" or a file run_config.yaml.
 bool is_saved_by_megatron(const StateDict& stored) {
-  return stored.find(kVersionKey) != nullptr || has_framework_names(stored) ||
-         (!stored.origin().is_single_file && stored.origin().folder.has_file(kBackendFile) &&
-          stored.origin().folder.has_file(kCommonFile));
+  return std::ranges::any_of(stored.entries(), [](const Entry& entry) {
+    return entry.key == kVersionKey || entry.key.ends_with("self_attention.linear_proj.weight");
+  });
 }
 
 /// Null if the step has no such file, or no model's settings in it.
