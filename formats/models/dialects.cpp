@@ -76,6 +76,10 @@ StateDict undo_dialect(const StateDict& source, DialectFit found, const Mapping&
                        const ModelSettings& settings, const std::string& subject,
                        Accounts& accounts, const Runtime& runtime) {
   for (Finding& finding : judge_settings(mapping, *found.framework, *found.dialect, settings)) {
+    // A job that only reads shows no finding of a write.
+    if (!accounts.is_for_writer() && code_of(finding).is_loss) {
+      finding = make_finding(Code::unverified, {.message = finding.message});
+    }
     accounts.report(std::move(finding));
   }
   Fit& fit = found.fit;

@@ -179,7 +179,7 @@ def test_a_setting_that_the_model_cannot_express_is_a_loss(job):
     step = job.step({"qk_l2_norm": True})
     allow_loss("unmapped-setting", "qk_l2_norm is True", job.out, *job.export(step))
     assert_same(weights(job.out), weights(job.base))
-    assert "qk_l2_norm" in messages(report("inspect", step, "--model", job.base), "unmapped-setting")
+    assert "qk_l2_norm" in messages(report("inspect", step, "--model", job.base), "unverified")
 
 
 def test_all_such_settings_are_named_at_once(job):

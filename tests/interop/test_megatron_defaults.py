@@ -7,7 +7,7 @@ import runpy
 
 import pytest
 from harness import FIXTURES, ROOT, run
-from model_cases import CASES
+from model_cases import CASES, unpack
 
 pytestmark = pytest.mark.slow
 
@@ -25,10 +25,11 @@ def test_each_model_setting_is_classified_once_and_has_its_defaults():
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name.startswith("megatron")])
-def test_an_import_has_the_settings_of_the_job_that_saved_the_model(models, tmp_path, name):
+def test_an_import_has_the_settings_of_the_job_that_saved_the_model(tmp_path, name):
     import yaml
     from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 
+    models = unpack(tmp_path / "models")
     run("convert", models / name / "hf", tmp_path / "start", "--to", "megatron")
     ours = yaml.safe_load((tmp_path / "start/release/run_config.yaml").read_text())["model"]
     theirs = yaml.safe_load((models / name / "ckpt/run_config.yaml").read_text())["model"]
