@@ -20,8 +20,10 @@ class ConvertCommand final : public WriteCommand {
                 describe_targets() +
                 "Given a step, it converts the part that holds the weights, and names what stays "
                 "behind. With --to dcp, all parts come along. Reads and checks every byte.",
-            .examples = {{"A model that transformers loads, with the help of its base",
-                          "shardkit convert megatron-run export --to hf --model base"},
+            .examples = {{"A model that loads, from a step with its own config",
+                          "shardkit convert checkpoint-2 own --to hf"},
+                         {"The same with the help of its base, into which LoRA is merged",
+                          "shardkit convert fine-tune export --to hf --model base"},
                          {"Just the weights, from a step that has no config",
                           "shardkit convert run/step-1000 model --to hf --dtype bfloat16 \\\n"
                           "      --include 'model.*' --rename '^model\\.='"},

@@ -146,7 +146,12 @@ CopyPlan plan_folder(const WriteJob& job) {
   if (const BaseModel* base = base_model_of(job.state_dict())) {
     // The mapping has chosen the tensors.
     const std::vector<const Entry*> tensors = safetensors::writable_tensors(job, Purpose::tensors);
-    warn_of_unloadable(job, tensors, base->output_names.library);
+    const Library library = base->output_names.library;
+    warn_of_unloadable(job, tensors, library);
+    // A base's weights either fill what the job did not save, or prove that it is missing.
+    if (!base->weights && !base->has_merged_adapter && !loads_adapters(library)) {
+      warn_of_unsaved_weights(job);
+    }
     CopyPlan plan = plan_weights(job, tensors, base->output_names);
     add_exported(plan, job,
                  files_of_mapped(job.state_dict(), *base, job.side_files, cast_of(job.options)));

@@ -86,7 +86,10 @@ class LeftBehind {
       return false;
     }
     const Frameworks& all = frameworks();
-    if (all.says_of_any(Named::model_folder, parent_of(name)) != nullptr) return false;
+    if (all.says_of_any(Named::model_folder, parent_of(name)) != nullptr &&
+        all.says(Named::exported_folder, parent_of(name)) == nullptr) {
+      return false;
+    }
     return all.says(Named::pipeline_index, name) != nullptr ||
            (all.says(Named::model_file, name) != nullptr && !is_hidden(name) &&
             all.says(Named::job_settings, name) == nullptr &&

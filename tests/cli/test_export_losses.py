@@ -53,7 +53,7 @@ def test_a_model_loses_the_frozen_weights_that_its_job_did_not_save(tmp_path):
     unsaved = {"frozen_param_shapes": None, "frozen_param_fragments": None}
     edit(source, "*model_states*", lambda content: content.update(unsaved))
     allow_loss("unplaced", "frozen", out, "convert", write_model(source, CONFIG), out, "--to", "hf")
-    assert weights(out).keys() == {"model.a"}
+    assert weights(out).keys() == {"a"}
 
 
 def test_a_model_has_no_training_state_and_keeps_weights_of_similar_names(tmp_path):

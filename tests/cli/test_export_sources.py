@@ -47,7 +47,7 @@ def test_what_a_link_leads_to_stays_closed_to_those_who_could_not_follow_it(tmp_
     shutil.rmtree(out)
     (model / "model.safetensors").rename(tmp_path / "private/blob")
     (model / "model.safetensors").symlink_to("../private/blob")
-    assert mode(export(model)[0] / "model-00001-of-00001.safetensors") == 0o600
+    assert mode(export(model)[0] / "model.safetensors") == 0o600
 
 
 def test_a_private_file_that_stays_behind_limits_no_other_of_its_name(model):
@@ -100,7 +100,7 @@ def test_the_stem_is_kept_unless_the_configs_library_would_not_find_it(
     (model / "config.json").unlink()
     if config:
         (model / "config.json").write_text(json.dumps(config))
-    assert (export(model)[0] / f"{written}.safetensors.index.json").exists()
+    assert (export(model)[0] / f"{written}.safetensors").exists()
 
 
 def test_tensors_without_data_are_named_by_a_writer_too(tmp_path):

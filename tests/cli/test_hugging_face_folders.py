@@ -177,7 +177,7 @@ def test_the_output_has_the_names_that_its_library_loads(tmp_path, source, confi
 @pytest.mark.parametrize(
     ("config", "output"),
     [
-        ({"config.json": {"_diffusers_version": "0.35.0"}}, f"{DIFFUSION}.safetensors.index.json"),
+        ({"config.json": {"_diffusers_version": "0.35.0"}}, f"{DIFFUSION}.safetensors"),
         ({"adapter_config.json": {}}, "adapter_model.safetensors"),
     ],
 )
@@ -225,11 +225,7 @@ def test_an_export_carries_neither_training_state_nor_copies_of_the_weights(tmp_
         "onnx/model.onnx": "another runtime's copy",
     }
     export(write(tmp_path / "in", files), tmp_path / "out")
-    assert snapshot(tmp_path / "out").keys() == {
-        "config.json",
-        "model.safetensors.index.json",
-        "model-00001-of-00001.safetensors",
-    }
+    assert snapshot(tmp_path / "out").keys() == {"config.json", "model.safetensors"}
 
 
 def test_an_export_without_a_config_says_so(tmp_path):

@@ -113,6 +113,8 @@ def run_line(tmp_path, models):
     shutil.copytree(fixture("ranks/verl-fsdp2-flat"), tmp_path / "ranks")
     shutil.copytree(models / "megatron-qwen3/ckpt", tmp_path / "megatron-run")
     shutil.copytree(models / "megatron-qwen3/hf", tmp_path / "base")
+    shutil.copytree(models / "megatron-qwen3/ckpt", tmp_path / "fine-tune")
+    shutil.copytree(fixture("steps/trainer") / "checkpoint-2", tmp_path / "checkpoint-2")
     env = os.environ | {"PATH": f"{BUILD}:{os.environ['PATH']}"}
     return lambda line: shell("bash", "-ec", line, cwd=tmp_path, env=env)
 
