@@ -97,14 +97,14 @@ class SideFileSorter {
   /// Whether the file is a copy of the weights in a subfolder, such as "best_model/" or an earlier
   /// export. If the model has a list of modules, its subfolders are taken to hold those.
   [[nodiscard]] bool is_nested_copy(const DataFile& file) const {
-    // PEFT saves each further adapter of a model in a subfolder, under the same keys.
-    if (library_ == Library::peft) return false;
     const std::string base_name = name_of(file.name);
     const Library owner = library_of_file(base_name);
     if (base_name == file.name || owner != library_ || is_index_name(base_name) ||
         files_.contains(kModuleList) || is_training_state(file.name)) {
       return false;
     }
+    // PEFT saves each further adapter of a model in a subfolder, under the same keys.
+    if (library_ == Library::peft) return !subfolders_hold_modules();
     return !base_name.ends_with(".safetensors") || shares_keys(file);
   }
 

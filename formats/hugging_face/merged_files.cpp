@@ -1,6 +1,7 @@
 #include "formats/hugging_face/merged_files.hpp"
 
 #include <algorithm>
+#include <set>
 
 #include "lib/base/text.hpp"
 
@@ -27,7 +28,7 @@ bool is_template(const std::string& name) {
 }
 
 bool is_of_adapter(const std::string& name) {
-  return name == kAdapterConfig || library_of_file(name) == Library::peft;
+  return name == kAdapterConfig || name == "README.md" || library_of_file(name) == Library::peft;
 }
 
 bool has_exported(const ExportedFiles& exported, const std::string& name) {
@@ -85,15 +86,22 @@ void leave_out_files(ExportedFiles& exported, const char* reason, const Test& te
   });
 }
 
-/// from_pretrained applies an adapter that it finds beside a model.
+/// from_pretrained applies an adapter that it finds beside a model. Once one is merged, none of the
+/// step's adapters fits the weights, in whichever folder it lies.
 void leave_out_adapter(ExportedFiles& of_step, bool is_merged) {
   const bool has_weights = std::ranges::any_of(of_step.files, [](const DataFile& file) {
     return library_of_file(file.name) == Library::peft;
   });
-  if (!has_exported(of_step, kAdapterConfig) || (has_weights && !is_merged)) return;
-  leave_out_files(
-      of_step, "it is of an adapter, and the output is a whole model",
-      [](const std::string& name) { return is_of_adapter(name) || name == "README.md"; });
+  std::set<std::string> folders;
+  for (const DataFile& file : of_step.files) {
+    const bool stays_behind = is_merged ? name_of(file.name) == kAdapterConfig
+                                        : file.name == kAdapterConfig && !has_weights;
+    if (stays_behind) folders.insert(parent_of(file.name));
+  }
+  leave_out_files(of_step, "it is of an adapter, and the output is a whole model",
+                  [&](const std::string& name) {
+                    return folders.contains(parent_of(name)) && is_of_adapter(name_of(name));
+                  });
 }
 
 /// from_pretrained takes a folder with a model's config for a model, and not for an adapter.

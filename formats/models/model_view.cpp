@@ -89,12 +89,16 @@ StateDict view_as_chosen(const StateDict& selected, ModelChoice choice, bool kee
   return mapped;
 }
 
+bool is_flat_weight(const Entry& entry) {
+  return is_flat(entry) && entry.role != EntryRole::optimizer_state;
+}
+
 /// The model of the step's own config, if transformers is to load the export by it. The writer has
 /// its own words for a source that is damaged, flat or empty, and for a config that does not parse.
 std::optional<BaseModel> own_model_of(const StateDict& selected, const ModelRequest& request) {
   const DataFile* config = hugging_face::find_own_config(request.own_files);
   if (config == nullptr || selected.incomplete() || !selected.has_data() ||
-      selected.entries().empty() || std::ranges::any_of(selected.entries(), is_flat) ||
+      selected.entries().empty() || std::ranges::any_of(selected.entries(), is_flat_weight) ||
       find_json_fault(hugging_face::text_of(*config))) {
     return std::nullopt;
   }

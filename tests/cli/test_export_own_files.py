@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from harness import codes, key_actions, refusal, report, snapshot
+from harness import codes, fixture, key_actions, refusal, report, snapshot
 from model_cases import assert_same, config_of, messages, weights, write_model
 from safetensors.torch import load_file, save_file
 
@@ -94,6 +94,11 @@ def test_an_export_holds_no_optimizer(tmp_path, config, tuned, out):
     assert document["warnings"] == []
     assert set(key_actions(document)) == {f"optim.state.{key}.exp_avg" for key in tuned}
     assert_same(weights(out), tuned)
+
+
+def test_a_flat_optimizer_does_not_keep_the_weights_from_their_names(out):
+    assert export(fixture("ecosystem/verl-fsdp1-shardedtensor-w4"), out)["warnings"] == []
+    assert {"lm_head.weight", "model.embed_tokens.weight"} < weights(out).keys()
 
 
 def test_the_steps_config_wins_and_the_setting_is_named(tmp_path, base, config, tuned, out):
@@ -206,6 +211,14 @@ def test_an_adapter_gets_no_config_of_a_model(lora_step, out):
     }
     assert json.loads((out / "adapter_config.json").read_text()) == ADAPTER_CONFIG
     assert len(load_file(out / "adapter_model.safetensors")) == 2
+
+
+def test_an_adapter_that_the_job_exported_stays_behind(tmp_path, out):
+    actor = fixture("steps/verl-lora") / "global_step_1/actor"
+    export(actor, out)
+    assert set(snapshot(out)) == {"adapter_config.json", "adapter_model.safetensors"}
+    export(actor, tmp_path / "merged", "--model", actor / "huggingface")
+    assert set(snapshot(tmp_path / "merged")) == {"config.json", "model.safetensors"}
 
 
 def test_a_merged_model_gets_no_file_of_its_adapter(tmp_path, lora_step, base, out):
