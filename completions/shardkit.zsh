@@ -37,7 +37,7 @@ case $words[1] in
       '*--exclude=[Leave out the keys that match]:GLOB: ' \
       '*--rename=[Replace each match in the keys, after choosing them; $1 is a group]:REGEX=TEXT: ' \
       '--flat-params=[The names and shapes inside FSDP1'\''s flat parameters]:FILE:_files' \
-      '--model=[See only the weights, as the transformers model in this folder or config has them]:CKPT:_files' \
+      '--model=[See only the weights, as the transformers model in this folder or config has them, with LoRA merged; a step'\''s own config and tokenizer win over a folder'\''s]:CKPT:_files' \
       '--mapping=[Rules for a model in place of the built-in ones; see shardkit-mapping(5)]:FILE:_files' \
       '--threads=[Use at most N threads]:N: ' \
       '--memory=[The bound on data buffers; most jobs use far less]:SIZE: ' \
@@ -61,7 +61,7 @@ case $words[1] in
       '*--exclude=[Leave out the keys that match]:GLOB: ' \
       '*--rename=[Replace each match in the keys, after choosing them; $1 is a group]:REGEX=TEXT: ' \
       '--flat-params=[The names and shapes inside FSDP1'\''s flat parameters]:FILE:_files' \
-      '--model=[See only the weights, as the transformers model in this folder or config has them]:CKPT:_files' \
+      '--model=[See only the weights, as the transformers model in this folder or config has them, with LoRA merged; a step'\''s own config and tokenizer win over a folder'\''s]:CKPT:_files' \
       '--mapping=[Rules for a model in place of the built-in ones; see shardkit-mapping(5)]:FILE:_files' \
       '--threads=[Use at most N threads]:N: ' \
       '--memory=[The bound on data buffers; most jobs use far less]:SIZE: ' \
@@ -90,7 +90,7 @@ case $words[1] in
       '*--exclude=[Leave out the keys that match]:GLOB: ' \
       '*--rename=[Replace each match in the keys, after choosing them; $1 is a group]:REGEX=TEXT: ' \
       '--flat-params=[The names and shapes inside FSDP1'\''s flat parameters]:FILE:_files' \
-      '--model=[See only the weights, as the transformers model in this folder or config has them]:CKPT:_files' \
+      '--model=[See only the weights, as the transformers model in this folder or config has them, with LoRA merged; a step'\''s own config and tokenizer win over a folder'\''s]:CKPT:_files' \
       '--mapping=[Rules for a model in place of the built-in ones; see shardkit-mapping(5)]:FILE:_files' \
       '--threads=[Use at most N threads]:N: ' \
       '--memory=[The bound on data buffers; most jobs use far less]:SIZE: ' \
@@ -161,7 +161,7 @@ case $words[1] in
       '*--exclude=[Leave out the keys that match]:GLOB: ' \
       '*--rename=[Replace each match in the keys, after choosing them; $1 is a group]:REGEX=TEXT: ' \
       '--flat-params=[The names and shapes inside FSDP1'\''s flat parameters]:FILE:_files' \
-      '--model=[See only the weights, as the transformers model in this folder or config has them]:CKPT:_files' \
+      '--model=[See only the weights, as the transformers model in this folder or config has them, with LoRA merged; a step'\''s own config and tokenizer win over a folder'\''s]:CKPT:_files' \
       '--mapping=[Rules for a model in place of the built-in ones; see shardkit-mapping(5)]:FILE:_files' \
       '*--copy=[Add a key with the value of another, before --rename]:KEY=NEW_KEY: ' \
       '*--set=[Give objects or scalar tensors a new value, of the type that they have]:GLOB=JSON: ' \
@@ -191,7 +191,7 @@ case $words[1] in
       '*--exclude=[Leave out the keys that match]:GLOB: ' \
       '*--rename=[Replace each match in the keys, after choosing them; $1 is a group]:REGEX=TEXT: ' \
       '--flat-params=[The names and shapes inside FSDP1'\''s flat parameters]:FILE:_files' \
-      '--model=[See only the weights, as the transformers model in this folder or config has them]:CKPT:_files' \
+      '--model=[See only the weights, as the transformers model in this folder or config has them, with LoRA merged; a step'\''s own config and tokenizer win over a folder'\''s]:CKPT:_files' \
       '--mapping=[Rules for a model in place of the built-in ones; see shardkit-mapping(5)]:FILE:_files' \
       '--threads=[Use at most N threads]:N: ' \
       '--memory=[The bound on data buffers; most jobs use far less]:SIZE: ' \
@@ -220,7 +220,7 @@ case $words[1] in
       '*--exclude=[Leave out the keys that match]:GLOB: ' \
       '*--rename=[Replace each match in the keys, after choosing them; $1 is a group]:REGEX=TEXT: ' \
       '--flat-params=[The names and shapes inside FSDP1'\''s flat parameters]:FILE:_files' \
-      '--model=[See only the weights, as the transformers model in this folder or config has them]:CKPT:_files' \
+      '--model=[See only the weights, as the transformers model in this folder or config has them, with LoRA merged; a step'\''s own config and tokenizer win over a folder'\''s]:CKPT:_files' \
       '--mapping=[Rules for a model in place of the built-in ones; see shardkit-mapping(5)]:FILE:_files' \
       '*--copy=[Add a key with the value of another, before --rename]:KEY=NEW_KEY: ' \
       '*--set=[Give objects or scalar tensors a new value, of the type that they have]:GLOB=JSON: ' \
@@ -257,7 +257,7 @@ case $words[1] in
       '*--exclude=[Leave out the keys that match]:GLOB: ' \
       '*--rename=[Replace each match in the keys, after choosing them; $1 is a group]:REGEX=TEXT: ' \
       '--flat-params=[The names and shapes inside FSDP1'\''s flat parameters]:FILE:_files' \
-      '--model=[See only the weights, as the transformers model in this folder or config has them]:CKPT:_files' \
+      '--model=[See only the weights, as the transformers model in this folder or config has them, with LoRA merged; a step'\''s own config and tokenizer win over a folder'\''s]:CKPT:_files' \
       '--mapping=[Rules for a model in place of the built-in ones; see shardkit-mapping(5)]:FILE:_files' \
       '*--copy=[Add a key with the value of another, before --rename]:KEY=NEW_KEY: ' \
       '*--set=[Give objects or scalar tensors a new value, of the type that they have]:GLOB=JSON: ' \
@@ -296,7 +296,7 @@ case $words[1] in
       '*--exclude=[Leave out the keys that match]:GLOB: ' \
       '*--rename=[Replace each match in the keys, after choosing them; $1 is a group]:REGEX=TEXT: ' \
       '--flat-params=[The names and shapes inside FSDP1'\''s flat parameters]:FILE:_files' \
-      '--model=[See only the weights, as the transformers model in this folder or config has them]:CKPT:_files' \
+      '--model=[See only the weights, as the transformers model in this folder or config has them, with LoRA merged; a step'\''s own config and tokenizer win over a folder'\''s]:CKPT:_files' \
       '--mapping=[Rules for a model in place of the built-in ones; see shardkit-mapping(5)]:FILE:_files' \
       '*--copy=[Add a key with the value of another, before --rename]:KEY=NEW_KEY: ' \
       '*--set=[Give objects or scalar tensors a new value, of the type that they have]:GLOB=JSON: ' \
