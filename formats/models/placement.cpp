@@ -126,8 +126,9 @@ class WeightPlacer {
 
   void fill_from(const StateDict& base_weights, StateDictBuilder& builder) const {
     const AdoptedStorage storage = builder.adopt_storage_of(base_weights);
-    for (const Weight& weight : possible_weights(base_weights)) {
-      if (!from_base_.contains(weight.name)) continue;
+    const auto is_taken = [&](std::string_view name) { return from_base_.contains(name); };
+    for (const Weight& weight : possible_weights(base_weights, is_taken)) {
+      if (!is_taken(weight.name)) continue;
       Entry entry = storage.renumbered(*weight.entry);
       if (entry.shape.size() == 2 && entry.shape[0] == target_.replaced_vocabulary_size) {
         throw_cannot_run(
@@ -153,7 +154,7 @@ class WeightPlacer {
 
   Fit fit_;
   std::vector<Weight> unlisted_;  ///< Those that have a place all the same.
-  std::set<std::string> from_base_;
+  std::set<std::string, std::less<>> from_base_;
 };
 
 }  // namespace

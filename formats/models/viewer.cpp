@@ -16,7 +16,6 @@
 #include "formats/models/vocabulary.hpp"
 #include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
-#include "lib/io/paths.hpp"
 #include "lib/numeric/cast.hpp"
 
 namespace shardkit::models {
@@ -76,7 +75,7 @@ class ModelViewer {
         accounts_(accounts),
         runtime_(runtime) {
     if (mapping_) target_.of_family = tensors_of_family(*mapping_, settings_);
-    list_wanted(target_.base_weights ? as_tensors(possible_weights(*target_.base_weights))
+    list_wanted(target_.base_weights ? as_tensors(weights_in(*target_.base_weights))
                                      : target_.of_family);
   }
 
@@ -93,14 +92,26 @@ class ModelViewer {
   }
 
  private:
+  [[nodiscard]] std::vector<Weight> weights_in(const StateDict& state_dict) const {
+    return possible_weights(state_dict, [&](std::string_view name) { return is_known(name); });
+  }
+
   void list_wanted(std::span<const NamedTensor> saved) {
     target_.wanted = {conversion_on_load(target_.config, saved), target_.wanted.form_of_job()};
   }
 
   [[nodiscard]] FoundModel search(std::span<const Weight> weights, ModelForm likely) const {
-    return target_.wanted.empty()
-               ? find_unlisted_model(weights, target_.config, target_.architecture, likely)
-               : find_listed_model(weights, target_.wanted, target_.architecture, likely);
+    const std::optional<Architecture>& architecture = target_.architecture;
+    if (target_.wanted.empty()) {
+      return find_unlisted_model(weights, target_.config, architecture, likely);
+    }
+    FoundModel listed = find_listed_model(weights, target_.wanted, architecture, likely);
+    if (listed.fit.missing.empty() || !architecture) return listed;
+    // The job may have a saved form that is not the base's.
+    FoundModel other = find_unlisted_model(weights, target_.config, architecture, likely);
+    const bool is_better = other.form == ModelForm::saved &&
+                           used_entries(other.fit).size() > used_entries(listed.fit).size();
+    return is_better ? std::move(other) : std::move(listed);
   }
 
   /// The weights that were found, under the names that they have in the model.
@@ -113,7 +124,7 @@ class ModelViewer {
   }
 
   StateDict find_model() {
-    const std::vector<Weight> weights = possible_weights(source_);
+    const std::vector<Weight> weights = weights_in(source_);
     if (weights.empty()) {
       throw_cannot_run("{} has no weights of a model", printable(source_.path()));
     }
@@ -178,7 +189,7 @@ class ModelViewer {
     return ties.without_copies(model, is_wanted, accounts_, runtime_);
   }
 
-  [[nodiscard]] bool is_known(const std::string& name) const {
+  [[nodiscard]] bool is_known(std::string_view name) const {
     return target_.architecture && target_.architecture->has_tensor(name);
   }
 
@@ -243,7 +254,7 @@ class ModelViewer {
     extras->base = std::move(base);
     extras->mapping = mapping_;
     StateDictBuilder builder = start_mapped_state_dict(model, std::move(extras));
-    builder.first_origin().other_sources.push_back(parent_of(base_.config_path));
+    builder.first_origin().other_sources.push_back(base_.folder);
     for (Finding& warning : warnings_) builder.report(std::move(warning));
     accounts_.report_to_reader(builder);
     // Layer by layer is the order in which a loader wants them.

@@ -175,12 +175,15 @@ bool names_primary_copy(const std::string& key) {
   });
 }
 
-std::vector<Weight> possible_weights(const StateDict& state_dict) {
+std::vector<Weight> possible_weights(const StateDict& state_dict,
+                                     const std::function<bool(std::string_view)>& is_loaded) {
   TrainingState state;
   std::vector<Weight> weights;
   for (const Entry& entry : state_dict.entries()) {
-    if (!entry.is_tensor || state.has(entry) || is_cache(entry)) continue;
-    weights.push_back({without_wrappers(entry.key), &entry});
+    if (!entry.is_tensor || state.has(entry)) continue;
+    Weight weight{without_wrappers(entry.key), &entry};
+    if (is_cache(entry) && (!is_loaded || best_prefixes({&weight, 1}, is_loaded).empty())) continue;
+    weights.push_back(std::move(weight));
   }
   return weights;
 }

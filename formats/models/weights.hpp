@@ -24,8 +24,10 @@ struct Weight {
 /// False for a key or a prefix of a copy of the model, such as its moving average.
 [[nodiscard]] bool names_primary_copy(const std::string& key);
 
-/// The tensors that are not plainly training state, or a cache that a model makes for itself.
-[[nodiscard]] std::vector<Weight> possible_weights(const StateDict& state_dict);
+/// The tensors that are not plainly training state, or a cache that a model makes for itself. A
+/// few classes do load such a buffer, and `is_loaded` tells their names.
+[[nodiscard]] std::vector<Weight> possible_weights(
+    const StateDict& state_dict, const std::function<bool(std::string_view)>& is_loaded = {});
 
 /// Each entry of a state dict that holds only a model, under its key.
 [[nodiscard]] std::vector<Weight> weights_of(const StateDict& model);

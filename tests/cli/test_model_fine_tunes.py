@@ -238,7 +238,8 @@ def test_a_known_family_has_the_biases_of_its_config_and_loses_its_tied_head(mod
     assert_same(weights(tmp_path / "out"), wanted)
     for unbiased in (folder, folder / "config.json"):
         assert f"no place for model.{bias}" in refusal("inspect", source, "--model", unbiased)
-    assert f"nothing fills {bias}" in refusal("inspect", folder, "--model", tmp_path / "out")
+    plain = save_dcp({"model": weights(folder)}, tmp_path / "plain")
+    assert f"nothing fills {bias}" in refusal("inspect", plain, "--model", tmp_path / "out")
 
 
 def test_names_that_nothing_vouches_for_get_a_warning(base, tmp_path):

@@ -43,7 +43,8 @@ def stacked_and_joined():
 
 
 def split_by_the_config():
-    config = {"model_type": "param2moe", "num_attention_heads": 4, "num_key_value_heads": 1}
+    config = {"model_type": "param2moe", "architectures": ["Glm4MoeForCausalLM"]}
+    config |= {"num_attention_heads": 4, "num_key_value_heads": 1}
     fused = rand(12, 5)
     live = dict(zip(["q_proj.weight", "k_proj.weight", "v_proj.weight"], fused.split([8, 2, 2])))
     saved = {f"{LAYER}attention.query_key_value.weight": fused}

@@ -36,7 +36,7 @@ CLASSES = [
     "OlmoeForCausalLM",  # Experts that are stacked and joined.
     "PhimoeForCausalLM",
     "Qwen3VLMoeForConditionalGeneration",  # Experts that may be transposed.
-    "Param2MoEForCausalLM",  # A split by the config's sizes.
+    "Glm4MoeForCausalLM param2moe",  # Another type's class, and a split by the config's sizes.
     "Kimi_K25ForConditionalGeneration",  # Rows in another order for RoPE.
 ]
 
@@ -58,8 +58,10 @@ def shrink(config):
 def tiny(class_name):
     import transformers
 
+    class_name, _, model_type = class_name.partition(" ")
     model_class = getattr(transformers, class_name)
-    model = model_class(shrink(model_class.config_class()))
+    config_class = transformers.CONFIG_MAPPING[model_type or model_class.config_class.model_type]
+    model = model_class(shrink(config_class()))
     for parameter in model.parameters():
         parameter.data.uniform_(-1, 1)
     return model

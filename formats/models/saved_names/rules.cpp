@@ -72,6 +72,12 @@ std::string name_pattern(std::string_view name) {
   return join(steps, ".");
 }
 
+/// Null if transformers has no such class. A model_type may use it with rules of its own.
+const Json* find_class(const std::string& name, const Json& config) {
+  const Json* borrowed = tables().classes.find(name + " " + text_at(config, "model_type"));
+  return borrowed != nullptr ? borrowed : tables().classes.find(name);
+}
+
 /// A model, or one inside it.
 struct Module {
   const Json& description;  ///< A row of Tables::classes.
@@ -167,9 +173,9 @@ void add_module(const Module& module, std::set<std::string> claimed, ModelRules&
     const Json& config = value_at(module.config, text_at(part, "config"));
     const Json* type = tables().types.find(text_at(config, "model_type"));
     const Json* chosen =
-        type != nullptr ? tables().classes.find(text_at(*type, text_at(part, "auto"))) : nullptr;
-    add_module({chosen != nullptr ? *chosen : *tables().classes.find(text_at(part, "class")),
-                config, module.path + text_at(part, "path") + "."},
+        type != nullptr ? find_class(text_at(*type, text_at(part, "auto")), config) : nullptr;
+    add_module({chosen != nullptr ? *chosen : *find_class(text_at(part, "class"), config), config,
+                module.path + text_at(part, "path") + "."},
                claimed, made);
   }
 }
@@ -222,8 +228,8 @@ ModelRules rules_of_model(const Json& config) {
   const std::string class_name = names_class ? classes[0].get<std::string>() : "";
   const Json* type = tables().types.find(text_at(config, "model_type"));
   if (type != nullptr && !has_only_custom_code(config, class_name)) {
-    const Json* named = tables().classes.find(class_name);
-    const Json& root = named != nullptr ? *named : *tables().classes.find(text_at(*type, "usual"));
+    const Json* named = find_class(class_name, config);
+    const Json& root = named != nullptr ? *named : *find_class(text_at(*type, "usual"), config);
     made.prefix = text_at(root, "prefix");
     if (!made.prefix.empty()) made.prefix += '.';
     // Only the config's own word tells that the model has a head.
