@@ -35,8 +35,7 @@ std::string cause_of_missing(const Fit& fit, const std::string& config_path) {
   }
   if (fit.extra.empty()) {
     return "the job may have saved only some layers, such as one pipeline stage or what it "
-           "trained, "
-           "or --model names a deeper model";
+           "trained, or --model names a deeper model";
   }
   return "the job's modules have other names, which --rename can mend" +
          (config_path.empty()

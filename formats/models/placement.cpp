@@ -116,9 +116,10 @@ class WeightPlacer {
 
   /// A family's ties are all known. Vectors that were never trained are equal without any tie.
   [[nodiscard]] bool is_copy_of_a_weight(const Entry& entry) const {
-    if (!target_.of_family.empty() || (target_.architecture && entry.shape.size() < 2)) {
-      return false;
-    }
+    const std::optional<Architecture>& architecture = target_.architecture;
+    const bool may_be_tied =
+        entry.shape.size() > 1 || !architecture || architecture->has_tensor(entry.key);
+    if (!target_.of_family.empty() || !may_be_tied) return false;
     return std::ranges::any_of(fit_.found, [&](const std::vector<const Entry*>& found) {
       return !found.empty() && have_same_bits(model_, *found[0], entry, runtime_);
     });

@@ -8,11 +8,24 @@
 #include "lib/base/text.hpp"
 
 namespace shardkit::models {
+namespace {
+
+/// For some models transformers 5 always writes a tie, and marks the untied ones in this way.
+bool is_marked_untied(const Json& config) {
+  return config.value("scale_decoder_outputs", Json()) == false;
+}
+
+}  // namespace
 
 std::optional<std::string> Ties::original_of(const std::string& name) const {
   if (architecture_) return architecture_->tied_to(name);
   if (name == "lm_head.weight" && is_true(config_.value("tie_word_embeddings", Json()))) return "";
   return std::nullopt;
+}
+
+bool Ties::are_of_another_class() const {
+  return architecture_ && !architecture_->knows_class() &&
+         !config_.value("architectures", Json()).empty();
 }
 
 StateDict Ties::without_copies(const StateDict& model,
@@ -29,6 +42,9 @@ StateDict Ties::without_copies(const StateDict& model,
       kept.push_back({entry.key, &entry});
     }
   }
+  // Where one copy stays under its own name, it is the body's and not the head's.
+  std::ranges::stable_sort(copies, std::greater(),
+                           [](const auto& tie) { return std::ranges::count(tie.first->key, '.'); });
   for (const auto& [copy, original] : copies) {
     const auto named = std::ranges::find(kept, original, &Weight::name);
     std::vector<const Entry*> alike{copy};
@@ -42,15 +58,14 @@ StateDict Ties::without_copies(const StateDict& model,
       accounts.leave_out(*copy, kTiedCopies);
     } else if (named == kept.end() && is_wanted(original)) {
       kept.push_back({original, copy});
-    } else if (config_.value("scale_decoder_outputs", Json()) == false) {
-      // For some models transformers 5 always writes a tie, and marks the untied ones in this way.
+    } else if ((named == kept.end() && are_of_another_class()) || is_marked_untied(config_)) {
       kept.push_back({copy->key, copy});
     } else {
       require_undamaged(model, alike, runtime);
       throw_cannot_run(
           "the config disagrees with the checkpoint: it sets tie_word_embeddings, and {} is tied "
-          "to "
-          "no other weight; if the job trained them apart, give --model a config without that tie",
+          "to no other weight; if the job trained them apart, give --model a config without that "
+          "tie",
           printable(copy->key));
     }
   }

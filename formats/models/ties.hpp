@@ -19,6 +19,10 @@ class Ties {
   /// Nothing unless the config ties this tensor to another. Empty if it is not known to which.
   [[nodiscard]] std::optional<std::string> original_of(const std::string& name) const;
 
+  /// Whether the config names another class than the one whose ties are known. It may lack the
+  /// original of a tie, as the decoder of an encoder-decoder model does.
+  [[nodiscard]] bool are_of_another_class() const;
+
   /// `model` without the copies. One that stands in for its original takes that name. Throws Error
   /// if a tied weight equals no other. `is_wanted` tells the names that the output is to have.
   [[nodiscard]] StateDict without_copies(const StateDict& model,

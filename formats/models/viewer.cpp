@@ -184,6 +184,7 @@ class ModelViewer {
     const Ties ties(settings_.config, target_.architecture);
     const auto is_wanted = [&](const std::string& name) {
       if (!target_.wanted.empty()) return target_.wanted.has(name);
+      if (ties.are_of_another_class() && model.find(name) == nullptr) return false;
       return is_known(name) && !ties.original_of(name);
     };
     return ties.without_copies(model, is_wanted, accounts_, runtime_);

@@ -27,6 +27,7 @@ CLASSES = [
     "GPTNeoXForCausalLM",
     "T5ForConditionalGeneration",  # Three ties.
     "BartForConditionalGeneration",
+    "BartForCausalLM",  # It lacks the original of its type's ties.
     "BertForMaskedLM",  # A tied bias.
     "BertForSequenceClassification",  # A head that the tables do not have.
     "ViTForImageClassification",  # Renames inside each layer.
