@@ -6,8 +6,8 @@ import re
 import checkpoints
 import pytest
 import torch
-from harness import FIXTURES, ROOT, digests, refusal, run
-from model_cases import assert_same, config_of, weights, write_model
+from harness import FIXTURES, ROOT, digests, refusal, report, run
+from model_cases import assert_same, config_of, save_megatron_step, weights, write_model
 
 SAMPLE = FIXTURES / "models/mapping-version-1.json"
 EXAMPLE = ROOT / "docs/mappings/seed-oss.json"
@@ -72,6 +72,33 @@ def test_the_man_pages_example_runs(tmp_path):
     run("convert", base, "out", "--to", "megatron", *flags, cwd=tmp_path)
     stored = {"decoder.layers.fc1.weight": torch.cat([gates, ups], 1)}
     assert_same(checkpoints.load(tmp_path / "out/release"), stored)
+
+
+def test_a_file_that_includes_nothing_judges_no_setting_and_knows_no_default(tmp_path):
+    checks = [{"refuse": "config.rms_norm_eps != None"}]
+    megatron = {"checks": checks, "rules": [{"stored": "w [n]", "hf": "x [n]"}]}
+    mapping = {"version": 1, "sizes": {"n": 2}, "frameworks": {"megatron": megatron}}
+    (tmp_path / "mine.json").write_text(json.dumps(mapping))
+    source = save_megatron_step({"w": torch.ones(2)}, tmp_path / "in", {"qk_l2_norm": True})
+    base = write_model(tmp_path / "base", {"model_type": "llama"}, {"x": torch.ones(2)})
+    command = ["inspect", source, "--model", base, "--mapping", tmp_path / "mine.json"]
+    assert report(*command)["warnings"] == []
+    (tmp_path / "mine.json").write_text(json.dumps(mapping | {"takes_defaults": True}))
+    assert "rms_norm_eps" in refusal(*command)
+
+
+@pytest.mark.parametrize(
+    "formula, value",
+    [("n.is_last", "[0,1]"), ("inner.kinds[1]", '"b"'), ("inner.kinds[2] or inner[0] or 7", "7")],
+)
+def test_formulas_reach_into_lists_and_conditions(tmp_path, formula, value):
+    mapping = mapping_with(conditions={"is_last": "n == 1", "inner": "config.inner"})
+    mapping["frameworks"]["torchtitan"]["checks"] = [{"equal": [formula, 0]}]
+    (tmp_path / "mine.json").write_text(json.dumps(mapping))
+    config = {"model_type": "mine", "n": 2, "inner": {"kinds": ["a", "b"]}}
+    base = write_model(tmp_path / "base", config, {"x": torch.ones(2)})
+    flags = ["--to", "torchtitan", "--mapping", tmp_path / "mine.json"]
+    assert f"{formula} is {value}," in refusal("convert", base, tmp_path / "out", *flags)
 
 
 @pytest.fixture

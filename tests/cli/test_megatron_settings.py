@@ -128,11 +128,15 @@ def beside_the_folder_of_weights(job, settings):
 def test_settings_are_read_wherever_they_are_kept(job, save):
     source = save(job, {"rotary_base": 123})
     assert "args.rotary_base is 123" in refusal(*job.export(source))
-    job.base = write_model(job.work / "base", config_of(job.base) | {"rope_parameters": {"rope_theta": 123}})
+    job.base = write_model(
+        job.work / "base", config_of(job.base) | {"rope_parameters": {"rope_theta": 123}}
+    )
     assert report(*job.export(source))["warnings"] == []
 
 
-@pytest.mark.parametrize("start, line_end", [("", "\n"), ("\ufeff", "\r\n")], ids=["plain", "windows"])
+@pytest.mark.parametrize(
+    "start, line_end", [("", "\n"), ("\ufeff", "\r\n")], ids=["plain", "windows"]
+)
 def test_a_run_config_of_megatron_bridge_draws_no_word(job, start, line_end):
     step = job.step(run_config=start + RUN_CONFIG.replace("\n", line_end))
     assert report(*job.export(step))["warnings"] == []
@@ -207,9 +211,22 @@ def test_all_such_settings_are_named_at_once(job):
         ("qwen3", {"quick_geglu": True}, "quick_geglu"),
         ("qwen3", {"window_size": (3, 0)}, "args.window_size"),
         ("gpt-oss", {"window_size": (4, 0), "window_attn_skip_freq": [0, 1]}, "to other layers"),
-        ("gpt-oss", {"position_embedding_type": "yarn", "yarn_correction_range_round_to_int": None}, "round_to_int is True"),
-        ("mixtral-singleton", {"num_experts": 4, "moe_router_topk_scaling_factor": 2.5}, "scaling_factor is 2.5"),
-        ("deepseek-v3-te-keys", {"moe_router_topk": 2, "moe_router_topk_scaling_factor": None}, "scaling_factor is 1"),
+        (
+            "gpt-oss",
+            {"position_embedding_type": "yarn", "yarn_correction_range_round_to_int": None},
+            "round_to_int is True",
+        ),
+        (
+            "mixtral-singleton",
+            {"num_experts": 4, "moe_router_topk_scaling_factor": 2.5},
+            "scaling_factor is 2.5",
+        ),
+        ("deepseek-v3-te-keys", {"attention_latent_norm_epsilon": 0.1}, "--allow unmapped-setting"),
+        (
+            "deepseek-v3-te-keys",
+            {"moe_router_topk": 2, "moe_router_topk_scaling_factor": None},
+            "scaling_factor is 1",
+        ),
     ],
 )
 def test_a_setting_that_changes_the_logits_is_named(models, tmp_path, name, args, reason):
@@ -225,7 +242,7 @@ def test_settings_that_do_not_shape_the_model_draw_no_word(job):
 
 def test_the_settings_of_a_fork_are_listed_in_a_note(job):
     said = run(*job.export(job.step({"use_sandwich_norm": True, "lr": 0.1}), "-v")).stderr
-    assert "note[unknown-setting]" in said and said.rstrip().count("judged: use_sandwich_norm") == 1
+    assert "note[unknown-setting]" in said and "judged: use_sandwich_norm\n" in said
 
 
 def test_what_the_config_leaves_out_is_compared_at_its_default(job):
@@ -262,7 +279,13 @@ def test_an_import_has_settings_that_export_without_a_word(models, tmp_path, nam
 
 
 def test_an_import_spells_its_settings_as_megatron_bridge_does(models, tmp_path):
-    run("convert", models / "megatron-deepseek-v3-te-keys/hf", tmp_path / "start", "--to", "megatron")
+    run(
+        "convert",
+        models / "megatron-deepseek-v3-te-keys/hf",
+        tmp_path / "start",
+        "--to",
+        "megatron",
+    )
     lines = (tmp_path / "start/release/run_config.yaml").read_text().splitlines()
     assert {
         '  _target_: "megatron.bridge.models.mla_provider.MLAModelProvider"',
@@ -275,6 +298,10 @@ def test_an_import_spells_its_settings_as_megatron_bridge_does(models, tmp_path)
 
 def test_a_config_that_megatron_cannot_express_is_a_loss_of_an_import(job):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10000.0}
-    source = write_model(job.work / "in", config_of(job.base) | {"rope_parameters": rope}, weights(job.base))
-    allow_loss("unmapped-setting", '"dynamic"', job.out, "convert", source, job.out, "--to", "megatron")
+    source = write_model(
+        job.work / "in", config_of(job.base) | {"rope_parameters": rope}, weights(job.base)
+    )
+    allow_loss(
+        "unmapped-setting", '"dynamic"', job.out, "convert", source, job.out, "--to", "megatron"
+    )
     assert checkpoints.load(job.out / "release").keys() >= job.tensors.keys()

@@ -9,7 +9,16 @@ import pytest
 import torch
 from checkpoints import assert_holds, describe
 from harness import DEMO, allow_loss, digests, refusal, report, run, single_spaced
-from model_cases import CASES, assert_same, config_of, messages, save_megatron_step, stored_tensors, weights, write_model
+from model_cases import (
+    CASES,
+    assert_same,
+    config_of,
+    messages,
+    save_megatron_step,
+    stored_tensors,
+    weights,
+    write_model,
+)
 
 QKV = "decoder.layers.self_attention.linear_qkv"
 
@@ -173,11 +182,23 @@ def test_a_missing_file_is_damage_and_no_misfit(models, tmp_path):
         ("megatron-qwen3", {"rope_scaling": {"type": "yarn", "factor": 4}}, 'rope_type is "yarn"'),
         ("megatron-qwen3", {"hidden_act": "gelu"}, "trained with SiLU"),
         ("megatron-qwen3", {"attention_bias": True}, "no rules for those biases"),
-        ("megatron-gpt-oss", {"rope_parameters": {"rope_type": "default"}}, 'trained_rope_type is "yarn"'),
-        ("megatron-gpt-oss", {"rope_scaling": {"type": "yarn", "factor": 2}}, "rotary_scaling_factor is 32"),
+        (
+            "megatron-gpt-oss",
+            {"rope_parameters": {"rope_type": "default"}},
+            'trained_rope_type is "yarn"',
+        ),
+        (
+            "megatron-gpt-oss",
+            {"rope_scaling": {"type": "yarn", "factor": 2}},
+            "rotary_scaling_factor is 32",
+        ),
         ("megatron-gpt-oss", {"sliding_window": 9}, "args.window_size"),
         ("megatron-mixtral-singleton", {"norm_topk_prob": False}, "moe_router_pre_softmax"),
-        ("megatron-deepseek-v3-te-keys", {"rope_scaling": {"type": "yarn", "factor": 40, "mscale": 0.7, "mscale_all_dim": 1}}, "args.mscale"),
+        (
+            "megatron-deepseek-v3-te-keys",
+            {"rope_scaling": {"type": "yarn", "factor": 40, "mscale": 0.7, "mscale_all_dim": 1}},
+            "args.mscale",
+        ),
         ("torchtitan-0.4.0-deepseek-v3", {"rope_interleave": False}, "neighbouring rows"),
         # Every shape still fits, and only the saved arguments show that the heads are others.
         (

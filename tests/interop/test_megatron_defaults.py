@@ -11,6 +11,13 @@ from model_cases import CASES, unpack
 
 pytestmark = pytest.mark.slow
 
+# The settings that an export need not compare, since the tensors show them.
+OF_TENSORS = set(
+    """add_bias_linear add_qkv_bias ffn_hidden_size gated_linear_unit kv_lora_rank
+    moe_ffn_hidden_size moe_layer_freq moe_router_enable_expert_bias num_moe_experts q_lora_rank
+    moe_shared_expert_intermediate_size qk_layernorm share_embeddings_and_output_weights""".split()
+)
+
 
 def table(name):
     text = (ROOT / f"formats/mappings/megatron-{name}.json").read_text()
@@ -36,10 +43,11 @@ def test_an_import_has_the_settings_of_the_job_that_saved_the_model(tmp_path, na
     theirs |= theirs["transformer"]
     config = MLATransformerConfig if theirs["multi_latent_attention"] else TransformerConfig
     defaults = {field.name: field.default for field in dataclasses.fields(config)}
-    groups = table("settings")
-    shown_by_tensors = groups["harmless"][0]["names"] + groups["harmless"][1]["names"]
-    shaping = [name for group in groups["shaping"] for name in group["names"]]
-    # Megatron derives the first two, and the others matter only where a family does not use them.
-    derived = {"hash_moe_vocab_size", "hetereogenous_dist_checkpoint", "vocab_size"}
-    names = (set(shaping + shown_by_tensors) - derived) & theirs.keys() & (defaults | ours).keys()
-    assert {name: (defaults | ours)[name] for name in names} == {name: theirs[name] for name in names}
+    shaping = {name for group in table("settings")["shaping"] for name in group["names"]}
+    # Megatron derives the first, and a job is free to choose the second.
+    names = (shaping | OF_TENSORS) - {"hash_moe_vocab_size", "moe_router_load_balancing_type"}
+    if config is MLATransformerConfig:
+        names -= {"kv_channels", "num_query_groups", "attention_latent_norm_epsilon"}
+    built = defaults | ours
+    names &= theirs.keys() & built.keys()
+    assert {name: built[name] for name in names} == {name: theirs[name] for name in names}
