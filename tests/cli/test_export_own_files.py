@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from harness import codes, fixture, key_actions, refusal, report, snapshot
+from harness import FIXTURES, codes, fixture, key_actions, refusal, report, snapshot
 from model_cases import assert_same, config_of, messages, weights, write_model
 from safetensors.torch import load_file, save_file
 
@@ -214,7 +214,7 @@ def test_an_adapter_gets_no_config_of_a_model(lora_step, out):
 
 
 def test_an_adapter_that_the_job_exported_stays_behind(tmp_path, out):
-    actor = fixture("steps/verl-lora") / "global_step_1/actor"
+    actor = FIXTURES / "steps/verl-lora/ckpt/global_step_1/actor"
     export(actor, out)
     assert set(snapshot(out)) == {"adapter_config.json", "adapter_model.safetensors"}
     export(actor, tmp_path / "merged", "--model", actor / "huggingface")

@@ -8,7 +8,7 @@ import shutil
 import subprocess
 
 import pytest
-from harness import BUILD, DEMO, ROOT, fixture, run, snapshot
+from harness import BUILD, DEMO, FIXTURES, ROOT, fixture, run, snapshot
 
 COMMANDS = "inspect get validate latest list plan diff reshard convert average".split()
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -114,7 +114,7 @@ def run_line(tmp_path, models):
     shutil.copytree(models / "megatron-qwen3/ckpt", tmp_path / "megatron-run")
     shutil.copytree(models / "megatron-qwen3/hf", tmp_path / "base")
     shutil.copytree(models / "megatron-qwen3/ckpt", tmp_path / "fine-tune")
-    shutil.copytree(fixture("steps/trainer") / "checkpoint-2", tmp_path / "checkpoint-2")
+    shutil.copytree(FIXTURES / "steps/trainer/ckpt/checkpoint-2", tmp_path / "checkpoint-2")
     env = os.environ | {"PATH": f"{BUILD}:{os.environ['PATH']}"}
     return lambda line: shell("bash", "-ec", line, cwd=tmp_path, env=env)
 
