@@ -11,6 +11,8 @@ namespace shardkit::hugging_face {
 namespace {
 
 std::string config_for_weights(const StateDict& weights, const Cast& cast, const BaseModel& base) {
+  // An adapter's config says nothing of how its tensors are stored.
+  if (base.output_names.library == Library::peft) return base.config_text;
   std::map<DType, int64_t> counts;
   for (const Entry& entry : weights.entries()) {
     if (entry.is_tensor && is_castable(entry.dtype)) counts[entry.dtype] += volume(entry.shape);

@@ -204,7 +204,10 @@ def test_what_is_not_merged_is_named_and_exports_as_an_adapter(tmp_path, name, s
     flags = "--to", "hf", "--model", tmp_path / "base"
     assert reason in refusal("convert", tmp_path / "adapter", tmp_path / "out", *flags)
     run("convert", tmp_path / "step", tmp_path / "out", "--to", "hf")
-    assert_same(weights(tmp_path / "out"), weights(tmp_path / "adapter"))
+    # PEFT saves an adapted embedding only if it knows its name.
+    found = weights(tmp_path / "out")
+    found = {key: t for key, t in found.items() if "word_embeddings.base_layer" not in key}
+    assert_same(found, weights(tmp_path / "adapter"))
 
 
 def test_a_job_that_saved_its_changed_base_is_merged(tmp_path):

@@ -58,7 +58,7 @@ def under_zero3(model, tokens, step):
         engine.backward(engine(tokens, labels=tokens).loss)
         engine.step()
     # The Trainer too leaves the base out of a PEFT model's checkpoint.
-    engine.save_checkpoint(step, exclude_frozen_parameters=True)
+    engine.save_checkpoint(step.parent, step.name, exclude_frozen_parameters=True)
     gather = zero_engine.safe_get_full_fp32_param
     return {name: gather(weight) for name, weight in trained_weights(model).items()}
 

@@ -52,9 +52,12 @@ class AdapterContents {
  public:
   AdapterContents(const AdapterState& state, const StateDict& stored)
       : state_(state), bias_(state.config.setting("bias")) {
+    // What PEFT picks from a state has no adapter's name, and may have a table of the base.
+    const bool is_live = std::ranges::any_of(
+        state.tensors, [](const PeftTensor& tensor) { return !tensor.key.adapter.empty(); });
     holds_base_ = std::ranges::any_of(state.tensors, [&](const PeftTensor& tensor) {
-      return tensor.key.tensor == LoraTensor::base_layer && !is_of_adapted_table(tensor.key) &&
-             !is_bias(tensor.key);
+      return tensor.key.tensor == LoraTensor::base_layer && !is_bias(tensor.key) &&
+             (is_live || !is_of_adapted_table(tensor.key));
     });
     for (const Entry& entry : stored.entries()) {
       if (entry.role != EntryRole::optimizer_state || !entry.is_tensor) continue;
