@@ -79,7 +79,7 @@ def race(name, command, peer, floor=None):
         _, peak, printed = measure(
             f"{sys.executable} {HERE}/workloads.py {job} {{src}} {{out}} {rest}", source
         )
-        return float(printed), peak
+        return float(printed.split()[-1]), peak
 
     (ours, theirs, least), rounds = medians(
         partial(measure, command, source), pytorch, partial(measure, floor or "true", source)

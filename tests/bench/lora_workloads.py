@@ -30,7 +30,7 @@ def base_and_adapter(path, layers=22):
     with torch.device("meta"):
         model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=layers, **LLAMA))
     model = model.bfloat16().to_empty(device="cpu").requires_grad_(False)
-    noise = torch.randn(model.lm_head.weight.numel()) * 0.02
+    noise = torch.randn(max(map(torch.numel, model.parameters()))) * 0.02
     for weight in model.parameters():
         weight.copy_(noise[: weight.numel()].view_as(weight))
     model.save_pretrained(path / "base", max_shard_size=SHARD_SIZE)

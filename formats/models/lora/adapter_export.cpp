@@ -8,7 +8,6 @@
 #include "lib/base/text.hpp"
 #include "lib/format/entry_roles.hpp"
 #include "lib/format/secrets.hpp"
-#include "lib/transform/select.hpp"
 
 namespace shardkit::models {
 namespace {
@@ -152,9 +151,7 @@ std::optional<StateDict> view_as_adapter(const StateDict& selected, const ModelR
   accounts.list_as_mapped(selected);
   accounts.report_to_writer();
 
-  const StateDict kept = select_keys(
-      selected, [&](const std::string& key) { return used.contains(selected.find(key)); });
-  StateDictBuilder builder = start_mapped_state_dict(kept, folder_for(state));
+  StateDictBuilder builder = start_mapped_state_dict(only_used(selected, used), folder_for(state));
   builder.add_entries(std::move(entries));
   return std::move(builder).finish();
 }

@@ -14,7 +14,6 @@
 #include "lib/numeric/cast.hpp"
 #include "lib/transform/computed.hpp"
 #include "lib/transform/low_rank_update.hpp"
-#include "lib/transform/select.hpp"
 
 namespace shardkit::models {
 namespace {
@@ -44,8 +43,7 @@ class AdapterMerger {
     settle_ties();
 
     accounts_.sort_the_rest(source_, used_, request_.runtime);
-    const auto is_used = [&](const std::string& key) { return used_.contains(source_.find(key)); };
-    builder_.keep_findings_of(select_keys(source_, is_used));
+    builder_.keep_findings_of(only_used(source_, used_));
     builder_.set_empty_containers({});
     std::vector<std::string> names;
     for (const auto& tensor : tensors_) names.push_back(tensor.first);

@@ -1,13 +1,13 @@
 #include "formats/models/lora/adapter_state.hpp"
 
 #include <algorithm>
-#include <set>
 
 #include "formats/hugging_face/file_names.hpp"
 #include "formats/models/weights.hpp"
 #include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
 #include "lib/check/index_check.hpp"
+#include "lib/state_dict/builder.hpp"
 #include "lib/transform/select.hpp"
 
 namespace shardkit::models {
@@ -186,6 +186,17 @@ AdapterState read_adapter_state(const StateDict& selected, const ModelRequest& r
   AdapterState state{std::move(*config), std::move(tensors), {}};
   gather_modules(state);
   return state;
+}
+
+StateDict only_used(const StateDict& source, const std::set<const Entry*>& used) {
+  const StateDict kept =
+      select_keys(source, [&](const std::string& key) { return used.contains(source.find(key)); });
+  StateDictBuilder builder = StateDictBuilder::sharing_storage_of(kept);
+  for (const auto& [finding, scope] : kept.findings()) {
+    if (!has_code(finding, Code::no_data) || !scope.is_everything()) builder.report(finding, scope);
+  }
+  for (const Entry& entry : kept.entries()) builder.add_entry(entry);
+  return std::move(builder).finish();
 }
 
 void refuse_other_kind(const AdapterConfig& config) {

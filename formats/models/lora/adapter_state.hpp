@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "formats/models/lora/adapter_config.hpp"
 #include "formats/models/lora/adapter_keys.hpp"
@@ -51,6 +52,10 @@ constexpr std::string_view kOutputLayer = "lm_head";
 /// are known. The result points into `selected`.
 [[nodiscard]] AdapterState read_adapter_state(const StateDict& selected,
                                               const ModelRequest& request);
+
+/// The `used` entries of `source` with their findings. That a job left its frozen weights unsaved
+/// is none of those, since an adapter does without them.
+[[nodiscard]] StateDict only_used(const StateDict& source, const std::set<const Entry*>& used);
 
 /// Throws Error, which names the kind, for an adapter that is no LoRA.
 [[noreturn]] void refuse_other_kind(const AdapterConfig& config);
