@@ -7,7 +7,7 @@ import random
 import checkpoints
 import pytest
 import torch
-from harness import key_actions, refusal, report, run, snapshot
+from harness import bytes_read, key_actions, refusal, report, run, snapshot
 from model_cases import assert_same, config_of, weights, write_model
 from safetensors.torch import save_file
 
@@ -160,6 +160,29 @@ def test_a_wider_dtype_gets_the_sum_before_it_is_rounded(toy):
     assert_same(weights(toy.out), {key: t.float() for key, t in toy.merged().items()})
 
 
+def test_a_base_in_block_fp8_is_dequantised_first(toy):
+    settings = {"quant_method": "fp8", "weight_block_size": [2, 2]}
+    up = toy.base.pop("block.up.weight").to(torch.float8_e4m3fn)
+    stored = toy.base | {
+        "block.up.weight": up,
+        "block.up.weight_scale_inv": torch.full((3, 2), 2.0),
+    }
+    write_model(toy.model, CONFIG | {"dtype": "float32", "quantization_config": settings}, stored)
+    toy.base["block.up.weight"] = up.float() * 2
+    run(*toy.merging(toy.factors))
+    assert_same(weights(toy.out), toy.merged())
+    assert "quantization_config" not in config_of(toy.out)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_merge_reads_its_base_about_once(tmp_path, transposed):
+    stored, tensors = torch.zeros(2048, 1024), factors("w", (2048, 1024), rank=16)
+    model = write_model(tmp_path / "base", CONFIG, {"w.weight": stored.T if transposed else stored})
+    source = write_adapter(tmp_path / "in", tensors, r=16)
+    words = "convert", source, tmp_path / "out", *TO_HF, "--model", model
+    assert bytes_read(*words) < 1.3 * stored.nbytes
+
+
 def test_a_sum_that_float16_cannot_hold_is_a_loss(toy):
     write_model(toy.model, CONFIG, {key: tensor.half() for key, tensor in toy.base.items()})
     assert "--allow overflow" in refusal(*toy.merging(toy.factors, lora_alpha=10**6))
@@ -209,7 +232,7 @@ def test_a_jobs_state_becomes_an_adapter_or_a_merged_model(toy):
     assert report(*toy.merging_from(write_settings(step)))["warnings"] == []
     assert_same(weights(toy.out), toy.merged())
     assert sorted(os.listdir(toy.out)) == ["config.json", "model.safetensors"]
-    run("diff", step, toy.out, "--model", toy.model)
+    run("diff", step, toy.out, "--values", "--model", toy.model)
 
 
 def test_an_exported_config_holds_no_secret(toy):
@@ -290,6 +313,13 @@ def test_what_cannot_be_merged_is_refused_with_its_reason(toy, changes, settings
     tensors = {key: t for key, t in (toy.factors | changes).items() if t is not None}
     assert reason in refusal(*toy.merging(tensors, **settings))
     assert not toy.out.exists()
+
+
+def test_another_kind_of_adapter_is_named_or_copied(toy):
+    tensors = {"block.up.ia3_l": torch.ones(6, 1)}
+    assert '"IA3", and only LORA' in refusal(*toy.merging(tensors, peft_type="IA3"))
+    run("convert", toy.folder / "adapter", toy.out, *TO_HF)
+    assert_same(weights(toy.out), weights(toy.folder / "adapter"))
 
 
 def test_a_base_without_plain_weights_is_refused(toy):
