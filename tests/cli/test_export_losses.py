@@ -3,7 +3,7 @@
 import checkpoints
 import pytest
 import torch
-from harness import allow_loss, codes, key_actions, report
+from harness import allow_loss, codes, key_actions, refusal, report
 from model_cases import assert_same, config_of, weights, write_model
 from safetensors.torch import load_file
 from zero_files import TAG, Layout, Parameter, Training, edit
@@ -122,6 +122,7 @@ def test_added_tokens_are_not_cut_off_as_padding(models, tmp_path):
     grown = {k: torch.cat([t, t[:2]]) if len(t) == rows else t for k, t in weights(base).items()}
     tuned = write_model(tmp_path / "tuned", config_of(base) | {"vocab_size": rows + 2}, grown)
     report("convert", tuned, tmp_path / "run", "--to", "megatron")
-    convert = ["convert", tmp_path / "run", out, "--to", "hf", "--model", base]
-    allow_loss("unplaced", "2 rows more", out, *convert)
-    assert_same(weights(out), weights(base))
+    convert = ["convert", tmp_path / "run", out, "--to", "hf", "--model"]
+    assert "would be taken for padding" in refusal(*convert, base)
+    report(*convert, tuned / "config.json")
+    assert_same(weights(out), grown)
