@@ -82,8 +82,12 @@ bool BaseModules::may_fill(const std::string& name) const {
   if (is_of_mtp(module, config_)) return !is_of_mtp(outer, config_);
   const auto is_index = [](const std::string& step) { return !step.empty() && is_digit(step[0]); };
   if (names_a_tower(outer) || std::ranges::any_of(split(module, '.'), is_index)) return false;
-  return (names_a_tower(module) && has_towers(config_)) ||
-         (end != name.npos && architecture_ && architecture_->lacks_module(module));
+  if (names_a_tower(module) && has_towers(config_)) return true;
+  if (end == name.npos || !architecture_ || trained_modules_.empty()) return false;
+  // A published model may have the small heads of its pretraining, which its class does not.
+  const bool is_foreign_head = architecture_->knows_class() && !architecture_->has_tensor(name) &&
+                               std::ranges::none_of(split(name, '.'), is_index);
+  return is_foreign_head || architecture_->lacks_module(module);
 }
 
 }  // namespace shardkit::models

@@ -31,7 +31,10 @@ std::string cause_of_missing(const Fit& fit, const std::string& config_path) {
            "--rename or --mapping";
   }
   if (std::ranges::none_of(fit.missing, is_in_layer)) {
-    return "if the job's model has another head, give the config that it trained with to --model";
+    return "if the job's model has another head, give the config that it trained with to --model" +
+           (config_path.empty() ? ""
+                                : fmt::format("; if it never had these, --model {} leaves them out",
+                                              printable(config_path)));
   }
   if (fit.extra.empty()) {
     return "the job may have saved only some layers, such as one pipeline stage or what it "

@@ -90,7 +90,7 @@ class WeightPlacer {
       if (wanted_.has(weight.name)) continue;
       if (has_place(weight.name)) {
         unlisted_.push_back(std::move(weight));
-      } else if (is_copy_of_a_weight(*weight.entry)) {
+      } else if (fit_.missing.empty() && is_copy_of_a_weight(*weight.entry)) {
         accounts_.leave_out(*weight.entry, kTiedCopies);
       } else {
         fit_.extra.push_back(std::move(weight));

@@ -192,6 +192,17 @@ def test_a_tower_that_the_job_never_had_comes_from_the_base(base, out, export, o
     assert config_of(out)["text_config"]["vocab_size"] == 13
 
 
+def test_a_head_that_the_class_never_loads_comes_from_the_base(base, out, export):
+    config = {"model_type": "bert", "architectures": ["BertForMaskedLM"]}
+    trained = {"bert.embeddings.word_embeddings.weight": torch.rand(10, 4)}
+    trained |= {"cls.predictions.transform.dense.weight": torch.rand(4, 4)}
+    unused = {f"{name}.weight": torch.rand(2, 4) for name in ("cls.seq_relationship", "bert.pooler")}
+    write_model(base, config, {key: tensor * 0 for key, tensor in trained.items()} | unused)
+    run(*export(trained, base))
+    assert_same(weights(out), trained | unused)
+    assert "another head" in refusal(*export(without(trained, "cls."), base), "--force")
+
+
 @pytest.mark.parametrize("lost", ["vision_tower.encoder.layers.1.", "language_model."])
 def test_half_a_tower_and_the_language_model_never_come_from_the_base(base, export, lost):
     whole = renamed(decoder(), "", "language_model.") | tower()
