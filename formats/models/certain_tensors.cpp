@@ -4,6 +4,7 @@
 
 #include "lib/base/errors.hpp"
 #include "lib/base/text.hpp"
+#include "lib/format/frameworks.hpp"
 
 namespace shardkit::models {
 namespace {
@@ -56,6 +57,12 @@ StatedShapes tensors_by_constructors(const Architecture& architecture,
 }
 
 ShapesByName tensors_by_family_rules(const Json& config, const Architecture& architecture) {
+  // Parsing the mappings takes longer than all the rest of the check.
+  const std::string type = dump_json(model_type_of(config));
+  const auto mentions_type = [&](const BuiltInFile& file) {
+    return file.text.find(type) != file.text.npos;
+  };
+  if (std::ranges::none_of(built_in_mappings(), mentions_type)) return {};
   const ModelSettings settings{.config = with_defaults(config)};
   for (const Mapping& mapping : built_in_families()) {
     if (std::ranges::count(mapping.model_types, model_type_of(config)) == 0) continue;

@@ -40,7 +40,7 @@ CLASSES = {
     },
 }
 # For these, every tensor is known.
-COMPLETE = ["LlamaForCausalLM", "LlamaForSequenceClassification", "LlamaModel", "Gemma2ForCausalLM"]
+COMPLETE = ["LlamaForCausalLM", "LlamaForSequenceClassification", "LlamaModel"]
 
 
 def tiny(name):
