@@ -9,7 +9,7 @@ import checkpoints
 import pytest
 import torch
 from harness import refusal, report, run, run_script
-from model_cases import assert_same, config_of, weights
+from model_cases import assert_same, config_of, weights, write_model
 from test_models import (  # noqa: F401
     TINY,
     TINY_TOKENS,
@@ -64,6 +64,7 @@ VIT = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "ima
 MODELS = {
     "llama": ("CausalLM", "llama", TINY),
     "tied": ("CausalLM", "llama", TINY | TIED),
+    "square": ("CausalLM", "llama", TINY | {"head_dim": 8}),
     "qwen2": ("CausalLM", "qwen2", TINY),
     "gemma2": ("CausalLM", "gemma2", TINY),
     "mixture": ("CausalLM", "qwen3_moe", TINY | MIXTURE),
@@ -95,6 +96,7 @@ VARIANTS = {
     "kept-tie-saved": ("tied", {"modules_to_save": ["embed_tokens"]} | KEEP_TIE),
     "scaled-embedding": ("gemma2", {"target_modules": TABLES}),
     "beside-experts": ("mixture", {}),
+    "wrong-fan-in": ("square", {"target_modules": ["o_proj"], "fan_in_fan_out": True}),
     "conv1d": ("gpt2", {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
     "conv1d-and-head": ("gpt2", {"target_modules": ["attn.c_proj", "wte", "lm_head"]}),
     "conv1d-dora": ("gpt2", {"target_modules": ["c_proj"], "use_dora": True}),
@@ -208,6 +210,26 @@ def test_what_is_not_merged_is_named_and_exports_as_an_adapter(tmp_path, name, s
     found = weights(tmp_path / "out")
     found = {key: t for key, t in found.items() if "word_embeddings.base_layer" not in key}
     assert_same(found, weights(tmp_path / "adapter"))
+
+
+@pytest.mark.parametrize("targets", [["c_attn", "c_proj"], ["c_attn", "wte"], ["c_fc", "lm_head"]])
+def test_a_base_may_lack_the_bodys_prefix(tmp_path, targets):
+    """GPT-2 was published so."""
+    wanted, base = (
+        logits_of(train_tiny(tmp_path, "gpt2", {"target_modules": targets})),
+        tmp_path / "base",
+    )
+    bare = {key.removeprefix("transformer."): tensor for key, tensor in weights(base).items()}
+    write_model(base, config_of(base), bare)
+    assert_merges_to(tmp_path, "gpt2", wanted)
+
+
+def test_a_head_that_the_base_lacks_is_a_loss(tmp_path):
+    train_tiny(tmp_path / "job", *VARIANTS["classifier"])
+    train_tiny(tmp_path / "other", *VARIANTS["masked"])
+    flags = "--to", "hf", "--model", tmp_path / "other/base"
+    said = refusal("convert", tmp_path / "job/adapter", tmp_path / "out", *flags)
+    assert "no place for classifier." in said
 
 
 def test_a_job_that_saved_its_changed_base_is_merged(tmp_path):
