@@ -1,4 +1,5 @@
-// A row of architectures.json has these members, each left out if it is empty.
+// architectures.json has a row for each model_type, and one called TYPE/CLASS for each class that
+// lacks the type's usual body. A row has these members, each left out if it is empty.
 //   class, bare  The class with the type's usual head, and the one with none.
 //   body         The attribute in which the first holds the second.
 //   tensors      The tree of the first's modules. A list is a tensor that every config gives, with
@@ -116,7 +117,8 @@ Json with_defaults(const Json& config) {
 }
 
 std::optional<Architecture> Architecture::of(const Json& config) {
-  const Json row = row_for_config(config);
+  Json row = architecture_row(model_type_of(config) + "/" + class_named_by(config));
+  if (row.is_null()) row = row_for_config(config);
   if (row.is_null() || !config_member(config, "auto_map").empty()) return std::nullopt;
   return Architecture(row, config);
 }

@@ -1,7 +1,6 @@
 #include "formats/models/config_fit.hpp"
 
 #include <algorithm>
-#include <array>
 
 #include "formats/models/certain_tensors.hpp"
 #include "formats/models/conversion.hpp"
@@ -16,16 +15,16 @@
 namespace shardkit::models {
 namespace {
 
-/// Whether the names and shapes within a layer may be others than the class's own, as they are for
-/// packed weights. Some tools say nothing of those in the config.
-bool has_irregular_layers(const StateDict& weights, const Json& config) {
-  const std::string text = dump_json(config);
-  const auto is_stated = [&](std::string_view member) {
-    return text.find(fmt::format("\"{}\":{{\"", member)) != text.npos;
-  };
-  constexpr std::array kMembers = {"quantization_config", "compression_config", "per_layer_config",
-                                   "pruned_heads"};
-  if (std::ranges::any_of(kMembers, is_stated)) return true;
+/// Whether the config, or one within it, has a member of this name that is an object with members.
+bool has_section(const Json& config, std::string_view member) {
+  return dump_json(config).find(fmt::format("\"{}\":{{\"", member)) != std::string::npos;
+}
+
+/// Packed weights have names and shapes of their own. Some tools say nothing of them in the config.
+bool looks_quantized(const StateDict& weights, const Json& config) {
+  if (has_section(config, "quantization_config") || has_section(config, "compression_config")) {
+    return true;
+  }
   return std::ranges::any_of(weights.entries(), [](const Entry& entry) {
     return entry.is_tensor && entry.key.ends_with("weight") &&
            (!is_castable(entry.dtype) || element_bytes(entry.dtype) == 1);
@@ -44,7 +43,7 @@ class FitJudge {
       : config_(config),
         architecture_(architecture),
         loaded_(named_tensors_of(weights), config, architecture),
-        is_irregular_(has_irregular_layers(weights, config)),
+        is_quantized_(looks_quantized(weights, config)),
         body_(architecture.body_prefix() + ".") {}
 
   std::vector<Finding> run() && {
@@ -52,11 +51,13 @@ class FitJudge {
     if (!architecture_.holds_body()) return std::move(found_);
     if (!has_fault_ && loaded_.layers.empty()) check_that_names_load();
     if (has_fault_ || loaded_.known.empty()) return std::move(found_);
-    if (!is_irregular_) check_for_flat_tensors();
+    if (!is_quantized_) check_for_flat_tensors();
     if (!has_fault_) check_layer_counts();
     if (!has_fault_) check_for_absent_lists();
-    if (!has_fault_ && !is_irregular_) check_vocabulary();
-    if (!has_fault_ && !is_irregular_) check_each_tensor();
+    if (!has_fault_ && !is_quantized_) check_vocabulary();
+    const bool are_layers_alike =
+        !has_section(config_, "per_layer_config") && !has_section(config_, "pruned_heads");
+    if (!has_fault_ && !is_quantized_ && are_layers_alike) check_each_tensor();
     return std::move(found_);
   }
 
@@ -281,7 +282,7 @@ class FitJudge {
   const Json& config_;
   const Architecture& architecture_;
   LoadedTensors loaded_;
-  bool is_irregular_;
+  bool is_quantized_;
   std::string body_;  ///< The body's prefix, with its dot.
   bool lacks_tower_ = false;
   std::set<std::string> missing_;
