@@ -172,7 +172,10 @@ const BaseModel* base_model_of(const StateDict& state_dict) {
 
 std::string config_for_export(const BaseModel& base, bool is_quantized) {
   Json config = base.config;
-  if (!is_quantized) config.erase(kQuantizationConfig);
+  if (!is_quantized) {
+    config.erase(kQuantizationConfig);
+    config.erase("compression_config");  // Its name in early versions of compressed-tensors.
+  }
   // Python's json takes neither a byte-order mark nor comments.
   const bool is_plain =
       Json::accept(quote_non_finite(base.config_text)) && !base.config_text.starts_with('\xef');

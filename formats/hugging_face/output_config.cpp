@@ -37,7 +37,15 @@ bool has_quantized_weights(const StateDict& weights) {
 
 ExportedFiles files_of_mapped(const StateDict& weights, const BaseModel& base,
                               std::span<const DataFile> side_files, const Cast& cast) {
-  return files_of_step_and_base(weights, base, side_files, config_for_weights(weights, cast, base));
+  ExportedFiles exported =
+      files_of_step_and_base(weights, base, side_files, config_for_weights(weights, cast, base));
+  // Servers take a folder with ModelOpt's file for a quantized one.
+  const auto stale = std::ranges::find(exported.files, "hf_quant_config.json", &DataFile::name);
+  if (stale != exported.files.end() && !has_quantized_weights(weights)) {
+    exported.reasons[std::string(stale->content->path())] = "the output is not quantized";
+    exported.files.erase(stale);
+  }
+  return exported;
 }
 
 std::vector<DataFile> files_of_model(const StateDict& weights, std::span<const DataFile> side_files,

@@ -1,7 +1,9 @@
 #include "formats/models/dequantize.hpp"
 
+#include <algorithm>
 #include <set>
 
+#include "formats/models/expression.hpp"
 #include "lib/base/text.hpp"
 #include "lib/numeric/cast.hpp"
 #include "lib/numeric/dtype.hpp"
@@ -40,15 +42,29 @@ DType dtype_in(const Json& config) {
   return DType::bfloat16;
 }
 
-Shape block_in(const Json& config, const Entry& weights) {
-  try {
-    return json_counts(json_member(json_member(config, "quantization_config"), "weight_block_size"),
-                       "weight_block_size");
-  } catch (const Fault&) {
-    throw_cannot_run(
-        "{} has scales, and the config has no quantization_config.weight_block_size for them",
-        quote(weights.key));
+/// The block sizes that the config states, in transformers' way or in that of compressed-tensors.
+std::set<Shape> stated_blocks(const Json& config) {
+  Json section = member_at(config, "config.quantization_config");
+  if (section.is_null()) section = member_at(config, "config.compression_config");
+  std::set<Shape> blocks;
+  const auto add = [&](const Json& sizes) {
+    if (!sizes.is_array() || !std::ranges::all_of(sizes, &Json::is_number_unsigned)) return;
+    blocks.insert(json_counts(sizes, "a block size"));
+  };
+  add(member_at(section, "section.weight_block_size"));
+  for (const Json& group : member_at(section, "section.config_groups")) {
+    add(member_at(group, "group.weights.block_structure"));
   }
+  return blocks;
+}
+
+Shape block_in(const Json& config, const Entry& weights) {
+  const std::set<Shape> blocks = stated_blocks(config);
+  if (blocks.size() == 1) return *blocks.begin();
+  throw_cannot_run(
+      "{} has scales, and the config has no single block size for them, as "
+      "quantization_config.weight_block_size or a group's block_structure",
+      quote(weights.key));
 }
 
 /// The block that the shape of the scales proves: a whole matrix, a row, or the 32 elements of a
@@ -70,6 +86,9 @@ std::optional<Shape> block_shown_by(const Entry& weights, const Entry& scales) {
 
 Entry rescale_fp8(StateDictBuilder& builder, const Entry& weights, Entry scales, const Json& config,
                   DType dtype) {
+  if (scales.is_tensor && weights.shape.size() == 2 && scales.shape == Shape{weights.shape[0]}) {
+    scales = reshaped(builder, std::move(scales), {weights.shape[0], 1});
+  }
   const std::optional<Shape> block = block_shown_by(weights, scales);
   if (block && scales.shape.size() != weights.shape.size()) {
     Shape one_each(weights.shape.begin(), weights.shape.end() - 2);
@@ -85,6 +104,30 @@ Entry rescale_fp8(StateDictBuilder& builder, const Entry& weights, Entry scales,
 std::vector<std::string> keys_of_input_scales(const Entry& weights) {
   const std::string module = weights.key.substr(0, weights.key.rfind('.') + 1);
   return {module + "activation_scale", module + "input_scale", weights.key + "_activation_scale"};
+}
+
+/// AWQ and SmoothQuant move a factor from each column of a weight to its input.
+void require_unsmoothed(const StateDict& source, const Entry& weights) {
+  const std::string key = weights.key.substr(0, weights.key.rfind('.') + 1) + "pre_quant_scale";
+  if (source.find(key) == nullptr) return;
+  throw_cannot_run(
+      "{} scales the inputs of {}, which a plain model cannot do; start from the model as it was "
+      "before it was quantized",
+      quote(key), quote(weights.key));
+}
+
+/// The scales of a quantized attention cache, which are single numbers in the weight's module or in
+/// the one around it.
+std::vector<const Entry*> cache_scales_near(const StateDict& source, const Entry& weights) {
+  std::vector<const Entry*> found;
+  const std::string module = weights.key.substr(0, weights.key.rfind('.'));
+  for (const std::string& prefix : {module + ".", module.substr(0, module.rfind('.') + 1)}) {
+    for (const char* name : {"k_scale", "v_scale", "kv_scale"}) {
+      const Entry* scale = source.find(prefix + name);
+      if (scale != nullptr && scale->is_tensor && volume(scale->shape) == 1) found.push_back(scale);
+    }
+  }
+  return found;
 }
 
 /// Dequantizes an MXFP4 weight, whose packed form has the last two dims swapped.
@@ -116,7 +159,7 @@ void require_scales_with_weights(const StateDict& selected, const StateDict& sto
 }
 
 void require_dequantized(const StateDict& mapped, const Json& config) {
-  if (!config.contains("quantization_config")) return;
+  if (!config.contains("quantization_config") && !config.contains("compression_config")) return;
   for (const Entry& entry : mapped.entries()) {
     if (is_castable(entry.dtype) && element_bytes(entry.dtype) > 1) continue;
     throw_cannot_run(
@@ -131,8 +174,10 @@ std::optional<StateDict> dequantize(const StateDict& source, const Json& config,
   for (const Entry& entry : source.entries()) {
     const Entry* scales = scales_of(source, entry);
     if (scales == nullptr) continue;
+    require_unsmoothed(source, entry);
     all_scales.insert(scales);
     for (const std::string& key : keys_of_input_scales(entry)) all_scales.insert(source.find(key));
+    for (const Entry* scale : cache_scales_near(source, entry)) all_scales.insert(scale);
   }
   if (all_scales.empty()) return std::nullopt;
   if (!dtype) dtype = dtype_in(config);

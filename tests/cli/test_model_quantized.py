@@ -88,6 +88,10 @@ def a_scale_for_each_row(rows, columns):
     return torch.rand(rows, 1) + 0.5
 
 
+def a_flat_scale_for_each_row(rows, columns):
+    return torch.rand(rows) + 0.5
+
+
 def an_exponent_for_each_32(rows, columns):
     return torch.randint(120, 130, (rows, columns // 32), dtype=torch.uint8)
 
@@ -98,6 +102,7 @@ def an_exponent_for_each_32(rows, columns):
         (one_scale, "weight_scale_inv", "activation_scale"),
         (one_scale, "weight_scale", "input_scale"),
         (a_scale_for_each_row, "weight_scale", None),
+        (a_flat_scale_for_each_row, "weight_scale", "k_scale"),
         (an_exponent_for_each_32, "weight_scale_inv", None),
     ],
 )
@@ -117,13 +122,34 @@ def test_scales_whose_shape_tells_their_block_need_no_block_size(
             stored[module + of_inputs] = torch.tensor(3.0)
         if scales.dtype == torch.uint8:
             scales = (2.0 ** (scales.float() - 127)).repeat_interleave(32, 1)
-        values[key] = stored[key].float() * scales
+        values[key] = stored[key].float() * (scales[:, None] if scales.ndim == 1 else scales)
     settings = {"quant_method": "fp8", "weight_block_size": None}
     config = {"hidden_size": 64, "dtype": "float32", "quantization_config": settings}
     source = write_model(tmp_path / "in", config_of(folder) | config, stored)
     run("convert", source, tmp_path / "out", "--to", "hf", "--model", source)
     assert_same(weights(tmp_path / "out"), values)
     assert "quantization_config" not in config_of(tmp_path / "out")
+
+
+@pytest.mark.parametrize("section", ["quantization_config", "compression_config"])
+def test_nothing_of_the_quantization_is_left_beside_plain_weights(models, tmp_path, section):
+    config, stored, values = deepseek_in_fp8(models)
+    del config["quantization_config"]
+    groups = {"group_0": {"weights": {"block_structure": FP8["weight_block_size"]}}}
+    stored["model.layers.0.self_attn.v_scale"] = torch.tensor(2.0)
+    source = write_model(tmp_path / "in", config | {section: {"config_groups": groups}}, stored)
+    (source / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    run("convert", source, tmp_path / "out", "--to", "hf", "--model", source)
+    assert_same(weights(tmp_path / "out"), {key: t.bfloat16() for key, t in values.items()})
+    assert config_of(tmp_path / "out") == config
+    assert not (tmp_path / "out/hf_quant_config.json").exists()
+
+
+def test_weights_whose_inputs_are_scaled_are_refused(models, tmp_path):
+    config, stored, _ = deepseek_in_fp8(models)
+    stored["model.layers.0.self_attn.o_proj.pre_quant_scale"] = torch.ones(3)
+    source = write_model(tmp_path / "in", config, stored)
+    assert "scales the inputs" in refusal("inspect", source, "--model", source)
 
 
 def test_weights_without_their_scales_are_refused(released):
