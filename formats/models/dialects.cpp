@@ -1,10 +1,12 @@
 #include "formats/models/dialects.hpp"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "formats/models/settings_check.hpp"
 #include "formats/models/transfer.hpp"
+#include "formats/models/vocabulary.hpp"
 #include "lib/base/text.hpp"
 
 namespace shardkit::models {
@@ -36,6 +38,41 @@ std::optional<DialectFit> find_partial_dialect(std::span<const Weight> weights,
     }
   }
   return std::nullopt;
+}
+
+/// The rows of a vocabulary that is shorter than the config's in each tensor that has it. A job may
+/// size its vocabulary by the tokenizer, and the config may count more padding.
+std::optional<int64_t> find_shorter_vocabulary(const DialectFit& found, const Json& config) {
+  const std::optional<int64_t> size = vocabulary_size_of(config);
+  if (!size) return std::nullopt;
+  std::set<int64_t> lengths;
+  for (size_t i = 0; i < found.fit.found.size(); ++i) {
+    const NamedTensor& wanted = found.correspondence.stored[i];
+    for (const Entry* entry : found.fit.found[i]) {
+      for (const size_t dim : wanted.padded_dims) {
+        if (dim < entry->shape.size() && wanted.shape[dim] == *size)
+          lengths.insert(entry->shape[dim]);
+      }
+    }
+  }
+  const int64_t rows = lengths.size() == 1 ? *lengths.begin() : 0;
+  // A half or a quarter of the rows is what one tensor-parallel rank has.
+  if (rows == 0 || rows > *size || *size % rows == 0) return std::nullopt;
+  return rows;
+}
+
+/// Sizes the tensors by the job's vocabulary. The output's config then follows them, as it does for
+/// a job with transformers' own names.
+void follow_shorter_vocabulary(DialectFit& found, const Mapping& mapping, ModelSettings settings) {
+  const std::optional<int64_t> rows = find_shorter_vocabulary(found, settings.config);
+  if (!rows) return;
+  set_vocabulary_size(settings.config, *rows);
+  Correspondence resized =
+      apply_dialect(mapping, *found.framework, *found.dialect, settings).correspondence;
+  if (std::ranges::equal(resized.stored, found.correspondence.stored, {}, &NamedTensor::names,
+                         &NamedTensor::names)) {
+    found.correspondence = std::move(resized);
+  }
 }
 
 }  // namespace
@@ -82,6 +119,7 @@ StateDict undo_dialect(const StateDict& source, DialectFit found, const Mapping&
     }
     accounts.report(std::move(finding));
   }
+  follow_shorter_vocabulary(found, mapping, settings);
   Fit& fit = found.fit;
   StateDictBuilder builder = start_with_weights_of(source, fit, runtime);
   std::set<const Entry*> used = used_entries(fit);
