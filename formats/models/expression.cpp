@@ -6,6 +6,7 @@
 #include "lib/base/errors.hpp"
 #include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
+#include "lib/format/secrets.hpp"
 
 namespace shardkit::models {
 
@@ -225,7 +226,8 @@ std::string Scanner::up_to(char end) {
   return found;
 }
 
-Expression::Expression(std::string text) : text_(std::move(text)) {
+Expression::Expression(std::string text, bool takes_defaults)
+    : text_(std::move(text)), takes_defaults_(takes_defaults) {
   // The limit on the length also bounds the depth of the parser's and the evaluator's calls.
   constexpr size_t kLongest = 400;
   if (text_.size() > kLongest) throw_damage("a formula has more than {} characters", kLongest);
@@ -259,7 +261,12 @@ std::string show_value(const Json& value) {
   constexpr size_t kLongest = 60;
   if (value.is_null()) return "None";
   if (value.is_boolean()) return value.get<bool>() ? "True" : "False";
-  return shorten(dump_json(value), kLongest);
+  if (value.is_string()) {
+    return shorten(dump_json(mask_secrets_in(value.get_ref<const std::string&>())), kLongest);
+  }
+  std::string text = dump_json(value);
+  remove_secrets(text);
+  return shorten(text, kLongest);
 }
 
 }  // namespace shardkit::models

@@ -42,8 +42,10 @@ class Expression {
   struct Node;
 
   /// Throws Fault on bad syntax.
-  explicit Expression(std::string text);
+  explicit Expression(std::string text, bool takes_defaults = false);
 
+  /// Whether a member that the config leaves out has transformers' default here, and not None.
+  [[nodiscard]] bool takes_defaults() const { return takes_defaults_; }
   [[nodiscard]] const std::string& text() const { return text_; }
   /// The names in the formula, whether or not an evaluation would reach them.
   [[nodiscard]] const std::vector<std::string>& names() const { return names_; }
@@ -53,6 +55,7 @@ class Expression {
 
  private:
   std::string text_;
+  bool takes_defaults_;
   std::vector<std::string> names_;
   std::shared_ptr<const Node> root_;
 };
@@ -63,7 +66,7 @@ class Expression {
 /// Whether Python's bool() of the value would be True.
 [[nodiscard]] bool is_true(const Json& value);
 
-/// Spells the value roughly as Python's repr() does, for a message.
+/// Spells the value roughly as Python's repr() does, and without its secrets, for a message.
 [[nodiscard]] std::string show_value(const Json& value);
 
 }  // namespace shardkit::models

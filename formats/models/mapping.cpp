@@ -39,29 +39,35 @@ const Json::array_t& items_of(const Json& object, const char* name) {
   return object.contains(name) ? json_array(object[name], name) : none;
 }
 
-Expression expression_of(const Json& value, std::string_view what) {
-  return Expression(value.is_number_integer() ? value.dump() : json_string(value, what));
-}
-
-std::optional<Expression> optional_expression(const Json& object, const char* name) {
-  if (!object.contains(name)) return std::nullopt;
-  return expression_of(object[name], name);
-}
-
 void read_switch(const Json& object, const char* name, bool& value) {
   if (object.contains(name)) value = json_boolean(object[name], name);
 }
 
-void read_formulas(const Json& object, const char* name, const std::string& where,
-                   Formulas& formulas) {
-  if (!object.contains(name)) return;
-  for (const auto& member : json_object(object[name], name)) {
-    const std::string place = fmt::format("{}, {} {}", where, name, quote(member.first));
-    with_location(place, [&] {
-      formulas.insert_or_assign(member.first, Formula{place, expression_of(member.second, "it")});
-    });
+/// Reads the formulas of one file.
+struct FormulaReader {
+  bool takes_defaults = false;
+
+  [[nodiscard]] Expression one(const Json& value, std::string_view what) const {
+    return Expression(value.is_number_integer() ? value.dump() : json_string(value, what),
+                      takes_defaults);
   }
-}
+
+  [[nodiscard]] std::optional<Expression> optional(const Json& object, const char* name) const {
+    if (!object.contains(name)) return std::nullopt;
+    return one(object[name], name);
+  }
+
+  void add_named(const Json& object, const char* name, const std::string& where,
+                 Formulas& formulas) const {
+    if (!object.contains(name)) return;
+    for (const auto& member : json_object(object[name], name)) {
+      const std::string place = fmt::format("{}, {} {}", where, name, quote(member.first));
+      with_location(place, [&] {
+        formulas.insert_or_assign(member.first, Formula{place, one(member.second, "it")});
+      });
+    }
+  }
+};
 
 void require_valid_rule(const Rule& rule) {
   if (rule.stored.empty()) throw_damage("it has no \"stored\"");
@@ -87,11 +93,11 @@ void require_valid_rule(const Rule& rule) {
   }
 }
 
-Rule read_rule(const Json& json, const std::string& where) {
+Rule read_rule(const Json& json, const std::string& where, const FormulaReader& formulas) {
   static_cast<void>(json_object(json, "it"));
   require_known_members(json, {"stored", "hf", "also", "if", "zeros"});
   static_cast<void>(json_member(json, "hf"));
-  Rule rule{.where = where, .condition = optional_expression(json, "if")};
+  Rule rule{.where = where, .condition = formulas.optional(json, "if")};
   for (const std::string& text : strings_of(json, "stored")) {
     rule.stored.push_back(parse_tensor(text));
   }
@@ -105,20 +111,26 @@ Rule read_rule(const Json& json, const std::string& where) {
   return rule;
 }
 
-Check read_check(const Json& json, const std::string& where) {
+Check read_check(const Json& json, const std::string& where, const FormulaReader& formulas) {
   static_cast<void>(json_object(json, "it"));
-  require_known_members(json, {"if", "refuse", "lose", "equal", "none_is", "because"});
-  const bool is_loss = json.contains("lose");
+  require_known_members(json, {"if", "refuse", "lose", "warn", "equal", "none_is", "because"});
   Check check{.where = where,
-              .condition = optional_expression(json, "if"),
-              .refusal = optional_expression(json, is_loss ? "lose" : "refuse"),
-              .is_loss = is_loss,
+              .condition = formulas.optional(json, "if"),
               .none_is = json.value("none_is", Json())};
-  for (const Json& item : items_of(json, "equal")) {
-    check.equal.push_back(expression_of(item, "equal"));
+  int refusals = 0;
+  for (const auto& [name, outcome] :
+       {std::pair{"refuse", Check::Outcome::refusal}, std::pair{"lose", Check::Outcome::loss},
+        std::pair{"warn", Check::Outcome::warning}}) {
+    if (!json.contains(name)) continue;
+    check.refusal = formulas.one(json[name], name);
+    check.outcome = outcome;
+    ++refusals;
   }
-  if (check.equal.size() != (check.refusal ? 0 : 2) || (is_loss && json.contains("refuse"))) {
-    throw_damage("it needs either \"refuse\", or \"lose\", or \"equal\" with two formulas");
+  for (const Json& item : items_of(json, "equal")) {
+    check.equal.push_back(formulas.one(item, "equal"));
+  }
+  if (check.equal.size() != (check.refusal ? 0 : 2) || refusals > 1) {
+    throw_damage(R"(it needs one of "refuse", "lose", "warn", and "equal" with two formulas)");
   }
   if (!check.none_is.is_null() && !check.compared_setting()) {
     throw_damage("\"none_is\" is for an \"equal\" whose first formula is args.NAME");
@@ -127,7 +139,8 @@ Check read_check(const Json& json, const std::string& where) {
   return check;
 }
 
-void read_framework(const Json& json, const std::string& where, Framework& framework) {
+void read_framework(const Json& json, const std::string& where, const FormulaReader& formulas,
+                    Framework& framework) {
   static_cast<void>(json_object(json, "it"));
   require_known_members(json, {"dialects", "sizes", "checks", "rules", "keeps_the_rest",
                                "accounts_for_settings", "args"});
@@ -140,17 +153,19 @@ void read_framework(const Json& json, const std::string& where, Framework& frame
   }
   read_switch(json, "keeps_the_rest", framework.keeps_the_rest);
   read_switch(json, "accounts_for_settings", framework.accounts_for_settings);
-  read_formulas(json, "args", where, framework.args);
-  read_formulas(json, "sizes", where, framework.sizes);
+  framework.judges_settings |= framework.accounts_for_settings;
+  formulas.add_named(json, "args", where, framework.args);
+  formulas.add_named(json, "sizes", where, framework.sizes);
   const Json::array_t& checks = items_of(json, "checks");
   for (size_t i = 0; i < checks.size(); ++i) {
     const std::string place = fmt::format("{}, check {}", where, i + 1);
-    with_location(place, [&] { framework.checks.push_back(read_check(checks[i], place)); });
+    with_location(place,
+                  [&] { framework.checks.push_back(read_check(checks[i], place, formulas)); });
   }
   const Json::array_t& rules = items_of(json, "rules");
   for (size_t i = 0; i < rules.size(); ++i) {
     const std::string place = fmt::format("{}, rule {}", where, i + 1);
-    with_location(place, [&] { framework.rules.push_back(read_rule(rules[i], place)); });
+    with_location(place, [&] { framework.rules.push_back(read_rule(rules[i], place, formulas)); });
   }
 }
 
@@ -176,16 +191,19 @@ class MappingReader {
     for (const std::string& name : strings_of(json, "include")) include(name);
     mapping_.family = json.contains("family") ? json_string(json["family"], "family") : "";
     mapping_.model_types = strings_of(json, "model_types");
-    read_switch(json, "takes_defaults", mapping_.takes_defaults);
-    read_formulas(json, "sizes", where, mapping_.sizes);
-    read_formulas(json, "conditions", where, mapping_.conditions);
+    // What an included file vouches for is its own model, which this file may change.
+    for (Framework& framework : mapping_.frameworks) framework.accounts_for_settings = false;
+    FormulaReader formulas;
+    read_switch(json, "takes_defaults", formulas.takes_defaults);
+    formulas.add_named(json, "sizes", where, mapping_.sizes);
+    formulas.add_named(json, "conditions", where, mapping_.conditions);
     if (!json.contains("frameworks")) return;
     for (const auto& member : json_object(json["frameworks"], "frameworks")) {
       std::vector<Framework>& all = mapping_.frameworks;
       auto framework = std::ranges::find(all, member.first, &Framework::name);
       if (framework == all.end()) framework = all.insert(framework, {.name = member.first});
       const std::string place = fmt::format("{}: {}", where, printable(member.first));
-      with_location(place, [&] { read_framework(member.second, place, *framework); });
+      with_location(place, [&] { read_framework(member.second, place, formulas, *framework); });
     }
   }
 

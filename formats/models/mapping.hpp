@@ -30,16 +30,17 @@ struct Rule {
   std::optional<DType> zeros;
 };
 
-/// A check refuses a model if `refusal` holds, or if the two formulas of `equal` both have values
-/// and these differ. It applies only where `condition` holds.
+/// A check fails if `refusal` holds, or if the two formulas of `equal` both have values and these
+/// differ. It applies only where `condition` holds.
 struct Check {
+  enum class Outcome : std::uint8_t { refusal, loss, warning };
+
   std::string where;
   std::optional<Expression> condition;
   std::optional<Expression> refusal;
   std::vector<Expression> equal;
   std::string reason;
-  /// The refusal is a loss, which the user may allow.
-  bool is_loss = false;
+  Outcome outcome = Outcome::refusal;
   /// What the compared setting stands for if the job saved it as None.
   Json none_is;
 
@@ -69,8 +70,11 @@ struct Framework {
   std::vector<Rule> rules;
   /// The tensors that no rule names are stored under their own names and shapes.
   bool keeps_the_rest = false;
-  /// The formulas name each of Megatron's model settings that the family can express.
+  /// The formulas name each of Megatron's model settings that the family can express. Only the
+  /// outermost file can vouch for that.
   bool accounts_for_settings = false;
+  /// That file or one that it includes does so, and hence the job's settings are Megatron's.
+  bool judges_settings = false;
   /// The settings that a new job needs beyond those that the checks compare.
   Formulas args;
 };
@@ -83,8 +87,6 @@ struct Mapping {
   /// Named conditions, in which an axis of a rule's keys stands for its index.
   Formulas conditions;
   std::vector<Framework> frameworks;
-  /// A member that the config leaves out has transformers' default, and not None.
-  bool takes_defaults = false;
 
   /// Null if the mapping has no framework of that name.
   [[nodiscard]] const Framework* framework(std::string_view name) const;

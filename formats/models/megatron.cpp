@@ -154,23 +154,40 @@ bool is_saved_by_megatron(const StateDict& stored) {
   });
 }
 
-/// Null if the step has no such file, or no model's settings in it.
-Json args_in_file(std::span<const DataFile> files, const char* name,
-                  Json (*model_in)(std::string_view text)) {
+struct SavedConfig {
+  Json args;  ///< Null if the step has no such file, or no model's settings in it.
+  bool is_whole = false;
+};
+
+SavedConfig config_of_model(const Json& model, bool is_whole) {
+  if (!model.is_object() || model.empty()) return {};
+  return {args_of_model_config(model), is_whole};
+}
+
+SavedConfig parse_transformer_config(std::string_view text) {
+  return config_of_model(parse_json(text), /*is_whole=*/true);
+}
+
+/// YAML that is cut at the end of a line still parses. Every writer has sections after the model's.
+SavedConfig parse_run_config(std::string_view text) {
+  const Json sections = parse_yaml(text);
+  if (!sections.contains("model")) return {};
+  SavedConfig config =
+      config_of_model(sections["model"], std::prev(sections.end()).key() != "model");
+  config.is_whole = config.is_whole && config.args.contains("num_layers");
+  return config;
+}
+
+SavedConfig config_in_file(std::span<const DataFile> files, const char* name,
+                           SavedConfig (*parse)(std::string_view text)) {
   constexpr int64_t kLargest = 16 * kMiB;
   const auto file = std::ranges::find(files, name, &DataFile::name);
   if (file == files.end() || !file->content) return {};
   try {
-    const Json model = model_in(read_all(*file->content, kLargest));
-    return model.is_object() && !model.empty() ? args_of_model_config(model) : Json();
+    return parse(read_all(*file->content, kLargest));
   } catch (const Fault& fault) {
     throw_cannot_run("{} holds the job's settings, and cannot be read: {}", name, fault.what());
   }
-}
-
-Json model_in_run_config(std::string_view text) {
-  const Json sections = parse_yaml(text);
-  return sections.contains("model") ? sections["model"] : Json();
 }
 
 /// A config is what the model was built from, so it decides over the flags that it was made of.
@@ -191,9 +208,15 @@ ModelSettings read_settings(const Json& config, const ModelRequest& request) {
   if (own_key != nullptr && !own_key->is_tensor) {
     args = args_in_entry(stored, *own_key, attributes_of, request.runtime);
   }
-  overlay_settings(args_in_file(request.own_files, kTransformerConfigFile, parse_json), args);
-  overlay_settings(args_in_file(request.own_files, kRunConfigFile, model_in_run_config), args);
-  return {.config = config, .args = std::move(args)};
+  bool is_whole = !args.is_null();
+  for (const SavedConfig& saved :
+       {config_in_file(request.own_files, kTransformerConfigFile, parse_transformer_config),
+        config_in_file(request.own_files, kRunConfigFile, parse_run_config)}) {
+    overlay_settings(saved.args, args);
+    is_whole = is_whole || saved.is_whole;
+  }
+  const bool is_partial = !args.is_null() && !is_whole;
+  return {.config = config, .args = std::move(args), .are_args_partial = is_partial};
 }
 
 void complete_for_megatron(std::span<const NamedTensor> tensors, const Dialect& dialect,

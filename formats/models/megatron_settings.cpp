@@ -41,10 +41,20 @@ Json with_values_of(const Json& formulas, Json args) {
   return args;
 }
 
+bool is_flag(const std::string& name) {
+  const Json defaults = defaults_table()["model"].value(name, Json::array());
+  return !defaults.empty() && std::ranges::all_of(defaults, &Json::is_boolean);
+}
+
 void add_plain_settings(const Json& config, Json& args) {
   constexpr size_t kMostSettings = 8192;
   if (config.size() > kMostSettings) throw_damage("it has more than {} settings", kMostSettings);
   for (const auto& item : config.items()) {
+    // Whether the job took "false" for false depends on what parsed it.
+    if (item.value().is_string() && is_flag(item.key())) {
+      throw_damage("{} is the text {}; write the job's value as true or false, without quotes",
+                   item.key(), show_value(item.value()));
+    }
     const std::string target = item.value().contains(kTargetMember)
                                    ? json_string(item.value()[kTargetMember], kTargetMember)
                                    : "";
@@ -92,6 +102,11 @@ bool is_at_default(const std::string& name, const Json& value) {
   };
   return value.is_null() || is_listed(defaults_table()["model"]) ||
          is_listed(settings_table()["like_the_default"]);
+}
+
+bool is_lost_under_any_mapping(const std::string& name) {
+  const Json& names = settings_table()["lost_under_any_mapping"];
+  return std::find(names.begin(), names.end(), name) != names.end();
 }
 
 bool is_known_setting(const std::string& name) {

@@ -56,8 +56,8 @@ std::pair<const Dialect*, Correspondence> choose_dialect(const Mapping& mapping,
 }
 
 FrameworkOutput write_for(const Target& target, const std::string& dialect_name,
-                          const StateDict& mapped, const ViewExtras& extras, WriteNotes& notes,
-                          const Runtime& runtime) {
+                          const StateDict& mapped, const ViewExtras& extras,
+                          std::optional<DType> cast_to, WriteNotes& notes, const Runtime& runtime) {
   const hugging_face::BaseModel& base = *extras.base;
   const Framework* framework = extras.mapping ? extras.mapping->framework(target.name) : nullptr;
   if (framework == nullptr) {
@@ -81,8 +81,10 @@ FrameworkOutput write_for(const Target& target, const std::string& dialect_name,
   StateDictBuilder builder = start_mapped_state_dict(mapped, nullptr);
   transfer(mapped, correspondence, fit, Direction::from_hf, accounts, runtime, builder);
   accounts.sort_the_rest(mapped, used_entries(fit), runtime);
-  JobSettings job = settings_for_job(*extras.mapping, *framework, *dialect, base.config);
-  for (Finding& loss : job.losses) accounts.report(std::move(loss));
+  Json config = base.config;
+  if (cast_to) config["dtype"] = dtype_name(*cast_to);
+  JobSettings job = settings_for_job(*extras.mapping, *framework, *dialect, config);
+  for (Finding& finding : job.findings) accounts.report(std::move(finding));
   accounts.report_to_writer();
   FrameworkOutput output;
   if (target.complete != nullptr) {
@@ -117,13 +119,14 @@ class BuiltInModels final : public Models {
   }
 
   [[nodiscard]] std::optional<FrameworkOutput> for_framework(
-      const StateDict& source, const std::string& target, WriteNotes& notes,
-      const Runtime& runtime) const override {
+      const StateDict& source, const std::string& target, std::optional<DType> cast_to,
+      WriteNotes& notes, const Runtime& runtime) const override {
     const size_t colon = std::min(target.find(':'), target.size());
     const auto* found = std::ranges::find(kTargets, target.substr(0, colon), &Target::name);
     if (found == kTargets.end()) return std::nullopt;
     return write_for(*found, target.substr(std::min(colon + 1, target.size())), source,
-                     dynamic_cast<const ViewExtras&>(*source.origin().extras), notes, runtime);
+                     dynamic_cast<const ViewExtras&>(*source.origin().extras), cast_to, notes,
+                     runtime);
   }
 
   [[nodiscard]] std::optional<StateDict> mark_float32(const StateDict& weights,

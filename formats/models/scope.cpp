@@ -1,11 +1,14 @@
 #include "formats/models/scope.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <utility>
 
 #include "formats/models/architecture.hpp"
 #include "lib/base/errors.hpp"
 #include "lib/base/text.hpp"
+#include "lib/format/secrets.hpp"
+#include "lib/read/previews.hpp"
 
 namespace shardkit::models {
 namespace {
@@ -18,6 +21,10 @@ bool nearly_equal(const Json& a, const Json& b) {
          std::abs(a.get<double>() - b.get<double>()) <= kTolerance * std::abs(b.get<double>());
 }
 
+std::string show_input(const std::string& name, const Json& value) {
+  return value.is_string() && names_a_secret(name) ? std::string(kSecretMask) : show_value(value);
+}
+
 }  // namespace
 
 Scope::Scope(const Mapping& mapping, const Framework& framework, const Dialect& dialect,
@@ -26,7 +33,7 @@ Scope::Scope(const Mapping& mapping, const Framework& framework, const Dialect& 
       framework_(framework),
       dialect_(dialect),
       settings_(settings),
-      config_(mapping.takes_defaults ? with_defaults(settings.config) : settings.config) {}
+      config_with_defaults_(with_defaults(settings.config)) {}
 
 const Formula& Scope::formula_of(const std::string& name) const {
   const auto own = framework_.sizes.find(name);
@@ -46,20 +53,41 @@ int64_t Scope::size_of(const std::string& axis) {
   return size;
 }
 
-Json Scope::look_up(const std::string& name, const Indexes& indexes) {
-  if (name.starts_with("config.")) return member_at(config_, name);
-  if (name.starts_with("args.")) return member_at(settings_.args, name);
-  if (name == "dialect") return dialect_.name;
-  if (const auto index = indexes.find(name); index != indexes.end()) return index->second;
-  const std::string first = name.substr(0, name.find('.'));
-  const auto condition =
-      mapping_.conditions.find(mapping_.conditions.contains(name) ? name : first);
-  if (condition != mapping_.conditions.end()) {
-    Json value = evaluate(condition->second.where, condition->second.expression, indexes);
-    return condition->first == name ? value : member_at(value, name);
+Json Scope::noted(const std::string& name, Json value) {
+  if (inputs_ && !value.is_null() && std::ranges::count(*inputs_, name, &Input::name) == 0) {
+    inputs_->push_back({name, value});
   }
-  if (mapping_.sizes.contains(name) || framework_.sizes.contains(name)) return size_of(name);
-  return for_each_index(first, mapping_.conditions.at(name.substr(first.size() + 1)));
+  return value;
+}
+
+Json Scope::look_up(const std::string& name, bool takes_defaults, const Indexes& indexes) {
+  if (name.starts_with("config.")) {
+    return noted(name, member_at(takes_defaults ? config_with_defaults_ : settings_.config, name));
+  }
+  if (name.starts_with("args.")) return noted(name, member_at(settings_.args, name));
+  if (name == "dialect") return noted(name, dialect_.name);
+  if (const auto index = indexes.find(name); index != indexes.end()) return index->second;
+  const Formulas& conditions = mapping_.conditions;
+  if (const auto condition = conditions.find(name); condition != conditions.end()) {
+    return evaluate(condition->second.where, condition->second.expression, indexes);
+  }
+  if (mapping_.sizes.contains(name) || framework_.sizes.contains(name)) {
+    return noted(name, size_of(name));
+  }
+  const std::string first = name.substr(0, name.find('.'));
+  if (conditions.contains(first)) return look_up_member(name, conditions.at(first), indexes);
+  return for_each_index(first, conditions.at(name.substr(first.size() + 1)));
+}
+
+Json Scope::look_up_member(const std::string& name, const Formula& condition,
+                           const Indexes& indexes) {
+  const Json whole = evaluate(condition.where, condition.expression, indexes);
+  Json member = member_at(whole, name);
+  if (!inputs_ || inputs_->empty() || inputs_->back().value != whole) return member;
+  // The condition stands for an object of the config, so the member is named by its path there.
+  const std::string path = inputs_->back().name + name.substr(name.find('.'));
+  inputs_->pop_back();
+  return noted(path, std::move(member));
 }
 
 Json Scope::for_each_index(const std::string& axis, const Formula& condition) {
@@ -87,8 +115,9 @@ Json Scope::evaluate(const std::string& where, const Expression& expression,
   }
   ++depth_;
   try {
-    Json value =
-        expression.evaluate([&](const std::string& name) { return look_up(name, indexes); });
+    Json value = expression.evaluate([&](const std::string& name) {
+      return look_up(name, expression.takes_defaults(), indexes);
+    });
     --depth_;
     return value;
   } catch (const Fault& fault) {
@@ -104,12 +133,39 @@ bool Scope::applies(const Check& check) {
   return !check.condition || holds(check.where, *check.condition);
 }
 
-std::optional<std::string> Scope::run_check(const Check& check) {
+/// "NAME is VALUE" for each input that has a value, once.
+std::vector<std::string> Scope::describe_inputs(const std::string& where,
+                                                const Expression& formula) {
+  inputs_.emplace();
+  evaluate(where, formula, {});
+  std::vector<std::string> facts;
+  for (const Input& input : std::exchange(inputs_, {}).value_or(std::vector<Input>())) {
+    facts.push_back(printable(input.name) + " is " + show_input(input.name, input.value));
+  }
+  return facts;
+}
+
+/// One side of a comparison, by what it is made of.
+std::string Scope::describe(const std::string& where, const Expression& formula,
+                            const Json& value) {
+  const std::vector<std::string> facts = describe_inputs(where, formula);
+  const std::string shown = show_input(formula.text(), value);
+  const bool is_name = formula.names() == std::vector{formula.text()};
+  if (facts.empty()) {
+    return is_name ? printable(formula.text()) + " is " + shown : "the rules expect " + shown;
+  }
+  if (facts.back().ends_with(" is " + shown)) return facts.back();
+  return join(facts, " and ") + ", which means " + shown;
+}
+
+std::optional<FailedCheck> Scope::run_check(const Check& check) {
   if (!applies(check)) return std::nullopt;
   const std::string reason = check.reason.empty() ? "" : ": " + printable(check.reason);
   if (check.refusal) {
     if (!holds(check.where, *check.refusal)) return std::nullopt;
-    return quote(check.refusal->text()) + reason;
+    std::vector<std::string> facts = describe_inputs(check.where, *check.refusal);
+    if (facts.empty() || reason.empty()) facts.push_back(quote(check.refusal->text()) + " holds");
+    return FailedCheck{check.outcome, join(facts, " and ") + reason};
   }
   Json first = value_of(check.where, check.equal[0]);
   const std::optional<std::string> setting = check.compared_setting();
@@ -117,28 +173,28 @@ std::optional<std::string> Scope::run_check(const Check& check) {
   if (first.is_null()) return std::nullopt;
   const Json second = value_of(check.where, check.equal[1]);
   if (second.is_null() || nearly_equal(first, second)) return std::nullopt;
-  return fmt::format("{} is {}, while {} is {}{}", printable(check.equal[0].text()),
-                     show_value(first), printable(check.equal[1].text()), show_value(second),
-                     reason);
+  std::string facts = describe(check.where, check.equal[0], first);
+  facts += ", while " + describe(check.where, check.equal[1], second);
+  return FailedCheck{check.outcome, facts + reason};
 }
 
-std::vector<std::string> Scope::run_checks() {
-  std::vector<std::string> losses;
+std::vector<FailedCheck> Scope::run_checks() {
+  std::vector<FailedCheck> others;
   for (const Check& check : framework_.checks) {
-    std::optional<std::string> failed = run_check(check);
+    std::optional<FailedCheck> failed = run_check(check);
     if (!failed) continue;
-    if (check.is_loss) {
-      losses.push_back(std::move(*failed));
+    if (check.outcome != Check::Outcome::refusal) {
+      others.push_back(std::move(*failed));
     } else if (!check.refusal) {
-      throw_cannot_run("the config disagrees with the checkpoint, in which {}", *failed);
+      throw_cannot_run("the config disagrees with the checkpoint, in which {}{}", failed->facts,
+                       settings_.are_args_partial ? "; the file of settings may be cut short" : "");
     } else if (check.refusal->names().empty()) {
       throw_cannot_run("{}", printable(check.reason));
     } else {
-      throw_cannot_run("a model with {} cannot be mapped{}", quote(check.refusal->text()),
-                       check.reason.empty() ? "" : ": " + printable(check.reason));
+      throw_cannot_run("the model cannot be mapped, as {}", failed->facts);
     }
   }
-  return losses;
+  return others;
 }
 
 }  // namespace shardkit::models

@@ -13,7 +13,14 @@ namespace shardkit::models {
 /// What is known of a model besides its tensors.
 struct ModelSettings {
   Json config;
-  Json args;  ///< The arguments that its training job saved, or null.
+  Json args;                      ///< The arguments that its training job saved, or null.
+  bool are_args_partial = false;  ///< Their only source is a file that may be cut short.
+};
+
+/// A check that has failed, in words.
+struct FailedCheck {
+  Check::Outcome outcome = Check::Outcome::refusal;
+  std::string facts;  ///< The values that made it fail, and its reason.
 };
 
 /// The index of each axis in a rule's keys.
@@ -35,15 +42,24 @@ class Scope {
   }
 
   [[nodiscard]] bool applies(const Check& check);
-  /// If the check fails: its formulas and its reason, for a message.
-  [[nodiscard]] std::optional<std::string> run_check(const Check& check);
-  /// Throws Error at the first of the framework's checks that fails, but returns those whose
-  /// failure is a loss.
-  std::vector<std::string> run_checks();
+  [[nodiscard]] std::optional<FailedCheck> run_check(const Check& check);
+  /// Throws Error at the first of the framework's checks that refuses the model. Returns the
+  /// others that fail.
+  std::vector<FailedCheck> run_checks();
 
  private:
+  /// A setting, a member of the config or a size that a formula has read.
+  struct Input {
+    std::string name;
+    Json value;
+  };
+
+  std::vector<std::string> describe_inputs(const std::string& where, const Expression& formula);
   Json evaluate(const std::string& where, const Expression& expression, const Indexes& indexes);
-  Json look_up(const std::string& name, const Indexes& indexes);
+  Json look_up(const std::string& name, bool takes_defaults, const Indexes& indexes);
+  Json look_up_member(const std::string& name, const Formula& condition, const Indexes& indexes);
+  Json noted(const std::string& name, Json value);
+  std::string describe(const std::string& where, const Expression& formula, const Json& value);
   Json for_each_index(const std::string& axis, const Formula& condition);
   [[nodiscard]] const Formula& formula_of(const std::string& name) const;
 
@@ -51,7 +67,8 @@ class Scope {
   const Framework& framework_;
   const Dialect& dialect_;
   const ModelSettings& settings_;
-  Json config_;
+  Json config_with_defaults_;
+  std::optional<std::vector<Input>> inputs_;  ///< Set while a failed check is put into words.
   std::map<std::string, int64_t, std::less<>> sizes_;
   bool is_in_list_ = false;
   int depth_ = 0;

@@ -32,16 +32,26 @@ Finding setting_loss(std::string message) {
   return make_finding(Code::unmapped_setting, {.message = std::move(message)});
 }
 
-void add_unmapped_settings(const std::set<std::string>& in_use, const Json& args, Scope& scope,
-                           std::vector<Finding>& findings) {
+Finding setting_doubt(std::string message) {
+  return make_finding(Code::unverified, {.message = std::move(message)});
+}
+
+void add_unmapped_settings(const std::set<std::string>& in_use, const Framework& framework,
+                           const Json& args, Scope& scope, std::vector<Finding>& findings) {
   for (const ShapingGroup& group : shaping_settings()) {
     if (!scope.holds("megatron-settings.json", group.condition)) continue;
     for (const std::string& name : group.names) {
       const Json value = args.value(name, Json());
       if (in_use.contains("args." + name) || is_at_default(name, value)) continue;
-      findings.push_back(
-          setting_loss(fmt::format("the job's {} is {}, and the config has no such setting: {}",
-                                   name, show_value(value), group.reason)));
+      const std::string fact = fmt::format("the job's {} is {}", name, show_value(value));
+      if (framework.accounts_for_settings || is_lost_under_any_mapping(name)) {
+        findings.push_back(setting_loss(
+            fmt::format("{}, and the config has no such setting: {}", fact, group.reason)));
+      } else {
+        findings.push_back(setting_doubt(fmt::format(
+            "{}, and {}; the mapping has no check of args.{} that shows the model to do the same",
+            fact, group.reason, name)));
+      }
     }
   }
 }
@@ -66,20 +76,27 @@ std::vector<Finding> judge_settings(const Mapping& mapping, const Framework& fra
                                     const Dialect& dialect, const ModelSettings& settings) {
   Scope scope(mapping, framework, dialect, settings);
   std::vector<Finding> findings;
-  for (const std::string& failed : scope.run_checks()) {
-    findings.push_back(setting_loss("transformers has no model with " + failed));
+  for (const FailedCheck& failed : scope.run_checks()) {
+    findings.push_back(
+        failed.outcome == Check::Outcome::loss
+            ? setting_loss("transformers computes another model, as " + failed.facts)
+            : setting_doubt("transformers may give other logits than the job, as " + failed.facts));
   }
-  if (!framework.accounts_for_settings) return findings;
+  if (!framework.judges_settings) return findings;
   if (settings.args.is_null()) {
-    findings.push_back(make_finding(
-        Code::unverified,
-        {.message = "the job saved no settings (args, run_config.yaml or transformer_config.json), "
-                    "so nothing shows that the config is the job's, or that RoPE was not "
-                    "interleaved"}));
+    findings.push_back(setting_doubt(
+        "the job saved no settings (args, run_config.yaml or transformer_config.json), so nothing "
+        "shows that the config is the job's, or that RoPE was not interleaved"));
     return findings;
   }
+  if (settings.are_args_partial) {
+    findings.push_back(setting_doubt(
+        "run_config.yaml lacks num_layers or the sections after \"model\", and may be cut short, "
+        "so "
+        "it does not show that the config is the job's, or that RoPE was not interleaved"));
+  }
   const std::set<std::string> in_use = names_in_use(mapping, framework);
-  add_unmapped_settings(in_use, settings.args, scope, findings);
+  add_unmapped_settings(in_use, framework, settings.args, scope, findings);
   add_unknown_settings(in_use, settings.args, findings);
   return findings;
 }
@@ -101,11 +118,15 @@ JobSettings settings_for_job(const Mapping& mapping, const Framework& framework,
   }
   JobSettings job;
   for (const Check& check : framework.checks) {
-    if (const std::optional<std::string> failed = scope.run_check(check)) {
-      job.losses.push_back(
-          setting_loss(fmt::format("{} has no settings for all that the config says: {}",
-                                   printable(framework.name), *failed)));
-    }
+    const std::optional<FailedCheck> failed = scope.run_check(check);
+    if (!failed) continue;
+    const std::string name = printable(framework.name);
+    job.findings.push_back(
+        failed->outcome == Check::Outcome::warning
+            ? setting_doubt(fmt::format("{} may give other logits than transformers, as {}", name,
+                                        failed->facts))
+            : setting_loss(fmt::format("{} has no settings for all that the config says: {}", name,
+                                       failed->facts)));
   }
   job.args = std::move(settings.args);
   return job;

@@ -14,8 +14,8 @@ namespace shardkit::models {
                                                   const ModelSettings& settings);
 
 struct JobSettings {
-  Json args;                    ///< Null unless the mapping accounts for all settings.
-  std::vector<Finding> losses;  ///< What the config says and no `args` can.
+  Json args;                      ///< Null unless the mapping accounts for all settings.
+  std::vector<Finding> findings;  ///< What the config says and no `args` can.
 };
 
 /// The settings with which a job builds the model of `config`: the checks, run backwards.

@@ -5,14 +5,31 @@
 #include <algorithm>
 #include <map>
 #include <utility>
+#include <vector>
 
 #include "lib/base/errors.hpp"
+#include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
 
 namespace shardkit::models {
 namespace {
 
-/// What a scalar without quotes stands for. Numbers are those that JSON can spell.
+/// YAML also spells numbers as 500_000, +1, 1.e-5 and .5.
+std::string as_json_number(std::string text) {
+  if (text.starts_with('_') || text.find_first_of("0123456789") == text.npos) return text;
+  std::erase(text, '_');
+  if (text.starts_with('+')) text.erase(0, 1);
+  const size_t dot = text.find('.');
+  if (dot == text.npos) return text;
+  if (!is_digit(text[dot + 1])) {
+    text.insert(dot + 1, "0");
+  } else if (dot == 0) {
+    text.insert(0, "0");
+  }
+  return text;
+}
+
+/// What a scalar without quotes stands for. Only decimal numbers are known.
 Json plain_scalar(const std::string& text) {
   const auto is_one_of = [&](std::initializer_list<std::string_view> words) {
     return std::ranges::count(words, text) > 0;
@@ -20,7 +37,7 @@ Json plain_scalar(const std::string& text) {
   if (is_one_of({"", "~", "null", "Null", "NULL"})) return {};
   if (is_one_of({"true", "True", "TRUE", "yes", "Yes", "YES", "on", "On", "ON"})) return true;
   if (is_one_of({"false", "False", "FALSE", "no", "No", "NO", "off", "Off", "OFF"})) return false;
-  Json number = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+  Json number = Json::parse(as_json_number(text), nullptr, /*allow_exceptions=*/false);
   return number.is_number() ? number : Json(text);
 }
 
@@ -118,21 +135,30 @@ class YamlParser {
   }
 
   Json members(int depth) {
+    std::vector<std::string> order;
     std::map<std::string, Json> found;
+    const auto add = [&](const std::string& name, Json value, bool replaces) {
+      const auto [member, is_new] = found.try_emplace(name);
+      if (is_new) order.push_back(name);
+      if (is_new || replaces) member->second = std::move(value);
+    };
     while (advance() != YAML_MAPPING_END_EVENT) {
       const Json name = node(depth);
       advance();
       Json value = node(depth);
       if (name != "<<") {
-        found[name.is_string() ? name.get<std::string>() : dump_json(name)] = std::move(value);
+        add(name.is_string() ? name.get<std::string>() : dump_json(name), std::move(value),
+            /*replaces=*/true);
         continue;
       }
       for (const Json& merged : value.is_array() ? value : Json::array({value})) {
-        for (const auto& member : json_object(merged, "what << merges")) found.insert(member);
+        for (const auto& member : json_object(merged, "what << merges")) {
+          add(member.first, member.second, /*replaces=*/false);
+        }
       }
     }
     Json object = Json::object();
-    for (auto& [name, value] : found) append_member(object, name, std::move(value));
+    for (const std::string& name : order) append_member(object, name, std::move(found[name]));
     return object;
   }
 

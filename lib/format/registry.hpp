@@ -56,9 +56,10 @@ class Models {
 
   /// The weights as the framework `target` loads them. Returns nothing unless `target` is one of
   /// targets(), with or without a colon and a dialect. view() must have made the source.
+  /// `cast_to` is the dtype that the writer will give the weights, if it casts them.
   [[nodiscard]] virtual std::optional<FrameworkOutput> for_framework(
-      const StateDict& source, const std::string& target, WriteNotes& notes,
-      const Runtime& runtime) const = 0;
+      const StateDict& source, const std::string& target, std::optional<DType> cast_to,
+      WriteNotes& notes, const Runtime& runtime) const = 0;
 
   /// `weights`, with a mark on each tensor that their model keeps in float32 when the others are
   /// cast to `dtype`. Returns nothing if there is none. Unless view() made the weights, `configs`

@@ -153,7 +153,8 @@ Transform fitting_to_framework(const TransformRequest& request) {
           models.view(*view.shown, {options, *view.stored, own_files, &notes, runtime}));
       view.is_model = true;
     }
-    FrameworkOutput output = models.for_framework(*view.shown, target, notes, runtime).value();
+    FrameworkOutput output =
+        models.for_framework(*view.shown, target, dtype, notes, runtime).value();
     view.shown = std::move(output.state_dict);
     view.framework_folder = std::move(output.folder);
     view.framework_files = std::move(output.files);

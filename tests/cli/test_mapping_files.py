@@ -7,7 +7,7 @@ import checkpoints
 import pytest
 import torch
 from harness import FIXTURES, ROOT, digests, refusal, report, run
-from model_cases import assert_same, config_of, save_megatron_step, weights, write_model
+from model_cases import assert_same, config_of, messages, save_megatron_step, weights, write_model
 
 SAMPLE = FIXTURES / "models/mapping-version-1.json"
 EXAMPLE = ROOT / "docs/mappings/seed-oss.json"
@@ -44,6 +44,60 @@ def test_a_file_of_version_1_runs_both_ways(tmp_path):
         assert digests(source, "--mapping", SAMPLE, "--model", base / "config.json") == digests(
             base
         )
+
+
+@pytest.mark.parametrize(
+    "name, case, doubts",
+    [
+        ("gpt-oss", "megatron-gpt-oss", ["softmax_type", "glu_linear_offset"]),
+        ("deepseek-v3", "megatron-deepseek-v3-te-keys", []),
+    ],
+)
+def test_a_file_of_version_1_may_include_built_in_ones(models, tmp_path, name, case, doubts):
+    flags = ["--mapping", FIXTURES / f"models/mapping-version-1-{name}.json"]
+    base, out, start = models / case / "hf", tmp_path / "out", tmp_path / "start"
+    done = report("convert", models / case / "ckpt", out, "--to", "hf", "--model", base, *flags)
+    assert_same(weights(out), weights(base))
+    assert re.findall(r"no check of args\.(\w+)", messages(done, "unverified")) == doubts
+    assert len(done["warnings"]) == len(doubts)
+
+    run("convert", base, start, "--to", "megatron", *flags)
+    assert not (start / "release/run_config.yaml").exists()
+    assert digests(start, "--model", base, *flags) == digests(base)
+
+
+def test_only_a_file_that_vouches_for_the_settings_writes_them(models, tmp_path):
+    for vouches in (False, True):
+        megatron = {"accounts_for_settings": True} if vouches else {}
+        mapping = {"version": 1, "include": "qwen2", "frameworks": {"megatron": megatron}}
+        (tmp_path / "mine.json").write_text(json.dumps(mapping))
+        flags = ["--to", "megatron", "--mapping", tmp_path / "mine.json", "--force"]
+        run("convert", models / "megatron-qwen2/hf", tmp_path / "start", *flags)
+        assert (tmp_path / "start/release/run_config.yaml").exists() == vouches
+
+
+def test_an_included_file_does_not_give_its_defaults_to_the_formulas_of_another(models, tmp_path):
+    case = models / "megatron-qwen3"
+    config = config_of(case / "hf")
+    del config["rms_norm_eps"]
+    checks = [{"refuse": "config.rms_norm_eps != None"}]
+    mapping = {"version": 1, "include": "qwen3", "frameworks": {"megatron": {"checks": checks}}}
+    (tmp_path / "mine.json").write_text(json.dumps(mapping))
+    base = write_model(tmp_path / "base", config)
+    run("inspect", case / "ckpt", "--model", base, "--mapping", tmp_path / "mine.json")
+
+
+def test_a_new_name_in_a_built_in_file_starts_with_an_underscore():
+    """Any other could be one that a user's file has for something else."""
+    public = """both expert ffn gate group half has_quick_geglu head heads hidden is_sparse is_tied k
+        kv_head kv_rank latent layer moe pair q q_head q_rank rope_factor rope_type router_score
+        shared trained_rope_type trained_with_yarn up v v_head vocab"""
+    names = set()
+    for path in (ROOT / "formats/mappings").glob("*.json"):
+        file = json.loads(re.sub(r"(?m)^ *//.*", "", path.read_text()))
+        for part in [file, *file["frameworks"].values()] if "frameworks" in file else []:
+            names |= {*part.get("sizes", []), *part.get("conditions", [])}
+    assert {name for name in names if not name.startswith("_")} == set(public.split())
 
 
 def test_the_docs_example_adds_a_family(models, tmp_path):
@@ -98,7 +152,7 @@ def test_formulas_reach_into_lists_and_conditions(tmp_path, formula, value):
     config = {"model_type": "mine", "n": 2, "inner": {"kinds": ["a", "b"]}}
     base = write_model(tmp_path / "base", config, {"x": torch.ones(2)})
     flags = ["--to", "torchtitan", "--mapping", tmp_path / "mine.json"]
-    assert f"{formula} is {value}," in refusal("convert", base, tmp_path / "out", *flags)
+    assert f" {value}, while" in refusal("convert", base, tmp_path / "out", *flags)
 
 
 @pytest.fixture

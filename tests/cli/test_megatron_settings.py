@@ -49,6 +49,8 @@ model:
   vocab_size: 64
   window_size: null
   yarn_beta_fast: null
+train:
+  train_iters: 100
 """
 
 
@@ -64,6 +66,9 @@ class Job:
         for name, text in files.items():
             (step / f"{name}.yaml").write_bytes(text.encode())
         return step
+
+    def change_config(self, **changes):
+        self.base = write_model(self.work / "base", config_of(self.base) | changes)
 
     def export(self, source, *flags):
         return ["convert", source, self.out, "--to", "hf", "--model", self.base, *flags]
@@ -101,7 +106,7 @@ def in_a_key_of_their_own(job, settings):
 
 
 def in_a_provider(job, settings):
-    return job.step(run_config=f"model: {json.dumps(settings)}")
+    return job.step(run_config=f"model: {json.dumps(settings)}\ntrain: null")
 
 
 def in_a_nested_config_that_overrides_the_flags(job, settings):
@@ -126,7 +131,7 @@ def beside_the_folder_of_weights(job, settings):
     ],
 )
 def test_settings_are_read_wherever_they_are_kept(job, save):
-    source = save(job, {"rotary_base": 123})
+    source = save(job, {"rotary_base": 123, "num_layers": 3})
     assert "args.rotary_base is 123" in refusal(*job.export(source))
     job.base = write_model(
         job.work / "base", config_of(job.base) | {"rope_parameters": {"rope_theta": 123}}
@@ -146,11 +151,12 @@ def test_a_run_config_of_megatron_bridge_draws_no_word(job, start, line_end):
 @pytest.mark.parametrize(
     "old, new, reason",
     [
-        ("functional.silu", "functional.gelu", "args.swiglu == False"),
+        ("functional.silu", "functional.gelu", "no such activation"),
         ("output_weights: false", "output_weights: true", "untie_embeddings"),
         ("num_query_groups: 2", "num_query_groups: 4", "is 4"),
         ("should_pad_vocab: false", "should_pad_vocab: true", "taken for padding"),
-        ("rope_scaling: false", "rope_scaling: true", 'is "llama3"'),
+        ("rope_scaling: false", "rope_scaling: true", 'means "llama3"'),
+        ("  window_size:", '  rotary_interleaved: "false"\n  window_size:', "without quotes"),
         ("  num_layers: 3", "  <<: {num_layers: 5}", "args.num_layers is 5"),
         ("  num_layers: 3", "  num_layers: [3", "run_config.yaml holds the job's settings"),
         ("*id001", "*id002", "has no anchor"),
@@ -160,6 +166,19 @@ def test_a_run_config_of_megatron_bridge_draws_no_word(job, start, line_end):
 def test_a_run_config_that_is_broken_or_of_another_model_is_refused(job, old, new, reason):
     assert reason in refusal(*job.export(job.step(run_config=RUN_CONFIG.replace(old, new))))
     assert not job.out.exists()
+
+
+@pytest.mark.parametrize("end", ["  num_layers", "  rotary_base", "train:"])
+def test_a_run_config_that_is_cut_short_does_not_show_the_settings(job, end):
+    step = job.step(run_config=RUN_CONFIG[: RUN_CONFIG.index(end)])
+    assert "cut short" in messages(report(*job.export(step)), "unverified")
+
+
+@pytest.mark.parametrize(
+    "old, new", [("1000000.0", "1_000_000"), ("1000000.0", "+1000000."), ("1.0e-06", "1.e-6")]
+)
+def test_numbers_are_read_as_pyyaml_reads_them(job, old, new):
+    assert report(*job.export(job.step(run_config=RUN_CONFIG.replace(old, new))))["warnings"] == []
 
 
 def test_aliases_cannot_fill_the_memory(job):
@@ -234,6 +253,128 @@ def test_a_setting_that_changes_the_logits_is_named(models, tmp_path, name, args
     assert reason in refusal(*job.export(job.step(args)))
 
 
+def rope(kind, **members):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 10000.0, **members}}
+
+
+DEEPSEEK, MIXTRAL = "deepseek-v3-te-keys", "mixtral-singleton"
+LATENT = {"multi_latent_attention": True, "position_embedding_type": "rope", "rope_type": "rope"}
+YARN = rope("yarn", factor=4.0, original_max_position_embeddings=64, truncate=False)
+LLAMA3 = rope(
+    "llama3",
+    factor=8.0,
+    low_freq_factor=1,
+    high_freq_factor=4,
+    original_max_position_embeddings=8192,
+)
+PRE_SOFTMAX = {"num_experts": 4, "moe_router_pre_softmax": True}
+TOP_1 = {"num_experts_per_tok": 1, "n_group": 1, "topk_group": 1}
+
+
+@pytest.mark.parametrize(
+    "name, changes, args, reason",
+    [
+        (DEEPSEEK, TOP_1, {"moe_router_topk": 1}, "norm_topk_prob is True"),
+        (DEEPSEEK, {"norm_topk_prob": False}, {"moe_router_topk": 2}, "norm_topk_prob is False"),
+        (
+            DEEPSEEK,
+            rope("linear", factor=4.0),
+            LATENT | {"rotary_seq_len_interpolation_factor": 4},
+            'rope_type is "linear"',
+        ),
+        (DEEPSEEK, LLAMA3, LATENT | {"use_rope_scaling": True}, 'rope_type is "llama3"'),
+        (DEEPSEEK, YARN, LATENT | {"rope_type": "yarn", "rotary_scaling_factor": 4}, "truncates"),
+        (MIXTRAL, {"norm_topk_prob": False}, PRE_SOFTMAX, "moe_router_pre_softmax is True"),
+        ("gpt-oss", {"norm_topk_prob": False}, PRE_SOFTMAX, "moe_router_pre_softmax is True"),
+        (
+            "qwen3",
+            LLAMA3,
+            {"use_rope_scaling": True, "rotary_seq_len_interpolation_factor": 8},
+            "interpolates positions on top",
+        ),
+        (
+            MIXTRAL,
+            {"sliding_window": 8},
+            {"num_layers": 2, "window_size": None, "seq_length": 32},
+            "set sliding_window to null",
+        ),
+    ],
+)
+def test_a_config_that_only_looks_like_the_jobs_is_refused(
+    models, tmp_path, name, changes, args, reason
+):
+    job = Job(models / f"megatron-{name}", tmp_path)
+    job.change_config(**changes)
+    assert reason in refusal(*job.export(job.step(args)))
+
+
+@pytest.mark.parametrize(
+    "name, changes, args, doubt",
+    [
+        (DEEPSEEK, {"rms_norm_eps": 1e-5}, {"layernorm_epsilon": 1e-5}, "latent norms"),
+        (MIXTRAL, {}, {"num_experts": 4, "moe_expert_capacity_factor": 1.0}, "drops the tokens"),
+        (MIXTRAL, {"sliding_window": 8}, {"num_layers": 2, "seq_length": 8}, "had no window"),
+        (MIXTRAL, {"sliding_window": 10**7}, {"num_layers": 2}, None),
+        (MIXTRAL, {"norm_topk_prob": False}, PRE_SOFTMAX | {"moe_router_pre_softmax": False}, None),
+        (DEEPSEEK, TOP_1 | {"norm_topk_prob": False}, {"moe_router_topk": 1}, None),
+        (DEEPSEEK, rope("default"), LATENT | {"rotary_seq_len_interpolation_factor": 4}, None),
+        (
+            "qwen3",
+            {},
+            {"position_embedding_type": "rope", "rotary_seq_len_interpolation_factor": 1},
+            None,
+        ),
+    ],
+)
+def test_a_difference_that_ordinary_jobs_have_is_at_most_a_warning(
+    models, tmp_path, name, changes, args, doubt
+):
+    job = Job(models / f"megatron-{name}", tmp_path)
+    job.change_config(**changes)
+    done = report(*job.export(job.step(args)))
+    assert doubt in messages(done, "unverified") if doubt else done["warnings"] == []
+    assert_same(weights(job.out), weights(models / f"megatron-{name}/hf"))
+
+
+@pytest.mark.parametrize(
+    "value",
+    ["https://me:hunter2@host/layers.json", '{"hf_token": "hunter2"}', ["HF_TOKEN=hunter2"]],
+)
+def test_a_secret_in_a_setting_is_masked(job, value):
+    said = refusal(*job.export(job.step({"heterogeneous_layers_config_path": value})))
+    assert "heterogeneous_layers_config_path is" in said and "hunter2" not in said
+
+
+@pytest.mark.parametrize("has_weights", [False, True])
+def test_a_vocabulary_that_is_shorter_than_the_configs_is_followed(job, has_weights):
+    tensors, config = weights(job.base), config_of(job.base)
+    tables = ["model.embed_tokens.weight", "lm_head.weight"]
+    longer = tensors | {key: torch.zeros(80, config["hidden_size"]) for key in tables}
+    job.base = write_model(
+        job.work / "base", config | {"vocab_size": 80}, longer if has_weights else None
+    )
+    done = report(*job.export(job.step(run_config=RUN_CONFIG)))
+    assert "vocab_size follows the job" in messages(done, "unverified")
+    assert config_of(job.out)["vocab_size"] == 64
+    stored = ["embedding.word_embeddings.weight", "output_layer.weight"]
+    assert_same(weights(job.out), tensors | {a: job.tensors[b] for a, b in zip(tables, stored)})
+
+
+def test_a_mapping_that_vouches_for_nothing_still_heeds_what_the_rows_mean(job):
+    (job.work / "own.json").write_text('{"version": 1, "include": ["head-norms", "dense"]}')
+    flags = ["--mapping", job.work / "own.json"]
+    step = job.step(
+        run_config=RUN_CONFIG.replace("model:\n", "model:\n  rotary_interleaved: true\n")
+    )
+    assert report(*job.export(step, *flags))["warnings"] == []
+    key = "model.layers.0.self_attn.q_norm.weight"
+    plain = weights(job.base)[key]
+    assert torch.equal(weights(job.out)[key], torch.cat([plain[0::2], plain[1::2]]))
+
+    (step / "run_config.yaml").write_text("model: {layernorm_zero_centered_gamma: true}")
+    assert "zero_centered" in losses(*job.export(step, *flags, "--force"))["unmapped-setting"]
+
+
 def test_settings_that_do_not_shape_the_model_draw_no_word(job):
     args = {"hidden_dropout": 0.3, "fp8": "hybrid", "lr": 0.1, "rotary_percent": 1}
     of_parts_that_it_lacks = {"moe_router_num_groups": 4, "mamba_state_dim": 7}
@@ -291,6 +432,7 @@ def test_an_import_spells_its_settings_as_megatron_bridge_does(models, tmp_path)
         '  _target_: "megatron.bridge.models.mla_provider.MLAModelProvider"',
         '    _target_: "torch.nn.functional.silu"',
         "  layernorm_epsilon: 1.0e-06",
+        "  attention_latent_norm_epsilon: 1.0e-06",
         "  moe_layer_freq: [0,1,1]",
         "  share_embeddings_and_output_weights: false",
     } <= set(lines)
@@ -305,3 +447,27 @@ def test_a_config_that_megatron_cannot_express_is_a_loss_of_an_import(job):
         "unmapped-setting", '"dynamic"', job.out, "convert", source, job.out, "--to", "megatron"
     )
     assert checkpoints.load(job.out / "release").keys() >= job.tensors.keys()
+
+
+@pytest.mark.parametrize(
+    "name, changes, reason",
+    [
+        (DEEPSEEK, TOP_1, "norm_topk_prob is True"),
+        (DEEPSEEK, rope("linear", factor=4.0), 'rope_type is "linear"'),
+        (DEEPSEEK, YARN, "truncates"),
+        (MIXTRAL, {"num_experts_per_tok": 1}, "moe_router_pre_softmax is True"),
+    ],
+)
+def test_an_import_names_what_megatron_would_compute_otherwise(
+    models, tmp_path, name, changes, reason
+):
+    base = models / f"megatron-{name}/hf"
+    source = write_model(tmp_path / "in", config_of(base) | changes, weights(base))
+    found = losses("convert", source, tmp_path / "start", "--to", "megatron")
+    assert reason in found["unmapped-setting"]
+
+
+def test_an_import_that_casts_says_so_in_its_settings(job):
+    run("convert", job.base, job.out, "--to", "megatron", "--dtype", "float16")
+    text = (job.out / "release/run_config.yaml").read_text()
+    assert '"torch.float16"' in text and "fp16: true" in text and "bf16: false" in text

@@ -176,16 +176,20 @@ def test_a_missing_file_is_damage_and_no_misfit(models, tmp_path):
         ("megatron-qwen3", {"intermediate_size": 7}, "linear_fc1.weight"),
         ("megatron-qwen3", {"rms_norm_eps": 1e-5}, "rms_norm_eps"),
         ("megatron-qwen3", {"vocab_size": 50}, "taken for padding"),
-        ("megatron-qwen3", {"vocab_size": 500}, "[500, 12]"),
+        ("megatron-qwen3", {"vocab_size": 512}, "[512, 12]"),
         ("megatron-qwen3", {"tie_word_embeddings": True}, "untie_embeddings"),
         ("megatron-qwen3", {"model_type": "other"}, "--mapping"),
-        ("megatron-qwen3", {"rope_scaling": {"type": "yarn", "factor": 4}}, 'rope_type is "yarn"'),
+        (
+            "megatron-qwen3",
+            {"rope_scaling": {"type": "yarn", "factor": 4}},
+            'scaling.type is "yarn"',
+        ),
         ("megatron-qwen3", {"hidden_act": "gelu"}, "trained with SiLU"),
         ("megatron-qwen3", {"attention_bias": True}, "no rules for those biases"),
         (
             "megatron-gpt-oss",
             {"rope_parameters": {"rope_type": "default"}},
-            'trained_rope_type is "yarn"',
+            'position_embedding_type is "yarn"',
         ),
         (
             "megatron-gpt-oss",
@@ -193,7 +197,6 @@ def test_a_missing_file_is_damage_and_no_misfit(models, tmp_path):
             "rotary_scaling_factor is 32",
         ),
         ("megatron-gpt-oss", {"sliding_window": 9}, "args.window_size"),
-        ("megatron-mixtral-singleton", {"norm_topk_prob": False}, "moe_router_pre_softmax"),
         (
             "megatron-deepseek-v3-te-keys",
             {"rope_scaling": {"type": "yarn", "factor": 40, "mscale": 0.7, "mscale_all_dim": 1}},
