@@ -19,14 +19,35 @@ bool counts_prediction_layers(const std::string& name) {
 /// Whether the setting leaves the model's outputs alone, or is one that every sound job may change.
 /// The Trainer, for one, takes the ids of special tokens from its tokenizer.
 bool is_bookkeeping(const std::string& name) {
-  return counts_prediction_layers(name) ||
-         matches_any(name, {"_*", "*_version", "use_cache", "dtype", "torch_dtype", "architectures",
-                            "auto_map", "transformers_weights", "quantization_config",
-                            "attn_implementation", "?os_token_id", "pad_token_id", "id2label",
-                            "label2id", "num_labels", "problem_type", "finetuning_task", "*dropout*",
-                            "*_pdrop", "*layerdrop", "drop_path_rate", "initializer_*", "*_loss_coef",
-                            "gradient_checkpointing", "pretraining_tp", "output_attentions",
-                            "output_hidden_states", "output_router_logits", "return_dict"});
+  return counts_prediction_layers(name) || matches_any(name, {"_*",
+                                                              "*_version",
+                                                              "use_cache",
+                                                              "dtype",
+                                                              "torch_dtype",
+                                                              "architectures",
+                                                              "auto_map",
+                                                              "transformers_weights",
+                                                              "quantization_config",
+                                                              "attn_implementation",
+                                                              "?os_token_id",
+                                                              "pad_token_id",
+                                                              "id2label",
+                                                              "label2id",
+                                                              "num_labels",
+                                                              "problem_type",
+                                                              "finetuning_task",
+                                                              "*dropout*",
+                                                              "*_pdrop",
+                                                              "*layerdrop",
+                                                              "drop_path_rate",
+                                                              "initializer_*",
+                                                              "*_loss_coef",
+                                                              "gradient_checkpointing",
+                                                              "pretraining_tp",
+                                                              "output_attentions",
+                                                              "output_hidden_states",
+                                                              "output_router_logits",
+                                                              "return_dict"});
 }
 
 /// transformers fills these in from other settings where they are null.
@@ -75,13 +96,8 @@ void flatten_settings(const Json& config, const std::string& prefix, FlatSetting
 FlatSettings settings_in(const Json& config) {
   FlatSettings settings;
   flatten_settings(with_rope_parameters(config), "", settings);
+  if (is_marked_untied(config)) settings["tie_word_embeddings"] = false;
   return settings;
-}
-
-/// transformers leaves the labels out if there are two, and they have no names.
-size_t count_labels(const Json& config) {
-  const Json labels = config.value("id2label", Json());
-  return labels.is_object() ? labels.size() : 2;
 }
 
 bool have_other_heads(const Json& own, const Json& of_base) {
@@ -92,6 +108,31 @@ bool have_other_heads(const Json& own, const Json& of_base) {
 }
 
 }  // namespace
+
+bool is_marked_untied(const Json& config) {
+  return config.value("scale_decoder_outputs", Json()) == false;
+}
+
+int64_t count_labels(const Json& config) {
+  const Json names = config.value("id2label", Json());
+  if (names.is_object()) return std::ssize(names);
+  // transformers leaves the labels out if there are two, and they have no names.
+  const Json count = config.value("num_labels", Json());
+  return count.is_number_integer() ? count.get<int64_t>() : 2;
+}
+
+void number_labels(Json& config, int64_t count) {
+  for (const char* stale : {"num_labels", "problem_type"}) config.erase(stale);
+  Json names = Json::object();
+  Json numbers = Json::object();
+  for (int64_t label = 0; label < count; ++label) {
+    const std::string name = fmt::format("LABEL_{}", label);
+    append_member(names, std::to_string(label), name);
+    append_member(numbers, name, label);
+  }
+  config["id2label"] = std::move(names);
+  config["label2id"] = std::move(numbers);
+}
 
 bool describes_a_model(const DataFile& config) {
   if (config.name != kModelConfig || is_diffusers_config(config.content.get())) return true;

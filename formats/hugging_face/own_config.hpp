@@ -9,6 +9,14 @@
 
 namespace shardkit::hugging_face {
 
+/// For some models transformers 5 always writes a tie, and marks the untied ones in another way.
+[[nodiscard]] bool is_marked_untied(const Json& config);
+
+[[nodiscard]] int64_t count_labels(const Json& config);
+
+/// Gives the config that many labels, under the names that transformers gives unnamed ones.
+void number_labels(Json& config, int64_t count);
+
 /// Implements Models::describes_a_model(), which states the contract.
 [[nodiscard]] bool describes_a_model(const DataFile& config);
 

@@ -101,8 +101,9 @@ void warn_of_missing_config(const WriteJob& job, const std::string& config) {
   job.warnings.add(make_finding(
       Code::no_config,
       {.message = fmt::format(
-           "the source has no {}, so name the model with --model, or add its own to the output",
-           config)}));
+           "the source has no {}, so {}name the model with --model, or add its own to the output",
+           config,
+           job.state_dict().origin().is_single_file ? "export a folder that has one, " : "")}));
   job.warnings.warn_of_keys(
       Code::optimizer_in_export,
       "optimizer state is written among the weights; leave it out with --exclude",

@@ -3,17 +3,21 @@
 //   class, bare  The class with the type's usual head, and the one with none.
 //   body         The attribute in which the first holds the second.
 //   tensors      The tree of the first's modules. A list is a tensor that every config gives, with
-//                the members that state its dims, and null is any other tensor. True is a module
-//                that only some settings add, and a number stands for the row of that name.
-//   heads        For each other class that holds the body, its tree without that.
+//                the members that state its dims. Any other tensor is null, or "num_labels" if it
+//                has a row for each label. True is a module that only some settings add, and a
+//                number stands for the row of that name.
+//   heads        For each other class that holds the body, its tree, with only the modules that it
+//                adds to the body.
 //   parts        For a submodel, the member that gives its model_type, and the type in the tree.
 //   layers, rows For a list of layers or a tensor, the config's member that gives its length.
 //   ties         Ties, grouped by the configs under which they hold; see add_ties().
+//   ignored      Regular expressions for the keys that from_pretrained passes over in silence.
 //   defaults     Settings, of which some have other names under `aliases`.
 #include "formats/models/architecture.hpp"
 
 #include <algorithm>
 
+#include "formats/models/saved_names/regex.hpp"
 #include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
 #include "lib/format/frameworks.hpp"
@@ -21,10 +25,15 @@
 namespace shardkit::models {
 namespace {
 
+constexpr const char* kLabelCount = "num_labels";
+
+std::string_view architecture_table() {
+  return std::ranges::find(built_in_transformers_data(), "architectures", &BuiltInFile::name)->text;
+}
+
 /// Each row of the table has one line, so only the wanted one is parsed. Null if there is none.
 Json architecture_row(const std::string& name) {
-  const std::string_view table =
-      std::ranges::find(built_in_transformers_data(), "architectures", &BuiltInFile::name)->text;
+  const std::string_view table = architecture_table();
   const std::string start = "\n" + dump_json(name) + ":";
   const size_t at = table.find(start);
   if (at == table.npos) return {};
@@ -116,6 +125,22 @@ Json with_defaults(const Json& config) {
   return whole;
 }
 
+std::vector<std::string> classes_with_heads(const Json& config) {
+  const Json row = row_for_config(config);
+  if (row.is_null()) return {};
+  std::vector<std::string> names;
+  if (row.contains("class")) names.push_back(row["class"]);
+  const Json heads = row.value("heads", Json::object());
+  for (const auto& head : heads.items()) names.push_back(head.key());
+  const std::string_view table = architecture_table();
+  const std::string start = "\n\"" + model_type_of(config) + "/";
+  for (size_t at = table.find(start); at != table.npos; at = table.find(start, at)) {
+    at += start.size();
+    names.emplace_back(table.substr(at, table.find('"', at) - at));
+  }
+  return names;
+}
+
 std::optional<Architecture> Architecture::of(const Json& config) {
   Json row = architecture_row(model_type_of(config) + "/" + class_named_by(config));
   if (row.is_null()) row = row_for_config(config);
@@ -124,7 +149,8 @@ std::optional<Architecture> Architecture::of(const Json& config) {
 }
 
 Architecture::Architecture(const Json& row, const Json& config)
-    : body_prefix_(row.value("body", "")) {
+    : body_prefix_(row.value("body", "")),
+      ignored_(row.value("ignored", std::vector<std::string>())) {
   const std::string named = class_named_by(config);
   const std::string with_head = row.value("class", "");
   const std::string bare = row.value("bare", "");
@@ -141,8 +167,9 @@ Architecture::Architecture(const Json& row, const Json& config)
   }
   Json tree = module_tree(row["tensors"]);
   if (!other_head.is_null()) {
-    Json body = tree[body_prefix_];
+    Json body = module_tree(tree[body_prefix_]);
     tree = module_tree(other_head);
+    if (tree.contains(body_prefix_)) body.update(module_tree(tree[body_prefix_]));
     tree[body_prefix_] = std::move(body);
   }
   add_tensors(tree, "", config);
@@ -171,7 +198,9 @@ std::optional<std::string> Architecture::own_name(const std::string& name) const
 void Architecture::add_tensors(const Json& node, const std::string& name, const Json& config) {
   if (node.is_number()) return add_tensors(module_tree(node), name, config);
   if (const std::optional<std::string> own = own_name(name)) {
-    (node.is_null() || node.is_array() ? tensors_ : modules_).insert(*own);
+    (node.is_object() || node.is_boolean() ? modules_ : tensors_).insert(*own);
+    if ((node.is_array() && !node.empty() ? node[0] : node) == kLabelCount)
+      label_rows_.insert(*own);
     if (node.is_array() && !is_in_unknown_part(*own)) {
       std::vector<StatedSize>& dims = certain_tensors_[*own];
       for (const Json& member : node) dims.push_back(size_stated_by(config, member));
@@ -235,6 +264,12 @@ std::optional<std::string> Architecture::loaded_as(std::string_view key) const {
   std::string longer = prefix + std::string(key);
   if (has_tensor(longer)) return longer;
   return std::nullopt;
+}
+
+bool Architecture::ignores(std::string_view name) const {
+  return !has_tensor(name) && std::ranges::any_of(ignored_, [&](const std::string& pattern) {
+    return saved_names::Regex(pattern).search(name).has_value();
+  });
 }
 
 bool Architecture::lacks_module(std::string_view name) const {

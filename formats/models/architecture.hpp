@@ -14,6 +14,9 @@ namespace shardkit::models {
 /// The config, with transformers' default for each setting that it leaves out and that we know.
 [[nodiscard]] Json with_defaults(const Json& config);
 
+/// The classes of the config's model_type, but for its bare body.
+[[nodiscard]] std::vector<std::string> classes_with_heads(const Json& config);
+
 /// The name with `#` for each step that is a number.
 [[nodiscard]] std::string with_numbers_blanked(std::string_view name);
 
@@ -39,6 +42,10 @@ class Architecture {
   /// Whether the class is known to have a tensor of this name, with any numbers. Some settings add
   /// further tensors, so a false answer proves nothing by itself.
   [[nodiscard]] bool has_tensor(std::string_view name) const;
+  /// The number of those names.
+  [[nodiscard]] int64_t tensor_count() const { return std::ssize(tensors_); }
+  /// Whether the class says that files may have this tensor, which it does not load.
+  [[nodiscard]] bool ignores(std::string_view name) const;
   /// Whether the class is known to have no module of this dotted name, so that it never loads what
   /// lies beneath. It is false for a class whose head we do not know.
   [[nodiscard]] bool lacks_module(std::string_view name) const;
@@ -59,6 +66,8 @@ class Architecture {
   [[nodiscard]] const StatedSizes& layer_counts() const { return layer_counts_; }
   /// The rows of each tensor that has one for each token.
   [[nodiscard]] const StatedSizes& vocabulary_rows() const { return vocabulary_rows_; }
+  /// The tensors that have a row for each label.
+  [[nodiscard]] const std::set<std::string>& label_rows() const { return label_rows_; }
   /// The tensors that the class has under every config, with `#` for the number of a layer. It
   /// has none that can be tied.
   [[nodiscard]] const StatedShapes& certain_tensors() const { return certain_tensors_; }
@@ -79,6 +88,7 @@ class Architecture {
   [[nodiscard]] StatedSizes stated_sizes(const Json& members, const Json& config) const;
 
   std::string body_prefix_;
+  std::vector<std::string> ignored_;
   bool is_bare_ = false;
   bool knows_class_ = false;
   bool holds_body_ = false;
@@ -94,6 +104,7 @@ class Architecture {
   StatedShapes certain_tensors_;
   StatedSizes layer_counts_;
   StatedSizes vocabulary_rows_;
+  std::set<std::string> label_rows_;
 };
 
 }  // namespace shardkit::models

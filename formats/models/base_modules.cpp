@@ -80,6 +80,7 @@ bool BaseModules::may_fill(const std::string& name) const {
   const std::string module = name.substr(0, end);
   const std::string outer = name.substr(0, start);
   if (is_of_mtp(module, config_)) return !is_of_mtp(outer, config_);
+  if (architecture_ && architecture_->ignores(name)) return true;
   const auto is_index = [](const std::string& step) { return !step.empty() && is_digit(step[0]); };
   if (names_a_tower(outer) || std::ranges::any_of(split(module, '.'), is_index)) return false;
   if (names_a_tower(module) && has_towers(config_)) return true;

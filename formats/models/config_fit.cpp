@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "formats/hugging_face/own_config.hpp"
 #include "formats/models/certain_tensors.hpp"
 #include "formats/models/conversion.hpp"
 #include "formats/models/loaded_tensors.hpp"
@@ -55,6 +56,7 @@ class FitJudge {
     if (!has_fault_) check_layer_counts();
     if (!has_fault_) check_for_absent_lists();
     if (!has_fault_ && !is_quantized_) check_vocabulary();
+    if (!has_fault_ && !is_quantized_) check_labels();
     const bool are_layers_alike =
         !has_section(config_, "per_layer_config") && !has_section(config_, "pruned_heads");
     if (!has_fault_ && !is_quantized_ && are_layers_alike) check_each_tensor();
@@ -173,8 +175,8 @@ class FitJudge {
       }
       // Serving only the language model is a use too, so this is no damage.
       warn(lack +
-           ". If the job never had that part, `shardkit convert --to hf --model BASE` takes it "
-           "from the base");
+           ". If the job never had that part, name its class under \"architectures\"; for a tower, "
+           "`shardkit convert --to hf --model BASE` takes the base's");
     }
   }
 
@@ -186,7 +188,9 @@ class FitJudge {
           continue;
         fault(fmt::format(
             "there is no {}, and the config does not tie it, so from_pretrained would leave it "
-            "random. If the job tied it to the embedding, set tie_word_embeddings",
+            "random. If the job tied it to the embedding, set tie_word_embeddings; if it had no "
+            "head, "
+            "name its class under \"architectures\"",
             name));
       } else if (tensor->second[0] != rows.size && is_judged(name)) {
         return fault(fmt::format(
@@ -196,6 +200,21 @@ class FitJudge {
                 ? "Tokens or padding were added; set that member to the number of rows"
                 : "It is one rank's share, or the config is of another model"));
       }
+    }
+  }
+
+  void check_labels() {
+    const int64_t labels = hugging_face::count_labels(config_);
+    for (const std::string& name : architecture_.label_rows()) {
+      const auto tensor = loaded_.known.find(name);
+      if (tensor == loaded_.known.end() || tensor->second.empty() || tensor->second[0] == labels ||
+          !is_judged(name)) {
+        continue;
+      }
+      return fault(fmt::format(
+          "{} has {}, and the config has {}, so from_pretrained refuses it. Give id2label the "
+          "job's labels",
+          name, count_of(tensor->second[0], "row"), count_of(labels, "label")));
     }
   }
 

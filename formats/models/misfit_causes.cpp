@@ -31,7 +31,9 @@ std::string cause_of_missing(const Fit& fit, const std::string& config_path) {
            "--rename or --mapping";
   }
   if (std::ranges::none_of(fit.missing, is_in_layer)) {
-    return "if the job's model has another head, give the config that it trained with to --model" +
+    return "if the job's model has another head or none, give --model a config that names its "
+           "class "
+           "under \"architectures\"" +
            (config_path.empty() ? ""
                                 : fmt::format("; if it never had these, --model {} leaves them out",
                                               printable(config_path)));

@@ -52,7 +52,7 @@ ModelChoice with_own_config(BaseModel base, BaseModel own, const ModelRequest& r
   if (!is_same_type && !is_inner && !is_outer) {
     throw_cannot_run(
         "{} has the model_type {}, and the base's is {}; name the model that the job started from, "
-        "or override the step's config with --model {}",
+        "leave out --model, or override the step's config with --model {}",
         printable(own.config_path), quote(model_type_of(own.config)),
         quote(model_type_of(base.config)), printable(base.config_path));
   }

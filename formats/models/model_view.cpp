@@ -7,6 +7,7 @@
 #include "formats/models/adapter.hpp"
 #include "formats/models/architecture.hpp"
 #include "formats/models/dequantize.hpp"
+#include "formats/models/job_head.hpp"
 #include "formats/models/megatron.hpp"
 #include "formats/models/model_choice.hpp"
 #include "formats/models/viewer.hpp"
@@ -58,8 +59,7 @@ StateDict view_as_chosen(const StateDict& selected, ModelChoice choice, bool kee
   const auto base = std::make_shared<BaseModel>(std::move(choice.model));
   auto extras = std::make_shared<ViewExtras>();
   extras->base = base;
-  if (!keeps_quantized) extras->mapping = find_mapping(*base, request.options.mapping);
-  if (!extras->mapping && !base->weights && model_type_of(base->config).empty()) {
+  if (request.options.mapping.empty() && !base->weights && model_type_of(base->config).empty()) {
     throw_cannot_run("{} is no model's config: it has no model_type", printable(base->config_path));
   }
 
@@ -68,7 +68,19 @@ StateDict view_as_chosen(const StateDict& selected, ModelChoice choice, bool kee
     *base = *untied;
   }
   base->has_merged_adapter = plain.has_value();
-  if (choice.has_other_tensors) base->weights.reset();
+  std::optional<OtherHead> head;
+  if (request.options.mapping.empty())
+    head = find_other_head(plain ? *plain : selected, selected, *base);
+  if (head) {
+    base->config = std::move(head->config);
+    accounts.report(make_finding(Code::unverified, {.message = std::move(head->message)}));
+    extras->names_no_class = head->is_one_of_several;
+  }
+  if (head || choice.has_other_tensors) {
+    base->weights.reset();
+    if (plain) plain = without_heads_of_base(*plain, selected, base->config);
+  }
+  if (!keeps_quantized) extras->mapping = find_mapping(*base, request.options.mapping);
   if (!plain && !keeps_quantized) {
     const bool tells_blocks = base->config.contains(kQuantizationConfig);
     plain = dequantize(selected, tells_blocks ? base->config : base->config_of_weights,

@@ -16,6 +16,8 @@ namespace shardkit::models {
 struct ViewExtras final : hugging_face::ModelExtras {
   /// Null if the model belongs to no known family.
   std::shared_ptr<const Mapping> mapping;
+  /// The class in the config only stands for several that the weights fit alike.
+  bool names_no_class = false;
 };
 
 /// Implements Models::view(), which states the contract.

@@ -31,6 +31,11 @@ std::string first_step_of(const std::string& name) { return name.substr(0, name.
 std::vector<Branch> branches_of(const std::optional<Architecture>& architecture) {
   if (!architecture || architecture->body_prefix().empty()) return {{}};
   const std::string body = architecture->body_prefix() + ".";
+  // Where a type has no usual head, and the config names no class, the job's head may be any.
+  if (architecture->is_bare()) {
+    if (architecture->knows_class()) return {{}};
+    return {{body, ""}, {}};
+  }
   const std::string text = body + "language_model.";
   return {{}, {"", body}, {body, text}, {"", text}};
 }
@@ -138,10 +143,11 @@ FoundModel find_unlisted_model(std::span<const Weight> weights, const Json& conf
   std::vector<NamedTensor> known;
   Branch best;
   for (const Branch& branch : branches_of(architecture)) {
-    std::vector<NamedTensor> tensors =
-        tensors_with_known_names(weights, [&](std::string_view name) {
-          return architecture->has_tensor(branch.name_in_model(name));
-        });
+    const auto is_known = [&](std::string_view name) {
+      const std::string in_model = branch.name_in_model(name);
+      return architecture->has_tensor(in_model) && branch.name_in_job(in_model) == name;
+    };
+    std::vector<NamedTensor> tensors = as_tensors(weights_with_known_names(weights, is_known));
     if (tensors.size() <= known.size()) continue;
     for (NamedTensor& tensor : tensors) tensor.names[0] = branch.name_in_model(tensor.names[0]);
     known = std::move(tensors);
@@ -149,14 +155,21 @@ FoundModel find_unlisted_model(std::span<const Weight> weights, const Json& conf
   }
   const std::vector<NamedTensor> saved = tensors_that_load(largest, config, *architecture);
   // A few names, such as that of a head, say nothing about a model under other names.
-  if (2 * std::max(known.size(), saved.size()) <= largest.size()) {
-    return find_branch(weights, largest, {});
+  constexpr size_t kTellingNames = 16;
+  const size_t most = std::max(known.size(), saved.size());
+  if (2 * most <= largest.size() && most < kTellingNames) return find_branch(weights, largest, {});
+  const bool is_saved =
+      saved.size() == known.size() ? likely == ModelForm::saved : saved.size() > known.size();
+  FoundModel found = is_saved ? find_branch(weights, saved, {}) : find_branch(weights, known, best);
+  if (is_saved) found.form = ModelForm::saved;
+  // What lies beside the model would be written under a name that no class loads.
+  std::set<const Entry*> beside;
+  for (const Weight& weight : weights) {
+    if (!weight.name.starts_with(found.fit.prefix)) beside.insert(weight.entry);
   }
-  if (saved.size() == known.size() ? likely == ModelForm::in_memory : saved.size() < known.size()) {
-    return find_branch(weights, known, best);
-  }
-  FoundModel found = find_branch(weights, saved, {});
-  found.form = ModelForm::saved;
+  std::erase_if(found.weights, [&](const Weight& weight) {
+    return beside.contains(weight.entry) && !architecture->has_tensor(weight.name);
+  });
   return found;
 }
 

@@ -40,8 +40,12 @@ class WeightPlacer {
     }
     sort_the_absent();
     sort_the_unlisted();
+    const bool would_config_help =
+        target_.base_weights && std::ranges::none_of(fit_.missing, [&](const std::string& name) {
+          return is_outside_layers_of_class(name);
+        });
     require_exact_fit(fit_, subject, accounts_,
-                      cause_of_missing(fit_, target_.base_weights ? target_.base.config_path : ""));
+                      cause_of_missing(fit_, would_config_help ? target_.base.config_path : ""));
 
     StateDictBuilder builder = start_mapped_state_dict(model_, nullptr);
     transfer(model_, wanted_.from_job(), fit_, Direction::to_hf, accounts_, runtime_, builder);
@@ -98,12 +102,21 @@ class WeightPlacer {
     }
   }
 
+  /// Whether the class has the tensor, and not in a numbered layer.
+  [[nodiscard]] bool is_outside_layers_of_class(const std::string& name) const {
+    return target_.architecture && target_.architecture->has_tensor(name) &&
+           with_numbers_blanked(name) == name;
+  }
+
   /// Whether the config gives a place to a tensor that the list of wanted ones does not have.
   [[nodiscard]] bool has_place(const std::string& name) const {
     // A tied weight that is still here has proved to be a weight of its own.
     if (ties_.original_of(name) || is_of_mtp(name, target_.config)) return true;
-    // The job may have untied the head.
-    if (target_.base_weights) return base_ties_.original_of(name).has_value();
+    if (target_.base_weights) {
+      // The job may have untied the head. And a base may leave out what its class makes for itself,
+      // or needs only for training.
+      return is_outside_layers_of_class(name) || base_ties_.original_of(name).has_value();
+    }
     // A family's rules may lack the biases that a switch of the config adds.
     if (!name.ends_with(".bias") || !wanted_.has(name.substr(0, name.rfind('.')) + ".weight")) {
       return false;
@@ -117,8 +130,8 @@ class WeightPlacer {
   /// A family's ties are all known. Vectors that were never trained are equal without any tie.
   [[nodiscard]] bool is_copy_of_a_weight(const Entry& entry) const {
     const std::optional<Architecture>& architecture = target_.architecture;
-    const bool may_be_tied =
-        entry.shape.size() > 1 || !architecture || architecture->has_tensor(entry.key);
+    const bool may_be_tied = entry.shape.size() > 1 || !architecture ||
+                             !architecture->holds_body() || architecture->has_tensor(entry.key);
     if (!target_.of_family.empty() || !may_be_tied) return false;
     return std::ranges::any_of(fit_.found, [&](const std::vector<const Entry*>& found) {
       return !found.empty() && have_same_bits(model_, *found[0], entry, runtime_);

@@ -2,20 +2,13 @@
 
 #include <algorithm>
 
+#include "formats/hugging_face/own_config.hpp"
 #include "formats/models/expression.hpp"
 #include "formats/models/transfer.hpp"
 #include "formats/models/value_checks.hpp"
 #include "lib/base/text.hpp"
 
 namespace shardkit::models {
-namespace {
-
-/// For some models transformers 5 always writes a tie, and marks the untied ones in this way.
-bool is_marked_untied(const Json& config) {
-  return config.value("scale_decoder_outputs", Json()) == false;
-}
-
-}  // namespace
 
 std::optional<std::string> Ties::original_of(const std::string& name) const {
   if (architecture_) return architecture_->tied_to(name);
@@ -58,7 +51,8 @@ StateDict Ties::without_copies(const StateDict& model,
       accounts.leave_out(*copy, kTiedCopies);
     } else if (named == kept.end() && is_wanted(original)) {
       kept.push_back({original, copy});
-    } else if ((named == kept.end() && are_of_another_class()) || is_marked_untied(config_)) {
+    } else if ((named == kept.end() && are_of_another_class()) ||
+               hugging_face::is_marked_untied(config_)) {
       kept.push_back({copy->key, copy});
     } else {
       require_undamaged(model, alike, runtime);

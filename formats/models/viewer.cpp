@@ -67,6 +67,7 @@ class ModelViewer {
       : source_(source),
         mapping_(extras.mapping),
         base_(*extras.base),
+        names_no_class_(extras.names_no_class),
         settings_(std::move(settings)),
         target_{.base = base_,
                 .config = base_.config,
@@ -170,6 +171,7 @@ class ModelViewer {
           loaded, tensors_with_token_rows(loaded, *target_.architecture), *old_size);
     }
     if (!size) return;
+    require_no_bias_for(model, *old_size);
     list_wanted(with_shapes_of(model, target_.wanted));
     target_.replaced_vocabulary_size = old_size;
     if (vocabulary_size_of(target_.config) == size) return;
@@ -197,7 +199,7 @@ class ModelViewer {
   /// With no list of the model's tensors, the job's own are taken for them.
   void list_the_jobs_own(const StateDict& model) {
     std::vector<Weight> weights = weights_of(model);
-    if (!target_.architecture) {
+    if (!target_.architecture || !target_.architecture->holds_body()) {
       warn(fmt::format(
           "the checkpoint's names and shapes are taken as they are, since {} is of no known "
           "architecture, and comes without a whole set of weights",
@@ -252,6 +254,7 @@ class ModelViewer {
     auto extras = std::make_shared<ViewExtras>();
     auto base = std::make_shared<BaseModel>(base_);
     base->config = target_.config;
+    if (names_no_class_) base->config.erase("architectures");
     extras->base = std::move(base);
     extras->mapping = mapping_;
     StateDictBuilder builder = start_mapped_state_dict(model, std::move(extras));
@@ -277,6 +280,7 @@ class ModelViewer {
   const StateDict& source_;
   std::shared_ptr<const Mapping> mapping_;
   const BaseModel& base_;
+  bool names_no_class_;
   ModelSettings settings_;
   TargetModel target_;
   Accounts& accounts_;

@@ -1,15 +1,23 @@
 #include "formats/models/vocabulary.hpp"
 
+#include <array>
+
+#include "lib/base/name.hpp"
+#include "lib/base/text.hpp"
+
 namespace shardkit::models {
 namespace {
 
 constexpr const char* kVocabularySize = "vocab_size";
+/// The members in which a config may keep that of its language model.
+constexpr std::array kTextParts = {"text_config", "decoder"};
 
 }  // namespace
 
 std::optional<int64_t> vocabulary_size_of(const Json& config) {
-  if (config.contains("text_config")) {
-    if (const std::optional<int64_t> size = vocabulary_size_of(config["text_config"])) return size;
+  for (const char* part : kTextParts) {
+    if (!config.contains(part)) continue;
+    if (const std::optional<int64_t> size = vocabulary_size_of(config[part])) return size;
   }
   if (!config.contains(kVocabularySize) || !config[kVocabularySize].is_number_integer()) {
     return std::nullopt;
@@ -19,8 +27,9 @@ std::optional<int64_t> vocabulary_size_of(const Json& config) {
 
 void set_vocabulary_size(Json& config, int64_t size) {
   const std::optional<int64_t> old_size = vocabulary_size_of(config);
-  if (config.contains("text_config") && vocabulary_size_of(config["text_config"])) {
-    config["text_config"][kVocabularySize] = size;
+  for (const char* part : kTextParts) {
+    if (config.contains(part) && vocabulary_size_of(config[part]))
+      config[part][kVocabularySize] = size;
   }
   if (old_size && config.value(kVocabularySize, Json()) == *old_size) {
     config[kVocabularySize] = size;
@@ -46,6 +55,21 @@ std::optional<int64_t> find_new_vocabulary_size(const StateDict& model,
   }
   // A half or a quarter of the rows is what one tensor-parallel rank has.
   return size && old_size % *size == 0 ? std::nullopt : size;
+}
+
+void require_no_bias_for(const StateDict& model, int64_t old_size) {
+  std::vector<std::string> biases;
+  for (const Entry& entry : model.entries()) {
+    if (!entry.key.ends_with("bias") || volume(entry.shape) != old_size) continue;
+    // The number is then also a width of the layers, and shows nothing.
+    if (!Name(entry.key).numbers().empty()) return;
+    biases.push_back(entry.key);
+  }
+  if (biases.empty()) return;
+  throw_cannot_run(
+      "the job has another number of tokens, but {} still has a value for each of the base's {}; "
+      "give --model a base that was saved after resize_token_embeddings",
+      quote(biases[0]), old_size);
 }
 
 std::vector<NamedTensor> tensors_with_token_rows(const StateDict& model,

@@ -21,6 +21,10 @@ void set_vocabulary_size(Json& config, int64_t size);
                                                               std::span<const NamedTensor> tensors,
                                                               int64_t old_size);
 
+/// Throws Error if a head's bias has kept the old size, as it does when an adapter brings only the
+/// grown embedding.
+void require_no_bias_for(const StateDict& model, int64_t old_size);
+
 /// The tensors of `model` that have a row for each token, as they are under the config.
 [[nodiscard]] std::vector<NamedTensor> tensors_with_token_rows(const StateDict& model,
                                                                const Architecture& architecture);

@@ -68,7 +68,8 @@ std::vector<Weight> extras_among(std::span<const Weight* const> others, const st
     if (is_in_copy || !weight.name.starts_with(container)) return false;
     if (!container.empty()) return true;
     const bool is_counter = weight.entry->shape.empty();
-    return !is_counter && dict_of(*weight.entry).value_or("").empty();
+    const std::string own_dict = dict_of(*weight.entry).value_or("");
+    return !is_counter && (own_dict.empty() || own_dict == dict);
   };
   std::vector<Weight> extras;
   for (const Weight* weight : others) {
@@ -211,8 +212,11 @@ Fit fit_weights(std::span<const Weight> weights, std::span<const NamedTensor> wa
   const auto own_count = std::ranges::count_if(copies, names_primary_copy);
   if (copies.size() > 1 && own_count != 1) fit.ambiguous_prefixes = copies;
   std::stable_partition(copies.begin(), copies.end(), names_primary_copy);
-  const std::string prefix = copies.empty() ? "" : copies[0];
-  if (!copies.empty()) copies.erase(copies.begin());
+  if (!copies.empty()) {
+    fit.prefix = copies[0];
+    copies.erase(copies.begin());
+  }
+  const std::string& prefix = fit.prefix;
 
   std::vector<const Weight*> others;
   const Entry* first = nullptr;
@@ -237,16 +241,16 @@ Fit fit_weights(std::span<const Weight> weights, std::span<const NamedTensor> wa
   return fit;
 }
 
-std::vector<NamedTensor> tensors_with_known_names(
+std::vector<Weight> weights_with_known_names(
     std::span<const Weight> weights, const std::function<bool(std::string_view)>& is_known) {
   const std::vector<std::string> prefixes = best_prefixes(weights, is_known);
-  std::vector<NamedTensor> tensors;
+  std::vector<Weight> known;
   for (const Weight& weight : weights) {
     if (prefixes.empty() || !weight.name.starts_with(prefixes[0])) continue;
     std::string name = weight.name.substr(prefixes[0].size());
-    if (is_known(name)) tensors.push_back({{std::move(name)}, weight.entry->shape});
+    if (is_known(name)) known.push_back({std::move(name), weight.entry});
   }
-  return tensors;
+  return known;
 }
 
 std::vector<NamedTensor> as_tensors(std::span<const Weight> weights) {
@@ -269,6 +273,12 @@ std::vector<NamedTensor> tensors_of_largest_dict(std::span<const Weight> weights
   std::vector<const Weight*> inside;
   for (const Weight& weight : weights) {
     if (dict_of(*weight.entry).value_or("") == prefix) inside.push_back(&weight);
+  }
+  // A module of the model may be called as a copy is, but it is only a small part of the model.
+  const auto is_of_copy = [](const Weight* one) { return !names_primary_copy(one->name); };
+  const auto in_copies = std::ranges::count_if(inside, is_of_copy);
+  if (3 * in_copies > std::ssize(inside) && in_copies < std::ssize(inside)) {
+    std::erase_if(inside, is_of_copy);
   }
   // DistributedDataParallel puts this before every key.
   const std::string wrapped = prefix + "module.";

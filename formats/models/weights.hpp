@@ -34,6 +34,8 @@ struct Weight {
 
 /// How the weights of a state dict fit the tensors that a model wants.
 struct Fit {
+  /// What the keys have before the wanted names.
+  std::string prefix;
   /// For each wanted tensor, the entries under its names.
   std::vector<std::vector<const Entry*>> found;
   /// The names of the wanted tensors that were not found.
@@ -54,13 +56,14 @@ struct Fit {
 /// Looks for `wanted` among `weights`, under the prefix that has the most of them.
 [[nodiscard]] Fit fit_weights(std::span<const Weight> weights, std::span<const NamedTensor> wanted);
 
-/// The weights that have known names under the prefix that has the most of those.
-[[nodiscard]] std::vector<NamedTensor> tensors_with_known_names(
+/// The weights that have known names under the prefix that has the most of those, without it.
+[[nodiscard]] std::vector<Weight> weights_with_known_names(
     std::span<const Weight> weights, const std::function<bool(std::string_view)>& is_known);
 
 [[nodiscard]] std::vector<NamedTensor> as_tensors(std::span<const Weight> weights);
 
 /// For a model that has no mapping: the tensors of the largest dict, under their keys in that dict.
+/// A copy of the model in the same dict is left out.
 [[nodiscard]] std::vector<NamedTensor> tensors_of_largest_dict(std::span<const Weight> weights);
 
 /// Implements Models::guess_family(), which states the contract.

@@ -173,14 +173,16 @@ constexpr std::array kCodeRows = {
          "--exclude"),
     loss(Code::unused_flag, "unused-flag", "`shardkit inspect` lists the keys"),
     loss(Code::unplaced, "unplaced", "--exclude leaves out the keys that the model does without"),
-    loss(Code::unmerged_adapter, "unmerged-adapter", "merge the adapter into its base with --model"),
+    loss(Code::unmerged_adapter, "unmerged-adapter",
+         "merge the adapter into its base with --model"),
     loss(Code::lacks_keys, "lacks-keys",
          "if one is a tied weight or a master weight, add it with --copy"),
     loss(Code::guessed_groups, "guessed-groups", "`convert --to dcp` needs no such names"),
     loss(Code::outside_link, "outside-link", "put a copy in the link's place, or remove the link"),
     loss(Code::unmapped_setting, "unmapped-setting",
          "if the model has such a setting, compare the two in a check of your own --mapping"),
-    note(Code::unknown_setting, "unknown-setting", Level::opening),
+    note(Code::unknown_setting, "unknown-setting", Level::opening,
+         "if one of them changes the model, compare it in a check of your own --mapping"),
 };
 
 /// The rows in the order of the enum, so that a Code is a position.

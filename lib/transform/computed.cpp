@@ -267,8 +267,7 @@ Entry dequantized_blocks(StateDictBuilder& builder, Entry weights, Entry scales,
         describe_entry(scales));
   }
   Entry entry = successor_of(weights, dtype, weights.shape);
-  const ScaledBlocks::Types types{
-      .weights = weights.dtype, .scales = scale_type, .result = dtype};
+  const ScaledBlocks::Types types{.weights = weights.dtype, .scales = scale_type, .result = dtype};
   ComputedRecord record{.dtype = dtype,
                         .shape = entry.shape,
                         .inputs = both_inputs(std::move(weights), std::move(scales)),

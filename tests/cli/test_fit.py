@@ -8,24 +8,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from harness import complaints, refusal, run
 from safetensors.torch import save_file
-
-SIZES = {"hidden_size": 8, "intermediate_size": 12, "num_attention_heads": 2, "vocab_size": 20}
-CONFIG = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_hidden_layers": 2}
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-LAYER = {f"self_attn.{x}_proj": (8, 8) for x in "qkvo"} | {
-    "mlp.gate_proj": (12, 8),
-    "mlp.up_proj": (12, 8),
-    "mlp.down_proj": (8, 12),
-    "input_layernorm": (8,),
-    "post_attention_layernorm": (8,),
-}
-
-
-def llama(layers=2, rows=20):
-    shapes = {EMBEDDING: (rows, 8), HEAD: (rows, 8), "model.norm.weight": (8,)}
-    for n in range(layers):
-        shapes |= {f"model.layers.{n}.{name}.weight": shape for name, shape in LAYER.items()}
-    return {key: torch.rand(shape) for key, shape in shapes.items()}
+from tiny_llama import CONFIG, EMBEDDING, HEAD, SIZES, llama
 
 
 def without(*texts):
@@ -89,6 +72,7 @@ DAMAGE = {
     "embedding": (without(EMBEDDING), {}, EMBEDDING),
     "both-ends": (without(EMBEDDING, HEAD), TIED, EMBEDDING),
     "score": (without(HEAD), CLASSIFIER, "score.weight"),
+    "labels": (without(HEAD) | {"score.weight": torch.rand(3, 8)}, CLASSIFIER, "has 2 labels"),
     "under-a-head": (llama(layers=1), CLASSIFIER, "no tensor of model.layers.1"),
     "bare": (body(), {"architectures": ["LlamaModel"], "vocab_size": 30}, "vocab_size = 30"),
 }
@@ -99,7 +83,7 @@ SOUND = {
     "bare": (body(), {"architectures": ["LlamaModel"]}),
     "bare-under-the-bases-config": (body(), {}),
     "no-class": (without(HEAD), {"architectures": None}),
-    "classifier": (without(HEAD) | {"score.weight": torch.rand(3, 8)}, CLASSIFIER),
+    "classifier": (without(HEAD) | {"score.weight": torch.rand(2, 8)}, CLASSIFIER),
     "own-head": (without(HEAD) | {"v_head.weight": torch.rand(1, 8)}, {}),
     "own-class": (prefixed("policy."), {"architectures": ["LlamaForPlanning"]}),
     "old-buffer": (llama() | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.rand(2)}, {}),

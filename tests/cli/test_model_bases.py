@@ -21,14 +21,22 @@ WITH_TOWER = {
     "text_config": {"model_type": "llama", "num_hidden_layers": 2, "vocab_size": 10},
     "vision_config": {"model_type": "clip_vision_model", "num_hidden_layers": 2},
 }
+LAYER = (
+    {f"self_attn.{name}_proj": (4, 4) for name in "qkvo"}
+    | {f"mlp.{name}_proj": (4, 4) for name in ("gate", "up", "down")}
+    | {
+        f"{name}_layernorm": (4,)
+        for name in ("input", "post_attention", "pre_feedforward", "post_feedforward")
+    }
+)
 EITHER = pytest.mark.parametrize("given", ["", "config.json"], ids=["folder", "config"])
 
 
 def layers(prefix, *numbers):
     return {
-        f"{prefix}{n}.self_attn.{name}_proj.weight": torch.rand(4, 4)
+        f"{prefix}{n}.{name}.weight": torch.rand(shape)
         for n in numbers
-        for name in "qkv"
+        for name, shape in LAYER.items()
     }
 
 
@@ -196,7 +204,9 @@ def test_a_head_that_the_class_never_loads_comes_from_the_base(base, out, export
     config = {"model_type": "bert", "architectures": ["BertForMaskedLM"]}
     trained = {"bert.embeddings.word_embeddings.weight": torch.rand(10, 4)}
     trained |= {"cls.predictions.transform.dense.weight": torch.rand(4, 4)}
-    unused = {f"{name}.weight": torch.rand(2, 4) for name in ("cls.seq_relationship", "bert.pooler")}
+    unused = {
+        f"{name}.weight": torch.rand(2, 4) for name in ("cls.seq_relationship", "bert.pooler")
+    }
     write_model(base, config, {key: tensor * 0 for key, tensor in trained.items()} | unused)
     run(*export(trained, base))
     assert_same(weights(out), trained | unused)
@@ -208,3 +218,32 @@ def test_half_a_tower_and_the_language_model_never_come_from_the_base(base, expo
     whole = renamed(decoder(), "", "language_model.") | tower()
     write_model(base, WITH_TOWER, whole)
     assert "nothing fills" in refusal(*export(without(whole, lost), base))
+
+
+def test_a_tensor_that_the_class_says_it_ignores_comes_from_the_base(base, out, export):
+    config = {"model_type": "t5", "architectures": ["T5ForConditionalGeneration"]}
+    cross = "decoder.block.0.layer.1.EncDecAttention."
+    trained = {"shared.weight": torch.rand(10, 4), cross + "q.weight": torch.rand(4, 4)}
+    unused = {cross + "relative_attention_bias.weight": torch.rand(8, 2)}
+    write_model(base, config, {key: tensor * 0 for key, tensor in trained.items()} | unused)
+    run(*export(trained, base))
+    assert_same(weights(out), trained | unused)
+
+
+def test_a_tensor_of_the_class_that_the_base_left_out_is_kept(base, out, export):
+    config = {"model_type": "wav2vec2", "architectures": ["Wav2Vec2ForCTC"]}
+    published = {HEAD: torch.rand(10, 4), "lm_head.bias": torch.rand(10)}
+    write_model(base, config, published)
+    trained = published | {"wav2vec2.masked_spec_embed": torch.rand(4)}
+    run(*export(trained, base))
+    assert_same(weights(out), trained)
+
+
+def test_a_bias_that_did_not_grow_with_the_vocabulary_is_refused(base, export):
+    config = {"model_type": "bart", "architectures": ["BartForConditionalGeneration"]}
+    bias = {"final_logits_bias": torch.rand(1, 10)}
+    write_model(
+        base, config | {"vocab_size": 10}, {"model.shared.weight": torch.rand(10, 4)} | bias
+    )
+    reason = refusal(*export({"model.shared.weight": torch.rand(13, 4)} | bias, base))
+    assert "final_logits_bias" in reason and "resize_token_embeddings" in reason

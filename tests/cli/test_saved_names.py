@@ -104,7 +104,8 @@ def test_a_job_in_either_form_takes_the_form_of_its_base(tmp_path, case):
 @pytest.mark.parametrize("case", SAVED_SO)
 def test_with_no_base_a_job_takes_the_form_of_save_pretrained(tmp_path, case):
     config, saved, live = case()
-    base = write_model(tmp_path / "base", config)
+    # A class of transformers' own would want all of its tensors.
+    base = write_model(tmp_path / "base", config | {"architectures": ["OnlyThesePieces"]})
     assert_same(exported(tmp_path, live, base), saved)
     assert_same(exported(tmp_path, saved, base), saved)
 

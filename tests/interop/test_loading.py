@@ -9,7 +9,7 @@ import sys
 
 import pytest
 import torch
-from harness import ROOT, codes, complaints
+from harness import ROOT, codes, complaints, run
 from safetensors.torch import load_file, save_file
 
 pytestmark = pytest.mark.slow
@@ -75,8 +75,47 @@ def test_a_fault_is_one_for_transformers(tmp_path, name):
             save_file(harmed, file, {"format": "pt"})
             if is_faulted(tmp_path):
                 assert not loads_whole(type(model), tmp_path), key
-            elif name in COMPLETE and not key.startswith("score."):
+            elif name in COMPLETE:
                 assert loads_whole(type(model), tmp_path), key
+
+
+@pytest.mark.parametrize(
+    "base_name, task",
+    [
+        ("LlamaForCausalLM", "Sequence"),
+        ("MixtralForCausalLM", "Sequence"),
+        ("GPT2LMHeadModel", "Token"),
+        ("BertForMaskedLM", "Sequence"),
+        ("BertModel", "Token"),
+    ],
+)
+@pytest.mark.parametrize("is_lora", [False, True], ids=["whole", "lora"])
+def test_a_classifier_is_exported_with_its_language_models_base(tmp_path, base_name, task, is_lora):
+    import peft
+    import transformers
+
+    base, job, out = tmp_path / "base", tmp_path / "job", tmp_path / "out"
+    tiny(base_name).save_pretrained(base)
+    auto_class = getattr(transformers, f"AutoModelFor{task}Classification")
+    model = auto_class.from_pretrained(base, num_labels=3)
+    if is_lora:
+        # A pooler that the base lacks is random, so it must be saved.
+        config = peft.LoraConfig(
+            task_type={"Sequence": "SEQ_CLS", "Token": "TOKEN_CLS"}[task],
+            target_modules=["q_proj", "query", "c_attn"],
+            init_lora_weights=False,
+            modules_to_save=["pooler"],
+        )
+        model = peft.get_peft_model(model, config)
+        model.save_pretrained(job)
+    else:
+        torch.save({"state_dict": {f"net.{k}": t for k, t in model.state_dict().items()}}, job)
+    run("convert", job, out, "--to", "hf", "--model", base)
+    assert loads_whole(auto_class, out)
+    tokens = torch.tensor([[3, 5, 7]])
+    torch.testing.assert_close(
+        auto_class.from_pretrained(out)(tokens).logits, model.eval()(tokens).logits
+    )
 
 
 ADAPTERS = [
