@@ -27,9 +27,11 @@ bool is_template(const std::string& name) {
   return name == kChatTemplate || name.starts_with("additional_chat_templates/");
 }
 
-bool is_of_adapter(const std::string& name) {
-  return name == kAdapterConfig || name == "README.md" || library_of_file(name) == Library::peft;
+bool is_adapter_file(const std::string& name) {
+  return name == kAdapterConfig || library_of_file(name) == Library::peft;
 }
+
+bool is_of_adapter(const std::string& name) { return is_adapter_file(name) || name == "README.md"; }
 
 bool has_exported(const ExportedFiles& exported, const std::string& name) {
   return std::ranges::count(exported.files, name, &DataFile::name) > 0;
@@ -112,7 +114,9 @@ void leave_out_whole_model(ExportedFiles& of_step) {
                   });
 }
 
-void add_files_of_base(ExportedFiles& merged, const ExportedFiles& of_base) {
+void add_files_of_base(ExportedFiles& merged, ExportedFiles of_base) {
+  // from_pretrained would apply it to weights that it was not trained on, or that have it already.
+  std::erase_if(of_base.files, [](const DataFile& file) { return is_adapter_file(file.name); });
   const OwnTokenizer tokenizer(merged);
   const auto is_replaced = [&](const std::string& name) {
     // The base's module must not stand in for one of the step's that cannot come along.

@@ -7,7 +7,7 @@ namespace shardkit::hugging_face {
 
 /// All files but the weights for a state dict that was mapped to `base`, with `config` as the text
 /// of the config. `side_files` are the step's. An adapter's folder gets no file of a whole model,
-/// and a merged model none of its adapter.
+/// a merged model none of its adapter, and no model an adapter that lies beside the base.
 [[nodiscard]] ExportedFiles files_of_step_and_base(const StateDict& weights, const BaseModel& base,
                                                    std::span<const DataFile> side_files,
                                                    std::string config);

@@ -5,6 +5,8 @@
 #include "formats/models/config_fit.hpp"
 #include "formats/models/loaded_tensors.hpp"
 #include "formats/models/lora/adapter_keys.hpp"
+#include "formats/models/lora/adapter_targets.hpp"
+#include "formats/models/weights.hpp"
 #include "lib/base/codes.hpp"
 #include "lib/base/text.hpp"
 
@@ -49,6 +51,45 @@ std::optional<Finding> judge_factors(const std::string& module, const StoredFact
                   shapes, rank));
 }
 
+/// Why PEFT may pass over a factor, which depends on the model and on who loads it.
+std::optional<std::string> doubt_about(const Weight& factor, const std::string& module,
+                                       const AdapterTargets& targets) {
+  const std::string& key = factor.entry->key;
+  // Such names load into a base that is wrapped in the same way.
+  const Unwrapped plain = unwrap_key(without_base_layers(module));
+  if (!plain.library.empty()) {
+    return fmt::format(
+        "keys such as {} have the wrapper of {} in them, so PEFT would pass over them on a plain "
+        "base; remove it with `shardkit convert {}`",
+        quote(key), plain.library, factor.name != key ? "--to hf" : "--rename");
+  }
+  // transformers' load_adapter does without the prefix.
+  if (!key.starts_with(kPeftPrefix)) {
+    return fmt::format(
+        "keys such as {} lack the prefix {}, so PeftModel.from_pretrained may pass over them; "
+        "`shardkit convert --to hf` adds it",
+        quote(key), quote(kPeftPrefix));
+  }
+  if (!targets.lacks_module(module)) return std::nullopt;
+  return fmt::format(
+      "the config does not target {}, so PEFT would pass over its factors. The config is of "
+      "another job; correct its target_modules",
+      quote(module));
+}
+
+/// PEFT ignores a listed module that the model lacks.
+std::optional<std::string> doubt_about_saved(const StateDict& adapter,
+                                             const AdapterConfig& config) {
+  std::vector<std::string> keys;
+  for (const Entry& entry : adapter.entries()) keys.push_back(entry.key);
+  const std::vector<std::string> unsaved = config.unsaved_modules(keys);
+  if (unsaved.empty()) return std::nullopt;
+  return fmt::format(
+      "it has no tensor of {}, which is in modules_to_save, so PEFT refuses it if the model has "
+      "that module. The save kept only the factors; {}",
+      quote(unsaved[0]), kExportTheShards);
+}
+
 }  // namespace
 
 std::optional<Finding> judge_adapter(const StateDict& adapter, const AdapterConfig& config) {
@@ -61,33 +102,29 @@ std::optional<Finding> judge_adapter(const StateDict& adapter, const AdapterConf
         kExportTheShards));
   }
   std::map<std::string, StoredFactors> modules;
-  std::optional<Finding> doubt;
-  for (const Entry& entry : adapter.entries()) {
+  const AdapterTargets targets(config);
+  std::optional<std::string> doubt;
+  for (const Weight& weight : possible_weights(adapter)) {
+    const Entry& entry = *weight.entry;
     const bool has_prefix = entry.key.starts_with(kPeftPrefix);
     const LoraKey key = parse_lora_key(entry.key.substr(has_prefix ? kPeftPrefix.size() : 0));
-    if (!entry.is_tensor || !key.is_factor()) continue;
+    if (!key.is_factor()) continue;
     if (!key.adapter.empty() || (!has_prefix && entry.key.find(kPeftPrefix) != std::string::npos)) {
       return adapter_misfit(fmt::format(
           "PEFT would pass over keys such as {}, and keep its initial values. The job's state "
           "dict was saved as it is; `shardkit convert --to hf` writes the names that PEFT loads",
           quote(entry.key)));
     }
-    // Such names load into a base that is wrapped in the same way, and a layer of PEFT's own may
-    // hold another.
-    const Unwrapped plain = unwrap_key(key.module);
-    if (!doubt && !plain.library.empty() && key.module.find("base_layer") == std::string::npos) {
-      doubt = as_warning(adapter_misfit(fmt::format(
-          "keys such as {} have the wrapper of {} in them, so PEFT would pass over them on a "
-          "plain base; remove it with `shardkit convert --rename`",
-          quote(entry.key), plain.library)));
-    }
+    if (!doubt) doubt = doubt_about(weight, key.module, targets);
     StoredFactors& factors = modules[key.module];
     (key.tensor == LoraTensor::a ? factors.a : factors.b) = &entry;
   }
   for (const auto& [module, factors] : modules) {
     if (std::optional<Finding> misfit = judge_factors(module, factors, config)) return misfit;
   }
-  return doubt;
+  if (!doubt) doubt = doubt_about_saved(adapter, config);
+  if (!doubt) return std::nullopt;
+  return as_warning(adapter_misfit(std::move(*doubt)));
 }
 
 }  // namespace shardkit::models

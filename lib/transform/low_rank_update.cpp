@@ -21,8 +21,9 @@ class FactorCache {
     std::vector<Number> right;    ///< The whole right factor, if there is room for it.
     std::vector<Number> factors;  ///< What gives each output its length, if it is to have one.
   };
+  using Owner = std::pair<const Computation*, int64_t>;  ///< A tensor, and a matrix in it.
   struct Slot {
-    const Computation* owner = nullptr;
+    Owner owner;
     int64_t granted_bytes = 0;  ///< For the right factor: all that was asked for, or 0.
     std::mutex mutex;           ///< Held while the numbers are made.
     bool is_ready = false;
@@ -34,7 +35,7 @@ class FactorCache {
   explicit FactorCache(const Runtime& runtime)
       : free_bytes_(runtime.memory_bytes / 8), most_slots_(4 * size_t(thread_count(runtime))) {}
 
-  [[nodiscard]] std::shared_ptr<Slot> slot_of(const Computation* owner, int64_t wanted_bytes) {
+  [[nodiscard]] std::shared_ptr<Slot> slot_of(Owner owner, int64_t wanted_bytes) {
     const std::lock_guard lock(mutex_);
     const auto known = std::ranges::find(slots_, owner, &Slot::owner);
     if (known != slots_.end()) {
@@ -92,9 +93,10 @@ class UpdatedWeights final : public Computation {
 
   UpdatedWeights(const ComputedRecord& record, const LowRankUpdate& update,
                  std::shared_ptr<FactorCache> cache)
-      : all_rows_{.count = record.shape[0]},
-        all_columns_{.count = record.shape[1]},
-        rank_(record.inputs[kA].shape[0]),
+      : matrices_(record.shape.size() == 3 ? record.shape[0] : 1),
+        all_rows_{.count = record.shape[record.shape.size() - 2]},
+        all_columns_{.count = record.shape.back()},
+        rank_(record.inputs[kA].shape[0] / matrices_),
         scale_(static_cast<Number>(update.scale)),
         is_transposed_(update.is_transposed),
         cache_(std::move(cache)) {
@@ -105,17 +107,39 @@ class UpdatedWeights final : public Computation {
   /// would cut its tiles down to single rows and gain nothing.
   void fill(const Grid& wanted, const ReadInput& read, std::span<char> /*scratch*/,
             char* out) const override {
-    const auto slot = cache_->slot_of(this, rank_ * padded(all_columns_.count) * sizeof(Number));
-    const Prepared& prepared = prepare(*slot, read);
     read(kWeights, wanted, out);
-    const Lines rows{wanted.offsets[0], wanted.sizes[0], wanted.steps[0]};
-    const Lines columns{wanted.offsets[1], wanted.sizes[1], wanted.steps[1]};
-    if (add_product(rows, columns, read, prepared, dtypes_[kWeights], out)) note_overflow();
+    const auto lines = [&](size_t dim) {
+      return Lines{wanted.offsets[dim], wanted.sizes[dim], wanted.steps[dim]};
+    };
+    const Lines matrices = wanted.ndim() == 3 ? lines(0) : Lines{.count = 1};
+    const Lines rows = lines(wanted.ndim() - 2);
+    const Lines columns = lines(wanted.ndim() - 1);
+    for (int64_t nth = 0; nth < matrices.count; ++nth) {
+      const int64_t matrix = matrices.first + nth * matrices.step;
+      const ReadInput read_own = reader_of_matrix(matrix, read);
+      const auto slot =
+          cache_->slot_of({this, matrix}, rank_ * padded(all_columns_.count) * sizeof(Number));
+      const Prepared& prepared = prepare(*slot, read_own);
+      if (add_product(rows, columns, read_own, prepared, dtypes_[kWeights], out)) note_overflow();
+      out += rows.count * columns.count * element_bytes(dtypes_[kWeights]);
+    }
   }
 
  private:
   using Prepared = FactorCache::Numbers<Number>;
   static constexpr int64_t kBufferNumbers = 32 * 1024 / sizeof(Number);
+
+  /// Reads the factors as if they were those of one matrix alone.
+  [[nodiscard]] ReadInput reader_of_matrix(int64_t matrix, const ReadInput& read) const {
+    return [this, matrix, &read](size_t input, Grid grid, char* out) {
+      if (input == kA) grid.offsets[0] += matrix * rank_;
+      if (input == kB) {
+        grid.offsets[1] = grid.offsets[1] * matrices_ + matrix;
+        grid.steps[1] *= matrices_;
+      }
+      read(input, grid, out);
+    };
+  }
 
   /// The padding also keeps rows whose length is a power of two out of each other's cache sets.
   static int64_t padded(int64_t columns) { return columns + kLowRankPadding; }
@@ -241,6 +265,7 @@ class UpdatedWeights final : public Computation {
   }
 
   std::vector<DType> dtypes_;  ///< The dtype of each input.
+  int64_t matrices_;
   Lines all_rows_;
   Lines all_columns_;
   int64_t rank_;

@@ -10,6 +10,9 @@
 namespace shardkit {
 
 /// W + scale * B A. All the tensors have castable dtypes and elements.
+///
+/// The weights may be a stack of n matrices, with no `lengths`. The factors then have n times the
+/// rank: matrix i gets the ith run of A's rows, and every nth column of B from the ith on.
 struct LowRankUpdate {
   Entry weights;  ///< [out, in]
   Entry a;        ///< [rank, in]

@@ -10,7 +10,7 @@ from model_cases import assert_same, config_of, messages, weights, write_model
 from safetensors.torch import load_file, save_file
 
 ADAPTED = "model.layers.0.self_attn.q_proj"
-ADAPTER_CONFIG = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "target_modules": ["q_proj"]}
+ADAPTER_CONFIG = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "target_modules": [ADAPTED]}
 
 
 @pytest.fixture

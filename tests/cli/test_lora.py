@@ -45,7 +45,8 @@ def write_adapter(folder, tensors, **settings):
     folder.mkdir()
     named = {PEFT + key: tensor.clone() for key, tensor in tensors.items()}
     save_file(named, folder / "adapter_model.safetensors")
-    return write_settings(folder, **settings)
+    targets = sorted({key.split(".lora_")[0] for key in tensors if ".lora_" in key})
+    return write_settings(folder, **{"target_modules": targets} | settings)
 
 
 def as_live(base, tensors, adapter="default"):
@@ -111,7 +112,7 @@ def test_any_merge_is_the_sum_rounded_once(tmp_path, seed):
         write_adapter(source, tensors, **settings)
     else:
         checkpoints.save(as_live(base, tensors), source, pick.randint(1, 5), pick.randint(0, 1))
-        write_settings(source, **settings)
+        write_settings(source, target_modules="[abc]", **settings)
     limits = "--memory", pick.choice(["1MiB", "4MiB", "1GiB"]), "--threads", pick.randint(1, 4)
     env = os.environ | {"SHARDKIT_VECTORS": pick.choice(["baseline", "avx2", "avx512"])}
     run("convert", source, tmp_path / "out", *TO_HF, "--model", model, *limits, env=env)
@@ -225,7 +226,8 @@ def test_a_jobs_state_becomes_an_adapter_or_a_merged_model(toy):
     assert done["warnings"] == []
     assert "frozen base" in key_actions(done)[f"model.{PEFT}block.up.base_layer.weight"]
     assert moment in key_actions(done)
-    assert_same(weights(adapter), {PEFT + key: t for key, t in toy.factors.items()})
+    tables = {key: toy.base[key] for key in ("embed.weight", "lm_head.weight")}
+    assert_same(weights(adapter), {PEFT + key: t for key, t in (toy.factors | tables).items()})
     assert sorted(os.listdir(adapter)) == ["adapter_config.json", "adapter_model.safetensors"]
     assert snapshot(adapter)["adapter_config.json"] == snapshot(step)["adapter_config.json"]
 
@@ -259,7 +261,8 @@ def test_verls_few_settings_become_a_whole_config(toy):
 
 def test_one_of_several_adapters_must_be_chosen(toy):
     step = toy.step(as_live({}, factors("block.up", (6, 4)), adapter="second"))
-    assert "holds the adapters default and second" in refusal(*toy.merging_from(step))
+    said = refusal(*toy.merging_from(step))
+    assert "holds the adapters default and second" in said and "--exclude '*.second.*'" in said
     run(*toy.merging_from(step), "--exclude", "*.second.*")
     assert_same(weights(toy.out), toy.merged())
 
@@ -306,6 +309,13 @@ A, B = "block.up.lora_A.weight", "block.up.lora_B.weight"
         ({A: torch.ones(2, 4, dtype=torch.int8)}, {}, "cannot be merged"),
         ({"block.up.lora_B.bias": torch.ones(6)}, {}, "neither LoRA nor DoRA"),
         (factors("block.side", (4, 4)), {}, "trained on another model"),
+        ({}, {"target_modules": ["up"]}, "factors for 'block.down', which"),
+        ({}, {"target_modules": "up|down"}, "does not target"),
+        ({}, {"exclude_modules": ["up"]}, "factors for 'block.up', which"),
+        ({A: None, B: None}, SETTINGS, "no factors for 'block.up.weight'"),
+        ({A: None, B: None}, {"target_modules": "block.*"}, "no factors for 'block.up.weight'"),
+        ({}, {"modules_to_save": ["lm_head"]}, "lacks 'lm_head.weight'"),
+        ({}, {"modules_to_save": ["classifier", "score"]}, "lacks 'classifier'"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -36,11 +36,18 @@ def with_adapter(model, adapter):
     return PeftModel.from_pretrained(model, adapter).eval().requires_grad_(False)
 
 
+def assert_same_adapter(exported, of_peft):
+    """Only the base shows whether the tables were resized, so an export keeps them."""
+    found, wanted = weights(exported), weights(of_peft)
+    assert not any(character.isdigit() for key in found.keys() - wanted for character in key)
+    assert_same({key: found[key] for key in wanted}, wanted)
+
+
 @pytest.mark.parametrize("strategy", ["fsdp2", "zero3"])
 def test_a_real_job_exports_as_an_adapter_and_merged(smol, jobs, tmp_path, strategy):  # noqa: F811
     step, adapter, merged = jobs / strategy / "step", tmp_path / "adapter", tmp_path / "merged"
     assert report("convert", step, adapter, "--to", "hf")["warnings"] == []
-    assert_same(weights(adapter), weights(jobs / strategy / "adapter"))
+    assert_same_adapter(adapter, jobs / strategy / "adapter")
     assert not (adapter / "config.json").exists()
     # A sum that is rounded to the base's bfloat16 would hide a small fault.
     flags = "--to", "hf", "--model", smol, "--dtype", "float32"
@@ -59,6 +66,7 @@ GPT2 = {"n_layer": 2, "n_embd": 32, "n_head": 4, "vocab_size": 50}
 BERT = {key: value for key, value in TINY.items() if key != "head_dim"} | {"pad_token_id": 0}
 T5 = {"d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 1, "num_heads": 2, "vocab_size": 50}
 MIXTURE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+SQUARE = {"moe_intermediate_size": TINY["hidden_size"] // 2}
 VIT = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 8}
 # Each has transformers' auto class, the model_type and the config.
 MODELS = {
@@ -68,6 +76,8 @@ MODELS = {
     "qwen2": ("CausalLM", "qwen2", TINY),
     "gemma2": ("CausalLM", "gemma2", TINY),
     "mixture": ("CausalLM", "qwen3_moe", TINY | MIXTURE),
+    "square-mixture": ("CausalLM", "qwen3_moe", TINY | MIXTURE | SQUARE),
+    "gpt-oss": ("CausalLM", "gpt_oss", TINY | {"num_local_experts": 4, "num_experts_per_tok": 2}),
     "gpt2": ("CausalLM", "gpt2", GPT2),
     "classifier": ("SequenceClassification", "bert", BERT),
     "masked": ("MaskedLM", "bert", BERT),
@@ -96,6 +106,11 @@ VARIANTS = {
     "kept-tie-saved": ("tied", {"modules_to_save": ["embed_tokens"]} | KEEP_TIE),
     "scaled-embedding": ("gemma2", {"target_modules": TABLES}),
     "beside-experts": ("mixture", {}),
+    "experts": ("mixture", {"target_modules": "all-linear"}),
+    "square-experts": ("square-mixture", {"target_modules": "all-linear", "use_rslora": True}),
+    "one-stack": ("mixture", {"target_parameters": ["experts.down_proj"]}),
+    "transposed-experts": ("gpt-oss", {"target_parameters": ["gate_up_proj", "down_proj"]}),
+    "some-layers": ("llama", {"layers_to_transform": [1], "exclude_modules": ["v_proj"]}),
     "wrong-fan-in": ("square", {"target_modules": ["o_proj"], "fan_in_fan_out": True}),
     "conv1d": ("gpt2", {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
     "conv1d-and-head": ("gpt2", {"target_modules": ["attn.c_proj", "wte", "lm_head"]}),
@@ -188,6 +203,21 @@ def test_added_tokens_are_kept(tmp_path, name, settings):
     assert_merges_to(tmp_path, name, wanted)
     assert config_of(tmp_path / "merged-step")["vocab_size"] == 53
 
+    run("convert", tmp_path / "step", tmp_path / "exported", "--to", "hf")
+    base = auto_class(name).from_pretrained(tmp_path / "base")
+    base.resize_token_embeddings(53)
+    assert torch.equal(logits_of(with_adapter(base, tmp_path / "exported")), wanted)
+
+
+def test_added_tokens_need_both_tables_unless_they_are_tied(tmp_path):
+    settings = {"target_modules": ["q_proj", "lm_head"]}
+    wanted = logits_of(train_tiny(tmp_path / "tied", "tied", settings, tokens=53))
+    assert_merges_to(tmp_path / "tied", "tied", wanted)
+    train_tiny(tmp_path, "llama", settings, tokens=53)
+    flags = "--to", "hf", "--model", tmp_path / "base"
+    said = refusal("convert", tmp_path / "adapter", tmp_path / "out", *flags)
+    assert "lacks the 'model.embed_tokens.weight' that goes with it" in said
+
 
 @pytest.mark.parametrize(
     "name, settings, reason",
@@ -196,7 +226,7 @@ def test_added_tokens_are_kept(tmp_path, name, settings):
         ("llama", {"trainable_token_indices": [1, 2]}, "'trainable_token_indices'"),
         ("llama", {"layer_replication": [[0, 2], [1, 2]]}, "'layer_replication'"),
         ("llama", {"init_lora_weights": "pissa"}, "init_lora_weights 'pissa'"),
-        ("mixture", {"target_parameters": ["experts.down_proj"]}, "'target_parameters'"),
+        ("square-mixture", {"target_parameters": ["gate_up_proj"]}, "shapes do not tell"),
         ("masked", {"target_modules": ["word_embeddings"]}, "cannot undo only that tie"),
         ("t5", {"target_modules": ["lm_head"]}, "cannot undo only that tie"),
     ],
@@ -206,10 +236,7 @@ def test_what_is_not_merged_is_named_and_exports_as_an_adapter(tmp_path, name, s
     flags = "--to", "hf", "--model", tmp_path / "base"
     assert reason in refusal("convert", tmp_path / "adapter", tmp_path / "out", *flags)
     run("convert", tmp_path / "step", tmp_path / "out", "--to", "hf")
-    # PEFT saves an adapted embedding only if it knows its name.
-    found = weights(tmp_path / "out")
-    found = {key: t for key, t in found.items() if "word_embeddings.base_layer" not in key}
-    assert_same(found, weights(tmp_path / "adapter"))
+    assert_same_adapter(tmp_path / "out", tmp_path / "adapter")
 
 
 @pytest.mark.parametrize("targets", [["c_attn", "c_proj"], ["c_attn", "wte"], ["c_fc", "lm_head"]])
@@ -224,12 +251,13 @@ def test_a_base_may_lack_the_bodys_prefix(tmp_path, targets):
     assert_merges_to(tmp_path, "gpt2", wanted)
 
 
-def test_a_head_that_the_base_lacks_is_a_loss(tmp_path):
-    train_tiny(tmp_path / "job", *VARIANTS["classifier"])
-    train_tiny(tmp_path / "other", *VARIANTS["masked"])
-    flags = "--to", "hf", "--model", tmp_path / "other/base"
-    said = refusal("convert", tmp_path / "job/adapter", tmp_path / "out", *flags)
-    assert "no place for classifier." in said
+def test_a_classifier_is_merged_into_a_base_with_another_head(tmp_path):
+    settings = {"target_modules": ["query"], "task_type": "SEQ_CLS"}
+    wanted = logits_of(train_tiny(tmp_path, "classifier", settings))
+    body = {key: t for key, t in weights(tmp_path / "base").items() if key.startswith("bert.")}
+    config = config_of(tmp_path / "base") | {"architectures": ["BertForPreTraining"]}
+    write_model(tmp_path / "base", config, body | {"cls.predictions.bias": torch.ones(3)})
+    assert_merges_to(tmp_path, "classifier", wanted)
 
 
 def test_a_job_that_saved_its_changed_base_is_merged(tmp_path):

@@ -25,6 +25,15 @@ struct AdaptedBase {
   /// Dequantized where that can be done. It is empty if the base is only a config.
   TensorsByName tensors;
   BodyPrefix prefix;
+  /// What transformers renames as it loads, for an adapter that has the names of an older version.
+  std::map<std::string, std::string> renamed;
+  /// The starts of the base's names that differ in the adapter, with what it has for each.
+  std::map<std::string, std::string> starts_in_adapter;
+
+  /// The name that the base has, or would have, for one of the adapter's tensors.
+  [[nodiscard]] std::string name_of(const std::string& name) const;
+  /// The other way round, as far as the adapter's modules show it.
+  [[nodiscard]] std::string name_in_adapter(const std::string& name) const;
 };
 
 /// Adds the storage of the base's weights to `builder`. Throws DamagedError if their index is

@@ -22,6 +22,11 @@ double number_in(const Json& value, std::string_view what) {
   return value.get<double>();
 }
 
+bool lies_in(const std::string& tensor, const Json& module) {
+  return module.is_string() &&
+         ("." + tensor).find("." + module.get<std::string>() + ".") != std::string::npos;
+}
+
 }  // namespace
 
 std::optional<AdapterConfig> AdapterConfig::find(std::span<const DataFile> files) {
@@ -100,11 +105,23 @@ double AdapterConfig::scale_of(const std::string& module) const {
 
 bool AdapterConfig::saves_whole(const std::string& tensor) const {
   const Json listed = setting("modules_to_save");
-  const auto holds_tensor = [&](const Json& module) {
-    return module.is_string() &&
-           ("." + tensor).find("." + module.get<std::string>() + ".") != std::string::npos;
-  };
+  const auto holds_tensor = [&](const Json& module) { return lies_in(tensor, module); };
   return listed.is_array() && std::any_of(listed.begin(), listed.end(), holds_tensor);
+}
+
+std::vector<std::string> AdapterConfig::unsaved_modules(
+    std::span<const std::string> tensors) const {
+  const Json listed = setting("modules_to_save");
+  std::vector<std::string> unsaved;
+  if (!listed.is_array()) return unsaved;
+  for (const Json& module : listed) {
+    const auto is_in_it = [&](const std::string& tensor) { return lies_in(tensor, module); };
+    if (module.is_string() && std::ranges::none_of(tensors, is_in_it)) {
+      unsaved.push_back(module.get<std::string>());
+    }
+  }
+  if (unsaved.size() < listed.size()) std::erase_if(unsaved, is_head_of_task);
+  return unsaved;
 }
 
 }  // namespace shardkit::models

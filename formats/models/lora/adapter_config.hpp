@@ -38,6 +38,10 @@ class AdapterConfig {
   [[nodiscard]] double scale_of(const std::string& module) const;
   /// Whether the tensor of this name lies in one of `modules_to_save`.
   [[nodiscard]] bool saves_whole(const std::string& tensor) const;
+  /// Those of `modules_to_save` in which none of the tensors lies. The heads of tasks are among
+  /// them only if that is so for all.
+  [[nodiscard]] std::vector<std::string> unsaved_modules(
+      std::span<const std::string> tensors) const;
 
  private:
   /// A number that regular expressions may override for some modules.
@@ -56,5 +60,10 @@ class AdapterConfig {
   ByModule ranks_;
   ByModule alphas_;
 };
+
+/// For a classifier, PEFT adds all the usual names of a head to `modules_to_save`.
+[[nodiscard]] inline bool is_head_of_task(std::string_view module) {
+  return module == "classifier" || module == "score" || module == "pre_classifier";
+}
 
 }  // namespace shardkit::models

@@ -3,11 +3,15 @@
 #include <set>
 
 #include "formats/models/adapter.hpp"
+#include "formats/models/architecture.hpp"
 #include "formats/models/lora/adapter_state.hpp"
+#include "formats/models/lora/completeness.hpp"
 #include "formats/models/transfer.hpp"
+#include "formats/models/weights.hpp"
 #include "lib/base/text.hpp"
 #include "lib/format/entry_roles.hpp"
 #include "lib/format/secrets.hpp"
+#include "lib/numeric/cast.hpp"
 
 namespace shardkit::models {
 namespace {
@@ -19,11 +23,27 @@ Library library_of_source(const StateDict& source) {
   return files.empty() ? Library::unknown : hugging_face::library_of_file(files[0]);
 }
 
-bool has_adapter_names(const StateDict& source) {
-  return std::ranges::any_of(source.entries(), [](const Entry& entry) {
-    const LoraKey key = parse_lora_key(entry.key);
-    return key.is_factor() && !key.adapter.empty();
+/// Whether the factors have the keys that PEFT's save_pretrained gives them.
+bool has_saved_keys(const StateDict& source) {
+  return std::ranges::all_of(possible_weights(source), [](const Weight& weight) {
+    const LoraKey key = parse_lora_key(weight.name);
+    return !key.is_factor() || (key.adapter.empty() && weight.name == weight.entry->key &&
+                                weight.name.starts_with(kPeftPrefix));
   });
+}
+
+bool is_in_a_layer(const std::string& name) { return with_numbers_blanked(name) != name; }
+
+/// What the number of tokens may be: the rows of the output layer, or else those of any matrix
+/// outside the layers. A job's config may be stale.
+std::set<int64_t> possible_token_counts(const AdapterState& state) {
+  std::set<int64_t> counts;
+  for (const auto& [key, entry] : state.tensors) {
+    if (key.model_key.empty() || entry->shape.size() != 2 || !is_castable(entry->dtype)) continue;
+    if (last_name_of(module_of(key.model_key)) == kOutputLayer) return {entry->shape[0]};
+    if (!is_in_a_layer(key.model_key)) counts.insert(entry->shape[0]);
+  }
+  return counts;
 }
 
 /// False also for an adapter that is as its library saves it, and is written as any folder is.
@@ -33,7 +53,7 @@ bool needs_pefts_names(const StateDict& selected, const ModelRequest& request) {
   const bool has_factors = has_lora_factors(selected);
   const bool is_wrapped = has_peft_prefix(selected);
   if (!has_factors && !is_wrapped) return false;
-  if (library == Library::peft && !has_adapter_names(selected)) return false;
+  if (library == Library::peft && has_saved_keys(selected)) return false;
   const std::optional<AdapterConfig> config = find_adapter_config(request);
   if (config && !config->is_lora()) {
     const auto has_name = [](const Entry& entry) {
@@ -50,7 +70,7 @@ bool needs_pefts_names(const StateDict& selected, const ModelRequest& request) {
 class AdapterContents {
  public:
   AdapterContents(const AdapterState& state, const StateDict& stored)
-      : state_(state), bias_(state.config.setting("bias")) {
+      : state_(state), token_counts_(possible_token_counts(state)) {
     // What PEFT picks from a state has no adapter's name, and may have a table of the base.
     const bool is_live = std::ranges::any_of(
         state.tensors, [](const PeftTensor& tensor) { return !tensor.key.adapter.empty(); });
@@ -72,8 +92,16 @@ class AdapterContents {
     if (key.model_key.empty() || state_.is_saved_whole(tensor)) return true;
     // A job that leaves the base out has saved only what it needs.
     if (!holds_base_ || optimized_.contains(key.saved_key)) return true;
-    if (!is_bias(key)) return is_of_adapted_table(key);
-    return bias_ == "all" || (bias_ == "lora_only" && key.tensor == LoraTensor::base_layer);
+    return is_bias(key) ? state_.is_trained_bias(tensor) : is_of_adapted_table(key);
+  }
+
+  /// PEFT saves a frozen embedding and head if they are not the size of the base's, which only the
+  /// base can tell. verl, whose settings have no text, resizes none.
+  [[nodiscard]] bool may_be_resized(const PeftTensor& tensor) const {
+    const Shape& shape = tensor.entry->shape;
+    return tensor.key.tensor != LoraTensor::original && !state_.config.text().empty() &&
+           !is_in_a_layer(tensor.key.model_key) && !shape.empty() &&
+           token_counts_.contains(shape[0] == 1 ? shape.back() : shape[0]);
   }
 
  private:
@@ -87,7 +115,7 @@ class AdapterContents {
   }
 
   const AdapterState& state_;
-  Json bias_;
+  std::set<int64_t> token_counts_;
   bool holds_base_ = false;
   std::set<std::string, std::less<>> optimized_;  ///< The tensors that have optimizer state.
 };
@@ -135,18 +163,28 @@ std::shared_ptr<const FormatExtras> folder_for(const AdapterState& state) {
 std::optional<StateDict> view_as_adapter(const StateDict& selected, const ModelRequest& request) {
   if (!needs_pefts_names(selected, request)) return std::nullopt;
   const AdapterState state = read_adapter_state(selected, request);
+  require_as_configured(state);
+  require_saved_modules(state);
   const AdapterContents contents(state, request.stored);
   Accounts accounts(request.notes);
   std::set<const Entry*> used;
   std::vector<Entry> entries;
+  std::vector<std::string> tables;
   for (const PeftTensor& tensor : state.tensors) {
     if (!contents.has(tensor)) {
-      accounts.leave_out(*tensor.entry, "they are the frozen base, which an adapter does not hold");
-      continue;
+      if (!contents.may_be_resized(tensor)) {
+        accounts.leave_out(*tensor.entry,
+                           "they are the frozen base, which an adapter does not hold");
+        continue;
+      }
+      tables.push_back(tensor.entry->key);
     }
     used.insert(tensor.entry);
     entries.emplace_back(*tensor.entry).rename(std::string(kPeftPrefix) + tensor.key.saved_key, {});
   }
+  accounts.list_as_added(
+      "they are frozen, and kept in case the job added tokens; if it did not, --exclude them",
+      std::move(tables));
   accounts.sort_the_rest(selected, used, request.runtime);
   accounts.list_as_mapped(selected);
   accounts.report_to_writer();

@@ -44,7 +44,7 @@ void parse_tensor_of_adapter(const KeySteps& steps, KeySteps::const_iterator wor
 
 void parse_tensor_of_model(const KeySteps& steps, KeySteps::const_iterator word, LoraKey& key) {
   const bool is_saved = *word == "modules_to_save" && steps.end() - word > 2;
-  key.model_key = join_without(steps, word - steps.begin(), is_saved ? 2 : 1);
+  key.model_key = without_base_layers(join_without(steps, word - steps.begin(), is_saved ? 2 : 1));
   if (is_saved) {
     key.tensor = LoraTensor::saved;
     key.adapter = word[1];
@@ -68,6 +68,12 @@ LoraKey parse_lora_key(const std::string& key) {
   LoraKey parsed{.module = join(std::span(steps.begin(), word), "."), .saved_key = key};
   (is_of_adapter ? parse_tensor_of_adapter : parse_tensor_of_model)(steps, word, parsed);
   return parsed;
+}
+
+std::string without_base_layers(const std::string& name) {
+  KeySteps steps = split(name, '.');
+  std::erase(steps, "base_layer");
+  return join(steps, ".");
 }
 
 }  // namespace shardkit::models

@@ -42,4 +42,8 @@ struct LoraKey {
 /// Takes any key. Remove kPeftPrefix first, to get modules that an AdapterConfig can match.
 [[nodiscard]] LoraKey parse_lora_key(const std::string& key);
 
+/// PEFT wraps a module once for each of its `target_parameters`, and each wrapper calls what it
+/// holds "base_layer".
+[[nodiscard]] std::string without_base_layers(const std::string& name);
+
 }  // namespace shardkit::models

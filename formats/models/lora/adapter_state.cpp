@@ -7,6 +7,7 @@
 #include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
 #include "lib/check/index_check.hpp"
+#include "lib/format/entry_roles.hpp"
 #include "lib/state_dict/builder.hpp"
 #include "lib/transform/select.hpp"
 
@@ -50,6 +51,18 @@ std::string choose_adapted_model(std::span<const Weight> weights, const std::str
   return *prefixes.begin();
 }
 
+/// The flags that leave out all adapters but `kept`. An --include would lose the trained biases,
+/// whose keys have no adapter's name.
+std::string flags_to_keep(const std::string& kept, std::span<const PeftTensor> tensors) {
+  std::set<std::string> flags;
+  for (const auto& [key, entry] : tensors) {
+    if (key.adapter.empty() || key.adapter == kept) continue;
+    const bool is_last = last_name_of(entry->key) == key.adapter;
+    flags.insert("--exclude " + quote("*." + key.adapter + (is_last ? "" : ".*")));
+  }
+  return join(flags, " ");
+}
+
 std::string name_of_only_adapter(std::span<const PeftTensor> tensors, const std::string& path) {
   std::set<std::string> names;
   for (const PeftTensor& tensor : tensors) {
@@ -58,12 +71,36 @@ std::string name_of_only_adapter(std::span<const PeftTensor> tensors, const std:
     }
   }
   if (names.size() > 1) {
-    throw_cannot_run(
-        "{} holds the adapters {}; choose one with --include {}, or leave the others out with "
-        "--exclude",
-        printable(path), printable(join(names, " and ")), quote("*." + *names.rbegin() + "*"));
+    const auto usual = std::ranges::find(names, kUsualAdapter);
+    const std::string& kept = usual != names.end() ? *usual : *names.begin();
+    throw_cannot_run("{} holds the adapters {}; leave out all but one, as {} does for {}",
+                     printable(path), printable(join(names, " and ")), flags_to_keep(kept, tensors),
+                     quote(kept));
   }
   return names.empty() ? "" : *names.begin();
+}
+
+/// The stored tensors of the same model as `tensors` that are not among them.
+std::vector<PeftTensor> find_left_out(std::span<const PeftTensor> tensors,
+                                      const StateDict& stored) {
+  std::map<std::string_view, const PeftTensor*> selected;
+  for (const PeftTensor& tensor : tensors) selected[tensor.entry->stored_key()] = &tensor;
+  std::vector<Weight> others;
+  std::optional<std::string> prefix;
+  for (Weight& weight : possible_weights(stored)) {
+    const auto found = selected.find(weight.entry->stored_key());
+    if (found == selected.end()) {
+      others.push_back(std::move(weight));
+    } else if (!prefix && found->second->key.is_factor()) {
+      prefix = prefix_of_model(weight);
+    }
+  }
+  std::vector<PeftTensor> left_out;
+  for (const Weight& weight : others) {
+    if (!prefix || !weight.name.starts_with(*prefix)) continue;
+    left_out.push_back({parse_lora_key(weight.name.substr(prefix->size())), weight.entry});
+  }
+  return left_out;
 }
 
 std::optional<AdapterConfig> config_in_subfolder(const StateDict& stored, const std::string& name) {
@@ -86,7 +123,6 @@ void require_whole_module(const std::string& name, const AdaptedModule& module,
     throw_cannot_run("the adapter lacks lora_{} of {}, which was left out or never saved",
                      module.a == nullptr ? 'A' : 'B', quote(name));
   }
-  const int64_t rank = config.rank_of(name);
   const Shape& a = module.a->shape;
   const Shape& b = module.b->shape;
   // PEFT stacks the factors of packed experts, and block-diagonal ones have fewer columns.
@@ -98,12 +134,7 @@ void require_whole_module(const std::string& name, const AdaptedModule& module,
         "saved its adapter without gathering it, so name the folder of its shards",
         quote(name), format_shape(a), format_shape(b));
   }
-  if (!has_own_shapes && (a[0] != rank || b[1] != rank)) {
-    throw_cannot_run(
-        "{} gives {} the rank {}, but its factors are {} and {}; either the config is of another "
-        "job, or the tensors are only one rank's shards",
-        printable(config.path()), quote(name), rank, format_shape(a), format_shape(b));
-  }
+  if (!has_own_shapes) require_rank(name, module, config);
   if (config.alpha_of(name) == 0 && config.setting("lora_alpha") == 0) {
     throw_cannot_run("{} has a lora_alpha of 0, which turns the adapter off; put the job's there",
                      printable(config.path()));
@@ -125,6 +156,34 @@ void gather_modules(AdapterState& state) {
 }
 
 }  // namespace
+
+bool AdapterState::is_trained_bias(const PeftTensor& tensor) const {
+  const LoraKey& key = tensor.key;
+  if (last_name_of(key.model_key) != "bias" || key.tensor == LoraTensor::original) return false;
+  const Json bias = config.setting("bias");
+  return bias == "all" || (bias == "lora_only" && modules.contains(key.module));
+}
+
+bool AdapterState::holds_model() const {
+  // PEFT's own files have at most the tables and the biases of the base.
+  std::set<std::string> wrapped;
+  bool has_plain_weight = false;
+  for (const std::vector<PeftTensor>* list : {&tensors, &left_out}) {
+    for (const PeftTensor& tensor : *list) {
+      if (last_name_of(tensor.key.model_key) == "bias") continue;
+      if (tensor.key.tensor == LoraTensor::base_layer) wrapped.insert(tensor.key.module);
+      has_plain_weight |= tensor.key.tensor == LoraTensor::plain && !is_saved_whole(tensor);
+    }
+  }
+  const auto has_frozen_weight = [&](const auto& module) {
+    return wrapped.contains(without_base_layers(module.first));
+  };
+  const auto is_table = [](const auto& module) {
+    return module.second.is_embedding || last_name_of(module.first) == kOutputLayer;
+  };
+  return has_plain_weight && std::ranges::all_of(modules, has_frozen_weight) &&
+         (!name.empty() || !std::ranges::all_of(modules, is_table));
+}
 
 bool has_lora_factors(const StateDict& state_dict) {
   // Most state dicts have no adapter, and some have a million keys.
@@ -151,7 +210,16 @@ std::optional<AdapterConfig> find_adapter_config(const ModelRequest& request,
     if (has_usual_adapter(request.stored)) return std::nullopt;
   }
   if (auto config = AdapterConfig::find(request.own_files)) return config;
-  return adapter.empty() ? std::nullopt : config_in_subfolder(request.stored, kVerlAdapterFolder);
+  if (!adapter.empty()) return config_in_subfolder(request.stored, kVerlAdapterFolder);
+  // PEFT's own file goes with the config beside it, even if it is named by itself.
+  const Origin& origin = request.stored.origin();
+  if (!origin.is_single_file ||
+      hugging_face::library_of_file(name_of(origin.path)) != hugging_face::Library::peft) {
+    return std::nullopt;
+  }
+  const Folder whole(origin.folder.shared_store(), origin.folder.path());
+  const DataFile file{hugging_face::kAdapterConfig, whole.open(hugging_face::kAdapterConfig)};
+  return AdapterConfig::find({&file, 1});
 }
 
 AdapterState read_adapter_state(const StateDict& selected, const ModelRequest& request) {
@@ -183,9 +251,22 @@ AdapterState read_adapter_state(const StateDict& selected, const ModelRequest& r
         R"("peft_type": "LORA", "r", "lora_alpha" and "target_modules")");
   }
   if (!config->is_lora()) refuse_other_kind(*config);
-  AdapterState state{std::move(*config), std::move(tensors), {}};
+  AdapterState state{.config = std::move(*config), .name = name, .tensors = std::move(tensors)};
+  state.left_out = find_left_out(state.tensors, request.stored);
   gather_modules(state);
   return state;
+}
+
+void require_rank(const std::string& name, const AdaptedModule& module,
+                  const AdapterConfig& config) {
+  const int64_t rank = config.rank_of(name);
+  const Shape& a = module.a->shape;
+  const Shape& b = module.b->shape;
+  if (a[0] == rank && b[1] == rank) return;
+  throw_cannot_run(
+      "{} gives {} the rank {}, but its factors are {} and {}; either the config is of another "
+      "job, or the tensors are only one rank's shards",
+      printable(config.path()), quote(name), rank, format_shape(a), format_shape(b));
 }
 
 StateDict only_used(const StateDict& source, const std::set<const Entry*>& used) {

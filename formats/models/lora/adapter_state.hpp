@@ -25,8 +25,10 @@ struct AdaptedModule {
 
 struct AdapterState {
   AdapterConfig config;
+  std::string name;  ///< Such as "default". It is empty if the keys have none.
   std::vector<PeftTensor> tensors;
-  /// Each has both factors, and their rank is the config's.
+  std::vector<PeftTensor> left_out;  ///< What the job stored, and the key flags do not select.
+  /// Each has both factors. Their rank is the config's, unless that has `target_parameters`.
   std::map<std::string, AdaptedModule> modules;
 
   /// Whether the tensor is the trained copy of one of `modules_to_save`.
@@ -34,6 +36,10 @@ struct AdapterState {
     return tensor.key.tensor == LoraTensor::saved ||
            (tensor.key.tensor == LoraTensor::plain && config.saves_whole(tensor.key.model_key));
   }
+  /// Whether the tensor is a bias of the model that the config's `bias` says was trained.
+  [[nodiscard]] bool is_trained_bias(const PeftTensor& tensor) const;
+  /// Whether the job stored its frozen weights, and so all of its model.
+  [[nodiscard]] bool holds_model() const;
 };
 
 /// The name that transformers gives the output layer of nearly every language model.
@@ -49,9 +55,13 @@ constexpr std::string_view kOutputLayer = "lm_head";
                                                                const std::string& adapter = {});
 
 /// Requires has_lora_factors(). Throws Error unless there is one whole LoRA adapter whose settings
-/// are known. The result points into `selected`.
+/// are known. The result points into `selected` and `request.stored`.
 [[nodiscard]] AdapterState read_adapter_state(const StateDict& selected,
                                               const ModelRequest& request);
+
+/// Throws Error unless the factors have the rank that the config gives their module.
+void require_rank(const std::string& name, const AdaptedModule& module,
+                  const AdapterConfig& config);
 
 /// The `used` entries of `source` with their findings. That a job left its frozen weights unsaved
 /// is none of those, since an adapter does without them.

@@ -16,6 +16,7 @@ constexpr auto kMergeableSettings = std::to_array<std::string_view>(
     {// The merge applies these.
      "peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora",
      "fan_in_fan_out", "modules_to_save", "ensure_weight_tying", "init_lora_weights",
+     "target_parameters",
      // The keys show what these have done.
      "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias",
      // These count only under a switch that has its own rule.
