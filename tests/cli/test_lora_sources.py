@@ -72,7 +72,8 @@ def test_a_key_flag_may_not_drop_a_trained_bias(toy, bias, merges):
 
 def test_a_module_to_save_that_was_not_saved(toy):
     listed = {"modules_to_save": ["lm_head"]}
-    step = write_settings(checkpoints.save(as_live({}, toy.factors), toy.folder / "in", 2), **listed)
+    step = checkpoints.save(as_live({}, toy.factors), toy.folder / "in", 2)
+    write_settings(step, **listed)
     assert "lacks 'lm_head'" in refusal("convert", step, toy.out, *TO_HF)
     adapter = write_adapter(toy.folder / "adapter", toy.factors, **listed)
     assert "no tensor of 'lm_head'" in warnings_of(adapter)
