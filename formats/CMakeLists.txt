@@ -14,3 +14,6 @@ foreach(folder frameworks mappings transformers)
 endforeach()
 configure_file(built_in_files.cpp.in built_in_files.cpp @ONLY)
 target_sources(shardkit PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/built_in_files.cpp)
+# The standard promises only literals of 64 KiB, and GCC and Clang take any.
+set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/built_in_files.cpp TARGET_DIRECTORY shardkit
+                            PROPERTIES COMPILE_OPTIONS -Wno-overlength-strings)

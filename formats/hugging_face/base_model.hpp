@@ -14,6 +14,7 @@ namespace shardkit::hugging_face {
 
 constexpr const char* kQuantizationConfig = "quantization_config";
 
+// NOLINTNEXTLINE(bugprone-exception-escape): making a null Json throws nothing.
 struct BaseModel {
   std::string config_path;
   /// Where the model lies, which no output may replace. The config may be the step's, elsewhere.

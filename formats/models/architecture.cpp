@@ -199,8 +199,9 @@ void Architecture::add_tensors(const Json& node, const std::string& name, const 
   if (node.is_number()) return add_tensors(module_tree(node), name, config);
   if (const std::optional<std::string> own = own_name(name)) {
     (node.is_object() || node.is_boolean() ? modules_ : tensors_).insert(*own);
-    if ((node.is_array() && !node.empty() ? node[0] : node) == kLabelCount)
+    if ((node.is_array() && !node.empty() ? node[0] : node) == kLabelCount) {
       label_rows_.insert(*own);
+    }
     if (node.is_array() && !is_in_unknown_part(*own)) {
       std::vector<StatedSize>& dims = certain_tensors_[*own];
       for (const Json& member : node) dims.push_back(size_stated_by(config, member));

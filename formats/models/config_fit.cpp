@@ -184,8 +184,9 @@ class FitJudge {
     for (const auto& [name, rows] : architecture_.vocabulary_rows()) {
       const auto tensor = loaded_.known.find(name);
       if (tensor == loaded_.known.end()) {
-        if (std::ranges::count(architecture_.untied(), name) == 0 || !must_be_stored(name))
+        if (std::ranges::count(architecture_.untied(), name) == 0 || !must_be_stored(name)) {
           continue;
+        }
         fault(fmt::format(
             "there is no {}, and the config does not tie it, so from_pretrained would leave it "
             "random. If the job tied it to the embedding, set tie_word_embeddings; if it had no "
@@ -339,10 +340,11 @@ std::vector<Finding> judge_fit(const StateDict& weights, const Json& config) {
   } else if (architecture) {
     const std::optional<std::string> refusal =
         refusal_of([&] { findings = FitJudge(weights, config, *architecture).run(); });
-    if (refusal)
+    if (refusal) {
       return {make_finding(Code::unverified,
                            {.message = "its fit to the config was not checked, since transformers "
                                        "converts its tensors in a way that shardkit cannot"})};
+    }
   }
   if (!findings.empty() && !Architecture::of(config)) {
     for (Finding& finding : findings) finding = as_warning(finding);

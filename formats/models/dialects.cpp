@@ -50,8 +50,9 @@ std::optional<int64_t> find_shorter_vocabulary(const DialectFit& found, const Js
     const NamedTensor& wanted = found.correspondence.stored[i];
     for (const Entry* entry : found.fit.found[i]) {
       for (const size_t dim : wanted.padded_dims) {
-        if (dim < entry->shape.size() && wanted.shape[dim] == *size)
+        if (dim < entry->shape.size() && wanted.shape[dim] == *size) {
           lengths.insert(entry->shape[dim]);
+        }
       }
     }
   }

@@ -29,8 +29,9 @@ std::vector<Finding> check_adapter_file(const StateDict& stored) {
                       stored.origin().folder.open(hugging_face::kAdapterConfig)};
   std::optional<Finding> misfit;
   const std::optional<std::string> refusal = refusal_of([&] {
-    if (const auto config = AdapterConfig::find({&file, 1}))
+    if (const auto config = AdapterConfig::find({&file, 1})) {
       misfit = judge_adapter(stored, *config);
+    }
   });
   if (refusal) return {make_finding(Code::unverified, {.message = *refusal})};
   return misfit ? std::vector{*misfit} : std::vector<Finding>();

@@ -132,8 +132,9 @@ Json args_of_common_state(const StateDict& state_dict, const Runtime& runtime) {
   // Since Megatron-Core 0.19 the arguments are in an entry. Before, they were in a file beside the
   // index.
   const Entry* entry = state_dict.find("common_state/shard_0_1");
-  if (entry != nullptr && !entry->is_tensor)
+  if (entry != nullptr && !entry->is_tensor) {
     return args_in_entry(state_dict, *entry, args_in_list, runtime);
+  }
   const Folder& folder = state_dict.origin().folder;
   const std::shared_ptr<const Readable> file =
       folder.has_file(kCommonFile) && folder.has_file(kBackendFile) ? folder.open(kCommonFile)
@@ -224,8 +225,9 @@ void complete_for_megatron(std::span<const NamedTensor> tensors, const Dialect& 
   add_extra_states(tensors, builder);
   pickle::Document document;
   // Megatron takes a missing version for one from before virtual pipelines.
-  constexpr double kVersion = 3.0;
-  const Value common = document.make(Kind::dict, {document.text(kVersionKey), Value(kVersion)});
+  constexpr double kCheckpointVersion = 3.0;
+  const Value common =
+      document.make(Kind::dict, {document.text(kVersionKey), Value(kCheckpointVersion)});
   if (dialect.name == "singleton") {
     const Value metadata = document.make(
         Kind::dict, {document.text("singleton_local_shards"), Value(Kind::boolean, int64_t{1})});

@@ -57,8 +57,8 @@ StateDict view_as_chosen(const StateDict& selected, ModelChoice choice, bool kee
                          const ModelRequest& request, Accounts& accounts) {
   require_scales_with_weights(selected, request.stored);
   const auto base = std::make_shared<BaseModel>(std::move(choice.model));
-  auto extras = std::make_shared<ViewExtras>();
-  extras->base = base;
+  ViewExtras extras;
+  extras.base = base;
   if (request.options.mapping.empty() && !base->weights && model_type_of(base->config).empty()) {
     throw_cannot_run("{} is no model's config: it has no model_type", printable(base->config_path));
   }
@@ -69,18 +69,19 @@ StateDict view_as_chosen(const StateDict& selected, ModelChoice choice, bool kee
   }
   base->has_merged_adapter = plain.has_value();
   std::optional<OtherHead> head;
-  if (request.options.mapping.empty())
+  if (request.options.mapping.empty()) {
     head = find_other_head(plain ? *plain : selected, selected, *base);
+  }
   if (head) {
     base->config = std::move(head->config);
     accounts.report(make_finding(Code::unverified, {.message = std::move(head->message)}));
-    extras->names_no_class = head->is_one_of_several;
+    extras.names_no_class = head->is_one_of_several;
   }
   if (head || choice.has_other_tensors) {
     base->weights.reset();
     if (plain) plain = without_heads_of_base(*plain, selected, base->config);
   }
-  if (!keeps_quantized) extras->mapping = find_mapping(*base, request.options.mapping);
+  if (!keeps_quantized) extras.mapping = find_mapping(*base, request.options.mapping);
   if (!plain && !keeps_quantized) {
     const bool tells_blocks = base->config.contains(kQuantizationConfig);
     plain = dequantize(selected, tells_blocks ? base->config : base->config_of_weights,
@@ -88,14 +89,13 @@ StateDict view_as_chosen(const StateDict& selected, ModelChoice choice, bool kee
   }
   ModelSettings settings = read_settings(base->config, request);
   const StateDict& source = plain ? *plain : selected;
-  if (!extras->mapping && (!settings.args.is_null() || has_framework_names(source))) {
+  if (!extras.mapping && (!settings.args.is_null() || has_framework_names(source))) {
     throw_cannot_run(
         "{} has a training framework's names, and no built-in mapping is for the model_type {}; "
         "write one, and pass it with --mapping",
         printable(source.path()), quote(model_type_of(settings.config)));
   }
-  StateDict mapped =
-      fit_to_model(source, std::move(extras), std::move(settings), accounts, request.runtime);
+  StateDict mapped = fit_to_model(source, extras, std::move(settings), accounts, request.runtime);
   accounts.list_as_mapped(selected);
   accounts.report_to_writer();
   return mapped;

@@ -13,6 +13,7 @@ namespace shardkit::models {
                                                   const Dialect& dialect,
                                                   const ModelSettings& settings);
 
+// NOLINTNEXTLINE(bugprone-exception-escape): making a null Json throws nothing.
 struct JobSettings {
   Json args;                      ///< Null unless the mapping accounts for all settings.
   std::vector<Finding> findings;  ///< What the config says and no `args` can.

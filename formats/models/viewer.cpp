@@ -290,9 +290,9 @@ class ModelViewer {
 
 }  // namespace
 
-StateDict fit_to_model(const StateDict& source, std::shared_ptr<const ViewExtras> extras,
-                       ModelSettings settings, Accounts& accounts, const Runtime& runtime) {
-  return ModelViewer(source, *extras, std::move(settings), accounts, runtime).run();
+StateDict fit_to_model(const StateDict& source, const ViewExtras& extras, ModelSettings settings,
+                       Accounts& accounts, const Runtime& runtime) {
+  return ModelViewer(source, extras, std::move(settings), accounts, runtime).run();
 }
 
 }  // namespace shardkit::models

@@ -9,8 +9,7 @@ namespace shardkit::models {
 
 /// The model of `extras` in `source`, whose weights are not quantized. Throws Error if it is not
 /// there whole.
-[[nodiscard]] StateDict fit_to_model(const StateDict& source,
-                                     std::shared_ptr<const ViewExtras> extras,
+[[nodiscard]] StateDict fit_to_model(const StateDict& source, const ViewExtras& extras,
                                      ModelSettings settings, Accounts& accounts,
                                      const Runtime& runtime);
 

@@ -28,8 +28,9 @@ std::optional<int64_t> vocabulary_size_of(const Json& config) {
 void set_vocabulary_size(Json& config, int64_t size) {
   const std::optional<int64_t> old_size = vocabulary_size_of(config);
   for (const char* part : kTextParts) {
-    if (config.contains(part) && vocabulary_size_of(config[part]))
+    if (config.contains(part) && vocabulary_size_of(config[part])) {
       config[part][kVocabularySize] = size;
+    }
   }
   if (old_size && config.value(kVocabularySize, Json()) == *old_size) {
     config[kVocabularySize] = size;

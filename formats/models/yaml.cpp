@@ -69,6 +69,7 @@ class YamlParser {
   }
 
  private:
+  // NOLINTNEXTLINE(bugprone-exception-escape): making a null Json throws nothing.
   struct Anchored {
     Json value;
     int64_t weight = 0;
@@ -91,8 +92,9 @@ class YamlParser {
     constexpr int kDeepest = 64;
     weight_ += weight;
     deepest_ = std::max(deepest_, depth);
-    if (weight_ > kHeaviest || depth > kDeepest)
+    if (weight_ > kHeaviest || depth > kDeepest) {
       throw_damage("it is too large, or nests too deeply");
+    }
   }
 
   /// The value that starts at the current event.

@@ -226,8 +226,7 @@ def test_a_jobs_state_becomes_an_adapter_or_a_merged_model(toy):
     assert done["warnings"] == []
     assert "frozen base" in key_actions(done)[f"model.{PEFT}block.up.base_layer.weight"]
     assert moment in key_actions(done)
-    tables = {key: toy.base[key] for key in ("embed.weight", "lm_head.weight")}
-    assert_same(weights(adapter), {PEFT + key: t for key, t in (toy.factors | tables).items()})
+    assert_same(weights(adapter), {PEFT + key: t for key, t in toy.factors.items()})
     assert sorted(os.listdir(adapter)) == ["adapter_config.json", "adapter_model.safetensors"]
     assert snapshot(adapter)["adapter_config.json"] == snapshot(step)["adapter_config.json"]
 

@@ -164,3 +164,25 @@ def test_experts_whose_factors_cannot_be_placed_are_refused(tmp_path, shapes, re
     model = write_model(tmp_path / "base", CONFIG, base)
     source = write_adapter(tmp_path / "in", tensors, target_modules=[], target_parameters=[*shapes])
     assert reason in refusal("convert", source, tmp_path / "out", *TO_HF, "--model", model)
+
+
+@pytest.mark.parametrize(
+    "rows, config_in, is_kept",
+    [
+        (11, "base", False),
+        (14, "base", True),
+        (11, "step", False),
+        (14, "step", True),
+        (2048, "", False),
+        (2049, "", True),
+    ],
+)
+def test_frozen_tables_go_into_an_adapter_if_tokens_were_added(toy, rows, config_in, is_kept):
+    tables = {f"{PEFT}{name}.weight": torch.rand(rows, 4) for name in ("embed", "lm_head")}
+    base = str(toy.model) if config_in == "base" else "someone/some-model"
+    step = toy.step({f"model.{k}": t for k, t in tables.items()}, base_model_name_or_path=base)
+    if config_in == "step":
+        write_model(step, CONFIG)
+    run("convert", step, toy.out, *TO_HF)
+    adapter = {PEFT + key: tensor for key, tensor in toy.factors.items()}
+    assert_same(weights(toy.out), adapter | tables if is_kept else adapter)

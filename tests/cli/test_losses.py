@@ -11,6 +11,7 @@ from harness import (
     FIXTURES,
     allow_loss,
     codes,
+    complaints,
     digests,
     key_actions,
     losses,
@@ -160,7 +161,8 @@ def test_a_pointer_to_such_a_part_is_left_out_with_it(tmp_path):
     step, out = saved("trainer-deepspeed") / "checkpoint-1", tmp_path / "out"
     written = report("reshard", step, out, "--world-size", 2, "--include", "lm_head.*")
     assert "latest" in left_out(written)
-    run("validate", out, "--strict")
+    # A head alone is not the model of the config.
+    assert codes(complaints(out, status=1)) == {"misfit"}
 
 
 @pytest.mark.parametrize(

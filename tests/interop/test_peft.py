@@ -36,18 +36,11 @@ def with_adapter(model, adapter):
     return PeftModel.from_pretrained(model, adapter).eval().requires_grad_(False)
 
 
-def assert_same_adapter(exported, of_peft):
-    """Only the base shows whether the tables were resized, so an export keeps them."""
-    found, wanted = weights(exported), weights(of_peft)
-    assert not any(character.isdigit() for key in found.keys() - wanted for character in key)
-    assert_same({key: found[key] for key in wanted}, wanted)
-
-
 @pytest.mark.parametrize("strategy", ["fsdp2", "zero3"])
 def test_a_real_job_exports_as_an_adapter_and_merged(smol, jobs, tmp_path, strategy):  # noqa: F811
     step, adapter, merged = jobs / strategy / "step", tmp_path / "adapter", tmp_path / "merged"
     assert report("convert", step, adapter, "--to", "hf")["warnings"] == []
-    assert_same_adapter(adapter, jobs / strategy / "adapter")
+    assert_same(weights(adapter), weights(jobs / strategy / "adapter"))
     assert not (adapter / "config.json").exists()
     # A sum that is rounded to the base's bfloat16 would hide a small fault.
     flags = "--to", "hf", "--model", smol, "--dtype", "float32"
@@ -236,7 +229,10 @@ def test_what_is_not_merged_is_named_and_exports_as_an_adapter(tmp_path, name, s
     flags = "--to", "hf", "--model", tmp_path / "base"
     assert reason in refusal("convert", tmp_path / "adapter", tmp_path / "out", *flags)
     run("convert", tmp_path / "step", tmp_path / "out", "--to", "hf")
-    assert_same_adapter(tmp_path / "out", tmp_path / "adapter")
+    # PEFT saves an adapted embedding only if it knows its name.
+    found = weights(tmp_path / "out")
+    found = {key: t for key, t in found.items() if "word_embeddings.base_layer" not in key}
+    assert_same(found, weights(tmp_path / "adapter"))
 
 
 @pytest.mark.parametrize("targets", [["c_attn", "c_proj"], ["c_attn", "wte"], ["c_fc", "lm_head"]])

@@ -17,8 +17,9 @@ std::string first_step_of(const std::string& name) { return name.substr(0, name.
 
 TensorsByName tensors_by_name(const StateDict& weights) {
   TensorsByName tensors;
-  for (const Weight& weight : possible_weights(weights))
+  for (const Weight& weight : possible_weights(weights)) {
     tensors.emplace(weight.name, *weight.entry);
+  }
   return tensors;
 }
 

@@ -55,7 +55,7 @@ WeightsByName pair_by_shapes(const std::string& module, std::span<const AdaptedM
                                  [&](const auto& one) { return one.second.factors == factors; });
     };
     is_ambiguous |= fitting_pairs > way.size() || way.size() > all.size();
-    const auto is_turned = [](const auto& one) { return one.second.is_transposed == true; };
+    const auto is_turned = [](const auto& one) { return one.second.is_transposed.value_or(false); };
     if (std::ranges::all_of(all, is_placed) &&
         std::ranges::any_of(way, is_turned) == is_transposed) {
       ways.push_back(std::move(way));

@@ -3,15 +3,14 @@
 #include <set>
 
 #include "formats/models/adapter.hpp"
-#include "formats/models/architecture.hpp"
 #include "formats/models/lora/adapter_state.hpp"
 #include "formats/models/lora/completeness.hpp"
+#include "formats/models/lora/resized_tables.hpp"
 #include "formats/models/transfer.hpp"
 #include "formats/models/weights.hpp"
 #include "lib/base/text.hpp"
 #include "lib/format/entry_roles.hpp"
 #include "lib/format/secrets.hpp"
-#include "lib/numeric/cast.hpp"
 
 namespace shardkit::models {
 namespace {
@@ -30,20 +29,6 @@ bool has_saved_keys(const StateDict& source) {
     return !key.is_factor() || (key.adapter.empty() && weight.name == weight.entry->key &&
                                 weight.name.starts_with(kPeftPrefix));
   });
-}
-
-bool is_in_a_layer(const std::string& name) { return with_numbers_blanked(name) != name; }
-
-/// What the number of tokens may be: the rows of the output layer, or else those of any matrix
-/// outside the layers. A job's config may be stale.
-std::set<int64_t> possible_token_counts(const AdapterState& state) {
-  std::set<int64_t> counts;
-  for (const auto& [key, entry] : state.tensors) {
-    if (key.model_key.empty() || entry->shape.size() != 2 || !is_castable(entry->dtype)) continue;
-    if (last_name_of(module_of(key.model_key)) == kOutputLayer) return {entry->shape[0]};
-    if (!is_in_a_layer(key.model_key)) counts.insert(entry->shape[0]);
-  }
-  return counts;
 }
 
 /// False also for an adapter that is as its library saves it, and is written as any folder is.
@@ -69,8 +54,7 @@ bool needs_pefts_names(const StateDict& selected, const ModelRequest& request) {
 /// Tells the tensors that the job has trained, or that PEFT saves for another reason.
 class AdapterContents {
  public:
-  AdapterContents(const AdapterState& state, const StateDict& stored)
-      : state_(state), token_counts_(possible_token_counts(state)) {
+  AdapterContents(const AdapterState& state, const StateDict& stored) : state_(state) {
     // What PEFT picks from a state has no adapter's name, and may have a table of the base.
     const bool is_live = std::ranges::any_of(
         state.tensors, [](const PeftTensor& tensor) { return !tensor.key.adapter.empty(); });
@@ -95,15 +79,6 @@ class AdapterContents {
     return is_bias(key) ? state_.is_trained_bias(tensor) : is_of_adapted_table(key);
   }
 
-  /// PEFT saves a frozen embedding and head if they are not the size of the base's, which only the
-  /// base can tell. verl, whose settings have no text, resizes none.
-  [[nodiscard]] bool may_be_resized(const PeftTensor& tensor) const {
-    const Shape& shape = tensor.entry->shape;
-    return tensor.key.tensor != LoraTensor::original && !state_.config.text().empty() &&
-           !is_in_a_layer(tensor.key.model_key) && !shape.empty() &&
-           token_counts_.contains(shape[0] == 1 ? shape.back() : shape[0]);
-  }
-
  private:
   static bool is_bias(const LoraKey& key) { return last_name_of(key.model_key) == "bias"; }
 
@@ -115,7 +90,6 @@ class AdapterContents {
   }
 
   const AdapterState& state_;
-  std::set<int64_t> token_counts_;
   bool holds_base_ = false;
   std::set<std::string, std::less<>> optimized_;  ///< The tensors that have optimizer state.
 };
@@ -166,13 +140,14 @@ std::optional<StateDict> view_as_adapter(const StateDict& selected, const ModelR
   require_as_configured(state);
   require_saved_modules(state);
   const AdapterContents contents(state, request.stored);
+  const ResizedTables resized(state, request.own_files);
   Accounts accounts(request.notes);
   std::set<const Entry*> used;
   std::vector<Entry> entries;
   std::vector<std::string> tables;
   for (const PeftTensor& tensor : state.tensors) {
     if (!contents.has(tensor)) {
-      if (!contents.may_be_resized(tensor)) {
+      if (!resized.has(tensor)) {
         accounts.leave_out(*tensor.entry,
                            "they are the frozen base, which an adapter does not hold");
         continue;
@@ -183,7 +158,8 @@ std::optional<StateDict> view_as_adapter(const StateDict& selected, const ModelR
     entries.emplace_back(*tensor.entry).rename(std::string(kPeftPrefix) + tensor.key.saved_key, {});
   }
   accounts.list_as_added(
-      "they are frozen, and kept in case the job added tokens; if it did not, --exclude them",
+      "they are frozen, and kept since the job seems to have added tokens; if it did not, "
+      "--exclude them",
       std::move(tables));
   accounts.sort_the_rest(selected, used, request.runtime);
   accounts.list_as_mapped(selected);

@@ -334,8 +334,9 @@ class AdapterMerger {
       if (entry.dtype != tensors_.at(name).dtype) kinds.insert(kind_of(name));
     }
     for (auto& [name, entry] : tensors_) {
-      if (merged.contains(name) || entry.shape.size() < 2 || !kinds.contains(kind_of(name)))
+      if (merged.contains(name) || entry.shape.size() < 2 || !kinds.contains(kind_of(name))) {
         continue;
+      }
       entry = in_dtype_of_sum(entry);
     }
   }

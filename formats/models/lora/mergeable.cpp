@@ -29,7 +29,9 @@ constexpr auto kMergeableSettings = std::to_array<std::string_view>(
 constexpr auto kInitsOfFactorsAlone =
     std::to_array<std::string_view>({"gaussian", "eva", "orthogonal", "mica", "nora"});
 
-bool is_turned_off(const Json& value) { return value.empty() || value == false || value == ""; }
+bool is_turned_off(const Json& value) {
+  return value.is_string() ? value.get<std::string>().empty() : value.empty() || value == false;
+}
 
 }  // namespace
 
