@@ -20,15 +20,17 @@ bool is_outside_layers(const LoraKey& key) {
          with_numbers_blanked(key.model_key) == key.model_key;
 }
 
-/// The rows of the output layer, or else those of the longest matrix outside the layers.
-int64_t token_count_of(const AdapterState& state) {
-  int64_t most = 0;
+/// The rows of the output layer. Without one, those of the matrix outside the layers that comes
+/// nearest to the size which a config has `stated`, or else of the longest.
+int64_t token_count_of(const AdapterState& state, std::optional<int64_t> stated) {
+  std::vector<int64_t> counts{0};
   for (const auto& [key, entry] : state.tensors) {
     if (!is_outside_layers(key) || entry->shape.size() != 2 || !is_castable(entry->dtype)) continue;
     if (last_name_of(module_of(key.model_key)) == kOutputLayer) return entry->shape[0];
-    most = std::max(most, entry->shape[0]);
+    counts.push_back(entry->shape[0]);
   }
-  return most;
+  const int64_t likely = std::max(int64_t{0}, stated.value_or(std::ranges::max(counts)));
+  return std::ranges::min(counts, {}, [&](int64_t count) { return std::abs(count - likely); });
 }
 
 /// Nothing if the text is no config that states one.
@@ -59,15 +61,13 @@ bool is_unpadded(int64_t token_count) {
 ResizedTables::ResizedTables(const AdapterState& state, std::span<const DataFile> own_files) {
   // verl, whose settings have no text, resizes nothing.
   if (state.config.text().empty()) return;
-  const int64_t count = token_count_of(state);
-  if (const std::optional<int64_t> of_base = vocabulary_size_of_base(state.config)) {
-    if (count != *of_base) token_count_ = count;
-    return;
-  }
+  const std::optional<int64_t> of_base = vocabulary_size_of_base(state.config);
   const DataFile* own = hugging_face::find_own_config(own_files);
-  const std::optional<int64_t> stated =
-      own != nullptr ? vocabulary_size_in(hugging_face::text_of(*own)) : std::nullopt;
-  if (stated.value_or(count) != count || is_unpadded(count)) token_count_ = count;
+  std::optional<int64_t> stated = of_base;
+  if (!stated && own != nullptr) stated = vocabulary_size_in(hugging_face::text_of(*own));
+  const int64_t count = token_count_of(state, stated);
+  // The step's own config may have followed the job.
+  if (stated.value_or(count) != count || (!of_base && is_unpadded(count))) token_count_ = count;
 }
 
 bool ResizedTables::has(const PeftTensor& tensor) const {
