@@ -92,10 +92,12 @@ class WeightPlacer {
   void sort_the_unlisted() {
     for (Weight& weight : weights_of(model_)) {
       if (wanted_.has(weight.name)) continue;
-      if (has_place(weight.name)) {
-        unlisted_.push_back(std::move(weight));
-      } else if (fit_.missing.empty() && is_copy_of_a_weight(*weight.entry)) {
+      const bool is_placed = has_place(weight.name);
+      if (!is_placed && fit_.missing.empty() && is_copy_of_a_weight(*weight.entry)) {
         accounts_.leave_out(*weight.entry, kTiedCopies);
+      } else if (is_placed || (target_.base_weights && is_outside_layers_of_class(weight.name))) {
+        // A base may leave out what its class makes for itself, or needs only for training.
+        unlisted_.push_back(std::move(weight));
       } else {
         fit_.extra.push_back(std::move(weight));
       }
@@ -112,11 +114,8 @@ class WeightPlacer {
   [[nodiscard]] bool has_place(const std::string& name) const {
     // A tied weight that is still here has proved to be a weight of its own.
     if (ties_.original_of(name) || is_of_mtp(name, target_.config)) return true;
-    if (target_.base_weights) {
-      // The job may have untied the head. And a base may leave out what its class makes for itself,
-      // or needs only for training.
-      return is_outside_layers_of_class(name) || base_ties_.original_of(name).has_value();
-    }
+    // The job may have untied the head.
+    if (target_.base_weights) return base_ties_.original_of(name).has_value();
     // A family's rules may lack the biases that a switch of the config adds.
     if (!name.ends_with(".bias") || !wanted_.has(name.substr(0, name.rfind('.')) + ".weight")) {
       return false;

@@ -1,5 +1,6 @@
 """A job's state comes out as transformers saves it, for each kind of rule that transformers has."""
 
+import shutil
 import subprocess
 import sys
 
@@ -77,7 +78,8 @@ def make_base(model, folder, tensors):
 
 
 def export(source, out, model):
-    run("convert", source, out, "--to", "hf", "--model", model, "--force")
+    shutil.rmtree(out, ignore_errors=True)
+    run("convert", source, out, "--to", "hf", "--model", model)
     return weights(out)
 
 
