@@ -104,7 +104,7 @@ def test_a_job_comes_out_as_save_pretrained_writes_it(tmp_path, class_name):
     for source in saved, job:
         for given in base / "config.json", base:
             assert_same(export(source, out, given), wanted)
-    run("diff", job, saved, "--model", base)
+    run("diff", job, saved, "--values", "--model", base)
 
 
 @pytest.mark.parametrize(
