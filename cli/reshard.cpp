@@ -28,7 +28,7 @@ class ReshardCommand final : public WriteCommand {
 
   void add_flags(Flags& flags, Session& session) override {
     add_paths(flags);
-    add_keep_format_flag(flags, options_);
+    add_reshard_flags(flags, options_);
     add_shared_flags(flags, session);
   }
 

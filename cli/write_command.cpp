@@ -106,7 +106,8 @@ void WriteCommand::print_report_json(Console& console, const WriteReport& report
                    {"bytes", bytes_of(report)},
                    {"files", std::move(files)},
                    {"actions", actions_json(report.actions)},
-                   {"key_actions", key_actions_json(report.key_actions)}};
+                   {"key_actions", key_actions_json(report.key_actions)},
+{"resumes", report.resumes.empty() ? Json() : Json(report.resumes)}};
   if (console.verbose && !report.mapped.empty()) {
     Json& mapped = document["mapped"] = Json::array();
     for (const MappedKey& one : report.mapped) {
@@ -155,6 +156,7 @@ void WriteCommand::print_report_text(Console& console, const WriteReport& report
   if (!options_.dry_run) text += ", " + format_duration(seconds);
   if (options_.dry_run && options_.zstd_level) text += ", before compression";
   console.line(text);
+  if (!report.resumes.empty()) console.line(report.resumes);
 }
 
 }  // namespace shardkit::cli

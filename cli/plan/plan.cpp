@@ -34,7 +34,7 @@ class PlanCommand final : public Command {
                  [&](const std::string& text) { rank_ = to_int(text, 0, kMostRanks); });
     flags.option({"-o,--output", "FILE", "Write the plan as JSON, for --plan, diff and validate"},
                  output_);
-    add_keep_format_flag(flags, write_);
+    add_reshard_flags(flags, write_);
     add_content_flags(flags, open_, write_);
   }
 

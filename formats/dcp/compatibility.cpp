@@ -100,15 +100,6 @@ void report_compatibility(StateDictBuilder& builder, const IndexExtras& extras) 
          .message =
              "the file is missing, and Megatron loads no checkpoint without its common state"})));
   }
-  if (has_key_starting(builder, "optimizer.state.fp32_param.")) {
-    builder.report(make_finding(
-        Code::megatron_optimizer,
-        {.message = extras.attribute_names.contains("mcore_data")
-                        ? "the optimizer is in Megatron's fully_sharded_model_space layout, which "
-                          "Megatron-Core 0.19 cannot load"
-                        : "the optimizer is in Megatron's fully_sharded_model_space layout, but "
-                          "the index has no mcore_data, without which Megatron cannot load it"}));
-  }
 }
 
 }  // namespace shardkit::dcp

@@ -10,8 +10,6 @@
 namespace shardkit::dcp {
 
 constexpr const char* kIndexName = ".metadata";
-/// Megatron's hashes of the data files, which no longer match after a rewrite.
-constexpr const char* kChecksumManifest = "integrity.json";
 
 /// The version of DCP that shardkit writes, and the newest that it knows.
 constexpr const char* kVersion = "1.0.0";

@@ -1,6 +1,7 @@
 #include "formats/common/formats.hpp"
 #include "formats/common/index_file.hpp"
 #include "formats/dcp/dcp.hpp"
+#include "formats/megatron/optimizer.hpp"
 
 namespace shardkit::dcp {
 namespace {
@@ -25,6 +26,11 @@ class DcpFormat final : public Format {
 
   void read(StateDictBuilder& builder, const ReadRequest& request) const override {
     read_folder(builder, request.threads);
+  }
+
+  [[nodiscard]] std::optional<FittedOptimizer> fit_optimizer(
+      const StateDict& stored, const OptimizerOptions& options) const override {
+    return megatron::fit_optimizer(stored, options);
   }
 
   [[nodiscard]] bool owns_file(const std::string& name) const override { return is_own_file(name); }

@@ -5,6 +5,7 @@
 #include "formats/common/index_file.hpp"
 #include "formats/dcp/dcp.hpp"
 #include "formats/dcp/index.hpp"
+#include "formats/megatron/optimizer.hpp"
 #include "formats/safetensors/safetensors.hpp"
 #include "formats/torch_save/records.hpp"
 #include "lib/base/keys.hpp"
@@ -215,12 +216,11 @@ void read_folder(StateDictBuilder& builder, int threads) {
   if (per_rank) {
     origin.likely_writer = origin.likely_writer.value_or("unknown") + ", an index for each rank";
   }
-  // The manifest describes the old files, so it must not be copied beside new ones.
-  if (origin.folder.has_file(kChecksumManifest)) origin.index_files.emplace_back(kChecksumManifest);
   origin.make_parser = torch_save::make_record_parser;
   origin.extras = std::move(extras);
   origin.loads_in_any_layout = has_one_index;
   origin.has_only_text_keys = true;
+  megatron::read_optimizer(builder, threads);
 }
 
 }  // namespace shardkit::dcp

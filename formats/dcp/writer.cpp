@@ -309,14 +309,6 @@ void account_for_old_save(const WriteJob& job, const IndexExtras& extras) {
     job.key_actions.leave_out("the index's cached save plans describe the old files",
                               {"all_local_plans"});
   }
-  // Only a job that verifies the manifest writes one, and it then refuses to load without it.
-  if (job.state_dict().origin().folder.has_file(kChecksumManifest)) {
-    job.warnings.add(make_finding(
-        Code::dropped,
-        {.message = fmt::format(
-             "{} describes the old files, and is left out; resume without --verify-integrity",
-             kChecksumManifest)}));
-  }
 }
 
 }  // namespace

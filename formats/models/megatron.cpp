@@ -5,8 +5,9 @@
 #include <algorithm>
 #include <set>
 
+#include "formats/megatron/parallelism.hpp"
 #include "formats/models/megatron_settings.hpp"
-#include "formats/models/yaml.hpp"
+#include "formats/common/yaml.hpp"
 #include "formats/pickle/access.hpp"
 #include "formats/pickle/encode.hpp"
 #include "formats/torch_save/archive.hpp"
@@ -22,39 +23,15 @@ namespace {
 using pickle::Kind;
 using pickle::Value;
 
-constexpr const char* kCommonFile = "common.pt";
+using megatron::kCommonFile;
 constexpr const char* kBackendFile = "metadata.json";
 constexpr const char* kRunConfigFile = "run_config.yaml";
 constexpr const char* kTransformerConfigFile = "transformer_config.json";
 constexpr const char* kVersionKey = "checkpoint_version";
 
-Json to_json(Value value, bool is_in_list) {
-  if (value.is(Kind::boolean)) return value.integer() != 0;
-  if (value.is(Kind::integer)) return value.integer();
-  if (value.is(Kind::real)) return value.real();
-  if (value.is(Kind::text)) return std::string(value.text());
-  if (!value.is_sequence() || is_in_list) return {};
-  constexpr size_t kMostItems = 4096;
-  Json items = Json::array();
-  for (const Value& item : value.items()) {
-    if (items.size() < kMostItems) items.push_back(to_json(item, /*is_in_list=*/true));
-  }
-  return items;
-}
-
-/// The attributes of a namespace, as far as they are numbers, text, flags or lists of those.
 Json attributes_of(Value args) {
-  if (!args.is_object()) return {};
-  const std::vector<Value>* items =
-      pickle::mapping_items(pickle::state_dicts(args.part(pickle::ObjectPart::state))[0]);
-  if (items == nullptr) return {};
-  constexpr size_t kMostArgs = 8192;
-  Json found = Json::object();
-  for (size_t i = 0; i < std::min(items->size(), 2 * kMostArgs); i += 2) {
-    append_member(found, std::string((*items)[i].text()),
-                  to_json((*items)[i + 1], /*is_in_list=*/false));
-  }
-  return with_current_names(std::move(found));
+  Json found = megatron::plain_attributes(args);
+  return found.is_null() ? found : with_current_names(std::move(found));
 }
 
 Json args_in(Value common) {
@@ -131,7 +108,7 @@ void add_extra_states(std::span<const NamedTensor> tensors, StateDictBuilder& bu
 Json args_of_common_state(const StateDict& state_dict, const Runtime& runtime) {
   // Since Megatron-Core 0.19 the arguments are in an entry. Before, they were in a file beside the
   // index.
-  const Entry* entry = state_dict.find("common_state/shard_0_1");
+  const Entry* entry = state_dict.find(megatron::kCommonKey);
   if (entry != nullptr && !entry->is_tensor) {
     return args_in_entry(state_dict, *entry, args_in_list, runtime);
   }

@@ -23,21 +23,18 @@ std::map<std::string_view, StorageRef> storages_of(Archive& archive) {
   return storages;
 }
 
-/// A record of the archive's value as it is now. Its storages are those of `record`, unless
-/// `blanked` has another under the same key.
-std::shared_ptr<const Readable> pack_again(
-    Archive& archive, const std::shared_ptr<const Readable>& record,
-    const std::map<std::string_view, std::shared_ptr<const Readable>>& blanked) {
+}  // namespace
+
+std::shared_ptr<const Readable> pack_again(Archive& archive,
+                                           const std::shared_ptr<const Readable>& record,
+                                           const OtherStorages& others) {
   const auto packed = std::make_shared<Splice>();
   zip::Layout zip;
   packed->append(zip.add_preamble(pickle::encode(archive.root(), archive.budget())));
   for (const auto& [key, storage] : storages_of(archive)) {
-    Checksummed data = archive.storage(storage);
-    std::shared_ptr<const Readable> content = record;
-    if (const auto found = blanked.find(key); found != blanked.end()) {
-      content = found->second;
-      data = {{0, data.bytes.length}, crc_of_blanked(*content, *record, data)};
-    }
+    const auto other = others.find(key);
+    const auto [content, data] =
+        other != others.end() ? other->second : StorageBytes{record, archive.storage(storage)};
     packed->append(
         zip.header(zip.add(storage.member_name(), data.bytes.length, data.crc), data.crc));
     packed->append(content, data.bytes);
@@ -46,7 +43,14 @@ std::shared_ptr<const Readable> pack_again(
   return packed;
 }
 
-}  // namespace
+void rename_storages(Archive& archive, const std::string& prefix, OtherStorages& renamed) {
+  pickle::for_each_persistent(archive.root(), archive.budget(), [&](Value id) {
+    const StorageRef storage = parse_storage(id);
+    const Value key = archive.document().text(prefix + std::string(storage.key));
+    renamed.emplace(key.text(), StorageBytes{archive.content(), archive.storage(storage)});
+    set_storage_key(id, key);
+  });
+}
 
 std::vector<Value> parameter_lists(Value value) {
   if (const Value* groups = pickle::find_item(value, "param_groups")) value = *groups;
@@ -98,10 +102,12 @@ std::shared_ptr<const Readable> blank_unviewed_bytes(
     const std::shared_ptr<const Readable>& record) {
   Archive archive(*record);
   const ViewedBytes viewed(archive.root(), archive.budget());
-  std::map<std::string_view, std::shared_ptr<const Readable>> blanked;
+  OtherStorages blanked;
   for (const auto& [key, storage] : storages_of(archive)) {
-    if (auto bytes = viewed.blanked(storage, record, archive.storage(storage).bytes)) {
-      blanked.emplace(key, std::move(bytes));
+    const Checksummed data = archive.storage(storage);
+    if (const auto bytes = viewed.blanked(storage, record, data.bytes)) {
+      const uint32_t crc = crc_of_blanked(*bytes, *record, data);
+      blanked.emplace(key, StorageBytes{bytes, {{0, data.bytes.length}, crc}});
     }
   }
   return blanked.empty() ? nullptr : pack_again(archive, record, blanked);

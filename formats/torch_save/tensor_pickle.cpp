@@ -219,6 +219,10 @@ void require_loadable_id(Value persistent_id) {
   }
 }
 
+void set_storage_key(Value persistent_id, Value key) {
+  persistent_id.sequence(storage_id::kCount)[storage_id::kKey] = key;
+}
+
 StorageRef parse_storage(Value persistent_id) {
   require_loadable_id(persistent_id);
   const std::vector<Value>& fields = persistent_id.sequence(storage_id::kCount);

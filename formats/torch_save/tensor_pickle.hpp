@@ -43,6 +43,7 @@ struct ForeignTensor {
 void require_loadable_id(pickle::Value persistent_id);
 
 [[nodiscard]] StorageRef parse_storage(pickle::Value persistent_id);
+void set_storage_key(pickle::Value persistent_id, pickle::Value key);
 
 /// Parses a global such as torch.float32. Throws Error for an unknown dtype.
 [[nodiscard]] DType parse_dtype(pickle::Value global);

@@ -181,6 +181,9 @@ constexpr std::array kCodeRows = {
     loss(Code::outside_link, "outside-link", "put a copy in the link's place, or remove the link"),
     loss(Code::unmapped_setting, "unmapped-setting",
          "if the model has such a setting, compare the two in a check of your own --mapping"),
+    loss(Code::unproven_state, "unproven-state",
+         "if the weights were saved a step behind their masters, the output is right; else resume "
+         "from the source, with the parallelism that saved it"),
     note(Code::unknown_setting, "unknown-setting", Level::opening,
          "if one of them changes the model, compare it in a check of your own --mapping"),
 };

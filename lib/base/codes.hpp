@@ -82,6 +82,7 @@ enum class Code : std::uint8_t {
   guessed_groups,
   outside_link,
   unmapped_setting,
+  unproven_state,
   unknown_setting,
 };
 

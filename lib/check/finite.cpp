@@ -17,6 +17,7 @@ namespace {
 
 NonFinite count_in_tile(const Entry& entry, const Tile& tile, std::vector<double>& numbers) {
   const DTypeTraits& traits = traits_of(entry.dtype);
+  const int64_t padded_to = entry.shape.size() == 1 ? entry.traits().padded_to : 0;
   NonFinite found;
   if (are_all_finite(entry.dtype, tile.elements)) return found;
   for (int64_t done = 0; done * traits.bytes < std::ssize(tile.elements); done += kDecodeBlock) {
@@ -28,6 +29,8 @@ NonFinite count_in_tile(const Entry& entry, const Tile& tile, std::vector<double
         found.first = offset_in(whole_box(entry.shape), row_major_strides(entry.shape),
                                 position_in(tile.box, done + i / traits.components));
       }
+      found.is_in_values = found.is_in_values || padded_to == 0 ||
+                           (tile.box.begin(0) + done + i) % padded_to == 0;
       if (std::isnan(numbers[i])) {
         ++found.nans;
       } else {
@@ -234,7 +237,9 @@ Finding non_finite_finding(const StateDict& state_dict, const Entry& entry,
       finding.file = state_dict.file_of(chunk).name;
     }
   }
-  return finding;
+  if (found.is_in_values) return finding;
+  finding.message += "; that may all be the padding between its parameters";
+  return as_warning(std::move(finding));
 }
 
 bool is_composite(const Source& source, const Entry& entry) {

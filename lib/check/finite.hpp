@@ -18,6 +18,8 @@ struct NonFinite {
   int64_t infinities = 0;
   /// The row-major position of the first NaN or infinity.
   int64_t first = std::numeric_limits<int64_t>::max();
+  /// False if each of them may lie in padding.
+  bool is_in_values = false;
 
   [[nodiscard]] bool any() const { return nans + infinities > 0; }
 
@@ -25,6 +27,7 @@ struct NonFinite {
     nans += other.nans;
     infinities += other.infinities;
     first = std::min(first, other.first);
+    is_in_values = is_in_values || other.is_in_values;
   }
 };
 

@@ -5,9 +5,8 @@
 #include <map>
 
 #include "lib/base/gather.hpp"
-#include "lib/base/keys.hpp"
 #include "lib/base/limits.hpp"
-#include "lib/base/text.hpp"
+#include "lib/check/master_verdicts.hpp"
 #include "lib/numeric/cast.hpp"
 #include "lib/numeric/element_values.hpp"
 #include "lib/read/box_reader.hpp"
@@ -17,20 +16,6 @@
 
 namespace shardkit {
 namespace {
-
-/// A box within one chunk of a master weight.
-struct MasterTask {
-  ChunkRef master;
-  const Entry* working = nullptr;
-  Box box;
-};
-
-enum class Rounds : std::uint8_t {
-  /// The working copy is equal, but all one value. Zeros and ones are alike in any two saves.
-  trivially,
-  exactly,
-  otherwise,
-};
 
 /// Whether the elements stand for the same numbers. Devices differ in the bits that they give a
 /// NaN.
@@ -48,40 +33,58 @@ bool same_numbers(DType dtype, std::string_view a, std::string_view b) {
   return true;
 }
 
+}  // namespace
+
 class MasterComparer {
  public:
   explicit MasterComparer(Source& source) : source_(source), reader_(source) {}
 
   Rounds compare(const MasterTask& task) {
+    const Entry& master = *task.master.entry;
     const int64_t tile_bytes = source_.budget().tile_bytes;
-    // The working copy and the rounded master share the second buffer.
-    const int64_t widest =
-        std::max(element_bytes(task.master.entry->dtype), 2 * element_bytes(task.working->dtype));
     Rounds result = Rounds::trivially;
-    for_each_band(task.box, tile_bytes / widest, BoxList(), [&](const Box& band) {
+    for_each_band(task.box, band_elements(master, *task.working), BoxList(), [&](const Box& band) {
       source_.runtime().check_cancelled();
-      result = std::max(result, compare_band(task, band));
+      const std::span<char> elements = master_.get(tile_bytes).first(master.box_bytes(band));
+      reader_.read(task.master, band, elements.data());
+      result = std::max(result, compare_band(master.dtype, view_of(elements), *task.working, band));
     });
     reader_.finish();
     return result;
   }
 
+  /// For a tile of master weights that another pass has read.
+  bool rounds_to(const Entry& working, const Entry& master, const Tile& tile) {
+    std::string_view rest = tile.elements;
+    bool is_equal = true;
+    for_each_band(tile.box, band_elements(master, working), BoxList(), [&](const Box& band) {
+      const std::string_view elements = rest.substr(0, master.box_bytes(band));
+      rest.remove_prefix(elements.size());
+      is_equal = is_equal && compare_band(master.dtype, elements, working, band) != Rounds::otherwise;
+    });
+    return is_equal;
+  }
+
  private:
-  Rounds compare_band(const MasterTask& task, const Box& band) {
-    const DType from = task.master.entry->dtype;
-    const DType to = task.working->dtype;
-    const int64_t tile_bytes = source_.budget().tile_bytes;
-    const std::span<char> master =
-        master_.get(tile_bytes).first(task.master.entry->box_bytes(band));
-    const std::span<char> room = working_.get(tile_bytes);
-    const std::span<char> working = room.first(task.working->box_bytes(band));
-    reader_.read(task.master, band, master.data());
-    reader_.read(*task.working, band, working.data());
+  /// The working copy and the rounded master share one buffer.
+  [[nodiscard]] int64_t band_elements(const Entry& master, const Entry& working) const {
+    return source_.budget().tile_bytes /
+           std::max(element_bytes(master.dtype), 2 * element_bytes(working.dtype));
+  }
+
+  Rounds compare_band(DType from, std::string_view master, const Entry& copy, const Box& band) {
+    const DType to = copy.dtype;
+    const std::span<char> room = working_.get(source_.budget().tile_bytes);
+    const std::span<char> working = room.first(copy.box_bytes(band));
+    reader_.read(copy, band, working.data());
     reader_.known_crcs().clear();
 
-    const std::span<char> rounded = from == to ? master : room.last(working.size());
-    if (from != to) cast_elements(from, view_of(master), to, rounded.data());
-    if (!same_numbers(to, view_of(rounded), view_of(working))) return Rounds::otherwise;
+    std::string_view rounded = master;
+    if (from != to) {
+      cast_elements(from, master, to, room.last(working.size()).data());
+      rounded = view_of(room.last(working.size()));
+    }
+    if (!same_numbers(to, rounded, view_of(working))) return Rounds::otherwise;
     const bool is_one_value =
         view_of(working).starts_with(view_of(working).substr(element_bytes(to)));
     return is_one_value ? Rounds::trivially : Rounds::exactly;
@@ -92,6 +95,8 @@ class MasterComparer {
   Buffer master_;
   Buffer working_;
 };
+
+namespace {
 
 bool can_be_rounded(const StateDict& stored, const Entry& entry) {
   bool can_read = !entry.unusable() && is_castable(entry.dtype);
@@ -180,71 +185,6 @@ bool samples_differ(const StateDict& pairs, const Runtime& runtime) {
   return results && std::ranges::count(*results, Rounds::otherwise) > 0;
 }
 
-/// The keys of the master weights of these tasks, each once.
-std::string summarize_masters(std::span<const MasterTask* const> tasks) {
-  std::vector<std::string> keys;
-  for (const MasterTask* task : tasks) {
-    if (keys.empty() || keys.back() != task->master.entry->key) {
-      keys.push_back(task->master.entry->key);
-    }
-  }
-  return summarize_keys(keys);
-}
-
-Findings judge_masters(const StateDict& pairs, std::span<const MasterTask> tasks,
-                       std::span<const Rounds> results) {
-  struct Rank {
-    Rounds rounds = Rounds::trivially;
-    std::vector<const MasterTask*> differing;
-    size_t exact_tasks = 0;
-  };
-  std::map<int, Rank> ranks;
-  std::vector<const MasterTask*> differing;
-  for (size_t i = 0; i < tasks.size(); ++i) {
-    if (results[i] == Rounds::otherwise) differing.push_back(&tasks[i]);
-    // A job may clamp a lone number, such as a temperature, in its working copy after each step.
-    if (volume(tasks[i].working->shape) == 1) continue;
-    Rank& rank = ranks[tasks[i].master.chunk().rank];
-    rank.rounds = std::max(rank.rounds, results[i]);
-    if (results[i] == Rounds::exactly) ++rank.exact_tasks;
-    if (results[i] == Rounds::otherwise) rank.differing.push_back(&tasks[i]);
-  }
-  Findings findings;
-  if (differing.empty()) return findings;
-
-  const std::string& working_file = pairs.file_of(differing[0]->working->chunks()[0]).name;
-  const int64_t exact_ranks = std::ranges::count_if(
-      ranks, [](const auto& rank) { return rank.second.rounds == Rounds::exactly; });
-  std::vector<const MasterTask*> among_exact;
-  for (const auto& [number, rank] : ranks) {
-    if (exact_ranks == 0 || rank.differing.empty()) continue;
-    findings.add(make_finding(
-        Code::mixed_saves,
-        {.file = pairs.file_of(rank.differing[0]->master.chunk()).name,
-         .message = fmt::format("its master weights do not round to the weights in {}, as those of "
-                                "{} do, so one of the two files is not of this save: {}",
-                                printable(working_file), count_of(exact_ranks, "other rank"),
-                                summarize_masters(rank.differing))}));
-    if (rank.exact_tasks > 0) std::ranges::copy(rank.differing, std::back_inserter(among_exact));
-  }
-  // A rank's file of another save would differ throughout, so here the other file is as suspect.
-  if (!among_exact.empty()) {
-    findings.add(make_finding(
-        Code::mixed_saves,
-        {.file = working_file,
-         .message = fmt::format("only some of its weights differ from the master weights in {}, so "
-                                "either file may have changed: {}",
-                                printable(pairs.file_of(among_exact[0]->master.chunk()).name),
-                                summarize_masters(among_exact))}));
-  }
-  if (findings.has_errors()) return findings;
-  findings.add(make_finding(Code::unlike_master,
-                            {.file = working_file,
-                             .message = "its weights are not the master weights, rounded: " +
-                                        summarize_masters(differing)}));
-  return findings;
-}
-
 }  // namespace
 
 SaveCheck check_master_weights(const StateDict& stored, Comparing comparing,
@@ -260,7 +200,8 @@ SaveCheck check_master_weights(const StateDict& stored, Comparing comparing,
   SaveCheck result;
   // Only once the padding is read too do the CRCs tell another save from a flipped bit.
   if (!scan_records(source, ScanDepth::every_byte).has_errors()) {
-    result.findings = judge_masters(pairs, tasks, *results);
+    const auto judge = has_placed_masters(stored) ? judge_placed_masters : judge_masters_by_rank;
+    result.findings = judge(pairs, tasks, *results);
   }
   for (uint32_t record = 0; record < pairs.record_count(); ++record) {
     if (source.state(record) == RecordState::sound) result.sound_records.push_back(record);
@@ -270,8 +211,53 @@ SaveCheck check_master_weights(const StateDict& stored, Comparing comparing,
 
 StateDict working_copies_of(const StateDict& stored) {
   StateDictBuilder builder = StateDictBuilder::sharing_storage_of(stored);
-  for (const WorkingCopy& copy : stored.working_copies()) builder.add_entry(copy.weights);
+  for (const WorkingCopy& copy : stored.working_copies()) {
+    if (!copy.proves_placement) builder.add_entry(copy.weights);
+  }
   return std::move(builder).finish();
+}
+
+bool has_placed_masters(const StateDict& stored) {
+  return std::ranges::any_of(stored.working_copies(), &WorkingCopy::proves_placement);
+}
+
+struct MasterWatch::Weights {
+  Weights(const StateDict& stored, const Source& copied)
+      : pairs(pair_up(stored)), source(pairs, copied.runtime()), comparers(copied.budget().workers) {
+    source.set_budget(copied.budget());
+    // A copy to an object store may come by one tile twice.
+    for (const Entry& entry : pairs.entries()) source.expect_overlapping_reads(entry);
+  }
+
+  StateDict pairs;
+  Source source;
+  PerWorker<MasterComparer> comparers;
+  std::atomic<bool> differ = false;
+};
+
+MasterWatch::MasterWatch(const StateDict& stored, const Source& copied)
+    : weights_(std::make_unique<Weights>(stored, copied)) {
+  // pair_up() leaves out the weights that cannot be read.
+  weights_->differ = weights_->pairs.entries().size() != 2 * stored.working_copies().size();
+}
+
+MasterWatch::~MasterWatch() = default;
+
+void MasterWatch::take(int worker, const Entry& entry, const Tile& tile) {
+  const StateDict& pairs = weights_->pairs;
+  const Entry* master = pairs.find(entry.stored_key());
+  if (master == nullptr || pairs.position_of(*master) % 2 != 0 || weights_->differ) return;
+  const Entry& working = pairs.entries()[pairs.position_of(*master) + 1];
+  if (!weights_->comparers.get(worker, weights_->source).rounds_to(working, *master, tile)) {
+    weights_->differ = true;
+  }
+}
+
+bool MasterWatch::all_were_equal() const {
+  Team& team = *weights_->source.runtime().team;
+  bool differ = weights_->differ;
+  gather(team, differ, [&](bool of_member) { differ = differ || of_member; });
+  return !broadcast(team, differ);
 }
 
 }  // namespace shardkit

@@ -2,18 +2,39 @@
 /// whether the ranks' files are of one save.
 #pragma once
 
+#include <memory>
+
 #include "lib/check/one_save.hpp"
+#include "lib/read/walk.hpp"
 
 namespace shardkit {
 
-/// Collective. If some ranks' master weights round to the working copies exactly, it gives a
-/// `mixed-saves` for the file of each rank whose weights do not, and one for the working copies'
-/// file if only some of such a rank's do not. Any other difference is one `unlike-master`. If the
-/// data is damaged, it gives nothing.
+/// Collective. Its findings are those of master_verdicts.hpp. If the data is damaged, it gives none.
 [[nodiscard]] SaveCheck check_master_weights(const StateDict& stored, Comparing comparing,
                                              const Runtime& runtime);
 
-/// A state dict of just the working copies, over the storage of `stored`.
+/// A state dict of just the working copies that are no entries, over the storage of `stored`.
 [[nodiscard]] StateDict working_copies_of(const StateDict& stored);
+
+/// Whether a reader has worked out whose master weights these are, so that they must be proved.
+[[nodiscard]] bool has_placed_masters(const StateDict& stored);
+
+/// Compares the master weights as a copy reads them, so that only the weights are read once more.
+class MasterWatch {
+ public:
+  /// `copied` reads entries of `stored`, under any keys. No record may be compressed.
+  MasterWatch(const StateDict& stored, const Source& copied);
+  ~MasterWatch();
+
+  /// Takes a tile of any entry, on the thread of that worker.
+  void take(int worker, const Entry& entry, const Tile& tile);
+
+  /// Collective. If this is false, check_master_weights() tells more.
+  [[nodiscard]] bool all_were_equal() const;
+
+ private:
+  struct Weights;
+  std::unique_ptr<Weights> weights_;
+};
 
 }  // namespace shardkit

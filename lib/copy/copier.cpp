@@ -255,6 +255,7 @@ void Copier::copy_boxes(std::span<const CopyItem* const> items, const OutputRang
     return scatterers.get(worker, plan_, ranges, source_.budget(), sums_, files);
   };
   const auto take = [&](int worker, const Tile& tile) {
+    if (plan_.watch) plan_.watch(worker, *walked[tile.item]->entry, tile);
     scatterer(worker).take(*walked[tile.item], tile);
   };
   const auto flush = [&](int worker) { scatterer(worker).flush(); };

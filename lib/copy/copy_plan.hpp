@@ -12,6 +12,8 @@
 
 namespace shardkit {
 
+struct Tile;
+
 /// A range of an output file that gets data from the source.
 struct Slot {
   uint32_t file = 0;
@@ -89,6 +91,8 @@ struct CopyPlan {
   /// If it is set, any thread calls it when the cast of an item makes a value infinite. It may
   /// throw, to end the copy.
   std::function<void(const CopyItem&)> on_overflow;
+  /// If it is set, each tile of the source is shown to it, on the thread of that worker.
+  std::function<void(int worker, const Entry&, const Tile&)> watch;
   /// Compresses each framed slot by itself. A file's slots must then lie end to end, in order.
   std::optional<int> zstd_level;
 

@@ -141,6 +141,11 @@ struct WriteJob {
   }
 };
 
+struct FittedOptimizer {
+  std::optional<StateDict> state_dict = {};  ///< Absent if the stored one fits as it is.
+  std::string jobs = {};                     ///< As WriteReport::resumes.
+};
+
 /// A format keeps no state, and any thread may call it.
 class Format {
  public:
@@ -180,6 +185,14 @@ class Format {
   /// The values in a file of one rank's own state; nothing if the format cannot decode the file.
   [[nodiscard]] virtual std::optional<OwnValues> decode_own_values(
       const std::shared_ptr<const Readable>& /*file*/) const {
+    return std::nullopt;
+  }
+
+  /// For a part that is to be written anew: as it would have been read, had it been saved as the
+  /// options say. Returns nothing if it has no optimizer that they apply to. Throws Error if it has
+  /// one that cannot be changed so.
+  [[nodiscard]] virtual std::optional<FittedOptimizer> fit_optimizer(
+      const StateDict& /*stored*/, const OptimizerOptions& /*options*/) const {
     return std::nullopt;
   }
 

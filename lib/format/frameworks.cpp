@@ -114,12 +114,10 @@ void for_each_listed(const Json& profile, const char* table,
 }
 
 ResumeBlocker parse_resume_blocker(const Json& rule) {
-  require_known_members(rule, {"keys", "tensors", "code", "message"});
+  require_known_members(rule, {"keys", "code", "message"});
   const std::string code = text_in(rule, "code");
   if (find_finding_code(code) == nullptr) throw_invalid("{} is no finding code", quote(code));
-  const bool is_only_tensors = rule.contains("tensors");
-  return {text_in(rule, is_only_tensors ? "tensors" : "keys"),
-          is_only_tensors,
+  return {text_in(rule, "keys"),
           {.severity = Severity::warning, .code = code, .message = text_in(rule, "message")}};
 }
 

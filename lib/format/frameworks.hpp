@@ -143,7 +143,6 @@ struct ManifestRule {
 /// State that no resharding can fit to another job.
 struct ResumeBlocker {
   std::string glob;
-  bool is_only_tensors = false;
   Finding warning;
 };
 

@@ -41,7 +41,7 @@ bool OpenTensor::start_streaming() {
   if (!header || header->data.bytes.offset + header->data.bytes.length < std::ssize(head_)) {
     return false;
   }
-  require_match(chunk_, *header);
+  require_match(reader_.source().state_dict(), chunk_, *header);
   header_ = std::move(*header);
   return true;
 }

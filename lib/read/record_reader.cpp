@@ -6,6 +6,7 @@
 
 #include "lib/base/limits.hpp"
 #include "lib/base/text.hpp"
+#include "lib/geometry/strided.hpp"
 
 namespace shardkit {
 
@@ -141,8 +142,28 @@ std::unique_ptr<Readable> RecordReader::plain(ChunkRef chunk, int64_t memory_byt
                                  ByteRange{scratch_begin, scratch_.size() - scratch_begin});
 }
 
-void require_match(ChunkRef chunk, const TensorHeader& header) {
-  if (!header.foreign_type.empty() || chunk.has_own_view()) return;
+namespace {
+
+void require_plain_array(const TensorHeader& header, DType dtype, int64_t elements) {
+  if (header.dtype != dtype || volume(header.shape) != elements) {
+    throw_damage(Code::record_mismatch, "it holds {} {}, but the index says {} elements of {}",
+                 dtype_name(header.dtype), format_shape(header.shape), elements, dtype_name(dtype));
+  }
+  if (!is_row_major(header.shape, header.view.strides) || header.view.conjugate ||
+      header.view.negate) {
+    throw_damage(Code::limit, "it holds a flat array with strides or signs of its own");
+  }
+}
+
+}  // namespace
+
+void require_match(const StateDict& state_dict, ChunkRef chunk, const TensorHeader& header) {
+  if (!header.foreign_type.empty()) return;
+  if (chunk.has_own_view()) {
+    const int64_t elements = state_dict.own_view(chunk.chunk()).within_tensor_of;
+    if (elements > 0) require_plain_array(header, chunk.entry->dtype, elements);
+    return;
+  }
   // fully_shard can keep an empty shard in another empty shape than its box.
   const bool both_empty = chunk.box().empty() && volume(header.shape) == 0;
   if (header.dtype != chunk.entry->dtype ||
@@ -162,7 +183,7 @@ TensorHeader RecordReader::read_header(ChunkRef chunk, const Readable& plain) {
                                            .unwrapped = chunk.entry->traits().unwrapped,
                                            .wrapper_type = chunk.entry->traits().wrapper_type}
                             : parser_of(chunk).read_tensor(plain);
-  require_match(chunk, header);
+  require_match(state_dict_, chunk, header);
   return header;
 }
 
@@ -177,7 +198,7 @@ TensorHeader RecordReader::peek_header(ChunkRef chunk) {
   }
   if (state_dict_.record(record).bare || !source_.is_shared(record)) return parse_head(chunk);
   if (std::optional<TensorHeader> kept = source_.kept_header(record)) {
-    require_match(chunk, *kept);
+    require_match(state_dict_, chunk, *kept);
     return std::move(*kept);
   }
   TensorHeader header = parse_head(chunk);
@@ -194,7 +215,7 @@ TensorHeader RecordReader::parse_head(ChunkRef chunk) {
   give_back(std::move(stream));
   if (head.size() < room.size()) return read_header(chunk, Slice(head));
   if (std::optional<TensorHeader> header = parser_of(chunk).read_tensor_head(head)) {
-    require_match(chunk, *header);
+    require_match(state_dict_, chunk, *header);
     return std::move(*header);
   }
   const int64_t scratch_before = scratch_.size();

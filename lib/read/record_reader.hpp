@@ -79,7 +79,7 @@ class RecordReader {
 constexpr int64_t kHeadBytes = 8192;
 
 /// Throws a `record-mismatch` Fault unless the header agrees with the index.
-void require_match(ChunkRef chunk, const TensorHeader& header);
+void require_match(const StateDict& state_dict, ChunkRef chunk, const TensorHeader& header);
 
 /// The plain bytes of an object, with its CRCs checked. Throws DamagedError.
 [[nodiscard]] std::unique_ptr<Readable> read_whole_record(RecordReader& reader, ChunkRef chunk);

@@ -47,6 +47,13 @@ StateDictBuilder StateDictBuilder::sharing_storage_of(const StateDict& source) {
   return builder;
 }
 
+StateDictBuilder StateDictBuilder::revising(const StateDict& source) {
+  StateDictBuilder builder;
+  builder.is_transform_ = true;
+  builder.state_dict_ = source;
+  return builder;
+}
+
 void StateDictBuilder::add_origin(Origin origin) {
   state_dict_.origins_.push_back(std::move(origin));
   first_entry_of_origin_ = state_dict_.entries_.size();
@@ -199,6 +206,14 @@ void StateDictBuilder::add_entries(std::vector<Entry> entries) {
   for (size_t position = 0; position < all.size(); ++position) admit(all[position], position);
 }
 
+std::vector<Entry> StateDictBuilder::take_entries() {
+  state_dict_.by_key_ = PositionIndex();
+  first_entry_of_origin_ = 0;
+  by_box_ = PositionIndex();
+  boxes_.clear();
+  return std::exchange(state_dict_.entries_, {});
+}
+
 void StateDictBuilder::replace_entry(Entry entry) {
   const Entry* old = state_dict_.find(entry.key);
   if (old == nullptr) throw std::logic_error("there is no entry to replace");
@@ -257,6 +272,11 @@ void StateDictBuilder::add_working_copy(WorkingCopy copy) {
   state_dict_.working_copies_.push_back(std::move(copy));
 }
 
+void StateDictBuilder::add_unlisted(Entry entry) {
+  check_entry(entry);
+  state_dict_.unlisted_.push_back(std::move(entry));
+}
+
 void StateDictBuilder::add_keyless(KeylessValue value) {
   const auto [first, is_new] =
       first_keyless_digests_.try_emplace({value.key, value.kind}, value.sha256);
@@ -274,6 +294,11 @@ void StateDictBuilder::report(Finding finding) {
 
 void StateDictBuilder::report(Finding finding, KeyScope scope) {
   state_dict_.findings_.push_back({std::move(finding), std::move(scope)});
+}
+
+void StateDictBuilder::withdraw(Code code) {
+  std::erase_if(state_dict_.findings_,
+                [&](const IndexFinding& found) { return has_code(found.finding, code); });
 }
 
 void StateDictBuilder::keep_findings_of(const StateDict& source) {

@@ -32,6 +32,9 @@ class StateDictBuilder {
   /// what its files repeat. It shares the storage, so chunks of `source` stay valid.
   [[nodiscard]] static StateDictBuilder sharing_storage_of(const StateDict& source);
 
+  /// Starts from all that `source` has, as its reader left it.
+  [[nodiscard]] static StateDictBuilder revising(const StateDict& source);
+
   /// The files that are added from now on belong to `origin`.
   void add_origin(Origin origin);
   /// The latest origin, for its reader to fill in.
@@ -64,6 +67,8 @@ class StateDictBuilder {
   /// the limits, that is reported and it is marked unusable.
   size_t add_entry(Entry entry);
   void add_entries(std::vector<Entry> entries);
+  /// Leaves the builder without entries, for those of another form to be added.
+  [[nodiscard]] std::vector<Entry> take_entries();
   /// Puts an entry in the place of the one with its key.
   void replace_entry(Entry entry);
   void add_empty_container(EmptyContainer container);
@@ -84,6 +89,7 @@ class StateDictBuilder {
   /// Each of these states what a file stores beside the entries. The value of a counter is no NaN.
   void add_counter_copy(CounterCopy copy);
   void add_working_copy(WorkingCopy copy);
+  void add_unlisted(Entry entry);
   /// Keeps the value unless it repeats the first of its key and kind. The first copy of an entry,
   /// on rank 0, is the entry itself.
   void add_keyless(KeylessValue value);
@@ -91,6 +97,8 @@ class StateDictBuilder {
   /// Adds a finding that concerns its key, or the whole state dict if it has none.
   void report(Finding finding);
   void report(Finding finding, KeyScope scope);
+  /// Takes back the findings of one code.
+  void withdraw(Code code);
   /// Lets a transform keep each finding of `source`, with its scope.
   void keep_findings_of(const StateDict& source);
   /// Sets StateDict::incomplete(). The caller must have reported the reason.

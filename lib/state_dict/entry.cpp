@@ -29,6 +29,12 @@ void Entry::keep_in_float32() {
   traits_ = std::move(changed);
 }
 
+void Entry::mark_padded_to(int64_t elements) {
+  auto changed = std::make_shared<TensorTraits>(traits());
+  changed->padded_to = elements;
+  traits_ = std::move(changed);
+}
+
 int64_t Entry::tensor_bytes() const {
   return is_tensor && !unusable_ ? volume(shape) * element_bytes(dtype) : 0;
 }

@@ -43,6 +43,9 @@ struct TensorTraits {
   /// True if its model keeps the tensor in float32, where the other weights get the 16 bits that
   /// the job casts to.
   bool is_kept_in_float32 = false;
+  /// Unless this is 0, the tensor holds others end to end, each from a multiple of this number. What
+  /// lies between them was never set, and nothing tells where that is.
+  int64_t padded_to = 0;
   /// The class that an `unwrapped` tensor was found in, if the index tells it.
   std::string wrapper_type;
   /// Set for a tensor that a mapping made. Its chunks follow the source tensors, so they do not
@@ -113,6 +116,7 @@ class Entry : public EntryInfo {
   void set_path(PackedPath path) { path_ = std::move(path); }
   void set_made_from(std::string text);
   void keep_in_float32();
+  void mark_padded_to(int64_t elements);
   /// Changes the key and the path. stored_key() stays as it was.
   void rename(std::string new_key, NestingPath path);
   void mark_unusable() { unusable_ = true; }

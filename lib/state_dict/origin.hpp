@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <set>
@@ -55,6 +56,10 @@ struct Origin {
   /// By their stored keys. StateDictBuilder::add_keyless() adds them.
   std::vector<KeylessValue> keyless_values;
   std::vector<NestedFile> nested_files;
+  /// The stored keys whose values the entries show in another form, under other keys.
+  std::vector<std::string> replaced_keys;
+  /// Files in `folder` that describe the old form, with what an output must have in their place.
+  std::map<std::string, std::shared_ptr<const Readable>> new_side_files;
   /// A validation runs them from the default level on.
   std::vector<LateCheck> late_checks;
   /// Folders elsewhere that go into an output too, and so must not be replaced by it.

@@ -141,9 +141,12 @@ struct StateDict {
     return empty_containers_;
   }
 
-  // Only a state dict that a reader made has these two. A transform leaves them behind.
+  // Only a state dict that a reader made has these three. A transform leaves them behind.
   [[nodiscard]] std::span<const CounterCopy> counter_copies() const { return counter_copies_; }
   [[nodiscard]] std::span<const WorkingCopy> working_copies() const { return working_copies_; }
+  /// What the files hold and no entry shows, such as padding. A job loads these records too, so
+  /// they must be sound, but their values mean nothing.
+  [[nodiscard]] std::span<const Entry> unlisted() const { return unlisted_; }
 
   [[nodiscard]] std::span<const IndexFinding> findings() const { return findings_; }
   /// True if one of the index files could not be read. A finding says which, and that explains any
@@ -184,8 +187,10 @@ struct StateDict {
     return files_[number];
   }
   /// Where a chunk's elements lie in the tensor data of its record, whose header is `header`.
-  [[nodiscard]] const View& view_of(const Chunk& chunk, const TensorHeader& header) const {
-    return chunk.view == kNone ? header.view : views_[chunk.view];
+  [[nodiscard]] View view_of(const Chunk& chunk, const TensorHeader& header) const {
+    View view = chunk.view == kNone ? header.view : views_[chunk.view];
+    if (std::exchange(view.within_tensor_of, 0) > 0) view.offset += header.view.offset;
+    return view;
   }
   /// The view of a chunk that has one of its own.
   [[nodiscard]] const View& own_view(const Chunk& chunk) const { return views_[chunk.view]; }
@@ -214,6 +219,7 @@ struct StateDict {
   std::vector<EmptyContainer> empty_containers_;
   std::vector<CounterCopy> counter_copies_;
   std::vector<WorkingCopy> working_copies_;
+  std::vector<Entry> unlisted_;
 
   std::vector<IndexFinding> findings_;
   bool incomplete_ = false;

@@ -48,7 +48,17 @@ void check_listed_paths(const Inventory& step, Findings& findings);
 [[nodiscard]] std::vector<Finding> find_unmet_requirements(const Inventory& step);
 
 /// Reads each file whose digest a manifest gives, and adds those that have another.
-void check_listed_digests(const Inventory& step, const Runtime& runtime, Findings& findings);
+void check_listed_digests(const Inventory& step, const Runtime& runtime, Findings& findings,
+                          const std::set<std::string>& skipped = {});
+
+/// The files whose digests `manifest` gives, named as from the step.
+[[nodiscard]] std::vector<std::string> files_with_digests(const Inventory& step,
+                                                          const StepFile& manifest);
+
+/// The SHA-256 of each file. Threads take a file each.
+[[nodiscard]] std::vector<std::string> digests_of_files(const Store& store,
+                                                        std::span<const std::string> paths,
+                                                        const Runtime& runtime);
 
 /// Reports the file if it is JSON that no part's reader has parsed, and does not parse.
 void check_json_file(const Inventory& step, const StepFile& file, Findings& findings);

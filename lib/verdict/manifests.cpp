@@ -57,6 +57,14 @@ bool has_file_or_folder(const Inventory& step, const std::string& path) {
 
 }  // namespace
 
+std::vector<std::string> files_with_digests(const Inventory& step, const StepFile& manifest) {
+  std::vector<std::string> names;
+  for (const Listed& listed : read_manifests(step)) {
+    if (listed.manifest == manifest.name && !listed.sha256.empty()) names.push_back(listed.path);
+  }
+  return names;
+}
+
 void check_listed_paths(const Inventory& step, Findings& findings) {
   for (const Listed& listed : read_manifests(step)) {
     if (has_file_or_folder(step, listed.path)) continue;
@@ -67,18 +75,27 @@ void check_listed_paths(const Inventory& step, Findings& findings) {
   }
 }
 
-void check_listed_digests(const Inventory& step, const Runtime& runtime, Findings& findings) {
-  std::vector<Listed> files = read_manifests(step);
-  std::erase_if(files, [&](const Listed& listed) {
-    return listed.sha256.empty() || step.find_file(listed.path) == nullptr;
-  });
-  std::vector<std::string> digests(files.size());
+std::vector<std::string> digests_of_files(const Store& store, std::span<const std::string> paths,
+                                          const Runtime& runtime) {
+  std::vector<std::string> digests(paths.size());
   const int threads = thread_count(runtime);
   Runtime of_thread = runtime;
   of_thread.memory_bytes /= threads;
-  parallel_for(files.size(), threads, [&](int, size_t i) {
-    digests[i] = digest_of_file(step, {.path = step.folder.path_of(files[i].path)}, of_thread);
+  parallel_for(paths.size(), threads,
+               [&](int, size_t i) { digests[i] = digest_of_bytes(store, paths[i], of_thread); });
+  return digests;
+}
+
+void check_listed_digests(const Inventory& step, const Runtime& runtime, Findings& findings,
+                          const std::set<std::string>& skipped) {
+  std::vector<Listed> files = read_manifests(step);
+  std::erase_if(files, [&](const Listed& listed) {
+    return listed.sha256.empty() || step.find_file(listed.path) == nullptr ||
+           skipped.contains(listed.path);
   });
+  std::vector<std::string> paths;
+  for (const Listed& listed : files) paths.push_back(step.folder.path_of(listed.path));
+  const std::vector<std::string> digests = digests_of_files(step.folder.store(), paths, runtime);
   for (size_t i = 0; i < files.size(); ++i) {
     if (digests[i] == files[i].sha256) continue;
     findings.add(

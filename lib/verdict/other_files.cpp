@@ -72,9 +72,9 @@ std::map<std::string, std::string> files_with_keyless_values(const Checkpoint& c
 /// Reads a file from its start, in blocks of which two fit the memory.
 class BlockReader {
  public:
-  BlockReader(const Inventory& step, const OtherFile& file, const Runtime& runtime)
-      : content_(step.folder.store().open(file.path)), runtime_(runtime) {
-    if (!content_) throw_vanished(file.path);
+  BlockReader(const Store& store, const std::string& path, const Runtime& runtime)
+      : content_(store.open(path)), runtime_(runtime) {
+    if (!content_) throw_vanished(path);
   }
 
   /// The block is empty at the end of the file.
@@ -94,15 +94,6 @@ class BlockReader {
   std::string block_;
   int64_t offset_ = 0;
 };
-
-std::string digest_of_bytes(const Inventory& step, const OtherFile& file, const Runtime& runtime) {
-  BlockReader reader(step, file, runtime);
-  Sha256 hash;
-  for (std::string_view block = reader.next(); !block.empty(); block = reader.next()) {
-    hash.add(block);
-  }
-  return hash.finish();
-}
 
 /// Only the tensors count, since a writer spells the rest of such a file anew. Returns nothing for
 /// a file that does not hold whole tensors by itself.
@@ -211,17 +202,26 @@ OtherFile only_file_of(const Part& part) {
           .bytes = part.bytes};
 }
 
+std::string digest_of_bytes(const Store& store, const std::string& path, const Runtime& runtime) {
+  BlockReader reader(store, path, runtime);
+  Sha256 hash;
+  for (std::string_view block = reader.next(); !block.empty(); block = reader.next()) {
+    hash.add(block);
+  }
+  return hash.finish();
+}
+
 std::string digest_of_file(const Inventory& step, const OtherFile& file, const Runtime& runtime) {
   if (is_second_copy(file)) {
     if (auto digest = digest_of_tensors_in(step, file, runtime)) return std::move(*digest);
   }
-  return digest_of_bytes(step, file, runtime);
+  return digest_of_bytes(step.folder.store(), file.path, runtime);
 }
 
 bool have_same_bytes(const Inventory& a, const OtherFile& of_a, const Inventory& b,
                      const OtherFile& of_b, const Runtime& runtime) {
-  BlockReader a_reader(a, of_a, runtime);
-  BlockReader b_reader(b, of_b, runtime);
+  BlockReader a_reader(a.folder.store(), of_a.path, runtime);
+  BlockReader b_reader(b.folder.store(), of_b.path, runtime);
   while (true) {
     const std::string_view block = a_reader.next();
     if (block != b_reader.next()) return false;

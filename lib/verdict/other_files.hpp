@@ -38,4 +38,8 @@ namespace shardkit {
 [[nodiscard]] bool have_same_bytes(const Inventory& a, const OtherFile& of_a, const Inventory& b,
                                    const OtherFile& of_b, const Runtime& runtime);
 
+/// The SHA-256 of a file.
+[[nodiscard]] std::string digest_of_bytes(const Store& store, const std::string& path,
+                                          const Runtime& runtime);
+
 }  // namespace shardkit

@@ -111,10 +111,25 @@ void check_partly_read_files(const Origin& origin, ValidationLevel level, const 
 
 void check_working_copies(const StateDict& stored, const SaveCheck& one_save, ValidationLevel level,
                           const Runtime& runtime, Findings& findings) {
-  if (stored.working_copies().empty()) return;
+  const StateDict copies = working_copies_of(stored);
+  if (copies.entries().empty()) return;
   Findings of_copies;
-  check_data(working_copies_of(stored), one_save, level, runtime, of_copies);
+  check_data(copies, one_save, level, runtime, of_copies);
   for (const Finding& finding : of_copies.errors()) findings.add(finding);
+}
+
+void check_unlisted(const StateDict& stored, ValidationLevel level, const Runtime& runtime,
+                    Findings& findings) {
+  if (stored.unlisted().empty() || broadcast(*runtime.team, findings.has_errors())) return;
+  StateDictBuilder builder = StateDictBuilder::sharing_storage_of(stored);
+  builder.add_entries({stored.unlisted().begin(), stored.unlisted().end()});
+  const StateDict unlisted = std::move(builder).finish();
+  Findings of_unlisted = check_index(unlisted, runtime);
+  if (level != ValidationLevel::metadata) {
+    check_data(unlisted, /*one_save=*/{}, std::min(level, ValidationLevel::deep), runtime,
+               of_unlisted);
+  }
+  for (const Finding& finding : of_unlisted.errors()) findings.add(finding);
 }
 
 void warn_of_no_data(const StateDict& state_dict, Findings& findings) {
@@ -157,11 +172,12 @@ Findings check_part(const PartView& part, ValidationLevel level, const Runtime& 
   Findings findings = check_index(state_dict, runtime);
   if (!state_dict.incomplete()) warn_of_rank_holes(state_dict, findings);
   warn_of_no_data(*part.stored, findings);
+  // Where keys are selected, damage in the others does not count, but a file of another save does.
+  const bool is_whole = part.stored->entries().size() == state_dict.entries().size();
+  if (is_whole) check_unlisted(*part.stored, level, runtime, findings);
   if (level == ValidationLevel::metadata || !state_dict.has_data()) return findings;
   if (runtime.team->leads()) run_late_checks(state_dict, findings);
   const bool deep = level >= ValidationLevel::deep;
-  // Where keys are selected, damage in the others does not count, but a file of another save does.
-  const bool is_whole = part.stored->entries().size() == state_dict.entries().size();
   const Comparing comparing = is_whole ? Comparing::everything : Comparing::samples_first;
   const SaveCheck one_save = deep ? check_one_save(*part.stored, comparing, runtime) : SaveCheck();
   findings.add(one_save.findings);

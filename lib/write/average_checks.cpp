@@ -48,9 +48,7 @@ void require_keys_of(const StateDict& one, const StateDict& other) {
 /// Whether the entry holds many parameters end to end, in an order that its job chose.
 bool is_flat_array(const Entry& entry) {
   return is_flat(entry) ||
-         std::ranges::any_of(frameworks().resume_blockers, [&](const ResumeBlocker& blocker) {
-           return blocker.is_only_tensors && glob_matches(blocker.glob, entry.key);
-         });
+         entry.traits().padded_to > 0;
 }
 
 /// Where the entry's chunks begin, in order.

@@ -21,6 +21,7 @@ class FilePlanner {
       rewritten_[part.rewrite.part->name] = &part;
       for (const OutputFile& file : part.copy.files) {
         claim_name(part.folder + file.name);
+        if (!part.rewrite.is_in_place) written_.insert(part.folder + file.name);
         made_anew_.insert(part.rewrite.part->prefix + file.name);
       }
       for (const std::string& name : part.view.stored->origin().other_copies) {
@@ -73,6 +74,7 @@ class FilePlanner {
       }
     }
     add_copies();
+    for (NewManifest& manifest : plan_.manifests) manifest.follow_output(outputs_, written_);
     warn_of_what_stays_behind(plan_, explained_);
     if (plan_.recipe.keeps_run && step_.run) plan_run(*step_.run);
     warn_of_unchanged_copies();
@@ -80,7 +82,11 @@ class FilePlanner {
 
  private:
   FileAction decide(const StepFile& file) {
-    if (is_stale_manifest(name_of(file.name)) || stale_pointers_.contains(file.name)) {
+    const bool is_stale = is_stale_manifest(name_of(file.name));
+    if (is_stale && plan_.recipe.copies(file.name) && renew_manifest(file)) {
+      return {file.name, Kind::rewrite, "it lists the digests of the output's files"};
+    }
+    if (is_stale || stale_pointers_.contains(file.name)) {
       explained_.insert(file.name);
       return {file.name, Kind::leave_out, "it lists files that the output lacks or has changed"};
     }
@@ -120,16 +126,39 @@ class FilePlanner {
       explained_.insert(file.name);
       return {file.name, Kind::leave_out, "it lies behind a link that leads out of the step"};
     }
-    // A copy of a lone file is a lone file too.
-    const bool is_lone = step_.is_one_file && !step_.run;
-    const size_t outside = plan_.recipe.copied_folder.value().size();
-    const std::string name = is_lone ? "" : plan_.step_folder + file.name.substr(outside);
+    const std::string name = name_in_output(file);
+    if (std::shared_ptr<const Readable> content = new_content_of(plan_, file.name)) {
+      add({name, std::move(content)});
+      return {file.name, Kind::rewrite, "it describes the optimizer, which has a new form"};
+    }
     if (std::shared_ptr<const Readable> config = config_after_cast(plan_, file)) {
       add({name, std::move(config)});
       return {file.name, Kind::rewrite, "it names the dtype of the weights"};
     }
     to_copy_.emplace_back(file.name, name);
     return {file.name, Kind::copy, file.reason};
+  }
+
+  [[nodiscard]] std::string name_in_output(const StepFile& file) const {
+    // A copy of a lone file is a lone file too.
+    if (step_.is_one_file && !step_.run) return "";
+    return plan_.step_folder + file.name.substr(plan_.recipe.copied_folder.value().size());
+  }
+
+  /// Returns false unless the file lists digests, and the output can have new ones.
+  bool renew_manifest(const StepFile& file) {
+    std::optional<NewManifest> manifest = read_for_renewal(step_, file, name_in_output(file));
+    if (manifest && !plan_.can_hash_output) {
+      plan_.warnings.add(make_finding(
+          Code::dropped,
+          {.file = file.name,
+           .message = "it is left out, since the digests of uploads are not known; resume without "
+                      "verifying it, or write to a disk and copy that"}));
+    }
+    if (!manifest || !plan_.can_hash_output) return false;
+    claim_name(manifest->name);
+    plan_.manifests.push_back(std::move(*manifest));
+    return true;
   }
 
   [[nodiscard]] bool is_stale_manifest(const std::string& name) const {
@@ -250,6 +279,7 @@ class FilePlanner {
   std::map<std::string, std::string> writers_reasons_;  ///< By the files' paths.
   std::map<std::string, const PartPlan*> rewritten_;    ///< By the part's name.
   std::set<std::string> outputs_;
+  std::set<std::string> written_;  ///< The outputs that hold the parts with ranks.
   std::set<std::string>
       made_anew_;  ///< The writers' files, under the names of their like in the step.
   std::set<std::string, std::less<>> taken_by_writers_;  ///< The paths that writers copy from.

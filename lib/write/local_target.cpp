@@ -33,6 +33,10 @@ class LocalTarget final : public Target {
   void make_link(const std::string& name, const std::string& destination) override {
     links_.emplace_back(name, destination);
   }
+  [[nodiscard]] bool can_read_back() const override { return true; }
+  [[nodiscard]] std::string staged_path(const std::string& name) const override {
+    return root() + "/" + name;
+  }
   void require_room_for(std::span<const OutputFile> files) override;
   [[nodiscard]] SinkFiles create(const std::string& folder, std::span<const OutputFile> files,
                                  int64_t expected_bytes) override;

@@ -80,7 +80,7 @@ std::vector<Rewrite> apply_options_to_other_parts(WritePlan& plan, UnmatchedInAl
         std::ranges::count(recipe.joined, &part) > 0 || (!is_copied && !recipe.selects_keys())) {
       continue;
     }
-    PartView view = placing_damage(plan.step(), part, [&] { return recipe.source.stored(part); });
+    PartView view = placing_damage(plan.step(), part, [&] { return source_of(plan, part); });
     if (!view.stored) {
       if (is_copied && recipe.changes_keys()) unreached.push_back(part.label());
       continue;
@@ -88,7 +88,7 @@ std::vector<Rewrite> apply_options_to_other_parts(WritePlan& plan, UnmatchedInAl
     TransformRequest request{.keys = {.include = keys.include, .exclude = keys.exclude}};
     if (is_copied) request = request_for_copy(recipe, *view.stored);
     const auto transformed = [&] {
-      return apply_transforms(list_transforms(request), recipe.source.stored(part), plan.runtime);
+      return apply_transforms(list_transforms(request), source_of(plan, part), plan.runtime);
     };
     view = placing_damage(plan.step(), part, transformed);
     // The check of the copies reports a damaged part, whose keys cannot all be known.

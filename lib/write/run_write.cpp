@@ -3,12 +3,12 @@
 
 #include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
-#include "lib/check/one_save.hpp"
 #include "lib/check/replicas.hpp"
 #include "lib/copy/engine.hpp"
 #include "lib/write/average_checks.hpp"
 #include "lib/write/casts.hpp"
 #include "lib/write/losses.hpp"
+#include "lib/write/source_checks.hpp"
 #include "lib/write/target.hpp"
 #include "lib/write/write_plan.hpp"
 
@@ -78,6 +78,10 @@ WriteReport describe(const WritePlan& plan) {
     if (first.sharding() != Sharding::whole_tensors) report.world_size = first.layout.world_size;
   }
   for (const PartPlan& part : plan.parts) {
+    if (report.resumes.empty() && part.has_optimizer_state() && plan.recipe.copied_folder &&
+        part.sharding() == Sharding::any_layout) {
+      report.resumes = part.resumes;
+    }
     const bool holds_objects = part.rewrite.format->traits().writes.value().holds_objects;
     for (const Entry& entry : part.state_dict().entries()) {
       if (part.options.dry_run && !entry.traits().made_from.empty()) {
@@ -88,28 +92,6 @@ WriteReport describe(const WritePlan& plan) {
     }
   }
   return report;
-}
-
-/// Throws DamagedError if the files of a part that is read are not of one save, and else returns
-/// the warnings.
-Findings require_one_save(const Checkpoint& source, const Part& part, const Runtime& runtime) {
-  const std::shared_ptr<const StateDict> stored = source.stored(part).stored;
-  Findings findings = check_one_save(*stored, Comparing::samples_first, runtime).findings;
-  findings.edit([&](Finding& finding) { place_in_step(source.inventory(), part, finding); });
-  findings.require_no_errors();
-  return findings;
-}
-
-void check_sources(WritePlan& plan) {
-  const Recipe& recipe = plan.recipe;
-  for (const auto& other : recipe.other_sources) {
-    with_path_context(*other->stored(other->weights()).stored, [&] {
-      plan.warnings.add(require_one_save(*other, other->weights(), plan.runtime));
-    });
-  }
-  for (const PartPlan& part : plan.parts) {
-    plan.warnings.add(require_one_save(recipe.source, *part.rewrite.part, plan.runtime));
-  }
 }
 
 /// An output takes one copy of each chunk. Buffers that differ prove no damage, but all ranks'
@@ -129,11 +111,13 @@ void require_equal_replicas(Source& source) {
 }
 
 /// Returns the number of bytes written, on the leader.
-int64_t copy_part(PartPlan& part, Target& target) {
+int64_t copy_part(WritePlan& plan, PartPlan& part, Target& target) {
   Source& source = part.source.value();
   require_equal_replicas(source);
   stop_early_on_overflow(part);
-  const CopyOutcome outcome = run_copy_plan(source, part.copy, target, part.folder);
+  CopyOutcome outcome;
+  proving_masters(plan, part,
+                  [&] { outcome = run_copy_plan(source, part.copy, target, part.folder); });
   warn_of_cast_losses(part, outcome.losses);
   if (!source.runtime().team->leads()) return 0;
 
@@ -145,12 +129,21 @@ int64_t copy_part(PartPlan& part, Target& target) {
   return outcome.written_bytes;
 }
 
-int64_t copy_the_rest(const WritePlan& plan, Target& target) {
-  if (plan.copies.files.empty()) return 0;
+/// Carries out a copy plan that has only attachments.
+int64_t copy_files(const WritePlan& plan, const CopyPlan& files, Target& target) {
+  if (files.files.empty()) return 0;
   const StateDict no_entries =
       StateDictBuilder({.path = plan.step().path, .folder = plan.step().folder}).finish();
   Source source(no_entries, plan.runtime);
-  return run_copy_plan(source, plan.copies, target, /*folder=*/"").written_bytes;
+  return run_copy_plan(source, files, target, /*folder=*/"").written_bytes;
+}
+
+int64_t write_manifests(const WritePlan& plan, Target& target) {
+  CopyPlan files;
+  for (const NewManifest& manifest : plan.manifests) {
+    files.append(files.add_file(manifest.name), manifest.make(target));
+  }
+  return copy_files(plan, files, target);
 }
 
 /// Runs `work` on one part. The findings of an average have the whole paths of their files already.
@@ -162,6 +155,7 @@ void work_on(const WritePlan& plan, const PartPlan& part, const std::function<vo
 WriteReport plan_and_write(const Recipe& recipe, const std::string& path, Target& target) {
   const WriteOptions& options = recipe.options;
   WritePlan plan = plan_layouts(recipe, target.runtime());
+  plan.can_hash_output = target.can_read_back();
   guard_sources(plan, target);
   // Reading a compressed record's header may need the scratch space that staging makes.
   if (!options.dry_run) target.stage(plan.warnings);
@@ -177,6 +171,10 @@ WriteReport plan_and_write(const Recipe& recipe, const std::string& path, Target
   }
   list_files(plan.copies, "", files, report);
   limit_modes_of_copies(plan.copies, "", plan.step(), target);
+  for (const NewManifest& manifest : plan.manifests) {
+    files.push_back({manifest.name, manifest.size()});
+    report.files.push_back({manifest.name, files.back().size});
+  }
   for (const std::string& name : plan.run_files) {
     const RunAround& run = plan.step().run.value();
     target.add_copy(run.prefix + name, run.folder.path_of(name), run.folder.path());
@@ -200,10 +198,11 @@ WriteReport plan_and_write(const Recipe& recipe, const std::string& path, Target
   if (options.dry_run) return report;
 
   for (PartPlan& part : plan.parts) {
-    work_on(plan, part, [&] { report.written_bytes += copy_part(part, target); });
+    work_on(plan, part, [&] { report.written_bytes += copy_part(plan, part, target); });
     pass_on_warnings();
   }
-  report.written_bytes += copy_the_rest(plan, target);
+  report.written_bytes += copy_files(plan, plan.copies, target);
+  report.written_bytes += write_manifests(plan, target);
   target.hand_over();
   if (!plan.runtime.team->leads()) return report;
   for (const Inventory* step : steps_read_by(recipe)) step->require_unchanged(path);

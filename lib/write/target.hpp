@@ -41,6 +41,13 @@ class Target : public Sink {
   /// Makes the file `name` of the output a link to `destination`, where the target can hold links.
   virtual void make_link(const std::string& /*name*/, const std::string& /*destination*/) {}
 
+  /// Whether staged_path() can be called.
+  [[nodiscard]] virtual bool can_read_back() const { return false; }
+  /// Where the file `name` of the output lies on this host, once it is written.
+  [[nodiscard]] virtual std::string staged_path(const std::string& /*name*/) const {
+    throw std::logic_error("the target cannot be read back");
+  }
+
   /// Collective. Throws Error, on the leader, if the target may not be replaced by these files, or
   /// could not publish them.
   virtual void require_room_for(std::span<const OutputFile> files) = 0;

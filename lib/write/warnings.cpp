@@ -19,10 +19,12 @@ void warn_of_resume_blockers(const StateDict& state_dict, Findings& warnings) {
       "load",
       keys_where(state_dict,
                  [](const Entry& entry) { return entry.role == EntryRole::per_rank_state; }));
+  for (const IndexFinding& found : state_dict.findings()) {
+    if (has_code(found.finding, Code::megatron_optimizer)) warnings.add(as_warning(found.finding));
+  }
   for (const ResumeBlocker& blocker : frameworks().resume_blockers) {
-    const std::vector<std::string> keys = keys_where(state_dict, [&](const Entry& entry) {
-      return (entry.is_tensor || !blocker.is_only_tensors) && glob_matches(blocker.glob, entry.key);
-    });
+    const std::vector<std::string> keys = keys_where(
+        state_dict, [&](const Entry& entry) { return glob_matches(blocker.glob, entry.key); });
     if (keys.empty()) continue;
     Finding warning = blocker.warning;
     warning.message += ": " + summarize_keys(keys);

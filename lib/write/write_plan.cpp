@@ -56,6 +56,23 @@ void check_options(const Format& format, const WriteOptions& options, const Runt
   format.check_options(options);
 }
 
+/// Returns which jobs the optimizer then fits, or nothing if the options cannot apply to the part.
+std::string fit_optimizer(const Part& part, const OptimizerOptions& options, PartView& view) {
+  std::optional<FittedOptimizer> fitted =
+      view.stored ? part.location.format->fit_optimizer(*view.stored, options) : std::nullopt;
+  if (!fitted) return "";
+  if (fitted->state_dict) view.stored = std::make_shared<StateDict>(std::move(*fitted->state_dict));
+  return std::move(fitted->jobs);
+}
+
+void require_optimizer_for_options(const WritePlan& plan) {
+  const OptimizerOptions& options = plan.recipe.options.optimizer;
+  const auto is_fitted = [](const PartPlan& part) { return !part.resumes.empty(); };
+  if (!options.any() || std::ranges::any_of(plan.parts, is_fitted)) return;
+  throw_cannot_run("{} has no distributed optimizer that {} applies to",
+                   printable(plan.step().path), options.flag());
+}
+
 /// Adds the part to the plan, unless the key flags leave nothing of it.
 void plan_part(WritePlan& plan, const Rewrite& rewrite, const LayoutChoice& layouts,
                UnmatchedInAll& unmatched) {
@@ -79,8 +96,9 @@ void plan_part(WritePlan& plan, const Rewrite& rewrite, const LayoutChoice& layo
   }
   options.layout = asked.options;
   check_options(format, options, plan.runtime);
-  PartView view =
-      apply_transforms(list_transforms(request), recipe.source.stored(part), plan.runtime);
+  PartView view = source_of(plan, part);
+  std::string resumes = rewrite.is_in_place ? "" : fit_optimizer(part, options.optimizer, view);
+  view = apply_transforms(list_transforms(request), std::move(view), plan.runtime);
   if (!view.shown) throw Error(cannot_read(part, view));
   warn_of_opening(view, unmatched, plan.warnings);
   plan.warnings.add(view.losses);
@@ -107,6 +125,12 @@ void plan_part(WritePlan& plan, const Rewrite& rewrite, const LayoutChoice& layo
   planned.of_index = std::move(of_index);
   planned.asked = std::move(asked);
   planned.options = std::move(options);
+  planned.resumes = std::move(resumes);
+  if (planned.has_optimizer_state()) {
+    planned.view.key_actions.add(FileAction::Kind::rewrite,
+                                 "each parameter's state gets a key of its own",
+                                 planned.view.stored->origin().replaced_keys);
+  }
 }
 
 void require_something_to_write(const WritePlan& plan, const UnmatchedInAll& unmatched) {
@@ -178,6 +202,25 @@ Source& open_source(PartPlan& part, const Runtime& runtime) {
 
 }  // namespace
 
+std::shared_ptr<const Readable> new_content_of(const WritePlan& plan, const std::string& file) {
+  for (const PartPlan& part : plan.parts) {
+    for (const auto& [name, content] : part.view.stored->origin().new_side_files) {
+      if (part.rewrite.part->prefix + name == file && part.has_optimizer_state()) return content;
+    }
+  }
+  return nullptr;
+}
+
+PartView source_of(const WritePlan& plan, const Part& part) {
+  const std::shared_ptr<const Readable> content =
+      part.files.size() == 1 ? new_content_of(plan, part.files[0]) : nullptr;
+  if (!content) return plan.recipe.source.stored(part);
+  Location location = part.location;
+  location.folder = Folder::of_one_file(location.folder.path(), location.file, content);
+  const std::shared_ptr<const StateDict> changed = read_part(location, part.role, plan.runtime);
+  return {changed, changed};
+}
+
 WritePlan plan_layouts(const Recipe& recipe, const Runtime& runtime) {
   const Inventory& step = recipe.source.inventory();
   if (step.cut_short) throw DamagedError({*step.cut_short});
@@ -198,6 +241,7 @@ WritePlan plan_layouts(const Recipe& recipe, const Runtime& runtime) {
     placing_damage(step, *rewrite.part, [&] { plan_part(plan, rewrite, layouts, known_already); });
   }
   require_something_to_write(plan, unmatched);
+  require_optimizer_for_options(plan);
   unmatched.report(plan.warnings, Code::unused_flag);
   UnmatchedInAll unmatched_rules;
   for (PartPlan& part : plan.parts) {

@@ -2,12 +2,14 @@
 /// and `--dry-run` print it, and run_write() carries it out.
 #pragma once
 
+#include <algorithm>
 #include <deque>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "lib/write/layout_choice.hpp"
+#include "lib/write/new_manifests.hpp"
 #include "lib/write/recipe.hpp"
 #include "shardkit/reshard.hpp"
 #include "shardkit/validate.hpp"
@@ -26,6 +28,7 @@ struct PartPlan {
   WriteOptions options;  ///< The recipe's, with the layout of `asked`.
   Layout layout;
   Findings warnings;
+  std::string resumes;  ///< As WriteReport::resumes.
 
   // plan_bytes() fills in the rest.
   std::optional<Source> source;
@@ -33,8 +36,13 @@ struct PartPlan {
   std::vector<DataFile> side_files;
   std::optional<WriteJob> job;
   CopyPlan copy;
+  /// check_sources() has found already that its master weights do not round to its weights.
+  bool is_unproven = false;
 
   [[nodiscard]] const StateDict& state_dict() const { return *view.shown; }
+  [[nodiscard]] bool has_optimizer_state() const {
+    return std::ranges::count(state_dict().entries(), EntryRole::optimizer_state, &Entry::role) > 0;
+  }
   [[nodiscard]] Sharding sharding() const {
     return rewrite.format->traits().writes.value().sharding;
   }
@@ -50,10 +58,13 @@ struct WritePlan {
   /// The parts in which the key flags leave nothing.
   std::vector<const Part*> emptied = {};
   Findings warnings = {};  ///< The warnings that concern no single part.
+  /// False for a target whose files cannot be read before they are committed.
+  bool can_hash_output = true;
 
   // plan_files() fills in the rest.
   std::vector<FileAction> actions = {};
   CopyPlan copies = {};  ///< The files that no part's writer makes.
+  std::vector<NewManifest> manifests = {};
   /// The parts of which some file is copied, and that must therefore be checked.
   std::vector<const Part*> copied_parts = {};
   /// The files of the source's run that the output has too, and whose modes bound the new ones.
@@ -63,6 +74,15 @@ struct WritePlan {
 
   [[nodiscard]] const Inventory& step() const { return recipe.source.inventory(); }
 };
+
+/// The part as it is stored or, if its file must change along with a part that is planned already,
+/// as it then is.
+[[nodiscard]] PartView source_of(const WritePlan& plan, const Part& part);
+
+/// What the output has in place of this file of the step, since it describes a part that is written
+/// in another form. Null for any other file.
+[[nodiscard]] std::shared_ptr<const Readable> new_content_of(const WritePlan& plan,
+                                                             const std::string& file);
 
 // A plan is made in three passes, all of which are collective. Each throws Error or DamagedError if
 // the write is to be refused.

@@ -9,7 +9,7 @@ LIB_LAYERS = [
     *("compare", "copy", "format", "transform", "inventory", "verdict", "write", "api"),
 ]
 # Other formats may build on these, which come in this order. A new format needs no line here.
-SHARED_FORMATS = ["pickle", "common", "torch_save", "safetensors", "hugging_face"]
+SHARED_FORMATS = ["pickle", "common", "torch_save", "safetensors", "hugging_face", "megatron"]
 HELPERS_OF_CLI = {"lib/base/text.hpp", "lib/base/keys.hpp", "lib/base/json.hpp"}
 
 FORMAT_KNOWLEDGE = re.compile(

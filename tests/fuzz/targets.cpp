@@ -2,7 +2,7 @@
 
 #include <stdexcept>
 
-#include "formats/models/yaml.hpp"
+#include "formats/common/yaml.hpp"
 #include "formats/pickle/access.hpp"
 #include "formats/pickle/decode.hpp"
 #include "formats/pickle/encode.hpp"
@@ -213,7 +213,7 @@ void use_profile(std::string_view text) {
 bool fuzz_texts(std::string_view bytes) {
   const std::string text(bytes);
   const bool is_json = !find_json_fault(text);
-  accepts([&] { static_cast<void>(models::parse_yaml(text)); });
+  accepts([&] { static_cast<void>(parse_yaml(text)); });
 
   std::map<std::string, std::string> files{{"latest", text}};
   for (const std::string& line : split(text, '\n')) files.emplace(line + ".pt", "");

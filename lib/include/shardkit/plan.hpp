@@ -45,6 +45,21 @@ struct LayoutOptions {
 /// Whether the options ask for any layout but the checkpoint's own.
 [[nodiscard]] bool names_a_layout(const LayoutOptions& options);
 
+/// Whether a job gives its experts an optimizer of their own.
+enum class Experts : std::uint8_t { together, apart };
+
+/// What the job that is to resume needs of a distributed optimizer. It is an Error if one of these
+/// is set, and the source has no optimizer that it applies to.
+struct OptimizerOptions {
+  std::optional<Experts> experts;  ///< As saved, if this is absent.
+  /// Write a form that only older versions of its framework load in today's form.
+  bool upgrade = false;
+
+  [[nodiscard]] bool any() const { return experts || upgrade; }
+  /// The flag of the command line that is set, for messages.
+  [[nodiscard]] const char* flag() const { return upgrade ? "--upgrade-optimizer" : "--experts"; }
+};
+
 struct WriteOptions {
   /// For convert() and average(): the name of a target in list_formats().
   std::string format;
@@ -77,6 +92,7 @@ struct WriteOptions {
   /// The codes of the losses that are accepted, each of which is then a warning. Any other loss
   /// throws LossError.
   std::vector<std::string> allow = {};
+  OptimizerOptions optimizer = {};
 };
 
 /// Whether the options accept the loss that has this code.

@@ -53,6 +53,8 @@ struct WriteReport {
   std::vector<MappedKey> mapped = {};
   std::vector<FileAction> actions = {};
   std::vector<KeyAction> key_actions = {};
+  /// For people: which jobs resume from the optimizer, if that depends on their parallelism.
+  std::string resumes = {};
 };
 
 /// Writes what the job would have saved with the new layout: a run's pointer and step, or a step.

@@ -1,4 +1,4 @@
-#include "formats/models/yaml.hpp"
+#include "formats/common/yaml.hpp"
 
 #include <yaml.h>
 
@@ -11,7 +11,7 @@
 #include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
 
-namespace shardkit::models {
+namespace shardkit {
 namespace {
 
 /// YAML also spells numbers as 500_000, +1, 1.e-5 and .5.
@@ -200,4 +200,4 @@ std::string dump_yaml(const Json& object) {
   return text;
 }
 
-}  // namespace shardkit::models
+}  // namespace shardkit

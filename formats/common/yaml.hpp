@@ -6,7 +6,7 @@
 
 #include "lib/base/json.hpp"
 
-namespace shardkit::models {
+namespace shardkit {
 
 /// The first document, or null if there is none. Members keep their order, aliases and merges are
 /// resolved, and tags are ignored. Throws Fault on bad syntax, or on excessive nesting or size.
@@ -15,4 +15,4 @@ namespace shardkit::models {
 /// Prints an object whose names need no quotes, so that PyYAML loads the same values.
 [[nodiscard]] std::string dump_yaml(const Json& object);
 
-}  // namespace shardkit::models
+}  // namespace shardkit

@@ -1,0 +1,79 @@
+// Fitting the optimizer to the job that is to resume from an output.
+#include <algorithm>
+
+#include "formats/megatron/groups.hpp"
+#include "formats/megatron/model_space.hpp"
+#include "formats/megatron/optimizer.hpp"
+#include "formats/megatron/state_views.hpp"
+#include "lib/base/text.hpp"
+#include "lib/check/index_check.hpp"
+
+namespace shardkit::megatron {
+namespace {
+
+bool has_experts(const StateDict& stored) {
+  return std::ranges::any_of(stored.entries(), [](const Entry& entry) {
+    return entry.key.find(".mlp.experts.") != std::string::npos;
+  });
+}
+
+bool has_state_by_parameter(const StateDict& stored) {
+  const std::string prefix = key_of_state(kMasterSlot, "");
+  return std::ranges::any_of(stored.entries(),
+                             [&](const Entry& entry) { return entry.key.starts_with(prefix); });
+}
+
+std::string describe_jobs(const StateDict& stored, Experts experts) {
+  const std::string any = "Megatron resumes the optimizer at any TP, PP and virtual PP";
+  if (!has_experts(stored)) return any;
+  return any + (experts == Experts::apart
+                    ? ", if EP is above 1 or the experts have a TP of their own; for another job "
+                      "give --experts together"
+                    : ", if EP is 1 and the experts have the TP of the rest; for another job give "
+                      "--experts apart");
+}
+
+FittedOptimizer fit(const StateDict& stored, const OptimizerOptions& options, bool upgrades) {
+  CommonState common(stored);
+  if (upgrades) upgrade_groups(common);
+  if (stated_form(common) != kByParameter) {
+    throw_cannot_run("its content_metadata does not say {}", kByParameter);
+  }
+  if (options.experts == Experts::apart && !has_experts(stored)) {
+    throw_cannot_run("its model has no experts");
+  }
+  const bool regroups = options.experts && options.experts != experts_of(common);
+  if (regroups) regroup(common, *options.experts);
+  FittedOptimizer fitted{.jobs = describe_jobs(stored, experts_of(common))};
+  if (!upgrades && !regroups) return fitted;
+
+  StateDictBuilder builder = StateDictBuilder::revising(stored);
+  if (upgrades) upgrade_state(builder);
+  replace_common_state(builder, common.pack());
+  fitted.state_dict = std::move(builder).finish();
+  return fitted;
+}
+
+}  // namespace
+
+std::optional<FittedOptimizer> fit_optimizer(const StateDict& stored,
+                                             const OptimizerOptions& options) {
+  const bool upgrades = options.upgrade && is_in_model_space(stored);
+  std::optional<FittedOptimizer> fitted;
+  std::optional<std::string> refusal;
+  if (upgrades || has_state_by_parameter(stored)) {
+    if (options.any()) check_index(stored, {}).require_no_errors();
+    refusal = refusal_of([&] { fitted = fit(stored, options, upgrades); });
+  } else {
+    for (const IndexFinding& found : stored.findings()) {
+      if (has_code(found.finding, Code::megatron_optimizer)) refusal = found.finding.message;
+    }
+  }
+  if (refusal && options.any()) {
+    throw_cannot_run("{} cannot be applied to {}: {}", options.flag(), printable(stored.path()),
+                     *refusal);
+  }
+  return fitted;
+}
+
+}  // namespace shardkit::megatron

@@ -1,0 +1,84 @@
+#include "lib/write/source_checks.hpp"
+
+#include <algorithm>
+
+#include "lib/check/master_weights.hpp"
+
+namespace shardkit {
+namespace {
+
+bool needs_proof(const PartPlan& part) {
+  return has_placed_masters(*part.view.stored) && part.has_optimizer_state();
+}
+
+/// A mean has no tiles of its sources, and a compressed record cannot be read from its middle.
+bool can_prove_in_copy(const PartPlan& part) {
+  return !part.state_dict().has_several_origins() && !part.state_dict().has_zstd();
+}
+
+/// Throws DamagedError if the files of `stored` are not of one save, and else returns the warnings.
+/// Master weights that prove nothing are a loss if `must_prove` is set.
+Findings require_one_save(const StateDict& stored, Comparing comparing, bool must_prove,
+                          const Runtime& runtime) {
+  Findings findings = check_one_save(stored, comparing, runtime).findings;
+  findings.require_no_errors();
+  if (!must_prove) return findings;
+  for (Finding& unlike : findings.take_out(Code::unlike_master)) {
+    findings.add(make_finding(Code::unproven_state, {.message = std::move(unlike.message)}));
+  }
+  return findings;
+}
+
+/// As require_one_save(), with findings that name files as from `step`.
+Findings check_part_of(const Inventory& step, const Part& part, const StateDict& stored,
+                       const PartPlan& planned, const Runtime& runtime) {
+  const bool must_prove = needs_proof(planned) && has_placed_masters(stored);
+  const Comparing comparing =
+      must_prove && !can_prove_in_copy(planned) ? Comparing::everything : Comparing::samples_first;
+  Findings findings;
+  placing_damage(step, part,
+                 [&] { findings = require_one_save(stored, comparing, must_prove, runtime); });
+  findings.edit([&](Finding& finding) { place_in_step(step, part, finding); });
+  return findings;
+}
+
+}  // namespace
+
+void check_sources(WritePlan& plan) {
+  for (const auto& other : plan.recipe.other_sources) {
+    const std::shared_ptr<const StateDict> stored = other->stored(other->weights()).stored;
+    with_path_context(*stored, [&] {
+      plan.warnings.add(check_part_of(other->inventory(), other->weights(), *stored,
+                                      plan.parts.at(0), plan.runtime));
+    });
+  }
+  for (PartPlan& part : plan.parts) {
+    const Findings findings =
+        check_part_of(plan.step(), *part.rewrite.part, *part.view.stored, part, plan.runtime);
+    part.is_unproven = std::ranges::any_of(findings.listed(), [](const Finding& finding) {
+      return has_code(finding, Code::unproven_state);
+    });
+    plan.warnings.add(findings);
+  }
+}
+
+void proving_masters(WritePlan& plan, PartPlan& part, const std::function<void()>& copy) {
+  if (!needs_proof(part) || !can_prove_in_copy(part) || part.is_unproven) return copy();
+  const StateDict& stored = *part.view.stored;
+  MasterWatch watch(stored, part.source.value());
+  part.copy.watch = std::bind_front(&MasterWatch::take, &watch);
+  copy();
+  part.copy.watch = nullptr;
+  if (watch.all_were_equal()) return;
+  Findings findings =
+      require_one_save(stored, Comparing::everything, /*must_prove=*/true, plan.runtime);
+  if (findings.listed().empty()) {
+    findings.add(make_finding(
+        Code::unproven_state,
+        {.message = "some weights cannot be read, so nothing proves that the optimizer's state is "
+                    "shown under the right keys"}));
+  }
+  part.warnings.add(findings);
+}
+
+}  // namespace shardkit
