@@ -40,9 +40,11 @@ Json settings_in_config(const Json& config) {
 
 int64_t size_in(const Json& settings, const char* name, std::optional<int64_t> unset = {}) {
   const Json value = settings.value(name, Json());
-  const int64_t size = value.is_null() && unset ? *unset : json_count(value, name);
-  if (size < 1 || size > limits::kRanks) throw_cannot_run("its {} is {}", name, size);
-  return size;
+  if (value.is_null() && unset) return *unset;
+  if (!value.is_number_integer() || value < 1 || value > limits::kRanks) {
+    throw_cannot_run("the job's {} is {}", name, dump_json(value));
+  }
+  return value.get<int64_t>();
 }
 
 /// Spells out the repeats in a pipeline's layout, such as "Et*3|(tt|)*29,L".

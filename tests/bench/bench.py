@@ -331,6 +331,26 @@ def zero():
     return "\n".join(lines)
 
 
+def buckets():
+    """No other tool changes the parallelism of these, so `cp` stands alone beside it."""
+    source, large = workload("buckets"), workload("buckets-70b")
+    # Buckets that stayed as they are would be no test.
+    rewrite = f"{SHARDKIT} reshard {{src}} {{out}} --world-size 6 | grep 'at any TP'"
+    plan = f"{SHARDKIT} plan {{src}} --world-size 384 --experts together"
+    (ours, copy, planning), rounds = medians(
+        partial(measure, rewrite, source),
+        partial(measure, COPY, source),
+        partial(measure, plan, large),
+    )
+    peaks = [max(results[n][1] for results in rounds) for n in range(3)]
+    size = sum(file.stat().st_size for file in source.iterdir()) / 2**30
+    return (
+        f"{size:.2f} GiB in {ours:.2f} s and {peaks[0]:.0f} MiB; "
+        f"cp {copy:.2f} s (shardkit takes {ours / copy:.2f}x); "
+        f"70B on 512 ranks is planned in {planning:.1f} s and {peaks[2]:.0f} MiB"
+    )
+
+
 def deepseek():
     """Plans alone, since the files are holes."""
     released = workload("deepseek-fp8")
@@ -411,7 +431,10 @@ RACES = {
 STUDIES = {
     job.__name__: job
     for job in (disk, scale, chunks, memory, compression, syscalls, planning, mpi, remote, zero)
-} | {job.__name__: job for job in (deepseek, upload, round_trips, growth, many_sources, merge)}
+} | {
+    job.__name__: job
+    for job in (deepseek, upload, round_trips, growth, many_sources, merge, buckets)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

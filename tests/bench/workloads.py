@@ -17,6 +17,7 @@ from torch.distributed.checkpoint.default_planner import _validate_global_plan
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "support"))
+import bucket_files  # noqa: E402
 import checkpoints  # noqa: E402
 import key_workloads  # noqa: E402
 import lora_workloads  # noqa: E402
@@ -64,6 +65,20 @@ def zero_3(path, shapes):
         parameter = zero_files.Parameter(name, values, {"exp_avg": values, "exp_avg_sq": values})
         (matrices if len(shape) == 2 else vectors).append(parameter)
     zero_files.Layout(zero_files.Training({"stage": 3}, [matrices, vectors]), 8).write(path)
+
+
+def buckets(path):
+    """2.0 GiB that Megatron would save by default, at TP 2, PP 2 and DP 2."""
+    model = bucket_files.Model(2048, 2560, 5632, vocabulary=5120, has_engine=True)
+    job = bucket_files.Job(model, stages=(2, 1), tp=2, pp=2, dp=2, bucket_size=40_000_000)
+    bucket_files.write(path, job, bucket_files.random_state(job))
+
+
+def buckets_of_70b(path):
+    """The shapes of Llama 3 70B on 512 ranks, over data files that are holes."""
+    model = bucket_files.Model(8192, 10_240, 28_672, vocabulary=128_256, has_engine=True)
+    job = bucket_files.Job(model, stages=(4,) * 20, tp=8, pp=4, dp=16, bucket_size=40_000_000)
+    bucket_files.write(path, job, state=None)
 
 
 def index_only(path):
@@ -116,6 +131,8 @@ MAKERS = {
     "megatron": model_workloads.qwen_for_megatron,
     "deepseek": model_workloads.deepseek_for_megatron,
     "deepseek-fp8": model_workloads.deepseek_as_released,
+    "buckets": buckets,
+    "buckets-70b": buckets_of_70b,
     "lora": lora_workloads.base_and_adapter,
     "wide": index_only,
     "tiny": lambda path: checkpoints.save(

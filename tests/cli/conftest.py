@@ -31,6 +31,12 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def optimizers(tmp_path_factory):
+    """A folder with each of optimizer_cases.CASES, which a test must leave as it is."""
+    return model_cases.unpack(tmp_path_factory.mktemp("optimizers"), "optimizer")
+
+
+@pytest.fixture(scope="session")
 def port(tmp_path_factory):
     """Of an S3 server that has the bucket "runs"."""
     with s3.server(tmp_path_factory.mktemp("server")) as listening:

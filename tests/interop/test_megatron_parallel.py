@@ -1,0 +1,51 @@
+"""Real Megatron resumes its default optimizer checkpoint under another parallelism.
+
+The judge is Megatron's own fully_reshardable save, by the job that never stopped and by the one that
+resumed.
+"""
+
+import json
+
+import pytest
+from harness import run
+from optimizer_cases import CASES, Parallel, tensors_in
+
+pytestmark = pytest.mark.slow
+
+VIRTUAL = "--num-virtual-stages-per-pipeline-rank 2"
+RESUMES = [
+    ("gated-tp2-dp2", Parallel(2, pp=2), []),
+    ("float32-tp2-pp2", Parallel(3, pp=3), []),
+    ("float16-virtual-pp2", Parallel(4, tp=2, pp=2, more=VIRTUAL), []),
+    ("experts-ep2-pp2", Parallel(4, ep=4), []),
+    ("experts-ep2-pp2", Parallel(2, tp=2), ["--experts", "together"]),
+    ("experts-dp3", Parallel(2, ep=2), ["--experts", "apart"]),
+]
+
+
+@pytest.fixture(scope="module")
+def saved_job(tmp_path_factory):
+    root = tmp_path_factory.mktemp("saved")
+
+    def folder_of(name):
+        if not (root / name).exists():
+            CASES[name].run(root / name, CASES[name].saved)
+        return root / name
+
+    return folder_of
+
+
+@pytest.mark.parametrize(("name", "parallel", "flags"), RESUMES, ids=str)
+def test_megatron_resumes_with_equal_state(tmp_path, saved_job, name, parallel, flags):
+    saved = saved_job(name)
+    run("reshard", saved / "run", tmp_path / "run", "--world-size", parallel.ranks, *flags)
+
+    CASES[name].run(tmp_path, parallel)
+
+    resumed, never_stopped = (json.loads((f / "record.json").read_text()) for f in (tmp_path, saved))
+    assert (never_stopped["first_step"], resumed["first_step"]) == (0, 3)
+    assert resumed["counters"] == never_stopped["counters"]
+    assert tensors_in(tmp_path / "truth") == tensors_in(saved / "truth")
+    # Under another parallelism the sums are rounded in another order.
+    tolerance = 1e-5 if name.startswith("float32") else 2e-2
+    assert resumed["losses"] == pytest.approx(never_stopped["losses"], abs=tolerance)
