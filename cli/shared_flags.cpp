@@ -106,12 +106,13 @@ void add_content_flags(Flags& flags, OpenOptions& open, WriteOptions& options) {
 void add_reshard_flags(Flags& flags, WriteOptions& options) {
   flags.flag("--keep-format", options.keep_format,
              "Copy weights that have no ranks; without it, they may become DCP");
-  flags.option({"--experts", "apart|together",
-                "Whether the new job has a second optimizer for its experts, as under EP", "as saved"},
-               [&](const std::string& text) {
-                 if (text != "apart" && text != "together") throw_wrong_value("apart or together");
-                 options.optimizer.experts = text == "apart" ? Experts::apart : Experts::together;
-               });
+  flags.option(
+      {"--experts", "apart|together",
+       "Whether the new job has a second optimizer for its experts, as under EP", "as saved"},
+      [&](const std::string& text) {
+        if (text != "apart" && text != "together") throw_wrong_value("apart or together");
+        options.optimizer.experts = text == "apart" ? Experts::apart : Experts::together;
+      });
   flags.flag("--upgrade-optimizer", options.optimizer.upgrade,
              "Write an optimizer that only older frameworks load in today's form");
 }

@@ -107,7 +107,7 @@ void WriteCommand::print_report_json(Console& console, const WriteReport& report
                    {"files", std::move(files)},
                    {"actions", actions_json(report.actions)},
                    {"key_actions", key_actions_json(report.key_actions)},
-{"resumes", report.resumes.empty() ? Json() : Json(report.resumes)}};
+                   {"resumes", report.resumes.empty() ? Json() : Json(report.resumes)}};
   if (console.verbose && !report.mapped.empty()) {
     Json& mapped = document["mapped"] = Json::array();
     for (const MappedKey& one : report.mapped) {

@@ -180,7 +180,11 @@ void print_key_actions(Console& console, const std::vector<KeyAction>& actions) 
   Table table({{"keys"}, {"action"}, {"why", Align::prose}});
   for (const KeyAction& action : actions) {
     const std::string part = action.part == "." ? "" : printable(action.part) + ": ";
-    table.add({part + summarize_keys(action.keys), verb_of(action.kind), printable(action.reason)});
+    // A few long keys would push the other columns off the screen.
+    constexpr size_t kWidest = 160;
+    std::string keys = summarize_keys(action.keys);
+    if (keys.size() > kWidest) keys = summarize_keys(action.keys, /*most_patterns=*/1);
+    table.add({part + keys, verb_of(action.kind), printable(action.reason)});
   }
   table.print(console);
   console.line();

@@ -65,7 +65,8 @@ FlatArray flat_array_of(const Entry& entry) {
   for (uint32_t chunk = 0; chunk < entry.chunks().size(); ++chunk) {
     if (!entry.boxes()[chunk].empty()) array.chunks.push_back(chunk);
   }
-  std::ranges::sort(array.chunks, {}, [&](uint32_t chunk) { return entry.boxes()[chunk].begin(0); });
+  std::ranges::sort(array.chunks, {},
+                    [&](uint32_t chunk) { return entry.boxes()[chunk].begin(0); });
   return array;
 }
 

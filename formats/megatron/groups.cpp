@@ -89,8 +89,8 @@ Value gather_optimizer(CommonState& common, const StateDict& stored, const Optim
         const Value* own = pickle::find_item(group, kStepItem);
         if (own == nullptr || own->is(Kind::none) || rank.buffers.empty()) continue;
         step = *own;
-        steps.push_back({std::string(name), stored.file_of(object->second->chunks()[0]).name,
-                         number_of(*own)});
+        steps.push_back(
+            {std::string(name), stored.file_of(object->second->chunks()[0]).name, number_of(*own)});
       }
     }
   }
@@ -133,9 +133,12 @@ std::vector<CounterCopy> gather_groups(CommonState& common, const StateDict& sto
 void upgrade_groups(CommonState& common) {
   const std::vector<Value> optimizers = optimizers_in(common);
   for (const Value& optimizer : optimizers) {
-    // PyTorch's Adam left each parameter's step here, by its number on rank 0. The groups have it too.
+    // PyTorch's Adam left each parameter's step here, by its number on rank 0. The groups have it
+    // too.
     CommonState::erase(optimizer, "param_state");
-    const auto has_step = [](Value group) { return pickle::find_item(group, kStepItem) != nullptr; };
+    const auto has_step = [](Value group) {
+      return pickle::find_item(group, kStepItem) != nullptr;
+    };
     if (std::ranges::none_of(groups_of(optimizer), has_step)) {
       throw_cannot_run("its groups do not say what step the optimizer is at");
     }

@@ -135,12 +135,13 @@ Json find_settings(const CommonState& common, const Folder& folder) {
 
 Parallelism parallelism_of(const Json& settings) {
   const int64_t tp = size_in(settings, kTpSetting);
-  return {.tp = tp,
-          .pp = size_in(settings, "pipeline_model_parallel_size"),
-          .virtual_pp = size_in(settings, "virtual_pipeline_model_parallel_size", 1),
-          .ep = size_in(settings, "expert_model_parallel_size", 1),
-          .expert_tp = size_in(settings, "expert_tensor_parallel_size", tp),
-          .empty_stages = empty_stages_of(settings.value("pipeline_model_parallel_layout", Json()))};
+  return {
+      .tp = tp,
+      .pp = size_in(settings, "pipeline_model_parallel_size"),
+      .virtual_pp = size_in(settings, "virtual_pipeline_model_parallel_size", 1),
+      .ep = size_in(settings, "expert_model_parallel_size", 1),
+      .expert_tp = size_in(settings, "expert_tensor_parallel_size", tp),
+      .empty_stages = empty_stages_of(settings.value("pipeline_model_parallel_layout", Json()))};
 }
 
 }  // namespace shardkit::megatron

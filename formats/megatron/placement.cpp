@@ -191,7 +191,8 @@ std::vector<Spot> place_weights(std::span<const Entry* const> tensors,
   for (const Entry* tensor : tensors) chunk_count += std::ssize(tensor->chunks());
   std::optional<std::vector<Spot>> found;
   std::optional<std::string> first_refusal;
-  // A config may name layers that the job's own spec did not use, so the other orders are tried too.
+  // A config may name layers that the job's own spec did not use, so the other orders are tried
+  // too.
   for (const LayerOrder order : layer_orders_for(settings)) {
     std::vector<Spot> spots;
     const std::optional<std::string> refusal = refusal_of([&] {

@@ -59,7 +59,8 @@ class BucketViewer {
         const size_t position = array.chunk_at(copy.begin + begin);
         const BoxView box = array.box(position);
         end = std::min(end, box.end(0) - copy.begin);
-        stored.push_back({{array.entry, array.chunks[position]}, copy.begin + begin - box.begin(0)});
+        stored.push_back(
+            {{array.entry, array.chunks[position]}, copy.begin + begin - box.begin(0)});
         std::vector<bool>& is_viewed = is_viewed_[array.entry];
         is_viewed.resize(array.entry->chunks().size());
         is_viewed[array.chunks[position]] = true;
@@ -89,7 +90,7 @@ class BucketViewer {
 
 /// The first of `spots`, and those right after it for which `field` is the same.
 template <class Field>
-std::span<const Spot> first_run(std::span<const Spot> spots, Field Spot::* field) {
+std::span<const Spot> first_run(std::span<const Spot> spots, Field Spot::*field) {
   const auto differs = [&](const Spot& spot) { return spot.*field != spots[0].*field; };
   return {spots.begin(), std::ranges::find_if(spots, differs)};
 }
@@ -109,7 +110,8 @@ void pair_masters_with_weights(StateDictBuilder& builder) {
 }
 
 StateOfBuckets view_buckets(StateDictBuilder& builder, std::vector<Spot> spots) {
-  std::ranges::stable_sort(spots, {}, [](const Spot& one) { return std::pair(one.weight, one.chunk); });
+  std::ranges::stable_sort(spots, {},
+                           [](const Spot& one) { return std::pair(one.weight, one.chunk); });
   BucketViewer viewer(builder);
   StateOfBuckets made;
   for (std::span<const Spot> rest = spots; !rest.empty();) {

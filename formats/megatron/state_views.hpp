@@ -1,4 +1,5 @@
-/// Making each parameter's state out of the arrays that Megatron stored, as views that move no data.
+/// Making each parameter's state out of the arrays that Megatron stored, as views that move no
+/// data.
 #pragma once
 
 #include "formats/megatron/placement.hpp"

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <set>
 
+#include "formats/common/yaml.hpp"
 #include "formats/megatron/parallelism.hpp"
 #include "formats/models/megatron_settings.hpp"
-#include "formats/common/yaml.hpp"
 #include "formats/pickle/access.hpp"
 #include "formats/pickle/encode.hpp"
 #include "formats/torch_save/archive.hpp"

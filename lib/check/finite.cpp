@@ -29,8 +29,8 @@ NonFinite count_in_tile(const Entry& entry, const Tile& tile, std::vector<double
         found.first = offset_in(whole_box(entry.shape), row_major_strides(entry.shape),
                                 position_in(tile.box, done + i / traits.components));
       }
-      found.is_in_values = found.is_in_values || padded_to == 0 ||
-                           (tile.box.begin(0) + done + i) % padded_to == 0;
+      found.is_in_values =
+          found.is_in_values || padded_to == 0 || (tile.box.begin(0) + done + i) % padded_to == 0;
       if (std::isnan(numbers[i])) {
         ++found.nans;
       } else {

@@ -51,7 +51,8 @@ std::map<std::string, std::vector<const MasterTask*>> tasks_by_file(
     std::set<std::string> files{pairs.file_of(task->master.chunk()).name};
     const BoxIndex& index = indexes.try_emplace(&working, working.boxes()).first->second;
     for (const uint32_t chunk : index.find(task->box)) {
-      if (!working.boxes()[chunk].empty()) files.insert(pairs.file_of(working.chunks()[chunk]).name);
+      if (!working.boxes()[chunk].empty())
+        files.insert(pairs.file_of(working.chunks()[chunk]).name);
     }
     for (const std::string& file : files) by_file[file].push_back(task);
   }
@@ -61,7 +62,7 @@ std::map<std::string, std::vector<const MasterTask*>> tasks_by_file(
 }  // namespace
 
 Findings judge_masters_by_rank(const StateDict& pairs, std::span<const MasterTask> tasks,
-                       std::span<const Rounds> results) {
+                               std::span<const Rounds> results) {
   struct Rank {
     Rounds rounds = Rounds::trivially;
     std::vector<const MasterTask*> differing;
@@ -142,9 +143,10 @@ Findings judge_placed_masters(const StateDict& pairs, std::span<const MasterTask
     findings.add(make_finding(
         Code::mixed_saves,
         {.file = file,
-         .message = "it holds one side of master weights that do not round to their weights, as the "
-                    "others do, so it or the file with the other side is not of this save: " +
-                    summarize_masters(of_file)}));
+         .message =
+             "it holds one side of master weights that do not round to their weights, as the "
+             "others do, so it or the file with the other side is not of this save: " +
+             summarize_masters(of_file)}));
   }
   return findings;
 }

@@ -21,9 +21,9 @@ enum class Rounds : std::uint8_t {
   otherwise,
 };
 
-/// For working copies that lie in one file of their own. If some ranks' master weights round to them
-/// exactly, it gives a `mixed-saves` for the file of each rank whose weights do not, and one for the
-/// working copies' file if only some of such a rank's do not. Any other difference is one
+/// For working copies that lie in one file of their own. If some ranks' master weights round to
+/// them exactly, it gives a `mixed-saves` for the file of each rank whose weights do not, and one
+/// for the working copies' file if only some of such a rank's do not. Any other difference is one
 /// `unlike-master`.
 [[nodiscard]] Findings judge_masters_by_rank(const StateDict& pairs,
                                              std::span<const MasterTask> tasks,

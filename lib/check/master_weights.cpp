@@ -60,7 +60,8 @@ class MasterComparer {
     for_each_band(tile.box, band_elements(master, working), BoxList(), [&](const Box& band) {
       const std::string_view elements = rest.substr(0, master.box_bytes(band));
       rest.remove_prefix(elements.size());
-      is_equal = is_equal && compare_band(master.dtype, elements, working, band) != Rounds::otherwise;
+      is_equal =
+          is_equal && compare_band(master.dtype, elements, working, band) != Rounds::otherwise;
     });
     return is_equal;
   }
@@ -223,7 +224,9 @@ bool has_placed_masters(const StateDict& stored) {
 
 struct MasterWatch::Weights {
   Weights(const StateDict& stored, const Source& copied)
-      : pairs(pair_up(stored)), source(pairs, copied.runtime()), comparers(copied.budget().workers) {
+      : pairs(pair_up(stored)),
+        source(pairs, copied.runtime()),
+        comparers(copied.budget().workers) {
     source.set_budget(copied.budget());
     // A copy to an object store may come by one tile twice.
     for (const Entry& entry : pairs.entries()) source.expect_overlapping_reads(entry);

@@ -9,7 +9,8 @@
 
 namespace shardkit {
 
-/// Collective. Its findings are those of master_verdicts.hpp. If the data is damaged, it gives none.
+/// Collective. Its findings are those of master_verdicts.hpp. If the data is damaged, it gives
+/// none.
 [[nodiscard]] SaveCheck check_master_weights(const StateDict& stored, Comparing comparing,
                                              const Runtime& runtime);
 

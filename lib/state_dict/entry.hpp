@@ -43,8 +43,8 @@ struct TensorTraits {
   /// True if its model keeps the tensor in float32, where the other weights get the 16 bits that
   /// the job casts to.
   bool is_kept_in_float32 = false;
-  /// Unless this is 0, the tensor holds others end to end, each from a multiple of this number. What
-  /// lies between them was never set, and nothing tells where that is.
+  /// Unless this is 0, the tensor holds others end to end, each from a multiple of this number.
+  /// What lies between them was never set, and nothing tells where that is.
   int64_t padded_to = 0;
   /// The class that an `unwrapped` tensor was found in, if the index tells it.
   std::string wrapper_type;

@@ -33,8 +33,8 @@ struct View {
   Shape strides;
   bool conjugate = false;
   bool negate = false;
-  /// Unless this is 0, the record's own tensor has so many elements, row by row, and `offset` counts
-  /// from its first. The index of such a record does not say where in the data that lies.
+  /// Unless this is 0, the record's own tensor has so many elements, row by row, and `offset`
+  /// counts from its first. The index of such a record does not say where in the data that lies.
   int64_t within_tensor_of = 0;
 
   friend bool operator==(const View&, const View&) = default;

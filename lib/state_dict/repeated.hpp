@@ -18,7 +18,8 @@ struct CounterCopy {
 /// The weights that a job computes with, which it gets by rounding its master weights.
 struct WorkingCopy {
   std::string master_key;
-  /// A tensor of the master's shape. Unless it is an entry too, its key says where it is in its file.
+  /// A tensor of the master's shape. Unless it is an entry too, its key says where it is in its
+  /// file.
   Entry weights;
   /// True if `weights` is an entry, and the files do not say whose master this is. A reader has
   /// worked that out, and the values are its proof.

@@ -46,10 +46,7 @@ void require_keys_of(const StateDict& one, const StateDict& other) {
 }
 
 /// Whether the entry holds many parameters end to end, in an order that its job chose.
-bool is_flat_array(const Entry& entry) {
-  return is_flat(entry) ||
-         entry.traits().padded_to > 0;
-}
+bool is_flat_array(const Entry& entry) { return is_flat(entry) || entry.traits().padded_to > 0; }
 
 /// Where the entry's chunks begin, in order.
 std::vector<Shape> cuts_of(const Entry& entry) {

@@ -82,7 +82,9 @@ def test_get_and_diff_speak_of_parameters(tmp_path):
     before, _ = saved(tmp_path / "a", Job(tp=2, dp=3))
     after, _ = saved(tmp_path / "b", Job(stages=(1, 1), pp=2), change_a_moment)
     assert run("get", after, f"optimizer.state.exp_avg.{FC2}", "--slice", "1,2,7").stdout == "5.0\n"
-    said = run("diff", before, after, "--values", "--top", 1, "--include", "optimizer.*", status=1).stdout
+    said = run(
+        "diff", before, after, "--values", "--top", 1, "--include", "optimizer.*", status=1
+    ).stdout
     assert f"optimizer.state.exp_avg.{FC2}" in said
 
 

@@ -93,8 +93,13 @@ def test_experts_are_given_an_optimizer_or_lose_it(tmp_path, saved_ep):
         for experts in ("apart", "together"):
             flags = ("--world-size", 2, "--experts", experts, "--force")
             run("reshard", tmp_path / name, tmp_path / experts, *flags)
-        apart, together = (common_state(tmp_path / one)["optimizer"] for one in ("apart", "together"))
-        assert {number: expert_flags(one) for number, one in apart.items()} == {0: [False], 1: [True]}
+        apart, together = (
+            common_state(tmp_path / one)["optimizer"] for one in ("apart", "together")
+        )
+        assert {number: expert_flags(one) for number, one in apart.items()} == {
+            0: [False],
+            1: [True],
+        }
         assert expert_flags(together) == [False]
 
 

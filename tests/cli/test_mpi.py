@@ -42,6 +42,14 @@ def test_mpi_takes_a_whole_step(tmp_path):
         assert "error[checksum] cpu in rng_state_1.pth" in finish(mpirun(3, *words), status=1)
 
 
+def test_mpi_proves_master_weights_and_writes_a_manifest(tmp_path, optimizers):
+    source = optimizers / "float32-tp2-pp2/run"
+    run("reshard", source, tmp_path / "alone", "--world-size", 3)
+    finish(mpirun(3, "reshard", source, tmp_path / "team", "--world-size", 3))
+    assert "iter_0000003/integrity.json" in snapshot(tmp_path / "team")
+    assert snapshot(tmp_path / "team") == snapshot(tmp_path / "alone")
+
+
 def test_mpi_makes_missing_parents_and_refuses_the_source_as_a_target(tmp_path, large):
     run("reshard", large, tmp_path / "alone", "--world-size", 3)
     finish(mpirun(3, "reshard", large, tmp_path / "a/b/out", "--world-size", 3))

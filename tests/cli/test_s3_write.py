@@ -68,6 +68,18 @@ def test_each_writer_uploads_its_local_bytes(tmp_path, port, key, medium, models
         assert (document["bytes"], document["warnings"]) == (local["bytes"], local["warnings"])
 
 
+def test_an_upload_has_megatrons_optimizer_and_says_that_it_lacks_the_manifest(
+    tmp_path, port, key, optimizers
+):
+    source = optimizers / "float32-tp2-pp2/run/iter_0000003"
+    run("reshard", source, tmp_path / "out", "--world-size", 2)
+    words = "reshard", s3.upload(port, source, f"{key}/in"), f"s3://runs/{key}/out"
+    said = run(*words, "--world-size", 2, env=s3.environment(port)).stderr
+    assert "warning[dropped] integrity.json" in said
+    (tmp_path / "out/integrity.json").unlink()
+    assert s3.snapshot(port, f"{key}/out") == snapshot(tmp_path / "out")
+
+
 @pytest.mark.parametrize("flags", [[], ["--compress", "zstd"]], ids=["plain", "compressed"])
 def test_pytorch_loads_from_the_bucket(port, key, medium, flags):
     run("reshard", medium, f"s3://runs/{key}", "--world-size", 2, *flags, env=s3.environment(port))

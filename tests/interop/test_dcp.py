@@ -125,8 +125,7 @@ def test_unknown_attributes_side_files_and_nesting_survive_a_rename(tmp_path):
     assert written.version == "1.0.0"
     assert not hasattr(written, "all_local_plans")
     assert "cached save plans" in key_actions(done)["all_local_plans"]
-    [warning] = done["warnings"]
-    assert warning["message"].endswith("resume without --verify-integrity")
+    assert done["warnings"] == []
     [manifest] = [line for line in done["actions"] if line["file"] == "integrity.json"]
     assert manifest["action"] == "leave_out"
     assert [file.name for file in out.glob("[a-z]*")] == ["notes.txt"]

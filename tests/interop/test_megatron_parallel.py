@@ -7,8 +7,8 @@ resumed.
 import json
 
 import pytest
-from harness import run
-from optimizer_cases import CASES, Parallel, tensors_in
+from harness import digests, fixture, run
+from optimizer_cases import CASES, Case, Parallel, tensors_in
 
 pytestmark = pytest.mark.slow
 
@@ -42,10 +42,31 @@ def test_megatron_resumes_with_equal_state(tmp_path, saved_job, name, parallel, 
 
     CASES[name].run(tmp_path, parallel)
 
-    resumed, never_stopped = (json.loads((f / "record.json").read_text()) for f in (tmp_path, saved))
+    resumed, never_stopped = (
+        json.loads((f / "record.json").read_text()) for f in (tmp_path, saved)
+    )
     assert (never_stopped["first_step"], resumed["first_step"]) == (0, 3)
     assert resumed["counters"] == never_stopped["counters"]
     assert tensors_in(tmp_path / "truth") == tensors_in(saved / "truth")
     # Under another parallelism the sums are rounded in another order.
     tolerance = 1e-5 if name.startswith("float32") else 2e-2
     assert resumed["losses"] == pytest.approx(never_stopped["losses"], abs=tolerance)
+
+
+def test_megatron_resumes_from_the_upgraded_form_of_an_old_version(tmp_path):
+    """Megatron-Core 0.12 saved it at TP 2, with its common state in a file."""
+    source = fixture("ecosystem/megatron-0.12-model-space-tp2-dp2")
+    step = tmp_path / "run/iter_0000002"
+    run("reshard", source, step, "--world-size", 2, "--upgrade-optimizer")
+    (tmp_path / "run/latest_checkpointed_iteration.txt").write_text("2")
+    model = """--num-layers 2 --hidden-size 8 --ffn-hidden-size 16 --num-attention-heads 4 --bf16
+        --group-query-attention --num-query-groups 2 --swiglu --disable-bias-linear --vocab-size 48
+        --position-embedding-type rope --untie-embeddings-and-output-weights --no-load-rng
+        --lr 0.01 --min-lr 0.001 --lr-decay-style cosine --train-iters 5 --weight-decay 0.01"""
+
+    Case(model, saved=Parallel(4, tp=2)).run(tmp_path, Parallel(2, pp=2))
+
+    record = json.loads((tmp_path / "record.json").read_text())
+    assert record["first_step"] == record["counters"]["step_and_rate"][0] == 2
+    resumed = {key: facts["sha256"] for key, facts in tensors_in(tmp_path / "truth").items()}
+    assert resumed == digests(step)
