@@ -94,6 +94,7 @@ class ZeroReader {
     forbid_reshard_of_own_group_state();
     model_files.add_tied_names();
     check_padding();
+    job_->module_keys = model_files.module_keys();
     job_->entry_count = builder_.entries_of_origin().size();
     origin_.extras = job_;
   }
@@ -105,6 +106,8 @@ class ZeroReader {
     std::vector<int64_t> gaps;
     bool uses_muon = false;
     bool has_own_step = false;  ///< Its count of steps is not that of optim.step.
+    bool has_step = false;
+    std::optional<double> step;
   };
 
   void find_files() {
@@ -233,6 +236,10 @@ class ZeroReader {
   void read_step(Importer& importer, size_t group, int rank, Value step) {
     const std::optional<double> count =
         counters_.add(importer, fmt::format("step of group {}", group), step);
+    if (rank == 0) {
+      groups_[group].has_step = true;
+      groups_[group].step = count;
+    }
     if (rank == 0 && !has_step_) {
       importer.add_whole({"optim", "step"}, step);
       has_step_ = true;
@@ -324,6 +331,8 @@ class ZeroReader {
       for (FlatArray& array : groups_[number].arrays) array.partitions.resize(job_->world_size);
       group.length_on_rank_0 = groups_[number].arrays[0].partitions[0].length;
       group.gaps = groups_[number].gaps;
+      group.has_step = groups_[number].has_step;
+      group.step = groups_[number].step;
       if (!group.gaps.empty() && group.gaps.size() != group.params.size()) {
         throw_cannot_run("{}: param_alignment_paddings and param_shapes differ in length",
                          printable(origin_.path));

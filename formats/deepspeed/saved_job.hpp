@@ -30,6 +30,8 @@ struct FlatGroup {
   /// The names of the optimizer's states that have a value for each element.
   std::vector<std::string> states;
   int64_t length_on_rank_0 = 0;
+  bool has_step = false;       ///< Whether the optimizer's state counts its steps.
+  std::optional<double> step;  ///< That count, if it is a sound number.
 };
 
 struct SavedJob final : FormatExtras {
@@ -43,6 +45,7 @@ struct SavedJob final : FormatExtras {
   bool has_bf16_optimizer = false;
   std::vector<FlatGroup> groups;
   std::vector<Param> frozen;
+  std::vector<std::string> module_keys;  ///< The keys of the module's state dict, in its order.
   /// The key of each tied name, and the key of the entry whose chunks it shares.
   std::vector<std::pair<std::string, std::string>> tied_keys;
   /// The module that has the class `fragment_address`, if any file names it.

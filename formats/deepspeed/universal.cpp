@@ -33,12 +33,16 @@ class UniversalReader {
 
     const Folder params = origin_.folder.subfolder(kParamsFolder);
     std::set<std::string> trained;
-    for (const FlatGroup& group : job_.groups) {
+    for (size_t number = 0; number < job_.groups.size(); ++number) {
+      FlatGroup& group = job_.groups[number];
       const std::set<std::string> stems = state_names_of(group, params);
       for (const Param& param : group.params) {
         trained.insert(param.name);
-        read_param(param, stems);
+        read_param(number, param, stems);
       }
+      std::ranges::remove_copy(stems, std::back_inserter(group.states), "step");
+      group.has_step = steps_.contains(number);
+      if (group.has_step) group.step = steps_[number];
     }
     // The files of untrained tensors add no entries. They are casts of what the module already has
     // in its own dtype.
@@ -49,6 +53,8 @@ class UniversalReader {
       }
     }
     model_files.add_tied_names();
+    job_.module_keys = model_files.module_keys();
+    origin_.extras = std::make_shared<SavedJob>(job_);
   }
 
  private:
@@ -60,18 +66,19 @@ class UniversalReader {
     torch_save::import_file(builder_, {.name = std::move(name)}, /*rank=*/0, read);
   }
 
-  void add_step(torch_save::Importer& file, pickle::Value step) {
+  void add_step(torch_save::Importer& file, size_t group, pickle::Value step) {
     if (builder_.so_far().find("optim.step") == nullptr) file.add_whole({"optim", "step"}, step);
-    if (const std::optional<double> count = counters_.number_of(file.archive(), step)) {
-      file.add_keyless("optim.step", KeylessKind::copy, pickle::Value(*count));
-    }
+    const std::optional<double> count = counters_.number_of(file.archive(), step);
+    steps_.emplace(group, count);
+    if (count) file.add_keyless("optim.step", KeylessKind::copy, pickle::Value(*count));
   }
 
   void read_settings(torch_save::Importer& file) {
     const pickle::Value root = file.archive().root();
     const pickle::Value inner = item_or_none(root, "optimizer_state_dict");
-    for_each_item(item_or_none(inner, "state"), [&](pickle::Value /*group*/, pickle::Value state) {
-      if (const pickle::Value* step = pickle::find_item(state, "step")) add_step(file, *step);
+    for_each_item(item_or_none(inner, "state"), [&](pickle::Value group, pickle::Value state) {
+      const pickle::Value* step = pickle::find_item(state, "step");
+      if (step != nullptr) add_step(file, static_cast<size_t>(group.integer()), *step);
     });
     if (const pickle::Value* settings = pickle::find_item(root, "param_groups")) {
       add_param_groups(file, *settings, /*rank=*/0);
@@ -104,13 +111,13 @@ class UniversalReader {
     return stems;
   }
 
-  void read_param(const Param& param, const std::set<std::string>& stems) {
+  void read_param(size_t group, const Param& param, const std::set<std::string>& stems) {
     read_file(file_of(param.name, kMastersStem),
               [&](torch_save::Importer& file) { add_tensor(file, param, /*state=*/""); });
     for (const std::string& stem : stems) {
       read_file(file_of(param.name, stem), [&](torch_save::Importer& file) {
         if (stem == "step") {
-          add_step(file, file.archive().root());
+          add_step(file, group, file.archive().root());
         } else {
           add_tensor(file, param, stem);
         }
@@ -141,6 +148,7 @@ class UniversalReader {
   StateDictBuilder& builder_;
   Origin& origin_;
   SavedJob job_;
+  std::map<size_t, std::optional<double>> steps_;  ///< By the flat groups that have one.
   torch_save::CounterCopies counters_{builder_};
 };
 

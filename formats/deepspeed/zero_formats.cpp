@@ -1,5 +1,6 @@
 #include "formats/common/formats.hpp"
 #include "formats/common/index_file.hpp"
+#include "formats/deepspeed/portable_form.hpp"
 #include "formats/deepspeed/reader.hpp"
 #include "formats/deepspeed/writer.hpp"
 
@@ -30,6 +31,10 @@ class DeepSpeedFormat final : public Format {
 
   void read(StateDictBuilder& builder, const ReadRequest& /*request*/) const override {
     read_folder(builder);
+  }
+
+  [[nodiscard]] std::optional<PortableForm> portable_form(const StateDict& stored) const override {
+    return make_portable_form(stored);
   }
 
   [[nodiscard]] bool owns_file(const std::string& name) const override {
@@ -71,6 +76,10 @@ class UniversalFormat final : public Format {
 
   void read(StateDictBuilder& builder, const ReadRequest& /*request*/) const override {
     read_universal(builder);
+  }
+
+  [[nodiscard]] std::optional<PortableForm> portable_form(const StateDict& stored) const override {
+    return make_portable_form(stored);
   }
 };
 

@@ -98,6 +98,8 @@ constexpr std::array kCodeRows = {
                 "map the names with --rename, or pass --allow-partial"),
     other_error(Code::size_mismatch, "size-mismatch", Level::against,
                 "check that both come from the same model configuration"),
+    other_error(Code::group_mismatch, "group-mismatch", Level::against,
+                "give the job the groups that the checkpoint has, or map the names with --rename"),
     other_error(
         Code::missing_part, "missing-part", Level::against,
         "if the save has ended, it did not finish: use an earlier step, or pass --allow-partial"),
@@ -168,6 +170,8 @@ constexpr std::array kCodeRows = {
     loss(
         Code::keyless, "keyless",
         "write the format of the source, which keeps them, or leave their keys out with --exclude"),
+    loss(Code::unmapped_optimizer, "unmapped-optimizer",
+         "--set gives a setting its value, and --exclude 'optim.*' leaves the optimizer out"),
     loss(Code::unwrapped, "unwrapped",
          "`convert --to dcp` without --dtype keeps a wrapper; or leave these keys out with "
          "--exclude"),

@@ -10,6 +10,7 @@
 #include "lib/copy/copy_plan.hpp"
 #include "lib/format/cast_choice.hpp"
 #include "lib/format/per_rank_state.hpp"
+#include "lib/format/portable_form.hpp"
 #include "lib/layout/save_plan.hpp"
 #include "lib/numeric/cast.hpp"
 #include "lib/read/source.hpp"
@@ -180,6 +181,13 @@ class Format {
   /// The values in a file of one rank's own state; nothing if the format cannot decode the file.
   [[nodiscard]] virtual std::optional<OwnValues> decode_own_values(
       const std::shared_ptr<const Readable>& /*file*/) const {
+    return std::nullopt;
+  }
+
+  /// What read() made, in the portable form; nothing if that is how the format stores it. Throws
+  /// Fault.
+  [[nodiscard]] virtual std::optional<PortableForm> portable_form(
+      const StateDict& /*stored*/) const {
     return std::nullopt;
   }
 

@@ -60,7 +60,8 @@ constexpr auto kWordLists =
                                      "codes",         "scale",          "own_run",
                                      "rank_count",    "rank_note",      "rank_local",
                                      "secret",        "holds_words",    "state_key",
-                                     "random",        "data_position",  "parameter"});
+                                     "random",        "data_position",  "parameter",
+                                     "nonzero_state"});
 constexpr auto kKeyLists = std::to_array<std::string_view>(
     {"optimizer_state", "buffer", "scale", "training_state", "weight"});
 constexpr std::array kKeyRoles = {EntryRole::optimizer_state, EntryRole::buffer, EntryRole::scale,

@@ -91,6 +91,7 @@ enum class WordList : std::uint8_t {
   random,             ///< A word in the name of a random stream.
   data_position,      ///< A word in the name of a rank's place in its data.
   parameter,          ///< The whole last name of a key that is a parameter's.
+  nonzero_state,      ///< The whole last name of an optimizer's state that does not start at zero.
 };
 
 /// The rules of a profile that apply only to the steps of its own framework.
@@ -219,7 +220,7 @@ class Frameworks {
     const Profile* profile = nullptr;
   };
   std::array<std::vector<Rule>, static_cast<size_t>(Named::job_settings) + 1> names_;
-  std::array<std::vector<std::string>, static_cast<size_t>(WordList::parameter) + 1> words_;
+  std::array<std::vector<std::string>, static_cast<size_t>(WordList::nonzero_state) + 1> words_;
 };
 
 /// The built-in profiles, and those that SHARDKIT_FRAMEWORKS names.

@@ -170,7 +170,10 @@ Layout layout_like(const StateDict& state_dict, const StateDict& like, bool exac
   for (const Entry& entry : state_dict.entries()) {
     const Entry* found = like.find(entry.key);
     if (found == nullptr) {
-      if (exact || entry.is_tensor) throw_cannot_run("{}: it has no {}", misfit, quote(entry.key));
+      // A counter stays whole as an object does, so it needs no pattern.
+      if (exact || (entry.is_tensor && entry.role != EntryRole::counter)) {
+        throw_cannot_run("{}: it has no {}", misfit, quote(entry.key));
+      }
       layout.holdings.push_back(hold_everywhere(entry));
       continue;
     }

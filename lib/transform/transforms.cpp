@@ -6,10 +6,10 @@
 #include "lib/base/text.hpp"
 #include "lib/check/index_check.hpp"
 #include "lib/format/entry_roles.hpp"
-#include "lib/format/frameworks.hpp"
 #include "lib/format/registry.hpp"
 #include "lib/transform/added_keys.hpp"
 #include "lib/transform/copy_keys.hpp"
+#include "lib/transform/fresh_state.hpp"
 #include "lib/transform/rename.hpp"
 #include "lib/transform/select.hpp"
 #include "lib/transform/set_values.hpp"
@@ -32,6 +32,25 @@ void show_without_some(PartView& view, StateDict changed, Kind kind, std::string
   const auto is_gone = [&](const Entry& entry) { return changed.find(entry.key) == nullptr; };
   view.key_actions.add(kind, std::move(reason), keys_where(*view.shown, is_gone));
   show(view, std::move(changed));
+}
+
+void make_portable(PartView& view, const Runtime& /*runtime*/) {
+  const Format* format = registry().find(view.shown->origin().format);
+  std::optional<PortableForm> form;
+  try {
+    if (format != nullptr) form = format->portable_form(*view.shown);
+  } catch (const Fault& fault) {
+    throw_cannot_run("the optimizer of {} cannot get PyTorch's form: {}",
+                     printable(view.shown->path()), fault.what());
+  }
+  if (!form) return;
+  const auto is_new = [&](const Entry& entry) { return view.shown->find(entry.key) == nullptr; };
+  view.key_actions.add(Kind::create, "get_state_dict has these keys",
+                       keys_where(form->state_dict, is_new));
+  view.edits.originals.merge(form->originals);
+  view.doubts = std::move(form->doubts);
+  show_without_some(view, std::move(form->state_dict), Kind::rewrite,
+                    "get_state_dict has other keys for them");
 }
 
 Transform joining(std::shared_ptr<const StateDict> other) {
@@ -191,25 +210,10 @@ Transform repadding(FlatUnits units, int shards) {
   };
 }
 
-bool is_copy_of_weight(std::string_view key) {
-  for (;; key.remove_prefix(key.find('.') + 1)) {
-    const Name name(key.substr(0, key.find('.')));
-    if (frameworks().matches_word(WordList::weight_copy, name)) return true;
-    if (key.find('.') == std::string_view::npos) return false;
-  }
-}
-
-/// Zeros, and a count of no steps, are the state that an optimizer starts a parameter with. Its
-/// master weights are not made up, since its next step would copy the zeros into the model.
 Transform filling(const TransformRequest& request) {
   return [pattern = request.filled_like, keys = request.keys](PartView& view, const Runtime&) {
-    std::vector<const Entry*> state = entries_lacking(view, *pattern, keys);
-    std::erase_if(state, [](const Entry* entry) {
-      const bool counts_for_a_parameter =
-          entry->role == EntryRole::counter && !parameter_and_slot(entry->key).empty();
-      const bool is_state = entry->role == EntryRole::optimizer_state || counts_for_a_parameter;
-      return !is_state || !entry->is_tensor || entry->unusable() || is_copy_of_weight(entry->key);
-    });
+    const std::vector<const Entry*> state =
+        state_that_starts_from_zero(entries_lacking(view, *pattern, keys), *view.shown, *pattern);
     if (state.empty()) return;
     for (const Entry* entry : state) view.filled.push_back(entry->key);
     view.key_actions.add(Kind::create, "--like has this state, which starts from zero",
@@ -226,7 +230,8 @@ std::vector<const Entry*> entries_lacking(const PartView& view, const StateDict&
   for (const Entry& entry : pattern.entries()) {
     if (view.shown->find(entry.key) != nullptr || entry.role == EntryRole::per_rank_state) continue;
     // --include is for the keys before --rename, so then only the source can tell what it chose.
-    const bool is_new_name = !keys.rename.empty() && view.stored->find(entry.key) == nullptr;
+    const bool is_new_name = !keys.rename.empty() && view.stored->find(entry.key) == nullptr &&
+                             !view.edits.originals.contains(entry.key);
     if (globs_select(is_new_name ? std::span<const std::string>() : keys.include, keys.exclude,
                      entry.key)) {
       lacking.push_back(&entry);
@@ -238,6 +243,7 @@ std::vector<const Entry*> entries_lacking(const PartView& view, const StateDict&
 Transforms list_transforms(const TransformRequest& request) {
   const OpenOptions& keys = request.keys;
   Transforms list;
+  if (request.is_portable) list.emplace_back(make_portable);
   for (const auto& other : request.joined_parts) list.push_back(joining(other));
   if (request.flat_units && !request.repad_for) list.push_back(unflattening(request.flat_units));
   if (!keys.include.empty() || !keys.exclude.empty() || !keys.copy.empty()) {

@@ -27,7 +27,8 @@ struct PartView {
   Edits edits;
   KeyActions key_actions;
   std::vector<std::string> filled;  ///< The keys that were added as zeros.
-  Findings losses;                  ///< Empty unless the transforms are for a writer.
+  std::vector<OptimizerDoubt> doubts;
+  Findings losses;  ///< Empty unless the transforms are for a writer.
   /// For a training framework: the folder that it loads `shown` from, and the files around that.
   std::string framework_folder;
   std::vector<DataFile> framework_files;
@@ -38,12 +39,14 @@ using Transforms = std::vector<Transform>;
 
 /// What a job asks for. The transforms apply in the order of these fields.
 struct TransformRequest {
+  /// An optimizer that only its own framework loads is shown in the portable form.
+  bool is_portable = false;
   /// Other parts, whose entries go into the same state dict.
   std::vector<std::shared_ptr<const StateDict>> joined_parts = {};
   /// The units of --flat-params, if there are any. They are unflattened, unless they are repadded.
-  std::shared_ptr<const std::vector<FlatUnit>> flat_units;
+  std::shared_ptr<const std::vector<FlatUnit>> flat_units = {};
   /// Selects, copies and renames keys, and names the model that the weights are seen as.
-  OpenOptions keys;
+  OpenOptions keys = {};
   /// As ModelRequest::own_files. It is needed only where the weights are seen as a model.
   std::vector<DataFile> own_files = {};
   /// The output is a model's folder, so the step's own config says what the weights are called.

@@ -7,6 +7,7 @@
 #include "lib/compare/flattened.hpp"
 #include "lib/layout/load_plan.hpp"
 #include "lib/verdict/checks.hpp"
+#include "lib/verdict/group_match.hpp"
 
 namespace shardkit {
 namespace {
@@ -116,17 +117,26 @@ void check_against(const StateDict& state_dict, const StateDict& reference, bool
     throw_unreadable_reference(reference, DamagedError(of_reference.listed()));
   }
   // A lost file has been reported already, and its keys need not each be reported as missing.
-  if (state_dict.incomplete() && findings.has_errors()) return;
+  const bool is_damaged = findings.has_errors();
+  if (state_dict.incomplete() && is_damaged) return;
 
   // The job has a dict where an old reference has an object, and asks for the keys in that dict.
   std::optional<Flattened> flattened;
+  GroupsOfOptimizers wanted_groups;
   try {
     flattened.emplace(reference, state_dict, runtime);
+    wanted_groups = read_listed_groups(reference, runtime);
   } catch (const DamagedError& damage) {
     throw_unreadable_reference(reference, damage);
   }
   const std::vector<Entry> wanted = wanted_entries(state_dict, flattened->state_dict());
   findings.add(make_load_plan(state_dict, wanted, allow_partial).findings);
+  if (wanted_groups.empty() || is_damaged || !runtime.team->leads()) return;
+  try {
+    check_groups_match(read_listed_groups(state_dict, runtime), wanted_groups, findings);
+  } catch (const DamagedError& damage) {
+    for (const Finding& finding : damage.findings()) findings.add(finding);
+  }
 }
 
 }  // namespace shardkit

@@ -12,6 +12,7 @@
 #include "lib/format/registry.hpp"
 #include "lib/verdict/file_comparison.hpp"
 #include "lib/verdict/keyless_values.hpp"
+#include "lib/verdict/matching_form.hpp"
 #include "lib/verdict/other_files.hpp"
 
 namespace shardkit {
@@ -136,8 +137,19 @@ class StepComparison {
         summarize_keys(labels_of_parts(match.only_in_b)));
   }
 
-  /// Shows a part, and notes the files that it has beyond its entries.
-  PartView open(ComparisonSide& side, const Part& part) {
+  /// Saved digests hold no values to make another form of.
+  [[nodiscard]] std::optional<PartView> in_form_of_other(const ComparisonSide& side,
+                                                         const Part& part,
+                                                         const ComparisonSide& other,
+                                                         const Part& match) const {
+    if (sees_models_ || side.step.saved() != nullptr) return std::nullopt;
+    return view_in_form_of(side.step.checkpoint(), part, other.step.checkpoint().view(match),
+                           runtime_);
+  }
+
+  /// Shows a part, and notes the files that it has beyond its entries. The key flags are judged by
+  /// what they match in the form that is compared.
+  PartView open(ComparisonSide& side, const Part& part, const std::optional<PartView>& in_form) {
     PartView view = side.step.checkpoint().view(part);
     const std::vector<OtherFile> files = side.step.files_beyond_entries(part, view);
     side.files.insert(side.files.end(), files.begin(), files.end());
@@ -145,7 +157,7 @@ class StepComparison {
       if (files.empty() && side.step.saved() == nullptr) throw Error(cannot_read(part, view));
       return view;
     }
-    warn_of_opening(view, unmatched_, result_.warnings);
+    warn_of_opening(in_form.value_or(view), unmatched_, result_.warnings);
     for (const IndexFinding& found : view.shown->findings()) {
       const bool is_left_to_files =
           !sees_models_ && std::ranges::count(files, found.finding.message, &OtherFile::reason) > 0;
@@ -171,8 +183,10 @@ class StepComparison {
   }
 
   void compare_pair(const PartPair& pair) {
-    const PartView a = open(a_, *pair.a);
-    const PartView b = open(b_, *pair.b);
+    const std::optional<PartView> a_in_form = in_form_of_other(a_, *pair.a, b_, *pair.b);
+    const std::optional<PartView> b_in_form = in_form_of_other(b_, *pair.b, a_, *pair.a);
+    const PartView a = open(a_, *pair.a, a_in_form);
+    const PartView b = open(b_, *pair.b, b_in_form);
     const bool a_lacks_digests = note_if_without_digests(a_, *pair.a, b);
     if (note_if_without_digests(b_, *pair.b, a) || a_lacks_digests) return;
     // Two parts that cannot be read are compared as files.
@@ -180,7 +194,7 @@ class StepComparison {
     if (!a.shown) throw Error(cannot_read(*pair.a, a));
     if (!b.shown) throw Error(cannot_read(*pair.b, b));
 
-    DiffReport of_part = compare_entries(pair, a, b);
+    DiffReport of_part = compare_entries(pair, a_in_form.value_or(a), b_in_form.value_or(b));
     if (options_.values && !sees_models_ && a_.step.lists_files() && b_.step.lists_files()) {
       compare_keyless_values({a_, *pair.a, keyless_values_of(a_.step.checkpoint(), a)},
                              {b_, *pair.b, keyless_values_of(b_.step.checkpoint(), b)},

@@ -128,6 +128,17 @@ void warn_of_stale_names(PartPlan& part) {
       keys);
 }
 
+void warn_of_optimizer_doubts(PartPlan& part) {
+  for (const OptimizerDoubt& doubt : part.view.doubts) {
+    const std::unordered_set<std::string_view> doubted(doubt.keys.begin(), doubt.keys.end());
+    const auto is_open = [&](const Entry& entry) {
+      return doubted.contains(entry.stored_key()) && part.view.edits.new_value_of(entry) == nullptr;
+    };
+    part.warnings.warn_of_keys(Code::unmapped_optimizer, doubt.reason,
+                               keys_where(part.state_dict(), is_open));
+  }
+}
+
 void account_for_left_values(PartPlan& part) {
   account_for_wrappers(part);
   const std::vector<KeylessValue>& values = part.view.stored->origin().keyless_values;

@@ -10,6 +10,9 @@ namespace shardkit {
 /// Stale names matter only in an output that has the optimizer's groups.
 void warn_of_stale_names(PartPlan& part);
 
+/// Makes a loss of each doubt about the portable form that the key flags have not settled.
+void warn_of_optimizer_doubts(PartPlan& part);
+
 /// Requires that the part's format has planned its bytes.
 void account_for_left_values(PartPlan& part);
 

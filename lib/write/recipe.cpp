@@ -177,6 +177,7 @@ Recipe whole_step_in_any_layout(const Checkpoint& source, const WriteOptions& op
   if (names_a_layout(options.layout)) refuse_loose_shards(source);
   Recipe recipe = empty_recipe(source, options);
   recipe.copied_folder = "";
+  recipe.transforms.is_portable = true;
   add_parts_with_ranks(recipe, &format);
   if (step.is_plan()) {
     for (const Part& part : step.parts) recipe.rewrites.push_back({&part, &format, ""});

@@ -203,6 +203,7 @@ WritePlan plan_layouts(const Recipe& recipe, const Runtime& runtime) {
   for (PartPlan& part : plan.parts) {
     lay_out(part, unmatched_rules);
     warn_of_stale_names(part);
+    warn_of_optimizer_doubts(part);
     if (part.asked.pattern) warn_of_lacking_keys(part, recipe.transforms.keys);
   }
   unmatched_rules.report(plan.warnings);

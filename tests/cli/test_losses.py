@@ -281,6 +281,28 @@ def test_optimizer_state_that_only_the_new_job_has_starts_from_zero(tmp_path):
     torch.testing.assert_close(new[0].state_dict(), old[0].state_dict(), rtol=0, atol=0)
 
 
+def test_a_parameter_that_has_moments_gets_no_count_of_zero(tmp_path):
+    state = state_of(*adam_job(["used", "idle"]))
+    dcp.save(state, checkpoint_id=tmp_path / "like", no_dist=True)
+    del state["optim"]["state"]["used.weight"]["step"]
+    dcp.save(state, checkpoint_id=tmp_path / "in", no_dist=True)
+    words = "reshard", tmp_path / "in", tmp_path / "out", "--like", tmp_path / "like"
+    allow_loss("lacks-keys", "the output lacks these keys", tmp_path / "out", *words)
+    assert digests(tmp_path / "out") == digests(tmp_path / "in")
+
+
+def test_state_that_an_optimizer_starts_at_one_is_not_filled(tmp_path):
+    layer = torch.nn.Linear(2, 2, bias=False)
+    state = state_of(layer, torch.optim.NAdam(layer.parameters()))
+    dcp.save(state, checkpoint_id=tmp_path / "like", no_dist=True)
+    state["optim"]["state"].clear()
+    dcp.save(state, checkpoint_id=tmp_path / "in", no_dist=True)
+    words = "reshard", tmp_path / "in", tmp_path / "out", "--like", tmp_path / "like"
+    run(*words, "--allow", "lacks-keys")
+    lacking = digests(tmp_path / "like").keys() - digests(tmp_path / "out").keys()
+    assert lacking == {"optim.state.weight.mu_product"}
+
+
 def test_master_weights_do_not_start_from_zero(tmp_path):
     weights = {"decoder.weight": torch.rand(4, 2)}
     slots = ("exp_avg", "param", "fp32_param")

@@ -1,4 +1,4 @@
-"""Real DeepSpeed resumes from rewritten checkpoints.
+"""Real DeepSpeed resumes from rewritten checkpoints, and real FSDP2 from converted ones.
 
 Each batch of jobs runs in one other process, since importing DeepSpeed takes longer than a job.
 """
@@ -10,7 +10,7 @@ import torch
 from checkpoints import describe
 from harness import digests, run, run_script
 from zero_files import TAG, assert_same_files, flattened, load_folder
-from zero_jobs import JOBS
+from zero_jobs import JOBS, MOVING_JOBS
 
 pytestmark = pytest.mark.slow
 
@@ -21,6 +21,8 @@ RESUMABLE = [name for name in JOBS if name != "stage2-muon"]
 # At another size the gradients are summed in another order, and mostly in bfloat16.
 BF16_TOLERANCE = 0.01
 FP32_TOLERANCE = 1e-5
+BF16_SHARE_OF_UPDATE = 0.05
+FP32_SHARE_OF_UPDATE = 1e-4
 
 
 def record_of(folder):
@@ -92,3 +94,29 @@ def test_deepspeed_resumes_at_another_size(saved, resumed, world, job):
     # Loading ignores many fields that DeepSpeed's converters rely on. Saving again shows them.
     if job in PARTITIONED:
         assert_same_files(rewritten, load_folder(folder / "again" / TAG))
+
+
+@pytest.fixture(scope="module")
+def moved(tmp_path_factory):
+    """The folder of the jobs that DeepSpeed saved on 3 ranks, and FSDP2 resumed on 2."""
+    folder = tmp_path_factory.mktemp("moved")
+    run_script("zero_engine.py", "save", folder, SAVED_AT, *MOVING_JOBS)
+    for job in MOVING_JOBS:
+        record_of(folder / job)
+        run(
+            "convert", folder / job / "ckpt", folder / job / "dcp", "--to", "dcp", "--world-size", 2
+        )
+    run_script("zero_to_fsdp.py", folder, 2, *MOVING_JOBS)
+    return folder
+
+
+@pytest.mark.parametrize("job", MOVING_JOBS)
+def test_fsdp2_makes_the_update_that_deepspeed_makes(moved, job):
+    before = record_of(moved / job)["tensors"]
+    wanted, found = (torch.load(moved / job / name) for name in ("next.pt", "next-of-fsdp.pt"))
+    assert not torch.equal(wanted["model.first.weight"], before["model.first.weight"])
+    for key, tensor in wanted.items():
+        update, own = ((after - before[key]).double() for after in (tensor, found[key]))
+        share = BF16_SHARE_OF_UPDATE if job.endswith("bf16") else FP32_SHARE_OF_UPDATE
+        assert (own - update).norm() <= share * update.norm(), key
+    run("validate", moved / job / "dcp", "--against", moved / job / "of-fsdp")

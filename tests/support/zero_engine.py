@@ -3,7 +3,8 @@
 zero_engine.py save | resume FOLDER WORLD_SIZE JOB...
 
 `save` trains and writes FOLDER/JOB/ckpt. `resume` loads that, and saves it again as `again`. Both
-leave a record in FOLDER/JOB/record.pt, or else the failure in FOLDER/JOB/error.txt.
+leave a record in FOLDER/JOB/record.pt and the tensors of the next step in FOLDER/JOB/next.pt, or
+else the failure in FOLDER/JOB/error.txt.
 """
 
 import os
@@ -24,7 +25,7 @@ import torch.distributed as dist
 from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 from forked_ranks import from_all_ranks, on_ranks
 from torch import nn
-from zero_jobs import BATCH, JOBS
+from zero_jobs import BATCH, JOBS, MOVING_JOBS
 
 TOKENS = 13
 CLIENT_STATE = {"epoch": 4, "sampler": {"order": torch.tensor([2, 0, 1])}}
@@ -62,14 +63,18 @@ class Net(nn.Module):
         return self.head(hidden + self.third(inner)).float() * self.gain
 
 
+def groups_of(weights):
+    return [
+        {"params": [weight for weight in weights if weight.ndim == 2], "weight_decay": 0.1},
+        {"params": [weight for weight in weights if weight.ndim < 2], "weight_decay": 0.0},
+    ]
+
+
 def start(job, seed):
     torch.manual_seed(seed)
     net = Net(job)
     weights = [weight for weight in net.parameters() if weight.requires_grad]
-    groups = [
-        {"params": [weight for weight in weights if weight.ndim == 2], "weight_decay": 0.1},
-        {"params": [weight for weight in weights if weight.ndim < 2], "weight_decay": 0.0},
-    ]
+    groups = groups_of(weights)
     if job.optimizer == "muon":
         options = {"model_parameters": weights}
     elif job.optimizer == "sgd":
@@ -79,14 +84,18 @@ def start(job, seed):
     return deepspeed.initialize(model=net, config=job.config(), **options)[0]
 
 
+def loss_at(step, model):
+    """The loss of this rank's share of the step's batch."""
+    batch = torch.randint(TOKENS, (BATCH,), generator=torch.Generator().manual_seed(step))
+    tokens = batch.view(dist.get_world_size(), -1)[dist.get_rank()]
+    return nn.functional.cross_entropy(model(tokens), (tokens + 3) % TOKENS)
+
+
 def train(engine, steps):
     """The loss of each step over the whole batch, which is the same at every world size."""
     losses = []
     for _ in range(steps):
-        generator = torch.Generator().manual_seed(engine.global_steps)
-        batch = torch.randint(TOKENS, (BATCH,), generator=generator)
-        tokens = batch.view(dist.get_world_size(), -1)[dist.get_rank()]
-        loss = nn.functional.cross_entropy(engine(tokens), (tokens + 3) % TOKENS)
+        loss = loss_at(engine.global_steps, engine)
         engine.backward(loss)
         engine.step()
         losses.append(sum(from_all_ranks(loss.item())) / dist.get_world_size())
@@ -174,8 +183,11 @@ def record(engine, client_state, folder):
         },
         "client_state": {name: client_state[name] for name in CLIENT_STATE},
     }
-    facts["losses"] = train(engine, 3)
+    facts["losses"] = train(engine, 1)
+    after_one_step = live_tensors(engine)
+    facts["losses"] += train(engine, 2)
     if dist.get_rank() == 0:
+        torch.save(after_one_step, folder / "next.pt")
         torch.save(facts, folder / "record.pt")
 
 
@@ -210,6 +222,6 @@ if __name__ == "__main__":
         job_folder.mkdir(parents=True, exist_ok=True)
         try:
             work = {"save": save, "resume": resume}[action]
-            on_ranks(int(world_size), work, JOBS[job_name], job_folder)
+            on_ranks(int(world_size), work, (JOBS | MOVING_JOBS)[job_name], job_folder)
         except torch.multiprocessing.ProcessRaisedException as error:
             (job_folder / "error.txt").write_text(str(error))

@@ -72,3 +72,13 @@ JOBS = {
     ),
     "stage3-frozen-excluded": Job(3, frozen=FROZEN, exclude_frozen=True),
 }
+
+# The jobs that go on under FSDP2, which takes no parameter without dimensions.
+PLAIN = {"frozen": FROZEN, "tied": True, "scalar": False}
+MOVING_JOBS = {
+    "moving-stage2": Job(2, ROUND_ROBIN, FP32, **PLAIN),
+    "moving-stage3": Job(3, {"sub_group_size": 8}, FP32, **PLAIN),
+    "moving-stage2-sgd": Job(2, other=FP32, optimizer="sgd", **PLAIN),
+    "moving-stage2-bf16": Job(2, **PLAIN),
+    "moving-stage3-bf16": Job(3, **PLAIN),
+}
