@@ -77,6 +77,8 @@ def start(job, seed):
     groups = groups_of(weights)
     if job.optimizer == "muon":
         options = {"model_parameters": weights}
+    elif job.optimizer == "fused":
+        options = {"model_parameters": groups}
     elif job.optimizer == "sgd":
         options = {"optimizer": torch.optim.SGD(groups, momentum=0.8)}
     else:

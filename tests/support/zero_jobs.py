@@ -32,6 +32,9 @@ class Job:
         if self.optimizer == "muon":
             config["optimizer"] = {"type": "Muon", "params": {"lr": 0.02, "torch_adam": True}}
             config["zero_optimization"]["reduce_scatter"] = False
+        if self.optimizer == "fused":
+            # DeepSpeed compiles its FusedAdam for this.
+            config["optimizer"] = {"type": "Adam", "params": {"betas": [0.8, 0.95]}}
         return config | self.other
 
 
@@ -78,6 +81,7 @@ PLAIN = {"frozen": FROZEN, "tied": True, "scalar": False}
 MOVING_JOBS = {
     "moving-stage2": Job(2, ROUND_ROBIN, FP32, **PLAIN),
     "moving-stage3": Job(3, {"sub_group_size": 8}, FP32, **PLAIN),
+    "moving-stage3-fused": Job(3, {"sub_group_size": 8}, FP32, optimizer="fused", **PLAIN),
     "moving-stage2-sgd": Job(2, other=FP32, optimizer="sgd", **PLAIN),
     "moving-stage2-bf16": Job(2, **PLAIN),
     "moving-stage3-bf16": Job(3, **PLAIN),
