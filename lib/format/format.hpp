@@ -10,6 +10,7 @@
 #include "lib/copy/copy_plan.hpp"
 #include "lib/format/cast_choice.hpp"
 #include "lib/format/per_rank_state.hpp"
+#include "lib/format/portable_form.hpp"
 #include "lib/layout/save_plan.hpp"
 #include "lib/numeric/cast.hpp"
 #include "lib/read/source.hpp"
@@ -193,6 +194,13 @@ class Format {
   /// one that cannot be changed so.
   [[nodiscard]] virtual std::optional<FittedOptimizer> fit_optimizer(
       const StateDict& /*stored*/, const OptimizerOptions& /*options*/) const {
+    return std::nullopt;
+  }
+
+  /// What read() made, in the portable form; nothing if that is how the format stores it. Throws
+  /// Fault.
+  [[nodiscard]] virtual std::optional<PortableForm> portable_form(
+      const StateDict& /*stored*/) const {
     return std::nullopt;
   }
 
