@@ -53,7 +53,8 @@ def test_the_loss_of_a_mesh_is_named():
 
 def test_a_stack_of_layers_is_no_mesh_and_none_of_fully_shards_business():
     source = fixture("ecosystem/megatron-0.12-model-space-tp2-dp2")
-    assert codes(report("plan", source, "--world-size", 5)["warnings"]) == {"per-rank-state"}
+    warnings = report("plan", source, "--world-size", 5)["warnings"]
+    assert codes(warnings) == {"per-rank-state", "megatron-optimizer"}
 
 
 def test_an_uneven_split_is_named_for_parameters_on_a_dim_that_was_asked_for():
