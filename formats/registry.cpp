@@ -26,6 +26,10 @@ Registry built_in_registry() {
   };
   Registry built_in{.models = models::make_models()};
   for (const auto make_format : kRows) built_in.formats.push_back(make_format());
+  for (const auto make_joiner :
+       {deepspeed::make_joiner, models::make_megatron_joiner, nanotron::make_joiner}) {
+    built_in.joiners.push_back(make_joiner());
+  }
   return built_in;
 }
 

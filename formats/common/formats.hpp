@@ -14,9 +14,13 @@ namespace dcp {
 namespace deepspeed {
 [[nodiscard]] std::unique_ptr<Format> make_format();
 [[nodiscard]] std::unique_ptr<Format> make_universal_format();
+[[nodiscard]] std::unique_ptr<Joiner> make_joiner();
 }  // namespace deepspeed
 namespace hugging_face {
 [[nodiscard]] std::unique_ptr<Format> make_format();
+}
+namespace nanotron {
+[[nodiscard]] std::unique_ptr<Joiner> make_joiner();
 }
 namespace plan_file {
 [[nodiscard]] std::unique_ptr<Format> make_format();
@@ -39,6 +43,7 @@ namespace unsupported {
 }  // namespace unsupported
 namespace models {
 [[nodiscard]] std::unique_ptr<Models> make_models();
-}
+[[nodiscard]] std::unique_ptr<Joiner> make_megatron_joiner();
+}  // namespace models
 
 }  // namespace shardkit

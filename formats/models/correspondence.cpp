@@ -34,6 +34,11 @@ struct SizedPattern {
   NamedTensor tensor;
   std::map<std::string, Place, std::less<>> places;
 
+  [[nodiscard]] TensorCut cut_on(const std::string& axis, int64_t size) const {
+    const AxisMap::Step& step = places.at(axis).step;
+    return {step.dim, tensor.shape[step.dim] / std::max<int64_t>(size * step.length, 1)};
+  }
+
   /// Places a link in this tensor. `free_axes` are the axes that the link runs along, and `indexes`
   /// fixes the axes that either side has in its key.
   [[nodiscard]] AxisMap map_of(std::span<const std::string> free_axes, const Indexes& indexes,
@@ -207,6 +212,9 @@ class RuleExpander {
         sized_stored = fill_in(rule, stored, dialect_, rule.also);
         sized_stored->tensor.has_no_counterpart = hf == nullptr;
         sized_stored->tensor.zeros = rule.zeros;
+        if (!rule.cut.empty()) {
+          sized_stored->tensor.cut = sized_stored->cut_on(rule.cut, scope_.size_of(rule.cut));
+        }
       }
       Link link{.stored = stored_.find_or_add(*sized_stored, indexes, rule)};
       if (hf == nullptr) return;

@@ -15,6 +15,13 @@
 
 namespace shardkit::models {
 
+/// How tensor parallelism cuts a tensor. The dim is made of equal runs, such as the gate's rows and
+/// the up-projection's, and each rank has its slice of each run.
+struct TensorCut {
+  size_t dim = 0;
+  int64_t runs = 1;
+};
+
 struct NamedTensor {
   std::vector<std::string> names;  ///< The first is the tensor's usual name.
   Shape shape;
@@ -27,6 +34,7 @@ struct NamedTensor {
   /// Set if the framework needs this tensor though it has no counterpart. It is then written as
   /// zeros of this dtype.
   std::optional<DType> zeros;
+  std::optional<TensorCut> cut = {};
 };
 
 /// The elements that a stored tensor and a tensor of transformers share. `stored` and `hf` are

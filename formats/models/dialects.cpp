@@ -1,6 +1,7 @@
 #include "formats/models/dialects.hpp"
 
 #include <algorithm>
+#include <map>
 #include <set>
 #include <utility>
 
@@ -28,14 +29,18 @@ DialectFit apply_dialect(const Mapping& mapping, const Framework& framework, con
 std::optional<DialectFit> find_partial_dialect(std::span<const Weight> weights,
                                                const Mapping& mapping,
                                                const ModelSettings& settings) {
+  // Each framework's first dialect comes before any second one, so that a further dialect in a
+  // built-in file does not take the keys from a file that includes it.
+  std::multimap<size_t, const Framework*> by_position;
   for (const Framework& framework : mapping.frameworks) {
     if (!framework.keeps_the_rest) continue;
-    for (const Dialect& dialect : framework.dialects) {
-      DialectFit tried = apply_dialect(mapping, framework, dialect, settings);
-      if (tried.correspondence.stored.empty() || tried.correspondence.has_holes) continue;
-      tried.fit = fit_weights(weights, tried.correspondence.stored);
-      if (tried.fit.missing.empty()) return tried;
-    }
+    for (size_t i = 0; i < framework.dialects.size(); ++i) by_position.emplace(i, &framework);
+  }
+  for (const auto& [position, framework] : by_position) {
+    DialectFit tried = apply_dialect(mapping, *framework, framework->dialects[position], settings);
+    if (tried.correspondence.stored.empty() || tried.correspondence.has_holes) continue;
+    tried.fit = fit_weights(weights, tried.correspondence.stored);
+    if (tried.fit.missing.empty()) return tried;
   }
   return std::nullopt;
 }

@@ -84,6 +84,14 @@ void require_valid_rule(const Rule& rule) {
       throw_damage("only a stored tensor can have padding");
     }
   }
+  for (const TensorPattern& tensor : rule.stored) {
+    const auto has_cut = [&](const Dim& dim) {
+      return std::ranges::count(dim.factors, Factor{rule.cut}) > 0;
+    };
+    if (rule.cut.empty() || std::ranges::any_of(tensor.dims, has_cut)) continue;
+    throw_damage("\"cut\" must be an axis of the stored dims that is in no sum, unlike {}",
+                 quote(rule.cut));
+  }
   if (rule.hf.empty()) return;
   if (rule.zeros) throw_damage("\"zeros\" is for a tensor whose \"hf\" is []");
   if (rule.stored.size() > 1) {
@@ -95,7 +103,7 @@ void require_valid_rule(const Rule& rule) {
 
 Rule read_rule(const Json& json, const std::string& where, const FormulaReader& formulas) {
   static_cast<void>(json_object(json, "it"));
-  require_known_members(json, {"stored", "hf", "also", "if", "zeros"});
+  require_known_members(json, {"stored", "hf", "also", "if", "zeros", "cut"});
   static_cast<void>(json_member(json, "hf"));
   Rule rule{.where = where, .condition = formulas.optional(json, "if")};
   for (const std::string& text : strings_of(json, "stored")) {
@@ -107,6 +115,7 @@ Rule read_rule(const Json& json, const std::string& where, const FormulaReader& 
     rule.zeros = find_dtype(json_string(json["zeros"], "zeros"));
     if (!rule.zeros) throw_damage("\"zeros\" is no dtype");
   }
+  if (json.contains("cut")) rule.cut = json_string(json["cut"], "cut");
   require_valid_rule(rule);
   return rule;
 }

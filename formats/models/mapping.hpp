@@ -28,6 +28,8 @@ struct Rule {
   /// Set if the framework needs the stored tensor though it has no counterpart. It is then written
   /// as zeros of this dtype.
   std::optional<DType> zeros;
+  /// The axis in the stored tensors' dims that tensor parallelism cuts; empty if it cuts none.
+  std::string cut;
 };
 
 /// A check fails if `refusal` holds, or if the two formulas of `equal` both have values and these

@@ -200,15 +200,18 @@ void overlay_settings(const Json& config, Json& args) {
 
 }  // namespace
 
+Json args_beside_weights(const StateDict& stored, const Runtime& runtime) {
+  const Entry* entry = stored.find("args");
+  if (entry == nullptr || entry->is_tensor) return {};
+  return args_in_entry(stored, *entry, attributes_of, runtime);
+}
+
 ModelSettings read_settings(const Json& config, const ModelRequest& request) {
   const StateDict& stored = request.stored;
   Json args = args_of_common_state(stored, request.runtime);
   if (args.is_null() && !is_saved_by_megatron(stored)) return {.config = config};
   // The formats torch and fsdp_dtensor have no common state.
-  const Entry* own_key = args.is_null() ? stored.find("args") : nullptr;
-  if (own_key != nullptr && !own_key->is_tensor) {
-    args = args_in_entry(stored, *own_key, attributes_of, request.runtime);
-  }
+  if (args.is_null()) args = args_beside_weights(stored, request.runtime);
   bool is_whole = !args.is_null();
   for (const SavedConfig& saved :
        {config_in_file(request.own_files, kTransformerConfigFile, parse_transformer_config),

@@ -9,6 +9,9 @@
 
 namespace shardkit::models {
 
+/// The job's settings under the key `args`; null if it has none there.
+[[nodiscard]] Json args_beside_weights(const StateDict& stored, const Runtime& runtime);
+
 /// The config, and the settings that the training job saved, wherever Megatron keeps them. Throws
 /// Error if a file of them cannot be understood.
 [[nodiscard]] ModelSettings read_settings(const Json& config, const ModelRequest& request);

@@ -31,26 +31,6 @@ bool is_language_model(const Json& config) {
          names[0].get<std::string>().ends_with("ForCausalLM");
 }
 
-std::shared_ptr<const Mapping> find_mapping(const BaseModel& base, const std::string& file) {
-  const std::string type = model_type_of(base.config);
-  if (!file.empty()) {
-    auto own = std::make_shared<Mapping>(parse_mapping(file, read_text_file(file)));
-    if (!own->model_types.empty() && std::ranges::count(own->model_types, type) == 0) {
-      throw_cannot_run("{} is for {}, and the model_type of {} is {}", printable(file),
-                       printable(join(own->model_types, " and ")), printable(base.config_path),
-                       quote(type));
-    }
-    return own;
-  }
-  for (const Mapping& family : built_in_families()) {
-    if (std::ranges::count(family.model_types, type) > 0 && is_language_model(base.config)) {
-      // The built-in families last as long as the program, so this pointer owns nothing.
-      return {std::shared_ptr<void>(), &family};
-    }
-  }
-  return nullptr;
-}
-
 /// The weights of `selected` as those of the chosen model. With `keeps_quantized` they stay as they
 /// are stored, so no rule of a family can tell their names and shapes.
 StateDict view_as_chosen(const StateDict& selected, ModelChoice choice, bool keeps_quantized,
@@ -121,6 +101,26 @@ std::optional<BaseModel> own_model_of(const StateDict& selected, const ModelRequ
 }
 
 }  // namespace
+
+std::shared_ptr<const Mapping> find_mapping(const BaseModel& base, const std::string& file) {
+  const std::string type = model_type_of(base.config);
+  if (!file.empty()) {
+    auto own = std::make_shared<Mapping>(parse_mapping(file, read_text_file(file)));
+    if (!own->model_types.empty() && std::ranges::count(own->model_types, type) == 0) {
+      throw_cannot_run("{} is for {}, and the model_type of {} is {}", printable(file),
+                       printable(join(own->model_types, " and ")), printable(base.config_path),
+                       quote(type));
+    }
+    return own;
+  }
+  for (const Mapping& family : built_in_families()) {
+    if (std::ranges::count(family.model_types, type) > 0 && is_language_model(base.config)) {
+      // The built-in families last as long as the program, so this pointer owns nothing.
+      return {std::shared_ptr<void>(), &family};
+    }
+  }
+  return nullptr;
+}
 
 StateDict view_as_model(const StateDict& selected, const ModelRequest& request) {
   // Keys that were lost with a file would otherwise pass for a model that does not fit.

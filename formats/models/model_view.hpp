@@ -20,6 +20,10 @@ struct ViewExtras final : hugging_face::ModelExtras {
   bool names_no_class = false;
 };
 
+/// The rules in `file`, or without one those of the model's family. Null if it has none.
+[[nodiscard]] std::shared_ptr<const Mapping> find_mapping(const hugging_face::BaseModel& base,
+                                                          const std::string& file);
+
 /// Implements Models::view(), which states the contract.
 [[nodiscard]] StateDict view_as_model(const StateDict& selected, const ModelRequest& request);
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "lib/format/format.hpp"
+#include "lib/format/joiner.hpp"
 #include "shardkit/reshard.hpp"
 
 namespace shardkit {
@@ -95,6 +96,7 @@ class Models {
 struct Registry {
   std::vector<std::unique_ptr<const Format>> formats;
   std::unique_ptr<const Models> models;
+  std::vector<std::unique_ptr<const Joiner>> joiners = {};
 
   /// The format of that name; null if there is none.
   [[nodiscard]] const Format* find(std::string_view name) const;

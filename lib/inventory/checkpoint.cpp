@@ -6,6 +6,7 @@
 #include "lib/base/text.hpp"
 #include "lib/check/index_check.hpp"
 #include "lib/inventory/own_files.hpp"
+#include "lib/inventory/pieces.hpp"
 #include "lib/io/file.hpp"
 #include "lib/layout/flat_params.hpp"
 
@@ -33,8 +34,9 @@ void prefer(Parts& parts, const Test& test) {
   if (Parts passed = parts_where(parts, test); !passed.empty()) parts = std::move(passed);
 }
 
-[[noreturn]] void throw_several(const Inventory& step, const Parts& parts) {
-  refuse_pieces(step, parts);
+[[noreturn]] void throw_several(const Checkpoint& checkpoint, const Parts& parts) {
+  refuse_pieces(checkpoint, parts);
+  const Inventory& step = checkpoint.inventory();
   std::vector<std::string> paths;
   for (const Part* part : parts) paths.push_back(part->location.path);
   if (std::ranges::count(parts, PartKind::per_rank, &Part::kind) == std::ssize(parts)) {
@@ -93,10 +95,21 @@ Checkpoint::Checkpoint(Inventory inventory, const OpenOptions& options, Runtime 
   key_transforms_ = list_transforms(of_keys);
 }
 
+const Part* Checkpoint::joined_part() const {
+  const std::lock_guard lock(mutex_);
+  if (!has_sought_pieces_) joined_part_ = find_joined_part(*this, runtime_);
+  has_sought_pieces_ = true;
+  return joined_part_ ? &*joined_part_ : nullptr;
+}
+
 PartView Checkpoint::stored(const Part& part) const {
   if (part.state_dict) return {part.state_dict, part.state_dict};
   if (part.refusal) return {.refusal = *part.refusal};
   const std::lock_guard lock(mutex_);
+  if (part.joiner != nullptr) {
+    if (!joined_) joined_ = read_joined_part(*this, part, runtime_);
+    return *joined_;
+  }
   return kept_or_made(stored_, part, [&]() -> PartView {
     std::shared_ptr<const StateDict> state_dict;
     const std::optional<std::string> refusal =
@@ -173,12 +186,23 @@ const Part* Checkpoint::find_weights() const {
 }
 
 const Part& Checkpoint::weights() const {
+  if (const Part* part = joined_part()) return *part;
   if (const Part* part = find_weights()) return *part;
-  throw_several(inventory_, candidates_for_weights());
+  throw_several(*this, candidates_for_weights());
+}
+
+/// Pieces that cannot be joined must not stand in the way of another part's key.
+bool Checkpoint::joined_part_has(const std::string& key) const {
+  bool has_key = false;
+  refusal_of([&] { has_key = view(*joined_part()).shown->find(key) != nullptr; });
+  return has_key;
 }
 
 const Part& Checkpoint::part_with_key(const std::string& key) const {
+  const Part* joined = names_a_model(options()) ? nullptr : joined_part();
+  if (joined != nullptr && joined_part_has(key)) return *joined;
   const Part* of_weights = names_a_model(options()) ? &weights() : find_weights();
+  if (joined != nullptr) of_weights = nullptr;
   if (of_weights != nullptr) {
     const std::shared_ptr<const StateDict> shown = view(*of_weights).shown;
     if (shown && (shown->find(key) != nullptr || shown->incomplete())) return *of_weights;
@@ -189,8 +213,20 @@ const Part& Checkpoint::part_with_key(const std::string& key) const {
     const std::shared_ptr<const StateDict> shown = view(part).shown;
     return shown && shown->find(key) != nullptr;
   });
-  refuse_pieces(inventory_, with_key);
-  if (with_key.size() > 1) throw_several(inventory_, with_key);
+  // If the key may be of the model, the reason why that cannot be joined is the answer.
+  if (joined != nullptr &&
+      (with_key.empty() || std::ranges::count(joined->pieces, with_key[0]) > 0)) {
+    static_cast<void>(view(*joined));
+    if (with_key.empty()) return *joined;
+    if (with_key.size() > 1) {
+      throw_cannot_run(
+          "several model-parallel pieces have {}, which is no key of the joined model; name one "
+          "file",
+          quote(key));
+    }
+  }
+  refuse_pieces(*this, with_key);
+  if (with_key.size() > 1) throw_several(*this, with_key);
   if (!with_key.empty()) return *(other_keys_[key] = with_key[0]);
   if (of_weights != nullptr) return *of_weights;
   throw_cannot_run("no part of {} has the key {}", printable(inventory_.path), quote(key));
@@ -224,16 +260,19 @@ std::string cannot_read(const Part& part, const PartView& view) {
   return fmt::format("cannot read {}: {}", printable(part.location.path), view.refusal);
 }
 
-void refuse_pieces(const Inventory& step, std::span<const Part* const> parts) {
+void refuse_pieces(const Checkpoint& checkpoint, std::span<const Part* const> parts) {
   std::vector<std::string> names;
   for (const Part* part : parts) {
     if (part->kind == PartKind::piece) names.push_back(part->name);
   }
   if (names.empty()) return;
   throw_cannot_run(
-      "{} holds the model-parallel pieces of one model, which shardkit can check but cannot join: "
-      "{}",
-      printable(step.path), summarize_keys(names));
+      "{} holds the model-parallel pieces of one model, which {}: {}",
+      printable(step_path(checkpoint)),
+      checkpoint.joined_part() != nullptr
+          ? "cannot be cut for other ranks, though `shardkit convert` joins their weights"
+          : "shardkit can check but cannot join",
+      summarize_keys(names));
 }
 
 void warn_of_opening(const PartView& view, UnmatchedInAll& unmatched, Findings& warnings) {

@@ -21,6 +21,10 @@ class Checkpoint {
   /// The transforms that the options ask for, to which a writer adds its own.
   [[nodiscard]] const TransformRequest& request() const { return request_; }
 
+  /// The model that the step's pieces are together; null unless a joiner knows them. It is not
+  /// among the inventory's parts, and a view of it throws Error if they cannot be joined.
+  [[nodiscard]] const Part* joined_part() const;
+
   /// The part with no transform applied.
   [[nodiscard]] PartView stored(const Part& part) const;
   /// The part as the options show it. Only the weights are seen as a model. Throws Error only if
@@ -34,7 +38,7 @@ class Checkpoint {
   [[nodiscard]] const std::vector<const Part*>& candidates_for_weights() const;
   /// Null if there are several candidates, or if the one is a piece of a model.
   [[nodiscard]] const Part* find_weights() const;
-  /// Throws Error where find_weights() gives null.
+  /// The joined part, or else that of find_weights(). Throws Error if both are null.
   [[nodiscard]] const Part& weights() const;
   /// The part with the weights if it has the key, and else the one other part that does. If none
   /// does, it is the part with the weights, which can say what it has instead.
@@ -42,6 +46,7 @@ class Checkpoint {
 
  private:
   [[nodiscard]] PartView selected(const Part& part) const;
+  [[nodiscard]] bool joined_part_has(const std::string& key) const;
   [[nodiscard]] std::vector<const Part*> narrow_candidates() const;
 
   Inventory inventory_;
@@ -53,6 +58,9 @@ class Checkpoint {
   mutable std::vector<std::pair<const Part*, PartView>> stored_;
   mutable std::vector<std::pair<const Part*, PartView>> selected_;
   mutable std::optional<PartView> model_;
+  mutable bool has_sought_pieces_ = false;
+  mutable std::optional<Part> joined_part_;
+  mutable std::optional<PartView> joined_;
   mutable std::vector<const Part*> candidates_;
   mutable std::map<std::string, const Part*> other_keys_;  ///< Found outside the weights' part.
 };
@@ -67,7 +75,7 @@ class Checkpoint {
 [[nodiscard]] std::string cannot_read(const Part& part, const PartView& view);
 
 /// Throws Error if any of the parts is a model-parallel piece.
-void refuse_pieces(const Inventory& step, std::span<const Part* const> parts);
+void refuse_pieces(const Checkpoint& checkpoint, std::span<const Part* const> parts);
 
 /// What every job's user should know of a part: about the options, and about its version.
 void warn_of_opening(const PartView& view, UnmatchedInAll& unmatched, Findings& warnings);

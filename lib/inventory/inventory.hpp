@@ -12,6 +12,8 @@
 
 namespace shardkit {
 
+class Joiner;
+
 enum class PartRole : std::uint8_t {
   weights,  ///< It may hold the model's weights, and perhaps more.
   optimizer,
@@ -43,6 +45,9 @@ struct Part {
   std::optional<int> world_size;                ///< Known if its index has been read and tells it.
   std::shared_ptr<const StateDict> state_dict;  ///< Null unless the index was read and kept.
   std::optional<std::string> refusal;  ///< Why it cannot be read, if that is known already.
+  /// Only the part that is made by joining has these. Its `files` are those of its pieces.
+  const Joiner* joiner = nullptr;
+  std::vector<const Part*> pieces = {};
 
   /// Whether the part's files fit only a job with the number of ranks that saved them.
   [[nodiscard]] bool is_locked_to_ranks() const {

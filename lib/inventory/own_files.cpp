@@ -37,7 +37,9 @@ std::vector<Folder> folders_above(const Inventory& step) {
 class OwnFileFinder {
  public:
   OwnFileFinder(const Inventory& step, const Part& part, bool is_for_export)
-      : step_(step), part_(part), is_for_export_(is_for_export) {}
+      : step_(step),
+        part_(part.pieces.empty() ? part : *part.pieces[0]),
+        is_for_export_(is_for_export) {}
 
   std::vector<DataFile> find() && {
     if (search_step()) {

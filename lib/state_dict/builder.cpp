@@ -62,25 +62,41 @@ uint32_t StateDictBuilder::add_file(DataFile file, uint32_t origin) {
   return state_dict_.files_.add(std::move(file));
 }
 
+Chunk AdoptedStorage::renumbered(Chunk chunk) const {
+  if (chunk.record != kNone) chunk.record += first_record;
+  if (chunk.view != kNone) chunk.view += first_view;
+  return chunk;
+}
+
 Entry AdoptedStorage::renumbered(Entry entry) const {
-  for_each_copy(entry, [&](ChunkRef copy) {
-    Chunk chunk = copy.chunk();
-    if (chunk.record != kNone) chunk.record += first_record;
-    if (chunk.view != kNone) chunk.view += first_view;
-    entry.place_copy(copy.copy, chunk);
-  });
+  for_each_copy(entry,
+                [&](ChunkRef copy) { entry.place_copy(copy.copy, renumbered(copy.chunk())); });
   return entry;
 }
 
 AdoptedStorage StateDictBuilder::adopt_storage_of(const StateDict& other) {
   const auto first_origin = static_cast<uint32_t>(state_dict_.origins_.size());
-  const auto first_file = static_cast<uint32_t>(state_dict_.file_count());
-  const AdoptedStorage adopted{.first_record = static_cast<uint32_t>(state_dict_.record_count()),
-                               .first_view = static_cast<uint32_t>(state_dict_.views_.size())};
   for (const Origin& one : other.origins()) add_origin(one);
   for (uint32_t i = 0; i < other.file_count(); ++i) {
     add_file(other.file(i), first_origin + other.file(i).origin);
   }
+  return adopt_records_of(other);
+}
+
+AdoptedStorage StateDictBuilder::merge_storage_of(const StateDict& other,
+                                                  const std::string& prefix) {
+  for (uint32_t i = 0; i < other.file_count(); ++i) {
+    DataFile file = other.file(i);
+    file.name.insert(0, prefix);
+    add_file(std::move(file));
+  }
+  return adopt_records_of(other);
+}
+
+AdoptedStorage StateDictBuilder::adopt_records_of(const StateDict& other) {
+  const auto first_file = static_cast<uint32_t>(state_dict_.file_count() - other.file_count());
+  const AdoptedStorage adopted{.first_record = static_cast<uint32_t>(state_dict_.record_count()),
+                               .first_view = static_cast<uint32_t>(state_dict_.views_.size())};
   for (size_t i = 0; i < other.views_.size(); ++i) add_view(other.views_[i]);
   for (uint32_t i = 0; i < other.record_count(); ++i) {
     if (other.computed(i) != nullptr) {

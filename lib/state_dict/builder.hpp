@@ -18,6 +18,7 @@ struct AdoptedStorage {
 
   /// Renumbers an entry of the adopted state dict, so that it refers to the adopted storage.
   [[nodiscard]] Entry renumbered(Entry entry) const;
+  [[nodiscard]] Chunk renumbered(Chunk chunk) const;
 };
 
 /// The one way to make a StateDict. What a file gets wrong becomes a finding or a Fault; what a
@@ -49,6 +50,8 @@ class StateDictBuilder {
 
   /// Adds the origins, files, records and views of `other`, but none of its entries.
   AdoptedStorage adopt_storage_of(const StateDict& other);
+  /// The same, but its files become those of the latest origin, with `prefix` before their names.
+  AdoptedStorage merge_storage_of(const StateDict& other, const std::string& prefix);
 
   // Each of these returns the number by which records and chunks refer to what it added.
   uint32_t add_file(DataFile file);
@@ -104,6 +107,8 @@ class StateDictBuilder {
   void check_entry(Entry& entry);
   void check_chunk(const Entry& entry, BoxView box, const Chunk& chunk) const;
   uint32_t append_record(const Record& record);
+  /// Adds the records and views of `other`, whose files were the last to be added.
+  AdoptedStorage adopt_records_of(const StateDict& other);
   void limit_total_size();
   void widen_empty_scopes();
 

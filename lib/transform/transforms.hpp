@@ -26,8 +26,9 @@ struct PartView {
   Unmatched unmatched;
   Edits edits;
   KeyActions key_actions;
-  std::vector<std::string> filled;  ///< The keys that were added as zeros.
-  Findings losses;                  ///< Empty unless the transforms are for a writer.
+  std::vector<std::string> filled;          ///< The keys that were added as zeros.
+  Findings losses;                          ///< Empty unless the transforms are for a writer.
+  std::vector<std::string> unjoined_state;  ///< For joined pieces: their keys of training state.
   /// For a training framework: the folder that it loads `shown` from, and the files around that.
   std::string framework_folder;
   std::vector<DataFile> framework_files;

@@ -6,6 +6,7 @@
 #include "lib/format/entry_roles.hpp"
 #include "lib/format/registry.hpp"
 #include "lib/verdict/checks.hpp"
+#include "lib/verdict/joined_pieces.hpp"
 #include "lib/verdict/missing_parts.hpp"
 #include "lib/verdict/missing_state.hpp"
 #include "lib/verdict/series_counters.hpp"
@@ -78,6 +79,8 @@ class StepChecker {
       add(std::move(of_file));
     }
     check_for_weights();
+    if (!result_.findings.has_errors())
+      add(check_joined_pieces(checkpoint_, options_.level, runtime_));
     if (options_.level >= ValidationLevel::deep && !result_.findings.has_errors()) {
       check_listed_digests(step_, runtime_, result_.findings);
     }

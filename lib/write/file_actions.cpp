@@ -18,7 +18,8 @@ class FilePlanner {
  public:
   explicit FilePlanner(WritePlan& plan) : plan_(plan), step_(plan.step()), links_(step_) {
     for (const PartPlan& part : plan.parts) {
-      rewritten_[part.rewrite.part->name] = &part;
+      if (part.rewrite.part->pieces.empty()) rewritten_[part.rewrite.part->name] = &part;
+      for (const Part* piece : part.rewrite.part->pieces) rewritten_[piece->name] = &part;
       for (const OutputFile& file : part.copy.files) {
         claim_name(part.folder + file.name);
         made_anew_.insert(part.rewrite.part->prefix + file.name);

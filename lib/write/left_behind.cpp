@@ -35,6 +35,8 @@ class LeftBehind {
     for (const Part& part : step_.parts) parts_[part.name] = &part;
     for (const PartPlan& part : plan.parts) {
       written_.insert(part.rewrite.part);
+      if (could_resume_)
+        state_.insert(part.view.unjoined_state.begin(), part.view.unjoined_state.end());
       for (const std::string& name : part.view.stored->origin().other_copies) {
         other_copies_.insert(part.rewrite.part->prefix + name);
       }

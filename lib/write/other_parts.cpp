@@ -1,6 +1,7 @@
 #include "lib/write/other_parts.hpp"
 
 #include <algorithm>
+#include <set>
 
 #include "lib/base/text.hpp"
 #include "lib/format/cast_choice.hpp"
@@ -74,12 +75,14 @@ std::vector<Rewrite> apply_options_to_other_parts(WritePlan& plan, UnmatchedInAl
   const OpenOptions& keys = recipe.transforms.keys;
   std::vector<Rewrite> rewrites;
   std::vector<std::string> unreached;
+  std::set<const Part*> written(recipe.joined.begin(), recipe.joined.end());
+  for (const Rewrite& rewrite : recipe.rewrites) {
+    written.insert(rewrite.part);
+    written.insert(rewrite.part->pieces.begin(), rewrite.part->pieces.end());
+  }
   for (const Part& part : plan.step().parts) {
     const bool is_copied = recipe.copies(part.prefix);
-    if (std::ranges::count(recipe.rewrites, &part, &Rewrite::part) > 0 ||
-        std::ranges::count(recipe.joined, &part) > 0 || (!is_copied && !recipe.selects_keys())) {
-      continue;
-    }
+    if (written.contains(&part) || (!is_copied && !recipe.selects_keys())) continue;
     PartView view = placing_damage(plan.step(), part, [&] { return recipe.source.stored(part); });
     if (!view.stored) {
       if (is_copied && recipe.changes_keys()) unreached.push_back(part.label());

@@ -170,9 +170,11 @@ void join_rest_of_state_dict(Recipe& recipe, const Part& weights) {
 /// layout.
 Recipe whole_step_in_any_layout(const Checkpoint& source, const WriteOptions& options) {
   const Format& format = registry().default_target();
-  if (names_a_model(source.options())) return weights_recipe(source, options, format);
+  if (names_a_model(source.options()) || source.joined_part() != nullptr) {
+    return weights_recipe(source, options, format);
+  }
   const Inventory& step = source.inventory();
-  refuse_pieces(step, source.candidates_for_weights());
+  refuse_pieces(source, source.candidates_for_weights());
   refuse_unreachable_parts(step);
   if (names_a_layout(options.layout)) refuse_loose_shards(source);
   Recipe recipe = empty_recipe(source, options);
@@ -225,8 +227,8 @@ Recipe weights_recipe(const Checkpoint& source, const WriteOptions& options, con
       return frameworks().says(Named::config, file.name) == nullptr;
     });
   }
-  // A model has the files of its base, and a lone file has none beside it.
-  if (recipe.maps_a_model() || weights.is_one_file) return recipe;
+  // A model has the files of its base, and neither a lone file nor a piece has any beside it.
+  if (recipe.maps_a_model() || weights.is_one_file || !weights.pieces.empty()) return recipe;
   const WriteTraits writes = format.traits().writes.value();
   if (writes.sharding != Sharding::whole_tensors) {
     recipe.copied_folder = weights.prefix;
@@ -272,7 +274,7 @@ Recipe reshard_recipe(const Checkpoint& source, const WriteOptions& options) {
   if (step.run) refuse_rival_pointers(*step.run);
   refuse_unreachable_parts(step);
   const std::vector<const Part*> essential = essential_copies(source, optimizers);
-  refuse_pieces(step, essential);
+  refuse_pieces(source, essential);
   refuse_loose_shards(source);
   refuse_uncut_shares(step, essential, /*copies_when_in_doubt=*/options.keep_format);
   // A copy of what cannot be read might fit only its old ranks, too.

@@ -6,6 +6,7 @@
 #include "lib/check/one_save.hpp"
 #include "lib/check/replicas.hpp"
 #include "lib/copy/engine.hpp"
+#include "lib/verdict/series_counters.hpp"
 #include "lib/write/average_checks.hpp"
 #include "lib/write/casts.hpp"
 #include "lib/write/losses.hpp"
@@ -96,6 +97,9 @@ Findings require_one_save(const Checkpoint& source, const Part& part, const Runt
   const std::shared_ptr<const StateDict> stored = source.stored(part).stored;
   Findings findings = check_one_save(*stored, Comparing::samples_first, runtime).findings;
   findings.edit([&](Finding& finding) { place_in_step(source.inventory(), part, finding); });
+  SeriesCounters of_pieces;
+  for (const Part* piece : part.pieces) of_pieces.add_part(*piece, source.stored(*piece), runtime);
+  of_pieces.report(findings);
   findings.require_no_errors();
   return findings;
 }
