@@ -41,11 +41,7 @@ int64_t count_in(Value mapping, std::string_view key, int64_t if_absent) {
   return count.integer();
 }
 
-/// Sequence-parallel ranks count in mp_world_size too, though each has the whole module.
-int64_t count_tensor_ranks(Value root) {
-  return count_in(item_or_none(root, "checkpoint_parallel_dimensions"), "tp_degree",
-                  count_in(root, "mp_world_size", 1));
-}
+int64_t count_tensor_ranks(Value root) { return count_in(root, "mp_world_size", 1); }
 
 bool has_experts(Value root) { return !is_falsy(item_or_none(root, "num_experts")); }
 
@@ -65,7 +61,8 @@ class ModulePlanner {
     const int64_t ranks = count_tensor_ranks(root);
     refuse_other_parallelism(root, ranks);
     require_files(root, ranks);
-    add_module(root, ranks);
+    list_modules();
+    add_module(root);
     for (size_t number = 0; number < pieces_.size(); ++number) {
       if (!is_file_of_expert(pieces_[number].file)) continue;
       for (const Entry& entry : pieces_[number].stored->entries()) {
@@ -117,9 +114,6 @@ class ModulePlanner {
     const std::string job = counts.empty() ? "a job with " + count_of(ranks, "tensor-parallel rank")
                                            : "a job whose num_experts is " + format_shape(counts);
     require_pieces(pieces_, wanted, job);
-    const int64_t all_ranks = count_in(root, "mp_world_size", 1);
-    for (int64_t rank = 0; ranks == 1 && rank < all_ranks; ++rank)
-      wanted.insert(file_of_rank(rank));
     for (const ModelPiece& piece : pieces_) {
       if (wanted.contains(piece.file)) continue;
       throw_cannot_run("{} is no piece of {}", printable(piece.file), job);
@@ -172,14 +166,13 @@ class ModulePlanner {
     return tied != names_.end() ? *tied : name;
   }
 
-  void add_module(Value root, int64_t ranks) {
-    list_modules();
+  void add_module(Value root) {
     std::set<std::string_view> buffers;
     if (const Value listed = item_or_none(root, "buffer_names"); listed.is_sequence()) {
       for (const Value name : listed.items()) buffers.insert(name.text());
     }
     std::optional<AffineMaps> maps;
-    if (ranks > 1) maps.emplace(root);
+    if (ranks_.size() > 1) maps.emplace(root);
     for (const std::string& name : names_) {
       const std::vector<const Entry*> shares = shares_of(name);
       JoinedEntry joined{.path = {"model", name}, .shape = shares[0]->shape};

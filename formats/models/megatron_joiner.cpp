@@ -135,7 +135,6 @@ class LegacyPlanner {
       if (entry == nullptr) continue;
       plan_.entries.push_back({{key}, entry->shape, {whole_block(0, *entry)}, Agreement::none});
     }
-    plan_.descriptions = {"args", "checkpoint_version"};
     return std::move(plan_);
   }
 

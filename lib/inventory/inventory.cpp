@@ -391,7 +391,7 @@ class Surveyor {
 
   /// Warns of the weights that lie around the step, and that a user may take it to cover.
   void look_around() {
-    if (step_.is_one_file) warn_of_other_pieces();
+    warn_of_other_pieces();
     for (const std::string& name : step_.run ? step_.run->others : std::vector<std::string>()) {
       warn_unread((step_.is_one_file ? "" : "../") + name,
                   "it lies in the run, and is no part of the step that the pointer names");

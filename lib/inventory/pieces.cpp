@@ -57,7 +57,11 @@ bool needs_no_joining(const Checkpoint& checkpoint, const Part& joined, const Ru
       !std::ranges::all_of(piece.stored->entries(), is_whole_in_one_chunk)) {
     return true;
   }
-  return joined.joiner->stands_alone({{&piece, 1}, checkpoint.options(), {}, runtime});
+  bool stands_alone = true;
+  refusal_of([&] {
+    stands_alone = joined.joiner->stands_alone({{&piece, 1}, checkpoint.options(), {}, runtime});
+  });
+  return stands_alone;
 }
 
 ModelPiece read_piece(const Checkpoint& checkpoint, const Part& part, const Part& joined,

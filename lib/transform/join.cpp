@@ -112,8 +112,10 @@ void account_for_the_rest(std::span<const ModelPiece> pieces, const JoinPlan& pl
   TrainingState training_state;
   for (const ModelPiece& piece : pieces) {
     for (const Entry& entry : piece.stored->entries()) {
-      if (used.contains(&entry)) continue;
+      if (used.contains(&entry) || view.stored->find(entry.key) != nullptr) continue;
       const std::string top = path_or_key(entry)[0].text();
+      // A rank's share of a joined tensor may be empty.
+      if (entry.is_tensor && entry.tensor_bytes() == 0 && joined_dicts.contains(top)) continue;
       const std::string label =
           top == entry.key || joined_dicts.contains(top) ? entry.key : top + ".*";
       const bool may_be_weight = entry.is_tensor && is_floating(entry.dtype) &&

@@ -36,7 +36,6 @@ Findings check_joined_pieces(const Checkpoint& checkpoint, ValidationLevel level
       for (const Finding& finding : damage.findings()) findings.add(finding);
     }
   });
-  runtime.check_cancelled();
   if (refusal && names_a_model(checkpoint.options())) throw Error(*refusal);
   return findings;
 }

@@ -102,15 +102,28 @@ class StepComparison {
   /// Pairs the parts that hold the weights if they share a key, since an export has its source's
   /// keys under another part's name.
   void pair_weights(PartMatch& match) const {
-    const PartPair pair{a_.step.checkpoint().find_weights(), b_.step.checkpoint().find_weights()};
+    const auto weights_of = [](const Checkpoint& step) {
+      return step.joined_part() != nullptr ? step.joined_part() : step.find_weights();
+    };
+    const PartPair pair{weights_of(a_.step.checkpoint()), weights_of(b_.step.checkpoint())};
     if (pair.a == nullptr || pair.b == nullptr) throw_no_match(match);
     const PartView a = a_.step.checkpoint().readable_view(*pair.a);
     const PartView b = b_.step.checkpoint().readable_view(*pair.b);
     const auto is_in_b = [&](const Entry& entry) { return b.shown->find(entry.key) != nullptr; };
     if (std::ranges::none_of(a.shown->entries(), is_in_b)) throw_no_match(match);
     match.pairs.insert(match.pairs.begin(), pair);
-    std::erase(match.only_in_a, pair.a);
-    std::erase(match.only_in_b, pair.b);
+    erase_covered(match.only_in_a, *pair.a, a);
+    erase_covered(match.only_in_b, *pair.b, b);
+  }
+
+  /// Pieces that hold more than the joined weights are still parts that the other side lacks.
+  static void erase_covered(std::vector<const Part*>& lone, const Part& paired,
+                            const PartView& view) {
+    std::set<const Part*> covered{&paired};
+    if (view.unjoined_state.empty() && view.losses.listed().empty()) {
+      covered.insert(paired.pieces.begin(), paired.pieces.end());
+    }
+    std::erase_if(lone, [&](const Part* part) { return covered.contains(part); });
   }
 
   /// Pairs the files of the ranks that both sides have. The others are lone parts, unless each side

@@ -25,8 +25,8 @@ CASES = {
 }
 
 
-def unpack(folder):
-    for path in (FIXTURES / "models").glob("*.tar.xz"):
+def unpack(folder, kind="models"):
+    for path in (FIXTURES / kind).glob("*.tar.xz"):
         with tarfile.open(path) as archive:
             for member in filter(tarfile.TarInfo.isfile, archive):
                 (folder / member.name).parent.mkdir(parents=True, exist_ok=True)
