@@ -1,7 +1,9 @@
 """Model-parallel pieces become one model, or are refused with the reason."""
 
 import json
+import pickle
 import shutil
+import types
 
 import checkpoints
 import pytest
@@ -30,8 +32,18 @@ def copy_of_step(case, tmp_path):
     return shutil.copytree(step_of(case), tmp_path / step_of(case).name)
 
 
+class WithoutMegatron(pickle.Unpickler):
+    """Loads the enums in a job's args as None, so that Megatron is not imported."""
+
+    def find_class(self, module, name):
+        if module.startswith("megatron"):
+            return lambda *_: None
+        return super().find_class(module, name)
+
+
 def edit(file, change):
-    state = torch.load(file, weights_only=False)
+    reader = types.SimpleNamespace(__name__="pickle", Unpickler=WithoutMegatron)
+    state = torch.load(file, weights_only=False, pickle_module=reader)
     change(state)
     torch.save(state, file)
 
@@ -317,6 +329,6 @@ def test_experts_that_are_stacked_by_projection_are_taken_apart(models, tmp_path
         if projection:
             experts = [want[f"{layer}.experts.{n}.{projection}"] for n in range(count)]
             stored[f"{layer}.experts.{projection.removesuffix('.weight')}"] = torch.stack(experts)
-    source = checkpoints.save({"model": stored}, tmp_path / "in", 2)
+    source = checkpoints.save({f"model.{k}": t for k, t in stored.items()}, tmp_path / "in", 2)
     run("convert", source, tmp_path / "out", "--to", "hf", "--model", base)
     assert_same(weights(tmp_path / "out"), want)

@@ -8,7 +8,7 @@ import checkpoints
 import pytest
 import torch
 from harness import run
-from model_cases import assert_same, config_of, weights
+from model_cases import assert_same, config_of, weights, write_model
 
 FAMILIES = ["qwen2", "qwen3", "deepseek-v3-te-keys", "mixtral-singleton", "gpt-oss"]
 BY_ROWS = r"word_embeddings|output_layer|linear_qkv\.[wb]|q_proj|up_proj\.w|softmax_offset"
@@ -16,10 +16,10 @@ BY_COLUMNS = r"(linear_proj|linear_fc2)\.weight"
 GATED = r"linear_fc1\.[wb]"
 
 
-def share_of(key, tensor, rank, ranks, is_local):
+def share_of(key, tensor, rank, ranks):
     if re.search("word_embeddings|output_layer", key):
         tensor = torch.cat([tensor, tensor.new_ones(-len(tensor) % (128 * ranks), tensor.shape[1])])
-    if re.search(BY_ROWS, key) or (is_local and "down_proj" in key):
+    if re.search(BY_ROWS, key):
         return tensor.chunk(ranks)[rank].clone()
     if re.search(BY_COLUMNS, key):
         return tensor.chunk(ranks, 1)[rank].clone()
@@ -36,18 +36,18 @@ def state_of_stage(whole, layers, ends, job, ranks):
         found = re.fullmatch(r"decoder\.layers\.(\d+)\.(.*)", key)
         if not found:
             if ("first" if key.startswith("embedding") else "last") in ends:
-                state[key] = share_of(key, tensor, tensor_rank, job.tp, job.is_local)
+                state[key] = share_of(key, tensor, tensor_rank, job.tp)
             continue
         if int(found[1]) not in layers:
             continue
         layer, name = f"decoder.layers.{layers.index(int(found[1]))}.", found[2]
         if not name.startswith("mlp.experts.experts."):
-            state[layer + name] = share_of(name, tensor, tensor_rank, job.tp, job.is_local)
+            state[layer + name] = share_of(name, tensor, tensor_rank, job.tp)
             continue
         name = name.removeprefix("mlp.experts.experts.")
         for n, expert in enumerate(tensor.chunk(job.ep)[expert_rank]):
             own = f"local_experts.{n}.{name}" if job.is_local else f"{name}{n}"
-            share = share_of(name, expert, tensor_rank % job.etp, job.etp, job.is_local)
+            share = share_of(name, expert, tensor_rank % job.etp, job.etp)
             state[f"{layer}mlp.experts.{own}"] = share
     return state | {"decoder.final_layernorm._extra_state": torch.zeros(3, dtype=torch.uint8)}
 
@@ -80,12 +80,27 @@ def save_pieces(step, whole, layer_count, job):
             torch.save(saved, step / folder / "model_optim_rng.pt")
 
 
+def with_even_sizes(case, work):
+    """Megatron's tensors for the case, with twice its feed-forward sizes, and their config."""
+    run("convert", case, work / "import", "--to", "megatron:numbered")
+    loaded = checkpoints.load(work / "import/release")
+    whole = {key: value for key, value in loaded.items() if torch.is_tensor(value)}
+    for key, tensor in whole.items():
+        if re.search(GATED, key) or key.endswith("linear_fc2.weight"):
+            dim = -2 if key.endswith("linear_fc1.weight") else -1
+            whole[key] = torch.cat([tensor, torch.rand_like(tensor)], dim)
+    config = config_of(case)
+    doubled = {key: 2 * size for key, size in config.items() if key.endswith("intermediate_size")}
+    return whole, write_model(work / "base", config | doubled)
+
+
 @pytest.mark.parametrize("seed", range(2 * len(FAMILIES)))
 def test_any_parallelism_gives_the_same_model(models, tmp_path, seed):
-    base = models / f"megatron-{FAMILIES[seed % len(FAMILIES)]}" / "hf"
-    run("convert", base, tmp_path / "whole", "--to", "megatron:numbered")
-    loaded = checkpoints.load(tmp_path / "whole/release")
-    whole = {key: value for key, value in loaded.items() if torch.is_tensor(value)}
+    torch.manual_seed(seed)
+    case = models / f"megatron-{FAMILIES[seed % len(FAMILIES)]}" / "hf"
+    whole, base = with_even_sizes(case, tmp_path)
+    torch.save({"model": whole}, tmp_path / "whole.pt")
+    run("convert", tmp_path / "whole.pt", tmp_path / "want", "--to", "hf", "--model", base)
     choices = random.Random(seed)
     job = argparse.Namespace(random=choices, is_local=seed % 2 == 0)
     job.tp = 2 if seed < len(FAMILIES) else choices.choice([1, 2])
@@ -100,4 +115,4 @@ def test_any_parallelism_gives_the_same_model(models, tmp_path, seed):
 
     run("convert", tmp_path / "iter_0000007", tmp_path / "out", "--to", "hf", "--model", base)
 
-    assert_same(weights(tmp_path / "out"), weights(base))
+    assert_same(weights(tmp_path / "out"), weights(tmp_path / "want"))

@@ -41,7 +41,7 @@ def test_a_sound_model_gets_one_line_on_its_way_there_and_back(tmp_path, models,
 
 @pytest.mark.parametrize("name", [name for name in SOUND if not name.endswith(("legacy", "line"))])
 def test_nothing_that_shardkit_writes_is_called_damaged(tmp_path, name):
-    """Model-parallel pieces are left out, since every writer refuses them."""
+    """Model-parallel pieces are left out, since no writer can join these."""
     outputs = []
     for number, (command, *flags) in enumerate(WRITES):
         out = tmp_path / f"out{number}"
