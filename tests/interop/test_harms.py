@@ -44,8 +44,7 @@ LOST_UNSEEN_IN = {
     # ZeRO has the weights and the scheduler too, and the Trainer may save no others.
     "trainer-deepspeed": ["model.safetensors", "scheduler.pt"],
     "verl-lora": ["*/lora_adapter/adapter_model.safetensors"],
-    # Nothing counts the last piece or rank, nor the layers that have parameters.
-    "megatron-legacy": ["mp_rank_01/*"],
+    # Nothing counts the layers that have parameters, nor the last rank.
     "zero-pipeline": ["*/layer_*"],
     "ecosystem/olmo-core-fsdp2-w2": ["train/rank1.pt"],
 }
