@@ -13,6 +13,7 @@
 #include "formats/models/model_choice.hpp"
 #include "formats/models/model_view.hpp"
 #include "lib/base/keys.hpp"
+#include "lib/base/limits.hpp"
 #include "lib/base/text.hpp"
 
 namespace shardkit::models {

@@ -8,6 +8,7 @@
 #include "lib/check/index_check.hpp"
 #include "lib/format/registry.hpp"
 #include "lib/inventory/own_files.hpp"
+#include "lib/io/tree.hpp"
 #include "lib/transform/join.hpp"
 
 namespace shardkit {

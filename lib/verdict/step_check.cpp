@@ -79,8 +79,9 @@ class StepChecker {
       add(std::move(of_file));
     }
     check_for_weights();
-    if (!result_.findings.has_errors())
+    if (!result_.findings.has_errors()) {
       add(check_joined_pieces(checkpoint_, options_.level, runtime_));
+    }
     if (options_.level >= ValidationLevel::deep && !result_.findings.has_errors()) {
       check_listed_digests(step_, runtime_, result_.findings);
     }

@@ -4,6 +4,7 @@
 #include <map>
 #include <set>
 
+#include "lib/io/tree.hpp"
 #include "lib/write/write_plan.hpp"
 
 namespace shardkit {
@@ -35,8 +36,9 @@ class LeftBehind {
     for (const Part& part : step_.parts) parts_[part.name] = &part;
     for (const PartPlan& part : plan.parts) {
       written_.insert(part.rewrite.part);
-      if (could_resume_)
+      if (could_resume_) {
         state_.insert(part.view.unjoined_state.begin(), part.view.unjoined_state.end());
+      }
       for (const std::string& name : part.view.stored->origin().other_copies) {
         other_copies_.insert(part.rewrite.part->prefix + name);
       }
