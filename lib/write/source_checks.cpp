@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "lib/check/master_weights.hpp"
+#include "lib/verdict/series_counters.hpp"
 
 namespace shardkit {
 namespace {
@@ -29,9 +30,10 @@ Findings require_one_save(const StateDict& stored, Comparing comparing, bool mus
   return findings;
 }
 
-/// As require_one_save(), with findings that name files as from `step`.
-Findings check_part_of(const Inventory& step, const Part& part, const StateDict& stored,
+/// As require_one_save(), with findings that name files as from the step of `source`.
+Findings check_part_of(const Checkpoint& source, const Part& part, const StateDict& stored,
                        const PartPlan& planned, const Runtime& runtime) {
+  const Inventory& step = source.inventory();
   const bool must_prove = needs_proof(planned) && has_placed_masters(stored);
   const Comparing comparing =
       must_prove && !can_prove_in_copy(planned) ? Comparing::everything : Comparing::samples_first;
@@ -39,6 +41,10 @@ Findings check_part_of(const Inventory& step, const Part& part, const StateDict&
   placing_damage(step, part,
                  [&] { findings = require_one_save(stored, comparing, must_prove, runtime); });
   findings.edit([&](Finding& finding) { place_in_step(step, part, finding); });
+  SeriesCounters of_pieces;
+  for (const Part* piece : part.pieces) of_pieces.add_part(*piece, source.stored(*piece), runtime);
+  of_pieces.report(findings);
+  findings.require_no_errors();
   return findings;
 }
 
@@ -48,13 +54,13 @@ void check_sources(WritePlan& plan) {
   for (const auto& other : plan.recipe.other_sources) {
     const std::shared_ptr<const StateDict> stored = other->stored(other->weights()).stored;
     with_path_context(*stored, [&] {
-      plan.warnings.add(check_part_of(other->inventory(), other->weights(), *stored,
+      plan.warnings.add(check_part_of(*other, other->weights(), *stored,
                                       plan.parts.at(0), plan.runtime));
     });
   }
   for (PartPlan& part : plan.parts) {
     const Findings findings =
-        check_part_of(plan.step(), *part.rewrite.part, *part.view.stored, part, plan.runtime);
+        check_part_of(plan.recipe.source, *part.rewrite.part, *part.view.stored, part, plan.runtime);
     part.is_unproven = std::ranges::any_of(findings.listed(), [](const Finding& finding) {
       return has_code(finding, Code::unproven_state);
     });
