@@ -33,6 +33,11 @@ class DcpFormat final : public Format {
     return megatron::fit_optimizer(stored, options);
   }
 
+  [[nodiscard]] std::optional<std::string> find_optimizer_misfit(
+      const StateDict& stored, const StateDict& reference) const override {
+    return megatron::find_optimizer_misfit(stored, reference);
+  }
+
   [[nodiscard]] bool owns_file(const std::string& name) const override { return is_own_file(name); }
 
   [[nodiscard]] CopyPlan plan_write(const WriteJob& job) const override { return plan_folder(job); }

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "formats/deepspeed/saved_job.hpp"
+#include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
 
 namespace shardkit::deepspeed {
@@ -47,13 +48,16 @@ std::string configured_optimizer(Value ds_config) {
 }
 
 /// Whether the weight decay is AdamW's and not Adam's; nothing if the files do not say.
-std::optional<bool> has_decoupled_decay(Value group, Value ds_config) {
+std::optional<bool> has_decoupled_decay(Value group, Value ds_config, std::string_view version) {
   const std::string type = configured_optimizer(ds_config);
   if (type == "adamw" || has_setting(group, "correct_bias")) return true;
   if (type != "adam") return std::nullopt;
   const Value* mode = pickle::find_item(
       item_or_none(item_or_none(ds_config, "optimizer"), "params"), "adam_w_mode");
-  return mode == nullptr || !is_falsy(*mode);
+  if (mode != nullptr) return !is_falsy(*mode);
+  // Earlier versions may have taken the setting out of the very config that they then saved.
+  constexpr std::string_view kFirstKnownToKeepIt = "0.20.3";
+  return natural_less(version, kFirstKnownToKeepIt) ? std::nullopt : std::optional(true);
 }
 
 }  // namespace
@@ -68,7 +72,8 @@ bool is_adam_group(Value group, std::span<const std::string> states, Value ds_co
          std::ranges::none_of(kSettingsOfOthers, is_set) && std::ranges::all_of(states, is_adams);
 }
 
-std::vector<DoubtfulSetting> complete_adam_group(Value group, Value ds_config) {
+std::vector<DoubtfulSetting> complete_adam_group(Value group, Value ds_config,
+                                                 std::string_view version) {
   std::vector<DoubtfulSetting> doubts;
   for (const char* name : kBiasSwitches) {
     if (!has_setting(group, name) || !is_falsy(item_or_none(group, name))) continue;
@@ -76,7 +81,7 @@ std::vector<DoubtfulSetting> complete_adam_group(Value group, Value ds_config) {
   }
   // PyTorch's own older groups lack the setting too. For those the class of the new job's optimizer
   // decides, as it did when they were saved: Adam loads False, and AdamW overrides that.
-  const std::optional<bool> is_decoupled = has_decoupled_decay(group, ds_config);
+  const std::optional<bool> is_decoupled = has_decoupled_decay(group, ds_config, version);
   if (!is_decoupled && !has_setting(group, kDecoupledDecay) &&
       has_setting(group, "bias_correction") && !is_falsy(item_or_none(group, "weight_decay"))) {
     doubts.push_back({std::string(kDecoupledDecay),

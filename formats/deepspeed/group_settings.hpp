@@ -24,7 +24,8 @@ struct DoubtfulSetting {
 /// Each of these adds the settings that PyTorch's optimizer has and the group lacks, with the
 /// values that keep the update as it was. A group that is not SGD's stays as it is.
 [[nodiscard]] std::vector<DoubtfulSetting> complete_adam_group(pickle::Value group,
-                                                               pickle::Value ds_config);
+                                                               pickle::Value ds_config,
+                                                               std::string_view ds_version);
 void complete_sgd_group(pickle::Value group);
 
 }  // namespace shardkit::deepspeed

@@ -51,6 +51,10 @@ class FormMaker {
     if (const std::optional<DataFile> config = record_of_object(stored, "ds_config")) {
       ds_config_ = config_archive_.emplace(config->content).root();
     }
+    if (const std::optional<DataFile> version = record_of_object(stored, "ds_version")) {
+      const torch_save::Archive archive(version->content);
+      if (archive.root().is(Kind::text)) ds_version_ = archive.root().text();
+    }
   }
 
   PortableForm make() && {
@@ -139,7 +143,7 @@ class FormMaker {
       const bool is_adam = is_adam_group(group, states, ds_config_);
       for (const size_t flat : members[number]) add_scalar_states(flat, group, is_adam);
       if (is_adam) {
-        for (const DoubtfulSetting& setting : complete_adam_group(group, ds_config_)) {
+        for (const DoubtfulSetting& setting : complete_adam_group(group, ds_config_, ds_version_)) {
           doubts_[setting.reason].push_back(join_path(path) + "." + setting.name);
         }
       } else {
@@ -232,6 +236,7 @@ class FormMaker {
   StateDictBuilder builder_;
   std::optional<torch_save::Archive> config_archive_;
   Value ds_config_;
+  std::string ds_version_;
   std::map<std::string, size_t> module_order_;
   std::map<std::string, std::vector<std::string>> state_keys_;  ///< By their parameters' names.
   std::map<std::string, std::string> originals_;

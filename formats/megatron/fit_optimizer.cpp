@@ -1,5 +1,6 @@
 // Fitting the optimizer to the job that is to resume from an output.
 #include <algorithm>
+#include <set>
 
 #include "formats/megatron/groups.hpp"
 #include "formats/megatron/model_space.hpp"
@@ -33,6 +34,39 @@ std::string describe_jobs(const StateDict& stored, Experts experts) {
                       "--experts apart");
 }
 
+std::string describe_sizes(const CommonState& common, const StateDict& state_dict) {
+  const Parallelism sizes = parallelism_of(find_settings(common, state_dict.origin().folder));
+  std::string text =
+      fmt::format("TP {}, PP {}, virtual PP {}", sizes.tp, sizes.pp, sizes.virtual_pp);
+  if (has_experts(state_dict))
+    text += fmt::format(", EP {}, expert TP {}", sizes.ep, sizes.expert_tp);
+  return text;
+}
+
+/// Throws Error if either side does not say enough.
+std::optional<std::string> misfit_of(const StateDict& stored, const StateDict& reference) {
+  const CommonState saved(stored);
+  const CommonState of_job(reference);
+  if (experts_of(saved) != experts_of(of_job)) {
+    return fmt::format(
+        "the job has its experts {0}, and the checkpoint does not; give --experts {0}",
+        experts_of(of_job) == Experts::apart ? "apart" : "together");
+  }
+  const std::vector<std::string>& buckets = stored.origin().replaced_keys;
+  if (buckets.empty()) return std::nullopt;
+  const std::string sizes = describe_sizes(saved, stored);
+  if (const std::string wanted = describe_sizes(of_job, reference); sizes != wanted) {
+    return fmt::format("the optimizer is stored in buckets for {}, and the job has {}", sizes,
+                       wanted);
+  }
+  const std::vector<std::string>& wanted = reference.origin().replaced_keys;
+  if (wanted.empty() ||
+      std::set(buckets.begin(), buckets.end()) == std::set(wanted.begin(), wanted.end())) {
+    return std::nullopt;
+  }
+  return "the optimizer is stored in other buckets than the job has";
+}
+
 FittedOptimizer fit(const StateDict& stored, const OptimizerOptions& options, bool upgrades) {
   CommonState common(stored);
   if (upgrades) upgrade_groups(common);
@@ -55,6 +89,16 @@ FittedOptimizer fit(const StateDict& stored, const OptimizerOptions& options, bo
 }
 
 }  // namespace
+
+std::optional<std::string> find_optimizer_misfit(const StateDict& stored,
+                                                 const StateDict& reference) {
+  std::optional<std::string> misfit;
+  if (has_state_by_parameter(stored) && has_state_by_parameter(reference)) {
+    // A plan file, for one, has no common state. Its entries are then all that can be compared.
+    refusal_of([&] { misfit = misfit_of(stored, reference); });
+  }
+  return misfit;
+}
 
 std::optional<FittedOptimizer> fit_optimizer(const StateDict& stored,
                                              const OptimizerOptions& options) {

@@ -68,7 +68,7 @@ void upgrade_state(StateDictBuilder& builder) {
   static_cast<void>(builder.take_entries());
   builder.add_entries(std::move(entries));
   builder.withdraw(Code::megatron_optimizer);
-  pair_masters_with_weights(builder);
+  pair_masters_with_weights(builder, /*may_lag=*/true);
 }
 
 }  // namespace shardkit::megatron

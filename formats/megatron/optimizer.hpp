@@ -19,4 +19,8 @@ void read_optimizer(StateDictBuilder& builder, int threads);
 [[nodiscard]] std::optional<FittedOptimizer> fit_optimizer(const StateDict& stored,
                                                            const OptimizerOptions& options);
 
+/// As Format::find_optimizer_misfit().
+[[nodiscard]] std::optional<std::string> find_optimizer_misfit(const StateDict& stored,
+                                                               const StateDict& reference);
+
 }  // namespace shardkit::megatron

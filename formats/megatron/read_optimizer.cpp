@@ -16,6 +16,7 @@ struct Placed {
   StateOfBuckets state;
   std::vector<CounterCopy> steps;
   std::shared_ptr<const Readable> common_state;
+  bool may_lag = true;  ///< As WorkingCopy::may_lag.
 };
 
 /// Adds only views to the builder. Throws Error with the reason why the buckets must stay.
@@ -34,10 +35,11 @@ Placed place_buckets(StateDictBuilder& builder, int threads) {
     if (entry.is_tensor && !is_of_bucketed_optimizer(entry)) tensors.push_back(&entry);
   }
   if (tensors.empty()) throw_cannot_run("the weights are not in the same index");
-  std::vector<Spot> spots =
-      place_weights(tensors, optimizers, find_settings(common, stored.origin().folder));
+  const Json settings = find_settings(common, stored.origin().folder);
+  std::vector<Spot> spots = place_weights(tensors, optimizers, settings);
   std::vector<CounterCopy> steps = gather_groups(common, stored, optimizers, threads);
-  return {view_buckets(builder, std::move(spots)), std::move(steps), common.pack()};
+  return {view_buckets(builder, std::move(spots)), std::move(steps), common.pack(),
+          settings.value("overlap_param_gather", Json()) != Json(false)};
 }
 
 void show_parameters(StateDictBuilder& builder, Placed placed) {
@@ -56,7 +58,7 @@ void show_parameters(StateDictBuilder& builder, Placed placed) {
   for (Entry& gap : placed.state.padding) builder.add_unlisted(std::move(gap));
   for (CounterCopy& step : placed.steps) builder.add_counter_copy(std::move(step));
   replace_common_state(builder, std::move(placed.common_state));
-  pair_masters_with_weights(builder);
+  pair_masters_with_weights(builder, placed.may_lag);
 }
 
 void keep_buckets(StateDictBuilder& builder, std::vector<std::string> keys,
@@ -83,7 +85,15 @@ void read_optimizer(StateDictBuilder& builder, int threads) {
   });
   if (buckets.empty()) return;
   Placed placed;
-  if (const auto refusal = refusal_of([&] { placed = place_buckets(builder, threads); })) {
+  const std::optional<std::string> refusal = refusal_of([&] {
+    try {
+      placed = place_buckets(builder, threads);
+    } catch (const DamagedError&) {
+      // The checks meet the same damage, and report it.
+      throw_cannot_run("the checkpoint is damaged, as `shardkit validate` shows");
+    }
+  });
+  if (refusal) {
     keep_buckets(builder, std::move(buckets), *refusal);
   } else {
     show_parameters(builder, std::move(placed));

@@ -10,6 +10,7 @@ namespace {
 Entry empty_state(const Entry& weight, std::string_view slot, DType dtype) {
   Entry state({.key = key_of_state(slot, weight.key), .dtype = dtype, .shape = weight.shape});
   state.role = EntryRole::optimizer_state;
+  state.agreement = Agreement::drifting;
   return state;
 }
 
@@ -101,11 +102,11 @@ std::string key_of_state(std::string_view slot, std::string_view weight_key) {
   return fmt::format("optimizer.state.{}.{}", slot, weight_key);
 }
 
-void pair_masters_with_weights(StateDictBuilder& builder) {
+void pair_masters_with_weights(StateDictBuilder& builder, bool may_lag) {
   for (const Entry& weight : builder.so_far().entries()) {
     std::string master = key_of_state(kMasterSlot, weight.key);
     if (builder.so_far().find(master) == nullptr) continue;
-    builder.add_working_copy({std::move(master), weight, /*proves_placement=*/true});
+    builder.add_working_copy({std::move(master), weight, /*proves_placement=*/true, may_lag});
   }
 }
 

@@ -10,7 +10,7 @@ namespace shardkit::megatron {
 [[nodiscard]] std::string key_of_state(std::string_view slot, std::string_view weight_key);
 
 /// States that each weight is its master weight, rounded, so that the values can prove the views.
-void pair_masters_with_weights(StateDictBuilder& builder);
+void pair_masters_with_weights(StateDictBuilder& builder, bool may_lag);
 
 struct StateOfBuckets {
   std::vector<Entry> entries;

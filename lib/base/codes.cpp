@@ -100,6 +100,8 @@ constexpr std::array kCodeRows = {
                 "check that both come from the same model configuration"),
     other_error(Code::group_mismatch, "group-mismatch", Level::against,
                 "give the job the groups that the checkpoint has, or map the names with --rename"),
+    other_error(Code::parallelism_mismatch, "parallelism-mismatch", Level::against,
+                "`shardkit reshard` writes a run that the job loads"),
     other_error(
         Code::missing_part, "missing-part", Level::against,
         "if the save has ended, it did not finish: use an earlier step, or pass --allow-partial"),
@@ -188,6 +190,10 @@ constexpr std::array kCodeRows = {
     loss(Code::unproven_state, "unproven-state",
          "if the weights were saved a step behind their masters, the output is right; else resume "
          "from the source, with the parallelism that saved it"),
+    loss(Code::drifted_copies, "drifted-copies",
+         "the job's framework would keep the same copy; to keep all, resume from the source with "
+         "the "
+         "parallelism that saved it"),
     note(Code::unknown_setting, "unknown-setting", Level::opening,
          "if one of them changes the model, compare it in a check of your own --mapping"),
 };

@@ -33,6 +33,7 @@ enum class Code : std::uint8_t {
   missing_key,
   size_mismatch,
   group_mismatch,
+  parallelism_mismatch,
   missing_part,
   unmatched,
   newer_version,
@@ -85,6 +86,7 @@ enum class Code : std::uint8_t {
   outside_link,
   unmapped_setting,
   unproven_state,
+  drifted_copies,
   unknown_setting,
 };
 

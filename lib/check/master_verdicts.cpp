@@ -23,13 +23,47 @@ std::string summarize_masters(std::span<const MasterTask* const> tasks) {
   return summarize_keys(keys);
 }
 
+/// A task with its result, and the files of its two sides.
+struct Compared {
+  const MasterTask* task = nullptr;
+  Rounds rounds = Rounds::trivially;
+  std::set<std::string_view> files;
+};
+
+/// Copies of a master weight may drift apart, and the weight is that of any one of them. So a box
+/// differs only if all its copies do.
+std::vector<Compared> list_compared(const StateDict& pairs, std::span<const MasterTask> tasks,
+                                    std::span<const Rounds> results) {
+  std::set<std::pair<const Entry*, Shape>> matched;
+  for (size_t i = 0; i < tasks.size(); ++i) {
+    if (results[i] != Rounds::otherwise) matched.emplace(tasks[i].working, tasks[i].box.offsets);
+  }
+  std::map<const Entry*, BoxIndex> indexes;
+  std::vector<Compared> all;
+  for (size_t i = 0; i < tasks.size(); ++i) {
+    const MasterTask& task = tasks[i];
+    const Entry& working = *task.working;
+    if (results[i] == Rounds::otherwise && matched.contains({&working, task.box.offsets})) continue;
+    Compared one{&task, results[i], {pairs.file_of(task.master.chunk()).name}};
+    const BoxIndex& index = indexes.try_emplace(&working, working.boxes()).first->second;
+    for (const uint32_t chunk : index.find(task.box)) {
+      if (working.boxes()[chunk].empty()) continue;
+      one.files.insert(pairs.file_of(working.chunks()[chunk]).name);
+    }
+    all.push_back(std::move(one));
+  }
+  return all;
+}
+
 /// Whether the results show a fault of some files, and not of the placement or of all weights.
-bool differ_in_places(std::span<const MasterTask> tasks, std::span<const Rounds> results) {
+bool differ_in_places(std::span<const Compared> compared, bool may_lag) {
   std::map<const Entry*, std::set<Rounds>> by_entry;
   std::map<Rounds, int64_t> elements;
-  for (size_t i = 0; i < tasks.size(); ++i) {
-    by_entry[tasks[i].working].insert(results[i]);
-    elements[results[i]] += volume(tasks[i].box.sizes);
+  for (const Compared& one : compared) {
+    // Weights that lag are up to date where their own rank has the master weights.
+    if (may_lag && one.files.size() == 1 && one.rounds == Rounds::exactly) continue;
+    by_entry[one.task->working].insert(one.rounds);
+    elements[one.rounds] += volume(one.task->box.sizes);
   }
   std::map<std::string, std::set<Rounds>> by_series;
   for (auto& [entry, seen] : by_entry) by_series[Name(entry->key).series()].merge(seen);
@@ -39,24 +73,6 @@ bool differ_in_places(std::span<const MasterTask> tasks, std::span<const Rounds>
   // One step leaves many a norm or an idle expert as it was, but not a quarter of a model.
   return std::ranges::any_of(by_series, has_both) &&
          3 * elements[Rounds::exactly] >= elements[Rounds::otherwise];
-}
-
-/// For each file, the tasks whose master weights or weights it holds.
-std::map<std::string, std::vector<const MasterTask*>> tasks_by_file(
-    const StateDict& pairs, std::span<const MasterTask* const> tasks) {
-  std::map<const Entry*, BoxIndex> indexes;
-  std::map<std::string, std::vector<const MasterTask*>> by_file;
-  for (const MasterTask* task : tasks) {
-    const Entry& working = *task->working;
-    std::set<std::string> files{pairs.file_of(task->master.chunk()).name};
-    const BoxIndex& index = indexes.try_emplace(&working, working.boxes()).first->second;
-    for (const uint32_t chunk : index.find(task->box)) {
-      if (!working.boxes()[chunk].empty())
-        files.insert(pairs.file_of(working.chunks()[chunk]).name);
-    }
-    for (const std::string& file : files) by_file[file].push_back(task);
-  }
-  return by_file;
 }
 
 }  // namespace
@@ -116,14 +132,18 @@ Findings judge_masters_by_rank(const StateDict& pairs, std::span<const MasterTas
 }
 
 Findings judge_placed_masters(const StateDict& pairs, std::span<const MasterTask> tasks,
-                              std::span<const Rounds> results) {
+                              std::span<const Rounds> results, bool may_lag) {
+  const std::vector<Compared> compared = list_compared(pairs, tasks, results);
   std::vector<const MasterTask*> differing;
-  for (size_t i = 0; i < tasks.size(); ++i) {
-    if (results[i] == Rounds::otherwise) differing.push_back(&tasks[i]);
+  std::map<std::string_view, std::vector<const MasterTask*>> by_file;
+  for (const Compared& one : compared) {
+    if (one.rounds != Rounds::otherwise) continue;
+    differing.push_back(one.task);
+    for (const std::string_view file : one.files) by_file[file].push_back(one.task);
   }
   Findings findings;
   if (differing.empty()) return findings;
-  if (!differ_in_places(tasks, results)) {
+  if (!differ_in_places(compared, may_lag)) {
     findings.add(make_finding(
         Code::unlike_master,
         {.message = "the weights are not these master weights, rounded, so nothing proves that the "
@@ -131,7 +151,6 @@ Findings judge_placed_masters(const StateDict& pairs, std::span<const MasterTask
                     summarize_masters(differing)}));
     return findings;
   }
-  const auto by_file = tasks_by_file(pairs, differing);
   std::vector<std::pair<std::string, std::vector<const MasterTask*>>> suspects(by_file.begin(),
                                                                                by_file.end());
   std::ranges::stable_sort(suspects, std::greater(),

@@ -35,6 +35,6 @@ enum class Rounds : std::uint8_t {
 /// have in common.
 [[nodiscard]] Findings judge_placed_masters(const StateDict& pairs,
                                             std::span<const MasterTask> tasks,
-                                            std::span<const Rounds> results);
+                                            std::span<const Rounds> results, bool may_lag);
 
 }  // namespace shardkit

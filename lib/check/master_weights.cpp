@@ -201,8 +201,11 @@ SaveCheck check_master_weights(const StateDict& stored, Comparing comparing,
   SaveCheck result;
   // Only once the padding is read too do the CRCs tell another save from a flipped bit.
   if (!scan_records(source, ScanDepth::every_byte).has_errors()) {
-    const auto judge = has_placed_masters(stored) ? judge_placed_masters : judge_masters_by_rank;
-    result.findings = judge(pairs, tasks, *results);
+    result.has_compared_all = pairs.entries().size() == 2 * stored.working_copies().size();
+    const WorkingCopy& first = stored.working_copies()[0];
+    result.findings = first.proves_placement
+                          ? judge_placed_masters(pairs, tasks, *results, first.may_lag)
+                          : judge_masters_by_rank(pairs, tasks, *results);
   }
   for (uint32_t record = 0; record < pairs.record_count(); ++record) {
     if (source.state(record) == RecordState::sound) result.sound_records.push_back(record);

@@ -15,6 +15,8 @@ struct SaveCheck {
   Findings findings;
   /// The records whose CRCs were checked on the way, which a scan need not read again.
   std::vector<uint32_t> sound_records;
+  /// Set by check_master_weights(), if it could read every master weight and its working copy.
+  bool has_compared_all = false;
 };
 
 /// How much of the master weights is compared with their working copies.

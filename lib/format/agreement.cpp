@@ -157,6 +157,7 @@ void mark_agreements(StateDict& state_dict) {
   std::optional<ParameterFinder> finder;
   state_dict.mark_agreements([&](const Entry& entry) {
     if (entry.unusable()) return Agreement::none;
+    if (entry.agreement == Agreement::drifting) return entry.agreement;
     const bool counts_steps = entry.shape.size() <= 1 && is_step_count(entry);
     if (entry.replicas().empty()) return counts_steps ? Agreement::counter : Agreement::none;
     if (!finder) finder.emplace(state_dict.entries());

@@ -197,6 +197,13 @@ class Format {
     return std::nullopt;
   }
 
+  /// Why the job that saved `reference` cannot load the optimizer of `stored`, though their entries
+  /// agree. Returns nothing if it can, or if that is not known.
+  [[nodiscard]] virtual std::optional<std::string> find_optimizer_misfit(
+      const StateDict& /*stored*/, const StateDict& /*reference*/) const {
+    return std::nullopt;
+  }
+
   /// What read() made, in the portable form; nothing if that is how the format stores it. Throws
   /// Fault.
   [[nodiscard]] virtual std::optional<PortableForm> portable_form(

@@ -63,6 +63,9 @@ enum class Agreement : std::uint8_t {
   none,       ///< They need not, as far as is known. Each may have its own buffers and settings.
   parameter,  ///< It is a parameter, or an optimizer's state for one.
   counter,    ///< It counts the steps of the job, or those of one parameter.
+  /// They need not: the ranks compute it alike, but may round it otherwise, and its framework takes
+  /// the first copy for all.
+  drifting,
 };
 
 /// A tensor or an object under one key. Each chunk has one box, of the entry's number of dims. An

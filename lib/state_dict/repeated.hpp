@@ -24,6 +24,9 @@ struct WorkingCopy {
   /// True if `weights` is an entry, and the files do not say whose master this is. A reader has
   /// worked that out, and the values are its proof.
   bool proves_placement = false;
+  /// True if the job may have saved before its ranks had exchanged their new weights. Each rank
+  /// then has the new values only of those whose master weights it holds.
+  bool may_lag = false;
 };
 
 }  // namespace shardkit

@@ -48,8 +48,7 @@ void check_listed_paths(const Inventory& step, Findings& findings);
 [[nodiscard]] std::vector<Finding> find_unmet_requirements(const Inventory& step);
 
 /// Reads each file whose digest a manifest gives, and adds those that have another.
-void check_listed_digests(const Inventory& step, const Runtime& runtime, Findings& findings,
-                          const std::set<std::string>& skipped = {});
+void check_listed_digests(const Inventory& step, const Runtime& runtime, Findings& findings);
 
 /// The files whose digests `manifest` gives, named as from the step.
 [[nodiscard]] std::vector<std::string> files_with_digests(const Inventory& step,

@@ -86,12 +86,10 @@ std::vector<std::string> digests_of_files(const Store& store, std::span<const st
   return digests;
 }
 
-void check_listed_digests(const Inventory& step, const Runtime& runtime, Findings& findings,
-                          const std::set<std::string>& skipped) {
+void check_listed_digests(const Inventory& step, const Runtime& runtime, Findings& findings) {
   std::vector<Listed> files = read_manifests(step);
   std::erase_if(files, [&](const Listed& listed) {
-    return listed.sha256.empty() || step.find_file(listed.path) == nullptr ||
-           skipped.contains(listed.path);
+    return listed.sha256.empty() || step.find_file(listed.path) == nullptr;
   });
   std::vector<std::string> paths;
   for (const Listed& listed : files) paths.push_back(step.folder.path_of(listed.path));

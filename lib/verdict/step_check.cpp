@@ -216,7 +216,18 @@ class StepChecker {
                     findings);
     } else {
       check_against(state_dict, *wanted.shown, options_.allow_partial, runtime_, findings);
+      check_parallelism(part, state_dict, *wanted.stored, findings);
     }
+  }
+
+  void check_parallelism(const Part& part, const StateDict& selected, const StateDict& reference,
+                         Findings& findings) const {
+    if (std::ranges::count(selected.entries(), EntryRole::optimizer_state, &Entry::role) == 0)
+      return;
+    std::optional<std::string> misfit =
+        part.location.format->find_optimizer_misfit(*checkpoint_.stored(part).stored, reference);
+    if (misfit)
+      findings.add(make_finding(Code::parallelism_mismatch, {.message = std::move(*misfit)}));
   }
 
   void note_what_it_holds(const Part& part, const PartView& view) {

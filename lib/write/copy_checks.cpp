@@ -4,22 +4,6 @@
 #include "lib/write/write_plan.hpp"
 
 namespace shardkit {
-namespace {
-
-/// A new manifest vouches for its files, so the old one must hold for them. These are spared that
-/// further read, since the copy checks each record's CRC.
-std::set<std::string> files_of_records(const WritePlan& plan) {
-  std::set<std::string> names;
-  for (const PartPlan& part : plan.parts) {
-    const StateDict& stored = *part.view.stored;
-    for (uint32_t file = 0; file < stored.file_count() && !part.rewrite.is_in_place; ++file) {
-      names.insert(part.rewrite.part->prefix + stored.file(file).name);
-    }
-  }
-  return names;
-}
-
-}  // namespace
 
 void check_copies(WritePlan& plan, ValidationLevel level) {
   const Inventory& step = plan.step();
@@ -55,8 +39,9 @@ void check_copies(WritePlan& plan, ValidationLevel level) {
       if (is_alone || source.name == ".") check_numbering(step, {&source, 1}, of_names);
     }
   }
-  if (!plan.manifests.empty() && level >= ValidationLevel::deep) {
-    check_listed_digests(step, runtime, of_names, files_of_records(plan));
+  // A record of another save has a valid CRC, and a new manifest would vouch for it.
+  if (plan.recipe.copied_folder && level >= ValidationLevel::deep) {
+    check_listed_digests(step, runtime, of_names);
   }
   of_names.require_no_errors();
   if (plan.recipe.copied_folder == "") plan.warnings.add(of_names);

@@ -78,7 +78,7 @@ WriteReport describe(const WritePlan& plan) {
     if (first.sharding() != Sharding::whole_tensors) report.world_size = first.layout.world_size;
   }
   for (const PartPlan& part : plan.parts) {
-    if (report.resumes.empty() && part.has_optimizer_state() && plan.recipe.copied_folder &&
+    if (report.resumes.empty() && !plan.recipe.changes_keys() && plan.recipe.copied_folder &&
         part.sharding() == Sharding::any_layout) {
       report.resumes = part.resumes;
     }
@@ -96,13 +96,20 @@ WriteReport describe(const WritePlan& plan) {
 
 /// An output takes one copy of each chunk. Buffers that differ prove no damage, but all ranks'
 /// values but one would be lost.
-void require_equal_replicas(Source& source) {
+void require_equal_replicas(Source& source, Findings& warnings) {
   const Findings mismatches = compare_replicas(source);
   mismatches.require_no_errors();
   std::vector<std::string> keys;
+  std::vector<std::string> drifted;
   for (const Finding& mismatch : mismatches.listed()) {
-    if (keys.empty() || keys.back() != mismatch.key) keys.push_back(mismatch.key.value());
+    const Entry* entry = source.state_dict().find(mismatch.key.value());
+    const bool may_drift = entry != nullptr && entry->agreement == Agreement::drifting;
+    (may_drift ? drifted : keys).push_back(mismatch.key.value());
   }
+  warnings.warn_of_keys(
+      Code::drifted_copies,
+      "the ranks' copies of this state have drifted apart, and the output keeps only the first",
+      drifted);
   if (keys.empty()) return;
   throw_cannot_run(
       "the ranks of {} have different values of {}, and the output would keep only one; leave "
@@ -113,7 +120,6 @@ void require_equal_replicas(Source& source) {
 /// Returns the number of bytes written, on the leader.
 int64_t copy_part(WritePlan& plan, PartPlan& part, Target& target) {
   Source& source = part.source.value();
-  require_equal_replicas(source);
   stop_early_on_overflow(part);
   CopyOutcome outcome;
   proving_masters(plan, part,
@@ -198,6 +204,8 @@ WriteReport plan_and_write(const Recipe& recipe, const std::string& path, Target
   if (options.dry_run) return report;
 
   for (PartPlan& part : plan.parts) {
+    work_on(plan, part, [&] { require_equal_replicas(part.source.value(), part.warnings); });
+    pass_on_warnings();
     work_on(plan, part, [&] { report.written_bytes += copy_part(plan, part, target); });
     pass_on_warnings();
   }

@@ -17,35 +17,30 @@ bool can_prove_in_copy(const PartPlan& part) {
   return !part.state_dict().has_several_origins() && !part.state_dict().has_zstd();
 }
 
-/// Throws DamagedError if the files of `stored` are not of one save, and else returns the warnings.
-/// Master weights that prove nothing are a loss if `must_prove` is set.
-Findings require_one_save(const StateDict& stored, Comparing comparing, bool must_prove,
-                          const Runtime& runtime) {
-  Findings findings = check_one_save(stored, comparing, runtime).findings;
+/// Throws DamagedError on an error, and makes a loss of master weights that prove nothing.
+Findings with_proof_required(Findings findings) {
   findings.require_no_errors();
-  if (!must_prove) return findings;
   for (Finding& unlike : findings.take_out(Code::unlike_master)) {
     findings.add(make_finding(Code::unproven_state, {.message = std::move(unlike.message)}));
   }
   return findings;
 }
 
-/// As require_one_save(), with findings that name files as from the step of `source`.
+/// Throws DamagedError if the files of `stored` are not of one save, and else returns the warnings.
+/// Files are named as from the step of `source`.
 Findings check_part_of(const Checkpoint& source, const Part& part, const StateDict& stored,
                        const PartPlan& planned, const Runtime& runtime) {
   const Inventory& step = source.inventory();
   const bool must_prove = needs_proof(planned) && has_placed_masters(stored);
   const Comparing comparing =
       must_prove && !can_prove_in_copy(planned) ? Comparing::everything : Comparing::samples_first;
-  Findings findings;
-  placing_damage(step, part,
-                 [&] { findings = require_one_save(stored, comparing, must_prove, runtime); });
+  Findings findings = check_one_save(stored, comparing, runtime).findings;
   findings.edit([&](Finding& finding) { place_in_step(step, part, finding); });
   SeriesCounters of_pieces;
   for (const Part* piece : part.pieces) of_pieces.add_part(*piece, source.stored(*piece), runtime);
   of_pieces.report(findings);
   findings.require_no_errors();
-  return findings;
+  return must_prove ? with_proof_required(std::move(findings)) : findings;
 }
 
 }  // namespace
@@ -54,13 +49,13 @@ void check_sources(WritePlan& plan) {
   for (const auto& other : plan.recipe.other_sources) {
     const std::shared_ptr<const StateDict> stored = other->stored(other->weights()).stored;
     with_path_context(*stored, [&] {
-      plan.warnings.add(check_part_of(*other, other->weights(), *stored,
-                                      plan.parts.at(0), plan.runtime));
+      plan.warnings.add(
+          check_part_of(*other, other->weights(), *stored, plan.parts.at(0), plan.runtime));
     });
   }
   for (PartPlan& part : plan.parts) {
-    const Findings findings =
-        check_part_of(plan.recipe.source, *part.rewrite.part, *part.view.stored, part, plan.runtime);
+    const Findings findings = check_part_of(plan.recipe.source, *part.rewrite.part,
+                                            *part.view.stored, part, plan.runtime);
     part.is_unproven = std::ranges::any_of(findings.listed(), [](const Finding& finding) {
       return has_code(finding, Code::unproven_state);
     });
@@ -76,9 +71,9 @@ void proving_masters(WritePlan& plan, PartPlan& part, const std::function<void()
   copy();
   part.copy.watch = nullptr;
   if (watch.all_were_equal()) return;
-  Findings findings =
-      require_one_save(stored, Comparing::everything, /*must_prove=*/true, plan.runtime);
-  if (findings.listed().empty()) {
+  const SaveCheck check = check_master_weights(stored, Comparing::everything, plan.runtime);
+  Findings findings = with_proof_required(check.findings);
+  if (!check.has_compared_all) {
     findings.add(make_finding(
         Code::unproven_state,
         {.message = "some weights cannot be read, so nothing proves that the optimizer's state is "

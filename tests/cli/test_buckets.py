@@ -126,6 +126,52 @@ def test_a_file_of_another_save_is_damage(tmp_path):
     assert "master weights that do not round" in said
 
 
+@pytest.mark.parametrize(("overlaps", "code"), [(False, "mixed-saves"), (True, "unlike-master")])
+def test_two_files_that_disagree_are_damage_unless_the_weights_may_lag(tmp_path, overlaps, code):
+    job = Job(dp=2, settings={"overlap_param_gather": overlaps})
+    source, _ = saved(tmp_path / "in", job)
+    later = bucket_files.write(tmp_path / "later", job, bucket_files.random_state(job))
+    shutil.copy(later / "__1_0.distcp", source)
+    assert codes(complaints(source, status=int(not overlaps))) == {code}
+
+
+def test_copies_that_have_drifted_are_a_loss_and_no_damage(tmp_path):
+    job, out = Job(tp=2), tmp_path / "out"
+    source, state = saved(tmp_path / "in", job)
+    key = f"{MASTER}decoder.final_layernorm.weight"
+    drifted = bucket_files.write(tmp_path / "drifted", job, state | {key: state[key] + 1})
+    shutil.copy(drifted / "__1_0.distcp", source)
+    assert codes(complaints(source)) == {"replica-mismatch"}
+    allow_loss("drifted-copies", key, out, "reshard", source, out, "--world-size", 2)
+    assert digests(out) == digests_of(state)
+
+
+@pytest.mark.parametrize(
+    ("job", "reason", "flags"),
+    [
+        (Job(Model(experts=4), tp=2), "buckets for TP 1, PP 1, virtual PP 1, EP 1", []),
+        (Job(Model(experts=4), bucket_size=1), "other buckets than the job has", []),
+        (Job(Model(experts=4), dp=2, ep=2), "give --experts apart", ["--experts", "apart"]),
+    ],
+)
+def test_against_a_job_that_cannot_load_the_buckets_it_takes_a_reshard(
+    tmp_path, job, reason, flags
+):
+    source, _ = saved(tmp_path / "in", Job(Model(experts=4)))
+    against = "--against", saved(tmp_path / "job", job)[0]
+    [found] = complaints(source, *against, status=1)
+    assert found["code"] == "parallelism-mismatch" and reason in found["message"]
+    run("validate", source, "--against", saved(tmp_path / "dp", Job(Model(experts=4), dp=3))[0])
+    run("reshard", source, tmp_path / "out", "--world-size", 2, *flags)
+    run("validate", tmp_path / "out", *against)
+
+
+def test_a_key_that_damage_hides_is_refused_with_that_reason(tmp_path):
+    source, _ = saved(tmp_path / "in", Job(tp=2))
+    (source / "__1_0.distcp").unlink()
+    assert "the checkpoint is damaged" in refusal("get", source, MASTER + FC2)
+
+
 def test_ranks_at_different_steps_are_damage(tmp_path, monkeypatch):
     job = Job(stages=(1, 1, 1), pp=3)
     source, state = saved(tmp_path / "in", job)

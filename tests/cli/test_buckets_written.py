@@ -65,11 +65,12 @@ def test_the_manifest_lists_the_new_files(tmp_path, optimizers):
     assert done["bytes"] == sum(file.stat().st_size for file in (tmp_path / "out").iterdir())
 
 
-def test_a_new_manifest_does_not_vouch_for_a_file_that_fails_the_old(tmp_path, optimizers):
+@pytest.mark.parametrize("name", ["metadata.json", "__1_0.distcp"])
+def test_a_new_manifest_does_not_vouch_for_a_file_that_fails_the_old(tmp_path, optimizers, name):
     source = shutil.copytree(optimizers / "float32-tp2-pp2/run/iter_0000003", tmp_path / "in")
-    (source / "metadata.json").write_text((source / "metadata.json").read_text() + "\n")
+    (source / name).write_bytes((source / name).read_bytes() + b"\n")
     said = refusal("reshard", source, tmp_path / "out", "--world-size", 2, status=1)
-    assert "metadata.json" in said and "does not have the SHA-256" in said
+    assert name in said and "does not have the SHA-256" in said
 
 
 def test_a_common_file_is_rewritten_and_takes_the_key_flags_too(tmp_path):

@@ -135,6 +135,12 @@ def test_the_config_says_which_weight_decay_the_job_had(tmp_path, config, is_dec
     assert optimizer.param_groups[0]["decoupled_weight_decay"] is is_decoupled
 
 
+def test_an_older_deepspeed_may_have_dropped_the_mode_from_its_config(tmp_path, monkeypatch):
+    monkeypatch.setattr("zero_files.VERSION", "0.16.9")
+    words = to_dcp(zero_run(tmp_path / "run", optimizer={"type": "Adam"}), tmp_path / "out")
+    assert "AdamW's or Adam's" in losses(*words)["unmapped-optimizer"]
+
+
 def test_a_weight_decay_of_unknown_kind_is_refused_until_it_is_set(tmp_path):
     out = tmp_path / "out"
     words = to_dcp(zero_run(tmp_path / "run", optimizer=None), out)

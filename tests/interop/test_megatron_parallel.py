@@ -7,8 +7,8 @@ resumed.
 import json
 
 import pytest
-from harness import digests, fixture, run
-from optimizer_cases import CASES, Case, Parallel, tensors_in
+from harness import allow_loss, codes, complaints, digests, fixture, run
+from optimizer_cases import CASES, UNGATHERED, Case, Parallel, tensors_in
 
 pytestmark = pytest.mark.slow
 
@@ -51,6 +51,14 @@ def test_megatron_resumes_with_equal_state(tmp_path, saved_job, name, parallel, 
     # Under another parallelism the sums are rounded in another order.
     tolerance = 1e-5 if name.startswith("float32") else 2e-2
     assert resumed["losses"] == pytest.approx(never_stopped["losses"], abs=tolerance)
+
+
+def test_weights_that_lag_their_masters_are_no_damage(tmp_path):
+    UNGATHERED.run(tmp_path, UNGATHERED.saved)
+    source, out = tmp_path / "run", tmp_path / "out"
+    assert codes(complaints(source)) == {"unlike-master"}
+    allow_loss("unproven-state", "nothing proves", out, "reshard", source, out, "--world-size", 3)
+    assert tensors_in(out) == tensors_in(tmp_path / "truth")
 
 
 def test_megatron_resumes_from_the_upgraded_form_of_an_old_version(tmp_path):

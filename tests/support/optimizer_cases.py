@@ -68,6 +68,13 @@ CASES = {
 }
 
 
+# The job saves while each rank has the new values of only its own slice of the weights.
+UNGATHERED = Case(
+    f"--num-layers 4 {SMALL} {LLAMA} {UNTIED} --bf16",
+    Parallel(2, more="--overlap-grad-reduce --overlap-param-gather"),
+)
+
+
 def tensors_in(run):
     """The dtype, shape and digest of each tensor of a run's only step, as PyTorch loads it."""
     [step] = run.glob("iter_*")
