@@ -95,6 +95,7 @@ _shardkit() {
       case $previous in
         --rank) _shardkit_words '' ;;
         -o | --output) _shardkit_paths ;;
+        --experts) _shardkit_words 'apart together' ;;
         --world-size) _shardkit_words '' ;;
         --shard-dim) _shardkit_words 'largest' ;;
         --mesh) _shardkit_words '' ;;
@@ -114,7 +115,7 @@ _shardkit() {
         --compress) _shardkit_words 'zstd' ;;
         --allow) _shardkit_words '' ;;
         --color) _shardkit_words 'auto always never' ;;
-        *) _shardkit_flags_or_paths '-h --help --rank -o --output --keep-format --world-size --shard-dim --mesh --layout --like --plan --dedup --include --exclude --rename --flat-params --model --mapping --copy --set --dtype --compress --allow --json --color -q --quiet -v --verbose' ;;
+        *) _shardkit_flags_or_paths '-h --help --rank -o --output --keep-format --experts --upgrade-optimizer --world-size --shard-dim --mesh --layout --like --plan --dedup --include --exclude --rename --flat-params --model --mapping --copy --set --dtype --compress --allow --json --color -q --quiet -v --verbose' ;;
       esac
       ;;
     diff)
@@ -136,6 +137,7 @@ _shardkit() {
       ;;
     reshard)
       case $previous in
+        --experts) _shardkit_words 'apart together' ;;
         --world-size) _shardkit_words '' ;;
         --shard-dim) _shardkit_words 'largest' ;;
         --mesh) _shardkit_words '' ;;
@@ -157,7 +159,7 @@ _shardkit() {
         --threads) _shardkit_words '' ;;
         --memory) _shardkit_words '' ;;
         --color) _shardkit_words 'auto always never' ;;
-        *) _shardkit_flags_or_paths '-h --help --keep-format --world-size --shard-dim --mesh --layout --like --plan --dedup --include --exclude --rename --flat-params --model --mapping --copy --set --dtype --compress --allow --dry-run --force --threads --memory --json --color -q --quiet -v --verbose' ;;
+        *) _shardkit_flags_or_paths '-h --help --keep-format --experts --upgrade-optimizer --world-size --shard-dim --mesh --layout --like --plan --dedup --include --exclude --rename --flat-params --model --mapping --copy --set --dtype --compress --allow --dry-run --force --threads --memory --json --color -q --quiet -v --verbose' ;;
       esac
       ;;
     convert)

@@ -150,6 +150,8 @@ case $words[1] in
       '-o+[Write the plan as JSON, for --plan, diff and validate]:FILE:_files' \
       '--output=[Write the plan as JSON, for --plan, diff and validate]:FILE:_files' \
       '--keep-format[Copy weights that have no ranks; without it, they may become DCP]' \
+      '--experts=[Whether the new job has a second optimizer for its experts, as under EP]:apart|together:(apart together)' \
+      '--upgrade-optimizer[Write an optimizer that only older frameworks load in today'\''s form]' \
       '--world-size=[Split over N ranks, each tensor on the dim that it is split on now]:N: ' \
       '--shard-dim=[With --world-size\: split every tensor on this dim]:D|largest:(largest)' \
       '--mesh=[The new job'\''s mesh, outermost axis first]:NAME=N,...: ' \
@@ -209,6 +211,8 @@ case $words[1] in
       '-h[Print this help]' \
       '--help[Print this help]' \
       '--keep-format[Copy weights that have no ranks; without it, they may become DCP]' \
+      '--experts=[Whether the new job has a second optimizer for its experts, as under EP]:apart|together:(apart together)' \
+      '--upgrade-optimizer[Write an optimizer that only older frameworks load in today'\''s form]' \
       '--world-size=[Split over N ranks, each tensor on the dim that it is split on now]:N: ' \
       '--shard-dim=[With --world-size\: split every tensor on this dim]:D|largest:(largest)' \
       '--mesh=[The new job'\''s mesh, outermost axis first]:NAME=N,...: ' \
