@@ -64,7 +64,11 @@ void Overview::Totals::add(const EntryDetails& entry) {
 }
 
 void Overview::count(const EntryDetails& entry) {
-  if (entry.is_tensor) all_.add(entry);
+  if (entry.is_tensor) {
+    all_.add(entry);
+  } else {
+    ++objects_;
+  }
 }
 
 void Overview::add(EntryDetails entry) {
@@ -100,9 +104,9 @@ void Overview::print_head(Console& console, const Inspection& inspection) const 
     row("files", fmt::format("{} of data, {}{}", format_count(std::ssize(inspection.files)),
                              format_bytes(file_bytes), info_.is_compressed ? ", zstd" : ""));
   }
-  row("keys", fmt::format("{} of {} in {}, {}", count_of(all_.tensors, "tensor"),
-                          format_bytes(all_.bytes), count_of(all_.chunks, "chunk"),
-                          count_of(info_.key_count - all_.tensors, "object")));
+  row("keys",
+      fmt::format("{} of {} in {}, {}", count_of(all_.tensors, "tensor"), format_bytes(all_.bytes),
+                  count_of(all_.chunks, "chunk"), count_of(objects_, "object")));
 }
 
 void Overview::print_groups(Console& console) const {

@@ -42,6 +42,7 @@ class Overview {
 
   CheckpointInfo info_;
   Totals all_;
+  int64_t objects_ = 0;
   Groups by_top_level_;
   Groups by_dtype_;
   FoldingTable tensors_{{{"tensor"}, {"dtype"}, {"shape"}, {"sharding"}}};

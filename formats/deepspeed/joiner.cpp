@@ -19,13 +19,14 @@ using pickle::Kind;
 using pickle::Value;
 
 constexpr std::string_view kModulePrefix = "module.";
+constexpr std::string_view kFileOfExpert = "layer_#_expert_#_mp_rank_#_model_states.pt";
 
 bool is_file_of_module(const std::string& file) {
   return !match_numbers("mp_rank_#_model_states.pt", name_of(file)).empty();
 }
 
 bool is_file_of_expert(const std::string& file) {
-  return !match_numbers("layer_#_expert_#_mp_rank_#_model_states.pt", name_of(file)).empty();
+  return !match_numbers(kFileOfExpert, name_of(file)).empty();
 }
 
 torch_save::Archive open_piece(const ModelPiece& piece) {
@@ -63,12 +64,7 @@ class ModulePlanner {
     require_files(root, ranks);
     list_modules();
     add_module(root);
-    for (size_t number = 0; number < pieces_.size(); ++number) {
-      if (!is_file_of_expert(pieces_[number].file)) continue;
-      for (const Entry& entry : pieces_[number].stored->entries()) {
-        plan_.entries.push_back({{"model", entry.key}, entry.shape, {whole_block(number, entry)}});
-      }
-    }
+    add_experts();
     plan_.descriptions = {"buffer_names",        "checkpoint_parallel_dimensions",
                           "ds_autoep_layers",    "frozen_param_fragments",
                           "frozen_param_shapes", "mp_world_size",
@@ -186,6 +182,26 @@ class ModulePlanner {
       }
       for (JoinedBlock& block : joined.blocks) block.piece = ranks_[block.piece];
       plan_.entries.push_back(std::move(joined));
+    }
+  }
+
+  /// A file that was copied over another has the keys of the wrong expert, or of the wrong layer.
+  void add_experts() {
+    std::set<std::string_view> keys;
+    for (size_t number = 0; number < pieces_.size(); ++number) {
+      const ModelPiece& piece = pieces_[number];
+      const std::vector<int64_t> numbers = match_numbers(kFileOfExpert, name_of(piece.file));
+      if (numbers.empty()) continue;
+      const std::string own = fmt::format("deepspeed_experts.{}.", numbers[1]);
+      for (const Entry& entry : piece.stored->entries()) {
+        if (entry.key.find(own) == std::string::npos || !keys.insert(entry.key).second) {
+          throw DamagedError({make_finding(Code::record_mismatch,
+                                           {.key = entry.key,
+                                            .file = piece.file,
+                                            .message = "it belongs in another expert's file"})});
+        }
+        plan_.entries.push_back({{"model", entry.key}, entry.shape, {whole_block(number, entry)}});
+      }
     }
   }
 

@@ -4,6 +4,7 @@
 #include <map>
 #include <set>
 
+#include "formats/common/index_file.hpp"
 #include "formats/deepspeed/partitions.hpp"
 #include "formats/torch_save/own_values.hpp"
 #include "lib/base/keys.hpp"
@@ -48,14 +49,28 @@ std::vector<Param> read_params(Value shapes, WorkBudget& budget) {
   return params;
 }
 
-/// The files of the other model-parallel ranks may lie on other hosts, so names do not always tell.
-void refuse_parallelism(Value root) {
+/// A folder that has the job's further pieces is not read as ZeRO. They may lie on other hosts.
+void refuse_parallelism(Value root, const Folder& folder) {
+  const auto require_piece = [&](std::string_view word, const std::string& sign) {
+    if (has_file_where(folder,
+                       [&](const std::string& name) { return name.find(word) != name.npos; }))
+      return;
+    throw_damage(Code::missing_file,
+                 "{}, and the job's other model-parallel pieces are missing; look for them on its "
+                 "other hosts",
+                 sign);
+  };
   const Value size = item_or_none(root, "mp_world_size");
   if (size.is(Kind::integer) && size.integer() > 1) {
-    throw_cannot_run(
-        "its mp_world_size is {}, so it is one piece of a model-parallel job, which is not "
-        "supported",
-        size.integer());
+    const std::string sign = fmt::format("its mp_world_size is {}", size.integer());
+    require_piece("mp_rank_01", sign);
+    throw_cannot_run("{}, so it is one piece of a model-parallel job, which is not supported",
+                     sign);
+  }
+  if (item_or_none(root, "num_experts").is_sequence() &&
+      !is_falsy(item_or_none(root, "num_experts")) &&
+      is_falsy(item_or_none(root, "ds_autoep_layers"))) {
+    require_piece("_expert_", "it has num_experts");
   }
   for (const char* field : {"num_experts", "has_moe_layers", "ds_autoep_layers"}) {
     if (!is_falsy(item_or_none(root, field))) {
@@ -109,7 +124,7 @@ bool ModelFiles::read() {
     const bool was_read = torch_save::import_file(builder_, file, rank, [&](Importer& importer) {
       const Value root = importer.archive().root();
       if (rank == 0) {
-        refuse_parallelism(root);
+        refuse_parallelism(root, builder_.origin().folder);
         read_job_size(root);
       }
       check_job_size(root);

@@ -54,6 +54,9 @@ void show_parameters(StateDictBuilder& builder, Placed placed) {
     if (!entry.is_tensor) builder.add_unlisted(std::move(entry));
   }
   std::ranges::move(placed.state.entries, std::back_inserter(entries));
+  for (Entry& entry : entries) {
+    if (entry.is_tensor) entry.keep_chunks();
+  }
   builder.add_entries(std::move(entries));
   for (Entry& gap : placed.state.padding) builder.add_unlisted(std::move(gap));
   for (CounterCopy& step : placed.steps) builder.add_counter_copy(std::move(step));

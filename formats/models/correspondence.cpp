@@ -214,6 +214,7 @@ class RuleExpander {
         sized_stored->tensor.zeros = rule.zeros;
         if (!rule.cut.empty()) {
           sized_stored->tensor.cut = sized_stored->cut_on(rule.cut, scope_.size_of(rule.cut));
+          sized_stored->tensor.cut->is_optional = rule.may_be_whole;
         }
       }
       Link link{.stored = stored_.find_or_add(*sized_stored, indexes, rule)};

@@ -20,6 +20,7 @@ namespace shardkit::models {
 struct TensorCut {
   size_t dim = 0;
   int64_t runs = 1;
+  bool is_optional = false;  ///< As Rule::may_be_whole.
 };
 
 struct NamedTensor {

@@ -103,7 +103,7 @@ void require_valid_rule(const Rule& rule) {
 
 Rule read_rule(const Json& json, const std::string& where, const FormulaReader& formulas) {
   static_cast<void>(json_object(json, "it"));
-  require_known_members(json, {"stored", "hf", "also", "if", "zeros", "cut"});
+  require_known_members(json, {"stored", "hf", "also", "if", "zeros", "cut", "may_be_whole"});
   static_cast<void>(json_member(json, "hf"));
   Rule rule{.where = where, .condition = formulas.optional(json, "if")};
   for (const std::string& text : strings_of(json, "stored")) {
@@ -116,6 +116,7 @@ Rule read_rule(const Json& json, const std::string& where, const FormulaReader& 
     if (!rule.zeros) throw_damage("\"zeros\" is no dtype");
   }
   if (json.contains("cut")) rule.cut = json_string(json["cut"], "cut");
+  rule.may_be_whole = json_boolean(json.value("may_be_whole", Json(false)), "may_be_whole");
   require_valid_rule(rule);
   return rule;
 }

@@ -30,6 +30,8 @@ struct Rule {
   std::optional<DType> zeros;
   /// The axis in the stored tensors' dims that tensor parallelism cuts; empty if it cuts none.
   std::string cut;
+  /// True if some implementations of the layer are not cut, which the shape then tells.
+  bool may_be_whole = false;
 };
 
 /// A check fails if `refusal` holds, or if the two formulas of `equal` both have values and these

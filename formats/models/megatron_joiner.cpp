@@ -125,9 +125,7 @@ class LegacyPlanner {
   JoinPlan run() && {
     list_tensors();
     for (const LocalTensor& tensor : tensors_) plan_.entries.push_back(place(tensor));
-    const auto has_rule = [](const JoinedEntry& one) {
-      return one.agreement == Agreement::parameter;
-    };
+    const auto has_rule = [](const JoinedEntry& one) { return one.agreement != Agreement::none; };
     if (std::ranges::none_of(plan_.entries, has_rule)) {
       throw_cannot_run("no rule of the model's family names any of their tensors");
     }
@@ -192,15 +190,21 @@ class LegacyPlanner {
     JoinedEntry joined{{"model", name}, entry.shape, {whole_block(tensor.piece, entry)}};
     const auto found = rules_.find(name);
     if (found == rules_.end()) {
-      // The model has no place for it, so an export leaves it out and says so.
+      // The model has no place for it, so an export leaves it out and says so. Nothing tells how it
+      // was cut, so any other output has the ranks' shares in a stack.
       joined.agreement = Agreement::none;
+      if (ranks > 1 && entry.is_tensor) {
+        joined.shape.insert(joined.shape.begin(), ranks);
+        joined.blocks[0].to.insert(joined.blocks[0].to.begin(), rank);
+      }
       return joined;
     }
     const NamedTensor& rule = *found->second;
     const Dims whole = Dims(rule.shape).subspan(rule.stacked_dims);
-    // Whether a layer is parallel may depend on its implementation, which the shape then tells. A
-    // share of a padded tensor may well have the shape of the whole.
-    const bool is_whole = same_dims(entry.shape, whole) && rule.padded_dims.empty();
+    // A share may have the shape of the whole too: if it is padded, or the config is another
+    // model's.
+    const bool is_whole = same_dims(entry.shape, whole) && rule.padded_dims.empty() &&
+                          (!rule.cut || rule.cut->is_optional);
     if (ranks == 1 || is_whole || entry.shape.size() != whole.size()) return joined;
     if (!rule.cut) {
       if (rule.padded_dims.empty() && volume(whole) / ranks != volume(entry.shape)) return joined;

@@ -1,6 +1,7 @@
 // nanotron saves each parameter in a folder that is named for its module, with a safetensors file
 // for each rank that has a share of it. That file's header says which slices of the whole it holds.
 #include <algorithm>
+#include <set>
 
 #include "formats/common/formats.hpp"
 #include "formats/safetensors/safetensors.hpp"
@@ -19,8 +20,12 @@ constexpr std::string_view kRanksMark = "_pp-rank-";
 std::string parameter_of_file(const std::string& file) {
   std::vector<std::string> steps = split(file.substr(kWeightsFolder.size()), '/');
   std::string& name = steps.back();
-  name.resize(std::min(name.rfind(kRanksMark), name.size() - kFileSuffix.size()));
+  // Some versions put the prefix and the suffix around a name that has them already.
+  const size_t inner_suffix = name.find(kFileSuffix);
+  const bool is_doubled = inner_suffix != name.rfind(kFileSuffix);
+  name.resize(std::min(name.rfind(kRanksMark), inner_suffix));
   name.erase(0, kFilePrefix.size());
+  if (is_doubled && name.starts_with(kFilePrefix)) name.erase(0, kFilePrefix.size());
   return join(steps, ".");
 }
 
@@ -92,6 +97,27 @@ JoinedEntry read_share(const ModelPiece& piece, size_t number) {
   return share;
 }
 
+/// A stage may have no parameters, so its lack proves no damage. But nothing shows that it had
+/// none.
+void require_all_stages(std::span<const ModelPiece> pieces) {
+  std::set<int64_t> stages;
+  int64_t count = 0;
+  for (const ModelPiece& piece : pieces) {
+    const size_t mark = piece.file.rfind(kRanksMark);
+    if (mark == std::string::npos) continue;
+    const std::string rest = piece.file.substr(mark + kRanksMark.size());
+    const std::vector<int64_t> numbers =
+        match_numbers("#-of-#", rest.substr(0, rest.find_first_of("_.")));
+    if (numbers.empty()) continue;
+    stages.insert(numbers[0]);
+    count = std::max(count, numbers[1]);
+  }
+  stages.insert(count);
+  if (const std::optional<int64_t> stage = first_hole(stages)) {
+    throw_cannot_run("no file has weights of stage {} of their {}", *stage, count);
+  }
+}
+
 class NanotronJoiner final : public Joiner {
  public:
   [[nodiscard]] std::vector<std::string> find_pieces(
@@ -111,6 +137,7 @@ class NanotronJoiner final : public Joiner {
 
   /// The shares of a parameter are entries of one key, which the join puts together.
   [[nodiscard]] JoinPlan plan(const JoinRequest& request) const override {
+    require_all_stages(request.pieces);
     JoinPlan plan;
     for (size_t number = 0; number < request.pieces.size(); ++number) {
       const ModelPiece& piece = request.pieces[number];

@@ -152,7 +152,8 @@ constexpr std::array kCodeRows = {
     warning(Code::backup, "backup", Level::writing),
     warning(Code::averaged_optimizer, "averaged-optimizer", Level::writing),
     loss(Code::lost_state, "lost-state",
-         "`convert --to dcp` keeps all that lies in a step; for only the weights, name their part, "
+         "`convert --to dcp` keeps all that lies in a step, unless that is in pieces; for only the "
+         "weights, name their part, "
          "or choose them with --include"),
     loss(Code::data_position, "data-position",
          "resume with as many ranks as saved it, or have the new job find its place in the data"),
@@ -191,9 +192,8 @@ constexpr std::array kCodeRows = {
          "if the weights were saved a step behind their masters, the output is right; else resume "
          "from the source, with the parallelism that saved it"),
     loss(Code::drifted_copies, "drifted-copies",
-         "the job's framework would keep the same copy; to keep all, resume from the source with "
-         "the "
-         "parallelism that saved it"),
+         "`shardkit validate` names the files; only the parallelism that saved them keeps all "
+         "copies"),
     note(Code::unknown_setting, "unknown-setting", Level::opening,
          "if one of them changes the model, compare it in a check of your own --mapping"),
 };

@@ -135,11 +135,11 @@ Findings judge_placed_masters(const StateDict& pairs, std::span<const MasterTask
                               std::span<const Rounds> results, bool may_lag) {
   const std::vector<Compared> compared = list_compared(pairs, tasks, results);
   std::vector<const MasterTask*> differing;
-  std::map<std::string_view, std::vector<const MasterTask*>> by_file;
+  std::map<std::string_view, std::vector<const Compared*>> by_file;
   for (const Compared& one : compared) {
     if (one.rounds != Rounds::otherwise) continue;
     differing.push_back(one.task);
-    for (const std::string_view file : one.files) by_file[file].push_back(one.task);
+    for (const std::string_view file : one.files) by_file[file].push_back(&one);
   }
   Findings findings;
   if (differing.empty()) return findings;
@@ -151,21 +151,29 @@ Findings judge_placed_masters(const StateDict& pairs, std::span<const MasterTask
                     summarize_masters(differing)}));
     return findings;
   }
-  std::vector<std::pair<std::string, std::vector<const MasterTask*>>> suspects(by_file.begin(),
-                                                                               by_file.end());
+  std::vector<std::pair<std::string, std::vector<const Compared*>>> suspects(by_file.begin(),
+                                                                             by_file.end());
   std::ranges::stable_sort(suspects, std::greater(),
                            [](const auto& suspect) { return suspect.second.size(); });
-  std::set<const MasterTask*> explained;
-  for (auto& [file, of_file] : suspects) {
-    std::erase_if(of_file, [&](const MasterTask* task) { return !explained.insert(task).second; });
-    if (of_file.empty()) continue;
+  std::set<const Compared*> explained;
+  for (const auto& [file, of_file] : suspects) {
+    std::vector<const MasterTask*> unexplained;
+    std::set<std::string> others;
+    for (const Compared* one : of_file) {
+      if (!explained.insert(one).second) continue;
+      unexplained.push_back(one->task);
+      for (const std::string_view other : one->files) others.emplace(other);
+    }
+    if (unexplained.empty()) continue;
+    if (others.size() > 1) others.erase(file);
     findings.add(make_finding(
         Code::mixed_saves,
         {.file = file,
          .message =
-             "it holds one side of master weights that do not round to their weights, as the "
-             "others do, so it or the file with the other side is not of this save: " +
-             summarize_masters(of_file)}));
+             fmt::format("between it and {}, master weights do not round to their weights as "
+                         "the others do, so one side is not of this save: {}",
+                         summarize_keys(std::vector(others.begin(), others.end())),
+                         summarize_masters(unexplained))}));
   }
   return findings;
 }

@@ -80,12 +80,14 @@ class MasterComparer {
     reader_.read(copy, band, working.data());
     reader_.known_crcs().clear();
 
-    std::string_view rounded = master;
-    if (from != to) {
-      cast_elements(from, master, to, room.last(working.size()).data());
-      rounded = view_of(room.last(working.size()));
+    // Only NaNs can be the same numbers in other bits.
+    if (from == to || !casts_to(from, master, to, working.data())) {
+      const std::span<char> cast = room.last(working.size());
+      if (from != to) cast_elements(from, master, to, cast.data());
+      if (!same_numbers(to, from == to ? master : view_of(cast), view_of(working))) {
+        return Rounds::otherwise;
+      }
     }
-    if (!same_numbers(to, rounded, view_of(working))) return Rounds::otherwise;
     const bool is_one_value =
         view_of(working).starts_with(view_of(working).substr(element_bytes(to)));
     return is_one_value ? Rounds::trivially : Rounds::exactly;
@@ -233,6 +235,10 @@ struct MasterWatch::Weights {
     source.set_budget(copied.budget());
     // A copy to an object store may come by one tile twice.
     for (const Entry& entry : pairs.entries()) source.expect_overlapping_reads(entry);
+    // A flipped bit shows as a difference, and the check that follows one reads the CRCs.
+    for (uint32_t record = 0; record < pairs.record_count(); ++record) {
+      source.set_state(record, RecordState::waived);
+    }
   }
 
   StateDict pairs;

@@ -24,6 +24,27 @@ void with_provenance_context(const Provenance& from, const std::function<void()>
   }
 }
 
+/// Whether the item's boxes are just its stored chunks, and some lie side by side. Bands of whole
+/// rows would join those, only to be cut apart again and summed a second time.
+bool is_copied_by_chunk(const StateDict& state_dict, const CopyItem& item) {
+  const Entry& entry = *item.entry;
+  if (item.boxes.size() != entry.boxes().size() || item.boxes.size() < 2 ||
+      entry.shape.size() < 2 || state_dict.is_compressed(entry) ||
+      state_dict.computed_depth() > 0) {
+    return false;
+  }
+  const auto sorted = [](const BoxList& list) {
+    std::vector<BoxView> boxes;
+    for (size_t i = 0; i < list.size(); ++i) boxes.push_back(list[i]);
+    std::ranges::sort(boxes, box_less);
+    return boxes;
+  };
+  const auto is_narrow = [&](BoxView box) { return box.sizes().back() < entry.shape.back(); };
+  const std::vector<BoxView> targets = sorted(item.boxes);
+  return std::ranges::any_of(targets, is_narrow) &&
+         std::ranges::equal(targets, sorted(entry.boxes()), same_box);
+}
+
 /// A slot whose frame or data reaches into the ranges that are being filled.
 struct TouchedSlot {
   const CopyItem* item = nullptr;
@@ -241,6 +262,10 @@ void Copier::copy_boxes(std::span<const CopyItem* const> items, const OutputRang
   };
   for (const CopyItem* item : items) {
     if (item->boxes.empty()) continue;
+    if (ranges == nullptr && is_copied_by_chunk(source_.state_dict(), *item)) {
+      for (size_t i = 0; i < item->boxes.size(); ++i) add(item, item->boxes[i].copy());
+      continue;
+    }
     if (ranges == nullptr || holds_item(*ranges, plan_, *item)) {
       add(item, std::nullopt);
       continue;

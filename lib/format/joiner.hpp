@@ -38,7 +38,7 @@ struct JoinedEntry {
   Shape shape;
   /// There is at least one. Blocks that have the same place are replicas.
   std::vector<JoinedBlock> blocks = {};
-  Agreement agreement = Agreement::parameter;
+  Agreement agreement = Agreement::drifting;
   EntryRole role = EntryRole::unknown;  ///< If it is unknown, the key tells.
 };
 

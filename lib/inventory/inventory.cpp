@@ -112,6 +112,11 @@ class Surveyor {
     for (auto& [name, file] : files_) step_.files.push_back(std::move(file));
     std::stable_sort(step_.parts.begin() + first_of_rest, step_.parts.end(),
                      [](const Part& a, const Part& b) { return natural_less(a.name, b.name); });
+    // The one loose file of a folder does not stand for the step if other parts have the weights.
+    if (first_of_rest > 0 && step_.parts[0].role == PartRole::training_state &&
+        std::ranges::count(step_.parts, PartRole::weights, &Part::role) > 0) {
+      step_.found_at = step_.path;
+    }
     set_kinds(step_.parts);
     step_.profiles = recognize_frameworks(step_.files);
     return std::move(step_);

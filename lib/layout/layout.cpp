@@ -1,6 +1,7 @@
 #include "lib/layout/layout.hpp"
 
 #include <algorithm>
+#include <queue>
 #include <set>
 
 #include "lib/base/text.hpp"
@@ -80,6 +81,31 @@ Holding hold_each_of_stack(const Entry& entry, size_t stacked_dims, int world_si
   return holding;
 }
 
+/// Gives each chunk to the rank that has got the fewest bytes so far.
+class ChunkDealer {
+ public:
+  explicit ChunkDealer(int world_size) : world_size_(world_size) {}
+
+  Holding deal(const Entry& entry) {
+    Holding holding{.boxes = BoxList(entry.shape.size())};
+    for (size_t i = 0; i < entry.boxes().size(); ++i) {
+      if (entry.boxes()[i].empty()) continue;
+      const bool all_have_some = std::ssize(loads_) == world_size_;
+      const auto [bytes, rank] = all_have_some ? loads_.top() : Load(0, loads_.size());
+      if (all_have_some) loads_.pop();
+      loads_.emplace(bytes + entry.box_bytes(entry.boxes()[i]), rank);
+      holding.add(entry.boxes()[i], rank);
+    }
+    return holding;
+  }
+
+ private:
+  using Load = std::pair<int64_t, int>;  ///< Bytes, and the rank.
+
+  int world_size_;
+  std::priority_queue<Load, std::vector<Load>, std::greater<>> loads_;
+};
+
 Holding hold_chunked(const Shape& shape, size_t dim, int world_size) {
   Holding holding{.boxes = BoxList(shape.size())};
   const auto count = static_cast<size_t>(std::min<int64_t>(world_size, shape[dim]));
@@ -142,7 +168,12 @@ Layout layout_for_world_size(const StateDict& state_dict, const LayoutOptions& o
   // A dim that the source was cut on may be that of tensor or expert parallelism, or of a stack.
   const bool chooses_dims = options.shard_dim || options.shard_largest_dim;
   std::vector<std::string> uneven;
+  ChunkDealer dealer(layout.world_size);
   for (const Entry& entry : state_dict.entries()) {
+    if (entry.traits().keeps_chunks && !chooses_dims && entry.tensor_bytes() > 0) {
+      layout.holdings.push_back(dealer.deal(entry));
+      continue;
+    }
     const std::optional<size_t> dim = chooser.choose(entry);
     layout.holdings.push_back(dim ? hold_chunked(entry.shape, *dim, layout.world_size)
                                   : hold_everywhere(entry));

@@ -35,11 +35,33 @@ CastLosses cast_between(std::string_view elements, char* __restrict out) {
   return losses;
 }
 
+template <class From, class To>
+bool have_bits_of_cast(std::string_view elements, const char* cast) {
+  using In = typename From::Bits;
+  using Out = typename To::Bits;
+  const char* in = elements.data();
+  // One width for all lanes spares the vectors a narrowing.
+  std::common_type_t<In, Out, uint32_t> differences = 0;
+  for (size_t i = 0; i < elements.size() / sizeof(In); ++i) {
+    const Out after = To::from(static_cast<float>(From::value(load<In>(in + i * sizeof(In)))));
+    differences |= after ^ load<Out>(cast + i * sizeof(Out));
+  }
+  return differences == 0;
+}
+
 }  // namespace
 
 bool is_castable(DType dtype) {
   return dtype == DType::float64 || dtype == DType::float32 || dtype == DType::float16 ||
          dtype == DType::bfloat16;
+}
+
+bool casts_to(DType from, std::string_view elements, DType to, const char* cast) {
+  return with_float_format(from, [&](auto source) {
+    return with_float_format(to, [&](auto target) {
+      return run_kernel<have_bits_of_cast<decltype(source), decltype(target)>>(elements, cast);
+    });
+  });
 }
 
 CastLosses cast_elements(DType from, std::string_view elements, DType to, char* out) {

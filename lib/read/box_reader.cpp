@@ -408,7 +408,7 @@ void BoxReader::fetch(Gather& job, int64_t from_element, std::span<char> into,
 
 void BoxReader::note_bytes(uint32_t record, const OpenTensor& tensor, int64_t offset,
                            std::string_view bytes, KnownCrcs* known) {
-  if (!tensor.checked_by_caller()) return;
+  if (!tensor.checked_by_caller() || source_.state(record) == RecordState::waived) return;
   try {
     source_.note_bytes(record, tensor.header().data, offset, bytes, known);
   } catch (const Fault& fault) {

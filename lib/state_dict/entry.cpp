@@ -23,17 +23,17 @@ void Entry::set_made_from(std::string text) {
   traits_ = std::move(changed);
 }
 
-void Entry::keep_in_float32() {
-  auto changed = std::make_shared<TensorTraits>(traits());
-  changed->is_kept_in_float32 = true;
-  traits_ = std::move(changed);
+TensorTraits& Entry::own_traits() {
+  const auto copy = std::make_shared<TensorTraits>(traits());
+  traits_ = copy;
+  return *copy;
 }
 
-void Entry::mark_padded_to(int64_t elements) {
-  auto changed = std::make_shared<TensorTraits>(traits());
-  changed->padded_to = elements;
-  traits_ = std::move(changed);
-}
+void Entry::keep_in_float32() { own_traits().is_kept_in_float32 = true; }
+
+void Entry::keep_chunks() { own_traits().keeps_chunks = true; }
+
+void Entry::mark_padded_to(int64_t elements) { own_traits().padded_to = elements; }
 
 int64_t Entry::tensor_bytes() const {
   return is_tensor && !unusable_ ? volume(shape) * element_bytes(dtype) : 0;

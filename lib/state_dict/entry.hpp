@@ -32,6 +32,10 @@ struct Replica {
 struct TensorTraits {
   /// The dim that the source is known to be split on, where its boxes would mislead.
   std::optional<size_t> split_dim;
+  /// True if each chunk is one layer's or one expert's share, which a job of any size loads by
+  /// itself. A world size then deals the chunks out, since a cut through all layers would make each
+  /// rank read them all.
+  bool keeps_chunks = false;
   /// This field and `unwrapped` stand in for the TensorHeader that a bare record does not have.
   std::optional<Quantization> quantization;
   bool unwrapped = false;
@@ -119,6 +123,7 @@ class Entry : public EntryInfo {
   void set_path(PackedPath path) { path_ = std::move(path); }
   void set_made_from(std::string text);
   void keep_in_float32();
+  void keep_chunks();
   void mark_padded_to(int64_t elements);
   /// Changes the key and the path. stored_key() stays as it was.
   void rename(std::string new_key, NestingPath path);
@@ -128,6 +133,9 @@ class Entry : public EntryInfo {
   Agreement agreement = Agreement::none;
 
  private:
+  /// Traits are shared, so this gives the entry a copy of its own to change.
+  TensorTraits& own_traits();
+
   BoxList boxes_;
   std::vector<Chunk> chunks_;
   std::vector<Replica> replicas_;

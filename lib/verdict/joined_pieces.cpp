@@ -8,18 +8,20 @@
 namespace shardkit {
 namespace {
 
-void require_sound_join(const StateDict& joined, ValidationLevel level, const Runtime& runtime) {
+/// Returns the warnings of copies that differ.
+Findings require_sound_join(const StateDict& joined, ValidationLevel level,
+                            const Runtime& runtime) {
   check_index(joined, runtime).require_no_errors();
-  if (level < ValidationLevel::deep) return;
+  if (level < ValidationLevel::deep) return {};
   // Nothing says that the pieces have the same value for any other entry.
   std::set<const Entry*> skipped;
   for (const Entry& entry : joined.entries()) {
-    if (entry.agreement != Agreement::parameter) skipped.insert(&entry);
+    if (entry.agreement != Agreement::drifting) skipped.insert(&entry);
   }
   Runtime alone = runtime;
   alone.team = &solo_team();
   Source source(joined, alone);
-  compare_replicas(source, skipped).require_no_errors();
+  return compare_replicas(source, skipped);
 }
 
 }  // namespace
@@ -31,7 +33,7 @@ Findings check_joined_pieces(const Checkpoint& checkpoint, ValidationLevel level
   if (joined == nullptr) return findings;
   const std::optional<std::string> refusal = refusal_of([&] {
     try {
-      require_sound_join(*checkpoint.view(*joined).shown, level, runtime);
+      findings = require_sound_join(*checkpoint.view(*joined).shown, level, runtime);
     } catch (const DamagedError& damage) {
       for (const Finding& finding : damage.findings()) findings.add(finding);
     }

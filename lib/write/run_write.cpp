@@ -101,14 +101,18 @@ void require_equal_replicas(Source& source, Findings& warnings) {
   mismatches.require_no_errors();
   std::vector<std::string> keys;
   std::vector<std::string> drifted;
+  if (mismatches.listed().empty()) return;
+  std::set<std::string_view> may_drift;
+  for (const Entry* entry : source.state_dict().with_inputs(source.state_dict().entries())) {
+    if (entry->agreement == Agreement::drifting) may_drift.insert(entry->key);
+  }
   for (const Finding& mismatch : mismatches.listed()) {
-    const Entry* entry = source.state_dict().find(mismatch.key.value());
-    const bool may_drift = entry != nullptr && entry->agreement == Agreement::drifting;
-    (may_drift ? drifted : keys).push_back(mismatch.key.value());
+    std::vector<std::string>& list = may_drift.contains(mismatch.key.value()) ? drifted : keys;
+    if (list.empty() || list.back() != mismatch.key) list.push_back(mismatch.key.value());
   }
   warnings.warn_of_keys(
       Code::drifted_copies,
-      "the ranks' copies of this state have drifted apart, and the output keeps only the first",
+      "the ranks' copies of these have drifted apart, and the output keeps only the first",
       drifted);
   if (keys.empty()) return;
   throw_cannot_run(

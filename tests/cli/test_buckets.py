@@ -120,10 +120,11 @@ def test_a_file_of_another_save_is_damage(tmp_path):
     source, _ = saved(tmp_path / "in", job)
     later = bucket_files.write(tmp_path / "later", job, bucket_files.random_state(job))
     shutil.copy(later / "__3_0.distcp", source)
-    mixed = [one for one in complaints(source, status=1) if one["code"] == "mixed-saves"]
-    assert [one["file"] for one in mixed] == ["__3_0.distcp"]
+    [mixed] = [one for one in complaints(source, status=1) if one["code"] == "mixed-saves"]
+    # Each rank of the two holds weights whose master weights the other has.
+    assert mixed["file"] == "__1_0.distcp" and "between it and __3_0.distcp," in mixed["message"]
     said = refusal("reshard", source, tmp_path / "out", "--world-size", 2, status=1)
-    assert "master weights that do not round" in said
+    assert "master weights do not round" in said
 
 
 @pytest.mark.parametrize(("overlaps", "code"), [(False, "mixed-saves"), (True, "unlike-master")])

@@ -54,6 +54,18 @@ def test_a_resharded_run_has_the_state_the_steps_and_the_loss_scale(tmp_path, op
     run("diff", source, out, "--values")
 
 
+def test_the_chunks_are_dealt_out_evenly_and_not_cut_through_the_layers(tmp_path):
+    job = Job(Model(hidden=32, queries_keys_values=96, ffn=64), stages=(6,), tp=2)
+    source = bucket_files.write(tmp_path / "in", job, bucket_files.random_state(job))
+    run("reshard", source, tmp_path / "out", "--world-size", 7)
+    entries = checkpoints.read_index(tmp_path / "out").state_dict_metadata
+    for prefix in ("", "optimizer.state.exp_avg."):
+        chunks = entries[f"{prefix}decoder.layers.mlp.linear_fc2.weight"].chunks
+        assert [tuple(chunk.sizes) for chunk in chunks] == [(1, 32, 32)] * 12
+    loads = [rank["bytes"] for rank in report("inspect", tmp_path / "out")["ranks"]]
+    assert len(loads) == 7 and max(loads) < 1.1 * min(loads)
+
+
 def test_the_manifest_lists_the_new_files(tmp_path, optimizers):
     source = optimizers / "float32-tp2-pp2/run/iter_0000003"
     done = report("reshard", source, tmp_path / "out", "--world-size", 2, "--compress", "zstd")

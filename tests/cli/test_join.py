@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import shutil
 import types
 
@@ -104,16 +105,17 @@ def test_an_output_that_could_resume_needs_the_loss_of_state_allowed(cases, tmp_
         ("latent-attention", "mp_rank_01"),
         ("tp2-pp2-whole-experts", "mp_rank_01_*"),
         ("tied-without-zero", SECOND_RANK),
+        ("uneven", "*mp_rank_01*"),
         ("experts", "layer_0_expert_3_*"),
         ("experts", "layer_*"),
     ],
 )
 def test_a_lost_last_piece_is_damage(cases, tmp_path, name, lost):
     step = copy_of_step(cases / name, tmp_path)
-    for path in [*step.glob(lost), *step.glob("*optim_states.pt")]:
+    for path in list(step.glob(lost)):
         shutil.rmtree(path) if path.is_dir() else path.unlink()
     said = refusal(*to_file(step, tmp_path / "out"), status=1)
-    assert "missing-file" in said and "this piece is missing" in said
+    assert "missing-file" in said and re.search("piece is missing|pieces are missing", said)
     assert codes(complaints(step, "--quick", status=1)) == {"missing-file"}
 
 
@@ -130,14 +132,45 @@ def add_one(module, key):
     ],
     ids=["autotp", "megatron", "tied-head"],
 )
-def test_copies_that_differ_between_pieces_are_damage(cases, tmp_path, name, file, change):
-    step = copy_of_step(cases / name, tmp_path)
+def test_copies_that_differ_between_pieces_are_a_loss(cases, tmp_path, name, file, change):
+    step, out = copy_of_step(cases / name, tmp_path), tmp_path / "out"
     edit(step / file, change)
-    said = refusal(*export(cases / name, step, tmp_path / "out"), status=1)
-    assert "replica-mismatch" in said and file in said
-    assert not (tmp_path / "out").exists()
-    [finding] = complaints(step, "--model", cases / name / "base", status=1)
+    allow_loss("drifted-copies", "drifted apart", out, *export(cases / name, step, out))
+    assert_same(weights(out), weights(cases / name / "want"))
+    [finding] = complaints(step, "--model", cases / name / "base")
     assert (finding["code"], finding["file"]) == ("replica-mismatch", file)
+
+
+def test_a_config_that_fits_one_ranks_share_does_not_make_copies_of_the_shares(cases, tmp_path):
+    config = config_of(cases / "tp2-pp2/base")
+    config["intermediate_size"] //= 2
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    words = "convert", cases / "tp2-pp2/run", tmp_path / "out", "--to", "hf"
+    said = refusal(*words, "--model", tmp_path / "config.json", "--allow", "drifted-copies")
+    assert "linear_fc1.weight" in said and "drifted" not in said
+
+
+def test_shares_without_a_rule_are_not_taken_for_the_whole(cases, tmp_path):
+    step, key = copy_of_step(cases / "tp2-pp2", tmp_path), "decoder.layers.0.mlp.linear_fc1.bias"
+    shutil.copy(cases / "tp2-pp2/base/config.json", step)
+    for file in step.glob("mp_rank_0?_000/*.pt"):
+        edit(file, lambda state: state["model"].update({key: torch.zeros(24)}))
+    run(*to_file(step, tmp_path / "out.safetensors"))
+    assert load_file(tmp_path / "out.safetensors")[f"model.{key}"].shape == (2, 24)
+
+
+def test_an_experts_file_in_the_place_of_another_is_damage(cases, tmp_path):
+    step = copy_of_step(cases / "experts", tmp_path)
+    file = "layer_0_expert_{}_mp_rank_00_model_states.pt"
+    shutil.copy(step / file.format(1), step / file.format(2))
+    assert "another expert's file" in refusal(*to_file(step, tmp_path / "out"), status=1)
+    assert [finding["file"] for finding in complaints(step, status=1)] == [file.format(2)]
+
+
+def test_a_step_is_not_named_for_its_one_loose_file(cases):
+    step = step_of(cases / "tp2-pp2")
+    assert run("validate", step).stdout.startswith(f"{step}: ok")
+    assert ", 0 objects" in run("inspect", cases / "uneven/run", "--digest").stdout
 
 
 def test_a_piece_of_another_save_is_damage(cases, tmp_path):
@@ -304,6 +337,21 @@ def test_a_nanotron_header_that_does_not_fit_is_refused(tmp_path, pairs, status,
     header = {"unsharded_shape": "(8, 6)", "local_global_slices_pairs": pairs} if pairs else {}
     save_file({"data": torch.zeros(4, 6)}, file, header)
     assert reason in refusal(*to_file(tmp_path / "10", tmp_path / "out"), status=status)
+
+
+def test_nanotrons_doubled_names_give_the_same_keys(tmp_path):
+    want = save_as_nanotron(tmp_path / "10")
+    for file in list((tmp_path / "10").glob("**/*.safetensors")):
+        file.rename(file.with_name(file.name.replace("weight", "model_weight.safetensors")))
+    run(*to_file(tmp_path / "10", tmp_path / "out.safetensors"))
+    assert_same(load_file(tmp_path / "out.safetensors"), want)
+
+
+def test_a_lost_nanotron_stage_is_never_exported(tmp_path):
+    save_as_nanotron(tmp_path / "10")
+    shutil.rmtree(tmp_path / "10/model/model/embed")
+    reason = refusal(*to_file(tmp_path / "10", tmp_path / "out"))
+    assert "no file has weights of stage 0 of their 2" in reason
 
 
 def test_a_lost_nanotron_file_is_never_exported(tmp_path):

@@ -79,18 +79,21 @@ def test_an_unknown_field_that_holds_tensors_is_refused_by_name(tmp_path, case):
 
 @pytest.mark.parametrize("case", ONE_OF_EACH_LAYOUT)
 @pytest.mark.parametrize(
-    "fields, reason",
+    "fields, status, reason",
     [
-        ({"has_moe_layers": True}, "expert"),
-        ({"num_experts": [4]}, "expert"),
-        ({"mp_world_size": 2}, "parallel"),
+        ({"has_moe_layers": True}, 2, "expert"),
+        ({"num_experts": [4]}, 1, "num_experts, and the job's other model-parallel pieces"),
+        ({"mp_world_size": 2}, 1, "is 2, and the job's other model-parallel pieces are missing"),
     ],
     ids=str,
 )
-def test_a_model_that_is_split_in_another_way_too_is_refused(tmp_path, case, fields, reason):
+def test_a_model_that_is_split_in_another_way_too_is_refused(
+    tmp_path, case, fields, status, reason
+):
     folder = copy_fixture(case, tmp_path / "run")
     edit(folder, "*model_states.pt", lambda content: content.update(fields))
-    assert reason in refusal("inspect", tmp_path / "run").replace(str(tmp_path), "")
+    words = "convert", tmp_path / "run", tmp_path / "out", "--to", "dcp"
+    assert reason in refusal(*words, status=status).replace(str(tmp_path), "")
 
 
 def test_states_that_were_offloaded_to_nvme_are_refused(tmp_path):
