@@ -1,6 +1,8 @@
 #include "lib/copy/copier.hpp"
 
 #include <algorithm>
+#include <deque>
+#include <map>
 #include <numeric>
 
 #include "lib/base/limits.hpp"
@@ -24,8 +26,8 @@ void with_provenance_context(const Provenance& from, const std::function<void()>
   }
 }
 
-/// Whether the item's boxes are just its stored chunks, and some lie side by side. Bands of whole
-/// rows would join those, only to be cut apart again and summed a second time.
+/// Whether the item's boxes are just its stored chunks, and those are no plain runs of rows. Bands
+/// of whole rows would join them, only to be cut apart again and summed a second time.
 bool is_copied_by_chunk(const StateDict& state_dict, const CopyItem& item) {
   const Entry& entry = *item.entry;
   if (item.boxes.size() != entry.boxes().size() || item.boxes.size() < 2 ||
@@ -41,8 +43,21 @@ bool is_copied_by_chunk(const StateDict& state_dict, const CopyItem& item) {
   };
   const auto is_narrow = [&](BoxView box) { return box.sizes().back() < entry.shape.back(); };
   const std::vector<BoxView> targets = sorted(item.boxes);
-  return std::ranges::any_of(targets, is_narrow) &&
+  return (entry.traits().keeps_chunks || std::ranges::any_of(targets, is_narrow)) &&
          std::ranges::equal(targets, sorted(entry.boxes()), same_box);
+}
+
+/// The item's boxes, with one of each file in turn.
+BoxList boxes_by_turns(const CopyPlan& plan, const CopyItem& item) {
+  std::map<uint32_t, size_t> counts;
+  std::vector<std::pair<size_t, size_t>> turns;
+  for (size_t i = 0; i < item.boxes.size(); ++i) {
+    turns.emplace_back(counts[plan.slots[item.first_slot + i].file]++, i);
+  }
+  std::ranges::sort(turns);
+  BoxList boxes(item.boxes.ndim());
+  for (const auto& [turn, index] : turns) boxes.push_back(item.boxes[index]);
+  return boxes;
 }
 
 /// A slot whose frame or data reaches into the ranges that are being filled.
@@ -253,6 +268,7 @@ void Copier::copy_boxes(std::span<const CopyItem* const> items, const OutputRang
                         const Team& team, Writable& files) {
   std::vector<const CopyItem*> walked;
   std::vector<WalkItem> walk;
+  std::deque<BoxList> reordered;
   const auto add = [&](const CopyItem* item, std::optional<Box> region) {
     walked.push_back(item);
     walk.push_back({.entry = item->entry,
@@ -263,7 +279,9 @@ void Copier::copy_boxes(std::span<const CopyItem* const> items, const OutputRang
   for (const CopyItem* item : items) {
     if (item->boxes.empty()) continue;
     if (ranges == nullptr && is_copied_by_chunk(source_.state_dict(), *item)) {
-      for (size_t i = 0; i < item->boxes.size(); ++i) add(item, item->boxes[i].copy());
+      add(item, std::nullopt);
+      walk.back().targets = &reordered.emplace_back(boxes_by_turns(plan_, *item));
+      walk.back().is_by_target = true;
       continue;
     }
     if (ranges == nullptr || holds_item(*ranges, plan_, *item)) {

@@ -40,11 +40,14 @@ bool have_bits_of_cast(std::string_view elements, const char* cast) {
   using In = typename From::Bits;
   using Out = typename To::Bits;
   const char* in = elements.data();
-  // One width for all lanes spares the vectors a narrowing.
-  std::common_type_t<In, Out, uint32_t> differences = 0;
+  std::common_type_t<Out, uint32_t> differences = 0;
   for (size_t i = 0; i < elements.size() / sizeof(In); ++i) {
-    const Out after = To::from(static_cast<float>(From::value(load<In>(in + i * sizeof(In)))));
-    differences |= after ^ load<Out>(cast + i * sizeof(Out));
+    const auto value = static_cast<float>(From::value(load<In>(in + i * sizeof(In))));
+    if constexpr (std::is_same_v<To, BFloat16>) {
+      differences |= float_to_wide_bfloat16(value) ^ load<Out>(cast + i * sizeof(Out));
+    } else {
+      differences |= To::from(value) ^ load<Out>(cast + i * sizeof(Out));
+    }
   }
   return differences == 0;
 }

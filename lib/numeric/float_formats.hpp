@@ -42,15 +42,20 @@ inline float bfloat16_to_float(std::uint16_t bits) {
   return std::bit_cast<float>(std::uint32_t{bits} << 16);
 }
 
-/// Rounds to the nearest, ties to even.
-inline std::uint16_t float_to_bfloat16(float value) {
+/// Rounds to the nearest, ties to even. The bits stay in a word as wide as the float, which spares
+/// a kernel that only compares them the packing of its vectors.
+inline std::uint32_t float_to_wide_bfloat16(float value) {
   const auto bits = std::bit_cast<std::uint32_t>(value);
   constexpr std::uint32_t kQuietNaN = 0x7fc0;
   const bool is_nan =
       static_cast<std::int32_t>(bits & float32_bits::kMagnitudeMask) > float32_bits::kInfinity;
   // Adding just under half of the last kept place, and that place's own bit, rounds ties to even.
   const std::uint32_t rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
-  return static_cast<std::uint16_t>(select_bits(is_nan, kQuietNaN, rounded));
+  return select_bits(is_nan, kQuietNaN, rounded);
+}
+
+inline std::uint16_t float_to_bfloat16(float value) {
+  return static_cast<std::uint16_t>(float_to_wide_bfloat16(value));
 }
 
 inline float float16_to_float(std::uint16_t bits) {

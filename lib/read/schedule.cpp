@@ -129,6 +129,7 @@ Schedule make_schedule(const Source& source, std::span<const WalkItem> items, co
   constexpr int64_t kTasksPerWorker = 16;
   constexpr int64_t kMostTasks = 1 << 16;
   constexpr int64_t kUsualTaskBytes = 32 * kMiB;
+  constexpr int64_t kChunkTaskBytes = 4 * kMiB;
   const Budget& budget = source.budget();
   const int64_t total = total_bytes(items);
   const int64_t even_share = total / (kTasksPerWorker * budget.planned_workers * team.size());
@@ -162,11 +163,14 @@ Schedule make_schedule(const Source& source, std::span<const WalkItem> items, co
       for_each_uncut_slab(entry.shape, elements, entry.boxes(), add);
     } else if (cutting.transposed) {
       for_each_block(region_of(item), elements, cutting.source_strides, add);
-    } else if (!item.region && has_slab_targets(item, cutting.tile_bytes)) {
-      for_each_band_by_turns(item, elements, [&](Box band) {
-        add(std::move(band));
-        if (pending_bytes >= least_task_bytes) end_task();
-      });
+    } else if (item.is_by_target || (!item.region && has_slab_targets(item, cutting.tile_bytes))) {
+      // Chunks may be of any sizes, and only tasks of about one length keep to their turns.
+      const int64_t even = std::max(least_task_bytes, kChunkTaskBytes) / cutting.width;
+      for_each_band_by_turns(item, item.is_by_target ? std::min(even, elements) : elements,
+                             [&](Box band) {
+                               add(std::move(band));
+                               if (pending_bytes >= least_task_bytes) end_task();
+                             });
     } else {
       for_each_band(region_of(item), elements, entry.boxes(), add);
     }

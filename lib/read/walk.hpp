@@ -25,6 +25,8 @@ struct WalkItem {
   Dims other_strides;
   /// The part to read, if not all.
   std::optional<Box> region;
+  /// True if the targets are the entry's own chunks, in any order. No tile then crosses two.
+  bool is_by_target = false;
 };
 
 struct Tile {
