@@ -255,11 +255,13 @@ MasterWatch::MasterWatch(const StateDict& stored, const Source& copied)
 
 MasterWatch::~MasterWatch() = default;
 
-void MasterWatch::take(int worker, const Entry& entry, const Tile& tile) {
+void MasterWatch::take(int worker, const Entry& entry, const Tile& tile, std::string_view weights) {
   const StateDict& pairs = weights_->pairs;
   const Entry* master = pairs.find(entry.stored_key());
   if (master == nullptr || pairs.position_of(*master) % 2 != 0 || weights_->differ) return;
   const Entry& working = pairs.entries()[pairs.position_of(*master) + 1];
+  if (!weights.empty() && casts_to(master->dtype, tile.elements, working.dtype, weights.data()))
+    return;
   if (!weights_->comparers.get(worker, weights_->source).rounds_to(working, *master, tile)) {
     weights_->differ = true;
   }

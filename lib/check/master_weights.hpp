@@ -20,15 +20,16 @@ namespace shardkit {
 /// Whether a reader has worked out whose master weights these are, so that they must be proved.
 [[nodiscard]] bool has_placed_masters(const StateDict& stored);
 
-/// Compares the master weights as a copy reads them, so that only the weights are read once more.
+/// Compares the master weights as a copy reads them.
 class MasterWatch {
  public:
   /// `copied` reads entries of `stored`, under any keys. No record may be compressed.
   MasterWatch(const StateDict& stored, const Source& copied);
   ~MasterWatch();
 
-  /// Takes a tile of any entry, on the thread of that worker.
-  void take(int worker, const Entry& entry, const Tile& tile);
+  /// Takes a tile of any entry, on the thread of that worker. If the tile is of master weights,
+  /// `weights` are those of its box, or empty if they have yet to be read.
+  void take(int worker, const Entry& entry, const Tile& tile, std::string_view weights);
 
   /// Collective. If this is false, check_master_weights() tells more.
   [[nodiscard]] bool all_were_equal() const;

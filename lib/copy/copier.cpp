@@ -4,9 +4,11 @@
 #include <deque>
 #include <map>
 #include <numeric>
+#include <set>
 
 #include "lib/base/limits.hpp"
 #include "lib/copy/scatterer.hpp"
+#include "lib/read/box_reader.hpp"
 #include "lib/read/scan.hpp"
 
 namespace shardkit {
@@ -59,6 +61,31 @@ BoxList boxes_by_turns(const CopyPlan& plan, const CopyItem& item) {
   for (const auto& [turn, index] : turns) boxes.push_back(item.boxes[index]);
   return boxes;
 }
+
+/// One thread's means to copy the companions of the items that it walks.
+class CompanionCopier {
+ public:
+  CompanionCopier(Source& source, const CopyPlan& plan, OutputSums& sums, Writable& files)
+      : reader_(source), scatterer_(plan, /*ranges=*/nullptr, source.budget(), sums, files) {}
+
+  /// Copies the box of `tile`, and returns its elements, which last until the next call.
+  std::string_view copy(const CopyItem& item, const Tile& tile) {
+    const std::span<char> elements = buffer_.get(item.entry->box_bytes(tile.box));
+    reader_.known_crcs().clear();
+    reader_.read(*item.entry, tile.box, elements.data());
+    scatterer_.take(item,
+                    {tile.item, tile.task, tile.box, view_of(elements), reader_.known_crcs()});
+    scatterer_.flush();
+    return view_of(elements);
+  }
+
+  void finish_task() { reader_.finish(); }
+
+ private:
+  BoxReader reader_;
+  Scatterer scatterer_;
+  Buffer buffer_;
+};
 
 /// A slot whose frame or data reaches into the ranges that are being filled.
 struct TouchedSlot {
@@ -276,8 +303,13 @@ void Copier::copy_boxes(std::span<const CopyItem* const> items, const OutputRang
                     .widest_element_bytes = element_bytes(item->dtype),
                     .region = std::move(region)});
   };
+  // Some ranges of the output may hold an item without its companion.
+  std::set<const CopyItem*> companions;
   for (const CopyItem* item : items) {
-    if (item->boxes.empty()) continue;
+    if (ranges == nullptr && item->companion != nullptr) companions.insert(item->companion);
+  }
+  for (const CopyItem* item : items) {
+    if (item->boxes.empty() || companions.contains(item)) continue;
     if (ranges == nullptr && is_copied_by_chunk(source_.state_dict(), *item)) {
       add(item, std::nullopt);
       walk.back().targets = &reordered.emplace_back(boxes_by_turns(plan_, *item));
@@ -297,9 +329,22 @@ void Copier::copy_boxes(std::span<const CopyItem* const> items, const OutputRang
   const auto scatterer = [&](int worker) -> Scatterer& {
     return scatterers.get(worker, plan_, ranges, source_.budget(), sums_, files);
   };
+  PerWorker<CompanionCopier> companion_copiers(source_.budget().workers);
+  const auto companion_copier = [&](int worker) -> CompanionCopier& {
+    return companion_copiers.get(worker, source_, plan_, sums_, files);
+  };
   const auto take = [&](int worker, const Tile& tile) {
-    if (plan_.watch) plan_.watch(worker, *walked[tile.item]->entry, tile);
-    scatterer(worker).take(*walked[tile.item], tile);
+    const CopyItem& item = *walked[tile.item];
+    std::string_view beside;
+    if (companions.contains(item.companion)) {
+      beside = companion_copier(worker).copy(*item.companion, tile);
+      progress_.advance(std::ssize(beside));
+    }
+    if (plan_.watch) plan_.watch(worker, *item.entry, tile, beside);
+    scatterer(worker).take(item, tile);
+  };
+  const auto finish_task = [&](int worker) {
+    if (!companions.empty()) companion_copier(worker).finish_task();
   };
   const auto flush = [&](int worker) { scatterer(worker).flush(); };
   // Whole tensors fill one file after another, so threads on neighbouring tasks would wait for one
@@ -307,7 +352,11 @@ void Copier::copy_boxes(std::span<const CopyItem* const> items, const OutputRang
   const bool spreads_threads =
       plan_.files.size() > 1 && !source_.state_dict().has_zstd() &&
       std::ranges::all_of(walked, [](const CopyItem* item) { return item->boxes.size() == 1; });
-  walk_tensors(source_, walk, {.take = take, .flush = flush, .spreads_threads = spreads_threads},
+  walk_tensors(source_, walk,
+               {.take = take,
+                .flush = flush,
+                .finish_task = finish_task,
+                .spreads_threads = spreads_threads},
                progress_, team);
 }
 

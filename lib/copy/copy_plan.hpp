@@ -40,6 +40,9 @@ struct CopyItem {
   BoxList boxes;
   std::vector<Excerpt> excerpts;
   size_t first_slot = 0;
+  /// An item of the same shape, whose tiles a copy may read along with this one's, and not by
+  /// themselves. CopyPlan::watch then sees both, and no byte is read twice for that.
+  const CopyItem* companion = nullptr;
 
   [[nodiscard]] size_t slot_count() const { return boxes.size() + excerpts.size(); }
 };
@@ -91,8 +94,9 @@ struct CopyPlan {
   /// If it is set, any thread calls it when the cast of an item makes a value infinite. It may
   /// throw, to end the copy.
   std::function<void(const CopyItem&)> on_overflow;
-  /// If it is set, each tile of the source is shown to it, on the thread of that worker.
-  std::function<void(int worker, const Entry&, const Tile&)> watch;
+  /// If it is set, each tile of the source is shown to it, on the thread of that worker. `beside`
+  /// has the same box of the item's companion, or is empty.
+  std::function<void(int worker, const Entry&, const Tile&, std::string_view beside)> watch;
   /// Compresses each framed slot by itself. A file's slots must then lie end to end, in order.
   std::optional<int> zstd_level;
 

@@ -1,6 +1,7 @@
 #include "lib/write/source_checks.hpp"
 
 #include <algorithm>
+#include <map>
 
 #include "lib/check/master_weights.hpp"
 #include "lib/verdict/series_counters.hpp"
@@ -43,6 +44,20 @@ Findings check_part_of(const Checkpoint& source, const Part& part, const StateDi
   return must_prove ? with_proof_required(std::move(findings)) : findings;
 }
 
+/// Makes each weight that the output has the companion of its master weight.
+void pair_items(const StateDict& stored, CopyPlan& copy) {
+  std::map<std::string_view, CopyItem*> by_stored_key;
+  for (CopyItem& item : copy.items) {
+    if (!item.boxes.empty()) by_stored_key.emplace(item.entry->stored_key(), &item);
+  }
+  for (const WorkingCopy& pair : stored.working_copies()) {
+    const auto master = by_stored_key.find(pair.master_key);
+    const auto weight = by_stored_key.find(pair.weights.key);
+    if (master == by_stored_key.end() || weight == by_stored_key.end()) continue;
+    master->second->companion = weight->second;
+  }
+}
+
 }  // namespace
 
 void check_sources(WritePlan& plan) {
@@ -67,6 +82,7 @@ void proving_masters(WritePlan& plan, PartPlan& part, const std::function<void()
   if (!needs_proof(part) || !can_prove_in_copy(part) || part.is_unproven) return copy();
   const StateDict& stored = *part.view.stored;
   MasterWatch watch(stored, part.source.value());
+  pair_items(stored, part.copy);
   part.copy.watch = std::bind_front(&MasterWatch::take, &watch);
   copy();
   part.copy.watch = nullptr;

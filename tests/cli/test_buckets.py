@@ -10,7 +10,7 @@ import checkpoints
 import pytest
 import torch
 from bucket_files import Job, Model
-from harness import allow_loss, codes, complaints, digests, refusal, report, run
+from harness import allow_loss, bytes_read, codes, complaints, digests, refusal, report, run
 from optimizer_cases import CASES
 
 MASTER = "optimizer.state.param."
@@ -183,13 +183,24 @@ def test_ranks_at_different_steps_are_damage(tmp_path, monkeypatch):
     assert "the optimizer's step" in found["message"]
 
 
-def test_the_copy_compares_every_master_weight_and_not_only_samples(tmp_path):
+@pytest.mark.parametrize("flags", [[], ["--compress", "zstd"], ["--include", "optimizer.*"]])
+def test_the_copy_compares_every_master_weight_and_not_only_samples(tmp_path, flags):
     job = Job(model=Model(hidden=64, vocabulary=128))
     key = f"{MASTER}output_layer.weight"
     source, _ = saved(tmp_path / "in", job, lambda state: state[key][-1, -1].add_(1))
-    said = refusal("reshard", source, tmp_path / "out", "--world-size", 2)
+    said = refusal("reshard", source, tmp_path / "out", "--world-size", 2, *flags)
     assert "error[unproven-state]" in said and key in said
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("flags", [[], ["--shard-dim", 1], ["--memory", "1MiB", "--threads", 3]])
+def test_tensors_of_many_tiles_are_copied_and_proved_in_one_read(tmp_path, flags):
+    job = Job(Model(hidden=512, ffn=768, vocabulary=1024), stages=(1,), tp=2, dp=3)
+    source, state = saved(tmp_path / "in", job)
+    read = bytes_read("reshard", source, tmp_path / "out", "--world-size", 2, *flags)
+    assert digests_of(checkpoints.load(tmp_path / "out")) == digests_of(state)
+    # The weights are a seventh of the bytes.
+    assert read < 1.1 * sum(file.stat().st_size for file in source.iterdir())
 
 
 def test_an_order_that_the_values_do_not_prove_is_a_loss_and_no_damage(tmp_path):
