@@ -80,7 +80,7 @@ class MasterComparer {
     reader_.read(copy, band, working.data());
     reader_.known_crcs().clear();
 
-    // Only NaNs can be the same numbers in other bits.
+    // Only NaNs and zeros can be the same numbers in other bits.
     if (from == to || !casts_to(from, master, to, working.data())) {
       const std::span<char> cast = room.last(working.size());
       if (from != to) cast_elements(from, master, to, cast.data());

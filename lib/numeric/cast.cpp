@@ -1,6 +1,7 @@
 #include "lib/numeric/cast.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 #include "lib/base/bytes.hpp"
 #include "lib/base/vectors.hpp"
@@ -43,8 +44,11 @@ bool have_bits_of_cast(std::string_view elements, const char* cast) {
   std::common_type_t<Out, uint32_t> differences = 0;
   for (size_t i = 0; i < elements.size() / sizeof(In); ++i) {
     const auto value = static_cast<float>(From::value(load<In>(in + i * sizeof(In))));
+    differences |= 0U - uint32_t{std::isnan(value)};
+    // This spares the vectors a packing to 16 bits, and a choice for NaN.
     if constexpr (std::is_same_v<To, BFloat16>) {
-      differences |= float_to_wide_bfloat16(value) ^ load<Out>(cast + i * sizeof(Out));
+      differences |=
+          round_to_bfloat16(std::bit_cast<uint32_t>(value)) ^ load<Out>(cast + i * sizeof(Out));
     } else {
       differences |= To::from(value) ^ load<Out>(cast + i * sizeof(Out));
     }

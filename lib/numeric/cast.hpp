@@ -23,7 +23,8 @@ struct CastLosses {
 /// Converts between two castable types as PyTorch does: through float32, to the nearest even.
 CastLosses cast_elements(DType from, std::string_view elements, DType to, char* out);
 
-/// Whether cast_elements() would give the very bits of `cast`. It is quicker than making them.
+/// Whether no element is a NaN, and cast_elements() would give the very bits of `cast`. It is
+/// quicker than making them.
 [[nodiscard]] bool casts_to(DType from, std::string_view elements, DType to, const char* cast);
 
 }  // namespace shardkit

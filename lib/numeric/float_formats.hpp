@@ -42,20 +42,18 @@ inline float bfloat16_to_float(std::uint16_t bits) {
   return std::bit_cast<float>(std::uint32_t{bits} << 16);
 }
 
-/// Rounds to the nearest, ties to even. The bits stay in a word as wide as the float, which spares
-/// a kernel that only compares them the packing of its vectors.
-inline std::uint32_t float_to_wide_bfloat16(float value) {
+/// The bfloat16 that is nearest to the bits of a float which is no NaN, ties to even.
+inline std::uint32_t round_to_bfloat16(std::uint32_t bits) {
+  // Adding just under half of the last kept place, and that place's own bit, rounds ties to even.
+  return (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+}
+
+inline std::uint16_t float_to_bfloat16(float value) {
   const auto bits = std::bit_cast<std::uint32_t>(value);
   constexpr std::uint32_t kQuietNaN = 0x7fc0;
   const bool is_nan =
       static_cast<std::int32_t>(bits & float32_bits::kMagnitudeMask) > float32_bits::kInfinity;
-  // Adding just under half of the last kept place, and that place's own bit, rounds ties to even.
-  const std::uint32_t rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
-  return select_bits(is_nan, kQuietNaN, rounded);
-}
-
-inline std::uint16_t float_to_bfloat16(float value) {
-  return static_cast<std::uint16_t>(float_to_wide_bfloat16(value));
+  return static_cast<std::uint16_t>(select_bits(is_nan, kQuietNaN, round_to_bfloat16(bits)));
 }
 
 inline float float16_to_float(std::uint16_t bits) {
@@ -77,7 +75,7 @@ inline std::uint16_t float_to_float16(float value) {
   const std::uint32_t sign = (bits >> 16) & kSignMask;
   const std::uint32_t magnitude = bits & float32_bits::kMagnitudeMask;
   const auto signed_magnitude = static_cast<std::int32_t>(magnitude);
-  // This rounds in the same way as float_to_bfloat16().
+  // This rounds in the same way as round_to_bfloat16().
   const std::uint32_t normal =
       (magnitude - kRebias + 0xfff + ((magnitude >> kMantissaShift) & 1)) >> kMantissaShift;
   // Floats near 0.5 are 2^-24 apart, as float16's subnormals are, so the addition rounds for us.

@@ -8,6 +8,7 @@
 
 #include "lib/base/crc.hpp"
 #include "lib/geometry/strided.hpp"
+#include "lib/numeric/cast.hpp"
 #include "lib/numeric/element_values.hpp"
 #include "lib/numeric/statistics.hpp"
 #include "tests/support/helpers.hpp"
@@ -49,6 +50,29 @@ TEST_SUITE("kernels") {
             crc32_z(before, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size()));
       const int64_t length = static_cast<int64_t>(random()) << (random() % 24);
       CHECK(join_crcs(before, 7, length) == crc32_combine64(before, 7, length));
+    }
+  }
+
+  TEST_CASE("a cast is told from one that differs in any one element") {
+    std::mt19937 random(3);
+    std::normal_distribution<float> normal;
+    for (const DType to : {DType::bfloat16, DType::float16, DType::float32, DType::float64}) {
+      std::vector<float> values(100);
+      for (float& value : values) value = normal(random);
+      values[3] = 1 + 0x1p-8F;  // a tie in bfloat16
+      const std::string_view elements(reinterpret_cast<const char*>(values.data()),
+                                      values.size() * sizeof(float));
+      std::string cast(values.size() * element_bytes(to), '\0');
+      cast_elements(DType::float32, elements, to, cast.data());
+      CHECK(casts_to(DType::float32, elements, to, cast.data()));
+      for (char& byte : cast) {
+        byte ^= 1;
+        CHECK_FALSE(casts_to(DType::float32, elements, to, cast.data()));
+        byte ^= 1;
+      }
+      values[50] = std::numeric_limits<float>::quiet_NaN();
+      cast_elements(DType::float32, elements, to, cast.data());
+      CHECK_FALSE(casts_to(DType::float32, elements, to, cast.data()));
     }
   }
 
