@@ -1,5 +1,6 @@
 """What a writer changes beside Megatron's optimizer: its groups, its form and its manifest."""
 
+import collections
 import hashlib
 import json
 import shutil
@@ -62,8 +63,13 @@ def test_the_chunks_are_dealt_out_evenly_and_not_cut_through_the_layers(tmp_path
     for prefix in ("", "optimizer.state.exp_avg."):
         chunks = entries[f"{prefix}decoder.layers.mlp.linear_fc2.weight"].chunks
         assert [tuple(chunk.sizes) for chunk in chunks] == [(1, 32, 32)] * 12
-    loads = [rank["bytes"] for rank in report("inspect", tmp_path / "out")["ranks"]]
-    assert len(loads) == 7 and max(loads) < 1.1 * min(loads)
+    loads = collections.Counter()
+    for item, place in checkpoints.read_index(tmp_path / "out").storage_data.items():
+        if item.offset is not None:
+            entry = entries[item.fqn]
+            elements = entry.chunks[item.index].sizes.numel()
+            loads[place.relative_path] += elements * entry.properties.dtype.itemsize
+    assert len(loads) == 7 and max(loads.values()) < 1.1 * min(loads.values())
 
 
 def test_the_manifest_lists_the_new_files(tmp_path, optimizers):

@@ -107,7 +107,7 @@ def test_an_output_that_could_resume_needs_the_loss_of_state_allowed(cases, tmp_
         ("tied-without-zero", SECOND_RANK),
         ("uneven", "*mp_rank_01*"),
         ("experts", "layer_0_expert_3_*"),
-        ("experts", "layer_*"),
+        ("experts", "[lz]*"),  # every expert, and ZeRO's files
     ],
 )
 def test_a_lost_last_piece_is_damage(cases, tmp_path, name, lost):

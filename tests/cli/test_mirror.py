@@ -325,11 +325,15 @@ def test_a_plan_keeps_the_layout_file_that_rank_files_were_planned_by(tmp_path):
     assert snapshot(tmp_path / "replayed") == snapshot(tmp_path / "direct")
 
 
-def test_a_plan_whose_boxes_the_format_cannot_hold_is_refused(tmp_path):
-    source, plan = fixture("zero/stage2-sgd"), tmp_path / "plan.json"
+@pytest.mark.parametrize(
+    ("case", "reason"),
+    [("good/verl_small", "convert --to dcp"), ("zero/stage2-sgd", "has no 'optim.param_groups'")],
+)
+def test_a_plan_that_the_format_cannot_hold_is_refused(tmp_path, case, reason):
+    source, plan = fixture(case), tmp_path / "plan.json"
     run("convert", source, tmp_path / "dcp", "--to", "dcp")
-    run("plan", tmp_path / "dcp", "--world-size", 2, "-o", plan)
-    assert "convert --to dcp" in refusal("reshard", source, tmp_path / "out", "--plan", plan)
+    run("plan", tmp_path / "dcp", "--world-size", 2, "--shard-dim", 1, "-o", plan)
+    assert reason in refusal("reshard", source, tmp_path / "out", "--plan", plan)
     run("convert", source, tmp_path / "out", "--to", "dcp", "--plan", plan)
     assert report("diff", plan, tmp_path / "out")["equal"]
 
