@@ -53,8 +53,9 @@ std::vector<Param> read_params(Value shapes, WorkBudget& budget) {
 void refuse_parallelism(Value root, const Folder& folder) {
   const auto require_piece = [&](std::string_view word, const std::string& sign) {
     if (has_file_where(folder,
-                       [&](const std::string& name) { return name.find(word) != name.npos; }))
+                       [&](const std::string& name) { return name.find(word) != name.npos; })) {
       return;
+    }
     throw_damage(Code::missing_file,
                  "{}, and the job's other model-parallel pieces are missing; look for them on its "
                  "other hosts",

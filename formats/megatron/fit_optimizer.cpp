@@ -25,7 +25,7 @@ bool has_state_by_parameter(const StateDict& stored) {
 }
 
 std::string describe_jobs(const StateDict& stored, Experts experts) {
-  const std::string any = "Megatron resumes the optimizer at any TP, PP and virtual PP";
+  std::string any = "Megatron resumes the optimizer at any TP, PP and virtual PP";
   if (!has_experts(stored)) return any;
   return any + (experts == Experts::apart
                     ? ", if EP is above 1 or the experts have a TP of their own; for another job "
@@ -38,8 +38,9 @@ std::string describe_sizes(const CommonState& common, const StateDict& state_dic
   const Parallelism sizes = parallelism_of(find_settings(common, state_dict.origin().folder));
   std::string text =
       fmt::format("TP {}, PP {}, virtual PP {}", sizes.tp, sizes.pp, sizes.virtual_pp);
-  if (has_experts(state_dict))
+  if (has_experts(state_dict)) {
     text += fmt::format(", EP {}, expert TP {}", sizes.ep, sizes.expert_tp);
+  }
   return text;
 }
 

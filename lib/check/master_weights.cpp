@@ -260,8 +260,9 @@ void MasterWatch::take(int worker, const Entry& entry, const Tile& tile, std::st
   const Entry* master = pairs.find(entry.stored_key());
   if (master == nullptr || pairs.position_of(*master) % 2 != 0 || weights_->differ) return;
   const Entry& working = pairs.entries()[pairs.position_of(*master) + 1];
-  if (!weights.empty() && casts_to(master->dtype, tile.elements, working.dtype, weights.data()))
+  if (!weights.empty() && casts_to(master->dtype, tile.elements, working.dtype, weights.data())) {
     return;
+  }
   if (!weights_->comparers.get(worker, weights_->source).rounds_to(working, *master, tile)) {
     weights_->differ = true;
   }

@@ -127,8 +127,9 @@ std::string hint_for_unmatched(const StateDict& state_dict, const std::string& g
     if (std::string hint = subtree_hint(glob, entry.key); !hint.empty()) return hint;
     keys.push_back(entry.key);
   }
-  if (std::string hint = has_wildcards(glob) ? "" : did_you_mean(glob, keys); !hint.empty())
+  if (std::string hint = has_wildcards(glob) ? "" : did_you_mean(glob, keys); !hint.empty()) {
     return hint;
+  }
   // That finding tells why an optimizer's state does not have its usual keys.
   for (const IndexFinding& found : state_dict.findings()) {
     if (has_code(found.finding, Code::megatron_optimizer)) return "; " + found.finding.message;

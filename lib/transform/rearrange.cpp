@@ -230,8 +230,9 @@ class Rearranger {
 
   void add_views(Entry& made, const Move& move, std::span<const uint32_t> chunks) {
     const Entry& source = *move.source;
-    if (source.agreement != Agreement::counter && source.agreement != Agreement::none)
+    if (source.agreement != Agreement::counter && source.agreement != Agreement::none) {
       made.agreement = source.agreement;
+    }
     for (const uint32_t chunk : chunks) {
       const auto first = static_cast<uint32_t>(made.chunks().size());
       const auto targets = target_chunks_of(move, {&source, chunk});

@@ -222,12 +222,14 @@ class StepChecker {
 
   void check_parallelism(const Part& part, const StateDict& selected, const StateDict& reference,
                          Findings& findings) const {
-    if (std::ranges::count(selected.entries(), EntryRole::optimizer_state, &Entry::role) == 0)
+    if (std::ranges::count(selected.entries(), EntryRole::optimizer_state, &Entry::role) == 0) {
       return;
+    }
     std::optional<std::string> misfit =
         part.location.format->find_optimizer_misfit(*checkpoint_.stored(part).stored, reference);
-    if (misfit)
+    if (misfit) {
       findings.add(make_finding(Code::parallelism_mismatch, {.message = std::move(*misfit)}));
+    }
   }
 
   void note_what_it_holds(const Part& part, const PartView& view) {

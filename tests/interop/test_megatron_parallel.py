@@ -58,7 +58,9 @@ def test_weights_that_lag_their_masters_are_no_damage(tmp_path):
     source, out = tmp_path / "run", tmp_path / "out"
     assert codes(complaints(source)) == {"unlike-master"}
     allow_loss("unproven-state", "nothing proves", out, "reshard", source, out, "--world-size", 3)
-    assert tensors_in(out) == tensors_in(tmp_path / "truth")
+    # The ranks' weights differ, and each save takes them from other ranks.
+    weights = {key: one for key, one in tensors_in(source).items() if "optimizer." not in key}
+    assert tensors_in(out) == tensors_in(tmp_path / "truth") | weights
 
 
 def test_megatron_resumes_from_the_upgraded_form_of_an_old_version(tmp_path):
