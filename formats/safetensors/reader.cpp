@@ -94,7 +94,7 @@ std::vector<ParsedFile> parse_files(const Folder& folder, std::span<const IndexF
                                     int threads) {
   std::vector<ParsedFile> parsed(files.size());
   parallel_for(
-      files.size(), folder.store().is_remote() ? kRemoteThreads : threads, [&](int, size_t i) {
+      files.size(), std::max(threads, folder.requests().in_flight), [&](int, size_t i) {
         try {
           const auto content = is_safe_path(files[i].name) ? folder.open(files[i].name) : nullptr;
           // read_files() reports a missing file itself, and sees this only if it then finds one.

@@ -4,8 +4,10 @@
 #include <set>
 
 #include "formats/torch_save/zip_layout.hpp"
+#include "lib/base/bytes.hpp"
 #include "lib/base/keys.hpp"
 #include "lib/base/name.hpp"
+#include "lib/io/read_ahead.hpp"
 
 namespace shardkit::torch_save {
 namespace {
@@ -43,14 +45,19 @@ zip::DataOffsets deduce_data_offsets(const zip::Reader& zip) {
 
 /// Gives each of `offsets` the value that its local header tells.
 zip::DataOffsets read_data_offsets(const Readable& file, zip::DataOffsets offsets) {
-  std::vector<zip::DataOffsets::value_type*> all;
-  for (auto& one : offsets) all.push_back(&one);
-  parallel_for(all.size(), kRemoteThreads, [&](int, size_t i) {
-    const ByteRange header{all[i]->first, zip::kLocalBytes};
-    all[i]->second = range_within(header, file.size())
-                         ? zip::data_offset_after(file.read(header), header.offset)
-                         : -1;
-  });
+  // Small storages lie so close together that their headers share requests.
+  constexpr int64_t kRoomBytes = 16 * kMiB;
+  const RequestPolicy policy = file.requests();
+  ReadAhead ahead;
+  for (const auto& [header, data] : offsets) {
+    if (range_within({header, zip::kLocalBytes}, file.size())) ahead.want(file, {header, zip::kLocalBytes});
+  }
+  Buffer room;
+  ahead.fetch(room.get(kRoomBytes + zip::kLocalBytes * std::ssize(offsets)), policy.least_bytes / 16, policy);
+  for (auto& [header, data] : offsets) {
+    const char* const bytes = ahead.find(file, {header, zip::kLocalBytes});
+    data = bytes != nullptr ? zip::data_offset_after({bytes, zip::kLocalBytes}, header) : -1;
+  }
   return offsets;
 }
 
@@ -94,7 +101,7 @@ void check_data_offsets(const Readable& file, const zip::DataOffsets& deduced) {
 }
 
 void fetch_indexes_ahead(const Folder& folder, const std::string& name) {
-  if (!folder.store().is_remote() || !folder.has_file(name) || !folder.open(name)->is_unfetched()) {
+  if (!folder.requests().is_slow() || !folder.has_file(name) || !folder.open(name)->is_unfetched()) {
     return;
   }
   std::vector<std::string> names;
@@ -106,8 +113,9 @@ void fetch_indexes_ahead(const Folder& folder, const std::string& name) {
   }
   std::ranges::sort(names, natural_less);
   if (names.size() < 2) return;
-  parallel_for(std::min<size_t>(names.size(), kRemoteThreads), kRemoteThreads,
-               [&](int, size_t i) { fetch_index(*folder.open(names[i])); });
+  const RequestPolicy policy = folder.requests();
+  policy.for_each(std::min<size_t>(names.size(), policy.in_flight),
+                  [&](size_t i) { fetch_index(*folder.open(names[i])); });
 }
 
 }  // namespace shardkit::torch_save

@@ -1,7 +1,6 @@
 #include "shardkit/reader.hpp"
 
 #include <algorithm>
-#include <cstring>
 #include <map>
 #include <mutex>
 #include <set>
@@ -16,14 +15,58 @@
 #include "lib/read/record_reader.hpp"
 #include "lib/read/scan.hpp"
 #include "lib/read/storage_layouts.hpp"
+#include "lib/read/tiling.hpp"
 #include "lib/read/waived_crcs.hpp"
 #include "lib/read/walk.hpp"
+#include "lib/read/whole_box.hpp"
 #include "lib/state_dict/builder.hpp"
 #include "lib/transform/isolate.hpp"
 
 namespace shardkit {
 
 using TakeElements = std::function<void(std::span<const std::byte>)>;
+
+namespace {
+
+/// Where the elements of a box go, in order: to a function, or else into a buffer.
+struct Destination {
+  std::byte* buffer = nullptr;
+  TakeElements take = {};
+
+  void give(std::span<const std::byte> elements) {
+    if (take) return take(elements);
+    buffer = std::ranges::copy(elements, buffer).out;
+  }
+};
+
+/// Reads a box of the source's one entry. Given `gathered_bytes`, the threads fill that much at a
+/// time for a function too.
+void read_elements(Source& source, const Box& box, int64_t gathered_bytes, Destination to) {
+  const Entry& entry = source.state_dict().entries()[0];
+  source.stream_shared_records();
+  const std::vector<WalkItem> items{{.entry = &entry, .in_order = true, .region = box}};
+  // For a small box, the order in which it is stored is not worth another look at a header.
+  if (box.sizes.size() > 1 && entry.box_bytes(box) > source.budget().tile_bytes) {
+    read_storage_layouts(source);
+    make_room_for_bands(source, items);
+  }
+  ProgressMeter progress(source.runtime(), walk_bytes(source, items));
+  if (!can_share_bands(source, entry) || (to.take && gathered_bytes == 0)) {
+    const auto give = [&](int, const Tile& tile) { to.give(std::as_bytes(std::span(tile.elements))); };
+    walk_tensors(source, items, {.take = give}, progress);
+  } else if (!to.take) {
+    read_whole_box(source, entry, box, reinterpret_cast<char*>(to.buffer), progress);
+  } else {
+    Buffer gathered;
+    for_each_band(box, gathered_bytes / element_bytes(entry.dtype), BoxList(), [&](const Box& band) {
+      const std::span<char> elements = gathered.get(entry.box_bytes(band));
+      read_whole_box(source, entry, band, elements.data(), progress);
+      to.give(std::as_bytes(elements));
+    });
+  }
+}
+
+}  // namespace
 
 /// Reads the values of one part.
 class PartReader {
@@ -56,13 +99,10 @@ class PartReader {
       throw_cannot_run("a buffer of {} bytes does not suit {} {}", out.size(), dtype_name(dtype),
                        format_shape(box.sizes));
     }
-    return stream_box(key, box, [&](std::span<const std::byte> elements) {
-      std::memcpy(out.data(), elements.data(), elements.size());
-      out = out.subspan(elements.size());
-    });
+    return read(key, box, {.buffer = out.data()});
   }
 
-  ReadReport stream_box(const std::string& key, const Box& box, const TakeElements& take) {
+  ReadReport read(const std::string& key, const Box& box, Destination to) {
     const Entry& entry = sound_entry(key);
     if (!entry.is_tensor) throw_cannot_run("{} is no tensor", quote(key));
     if (!has_ndim(box, entry.shape.size()) || !within_bounds(box, entry.shape)) {
@@ -73,34 +113,24 @@ class PartReader {
     const bool is_whole = box.sizes == entry.shape;
     const StateDict part =
         isolate(state_dict_, entry, is_whole ? all_chunks(entry) : chunks_crossing(entry, box));
-    Source source(part, runtime_);
-    source.stream_shared_records();
-    const std::vector<WalkItem> items{
-        {.entry = part.entries().data(), .in_order = true, .region = box}};
-    // For a small box, the order in which it is stored is not worth another look at a header.
-    if (box.sizes.size() > 1 && entry.box_bytes(box) > source.budget().tile_bytes) {
-      read_storage_layouts(source);
-      make_room_for_bands(source, items);
-    }
-    ProgressMeter progress(runtime_, walk_bytes(source, items));
+    // A slow store's elements are gathered in half of the memory before they are given in order.
+    const bool gathers = to.take && part.latency() == Latency::network &&
+                         runtime_.memory_bytes >= 2 * least_memory(part);
+    Runtime runtime = runtime_;
+    if (gathers) runtime.memory_bytes /= 2;
+    Source source(part, runtime);
     // A small box waits until its records are checked, so that no damaged value of it is shown.
     const bool is_held_back = entry.box_bytes(box) <= source.budget().tile_bytes;
-    std::string held_back;
-    const auto pass_on = [&](int, const Tile& tile) {
-      if (is_held_back) {
-        held_back += tile.elements;
-      } else {
-        take(std::as_bytes(std::span(tile.elements)));
-      }
-    };
-    walk_tensors(source, items, {.take = pass_on}, progress);
+    std::vector<std::byte> held_back(is_held_back ? entry.box_bytes(box) : 0);
+    read_elements(source, box, gathers ? runtime.memory_bytes : 0,
+                  is_held_back ? Destination{.buffer = held_back.data()} : to);
     recall_sound_records(source);
     if (is_whole) waive_costly_records(source, part.entries()[0]);
     if (is_whole || waive_all_but_small_records(source, part.entries()[0], box)) {
       verify_rest(source);
     }
     remember_sound_records(source);
-    if (!held_back.empty()) take(std::as_bytes(std::span(held_back)));
+    if (!held_back.empty()) to.give(held_back);
     const std::optional<Finding> unchecked = unchecked_warning(source, part.entries()[0], box);
     return unchecked ? ReadReport{{*unchecked}} : ReadReport();
   }
@@ -257,7 +287,7 @@ ReadReport Reader::read_box(const std::string& key, const Box& box,
 ReadReport Reader::stream_box(const std::string& key, const Box& box,
                               const TakeElements& take) const {
   return state_->with_part_of(key,
-                              [&](PartReader& part) { return part.stream_box(key, box, take); });
+                              [&](PartReader& part) { return part.read(key, box, {.take = take}); });
 }
 
 ReadReport Reader::check_copies(const std::string& key) const {

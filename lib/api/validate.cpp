@@ -33,7 +33,7 @@ ValidationReport make_report(const Findings& findings, const ValidateOptions& op
 ValidationReport validate(const Checkpoint& checkpoint, const ValidateOptions& options,
                           const Resources& resources) {
   const StepFindings checked =
-      check_step(checkpoint, options, make_runtime(resources, options.team));
+      check_step(checkpoint, options, runtime_for(checkpoint, resources, options.team));
   const Inventory& step = checkpoint.inventory();
   ValidationReport report = make_report(checked.findings, options);
   report.step = step.folder.path();

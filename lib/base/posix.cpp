@@ -4,6 +4,7 @@
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <cstdio>
@@ -63,6 +64,12 @@ Mount Posix::mount_of(const char* path) const {
     return mount;
   }
   return {};
+}
+
+FileSystemKind Posix::kind_of_file_system(const char* path) const {
+  struct statfs status {};
+  if (statfs(path, &status) != 0) return {};
+  return {static_cast<std::uint32_t>(status.f_type), status.f_bsize};
 }
 
 bool Posix::is_mount_point(const char* path) const {

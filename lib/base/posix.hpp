@@ -19,6 +19,12 @@ struct Mount {
   std::string options;  ///< The file system's own options, separated by commas.
 };
 
+/// What statfs() tells of a file system.
+struct FileSystemKind {
+  std::uint32_t magic = 0;
+  std::int64_t block_bytes = 0;
+};
+
 /// The system calls whose failure could cost data. Each behaves as its namesake does, errno too.
 /// Checkpoints are read and written through here, so that a test can fail or shorten these calls.
 class Posix {
@@ -39,6 +45,7 @@ class Posix {
   // These ask the kernel for facts. Each returns an empty value or false if the kernel cannot tell.
 
   [[nodiscard]] virtual Mount mount_of(const char* path) const;
+  [[nodiscard]] virtual FileSystemKind kind_of_file_system(const char* path) const;
   [[nodiscard]] virtual bool is_mount_point(const char* path) const;
   /// An id that differs between hosts, and between two boots of one.
   [[nodiscard]] virtual std::string boot_id() const;

@@ -9,6 +9,7 @@
 #include <numeric>
 #include <system_error>
 #include <thread>
+#include <utility>
 
 #include "lib/base/gather.hpp"
 #include "lib/base/limits.hpp"
@@ -52,6 +53,18 @@ class SoloTeam final : public Team {
   }
   std::string broadcast(std::string message) override { return message; }
 };
+
+/// How many threads work for the outermost parallel_for() around this thread; null outside any.
+thread_local std::atomic<int>* threads_of_loop = nullptr;
+
+/// Counts one thread more, unless there are `most` already.
+bool claim_thread(std::atomic<int>& threads, int most) {
+  int count = threads;
+  while (count < most) {
+    if (threads.compare_exchange_weak(count, count + 1)) return true;
+  }
+  return false;
+}
 
 }  // namespace
 
@@ -106,6 +119,13 @@ Runtime make_runtime(const Resources& resources, Team* team) {
   return runtime;
 }
 
+Runtime with_latency(Runtime runtime, Latency latency) {
+  Latency longest = std::max(runtime.latency, latency);
+  gather(*runtime.team, longest, [&](Latency theirs) { longest = std::max(longest, theirs); });
+  runtime.latency = broadcast(*runtime.team, longest);
+  return runtime;
+}
+
 void Runtime::check_cancelled() const {
   if (cancel != nullptr && cancel->load(std::memory_order_relaxed)) throw_io("interrupted");
 }
@@ -117,7 +137,8 @@ int thread_count(const Resources& resources) {
   const int cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0
                         ? CPU_COUNT(&allowed)
                         : static_cast<int>(std::thread::hardware_concurrency());
-  return std::clamp(std::min(cores, cgroup_limits().cores.value_or(cores)), 1, kMostLocalThreads);
+  const auto most = static_cast<int>(Resources().memory_bytes / (8 * kMiB));
+  return std::clamp(std::min(cores, cgroup_limits().cores.value_or(cores)), 1, most);
 }
 
 std::int64_t default_memory_bytes() {
@@ -133,7 +154,10 @@ void parallel_for(size_t count, int workers, const std::function<void(int, size_
   std::mutex mutex;
   std::exception_ptr failure;
   size_t failed_task = count;
+  std::atomic<int> own_count = 1;
+  std::atomic<int>& busy = threads_of_loop != nullptr ? *threads_of_loop : own_count;
   const auto run = [&](int worker) {
+    std::atomic<int>* const outer = std::exchange(threads_of_loop, &busy);
     while (true) {
       const size_t task = next.fetch_add(1);
       if (task >= count) break;
@@ -148,17 +172,21 @@ void parallel_for(size_t count, int workers, const std::function<void(int, size_
         }
       }
     }
+    threads_of_loop = outer;
+    --busy;
   };
+  // All are claimed before any starts, so that the loops within the first tasks cannot take them.
+  int claimed = 1;
+  while (static_cast<size_t>(claimed) < count && claim_thread(busy, workers)) ++claimed;
   std::vector<std::jthread> threads;
   try {
-    for (int worker = 1; worker < workers && static_cast<size_t>(worker) < count; ++worker) {
-      threads.emplace_back(run, worker);
-    }
+    for (int worker = 1; worker < claimed; ++worker) threads.emplace_back(run, worker);
   } catch (const std::system_error&) {
     // A limit on threads only slows the work: those that did start take all the tasks.
   }
   run(0);
   threads.clear();  // Joins them.
+  ++busy;
   if (failure) std::rethrow_exception(failure);
 }
 

@@ -13,6 +13,7 @@
 
 #include "lib/base/errors.hpp"
 #include "lib/base/posix.hpp"
+#include "lib/base/requests.hpp"
 #include "shardkit/resources.hpp"
 
 namespace shardkit {
@@ -41,6 +42,8 @@ struct Runtime : Resources {
   std::string scratch_folder;
   /// The least thread_count() of any member, or 0 if this process works alone.
   int threads_of_team = 0;
+  /// The longest latency that any member has to the job's source or target.
+  Latency latency = Latency::memory;
 
   void check_cancelled() const;
 };
@@ -49,21 +52,22 @@ struct Runtime : Resources {
 /// the same tasks, so each gets the least memory and threads that any of them has.
 [[nodiscard]] Runtime make_runtime(const Resources& resources, Team* team);
 
+/// Collective. Returns `runtime` for a job that also uses a store with this latency.
+[[nodiscard]] Runtime with_latency(Runtime runtime, Latency latency);
+
 /// Returns `runtime` without its progress callback, for a pass whose progress another pass shows.
 [[nodiscard]] inline Runtime without_progress(Runtime runtime) {
   runtime.progress = nullptr;
   return runtime;
 }
 
-/// The most threads that a copy between local files can keep busy.
-constexpr int kMostLocalThreads = 16;
-
-/// Returns Resources::threads if it is set, and else the cores that this process may use, up to
-/// kMostLocalThreads.
+/// Returns Resources::threads if it is set. Else it is the cores that this process may use, up to
+/// one for each 8 MiB of the usual memory, below which a thread's requests would shrink.
 [[nodiscard]] int thread_count(const Resources& resources);
 
 /// Runs `work(worker, task)` for each task below `count`, starting them in order. After a failure
-/// no task starts, and the failure of the earliest task is rethrown.
+/// no task starts, and the failure of the earliest task is rethrown. Within a task of another such
+/// loop, the threads of all the enclosing loops count towards `workers`.
 void parallel_for(size_t count, int workers, const std::function<void(int, size_t)>& work);
 
 /// A T for each worker, made when that worker first asks for it.

@@ -91,7 +91,7 @@ void read_neighbours(Source& source, std::span<const ChunkRef> copies, std::span
     }
   }
   if (!reader) reader.emplace(source);
-  reader->records().read_ahead(std::move(small));
+  reader->records().read_ahead(small);
   for (size_t i = 0; i < copies.size(); ++i) {
     try {
       values[i] = read_counter(*reader, copies[i]);

@@ -136,7 +136,7 @@ void ByteCopier::copy_batch(std::span<const Wanted> batch, RecordReader& reader,
     const int64_t stored_bytes = source_.state_dict().stored_bytes(chunk);
     if (stored_bytes > 0 && stored_bytes <= budget.request_bytes) small.push_back(chunk.record);
   }
-  reader.read_ahead(std::move(small));
+  reader.read_ahead(small);
 
   WriteQueue queue(files, budget.band_bytes);
   std::unique_ptr<Readable> record;
@@ -161,8 +161,7 @@ void ByteCopier::copy_excerpts(std::span<const CopyItem* const> items, const Out
   // Small records go in batches, which share their reads and writes. No record is in two batches,
   // since it is read and checked once for all of its excerpts.
   const std::vector<Wanted> wanted = list_wanted(items, ranges);
-  // On a remote store, scattered records are better fetched side by side.
-  const int64_t most_batch_bytes = source_.is_remote() ? 0 : source_.budget().tile_bytes / 2;
+  const int64_t most_batch_bytes = source_.budget().tile_bytes / 2;
   std::vector<size_t> starts;
   std::vector<int64_t> batch_bytes;
   for (size_t i = 0; i < wanted.size(); ++i) {

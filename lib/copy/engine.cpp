@@ -1,10 +1,9 @@
 #include "lib/copy/engine.hpp"
 
-#include <unistd.h>
-
 #include "lib/base/gather.hpp"
 #include "lib/copy/compress.hpp"
 #include "lib/copy/upload_rounds.hpp"
+#include "lib/io/direct_io.hpp"
 #include "lib/io/output_files.hpp"
 
 namespace shardkit {
@@ -34,7 +33,7 @@ int64_t bytes_to_move(const CopyPlan& plan) {
 CopyOutcome copy_at_offsets(Source& source, const CopyPlan& plan, OutputFiles& files) {
   const Runtime& runtime = source.runtime();
   Team& team = *runtime.team;
-  SharedPageGuard guard(files, sysconf(_SC_PAGESIZE));
+  WholePages guard(files, page_bytes());
   Writable& shared = team.size() > 1 ? static_cast<Writable&>(guard) : files;
   // Compressing takes far longer than copying, so it shows the progress.
   const Runtime of_copy = plan.zstd_level ? without_progress(runtime) : runtime;

@@ -31,28 +31,28 @@ size_t WriteQueue::end_of_run(size_t first) const {
   return end;
 }
 
-void WriteQueue::write_run(size_t first, size_t end) {
-  parts_.clear();
-  for (size_t i = first; i < end; ++i) parts_.push_back(writes_[i].bytes);
-  files_.write(writes_[first].file, writes_[first].offset, parts_);
+void WriteQueue::write_run(size_t first) const {
+  std::vector<std::string_view> parts;
+  for (size_t i = first, end = end_of_run(first); i < end; ++i) parts.push_back(writes_[i].bytes);
+  files_.write(writes_[first].file, writes_[first].offset, parts);
 }
 
 void WriteQueue::flush() {
   std::sort(writes_.begin(), writes_.end(), [](const Write& a, const Write& b) {
     return std::tie(a.file, a.offset) < std::tie(b.file, b.offset);
   });
+  std::vector<size_t> runs;
+  for (size_t first = 0; first < writes_.size(); first = end_of_run(first)) runs.push_back(first);
   // A file that another thread is writing is left for last, by when it is usually free.
-  std::vector<size_t> put_off;
-  for (size_t first = 0; first < writes_.size();) {
-    const size_t end = end_of_run(first);
-    if (files_.is_busy(writes_[first].file)) {
-      put_off.push_back(first);
-    } else {
-      write_run(first, end);
-    }
-    first = end;
+  const RequestPolicy policy = files_.requests();
+  std::vector<char> is_put_off(runs.size());
+  policy.for_each(runs.size(), [&](size_t run) {
+    is_put_off[run] = char{files_.is_busy(writes_[runs[run]].file)};
+    if (is_put_off[run] == 0) write_run(runs[run]);
+  });
+  for (size_t run = 0; run < runs.size(); ++run) {
+    if (is_put_off[run] != 0) write_run(runs[run]);
   }
-  for (const size_t first : put_off) write_run(first, end_of_run(first));
   writes_.clear();
   owned_.clear();
   used_bytes_ = 0;

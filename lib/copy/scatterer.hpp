@@ -36,14 +36,13 @@ class WriteQueue {
 
   /// The position past the run of writes that starts at `first` and lies end to end in one file.
   [[nodiscard]] size_t end_of_run(size_t first) const;
-  void write_run(size_t first, size_t end);
+  void write_run(size_t first) const;
 
   Writable& files_;
   int64_t memory_bytes_;
   int64_t used_bytes_ = 0;
   std::vector<Write> writes_;
   std::deque<std::string> owned_;
-  std::vector<std::string_view> parts_;
 };
 
 /// One thread's work on tiles: casts them and cuts them into the slots that they cross.

@@ -232,6 +232,10 @@ const Part& Checkpoint::part_with_key(const std::string& key) const {
   throw_cannot_run("no part of {} has the key {}", printable(inventory_.path), quote(key));
 }
 
+Runtime runtime_for(const Checkpoint& source, const Resources& resources, Team* team) {
+  return with_latency(make_runtime(resources, team), source.inventory().folder.requests().latency);
+}
+
 std::shared_ptr<const Checkpoint> open_checkpoint(const std::string& path,
                                                   const OpenOptions& options,
                                                   const Runtime& runtime,

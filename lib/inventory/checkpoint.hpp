@@ -80,4 +80,7 @@ void refuse_pieces(const Checkpoint& checkpoint, std::span<const Part* const> pa
 /// What every job's user should know of a part: about the options, and about its version.
 void warn_of_opening(const PartView& view, UnmatchedInAll& unmatched, Findings& warnings);
 
+/// Collective. As make_runtime(), for a job that reads `source`.
+[[nodiscard]] Runtime runtime_for(const Checkpoint& source, const Resources& resources, Team* team);
+
 }  // namespace shardkit

@@ -318,8 +318,8 @@ class Surveyor {
       }
     }
     std::vector<std::optional<std::string>> failures(candidates.size());
-    const bool hides_delay = step_.folder.store().is_remote() && runtime_.threads <= 0;
-    parallel_for(candidates.size(), hides_delay ? kRemoteThreads : thread_count(runtime_),
+    parallel_for(candidates.size(),
+                 std::max(thread_count(runtime_), step_.folder.requests().in_flight),
                  [&](int, size_t i) { failures[i] = recognize(candidates[i]); });
     runtime_.check_cancelled();
     for (std::optional<std::string>& failure : failures) {

@@ -230,11 +230,11 @@ void Finder::find_outermost(const Folder& folder, int levels_left, std::vector<L
     found.push_back(locate_file(folder.shared_store(), folder.path_of(step.name), step));
     return;
   }
+  std::vector<std::string> names;
   for (const FileInfo& item : folder.listing()) {
-    if (may_hold_parts(item)) {
-      find_outermost(folder.subfolder(item.name), levels_left - 1, found);
-    }
+    if (may_hold_parts(item)) names.push_back(item.name);
   }
+  for (const Folder& inner : folder.subfolders(names)) find_outermost(inner, levels_left - 1, found);
 }
 
 StepLocation Finder::locate_step_of_file(const std::shared_ptr<const Store>& store,

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -52,6 +53,10 @@ File::File(const Posix& posix, const std::string& path, int flags, const std::st
     : posix_(posix), name_(shown_as.empty() ? path : shown_as) {
   while (true) {
     fd_ = posix.open(path.c_str(), flags, mode);
+    if (fd_ < 0 && errno == EINVAL && (flags & O_DIRECT) != 0) {
+      flags &= ~O_DIRECT;
+      continue;
+    }
     if (fd_ >= 0 || errno != EINTR) break;
     stop_if_pipe(path);
   }
@@ -62,8 +67,15 @@ File::~File() {
   if (fd_ >= 0) ::close(fd_);
 }
 
-void File::read(int64_t offset, std::span<char> into) const {
-  while (!into.empty()) {
+int64_t File::size() const {
+  struct stat status {};
+  if (fstat(fd_, &status) != 0) throw_errno("look at", name_);
+  return status.st_size;
+}
+
+void File::read(int64_t offset, std::span<char> into, std::optional<int64_t> least_bytes) const {
+  const int64_t end = offset + least_bytes.value_or(std::ssize(into));
+  while (offset < end) {
     const ssize_t count = posix_.pread(fd_, into.data(), into.size(), offset);
     if (count < 0 && errno == EINTR) continue;
     if (count < 0) throw_errno("read", name_);

@@ -6,6 +6,7 @@
 
 #include <atomic>
 #include <functional>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -16,7 +17,8 @@ namespace shardkit {
 
 class File {
  public:
-  /// `shown_as` is the name in messages, where the real path is a temporary one.
+  /// `shown_as` is the name in messages, where the real path is a temporary one. O_DIRECT is
+  /// dropped from `flags` where the file system refuses it.
   File(const Posix& posix, const std::string& path, int flags, const std::string& shown_as = {},
        mode_t mode = kAnyFileMode);
   File(const File&) = delete;
@@ -26,7 +28,10 @@ class File {
   [[nodiscard]] int fd() const { return fd_; }
   [[nodiscard]] const std::string& name() const { return name_; }
 
-  void read(int64_t offset, std::span<char> into) const;
+  [[nodiscard]] int64_t size() const;
+
+  /// Fills `into`. Given `least_bytes`, the file may end once so many are filled.
+  void read(int64_t offset, std::span<char> into, std::optional<int64_t> least_bytes = {}) const;
   /// Writes `parts` end to end.
   void write(int64_t offset, std::span<const std::string_view> parts) const;
   void sync() const;

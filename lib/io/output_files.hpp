@@ -2,7 +2,6 @@
 #pragma once
 
 #include <deque>
-#include <map>
 #include <mutex>
 #include <span>
 #include <string>
@@ -10,30 +9,10 @@
 
 #include "lib/base/runtime.hpp"
 #include "lib/io/file.hpp"
+#include "lib/io/file_system.hpp"
+#include "lib/io/whole_pages.hpp"
 
 namespace shardkit {
-
-/// Numbered files that take writes at offsets, from several threads at once.
-class Writable {
- public:
-  virtual ~Writable() = default;
-
-  /// Writes `parts` end to end. No byte is written twice.
-  virtual void write(uint32_t file, int64_t offset, std::span<const std::string_view> parts) = 0;
-
-  /// Whether a write to `file` would have to wait for another thread's. Only a hint.
-  [[nodiscard]] virtual bool is_busy(uint32_t /*file*/) const { return false; }
-
-  void write_bytes(uint32_t file, int64_t offset, std::string_view bytes) {
-    write(file, offset, {&bytes, 1});
-  }
-};
-
-/// The length of `parts`, taken end to end.
-[[nodiscard]] int64_t total_size(std::span<const std::string_view> parts);
-/// The bytes that lie in `range`, of `parts` taken end to end.
-[[nodiscard]] std::vector<std::string_view> cut_out(std::span<const std::string_view> parts,
-                                                    ByteRange range);
 
 struct OutputFile {
   /// Relative to the output's folder; empty if the output is this one file.
@@ -45,9 +24,9 @@ struct OutputFile {
 /// The files of one output, under its staging name.
 class OutputFiles final : public Writable {
  public:
-  /// `root` is where the files go, and `shown_root` what messages call it. They will hold about
+  /// `root` is where the files go, on `file_system`, and `shown_root` what messages call it. They will hold about
   /// `expected_bytes`.
-  OutputFiles(const Posix& posix, std::string root, const std::string& shown_root,
+  OutputFiles(const Runtime& runtime, FileSystem file_system, std::string root, const std::string& shown_root,
               std::span<const OutputFile> files, int64_t expected_bytes);
 
   /// Makes the files, and those of their folders that are missing, above the root too. One member
@@ -57,8 +36,9 @@ class OutputFiles final : public Writable {
   void write(uint32_t file, int64_t offset, std::span<const std::string_view> parts) override;
 
   [[nodiscard]] bool is_busy(uint32_t file) const override {
-    return takes_turns_ && targets_[file].writers > 0;
+    return file_system_.writes_by_turns && targets_[file].writers > 0;
   }
+  [[nodiscard]] RequestPolicy requests() const override { return requests_; }
 
   /// Makes what this process wrote or made durable, and closes the files.
   void sync(const Runtime& runtime);
@@ -74,21 +54,39 @@ class OutputFiles final : public Writable {
     std::string shown_as;
     int64_t size;
     LazyFile file;
-    std::atomic<int64_t> written_bytes = 0;
+    LazyFile direct_file;
+    std::atomic<int64_t> cached_bytes = 0;  ///< How much has gone through the page cache.
     std::atomic<bool> needs_sync = false;
-    std::atomic<int> writers = 0;
+    std::atomic<int> writers = 0;  ///< How many threads write through the cache, or wait to.
+    /// Threads queue here where the file system admits one write at a time, since those that wait
+    /// inside the kernel slow down the one that is writing.
     std::mutex turn;
   };
 
+  /// The files without the wait for whole pages.
+  struct AtOnce final : Writable {
+    explicit AtOnce(OutputFiles& output) : files(output) {}
+    void write(uint32_t file, int64_t offset, std::span<const std::string_view> parts) override {
+      files.write_at_once(files.targets_[file], offset, parts);
+    }
+    [[nodiscard]] RequestPolicy requests() const override { return files.requests_; }
+
+    OutputFiles& files;
+  };
+
+  void create_file(Target& target) const;
+  void write_at_once(Target& target, int64_t offset, std::span<const std::string_view> parts) const;
+
   const Posix& posix_;
+  FileSystem file_system_;
+  RequestPolicy requests_;
   std::string root_;
   bool forgets_pages_;
+  bool passes_by_cache_;
   std::deque<Target> targets_;
   std::vector<std::string> folders_;
-  bool in_memory_ = false;
-  /// Whether threads queue on Target::turn to write. Some file systems admit one write into a file
-  /// at a time, and threads that wait inside the kernel slow down the one that is writing.
-  bool takes_turns_ = false;
+  AtOnce at_once_{*this};
+  WholePages whole_pages_;
 };
 
 [[nodiscard]] inline bool is_folder_output(std::span<const OutputFile> files) {
@@ -97,33 +95,5 @@ class OutputFiles final : public Writable {
 
 /// The sizes of `files`, added up.
 [[nodiscard]] int64_t planned_bytes(std::span<const OutputFile> files);
-
-/// Keeps the members of a team from writing within one page of a file. On NFS each host writes back
-/// whole pages, so one host's stale copy of a page could undo another's bytes.
-///
-/// Only whole pages pass through at once. The ends of a write wait here until this member has all
-/// of their page; what is left when the copy ends goes to the leader.
-class SharedPageGuard final : public Writable {
- public:
-  SharedPageGuard(Writable& files, int64_t page_bytes) : files_(files), page_bytes_(page_bytes) {}
-
-  void write(uint32_t file, int64_t offset, std::span<const std::string_view> parts) override;
-
-  /// Collective, once every member has synced its own writes. The leader writes what is left.
-  void hand_over(Team& team);
-
- private:
-  struct Page {
-    std::map<int64_t, std::string> fragments;
-    int64_t filled = 0;
-  };
-
-  void hold(uint32_t file, int64_t offset, std::string_view bytes);
-
-  Writable& files_;
-  int64_t page_bytes_;
-  std::mutex mutex_;
-  std::map<std::pair<uint32_t, int64_t>, Page> pages_;  ///< Keyed by file and offset.
-};
 
 }  // namespace shardkit

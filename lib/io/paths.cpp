@@ -108,15 +108,30 @@ bool remove_tree(const std::string& path) {
   return ::rmdir(path.c_str()) == 0;
 }
 
-bool path_contains(const std::string& outer, const std::string& inner) {
+std::optional<FileIdentity> identity_of(const std::string& path) {
+  struct stat status {};
+  if (::stat(path.c_str(), &status) != 0) return std::nullopt;
+  return FileIdentity(status.st_dev, status.st_ino);
+}
+
+std::string real_path(const std::string& path) {
   std::error_code error;
-  // Folders are compared by identity rather than by name, which also sees through bind mounts.
-  fs::path path = fs::weakly_canonical(fs::absolute(inner), error);
-  while (!fs::equivalent(path, outer, error)) {
-    if (path == path.parent_path()) return false;
-    path = path.parent_path();
+  return fs::weakly_canonical(fs::absolute(path), error);
+}
+
+std::set<FileIdentity> identities_up_from(std::string path) {
+  std::set<FileIdentity> identities;
+  while (!path.empty()) {
+    if (const std::optional<FileIdentity> one = identity_of(path)) identities.insert(*one);
+    if (path == parent_of(path)) break;
+    path = parent_of(path);
   }
-  return true;
+  return identities;
+}
+
+bool path_contains(const std::string& outer, const std::string& inner) {
+  const std::optional<FileIdentity> identity = identity_of(outer);
+  return identity && identities_up_from(real_path(inner)).contains(*identity);
 }
 
 bool path_exists(const std::string& path) {
@@ -127,12 +142,13 @@ bool path_exists(const std::string& path) {
 std::string PinnedLinks::resolve(const std::string& path) {
   const size_t slash = path.rfind('/');
   if (slash == std::string::npos) return path;
-  const std::lock_guard lock(mutex_);
   return resolve_folder(path.substr(0, slash)) + path.substr(slash);
 }
 
 std::string PinnedLinks::resolve_folder(const std::string& folder) {
+  std::unique_lock lock(mutex_);
   if (const auto known = folders_.find(folder); known != folders_.end()) return known->second;
+  lock.unlock();
   const size_t slash = folder.rfind('/');
   std::string resolved = folder;
   if (slash != std::string::npos) {
@@ -144,8 +160,8 @@ std::string PinnedLinks::resolve_folder(const std::string& folder) {
     const std::filesystem::path target = std::filesystem::canonical(resolved, error);
     if (!error) resolved = target.string();
   }
-  folders_.emplace(folder, resolved);
-  return resolved;
+  lock.lock();
+  return folders_.try_emplace(folder, std::move(resolved)).first->second;
 }
 
 }  // namespace shardkit

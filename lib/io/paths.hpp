@@ -1,8 +1,11 @@
 /// Where local paths really lead.
 #pragma once
 
+#include <cstdint>
 #include <map>
 #include <mutex>
+#include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -26,6 +29,18 @@ namespace shardkit {
 /// Removes `path` and all beneath it, read-only folders too, and follows no link. False if
 /// something is left.
 [[nodiscard]] bool remove_tree(const std::string& path);
+
+/// A device and an inode. Unlike a name, they also see through bind mounts.
+using FileIdentity = std::pair<std::uint64_t, std::uint64_t>;
+
+/// What `path` leads to; nothing if that cannot be looked at.
+[[nodiscard]] std::optional<FileIdentity> identity_of(const std::string& path);
+
+/// The absolute path with links resolved, as far as it exists.
+[[nodiscard]] std::string real_path(const std::string& path);
+
+/// The identities of a real_path() and of the folders above it.
+[[nodiscard]] std::set<FileIdentity> identities_up_from(std::string path);
 
 /// Whether `inner` is `outer` or lies beneath it, by whatever links either is reached.
 [[nodiscard]] bool path_contains(const std::string& outer, const std::string& inner);

@@ -3,8 +3,10 @@
 #include <sys/xattr.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cerrno>
 #include <filesystem>
+#include <vector>
 
 #include "lib/base/errors.hpp"
 #include "lib/io/store.hpp"
@@ -19,11 +21,14 @@ constexpr const char* kDefaultList = "system.posix_acl_default";
 constexpr auto kSameOwner = static_cast<uid_t>(-1);
 constexpr auto kSameGroup = static_cast<gid_t>(-1);
 
-/// What a copy of `path` may allow. Its owner may always use it, and a missing file limits nothing.
+/// What a copy of a file with this mode may allow. Its owner may always use it.
+mode_t limit_of_mode(mode_t mode) { return (mode & ACCESSPERMS) | S_IRWXU; }
+
+/// The same for the file at `path`. A missing one limits nothing.
 mode_t limit_from(const std::string& path) {
   struct stat status {};
   if (::stat(path.c_str(), &status) != 0) return ACCESSPERMS;
-  return (status.st_mode & ACCESSPERMS) | S_IRWXU;
+  return limit_of_mode(status.st_mode);
 }
 
 /// All the bits of each class of users that may enter a folder of this mode.
@@ -90,10 +95,16 @@ void write_access_list(const std::string& path, const char* kind, const std::str
 
 }  // namespace
 
-void ModeLimits::add_data_file(const std::string& path) {
-  files_ &= limit_from(path);
-  std::error_code error;
-  if (fs::is_symlink(path, error)) files_ &= classes_that_reach(path, parent_of(path));
+void ModeLimits::add_data_files(std::span<const std::string> paths, const RequestPolicy& policy) {
+  std::atomic<mode_t> limit = files_;
+  policy.for_each(paths.size(), [&](size_t i) {
+    struct stat status {};
+    if (::lstat(paths[i].c_str(), &status) != 0) return;
+    limit &= S_ISLNK(status.st_mode)
+                 ? limit_from(paths[i]) & classes_that_reach(paths[i], parent_of(paths[i]))
+                 : limit_of_mode(status.st_mode);
+  });
+  files_ = limit;
 }
 
 void ModeLimits::add_data_folder(const std::string& path) { folders_ &= limit_from(path); }
@@ -114,18 +125,20 @@ mode_t ModeLimits::for_lone_file() const {
   return files_ & classes_that_enter(folders_);
 }
 
-void ModeLimits::apply(const std::string& output, bool keeps_top_mode) const {
+void ModeLimits::apply(const std::string& output, bool keeps_top_mode, const RequestPolicy& policy) const {
   if (!fs::is_directory(output)) {
     narrow_mode(output, for_lone_file());
     return;
   }
   narrow_mode(output, folders_);
   const mode_t for_files = keeps_top_mode ? for_lone_file() : files_;
-  for (const fs::directory_entry& item : fs::recursive_directory_iterator(output)) {
+  const std::vector<fs::directory_entry> items(fs::recursive_directory_iterator(output), {});
+  policy.for_each(items.size(), [&](size_t i) {
+    const fs::directory_entry& item = items[i];
     const mode_t limit = item.is_directory() ? folders_ : for_files;
     const auto copy = copies_.find(item.path().lexically_relative(output));
     narrow_mode(item.path(), copy == copies_.end() ? limit : limit & copy->second);
-  }
+  });
 }
 
 std::optional<Ownership> Ownership::of(const std::string& path) {

@@ -5,15 +5,18 @@
 
 #include <map>
 #include <optional>
+#include <span>
 #include <string>
+
+#include "lib/base/requests.hpp"
 
 namespace shardkit {
 
 /// The most that an output may allow its group and others, given what it was made from.
 class ModeLimits {
  public:
-  /// Limits the output by a source file whose contents may go into any file of the output.
-  void add_data_file(const std::string& path);
+  /// Limits the output by source files whose contents may go into any file of the output.
+  void add_data_files(std::span<const std::string> paths, const RequestPolicy& policy);
   /// Limits the output by a source folder that holds such files.
   void add_data_folder(const std::string& path);
   /// Notes that the file `name` of the output is a copy of `path`, which lies beneath the source's
@@ -26,7 +29,7 @@ class ModeLimits {
   /// Removes the permissions that are not allowed from `output` and all beneath it.
   /// `keeps_top_mode` says that the mode of `output` itself will be replaced by the target's, so
   /// that it protects nothing.
-  void apply(const std::string& output, bool keeps_top_mode) const;
+  void apply(const std::string& output, bool keeps_top_mode, const RequestPolicy& policy) const;
 
  private:
   mode_t files_ = ACCESSPERMS;

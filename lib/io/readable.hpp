@@ -7,11 +7,9 @@
 #include <vector>
 
 #include "lib/base/errors.hpp"
+#include "lib/base/requests.hpp"
 
 namespace shardkit {
-
-/// How many requests run at once, to hide the delay of a remote store.
-constexpr int kRemoteThreads = 32;
 
 /// Bytes that any number of threads can read at any offset.
 class Readable {
@@ -35,8 +33,11 @@ class Readable {
   /// The path that a store was asked for, if these are the bytes of one of its files. Else empty.
   [[nodiscard]] virtual std::string_view path() const { return {}; }
 
-  /// For a remote file, returns the same bytes behind a cache, which suits the many small reads of
-  /// an index. Returns null for any other.
+  /// The policy of the store that the bytes are in.
+  [[nodiscard]] virtual RequestPolicy requests() const { return request_policy(Latency::memory); }
+
+  /// For a file of a slow store, returns the same bytes behind a cache, which suits the many small
+  /// reads of an index. Returns null for any other.
   [[nodiscard]] virtual std::shared_ptr<const Readable> index_view() const { return nullptr; }
   /// Whether index_view() would have to ask the server for the last bytes.
   [[nodiscard]] virtual bool is_unfetched() const { return false; }

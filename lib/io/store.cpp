@@ -19,7 +19,6 @@ class OneFileStore final : public Store {
   OneFileStore(FileInfo file, std::shared_ptr<const Readable> content)
       : file_(std::move(file)), content_(std::move(content)) {}
 
-  [[nodiscard]] bool is_remote() const override { return false; }
   [[nodiscard]] std::optional<FileInfo> stat(const std::string& path) const override {
     return name_of(path) == file_.name ? std::optional(file_) : std::nullopt;
   }
@@ -65,6 +64,13 @@ std::string Folder::path_of(std::string_view name) const {
   return fmt::format("{}{}{}", path_, path_.ends_with('/') ? "" : "/", name);
 }
 
+std::vector<Folder> Folder::subfolders(std::span<const std::string> names) const {
+  std::vector<Folder> folders(names.size());
+  if (names.empty()) return folders;
+  requests().for_each(names.size(), [&](size_t i) { folders[i] = subfolder(names[i]); });
+  return folders;
+}
+
 bool Folder::has_file(std::string_view name) const {
   const auto found = std::partition_point(listing_->begin(), listing_->end(),
                                           [&](const FileInfo& file) { return file.name < name; });
@@ -92,8 +98,8 @@ bool is_s3_url(std::string_view path) { return path.starts_with("s3://"); }
 
 #ifdef SHARDKIT_WITH_S3
 std::shared_ptr<const Store> store_for(const std::string& path, const Runtime& runtime) {
-  if (!is_s3_url(path)) return make_local_store(*runtime.posix);
-  return make_s3_store(s3_settings_from_environment(), runtime.cancel);
+  if (!is_s3_url(path)) return make_local_store(*runtime.posix, runtime.threads);
+  return make_s3_store(s3_settings_from_environment(), runtime);
 }
 
 std::unique_ptr<RemoteSink> remote_sink_for(const std::string& url, const Runtime& runtime) {
@@ -105,7 +111,7 @@ constexpr const char* kNoS3 =
 
 std::shared_ptr<const Store> store_for(const std::string& path, const Runtime& runtime) {
   if (is_s3_url(path)) throw_cannot_run("{}: {}", path, kNoS3);
-  return make_local_store(*runtime.posix);
+  return make_local_store(*runtime.posix, runtime.threads);
 }
 
 std::unique_ptr<RemoteSink> remote_sink_for(const std::string& url, const Runtime& /*runtime*/) {

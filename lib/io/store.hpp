@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <optional>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -23,8 +24,19 @@ class Store {
  public:
   virtual ~Store() = default;
 
-  /// Whether each request has a delay that is worth hiding with size and concurrency.
-  [[nodiscard]] virtual bool is_remote() const = 0;
+  /// Whether its paths are URLs, which no file system of this host knows.
+  [[nodiscard]] virtual bool is_remote() const { return false; }
+
+  /// How to make requests for what lies at `path`.
+  [[nodiscard]] virtual RequestPolicy requests_at(const std::string& /*path*/) const {
+    return request_policy(Latency::memory);
+  }
+
+  /// A store of the same files that has seen none of them yet. It shares this one's connections
+  /// and credentials.
+  [[nodiscard]] virtual std::shared_ptr<const Store> fresh() const {
+    throw std::logic_error("the store holds no run");
+  }
 
   /// Nothing if there is neither a file nor a folder at `path`. Links are followed.
   [[nodiscard]] virtual std::optional<FileInfo> stat(const std::string& path) const = 0;
@@ -83,9 +95,13 @@ class Folder {
   [[nodiscard]] const std::string& path() const { return path_; }
   [[nodiscard]] const std::vector<FileInfo>& listing() const { return *listing_; }
 
+  [[nodiscard]] RequestPolicy requests() const { return store_->requests_at(path_); }
+
   [[nodiscard]] std::string path_of(std::string_view name) const;
   [[nodiscard]] bool has_file(std::string_view name) const;
   [[nodiscard]] Folder subfolder(std::string_view name) const { return {store_, path_of(name)}; }
+  /// As subfolder() for each name, with the listings made side by side.
+  [[nodiscard]] std::vector<Folder> subfolders(std::span<const std::string> names) const;
 
   /// Null if there is no such file. `name` may hold slashes, and has passed is_safe_path().
   [[nodiscard]] std::shared_ptr<const Readable> open(std::string_view name) const;
@@ -116,8 +132,9 @@ auto blame_changed_files(const Store& store, const Work& work) {
 
 [[nodiscard]] bool is_s3_url(std::string_view path);
 
-/// The local file system. `posix` must outlive the store and its files.
-[[nodiscard]] std::shared_ptr<const Store> make_local_store(const Posix& posix);
+/// The local file system. `posix` must outlive the store and its files. `most_threads` is
+/// Resources::threads.
+[[nodiscard]] std::shared_ptr<const Store> make_local_store(const Posix& posix, int most_threads = 0);
 
 /// The store that serves `path`: S3 for an s3:// URL, else the local file system.
 [[nodiscard]] std::shared_ptr<const Store> store_for(const std::string& path,

@@ -34,11 +34,14 @@ void list_beneath(const ListedFolder& listed, int levels_left,
     throw_cannot_run("{} is nested too deeply", printable(listed.folder.path()));
   }
   tree.push_back(listed);
+  std::vector<std::string> names;
   for (const FileInfo& item : listed.folder.listing()) {
     if (!item.is_folder || is_housekeeping(item.name) || leads_back(listed, item.name)) continue;
-    if (enters && !enters(listed.prefix + item.name)) continue;
-    list_beneath({listed.prefix + item.name + "/", listed.folder.subfolder(item.name)},
-                 levels_left - 1, enters, tree);
+    if (!enters || enters(listed.prefix + item.name)) names.push_back(item.name);
+  }
+  const std::vector<Folder> folders = listed.folder.subfolders(names);
+  for (size_t i = 0; i < names.size(); ++i) {
+    list_beneath({listed.prefix + names[i] + "/", folders[i]}, levels_left - 1, enters, tree);
   }
 }
 

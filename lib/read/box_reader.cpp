@@ -138,6 +138,8 @@ void BoxReader::announce(const Entry& entry, BoxView box) {
       if (!chunk.has_own_view() || unused_bytes <= (record.bare ? 0 : kHeaderBytes)) {
         small_records_.push_back(number);
       }
+    } else if (source_.requests().is_slow() && !source_.is_shared(number) && !open_.contains(number)) {
+      unopened_records_.push_back(number);
     }
   }
 }
@@ -156,7 +158,7 @@ void BoxReader::announce_part(ChunkRef chunk, BoxView box) {
 }
 
 void BoxReader::read_ahead() {
-  const std::span<char> room = records_.read_ahead(std::exchange(small_records_, {}));
+  const std::span<char> room = records_.read_ahead(std::exchange(small_records_, {}), std::exchange(unopened_records_, {}));
   windows_.fill(room, [&](ChunkRef chunk, int64_t offset, std::span<char> into) {
     with_file_context(source_.state_dict(), chunk, [&] {
       OpenTensor& tensor = open(chunk).tensor;
@@ -371,7 +373,7 @@ bool BoxReader::reads_through_gaps(const Gather& job, int64_t span) const {
   // The gaps of a transposed tensor hold its other tiles, which would be read again and again.
   constexpr int64_t kLeastWorthARequest = 256;
   const bool is_transposing = job.keeps_stored_order || job.needs_transposing();
-  if (is_transposing && !source_.is_remote() &&
+  if (is_transposing && !source_.requests().is_slow() &&
       job.used_bytes() >= (gaps + 1) * kLeastWorthARequest) {
     return false;
   }

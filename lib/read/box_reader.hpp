@@ -84,6 +84,7 @@ class BoxReader {
   Source& source_;
   RecordReader records_;
   std::vector<uint32_t> small_records_;
+  std::vector<uint32_t> unopened_records_;  ///< The larger ones, whose headers are read ahead.
   ReadWindows windows_;
   KnownCrcs known_crcs_;
   Buffer strided_;          ///< Holds a range of a record with its gaps.

@@ -2,7 +2,7 @@
 
 #include "lib/base/limits.hpp"
 #include "lib/numeric/element_values.hpp"
-#include "lib/read/box_reader.hpp"
+#include "lib/read/header_batches.hpp"
 #include "lib/read/storage_layouts.hpp"
 
 namespace shardkit {
@@ -35,12 +35,10 @@ std::optional<std::string> preview(BoxReader& reader, const Entry& entry, size_t
   return text;
 }
 
-std::optional<std::string> subclass_of(RecordReader& reader, const Entry& entry) {
-  const std::optional<ChunkRef> chunk = first_stored_chunk(reader.source().state_dict(), entry);
-  if (!chunk) return std::nullopt;
+std::optional<std::string> subclass_of(RecordReader& reader, ChunkRef chunk) {
   TensorHeader header;
   // As with a preview, it is for validate to say what is wrong.
-  if (refusal_of([&] { header = reader.peek_header(*chunk); })) return std::nullopt;
+  if (refusal_of([&] { header = reader.peek_header(chunk); })) return std::nullopt;
   if (!header.foreign_type.empty()) return std::move(header.foreign_type);
   if (!header.unwrapped) return std::nullopt;
   return header.wrapper_type.empty() ? "wrapper subclass" : header.wrapper_type;
@@ -52,11 +50,13 @@ std::vector<std::optional<std::string>> find_subclasses(const StateDict& state_d
                                                         const Runtime& runtime) {
   std::vector<std::optional<std::string>> subclasses(state_dict.entries().size());
   if (!state_dict.has_data()) return subclasses;
+  std::vector<ChunkRef> chunks;
+  for (const Entry& entry : state_dict.entries()) {
+    if (const auto chunk = first_stored_chunk(state_dict, entry)) chunks.push_back(*chunk);
+  }
   Source source(state_dict, runtime);
-  PerWorker<RecordReader> readers(source.budget().workers);
-  parallel_for(subclasses.size(), source.budget().workers, [&](int worker, size_t index) {
-    runtime.check_cancelled();
-    subclasses[index] = subclass_of(readers.get(worker, source), state_dict.entries()[index]);
+  visit_headers(source, chunks, [&](BoxReader& reader, size_t i) {
+    subclasses[state_dict.position_of(*chunks[i].entry)] = subclass_of(reader.records(), chunks[i]);
   });
   return subclasses;
 }
@@ -66,14 +66,16 @@ std::vector<std::optional<std::string>> preview_values(const StateDict& state_di
                                                        size_t most_bytes, const Runtime& runtime) {
   std::vector<std::optional<std::string>> values(entries.size());
   std::vector<size_t> small;
+  std::vector<ChunkRef> chunks;
   for (size_t i = 0; i < entries.size(); ++i) {
-    if (has_small_value(state_dict, *entries[i])) small.push_back(i);
+    if (!has_small_value(state_dict, *entries[i])) continue;
+    small.push_back(i);
+    chunks.push_back({entries[i], 0});
   }
   if (small.empty()) return values;
   Source source(state_dict, runtime);
-  PerWorker<BoxReader> readers(source.budget().workers);
-  parallel_for(small.size(), source.budget().workers, [&](int worker, size_t task) {
-    values[small[task]] = preview(readers.get(worker, source), *entries[small[task]], most_bytes);
+  visit_headers(source, chunks, [&](BoxReader& reader, size_t i) {
+    values[small[i]] = preview(reader, *chunks[i].entry, most_bytes);
   });
   return values;
 }

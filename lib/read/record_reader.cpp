@@ -29,56 +29,40 @@ RecordParser& RecordReader::parser_of(ChunkRef chunk) {
   return *parser;
 }
 
-std::span<char> RecordReader::read_ahead(std::vector<uint32_t> records) {
-  held_.clear();
-  const auto place = [&](uint32_t number) {
+std::span<char> RecordReader::read_ahead(std::span<const uint32_t> records,
+                                         std::span<const uint32_t> headers) {
+  for (const uint32_t number : records) held_.want(file_of(number), state_dict_.record(number).stored);
+  for (const uint32_t number : headers) {
     const Record& record = state_dict_.record(number);
-    return std::tuple(record.file, record.stored.offset, number);
-  };
-  std::sort(records.begin(), records.end(),
-            [&](uint32_t a, uint32_t b) { return place(a) < place(b); });
-  records.erase(std::unique(records.begin(), records.end()), records.end());
-
-  // The buffer is always a whole band, since only the pages that get used cost memory.
-  std::span<char> room = ahead_.get(source_.budget().band_bytes);
-  size_t next = 0;
-  while (next < records.size()) {
-    const Record& first = state_dict_.record(records[next]);
-    if (first.stored.length > std::ssize(room)) break;
-    int64_t run_bytes = 0;
-    for (; next < records.size(); ++next) {
-      const Record& record = state_dict_.record(records[next]);
-      const bool follows =
-          record.file == first.file && record.stored.offset == first.stored.offset + run_bytes;
-      if (!follows || record.stored.length > std::ssize(room) - run_bytes) break;
-      held_.push_back({records[next], room.data() + run_bytes});
-      run_bytes += record.stored.length;
-    }
-    try {
-      state_dict_.file(first.file).content->read(first.stored.offset, room.first(run_bytes));
-    } catch (const Fault&) {
-      // A file that is unpacked as it is read can be damaged. Each record is then read by itself,
-      // by a caller that knows which key to blame.
-      held_.clear();
-      return room;
-    }
-    room = room.subspan(run_bytes);
+    if (record.bare || record.codec != Codec::none) continue;
+    const auto [offset, length] = record.stored;
+    const int64_t end_bytes = std::min(kRecordEndBytes, length);
+    held_.want(file_of(number), {offset, end_bytes});
+    held_.want(file_of(number), {offset + length - end_bytes, end_bytes});
   }
-  std::sort(held_.begin(), held_.end(),
-            [](const Held& a, const Held& b) { return a.record < b.record; });
-  return room;
+  // The buffer is always a whole band, since only the pages that get used cost memory.
+  const std::span<char> room = ahead_.get(source_.budget().band_bytes);
+  try {
+    return held_.fetch(room, source_.short_gap_bytes(), source_.requests());
+  } catch (const Fault&) {
+    // A file that is unpacked as it is read can be damaged. Each record is then read by itself, by
+    // a caller that knows which key to blame.
+    return room;
+  }
+}
+
+const Readable& RecordReader::file_of(uint32_t record) const {
+  return *state_dict_.file(state_dict_.record(record).file).content;
 }
 
 Slice RecordReader::in_file(uint32_t record) const {
-  const Record& where = state_dict_.record(record);
-  return {*state_dict_.file(where.file).content, where.stored};
+  return {file_of(record), state_dict_.record(record).stored};
 }
 
 Slice RecordReader::stored(uint32_t record) const {
-  const auto held = std::partition_point(held_.begin(), held_.end(),
-                                         [&](const Held& other) { return other.record < record; });
-  if (held == held_.end() || held->record != record) return in_file(record);
-  return Slice({held->bytes, static_cast<size_t>(state_dict_.record(record).stored.length)});
+  const ByteRange range = state_dict_.record(record).stored;
+  const char* const held = held_.find(file_of(record), range);
+  return held != nullptr ? Slice({held, static_cast<size_t>(range.length)}) : in_file(record);
 }
 
 std::span<char> RecordReader::block(int64_t most_bytes) {
@@ -208,7 +192,12 @@ TensorHeader RecordReader::peek_header(ChunkRef chunk) {
 
 TensorHeader RecordReader::parse_head(ChunkRef chunk) {
   const uint32_t record = chunk.chunk().record;
-  if (state_dict_.record(record).codec == Codec::none) return read_header(chunk, stored(record));
+  if (state_dict_.record(record).codec == Codec::none) {
+    const Slice whole = stored(record);
+    if (whole.memory() != nullptr) return read_header(chunk, whole);
+    const FileReadAhead file(file_of(record), held_);
+    return read_header(chunk, Slice(file, state_dict_.record(record).stored));
+  }
   std::unique_ptr<ZstdStream> stream = open_stream(record);
   const std::span<char> room = block(kHeadBytes);
   const std::string_view head = view_of(room.first(stream->pull(room)));

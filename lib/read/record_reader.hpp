@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "lib/io/file.hpp"
+#include "lib/io/read_ahead.hpp"
 #include "lib/read/compressed_records.hpp"
 #include "lib/read/record_parser.hpp"
 #include "lib/read/source.hpp"
@@ -21,10 +22,10 @@ class RecordReader {
   /// The parser of the origin that the chunk's record comes from.
   [[nodiscard]] RecordParser& parser_of(ChunkRef chunk);
 
-  /// Reads as many of `records` as fit a band, with one request for each run of neighbours.
+  /// Reads as many of `records`, and of the headers of the records in `headers`, as fit a band.
   /// This ends the life of every Slice that stored() gave before. Returns what is left of the band,
   /// which the caller may use until the next call.
-  std::span<char> read_ahead(std::vector<uint32_t> records);
+  std::span<char> read_ahead(std::span<const uint32_t> records, std::span<const uint32_t> headers = {});
 
   /// A record's stored bytes, from memory if it was read ahead.
   [[nodiscard]] Slice stored(uint32_t record) const;
@@ -57,11 +58,7 @@ class RecordReader {
   [[nodiscard]] std::span<char> block(int64_t most_bytes);
 
  private:
-  struct Held {
-    uint32_t record = 0;
-    const char* bytes = nullptr;
-  };
-
+  [[nodiscard]] const Readable& file_of(uint32_t record) const;
   [[nodiscard]] Slice in_file(uint32_t record) const;
   [[nodiscard]] TensorHeader parse_head(ChunkRef chunk);
 
@@ -69,11 +66,14 @@ class RecordReader {
   const StateDict& state_dict_;
   std::vector<std::unique_ptr<RecordParser>> parsers_;  ///< One for each origin, made on demand.
   Buffer ahead_;
-  std::vector<Held> held_;
+  ReadAhead held_;
   Buffer block_;
   ScratchFile scratch_;
   std::unique_ptr<ZstdStream> spare_stream_;
 };
+
+/// Each end of a record that is this long holds its share of the headers, as a rule.
+constexpr int64_t kRecordEndBytes = 1024;
 
 /// Enough of a compressed record to hold its headers, and all of a small one.
 constexpr int64_t kHeadBytes = 8192;

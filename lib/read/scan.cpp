@@ -98,11 +98,11 @@ struct ScanTask {
 };
 
 /// Records up to this size are read ahead whole. Even a scan of headers does that with records that
-/// are much smaller than a request.
+/// are no longer than a short gap.
 int64_t most_bytes_read_whole(const Source& source, ScanDepth depth) {
   const Budget& budget = source.budget();
-  if (depth == ScanDepth::headers) return budget.request_bytes / 4;
-  return source.state_dict().is_remote() ? budget.tile_bytes : budget.tile_bytes / 2;
+  if (depth == ScanDepth::headers) return source.short_gap_bytes();
+  return source.requests().is_slow() ? budget.tile_bytes : budget.tile_bytes / 2;
 }
 
 class Scan {
@@ -170,9 +170,8 @@ class Scan {
 
   /// About how many bytes the scan reads of the chunk's record.
   [[nodiscard]] int64_t cost(ChunkRef chunk) const {
-    constexpr int64_t kHeaderBytes = 2 * kKiB;
     const int64_t length = record_of(chunk).stored.length;
-    return deep_ || length <= whole_bytes_ ? length : kHeaderBytes;
+    return deep_ || length <= whole_bytes_ ? length : 2 * kRecordEndBytes;
   }
 
   void list_chunks() {
@@ -198,14 +197,11 @@ class Scan {
 
   void make_tasks() {
     constexpr int64_t kPartBytes = 32 * kMiB;
-    const bool remote = state_dict_.is_remote();
     size_t begin = 0;
     while (begin < chunks_.size()) {
       size_t end = begin + 1;
       int64_t bytes = cost(chunks_[begin]);
-      // Each header that is fetched by itself waits for a remote store, so those get a task each.
-      while (end < chunks_.size() && bytes + cost(chunks_[end]) <= source_.budget().tile_bytes &&
-             (!remote || record_of(chunks_[end]).stored.length <= whole_bytes_)) {
+      while (end < chunks_.size() && bytes + cost(chunks_[end]) <= source_.budget().tile_bytes) {
         bytes += cost(chunks_[end]);
         ++end;
       }
@@ -222,12 +218,12 @@ class Scan {
 
   void run_task(const ScanTask& task, RecordReader& reader, Findings& findings) {
     std::vector<uint32_t> small;
+    std::vector<uint32_t> large;
     for (size_t i = task.begin; i < task.end; ++i) {
-      if (record_of(chunks_[i]).stored.length <= whole_bytes_) {
-        small.push_back(chunks_[i].chunk().record);
-      }
+      const bool is_small = record_of(chunks_[i]).stored.length <= whole_bytes_;
+      (is_small ? small : large).push_back(chunks_[i].chunk().record);
     }
-    reader.read_ahead(std::move(small));
+    reader.read_ahead(small, large);
     for (size_t i = task.begin; i < task.end; ++i) {
       try {
         if (task.parts > 1) {

@@ -6,6 +6,7 @@
 #include "lib/base/limits.hpp"
 #include "lib/base/text.hpp"
 #include "lib/geometry/strided.hpp"
+#include "lib/io/direct_io.hpp"
 #include "lib/read/compressed_records.hpp"
 
 namespace shardkit {
@@ -26,6 +27,20 @@ int64_t most_coverage_spans(const StateDict& state_dict, const Resources& resour
   return count;
 }
 
+/// The policy that cuts a job's tasks, which is that of the slowest store that it reads or writes.
+RequestPolicy policy_of_job(const StateDict& state_dict, const Runtime& runtime) {
+  // Members may see one folder through different file systems, and must still cut the same tasks.
+  const bool is_same_for_all = runtime.team->size() == 1 || state_dict.is_remote();
+  return request_policy(is_same_for_all ? std::max(state_dict.latency(), runtime.latency)
+                                        : runtime.latency);
+}
+
+/// What is left of a worker's memory beside its buffer for direct I/O. With too little for both, it
+/// is so little that no request is long enough to need that buffer.
+int64_t beside_direct_buffer(int64_t share, int64_t buffers) {
+  return std::max(share - kDirectBufferBytes, std::min(share, buffers * (kLeastDirectBytes - kKiB)));
+}
+
 }  // namespace
 
 int64_t least_memory(const StateDict& state_dict) {
@@ -36,7 +51,7 @@ Budget make_budget(const StateDict& state_dict, const Runtime& runtime) {
   // A worker holds a band, the records read ahead for it, and the band's cast and repacked forms.
   // The fifth share covers its small buffers and its queue of writes.
   constexpr int64_t kBuffersPerWorker = 5;
-  const bool remote = state_dict.is_remote();
+  const RequestPolicy policy = policy_of_job(state_dict, runtime);
   const int64_t least_share = least_memory(state_dict);
 
   if (runtime.memory_bytes < least_share) {
@@ -44,7 +59,7 @@ Budget make_budget(const StateDict& state_dict, const Runtime& runtime) {
                      printable(state_dict.path()), format_bytes(least_share));
   }
   int wanted = runtime.threads_of_team > 0 ? runtime.threads_of_team : thread_count(runtime);
-  if (remote && runtime.threads <= 0) wanted = kRemoteThreads;
+  if (runtime.threads <= 0) wanted = std::max(wanted, policy.streams);
 
   Budget budget;
   budget.workers = static_cast<int>(std::min<int64_t>(wanted, runtime.memory_bytes / least_share));
@@ -53,16 +68,19 @@ Budget make_budget(const StateDict& state_dict, const Runtime& runtime) {
   budget.stream_bytes = state_dict.has_zstd() ? share / 2 : 0;
   // Each level of computed records takes two bands more.
   const int64_t buffers = kBuffersPerWorker + 2 * state_dict.computed_depth();
-  budget.band_bytes = (share - budget.stream_bytes) / buffers / kKiB * kKiB;
-  budget.tile_bytes = std::min(remote ? 8 * kMiB : 512 * kKiB, budget.band_bytes);
-  budget.request_bytes = std::min(remote ? kMiB : 64 * kKiB, budget.band_bytes);
+  int64_t for_buffers = share - budget.stream_bytes;
+  if (policy.latency == Latency::disk) for_buffers = beside_direct_buffer(for_buffers, buffers);
+  budget.band_bytes = for_buffers / buffers / kKiB * kKiB;
+  budget.tile_bytes = std::min(policy.usual_bytes, budget.band_bytes);
+  budget.request_bytes = std::min(policy.least_bytes, budget.band_bytes);
   return budget;
 }
 
 Budget make_steady_budget(const StateDict& state_dict, const Runtime& runtime) {
+  constexpr int kSteadyWorkers = 16;
   const Budget usual = make_budget(state_dict, runtime);
   Runtime with_all_threads = runtime;
-  with_all_threads.threads = state_dict.is_remote() ? kRemoteThreads : kMostLocalThreads;
+  with_all_threads.threads = std::max(kSteadyWorkers, policy_of_job(state_dict, runtime).streams);
   Budget budget = make_budget(state_dict, with_all_threads);
   if (usual.workers < budget.workers) {
     budget.workers = usual.workers;
@@ -87,7 +105,7 @@ Budget with_larger_bands(Budget budget, int64_t wanted_bytes, const StateDict& s
 Source::Source(const StateDict& state_dict, const Runtime& runtime)
     : state_dict_(state_dict),
       runtime_(runtime),
-      is_remote_(state_dict.is_remote()),
+      requests_(request_policy(state_dict.latency(), runtime.threads)),
       budget_(make_budget(state_dict, runtime)),
       states_(state_dict.record_count()),
       users_(state_dict.record_count()),
@@ -160,10 +178,10 @@ ChunkRef Source::first_chunk_in(uint32_t record) const {
 }
 
 int64_t Source::short_gap_bytes(uint32_t record) const {
-  // The gaps of a shared record hold other chunks, whose bytes would be read twice. Only a remote
-  // store's delay is worth that.
-  const bool is_thrifty = is_shared(record) && !is_remote_;
-  return budget_.request_bytes / (is_thrifty ? 128 : 16);
+  // The gaps of a shared record hold other chunks, whose bytes would be read twice. Only a slow
+  // store's latency is worth that.
+  const bool is_thrifty = is_shared(record) && !requests_.is_slow();
+  return short_gap_bytes() / (is_thrifty ? 8 : 1);
 }
 
 std::optional<TensorHeader> Source::kept_header(uint32_t record) const {

@@ -25,7 +25,7 @@ struct Budget {
   int planned_workers = 1;
   /// The most that any one buffer may hold.
   int64_t band_bytes = 0;
-  /// The usual size of a band: one that stays in the cache, or that hides a remote store's delay.
+  /// The usual size of a band: one that stays in the cache, or that hides a slow store's latency.
   int64_t tile_bytes = 0;
   /// Below this, a read or write costs more as a request than for its bytes.
   int64_t request_bytes = 0;
@@ -82,7 +82,7 @@ class Source {
   [[nodiscard]] const StateDict& state_dict() const { return state_dict_; }
   [[nodiscard]] const Runtime& runtime() const { return runtime_; }
   [[nodiscard]] const Budget& budget() const { return budget_; }
-  [[nodiscard]] bool is_remote() const { return is_remote_; }
+  [[nodiscard]] const RequestPolicy& requests() const { return requests_; }
 
   /// Lets a job read two state dicts with one set of threads. Call this before any reading.
   void set_budget(const Budget& budget) { budget_ = budget; }
@@ -123,6 +123,8 @@ class Source {
   /// The first chunk that lies in a record, which a finding about that record names.
   [[nodiscard]] ChunkRef first_chunk_in(uint32_t record) const;
 
+  /// The longest gap between records that is better read through than skipped with another request.
+  [[nodiscard]] int64_t short_gap_bytes() const { return budget_.request_bytes / 16; }
   /// The longest gap in a record that is better read through than skipped with another request.
   [[nodiscard]] int64_t short_gap_bytes(uint32_t record) const;
 
@@ -166,7 +168,7 @@ class Source {
 
   const StateDict& state_dict_;
   const Runtime& runtime_;
-  bool is_remote_;
+  RequestPolicy requests_;
   Budget budget_;
   std::vector<std::atomic<RecordState>> states_;
   std::vector<std::uint8_t> users_;  ///< The chunks in each record, counted up to two.

@@ -4,6 +4,7 @@
 #include "lib/base/text.hpp"
 #include "lib/geometry/strided.hpp"
 #include "lib/read/computed_reader.hpp"
+#include "lib/read/header_batches.hpp"
 
 namespace shardkit {
 namespace {
@@ -75,15 +76,15 @@ StorageLayout layout_of_computed(RecordReader& reader, const ComputedRecord& com
 
 void read_storage_layouts(Source& source, const std::set<const Entry*>& skipped) {
   const StateDict& state_dict = source.state_dict();
-  std::vector<std::unique_ptr<StorageLayout>> layouts(state_dict.entries().size());
-  PerWorker<RecordReader> readers(source.budget().workers);
-  parallel_for(layouts.size(), source.budget().workers, [&](int worker, size_t index) {
-    source.runtime().check_cancelled();
-    const Entry& entry = state_dict.entries()[index];
+  std::vector<ChunkRef> chunks;
+  for (const Entry& entry : state_dict.entries()) {
     const std::optional<ChunkRef> stored = first_stored_chunk(state_dict, entry);
-    if (!stored || skipped.contains(&entry)) return;
-    layouts[index] =
-        std::make_unique<StorageLayout>(layout_of_chunk(readers.get(worker, source), *stored));
+    if (stored && !skipped.contains(&entry)) chunks.push_back(*stored);
+  }
+  std::vector<std::unique_ptr<StorageLayout>> layouts(state_dict.entries().size());
+  visit_headers(source, chunks, [&](BoxReader& reader, size_t i) {
+    layouts[state_dict.position_of(*chunks[i].entry)] =
+        std::make_unique<StorageLayout>(layout_of_chunk(reader.records(), chunks[i]));
   });
   source.set_storage_layouts(std::move(layouts));
 }

@@ -49,7 +49,7 @@ class Walker {
     if (batch_bytes_ + bytes > cutting.batch_bytes) run_batch();
     batch_.push_back(std::move(tile));
     batch_bytes_ += bytes;
-    largest_batch_ = std::max(largest_batch_, cutting.batch_bytes);
+    largest_batch_ = std::max({largest_batch_, cutting.batch_bytes, cutting.tile_bytes});
   }
 
   void run_batch() {

@@ -49,6 +49,12 @@ bool StateDict::is_remote() const {
                      [](const Origin& one) { return one.folder.store().is_remote(); });
 }
 
+Latency StateDict::latency() const {
+  Latency longest = Latency::memory;
+  for (const Origin& one : origins_) longest = std::max(longest, one.folder.requests().latency);
+  return longest;
+}
+
 void StateDict::require_unchanged() const {
   for (const Origin& one : origins_) {
     if (!one.is_single_file) {

@@ -113,6 +113,8 @@ struct StateDict {
   [[nodiscard]] std::optional<int> world_size() const { return origin().world_size; }
   [[nodiscard]] bool has_data() const;
   [[nodiscard]] bool is_remote() const;
+  /// The longest latency of any origin's store.
+  [[nodiscard]] Latency latency() const;
   /// Throws Error if a file that was opened has changed since.
   void require_unchanged() const;
 

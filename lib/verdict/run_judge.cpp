@@ -157,7 +157,7 @@ RunListing RunJudge::list() {
 std::unique_ptr<const Checkpoint> RunJudge::open(const RunEntry& entry) const {
   if (entry.is_broken_link) throw_cannot_run("it is a broken link");
   // A store watches all that it has opened, and the trainer may delete an old step meanwhile.
-  const Folder run(store_for(folder_.path(), runtime_), folder_.path(), entry);
+  const Folder run(folder_.store().fresh(), folder_.path(), entry);
   Finder finder;
   StepLocation location = finder.locate_step_in(run, entry);
   // A number that no word shows to count steps may count runs, as in "seed2".

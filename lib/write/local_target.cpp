@@ -10,6 +10,7 @@
 #include "lib/io/paths.hpp"
 #include "lib/io/staging.hpp"
 #include "lib/io/staging_paths.hpp"
+#include "lib/write/overlap_guard.hpp"
 #include "lib/write/overwrite.hpp"
 #include "lib/write/target.hpp"
 
@@ -51,6 +52,8 @@ class LocalTarget final : public Target {
   bool force_;
   Runtime runtime_;
   StagingPaths staging_paths_;
+  FileSystem file_system_{.latency = Latency::memory};  ///< Only the leader knows it before stage().
+  std::optional<OverlapGuard> overlaps_;  ///< Only the leader has one.
   ModeLimits mode_limits_;
   std::vector<std::pair<std::string, std::string>> links_;
   std::optional<Staging> staging_;
@@ -62,24 +65,27 @@ LocalTarget::LocalTarget(std::string shown, bool force, Runtime runtime)
   // was missing, and would go on saying so after the leader has made it.
   if (runtime_.team->leads()) {
     staging_paths_ = choose_staging_paths(*runtime_.posix, resolve_target(shown_));
+    file_system_ = file_system_of(*runtime_.posix, nearest_existing(parent_of(staging_paths_.staging)));
+    overlaps_.emplace(staging_paths_, shown_);
   }
+  runtime_ = with_latency(runtime_, file_system_.latency);
 }
 
 void LocalTarget::add_source(const StateDict& source) {
   if (!runtime_.team->leads()) return;
-  require_apart(source, staging_paths_, shown_);
+  overlaps_->require_apart(source);
   limit_modes_by(source, mode_limits_);
 }
 
 void LocalTarget::add_source_folder(const std::string& path) {
   if (!runtime_.team->leads() || is_s3_url(path)) return;
-  require_apart(path, staging_paths_, shown_);
+  overlaps_->require_apart(path);
   note_input(path);
   mode_limits_.add_data_folder(path);
 }
 
 void LocalTarget::require_apart_from(const std::string& path) {
-  if (runtime_.team->leads() && !is_s3_url(path)) require_apart(path, staging_paths_, shown_);
+  if (runtime_.team->leads() && !is_s3_url(path)) overlaps_->require_apart(path);
 }
 
 void LocalTarget::add_enclosing_folder(const std::string& path) {
@@ -103,7 +109,10 @@ void LocalTarget::stage(Findings& warnings) {
   run_name = broadcast(team, run_name);
   const bool fills_in_place = broadcast(team, staging_paths_.fills_in_place);
   // The leader's choice holds for all, but each host may mount the target at a path of its own.
-  if (!team.leads()) staging_paths_ = make_staging_paths(resolve_target(shown_), fills_in_place);
+  if (!team.leads()) {
+    staging_paths_ = make_staging_paths(resolve_target(shown_), fills_in_place);
+    file_system_ = file_system_of(*runtime_.posix, staging_paths_.staging);
+  }
   runtime_.scratch_folder = staging_paths_.staging + "/" + run_name;
 }
 
@@ -144,7 +153,7 @@ SinkFiles LocalTarget::create(const std::string& folder, std::span<const OutputF
   Team& team = *runtime_.team;
   // The others look at no path until the leader has made it, since NFS remembers a missing name.
   if (!team.leads()) wait_for_leader(team);
-  auto made = std::make_unique<OutputFiles>(*runtime_.posix, root() + beneath, shown_ + beneath,
+  auto made = std::make_unique<OutputFiles>(runtime_, file_system_, root() + beneath, shown_ + beneath,
                                             files, expected_bytes);
   if (team.leads()) {
     made->create(runtime_);
@@ -157,7 +166,7 @@ void LocalTarget::commit(std::span<const OutputFile> files) {
   runtime_.check_cancelled();
   // The target is judged again, since it may have changed during a long copy.
   const bool replaces = must_replace(staging_paths_.target, shown_, files, force_);
-  mode_limits_.apply(root(), /*keeps_top_mode=*/path_exists(staging_paths_.target));
+  mode_limits_.apply(root(), /*keeps_top_mode=*/path_exists(staging_paths_.target), request_policy(file_system_.latency, runtime_.threads));
   for (const auto& [name, destination] : links_) {
     const std::string path = root() + "/" + name;
     if (::unlink(path.c_str()) != 0 || ::symlink(destination.c_str(), path.c_str()) != 0) {

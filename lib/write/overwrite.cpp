@@ -10,24 +10,13 @@
 #include "lib/format/registry.hpp"
 #include "lib/inventory/inventory.hpp"
 #include "lib/io/paths.hpp"
+#include "lib/io/staging_paths.hpp"
 #include "lib/io/store.hpp"
 
 namespace shardkit {
 namespace {
 
 namespace fs = std::filesystem;
-
-/// The names of the index and data files that one origin of `source` has.
-std::vector<std::string> own_file_names(const StateDict& source, size_t origin) {
-  std::vector<std::string> names = source.origins()[origin].index_files;
-  for (uint32_t number = 0; number < source.file_count(); ++number) {
-    const DataFile& file = source.file(number);
-    if (file.origin == origin && !file.synthetic && is_safe_path(file.name)) {
-      names.push_back(file.name);
-    }
-  }
-  return names;
-}
 
 /// The files of one save that --force may replace. A file that was merely found beside the shards
 /// is among them only if the output has its like. `prefix` is the folder's place in the target.
@@ -142,49 +131,39 @@ void require_only_checkpoint(const std::string& target, const std::string& shown
   }
 }
 
-bool overlaps_path(const StagingPaths& staging_paths, const std::string& source) {
-  return path_contains(source, staging_paths.target) ||
-         path_contains(staging_paths.target, source) ||
-         path_contains(source, staging_paths.staging);
-}
-
-[[noreturn]] void throw_overlap(const std::string& shown, const std::string& source) {
-  throw_cannot_run("{} overlaps the source {}; write somewhere else", printable(shown),
-                   printable(source));
-}
-
-bool overlaps_origin(const StagingPaths& staging_paths, const StateDict& source, size_t number) {
-  const std::string& target = staging_paths.target;
-  const Origin& origin = source.origins()[number];
-  if (origin.folder.store().is_remote()) return false;
-  if (overlaps_path(staging_paths, origin.path)) return true;
-  if (!fs::exists(target)) return false;
-  // The source may be a folder of links to files that lie in the target.
-  const std::vector<std::string> names = own_file_names(source, number);
-  return std::any_of(names.begin(), names.end(), [&](const std::string& name) {
-    const std::string path = origin.folder.path_of(name);
-    return fs::exists(path) && path_contains(target, path);
-  });
-}
-
 }  // namespace
+
+std::vector<std::string> own_file_names(const StateDict& source, size_t origin) {
+  std::vector<std::string> names = source.origins()[origin].index_files;
+  for (uint32_t number = 0; number < source.file_count(); ++number) {
+    const DataFile& file = source.file(number);
+    if (file.origin == origin && !file.synthetic && is_safe_path(file.name)) {
+      names.push_back(file.name);
+    }
+  }
+  return names;
+}
 
 void limit_modes_by(const StateDict& source, ModeLimits& limits) {
   for (size_t number = 0; number < source.origins().size(); ++number) {
     const Origin& origin = source.origins()[number];
     if (origin.folder.store().is_remote()) continue;
+    std::vector<std::string> files;
+    std::set<std::string> folders;
     std::error_code error;
     if (fs::is_directory(origin.path, error)) {
-      limits.add_data_folder(origin.path);
+      folders.insert(origin.path);
     } else {
-      limits.add_data_file(origin.path);
+      files.push_back(origin.path);
     }
     for (const std::string& name : own_file_names(source, number)) {
-      limits.add_data_file(origin.folder.path_of(name));
+      files.push_back(origin.folder.path_of(name));
       for (std::string folder = parent_of(name); folder != "."; folder = parent_of(folder)) {
-        limits.add_data_folder(origin.folder.path_of(folder));
+        folders.insert(origin.folder.path_of(folder));
       }
     }
+    limits.add_data_files(files, origin.folder.requests());
+    for (const std::string& folder : folders) limits.add_data_folder(folder);
   }
 }
 
@@ -194,31 +173,6 @@ void require_checkpoint_file(const Store& store, const std::string& path,
   const auto wrote_it = [&](const auto& format) { return format->starts_like_output(*head); };
   if (head && (head->empty() || std::ranges::any_of(registry().formats, wrote_it))) return;
   throw_cannot_run("{} is no checkpoint; --force replaces only checkpoints", printable(shown));
-}
-
-void require_apart(const StateDict& source, const StagingPaths& staging_paths,
-                   const std::string& shown) {
-  for (size_t origin = 0; origin < source.origins().size(); ++origin) {
-    if (overlaps_origin(staging_paths, source, origin)) {
-      throw_overlap(shown, source.origins()[origin].path);
-    }
-    for (const std::string& path : source.origins()[origin].other_sources) {
-      if (!is_s3_url(path) && path_contains(staging_paths.target, path)) throw_overlap(shown, path);
-    }
-  }
-}
-
-void require_apart(const std::string& source, const StagingPaths& staging_paths,
-                   const std::string& shown) {
-  if (overlaps_path(staging_paths, source)) throw_overlap(shown, source);
-  if (!fs::exists(staging_paths.target) || !fs::is_directory(source)) return;
-  // The source may be a folder of links to files that lie in the target.
-  for (const fs::directory_entry& item :
-       fs::recursive_directory_iterator(source, fs::directory_options::skip_permission_denied)) {
-    if (item.is_symlink() && path_contains(staging_paths.target, item.path())) {
-      throw_overlap(shown, source);
-    }
-  }
 }
 
 bool must_replace(const std::string& target, const std::string& shown,

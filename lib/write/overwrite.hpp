@@ -7,21 +7,15 @@
 
 #include "lib/io/output_files.hpp"
 #include "lib/io/permissions.hpp"
-#include "lib/io/staging_paths.hpp"
 #include "lib/state_dict/state_dict.hpp"
 
 namespace shardkit {
 
+/// The names of the index and data files that one origin of `source` has.
+[[nodiscard]] std::vector<std::string> own_file_names(const StateDict& source, size_t origin);
+
 /// Adds the local files and folders of `source`, so that an output is no more readable than they.
 void limit_modes_by(const StateDict& source, ModeLimits& limits);
-
-/// Refuses a target that is, holds or lies in the source, by any link, or would be built in it.
-void require_apart(const StateDict& source, const StagingPaths& staging_paths,
-                   const std::string& shown);
-
-/// The same for one local file or folder.
-void require_apart(const std::string& source, const StagingPaths& staging_paths,
-                   const std::string& shown);
 
 /// Refuses to let --force replace a file that is no checkpoint. An empty file may be replaced.
 void require_checkpoint_file(const Store& store, const std::string& path, const std::string& shown);

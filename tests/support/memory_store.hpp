@@ -16,8 +16,6 @@ class MemoryStore final : public Store {
  public:
   explicit MemoryStore(std::map<std::string, std::string> files) : files_(std::move(files)) {}
 
-  [[nodiscard]] bool is_remote() const override { return false; }
-
   [[nodiscard]] std::optional<FileInfo> stat(const std::string& path) const override {
     const auto file = files_.find(name_of(path));
     return file == files_.end() ? FileInfo{name_of(path), 0, true}

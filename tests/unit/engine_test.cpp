@@ -159,7 +159,7 @@ TEST_SUITE("engine") {
     };
     std::array<Recorder, 2> files;
     ThreadTeam::run(2, [&](Team& team) {
-      SharedPageGuard guard(files.at(team.member()), kPage);
+      WholePages guard(files.at(team.member()), kPage);
       guard.write_bytes(0, team.leads() ? 0 : 40, std::string(10, team.leads() ? 'a' : 'c'));
       guard.write_bytes(0, team.leads() ? 10 : 50,
                         std::string(team.leads() ? 30 : 50, team.leads() ? 'b' : 'd'));

@@ -11,7 +11,7 @@ namespace shardkit {
 
 /// A store of the objects under s3://bucket/key, with slashes for folders. `cancel` may be null.
 [[nodiscard]] std::shared_ptr<const Store> make_s3_store(S3Settings settings,
-                                                         const std::atomic<bool>* cancel);
+                                                         const Resources& resources);
 
 /// Every file is a multipart upload, however small, so that none can be seen before the commit.
 /// `runtime` must outlive the sink.

@@ -131,12 +131,12 @@ std::optional<FoundLease> S3Destination::require_free() const {
 
 void S3Destination::clear(const LeasedFiles& leftovers) const {
   // The uploads go first, so that a writer which was only slow cannot complete one afterwards.
-  parallel_for(leftovers.names.size(), kRemoteThreads, [&](int, size_t i) {
+  request_policy(Latency::network).for_each(leftovers.names.size(), [&](size_t i) {
     abort_other_uploads(client_, path_ / leftovers.names[i], /*kept=*/"", Duty::stops_at_once);
   });
   // An output of one object is whole if it is there at all, so it stays.
   if (!is_folder_) return;
-  parallel_for(leftovers.names.size(), kRemoteThreads, [&](int, size_t i) {
+  request_policy(Latency::network).for_each(leftovers.names.size(), [&](size_t i) {
     delete_object_of(leftovers.writer_id, client_, path_ / leftovers.names[i],
                      Duty::ends_its_attempt);
   });
@@ -174,7 +174,7 @@ class S3Files final : public UploadFiles {
     });
     if (!team_.leads()) return 0;
     // No upload can be completed without a part.
-    parallel_for(uploads_.size(), kRemoteThreads, [&](int, size_t file) {
+    request_policy(Latency::network).for_each(uploads_.size(), [&](size_t file) {
       Upload& upload = *uploads_[file];
       if (upload.parts.empty()) {
         upload.parts = {send_part(client_, upload, /*number=*/0, MemoryBytes(""))};
@@ -252,7 +252,7 @@ class S3Sink final : public RemoteSink {
       uploads.push_back(&uploads_.back());
     }
     std::vector<std::string> ids(uploads.size());
-    parallel_for(team.leads() ? uploads.size() : 0, kRemoteThreads, [&](int, size_t i) {
+    request_policy(Latency::network).for_each(team.leads() ? uploads.size() : 0, [&](size_t i) {
       begin_upload(client_, *uploads[i]);
       ids[i] = uploads[i]->id;
     });
@@ -292,7 +292,7 @@ class S3Sink final : public RemoteSink {
 
  private:
   void complete(std::span<Upload* const> uploads) {
-    parallel_for(uploads.size(), kRemoteThreads, [&](int, size_t i) {
+    request_policy(Latency::network).for_each(uploads.size(), [&](size_t i) {
       Upload& upload = *uploads[i];
       lease_->require_held();
       if (upload.may_have_twins) {
@@ -305,7 +305,7 @@ class S3Sink final : public RemoteSink {
   void undo() {
     std::exception_ptr failure;
     try {
-      parallel_for(uploads_.size(), kRemoteThreads, [&](int, size_t i) {
+      request_policy(Latency::network).for_each(uploads_.size(), [&](size_t i) {
         const Upload& upload = uploads_[i];
         if (!upload.id.empty()) abort_upload(client_, upload.path, upload.id, Duty::cleans_up);
       });
@@ -320,7 +320,7 @@ class S3Sink final : public RemoteSink {
       std::for_each(turns_.rbegin(), turns_.rend(), [&](auto& turn) { take_back(turn); });
     }
     if (failure) std::rethrow_exception(failure);
-    parallel_for(uploads_.size(), kRemoteThreads, [&](int, size_t i) {
+    request_policy(Latency::network).for_each(uploads_.size(), [&](size_t i) {
       const Upload& upload = uploads_[i];
       if (upload.may_have_twins) {
         abort_other_uploads(client_, upload.path, /*kept=*/"", Duty::cleans_up);
@@ -330,7 +330,7 @@ class S3Sink final : public RemoteSink {
   }
 
   void take_back(std::span<Upload* const> uploads) const {
-    parallel_for(uploads.size(), kRemoteThreads, [&](int, size_t i) {
+    request_policy(Latency::network).for_each(uploads.size(), [&](size_t i) {
       if (!uploads[i]->may_be_complete) return;
       delete_object_of(writer_id_, client_, uploads[i]->path, Duty::cleans_up);
     });

@@ -1,7 +1,6 @@
 #include "lib/io/s3/s3.hpp"
 
 #include <algorithm>
-#include <deque>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -9,103 +8,17 @@
 #include "lib/base/limits.hpp"
 #include "lib/base/runtime.hpp"
 #include "lib/base/text.hpp"
-#include "lib/io/readable.hpp"
+#include "lib/io/index_cache.hpp"
 #include "lib/io/s3/client.hpp"
 
 namespace shardkit {
 namespace {
 
-/// Keeps the small reads by which remote files are opened. Each fetches some of its surroundings
-/// too, so that a file takes a few requests however often it is opened. Any thread may read.
-class IndexCache {
- public:
-  /// `file` has a path, and the same bytes as any other that had this path.
-  void read(const Readable& file, int64_t offset, std::span<char> into);
-
-  [[nodiscard]] bool has_end_of(const Readable& file) const;
-
- private:
-  /// A path and an offset.
-  using Place = std::pair<std::string, int64_t>;
-
-  /// Returns the bytes of `range`, or null unless one block has all of them.
-  [[nodiscard]] std::shared_ptr<const char> find(const Readable& file, ByteRange range) const;
-  void keep(Place place, std::shared_ptr<const std::string> block);
-
-  mutable std::mutex mutex_;
-  std::multimap<Place, std::shared_ptr<const std::string>> blocks_;
-  std::deque<decltype(blocks_)::iterator> oldest_first_;
-  int64_t held_bytes_ = 0;
-};
-
-constexpr int64_t kCacheBytes = 64 * kMiB;
-constexpr int64_t kSurroundingBytes = 32 * kKiB;
-
-std::shared_ptr<const char> IndexCache::find(const Readable& file, ByteRange range) const {
-  const std::string path(file.path());
-  const std::lock_guard lock(mutex_);
-  for (auto block = blocks_.lower_bound({path, 0});
-       block != blocks_.end() && block->first <= Place(path, range.offset); ++block) {
-    const int64_t offset = range.offset - block->first.second;
-    if (offset + range.length <= std::ssize(*block->second)) {
-      return {block->second, block->second->data() + offset};
-    }
-  }
-  return nullptr;
-}
-
-void IndexCache::keep(Place place, std::shared_ptr<const std::string> block) {
-  const std::lock_guard lock(mutex_);
-  held_bytes_ += std::ssize(*block);
-  oldest_first_.push_back(blocks_.emplace(std::move(place), std::move(block)));
-  while (held_bytes_ > kCacheBytes) {
-    held_bytes_ -= std::ssize(*oldest_first_.front()->second);
-    blocks_.erase(oldest_first_.front());
-    oldest_first_.pop_front();
-  }
-}
-
-void IndexCache::read(const Readable& file, int64_t offset, std::span<char> into) {
-  if (std::ssize(into) > kCacheBytes / 4) return file.read(offset, into);
-  if (const std::shared_ptr<const char> kept = find(file, {offset, std::ssize(into)})) {
-    std::copy_n(kept.get(), into.size(), into.data());
-    return;
-  }
-  const int64_t begin = std::max<int64_t>(0, offset - kSurroundingBytes);
-  const int64_t end = std::min(file.size(), offset + std::ssize(into) + kSurroundingBytes);
-  auto block = std::make_shared<const std::string>(file.read({begin, end - begin}));
-  block->copy(into.data(), into.size(), offset - begin);
-  keep({std::string(file.path()), begin}, std::move(block));
-}
-
-bool IndexCache::has_end_of(const Readable& file) const {
-  return file.size() == 0 || find(file, {file.size() - 1, 1}) != nullptr;
-}
-
 /// What the objects of a store share.
 struct Connection {
-  Connection(S3Settings settings, const std::atomic<bool>* cancel)
-      : client(std::move(settings), cancel) {}
-
-  S3Client client;
-  IndexCache cache;
-};
-
-class CachedObject final : public Readable {
- public:
-  /// `object` keeps the cache alive.
-  CachedObject(std::shared_ptr<const Readable> object, IndexCache& cache)
-      : object_(std::move(object)), cache_(cache) {}
-
-  [[nodiscard]] int64_t size() const override { return object_->size(); }
-
- private:
-  void read_within(int64_t offset, std::span<char> into) const override {
-    cache_.read(*object_, offset, into);
-  }
-
-  std::shared_ptr<const Readable> object_;
-  IndexCache& cache_;
+  std::shared_ptr<S3Client> client;
+  RequestPolicy policy;
+  std::shared_ptr<IndexCache> cache = std::make_shared<IndexCache>();
 };
 
 class S3Object final : public Readable, public std::enable_shared_from_this<S3Object> {
@@ -120,23 +33,23 @@ class S3Object final : public Readable, public std::enable_shared_from_this<S3Ob
 
   [[nodiscard]] int64_t size() const override { return size_; }
   [[nodiscard]] std::string_view path() const override { return url_; }
+  [[nodiscard]] RequestPolicy requests() const override { return connection_->policy; }
   [[nodiscard]] std::shared_ptr<const Readable> index_view() const override {
-    return std::make_shared<CachedObject>(shared_from_this(), connection_->cache);
+    return connection_->cache->view_of(shared_from_this());
   }
-  [[nodiscard]] bool is_unfetched() const override { return !connection_->cache.has_end_of(*this); }
+  [[nodiscard]] bool is_unfetched() const override { return !connection_->cache->has_end_of(*this); }
 
  private:
   /// Reads in parts, several at once. One connection would be slow for a large index, and a reply
   /// that is cut short then repeats only its own part.
   void read_within(int64_t offset, std::span<char> into) const override {
     constexpr int64_t kPartBytes = 16 * kMiB;
-    constexpr int kConnections = 8;
-    parallel_for(ceil_div(std::ssize(into), kPartBytes), kConnections, [&](int, size_t part) {
+    connection_->policy.for_each(ceil_div(std::ssize(into), kPartBytes), [&](size_t part) {
       S3Request request = request_;
       const int64_t done = static_cast<int64_t>(part) * kPartBytes;
       request.offset = offset + done;
       request.into = into.subspan(done, std::min(kPartBytes, std::ssize(into) - done));
-      connection_->client.send(request);
+      connection_->client->send(request);
     });
   }
 
@@ -148,10 +61,16 @@ class S3Object final : public Readable, public std::enable_shared_from_this<S3Ob
 
 class S3Store final : public Store {
  public:
-  S3Store(S3Settings settings, const std::atomic<bool>* cancel)
-      : connection_(std::make_shared<Connection>(std::move(settings), cancel)) {}
+  S3Store(std::shared_ptr<S3Client> client, RequestPolicy policy)
+      : connection_(std::make_shared<Connection>(Connection{std::move(client), policy})) {}
 
   [[nodiscard]] bool is_remote() const override { return true; }
+  [[nodiscard]] RequestPolicy requests_at(const std::string& /*path*/) const override {
+    return connection_->policy;
+  }
+  [[nodiscard]] std::shared_ptr<const Store> fresh() const override {
+    return std::make_shared<S3Store>(connection_->client, connection_->policy);
+  }
 
   [[nodiscard]] std::optional<FileInfo> stat(const std::string& path) const override {
     const S3Path where(path);
@@ -174,12 +93,14 @@ class S3Store final : public Store {
 
   [[nodiscard]] std::vector<FileInfo> list(const std::string& folder) const override {
     const S3Path where(folder);
-    const std::lock_guard lock(mutex_);
+    std::unique_lock lock(mutex_);
     if (const auto known = listings_.find(where.spelled()); known != listings_.end()) {
       return known->second;
     }
+    lock.unlock();
+    const S3Listing listing = list_folder(*connection_->client, where);
+    lock.lock();
     std::vector<FileInfo> files;
-    const S3Listing listing = list_folder(connection_->client, where);
     for (const auto& [name, version] : listing.objects) {
       files.push_back({name, version.size});
       objects_.emplace(where.spelled() + "/" + name, version);
@@ -190,8 +111,7 @@ class S3Store final : public Store {
     std::sort(files.begin(), files.end(), [](const FileInfo& a, const FileInfo& b) {
       return std::tie(a.name, a.is_folder) < std::tie(b.name, b.is_folder);
     });
-    listings_[where.spelled()] = files;
-    return files;
+    return listings_.try_emplace(where.spelled(), std::move(files)).first->second;
   }
 
   void forget_listings() const override {
@@ -217,12 +137,14 @@ class S3Store final : public Store {
  private:
   std::optional<ObjectVersion> find_object(const S3Path& where) const {
     const std::string path = where.spelled();
-    const std::lock_guard lock(mutex_);
+    std::unique_lock lock(mutex_);
     if (const auto known = objects_.find(path); known != objects_.end()) return known->second;
     if (listings_.contains(parent_of(path))) return std::nullopt;
-    std::optional<ObjectVersion> version = look_at_object(connection_->client, where);
-    if (version) objects_[path] = *version;
-    return version;
+    lock.unlock();
+    const std::optional<ObjectVersion> version = look_at_object(*connection_->client, where);
+    if (!version) return std::nullopt;
+    lock.lock();
+    return objects_.try_emplace(path, *version).first->second;
   }
 
   std::shared_ptr<Connection> connection_;
@@ -233,8 +155,9 @@ class S3Store final : public Store {
 
 }  // namespace
 
-std::shared_ptr<const Store> make_s3_store(S3Settings settings, const std::atomic<bool>* cancel) {
-  return std::make_shared<S3Store>(std::move(settings), cancel);
+std::shared_ptr<const Store> make_s3_store(S3Settings settings, const Resources& resources) {
+  return std::make_shared<S3Store>(std::make_shared<S3Client>(std::move(settings), resources.cancel),
+                                   request_policy(Latency::network, resources.threads));
 }
 
 }  // namespace shardkit
