@@ -156,35 +156,50 @@ void parallel_for(size_t count, int workers, const std::function<void(int, size_
   size_t failed_task = count;
   std::atomic<int> own_count = 1;
   std::atomic<int>& busy = threads_of_loop != nullptr ? *threads_of_loop : own_count;
-  const auto run = [&](int worker) {
-    std::atomic<int>* const outer = std::exchange(threads_of_loop, &busy);
-    while (true) {
-      const size_t task = next.fetch_add(1);
-      if (task >= count) break;
-      try {
-        work(worker, task);
-      } catch (...) {
-        next = count;
-        const std::lock_guard lock(mutex);
-        if (task < failed_task) {
-          failed_task = task;
-          failure = std::current_exception();
-        }
+  const auto run_next = [&](int worker) {
+    const size_t task = next.fetch_add(1);
+    if (task >= count) return false;
+    try {
+      work(worker, task);
+    } catch (...) {
+      next = count;
+      const std::lock_guard lock(mutex);
+      if (task < failed_task) {
+        failed_task = task;
+        failure = std::current_exception();
       }
     }
-    threads_of_loop = outer;
+    return true;
+  };
+  const auto help = [&](int worker) {
+    threads_of_loop = &busy;
+    while (run_next(worker)) {
+    }
     --busy;
   };
-  // All are claimed before any starts, so that the loops within the first tasks cannot take them.
-  int claimed = 1;
-  while (static_cast<size_t>(claimed) < count && claim_thread(busy, workers)) ++claimed;
   std::vector<std::jthread> threads;
-  try {
-    for (int worker = 1; worker < claimed; ++worker) threads.emplace_back(run, worker);
-  } catch (const std::system_error&) {
-    // A limit on threads only slows the work: those that did start take all the tasks.
-  }
-  run(0);
+  const auto add_threads = [&] {
+    // All are claimed before any starts, so that the loops within the first tasks cannot take them.
+    int claimed = 0;
+    while (next + claimed + 1 < count && std::ssize(threads) + claimed + 1 < workers &&
+           claim_thread(busy, workers)) {
+      ++claimed;
+    }
+    try {
+      for (; claimed > 0; --claimed) threads.emplace_back(help, static_cast<int>(threads.size()) + 1);
+    } catch (const std::system_error&) {
+      // A limit on threads only slows the work: those that did start take all the tasks.
+      busy -= claimed;
+      workers = 1;
+    }
+  };
+  std::atomic<int>* const outer = std::exchange(threads_of_loop, &busy);
+  // The threads that other loops give back meanwhile come to help this one.
+  do {
+    add_threads();
+  } while (run_next(0));
+  threads_of_loop = outer;
+  --busy;
   threads.clear();  // Joins them.
   ++busy;
   if (failure) std::rethrow_exception(failure);

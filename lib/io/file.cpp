@@ -122,23 +122,22 @@ void File::close() {
 }
 
 void LazyFile::use(const std::function<void(const File&)>& work) const {
-  if (const File* kept = kept_.load()) {
-    work(*kept);
-    return;
-  }
-  auto file = std::make_unique<File>(posix_, path_, flags_, shown_as_);
-  if (reserve_descriptor()) {
-    File* none = nullptr;
-    if (kept_.compare_exchange_strong(none, file.get())) {
-      const File* kept = file.release();
-      work(*kept);
-      return;
+  if (kept_.load() == nullptr) {
+    // Threads that come together wait for one opening, which is a request to a slow store.
+    const std::lock_guard lock(opening_);
+    if (kept_.load() == nullptr && reserve_descriptor()) {
+      try {
+        kept_ = std::make_unique<File>(posix_, path_, flags_, shown_as_).release();
+      } catch (...) {
+        --kept_descriptors;
+        throw;
+      }
     }
-    // Another thread has kept its own copy meanwhile.
-    --kept_descriptors;
   }
-  work(*file);
-  file->close();
+  if (const File* kept = kept_.load()) return work(*kept);
+  File file(posix_, path_, flags_, shown_as_);
+  work(file);
+  file.close();
 }
 
 std::unique_ptr<File> LazyFile::release() {

@@ -6,6 +6,7 @@
 
 #include <atomic>
 #include <functional>
+#include <mutex>
 #include <optional>
 #include <span>
 #include <string>
@@ -68,6 +69,7 @@ class LazyFile {
   std::string path_;
   std::string shown_as_;
   int flags_;
+  mutable std::mutex opening_;
   mutable std::atomic<File*> kept_ = nullptr;
 };
 

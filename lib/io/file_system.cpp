@@ -19,11 +19,15 @@ FileSystem file_system_of(const Posix& posix, const std::string& path) {
   constexpr uint32_t kBcachefs = 0xca451a4e;
   constexpr uint32_t kExfat = 0x2011bab0;
   constexpr uint32_t kUnknown = 0;
-  constexpr std::array kLocal = {
+  constexpr uint32_t kFuse = 0x65735546;
+  constexpr FileSystem kDirectDisk{.writes_by_turns = true, .reads_direct = true, .writes_direct = true};
+  constexpr std::array kKnown = {
+      // FUSE asks for all of a direct read at once, but for a cached one 128 KiB at a time.
+      Row{kFuse, {.latency = Latency::network, .reads_direct = true}},
       Row{TMPFS_MAGIC, {.latency = Latency::memory, .writes_by_turns = true}},
       Row{RAMFS_MAGIC, {.latency = Latency::memory, .writes_by_turns = true}},
-      Row{EXT4_SUPER_MAGIC, {.writes_by_turns = true, .has_direct_io = true}},
-      Row{XFS_SUPER_MAGIC, {.writes_by_turns = true, .has_direct_io = true}},
+      Row{EXT4_SUPER_MAGIC, kDirectDisk},
+      Row{XFS_SUPER_MAGIC, kDirectDisk},
       Row{OVERLAYFS_SUPER_MAGIC, {}},
       Row{BTRFS_SUPER_MAGIC, {}},
       Row{F2FS_SUPER_MAGIC, {}},
@@ -35,11 +39,11 @@ FileSystem file_system_of(const Posix& posix, const std::string& path) {
       Row{kUnknown, {}},
   };
   const FileSystemKind kind = posix.kind_of_file_system(path.c_str());
-  const auto* const row = std::ranges::find(kLocal, kind.magic, &Row::magic);
+  const auto* const row = std::ranges::find(kKnown, kind.magic, &Row::magic);
   // Clusters have too many file systems to list, and taking a quick one for slow costs only memory.
-  if (row == kLocal.end()) return {.latency = Latency::network};
+  if (row == kKnown.end()) return {.latency = Latency::network};
   FileSystem traits = row->traits;
-  traits.has_direct_io = traits.has_direct_io && kind.block_bytes <= page_bytes();
+  traits.writes_direct = traits.writes_direct && kind.block_bytes <= page_bytes();
   return traits;
 }
 

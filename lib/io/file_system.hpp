@@ -12,8 +12,10 @@ struct FileSystem {
   Latency latency = Latency::disk;
   /// Whether it admits one write through the page cache into a file at a time.
   bool writes_by_turns = false;
-  /// Whether direct I/O of whole pages is quick, and safe beside cached I/O of other pages.
-  bool has_direct_io = false;
+  /// Whether large reads gain by direct I/O.
+  bool reads_direct = false;
+  /// Whether large writes do, and are safe beside cached writes of other pages.
+  bool writes_direct = false;
 };
 
 /// The file system that holds `path`, which exists.

@@ -39,19 +39,27 @@ std::string LocalFile::head(int64_t count) const {
 }
 
 bool LocalFile::passes_by_cache(int64_t request_bytes) const {
-  if (!file_system_.has_direct_io || request_bytes < kLeastDirectBytes ||
+  if (!file_system_.reads_direct || request_bytes < kLeastDirectBytes ||
       size_ < kLeastDirectTotalBytes) {
     return false;
   }
-  std::call_once(probed_,
-                 [&] { file_.use([&](const File& file) { is_cold_ = is_cold(file, size_); }); });
-  return is_cold_;
+  std::call_once(probed_, [&] {
+    // A slow store cannot tell what it has cached, and seldom has much.
+    is_direct_ = requests().is_slow();
+    if (!is_direct_) file_.use([&](const File& file) { is_direct_ = is_cold(file, size_); });
+  });
+  return is_direct_;
 }
 
 void LocalFile::read_within(int64_t offset, std::span<char> into) const {
   if (passes_by_cache(std::ssize(into))) {
-    direct_file_.use([&](const File& file) { read_direct(file, offset, into); });
-    return;
+    try {
+      direct_file_.use([&](const File& file) { read_direct(file, offset, into); });
+      return;
+    } catch (const IoError&) {
+      // A mount may refuse direct reads only once they come. A true failure shows again below.
+      is_direct_ = false;
+    }
   }
   file_.use([&](const File& file) {
     file.read(offset, into);

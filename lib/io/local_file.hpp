@@ -47,7 +47,7 @@ class LocalFile final : public Readable, public std::enable_shared_from_this<Loc
   LazyFile file_;
   LazyFile direct_file_;
   mutable std::once_flag probed_;
-  mutable bool is_cold_ = false;
+  mutable std::atomic<bool> is_direct_ = false;
 };
 
 }  // namespace shardkit

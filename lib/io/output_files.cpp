@@ -52,7 +52,7 @@ OutputFiles::OutputFiles(const Runtime& runtime, FileSystem file_system, std::st
       requests_(request_policy(file_system.latency, runtime.threads)),
       root_(without_final_slash(std::move(root))),
       forgets_pages_(outgrows_page_cache(expected_bytes)),
-      passes_by_cache_(file_system.has_direct_io && expected_bytes >= kLeastDirectTotalBytes),
+      passes_by_cache_(file_system.writes_direct && expected_bytes >= kLeastDirectTotalBytes),
       whole_pages_(at_once_, page_bytes(), kMostWaitingPages) {
   for (const OutputFile& file : files) {
     targets_.emplace_back(posix_, file, beneath(root_, file.name), beneath(shown_root, file.name));

@@ -34,14 +34,15 @@ std::string resolve_target(const std::string& target) {
                      printable(target));
   }
 
-  const std::string existing = nearest_existing(target);
+  const std::vector<std::string> to_make = missing_folders(target);
+  const std::string existing = to_make.empty() ? target : parent_of(to_make.front());
   fs::path resolved = fs::canonical(existing, error);
   if (error && fs::is_symlink(fs::path(parent_of(existing)) / name_of(existing))) {
     throw_cannot_run("{} is a broken link", printable(existing));
   }
   if (!error && !fs::is_directory(resolved)) error = make_error_code(std::errc::not_a_directory);
   if (error) throw_cannot_run("cannot write in {}: {}", printable(existing), error.message());
-  for (const std::string& missing : missing_folders(target)) {
+  for (const std::string& missing : to_make) {
     const std::string name = name_of(missing);
     if (name == "..") {
       throw_cannot_run("cannot write in {}: it does not exist", printable(parent_of(missing)));
@@ -49,7 +50,7 @@ std::string resolve_target(const std::string& target) {
     if (name != ".") resolved /= name;
   }
   // A trailing slash hides a broken link from the search above.
-  if (fs::is_symlink(fs::symlink_status(resolved, error))) {
+  if (target.ends_with('/') && fs::is_symlink(fs::symlink_status(resolved, error))) {
     throw_cannot_run("{} is a broken link", printable(target));
   }
   return resolved;
@@ -94,9 +95,11 @@ std::vector<std::string> list_names(const std::string& folder) {
 }
 
 bool remove_tree(const std::string& path) {
+  // A file or an empty folder takes no look, which would be one more request.
+  if (::unlink(path.c_str()) == 0 || errno == ENOENT || ::rmdir(path.c_str()) == 0) return true;
   struct stat status {};
   if (lstat(path.c_str(), &status) != 0) return errno == ENOENT;
-  if (!S_ISDIR(status.st_mode)) return ::unlink(path.c_str()) == 0;
+  if (!S_ISDIR(status.st_mode)) return false;
   if ((status.st_mode & S_IRWXU) != S_IRWXU) ::chmod(path.c_str(), S_IRWXU);
   try {
     for (const std::string& name : list_names(path)) {

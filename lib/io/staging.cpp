@@ -75,6 +75,7 @@ void Staging::rehearse(bool renames_folder) const {
     throw_cannot_run("the file system of {} cannot take the output: {}; write somewhere else",
                      printable(paths_.target), error.what());
   }
+  if (renames_folder) static_cast<void>(remove_tree(moved + "/file"));
   static_cast<void>(remove_tree(moved));
 }
 

@@ -59,7 +59,7 @@ bool WorkFolder::lock_shared() {
     }
   }
   // Clearing would follow a link, and remove files that are not ours.
-  if (fs::is_symlink(shared_)) {
+  if (std::ranges::count(made_folders_, shared_) == 0 && fs::is_symlink(shared_)) {
     throw_cannot_run("{} is a link, not a staging folder; remove it", printable(shared_));
   }
   const std::string lock_path = shared_ + "/lock";
@@ -162,7 +162,11 @@ void WorkFolder::release() noexcept {
   // Each lock is closed before its folder is removed, since NFS keeps a deleted file while it is
   // open. What cannot be removed now stays hidden, and the next writer to this target tries again.
   own_lock_.reset();
-  if (!path_.empty()) static_cast<void>(remove_tree(path_));
+  if (!path_.empty()) {
+    // After a commit the lock is all that is left, so the folder then needs no listing.
+    ::unlink((path_ + "/lock").c_str());
+    static_cast<void>(remove_tree(path_));
+  }
   if (shared_lock_) {
     ::unlink(shared_lock_->name().c_str());
     shared_lock_.reset();

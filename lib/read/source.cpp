@@ -69,7 +69,7 @@ Budget make_budget(const StateDict& state_dict, const Runtime& runtime) {
   // Each level of computed records takes two bands more.
   const int64_t buffers = kBuffersPerWorker + 2 * state_dict.computed_depth();
   int64_t for_buffers = share - budget.stream_bytes;
-  if (policy.latency == Latency::disk) for_buffers = beside_direct_buffer(for_buffers, buffers);
+  if (policy.latency != Latency::memory) for_buffers = beside_direct_buffer(for_buffers, buffers);
   budget.band_bytes = for_buffers / buffers / kKiB * kKiB;
   budget.tile_bytes = std::min(policy.usual_bytes, budget.band_bytes);
   budget.request_bytes = std::min(policy.least_bytes, budget.band_bytes);

@@ -10,7 +10,8 @@ namespace shardkit {
 OverlapGuard::OverlapGuard(const StagingPaths& staging_paths, std::string shown)
     : shown_(std::move(shown)),
       target_(identity_of(staging_paths.target)),
-      around_target_(identities_up_from(staging_paths.target)) {
+      around_target_(identities_up_from(parent_of(staging_paths.target))) {
+  if (target_) around_target_.insert(*target_);
   if (const auto staging = identity_of(staging_paths.staging)) around_target_.insert(*staging);
 }
 

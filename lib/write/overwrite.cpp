@@ -151,7 +151,7 @@ void limit_modes_by(const StateDict& source, ModeLimits& limits) {
     std::vector<std::string> files;
     std::set<std::string> folders;
     std::error_code error;
-    if (fs::is_directory(origin.path, error)) {
+    if (origin.path == origin.folder.path() || fs::is_directory(origin.path, error)) {
       folders.insert(origin.path);
     } else {
       files.push_back(origin.path);
