@@ -3,7 +3,7 @@
 
 APT_BUILD=(g++ cmake ninja-build pkgconf libcli11-dev nlohmann-json3-dev libzstd-dev
   libdeflate-dev zlib1g-dev libfmt-dev libssl-dev libcurl4-openssl-dev libpugixml-dev
-  libpcre2-dev libyaml-dev libopenmpi-dev doctest-dev librapidcheck-dev)
+  libpcre2-dev libyaml-dev libopenmpi-dev doctest-dev librapidcheck-dev libfuse3-dev)
 APT_TEST=(ca-certificates python3-venv openmpi-bin mandoc zsh fish)
 # The old sysroot lets the programs run on hosts as old as RHEL 8.
 CONDA_TOOLCHAIN=(gcc gxx "sysroot_linux-$(uname -m | sed s/x86_//)=2.28" cmake ninja pkg-config cli11

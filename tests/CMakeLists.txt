@@ -37,6 +37,18 @@ target_link_libraries(failing-calls PRIVATE ${CMAKE_DL_LIBS})
 add_library(logged-opens MODULE faults/logged_opens.cpp)
 target_link_libraries(logged-opens PRIVATE ${CMAKE_DL_LIBS})
 
+# cli/test_slow_storage.py and the benchmark load this one.
+add_library(slow-calls MODULE faults/slow_calls.cpp)
+target_link_libraries(slow-calls PRIVATE ${CMAKE_DL_LIBS})
+
+# The benchmark's `mount` job needs this; `./dev` installs the library.
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(FUSE IMPORTED_TARGET fuse3>=3.12)
+if(FUSE_FOUND)
+  add_executable(slow-mount bench/slow_mount.cpp)
+  target_link_libraries(slow-mount PRIVATE PkgConfig::FUSE)
+endif()
+
 # cli/test_shipped.py builds this against the installed package; here it is only compiled and linted.
 add_library(example OBJECT ${PROJECT_SOURCE_DIR}/docs/example/main.cpp)
 target_link_libraries(example PRIVATE shardkit)

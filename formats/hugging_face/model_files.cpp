@@ -189,18 +189,23 @@ class ModelFileFinder {
     return std::string(path.substr(0, path.size() - file.name.size()));
   }
 
+  static std::vector<OutsideLink> links_out_of(const std::string& top, const std::string& name) {
+    if (is_s3_url(top)) return {};
+    return outside_links(*make_local_store(system_posix()), top, name);
+  }
+
   static bool is_stray_link(const DataFile& file) {
     const std::string top = top_of(file);
     // The config has been read as a model's already.
     if (top.empty() || file.name == kModelConfig) return false;
-    const std::vector<OutsideLink> links = outside_links(top, file.name);
+    const std::vector<OutsideLink> links = links_out_of(top, file.name);
     return !links.empty() && links.back().name == file.name && !leads_to_its_like(links.back());
   }
 
   static std::vector<std::string> linked_folders_of(const DataFile& file) {
     const std::string top = top_of(file);
     if (top.empty() || parent_of(file.name) == ".") return {};
-    const std::vector<OutsideLink> links = outside_links(top, parent_of(file.name));
+    const std::vector<OutsideLink> links = links_out_of(top, parent_of(file.name));
     std::vector<std::string> folders;
     for (std::string folder = parent_of(file.name);
          !links.empty() && folder != "." && folder.size() >= links[0].name.size();

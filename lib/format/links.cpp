@@ -1,7 +1,6 @@
 #include "lib/format/links.hpp"
 
 #include <algorithm>
-#include <filesystem>
 
 #include "lib/base/keys.hpp"
 #include "lib/base/text.hpp"
@@ -26,14 +25,12 @@ bool holds_state(const Folder& folder) {
 
 }  // namespace
 
-std::vector<OutsideLink> outside_links(const std::string& top, const std::string& name) {
+std::vector<OutsideLink> outside_links(const Store& store, const std::string& top, const std::string& name) {
   std::vector<OutsideLink> links;
-  if (is_s3_url(top)) return links;
   for (size_t end = 0; end < name.size();) {
     end = std::min(name.find('/', end + 1), name.size());
     const std::string path = top + "/" + name.substr(0, end);
-    std::error_code error;
-    if (!std::filesystem::is_symlink(path, error)) continue;
+    if (!store.link_target(path)) continue;
     std::string target = resolve_target(path);
     if (!path_contains(top, target)) links.push_back({name.substr(0, end), std::move(target)});
   }
@@ -68,7 +65,7 @@ std::vector<ListedFolder> list_own_tree(const Folder& top, std::vector<std::stri
   return list_tree(top, [&](const std::string& name) {
     const bool is_data = frameworks().says(Named::data_set, name) != nullptr;
     if (!is_data && frameworks().says(Named::log, name) == nullptr) return true;
-    const std::vector<OutsideLink> links = outside_links(top.path(), name);
+    const std::vector<OutsideLink> links = outside_links(top.store(), top.path(), name);
     if (links.empty() || links.back().name != name) return true;
     if (is_data && holds_state(top.subfolder(name))) return true;
     if (passed_over != nullptr) passed_over->push_back(name);

@@ -16,7 +16,7 @@ struct OutsideLink {
 
 /// The links on the way from `top` to `name` that lead out of `top`, the outermost first. The last
 /// may be `name` itself. Only local paths have any.
-[[nodiscard]] std::vector<OutsideLink> outside_links(const std::string& top,
+[[nodiscard]] std::vector<OutsideLink> outside_links(const Store& store, const std::string& top,
                                                      const std::string& name);
 
 /// Whether a link to a file leads to what its own name promises: to a file of a like name, or to

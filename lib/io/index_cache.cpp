@@ -53,12 +53,15 @@ void IndexCache::keep(Place place, std::shared_ptr<const std::string> block) {
   }
 }
 
+bool IndexCache::recall(const Readable& file, int64_t offset, std::span<char> into) const {
+  const std::shared_ptr<const char> kept = find(file, {offset, std::ssize(into)});
+  if (kept) std::copy_n(kept.get(), into.size(), into.data());
+  return kept != nullptr;
+}
+
 void IndexCache::read(const Readable& file, int64_t offset, std::span<char> into) {
   if (std::ssize(into) > kMostBytes / 4) return file.read(offset, into);
-  if (const std::shared_ptr<const char> kept = find(file, {offset, std::ssize(into)})) {
-    std::copy_n(kept.get(), into.size(), into.data());
-    return;
-  }
+  if (recall(file, offset, into)) return;
   const int64_t begin = std::max<int64_t>(0, offset - kSurroundingBytes);
   const int64_t end = std::min(file.size(), offset + std::ssize(into) + kSurroundingBytes);
   auto block = std::make_shared<const std::string>(file.read({begin, end - begin}));

@@ -24,6 +24,9 @@ class IndexCache : public std::enable_shared_from_this<IndexCache> {
 
   void read(const Readable& file, int64_t offset, std::span<char> into);
 
+  /// Fills `into` and returns true if those bytes are here, as all of a small file's soon are.
+  [[nodiscard]] bool recall(const Readable& file, int64_t offset, std::span<char> into) const;
+
   [[nodiscard]] bool has_end_of(const Readable& file) const;
 
  private:

@@ -52,6 +52,7 @@ bool LocalFile::passes_by_cache(int64_t request_bytes) const {
 }
 
 void LocalFile::read_within(int64_t offset, std::span<char> into) const {
+  if (requests().is_slow() && context_->index_cache->recall(*this, offset, into)) return;
   if (passes_by_cache(std::ssize(into))) {
     try {
       direct_file_.use([&](const File& file) { read_direct(file, offset, into); });

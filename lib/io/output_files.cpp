@@ -144,7 +144,7 @@ void OutputFiles::sync(const Runtime& runtime) {
   whole_pages_.hand_over(solo_team());
   // Threads that wait for a disk cost nothing, and their syncs share journal commits.
   constexpr int kDiskSyncs = 8;
-  const int at_once = std::max(requests_.in_flight, runtime.threads == 1 ? 1 : kDiskSyncs);
+  const int at_once = std::max(requests_.in_flight, runtime.threads > 0 ? std::min(runtime.threads, kDiskSyncs) : kDiskSyncs);
   parallel_for(targets_.size(), at_once, [&](int, size_t index) {
     runtime.check_cancelled();
     Target& target = targets_[index];

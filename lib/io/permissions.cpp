@@ -109,15 +109,23 @@ void ModeLimits::add_data_files(std::span<const std::string> paths, const Reques
 
 void ModeLimits::add_data_folder(const std::string& path) { folders_ &= limit_from(path); }
 
-void ModeLimits::add_copy(const std::string& name, const std::string& path,
-                          const std::string& folder) {
-  copies_[name] = limit_from(path) & classes_that_reach(path, folder);
-  std::string original = parent_of(path);
-  for (std::string copy = parent_of(name); copy != "." && name_of(copy) == name_of(original);
-       copy = parent_of(copy)) {
-    copies_[copy] = limit_from(original) & classes_that_reach(original, folder);
-    original = parent_of(original);
+void ModeLimits::add_copies(std::span<const Copy> copies, const RequestPolicy& policy) {
+  std::map<std::string, Copy> with_folders;
+  for (const auto& [name, path, folder] : copies) {
+    with_folders[name] = {name, path, folder};
+    std::string original = parent_of(path);
+    for (std::string copy = parent_of(name); copy != "." && name_of(copy) == name_of(original);
+         copy = parent_of(copy)) {
+      with_folders[copy] = {copy, original, folder};
+      original = parent_of(original);
+    }
   }
+  std::vector<std::pair<const Copy*, mode_t*>> limits;
+  for (const auto& [name, copy] : with_folders) limits.emplace_back(&copy, &copies_[name]);
+  policy.for_each(limits.size(), [&](size_t i) {
+    const auto [copy, limit] = limits[i];
+    *limit = limit_from(copy->path) & classes_that_reach(copy->path, copy->folder);
+  });
 }
 
 mode_t ModeLimits::for_lone_file() const {

@@ -19,9 +19,14 @@ class ModeLimits {
   void add_data_files(std::span<const std::string> paths, const RequestPolicy& policy);
   /// Limits the output by a source folder that holds such files.
   void add_data_folder(const std::string& path);
-  /// Notes that the file `name` of the output is a copy of `path`, which lies beneath the source's
-  /// `folder`. It limits that file and the folders that are copied with it, and nothing else.
-  void add_copy(const std::string& name, const std::string& path, const std::string& folder);
+  /// The file `name` of the output is a copy of `path`, which lies beneath the source's `folder`.
+  struct Copy {
+    std::string name;
+    std::string path;
+    std::string folder;
+  };
+  /// Each original limits its copy and the folders that are copied with it, and nothing else.
+  void add_copies(std::span<const Copy> copies, const RequestPolicy& policy);
 
   /// The most that an output of one file may allow.
   [[nodiscard]] mode_t for_lone_file() const;

@@ -24,13 +24,16 @@ void visit_headers(Source& source, std::span<const ChunkRef> chunks,
   std::vector<size_t> starts;
   int64_t batch_bytes = 0;
   for (size_t i = 0; i < order.size(); ++i) {
-    // Half of a tile is left for the gaps between the records.
-    if (i == 0 || batch_bytes > source.budget().tile_bytes / 2) {
+    if (i == 0 || batch_bytes > source.budget().tile_bytes - 3 * source.short_gap_bytes()) {
       starts.push_back(i);
       batch_bytes = 0;
     }
     const Record& record = record_at(order[i]);
     batch_bytes += is_small(record) ? record.stored.length : 2 * kRecordEndBytes;
+    if (i == 0 || record.file != record_at(order[i - 1]).file) continue;
+    const ByteRange before = record_at(order[i - 1]).stored;
+    const int64_t gap_bytes = record.stored.offset - before.offset - before.length;
+    if (gap_bytes > 0 && gap_bytes <= source.short_gap_bytes()) batch_bytes += gap_bytes;
   }
   starts.push_back(order.size());
 

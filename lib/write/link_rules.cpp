@@ -22,7 +22,7 @@ LinkRules::LinkRules(const Inventory& step) : step_(step) {
   for (const Part& part : step.parts) {
     if (part.files.empty()) continue;
     const std::string& name = part.files.back();
-    for (const OutsideLink& link : outside_links(step.folder.path(), name)) {
+    for (const OutsideLink& link : outside_links(step.folder.store(), step.folder.path(), name)) {
       real_folders_.insert(folder_that_mirrors(link.target, link.name));
       if (link.name == name) content_stores_.insert(content_store_of(link.target));
     }
@@ -33,7 +33,7 @@ LinkRules::LinkRules(const Inventory& step) : step_(step) {
 
 std::optional<UnfollowedLink> LinkRules::link_that_bars(const StepFile& file) const {
   if (step_.is_one_file) return std::nullopt;
-  for (const OutsideLink& link : outside_links(step_.folder.path(), file.name)) {
+  for (const OutsideLink& link : outside_links(step_.folder.store(), step_.folder.path(), file.name)) {
     if (link.name == file.name ? follows_to_file(file, link) : follows_to_folder(file, link)) {
       continue;
     }

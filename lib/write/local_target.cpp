@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <filesystem>
 #include <optional>
+#include <utility>
 
 #include "lib/base/gather.hpp"
 #include "lib/base/text.hpp"
@@ -25,7 +26,7 @@ class LocalTarget final : public Target {
 
   void add_source(const StateDict& source) override;
   void add_source_folder(const std::string& path) override;
-  void require_apart_from(const std::string& path) override;
+  void require_apart_from(std::span<const std::string> paths) override;
   void add_enclosing_folder(const std::string& path) override;
   void stage(Findings& warnings) override;
   [[nodiscard]] const Runtime& runtime() const override { return runtime_; }
@@ -46,6 +47,7 @@ class LocalTarget final : public Target {
  private:
   /// Where the output, a file or a folder, is to be made, once it is staged.
   [[nodiscard]] std::string root() const;
+  [[nodiscard]] RequestPolicy requests() const { return request_policy(runtime_.latency, runtime_.threads); }
   void warn_of_leftovers(Findings& warnings) const;
 
   std::string shown_;
@@ -55,6 +57,7 @@ class LocalTarget final : public Target {
   FileSystem file_system_{.latency = Latency::memory};  ///< Only the leader knows it before stage().
   std::optional<OverlapGuard> overlaps_;  ///< Only the leader has one.
   ModeLimits mode_limits_;
+  std::vector<ModeLimits::Copy> copies_;  ///< Those that are still to be added to the limits.
   std::vector<std::pair<std::string, std::string>> links_;
   std::optional<Staging> staging_;
 };
@@ -84,8 +87,11 @@ void LocalTarget::add_source_folder(const std::string& path) {
   mode_limits_.add_data_folder(path);
 }
 
-void LocalTarget::require_apart_from(const std::string& path) {
-  if (runtime_.team->leads() && !is_s3_url(path)) overlaps_->require_apart(path);
+void LocalTarget::require_apart_from(std::span<const std::string> paths) {
+  if (!runtime_.team->leads()) return;
+  requests().for_each(paths.size(), [&](size_t i) {
+    if (!is_s3_url(paths[i])) overlaps_->require_apart(paths[i]);
+  });
 }
 
 void LocalTarget::add_enclosing_folder(const std::string& path) {
@@ -94,7 +100,7 @@ void LocalTarget::add_enclosing_folder(const std::string& path) {
 
 void LocalTarget::add_copy(const std::string& name, const std::string& path,
                            const std::string& folder) {
-  if (runtime_.team->leads() && !is_s3_url(path)) mode_limits_.add_copy(name, path, folder);
+  if (runtime_.team->leads() && !is_s3_url(path)) copies_.push_back({name, path, folder});
 }
 
 void LocalTarget::stage(Findings& warnings) {
@@ -136,6 +142,7 @@ void LocalTarget::warn_of_leftovers(Findings& warnings) const {
 
 void LocalTarget::require_room_for(std::span<const OutputFile> files) {
   if (!runtime_.team->leads()) return;
+  mode_limits_.add_copies(std::exchange(copies_, {}), requests());
   require_usable(*runtime_.posix, staging_paths_,
                  must_replace(staging_paths_.target, shown_, files, force_));
   if (!staging_) return;
@@ -166,7 +173,7 @@ void LocalTarget::commit(std::span<const OutputFile> files) {
   runtime_.check_cancelled();
   // The target is judged again, since it may have changed during a long copy.
   const bool replaces = must_replace(staging_paths_.target, shown_, files, force_);
-  mode_limits_.apply(root(), /*keeps_top_mode=*/path_exists(staging_paths_.target), request_policy(file_system_.latency, runtime_.threads));
+  mode_limits_.apply(root(), /*keeps_top_mode=*/path_exists(staging_paths_.target), requests());
   for (const auto& [name, destination] : links_) {
     const std::string path = root() + "/" + name;
     if (::unlink(path.c_str()) != 0 || ::symlink(destination.c_str(), path.c_str()) != 0) {

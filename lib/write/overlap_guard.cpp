@@ -19,12 +19,9 @@ bool OverlapGuard::target_holds(const std::string& path) const {
   return target_ && identities_up_from(real_path(path)).contains(*target_);
 }
 
-bool OverlapGuard::overlaps(const std::string& source) {
-  if (known_apart_.contains(source)) return false;
+bool OverlapGuard::overlaps(const std::string& source) const {
   const std::optional<FileIdentity> identity = identity_of(source);
-  if ((identity && around_target_.contains(*identity)) || target_holds(source)) return true;
-  known_apart_.insert(source);
-  return false;
+  return (identity && around_target_.contains(*identity)) || target_holds(source);
 }
 
 void OverlapGuard::throw_overlap(const std::string& source) const {
@@ -32,7 +29,7 @@ void OverlapGuard::throw_overlap(const std::string& source) const {
                    printable(source));
 }
 
-void OverlapGuard::require_apart(const StateDict& source) {
+void OverlapGuard::require_apart(const StateDict& source) const {
   for (size_t number = 0; number < source.origins().size(); ++number) {
     const Origin& origin = source.origins()[number];
     const bool is_local = !origin.folder.store().is_remote();
@@ -51,7 +48,7 @@ void OverlapGuard::require_apart(const StateDict& source) {
   }
 }
 
-void OverlapGuard::require_apart(const std::string& source) {
+void OverlapGuard::require_apart(const std::string& source) const {
   if (overlaps(source)) throw_overlap(source);
   if (!target_ || !std::filesystem::is_directory(source)) return;
   // The source may be a folder of links to files that lie in the target.

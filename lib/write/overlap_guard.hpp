@@ -17,13 +17,13 @@ class OverlapGuard {
   /// `shown` is the target as the user typed it.
   OverlapGuard(const StagingPaths& staging_paths, std::string shown);
 
-  /// Each of these throws Error.
-  void require_apart(const StateDict& source);
+  /// Each of these throws Error. Any thread may call them.
+  void require_apart(const StateDict& source) const;
   /// `source` is one local file or folder.
-  void require_apart(const std::string& source);
+  void require_apart(const std::string& source) const;
 
  private:
-  [[nodiscard]] bool overlaps(const std::string& source);
+  [[nodiscard]] bool overlaps(const std::string& source) const;
   [[nodiscard]] bool target_holds(const std::string& path) const;
   [[noreturn]] void throw_overlap(const std::string& source) const;
 
@@ -31,7 +31,6 @@ class OverlapGuard {
   std::optional<FileIdentity> target_;
   /// The target, the folders above it and its staging folder, as far as they exist.
   std::set<FileIdentity> around_target_;
-  std::set<std::string> known_apart_;
 };
 
 }  // namespace shardkit

@@ -24,16 +24,18 @@ std::vector<const Inventory*> steps_read_by(const Recipe& recipe) {
 /// Tells the target of all that it must not replace, and that it may be no more readable than.
 void guard_sources(const WritePlan& plan, Target& target) {
   // Training state is kept even if it is not read. An earlier export in the step may be replaced.
+  std::vector<std::string> kept;
   for (const Inventory* step : steps_read_by(plan.recipe)) {
     for (const Part& part : step->parts) {
-      if (!part.may_hold_weights()) target.require_apart_from(part.location.path);
+      if (!part.may_hold_weights()) kept.push_back(part.location.path);
     }
   }
+  target.require_apart_from(kept);
   const Inventory& step = plan.step();
   for (const PartPlan& part : plan.parts) {
     target.add_source(part.state_dict());
     const Part& source = *part.rewrite.part;
-    if (!source.is_one_file) target.require_apart_from(source.location.path);
+    if (!source.is_one_file) target.require_apart_from({&source.location.path, 1});
     if (part.rewrite.folder.empty()) continue;
     // A folder between the step's and the part's may be what keeps others out.
     for (std::string above = parent_of(source.prefix); above != "."; above = parent_of(above)) {

@@ -25,16 +25,20 @@ class RemoteTarget final : public Target {
 
   void add_source(const StateDict& source) override {
     for (const Origin& origin : source.origins()) {
-      require_apart_from(origin.path);
+      require_apart(origin.path);
       for (const std::string& path : origin.other_sources) {
-        if (path == parent_of(url_) || as_prefix(path) == as_prefix(url_)) require_apart_from(path);
+        if (path == parent_of(url_) || as_prefix(path) == as_prefix(url_)) require_apart(path);
       }
     }
   }
 
-  void add_source_folder(const std::string& path) override { require_apart_from(path); }
+  void add_source_folder(const std::string& path) override { require_apart(path); }
 
-  void require_apart_from(const std::string& path) override {
+  void require_apart_from(std::span<const std::string> paths) override {
+    for (const std::string& path : paths) require_apart(path);
+  }
+
+  void require_apart(const std::string& path) const {
     const std::string source = as_prefix(path);
     const std::string target = as_prefix(url_);
     if (!source.starts_with(target) && !target.starts_with(source)) return;

@@ -24,8 +24,8 @@ class Target : public Sink {
   virtual void add_source_folder(const std::string& path) = 0;
   /// As add_source_folder(), for a folder in which the target may lie too.
   virtual void add_enclosing_folder(const std::string& /*path*/) {}
-  /// Throws Error if the target overlaps this file or folder, which need not be read.
-  virtual void require_apart_from(const std::string& path) = 0;
+  /// Throws Error if the target overlaps one of these files or folders, which need not be read.
+  virtual void require_apart_from(std::span<const std::string> paths) = 0;
 
   /// Collective. Makes the place where the output is built.
   virtual void stage(Findings& warnings) = 0;

@@ -26,8 +26,7 @@ def calls_beneath(source, log, *words):
     """How often the program opens each file of the source, and lists each folder."""
     env = {"LD_PRELOAD": str(BUILD / "tests/liblogged-opens.so"), "OPEN_LOG": str(log)}
     env["ASAN_OPTIONS"] = "verify_asan_link_order=0:exitcode=86"
-    # Two threads that are the first to need a file may both open it.
-    run(*words, "--threads", 1, env=os.environ | env)
+    run(*words, env=os.environ | env)
     calls = [line.split(" ", 1) for line in log.read_text().splitlines()]
     return [
         Counter(path for verb, path in calls if verb == kind and path.startswith(str(source)))
