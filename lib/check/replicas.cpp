@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "lib/base/gather.hpp"
 #include "lib/base/text.hpp"
 #include "lib/read/box_reader.hpp"
 #include "lib/read/tiling.hpp"
@@ -105,7 +106,8 @@ class ReplicaComparer {
 
 }  // namespace
 
-Findings compare_replicas(Source& source, const std::set<const Entry*>& skipped) {
+std::vector<Finding> list_replica_mismatches(Source& source,
+                                             const std::set<const Entry*>& skipped) {
   const StateDict& state_dict = source.state_dict();
   std::vector<Copies> tasks;
   std::vector<int64_t> task_bytes;
@@ -135,7 +137,7 @@ Findings compare_replicas(Source& source, const std::set<const Entry*>& skipped)
   });
   source.settle();
 
-  Findings findings;
+  std::vector<Finding> found;
   const Entry* reported = nullptr;
   for (const std::optional<Mismatch>& mismatch : mismatches) {
     if (!mismatch || mismatch->odd.entry == reported) continue;
@@ -144,9 +146,20 @@ Findings compare_replicas(Source& source, const std::set<const Entry*>& skipped)
     const Finding finding = record_finding(
         state_dict, mismatch->odd,
         Fault(Code::replica_mismatch, "it differs from the copy in " + printable(other_file)));
-    findings.add(reported->agreement == Agreement::parameter ? finding : as_warning(finding));
+    found.push_back(reported->agreement == Agreement::parameter ? finding : as_warning(finding));
   }
-  findings.pool(*source.runtime().team);
+  std::vector<Finding> all;
+  gather(*source.runtime().team, std::move(found), [&](const std::vector<Finding>& of_member) {
+    all.insert(all.end(), of_member.begin(), of_member.end());
+  });
+  return broadcast(*source.runtime().team, std::move(all));
+}
+
+Findings compare_replicas(Source& source, const std::set<const Entry*>& skipped) {
+  Findings findings;
+  for (Finding& mismatch : list_replica_mismatches(source, skipped)) {
+    findings.add(std::move(mismatch));
+  }
   return findings;
 }
 

@@ -12,4 +12,8 @@ namespace shardkit {
 /// DamagedError.
 [[nodiscard]] Findings compare_replicas(Source& source, const std::set<const Entry*>& skipped = {});
 
+/// As compare_replicas(), but lists every mismatch, where Findings list only the first of them.
+[[nodiscard]] std::vector<Finding> list_replica_mismatches(
+    Source& source, const std::set<const Entry*>& skipped = {});
+
 }  // namespace shardkit

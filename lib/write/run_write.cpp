@@ -97,16 +97,18 @@ WriteReport describe(const WritePlan& plan) {
 /// An output takes one copy of each chunk. Buffers that differ prove no damage, but all ranks'
 /// values but one would be lost.
 void require_equal_replicas(Source& source, Findings& warnings) {
-  const Findings mismatches = compare_replicas(source);
-  mismatches.require_no_errors();
+  const std::vector<Finding> mismatches = list_replica_mismatches(source);
+  if (mismatches.empty()) return;
+  Findings findings;
+  for (const Finding& mismatch : mismatches) findings.add(mismatch);
+  findings.require_no_errors();
   std::vector<std::string> keys;
   std::vector<std::string> drifted;
-  if (mismatches.listed().empty()) return;
   std::set<std::string_view> may_drift;
   for (const Entry* entry : source.state_dict().with_inputs(source.state_dict().entries())) {
     if (entry->agreement == Agreement::drifting) may_drift.insert(entry->key);
   }
-  for (const Finding& mismatch : mismatches.listed()) {
+  for (const Finding& mismatch : mismatches) {
     std::vector<std::string>& list = may_drift.contains(mismatch.key.value()) ? drifted : keys;
     if (list.empty() || list.back() != mismatch.key) list.push_back(mismatch.key.value());
   }

@@ -142,6 +142,35 @@ TEST_SUITE("engine") {
     }
   }
 
+  TEST_CASE("a buffer that differs is refused behind more drifted keys than findings list") {
+    StateDictBuilder builder(CountingStateDict().get().origin());
+    const auto stored_as = [&](std::string bytes) {
+      const uint32_t file = builder.add_file(
+          {.name = "ranks", .content = std::make_shared<MemoryBytes>(std::move(bytes))});
+      return Chunk{.record = builder.add_record({.stored = {0, 4}, .file = file, .bare = true}),
+                   .view = builder.add_view({.strides = {1}})};
+    };
+    const auto add_unequal = [&](const std::string& key, Agreement agreement) {
+      Entry entry({.key = key, .dtype = DType::int32, .shape = {1}});
+      entry.add_chunk(whole_box(entry.shape), stored_as("ours"));
+      entry.add_replica(0, stored_as("else"));
+      entry.agreement = agreement;
+      builder.add_entry(std::move(entry));
+    };
+    for (int64_t i = 0; i < kListedPerCode; ++i) {
+      add_unequal(fmt::format("norm.{}.weight", i), Agreement::drifting);
+    }
+    add_unequal("running_mean", Agreement::none);
+    const StateDict source = std::move(builder).finish();
+    const TempFolder work;
+    const std::string error = error_of([&] {
+      write_state_dict(source, work / "out",
+                       {.format = "safetensors", .allow = {"drifted-copies"}});
+    });
+    CHECK(mentions(error, "have different values of running_mean"));
+    CHECK(snapshot(work.path()).empty());
+  }
+
   TEST_CASE("no two members of a team write within one page") {
     constexpr int64_t kPage = 16;
     struct Recorder final : Writable {
