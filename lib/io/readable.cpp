@@ -64,6 +64,7 @@ void Slice::read_within(int64_t offset, std::span<char> into) const {
 void Splice::append(std::shared_ptr<const Readable> from, ByteRange range) {
   from->require_within(range);
   size_ += range.length;
+  is_sequential_ = is_sequential_ || from->is_sequential();
   if (range.length > 0) segments_.push_back({size_, std::move(from), range});
 }
 

@@ -32,6 +32,10 @@ class Readable {
   /// All the bytes if they are in memory, else null.
   [[nodiscard]] virtual const char* memory() const { return nullptr; }
 
+  /// Whether the bytes are unpacked as they are read, so that a read costs those before it too
+  /// unless it follows another.
+  [[nodiscard]] virtual bool is_sequential() const { return false; }
+
   /// The path that a store was asked for, if these are the bytes of one of its files. Else empty.
   [[nodiscard]] virtual std::string_view path() const { return {}; }
 
@@ -102,6 +106,7 @@ class Splice final : public Readable {
   void append(std::string bytes);
 
   [[nodiscard]] int64_t size() const override { return size_; }
+  [[nodiscard]] bool is_sequential() const override { return is_sequential_; }
 
  private:
   struct Segment {
@@ -114,6 +119,7 @@ class Splice final : public Readable {
 
   std::vector<Segment> segments_;
   int64_t size_ = 0;
+  bool is_sequential_ = false;
 };
 
 /// Whether `range` lies within `size` bytes. Safe for any numbers.

@@ -209,8 +209,9 @@ class Scan {
         bytes += cost(chunks_[end]);
         ++end;
       }
-      const bool splits =
-          chunks_[begin].entry->is_tensor && record_of(chunks_[begin]).codec == Codec::none;
+      const bool splits = chunks_[begin].entry->is_tensor &&
+                          record_of(chunks_[begin]).codec == Codec::none &&
+                          !state_dict_.is_sequential(chunks_[begin].chunk().record);
       const int64_t parts = splits ? std::max<int64_t>(1, bytes / kPartBytes) : 1;
       for (int64_t part = 0; part < parts; ++part) {
         tasks_.push_back({.begin = begin, .end = end, .part = part, .parts = parts});

@@ -106,9 +106,15 @@ int64_t StateDict::stored_bytes(const Chunk& chunk) const {
   return chunk.record == kNone ? 0 : records_[chunk.record].stored.length;
 }
 
+bool StateDict::is_sequential(uint32_t record) const {
+  if (record == kNone || records_[record].file == kNone) return false;
+  return files_[records_[record].file].is_sequential();
+}
+
 bool StateDict::is_compressed(const Entry& entry) const {
   return std::any_of(entry.chunks().begin(), entry.chunks().end(), [&](const Chunk& chunk) {
-    return chunk.record != kNone && records_[chunk.record].codec != Codec::none;
+    return chunk.record != kNone &&
+           (records_[chunk.record].codec != Codec::none || is_sequential(chunk.record));
   });
 }
 

@@ -76,6 +76,8 @@ struct DataFile {
   /// its offsets are not that file's.
   bool synthetic = false;
   uint32_t origin = 0;  ///< The position of the file's origin, which the builder sets.
+
+  [[nodiscard]] bool is_sequential() const { return content && content->is_sequential(); }
 };
 
 /// Some entries, by their stored keys. With neither field set, it is the whole state dict.
@@ -199,7 +201,9 @@ struct StateDict {
   [[nodiscard]] bool can_read(uint32_t record) const;
   /// The stored length of a chunk's record, or 0 if it has none.
   [[nodiscard]] int64_t stored_bytes(const Chunk& chunk) const;
-  /// Whether any chunk of the entry is compressed. Inputs do not count, since any order suits them.
+  /// Whether the record is stored, and in a file that is unpacked as it is read.
+  [[nodiscard]] bool is_sequential(uint32_t record) const;
+  /// Whether any chunk of the entry has a codec or is sequential. Inputs do not count.
   [[nodiscard]] bool is_compressed(const Entry& entry) const;
 
  private:
