@@ -29,12 +29,15 @@ class InflateCursor {
   /// The plain bytes given so far.
   [[nodiscard]] int64_t position() const { return position_; }
 
-  /// Fills `into`, which is smaller than 4 GiB, with the next plain bytes of `stored`.
-  void pull(const Readable& stored, std::span<char> into) {
-    const int64_t request_bytes = std::clamp<int64_t>(std::ssize(into), kKiB, 256 * kKiB);
+  /// Fills `into`, which is smaller than 4 GiB, with the next plain bytes of `stored`. About
+  /// `ratio` stored bytes make a plain one.
+  void pull(const Readable& stored, double ratio, std::span<char> into) {
     Buffer input;
     aim_at(into);
     while (stream_.avail_out > 0) {
+      // A cursor keeps no input, so whatever is asked for and not used is read again.
+      const int64_t request_bytes =
+          std::min(static_cast<int64_t>(ratio * stream_.avail_out) + kKiB, 256 * kKiB);
       if (inflate_block(stored, input, request_bytes) == Z_STREAM_END && stream_.avail_out > 0) {
         throw_damage("its deflated data is shorter than the zip's directory says");
       }
@@ -147,6 +150,7 @@ class InflatedMember final : public Readable {
         waypoint_spacing_(std::max(kStepBytes, plain_bytes / kWaypoints)) {}
 
   [[nodiscard]] int64_t size() const override { return size_; }
+  [[nodiscard]] bool is_sequential() const override { return true; }
 
  private:
   static constexpr int64_t kStepBytes = 256 * kKiB;
@@ -174,10 +178,11 @@ class InflatedMember final : public Readable {
 
   /// Fills `into`, and leaves a copy of the cursor at each waypoint that it reaches.
   void advance(InflateCursor& cursor, std::span<char> into) const {
+    const double ratio = static_cast<double>(stored_.size()) / static_cast<double>(size_);
     while (!into.empty()) {
       const int64_t to_waypoint = waypoint_spacing_ - cursor.position() % waypoint_spacing_;
       const int64_t count = std::min({std::ssize(into), to_waypoint, kGiB});
-      cursor.pull(stored_, into.first(count));
+      cursor.pull(stored_, ratio, into.first(count));
       into = into.subspan(count);
       if (count == to_waypoint && cursor.position() < size_) {
         CursorCache::shared().keep(identity_, std::make_unique<InflateCursor>(cursor),

@@ -4,6 +4,7 @@
 
 #include "lib/base/limits.hpp"
 #include "lib/geometry/strided.hpp"
+#include "lib/read/sequential_groups.hpp"
 #include "lib/read/tiling.hpp"
 
 namespace shardkit {
@@ -143,16 +144,32 @@ Schedule make_schedule(const Source& source, std::span<const WalkItem> items, co
     schedule.task_bytes.push_back(pending_bytes);
     pending_bytes = 0;
   };
+  const auto make_room = [&](int64_t bytes) {
+    if (pending_bytes > 0 && pending_bytes + bytes > task_bytes) end_task();
+  };
+  const auto add_region = [&](size_t index, Box box) {
+    const int64_t bytes = items[index].entry->box_bytes(box);
+    pending_bytes += bytes;
+    if (bytes > 0) schedule.regions.push_back({index, std::move(box)});
+  };
+
+  std::vector<bool> is_grouped(items.size());
+  for (const std::vector<size_t>& group : group_by_sequential_records(source.state_dict(), items)) {
+    make_room(items[group[0]].entry->box_bytes(region_of(items[group[0]])));
+    for (const size_t index : group) {
+      add_region(index, region_of(items[index]));
+      is_grouped[index] = true;
+    }
+  }
   for (size_t index = 0; index < items.size(); ++index) {
     const WalkItem& item = items[index];
     const Entry& entry = *item.entry;
     const Cutting cutting = choose_cutting(source, item);
     schedule.cuttings.push_back(cutting);
+    if (is_grouped[index]) continue;
     const auto add = [&](Box box) {
-      const int64_t bytes = entry.box_bytes(box);
-      if (pending_bytes > 0 && pending_bytes + bytes > task_bytes) end_task();
-      pending_bytes += bytes;
-      if (bytes > 0) schedule.regions.push_back({index, std::move(box)});
+      make_room(entry.box_bytes(box));
+      add_region(index, std::move(box));
     };
     const int64_t elements = std::max(task_bytes, cutting.tile_bytes) / cutting.width;
     const bool is_compressed = source.state_dict().is_compressed(entry);

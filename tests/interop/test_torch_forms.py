@@ -11,7 +11,7 @@ import checkpoints
 import pytest
 import torch
 import torch_files
-from harness import codes, complaints, digests, refusal, report, run
+from harness import bytes_read, codes, complaints, digests, refusal, report, run
 
 DTYPES = [
     *(torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.complex64, torch.bool),
@@ -146,6 +146,30 @@ def test_a_large_deflated_member_is_read_in_any_order_within_little_memory(tmp_p
     flags = ("--to", "torch", "--memory", "4MiB", "--threads", 3)
     run("convert", tmp_path / "in.pt", tmp_path / "out.pt", *flags)
     torch.testing.assert_close(load(tmp_path / "out.pt"), state)
+
+
+@pytest.fixture(scope="module")
+def large_deflated(tmp_path_factory):
+    """One member that is a tensor, and one that many tensors view against their order."""
+    path = tmp_path_factory.mktemp("deflated") / "in.pt"
+    parts = reversed(torch.randn(16, 256, 512).unbind())
+    state = {"w": torch.randn(2048, 1024)} | {f"part.{i}": part for i, part in enumerate(parts)}
+    save_deflated(state, path)
+    return path
+
+
+@pytest.mark.parametrize(
+    "words, passes",
+    [
+        ("convert {source} {out} --to safetensors", 1),
+        ("convert {source} {out} --to dcp --world-size 3", 1),
+        ("inspect {source} --stats", 1),
+        ("average {source} {source} -o {out}", 2),
+    ],
+)
+def test_many_threads_inflate_a_member_once(tmp_path, large_deflated, words, passes):
+    words = words.format(source=large_deflated, out=tmp_path / "out").split()
+    assert bytes_read(*words, "--threads", 16) < 1.1 * passes * large_deflated.stat().st_size
 
 
 @pytest.mark.parametrize("key", ["w", "pair"])
