@@ -195,7 +195,11 @@ void ByteCopier::copy_attachment(size_t number, ByteRange range, Buffer& buffer,
   const Readable& content = *attachment.content;
   const int64_t offset = attachment.offset + range.offset;
   if (!attachment.provenance || are_checks_finished_) {
-    copy_range(content, range, attachment.file, offset, buffer, files);
+    int64_t shown = range.offset;
+    copy_range(content, range, attachment.file, offset, buffer, files, [&](std::string_view block) {
+      if (plan_.watch_attachments) plan_.watch_attachments(attachment, shown, block);
+      shown += std::ssize(block);
+    });
     return;
   }
   with_provenance_context(*attachment.provenance, [&] {
@@ -209,14 +213,14 @@ void ByteCopier::copy_attachment(size_t number, ByteRange range, Buffer& buffer,
 
 void ByteCopier::copy_attachments(std::span<const size_t> numbers, const OutputRanges* ranges,
                                   const Team& team, Writable& files) {
-  // The ranges may hold nothing but one attachment, which the threads then share.
-  const int64_t most_task_bytes = ranges != nullptr ? 8 * kMiB : limits::kStateDictBytes;
+  constexpr int64_t kTaskBytes = 8 * kMiB;
   std::vector<std::pair<size_t, ByteRange>> tasks;
   std::vector<int64_t> task_bytes;
   for (const size_t number : numbers) {
     const Attachment& attachment = plan_.attachments[number];
     const ByteRange kept =
         clip(ranges, attachment.file, {attachment.offset, attachment.content->size()});
+    const int64_t most_task_bytes = attachment.content->is_sequential() ? kept.length : kTaskBytes;
     for (int64_t done = 0; done < kept.length; done += most_task_bytes) {
       task_bytes.push_back(std::min(most_task_bytes, kept.length - done));
       tasks.emplace_back(number,
@@ -224,6 +228,11 @@ void ByteCopier::copy_attachments(std::span<const size_t> numbers, const OutputR
     }
   }
   const TaskRange mine = share_of(task_bytes, team);
+  // Tasks take the files by turns, since the kernel lets one thread write a file at a time.
+  std::ranges::stable_sort(
+      std::span(tasks).subspan(mine.begin, mine.end - mine.begin), {}, [&](const auto& task) {
+        return (plan_.attachments[task.first].offset + task.second.offset) / kTaskBytes;
+      });
   std::vector<Buffer> buffers(source_.budget().workers);
   parallel_for(mine.end - mine.begin, source_.budget().workers, [&](int worker, size_t index) {
     const auto& [number, range] = tasks[mine.begin + index];

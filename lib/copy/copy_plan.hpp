@@ -97,6 +97,9 @@ struct CopyPlan {
   /// If it is set, each tile of the source is shown to it, on the thread of that worker. `beside`
   /// has the same box of the item's companion, or is empty.
   std::function<void(int worker, const Entry&, const Tile&, std::string_view beside)> watch;
+  /// If it is set, the bytes of the attachments that have no provenance are shown to it, on any
+  /// thread. `offset` counts from the start of the attachment's content.
+  std::function<void(const Attachment&, int64_t offset, std::string_view bytes)> watch_attachments;
   /// Compresses each framed slot by itself. A file's slots must then lie end to end, in order.
   std::optional<int> zstd_level;
 
