@@ -194,7 +194,7 @@ Plan make_plan(const Checkpoint& checkpoint, const PlanOptions& options,
   }
   require_rank_in_world(options.rank, static_cast<int>(plan.ranks.size()));
   plan_files(write);
-  check_copies(write, ValidationLevel::metadata);
+  check_indexes_of_copies(write);
   plan.actions = std::move(write.actions);
   plan.key_actions = list_key_actions(write);
   plan.warnings = take_accepted_warnings(write);

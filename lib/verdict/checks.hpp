@@ -5,6 +5,7 @@
 #include <set>
 
 #include "lib/inventory/checkpoint.hpp"
+#include "lib/read/source.hpp"
 #include "shardkit/validate.hpp"
 
 namespace shardkit {
@@ -30,9 +31,10 @@ using Waiver = std::function<bool(const Finding&)>;
                                       const Runtime& runtime, const Waiver& is_waived = {});
 
 /// What one part shows by itself at that level, with files named as in its own folder. A part that
-/// its reader refused gets an `unread` warning.
+/// its reader refused gets an `unread` warning. `begun`, if given, is a source of the shown state
+/// dict, and the records that it has checked are not read again.
 [[nodiscard]] Findings check_part(const PartView& part, ValidationLevel level,
-                                  const Runtime& runtime);
+                                  const Runtime& runtime, Source* begun = nullptr);
 
 /// Adds what the step's list of files shows: all that the next three find, files that lack a
 /// companion, empty parts, and a pointer that leads nowhere.

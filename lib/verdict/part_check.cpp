@@ -63,9 +63,9 @@ void check_replicas(Source& source, std::set<const Entry*> skipped, const SaveCh
 }
 
 /// `one_save` is what check_one_save() has learnt of the same storage.
-void check_data(const StateDict& state_dict, const SaveCheck& one_save, ValidationLevel level,
-                const Runtime& runtime, Findings& findings) {
-  Source source(state_dict, runtime);
+void check_data(Source& source, const SaveCheck& one_save, ValidationLevel level,
+                Findings& findings) {
+  const StateDict& state_dict = source.state_dict();
   for (const uint32_t record : one_save.sound_records) source.set_state(record, RecordState::sound);
   const bool deep = level >= ValidationLevel::deep;
   std::optional<ValueCounts> counted;
@@ -85,6 +85,12 @@ void check_data(const StateDict& state_dict, const SaveCheck& one_save, Validati
   if (auto warning = source.no_checksum_warning("so that data is not verifiable")) {
     findings.add(std::move(*warning));
   }
+}
+
+void check_data(const StateDict& state_dict, const SaveCheck& one_save, ValidationLevel level,
+                const Runtime& runtime, Findings& findings) {
+  Source source(state_dict, runtime);
+  check_data(source, one_save, level, findings);
 }
 
 /// Checks the tensors that lie in a checkpoint's files and are none of its entries.
@@ -162,7 +168,8 @@ bool holds_no_data(const StateDict& state_dict) {
   return has_tensors || state_dict.entries().empty();
 }
 
-Findings check_part(const PartView& part, ValidationLevel level, const Runtime& runtime) {
+Findings check_part(const PartView& part, ValidationLevel level, const Runtime& runtime,
+                    Source* begun) {
   if (!part.shown) {
     Findings findings;
     findings.add(make_finding(Code::unread, {.message = part.refusal}));
@@ -181,7 +188,11 @@ Findings check_part(const PartView& part, ValidationLevel level, const Runtime& 
   const Comparing comparing = is_whole ? Comparing::everything : Comparing::samples_first;
   const SaveCheck one_save = deep ? check_one_save(*part.stored, comparing, runtime) : SaveCheck();
   findings.add(one_save.findings);
-  check_data(state_dict, one_save, level, runtime, findings);
+  if (begun != nullptr) {
+    check_data(*begun, one_save, level, findings);
+  } else {
+    check_data(state_dict, one_save, level, runtime, findings);
+  }
   if (deep && is_whole && !broadcast(*runtime.team, findings.has_errors())) {
     check_working_copies(*part.stored, one_save, level, runtime, findings);
     check_partly_read_files(state_dict.origin(), level, runtime, findings);

@@ -202,20 +202,24 @@ WriteReport plan_and_write(const Recipe& recipe, const std::string& path, Target
 
   // A target that may not be replaced is refused now, and not only after a long copy.
   target.require_room_for(files);
-  // Damage comes first, since it may be what looks like a loss.
-  if (!options.dry_run) check_sources(plan);
-  pass_on_warnings();
-  check_copies(plan, options.dry_run ? ValidationLevel::metadata : ValidationLevel::deep);
-  pass_on_warnings();
-  if (options.dry_run) return report;
+  if (options.dry_run) {
+    pass_on_warnings();
+    check_indexes_of_copies(plan);
+    pass_on_warnings();
+    return report;
+  }
 
+  // Damage comes first, since it may be what looks like a loss.
+  check_sources(plan);
+  pass_on_warnings();
+  checking_copies(plan, [&] { report.written_bytes += copy_files(plan, plan.copies, target); });
+  pass_on_warnings();
   for (PartPlan& part : plan.parts) {
     work_on(plan, part, [&] { require_equal_replicas(part.source.value(), part.warnings); });
     pass_on_warnings();
     work_on(plan, part, [&] { report.written_bytes += copy_part(plan, part, target); });
     pass_on_warnings();
   }
-  report.written_bytes += copy_files(plan, plan.copies, target);
   report.written_bytes += write_manifests(plan, target);
   target.hand_over();
   if (!plan.runtime.team->leads()) return report;

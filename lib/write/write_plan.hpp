@@ -106,9 +106,13 @@ void warn_of_what_stays_behind(WritePlan& plan, const std::set<std::string>& jud
 /// only what the format keeps as its index.
 [[nodiscard]] SavePlan plan_boxes(const WritePlan& plan, PartPlan& part);
 
-/// Collective. Throws DamagedError if a part that is copied is damaged. Warns of those that cannot
-/// be read, and of copied JSON that does not parse.
-void check_copies(WritePlan& plan, ValidationLevel level);
+/// Collective. Runs `copy`, which carries out WritePlan::copies, and checks the copied parts from
+/// the bytes that it reads. Throws DamagedError if one is damaged. Warns of those that cannot be
+/// read, and of copied JSON that does not parse.
+void checking_copies(WritePlan& plan, const std::function<void()>& copy);
+
+/// Collective. What a dry run has in place of checking_copies().
+void check_indexes_of_copies(WritePlan& plan);
 
 /// The key actions of all parts.
 [[nodiscard]] std::vector<KeyAction> list_key_actions(const WritePlan& plan);

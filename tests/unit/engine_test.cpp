@@ -9,6 +9,7 @@
 #include "lib/layout/mesh.hpp"
 #include "lib/read/schedule.hpp"
 #include "lib/read/storage_layouts.hpp"
+#include "lib/write/write_plan.hpp"
 #include "tests/support/faulty_posix.hpp"
 #include "tests/support/helpers.hpp"
 #include "tests/support/memory_store.hpp"
@@ -140,6 +141,25 @@ TEST_SUITE("engine") {
       });
       CHECK((snapshot(outputs / "alone") == snapshot(outputs / "team")));
     }
+  }
+
+  TEST_CASE("a team shares a file that is only copied, and checks it from the same reads") {
+    const TempFolder work;
+    const Shape shape{6, 1 << 20};
+    write_state_dict(CountingStateDict().add("w", shape, {whole_box(shape)}).get(), work / "in.pt",
+                     {.format = "torch"});
+    std::array<FaultyPosix, 3> posixes;
+    ThreadTeam::run(3, [&](Team& team) {
+      const Runtime runtime{{.threads = 2}, &team, &posixes.at(team.member())};
+      const auto checkpoint = open_checkpoint(work / "in.pt", {}, runtime);
+      const WriteOptions options{.keep_format = true};
+      run_write(reshard_recipe(*checkpoint, options), work / "out.pt", runtime);
+    });
+    for (const FaultyPosix& posix : posixes) {
+      CHECK(posix.written_bytes > 7 * kMiB);
+      CHECK(posix.read_bytes < 9 * kMiB);
+    }
+    CHECK(counts_up(work / "out.pt"));
   }
 
   TEST_CASE("a buffer that differs is refused behind more drifted keys than findings list") {
