@@ -12,10 +12,7 @@ UploadBuffers::UploadBuffers(UploadFiles& files, const Runtime& runtime, Sizes s
     : files_(files),
       progress_(progress),
       part_bytes_(sizes.part_bytes),
-      cells_in_memory_(std::min(sizes.cells, sizes.memory_bytes / sizes.part_bytes)),
-      memory_(buffer_.get(cells_in_memory_ * part_bytes_).data()),
-      scratch_(*runtime.posix, runtime.scratch_folder) {
-  scratch_.resize((sizes.cells - cells_in_memory_) * part_bytes_);
+      cells_(runtime, std::min(sizes.cells, sizes.memory_bytes / part_bytes_) * part_bytes_) {
   for (int64_t cell = 0; cell < sizes.cells; ++cell) free_cells_.insert(cell);
   senders_.reserve(sizes.connections);
   try {
@@ -43,15 +40,6 @@ void UploadBuffers::open(uint32_t file, ByteRange range) {
   }
 }
 
-void UploadBuffers::store(int64_t cell, int64_t offset, std::span<const std::string_view> parts) {
-  if (cell >= cells_in_memory_) {
-    scratch_.write((cell - cells_in_memory_) * part_bytes_ + offset, parts);
-    return;
-  }
-  char* to = memory_ + cell * part_bytes_ + offset;
-  for (const std::string_view part : parts) to += part.copy(to, part.size());
-}
-
 void UploadBuffers::write(uint32_t file, int64_t offset, std::span<const std::string_view> parts) {
   const int64_t size = total_size(parts);
   for (int64_t done = 0, count = 0; done < size; done += count) {
@@ -63,7 +51,7 @@ void UploadBuffers::write(uint32_t file, int64_t offset, std::span<const std::st
     // The part stays open meanwhile, since it lacks these bytes.
     lock.unlock();
     try {
-      store(part->second.cell, in_part, cut_out(parts, {done, count}));
+      cells_.write(part->second.cell * part_bytes_ + in_part, cut_out(parts, {done, count}));
     } catch (...) {
       keep_failure();
       throw;
@@ -121,13 +109,7 @@ void UploadBuffers::drain() {
 }
 
 void UploadBuffers::send(PartId id, const Part& part) {
-  if (part.cell < cells_in_memory_) {
-    files_.put(id.first, id.second,
-               Slice(std::string_view(memory_ + part.cell * part_bytes_, part.length)));
-  } else {
-    files_.put(id.first, id.second,
-               Slice(scratch_, {(part.cell - cells_in_memory_) * part_bytes_, part.length}));
-  }
+  files_.put(id.first, id.second, cells_.slice({part.cell * part_bytes_, part.length}));
   progress_.advance(part.length);
 }
 

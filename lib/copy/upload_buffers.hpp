@@ -7,9 +7,8 @@
 #include <set>
 #include <thread>
 
-#include "lib/base/bytes.hpp"
-#include "lib/io/file.hpp"
 #include "lib/io/sink.hpp"
+#include "lib/io/spill_buffer.hpp"
 
 namespace shardkit {
 
@@ -59,7 +58,6 @@ class UploadBuffers final : public Writable {
   };
   using Parts = std::map<PartId, Part>;
 
-  void store(int64_t cell, int64_t offset, std::span<const std::string_view> parts);
   void queue_if_full(Parts::iterator part);
   void send_parts();
   void send(PartId id, const Part& part);
@@ -68,10 +66,7 @@ class UploadBuffers final : public Writable {
   UploadFiles& files_;
   ProgressMeter& progress_;
   int64_t part_bytes_;
-  int64_t cells_in_memory_;
-  Buffer buffer_;
-  char* memory_;
-  ScratchFile scratch_;
+  SpillBuffer cells_;
 
   std::mutex mutex_;
   std::condition_variable changed_;

@@ -5,8 +5,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
-#include <limits>
 
 #include "lib/base/limits.hpp"
 
@@ -68,17 +66,9 @@ int64_t ZstdStream::pull(std::span<char> into) {
   return static_cast<int64_t>(out.pos);
 }
 
-BlockStore::BlockStore(const Runtime& runtime, int64_t memory_bytes)
-    : blocks_in_memory_(memory_bytes / kBlockBytes),
-      memory_(buffer_.get(memory_bytes).data()),
-      scratch_(*runtime.posix, runtime.scratch_folder) {}
-
 int64_t BlockStore::take() {
   const std::lock_guard lock(mutex_);
   if (!free_.empty()) return free_.extract(free_.begin()).value();
-  // The scratch file cannot be resized while it is read, so it gets any size that it may need at
-  // once. Only what is written takes space.
-  if (block_count_ == blocks_in_memory_) scratch_.resize(std::numeric_limits<int64_t>::max());
   return block_count_++;
 }
 
@@ -87,20 +77,12 @@ void BlockStore::give_back(std::span<const int64_t> blocks) {
   free_.insert(blocks.begin(), blocks.end());
 }
 
-void BlockStore::write(int64_t block, int64_t offset, std::string_view bytes) const {
-  if (block < blocks_in_memory_) {
-    bytes.copy(memory_ + block * kBlockBytes + offset, bytes.size());
-  } else {
-    scratch_.write((block - blocks_in_memory_) * kBlockBytes + offset, std::array{bytes});
-  }
+void BlockStore::write(int64_t block, int64_t offset, std::string_view bytes) {
+  bytes_.write(block * kBlockBytes + offset, std::array{bytes});
 }
 
 void BlockStore::read(int64_t block, int64_t offset, std::span<char> into) const {
-  if (block < blocks_in_memory_) {
-    std::memcpy(into.data(), memory_ + block * kBlockBytes + offset, into.size());
-  } else {
-    scratch_.read((block - blocks_in_memory_) * kBlockBytes + offset, into);
-  }
+  bytes_.read(block * kBlockBytes + offset, into);
 }
 
 void UnpackedRecord::append(std::string_view bytes) {

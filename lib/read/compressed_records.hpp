@@ -13,8 +13,8 @@
 #include <vector>
 
 #include "lib/base/bytes.hpp"
-#include "lib/io/file.hpp"
 #include "lib/io/readable.hpp"
+#include "lib/io/spill_buffer.hpp"
 #include "lib/read/source.hpp"
 
 struct ZSTD_DCtx_s;
@@ -56,20 +56,17 @@ class BlockStore {
  public:
   static constexpr int64_t kBlockBytes = 64 << 10;
 
-  BlockStore(const Runtime& runtime, int64_t memory_bytes);
+  BlockStore(const Runtime& runtime, int64_t memory_bytes) : bytes_(runtime, memory_bytes) {}
 
   [[nodiscard]] int64_t take();
   void give_back(std::span<const int64_t> blocks);
 
   // The bytes of a read or write must lie within the block.
-  void write(int64_t block, int64_t offset, std::string_view bytes) const;
+  void write(int64_t block, int64_t offset, std::string_view bytes);
   void read(int64_t block, int64_t offset, std::span<char> into) const;
 
  private:
-  int64_t blocks_in_memory_;
-  Buffer buffer_;
-  char* memory_;
-  ScratchFile scratch_;
+  SpillBuffer bytes_;
   std::mutex mutex_;
   int64_t block_count_ = 0;
   std::set<int64_t> free_;
