@@ -14,12 +14,13 @@ namespace shardkit {
 
 /// Files that are each written from start to end.
 struct Streams {
-  /// Called for one frame at a time, in the order of each file's bytes.
-  std::function<void(uint32_t file, int64_t offset, std::string_view bytes)> append;
-  /// How many files may be unfinished at once, and how much scratch space their plain bytes may
-  /// take.
+  /// Any thread calls it, for several files at once.
+  std::function<void(uint32_t file, int64_t offset, std::string_view bytes)> write;
+  /// True if each write to a file must wait for the one before it.
+  bool needs_order = false;
+  /// How many files may be unfinished at once, and how many of their plain bytes may be held.
   size_t most_open = std::numeric_limits<size_t>::max();
-  int64_t most_scratch_bytes = limits::kStateDictBytes;
+  int64_t most_held_bytes = limits::kStateDictBytes;
   /// Optional. Called after a file's last write.
   std::function<void(uint32_t file, int64_t size)> close;
 };
@@ -27,11 +28,11 @@ struct Streams {
 /// Collective. Writes the slots of a plan that has a zstd level, and tells the leader where each
 /// came to lie. Each file is one member's, since its frames have no planned offsets.
 ///
-/// Some items at a time are laid out plain in a scratch file, and then compressed in frames of a
-/// fixed plain size that are written in plan order. So the memory is bounded, and the number of
-/// threads changes no byte.
-[[nodiscard]] std::vector<ByteRange> copy_compressed(Copier& copier, const CopyPlan& plan,
-                                                     const Runtime& runtime,
+/// Some items at a time are laid out plain, in up to half of the memory, and then compressed in
+/// frames of a fixed plain size that lie in plan order. So the number of threads changes no byte.
+/// `source` is the copier's, and is left with a budget for the rest of the memory.
+[[nodiscard]] std::vector<ByteRange> copy_compressed(Source& source, Copier& copier,
+                                                     const CopyPlan& plan, const Runtime& runtime,
                                                      const Streams& streams);
 
 }  // namespace shardkit

@@ -42,8 +42,8 @@ CopyOutcome copy_at_offsets(Source& source, const CopyPlan& plan, OutputFiles& f
   Copier copier(source, plan, progress);
   CopyResult result;
   if (plan.zstd_level) {
-    result.stored = copy_compressed(copier, plan, runtime,
-                                    {.append = std::bind_front(&Writable::write_bytes, &files)});
+    result.stored = copy_compressed(source, copier, plan, runtime,
+                                    {.write = std::bind_front(&Writable::write_bytes, &files)});
   } else {
     copier.copy_items(shared);
     result.stored = planned_ranges(plan);

@@ -91,7 +91,7 @@ int64_t bytes_in(std::span<const Round> rounds) {
 class PartCopy {
  public:
   PartCopy(Source& source, const CopyPlan& plan, UploadFiles& files)
-      : state_dict_(source.state_dict()),
+      : source_(source),
         plan_(plan),
         files_(files),
         runtime_(beside_parts(source.runtime())),
@@ -148,11 +148,12 @@ class PartCopy {
 
   std::vector<ByteRange> compress() {
     const Streams streams{
-        .append = std::bind_front(&UploadBuffers::append, &buffers_),
+        .write = std::bind_front(&UploadBuffers::append, &buffers_),
+        .needs_order = true,
         .most_open = static_cast<size_t>(budget_.most_files),
-        .most_scratch_bytes = budget_.most_files * budget_.part_bytes,
+        .most_held_bytes = budget_.most_files * budget_.part_bytes,
         .close = [&](uint32_t file, int64_t size) { buffers_.close(file, size); }};
-    return copy_compressed(copier_, plan_, runtime_, streams);
+    return copy_compressed(source_, copier_, plan_, runtime_, streams);
   }
 
   void fill(const OutputRanges& ranges) {
@@ -184,7 +185,7 @@ class PartCopy {
       fill(ranges);
       late.write_into(ranges, buffers_);
     }
-    state_dict_.require_unchanged();
+    source_.state_dict().require_unchanged();
   }
 
   void send_whole(uint32_t file, std::string_view bytes) {
@@ -192,7 +193,7 @@ class PartCopy {
     buffers_.close(file, std::ssize(bytes));
   }
 
-  const StateDict& state_dict_;
+  Source& source_;
   const CopyPlan& plan_;
   UploadFiles& files_;
   Runtime runtime_;

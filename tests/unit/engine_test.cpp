@@ -86,6 +86,29 @@ TEST_SUITE("engine") {
     }
   }
 
+  TEST_CASE("compression takes scratch space only for what the memory cannot hold") {
+    const Shape shape{3000, 1000};
+    const StateDict source = CountingStateDict().add("w", shape, {whole_box(shape)}).get();
+    const TempFolder work;
+    const auto scratch_bytes = [&](int dim, int64_t memory_bytes) {
+      FaultyPosix posix;
+      Runtime runtime{{.threads = 2, .memory_bytes = memory_bytes}};
+      runtime.posix = &posix;
+      const WriteReport report = write_state_dict(
+          source, work / fmt::format("{}-{}", dim, memory_bytes / kMiB),
+          {.layout = {.world_size = 4, .shard_dim = dim}, .zstd_level = 1}, runtime);
+      return posix.written_bytes - report.written_bytes;
+    };
+    // The tensor has 11.4 MiB. Only its chunks of whole rows can be filled one by one.
+    CHECK(scratch_bytes(0, 64 * kMiB) < kKiB);
+    CHECK(scratch_bytes(1, 64 * kMiB) < kKiB);
+    CHECK(scratch_bytes(0, 16 * kMiB) < kKiB);
+    CHECK(scratch_bytes(1, 16 * kMiB) / kMiB == 3);
+    CHECK((snapshot(work / "0-16") == snapshot(work / "0-64")));
+    CHECK((snapshot(work / "1-16") == snapshot(work / "1-64")));
+    CHECK(counts_up(work / "1-16"));
+  }
+
   TEST_CASE("more zstd streams than fit the memory are unpacked to scratch space") {
     const TempFolder work;
     const Shape shape{400, 2000};
