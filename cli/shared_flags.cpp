@@ -18,7 +18,7 @@ std::vector<MeshAxis> parse_mesh_axes(const std::string& text) {
 }
 
 int to_zstd_level(const std::string& text) {
-  constexpr int kDefaultLevel = 3;
+  constexpr int kDefaultLevel = 1;
   constexpr int kHighestLevel = 22;
   constexpr std::string_view kWithLevel = "zstd:";
   if (text == "zstd") return kDefaultLevel;
@@ -92,7 +92,7 @@ void add_content_flags(Flags& flags, OpenOptions& open, WriteOptions& options) {
                {"float32", "bfloat16", "float16", "float64"},
                [&](const std::string& name) { options.dtype = find_dtype(name); });
   flags.option({"--compress", "zstd[:LEVEL]",
-                "Compress DCP records, at level 3 unless told; loading them needs PyTorch 2.7"},
+                "Compress DCP records, at level 1 unless told; loading them needs PyTorch 2.7"},
                [&](const std::string& text) { options.zstd_level = to_zstd_level(text); });
   flags.option({.names = "--allow",
                 .value = "CODE",

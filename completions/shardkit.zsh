@@ -168,7 +168,7 @@ case $words[1] in
       '*--copy=[Add a key with the value of another, before --rename]:KEY=NEW_KEY: ' \
       '*--set=[Give objects or scalar tensors a new value, of the type that they have]:GLOB=JSON: ' \
       '--dtype=[Cast the weights; optimizer state, scales and what a model keeps in float32 are spared]:float32|bfloat16|float16|float64:(float32 bfloat16 float16 float64)' \
-      '--compress=[Compress DCP records, at level 3 unless told; loading them needs PyTorch 2.7]:zstd[\:LEVEL]:(zstd)' \
+      '--compress=[Compress DCP records, at level 1 unless told; loading them needs PyTorch 2.7]:zstd[\:LEVEL]:(zstd)' \
       '*--allow=[Accept one kind of loss, by the code that a refusal names]:CODE: ' \
       '--json[Print one JSON document]' \
       '--color=[When to use colour]:auto|always|never:(auto always never)' \
@@ -229,7 +229,7 @@ case $words[1] in
       '*--copy=[Add a key with the value of another, before --rename]:KEY=NEW_KEY: ' \
       '*--set=[Give objects or scalar tensors a new value, of the type that they have]:GLOB=JSON: ' \
       '--dtype=[Cast the weights; optimizer state, scales and what a model keeps in float32 are spared]:float32|bfloat16|float16|float64:(float32 bfloat16 float16 float64)' \
-      '--compress=[Compress DCP records, at level 3 unless told; loading them needs PyTorch 2.7]:zstd[\:LEVEL]:(zstd)' \
+      '--compress=[Compress DCP records, at level 1 unless told; loading them needs PyTorch 2.7]:zstd[\:LEVEL]:(zstd)' \
       '*--allow=[Accept one kind of loss, by the code that a refusal names]:CODE: ' \
       '--dry-run[Show what would be written, and write nothing]' \
       '--force[Replace a checkpoint at the target, once the new one is complete]' \
@@ -266,7 +266,7 @@ case $words[1] in
       '*--copy=[Add a key with the value of another, before --rename]:KEY=NEW_KEY: ' \
       '*--set=[Give objects or scalar tensors a new value, of the type that they have]:GLOB=JSON: ' \
       '--dtype=[Cast the weights; optimizer state, scales and what a model keeps in float32 are spared]:float32|bfloat16|float16|float64:(float32 bfloat16 float16 float64)' \
-      '--compress=[Compress DCP records, at level 3 unless told; loading them needs PyTorch 2.7]:zstd[\:LEVEL]:(zstd)' \
+      '--compress=[Compress DCP records, at level 1 unless told; loading them needs PyTorch 2.7]:zstd[\:LEVEL]:(zstd)' \
       '*--allow=[Accept one kind of loss, by the code that a refusal names]:CODE: ' \
       '--dry-run[Show what would be written, and write nothing]' \
       '--force[Replace a checkpoint at the target, once the new one is complete]' \
@@ -305,7 +305,7 @@ case $words[1] in
       '*--copy=[Add a key with the value of another, before --rename]:KEY=NEW_KEY: ' \
       '*--set=[Give objects or scalar tensors a new value, of the type that they have]:GLOB=JSON: ' \
       '--dtype=[Cast the weights; optimizer state, scales and what a model keeps in float32 are spared]:float32|bfloat16|float16|float64:(float32 bfloat16 float16 float64)' \
-      '--compress=[Compress DCP records, at level 3 unless told; loading them needs PyTorch 2.7]:zstd[\:LEVEL]:(zstd)' \
+      '--compress=[Compress DCP records, at level 1 unless told; loading them needs PyTorch 2.7]:zstd[\:LEVEL]:(zstd)' \
       '*--allow=[Accept one kind of loss, by the code that a refusal names]:CODE: ' \
       '--dry-run[Show what would be written, and write nothing]' \
       '--force[Replace a checkpoint at the target, once the new one is complete]' \
