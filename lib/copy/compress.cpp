@@ -168,10 +168,8 @@ int64_t compressor_bytes(int level) {
 
 /// How many plain bytes are laid out before they are compressed.
 struct RoundSizes {
-  /// Enough that threads seldom wait for a round's end.
+  /// Only slots that must be filled together make a larger round.
   int64_t usual_bytes = 0;
-  /// The most that several items may have together.
-  int64_t most_bytes = 0;
   /// What a round has beyond this lies in scratch space.
   int64_t memory_bytes = 0;
 };
@@ -179,9 +177,10 @@ struct RoundSizes {
 /// Reading and compressing take turns beside a round. `spare_bytes` is what reading leaves.
 RoundSizes choose_round_sizes(const CopyPlan& plan, const Resources& resources, int threads,
                               int64_t spare_bytes) {
+  // With so many frames, threads seldom wait for a round's end.
   constexpr int64_t kUsualFramesPerThread = 16;
   constexpr int64_t kLeastFramesPerThread = 2;
-  const int64_t usual_bytes = kUsualFramesPerThread * threads * kFrameBytes;
+  const int64_t wanted_bytes = kUsualFramesPerThread * threads * kFrameBytes;
   int64_t largest_item = 0;
   for (const CopyItem& item : plan.items) {
     int64_t bytes = 0;
@@ -192,9 +191,9 @@ RoundSizes choose_round_sizes(const CopyPlan& plan, const Resources& resources, 
   }
   const int64_t memory_bytes =
       std::min({spare_bytes, resources.memory_bytes - threads * compressor_bytes(*plan.zstd_level),
-                usual_bytes + largest_item});
-  return {.usual_bytes = usual_bytes,
-          .most_bytes = std::max(memory_bytes, kLeastFramesPerThread * threads * kFrameBytes),
+                std::max(wanted_bytes, largest_item)});
+  return {.usual_bytes =
+              std::clamp(memory_bytes, kLeastFramesPerThread * threads * kFrameBytes, wanted_bytes),
           .memory_bytes = memory_bytes};
 }
 
@@ -233,9 +232,8 @@ class Compression {
   /// Writes the files from `first` up to `end`, side by side.
   void write_files(uint32_t first, uint32_t end) {
     for (const CopyItem& item : plan_.items) {
-      if (waiting_bytes_ >= round_sizes_.usual_bytes) run_waiting();
       const PlainFrames frames = frames_of(item, first, end);
-      if (bytes_of(frames) <= round_sizes_.most_bytes || !can_fill_by_slot(source_, item)) {
+      if (bytes_of(frames) <= round_sizes_.usual_bytes || !can_fill_by_slot(source_, item)) {
         add(frames);
         continue;
       }
@@ -272,7 +270,7 @@ class Compression {
   /// Takes the frames of whole slots that are to be filled together.
   void add(std::span<const PlainFrame> frames) {
     const int64_t bytes = bytes_of(frames);
-    if (waiting_bytes_ + bytes > std::min(round_sizes_.most_bytes, streams_.most_held_bytes)) {
+    if (waiting_bytes_ + bytes > std::min(round_sizes_.usual_bytes, streams_.most_held_bytes)) {
       run_waiting();
     }
     if (bytes > streams_.most_held_bytes) {

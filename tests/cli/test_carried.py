@@ -3,7 +3,7 @@
 import checkpoints
 import pytest
 import torch
-from harness import bytes_read, refusal, report, snapshot
+from harness import bytes_read, refusal, report
 from safetensors.torch import save_file
 from steps import flip
 
@@ -26,7 +26,7 @@ def step_with_optimizer(path, form):
 def test_a_carried_part_is_read_once(tmp_path, form):
     step, file = tmp_path / "step", NAMES[form]
     words = step_with_optimizer(step, form)
-    size = sum(len(content) for content in snapshot(step).values())
+    size = (step / file).stat().st_size
     assert bytes_read(*words, "--threads", 4) < 1.1 * size
     assert (tmp_path / "out" / file).read_bytes() == (step / file).read_bytes()
 
