@@ -234,6 +234,16 @@ def test_a_damaged_source_leaves_nothing(tmp_path, port, key, medium, ranks):
     assert s3.uploads(port, key, ["__0_0.distcp", "__1_0.distcp", ".metadata"]) == []
 
 
+def test_a_damaged_carried_file_leaves_nothing(tmp_path, port, key):
+    step = two_part_step(tmp_path / "step")
+    torch.save({"state": {0: {"exp_avg": torch.rand(3000, 1000)}}}, step / "optimizer.pt")
+    flip(step / "optimizer.pt")
+    words = "reshard", step, f"s3://runs/{key}", "--world-size", 3
+    assert "error[checksum]" in run(*words, status=1, env=s3.environment(port)).stderr
+    assert s3.snapshot(port, key) == {}
+    assert s3.uploads(port, key, ["optimizer.pt", "scheduler.pt"]) == []
+
+
 class Gate:
     """Holds back the requests that `matches` accepts, until it is opened."""
 
