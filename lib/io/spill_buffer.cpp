@@ -36,8 +36,8 @@ void SpillBuffer::write(int64_t offset, std::span<const std::string_view> parts)
 void SpillBuffer::read_within(int64_t offset, std::span<char> into) const {
   const int64_t kept = bytes_in_memory({offset, std::ssize(into)});
   if (kept > 0) std::memcpy(into.data(), &memory_[offset], kept);
-  if (kept < std::ssize(into))
-    scratch_.read(offset + kept - std::ssize(memory_), into.subspan(kept));
+  if (kept == std::ssize(into)) return;
+  scratch_.read(offset + kept - std::ssize(memory_), into.subspan(kept));
 }
 
 Slice SpillBuffer::slice(ByteRange range) const {

@@ -32,8 +32,6 @@ struct ItemStart {
   uint32_t record = 0;
   int64_t offset = 0;
   size_t item = 0;
-
-  friend auto operator<=>(const ItemStart&, const ItemStart&) = default;
 };
 
 bool has_sequential_files(const StateDict& state_dict) {
@@ -62,7 +60,8 @@ std::vector<std::vector<size_t>> group_by_sequential_records(const StateDict& st
     }
     if (start) starts.push_back(*start);
   }
-  std::sort(starts.begin(), starts.end());
+  std::ranges::stable_sort(
+      starts, {}, [](const ItemStart& start) { return std::pair(start.record, start.offset); });
 
   std::map<uint32_t, std::vector<size_t>> by_set;
   for (const ItemStart& start : starts) by_set[sets.least_with(start.record)].push_back(start.item);
