@@ -99,16 +99,18 @@ WriteReport describe(const WritePlan& plan) {
 /// An output takes one copy of each chunk. Buffers that differ prove no damage, but all ranks'
 /// values but one would be lost.
 void require_equal_replicas(Source& source, Findings& warnings) {
-  const Findings mismatches = compare_replicas(source);
-  mismatches.require_no_errors();
+  const std::vector<Finding> mismatches = list_replica_mismatches(source);
+  if (mismatches.empty()) return;
+  Findings findings;
+  for (const Finding& mismatch : mismatches) findings.add(mismatch);
+  findings.require_no_errors();
   std::vector<std::string> keys;
   std::vector<std::string> drifted;
-  if (mismatches.listed().empty()) return;
   std::set<std::string_view> may_drift;
   for (const Entry* entry : source.state_dict().with_inputs(source.state_dict().entries())) {
     if (entry->agreement == Agreement::drifting) may_drift.insert(entry->key);
   }
-  for (const Finding& mismatch : mismatches.listed()) {
+  for (const Finding& mismatch : mismatches) {
     std::vector<std::string>& list = may_drift.contains(mismatch.key.value()) ? drifted : keys;
     if (list.empty() || list.back() != mismatch.key) list.push_back(mismatch.key.value());
   }
@@ -202,20 +204,24 @@ WriteReport plan_and_write(const Recipe& recipe, const std::string& path, Target
 
   // A target that may not be replaced is refused now, and not only after a long copy.
   target.require_room_for(files);
-  // Damage comes first, since it may be what looks like a loss.
-  if (!options.dry_run) check_sources(plan);
-  pass_on_warnings();
-  check_copies(plan, options.dry_run ? ValidationLevel::metadata : ValidationLevel::deep);
-  pass_on_warnings();
-  if (options.dry_run) return report;
+  if (options.dry_run) {
+    pass_on_warnings();
+    check_indexes_of_copies(plan);
+    pass_on_warnings();
+    return report;
+  }
 
+  // Damage comes first, since it may be what looks like a loss.
+  check_sources(plan);
+  pass_on_warnings();
+  checking_copies(plan, [&] { report.written_bytes += copy_files(plan, plan.copies, target); });
+  pass_on_warnings();
   for (PartPlan& part : plan.parts) {
     work_on(plan, part, [&] { require_equal_replicas(part.source.value(), part.warnings); });
     pass_on_warnings();
     work_on(plan, part, [&] { report.written_bytes += copy_part(plan, part, target); });
     pass_on_warnings();
   }
-  report.written_bytes += copy_files(plan, plan.copies, target);
   report.written_bytes += write_manifests(plan, target);
   target.hand_over();
   if (!plan.runtime.team->leads()) return report;

@@ -9,6 +9,7 @@
 #include "lib/layout/mesh.hpp"
 #include "lib/read/schedule.hpp"
 #include "lib/read/storage_layouts.hpp"
+#include "lib/write/write_plan.hpp"
 #include "tests/support/faulty_posix.hpp"
 #include "tests/support/helpers.hpp"
 #include "tests/support/memory_store.hpp"
@@ -85,6 +86,29 @@ TEST_SUITE("engine") {
     }
   }
 
+  TEST_CASE("compression takes scratch space only for what the memory cannot hold") {
+    const Shape shape{3000, 1000};
+    const StateDict source = CountingStateDict().add("w", shape, {whole_box(shape)}).get();
+    const TempFolder work;
+    const auto scratch_bytes = [&](int dim, int64_t memory_bytes) {
+      FaultyPosix posix;
+      Runtime runtime{{.threads = 2, .memory_bytes = memory_bytes}};
+      runtime.posix = &posix;
+      const WriteReport report = write_state_dict(
+          source, work / fmt::format("{}-{}", dim, memory_bytes / kMiB),
+          {.layout = {.world_size = 4, .shard_dim = dim}, .zstd_level = 1}, runtime);
+      return posix.written_bytes - report.written_bytes;
+    };
+    // The tensor has 11.4 MiB. Only its chunks of whole rows can be filled one by one.
+    CHECK(scratch_bytes(0, 64 * kMiB) < kKiB);
+    CHECK(scratch_bytes(1, 64 * kMiB) < kKiB);
+    CHECK(scratch_bytes(0, 16 * kMiB) < kKiB);
+    CHECK(scratch_bytes(1, 16 * kMiB) / kMiB == 3);
+    CHECK((snapshot(work / "0-16") == snapshot(work / "0-64")));
+    CHECK((snapshot(work / "1-16") == snapshot(work / "1-64")));
+    CHECK(counts_up(work / "1-16"));
+  }
+
   TEST_CASE("more zstd streams than fit the memory are unpacked to scratch space") {
     const TempFolder work;
     const Shape shape{400, 2000};
@@ -140,6 +164,54 @@ TEST_SUITE("engine") {
       });
       CHECK((snapshot(outputs / "alone") == snapshot(outputs / "team")));
     }
+  }
+
+  TEST_CASE("a team shares a file that is only copied, and checks it from the same reads") {
+    const TempFolder work;
+    const Shape shape{6, 1 << 20};
+    write_state_dict(CountingStateDict().add("w", shape, {whole_box(shape)}).get(), work / "in.pt",
+                     {.format = "torch"});
+    std::array<FaultyPosix, 3> posixes;
+    ThreadTeam::run(3, [&](Team& team) {
+      const Runtime runtime{{.threads = 2}, &team, &posixes.at(team.member())};
+      const auto checkpoint = open_checkpoint(work / "in.pt", {}, runtime);
+      const WriteOptions options{.keep_format = true};
+      run_write(reshard_recipe(*checkpoint, options), work / "out.pt", runtime);
+    });
+    for (const FaultyPosix& posix : posixes) {
+      CHECK(posix.written_bytes > 7 * kMiB);
+      CHECK(posix.read_bytes < 9 * kMiB);
+    }
+    CHECK(counts_up(work / "out.pt"));
+  }
+
+  TEST_CASE("a buffer that differs is refused behind more drifted keys than findings list") {
+    StateDictBuilder builder(CountingStateDict().get().origin());
+    const auto stored_as = [&](std::string bytes) {
+      const uint32_t file = builder.add_file(
+          {.name = "ranks", .content = std::make_shared<MemoryBytes>(std::move(bytes))});
+      return Chunk{.record = builder.add_record({.stored = {0, 4}, .file = file, .bare = true}),
+                   .view = builder.add_view({.strides = {1}})};
+    };
+    const auto add_unequal = [&](const std::string& key, Agreement agreement) {
+      Entry entry({.key = key, .dtype = DType::int32, .shape = {1}});
+      entry.add_chunk(whole_box(entry.shape), stored_as("ours"));
+      entry.add_replica(0, stored_as("else"));
+      entry.agreement = agreement;
+      builder.add_entry(std::move(entry));
+    };
+    for (int64_t i = 0; i < kListedPerCode; ++i) {
+      add_unequal(fmt::format("norm.{}.weight", i), Agreement::drifting);
+    }
+    add_unequal("running_mean", Agreement::none);
+    const StateDict source = std::move(builder).finish();
+    const TempFolder work;
+    const std::string error = error_of([&] {
+      write_state_dict(source, work / "out",
+                       {.format = "safetensors", .allow = {"drifted-copies"}});
+    });
+    CHECK(mentions(error, "have different values of running_mean"));
+    CHECK(snapshot(work.path()).empty());
   }
 
   TEST_CASE("no two members of a team write within one page") {
