@@ -4,122 +4,19 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
-#include <stdexcept>
 
-#include "lib/base/bytes.hpp"
+#include "lib/base/crc_folding.hpp"
 #include "lib/base/gather.hpp"
-#include "lib/base/vectors.hpp"
-
-#ifdef __x86_64__
-#include <immintrin.h>
-#endif
 
 namespace shardkit {
 namespace {
-
-/// The CRC's polynomial and the polynomial 1, with their bits in the CRC's order.
-constexpr uint32_t kPolynomial = 0xedb88320;
-constexpr uint32_t kOne = 0x80000000;
-
-constexpr size_t kFoldBytes = 256;
-constexpr uint32_t kCrcBeforeFolded = 0xffffffff;
-
-#ifdef __x86_64__
-
-/// x^power modulo the CRC's polynomial, bit-reflected and shifted as the multiplication needs it.
-constexpr int64_t power_of_x(size_t power) {
-  uint32_t value = kOne;
-  for (size_t i = 0; i < power; ++i) value = (value >> 1) ^ ((value & 1) != 0 ? kPolynomial : 0);
-  return int64_t{value} << 1;
-}
-
-// Multiplying a 128-bit lane by a power of x moves it one block on, where it is added to the data.
-constexpr int64_t kLow = power_of_x(8 * kFoldBytes + 32);
-constexpr int64_t kHigh = power_of_x(8 * kFoldBytes - 32);
-// Which 64-bit halves of its two operands a multiplication takes.
-constexpr int kLowHalves = 0x00;
-constexpr int kHighHalves = 0x11;
-
-struct Avx2Sum {
-  __m256i bits;
-
-  [[gnu::target("avx2,pclmul,vpclmulqdq")]] void fold_in(const char* data) {
-    const __m256i factors = _mm256_set_epi64x(kHigh, kLow, kHigh, kLow);
-    bits = _mm256_clmulepi64_epi128(bits, factors, kLowHalves) ^
-           _mm256_clmulepi64_epi128(bits, factors, kHighHalves) ^
-           _mm256_loadu_si256(reinterpret_cast<const __m256i*>(data));
-  }
-};
-
-struct Avx512Sum {
-  __m512i bits;
-
-  [[gnu::target("avx512f,pclmul,vpclmulqdq")]] void fold_in(const char* data) {
-    const __m512i factors = _mm512_set4_epi64(kHigh, kLow, kHigh, kLow);
-    bits = _mm512_clmulepi64_epi128(bits, factors, kLowHalves) ^
-           _mm512_clmulepi64_epi128(bits, factors, kHighHalves) ^ _mm512_loadu_si512(data);
-  }
-};
-
-/// Folds `rest` into `block`, which holds the first block on entry and the result on return.
-template <class Sum>
-void fold_blocks(std::string_view rest, std::array<char, kFoldBytes>& block) {
-  std::array<Sum, kFoldBytes / sizeof(Sum)> sums;
-  std::memcpy(sums.data(), block.data(), kFoldBytes);
-  for (size_t at = 0; at < rest.size(); at += kFoldBytes) {
-    for (size_t i = 0; i < sums.size(); ++i) sums[i].fold_in(&rest[at + i * sizeof(Sum)]);
-  }
-  std::memcpy(block.data(), sums.data(), kFoldBytes);
-}
-
-[[gnu::target("avx2,pclmul,vpclmulqdq"), gnu::flatten]] void fold_on_avx2(
-    std::string_view rest, std::array<char, kFoldBytes>& block) {
-  fold_blocks<Avx2Sum>(rest, block);
-}
-
-[[gnu::target("avx512f,pclmul,vpclmulqdq"), gnu::flatten]] void fold_on_avx512(
-    std::string_view rest, std::array<char, kFoldBytes>& block) {
-  fold_blocks<Avx512Sum>(rest, block);
-}
-
-/// Whether this processor multiplies without carries in vectors of 256 bits or more, as
-/// fold_for_crc() does.
-bool can_fold_for_crc() {
-  return vector_unit() >= VectorUnit::avx2 && __builtin_cpu_supports("vpclmulqdq");
-}
-
-/// Reduces `bytes`, a non-zero multiple of kFoldBytes, to one block. The CRC-32 of that block,
-/// continued from kCrcBeforeFolded, equals that of `bytes` continued from `crc`.
-///
-/// libdeflate 1.14 uses only 128-bit vectors, and is several times slower.
-std::array<char, kFoldBytes> fold_for_crc(std::string_view bytes, uint32_t crc) {
-  auto block = load<std::array<char, kFoldBytes>>(bytes.data());
-  store(block.data(), load<uint32_t>(block.data()) ^ ~crc);
-  if (vector_unit() == VectorUnit::avx512) {
-    fold_on_avx512(bytes.substr(kFoldBytes), block);
-  } else {
-    fold_on_avx2(bytes.substr(kFoldBytes), block);
-  }
-  return block;
-}
-
-#else
-
-bool can_fold_for_crc() { return false; }
-
-std::array<char, kFoldBytes> fold_for_crc(std::string_view /*bytes*/, uint32_t /*crc*/) {
-  throw std::logic_error("this processor cannot fold");
-}
-
-#endif
 
 /// The product of two polynomials, modulo the CRC's.
 constexpr uint32_t multiply(uint32_t a, uint32_t b) {
   uint32_t product = 0;
   for (int bit = 0; bit < 32; ++bit, a <<= 1) {
     product ^= b & (0U - (a >> 31));
-    b = (b >> 1) ^ (kPolynomial & (0U - (b & 1)));
+    b = (b >> 1) ^ (kCrcPolynomial & (0U - (b & 1)));
   }
   return product;
 }
@@ -130,9 +27,9 @@ constexpr uint32_t multiply(uint32_t a, uint32_t b) {
 const std::array<std::array<uint32_t, 256>, sizeof(int64_t)>& shift_factors() {
   static const auto tables = [] {
     std::array<std::array<uint32_t, 256>, sizeof(int64_t)> made{};
-    uint32_t step = kOne >> 8;
+    uint32_t step = kCrcOne >> 8;
     for (std::array<uint32_t, 256>& table : made) {
-      table[0] = kOne;
+      table[0] = kCrcOne;
       for (size_t i = 1; i < table.size(); ++i) table[i] = multiply(table[i - 1], step);
       step = multiply(table.back(), step);
     }
@@ -144,14 +41,7 @@ const std::array<std::array<uint32_t, 256>, sizeof(int64_t)>& shift_factors() {
 }  // namespace
 
 uint32_t crc_of(std::string_view bytes, uint32_t crc) {
-  static const bool can_fold = can_fold_for_crc();
-  constexpr size_t kLeastWorthFolding = 4 * kFoldBytes;
-  if (can_fold && bytes.size() >= kLeastWorthFolding) {
-    const size_t whole = bytes.size() / kFoldBytes * kFoldBytes;
-    const std::array<char, kFoldBytes> folded = fold_for_crc(bytes.substr(0, whole), crc);
-    crc = libdeflate_crc32(kCrcBeforeFolded, folded.data(), folded.size());
-    bytes.remove_prefix(whole);
-  }
+  crc = fold_into_crc(bytes, crc);
   return bytes.empty() ? crc : libdeflate_crc32(crc, bytes.data(), bytes.size());
 }
 
@@ -159,7 +49,7 @@ uint32_t join_crcs(uint32_t first, uint32_t second, int64_t second_bytes) {
   if (first == 0) return second;
   for (size_t place = 0; second_bytes > 0; ++place, second_bytes >>= 8) {
     const uint32_t factor = shift_factors()[place][second_bytes & 0xff];
-    if (factor != kOne) first = multiply(first, factor);
+    if (factor != kCrcOne) first = multiply(first, factor);
   }
   return first ^ second;
 }
