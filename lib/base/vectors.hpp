@@ -16,7 +16,7 @@
 
 namespace shardkit {
 
-/// The baseline is SSE2 on x86-64 and NEON on ARM.
+/// The baseline is SSE2 on x86-64 and NEON on ARM. The others include F16C, FMA and PCLMUL.
 enum class VectorUnit : std::uint8_t { baseline, avx2, avx512 };
 
 /// The widest unit that the processor has and SHARDKIT_VECTORS allows. Throws Error if that
@@ -26,12 +26,12 @@ enum class VectorUnit : std::uint8_t { baseline, avx2, avx512 };
 #ifdef __x86_64__
 // `flatten` inlines the kernel and all that it calls, so they are compiled for this target too.
 template <auto kKernel, class... Args>
-[[gnu::target("avx2"), gnu::flatten]] auto run_on_avx2(Args... args) {
+[[gnu::target("avx2,fma"), gnu::flatten]] auto run_on_avx2(Args... args) {
   return kKernel(args...);
 }
 
 template <auto kKernel, class... Args>
-[[gnu::target("avx512f,avx512bw,avx512dq,avx512vl"), gnu::flatten]] auto run_on_avx512(
+[[gnu::target("avx512f,avx512bw,avx512dq,avx512vl,fma"), gnu::flatten]] auto run_on_avx512(
     Args... args) {
   return kKernel(args...);
 }
@@ -52,10 +52,12 @@ auto run_kernel(Args... args) {
 /// rounds alike. With fewer lanes, compilers unroll the loop over them and fail to vectorise it.
 constexpr size_t kLanes = 32;
 
-using Lanes = std::array<double, kLanes>;
+template <class Number>
+using Lanes = std::array<Number, kLanes>;
 
-[[nodiscard]] inline Lanes lanes_of(double value) {
-  Lanes lanes;
+template <class Number>
+[[nodiscard]] Lanes<Number> lanes_of(Number value) {
+  Lanes<Number> lanes;
   lanes.fill(value);
   return lanes;
 }
@@ -71,8 +73,9 @@ void for_each_in_lanes(size_t count, const Step& step) {
 }
 
 /// Joins the lanes in pairs, so that the steps need not wait for each other.
-template <class Join>
-[[nodiscard]] double join_lanes(Lanes lanes, const Join& join) {
+template <class Number, class Join>
+[[nodiscard]] Number join_lanes(Lanes<Number> lanes, const Join& join) {
+#pragma GCC unroll 5
   for (size_t half = kLanes / 2; half > 0; half /= 2) {
     for (size_t lane = 0; lane < half; ++lane) lanes[lane] = join(lanes[lane], lanes[lane + half]);
   }
@@ -80,9 +83,11 @@ template <class Join>
 }
 
 // These two take values, since compilers do not vectorise a choice between references.
-inline double lesser(double a, double b) { return b < a ? b : a; }
-inline double greater(double a, double b) { return b > a ? b : a; }
+inline constexpr auto lesser = [](auto a, auto b) { return b < a ? b : a; };
+inline constexpr auto greater = [](auto a, auto b) { return b > a ? b : a; };
 
-[[nodiscard]] inline double sum_of(const Lanes& lanes) { return join_lanes(lanes, std::plus()); }
+[[nodiscard]] inline double sum_of(const Lanes<double>& lanes) {
+  return join_lanes(lanes, std::plus());
+}
 
 }  // namespace shardkit

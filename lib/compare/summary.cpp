@@ -98,7 +98,7 @@ std::vector<EntrySummary> summarize_entries(const StateDict& state_dict, Summary
   std::vector<Sha256> hashes(wanted.digests ? items.size() : 0);
   // Merged in the order of the tasks, so that rounding does not depend on which thread was quicker.
   std::map<std::pair<size_t, size_t>, Moments> by_item_and_task;
-  std::vector<std::vector<double>> numbers(source.budget().workers);
+  std::vector<NumberBlock> numbers(source.budget().workers);
   std::mutex mutex;
   const auto take = [&](int worker, const Tile& tile) {
     if (wanted.digests) hashes[tile.item].add(tile.elements);
@@ -107,7 +107,7 @@ std::vector<EntrySummary> summarize_entries(const StateDict& state_dict, Summary
     Moments of_tile;
     const size_t step = kDecodeBlock * element_bytes(dtype);
     for (size_t done = 0; done < tile.elements.size(); done += step) {
-      decode_numbers(dtype, tile.elements.substr(done, step), numbers[worker]);
+      numbers[worker].decode(dtype, tile.elements.substr(done, step));
       of_tile.add(numbers[worker]);
     }
     const std::lock_guard lock(mutex);

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "lib/base/vectors.hpp"
+#include "lib/numeric/element_values.hpp"
 #include "lib/numeric/statistics.hpp"
 
 namespace shardkit {
@@ -25,11 +25,6 @@ double integer_distance(DType a_dtype, const char* a, DType b_dtype, const char*
 double number_distance(double a, double b) {
   if (a == b || (std::isnan(a) && std::isnan(b))) return 0;
   return std::isnan(a - b) ? std::numeric_limits<double>::infinity() : std::abs(a - b);
-}
-
-void mark_differing(const double* __restrict distances, size_t count,
-                    std::uint8_t* __restrict marks) {
-  for (size_t i = 0; i < count; ++i) marks[i] = std::bit_cast<int64_t>(distances[i]) >= 0 ? 1 : 0;
 }
 
 void count_if_not_finite(double number, NonFiniteCount& count) {
@@ -62,7 +57,7 @@ ValueErrors TileComparer::compare(const EntryPair& pair, const Tile& tile,
   const int64_t count = volume(tile.box.sizes());
   const int64_t a_width = element_bytes(pair.a->dtype);
   const int64_t b_width = element_bytes(pair.b->dtype);
-  differs_.clear();
+  marks_.reset(count);
   for (int64_t at = 0; at < count; at += kDecodeBlock) {
     const int64_t size = std::min(kDecodeBlock, count - at);
     compare_block({.a_dtype = pair.a->dtype,
@@ -74,7 +69,6 @@ ValueErrors TileComparer::compare(const EntryPair& pair, const Tile& tile,
   }
   if (errors.differing == 0) return errors;
 
-  differs_.resize(count);
   for (const uint32_t chunk : reader_.chunks_crossing(*pair.b, tile.box)) {
     if (differs_within(intersection(pair.b->boxes()[chunk], tile.box), tile.box)) {
       changed.push_back(chunk);
@@ -97,22 +91,24 @@ bool TileComparer::differs_within(BoxView part, BoxView tile) const {
   const int64_t run = run_length(part, tile);
   for (int64_t done = 0, count = volume(part.sizes()); done < count; done += run) {
     const int64_t first = offset_in(tile, strides, position_in(part, done));
-    if (std::memchr(&differs_[first], 1, run) != nullptr) return true;
+    if (marks_.has_any(first, run)) return true;
   }
   return false;
 }
 
 void TileComparer::compare_block(const Block& block, ValueErrors& errors) {
   const bool is_same = block.a_dtype == block.b_dtype && block.a == block.b;
+  const bool needs_doubles =
+      !NumberBlock::fits_floats(block.a_dtype) || !NumberBlock::fits_floats(block.b_dtype);
+  a_numbers_.decode(block.a_dtype, block.a, needs_doubles);
   if (is_same) {
-    const double squares = sum_of_squares(block.a_dtype, block.a, a_numbers_);
+    const double squares = sum_of_squares(a_numbers_);
     if (std::isfinite(squares)) {
       errors.change += {.a_squares = squares, .b_squares = squares, .products = squares};
       return;
     }
   }
-  decode_numbers(block.a_dtype, block.a, a_numbers_);
-  decode_numbers(block.b_dtype, block.b, b_numbers_);
+  b_numbers_.decode(block.b_dtype, block.b, needs_doubles);
   const Change change = change_between(a_numbers_, b_numbers_);
   const bool are_finite = std::isfinite(change.a_squares + change.b_squares);
   if (are_finite) {
@@ -122,9 +118,8 @@ void TileComparer::compare_block(const Block& block, ValueErrors& errors) {
   }
   if (is_same) return;
 
-  differs_.resize(block.elements.begin + block.elements.size);
   if (are_finite && is_floating(block.a_dtype) && std::ssize(a_numbers_) == block.elements.size) {
-    compare_finite_reals(block, errors);
+    measure_distances(a_numbers_, b_numbers_, tolerance_, block.elements.begin, errors, marks_);
   } else {
     compare_one_by_one(block, errors);
   }
@@ -144,21 +139,6 @@ void TileComparer::add_up_one_by_one(ValueErrors& errors) const {
   }
 }
 
-void TileComparer::compare_finite_reals(const Block& block, ValueErrors& errors) {
-  const Distances found =
-      measure_distances(a_numbers_, b_numbers_, tolerance_, absolute_.data(), relative_.data());
-  errors.differing += found.differing;
-  run_kernel<mark_differing>(absolute_.data(), a_numbers_.size(), &differs_[block.elements.begin]);
-  // The place of the largest error is searched for only in the few blocks that beat the worst so
-  // far.
-  const auto note = [&](WorstElement& worst, double largest, const std::vector<double>& all) {
-    if (largest <= worst.error) return;
-    worst = {largest, block.elements.begin + (std::ranges::find(all, largest) - all.begin())};
-  };
-  note(errors.absolute, found.absolute, absolute_);
-  note(errors.relative, found.relative, relative_);
-}
-
 void TileComparer::compare_one_by_one(const Block& block, ValueErrors& errors) {
   const DTypeTraits& traits = traits_of(block.a_dtype);
   const int64_t b_width = element_bytes(block.b_dtype);
@@ -175,9 +155,8 @@ void TileComparer::compare_one_by_one(const Block& block, ValueErrors& errors) {
     }
     const int64_t position = block.elements.begin + i;
     ++errors.differing;
-    differs_[position] = 1;
-    errors.absolute.consider({error, position});
-    errors.relative.consider({error == 0 ? 0 : error / size, position});
+    marks_.mark(position);
+    errors.consider(error, size, position);
   }
 }
 

@@ -5,27 +5,13 @@
 
 #include "lib/compare/comparison.hpp"
 #include "lib/layout/mesh.hpp"
-#include "lib/numeric/element_values.hpp"
+#include "lib/numeric/distances.hpp"
 #include "lib/read/box_reader.hpp"
 #include "lib/read/walk.hpp"
 
 namespace shardkit {
 
-struct WorstElement {
-  double error = -1;     ///< Below any real error, until an element differs.
-  int64_t position = 0;  ///< The element's row-major position.
-
-  /// Keeps the larger error. The earlier position wins a tie, so the order of the calls does not
-  /// matter.
-  void consider(const WorstElement& other) {
-    if (other.error > error || (other.error == error && other.position < position)) *this = other;
-  }
-};
-
-struct ValueErrors {
-  int64_t differing = 0;
-  WorstElement absolute;
-  WorstElement relative;
+struct ValueErrors : Distances {
   Change change;
   NonFiniteCount in_a;
   NonFiniteCount in_b;
@@ -57,7 +43,6 @@ class TileComparer {
 
   void compare_block(const Block& block, ValueErrors& errors);
   // These work on the numbers that compare_block() has decoded.
-  void compare_finite_reals(const Block& block, ValueErrors& errors);
   void compare_one_by_one(const Block& block, ValueErrors& errors);
   void add_up_one_by_one(ValueErrors& errors) const;
 
@@ -75,11 +60,9 @@ class TileComparer {
   BoxReader reader_;
   std::optional<Tolerance> tolerance_;
   Buffer buffer_;
-  std::vector<double> a_numbers_;
-  std::vector<double> b_numbers_;
-  std::vector<double> absolute_ = std::vector<double>(kDecodeBlock);
-  std::vector<double> relative_ = std::vector<double>(kDecodeBlock);
-  std::vector<std::uint8_t> differs_;  ///< A flag for each element; empty until one differs.
+  NumberBlock a_numbers_;
+  NumberBlock b_numbers_;
+  DifferenceMarks marks_;  ///< The elements of the latest tile that differ.
 };
 
 }  // namespace shardkit

@@ -12,15 +12,26 @@ namespace shardkit {
 /// Whether `dtype` is a float8 type with a sign and a mantissa. float8_e8m0fnu has neither.
 [[nodiscard]] bool is_signed_float8(DType dtype);
 
-/// Multiplies float8 elements by a scale in float32, and rounds the product once.
+/// Multiplies float8 elements by their scales in float32, and rounds each product once.
 class Float8Scaler {
  public:
+  /// Elements that were taken at regular steps from a row, which is cut in blocks.
+  struct Row {
+    std::string_view elements;
+    const double* factors = nullptr;  ///< One for each block, from the first element's on.
+    int64_t block_size = 1;
+    int64_t first = 0;  ///< The place of the first element in its block.
+    int64_t step = 1;
+  };
+
   Float8Scaler(DType from, DType to);
 
-  CastLosses scale(std::string_view elements, float factor, char* out) const;
+  /// Returns whether the rounding has made infinity of a finite product.
+  [[nodiscard]] bool scale(const Row& row, char* out) const;
 
  private:
   std::array<float, 256> values_{};
+  DType from_;
   DType to_;
 };
 

@@ -91,9 +91,11 @@ bool are_finite_floats(std::string_view elements) {
 
 /// Whether no byte has the bits of `pattern` where `mask` has any.
 bool lacks_pattern(std::string_view elements, std::uint8_t mask, std::uint8_t pattern) {
-  std::uint8_t found = 0;
-  for (const char byte : elements) found |= static_cast<std::uint8_t>((byte & mask) == pattern);
-  return found == 0;
+  std::uint8_t least = 1;
+  for (const char byte : elements) {
+    least = lesser(least, static_cast<std::uint8_t>((byte & mask) ^ pattern));
+  }
+  return least != 0;
 }
 
 void decode_float4(std::string_view elements, std::vector<double>& numbers) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <bit>
+#include <cmath>
 #include <cstdint>
 
 #include "lib/numeric/dtype.hpp"
@@ -50,10 +51,9 @@ inline std::uint32_t round_to_bfloat16(std::uint32_t bits) {
 
 inline std::uint16_t float_to_bfloat16(float value) {
   const auto bits = std::bit_cast<std::uint32_t>(value);
-  constexpr std::uint32_t kQuietNaN = 0x7fc0;
-  const bool is_nan =
-      static_cast<std::int32_t>(bits & float32_bits::kMagnitudeMask) > float32_bits::kInfinity;
-  return static_cast<std::uint16_t>(select_bits(is_nan, kQuietNaN, round_to_bfloat16(bits)));
+  constexpr std::uint32_t kQuietNaN = 0x7fc00000;
+  // Choosing before the rounding leaves the vectors only one result to pack to 16 bits.
+  return static_cast<std::uint16_t>(round_to_bfloat16(std::isnan(value) ? kQuietNaN : bits));
 }
 
 inline float float16_to_float(std::uint16_t bits) {

@@ -1,14 +1,9 @@
-/// Statistics of a list of numbers, and the distances between two lists.
+/// Statistics of a list of numbers, and of the change between two lists.
 #pragma once
 
 #include <limits>
-#include <optional>
-#include <span>
-#include <string_view>
-#include <vector>
 
-#include "lib/base/errors.hpp"
-#include "lib/numeric/dtype.hpp"
+#include "lib/numeric/number_block.hpp"
 #include "shardkit/compare.hpp"
 
 namespace shardkit {
@@ -24,7 +19,7 @@ struct Moments {
   double mean = 0;
   double squared_deviations = 0;
 
-  void add(std::span<const double> numbers);
+  void add(const NumberBlock& numbers);
   void merge(const Moments& other);
 
   /// The root of the sum of the squares.
@@ -33,26 +28,10 @@ struct Moments {
   [[nodiscard]] double standard_deviation() const;
 };
 
-// The functions that take two lists require them to be equally long.
+[[nodiscard]] double sum_of_squares(const NumberBlock& numbers);
 
-/// Adds up the squares of the elements. `scratch` is working memory, for types that must be decoded
-/// first.
-[[nodiscard]] double sum_of_squares(DType dtype, std::string_view elements,
-                                    std::vector<double>& scratch);
-
-/// Measures the change from `a` to `b`. The sums are not finite if any of the numbers is not.
-[[nodiscard]] Change change_between(std::span<const double> a, std::span<const double> b);
-
-struct Distances {
-  std::int64_t differing = 0;
-  /// The largest absolute and relative distances, or -1 if no number differs.
-  double absolute = -1;
-  double relative = -1;
-};
-
-/// Requires finite numbers. Fills `absolute` with |a - b| and `relative` with |a - b| / |b|, or
-/// both with -1 where the numbers count as equal. Without a tolerance, 0 and -0 differ, by 0.
-Distances measure_distances(std::span<const double> a, std::span<const double> b,
-                            std::optional<Tolerance> tolerance, double* absolute, double* relative);
+/// Measures the change from `a` to `b`, which are equally long and of one type. The sums are not
+/// finite if any of the numbers is not.
+[[nodiscard]] Change change_between(const NumberBlock& a, const NumberBlock& b);
 
 }  // namespace shardkit

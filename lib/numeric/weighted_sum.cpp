@@ -1,5 +1,7 @@
 #include "lib/numeric/weighted_sum.hpp"
 
+#include <algorithm>
+#include <array>
 #include <cmath>
 #include <utility>
 
@@ -10,20 +12,25 @@
 namespace shardkit {
 namespace {
 
-template <class Format>
-void add_weighted(const char* __restrict numbers, double weight, bool is_first, size_t count,
+template <class Format, size_t kTerms>
+void add_weighted(const WeightedSum::Term* first_term, bool is_first, size_t count,
                   char* __restrict sums) {
   using Bits = typename Format::Bits;
-  const auto term = [&](size_t i) {
-    return weight * Format::value(load<Bits>(numbers + i * sizeof(Bits)));
+  std::array<WeightedSum::Term, kTerms> terms;
+  std::copy_n(first_term, kTerms, terms.begin());
+  const auto product = [&](size_t term, size_t i) {
+    return terms[term].weight * Format::value(load<Bits>(terms[term].numbers + i * sizeof(Bits)));
+  };
+  const auto finish = [&](size_t i, double sum) {
+    for (size_t term = 1; term < kTerms; ++term) sum += product(term, i);
+    store(sums + i * sizeof(double), sum);
   };
   if (is_first) {
-    for (size_t i = 0; i < count; ++i) store(sums + i * sizeof(double), term(i));
+    for (size_t i = 0; i < count; ++i) finish(i, product(0, i));
     return;
   }
   for (size_t i = 0; i < count; ++i) {
-    char* sum = sums + i * sizeof(double);
-    store(sum, load<double>(sum) + term(i));
+    finish(i, load<double>(sums + i * sizeof(double)) + product(0, i));
   }
 }
 
@@ -47,11 +54,19 @@ void round_sums(const char* __restrict sums, size_t count, char* __restrict out)
 
 }  // namespace
 
-void WeightedSum::add(DType dtype, const char* numbers, double weight) {
+void WeightedSum::add(DType dtype, std::span<const Term> terms) {
   const bool is_first = std::exchange(is_empty_, false);
-  with_float_format(dtype, [&](auto format) {
-    run_kernel<add_weighted<decltype(format)>>(numbers, weight, is_first,
+  with_float_format(dtype, [&]<class Format>(Format /*format*/) {
+    const auto add_terms = [&]<size_t kTerms>() {
+      run_kernel<add_weighted<Format, kTerms>>(terms.data(), is_first,
                                                room_.size() / sizeof(double), room_.data());
+    };
+    switch (terms.size()) {
+      case 1: return add_terms.template operator()<1>();
+      case 2: return add_terms.template operator()<2>();
+      case 3: return add_terms.template operator()<3>();
+      default: return add_terms.template operator()<kMostTerms>();
+    }
   });
 }
 

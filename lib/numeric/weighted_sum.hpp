@@ -20,11 +20,18 @@ enum class Rounding : std::uint8_t {
 class WeightedSum {
  public:
   static constexpr int64_t kBytesPerNumber = sizeof(double);
+  static constexpr size_t kMostTerms = 4;
+
+  struct Term {
+    const char* numbers = nullptr;
+    double weight = 0;
+  };
 
   /// `room` stores the sums, and already holds some unless `is_empty`. It need not be aligned.
   WeightedSum(std::span<char> room, bool is_empty) : room_(room), is_empty_(is_empty) {}
 
-  void add(DType dtype, const char* numbers, double weight);
+  /// Adds up to kMostTerms terms of one dtype, in their order and in one pass.
+  void add(DType dtype, std::span<const Term> terms);
 
   /// Writes the sums to `out` as `dtype`. Requires at least one add().
   void round_to(DType dtype, Rounding rounding, char* out) const;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "lib/base/text.hpp"
 #include "lib/format/entry_roles.hpp"
@@ -64,9 +65,13 @@ class WeightedMean final : public Computation {
             kept_sums.empty() ? block_sums : kept_sums.subspan(at * kSumBytes);
         WeightedSum sum(room.first(std::min(kBlockNumbers, count - at) * kSumBytes),
                         /*is_empty=*/first == 0);
-        for (size_t i = 0; i < batch.size(); ++i) {
+        std::array<WeightedSum::Term, kBatchTerms> alike;
+        for (size_t i = 0, waiting = 0; i < batch.size(); ++i) {
           const DType part = traits_of(batch[i].dtype).component;
-          sum.add(part, inputs + i * stride + at * element_bytes(part), batch[i].weight);
+          alike[waiting++] = {inputs + i * stride + at * element_bytes(part), batch[i].weight};
+          if (i + 1 == batch.size() || batch[i + 1].dtype != batch[i].dtype) {
+            sum.add(part, std::span(alike).first(std::exchange(waiting, 0)));
+          }
         }
         if (first + batch.size() == terms_.size()) round_block(sum, at, out);
       }
@@ -74,7 +79,7 @@ class WeightedMean final : public Computation {
   }
 
  private:
-  static constexpr size_t kBatchTerms = 4;
+  static constexpr size_t kBatchTerms = WeightedSum::kMostTerms;
   static constexpr int64_t kBlockNumbers = 1024;
   static constexpr int64_t kSumBytes = WeightedSum::kBytesPerNumber;
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "lib/base/bytes.hpp"
 #include "lib/base/limits.hpp"
@@ -90,28 +91,25 @@ class ScaledBlocks final : public Computation {
     const size_t columns = wanted.ndim() - 1;
     const int64_t length = wanted.sizes[columns];
     const int64_t width = element_bytes(types_.result);
-    const int64_t scale_width = element_bytes(types_.scales);
+    const int64_t scale_row_bytes = scales.sizes[columns] * element_bytes(types_.scales);
     const Float8Scaler scaler(types_.weights, types_.result);
-    std::vector<double> factor;
+    std::vector<double> factors;
+    int64_t decoded_row = -1;
     // `row` counts through the rows of all matrices, one matrix after another.
     for (int64_t row = 0; row < count / length; ++row) {
       const int64_t matrix = row / wanted.sizes[rows];
       const int64_t block_row = wanted.index(rows, row % wanted.sizes[rows]) / block_[0];
       const int64_t scale_row = matrix * scales.sizes[rows] + block_row - scales.offsets[rows];
-      for (int64_t column = 0; column < length;) {
-        const int64_t index = wanted.index(columns, column);
-        const int64_t scale =
-            scale_row * scales.sizes[columns] + index / block_[1] - scales.offsets[columns];
-        decode_numbers(types_.scales, scale_bytes.substr(scale * scale_width, scale_width), factor);
-        const int64_t left_in_block =
-            ceil_div(block_[1] - index % block_[1], wanted.steps[columns]);
-        const int64_t run = std::min(left_in_block, length - column);
-        const int64_t at = row * length + column;
-        const CastLosses losses = scaler.scale(weight_bytes.substr(at, run),
-                                               static_cast<float>(factor[0]), out + at * width);
-        if (losses.overflows > 0) note_overflow();
-        column += run;
+      if (std::exchange(decoded_row, scale_row) != scale_row) {
+        decode_numbers(types_.scales,
+                       scale_bytes.substr(scale_row * scale_row_bytes, scale_row_bytes), factors);
       }
+      const Float8Scaler::Row elements{.elements = weight_bytes.substr(row * length, length),
+                                       .factors = factors.data(),
+                                       .block_size = block_[1],
+                                       .first = wanted.offsets[columns] % block_[1],
+                                       .step = wanted.steps[columns]};
+      if (scaler.scale(elements, out + row * length * width)) note_overflow();
     }
   }
 

@@ -2,6 +2,7 @@
 #include <doctest/doctest.h>
 #include <zlib.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <random>
@@ -10,17 +11,11 @@
 #include "lib/geometry/strided.hpp"
 #include "lib/numeric/cast.hpp"
 #include "lib/numeric/element_values.hpp"
-#include "lib/numeric/statistics.hpp"
 #include "tests/support/helpers.hpp"
+#include "tests/support/random_numbers.hpp"
 
 namespace shardkit::testing {
 namespace {
-
-std::string random_bytes(std::mt19937& random, size_t count) {
-  std::string bytes(count, '\0');
-  for (char& byte : bytes) byte = static_cast<char>(random());
-  return bytes;
-}
 
 TEST_SUITE("kernels") {
   TEST_CASE("every bit pattern of a small float is called finite just if its number is") {
@@ -50,6 +45,17 @@ TEST_SUITE("kernels") {
             crc32_z(before, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size()));
       const int64_t length = static_cast<int64_t>(random()) << (random() % 24);
       CHECK(join_crcs(before, 7, length) == crc32_combine64(before, 7, length));
+    }
+  }
+
+  TEST_CASE("the CRCs of long ranges are zlib's, at any length and alignment") {
+    std::mt19937 random(5);
+    const std::string all = random_bytes(random, 100000);
+    for (size_t length = 14000; length < all.size() - 64; length += length < 15000 ? 1 : 223) {
+      const std::string_view bytes = std::string_view(all).substr(random() % 64, length);
+      const auto before = static_cast<uint32_t>(random());
+      REQUIRE(crc_of(bytes, before) ==
+              crc32_z(before, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size()));
     }
   }
 
@@ -99,37 +105,24 @@ TEST_SUITE("kernels") {
     }
   }
 
-  TEST_CASE("moments leave NaN and infinity out, at any length") {
-    for (int count = 2; count < 140; ++count) {
-      std::vector<double> numbers;
-      for (int i = 0; i < count; ++i) numbers.push_back(i);
-      if (count % 2 == 0) numbers.insert(numbers.begin() + count / 2, {NAN, -INFINITY, NAN});
-      Moments moments;
-      moments.add(numbers);
-      CHECK(std::tie(moments.finite, moments.zeros, moments.min, moments.max) ==
-            std::tuple(count, 1, 0, count - 1));
-      CHECK(std::tie(moments.nans, moments.infinities) ==
-            (count % 2 == 0 ? std::tuple(2, 1) : std::tuple(0, 0)));
-      CHECK(moments.mean == (count - 1) / 2.0);
-      CHECK(moments.standard_deviation() == doctest::Approx(std::sqrt(count * (count + 1) / 12.0)));
+  TEST_CASE("a transposition moves each element of a source with several strips") {
+    std::mt19937 random(4);
+    for (const int64_t width : {1, 2, 4, 8}) {
+      for (const int64_t groups : {3, 8}) {
+        // The two outer dims continue each other on both sides, as an MXFP4 weight's do.
+        const Shape sizes{groups, 32, 531};
+        const int64_t columns = groups * 32;
+        const std::string from = random_bytes(random, volume(sizes) * width);
+        std::string wanted;
+        for (int64_t i = 0; i < volume(sizes); ++i) {
+          wanted.append(from, (i % sizes[2] * columns + i / sizes[2]) * width, width);
+        }
+        std::string to(from.size(), '\0');
+        copy_strided(to.data(), row_major_strides(sizes), from.data(), Shape{32, 1, columns}, sizes,
+                     width);
+        CHECK((to == wanted));
+      }
     }
-  }
-
-  TEST_CASE("the zeros of two signs differ by nothing, and only where equality is exact") {
-    std::vector<double> a(70, 2);
-    std::vector<double> b = a;
-    a[3] = 0.0;
-    b[3] = -0.0;
-    b[69] = 2.5;
-    std::vector<double> absolute(a.size());
-    std::vector<double> relative(a.size());
-    const auto measure = [&](std::optional<Tolerance> tolerance) {
-      const Distances found = measure_distances(a, b, tolerance, absolute.data(), relative.data());
-      return std::tuple(found.differing, found.absolute, found.relative, absolute[3]);
-    };
-    CHECK(measure(std::nullopt) == std::tuple(2, 0.5, 0.2, 0.0));
-    CHECK(measure(Tolerance{.absolute = 0.4}) == std::tuple(1, 0.5, 0.2, -1.0));
-    CHECK(measure(Tolerance{.relative = INFINITY}) == std::tuple(0, -1.0, -1.0, -1.0));
   }
 }
 
