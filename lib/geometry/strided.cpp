@@ -70,9 +70,11 @@ void transpose_elements(Rows<const char> from, int64_t rows, int64_t columns, Ro
   const int64_t whole_rows = rows / kSide * kSide;
   const int64_t whole_columns = columns / kSide * kSide;
   // A strip of rows writes whole cache lines, and is so low that the lines it reads stay cached.
-  constexpr auto kStripRows = static_cast<int64_t>(128 / sizeof(Element));
-  for (int64_t top = 0; top < whole_rows; top += kStripRows) {
-    const int64_t bottom = std::min(top + kStripRows, whole_rows);
+  // Rows that lie a multiple of a large power of two apart compete for few places in the cache.
+  const int64_t strip_bytes = from.step_bytes % 256 == 0 ? 128 : 512;
+  const int64_t strip_rows = strip_bytes / static_cast<int64_t>(sizeof(Element));
+  for (int64_t top = 0; top < whole_rows; top += strip_rows) {
+    const int64_t bottom = std::min(top + strip_rows, whole_rows);
     for (int64_t column = 0; column < whole_columns; column += kSide) {
       for (int64_t row = top; row < bottom; row += kSide) {
         SquareTurner<Element>::turn({source_at(row, column), from.step_bytes},
@@ -102,6 +104,10 @@ struct CopyAxis {
   int64_t count;
   int64_t to_step;
   int64_t from_step;
+
+  [[nodiscard]] bool is_continued_by(const CopyAxis& outer) const {
+    return outer.to_step == count * to_step && outer.from_step == count * from_step;
+  }
 };
 
 /// Copies `outer` x `inner` runs. A constant `kRunBytes` turns each memcpy into a single move; 0
@@ -231,6 +237,8 @@ void copy_strided(char* to, Dims to_strides, const char* from, Dims from_strides
                         from_strides[dim] * element_bytes};
     if (count == 0 && axis.to_step == run_bytes && axis.from_step == run_bytes) {
       run_bytes *= axis.count;
+    } else if (count > 0 && axes[count - 1].is_continued_by(axis)) {
+      axes[count - 1].count *= axis.count;
     } else {
       axes[count] = axis;
       ++count;

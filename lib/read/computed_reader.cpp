@@ -204,7 +204,8 @@ int64_t ComputedReader::most_scratch_for(int64_t wanted_bytes) const {
   return wanted_bytes > tile_bytes ? buffer_bytes() : std::min(2 * tile_bytes, buffer_bytes());
 }
 
-/// Whether the patch's grid fits the buffers, and has no long gaps that the patch does not use.
+/// Whether the patch's grid fits the buffers and the cache, and has no long gaps that the patch
+/// does not use.
 bool ComputedReader::is_worth_making(uint32_t record, const ViewPatch& patch,
                                      int64_t most_scratch) const {
   if (patch.copy.sizes.empty()) return true;
@@ -212,6 +213,14 @@ bool ComputedReader::is_worth_making(uint32_t record, const ViewPatch& patch,
   const ComputedRecord& computed = *source.state_dict().computed(record);
   const int64_t width = element_bytes(computed.dtype);
   const int64_t grid_bytes = volume(patch.grid.sizes) * width;
+  // A grid that is yet to be transposed should stay in the cache, as long as its halves still fill
+  // several cache lines of each row that they go to.
+  constexpr int64_t kLeastRowBytes = 512;
+  if (grid_bytes > 4 * source.budget().tile_bytes &&
+      is_transposed(patch.copy.sizes, patch.strides_in_grid) &&
+      patch.copy.sizes.back() * width >= kLeastRowBytes) {
+    return false;
+  }
   const int64_t gap_bytes = grid_bytes - volume(patch.copy.sizes) * width;
   return grid_bytes <= buffer_bytes() &&
          computed.computation->scratch_bytes(patch.grid) <= most_scratch &&
