@@ -28,8 +28,9 @@ Dims strides_if_transposed(const Source& source, const WalkItem& item) {
 }
 
 Cutting choose_cutting(const Source& source, const WalkItem& item) {
-  // Square blocks of this size make runs of several pages in both directions.
-  constexpr int64_t kTransposedBytes = 16 * kMiB;
+  // Square blocks of this size make runs of several pages in both directions. The largest
+  // matrix of a GPT-OSS expert fits one whole, and is then written with one request.
+  constexpr int64_t kTransposedBytes = 32 * kMiB;
   constexpr int64_t kLargestBatch = 4 * kMiB;
   const Budget& budget = source.budget();
   const Entry& entry = *item.entry;
