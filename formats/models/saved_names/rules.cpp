@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <mutex>
 #include <unordered_map>
 #include <utility>
 
@@ -13,30 +14,51 @@
 namespace shardkit::models::saved_names {
 namespace {
 
-/// One of the file's tables, in whose rows several names share a description.
+/// One of the file's tables, in whose rows several names share a description. Each row has one
+/// line, so only the descriptions that are asked for are parsed.
 class Table {
  public:
-  explicit Table(const Json& rows) {
-    for (const Json& row : rows) {
-      for (const Json& name : row[0]) rows_.emplace(name.get_ref<const std::string&>(), &row[1]);
+  explicit Table(std::string_view title) {
+    std::string_view text =
+        std::ranges::find(built_in_transformers_data(), "conversions", &BuiltInFile::name)->text;
+    text.remove_prefix(text.find(fmt::format("\n  \"{}\": [", title)) + 1);
+    while (true) {
+      text.remove_prefix(text.find('\n') + 1);
+      const std::string_view line = text.substr(0, text.find('\n'));
+      if (!line.starts_with("    [[")) break;
+      add_row(line.substr(0, line.rfind(']')));
     }
   }
 
   [[nodiscard]] const Json* find(std::string_view name) const {
     const auto found = rows_.find(name);
-    return found == rows_.end() ? nullptr : found->second;
+    if (found == rows_.end()) return nullptr;
+    const std::lock_guard lock(mutex_);
+    const auto [parsed, is_new] = parsed_.try_emplace(found->second.data());
+    if (is_new) parsed->second = parse_json(found->second);
+    return &parsed->second;
   }
 
  private:
-  std::unordered_map<std::string_view, const Json*> rows_;
+  /// `row` reads `[["name", "other name"], description`. No name has a bracket or an escape.
+  void add_row(std::string_view row) {
+    const size_t names_end = row.find("],");
+    for (size_t at = row.find('"'); at < names_end;) {
+      const size_t end = row.find('"', at + 1);
+      rows_.emplace(row.substr(at + 1, end - at - 1), row.substr(names_end + 2));
+      at = row.find('"', end + 1);
+    }
+  }
+
+  std::unordered_map<std::string_view, std::string_view> rows_;
+  mutable std::mutex mutex_;
+  mutable std::unordered_map<const char*, Json> parsed_;  ///< By where a description starts.
 };
 
 struct Tables {
-  Json file = parse_json(
-      std::ranges::find(built_in_transformers_data(), "conversions", &BuiltInFile::name)->text);
-  Table types{file.at("types")};
-  Table classes{file.at("classes")};
-  Table rules{file.at("rules")};
+  Table types{"types"};
+  Table classes{"classes"};
+  Table rules{"rules"};
 };
 
 const Tables& tables() {
