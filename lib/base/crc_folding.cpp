@@ -88,8 +88,9 @@ class ProductFolder {
   void fold_in(const char* block) {
     constexpr int64_t kLow = power_of_x(8 * kBlockBytes + 32);
     constexpr int64_t kHigh = power_of_x(8 * kBlockBytes - 32);
-    for (size_t i = 0; i < sums_.size(); ++i)
+    for (size_t i = 0; i < sums_.size(); ++i) {
       sums_[i].fold_in(block + i * sizeof(Sum), kLow, kHigh);
+    }
   }
 
   [[nodiscard]] uint32_t crc() const {

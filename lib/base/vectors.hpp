@@ -3,7 +3,8 @@
 ///
 /// A kernel is a function of plain loops that the compiler can turn into vector code. It takes its
 /// arguments by value and throws nothing. It gives the same bits on every unit, since the build
-/// fuses no operations and a kernel spells out the order of its sums.
+/// fuses no operations and a kernel spells out the order of its sums. Code that names the
+/// instructions of one unit stays in files of its own: crc_folding and float16_instructions.
 ///
 /// Highway could choose the unit too, but Debian has no static build of it for the portable
 /// program.

@@ -46,7 +46,7 @@ struct SplitWords {
  private:
   static ByteVector shuffled(ByteVector bytes, ByteVector places) {
 #ifdef __clang__
-    // Clang lacks the builtin, and makes one instruction of this loop.
+    // Clang has no builtin for places that are known only at run time.
     ByteVector found{};
     for (size_t i = 0; i < sizeof found; ++i) found[i] = bytes[places[i]];
     return found;
