@@ -120,8 +120,9 @@ void add_reshard_flags(Flags& flags, WriteOptions& options) {
 void add_resource_flags(Flags& flags, Resources& resources) {
   constexpr int kMostThreads = 1024;
   flags.group("Resources");
-  flags.option({"--threads", "N", "Use at most N threads", "one a core, and more where requests wait"},
-               [&](const std::string& text) { resources.threads = to_int(text, 1, kMostThreads); });
+  flags.option(
+      {"--threads", "N", "Use at most N threads", "one a core, and more where requests wait"},
+      [&](const std::string& text) { resources.threads = to_int(text, 1, kMostThreads); });
   flags.option({"--memory", "SIZE", "The bound on data buffers; most jobs use far less",
                 "512MiB, or a quarter of a cgroup's limit"},
                [&](const std::string& text) { resources.memory_bytes = to_size(text); });

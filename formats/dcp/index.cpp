@@ -149,11 +149,12 @@ std::span<char> read_in_blocks(const Readable& content, Buffer& buffer, int thre
   constexpr int64_t kBlockBytes = 16 * kMiB;
   const std::span<char> bytes = buffer.get(content.size());
   prefer_huge_pages(bytes.data(), bytes.size());
-  parallel_for(ceil_div(content.size(), kBlockBytes), std::max(threads, content.requests().in_flight), [&](int, size_t block) {
-    const std::span<char> rest = bytes.subspan(block * kBlockBytes);
-    content.read(static_cast<int64_t>(block) * kBlockBytes,
-                 rest.first(std::min(kBlockBytes, std::ssize(rest))));
-  });
+  parallel_for(ceil_div(content.size(), kBlockBytes),
+               std::max(threads, content.requests().in_flight), [&](int, size_t block) {
+                 const std::span<char> rest = bytes.subspan(block * kBlockBytes);
+                 content.read(static_cast<int64_t>(block) * kBlockBytes,
+                              rest.first(std::min(kBlockBytes, std::ssize(rest))));
+               });
   return bytes;
 }
 

@@ -328,7 +328,8 @@ const std::vector<Mapping>& built_in_families() {
   static const std::vector<Mapping> families = [] {
     std::vector<Mapping> parsed;
     for (const BuiltInFile& file : built_in_mappings()) {
-      if (!parse_json(file.text).contains("model_types")) continue;
+      // The other files are tables, which are large and mostly not needed.
+      if (file.text.find("\"model_types\"") == std::string_view::npos) continue;
       parsed.push_back(parse_mapping(std::string(file.name) + ".json", file.text));
     }
     return parsed;

@@ -93,17 +93,16 @@ ParsedFile parse_file(const Readable& content, const IndexFile& file) {
 std::vector<ParsedFile> parse_files(const Folder& folder, std::span<const IndexFile> files,
                                     int threads) {
   std::vector<ParsedFile> parsed(files.size());
-  parallel_for(
-      files.size(), std::max(threads, folder.requests().in_flight), [&](int, size_t i) {
-        try {
-          const auto content = is_safe_path(files[i].name) ? folder.open(files[i].name) : nullptr;
-          // read_files() reports a missing file itself, and sees this only if it then finds one.
-          if (!content) throw_cannot_run("{} has appeared meanwhile", printable(files[i].name));
-          parsed[i] = parse_file(*content, files[i]);
-        } catch (const Error&) {
-          parsed[i].failure = std::current_exception();
-        }
-      });
+  parallel_for(files.size(), std::max(threads, folder.requests().in_flight), [&](int, size_t i) {
+    try {
+      const auto content = is_safe_path(files[i].name) ? folder.open(files[i].name) : nullptr;
+      // read_files() reports a missing file itself, and sees this only if it then finds one.
+      if (!content) throw_cannot_run("{} has appeared meanwhile", printable(files[i].name));
+      parsed[i] = parse_file(*content, files[i]);
+    } catch (const Error&) {
+      parsed[i].failure = std::current_exception();
+    }
+  });
   return parsed;
 }
 

@@ -50,10 +50,12 @@ zip::DataOffsets read_data_offsets(const Readable& file, zip::DataOffsets offset
   const RequestPolicy policy = file.requests();
   ReadAhead ahead;
   for (const auto& [header, data] : offsets) {
-    if (range_within({header, zip::kLocalBytes}, file.size())) ahead.want(file, {header, zip::kLocalBytes});
+    if (range_within({header, zip::kLocalBytes}, file.size()))
+      ahead.want(file, {header, zip::kLocalBytes});
   }
   Buffer room;
-  ahead.fetch(room.get(kRoomBytes + zip::kLocalBytes * std::ssize(offsets)), policy.least_bytes / 16, policy);
+  ahead.fetch(room.get(kRoomBytes + zip::kLocalBytes * std::ssize(offsets)),
+              policy.least_bytes / 16, policy);
   for (auto& [header, data] : offsets) {
     const char* const bytes = ahead.find(file, {header, zip::kLocalBytes});
     data = bytes != nullptr ? zip::data_offset_after({bytes, zip::kLocalBytes}, header) : -1;
@@ -101,7 +103,8 @@ void check_data_offsets(const Readable& file, const zip::DataOffsets& deduced) {
 }
 
 void fetch_indexes_ahead(const Folder& folder, const std::string& name) {
-  if (!folder.requests().is_slow() || !folder.has_file(name) || !folder.open(name)->is_unfetched()) {
+  if (!folder.requests().is_slow() || !folder.has_file(name) ||
+      !folder.open(name)->is_unfetched()) {
     return;
   }
   std::vector<std::string> names;

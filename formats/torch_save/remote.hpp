@@ -16,8 +16,8 @@ namespace shardkit::torch_save {
 /// Reads the local headers of the deduced offsets. Throws Fault if one disagrees.
 void check_data_offsets(const Readable& file, const zip::DataOffsets& deduced);
 
-/// Fetches the directory and the pickle of a file in a slow store, and of the next files of its series,
-/// since those are likely to be opened next. A failure is left for the opening to report.
+/// Fetches the directory and the pickle of a file in a slow store, and of the next files of its
+/// series, since those are likely to be opened next. A failure is left for the opening to report.
 void fetch_indexes_ahead(const Folder& folder, const std::string& name);
 
 }  // namespace shardkit::torch_save

@@ -52,17 +52,20 @@ void read_elements(Source& source, const Box& box, int64_t gathered_bytes, Desti
   }
   ProgressMeter progress(source.runtime(), walk_bytes(source, items));
   if (!can_share_bands(source, entry) || (to.take && gathered_bytes == 0)) {
-    const auto give = [&](int, const Tile& tile) { to.give(std::as_bytes(std::span(tile.elements))); };
+    const auto give = [&](int, const Tile& tile) {
+      to.give(std::as_bytes(std::span(tile.elements)));
+    };
     walk_tensors(source, items, {.take = give}, progress);
   } else if (!to.take) {
     read_whole_box(source, entry, box, reinterpret_cast<char*>(to.buffer), progress);
   } else {
     Buffer gathered;
-    for_each_band(box, gathered_bytes / element_bytes(entry.dtype), BoxList(), [&](const Box& band) {
-      const std::span<char> elements = gathered.get(entry.box_bytes(band));
-      read_whole_box(source, entry, band, elements.data(), progress);
-      to.give(std::as_bytes(elements));
-    });
+    for_each_band(box, gathered_bytes / element_bytes(entry.dtype), BoxList(),
+                  [&](const Box& band) {
+                    const std::span<char> elements = gathered.get(entry.box_bytes(band));
+                    read_whole_box(source, entry, band, elements.data(), progress);
+                    to.give(std::as_bytes(elements));
+                  });
   }
 }
 
@@ -286,8 +289,8 @@ ReadReport Reader::read_box(const std::string& key, const Box& box,
 
 ReadReport Reader::stream_box(const std::string& key, const Box& box,
                               const TakeElements& take) const {
-  return state_->with_part_of(key,
-                              [&](PartReader& part) { return part.read(key, box, {.take = take}); });
+  return state_->with_part_of(
+      key, [&](PartReader& part) { return part.read(key, box, {.take = take}); });
 }
 
 ReadReport Reader::check_copies(const std::string& key) const {

@@ -100,7 +100,8 @@ const Format& format_of_average(const Checkpoint& last, const WriteOptions& opti
 
 WriteReport reshard(const Checkpoint& source, const std::string& target,
                     const WriteOptions& options, const Resources& resources) {
-  return run_write(reshard_recipe(source, options), target, runtime_for(source, resources, options.team));
+  return run_write(reshard_recipe(source, options), target,
+                   runtime_for(source, resources, options.team));
 }
 
 WriteReport convert(const Checkpoint& source, const std::string& target,
@@ -143,7 +144,8 @@ WriteReport average(const std::vector<std::string>& sources, const std::string& 
     recipe.transforms.earlier_sources.push_back({weights[i].get(), shares[i]});
   }
   require_averageable(recipe.transforms.earlier_sources, *weights.back());
-  return run_write(recipe, target, with_latency(runtime, last.inventory().folder.requests().latency));
+  return run_write(recipe, target,
+                   with_latency(runtime, last.inventory().folder.requests().latency));
 }
 
 }  // namespace shardkit

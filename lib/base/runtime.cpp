@@ -186,7 +186,8 @@ void parallel_for(size_t count, int workers, const std::function<void(int, size_
       ++claimed;
     }
     try {
-      for (; claimed > 0; --claimed) threads.emplace_back(help, static_cast<int>(threads.size()) + 1);
+      for (; claimed > 0; --claimed)
+        threads.emplace_back(help, static_cast<int>(threads.size()) + 1);
     } catch (const std::system_error&) {
       // A limit on threads only slows the work: those that did start take all the tasks.
       busy -= claimed;

@@ -43,13 +43,18 @@ void ValueErrors::merge(const ValueErrors& other) {
   in_b = {in_b.nans + other.in_b.nans, in_b.infinities + other.in_b.infinities};
 }
 
+void TileComparer::read_ahead(std::span<const EntryPair> pairs, std::span<const Region> tiles) {
+  with_path_context(b_.state_dict(), [&] {
+    for (const Region& tile : tiles) reader_.announce(*pairs[tile.item].b, tile.box);
+    reader_.read_ahead();
+  });
+}
+
 ValueErrors TileComparer::compare(const EntryPair& pair, const Tile& tile,
                                   std::vector<uint32_t>& changed) {
   const std::span<char> other =
       buffer_.get(b_.budget().band_bytes).first(pair.b->box_bytes(tile.box));
   with_path_context(b_.state_dict(), [&] {
-    reader_.announce(*pair.b, tile.box);
-    reader_.read_ahead();
     reader_.known_crcs().clear();
     reader_.read(*pair.b, tile.box, other.data());
   });

@@ -26,6 +26,9 @@ class TileComparer {
   TileComparer(Source& b, std::optional<Tolerance> tolerance)
       : b_(b), reader_(b), tolerance_(tolerance) {}
 
+  /// Reads ahead what B has of the next tiles, whose items are positions in `pairs`.
+  void read_ahead(std::span<const EntryPair> pairs, std::span<const Region> tiles);
+
   /// Adds to `changed` the chunks of B in which something differs.
   ValueErrors compare(const EntryPair& pair, const Tile& tile, std::vector<uint32_t>& changed);
 

@@ -50,6 +50,14 @@ void note_changed_files(const StateDict& state_dict, const Entry& entry,
   }
 }
 
+void add_small_records(const StateDict& state_dict, const Entry& entry,
+                       std::vector<uint32_t>& records) {
+  for (const Chunk& chunk : entry.chunks()) {
+    const int64_t bytes = state_dict.stored_bytes(chunk);
+    if (bytes > 0 && bytes <= kHeadBytes) records.push_back(chunk.record);
+  }
+}
+
 class ValueComparison {
  public:
   ValueComparison(const StateDict& a, const StateDict& b, const Runtime& runtime,
@@ -68,10 +76,11 @@ class ValueComparison {
     RecordReader b_reader(b_);
     std::vector<EntryPair> walked;
     std::vector<WalkItem> items;
-    for (const EntryPair& pair : pairs) {
-      if (!pair.a->is_tensor || a_.storage_layout_of(*pair.a).is_foreign() ||
-          b_.storage_layout_of(*pair.b).is_foreign()) {
-        if (!same_records(pair, a_reader, b_reader)) report_difference(pair, "the values differ");
+    const std::vector<char> have_same_records = compare_records(pairs);
+    for (size_t i = 0; i < pairs.size(); ++i) {
+      const EntryPair& pair = pairs[i];
+      if (is_compared_by_records(pair)) {
+        if (have_same_records[i] == 0) report_difference(pair, "the values differ");
       } else if (scales_of(*pair.a, a_reader) != scales_of(*pair.b, b_reader)) {
         report_difference(pair, "the scales or zero points differ");
       } else {
@@ -148,7 +157,45 @@ class ValueComparison {
     }
   }
 
-  /// Compares two objects or foreign tensors, which can be done only chunk by chunk.
+  /// Objects and foreign tensors can be compared only chunk by chunk.
+  [[nodiscard]] bool is_compared_by_records(const EntryPair& pair) const {
+    return !pair.a->is_tensor || a_.storage_layout_of(*pair.a).is_foreign() ||
+           b_.storage_layout_of(*pair.b).is_foreign();
+  }
+
+  /// Tells for each pair that is compared by its records whether they are the same. The pairs go in
+  /// batches, whose small records share requests.
+  std::vector<char> compare_records(std::span<const EntryPair> pairs) {
+    const Budget& budget = a_.budget();
+    const auto batch_size =
+        static_cast<size_t>(std::max<int64_t>(1, budget.tile_bytes / kHeadBytes));
+    std::vector<size_t> chosen;
+    for (size_t i = 0; i < pairs.size(); ++i) {
+      if (is_compared_by_records(pairs[i])) chosen.push_back(i);
+    }
+    std::vector<char> are_same(pairs.size());
+    PerWorker<RecordReader> a_readers(budget.workers);
+    PerWorker<RecordReader> b_readers(budget.workers);
+    const auto tasks = ceil_div(std::ssize(chosen), static_cast<int64_t>(batch_size));
+    parallel_for(tasks, budget.workers, [&](int worker, size_t task) {
+      runtime_.check_cancelled();
+      const auto rest = std::span(chosen).subspan(task * batch_size);
+      const auto batch = rest.first(std::min(batch_size, rest.size()));
+      std::vector<uint32_t> of_a;
+      std::vector<uint32_t> of_b;
+      for (const size_t i : batch) {
+        add_small_records(a_.state_dict(), *pairs[i].a, of_a);
+        add_small_records(b_.state_dict(), *pairs[i].b, of_b);
+      }
+      RecordReader& a_reader = a_readers.get(worker, a_);
+      RecordReader& b_reader = b_readers.get(worker, b_);
+      a_reader.read_ahead(of_a);
+      b_reader.read_ahead(of_b);
+      for (const size_t i : batch) are_same[i] = char{same_records(pairs[i], a_reader, b_reader)};
+    });
+    return are_same;
+  }
+
   bool same_records(const EntryPair& pair, RecordReader& a_reader, RecordReader& b_reader) {
     const BoxIndex index(pair.b->boxes());
     bool same = true;
@@ -205,6 +252,10 @@ class ValueComparison {
     walk_tensors(
         a_, items,
         {.take = take,
+         .announce =
+             [&](int worker, std::span<const Region> tiles) {
+               comparers.get(worker, b_, tolerance).read_ahead(pairs, tiles);
+             },
          .finish_task = [&](int worker) { comparers.get(worker, b_, tolerance).finish_task(); }},
         progress);
 

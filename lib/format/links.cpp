@@ -25,7 +25,8 @@ bool holds_state(const Folder& folder) {
 
 }  // namespace
 
-std::vector<OutsideLink> outside_links(const Store& store, const std::string& top, const std::string& name) {
+std::vector<OutsideLink> outside_links(const Store& store, const std::string& top,
+                                       const std::string& name) {
   std::vector<OutsideLink> links;
   for (size_t end = 0; end < name.size();) {
     end = std::min(name.find('/', end + 1), name.size());

@@ -20,7 +20,8 @@ FileSystem file_system_of(const Posix& posix, const std::string& path) {
   constexpr uint32_t kExfat = 0x2011bab0;
   constexpr uint32_t kUnknown = 0;
   constexpr uint32_t kFuse = 0x65735546;
-  constexpr FileSystem kDirectDisk{.writes_by_turns = true, .reads_direct = true, .writes_direct = true};
+  constexpr FileSystem kDirectDisk{
+      .writes_by_turns = true, .reads_direct = true, .writes_direct = true};
   constexpr std::array kKnown = {
       // FUSE asks for all of a direct read at once, but for a cached one 128 KiB at a time.
       Row{kFuse, {.latency = Latency::network, .reads_direct = true}},

@@ -223,8 +223,8 @@ class LocalStore final : public Store {
     return remembered(files_, asked_path, [&] {
       const FileSystem file_system = remembered(
           file_systems_, seen.device, [&] { return file_system_of(context_->posix, path); });
-      return std::make_shared<const LocalFile>(context_, asked_path, path, seen.version.value().size,
-                                               file_system);
+      return std::make_shared<const LocalFile>(context_, asked_path, path,
+                                               seen.version.value().size, file_system);
     });
   }
 

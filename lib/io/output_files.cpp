@@ -45,8 +45,9 @@ OutputFiles::Target::Target(const Posix& posix, const OutputFile& planned, std::
       file(posix, path, O_WRONLY, shown_as),
       direct_file(posix, path, O_WRONLY | O_DIRECT, shown_as) {}
 
-OutputFiles::OutputFiles(const Runtime& runtime, FileSystem file_system, std::string root, const std::string& shown_root,
-                         std::span<const OutputFile> files, int64_t expected_bytes)
+OutputFiles::OutputFiles(const Runtime& runtime, FileSystem file_system, std::string root,
+                         const std::string& shown_root, std::span<const OutputFile> files,
+                         int64_t expected_bytes)
     : posix_(*runtime.posix),
       file_system_(file_system),
       requests_(request_policy(file_system.latency, runtime.threads)),
@@ -144,7 +145,9 @@ void OutputFiles::sync(const Runtime& runtime) {
   whole_pages_.hand_over(solo_team());
   // Threads that wait for a disk cost nothing, and their syncs share journal commits.
   constexpr int kDiskSyncs = 8;
-  const int at_once = std::max(requests_.in_flight, runtime.threads > 0 ? std::min(runtime.threads, kDiskSyncs) : kDiskSyncs);
+  const int at_once =
+      std::max(requests_.in_flight,
+               runtime.threads > 0 ? std::min(runtime.threads, kDiskSyncs) : kDiskSyncs);
   parallel_for(targets_.size(), at_once, [&](int, size_t index) {
     runtime.check_cancelled();
     Target& target = targets_[index];

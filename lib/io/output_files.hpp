@@ -24,10 +24,11 @@ struct OutputFile {
 /// The files of one output, under its staging name.
 class OutputFiles final : public Writable {
  public:
-  /// `root` is where the files go, on `file_system`, and `shown_root` what messages call it. They will hold about
-  /// `expected_bytes`.
-  OutputFiles(const Runtime& runtime, FileSystem file_system, std::string root, const std::string& shown_root,
-              std::span<const OutputFile> files, int64_t expected_bytes);
+  /// `root` is where the files go, on `file_system`, and `shown_root` what messages call it. They
+  /// will hold about `expected_bytes`.
+  OutputFiles(const Runtime& runtime, FileSystem file_system, std::string root,
+              const std::string& shown_root, std::span<const OutputFile> files,
+              int64_t expected_bytes);
 
   /// Makes the files, and those of their folders that are missing, above the root too. One member
   /// of a team does this.

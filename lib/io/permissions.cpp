@@ -133,7 +133,8 @@ mode_t ModeLimits::for_lone_file() const {
   return files_ & classes_that_enter(folders_);
 }
 
-void ModeLimits::apply(const std::string& output, bool keeps_top_mode, const RequestPolicy& policy) const {
+void ModeLimits::apply(const std::string& output, bool keeps_top_mode,
+                       const RequestPolicy& policy) const {
   if (!fs::is_directory(output)) {
     narrow_mode(output, for_lone_file());
     return;

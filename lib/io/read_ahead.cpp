@@ -48,9 +48,9 @@ std::span<char> ReadAhead::fetch(std::span<char> room, int64_t gap_bytes,
 }
 
 const char* ReadAhead::find(const Readable& file, ByteRange range) const {
-  const auto past = std::ranges::upper_bound(
-      held_, place_in(&file, range), {},
-      [](const Request& one) { return place_in(one.file, one.range); });
+  const auto past =
+      std::ranges::upper_bound(held_, place_in(&file, range), {},
+                               [](const Request& one) { return place_in(one.file, one.range); });
   if (past == held_.begin()) return nullptr;
   const Request& request = *std::prev(past);
   const ByteRange within{range.offset - request.range.offset, range.length};

@@ -134,7 +134,8 @@ auto blame_changed_files(const Store& store, const Work& work) {
 
 /// The local file system. `posix` must outlive the store and its files. `most_threads` is
 /// Resources::threads.
-[[nodiscard]] std::shared_ptr<const Store> make_local_store(const Posix& posix, int most_threads = 0);
+[[nodiscard]] std::shared_ptr<const Store> make_local_store(const Posix& posix,
+                                                            int most_threads = 0);
 
 /// The store that serves `path`: S3 for an s3:// URL, else the local file system.
 [[nodiscard]] std::shared_ptr<const Store> store_for(const std::string& path,

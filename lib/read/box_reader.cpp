@@ -138,7 +138,8 @@ void BoxReader::announce(const Entry& entry, BoxView box) {
       if (!chunk.has_own_view() || unused_bytes <= (record.bare ? 0 : kHeaderBytes)) {
         small_records_.push_back(number);
       }
-    } else if (source_.requests().is_slow() && !source_.is_shared(number) && !open_.contains(number)) {
+    } else if (source_.requests().is_slow() && !source_.is_shared(number) &&
+               !open_.contains(number)) {
       unopened_records_.push_back(number);
     }
   }
@@ -158,7 +159,8 @@ void BoxReader::announce_part(ChunkRef chunk, BoxView box) {
 }
 
 void BoxReader::read_ahead() {
-  const std::span<char> room = records_.read_ahead(std::exchange(small_records_, {}), std::exchange(unopened_records_, {}));
+  const std::span<char> room =
+      records_.read_ahead(std::exchange(small_records_, {}), std::exchange(unopened_records_, {}));
   windows_.fill(room, [&](ChunkRef chunk, int64_t offset, std::span<char> into) {
     with_file_context(source_.state_dict(), chunk, [&] {
       OpenTensor& tensor = open(chunk).tensor;

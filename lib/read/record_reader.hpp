@@ -25,7 +25,8 @@ class RecordReader {
   /// Reads as many of `records`, and of the headers of the records in `headers`, as fit a band.
   /// This ends the life of every Slice that stored() gave before. Returns what is left of the band,
   /// which the caller may use until the next call.
-  std::span<char> read_ahead(std::span<const uint32_t> records, std::span<const uint32_t> headers = {});
+  std::span<char> read_ahead(std::span<const uint32_t> records,
+                             std::span<const uint32_t> headers = {});
 
   /// A record's stored bytes, from memory if it was read ahead.
   [[nodiscard]] Slice stored(uint32_t record) const;

@@ -62,9 +62,9 @@ Cutting choose_cutting(const Source& source, const WalkItem& item) {
                             ? std::clamp(kLargestBatch, cutting.tile_bytes, budget.band_bytes)
                             : cutting.tile_bytes;
   // A batch's small records are read ahead into one band, where their headers need room too.
-  const double payload =
-      static_cast<double>(entry.tensor_bytes() + 1) /
-      static_cast<double>(entry.tensor_bytes() + 1 + 2 * kRecordEndBytes * std::ssize(entry.boxes()));
+  const double payload = static_cast<double>(entry.tensor_bytes() + 1) /
+                         static_cast<double>(entry.tensor_bytes() + 1 +
+                                             2 * kRecordEndBytes * std::ssize(entry.boxes()));
   cutting.batch_bytes = std::min(
       cutting.batch_bytes, static_cast<int64_t>(payload * static_cast<double>(budget.band_bytes)));
   return cutting;

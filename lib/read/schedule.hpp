@@ -13,11 +13,6 @@
 
 namespace shardkit {
 
-struct Region {
-  size_t item = 0;
-  Box box;
-};
-
 /// How one item is cut. Sizes in bytes count each element as `width` bytes.
 struct Cutting {
   /// The larger of the stored element size and the consumer's.

@@ -38,7 +38,8 @@ RequestPolicy policy_of_job(const StateDict& state_dict, const Runtime& runtime)
 /// What is left of a worker's memory beside its buffer for direct I/O. With too little for both, it
 /// is so little that no request is long enough to need that buffer.
 int64_t beside_direct_buffer(int64_t share, int64_t buffers) {
-  return std::max(share - kDirectBufferBytes, std::min(share, buffers * (kLeastDirectBytes - kKiB)));
+  return std::max(share - kDirectBufferBytes,
+                  std::min(share, buffers * (kLeastDirectBytes - kKiB)));
 }
 
 }  // namespace

@@ -56,6 +56,7 @@ class Walker {
     if (batch_.empty()) return;
     for (const Region& tile : batch_) reader_.announce(*items_[tile.item].entry, tile.box);
     reader_.read_ahead();
+    if (consumer_.announce) consumer_.announce(worker_, batch_);
     char* const begin = band_.get(largest_batch_).data();
     char* at = begin;
     for (const Region& tile : batch_) {

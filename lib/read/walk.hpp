@@ -29,6 +29,12 @@ struct WalkItem {
   bool is_by_target = false;
 };
 
+/// A box of one item.
+struct Region {
+  size_t item = 0;
+  Box box;
+};
+
 struct Tile {
   size_t item = 0;
   /// Tiles of one task come to one worker, one after another. Tasks are numbered in order.
@@ -42,6 +48,8 @@ struct Tile {
 /// thread.
 struct TileConsumer {
   std::function<void(int worker, const Tile&)> take;
+  /// Optional: called with the regions of the next few tiles, before any of them is taken.
+  std::function<void(int worker, std::span<const Region>)> announce;
   std::function<void(int worker)> flush;        ///< Optional: called before tiles are overwritten.
   std::function<void(int worker)> finish_task;  ///< Optional.
   /// True if threads should work far apart, since neighbouring tasks would wait for the lock of one

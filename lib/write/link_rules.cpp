@@ -33,7 +33,8 @@ LinkRules::LinkRules(const Inventory& step) : step_(step) {
 
 std::optional<UnfollowedLink> LinkRules::link_that_bars(const StepFile& file) const {
   if (step_.is_one_file) return std::nullopt;
-  for (const OutsideLink& link : outside_links(step_.folder.store(), step_.folder.path(), file.name)) {
+  for (const OutsideLink& link :
+       outside_links(step_.folder.store(), step_.folder.path(), file.name)) {
     if (link.name == file.name ? follows_to_file(file, link) : follows_to_folder(file, link)) {
       continue;
     }

@@ -47,15 +47,18 @@ class LocalTarget final : public Target {
  private:
   /// Where the output, a file or a folder, is to be made, once it is staged.
   [[nodiscard]] std::string root() const;
-  [[nodiscard]] RequestPolicy requests() const { return request_policy(runtime_.latency, runtime_.threads); }
+  [[nodiscard]] RequestPolicy requests() const {
+    return request_policy(runtime_.latency, runtime_.threads);
+  }
   void warn_of_leftovers(Findings& warnings) const;
 
   std::string shown_;
   bool force_;
   Runtime runtime_;
   StagingPaths staging_paths_;
-  FileSystem file_system_{.latency = Latency::memory};  ///< Only the leader knows it before stage().
-  std::optional<OverlapGuard> overlaps_;  ///< Only the leader has one.
+  FileSystem file_system_{.latency =
+                              Latency::memory};  ///< Only the leader knows it before stage().
+  std::optional<OverlapGuard> overlaps_;         ///< Only the leader has one.
   ModeLimits mode_limits_;
   std::vector<ModeLimits::Copy> copies_;  ///< Those that are still to be added to the limits.
   std::vector<std::pair<std::string, std::string>> links_;
@@ -68,7 +71,8 @@ LocalTarget::LocalTarget(std::string shown, bool force, Runtime runtime)
   // was missing, and would go on saying so after the leader has made it.
   if (runtime_.team->leads()) {
     staging_paths_ = choose_staging_paths(*runtime_.posix, resolve_target(shown_));
-    file_system_ = file_system_of(*runtime_.posix, nearest_existing(parent_of(staging_paths_.staging)));
+    file_system_ =
+        file_system_of(*runtime_.posix, nearest_existing(parent_of(staging_paths_.staging)));
     overlaps_.emplace(staging_paths_, shown_);
   }
   runtime_ = with_latency(runtime_, file_system_.latency);
@@ -160,8 +164,8 @@ SinkFiles LocalTarget::create(const std::string& folder, std::span<const OutputF
   Team& team = *runtime_.team;
   // The others look at no path until the leader has made it, since NFS remembers a missing name.
   if (!team.leads()) wait_for_leader(team);
-  auto made = std::make_unique<OutputFiles>(runtime_, file_system_, root() + beneath, shown_ + beneath,
-                                            files, expected_bytes);
+  auto made = std::make_unique<OutputFiles>(runtime_, file_system_, root() + beneath,
+                                            shown_ + beneath, files, expected_bytes);
   if (team.leads()) {
     made->create(runtime_);
     wait_for_leader(team);

@@ -55,7 +55,9 @@ fuse_operations operations() {
   all.mkdir = [](const char* path, mode_t mode) {
     return answer([&] { return mkdir(backing(path).c_str(), mode); });
   };
-  all.unlink = [](const char* path) { return answer([&] { return unlink(backing(path).c_str()); }); };
+  all.unlink = [](const char* path) {
+    return answer([&] { return unlink(backing(path).c_str()); });
+  };
   all.rmdir = [](const char* path) { return answer([&] { return rmdir(backing(path).c_str()); }); };
   all.rename = [](const char* from, const char* to, unsigned flags) {
     return answer([&] {

@@ -34,7 +34,11 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("slow")
     torch.manual_seed(0)
     checkpoints.save({f"w{n}": torch.rand(256, 8) for n in range(4)}, folder / "thin", 256)
-    dcp.save({f"step{n}": torch.tensor(n) for n in range(1000)}, checkpoint_id=folder / "scalars", no_dist=True)
+    dcp.save(
+        {f"step{n}": torch.tensor(n) for n in range(1000)},
+        checkpoint_id=folder / "scalars",
+        no_dist=True,
+    )
     checkpoints.save({"w": torch.rand(4096, 2048)}, folder / "matrix", 4)
     torch.save({f"w{n}": torch.rand(2000) for n in range(1000)}, folder / "one.pt")
     for step in range(1, 31):

@@ -21,12 +21,14 @@ Result call_real(const char* name, Args... args) {
 }
 
 // <atomic> would bring in the C library's own declarations of the functions below.
-long add(long& counter, long amount) { return __atomic_add_fetch(&counter, amount, __ATOMIC_SEQ_CST); }
+long add(long& counter, long amount) {
+  return __atomic_add_fetch(&counter, amount, __ATOMIC_SEQ_CST);
+}
 
 void raise_to(long& counter, long value) {
   long seen = add(counter, 0);
-  while (seen < value && !__atomic_compare_exchange_n(&counter, &seen, value, false, __ATOMIC_SEQ_CST,
-                                                      __ATOMIC_SEQ_CST)) {
+  while (seen < value && !__atomic_compare_exchange_n(&counter, &seen, value, false,
+                                                      __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)) {
   }
 }
 
@@ -36,7 +38,9 @@ long waiting = 0;
 long most_waiting = 0;
 std::array<bool, 1 << 20> is_slow_descriptor;
 
-bool is_slow(const char* path) { return std::string_view(path).starts_with(std::getenv("SLOW_FOLDER")); }
+bool is_slow(const char* path) {
+  return std::string_view(path).starts_with(std::getenv("SLOW_FOLDER"));
+}
 bool is_slow(int fd) { return fd >= 0 && is_slow_descriptor.at(fd); }
 
 void wait_for_server() {

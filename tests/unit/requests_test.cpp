@@ -30,7 +30,9 @@ class PosixOfKind final : public Posix {
   bool refuses_direct_reads = false;
   mutable std::atomic<int64_t> direct_bytes = 0;
 
-  [[nodiscard]] FileSystemKind kind_of_file_system(const char* /*path*/) const override { return kind_; }
+  [[nodiscard]] FileSystemKind kind_of_file_system(const char* /*path*/) const override {
+    return kind_;
+  }
 
   int open(const char* path, int flags, mode_t mode) const override {
     const int fd = Posix::open(path, flags & ~O_DIRECT, mode);
@@ -42,13 +44,15 @@ class PosixOfKind final : public Posix {
     return fails ? refuse() : Posix::pread(fd, into, count, offset);
   }
   ssize_t pwritev(int fd, const iovec* parts, int count, int64_t offset) const override {
-    const bool fails = is_direct_.at(fd) && (count != 1 || !admits(parts->iov_base, parts->iov_len, offset));
+    const bool fails =
+        is_direct_.at(fd) && (count != 1 || !admits(parts->iov_base, parts->iov_len, offset));
     return fails ? refuse() : Posix::pwritev(fd, parts, count, offset);
   }
 
  private:
   bool admits(const void* bytes, size_t count, int64_t offset) const {
-    const bool is_aligned = (reinterpret_cast<uintptr_t>(bytes) | count | offset) % page_bytes() == 0;
+    const bool is_aligned =
+        (reinterpret_cast<uintptr_t>(bytes) | count | offset) % page_bytes() == 0;
     if (is_aligned) direct_bytes += static_cast<int64_t>(count);
     return is_aligned;
   }
@@ -140,10 +144,12 @@ TEST_SUITE("engine") {
         wanted_bytes += range.length;
       }
       std::string room(random() % 4000, '\0');
-      std::ranges::fill(ahead.fetch(room, random() % 300, request_policy(Latency::network, 3)), 'x');
+      std::ranges::fill(ahead.fetch(room, random() % 300, request_policy(Latency::network, 3)),
+                        'x');
       for (const auto& [file, range] : wanted) {
         if (wanted_bytes <= std::ssize(room)) REQUIRE(ahead.find(*file, range) != nullptr);
-        REQUIRE(FileReadAhead(*file, ahead).read(range) == file->bytes.substr(range.offset, range.length));
+        REQUIRE(FileReadAhead(*file, ahead).read(range) ==
+                file->bytes.substr(range.offset, range.length));
       }
     }
   }
@@ -163,14 +169,17 @@ TEST_SUITE("engine") {
       std::string bytes = std::string(20'005, '\0');
       std::atomic<int64_t> written_bytes = 0;
       std::atomic<int> ragged = 0;
-      void write(uint32_t /*file*/, int64_t offset, std::span<const std::string_view> parts) override {
+      void write(uint32_t /*file*/, int64_t offset,
+                 std::span<const std::string_view> parts) override {
         written_bytes += total_size(parts);
         if (offset % kPage != 0 || total_size(parts) % kPage != 0) ++ragged;
-        for (const std::string_view part : parts) offset += static_cast<int64_t>(part.copy(&bytes.at(offset), part.size()));
+        for (const std::string_view part : parts)
+          offset += static_cast<int64_t>(part.copy(&bytes.at(offset), part.size()));
       }
     };
     std::mt19937 random(3);
-    for (const std::optional<size_t> most_pages : {std::optional<size_t>(), std::optional<size_t>(5)}) {
+    for (const std::optional<size_t> most_pages :
+         {std::optional<size_t>(), std::optional<size_t>(5)}) {
       Recorder file;
       const std::string bytes = noise_of(std::ssize(file.bytes));
       const std::vector<ByteRange> pieces = shuffled_pieces(std::ssize(bytes), 70, random);
@@ -196,10 +205,12 @@ TEST_SUITE("engine") {
     Runtime runtime;
     runtime.posix = &disk;
     const std::array planned{OutputFile{"file", std::ssize(bytes)}};
-    OutputFiles files(runtime, file_system_of(disk, work.path()), work / "out", "out", planned, std::ssize(bytes));
+    OutputFiles files(runtime, file_system_of(disk, work.path()), work / "out", "out", planned,
+                      std::ssize(bytes));
     files.create(runtime);
     parallel_for(pieces.size(), 4, [&](int, size_t i) {
-      files.write_bytes(0, pieces[i].offset, std::string_view(bytes).substr(pieces[i].offset, pieces[i].length));
+      files.write_bytes(0, pieces[i].offset,
+                        std::string_view(bytes).substr(pieces[i].offset, pieces[i].length));
     });
     files.sync(runtime);
     CHECK(disk.direct_bytes > std::ssize(bytes) * 9 / 10);

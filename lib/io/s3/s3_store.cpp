@@ -37,7 +37,9 @@ class S3Object final : public Readable, public std::enable_shared_from_this<S3Ob
   [[nodiscard]] std::shared_ptr<const Readable> index_view() const override {
     return connection_->cache->view_of(shared_from_this());
   }
-  [[nodiscard]] bool is_unfetched() const override { return !connection_->cache->has_end_of(*this); }
+  [[nodiscard]] bool is_unfetched() const override {
+    return !connection_->cache->has_end_of(*this);
+  }
 
  private:
   /// Reads in parts, several at once. One connection would be slow for a large index, and a reply
@@ -156,8 +158,9 @@ class S3Store final : public Store {
 }  // namespace
 
 std::shared_ptr<const Store> make_s3_store(S3Settings settings, const Resources& resources) {
-  return std::make_shared<S3Store>(std::make_shared<S3Client>(std::move(settings), resources.cancel),
-                                   request_policy(Latency::network, resources.threads));
+  return std::make_shared<S3Store>(
+      std::make_shared<S3Client>(std::move(settings), resources.cancel),
+      request_policy(Latency::network, resources.threads));
 }
 
 }  // namespace shardkit
