@@ -31,8 +31,8 @@ class Archive {
   /// How many bytes at the file's end follow what was saved.
   [[nodiscard]] int64_t trailing_bytes() const { return trailing_bytes_; }
 
-  /// The data offsets of a remote file that were deduced from its directory. Their local headers
-  /// are still unread, and check_data_offsets() reads them.
+  /// The data offsets of a file in a slow store that were deduced from its directory. Their local
+  /// headers are still unread, and check_data_offsets() reads them.
   [[nodiscard]] const zip::DataOffsets& deduced_offsets() const { return deduced_offsets_; }
 
   [[nodiscard]] pickle::Value root() const { return decoded_.root; }

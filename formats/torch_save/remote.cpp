@@ -7,6 +7,7 @@
 #include "lib/base/bytes.hpp"
 #include "lib/base/keys.hpp"
 #include "lib/base/name.hpp"
+#include "lib/io/index_cache.hpp"
 #include "lib/io/read_ahead.hpp"
 
 namespace shardkit::torch_save {
@@ -35,7 +36,9 @@ zip::DataOffsets deduce_data_offsets(const zip::Reader& zip) {
   for (const zip::Member& member : zip.members()) {
     if (!is_storage(member)) continue;
     const auto next = starts.upper_bound(member.header_offset);
-    if (member.is_deflated || next == starts.end()) return {};
+    // Without a CRC, the header is the only proof that the bytes there are still the storage's.
+    const bool is_unchecked = member.crc == 0 && member.size > 0;
+    if (member.is_deflated || is_unchecked || next == starts.end()) return {};
     const std::optional<int64_t> offset = deduce_data_offset(member, *next);
     if (!offset) return {};
     offsets[member.header_offset] = *offset;
@@ -70,14 +73,16 @@ bool first_header_agrees(const Readable& file, const zip::DataOffsets& deduced) 
   return read_data_offsets(*file.index_view(), first) == first;
 }
 
-void fetch_index(const Readable& file) {
+/// Returns about how many bytes that took.
+int64_t fetch_index(const Readable& file) {
   const std::shared_ptr<const Readable> view = file.index_view();
+  if (!view) return 0;
   try {
     zip::Reader zip;
     zip.open(*view);
-    static_cast<void>(zip.read(zip.get("data.pkl")));
+    return std::ssize(zip.read(zip.get("data.pkl"))) + file.size() - zip.directory_offset();
   } catch (const Error&) {
-    return;
+    return 0;
   }
 }
 
@@ -116,9 +121,13 @@ void fetch_indexes_ahead(const Folder& folder, const std::string& name) {
   }
   std::ranges::sort(names, natural_less);
   if (names.size() < 2) return;
+  // Indexes that pushed each other out of the cache would be fetched again for every file.
+  constexpr int64_t kBesideIndexBytes = 256 * kKiB;
+  const int64_t index_bytes = fetch_index(*folder.open_existing(name)) + kBesideIndexBytes;
   const RequestPolicy policy = folder.requests();
-  policy.for_each(std::min<size_t>(names.size(), policy.in_flight),
-                  [&](size_t i) { fetch_index(*folder.open(names[i])); });
+  const int64_t count = std::min(
+      {std::ssize(names), int64_t{policy.in_flight}, IndexCache::kMostBytes / 2 / index_bytes});
+  policy.for_each(count, [&](size_t i) { fetch_index(*folder.open_existing(names[i])); });
 }
 
 }  // namespace shardkit::torch_save

@@ -144,8 +144,10 @@ WriteReport average(const std::vector<std::string>& sources, const std::string& 
     recipe.transforms.earlier_sources.push_back({weights[i].get(), shares[i]});
   }
   require_averageable(recipe.transforms.earlier_sources, *weights.back());
-  return run_write(recipe, target,
-                   with_latency(runtime, last.inventory().folder.requests().latency));
+  Latency latency = Latency::memory;
+  for (const auto& one : listed)
+    latency = std::max(latency, one->inventory().folder.requests().latency);
+  return run_write(recipe, target, with_latency(runtime, latency));
 }
 
 }  // namespace shardkit

@@ -106,16 +106,19 @@ Runtime make_runtime(const Resources& resources, Team* team) {
   struct Means {
     int64_t memory_bytes;
     int64_t threads;
+    int64_t limits_threads;
   };
-  Means least{resources.memory_bytes, thread_count(resources)};
+  Means least{resources.memory_bytes, thread_count(resources), int64_t{resources.threads > 0}};
   gather(*team, least, [&](const Means& theirs) {
     least = {std::min(least.memory_bytes, theirs.memory_bytes),
-             std::min(least.threads, theirs.threads)};
+             std::min(least.threads, theirs.threads), least.limits_threads | theirs.limits_threads};
   });
   least = broadcast(*team, least);
   runtime.team = team;
   runtime.memory_bytes = least.memory_bytes;
   runtime.threads_of_team = static_cast<int>(least.threads);
+  // A member without a limit would add threads for a slow store, and so cut other tasks.
+  if (least.limits_threads != 0) runtime.threads = runtime.threads_of_team;
   return runtime;
 }
 
@@ -171,11 +174,16 @@ void parallel_for(size_t count, int workers, const std::function<void(int, size_
     }
     return true;
   };
+  // Each thread that runs out of tasks gives its place back, but the last leaves it to the caller.
+  std::atomic<int> working = 1;
+  const auto leave = [&] {
+    if (--working > 0) --busy;
+  };
   const auto help = [&](int worker) {
     threads_of_loop = &busy;
     while (run_next(worker)) {
     }
-    --busy;
+    leave();
   };
   std::vector<std::jthread> threads;
   const auto add_threads = [&] {
@@ -185,11 +193,13 @@ void parallel_for(size_t count, int workers, const std::function<void(int, size_
            claim_thread(busy, workers)) {
       ++claimed;
     }
+    working += claimed;
     try {
       for (; claimed > 0; --claimed)
         threads.emplace_back(help, static_cast<int>(threads.size()) + 1);
     } catch (const std::system_error&) {
       // A limit on threads only slows the work: those that did start take all the tasks.
+      working -= claimed;
       busy -= claimed;
       workers = 1;
     }
@@ -200,9 +210,8 @@ void parallel_for(size_t count, int workers, const std::function<void(int, size_
     add_threads();
   } while (run_next(0));
   threads_of_loop = outer;
-  --busy;
+  leave();
   threads.clear();  // Joins them.
-  ++busy;
   if (failure) std::rethrow_exception(failure);
 }
 

@@ -54,7 +54,9 @@ void add_small_records(const StateDict& state_dict, const Entry& entry,
                        std::vector<uint32_t>& records) {
   for (const Chunk& chunk : entry.chunks()) {
     const int64_t bytes = state_dict.stored_bytes(chunk);
-    if (bytes > 0 && bytes <= kHeadBytes) records.push_back(chunk.record);
+    const bool is_stored =
+        state_dict.can_read(chunk.record) && !state_dict.record(chunk.record).bare;
+    if (is_stored && bytes <= kHeadBytes) records.push_back(chunk.record);
   }
 }
 

@@ -10,6 +10,7 @@
 #include "lib/base/gather.hpp"
 #include "lib/base/text.hpp"
 #include "lib/copy/output_ranges.hpp"
+#include "lib/io/direct_io.hpp"
 #include "lib/io/spill_buffer.hpp"
 
 namespace shardkit {
@@ -189,8 +190,9 @@ RoundSizes choose_round_sizes(const CopyPlan& plan, const Resources& resources, 
     }
     largest_item = std::max(largest_item, bytes);
   }
+  const int64_t for_threads = threads * (compressor_bytes(*plan.zstd_level) + kDirectBufferBytes);
   const int64_t memory_bytes =
-      std::min({spare_bytes, resources.memory_bytes - threads * compressor_bytes(*plan.zstd_level),
+      std::min({spare_bytes, std::max<int64_t>(0, resources.memory_bytes - for_threads),
                 std::max(wanted_bytes, largest_item)});
   return {.usual_bytes =
               std::clamp(memory_bytes, kLeastFramesPerThread * threads * kFrameBytes, wanted_bytes),

@@ -25,6 +25,11 @@ bool is_declined_reservation(int error) {
   return error == EOPNOTSUPP || error == ENOSYS || error == EINVAL || error == EINTR;
 }
 
+/// Each thread that writes would hold one more buffer, which must be a small part of its memory.
+bool has_memory_for_direct_writes(const Runtime& runtime) {
+  return runtime.memory_bytes >= 4 * kDirectBufferBytes * thread_count(runtime);
+}
+
 std::string beneath(const std::string& root, const std::string& name) {
   if (name.empty()) return root;
   return root.ends_with('/') ? root + name : root + "/" + name;
@@ -53,7 +58,8 @@ OutputFiles::OutputFiles(const Runtime& runtime, FileSystem file_system, std::st
       requests_(request_policy(file_system.latency, runtime.threads)),
       root_(without_final_slash(std::move(root))),
       forgets_pages_(outgrows_page_cache(expected_bytes)),
-      passes_by_cache_(file_system.writes_direct && expected_bytes >= kLeastDirectTotalBytes),
+      passes_by_cache_(file_system.writes_direct && expected_bytes >= kLeastDirectTotalBytes &&
+                       has_memory_for_direct_writes(runtime)),
       whole_pages_(at_once_, page_bytes(), kMostWaitingPages) {
   for (const OutputFile& file : files) {
     targets_.emplace_back(posix_, file, beneath(root_, file.name), beneath(shown_root, file.name));

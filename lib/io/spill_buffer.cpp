@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "lib/base/huge_pages.hpp"
-#include "lib/io/output_files.hpp"
+#include "lib/io/writable.hpp"
 
 namespace shardkit {
 

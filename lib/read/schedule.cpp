@@ -4,7 +4,6 @@
 
 #include "lib/base/limits.hpp"
 #include "lib/geometry/strided.hpp"
-#include "lib/read/record_reader.hpp"
 #include "lib/read/sequential_groups.hpp"
 #include "lib/read/tiling.hpp"
 
@@ -61,12 +60,6 @@ Cutting choose_cutting(const Source& source, const WalkItem& item) {
   cutting.batch_bytes = has_tiny_boxes
                             ? std::clamp(kLargestBatch, cutting.tile_bytes, budget.band_bytes)
                             : cutting.tile_bytes;
-  // A batch's small records are read ahead into one band, where their headers need room too.
-  const double payload = static_cast<double>(entry.tensor_bytes() + 1) /
-                         static_cast<double>(entry.tensor_bytes() + 1 +
-                                             2 * kRecordEndBytes * std::ssize(entry.boxes()));
-  cutting.batch_bytes = std::min(
-      cutting.batch_bytes, static_cast<int64_t>(payload * static_cast<double>(budget.band_bytes)));
   return cutting;
 }
 

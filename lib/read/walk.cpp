@@ -20,6 +20,7 @@ class Walker {
         schedule_(schedule),
         consumer_(consumer),
         progress_(progress),
+        band_bytes_(source.budget().band_bytes),
         reader_(source) {}
 
   void run(size_t task) {
@@ -44,12 +45,21 @@ class Walker {
  private:
   void add_tile(Region tile, const Cutting& cutting) {
     // Even a scalar costs a record's headers, which must fit the buffers too.
-    constexpr int64_t kHeaderBytes = 2 * kKiB;
-    const int64_t bytes = std::max(volume(tile.box.sizes) * cutting.width, kHeaderBytes);
-    if (batch_bytes_ + bytes > cutting.batch_bytes) run_batch();
+    constexpr int64_t kHeaderBytes = 2 * kRecordEndBytes;
+    const int64_t elements = volume(tile.box.sizes);
+    const int64_t bytes = std::max(elements * cutting.width, kHeaderBytes);
+    // The tile's records are read ahead into one band, where many small ones take most of the room.
+    const Entry& entry = *items_[tile.item].entry;
+    const int64_t elements_per_record =
+        volume(entry.shape) / std::max<int64_t>(1, std::ssize(entry.boxes())) + 1;
+    const int64_t stored_bytes =
+        elements * cutting.width + ceil_div(elements, elements_per_record) * kHeaderBytes;
+    if (batch_bytes_ + bytes > cutting.batch_bytes || stored_bytes_ + stored_bytes > band_bytes_)
+      run_batch();
+    stored_bytes_ += stored_bytes;
     batch_.push_back(std::move(tile));
     batch_bytes_ += bytes;
-    largest_batch_ = std::max({largest_batch_, cutting.batch_bytes, cutting.tile_bytes});
+    largest_batch_ = std::max(largest_batch_, cutting.batch_bytes);
   }
 
   void run_batch() {
@@ -71,6 +81,7 @@ class Walker {
     progress_.advance(at - begin);
     batch_.clear();
     batch_bytes_ = 0;
+    stored_bytes_ = 0;
   }
 
   int worker_;
@@ -78,11 +89,13 @@ class Walker {
   const Schedule& schedule_;
   const TileConsumer& consumer_;
   ProgressMeter& progress_;
+  int64_t band_bytes_;
   BoxReader reader_;
   Buffer band_;
   size_t task_ = 0;
   std::vector<Region> batch_;
   int64_t batch_bytes_ = 0;
+  int64_t stored_bytes_ = 0;  ///< About what the batch takes in its files.
   int64_t largest_batch_ = 0;
 };
 

@@ -21,13 +21,8 @@ int64_t elements_per_task(const Source& source, const Entry& entry, BoxView box)
 
 bool can_share_bands(const Source& source, const Entry& entry) {
   const StateDict& state_dict = source.state_dict();
-  for (const Entry* one : state_dict.with_inputs({&entry, 1})) {
-    const auto is_deflated = [&](const Chunk& chunk) {
-      return state_dict.is_sequential(chunk.record);
-    };
-    if (std::ranges::any_of(one->chunks(), is_deflated)) return false;
-  }
-  return !state_dict.is_compressed(entry) &&
+  const auto is_compressed = [&](const Entry* one) { return state_dict.is_compressed(*one); };
+  return std::ranges::none_of(state_dict.with_inputs({&entry, 1}), is_compressed) &&
          (!source.knows_storage_layouts() || source.transposed_strides(entry).empty());
 }
 

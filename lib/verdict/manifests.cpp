@@ -78,7 +78,10 @@ void check_listed_paths(const Inventory& step, Findings& findings) {
 std::vector<std::string> digests_of_files(const Store& store, std::span<const std::string> paths,
                                           const Runtime& runtime) {
   std::vector<std::string> digests(paths.size());
-  const int threads = thread_count(runtime);
+  if (paths.empty()) return digests;
+  const int threads = std::max(
+      thread_count(runtime),
+      request_policy(store.requests_at(parent_of(paths[0])).latency, runtime.threads).streams);
   Runtime of_thread = runtime;
   of_thread.memory_bytes /= threads;
   parallel_for(paths.size(), threads,

@@ -45,10 +45,11 @@ void CarriedCheck::take(std::string_view path, int64_t offset, std::string_view 
       source_.set_state(*next, RecordState::no_checksum);
       continue;
     }
-    refusal_of([&] {
+    const std::optional<std::string> mismatch = refusal_of([&] {
       source_.note_bytes(*next, {{0, record.stored.length}, record.crc},
                          first - record.stored.offset, bytes.substr(first - offset, last - first));
     });
+    if (mismatch) has_seen_damage_ = true;
   }
 }
 

@@ -23,9 +23,12 @@ class CarriedCheck {
   void take(std::string_view path, int64_t offset, std::string_view bytes);
 
   [[nodiscard]] Source& source() { return source_; }
+  /// Whether a record failed its CRC. It stays unchecked, so that the check names it.
+  [[nodiscard]] bool has_seen_damage() const { return has_seen_damage_; }
 
  private:
   Source source_;
+  std::atomic<bool> has_seen_damage_ = false;
   /// The bare records by the path of their file, in the order of their offsets.
   std::map<std::string_view, std::vector<uint32_t>> records_;
 };

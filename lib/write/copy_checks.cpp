@@ -3,6 +3,7 @@
 
 #include "lib/base/gather.hpp"
 #include "lib/base/limits.hpp"
+#include "lib/base/text.hpp"
 #include "lib/verdict/checks.hpp"
 #include "lib/write/carried_check.hpp"
 #include "lib/write/write_plan.hpp"
@@ -29,16 +30,21 @@ bool is_worth_watching(const Inventory& step, const Part& part) {
   return bytes >= kMiB;
 }
 
-/// Runs `copy`, and returns what its reads have proved of the copied parts.
-WatchedParts watch_copy(WritePlan& plan, const std::function<void()>& copy) {
+WatchedParts open_watched_parts(const WritePlan& plan) {
   WatchedParts watched;
-  std::map<std::string_view, CarriedCheck*> by_path;
   for (const Part* part : plan.copied_parts) {
     if (!is_worth_watching(plan.step(), *part)) continue;
     const PartView view = plan.recipe.source.stored(*part);
-    if (!view.shown || !view.shown->has_data()) continue;
-    CarriedCheck& check = watched.try_emplace(part, view, plan.runtime).first->second.check;
-    for (const std::string_view path : check.paths()) by_path.emplace(path, &check);
+    if (view.shown && view.shown->has_data()) watched.try_emplace(part, view, plan.runtime);
+  }
+  return watched;
+}
+
+/// Runs `copy`, and shows its reads to the checks of the watched parts.
+void watch_copy(WritePlan& plan, WatchedParts& watched, const std::function<void()>& copy) {
+  std::map<std::string_view, CarriedCheck*> by_path;
+  for (auto& [part, one] : watched) {
+    for (const std::string_view path : one.check.paths()) by_path.emplace(path, &one.check);
   }
   plan.copies.watch_attachments = [&](const Attachment& file, int64_t offset,
                                       std::string_view bytes) {
@@ -49,34 +55,41 @@ WatchedParts watch_copy(WritePlan& plan, const std::function<void()>& copy) {
   };
   copy();
   plan.copies.watch_attachments = nullptr;
-  return watched;
 }
 
-/// All of a part is copied, whichever keys are selected.
-Findings check_copied_part(const WritePlan& plan, const Part& part, ValidationLevel level,
-                           WatchedParts& watched) {
-  const auto taken = watched.extract(&part);
-  if (!taken) return check_part(plan.recipe.source.stored(part), level, plan.runtime);
-  return check_part(taken.mapped().view, level, plan.runtime, &taken.mapped().check.source());
+/// Collective. Throws DamagedError if the leader's findings of a copied part prove damage. Returns
+/// warnings of what could not be checked.
+Findings require_sound(const WritePlan& plan, const Part& part, Findings of_leader) {
+  Findings findings = broadcast(*plan.runtime.team, std::move(of_leader));
+  findings.edit([&](Finding& finding) { place_in_step(plan.step(), part, finding); });
+  std::vector<Finding> damage;
+  Findings warnings;
+  for (const Finding& finding : findings.listed()) {
+    if (proves_damage(finding)) {
+      damage.push_back(finding);
+    } else if (finding.severity == Severity::error || has_code(finding, Code::unread)) {
+      warnings.add(make_finding(
+          Code::unread,
+          {.file = finding.file, .message = "it is copied unchecked, since " + finding.message}));
+    }
+  }
+  if (!damage.empty()) throw DamagedError(std::move(damage));
+  return warnings;
 }
 
-void check_copies(WritePlan& plan, ValidationLevel level, WatchedParts watched) {
+/// Makes every check that need not wait for the copy, which may take hours. All of a part is
+/// copied, whichever keys are selected.
+void check_before_copy(WritePlan& plan, ValidationLevel level, const WatchedParts& watched) {
   const Inventory& step = plan.step();
   const Runtime& runtime = plan.runtime;
   for (const Part* part : plan.copied_parts) {
-    Findings findings = broadcast(*runtime.team, check_copied_part(plan, *part, level, watched));
-    findings.edit([&](Finding& finding) { place_in_step(step, *part, finding); });
-    std::vector<Finding> damage;
-    for (const Finding& finding : findings.listed()) {
-      if (proves_damage(finding)) {
-        damage.push_back(finding);
-      } else if (finding.severity == Severity::error || has_code(finding, Code::unread)) {
-        plan.warnings.add(make_finding(
-            Code::unread,
-            {.file = finding.file, .message = "it is copied unchecked, since " + finding.message}));
-      }
+    if (const auto later = watched.find(part); later != watched.end()) {
+      require_sound(plan, *part,
+                    check_part(later->second.view, ValidationLevel::metadata, runtime));
+    } else {
+      plan.warnings.add(
+          require_sound(plan, *part, check_part(plan.recipe.source.stored(*part), level, runtime)));
     }
-    if (!damage.empty()) throw DamagedError(std::move(damage));
   }
 
   Findings of_names;
@@ -110,10 +123,27 @@ void check_copies(WritePlan& plan, ValidationLevel level, WatchedParts watched) 
 
 }  // namespace
 
-void check_indexes_of_copies(WritePlan& plan) { check_copies(plan, ValidationLevel::metadata, {}); }
+void check_indexes_of_copies(WritePlan& plan) {
+  check_before_copy(plan, ValidationLevel::metadata, {});
+}
 
 void checking_copies(WritePlan& plan, const std::function<void()>& copy) {
-  check_copies(plan, ValidationLevel::deep, watch_copy(plan, copy));
+  WatchedParts watched = open_watched_parts(plan);
+  check_before_copy(plan, ValidationLevel::deep, watched);
+  watch_copy(plan, watched, copy);
+  for (const Part* part : plan.copied_parts) {
+    const auto taken = watched.extract(part);
+    if (!taken) continue;
+    auto& [view, check] = taken.mapped();
+    plan.warnings.add(require_sound(
+        plan, *part, check_part(view, ValidationLevel::deep, plan.runtime, &check.source())));
+    if (check.has_seen_damage()) {
+      throw_io(
+          "{} failed a CRC while it was copied, and passed when it was read again; is its storage "
+          "failing?",
+          printable(part->location.path));
+    }
+  }
 }
 
 }  // namespace shardkit

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import zipfile
 
 import checkpoints
 import numpy
@@ -62,6 +63,8 @@ def folder(tmp_path_factory):
         ("latest {folder}/run --quick", 700),
         ("reshard {folder}/thin {out} --world-size 128", 700),
         ("reshard {folder}/trainer {out} --world-size 256", 700),
+        ("reshard {folder}/scalars {out} --world-size 2", 250),
+        ("inspect {folder}/scalars --digest", 100),
         ("diff {folder}/scalars {folder}/scalars", 200),
         ("get {folder}/matrix w --slice :,0:16 -o {out}", 150),
     ],
@@ -86,3 +89,18 @@ def test_get_gives_the_bands_of_many_threads_in_order(columns, memory, folder, t
     run_slowly("/", "get", folder / "matrix", *words, "-o", tmp_path / "w.npy")
     wanted = checkpoints.load(folder / "matrix")["w"][3:4090, columns]
     assert numpy.array_equal(numpy.load(tmp_path / "w.npy"), wanted.numpy())
+
+
+def test_a_lost_page_in_a_file_without_crcs_is_refused(tmp_path):
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save({f"w{n}": torch.rand(100_000) for n in range(4)}, tmp_path / "in.pt")
+    finally:
+        torch.serialization.set_crc32_options(True)
+    with zipfile.ZipFile(tmp_path / "in.pt") as archive:
+        header = archive.getinfo("in/data/2").header_offset
+    with open(tmp_path / "in.pt", "r+b") as file:
+        os.pwrite(file.fileno(), bytes(4096), header)
+    words = ["convert", tmp_path / "in.pt", tmp_path / "out", "--to", "safetensors"]
+    done, _ = run_slowly("/", *words, status=1)
+    assert "zip header" in done.stderr and not (tmp_path / "out").exists()

@@ -14,6 +14,8 @@
 #include "lib/io/output_files.hpp"
 #include "lib/io/read_ahead.hpp"
 #include "lib/io/store.hpp"
+#include "lib/read/source.hpp"
+#include "tests/support/thread_team.hpp"
 #include "tests/support/workshop.hpp"
 
 namespace shardkit::testing {
@@ -99,6 +101,21 @@ TEST_SUITE("engine") {
     }
     CHECK(of(XFS_SUPER_MAGIC).writes_direct);
     CHECK_FALSE(file_system_of(PosixOfKind(XFS_SUPER_MAGIC, 2 * page_bytes()), "/").writes_direct);
+  }
+
+  TEST_CASE("members cut the same tasks, whichever of them has a limit or a slow store") {
+    const StateDict source = CountingStateDict().add("w", {4}, {whole_box(Shape{4})}).get();
+    for (const int limit : {0, 3}) {
+      std::array<Budget, 2> budgets;
+      ThreadTeam::run(2, [&](Team& team) {
+        const Runtime runtime = make_runtime({.threads = team.leads() ? limit : 0}, &team);
+        const Latency latency = team.leads() ? Latency::disk : Latency::network;
+        budgets.at(team.member()) = make_budget(source, with_latency(runtime, latency));
+      });
+      CHECK(budgets[0].planned_workers == budgets[1].planned_workers);
+      CHECK(budgets[0].tile_bytes == budgets[1].tile_bytes);
+      CHECK(budgets[0].tile_bytes > kMiB);
+    }
   }
 
   TEST_CASE("nested loops share one limit on threads") {

@@ -9,7 +9,7 @@
 
 namespace shardkit {
 
-/// A store of the objects under s3://bucket/key, with slashes for folders. `cancel` may be null.
+/// A store of the objects under s3://bucket/key, with slashes for folders.
 [[nodiscard]] std::shared_ptr<const Store> make_s3_store(S3Settings settings,
                                                          const Resources& resources);
 

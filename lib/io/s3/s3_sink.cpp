@@ -43,7 +43,7 @@ class S3Destination {
   void require_empty(std::span<const std::string> leftovers = {}) const;
 
   /// Removes the uploads and objects that a dead writer left. Requires the lease.
-  void clear(const LeasedFiles& leftovers) const;
+  void clear(const LeasedFiles& leftovers, const RequestPolicy& requests) const;
 
   [[noreturn]] void throw_busy(int64_t seconds_left) const;
 
@@ -129,14 +129,14 @@ std::optional<FoundLease> S3Destination::require_free() const {
   return lease;
 }
 
-void S3Destination::clear(const LeasedFiles& leftovers) const {
+void S3Destination::clear(const LeasedFiles& leftovers, const RequestPolicy& requests) const {
   // The uploads go first, so that a writer which was only slow cannot complete one afterwards.
-  request_policy(Latency::network).for_each(leftovers.names.size(), [&](size_t i) {
+  requests.for_each(leftovers.names.size(), [&](size_t i) {
     abort_other_uploads(client_, path_ / leftovers.names[i], /*kept=*/"", Duty::stops_at_once);
   });
   // An output of one object is whole if it is there at all, so it stays.
   if (!is_folder_) return;
-  request_policy(Latency::network).for_each(leftovers.names.size(), [&](size_t i) {
+  requests.for_each(leftovers.names.size(), [&](size_t i) {
     delete_object_of(leftovers.writer_id, client_, path_ / leftovers.names[i],
                      Duty::ends_its_attempt);
   });
@@ -150,8 +150,13 @@ std::string random_writer_id() {
 /// The uploads of one plan.
 class S3Files final : public UploadFiles {
  public:
-  S3Files(const S3Client& client, const Lease& lease, Team& team, std::vector<Upload*> uploads)
-      : client_(client), lease_(lease), team_(team), uploads_(std::move(uploads)) {}
+  S3Files(const S3Client& client, const Lease& lease, Team& team, RequestPolicy requests,
+          std::vector<Upload*> uploads)
+      : client_(client),
+        lease_(lease),
+        team_(team),
+        requests_(requests),
+        uploads_(std::move(uploads)) {}
 
   [[nodiscard]] UploadLimits limits() const override {
     return {.usual_bytes = 8 * kMiB, .most_parts = 10'000};
@@ -174,7 +179,7 @@ class S3Files final : public UploadFiles {
     });
     if (!team_.leads()) return 0;
     // No upload can be completed without a part.
-    request_policy(Latency::network).for_each(uploads_.size(), [&](size_t file) {
+    requests_.for_each(uploads_.size(), [&](size_t file) {
       Upload& upload = *uploads_[file];
       if (upload.parts.empty()) {
         upload.parts = {send_part(client_, upload, /*number=*/0, MemoryBytes(""))};
@@ -189,6 +194,7 @@ class S3Files final : public UploadFiles {
   const S3Client& client_;
   const Lease& lease_;
   Team& team_;
+  RequestPolicy requests_;
   std::vector<Upload*> uploads_;
   std::mutex mutex_;
   SentParts sent_;
@@ -231,7 +237,7 @@ class S3Sink final : public RemoteSink {
     lease_.emplace(client_, destination.lease_path(), writer_id_);
     has_leftovers_ = dead && !dead->files.names.empty();
     if (!lease_->take(dead)) destination.throw_busy(client_.settings().lease_seconds);
-    if (dead) destination.clear(dead->files);
+    if (dead) destination.clear(dead->files, requests_);
     has_leftovers_ = false;
     // Another writer may have begun and finished since the first look.
     destination.require_empty();
@@ -252,7 +258,7 @@ class S3Sink final : public RemoteSink {
       uploads.push_back(&uploads_.back());
     }
     std::vector<std::string> ids(uploads.size());
-    request_policy(Latency::network).for_each(team.leads() ? uploads.size() : 0, [&](size_t i) {
+    requests_.for_each(team.leads() ? uploads.size() : 0, [&](size_t i) {
       begin_upload(client_, *uploads[i]);
       ids[i] = uploads[i]->id;
     });
@@ -260,7 +266,7 @@ class S3Sink final : public RemoteSink {
     for (size_t i = 0; i < uploads.size(); ++i) uploads[i]->id = ids[i];
     // Only the leader may have spoken to the server so far.
     client_.note_answer();
-    return std::make_unique<S3Files>(client_, *lease_, team, std::move(uploads));
+    return std::make_unique<S3Files>(client_, *lease_, team, requests_, std::move(uploads));
   }
 
   void hand_over() override {
@@ -292,7 +298,7 @@ class S3Sink final : public RemoteSink {
 
  private:
   void complete(std::span<Upload* const> uploads) {
-    request_policy(Latency::network).for_each(uploads.size(), [&](size_t i) {
+    requests_.for_each(uploads.size(), [&](size_t i) {
       Upload& upload = *uploads[i];
       lease_->require_held();
       if (upload.may_have_twins) {
@@ -305,7 +311,7 @@ class S3Sink final : public RemoteSink {
   void undo() {
     std::exception_ptr failure;
     try {
-      request_policy(Latency::network).for_each(uploads_.size(), [&](size_t i) {
+      requests_.for_each(uploads_.size(), [&](size_t i) {
         const Upload& upload = uploads_[i];
         if (!upload.id.empty()) abort_upload(client_, upload.path, upload.id, Duty::cleans_up);
       });
@@ -320,7 +326,7 @@ class S3Sink final : public RemoteSink {
       std::for_each(turns_.rbegin(), turns_.rend(), [&](auto& turn) { take_back(turn); });
     }
     if (failure) std::rethrow_exception(failure);
-    request_policy(Latency::network).for_each(uploads_.size(), [&](size_t i) {
+    requests_.for_each(uploads_.size(), [&](size_t i) {
       const Upload& upload = uploads_[i];
       if (upload.may_have_twins) {
         abort_other_uploads(client_, upload.path, /*kept=*/"", Duty::cleans_up);
@@ -330,7 +336,7 @@ class S3Sink final : public RemoteSink {
   }
 
   void take_back(std::span<Upload* const> uploads) const {
-    request_policy(Latency::network).for_each(uploads.size(), [&](size_t i) {
+    requests_.for_each(uploads.size(), [&](size_t i) {
       if (!uploads[i]->may_be_complete) return;
       delete_object_of(writer_id_, client_, uploads[i]->path, Duty::cleans_up);
     });
@@ -339,6 +345,7 @@ class S3Sink final : public RemoteSink {
   S3Client client_;
   S3Path path_;
   const Runtime& runtime_;
+  RequestPolicy requests_ = request_policy(Latency::network, runtime_.threads);
   std::optional<Lease> lease_;
   std::string writer_id_;
   std::deque<Upload> uploads_;
