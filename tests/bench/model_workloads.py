@@ -1,5 +1,6 @@
 """The benchmark's checkpoints of models, and the export that loads a whole one."""
 
+import functools
 import json
 import math
 import os
@@ -139,40 +140,44 @@ def deepseek_weights():
             yield f"decoder.layers.{number}.{key}", offsets, f"model.layers.{number}.{name}", shape
 
 
-def hollow_record(sizes):
+@functools.cache
+def hollow_record(sizes, dtype):
     """The length of torch.save's record of such a tensor, and its two ends by their offsets."""
     with tempfile.NamedTemporaryFile() as file:
         with torch.serialization.skip_data():
-            torch.save(torch.empty(sizes, dtype=torch.bfloat16), file.name)
+            torch.save(torch.empty(sizes, dtype=dtype), file.name)
         length = os.path.getsize(file.name)
         return length, {at: os.pread(file.fileno(), 2048, at) for at in (0, max(0, length - 2048))}
 
 
+def save_hollow(tensors, path, ranks):
+    """As checkpoints.save_boxes, with records that are real but for their data, which is holes."""
+    plans, index = checkpoints.plan_boxes(tensors, ranks)
+    index.storage_data = {}
+    path.mkdir()
+    for rank, plan in enumerate(plans):
+        name, start = f"__{rank}_0.distcp", 0
+        with open(path / name, "wb") as file:
+            for item in plan.items:
+                data = item.tensor_data
+                length, ends = hollow_record(data.chunk.sizes, data.properties.dtype)
+                for at, content in ends.items():
+                    os.pwrite(file.fileno(), content, start + at)
+                index.storage_data[item.index] = _StorageInfo(name, start, length)
+                start += length
+    (path / ".metadata").write_bytes(pickle.dumps(index))
+
+
 def deepseek_for_megatron(path):
-    """1.2 TiB in bfloat16 on 64 ranks. Its records are real but for their data, which is holes."""
+    """1.2 TiB in bfloat16 on 64 ranks, over data that is holes."""
     ranks, shapes = [[] for _ in range(64)], {}
     for key, offsets, _, shape in deepseek_weights():
         sizes = (1,) * (len(offsets) - len(shape)) + shape
         ranks[offsets[0] // 4 if len(sizes) == 3 else 0].append((key, offsets, sizes))
         shapes[key] = [offset + size for offset, size in zip(offsets, sizes)]
     tensors = {k: torch.empty(s, dtype=torch.bfloat16, device="meta") for k, s in shapes.items()}
-    plans, index = checkpoints.plan_boxes(tensors, ranks)
-    records, index.storage_data = {}, {}
-    path.mkdir()
-    for rank, plan in enumerate(plans):
-        name, start = f"__{rank}_0.distcp", 0
-        with open(path / name, "wb") as file:
-            for item in plan.items:
-                sizes = item.tensor_data.chunk.sizes
-                if sizes not in records:
-                    records[sizes] = hollow_record(sizes)
-                length, ends = records[sizes]
-                for at, content in ends.items():
-                    os.pwrite(file.fileno(), content, start + at)
-                index.storage_data[item.index] = _StorageInfo(name, start, length)
-                start += length
+    save_hollow(tensors, path, ranks)
     (path / "config.json").write_text(json.dumps(DEEPSEEK))
-    (path / ".metadata").write_bytes(pickle.dumps(index))
 
 
 def deepseek_as_released(path):

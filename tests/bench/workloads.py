@@ -22,6 +22,8 @@ import checkpoints  # noqa: E402
 import key_workloads  # noqa: E402
 import lora_workloads  # noqa: E402
 import model_workloads  # noqa: E402
+import released_workloads  # noqa: E402
+import training_workloads  # noqa: E402
 import zero_files  # noqa: E402
 
 
@@ -45,9 +47,9 @@ def noise_for(shapes):
     return torch.randn(max(shape.numel() for shape in shapes.values())) * 0.02
 
 
-def llama_state(layers):
-    """bfloat16 weights and float32 Adam moments: 2.0 GiB at 4 layers, 20 GiB at 47."""
-    shapes = llama_shapes(layers, vocabulary=8000)
+def llama_state():
+    """2.0 GiB of bfloat16 weights and float32 Adam moments."""
+    shapes = llama_shapes(4, vocabulary=8000)
     noise = noise_for(shapes)
     pools = {"model.{}": noise.bfloat16(), "optim.{}.exp_avg": noise, "optim.{}.exp_avg_sq": noise}
     return {
@@ -122,8 +124,7 @@ def awkward(path, **options):
 
 
 MAKERS = {
-    "llama": lambda path: checkpoints.save(llama_state(4), path, 8),
-    "llama10": lambda path: checkpoints.save(llama_state(47), path, 8),
+    "llama": lambda path: checkpoints.save(llama_state(), path, 8),
     "many": lambda path: checkpoints.save(
         {f"w{n}": torch.rand(1024, 512) for n in range(200)}, path, 256
     ),
@@ -135,10 +136,7 @@ MAKERS = {
     "buckets-70b": buckets_of_70b,
     "lora": lora_workloads.base_and_adapter,
     "wide": index_only,
-    "tiny": lambda path: checkpoints.save(
-        {f"w{n}": torch.rand(1000) for n in range(10_000)}, path, 1
-    ),
-    "llama-columns": lambda path: checkpoints.save(llama_state(4), path, 6, 1),
+    "llama-columns": lambda path: checkpoints.save(llama_state(), path, 6, 1),
     "thousand": thousand,
     "turned": turned,
     "keys": lambda path: key_workloads.many_keys(path, 6000),
@@ -149,6 +147,19 @@ MAKERS = {
     "rules10": lambda path: key_workloads.exact_rules(path, 100),
     "awkward": awkward,
     "awkward-zstd": lambda path: awkward(path, _extensions=[ZStandard()]),
+    "trained": training_workloads.trained,
+    "trained-further": lambda path: training_workloads.trained(path, factor=1.01),
+    "loose-optimizer": training_workloads.loose_optimizer,
+    "rank-files": training_workloads.rank_files,
+    "llama-8b": training_workloads.hollow_llama,
+    "long-run": training_workloads.long_run,
+    "tiny-files": lambda path: checkpoints.save(
+        {name: torch.rand(1024, 8) for name in "abcd"}, path, 1024
+    ),
+    "llama-bfloat16": released_workloads.llama_in_bfloat16,
+    "llama-fp8": released_workloads.llama_in_fp8,
+    "gpt-oss-mxfp4": released_workloads.gpt_oss_in_mxfp4,
+    "deflated": released_workloads.deflated,
 }
 
 
