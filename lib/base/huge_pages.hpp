@@ -2,6 +2,10 @@
 
 #include <sys/mman.h>
 
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
 #include <cstdint>
 #include <vector>
 
@@ -18,6 +22,14 @@ inline void prefer_huge_pages(void* begin, std::size_t bytes) {
   }
 }
 
+/// Gives the system back what has been freed in small pieces. The allocator would keep those for
+/// the thread that had them, while other threads take new memory.
+inline void release_freed_memory() {
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
+}
+
 template <class VectorOrString>
 void reserve_huge(VectorOrString& items, std::size_t count) {
   items.reserve(count);
@@ -26,8 +38,8 @@ void reserve_huge(VectorOrString& items, std::size_t count) {
 
 /// Call this before adding `count` items. A vector that is already large grows in few, long steps,
 /// since reserved pages that are never touched take no memory.
-template <class T>
-void make_room_huge(std::vector<T>& items, std::size_t count) {
+template <class T, class Allocator>
+void make_room_huge(std::vector<T, Allocator>& items, std::size_t count) {
   constexpr std::size_t kLargeBytes = 1 << 20;
   const std::size_t needed = items.size() + count;
   if (needed > items.capacity() && needed * sizeof(T) > kLargeBytes) {

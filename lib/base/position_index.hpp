@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <optional>
 #include <string_view>
@@ -18,15 +19,11 @@ namespace shardkit {
 /// items may move, and a million of them cost no million allocations as in std::unordered_map.
 class PositionIndex {
  public:
-  explicit PositionIndex(size_t expected = 0) { reserve(expected); }
+  PositionIndex() = default;
+  explicit PositionIndex(size_t expected) { reserve(expected); }
 
   void reserve(size_t count) {
-    if (2 * count < slots_.size()) return;
-    const std::vector<Slot> old =
-        std::exchange(slots_, std::vector<Slot>(std::bit_ceil(2 * count + 1)));
-    for (const Slot& slot : old) {
-      if (slot.position != kFree) slots_[place_of(slot.hash, [](size_t) { return false; })] = slot;
-    }
+    if (2 * count >= slots_.size()) grow(count);
   }
 
   /// Returns the position that has this hash and that `matches` accepts.
@@ -57,6 +54,15 @@ class PositionIndex {
     uint32_t position = kFree;
   };
 
+  [[gnu::noinline]] void grow(size_t count) {
+    constexpr size_t kLeastSlots = 16;
+    const std::vector<Slot> old = std::exchange(
+        slots_, std::vector<Slot>(std::max(std::bit_ceil(2 * count + 1), kLeastSlots)));
+    for (const Slot& slot : old) {
+      if (slot.position != kFree) slots_[place_of(slot.hash, [](size_t) { return false; })] = slot;
+    }
+  }
+
   /// The index of the slot that matches, or else of the free slot where the item belongs.
   template <class Matches>
   [[nodiscard]] size_t place_of(size_t hash, const Matches& matches) const {
@@ -72,6 +78,41 @@ class PositionIndex {
 
   std::vector<Slot> slots_;
   size_t count_ = 0;
+};
+
+/// Numbers distinct addresses from 0, in the order in which they are added.
+class AddressIndex {
+ public:
+  [[nodiscard]] std::optional<size_t> find(const void* address) const {
+    return index_.find(hash_of(address),
+                       [&](size_t other) { return addresses_[other] == address; });
+  }
+  [[nodiscard]] bool contains(const void* address) const { return find(address).has_value(); }
+
+  /// Returns false if the address has been added before.
+  bool add(const void* address) {
+    // Long steps spare most of the moving, and such an index is seldom kept for long.
+    if (addresses_.size() == addresses_.capacity()) {
+      addresses_.reserve(4 * addresses_.size() + 3);
+      index_.reserve(addresses_.capacity());
+    }
+    const auto is_it = [&](size_t other) { return addresses_[other] == address; };
+    if (index_.find_or_add(hash_of(address), addresses_.size(), is_it) < addresses_.size()) {
+      return false;
+    }
+    addresses_.push_back(address);
+    return true;
+  }
+
+ private:
+  static size_t hash_of(const void* address) {
+    // Fibonacci hashing: the factor is 2^64 over the golden ratio, and the high bits mix best.
+    constexpr std::uint64_t kFactor = 0x9e3779b97f4a7c15;
+    return (reinterpret_cast<std::uintptr_t>(address) * kFactor) >> 32;
+  }
+
+  PositionIndex index_;
+  std::vector<const void*> addresses_;
 };
 
 }  // namespace shardkit

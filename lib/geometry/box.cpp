@@ -7,6 +7,13 @@
 
 namespace shardkit {
 
+BoxList BoxListPool::shared(const BoxList& boxes) {
+  const size_t position = index_.find_or_add(hash_dims(boxes.numbers()), lists_.size(),
+                                             [&](size_t other) { return lists_[other] == boxes; });
+  if (position == lists_.size()) lists_.push_back(boxes);
+  return lists_[position];
+}
+
 bool same_dims(Dims a, Dims b) {
   if (a.size() != b.size()) return false;
   for (size_t dim = 0; dim < a.size(); ++dim) {
@@ -37,13 +44,6 @@ BoxList whole_box_list(Dims shape) {
   BoxList list(shape.size());
   list.push_back(whole_box(shape));
   return list;
-}
-
-int64_t volume(Dims sizes) {
-  // An empty box may have huge sizes beside its 0. Unsigned, their overflow is harmless.
-  std::uint64_t product = 1;
-  for (const int64_t size : sizes) product *= static_cast<std::uint64_t>(size);
-  return static_cast<int64_t>(product);
 }
 
 std::optional<int64_t> checked_volume(Dims sizes) {
@@ -132,22 +132,35 @@ int64_t run_length(BoxView part, BoxView frame) {
   return length;
 }
 
-std::vector<Box> boxes_of_flat_range(Dims shape, int64_t begin, int64_t end) {
-  if (begin >= end) return {};
-  if (shape.empty()) return {Box{}};
-  const Box whole = whole_box(shape);
-  const Shape strides = row_major_strides(shape);
-  std::vector<Box> boxes;
+void add_boxes_of_flat_range(Dims shape, int64_t begin, int64_t end, BoxList& boxes) {
+  if (begin >= end) return;
+  if (shape.empty()) return boxes.push_back({});
+  const size_t ndim = shape.size();
+  Shape numbers(2 * ndim);
+  const std::span offsets = std::span(numbers).first(ndim);
+  const std::span sizes = std::span(numbers).last(ndim);
   while (begin < end) {
-    // Find the outermost dim whose stride divides `begin` and fits in what is left of the range.
-    size_t dim = 0;
-    while (begin % strides[dim] != 0 || end - begin < strides[dim]) ++dim;
-    Box box{position_in(whole, begin), whole.sizes};
-    std::fill_n(box.sizes.begin(), dim, 1);
-    box.sizes[dim] = std::min((end - begin) / strides[dim], shape[dim] - box.offsets[dim]);
-    begin += box.sizes[dim] * strides[dim];
-    boxes.push_back(std::move(box));
+    int64_t stride = volume(shape);
+    int64_t taken = 0;
+    for (size_t dim = 0; dim < ndim; ++dim) {
+      stride /= shape[dim];
+      offsets[dim] = begin / stride % shape[dim];
+      sizes[dim] = taken > 0 ? shape[dim] : 1;
+      // The box runs along the outermost dim whose stride divides `begin` and fits in what is left.
+      if (taken > 0 || begin % stride != 0 || end - begin < stride) continue;
+      sizes[dim] = std::min((end - begin) / stride, shape[dim] - offsets[dim]);
+      taken = sizes[dim] * stride;
+    }
+    boxes.push_back({offsets.data(), sizes.data(), ndim});
+    begin += taken;
   }
+}
+
+std::vector<Box> boxes_of_flat_range(Dims shape, int64_t begin, int64_t end) {
+  BoxList list(shape.size());
+  add_boxes_of_flat_range(shape, begin, end, list);
+  std::vector<Box> boxes;
+  for (size_t i = 0; i < list.size(); ++i) boxes.push_back(list[i].copy());
   return boxes;
 }
 

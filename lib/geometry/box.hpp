@@ -7,6 +7,8 @@
 #include <vector>
 
 #include "lib/base/errors.hpp"
+#include "lib/base/position_index.hpp"
+#include "lib/base/shared_vector.hpp"
 #include "shardkit/types.hpp"
 
 namespace shardkit {
@@ -46,10 +48,11 @@ class BoxView {
   size_t ndim_ = 0;
 };
 
-/// Boxes of one ndim in one flat array, since a state dict can have millions.
+/// Boxes of one ndim in one flat array, since a state dict can have millions. Copies share the
+/// array.
 class BoxList {
  public:
-  explicit BoxList(size_t ndim = 0) : ndim_(ndim) {}
+  explicit BoxList(size_t ndim = 0) : ndim_(static_cast<uint32_t>(ndim)) {}
 
   [[nodiscard]] size_t ndim() const { return ndim_; }
   [[nodiscard]] size_t size() const { return count_; }
@@ -57,24 +60,42 @@ class BoxList {
 
   /// The view is valid until the next push_back().
   BoxView operator[](size_t index) const {
-    const int64_t* at = numbers_.data() + 2 * ndim_ * index;
+    const int64_t* at = numbers_.data() + 2 * index * ndim_;
     return {at, at + ndim_, ndim_};
   }
 
-  void reserve(size_t count) { numbers_.reserve(2 * ndim_ * count); }
+  void reserve(size_t count) { numbers_.reserve(2 * count * ndim_); }
 
   /// `box` has this list's ndim and does not point into it.
   void push_back(BoxView box) {
-    if (count_ == 0) numbers_.reserve(2 * ndim_);
-    for (const int64_t offset : box.offsets()) numbers_.push_back(offset);
-    for (const int64_t size : box.sizes()) numbers_.push_back(size);
+    int64_t* at = numbers_.grow(2 * ndim());
+    for (size_t dim = 0; dim < ndim(); ++dim) {
+      at[dim] = box.begin(dim);
+      at[ndim() + dim] = box.size(dim);
+    }
     ++count_;
   }
 
+  /// Each box's offsets and then its sizes. Lists that share their array give the same address.
+  [[nodiscard]] Dims numbers() const { return {numbers_.data(), numbers_.size()}; }
+
+  friend bool operator==(const BoxList&, const BoxList&) = default;
+
  private:
-  std::vector<int64_t> numbers_;
-  size_t ndim_;
-  size_t count_ = 0;
+  SharedVector<int64_t> numbers_;
+  uint32_t ndim_;
+  uint32_t count_ = 0;
+};
+
+/// Lets equal lists share one array. A model has few shapes, and so few ways to cut them.
+class BoxListPool {
+ public:
+  /// A list that equals `boxes`.
+  [[nodiscard]] BoxList shared(const BoxList& boxes);
+
+ private:
+  std::vector<BoxList> lists_;
+  PositionIndex index_;
 };
 
 [[nodiscard]] bool same_dims(Dims a, Dims b);
@@ -88,7 +109,12 @@ class BoxList {
 [[nodiscard]] BoxList whole_box_list(Dims shape);
 
 /// The product of `sizes`, which checked_volume() has accepted.
-[[nodiscard]] int64_t volume(Dims sizes);
+[[nodiscard]] inline int64_t volume(Dims sizes) {
+  // An empty box may have huge sizes beside its 0. Unsigned, their overflow is harmless.
+  std::uint64_t product = 1;
+  for (const int64_t size : sizes) product *= static_cast<std::uint64_t>(size);
+  return static_cast<int64_t>(product);
+}
 
 /// The product of `sizes`; nothing if one is negative or the non-zero ones overflow.
 [[nodiscard]] std::optional<int64_t> checked_volume(Dims sizes);
@@ -135,6 +161,8 @@ bool absorb(Box& box, BoxView next);
 
 /// The fewest boxes that hold elements [begin, end) of a row-major tensor, in order.
 [[nodiscard]] std::vector<Box> boxes_of_flat_range(Dims shape, int64_t begin, int64_t end);
+/// Adds the same boxes to a list.
+void add_boxes_of_flat_range(Dims shape, int64_t begin, int64_t end, BoxList& boxes);
 
 /// "[0:4, 2:6]"
 [[nodiscard]] std::string to_string(BoxView box);

@@ -53,6 +53,12 @@ void BoxIndex::build(uint32_t begin, uint32_t end) {
 
 std::vector<uint32_t> BoxIndex::find(BoxView region) const {
   std::vector<uint32_t> found;
+  find(region, found);
+  return found;
+}
+
+void BoxIndex::find(BoxView region, std::vector<uint32_t>& found) const {
+  found.clear();
   for (uint32_t at = 0; at < branches_.size();) {
     const Branch& branch = branches_[at];
     if (!crosses(bounds_[at], region)) {
@@ -68,7 +74,6 @@ std::vector<uint32_t> BoxIndex::find(BoxView region) const {
     ++at;
   }
   std::sort(found.begin(), found.end());
-  return found;
 }
 
 }  // namespace shardkit

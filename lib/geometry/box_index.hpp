@@ -15,6 +15,8 @@ class BoxIndex {
 
   /// The positions, ascending, of the boxes for which crosses() holds.
   [[nodiscard]] std::vector<uint32_t> find(BoxView region) const;
+  /// The same, into a list that the caller uses again.
+  void find(BoxView region, std::vector<uint32_t>& found) const;
 
  private:
   /// Holds the boxes order_[begin] up to order_[end]. Branches are stored depth first, so those

@@ -1,6 +1,7 @@
 #include "lib/layout/layout.hpp"
 
 #include <algorithm>
+#include <map>
 #include <queue>
 #include <set>
 
@@ -122,6 +123,24 @@ Holding hold_chunked(const Shape& shape, size_t dim, int world_size) {
   return holding;
 }
 
+/// Tensors of one shape that are cut alike share their holding, which may have thousands of boxes.
+class EvenHoldings {
+ public:
+  explicit EvenHoldings(int world_size) : world_size_(world_size) {}
+
+  /// With no `dim`, the entry stays whole.
+  const Holding& of(const Entry& entry, std::optional<size_t> dim) {
+    const auto known = known_.find(std::tie(entry.shape, dim));
+    if (known != known_.end()) return known->second;
+    Holding holding = dim ? hold_chunked(entry.shape, *dim, world_size_) : hold_everywhere(entry);
+    return known_.emplace(std::tuple(entry.shape, dim), std::move(holding)).first->second;
+  }
+
+ private:
+  int world_size_;
+  std::map<std::tuple<Shape, std::optional<size_t>>, Holding, std::less<>> known_;
+};
+
 }  // namespace
 
 Holding hold_everywhere(const EntryInfo& entry) {
@@ -169,14 +188,14 @@ Layout layout_for_world_size(const StateDict& state_dict, const LayoutOptions& o
   const bool chooses_dims = options.shard_dim || options.shard_largest_dim;
   std::vector<std::string> uneven;
   ChunkDealer dealer(layout.world_size);
+  EvenHoldings even(layout.world_size);
   for (const Entry& entry : state_dict.entries()) {
     if (entry.traits().keeps_chunks && !chooses_dims && entry.tensor_bytes() > 0) {
       layout.holdings.push_back(dealer.deal(entry));
       continue;
     }
     const std::optional<size_t> dim = chooser.choose(entry);
-    layout.holdings.push_back(dim ? hold_chunked(entry.shape, *dim, layout.world_size)
-                                  : hold_everywhere(entry));
+    layout.holdings.push_back(even.of(entry, dim));
     if (dim && chooses_dims && fully_shard_may_cut(entry) &&
         fully_shard_refuses(entry.shape, Shape{layout.world_size},
                             std::vector<Placement>{{.dim = *dim}}, /*axis=*/0)) {

@@ -16,7 +16,7 @@ namespace shardkit {
 struct Holding {
   /// A box is listed once for each rank that holds it. None is empty, unless the tensor is.
   BoxList boxes;
-  std::vector<int> ranks;
+  SharedVector<int> ranks;
   /// True if every rank holds the one box. `ranks` then names its writer, or is empty to leave that
   /// open.
   bool everywhere = false;

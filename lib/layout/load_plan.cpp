@@ -1,6 +1,7 @@
 #include "lib/layout/load_plan.hpp"
 
 #include <algorithm>
+#include <unordered_map>
 
 #include "lib/geometry/box_index.hpp"
 
@@ -40,6 +41,37 @@ std::optional<Finding> check_loadable(const Entry* stored, const Entry& wanted,
                        .message = fmt::format("it is {}, but {} is wanted", describe_entry(*stored),
                                               describe_entry(wanted))});
 }
+
+/// Counts how many wanted boxes cross each stored one. Tensors of one shape are mostly stored alike
+/// and share their wanted boxes, so the latest counts for each list of those are kept.
+class CrossingCounts {
+ public:
+  /// The arguments must outlive this object. The result is valid until the next call.
+  const std::vector<uint32_t>& of(const BoxList& stored, const BoxList& wanted) {
+    const bool is_worth_keeping = wanted.size() > 1;
+    Counted& counted = by_wanted_[is_worth_keeping ? wanted.numbers().data() : nullptr];
+    if (counted.stored != nullptr && *counted.stored == stored && *counted.wanted == wanted) {
+      return counted.counts;
+    }
+    counted = {&stored, &wanted, std::vector<uint32_t>(stored.size())};
+    const BoxIndex index(stored);
+    for (size_t k = 0; k < wanted.size(); ++k) {
+      index.find(wanted[k], found_);
+      for (const uint32_t chunk : found_) ++counted.counts[chunk];
+    }
+    return counted.counts;
+  }
+
+ private:
+  struct Counted {
+    const BoxList* stored = nullptr;
+    const BoxList* wanted = nullptr;
+    std::vector<uint32_t> counts;
+  };
+
+  std::unordered_map<const int64_t*, Counted> by_wanted_;
+  std::vector<uint32_t> found_;
+};
 
 }  // namespace
 
@@ -97,14 +129,13 @@ std::vector<Entry> entries_held_by(std::span<const Entry> entries, const Layout&
 int64_t bytes_to_load(std::span<const Entry> stored, const Layout& layout,
                       const KeyRanks& key_ranks, const RecordBytes& record_bytes) {
   int64_t total = 0;
+  CrossingCounts crossings;
   for (size_t i = 0; i < stored.size(); ++i) {
     const Holding& holding = layout.holdings[i];
     const int64_t readers = holding.everywhere && !key_ranks[i] ? layout.world_size : 1;
-    const BoxIndex index(stored[i].boxes());
-    for (size_t k = 0; k < holding.boxes.size(); ++k) {
-      for (const uint32_t chunk : index.find(holding.boxes[k])) {
-        total += readers * record_bytes(i, chunk);
-      }
+    const std::vector<uint32_t>& counts = crossings.of(stored[i].boxes(), holding.boxes);
+    for (uint32_t chunk = 0; chunk < counts.size(); ++chunk) {
+      if (counts[chunk] > 0) total += readers * counts[chunk] * record_bytes(i, chunk);
     }
   }
   return total;

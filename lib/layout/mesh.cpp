@@ -128,9 +128,11 @@ std::optional<size_t> only_sharded_dim(std::span<const Placement> placements) {
 std::vector<Box> boxes_at(Dims shape, Dims mesh_sizes, std::span<const Placement> placements,
                           Dims coordinate) {
   constexpr size_t kMostBoxes = 1 << 16;
-  std::vector<Box> boxes{whole_box(shape)};
+  std::vector<Box> boxes;
+  boxes.push_back(whole_box(shape));
+  IndexSet held;
   for (size_t dim = 0; dim < shape.size(); ++dim) {
-    IndexSet held{{0, shape[dim]}};
+    held.assign(1, {0, shape[dim]});
     for (size_t axis = 0; axis < placements.size(); ++axis) {
       if (placements[axis].dim == dim) {
         held = apply_placement(held, placements[axis], mesh_sizes[axis], coordinate[axis]);
@@ -141,15 +143,15 @@ std::vector<Box> boxes_at(Dims shape, Dims mesh_sizes, std::span<const Placement
       throw_damage(Code::limit, "a rank's shard falls into more pieces than the limit of {}",
                    kMostBoxes);
     }
-    std::vector<Box> cut;
-    for (const Box& box : boxes) {
-      for (const Interval& run : held) {
-        cut.push_back(box);
-        cut.back().offsets[dim] = run.begin;
-        cut.back().sizes[dim] = run.size;
-      }
+    if (held.size() > 1) {
+      std::vector<Box> copies;
+      for (const Box& box : boxes) copies.insert(copies.end(), held.size(), box);
+      boxes = std::move(copies);
     }
-    boxes = std::move(cut);
+    for (size_t i = 0; i < boxes.size(); ++i) {
+      boxes[i].offsets[dim] = held[i % held.size()].begin;
+      boxes[i].sizes[dim] = held[i % held.size()].size;
+    }
   }
   if (BoxView(boxes[0]).empty()) boxes.resize(1);
   return boxes;

@@ -1,7 +1,7 @@
 #include "lib/layout/save_plan.hpp"
 
 #include <algorithm>
-#include <numeric>
+#include <queue>
 #include <unordered_map>
 
 #include "lib/base/huge_pages.hpp"
@@ -48,7 +48,39 @@ void add_holder(Candidate& candidate, const WriteItem& item, int rank) {
   candidate.item = &item;
 }
 
-void choose_owners(std::vector<Candidate>& candidates, size_t world_size, Balance balance) {
+/// A double, since weighing each chunk as its whole tensor can pass 64 bits.
+double weight_of(const EntryInfo& entry, Dims sizes) {
+  const int64_t count = volume(sizes);
+  return entry.is_tensor && count > 0 ? static_cast<double>(count * element_bytes(entry.dtype)) : 1;
+}
+
+/// Finds the lowest of the ranks that have the least load, without a look at every rank.
+class LightestRank {
+ public:
+  /// `loads` must outlive this object, and may only grow.
+  explicit LightestRank(const std::vector<double>& loads) : loads_(loads) {
+    for (int rank = 0; rank < std::ssize(loads); ++rank) queue_.emplace(loads[rank], rank);
+  }
+
+  int find() {
+    while (true) {
+      const auto [load, rank] = queue_.top();
+      if (load == loads_[rank]) return rank;
+      queue_.pop();
+      queue_.emplace(loads_[rank], rank);
+    }
+  }
+
+ private:
+  using Load = std::pair<double, int>;
+
+  const std::vector<double>& loads_;
+  std::priority_queue<Load, std::vector<Load>, std::greater<>> queue_;
+};
+
+void choose_owners(std::vector<Candidate>& candidates, std::vector<double>& loads,
+                   Balance balance) {
+  if (balance == Balance::lowest_rank) return;
   std::vector<Candidate*> order;
   for (Candidate& candidate : candidates) order.push_back(&candidate);
   if (balance == Balance::by_bytes) {
@@ -56,21 +88,17 @@ void choose_owners(std::vector<Candidate>& candidates, size_t world_size, Balanc
       return !candidate->item->everywhere && candidate->holders.empty();
     });
   }
-  std::vector<int> all_ranks(world_size);
-  std::iota(all_ranks.begin(), all_ranks.end(), 0);
-  // Doubles, since weighing each chunk as its whole tensor can pass 64 bits.
-  std::vector<double> loads(world_size);
+  LightestRank lightest(loads);
   for (Candidate* candidate : order) {
     const WriteItem& item = *candidate->item;
-    const std::vector<int>& holders = item.everywhere ? all_ranks : candidate->holders;
-    if (balance != Balance::lowest_rank && !holders.empty()) {
-      candidate->owner = std::ranges::min(holders, {}, [&](int rank) { return loads[rank]; });
+    if (item.everywhere) {
+      candidate->owner = lightest.find();
+    } else if (!candidate->holders.empty()) {
+      candidate->owner =
+          std::ranges::min(candidate->holders, {}, [&](int rank) { return loads[rank]; });
     }
-    const int64_t count =
-        volume(balance == Balance::by_bytes ? item.box.sizes() : Dims(item.entry->shape));
-    loads[candidate->owner] += item.entry->is_tensor && count > 0
-                                   ? static_cast<double>(count * element_bytes(item.entry->dtype))
-                                   : 1;
+    loads[candidate->owner] += weight_of(
+        *item.entry, balance == Balance::by_bytes ? item.box.sizes() : Dims(item.entry->shape));
   }
 }
 
@@ -89,45 +117,52 @@ bool has_rising_offsets(const BoxList& boxes) {
   return true;
 }
 
-/// Entries like `known`, with no chunks, but with room for those that the plans have for them.
-std::vector<Entry> entries_with_room(std::span<const Entry> known,
-                                     std::span<const RankPlan> plans) {
-  std::vector<uint32_t> counts(known.size());
-  for (const RankPlan& items : plans) {
-    for (const WriteItem& item : items) {
-      if (item.entry_position < known.size()) ++counts[item.entry_position];
-    }
+/// Adds to each rank's plan the boxes that it holds of one entry. The items point into the
+/// arguments.
+void add_write_items(const Entry& entry, uint32_t position, const Holding& holding,
+                     std::vector<RankPlan>& plans) {
+  const ItemType type = item_type_of(entry, holding);
+  const bool is_unique = has_rising_offsets(holding.boxes);
+  if (holding.ranks.empty()) {
+    plans[0].push_back({&entry, holding.boxes[0], type, /*everywhere=*/true, is_unique, position});
   }
-  std::vector<Entry> entries;
-  reserve_huge(entries, known.size());
-  for (size_t i = 0; i < known.size(); ++i) {
-    entries.emplace_back(static_cast<const EntryInfo&>(known[i])).reserve_chunks(counts[i]);
+  for (size_t k = 0; k < holding.ranks.size(); ++k) {
+    plans[holding.ranks[k]].push_back(
+        {&entry, holding.boxes[k], type, /*everywhere=*/false, is_unique, position});
   }
-  return entries;
 }
+
+/// A holding is settled if each box has one holder, and the ranks are in order. Its chunks then
+/// need no planning, and serve every entry that shares the holding.
+class SettledChunks {
+ public:
+  /// Returns an empty list unless the holding is settled. `holding` must outlive this object.
+  SharedVector<Chunk> of(const Holding& holding) {
+    if (holding.boxes.size() < 2) return list(holding);
+    auto& [first, chunks] = by_boxes_[holding.boxes.numbers().data()];
+    if (first == nullptr || first->ranks != holding.ranks) {
+      first = &holding;
+      chunks = list(holding);
+    }
+    return chunks;
+  }
+
+ private:
+  static SharedVector<Chunk> list(const Holding& holding) {
+    SharedVector<Chunk> chunks;
+    if (std::ranges::is_sorted(holding.ranks) && has_rising_offsets(holding.boxes)) {
+      chunks.reserve(holding.ranks.size());
+      for (const int rank : holding.ranks) chunks.push_back({.rank = rank});
+    }
+    return chunks;
+  }
+
+  std::unordered_map<const int64_t*, std::pair<const Holding*, SharedVector<Chunk>>> by_boxes_;
+};
 
 }  // namespace
 
-std::vector<RankPlan> local_plans(std::span<const Entry> entries, const Layout& layout) {
-  std::vector<RankPlan> plans(layout.world_size);
-  for (size_t i = 0; i < entries.size(); ++i) {
-    const Holding& holding = layout.holdings[i];
-    const ItemType type = item_type_of(entries[i], holding);
-    const auto position = static_cast<uint32_t>(i);
-    const bool is_unique = has_rising_offsets(holding.boxes);
-    if (holding.ranks.empty()) {
-      plans[0].push_back(
-          {&entries[i], holding.boxes[0], type, /*everywhere=*/true, is_unique, position});
-    }
-    for (size_t k = 0; k < holding.ranks.size(); ++k) {
-      plans[holding.ranks[k]].push_back(
-          {&entries[i], holding.boxes[k], type, /*everywhere=*/false, is_unique, position});
-    }
-  }
-  return plans;
-}
-
-void deduplicate(std::vector<RankPlan>& plans, Balance balance) {
+void deduplicate(std::vector<RankPlan>& plans, Balance balance, std::vector<double> loads) {
   std::vector<Candidate> candidates;
   std::vector<uint32_t> candidate_of_item;
   size_t count = 0;
@@ -146,7 +181,8 @@ void deduplicate(std::vector<RankPlan>& plans, Balance balance) {
       candidate_of_item.push_back(position);
     }
   }
-  choose_owners(candidates, plans.size(), balance);
+  loads.resize(plans.size());
+  choose_owners(candidates, loads, balance);
 
   std::vector<size_t> counts(plans.size());
   for (const Candidate& candidate : candidates) ++counts[candidate.owner];
@@ -168,9 +204,9 @@ void deduplicate(std::vector<RankPlan>& plans, Balance balance) {
   plans = std::move(kept);
 }
 
-SavePlan make_global_plan(std::vector<RankPlan>& plans, std::span<const Entry> known) {
-  SavePlan global{.world_size = static_cast<int>(plans.size()),
-                  .entries = entries_with_room(known, plans)};
+SavePlan make_global_plan(std::vector<RankPlan>& plans, std::vector<Entry> known) {
+  const size_t known_count = known.size();
+  SavePlan global{.world_size = static_cast<int>(plans.size()), .entries = std::move(known)};
   std::unordered_map<std::string_view, size_t> by_key;
   const auto look_up = [&](const EntryInfo& info) -> Entry& {
     const auto [found, is_new] = by_key.try_emplace(info.key, global.entries.size());
@@ -183,8 +219,8 @@ SavePlan make_global_plan(std::vector<RankPlan>& plans, std::span<const Entry> k
   };
   for (int rank = 0; rank < global.world_size; ++rank) {
     for (WriteItem& item : plans[rank]) {
-      Entry& entry = item.entry_position < known.size() ? global.entries[item.entry_position]
-                                                        : look_up(*item.entry);
+      Entry& entry = item.entry_position < known_count ? global.entries[item.entry_position]
+                                                       : look_up(*item.entry);
       if (!entry.chunks().empty() && item.type != ItemType::shard) {
         throw_cannot_run("{} is planned twice", quote(entry.key));
       }
@@ -196,9 +232,28 @@ SavePlan make_global_plan(std::vector<RankPlan>& plans, std::span<const Entry> k
 }
 
 SavePlan make_save_plan(std::span<const Entry> entries, const Layout& layout, Balance balance) {
-  std::vector<RankPlan> plans = local_plans(entries, layout);
-  deduplicate(plans, balance);
-  return make_global_plan(plans, entries);
+  std::vector<SharedVector<Chunk>> settled(entries.size());
+  std::vector<RankPlan> plans(layout.world_size);
+  std::vector<double> loads(layout.world_size);
+  SettledChunks settled_chunks;
+  for (uint32_t i = 0; i < entries.size(); ++i) {
+    const Holding& holding = layout.holdings[i];
+    // Under PyTorch's rule, every item bears on the owners of those that come after it.
+    if (balance != Balance::as_pytorch) settled[i] = settled_chunks.of(holding);
+    if (settled[i].empty()) add_write_items(entries[i], i, holding, plans);
+    for (size_t k = 0; k < settled[i].size(); ++k) {
+      loads[holding.ranks[k]] += weight_of(entries[i], holding.boxes[k].sizes());
+    }
+  }
+  deduplicate(plans, balance, std::move(loads));
+
+  std::vector<Entry> known;
+  reserve_huge(known, entries.size());
+  for (size_t i = 0; i < entries.size(); ++i) {
+    Entry& planned = known.emplace_back(static_cast<const EntryInfo&>(entries[i]));
+    if (!settled[i].empty()) planned.set_chunks(layout.holdings[i].boxes, std::move(settled[i]));
+  }
+  return make_global_plan(plans, std::move(known));
 }
 
 bool same_plan(const RankPlan& a, const RankPlan& b) {

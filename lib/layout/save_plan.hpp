@@ -45,22 +45,19 @@ enum class Balance : std::uint8_t {
   by_bytes,
 };
 
-/// Each rank's items, with the copies that several ranks hold. They point into the arguments.
-[[nodiscard]] std::vector<RankPlan> local_plans(std::span<const Entry> entries,
-                                                const Layout& layout);
-
 /// Leaves each item with one rank; ties go to the lowest. As in PyTorch an item is known by its key
 /// and offsets, but an empty one never displaces another, and two that differ in size throw Error.
-void deduplicate(std::vector<RankPlan>& plans, Balance balance);
+/// `loads` has, for each rank, the weight of what it writes besides; it may be empty.
+void deduplicate(std::vector<RankPlan>& plans, Balance balance, std::vector<double> loads = {});
 
 /// Sets the items' hints and lists their chunks, in rank order. Throws Error if the ranks disagree
 /// on an entry's dtype or shape, or if one that is not sharded comes twice. `known` are the entries
 /// that the items' `entry_position` counts in; they come first in the result.
 [[nodiscard]] SavePlan make_global_plan(std::vector<RankPlan>& plans,
-                                        std::span<const Entry> known = {});
+                                        std::vector<Entry> known = {});
 
-/// Runs local_plans(), deduplicate() and make_global_plan(). The result has `entries` in their own
-/// order.
+/// Lists each rank's items, and runs deduplicate() and make_global_plan(). The result has `entries`
+/// in their own order.
 [[nodiscard]] SavePlan make_save_plan(std::span<const Entry> entries, const Layout& layout,
                                       Balance balance);
 

@@ -263,6 +263,15 @@ size_t StateDictBuilder::declare(const Entry& entry, const std::string& file) {
   return position;
 }
 
+std::optional<size_t> StateDictBuilder::find_declared(const EntryInfo& entry) const {
+  const Entry* known = state_dict_.find(entry.key);
+  if (known == nullptr || state_dict_.position_of(*known) < first_entry_of_origin_ ||
+      static_cast<const EntryInfo&>(*known) != entry || known->traits().quantization) {
+    return std::nullopt;
+  }
+  return state_dict_.position_of(*known);
+}
+
 void StateDictBuilder::add_chunk(size_t entry, BoxView box, Chunk chunk) {
   Entry& target = state_dict_.entries_.at(entry);
   if (target.unusable()) return;
@@ -275,7 +284,7 @@ void StateDictBuilder::add_chunk(size_t entry, BoxView box, Chunk chunk) {
     if (!box.empty()) target.add_replica(boxes_[known].chunk, chunk);
     return;
   }
-  boxes_.push_back({entry, static_cast<uint32_t>(target.chunks().size())});
+  boxes_.push_back({static_cast<uint32_t>(entry), static_cast<uint32_t>(target.chunks().size())});
   target.add_chunk(box, chunk);
 }
 

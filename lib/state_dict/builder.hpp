@@ -85,6 +85,9 @@ class StateDictBuilder {
   /// disagrees with an earlier one on the dtype, shape or scale, that is reported and the entry is
   /// marked unusable.
   size_t declare(const Entry& entry, const std::string& file);
+  /// What declare() would return for an entry that has no scale, if it has been declared just so
+  /// before. That spares making the entry for every file.
+  [[nodiscard]] std::optional<size_t> find_declared(const EntryInfo& entry) const;
   /// Adds a chunk to a declared entry. If the entry has that box already, the chunk becomes a
   /// replica.
   void add_chunk(size_t entry, BoxView box, Chunk chunk);
@@ -124,7 +127,7 @@ class StateDictBuilder {
   bool is_transform_ = false;
   size_t first_entry_of_origin_ = 0;
   struct DeclaredBox {
-    size_t entry = 0;
+    uint32_t entry = 0;
     uint32_t chunk = 0;
   };
   std::vector<DeclaredBox> boxes_;  ///< The boxes that add_chunk() has added.

@@ -9,25 +9,28 @@ namespace {
 const TensorTraits kNoTraits;
 }
 
-Entry::Entry(EntryInfo info, NestingPath path, const TensorTraits& traits)
-    : EntryInfo(std::move(info)),
-      boxes_(shape.size()),
-      path_(std::move(path), key),
-      traits_(traits == kNoTraits ? nullptr : std::make_shared<TensorTraits>(traits)) {}
+Entry::Entry(EntryInfo info, const NestingPath& path, const TensorTraits& traits)
+    : EntryInfo(std::move(info)), boxes_(shape.size()), path_(path, key) {
+  if (traits != kNoTraits) own_traits() = traits;
+}
 
-const TensorTraits& Entry::traits() const { return traits_ ? *traits_ : kNoTraits; }
+const TensorTraits& Entry::traits() const {
+  return rare_ && rare_->traits ? *rare_->traits : kNoTraits;
+}
 
-void Entry::set_made_from(std::string text) {
-  auto changed = std::make_shared<TensorTraits>(traits());
-  changed->made_from = std::move(text);
-  traits_ = std::move(changed);
+Entry::Rare& Entry::own_rare() {
+  if (rare_.use_count() != 1)
+    rare_ = rare_ ? std::make_shared<Rare>(*rare_) : std::make_shared<Rare>();
+  return *rare_;
 }
 
 TensorTraits& Entry::own_traits() {
   const auto copy = std::make_shared<TensorTraits>(traits());
-  traits_ = copy;
+  own_rare().traits = copy;
   return *copy;
 }
+
+void Entry::set_made_from(std::string text) { own_traits().made_from = std::move(text); }
 
 void Entry::keep_in_float32() { own_traits().is_kept_in_float32 = true; }
 
@@ -49,15 +52,15 @@ Entry Entry::emptied(Shape new_shape, const TensorTraits& traits) const {
   empty.role = role;
   empty.agreement = agreement;
   empty.path_ = path_;
-  empty.stored_key_ = stored_key_;
+  if (rare_ && rare_->stored_key) empty.own_rare().stored_key = rare_->stored_key;
   empty.unusable_ = unusable_;
   return empty;
 }
 
-Entry Entry::copied_to(std::string new_key, NestingPath path) const {
+Entry Entry::copied_to(std::string new_key, const NestingPath& path) const {
   Entry copy = *this;
-  copy.rename(std::move(new_key), std::move(path));
-  copy.stored_key_ = nullptr;
+  copy.rename(std::move(new_key), path);
+  copy.own_rare().stored_key.reset();
   return copy;
 }
 
@@ -66,15 +69,24 @@ void Entry::reserve_chunks(size_t count) {
   chunks_.reserve(count);
 }
 
-void Entry::add_replica(uint32_t of, Chunk chunk) {
-  if (of >= chunks_.size()) throw std::logic_error("a replica is of no chunk");
-  replicas_.push_back({of, chunk});
+void Entry::set_chunks(BoxList boxes, SharedVector<Chunk> chunks) {
+  if (boxes.ndim() != boxes_.ndim() || boxes.size() != chunks.size() || !replicas().empty()) {
+    throw std::logic_error("the chunks do not fit their entry");
+  }
+  boxes_ = std::move(boxes);
+  chunks_ = std::move(chunks);
 }
 
-void Entry::rename(std::string new_key, NestingPath path) {
-  if (!stored_key_) stored_key_ = std::make_shared<std::string>(std::move(key));
+void Entry::add_replica(uint32_t of, Chunk chunk) {
+  if (of >= chunks_.size()) throw std::logic_error("a replica is of no chunk");
+  own_rare().replicas.push_back({of, chunk});
+}
+
+void Entry::rename(std::string new_key, const NestingPath& path) {
+  std::optional<std::string>& stored = own_rare().stored_key;
+  if (!stored) stored = std::move(key);
   key = std::move(new_key);
-  path_ = PackedPath(std::move(path), key);
+  path_ = PackedPath(path, key);
 }
 
 std::string describe_entry(const EntryInfo& entry) {

@@ -78,16 +78,20 @@ class Entry : public EntryInfo {
  public:
   Entry() = default;
   /// The entry starts with no chunks.
-  explicit Entry(EntryInfo info, NestingPath path = {}, const TensorTraits& traits = {});
+  explicit Entry(EntryInfo info, const NestingPath& path = {}, const TensorTraits& traits = {});
 
   [[nodiscard]] const BoxList& boxes() const { return boxes_; }
-  [[nodiscard]] const std::vector<Chunk>& chunks() const { return chunks_; }
-  [[nodiscard]] const std::vector<Replica>& replicas() const { return replicas_; }
+  [[nodiscard]] const SharedVector<Chunk>& chunks() const { return chunks_; }
+  [[nodiscard]] std::span<const Replica> replicas() const {
+    return rare_ ? rare_->replicas : std::span<const Replica>();
+  }
   /// The entry's nesting path, which is empty if the source records no nesting.
   [[nodiscard]] NestingPath unpack_path() const { return path_.unpack(key); }
   [[nodiscard]] bool has_path() const { return !path_.empty(); }
   /// The key before any renaming.
-  [[nodiscard]] const std::string& stored_key() const { return stored_key_ ? *stored_key_ : key; }
+  [[nodiscard]] const std::string& stored_key() const {
+    return rare_ && rare_->stored_key ? *rare_->stored_key : key;
+  }
   [[nodiscard]] const TensorTraits& traits() const;
   /// True if the index is wrong about this entry. A finding says how, and its boxes must not be
   /// checked or used.
@@ -102,7 +106,7 @@ class Entry : public EntryInfo {
   [[nodiscard]] Entry emptied() const { return emptied(shape, traits()); }
 
   /// Another entry over the same chunks, as if it had been stored under `new_key`.
-  [[nodiscard]] Entry copied_to(std::string new_key, NestingPath path) const;
+  [[nodiscard]] Entry copied_to(std::string new_key, const NestingPath& path) const;
 
   void reserve_chunks(size_t count);
   void add_chunk(BoxView box, Chunk chunk) {
@@ -110,13 +114,15 @@ class Entry : public EntryInfo {
     boxes_.push_back(box);
     chunks_.push_back(chunk);
   }
+  /// Replaces the chunks of an entry that has no replicas. There must be one for each box.
+  void set_chunks(BoxList boxes, SharedVector<Chunk> chunks);
   void add_replica(uint32_t of, Chunk chunk);
   /// Gives a stored copy, numbered as in ChunkRef, another owner or record.
   void place_copy(uint32_t copy, Chunk chunk) {
     if (copy < chunks_.size()) {
-      chunks_[copy] = chunk;
+      chunks_.own(copy) = chunk;
     } else {
-      replicas_.at(copy - chunks_.size()).chunk = chunk;
+      own_rare().replicas.at(copy - chunks_.size()).chunk = chunk;
     }
   }
 
@@ -126,24 +132,30 @@ class Entry : public EntryInfo {
   void keep_chunks();
   void mark_padded_to(int64_t elements);
   /// Changes the key and the path. stored_key() stays as it was.
-  void rename(std::string new_key, NestingPath path);
+  void rename(std::string new_key, const NestingPath& path);
   void mark_unusable() { unusable_ = true; }
 
   EntryRole role = EntryRole::unknown;
   Agreement agreement = Agreement::none;
 
  private:
-  /// Traits are shared, so this gives the entry a copy of its own to change.
+  /// What most entries lack. A state dict can have a million, so this lies apart, and copies of an
+  /// entry share it.
+  struct Rare {
+    std::optional<std::string> stored_key;
+    std::shared_ptr<const TensorTraits> traits;
+    std::vector<Replica> replicas;
+  };
+
+  // These give the entry a copy of its own to change.
+  Rare& own_rare();
   TensorTraits& own_traits();
 
-  BoxList boxes_;
-  std::vector<Chunk> chunks_;
-  std::vector<Replica> replicas_;
-  PackedPath path_;
-  // Most entries have no other stored key and no traits, and a state dict can have a million.
-  std::shared_ptr<const std::string> stored_key_;
-  std::shared_ptr<const TensorTraits> traits_;
   bool unusable_ = false;
+  BoxList boxes_;
+  SharedVector<Chunk> chunks_;
+  PackedPath path_;
+  std::shared_ptr<Rare> rare_;
 };
 
 /// "float32 [4, 2]", or "an object".

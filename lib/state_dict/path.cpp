@@ -3,8 +3,13 @@
 #include <algorithm>
 #include <limits>
 
+#include "lib/base/bytes.hpp"
+
 namespace shardkit {
 namespace {
+
+/// No kind of step has this number.
+constexpr char kSpelledOut = 0x7f;
 
 bool can_be_cut_from(std::string_view key, const NestingPath& path) {
   for (const PathStep& step : path) {
@@ -18,34 +23,53 @@ bool can_be_cut_from(std::string_view key, const NestingPath& path) {
   return true;
 }
 
-}  // namespace
-
-PackedPath::PackedPath(NestingPath path, std::string_view key) {
-  if (!can_be_cut_from(key, path)) {
-    whole_ = std::make_shared<NestingPath>(std::move(path));
-    return;
-  }
-  for (const PathStep& step : path) {
-    cuts_ += static_cast<char>(step.kind());
-    cuts_ += static_cast<char>(step.text().size());
+PathStep step_of_kind(PathStep::Kind kind, std::string text, std::string_view encoded_key = {}) {
+  switch (kind) {
+    case PathStep::Kind::integer_key: return PathStep::integer_key(std::stoll(text));
+    case PathStep::Kind::position: return PathStep::position(std::stoll(text));
+    case PathStep::Kind::other_key:
+      return PathStep::other_key(std::move(text), std::string(encoded_key));
+    default: return {std::move(text)};
   }
 }
 
-NestingPath PackedPath::unpack(std::string_view key) const {
-  if (whole_) return *whole_;
-  NestingPath path;
-  path.reserve(cuts_.size() / 2);
-  for (size_t at = 0; at < cuts_.size(); at += 2) {
-    const size_t length = static_cast<std::uint8_t>(cuts_[at + 1]);
-    std::string text(key.substr(0, length));
-    key.remove_prefix(std::min(key.size(), length + 1));
-    switch (static_cast<PathStep::Kind>(cuts_[at])) {
-      case PathStep::Kind::integer_key:
-        path.push_back(PathStep::integer_key(std::stoll(text)));
-        break;
-      case PathStep::Kind::position: path.push_back(PathStep::position(std::stoll(text))); break;
-      default: path.emplace_back(std::move(text));
+}  // namespace
+
+PackedPath::PackedPath(const NestingPath& path, std::string_view key) {
+  if (can_be_cut_from(key, path)) {
+    bytes_.reserve(2 * path.size());
+    for (const PathStep& step : path) {
+      bytes_.push_back(static_cast<char>(step.kind()));
+      bytes_.push_back(static_cast<char>(step.text().size()));
     }
+    return;
+  }
+  std::string spelled(1, kSpelledOut);
+  for (const PathStep& step : path) {
+    append(spelled, step.kind());
+    append_sized(spelled, step.text());
+    append_sized(spelled, step.encoded_key());
+  }
+  std::ranges::copy(spelled, bytes_.grow(spelled.size()));
+}
+
+NestingPath PackedPath::unpack(std::string_view key) const {
+  NestingPath path;
+  ByteReader reader({bytes_.data(), bytes_.size()}, "a path");
+  if (reader.rest().starts_with(kSpelledOut)) {
+    for (reader.take(1); !reader.done();) {
+      const auto kind = reader.take<PathStep::Kind>();
+      std::string text(reader.take_sized());
+      path.push_back(step_of_kind(kind, std::move(text), reader.take_sized()));
+    }
+    return path;
+  }
+  path.reserve(bytes_.size() / 2);
+  while (!reader.done()) {
+    const auto kind = reader.take<PathStep::Kind>();
+    const size_t length = reader.take<std::uint8_t>();
+    path.push_back(step_of_kind(kind, std::string(key.substr(0, length))));
+    key.remove_prefix(std::min(key.size(), length + 1));
   }
   return path;
 }

@@ -2,11 +2,12 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
+
+#include "lib/base/shared_vector.hpp"
 
 namespace shardkit {
 
@@ -76,16 +77,16 @@ struct EmptyContainer {
 class PackedPath {
  public:
   PackedPath() = default;
-  PackedPath(NestingPath path, std::string_view key);
+  PackedPath(const NestingPath& path, std::string_view key);
 
-  [[nodiscard]] bool empty() const { return cuts_.empty() && !whole_; }
+  [[nodiscard]] bool empty() const { return bytes_.empty(); }
   /// `key` must be the key that the path was packed with.
   [[nodiscard]] NestingPath unpack(std::string_view key) const;
 
  private:
-  /// Two bytes a step: its kind and its length. A string holds a few of them without an allocation.
-  std::string cuts_;
-  std::shared_ptr<const NestingPath> whole_;  ///< Holds a path that does not join to its key.
+  /// Two bytes a step: its kind and its length. A path that does not join to its key is spelled out
+  /// instead, after a mark.
+  SharedVector<char> bytes_;
 };
 
 }  // namespace shardkit
