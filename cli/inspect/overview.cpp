@@ -71,18 +71,30 @@ void Overview::count(const EntryDetails& entry) {
   }
 }
 
-void Overview::add(EntryDetails entry) {
+Overview::Totals& Overview::group_of(const EntryDetails& tensor) {
+  const std::string_view top = std::string_view(tensor.key).substr(0, tensor.key.find('.'));
+  for (auto& [group, totals] : by_top_level_) {
+    if (group.second == tensor.dtype && group.first == top) return totals;
+  }
+  return by_top_level_[{std::string(top), tensor.dtype}];
+}
+
+uint32_t Overview::cells_of(const EntryDetails& tensor) {
+  const auto kind = std::tie(tensor.dtype, tensor.shape, tensor.sharding, tensor.subclass);
+  const auto known = cells_.find(kind);
+  if (known != cells_.end()) return known->second;
+  return cells_[kind] = tensors_.number_of(
+             {describe_dtype(tensor), format_shape(tensor.shape), tensor.sharding});
+}
+
+void Overview::add(const EntryDetails& entry) {
   count(entry);
   if (entry.is_tensor) {
-    by_dtype_[{"(all)", entry.dtype}].add(entry);
-    if (by_top_level_.size() <= kMostGroups) {
-      by_top_level_[{entry.key.substr(0, entry.key.find('.')), entry.dtype}].add(entry);
-    }
+    by_dtype_[entry.dtype].add(entry);
+    if (by_top_level_.size() <= kMostGroups) group_of(entry).add(entry);
   }
   if (entry.is_tensor && !entry.preview) {
-    tensors_.reserve(info_.key_count);
-    tensors_.add(std::move(entry.key),
-                 {describe_dtype(entry), format_shape(entry.shape), entry.sharding});
+    tensors_.add(entry.key, cells_of(entry));
   } else {
     values_.push_back({entry.key, describe_value(entry), entry.preview.has_value()});
   }
@@ -110,7 +122,11 @@ void Overview::print_head(Console& console, const Inspection& inspection) const 
 }
 
 void Overview::print_groups(Console& console) const {
-  const Groups& groups = by_top_level_.size() <= kMostGroups ? by_top_level_ : by_dtype_;
+  Groups groups = by_top_level_;
+  if (groups.size() > kMostGroups) {
+    groups.clear();
+    for (const auto& [dtype, totals] : by_dtype_) groups[{"(all)", dtype}] = totals;
+  }
   Table table({{"group"},
                {"dtype"},
                {"tensors", Align::right},
@@ -152,7 +168,7 @@ void Overview::print_values(Console& console) const {
   table.print(console);
 }
 
-void Overview::print_keys(Console& console) const {
+void Overview::print_keys(Console& console) {
   print_groups(console);
   tensors_.print(console);
   print_values(console);

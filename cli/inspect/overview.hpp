@@ -15,10 +15,10 @@ class Overview {
   /// Counts an entry, for print_head().
   void count(const EntryDetails& entry);
   /// Counts an entry, and keeps it for print_keys().
-  void add(EntryDetails entry);
+  void add(const EntryDetails& entry);
 
   void print_head(Console& console, const Inspection& inspection) const;
-  void print_keys(Console& console) const;
+  void print_keys(Console& console);
 
  private:
   struct Totals {
@@ -37,6 +37,8 @@ class Overview {
     bool is_known = false;
   };
 
+  [[nodiscard]] Totals& group_of(const EntryDetails& tensor);
+  [[nodiscard]] uint32_t cells_of(const EntryDetails& tensor);
   void print_groups(Console& console) const;
   void print_values(Console& console) const;
 
@@ -44,8 +46,11 @@ class Overview {
   Totals all_;
   int64_t objects_ = 0;
   Groups by_top_level_;
-  Groups by_dtype_;
+  std::map<DType, Totals> by_dtype_;
   FoldingTable tensors_{{{"tensor"}, {"dtype"}, {"shape"}, {"sharding"}}};
+  /// The cells in `tensors_` for each dtype, shape, sharding and subclass.
+  std::map<std::tuple<DType, Shape, std::string, std::optional<std::string>>, uint32_t, std::less<>>
+      cells_;
   std::vector<Value> values_;
 };
 

@@ -86,14 +86,20 @@ void move_summary(EntrySummary& summary, EntryDetails& details) {
   }
 }
 
-/// What has to be read from the records. Each list is by entry, or empty if it was not asked for.
+/// What has to be read from the records. Each list is empty if it was not asked for.
 struct ReadDetails {
+  /// One for each entry that has no dims, in reverse. No other entry can have a preview.
   std::vector<std::optional<std::string>> previews;
+  // By entry.
   std::vector<std::optional<std::string>> subclasses;
   std::vector<EntrySummary> summaries;
 
+  /// Call it for each entry in turn.
   void move_into(EntryDetails& details, size_t entry) {
-    if (!previews.empty()) details.preview = std::move(previews[entry]);
+    if (!previews.empty() && details.shape.empty()) {
+      details.preview = std::move(previews.back());
+      previews.pop_back();
+    }
     if (!subclasses.empty()) details.subclass = std::move(subclasses[entry]);
     if (!summaries.empty()) move_summary(summaries[entry], details);
   }
@@ -106,9 +112,12 @@ ReadDetails read_details(const StateDict& state_dict, const InspectOptions& opti
     // Less would not hold even the mark of a value that was cut short.
     constexpr size_t kShortestPreview = 3;
     std::vector<const Entry*> entries;
-    for (const Entry& entry : state_dict.entries()) entries.push_back(&entry);
+    for (const Entry& entry : state_dict.entries()) {
+      if (entry.shape.empty()) entries.push_back(&entry);
+    }
     read.previews = preview_values(state_dict, entries,
                                    std::max(options.preview_bytes, kShortestPreview), runtime);
+    std::ranges::reverse(read.previews);
   }
   if (options.subclasses) read.subclasses = find_subclasses(state_dict, runtime);
   if (options.digests || options.statistics) {

@@ -3,6 +3,7 @@
 
 #include <cctype>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -63,6 +64,21 @@ struct FoldedKeys {
 /// Folds keys that differ only in their numbers. A pattern stands for exactly its members.
 /// The result is in natural order.
 [[nodiscard]] std::vector<FoldedKeys> fold_keys(std::span<const LabelledKey> keys);
+
+/// Does what fold_keys() does for keys that come one by one, and keeps only their numbers.
+class KeyFolder {
+ public:
+  KeyFolder();
+  ~KeyFolder();
+
+  void add(std::string_view key, std::string_view label);
+  /// Without `lists_all`, each pattern lists only the first of its members.
+  [[nodiscard]] std::vector<FoldedKeys> fold(bool lists_all) &&;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
 
 /// The first few folded patterns, for a message.
 [[nodiscard]] std::string summarize_keys(std::span<const std::string> keys,

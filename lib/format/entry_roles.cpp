@@ -70,11 +70,14 @@ class KeyWords {
     EntryRole role = EntryRole::unknown;
     std::string_view rest = key;
     for (size_t depth = 0; !rest.empty(); ++depth) {
-      const std::string_view name = rest.substr(0, rest.find('.'));
-      rest.remove_prefix(std::min(name.size() + 1, rest.size()));
       if (depth == latest_.size()) latest_.emplace_back("", EntryRole::unknown);
-      if (latest_[depth].first != name) latest_[depth] = {name, look_up(name)};
-      if (overrides(latest_[depth].second, role)) role = latest_[depth].second;
+      auto& [name, said] = latest_[depth];
+      if (!starts_with_name(rest, name)) {
+        name = rest.substr(0, rest.find('.'));
+        said = look_up(name);
+      }
+      rest.remove_prefix(std::min(name.size() + 1, rest.size()));
+      if (overrides(said, role)) role = said;
     }
     return role;
   }
@@ -83,6 +86,12 @@ class KeyWords {
   [[nodiscard]] bool has_seen_rank_word() const { return has_seen_rank_word_; }
 
  private:
+  /// Names are so short that a call of memcmp would take longer than this loop.
+  static bool starts_with_name(std::string_view text, std::string_view name) {
+    return std::ranges::mismatch(name, text).in1 == name.end() &&
+           (text.size() == name.size() || text[name.size()] == '.');
+  }
+
   /// An optimizer names its state after the parameter, whatever that is called, and a model may
   /// have a module that is called a scheduler.
   static bool overrides(EntryRole later, EntryRole earlier) {
