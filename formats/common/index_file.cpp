@@ -70,7 +70,8 @@ bool read_index_file(StateDictBuilder& builder, const IndexFile& file,
     trouble->message +=
         fmt::format(" (it holds {})", count_of(std::ssize(file.listed_keys), "key"));
   }
-  builder.report(std::move(*trouble), {.keys = file.listed_keys, .prefix = file.key_prefix});
+  builder.report(std::move(*trouble),
+                 {.keys = file.listed_keys.strings(), .prefix = file.key_prefix});
   builder.mark_incomplete();
   return false;
 }

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "formats/pickle/value.hpp"
+#include "lib/base/key_list.hpp"
 #include "lib/state_dict/builder.hpp"
 
 namespace shardkit {
@@ -18,7 +19,7 @@ struct IndexFile {
   std::string name;
   Code missing_code = Code::missing_file;
   /// The keys that another index lists for this file, if any does.
-  std::vector<std::string> listed_keys;
+  KeyList listed_keys;
   /// What all of the file's keys start with, if that is known.
   std::string key_prefix;
 };

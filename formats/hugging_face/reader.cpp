@@ -63,7 +63,9 @@ std::vector<const IndexFile*> read_bin_shards(StateDictBuilder& builder,
   origin.world_size = 1;
   std::map<std::string_view, const IndexFile*> file_of_key;
   for (const IndexFile& file : files) {
-    for (const std::string& key : file.listed_keys) file_of_key.emplace(key, &file);
+    for (size_t i = 0; i < file.listed_keys.size(); ++i) {
+      file_of_key.emplace(file.listed_keys[i], &file);
+    }
   }
   std::vector<const IndexFile*> readable;
   std::map<const IndexFile*, std::vector<std::string>> misplaced;
@@ -92,14 +94,14 @@ std::set<std::string> outermost_keys(const StateDictBuilder& builder) {
 }
 
 void read_indexed(StateDictBuilder& builder, const std::string& index_name, int threads) {
-  const std::vector<IndexFile> files = read_weight_index(builder, index_name);
+  std::vector<IndexFile> files = read_weight_index(builder, index_name);
   const std::vector<const IndexFile*> may_lack_keys =
       names_safetensors(index_name) ? safetensors::read_files(builder, files, threads)
                                     : read_bin_shards(builder, files);
   std::optional<std::set<std::string>> outermost;
   // A file that could not be read is one finding already, so its keys are not reported one by one.
   for (const IndexFile* file : may_lack_keys) {
-    for (const std::string& key : file->listed_keys) {
+    for (const std::string& key : file->listed_keys.strings()) {
       if (builder.so_far().find(key) != nullptr) continue;
       // An index of an optimizer's shards lists each parameter, whose state is a dict of entries.
       if (!outermost) outermost = outermost_keys(builder);

@@ -13,7 +13,7 @@
 namespace shardkit::hugging_face {
 namespace {
 
-using KeysByFile = std::map<std::string, std::vector<std::string>>;
+using KeysByFile = std::map<std::string, KeyList>;
 
 struct WeightIndex {
   std::optional<KeysByFile> keys_by_file;
@@ -22,9 +22,10 @@ struct WeightIndex {
   std::string groups_file;
 };
 
-KeysByFile take_weight_map(JsonCursor& json) {
+KeysByFile take_weight_map(JsonCursor& json, size_t likely_count) {
   std::vector<std::pair<std::string_view, std::string_view>> pairs;
-  PositionIndex by_key;
+  pairs.reserve(likely_count);
+  PositionIndex by_key(likely_count);
   json.for_each_member("weight_map", [&](std::string_view key) {
     const std::string_view file = json.take_string("a file name");
     const size_t position = by_key.find_or_add(
@@ -40,8 +41,9 @@ KeysByFile take_weight_map(JsonCursor& json) {
     if (latest == keys.end() || latest->first != file) {
       latest = keys.try_emplace(std::string(file)).first;
     }
-    latest->second.emplace_back(key);
+    latest->second.push_back(key);
   }
+  for (auto& [file, list] : keys) list.shrink_to_fit();
   return keys;
 }
 
@@ -57,12 +59,13 @@ void take_index_metadata(JsonCursor& json, WeightIndex& index) {
 }
 
 WeightIndex parse_weight_index(std::string_view text) {
+  constexpr size_t kUsualLineBytes = 80;  // A key and a file's name.
   WeightIndex index;
   std::string_view garbled;
   JsonCursor json(text, JsonDialect::python);
   json.for_each_member("the index", [&](std::string_view name) {
     if (name == "weight_map") {
-      index.keys_by_file = take_weight_map(json);
+      index.keys_by_file = take_weight_map(json, text.size() / kUsualLineBytes);
     } else if (name == "metadata" && json.peek() == '{') {
       take_index_metadata(json, index);
     } else {

@@ -112,7 +112,11 @@ T required(std::optional<T>& field, std::string_view name) {
 class HeaderParser {
  public:
   HeaderParser(std::string_view text, int64_t data_offset)
-      : json_(text, JsonDialect::strict), data_offset_(data_offset) {}
+      : json_(text, JsonDialect::strict), data_offset_(data_offset) {
+    constexpr size_t kUsualEntryBytes = 96;
+    header_.tensors.reserve(text.size() / kUsualEntryBytes);
+    by_key_.reserve(text.size() / kUsualEntryBytes);
+  }
 
   Header parse() && {
     json_.for_each_member("the header", [&](std::string_view key) {
@@ -158,9 +162,10 @@ class HeaderParser {
     }
     tensor.bytes = {data_offset_ + offsets[0], offsets[1] - offsets[0]};
 
-    header_.broken.erase(tensor.key);
+    if (!header_.broken.empty()) header_.broken.erase(tensor.key);
     const std::string_view name = fields.dtype.value_or("");
-    if (const std::optional<DType> dtype = dtype_named(name)) {
+    if (name != latest_dtype_.first) latest_dtype_ = {name, dtype_named(name)};
+    if (const std::optional<DType> dtype = latest_dtype_.second) {
       tensor.dtype = *dtype;
       check_size(tensor, offsets);
     } else if (may_be_newer_dtype(name)) {
@@ -236,6 +241,8 @@ class HeaderParser {
   int64_t data_offset_;
   Header header_;
   PositionIndex by_key_;
+  /// Writers keep the tensors of one dtype together, so its name seldom needs looking up.
+  std::pair<std::string_view, std::optional<DType>> latest_dtype_;
   bool has_metadata_ = false;
   std::string refusal_;  ///< Why the file is not supported; empty if it is.
 };

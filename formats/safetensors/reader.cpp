@@ -1,11 +1,11 @@
 #include <algorithm>
 #include <map>
-#include <numeric>
 #include <unordered_map>
 #include <unordered_set>
 
 #include "formats/safetensors/safetensors.hpp"
 #include "lib/base/huge_pages.hpp"
+#include "lib/base/in_order.hpp"
 #include "lib/base/json.hpp"
 #include "lib/base/keys.hpp"
 #include "lib/base/limits.hpp"
@@ -16,13 +16,11 @@ namespace {
 
 constexpr const char* kShardingInfo = "DCP_SHARDING_INFO";
 
-/// What one file holds of one tensor: all of it, or one of DCP's shards.
-struct StoredChunk {
-  StoredTensor tensor;
-  Shape offsets;
-  uint32_t file = 0;
-  int rank = 0;
-  bool is_listed = false;  ///< An index names this file for the key.
+/// What files hold of tensors: each all of one, or one of DCP's shards. Each is an entry of one
+/// chunk, whose shape reaches as far as that chunk, so that a whole tensor needs no further work.
+struct StoredChunks {
+  std::vector<Entry> entries;
+  std::vector<bool> is_listed;  ///< Whether an index names the chunk's file for its key.
 };
 
 std::map<std::string, Shape> read_saved_offsets(const Metadata& metadata) {
@@ -36,163 +34,155 @@ std::map<std::string, Shape> read_saved_offsets(const Metadata& metadata) {
   return offsets;
 }
 
-std::vector<StoredChunk> read_chunks(Header header, int rank) {
+/// Shard files do not record a tensor's whole shape: it is as far as its chunks reach.
+void extend_to(Shape& shape, BoxView box) {
+  for (size_t dim = 0; shape.size() == box.ndim() && dim < shape.size(); ++dim) {
+    shape[dim] = std::max(shape[dim], box.end(dim));
+  }
+}
+
+/// The entries take over the tensors' keys and shapes. Their chunks have no records yet.
+std::vector<Entry> read_chunks(Header& header, int rank) {
   const std::map<std::string, Shape> saved_offsets = read_saved_offsets(header.metadata);
-  std::vector<StoredChunk> chunks;
-  chunks.reserve(header.tensors.size());
+  const auto is_too_large = [](int64_t number) { return number > limits::kTensorBytes; };
+  std::vector<Entry> entries;
+  entries.reserve(header.tensors.size());
+  SharedVector<Chunk> chunks;
+  chunks.push_back({.rank = rank});
+  BoxListPool pool;
+  Shape offsets;
   for (StoredTensor& tensor : header.tensors) {
+    offsets.assign(tensor.shape.size(), 0);
     const auto saved = saved_offsets.find(tensor.key);
-    Shape offsets = saved != saved_offsets.end() ? saved->second : Shape(tensor.shape.size());
-    if (offsets.size() != tensor.shape.size() ||
-        std::any_of(offsets.begin(), offsets.end(),
-                    [](int64_t offset) { return offset > limits::kTensorBytes; }) ||
-        std::any_of(tensor.shape.begin(), tensor.shape.end(),
-                    [](int64_t size) { return size > limits::kTensorBytes; })) {
+    if (saved != saved_offsets.end()) offsets = saved->second;
+    if (offsets.size() != tensor.shape.size() || std::ranges::any_of(offsets, is_too_large) ||
+        std::ranges::any_of(tensor.shape, is_too_large)) {
       throw_damage("{} is {} at the offsets {}", quote(tensor.key), describe_entry(tensor),
                    format_shape(offsets));
     }
-    chunks.push_back({.tensor = std::move(tensor), .offsets = std::move(offsets), .rank = rank});
+    BoxList boxes(offsets.size());
+    boxes.push_back({offsets.data(), tensor.shape.data(), offsets.size()});
+    extend_to(tensor.shape, boxes[0]);
+    entries.emplace_back(std::move(static_cast<EntryInfo&>(tensor)))
+        .set_chunks(pool.shared(boxes), chunks);
   }
-  return chunks;
+  return entries;
 }
 
-void mark_listed(std::vector<StoredChunk>& chunks, const IndexFile& file) {
-  const std::vector<std::string>& keys = file.listed_keys;
+std::vector<bool> find_listed(std::span<const Entry> entries, const KeyList& keys) {
   PositionIndex listed(keys.size());
   for (size_t i = 0; i < keys.size(); ++i) {
     listed.find_or_add(hash_text(keys[i]), i, [&](size_t other) { return keys[other] == keys[i]; });
   }
-  for (StoredChunk& stored : chunks) {
-    const std::string& key = stored.tensor.key;
-    stored.is_listed =
-        listed.find(hash_text(key), [&](size_t other) { return keys[other] == key; }).has_value();
+  std::vector<bool> is_listed;
+  for (const Entry& entry : entries) {
+    const auto is_its_key = [&](size_t other) { return keys[other] == entry.key; };
+    is_listed.push_back(!keys.empty() && listed.find(hash_text(entry.key), is_its_key));
   }
+  return is_listed;
 }
 
-/// What one file holds, or why that is not known.
 struct ParsedFile {
-  Metadata metadata;
-  std::vector<StoredChunk> chunks;
-  std::map<std::string, std::string> broken;  ///< As in Header.
-  std::exception_ptr failure;
+  Header header;  ///< Only the places of its tensors are left, one for each chunk.
+  StoredChunks chunks;
 };
 
-ParsedFile parse_file(const Readable& content, const IndexFile& file) {
-  Header header = read_header(content, 0);
-  if (header.end < content.size()) {
+ParsedFile parse_file(const Folder& folder, const IndexFile& file) {
+  const auto content = is_safe_path(file.name) ? folder.open(file.name) : nullptr;
+  // read_files() reports a missing file itself, and sees this only if it then finds one.
+  if (!content) throw_cannot_run("{} has appeared meanwhile", printable(file.name));
+  ParsedFile parsed{.header = read_header(*content, 0)};
+  if (parsed.header.end < content->size()) {
     throw_damage(Code::bad_record, "{} follow its last tensor",
-                 count_of(content.size() - header.end, "byte"));
+                 count_of(content->size() - parsed.header.end, "byte"));
   }
-  ParsedFile parsed{.metadata = header.metadata, .broken = std::move(header.broken)};
-  parsed.chunks = read_chunks(std::move(header), rank_of_shard(file.name).value_or(0));
-  mark_listed(parsed.chunks, file);
+  parsed.chunks.entries = read_chunks(parsed.header, rank_of_shard(file.name).value_or(0));
+  parsed.chunks.is_listed = find_listed(parsed.chunks.entries, file.listed_keys);
   return parsed;
 }
 
-/// Failures are kept for later, so that findings come in the order of the files.
-std::vector<ParsedFile> parse_files(const Folder& folder, std::span<const IndexFile> files,
-                                    int threads) {
-  std::vector<ParsedFile> parsed(files.size());
-  parallel_for(
-      files.size(), folder.store().is_remote() ? kRemoteThreads : threads, [&](int, size_t i) {
-        try {
-          const auto content = is_safe_path(files[i].name) ? folder.open(files[i].name) : nullptr;
-          // read_files() reports a missing file itself, and sees this only if it then finds one.
-          if (!content) throw_cannot_run("{} has appeared meanwhile", printable(files[i].name));
-          parsed[i] = parse_file(*content, files[i]);
-        } catch (const Error&) {
-          parsed[i].failure = std::current_exception();
-        }
-      });
-  return parsed;
+/// Gives the file's chunks their records and views, and moves them to `all`.
+void store_chunks(StateDictBuilder& builder, ParsedFile& parsed, uint32_t file, StoredChunks& all) {
+  std::unordered_map<const int64_t*, uint32_t> views;  // By the array that equal boxes share.
+  make_room_huge(all.entries, parsed.chunks.entries.size());
+  for (size_t i = 0; i < parsed.chunks.entries.size(); ++i) {
+    Entry& entry = all.entries.emplace_back(std::move(parsed.chunks.entries[i]));
+    all.is_listed.push_back(parsed.chunks.is_listed[i]);
+    const BoxList& boxes = entry.boxes();
+    const auto [view, is_new] =
+        views.try_emplace(boxes.ndim() > 0 ? boxes.numbers().data() : nullptr);
+    if (is_new) view->second = builder.add_view({.strides = row_major_strides(boxes[0].sizes())});
+    const Record record{.stored = parsed.header.tensors[i].bytes, .file = file, .bare = true};
+    entry.place_copy(0, {entry.chunks()[0].rank, builder.add_record(record), view->second});
+  }
 }
 
 /// Leaves out each tensor that is also in the file that an index names for it. The other chunks of
 /// a tensor that DCP has sharded stay.
-void drop_overruled(StateDictBuilder& builder, std::vector<StoredChunk>& chunks) {
-  const auto is_listed = [](const StoredChunk& stored) { return stored.is_listed; };
-  if (std::all_of(chunks.begin(), chunks.end(), is_listed)) return;
-  const auto starts_tensor = [](const StoredChunk& stored) {
-    return stored.offsets == Shape(stored.offsets.size());
+std::vector<Entry> drop_overruled(StateDictBuilder& builder, StoredChunks chunks) {
+  std::vector<Entry>& entries = chunks.entries;
+  const auto starts_tensor = [](const Entry& entry) {
+    return std::ranges::all_of(entry.boxes()[0].offsets(), [](int64_t at) { return at == 0; });
   };
-  std::unordered_set<std::string> found_as_listed;
-  for (const StoredChunk& stored : chunks) {
-    if (stored.is_listed && starts_tensor(stored)) found_as_listed.insert(stored.tensor.key);
+  std::unordered_set<std::string_view> found_as_listed;
+  for (size_t i = 0; i < entries.size(); ++i) {
+    if (chunks.is_listed[i] && starts_tensor(entries[i])) found_as_listed.insert(entries[i].key);
   }
-  const auto is_overruled = [&](const StoredChunk& stored) {
-    return !stored.is_listed && found_as_listed.contains(stored.tensor.key) &&
-           starts_tensor(stored);
-  };
   std::map<uint32_t, std::vector<std::string>> keys_by_file;
-  for (const StoredChunk& stored : chunks) {
-    if (is_overruled(stored)) keys_by_file[stored.file].push_back(stored.tensor.key);
+  std::unordered_set<uint32_t> overruled_records;
+  for (size_t i = 0; i < entries.size(); ++i) {
+    const Entry& entry = entries[i];
+    if (chunks.is_listed[i] || !found_as_listed.contains(entry.key) || !starts_tensor(entry)) {
+      continue;
+    }
+    const uint32_t record = entry.chunks()[0].record;
+    keys_by_file[builder.so_far().record(record).file].push_back(entry.key);
+    overruled_records.insert(record);
   }
-  std::erase_if(chunks, is_overruled);
+  std::erase_if(entries, [&](const Entry& entry) {
+    return overruled_records.contains(entry.chunks()[0].record);
+  });
   for (const auto& [file, keys] : keys_by_file) {
     report_overruled(builder, builder.so_far().file(file).name, keys);
   }
+  return std::move(entries);
 }
 
 /// For each chunk, the position of the first chunk that has the same key.
-std::vector<size_t> find_first_chunks(const std::vector<StoredChunk>& chunks) {
+std::vector<size_t> find_first_chunks(std::span<const Entry> chunks) {
   std::vector<size_t> firsts(chunks.size());
-  std::iota(firsts.begin(), firsts.end(), 0);
-  // An index lists no key twice.
-  if (std::ranges::all_of(chunks, &StoredChunk::is_listed)) return firsts;
   PositionIndex by_key(chunks.size());
   for (size_t i = 0; i < chunks.size(); ++i) {
-    const std::string& key = chunks[i].tensor.key;
-    const auto has_its_key = [&](size_t other) { return chunks[other].tensor.key == key; };
-    firsts[i] = by_key.find_or_add(hash_text(key), i, has_its_key);
+    const auto has_its_key = [&](size_t other) { return chunks[other].key == chunks[i].key; };
+    firsts[i] = by_key.find_or_add(hash_text(chunks[i].key), i, has_its_key);
   }
   return firsts;
 }
 
-/// Shard files do not record a tensor's whole shape: it is as far as its chunks reach.
-void extend_to(Shape& shape, const StoredChunk& stored) {
-  for (size_t dim = 0; shape.size() == stored.offsets.size() && dim < shape.size(); ++dim) {
-    shape[dim] = std::max(shape[dim], stored.offsets[dim] + stored.tensor.shape[dim]);
-  }
-}
-
-void assemble(StateDictBuilder& builder, std::vector<StoredChunk> chunks) {
+/// Adds the entries, with the chunks of one key joined into one.
+void assemble(StateDictBuilder& builder, std::vector<Entry> chunks) {
   const std::vector<size_t> firsts = find_first_chunks(chunks);
   // A tensor of several chunks has its whole shape here, under the position of its first chunk.
   std::unordered_map<size_t, Shape> shapes_of_sharded;
   for (size_t i = 0; i < chunks.size(); ++i) {
     if (firsts[i] == i) continue;
-    const StoredChunk& first = chunks[firsts[i]];
-    Shape& shape = shapes_of_sharded.try_emplace(firsts[i], first.offsets.size()).first->second;
-    extend_to(shape, first);
-    extend_to(shape, chunks[i]);
+    Shape& shape = shapes_of_sharded.try_emplace(firsts[i], chunks[firsts[i]].shape).first->second;
+    extend_to(shape, chunks[i].boxes()[0]);
   }
+  if (shapes_of_sharded.empty()) return builder.add_entries(std::move(chunks));
 
-  builder.reserve_entries(builder.so_far().entries().size() + chunks.size());
-  builder.reserve_records(chunks.size());
-  Box box;
-  uint32_t view = kNone;
   for (size_t i = 0; i < chunks.size(); ++i) {
-    StoredChunk stored = std::move(chunks[i]);
-    if (view == kNone || box.sizes != stored.tensor.shape) {
-      view = builder.add_view({.strides = row_major_strides(stored.tensor.shape)});
-    }
-    box.offsets = stored.offsets;
-    box.sizes = stored.tensor.shape;
-    const Chunk chunk{.rank = stored.rank,
-                      .record = builder.add_record(
-                          {.stored = stored.tensor.bytes, .file = stored.file, .bare = true}),
-                      .view = view};
     const auto sharded = shapes_of_sharded.find(firsts[i]);
     if (sharded == shapes_of_sharded.end()) {
-      extend_to(stored.tensor.shape, stored);
-      Entry entry(std::move(stored.tensor));
-      entry.add_chunk(box, chunk);
-      builder.add_entry(std::move(entry));
+      builder.add_entry(std::move(chunks[i]));
       continue;
     }
-    if (sharded->second.size() == box.sizes.size()) stored.tensor.shape = sharded->second;
-    const std::string& file = builder.so_far().file(stored.file).name;
-    builder.add_chunk(builder.declare(Entry(std::move(stored.tensor)), file), box, chunk);
+    const Entry& stored = chunks[i];
+    const BoxView box = stored.boxes()[0];
+    const Entry whole = stored.emptied(
+        sharded->second.size() == box.ndim() ? sharded->second : box.copy().sizes, {});
+    const std::string& file = builder.so_far().file_of(stored.chunks()[0]).name;
+    builder.add_chunk(builder.declare(whole, file), box, stored.chunks()[0]);
   }
 }
 
@@ -220,49 +210,52 @@ void report_overruled(StateDictBuilder& builder, const std::string& file,
   builder.report(make_finding(Code::unread, {.file = file, .message = message}), {.keys = keys});
 }
 
-std::vector<const IndexFile*> read_files(StateDictBuilder& builder,
-                                         std::span<const IndexFile> files, int threads) {
+std::vector<const IndexFile*> read_files(StateDictBuilder& builder, std::span<IndexFile> files,
+                                         int threads) {
   Origin& origin = builder.origin();
   origin.format = kFormatName;
   origin.likely_writer = "safetensors";
   origin.world_size = 1;
   auto extras = std::make_shared<MetadataExtras>();
-  std::vector<StoredChunk> chunks;
+  StoredChunks chunks;
   std::vector<const IndexFile*> lacking;
   std::vector<std::string> broken_keys;
-  std::vector<ParsedFile> parsed_files = parse_files(origin.folder, files, threads);
-  size_t chunk_count = 0;
-  for (const ParsedFile& parsed : parsed_files) chunk_count += parsed.chunks.size();
-  reserve_huge(chunks, chunk_count);
-  for (size_t i = 0; i < files.size(); ++i) {
-    const IndexFile& file = files[i];
+  size_t listed_count = 0;
+  for (const IndexFile& file : files) listed_count += file.listed_keys.size();
+  reserve_huge(chunks.entries, listed_count);
+  if (listed_count > 0) builder.reserve_records(listed_count);
+  const auto parse = [&](size_t i) { return parse_file(origin.folder, files[i]); };
+  const auto add = [&](size_t i, Prepared<ParsedFile>& prepared) {
+    IndexFile& file = files[i];
     origin.world_size = std::max(*origin.world_size, rank_of_shard(file.name).value_or(0) + 1);
     read_index_file(builder, file, [&](const std::shared_ptr<const Readable>& content) {
-      ParsedFile parsed = std::move(parsed_files[i]);
-      if (parsed.failure) std::rethrow_exception(parsed.failure);
-      if (parsed.metadata.contains(kShardingInfo)) {
+      ParsedFile& parsed = prepared.get();
+      if (parsed.header.metadata.contains(kShardingInfo)) {
         origin.likely_writer = "PyTorch's HuggingFaceStorageWriter";
         origin.has_inferred_shapes = true;
       }
-      extras->metadata.merge(parsed.metadata);
-      const uint32_t number = builder.add_file({.name = file.name, .content = content});
-      if (std::ranges::count_if(parsed.chunks, &StoredChunk::is_listed) <
-          std::ssize(file.listed_keys)) {
+      extras->metadata.merge(parsed.header.metadata);
+      if (std::ranges::count(parsed.chunks.is_listed, true) < std::ssize(file.listed_keys)) {
         lacking.push_back(&file);
       }
-      for (const auto& [key, message] : parsed.broken) {
+      for (const auto& [key, message] : parsed.header.broken) {
         builder.report(
             make_finding(Code::bad_metadata, {.key = key, .file = file.name, .message = message}));
         broken_keys.push_back(key);
       }
-      for (StoredChunk& stored : parsed.chunks) {
-        stored.file = number;
-        chunks.push_back(std::move(stored));
-      }
+      store_chunks(builder, parsed, builder.add_file({.name = file.name, .content = content}),
+                   chunks);
+      if (lacking.empty() || lacking.back() != &file) std::exchange(file.listed_keys, {});
     });
+  };
+  prepare_and_use_in_order(
+      files.size(), origin.folder.store().is_remote() ? kRemoteThreads : threads, parse, add);
+  if (std::ranges::count(chunks.is_listed, false) == 0) {
+    // An index lists no key twice.
+    builder.add_entries(std::move(chunks.entries));
+  } else {
+    assemble(builder, drop_overruled(builder, std::move(chunks)));
   }
-  drop_overruled(builder, chunks);
-  assemble(builder, std::move(chunks));
   for (const std::string& key : broken_keys) add_unusable(builder, key);
   std::erase_if(extras->metadata, [](const auto& item) { return item.first.starts_with("DCP_"); });
   origin.extras = std::move(extras);

@@ -69,9 +69,10 @@ void report_overruled(StateDictBuilder& builder, const std::string& file,
 
 /// Reads files that together hold one state dict, in whole tensors or in DCP's shards. A key that
 /// several files hold comes from the file that an index lists it for. Returns the files that could
-/// be read, but lack some of their listed keys.
-std::vector<const IndexFile*> read_files(StateDictBuilder& builder,
-                                         std::span<const IndexFile> files, int threads);
+/// be read, but lack some of their listed keys. The others are left without that list, to free its
+/// memory.
+std::vector<const IndexFile*> read_files(StateDictBuilder& builder, std::span<IndexFile> files,
+                                         int threads);
 
 /// What a writer's output is for.
 enum class Purpose : std::uint8_t {

@@ -24,7 +24,7 @@ class SafetensorsFormat final : public Format {
   }
 
   void read(StateDictBuilder& builder, const ReadRequest& request) const override {
-    const IndexFile file{.name = request.file};
+    IndexFile file{.name = request.file};
     read_files(builder, {&file, 1}, request.threads);
   }
 

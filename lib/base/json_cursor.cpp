@@ -1,8 +1,10 @@
 #include "lib/base/json_cursor.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <charconv>
 
+#include "lib/base/bytes.hpp"
 #include "lib/base/keys.hpp"
 #include "lib/base/limits.hpp"
 #include "lib/base/text.hpp"
@@ -10,14 +12,24 @@
 namespace shardkit {
 namespace {
 
-/// Whether `text` is printable and has no escapes. The loop has no early exit, so that the compiler
-/// can test many letters at once.
-bool is_plain_ascii(std::string_view text) {
-  std::uint8_t has_other = 0;
-  for (const char letter : text) {
-    has_other |= static_cast<std::uint8_t>(letter < ' ' || letter > '~' || letter == '\\');
+/// The position of the first quotation mark, backslash or byte that is not printable ASCII, or else
+/// the length. Most strings are short, so it tests a word at a time and makes no call.
+size_t find_special(std::string_view text) {
+  constexpr std::uint64_t kOnes = ~std::uint64_t{0} / 0xff;
+  size_t at = 0;
+  for (; at + sizeof kOnes <= text.size(); at += sizeof kOnes) {
+    const auto word = load<std::uint64_t>(&text[at]);
+    // A plain byte leaves its top bit clear in each of these terms, and carries into no other byte.
+    const std::uint64_t marks =
+        (((word ^ (kOnes * '"')) - kOnes) | ((word ^ (kOnes * '\\')) - kOnes) |
+         (word - kOnes * ' ') | (word + kOnes) | word) &
+        (kOnes * 0x80);
+    if (marks != 0) return at + std::countr_zero(marks) / 8;
   }
-  return has_other == 0;
+  const auto is_plain = [](char letter) {
+    return letter >= ' ' && letter <= '~' && letter != '"' && letter != '\\';
+  };
+  return std::find_if_not(text.begin() + at, text.end(), is_plain) - text.begin();
 }
 
 }  // namespace
@@ -87,8 +99,8 @@ Json JsonCursor::take_value() {
 std::string_view JsonCursor::take_string(std::string_view what) {
   if (peek() == '"') {
     const std::string_view rest = text_.substr(at_ + 1);
-    const size_t length = rest.find('"');
-    if (length != rest.npos && is_plain_ascii(rest.substr(0, length))) {
+    const size_t length = find_special(rest);
+    if (length < rest.size() && rest[length] == '"') {
       at_ += length + 2;
       return rest.substr(0, length);
     }
