@@ -36,8 +36,8 @@ constexpr size_t kPathStepCost = 32;
 constexpr size_t kAttributeCost = 32;
 constexpr size_t kChunkDimCost = 16;
 
-const std::vector<Value>& require_mapping(Value value, std::string_view name) {
-  const std::vector<Value>* items = pickle::mapping_items(value);
+const pickle::Values& require_mapping(Value value, std::string_view name) {
+  const pickle::Values* items = pickle::mapping_items(value);
   if (items == nullptr) {
     throw_damage("its {} is {}, not a dict", name, pickle::describe_kind(value));
   }
@@ -47,6 +47,10 @@ const std::vector<Value>& require_mapping(Value value, std::string_view name) {
 /// A string that the pickle fetches again has the same address, which spares comparing its bytes.
 bool is_same_text(std::string_view a, std::string_view b) {
   return a.size() == b.size() && (a.data() == b.data() || a == b);
+}
+
+Value planner_data_of(Value root) {
+  return pickle::find_field(root, "planner_data", metadata_field::kPlannerData).value_or(Value());
 }
 
 /// Reads a field of a TensorProperties, whose pickled state may be a plain tuple of all five.
@@ -174,6 +178,7 @@ class IndexParser {
   Index parse(bool condense) {
     const pickle::Decoded decoded =
         pickle::decode_consuming(bytes_, document_, condense ? &rows_ : nullptr, threads_);
+    document_.settle();
     const Value root = decoded.root;
     const std::optional<Value> entries =
         pickle::find_field(root, "state_dict_metadata", metadata_field::kStateDictMetadata);
@@ -182,10 +187,11 @@ class IndexParser {
       throw_damage("it holds {}, not a Metadata object", pickle::describe_kind(root));
     }
     index_.extras.unknown_names = check_classes(decoded);
-    const std::vector<Value>& items = require_mapping(*entries, "state_dict_metadata");
+    const pickle::Values& items = require_mapping(*entries, "state_dict_metadata");
     const Value entry_attributes = document_.make(Kind::dict);
     reserve_huge(index_.entries, items.size() / 2);
     by_key_.reserve(items.size() / 2);
+    keys_.reserve(items.size() / 2);
     for (size_t i = 0; i < items.size(); i += 2) {
       read_entry(items[i], items[i + 1], entry_attributes);
     }
@@ -196,7 +202,16 @@ class IndexParser {
     for (Finding& finding : findings_) builder_.report(std::move(finding));
     const Value storage =
         pickle::find_field(root, "storage_data", metadata_field::kStorageData).value_or(Value());
-    if (!storage.is(Kind::none)) read_storage(require_mapping(storage, "storage_data"));
+    if (storage.is(Kind::none)) return std::move(index_);
+    const pickle::Values& stored = require_mapping(storage, "storage_data");
+    // The records take the room of the two tables that have been read.
+    for (const Value table : {*entries, planner_data_of(root)}) {
+      pickle::Values* spent = pickle::mapping_items(table);
+      if (spent == nullptr || spent == &stored || table.node().shared) continue;
+      spent->clear();
+      spent->shrink_to_fit();
+    }
+    read_storage(stored);
     return std::move(index_);
   }
 
@@ -233,21 +248,25 @@ class IndexParser {
     }
   }
 
-  void read_chunks(const std::vector<Value>& chunks, Entry& entry) {
+  void read_chunks(const pickle::Values& chunks, Entry& entry) {
     budget_.spend(chunks.size() * kChunkDimCost * (entry.shape.size() + 1));
-    entry.reserve_chunks(chunks.size());
+    BoxList boxes(entry.shape.size());
+    boxes.reserve(chunks.size());
     for (const Value& chunk : chunks) {
       if (chunk.is_object()) require_class(chunk, "ChunkStorageMetadata");
       const IndexRows::ChunkRow row = rows_.chunk(chunk);
       const Dims offsets = rows_.numbers(row.offsets);
       const Dims sizes = rows_.numbers(row.sizes);
       if (offsets.size() == entry.shape.size() && sizes.size() == entry.shape.size()) {
-        entry.add_chunk({offsets.data(), sizes.data(), sizes.size()}, {});
+        boxes.push_back({offsets.data(), sizes.data(), sizes.size()});
       } else if (!entry.unusable()) {
         entry.mark_unusable();
         findings_.push_back(wrong_ndim_finding(entry, offsets, sizes));
       }
     }
+    SharedVector<Chunk> unplaced;
+    std::fill_n(unplaced.grow(boxes.size()), boxes.size(), Chunk());
+    entry.set_chunks(box_lists_.shared(boxes), std::move(unplaced));
   }
 
   /// A dict of the object's attributes that are not among `known`.
@@ -269,25 +288,25 @@ class IndexParser {
   bool read_paths(Value planner_data) {
     if (planner_data.is(Kind::none)) return true;
     if (!planner_data.is(Kind::dict)) return false;
-    std::vector<std::pair<size_t, PackedPath>> paths;
-    const std::vector<Value>& items = planner_data.items();
-    paths.reserve(items.size() / 2);
+    size_t latest = 0;
+    const pickle::Values& items = planner_data.items();
     KeySpellings spellings;
     for (size_t i = 0; i < items.size(); i += 2) {
       std::optional<NestingPath> path = read_path(items[i + 1], budget_);
       if (!path || !items[i].is(Kind::text) || items[i].text().size() > limits::kKeyBytes) {
+        for (Entry& entry : index_.entries) entry.set_path({});
         return false;
       }
-      const size_t entry = find_entry(items[i].text(), paths.empty() ? 0 : paths.back().first);
+      const size_t entry = find_entry(items[i].text(), latest);
       if (entry < keys_.size()) {
         spellings.compare(keys_[entry], *path);
-        paths.emplace_back(entry, PackedPath(std::move(*path), keys_[entry]));
+        index_.entries[entry].set_path(PackedPath(*path, keys_[entry]));
+        latest = entry;
       }
     }
     if (std::optional<Finding> finding = spellings.find_garbled_key(file_.name)) {
       findings_.push_back(std::move(*finding));
     }
-    for (auto& [entry, path] : paths) index_.entries[entry].set_path(std::move(path));
     return true;
   }
 
@@ -297,9 +316,7 @@ class IndexParser {
     const Value attributes =
         attributes_except(decoded.root, {"state_dict_metadata", "planner_data", "storage_data",
                                          "storage_meta", "version", "all_local_plans"});
-    const Value planner_data =
-        pickle::find_field(decoded.root, "planner_data", metadata_field::kPlannerData)
-            .value_or(Value());
+    const Value planner_data = planner_data_of(decoded.root);
     const bool understood = read_paths(planner_data);
     if (!understood) {
       attributes.items().insert(attributes.items().end(),
@@ -329,12 +346,14 @@ class IndexParser {
     extras.has_save_modules = pickle::find_attribute(save, "modules") != nullptr;
   }
 
-  void read_storage(const std::vector<Value>& items) {
+  void read_storage(const pickle::Values& items) {
     constexpr size_t kManyItems = 100'000;
     const std::vector<std::vector<PlacedRecord>> by_entry = add_records(items);
     // Attach entry by entry. The index's own order, rank by rank, would keep missing the cache.
     parallel_for(by_entry.size(), items.size() > kManyItems ? threads_ : 1, [&](int, size_t entry) {
-      attach_records(index_.entries[entry], by_entry[entry], rows_);
+      if (index_.entries[entry].chunks().size() > 1) {
+        attach_records(index_.entries[entry], by_entry[entry], rows_);
+      }
     });
   }
 
@@ -350,7 +369,8 @@ class IndexParser {
         .value_or(keys_.size());
   }
 
-  std::vector<std::vector<PlacedRecord>> add_records(const std::vector<Value>& items) {
+  /// Returns the records of the entries that have several chunks. The others get theirs at once.
+  std::vector<std::vector<PlacedRecord>> add_records(const pickle::Values& items) {
     std::vector<std::vector<PlacedRecord>> by_entry(index_.entries.size());
     builder_.reserve_records(items.size() / 2);
     size_t position = 0;
@@ -369,13 +389,17 @@ class IndexParser {
         file_name = storage.file;
         file = files_.find(rows_.text(storage.file));
       }
-      if (by_entry[position].empty()) {
-        by_entry[position].reserve(index_.entries[position].chunks().size());
+      Entry& entry = index_.entries[position];
+      const PlacedRecord placed{
+          key.offsets, key.hint, file.rank,
+          builder_.add_record(
+              {.stored = storage.bytes, .file = file.number, .codec = storage.codec})};
+      if (entry.chunks().size() <= 1) {
+        attach_records(entry, {&placed, 1}, rows_);
+        continue;
       }
-      by_entry[position].push_back(
-          {key.offsets, key.hint, file.rank,
-           builder_.add_record(
-               {.stored = storage.bytes, .file = file.number, .codec = storage.codec})});
+      if (by_entry[position].empty()) by_entry[position].reserve(entry.chunks().size());
+      by_entry[position].push_back(placed);
     }
     return by_entry;
   }
@@ -393,6 +417,7 @@ class IndexParser {
   std::vector<Finding> findings_;
   std::vector<std::string_view> keys_;  ///< The entries' keys, which point into the pickle.
   PositionIndex by_key_;
+  BoxListPool box_lists_;
 };
 
 }  // namespace

@@ -38,10 +38,10 @@ std::array<Value, sizeof...(Names)> fields_of(Value object, const Names&... name
   const Value state = object.part(pickle::ObjectPart::state);
   // The first two branches are shortcuts for the usual ways in which a dataclass is pickled.
   if (state.is(Kind::none)) {
-    const std::vector<Value>& arguments = object.arguments();
+    const pickle::Values& arguments = object.arguments();
     std::copy_n(arguments.begin(), std::min(arguments.size(), fields.size()), fields.begin());
   } else if (state.is(Kind::dict) && state.items().size() <= kFewItems) {
-    const std::vector<Value>& items = state.items();
+    const pickle::Values& items = state.items();
     for (size_t i = 0; i < items.size(); i += 2) {
       const size_t position = position_among(items[i], names...);
       if (position < fields.size()) {
@@ -95,7 +95,7 @@ class ChunksByOffsets {
 
   /// PyTorch's reader cannot tell chunks at the same offsets apart, so they get the same record.
   void share_records(Entry& entry) const {
-    const std::vector<Chunk>& chunks = entry.chunks();
+    const SharedVector<Chunk>& chunks = entry.chunks();
     for (size_t begin = 0, end = 0; begin < order_.size(); begin = end) {
       Chunk stored;
       for (; end < order_.size() &&
@@ -210,7 +210,7 @@ IndexRows::StorageRow IndexRows::storage(Value value) {
   return row;
 }
 
-void attach_records(Entry& entry, const std::vector<PlacedRecord>& records, const IndexRows& rows) {
+void attach_records(Entry& entry, std::span<const PlacedRecord> records, const IndexRows& rows) {
   std::optional<ChunksByOffsets> sorted;
   const auto by_offsets = [&]() -> const ChunksByOffsets& {
     if (!sorted) sorted.emplace(entry.boxes());

@@ -103,6 +103,6 @@ struct PlacedRecord {
 };
 
 /// Gives each chunk of the entry the record that PyTorch's reader would find for it.
-void attach_records(Entry& entry, const std::vector<PlacedRecord>& records, const IndexRows& rows);
+void attach_records(Entry& entry, std::span<const PlacedRecord> records, const IndexRows& rows);
 
 }  // namespace shardkit::dcp

@@ -240,7 +240,7 @@ class ClassChecker {
 
   /// A pickle spells a module once and then refers to it by a number. If that number is damaged,
   /// the module is the very string that the index has elsewhere, such as a key.
-  void require_no_fork_module(const std::vector<Value>& items) const {
+  void require_no_fork_module(const pickle::Values& items) const {
     for (const Value& item : items) {
       if (!item.is(Kind::text) || item.text().size() > limits::kKeyBytes) continue;
       const auto module = fork_modules_.find(item.text());
@@ -250,7 +250,7 @@ class ClassChecker {
     }
   }
 
-  void check_keys(const std::vector<Value>& items) const {
+  void check_keys(const pickle::Values& items) const {
     for (size_t i = 0; i < items.size(); i += 2) {
       const Value key = items[i];
       if (!key.has_node()) continue;
@@ -270,7 +270,7 @@ class ClassChecker {
       return false;
     }
     const Value state = object.part(ObjectPart::state);
-    const std::vector<Value>& arguments = object.arguments();
+    const pickle::Values& arguments = object.arguments();
     const bool is_plain_call = object.is(Kind::call) && state.is(Kind::none);
     const bool has_one_argument = is_plain_call && arguments.size() == 1;
     switch (stock.form) {
@@ -310,7 +310,7 @@ class ClassChecker {
   [[nodiscard]] bool is_state_of_properties(Value state) const {
     enum : size_t { kMemoryFormat = 3, kStrides = 5 };
     if (!state.is(Kind::tuple) || state.items().size() < kStrides) return false;
-    const std::vector<Value>& items = state.items();
+    const pickle::Values& items = state.items();
     const Value strides = items.size() > kStrides ? items[kStrides] : Value();
     const Value format = items[kMemoryFormat];
     if (!format.is(Kind::call) || (!strides.is(Kind::none) && !strides.has_node())) return false;

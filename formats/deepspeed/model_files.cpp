@@ -115,28 +115,28 @@ size_t declare_param(StateDictBuilder& builder, const Param& param, const std::s
       /*file=*/"");
 }
 
-bool ModelFiles::read() {
-  bool all_read = true;
+bool ModelFiles::read(int threads) {
   // The world size may be unknown until rank 0's file has been read.
-  for (int rank = 0; rank == 0 || (job_.is_stage_3() && rank < job_.world_size); ++rank) {
-    const IndexFile file{.name = job_.model_file(rank)};
-    // Each rank's file has that rank's own buffers, and only rank 0's are entries.
-    if (job_.is_stage_3()) builder_.origin().partly_read_files.insert(file.name);
-    const bool was_read = torch_save::import_file(builder_, file, rank, [&](Importer& importer) {
-      const Value root = importer.archive().root();
-      if (rank == 0) {
-        refuse_parallelism(root, builder_.origin().folder);
-        read_job_size(root);
-      }
-      check_job_size(root);
-      read_frozen(importer, rank);
-      if (rank == 0) read_first(importer);
-      if (job_.is_stage_3()) add_copies(importer, rank);
-      for (const char* counter : {"global_steps", "global_samples", "skipped_steps"}) {
-        counters_.add(importer, counter, item_or_none(root, counter));
-      }
-    });
-    all_read = all_read && was_read;
+  const auto rank_count = [&] { return job_.is_stage_3() ? std::max(job_.world_size, 1) : 1; };
+  const auto name_of_rank = [&](int rank) { return job_.model_file(rank); };
+  const bool all_read = import_each_rank(
+      builder_, threads, rank_count, name_of_rank, [&](Importer& importer, int rank) {
+        const Value root = importer.archive().root();
+        if (rank == 0) {
+          refuse_parallelism(root, builder_.origin().folder);
+          read_job_size(root);
+        }
+        check_job_size(root);
+        read_frozen(importer, rank);
+        if (rank == 0) read_first(importer);
+        if (job_.is_stage_3()) add_copies(importer, rank);
+        for (const char* counter : {"global_steps", "global_samples", "skipped_steps"}) {
+          counters_.add(importer, counter, item_or_none(root, counter));
+        }
+      });
+  // Each rank's file has that rank's own buffers, and only rank 0's are entries.
+  for (int rank = 0; job_.is_stage_3() && rank < rank_count(); ++rank) {
+    builder_.origin().partly_read_files.insert(name_of_rank(rank));
   }
   return all_read;
 }

@@ -29,7 +29,7 @@ Value slice_mapping(const EditedFile& file, const PackedGroup& group) {
   pickle::Document& document = file.archive.document();
   const Value type = document.make(
       Kind::global, {document.text(file.job.fragment_module), document.text("fragment_address")});
-  std::vector<Value> items;
+  pickle::Values items;
   for (const PackedGroup::Fragment& fragment : group.slice_mapping(file.rank)) {
     const Value fields =
         document.make(Kind::dict, {document.text("numel"), pickle::integer(fragment.length),
@@ -89,13 +89,13 @@ Value EditedFile::stage_3_partition(Value old, std::span<const Param* const> par
 void edit_optimizer_file(const EditedFile& file, std::span<const PackedGroup> groups) {
   pickle::Document& document = file.archive.document();
   const Value zero = get_item(file.archive.root(), "optimizer_state_dict");
-  std::vector<Value>& masters =
+  pickle::Values& masters =
       get_item(zero, "single_partition_of_fp32_groups").sequence(groups.size());
-  const std::vector<Value> states =
+  const pickle::Values states =
       states_by_group(item_or_none(zero, "base_optimizer_state"), groups.size());
   std::vector<int64_t> paddings;
-  std::vector<Value> gaps;
-  std::vector<Value> mappings;
+  pickle::Values gaps;
+  pickle::Values mappings;
   for (size_t number = 0; number < groups.size(); ++number) {
     const PackedGroup& group = groups[number];
     masters[number] = partition_of_group(file, masters[number], group, /*state=*/"",
@@ -126,12 +126,12 @@ void edit_optimizer_file(const EditedFile& file, std::span<const SubGroup> sub_g
   const Value zero = get_item(file.archive.root(), "optimizer_state_dict");
   const Value inner = get_item(zero, "optimizer_state_dict");
   const size_t old_count = file.job.groups.size();
-  const std::vector<Value>& old_masters = get_item(zero, "fp32_flat_groups").sequence(old_count);
-  const std::vector<Value> old_states = states_by_group(inner, old_count);
-  const std::vector<Value>& param_groups = get_item(inner, "param_groups").sequence();
+  const pickle::Values& old_masters = get_item(zero, "fp32_flat_groups").sequence(old_count);
+  const pickle::Values old_states = states_by_group(inner, old_count);
+  const pickle::Values& param_groups = get_item(inner, "param_groups").sequence();
 
-  std::vector<Value> masters;
-  std::vector<Value> states;
+  pickle::Values masters;
+  pickle::Values states;
   std::vector<std::vector<int64_t>> members(param_groups.size());
   for (const SubGroup& sub_group : sub_groups) {
     const int64_t number = std::ssize(masters);
@@ -140,7 +140,7 @@ void edit_optimizer_file(const EditedFile& file, std::span<const SubGroup> sub_g
         file.stage_3_partition(old_masters[sub_group.ancestor], sub_group.params, /*state=*/""));
     if (old_states[sub_group.ancestor].is(Kind::none)) continue;
     const std::vector<std::string>& arrays = file.job.groups[sub_group.ancestor].states;
-    std::vector<Value> state;
+    pickle::Values state;
     for_each_item(old_states[sub_group.ancestor], [&](Value name, Value old) {
       const auto array = std::ranges::find(arrays, name.text());
       state.push_back(name);

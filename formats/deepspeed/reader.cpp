@@ -75,19 +75,16 @@ class ZeroReader {
   explicit ZeroReader(StateDictBuilder& builder)
       : builder_(builder), origin_(builder.origin()), job_(std::make_shared<SavedJob>()) {}
 
-  void read() {
+  void read(int threads) {
     find_files();
-    bool all_read = true;
-    for (int rank = 0; rank < job_->world_size; ++rank) {
-      const IndexFile file{.name = job_->optimizer_file(rank)};
-      const auto read_file = [&](Importer& importer) { read_optimizer(importer, rank); };
-      const bool was_read = torch_save::import_file(builder_, file, rank, read_file);
-      all_read = all_read && was_read;
-    }
+    const bool all_read = import_each_rank(
+        builder_, threads, [&] { return job_->world_size; },
+        [&](int rank) { return job_->optimizer_file(rank); },
+        [&](Importer& importer, int rank) { read_optimizer(importer, rank); });
     origin_.world_size = job_->world_size;
     origin_.likely_writer = fmt::format("DeepSpeed ZeRO-{}", job_->stage);
     ModelFiles model_files(builder_, *job_);
-    if (!all_read || !model_files.read()) return;
+    if (!all_read || !model_files.read(threads)) return;
 
     match_groups();
     for (const std::string& state : states_) place(state);
@@ -151,7 +148,7 @@ class ZeroReader {
 
   /// If the last ranks' files are missing, only the partition count shows it.
   void read_world_size(Value counts) {
-    const std::vector<Value> each = counts.is_sequence() ? counts.items() : std::vector{counts};
+    const pickle::Values each = counts.is_sequence() ? counts.items() : pickle::Values{counts};
     for (const Value& count : each) {
       if (count.integer() != each[0].integer()) {
         throw_cannot_run("its partition_count differs by group, as that of experts does");
@@ -174,7 +171,7 @@ class ZeroReader {
       if (global.is_named("fragment_address")) job_->fragment_module = global.module();
     }
 
-    const std::vector<Value>& masters =
+    const pickle::Values& masters =
         get_item(state, job_->is_stage_3() ? "fp32_flat_groups" : "single_partition_of_fp32_groups")
             .sequence();
     if (has_groups_ && masters.size() != groups_.size()) {
@@ -185,7 +182,7 @@ class ZeroReader {
     groups_.resize(masters.size());
     const Value inner =
         item_or_none(state, job_->is_stage_3() ? "optimizer_state_dict" : "base_optimizer_state");
-    const std::vector<Value> states = states_by_group(inner, groups_.size());
+    const pickle::Values states = states_by_group(inner, groups_.size());
     for (size_t group = 0; group < groups_.size(); ++group) {
       add_partition(importer, group, /*state=*/"", rank, require_tensor(masters[group]));
     }
@@ -277,7 +274,7 @@ class ZeroReader {
       if (!has_step_) importer.add_whole({"optim", "step"}, *step);
     }
     if (const Value* settings = pickle::find_item(inner, "param_groups")) {
-      const std::vector<Value>& each = settings->sequence();
+      const pickle::Values& each = settings->sequence();
       for (size_t group = 0; group < std::min(each.size(), groups_.size()); ++group) {
         groups_[group].uses_muon = !is_falsy(item_or_none(each[group], "use_muon"));
       }
@@ -446,6 +443,22 @@ class ZeroReader {
 
 }  // namespace
 
-void read_folder(StateDictBuilder& builder) { ZeroReader(builder).read(); }
+bool import_each_rank(StateDictBuilder& builder, int threads,
+                      const std::function<int()>& rank_count,
+                      const std::function<std::string(int rank)>& name_of_rank,
+                      const std::function<void(Importer&, int rank)>& read) {
+  bool all_read = true;
+  for (int rank = 0; rank < rank_count();) {
+    std::vector<torch_save::RankFile> files;
+    for (; rank < rank_count(); ++rank) files.push_back({{.name = name_of_rank(rank)}, rank});
+    const std::vector<bool> were_read = torch_save::import_files(
+        builder, files, threads,
+        [&](size_t i, Importer& importer) { read(importer, files[i].rank); });
+    all_read = all_read && std::ranges::count(were_read, false) == 0;
+  }
+  return all_read;
+}
+
+void read_folder(StateDictBuilder& builder, int threads) { ZeroReader(builder).read(threads); }
 
 }  // namespace shardkit::deepspeed

@@ -16,7 +16,14 @@
 namespace shardkit::deepspeed {
 
 /// Reads ZeRO-1, 2 or 3 as named master weights and optimizer states.
-void read_folder(StateDictBuilder& builder);
+void read_folder(StateDictBuilder& builder, int threads);
+
+/// Imports a file for each rank below `rank_count()`, which may grow as the files are read. Returns
+/// whether all could be read.
+bool import_each_rank(StateDictBuilder& builder, int threads,
+                      const std::function<int()>& rank_count,
+                      const std::function<std::string(int rank)>& name_of_rank,
+                      const std::function<void(torch_save::Importer&, int rank)>& read);
 
 [[nodiscard]] bool is_universal_folder(const Folder& folder);
 
@@ -32,7 +39,7 @@ class ModelFiles {
 
   /// Fills in the parameters of the job's groups, and the frozen ones. Returns false if a file
   /// could not be read. Where the job's world size is 0, it is taken from the first file.
-  bool read();
+  bool read(int threads = 1);
 
   /// Adds each tied name as a second entry over the same chunks. The trained parameters must have
   /// been added before.

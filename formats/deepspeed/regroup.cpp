@@ -111,7 +111,7 @@ std::vector<SubGroup> make_sub_groups(const SavedJob& job, const Settings& setti
                                       Value param_groups, int world_size) {
   std::vector<SubGroup> sub_groups;
   size_t next_old = 0;
-  const std::vector<Value>& each = param_groups.sequence();
+  const pickle::Values& each = param_groups.sequence();
   for (size_t group = 0; group < each.size(); ++group) {
     std::vector<const Param*> params;
     std::vector<size_t> ancestors;

@@ -105,8 +105,8 @@ torch_save::PlainTensor require_tensor(Value value) {
   return std::move(*tensor);
 }
 
-std::vector<Value> states_by_group(Value inner, size_t group_count) {
-  std::vector<Value> states(group_count);
+pickle::Values states_by_group(Value inner, size_t group_count) {
+  pickle::Values states(group_count);
   const auto set = [&](int64_t group, Value state) {
     if (group < 0 || group >= std::ssize(states)) {
       throw_cannot_run("its optimizer has state number {} and only {} flat groups", group,
@@ -129,7 +129,7 @@ void replace_item(Value mapping, std::string_view key, Value value) {
   if (Value* found = pickle::find_item(mapping, key)) *found = value;
 }
 
-Value ordered_dict(pickle::Document& document, std::vector<Value> items) {
+Value ordered_dict(pickle::Document& document, pickle::Values items) {
   const Value type =
       document.make(Kind::global, {document.text("collections"), document.text("OrderedDict")});
   const Value made = document.make(Kind::call, {type, document.make(Kind::tuple)});

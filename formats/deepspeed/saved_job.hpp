@@ -91,7 +91,7 @@ constexpr size_t kItemCost = 256;
 /// Visits the keys and values of a mapping, and nothing of any other value.
 template <class Visit>
 void for_each_item(pickle::Value mapping, const Visit& visit) {
-  const std::vector<pickle::Value>* items = pickle::mapping_items(mapping);
+  const pickle::Values* items = pickle::mapping_items(mapping);
   for (size_t i = 0; items != nullptr && i < items->size(); i += 2) {
     visit((*items)[i], (*items)[i + 1]);
   }
@@ -109,13 +109,12 @@ void for_each_item(pickle::Value mapping, const Visit& visit) {
 [[nodiscard]] torch_save::PlainTensor require_tensor(pickle::Value value);
 
 /// The state of each group in `inner`, the wrapped optimizer's state dict; None if it has none.
-[[nodiscard]] std::vector<pickle::Value> states_by_group(pickle::Value inner, size_t group_count);
+[[nodiscard]] pickle::Values states_by_group(pickle::Value inner, size_t group_count);
 
 /// Sets an item if the mapping has it. Other versions of DeepSpeed may not save it.
 void replace_item(pickle::Value mapping, std::string_view key, pickle::Value value);
 
 /// Makes an OrderedDict from keys and values in turn.
-[[nodiscard]] pickle::Value ordered_dict(pickle::Document& document,
-                                         std::vector<pickle::Value> items);
+[[nodiscard]] pickle::Value ordered_dict(pickle::Document& document, pickle::Values items);
 
 }  // namespace shardkit::deepspeed

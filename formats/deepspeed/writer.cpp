@@ -84,6 +84,8 @@ class ZeroWriter {
   [[nodiscard]] CopyPlan plan_files() const {
     CopyPlan plan;
     torch_save::ArchiveSet archives(plan);
+    // Unless it has frozen parameters, a model file after the first depends only on its old rank.
+    std::map<int, uint32_t> model_files;
     for (int rank = 0; rank < world_size_; ++rank) {
       job_.source.runtime().check_cancelled();
       const int old_rank = rank % saved_.world_size;
@@ -96,8 +98,14 @@ class ZeroWriter {
                 }
               });
       if (rank > 0 && !saved_.is_stage_3()) continue;
-      rewrite(archives, saved_.model_file(old_rank), saved_.model_file(rank), rank,
-              [&](const EditedFile& file) { edit_model_file(file); });
+      if (const auto same = model_files.find(old_rank); same != model_files.end()) {
+        archives.repeat_file(saved_.model_file(rank), same->second);
+        continue;
+      }
+      const uint32_t number =
+          rewrite(archives, saved_.model_file(old_rank), saved_.model_file(rank), rank,
+                  [&](const EditedFile& file) { edit_model_file(file); });
+      if (rank > 0 && saved_.frozen.empty()) model_files[old_rank] = number;
     }
     archives.finish();
     if (world_size_ == saved_.world_size) return plan;
@@ -172,13 +180,14 @@ class ZeroWriter {
   }
 
   /// An old rank's file is the template of the new one, so that all that is not cut comes along.
-  void rewrite(torch_save::ArchiveSet& archives, const std::string& old_name, std::string name,
-               int rank, const std::function<void(const EditedFile&)>& edit) const {
+  /// Returns the new file's number in the plan.
+  uint32_t rewrite(torch_save::ArchiveSet& archives, const std::string& old_name, std::string name,
+                   int rank, const std::function<void(const EditedFile&)>& edit) const {
     torch_save::Archive archive = open(old_name);
     apply_new_values(archive, job_.edits);
     edit({source_, saved_, archives, archive, world_size_, rank});
     archives.adopt_file(archive, source_, old_name);
-    archives.end_file(std::move(name), archive.root());
+    return archives.end_file(std::move(name), archive.root());
   }
 
   void edit_model_file(const EditedFile& file) const {
@@ -190,9 +199,9 @@ class ZeroWriter {
     for (const Value& group : get_item(root, "param_shapes").sequence()) {
       for_each_item(group, [&](Value name, Value shape) { shapes[name.text()] = shape; });
     }
-    std::vector<Value> groups;
+    pickle::Values groups;
     for (const std::vector<const Param*>& params : stored_params_) {
-      std::vector<Value> items;
+      pickle::Values items;
       for (const Param* param : params) {
         if (!shapes.contains(param->name)) {
           throw_cannot_run("the param_shapes of some rank lack {}", quote(param->name));
@@ -209,7 +218,7 @@ class ZeroWriter {
     std::map<std::string_view, Value> old;
     for_each_item(item_or_none(root, "frozen_param_fragments"),
                   [&](Value name, Value fragment) { old[name.text()] = fragment; });
-    std::vector<Value> fragments;
+    pickle::Values fragments;
     for (const Param& param : saved_.frozen) {
       fragments.push_back(document.text(param.name));
       fragments.push_back(

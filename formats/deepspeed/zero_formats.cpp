@@ -29,8 +29,8 @@ class DeepSpeedFormat final : public Format {
     return is_optimizer_file(name) ? FileRole::member : FileRole::unknown;
   }
 
-  void read(StateDictBuilder& builder, const ReadRequest& /*request*/) const override {
-    read_folder(builder);
+  void read(StateDictBuilder& builder, const ReadRequest& request) const override {
+    read_folder(builder, request.threads);
   }
 
   [[nodiscard]] std::optional<PortableForm> portable_form(const StateDict& stored) const override {

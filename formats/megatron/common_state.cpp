@@ -61,7 +61,7 @@ CommonState::CommonState(const StateDict& state_dict) {
 }
 
 void CommonState::set(Value dict, std::string_view key, Value value) {
-  std::vector<Value>* items = pickle::mapping_items(dict);
+  pickle::Values* items = pickle::mapping_items(dict);
   if (items == nullptr) throw_cannot_run("{} belongs in a dict", quote(key));
   if (Value* old = pickle::find_item(dict, key)) {
     *old = value;
@@ -73,7 +73,7 @@ void CommonState::set(Value dict, std::string_view key, Value value) {
 void CommonState::erase(Value dict, std::string_view key) {
   const Value* value = pickle::find_item(dict, key);
   if (value == nullptr) return;
-  std::vector<Value>& items = *pickle::mapping_items(dict);
+  pickle::Values& items = *pickle::mapping_items(dict);
   const auto at = items.begin() + (value - items.data());
   items.erase(at - 1, at + 1);
 }

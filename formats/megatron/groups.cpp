@@ -24,16 +24,16 @@ double number_of(Value step) {
 }
 
 /// One dict for each optimizer. Several stand under their numbers, and a lone one by itself.
-std::vector<Value> optimizers_in(const CommonState& common) {
+pickle::Values optimizers_in(const CommonState& common) {
   const Value all = pickle::get_item(common.dict(), kOptimizerItem);
-  const std::vector<Value>* items = pickle::mapping_items(all);
+  const pickle::Values* items = pickle::mapping_items(all);
   if (items == nullptr || items->empty() || !(*items)[0].is(Kind::integer)) return {all};
-  std::vector<Value> optimizers;
+  pickle::Values optimizers;
   for (size_t i = 1; i < items->size(); i += 2) optimizers.push_back((*items)[i]);
   return optimizers;
 }
 
-std::vector<Value>& groups_of(Value optimizer) {
+pickle::Values& groups_of(Value optimizer) {
   return pickle::get_item(pickle::get_item(optimizer, kOptimizerItem), kGroupsItem).sequence();
 }
 
@@ -75,7 +75,7 @@ Value gather_optimizer(CommonState& common, const StateDict& stored, const Optim
                        std::map<const Entry*, SavedObject>& objects, std::string_view name,
                        std::vector<CounterCopy>& steps) {
   const Value joined = common.document().make(Kind::dict);
-  std::vector<Value> groups;
+  pickle::Values groups;
   std::optional<Value> step;
   for (const auto& [number, rank] : ranks) {
     for (const std::string item : {kOptimizerItem, "grad_scaler"}) {
@@ -121,7 +121,7 @@ std::vector<CounterCopy> gather_groups(CommonState& common, const StateDict& sto
   for (size_t i = 0; i < entries.size(); ++i) objects.emplace(entries[i], std::move(read[i]));
 
   std::vector<CounterCopy> steps;
-  std::vector<Value> joined;
+  pickle::Values joined;
   for (const Optimizer& ranks : optimizers) {
     const char* name = joined.empty() ? "the optimizer's step" : "the experts' step";
     joined.push_back(gather_optimizer(common, stored, ranks, objects, name, steps));
@@ -131,7 +131,7 @@ std::vector<CounterCopy> gather_groups(CommonState& common, const StateDict& sto
 }
 
 void upgrade_groups(CommonState& common) {
-  const std::vector<Value> optimizers = optimizers_in(common);
+  const pickle::Values optimizers = optimizers_in(common);
   for (const Value& optimizer : optimizers) {
     // PyTorch's Adam left each parameter's step here, by its number on rank 0. The groups have it
     // too.
@@ -151,13 +151,13 @@ Experts experts_of(const CommonState& common) {
 }
 
 void regroup(CommonState& common, Experts experts) {
-  const std::vector<Value> saved = optimizers_in(common);
+  const pickle::Values saved = optimizers_in(common);
   if (saved.size() > 2) throw_cannot_run("it has {} optimizers", saved.size());
   // A job looks its groups up by their settings, and passes over those that it does not have.
-  std::vector<Value> optimizers;
+  pickle::Values optimizers;
   for (const bool is_of_experts : {false, true}) {
     if (is_of_experts && experts == Experts::together) break;
-    std::vector<Value> groups;
+    pickle::Values groups;
     for (const Value& optimizer : saved) {
       for (const Value& group : groups_of(optimizer)) {
         groups.push_back(common.document().copy(group));

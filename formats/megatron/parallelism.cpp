@@ -102,7 +102,7 @@ std::set<int64_t> empty_stages_of(const Json& layout) {
 
 Json plain_attributes(Value args) {
   if (!args.is_object()) return {};
-  const std::vector<Value>* items =
+  const pickle::Values* items =
       pickle::mapping_items(pickle::state_dicts(args.part(pickle::ObjectPart::state))[0]);
   if (items == nullptr) return {};
   constexpr size_t kMostArgs = 8192;

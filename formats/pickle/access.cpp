@@ -4,9 +4,9 @@
 #include <array>
 #include <atomic>
 #include <unordered_map>
-#include <unordered_set>
 
 #include "lib/base/bytes.hpp"
+#include "lib/base/position_index.hpp"
 #include "lib/base/sha256.hpp"
 #include "lib/base/text.hpp"
 
@@ -158,7 +158,7 @@ class Fingerprinter {
 
 }  // namespace
 
-std::vector<Value>* mapping_items(Value value) {
+Values* mapping_items(Value value) {
   Node* dict = mapping_node(value);
   return dict != nullptr ? &dict->items : nullptr;
 }
@@ -166,7 +166,7 @@ std::vector<Value>* mapping_items(Value value) {
 Value* find_item(Value mapping, std::string_view key) {
   Node* dict = mapping_node(mapping);
   if (dict == nullptr) return nullptr;
-  std::vector<Value>& items = dict->items;
+  Values& items = dict->items;
   for (size_t i = 0; i < items.size(); i += 2) {
     if (i == 2 * kShortSearchItems) count_long_search(*dict);
     if (items[i].is(Kind::text) && items[i].text() == key) return &items[i + 1];
@@ -238,7 +238,7 @@ Value object_without(Document& document, Value object, std::string_view name) {
   for (const Value& dict : state_dicts(state)) {
     const Value* found = find_item(dict, name);
     if (found == nullptr) continue;
-    std::vector<Value>& items = *mapping_items(dict);
+    Values& items = *mapping_items(dict);
     const auto value = items.begin() + (found - items.data());
     items.erase(value - 1, value + 1);
   }
@@ -268,37 +268,42 @@ std::optional<std::string> as_bytes(Value value, size_t most_bytes) {
 }
 
 Shape to_shape(Value value) {
-  Shape shape;
-  for (const Value& size : shape_items(value)) shape.push_back(size.integer());
+  const std::span<const Value> sizes = shape_items(value);
+  Shape shape(sizes.size());
+  for (size_t dim = 0; dim < sizes.size(); ++dim) shape[dim] = sizes[dim].integer();
   return shape;
 }
 
 void for_each_persistent(Value root, WorkBudget& budget,
                          const std::function<void(Value id)>& visit) {
-  std::unordered_set<const Node*> seen;
+  AddressIndex seen;
   std::vector<Value> pending{root};
   while (!pending.empty()) {
     const Value value = pending.back();
     pending.pop_back();
     if (!value.has_node()) continue;
-    const bool is_new = seen.insert(&value.node()).second;
+    const bool is_new = seen.add(&value.node());
     if (!is_new) continue;
     budget.spend(value.items().size() + 1);
     if (!value.is(Kind::persistent)) {
-      pending.insert(pending.end(), value.items().rbegin(), value.items().rend());
+      std::copy_if(value.items().rbegin(), value.items().rend(), std::back_inserter(pending),
+                   [](Value item) { return item.has_node(); });
       continue;
     }
     // Several persistent nodes can hold the same id.
     const Value id = value.items()[0];
-    const bool is_new_id = !id.has_node() || seen.insert(&id.node()).second;
+    const bool is_new_id = !id.has_node() || seen.add(&id.node());
     if (is_new_id) visit(id);
   }
 }
 
 std::string full_name(Value value) {
   if (value.name().empty()) return "object";
-  return fmt::format("{}.{}", value.module() == "__builtin__" ? "builtins" : value.module(),
-                     value.name());
+  const std::string_view module = value.module() == "__builtin__" ? "builtins" : value.module();
+  std::string name;
+  name.reserve(module.size() + 1 + value.name().size());
+  name.append(module).append(".").append(value.name());
+  return name;
 }
 
 std::string describe_kind(Value value) {

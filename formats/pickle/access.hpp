@@ -11,7 +11,7 @@
 namespace shardkit::pickle {
 
 /// The keys and values, in turn, of a dict or of an object that was filled like one; else null.
-[[nodiscard]] std::vector<Value>* mapping_items(Value value);
+[[nodiscard]] Values* mapping_items(Value value);
 
 /// The value of a mapping under a string key; null if there is none or it is no mapping.
 /// The search is linear, so it throws a `limit` Fault if more than 1,024 searches of one dict go

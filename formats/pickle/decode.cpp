@@ -281,7 +281,8 @@ class Decoder {
                                         : integer(small_long(bytes)));
   }
 
-  void move_items(size_t first, std::vector<Value>& items) {
+  void move_items(size_t first, Values& items) {
+    if (items.empty()) items.reserve(stack_.size() - first);
     for (size_t i = first; i < stack_.size(); ++i) items.push_back(stack_[i].value);
     stack_.cut_to(first);
   }
@@ -373,7 +374,7 @@ class Decoder {
 
   void make_classic_instance_of_first() {
     wrap(Kind::tuple, close_mark());
-    std::vector<Value>& items = top().value.items();
+    Values& items = top().value.items();
     if (items.empty()) throw_malformed("an instance with no class");
     const Value type = items[0];
     items.erase(items.begin());

@@ -1,7 +1,6 @@
 #include "formats/pickle/encode.hpp"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <limits>
 
@@ -20,12 +19,16 @@ std::string latin1_as_utf8(std::string_view bytes) {
 
 }  // namespace
 
+void Encoder::extend(size_t bytes) {
+  // Resizing touches the new bytes, so short steps leave the spare capacity untouched.
+  out_.resize(size_ + bytes + std::clamp<size_t>(size_, 192, 64 * kKiB));
+}
+
 template <class Operand>
 void Encoder::op_with(Op opcode, Operand operand) {
-  // An index of many keys has millions of these, so the opcode and its operand share one append.
-  std::array<char, 1 + sizeof operand> bytes = {static_cast<char>(opcode)};
-  store(&bytes[1], operand);
-  out_.append(bytes.data(), bytes.size());
+  char* at = room(1 + sizeof operand);
+  *at = static_cast<char>(opcode);
+  store(at + 1, operand);
 }
 
 void Encoder::op_with_count(Op short_form, Op long_form, size_t count) {
@@ -51,7 +54,7 @@ Encoder& Encoder::integer(int64_t number) {
     op_with(Op::binint, static_cast<std::int32_t>(number));
   } else {
     op_with(Op::long1, std::uint8_t{sizeof number});
-    append(out_, number);
+    store(room(sizeof number), number);
   }
   return *this;
 }
@@ -66,7 +69,7 @@ Encoder& Encoder::text(std::string_view content) {
     throw_damage(Code::limit, "a string is past the limit of 4 GiB");
   }
   op_with(Op::binunicode, static_cast<uint32_t>(content.size()));
-  out_ += content;
+  raw(content);
   return *this;
 }
 
@@ -76,7 +79,10 @@ Encoder& Encoder::global(std::string_view module, std::string_view name) {
   for (int64_t step = 0; step < steps; ++step) global("__builtin__", "getattr");
   size_t dot = name.find('.');
   op(Op::global);
-  out_.append(module).append("\n").append(name.substr(0, dot)).append("\n");
+  for (const std::string_view line : {module, name.substr(0, dot)}) {
+    raw(line);
+    *room(1) = '\n';
+  }
   while (dot != std::string_view::npos) {
     name.remove_prefix(dot + 1);
     dot = name.find('.');
@@ -108,19 +114,18 @@ Encoder& Encoder::value(Value root, WorkBudget& budget) {
 }
 
 bool Encoder::fetch_known(const void* identity) {
-  const auto known = slots_.find(identity);
-  if (known == slots_.end()) return false;
-  fetch(known->second);
-  return true;
+  const std::optional<size_t> known = memoized_.find(identity);
+  if (known) fetch(slots_[*known]);
+  return known.has_value();
 }
 
 bool Encoder::memoize_once(const void* identity) {
-  if (slots_.contains(identity)) {
+  if (!memoized_.add(identity)) {
     op(Op::pop);
     fetch_known(identity);
     return false;
   }
-  slots_.emplace(identity, memoize());
+  slots_.push_back(memoize());
   return true;
 }
 
@@ -134,7 +139,7 @@ void Encoder::write(Value value, int depth) {
     case Kind::integer: integer(value.integer()); return;
     case Kind::real: real(value.real()); return;
     case Kind::token: throw CondensedValue();
-    case Kind::opcodes: out_ += value.bytes(); return;
+    case Kind::opcodes: raw(value.bytes()); return;
     case Kind::text:
     case Kind::bytes:
     case Kind::bytearray:
@@ -168,7 +173,7 @@ void Encoder::write_string(Value value) {
     text(bytes);
   } else if (value.is(Kind::big_integer)) {
     op_with_count(Op::long1, Op::long4, bytes.size());
-    out_ += bytes;
+    raw(bytes);
   } else {
     if (value.is(Kind::bytearray)) global("__builtin__", "bytearray");
     global("_codecs", "encode")

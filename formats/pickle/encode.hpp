@@ -4,12 +4,12 @@
 
 #include <span>
 #include <string>
-#include <unordered_map>
+#include <vector>
 
 #include "formats/pickle/opcodes.hpp"
 #include "formats/pickle/value.hpp"
-#include "lib/base/huge_pages.hpp"
 #include "lib/base/limits.hpp"
+#include "lib/base/position_index.hpp"
 
 namespace shardkit::pickle {
 
@@ -19,7 +19,7 @@ class CondensedValue : public std::exception {};
 class Encoder {
  public:
   Encoder& op(Op opcode) {
-    out_ += static_cast<char>(opcode);
+    *room(1) = static_cast<char>(opcode);
     return *this;
   }
   Encoder& protocol();
@@ -38,10 +38,28 @@ class Encoder {
   /// costly.
   Encoder& value(Value root, WorkBudget& budget);
 
-  void reserve(size_t bytes) { reserve_huge(out_, bytes); }
-  [[nodiscard]] std::string take() { return std::move(out_); }
+  /// These two let a long pickle be sent away in pieces. The memo stays as it is.
+  [[nodiscard]] std::string_view written() const { return {out_.data(), size_}; }
+  void discard_written() { size_ = 0; }
+
+  [[nodiscard]] std::string take() {
+    out_.resize(std::exchange(size_, 0));
+    return std::move(out_);
+  }
 
  private:
+  /// Adds `bytes` to the pickle, and returns them to be filled. A string's own append() is not
+  /// inlined, and most opcodes have only a byte or two.
+  char* room(size_t bytes) {
+    if (size_ + bytes > out_.size()) [[unlikely]] {
+      extend(bytes);
+    }
+    size_ += bytes;
+    return out_.data() + size_ - bytes;
+  }
+  void extend(size_t bytes);
+  void raw(std::string_view bytes) { bytes.copy(room(bytes.size()), bytes.size()); }
+
   template <class Operand>
   void op_with(Op opcode, Operand operand);
   /// Writes `short_form` if `count` fits in one byte, and else `long_form`, which takes four.
@@ -59,8 +77,10 @@ class Encoder {
   bool memoize_once(const void* identity);
 
   std::string out_;
+  size_t size_ = 0;  ///< How much of `out_` is filled.
   uint32_t next_slot_ = 0;
-  std::unordered_map<const void*, uint32_t> slots_;
+  AddressIndex memoized_;
+  std::vector<uint32_t> slots_;  ///< One for each of `memoized_`.
   WorkBudget* budget_ = nullptr;
 };
 

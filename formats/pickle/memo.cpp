@@ -59,10 +59,11 @@ std::vector<uint32_t> scan_text_fetches(std::string_view pickled, uint32_t least
 }
 
 std::vector<uint32_t> scan_fetched_slots(std::string_view pickled, uint32_t least, int threads) {
+  const bool has_protocol = pickled.starts_with(static_cast<char>(Op::proto));
+  if (has_protocol && pickled.size() <= kScannedBlockBytes) return scan_block(pickled, 0, least);
   std::vector<std::vector<uint32_t>> by_block(ceil_div(std::ssize(pickled), kScannedBlockBytes));
   parallel_for(by_block.size(), threads,
                [&](int, size_t block) { by_block[block] = scan_block(pickled, block, least); });
-  const bool has_protocol = pickled.starts_with(static_cast<char>(Op::proto));
   if (!has_protocol) by_block.push_back(scan_text_fetches(pickled, least));
   std::vector<uint32_t> slots;
   for (const std::vector<uint32_t>& some : by_block) {
@@ -76,7 +77,7 @@ std::vector<uint32_t> scan_fetched_slots(std::string_view pickled, uint32_t leas
 
 Memo::Memo(std::string_view pickled, int threads)
     : long_slots_(scan_fetched_slots(pickled, kShortSlots, threads)),
-      values_(kShortSlots + long_slots_.size()),
+      values_(long_slots_.size()),
       recent_(std::bit_ceil(std::min<size_t>(4 * long_slots_.size(), kMostRecentSlots))) {}
 
 std::optional<Value>* Memo::search(uint32_t slot) {
@@ -86,7 +87,7 @@ std::optional<Value>* Memo::search(uint32_t slot) {
     gap_end_ = found == long_slots_.end() ? std::numeric_limits<uint32_t>::max() : *found;
     return nullptr;
   }
-  const auto position = static_cast<uint32_t>(kShortSlots + (found - long_slots_.begin()));
+  const auto position = static_cast<uint32_t>(found - long_slots_.begin());
   recent_[hash(slot)] = {slot, position};
   return &values_[position];
 }

@@ -1,6 +1,7 @@
 /// The decoder's memo: the numbered slots in which a pickle keeps values for later use.
 #pragma once
 
+#include <array>
 #include <optional>
 #include <vector>
 
@@ -17,7 +18,7 @@ class Memo {
 
   /// Where the slot's value is kept; null if the pickle never fetches the slot.
   [[nodiscard]] std::optional<Value>* find(uint32_t slot) {
-    if (slot < kShortSlots) return &values_[slot];
+    if (slot < kShortSlots) return &short_values_[slot];
     if (is_in_gap(slot)) return nullptr;
     const Recent recent = recent_[hash(slot)];
     return recent.slot == slot ? &values_[recent.position] : search(slot);
@@ -60,8 +61,9 @@ class Memo {
   }
   [[gnu::noinline]] std::optional<Value>* search(uint32_t slot);
 
+  std::array<std::optional<Value>, kShortSlots> short_values_;
   std::vector<uint32_t> long_slots_;          ///< The other slots that may be fetched, sorted.
-  std::vector<std::optional<Value>> values_;  ///< For the short slots, then for `long_slots_`.
+  std::vector<std::optional<Value>> values_;  ///< One for each of `long_slots_`.
   uint32_t next_slot_ = 0;
   /// Spares the search for the few slots, mostly names, that are fetched again and again.
   std::vector<Recent> recent_;

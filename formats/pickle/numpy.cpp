@@ -63,19 +63,19 @@ std::optional<NumpyValue> make_numpy(Value dtype, Shape shape, bool is_fortran, 
 /// Throws Fault if the value is malformed.
 std::optional<NumpyValue> read_numpy(Value value) {
   if (value.is_named("scalar")) {
-    const std::vector<Value>& arguments = value.arguments(scalar_args::kCount);
+    const Values& arguments = value.arguments(scalar_args::kCount);
     std::optional<NumpyValue> scalar = make_numpy(
         arguments[scalar_args::kDType], {}, /*is_fortran=*/false, arguments[scalar_args::kData]);
     if (scalar) scalar->is_scalar = true;
     return scalar;
   }
   if (value.is_named("_reconstruct") && value.arguments(1)[0].is_named("ndarray")) {
-    const std::vector<Value>& state = value.part(ObjectPart::state).sequence(array_state::kCount);
+    const Values& state = value.part(ObjectPart::state).sequence(array_state::kCount);
     return make_numpy(state[array_state::kDType], to_shape(state[array_state::kShape]),
                       state[array_state::kIsFortran].integer() != 0, state[array_state::kData]);
   }
   if (value.is_named("_frombuffer")) {
-    const std::vector<Value>& arguments = value.arguments(buffer_args::kCount);
+    const Values& arguments = value.arguments(buffer_args::kCount);
     const Value order = arguments[buffer_args::kOrder];
     if (!order.is_text("C") && !order.is_text("F")) return std::nullopt;
     return make_numpy(arguments[buffer_args::kDType], to_shape(arguments[buffer_args::kShape]),

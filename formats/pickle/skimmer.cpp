@@ -30,7 +30,7 @@ class Skimmer::Pass {
     const bool has_state = take(Op::empty_tuple);
     const Value& object = has_state ? skimmer_.instance_ : skimmer_.call_;
     object.items().front() = type;
-    std::vector<Value>& fields = object.items().back().items();
+    Values& fields = object.items().back().items();
     const bool matches = has_state ? read_state(fields) : read_arguments(fields);
     return matches ? &object : nullptr;
   }
@@ -59,13 +59,13 @@ class Skimmer::Pass {
     return true;
   }
 
-  bool read_state(std::vector<Value>& items) {
+  bool read_state(Values& items) {
     return take_with_memoize(Op::newobj) && take_with_memoize(Op::empty_dict) && take(Op::mark) &&
            read_items<&Pass::read_field>(items) && items.size() % 2 == 0 && take(Op::setitems) &&
            take(Op::build);
   }
 
-  bool read_arguments(std::vector<Value>& items) {
+  bool read_arguments(Values& items) {
     return read_tuple<&Pass::read_field>(items) && take_with_memoize(Op::reduce);
   }
 
@@ -74,7 +74,7 @@ class Skimmer::Pass {
   }
 
   template <auto kReadItem>
-  bool read_items(std::vector<Value>& items) {
+  bool read_items(Values& items) {
     items.clear();
     for (size_t count = 0; !ends_items(static_cast<Op>(*at_)); ++count) {
       if (count == kMostItems || !(this->*kReadItem)(items)) return false;
@@ -83,7 +83,7 @@ class Skimmer::Pass {
   }
 
   template <auto kReadItem>
-  bool read_tuple(std::vector<Value>& items) {
+  bool read_tuple(Values& items) {
     constexpr std::array kByCount = {Op::tuple1, Op::tuple2, Op::tuple3};
     const bool marked = take(Op::mark);
     if (!read_items<kReadItem>(items)) return false;
@@ -92,7 +92,7 @@ class Skimmer::Pass {
            take_with_memoize(kByCount[items.size() - 1]);
   }
 
-  bool read_integer(std::vector<Value>& items) {
+  bool read_integer(Values& items) {
     int64_t number = 0;
     if (take(Op::binint1)) {
       number = operand<std::uint8_t>();
@@ -116,7 +116,7 @@ class Skimmer::Pass {
     return bytes;
   }
 
-  bool read_field(std::vector<Value>& items) {
+  bool read_field(Values& items) {
     const Value* fetched = nullptr;
     if (take(Op::long_binget)) {
       fetched = skimmer_.memo_.fetch(operand<uint32_t>());
@@ -140,14 +140,14 @@ class Skimmer::Pass {
     return true;
   }
 
-  bool read_size(const Value& type, std::vector<Value>& items) {
+  bool read_size(const Value& type, Values& items) {
     if (size_count_ == skimmer_.sizes_.size() || !type.is_named("Size")) return false;
     const Value& size = skimmer_.sizes_[size_count_];
     ++size_count_;
     size.items().front() = type;
     items.push_back(size);
     const Value& arguments = size.items().back();
-    std::vector<Value>& numbers = arguments.items().front().items();
+    Values& numbers = arguments.items().front().items();
     return read_tuple<&Pass::read_integer>(numbers) && take_with_memoize(Op::tuple1) &&
            take_with_memoize(Op::reduce);
   }

@@ -2,12 +2,14 @@
 /// it.
 #pragma once
 
-#include <deque>
+#include <forward_list>
+#include <memory_resource>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "formats/pickle/node_memory.hpp"
 #include "lib/base/bytes.hpp"
 
 /// Inlines all that a hot function calls. With header-only fmt that would take in the whole of fmt
@@ -58,14 +60,17 @@ enum class ObjectPart : std::uint8_t {
 
 class Value;
 
+/// The items of a node lie in the memory of its Document. Any other list is an ordinary one.
+using Values = std::pmr::vector<Value>;
+
 struct Node {
-  std::vector<Value> items;
+  Values items;
   /// True if the node can be reached from more than one place, or may come to be.
   bool shared = false;
   /// How many times find_item() has had to search far into this dict.
   std::uint16_t long_searches = 0;
 };
-static_assert(sizeof(Node) == sizeof(std::vector<Value>) + alignof(Node),
+static_assert(sizeof(Node) == sizeof(Values) + alignof(Node),
               "the small members of a Node must share one word");
 
 /// A handle to a decoded value, valid while its Document lives. Each accessor throws Fault if the
@@ -107,10 +112,10 @@ class Value {
     require(has_node(), "a container");
     return *node_;
   }
-  [[nodiscard]] std::vector<Value>& items() const { return node().items; }
+  [[nodiscard]] Values& items() const { return node().items; }
 
   /// The items of a tuple or list, of which there are at least `least`.
-  [[nodiscard]] std::vector<Value>& sequence(size_t least = 0) const {
+  [[nodiscard]] Values& sequence(size_t least = 0) const {
     require(is_sequence(), "a tuple or list");
     require(node_->items.size() >= least, "a longer tuple or list");
     return node_->items;
@@ -128,7 +133,7 @@ class Value {
     if (index >= node_->items.size()) node_->items.resize(index + 1);
     node_->items[index] = value;
   }
-  [[nodiscard]] std::vector<Value>& arguments(size_t least = 0) const {
+  [[nodiscard]] Values& arguments(size_t least = 0) const {
     return part(ObjectPart::arguments).sequence(least);
   }
 
@@ -200,34 +205,69 @@ class Document {
     node->long_searches = 0;
     return {kind, node};
   }
-  Value make(Kind kind, std::vector<Value> items) {
+  Value make(Kind kind, Values items) {
     const Value value = make(kind);
     value.items() = std::move(items);
     return value;
   }
+  Value make(Kind kind, std::initializer_list<Value> items) {
+    const Value value = make(kind);
+    value.items() = items;
+    return value;
+  }
 
-  std::string_view keep(std::string bytes) { return kept_.emplace_back(std::move(bytes)); }
+  std::string_view keep(std::string bytes) {
+    ++kept_count_;
+    return kept_.emplace_front(std::move(bytes));
+  }
   Value text(std::string_view content) { return {Kind::text, keep(std::string(content))}; }
   Value integers(Kind kind, std::span<const int64_t> numbers) {
     const Value value = make(kind);
+    value.items().reserve(numbers.size());
     for (const int64_t number : numbers) value.items().push_back(integer(number));
     return value;
   }
 
   /// Makes another node with the same items. A value that has no node is returned as it is.
-  Value copy(Value value) { return value.has_node() ? make(value.kind(), value.items()) : value; }
+  Value copy(Value value) {
+    if (!value.has_node()) return value;
+    const Value made = make(value.kind());
+    made.items() = value.items();
+    return made;
+  }
 
   [[nodiscard]] size_t node_count() const { return used_; }
   /// Takes back the nodes made since node_count() was `count`. Nothing may point to them.
   void rewind(size_t count) { used_ = count; }
 
- private:
-  [[gnu::noinline]] void grow() { nodes_.push_back(&storage_.emplace_back()); }
+  /// Frees the list by which nodes are used again. Those made so far stay as they are, but are no
+  /// longer counted, so neither rewind() nor a snapshot reaches them.
+  void settle() {
+    nodes_ = std::vector<Node*>();
+    used_ = 0;
+  }
 
-  std::deque<Node> storage_;
+  /// A document as it was at one time.
+  class Snapshot {
+    friend class Document;
+    Values items_;                 ///< Those of all nodes, end to end.
+    std::vector<uint32_t> sizes_;  ///< By node.
+    size_t kept_count_ = 0;
+  };
+
+  [[nodiscard]] Snapshot snapshot() const;
+  /// Undoes every change since this document made the snapshot, far quicker than decoding it again.
+  void restore(const Snapshot& snapshot);
+
+ private:
+  /// A node is never destroyed, since all that it owns is in `memory_`.
+  void grow() { nodes_.push_back(new (memory_.cut(sizeof(Node))) Node{Values(&memory_)}); }
+
+  NodeMemory memory_;
   std::vector<Node*> nodes_;
   size_t used_ = 0;
-  std::deque<std::string> kept_;
+  std::forward_list<std::string> kept_;  ///< The latest comes first.
+  size_t kept_count_ = 0;
 };
 
 }  // namespace shardkit::pickle

@@ -96,7 +96,7 @@ class ReprWriter {
       write_string("b", *bytes);
     } else if (const auto collection = as_collection(value); collection && value.name() != "Size") {
       write_items("{", collection->items(), "}", depth);
-    } else if (const std::vector<Value>* items = mapping_items(value)) {
+    } else if (const Values* items = mapping_items(value)) {
       write_items("{", *items, "}", depth, /*pairs=*/true);
     } else {
       write_plain(value, depth);
@@ -209,7 +209,7 @@ class JsonMaker {
       return {{"bytes", text(hex(*bytes))}};
     }
     if (const auto collection = as_collection(value)) return array(collection->items(), depth);
-    if (const std::vector<Value>* items = mapping_items(value)) return mapping(*items, depth);
+    if (const Values* items = mapping_items(value)) return mapping(*items, depth);
     switch (value.kind()) {
       case Kind::none: return nullptr;
       case Kind::boolean: return value.integer() != 0;
@@ -344,7 +344,7 @@ class JsonConverter {
   /// Items past the end of the old ones get the type of the last.
   Value convert_sequence(const Json& value, Kind kind, std::span<const Value> old_items) {
     if (!value.is_array()) throw_invalid("a list in square brackets");
-    std::vector<Value> items;
+    Values items;
     for (const Json& item : value) {
       const size_t position = std::min(items.size(), old_items.size() - 1);
       items.push_back(convert(item, old_items.empty() ? Value() : old_items[position]));
@@ -356,7 +356,7 @@ class JsonConverter {
   Value convert_dict(const Json& value, std::span<const Value> old_items) {
     if (!value.is_object()) throw_invalid("a dict in curly brackets");
     const bool has_integer_keys = !old_items.empty() && old_items[0].is(Kind::integer);
-    std::vector<Value> items;
+    Values items;
     for (const auto& [name, item] : json_object(value, "a dict")) {
       const std::optional<int64_t> number = has_integer_keys ? parse_integer(name) : std::nullopt;
       Value old;

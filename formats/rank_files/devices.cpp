@@ -1,8 +1,8 @@
 #include "formats/rank_files/devices.hpp"
 
 #include <algorithm>
-#include <unordered_set>
 
+#include "lib/base/position_index.hpp"
 #include "lib/base/text.hpp"
 
 namespace shardkit::rank_files {
@@ -74,12 +74,12 @@ void RankDevices::move(torch_save::Archive& archive, int rank) const {
   const std::string old_location = fmt::format("{}:{}", type_, *from);
   const pickle::Value new_location = document.text(fmt::format("{}:{}", type_, *to));
 
-  std::unordered_set<const pickle::Node*> seen;
+  AddressIndex seen;
   std::vector<pickle::Value> pending{archive.root()};
   while (!pending.empty()) {
     const pickle::Value value = pending.back();
     pending.pop_back();
-    if (!value.has_node() || !seen.insert(&value.node()).second) continue;
+    if (!value.has_node() || !seen.add(&value.node())) continue;
     if (value.is(pickle::Kind::persistent)) {
       pickle::Value& location =
           value.items()[0].sequence(kLocationInStorageId + 1)[kLocationInStorageId];

@@ -128,8 +128,7 @@ bool has_item_index(const Folder& folder) {
          starts_like_item_index(head_of_item_index(folder.store(), folder.path()));
 }
 
-Discovery discover_files(StateDictBuilder& builder, const std::string& named_file) {
-  Prober prober(builder.origin().folder);
+Discovery discover_files(StateDictBuilder& builder, const std::string& named_file, Prober& prober) {
   const Folder& folder = prober.folder();
   Discovery found;
   if (std::optional<FileSet> set = find_verl_series(folder, parse_verl_name(named_file))) {

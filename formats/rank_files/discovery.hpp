@@ -16,7 +16,8 @@ struct Discovery {
 
 /// Finds the rank files in the origin's folder: those of the same save as `named_file`, or all if
 /// that is empty. Reports a damaged index. Throws Error if the files are of several jobs.
-[[nodiscard]] Discovery discover_files(StateDictBuilder& builder, const std::string& named_file);
+[[nodiscard]] Discovery discover_files(StateDictBuilder& builder, const std::string& named_file,
+                                       Prober& prober);
 
 /// Whether the folder has torch_checkpointing's index.
 [[nodiscard]] bool has_item_index(const Folder& folder);

@@ -75,7 +75,7 @@ struct FileSet final : FormatExtras {
 
 /// Reads the rank files in the origin's folder, and leaves their FileSet as its extras. See
 /// discover_files() for `named_file`.
-void read_folder(StateDictBuilder& builder, const std::string& named_file);
+void read_folder(StateDictBuilder& builder, const std::string& named_file, int threads);
 
 /// These are Format::plan_write() and Format::plan_boxes(). The source must be rank files too.
 [[nodiscard]] CopyPlan plan_rank_files(const WriteJob& job);

@@ -102,7 +102,7 @@ void add_slice(IndexedTensor& tensor, pickle::Value sharding, WorkBudget& budget
     slice.placements.push_back(placement_in_index(placement));
   }
   slice.placements = normalize(slice.placements, shape.size());
-  const std::vector<pickle::Value>& ranks = pickle::get_item(mesh, "mesh_data").sequence();
+  const pickle::Values& ranks = pickle::get_item(mesh, "mesh_data").sequence();
   if (!checked_volume(shape) || checked_volume(slice.mesh.sizes) != std::ssize(ranks) ||
       slice.placements.size() != slice.mesh.sizes.size()) {
     throw_damage("the shape, mesh and placements of {} do not agree", quote(tensor.info.key));
@@ -202,7 +202,7 @@ bool starts_like_item_index(std::string_view head) {
 }
 
 std::vector<std::pair<pickle::Value, pickle::Value>> pairs_of(pickle::Value dict) {
-  const std::vector<pickle::Value>* items = pickle::mapping_items(dict);
+  const pickle::Values* items = pickle::mapping_items(dict);
   if (items == nullptr) throw_damage("it has {} in place of a dict", pickle::describe_kind(dict));
   std::vector<std::pair<pickle::Value, pickle::Value>> pairs;
   for (size_t i = 0; i + 1 < items->size(); i += 2) {

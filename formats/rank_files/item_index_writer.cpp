@@ -73,8 +73,8 @@ class ItemIndexEditor {
   }
 
   /// The ranks of each slice of the job that has the mesh's axes. All tensors share these tuples.
-  const std::vector<Value>& slices_of(const NewMesh& mesh) {
-    std::vector<Value>& slices = slices_[&mesh];
+  const pickle::Values& slices_of(const NewMesh& mesh) {
+    pickle::Values& slices = slices_[&mesh];
     if (!slices.empty()) return slices;
     for (int rank = 0; rank < job_.layout.world_size; ++rank) {
       if (mesh.coordinate_of(rank) != Shape(mesh.axes.size(), 0)) continue;
@@ -86,7 +86,7 @@ class ItemIndexEditor {
   Value placement_value(const Placement& placement) {
     std::string_view type = placement.dim ? "Shard" : "Replicate";
     if (placement.split_factor > 1) type = "StridedShard";
-    std::vector<Value> items{document_.text("type"), document_.text(type)};
+    pickle::Values items{document_.text("type"), document_.text(type)};
     if (placement.dim) {
       items.insert(items.end(), {document_.text("dim"), pickle::integer(*placement.dim)});
     }
@@ -139,7 +139,7 @@ class ItemIndexEditor {
   ItemIndex& index_;
   pickle::Document& document_;
   NewMesh everywhere_;
-  std::map<const NewMesh*, std::vector<Value>> slices_;
+  std::map<const NewMesh*, pickle::Values> slices_;
 };
 
 }  // namespace

@@ -104,7 +104,7 @@ std::vector<std::string> group_names_in(pickle::Value mesh) {
     names.emplace_back(name.text());
   }
   for (const pickle::Value& info : items_under(mesh, {"_dim_group_infos"})) {
-    const std::vector<pickle::Value>& fields = info.sequence(kGroupName);
+    const pickle::Values& fields = info.sequence(kGroupName);
     std::string_view name = fields[fields.size() > kGroupName ? kGroupName : kGroupTag].text();
     if (name.starts_with(kGroupTagPrefix)) name.remove_prefix(kGroupTagPrefix.size());
     names.emplace_back(name);

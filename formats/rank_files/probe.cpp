@@ -8,6 +8,7 @@
 #include "formats/torch_save/pre_zip.hpp"
 #include "formats/torch_save/remote.hpp"
 #include "formats/torch_save/sharded.hpp"
+#include "lib/base/in_order.hpp"
 
 namespace shardkit::rank_files {
 namespace {
@@ -34,13 +35,22 @@ class MeshEvidence {
  public:
   void add(pickle::Value spec) {
     const pickle::Value mesh = pickle::get_attribute(spec, "mesh");
-    const Mesh axes = axes_of(mesh);
-    const std::vector<pickle::Value>& placements =
+    // Nearly all tensors of a file share one mesh.
+    const bool is_new = &mesh.node() != latest_mesh_;
+    if (is_new) {
+      latest_axes_ = axes_of(mesh);
+      is_noted_.assign(latest_axes_.sizes.size(), false);
+    }
+    latest_mesh_ = &mesh.node();
+    const Mesh& axes = latest_axes_;
+    const pickle::Values& placements =
         pickle::get_attribute(spec, "placements").sequence(axes.sizes.size());
     for (size_t axis = 0; axis < axes.sizes.size(); ++axis) {
-      if (placements[axis].is_named("Replicate")) continue;
+      if (is_noted_[axis] || placements[axis].is_named("Replicate")) continue;
+      is_noted_[axis] = true;
       sharded_axes_.insert(label_of(axes, axis));
     }
+    if (!is_new) return;
     const Mesh whole = axes_of(root_of(mesh));
     const auto extent = [](const Mesh& one) {
       return std::pair(one.world_size(), one.sizes.size());
@@ -94,6 +104,9 @@ class MeshEvidence {
     return inner > 0 && inner == sharded_axes_.size();
   }
 
+  const pickle::Node* latest_mesh_ = nullptr;
+  Mesh latest_axes_;
+  std::vector<bool> is_noted_;  ///< Which of those axes are in `sharded_axes_`.
   std::optional<pickle::Value> largest_;
   Mesh axes_;
   std::set<std::string> sharded_axes_;
@@ -119,6 +132,43 @@ bool starts_like_shards(const std::string& head) {
   }
   // The pickle is a zip's first member. If the next one has begun, all of it has been seen.
   return is_zip && (head[kZipMethodOffset] != 0 || head.find(zip::kMagic, 1) == std::string::npos);
+}
+
+bool is_same_job(const Saver& a, const Saver& b) {
+  return a.world_size == b.world_size && a.knows_world_size == b.knows_world_size &&
+         a.mesh.sizes == b.mesh.sizes && a.mesh.names == b.mesh.names &&
+         a.replica_size == b.replica_size;
+}
+
+/// What a file tells, before its keys are shared with those of other files.
+struct ProbedFile {
+  Probe probe;
+  std::vector<std::pair<std::string, bool>> keys;
+};
+
+std::optional<ProbedFile> probe_file(const Folder& folder, const std::string& name) {
+  try {
+    const std::shared_ptr<const Readable> content = folder.open(name);
+    if (!content) return std::nullopt;
+    torch_save::fetch_indexes_ahead(folder, name);
+    torch_save::Archive archive(content);
+    const std::vector<torch_save::Leaf> leaves =
+        torch_save::flatten(archive.root(), {}, archive.budget());
+    ProbedFile file{
+        {.saver = find_saver(leaves),
+         .has_flat_state = !find_flat_state(leaves, /*is_an_optimizer=*/false).empty()}};
+    for (const torch_save::Leaf& leaf : leaves) {
+      if (leaf.siblings == nullptr) continue;
+      file.keys.emplace_back(join_path(leaf.path),
+                             torch_save::as_foreign_tensor(leaf.value).has_value());
+    }
+    if (!file.probe.saver) file.probe.digest = digest_of_values(archive);
+    return file;
+  } catch (const IoError&) {
+    throw;
+  } catch (const Error&) {
+    return std::nullopt;
+  }
 }
 
 }  // namespace
@@ -158,35 +208,61 @@ bool Prober::may_hold_shards(const std::string& name) {
 }
 
 const Probe* Prober::probe(const std::string& name) {
-  const auto [known, is_new] = probes_.try_emplace(name);
-  std::optional<Probe>& found = known->second;
-  if (is_new) found = decode(name);
+  probe_all({&name, 1});
+  const std::optional<Probe>& found = probes_.at(name);
   return found ? &*found : nullptr;
 }
 
-std::optional<Probe> Prober::decode(const std::string& name) {
-  try {
-    const std::shared_ptr<const Readable> content = folder_.open(name);
-    if (!content) return std::nullopt;
-    torch_save::fetch_indexes_ahead(folder_, name);
-    torch_save::Archive archive(content);
-    const std::vector<torch_save::Leaf> leaves =
-        torch_save::flatten(archive.root(), {}, archive.budget());
-    Probe probe{.saver = find_saver(leaves),
-                .has_flat_state = !find_flat_state(leaves, /*is_an_optimizer=*/false).empty()};
-    Probe::Keys keys;
-    for (const torch_save::Leaf& leaf : leaves) {
-      if (leaf.siblings == nullptr) continue;
-      keys[join_path(leaf.path)] = torch_save::as_foreign_tensor(leaf.value).has_value();
+void Prober::probe_all(std::span<const std::string> names) {
+  std::vector<std::string> unknown;
+  std::ranges::copy_if(names, std::back_inserter(unknown),
+                       [&](const std::string& name) { return !probes_.contains(name); });
+  ProbedFile latest;
+  const auto decode = [&](size_t i) { return probe_file(folder_, unknown[i]); };
+  const auto keep = [&](size_t i, Prepared<std::optional<ProbedFile>>& prepared) {
+    std::optional<ProbedFile>& file = prepared.get();
+    std::optional<Probe>& probe = probes_[unknown[i]];
+    if (!file) return;
+    file->probe.keys = latest.probe.keys;
+    if (latest.probe.keys == nullptr || file->keys != latest.keys) {
+      Probe::Keys keys;
+      for (const auto& [key, is_sharded] : file->keys) keys[key] = is_sharded;
+      file->probe.keys = &*distinct_keys_.insert(std::move(keys)).first;
     }
-    probe.keys = &*distinct_keys_.insert(std::move(keys)).first;
-    if (!probe.saver) probe.digest = digest_of_values(archive);
-    return probe;
-  } catch (const IoError&) {
-    throw;
-  } catch (const Error&) {
-    return std::nullopt;
+    latest = std::move(*file);
+    probe = latest.probe;
+  };
+  prepare_and_use_in_order(unknown.size(), folder_.store().is_remote() ? 1 : threads_, decode,
+                           keep);
+}
+
+void Prober::guess_ranks(std::span<const std::string> names) {
+  if (!may_guess_) return;
+  const Probe* first = probe(names.front());
+  const Probe* last = probe(names.back());
+  if (first == nullptr || last == nullptr || !first->saver || !last->saver) return;
+  const int count = static_cast<int>(names.size());
+  if (first->keys != last->keys || !is_same_job(*first->saver, *last->saver) ||
+      first->saver->world_size != count || first->saver->rank != 0 ||
+      last->saver->rank != count - 1) {
+    return;
   }
+  Probe guess = *first;
+  for (int rank = 1; rank < count - 1; ++rank) {
+    guess.saver.value().rank = rank;
+    if (probes_.emplace(names[rank], guess).second) open_guesses_.insert(names[rank]);
+  }
+}
+
+void Prober::confirm(const std::string& name, const Saver& saver) {
+  if (!open_guesses_.contains(name)) return;
+  const Saver& guessed = probes_.at(name).value().saver.value();
+  if (guessed.rank == saver.rank && is_same_job(guessed, saver)) open_guesses_.erase(name);
+}
+
+void Prober::stop_guessing() {
+  may_guess_ = false;
+  for (const std::string& name : std::exchange(open_guesses_, {})) probes_.erase(name);
 }
 
 }  // namespace shardkit::rank_files

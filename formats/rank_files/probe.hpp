@@ -45,7 +45,7 @@ struct Probe {
 /// Looks into the files of a folder, each at most once. Damage is left for the reader to report.
 class Prober {
  public:
-  explicit Prober(Folder folder) : folder_(std::move(folder)) {}
+  explicit Prober(Folder folder, int threads = 1) : folder_(std::move(folder)), threads_(threads) {}
 
   [[nodiscard]] const Folder& folder() const { return folder_; }
   /// Replaces a view of one file by the listing of its whole folder.
@@ -57,14 +57,29 @@ class Prober {
 
   /// Decodes the file. Returns null unless it is a torch.save file that can be read.
   [[nodiscard]] const Probe* probe(const std::string& name);
+  /// Decodes several files at once, for probe() to return later.
+  void probe_all(std::span<const std::string> names);
+
+  /// Lets guess_ranks() guess. The caller must then see to it that has_open_guesses() is false in
+  /// the end, or else call stop_guessing() and start anew.
+  void start_guessing() { may_guess_ = true; }
+  /// If the first and the last of the files are of the first and the last rank of a job that had
+  /// just so many, takes the others for the ranks between. That spares decoding each file twice.
+  void guess_ranks(std::span<const std::string> names);
+  /// Tells what reading a file has shown.
+  void confirm(const std::string& name, const Saver& saver);
+  [[nodiscard]] bool has_open_guesses() const { return !open_guesses_.empty(); }
+  /// Forgets the guesses that have not been confirmed.
+  void stop_guessing();
 
  private:
-  [[nodiscard]] std::optional<Probe> decode(const std::string& name);
-
   Folder folder_;
+  int threads_;
   std::map<std::string, bool> may_hold_shards_;
   std::map<std::string, std::optional<Probe>> probes_;
   std::set<Probe::Keys> distinct_keys_;
+  bool may_guess_ = false;
+  std::set<std::string> open_guesses_;
 };
 
 }  // namespace shardkit::rank_files

@@ -38,7 +38,7 @@ class RankFilesFormat final : public Format {
   }
 
   void read(StateDictBuilder& builder, const ReadRequest& request) const override {
-    read_folder(builder, request.file);
+    read_folder(builder, request.file, request.threads);
   }
 
   [[nodiscard]] std::optional<OwnValues> decode_own_values(

@@ -1,7 +1,7 @@
 
 #include <algorithm>
-#include <map>
 #include <set>
+#include <unordered_map>
 
 #include "formats/rank_files/discovery.hpp"
 #include "formats/rank_files/unsharded.hpp"
@@ -49,20 +49,33 @@ bool rules_out_fsdp1(const Leaf& leaf, const torch_save::ForeignTensor& tensor) 
 
 class RankFileReader {
  public:
-  RankFileReader(StateDictBuilder& builder, FileSet& set)
-      : builder_(builder), set_(set), flat_state_(builder), replica_size_(set.world_size()) {}
+  RankFileReader(StateDictBuilder& builder, FileSet& set, Prober& prober)
+      : builder_(builder),
+        set_(set),
+        prober_(prober),
+        flat_state_(builder),
+        replica_size_(set.world_size()) {}
 
-  void read_series(const FileSeries& series) {
+  void read_series(const FileSeries& series, int threads) {
+    // The state dicts since the latest rank that has none.
+    std::vector<torch_save::RankFile> pending;
+    const auto import_pending = [&] {
+      if (pending.empty()) return;
+      torch_save::import_files(builder_, pending, threads, [&](size_t i, Importer& importer) {
+        add_entries(importer, series, pending[i].rank);
+      });
+      pending.clear();
+    };
     for (int rank = 0; rank < std::ssize(series.names); ++rank) {
       // With the prefix, a lost optimizer file does not stand in the way of the weights.
       const IndexFile file{.name = series.names[rank],
                            .key_prefix = series.has_prefix ? series.stem + "." : ""};
       if (file.name.empty()) {
+        import_pending();
         // An index lists every file that was saved.
         if (set_.naming == FileSet::Naming::custom) report_unnamed_file(series, rank);
       } else if (series.content == FileSeries::Content::state_dict) {
-        torch_save::import_file(builder_, file, rank,
-                                [&](Importer& importer) { add_entries(importer, series, rank); });
+        pending.push_back({file, rank});
       } else if (is_torch_file(file.name)) {
         torch_save::import_file(builder_, file, rank, [&](Importer& importer) {
           // Files whose numbers may not be ranks may be those of several saves.
@@ -74,6 +87,7 @@ class RankFileReader {
         read_index_file(builder_, file, [](const std::shared_ptr<const Readable>& /*content*/) {});
       }
     }
+    import_pending();
   }
 
   void read_bare_item(ItemIndex& index, const FileSeries& series) {
@@ -173,15 +187,17 @@ class RankFileReader {
       const bool is_an_optimizer = set_.naming == FileSet::Naming::verl && series.stem == "optim";
       flat_keys = find_flat_state(leaves, is_an_optimizer);
     }
+    // Files whose names follow no pattern were grouped by their keys, which are not compared here.
+    if (saver && series.pattern) prober_.confirm(importer.file().name, *saver);
 
     importer.for_each_leaf(leaves, [&](const Leaf& leaf) {
-      const std::string key = join_path(leaf.path);
+      std::string key = join_path(leaf.path);
       const std::optional<torch_save::ForeignTensor> foreign =
           torch_save::as_foreign_tensor(leaf.value);
       const auto shards = foreign ? local_shards(*foreign) : std::nullopt;
       require_one_owner(key, {&series, saver ? saver->stage : 0}, shards.has_value());
       if (shards) {
-        add_sharded(importer, leaf, *foreign, *shards);
+        add_sharded(importer, leaf, std::move(key), *foreign, *shards);
         if (rank == 0 && set_.may_be_of_fsdp1) {
           set_.may_be_of_fsdp1 = !rules_out_fsdp1(leaf, *foreign);
         }
@@ -219,29 +235,33 @@ class RankFileReader {
     }
   }
 
-  void add_sharded(Importer& importer, const Leaf& leaf, const torch_save::ForeignTensor& tensor,
-                   std::span<const LocalShard> shards) {
+  void add_sharded(Importer& importer, const Leaf& leaf, std::string key,
+                   const torch_save::ForeignTensor& tensor, std::span<const LocalShard> shards) {
     constexpr size_t kShardCost = 256;
-    const Entry entry({.key = join_path(leaf.path), .dtype = tensor.dtype, .shape = tensor.shape},
-                      leaf.path,
-                      {.split_dim = split_dim_of(tensor, shards),
-                       .unwrapped = !shards.empty() && shards[0].tensor.unwrapped,
-                       .requires_grad = tensor.requires_grad,
-                       .wrapper_type = shards.empty() ? "" : shards[0].tensor.wrapper_type});
-    const size_t position = builder_.declare(entry, importer.file().name);
+    EntryInfo info{.key = std::move(key), .dtype = tensor.dtype, .shape = tensor.shape};
+    std::optional<size_t> position = builder_.find_declared(info);
+    if (!position) {
+      const Entry entry(std::move(info), leaf.path,
+                        {.split_dim = split_dim_of(tensor, shards),
+                         .unwrapped = !shards.empty() && shards[0].tensor.unwrapped,
+                         .requires_grad = tensor.requires_grad,
+                         .wrapper_type = shards.empty() ? "" : shards[0].tensor.wrapper_type});
+      position = builder_.declare(entry, importer.file().name);
+    }
     importer.archive().budget().spend(kShardCost * shards.size());
     for (const LocalShard& shard : shards) {
-      builder_.add_chunk(position, shard.box, importer.tensor_chunk(shard.tensor));
+      builder_.add_chunk(*position, shard.box, importer.tensor_chunk(shard.tensor));
     }
   }
 
   StateDictBuilder& builder_;
   FileSet& set_;
+  Prober& prober_;
   FlatStateJoiner flat_state_;
   torch_save::CounterCopies counters_{builder_};
   PerRankValueFinder per_rank_values_;
   int replica_size_;
-  std::map<std::string, Owner> owners_;
+  std::unordered_map<std::string, Owner> owners_;
 };
 
 void report_stray_and_absent_files(StateDictBuilder& builder, const FileSet& set) {
@@ -281,23 +301,42 @@ void describe_origin(Origin& origin, const FileSet& set) {
   }
 }
 
-}  // namespace
-
-void read_folder(StateDictBuilder& builder, const std::string& named_file) {
-  Discovery found = discover_files(builder, named_file);
+void discover_and_read(StateDictBuilder& builder, const std::string& named_file, Prober& prober,
+                       int threads) {
+  Discovery found = discover_files(builder, named_file, prober);
   const auto set = std::make_shared<FileSet>(std::move(found.set));
-  RankFileReader reader(builder, *set);
+  RankFileReader reader(builder, *set, prober);
   for (const FileSeries& series : set->series) {
     if (series.content == FileSeries::Content::bare_shards) {
       reader.read_bare_item(*found.index, series);
     } else {
-      reader.read_series(series);
+      reader.read_series(series, threads);
     }
   }
   reader.finish();
   report_stray_and_absent_files(builder, *set);
   describe_origin(builder.origin(), *set);
   builder.origin().extras = set;
+}
+
+}  // namespace
+
+void read_folder(StateDictBuilder& builder, const std::string& named_file, int threads) {
+  const StateDictBuilder untouched = builder;
+  Prober prober(builder.origin().folder, threads);
+  prober.start_guessing();
+  try {
+    discover_and_read(builder, named_file, prober, threads);
+    if (!prober.has_open_guesses()) return;
+  } catch (const IoError&) {
+    throw;
+  } catch (const Error&) {
+    if (!prober.has_open_guesses()) throw;
+  }
+  // Some file is not what it was taken for, which may change what all the names mean.
+  builder = untouched;
+  prober.stop_guessing();
+  discover_and_read(builder, named_file, prober, threads);
 }
 
 }  // namespace shardkit::rank_files

@@ -15,7 +15,7 @@ using pickle::Value;
 using enum torch_save::ShardedState;
 
 Value new_instance(pickle::Document& document, std::string_view module, std::string_view name,
-                   std::vector<Value> arguments) {
+                   pickle::Values arguments) {
   const Value type = document.make(Kind::global, {document.text(module), document.text(name)});
   return document.make(Kind::instance, {type, document.make(Kind::tuple, std::move(arguments))});
 }
@@ -23,7 +23,7 @@ Value new_instance(pickle::Document& document, std::string_view module, std::str
 Value pickled_placement(pickle::Document& document, std::string_view module,
                         const Placement& placement) {
   std::string_view name = "Replicate";
-  std::vector<Value> state;
+  pickle::Values state;
   if (placement.dim) {
     name = "Shard";
     state = {document.text("dim"), pickle::integer(*placement.dim)};
@@ -97,6 +97,45 @@ Value spec_with_placements(pickle::Document& document, const torch_save::DTensor
   return spec.result();
 }
 
+Value dtype_global(pickle::Document& document, DType dtype) {
+  return document.make(Kind::global, {document.text("torch"), document.text(dtype_name(dtype))});
+}
+
+/// A copy of a TensorMeta or a TensorProperties with another dtype. Each has its dtype in a tuple.
+Value with_dtype(pickle::Document& document, Value holder, DType dtype) {
+  if (!holder.is_object()) return holder;
+  const Value changed = document.copy(holder);
+  for (const ObjectPart part : {ObjectPart::arguments, ObjectPart::state}) {
+    if (!holder.part(part).is(Kind::tuple)) continue;
+    changed.set_part(part, document.copy(holder.part(part)));
+    for (Value& item : changed.part(part).items()) {
+      if (item.is(Kind::global) && item.module() == "torch" && find_dtype(item.name())) {
+        item = dtype_global(document, dtype);
+      }
+    }
+  }
+  return changed;
+}
+
+/// A copy of a pickled wrapper subclass with the entry's dtype and shape, and another state.
+Value with_wrapper(pickle::Document& document, Value value, const Entry& entry, DType dtype,
+                   Value state) {
+  const Value changed = document.copy(value);
+  changed.set_part(ObjectPart::arguments, document.copy(value.part(ObjectPart::arguments)));
+  pickle::Values& arguments = changed.arguments();
+  if (value.name().starts_with("_rebuild_parameter")) {
+    arguments[kParameterData] =
+        with_wrapper(document, arguments[kParameterData], entry, dtype, state);
+    return changed;
+  }
+  arguments[kFromTypeArguments] = document.copy(arguments[kFromTypeArguments]);
+  pickle::Values& wrapper = arguments[kFromTypeArguments].items();
+  wrapper[kWrapperDType] = dtype_global(document, dtype);
+  wrapper[kWrapperShape] = size_like(document, wrapper[kWrapperShape], entry.shape);
+  arguments[kFromTypeState] = state;
+  return changed;
+}
+
 }  // namespace
 
 Box rows_of_shard(const Shape& shape, int count, int shard) {
@@ -107,58 +146,30 @@ Box rows_of_shard(const Shape& shape, int count, int shard) {
   return box;
 }
 
-Value Retargeter::dtype_global(DType dtype) {
-  return document_.make(Kind::global, {document_.text("torch"), document_.text(dtype_name(dtype))});
-}
-
-/// A copy of a TensorMeta or a TensorProperties with another dtype. Each has its dtype in a tuple.
-Value Retargeter::with_dtype(Value holder, DType dtype) {
-  if (!holder.is_object()) return holder;
-  const Value changed = document_.copy(holder);
-  for (const ObjectPart part : {ObjectPart::arguments, ObjectPart::state}) {
-    if (!holder.part(part).is(Kind::tuple)) continue;
-    changed.set_part(part, document_.copy(holder.part(part)));
-    for (Value& item : changed.part(part).items()) {
-      if (item.is(Kind::global) && item.module() == "torch" && find_dtype(item.name())) {
-        item = dtype_global(dtype);
-      }
-    }
+DTensorFrame dtensor_frame(pickle::Document& document, Value value,
+                           const torch_save::DTensorFields& parts, const Entry& entry, DType dtype,
+                           std::span<const Placement> placements) {
+  const Value meta = with_dtype(document, pickle::get_attribute(parts.spec, "tensor_meta"), dtype);
+  const Value spec = ObjectEditor(document, spec_with_placements(document, parts, placements))
+                         .set("tensor_meta", meta)
+                         .set("_hash", {})
+                         .result();
+  const Value state =
+      pickle::state_with(document, torch_save::as_foreign_tensor(value)->state, "_spec", spec);
+  DTensorFrame frame{.value = with_wrapper(document, value, entry, dtype, state),
+                     .mesh = pickle::find_attribute(spec, "mesh")};
+  for (const Value& dict : pickle::state_dicts(state)) {
+    if (frame.shard == nullptr) frame.shard = pickle::find_item(dict, "_local_tensor");
   }
-  return changed;
+  return frame;
 }
 
-/// A copy of a pickled wrapper subclass with the entry's dtype and shape, and another state.
-Value Retargeter::with_wrapper(Value value, const Entry& entry, DType dtype, Value state) {
-  const Value changed = document_.copy(value);
-  changed.set_part(ObjectPart::arguments, document_.copy(value.part(ObjectPart::arguments)));
-  std::vector<Value>& arguments = changed.arguments();
-  if (value.name().starts_with("_rebuild_parameter")) {
-    arguments[kParameterData] = with_wrapper(arguments[kParameterData], entry, dtype, state);
-    return changed;
-  }
-  arguments[kFromTypeArguments] = document_.copy(arguments[kFromTypeArguments]);
-  std::vector<Value>& wrapper = arguments[kFromTypeArguments].items();
-  wrapper[kWrapperDType] = dtype_global(dtype);
-  wrapper[kWrapperShape] = size_like(document_, wrapper[kWrapperShape], entry.shape);
-  arguments[kFromTypeState] = state;
-  return changed;
-}
-
-Value Retargeter::dtensor(Value value, const torch_save::DTensorFields& parts, const Entry& entry,
-                          DType dtype, std::span<const Placement> placements, const Box& box) {
-  torch_save::PlainTensor local = parts.local;
+void Retargeter::fill_dtensor(const DTensorFrame& frame, const Entry& entry, DType dtype,
+                              const Box& box) {
+  torch_save::PlainTensor local = torch_save::as_plain_tensor(*frame.shard).value();
   local.dtype = dtype;
-  const Value spec =
-      ObjectEditor(document_, spec_with_placements(document_, parts, placements))
-          .set("mesh", device_mesh(parts.mesh))
-          .set("tensor_meta", with_dtype(pickle::get_attribute(parts.spec, "tensor_meta"), dtype))
-          .set("_hash", {})
-          .result();
-  Value state =
-      pickle::state_with(document_, torch_save::as_foreign_tensor(value)->state, "_spec", spec);
-  state = pickle::state_with(document_, state, "_local_tensor",
-                             archives_.tensor(document_, entry, box, std::move(local)));
-  return with_wrapper(value, entry, dtype, state);
+  *frame.mesh = device_mesh(*frame.mesh);
+  *frame.shard = archives_.tensor(document_, entry, box, std::move(local));
 }
 
 Value Retargeter::remote_device(Value like, int rank) {
@@ -172,7 +183,7 @@ Value Retargeter::remote_device(Value like, int rank) {
 
 Value Retargeter::sharded_tensor(Value value, const Entry& entry, DType dtype, int world_size) {
   const Value state = document_.copy(torch_save::as_foreign_tensor(value)->state);
-  std::vector<Value>& parts = state.items();
+  pickle::Values& parts = state.items();
   const Value old_shard = parts[kLocalShards].sequence(1)[0];
   const Value old_metadata = pickle::get_attribute(old_shard, "metadata");
   torch_save::PlainTensor local =
@@ -206,7 +217,8 @@ Value Retargeter::sharded_tensor(Value value, const Entry& entry, DType dtype, i
           .set("size",
                size_like(document_, pickle::get_attribute(parts[kMetadata], "size"), entry.shape))
           .set("tensor_properties",
-               with_dtype(pickle::get_attribute(parts[kMetadata], "tensor_properties"), dtype))
+               with_dtype(document_, pickle::get_attribute(parts[kMetadata], "tensor_properties"),
+                          dtype))
           .result();
   ObjectEditor group(document_, parts[kProcessGroup]);
   for (const char* name : {"local_rank", "global_rank"}) group.set(name, pickle::integer(rank_));
@@ -218,7 +230,7 @@ Value Retargeter::sharded_tensor(Value value, const Entry& entry, DType dtype, i
                      .set("placements", devices)
                      .set("shards", all_metadata)
                      .result();
-  return with_wrapper(value, entry, dtype, state);
+  return with_wrapper(document_, value, entry, dtype, state);
 }
 
 Value Retargeter::rank_tensor(Value like, const Shape& shape, const Shape& ranks) {
@@ -241,7 +253,7 @@ Value Retargeter::mesh_layout(Value mesh, const NewMesh& changed) {
     return layout.set_integers("shape", sizes).set_integers("stride", strides).result();
   }
   const Value old_axis = torch_save::mesh_layouts(mesh).at(0);
-  std::vector<Value> axes;
+  pickle::Values axes;
   for (size_t axis = 0; axis < sizes.size(); ++axis) {
     // PyTorch keeps an axis of one rank in its shortest form, with no sizes at all.
     const size_t count = sizes[axis] > 1 ? 1 : 0;
@@ -254,7 +266,7 @@ Value Retargeter::mesh_layout(Value mesh, const NewMesh& changed) {
 }
 
 void Retargeter::set_axis_names(ObjectEditor& mesh, const NewMesh& changed) {
-  std::vector<Value> names;
+  pickle::Values names;
   for (const std::string& name : changed.own_axes().names) names.push_back(document_.text(name));
   for (const char* attribute : {"_mesh_dim_names", "mesh_dim_names"}) {
     const Value* old = mesh.find(attribute);
@@ -265,7 +277,7 @@ void Retargeter::set_axis_names(ObjectEditor& mesh, const NewMesh& changed) {
 
 void Retargeter::set_groups(ObjectEditor& mesh, const NewMesh& changed) {
   if (group_names_in(mesh.result()).empty()) return;
-  std::vector<Value> names;
+  pickle::Values names;
   for (const size_t axis : changed.axes) {
     names.push_back(document_.text(changed.groups.name_of(changed.job, rank_, axis)));
   }
@@ -277,7 +289,7 @@ void Retargeter::set_groups(ObjectEditor& mesh, const NewMesh& changed) {
   const Value infos = document_.make(old->kind());
   for (size_t i = 0; i < names.size(); ++i) {
     const Value info = document_.copy(old->sequence(1)[0]);
-    std::vector<Value>& fields = info.sequence(kGroupName);
+    pickle::Values& fields = info.sequence(kGroupName);
     if (fields[kGroupTag].text().starts_with(kGroupTagPrefix)) {
       fields[kGroupTag] = document_.text(std::string(kGroupTagPrefix).append(names[i].text()));
     }

@@ -48,6 +48,19 @@ class ObjectEditor {
 /// The rows that torch.chunk gives to one of `count` shards, as FSDP1 cuts its tensors.
 [[nodiscard]] Box rows_of_shard(const Shape& shape, int count, int shard);
 
+/// A copy of a DTensor with all that is alike on every new rank. It still has the old mesh and the
+/// old shard, in these two places.
+struct DTensorFrame {
+  pickle::Value value;
+  pickle::Value* mesh = nullptr;
+  pickle::Value* shard = nullptr;
+};
+
+/// `placements` are those on the new mesh.
+[[nodiscard]] DTensorFrame dtensor_frame(pickle::Document& document, pickle::Value value,
+                                         const torch_save::DTensorFields& parts, const Entry& entry,
+                                         DType dtype, std::span<const Placement> placements);
+
 /// Turns the sharded tensors of rank 0's pickle into those of one rank of another job. It changes
 /// the fields that depend on the rank or the world size, and keeps all the rest, so that the result
 /// suits the version of PyTorch that wrote the source.
@@ -61,20 +74,14 @@ class Retargeter {
         meshes_(meshes),
         rank_(rank) {}
 
-  /// `placements` are those on the new mesh, and `box` is the shard that they give this rank.
-  [[nodiscard]] pickle::Value dtensor(pickle::Value value, const torch_save::DTensorFields& parts,
-                                      const Entry& entry, DType dtype,
-                                      std::span<const Placement> placements, const Box& box);
+  /// Gives what dtensor_frame() made the mesh of this rank and its shard, which is `box`.
+  void fill_dtensor(const DTensorFrame& frame, const Entry& entry, DType dtype, const Box& box);
 
   [[nodiscard]] pickle::Value sharded_tensor(pickle::Value value, const Entry& entry, DType dtype,
                                              int world_size);
 
  private:
   pickle::Value remote_device(pickle::Value like, int rank);
-  pickle::Value with_wrapper(pickle::Value value, const Entry& entry, DType dtype,
-                             pickle::Value state);
-  pickle::Value with_dtype(pickle::Value holder, DType dtype);
-  pickle::Value dtype_global(DType dtype);
 
   /// Returns the new DeviceMesh for an old one. Tensors that shared a mesh still do.
   pickle::Value device_mesh(pickle::Value old);

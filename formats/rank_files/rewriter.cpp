@@ -100,6 +100,32 @@ class OldRankFile {
 
 }  // namespace
 
+/// Rank 0's file with the changes that are alike on every new rank. Making those once, and undoing
+/// only each rank's own, takes a fraction of the time of decoding the file for every rank.
+struct Rewriter::Template {
+  struct Place {
+    torch_save::Leaf leaf;
+    const Entry* entry = nullptr;  ///< Null if the leaf is not selected.
+    std::vector<const Entry*> copies;
+    std::optional<DTensorFrame> frame;  ///< It has taken the place of the leaf's value.
+    /// With a frame: a DTensor of its shape and distribution, whose boxes serve for both.
+    const Entry* cut_like = nullptr;
+  };
+
+  Template(const Folder& folder, const FileSeries& of)
+      : series(of), archive(folder.open_existing(of.names[0])), budget(archive.budget()) {}
+
+  const FileSeries& series;
+  torch_save::Archive archive;
+  /// Backwards, so that removing one leaves the positions of the others as they are.
+  std::vector<Place> places;
+  pickle::Document::Snapshot snapshot;
+  WorkBudget budget;  ///< What the archive had left at the time of the snapshot.
+  bool may_keep_storages = true;
+};
+
+Rewriter::~Rewriter() = default;
+
 Rewriter::Rewriter(const WriteJob& job, const FileSet& set)
     : job_(job),
       set_(set),
@@ -179,11 +205,11 @@ bool Rewriter::is_stored_whole(const Entry& entry) const {
 Box Rewriter::box_on_rank(const Entry& entry, int rank) const {
   if (is_stored_whole(entry)) return whole_box(entry.shape);
   if (const NewDistribution* dtensor = distribution_of(entry)) {
-    const std::vector<Box> boxes =
+    std::vector<Box> boxes =
         torch_save::dtensor_boxes(entry.shape, dtensor->mesh->own_axes().sizes, dtensor->placements,
                                   dtensor->mesh->coordinate_of(rank));
     if (boxes.size() > 1) throw_cannot_retarget(entry.key, "its strided shard is not contiguous");
-    return boxes[0];
+    return std::move(boxes[0]);
   }
   const int shards =
       entry.traits().joined_from_ranks ? job_.layout.flat_shards() : job_.layout.world_size;
@@ -233,7 +259,7 @@ void Rewriter::report_per_rank_values() const {
 }
 
 const Entry* Rewriter::per_rank_value_at(const torch_save::Leaf& leaf, int old_rank) const {
-  if (set_.naming == FileSet::Naming::verl) return nullptr;
+  if (set_.naming == FileSet::Naming::verl || set_.per_rank_keys.empty()) return nullptr;
   return entry_stored_as(join_path(path_of_per_rank_value(leaf.path, old_rank)));
 }
 
@@ -277,12 +303,18 @@ const NewDistribution* Rewriter::distribution_of(const Entry& entry) const {
   return found != distributions_.end() ? &found->second : nullptr;
 }
 
-void Rewriter::add_file(torch_save::ArchiveSet& archives, const FileSeries& series, int rank,
-                        const std::string& name) const {
-  job_.source.runtime().check_cancelled();
-  torch_save::Archive archive(folder_.open_existing(series.names[0]));
-  set_.devices.move(archive, rank);
-  Retargeter retargeter(archive, archives, meshes_, set_.devices, rank);
+std::optional<DTensorFrame> Rewriter::frame_for(const Entry& entry, pickle::Value value,
+                                                pickle::Document& document) const {
+  const std::optional<torch_save::ForeignTensor> foreign = torch_save::as_foreign_tensor(value);
+  const auto parts = foreign ? as_dtensor(*foreign) : std::nullopt;
+  if (!parts) return std::nullopt;
+  return dtensor_frame(document, value, *parts, entry, job_.dtype(entry),
+                       distributions_.at(&entry).placements);
+}
+
+std::unique_ptr<Rewriter::Template> Rewriter::make_template(const FileSeries& series) const {
+  auto made = std::make_unique<Template>(folder_, series);
+  torch_save::Archive& archive = made->archive;
   torch_save::unshare_containers(archive);
   const auto is_renamed = [](const Entry& entry) { return entry.key != entry.stored_key(); };
   if (std::ranges::any_of(job_.state_dict().entries(), is_renamed)) {
@@ -291,54 +323,111 @@ void Rewriter::add_file(torch_save::ArchiveSet& archives, const FileSeries& seri
       return entry != nullptr ? std::optional(entry->unpack_path()) : std::nullopt;
     });
   }
-  std::vector<torch_save::Leaf> leaves = leaves_of(archive, series);
+  std::map<Shape, const Entry*> by_shape;
+  const auto first_cut_like = [&](const Entry* entry) {
+    const Entry* first = by_shape.try_emplace(entry->shape, entry).first->second;
+    return distributions_.at(first) == distributions_.at(entry) ? first : entry;
+  };
+  for (const torch_save::Leaf& leaf : leaves_of(archive, series)) {
+    require_container(leaf, series);
+    Template::Place place{leaf, entry_stored_as(join_path(leaf.path)), copies_of(leaf)};
+    if (place.entry != nullptr) {
+      place.frame = frame_for(*place.entry, leaf.value, archive.document());
+    }
+    if (place.frame) {
+      leaf.siblings->at(leaf.position) = place.frame->value;
+      place.cut_like = first_cut_like(place.entry);
+    }
+    made->places.push_back(std::move(place));
+  }
+  std::ranges::reverse(made->places);
+  made->snapshot = archive.document().snapshot();
+  made->budget = archive.budget();
+  return made;
+}
+
+std::unique_ptr<Rewriter::Template> Rewriter::borrow_template(const FileSeries& series) const {
+  std::unique_ptr<Template> idle;
+  {
+    const std::lock_guard lock(mutex_);
+    // The series are written one after another, so an earlier one's templates have served.
+    std::erase_if(idle_templates_, [&](const auto& one) { return &one->series != &series; });
+    if (!idle_templates_.empty()) {
+      idle = std::move(idle_templates_.back());
+      idle_templates_.pop_back();
+    }
+  }
+  if (!idle) return make_template(series);
+  idle->archive.document().restore(idle->snapshot);
+  idle->archive.budget() = idle->budget;
+  return idle;
+}
+
+void Rewriter::add_file(torch_save::ArchiveSet& archives, const FileSeries& series, int rank,
+                        const std::string& name) const {
+  job_.source.runtime().check_cancelled();
+  std::unique_ptr<Template> borrowed = borrow_template(series);
+  torch_save::Archive& archive = borrowed->archive;
+  set_.devices.move(archive, rank);
+  Retargeter retargeter(archive, archives, meshes_, set_.devices, rank);
   const int old_rank = rank % set_.saving_ranks;
   OldRankFile old_file(folder_, series, old_rank);
-  // Backwards, so that removing one leaves the positions of the others as they are.
-  std::reverse(leaves.begin(), leaves.end());
-  for (const torch_save::Leaf& leaf : leaves) {
-    require_container(leaf, series);
+  std::map<const Entry*, Box> boxes;
+  const auto box_of = [&](const Entry& entry) -> const Box& {
+    const auto [found, is_new] = boxes.try_emplace(&entry);
+    if (is_new) found->second = box_on_rank(entry, rank);
+    return found->second;
+  };
+  for (const Template::Place& place : borrowed->places) {
+    const torch_save::Leaf& leaf = place.leaf;
     const auto value_of = [&](const Entry& entry) {
       // A value that was set holds for all ranks.
       const Entry* own =
           job_.edits.new_value_of(entry) == nullptr ? per_rank_value_at(leaf, old_rank) : nullptr;
+      const Entry& source = own != nullptr ? *own : entry;
       const pickle::Value old = own != nullptr ? old_file.value_at(leaf.path) : leaf.value;
-      return value_for(own != nullptr ? *own : entry, old, rank, archive, archives, retargeter);
+      const std::optional<DTensorFrame> frame =
+          &source == place.entry ? place.frame : frame_for(source, old, archive.document());
+      if (!frame) return value_for(source, old, rank, archive, archives, retargeter);
+      retargeter.fill_dtensor(*frame, source, job_.dtype(source),
+                              box_of(&source == place.entry ? *place.cut_like : source));
+      return frame->value;
     };
-    for (const Entry* copy : copies_of(leaf)) {
+    for (const Entry* copy : place.copies) {
       const pickle::Value key = key_beside(leaf, *copy, archive);
       leaf.siblings->insert(leaf.siblings->end(), {key, value_of(*copy)});
     }
-    const Entry* entry = entry_stored_as(join_path(leaf.path));
-    if (entry == nullptr) {
+    if (place.entry == nullptr) {
       remove_leaf(leaf);
       continue;
     }
-    leaf.siblings->at(leaf.position) = value_of(*entry);
-    if (entry->key != entry->stored_key()) {
-      leaf.siblings->at(leaf.position - 1) = key_beside(leaf, *entry, archive);
+    leaf.siblings->at(leaf.position) = value_of(*place.entry);
+    if (place.entry->key != place.entry->stored_key()) {
+      leaf.siblings->at(leaf.position - 1) = key_beside(leaf, *place.entry, archive);
     }
   }
-  if (job_.edits.is_selected) {
-    archives.adopt_values(archive, archive.root(), series.names[0], /*blanks_unviewed=*/true);
-  } else {
-    archives.adopt_file(archive);
+  // Looking for old storages takes a walk through the whole pickle. No rank keeps one of which
+  // rank 0 has no need.
+  if (borrowed->may_keep_storages) {
+    const size_t new_count = archives.storage_count();
+    if (job_.edits.is_selected) {
+      archives.adopt_values(archive, archive.root(), series.names[0], /*blanks_unviewed=*/true);
+    } else {
+      archives.adopt_file(archive);
+    }
+    if (rank == 0) borrowed->may_keep_storages = archives.storage_count() > new_count;
   }
   archives.end_file(name, archive.root());
+  const std::lock_guard lock(mutex_);
+  idle_templates_.push_back(std::move(borrowed));
 }
 
 pickle::Value Rewriter::value_for(const Entry& entry, pickle::Value old, int rank,
                                   torch_save::Archive& archive, torch_save::ArchiveSet& archives,
                                   Retargeter& retargeter) const {
   const DType dtype = job_.dtype(entry);
-  if (const std::optional<torch_save::ForeignTensor> foreign = torch_save::as_foreign_tensor(old)) {
-    if (const std::optional<torch_save::DTensorFields> parts = as_dtensor(*foreign)) {
-      return retargeter.dtensor(old, *parts, entry, dtype, distributions_.at(&entry).placements,
-                                box_on_rank(entry, rank));
-    }
-    if (sharded_tensors_.contains(&entry)) {
-      return retargeter.sharded_tensor(old, entry, dtype, job_.layout.world_size);
-    }
+  if (sharded_tensors_.contains(&entry) && torch_save::as_foreign_tensor(old)) {
+    return retargeter.sharded_tensor(old, entry, dtype, job_.layout.world_size);
   }
   std::optional<torch_save::PlainTensor> tensor = torch_save::as_plain_tensor(old);
   if (!tensor) {

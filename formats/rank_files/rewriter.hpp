@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <mutex>
 #include <set>
 #include <unordered_map>
 
@@ -14,6 +15,8 @@ namespace shardkit::rank_files {
 struct NewDistribution {
   const NewMesh* mesh = nullptr;
   std::vector<Placement> placements;
+
+  friend bool operator==(const NewDistribution&, const NewDistribution&) = default;
 };
 
 /// Makes the file of any new rank, with rank 0's file of the same series as the template.
@@ -21,6 +24,7 @@ class Rewriter {
  public:
   /// Throws Error if an entry or the layout does not fit the source's files.
   Rewriter(const WriteJob& job, const FileSet& set);
+  ~Rewriter();
   Rewriter(const Rewriter&) = delete;
   Rewriter& operator=(const Rewriter&) = delete;
 
@@ -49,6 +53,14 @@ class Rewriter {
                 const std::string& name) const;
 
  private:
+  struct Template;
+
+  /// A template that no other thread is using, as make_template() left it.
+  [[nodiscard]] std::unique_ptr<Template> borrow_template(const FileSeries& series) const;
+  [[nodiscard]] std::unique_ptr<Template> make_template(const FileSeries& series) const;
+  /// Returns nothing unless `value` is a DTensor.
+  [[nodiscard]] std::optional<DTensorFrame> frame_for(const Entry& entry, pickle::Value value,
+                                                      pickle::Document& document) const;
   void distribute(const Entry& entry, const torch_save::DTensorFields& parts);
   /// The entries that --copy made of the leaf.
   [[nodiscard]] std::vector<const Entry*> copies_of(const torch_save::Leaf& leaf) const;
@@ -70,6 +82,8 @@ class Rewriter {
   std::map<std::string, std::vector<const Entry*>> copies_;  ///< By their originals' stored keys.
   std::map<const Entry*, NewDistribution> distributions_;
   std::set<const Entry*> sharded_tensors_;
+  mutable std::mutex mutex_;
+  mutable std::vector<std::unique_ptr<Template>> idle_templates_;
 };
 
 /// The source's index of items, as the new job would have saved it. Where it differs from what a

@@ -30,6 +30,7 @@ Candidate probe_candidate(Prober& prober, const std::string& name) {
 }
 
 Candidates probe_candidates(Prober& prober, const std::vector<std::string>& names) {
+  prober.probe_all(names);
   Candidates files;
   for (const std::string& name : names) files.push_back(probe_candidate(prober, name));
   return files;
@@ -366,7 +367,9 @@ std::vector<std::string> remove_other_saves(Prober& prober, FileGroups& groups,
 FileSet find_sharded_series(Prober& prober, const FileGroups& groups) {
   ShardedSeriesFinder finder(prober.folder());
   for (const auto& [skeleton, names] : groups) {
-    if (may_be_sharded_files(prober, names)) finder.add_group(probe_candidates(prober, names));
+    if (!may_be_sharded_files(prober, names)) continue;
+    prober.guess_ranks(names);
+    finder.add_group(probe_candidates(prober, names));
   }
   return std::move(finder).finish();
 }

@@ -36,20 +36,23 @@ class RemadeBytes final : public Readable {
 };
 
 /// Each rank's pickle lists every rank, so together the pickles grow with the square of the ranks.
-/// Past 16 MiB the planner keeps only a pickle's size, and makes it again when it is written.
+/// Past a sixteenth of the job's memory the planner keeps only a pickle's size, and makes it again
+/// when it is written.
 class FilePlanner {
  public:
-  FilePlanner(std::shared_ptr<const Rewriter> rewriter, CopyPlan& plan)
-      : rewriter_(std::move(rewriter)), plan_(plan), archives_(plan) {}
+  FilePlanner(std::shared_ptr<const Rewriter> rewriter, CopyPlan& plan, int64_t memory_bytes)
+      : rewriter_(std::move(rewriter)),
+        plan_(plan),
+        archives_(plan),
+        spare_bytes_(memory_bytes / 16) {}
 
   void add(const FileSeries& series, int rank, const std::string& name) {
-    constexpr int64_t kMostKeptBytes = 16 * kMiB;
     const size_t first = plan_.attachments.size();
     rewriter_->add_file(archives_, series, rank, name);
     // A file starts with its pickle.
     std::shared_ptr<const Readable>& start = plan_.attachments.at(first).content;
-    kept_bytes_ += start->size();
-    if (kept_bytes_ <= kMostKeptBytes) return;
+    spare_bytes_ -= start->size();
+    if (spare_bytes_ >= 0) return;
     const int64_t size = start->size();
     start = std::make_shared<RemadeBytes>(size, [rewriter = rewriter_, &series, rank, name, size] {
       return blame_changed_files(rewriter->source_store(), [&] {
@@ -69,7 +72,7 @@ class FilePlanner {
   std::shared_ptr<const Rewriter> rewriter_;
   CopyPlan& plan_;
   torch_save::ArchiveSet archives_;
-  int64_t kept_bytes_ = 0;
+  int64_t spare_bytes_;  ///< How much more may be kept.
 };
 
 void refuse_bare_shards(const WriteJob& job, const FileSet& set) {
@@ -175,7 +178,7 @@ CopyPlan plan_rank_files(const WriteJob& job) {
   const Mesh mesh = rewriter->job_mesh();
 
   CopyPlan plan;
-  FilePlanner files(rewriter, plan);
+  FilePlanner files(rewriter, plan, job.source.runtime().memory_bytes);
   for (const FileSeries* series : rewriter->written_series()) {
     const std::vector<std::string> names = names_in_new_job(*series, mesh);
     for (int rank = 0; rank < job.layout.world_size; ++rank) files.add(*series, rank, names[rank]);

@@ -1,5 +1,7 @@
 #include "formats/torch_save/archive_set.hpp"
 
+#include <algorithm>
+
 #include "formats/pickle/access.hpp"
 #include "formats/pickle/encode.hpp"
 #include "formats/torch_save/viewed_bytes.hpp"
@@ -30,6 +32,8 @@ std::shared_ptr<const Readable> slice_of(const Archive& archive, ByteRange bytes
 struct ArchiveSet::Layouts {
   /// A member that holds many stretches. Its CRC is the sum of a term for each.
   struct JoinedMember {
+    uint32_t file = 0;
+    uint32_t member = 0;
     int64_t header_offset = 0;
     int64_t data_end = 0;
     uint32_t crc = 0;
@@ -41,41 +45,37 @@ struct ArchiveSet::Layouts {
   struct File {
     zip::Layout zip;
     int64_t directory_offset = 0;
-    std::map<uint32_t, JoinedMember> joined;  ///< By member.
-  };
-  struct Place {
-    uint32_t file = 0;
-    uint32_t member = kNone;  ///< None for an excerpt, whose CRC is known beforehand.
   };
 
   [[nodiscard]] Frame frame(size_t slot, uint32_t crc) const {
-    const File& file = files.at(places[slot].file);
-    if (file.joined.contains(places[slot].member)) return {};
-    return {.head = file.zip.header(places[slot].member, crc)};
+    if (places[slot].joined != kNone) return {};
+    return {.head = files.at(slot_files[slot]).zip.header(places[slot].member, crc)};
   }
 
   void finish(const CopyResult& result, Writable& output) {
     for (size_t slot = 0; slot < places.size(); ++slot) {
       const Place& place = places[slot];
-      if (place.member == kNone) continue;
-      File& file = files.at(place.file);
-      if (const auto joined = file.joined.find(place.member); joined != file.joined.end()) {
-        joined->second.add_term(result.stored[slot], result.crcs[slot]);
-      } else {
-        file.zip.set_crc(place.member, result.crcs[slot]);
+      if (place.joined != kNone) {
+        joined[place.joined].add_term(result.stored[slot], result.crcs[slot]);
+      } else if (place.member != kNone) {
+        files.at(slot_files[slot]).zip.set_crc(place.member, result.crcs[slot]);
       }
     }
+    auto next = joined.begin();
     for (auto& [number, file] : files) {
-      for (const auto& [member, joined] : file.joined) {
-        file.zip.set_crc(member, joined.crc);
-        output.write_bytes(number, joined.header_offset, file.zip.header(member, joined.crc));
+      for (; next != joined.end() && next->file == number; ++next) {
+        file.zip.set_crc(next->member, next->crc);
+        output.write_bytes(number, next->header_offset, file.zip.header(next->member, next->crc));
       }
       output.write_bytes(number, file.directory_offset, file.zip.directory());
     }
   }
 
-  std::map<uint32_t, File> files;
-  std::vector<Place> places;  ///< By slot.
+  std::map<uint32_t, File> files;    ///< Those whose directories wait for CRCs.
+  std::vector<JoinedMember> joined;  ///< In the order of their files.
+  // By slot.
+  std::vector<Place> places;
+  std::vector<uint32_t> slot_files;
 };
 
 ArchiveSet::ArchiveSet(CopyPlan& plan) : plan_(plan), layouts_(std::make_shared<Layouts>()) {}
@@ -90,7 +90,7 @@ pickle::Value ArchiveSet::add(pickle::Document& document, PlainTensor tensor, St
 
 pickle::Value ArchiveSet::tensor(pickle::Document& document, const Entry& entry, BoxView box,
                                  PlainTensor like) {
-  like.shape = box.copy().sizes;
+  like.shape.assign(box.sizes().begin(), box.sizes().end());
   Storage storage{.size = volume(like.shape) * element_bytes(like.dtype),
                   .entry = &entry,
                   .box = box.copy(),
@@ -192,53 +192,61 @@ ArchiveSet::EntryCopies& ArchiveSet::copies_of(const Entry& entry, DType dtype) 
   return found->second;
 }
 
+void ArchiveSet::flush(uint32_t file) {
+  if (!literal_.empty()) plan_.append(file, std::exchange(literal_, {}));
+}
+
 void ArchiveSet::place(uint32_t file, uint32_t member, const Storage& storage) {
-  std::string header = layouts_->files[file].zip.header(member, storage.crc);
+  const zip::Layout& zip = layouts_->files[file].zip;
+  const bool knows_crc = storage.content || (storage.entry != nullptr && !storage.box);
+  if (knows_crc) literal_ += zip.header(member, storage.crc);
+  if (storage.content && storage.size == 0) return;
+  flush(file);
   if (storage.content) {
-    plan_.append(file, std::move(header));
     plan_.append(file, storage.content, storage.provenance);
   } else if (storage.box) {
     // A box's CRC is known only after the copy, so its header is written then, as its frame.
     EntryCopies& copies = copies_of(*storage.entry, storage.dtype);
     copies.item.boxes.push_back(*storage.box);
-    copies.slots.push_back(plan_.place_slot(file, storage.size, header.size()));
-    copies.members.push_back(member);
+    copies.slots.push_back(plan_.place_slot(file, storage.size, zip.header_bytes(member)));
+    copies.places.push_back({.member = member});
   } else if (storage.entry != nullptr) {
-    plan_.append(file, std::move(header));
     EntryCopies& copies = copies_of(*storage.entry, storage.entry->dtype);
     copies.item.excerpts.push_back(storage.excerpt);
     copies.slots.push_back(plan_.place_slot(file, storage.size));
-    copies.members.push_back(kNone);
+    copies.places.emplace_back();
   } else {
     int64_t& end = plan_.files[file].size;
-    layouts_->files[file].joined[member] = {.header_offset = end,
-                                            .data_end = end + std::ssize(header) + storage.size};
-    end += std::ssize(header);
-    place_stretches(file, member, storage);
+    const int64_t header_offset = std::exchange(end, end + zip.header_bytes(member));
+    layouts_->joined.push_back({file, member, header_offset, end + storage.size});
+    place_stretches(file, storage);
   }
 }
 
-void ArchiveSet::place_stretches(uint32_t file, uint32_t member, const Storage& storage) {
+void ArchiveSet::place_stretches(uint32_t file, const Storage& storage) {
   const int64_t width = element_bytes(storage.dtype);
+  const Place place{.joined = static_cast<uint32_t>(layouts_->joined.size() - 1)};
   for (const Stretch& stretch : storage.stretches) {
     if (stretch.length == 0) continue;
     if (stretch.entry == nullptr) {
       const ByteRange zeros{plan_.files[file].size, stretch.length * width};
-      layouts_->files[file].joined[member].add_term(zeros, crc_of_zeros(zeros.length));
+      layouts_->joined.back().add_term(zeros, crc_of_zeros(zeros.length));
       plan_.append(file, std::make_shared<Zeros>(zeros.length));
       continue;
     }
     EntryCopies& copies = copies_of(*stretch.entry, storage.dtype);
-    for (const Box& box :
-         boxes_of_flat_range(stretch.entry->shape, stretch.begin, stretch.begin + stretch.length)) {
-      copies.item.boxes.push_back(box);
-      copies.slots.push_back(plan_.place_slot(file, volume(box.sizes) * width));
-      copies.members.push_back(member);
+    BoxList& boxes = copies.item.boxes;
+    add_boxes_of_flat_range(stretch.entry->shape, stretch.begin, stretch.begin + stretch.length,
+                            boxes);
+    while (copies.slots.size() < boxes.size()) {
+      const int64_t count = volume(boxes[copies.slots.size()].sizes());
+      copies.slots.push_back(plan_.place_slot(file, count * width));
+      copies.places.push_back(place);
     }
   }
 }
 
-void ArchiveSet::end_file(std::string name, pickle::Value root) {
+uint32_t ArchiveSet::end_file(std::string name, pickle::Value root) {
   const uint32_t file = plan_.add_file(std::move(name));
   Layouts::File& layout = layouts_->files[file];
   // This budget can be generous, since each value in `root` was decoded within a budget of its own.
@@ -249,22 +257,52 @@ void ArchiveSet::end_file(std::string name, pickle::Value root) {
     const size_t member = layout.zip.add(fmt::format("data/{}", i), storage.size, storage.crc);
     place(file, static_cast<uint32_t>(member), storage);
   }
-  layout.directory_offset = plan_.files[file].size;
-  plan_.files[file].size += std::ssize(layout.zip.directory());
+  const auto has_content = [](const Storage& storage) { return storage.content != nullptr; };
+  if (std::ranges::all_of(storages_, has_content)) {
+    literal_ += layout.zip.directory();
+    flush(file);
+    layouts_->files.erase(file);
+  } else {
+    flush(file);
+    layout.directory_offset = plan_.files[file].size;
+    plan_.files[file].size += std::ssize(layout.zip.directory());
+  }
   storages_.clear();
+  return file;
+}
+
+void ArchiveSet::repeat_file(std::string name, uint32_t earlier) {
+  if (layouts_->files.contains(earlier)) throw std::logic_error("a repeated file has slots");
+  const uint32_t file = plan_.add_file(std::move(name));
+  const auto found = std::ranges::equal_range(plan_.attachments, earlier, {}, &Attachment::file);
+  for (const Attachment& one : std::vector(found.begin(), found.end())) {
+    plan_.append(file, one.content, one.provenance);
+  }
 }
 
 void ArchiveSet::finish() {
-  layouts_->places.resize(plan_.slots.size());
+  std::vector<EntryCopies*> all;
+  size_t slot_count = plan_.slots.size();
   for (auto& [entry, copies] : copies_) {
+    all.push_back(&copies);
+    slot_count += copies.slots.size();
+  }
+  // Entries lie in one array, so their addresses give the state dict's order.
+  std::ranges::sort(all, {}, [](const EntryCopies* copies) { return copies->item.entry; });
+  std::vector<Place>& places = layouts_->places;
+  places.resize(plan_.slots.size());
+  reserve_huge(places, slot_count);
+  reserve_huge(plan_.slots, slot_count);
+  for (EntryCopies* one : all) {
+    EntryCopies copies = std::move(*one);
     copies.item.first_slot = plan_.slots.size();
     plan_.items.push_back(std::move(copies.item));
-    for (size_t i = 0; i < copies.slots.size(); ++i) {
-      plan_.slots.push_back(copies.slots[i]);
-      layouts_->places.push_back({copies.slots[i].file, copies.members[i]});
-    }
+    plan_.slots.insert(plan_.slots.end(), copies.slots.begin(), copies.slots.end());
+    places.insert(places.end(), copies.places.begin(), copies.places.end());
   }
   copies_.clear();
+  layouts_->slot_files.reserve(slot_count);
+  for (const Slot& slot : plan_.slots) layouts_->slot_files.push_back(slot.file);
 
   plan_.frame = [layouts = layouts_](const CopyItem& item, size_t index, uint32_t crc) {
     return layouts->frame(item.first_slot + index, crc);

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <map>
+#include <unordered_map>
 
 #include "formats/torch_save/archive.hpp"
 #include "lib/copy/copy_plan.hpp"
@@ -50,7 +51,14 @@ class ArchiveSet {
   void adopt_values(Archive& archive, pickle::Value values, const std::string& name,
                     bool blanks_unviewed);
 
-  void end_file(std::string name, pickle::Value root);
+  /// How many storages the file has so far.
+  [[nodiscard]] size_t storage_count() const { return storages_.size(); }
+
+  /// Returns the file's number in the plan.
+  uint32_t end_file(std::string name, pickle::Value root);
+
+  /// Adds a file with the same bytes as an earlier one, which takes nothing from any entry.
+  void repeat_file(std::string name, uint32_t earlier);
 
   void finish();
 
@@ -68,11 +76,17 @@ class ArchiveSet {
     std::shared_ptr<const Provenance> provenance;
     std::vector<Stretch> stretches;
   };
+  /// What a slot is to its file: all of a zip member, or a stretch of a joined one. An excerpt is
+  /// neither, since its CRC is known beforehand.
+  struct Place {
+    uint32_t member = kNone;
+    uint32_t joined = kNone;  ///< The member's position among the joined members of all files.
+  };
   /// What the files planned so far copy from one entry.
   struct EntryCopies {
     CopyItem item;
     std::vector<Slot> slots;
-    std::vector<uint32_t> members;  ///< For each slot, the zip member that it lies in.
+    std::vector<Place> places;  ///< One for each slot.
   };
   struct Layouts;
 
@@ -84,12 +98,15 @@ class ArchiveSet {
   uint32_t find_record(const StateDict& source, const std::string& name, int64_t offset);
   EntryCopies& copies_of(const Entry& entry, DType dtype);
   void place(uint32_t file, uint32_t member, const Storage& storage);
-  void place_stretches(uint32_t file, uint32_t member, const Storage& storage);
+  void place_stretches(uint32_t file, const Storage& storage);
+  /// Appends `literal_` to the file.
+  void flush(uint32_t file);
 
   CopyPlan& plan_;
   std::vector<Storage> storages_;  ///< The storages of the file that is being planned.
-  /// Entries lie in one array, so their addresses give the state dict's order.
-  std::map<const Entry*, EntryCopies> copies_;
+  /// Headers that follow one another with no data between them, and so make one attachment.
+  std::string literal_;
+  std::unordered_map<const Entry*, EntryCopies> copies_;
   /// The source's bare records, by their file's name and their offset.
   std::map<std::pair<std::string_view, int64_t>, uint32_t> records_;
   std::shared_ptr<Layouts> layouts_;

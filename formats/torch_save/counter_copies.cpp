@@ -27,7 +27,7 @@ void CounterCopies::add_within(Importer& importer, const std::string& key, pickl
                                int depth) {
   // A job's counters lie near the top, and a dict may hold itself.
   constexpr int kMostDepth = 2;
-  const std::vector<pickle::Value>* items = pickle::mapping_items(value);
+  const pickle::Values* items = pickle::mapping_items(value);
   if (items == nullptr) {
     if (counts_steps_of_job(key)) add(importer, key, value);
     return;

@@ -34,24 +34,24 @@ bool reaches_new_storage(Value root, std::unordered_set<const pickle::Node*>& se
 
 }  // namespace
 
-std::vector<Value>* attribute_items(Value dict) {
+pickle::Values* attribute_items(Value dict) {
   Value state = dict.part(pickle::ObjectPart::state);
   // A class with slots has a pair of dicts.
   if (state.is(Kind::tuple) && !state.items().empty()) state = state.items()[0];
   return state.is(Kind::dict) && &state.items() != items_of(dict) ? &state.items() : nullptr;
 }
 
-std::vector<Value> own_attributes(Value dict) {
-  const std::vector<Value>* attributes = attribute_items(dict);
+pickle::Values own_attributes(Value dict) {
+  const pickle::Values* attributes = attribute_items(dict);
   if (attributes == nullptr) return {};
-  const std::vector<Value>* items = items_of(dict);
+  const pickle::Values* items = items_of(dict);
   const bool has_only_versions = attributes->size() == 2 && module_versions_of(dict) != nullptr;
   if (items == nullptr || has_only_versions) return *attributes;
   std::unordered_map<std::string_view, Value> by_name;
   for (size_t i = 0; i < items->size(); i += 2) {
     if ((*items)[i].is(Kind::text)) by_name.emplace((*items)[i].text(), (*items)[i + 1]);
   }
-  std::vector<Value> own;
+  pickle::Values own;
   for (size_t i = 0; i < attributes->size(); i += 2) {
     const Value name = (*attributes)[i];
     const Value value = (*attributes)[i + 1];
@@ -64,7 +64,7 @@ std::vector<Value> own_attributes(Value dict) {
   return own;
 }
 
-std::vector<Value>* module_versions_of(Value dict) {
+pickle::Values* module_versions_of(Value dict) {
   if (attribute_items(dict) == nullptr) return nullptr;
   const Value* versions = pickle::find_attribute(dict, kModuleVersions);
   return versions != nullptr ? pickle::mapping_items(*versions) : nullptr;
@@ -79,7 +79,7 @@ std::vector<std::pair<std::string, Value>> find_keyless_attributes(
   std::vector<std::pair<std::string, Value>> found;
   std::unordered_set<const pickle::Node*> seen;
   for (const DictOfClass& dict : dicts) {
-    const std::vector<Value>* attributes = attribute_items(dict.value);
+    const pickle::Values* attributes = attribute_items(dict.value);
     if (attributes == nullptr) continue;
     archive.budget().spend(attributes->size());
     if (attributes->size() == 2 && module_versions_of(dict.value) != nullptr) continue;
@@ -89,7 +89,7 @@ std::vector<std::pair<std::string, Value>> find_keyless_attributes(
         if (leaf.value.has_node()) seen.insert(&leaf.value.node());
       }
     }
-    std::vector<Value> keyless;
+    pickle::Values keyless;
     for (size_t i = 0; i < attributes->size(); i += 2) {
       if (!reaches_new_storage((*attributes)[i + 1], seen)) continue;
       keyless.insert(keyless.end(), {(*attributes)[i], (*attributes)[i + 1]});

@@ -13,13 +13,13 @@ namespace shardkit::torch_save {
 constexpr std::string_view kModuleVersions = "_metadata";
 
 /// The names and values of the dict's attributes, in turn; null if it has none.
-[[nodiscard]] std::vector<pickle::Value>* attribute_items(pickle::Value dict);
+[[nodiscard]] pickle::Values* attribute_items(pickle::Value dict);
 
 /// attribute_items(), without those that only repeat the item of the same name.
-[[nodiscard]] std::vector<pickle::Value> own_attributes(pickle::Value dict);
+[[nodiscard]] pickle::Values own_attributes(pickle::Value dict);
 
 /// The keys and values of the dict's `_metadata`; null if it has none.
-[[nodiscard]] std::vector<pickle::Value>* module_versions_of(pickle::Value dict);
+[[nodiscard]] pickle::Values* module_versions_of(pickle::Value dict);
 
 /// The name of the keyless value that the attributes of the dict at `path` are.
 [[nodiscard]] std::string name_of_attributes(const NestingPath& path);

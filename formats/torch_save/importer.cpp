@@ -1,7 +1,7 @@
 #include "formats/torch_save/importer.hpp"
 
 #include <algorithm>
-#include <unordered_set>
+#include <set>
 
 #include "formats/pickle/access.hpp"
 #include "formats/pickle/encode.hpp"
@@ -11,7 +11,9 @@
 #include "formats/torch_save/sharded.hpp"
 #include "formats/torch_save/zip_writer.hpp"
 #include "lib/base/crc.hpp"
+#include "lib/base/in_order.hpp"
 #include "lib/base/keys.hpp"
+#include "lib/base/position_index.hpp"
 #include "lib/base/sha256.hpp"
 #include "lib/base/text.hpp"
 #include "lib/format/wrappers.hpp"
@@ -28,12 +30,12 @@ constexpr int64_t kSmallBytes = kMiB;
 
 /// Whether `matches` accepts `root` or any container, class or object that it reaches.
 bool reaches_any(Value root, WorkBudget& budget, const std::function<bool(Value)>& matches) {
-  std::unordered_set<const pickle::Node*> seen;
+  AddressIndex seen;
   std::vector<Value> pending{root};
   while (!pending.empty()) {
     const Value value = pending.back();
     pending.pop_back();
-    if (!value.has_node() || !seen.insert(&value.node()).second) continue;
+    if (!value.has_node() || !seen.add(&value.node())) continue;
     if (matches(value)) return true;
     budget.spend(value.items().size() + 1);
     pending.insert(pending.end(), value.items().begin(), value.items().end());
@@ -117,42 +119,54 @@ void report_partial_tensors(StateDictBuilder& builder, Importer& importer,
 }  // namespace
 
 Importer::Importer(StateDictBuilder& builder, const DataFile& file, int rank)
+    : Importer(builder, file, rank, std::make_shared<Archive>(file.content)) {}
+
+Importer::Importer(StateDictBuilder& builder, const DataFile& file, int rank,
+                   std::shared_ptr<Archive> archive)
     : builder_(builder),
       file_(file),
       storages_file_(builder.add_file(file)),
       rank_(rank),
-      archive_(file_.content) {
-  if (archive_.content() != file_.content) {
+      archive_(std::move(archive)) {
+  if (archive_->content() != file_.content) {
     storages_file_ =
-        builder_.add_file({.name = file_.name, .content = archive_.content(), .synthetic = true});
+        builder_.add_file({.name = file_.name, .content = archive_->content(), .synthetic = true});
   }
-  if (!archive_.deduced_offsets().empty()) {
+  if (!archive_->deduced_offsets().empty()) {
     builder_.origin().late_checks.push_back(
-        {file_.name, [content = file_.content, offsets = archive_.deduced_offsets()] {
+        {file_.name, [content = file_.content, offsets = archive_->deduced_offsets()] {
            check_data_offsets(*content, offsets);
          }});
   }
-  if (archive_.trailing_bytes() > 0) {
+  if (archive_->trailing_bytes() > 0) {
     builder_.report(make_finding(
         Code::unread, {.file = file_.name,
                        .message = fmt::format(
                            "its last {} follow what was saved, and torch.load ignores them too",
-                           count_of(archive_.trailing_bytes(), "byte"))}));
+                           count_of(archive_->trailing_bytes(), "byte"))}));
   }
 }
 
+uint32_t Importer::number_of(const View& view) {
+  const auto is_it = [&](size_t other) {
+    return builder_.so_far().own_view({.view = views_[other]}) == view;
+  };
+  const size_t position = by_view_.find_or_add(
+      hash_dims(view.strides) ^ hash_dims({&view.offset, 1}), views_.size(), is_it);
+  if (position == views_.size()) views_.push_back(builder_.add_view(view));
+  return views_[position];
+}
+
 Chunk Importer::tensor_chunk(const PlainTensor& tensor) {
-  auto known = storage_records_.find(tensor.storage.key);
-  if (known == storage_records_.end()) {
-    used_storages_.insert(tensor.storage.key);
-    const Checksummed data = archive_.storage(tensor.storage);
-    const Record record{
-        .stored = data.bytes, .file = storages_file_, .crc = data.crc, .bare = true};
-    known = storage_records_.emplace(tensor.storage.key, builder_.add_record(record)).first;
+  uint32_t& record = used_storages_.try_emplace(tensor.storage.key, kNone).first->second;
+  if (record == kNone) {
+    const Checksummed data = archive_->storage(tensor.storage);
+    record = builder_.add_record(
+        {.stored = data.bytes, .file = storages_file_, .crc = data.crc, .bare = true});
   }
   require_view_fits(tensor.view, tensor.shape, tensor.dtype,
-                    builder_.so_far().record(known->second).stored.length);
-  return {.rank = rank_, .record = known->second, .view = builder_.add_view(tensor.view)};
+                    builder_.so_far().record(record).stored.length);
+  return {.rank = rank_, .record = record, .view = number_of(tensor.view)};
 }
 
 Chunk Importer::object_chunk(pickle::Value value) {
@@ -162,18 +176,18 @@ Chunk Importer::object_chunk(pickle::Value value) {
   }
   const int64_t begin = objects_->size();
   zip::Layout zip;
-  objects_->append(zip.add_preamble(pickle::encode(value, archive_.budget())));
+  objects_->append(zip.add_preamble(pickle::encode(value, archive_->budget())));
   std::set<std::string_view> added;
-  pickle::for_each_persistent(value, archive_.budget(), [&](pickle::Value id) {
+  pickle::for_each_persistent(value, archive_->budget(), [&](pickle::Value id) {
     const StorageRef storage = parse_storage(id);
     if (!added.insert(storage.key).second) return;
-    used_storages_.insert(storage.key);
+    used_storages_.try_emplace(storage.key, kNone);
     constexpr size_t kMemberCost = 256;
-    archive_.budget().spend(kMemberCost);
-    const Checksummed data = archive_.storage(storage);
+    archive_->budget().spend(kMemberCost);
+    const Checksummed data = archive_->storage(storage);
     objects_->append(
         zip.header(zip.add(storage.member_name(), data.bytes.length, data.crc), data.crc));
-    objects_->append(archive_.content(), data.bytes);
+    objects_->append(archive_->content(), data.bytes);
   });
   objects_->append(zip.directory());
   return {.rank = rank_,
@@ -216,9 +230,9 @@ void Importer::add_whole(const NestingPath& path, pickle::Value value) {
 /// A storage's CRC stands for its bytes, so that opening a file reads no tensors. A large storage
 /// that is no entry is compared with the rest of its file.
 std::string Importer::describe_storage(const StorageRef& storage) {
-  Checksummed data = archive_.storage(storage);
+  Checksummed data = archive_->storage(storage);
   if (data.crc == 0 && data.bytes.length <= kSmallBytes) {
-    data.crc = crc_of(read_for_index(*archive_.content(), data.bytes));
+    data.crc = crc_of(read_for_index(*archive_->content(), data.bytes));
   }
   return fmt::format("{} {} {}", dtype_name(storage.dtype), data.bytes.length, data.crc);
 }
@@ -226,7 +240,7 @@ std::string Importer::describe_storage(const StorageRef& storage) {
 void Importer::add_keyless(std::string key, KeylessKind kind, Value value) {
   constexpr size_t kValueCost = 16;
   require_key_length(key.size());
-  archive_.budget().spend(kValueCost + key.size());
+  archive_->budget().spend(kValueCost + key.size());
   if (!fingerprint_of_) {
     fingerprint_of_ = pickle::make_fingerprinter(
         [this](Value id) { return describe_storage(parse_storage(id)); });
@@ -248,13 +262,13 @@ void Importer::note_nested_file() {
 std::vector<Leaf> Importer::leaves(const NestingPath& prefix) {
   std::vector<EmptyContainer> empty_containers;
   std::vector<DictOfClass> dicts;
-  std::vector<Leaf> found = flatten(archive_.root(), prefix, archive_.budget(),
+  std::vector<Leaf> found = flatten(archive_->root(), prefix, archive_->budget(),
                                     rank_ == 0 ? &empty_containers : nullptr, &dicts);
   if (rank_ == 0) nested_file_ = NestedFile{file_.name, prefix};
-  if (!dicts.empty() || (prefix.empty() && is_bare_root(archive_.root(), found))) {
+  if (!dicts.empty() || (prefix.empty() && is_bare_root(archive_->root(), found))) {
     note_nested_file();
   }
-  for (auto& [name, attributes] : find_keyless_attributes(archive_, dicts, found)) {
+  for (auto& [name, attributes] : find_keyless_attributes(*archive_, dicts, found)) {
     add_keyless(std::move(name), KeylessKind::attributes, attributes);
   }
   for (EmptyContainer& container : empty_containers) {
@@ -266,10 +280,15 @@ std::vector<Leaf> Importer::leaves(const NestingPath& prefix) {
 
 void Importer::for_each_leaf(std::span<const Leaf> leaves,
                              const std::function<void(const Leaf&)>& add) {
-  std::set<std::string> keys;
+  KeyList keys;
+  PositionIndex by_key(leaves.size());
   for (const Leaf& leaf : leaves) {
     const std::string key = join_path(leaf.path);
-    if (!keys.insert(key).second) throw_cannot_run("two values flatten to the key {}", quote(key));
+    const auto is_it = [&](size_t other) { return keys[other] == key; };
+    if (by_key.find_or_add(hash_text(key), keys.size(), is_it) < keys.size()) {
+      throw_cannot_run("two values flatten to the key {}", quote(key));
+    }
+    keys.push_back(key);
     try {
       add(leaf);
     } catch (const Fault& fault) {
@@ -283,7 +302,7 @@ void Importer::for_each_leaf(std::span<const Leaf> leaves,
 }
 
 std::vector<Checksummed> Importer::unused_storages() {
-  return archive_.storages_where(
+  return archive_->storages_where(
       [&](std::string_view key) { return !used_storages_.contains(key); });
 }
 
@@ -308,28 +327,48 @@ void Importer::check_unused_storages() {
       return;
     }
     if (storage.crc != 0 &&
-        crc_of(read_for_index(*archive_.content(), storage.bytes)) != storage.crc) {
+        crc_of(read_for_index(*archive_->content(), storage.bytes)) != storage.crc) {
       throw_damage(Code::checksum, "bytes {} to {} fail their CRC", storage.bytes.offset,
                    storage.bytes.offset + storage.bytes.length);
     }
   }
 }
 
-bool import_file(StateDictBuilder& builder, const IndexFile& file, int rank,
-                 const std::function<void(Importer&)>& read) {
+std::vector<bool> import_files(StateDictBuilder& builder, std::span<const RankFile> files,
+                               int threads, const std::function<void(size_t, Importer&)>& read) {
   builder.origin().make_parser = make_record_parser;
-  fetch_indexes_ahead(builder.origin().folder, file.name);
-  return read_index_file(builder, file, [&](const std::shared_ptr<const Readable>& content) {
-    std::optional<Importer> importer;
+  const Folder folder = builder.origin().folder;
+  const auto open = [&](size_t i) {
+    const std::string& name = files[i].file.name;
+    if (!is_safe_path(name)) throw_damage("its path is unsafe");
+    fetch_indexes_ahead(folder, name);
+    const DataFile file{.name = name, .content = folder.open_existing(name)};
     try {
-      importer.emplace(builder, DataFile{.name = file.name, .content = content}, rank);
+      return std::pair(file, std::make_shared<Archive>(file.content));
     } catch (const zip::CutShort& cut) {
       throw Fault(Code::truncated_file, cut.what());
     }
-    warn_of_suspects_and_requirements(builder, file, importer->archive().globals());
-    read(*importer);
-    importer->check_unused_storages();
-  });
+  };
+  std::vector<bool> were_read;
+  const auto add = [&](size_t i, auto& opened) {
+    const IndexFile& file = files[i].file;
+    // A file that is absent or has an unsafe path is reported before its opening is looked at.
+    were_read.push_back(read_index_file(builder, file, [&](const auto& /*content*/) {
+      Importer importer(builder, opened.get().first, files[i].rank, opened.get().second);
+      warn_of_suspects_and_requirements(builder, file, importer.archive().globals());
+      read(i, importer);
+      importer.check_unused_storages();
+    }));
+  };
+  prepare_and_use_in_order(files.size(), folder.store().is_remote() ? 1 : threads, open, add);
+  return were_read;
+}
+
+bool import_file(StateDictBuilder& builder, const IndexFile& file, int rank,
+                 const std::function<void(Importer&)>& read) {
+  const RankFile one{file, rank};
+  return import_files(builder, {&one, 1}, /*threads=*/1,
+                      [&](size_t, Importer& importer) { read(importer); })[0];
 }
 
 std::vector<const IndexFile*> read_files(StateDictBuilder& builder,

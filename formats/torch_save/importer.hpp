@@ -2,9 +2,8 @@
 #pragma once
 
 #include <functional>
-#include <map>
-#include <set>
 #include <span>
+#include <unordered_map>
 #include <vector>
 
 #include "formats/common/index_file.hpp"
@@ -20,10 +19,13 @@ class Importer {
  public:
   /// Opens the file, which must exist, and adds it to the builder. Throws Fault.
   Importer(StateDictBuilder& builder, const DataFile& file, int rank);
+  /// The same, for a file that has been opened as `archive`.
+  Importer(StateDictBuilder& builder, const DataFile& file, int rank,
+           std::shared_ptr<Archive> archive);
   Importer(const Importer&) = delete;
   Importer& operator=(const Importer&) = delete;
 
-  [[nodiscard]] Archive& archive() { return archive_; }
+  [[nodiscard]] Archive& archive() { return *archive_; }
   [[nodiscard]] const DataFile& file() const { return file_; }
 
   /// A chunk that views the tensor's storage. A storage becomes a record when it is first used.
@@ -57,6 +59,7 @@ class Importer {
   void check_unused_storages();
 
  private:
+  [[nodiscard]] uint32_t number_of(const View& view);
   [[nodiscard]] std::vector<Checksummed> unused_storages();
   [[nodiscard]] std::string describe_storage(const StorageRef& storage);
   /// Adds the file to Origin::nested_files, once, if it is rank 0's and leaves() has flattened it.
@@ -66,11 +69,13 @@ class Importer {
   DataFile file_;
   uint32_t storages_file_;  ///< The builder's number for the archive's content.
   int rank_;
-  Archive archive_;
-  std::map<std::string_view, uint32_t> storage_records_;
-  /// The keys of the storages that chunks use. A damaged storage counts too, since its entry
-  /// reports the damage.
-  std::set<std::string_view> used_storages_;
+  std::shared_ptr<Archive> archive_;
+  /// The storages that chunks use, by their keys, each with its record or else kNone. A damaged
+  /// storage counts too, since its entry reports the damage.
+  std::unordered_map<std::string_view, uint32_t> used_storages_;
+  /// The builder's numbers for this file's views, of which most tensors have the same few.
+  std::vector<uint32_t> views_;
+  PositionIndex by_view_;
   std::shared_ptr<Splice> objects_;
   uint32_t objects_file_ = kNone;
   std::function<std::string(pickle::Value)> fingerprint_of_;
@@ -82,6 +87,17 @@ class Importer {
 /// and a false result, as in read_index_file().
 bool import_file(StateDictBuilder& builder, const IndexFile& file, int rank,
                  const std::function<void(Importer&)>& read);
+
+/// A file, and the rank that it belongs to.
+struct RankFile {
+  IndexFile file;
+  int rank = 0;
+};
+
+/// Does what import_file() does for each file in turn, while `threads` open and decode the next
+/// ones. `read` gets the file's position too. Returns whether each file could be read.
+std::vector<bool> import_files(StateDictBuilder& builder, std::span<const RankFile> files,
+                               int threads, const std::function<void(size_t, Importer&)>& read);
 
 /// Reads plain torch.save files that together hold one state dict. Returns the files that could be
 /// read.

@@ -26,8 +26,8 @@ class ModuleMoves {
 
   /// The keys and values of `_metadata` under the modules' new names, without the modules that are
   /// gone.
-  [[nodiscard]] std::vector<pickle::Value> follow(const std::vector<pickle::Value>& versions,
-                                                  pickle::Document& document) const;
+  [[nodiscard]] pickle::Values follow(const pickle::Values& versions,
+                                      pickle::Document& document) const;
 
  private:
   struct Module {
@@ -75,10 +75,10 @@ std::optional<std::string> ModuleMoves::new_name_of(std::string_view name) const
   }
 }
 
-std::vector<pickle::Value> ModuleMoves::follow(const std::vector<pickle::Value>& versions,
-                                               pickle::Document& document) const {
+pickle::Values ModuleMoves::follow(const pickle::Values& versions,
+                                   pickle::Document& document) const {
   std::map<std::string, size_t> places;
-  std::vector<pickle::Value> followed;
+  pickle::Values followed;
   for (size_t i = 0; i < versions.size(); i += 2) {
     if (!versions[i].is(pickle::Kind::text)) continue;
     const std::optional<std::string> name = new_name_of(versions[i].text());
@@ -96,7 +96,7 @@ std::vector<pickle::Value> ModuleMoves::follow(const std::vector<pickle::Value>&
 void follow_modules(const DictOfClass& dict, std::span<const Leaf> leaves,
                     const NestingPath& new_path, pickle::Document& document,
                     const NewPathOf& new_path_of) {
-  const std::vector<pickle::Value>* versions = module_versions_of(dict.value);
+  const pickle::Values* versions = module_versions_of(dict.value);
   if (versions == nullptr) return;
   ModuleMoves moves;
   for (const Leaf& leaf : leaves.subspan(dict.first_leaf, dict.leaf_count)) {

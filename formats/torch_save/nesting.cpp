@@ -82,7 +82,7 @@ class Flattener {
     budget_.spend(is_first_visit ? cost - std::min(cost, kFreeOnFirstVisit) : cost);
   }
 
-  void enter_list(std::vector<Value>& items) {
+  void enter_list(pickle::Values& items) {
     const bool is_first_visit = entered_.insert(&items).second;
     for (size_t i = 0; i < items.size(); ++i) {
       enter(PathStep::position(static_cast<int64_t>(i)), items, i, is_first_visit);
@@ -92,7 +92,7 @@ class Flattener {
   /// Returns false, with nothing added, if the dict's keys cannot serve as names. It then stays one
   /// object, which loses nothing.
   bool enter_dict(Value dict) {
-    std::vector<Value>* items = items_of(dict);
+    pickle::Values* items = items_of(dict);
     if (items == nullptr) return true;
     size_t text_keys = 0;
     size_t integer_keys = 0;
@@ -135,7 +135,7 @@ class Flattener {
     });
   }
 
-  void enter(PathStep step, std::vector<Value>& siblings, size_t position, bool is_first_visit) {
+  void enter(PathStep step, pickle::Values& siblings, size_t position, bool is_first_visit) {
     path_.push_back(std::move(step));
     visit({.value = siblings[position], .siblings = &siblings, .position = position},
           is_first_visit);
@@ -168,7 +168,7 @@ class Flattener {
   std::vector<EmptyContainer>* empty_containers_;
   std::vector<DictOfClass>* dicts_;
   std::vector<Leaf> leaves_;
-  std::unordered_set<const std::vector<Value>*> entered_;
+  std::unordered_set<const pickle::Values*> entered_;
 };
 
 class Unsharer {
@@ -227,7 +227,7 @@ Kind kind_entered_by(const PathStep& step) { return step.enters_list() ? Kind::l
 
 }  // namespace
 
-std::vector<Value>* items_of(Value value) {
+pickle::Values* items_of(Value value) {
   if (!value.is_object()) return pickle::mapping_items(value);
   if (value.module() == "collections" && value.is_named("Counter") && !value.arguments().empty()) {
     return pickle::mapping_items(value.arguments()[0]);
@@ -316,7 +316,7 @@ bool Nest::can_enter(Value parent, const PathStep& step) const {
 }
 
 size_t Nest::make_room(Value parent, const PathStep& step) {
-  std::vector<Value>& items = parent.items();
+  pickle::Values& items = parent.items();
   if (!step.enters_list()) {
     items.insert(items.end(), {dict_key(document_, step), Value()});
     return items.size() - 1;

@@ -18,7 +18,7 @@ struct Leaf {
   pickle::Value value;
   /// The items of the dict or list that holds the leaf, and its position among them. `siblings` is
   /// null for the root.
-  std::vector<pickle::Value>* siblings = nullptr;
+  pickle::Values* siblings = nullptr;
   size_t position = 0;
 };
 
@@ -34,7 +34,7 @@ struct DictOfClass {
 constexpr char kBareRootKey[] = "value";  // NOLINT(modernize-avoid-c-arrays): is_text() takes it.
 
 /// The keys and values of a dict, or of a standard Mapping that pickles one inside it; else null.
-[[nodiscard]] std::vector<pickle::Value>* items_of(pickle::Value value);
+[[nodiscard]] pickle::Values* items_of(pickle::Value value);
 
 /// The leaves of a state dict as DCP 2.14 finds them: every dict is entered, and a list if it
 /// holds a tensor or a dict. A dict whose keys are tensors, or spelled alike though of different

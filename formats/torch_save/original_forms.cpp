@@ -26,7 +26,7 @@ bool holds_tensors(Value value, WorkBudget& budget) {
 }
 
 /// Adds the keys and values of `more` that `items` has no key for.
-void add_new_items(std::vector<Value>& items, const std::vector<Value>& more) {
+void add_new_items(pickle::Values& items, const pickle::Values& more) {
   std::unordered_set<std::string_view> names;
   for (size_t i = 0; i < items.size(); i += 2) {
     if (items[i].is(Kind::text)) names.insert(items[i].text());
@@ -39,17 +39,17 @@ void add_new_items(std::vector<Value>& items, const std::vector<Value>& more) {
 
 /// Several files, or a renaming, can bring the items of two dicts into one.
 void merge_attributes(Value into, Value from) {
-  std::vector<Value>* more = attribute_items(from);
+  pickle::Values* more = attribute_items(from);
   if (more == nullptr) return;
-  std::vector<Value>* own = attribute_items(into);
+  pickle::Values* own = attribute_items(into);
   if (own == nullptr) {
     if (into.part(pickle::ObjectPart::state).is(Kind::none)) {
       into.set_part(pickle::ObjectPart::state, from.part(pickle::ObjectPart::state));
     }
     return;
   }
-  const std::vector<Value>* more_versions = module_versions_of(from);
-  std::vector<Value>* versions = module_versions_of(into);
+  const pickle::Values* more_versions = module_versions_of(from);
+  pickle::Values* versions = module_versions_of(into);
   if (versions != nullptr && more_versions != nullptr && versions != more_versions) {
     add_new_items(*versions, *more_versions);
   }
@@ -65,13 +65,13 @@ struct OriginalForms::Refill {
     if (items_of(dict) == nullptr) {
       dict.set_part(pickle::ObjectPart::dict_items, document.make(Kind::dict));
     }
-    const std::vector<Value> own = own_attributes(dict);
-    const std::vector<Value> items = std::exchange(*items_of(dict), {});
-    if (std::vector<Value>* attributes = attribute_items(dict)) {
+    const pickle::Values own = own_attributes(dict);
+    const pickle::Values items = std::exchange(*items_of(dict), {});
+    if (pickle::Values* attributes = attribute_items(dict)) {
       repeats_items = own.size() < attributes->size();
       *attributes = own;
     }
-    std::vector<Value>& arguments = dict.arguments();
+    pickle::Values& arguments = dict.arguments();
     for (size_t at = 0; at < arguments.size(); ++at) {
       for (size_t i = 0; i < items.size() && arguments[at].has_node(); i += 2) {
         const bool is_item = items[i].is(Kind::text) && items[i + 1].has_node() &&
@@ -179,7 +179,7 @@ Value OriginalForms::finish(Nest& nest) {
                        [&](const Leaf& leaf) { return new_path_of(leaf); });
       }
       Refill refill(dict.value, document_);
-      std::vector<Value>* attributes = attribute_items(dict.value);
+      pickle::Values* attributes = attribute_items(dict.value);
       if (attributes != nullptr && job_.edits.is_selected &&
           !job_.edits.is_selected(name_of_attributes(dict.path))) {
         for (size_t end = attributes->size(); end > 0; end -= 2) {

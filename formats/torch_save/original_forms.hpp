@@ -32,7 +32,7 @@ class OriginalForms {
     Archive archive;
     std::vector<Leaf> leaves;
     std::vector<DictOfClass> dicts;
-    std::vector<pickle::Value> kept;  ///< The values that go into the output.
+    pickle::Values kept;  ///< The values that go into the output.
   };
   struct Refill;
 

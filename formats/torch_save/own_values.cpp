@@ -26,7 +26,7 @@ bool has_shape_of_random_state(Value value) {
     return tensor->dtype == DType::uint8 && tensor->shape == Shape{kCpuStateBytes};
   }
   if (value.is_sequence() && value.items().size() >= 3) {
-    const std::vector<Value>& items = value.items();
+    const pickle::Values& items = value.items();
     return items[0].is_text("MT19937") ||
            (items.size() == 3 && items[0].is(Kind::integer) && items[0].integer() == 3 &&
             items[1].is_sequence() && items[1].items().size() == kTwisterWords);
@@ -75,14 +75,14 @@ class OwnValueLister {
       add(key.empty() ? name : fmt::format("{}.{}", key, name), part, depth + 1);
     };
     if (value.is_sequence()) {
-      const std::vector<Value>& items = value.items();
+      const pickle::Values& items = value.items();
       if (items.size() > kLongestList || std::ranges::none_of(items, &Value::has_node)) {
         return false;
       }
       for (size_t i = 0; i < items.size(); ++i) add_part(std::to_string(i), items[i]);
       return true;
     }
-    const std::vector<Value>* items = pickle::mapping_items(value);
+    const pickle::Values* items = pickle::mapping_items(value);
     if (items == nullptr && value.is(Kind::instance) && value.arguments().empty() &&
         value.part(pickle::ObjectPart::list_items).is(Kind::none)) {
       items = pickle::mapping_items(value.part(pickle::ObjectPart::state));

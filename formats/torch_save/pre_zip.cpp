@@ -107,12 +107,12 @@ class PreZipReader {
   }
 
   void respell_storage(Value persistent) {
-    const std::vector<Value>& old = persistent_id(persistent).sequence(pre_zip_id::kCount);
+    const pickle::Values& old = persistent_id(persistent).sequence(pre_zip_id::kCount);
     const Value id = document_.make(Kind::tuple, {old.begin(), old.begin() + pre_zip_id::kView});
     const StorageRef storage = parse_storage(id);
     named_.try_emplace(storage.key, storage);
     if (!old[pre_zip_id::kView].is(Kind::none)) {
-      const std::vector<Value>& view = old[pre_zip_id::kView].sequence(storage_view::kCount);
+      const pickle::Values& view = old[pre_zip_id::kView].sequence(storage_view::kCount);
       id.items()[pre_zip_id::kKey] = view[storage_view::kKey];
       id.items()[pre_zip_id::kElements] = view[storage_view::kElements];
       const StorageRef viewed = parse_storage(id);
@@ -130,7 +130,7 @@ class PreZipReader {
   }
 
   void respell_ordered_dict(Value dict) {
-    const std::vector<Value>& pairs = dict.arguments()[0].items();
+    const pickle::Values& pairs = dict.arguments()[0].items();
     // Each pair takes bytes of the pickle, unless many dicts are made from one list.
     pair_count_ += std::ssize(pairs);
     if (pair_count_ > result_.pickle_bytes) {
@@ -138,7 +138,7 @@ class PreZipReader {
     }
     const Value items = document_.make(Kind::dict);
     for (const Value& pair : pairs) {
-      const std::vector<Value>& key_and_value = pair.sequence(2);
+      const pickle::Values& key_and_value = pair.sequence(2);
       items.items().insert(items.items().end(), {key_and_value[0], key_and_value[1]});
     }
     dict.set_part(pickle::ObjectPart::arguments, document_.make(Kind::tuple));

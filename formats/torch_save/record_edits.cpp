@@ -52,11 +52,11 @@ void rename_storages(Archive& archive, const std::string& prefix, OtherStorages&
   });
 }
 
-std::vector<Value> parameter_lists(Value value) {
+pickle::Values parameter_lists(Value value) {
   if (const Value* groups = pickle::find_item(value, "param_groups")) value = *groups;
   if (!value.is_sequence()) return {};
   if (value.items().empty() || pickle::mapping_items(value.items()[0]) == nullptr) return {value};
-  std::vector<Value> lists;
+  pickle::Values lists;
   std::set<const pickle::Node*> seen;
   for (const Value& group : value.items()) {
     for (const char* name : {"params", "param_names"}) {

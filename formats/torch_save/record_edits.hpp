@@ -32,7 +32,7 @@ void rename_storages(Archive& archive, const std::string& prefix, OtherStorages&
 
 /// The lists `params` and `param_names` of an optimizer's groups. `value` is the optimizer's state
 /// dict, its list of groups, or one of those lists itself.
-[[nodiscard]] std::vector<pickle::Value> parameter_lists(pickle::Value value);
+[[nodiscard]] pickle::Values parameter_lists(pickle::Value value);
 
 [[nodiscard]] std::vector<std::string> list_parameter_names(const Readable& record);
 

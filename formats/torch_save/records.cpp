@@ -94,7 +94,7 @@ class FloatFinder {
   }
 
   Place place_of_item(const Place& parent, size_t position) {
-    const std::vector<Value>& items = parent.value.items();
+    const pickle::Values& items = parent.value.items();
     Place place = parent;
     place.value = items[position];
     if (parent.value.is_object()) {
@@ -192,7 +192,7 @@ std::optional<std::string> abbreviate_sparse_tensor(pickle::Value value) {
   if (!value.is(pickle::Kind::call) || !value.is_named("_rebuild_sparse_tensor")) {
     return std::nullopt;
   }
-  const std::vector<pickle::Value>& items = value.arguments(2)[1].sequence(3);
+  const pickle::Values& items = value.arguments(2)[1].sequence(3);
   const size_t values_at = as_plain_tensor(items[2]) ? 2 : 1;
   const std::optional<PlainTensor> values = as_plain_tensor(items[values_at]);
   if (!values || values_at + 1 == items.size()) return std::nullopt;

@@ -111,7 +111,7 @@ std::vector<Box> boxes_of(const Shape& shape, const DTensorFields& fields) {
              : boxes_at(shape, fields.mesh_sizes, fields.placements, fields.coordinate);
 }
 
-const std::vector<Value>& shards_of_sharded_tensor(const ForeignTensor& tensor) {
+const pickle::Values& shards_of_sharded_tensor(const ForeignTensor& tensor) {
   return tensor.state.sequence(kShardedStateSize)[kLocalShards].sequence();
 }
 
@@ -122,12 +122,14 @@ Box box_of_shard(Value shard) {
 }
 
 std::vector<LocalShard> dtensor_shards(const ForeignTensor& tensor, DTensorFields fields) {
-  const std::vector<Box> boxes = boxes_of(tensor.shape, fields);
+  std::vector<Box> boxes = boxes_of(tensor.shape, fields);
   if (boxes.size() > 1) {
     throw_cannot_run("a DTensor whose strided shard is not contiguous is not supported");
   }
   if (BoxView(boxes[0]).empty() && volume(fields.local.shape) == 0) return {};
-  return {{boxes[0], std::move(fields.local)}};
+  std::vector<LocalShard> shards;
+  shards.push_back({std::move(boxes[0]), std::move(fields.local)});
+  return shards;
 }
 
 }  // namespace
@@ -168,7 +170,7 @@ std::optional<Value> dtensor_spec(const ForeignTensor& tensor) {
   return state_item(tensor.state, "_spec");
 }
 
-std::vector<Value> mesh_layouts(Value mesh) {
+pickle::Values mesh_layouts(Value mesh) {
   const Value* layout = pickle::find_attribute(mesh, "_layout");
   if (layout == nullptr) return {};
   const Value* axes = pickle::find_attribute(*layout, "axes");

@@ -53,6 +53,6 @@ struct LocalShard {
 
 /// The layout objects of a DeviceMesh, outermost first. Each holds the shape and stride of one
 /// axis, or in some versions of PyTorch of all axes.
-[[nodiscard]] std::vector<pickle::Value> mesh_layouts(pickle::Value mesh);
+[[nodiscard]] pickle::Values mesh_layouts(pickle::Value mesh);
 
 }  // namespace shardkit::torch_save

@@ -116,7 +116,7 @@ std::optional<PlainTensor> rebuild(Value function, Value argument_tuple) {
   if (name == "_rebuild_tensor_v2" || name == "_rebuild_tensor_v3") {
     const bool has_dtype = name == "_rebuild_tensor_v3";
     const size_t count = (has_dtype ? tensor_args::kDType : tensor_args::kHooks) + 1;
-    const std::vector<Value>& arguments = argument_tuple.sequence(count);
+    const pickle::Values& arguments = argument_tuple.sequence(count);
     tensor = read_strided(arguments);
     tensor.requires_grad = arguments[tensor_args::kRequiresGrad].integer() != 0;
     if (has_dtype) tensor.dtype = parse_dtype(arguments[tensor_args::kDType]);
@@ -125,8 +125,8 @@ std::optional<PlainTensor> rebuild(Value function, Value argument_tuple) {
     // PyTorch wrote this before version 0.4, and still reads it.
     tensor = read_strided(argument_tuple.sequence(tensor_args::kStrides + 1));
   } else if (name == "_rebuild_qtensor") {
-    const std::vector<Value>& arguments = argument_tuple.sequence(qtensor_args::kCount);
-    const std::vector<Value>& quantizer =
+    const pickle::Values& arguments = argument_tuple.sequence(qtensor_args::kCount);
+    const pickle::Values& quantizer =
         arguments[qtensor_args::kQuantizer].sequence(quantizer_fields::kCount);
     if (quantizer[quantizer_fields::kScheme].name() != "per_tensor_affine") return std::nullopt;
     tensor = read_strided(arguments);
@@ -188,13 +188,13 @@ std::optional<PlainTensor> unwrap(const ForeignTensor& wrapper, int depth) {
 std::optional<PlainTensor> plain_tensor(Value value, int depth) {
   if (!value.is(Kind::call) || depth > kMostWrappers) return std::nullopt;
   if (is_parameter(value)) {
-    const std::vector<Value>& arguments = value.arguments(parameter_args::kCount);
+    const pickle::Values& arguments = value.arguments(parameter_args::kCount);
     std::optional<PlainTensor> tensor = plain_tensor(arguments[parameter_args::kData], depth + 1);
     if (tensor) tensor->requires_grad = arguments[parameter_args::kRequiresGrad].integer() != 0;
     return tensor;
   }
   if (value.name() == "_rebuild_from_type_v2") {
-    const std::vector<Value>& arguments = value.arguments(from_type_args::kCount);
+    const pickle::Values& arguments = value.arguments(from_type_args::kCount);
     if (arguments[from_type_args::kFunction].name() == "_rebuild_wrapper_subclass") {
       return unwrap(as_foreign_tensor(value).value(), depth);
     }
@@ -225,7 +225,7 @@ void set_storage_key(Value persistent_id, Value key) {
 
 StorageRef parse_storage(Value persistent_id) {
   require_loadable_id(persistent_id);
-  const std::vector<Value>& fields = persistent_id.sequence(storage_id::kCount);
+  const pickle::Values& fields = persistent_id.sequence(storage_id::kCount);
   StorageRef storage{.key = fields[storage_id::kKey].text(),
                      .location = fields[storage_id::kLocation].text()};
   require_key_length(storage.key.size() + storage.location.size());
@@ -318,7 +318,7 @@ std::optional<PlainTensor> as_storage_view(Value value) {
     return rebuild(value.part(pickle::ObjectPart::callee),
                    value.part(pickle::ObjectPart::arguments));
   }
-  const std::vector<Value>& arguments = value.arguments(from_type_args::kCount);
+  const pickle::Values& arguments = value.arguments(from_type_args::kCount);
   return rebuild(arguments[from_type_args::kFunction], arguments[from_type_args::kArguments]);
 }
 
@@ -331,13 +331,13 @@ std::optional<ForeignTensor> as_foreign_tensor(Value value) {
         .type = "tensor quantized by channel", .dtype = integers.dtype, .shape = integers.shape};
   }
   if (value.name() != "_rebuild_from_type_v2") return std::nullopt;
-  const std::vector<Value>& arguments = value.arguments(from_type_args::kCount);
+  const pickle::Values& arguments = value.arguments(from_type_args::kCount);
   const Value function = arguments[from_type_args::kFunction];
   const Value function_arguments = arguments[from_type_args::kArguments];
   ForeignTensor tensor{.type = pickle::full_name(arguments[from_type_args::kClass]),
                        .state = arguments[from_type_args::kState]};
   if (function.name() == "_rebuild_wrapper_subclass") {
-    const std::vector<Value>& wrapper = function_arguments.sequence(wrapper_args::kCount);
+    const pickle::Values& wrapper = function_arguments.sequence(wrapper_args::kCount);
     tensor.dtype = parse_dtype(wrapper[wrapper_args::kDType]);
     tensor.shape = pickle::to_shape(wrapper[wrapper_args::kShape]);
     tensor.requires_grad = wrapper[wrapper_args::kRequiresGrad].integer() != 0;

@@ -65,9 +65,14 @@ size_t Layout::add(std::string name, int64_t size, uint32_t crc) {
 }
 
 std::string Layout::add_whole(std::string name, std::string_view data) {
+  // Room for the small members that follow a pickle, which would else double its memory.
+  constexpr size_t kSpareBytes = 128;
   const uint32_t crc = crc_of(data);
   const size_t member = add(std::move(name), std::ssize(data), crc);
-  return header(member, crc).append(data);
+  std::string bytes = header(member, crc);
+  bytes.reserve(bytes.size() + data.size() + kSpareBytes);
+  bytes += data;
+  return bytes;
 }
 
 std::string Layout::add_preamble(std::string_view pickle) {

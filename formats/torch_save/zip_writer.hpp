@@ -23,6 +23,9 @@ class Layout {
 
   /// The bytes before the member's data. They align a storage to 64 bytes, as PyTorch does.
   [[nodiscard]] std::string header(size_t member, uint32_t crc) const;
+  [[nodiscard]] int64_t header_bytes(size_t member) const {
+    return members_[member].data_offset - members_[member].header_offset;
+  }
 
   void set_crc(size_t member, uint32_t crc) { members_[member].crc = crc; }
 

@@ -191,6 +191,12 @@ def test_each_new_rank_gets_the_own_state_of_an_old_one(tmp_path):
     assert findings_of(source, status=1) == [("missing-file", "loader_rank3.pt")]
 
 
+def test_files_between_the_first_and_the_last_are_of_the_ranks_that_they_tell(tmp_path):
+    in_order = saved_as(tmp_path / "a", lambda rank: f"model_{rank}.pt")
+    swapped = saved_as(tmp_path / "b", lambda rank: f"model_{[0, 2, 1, 3][rank]}.pt")
+    assert digests(swapped) == digests(in_order)
+
+
 def test_files_of_other_ranks_or_saves_are_named(tmp_path):
     source = saved_as(tmp_path / "in", lambda rank: f"model_rank{rank}.pt")
     run("reshard", source, tmp_path / "out", "--world-size", 3)

@@ -6,9 +6,12 @@
 
 #include "formats/pickle/decode.hpp"
 #include "formats/pickle/encode.hpp"
+#include "lib/base/in_order.hpp"
 #include "lib/base/json_cursor.hpp"
 #include "lib/base/keys.hpp"
 #include "lib/base/position_index.hpp"
+#include "lib/base/shared_vector.hpp"
+#include "lib/layout/save_plan.hpp"
 #include "lib/state_dict/path.hpp"
 
 namespace shardkit::testing {
@@ -130,6 +133,87 @@ TEST_CASE("an index of positions tells items with one hash apart, as it grows") 
   for (size_t i = 0; i < 1000; ++i) REQUIRE(index.find_or_add(~(i / 10), i, is(i)) == i);
   for (size_t i = 0; i < 1000; ++i) REQUIRE(index.find_or_add(~(i / 10), 5000, is(i)) == i);
   CHECK(!index.find(~size_t{3}, is(40)));
+}
+
+TEST_CASE("a change to a list leaves its copies as they were, at any length") {
+  for (int length = 1; length < 10; ++length) {
+    SharedVector<int> list;
+    std::vector<int> wanted;
+    for (int item = 0; item < length; ++item) {
+      list.push_back(item);
+      wanted.push_back(item);
+    }
+    SharedVector<int> changed = list;
+    changed.own(0) = -1;
+    SharedVector<int> longer = list;
+    longer.push_back(-2);
+    CHECK(std::ranges::equal(list, wanted));
+    CHECK(changed[0] == -1);
+    CHECK(longer.at(length) == -2);
+    CHECK(std::ranges::equal(std::span(longer).first(length), wanted));
+    CHECK_THROWS_AS(static_cast<void>(list.at(length)), std::out_of_range);
+  }
+}
+
+TEST_CASE("a restored document encodes as it did before it was changed") {
+  pickle::Document document;
+  const pickle::Value inner = document.make(pickle::Kind::list, {document.text("kept")});
+  const pickle::Value root = document.make(pickle::Kind::tuple, {inner, pickle::integer(1), inner});
+  WorkBudget budget(kMiB, "it");
+  const std::string before = pickle::encode(root, budget);
+  const pickle::Document::Snapshot snapshot = document.snapshot();
+  for (int round = 0; round < 2; ++round) {
+    inner.items().resize(1000, document.text("added"));
+    root.items().erase(root.items().begin());
+    root.items()[0] = document.copy(inner);
+    document.restore(snapshot);
+    CHECK(pickle::encode(root, budget) == before);
+    CHECK(document.node_count() == 2);
+  }
+}
+
+TEST_CASE("values that are prepared side by side are used in order, up to the first failure") {
+  const auto prepare = [](size_t task) {
+    if (task % 50 == 49) throw_cannot_run("task {} failed", task);
+    return task;
+  };
+  std::vector<size_t> used;
+  const auto use = [&](size_t, Prepared<size_t>& value) { used.push_back(value.get()); };
+  CHECK_THROWS_WITH(prepare_and_use_in_order(200, 8, prepare, use), "task 49 failed");
+  CHECK(used.size() == 49);
+  CHECK(std::ranges::is_sorted(used));
+}
+
+TEST_CASE("entries that share their holding get the owners that item by item planning gives") {
+  constexpr int kRanks = 5;
+  Holding rows{.boxes = BoxList(1)};
+  for (int rank = 0; rank < 3; ++rank) rows.add(Box{{2 * rank}, {2}}, rank);
+  Holding moved = rows;
+  moved.ranks.own(2) = 4;
+  std::vector<Entry> entries;
+  Layout layout{.world_size = kRanks};
+  std::vector<RankPlan> plans(kRanks);
+  entries.reserve(12);
+  layout.holdings.reserve(12);
+  for (int i = 0; i < 12; ++i) {
+    const Entry& entry = entries.emplace_back(EntryInfo{.key = std::to_string(i), .shape = {6}});
+    const Holding& holding = layout.holdings.emplace_back(i % 2 == 0 ? hold_everywhere(entry)
+                                                          : i < 7    ? rows
+                                                                     : moved);
+    for (int rank = 0; holding.everywhere && rank < kRanks; ++rank) {
+      plans[rank].push_back({&entry, holding.boxes[0], ItemType::tensor});
+    }
+    for (size_t k = 0; k < holding.ranks.size(); ++k) {
+      plans[holding.ranks[k]].push_back({&entry, holding.boxes[k]});
+    }
+  }
+  deduplicate(plans, Balance::by_bytes);
+  const SavePlan planned = make_save_plan(entries, layout, Balance::by_bytes);
+  for (const Entry& wanted : make_global_plan(plans).entries) {
+    const Entry& found = planned.entries.at(std::stoul(wanted.key));
+    CHECK((found.boxes() == wanted.boxes()));
+    CHECK(std::ranges::equal(found.chunks(), wanted.chunks(), {}, &Chunk::rank, &Chunk::rank));
+  }
 }
 
 TEST_CASE("keys fold only where the sets of their inner numbers are equal") {
