@@ -2,6 +2,7 @@
 #include <functional>
 #include <map>
 #include <numeric>
+#include <unordered_map>
 
 #include "formats/dcp/dcp.hpp"
 #include "formats/dcp/index.hpp"
@@ -46,22 +47,23 @@ struct PickledClass {
 /// call of a stock class. `extras` is null unless the source is DCP.
 class IndexEncoder {
  public:
-  IndexEncoder(std::span<const IndexedEntry> entries, const IndexExtras* extras)
+  IndexEncoder(std::span<const IndexedEntry> entries, const IndexExtras* extras,
+               const CopyPlan::Append& append)
       : entries_(entries),
+        append_(append),
         from_dcp_(extras != nullptr),
         budget_(from_dcp_ ? std::ssize(extras->attributes) : 0, "the index") {
     if (!from_dcp_) return;
     const Value carried = pickle::decode(extras->attributes, document_).root;
     // IndexExtras::attributes is a pair: those of the Metadata, and those of its entries by key.
     attributes_ = carried.items()[0].items();
-    const std::vector<Value>& by_key = carried.items()[1].items();
+    const pickle::Values& by_key = carried.items()[1].items();
     for (size_t i = 0; i < by_key.size(); i += 2) {
       entry_attributes_.emplace(by_key[i].text(), by_key[i + 1]);
     }
   }
 
-  std::string encode(const CopyPlan& plan, const CopyResult& result) {
-    out_.reserve(estimate_bytes());
+  void encode(const CopyPlan& plan, const CopyResult& result) {
     out_.protocol().global(kMetadataModule, "Metadata").op(Op::empty_dict);
     for (const IndexedEntry& entry : entries_) write_entry(entry);
     write_paths();
@@ -69,22 +71,16 @@ class IndexEncoder {
     for (size_t i = 0; i < entries_.size(); ++i) write_storage(i, plan, result);
     out_.op(Op::tuple3).op(Op::reduce);
     write_attributes();
-    return out_.op(Op::stop).take();
+    append_(out_.op(Op::stop).take());
   }
 
  private:
-  /// The estimate is high on purpose. Pages that stay unused cost nothing, while growing would hold
-  /// the text twice.
-  [[nodiscard]] size_t estimate_bytes() const {
-    constexpr size_t kEntryBytes = 128;
-    constexpr size_t kChunkBytes = 96;
-    constexpr size_t kChunkDimBytes = 16;
-    size_t bytes = 0;
-    for (const IndexedEntry& entry : entries_) {
-      bytes += kEntryBytes + 3 * entry.source->key.size() +
-               entry.boxes.size() * (kChunkBytes + kChunkDimBytes * entry.boxes.ndim());
-    }
-    return bytes;
+  /// Hands on what has been encoded, if that is much.
+  void pass_on() {
+    constexpr size_t kPieceBytes = 4 * kMiB;
+    if (out_.written().size() < kPieceBytes) return;
+    append_(out_.written());
+    out_.discard_written();
   }
 
   /// Writes a value the first time, and fetches it after that.
@@ -141,6 +137,7 @@ class IndexEncoder {
       out_.value(attributes->second, budget_).op(Op::build);
     }
     out_.op(Op::setitem);
+    pass_on();
   }
 
   void write_paths() {
@@ -164,6 +161,7 @@ class IndexEncoder {
         }
       }
       out_.op(Op::tuple).op(Op::setitem);
+      pass_on();
     }
   }
 
@@ -192,11 +190,12 @@ class IndexEncoder {
       out_.op(Op::tuple).op(Op::reduce);
     }
     out_.op(Op::setitems);
+    pass_on();
   }
 
   /// Megatron looks a tensor's true shape up under its key, so those keys follow any renaming.
   void rename_keys_of(Value mapping) {
-    std::vector<Value>* items = pickle::mapping_items(mapping);
+    pickle::Values* items = pickle::mapping_items(mapping);
     if (items == nullptr) return;
     std::unordered_map<std::string_view, std::string_view> new_keys;
     for (const IndexedEntry& entry : entries_) {
@@ -227,10 +226,11 @@ class IndexEncoder {
   }
 
   std::span<const IndexedEntry> entries_;
+  const CopyPlan::Append& append_;
   bool from_dcp_;
   WorkBudget budget_;
   pickle::Document document_;
-  std::vector<Value> attributes_;
+  pickle::Values attributes_;
   std::map<std::string_view, Value> entry_attributes_;
   pickle::Encoder out_;
   std::vector<uint32_t> key_slots_;
@@ -353,8 +353,9 @@ CopyPlan plan_folder(const WriteJob& job) {
                                     item.entry->traits().quantization, crc);
   };
   plan.make_index = [extras, indexed = std::move(indexed)](const CopyPlan& finished,
-                                                           const CopyResult& result) {
-    return IndexEncoder(indexed, extras).encode(finished, result);
+                                                           const CopyResult& result,
+                                                           const CopyPlan::Append& append) {
+    IndexEncoder(indexed, extras, append).encode(finished, result);
   };
   return plan;
 }

@@ -88,9 +88,11 @@ struct CopyPlan {
   /// Writes the planned bytes that depend on the result and are in no frame. Any member of a team
   /// may call it, once.
   std::function<void(const CopyResult&, Writable&)> finish;
-  /// The file whose size is not known before the result is, and what makes its bytes.
+  /// The file whose size is not known before the result is, and what makes its bytes. It
+  /// gives them to `append` in pieces, since an index can be larger than all else in memory.
   std::optional<uint32_t> index_file;
-  std::function<std::string(const CopyPlan&, const CopyResult&)> make_index;
+  using Append = std::function<void(std::string_view)>;
+  std::function<void(const CopyPlan&, const CopyResult&, const Append& append)> make_index;
   /// If it is set, any thread calls it when the cast of an item makes a value infinite. It may
   /// throw, to end the copy.
   std::function<void(const CopyItem&)> on_overflow;

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "lib/base/gather.hpp"
+#include "lib/base/huge_pages.hpp"
 #include "lib/copy/compress.hpp"
 #include "lib/copy/upload_rounds.hpp"
 #include "lib/io/output_files.hpp"
@@ -60,7 +61,13 @@ CopyOutcome copy_at_offsets(Source& source, const CopyPlan& plan, OutputFiles& f
   if (!team.leads()) return {};
   result.crcs = copier.sums().crcs();
   if (plan.finish) plan.finish(result, files);
-  if (plan.index_file) files.write_bytes(*plan.index_file, 0, plan.make_index(plan, result));
+  if (plan.index_file) {
+    int64_t offset = 0;
+    plan.make_index(plan, result, [&](std::string_view piece) {
+      files.write_bytes(*plan.index_file, offset, piece);
+      offset += std::ssize(piece);
+    });
+  }
   files.sync(runtime);
   return {.written_bytes = files.total_bytes(), .losses = copier.sums().losses()};
 }
@@ -69,6 +76,9 @@ CopyOutcome copy_at_offsets(Source& source, const CopyPlan& plan, OutputFiles& f
 
 CopyOutcome run_copy_plan(Source& source, const CopyPlan& plan, Sink& sink,
                           const std::string& folder) {
+  // Planning many slots has left much behind.
+  constexpr size_t kManySlots = 100'000;
+  if (plan.slots.size() >= kManySlots) release_freed_memory();
   const SinkFiles files = sink.create(folder, files_to_create(plan), planned_bytes(plan.files));
   if (const auto* local = std::get_if<std::unique_ptr<OutputFiles>>(&files)) {
     return copy_at_offsets(source, plan, **local);

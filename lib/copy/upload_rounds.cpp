@@ -115,7 +115,9 @@ class PartCopy {
     result.crcs = copier_.sums().crcs();
     fill_again(result);
     if (plan_.index_file && team.leads()) {
-      send_whole(*plan_.index_file, plan_.make_index(plan_, result));
+      std::string index;
+      plan_.make_index(plan_, result, [&](std::string_view piece) { index += piece; });
+      send_whole(*plan_.index_file, index);
     }
     buffers_.drain();
     return {.written_bytes = files_.finish(), .losses = copier_.sums().losses()};
