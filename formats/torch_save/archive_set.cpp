@@ -274,9 +274,10 @@ uint32_t ArchiveSet::end_file(std::string name, pickle::Value root) {
 void ArchiveSet::repeat_file(std::string name, uint32_t earlier) {
   if (layouts_->files.contains(earlier)) throw std::logic_error("a repeated file has slots");
   const uint32_t file = plan_.add_file(std::move(name));
-  const auto found = std::ranges::equal_range(plan_.attachments, earlier, {}, &Attachment::file);
-  for (const Attachment& one : std::vector(found.begin(), found.end())) {
-    plan_.append(file, one.content, one.provenance);
+  std::vector<Attachment>& all = plan_.attachments;
+  size_t at = std::ranges::lower_bound(all, earlier, {}, &Attachment::file) - all.begin();
+  for (; all[at].file == earlier; ++at) {
+    plan_.append(file, all[at].content, all[at].provenance);
   }
 }
 

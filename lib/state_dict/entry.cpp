@@ -19,8 +19,7 @@ const TensorTraits& Entry::traits() const {
 }
 
 Entry::Rare& Entry::own_rare() {
-  if (rare_.use_count() != 1)
-    rare_ = rare_ ? std::make_shared<Rare>(*rare_) : std::make_shared<Rare>();
+  if (rare_.use_count() != 1) rare_ = std::make_shared<Rare>(rare_ ? *rare_ : Rare());
   return *rare_;
 }
 
