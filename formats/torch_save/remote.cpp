@@ -108,10 +108,8 @@ void check_data_offsets(const Readable& file, const zip::DataOffsets& deduced) {
 }
 
 void fetch_indexes_ahead(const Folder& folder, const std::string& name) {
-  if (!folder.requests().is_slow() || !folder.has_file(name) ||
-      !folder.open(name)->is_unfetched()) {
-    return;
-  }
+  const std::shared_ptr<const Readable> first = folder.has_file(name) ? folder.open(name) : nullptr;
+  if (!first || !first->is_unfetched()) return;
   std::vector<std::string> names;
   for (const FileInfo& other : folder.listing()) {
     if (!other.is_folder && !natural_less(other.name, name) &&
@@ -123,7 +121,7 @@ void fetch_indexes_ahead(const Folder& folder, const std::string& name) {
   if (names.size() < 2) return;
   // Indexes that pushed each other out of the cache would be fetched again for every file.
   constexpr int64_t kBesideIndexBytes = 256 * kKiB;
-  const int64_t index_bytes = fetch_index(*folder.open_existing(name)) + kBesideIndexBytes;
+  const int64_t index_bytes = fetch_index(*first) + kBesideIndexBytes;
   const RequestPolicy policy = folder.requests();
   const int64_t count = std::min(
       {std::ssize(names), int64_t{policy.in_flight}, IndexCache::kMostBytes / 2 / index_bytes});

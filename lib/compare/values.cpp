@@ -4,6 +4,7 @@
 #include <map>
 #include <set>
 
+#include "lib/base/limits.hpp"
 #include "lib/base/text.hpp"
 #include "lib/compare/further_digests.hpp"
 #include "lib/compare/tile_comparer.hpp"
