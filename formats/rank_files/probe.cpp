@@ -216,7 +216,7 @@ void Prober::probe_all(std::span<const std::string> names) {
   std::vector<std::string> unknown;
   std::ranges::copy_if(names, std::back_inserter(unknown),
                        [&](const std::string& name) { return !probes_.contains(name); });
-  if (unknown.size() == 1) torch_save::fetch_indexes_ahead(folder_, unknown[0]);
+  if (unknown.empty()) return;
   ProbedFile latest;
   const auto decode = [&](size_t i) { return probe_file(folder_, unknown[i]); };
   const auto keep = [&](size_t i, Prepared<std::optional<ProbedFile>>& prepared) {
@@ -232,8 +232,9 @@ void Prober::probe_all(std::span<const std::string> names) {
     latest = std::move(*file);
     probe = latest.probe;
   };
-  prepare_and_use_in_order(unknown.size(), std::max(threads_, folder_.requests().streams), decode,
-                           keep);
+  prepare_and_use_in_order(
+      unknown.size(), torch_save::prepare_to_open(folder_, unknown[0], unknown.size(), threads_),
+      decode, keep);
 }
 
 void Prober::guess_ranks(std::span<const std::string> names) {
@@ -250,19 +251,24 @@ void Prober::guess_ranks(std::span<const std::string> names) {
   Probe guess = *first;
   for (int rank = 1; rank < count - 1; ++rank) {
     guess.saver.value().rank = rank;
-    if (probes_.emplace(names[rank], guess).second) open_guesses_.insert(names[rank]);
+    if (probes_.emplace(names[rank], guess).second) is_confirmed_[names[rank]] = false;
   }
 }
 
 void Prober::confirm(const std::string& name, const Saver& saver) {
-  if (!open_guesses_.contains(name)) return;
+  const auto guess = is_confirmed_.find(name);
+  if (guess == is_confirmed_.end()) return;
   const Saver& guessed = probes_.at(name).value().saver.value();
-  if (guessed.rank == saver.rank && is_same_job(guessed, saver)) open_guesses_.erase(name);
+  if (guessed.rank == saver.rank && is_same_job(guessed, saver)) guess->second = true;
+}
+
+bool Prober::has_open_guesses() const {
+  return std::ranges::any_of(is_confirmed_, [](const auto& guess) { return !guess.second; });
 }
 
 void Prober::stop_guessing() {
   may_guess_ = false;
-  for (const std::string& name : std::exchange(open_guesses_, {})) probes_.erase(name);
+  for (const auto& [name, is_confirmed] : std::exchange(is_confirmed_, {})) probes_.erase(name);
 }
 
 }  // namespace shardkit::rank_files

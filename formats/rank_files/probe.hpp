@@ -68,8 +68,8 @@ class Prober {
   void guess_ranks(std::span<const std::string> names);
   /// Tells what reading a file has shown.
   void confirm(const std::string& name, const Saver& saver);
-  [[nodiscard]] bool has_open_guesses() const { return !open_guesses_.empty(); }
-  /// Forgets the guesses that have not been confirmed.
+  [[nodiscard]] bool has_open_guesses() const;
+  /// Forgets all guesses, since reading confirms only a rank and not the keys.
   void stop_guessing();
 
  private:
@@ -79,7 +79,7 @@ class Prober {
   std::map<std::string, std::optional<Probe>> probes_;
   std::set<Probe::Keys> distinct_keys_;
   bool may_guess_ = false;
-  std::set<std::string> open_guesses_;
+  std::map<std::string, bool> is_confirmed_;  ///< By the name of each file that was guessed.
 };
 
 }  // namespace shardkit::rank_files

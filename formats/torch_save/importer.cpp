@@ -337,11 +337,11 @@ void Importer::check_unused_storages() {
 std::vector<bool> import_files(StateDictBuilder& builder, std::span<const RankFile> files,
                                int threads, const std::function<void(size_t, Importer&)>& read) {
   builder.origin().make_parser = make_record_parser;
+  if (files.empty()) return {};
   const Folder folder = builder.origin().folder;
   const auto open = [&](size_t i) {
     const std::string& name = files[i].file.name;
     if (!is_safe_path(name)) throw_damage("its path is unsafe");
-    if (files.size() == 1) fetch_indexes_ahead(folder, name);
     const DataFile file{.name = name, .content = folder.open_existing(name)};
     try {
       return std::pair(file, std::make_shared<Archive>(file.content));
@@ -353,14 +353,17 @@ std::vector<bool> import_files(StateDictBuilder& builder, std::span<const RankFi
   const auto add = [&](size_t i, auto& opened) {
     const IndexFile& file = files[i].file;
     // A file that is absent or has an unsafe path is reported before its opening is looked at.
-    were_read.push_back(read_index_file(builder, file, [&](const auto& /*content*/) {
+    were_read.push_back(read_index_file(builder, file, [&](const auto& content) {
+      // A file that cannot be opened is still one of the state dict's.
+      if (opened.has_failed()) builder.add_file({.name = file.name, .content = content});
       Importer importer(builder, opened.get().first, files[i].rank, opened.get().second);
       warn_of_suspects_and_requirements(builder, file, importer.archive().globals());
       read(i, importer);
       importer.check_unused_storages();
     }));
   };
-  prepare_and_use_in_order(files.size(), std::max(threads, folder.requests().streams), open, add);
+  prepare_and_use_in_order(
+      files.size(), prepare_to_open(folder, files[0].file.name, files.size(), threads), open, add);
   return were_read;
 }
 

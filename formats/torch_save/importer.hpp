@@ -94,7 +94,7 @@ struct RankFile {
   int rank = 0;
 };
 
-/// Does what import_file() does for each file in turn, while `threads` open and decode the next
+/// Does what import_file() does for each file in turn, while other threads open and decode the next
 /// ones. `read` gets the file's position too. Returns whether each file could be read.
 std::vector<bool> import_files(StateDictBuilder& builder, std::span<const RankFile> files,
                                int threads, const std::function<void(size_t, Importer&)>& read);

@@ -73,17 +73,44 @@ bool first_header_agrees(const Readable& file, const zip::DataOffsets& deduced) 
   return read_data_offsets(*file.index_view(), first) == first;
 }
 
-/// Returns about how many bytes that took.
-int64_t fetch_index(const Readable& file) {
+/// The bytes of a zip's directory and pickle; nothing for any other file. In a slow store they are
+/// in the cache afterwards.
+std::optional<int64_t> fetch_index(const Readable& file) {
   const std::shared_ptr<const Readable> view = file.index_view();
-  if (!view) return 0;
   try {
     zip::Reader zip;
-    zip.open(*view);
-    return std::ssize(zip.read(zip.get("data.pkl"))) + file.size() - zip.directory_offset();
-  } catch (const Error&) {
-    return 0;
+    zip.open(view ? *view : file);
+    const zip::Member& pickle = zip.get("data.pkl");
+    if (view) static_cast<void>(zip.read(pickle));
+    return pickle.size + file.size() - zip.directory_offset();
+  } catch (const Fault&) {
+    return std::nullopt;
+  } catch (const zip::UnsupportedMethod&) {
+    return std::nullopt;
   }
+}
+
+/// Fetches the indexes of a file in a slow store and of the next files of its series, since a job
+/// that opens one by itself is likely to open those next.
+void fetch_indexes_ahead(const Folder& folder, const std::string& name) {
+  const std::shared_ptr<const Readable> first = folder.has_file(name) ? folder.open(name) : nullptr;
+  if (!first || !first->is_unfetched()) return;
+  std::vector<std::string> names;
+  for (const FileInfo& other : folder.listing()) {
+    if (!other.is_folder && !natural_less(other.name, name) &&
+        Name(other.name).series() == Name(name).series()) {
+      names.push_back(other.name);
+    }
+  }
+  std::ranges::sort(names, natural_less);
+  if (names.size() < 2) return;
+  // Indexes that pushed each other out of the cache would be fetched again for every file.
+  constexpr int64_t kBesideIndexBytes = 256 * kKiB;
+  const int64_t index_bytes = fetch_index(*first).value_or(0) + kBesideIndexBytes;
+  const RequestPolicy policy = folder.requests();
+  const int64_t count = std::min(
+      {std::ssize(names), int64_t{policy.in_flight}, IndexCache::kMostBytes / 2 / index_bytes});
+  policy.for_each(count, [&](size_t i) { fetch_index(*folder.open_existing(names[i])); });
 }
 
 }  // namespace
@@ -107,25 +134,18 @@ void check_data_offsets(const Readable& file, const zip::DataOffsets& deduced) {
   }
 }
 
-void fetch_indexes_ahead(const Folder& folder, const std::string& name) {
-  const std::shared_ptr<const Readable> first = folder.has_file(name) ? folder.open(name) : nullptr;
-  if (!first || !first->is_unfetched()) return;
-  std::vector<std::string> names;
-  for (const FileInfo& other : folder.listing()) {
-    if (!other.is_folder && !natural_less(other.name, name) &&
-        Name(other.name).series() == Name(name).series()) {
-      names.push_back(other.name);
-    }
-  }
-  std::ranges::sort(names, natural_less);
-  if (names.size() < 2) return;
-  // Indexes that pushed each other out of the cache would be fetched again for every file.
-  constexpr int64_t kBesideIndexBytes = 256 * kKiB;
-  const int64_t index_bytes = fetch_index(*first) + kBesideIndexBytes;
-  const RequestPolicy policy = folder.requests();
-  const int64_t count = std::min(
-      {std::ssize(names), int64_t{policy.in_flight}, IndexCache::kMostBytes / 2 / index_bytes});
-  policy.for_each(count, [&](size_t i) { fetch_index(*folder.open_existing(names[i])); });
+int prepare_to_open(const Folder& folder, const std::string& first, size_t count, int threads) {
+  const int wanted = std::max(threads, folder.requests().streams);
+  if (count == 1) fetch_indexes_ahead(folder, first);
+  if (count == 1 || wanted == 1) return 1;
+  // Decoding makes a pickle about so much larger, and the first file stands for the others.
+  constexpr int64_t kDecodedFactor = 16;
+  constexpr int64_t kUnknownIndexBytes = 8 * kMiB;
+  const std::shared_ptr<const Readable> file = is_safe_path(first) ? folder.open(first) : nullptr;
+  const int64_t index_bytes =
+      (file ? fetch_index(*file) : std::nullopt).value_or(kUnknownIndexBytes);
+  return static_cast<int>(
+      std::clamp<int64_t>(default_memory_bytes() / kDecodedFactor / index_bytes, 1, wanted));
 }
 
 }  // namespace shardkit::torch_save

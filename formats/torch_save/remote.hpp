@@ -16,9 +16,10 @@ namespace shardkit::torch_save {
 /// Reads the local headers of the deduced offsets. Throws Fault if one disagrees.
 void check_data_offsets(const Readable& file, const zip::DataOffsets& deduced);
 
-/// Fetches the directory and the pickle of a file in a slow store, and of the next files of its
-/// series, since a job that opens one by itself is likely to open those next. A failure is left for
-/// the opening to report.
-void fetch_indexes_ahead(const Folder& folder, const std::string& name);
+/// Call it before opening `count` files from `first` on, with `threads` cores. Returns how many to
+/// open at once: more in a slow store, and fewer if their pickles would fill the memory. Damage is
+/// left for the opening to report.
+[[nodiscard]] int prepare_to_open(const Folder& folder, const std::string& first, size_t count,
+                                  int threads);
 
 }  // namespace shardkit::torch_save

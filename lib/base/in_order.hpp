@@ -24,6 +24,8 @@ class Prepared {
     }
   }
 
+  [[nodiscard]] bool has_failed() const { return failure_ != nullptr; }
+
   /// Throws what the function threw.
   [[nodiscard]] T& get() {
     if (failure_) std::rethrow_exception(failure_);

@@ -63,11 +63,6 @@ Entry Entry::copied_to(std::string new_key, const NestingPath& path) const {
   return copy;
 }
 
-void Entry::reserve_chunks(size_t count) {
-  boxes_.reserve(count);
-  chunks_.reserve(count);
-}
-
 void Entry::set_chunks(BoxList boxes, SharedVector<Chunk> chunks) {
   if (boxes.ndim() != boxes_.ndim() || boxes.size() != chunks.size() || !replicas().empty()) {
     throw std::logic_error("the chunks do not fit their entry");

@@ -108,7 +108,6 @@ class Entry : public EntryInfo {
   /// Another entry over the same chunks, as if it had been stored under `new_key`.
   [[nodiscard]] Entry copied_to(std::string new_key, const NestingPath& path) const;
 
-  void reserve_chunks(size_t count);
   void add_chunk(BoxView box, Chunk chunk) {
     if (box.ndim() != boxes_.ndim()) throw std::logic_error("a chunk has the wrong number of dims");
     boxes_.push_back(box);

@@ -50,6 +50,8 @@ class LocalTarget final : public Target {
   [[nodiscard]] RequestPolicy requests() const {
     return request_policy(runtime_.latency, runtime_.threads);
   }
+  /// The originals are looked at together, which a slow store answers side by side.
+  void limit_modes_by_copies() { mode_limits_.add_copies(std::exchange(copies_, {}), requests()); }
   void warn_of_leftovers(Findings& warnings) const;
 
   std::string shown_;
@@ -146,7 +148,7 @@ void LocalTarget::warn_of_leftovers(Findings& warnings) const {
 
 void LocalTarget::require_room_for(std::span<const OutputFile> files) {
   if (!runtime_.team->leads()) return;
-  mode_limits_.add_copies(std::exchange(copies_, {}), requests());
+  limit_modes_by_copies();
   require_usable(*runtime_.posix, staging_paths_,
                  must_replace(staging_paths_.target, shown_, files, force_));
   if (!staging_) return;
@@ -177,6 +179,7 @@ void LocalTarget::commit(std::span<const OutputFile> files) {
   runtime_.check_cancelled();
   // The target is judged again, since it may have changed during a long copy.
   const bool replaces = must_replace(staging_paths_.target, shown_, files, force_);
+  limit_modes_by_copies();
   mode_limits_.apply(root(), /*keeps_top_mode=*/path_exists(staging_paths_.target), requests());
   for (const auto& [name, destination] : links_) {
     const std::string path = root() + "/" + name;

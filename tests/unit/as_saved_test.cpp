@@ -123,7 +123,11 @@ TEST_CASE("a source file that vanishes or changes after it was opened is named")
       const std::string error =
           error_of([&] { reshard_and_reopen(*source, work / "out", wanted); });
       CAPTURE(error);
-      CHECK(mentions(error, file + (is_there ? " changed while it was read" : " has vanished")));
+      const auto says = [&, &named = file](const char* what) {
+        return mentions(error, named + what);
+      };
+      CHECK((is_there ? says(" changed while it was read") || says(" shrank while it was read")
+                      : says(" has vanished")));
       CHECK(!fs::exists(work / "out"));
     }
   }

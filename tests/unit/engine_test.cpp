@@ -103,7 +103,7 @@ TEST_SUITE("engine") {
     CHECK(scratch_bytes(0, 64 * kMiB) < kKiB);
     CHECK(scratch_bytes(1, 64 * kMiB) < kKiB);
     CHECK(scratch_bytes(0, 16 * kMiB) < kKiB);
-    CHECK(scratch_bytes(1, 16 * kMiB) / kMiB == 3);
+    CHECK(scratch_bytes(1, 16 * kMiB) / kMiB == 4);
     CHECK((snapshot(work / "0-16") == snapshot(work / "0-64")));
     CHECK((snapshot(work / "1-16") == snapshot(work / "1-64")));
     CHECK(counts_up(work / "1-16"));
