@@ -53,8 +53,9 @@ zip::DataOffsets read_data_offsets(const Readable& file, zip::DataOffsets offset
   const RequestPolicy policy = file.requests();
   ReadAhead ahead;
   for (const auto& [header, data] : offsets) {
-    if (range_within({header, zip::kLocalBytes}, file.size()))
+    if (range_within({header, zip::kLocalBytes}, file.size())) {
       ahead.want(file, {header, zip::kLocalBytes});
+    }
   }
   Buffer room;
   ahead.fetch(room.get(kRoomBytes + zip::kLocalBytes * std::ssize(offsets)),

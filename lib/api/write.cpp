@@ -145,8 +145,9 @@ WriteReport average(const std::vector<std::string>& sources, const std::string& 
   }
   require_averageable(recipe.transforms.earlier_sources, *weights.back());
   Latency latency = Latency::memory;
-  for (const auto& one : listed)
+  for (const auto& one : listed) {
     latency = std::max(latency, one->inventory().folder.requests().latency);
+  }
   return run_write(recipe, target, with_latency(runtime, latency));
 }
 

@@ -195,8 +195,9 @@ void parallel_for(size_t count, int workers, const std::function<void(int, size_
     }
     working += claimed;
     try {
-      for (; claimed > 0; --claimed)
+      for (; claimed > 0; --claimed) {
         threads.emplace_back(help, static_cast<int>(threads.size()) + 1);
+      }
     } catch (const std::system_error&) {
       // A limit on threads only slows the work: those that did start take all the tasks.
       working -= claimed;

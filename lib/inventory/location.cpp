@@ -234,8 +234,9 @@ void Finder::find_outermost(const Folder& folder, int levels_left, std::vector<L
   for (const FileInfo& item : folder.listing()) {
     if (may_hold_parts(item)) names.push_back(item.name);
   }
-  for (const Folder& inner : folder.subfolders(names))
+  for (const Folder& inner : folder.subfolders(names)) {
     find_outermost(inner, levels_left - 1, found);
+  }
 }
 
 StepLocation Finder::locate_step_of_file(const std::shared_ptr<const Store>& store,

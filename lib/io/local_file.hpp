@@ -14,8 +14,10 @@ namespace shardkit {
 
 /// What the files of a store share. They may outlive the store.
 struct LocalFileContext {
+  LocalFileContext(const Posix& calls, int threads) : posix(calls), most_threads(threads) {}
+
   const Posix& posix;
-  int most_threads = 0;  ///< Resources::threads.
+  int most_threads;  ///< Resources::threads.
   /// The total size of the opened files.
   std::atomic<int64_t> opened_bytes = 0;
   std::shared_ptr<IndexCache> index_cache = std::make_shared<IndexCache>();

@@ -31,8 +31,9 @@ RecordParser& RecordReader::parser_of(ChunkRef chunk) {
 
 std::span<char> RecordReader::read_ahead(std::span<const uint32_t> records,
                                          std::span<const uint32_t> headers) {
-  for (const uint32_t number : records)
+  for (const uint32_t number : records) {
     held_.want(file_of(number), state_dict_.record(number).stored);
+  }
   for (const uint32_t number : headers) {
     const Record& record = state_dict_.record(number);
     if (record.bare || record.codec != Codec::none) continue;

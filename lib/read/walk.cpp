@@ -54,8 +54,9 @@ class Walker {
         volume(entry.shape) / std::max<int64_t>(1, std::ssize(entry.boxes())) + 1;
     const int64_t stored_bytes =
         elements * cutting.width + ceil_div(elements, elements_per_record) * kHeaderBytes;
-    if (batch_bytes_ + bytes > cutting.batch_bytes || stored_bytes_ + stored_bytes > band_bytes_)
+    if (batch_bytes_ + bytes > cutting.batch_bytes || stored_bytes_ + stored_bytes > band_bytes_) {
       run_batch();
+    }
     stored_bytes_ += stored_bytes;
     batch_.push_back(std::move(tile));
     batch_bytes_ += bytes;

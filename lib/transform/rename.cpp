@@ -196,7 +196,7 @@ bool apply_rename_rule(RenameRule& rule, std::vector<Entry>& entries) {
     const NestingPath old_path = entry.unpack_path();
     NestingPath path = renamed_path(old_path, key, rule);
     join_prefix_to_name(old_path, path, dicts_of_parameters);
-    entry.rename(key, std::move(path));
+    entry.rename(key, path);
     changed = true;
   }
   return changed;

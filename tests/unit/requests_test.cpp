@@ -190,8 +190,9 @@ TEST_SUITE("engine") {
                  std::span<const std::string_view> parts) override {
         written_bytes += total_size(parts);
         if (offset % kPage != 0 || total_size(parts) % kPage != 0) ++ragged;
-        for (const std::string_view part : parts)
+        for (const std::string_view part : parts) {
           offset += static_cast<int64_t>(part.copy(&bytes.at(offset), part.size()));
+        }
       }
     };
     std::mt19937 random(3);
